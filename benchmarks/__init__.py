@@ -1,0 +1,1 @@
+"""Measurements. Each is run from the root as `python -m benchmarks.NAME`."""

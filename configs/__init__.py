@@ -1,0 +1,1 @@
+"""The typed schema, its loader, and the YAML recipes."""

@@ -1,0 +1,98 @@
+"""YAML as people mean it: `2e-6` is a number, `007` is not octal, and a duplicate key is an error."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from oneloop.runtime.errors import UserError, brief
+
+MAX_BYTES = 1 << 20
+MAX_NODES = 100_000  # after aliases are expanded
+MAX_DEPTH = 32
+
+
+class Located(str):
+    """A string that remembers the folder of its file, in case it is a relative path."""
+
+    folder: Path | None = None
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"duplicate key '{key.value}'", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_TAG = "tag:yaml.org,2002:"
+_INT = re.compile(r"[-+]?(0|[1-9][0-9_]*)$")
+_FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)$")
+_Loader.yaml_implicit_resolvers = {
+    first: [
+        rule for rule in rules if rule[0].removeprefix(_TAG) not in ("int", "float", "timestamp", "value")
+    ]
+    for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(f"{_TAG}int", _INT, list("-+0123456789"))
+    _side.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
+
+
+def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
+    budget = MAX_NODES
+
+    def locate(value: Any, depth: int) -> Any:
+        nonlocal budget
+        budget -= 1
+        if budget < 0 or depth > MAX_DEPTH:
+            raise RecursionError
+        if isinstance(value, dict):
+            return {str(key): locate(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [locate(item, depth + 1) for item in value]
+        if isinstance(value, str):
+            value = Located(value)
+            value.folder = folder
+        return value
+
+    try:
+        return locate(yaml.load(text, _Loader), 0)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{where}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{where} is not YAML in UTF-8 or UTF-16 ({brief(error)}).") from None
+    except RecursionError:
+        raise UserError(
+            f"{where} nests past {MAX_DEPTH} levels or holds over {MAX_NODES:,} values."
+        ) from None
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The mapping that a YAML file holds."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a config.")
+    value = parse(content, str(path), path.absolute().parent)
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold `key: value` settings.")
+    return value
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

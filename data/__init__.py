@@ -1,0 +1,1 @@
+"""Tasks (examples, prompts, rewards, metrics) and file readers."""

@@ -1,0 +1,1 @@
+"""Objectives, advantages and divergences: tensors in, tensors out, no I/O."""

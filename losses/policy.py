@@ -1,0 +1,48 @@
+"""The policy-gradient term, token by token. Rows carry the weights that average it.
+
+Unlike the papers, every variant is multiplied by a truncated correction for the sampler, and the KL
+estimator's log-ratio is clamped before its exponential.
+
+Shapes: T is the completion tokens of all rows, end to end.
+"""
+
+import torch
+from torch import Tensor
+
+from oneloop.losses.options import PolicyOptions
+
+MAX_LOG_RATIO = 20.0
+
+
+def ratio(numerator_logp: Tensor, denominator_logp: Tensor) -> Tensor:
+    return (numerator_logp - denominator_logp).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def policy_loss(
+    options: PolicyOptions, logp_T: Tensor, old_logp_T: Tensor, advantage_T: Tensor, row_T: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each token's surrogate loss, and whether clipping changed it. `row_T` numbers the tokens' rows."""
+    low, high = options.clip_range
+    if options.loss == "gspo":  # one ratio per sequence: the geometric mean of its tokens'
+        lengths = torch.bincount(row_T)
+        mean = logp_T.new_zeros(len(lengths)).index_add(0, row_T, logp_T - old_logp_T) / lengths
+        # Each token keeps its own gradient, so that per-token weights mean what they do elsewhere.
+        ratio_T = ratio(logp_T, logp_T.detach() - mean.detach()[row_T])
+    else:
+        ratio_T = ratio(logp_T, old_logp_T)
+    clipped_T = ratio_T.clamp(low, high)
+    if options.loss == "cispo":  # clips the weight, and keeps every token's gradient
+        return -clipped_T.detach() * advantage_T * logp_T, clipped_T != ratio_T
+    is_clipped_T = clipped_T * advantage_T < ratio_T * advantage_T
+    return -torch.where(is_clipped_T, clipped_T, ratio_T) * advantage_T, is_clipped_T
+
+
+def sampler_correction(cap: float | None, old_logp_T: Tensor, sampler_logp_T: Tensor) -> Tensor:
+    """Per token, since a product over the sequence would shrink with its length."""
+    return torch.ones_like(old_logp_T) if cap is None else ratio(old_logp_T, sampler_logp_T).clamp(max=cap)
+
+
+def kl_estimate(logp_T: Tensor, reference_logp_T: Tensor) -> Tensor:
+    """Schulman's k3."""
+    log_ratio_T = (reference_logp_T - logp_T).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return log_ratio_T.expm1() - log_ratio_T

@@ -1,0 +1,15 @@
+"""Supervised fine-tuning: cross-entropy on the reference answer and its end token, as a mean over tokens."""
+
+from collections.abc import Sequence
+
+from oneloop.losses.objective import Objective
+from oneloop.records import Group, Row, Term
+
+
+class Sft(Objective):
+    authors = ("reference",)
+    needs_rewards = False
+
+    def rows(self, groups: Sequence[Group]) -> list[Row]:
+        samples = (sample for group in groups for sample in group.samples)
+        return [Row(sample, cross_entropy=Term(1.0, count=len(sample.completion_ids))) for sample in samples]

@@ -1,0 +1,118 @@
+"""Choose the fastest pass that computes this model correctly, and check it against the stock model."""
+
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oneloop.models import attention
+from oneloop.models.network import Network
+from oneloop.models.packing import pack
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError, brief
+
+PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+# The logits' distance from the stock model's, relative to their spread.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+@torch.no_grad()
+def choose_path(network: Network, wanted: str) -> None:
+    """Set `network.path`, and `path_note` to why faster ones were passed over. Collective."""
+    config = network.model.config
+    # transformers' SDPA leaves out soft-capping.
+    stock = "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
+
+    def use(path: str) -> None:
+        network.path = path
+        config._attn_implementation = stock if path == "plain" else attention.IMPLEMENTATION
+
+    use("plain")
+    expected = _probe(network)
+    notes = []
+    if wanted != "plain":
+        use("sdpa")
+        flaw = _unpackable(network) or _mismatch(network, expected)
+        notes += [flaw] if flaw else []
+        for path in [] if flaw else _candidates(network, wanted, notes):
+            use(path)
+            if path == "sdpa" or not (flaw := _mismatch(network, expected)):
+                break
+            notes.append(f"{path}: {flaw}")
+        if flaw and wanted != "auto":
+            raise UserError(
+                f"train.attention: {wanted} cannot serve {network.source.name}: {flaw}. Use auto."
+            )
+        if flaw:
+            use("plain")
+    network.path_note = "; ".join(notes)
+
+
+def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
+    if wanted != "auto":
+        return [wanted]
+    if network.device.type != "cuda":
+        return ["sdpa"]
+    if network.dtype != torch.bfloat16:
+        notes.append("FlashAttention needs bf16")
+        return ["sdpa"]
+    return [*(["flash-attn"] if importlib.util.find_spec("flash_attn") else []), "varlen", "sdpa"]
+
+
+def _unpackable(network: Network) -> str | None:
+    """Rules that a small batch cannot reveal, because they act only on long sequences."""
+    config: Any = network.model.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if others := layer_types - PACKABLE_LAYERS:
+        return f"it has {min(others)} layers"
+    if not network.model._supports_attention_backend:
+        return "it does not use transformers' attention interface"
+
+    rows = pack([([0, 0], [0])], False, network.device)
+    rules: list[attention.Rule] = []
+
+    def spy(query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
+        rules.append(rule)
+        return attention.over_pack(rows, attention.sdpa)(query, key, value, rule)
+
+    with network.gathered():
+        network.backbone(rows.tokens_N[None], rows.positions_N[None], spy)
+    if (
+        len({rule.layer for rule in rules}) != config.num_hidden_layers
+        or len(rules) != config.num_hidden_layers
+    ):
+        return "not every layer has one attention"
+    slides = (
+        "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
+    )
+    if slides and not any(rule.window for rule in rules):
+        return "its sliding window lives in its masks"
+    return None
+
+
+def _probe(network: Network) -> Tensor:
+    """The centred logits of a few rows, two of which share a prompt."""
+    ids = torch.randint(network.source.vocab_size, (32,), generator=torch.Generator().manual_seed(0)).tolist()
+    pairs = [(ids[:9], ids[9:15]), (ids[:9], ids[15:19]), (ids[19:26], ids[26:])]
+    logits = network.read(pairs, lambda states, head: head(states))
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def _mismatch(network: Network, expected: Tensor) -> str | None:
+    if network.path != "sdpa":  # try the kernel alone first: an exception inside a pass would derail FSDP
+        config = network.model.config.get_text_config()
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        rule = attention.Rule(0, 1.0, None, getattr(config, "attn_logit_softcapping", None))
+        heads = torch.zeros(2, 1, width, dtype=network.dtype, device=network.device)
+        try:
+            attention.KERNELS[network.path](
+                heads, heads, heads, pack([([0, 0], [0])], False, network.device), rule
+            )
+        except (ImportError, RuntimeError, NotImplementedError) as error:
+            return brief(error)
+    distance = float((_probe(network) - expected).norm() / expected.norm().clamp(min=1e-12))
+    distance = ranks.gather(distance)[0]
+    if distance <= TOLERANCE[network.dtype]:
+        return None
+    return f"packed logits differ from the stock model's by {distance:.1%}"

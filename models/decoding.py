@@ -1,0 +1,128 @@
+"""KV caches for the built-in engine. Each prefills a prompt once, however many samples continue it.
+
+Shapes: B live samples, P prompts, S most samples of a prompt, L longest prompt, G key-value heads,
+R query heads per key-value head, D head size, V vocabulary.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from oneloop.models import attention
+from oneloop.models.network import Network
+from oneloop.models.packing import pack
+
+CACHE_BLOCK = 64
+
+
+class SharedPromptDecoder:
+    """Holds one copy of each prompt's keys, which all of its samples read in one product."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.prompt_cache: dict[
+            int, list[Tensor]
+        ] = {}  # by layer: keys and values [P, G, L, D], right-aligned
+        self.own_cache: dict[int, list[Tensor]] = {}  # by layer: keys and values [B, G, capacity, D]
+        self.written = 0
+
+    def prefill(self, prompts: Sequence[Sequence[int]], owner_B: Tensor) -> Tensor:
+        """`owner_B` holds each sample's prompt number, in ascending order. Returns logits [B, V]."""
+        network = self.network
+        rows = pack([(prompt, [0]) for prompt in prompts], False, network.device)
+        self.length_P = torch.tensor([len(prompt) for prompt in prompts], device=network.device)
+        self.age_L = torch.arange(max(map(len, prompts)), device=network.device).flip(0)
+        index_PL = (rows.picks_T[:, None] - self.age_L).clamp(min=0)
+        attend = attention.over_pack(rows, attention.KERNELS[network.path])
+
+        def remember(query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
+            self.prompt_cache[rule.layer] = [
+                t[0][:, index_PL].transpose(0, 1).contiguous() for t in (key, value)
+            ]
+            return attend(query, key, value, rule)
+
+        states = network.backbone(rows.tokens_N[None], rows.positions_N[None], remember)[0, rows.picks_T]
+        self._assign(owner_B)
+        return network.head(states)[owner_B]
+
+    def keep(self, live: Tensor) -> None:
+        """Drop all other samples, and the prompts that they leave without one."""
+        self.own_cache = {layer: [t[live] for t in cache] for layer, cache in self.own_cache.items()}
+        prompts, owner_B = self.owner_B[live].unique(return_inverse=True)
+        if len(prompts) < len(self.length_P):
+            self.prompt_cache = {
+                layer: [t[prompts] for t in cache] for layer, cache in self.prompt_cache.items()
+            }
+            self.length_P = self.length_P[prompts]
+        self._assign(owner_B)
+
+    def step(self, tokens_B: Tensor) -> Tensor:
+        positions_B = self.length_P[self.owner_B] + self.written
+        self.written += 1
+        return self.network.head(
+            self.network.backbone(tokens_B[:, None], positions_B[:, None], self._attend)[:, 0]
+        )
+
+    def _assign(self, owner_B: Tensor) -> None:
+        self.owner_B = owner_B
+        self.slot_B = torch.arange(len(owner_B), device=owner_B.device) - torch.searchsorted(owner_B, owner_B)
+        self.slots = int(self.slot_B.max()) + 1
+        self.padding = (self.age_L >= self.length_P[owner_B, None])[:, None, None]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
+        own_keys, own_values = self._append(rule.layer, key, value)
+        prompt_keys, prompt_values = self.prompt_cache[rule.layer]
+        query_BGRD = query[:, :, 0].unflatten(1, (key.shape[1], -1))
+        on_prompt = rule.scores(self._per_prompt(query_BGRD, prompt_keys.mT)).masked_fill_(
+            self.padding, -torch.inf
+        )
+        scores = torch.cat([on_prompt, rule.scores(query_BGRD @ own_keys.mT)], dim=-1)
+        if rule.window:
+            scores[..., : -rule.window] = -torch.inf
+        on_prompt, on_own = scores.softmax(-1).to(value.dtype).split([len(self.age_L), self.written], dim=-1)
+        return (self._per_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)[:, None]
+
+    def _per_prompt(self, left: Tensor, right: Tensor) -> Tensor:
+        """[B, G, R, x] times each sample's own prompt in [P, G, x, y], without copying `right`."""
+        _, heads, repeats, width = left.shape
+        dense = left.new_zeros(len(right), heads, self.slots, repeats, width)
+        dense[self.owner_B, :, self.slot_B] = left
+        return (dense.flatten(2, 3) @ right).unflatten(2, (self.slots, repeats))[self.owner_B, :, self.slot_B]
+
+    def _append(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        cache = self.own_cache.get(layer) or [key[:, :, :0], value[:, :, :0]]
+        if cache[0].shape[2] < self.written:
+            cache = self.own_cache[layer] = [F.pad(t, (0, 0, 0, CACHE_BLOCK)) for t in cache]
+        for held, new in zip(cache, (key, value), strict=True):
+            held[:, :, self.written - 1] = new[:, :, 0]
+        return [held[:, :, : self.written] for held in cache]
+
+
+class StockDecoder:
+    """The model's own cache, for architectures on the plain path. It takes one prompt, so nothing is padded."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.cache: dict[str, Any] = {}
+
+    def prefill(self, prompts: Sequence[Sequence[int]], owner_B: Tensor) -> Tensor:
+        (prompt,) = prompts
+        logits = self._forward(torch.tensor([prompt], device=self.network.device))
+        self.keep(owner_B)
+        return logits[owner_B]
+
+    def keep(self, live: Tensor) -> None:
+        for cache in self.cache.values():
+            cache.reorder_cache(live)
+
+    def step(self, tokens_B: Tensor) -> Tensor:
+        return self._forward(tokens_B[:, None])
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        output = self.network.model(input_ids=tokens, use_cache=True, **self.cache)
+        self.cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+        assert self.cache, "the model returned no cache"
+        return self.network.head(output.logits[:, -1])

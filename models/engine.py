@@ -1,0 +1,53 @@
+"""The interface that both engines have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oneloop.models.network import Network
+from oneloop.runtime import ranks
+
+
+class Request(NamedTuple):
+    """One sample. Neighbours with the same prompt share its prefill."""
+
+    prompt_ids: list[int]
+    seed: int
+
+
+class Completion(NamedTuple):
+    ids: list[int]  # with the stop token, if one ended it
+    logprobs: list[float]  # at the sampling temperature
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...] = ()
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+class Engine:
+    name: str
+    ranks_per_copy = 1  # ranks that work on the same requests
+
+    def sample(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Deal the requests out over the ranks. All ranks get all completions, in order. Collective."""
+        copy, place = divmod(ranks.rank(), self.ranks_per_copy)
+        own = ranks.share(requests, copy, ranks.world_size() // self.ranks_per_copy)
+        completions = self.generate(network, own, sampling)
+        return ranks.concatenate(completions if place == 0 else [])
+
+    def sync(self, network: Network) -> None:
+        """Take the network's current weights, unless the engine has them. Collective."""
+
+    def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """This rank's requests, perhaps none. Collective."""
+        raise NotImplementedError
+
+    def sleep(self) -> None:
+        """Give memory back to the trainer until the next sync."""

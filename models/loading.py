@@ -1,0 +1,151 @@
+"""Build the model empty, shard it with FSDP2, and fill it one tensor at a time.
+
+Only rank 0 opens the weight files, so host memory does not grow with the number of ranks.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.checkpoint import checkpoint as recompute
+from transformers import AutoModelForCausalLM
+
+from oneloop.configs.schema import Config, TrainConfig
+from oneloop.models import lora
+from oneloop.models.attention_path import choose_path
+from oneloop.models.network import Network
+from oneloop.models.source import Source
+from oneloop.runtime import checkpoint, ranks
+from oneloop.runtime.errors import UserError, brief
+
+
+def compute_dtype(train: TrainConfig) -> torch.dtype:
+    is_bf16 = train.precision == "bf16" or (train.precision == "auto" and torch.cuda.is_available())
+    return torch.bfloat16 if is_bf16 else torch.float32
+
+
+def load_network(source: Source, config: Config, frozen: bool = False) -> Network:
+    device, dtype = ranks.device(), compute_dtype(config.train)
+    model = source.skeleton()
+    if source.lora:
+        lora.inject(model, source.lora)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not frozen and (not source.lora or lora.is_adapter(name)))
+        if not weight.requires_grad and not lora.is_adapter(name):
+            weight.data = weight.data.to(dtype)
+    network = Network(model, source, dtype, device, config.train.share_prefix)
+    network.eval()  # no dropout or router noise of any kind
+
+    checkpointing = config.train.activation_checkpointing
+    # The root reshards too: left gathered after a pass without gradient, it would hide its own updates.
+    shard = functools.partial(
+        fully_shard,
+        mesh=_mesh(shard_group_size(config.train)),
+        mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        reshard_after_forward=True,
+    )
+    for layer in _decoder_layers(model):
+        if checkpointing is True or (checkpointing == "auto" and device.type == "cuda"):
+            layer.forward = _recomputed(layer.forward)  # type: ignore[method-assign]
+        shard(layer)
+    shard(network)
+
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    network.to_empty(device=device)
+    for name, buffer in buffers.items():
+        model.get_buffer(name).copy_(buffer)
+    _fill(network, config.seed)
+    choose_path(network, config.train.attention)
+    return network
+
+
+def shard_group_size(train: TrainConfig) -> int:
+    world = ranks.world_size()
+    size = train.shard_group_size or world
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world)) if size == "node" else size
+
+
+@functools.cache  # each mesh makes process groups
+def _mesh(shards: int) -> DeviceMesh:
+    kind, replicas = ranks.device().type, ranks.world_size() // shards
+    if replicas == 1:
+        return init_device_mesh(kind, (shards,))
+    return init_device_mesh(kind, (replicas, shards), mesh_dim_names=("replicate", "shard"))
+
+
+def _decoder_layers(model: Any) -> nn.ModuleList:
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    depth = model.config.get_text_config().num_hidden_layers
+    return next((layers for layers in lists if len(layers) == depth), None) or max(lists, key=len)
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return recompute(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+    return wrapped
+
+
+@torch.no_grad()
+def _fill(network: Network, seed: int) -> None:
+    source = network.source
+    parameters = dict(network.model.named_parameters())
+    tensors = parameters | stored_buffers(network.model)
+    if source.checkpoint:
+        saved = {name: t for name, t in tensors.items() if lora.is_adapter(name) or not source.lora}
+        checkpoint.load_tensors(source.checkpoint, checkpoint.prefixed("weights", saved))
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in saved}
+    if not tensors:
+        return
+
+    stored = _read_weights(source) if ranks.is_first() else {}
+    for name, tensor in tensors.items():
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=network.device)
+        if ranks.is_first():
+            key = lora.peft_name(name) if lora.is_adapter(name) else lora.stock_name(name)
+            is_new = lora.is_adapter(name) and not source.adapter
+            value = lora.initial_value(name, tensor.shape, seed) if is_new else stored.pop(key, None)
+            if value is None or value.shape != tensor.shape:
+                raise UserError(f"{source.name} has no tensor {key} of shape {list(tensor.shape)}.")
+            whole.copy_(value)
+        dist.broadcast(whole, 0)
+        if isinstance(tensor, DTensor):
+            whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        tensor.copy_(whole)
+
+
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that weight files hold, such as a router's bias."""
+    persistent = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+
+
+def _read_weights(source: Source) -> dict[str, Tensor]:
+    """Through transformers, which knows each architecture's renamings. In the stored dtype, tensors stay mapped."""
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source.base, dtype="auto", output_loading_info=True
+        )
+        adapter = load_file(source.adapter / lora.WEIGHTS_FILE) if source.adapter else {}
+    except Exception as error:
+        raise UserError(f"Cannot read the weights of {source.name} ({brief(error)}).") from None
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{source.base} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    if (
+        getattr(model.config, "tie_word_embeddings", False)
+        and head is not embedding
+        and not head.equal(embedding)
+    ):
+        raise UserError(f"{source.base} has a head of its own, but its config.json says tie_word_embeddings.")
+    return model.state_dict() | adapter

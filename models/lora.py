@@ -1,0 +1,119 @@
+"""LoRA through peft's layers, injected into the stock model."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from oneloop.configs.schema import LoraConfig
+from oneloop.runtime.errors import UserError, brief, nearest
+from oneloop.runtime.seeds import derive_seed
+
+ADAPTER = "default"
+WEIGHTS_FILE = "adapter_model.safetensors"
+ROUTERS = ("gate", "router")
+UNSUPPORTED = ("use_dora", "modules_to_save", "target_parameters", "lora_bias", "trainable_token_indices")
+
+
+def new_config(model: Any, config: LoraConfig, base: str) -> Any:
+    head = model.get_output_embeddings()
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not head
+    }
+    kinds = {name.rpartition(".")[2] for name in linear}
+    for target in config.targets or ():
+        if target not in kinds:
+            raise UserError(
+                f"model.lora.targets: the model has no linear layer '{target}'. {nearest(target, kinds)}"
+            )
+    return peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=sorted(config.targets or kinds - set(ROUTERS)),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+    )
+
+
+def read_config(folder: Path, wanted: LoraConfig | None) -> Any:
+    """The config of an adapter that the run goes on training."""
+    try:
+        config = peft.PeftConfig.from_pretrained(str(folder))
+    except Exception as error:
+        raise UserError(f"model.path: cannot read the adapter in {folder} ({brief(error)}).") from None
+    if (
+        not isinstance(config, peft.LoraConfig)
+        or config.bias != "none"
+        or any(getattr(config, k) for k in UNSUPPORTED)
+    ):
+        raise UserError(
+            f"model.path: {folder} is not a plain LoRA adapter. Merge it into its base with peft first."
+        )
+    if wanted and (wanted.rank != config.r or wanted.alpha not in (None, config.lora_alpha)):
+        raise UserError(
+            f"model.lora: the adapter in {folder} has rank {config.r} and alpha {config.lora_alpha}. "
+            "Set the same, or model.lora=null."
+        )
+    config.inference_mode, config.init_lora_weights = False, True
+    return config
+
+
+def inject(model: Any, config: Any) -> None:
+    """Freeze the model and add the adapter's layers, on the meta device."""
+    peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
+    for name, module in model.named_modules():
+        if isinstance(module, LoraLayer) and (
+            type(module) is not LoraLinear or module is model.get_output_embeddings()
+        ):
+            raise UserError(f"model.lora: only linear layers below the head can be adapted, not {name}.")
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """peft's default, B = 0 and A uniform, but the same on every rank and world size."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    bound = 1 / math.sqrt(shape[1])
+    return torch.empty(shape).uniform_(
+        -bound, bound, generator=torch.Generator().manual_seed(derive_seed(seed, name))
+    )
+
+
+def stock_name(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+def peft_name(name: str) -> str:
+    """An adapter tensor's name in peft's files."""
+    return f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}"
+
+
+def delta(layer: Any) -> Tensor:
+    """What the adapter adds to a layer's weight, whole and in fp32. Collective."""
+    product = layer.lora_B[ADAPTER].weight.full_tensor() @ layer.lora_A[ADAPTER].weight.full_tensor()
+    return (product.T if layer.fan_in_fan_out else product) * layer.scaling[ADAPTER]
+
+
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """By scale, because peft's own switch flips `requires_grad`, which FSDP reads once at its first pass."""
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        layer.set_scale(ADAPTER, 0.0)
+    yield
+    for layer in layers:
+        layer.set_scale(ADAPTER, 1.0)

@@ -1,0 +1,165 @@
+"""The sharded model, and its pass from rows to the logits of their completion positions.
+
+Shapes: T completion tokens, V vocabulary, W model width.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from oneloop.models import attention, lora
+from oneloop.models.packing import Pair, pack
+from oneloop.models.source import Source
+
+T = TypeVar("T")
+Weights = dict[str, DTensor]
+
+# FSDP's collectives need every rank in every pass, so a rank without rows runs this one at weight zero.
+FILLER: Pair = ([0, 0], [0])
+
+
+class Head(NamedTuple):
+    """From final states to fp32 logits over the tokenizer's vocabulary. With no weight, states are logits."""
+
+    vocab_size: int
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    softcap: float | None = None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        logits = states if self.weight is None else F.linear(states, self.weight, self.bias)
+        if logits.shape[-1] > self.vocab_size:
+            logits = logits[..., : self.vocab_size]
+        logits = logits.float()
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def kept(self) -> "Head":
+        """A copy that outlives the pass, at whose end FSDP frees the gathered weights."""
+        weight, bias = (
+            None if tensor is None else tensor.detach().clone() for tensor in (self.weight, self.bias)
+        )
+        return self._replace(weight=weight, bias=bias)
+
+
+class Network(nn.Module):
+    """FSDP's root unit. It holds the embedding and the head, so a tied pair stays one parameter and ranks may
+    call the head different numbers of times. `loading.py` builds it.
+    """
+
+    def __init__(
+        self, model: Any, source: Source, dtype: torch.dtype, device: torch.device, share_prefix: bool
+    ):
+        super().__init__()
+        self.model: Any = model
+        self.source, self.dtype, self.device, self.share_prefix = source, dtype, device, share_prefix
+        self.path = "plain"
+        self.path_note = ""  # why this is not the fastest path
+        self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
+        self.tokens_forwarded = 0
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def read(self, pairs: Sequence[Pair], consume: Callable[[Tensor, Head], T]) -> T:
+        """Call `consume(states_TW, head)` while the head's weights are gathered. Collective."""
+
+        def work() -> T:
+            states_TW = (self._padded if self.path == "plain" else self._packed)(
+                pairs or [FILLER], bool(pairs)
+            )
+            return consume(states_TW, self.head)
+
+        return self(work)
+
+    @property
+    def head(self) -> Head:
+        if self.path == "plain":
+            return Head(self.source.vocab_size)
+        layer = self.model.get_output_embeddings()
+        softcap = getattr(self.model.config, "final_logit_softcapping", None)
+        return Head(self.source.vocab_size, layer.weight, layer.bias, softcap)
+
+    def backbone(self, tokens: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
+        output = self.model.base_model(
+            input_ids=tokens, position_ids=positions, use_cache=False, attend=attend
+        )
+        return output.last_hidden_state
+
+    def _packed(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
+        rows = pack(pairs, self.share_prefix, self.device)
+        self.tokens_forwarded += counted * len(rows.tokens_N)
+        attend = attention.over_pack(rows, attention.KERNELS[self.path])
+        states_NW = self.backbone(rows.tokens_N[None], rows.positions_N[None], attend).squeeze(0)
+        return states_NW.index_select(0, rows.picks_T)
+
+    def _padded(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
+        """The stock model. Padding is on the right, where a causal model never looks, so there is no mask."""
+        rows = [torch.tensor([*prompt, *completion[:-1]]) for prompt, completion in pairs]
+        tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
+        self.tokens_forwarded += counted * tokens.numel()
+        starts = [number * tokens.shape[1] + len(prompt) - 1 for number, (prompt, _) in enumerate(pairs)]
+        picks = [
+            start + i
+            for start, (_, completion) in zip(starts, pairs, strict=True)
+            for i in range(len(completion))
+        ]
+        logits = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        return logits.flatten(0, 1)[picks]
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Hold all weights whole, so that ranks may run different numbers of passes without gradient."""
+        units = [module for module in self.modules() if isinstance(module, FSDPModule)]
+        for unit in units:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        with torch.no_grad():
+            yield
+        for unit in units:
+            unit.set_reshard_after_forward(True, recurse=False)
+            unit.reshard()
+
+    def trained(self) -> Weights:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    @torch.no_grad()
+    def snapshot(self) -> Weights:
+        """A sharded copy of the trained weights. Under LoRA that is the adapter alone."""
+        return {name: weight.detach().clone() for name, weight in self.trained().items()}  # type: ignore[misc]
+
+    @contextmanager
+    def wearing(self, other: Weights) -> Iterator[None]:
+        """Trade places with a snapshot for a while. Changes made meanwhile end up in the snapshot."""
+        version, self.version = self.version, object()
+        self._swap(other)
+        yield
+        self._swap(other)
+        self.version = version
+
+    @torch.no_grad()
+    def _swap(self, other: Weights) -> None:
+        for name, weight in self.trained().items():
+            ours, theirs = weight.to_local(), other[name].to_local()
+            held = ours.clone()
+            ours.copy_(theirs)
+            theirs.copy_(held)
+
+    @torch.no_grad()
+    def stock_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """The stock model's whole tensors, one at a time, with any adapter added out of place. Collective.
+
+        `state_dict` lists a tied head, which `named_parameters` leaves out.
+        """
+        for name, tensor in self.model.state_dict().items():
+            if lora.is_adapter(name):
+                continue
+            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            if name.endswith(".base_layer.weight"):
+                whole = whole + lora.delta(self.model.get_submodule(name.removesuffix(".base_layer.weight")))
+            yield lora.stock_name(name), whole.to(dtype) if isinstance(tensor, DTensor) else whole

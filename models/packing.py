@@ -1,0 +1,115 @@
+"""Lay rows end to end without padding, with each distinct prompt once.
+
+A pack is made of segments. Each attends to all of its ancestors and causally to itself. Listing a
+segment's keys as ancestors-then-self makes that plain causal attention, aligned bottom-right.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Pair = tuple[Sequence[int], Sequence[int]]  # prompt ids, completion ids
+Path = tuple[tuple[int, ...], ...]  # a segment, named by its ancestors' tokens and then its own
+
+
+@dataclass
+class Pack:
+    """Shapes: N packed tokens, S segments, K gathered keys, T completion tokens."""
+
+    tokens_N: Tensor
+    positions_N: Tensor
+    picks_T: Tensor  # where each completion token is predicted
+    key_index_K: Tensor
+    query_bounds: Tensor  # S + 1 cumulative lengths, int32
+    key_bounds: Tensor
+    shapes: list[tuple[int, int]]  # each segment's queries and keys; equal shapes are neighbours
+
+
+def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pack:
+    """A completion's last token predicts nothing, so it is left out."""
+    # Without sharing, a row's number keeps it apart from its twins.
+    rows = [
+        (0, tuple(filter(None, (tuple(prompt), tuple(completion[:-1])))))
+        if share_prefix
+        else (number, ((*prompt, *completion[:-1]),))
+        for number, (prompt, completion) in enumerate(pairs)
+    ]
+    segments = dict.fromkeys((tag, path[: depth + 1]) for tag, path in rows for depth in range(len(path)))
+    places: dict[tuple[int, Path], range] = {}
+    tokens: list[int] = []
+    for tag, path in sorted(segments, key=lambda segment: _shape(segment[1])):
+        places[tag, path] = range(len(tokens), len(tokens) + len(path[-1]))
+        tokens += path[-1]
+
+    keys = {
+        (tag, path): torch.cat([_arange(places[tag, path[: depth + 1]]) for depth in range(len(path))])
+        for tag, path in places
+    }
+    shapes = [_shape(path) for _, path in places]
+    picks = [keys[row][len(prompt) - 1 :] for row, (prompt, _) in zip(rows, pairs, strict=True)]
+    return Pack(
+        tokens_N=torch.tensor(tokens, device=device),
+        positions_N=torch.cat([torch.arange(seen - own, seen) for own, seen in shapes]).to(device),
+        picks_T=torch.cat(picks).to(device),
+        key_index_K=torch.cat(list(keys.values())).to(device),
+        query_bounds=_bounds([own for own, _ in shapes], device),
+        key_bounds=_bounds([seen for _, seen in shapes], device),
+        shapes=shapes,
+    )
+
+
+def schedule(
+    pairs: Sequence[Pair], ranks: int, budget: int, share_prefix: bool, padded: bool
+) -> list[list[list[int]]]:
+    """Deal rows out as [round][rank][row numbers], with about equal tokens on each rank.
+
+    A micro-batch stays within `budget` tokens unless one row alone is over it. A prompt's rows stay
+    together unless they are over it. Every rank has every round, some perhaps empty.
+    """
+    families: dict[object, list[int]] = defaultdict(list)
+    for number, (prompt, _) in enumerate(pairs):
+        families[tuple(prompt) if share_prefix else number].append(number)
+    bundles: list[tuple[int, list[int]]] = []
+    for family in families.values():
+        size, members = len(pairs[family[0]][0]), list[int]()
+        for number in family:
+            prompt, completion = pairs[number]
+            if members and size + len(completion) - 1 > budget:
+                bundles.append((size, members))
+                size, members = len(prompt), []
+            size += len(completion) - 1
+            members.append(number)
+        bundles.append((size, members))
+
+    loads = [0] * ranks
+    batches: list[list[list[int]]] = [[] for _ in range(ranks)]
+    used: list[list[int]] = [[] for _ in range(ranks)]
+    for size, members in sorted(bundles, key=lambda bundle: -bundle[0]):
+        rank = loads.index(min(loads))
+        loads[rank] += size
+        for slot, batch in enumerate(batches[rank]):
+            cost = used[rank][slot] // len(batch) if padded else size  # a padded row is as wide as the first
+            if used[rank][slot] + cost <= budget:
+                used[rank][slot] += cost
+                batch += members
+                break
+        else:
+            used[rank].append(size)
+            batches[rank].append(members)
+    return [[batch or [] for batch in one_round] for one_round in itertools.zip_longest(*batches)]
+
+
+def _shape(path: Path) -> tuple[int, int]:
+    return len(path[-1]), sum(map(len, path))
+
+
+def _arange(span: range) -> Tensor:
+    return torch.arange(span.start, span.stop)
+
+
+def _bounds(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)

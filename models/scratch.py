@@ -1,0 +1,62 @@
+"""A model with random weights and a byte-level tokenizer, from a few lines of YAML. Nothing is downloaded."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import Field
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from oneloop.configs import yaml_text
+from oneloop.configs.schema import Section, Text
+from oneloop.configs.validate import validate
+from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.seeds import derive_seed
+
+END = "<|end|>"
+ROLES = ("system", "user", "assistant", "tool")
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% if m.role == 'assistant' %}<|end|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+class ScratchModel(Section):
+    model_type: Text
+    """An architecture of transformers, such as `qwen3`."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of its config class."""
+    words: list[Text] = Field(default_factory=list)
+    """Strings that get a token of their own, beside the 256 bytes."""
+
+
+def byte_tokenizer(words: list[str]) -> Any:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([END, *(f"<|{role}|>" for role in ROLES)])
+    backend.add_tokens(words)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=END, pad_token=END, chat_template=CHAT_TEMPLATE
+    )
+
+
+def write_model(description: Path, seed: int, folder: Path) -> None:
+    spec = validate(ScratchModel, yaml_text.read(description), f"model.path ({description.name})")
+    tokenizer = byte_tokenizer(spec.words)
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(derive_seed(seed, "weights"))
+        try:
+            config = AutoConfig.for_model(
+                spec.model_type, bos_token_id=None, pad_token_id=None, **(ids | spec.settings)
+            )
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        except Exception as error:
+            raise UserError(
+                f"model.path: cannot build the model of {description} ({brief(error)})."
+            ) from None
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,185 @@
+"""One phase's life around the loop: resuming, evaluating, saving and finishing."""
+
+import functools
+from dataclasses import asdict
+from pathlib import Path
+
+from oneloop import report
+from oneloop.configs import yaml_text
+from oneloop.configs.load import flatten
+from oneloop.configs.schema import Config
+from oneloop.evaluate import eval_metrics
+from oneloop.models.engine import Engine
+from oneloop.models.export import write_export
+from oneloop.models.loading import load_network
+from oneloop.models.source import Source
+from oneloop.prepare import Job, engine_kind
+from oneloop.records import Group, Row
+from oneloop.rollout import Rollout
+from oneloop.runtime import checkpoint, files, ranks
+from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.folder import PhaseFolder, Progress
+from oneloop.runtime.logs import Logs, Metrics, Stopwatch
+from oneloop.update import Learner
+
+
+class Phase:
+    """Loads the weights, and goes on from the newest intact checkpoint if there is one."""
+
+    def __init__(self, job: Job, source: Source, engine: Engine) -> None:
+        self.job, self.config, self.folder = job, job.config, PhaseFolder(job.config.output_dir)
+        ranks.on_first(self.folder.tidy)
+        saved, self.progress = self.folder.newest_intact() or (None, Progress())
+        self.network = load_network(source, self.config)
+        self.learner = Learner(job, self.network)
+        self.clock = Stopwatch()
+        self.rollout = Rollout(job, self.network, engine, self.clock)
+        ranks.say(self._headline(engine))
+        if saved:
+            checkpoint.load_tensors(saved, self.learner.tensors())
+            ranks.say(f"Resuming from {saved}.")
+        self.saved_step = self.progress.step if saved else None
+        self.config_text = yaml_text.dump(self.config.model_dump(mode="json"))
+        if ranks.is_first():
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            self.folder.mark_finished(None)
+            files.write_text(self.folder.config, self.config_text)
+        self.logs = Logs(
+            self.folder.path, self.config.phase or "train", self.config_text, self.saved_step, job.steps
+        )
+
+    @property
+    def done(self) -> bool:
+        return _is_complete(self.job, self.progress)
+
+    def due(self, every: int, at_the_end: bool = True) -> bool:
+        return every > 0 and (self.progress.step % every == 0 or (at_the_end and self.done))
+
+    def evaluate(self) -> Metrics:
+        """Also exports `best/` and opens the gate, as the metrics say."""
+        job, progress, metrics = self.job, self.progress, Metrics()
+        if not job.eval_examples:
+            return metrics
+        rollout = Rollout(job, self.network, self.rollout.engine, Stopwatch())
+        with self.clock("eval"):
+            if job.task.has_rewards:
+                metrics |= eval_metrics(job, rollout.for_evaluation(job.eval_examples))
+            if not job.objective.needs_rewards:
+                rows = job.objective.rows(rollout.for_training(dict(enumerate(job.eval_examples)), step=0))
+                rollout.engine.sleep()
+                metrics["eval/loss"] = self.learner.held_out_loss(rows)
+
+        name, minimize = best_metric(job)
+        value = _look_up(metrics, name, "eval.metric")
+        if progress.best is None or (value < progress.best if minimize else value > progress.best):
+            progress.best, progress.best_step = value, progress.step
+            self._export(self.folder.best)
+        if gate := self.config.train.gate:
+            met = [_look_up(metrics, name, "train.gate") >= floor for name, floor in gate.at_least.items()]
+            met += [
+                _look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()
+            ]
+            progress.gated = all(met) and progress.step >= gate.min_steps
+        ranks.say(
+            f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})"
+        )
+        return metrics
+
+    def log_samples(self, groups: list[Group], rows: list[Row]) -> None:
+        if ranks.is_first():
+            self.logs.samples(self.progress.step, report.sample_records(groups, rows, self.job.chat))
+
+    def save(self) -> None:
+        def describe(folder: Path) -> None:
+            self.network.source.describe_in(folder)
+            (folder / "config.yaml").write_text(self.config_text, encoding="utf-8")
+
+        if self.saved_step == self.progress.step:
+            return
+        self.logs.flush()
+        path = self.folder.checkpoint(self.progress.step)
+        checkpoint.save(path, self.learner.tensors(), asdict(self.progress), describe)
+        ranks.on_first(lambda: self.folder.prune(self.config.checkpoint.keep))
+        self.saved_step = self.progress.step
+
+    def finish(self) -> None:
+        self.rollout.engine.sleep()
+        if self.config.checkpoint.save_final:
+            self._export(self.folder.final)
+        self.logs.close()
+        ranks.on_first(lambda: self.folder.mark_finished(self.progress))
+        reason = "met its gate" if self.progress.gated else "finished"
+        ranks.say(
+            f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}"
+        )
+
+    def _export(self, folder: Path) -> None:
+        files.publish(folder, functools.partial(write_export, self.network))
+
+    def _headline(self, engine: Engine) -> str:
+        network, why = self.network, engine_kind(self.config)[1]
+        weights = f"LoRA rank {network.source.lora.r}" if network.source.lora else "full weights"
+        packing = "shared prompts" if self.config.train.share_prefix else "packed"
+        path = "plain, padded rows" if network.path == "plain" else f"{network.path}, {packing}"
+        parts = (
+            f"model {network.source.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
+            f"engine {engine.name}{f' ({why})' if why else ''}"
+            if self.job.samples
+            else "engine none (no sampling)",
+            f"attention {path}{f' ({network.path_note})' if network.path_note else ''}",
+            f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
+        )
+        return f"{self.config.phase or 'oneloop'}: {' | '.join(parts)}"
+
+
+def best_metric(job: Job) -> tuple[str, bool]:
+    """The metric that chooses `best/`, and whether less is better."""
+    options = job.config.eval
+    name = f"eval/{(options.metric or (job.task.headline if job.task.has_rewards else 'loss')).removeprefix('eval/')}"
+    return name, options.goal == "min" or (options.goal == "auto" and name == "eval/loss")
+
+
+def unfinished(jobs: list[Job]) -> list[Job]:
+    """The phases that have work left. Refuses a config that contradicts what their folders hold."""
+    left: list[Job] = []
+    for number, job in enumerate(jobs):
+        folder = PhaseFolder(job.config.output_dir)
+        finished = folder.finished()
+        if folder.has_trained():
+            if left:
+                raise UserError(
+                    f"{folder.path} was trained from the weights that {left[0].config.phase} ended with, and that "
+                    "phase would now go on. Remove the later phases' folders, or choose another output_dir."
+                )
+            saved, now = _saved_settings(folder, job.config), flatten(job.config.model_dump(mode="json"))
+            # A later phase's model is the folder beside it, wherever the run has moved.
+            folder.check_same_run(saved | ({"model.path": now["model.path"]} if number else {}), now)
+        has_export = folder.final.exists() or not job.config.checkpoint.save_final
+        if not (finished and _is_complete(job, finished) and has_export):
+            if finished and not folder.checkpoints():
+                raise UserError(
+                    f"{folder.path} finished at step {finished.step} and kept no checkpoint to go on from. "
+                    "Choose another output_dir, with model.path set to its final/."
+                )
+            left.append(job)
+    return left
+
+
+def _is_complete(job: Job, progress: Progress) -> bool:
+    return progress.step >= job.steps or (progress.gated and job.config.train.gate is not None)
+
+
+def _saved_settings(folder: PhaseFolder, config: Config) -> dict[str, object]:
+    """Keys that were added after the folder was written count as having had their defaults."""
+    changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
+    defaults = {
+        key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in changed
+    }
+    return defaults | flatten(yaml_text.read(folder.config))
+
+
+def _look_up(metrics: Metrics, name: str, key: str) -> float:
+    name = f"eval/{name.removeprefix('eval/')}"
+    if name not in metrics:
+        raise UserError(f"{key}: evaluation reports no '{name}'. {nearest(name, metrics)}")
+    return metrics[name]

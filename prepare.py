@@ -1,0 +1,245 @@
+"""All that can be built and checked before any weights load."""
+
+import importlib.util
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from oneloop.configs import plugins
+from oneloop.configs.load import Run
+from oneloop.configs.schema import Config
+from oneloop.data.chat import ChatFormat
+from oneloop.data.task import Task
+from oneloop.losses.objective import Objective
+from oneloop.models.engine import Engine
+from oneloop.models.loading import compute_dtype, shard_group_size
+from oneloop.models.source import Source, open_source
+from oneloop.models.torch_engine import TorchEngine
+from oneloop.models.vllm_engine import VllmEngine
+from oneloop.records import Example
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
+
+UNIFORM_CHECKS = 200
+PREFILL_MICRO_BATCHES = 4  # a pass without gradient holds one layer's activations, not all
+
+
+@dataclass
+class Job:
+    """One phase, ready to run."""
+
+    config: Config
+    task: Task
+    objective: Objective
+    chat: ChatFormat
+    max_model_len: int
+    prompt_limit: int
+    samples: bool  # whether it ever needs an engine
+    train_examples: Sequence[Example] = ()
+    eval_examples: Sequence[Example] = ()
+
+    @property
+    def steps(self) -> int:
+        train = self.config.train
+        return train.steps or math.ceil(
+            (train.epochs or 1) * len(self.train_examples) / train.prompts_per_step
+        )
+
+    def encode(self, example: Example) -> list[int]:
+        try:
+            ids = self.chat.encode_prompt(example.prompt)
+        except UserError as error:
+            raise UserError(f"{example.origin or 'An example'}: {error}") from None
+        if not 0 < len(ids) <= self.prompt_limit:
+            raise UserError(_over_the_limit(example, len(ids), self))
+        return ids
+
+
+def prepare_run(run: Run) -> tuple[Source, list[Job]]:
+    """Later phases start from this model's descendants, which have its tokenizer and limits."""
+    source = open_source(run.phases[0].model, run.phases[0].seed)
+    jobs = []
+    for config in run.phases:
+        try:
+            jobs.append(prepare_job(config, source))
+        except UserError as error:
+            raise UserError(f"in phase {config.phase}: {error}" if run.has_phases else str(error)) from None
+    sampling = [job.config for job in jobs if job.samples]
+    if len({(c.rollout.engine, c.rollout.vllm.model_dump_json(), c.train.precision) for c in sampling}) > 1:
+        if any(engine_kind(config)[0] == "vllm" for config in sampling):
+            raise UserError(
+                "phases: they share one vLLM, so rollout.engine, rollout.vllm and train.precision must agree."
+            )
+    adapters = [config.model.lora for config in run.phases if config.model.lora]
+    if len({(adapter.rank, adapter.alpha or 2 * adapter.rank) for adapter in adapters}) > 1:
+        raise UserError("phases: each goes on training the adapter before it, so model.lora must agree.")
+    return source, jobs
+
+
+def prepare_job(config: Config, source: Source, training: bool = True) -> Job:
+    task = plugins.load("task.name", config.task.name, plugins.TASKS)(config.task, config.seed)
+    objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
+    if objective.needs_rewards and not task.has_rewards:
+        raise UserError(
+            f"task.rewards: the objective {config.objective.name} needs at least one reward function."
+        )
+    held_out = task.examples("eval")[: config.eval.max_examples] if config.eval.every or not training else ()
+    samples = set(objective.authors) != {"reference"} or (task.has_rewards and len(held_out) > 0)
+    chat = ChatFormat(source.tokenizer, config.task, source.stop_ids)
+    job = Job(config, task, objective, chat, *_limits(config, source, samples), samples)
+    if config.task.chat_template and not chat.templated:
+        ranks.say(f"note: {source.name} has no chat template, so prompts go in as plain text.")
+
+    job.eval_examples = _usable(held_out, "evaluation", job, source)
+    if training:
+        job.train_examples = _usable(task.examples("train"), "training", job, source)
+        if not job.train_examples:
+            raise UserError("task: the training set is empty.")
+        if config.train.gate and not job.eval_examples:
+            raise UserError(
+                "train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0."
+            )
+    if samples:
+        engine_kind(config)
+    return job
+
+
+def check_ranks(config: Config) -> None:
+    sizes = {
+        "train.shard_group_size": shard_group_size(config.train),
+        "rollout.vllm.tensor_parallel": config.rollout.vllm.tensor_parallel
+        if engine_kind(config)[0] == "vllm"
+        else 1,
+    }
+    for key, size in sizes.items():
+        if ranks.world_size() % size:
+            raise UserError(f"{key}: {size} does not divide the {ranks.world_size()} ranks.")
+
+
+def engine_kind(config: Config) -> tuple[str, str]:
+    """The engine's name, and why `auto` did not take vLLM."""
+    installed = importlib.util.find_spec("vllm") is not None
+    if config.rollout.engine == "vllm" and not installed:
+        raise UserError(
+            "rollout.engine: vLLM is not installed. `pip install vllm`, or set rollout.engine=torch."
+        )
+    if config.rollout.engine != "auto":
+        return config.rollout.engine, ""
+    if not torch.cuda.is_available():
+        return "torch", "no GPU"
+    return ("vllm", "") if installed else ("torch", "vLLM is not installed")
+
+
+class Engines:
+    """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
+
+    def __init__(self, source: Source, jobs: Sequence[Job]) -> None:
+        self.source, self.max_model_len = (
+            source,
+            max((job.max_model_len for job in jobs if job.samples), default=0),
+        )
+        self._vllm: VllmEngine | None = None
+
+    def for_job(self, job: Job) -> Engine:
+        config = job.config
+        if not job.samples or engine_kind(config)[0] == "torch":
+            return TorchEngine(
+                config.rollout.batch_size, PREFILL_MICRO_BATCHES * config.train.micro_batch_tokens
+            )
+        if self._vllm is None:
+            self._vllm = VllmEngine(
+                self.source, config.rollout.vllm, compute_dtype(config.train), self.max_model_len
+            )
+            self._vllm.sleep()
+        return self._vllm
+
+
+def _limits(config: Config, source: Source, samples: bool) -> tuple[int, int]:
+    """The engine's context and the prompt limit."""
+    rollout = config.rollout
+    length = rollout.max_model_len or rollout.max_prompt_tokens + rollout.max_new_tokens
+    if source.max_length and length > source.max_length:
+        if rollout.max_model_len:
+            ranks.say(
+                f"warning: rollout.max_model_len={length} is clamped to the model's {source.max_length}."
+            )
+        length = source.max_length
+    room = length - (rollout.max_new_tokens if samples else 1)
+    if room < 1:
+        raise UserError(
+            f"rollout.max_new_tokens: {rollout.max_new_tokens} leaves no room for a prompt in a context of {length} "
+            "(rollout.max_model_len, or the model's own limit)."
+        )
+    return length, min(rollout.max_prompt_tokens, room)
+
+
+def _usable(examples: Sequence[Example], split: str, job: Job, source: Source) -> Sequence[Example]:
+    """Without the examples that lack a needed reference, or that are too long and may be dropped. Collective."""
+    if not isinstance(examples, Sequence) or (len(examples) and not isinstance(examples[0], Example)):
+        raise UserError(
+            f"task.name: {type(job.task).__name__}.examples must return a list of oneloop.Example."
+        )
+    may_drop = job.config.task.overlong_prompts == "drop"
+    checked = range(
+        len(examples) if may_drop or not job.task.uniform_prompts else min(len(examples), UNIFORM_CHECKS)
+    )
+    needs_reference = "reference" in job.objective.authors and (
+        split == "training" or not job.task.has_rewards
+    )
+    bare, long = [], []
+    for number in ranks.share(checked):
+        example = examples[number]
+        if needs_reference and not (example.completion or "").strip():
+            bare.append(number)
+        elif problem := _too_long(example, job, source, "reference" in job.objective.authors):
+            long.append((number, "" if long else problem))
+    bare, long = ranks.concatenate(bare), ranks.concatenate(long)
+    if long and not may_drop:
+        raise UserError(f"{long[0][1]}\nIn all, {len(long)} {split} examples are too long.")
+    if bare and len(bare) == len(examples):
+        raise UserError(
+            f"task: no {split} example has a completion, which {job.config.objective.name} needs. "
+            "task.columns.completion names its column."
+        )
+    for dropped, reason in ((bare, "have no completion"), (long, "are too long")):
+        if dropped:
+            ranks.say(f"note: dropped {len(dropped)} of {len(examples)} {split} examples that {reason}.")
+    gone = {*bare, *(number for number, _ in long)}
+    return [example for number, example in enumerate(examples) if number not in gone] if gone else examples
+
+
+def _too_long(example: Example, job: Job, source: Source, with_reference: bool) -> str | None:
+    try:
+        text = job.chat.render(example.prompt)
+    except UserError as error:
+        raise UserError(f"{example.origin or 'An example'}: {error}") from None
+    reference = (example.completion or "") if with_reference else ""
+    window = source.max_length or math.inf
+    # A token covers at least a byte, so most examples need no tokenizing. 8 allows for added special tokens.
+    size = len(text.encode(errors="replace")) + 8
+    if size <= job.prompt_limit and size + len(reference.encode(errors="replace")) <= window:
+        return None
+    length = len(job.chat.encode_prompt(example.prompt))
+    if length > job.prompt_limit:
+        return _over_the_limit(example, length, job)
+    if reference and (total := length + len(job.chat.encode_completion(reference))) > window:
+        return (
+            f"{example.origin or 'An example'}: prompt and completion have {total} tokens, and the model takes "
+            f"{window}. Set task.overlong_prompts=drop."
+        )
+    return None
+
+
+def _over_the_limit(example: Example, length: int, job: Job) -> str:
+    is_own = job.prompt_limit == job.config.rollout.max_prompt_tokens
+    way_out = (
+        "Raise rollout.max_prompt_tokens"
+        if is_own
+        else "Raise rollout.max_model_len, lower rollout.max_new_tokens"
+    )
+    return (
+        f"{example.origin or 'An example'}: the prompt has {length} tokens, and the limit is {job.prompt_limit}. "
+        f"{way_out}, or set task.overlong_prompts=drop."
+    )

@@ -1,0 +1,1 @@
+"""The process group, the run folder, checkpoints and logs."""

@@ -1,0 +1,98 @@
+"""Checkpoints: a torch distributed checkpoint, beside a manifest with the loop's progress and checksums.
+
+Format 1 names tensors `weights/NAME`, `adam/{exp_avg,exp_avg_sq,step}/NAME`, `reference/NAME` and
+`teacher/NAME`, where NAME is a trained parameter of the stock model with peft's layers injected.
+"""
+
+import json
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from oneloop.runtime import files, ranks
+from oneloop.runtime.errors import UserError, brief
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+
+class Damaged(UserError):
+    pass
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or (folder / ".metadata").exists()
+
+
+def save(
+    folder: Path, tensors: Mapping[str, Tensor], progress: dict[str, Any], describe: Callable[[Path], None]
+) -> None:
+    """`describe` adds the files that make the folder usable as a `model.path`. Collective."""
+
+    def write(draft: Path) -> None:
+        dcp.save(dict(tensors), checkpoint_id=draft)
+        ranks.on_first(lambda: describe(draft))
+        names = ranks.on_first(
+            lambda: sorted(str(p.relative_to(draft)) for p in draft.rglob("*") if p.is_file())
+        )
+        manifest = {"format": FORMAT, "progress": progress, "files": _checksums(draft, names)}
+        manifest["checksum"] = zlib.crc32(json.dumps(progress).encode())
+        ranks.on_first(lambda: (draft / MANIFEST).write_text(json.dumps(manifest, indent=1)))
+
+    files.publish(folder, write)
+
+
+def check(folder: Path) -> dict[str, Any]:
+    """The progress that an intact checkpoint holds. Collective, where there are ranks."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        is_newer = manifest["format"] > FORMAT
+        if not is_newer and manifest["checksum"] != zlib.crc32(json.dumps(manifest["progress"]).encode()):
+            raise ValueError("wrong checksum")
+        expected = {} if is_newer else dict(manifest["files"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(
+            f"The checkpoint {folder} is damaged: {MANIFEST} is unreadable ({brief(error)})."
+        ) from None
+    if is_newer:
+        raise UserError(
+            f"{folder} has format {manifest['format']}, and this oneloop reads up to {FORMAT}. Upgrade it."
+        )
+    for name, checksum in _checksums(folder, list(expected)).items():
+        if checksum != expected[name]:
+            raise Damaged(f"The checkpoint {folder} is damaged: {name} is missing or changed.")
+    return manifest["progress"]
+
+
+def load_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Fill `tensors` in place, whatever the world size that saved them. Collective."""
+    if missing := tensors.keys() - dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.keys():
+        raise UserError(f"The checkpoint {folder} holds no {min(missing)}.")
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        dcp.load(dict(tensors), checkpoint_id=folder)
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
+    """Each rank reads some of the files."""
+    own = [(name, _crc(folder / name)) for name in names[ranks.rank() :: ranks.world_size()]]
+    return dict(sorted(ranks.concatenate(own)))
+
+
+def _crc(path: Path) -> int | None:
+    value = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                value = zlib.crc32(block, value)
+    except FileNotFoundError:
+        return None
+    return value

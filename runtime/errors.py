@@ -1,0 +1,21 @@
+"""The one exception that is shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in config or data. Its message names the cause and, where there is one, the way out."""
+
+
+def nearest(wrong: str, known: Iterable[str]) -> str:
+    """A hint to append to a message about an unknown name."""
+    names = sorted(known)
+    close = difflib.get_close_matches(wrong, names, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(names) or 'none'}."
+
+
+def brief(error: BaseException) -> str:
+    """A library's exception as one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,147 @@
+"""The run folder: who may write to it, what it already holds, and whether this config may go on from there."""
+
+import fcntl
+import fnmatch
+import json
+import os
+import re
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from oneloop.runtime import checkpoint, files, ranks
+from oneloop.runtime.errors import UserError
+
+# Keys that say how long, how fast or how visibly a run trains, but not what it learns.
+MAY_CHANGE = (
+    "output_dir",
+    "log.*",
+    "checkpoint.*",
+    "eval.every",
+    "train.steps",
+    "train.epochs",
+    "train.gate*",
+    "train.micro_batch_tokens",
+    "train.logit_chunk_tokens",
+    "train.share_prefix",
+    "train.activation_checkpointing",
+    "train.attention",
+    "train.shard_group_size",
+    "rollout.engine",
+    "rollout.batch_size",
+    "rollout.max_logprob_gap",
+    "rollout.vllm.*",
+    "*timeout*",
+    "*concurrency*",
+)
+
+
+@dataclass
+class Progress:
+    """All that the loop carries from step to step beside tensors. The rate follows from `step`."""
+
+    step: int = 0
+    position: int = 0  # examples drawn from the stream
+    best: float | None = None
+    best_step: int | None = None
+    gated: bool = False
+
+
+def lock(folder: Path) -> IO[str]:
+    """Held until the returned file closes or the process ends, however it ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a+")
+    except OSError as error:
+        raise UserError(f"output_dir: cannot write to {folder} ({error.strerror}).") from None
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        file.seek(0)
+        raise UserError(
+            f"output_dir: another run ({file.read()}) is using {folder}. Choose another folder."
+        ) from None
+    except OSError as error:
+        ranks.say(
+            f"warning: {folder} cannot be locked ({error.strerror}), so nothing keeps a second run out."
+        )
+    file.truncate(0)
+    print(f"process {os.getpid()} on {os.uname().nodename}", end="", file=file, flush=True)
+    return file
+
+
+class PhaseFolder:
+    """The folder of one phase, or of a run without phases."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.final, self.best = self.path / "final", self.path / "best"
+        self._finished = self.path / "finished.json"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step}"
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = [p for p in self.path.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def finished(self) -> Progress | None:
+        return Progress(**json.loads(self._finished.read_text())) if self._finished.exists() else None
+
+    def mark_finished(self, progress: Progress | None) -> None:
+        if progress:
+            files.write_text(self._finished, json.dumps(asdict(progress)))
+        else:
+            self._finished.unlink(missing_ok=True)
+
+    def has_trained(self) -> bool:
+        if self._finished.exists() or self.checkpoints():
+            return True
+        return self.metrics.exists() and re.search(rb'"step": [1-9]', self.metrics.read_bytes()) is not None
+
+    def check_same_run(self, saved: dict[str, Any], now: dict[str, Any]) -> None:
+        """Both are settings by dotted key."""
+        changes = [
+            f"  {key}: {saved.get(key)!r:.200} then, {now.get(key)!r:.200} now"
+            for key in sorted(saved.keys() | now.keys())
+            if saved.get(key) != now.get(key) and not any(fnmatch.fnmatch(key, free) for free in MAY_CHANGE)
+        ]
+        if changes:
+            raise UserError(
+                f"{self.path} holds a run with other settings:\n" + "\n".join(changes[:5]) + "\n"
+                "Choose another output_dir. To start from this run's weights, give model.path one of its checkpoints."
+            )
+
+    def newest_intact(self) -> tuple[Path, Progress] | None:
+        """The checkpoint to resume from. Damaged ones on the way are set aside, not deleted. Collective."""
+        candidates = ranks.on_first(self.checkpoints)
+        for number, candidate in enumerate(reversed(candidates)):
+            try:
+                progress = Progress(**checkpoint.check(candidate))
+            except checkpoint.Damaged as error:
+                ranks.say(f"warning: {error}")
+                continue
+            for damaged in candidates[len(candidates) - number :] if ranks.is_first() else ():
+                aside = damaged.with_name(f"damaged-{damaged.name}")
+                shutil.rmtree(aside, ignore_errors=True)
+                damaged.rename(aside)
+            return candidate, progress
+        if candidates:
+            raise UserError(
+                f"Every checkpoint in {candidates[0].parent} is damaged. Remove them to start over."
+            )
+        return None
+
+    def tidy(self) -> None:
+        for export in (self.best, self.final):
+            files.recover(export)
+        for leftover in self.path.glob("checkpoints/.*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def prune(self, keep: int) -> None:
+        for old in self.checkpoints()[:-keep]:
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))

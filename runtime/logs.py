@@ -1,0 +1,113 @@
+"""What a person sees: metrics.jsonl, TensorBoard, files of samples and the progress bar. Rank 0 writes them."""
+
+import json
+import math
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from oneloop.runtime import files, ranks
+
+Metrics = dict[str, float]
+SHOWN_SAMPLES = 4
+ON_THE_BAR = {"reward/mean": "reward", "loss": "loss"}
+
+
+class Stopwatch:
+    """Seconds spent in each part of a step."""
+
+    def __init__(self) -> None:
+        self._seconds: Metrics = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, part: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self._seconds[f"time/{part}"] += time.perf_counter() - start
+
+    def take(self) -> Metrics:
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return dict(seconds)
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a metrics.jsonl. A kill may have cut the last one short."""
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}\n")]
+
+
+class Logs:
+    def __init__(self, folder: Path, name: str, config_text: str, resumed_at: int | None, steps: int) -> None:
+        """Forgets whatever an earlier attempt logged after `resumed_at`, since those steps run again."""
+        self.folder, self.enabled = folder, ranks.is_first()
+        if not self.enabled:
+            return
+        last = -1 if resumed_at is None else resumed_at
+        kept = [line for line in read_metrics(folder / "metrics.jsonl") if line["step"] <= last]
+        files.write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
+        for path in folder.glob("rollouts/step-*.jsonl"):
+            if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > last:
+                path.unlink()
+        self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=last + 1, flush_secs=10)
+        self.board.add_text("config", _verbatim(config_text), last + 1)
+        self.bar = tqdm(
+            desc=name,
+            total=steps,
+            initial=resumed_at or 0,
+            unit="step",
+            dynamic_ncols=True,
+            mininterval=0.5 if sys.stderr.isatty() else 20,
+        )
+
+    def metrics(self, step: int, metrics: Metrics) -> None:
+        if not self.enabled:
+            return
+        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps({"step": step} | line) + "\n")
+        for name, value in metrics.items():
+            self.board.add_scalar(name, value, step)
+        shown = {label: f"{metrics[name]:.3g}" for name, label in ON_THE_BAR.items() if name in metrics}
+        self.bar.set_postfix(shown, refresh=False)
+        self.bar.update(step - self.bar.n)
+
+    def samples(self, step: int, records: Sequence[dict[str, Any]]) -> None:
+        if not self.enabled:
+            return
+        (self.folder / "rollouts").mkdir(exist_ok=True)
+        write_records(self.folder / "rollouts" / f"step-{step}.jsonl", records)
+        shown = records[:: max(1, len(records) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]
+        parts = [
+            f"**reward {record['reward']}**\n\n{_verbatim(record['prompt'])}\n\nCompletion:\n\n"
+            + _verbatim(record["completion"])
+            for record in shown
+        ]
+        self.board.add_text("samples", "\n\n---\n\n".join(parts), step)
+
+    def flush(self) -> None:
+        if self.enabled:
+            self.board.flush()
+
+    def close(self) -> None:
+        if self.enabled:
+            self.bar.close()
+            self.board.close()
+
+
+def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
+    files.write_text(path, "".join(json.dumps(record, default=str) + "\n" for record in records))
+
+
+def _verbatim(text: str) -> str:
+    """TensorBoard renders Markdown, in which an indented block stays text."""
+    return "\n".join(f"    {line}" for line in text.encode(errors="replace").decode().splitlines())

@@ -1,0 +1,87 @@
+"""The process group, and the few ways in which ranks share Python objects."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from oneloop.runtime.errors import UserError
+
+T = TypeVar("T")
+
+# Dead ranks are noticed at once (see failure.py), so this only has to outlast a slow download or rollout.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+
+
+def start() -> dist.Store:
+    """Join the ranks that torchrun started, or form a group of one. Returns the group's store."""
+    if "RANK" in os.environ:
+        store, own, count = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
+        # torchrun keeps one store across restarts, and an attempt must not read the last one's keys.
+        store = dist.PrefixStore(f"oneloop/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    else:
+        store, own, count = dist.HashStore(), 0, 1
+    backend = "gloo"
+    if torch.cuda.is_available():
+        if device().index >= torch.cuda.device_count():
+            raise UserError(f"--nproc_per_node is more than the {torch.cuda.device_count()} visible GPUs.")
+        torch.cuda.set_device(device())
+        backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, store=store, rank=own, world_size=count, timeout=COLLECTIVE_TIMEOUT)
+    return store
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_first() -> bool:
+    return rank() == 0
+
+
+def say(line: str) -> None:
+    """Print once, above any progress bar."""
+    if is_first():
+        tqdm.write(line, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0 alone. The others wait, and all get its result."""
+    result: Any = work() if is_first() else None
+    return gather(result)[0]
+
+
+def share(items: Sequence[T], index: int | None = None, parts: int | None = None) -> Sequence[T]:
+    """This rank's contiguous slice of `items`. The slices of all ranks, in rank order, are `items`."""
+    index, parts = rank() if index is None else index, parts or world_size()
+    return items[len(items) * index // parts : len(items) * (index + 1) // parts]
+
+
+def concatenate(items: Sequence[T]) -> list[T]:
+    """The inverse of `share`."""
+    return [item for part in gather(items) for item in part]

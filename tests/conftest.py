@@ -1,0 +1,48 @@
+import functools
+import itertools
+import os
+from pathlib import Path
+
+# Ranks talk over loopback alone, and many share two cores.
+os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# The fork server ignores pytest's own additions to the path.
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+# Tolerances are set for fp32 on the CPU. benchmarks/gpu_check.sh covers CUDA.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest
+
+from tests.support import plain
+from tests.support.models import write_model
+from tests.support.runs import Trial
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(name)` is the folder of a random model from tests/support/models.py."""
+
+    @functools.cache
+    def folder(name="llama", seed=0):
+        return write_model(tmp_path_factory.mktemp(name), name, seed)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def adapter(tiny, tmp_path_factory):
+    """A non-zero adapter on `tiny()`."""
+    return plain.write_adapter(tmp_path_factory.mktemp("adapter"), tiny())
+
+
+@pytest.fixture
+def trial(tiny, tmp_path):
+    """`trial(*layers, model=...)` writes a config for the real trainer."""
+    numbers = itertools.count()
+    return lambda *layers, model=None: Trial(tmp_path / f"trial-{next(numbers)}", model or tiny(), *layers)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not (folder := os.environ.get("ONELOOP_TEST_DATA")):
+        pytest.skip("ONELOOP_TEST_DATA does not name a folder with gsm8k/, humaneval/ and conversations/")
+    return Path(folder)

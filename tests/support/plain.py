@@ -1,0 +1,85 @@
+"""The plain computation that the trainer is held to: stock models, one row at a time, nothing of oneloop."""
+
+import itertools
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def load(folder, adapter=None):
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    if adapter:
+        model = PeftModel.from_pretrained(model, Path(adapter), is_trainable=True)
+    model.tokens = len(AutoTokenizer.from_pretrained(folder))
+    return model.eval()
+
+
+def logits(model, prompt_ids, completion_ids):
+    everything = model(input_ids=torch.tensor([prompt_ids + completion_ids])).logits[0]
+    return everything[len(prompt_ids) - 1 : -1, : model.tokens]
+
+
+def logprobs(model, sample, temperature=1.0):
+    ids = sample["completion_ids"]
+    return (logits(model, sample["prompt_ids"], ids) / temperature).log_softmax(-1)[range(len(ids)), ids]
+
+
+def advantages(samples):
+    values = []
+    for _, group in itertools.groupby(
+        samples, key=lambda s: (s["example_id"], s.get("agent"), s.get("turn"))
+    ):
+        rewards = torch.tensor([sample["reward"] for sample in group], dtype=torch.float64)
+        values += ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).tolist()
+    return values
+
+
+def tokens(samples):
+    return sum(len(sample["completion_ids"]) for sample in samples)
+
+
+def grpo_loss(model, samples, temperature=1.0):
+    pairs = zip(samples, advantages(samples), strict=True)
+    return -sum(
+        advantage * logprobs(model, sample, temperature).sum() for sample, advantage in pairs
+    ) / tokens(samples)
+
+
+def sft_loss(model, samples):
+    return -sum(logprobs(model, sample).sum() for sample in samples) / tokens(samples)
+
+
+def gradient(model, loss):
+    model.zero_grad()
+    loss.backward()
+    named = (
+        (name.removeprefix("base_model.model."), p) for name, p in model.named_parameters() if p.requires_grad
+    )
+    return {name: weight.grad.clone() for name, weight in named}
+
+
+def distance(actual, expected):
+    """Between two sets of tensors, relative to the second."""
+    assert actual.keys() == expected.keys()
+    flat = [
+        torch.cat([tensors[name].flatten().double() for name in expected]) for tensors in (actual, expected)
+    ]
+    assert flat[1].norm() > 1e-6, "the expected value is zero, so the comparison would show nothing"
+    return float((flat[0] - flat[1]).norm() / flat[1].norm())
+
+
+def write_adapter(folder, base, seed=0, size=0.1):
+    """An adapter made by peft alone, with B away from zero."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(seed)
+    model = get_peft_model(
+        load(base), LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", lora_dropout=0.3)
+    )
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=size)
+    model.save_pretrained(folder)
+    return folder

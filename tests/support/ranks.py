@@ -1,0 +1,104 @@
+"""Run real ranks quickly: each is forked from a server that has already imported torch and oneloop."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+@dataclass
+class Outcome:
+    codes: list[int]
+    output: str
+
+    def succeeded(self):
+        assert not any(self.codes), self.output
+        return self
+
+    def refused(self, *words):
+        """Every rank failed, with one short message that holds the words."""
+        assert all(self.codes), self.output
+        assert "Traceback" not in self.output, self.output
+        assert self.output.count("error: ") == 1, self.output
+        message = self.output[self.output.index("error: ") :]
+        assert len(message.strip().splitlines()) <= 7, message
+        for word in words:
+            assert str(word) in message, message
+        return self
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank(environment, log, cwd, setup, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    torch.set_num_threads(1)
+    for prepare in setup:
+        prepare()
+    function(*arguments)
+
+
+class Ranks:
+    """`function(*arguments)` on `world` processes, with the environment that torchrun would give them.
+
+    Each callable in `setup` runs first in every rank. All must be picklable.
+    """
+
+    def __init__(self, function, *arguments, world=1, setup=(), env=None, cwd=ROOT):
+        self.log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world)}
+        self.processes = []
+        for rank in range(world):
+            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if world > 1 else {}
+            environment = dict(os.environ) | own | (env or {})
+            process = CONTEXT.Process(
+                target=_rank, args=(environment, self.log.name, cwd, setup, function, arguments)
+            )
+            process.start()
+            self.processes.append(process)
+
+    def signal(self, number, rank=None):
+        for process in self.processes if rank is None else [self.processes[rank]]:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    def wait(self, timeout=240):
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        hung = any(process.is_alive() for process in self.processes)
+        self.signal(signal.SIGKILL)
+        output = Path(self.log.name).read_text(errors="replace")
+        assert not hung, f"a rank hung:\n{output}"
+        return Outcome([process.exitcode for process in self.processes], output)
+
+
+def _in_group(function, arguments):
+    from oneloop.runtime.failure import run_ranks
+
+    run_ranks(lambda: function(*arguments) or 0)
+
+
+def in_group(function, *arguments, **options):
+    """Run assertions inside a process group."""
+    return Ranks(_in_group, function, arguments, **options).wait().succeeded()

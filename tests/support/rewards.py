@@ -1,0 +1,31 @@
+"""Reward functions that vary within a group, whatever a random model writes."""
+
+import os
+import zlib
+
+
+def noise(completion_ids, **_):
+    return [zlib.crc32(repr(ids).encode()) % 1000 / 1000 for ids in completion_ids]
+
+
+def only_first_prompt(completion_ids, number, **_):
+    """All groups but one have equal rewards, so most ranks get no rows."""
+    return [value if n == 0 else 0.35 for value, n in zip(noise(completion_ids), number, strict=True)]
+
+
+def constant(completions, **_):
+    return [0.35] * len(completions)
+
+
+def raises_on_last_rank(completions, **_):
+    if int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+        raise KeyError("the grader broke")
+    return [0.0] * len(completions)
+
+
+def not_a_number(completions, **_):
+    return [float("nan")] * len(completions)
+
+
+def too_few(completions, **_):
+    return [1.0]

@@ -1,0 +1,109 @@
+"""The entry point and the loop.
+
+torchrun --nproc_per_node=8 train.py configs/run.yaml [dotted.key=value ...]
+python train.py configs/quickstart.yaml [--dry-run]
+"""
+
+import argparse
+import gc
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NoReturn
+
+from oneloop import report
+from oneloop.configs import yaml_text
+from oneloop.configs.load import Run, load_run
+from oneloop.data.stream import draw
+from oneloop.models.source import open_source
+from oneloop.phase import Phase, unfinished
+from oneloop.prepare import Engines, check_ranks, prepare_run
+from oneloop.runtime import files, ranks
+from oneloop.runtime.failure import StopRequest, run_ranks
+from oneloop.runtime.folder import lock
+from oneloop.runtime.seeds import derive_seed
+from oneloop.update import learning_rate
+
+
+def train_phase(phase: Phase, stop: StopRequest) -> int:
+    """Train until the step cap or the gate. Returns the signal that cut it short, or 0."""
+    job, config, progress, clock = phase.job, phase.config, phase.progress, phase.clock
+    order = derive_seed(config.seed, config.phase, "order")
+    if progress.step == 0 and (metrics := phase.evaluate()):
+        phase.logs.metrics(0, metrics | clock.take())
+
+    while not phase.done:
+        progress.step += 1
+        with clock("step"):
+            examples = draw(job.train_examples, order, progress.position, config.train.prompts_per_step)
+            progress.position += len(examples)
+            groups = phase.rollout.for_training(examples, progress.step)  # sync the engine, sample, score
+            phase.rollout.engine.sleep()
+            rows = job.objective.rows(groups)
+            with clock("update"):
+                metrics = phase.learner.update(rows, learning_rate(config.train, progress.step, job.steps))
+
+        metrics |= report.rollout_metrics(groups)
+        if phase.due(config.log.rollouts_every, at_the_end=False):
+            phase.log_samples(groups, rows)
+        if phase.due(config.eval.every):
+            metrics |= phase.evaluate()
+        phase.logs.metrics(progress.step, metrics | clock.take())
+
+        signal = stop.agreed()
+        if signal or phase.due(config.checkpoint.every):
+            phase.save()
+        if signal and not phase.done:
+            phase.logs.close()
+            return signal
+
+    phase.finish()
+    return 0
+
+
+def train(run: Run, dry_run: bool) -> int:
+    source, jobs = prepare_run(run)  # every phase is checked before any weights load
+    if dry_run:
+        left = ranks.on_first(lambda: [job.config.phase for job in unfinished(jobs)])
+        ranks.say(yaml_text.dump(run.resolved()))
+        for job in jobs:
+            counts = f"{len(job.train_examples)} training and {len(job.eval_examples)} held-out examples"
+            state = "" if job.config.phase in left else " (finished)"
+            ranks.say(f"# {job.config.phase or 'run'}: {job.steps} steps, {counts}{state}")
+        return 0
+
+    for job in jobs:
+        check_ranks(job.config)
+    with lock(run.folder) if ranks.is_first() else nullcontext():
+        left = ranks.on_first(lambda: [job.config.phase for job in unfinished(jobs)])
+        if not left:
+            ranks.say(
+                f"The run in {run.folder} is already finished. Raise train.steps, or choose another output_dir."
+            )
+            return 0
+        if run.has_phases:
+            ranks.on_first(
+                lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved()))
+            )
+        stop, engines = StopRequest(), Engines(source, jobs)
+        for job in (job for job in jobs if job.config.phase in left):
+            start = source if job is jobs[0] else open_source(job.config.model, job.config.seed)
+            if signal := stop.agreed() or train_phase(Phase(job, start, engines.for_job(job)), stop):
+                ranks.say(f"Saved and stopped on signal {signal}. The same command resumes.")
+                return 128 + signal
+            gc.collect()  # FSDP's hooks tie the finished phase's weights into cycles
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    parser = argparse.ArgumentParser(description="Train a language model as a YAML config says.")
+    parser.add_argument("config", help="a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as train.lr=1e-5")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check config and data, print the result, and stop"
+    )
+    args = parser.parse_intermixed_args(argv)
+    run_ranks(lambda: train(load_run(args.config, args.overrides), args.dry_run))
+
+
+if __name__ == "__main__":
+    main()
