@@ -44,9 +44,7 @@ class Phase:
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.mark_finished(None)
             files.write_text(self.folder.config, self.config_text)
-        self.logs = Logs(
-            self.folder.path, self.config.phase or "train", self.config_text, self.saved_step, job.steps
-        )
+        self.logs = Logs(self.config, self.config_text, self.saved_step, job.steps)
 
     @property
     def done(self) -> bool:
@@ -76,13 +74,9 @@ class Phase:
             self._export(self.folder.best)
         if gate := self.config.train.gate:
             met = [_look_up(metrics, name, "train.gate") >= floor for name, floor in gate.at_least.items()]
-            met += [
-                _look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()
-            ]
+            met += [_look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()]
             progress.gated = all(met) and progress.step >= gate.min_steps
-        ranks.say(
-            f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})"
-        )
+        ranks.say(f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})")
         return metrics
 
     def log_samples(self, groups: list[Group], rows: list[Row]) -> None:
@@ -109,9 +103,7 @@ class Phase:
         self.logs.close()
         ranks.on_first(lambda: self.folder.mark_finished(self.progress))
         reason = "met its gate" if self.progress.gated else "finished"
-        ranks.say(
-            f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}"
-        )
+        ranks.say(f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}")
 
     def _export(self, folder: Path) -> None:
         files.publish(folder, functools.partial(write_export, self.network))
@@ -123,9 +115,7 @@ class Phase:
         path = "plain, padded rows" if network.path == "plain" else f"{network.path}, {packing}"
         parts = (
             f"model {network.source.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
-            f"engine {engine.name}{f' ({why})' if why else ''}"
-            if self.job.samples
-            else "engine none (no sampling)",
+            f"engine {engine.name}{f' ({why})' if why else ''}" if self.job.samples else "engine none (no sampling)",
             f"attention {path}{f' ({network.path_note})' if network.path_note else ''}",
             f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
         )
@@ -172,9 +162,7 @@ def _is_complete(job: Job, progress: Progress) -> bool:
 def _saved_settings(folder: PhaseFolder, config: Config) -> dict[str, object]:
     """Keys that were added after the folder was written count as having had their defaults."""
     changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
-    defaults = {
-        key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in changed
-    }
+    defaults = {key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in changed}
     return defaults | flatten(yaml_text.read(folder.config))
 
 

@@ -43,9 +43,7 @@ class Job:
     @property
     def steps(self) -> int:
         train = self.config.train
-        return train.steps or math.ceil(
-            (train.epochs or 1) * len(self.train_examples) / train.prompts_per_step
-        )
+        return train.steps or math.ceil((train.epochs or 1) * len(self.train_examples) / train.prompts_per_step)
 
     def encode(self, example: Example) -> list[int]:
         try:
@@ -82,9 +80,7 @@ def prepare_job(config: Config, source: Source, training: bool = True) -> Job:
     task = plugins.load("task.name", config.task.name, plugins.TASKS)(config.task, config.seed)
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
     if objective.needs_rewards and not task.has_rewards:
-        raise UserError(
-            f"task.rewards: the objective {config.objective.name} needs at least one reward function."
-        )
+        raise UserError(f"task.rewards: the objective {config.objective.name} needs at least one reward function.")
     held_out = task.examples("eval")[: config.eval.max_examples] if config.eval.every or not training else ()
     samples = set(objective.authors) != {"reference"} or (task.has_rewards and len(held_out) > 0)
     chat = ChatFormat(source.tokenizer, config.task, source.stop_ids)
@@ -98,9 +94,7 @@ def prepare_job(config: Config, source: Source, training: bool = True) -> Job:
         if not job.train_examples:
             raise UserError("task: the training set is empty.")
         if config.train.gate and not job.eval_examples:
-            raise UserError(
-                "train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0."
-            )
+            raise UserError("train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0.")
     if samples:
         engine_kind(config)
     return job
@@ -109,9 +103,7 @@ def prepare_job(config: Config, source: Source, training: bool = True) -> Job:
 def check_ranks(config: Config) -> None:
     sizes = {
         "train.shard_group_size": shard_group_size(config.train),
-        "rollout.vllm.tensor_parallel": config.rollout.vllm.tensor_parallel
-        if engine_kind(config)[0] == "vllm"
-        else 1,
+        "rollout.vllm.tensor_parallel": config.rollout.vllm.tensor_parallel if engine_kind(config)[0] == "vllm" else 1,
     }
     for key, size in sizes.items():
         if ranks.world_size() % size:
@@ -122,9 +114,7 @@ def engine_kind(config: Config) -> tuple[str, str]:
     """The engine's name, and why `auto` did not take vLLM."""
     installed = importlib.util.find_spec("vllm") is not None
     if config.rollout.engine == "vllm" and not installed:
-        raise UserError(
-            "rollout.engine: vLLM is not installed. `pip install vllm`, or set rollout.engine=torch."
-        )
+        raise UserError("rollout.engine: vLLM is not installed. `pip install vllm`, or set rollout.engine=torch.")
     if config.rollout.engine != "auto":
         return config.rollout.engine, ""
     if not torch.cuda.is_available():
@@ -136,22 +126,15 @@ class Engines:
     """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
 
     def __init__(self, source: Source, jobs: Sequence[Job]) -> None:
-        self.source, self.max_model_len = (
-            source,
-            max((job.max_model_len for job in jobs if job.samples), default=0),
-        )
+        self.source, self.max_model_len = (source, max((job.max_model_len for job in jobs if job.samples), default=0))
         self._vllm: VllmEngine | None = None
 
     def for_job(self, job: Job) -> Engine:
         config = job.config
         if not job.samples or engine_kind(config)[0] == "torch":
-            return TorchEngine(
-                config.rollout.batch_size, PREFILL_MICRO_BATCHES * config.train.micro_batch_tokens
-            )
+            return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * config.train.micro_batch_tokens)
         if self._vllm is None:
-            self._vllm = VllmEngine(
-                self.source, config.rollout.vllm, compute_dtype(config.train), self.max_model_len
-            )
+            self._vllm = VllmEngine(self.source, config.rollout.vllm, compute_dtype(config.train), self.max_model_len)
             self._vllm.sleep()
         return self._vllm
 
@@ -162,9 +145,7 @@ def _limits(config: Config, source: Source, samples: bool) -> tuple[int, int]:
     length = rollout.max_model_len or rollout.max_prompt_tokens + rollout.max_new_tokens
     if source.max_length and length > source.max_length:
         if rollout.max_model_len:
-            ranks.say(
-                f"warning: rollout.max_model_len={length} is clamped to the model's {source.max_length}."
-            )
+            ranks.say(f"warning: rollout.max_model_len={length} is clamped to the model's {source.max_length}.")
         length = source.max_length
     room = length - (rollout.max_new_tokens if samples else 1)
     if room < 1:
@@ -178,16 +159,10 @@ def _limits(config: Config, source: Source, samples: bool) -> tuple[int, int]:
 def _usable(examples: Sequence[Example], split: str, job: Job, source: Source) -> Sequence[Example]:
     """Without the examples that lack a needed reference, or that are too long and may be dropped. Collective."""
     if not isinstance(examples, Sequence) or (len(examples) and not isinstance(examples[0], Example)):
-        raise UserError(
-            f"task.name: {type(job.task).__name__}.examples must return a list of oneloop.Example."
-        )
+        raise UserError(f"task.name: {type(job.task).__name__}.examples must return a list of oneloop.Example.")
     may_drop = job.config.task.overlong_prompts == "drop"
-    checked = range(
-        len(examples) if may_drop or not job.task.uniform_prompts else min(len(examples), UNIFORM_CHECKS)
-    )
-    needs_reference = "reference" in job.objective.authors and (
-        split == "training" or not job.task.has_rewards
-    )
+    checked = range(len(examples) if may_drop or not job.task.uniform_prompts else min(len(examples), UNIFORM_CHECKS))
+    needs_reference = "reference" in job.objective.authors and (split == "training" or not job.task.has_rewards)
     bare, long = [], []
     for number in ranks.share(checked):
         example = examples[number]
@@ -235,9 +210,7 @@ def _too_long(example: Example, job: Job, source: Source, with_reference: bool) 
 def _over_the_limit(example: Example, length: int, job: Job) -> str:
     is_own = job.prompt_limit == job.config.rollout.max_prompt_tokens
     way_out = (
-        "Raise rollout.max_prompt_tokens"
-        if is_own
-        else "Raise rollout.max_model_len, lower rollout.max_new_tokens"
+        "Raise rollout.max_prompt_tokens" if is_own else "Raise rollout.max_model_len, lower rollout.max_new_tokens"
     )
     return (
         f"{example.origin or 'An example'}: the prompt has {length} tokens, and the limit is {job.prompt_limit}. "

@@ -20,9 +20,7 @@ def score_metrics(samples: Sequence[Sample]) -> tuple[Metrics, Metrics]:
                 rewards[f"rewards/{name}"].append(value)
         for name, value in score.metrics.items():
             own[name].append(value)
-    named = {
-        name: fmean(values) for name, values in rewards.items() if name.startswith("rewards/") or any(values)
-    }
+    named = {name: fmean(values) for name, values in rewards.items() if name.startswith("rewards/") or any(values)}
     return named, {name: fmean(own[name]) for name in sorted(own)}
 
 
@@ -36,9 +34,7 @@ def length_metrics(samples: Sequence[Sample]) -> Metrics:
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     samples = [sample for group in groups for sample in group.samples]
     metrics = under("rollout", length_metrics(samples))
-    if scored := [
-        [s.reward for s in group.samples] for group in groups if group.samples and group.samples[0].score
-    ]:
+    if scored := [[s.reward for s in group.samples] for group in groups if group.samples and group.samples[0].score]:
         rewards = [reward for group in scored for reward in group]
         metrics["reward/mean"], metrics["reward/std"] = fmean(rewards), pstdev(rewards)
         metrics["reward/equal_groups"] = fmean(min(group) == max(group) for group in scored)

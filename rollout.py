@@ -26,9 +26,7 @@ class Rollout:
         """Each example's completions come from the author that the objective names."""
         config = self.job.config
         seed = derive_seed(config.seed, config.phase, step)
-        authors = {
-            number: self.job.objective.author(derive_seed(seed, number, "author")) for number in examples
-        }
+        authors = {number: self.job.objective.author(derive_seed(seed, number, "author")) for number in examples}
         sampling = self._sampling(config.rollout.temperature)
         groups: list[Group] = []
         for author in self.job.objective.authors:
@@ -74,15 +72,11 @@ class Rollout:
             self.engine.sync(self.network)
         with self.clock("sample"):
             completions = self.engine.sample(self.network, requests, sampling)
-        for number, (request, (ids, logprobs, truncated)) in enumerate(
-            zip(requests, completions, strict=True)
-        ):
+        for number, (request, (ids, logprobs, truncated)) in enumerate(zip(requests, completions, strict=True)):
             group = groups[number // size]
             example = group.example
             group.samples.append(
-                Sample(
-                    example, example.prompt, request.prompt_ids, ids, chat.decode(ids), logprobs, truncated
-                )
+                Sample(example, example.prompt, request.prompt_ids, ids, chat.decode(ids), logprobs, truncated)
             )
         if self.job.task.has_rewards:
             with self.clock("score"):
@@ -92,9 +86,7 @@ class Rollout:
     def _score(self, groups: Sequence[Group]) -> None:
         own = [sample for group in ranks.share(groups) for sample in group.samples]
         scores = ranks.concatenate(self._checked_scores(own) if own else [])
-        for sample, score in zip(
-            (sample for group in groups for sample in group.samples), scores, strict=True
-        ):
+        for sample, score in zip((sample for group in groups for sample in group.samples), scores, strict=True):
             sample.score = score
 
     def _checked_scores(self, samples: Sequence[Sample]) -> list[Score]:

@@ -28,12 +28,7 @@ class MicroBatch:
     """One rank's rows in one round. With no rows, it holds one token of weight zero."""
 
     def __init__(self, rows: Sequence[Row], network: Network, temperature: float, chunk_tokens: int) -> None:
-        self.rows, self.network, self.temperature, self.chunk_tokens = (
-            rows,
-            network,
-            temperature,
-            chunk_tokens,
-        )
+        self.rows, self.network, self.temperature, self.chunk_tokens = (rows, network, temperature, chunk_tokens)
         self.lengths = [len(row.sample.completion_ids) for row in rows]
         self.tokens_T = self._per_token([row.sample.completion_ids for row in rows]).long()
         self.row_T = self._per_token([[number] * length for number, length in enumerate(self.lengths)]).long()
@@ -83,17 +78,13 @@ class MicroBatch:
 
     def _forward(self) -> dict[str, Tensor]:
         def consume(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
-            chunks = list(
-                zip(states_TW.split(self.chunk_tokens), self.tokens_T.split(self.chunk_tokens), strict=True)
-            )
+            chunks = list(zip(states_TW.split(self.chunk_tokens), self.tokens_T.split(self.chunk_tokens), strict=True))
             outputs = []
             for number, chunk in enumerate(chunks, 1):
                 compute = functools.partial(self._chunk, head)
                 # Logits are made again in the backward pass, but for the last chunk's, which it needs first.
                 if number < len(chunks) and torch.is_grad_enabled():
-                    compute = functools.partial(
-                        checkpoint, compute, use_reentrant=False, preserve_rng_state=False
-                    )
+                    compute = functools.partial(checkpoint, compute, use_reentrant=False, preserve_rng_state=False)
                 outputs.append(compute(*chunk))
             return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
 

@@ -76,14 +76,10 @@ def train(run: Run, dry_run: bool) -> int:
     with lock(run.folder) if ranks.is_first() else nullcontext():
         left = ranks.on_first(lambda: [job.config.phase for job in unfinished(jobs)])
         if not left:
-            ranks.say(
-                f"The run in {run.folder} is already finished. Raise train.steps, or choose another output_dir."
-            )
+            ranks.say(f"The run in {run.folder} is already finished. Raise train.steps, or choose another output_dir.")
             return 0
         if run.has_phases:
-            ranks.on_first(
-                lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved()))
-            )
+            ranks.on_first(lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved())))
         stop, engines = StopRequest(), Engines(source, jobs)
         for job in (job for job in jobs if job.config.phase in left):
             start = source if job is jobs[0] else open_source(job.config.model, job.config.seed)
@@ -98,9 +94,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser = argparse.ArgumentParser(description="Train a language model as a YAML config says.")
     parser.add_argument("config", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as train.lr=1e-5")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check config and data, print the result, and stop"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="check config and data, print the result, and stop")
     args = parser.parse_intermixed_args(argv)
     run_ranks(lambda: train(load_run(args.config, args.overrides), args.dry_run))
 

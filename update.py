@@ -40,9 +40,7 @@ class Learner:
     def __init__(self, job: Job, network: Network) -> None:
         self.network, self.config, self.options = network, job.config, job.objective.policy_options
         train = job.config.train
-        self.temperature = (
-            job.config.rollout.temperature if set(job.objective.authors) != {"reference"} else 1.0
-        )
+        self.temperature = job.config.rollout.temperature if set(job.objective.authors) != {"reference"} else 1.0
         self.reference = network.snapshot() if self.options.kl_beta else None
         self.skips_in_a_row = 0
         betas = train.betas[0], train.betas[1]
@@ -102,9 +100,7 @@ class Learner:
         own = [[rows[number] for number in one_round[ranks.rank()]] for one_round in rounds] or [[]]
         return [MicroBatch(part, network, self.temperature, train.logit_chunk_tokens) for part in own]
 
-    def _look_before_moving(
-        self, rows: Sequence[Row], batches: Sequence[MicroBatch], moves_again: bool
-    ) -> Metrics:
+    def _look_before_moving(self, rows: Sequence[Row], batches: Sequence[MicroBatch], moves_again: bool) -> Metrics:
         """The passes without gradient that need the weights as they were when the batch was sampled."""
         if self.reference:
             with self.network.wearing(self.reference):

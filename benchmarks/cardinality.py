@@ -19,8 +19,5 @@ for seed in range(2):
     train(CONFIG, f"{name}-without", *common, *start, *WITHOUT)
     for label, run in {"SFT start": "/sft", "With m, x, c": "-with/grpo", "Without": "-without/grpo"}.items():
         last = metrics(name + run)[-1]
-        print(
-            f"| {seed} | {label} | " + " | ".join(f"{last[f'eval/{c}']:.3f}" for c in COLUMNS) + " |",
-            flush=True,
-        )
+        print(f"| {seed} | {label} | " + " | ".join(f"{last[f'eval/{c}']:.3f}" for c in COLUMNS) + " |", flush=True)
 print(f"Share of held-out targets with one digit: {last['eval/one_digit_exact_match']:.3f}")

@@ -38,9 +38,7 @@ def plot(file: str, panels: Mapping[str, Mapping[str, Curve]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.5 * len(panels), 3), layout="constrained")
-    for axes, (title, curves) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for label, points in curves.items():
             axes.plot(*zip(*points, strict=True), label=label, marker=".")
         axes.set(title=title, xlabel="step")

@@ -54,10 +54,7 @@ def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run
     if not isinstance(per_phase, dict):
         phases, per_phase = per_phase or [], {}
     names = _phase_names(phases)
-    for key, name in [
-        *(("phases", name) for name in per_phase),
-        *([("start_phase", start)] if start else []),
-    ]:
+    for key, name in [*(("phases", name) for name in per_phase), *([("start_phase", start)] if start else [])]:
         if name not in names:
             raise UserError(f"{key}: there is no phase '{name}'. {nearest(str(name), names)}")
     if not phases:
@@ -65,10 +62,7 @@ def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run
         config.output_dir = paths.absolute(config.output_dir)
         return Run(Path(config.output_dir), [config], has_phases=False)
 
-    own = {
-        name: {k: v for k, v in phase.items() if k != "name"}
-        for name, phase in zip(names, phases, strict=True)
-    }
+    own = {name: {k: v for k, v in phase.items() if k != "name"} for name, phase in zip(names, phases, strict=True)}
     merged = {name: merge(settings, phase) for name, phase in own.items()}
     configs: list[Config] = []
     for name in names[names.index(start) if start else 0 :]:
@@ -105,9 +99,7 @@ def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
         names = _phase_names(phases)
         for name, change in changes.items():
             if name not in names or not isinstance(change, dict):
-                raise UserError(
-                    f"phases.{name}: must hold settings of an inherited phase. {nearest(name, names)}"
-                )
+                raise UserError(f"phases.{name}: must hold settings of an inherited phase. {nearest(name, names)}")
         settings["phases"] = [merge(phase, changes.get(phase["name"], {})) for phase in phases]
     return merge(inherited, settings)
 
@@ -136,9 +128,7 @@ def flatten(settings: Settings, prefix: str = "") -> Settings:
     """Nested settings by dotted key."""
     flat = {}
     for key, value in settings.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
-        )
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
     return flat
 
 
@@ -191,9 +181,7 @@ def _applicable(overrides: Settings, name: str, phases: dict[str, Settings]) -> 
     for section in PLUGGED:
         keys = overrides.get(section)
         if isinstance(keys, dict) and "name" not in keys:
-            known = {
-                n: section_schema(section, phase.get(section, {})).model_fields for n, phase in phases.items()
-            }
+            known = {n: section_schema(section, phase.get(section, {})).model_fields for n, phase in phases.items()}
             overrides[section] = {
                 key: value
                 for key, value in keys.items()

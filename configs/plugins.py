@@ -12,14 +12,8 @@ from typing import Any
 
 from oneloop.runtime.errors import UserError, brief, nearest
 
-TASKS = {
-    "prompts": "oneloop.data.prompts:PromptsTask",
-    "sudoku": "oneloop.data.sudoku:SudokuTask",
-}
-OBJECTIVES = {
-    "grpo": "oneloop.losses.grpo:Grpo",
-    "sft": "oneloop.losses.sft:Sft",
-}
+TASKS = {"prompts": "oneloop.data.prompts:PromptsTask", "sudoku": "oneloop.data.sudoku:SudokuTask"}
+OBJECTIVES = {"grpo": "oneloop.losses.grpo:Grpo", "sft": "oneloop.losses.sft:Sft"}
 
 
 def load(key: str, reference: str, built_in: Mapping[str, str]) -> Any:
@@ -28,9 +22,7 @@ def load(key: str, reference: str, built_in: Mapping[str, str]) -> Any:
         module_name, _, name = built_in[reference].partition(":")
         return getattr(importlib.import_module(module_name), name)
     if ".py:" not in reference:
-        raise UserError(
-            f"{key}: unknown name '{reference}'. {nearest(reference, built_in)} Or give file.py:name."
-        )
+        raise UserError(f"{key}: unknown name '{reference}'. {nearest(reference, built_in)} Or give file.py:name.")
     file, _, name = reference.rpartition(":")
     try:
         module = _import_file(Path(file))

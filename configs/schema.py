@@ -103,9 +103,7 @@ class RolloutConfig(Section):
     @classmethod
     def _whole_vocabulary(cls, value: float) -> float:
         if value != 1:
-            raise ValueError(
-                "training needs 1.0, since a cut-off sampler biases the gradient (see eval.top_p)"
-            )
+            raise ValueError("training needs 1.0, since a cut-off sampler biases the gradient (see eval.top_p)")
         return value
 
 
@@ -145,10 +143,7 @@ class TrainConfig(Section):
     """Steps over which the rate rises linearly to `lr`."""
     min_lr_ratio: Share = 0.0
     """Where a linear or cosine schedule ends, as a share of `lr`."""
-    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [
-        0.9,
-        0.999,
-    ]
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """AdamW's decay rates."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay, on every trained tensor."""
@@ -209,6 +204,8 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     rollouts_every: Interval = 50
     """Steps between files of samples, which also go to TensorBoard. 0: none."""
+    wandb: bool = False
+    """Also log to Weights & Biases. `WANDB_ENTITY`, `WANDB_PROJECT` and `WANDB_MODE` say where."""
 
 
 class Config(Section):

@@ -39,9 +39,7 @@ _TAG = "tag:yaml.org,2002:"
 _INT = re.compile(r"[-+]?(0|[1-9][0-9_]*)$")
 _FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)$")
 _Loader.yaml_implicit_resolvers = {
-    first: [
-        rule for rule in rules if rule[0].removeprefix(_TAG) not in ("int", "float", "timestamp", "value")
-    ]
+    first: [rule for rule in rules if rule[0].removeprefix(_TAG) not in ("int", "float", "timestamp", "value")]
     for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 for _side in (_Loader, _Dumper):
@@ -74,9 +72,7 @@ def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where} is not YAML in UTF-8 or UTF-16 ({brief(error)}).") from None
     except RecursionError:
-        raise UserError(
-            f"{where} nests past {MAX_DEPTH} levels or holds over {MAX_NODES:,} values."
-        ) from None
+        raise UserError(f"{where} nests past {MAX_DEPTH} levels or holds over {MAX_NODES:,} values.") from None
 
 
 def read(path: Path) -> dict[str, Any]:

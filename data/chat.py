@@ -57,10 +57,7 @@ class ChatFormat:
 
     def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
         return self.tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            **self.config.chat_template_kwargs,
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self.config.chat_template_kwargs
         )
 
     def _turn_end(self) -> int | None:

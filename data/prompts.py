@@ -36,9 +36,7 @@ class PromptsTask(Task):
         columns = {name for example in train for name in example.info} - set(GIVEN)
         if any(example.completion is not None for example in train):
             columns.add("completion")
-        self.functions = [
-            RewardFunction(name, reward, columns) for name, reward in config.rewards.items() if reward
-        ]
+        self.functions = [RewardFunction(name, reward, columns) for name, reward in config.rewards.items() if reward]
 
     def examples(self, split: Split) -> Sequence[Example]:
         return self._examples[split]

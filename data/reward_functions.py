@@ -98,11 +98,7 @@ def _argument(name: str, sample: Sample) -> Any:
         case "prompts":
             return sample.prompt
         case "completions":  # as in TRL: messages for a prompt of messages
-            return (
-                sample.text
-                if isinstance(sample.prompt, str)
-                else [{"role": "assistant", "content": sample.text}]
-            )
+            return sample.text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": sample.text}]
         case "completion_ids":
             return list(sample.completion_ids)
         case "completion":

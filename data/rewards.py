@@ -10,9 +10,7 @@ from typing import Any
 
 from oneloop.records import Prompt
 
-BUILT_IN = {
-    name: f"{__name__}:{name}" for name in ("final_number", "exact_match", "math_answer", "format_pattern")
-}
+BUILT_IN = {name: f"{__name__}:{name}" for name in ("final_number", "exact_match", "math_answer", "format_pattern")}
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
 
 
@@ -51,9 +49,7 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
         reference = reference.rpartition("####")[2].strip()
         try:
             bare = "$" not in reference and "\\boxed" not in reference
-            gold = parse(
-                f"${reference}$" if bare else reference, parsing_timeout=seconds, raise_on_error=True
-            )
+            gold = parse(f"${reference}$" if bare else reference, parsing_timeout=seconds, raise_on_error=True)
             if not gold:
                 return None
             given = parse(answer, parsing_timeout=seconds, raise_on_error=True)

@@ -5,7 +5,7 @@ With prediction P, target T and k = |P ∩ T|:
     R = g·k(k+1)/2 − b·|P \\ T| − m·|T \\ P| + x·[P = T] − c·[|P| ≠ |T|] − empty·[P = ∅] − singleton·[|P| = 1 < |T|]
 
 The form of the m, x and c terms is our own.
-"""  # noqa: RUF002
+"""
 
 from collections.abc import Set
 from typing import Literal
@@ -37,9 +37,7 @@ class SetReward(Section):
     cardinality_mismatch: Literal["flat", "gap"] = "flat"
     """`gap` multiplies c by the difference in size."""
 
-    def reward(
-        self, predicted: Set[object] | None, target: Set[object], punish_singleton: bool = True
-    ) -> float:
+    def reward(self, predicted: Set[object] | None, target: Set[object], punish_singleton: bool = True) -> float:
         """`predicted` is None for a malformed answer."""
         if predicted is None:
             return -self.penalty_malformed

@@ -107,9 +107,7 @@ class SudokuTask(Task):
         predicted, target = parse_answer(text, self.config.size), set(info["target"])
         reward = self.config.reward(predicted, target, punish_singleton=self.config.stage == 1)
         metrics = set_metrics(predicted, target)
-        metrics["compact_rate"] = float(
-            predicted is not None and text.strip() == format_answer(sorted(predicted))
-        )
+        metrics["compact_rate"] = float(predicted is not None and text.strip() == format_answer(sorted(predicted)))
         metrics["solution_rate"] = float(info["solution_digit"] in (predicted or ()))
         return Score(reward, {"set": reward, "accuracy": metrics["exact_match"]}, metrics)
 
@@ -126,14 +124,12 @@ class SudokuTask(Task):
             for _ in range(copies if len(target) > 1 else 1)
         ]
         if self.puzzles[split] and not cells:
-            raise UserError(
-                f"task: the target-size bounds leave no {split} cell. Widen them, or raise task.empties."
-            )
+            raise UserError(f"task: the target-size bounds leave no {split} cell. Widen them, or raise task.empties.")
         return cells
 
 
 class _Cells(Sequence[Example]):
-    """Builds each example when it is asked for: the 9×9 recipe has 200,000 per phase."""  # noqa: RUF002
+    """Builds each example when it is asked for: the 9×9 recipe has 200,000 per phase."""
 
     def __init__(self, config: SudokuConfig, puzzles: Puzzles, cells: list[tuple[str, int, tuple[int, ...]]]):
         self.config, self.puzzles, self.cells = config, puzzles, cells
@@ -199,12 +195,8 @@ def _load_puzzles(config: SudokuConfig) -> dict[Split, Puzzles]:
     else:
         held_out = _draw(size, empties, config.eval_puzzles, (config.puzzle_seed, "eval"), frozenset(train))
     if shared := train.keys() & held_out.keys():
-        raise UserError(
-            f"task.train_file and task.eval_file share {len(shared)} puzzles, such as {min(shared)}."
-        )
-    train = train or _draw(
-        size, empties, config.train_puzzles, (config.puzzle_seed, "train"), frozenset(held_out)
-    )
+        raise UserError(f"task.train_file and task.eval_file share {len(shared)} puzzles, such as {min(shared)}.")
+    train = train or _draw(size, empties, config.train_puzzles, (config.puzzle_seed, "train"), frozenset(held_out))
     return {"train": train, "eval": held_out}
 
 
@@ -233,14 +225,10 @@ def _read(file: str, size: int) -> Puzzles:
         if not grid or grid.startswith("#"):
             continue
         if len(grid) != size**2 or set(grid) - set("0123456789"[: size + 1]):
-            raise UserError(
-                f"{file}, line {number}: task.size={size} needs {size**2} digits from 0 to {size}."
-            )
+            raise UserError(f"{file}, line {number}: task.size={size} needs {size**2} digits from 0 to {size}.")
         solution = sudoku_rules.solve(grid, random.Random(0))
         if solution is None or solution == grid:
-            raise UserError(
-                f"{file}, line {number}: this puzzle has no {'empty cell' if solution else 'solution'}."
-            )
+            raise UserError(f"{file}, line {number}: this puzzle has no {'empty cell' if solution else 'solution'}.")
         puzzles[grid] = solution
     if not puzzles:
         raise UserError(f"{file} holds no puzzle.")

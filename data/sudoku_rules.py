@@ -10,9 +10,7 @@ def _peers(cells: int) -> tuple[tuple[int, ...], ...]:
     """For each cell, the others in its row, column and box."""
     size = math.isqrt(cells)
     box = math.isqrt(size)
-    units = [
-        {("row", i // size), ("column", i % size), (i // size // box, i % size // box)} for i in range(cells)
-    ]
+    units = [{("row", i // size), ("column", i % size), (i // size // box, i % size // box)} for i in range(cells)]
     return tuple(tuple(j for j in range(cells) if j != i and units[i] & units[j]) for i in range(cells))
 
 
@@ -51,8 +49,7 @@ def _survives(cells: int, state: Open, cell: int, digit: int, stage: int) -> boo
     return all(after.values()) and (
         stage == 2
         or all(
-            any(_survives(cells, after, other, d, stage - 1) for d in _digits(bits))
-            for other, bits in after.items()
+            any(_survives(cells, after, other, d, stage - 1) for d in _digits(bits)) for other, bits in after.items()
         )
     )
 

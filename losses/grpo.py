@@ -35,9 +35,7 @@ class Grpo(Objective):
     def __init__(self, run: RunConfig) -> None:
         super().__init__(run)
         if run.rollout.group_size < 2:
-            raise UserError(
-                "rollout.group_size: GRPO compares the samples of a prompt, so it needs at least 2."
-            )
+            raise UserError("rollout.group_size: GRPO compares the samples of a prompt, so it needs at least 2.")
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
         scale = self.config.scale_rewards or ("none" if self.config.loss == "dr_grpo" else "group")
@@ -71,9 +69,7 @@ def advantages(rewards: Sequence[Sequence[float]], scale: Scale) -> list[list[fl
         if min(group) == max(group):
             result.append([0.0] * len(group))
             continue
-        divisor = (
-            1.0 if scale == "none" else (stdev(group) if scale == "group" else batch_deviation) + EPSILON
-        )
+        divisor = 1.0 if scale == "none" else (stdev(group) if scale == "group" else batch_deviation) + EPSILON
         mean = fmean(group)
         result.append([(reward - mean) / divisor for reward in group])
     return result

@@ -78,10 +78,7 @@ def varlen(query_NHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, pack: Pack, ru
 
     if rule.softcap:
         raise NotImplementedError("torch's varlen_attn has no soft-capping")
-    options: dict[str, Any] = {
-        "scale": rule.scale,
-        "window_size": (rule.window - 1 if rule.window else -1, 0),
-    }
+    options: dict[str, Any] = {"scale": rule.scale, "window_size": (rule.window - 1 if rule.window else -1, 0)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = True
     else:  # older torch
@@ -97,9 +94,7 @@ def sdpa(query_NHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, pack: Pack, rule
     """The varlen call, as one batched SDPA call for each run of segments that have the same shape."""
     runs = [(len(list(run)), own, seen) for (own, seen), run in itertools.groupby(pack.shapes)]
     queries = query_NHD.split([count * own for count, own, _ in runs])
-    keys, values = (
-        tensor.split([count * seen for count, _, seen in runs]) for tensor in (key_KGD, value_KGD)
-    )
+    keys, values = (tensor.split([count * seen for count, _, seen in runs]) for tensor in (key_KGD, value_KGD))
     outputs = []
     for (count, own, seen), *inputs in zip(runs, queries, keys, values, strict=True):
         query, key, value = (tensor.unflatten(0, (count, -1)).transpose(1, 2) for tensor in inputs)

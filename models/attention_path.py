@@ -41,9 +41,7 @@ def choose_path(network: Network, wanted: str) -> None:
                 break
             notes.append(f"{path}: {flaw}")
         if flaw and wanted != "auto":
-            raise UserError(
-                f"train.attention: {wanted} cannot serve {network.source.name}: {flaw}. Use auto."
-            )
+            raise UserError(f"train.attention: {wanted} cannot serve {network.source.name}: {flaw}. Use auto.")
         if flaw:
             use("plain")
     network.path_note = "; ".join(notes)
@@ -78,14 +76,9 @@ def _unpackable(network: Network) -> str | None:
 
     with network.gathered():
         network.backbone(rows.tokens_N[None], rows.positions_N[None], spy)
-    if (
-        len({rule.layer for rule in rules}) != config.num_hidden_layers
-        or len(rules) != config.num_hidden_layers
-    ):
+    if len({rule.layer for rule in rules}) != config.num_hidden_layers or len(rules) != config.num_hidden_layers:
         return "not every layer has one attention"
-    slides = (
-        "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
-    )
+    slides = "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
     if slides and not any(rule.window for rule in rules):
         return "its sliding window lives in its masks"
     return None
@@ -106,9 +99,7 @@ def _mismatch(network: Network, expected: Tensor) -> str | None:
         rule = attention.Rule(0, 1.0, None, getattr(config, "attn_logit_softcapping", None))
         heads = torch.zeros(2, 1, width, dtype=network.dtype, device=network.device)
         try:
-            attention.KERNELS[network.path](
-                heads, heads, heads, pack([([0, 0], [0])], False, network.device), rule
-            )
+            attention.KERNELS[network.path](heads, heads, heads, pack([([0, 0], [0])], False, network.device), rule)
         except (ImportError, RuntimeError, NotImplementedError) as error:
             return brief(error)
     distance = float((_probe(network) - expected).norm() / expected.norm().clamp(min=1e-12))

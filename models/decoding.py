@@ -23,9 +23,7 @@ class SharedPromptDecoder:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.prompt_cache: dict[
-            int, list[Tensor]
-        ] = {}  # by layer: keys and values [P, G, L, D], right-aligned
+        self.prompt_cache: dict[int, list[Tensor]] = {}  # by layer: keys and values [P, G, L, D], right-aligned
         self.own_cache: dict[int, list[Tensor]] = {}  # by layer: keys and values [B, G, capacity, D]
         self.written = 0
 
@@ -39,9 +37,7 @@ class SharedPromptDecoder:
         attend = attention.over_pack(rows, attention.KERNELS[network.path])
 
         def remember(query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
-            self.prompt_cache[rule.layer] = [
-                t[0][:, index_PL].transpose(0, 1).contiguous() for t in (key, value)
-            ]
+            self.prompt_cache[rule.layer] = [t[0][:, index_PL].transpose(0, 1).contiguous() for t in (key, value)]
             return attend(query, key, value, rule)
 
         states = network.backbone(rows.tokens_N[None], rows.positions_N[None], remember)[0, rows.picks_T]
@@ -53,18 +49,14 @@ class SharedPromptDecoder:
         self.own_cache = {layer: [t[live] for t in cache] for layer, cache in self.own_cache.items()}
         prompts, owner_B = self.owner_B[live].unique(return_inverse=True)
         if len(prompts) < len(self.length_P):
-            self.prompt_cache = {
-                layer: [t[prompts] for t in cache] for layer, cache in self.prompt_cache.items()
-            }
+            self.prompt_cache = {layer: [t[prompts] for t in cache] for layer, cache in self.prompt_cache.items()}
             self.length_P = self.length_P[prompts]
         self._assign(owner_B)
 
     def step(self, tokens_B: Tensor) -> Tensor:
         positions_B = self.length_P[self.owner_B] + self.written
         self.written += 1
-        return self.network.head(
-            self.network.backbone(tokens_B[:, None], positions_B[:, None], self._attend)[:, 0]
-        )
+        return self.network.head(self.network.backbone(tokens_B[:, None], positions_B[:, None], self._attend)[:, 0])
 
     def _assign(self, owner_B: Tensor) -> None:
         self.owner_B = owner_B
@@ -76,9 +68,7 @@ class SharedPromptDecoder:
         own_keys, own_values = self._append(rule.layer, key, value)
         prompt_keys, prompt_values = self.prompt_cache[rule.layer]
         query_BGRD = query[:, :, 0].unflatten(1, (key.shape[1], -1))
-        on_prompt = rule.scores(self._per_prompt(query_BGRD, prompt_keys.mT)).masked_fill_(
-            self.padding, -torch.inf
-        )
+        on_prompt = rule.scores(self._per_prompt(query_BGRD, prompt_keys.mT)).masked_fill_(self.padding, -torch.inf)
         scores = torch.cat([on_prompt, rule.scores(query_BGRD @ own_keys.mT)], dim=-1)
         if rule.window:
             scores[..., : -rule.window] = -torch.inf

@@ -17,9 +17,7 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
     source, is_adapter = network.source, network.source.lora and not merge
     if is_adapter:
         named = network.model.named_parameters()
-        stream = (
-            (lora.peft_name(name), weight.full_tensor()) for name, weight in named if lora.is_adapter(name)
-        )
+        stream = ((lora.peft_name(name), weight.full_tensor()) for name, weight in named if lora.is_adapter(name))
     else:
         stream = (pair for pair in network.stock_weights(torch.float32))
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in stream if ranks.is_first()}
@@ -30,13 +28,7 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
         save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
     else:
         model = source.skeleton()
-        tied = (
-            model.state_dict().keys()
-            - dict(model.named_parameters()).keys()
-            - dict(model.named_buffers()).keys()
-        )
-        model.generation_config = type(
-            source.generation
-        )()  # saving validates it, and many hub files fail that
+        tied = model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
+        model.generation_config = type(source.generation)()  # saving validates it, and many hub files fail that
         model.save_pretrained(folder, state_dict={name: t for name, t in tensors.items() if name not in tied})
         dataclasses.replace(source, lora=None, architecture=model.config).describe_in(folder)

@@ -133,19 +133,13 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
 def _read_weights(source: Source) -> dict[str, Tensor]:
     """Through transformers, which knows each architecture's renamings. In the stored dtype, tensors stay mapped."""
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source.base, dtype="auto", output_loading_info=True
-        )
+        model, report = AutoModelForCausalLM.from_pretrained(source.base, dtype="auto", output_loading_info=True)
         adapter = load_file(source.adapter / lora.WEIGHTS_FILE) if source.adapter else {}
     except Exception as error:
         raise UserError(f"Cannot read the weights of {source.name} ({brief(error)}).") from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source.base} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
-    if (
-        getattr(model.config, "tie_word_embeddings", False)
-        and head is not embedding
-        and not head.equal(embedding)
-    ):
+    if getattr(model.config, "tie_word_embeddings", False) and head is not embedding and not head.equal(embedding):
         raise UserError(f"{source.base} has a head of its own, but its config.json says tie_word_embeddings.")
     return model.state_dict() | adapter

@@ -33,9 +33,7 @@ def new_config(model: Any, config: LoraConfig, base: str) -> Any:
     kinds = {name.rpartition(".")[2] for name in linear}
     for target in config.targets or ():
         if target not in kinds:
-            raise UserError(
-                f"model.lora.targets: the model has no linear layer '{target}'. {nearest(target, kinds)}"
-            )
+            raise UserError(f"model.lora.targets: the model has no linear layer '{target}'. {nearest(target, kinds)}")
     return peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
@@ -52,14 +50,8 @@ def read_config(folder: Path, wanted: LoraConfig | None) -> Any:
         config = peft.PeftConfig.from_pretrained(str(folder))
     except Exception as error:
         raise UserError(f"model.path: cannot read the adapter in {folder} ({brief(error)}).") from None
-    if (
-        not isinstance(config, peft.LoraConfig)
-        or config.bias != "none"
-        or any(getattr(config, k) for k in UNSUPPORTED)
-    ):
-        raise UserError(
-            f"model.path: {folder} is not a plain LoRA adapter. Merge it into its base with peft first."
-        )
+    if not isinstance(config, peft.LoraConfig) or config.bias != "none" or any(getattr(config, k) for k in UNSUPPORTED):
+        raise UserError(f"model.path: {folder} is not a plain LoRA adapter. Merge it into its base with peft first.")
     if wanted and (wanted.rank != config.r or wanted.alpha not in (None, config.lora_alpha)):
         raise UserError(
             f"model.lora: the adapter in {folder} has rank {config.r} and alpha {config.lora_alpha}. "
@@ -88,9 +80,7 @@ def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
     if ".lora_B." in name:
         return torch.zeros(shape)
     bound = 1 / math.sqrt(shape[1])
-    return torch.empty(shape).uniform_(
-        -bound, bound, generator=torch.Generator().manual_seed(derive_seed(seed, name))
-    )
+    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
 
 
 def stock_name(name: str) -> str:

@@ -41,9 +41,7 @@ class Head(NamedTuple):
 
     def kept(self) -> "Head":
         """A copy that outlives the pass, at whose end FSDP frees the gathered weights."""
-        weight, bias = (
-            None if tensor is None else tensor.detach().clone() for tensor in (self.weight, self.bias)
-        )
+        weight, bias = (None if tensor is None else tensor.detach().clone() for tensor in (self.weight, self.bias))
         return self._replace(weight=weight, bias=bias)
 
 
@@ -52,9 +50,7 @@ class Network(nn.Module):
     call the head different numbers of times. `loading.py` builds it.
     """
 
-    def __init__(
-        self, model: Any, source: Source, dtype: torch.dtype, device: torch.device, share_prefix: bool
-    ):
+    def __init__(self, model: Any, source: Source, dtype: torch.dtype, device: torch.device, share_prefix: bool):
         super().__init__()
         self.model: Any = model
         self.source, self.dtype, self.device, self.share_prefix = source, dtype, device, share_prefix
@@ -70,9 +66,7 @@ class Network(nn.Module):
         """Call `consume(states_TW, head)` while the head's weights are gathered. Collective."""
 
         def work() -> T:
-            states_TW = (self._padded if self.path == "plain" else self._packed)(
-                pairs or [FILLER], bool(pairs)
-            )
+            states_TW = (self._padded if self.path == "plain" else self._packed)(pairs or [FILLER], bool(pairs))
             return consume(states_TW, self.head)
 
         return self(work)
@@ -86,9 +80,7 @@ class Network(nn.Module):
         return Head(self.source.vocab_size, layer.weight, layer.bias, softcap)
 
     def backbone(self, tokens: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
-        output = self.model.base_model(
-            input_ids=tokens, position_ids=positions, use_cache=False, attend=attend
-        )
+        output = self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
         return output.last_hidden_state
 
     def _packed(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
@@ -105,9 +97,7 @@ class Network(nn.Module):
         self.tokens_forwarded += counted * tokens.numel()
         starts = [number * tokens.shape[1] + len(prompt) - 1 for number, (prompt, _) in enumerate(pairs)]
         picks = [
-            start + i
-            for start, (_, completion) in zip(starts, pairs, strict=True)
-            for i in range(len(completion))
+            start + i for start, (_, completion) in zip(starts, pairs, strict=True) for i in range(len(completion))
         ]
         logits = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
         return logits.flatten(0, 1)[picks]

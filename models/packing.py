@@ -62,9 +62,7 @@ def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pac
     )
 
 
-def schedule(
-    pairs: Sequence[Pair], ranks: int, budget: int, share_prefix: bool, padded: bool
-) -> list[list[list[int]]]:
+def schedule(pairs: Sequence[Pair], ranks: int, budget: int, share_prefix: bool, padded: bool) -> list[list[list[int]]]:
     """Deal rows out as [round][rank][row numbers], with about equal tokens on each rank.
 
     A micro-batch stays within `budget` tokens unless one row alone is over it. A prompt's rows stay

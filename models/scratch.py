@@ -38,9 +38,7 @@ def byte_tokenizer(words: list[str]) -> Any:
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([END, *(f"<|{role}|>" for role in ROLES)])
     backend.add_tokens(words)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token=END, pad_token=END, chat_template=CHAT_TEMPLATE
-    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, pad_token=END, chat_template=CHAT_TEMPLATE)
 
 
 def write_model(description: Path, seed: int, folder: Path) -> None:
@@ -55,8 +53,6 @@ def write_model(description: Path, seed: int, folder: Path) -> None:
             )
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         except Exception as error:
-            raise UserError(
-                f"model.path: cannot build the model of {description} ({brief(error)})."
-            ) from None
+            raise UserError(f"model.path: cannot build the model of {description} ({brief(error)}).") from None
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

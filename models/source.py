@@ -74,9 +74,7 @@ def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> S
         base = adapter_config.base_model_name_or_path
     elif path.exists() and not (path / "config.json").exists():
         inside = [name for name in ("final", "best") if (path / name).is_dir()]
-        raise UserError(
-            f"{key}: {path} holds no model." + (f" Did you mean {path / inside[0]}?" if inside else "")
-        )
+        raise UserError(f"{key}: {path} holds no model." + (f" Did you mean {path / inside[0]}?" if inside else ""))
     elif not path.exists() and not path.is_absolute() and Path(path.parts[0]).is_dir():
         raise UserError(f"{key}: there is no {path}, though the folder {path.parts[0]} exists.")
     is_checkpoint = checkpoint.is_checkpoint(path)
@@ -96,12 +94,8 @@ def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> S
         generation = GenerationConfig.from_pretrained(base)
     except OSError:  # the file is optional
         generation = GenerationConfig.from_model_config(architecture)
-    tokenizer.model_max_length = max(
-        tokenizer.model_max_length, 1 << 30
-    )  # limits are checked where they apply
-    source = Source(
-        model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1
-    )
+    tokenizer.model_max_length = max(tokenizer.model_max_length, 1 << 30)  # limits are checked where they apply
+    source = Source(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
     source.temporary, source.checkpoint = temporary, path if is_checkpoint else None
     source.adapter = path if adapter_config and not is_checkpoint else None
 
@@ -110,9 +104,7 @@ def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> S
     except ValueError as error:
         raise UserError(f"{key}: '{base}' is not a causal language model ({brief(error)}).") from None
     if getattr(architecture, "quantization_config", None):
-        raise UserError(
-            f"{key}: '{base}' is quantized, which cannot be trained here. Use the unquantized model."
-        )
+        raise UserError(f"{key}: '{base}' is quantized, which cannot be trained here. Use the unquantized model.")
     if (rows := skeleton.get_input_embeddings().num_embeddings) < tokenizer.vocab_size:
         raise UserError(f"{key}: the tokenizer has {tokenizer.vocab_size} tokens, but the model only {rows}.")
     source.vocab_size = min(source.vocab_size, rows)

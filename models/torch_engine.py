@@ -47,9 +47,7 @@ def _decode(network: Network, groups: list[list[Request]], sampling: Sampling) -
     streams = [random.Random(request.seed) for group in groups for request in group]
     ids: list[list[int]] = [[] for _ in streams]
     logprobs: list[list[float]] = [[] for _ in streams]
-    owner_B = torch.tensor(
-        [number for number, group in enumerate(groups) for _ in group], device=network.device
-    )
+    owner_B = torch.tensor([number for number, group in enumerate(groups) for _ in group], device=network.device)
     decoder = StockDecoder(network) if network.path == "plain" else SharedPromptDecoder(network)
     logits_BV = decoder.prefill([group[0].prompt_ids for group in groups], owner_B)
     live = list(range(len(streams)))
@@ -58,9 +56,7 @@ def _decode(network: Network, groups: list[list[Request]], sampling: Sampling) -
         for sample, token, logprob in zip(live, tokens_B.tolist(), logprob_B.tolist(), strict=True):
             ids[sample].append(token)
             logprobs[sample].append(logprob)
-        going = [
-            place for place, sample in enumerate(live) if not _has_stopped(ids[sample], network, sampling)
-        ]
+        going = [place for place, sample in enumerate(live) if not _has_stopped(ids[sample], network, sampling)]
         dropped, live = len(going) < len(live), [live[place] for place in going]
         if not live or length == sampling.max_new_tokens:
             break
@@ -68,18 +64,14 @@ def _decode(network: Network, groups: list[list[Request]], sampling: Sampling) -
             decoder.keep(torch.tensor(going, device=network.device))
             tokens_B = tokens_B[going]
         logits_BV = decoder.step(tokens_B)
-    return [
-        Completion(ids[sample], logprobs[sample], truncated=sample in live) for sample in range(len(streams))
-    ]
+    return [Completion(ids[sample], logprobs[sample], truncated=sample in live) for sample in range(len(streams))]
 
 
 def _choose(logits_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
     """A token for each row, by inverting the cumulative distribution, and its log-probability."""
     logits_BV = logits_BV / (sampling.temperature or 1.0)
     if sampling.top_k and sampling.top_k < logits_BV.shape[1]:
-        logits_BV = logits_BV.masked_fill(
-            logits_BV < logits_BV.topk(sampling.top_k).values[:, -1:], -torch.inf
-        )
+        logits_BV = logits_BV.masked_fill(logits_BV < logits_BV.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p < 1:
         ranked, order = logits_BV.softmax(-1).sort(descending=True)
         outside = ranked.cumsum(-1) - ranked >= sampling.top_p

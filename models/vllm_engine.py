@@ -57,9 +57,7 @@ class VllmEngine(Engine):
         self.can_sleep = bool(arguments["enable_sleep_mode"])
         if self.can_sleep:
             torch.cuda.empty_cache()
-        with torch.random.fork_rng(
-            devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []
-        ):
+        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
             self.llm = LLM(**arguments)  # it reseeds the global generators
         (self.model,) = self.llm.apply_model(lambda model: model)
 
@@ -94,13 +92,9 @@ class VllmEngine(Engine):
 
         expected = {name for name, _ in self.model.named_parameters()}
         with patch.object(self.model, "load_weights", recording):
-            self.llm.collective_rpc(
-                "reload_weights", kwargs={"weights_iterator": network.stock_weights(self.dtype)}
-            )
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": network.stock_weights(self.dtype)})
         if missing := sorted(expected - written):
-            raise RuntimeError(
-                f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}"
-            )
+            raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         from vllm import SamplingParams

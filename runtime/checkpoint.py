@@ -41,9 +41,7 @@ def save(
     def write(draft: Path) -> None:
         dcp.save(dict(tensors), checkpoint_id=draft)
         ranks.on_first(lambda: describe(draft))
-        names = ranks.on_first(
-            lambda: sorted(str(p.relative_to(draft)) for p in draft.rglob("*") if p.is_file())
-        )
+        names = ranks.on_first(lambda: sorted(str(p.relative_to(draft)) for p in draft.rglob("*") if p.is_file()))
         manifest = {"format": FORMAT, "progress": progress, "files": _checksums(draft, names)}
         manifest["checksum"] = zlib.crc32(json.dumps(progress).encode())
         ranks.on_first(lambda: (draft / MANIFEST).write_text(json.dumps(manifest, indent=1)))
@@ -60,13 +58,9 @@ def check(folder: Path) -> dict[str, Any]:
             raise ValueError("wrong checksum")
         expected = {} if is_newer else dict(manifest["files"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(
-            f"The checkpoint {folder} is damaged: {MANIFEST} is unreadable ({brief(error)})."
-        ) from None
+        raise Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} is unreadable ({brief(error)}).") from None
     if is_newer:
-        raise UserError(
-            f"{folder} has format {manifest['format']}, and this oneloop reads up to {FORMAT}. Upgrade it."
-        )
+        raise UserError(f"{folder} has format {manifest['format']}, and this oneloop reads up to {FORMAT}. Upgrade it.")
     for name, checksum in _checksums(folder, list(expected)).items():
         if checksum != expected[name]:
             raise Damaged(f"The checkpoint {folder} is damaged: {name} is missing or changed.")

@@ -59,13 +59,9 @@ def lock(folder: Path) -> IO[str]:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         file.seek(0)
-        raise UserError(
-            f"output_dir: another run ({file.read()}) is using {folder}. Choose another folder."
-        ) from None
+        raise UserError(f"output_dir: another run ({file.read()}) is using {folder}. Choose another folder.") from None
     except OSError as error:
-        ranks.say(
-            f"warning: {folder} cannot be locked ({error.strerror}), so nothing keeps a second run out."
-        )
+        ranks.say(f"warning: {folder} cannot be locked ({error.strerror}), so nothing keeps a second run out.")
     file.truncate(0)
     print(f"process {os.getpid()} on {os.uname().nodename}", end="", file=file, flush=True)
     return file
@@ -131,9 +127,7 @@ class PhaseFolder:
                 damaged.rename(aside)
             return candidate, progress
         if candidates:
-            raise UserError(
-                f"Every checkpoint in {candidates[0].parent} is damaged. Remove them to start over."
-            )
+            raise UserError(f"Every checkpoint in {candidates[0].parent} is damaged. Remove them to start over.")
         return None
 
     def tidy(self) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from oneloop.configs.schema import Config
 from oneloop.runtime import files, ranks
 
 Metrics = dict[str, float]
@@ -47,8 +48,9 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 class Logs:
-    def __init__(self, folder: Path, name: str, config_text: str, resumed_at: int | None, steps: int) -> None:
+    def __init__(self, config: Config, config_text: str, resumed_at: int | None, steps: int) -> None:
         """Forgets whatever an earlier attempt logged after `resumed_at`, since those steps run again."""
+        folder = Path(config.output_dir)
         self.folder, self.enabled = folder, ranks.is_first()
         if not self.enabled:
             return
@@ -61,7 +63,7 @@ class Logs:
         self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=last + 1, flush_secs=10)
         self.board.add_text("config", _verbatim(config_text), last + 1)
         self.bar = tqdm(
-            desc=name,
+            desc=config.phase or "train",
             total=steps,
             initial=resumed_at or 0,
             unit="step",

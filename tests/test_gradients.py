@@ -12,9 +12,7 @@ PACKED = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "moe"]
 
 def grpo_distance(run, temperature=1.0):
     model = plain.load(run.model)
-    return plain.distance(
-        run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples(), temperature))
-    )
+    return plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples(), temperature)))
 
 
 @pytest.mark.parametrize("name", PACKED)
@@ -31,8 +29,7 @@ def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"),
-    [("granite", "differ from the stock"), ("lfm2", "conv layers"), ("phimoe", "sliding window")],
+    ("name", "reason"), [("granite", "differ from the stock"), ("lfm2", "conv layers"), ("phimoe", "sliding window")]
 )
 def test_a_model_that_cannot_be_packed_runs_plain_and_says_so(trial, tiny, name, reason):
     run = trial({"train": {"micro_batch_tokens": 100}}, model=tiny(name)).run(world=2)
@@ -126,15 +123,9 @@ def test_kl_is_to_the_start_weights(trial, tiny, adapter, lora):
 
 def test_bf16_with_lora_and_kl_on_two_ranks(trial, tiny, adapter):
     """The reference pass comes first, which is what breaks a trainer that switches adapters off through peft."""
-    run = trial(
-        {"train": {"precision": "bf16", "steps": 3}, "objective": {"kl_beta": 0.1}}, model=adapter
-    ).run(world=2)
+    run = trial({"train": {"precision": "bf16", "steps": 3}, "objective": {"kl_beta": 0.1}}, model=adapter).run(world=2)
     model = plain.load(tiny(), adapter)
-    assert (
-        1e-4
-        < plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples())))
-        < 0.1
-    )
+    assert 1e-4 < plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples()))) < 0.1
     assert [line["policy/kl"] > 0 for line in run.metrics()] == [False, True, True]
     assert {weight.dtype for weight in run.weights().values()} == {torch.float32}
 
@@ -159,8 +150,7 @@ def test_each_loss_over_two_passes_of_two_minibatches(trial, loss):
     advantages = plain.advantages(samples)
     if loss == "dr_grpo":
         advantages = [
-            s["reward"] - sum(o["reward"] for o in samples[i // 4 * 4 :][:4]) / 4
-            for i, s in enumerate(samples)
+            s["reward"] - sum(o["reward"] for o in samples[i // 4 * 4 :][:4]) / 4 for i, s in enumerate(samples)
         ]
     old = [plain.logprobs(model, sample).detach() for sample in samples]
     for number, part in enumerate([range(8), range(8, 16)] * 2, 1):

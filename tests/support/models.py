@@ -15,12 +15,7 @@ SMALL = {
     "max_position_embeddings": 1024,
     "initializer_range": 0.2,
 }
-GEMMA = {
-    "sliding_window": 5,
-    "attn_logit_softcapping": 1.0,
-    "final_logit_softcapping": 3.0,
-    "query_pre_attn_scalar": 4,
-}
+GEMMA = {"sliding_window": 5, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 4}
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FOR_VLLM = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.1}
 ARCHITECTURES = {

@@ -28,9 +28,7 @@ def logprobs(model, sample, temperature=1.0):
 
 def advantages(samples):
     values = []
-    for _, group in itertools.groupby(
-        samples, key=lambda s: (s["example_id"], s.get("agent"), s.get("turn"))
-    ):
+    for _, group in itertools.groupby(samples, key=lambda s: (s["example_id"], s.get("agent"), s.get("turn"))):
         rewards = torch.tensor([sample["reward"] for sample in group], dtype=torch.float64)
         values += ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).tolist()
     return values
@@ -42,9 +40,7 @@ def tokens(samples):
 
 def grpo_loss(model, samples, temperature=1.0):
     pairs = zip(samples, advantages(samples), strict=True)
-    return -sum(
-        advantage * logprobs(model, sample, temperature).sum() for sample, advantage in pairs
-    ) / tokens(samples)
+    return -sum(advantage * logprobs(model, sample, temperature).sum() for sample, advantage in pairs) / tokens(samples)
 
 
 def sft_loss(model, samples):
@@ -54,18 +50,14 @@ def sft_loss(model, samples):
 def gradient(model, loss):
     model.zero_grad()
     loss.backward()
-    named = (
-        (name.removeprefix("base_model.model."), p) for name, p in model.named_parameters() if p.requires_grad
-    )
+    named = ((name.removeprefix("base_model.model."), p) for name, p in model.named_parameters() if p.requires_grad)
     return {name: weight.grad.clone() for name, weight in named}
 
 
 def distance(actual, expected):
     """Between two sets of tensors, relative to the second."""
     assert actual.keys() == expected.keys()
-    flat = [
-        torch.cat([tensors[name].flatten().double() for name in expected]) for tensors in (actual, expected)
-    ]
+    flat = [torch.cat([tensors[name].flatten().double() for name in expected]) for tensors in (actual, expected)]
     assert flat[1].norm() > 1e-6, "the expected value is zero, so the comparison would show nothing"
     return float((flat[0] - flat[1]).norm() / flat[1].norm())
 
@@ -75,9 +67,7 @@ def write_adapter(folder, base, seed=0, size=0.1):
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)
-    model = get_peft_model(
-        load(base), LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", lora_dropout=0.3)
-    )
+    model = get_peft_model(load(base), LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", lora_dropout=0.3))
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=size)

@@ -71,9 +71,7 @@ class Ranks:
         for rank in range(world):
             own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if world > 1 else {}
             environment = dict(os.environ) | own | (env or {})
-            process = CONTEXT.Process(
-                target=_rank, args=(environment, self.log.name, cwd, setup, function, arguments)
-            )
+            process = CONTEXT.Process(target=_rank, args=(environment, self.log.name, cwd, setup, function, arguments))
             process.start()
             self.processes.append(process)
 

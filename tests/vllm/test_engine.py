@@ -24,7 +24,8 @@ def test_smollm_on_gsm8k_with_two_ranks(trial, public_data, lora):
         f"task.train_file={public_data / 'gsm8k/train.jsonl'}",
         "task.eval_file=null",
         f"task.rewards.noise={REWARDS}:noise",  # so that every step moves the weights
-        "rollout={engine: vllm, group_size: 4, max_new_tokens: 16, temperature: 0.7, vllm: {args: {enforce_eager: true}}}",
+        "rollout={engine: vllm, group_size: 4, max_new_tokens: 16, temperature: 0.7}",
+        "rollout.vllm.args.enforce_eager=true",
         f"train={{steps: 5, prompts_per_step: 2, warmup_steps: 0, lr: {1e-3 if lora else 2e-5}}}",
         "checkpoint={every: 0, save_final: false}",
         world=2,
@@ -40,18 +41,9 @@ def test_smollm_on_gsm8k_with_two_ranks(trial, public_data, lora):
 
 def test_phases_stops_padding_rows_and_the_prefix_cache(trial, tiny):
     """Prompts are long enough to fill cache blocks, and come back every step. The head is tied and padded."""
-    phases = [
-        {"name": "full"},
-        {"name": "sft", "objective": {"name": "sft"}},
-        {"name": "lora", "model": {"lora": {}}},
-    ]
+    phases = [{"name": "full"}, {"name": "sft", "objective": {"name": "sft"}}, {"name": "lora", "model": {"lora": {}}}]
     task = {"system_prompt": "A long preamble. " * 20, "stop": ["a", "e"], "eval_file": "train.jsonl"}
-    settings = {
-        "task": task,
-        "phases": phases,
-        "train": {"steps": 3},
-        "rollout": {"temperature": 0.6, "group_size": 8},
-    }
+    settings = {"task": task, "phases": phases, "train": {"steps": 3}, "rollout": {"temperature": 0.6, "group_size": 8}}
     run = trial(VLLM, settings, model=tiny("wide")).run(world=2, env=EAGER)
     assert max(gaps(run, "full") + gaps(run, "lora")) < 1e-3
 
@@ -125,9 +117,7 @@ def test_a_small_adapter_in_bf16_survives_sleep(trial, tiny, tmp_path):
     assert run.output.count("<asleep>") == 4
     assert "context 112" in run.output
     base, samples = plain.load(tiny("wide")), run.samples()
-    without_adapter = (
-        torch.cat([plain.logprobs(base, s) - torch.tensor(s["logprobs"]) for s in samples]).abs().mean()
-    )
+    without_adapter = torch.cat([plain.logprobs(base, s) - torch.tensor(s["logprobs"]) for s in samples]).abs().mean()
     assert max(gaps(run)) < without_adapter / 4
 
 
