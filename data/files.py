@@ -1,24 +1,111 @@
-"""Rows of a user's data file."""
+"""Rows of a user's data: a file or a hub data set, whole or a slice of it."""
 
-import json
+import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator
+
+from oneloop.configs import paths
+from oneloop.data.arrow_rows import read_data_set, read_parquet
+from oneloop.data.json_rows import MAX_DEPTH, read_json, too_deep
+from oneloop.data.table_rows import read_table
+from oneloop.data.text_lines import MAX_ROW_CHARACTERS, NOT_TEXT, too_large
 from oneloop.runtime.errors import UserError
 
+READERS = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".parquet": read_parquet,
+}
+_SLICE = re.compile(r"\[ *(-?\d{1,18}%?)? *: *(-?\d{1,18}%?)? *\]$")
+_DATA_SET = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?:(?P<split>[\w.]+)")
 
-def read_rows(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row of a JSON Lines file, behind the words that name it in a message."""
-    with Path(path).open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            origin = f"{path}, line {number}"
-            try:
-                row = json.loads(line)
-            except ValueError as error:
-                raise UserError(f"{origin}: not JSON ({error}).") from None
-            if not isinstance(row, dict):
-                raise UserError(f"{origin}: a row must be a JSON object.")
-            yield origin, row
+
+def read_rows(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row of a `DataSource`, behind the words that name it in a message."""
+    name, bounds = _cut_slice(source)
+    start, stop = _positions(name, bounds) if bounds else (0, None)
+    for origin, row in itertools.islice(_all_rows(name), start, stop):
+        if _checked_size(row, origin) > MAX_ROW_CHARACTERS:
+            raise too_large(origin)
+        yield origin, row
+
+
+def _resolve(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    name, bounds = _cut_slice(value)
+    if found := paths.find(name, value):
+        if Path(found).is_dir():
+            raise ValueError(f"'{name}' is a folder. Name a file in it, or a split as in {name}:train")
+        return found + (bounds[0] if bounds else "")
+    if data_set := _DATA_SET.fullmatch(name):
+        folder = paths.find(data_set["name"], value)
+        if folder and not Path(folder).is_dir():
+            raise ValueError(f"'{data_set['name']}' is a file, and has no splits. A slice is written [33:163]")
+        if folder or paths.HUB_NAME.fullmatch(data_set["name"]):
+            return (folder or data_set["name"]) + value[data_set.end("name") :]
+    hint = ""
+    if name.endswith("]"):
+        hint = ". A slice is written [33:163], [-100:] or [:90%]"
+    elif paths.HUB_NAME.fullmatch(name) and _suffix(name) not in READERS:
+        hint = f". A hub data set needs its split, as in {name}:train"
+    raise ValueError(f"'{name}' is not in the working directory or beside the config{hint}")
+
+
+DataSource = Annotated[str, BeforeValidator(_resolve)]
+"""A file, made absolute, or a data set as `NAME:SPLIT` or `NAME:SUBSET:SPLIT`. Either may end in a slice."""
+
+
+def _cut_slice(source: str) -> tuple[str, re.Match[str] | None]:
+    bounds = _SLICE.search(source)
+    return source[: bounds.start() if bounds else None], bounds
+
+
+def _positions(name: str, bounds: re.Match[str]) -> tuple[int, int | None]:
+    """As in Python. Only a bound from the end or in percent needs the rows counted first."""
+    total = sum(1 for _ in _all_rows(name)) if re.search("[-%]", bounds[0]) else 0
+
+    def position(bound: str) -> int:
+        number = int(bound.removesuffix("%"))
+        if bound.endswith("%"):
+            return max(0, number + 100 if number < 0 else number) * total // 100
+        return max(0, number + total if number < 0 else number)
+
+    return position(bounds[1] or "0"), position(bounds[2]) if bounds[2] else None
+
+
+def _suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def _all_rows(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if (data_set := _DATA_SET.fullmatch(name)) and not Path(name).exists():
+        return read_data_set(data_set["name"], data_set["subset"], data_set["split"])
+    if _suffix(name) not in READERS:
+        raise UserError(f"{name}: a data file's name must end in one of {', '.join(READERS)}. Text may add .gz.")
+    return READERS[_suffix(name)](name)
+
+
+def _checked_size(value: Any, origin: str, depth: int = 1) -> int:
+    """The characters in a value. Refuses deep nesting, and text that a tokenizer would fail on."""
+    if isinstance(value, str):
+        if ("\0" in value or not value.isascii()) and (found := NOT_TEXT.search(value)):
+            what = "a NUL character" if found[0] == "\0" else "half of a surrogate pair"
+            near = value[max(0, found.start() - 20) : found.end() + 20]
+            raise UserError(f"{origin}: the text {near!r} holds {what}, {found[0]!r}. Remove it.")
+        return len(value)
+    if not isinstance(value, dict | list | tuple):
+        return len(value) if isinstance(value, bytes) else 1
+    if depth > MAX_DEPTH:
+        raise too_deep(origin)
+    size = 0
+    for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        size += _checked_size(item, origin, depth + 1)
+    return size

@@ -5,7 +5,6 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +15,7 @@ from oneloop.configs.schema import TaskConfig
 from oneloop.data import sudoku_rules
 from oneloop.data.set_reward import SetReward, set_metrics
 from oneloop.data.task import Split, Task
+from oneloop.data.text_lines import read_lines
 from oneloop.records import Example, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
@@ -217,10 +217,8 @@ def _draw(size: int, empties: int, count: int, seed: tuple[int, str], taken: fro
 
 
 def _read(file: str, size: int) -> Puzzles:
-    content = Path(file).read_bytes()
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     puzzles = Puzzles()
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(read_lines(file), 1):
         grid = "".join(line.split()).replace("/", "").replace(".", "0")
         if not grid or grid.startswith("#"):
             continue

@@ -1,0 +1,44 @@
+"""Rows of Parquet files and of hub data sets. Their libraries are optional."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from oneloop.runtime.errors import UserError, brief
+
+BATCH_ROWS = 1024
+
+
+def read_parquet(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"{path}: Parquet needs `pip install pyarrow`.") from None
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(BATCH_ROWS) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield f"{path}, row {number}", row
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).") from None
+
+
+def read_data_set(name: str, subset: str | None, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """`name` is on the hub, or a folder that is laid out like a hub data set or that `save_to_disk` wrote."""
+    label = ":".join(filter(None, (name, subset, split)))
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(f"{label}: a hub data set needs `pip install datasets`.") from None
+    try:
+        if subset is None and Path(name, split, "state.json").exists():
+            rows = datasets.load_from_disk(str(Path(name, split)))
+        else:
+            rows = datasets.load_dataset(name, subset, split=split)
+        for number, row in enumerate(rows, 1):
+            yield f"{label}, row {number}", row
+    except Exception as error:  # the hub, the network and each format have their own
+        raise UserError(
+            f"Cannot load the data set {label} ({brief(error.__cause__ or error)}).\n"
+            "The form is NAME:SPLIT or NAME:SUBSET:SPLIT."
+        ) from None
