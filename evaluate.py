@@ -1,15 +1,118 @@
-"""Score a model on a task's held-out examples."""
+"""Score a checkpoint, an export or a hub model on a task's held-out examples.
+
+python evaluate.py CONFIG model.path=FOLDER [eval.samples=8] [--merge FOLDER]
+"""
+
+import argparse
+import functools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import torch
 
 from oneloop import report
-from oneloop.prepare import Job
-from oneloop.records import Group
-from oneloop.runtime.logs import Metrics
+from oneloop.configs.load import load_run
+from oneloop.configs.schema import Config
+from oneloop.models.agents import Agents
+from oneloop.models.source import open_source
+from oneloop.prepare import Engines, Job, check_ranks, prepare_job
+from oneloop.records import Score
+from oneloop.rollout import Episode, Rollout
+from oneloop.runtime import files, ranks
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.failure import run_ranks
+from oneloop.runtime.logs import Stopwatch, write_records
+
+RESAMPLES = 2000
 
 
-def eval_metrics(job: Job, groups: list[Group]) -> Metrics:
-    samples = [sample for group in groups for sample in group.samples]
-    named, own = report.score_metrics(samples)
-    mean = sum(sample.reward for sample in samples) / len(samples)
-    return report.under(
-        "eval", {"reward": mean} | own | job.task.summarize(samples) | named | report.length_metrics(samples)
-    )
+def interval(values: Sequence[float]) -> dict[str, float]:
+    """The mean, with a 95% percentile interval from a bootstrap over examples."""
+    data, generator = torch.tensor(values, dtype=torch.float64), torch.Generator().manual_seed(0)
+    resampled = [data[torch.randint(len(data), data.shape, generator=generator)].mean() for _ in range(RESAMPLES)]
+    low, high = torch.stack(resampled).quantile(data.new_tensor([0.025, 0.975])).tolist()
+    return {"mean": float(data.mean()), "low": low, "high": high}
+
+
+def estimates(job: Job, episodes: Sequence[Episode], samples: int, label: str) -> dict[str, dict[str, float]]:
+    def passes(score: Score) -> bool:
+        value = score.rewards.get("accuracy", score.reward)
+        return value is not None and value >= job.config.eval.pass_threshold
+
+    scores = [score for episode in episodes if (score := episode.history[-1].score)]
+    tries = [scores[start : start + samples] for start in range(0, len(scores), samples)]
+    results = {
+        f"{label}/reward": interval([sum(score.reward for score in own) / samples for own in tries]),
+        f"{label}/accuracy": interval([sum(map(passes, own)) / samples for own in tries]),
+    }
+    return results | ({f"pass@{samples}": interval([any(map(passes, own)) for own in tries])} if samples > 1 else {})
+
+
+def evaluate(config: Config, output: Path, merge: Path | None) -> int:
+    source = open_source(config.model, config.seed)
+    if not (source.adapter or source.checkpoint):
+        source.lora = None  # a new adapter would add nothing
+    if merge and merge.exists():
+        raise UserError(f"--merge: {merge} exists already. Name a new folder.")
+    job = prepare_job(config, source, training=False)
+    check_ranks(config)
+    can_score = job.task.has_rewards and len(job.eval_examples) > 0
+    if not can_score and not merge:
+        raise UserError("task: there is nothing to score. It needs held-out examples (task.eval_file) and rewards.")
+    agents = Agents(source, config)
+    if merge:
+        files.publish(merge.absolute(), functools.partial(agents.export, merge=True))
+        ranks.say(f"Wrote a plain model to {merge}.")
+    if not can_score:
+        return 0
+
+    engine = Engines(source, [job]).for_job(job)
+    ranks.say(report.headline(job, agents.network, engine))
+    settings = {"greedy": (1, 0.0)}
+    if config.eval_temperature:
+        settings[f"avg@{config.eval.samples}"] = (config.eval.samples, config.eval_temperature)
+    results, metrics, records = {}, {}, []
+    for label, (samples, temperature) in settings.items():
+        episodes = Rollout(job, agents, engine, Stopwatch()).for_evaluation(job.eval_examples, samples, temperature)
+        results |= estimates(job, episodes, samples, label)
+        metrics[label] = report.eval_metrics(job, episodes)
+        groups = [group for episode in episodes for group in episode.groups]
+        records += [{"decoding": label} | record for record in report.sample_records(groups, [], job)]
+
+    if ranks.is_first():
+        output.mkdir(parents=True, exist_ok=True)
+        write_records(output / "samples.jsonl", records)
+        summary = {"model": source.name, "examples": len(job.eval_examples), "estimates": results, "metrics": metrics}
+        files.write_text(output / "results.json", json.dumps(summary, indent=1))
+    for name, value in metrics["greedy"].items():
+        ranks.say(f"{name:40} {value:8.4f}")
+    for name, estimate in results.items():
+        ranks.say(f"{name:40} {estimate['mean']:8.4f}   95% interval {estimate['low']:.4f} to {estimate['high']:.4f}")
+    ranks.say(f"{len(job.eval_examples)} examples. Results and samples: {output}")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    parser = argparse.ArgumentParser(description="Score a model on the held-out examples of a config's task.")
+    parser.add_argument("config", help="a YAML file; of its phases the last counts, or start_phase=NAME")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as model.path=runs/NAME/best")
+    parser.add_argument("--output", type=Path, help="folder for the results (default: under output_dir/eval)")
+    parser.add_argument("--merge", type=Path, metavar="FOLDER", help="also write a plain model, any adapter merged in")
+    args = parser.parse_intermixed_args(argv)
+
+    def work() -> int:
+        run = load_run(args.config, args.overrides, only_one_phase=True)
+        (config,) = run.phases
+        name = re.sub(r"[^\w.-]+", "_", config.model.path.removeprefix(f"{run.folder}/"))[-150:].strip("_.")
+        return evaluate(
+            config, args.output or run.folder / "eval" / "-".join(filter(None, (name, config.phase))), args.merge
+        )
+
+    run_ranks(work)
+
+
+if __name__ == "__main__":
+    main()

@@ -11,12 +11,13 @@ from oneloop.configs.schema import ObjectiveConfig, TaskConfig
 from oneloop.data.set_reward import SetReward
 from oneloop.data.task import Task
 from oneloop.losses.objective import Objective
-from oneloop.records import Example, Group, Row, Sample, Score, Term
+from oneloop.records import Example, Group, JointAction, Row, Sample, Score, Term
 from oneloop.runtime.errors import UserError
 
 __all__ = [
     "Example",
     "Group",
+    "JointAction",
     "Objective",
     "ObjectiveConfig",
     "Row",

@@ -1,26 +1,23 @@
 """One phase's life around the loop: resuming, evaluating, saving and finishing."""
 
-import functools
-from dataclasses import asdict
+import dataclasses
 from pathlib import Path
 
 from oneloop import report
 from oneloop.configs import yaml_text
 from oneloop.configs.load import flatten
 from oneloop.configs.schema import Config
-from oneloop.evaluate import eval_metrics
+from oneloop.models.agents import Agents
 from oneloop.models.engine import Engine
-from oneloop.models.export import write_export
-from oneloop.models.loading import load_network
 from oneloop.models.source import Source
-from oneloop.prepare import Job, engine_kind
+from oneloop.prepare import Job
 from oneloop.records import Group, Row
 from oneloop.rollout import Rollout
 from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.folder import PhaseFolder, Progress
 from oneloop.runtime.logs import Logs, Metrics, Stopwatch
-from oneloop.update import Learner
+from oneloop.team import Team
 
 
 class Phase:
@@ -30,13 +27,14 @@ class Phase:
         self.job, self.config, self.folder = job, job.config, PhaseFolder(job.config.output_dir)
         ranks.on_first(self.folder.tidy)
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
-        self.network = load_network(source, self.config)
-        self.learner = Learner(job, self.network)
+        self.agents = Agents(source, self.config)
+        self.team = Team(job, self.agents)
+        job.teaching.teacher_gains = self.team.teacher_gains
         self.clock = Stopwatch()
-        self.rollout = Rollout(job, self.network, engine, self.clock)
-        ranks.say(self._headline(engine))
+        self.rollout = Rollout(job, self.agents, engine, self.clock, self.team.other_model)
+        ranks.say(report.headline(job, self.agents.network, engine, self.team.other_model))
         if saved:
-            checkpoint.load_tensors(saved, self.learner.tensors())
+            checkpoint.load_tensors(saved, self.team.tensors())
             ranks.say(f"Resuming from {saved}.")
         self.saved_step = self.progress.step if saved else None
         self.config_text = yaml_text.dump(self.config.model_dump(mode="json"))
@@ -58,20 +56,26 @@ class Phase:
         job, progress, metrics = self.job, self.progress, Metrics()
         if not job.eval_examples:
             return metrics
-        rollout = Rollout(job, self.network, self.rollout.engine, Stopwatch())
+        rollout = dataclasses.replace(self.rollout, clock=Stopwatch())
         with self.clock("eval"):
             if job.task.has_rewards:
-                metrics |= eval_metrics(job, rollout.for_evaluation(job.eval_examples))
-            if not job.objective.needs_rewards:
-                rows = job.objective.rows(rollout.for_training(dict(enumerate(job.eval_examples)), step=0))
+                episodes = rollout.for_evaluation(
+                    job.eval_examples, self.config.eval.samples, self.config.eval_temperature
+                )
+                metrics |= report.eval_metrics(job, episodes)
+            if job.reports_loss:
+                needs_reference = "reference" in job.objective.authors
+                usable = (e for e in job.eval_examples if not needs_reference or (e.completion or "").strip())
+                episodes = rollout.for_training(dict(enumerate(usable)), step=0)
                 rollout.engine.sleep()
-                metrics["eval/loss"] = self.learner.held_out_loss(rows)
+                if groups := [group for episode in episodes for group in episode.groups]:
+                    metrics["eval/loss"] = self.team.held_out_loss(job.objective.rows(groups))
 
         name, minimize = best_metric(job)
         value = _look_up(metrics, name, "eval.metric")
         if progress.best is None or (value < progress.best if minimize else value > progress.best):
             progress.best, progress.best_step = value, progress.step
-            self._export(self.folder.best)
+            files.publish(self.folder.best, self.agents.export)
         if gate := self.config.train.gate:
             met = [_look_up(metrics, name, "train.gate") >= floor for name, floor in gate.at_least.items()]
             met += [_look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()]
@@ -81,45 +85,30 @@ class Phase:
 
     def log_samples(self, groups: list[Group], rows: list[Row]) -> None:
         if ranks.is_first():
-            self.logs.samples(self.progress.step, report.sample_records(groups, rows, self.job.chat))
+            self.logs.samples(self.progress.step, report.sample_records(groups, rows, self.job))
 
     def save(self) -> None:
         def describe(folder: Path) -> None:
-            self.network.source.describe_in(folder)
+            self.agents.network.source.describe_in(folder)
             (folder / "config.yaml").write_text(self.config_text, encoding="utf-8")
 
         if self.saved_step == self.progress.step:
             return
         self.logs.flush()
         path = self.folder.checkpoint(self.progress.step)
-        checkpoint.save(path, self.learner.tensors(), asdict(self.progress), describe)
+        checkpoint.save(path, self.team.tensors(), dataclasses.asdict(self.progress), describe)
         ranks.on_first(lambda: self.folder.prune(self.config.checkpoint.keep))
         self.saved_step = self.progress.step
 
     def finish(self) -> None:
         self.rollout.engine.sleep()
         if self.config.checkpoint.save_final:
-            self._export(self.folder.final)
+            files.publish(self.folder.final, self.agents.export)
+        del self.job.teaching.teacher_gains  # the job outlives the phase, and must not keep its weights alive
         self.logs.close()
         ranks.on_first(lambda: self.folder.mark_finished(self.progress))
         reason = "met its gate" if self.progress.gated else "finished"
         ranks.say(f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}")
-
-    def _export(self, folder: Path) -> None:
-        files.publish(folder, functools.partial(write_export, self.network))
-
-    def _headline(self, engine: Engine) -> str:
-        network, why = self.network, engine_kind(self.config)[1]
-        weights = f"LoRA rank {network.source.lora.r}" if network.source.lora else "full weights"
-        packing = "shared prompts" if self.config.train.share_prefix else "packed"
-        path = "plain, padded rows" if network.path == "plain" else f"{network.path}, {packing}"
-        parts = (
-            f"model {network.source.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
-            f"engine {engine.name}{f' ({why})' if why else ''}" if self.job.samples else "engine none (no sampling)",
-            f"attention {path}{f' ({network.path_note})' if network.path_note else ''}",
-            f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
-        )
-        return f"{self.config.phase or 'oneloop'}: {' | '.join(parts)}"
 
 
 def best_metric(job: Job) -> tuple[str, bool]:

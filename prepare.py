@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -12,15 +12,17 @@ from oneloop.configs.load import Run
 from oneloop.configs.schema import Config
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
-from oneloop.losses.objective import Objective
+from oneloop.losses.objective import Objective, TaskFacts
+from oneloop.models.agents import policy_count
 from oneloop.models.engine import Engine
 from oneloop.models.loading import compute_dtype, shard_group_size
 from oneloop.models.source import Source, open_source
 from oneloop.models.torch_engine import TorchEngine
 from oneloop.models.vllm_engine import VllmEngine
-from oneloop.records import Example
+from oneloop.records import Example, Prompt
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.teaching import Teaching
 
 UNIFORM_CHECKS = 200
 PREFILL_MICRO_BATCHES = 4  # a pass without gradient holds one layer's activations, not all
@@ -39,29 +41,37 @@ class Job:
     samples: bool  # whether it ever needs an engine
     train_examples: Sequence[Example] = ()
     eval_examples: Sequence[Example] = ()
+    teaching: Teaching = field(init=False)
 
     @property
     def steps(self) -> int:
         train = self.config.train
         return train.steps or math.ceil((train.epochs or 1) * len(self.train_examples) / train.prompts_per_step)
 
-    def encode(self, example: Example) -> list[int]:
+    @property
+    def reports_loss(self) -> bool:
+        is_usual = not self.task.has_rewards or set(self.objective.authors) == {"reference"}
+        return is_usual if self.config.eval.loss == "auto" else self.config.eval.loss
+
+    def encode(self, prompt: Prompt, example: Example) -> list[int]:
         try:
-            ids = self.chat.encode_prompt(example.prompt)
+            return self.chat.encode_prompt(prompt)
         except UserError as error:
             raise UserError(f"{example.origin or 'An example'}: {error}") from None
-        if not 0 < len(ids) <= self.prompt_limit:
-            raise UserError(_over_the_limit(example, len(ids), self))
-        return ids
+
+    def check_length(self, length: int, example: Example) -> None:
+        if not 0 < length <= self.prompt_limit:
+            raise UserError(_over_the_limit(example, length, self))
 
 
 def prepare_run(run: Run) -> tuple[Source, list[Job]]:
     """Later phases start from this model's descendants, which have its tokenizer and limits."""
     source = open_source(run.phases[0].model, run.phases[0].seed)
-    jobs = []
+    jobs, lora = [], False
     for config in run.phases:
+        lora = lora or bool(source.lora or config.model.lora)  # an adapter, once there, stays
         try:
-            jobs.append(prepare_job(config, source))
+            jobs.append(prepare_job(config, source, lora))
         except UserError as error:
             raise UserError(f"in phase {config.phase}: {error}" if run.has_phases else str(error)) from None
     sampling = [job.config for job in jobs if job.samples]
@@ -76,28 +86,68 @@ def prepare_run(run: Run) -> tuple[Source, list[Job]]:
     return source, jobs
 
 
-def prepare_job(config: Config, source: Source, training: bool = True) -> Job:
+def prepare_job(config: Config, source: Source, lora: bool = False, training: bool = True) -> Job:
     task = plugins.load("task.name", config.task.name, plugins.TASKS)(config.task, config.seed)
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
-    if objective.needs_rewards and not task.has_rewards:
-        raise UserError(f"task.rewards: the objective {config.objective.name} needs at least one reward function.")
-    held_out = task.examples("eval")[: config.eval.max_examples] if config.eval.every or not training else ()
-    samples = set(objective.authors) != {"reference"} or (task.has_rewards and len(held_out) > 0)
+    _check_rollout(config, source, task, objective, lora or bool(source.lora), training)
+    evaluates, trains_on_samples = bool(config.eval.every) or not training, "student" in objective.authors
+    may_sample = set(objective.authors) != {"reference"} or (task.has_rewards and evaluates)
     chat = ChatFormat(source.tokenizer, config.task, source.stop_ids)
-    job = Job(config, task, objective, chat, *_limits(config, source, samples), samples)
+    job = Job(config, task, objective, chat, *_limits(config, source, may_sample), may_sample)
     if config.task.chat_template and not chat.templated:
-        ranks.say(f"note: {source.name} has no chat template, so prompts go in as plain text.")
+        ranks.say_once(f"note: {source.name} has no chat template, so prompts go in as plain text.")
 
-    job.eval_examples = _usable(held_out, "evaluation", job, source)
+    task.prepare(config, lambda prompt: len(chat.encode_prompt(prompt)) <= job.prompt_limit)
+    if evaluates:
+        job.eval_examples = _usable(task.examples("eval")[: config.eval.max_examples], "evaluation", job, source)
+    job.samples = trains_on_samples or (task.has_rewards and len(job.eval_examples) > 0)
     if training:
         job.train_examples = _usable(task.examples("train"), "training", job, source)
         if not job.train_examples:
             raise UserError("task: the training set is empty.")
         if config.train.gate and not job.eval_examples:
             raise UserError("train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0.")
-    if samples:
+        objective.prepare(TaskFacts(job.train_examples, task.has_rewards, task.reward_names))
+    objective.tools = job.teaching = Teaching(config, objective, source, chat, lora, training)
+    if job.samples:
         engine_kind(config)
     return job
+
+
+def _check_rollout(
+    config: Config, source: Source, task: Task, objective: Objective, lora: bool, training: bool
+) -> None:
+    rollout, name = config.rollout, config.objective.name
+    uses_rewards = {
+        f"the objective {name}": objective.needs_rewards,
+        "rollout.resample_rounds": rollout.resample_rounds,
+        "rollout.overlong_buffer": rollout.overlong_buffer,
+        "rollout.handoff=best": rollout.handoff == "best",
+        "eval.loss=false": config.eval.loss is False,
+    }
+    if training and not task.has_rewards and (user := next((key for key, on in uses_rewards.items() if on), None)):
+        raise UserError(f"task.rewards: {user} needs at least one reward function.")
+    if tuple(objective.authors) != ("student",) and training:
+        if rollout.agents * rollout.turns > 1 or rollout.resample_rounds or rollout.handoff == "best":
+            raise UserError(
+                f"rollout: agents, turns, handoff and resample_rounds work on the student's samples, and {name} "
+                "trains on other text. Leave them at their defaults here."
+            )
+    if rollout.agents > 1 and task.has_rewards and type(task).score_joint is Task.score_joint:
+        raise UserError(f"rollout.agents: the task {config.task.name} scores one agent. It would need `score_joint`.")
+    if rollout.turns > 1 and (type(task).prompt, type(task).prompts) == (Task.prompt, Task.prompts):
+        raise UserError(f"rollout.turns: the task {config.task.name} has one turn. It would need `prompt`.")
+    if training and rollout.sharing == ("separate" if lora else "adapters"):
+        raise UserError("rollout.sharing: `adapters` needs model.lora, and `separate` needs full weights.")
+    if source.agents not in (1, policy_count(config)):
+        raise UserError(
+            f"model.path: {source.name} holds {source.agents} agents' weights, not {policy_count(config)}. "
+            "Set rollout.agents to match, or name one agent's export, such as final/agent_0."
+        )
+
+
+def torch_engine(config: Config) -> TorchEngine:
+    return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * config.train.micro_batch_tokens)
 
 
 def check_ranks(config: Config) -> None:
@@ -132,7 +182,7 @@ class Engines:
     def for_job(self, job: Job) -> Engine:
         config = job.config
         if not job.samples or engine_kind(config)[0] == "torch":
-            return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * config.train.micro_batch_tokens)
+            return torch_engine(config)
         if self._vllm is None:
             self._vllm = VllmEngine(self.source, config.rollout.vllm, compute_dtype(config.train), self.max_model_len)
             self._vllm.sleep()
@@ -168,7 +218,9 @@ def _usable(examples: Sequence[Example], split: str, job: Job, source: Source) -
         example = examples[number]
         if needs_reference and not (example.completion or "").strip():
             bare.append(number)
-        elif problem := _too_long(example, job, source, "reference" in job.objective.authors):
+            continue
+        prompts = (job.task.prompt(example, agent, ()) for agent in range(job.config.rollout.agents))
+        if problem := next(filter(None, (_too_long(prompt, example, job, source) for prompt in prompts)), None):
             long.append((number, "" if long else problem))
     bare, long = ranks.concatenate(bare), ranks.concatenate(long)
     if long and not may_drop:
@@ -185,18 +237,18 @@ def _usable(examples: Sequence[Example], split: str, job: Job, source: Source) -
     return [example for number, example in enumerate(examples) if number not in gone] if gone else examples
 
 
-def _too_long(example: Example, job: Job, source: Source, with_reference: bool) -> str | None:
+def _too_long(prompt: Prompt, example: Example, job: Job, source: Source) -> str | None:
     try:
-        text = job.chat.render(example.prompt)
+        text = job.chat.render(prompt)
     except UserError as error:
         raise UserError(f"{example.origin or 'An example'}: {error}") from None
-    reference = (example.completion or "") if with_reference else ""
+    reference = (example.completion or "") if "reference" in job.objective.authors else ""
     window = source.max_length or math.inf
     # A token covers at least a byte, so most examples need no tokenizing. 8 allows for added special tokens.
     size = len(text.encode(errors="replace")) + 8
     if size <= job.prompt_limit and size + len(reference.encode(errors="replace")) <= window:
         return None
-    length = len(job.chat.encode_prompt(example.prompt))
+    length = len(job.chat.encode_prompt(prompt))
     if length > job.prompt_limit:
         return _over_the_limit(example, length, job)
     if reference and (total := length + len(job.chat.encode_completion(reference))) > window:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
 Author = Literal["student", "reference", "teacher"]
+Placement = Literal["user", "system_first", "system_before_user", "system_after_user"]
+TERMS = ("policy", "cross_entropy", "distill")
 
 
 @dataclass(slots=True)
@@ -17,6 +19,7 @@ class Example:
     completion: str | None = None
     info: dict[str, Any] = field(default_factory=dict)
     origin: str = ""
+    goals: str | None = None  # what `context: goals` shows the teacher
 
 
 @dataclass(slots=True)
@@ -24,13 +27,16 @@ class Score:
     """A task's verdict on one sample.
 
     `rewards` holds the named parts of `reward`, with None where one did not apply. Each entry of
-    `metrics` is averaged over the samples that have it. `feedback` is text for a teacher.
+    `metrics` is averaged over the samples that have it. `feedback` is text for a teacher. `done` ends the
+    episode if this action is handed off, and `details` is anything picklable that a later turn's prompt needs.
     """
 
     reward: float
     rewards: dict[str, float | None] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     feedback: str | None = None
+    done: bool = False
+    details: Any = None
 
 
 @dataclass(slots=True)
@@ -46,6 +52,9 @@ class Sample:
     truncated: bool = False
     author: Author = "student"
     score: Score | None = None
+    agent: int = 0
+    turn: int = 0
+    weight: float = 1.0  # its turn's, on every term
 
     @property
     def reward(self) -> float:
@@ -54,8 +63,27 @@ class Sample:
 
 
 @dataclass(slots=True)
+class JointAction:
+    """One sample from each agent in one turn, behind the actions that the earlier turns handed off."""
+
+    example: Example
+    samples: list[Sample]
+    history: tuple["JointAction", ...] = ()
+    score: Score | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        return [sample.text for sample in self.samples]
+
+    @property
+    def reward(self) -> float:
+        assert self.score is not None, "this action has not been scored"
+        return self.score.reward
+
+
+@dataclass(slots=True)
 class Group:
-    """The samples of one prompt. `example_id` is the example's place in the run's stream of examples."""
+    """One agent's samples of one prompt. `example_id` is the example's place in the run's stream of examples."""
 
     example_id: int
     example: Example
@@ -82,19 +110,59 @@ class Term:
     def active(self) -> bool:
         return any(self.weight) if isinstance(self.weight, Sequence) else self.weight != 0
 
+    def scaled(self, factor: float) -> "Term":
+        if isinstance(self.weight, Sequence):
+            return Term([factor * weight for weight in self.weight], self.count)
+        return Term(factor * self.weight, self.count)
+
+
+class Context(NamedTuple):
+    """What a teacher is shown. `text` takes the place of `{context}` in `template`, and only `text` is ever cut."""
+
+    text: str
+    template: str = "{context}"
+    kinds: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Lesson:
+    """A sample as the teacher reads it.
+
+    `ends` holds, for each span that both sides cover with the same bytes, how many of the student's and of the
+    teacher's completion tokens are used up at its end. With one tokenizer, every token is a span.
+    """
+
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    ends: list[tuple[int, int]]
+    context: Context | None = None
+    was_cut: bool = False
+
+    @property
+    def ids(self) -> tuple[list[int], list[int]]:
+        return self.prompt_ids, self.completion_ids
+
 
 @dataclass(slots=True, eq=False)
 class Row:
     """One sample as the trainer sees it. A term that is None neither trains nor counts."""
 
     sample: Sample
-    policy: Term | None = None
+    policy: Term | None = None  # times the surrogate loss of `advantage`
     cross_entropy: Term | None = None
+    distill: Term | None = None  # times the divergence from the teacher on `lesson`
     advantage: float | None = None
+    lesson: Lesson | None = None
+    route: str | None = None
 
     @property
     def active(self) -> bool:
-        return any(term and term.active for term in (self.policy, self.cross_entropy))
+        terms = (self.policy, self.cross_entropy, self.distill)
+        return self.sample.weight != 0 and any(term and term.active for term in terms)
+
+    @property
+    def is_distilled(self) -> bool:
+        return self.distill is not None and self.distill.active
 
     @property
     def ids(self) -> tuple[list[int], list[int]]:

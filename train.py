@@ -5,6 +5,7 @@ python train.py configs/quickstart.yaml [--dry-run]
 """
 
 import argparse
+import functools
 import gc
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -28,21 +29,20 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
     """Train until the step cap or the gate. Returns the signal that cut it short, or 0."""
     job, config, progress, clock = phase.job, phase.config, phase.progress, phase.clock
     order = derive_seed(config.seed, config.phase, "order")
+    next_examples = functools.partial(draw, job.task, job.train_examples, order, progress)
     if progress.step == 0 and (metrics := phase.evaluate()):
         phase.logs.metrics(0, metrics | clock.take())
 
     while not phase.done:
         progress.step += 1
         with clock("step"):
-            examples = draw(job.train_examples, order, progress.position, config.train.prompts_per_step)
-            progress.position += len(examples)
-            groups = phase.rollout.for_training(examples, progress.step)  # sync the engine, sample, score
+            groups, metrics = phase.rollout.for_step(next_examples, progress.step)  # sync, sample, score
             phase.rollout.engine.sleep()
             rows = job.objective.rows(groups)
-            with clock("update"):
-                metrics = phase.learner.update(rows, learning_rate(config.train, progress.step, job.steps))
+            with clock("update"):  # pack, forward, backward, AdamW
+                metrics |= phase.team.update(rows, learning_rate(config.train, progress.step, job.steps))
 
-        metrics |= report.rollout_metrics(groups)
+        metrics |= report.step_metrics(groups, rows) | job.objective.metrics(groups, rows)
         if phase.due(config.log.rollouts_every, at_the_end=False):
             phase.log_samples(groups, rows)
         if phase.due(config.eval.every):

@@ -1,26 +1,25 @@
 """From a step's rows to new weights: micro-batches, the gradient, its checks, and AdamW."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from oneloop.configs.schema import TrainConfig
+from oneloop.configs.schema import Config, TrainConfig
 from oneloop.models.loading import stored_buffers
-from oneloop.models.network import Network
-from oneloop.models.packing import schedule
-from oneloop.prepare import Job
-from oneloop.records import Row
+from oneloop.models.network import Network, Weights
+from oneloop.models.packing import Pair, schedule
+from oneloop.records import TERMS, Row
 from oneloop.runtime import ranks
 from oneloop.runtime.checkpoint import prefixed
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs import Metrics
-from oneloop.step_loss import MicroBatch, term_counts
+from oneloop.runtime.tally import Tally
+from oneloop.scoring import means
+from oneloop.step_loss import GAP, LossSetup, MicroBatch, tempered_logprobs
 
-GAP = "rollout/logprob_gap"
 MAX_GAP = {torch.float32: 0.01, torch.bfloat16: 0.15}
 MAX_SKIPS_IN_A_ROW = 5
 
@@ -37,11 +36,10 @@ def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
 class Learner:
     """Every rank has all rows, so each works out the same denominators and the same division of labour."""
 
-    def __init__(self, job: Job, network: Network) -> None:
-        self.network, self.config, self.options = network, job.config, job.objective.policy_options
-        train = job.config.train
-        self.temperature = job.config.rollout.temperature if set(job.objective.authors) != {"reference"} else 1.0
-        self.reference = network.snapshot() if self.options.kl_beta else None
+    def __init__(self, config: Config, setup: LossSetup) -> None:
+        network, train = setup.network, config.train
+        self.network, self.config, self.setup = network, config, setup
+        self.reference = network.snapshot() if setup.policy.kl_beta else None
         self.skips_in_a_row = 0
         betas = train.betas[0], train.betas[1]
         self.optimizer = torch.optim.AdamW(
@@ -52,53 +50,77 @@ class Learner:
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
             self.optimizer.state[weight] = {"step": torch.zeros((), device=network.device), **moments}
 
-    def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds, to be read or filled in place."""
-        network = self.network
-        tensors = prefixed(
-            "weights", network.trained() | ({} if network.source.lora else stored_buffers(network.model))
-        )
+    def tensors(self, resting: Weights | None) -> dict[str, Tensor]:
+        """What a checkpoint holds of this learner. `resting` are its weights, if they are not in the network."""
+        network, teacher = self.network, self.setup.teacher
+        buffers = {} if network.source.lora else stored_buffers(network.model)
+        tensors = prefixed("weights", (resting or network.trained()) | buffers)
         for name, weight in network.trained().items():
             tensors |= {f"adam/{part}/{name}": value for part, value in self.optimizer.state[weight].items()}
-        return tensors | prefixed("reference", self.reference or {})
+        return (
+            tensors
+            | prefixed("reference", self.reference or {})
+            | prefixed("teacher", teacher.weights if teacher else {})
+        )
 
     def update(self, rows: Sequence[Row], lr: float) -> Metrics:
         """One optimizer step per minibatch and pass. Metrics are their means. Collective."""
-        train, network = self.config.train, self.network
-        parts = [(term_counts(part), self._micro_batches(part)) for part in _split(rows, train.minibatches)]
+        train = self.config.train
+        parts = [(_counts(part), self._micro_batches(part)) for part in _split(rows, train.minibatches)]
         micro_batches = [batch for _, batches in parts for batch in batches]
         before = self._look_before_moving(rows, micro_batches, moves_again=len(parts) * train.passes > 1)
 
-        network.tokens_forwarded = 0
         results = []
         for counts, batches in parts * train.passes:
-            sums = Counter[str]()
+            tally = Tally()
             for batch in batches:
                 # FSDP averages over ranks, and the loss is already divided by global counts.
-                (batch.loss(self.options, counts, sums) * ranks.world_size()).backward()
-            metrics = self._check_gap(_total(sums))
-            results.append(metrics | self._step(lr))
-        names = dict.fromkeys(name for result in results for name in result)
-        metrics = {name: fmean(result[name] for result in results if name in result) for name in names}
-        return metrics | before | {"lr": lr, "tokens/forwarded": sum(ranks.gather(network.tokens_forwarded))}
+                (batch.loss(counts, tally) * ranks.world_size()).backward()
+            results.append(self._check_gap(tally.total()) | self._step(lr))
+        if self.setup.teacher and not all(result["skipped"] for result in results):
+            self.setup.teacher.follow_student()
+        forwarded, self.network.tokens_forwarded = self.network.tokens_forwarded, 0
+        return means(results) | before | {"lr": lr, "tokens/forwarded": sum(ranks.gather(forwarded))}
 
     @torch.no_grad()
     def held_out_loss(self, rows: Sequence[Row]) -> float:
-        sums, counts = Counter[str](), term_counts(rows)
+        tally, counts = Tally(), _counts(rows)
         for batch in self._micro_batches(rows):
-            batch.loss(self.options, counts, sums)
-        return _total(sums)["loss"]
+            batch.loss(counts, tally)
+        return tally.total()["loss"]
+
+    def teacher_gains(self, rows: Sequence[Row]) -> dict[Row, float]:
+        """The teacher's log-probability of each row's lesson less the sampler's, per student token. Collective."""
+        teacher, step = self.setup.teacher, self.setup.chunk_tokens
+        assert teacher
+        taught = [(row, row.lesson) for row in rows if row.lesson and row.lesson.ends]
+        gains = []
+        for one_round in self._schedule([lesson.ids for _, lesson in taught], teacher.network):
+            own = one_round[ranks.rank()]
+            reading, start = teacher.read([taught[number][1].ids for number in own], keep_head=True), 0
+            for number in own:
+                (row, lesson), total = taught[number], 0.0
+                for ids in torch.tensor(lesson.completion_ids, device=self.network.device).split(step):
+                    logits = reading.logits(slice(start, start := start + len(ids)), self.network.head)
+                    total += float(tempered_logprobs(logits, self.setup.temperature).gather(1, ids[:, None]).sum())
+                covered = lesson.ends[-1][0]
+                gains.append((number, (total - sum((row.sample.logprobs or [])[:covered])) / covered))
+        return {taught[number][0]: gain for number, gain in ranks.concatenate(gains)}
+
+    def _schedule(self, pairs: Sequence[Pair], network: Network) -> list[list[list[int]]]:
+        padded, budget = network.path == "plain", self.config.train.micro_batch_tokens
+        return schedule(pairs, ranks.world_size(), budget, network.share_prefix and not padded, padded)
 
     def _micro_batches(self, rows: Sequence[Row], skip_idle: bool = True) -> list[MicroBatch]:
-        train, network = self.config.train, self.network
         rows = [row for row in rows if row.active or not skip_idle]
-        is_plain = network.path == "plain"
-        pairs = [row.ids for row in rows]
-        rounds = schedule(
-            pairs, ranks.world_size(), train.micro_batch_tokens, train.share_prefix and not is_plain, is_plain
-        )
-        own = [[rows[number] for number in one_round[ranks.rank()]] for one_round in rounds] or [[]]
-        return [MicroBatch(part, network, self.temperature, train.logit_chunk_tokens) for part in own]
+        return [
+            MicroBatch(
+                [rows[number] for number in one_round[ranks.rank()]],
+                self.setup,
+                needs_teacher=any(rows[number].is_distilled for numbers in one_round for number in numbers),
+            )
+            for one_round in self._schedule([row.ids for row in rows], self.network)
+        ] or [MicroBatch([], self.setup, needs_teacher=False)]
 
     def _look_before_moving(self, rows: Sequence[Row], batches: Sequence[MicroBatch], moves_again: bool) -> Metrics:
         """The passes without gradient that need the weights as they were when the batch was sampled."""
@@ -112,11 +134,11 @@ class Learner:
             batches = self._micro_batches(sampled[:1], skip_idle=False)
         elif not (moves_again and (sampled or any(row.policy for row in rows))):
             return {}
-        sums = Counter[str]()
+        tally = Tally()
         for batch in batches:
             batch.old_logp_T = batch.logprobs()
-            batch.add_gap(sums, batch.old_logp_T)
-        return {name: value for name, value in self._check_gap(_total(sums)).items() if name == GAP}
+            batch.add_gap(tally, batch.old_logp_T)
+        return self._check_gap(tally.total())
 
     def _check_gap(self, metrics: Metrics) -> Metrics:
         limit = self.config.rollout.max_logprob_gap or MAX_GAP[self.network.dtype]
@@ -160,11 +182,6 @@ def _split(rows: Sequence[Row], parts: int) -> list[list[Row]]:
     return [[row for family in share for row in family] for share in shares if share] or [[]]
 
 
-def _total(sums: Counter[str]) -> Metrics:
-    """Add up all ranks' sums, and divide the means among them by their counts."""
-    total = Counter[str]()
-    for part in ranks.gather(sums):
-        total.update(part)
-    means = {name: total[name] / total[f"{name}#"] for name in total if total.get(f"{name}#")}
-    losses = {name: float(value) for name, value in total.items() if name.startswith("loss/")}
-    return {"loss": sum(losses.values(), 0.0)} | losses | means
+def _counts(rows: Sequence[Row]) -> dict[str, float]:
+    """Each term's denominator, over all rows, forwarded or not."""
+    return {name: sum(term.count for row in rows if (term := getattr(row, name))) for name in TERMS}

@@ -41,8 +41,14 @@ class Run:
         return {"output_dir": str(self.folder)} | common | {"model": model, "phases": phases}
 
 
-def load_run(path: str | Path, overrides: Sequence[str] = ()) -> Run:
-    return resolve(read_settings(Path(path)), parse_overrides(overrides), f"runs/{Path(path).stem}")
+def load_run(path: str | Path, overrides: Sequence[str] = (), only_one_phase: bool = False) -> Run:
+    """With `only_one_phase`, that is the `start_phase` of the overrides, else the last, on `model.path` itself."""
+    settings, changes, folder = read_settings(Path(path)), parse_overrides(overrides), f"runs/{Path(path).stem}"
+    run = resolve(settings, changes, folder)
+    if only_one_phase:
+        run = resolve(settings, {"start_phase": run.phases[-1].phase} | changes, folder)
+        del run.phases[1:]
+    return run
 
 
 def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run:

@@ -13,7 +13,13 @@ from typing import Any
 from oneloop.runtime.errors import UserError, brief, nearest
 
 TASKS = {"prompts": "oneloop.data.prompts:PromptsTask", "sudoku": "oneloop.data.sudoku:SudokuTask"}
-OBJECTIVES = {"grpo": "oneloop.losses.grpo:Grpo", "sft": "oneloop.losses.sft:Sft"}
+OBJECTIVES = {
+    "grpo": "oneloop.losses.grpo:Grpo",
+    "sft": "oneloop.losses.sft:Sft",
+    "self_distill": "oneloop.losses.self_distill:SelfDistill",
+    "distill": "oneloop.losses.distill:Distill",
+    "routed": "oneloop.losses.routed:Routed",
+}
 
 
 def load(key: str, reference: str, built_in: Mapping[str, str]) -> Any:

@@ -89,10 +89,26 @@ class RolloutConfig(Section):
     """For sampling, and for the log-probabilities of the policy and distillation terms."""
     top_p: float = 1.0
     """Must be 1: the trainer normalises over the whole vocabulary, so the sampler has to."""
-    agents: Literal[1] = 1
-    """Agents that answer each example."""
-    turns: Literal[1] = 1
-    """Turns per example."""
+    resample_rounds: NonNegativeInt = 0
+    """Dynamic sampling: up to so many times a step, new prompts replace those whose rewards are all equal."""
+    overlong_buffer: NonNegativeInt = 0
+    """Tokens below the completion limit at which a soft penalty on length begins. 0: none."""
+    overlong_penalty: PositiveFloat = 1.0
+    """What that penalty grows to at the limit."""
+    agents: PositiveInt = 1
+    """Agents that answer each example, for one shared reward."""
+    sharing: Literal["adapters", "separate", "shared"] | None = None
+    """The agents' weights. Unset: `adapters` with LoRA, else `separate`."""
+    joint: Literal["aligned", "cross"] = "aligned"
+    """Score reply g with reply g, or every combination of the agents' replies."""
+    turns: PositiveInt = 1
+    """Most turns per example."""
+    handoff: Literal["random", "best"] = "random"
+    """Which scored joint action the next turn builds on."""
+    turn_weights: list[NonNegativeFloat] = Field(default_factory=list)
+    """Each turn's weight in the loss. Those left out are 1."""
+    stop_reward: float | None = None
+    """An example has no further turn once its mean reward reaches this."""
     max_logprob_gap: PositiveFloat | None = None
     """A larger `rollout/logprob_gap` stops the run. Unset: 0.01 in fp32, 0.15 in bf16."""
     batch_size: PositiveInt = 256
@@ -105,6 +121,12 @@ class RolloutConfig(Section):
         if value != 1:
             raise ValueError("training needs 1.0, since a cut-off sampler biases the gradient (see eval.top_p)")
         return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.overlong_buffer > self.max_new_tokens:
+            raise ValueError("overlong_buffer cannot exceed max_new_tokens")
+        return self
 
 
 class GateConfig(Section):
@@ -186,6 +208,10 @@ class EvalConfig(Section):
     """Nucleus cut-off, for evaluation only."""
     top_k: PositiveInt | None = None
     """Top-k cut-off, for evaluation only."""
+    pass_threshold: float = 1.0
+    """For `evaluate.py`: a sample passes if its `accuracy` reward, or else its whole reward, reaches this."""
+    loss: bool | Literal["auto"] = "auto"
+    """Report the objective's loss as `eval/loss`; `auto` does for `sft`, and where the task has no rewards."""
     metric: str | None = None
     """Chooses `best/`. Unset: the task's headline metric, else `eval/loss`."""
     goal: Literal["auto", "max", "min"] = "auto"
@@ -225,3 +251,8 @@ class Config(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+
+    @property
+    def eval_temperature(self) -> float:
+        usual = 0.0 if self.eval.samples == 1 else self.rollout.temperature
+        return usual if self.eval.temperature is None else self.eval.temperature

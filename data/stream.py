@@ -5,16 +5,19 @@ from collections.abc import Sequence
 
 import torch
 
+from oneloop.data.task import Task
 from oneloop.records import Example
+from oneloop.runtime.folder import Progress
 from oneloop.runtime.seeds import derive_seed
 
 
-def draw(examples: Sequence[Example], seed: int, position: int, count: int) -> dict[int, Example]:
-    """The next `count` examples by their place in the stream. Each epoch is shuffled afresh."""
+def draw(task: Task, examples: Sequence[Example], seed: int, progress: Progress, count: int) -> dict[int, Example]:
+    """Advance by `count` examples, and return them by their place in the stream. Each epoch is shuffled afresh."""
     drawn = {}
-    for place in range(position, position + count):
+    for place in range(progress.position, progress.position + count):
         epoch, offset = divmod(place, len(examples))
-        drawn[place] = examples[int(_order(len(examples), derive_seed(seed, epoch))[offset])]
+        drawn[place] = task.in_epoch(examples[int(_order(len(examples), derive_seed(seed, epoch))[offset])], epoch)
+    progress.position += count
     return drawn
 
 

@@ -72,6 +72,7 @@ class SudokuTask(Task):
     config: SudokuConfig
     headline = "exact_match"
     uniform_prompts = True
+    reward_names = ("set", "accuracy")
 
     def __init__(self, config: SudokuConfig, seed: int) -> None:
         super().__init__(config, seed)
@@ -79,7 +80,7 @@ class SudokuTask(Task):
         self._cells = {split: self._select_cells(split) for split in self.puzzles}
         largest = max((len(target) for _, _, target in self._cells["train"]), default=0)
         if size := config.malformed_beats_empty(largest):
-            _warn_once(
+            ranks.say_once(
                 f"warning: with these weights, malformed text outscores an empty list on targets of {size} or more "
                 "digits. Raise task.penalty_malformed to prevent that."
             )
@@ -234,4 +235,3 @@ def _read(file: str, size: int) -> Puzzles:
 
 
 _targets = functools.cache(sudoku_rules.targets)
-_warn_once = functools.cache(ranks.say)

@@ -1,12 +1,14 @@
 """What the loop needs from a task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Literal
 
+from oneloop.configs.schema import Config as RunConfig
 from oneloop.configs.schema import TaskConfig
-from oneloop.records import Example, Sample, Score
+from oneloop.records import Example, JointAction, Prompt, Sample, Score
 
 Split = Literal["train", "eval"]
+History = tuple[JointAction, ...]
 
 
 class Task:
@@ -24,17 +26,42 @@ class Task:
     uniform_prompts = False
     """True if prompts have about one length and all have references, so that start-up checks only a few."""
 
+    reward_names: Collection[str] = ()
+    """The keys of its scores' `rewards`. `routed` needs one that says whether a sample is correct."""
+
     def __init__(self, config: Any, seed: int) -> None:
         self.config = config
         self.seed = seed
+        self.reward_names = [
+            name for name, reward in getattr(config, "rewards", {}).items() if reward
+        ] or self.reward_names
+
+    def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
+        """Called once, before `examples`. `fits` says whether a prompt is within the limit."""
 
     def examples(self, split: Split) -> Sequence[Example]:
         """The split's examples. An empty `eval` means that there is no evaluation."""
         raise NotImplementedError(f"{type(self).__name__} must define examples(split)")
 
+    def in_epoch(self, example: Example, epoch: int) -> Example:
+        """A training example as this epoch sees it."""
+        return example
+
+    def prompt(self, example: Example, agent: int, history: History) -> Prompt:
+        """What an agent sees, given the action that each earlier turn handed off."""
+        return example.prompt
+
+    def prompts(self, states: Sequence[tuple[Example, History]], agents: int) -> Sequence[list[Prompt]]:
+        """`prompt` for each agent of each state. Override this one to work on a whole turn at once."""
+        return [[self.prompt(example, agent, history) for agent in range(agents)] for example, history in states]
+
     def score(self, samples: Sequence[Sample]) -> Sequence[float | Score]:
         """A reward for each sample. A call holds whole groups."""
         raise NotImplementedError(f"{type(self).__name__} must define score(samples)")
+
+    def score_joint(self, actions: Sequence[JointAction]) -> Sequence[float | Score]:
+        """A reward that each action's agents share. Override this one, not `score`, to see agents and history."""
+        return self.score([action.samples[-1] for action in actions])
 
     def summarize(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Metrics of a whole evaluation that are no mean over its samples."""
@@ -42,4 +69,4 @@ class Task:
 
     @property
     def has_rewards(self) -> bool:
-        return type(self).score is not Task.score
+        return type(self).score is not Task.score or type(self).score_joint is not Task.score_joint

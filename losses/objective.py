@@ -1,12 +1,31 @@
-"""What the loop needs from an objective."""
+"""What the loop needs from an objective, and what it offers one."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from oneloop.configs.schema import Config as RunConfig
 from oneloop.configs.schema import ObjectiveConfig
-from oneloop.losses.options import PolicyOptions
-from oneloop.records import Author, Group, Row
+from oneloop.losses.options import DistillOptions, PolicyOptions
+from oneloop.records import Author, Context, Example, Group, Lesson, Row, Sample
+
+
+class TaskFacts(NamedTuple):
+    examples: Sequence[Example]
+    has_rewards: bool
+    reward_names: Collection[str]
+
+
+class Tools(Protocol):
+    """What takes a tokenizer or a model."""
+
+    def reference(self, sample: Sample) -> Sample | None:
+        """The example's own answer behind the sample's prompt, if it has one."""
+
+    def lesson(self, sample: Sample, context: Context | None) -> Lesson:
+        """The sample as the teacher reads it."""
+
+    def teacher_gains(self, rows: Sequence[Row]) -> list[float]:
+        """Per token, how much more likely the teacher finds each row's completion than the sampler did, in logs."""
 
 
 class Objective:
@@ -22,12 +41,19 @@ class Objective:
     """Who may write the completions. A `reference` group holds the example's own answer, once."""
 
     needs_rewards = True
-    """False if it can train on a task that has none. Evaluation then also reports its loss."""
+    """False if it can train on a task that has none. Evaluation can then report its loss."""
+
+    tools: Tools  # set before the first step
 
     def __init__(self, run: RunConfig) -> None:
         self.run = run
         self.config: Any = run.objective
         self.policy_options = self.config if isinstance(self.config, PolicyOptions) else PolicyOptions()
+        self.distill_options = self.config if isinstance(self.config, DistillOptions) else None
+        self.context_kind = "none"
+
+    def prepare(self, task: TaskFacts) -> None:
+        """Refuse a task that will not do, by raising `UserError`. No weights are loaded yet."""
 
     def author(self, seed: int) -> Author:
         """Who writes one example's completions. `seed` is that example's own."""
@@ -35,3 +61,7 @@ class Objective:
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
         raise NotImplementedError(f"{type(self).__name__} must define rows(groups)")
+
+    def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
+        """Anything more to log for the step."""
+        return {}

@@ -1,10 +1,12 @@
 """Settings of the loss terms, which several objectives share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from oneloop.configs.paths import ModelPath
 from oneloop.configs.schema import Section, Share
+from oneloop.records import Placement
 
 # (below, above): the papers' values, but for CISPO's cap, which is ours.
 CLIP_RANGES = {
@@ -14,9 +16,16 @@ CLIP_RANGES = {
     "gspo": (3e-4, 4e-4),
     "cispo": (1.0, 4.0),
 }
+Aggregation = Literal["token_mean", "row_sum", "row_mean", "row_mean_with_masked", "sum_over_limit"]
+ContextKind = Literal["demonstration", "reference", "column", "goals", "none"]
 
 
-class PolicyOptions(Section):
+class SamplerOptions(Section):
+    sampler_correction: Annotated[float, Field(ge=1)] | None = 2.0
+    """Cap on the per-token ratio of trainer to sampler probability. Null: no correction."""
+
+
+class PolicyOptions(SamplerOptions):
     loss: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
     """The surrogate and its denominator. The default is the mean over all the step's tokens."""
     clip_low: Share | None = None
@@ -25,12 +34,83 @@ class PolicyOptions(Section):
     """Ratios are clipped at 1 plus this. Unset: the loss's own."""
     kl_beta: NonNegativeFloat = 0.0
     """Weight of the KL to the phase's start weights."""
-    sampler_correction: Annotated[float, Field(ge=1)] | None = 2.0
-    """Cap on the per-token ratio of trainer to sampler probability. Null: no correction."""
 
     @property
     def clip_range(self) -> tuple[float, float]:
         low, high = CLIP_RANGES[self.loss]
-        return 1 - (low if self.clip_low is None else self.clip_low), 1 + (
-            high if self.clip_high is None else self.clip_high
-        )
+        low, high = low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
+        return 1 - low, 1 + high
+
+
+class TeacherConfig(Section):
+    kind: Literal["ema", "trust_region", "frozen_base", "live", "model"] | None = None
+    """Unset: `model` if there is a path, `frozen_base` for goal contexts under LoRA, else `ema`."""
+    path: ModelPath | None = None
+    """The `model` teacher: anything that `model.path` takes."""
+    update_rate: Share = 0.05
+    """The student's share: in each update of `ema`, or in the logits of `trust_region`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_kind(cls, value: Any) -> Any:
+        return {"kind": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _path_goes_with_model(self) -> Self:
+        if self.kind and (self.kind == "model") != (self.path is not None):
+            raise ValueError("kind `model` needs a path, and no other kind takes one")
+        return self
+
+
+class DistillOptions(SamplerOptions):
+    teacher: TeacherConfig = Field(default_factory=TeacherConfig)
+    alpha: Share = 0.5
+    """0 is the forward KL, 1 the reverse KL, and between them the generalised Jensen-Shannon divergence."""
+    top_k: PositiveInt | None = None
+    """Compare only the student's most likely tokens. Null: the whole vocabulary."""
+    add_tail: bool = True
+    """With `top_k`, add a bucket for the remaining mass. False renormalises instead."""
+    sampled_token: bool = False
+    """Use the sampled token alone. Needs `alpha: 1`."""
+    importance_clip: PositiveFloat | None = 2.0
+    """Cap on the weight p / p_old, which differs from 1 only with several updates per batch. Null: no weight."""
+    aggregation: Aggregation = "token_mean"
+    """How token losses are averaged over the step."""
+    cross_tokenizer_loss: Literal["hybrid", "uld"] = "hybrid"
+    """The loss where the teacher has another vocabulary."""
+    hybrid_weights: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=2)] | None = None
+    """Of the matched and the unmatched term. Unset: the matched share of the teacher's vocabulary, and the rest."""
+    placement: Placement = "user"
+    """Where the context goes: behind the last user message, or in a system message."""
+    max_teacher_prompt_tokens: PositiveInt = 10240
+    """A longer teacher prompt loses the end of its context."""
+
+    @model_validator(mode="after")
+    def _sampled_token_is_reverse(self) -> Self:
+        if self.sampled_token and self.alpha != 1:
+            raise ValueError("sampled_token estimates the reverse KL, so it needs alpha: 1")
+        return self
+
+
+class ContextOptions(Section):
+    context: ContextKind | None = None
+    """What the teacher sees beyond the prompt. Unset: the first that the task can supply, and the run says which."""
+    context_column: str = "context"
+    """The field that `column` reads."""
+    context_template: str | None = None
+    """The text added to the teacher's prompt, with `{context}` in it. Unset: one that suits the kind."""
+    success_threshold: float = 0.5
+    """A sample with at least this reward can be a demonstration."""
+    own_demonstration: bool = False
+    """Let a sample be its own demonstration."""
+    strip_thinking: bool = True
+    """Remove `<think>` blocks from demonstrations, closed or not."""
+    feedback: Literal["fallback", "always", "never"] = "fallback"
+    """When `demonstration` shows a sample's feedback; `fallback` is when no sibling succeeded."""
+
+    @field_validator("context_template")
+    @classmethod
+    def _has_a_slot(cls, value: str | None) -> str | None:
+        if value is not None and "{context}" not in value:
+            raise ValueError("it must hold {context}")
+        return value

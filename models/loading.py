@@ -62,7 +62,7 @@ def load_network(source: Source, config: Config, frozen: bool = False) -> Networ
     network.to_empty(device=device)
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
-    _fill(network, config.seed)
+    fill(network, source, config.seed)
     choose_path(network, config.train.attention)
     return network
 
@@ -97,13 +97,14 @@ def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @torch.no_grad()
-def _fill(network: Network, seed: int) -> None:
-    source = network.source
+def fill(network: Network, source: Source, seed: int) -> None:
+    """Give the network the source's weights. Collective."""
     parameters = dict(network.model.named_parameters())
     tensors = parameters | stored_buffers(network.model)
     if source.checkpoint:
         saved = {name: t for name, t in tensors.items() if lora.is_adapter(name) or not source.lora}
-        checkpoint.load_tensors(source.checkpoint, checkpoint.prefixed("weights", saved))
+        prefix = f"{checkpoint.agent_prefix(source.agent)}weights"
+        checkpoint.load_tensors(source.checkpoint, checkpoint.prefixed(prefix, saved))
         tensors = {name: tensor for name, tensor in tensors.items() if name not in saved}
     if not tensors:
         return

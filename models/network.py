@@ -57,7 +57,7 @@ class Network(nn.Module):
         self.path = "plain"
         self.path_note = ""  # why this is not the fastest path
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
-        self.tokens_forwarded = 0
+        self.tokens_forwarded = 0  # with gradient
 
     def forward(self, work: Callable[[], T]) -> T:
         return work()
@@ -65,8 +65,10 @@ class Network(nn.Module):
     def read(self, pairs: Sequence[Pair], consume: Callable[[Tensor, Head], T]) -> T:
         """Call `consume(states_TW, head)` while the head's weights are gathered. Collective."""
 
+        counted = bool(pairs) and torch.is_grad_enabled()
+
         def work() -> T:
-            states_TW = (self._padded if self.path == "plain" else self._packed)(pairs or [FILLER], bool(pairs))
+            states_TW = (self._padded if self.path == "plain" else self._packed)(pairs or [FILLER], counted)
             return consume(states_TW, self.head)
 
         return self(work)

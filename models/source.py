@@ -1,5 +1,6 @@
 """All that can be known of `model.path` without reading weights."""
 
+import dataclasses
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,13 @@ class Source:
     adapter: Path | None = None  # an exported adapter to start from
     checkpoint: Path | None = None  # a checkpoint to take the trained weights from
     temporary: tempfile.TemporaryDirectory | None = None
+    agents: int = 1  # sets of weights that it holds
+    agent: int = 0  # the set that the fields above describe
+
+    def of_agent(self, agent: int) -> "Source":
+        if self.checkpoint:
+            return dataclasses.replace(self, agent=agent)
+        return open_source(ModelConfig(path=str(Path(self.name, f"agent_{agent}"))))
 
     @property
     def stop_ids(self) -> list[int]:
@@ -61,6 +69,9 @@ class Source:
 
 def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> Source:
     path, base, temporary, adapter_config = Path(model.path), model.path, None, None
+    if (path / "agent_0").is_dir():
+        first = open_source(model.model_copy(update={"path": str(path / "agent_0")}), seed, key)
+        return dataclasses.replace(first, name=model.path, agents=len(list(path.glob("agent_*"))))
     if path.is_file() and path.suffix in (".yaml", ".yml"):
         if model.lora:
             raise UserError(
@@ -97,6 +108,7 @@ def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> S
     tokenizer.model_max_length = max(tokenizer.model_max_length, 1 << 30)  # limits are checked where they apply
     source = Source(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
     source.temporary, source.checkpoint = temporary, path if is_checkpoint else None
+    source.agents = checkpoint.count_agents(path) if is_checkpoint else 1
     source.adapter = path if adapter_config and not is_checkpoint else None
 
     try:

@@ -2,6 +2,7 @@
 
 Format 1 names tensors `weights/NAME`, `adam/{exp_avg,exp_avg_sq,step}/NAME`, `reference/NAME` and
 `teacher/NAME`, where NAME is a trained parameter of the stock model with peft's layers injected.
+The tensors of a second or later agent have `agent_N/` in front.
 """
 
 import json
@@ -27,6 +28,18 @@ class Damaged(UserError):
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def agent_prefix(agent: int) -> str:
+    return f"agent_{agent}/" if agent else ""
+
+
+def count_agents(folder: Path) -> int:
+    return 1 + len({name.partition("/")[0] for name in _names(folder) if name.startswith("agent_")})
+
+
+def _names(folder: Path) -> set[str]:
+    return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -69,7 +82,7 @@ def check(folder: Path) -> dict[str, Any]:
 
 def load_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Fill `tensors` in place, whatever the world size that saved them. Collective."""
-    if missing := tensors.keys() - dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.keys():
+    if missing := tensors.keys() - _names(folder):
         raise UserError(f"The checkpoint {folder} holds no {min(missing)}.")
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         dcp.load(dict(tensors), checkpoint_id=folder)

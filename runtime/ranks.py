@@ -1,5 +1,6 @@
 """The process group, and the few ways in which ranks share Python objects."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -59,6 +60,9 @@ def say(line: str) -> None:
     if is_first():
         tqdm.write(line, file=sys.stdout)
         sys.stdout.flush()
+
+
+say_once = functools.cache(say)
 
 
 def gather(value: T) -> list[T]:

@@ -73,3 +73,31 @@ def write_adapter(folder, base, seed=0, size=0.1):
             weight.data.normal_(std=size)
     model.save_pretrained(folder)
     return folder
+
+
+def divergence(p, q, alpha):
+    def kl(left, right):
+        return (left * (left / right).log()).sum(-1)
+
+    mixture = (1 - alpha) * p + alpha * q
+    return {0: kl(q, p), 1: kl(p, q)}.get(alpha, (1 - alpha) * kl(p, mixture) + alpha * kl(q, mixture))
+
+
+def teacher_logits(model, sample):
+    return logits(
+        model, sample["teacher_prompt_ids"], sample.get("teacher_completion_ids", sample["completion_ids"])
+    ).detach()
+
+
+def token_divergences(model, teach, sample, alpha=0.5, top_k=None, temperature=1.0):
+    """`teach(sample)` gives the teacher's logits."""
+    p = (logits(model, sample["prompt_ids"], sample["completion_ids"]).double() / temperature).softmax(-1)
+    q = (teach(sample).double() / temperature).softmax(-1)
+    if top_k:
+        kept = p.topk(top_k).indices
+        p, q = (torch.cat([s.gather(1, kept), 1 - s.gather(1, kept).sum(1, keepdim=True)], 1) for s in (p, q))
+    return divergence(p, q, alpha)
+
+
+def distill_loss(model, teach, samples, **options):
+    return sum(token_divergences(model, teach, sample, **options).sum() for sample in samples) / tokens(samples)

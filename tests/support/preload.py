@@ -1,11 +1,25 @@
-"""What the fork server imports once, so that no rank has to."""
+"""What the fork server does once, so that no rank has to."""
 
+import gc
 import importlib
+import threading
 
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
+from tqdm import tqdm
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+import oneloop.evaluate
 import oneloop.train  # noqa: F401
+from oneloop.configs import plugins
+from oneloop.configs.schema import Config
 
 for name in ("llama", "qwen2", "qwen3", "gemma2", "gpt2", "qwen3_moe"):
     importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+get_checkpoint_conversion_mapping("llama")
+Config.model_rebuild()
+for table in (plugins.TASKS, plugins.OBJECTIVES):
+    for name in table:
+        plugins.load("", name, table).Config.model_rebuild()
+tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a forked rank would leak
+gc.freeze()  # or each rank's first collection would copy every page

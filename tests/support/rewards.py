@@ -29,3 +29,14 @@ def not_a_number(completions, **_):
 
 def too_few(completions, **_):
     return [1.0]
+
+
+def by_prompt(completion_ids, number, **_):
+    """Prompt 0 is sometimes right, and the others never are. Wrong samples differ a little, and get feedback."""
+    values = [
+        float(value > 0.5) if n == 0 else value / 4 for value, n in zip(noise(completion_ids), number, strict=True)
+    ]
+    return [
+        (value, f"Try {len(ids)}." if n == 1 else None)
+        for value, ids, n in zip(values, completion_ids, number, strict=True)
+    ]

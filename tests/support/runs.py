@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oneloop import train
@@ -89,6 +90,12 @@ class Trial:
 
     def gradient(self, number=1):
         return torch.load(self.folder / f"gradient-{number}.pt")
+
+    def checkpoint_weights(self, step, prefix="weights/"):
+        """Through torch's own converter."""
+        dcp_to_torch_save(self.out / "checkpoints" / f"step-{step}", self.folder / "converted.pt")
+        tensors = torch.load(self.folder / "converted.pt")
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     def weights(self, export="final"):
         (file,) = (self.out / export).glob("*.safetensors")

@@ -1,0 +1,104 @@
+"""GRPO, distillation and SFT rows in one step, as the router says.
+
+Unlike the original, the route is what trains: no later rule overrides it, SFT is a term of its own, and each
+term has one denominator over the whole step.
+"""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Literal, get_args
+
+from pydantic import NonNegativeFloat
+
+from oneloop.losses.contexts import choose_kind, contexts
+from oneloop.losses.distill import add_distill_terms
+from oneloop.losses.grpo import Grpo, GrpoConfig
+from oneloop.losses.objective import TaskFacts
+from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
+from oneloop.losses.router import Route, RouterOptions, route
+from oneloop.records import Context, Group, Row, Term
+from oneloop.runtime.errors import UserError
+
+
+class RoutedConfig(GrpoConfig, RouterOptions, DistillOptions, ContextOptions):
+    accuracy_reward: str = "accuracy"
+    """The named reward that says whether a sample is correct."""
+    format_reward: str = "format"
+    """The named reward that says whether it is formatted."""
+    recoverable: Literal["context", "always", "logprob_gain"] = "context"
+    """The test for whether the teacher can help with a prompt."""
+    recoverable_tau: float = 0.5
+    """`logprob_gain` needs the teacher's mean log-probability to be more than this above the student's."""
+    grpo_weight: NonNegativeFloat = 1.0
+    """Of the policy term."""
+    opsd_weight: NonNegativeFloat = 1.0
+    """Of the distillation term."""
+    sft_weight: NonNegativeFloat = 1.0
+    """Of the cross-entropy term."""
+    acc_gate: bool = False
+    """Multiply each distilled row by max(0, 1 - accuracy)."""
+
+
+class Routed(Grpo):
+    Config = RoutedConfig
+    config: RoutedConfig
+    context_kind: ContextKind
+
+    def prepare(self, task: TaskFacts) -> None:
+        config = self.config
+        if config.accuracy_reward not in task.reward_names:
+            raise UserError(
+                f"objective.accuracy_reward: `routed` needs a reward named '{config.accuracy_reward}', and the task "
+                f"has {', '.join(task.reward_names) or 'none'}. Add task.rewards.accuracy, or name another here."
+            )
+        if config.mode == "dyme":  # it never distils
+            self.distill_options = None
+        elif config.mode in ("rlsd", "copsd_opd"):  # the reference would leak
+            self.context_kind = choose_kind(config, task, ["demonstration"])
+        else:
+            self.context_kind = choose_kind(config, task, ["reference", "demonstration"])
+
+    def rows(self, groups: Sequence[Group]) -> list[Row]:
+        config = self.config
+        rows = super().rows(groups)  # advantages come from whole groups, before any sample leaves its own
+        shown = [contexts(self.context_kind, config, group) for group in groups]
+        pending, references = iter(rows), list[Row]()
+        for group, group_contexts, recoverable in zip(groups, shown, self._recoverable(groups, shown), strict=True):
+            members = [next(pending) for _ in group.samples]
+            formats = [sample.score and sample.score.rewards.get(config.format_reward) for sample in group.samples]
+            routes = route(config, [self._accuracy(row) for row in members], formats, recoverable)
+            for row, row.route, context in zip(members, routes, group_contexts, strict=True):
+                row.policy = row.policy.scaled(config.grpo_weight) if row.policy and row.route == "grpo" else None
+                if row.route == "opsd" or (row.route == "grpo" and config.mode == "grpo_opsd_joint"):
+                    row.lesson = self.tools.lesson(row.sample, context)
+            if (copies := routes.count("sft")) and (reference := self.tools.reference(group.samples[0])):
+                term = Term(copies * config.sft_weight, count=copies * len(reference.completion_ids))
+                references.append(Row(reference, cross_entropy=term))
+
+        weights = [config.opsd_weight * (max(0, 1 - self._accuracy(row)) if config.acc_gate else 1) for row in rows]
+        add_distill_terms(rows, weights, config.aggregation, self.run.rollout.max_new_tokens)
+        return rows + references
+
+    def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
+        routed = [row for row in rows if row.route]
+        skipped = [row.route == "sft" and not (row.sample.example.completion or "").strip() for row in routed]
+        shares = {f"route/{name}": fmean(row.route == name for row in routed) for name in get_args(Route)}
+        return shares | {"route/sft_without_reference": fmean(skipped)}
+
+    def _accuracy(self, row: Row) -> float:
+        return (row.sample.score and row.sample.score.rewards.get(self.config.accuracy_reward)) or 0.0
+
+    def _recoverable(self, groups: Sequence[Group], shown: Sequence[Sequence[Context | None]]) -> list[bool]:
+        config = self.config
+        if config.recoverable == "always" or not self.distill_options:
+            return [True] * len(groups)
+        flags = [any(group_contexts) or config.teacher.path is not None for group_contexts in shown]
+        if config.recoverable == "context":
+            return flags
+        probes = {}
+        for number in (number for number, flag in enumerate(flags) if flag):
+            first = next((place for place, context in enumerate(shown[number]) if context), 0)
+            sample = groups[number].samples[first]
+            probes[number] = Row(sample, lesson=self.tools.lesson(sample, shown[number][first]))
+        gains = dict(zip(probes, self.tools.teacher_gains(list(probes.values())), strict=True))
+        return [number in gains and gains[number] > config.recoverable_tau for number in range(len(groups))]

@@ -1,0 +1,38 @@
+"""Several agents' weights in one network.
+
+The first agent's are in the network. Each other's are a sharded snapshot that trades places with them while that
+agent acts. A snapshot holds what is trained, so this one mechanism gives each agent an adapter or a whole model.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from oneloop.configs.schema import Config
+from oneloop.models.export import write_export
+from oneloop.models.loading import fill, load_network
+from oneloop.models.source import Source
+
+
+def policy_count(config: Config) -> int:
+    """How many sets of weights the agents have."""
+    return 1 if config.rollout.sharing == "shared" else config.rollout.agents
+
+
+class Agents:
+    def __init__(self, source: Source, config: Config) -> None:
+        self.network = load_network(source, config)
+        self.count = policy_count(config)
+        self.snapshots = {agent: self.network.snapshot() for agent in range(1, self.count)}
+        if source.agents > 1:
+            for agent in self.snapshots:
+                with self.acting(agent):
+                    fill(self.network, source.of_agent(agent), config.seed)
+
+    def acting(self, agent: int) -> AbstractContextManager:
+        return self.network.wearing(self.snapshots[agent]) if agent in self.snapshots else nullcontext()
+
+    def export(self, folder: Path, merge: bool = False) -> None:
+        """Into `agent_N/` subfolders, if there are several sets of weights. Collective."""
+        for agent in range(self.count):
+            with self.acting(agent):
+                write_export(self.network, folder / f"agent_{agent}" if self.count > 1 else folder, merge)

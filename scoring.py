@@ -1,0 +1,76 @@
+"""Have the task score joint actions, check what it returns, and credit each sample."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+
+from oneloop.configs import plugins
+from oneloop.configs.schema import RolloutConfig
+from oneloop.prepare import Job
+from oneloop.records import JointAction, Sample, Score
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
+
+
+def score_actions(job: Job, tables: Sequence[Sequence[JointAction]]) -> None:
+    """Each rank scores whole examples. A sample gets the mean of the joint actions that it is part of. Collective."""
+    own = [action for table in ranks.share(tables) for action in table]
+    scores = ranks.concatenate(_checked_scores(job, own) if own else [])
+    actions = [action for table in tables for action in table]
+    earned = defaultdict(list)
+    for action, score in zip(actions, scores, strict=True):
+        action.score = score
+        for sample in action.samples:
+            earned[id(sample)].append(score)
+    for sample in {id(sample): sample for action in actions for sample in action.samples}.values():
+        first, *others = parts = earned[id(sample)]
+        sample.score = first
+        if others:
+            rewards, metrics = means(part.rewards for part in parts), means(part.metrics for part in parts)
+            reward = fmean(part.reward for part in parts)
+            sample.score = dataclasses.replace(first, reward=reward, rewards=dict(rewards), metrics=metrics)
+
+
+def means(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
+    """Each key's mean over the tables that have a value for it."""
+    values = defaultdict(list)
+    for name, value in (item for table in tables for item in table.items()):
+        if value is not None:
+            values[name].append(value)
+    return {name: fmean(column) for name, column in values.items()}
+
+
+def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
+    """DAPO's soft penalty, which grows linearly over the last tokens below the completion limit."""
+    if rollout.overlong_buffer and sample.score:
+        excess = len(sample.completion_ids) - (rollout.max_new_tokens - rollout.overlong_buffer)
+        penalty = rollout.overlong_penalty * min(0, -excess) / rollout.overlong_buffer
+        rewards = sample.score.rewards | {"overlong": penalty}
+        sample.score = dataclasses.replace(sample.score, reward=sample.reward + penalty, rewards=rewards)
+
+
+@contextmanager
+def blamed_on_task(job: Job, method: str) -> Iterator[None]:
+    """A user's own task fails in a few lines. A built-in one keeps its traceback."""
+    try:
+        yield
+    except Exception as error:
+        file = job.config.task.name.rpartition(":")[0]
+        if isinstance(error, UserError) or not file:
+            raise
+        raise UserError(f"{type(job.task).__name__}.{method} failed: {plugins.blame(error, file)}") from None
+
+
+def _checked_scores(job: Job, actions: Sequence[JointAction]) -> list[Score]:
+    with blamed_on_task(job, "score"):
+        scores = [s if isinstance(s, Score) else Score(float(s)) for s in job.task.score_joint(actions)]
+    name = f"{type(job.task).__name__}.score"
+    if len(scores) != len(actions):
+        raise UserError(f"{name} returned {len(scores)} scores, not {len(actions)}.")
+    for action, score in zip(actions, scores, strict=True):
+        if not math.isfinite(score.reward):
+            raise UserError(f"{name} returned {score.reward} for the completions {action.texts!r:.200}.")
+    return scores
