@@ -3,26 +3,53 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, TypeAdapter, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from oneloop.configs.paths import InputFile
-from oneloop.configs.schema import TaskConfig
-from oneloop.data.files import read_rows
+from oneloop.configs.schema import Section, TaskConfig
+from oneloop.data.examples import read_examples
+from oneloop.data.files import DataSource
+from oneloop.data.mix import mix
 from oneloop.data.reward_functions import GIVEN, RewardConfig, RewardFunction, score_samples
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Sample, Score
-from oneloop.runtime.errors import UserError
+
+
+class MixPart(Section):
+    file: DataSource
+    """A file or data set of the mix. A bare string stands for this key alone."""
+    weight: PositiveFloat | None = None
+    """Its share of the training examples, relative to the others. Unset on all: each example once per epoch."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Renaming for this file, over `task.columns`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"file": value} if isinstance(value, str) else value
 
 
 class PromptsConfig(TaskConfig):
-    train_file: InputFile
-    """Rows with a `prompt` (text or messages), a `completion` where one is needed, and any other columns."""
-    eval_file: InputFile | None = None
+    train_file: DataSource | list[MixPart]
+    """Rows with a `prompt` or `messages`, a `completion` where one is needed, and any other columns. A list mixes."""
+    eval_file: DataSource | None = None
     """Held-out rows. Unset: no evaluation."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Our name to the file's, such as `{prompt: question, completion: answer}`."""
     rewards: dict[str, RewardConfig | None] = Field(default_factory=dict)
     """Reward functions by name. The reward is their weighted sum. Null removes an inherited one."""
+
+    @field_validator("train_file", mode="wrap")
+    @classmethod
+    def _one_form(cls, value: Any, _: ValidatorFunctionWrapHandler) -> Any:
+        """Checks the form that was given, so that a message does not describe the other one too."""
+        if isinstance(value, str):
+            return TypeAdapter(DataSource).validate_python(value)
+        if not isinstance(value, list) or not value:
+            raise ValueError("give a file, or a list such as [{file: a.jsonl, weight: 3}, {file: b.csv, weight: 1}]")
+        parts = TypeAdapter(list[MixPart]).validate_python(value)
+        if len({part.weight is None for part in parts}) > 1:
+            raise ValueError("give a weight to every file of the mix, or to none")
+        return parts
 
 
 class PromptsTask(Task):
@@ -31,12 +58,16 @@ class PromptsTask(Task):
 
     def __init__(self, config: PromptsConfig, seed: int) -> None:
         super().__init__(config, seed)
-        self._examples = {"train": self._read(config.train_file), "eval": self._read(config.eval_file)}
-        train = self._examples["train"]
-        columns = {name for example in train for name in example.info} - set(GIVEN)
-        if any(example.completion is not None for example in train):
-            columns.add("completion")
-        self.functions = [RewardFunction(name, reward, columns) for name, reward in config.rewards.items() if reward]
+        self._examples = {"train": self._training_set(), "eval": []}
+        columns = {"task.train_file": _columns(self._examples["train"])}
+        if config.eval_file:
+            self._examples["eval"] = read_examples(config.eval_file, config.columns)
+            columns["task.eval_file"] = _columns(self._examples["eval"])
+        known = sorted(set().union(*columns.values()))
+        self.functions = [RewardFunction(name, reward, known) for name, reward in config.rewards.items() if reward]
+        for function in self.functions:
+            for key, names in columns.items():
+                function.require_columns(names, key)
 
     def examples(self, split: Split) -> Sequence[Example]:
         return self._examples[split]
@@ -48,23 +79,17 @@ class PromptsTask(Task):
     def has_rewards(self) -> bool:
         return bool(self.functions)
 
-    def _read(self, file: str | None) -> list[Example]:
-        examples = [self._example(origin, row) for origin, row in read_rows(file)] if file else []
-        if file and not examples:
-            raise UserError(f"{file} is empty: it holds no example.")
-        return examples
+    def _training_set(self) -> list[Example]:
+        files, columns = self.config.train_file, self.config.columns
+        if isinstance(files, str):
+            return read_examples(files, columns)
+        parts = [read_examples(part.file, columns | part.columns) for part in files]
+        return mix(parts, [part.weight or len(rows) for part, rows in zip(files, parts, strict=True)], self.seed)
 
-    def _example(self, origin: str, row: dict[str, Any]) -> Example:
-        for ours, theirs in ({"prompt": "prompt"} | self.config.columns).items():
-            if theirs not in row:
-                raise UserError(
-                    f"{origin}: no column '{theirs}'. It has {', '.join(row)}. Set task.columns.{ours} to one of them."
-                )
-        row |= {ours: row[theirs] for ours, theirs in self.config.columns.items()}
-        prompt, completion = row.pop("prompt"), row.pop("completion", None)
-        is_chat = isinstance(prompt, list) and all(
-            isinstance(m, dict) and {"role", "content"} <= m.keys() for m in prompt
-        )
-        if not prompt or not (is_chat or isinstance(prompt, str)):
-            raise UserError(f"{origin}: the prompt must be text, or messages with a role and content.")
-        return Example(prompt, None if completion is None else str(completion), row, origin)
+
+def _columns(examples: Sequence[Example]) -> set[str]:
+    """What a reward function can ask for by name."""
+    columns = {name for example in examples for name in example.info} - set(GIVEN)
+    if any(example.completion is not None for example in examples):
+        columns.add("completion")
+    return columns

@@ -1,10 +1,12 @@
 """Call the configured reward functions, check what they return, and add it up."""
 
-import importlib.util
+import asyncio
+import copy
 import inspect
 import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
@@ -12,8 +14,9 @@ from oneloop.configs import plugins
 from oneloop.configs.paths import CodeReference
 from oneloop.configs.schema import Section
 from oneloop.data import rewards
+from oneloop.data.time_limits import Background, TimeLimit, call_within
 from oneloop.records import Sample, Score
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, nearest
 
 GIVEN = ("prompts", "completions", "completion_ids")
 
@@ -25,6 +28,8 @@ class RewardConfig(Section):
     """Its factor in the sum."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments."""
+    timeout_seconds: Annotated[float, Field(gt=0, le=1e6)] | None = 600.0
+    """Limit on one call, which scores a rank's share of a step or an evaluation. Past it the run stops. Null: none."""
 
     @model_validator(mode="before")
     @classmethod
@@ -33,39 +38,68 @@ class RewardConfig(Section):
 
 
 class RewardFunction:
-    """One function with TRL's signature, `f(prompts, completions, **columns)`."""
+    """One function with TRL's signature, `f(prompts, completions, **columns)`. It may be `async`."""
 
     def __init__(self, name: str, config: RewardConfig, columns: Collection[str]) -> None:
         self.name, self.key, self.config = name, f"task.rewards.{name}", config
         self.function = plugins.load(self.key, config.function, rewards.BUILT_IN)
-        if config.function == "math_answer" and not importlib.util.find_spec("math_verify"):
-            raise UserError(f"{self.key}: math_answer needs `pip install math-verify`.")
         if not callable(self.function):
             raise UserError(f"{self.key}: {config.function} is not a function.")
+        self.is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
         parameters = inspect.signature(self.function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.wanted = [c for c in (*GIVEN, *columns) if takes_any or c in {p.name for p in named}]
-        for parameter in named:
-            if parameter.default is parameter.empty and parameter.name not in (*self.wanted, *config.args):
+        is_built_in = config.function in rewards.BUILT_IN
+        for argument in config.args:
+            if argument not in named and (is_built_in or not takes_any):
+                raise UserError(f"{self.key}.args: the function takes no '{argument}'. {nearest(argument, named)}")
+        if is_built_in and (problem := rewards.setup_problem(config.function, config.args)):
+            raise UserError(f"{self.key}: {problem}")
+        self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
+        self._needed = [n for n, p in named.items() if p.default is p.empty and n not in (*GIVEN, *config.args)]
+        self.require_columns(columns, "the data")
+
+    def require_columns(self, columns: Collection[str], source: str) -> None:
+        for name in self._needed:
+            if name not in columns:
                 raise UserError(
-                    f"{self.key}: the function needs '{parameter.name}', which is neither a column "
-                    f"({', '.join(sorted(columns))}) nor in its args. task.columns renames columns."
+                    f"{self.key}: the function needs '{name}', which is neither a column of {source} "
+                    f"({', '.join(sorted(columns)) or 'it has only prompts'}) nor in its args. "
+                    "task.columns renames columns."
                 )
 
-    def __call__(self, samples: Sequence[Sample]) -> list[tuple[float | None, str | None]]:
-        """A value and any feedback for each sample."""
+    def start(self, samples: Sequence[Sample]) -> Any:
+        """What the function returns, or a `Background` where that is still to be awaited."""
         arguments = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
-        try:
-            values = self.function(**(arguments | self.config.args))
-        except Exception as error:
-            file = self.config.function.rpartition(":")[0]
-            raise UserError(f"{self.key} raised {plugins.blame(error, file)}") from None
+        seconds = self.config.timeout_seconds
+        with self._blamed():
+            values = call_within(seconds, lambda: self.function(**(arguments | self.config.args)))
+        return Background(seconds, values) if inspect.isawaitable(values) else values
+
+    def finish(self, values: Any, samples: Sequence[Sample]) -> list[tuple[float | None, str | None]]:
+        """A value and any feedback for each sample."""
+        if isinstance(values, Background):
+            with self._blamed():
+                values = values.result()
         if hasattr(values, "tolist"):
             values = values.tolist()
         if not isinstance(values, list | tuple) or len(values) != len(samples):
             raise UserError(f"{self.key} must return a list of {len(samples)} values, not {values!r:.80}.")
         return [self._checked(value, sample) for value, sample in zip(values, samples, strict=True)]
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeLimit:
+            hint = " A blocking call in one async function holds up all of them." if self.is_async else ""
+            raise UserError(
+                f"{self.key} did not finish within {self.config.timeout_seconds:g} s. "
+                f"Raise {self.key}.timeout_seconds, or make it faster.{hint}"
+            ) from None
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            file = self.config.function.rpartition(":")[0]
+            raise UserError(f"{self.key} raised {plugins.blame(error, file)}") from None
 
     def _checked(self, value: Any, sample: Sample) -> tuple[float | None, str | None]:
         feedback = None
@@ -73,7 +107,7 @@ class RewardFunction:
             value, feedback = value["reward"], value.get("feedback")
         elif isinstance(value, tuple) and len(value) == 2:
             value, feedback = value
-        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+        if value is not None and not _is_finite(value):
             raise UserError(
                 f"{self.key} returned {value!r:.80} for {sample.example.origin}, completion {sample.text!r:.200}. "
                 "A reward is a finite number (not NaN), or None where it does not apply."
@@ -84,19 +118,36 @@ class RewardFunction:
 
 
 def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Score]:
+    """Async functions start first, and run while the others take their turns on this thread."""
+    started = {}
+    try:
+        for function in sorted(functions, key=lambda function: not function.is_async):
+            started[function] = function.start(samples)
+        results = [function.finish(started[function], samples) for function in functions]
+    finally:
+        for values in started.values():
+            if isinstance(values, Background):
+                values.cancel()
     scores = [Score(0.0) for _ in samples]
-    for function in functions:
-        for score, (value, feedback) in zip(scores, function(samples), strict=True):
+    for function, result in zip(functions, results, strict=True):
+        for score, (value, feedback) in zip(scores, result, strict=True):
             score.rewards[function.name] = value
             score.reward += function.config.weight * (value or 0.0)
             score.feedback = "\n".join(filter(None, (score.feedback, feedback))) or None
     return scores
 
 
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # text, or an array of several numbers
+        return False
+
+
 def _argument(name: str, sample: Sample) -> Any:
     match name:
         case "prompts":
-            return sample.prompt
+            return copy.deepcopy(sample.prompt)  # a judge may append to the messages
         case "completions":  # as in TRL: messages for a prompt of messages
             return sample.text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": sample.text}]
         case "completion_ids":

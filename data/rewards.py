@@ -3,6 +3,7 @@
 Each returns None where it cannot grade, which the logs count apart from wrong answers.
 """
 
+import importlib.util
 import re
 import threading
 from decimal import Decimal
@@ -66,6 +67,22 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
 def format_pattern(completions: list[Prompt], pattern: str, **_: Any) -> list[float | None]:
     """1 if the regular expression is found in the text. A dot matches newlines too."""
     return [float(re.search(pattern, _text(answer), re.DOTALL) is not None) for answer in completions]
+
+
+def setup_problem(name: str, args: dict[str, Any]) -> str | None:
+    """Why this built-in would fail at its first call."""
+    if name == "math_answer" and not importlib.util.find_spec("math_verify"):
+        return "math_answer needs `pip install math-verify`."
+    if name == "exact_match" and not isinstance(args.get("ignore_case", False), bool):
+        return "args.ignore_case must be true or false."
+    if name == "format_pattern":
+        if not isinstance(pattern := args.get("pattern"), str):
+            return "args.pattern must be a regular expression, in single quotes."
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError) as error:
+            return f"args.pattern {pattern!r:.80} is not a regular expression ({error})."
+    return None
 
 
 def _text(completion: Prompt) -> str:
