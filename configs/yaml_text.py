@@ -1,5 +1,6 @@
 """YAML as people mean it: `2e-6` is a number, `007` is not octal, and a duplicate key is an error."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,8 @@ def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
         if isinstance(value, list):
             return [locate(item, depth + 1) for item in value]
         if isinstance(value, str):
-            value = Located(value)
+            # JSON writes an emoji as two escapes, which PyYAML leaves apart. One alone raises.
+            value = Located(value.encode("utf-16", "surrogatepass").decode("utf-16"))
             value.folder = folder
         return value
 
@@ -68,11 +70,20 @@ def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
         return locate(yaml.load(text, _Loader), 0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{where}{line}: {error.problem}.") from None
+        raise UserError(f"{where}{line}: {error.problem}.{_invisible_cause(text, error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where} is not YAML in UTF-8 or UTF-16 ({brief(error)}).") from None
     except RecursionError:
         raise UserError(f"{where} nests past {MAX_DEPTH} levels or holds over {MAX_NODES:,} values.") from None
+
+
+def _invisible_cause(text: str | bytes, error: yaml.MarkedYAMLError) -> str:
+    decoded = text if isinstance(text, str) else text.decode(json.detect_encoding(text), "replace")
+    lines = decoded.splitlines()[: error.problem_mark.line + 1 if error.problem_mark else 0]
+    for number, line in enumerate(lines, 1):
+        if found := re.match(r"(?: *|[ \w-]+:)([\t\xa0])", line):
+            return f" Line {number} has a {'tab' if found[1] == chr(9) else 'no-break space'}. Use plain spaces."
+    return ""
 
 
 def read(path: Path) -> dict[str, Any]:
