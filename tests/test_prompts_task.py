@@ -12,7 +12,6 @@ from oneloop.configs.validate import validate
 from oneloop.data.messages import to_messages
 from oneloop.data.mix import mix
 from oneloop.data.prompts import PromptsConfig, PromptsTask
-from oneloop.data.stream import draw
 from tests.support.runs import ROWS, reward, write_jsonl
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
@@ -119,8 +118,7 @@ def test_a_mix_of_files(tmp_path):
     b = {"file": f"{tmp_path}/b.csv", "columns": {"prompt": "question"}}
 
     def epoch(files, seed=0):
-        examples = build(seed, train_file=files).examples("train")
-        return [example.prompt for example in draw(examples, 0, 0, len(examples)).values()]
+        return [example.prompt for example in build(seed, train_file=files).examples("train")]
 
     weighted = [{"file": a, "weight": 3}, b | {"weight": 1}]
     assert Counter(prompt[0] for prompt in epoch(weighted)) == {"a": 30, "b": 10}
