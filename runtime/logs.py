@@ -1,4 +1,4 @@
-"""What a person sees: metrics.jsonl, TensorBoard, files of samples and the progress bar. Rank 0 writes them."""
+"""What a person sees: metrics.jsonl, TensorBoard, W&B, files of samples and the progress bar. Rank 0 writes them."""
 
 import json
 import math
@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from oneloop.configs.load import flatten
 from oneloop.configs.schema import Config
 from oneloop.runtime import files, ranks
+from oneloop.runtime.wandb_run import WandbRun
 
 Metrics = dict[str, float]
 SHOWN_SAMPLES = 4
@@ -62,6 +65,10 @@ class Logs:
                 path.unlink()
         self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=last + 1, flush_secs=10)
         self.board.add_text("config", _verbatim(config_text), last + 1)
+        # `add_hparams` would open a sub-run, and pin the tab's columns to those of one run.
+        assert self.board.file_writer
+        self.board.file_writer.add_summary(hparams_pb(_hyperparameters(config), trial_id=str(folder)), last + 1)
+        self.wandb = WandbRun(config) if config.log.wandb else None
         self.bar = tqdm(
             desc=config.phase or "train",
             total=steps,
@@ -79,6 +86,8 @@ class Logs:
             file.write(json.dumps({"step": step} | line) + "\n")
         for name, value in metrics.items():
             self.board.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.metrics(step, metrics)
         shown = {label: f"{metrics[name]:.3g}" for name, label in ON_THE_BAR.items() if name in metrics}
         self.bar.set_postfix(shown, refresh=False)
         self.bar.update(step - self.bar.n)
@@ -104,10 +113,22 @@ class Logs:
         if self.enabled:
             self.bar.close()
             self.board.close()
+            if self.wandb:
+                self.wandb.close()
 
 
 def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
     files.write_text(path, "".join(json.dumps(record, default=str) + "\n" for record in records))
+
+
+def _hyperparameters(config: Config) -> dict[str, bool | float | str]:
+    """The HParams tab takes only numbers, booleans and text."""
+    settings = flatten(config.model_dump(mode="json", exclude={"output_dir"}))
+    return {
+        key: value if isinstance(value, int | float | str) else json.dumps(value)
+        for key, value in settings.items()
+        if value is not None
+    }
 
 
 def _verbatim(text: str) -> str:

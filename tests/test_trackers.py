@@ -1,0 +1,106 @@
+"""TensorBoard's HParams tab and Weights & Biases, read back through their own clients."""
+
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+from tensorboard.plugins import base_plugin
+from tensorboard.plugins.hparams import hparams_plugin
+from werkzeug.test import Client
+
+from oneloop.configs.load import load_run
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.logs import Logs
+from oneloop.runtime.wandb_run import check_wandb
+
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+
+def test_one_board_compares_runs_by_their_hyperparameters(trial, tmp_path):
+    slow = trial({"train": {"lr": 1e-3}, "checkpoint": {"every": 1}}).run().run("train.steps=2")
+    fast = trial({"train": {"lr": 1e-2, "steps": 2}}).run()
+
+    events = plugin_event_multiplexer.EventMultiplexer(tensor_size_guidance={"scalars": 0})
+    events.AddRunsFromDirectory(str(tmp_path)).Reload()
+    assert sorted(events.Runs()) == ["trial-0/out/tensorboard", "trial-1/out/tensorboard"]
+    assert [event.step for event in events.Tensors("trial-0/out/tensorboard", "loss")] == [1, 2]
+
+    context = base_plugin.TBContext(data_provider=data_provider.MultiplexerDataProvider(events, str(tmp_path)))
+    routes = hparams_plugin.HParamsPlugin(context).get_plugin_apps()
+    request = {"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 10}
+    groups = Client(routes["/session_groups"]).post("/", json=request).json["sessionGroups"]
+    shown = {group["name"]: group for group in groups}
+    assert len(shown) == 2
+    for run, rate in ((slow, 1e-3), (fast, 1e-2)):
+        group = shown[str(run.out)]
+        assert group["hparams"]["train.lr"] == rate
+        assert group["hparams"]["objective.name"] == "grpo"
+        assert group["hparams"]["train.betas"] == "[0.9, 0.999]"
+        last = {metric["name"]["tag"]: metric["value"] for metric in group["metricValues"]}
+        assert last["reward/mean"] == pytest.approx(run.metrics()[-1]["reward/mean"])
+
+
+def recorded(file, what, *options):
+    command = [sys.executable, "-m", "wandb", "leet", what, str(file), *options]
+    homes = dict.fromkeys(("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"), str(file.parent))
+    return json.loads(subprocess.run(command, env=os.environ | OFFLINE | homes, capture_output=True, check=True).stdout)
+
+
+def test_wandb_goes_on_with_the_same_run_and_stays_in_the_run_folder(trial, tmp_path):
+    home = tmp_path / "home"
+    home.mkdir()
+    env = OFFLINE | {"HOME": str(home), "WANDB_PROJECT": "mine", "WANDB_ENTITY": "my-team"}
+    run = trial({"log": {"wandb": True}, "train": {"steps": 2}, "checkpoint": {"every": 1}})
+    run.run(env=env).run("train.steps=3", env=env)
+
+    first, second = sorted(run.out.glob("wandb/offline-run-*/*.wandb"))
+    assert first.name == second.name == f"run-{(run.out / 'wandb' / 'id').read_text()}.wandb"
+    summary = recorded(second, "summary")
+    assert (summary["entity"], summary["project"], summary["state"]) == ("my-team", "mine", "finished")
+    assert summary["config"]["train"]["steps"] == 3
+    rows = [row for file in (first, second) for row in recorded(file, "history", "--keys=loss")["rows"]]
+    assert [(row["_step"], row["loss"]) for row in rows] == [(line["step"], line["loss"]) for line in run.metrics()]
+    assert not [path for path in home.rglob("*") if path.is_file()]
+    assert not (run.folder / "wandb").exists()
+
+
+def signal_everything_at_step(step):
+    """As Slurm and torchrun do: W&B's helper process gets the signal too, and has ended before the step is logged."""
+    original = Logs.metrics
+
+    def metrics(self, now, values):
+        if now == step:
+            helpers = psutil.Process().children()
+            assert helpers
+            for helper in helpers:
+                helper.terminate()
+            psutil.wait_procs(helpers)
+            os.kill(os.getpid(), signal.SIGTERM)
+        original(self, now, values)
+
+    Logs.metrics = metrics
+
+
+def test_losing_the_wandb_service_does_not_cost_the_checkpoint(trial, tmp_path):
+    run = trial({"log": {"wandb": True}, "train": {"steps": 5}})
+    setup = [functools.partial(signal_everything_at_step, 2)]
+    outcome = run.start(env=OFFLINE | {"HOME": str(tmp_path)}, setup=setup).wait()
+    assert outcome.codes == [128 + signal.SIGTERM], outcome.output
+    assert (run.out / "checkpoints" / "step-2").is_dir()
+    assert outcome.output.count("warning: W&B has stopped logging") == 1
+
+
+def test_wandb_is_off_by_default_and_its_absence_is_explained(trial, monkeypatch):
+    run = trial().run(env=OFFLINE)
+    assert not (run.out / "wandb").exists()
+
+    monkeypatch.setitem(sys.modules, "wandb", None)  # what the import system takes as not installed
+    check_wandb(load_run(run.config).phases[0])
+    with pytest.raises(UserError, match=r"log\.wandb.*pip install wandb"):
+        check_wandb(load_run(run.config, ["log.wandb=true"]).phases[0])
