@@ -1,0 +1,1 @@
+"""Sweeps on one machine, and jobs on a Slurm cluster."""

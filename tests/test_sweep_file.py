@@ -1,0 +1,224 @@
+"""What a sweep file means, and what is refused before anything starts."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+
+from oneloop.configs import yaml_text
+from oneloop.configs.load import load_run, read_settings, resolve
+from oneloop.launch import status
+from oneloop.launch.plan import make_plan, make_slots
+from oneloop.launch.state import VARIANT_CONFIG
+from oneloop.launch.sweep import main
+from oneloop.launch.variants import Sweep, SweepConfig, folder_name
+from oneloop.runtime.errors import UserError
+from tests.support.ranks import ROOT
+from tests.support.runs import write_jsonl
+
+PHASES = {"phases": [{"name": "sft", "objective": {"name": "sft"}}, {"name": "grpo"}]}
+
+
+def write_sweep(base, *arguments, **settings):
+    path = base.folder / "sweep.yaml"
+    path.write_text(yaml_text.dump({"config": "config.yaml", "output_dir": str(base.folder / "sweep")} | settings))
+    (base.folder / "sweep").mkdir(exist_ok=True)
+    return Sweep(path, arguments)
+
+
+def resolved(sweep):
+    base = read_settings(sweep.base_config())
+    return {name: resolve(base, own, "unused").phases for name, own in sweep.variants().items()}
+
+
+def test_variants_cross_the_grid_and_later_layers_win(trial):
+    sweep = write_sweep(
+        trial(PHASES),
+        "rollout.group_size=3",
+        overrides={"phases.grpo.train.lr": 0.5, "train": {"warmup_steps": 2}, "rollout.group_size": 9},
+        variants={"plain": None, "own": {"train.lr": 0.25, "train": {"epochs": 2}}},
+        grid={"seed": [1, 2]},
+    )
+    runs = resolved(sweep)
+    assert list(runs) == ["plain,seed=1", "plain,seed=2", "own,seed=1", "own,seed=2"]
+    assert [phases[0].seed for phases in runs.values()] == [1, 2, 1, 2]
+    assert [phase.train.lr for phase in runs["plain,seed=1"]] == [1e-2, 0.5]
+    assert [(phase.train.lr, phase.train.epochs) for phase in runs["own,seed=2"]] == [(0.25, 2), (0.25, 2)]
+    assert {(p.train.warmup_steps, p.rollout.group_size) for phases in runs.values() for p in phases} == {(2, 3)}
+
+
+def test_shared_keys_are_not_dropped_when_a_variant_names_its_task(trial):
+    sweep = write_sweep(trial(), overrides={"task.size": 4}, variants={"a": {"task.name": "sudoku"}})
+    assert resolved(sweep)["a"][0].task.size == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "needs `variants`"),
+        ({"varients": {}}, "Did you mean 'variants'"),
+        ({"grid": {"seed": 1}}, "grid.seed"),
+        ({"grid": {"seed": []}}, "grid.seed"),
+        ({"grid": {"seed": [1, 1]}}, "two are named 'seed=1'"),
+        ({"grid": {key: list(range(40)) for key in ("seed", "train.steps")}}, "1,600 variants"),
+        ({"variants": ["a"]}, "variants"),
+        ({"variants": {" ": None}}, "empty"),
+        ({"variants": {"a": {"output_dir": "x"}}}, "cannot set output_dir"),
+        ({"variants": {"a": {"train.lr": 1, "train": {"lr": 2}}}}, "train.lr: set twice"),
+        ({"variants": {"a": None}, "config": "missing.yaml"}, "config: 'missing.yaml'"),
+        ({"variants": {"a": None}, "slots": 0}, "slots"),
+        ({"variants": {"a": {"train.shard_group_size": 2}}}, "does not divide gpus_per_variant"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(trial, settings, words):
+    with pytest.raises(UserError, match=re.escape(words)):
+        make_plan(write_sweep(trial(), **settings))
+
+
+def test_every_variant_is_checked_before_any_starts(trial):
+    base = trial({"checkpoint": {"every": 1}}).run()
+    damaged = shutil.copytree(base.out / "checkpoints" / "step-1", base.folder / "damaged")
+    next(damaged.glob("*.distcp")).write_bytes(b"")
+    write_jsonl(base.folder / "long.jsonl", [{"prompt": "x" * 2000}])
+    variants = {
+        "good": None,
+        "typo": {"train.rl": 1},
+        "gone": {"model.path": "runs/earlier/final"},
+        "damaged": {"model.path": str(damaged)},
+        "data": {"task.train_file": "long.jsonl"},
+    }
+    sweep = write_sweep(base, variants=variants)
+    with pytest.raises(SystemExit) as stopped:
+        main([str(base.folder / "sweep.yaml")])
+    for words in ("4 of 5", "'typo': train.rl", "'gone': model.path", "is damaged", "'data': ", "the limit is"):
+        assert words in stopped.value.code
+    assert [path.name for path in sweep.folder.iterdir()] == ["sweep.lock"]
+
+
+def test_each_variant_has_its_own_start_phase_and_weights(trial):
+    earlier = trial({"checkpoint": {"every": 1}}).run()
+    checkpoint = earlier.out / "checkpoints" / "step-1"
+    variants = {
+        "whole": None,
+        "export": {"start_phase": "grpo", "model.path": str(earlier.out / "final")},
+        "checkpoint": {"start_phase": "grpo", "model.path": str(checkpoint), "objective.kl_beta": 0.1},
+    }
+    base = trial(PHASES)
+    sweep = write_sweep(base, variants=variants)
+    plan = make_plan(sweep)
+    assert plan.usual == {"start_phase": "grpo", "grpo.objective.kl_beta": "0.0"}
+    assert plan.variants[0].differences == {"start_phase": "sft", "model.path": str(base.model)}
+    assert plan.variants[2].differences == {"model.path": str(checkpoint), "grpo.objective.kl_beta": "0.1"}
+
+    base.config = sweep.folder / "checkpoint" / VARIANT_CONFIG
+    assert f"model {checkpoint}" in base.run().output
+    assert not (sweep.folder / "checkpoint" / "sft").exists()
+    assert [variant.has_work for variant in make_plan(sweep).variants] == [True, True, False]
+    assert all(
+        variant.has_work for variant in make_plan(write_sweep(base, "train.steps=2", variants={"whole": None})).variants
+    )
+
+
+def test_the_winner_has_the_least_loss_in_the_last_phase(trial):
+    base = trial({"objective": {"name": "sft"}, "phases": [{"name": "easy"}, {"name": "hard"}]})
+    sweep = write_sweep(base, "eval.metric=loss", grid={"seed": [1, 2, 3, 4]})
+    plan = make_plan(sweep)
+    assert "No winner" in status.describe(sweep.folder, plan, status.standings(sweep.folder, plan))
+    for seed, phase, losses in ((1, "easy", [0.1]), (2, "hard", [3, 2]), (3, "hard", [3, 1, None]), (4, "hard", [1])):
+        folder = sweep.folder / f"seed={seed}" / phase
+        folder.mkdir()
+        lines = "".join(json.dumps({"step": step, "eval/loss": loss}) + "\n" for step, loss in enumerate(losses))
+        (folder / "metrics.jsonl").write_text(lines + '{"step": 9, "eval/lo')
+    rows = status.standings(sweep.folder, plan)
+    assert [(row.variant.name[-1], row.best, row.step) for row in rows] == [
+        ("3", 1, 2),
+        ("4", 1, 0),
+        ("2", 2, 1),
+        ("1", 0.1, 0),
+    ]
+    assert "Best so far: seed=3 (tied with seed=4), with eval/loss 1" in status.describe(sweep.folder, plan, rows)
+
+
+def test_any_name_gives_a_folder_of_its_own_inside_the_sweep():
+    names = [
+        "a b",
+        "a-b",
+        "a/b",
+        "../a",
+        "..",
+        ".",
+        "-rf",
+        "$(a)",
+        "a\nb",
+        "sweep.json",
+        "é",
+        "ü",
+        "x" * 300,
+        "x" * 301,
+    ]
+    folders = [folder_name(name) for name in names]
+    assert len(set(folders)) == len(names)
+    assert all(re.fullmatch(r"\w[\w-]{0,99}", folder, re.ASCII) for folder in folders)
+
+
+@pytest.mark.parametrize(
+    ("visible", "count", "options", "expected"),
+    [
+        (None, 3, {}, ["0", "1", "2"]),
+        ("7, 2,5,4,1", 5, {"gpus_per_variant": 2}, ["7,2", "5,4"]),
+        ("GPU-a,GPU-b,GPU-c", 3, {"slots": 2}, ["GPU-a", "GPU-b"]),
+        ("", 0, {"slots": 3}, [None] * 3),
+        ("3", 1, {"gpus_per_variant": 2}, "gpus_per_variant: 2 is more"),
+        ("3,4", 2, {"slots": 3}, "slots: 3 need 3 GPUs"),
+    ],
+)
+def test_slots_share_out_the_callers_gpus(monkeypatch, visible, count, options, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    config = SweepConfig(config="run.yaml", output_dir="out", **options)
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            make_slots(config, 8)
+    else:
+        assert [slot.get("CUDA_VISIBLE_DEVICES") for slot in make_slots(config, 8)] == expected
+
+
+def test_the_reference_sweep_has_its_eight_variants(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    best, sft, other = "sudoku/s3_grpo/best", "sudoku/s3_sft/final", "sudoku-seed1/s3_sft/final"
+    for start in (best, sft, other):
+        (tmp_path / "runs" / start).mkdir(parents=True)
+    assert load_run(ROOT / "configs" / "run.yaml").folder == tmp_path / "runs" / "sudoku"
+
+    def facts(phases):
+        *sft, grpo = phases
+        assert (grpo.phase, grpo.train.prompts_per_step, grpo.rollout.group_size) == ("s3_grpo", 4, 8)
+        assert all((phase.phase, phase.train.prompts_per_step) == ("s3_sft", 16) for phase in sft)
+        weights = (grpo.task.penalty_missing, grpo.task.exact_match_bonus, grpo.task.cardinality_mismatch_penalty)
+        return (
+            phases[0].model.path.removeprefix(f"{tmp_path}/runs/"),
+            *((p.train.lr, p.train.steps, p.task.oversample, p.task.min_target_size) for p in sft),
+            (grpo.train.lr, grpo.train.steps, weights, grpo.objective.kl_beta),
+        )
+
+    card = (0.75, 2, 1)
+    assert [facts(phases) for phases in resolved(Sweep(ROOT / "configs" / "sweeps" / "sudoku.yaml")).values()] == [
+        (best, (2e-6, 2000, card, 0)),
+        (best, (2e-6, 2000, (1, 4, 3), 0)),
+        (sft, (5e-6, 2000, card, 0)),
+        (other, (5e-6, 2000, card, 0)),
+        (sft, (2e-6, 2500, 5, 0), (2e-6, 1500, card, 0)),
+        (sft, (2e-6, 2500, 8, 0), (2e-6, 1500, card, 0)),
+        (sft, (1e-6, 2000, 5, 2), (2e-6, 1500, card, 0)),
+        (best, (2e-6, 3000, card, 0.01)),
+    ]
+
+
+def test_the_tiny_sweep_passes_its_checks(tmp_path):
+    plan = make_plan(Sweep(ROOT / "configs" / "sweeps" / "tiny.yaml", [f"output_dir={tmp_path}", "slots=3"]))
+    assert len(plan.slots) == 3
+    assert [sorted(variant.differences) for variant in plan.variants] == [["seed", "sft.train.lr"]] * 4
