@@ -46,7 +46,7 @@ class Sweep:
         self._command_line = parse_overrides(arguments)
         own = {key: self._command_line.pop(key) for key in ON_THE_COMMAND_LINE if key in self._command_line}
         # The checked copy loses the folder that each string came from, which relative paths need.
-        self._settings = {"output_dir": f"runs/sweeps/{path.stem}"} | yaml_text.read(path) | own
+        self._settings: Settings = {"output_dir": f"runs/sweeps/{path.stem}"} | yaml_text.read(path) | own
         if unknown := [key for key in self._settings if key not in SweepConfig.model_fields]:
             raise UserError(
                 f"{unknown[0]}: not a key of a sweep file. {nearest(unknown[0], SweepConfig.model_fields)}\n"

@@ -63,13 +63,13 @@ class Logs:
         for path in folder.glob("rollouts/step-*.jsonl"):
             if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > last:
                 path.unlink()
-        self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=last + 1, flush_secs=10)
+        self.board: SummaryWriter = SummaryWriter(str(folder / "tensorboard"), purge_step=last + 1, flush_secs=10)
         self.board.add_text("config", _verbatim(config_text), last + 1)
         # `add_hparams` would open a sub-run, and pin the tab's columns to those of one run.
         assert self.board.file_writer
         self.board.file_writer.add_summary(hparams_pb(_hyperparameters(config), trial_id=str(folder)), last + 1)
-        self.wandb = WandbRun(config) if config.log.wandb else None
-        self.bar = tqdm(
+        self.wandb: WandbRun | None = WandbRun(config) if config.log.wandb else None
+        self.bar: tqdm = tqdm(
             desc=config.phase or "train",
             total=steps,
             initial=resumed_at or 0,
