@@ -104,3 +104,12 @@ def test_wandb_is_off_by_default_and_its_absence_is_explained(trial, monkeypatch
     check_wandb(load_run(run.config).phases[0])
     with pytest.raises(UserError, match=r"log\.wandb.*pip install wandb"):
         check_wandb(load_run(run.config, ["log.wandb=true"]).phases[0])
+
+
+def test_each_phase_is_a_wandb_run_of_its_own(trial, tmp_path):
+    run = trial({"log": {"wandb": True}, "phases": [{"name": "first"}, {"name": "second"}]})
+    run.run(env=OFFLINE | {"HOME": str(tmp_path), "WANDB_PROJECT": ""})
+    files = sorted(run.out.glob("*/wandb/offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 2
+    shown = [(own["name"], own["project"], own["state"]) for own in (recorded(file, "summary") for file in files)]
+    assert shown == [("out/first", "oneloop", "finished"), ("out/second", "oneloop", "finished")]
