@@ -5,6 +5,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from oneloop.models.engine import Engine
+from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
 from oneloop.prepare import Job, engine_kind
 from oneloop.records import Group, Row, Sample, Score
@@ -23,6 +24,8 @@ def headline(job: Job, network: Network, engine: Engine, other_model: Network | 
         f"attention {_attention(network)}",
         f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
     ]
+    if (shards := shard_group_size(config.train)) < ranks.world_size():
+        parts[-1] += f", sharded in groups of {shards}"
     if config.rollout.agents > 1:
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
     if teaching.kind:

@@ -203,7 +203,3 @@ def test_a_sampler_that_disagrees_stops_the_run_before_the_update(trial, rewards
     run = trial(reward(rewards), {"train": {"passes": passes}})
     run.attempt(world=2, setup=[skew_the_sampler]).refused("rollout/logprob_gap", "stale weights")
     assert not (run.folder / "gradient-1.pt").exists()
-
-
-def test_hybrid_sharding(trial):
-    assert grpo_distance(trial({"train": {"shard_group_size": 2}}).run(world=4)) < 1e-4

@@ -1,0 +1,82 @@
+"""Kill a two-rank, two-phase run again and again, and let it resume."""
+
+import functools
+import os
+import random
+import signal
+import sys
+
+from tests.support.runs import reward
+
+# Four examples, three a step: epochs end inside steps and between them.
+RUN = {
+    "task": {"eval_file": "train.jsonl"},
+    "train": {"steps": 4, "prompts_per_step": 3, "schedule": "linear"},
+    "eval": {"every": 2},
+    "checkpoint": {"every": 1},
+    "phases": [{"name": "a"}, {"name": "b"}],
+}
+CASES = {
+    "grpo": (RUN, reward("only_first_prompt"), {"objective": {"kl_beta": 0.1}, "rollout": {"resample_rounds": 2}}),
+    "self_distill": (RUN, {"objective": {"name": "self_distill", "teacher": {"kind": "ema", "update_rate": 0.3}}}),
+}
+# Moments to die at: on entering or leaving one of these functions.
+PLACES = {
+    "step": ("_checked_scores", "_step", "for_step", "metrics"),
+    "save": ("write_data", "_checksums", "_flush", "prune", "write_export"),
+    "boundary": ("mark_finished", "newest_intact", "load_tensors"),
+}
+
+
+def die_at(function, event, visit, rank):
+    """SIGKILL this rank at one visit of a function, by name."""
+
+    def trace(frame, seen, _):
+        nonlocal visit
+        if seen == event and frame.f_code.co_name == function and (visit := visit - 1) == 0:
+            print(f"<killed at {event} of {function}>", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    from oneloop.runtime import failure
+
+    failure.BYSTANDER_DELAY = 0
+    if os.environ["RANK"] == str(rank):
+        sys.setprofile(trace)
+
+
+def moments(seed):
+    """An endless seeded series, taking the three kinds of place in turn."""
+    rng = random.Random(seed)
+    while True:
+        for kind, functions in PLACES.items():
+            function = rng.choice(functions)
+            visit = rng.randint(1, {"step": 3, "save": 25 if function == "_flush" else 3, "boundary": 2}[kind])
+            on_any_rank = function in ("_step", "for_step", "write_data", "_checksums", "newest_intact")
+            yield functools.partial(
+                die_at, function, rng.choice(["call", "return"]), visit, rng.randint(0, on_any_rank)
+            )
+
+
+def run_with_kills(run, series, most):
+    """Returns where it was killed. It may finish before `most` kills."""
+    places = []
+    while len(places) < most:
+        outcome = run.attempt(world=2, setup=[next(series)], record=False)
+        if not any(outcome.codes):
+            return places
+        assert "<killed at " in outcome.output, outcome.output
+        places.append(outcome.output.partition("<killed at ")[2].partition(">")[0])
+    run.run(world=2, record=False)
+    return places
+
+
+def assert_same_run(run, unbroken):
+    for phase in ("a", "b"):
+        for export in (f"{phase}/final", f"{phase}/best"):
+            actual, expected = run.weights(export), unbroken.weights(export)
+            assert all(actual[name].equal(expected[name]) for name in expected), export
+        untimed = [
+            [{k: v for k, v in line.items() if "time/" not in k} for line in r.metrics(phase)] for r in (run, unbroken)
+        ]
+        assert untimed[0] == untimed[1]
+        assert all(run.samples(step, phase) == unbroken.samples(step, phase) for step in range(1, 5))

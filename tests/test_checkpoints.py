@@ -1,0 +1,128 @@
+import functools
+import json
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from oneloop.runtime.folder import lock
+from tests.support import kills, plain
+from tests.support.fixture import FORMAT_1, fixture_trial
+
+SAVING = {"checkpoint": {"every": 1}, "train": {"steps": 2}}
+
+
+def steps_kept(run):
+    return sorted(path.name for path in (run.out / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("case", kills.CASES)
+def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(trial, case):
+    """The short form of benchmarks/kills.py: inside a save, inside a step, and between the phases."""
+    unbroken, run = trial(*kills.CASES[case]).run(world=2), trial(*kills.CASES[case])
+    moments = [("_checksums", "call", 3, 1), ("_step", "return", 2, 0), ("mark_finished", "call", 2, 0)]
+    assert len(kills.run_with_kills(run, (functools.partial(kills.die_at, *m) for m in moments), 3)) == 3
+    kills.assert_same_run(run, unbroken)
+    board = EventAccumulator(str(run.out / "a/tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("loss")] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 3}])
+def test_a_checkpoint_of_two_ranks_resumes_on_one_and_three(trial, lora):
+    layers = (SAVING, {"model": {"lora": lora}, "objective": {"kl_beta": 0.5}})
+    unbroken, saved = trial(*layers).run("train.steps=3", world=2), trial(*layers).run(world=2)
+    assert all("lora_" in name for name in saved.checkpoint_weights(2, "")) == bool(lora)
+    shutil.copytree(saved.out, saved.folder / "copy")
+    for world, folder in ((1, saved.out), (3, saved.folder / "copy")):
+        saved.out = folder
+        assert "Resuming from" in saved.run("train.steps=3", f"output_dir={folder}", world=world).output
+        assert plain.distance(saved.gradient(1), unbroken.gradient(3)) < 1e-4
+        assert plain.distance(saved.weights(), unbroken.weights()) < 1e-4
+
+
+def signal_self_in_second_step(number):
+    from oneloop.team import Team
+
+    update, calls = Team.update, iter(range(1, 99))
+
+    def interrupted(*arguments):
+        if next(calls) == 2 and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), number)
+        return update(*arguments)
+
+    Team.update = interrupted
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_one_rank_saves_and_exits(trial, number):
+    run = trial({"train": {"steps": 3}})
+    outcome = run.attempt(world=2, setup=[functools.partial(signal_self_in_second_step, number)])
+    assert outcome.codes == [128 + number] * 2
+    assert steps_kept(run) == ["step-2"] and not (run.out / "final").exists()
+    assert [line["step"] for line in run.run().metrics()] == [1, 2, 3]
+
+
+def limit_file_size():
+    """Writes past this size fail, as on a full disk."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+def test_a_full_disk_costs_no_checkpoint(trial):
+    run = trial(SAVING, {"checkpoint": {"keep": 1}}).run()
+    run.attempt("train.steps=3", world=2, setup=[limit_file_size], record=False).refused("Cannot write", "intact")
+    assert steps_kept(run) == ["step-2"]
+    assert "step-2" in run.run("train.steps=3").output
+    assert steps_kept(run) == ["step-3"]
+
+
+def flip_a_bit(folder):
+    content = bytearray((folder / "__0_0.distcp").read_bytes())
+    content[len(content) // 2] ^= 1
+    (folder / "__0_0.distcp").write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda folder: (folder / "checkpoint.json").write_text("{")])
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(trial, damage):
+    run = trial(SAVING).run()
+    expected = run.weights()
+    damage(run.out / "checkpoints/step-2")
+    run.run("train.steps=3", "checkpoint.keep=3")
+    assert "step-2 is damaged" in run.output and "checkpoints/step-1." in run.output
+    assert steps_kept(run) == ["damaged-step-2", "step-1", "step-2", "step-3"]
+    assert plain.distance(run.checkpoint_weights(2), expected) == 0
+
+
+def test_a_changed_config_is_compared_key_by_key(trial, tiny):
+    run = trial(SAVING).run()
+    before = (run.out / "metrics.jsonl").read_bytes()
+    assert "already finished" in run.run("log.rollouts_every=5").output
+    run.attempt(f"model.path={tiny('qwen3')}", "train.steps=3", world=2).refused("model.path", tiny("qwen3"))
+    with lock(run.out):
+        run.attempt("train.steps=3", world=2).refused("another run", os.getpid())
+    manifest = run.out / "checkpoints/step-2/checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    run.attempt("train.steps=3").refused("format 2")
+    assert (run.out / "metrics.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 3}])
+def test_a_checkpoint_serves_as_start_weights(trial, lora):
+    first = trial(SAVING, {"model": {"lora": lora}}).run(world=2)
+    second = trial({"train": {"lr": 0}}, model=first.out / "checkpoints/step-2").run(world=3)
+    assert plain.distance(second.weights(), first.weights()) == 0
+
+
+def test_format_1_still_resumes(tmp_path):
+    """The committed run stopped at step 2. `expected.json` holds what its own release then did in step 3."""
+    folder = Path(shutil.copytree(FORMAT_1, tmp_path / "format-1"))
+    config = folder / "out/config.yaml"
+    config.write_text(config.read_text().replace("FOLDER", str(folder)))
+    run = fixture_trial(folder).run("train.steps=3", world=3)
+    assert "Resuming from" in run.output
+    expected = json.loads((folder / "expected.json").read_text())
+    assert {name: run.metrics()[-1][name] for name in expected} == pytest.approx(expected, rel=1e-3)

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from oneloop import evaluate
+from tests.support import plain
+from tests.support.ranks import Ranks
+from tests.support.runs import read_jsonl
+
+TRAINED = {"task": {"eval_file": "train.jsonl"}, "train": {"steps": 2}, "checkpoint": {"every": 2}}
+
+
+def score(run, path, *arguments, world=1):
+    output = run.folder / "scores"
+    command = [str(run.config), f"model.path={path}", "--output", str(output), *arguments]
+    Ranks(evaluate.main, command, world=world).wait().succeeded()
+    return json.loads((output / "results.json").read_text()), read_jsonl(output / "samples.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"), [("llama", False), ("llama", True), ("moe", False), ("gpt2", True), ("moe", True)]
+)
+def test_exports_load_in_plain_libraries_and_score_as_in_training(trial, tiny, name, lora):
+    run = trial(TRAINED, {"model": {"lora": {"rank": 4} if lora else None}}, model=tiny(name)).run(world=2)
+    merged, start = run.folder / "merged", "final" if name == "llama" else "checkpoints/step-2"
+    results, samples = score(run, run.out / start, "--merge", str(merged), world=1 + 2 * (name == "llama"))
+    assert results["metrics"]["greedy"]["eval/reward"] == run.metrics()[-1]["eval/reward"]
+    exported = plain.load(tiny(name), run.out / "final") if lora else plain.load(run.out / "final")
+    for model in (exported, plain.load(merged)):
+        for sample in samples:
+            assert plain.logprobs(model, sample).tolist() == pytest.approx(sample["logprobs"], abs=1e-4)
+    assert plain.logprobs(plain.load(tiny(name)), samples[0]).tolist() != pytest.approx(
+        samples[0]["logprobs"], abs=1e-2
+    )
+    assert AutoModelForCausalLM.from_pretrained(merged).generation_config.eos_token_id[-1] == 219
+
+
+def test_avg_and_pass_at_k(trial):
+    run = trial(TRAINED)
+    results, samples = score(
+        run, run.model, "eval.samples=3", "eval.pass_threshold=0.75", "eval.max_examples=3", world=2
+    )
+    rewards = torch.tensor([sample["reward"] for sample in samples if sample["decoding"] == "avg@3"]).view(3, 3)
+    assert rewards.unique().numel() > 6
+    means = {name: estimate["mean"] for name, estimate in results["estimates"].items()}
+    assert means["avg@3/reward"] == pytest.approx(rewards.mean().item())
+    assert means["avg@3/accuracy"] == pytest.approx((rewards >= 0.75).float().mean().item())
+    assert means["pass@3"] == pytest.approx((rewards >= 0.75).any(1).float().mean().item())
+    assert means["pass@3"] > means["avg@3/accuracy"]
+
+
+def test_the_interval_is_near_the_normal_one():
+    estimate = evaluate.interval([1.0] * 300 + [0.0] * 700)
+    half = 1.96 * (0.3 * 0.7 / 1000) ** 0.5
+    assert estimate == pytest.approx({"mean": 0.3, "low": 0.3 - half, "high": 0.3 + half}, abs=0.003)

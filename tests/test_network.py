@@ -1,0 +1,136 @@
+"""The sharded network and the built-in engine, on real ranks."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from oneloop.configs.load import load_run
+from oneloop.models import decoding
+from oneloop.models.engine import Request, Sampling
+from oneloop.models.loading import load_network
+from oneloop.models.source import open_source
+from oneloop.models.torch_engine import TorchEngine
+from oneloop.runtime import ranks
+from tests.support import plain
+from tests.support.ranks import in_group
+
+PAIRS = [([1, 2, 3, 4], [5, 6, 7]), ([1, 2, 3, 4], [8, 9]), ([10, 11], [12, 13])]
+
+
+def network_of(file):
+    (config,) = load_run(file).phases
+    return load_network(open_source(config.model), config)
+
+
+def logits_of(network, pairs=PAIRS):
+    return network.read(pairs, lambda states, head: head(states))
+
+
+def passes_without_gradient_hide_nothing(file):
+    network = network_of(file)
+    assert network.model.lm_head.weight is network.model.model.embed_tokens.weight
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
+    logits_of(network).square().mean().backward()
+    with torch.no_grad():
+        logits_of(network)
+    TorchEngine(8, 100).generate(network, [Request([1, 2], 0)] * ranks.rank(), Sampling(4, 1.0, frozenset()))
+    assert all(weight.grad is not None for weight in network.parameters())
+    optimizer.step()
+
+    model = plain.load(network.source.base)
+    torch.cat([plain.logits(model, *pair) for pair in PAIRS]).square().mean().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    with torch.no_grad():
+        after = logits_of(network)
+        torch.testing.assert_close(after, torch.cat([plain.logits(model, *p) for p in PAIRS]), atol=1e-4, rtol=1e-4)
+        edited = logits_of(network, [PAIRS[0], ([1, 2, 3, 4], [99, 9]), ([98, 97], [96, 13])])
+    assert after[:3].equal(edited[:3]) and not after[3:].equal(edited[3:])
+
+
+def test_a_pass_between_backward_and_step_hides_nothing_and_neighbours_do_not_leak(trial):
+    in_group(passes_without_gradient_hide_nothing, trial().config, world=2)
+
+
+def syncs_leave_the_base_alone(file, base, adapter):
+    network = network_of(file)
+    before = {name: weight.to_local().clone() for name, weight in network.named_parameters()}
+    layer = "model.layers.0.self_attn.q_proj.weight"
+    for _ in range(1000):
+        merged = next(tensor for name, tensor in network.stock_weights(torch.float32) if name == layer)
+    assert all(weight.to_local().equal(before[name]) for name, weight in network.named_parameters())
+    expected = plain.load(base, adapter).merge_and_unload().state_dict()
+    torch.testing.assert_close(merged, expected[layer], atol=4e-3, rtol=0)  # the base is held in bf16
+    assert dict(network.stock_weights(torch.float32)).keys() == expected.keys()  # the tied head too
+
+
+def test_the_base_is_bit_identical_after_a_thousand_syncs(trial, tiny, adapter):
+    in_group(syncs_leave_the_base_alone, trial({"train": {"precision": "bf16"}}, model=adapter).config, tiny(), adapter)
+
+
+def sampling_follows_the_model(file):
+    network = network_of(file)
+    model, engine, prompt = plain.load(network.source.base), TorchEngine(4000, 100), [1, 2, 3]
+    requests = [Request(prompt, seed) for seed in range(4000)]
+    expected = (plain.logits(model, prompt, [0])[0] / 0.5).softmax(-1).detach()
+
+    def drawn(**cut):
+        return Counter(c.ids[0] for c in engine.generate(network, requests, Sampling(1, 0.5, frozenset(), **cut)))
+
+    counts = drawn()
+    assert max(counts) < model.tokens < network.model.config.vocab_size
+    assert max(abs(counts[token] / 4000 - float(p)) for token, p in enumerate(expected)) < 0.02
+    ranked, order = expected.sort(descending=True)
+    assert set(drawn(top_k=3)) == set(order[:3].tolist())
+    assert set(drawn(top_p=float(ranked[:4].sum()) + 1e-3)) == set(order[:5].tolist())
+
+    (greedy,) = engine.generate(network, requests[:1], Sampling(70, 0.0, frozenset()))
+    assert plain.logits(model, prompt, greedy.ids).argmax(-1).tolist() == greedy.ids
+    assert greedy.truncated
+
+
+def test_sampling_follows_the_model_and_never_draws_a_padding_row(trial, tiny):
+    in_group(sampling_follows_the_model, trial(model=tiny("wide")).config)
+
+
+def decoding_does_no_spare_work(file):
+    network, shapes = network_of(file), []
+    network.model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].numel()))
+    requests = [Request(prompt, seed) for prompt in ([1, 2, 3, 4, 5], [6, 7]) for seed in range(len(prompt), 12)]
+    sampling = Sampling(decoding.CACHE_BLOCK + 5, 1.0, frozenset(range(200, 210)), stop_strings=("a", "zz"))
+    together = TorchEngine(100, 100).generate(network, requests, sampling)
+    lengths = [len(completion.ids) for completion in together]
+    assert shapes == [7] + [sum(length > done for length in lengths) for done in range(1, max(lengths))]
+    for ids, _, truncated in together:
+        assert not {*ids[:-1]} & {*range(200, 210), *network.source.tokenizer.encode("a")}
+        assert truncated == (ids[-1] not in sampling.stop_ids and network.source.tokenizer.decode(ids[-1]) != "a")
+    assert [c.ids for c in TorchEngine(3, 100).generate(network, requests, sampling)] == [c.ids for c in together]
+    assert shapes.count(5) >= 3  # the smaller batches each prefilled the long prompt
+
+
+def test_one_prefill_per_group_and_finished_samples_leave_the_batch(trial, tiny):
+    in_group(decoding_does_no_spare_work, trial(model=tiny("gemma2")).config)
+
+
+def announce_reads():
+    from oneloop.models import loading
+
+    read = loading._read_weights
+    loading._read_weights = lambda source: print(f"<read by {ranks.rank()}>") or read(source)
+
+
+def test_only_the_first_rank_opens_the_weights(trial):
+    output = trial().run(world=3, setup=[announce_reads]).output
+    assert (output.count("<read by"), output.count("<read by 0>")) == (1, 1)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2, "targets": ["q_proj"]}])
+def test_tiny_updates_accumulate_in_fp32_under_bf16(trial, lora):
+    run = trial(
+        {"objective": {"name": "sft"}, "model": {"lora": lora}, "train": {"precision": "bf16", "lr": 1e-6, "steps": 4}}
+    )
+    weights = run.run().weights()
+    if lora:
+        assert {name.split(".")[-3] for name in weights} == {"q_proj"}
+    moved = weights[next(name for name in weights if "lora_B" in name)] if lora else weights["model.norm.weight"] - 1
+    assert moved.abs().median().item() == pytest.approx(4e-6, rel=0.1)

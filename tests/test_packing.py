@@ -1,0 +1,135 @@
+"""Seeded properties of packs and schedules, and the varlen calls against a plain implementation of them."""
+
+import itertools
+import random
+import sys
+import types
+
+import pytest
+import torch
+
+from oneloop.models import attention
+from oneloop.models.packing import pack, schedule
+
+CPU = torch.device("cpu")
+
+
+def random_pairs(rng):
+    """Few symbols, so that prompts and completions repeat."""
+
+    def ids(most):
+        return [rng.randrange(3) for _ in range(rng.randint(1, most))]
+
+    prompts = [ids(9) for _ in range(rng.randint(1, 4))]
+    return [(rng.choice(prompts), ids(6)) for _ in range(rng.randint(1, 12))]
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_each_pick_sees_exactly_its_own_context(share):
+    rng = random.Random(0)
+    for _ in range(200):
+        pairs = random_pairs(rng)
+        rows = pack(pairs, share, CPU)
+        seen = {}
+        for (a, b), (c, d) in zip(
+            *(itertools.pairwise(x.tolist()) for x in (rows.query_bounds, rows.key_bounds)), strict=True
+        ):
+            for query in range(a, b):
+                keys = rows.key_index_K[c : d - (b - 1 - query)]
+                assert keys[-1] == query
+                assert rows.positions_N[keys].tolist() == list(range(len(keys)))
+                seen[query] = rows.tokens_N[keys].tolist()
+        contexts = [prompt + completion[:i] for prompt, completion in pairs for i in range(len(completion))]
+        assert [seen[pick] for pick in rows.picks_T.tolist()] == contexts
+        prompts = {tuple(prompt) for prompt, _ in pairs} if share else [prompt for prompt, _ in pairs]
+        assert len(rows.tokens_N) <= sum(map(len, prompts)) + sum(len(completion) - 1 for _, completion in pairs)
+
+
+def test_a_schedule_holds_each_row_once_within_the_budget():
+    rng = random.Random(1)
+    for _ in range(300):
+        pairs, ranks, budget = random_pairs(rng), rng.randint(1, 4), rng.choice([1, 12, 25, 1000])
+        share, padded = rng.choice([(True, False), (False, False), (False, True)])
+        rounds = schedule(pairs, ranks, budget, share, padded)
+        assert all(len(one_round) == ranks and any(one_round) for one_round in rounds)
+        batches = [batch for one_round in rounds for batch in one_round]
+        assert sorted(number for batch in batches for number in batch) == list(range(len(pairs)))
+        for rows in ([pairs[number] for number in batch] for batch in batches if len(batch) > 1):
+            widest = max(len(prompt) + len(completion) - 1 for prompt, completion in rows)
+            assert (widest * len(rows) if padded else len(pack(rows, share, CPU).tokens_N)) <= budget
+        if share and budget == 1000:
+            homes = {(tuple(pairs[number][0]), place) for place, batch in enumerate(batches) for number in batch}
+            assert len(homes) == len({tuple(prompt) for prompt, _ in pairs})
+
+
+def test_ranks_are_balanced_by_tokens():
+    pairs = [([n] * length, [0]) for n, length in enumerate([60, 30, 20, 10])]
+    assert schedule(pairs, 2, 1000, True, False) == [[[0], [1, 2, 3]]]
+
+
+def plain_varlen(q, k, v, cu_q, cu_k, max_q, max_k, scale, left, right, softcap=0.0):
+    """FlashAttention's documented behaviour: query i sees keys i + offset - left to i + offset + right."""
+    assert cu_q.dtype == cu_k.dtype == torch.int32
+    assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+    assert (cu_q[-1], cu_k[-1]) == (len(q), len(k))
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    outputs = []
+    for (a, b), (c, d) in zip(itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True):
+        for i in range(b - a):
+            centre = i + (d - c) - (b - a)
+            keys = [
+                c + j for j in range(d - c) if (left < 0 or j >= centre - left) and (right < 0 or j <= centre + right)
+            ]
+            outputs.append(attend_one(q[a + i], k[keys], v[keys], scale, softcap))
+    return torch.stack(outputs)
+
+
+def attend_one(q, k, v, scale, softcap):
+    scores = torch.einsum("hd,khd->hk", q, k) * scale
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    return torch.einsum("hk,khd->hd", scores.softmax(-1), v)
+
+
+@pytest.fixture
+def plain_kernels(monkeypatch):
+    def flash(*arguments, softmax_scale, causal, window_size, softcap):
+        return plain_varlen(*arguments, softmax_scale, window_size[0], 0 if causal else window_size[1], softcap)
+
+    def varlen(q, k, *arguments, scale, window_size, enable_gqa=False):
+        assert enable_gqa or q.shape[1] == k.shape[1]
+        return plain_varlen(q, k, *arguments, scale, *window_size)
+
+    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=flash))
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
+
+
+@pytest.mark.parametrize("kernel", list(attention.KERNELS))
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (3, None), (4, 0.7)])
+def test_kernels_equal_attention_over_each_row_alone(plain_kernels, kernel, window, softcap):
+    """Queries, keys and values depend on token and position, as a first layer's do. Gradients are compared too."""
+    rng, rule = random.Random(2), attention.Rule(0, 0.6, window, softcap)
+    table = torch.randn(3, 20, 8, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    for _ in range(8):
+        pairs = random_pairs(rng)
+        rows = pack(pairs, rng.random() < 0.8, CPU)
+        heads = table[rows.tokens_N, rows.positions_N].transpose(0, 1)[None].split([4, 2, 2], dim=1)
+        attend = attention.over_pack(rows, attention.KERNELS[kernel])
+        if kernel == "varlen" and softcap:
+            with pytest.raises(NotImplementedError):
+                attend(*heads, rule)
+            return
+        actual, expected = attend(*heads, rule)[0, rows.picks_T], []
+        for context in (prompt + completion[:i] for prompt, completion in pairs for i in range(len(completion))):
+            q, k, v = table[context, range(len(context))][-(window or 99) :].split([4, 2, 2], dim=1)
+            expected.append(attend_one(q[-1], k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), 0.6, softcap))
+        expected = torch.stack(expected)
+        torch.testing.assert_close(actual, expected)
+        gradients = [torch.autograd.grad(side.square().sum(), table)[0] for side in (actual, expected)]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_the_installed_varlen_attn_takes_our_arguments():
+    """Its real schema and shape function, on the meta device."""
+    rows = pack([([1, 2, 3], [4, 5, 6]), ([1, 2, 3], [7, 8])], True, torch.device("meta"))
+    query, key = (torch.empty(n, h, 64, device="meta", dtype=torch.bfloat16) for n, h in ((6, 4), (12, 2)))
+    assert attention.varlen(query, key, key, rows, attention.Rule(0, 0.1, 2, None)).shape == query.shape
