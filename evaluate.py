@@ -74,7 +74,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     settings = {"greedy": (1, 0.0)}
     if config.eval_temperature:
         settings[f"avg@{config.eval.samples}"] = (config.eval.samples, config.eval_temperature)
-    results, metrics, records = {}, {}, []
+    results, metrics, records = dict[str, dict[str, float]](), {}, []
     for label, (samples, temperature) in settings.items():
         episodes = Rollout(job, agents, engine, Stopwatch()).for_evaluation(job.eval_examples, samples, temperature)
         results |= estimates(job, episodes, samples, label)

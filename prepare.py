@@ -22,6 +22,7 @@ from oneloop.models.vllm_engine import VllmEngine
 from oneloop.records import Example, Prompt
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.wandb_run import check_wandb
 from oneloop.teaching import Teaching
 
 UNIFORM_CHECKS = 200
@@ -89,6 +90,7 @@ def prepare_run(run: Run) -> tuple[Source, list[Job]]:
 def prepare_job(config: Config, source: Source, lora: bool = False, training: bool = True) -> Job:
     task = plugins.load("task.name", config.task.name, plugins.TASKS)(config.task, config.seed)
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
+    check_wandb(config)
     _check_rollout(config, source, task, objective, lora or bool(source.lora), training)
     evaluates, trains_on_samples = bool(config.eval.every) or not training, "student" in objective.authors
     may_sample = set(objective.authors) != {"reference"} or (task.has_rewards and evaluates)
@@ -213,7 +215,7 @@ def _usable(examples: Sequence[Example], split: str, job: Job, source: Source) -
     may_drop = job.config.task.overlong_prompts == "drop"
     checked = range(len(examples) if may_drop or not job.task.uniform_prompts else min(len(examples), UNIFORM_CHECKS))
     needs_reference = "reference" in job.objective.authors and (split == "training" or not job.task.has_rewards)
-    bare, long = [], []
+    bare, long = list[int](), list[tuple[int, str]]()
     for number in ranks.share(checked):
         example = examples[number]
         if needs_reference and not (example.completion or "").strip():

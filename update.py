@@ -151,13 +151,13 @@ class Learner:
         return metrics
 
     def _step(self, lr: float) -> Metrics:
-        weights = [weight for weight in self.network.trained().values() if weight.grad is not None]
-        total = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
+        gradients = [weight.grad for weight in self.network.trained().values() if weight.grad is not None]
+        total = torch.nn.utils.get_total_norm(gradients)
         norm = float(total.full_tensor())  # type: ignore[attr-defined]
         if math.isfinite(norm):
             limit = self.config.train.max_grad_norm
             if limit and norm > limit:
-                torch._foreach_mul_([weight.grad for weight in weights], limit / (norm + 1e-6))
+                torch._foreach_mul_(gradients, limit / (norm + 1e-6))
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
             self.network.version, self.skips_in_a_row = object(), 0

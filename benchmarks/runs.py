@@ -1,28 +1,48 @@
 """Start the trainer as a user would, and read and plot what it logged."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 RUNS = ROOT / "runs" / "benchmarks"
 Curve = list[tuple[int, float]]
 
 
-def train(config: str | Path, name: str, *overrides: str) -> float:
-    """Train into `RUNS / name`, with the output in a log beside it. Returns the seconds that it took."""
+class Cost(NamedTuple):
+    seconds: float
+    peak_mb: float  # resident memory of the largest process
+
+
+def train(config: str | Path, name: str, *overrides: str, ranks: int = 1) -> Cost:
+    """Train afresh into `RUNS / name`, with the output in a log beside it."""
+    shutil.rmtree(RUNS / name, ignore_errors=True)
+    return resume(config, name, *overrides, ranks=ranks)
+
+
+def resume(config: str | Path, name: str, *overrides: str, ranks: int = 1) -> Cost:
     log = RUNS / f"{name}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "train.py", str(config), f"output_dir={RUNS / name}", *overrides]
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    command = [sys.executable, *launcher, "train.py", str(config), f"output_dir={RUNS / name}", *overrides]
     start = time.monotonic()
-    with log.open("a") as file:
-        if subprocess.run(command, cwd=ROOT, stdout=file, stderr=file).returncode:
-            sys.exit(f"{name} failed:\n{log.read_text()[-2000:]}")
-    return time.monotonic() - start
+    with log.open("w") as file, subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{name} failed:\n{log.read_text()[-2000:]}")
+    return Cost(time.monotonic() - start, usage.ru_maxrss / 1024)
+
+
+def write_rows(name: str, rows: Iterable[Mapping[str, Any]]) -> Path:
+    (path := RUNS / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def metrics(name: str) -> list[dict[str, Any]]:

@@ -132,7 +132,7 @@ def nest(dotted_key: str, value: Any) -> Settings:
 
 def flatten(settings: Settings, prefix: str = "") -> Settings:
     """Nested settings by dotted key."""
-    flat = {}
+    flat: Settings = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
     return flat

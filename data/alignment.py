@@ -59,7 +59,7 @@ class ByteView:
 
     def encode(self, content: bytes) -> tuple[list[int], list[bytes]]:
         """Ids and their bytes. A model can sample bytes that are no UTF-8; each of those takes its own token."""
-        ids, pieces = [], []
+        ids, pieces = list[int](), list[bytes]()
         for run in filter(None, re.split("([\udc80-\udcff])", codecs.decode(content, errors="surrogateescape"))):
             wanted = run.encode(errors="surrogateescape")
             if "\udc80" <= run[0] <= "\udcff":

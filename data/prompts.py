@@ -64,6 +64,7 @@ class PromptsTask(Task):
             self._examples["eval"] = read_examples(config.eval_file, config.columns)
             columns["task.eval_file"] = _columns(self._examples["eval"])
         known = sorted(set().union(*columns.values()))
+        self.reward_names = [name for name, reward in config.rewards.items() if reward]
         self.functions = [RewardFunction(name, reward, known) for name, reward in config.rewards.items() if reward]
         for function in self.functions:
             for key, names in columns.items():

@@ -32,9 +32,6 @@ class Task:
     def __init__(self, config: Any, seed: int) -> None:
         self.config = config
         self.seed = seed
-        self.reward_names = [
-            name for name, reward in getattr(config, "rewards", {}).items() if reward
-        ] or self.reward_names
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
         """Called once, before `examples`. `fits` says whether a prompt is within the limit."""

@@ -15,7 +15,6 @@ from oneloop.phase import best_metric, unfinished
 from oneloop.prepare import Job, engine_kind, prepare_run
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.wandb_run import check_wandb
 
 MAX_PROBLEMS = 5
 
@@ -76,7 +75,6 @@ def _check(name: str, run: Run, ranks: int) -> Variant:
     _, jobs = prepare_run(run)
     for job in jobs:
         config = job.config
-        check_wandb(config)
         sizes = {"train.shard_group_size": config.train.shard_group_size}
         if engine_kind(config)[0] == "vllm":
             sizes["rollout.vllm.tensor_parallel"] = config.rollout.vllm.tensor_parallel

@@ -38,7 +38,7 @@ class Grpo(Objective):
             raise UserError("rollout.group_size: GRPO compares the samples of a prompt, so it needs at least 2.")
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        scale = self.config.scale_rewards or ("none" if self.config.loss == "dr_grpo" else "group")
+        scale: Scale = self.config.scale_rewards or ("none" if self.config.loss == "dr_grpo" else "group")
         values = advantages([[sample.reward for sample in group.samples] for group in groups], scale)
         return [
             Row(sample, policy=self._term(sample, advantage), advantage=advantage)

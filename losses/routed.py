@@ -65,9 +65,10 @@ class Routed(Grpo):
         pending, references = iter(rows), list[Row]()
         for group, group_contexts, recoverable in zip(groups, shown, self._recoverable(groups, shown), strict=True):
             members = [next(pending) for _ in group.samples]
-            formats = [sample.score and sample.score.rewards.get(config.format_reward) for sample in group.samples]
+            formats = [s.score.rewards.get(config.format_reward) if s.score else None for s in group.samples]
             routes = route(config, [self._accuracy(row) for row in members], formats, recoverable)
-            for row, row.route, context in zip(members, routes, group_contexts, strict=True):
+            for row, taken, context in zip(members, routes, group_contexts, strict=True):
+                row.route = taken
                 row.policy = row.policy.scaled(config.grpo_weight) if row.policy and row.route == "grpo" else None
                 if row.route == "opsd" or (row.route == "grpo" and config.mode == "grpo_opsd_joint"):
                     row.lesson = self.tools.lesson(row.sample, context)

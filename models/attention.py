@@ -84,8 +84,9 @@ def varlen(query_NHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, pack: Pack, ru
     else:  # older torch
         repeats = query_NHD.shape[1] // key_KGD.shape[1]
         key_KGD, value_KGD = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key_KGD, value_KGD))
-    inputs = (query_NHD.contiguous(), key_KGD.contiguous(), value_KGD.contiguous())
-    output = varlen_attn(*inputs, *_lengths(pack), **options)
+    output = varlen_attn(
+        query_NHD.contiguous(), key_KGD.contiguous(), value_KGD.contiguous(), *_lengths(pack), **options
+    )
     assert isinstance(output, Tensor)
     return output
 

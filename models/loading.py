@@ -54,7 +54,7 @@ def load_network(source: Source, config: Config, frozen: bool = False) -> Networ
     )
     for layer in _decoder_layers(model):
         if checkpointing is True or (checkpointing == "auto" and device.type == "cuda"):
-            layer.forward = _recomputed(layer.forward)  # type: ignore[method-assign]
+            layer.forward = _recomputed(layer.forward)
         shard(layer)
     shard(network)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from pydantic import Field
+from safetensors.torch import save_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -54,5 +55,7 @@ def write_model(description: Path, seed: int, folder: Path) -> None:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         except Exception as error:
             raise UserError(f"model.path: cannot build the model of {description} ({brief(error)}).") from None
-    model.save_pretrained(folder)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)  # the model's own save_pretrained writes on rank 0 alone
+    save_model(model, str(folder / "model.safetensors"), metadata={"format": "pt"})
     tokenizer.save_pretrained(folder)

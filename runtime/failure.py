@@ -19,13 +19,17 @@ import torch.distributed as dist
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 
-# torchrun reports the earliest failure, to the second. Bystanders wait so that it is the real one.
-BYSTANDER_DELAY = 2.0
+# torchrun reports the earliest failure, to the second. Survivors of a killed rank wait, so that it is that rank's.
+SURVIVOR_DELAY = 2.0
+# Rank 0 may host the store, so it stays for up to this long, until the others have read the cause from it.
+HOST_PATIENCE = 10.0
+FINISHED, FAILED = 0, 1
 
 
 def run_ranks(work: Callable[[], int]) -> NoReturn:
     """Run `work` inside the process group, and exit with the status that it returns."""
     watch = None
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         watch = _Watch(ranks.start())
         status = work()
@@ -33,7 +37,8 @@ def run_ranks(work: Callable[[], int]) -> NoReturn:
     except BaseException as error:
         message = _describe(error)
         if watch is None:
-            _fail(message)
+            print(message, file=sys.stderr)
+            _leave(message)
         watch.report(message, ours=isinstance(error, UserError))
     _exit(status)
 
@@ -52,58 +57,63 @@ class StopRequest:
 
 
 class _Watch:
-    """Each rank waits on a message from its neighbour. The wait fails the moment that neighbour dies.
+    """Each rank waits on a word from its neighbour. The wait fails the moment that neighbour's process ends.
 
     This has a gloo group of its own, because a rank inside an NCCL collective notices nothing.
     """
 
     def __init__(self, store: dist.Store) -> None:
-        self.store = store
-        self.peer_lost = threading.Event()
-        if ranks.world_size() > 1:
+        self.store, self.world = store, ranks.world_size()
+        self.leaving, self.alarmed = threading.Lock(), threading.Event()
+        if self.world > 1:
             self.group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
             self.thread = threading.Thread(target=self._listen, daemon=True)
             self.thread.start()
 
-    def _listen(self) -> None:
-        neighbour = (ranks.rank() - 1) % ranks.world_size()
-        try:
-            dist.recv(torch.zeros(1), neighbour, group=self.group)
-        except RuntimeError:
-            self.peer_lost.set()
-            self._follow(f"error: rank {neighbour} died without a message (killed, or out of host memory).")
-
     def finish(self) -> None:
-        if ranks.world_size() > 1:
+        if self.world > 1:
             ranks.gather(None)
-            dist.send(torch.zeros(1), (ranks.rank() + 1) % ranks.world_size(), group=self.group)
+            dist.send(torch.tensor([FINISHED]), (ranks.rank() + 1) % self.world, group=self.group)
             self.thread.join()
             with contextlib.suppress(RuntimeError):  # a neighbour may leave before this rank reads its reply
                 ranks.gather(None)
 
     def report(self, message: str, ours: bool) -> NoReturn:
         # A broken collective is only the echo of another rank's end, which the listener then reports.
-        if not ours and ranks.world_size() > 1 and self.peer_lost.wait(1.0):
+        if not ours and self.world > 1 and self.alarmed.wait(1.0):
             threading.Event().wait()
-        if self._claim(message) is None:
-            _fail(message)
-        self._follow(message)
+        self._fail(message)
 
-    def _claim(self, message: str) -> str | None:
-        """Offer `message` as the run's cause. Returns the earlier cause if there is one."""
-        with contextlib.suppress(RuntimeError):  # the store goes away with its host
-            if self.store.add("failures", 1) > 1:
-                return self.store.get("cause").decode()
-            self.store.set("cause", message)
-        return None
+    def _listen(self) -> None:
+        neighbour, word = (ranks.rank() - 1) % self.world, torch.tensor([FAILED])
+        with contextlib.suppress(RuntimeError):
+            dist.recv(word, neighbour, group=self.group)
+        if word.item() == FAILED:
+            self.alarmed.set()
+            self._fail(f"error: rank {neighbour} died without a message (killed, or out of host memory).", killed=True)
 
-    def _follow(self, message: str) -> NoReturn:
-        earlier = self._claim(message)
-        if earlier is None:
-            print(message, file=sys.stderr, flush=True)
-        time.sleep(BYSTANDER_DELAY)
-        _tell_torchrun(earlier or message)
-        _exit(1)
+    def _fail(self, message: str, killed: bool = False) -> NoReturn:
+        """The first message to reach the store is the run's cause."""
+        self.leaving.acquire()  # for good: one thread speaks for this rank
+        is_news = True
+        with contextlib.suppress(RuntimeError):  # the store goes away if its host is killed
+            is_news = self.store.add("failures", 1) == 1
+            if is_news:
+                self.store.add("informed", int(killed))  # the dead need no telling
+                self.store.set("cause", message)
+            message = self.store.get("cause").decode()
+            self.store.add("informed", 1)
+        if is_news:
+            print(f"\n{message}", file=sys.stderr, flush=True)
+        if ranks.is_first() and self.world > 1:
+            deadline = time.monotonic() + HOST_PATIENCE
+            with contextlib.suppress(RuntimeError):
+                _pending = dist.isend(torch.tensor([FAILED]), 1, group=self.group)
+            with contextlib.suppress(RuntimeError):
+                while self.store.add("informed", 0) < self.world and time.monotonic() < deadline:
+                    time.sleep(0.02)
+        time.sleep(SURVIVOR_DELAY * (killed and is_news))
+        _leave(message)
 
 
 def _describe(error: BaseException) -> str:
@@ -120,20 +130,15 @@ def _describe(error: BaseException) -> str:
     return text
 
 
-def _fail(message: str) -> NoReturn:
-    print(f"\n{message}", file=sys.stderr)
-    _tell_torchrun(message)
-    _exit(1)
-
-
-def _tell_torchrun(message: str) -> None:
+def _leave(message: str) -> NoReturn:
     """torchrun closes with a summary of its own, and quotes this file in it as the root cause."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": message, "timestamp": str(int(time.time()))}
         with contextlib.suppress(OSError):  # a full disk must not keep the rank alive
-            draft = Path(f"{path}.{threading.get_ident()}")
+            draft = Path(f"{path}.draft")
             draft.write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
             draft.replace(path)
+    _exit(1)
 
 
 def _exit(status: int) -> NoReturn:

@@ -89,7 +89,8 @@ def test_a_gate_ends_its_phase_and_the_next_goes_on_from_there(trial):
         {"name": "a", "train": {"steps": 9, "gate": gate}},
         {"name": "b", "train": {"gate": {"at_least": {"loss": 100}}}},
     ]
-    run = trial(SFT, HELD_OUT, {"phases": phases, "eval": {"every": 2}, "train": {"steps": 3}}).run()
+    run = trial(SFT, HELD_OUT, {"phases": phases, "eval": {"every": 2}, "train": {"steps": 3}})
+    run.run("checkpoint.every=9")
     assert (run.metrics("a")[-1]["step"], run.metrics("b")[-1]["step"]) == (4, 3)
     assert run.metrics("b")[0]["eval/loss"] == run.metrics("a")[-1]["eval/loss"]
     expected = plain.sft_loss(plain.load(run.out / "a/final"), run.samples(1, "a")).item()
@@ -196,7 +197,7 @@ def test_the_whole_curriculum_on_two_ranks(tiny, tmp_path):
 
 def test_the_quickstart_learns_the_format_from_scratch(tmp_path):
     steps = ["phases.sft.train.steps=40", "phases.grpo.train.steps=2", "task.train_puzzles=200", "task.eval_puzzles=10"]
-    Ranks(train.main, ["configs/quickstart.yaml", f"output_dir={tmp_path}", *steps]).wait().succeeded()
+    Ranks(train.main, ["configs/quickstart.yaml", f"output_dir={tmp_path}", *steps], world=2).wait().succeeded()
     first, *_, last = read_jsonl(tmp_path / "sft/metrics.jsonl")
     assert first["eval/parse_rate"] == 0 and last["eval/parse_rate"] > 0.8
     assert read_jsonl(tmp_path / "grpo/metrics.jsonl")[-1]["grad_norm"] > 0

@@ -8,6 +8,7 @@ import pytest
 from oneloop import Sample, SetReward, UserError
 from oneloop.data import sudoku_rules
 from oneloop.data.sudoku import SudokuConfig, SudokuTask, parse_answer
+from oneloop.runtime import ranks
 
 NO_ADDED_TERMS = {"penalty_missing": 0, "exact_match_bonus": 0, "cardinality_mismatch_penalty": 0}
 WEIGHTS = [
@@ -67,6 +68,7 @@ def test_the_gap_form_scales_with_the_difference():
 
 
 def test_a_warning_where_garbage_beats_an_empty_list(capsys):
+    ranks.say_once.cache_clear()
     task(penalty_malformed=9)
     assert not capsys.readouterr().out
     task(**WEIGHTS[3].model_dump())
@@ -136,9 +138,8 @@ def test_metrics_and_a_file_of_puzzles(tmp_path):
     samples = list(map(answered, examples, ['{"values":[1]}', '{"values": [2, 4]}', "3"]))
     right, superset, malformed = (score.metrics for score in sudoku.score(samples))
     assert set(right.values()) == {0, 1} and [name for name in right if not right[name]] == ["wrong_values"]
-    assert superset == right | {
-        "exact_match": 0, "exact_match_size_1": 0, "precision": 0.5, "avg_set_size": 2, "wrong_values": 1, "compact_rate": 0
-    }  # fmt: skip
+    changed = {"exact_match": 0, "exact_match_size_1": 0, "precision": 0.5, "avg_set_size": 2}
+    assert superset == right | changed | {"wrong_values": 1, "compact_rate": 0}
     assert set(malformed.values()) == {0}
     assert sudoku.summarize(samples) == {"solve_rate": 0.5, "one_digit_solve_rate": 1, "one_digit_exact_match": 1}
 

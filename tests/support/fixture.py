@@ -14,4 +14,4 @@ def fixture_trial(folder):
     objective = {"name": "routed", "mode": "grpo_opsd_joint", "kl_beta": 0.1, "teacher": {"update_rate": 0.3}}
     task = {"eval_file": "train.jsonl", "rewards": {"accuracy": f"{folder / 'rewards.py'}:by_prompt"}}
     settings = {"objective": objective, "task": task, "train": {"steps": 2}, "checkpoint": {"every": 2}}
-    return Trial(folder, folder / "model", settings, {"log": {"rollouts_every": 0}})
+    return Trial(folder, folder / "model", settings, {"log": {"rollouts_every": 0}, "eval": {"loss": True}})

@@ -39,7 +39,7 @@ def die_at(function, event, visit, rank):
 
     from oneloop.runtime import failure
 
-    failure.BYSTANDER_DELAY = 0
+    failure.SURVIVOR_DELAY = 0
     if os.environ["RANK"] == str(rank):
         sys.setprofile(trace)
 

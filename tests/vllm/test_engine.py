@@ -42,7 +42,7 @@ def test_smollm_on_gsm8k_with_two_ranks(trial, public_data, lora):
 def test_phases_stops_padding_rows_and_the_prefix_cache(trial, tiny):
     """Prompts are long enough to fill cache blocks, and come back every step. The head is tied and padded."""
     phases = [{"name": "full"}, {"name": "sft", "objective": {"name": "sft"}}, {"name": "lora", "model": {"lora": {}}}]
-    task = {"system_prompt": "A long preamble. " * 20, "stop": ["a", "e"], "eval_file": "train.jsonl"}
+    task = {"system_prompt": "A long preamble. " * 20, "stop": list("aeiouAEIOU"), "eval_file": "train.jsonl"}
     settings = {"task": task, "phases": phases, "train": {"steps": 3}, "rollout": {"temperature": 0.6, "group_size": 8}}
     run = trial(VLLM, settings, model=tiny("wide")).run(world=2, env=EAGER)
     assert max(gaps(run, "full") + gaps(run, "lora")) < 1e-3
@@ -53,7 +53,7 @@ def test_phases_stops_padding_rows_and_the_prefix_cache(trial, tiny):
     assert max(token for sample in samples for token in sample["completion_ids"]) < model.tokens
     assert len({tuple(sample["completion_ids"]) for sample in samples}) > 0.8 * len(samples)
     by_id = [s["completion_ids"][-1] in model.generation_config.eos_token_id for s in samples]
-    by_string = [s["completion"].endswith(("a", "e")) for s in samples]
+    by_string = [s["completion"].endswith(tuple("aeiouAEIOU")) for s in samples]
     assert any(by_id) and any(by_string) and any(s["truncated"] for s in samples)
     assert [not s["truncated"] for s in samples] == [a or b for a, b in zip(by_id, by_string, strict=True)]
 
