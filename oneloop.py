@@ -29,3 +29,8 @@ __all__ = [
     "Term",
     "UserError",
 ]
+
+if __name__ == "__main__":  # `-m oneloop` in a checkout
+    from oneloop.train import main
+
+    main()

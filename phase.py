@@ -17,6 +17,7 @@ from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.folder import PhaseFolder, Progress
 from oneloop.runtime.logs import Logs, Metrics, Stopwatch
+from oneloop.runtime.performance import step_performance
 from oneloop.team import Team
 
 
@@ -28,11 +29,13 @@ class Phase:
         ranks.on_first(self.folder.tidy)
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
         self.agents = Agents(source, self.config)
+        network = self.agents.network
+        self.sizes = [sum(w.numel() for w in part) for part in (network.parameters(), network.trained().values())]
         self.team = Team(job, self.agents)
         job.teaching.teacher_gains = self.team.teacher_gains
         self.clock = Stopwatch()
         self.rollout = Rollout(job, self.agents, engine, self.clock, self.team.other_model)
-        ranks.say(report.headline(job, self.agents.network, engine, self.team.other_model))
+        ranks.say(report.headline(job, network, engine, self.team.other_model))
         if saved:
             checkpoint.load_tensors(saved, self.team.tensors())
             ranks.say(f"Resuming from {saved}.")
@@ -82,6 +85,10 @@ class Phase:
             progress.gated = all(met) and progress.step >= gate.min_steps
         ranks.say(f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})")
         return metrics
+
+    def log_step(self, metrics: Metrics) -> None:
+        metrics = metrics | self.clock.take()
+        self.logs.metrics(self.progress.step, metrics | step_performance(metrics, *self.sizes))
 
     def log_samples(self, groups: list[Group], rows: list[Row]) -> None:
         if ranks.is_first():

@@ -3,10 +3,11 @@
 import importlib.util
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from oneloop import memory
 from oneloop.configs import plugins
 from oneloop.configs.load import Run
 from oneloop.configs.schema import Config
@@ -16,6 +17,7 @@ from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.models.agents import policy_count
 from oneloop.models.engine import Engine
 from oneloop.models.loading import compute_dtype, shard_group_size
+from oneloop.models.lora import new_config
 from oneloop.models.source import Source, open_source
 from oneloop.models.torch_engine import TorchEngine
 from oneloop.models.vllm_engine import VllmEngine
@@ -174,11 +176,19 @@ def engine_kind(config: Config) -> tuple[str, str]:
     return ("vllm", "") if installed else ("torch", "vLLM is not installed")
 
 
+def plan_memory(job: Job, source: Source, hardware: memory.Hardware | None = None) -> memory.Plan:
+    """For this machine, unless `hardware` describes another, on which `auto` is taken to find vLLM."""
+    uses_vllm = job.config.rollout.engine != "torch" if hardware else engine_kind(job.config)[0] == "vllm"
+    if job.config.model.lora and not source.lora:  # a later phase adds the adapter
+        source = replace(source, lora=new_config(source.skeleton(), job.config.model.lora, source.base))
+    return memory.plan(job, source, hardware or memory.this_machine(ranks.world_size()), uses_vllm)
+
+
 class Engines:
     """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
 
     def __init__(self, source: Source, jobs: Sequence[Job]) -> None:
-        self.source, self.max_model_len = (source, max((job.max_model_len for job in jobs if job.samples), default=0))
+        self.source, self.jobs = source, [job for job in jobs if job.samples]
         self._vllm: VllmEngine | None = None
 
     def for_job(self, job: Job) -> Engine:
@@ -186,7 +196,12 @@ class Engines:
         if not job.samples or engine_kind(config)[0] == "torch":
             return torch_engine(config)
         if self._vllm is None:
-            self._vllm = VllmEngine(self.source, config.rollout.vllm, compute_dtype(config.train), self.max_model_len)
+            plans = [plan_memory(other, self.source) for other in self.jobs]
+            for problem in (problem for plan in plans if plan.hardware.is_cuda for problem in plan.problems()):
+                ranks.say_once(f"warning: {problem}")
+            share = min(plan.vllm_share or 1 for plan in plans)
+            length = max(other.max_model_len for other in self.jobs)
+            self._vllm = VllmEngine(self.source, config.rollout.vllm, compute_dtype(config.train), length, share)
             self._vllm.sleep()
         return self._vllm
 

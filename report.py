@@ -1,13 +1,17 @@
 """What is shown of a run: its headline, a step's or an evaluation's metrics, and the lines of a file of samples."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+from oneloop.configs import yaml_text
+from oneloop.configs.load import Run
+from oneloop.memory import Hardware
 from oneloop.models.engine import Engine
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
-from oneloop.prepare import Job, engine_kind
+from oneloop.models.source import Source
+from oneloop.prepare import Job, engine_kind, plan_memory
 from oneloop.records import Group, Row, Sample, Score
 from oneloop.rollout import Episode
 from oneloop.runtime import ranks
@@ -37,6 +41,19 @@ def headline(job: Job, network: Network, engine: Engine, other_model: Network | 
     return f"{config.phase or 'oneloop'}: {' | '.join(parts)}"
 
 
+def dry_run(
+    run: Run, source: Source, jobs: Sequence[Job], left: Collection[str | None], hardware: Hardware | None
+) -> str:
+    """The resolved config, and then comments, so that the whole is a config too."""
+    lines = []
+    for job in jobs:
+        counts = f"{len(job.train_examples)} training and {len(job.eval_examples)} held-out examples"
+        state = "" if job.config.phase in left else " (finished)"
+        lines += ["", f"{job.config.phase or 'run'}: {job.steps} steps, {counts}{state}"]
+        lines += plan_memory(job, source, hardware).describe()
+    return yaml_text.dump(run.resolved()) + "\n".join(f"# {line}" if line else "" for line in lines)
+
+
 def _attention(network: Network) -> str:
     layout = "padded rows" if network.path == "plain" else "shared prompts" if network.share_prefix else "packed"
     return f"{network.path}, {layout}" + (f" ({network.path_note})" if network.path_note else "")
@@ -45,6 +62,7 @@ def _attention(network: Network) -> str:
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     samples = [sample for group in groups for sample in group.samples]
     metrics = under("rollout", _lengths(samples))
+    metrics["tokens/sampled"] = sum(len(s.completion_ids) for s in samples if s.author != "reference")
     if scored := [group.samples for group in groups if group.samples[0].score]:
         rewards = [sample.reward for group in scored for sample in group]
         metrics["reward/mean"], metrics["reward/std"] = fmean(rewards), pstdev(rewards)

@@ -15,12 +15,14 @@ from oneloop import report
 from oneloop.configs import yaml_text
 from oneloop.configs.load import Run, load_run
 from oneloop.data.stream import draw
+from oneloop.memory import GIB, Hardware
 from oneloop.models.source import open_source
 from oneloop.phase import Phase, unfinished
 from oneloop.prepare import Engines, check_ranks, prepare_run
 from oneloop.runtime import files, ranks
 from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import lock
+from oneloop.runtime.performance import profiled
 from oneloop.runtime.seeds import derive_seed
 from oneloop.update import learning_rate
 
@@ -35,7 +37,7 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
 
     while not phase.done:
         progress.step += 1
-        with clock("step"):
+        with profiled(phase.folder.path, progress.step, config.log.profile_step), clock("step"):
             groups, metrics = phase.rollout.for_step(next_examples, progress.step)  # sync, sample, score
             phase.rollout.engine.sleep()
             rows = job.objective.rows(groups)
@@ -47,7 +49,7 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
             phase.log_samples(groups, rows)
         if phase.due(config.eval.every):
             metrics |= phase.evaluate()
-        phase.logs.metrics(progress.step, metrics | clock.take())
+        phase.log_step(metrics)
 
         signal = stop.agreed()
         if signal or phase.due(config.checkpoint.every):
@@ -60,15 +62,10 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
     return 0
 
 
-def train(run: Run, dry_run: bool) -> int:
+def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> int:
     source, jobs = prepare_run(run)  # every phase is checked before any weights load
     if dry_run:
-        left = ranks.on_first(lambda: [job.config.phase for job in unfinished(jobs)])
-        ranks.say(yaml_text.dump(run.resolved()))
-        for job in jobs:
-            counts = f"{len(job.train_examples)} training and {len(job.eval_examples)} held-out examples"
-            state = "" if job.config.phase in left else " (finished)"
-            ranks.say(f"# {job.config.phase or 'run'}: {job.steps} steps, {counts}{state}")
+        ranks.say(report.dry_run(run, source, jobs, [job.config.phase for job in unfinished(jobs)], hardware))
         return 0
 
     for job in jobs:
@@ -94,9 +91,15 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser = argparse.ArgumentParser(description="Train a language model as a YAML config says.")
     parser.add_argument("config", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as train.lr=1e-5")
-    parser.add_argument("--dry-run", action="store_true", help="check config and data, print the result, and stop")
+    parser.add_argument("--dry-run", action="store_true", help="check config and data, and print the memory plan")
+    parser.add_argument("--gpus", type=int, help="with --dry-run: plan for so many GPUs, not for this machine")
+    parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="with --dry-run: of each GPU (default 80)")
     args = parser.parse_intermixed_args(argv)
-    run_ranks(lambda: train(load_run(args.config, args.overrides), args.dry_run))
+    given = [value for value in (args.gpus, args.gpu_memory) if value is not None]
+    if given and not (args.dry_run and min(given) > 0):
+        parser.error("--gpus and --gpu-memory take a positive number, and go with --dry-run")
+    hardware = Hardware((args.gpu_memory or 80) * GIB, args.gpus or 1) if given else None
+    run_ranks(lambda: train(load_run(args.config, args.overrides), args.dry_run, hardware))
 
 
 if __name__ == "__main__":

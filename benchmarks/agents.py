@@ -6,8 +6,8 @@ CONFIG = "configs/quickstart.yaml"
 COMMON = (
     "phases=null",
     "rollout={max_new_tokens: 1, group_size: 16}",
-    "train={steps: 150, prompts_per_step: 9, lr: 1e-3}",
-    "eval={every: 10, samples: 64, temperature: 1.0}",  # sampled, so that step 0 is chance
+    "train={steps: 200, prompts_per_step: 9, lr: 1e-3}",
+    "eval={every: 20, samples: 64, temperature: 1.0}",  # sampled, so that step 0 is chance
     "checkpoint.every=0",
 )
 SUM, GUESS = "task.name=benchmarks/toy_tasks.py:Sum", "task.name=benchmarks/toy_tasks.py:Guess"
@@ -15,7 +15,10 @@ SUM, GUESS = "task.name=benchmarks/toy_tasks.py:Sum", "task.name=benchmarks/toy_
 train(CONFIG, "agents/base", *COMMON, GUESS, "train={steps: 1, lr: 0}")  # an export, for adapters to sit on
 cooperation = {}
 for sharing in ("separate", "shared", "adapters"):
-    weights = [f"model.path={RUNS / 'agents/base/final'}", *["model.lora.rank=8"] * (sharing == "adapters")]
+    weights = [
+        f"model.path={RUNS / 'agents/base/final'}",
+        *["model.lora.rank=8", "train.lr=5e-3"] * (sharing == "adapters"),
+    ]
     train(CONFIG, f"agents/{sharing}", *COMMON, SUM, *weights, "rollout.agents=2", f"rollout.sharing={sharing}")
     cooperation[sharing] = curve(f"agents/{sharing}", "eval/reward")
 train(CONFIG, "agents/turns", *COMMON, GUESS, "rollout.turns=2")

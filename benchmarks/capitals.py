@@ -3,14 +3,20 @@
 import re
 from typing import Any
 
-COUNTRIES = ["France", "Spain", "Italy", "Germany", "Portugal", "Greece", "Poland", "Austria", "Hungary", "Sweden", "Norway", "Finland", "Denmark", "Ireland", "Belgium", "Russia", "Japan", "China", "India", "Thailand", "Vietnam", "Indonesia", "Iran", "Iraq", "Turkey", "Egypt", "Kenya", "Nigeria", "Ghana", "Morocco", "Canada", "Mexico", "Cuba", "Brazil", "Argentina", "Chile", "Peru", "Colombia", "Australia", "Romania", "Bulgaria", "Serbia", "Croatia", "Ukraine", "Iceland", "Nepal", "Pakistan", "Syria", "Jordan", "Lebanon", "Libya", "Tunisia", "Algeria", "Ethiopia", "Uganda", "Senegal", "Angola", "Venezuela", "Ecuador", "Uruguay", "Jamaica", "Mongolia", "Latvia", "Estonia"]
+NAMES = """
+France Spain Italy Germany Portugal Greece Poland Austria Hungary Sweden Norway Finland Denmark Ireland Belgium Russia
+Japan China India Thailand Vietnam Indonesia Iran Iraq Turkey Egypt Kenya Nigeria Ghana Morocco Canada Mexico Cuba
+Brazil Argentina Chile Peru Colombia Australia Romania Bulgaria Serbia Croatia Ukraine Iceland Nepal Pakistan Syria
+Jordan Lebanon Libya Tunisia Algeria Ethiopia Uganda Senegal Angola Venezuela Ecuador Uruguay Jamaica Mongolia Latvia
+Estonia
+"""
 FORMS = ("What is the capital of {}?", "Name the capital of {}.", "Tell me the capital of {}.")
 
 
 def questions(held_out: bool) -> list[dict[str, str]]:
     return [
         {"prompt": form.format(country), "country": country}
-        for number, country in enumerate(COUNTRIES)
+        for number, country in enumerate(NAMES.split())
         for form in ([FORMS[number % 3]] if held_out else FORMS)
         if (number % 3 == number // 3 % 3) == held_out
     ]

@@ -10,7 +10,6 @@ import json
 import random
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -19,6 +18,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from oneloop.models.scratch import write_model
 
 from .runs import RUNS, metrics, resume, train, write_rows
+from .workloads import REWARD
 
 FOLDER = RUNS / "gpu"
 CONFIG = FOLDER / "config.yaml"
@@ -46,10 +46,9 @@ def prepare(width: int, prompt_length: int) -> None:
     for kind, extra in extras.items():
         (FOLDER / f"{kind}.yaml").write_text(json.dumps({"model_type": kind, "settings": sizes | extra}))
         write_model(FOLDER / f"{kind}.yaml", 0, FOLDER / kind)
-    reward = f"{Path(__file__).with_name('teacher_memory.py')}:varied"
     settings = {
         "model": {"path": str(FOLDER / "qwen3")},
-        "task": {"name": "prompts", "train_file": str(data), "rewards": {"r": reward}},
+        "task": {"name": "prompts", "train_file": str(data), "rewards": {"r": REWARD}},
         "rollout": {"engine": "torch", "max_new_tokens": 32, "max_prompt_tokens": 2048, "temperature": 0.8},
         "train": {"steps": STEPS, "lr": 1e-4, "betas": [0, 0.9], "max_grad_norm": None, "precision": "bf16"},
     }

@@ -27,10 +27,13 @@ def train(config: str | Path, name: str, *overrides: str, ranks: int = 1) -> Cos
 
 
 def resume(config: str | Path, name: str, *overrides: str, ranks: int = 1) -> Cost:
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    return measure([sys.executable, *launcher, "train.py", str(config), f"output_dir={RUNS / name}", *overrides], name)
+
+
+def measure(command: list[str], name: str) -> Cost:
     log = RUNS / f"{name}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
-    command = [sys.executable, *launcher, "train.py", str(config), f"output_dir={RUNS / name}", *overrides]
     start = time.monotonic()
     with log.open("w") as file, subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file) as process:
         _, status, usage = os.wait4(process.pid, 0)

@@ -28,7 +28,7 @@ class Sum(Task):
 
 
 class Guess(Task):
-    """Guess one of three secrets, blind. The next turn is told the guess and how far off it was. Blind play gets 1/3."""
+    """Guess one of three secrets, blind. The next turn is told the guess and how far off it was."""
 
     def examples(self, split: str) -> list[Example]:
         return [Example("guess", info={"secret": secret}) for secret in range(3)]

@@ -12,6 +12,7 @@ from oneloop.configs.validate import PLUGGED, build_config, section_name, sectio
 from oneloop.runtime.errors import UserError, nearest
 
 Settings = dict[str, Any]
+PACKAGE = Path(__file__).resolve().parents[1]
 PHASE_NAME = re.compile(r"\w[\w-]*")
 RESERVED_NAMES = ("final", "best", "checkpoints", "rollouts", "tensorboard")
 
@@ -43,6 +44,8 @@ class Run:
 
 def load_run(path: str | Path, overrides: Sequence[str] = (), only_one_phase: bool = False) -> Run:
     """With `only_one_phase`, that is the `start_phase` of the overrides, else the last, on `model.path` itself."""
+    if not Path(path).exists() and Path(path).parts[:1] == ("configs",) and (PACKAGE / path).exists():
+        path = PACKAGE / path  # a recipe that ships, named from outside the checkout
     settings, changes, folder = read_settings(Path(path)), parse_overrides(overrides), f"runs/{Path(path).stem}"
     run = resolve(settings, changes, folder)
     if only_one_phase:

@@ -66,8 +66,8 @@ class ObjectiveConfig(Section):
 
 
 class VllmConfig(Section):
-    gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    """Share of each GPU for vLLM's weights and cache. It is given back during the update."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Share of each GPU for vLLM, given back during the update. Unset: what the memory plan leaves."""
     tensor_parallel: PositiveInt = 1
     """Ranks that share one engine."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -230,6 +230,8 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     rollouts_every: Interval = 50
     """Steps between files of samples, which also go to TensorBoard. 0: none."""
+    profile_step: PositiveInt | None = None
+    """Write a profiler trace of this step to `profile/`."""
     wandb: bool = False
     """Also log to Weights & Biases. `WANDB_ENTITY`, `WANDB_PROJECT` and `WANDB_MODE` say where."""
 

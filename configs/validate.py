@@ -72,7 +72,7 @@ def validate(schema: type[M], settings: Any, prefix: str = "") -> M:
 def _hint(key: str, owner: type[BaseModel]) -> str:
     """The same key in another section beats a similar key in this one."""
     for section, field in Config.model_fields.items():
-        if key != "name" and any(key in model.model_fields for model in _models(field.annotation)):
+        if key != "name" and any(key in model.model_fields for model in sections_in(field.annotation)):
             return f"Did you mean '{section}.{key}'?"
     return nearest(key, owner.model_fields)
 
@@ -90,12 +90,12 @@ def _follow(
         path.append(str(part))
         owner = schema
         if field := schema.model_fields.get(str(part)):
-            schema = next(_models(field.annotation), schema)
+            schema = next(sections_in(field.annotation), schema)
     return path, owner
 
 
-def _models(annotation: Any) -> Iterator[type[BaseModel]]:
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
-        yield from _models(argument)
+        yield from sections_in(argument)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from oneloop.models import attention
 from oneloop.models.network import Network
@@ -30,10 +31,10 @@ class SharedPromptDecoder:
     def prefill(self, prompts: Sequence[Sequence[int]], owner_B: Tensor) -> Tensor:
         """`owner_B` holds each sample's prompt number, in ascending order. Returns logits [B, V]."""
         network = self.network
-        rows = pack([(prompt, [0]) for prompt in prompts], False, network.device)
+        rows = pack([(prompt, [0]) for prompt in prompts], True, network.device)
         self.length_P = torch.tensor([len(prompt) for prompt in prompts], device=network.device)
         self.age_L = torch.arange(max(map(len, prompts)), device=network.device).flip(0)
-        index_PL = (rows.picks_T[:, None] - self.age_L).clamp(min=0)
+        index_PL = pad_sequence(rows.rows, batch_first=True, padding_side="left").to(network.device)
         attend = attention.over_pack(rows, attention.KERNELS[network.path])
 
         def remember(query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:

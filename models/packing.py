@@ -1,4 +1,4 @@
-"""Lay rows end to end without padding, with each distinct prompt once.
+"""Lay rows end to end without padding, with each distinct prompt once, and the start that all prompts share once.
 
 A pack is made of segments. Each attends to all of its ancestors and causally to itself. Listing a
 segment's keys as ancestors-then-self makes that plain causal attention, aligned bottom-right.
@@ -14,6 +14,7 @@ from torch import Tensor
 
 Pair = tuple[Sequence[int], Sequence[int]]  # prompt ids, completion ids
 Path = tuple[tuple[int, ...], ...]  # a segment, named by its ancestors' tokens and then its own
+MIN_COMMON_START = 16
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Pack:
     tokens_N: Tensor
     positions_N: Tensor
     picks_T: Tensor  # where each completion token is predicted
+    rows: list[Tensor]  # where each row's tokens are, on the CPU
     key_index_K: Tensor
     query_bounds: Tensor  # S + 1 cumulative lengths, int32
     key_bounds: Tensor
@@ -31,9 +33,10 @@ class Pack:
 
 def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pack:
     """A completion's last token predicts nothing, so it is left out."""
+    common = _common_start([prompt for prompt, _ in pairs]) if share_prefix else 0
     # Without sharing, a row's number keeps it apart from its twins.
     rows = [
-        (0, tuple(filter(None, (tuple(prompt), tuple(completion[:-1])))))
+        (0, tuple(tuple(part) for part in (prompt[:common], prompt[common:], completion[:-1]) if part))
         if share_prefix
         else (number, ((*prompt, *completion[:-1]),))
         for number, (prompt, completion) in enumerate(pairs)
@@ -55,6 +58,7 @@ def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pac
         tokens_N=torch.tensor(tokens, device=device),
         positions_N=torch.cat([torch.arange(seen - own, seen) for own, seen in shapes]).to(device),
         picks_T=torch.cat(picks).to(device),
+        rows=[keys[row] for row in rows],
         key_index_K=torch.cat(list(keys.values())).to(device),
         query_bounds=_bounds([own for own, _ in shapes], device),
         key_bounds=_bounds([seen for _, seen in shapes], device),
@@ -99,6 +103,13 @@ def schedule(pairs: Sequence[Pair], ranks: int, budget: int, share_prefix: bool,
             used[rank].append(size)
             batches[rank].append(members)
     return [[batch or [] for batch in one_round] for one_round in itertools.zip_longest(*batches)]
+
+
+def _common_start(prompts: Sequence[Sequence[int]]) -> int:
+    """The length of a system prompt or instructions that all have, if that is worth a segment."""
+    pairs = zip(min(map(tuple, prompts)), max(map(tuple, prompts)), strict=False)
+    length = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return length if length >= MIN_COMMON_START else 0
 
 
 def _shape(path: Path) -> tuple[int, int]:

@@ -27,24 +27,27 @@ ENVIRONMENT = {
 class VllmEngine(Engine):
     name = "vllm"
 
-    def __init__(self, source: Source, config: VllmConfig, dtype: torch.dtype, max_model_len: int) -> None:
+    def __init__(
+        self, source: Source, config: VllmConfig, dtype: torch.dtype, max_model_len: int, share: float
+    ) -> None:
         os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
-        from vllm import LLM
+        from vllm import LLM, EngineArgs
 
         self.ranks_per_copy, self.dtype = config.tensor_parallel, dtype
         self.can_sleep, self.asleep = torch.cuda.is_available(), False
         self.holds: object = None
         defaults = {
             "enable_prefix_caching": True,
-            "disable_cascade_attn": True,  # it has disagreed with the trainer on A100s
             "enable_sleep_mode": self.can_sleep,
             "seed": 0,
         }
+        if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
+            defaults["enable_extensible_kv_cache"] = False
         fixed = {
             "model": source.base,
             "dtype": str(dtype).removeprefix("torch."),
             "max_model_len": max_model_len,
-            "gpu_memory_utilization": config.gpu_memory_utilization,
+            "gpu_memory_utilization": share,
             "tensor_parallel_size": config.tensor_parallel,
             "distributed_executor_backend": "external_launcher",
             "load_format": "dummy",  # the first sync fills it

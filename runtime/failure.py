@@ -122,10 +122,11 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted. The same command resumes from the last checkpoint."
     text = f"rank {ranks.rank()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         text += (
             "\nOut of memory. Lower train.micro_batch_tokens (it never changes the result), "
-            "train.logit_chunk_tokens or rollout.vllm.gpu_memory_utilization, or set model.lora."
+            "train.logit_chunk_tokens, rollout.batch_size or rollout.vllm.gpu_memory_utilization; set "
+            "train.activation_checkpointing=true or model.lora; or use more GPUs. --dry-run prints the memory plan."
         )
     return text
 

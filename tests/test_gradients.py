@@ -58,6 +58,13 @@ def test_sharing_forwards_fewer_tokens_for_the_same_gradient(trial):
     assert plain.distance(stock.gradient(), shared.gradient()) < 1e-5
 
 
+def test_a_system_prompt_is_computed_once_for_all_groups(trial, tiny):
+    run = trial({"task": {"system_prompt": "Be kind. " * 10}}, model=tiny("gemma2")).run()
+    assert run.metrics()[0]["tokens/forwarded"] < 90 + 70 + plain.tokens(run.samples())
+    assert grpo_distance(run) < 1e-4
+    assert run.metrics()[0]["rollout/logprob_gap"] < 1e-4
+
+
 def test_rows_of_weight_zero_are_counted_but_not_forwarded(trial):
     run = trial(reward("only_first_prompt")).run(world=3)
     live = [sample for sample in run.samples() if sample["advantage"]]

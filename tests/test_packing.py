@@ -20,7 +20,8 @@ def random_pairs(rng):
     def ids(most):
         return [rng.randrange(3) for _ in range(rng.randint(1, most))]
 
-    prompts = [ids(9) for _ in range(rng.randint(1, 4))]
+    start = rng.choice([[], [2] * 16])
+    prompts = [start + ids(9) for _ in range(rng.randint(1, 4))]
     return [(rng.choice(prompts), ids(6)) for _ in range(rng.randint(1, 12))]
 
 
@@ -45,10 +46,15 @@ def test_each_pick_sees_exactly_its_own_context(share):
         assert len(rows.tokens_N) <= sum(map(len, prompts)) + sum(len(completion) - 1 for _, completion in pairs)
 
 
+def test_a_common_start_is_packed_once():
+    pairs = [([7] * 20 + [number], [1, 2, 3]) for number in range(3)]
+    assert len(pack(pairs, True, CPU).tokens_N) == 20 + 3 * (1 + 2)
+
+
 def test_a_schedule_holds_each_row_once_within_the_budget():
     rng = random.Random(1)
     for _ in range(300):
-        pairs, ranks, budget = random_pairs(rng), rng.randint(1, 4), rng.choice([1, 12, 25, 1000])
+        pairs, ranks, budget = random_pairs(rng), rng.randint(1, 4), rng.choice([1, 12, 25, 60, 1000])
         share, padded = rng.choice([(True, False), (False, False), (False, True)])
         rounds = schedule(pairs, ranks, budget, share, padded)
         assert all(len(one_round) == ranks and any(one_round) for one_round in rounds)
@@ -108,7 +114,7 @@ def plain_kernels(monkeypatch):
 def test_kernels_equal_attention_over_each_row_alone(plain_kernels, kernel, window, softcap):
     """Queries, keys and values depend on token and position, as a first layer's do. Gradients are compared too."""
     rng, rule = random.Random(2), attention.Rule(0, 0.6, window, softcap)
-    table = torch.randn(3, 20, 8, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    table = torch.randn(3, 32, 8, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
     for _ in range(8):
         pairs = random_pairs(rng)
         rows = pack(pairs, rng.random() < 0.8, CPU)

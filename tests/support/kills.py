@@ -76,7 +76,8 @@ def assert_same_run(run, unbroken):
             actual, expected = run.weights(export), unbroken.weights(export)
             assert all(actual[name].equal(expected[name]) for name in expected), export
         untimed = [
-            [{k: v for k, v in line.items() if "time/" not in k} for line in r.metrics(phase)] for r in (run, unbroken)
+            [{k: v for k, v in line.items() if not k.startswith(("time/", "perf/"))} for line in r.metrics(phase)]
+            for r in (run, unbroken)
         ]
         assert untimed[0] == untimed[1]
         assert all(run.samples(step, phase) == unbroken.samples(step, phase) for step in range(1, 5))

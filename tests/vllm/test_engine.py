@@ -1,7 +1,9 @@
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.support import plain
+from tests.support.models import FOR_VLLM, write_model
 from tests.support.ranks import ROOT
 from tests.support.runs import REWARDS
 from tests.vllm.conftest import EAGER, VLLM
@@ -53,9 +55,12 @@ def test_phases_stops_padding_rows_and_the_prefix_cache(trial, tiny):
     assert max(token for sample in samples for token in sample["completion_ids"]) < model.tokens
     assert len({tuple(sample["completion_ids"]) for sample in samples}) > 0.8 * len(samples)
     by_id = [s["completion_ids"][-1] in model.generation_config.eos_token_id for s in samples]
-    by_string = [s["completion"].endswith(tuple("aeiouAEIOU")) for s in samples]
+    vowels, tokenizer = set("aeiouAEIOU"), AutoTokenizer.from_pretrained(run.model)
+    assert not any(vowels & set(tokenizer.decode(s["completion_ids"][:-1])) for s in samples)
+    by_string = [bool(vowels & set(tokenizer.decode(s["completion_ids"][-1]))) for s in samples]
     assert any(by_id) and any(by_string) and any(s["truncated"] for s in samples)
-    assert [not s["truncated"] for s in samples] == [a or b for a, b in zip(by_id, by_string, strict=True)]
+    for sample, *reasons in zip(samples, by_id, by_string, strict=True):
+        assert sample["truncated"] != any(reasons), sample
 
 
 def sync_only_once():
@@ -121,9 +126,26 @@ def test_a_small_adapter_in_bf16_survives_sleep(trial, tiny, tmp_path):
     assert max(gaps(run)) < without_adapter / 4
 
 
-def test_tensor_parallelism_and_a_mixture_of_experts(trial, tmp_path):
-    from tests.support.models import FOR_VLLM, write_model
-
-    model = write_model(tmp_path / "moe", "moe", moe_intermediate_size=64, **FOR_VLLM)
-    run = trial(VLLM, {"train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}}, model=model)
+def test_tensor_parallelism(trial, tiny):
+    run = trial(VLLM, {"train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}}, model=tiny("wide"))
     assert max(gaps(run.run(world=2, env=EAGER))) < 1e-3
+
+
+def repack_experts():
+    """vLLM's CPU kernel repacks experts on the first load only, so there any reload corrupts them. Make each a first."""
+    from oneloop.models.vllm_engine import VllmEngine
+
+    load = VllmEngine._load
+
+    def afresh(self, network):
+        for module in self.model.modules():
+            if hasattr(module, "w13_weight"):
+                module.quant_method.moe_kernel = None
+        load(self, network)
+
+    VllmEngine._load = afresh
+
+
+def test_a_mixture_of_experts(trial, tmp_path):
+    model = write_model(tmp_path / "moe", "moe", moe_intermediate_size=64, **FOR_VLLM)
+    assert max(gaps(trial(VLLM, {"train": {"steps": 2}}, model=model).run(setup=[repack_experts], env=EAGER))) < 1e-3

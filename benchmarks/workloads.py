@@ -1,0 +1,45 @@
+"""The prompts and the reward that the speed and memory benchmarks share."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from oneloop.data.sudoku import SudokuConfig, SudokuTask
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REWARD = f"{__file__}:varied"
+HINT = "Cross out each digit in the row, then each in the column, and then each one in the box. "  # 20 tokens
+
+
+def varied(completions: list[Any], **_: Any) -> list[float]:
+    """Differs within every group, so that no trainer can skip a row."""
+    return [zlib.crc32(f"{number}{text}".encode()) / 2**32 for number, text in enumerate(completions)]
+
+
+def user(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+def sudoku(count: int, common_start: bool = True) -> list[dict[str, Any]]:
+    """The reference sweep's shape: 9x9 prompts, each of another puzzle, and 200 tokens of context.
+
+    They open with the same instructions, unless a numbered system message sets them apart from the start.
+    """
+    task = SudokuTask(SudokuConfig(name="sudoku", train_puzzles=count, eval_puzzles=0, penalty_malformed=99), 0)
+    rows = []
+    for number, example in enumerate(task.examples("train")[::20]):
+        system = [{"role": "system", "content": "Be exact." if common_start else f"{number} is next."}]
+        rows.append({"prompt": system + user(str(example.prompt)), "privileged_context": f"{number}. {HINT * 10}"})
+    return rows
+
+
+def gsm8k(folder: Path, count: int, words: range = range(1000)) -> list[dict[str, Any]]:
+    """The first problems whose questions have so many words."""
+    problems = map(json.loads, (folder / "train.jsonl").read_text().splitlines())
+    rows = [
+        {"prompt": user(p["question"]), "completion": p["answer"]}
+        for p in problems
+        if len(p["question"].split()) in words
+    ]
+    return rows[:count]

@@ -1,0 +1,81 @@
+"""The docs' examples run, their links lead somewhere, and the reference is the schema's."""
+
+import re
+
+import pytest
+
+from oneloop.configs import yaml_text
+from oneloop.configs.load import flatten, load_run
+from oneloop.configs.reference import reference
+from tests.support import plain
+from tests.support.ranks import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = re.findall(
+    r"```python\n# (\S+)\n(.*?)```\s+```yaml\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S
+)
+
+
+def run_example(trial, name, *layers):
+    ((code, settings),) = [(code, settings) for file, code, settings in EXAMPLES if file == name]
+    run = trial(yaml_text.parse(settings, name), *layers)
+    (run.folder / name).write_text(code)
+    return run.run(world=2)
+
+
+def test_own_task(trial):
+    run = run_example(trial, "divisors.py")
+    assert "eval/exact" in run.metrics()[0] and run.metrics()[1]["grad_norm"] > 0
+    assert all(sample["info"]["n"] < 50 for sample in run.samples())
+
+
+def test_tool_use(trial, tmp_path):
+    """A model that has learned by heart to call the calculator."""
+    tutor = trial(
+        {"objective": {"name": "sft"}, "train": {"steps": 40, "prompts_per_step": 1}, "log": {"rollouts_every": 0}}
+    )
+    rules = "Reply multiply(a, b) to use the calculator, or give the answer."
+    tutor.data.write_text(f'{{"prompt": "{rules} What is 12 times 37?", "completion": "multiply(12,37)"}}')
+    layer = {"model": {"path": tutor.run().out / "final"}, "rollout": {"max_new_tokens": 16, "temperature": 0.2}}
+    samples = run_example(trial, "calculator.py", layer).samples()
+    assert any("The calculator says 444." in sample["prompt"] for sample in samples if sample["turn"] == 1)
+
+
+def test_own_objective(trial):
+    run = run_example(trial, "best_of_n.py")
+    model, samples = plain.load(run.model), run.samples()
+    best = [max(samples[start : start + 4], key=lambda sample: sample["reward"]) for start in range(0, 16, 4)]
+    assert plain.distance(run.gradient(), plain.gradient(model, plain.sft_loss(model, best))) < 1e-4
+
+
+def test_the_reference_is_current_and_whole():
+    page = (ROOT / "docs/config.md").read_text()
+    assert page == reference(), "run `make docs`"
+    for key in flatten(load_run(ROOT / "configs/run.yaml").phases[-1].model_dump()):
+        assert f"`{key}`" in page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_tests_exist(page):
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    tests = "".join(f"{path.name}\n{path.read_text()}" for path in (ROOT / "tests").rglob("test_*.py"))
+    assert [
+        name for name in re.findall(r"`(?:vllm/)?(test_\w+(?:\.py)?)`", page.read_text()) if name not in tests
+    ] == []
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "routed", "self_distill", "distill"])
+def test_recipes_train_with_a_small_model_in_place_of_theirs(trial, tiny, name):
+    run = trial()
+    run.config = ROOT / f"configs/{name}.yaml"
+    run.data.write_text('{"question": "2+2?", "answer": "#### 4"}\n')
+    data = f"task={{train_file: {run.data}, eval_file: {run.data}, columns: {{prompt: question, completion: answer}}}}"
+    sizes = ["train={steps: 1, prompts_per_step: 2}", "rollout.max_new_tokens=4", "checkpoint.every=0"]
+    teacher = [f"objective.teacher.path={tiny('gpt2')}"] * (name == "distill")
+    run.run(f"output_dir={run.out}", f"model.path={run.model}", data, *sizes, *teacher)
+    assert ("loss/distill" in run.metrics()[1]) == (name != "gsm8k")

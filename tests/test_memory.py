@@ -1,0 +1,75 @@
+"""The memory plan that --dry-run prints, and the metrics and traces that show where time goes."""
+
+import json
+import re
+
+import pytest
+import torch
+from transformers import Qwen3Config
+
+from oneloop.models.scratch import byte_tokenizer
+from tests.support import plain
+
+QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
+QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
+PARAMETERS, GIB = 32.76e9, 2**30
+
+
+@pytest.fixture
+def plan(trial, tmp_path):
+    """For Qwen3-32B on two H200s. Its file of weights is empty, so the plan cannot have read it."""
+    Qwen3Config(**QWEN3_32B).save_pretrained(tmp_path / "32b")
+    byte_tokenizer([]).save_pretrained(tmp_path / "32b")
+    (tmp_path / "32b/model.safetensors").touch()
+    layer = {"objective": {"name": "self_distill"}, "rollout": {"max_model_len": 40960, "max_new_tokens": 8192}}
+
+    def plan(*overrides):
+        run = trial(layer, model=tmp_path / "32b").run("--dry-run", "--gpus=2", "--gpu-memory=139.8", *overrides)
+        return run.output, {name: float(size) for name, size in re.findall(r"#   (\S.*?) +([\d.]+)\n", run.output)}
+
+    return plan
+
+
+def test_32b_with_lora_fits_two_h200s(plan):
+    output, sizes = plan("model.lora.rank=32", "objective.teacher=frozen_base")
+    assert "It should fit." in output
+    assert sizes["weights"] == pytest.approx(PARAMETERS * 2 / 2 / GIB + sizes["optimizer"] / 2, rel=0.01)
+    assert sizes["teacher and KL reference"] == 0
+    share = float(re.search(r"vLLM takes ([\d.]+)", output)[1])
+    assert share * 139.8 == pytest.approx(
+        sizes["sampling: engine's weights"] + sizes["sampling: engine's cache"], abs=0.02
+    )
+    assert 130 < sizes["peak while sampling"] < 139.8
+
+
+def test_what_will_not_fit_names_its_key(plan):
+    """The published case: with tensor parallelism 2, a sequence of 40,960 tokens needs 5.00 GiB of cache."""
+    tight = ("model.lora.rank=32", "rollout.vllm={tensor_parallel: 2, gpu_memory_utilization: 0.27}")
+    assert "one sequence needs 5.00: lower rollout.max_model_len" in plan(*tight)[0]
+    assert "It should fit." in plan(*tight, "rollout.max_model_len=10240")[0]
+    assert "train.micro_batch_tokens" in plan("model.lora.rank=32", "train.activation_checkpointing=false")[0]
+    output, sizes = plan()
+    assert "set model.lora" in output
+    assert sizes["teacher and KL reference"] == pytest.approx(PARAMETERS * 4 / 2 / GIB, rel=0.01)
+
+
+def run_out_of_memory():
+    from oneloop.step_loss import MicroBatch
+
+    MicroBatch.loss = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_running_out_of_memory_names_the_ways_out(trial):
+    outcome = trial().attempt(world=2, setup=[run_out_of_memory])
+    assert all(outcome.codes) and "train.micro_batch_tokens" in outcome.output.strip().splitlines()[-1]
+
+
+def test_throughput_and_a_profiler_trace(trial):
+    run = trial({"log": {"profile_step": 2}, "train": {"steps": 2}}).run()
+    line = run.metrics()[0]
+    assert line["perf/sample_tokens_per_second"] == pytest.approx(plain.tokens(run.samples()) / line["time/sample"])
+    assert line["perf/update_tokens_per_second"] == pytest.approx(line["tokens/forwarded"] / line["time/update"])
+    assert 0.1 < line["perf/peak_memory_gib"] < 10
+    (trace,) = (run.out / "profile").iterdir()
+    assert trace.name == "step-2-rank-0.json"
+    assert "aten::_fused_adamw_" in {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
