@@ -1,0 +1,41 @@
+"""Parse text that may be anything. Nothing here runs it."""
+
+import ast
+import warnings
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def parse(text: str) -> ast.Module | SyntaxError:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # such as for an unknown escape in a string
+            return ast.parse(text)
+    except SyntaxError as error:
+        return error
+    except (RecursionError, MemoryError):
+        return SyntaxError("the code is nested too deeply")
+    except ValueError:
+        return SyntaxError("the code holds a character that is not text")
+
+
+def describe(error: SyntaxError) -> str:
+    place = f"line {error.lineno}, column {error.offset}: " if error.lineno else ""
+    return place + error.msg + (f", in `{error.text.strip()[:100]}`" if error.text and error.text.strip() else "")
+
+
+def names_read(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)}
+
+
+def names_bound(node: ast.AST) -> set[str]:
+    """At any depth."""
+    names = set()
+    for part in ast.walk(node):
+        match part:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                names.add(name)
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+                names.add(name)
+            case ast.alias():
+                names.add(part.asname or part.name.partition(".")[0])
+    return names
