@@ -12,7 +12,11 @@ from typing import Any
 
 from oneloop.runtime.errors import UserError, brief, nearest
 
-TASKS = {"prompts": "oneloop.data.prompts:PromptsTask", "sudoku": "oneloop.data.sudoku:SudokuTask"}
+TASKS = {
+    "prompts": "oneloop.data.prompts:PromptsTask",
+    "sudoku": "oneloop.data.sudoku:SudokuTask",
+    "code": "oneloop.data.code.task:CodeTask",
+}
 OBJECTIVES = {
     "grpo": "oneloop.losses.grpo:Grpo",
     "sft": "oneloop.losses.sft:Sft",

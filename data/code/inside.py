@@ -149,7 +149,7 @@ class StandIn:
         # Tests may expect an exception. StopIteration would end their loops as if all were well.
         if isinstance(error, type) and issubclass(error, Exception) and error is not StopIteration:
             raise type(name, (error,), {"__init__": Exception.__init__, "__str__": Exception.__str__})(*details)
-        self._fail(": ".join(filter(None, [name, *details])))
+        self._fail(": ".join(filter(None, [name, *details])) or "bad result: it is empty")
 
     def _fail(self, reason: str, broken: bool = False) -> NoReturn:
         self.failure, self.broken = self.failure or reason, self.broken or broken

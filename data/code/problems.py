@@ -34,6 +34,7 @@ class Problem:
     origin: str
     prompt: str
     given: str  # the prompt's imports and helpers, which every program starts with
+    given_names: frozenset[str]
     solution: str | None
     suite: Suite
 
@@ -81,7 +82,8 @@ def make_problem(origin: str, row: dict[str, Any]) -> Problem:
     body = row.get("canonical_solution")
     solution = (prompt + body).strip() if isinstance(body, str) and body.strip() else None
     suite = Suite(entry_point, parameter, _source([*given, *around]), tests)
-    return Problem(name, origin, prompt.strip("\n"), _source(given), solution, suite)
+    given_names = frozenset(syntax.names_defined(given))
+    return Problem(name, origin, prompt.strip("\n"), _source(given), given_names, solution, suite)
 
 
 def _take_function(origin: str, column: str, text: str, name: str) -> tuple[ast.FunctionDef | None, list[ast.stmt]]:
@@ -116,7 +118,7 @@ def _asserts(node: ast.AST) -> bool:
 
 
 def _is_run(statement: ast.stmt) -> bool:
-    return not isinstance(statement, (*syntax.FUNCTIONS, ast.ClassDef))
+    return not isinstance(statement, syntax.DEFINITIONS)
 
 
 def _source(statements: Sequence[ast.stmt]) -> str:

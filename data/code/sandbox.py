@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -148,6 +149,10 @@ class Sandbox:
                     return failure and _printable(failure), must_stop
             if time.monotonic() > deadline:
                 return f"time limit: no result within {config.timeout:g} seconds", True
+
+
+def is_limit(failure: str | None) -> bool:
+    return re.match(r"(time|memory|process|output|scratch) limit: ", failure or "") is not None
 
 
 def _cores() -> int | None:

@@ -2,8 +2,10 @@
 
 import ast
 import warnings
+from collections.abc import Iterable
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
 
 def parse(text: str) -> ast.Module | SyntaxError:
@@ -25,6 +27,11 @@ def describe(error: SyntaxError) -> str:
 
 def names_read(node: ast.AST) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)}
+
+
+def names_defined(statements: Iterable[ast.stmt]) -> set[str]:
+    """In the scope of the statements themselves."""
+    return set().union(*({part.name} if isinstance(part, DEFINITIONS) else names_bound(part) for part in statements))
 
 
 def names_bound(node: ast.AST) -> set[str]:
