@@ -117,6 +117,8 @@ def test_use_of_aux(body, calls, is_wrapper, misuses):
 TESTS = """
 def twice(x):
     return 2 * x
+def same(a, b):
+    assert a == b
 def check(fn):
     assert True, "candidate"
     assert fn(1) == 2
@@ -131,16 +133,17 @@ def check(fn):
     def expect(x, y):
         assert f(x) == y
     expect(6, 37)
+    same(fn(7), 50)
 check(f)
 """
 
 
 def test_tests_are_split_by_statement():
     suite = make_problem("here", SQUARE | {"test": TESTS}).suite
-    programs = [f"def f(x):\n    return x * x + 1 + (x == {wrong})" for wrong in (0, 1, 2, 4, 5, 6)]
+    programs = [f"def f(x):\n    return x * x + 1 + (x == {wrong})" for wrong in (0, 1, 2, 4, 5, 6, 7)]
     results = Sandbox(SandboxConfig(timeout=120)).run([(program, suite) for program in programs])
     failed = [[place for place, failure in enumerate(failures) if failure] for failures in results]
-    assert failed == [[], [0], [1], [2], [3], [4]]
+    assert failed == [[], [0], [1], [2], [3], [4], [5]]
 
 
 def test_a_program_cannot_replace_a_helper_that_the_tests_use():

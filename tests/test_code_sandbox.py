@@ -77,7 +77,7 @@ def server():
 
 
 LOOP = ["end = time.time() + 200", "while time.time() < end: pass"]
-FILL_MEMORY = ["hoard = [b'x' * 2**20 for _ in range(1500)]"]
+FILL_MEMORY = ["hoard = [b'x' * 2**20 for _ in range(600)]"]
 PRINT = ["for _ in range(50_000): print('x' * 1000)"]
 ALWAYS_EQUAL = ["return type('Same', (), {'__eq__': lambda *_: True})()"]
 
@@ -105,7 +105,7 @@ def connect(server):
         (["ctypes.string_at(0)"], "the program ended early"),
         (ALWAYS_EQUAL, "bad result: an object of type Same"),
         (["return type('Same', (int,), {'__eq__': lambda *_: True})(0)"], "AssertionError (the call returned 0)"),
-        (["open('/file', 'w')"], "Error"),
+        (["assert any(os.access(path, os.W_OK) for path in ('/', '/dev', sys.prefix, os.__file__))"], "Assertion"),
         (["os.memfd_create('uncounted')"], "PermissionError"),
         (["assert ctypes.CDLL(None).shmget(0, 4096, 0o1600) >= 0"], "AssertionError"),
         (["assert ctypes.CDLL(None).unshare(0x10000000) == 0"], "AssertionError"),
@@ -114,7 +114,7 @@ def connect(server):
     ],
 )
 def test_a_hostile_program_fails_with_a_reason_and_leaves_nothing(lines, reason, name):
-    (failure,) = run(program(naming(name), *lines), processes=4)
+    (failure,) = run(program(naming(name), *lines), processes=4, memory_mb=256)
     assert reason in failure
     assert not processes(name)
 

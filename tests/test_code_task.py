@@ -255,5 +255,6 @@ def test_failing_tests_are_the_teachers_context(trial, tmp_path):
 
 def test_routed_reads_the_accuracy(trial, tmp_path):
     layer = scripted(tmp_path, [ALONE, "def f(x):\n    return 5"])
-    samples = trial(layer, {"objective": {"name": "routed"}, "rollout": {"group_size": 8}}).run().samples()
+    objective = {"name": "routed", "mode": "rlsd", "per_completion_opsd": True}
+    samples = trial(layer, {"objective": objective, "rollout": {"group_size": 8}}).run().samples()
     assert {(sample["rewards"]["accuracy"], sample["route"]) for sample in samples} == {(1, "grpo"), (0, "opsd")}

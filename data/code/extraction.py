@@ -47,6 +47,7 @@ def extract(reply: str, name: str, reserved: str | None = None, given: Iterable[
 
 def _parts(reply: str) -> list[str]:
     reply = reply.replace("\r\n", "\n").replace("\r", "\n")
+    reply = re.sub(r"\A (?=\S)", "", reply)  # a base model's first token often starts with a space
     parts = FENCE.split(reply) if isinstance(syntax.parse(reply), SyntaxError) else [reply]
     return [textwrap.dedent(part).strip() for part in parts]
 

@@ -72,7 +72,7 @@ def make_problem(origin: str, row: dict[str, Any]) -> Problem:
         raise UserError(f"{origin}: `aux` is the name of the helper. Rename the entry point.")
     check, around = _take_function(origin, "test", row["test"], "check")
     parameter = check.args.args[0].arg if check and check.args.args else None
-    tests = tuple(dict.fromkeys(_split(check.body, {parameter, entry_point}))) if check and parameter else ()
+    tests = tuple(dict.fromkeys(_split(check.body, {parameter, entry_point}, around))) if check and parameter else ()
     if not (parameter and tests):
         raise UserError(
             f"{origin}: this problem has no tests. Its `test` must define check(candidate), with an assert that "
@@ -94,11 +94,12 @@ def _take_function(origin: str, column: str, text: str, name: str) -> tuple[ast.
     return found[-1] if found else None, [part for part in tree.body if part not in found]
 
 
-def _split(body: Sequence[ast.stmt], subjects: set[str]) -> Iterator[Test]:
+def _split(body: Sequence[ast.stmt], subjects: set[str], around: Sequence[ast.stmt]) -> Iterator[Test]:
     """A test is a statement that asserts something about the candidate. A loop of asserts is one test."""
     setup: list[ast.stmt] = []
     results: set[str] = set()  # names that may hold what the candidate returned
-    checkers: set[str] = set()  # functions that assert
+    functions = (part for part in (*around, *body) if isinstance(part, syntax.FUNCTIONS))
+    checkers = {function.name for function in functions if any(map(_asserts, ast.walk(function)))}
     for statement in body:
         names = syntax.names_read(statement)
         depends = bool(names & (subjects | results))
@@ -108,7 +109,6 @@ def _split(body: Sequence[ast.stmt], subjects: set[str]) -> Iterator[Test]:
         elif not isinstance(statement, ast.Assert):
             setup.append(statement)
             results |= names | syntax.names_bound(statement) if depends else set()
-            checkers |= {statement.name} if asserts and isinstance(statement, syntax.FUNCTIONS) else set()
 
 
 def _asserts(node: ast.AST) -> bool:

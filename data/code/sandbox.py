@@ -39,7 +39,7 @@ class SandboxConfig(Section):
     """`none` lets generated code use your files and the network. Only for a machine that you can throw away."""
     timeout: Annotated[float, Field(gt=0, le=86400)] = 10.0
     """Seconds for each test."""
-    memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 1024
+    memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 512
     """Address space of each process, in MiB."""
     processes: Annotated[int, Field(ge=1, le=256)] = 1
     """Processes and threads that a program may have at once, its own included."""

@@ -61,3 +61,13 @@ def scripted(folder, *replies, **settings):
     file = str(write_jsonl(folder / "problems.jsonl", [SQUARE]))
     task = {"name": f"{__file__}:Scripted", "train_file": file, "replies": list(replies)} | settings
     return {"task": task, "rollout": {"agents": len(replies), "max_new_tokens": 4}, "train": {"prompts_per_step": 1}}
+
+
+class Restless(CodeTask):
+    """The task as it is, less a term that differs from sample to sample, so that every group has a gradient."""
+
+    def score_joint(self, actions):
+        scores = super().score_joint(actions)
+        for action, score in zip(actions, scores, strict=True):
+            score.reward -= sum(token for sample in action.samples for token in sample.completion_ids) % 997 / 997
+        return scores
