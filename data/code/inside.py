@@ -145,10 +145,10 @@ class StandIn:
             name, *details = map(str, parts)
         except Exception:
             self._fail("bad result: it cannot be read", broken=True)
-        error = getattr(builtins, name, None) if kind == "raised" else None
+        base = getattr(builtins, name, None) if kind == "raised" else None
         # Tests may expect an exception. StopIteration would end their loops as if all were well.
-        if isinstance(error, type) and issubclass(error, Exception) and error is not StopIteration:
-            raise type(name, (error,), {"__init__": Exception.__init__, "__str__": Exception.__str__})(*details)
+        if isinstance(base, type) and issubclass(base, Exception) and base is not StopIteration:
+            raise type(name, (base,), {"__init__": Exception.__init__, "__str__": Exception.__str__})(*details)
         self._fail(": ".join(filter(None, [name, *details])) or "bad result: it is empty")
 
     def _fail(self, reason: str, broken: bool = False) -> NoReturn:
