@@ -5,6 +5,7 @@ python evaluate.py CONFIG model.path=FOLDER [eval.samples=8] [--merge FOLDER]
 
 import argparse
 import functools
+import gc
 import json
 import re
 from collections.abc import Sequence
@@ -54,7 +55,7 @@ def estimates(job: Job, episodes: Sequence[Episode], samples: int, label: str) -
 def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     source = open_source(config.model, config.seed)
     if not (source.adapter or source.checkpoint):
-        source.lora = None  # a new adapter would add nothing
+        source.lora = config.model.lora = None  # a new adapter would add nothing
     if merge and merge.exists():
         raise UserError(f"--merge: {merge} exists already. Name a new folder.")
     job = prepare_job(config, source, training=False)
@@ -62,14 +63,14 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     can_score = job.task.has_rewards and len(job.eval_examples) > 0
     if not can_score and not merge:
         raise UserError("task: there is nothing to score. It needs held-out examples (task.eval_file) and rewards.")
-    agents = Agents(source, config)
     if merge:
-        files.publish(merge.absolute(), functools.partial(agents.export, merge=True))
+        files.publish(merge.absolute(), functools.partial(Agents(source, config).export, merge=True))
+        gc.collect()
         ranks.say(f"Wrote a plain model to {merge}.")
     if not can_score:
         return 0
 
-    engine = Engines(source, [job]).for_job(job)
+    engine, agents = Engines(source, [job]).for_job(job), Agents(source, config, only_samples=True)
     ranks.say(report.headline(job, agents.network, engine))
     settings = {"greedy": (1, 0.0)}
     if config.eval_temperature:

@@ -166,6 +166,8 @@ def plan(job: "Job", source: Source, hardware: Hardware, uses_vllm: bool) -> Pla
         teacher += size * (other.total / shards + other.embeddings)
     weights = agents * copy + size * (model.total - model.trained) / shards
     result = Plan(hardware, weights, 2 * agents * copy, teacher, copy, _activations(job, model, hardware, size))
+    if not job.training:
+        result = Plan(hardware, weights if agents > 1 else size * model.total / shards, 0, 0, 0, 0)
     if not job.samples:
         return result
 

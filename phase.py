@@ -1,6 +1,7 @@
 """One phase's life around the loop: resuming, evaluating, saving and finishing."""
 
 import dataclasses
+import json
 from pathlib import Path
 
 from oneloop import report
@@ -15,7 +16,7 @@ from oneloop.records import Group, Row
 from oneloop.rollout import Rollout
 from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.runtime.folder import PhaseFolder, Progress
+from oneloop.runtime.folder import BEST_SCORE, PhaseFolder, Progress
 from oneloop.runtime.logs import Logs, Metrics, Stopwatch
 from oneloop.runtime.performance import step_performance
 from oneloop.team import Team
@@ -38,13 +39,16 @@ class Phase:
         ranks.say(report.headline(job, network, engine, self.team.other_model))
         if saved:
             checkpoint.load_tensors(saved, self.team.tensors())
+            # `best/` may be newer than the checkpoint, and a replayed step need not score the same.
+            self.progress = dataclasses.replace(self.progress, **ranks.on_first(self.folder.best_score))
             ranks.say(f"Resuming from {saved}.")
         self.saved_step = self.progress.step if saved else None
         self.config_text = yaml_text.dump(self.config.model_dump(mode="json"))
         if ranks.is_first():
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.mark_finished(None)
-            files.write_text(self.folder.config, self.config_text)
+            for file in (self.folder.config, self.folder.config_as_run):
+                files.write_text(file, self.config_text)
         self.logs = Logs(self.config, self.config_text, self.saved_step, job.steps)
 
     @property
@@ -78,13 +82,18 @@ class Phase:
         value = _look_up(metrics, name, "eval.metric")
         if progress.best is None or (value < progress.best if minimize else value > progress.best):
             progress.best, progress.best_step = value, progress.step
-            files.publish(self.folder.best, self.agents.export)
+            files.publish(self.folder.best, self._export_best)
         if gate := self.config.train.gate:
             met = [_look_up(metrics, name, "train.gate") >= floor for name, floor in gate.at_least.items()]
             met += [_look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()]
             progress.gated = all(met) and progress.step >= gate.min_steps
         ranks.say(f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})")
         return metrics
+
+    def _export_best(self, folder: Path) -> None:
+        self.agents.export(folder)
+        score = {"best": self.progress.best, "best_step": self.progress.best_step}
+        ranks.on_first(lambda: (folder / BEST_SCORE).write_text(json.dumps(score)))
 
     def log_step(self, metrics: Metrics) -> None:
         metrics = metrics | self.clock.take()
@@ -159,7 +168,7 @@ def _saved_settings(folder: PhaseFolder, config: Config) -> dict[str, object]:
     """Keys that were added after the folder was written count as having had their defaults."""
     changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
     defaults = {key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in changed}
-    return defaults | flatten(yaml_text.read(folder.config))
+    return defaults | flatten(yaml_text.read(folder.config_as_run if folder.config_as_run.exists() else folder.config))
 
 
 def _look_up(metrics: Metrics, name: str, key: str) -> float:

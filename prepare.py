@@ -42,6 +42,7 @@ class Job:
     max_model_len: int
     prompt_limit: int
     samples: bool  # whether it ever needs an engine
+    training: bool
     train_examples: Sequence[Example] = ()
     eval_examples: Sequence[Example] = ()
     teaching: Teaching = field(init=False)
@@ -70,11 +71,15 @@ class Job:
 def prepare_run(run: Run) -> tuple[Source, list[Job]]:
     """Later phases start from this model's descendants, which have its tokenizer and limits."""
     source = open_source(run.phases[0].model, run.phases[0].seed)
-    jobs, lora = [], False
+    # What each phase starts from: how many agents' weights, and whether they are adapters.
+    jobs, held, is_adapter = [], source.agents, bool(source.lora and (source.adapter or source.checkpoint))
     for config in run.phases:
-        lora = lora or bool(source.lora or config.model.lora)  # an adapter, once there, stays
         try:
-            jobs.append(prepare_job(config, source, lora))
+            if held > 1 and config.model.lora and not is_adapter:
+                raise UserError("model.lora: adapters share one base, and these agents each have a whole model.")
+            _check_agent_count(config, held)
+            held, is_adapter = policy_count(config), is_adapter or bool(config.model.lora)
+            jobs.append(prepare_job(config, source, is_adapter))
         except UserError as error:
             raise UserError(f"in phase {config.phase}: {error}" if run.has_phases else str(error)) from None
     sampling = [job.config for job in jobs if job.samples]
@@ -97,7 +102,7 @@ def prepare_job(config: Config, source: Source, lora: bool = False, training: bo
     evaluates, trains_on_samples = bool(config.eval.every) or not training, "student" in objective.authors
     may_sample = set(objective.authors) != {"reference"} or (task.has_rewards and evaluates)
     chat = ChatFormat(source.tokenizer, config.task, source.stop_ids)
-    job = Job(config, task, objective, chat, *_limits(config, source, may_sample), may_sample)
+    job = Job(config, task, objective, chat, *_limits(config, source, may_sample), may_sample, training)
     if config.task.chat_template and not chat.templated:
         ranks.say_once(f"note: {source.name} has no chat template, so prompts go in as plain text.")
 
@@ -143,10 +148,15 @@ def _check_rollout(
         raise UserError(f"rollout.turns: the task {config.task.name} has one turn. It would need `prompt`.")
     if training and rollout.sharing == ("separate" if lora else "adapters"):
         raise UserError("rollout.sharing: `adapters` needs model.lora, and `separate` needs full weights.")
-    if source.agents not in (1, policy_count(config)):
+    if not training:
+        _check_agent_count(config, source.agents)
+
+
+def _check_agent_count(config: Config, held: int) -> None:
+    if held not in (1, policy_count(config)):
         raise UserError(
-            f"model.path: {source.name} holds {source.agents} agents' weights, not {policy_count(config)}. "
-            "Set rollout.agents to match, or name one agent's export, such as final/agent_0."
+            f"rollout.agents: the start weights are {held} agents', and this needs 1 or {policy_count(config)}. "
+            "Make them match, or give model.path one agent's export, such as final/agent_0."
         )
 
 

@@ -8,7 +8,6 @@ import argparse
 import functools
 import gc
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NoReturn
 
 from oneloop import report
@@ -21,7 +20,7 @@ from oneloop.phase import Phase, unfinished
 from oneloop.prepare import Engines, check_ranks, prepare_run
 from oneloop.runtime import files, ranks
 from oneloop.runtime.failure import StopRequest, run_ranks
-from oneloop.runtime.folder import lock
+from oneloop.runtime.folder import claimed
 from oneloop.runtime.performance import profiled
 from oneloop.runtime.seeds import derive_seed
 from oneloop.update import learning_rate
@@ -70,10 +69,10 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
 
     for job in jobs:
         check_ranks(job.config)
-    with lock(run.folder) if ranks.is_first() else nullcontext():
+    with claimed(run.folder):
         left = ranks.on_first(lambda: [job.config.phase for job in unfinished(jobs)])
         if not left:
-            ranks.say(f"The run in {run.folder} is already finished. Raise train.steps, or choose another output_dir.")
+            ranks.say(f"The run in {run.folder} is already finished. To go on, raise train.steps and drop any gate.")
             return 0
         if run.has_phases:
             ranks.on_first(lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved())))

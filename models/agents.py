@@ -19,9 +19,9 @@ def policy_count(config: Config) -> int:
 
 
 class Agents:
-    def __init__(self, source: Source, config: Config) -> None:
-        self.network = load_network(source, config)
+    def __init__(self, source: Source, config: Config, only_samples: bool = False) -> None:
         self.count = policy_count(config)
+        self.network = load_network(source, config, frozen=only_samples and self.count == 1)
         self.snapshots = {agent: self.network.snapshot() for agent in range(1, self.count)}
         if source.agents > 1:
             for agent in self.snapshots:

@@ -57,6 +57,8 @@ def load_network(source: Source, config: Config, frozen: bool = False) -> Networ
             layer.forward = _recomputed(layer.forward)
         shard(layer)
     shard(network)
+    # Left alone, the first layer would prefetch whatever ran before it, which differs on a rank that did not decode.
+    _decoder_layers(model)[0].set_modules_to_backward_prefetch([network])  # type: ignore[operator]
 
     buffers = dict(model.named_buffers(remove_duplicate=False))
     network.to_empty(device=device)

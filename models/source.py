@@ -1,5 +1,6 @@
 """All that can be known of `model.path` without reading weights."""
 
+import copy
 import dataclasses
 import tempfile
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class Source:
     def skeleton(self) -> Any:
         """The stock model with its parameters on the meta device, and its buffers computed."""
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(self.architecture, dtype=torch.float32)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(self.architecture), dtype=torch.float32)
         model.tie_weights()  # moving to the meta device undid it
         model.generation_config = self.generation
         return model

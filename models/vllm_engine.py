@@ -12,7 +12,7 @@ from oneloop.configs.schema import VllmConfig
 from oneloop.models.engine import Completion, Engine, Request, Sampling
 from oneloop.models.network import Network
 from oneloop.models.source import Source
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, brief
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -90,7 +90,13 @@ class VllmEngine(Engine):
         load_weights, written = self.model.load_weights, set[str]()
 
         def recording(weights: Any) -> set[str]:
-            written.update(load_weights(weights))
+            try:
+                written.update(load_weights(weights))
+            except (ValueError, KeyError) as error:
+                raise UserError(
+                    f"vLLM does not take this architecture's tensors under transformers' names ({brief(error)}). "
+                    "Set rollout.engine=torch."
+                ) from None
             return written
 
         expected = {name for name, _ in self.model.named_parameters()}

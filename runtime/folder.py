@@ -6,6 +6,10 @@ import json
 import os
 import re
 import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -35,6 +39,8 @@ MAY_CHANGE = (
     "*timeout*",
     "*concurrency*",
 )
+SHARED_FOLDER_PATIENCE = 70.0  # NFS may cache a listing for a minute
+BEST_SCORE = "score.json"
 
 
 @dataclass
@@ -67,12 +73,29 @@ def lock(folder: Path) -> IO[str]:
     return file
 
 
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Lock the folder, and check that it is the same one on every node. Collective."""
+    with lock(folder) if ranks.is_first() else nullcontext():
+        probe = folder / ranks.on_first(lambda: f".probe-{uuid.uuid4().hex}")
+        ranks.on_first(probe.touch)
+        deadline = time.monotonic() + SHARED_FOLDER_PATIENCE
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        seen = ranks.gather(probe.exists())
+        ranks.on_first(probe.unlink)
+        if not all(seen):
+            raise UserError(f"output_dir: rank {seen.index(False)} has another {folder}. All nodes must share it.")
+        yield
+
+
 class PhaseFolder:
     """The folder of one phase, or of a run without phases."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
+        self.config_as_run = self.path / ".config.yaml"  # to compare with, since people edit and run the other
         self.metrics = self.path / "metrics.jsonl"
         self.final, self.best = self.path / "final", self.path / "best"
         self._finished = self.path / "finished.json"
@@ -87,6 +110,10 @@ class PhaseFolder:
 
     def finished(self) -> Progress | None:
         return Progress(**json.loads(self._finished.read_text())) if self._finished.exists() else None
+
+    def best_score(self) -> dict[str, Any]:
+        """The fields of `Progress` that describe `best/`."""
+        return json.loads((self.best / BEST_SCORE).read_text()) if (self.best / BEST_SCORE).exists() else {}
 
     def mark_finished(self, progress: Progress | None) -> None:
         if progress:

@@ -112,5 +112,12 @@ def test_a_later_prompt_over_the_limit_ends_its_episode_and_says_so(trial):
     assert (run.metrics()[0]["rollout/outgrown"], run.metrics()[0]["rollout/turns"]) == (0.5, 1)
 
 
+@pytest.mark.parametrize(
+    ("later", "words"), [({"model": {"lora": {}}}, "one base"), ({"rollout": {"sharing": "shared"}}, "2 agents'")]
+)
+def test_a_later_phase_cannot_lose_an_agents_weights(trial, later, words):
+    trial(RELAY, {"phases": [{"name": "a"}, {"name": "b"} | later]}).attempt().refused("in phase b", words)
+
+
 def test_sharing_must_suit_the_weights(trial):
     trial(RELAY, {"rollout": {"sharing": "adapters"}}).attempt().refused("rollout.sharing", "model.lora")

@@ -102,6 +102,10 @@ def test_a_changed_config_is_compared_key_by_key(trial, tiny):
     before = (run.out / "metrics.jsonl").read_bytes()
     assert "already finished" in run.run("log.rollouts_every=5").output
     run.attempt(f"model.path={tiny('qwen3')}", "train.steps=3", world=2).refused("model.path", tiny("qwen3"))
+    edited = trial()
+    edited.config = run.out / "config.yaml"
+    edited.config.write_text(edited.config.read_text().replace("lr: 0.01", "lr: 0.5"))
+    edited.attempt("train.steps=3").refused("train.lr", "0.5")
     with lock(run.out):
         run.attempt("train.steps=3", world=2).refused("another run", os.getpid())
     manifest = run.out / "checkpoints/step-2/checkpoint.json"
@@ -115,6 +119,24 @@ def test_a_checkpoint_serves_as_start_weights(trial, lora):
     first = trial(SAVING, {"model": {"lora": lora}}).run(world=2)
     second = trial({"train": {"lr": 0}}, model=first.out / "checkpoints/step-2").run(world=3)
     assert plain.distance(second.weights(), first.weights()) == 0
+
+
+def test_a_replayed_step_cannot_replace_a_better_best(trial):
+    run = trial(SAVING, {"task": {"eval_file": "train.jsonl"}}).run()
+    (run.out / "best/score.json").write_text('{"best": 9.0, "best_step": 3}')  # as if saved just before a kill
+    assert "(best 9 at step 3)" in run.run("train.steps=3").output
+
+
+def keep_nodes_apart():
+    from oneloop.runtime import folder
+
+    folder.SHARED_FOLDER_PATIENCE = 0
+    os.makedirs(os.environ["RANK"])  # noqa: PTH103
+    os.chdir(os.environ["RANK"])
+
+
+def test_a_folder_that_ranks_do_not_share_is_refused(trial):
+    trial().attempt("output_dir=out", world=2, setup=[keep_nodes_apart]).refused("rank 1", "must share")
 
 
 def test_format_1_still_resumes(tmp_path):

@@ -161,7 +161,10 @@ def test_the_importance_weight_and_the_sampled_token(trial, tiny):
 @pytest.fixture(scope="module")
 def two_vocabularies(tmp_path_factory):
     """Their words overlap without nesting, so spans are one-to-many, many-to-one and many-to-many."""
-    student, teacher = byte_tokenizer(["ll", "ou", "is", "se"]), byte_tokenizer(["ello", "our", "is", " th", "ea"])
+    student, teacher = (
+        byte_tokenizer(["ll", "ou", "is", "se", "re"]),
+        byte_tokenizer(["ello", "our", "is", " th", "ea"]),
+    )
     teacher.chat_template = teacher.chat_template.replace("{{ m.content }}", " {{ m.content }}\n")
     folder = tmp_path_factory.mktemp("vocabularies")
     return write_model(folder / "s", "llama", tokenizer=student), write_model(folder / "t", "qwen3", tokenizer=teacher)

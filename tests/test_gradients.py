@@ -74,6 +74,11 @@ def test_rows_of_weight_zero_are_counted_but_not_forwarded(trial):
     assert grpo_distance(run) < 1e-4
 
 
+def test_a_rank_with_nothing_to_sample_hangs_nobody(trial):
+    run = trial({"train": {"prompts_per_step": 1, "steps": 2}, "rollout": {"group_size": 2}})
+    assert grpo_distance(run.run(world=3)) < 1e-4
+
+
 def test_a_step_without_signal_forwards_nothing_but_still_checks_the_sampler(trial):
     (metrics,) = trial(reward("constant")).run(world=2).metrics()
     assert (metrics["tokens/forwarded"], metrics["grad_norm"]) == (0, 0)

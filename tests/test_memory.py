@@ -7,7 +7,11 @@ import pytest
 import torch
 from transformers import Qwen3Config
 
+from oneloop.configs.load import load_run
+from oneloop.memory import Hardware
 from oneloop.models.scratch import byte_tokenizer
+from oneloop.models.source import open_source
+from oneloop.prepare import plan_memory, prepare_job
 from tests.support import plain
 
 QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
@@ -39,7 +43,8 @@ def test_32b_with_lora_fits_two_h200s(plan):
     assert share * 139.8 == pytest.approx(
         sizes["sampling: engine's weights"] + sizes["sampling: engine's cache"], abs=0.02
     )
-    assert 130 < sizes["peak while sampling"] < 139.8
+    room_to_sync = 8 * 2 * 151936 * 5120 / GIB
+    assert 0 <= 139.8 - room_to_sync - sizes["peak while sampling"] < 0.01 * 139.8  # the share has two decimals
 
 
 def test_what_will_not_fit_names_its_key(plan):
@@ -51,6 +56,17 @@ def test_what_will_not_fit_names_its_key(plan):
     output, sizes = plan()
     assert "set model.lora" in output
     assert sizes["teacher and KL reference"] == pytest.approx(PARAMETERS * 4 / 2 / GIB, rel=0.01)
+
+
+def test_evaluation_leaves_vllm_what_training_would_need(trial):
+    (config,) = load_run(trial({"objective": {"kl_beta": 0.1}}).config).phases
+    source = open_source(config.model)
+    training, scoring = (
+        plan_memory(prepare_job(config, source, training=t), source, Hardware(GIB, 1)) for t in (True, False)
+    )
+    assert scoring.resident - scoring.hardware.overhead == pytest.approx(
+        (training.resident - training.hardware.overhead) / 8
+    )
 
 
 def run_out_of_memory():

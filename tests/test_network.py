@@ -103,9 +103,8 @@ def decoding_does_no_spare_work(file):
     assert shapes == [7] + [sum(length > done for length in lengths) for done in range(1, max(lengths))]
     for ids, _, truncated in together:
         assert not {*ids[:-1]} & {*range(200, 210), *network.source.tokenizer.encode("a")}
-        assert truncated == (
-            ids[-1] not in sampling.stop_ids and not network.source.tokenizer.decode(ids).endswith(("a", "zz"))
-        )
+        tail = network.source.tokenizer.decode(ids[-2:])
+        assert truncated != (ids[-1] in sampling.stop_ids or "a" in tail or "zz" in tail)
     assert [c.ids for c in TorchEngine(3, 100).generate(network, requests, sampling)] == [c.ids for c in together]
     assert shapes.count(5) >= 3  # the smaller batches each prefilled the long prompt
 

@@ -132,7 +132,7 @@ def test_tensor_parallelism(trial, tiny):
 
 
 def repack_experts():
-    """vLLM's CPU kernel repacks experts on the first load only, so there any reload corrupts them. Make each a first."""
+    """vLLM's CPU kernel repacks experts on the first load only, so a reload corrupts them. Make each a first."""
     from oneloop.models.vllm_engine import VllmEngine
 
     load = VllmEngine._load

@@ -30,12 +30,12 @@ def test_the_three_distillation_objectives(trial, tiny, tmp_path):
         assert max(gaps(run, name)) < 1e-3
 
 
-def test_agents_with_each_kind_of_sharing(trial, tiny):
-    phases = [{"name": name, "rollout": {"sharing": name}} for name in ("shared", "separate", "adapters")]
-    phases[2]["model"] = {"lora": {"rank": 4}}
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["separate", "adapters"])
+def test_agents_with_each_kind_of_sharing(trial, tiny, lora):
+    phases = [{"name": "shared", "rollout": {"sharing": "shared"}}, {"name": "own", "model": {"lora": lora}}]
     run = trial(VLLM, RELAY, {"phases": phases, "train": {"steps": 3}}, model=tiny("wide")).run(world=2, env=EAGER)
     assert max(gaps(run, "shared")) < 1e-3
-    for line in run.metrics("separate") + run.metrics("adapters"):
+    for line in run.metrics("own"):
         assert max(line[f"agent_{agent}/rollout/logprob_gap"] for agent in (0, 1)) < 1e-3
 
 
