@@ -104,6 +104,7 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, default=Path(os.environ.get("ONELOOP_TEST_DATA", "."), "gsm8k"))
     parser.add_argument("--model", default=workloads.MODEL)
     parser.add_argument("--steps", type=int, default=2, help="timed steps")
+    parser.add_argument("--prompts", type=int, help="per step, in place of the workload's")
     parser.add_argument("--only", choices=["oneloop", "TRL"])
     parser.add_argument("--trl-micro-batch", type=int, help="rows per pass (default: its fastest; on a GPU, all)")
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="override a key of ours")
@@ -115,7 +116,7 @@ def main() -> None:
     print("| Workload | Trainer | Step, s | Sampling | Update | Sync | Peak GiB | Mean length |\n" + "|---" * 8 + "|")
     results: dict[str, dict[str, dict[str, float]]] = {}
     for name in args.workloads:
-        work = WORKLOADS[name]
+        work = WORKLOADS[name]._replace(prompts=args.prompts or WORKLOADS[name].prompts)
         data = write_rows(f"speed/{name}.jsonl", rows_for(name, work.prompts, args.gsm8k))
         spec = work._asdict() | {"data": str(data), "model": args.model, "steps": args.steps + 1, "lr": LR}
         rows = args.trl_micro_batch or (work.prompts * work.group if cuda else work.trl_micro_batch)

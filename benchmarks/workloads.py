@@ -1,6 +1,7 @@
 """The prompts and the reward that the speed and memory benchmarks share."""
 
 import json
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ def sudoku(count: int, common_start: bool = True) -> list[dict[str, Any]]:
     rows = []
     for number, example in enumerate(task.examples("train")[::20]):
         system = [{"role": "system", "content": "Be exact." if common_start else f"{number} is next."}]
-        rows.append({"prompt": system + user(str(example.prompt)), "privileged_context": f"{number}. {HINT * 10}"})
+        # Without its line on the format, the prompt has the length of the sweep's.
+        text = re.sub("Reply with.*\n", "", str(example.prompt))
+        rows.append({"prompt": system + user(text), "privileged_context": f"{number}. {HINT * 10}"})
     return rows
 
 
