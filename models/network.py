@@ -58,6 +58,7 @@ class Network(nn.Module):
         self.path_note = ""  # why this is not the fastest path
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
         self.tokens_forwarded = 0  # with gradient
+        self._is_gathered = False
 
     def forward(self, work: Callable[[], T]) -> T:
         return work()
@@ -106,13 +107,15 @@ class Network(nn.Module):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Hold all weights whole, so that ranks may run different numbers of passes without gradient."""
-        units = [module for module in self.modules() if isinstance(module, FSDPModule)]
+        """Hold all weights whole, so that ranks may run different numbers of passes without gradient. It nests."""
+        was_gathered, self._is_gathered = self._is_gathered, True
+        units = [] if was_gathered else [module for module in self.modules() if isinstance(module, FSDPModule)]
         for unit in units:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
         with torch.no_grad():
             yield
+        self._is_gathered = was_gathered
         for unit in units:
             unit.set_reshard_after_forward(True, recurse=False)
             unit.reshard()
