@@ -47,7 +47,8 @@ def build_config(settings: dict[str, Any]) -> Config:
     return validate(Config, settings)
 
 
-def validate(schema: type[M], settings: Any, prefix: str = "") -> M:
+def validate(schema: type[M], settings: Any, prefix: str = "", root: type[BaseModel] = Config) -> M:
+    """`root` is the whole file's schema, whose sections a hint may point to."""
     try:
         return schema.model_validate(settings)
     except ValidationError as error:
@@ -56,7 +57,7 @@ def validate(schema: type[M], settings: Any, prefix: str = "") -> M:
             path, owner = _follow(schema, settings, problem["loc"], problem["type"] == "missing")
             key = ".".join(filter(None, [prefix, *path]))
             if problem["type"] == "extra_forbidden":
-                text = f"unknown key. {_hint(path[-1], owner)}"
+                text = f"unknown key. {_hint(path[-1], owner, root)}"
             elif problem["type"] == "missing":
                 text = "required."
             elif problem["type"] == "value_error":
@@ -69,9 +70,9 @@ def validate(schema: type[M], settings: Any, prefix: str = "") -> M:
         raise UserError("\n".join(lines[:MAX_PROBLEMS])) from None
 
 
-def _hint(key: str, owner: type[BaseModel]) -> str:
+def _hint(key: str, owner: type[BaseModel], root: type[BaseModel]) -> str:
     """The same key in another section beats a similar key in this one."""
-    for section, field in Config.model_fields.items():
+    for section, field in root.model_fields.items():
         if key != "name" and any(key in model.model_fields for model in sections_in(field.annotation)):
             return f"Did you mean '{section}.{key}'?"
     return nearest(key, owner.model_fields)
