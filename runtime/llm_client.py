@@ -5,7 +5,7 @@ import random
 import re
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -98,8 +98,12 @@ class LlmClient:
         self._lock, self._closed = threading.Lock(), threading.Event()
 
     def complete(self, messages: Sequence[Message], **sampling: Any) -> str:
-        """One reply. `sampling` holds fields of the request: `max_tokens`, `temperature`, `top_p`, `seed`."""
-        return self._pool.submit(self._complete, messages, sampling).result()
+        """One reply. `sampling` holds fields of the request: `max_tokens`, `temperature`, `seed`, `extra_body`."""
+        return self.submit(messages, **sampling).result()
+
+    def submit(self, messages: Sequence[Message], **sampling: Any) -> Future[str]:
+        """`complete`, without waiting."""
+        return self._pool.submit(self._complete, messages, sampling)
 
     def complete_all(self, prompts: Sequence[Sequence[Message]], **sampling: Any) -> list[str]:
         """The replies, in order. Raises the first failure, and drops the requests that were not yet sent."""
@@ -118,10 +122,10 @@ class LlmClient:
         self._client.close()
 
     def _complete(self, messages: Sequence[Message], sampling: dict[str, Any]) -> str:
+        fields = sampling | {"extra_body": self.config.extra_body | sampling.get("extra_body", {})}
+
         def request() -> str:
-            reply = self._client.chat.completions.create(
-                model=self.config.model, messages=list(messages), extra_body=self.config.extra_body, **sampling
-            )
+            reply = self._client.chat.completions.create(model=self.config.model, messages=list(messages), **fields)
             self._count(reply)
             choices = getattr(reply, "choices", None)
             text = getattr(choices[0].message, "content", None) if choices else None
