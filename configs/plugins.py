@@ -16,6 +16,7 @@ TASKS = {
     "prompts": "oneloop.data.prompts:PromptsTask",
     "sudoku": "oneloop.data.sudoku:SudokuTask",
     "code": "oneloop.data.code.task:CodeTask",
+    "conversations": "oneloop.data.conversations:ConversationsTask",
 }
 OBJECTIVES = {
     "grpo": "oneloop.losses.grpo:Grpo",
