@@ -1,0 +1,1 @@
+"""Goal contexts: prepare conversations, infer their users' goals, and judge what distilling them did."""
