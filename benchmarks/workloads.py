@@ -10,7 +10,7 @@ from oneloop.data.sudoku import SudokuConfig, SudokuTask
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARD = f"{__file__}:varied"
-HINT = "Cross out each digit in the row, then each in the column, and then each one in the box. "  # 20 tokens
+HINT = "Cross out each digit in the row, then each in the column, and then each one in the box. "  # 22 tokens
 
 
 def varied(completions: list[Any], **_: Any) -> list[float]:
@@ -33,7 +33,7 @@ def sudoku(count: int, common_start: bool = True) -> list[dict[str, Any]]:
         system = [{"role": "system", "content": "Be exact." if common_start else f"{number} is next."}]
         # Without its line on the format, the prompt has the length of the sweep's.
         text = re.sub("Reply with.*\n", "", str(example.prompt))
-        rows.append({"prompt": system + user(text), "privileged_context": f"{number}. {HINT * 10}"})
+        rows.append({"prompt": system + user(text), "privileged_context": f"{number}. {HINT * 9}"})
     return rows
 
 

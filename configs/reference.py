@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from oneloop.configs import plugins
 from oneloop.configs.schema import Config, ObjectiveConfig, TaskConfig
 from oneloop.configs.validate import sections_in
+from oneloop.goals.settings import GoalsConfig
 
 INTRODUCTION = """# Config reference
 
@@ -49,6 +50,7 @@ def reference() -> str:
     for kind, table, base in (("task", plugins.TASKS, TaskConfig), ("objective", plugins.OBJECTIVES, ObjectiveConfig)):
         for name in table:
             tables[f"The {kind} `{name}`"] = _rows(plugins.load(kind, name, table).Config, f"{kind}.", skip=base)
+    tables["The settings of `goal_contexts.py`"] = _rows(GoalsConfig)
     parts = [INTRODUCTION]
     for title, rows in tables.items():
         body = "\n".join(rows)

@@ -14,7 +14,7 @@ from oneloop.data.conversations import ConversationsConfig
 from oneloop.data.teacher_prompt import teacher_messages
 from oneloop.goals.rendering import focus_only
 from oneloop.goals.settings import Arm, ChatConfig, GoalsConfig, LocalChatConfig
-from oneloop.losses.options import ContextOptions, DistillOptions
+from oneloop.losses.self_distill import SelfDistillConfig
 from oneloop.models.source import open_source
 from oneloop.records import Message
 from oneloop.runtime import ranks
@@ -55,11 +55,7 @@ class Arms:
         phases = load_run(folder / "config.yaml").phases
         self.config, self.run = config, phases[-1]
         task, objective = self.run.task, self.run.objective
-        if not (
-            isinstance(task, ConversationsConfig)
-            and isinstance(objective, DistillOptions)
-            and isinstance(objective, ContextOptions)
-        ):
+        if not (isinstance(task, ConversationsConfig) and isinstance(objective, SelfDistillConfig)):
             raise UserError(f"judge.run: {folder} was not trained with self_distill on the conversations task.")
         self.task, self.placement, self.template = task, objective.placement, objective.context_template or "{context}"
         self.paths = {"base": Path(phases[0].model.path), "distilled": folder / (self.run.phase or "") / "final"}
