@@ -22,7 +22,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed/oneloop
 	ln -s ../../../oneloop.py build/typed/oneloop/__init__.py
-	for part in $(filter-out oneloop.py,$(wildcard *.py)) $(wildcard benchmarks configs data goals launch losses models runtime); \
+	for part in $(filter-out oneloop.py,$(wildcard *.py)) $(wildcard benchmarks configs data goals launch loop losses models runtime); \
 		do ln -s ../../../$$part build/typed/oneloop/; done
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p oneloop
 

@@ -14,12 +14,14 @@ from typing import NoReturn
 
 import torch
 
-from oneloop import report
 from oneloop.configs.load import load_run
 from oneloop.configs.schema import Config
+from oneloop.loop import report
+from oneloop.loop.engines import Engines
+from oneloop.loop.job import Job
+from oneloop.loop.prepare import check_ranks, prepare_job
 from oneloop.models.agents import Agents
 from oneloop.models.source import open_source
-from oneloop.prepare import Engines, Job, check_ranks, prepare_job
 from oneloop.records import Score
 from oneloop.rollout import Episode, Rollout
 from oneloop.runtime import files, ranks

@@ -10,20 +10,21 @@ import gc
 from collections.abc import Sequence
 from typing import NoReturn
 
-from oneloop import report
 from oneloop.configs import yaml_text
 from oneloop.configs.load import Run, load_run
 from oneloop.data.stream import draw
-from oneloop.memory import GIB, Hardware
+from oneloop.loop import report
+from oneloop.loop.engines import Engines
+from oneloop.loop.memory import GIB, Hardware
+from oneloop.loop.phase import Phase, unfinished
+from oneloop.loop.prepare import check_ranks, prepare_run
+from oneloop.loop.update import learning_rate
 from oneloop.models.source import open_source
-from oneloop.phase import Phase, unfinished
-from oneloop.prepare import Engines, check_ranks, prepare_run
 from oneloop.runtime import files, ranks
 from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import claimed
 from oneloop.runtime.performance import profiled
 from oneloop.runtime.seeds import derive_seed
-from oneloop.update import learning_rate
 
 
 def train_phase(phase: Phase, stop: StopRequest) -> int:

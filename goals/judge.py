@@ -46,7 +46,7 @@ def judge(config: GoalsConfig) -> None:
             seed = derive_seed(config.seed, arm, item.conversation.id, item.turn)
             asks.setdefault(writer_of(arm), {})[arm, number] = Ask(arms.prompt(arm, item), item.origin, seed)
     models = {writer: arms.model(writer) for writer in asks}
-    for key, model in {"chat": options.chat, **models}.items():
+    for key, model in [("chat", options.chat), *models.items()]:
         if model.server:
             open_chat(model, f"judge.{key}").close()  # a missing key should not come to light after the replies
 

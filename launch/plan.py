@@ -11,8 +11,10 @@ from oneloop.configs.load import Run, flatten, read_settings, resolve
 from oneloop.configs.validate import PLUGGED
 from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, Plan, Variant
 from oneloop.launch.variants import Sweep, SweepConfig, show
-from oneloop.phase import best_metric, unfinished
-from oneloop.prepare import Job, engine_kind, prepare_run
+from oneloop.loop.engines import engine_kind
+from oneloop.loop.job import Job
+from oneloop.loop.phase import best_metric, unfinished
+from oneloop.loop.prepare import prepare_run
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
 

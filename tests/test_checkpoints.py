@@ -45,7 +45,7 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_three(trial, lora):
 
 
 def signal_self_in_second_step(number):
-    from oneloop.team import Team
+    from oneloop.loop.team import Team
 
     update, calls = Team.update, iter(range(1, 99))
 

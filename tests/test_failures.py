@@ -14,7 +14,7 @@ from tests.support.runs import reward
 
 def on_rank_one(action):
     """The other ranks are kept outside any collective, as they would be deaf inside one of NCCL's."""
-    from oneloop.team import Team
+    from oneloop.loop.team import Team
 
     Team.update = lambda *_: action() if os.environ["RANK"] == "1" else time.sleep(600)
 

@@ -112,7 +112,7 @@ def test_best_holds_the_best_weights(trial, goal):
 
 
 def poison(steps):
-    from oneloop.step_loss import MicroBatch
+    from oneloop.loop.step_loss import MicroBatch
 
     loss, calls = MicroBatch.loss, iter(range(1, 99))
     MicroBatch.loss = lambda *a: loss(*a) * (torch.nan if next(calls) in steps and torch.distributed.get_rank() else 1)

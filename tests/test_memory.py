@@ -8,10 +8,11 @@ import torch
 from transformers import Qwen3Config
 
 from oneloop.configs.load import load_run
-from oneloop.memory import Hardware
+from oneloop.loop.engines import plan_memory
+from oneloop.loop.memory import Hardware
+from oneloop.loop.prepare import prepare_job
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.models.source import open_source
-from oneloop.prepare import plan_memory, prepare_job
 from tests.support import plain
 
 QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
@@ -70,7 +71,7 @@ def test_evaluation_leaves_vllm_what_training_would_need(trial):
 
 
 def run_out_of_memory():
-    from oneloop.step_loss import MicroBatch
+    from oneloop.loop.step_loss import MicroBatch
 
     MicroBatch.loss = lambda *_: torch.empty(2**60, dtype=torch.uint8)
 

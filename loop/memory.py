@@ -5,18 +5,16 @@ The trainer's weights, optimizer and teacher stay put. The engine and the update
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
 
+from oneloop.loop.job import Job
+from oneloop.loop.step_loss import DISTILL_CHUNK_DIVISOR
 from oneloop.models import lora
 from oneloop.models.agents import policy_count
 from oneloop.models.source import Source
-from oneloop.step_loss import DISTILL_CHUNK_DIVISOR
-
-if TYPE_CHECKING:
-    from oneloop.prepare import Job
 
 GIB = 2**30
 MAX_VLLM_SHARE = 0.9
@@ -150,7 +148,7 @@ def this_machine(ranks: int) -> Hardware:
     return Hardware(psutil.virtual_memory().total / ranks, ranks, is_cuda=False)
 
 
-def plan(job: "Job", source: Source, hardware: Hardware, uses_vllm: bool) -> Plan:
+def plan(job: Job, source: Source, hardware: Hardware, uses_vllm: bool) -> Plan:
     """For prompts and completions at their limits."""
     config, train, model = job.config, job.config.train, Shapes.of(source)
     size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
@@ -190,7 +188,7 @@ def plan(job: "Job", source: Source, hardware: Hardware, uses_vllm: bool) -> Pla
     return result
 
 
-def _activations(job: "Job", model: Shapes, hardware: Hardware, size: int) -> float:
+def _activations(job: Job, model: Shapes, hardware: Hardware, size: int) -> float:
     rollout, train = job.config.rollout, job.config.train
     group = rollout.group_size if "student" in job.objective.authors else 1
     unshared = group * (job.prompt_limit + rollout.max_new_tokens)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from oneloop.configs.schema import Config, TrainConfig
+from oneloop.loop.scoring import means
+from oneloop.loop.step_loss import GAP, LossSetup, MicroBatch, tempered_logprobs
 from oneloop.models.loading import stored_buffers
 from oneloop.models.network import Network, Weights
 from oneloop.models.packing import Pair, schedule
@@ -17,8 +19,6 @@ from oneloop.runtime.checkpoint import prefixed
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs import Metrics
 from oneloop.runtime.tally import Tally
-from oneloop.scoring import means
-from oneloop.step_loss import GAP, LossSetup, MicroBatch, tempered_logprobs
 
 MAX_GAP = {torch.float32: 0.01, torch.bfloat16: 0.15}
 MAX_SKIPS_IN_A_ROW = 5

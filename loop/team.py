@@ -5,18 +5,18 @@ from statistics import fmean
 
 from torch import Tensor
 
-from oneloop import report
+from oneloop.loop import report
+from oneloop.loop.job import Job
+from oneloop.loop.scoring import means
+from oneloop.loop.step_loss import LossSetup
+from oneloop.loop.update import Learner
 from oneloop.losses.cross_tokenizer import VocabularyMatch
 from oneloop.models.agents import Agents
 from oneloop.models.loading import load_network
 from oneloop.models.teachers import Teacher
-from oneloop.prepare import Job
 from oneloop.records import Row
 from oneloop.runtime.checkpoint import agent_prefix
 from oneloop.runtime.logs import Metrics
-from oneloop.scoring import means
-from oneloop.step_loss import LossSetup
-from oneloop.update import Learner
 
 
 class Team:

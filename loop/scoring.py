@@ -9,7 +9,7 @@ from statistics import fmean
 
 from oneloop.configs import plugins
 from oneloop.configs.schema import RolloutConfig
-from oneloop.prepare import Job
+from oneloop.loop.job import Job
 from oneloop.records import JointAction, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError

@@ -4,14 +4,15 @@ import dataclasses
 import json
 from pathlib import Path
 
-from oneloop import report
 from oneloop.configs import yaml_text
 from oneloop.configs.load import flatten
 from oneloop.configs.schema import Config
+from oneloop.loop import report
+from oneloop.loop.job import Job
+from oneloop.loop.team import Team
 from oneloop.models.agents import Agents
 from oneloop.models.engine import Engine
 from oneloop.models.source import Source
-from oneloop.prepare import Job
 from oneloop.records import Group, Row
 from oneloop.rollout import Rollout
 from oneloop.runtime import checkpoint, files, ranks
@@ -19,7 +20,6 @@ from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.folder import BEST_SCORE, PhaseFolder, Progress
 from oneloop.runtime.logs import Logs, Metrics, Stopwatch
 from oneloop.runtime.performance import step_performance
-from oneloop.team import Team
 
 
 class Phase:

@@ -1,0 +1,1 @@
+"""The parts that train.py calls, which join tasks, models and losses."""

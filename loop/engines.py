@@ -1,0 +1,67 @@
+"""Which engine a phase gets, and how much memory."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from oneloop.configs.schema import Config
+from oneloop.loop import memory
+from oneloop.loop.job import Job
+from oneloop.models.engine import Engine
+from oneloop.models.loading import compute_dtype
+from oneloop.models.lora import new_config
+from oneloop.models.source import Source
+from oneloop.models.torch_engine import TorchEngine
+from oneloop.models.vllm_engine import VllmEngine
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
+
+PREFILL_MICRO_BATCHES = 4  # a pass without gradient holds one layer's activations, not all
+
+
+def torch_engine(config: Config) -> TorchEngine:
+    return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * config.train.micro_batch_tokens)
+
+
+def engine_kind(config: Config) -> tuple[str, str]:
+    """The engine's name, and why `auto` did not take vLLM."""
+    installed = importlib.util.find_spec("vllm") is not None
+    if config.rollout.engine == "vllm" and not installed:
+        raise UserError("rollout.engine: vLLM is not installed. `pip install vllm`, or set rollout.engine=torch.")
+    if config.rollout.engine != "auto":
+        return config.rollout.engine, ""
+    if not torch.cuda.is_available():
+        return "torch", "no GPU"
+    return ("vllm", "") if installed else ("torch", "vLLM is not installed")
+
+
+def plan_memory(job: Job, source: Source, hardware: memory.Hardware | None = None) -> memory.Plan:
+    """For this machine, unless `hardware` describes another, on which `auto` is taken to find vLLM."""
+    uses_vllm = job.config.rollout.engine != "torch" if hardware else engine_kind(job.config)[0] == "vllm"
+    if job.config.model.lora and not source.lora:  # a later phase adds the adapter
+        source = replace(source, lora=new_config(source.skeleton(), job.config.model.lora, source.base))
+    return memory.plan(job, source, hardware or memory.this_machine(ranks.world_size()), uses_vllm)
+
+
+class Engines:
+    """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
+
+    def __init__(self, source: Source, jobs: Sequence[Job]) -> None:
+        self.source, self.jobs = source, [job for job in jobs if job.samples]
+        self._vllm: VllmEngine | None = None
+
+    def for_job(self, job: Job) -> Engine:
+        config = job.config
+        if not job.samples or engine_kind(config)[0] == "torch":
+            return torch_engine(config)
+        if self._vllm is None:
+            plans = [plan_memory(other, self.source) for other in self.jobs]
+            for problem in (problem for plan in plans if plan.hardware.is_cuda for problem in plan.problems()):
+                ranks.say_once(f"warning: {problem}")
+            share = min(plan.vllm_share or 1 for plan in plans)
+            length = max(other.max_model_len for other in self.jobs)
+            self._vllm = VllmEngine(self.source, config.rollout.vllm, compute_dtype(config.train), length, share)
+            self._vllm.sleep()
+        return self._vllm

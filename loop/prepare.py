@@ -1,0 +1,137 @@
+"""All that can be built and checked before any weights load."""
+
+from oneloop.configs import plugins
+from oneloop.configs.load import Run
+from oneloop.configs.schema import Config
+from oneloop.data.chat import ChatFormat
+from oneloop.data.task import Task
+from oneloop.loop.engines import engine_kind
+from oneloop.loop.job import Job
+from oneloop.loop.screening import usable
+from oneloop.loop.teaching import Teaching
+from oneloop.losses.objective import Objective, TaskFacts
+from oneloop.models.agents import policy_count
+from oneloop.models.loading import shard_group_size
+from oneloop.models.source import Source, open_source
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.wandb_run import check_wandb
+
+
+def prepare_run(run: Run) -> tuple[Source, list[Job]]:
+    """Later phases start from this model's descendants, which have its tokenizer and limits."""
+    source = open_source(run.phases[0].model, run.phases[0].seed)
+    # What each phase starts from: how many agents' weights, and whether they are adapters.
+    jobs, held, is_adapter = [], source.agents, bool(source.lora and (source.adapter or source.checkpoint))
+    for config in run.phases:
+        try:
+            if held > 1 and config.model.lora and not is_adapter:
+                raise UserError("model.lora: adapters share one base, and these agents each have a whole model.")
+            _check_agent_count(config, held)
+            held, is_adapter = policy_count(config), is_adapter or bool(config.model.lora)
+            jobs.append(prepare_job(config, source, is_adapter))
+        except UserError as error:
+            raise UserError(f"in phase {config.phase}: {error}" if run.has_phases else str(error)) from None
+    sampling = [job.config for job in jobs if job.samples]
+    if len({(c.rollout.engine, c.rollout.vllm.model_dump_json(), c.train.precision) for c in sampling}) > 1:
+        if any(engine_kind(config)[0] == "vllm" for config in sampling):
+            raise UserError(
+                "phases: they share one vLLM, so rollout.engine, rollout.vllm and train.precision must agree."
+            )
+    adapters = [config.model.lora for config in run.phases if config.model.lora]
+    if len({(adapter.rank, adapter.alpha or 2 * adapter.rank) for adapter in adapters}) > 1:
+        raise UserError("phases: each goes on training the adapter before it, so model.lora must agree.")
+    return source, jobs
+
+
+def prepare_job(config: Config, source: Source, lora: bool = False, training: bool = True) -> Job:
+    task = plugins.load("task.name", config.task.name, plugins.TASKS)(config.task, config.seed)
+    objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
+    check_wandb(config)
+    _check_rollout(config, source, task, objective, lora or bool(source.lora), training)
+    evaluates, trains_on_samples = bool(config.eval.every) or not training, "student" in objective.authors
+    may_sample = set(objective.authors) != {"reference"} or (task.has_rewards and evaluates)
+    chat = ChatFormat(source.tokenizer, config.task, source.stop_ids)
+    job = Job(config, task, objective, chat, *_limits(config, source, may_sample), may_sample, training)
+    if config.task.chat_template and not chat.templated:
+        ranks.say_once(f"note: {source.name} has no chat template, so prompts go in as plain text.")
+
+    task.prepare(config, lambda prompt: len(chat.encode_prompt(prompt)) <= job.prompt_limit)
+    if evaluates:
+        job.eval_examples = usable(task.examples("eval")[: config.eval.max_examples], "evaluation", job, source)
+    job.samples = trains_on_samples or (task.has_rewards and len(job.eval_examples) > 0)
+    if training:
+        job.train_examples = usable(task.examples("train"), "training", job, source)
+        if not job.train_examples:
+            raise UserError("task: the training set is empty.")
+        if config.train.gate and not job.eval_examples:
+            raise UserError("train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0.")
+        objective.prepare(TaskFacts(job.train_examples, task.has_rewards, task.reward_names))
+    objective.tools = job.teaching = Teaching(config, objective, source, chat, lora, training)
+    if job.samples:
+        engine_kind(config)
+    return job
+
+
+def _check_rollout(
+    config: Config, source: Source, task: Task, objective: Objective, lora: bool, training: bool
+) -> None:
+    rollout, name = config.rollout, config.objective.name
+    uses_rewards = {
+        f"the objective {name}": objective.needs_rewards,
+        "rollout.resample_rounds": rollout.resample_rounds,
+        "rollout.overlong_buffer": rollout.overlong_buffer,
+        "rollout.handoff=best": rollout.handoff == "best",
+        "eval.loss=false": config.eval.loss is False,
+    }
+    if training and not task.has_rewards and (user := next((key for key, on in uses_rewards.items() if on), None)):
+        raise UserError(f"task.rewards: {user} needs at least one reward function.")
+    if tuple(objective.authors) != ("student",) and training:
+        if rollout.agents * rollout.turns > 1 or rollout.resample_rounds or rollout.handoff == "best":
+            raise UserError(
+                f"rollout: agents, turns, handoff and resample_rounds work on the student's samples, and {name} "
+                "trains on other text. Leave them at their defaults here."
+            )
+    if rollout.agents > 1 and task.has_rewards and type(task).score_joint is Task.score_joint:
+        raise UserError(f"rollout.agents: the task {config.task.name} scores one agent. It would need `score_joint`.")
+    if rollout.turns > 1 and (type(task).prompt, type(task).prompts) == (Task.prompt, Task.prompts):
+        raise UserError(f"rollout.turns: the task {config.task.name} has one turn. It would need `prompt`.")
+    if training and rollout.sharing == ("separate" if lora else "adapters"):
+        raise UserError("rollout.sharing: `adapters` needs model.lora, and `separate` needs full weights.")
+    if not training:
+        _check_agent_count(config, source.agents)
+
+
+def _check_agent_count(config: Config, held: int) -> None:
+    if held not in (1, policy_count(config)):
+        raise UserError(
+            f"rollout.agents: the start weights are {held} agents', and this needs 1 or {policy_count(config)}. "
+            "Make them match, or give model.path one agent's export, such as final/agent_0."
+        )
+
+
+def check_ranks(config: Config) -> None:
+    sizes = {
+        "train.shard_group_size": shard_group_size(config.train),
+        "rollout.vllm.tensor_parallel": config.rollout.vllm.tensor_parallel if engine_kind(config)[0] == "vllm" else 1,
+    }
+    for key, size in sizes.items():
+        if ranks.world_size() % size:
+            raise UserError(f"{key}: {size} does not divide the {ranks.world_size()} ranks.")
+
+
+def _limits(config: Config, source: Source, samples: bool) -> tuple[int, int]:
+    """The engine's context and the prompt limit."""
+    rollout = config.rollout
+    length = rollout.max_model_len or rollout.max_prompt_tokens + rollout.max_new_tokens
+    if source.max_length and length > source.max_length:
+        if rollout.max_model_len:
+            ranks.say(f"warning: rollout.max_model_len={length} is clamped to the model's {source.max_length}.")
+        length = source.max_length
+    room = length - (rollout.max_new_tokens if samples else 1)
+    if room < 1:
+        raise UserError(
+            f"rollout.max_new_tokens: {rollout.max_new_tokens} leaves no room for a prompt in a context of {length} "
+            "(rollout.max_model_len, or the model's own limit)."
+        )
+    return length, min(rollout.max_prompt_tokens, room)
