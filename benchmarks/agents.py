@@ -1,6 +1,8 @@
 """Tiny agents learn to cooperate under each kind of sharing, and a second turn learns to use feedback."""
 
-from .runs import RUNS, curve, plot, train
+from oneloop.configs import yaml_text
+
+from .runs import ROOT, RUNS, curve, plot, train, write_rows
 
 CONFIG = "configs/quickstart.yaml"
 COMMON = (
@@ -12,12 +14,16 @@ COMMON = (
 )
 SUM, GUESS = "task.name=benchmarks/toy_tasks.py:Sum", "task.name=benchmarks/toy_tasks.py:Guess"
 
-train(CONFIG, "agents/base", *COMMON, GUESS, "train={steps: 1, lr: 0}")  # an export, for adapters to sit on
+# An export for adapters to sit on. They leave the head frozen, so it starts large enough for a confident choice.
+tiny = yaml_text.read(ROOT / "configs/models/tiny.yaml")
+settings = {"initializer_range": 0.2, "tie_word_embeddings": False}
+model = write_rows("agents/model.yaml", [tiny | {"settings": tiny["settings"] | settings}])
+train(CONFIG, "agents/base", *COMMON, GUESS, f"model.path={model}", "train={steps: 1, lr: 0}")
 cooperation = {}
-for sharing in ("separate", "shared", "adapters"):
+for sharing in ("adapters", "separate", "shared"):
     weights = [
         f"model.path={RUNS / 'agents/base/final'}",
-        *["model.lora.rank=8", "train.lr=5e-3"] * (sharing == "adapters"),
+        *["model.lora.rank=8", "train.lr=2e-3"] * (sharing == "adapters"),
     ]
     train(CONFIG, f"agents/{sharing}", *COMMON, SUM, *weights, "rollout.agents=2", f"rollout.sharing={sharing}")
     cooperation[sharing] = curve(f"agents/{sharing}", "eval/reward")

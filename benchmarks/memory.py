@@ -1,10 +1,14 @@
 """Peak memory on one and the same batch: LoRA GRPO against LoRA self-distillation, and both against the plan."""
 
 import json
+import os
 import re
 
 from . import workloads
 from .runs import RUNS, train, write_rows
+
+# glibc then returns each freed tensor at once. Otherwise its slack adds up to a third, differently in every run.
+os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**18)
 
 DISTILL = "name: self_distill, context: column, context_column: privileged_context"
 LORA = "model.lora.rank=32"
