@@ -19,6 +19,7 @@ from . import workloads
 from .runs import ROOT, RUNS, Cost, measure, metrics, train, write_rows
 
 LR = 1e-7  # the models stay put, so both trainers sample the same distribution
+TRL_ROWS_ON_CPU = 2  # per pass; faster than 8 on the `short` shape
 
 
 class Workload(NamedTuple):
@@ -26,22 +27,20 @@ class Workload(NamedTuple):
     prompts: int
     group: int
     new_tokens: int
-    micro_batch_tokens: int  # ours, on the CPU
-    trl_micro_batch: int  # rows; TRL's fastest on the CPU
 
 
 WORKLOADS = {
-    "short": Workload("grpo", 4, 8, 24, 8192, 2),
-    "short-distinct": Workload("grpo", 4, 8, 24, 8192, 2),
-    "long": Workload("grpo", 2, 8, 256, 8192, 2),
-    "self-distill": Workload("self_distill", 4, 8, 24, 8192, 2),
-    "sft": Workload("sft", 16, 1, 256, 8192, 2),
+    "short": Workload("grpo", 4, 8, 24),
+    "long": Workload("grpo", 2, 8, 256),
+    "self-distill": Workload("self_distill", 4, 8, 24),
+    "sft": Workload("sft", 16, 1, 256),
+    "short-distinct": Workload("grpo", 4, 8, 24),
 }
 
 
 def rows_for(name: str, count: int, gsm8k: Path) -> list[dict[str, Any]]:
     if name in ("long", "sft"):
-        return workloads.gsm8k(gsm8k, count, range(26, 31) if name == "long" else range(1000))
+        return workloads.gsm8k(gsm8k, count, range(22, 27) if name == "long" else range(1000))
     return workloads.sudoku(count, common_start=name != "short-distinct")
 
 
@@ -63,8 +62,7 @@ def run_ours(name: str, spec: dict[str, Any]) -> Cost:
         "checkpoint": {"every": 0, "save_final": False},
     }
     (config := RUNS / f"speed/{name}.yaml").write_text(json.dumps(settings))
-    tokens = [] if torch.cuda.is_available() else [f"train.micro_batch_tokens={WORKLOADS[name].micro_batch_tokens}"]
-    return train(config, f"speed/{name}-oneloop", *tokens, *spec["overrides"])
+    return train(config, f"speed/{name}-oneloop", *spec["overrides"])
 
 
 def run_trl(name: str, spec: dict[str, Any]) -> Cost:
@@ -100,13 +98,13 @@ def plot(results: dict[str, dict[str, dict[str, float]]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS)[:4], help=", ".join(WORKLOADS))
     parser.add_argument("--gsm8k", type=Path, default=Path(os.environ.get("ONELOOP_TEST_DATA", "."), "gsm8k"))
     parser.add_argument("--model", default=workloads.MODEL)
     parser.add_argument("--steps", type=int, default=2, help="timed steps")
     parser.add_argument("--prompts", type=int, help="per step, in place of the workload's")
     parser.add_argument("--only", choices=["oneloop", "TRL"])
-    parser.add_argument("--trl-micro-batch", type=int, help="rows per pass (default: its fastest; on a GPU, all)")
+    parser.add_argument("--trl-micro-batch", type=int, help="rows per pass (default: 2; on a GPU, all)")
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="override a key of ours")
     parser.add_argument("--plot", action="store_true", help="write docs/figures/speed.png")
     args, cuda = parser.parse_args(), torch.cuda.is_available()
@@ -119,7 +117,7 @@ def main() -> None:
         work = WORKLOADS[name]._replace(prompts=args.prompts or WORKLOADS[name].prompts)
         data = write_rows(f"speed/{name}.jsonl", rows_for(name, work.prompts, args.gsm8k))
         spec = work._asdict() | {"data": str(data), "model": args.model, "steps": args.steps + 1, "lr": LR}
-        rows = args.trl_micro_batch or (work.prompts * work.group if cuda else work.trl_micro_batch)
+        rows = args.trl_micro_batch or (work.prompts * work.group if cuda else TRL_ROWS_ON_CPU)
         spec |= {"engine": engine, "micro_batch": rows, "overrides": args.set}
         results[name] = {}
         for trainer, run in (("oneloop", run_ours), ("TRL", run_trl)):
