@@ -12,14 +12,19 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def absolute(path: str | Path) -> str:
     """Without following links: a hub cache's files are links to blobs that have lost their suffix."""
-    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+    return os.path.abspath(_expanded(path))  # noqa: PTH100
+
+
+def _expanded(path: str | Path) -> str:
+    """As in a shell, `~name` stays as it is if there is no such user. pathlib would raise."""
+    return os.path.expanduser(path)  # noqa: PTH111
 
 
 def find(name: str, named_by: str | None = None) -> str | None:
     """The absolute path of `name` if it exists. `named_by` is the YAML string that it was cut from."""
     beside = getattr(name if named_by is None else named_by, "folder", None)
     for folder in filter(None, (Path.cwd(), beside)):
-        if name and os.path.exists(path := folder / Path(name).expanduser()):  # noqa: PTH110
+        if name and os.path.exists(path := folder / _expanded(name)):  # noqa: PTH110
             return absolute(path)
     return None
 

@@ -30,11 +30,11 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[tuple[s
         import datasets
     except ImportError:
         raise UserError(f"{label}: a hub data set needs `pip install datasets`.") from None
+    saved = {} if subset else _saved_splits(Path(name))
+    if saved and split not in saved:
+        raise UserError(f"{label}: no such split. It has {', '.join(saved)}.")
     try:
-        if subset is None and Path(name, split, "state.json").exists():
-            rows = datasets.load_from_disk(str(Path(name, split)))
-        else:
-            rows = datasets.load_dataset(name, subset, split=split)
+        rows = datasets.load_from_disk(str(saved[split])) if saved else datasets.load_dataset(name, subset, split=split)
         for number, row in enumerate(rows, 1):
             yield f"{label}, row {number}", row
     except Exception as error:  # the hub, the network and each format have their own
@@ -42,3 +42,10 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[tuple[s
             f"Cannot load the data set {label} ({brief(error.__cause__ or error)}).\n"
             "The form is NAME:SPLIT or NAME:SUBSET:SPLIT."
         ) from None
+
+
+def _saved_splits(folder: Path) -> dict[str, Path]:
+    """The folders that `save_to_disk` wrote, by split. A data set that was saved without splits is `train`."""
+    if any(folder.glob("*.arrow")) and (folder / "state.json").exists():
+        return {"train": folder}
+    return {state.parent.name: state.parent for state in sorted(folder.glob("*/state.json"))}

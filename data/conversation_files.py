@@ -1,7 +1,6 @@
 """Conversations in the formats that people have them: WildChat, OpenAI, ShareGPT, and turns keyed by id."""
 
 import functools
-import gzip
 import hashlib
 import json
 import re
@@ -12,8 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oneloop.data.files import read_rows
+from oneloop.data.files import cut_slice, read_rows, within
+from oneloop.data.json_rows import unique_keys
 from oneloop.data.messages import to_messages
+from oneloop.data.text_lines import unzipped
 from oneloop.records import Message
 from oneloop.runtime.errors import UserError, brief
 
@@ -58,8 +59,9 @@ def scan(source: str, on_malformed: Callable[[UserError], None] | None = None) -
     """Each conversation of a `DataSource`. A malformed one raises, unless `on_malformed` takes its error."""
     parse: Callable[[Any, Any], Conversation]
     entries: Iterable[tuple[str, Any]]
-    if _is_keyed_by_id(Path(source)):
-        entries, parse = read_json_object(Path(source)).items(), functools.partial(_from_turns, source)
+    file, bounds = cut_slice(source)
+    if _is_keyed_by_id(Path(file)):
+        entries, parse = within(bounds, read_json_object(Path(file)).items), functools.partial(_from_turns, file)
     else:
         entries, parse = read_rows(source), _from_row
     for name, entry in entries:
@@ -102,7 +104,7 @@ def some(names: Sequence[str]) -> str:
 def read_json_object(path: Path) -> dict[str, Any]:
     """A file that is one JSON object of any size, perhaps gzipped."""
     try:
-        value = json.loads(_read_bytes(path), object_pairs_hook=_unique_keys)
+        value = json.loads(_read_bytes(path), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not one JSON object ({brief(error)}).") from None
     if not isinstance(value, dict):
@@ -113,16 +115,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def _read_bytes(path: Path, size: int = -1) -> bytes:
     try:
         with path.open("rb") as file:
-            return (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(size)
+            return unzipped(file).read(size)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path} ({brief(error)}).") from None
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
-    return result
 
 
 def _is_keyed_by_id(path: Path) -> bool:

@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator
 
@@ -15,6 +15,7 @@ from oneloop.data.table_rows import read_table
 from oneloop.data.text_lines import MAX_ROW_CHARACTERS, NOT_TEXT, too_large
 from oneloop.runtime.errors import UserError
 
+T = TypeVar("T")
 READERS = {
     ".jsonl": read_json,
     ".ndjson": read_json,
@@ -29,9 +30,8 @@ _DATA_SET = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?:(?P<split>[\w.]+)"
 
 def read_rows(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row of a `DataSource`, behind the words that name it in a message."""
-    name, bounds = _cut_slice(source)
-    start, stop = _positions(name, bounds) if bounds else (0, None)
-    for origin, row in itertools.islice(_all_rows(name), start, stop):
+    name, bounds = cut_slice(source)
+    for origin, row in within(bounds, lambda: _all_rows(name)):
         if _checked_size(row, origin) > MAX_ROW_CHARACTERS:
             raise too_large(origin)
         yield origin, row
@@ -40,7 +40,7 @@ def read_rows(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
 def _resolve(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    name, bounds = _cut_slice(value)
+    name, bounds = cut_slice(value)
     if found := paths.find(name, value):
         if Path(found).is_dir():
             raise ValueError(f"'{name}' is a folder. Name a file in it, or a split as in {name}:train")
@@ -63,14 +63,16 @@ DataSource = Annotated[str, BeforeValidator(_resolve)]
 """A file, made absolute, or a data set as `NAME:SPLIT` or `NAME:SUBSET:SPLIT`. Either may end in a slice."""
 
 
-def _cut_slice(source: str) -> tuple[str, re.Match[str] | None]:
+def cut_slice(source: str) -> tuple[str, re.Match[str] | None]:
     bounds = _SLICE.search(source)
     return source[: bounds.start() if bounds else None], bounds
 
 
-def _positions(name: str, bounds: re.Match[str]) -> tuple[int, int | None]:
-    """As in Python. Only a bound from the end or in percent needs the rows counted first."""
-    total = sum(1 for _ in _all_rows(name)) if re.search("[-%]", bounds[0]) else 0
+def within(bounds: re.Match[str] | None, read: Callable[[], Iterable[T]]) -> Iterable[T]:
+    """Slice as Python does. Only a bound from the end or in percent needs a first pass, to count."""
+    if not bounds:
+        return read()
+    total = sum(1 for _ in read()) if re.search("[-%]", bounds[0]) else 0
 
     def position(bound: str) -> int:
         number = int(bound.removesuffix("%"))
@@ -78,7 +80,7 @@ def _positions(name: str, bounds: re.Match[str]) -> tuple[int, int | None]:
             return max(0, number + 100 if number < 0 else number) * total // 100
         return max(0, number + total if number < 0 else number)
 
-    return position(bounds[1] or "0"), position(bounds[2]) if bounds[2] else None
+    return itertools.islice(read(), position(bounds[1] or "0"), position(bounds[2]) if bounds[2] else None)
 
 
 def _suffix(name: str) -> str:

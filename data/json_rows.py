@@ -81,7 +81,7 @@ def _decode(text: str, start: int, origin: str) -> tuple[dict[str, Any], int]:
     return row, end
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -89,4 +89,4 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)

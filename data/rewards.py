@@ -12,7 +12,8 @@ from typing import Any
 from oneloop.records import Prompt
 
 BUILT_IN = {name: f"{__name__}:{name}" for name in ("final_number", "exact_match", "math_answer", "format_pattern")}
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)")
+_SPELLINGS = {"\N{MINUS SIGN}": "-", "{,}": ",", ",\\!": ",", "\\$": "$"}  # the last three are LaTeX's
 
 
 def final_number(completions: list[Prompt], completion: list[str | None], **_: Any) -> list[float | None]:
@@ -90,6 +91,8 @@ def _text(completion: Prompt) -> str:
 
 
 def _final_number(text: str) -> Decimal | None:
-    _, marker, tail = text.replace("\N{MINUS SIGN}", "-").rpartition("####")
+    for spelling, plain in _SPELLINGS.items():
+        text = text.replace(spelling, plain)
+    _, marker, tail = text.rpartition("####")
     numbers = _NUMBER.findall(tail)
     return Decimal(re.sub("[,$]", "", numbers[0 if marker else -1])) if numbers else None

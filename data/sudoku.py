@@ -3,7 +3,7 @@
 import functools
 import json
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
@@ -93,10 +93,11 @@ class SudokuTask(Task):
 
     def summarize(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Solve rates, beside what a policy would get that always names one right digit."""
-        exact, single = defaultdict(list), defaultdict(list)
+        exact, single, tries = defaultdict(list), defaultdict(list), Counter[tuple[Any, ...]]()
         for sample in samples:
             info = sample.example.info
-            exact[info["grid"]].append(parse_answer(sample.text, self.config.size) == set(info["target"]))
+            tries[cell := (info["grid"], *info["cell"])] += 1  # a try at a puzzle is the n-th sample of each cell
+            exact[info["grid"], tries[cell]].append(parse_answer(sample.text, self.config.size) == set(info["target"]))
             single[info["grid"]].append(len(info["target"]) == 1)
         return {
             "solve_rate": fmean(map(all, exact.values())),

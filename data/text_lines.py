@@ -23,7 +23,7 @@ def read_lines(path: str, whole_arrays: bool = False) -> Iterator[str]:
     number = 0
     try:
         with Path(path).open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            stream = unzipped(file)
             encoding = json.detect_encoding(stream.peek(4)[:4])
             # Undecodable bytes become surrogates, so that they are found on their own line.
             errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
@@ -42,6 +42,11 @@ def read_lines(path: str, whole_arrays: bool = False) -> Iterator[str]:
         raise UserError(f"{path} is damaged or cut short, after line {number} ({brief(error)}).") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def unzipped(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    """The content tells whether it is gzipped, whatever the name."""
+    return gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
 
 
 def too_large(origin: str) -> UserError:

@@ -160,10 +160,11 @@ def test_a_program_cannot_replace_a_helper_that_the_tests_use():
         ('Sure {so}:\n```json\n{"aux": " a ", "main": "if x:\n  {}"}\n```', ["a", "if x:\n  {}"]),
         ('{"edits": {"aux": "", "main": "\\ud800"}}', ["", "?"]),
         (f'{{"aux": "{"a" * 5000}", "main": ""}}', ["a" * 2000, ""]),
+        ('<think>As {"aux": "...", "main": "..."}.</think>{"aux": "a", "main": "b"}', ["a", "b"]),
         ('{"aux": "a"}', None),
         ('{"aux": 1, "main": 2}', None),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_an_experts_reply(reply, edits):
     assert parse_edits(reply, ["aux", "main"]) == edits

@@ -4,6 +4,8 @@ import pytest
 
 from oneloop import JointAction, Sample, UserError
 from oneloop.configs.load import load_run
+from oneloop.data.code.problems import read_problems
+from oneloop.data.code.sandbox import Sandbox
 from oneloop.data.code.task import CodeTask
 from oneloop.models.scratch import byte_tokenizer
 from tests.support.code_task import (
@@ -33,6 +35,12 @@ WORKED = [
     (WRONG_FOR_NEGATIVES, ADDS_ONE, 3, 3.75),
     (SQUARES, ADDS_ONE, 4, 4.0),
 ]
+
+
+@pytest.fixture(autouse=True)
+def unchecked_sandbox(monkeypatch):
+    """The start-up check costs as much as a program. The trainer's own processes still make it."""
+    monkeypatch.setattr(Sandbox, "check", lambda _: None)
 
 
 def recipe(name, *overrides):
@@ -165,6 +173,17 @@ def test_feedback_is_bounded_and_gives_way_to_the_limit(tmp_path):
 def test_a_bad_problem_is_named(tmp_path, row, words):
     with pytest.raises(UserError, match=rf"task\.train_file: .*problems\.jsonl.* 2 \(Bad/7\): .*{words}"):
         code_task(tmp_path, rows=[SQUARE, SQUARE | {"task_id": "Bad/7"} | row])
+
+
+def test_a_warning_where_tests_import_what_the_sandbox_lacks(tmp_path, capsys):
+    rows = [
+        SQUARE | {"task_id": "Fine/0", "test": f"import os.path\n{SQUARE['test']}"},
+        SQUARE | {"task_id": "Plus/1", "test": f"import numpy as np\n{SQUARE['test']}"},
+        SQUARE | {"task_id": "Plus/2", "test": "def check(c):\n    from scipy.stats import norm\n    assert c(2) == 5"},
+    ]
+    assert played(code_task(tmp_path, agents=1, rows=rows[1:2]), [ALONE])[0].score.metrics["pass_rate"] == 0
+    read_problems("task.eval_file", str(write_jsonl(tmp_path / "plus.jsonl", rows)))
+    assert "task.eval_file: 2 of 3 problems, such as Plus/1, import numpy, scipy." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("value", [1.5, True, "some", "1.0", [1]])

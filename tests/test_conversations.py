@@ -49,6 +49,12 @@ def test_turns_keyed_by_id_are_read_and_written_as_they_are(tmp_path):
     assert Pipeline(tmp_path, []).call("prepare", f"prepare.source={source}").read("train.json") == KEYED
 
 
+@pytest.mark.parametrize(("bounds", "kept"), [("[:2]", "ab"), ("[-1:]", "d"), ("[25%:]", "bcd")])
+def test_a_slice_of_turns_keyed_by_id_counts_conversations(tmp_path, bounds, kept):
+    source = write(tmp_path / "train.json", dict.fromkeys("abcd", KEYED["a"]))
+    assert [conversation.id for conversation in read_conversations(source + bounds)] == list(kept)
+
+
 def test_a_system_message_stays_and_an_id_is_made_up(tmp_path):
     system = {"role": "system", "content": "Be brief."}
     (one,) = read_conversations(write(tmp_path / "one.json", {"messages": [system, *CHAT]}))

@@ -202,6 +202,11 @@ def test_data_sets_by_subset_split_and_slice(tmp_path, monkeypatch):
         values(f"{folder}:valid")
     datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
     assert values(f"{tmp_path}/saved:test") == ROWS
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "whole")
+    assert values(f"{tmp_path}/whole:train") == ROWS
+    for name, held in {"saved:train": "test", "whole:test": "train"}.items():
+        with pytest.raises(UserError, match=f"{name}: no such split. It has {held}"):
+            values(f"{tmp_path}/{name}")
 
 
 def test_a_missing_library_is_named(monkeypatch, read):

@@ -142,6 +142,9 @@ def test_metrics_and_a_file_of_puzzles(tmp_path):
     assert superset == right | changed | {"wrong_values": 1, "compact_rate": 0}
     assert set(malformed.values()) == {0}
     assert sudoku.summarize(samples) == {"solve_rate": 0.5, "one_digit_solve_rate": 1, "one_digit_exact_match": 1}
+    # With two samples of each cell, the first try solves both puzzles and the second neither.
+    twice = [answered(example, text) for example in examples for text in (example.completion, "")]
+    assert sudoku.summarize(twice)["solve_rate"] == 0.5
 
     (tmp_path / "puzzles.txt").write_text("0234341221434321\n1100000000000000\n")
     with pytest.raises(UserError, match="line 2: this puzzle has no solution"):

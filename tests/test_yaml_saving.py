@@ -31,3 +31,8 @@ def test_escaped_emoji_are_whole_and_half_of_one_is_refused():
 def test_a_slip_is_named(text, message):
     with pytest.raises(UserError, match=message):
         yaml_text.parse(text.encode(), "a.yaml")
+
+
+def test_a_merged_key_that_is_overridden_is_no_duplicate():
+    text = "phases: [{train: &a {lr: 1}}, {train: &b {<<: *a, lr: 2}}]\ntrain: {<<: *b}"
+    assert yaml_text.parse(text, "a.yaml")["train"] == {"lr": 2}

@@ -11,6 +11,8 @@ from oneloop.data.code.problems import Problem
 
 @dataclass(frozen=True)
 class Function:
+    """`Code` without its tree, which may be too deep to pickle for the other ranks."""
+
     source: str
     returns: bool
 

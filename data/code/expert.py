@@ -74,6 +74,7 @@ class Expert:
 
 def parse_edits(reply: str, roles: Sequence[str]) -> list[str] | None:
     """From the first JSON object with a string for each role, whatever text stands around it."""
+    reply = reply.rpartition("</think>")[2]  # reasoning holds drafts
     decoder = json.JSONDecoder(strict=False)  # models put real line breaks into strings
     for start in re.finditer(r'\{\s*"', reply):
         try:

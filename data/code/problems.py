@@ -1,12 +1,14 @@
 """Problems in the format of HumanEval and CoopHumanEval, with each `check` function split into tests."""
 
 import ast
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from oneloop.data.code import syntax
 from oneloop.data.files import read_rows
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 
 COLUMNS = ("prompt", "test", "entry_point")
@@ -37,6 +39,7 @@ class Problem:
     given_names: frozenset[str]
     solution: str | None
     suite: Suite
+    packages: frozenset[str]  # what it imports from outside the standard library
 
     @property
     def entry_point(self) -> str:
@@ -51,6 +54,12 @@ def read_problems(key: str, source: str) -> list[Problem]:
         raise UserError(f"{key}: {error}") from None
     if not problems:
         raise UserError(f"{key}: {source} holds no problem. Check the file and its slice.")
+    if lacking := [problem for problem in problems if problem.packages]:
+        packages = ", ".join(sorted({package for problem in lacking for package in problem.packages}))
+        ranks.say_once(
+            f"warning: {key}: {len(lacking)} of {len(problems)} problems, such as {lacking[0].name}, import "
+            f"{packages}. The sandbox has only the standard library, so their tests can fail every program."
+        )
     return problems
 
 
@@ -73,7 +82,7 @@ def make_problem(origin: str, row: dict[str, Any]) -> Problem:
     check, around = _take_function(origin, "test", row["test"], "check")
     parameter = check.args.args[0].arg if check and check.args.args else None
     tests = tuple(dict.fromkeys(_split(check.body, {parameter, entry_point}, around))) if check and parameter else ()
-    if not (parameter and tests):
+    if not (check and parameter and tests):
         raise UserError(
             f"{origin}: this problem has no tests. Its `test` must define check(candidate), with an assert that "
             "calls `candidate`. Add one, or remove the row."
@@ -83,7 +92,8 @@ def make_problem(origin: str, row: dict[str, Any]) -> Problem:
     solution = (prompt + body).strip() if isinstance(body, str) and body.strip() else None
     suite = Suite(entry_point, parameter, _source([*given, *around]), tests)
     given_names = frozenset(syntax.names_defined(given))
-    return Problem(name, origin, prompt.strip("\n"), _source(given), given_names, solution, suite)
+    packages = frozenset(syntax.packages_imported([*given, *around, check]) - sys.stdlib_module_names)
+    return Problem(name, origin, prompt.strip("\n"), _source(given), given_names, solution, suite, packages)
 
 
 def _take_function(origin: str, column: str, text: str, name: str) -> tuple[ast.FunctionDef | None, list[ast.stmt]]:

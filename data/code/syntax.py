@@ -34,6 +34,14 @@ def names_defined(statements: Iterable[ast.stmt]) -> set[str]:
     return set().union(*({part.name} if isinstance(part, DEFINITIONS) else names_bound(part) for part in statements))
 
 
+def packages_imported(statements: Iterable[ast.stmt]) -> set[str]:
+    """At any depth."""
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    return {module.partition(".")[0] for module in modules}
+
+
 def names_bound(node: ast.AST) -> set[str]:
     """At any depth."""
     names = set()
