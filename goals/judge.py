@@ -120,8 +120,9 @@ class _Saved:
                     journal.append(records)
                     known |= {record["hash"]: record["answer"] for record in records}
                     bar.update(len(labels))
-            del chat
-            gc.collect()  # FSDP's hooks tie a local model's weights into cycles, and the next needs the room
+            if self.model.local:
+                del chat
+                gc.collect()  # FSDP's hooks tie its weights into cycles, and the next model needs the room
         return {label: known[name] for label, name in hashes.items()}
 
 

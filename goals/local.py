@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from oneloop.configs.schema import Config, ModelConfig, ObjectiveConfig, TaskConfig, TrainConfig
 from oneloop.data.chat import ChatFormat
-from oneloop.goals.providers import Ask, Decoding, Reply, without_reasoning
+from oneloop.goals.providers import Ask, Decoding, without_reasoning
 from oneloop.goals.settings import LocalChatConfig, LocalEmbeddingConfig
 from oneloop.models.engine import Request, Sampling
 from oneloop.models.loading import load_network
@@ -18,7 +18,7 @@ from oneloop.models.source import open_source
 from oneloop.models.torch_engine import TorchEngine
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
-from oneloop.runtime.llm_client import Usage
+from oneloop.runtime.llm_client import Reply, Usage
 
 DECODED_AT_ONCE = 256
 VERDICT_LEAD = "Answer: "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from oneloop.losses.contexts import THINKING
 from oneloop.records import Message
-from oneloop.runtime.llm_client import LlmClient, ServerConfig, ServerError, Usage
+from oneloop.runtime.llm_client import LlmClient, Reply, ServerConfig, ServerError, Usage
 
 VERDICT_TOKENS = 10
 _VERDICT = re.compile(r"(?<!\d)[1-4](?!\d)")
@@ -27,11 +27,6 @@ class Decoding(NamedTuple):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int | None = None
-
-
-class Reply(NamedTuple):
-    text: str
-    truncated: bool = False  # as far as the provider can tell
 
 
 class Chat(Protocol):
@@ -72,9 +67,10 @@ class ServerChat:
                 unsent.callback(future.cancel)
             for ask, future in zip(asks, futures, strict=True):
                 try:
-                    replies.append(Reply(without_reasoning(future.result())))
+                    text, truncated = future.result()
                 except ServerError as error:
                     raise type(error)(f"{ask.origin}: {error}") from None
+                replies.append(Reply(without_reasoning(text), truncated))
         return replies
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:

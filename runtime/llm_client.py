@@ -7,19 +7,20 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from oneloop.configs.schema import Section, Text
 from oneloop.records import Message
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, brief
 
 T = TypeVar("T")
 MAX_WAIT_SECONDS = 60.0
 EMBEDDINGS_PER_REQUEST = 64
 NOT_THE_REQUESTS_FAULT = (401, 402, 404)  # key, credit, address or model; 403 can be one prompt's moderation
+CUT_OFF = ("length", "content_filter")  # values of finish_reason
 
 
 class ServerConfig(Section):
@@ -66,8 +67,13 @@ class ServerUnavailable(ServerError):
     """No request can succeed: the server is out of reach, refuses the key, or does not know the model."""
 
 
-class _EmptyReply(Exception):
-    pass
+class _BadReply(Exception):
+    """Status 200, and no answer. The message says what came instead."""
+
+
+class Reply(NamedTuple):
+    text: str
+    truncated: bool = False
 
 
 @dataclass
@@ -96,18 +102,15 @@ class LlmClient:
         )
         self._pool = ThreadPoolExecutor(config.concurrency)
         self._lock, self._closed = threading.Lock(), threading.Event()
+        self._limit_field = "max_tokens"  # which more servers know than its successor
 
     def complete(self, messages: Sequence[Message], **sampling: Any) -> str:
         """One reply. `sampling` holds fields of the request: `max_tokens`, `temperature`, `seed`, `extra_body`."""
-        return self.submit(messages, **sampling).result()
+        return self.submit(messages, **sampling).result().text
 
-    def submit(self, messages: Sequence[Message], **sampling: Any) -> Future[str]:
-        """`complete`, without waiting."""
+    def submit(self, messages: Sequence[Message], **sampling: Any) -> Future[Reply]:
+        """`complete`, without waiting. A reply that was cut off may be empty, as when reasoning took every token."""
         return self._pool.submit(self._complete, messages, sampling)
-
-    def complete_all(self, prompts: Sequence[Sequence[Message]], **sampling: Any) -> list[str]:
-        """The replies, in order. Raises the first failure, and drops the requests that were not yet sent."""
-        return list(self._pool.map(lambda messages: self._complete(messages, sampling), prompts))
 
     def embed(self, texts: Sequence[str]) -> list[list[float]]:
         """One vector for each text, in order."""
@@ -121,17 +124,23 @@ class LlmClient:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._client.close()
 
-    def _complete(self, messages: Sequence[Message], sampling: dict[str, Any]) -> str:
+    def _complete(self, messages: Sequence[Message], sampling: dict[str, Any]) -> Reply:
+        import openai
+
         fields = sampling | {"extra_body": self.config.extra_body | sampling.get("extra_body", {})}
 
-        def request() -> str:
-            reply = self._client.chat.completions.create(model=self.config.model, messages=list(messages), **fields)
+        def request() -> Reply:
+            limit = self._limit_field
+            sent = {limit if name == "max_tokens" else name: value for name, value in fields.items()}
+            try:
+                reply = self._client.chat.completions.create(model=self.config.model, messages=list(messages), **sent)
+            except openai.BadRequestError as error:
+                if limit != "max_tokens" or "Use 'max_completion_tokens' instead" not in str(error):
+                    raise
+                self._limit_field = "max_completion_tokens"
+                return request()
             self._count(reply)
-            choices = getattr(reply, "choices", None)
-            text = getattr(choices[0].message, "content", None) if choices else None
-            if not isinstance(text, str) or not text.strip():
-                raise _EmptyReply
-            return text
+            return _read_reply(reply)
 
         return self._retrying(request)
 
@@ -143,7 +152,7 @@ class LlmClient:
             self._count(reply)
             items = getattr(reply, "data", None) or []
             if len(items) != len(texts) or not all(item.embedding for item in items):
-                raise _EmptyReply
+                raise _bad(reply)
             return [item.embedding for item in sorted(items, key=lambda item: item.index or 0)]
 
         return self._retrying(request)
@@ -165,8 +174,10 @@ class LlmClient:
             except openai.APIStatusError as error:
                 status = error.status_code
                 problem = f"answered {status} ({self._redacted(error.message)})"
+                if status in NOT_THE_REQUESTS_FAULT or error.code == "insufficient_quota":  # OpenAI's 429 for credit
+                    kind = ServerUnavailable
+                    break
                 if status < 500 and status not in (408, 409, 429):
-                    kind = ServerUnavailable if status in NOT_THE_REQUESTS_FAULT else ServerError
                     break
                 asked = error.response.headers.get("retry-after", "")
                 wait = max(wait, float(asked)) if re.fullmatch(r"\d+(\.\d+)?", asked) else wait
@@ -176,8 +187,10 @@ class LlmClient:
             except openai.APIConnectionError as error:
                 problem = f"cannot be reached ({self._redacted(str(error.__cause__ or error))})"
                 kind = ServerUnavailable if type(error.__cause__).__name__ == "ConnectError" else ServerError
-            except (_EmptyReply, ValueError):  # ValueError: a body that is not JSON, or has no data
-                problem = "gave an empty reply"
+            except _BadReply as error:
+                problem = self._redacted(str(error))
+            except ValueError as error:  # such as a body that is not JSON
+                problem = f"gave no readable reply ({self._redacted(brief(error))})"
             if attempt == self.config.retries or self._closed.wait(min(wait, MAX_WAIT_SECONDS)):
                 break
             with self._lock:
@@ -188,6 +201,22 @@ class LlmClient:
     def _redacted(self, text: str) -> str:
         """Some servers quote the key that they refuse."""
         return " ".join((text.replace(self._secret, "[key]") if self._secret else text).split())[:400]
+
+
+def _read_reply(reply: Any) -> Reply:
+    """The package validates nothing, so any field may be missing."""
+    choice = (getattr(reply, "choices", None) or [None])[0]
+    message, reason = getattr(choice, "message", None), getattr(choice, "finish_reason", None)
+    text = getattr(message, "content", None) or getattr(message, "refusal", None) or ""
+    if reason == "error" or not isinstance(text, str) or not (text.strip() or reason in CUT_OFF):
+        raise _bad(choice or reply)
+    return Reply(text, reason in CUT_OFF)
+
+
+def _bad(part: Any) -> _BadReply:
+    """OpenRouter sends status 200 before its provider has answered, and a failure after that in the body."""
+    error = getattr(part, "error", None)
+    return _BadReply(f"reported an error ({error})" if error else "gave an empty or broken reply")
 
 
 def _read_secret(config: ServerConfig, key: str) -> str | None:

@@ -13,6 +13,7 @@ from peft import PeftModel
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from oneloop.configs.load import load_run
+from oneloop.goals import judge_report
 from oneloop.goals.connect import identity
 from oneloop.goals.journal import Journal
 from oneloop.goals.local import LocalChat, LocalEmbedder
@@ -151,10 +152,18 @@ def test_local_embeddings_ignore_padding(tiny, pooling):
         torch.testing.assert_close(torch.tensor(got), expected)
 
 
+def no_plot(*_):
+    """Drawing takes longer than judging does, and `test_each_arm_gets_its_prompt...` covers it."""
+
+
+def skip_plots():
+    judge_report._plot = no_plot
+
+
 def test_the_local_judge_compares_the_export_with_the_start_model(tiny, fresh, trained):
     options = f"judge={{run: {trained.out}, chat: {{local: {tiny()}}}, max_new_tokens: 4, temperature: 0, items: 2}}"
-    output = fresh.start("judge", options, "judge.pairs=[[distilled, base]]").wait().succeeded().output
-    assert "model-labelled" in output
+    outcome = fresh.start("judge", options, "judge.pairs=[[distilled, base]]", setup=[skip_plots]).wait()
+    assert "model-labelled" in outcome.succeeded().output
     tokenizer, model = AutoTokenizer.from_pretrained(tiny()), AutoModelForCausalLM.from_pretrained(tiny())
     replies = read_jsonl(fresh.out / "judge/replies.jsonl")
     for arm in ("base", "distilled"):
@@ -221,7 +230,8 @@ def test_each_arm_gets_its_prompt_and_the_judge_no_context(fresh, trained):
     assert (fresh.out / "judge/report.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_judge_resumes_and_warns_of_position_bias(fresh, trained):
+def test_the_judge_resumes_and_warns_of_position_bias(fresh, trained, monkeypatch):
+    monkeypatch.setattr(judge_report, "_plot", no_plot)
     few = ("judge.pairs=[[distilled, base]]", "judge.batch_size=2", "judge.items=4")
     with LlmServer(lambda body: "1" if body["model"] == "judge" else staged(body)) as server:
         server.fault = lambda body: Raw(400) if len(server.prompts("judge")) > 4 else None

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from oneloop.configs.validate import validate
+from oneloop.goals.providers import Ask, Decoding, ServerChat
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.llm_client import LlmClient, ServerConfig, ServerError, ServerUnavailable, Usage
 from tests.support.llm_server import HANG, LlmServer, Raw
@@ -26,13 +27,19 @@ def in_turn(*faults):
     return lambda body: next(left, None)
 
 
-def reply(content):
-    return Raw(200, json.dumps({"choices": [{"message": {"content": content}}]}))
+def reply(content, finish_reason="stop", **message):
+    choice = {"message": {"content": content} | message, "finish_reason": finish_reason}
+    return Raw(200, json.dumps({"choices": [choice]}))
+
+
+def error(status, message, **fields):
+    return Raw(status, json.dumps({"error": {"message": message} | fields}))
 
 
 def test_it_survives_each_kind_of_fault():
     faults = [Raw(429), Raw(500), Raw(503, "<html>"), HANG, reply(""), reply(None), Raw(200, "{}"), Raw(200, "")]
-    with LlmServer(echo, fault=in_turn(*faults)) as server, client(server, retries=20, timeout=1.0) as llm:
+    faults += [reply("HEL", "error"), error(200, "Provider is down")]
+    with LlmServer(echo, fault=in_turn(*faults)) as server, client(server, retries=20, timeout=0.3) as llm:
         assert llm.complete(HELLO) == "HELLO"
     assert llm.usage.retries == len(server.bodies) - 1 >= len(faults)
 
@@ -48,10 +55,42 @@ def test_waits_double_and_follow_retry_after():
     assert all(low <= wait <= 1.25 * low for wait, low in zip(waits, [2, 4, 30, 16, 32, 60], strict=True))
 
 
-@pytest.mark.parametrize(("status", "kind"), [(400, ServerError), (401, ServerUnavailable), (404, ServerUnavailable)])
+def test_an_error_under_status_200_is_quoted():
+    with (
+        LlmServer(echo, fault=lambda body: error(200, "Provider is down")) as server,
+        client(server, retries=0) as llm,
+        pytest.raises(ServerError, match="Provider is down"),
+    ):
+        llm.complete(HELLO)
+
+
+def test_a_server_that_wants_max_completion_tokens_gets_it():
+    refusal = error(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
+    with (
+        LlmServer(echo, fault=lambda body: refusal if "max_tokens" in body else None) as server,
+        client(server, retries=0) as llm,
+    ):
+        assert [llm.complete(HELLO, max_tokens=5) for _ in range(2)] == ["HELLO"] * 2
+    assert [body.get("max_completion_tokens") for body in server.bodies] == [None, 5, 5]
+
+
+def test_replies_that_were_cut_off_or_refused_are_not_asked_for_again():
+    replies = [reply("1. Fly ho", "length"), reply(None, "length"), reply(None, "content_filter")]
+    with (
+        LlmServer(echo, fault=in_turn(*replies, reply(None, refusal="No."))) as server,
+        closing(ServerChat(ServerConfig(base_url=server.url, model="m", concurrency=1, backoff=0.0), "chat")) as chat,
+    ):
+        written = chat.write([Ask(HELLO, "here")] * 5, Decoding(9))
+    assert written == [("1. Fly ho", True), ("", True), ("", True), ("No.", False), ("HELLO", False)]
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"),
+    [(400, ServerError), (401, ServerUnavailable), (404, ServerUnavailable), (429, ServerUnavailable)],
+)
 def test_a_refusal_is_not_retried_and_does_not_quote_the_key(monkeypatch, status, kind):
     monkeypatch.setenv("TEST_KEY", SECRET)
-    refusal = Raw(status, json.dumps({"error": {"message": f"refused {SECRET}"}}))
+    refusal = error(status, f"refused {SECRET}", code="insufficient_quota" if status == 429 else None)
     with (
         LlmServer(echo, fault=in_turn(refusal)) as server,
         client(server, api_key_env="TEST_KEY") as llm,
@@ -77,7 +116,8 @@ def test_replies_keep_their_order_and_concurrency_is_a_cap():
 
     with LlmServer(chat) as server, client(server, concurrency=3, extra_body={"a": 1}) as llm:
         prompts = [[{"role": "user", "content": letter}] for letter in "abcdefghi"]
-        assert llm.complete_all(prompts, max_tokens=5, extra_body={"b": 2}) == list("ABCDEFGHI")
+        futures = [llm.submit(prompt, max_tokens=5, extra_body={"b": 2}) for prompt in prompts]
+        assert [future.result().text for future in futures] == list("ABCDEFGHI")
     assert max(peaks) == 3
     assert llm.usage == Usage(requests=9, prompt_tokens=63, completion_tokens=18)
     assert {(body["model"], body["max_tokens"], body["a"], body["b"]) for body in server.bodies} == {("m", 5, 1, 2)}

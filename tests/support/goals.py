@@ -7,9 +7,8 @@ import random
 from oneloop import goal_contexts
 from oneloop.configs import yaml_text
 from oneloop.configs.load import merge
-from oneloop.goals.providers import Reply
 from oneloop.goals.settings import load_settings
-from oneloop.runtime.llm_client import Usage
+from oneloop.runtime.llm_client import Reply, Usage
 from tests.support.ranks import Ranks
 from tests.support.runs import read_jsonl, write_jsonl
 
