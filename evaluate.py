@@ -72,6 +72,10 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     if not can_score:
         return 0
 
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--output: cannot make the folder {output} ({error.strerror}).") from None
     engine, agents = Engines(source, [job]).for_job(job), Agents(source, config, only_samples=True)
     ranks.say(report.headline(job, agents.network, engine))
     settings = {"greedy": (1, 0.0)}
@@ -86,7 +90,6 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         records += [{"decoding": label} | record for record in report.sample_records(groups, [], job)]
 
     if ranks.is_first():
-        output.mkdir(parents=True, exist_ok=True)
         write_records(output / "samples.jsonl", records)
         summary = {"model": source.name, "examples": len(job.eval_examples), "estimates": results, "metrics": metrics}
         files.write_text(output / "results.json", json.dumps(summary, indent=1))

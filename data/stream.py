@@ -7,7 +7,7 @@ import torch
 
 from oneloop.data.task import Task
 from oneloop.records import Example
-from oneloop.runtime.folder import Progress
+from oneloop.runtime.progress import Progress
 from oneloop.runtime.seeds import derive_seed
 
 

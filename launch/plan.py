@@ -11,10 +11,9 @@ from oneloop.configs.load import Run, flatten, read_settings, resolve
 from oneloop.configs.validate import PLUGGED
 from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, Plan, Variant
 from oneloop.launch.variants import Sweep, SweepConfig, show
-from oneloop.loop.engines import engine_kind
 from oneloop.loop.job import Job
 from oneloop.loop.phase import best_metric, unfinished
-from oneloop.loop.prepare import prepare_run
+from oneloop.loop.prepare import check_ranks, prepare_run
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
 
@@ -76,21 +75,15 @@ def make_slots(options: SweepConfig, variants: int) -> list[dict[str, str]]:
 def _check(name: str, run: Run, ranks: int) -> Variant:
     _, jobs = prepare_run(run)
     for job in jobs:
-        config = job.config
-        sizes = {"train.shard_group_size": config.train.shard_group_size}
-        if engine_kind(config)[0] == "vllm":
-            sizes["rollout.vllm.tensor_parallel"] = config.rollout.vllm.tensor_parallel
-        for key, size in sizes.items():
-            if isinstance(size, int) and ranks % size:
-                raise UserError(f"{key}: {size} does not divide gpus_per_variant, which is {ranks}.")
-    phases = [_phase_plan(job) for job in jobs]
+        check_ranks(job.config, ranks, "gpus_per_variant")
+    phases = [_phase_plan(job, run) for job in jobs]
     return Variant(name=name, folder=run.folder.name, phases=phases, has_work=bool(unfinished(jobs)))
 
 
-def _phase_plan(job: Job) -> PhasePlan:
+def _phase_plan(job: Job, run: Run) -> PhasePlan:
     metric, minimize = best_metric(job)
-    has_gate = job.config.train.gate is not None
-    return PhasePlan(name=job.config.phase or "", steps=job.steps, has_gate=has_gate, metric=metric, minimize=minimize)
+    name = (job.config.phase or "") if run.has_phases else ""  # one phase's config.yaml runs without a subfolder
+    return PhasePlan(name=name, steps=job.steps, has_gate=job.has_gate, metric=metric, minimize=minimize)
 
 
 def _differences(runs: dict[str, Run]) -> dict[str, dict[str, str]]:

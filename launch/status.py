@@ -1,12 +1,12 @@
 """The table of a sweep. It is read afresh from the run folders and the live processes, so a kill cannot falsify it."""
 
-import json
 import signal
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from oneloop.launch.state import VARIANT_LOG, Attempt, PhasePlan, Pids, Plan, Variant
+from oneloop.runtime.progress import Progress, read_metrics
 
 SAVED_AND_STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGUSR1)
 
@@ -92,19 +92,14 @@ def describe(folder: Path, plan: Plan, rows: list[Standing]) -> str:
 
 def _furthest(folder: Path, variant: Variant) -> tuple[PhasePlan, list[dict[str, float]]]:
     for phase in reversed(variant.phases):
-        path = folder / phase.name / "metrics.jsonl"
-        lines = path.read_text().splitlines() if path.exists() else []
-        if whole := [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]:
-            return phase, whole
+        if lines := read_metrics(folder / phase.name / "metrics.jsonl"):
+            return phase, lines
     return variant.phases[0], []
 
 
 def _is_finished(folder: Path, phase: PhasePlan) -> bool:
-    try:
-        progress = json.loads((folder / phase.name / "finished.json").read_text())
-    except FileNotFoundError:
-        return False
-    return progress["step"] >= phase.steps or (progress["gated"] and phase.has_gate)
+    progress = Progress.at_finish(folder / phase.name)
+    return progress is not None and progress.is_complete(phase.steps, phase.has_gate)
 
 
 def _ending(attempt: Attempt) -> str:

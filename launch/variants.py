@@ -20,6 +20,7 @@ from oneloop.runtime.errors import UserError, nearest
 MAX_VARIANTS = 1000
 ON_THE_COMMAND_LINE = ("output_dir", "gpus_per_variant", "slots")  # every other key there goes to the variants
 PLAIN_NAME = re.compile(r"(?!sweep\.|pids\.)\w[\w=,.+-]{0,99}", re.ASCII)  # the sweep's own files take the two prefixes
+LENGTH_KEYS = {("train", "steps"), ("train", "epochs")}
 
 Leaves = dict[tuple[str, ...], Any]
 
@@ -103,11 +104,27 @@ def show(value: Any) -> str:
 def _combine(earlier: Settings, later: Settings) -> Settings:
     """Later wins, also where it sets for all phases a key that was set earlier for one."""
     general = _leaves(later)
-    earlier = _nested({p: v for p, v in _leaves(earlier).items() if not (p[0] == "phases" and p[2:] in general)})
+    earlier = _nested({path: value for path, value in _leaves(earlier).items() if not _displaced(path, general)})
     for section in PLUGGED:  # keys without a name are meant for whichever task or objective the variant takes
         if (section, "name") in general and isinstance(earlier.get(section), dict):
             earlier[section] = {"name": general[section, "name"]} | earlier[section]
     return merge(earlier, later)
+
+
+def _displaced(path: tuple[str, ...], later: Leaves) -> bool:
+    """Whether `path` is a key of one phase, and gives way to a later one for that phase or for all."""
+    if path[0] != "phases" or not (key := path[2:]):
+        return False
+    for other, value in later.items():
+        other_key = other[2:] if other[:2] == path[:2] else other
+        if (value != {} and _overlap(key, other_key)) or (value and {key, other_key} == LENGTH_KEYS):
+            return True
+    return False
+
+
+def _overlap(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    """Whether they are the same key, or one lies inside the other."""
+    return one[: len(other)] == other[: len(one)]
 
 
 def _undot(layer: Settings) -> Settings:
@@ -115,7 +132,7 @@ def _undot(layer: Settings) -> Settings:
     leaves: Leaves = {}
     for (first, *rest), value in _leaves(layer).items():
         path = (*first.split("."), *rest)
-        if any(path[: len(other)] == other[: len(path)] for other in leaves):
+        if any(_overlap(path, other) for other in leaves):
             raise UserError(f"{'.'.join(path)}: set twice in one variant, by a dotted and a nested key. Remove one.")
         leaves[path] = value
     return _nested(leaves)

@@ -35,6 +35,10 @@ class Job:
         return train.steps or math.ceil((train.epochs or 1) * len(self.train_examples) / train.prompts_per_step)
 
     @property
+    def has_gate(self) -> bool:
+        return self.config.train.gate is not None
+
+    @property
     def reports_loss(self) -> bool:
         is_usual = not self.task.has_rewards or set(self.objective.authors) == {"reference"}
         return is_usual if self.config.eval.loss == "auto" else self.config.eval.loss

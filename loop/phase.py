@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 
 from oneloop.configs import yaml_text
@@ -17,9 +18,10 @@ from oneloop.records import Group, Row
 from oneloop.rollout import Rollout
 from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.runtime.folder import BEST_SCORE, PhaseFolder, Progress
+from oneloop.runtime.folder import BEST_SCORE, PhaseFolder
 from oneloop.runtime.logs import Logs, Metrics, Stopwatch
 from oneloop.runtime.performance import step_performance
+from oneloop.runtime.progress import Progress
 
 
 class Phase:
@@ -41,6 +43,7 @@ class Phase:
             checkpoint.load_tensors(saved, self.team.tensors())
             # `best/` may be newer than the checkpoint, and a replayed step need not score the same.
             self.progress = dataclasses.replace(self.progress, **ranks.on_first(self.folder.best_score))
+            self.progress.gated &= job.has_gate
             ranks.say(f"Resuming from {saved}.")
         self.saved_step = self.progress.step if saved else None
         self.config_text = yaml_text.dump(self.config.model_dump(mode="json"))
@@ -53,7 +56,7 @@ class Phase:
 
     @property
     def done(self) -> bool:
-        return _is_complete(self.job, self.progress)
+        return self.progress.is_complete(self.job.steps, self.job.has_gate)
 
     def due(self, every: int, at_the_end: bool = True) -> bool:
         return every > 0 and (self.progress.step % every == 0 or (at_the_end and self.done))
@@ -80,7 +83,8 @@ class Phase:
 
         name, minimize = best_metric(job)
         value = _look_up(metrics, name, "eval.metric")
-        if progress.best is None or (value < progress.best if minimize else value > progress.best):
+        best = progress.best
+        if best is None or math.isnan(best) or (value < best if minimize else value > best):
             progress.best, progress.best_step = value, progress.step
             files.publish(self.folder.best, self._export_best)
         if gate := self.config.train.gate:
@@ -139,7 +143,7 @@ def unfinished(jobs: list[Job]) -> list[Job]:
     left: list[Job] = []
     for number, job in enumerate(jobs):
         folder = PhaseFolder(job.config.output_dir)
-        finished = folder.finished()
+        finished = Progress.at_finish(folder.path)
         if folder.has_trained():
             if left:
                 raise UserError(
@@ -147,10 +151,12 @@ def unfinished(jobs: list[Job]) -> list[Job]:
                     "phase would now go on. Remove the later phases' folders, or choose another output_dir."
                 )
             saved, now = _saved_settings(folder, job.config), flatten(job.config.model_dump(mode="json"))
-            # A later phase's model is the folder beside it, wherever the run has moved.
-            folder.check_same_run(saved | ({"model.path": now["model.path"]} if number else {}), now)
+            # A later phase's model is NAME/final beside it, wherever the run has moved.
+            if number and Path(str(saved["model.path"])).parts[-2:] == Path(now["model.path"]).parts[-2:]:
+                saved["model.path"] = now["model.path"]
+            folder.check_same_run(saved, now)
         has_export = folder.final.exists() or not job.config.checkpoint.save_final
-        if not (finished and _is_complete(job, finished) and has_export):
+        if not (finished and finished.is_complete(job.steps, job.has_gate) and has_export):
             if finished and not folder.checkpoints():
                 raise UserError(
                     f"{folder.path} finished at step {finished.step} and kept no checkpoint to go on from. "
@@ -160,15 +166,13 @@ def unfinished(jobs: list[Job]) -> list[Job]:
     return left
 
 
-def _is_complete(job: Job, progress: Progress) -> bool:
-    return progress.step >= job.steps or (progress.gated and job.config.train.gate is not None)
-
-
 def _saved_settings(folder: PhaseFolder, config: Config) -> dict[str, object]:
     """Keys that were added after the folder was written count as having had their defaults."""
+    saved = flatten(yaml_text.read(folder.config_as_run if folder.config_as_run.exists() else folder.config))
+    null_sections = tuple(f"{key}." for key, value in saved.items() if value is None)  # their keys were off, not new
     changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
-    defaults = {key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in changed}
-    return defaults | flatten(yaml_text.read(folder.config_as_run if folder.config_as_run.exists() else folder.config))
+    now = flatten(config.model_dump(mode="json"))
+    return {key: now[key] for key in now if key not in changed and not key.startswith(null_sections)} | saved
 
 
 def _look_up(metrics: Metrics, name: str, key: str) -> float:

@@ -58,7 +58,7 @@ def prepare_job(config: Config, source: Source, lora: bool = False, training: bo
 
     task.prepare(config, lambda prompt: len(chat.encode_prompt(prompt)) <= job.prompt_limit)
     if evaluates:
-        job.eval_examples = usable(task.examples("eval")[: config.eval.max_examples], "evaluation", job, source)
+        job.eval_examples = usable(task.examples("eval"), "evaluation", job, source, config.eval.max_examples)
     job.samples = trains_on_samples or (task.has_rewards and len(job.eval_examples) > 0)
     if training:
         job.train_examples = usable(task.examples("train"), "training", job, source)
@@ -110,14 +110,17 @@ def _check_agent_count(config: Config, held: int) -> None:
         )
 
 
-def check_ranks(config: Config) -> None:
+def check_ranks(config: Config, planned: int | None = None, planned_by: str = "") -> None:
+    """For the ranks of this run, or for a number that the key or flag `planned_by` gives."""
+    count = planned or ranks.world_size()
     sizes = {
-        "train.shard_group_size": shard_group_size(config.train),
+        "train.shard_group_size": config.train.shard_group_size if planned else shard_group_size(config.train),
         "rollout.vllm.tensor_parallel": config.rollout.vllm.tensor_parallel if engine_kind(config)[0] == "vllm" else 1,
     }
     for key, size in sizes.items():
-        if ranks.world_size() % size:
-            raise UserError(f"{key}: {size} does not divide the {ranks.world_size()} ranks.")
+        if isinstance(size, int) and count % size:
+            whole = f"{planned_by}, which is {count}" if planned else f"the {count} ranks"
+            raise UserError(f"{key}: {size} does not divide {whole}.")
 
 
 def _limits(config: Config, source: Source, samples: bool) -> tuple[int, int]:

@@ -12,10 +12,13 @@ from oneloop.runtime.errors import UserError
 UNIFORM_CHECKS = 200
 
 
-def usable(examples: Sequence[Example], split: str, job: Job, source: Source) -> Sequence[Example]:
+def usable(
+    examples: Sequence[Example], split: str, job: Job, source: Source, most: int | None = None
+) -> Sequence[Example]:
     """Without the examples that lack a needed reference, or that are too long and may be dropped. Collective."""
     if not isinstance(examples, Sequence) or (len(examples) and not isinstance(examples[0], Example)):
         raise UserError(f"task.name: {type(job.task).__name__}.examples must return a list of oneloop.Example.")
+    examples = examples[:most] if most else examples
     may_drop = job.config.task.overlong_prompts == "drop"
     checked = range(len(examples) if may_drop or not job.task.uniform_prompts else min(len(examples), UNIFORM_CHECKS))
     needs_reference = "reference" in job.objective.authors and (split == "training" or not job.task.has_rewards)

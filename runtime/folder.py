@@ -10,12 +10,13 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.progress import FINISHED, Progress
 
 # Keys that say how long, how fast or how visibly a run trains, but not what it learns.
 MAY_CHANGE = (
@@ -43,15 +44,9 @@ SHARED_FOLDER_PATIENCE = 70.0  # NFS may cache a listing for a minute
 BEST_SCORE = "score.json"
 
 
-@dataclass
-class Progress:
-    """All that the loop carries from step to step beside tensors. The rate follows from `step`."""
-
-    step: int = 0
-    position: int = 0  # examples drawn from the stream
-    best: float | None = None
-    best_step: int | None = None
-    gated: bool = False
+def _may_change(key: str) -> bool:
+    key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key)  # a reward may be named `timeout_penalty`
+    return any(fnmatch.fnmatch(key, free) for free in MAY_CHANGE)
 
 
 def lock(folder: Path) -> IO[str]:
@@ -98,7 +93,7 @@ class PhaseFolder:
         self.config_as_run = self.path / ".config.yaml"  # to compare with, since people edit and run the other
         self.metrics = self.path / "metrics.jsonl"
         self.final, self.best = self.path / "final", self.path / "best"
-        self._finished = self.path / "finished.json"
+        self._finished = self.path / FINISHED
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
@@ -107,9 +102,6 @@ class PhaseFolder:
         """Oldest first."""
         found = [p for p in self.path.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
-
-    def finished(self) -> Progress | None:
-        return Progress(**json.loads(self._finished.read_text())) if self._finished.exists() else None
 
     def best_score(self) -> dict[str, Any]:
         """The fields of `Progress` that describe `best/`."""
@@ -131,7 +123,7 @@ class PhaseFolder:
         changes = [
             f"  {key}: {saved.get(key)!r:.200} then, {now.get(key)!r:.200} now"
             for key in sorted(saved.keys() | now.keys())
-            if saved.get(key) != now.get(key) and not any(fnmatch.fnmatch(key, free) for free in MAY_CHANGE)
+            if saved.get(key) != now.get(key) and not _may_change(key)
         ]
         if changes:
             raise UserError(

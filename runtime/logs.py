@@ -18,6 +18,7 @@ from tqdm import tqdm
 from oneloop.configs.load import flatten
 from oneloop.configs.schema import Config
 from oneloop.runtime import files, ranks
+from oneloop.runtime.progress import read_metrics
 from oneloop.runtime.wandb_run import WandbRun
 
 Metrics = dict[str, float]
@@ -42,12 +43,6 @@ class Stopwatch:
     def take(self) -> Metrics:
         seconds, self._seconds = self._seconds, defaultdict(float)
         return dict(seconds)
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a metrics.jsonl. A kill may have cut the last one short."""
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}\n")]
 
 
 class Logs:

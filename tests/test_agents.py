@@ -19,6 +19,7 @@ RELAY = {
     "train": {"prompts_per_step": 2},
     "eval": {"every": 0},
 }
+NO_SAVING = ("checkpoint.every=0", "checkpoint.save_final=false")
 
 
 def of(samples, **wanted):
@@ -37,10 +38,10 @@ def weighted_loss(model, samples, turn_weights):
 def test_each_agents_gradient(trial, tiny, adapter, sharing, world):
     """At the second step, when the agents differ. One example stops after a turn, so one rank has no second."""
     layer = {"rollout": {"sharing": sharing, "turn_weights": [1.2, 0.8]}, "checkpoint": {"every": 1}}
-    first = trial(RELAY, layer, model=adapter if sharing == "adapters" else tiny()).run(world=world)
+    first = trial(RELAY, layer, model=adapter if sharing == "adapters" else tiny()).run(world=world, record=False)
     folders = [first.out / "final"] if sharing == "shared" else [first.out / f"final/agent_{n}" for n in (0, 1)]
     models = [plain.load(tiny(), folder) if sharing == "adapters" else plain.load(folder) for folder in folders]
-    samples = first.run("train.steps=2", world=world).samples(2)
+    samples = first.run("train.steps=2", *NO_SAVING, world=world).samples(2)
     assert {(sample["info"]["number"], sample["turn"]) for sample in samples} == {(0, 0), (1, 0), (1, 1)}
     for agent, model in enumerate(models):
         own = samples if sharing == "shared" else of(samples, agent=agent)
@@ -57,7 +58,7 @@ def test_each_agents_gradient(trial, tiny, adapter, sharing, world):
 @pytest.mark.parametrize("handoff", ["best", "random"])
 def test_joint_rewards_and_handoff_with_three_agents(trial, joint, handoff):
     rollout = {"agents": 3, "joint": joint, "handoff": handoff, "stop_reward": None, "group_size": 3}
-    run = trial(RELAY, {"rollout": rollout, "train": {"prompts_per_step": 6}}).run(world=2)
+    run = trial(RELAY, {"rollout": rollout, "train": {"prompts_per_step": 6}}).run(*NO_SAVING, world=2, record=False)
     was_best = []
     for example in range(6):
         samples = of(run.samples(), example_id=example)
@@ -78,7 +79,8 @@ def test_joint_rewards_and_handoff_with_three_agents(trial, joint, handoff):
 
 def test_evaluation_per_turn_and_agents_as_start_weights(trial):
     layer = {"eval": {"every": 1}, "checkpoint": {"every": 1}, "objective": {"name": "self_distill"}}
-    run = trial(RELAY, layer, {"phases": [{"name": "a"}, {"name": "b"}]}).run(world=2)
+    phases = [{"name": "a"}, {"name": "b", "checkpoint": {"every": 0}}]
+    run = trial(RELAY, layer, {"phases": phases}).run(world=2, record=False)
     last = {name: value for name, value in run.metrics("a")[-1].items() if name.startswith("eval/")}
     assert (last["eval/turn_0/reached"], last["eval/turn_1/reached"], last["eval/depth"]) == (1, 0.5, 0.5)
     assert last.items() <= run.metrics("b")[0].items()
@@ -94,20 +96,21 @@ def test_evaluation_per_turn_and_agents_as_start_weights(trial):
 
 
 def test_agents_resume_bit_for_bit(trial):
+    """Killed in the second step, between the two agents' updates."""
     layer = {
-        "train": {"steps": 3},
+        "train": {"steps": 2},
         "checkpoint": {"every": 1},
         "objective": {"kl_beta": 0.1},
         "model": {"lora": {"rank": 2}},
     }
-    unbroken, run = trial(RELAY, layer).run(world=2), trial(RELAY, layer)
-    assert kills.run_with_kills(run, iter([functools.partial(kills.die_at, "_step", "return", 5, 1)]), 1)
+    unbroken, run = trial(RELAY, layer).run("checkpoint.every=0", world=2, record=False), trial(RELAY, layer)
+    assert kills.run_with_kills(run, iter([functools.partial(kills.die_at, "_step", "return", 3, 1)]), 1)
     for export in ("final/agent_0", "final/agent_1"):
         assert plain.distance(run.weights(export), unbroken.weights(export)) == 0
 
 
 def test_a_later_prompt_over_the_limit_ends_its_episode_and_says_so(trial):
-    run = trial(RELAY, {"rollout": {"max_prompt_tokens": 24}}).run()
+    run = trial(RELAY, {"rollout": {"max_prompt_tokens": 24}}).run(*NO_SAVING, record=False)
     assert "over the limit" in run.output
     assert (run.metrics()[0]["rollout/outgrown"], run.metrics()[0]["rollout/turns"]) == (0.5, 1)
 

@@ -1,5 +1,6 @@
 import functools
 import json
+import math
 import os
 import resource
 import shutil
@@ -12,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from oneloop.runtime.folder import lock
 from tests.support import kills, plain
 from tests.support.fixture import FORMAT_1, fixture_trial
+from tests.support.runs import REWARDS
 
 SAVING = {"checkpoint": {"every": 1}, "train": {"steps": 2}}
 
@@ -102,6 +104,9 @@ def test_a_changed_config_is_compared_key_by_key(trial, tiny):
     before = (run.out / "metrics.jsonl").read_bytes()
     assert "already finished" in run.run("log.rollouts_every=5").output
     run.attempt(f"model.path={tiny('qwen3')}", "train.steps=3", world=2).refused("model.path", tiny("qwen3"))
+    run.attempt("model.lora.rank=32").refused("model.lora.rank", "other settings")  # a section of defaults alone
+    penalty = f"task.rewards.timeout_penalty={REWARDS}:constant"
+    run.attempt(penalty).refused("timeout_penalty", "other settings")  # time limits may change, and this is none
     edited = trial()
     edited.config = run.out / "config.yaml"
     edited.config.write_text(edited.config.read_text().replace("lr: 0.01", "lr: 0.5"))
@@ -112,6 +117,20 @@ def test_a_changed_config_is_compared_key_by_key(trial, tiny):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
     run.attempt("train.steps=3").refused("format 2")
     assert (run.out / "metrics.jsonl").read_bytes() == before
+
+
+def test_a_moved_run_goes_on_but_not_without_one_of_its_phases(trial):
+    run = trial({"objective": {"name": "sft"}, "phases": [{"name": name} for name in "abc"]}).run()
+    moved = f"output_dir={run.out.rename(run.folder / 'moved')}"
+    assert "already finished" in run.run(moved).output
+    run.attempt(moved, "phases=[{name: a}, {name: c}]").refused("model.path", "b/final")
+
+
+def test_a_run_that_goes_on_past_its_gate_is_no_longer_gated(trial):
+    gate = {"at_least": {"reward": -1e9}, "min_steps": 1}
+    run = trial(SAVING, {"task": {"eval_file": "train.jsonl"}, "eval": {"every": 1}, "train": {"gate": gate}})
+    assert "met its gate at step 1" in run.run().output
+    assert "finished at step 2" in run.run("train.gate=null").output
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 3}])
@@ -125,6 +144,19 @@ def test_a_replayed_step_cannot_replace_a_better_best(trial):
     run = trial(SAVING, {"task": {"eval_file": "train.jsonl"}}).run()
     (run.out / "best/score.json").write_text('{"best": 9.0, "best_step": 3}')  # as if saved just before a kill
     assert "(best 9 at step 3)" in run.run("train.steps=3").output
+
+
+def report_scores(*scores):
+    from oneloop.loop import report
+
+    values = iter(scores)
+    report.eval_metrics = lambda *_: {"eval/score": next(values)}
+
+
+def test_a_score_that_is_not_a_number_does_not_stay_the_best(trial):
+    run = trial(SAVING, {"task": {"eval_file": "train.jsonl"}, "eval": {"every": 1, "metric": "score"}})
+    run.run(setup=[functools.partial(report_scores, math.nan, 0.5, math.nan)])
+    assert json.loads((run.out / "best/score.json").read_text()) == {"best": 0.5, "best_step": 1}
 
 
 def keep_nodes_apart():

@@ -9,7 +9,7 @@ from tests.support import plain
 from tests.support.ranks import Ranks
 from tests.support.runs import read_jsonl
 
-TRAINED = {"task": {"eval_file": "train.jsonl"}, "train": {"steps": 2}, "checkpoint": {"every": 2}}
+TRAINED = {"task": {"eval_file": "train.jsonl"}, "train": {"steps": 2}}
 
 
 def score(run, path, *arguments, world=1):
@@ -23,8 +23,10 @@ def score(run, path, *arguments, world=1):
     ("name", "lora"), [("llama", False), ("llama", True), ("moe", False), ("gpt2", True), ("moe", True)]
 )
 def test_exports_load_in_plain_libraries_and_score_as_in_training(trial, tiny, name, lora):
-    run = trial(TRAINED, {"model": {"lora": {"rank": 4} if lora else None}}, model=tiny(name)).run(world=2)
-    merged, start = run.folder / "merged", "final" if name == "llama" else "checkpoints/step-2"
+    start, every = ("final", 0) if name == "llama" else ("checkpoints/step-2", 2)
+    layer = {"model": {"lora": {"rank": 4} if lora else None}, "checkpoint": {"every": every}}
+    run = trial(TRAINED, layer, model=tiny(name)).run(world=2, record=False)
+    merged = run.folder / "merged"
     results, samples = score(run, run.out / start, "--merge", str(merged), world=1 + 2 * (name == "llama"))
     assert results["metrics"]["greedy"]["eval/reward"] == run.metrics()[-1]["eval/reward"]
     exported = plain.load(tiny(name), run.out / "final") if lora else plain.load(run.out / "final")
@@ -49,6 +51,12 @@ def test_avg_and_pass_at_k(trial):
     assert means["avg@3/accuracy"] == pytest.approx((rewards >= 0.75).float().mean().item())
     assert means["pass@3"] == pytest.approx((rewards >= 0.75).any(1).float().mean().item())
     assert means["pass@3"] > means["avg@3/accuracy"]
+
+
+def test_a_bad_output_folder_is_refused_before_weights_load(trial):
+    run = trial(TRAINED)
+    outcome = Ranks(evaluate.main, [str(run.config), "--output", str(run.config)]).wait().refused("--output")
+    assert "engine torch" not in outcome.output
 
 
 def test_the_interval_is_near_the_normal_one():

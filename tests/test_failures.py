@@ -2,14 +2,14 @@
 
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
+import torch.distributed.run
 
-from tests.support.ranks import ROOT, free_port
+from tests.support.ranks import Ranks, free_port
 from tests.support.runs import reward
+from tests.support.warm import start_warm
 
 
 def on_rank_one(action):
@@ -35,8 +35,23 @@ def test_all_ranks_leave_without_a_launcher(trial, fault, cause):
 
 
 def test_under_torchrun_the_cause_closes_the_output(trial):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    command = [*launch, f"--master_port={free_port()}", "train.py", trial(reward("raises_on_last_rank")).config]
-    result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
-    assert result.returncode == 1
-    assert "the grader broke" in "\n".join(result.stdout.strip().splitlines()[-4:]), result.stdout
+    launch = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    words = [*launch, "train.py", str(trial(reward("raises_on_last_rank")).config)]
+    outcome = Ranks(torch.distributed.run.main, words, setup=[start_warm]).wait()
+    assert outcome.codes == [1]
+    assert "the grader broke" in "\n".join(outcome.output.strip().splitlines()[-4:]), outcome.output
+
+
+YIELDING_TASK = """
+import oneloop
+
+class Yields(oneloop.Task):
+    def examples(self, split):
+        yield oneloop.Example(prompt="Hi", completion="Hello")
+"""
+
+
+def test_a_task_that_yields_its_examples_is_told_to_return_a_list(trial):
+    run = trial({"task": {"name": "task.py:Yields"}, "objective": {"name": "sft"}})
+    (run.folder / "task.py").write_text(YIELDING_TASK)
+    run.attempt().refused("Yields.examples must return a list")

@@ -18,9 +18,10 @@ from oneloop.configs import yaml_text
 from oneloop.launch import sweep
 from oneloop.launch.state import Attempt, Pids, Process, is_live, try_lock
 from oneloop.launch.variants import folder_name
-from oneloop.runtime.logs import read_metrics
+from oneloop.runtime.progress import read_metrics
 from tests.support.ranks import ROOT, Ranks, free_port
 from tests.support.runs import REWARDS, read_jsonl
+from tests.support.warm import start_warm
 
 GRADER = f"""
 import json, os, pathlib, runpy, time
@@ -68,10 +69,10 @@ class Launcher:
     def write(self, **settings):
         self.file.write_text(yaml_text.dump({"config": "config.yaml", "output_dir": str(self.folder)} | settings))
 
-    def start(self, *words, gpus=(), env=None):
-        """As sweep.sh does, less the time that importing torch takes."""
+    def start(self, *words, gpus=(), env=None, warm=True):
+        """As sweep.sh does, less the time that importing torch takes: here, and if `warm` in every trainer too."""
         env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} | (env or {})
-        setup = [functools.partial(see_gpus, len(gpus))]
+        setup = [functools.partial(see_gpus, len(gpus)), *[start_warm] * warm]
         return Ranks(sweep.main, [str(self.file), *words], setup=setup, env=env, cwd=self.home).wait(600)
 
     def shell(self, *words):
@@ -176,7 +177,7 @@ def test_stop_has_every_rank_save_and_leaves_the_queue_unstarted(launcher):
 def test_a_variant_outlives_its_supervisor_and_can_still_be_stopped(launcher):
     launcher.write(slots=1, overrides={"train.steps": 10**6}, grid={"seed": [1, 2]})
     for ending, words in (("stopped", ["stop"]), ("killed", ["stop", "--force"])):
-        launcher.start().succeeded()
+        launcher.start(warm=False).succeeded()
         pids = until(lambda: (found := Pids.read(launcher.folder)).variants and found)
         if ending == "stopped":
             pids.supervisor.send(signal.SIGKILL)
@@ -192,7 +193,7 @@ def test_a_variant_outlives_its_supervisor_and_can_still_be_stopped(launcher):
 def test_stop_spares_a_process_that_took_over_an_id(launcher):
     launcher.write(variants={"a": None})
     assert "No sweep has been started" in launcher.shell("stop", launcher.file).stderr
-    launcher.start().succeeded()
+    launcher.start(warm=False).succeeded()
     launcher.shell("stop", "--force", launcher.file)
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:

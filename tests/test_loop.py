@@ -1,18 +1,18 @@
 """What a run does and leaves behind, through the real entry point."""
 
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
+import torch.distributed.run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from oneloop import train
 from oneloop.configs import yaml_text
 from tests.support import plain
-from tests.support.ranks import ROOT, Ranks, free_port
+from tests.support.ranks import Ranks, free_port
 from tests.support.runs import read_jsonl, reward
+from tests.support.warm import start_warm
 
 HELD_OUT = {"task": {"eval_file": "train.jsonl"}}
 SFT = {"objective": {"name": "sft"}, "task": {"rewards": {"accuracy": None}}}
@@ -203,26 +203,18 @@ def test_the_quickstart_learns_the_format_from_scratch(tmp_path):
     assert read_jsonl(tmp_path / "grpo/metrics.jsonl")[-1]["grad_norm"] > 0
 
 
+def torchrun(arguments):
+    start_warm()
+    torch.distributed.run.main(arguments)
+
+
 def test_two_torchrun_nodes_with_hybrid_sharding_give_the_one_process_gradient(trial):
     """With betas of 0, Adam's first moment in the checkpoint is the gradient itself."""
     run = trial({"train": {"shard_group_size": "node", "betas": [0, 0.9]}, "checkpoint": {"every": 1}})
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--nproc_per_node=2",
-        "--master_addr=127.0.0.1",
-    ]
-    launch += ["--local_addr=127.0.0.1", f"--master_port={free_port()}"]
-    options = {"cwd": ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    nodes = [subprocess.Popen([*launch, f"--node_rank={n}", "train.py", run.config], **options) for n in (0, 1)]
-    try:
-        output = "".join(node.communicate(timeout=400)[0] for node in nodes)
-    finally:
-        for node in nodes:
-            node.terminate()
-    assert [node.returncode for node in nodes] == [0, 0], output
+    flags = ["--nnodes=2", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--local_addr=127.0.0.1"]
+    flags += [f"--master_port={free_port()}"]
+    nodes = [Ranks(torchrun, [*flags, f"--node_rank={n}", "train.py", str(run.config)]) for n in (0, 1)]
+    output = "".join(outcome.succeeded().output for outcome in [node.wait() for node in nodes])
     assert "4 ranks on cpu, sharded in groups of 2" in output
     model = plain.load(run.model)
     expected = plain.gradient(model, plain.grpo_loss(model, run.samples()))

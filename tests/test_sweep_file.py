@@ -49,6 +49,24 @@ def test_variants_cross_the_grid_and_later_layers_win(trial):
     assert {(p.train.warmup_steps, p.rollout.group_size) for phases in runs.values() for p in phases} == {(2, 3)}
 
 
+GATE = {"at_least": {"eval/reward": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "key", "expected"),
+    [
+        ({"phases.grpo.train.steps": 7}, {"train.epochs": 2}, "epochs", 2),
+        ({"phases.grpo.train.epochs": 7}, {"phases.grpo.train.steps": 2}, "steps", 2),
+        ({"phases.grpo.train.gate": GATE}, {"train.gate": None}, "gate", None),
+        ({"phases.grpo.train.gate": None}, {"train.gate": GATE}, "gate", GATE | {"at_most": {}, "min_steps": 0}),
+        ({"phases.grpo.train.steps": 7}, {"train": {}, "phases.sft.train.epochs": 2}, "steps", 7),
+    ],
+)
+def test_a_variant_displaces_what_the_overrides_set_for_one_phase(trial, earlier, later, key, expected):
+    sweep = write_sweep(trial(PHASES), overrides=earlier, variants={"a": later})
+    assert resolved(sweep)["a"][-1].train.model_dump()[key] == expected
+
+
 def test_shared_keys_are_not_dropped_when_a_variant_names_its_task(trial):
     sweep = write_sweep(trial(), overrides={"task.size": 4}, variants={"a": {"task.name": "sudoku"}})
     assert resolved(sweep)["a"][0].task.size == 4
@@ -139,6 +157,15 @@ def test_the_winner_has_the_least_loss_in_the_last_phase(trial):
         ("1", 0.1, 0),
     ]
     assert "Best so far: seed=3 (tied with seed=4), with eval/loss 1" in status.describe(sweep.folder, plan, rows)
+
+
+def test_status_finds_the_runs_of_a_sweep_over_the_config_of_one_phase(trial):
+    base = trial({"phase": "grpo"})
+    sweep = write_sweep(base, variants={"a": None})
+    plan = make_plan(sweep)
+    base.config = sweep.folder / "a" / VARIANT_CONFIG
+    base.run()
+    assert [(row.state, row.step) for row in status.standings(sweep.folder, plan)] == [("finished", 1)]
 
 
 def test_any_name_gives_a_folder_of_its_own_inside_the_sweep():

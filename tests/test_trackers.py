@@ -1,11 +1,13 @@
 """TensorBoard's HParams tab and Weights & Biases, read back through their own clients."""
 
 import functools
+import importlib.util
 import json
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -24,7 +26,8 @@ OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 def test_one_board_compares_runs_by_their_hyperparameters(trial, tmp_path):
     slow = trial({"train": {"lr": 1e-3}, "checkpoint": {"every": 1}}).run().run("train.steps=2")
-    fast = trial({"train": {"lr": 1e-2, "steps": 2}}).run()
+    fast = trial({"train": {"lr": 1e-2, "steps": 2}}).run(env=OFFLINE)
+    assert not (fast.out / "wandb").exists()  # it is off by default
 
     events = plugin_event_multiplexer.EventMultiplexer(tensor_size_guidance={"scalars": 0})
     events.AddRunsFromDirectory(str(tmp_path)).Reload()
@@ -47,7 +50,9 @@ def test_one_board_compares_runs_by_their_hyperparameters(trial, tmp_path):
 
 
 def recorded(file, what, *options):
-    command = [sys.executable, "-m", "wandb", "leet", what, str(file), *options]
+    """What `wandb leet` runs, without the seconds that its Python half takes to start."""
+    core = Path(importlib.util.find_spec("wandb").origin).with_name("bin") / "wandb-core"
+    command = [core, "leet", what, "--no-observability", *options, "--run-file", file, file.parents[1]]
     homes = dict.fromkeys(("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"), str(file.parent))
     return json.loads(subprocess.run(command, env=os.environ | OFFLINE | homes, capture_output=True, check=True).stdout)
 
@@ -96,10 +101,8 @@ def test_losing_the_wandb_service_does_not_cost_the_checkpoint(trial, tmp_path):
     assert outcome.output.count("warning: W&B has stopped logging") == 1
 
 
-def test_wandb_is_off_by_default_and_its_absence_is_explained(trial, monkeypatch):
-    run = trial().run(env=OFFLINE)
-    assert not (run.out / "wandb").exists()
-
+def test_the_absence_of_wandb_is_explained(trial, monkeypatch):
+    run = trial()
     monkeypatch.setitem(sys.modules, "wandb", None)  # what the import system takes as not installed
     check_wandb(load_run(run.config).phases[0])
     with pytest.raises(UserError, match=r"log\.wandb.*pip install wandb"):

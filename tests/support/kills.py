@@ -1,11 +1,13 @@
 """Kill a two-rank, two-phase run again and again, and let it resume."""
 
 import functools
+import itertools
 import os
+import pkgutil
 import random
 import signal
-import sys
 
+from oneloop.runtime import failure
 from tests.support.runs import reward
 
 # Four examples, three a step: epochs end inside steps and between them.
@@ -26,22 +28,39 @@ PLACES = {
     "save": ("write_data", "_checksums", "_flush", "prune", "write_export"),
     "boundary": ("mark_finished", "newest_intact", "load_tensors"),
 }
+# Where their callers look them up.
+OWNERS = {
+    "oneloop.loop.scoring": ("_checked_scores",),
+    "oneloop.loop.update:Learner": ("_step",),
+    "oneloop.rollout:Rollout": ("for_step",),
+    "oneloop.runtime.logs:Logs": ("metrics",),
+    "torch.distributed.checkpoint:FileSystemWriter": ("write_data",),
+    "oneloop.runtime.checkpoint": ("_checksums", "load_tensors"),
+    "oneloop.runtime.files": ("_flush",),
+    "oneloop.runtime.folder:PhaseFolder": ("prune", "mark_finished", "newest_intact"),
+    "oneloop.models.agents": ("write_export",),
+}
 
 
 def die_at(function, event, visit, rank):
-    """SIGKILL this rank at one visit of a function, by name."""
+    """SIGKILL this rank at the `call` or `return` of one visit of a function."""
+    (owner,) = [pkgutil.resolve_name(path) for path, functions in OWNERS.items() if function in functions]
+    original, visits = getattr(owner, function), itertools.count(1)
 
-    def trace(frame, seen, _):
-        nonlocal visit
-        if seen == event and frame.f_code.co_name == function and (visit := visit - 1) == 0:
+    def reach(seen):
+        if seen == event and next(visits) == visit:
             print(f"<killed at {event} of {function}>", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    from oneloop.runtime import failure
+    def watched(*arguments, **options):
+        reach("call")
+        result = original(*arguments, **options)
+        reach("return")
+        return result
 
     failure.SURVIVOR_DELAY = 0
     if os.environ["RANK"] == str(rank):
-        sys.setprofile(trace)
+        setattr(owner, function, watched)
 
 
 def moments(seed):
