@@ -1,5 +1,6 @@
 """LoRA through peft's layers, injected into the stock model."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,9 @@ from oneloop.runtime.seeds import derive_seed
 ADAPTER = "default"
 WEIGHTS_FILE = "adapter_model.safetensors"
 ROUTERS = ("gate", "router")
-UNSUPPORTED = ("use_dora", "modules_to_save", "target_parameters", "lora_bias", "trainable_token_indices")
+EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+UNSUPPORTED = ("modules_to_save", "target_parameters", "lora_bias", "trainable_token_indices", "layer_replication")
+KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # PiSSA and its like rewrite it
 
 
 def new_config(model: Any, config: LoraConfig, base: str) -> Any:
@@ -34,24 +37,33 @@ def new_config(model: Any, config: LoraConfig, base: str) -> Any:
     for target in config.targets or ():
         if target not in kinds:
             raise UserError(f"model.lora.targets: the model has no linear layer '{target}'. {nearest(target, kinds)}")
+    targets = set(config.targets or kinds - set(ROUTERS))
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        # To peft these bare names also mean the fused experts. With its parent's, a name means the dense layer alone.
+        shared = targets & set(EXPERT_LAYERS)
+        targets -= shared
+        targets |= {".".join(name.split(".")[-2:]) for name in linear if name.rpartition(".")[2] in shared}
     return peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
-        target_modules=sorted(config.targets or kinds - set(ROUTERS)),
+        target_modules=sorted(targets),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
     )
 
 
-def read_config(folder: Path, wanted: LoraConfig | None) -> Any:
+def read_config(folder: Path, wanted: LoraConfig | None, key: str) -> Any:
     """The config of an adapter that the run goes on training."""
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
+        oddity = next(_oddities(config), None)
     except Exception as error:
-        raise UserError(f"model.path: cannot read the adapter in {folder} ({brief(error)}).") from None
-    if not isinstance(config, peft.LoraConfig) or config.bias != "none" or any(getattr(config, k) for k in UNSUPPORTED):
-        raise UserError(f"model.path: {folder} is not a plain LoRA adapter. Merge it into its base with peft first.")
+        raise UserError(f"{key}: cannot read the adapter in {folder} ({brief(error)}).") from None
+    if oddity:
+        raise UserError(
+            f"{key}: {folder} is not a plain LoRA adapter: it {oddity}. Merge it into its base with peft first."
+        )
     if wanted and (wanted.rank != config.r or wanted.alpha not in (None, config.lora_alpha)):
         raise UserError(
             f"model.lora: the adapter in {folder} has rank {config.r} and alpha {config.lora_alpha}. "
@@ -61,9 +73,28 @@ def read_config(folder: Path, wanted: LoraConfig | None) -> Any:
     return config
 
 
+def _oddities(config: Any) -> Iterator[str]:
+    """What makes an adapter more than B·A on the unchanged layers of its base."""
+    if not isinstance(config, peft.LoraConfig):
+        yield f"has a {type(config).__name__}"
+        return
+    variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
+    is_odd = {name: getattr(config, name) for name in (*variants, *UNSUPPORTED)} | {
+        "bias": config.bias != "none",
+        "init_lora_weights": config.init_lora_weights not in KEEP_THE_BASE,
+        "revision": config.revision not in (None, "main") and not Path(config.base_model_name_or_path).is_dir(),
+    }
+    yield from (f"sets {name}" for name in is_odd if is_odd[name])
+
+
 def inject(model: Any, config: Any) -> None:
     """Freeze the model and add the adapter's layers, on the meta device."""
-    peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
+    try:
+        peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise UserError(
+            f"model.lora: peft cannot adapt these layers ({brief(error)}). model.lora.targets chooses a new adapter's."
+        ) from None
     for name, module in model.named_modules():
         if isinstance(module, LoraLayer) and (
             type(module) is not LoraLinear or module is model.get_output_embeddings()

@@ -82,7 +82,7 @@ def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> S
         scratch.write_model(path, seed, Path(temporary.name))
         base = temporary.name
     elif (path / "adapter_config.json").exists():
-        adapter_config = lora.read_config(path, model.lora)
+        adapter_config = lora.read_config(path, model.lora, key)
         base = adapter_config.base_model_name_or_path
     elif path.exists() and not (path / "config.json").exists():
         inside = [name for name in ("final", "best") if (path / name).is_dir()]
@@ -106,7 +106,8 @@ def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> S
         generation = GenerationConfig.from_pretrained(base)
     except OSError:  # the file is optional
         generation = GenerationConfig.from_model_config(architecture)
-    tokenizer.model_max_length = max(tokenizer.model_max_length, 1 << 30)  # limits are checked where they apply
+    # Limits are checked where they apply. Raising `model_max_length` instead would reach the exports.
+    tokenizer.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
     source = Source(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
     source.temporary, source.checkpoint = temporary, path if is_checkpoint else None
     source.agents = checkpoint.count_agents(path) if is_checkpoint else 1
