@@ -60,6 +60,8 @@ class VllmEngine(Engine):
         self.can_sleep = bool(arguments["enable_sleep_mode"])
         if self.can_sleep:
             torch.cuda.empty_cache()
+        if config.tensor_parallel > 1 and not torch.cuda.is_available():
+            _keep_to_gloo()
         with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
             self.llm = LLM(**arguments)  # it reseeds the global generators
         (self.model,) = self.llm.apply_model(lambda model: model)
@@ -140,3 +142,13 @@ class VllmEngine(Engine):
         if self.can_sleep and not self.asleep:
             self.llm.sleep(level=2)  # discards the weights too: every sync sends all of them
             self.holds, self.asleep = None, True
+
+
+def _keep_to_gloo() -> None:
+    """Left alone, vLLM's CPU ranks talk through files in /dev/shm whose names are the same in every run.
+
+    They outlive the run, and no later or concurrent one could then start.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False

@@ -126,9 +126,11 @@ def test_a_small_adapter_in_bf16_survives_sleep(trial, tiny, tmp_path):
     assert max(gaps(run)) < without_adapter / 4
 
 
-def test_tensor_parallelism(trial, tiny):
-    run = trial(VLLM, {"train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}}, model=tiny("wide"))
-    assert max(gaps(run.run(world=2, env=EAGER))) < 1e-3
+def test_tensor_parallelism_in_one_run_after_another(trial, tiny):
+    """Whatever the first leaves on the machine must not stop the second."""
+    for _ in range(2):
+        run = trial(VLLM, {"train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}}, model=tiny("wide"))
+        assert max(gaps(run.run(world=2, env=EAGER))) < 1e-3
 
 
 def repack_experts():
