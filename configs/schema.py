@@ -179,8 +179,8 @@ class TrainConfig(Section):
     """Positions whose logits exist at once. A memory knob."""
     share_prefix: bool = True
     """Compute each prompt once per group. False gives the same gradient, more slowly."""
-    activation_checkpointing: bool | Literal["auto"] = "auto"
-    """Recompute each layer in the backward pass; `auto` does so on CUDA."""
+    activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
+    """Recompute each layer in the backward pass; `auto` does so on CUDA. `selective` keeps products and attention."""
     attention: Literal["auto", "flash-attn", "varlen", "sdpa", "plain"] = "auto"
     """The kernel of the packed pass, or `plain` for the stock model on padded rows."""
     shard_group_size: PositiveInt | Literal["node"] | None = None
@@ -193,6 +193,9 @@ class TrainConfig(Section):
         if self.minibatches > self.prompts_per_step:
             raise ValueError("minibatches cannot exceed prompts_per_step")
         return self
+
+    def checkpointing(self, on_cuda: bool) -> bool | Literal["selective"]:
+        return on_cuda if self.activation_checkpointing == "auto" else self.activation_checkpointing
 
 
 class EvalConfig(Section):

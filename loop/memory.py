@@ -183,7 +183,8 @@ def plan(job: Job, source: Source, hardware: Hardware, uses_vllm: bool) -> Plan:
     else:
         samples = min(rollout.batch_size, math.ceil(train.prompts_per_step * rollout.group_size / hardware.ranks))
         prompts = math.ceil(samples / rollout.group_size)
-        result.engine_weights = size * model.total
+        copies = 2 if size == 4 and not hardware.is_cuda else 1  # gathered, and in oneDNN's layout
+        result.engine_weights = copies * size * model.total
         result.engine_cache = per_token * (prompts * job.prompt_limit + samples * rollout.max_new_tokens)
     return result
 
@@ -198,10 +199,10 @@ def _activations(job: Job, model: Shapes, hardware: Hardware, size: int) -> floa
     # What a layer keeps for its backward pass: norms' inputs, the MLP's, and attention's with the gathered keys.
     keys = 2 * model.keys * (1 + unshared / per_group)
     layer = tokens * (4 * 2 * model.width + size * (4 * model.width + 4 * model.mlp + 2 * model.queries + keys))
-    recomputes = train.activation_checkpointing is True or (
-        train.activation_checkpointing == "auto" and hardware.is_cuda
-    )
-    kept = model.layers * tokens * size * model.width + 2 * layer if recomputes else model.layers * layer
+    kept = model.layers * layer
+    if checkpointing := train.checkpointing(hardware.is_cuda):
+        products = 2 * (model.width + model.mlp + model.queries + model.keys) * (checkpointing == "selective")
+        kept = model.layers * tokens * size * (model.width + products) + 2 * layer
     chunk = min(train.logit_chunk_tokens, groups * group * rollout.max_new_tokens)
     tensors = LOGIT_TENSORS * (3 / DISTILL_CHUNK_DIVISOR if job.teaching.kind else 1)
     gathered = model.embeddings + 2 * (model.total - model.embeddings) / model.layers

@@ -9,7 +9,9 @@ from oneloop.configs.load import Run
 from oneloop.loop.engines import engine_kind, plan_memory
 from oneloop.loop.job import Job
 from oneloop.loop.memory import Hardware
+from oneloop.loop.prepare import check_ranks
 from oneloop.loop.scoring import means
+from oneloop.models import linear
 from oneloop.models.engine import Engine
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
@@ -29,6 +31,8 @@ def headline(job: Job, network: Network, engine: Engine, other_model: Network | 
         f"attention {_attention(network)}",
         f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
     ]
+    if network.device.type == "cpu" and not linear.HAS_BOTH:
+        parts[-1] += " (no oneDNN products: this torch lacks MKL or oneDNN)"
     if (shards := shard_group_size(config.train)) < ranks.world_size():
         parts[-1] += f", sharded in groups of {shards}"
     if config.rollout.agents > 1:
@@ -48,6 +52,8 @@ def dry_run(
     """The resolved config, and then comments, so that the whole is a config too."""
     lines = []
     for job in jobs:
+        if hardware:
+            check_ranks(job.config, hardware.ranks, "--gpus")
         counts = f"{len(job.train_examples)} training and {len(job.eval_examples)} held-out examples"
         state = "" if job.config.phase in left else " (finished)"
         lines += ["", f"{job.config.phase or 'run'}: {job.steps} steps, {counts}{state}"]

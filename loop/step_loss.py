@@ -16,7 +16,8 @@ from oneloop.losses.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss
 from oneloop.losses.divergence import importance_weight, same_vocabulary_loss
 from oneloop.losses.options import DistillOptions, PolicyOptions
 from oneloop.losses.policy import kl_estimate, policy_loss, sampler_correction
-from oneloop.models.network import Head, Network
+from oneloop.models.head import Head
+from oneloop.models.network import Network
 from oneloop.models.teachers import Reading, Teacher
 from oneloop.records import TERMS, Row
 from oneloop.runtime.tally import Tally
@@ -114,7 +115,7 @@ class MicroBatch:
         sizes = [chunk.size for chunk in chunks]
 
         def consume(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
-            outputs = []
+            outputs, head = [], head.summing()
             for chunk, *inputs in zip(chunks, states_TW.split(sizes), self.tokens_T.split(sizes), strict=True):
                 compute = functools.partial(self._compute, chunk, head, reading)
                 # Logits are made again in the backward pass, but for the last chunk's, which it needs first.

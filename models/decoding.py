@@ -54,6 +54,7 @@ class SharedPromptDecoder:
             self.length_P = self.length_P[prompts]
         self._assign(owner_B)
 
+    @torch.inference_mode()
     def step(self, tokens_B: Tensor) -> Tensor:
         positions_B = self.length_P[self.owner_B] + self.written
         self.written += 1

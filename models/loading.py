@@ -5,7 +5,6 @@ Only rank 0 opens the weight files, so host memory does not grow with the number
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,13 +14,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils.checkpoint import checkpoint as recompute
 from transformers import AutoModelForCausalLM
 
 from oneloop.configs.schema import Config, TrainConfig
 from oneloop.models import lora
 from oneloop.models.attention_path import choose_path
+from oneloop.models.linear import speed_up
 from oneloop.models.network import Network
+from oneloop.models.recompute import recomputed
 from oneloop.models.source import Source
 from oneloop.runtime import checkpoint, ranks
 from oneloop.runtime.errors import UserError, brief
@@ -44,7 +44,7 @@ def load_network(source: Source, config: Config, frozen: bool = False) -> Networ
     network = Network(model, source, dtype, device, config.train.share_prefix)
     network.eval()  # no dropout or router noise of any kind
 
-    checkpointing = config.train.activation_checkpointing
+    checkpointing = config.train.checkpointing(device.type == "cuda")
     # The root reshards too: left gathered after a pass without gradient, it would hide its own updates.
     shard = functools.partial(
         fully_shard,
@@ -53,8 +53,8 @@ def load_network(source: Source, config: Config, frozen: bool = False) -> Networ
         reshard_after_forward=True,
     )
     for layer in _decoder_layers(model):
-        if checkpointing is True or (checkpointing == "auto" and device.type == "cuda"):
-            layer.forward = _recomputed(layer.forward)
+        if checkpointing:
+            layer.forward = recomputed(layer.forward, selective=checkpointing == "selective")
         shard(layer)
     shard(network)
     # Left alone, the first layer would prefetch whatever ran before it, which differs on a rank that did not decode.
@@ -65,6 +65,7 @@ def load_network(source: Source, config: Config, frozen: bool = False) -> Networ
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
     fill(network, source, config.seed)
+    speed_up(model)
     choose_path(network, config.train.attention)
     return network
 
@@ -87,15 +88,6 @@ def _decoder_layers(model: Any) -> nn.ModuleList:
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     depth = model.config.get_text_config().num_hidden_layers
     return next((layers for layers in lists if len(layers) == depth), None) or max(lists, key=len)
-
-
-def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return recompute(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-
-    return wrapped
 
 
 @torch.no_grad()
@@ -145,4 +137,9 @@ def _read_weights(source: Source) -> dict[str, Tensor]:
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     if getattr(model.config, "tie_word_embeddings", False) and head is not embedding and not head.equal(embedding):
         raise UserError(f"{source.base} has a head of its own, but its config.json says tie_word_embeddings.")
-    return model.state_dict() | adapter
+    base = model.state_dict()
+    for name, tensor in adapter.items():  # peft may save the embeddings beside an adapter
+        own = base.get(name.removeprefix(lora.peft_name("")))
+        if not lora.is_adapter(name) and (own is None or not own.float().equal(tensor.float())):
+            raise UserError(f"{source.name} also changes {name}. Merge it into its base with peft first.")
+    return base | adapter

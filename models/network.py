@@ -1,19 +1,19 @@
 """The sharded model, and its pass from rows to the logits of their completion positions.
 
-Shapes: T completion tokens, V vocabulary, W model width.
+Shapes: T completion tokens, N packed tokens, W model width.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from oneloop.models import attention, lora
+from oneloop.models.head import Head
 from oneloop.models.packing import Pair, pack
 from oneloop.models.source import Source
 
@@ -22,27 +22,6 @@ Weights = dict[str, DTensor]
 
 # FSDP's collectives need every rank in every pass, so a rank without rows runs this one at weight zero.
 FILLER: Pair = ([0, 0], [0])
-
-
-class Head(NamedTuple):
-    """From final states to fp32 logits over the tokenizer's vocabulary. With no weight, states are logits."""
-
-    vocab_size: int
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    softcap: float | None = None
-
-    def __call__(self, states: Tensor) -> Tensor:
-        logits = states if self.weight is None else F.linear(states, self.weight, self.bias)
-        if logits.shape[-1] > self.vocab_size:
-            logits = logits[..., : self.vocab_size]
-        logits = logits.float()
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
-
-    def kept(self) -> "Head":
-        """A copy that outlives the pass, at whose end FSDP frees the gathered weights."""
-        weight, bias = (None if tensor is None else tensor.detach().clone() for tensor in (self.weight, self.bias))
-        return self._replace(weight=weight, bias=bias)
 
 
 class Network(nn.Module):
@@ -113,7 +92,7 @@ class Network(nn.Module):
         for unit in units:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
-        with torch.no_grad():
+        with torch.no_grad(), _without_fsdp_hooks(units):
             yield
         self._is_gathered = was_gathered
         for unit in units:
@@ -158,3 +137,17 @@ class Network(nn.Module):
             if name.endswith(".base_layer.weight"):
                 whole = whole + lora.delta(self.model.get_submodule(name.removesuffix(".base_layer.weight")))
             yield lora.stock_name(name), whole.to(dtype) if isinstance(tensor, DTensor) else whole
+
+
+@contextmanager
+def _without_fsdp_hooks(units: Sequence[nn.Module]) -> Iterator[None]:
+    """On gathered weights they have nothing to do, yet they take a tenth of a decoding step. Other hooks stay."""
+    held = [(unit, name, getattr(unit, name)) for unit in units for name in ("_forward_pre_hooks", "_forward_hooks")]
+    for unit, name, hooks in held:
+        others = {key: hook for key, hook in hooks.items() if ".fsdp." not in str(hook.__module__)}
+        setattr(unit, name, others)
+    try:
+        yield
+    finally:
+        for unit, name, hooks in held:
+            setattr(unit, name, hooks)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from oneloop.models import lora
-from oneloop.models.network import Head, Network, Weights
+from oneloop.models.head import Head
+from oneloop.models.network import Network, Weights
 from oneloop.models.packing import Pair
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from oneloop.models.decoding import SharedPromptDecoder, StockDecoder
 from oneloop.models.engine import Completion, Engine, Request, Sampling
+from oneloop.models.linear import fixed_weights
 from oneloop.models.network import Network
 
 
@@ -22,7 +23,7 @@ class TorchEngine(Engine):
         self.batch_size, self.prefill_tokens = batch_size, prefill_tokens
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        with network.gathered():
+        with network.gathered(), fixed_weights():
             batches = self._batches(requests, one_prompt=network.path == "plain")
             return [completion for batch in batches for completion in _decode(network, batch, sampling)]
 

@@ -59,6 +59,18 @@ def test_what_will_not_fit_names_its_key(plan):
     assert sizes["teacher and KL reference"] == pytest.approx(PARAMETERS * 4 / 2 / GIB, rel=0.01)
 
 
+def test_selective_checkpointing_is_planned_between_all_and_none(plan):
+    settings = (f"train.activation_checkpointing={setting}" for setting in ("true", "selective", "false"))
+    whole, selective, none = (plan(setting)[1]["update: activations"] for setting in settings)
+    products, longest_row = 2 * (5120 + 25600 + 64 * 128 + 8 * 128), 1024 + 8192
+    assert selective - whole == pytest.approx(64 * longest_row * 2 * products / GIB, abs=0.02)
+    assert selective < none
+
+
+def test_a_plan_for_gpus_that_the_shards_do_not_divide_is_refused(trial):
+    trial({"train": {"shard_group_size": 4}}).attempt("--dry-run", "--gpus=6").refused("shard_group_size", "--gpus")
+
+
 def test_evaluation_leaves_vllm_what_training_would_need(trial):
     (config,) = load_run(trial({"objective": {"kl_beta": 0.1}}).config).phases
     source = open_source(config.model)

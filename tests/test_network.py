@@ -113,6 +113,25 @@ def test_one_prefill_per_group_and_finished_samples_leave_the_batch(trial, tiny)
     in_group(decoding_does_no_spare_work, trial(model=tiny("gemma2")).config)
 
 
+def decoding_skips_only_fsdps_hooks(file):
+    network, calls = network_of(file), []
+    network.model.model.layers[0].register_forward_hook(lambda *_: calls.append("own"))
+
+    def fsdp_ran(work):
+        with torch.profiler.profile() as trace:
+            work()
+        return any(event.name.startswith("FSDP::pre_forward") for event in trace.events())
+
+    requests, sampling = [Request([1, 2], 0)], Sampling(4, 1.0, frozenset())
+    assert not fsdp_ran(lambda: TorchEngine(8, 100).generate(network, requests, sampling))
+    assert len(calls) == 4
+    assert fsdp_ran(lambda: logits_of(network))
+
+
+def test_decoding_skips_fsdps_hooks_and_keeps_the_users(trial):
+    in_group(decoding_skips_only_fsdps_hooks, trial().config)
+
+
 def announce_reads():
     from oneloop.models import loading
 

@@ -1,0 +1,87 @@
+"""Large fp32 products on the CPU go through oneDNN, where torch would use MKL, which is slower on AMD's cores.
+
+Shapes: N rows, I inputs, O outputs.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+MIN_WEIGHTS = 2**16  # with fewer, the call costs more than it saves
+LAYOUT_ROWS = 16  # the number of rows that a reordered weight is laid out for; it serves any other as well
+HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+# Both caches keep code for each number of rows, which differs in every step. At their default size that adds 1 GiB.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+
+_reordered: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("reordered", default=None)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The same as `F.linear`."""
+    if not _suits(weight):
+        return F.linear(inputs, weight, bias)
+    if torch.is_grad_enabled():
+        outputs = _Product.apply(inputs, weight)
+    else:
+        reorder = _reordered.get()
+        outputs = _product(inputs, reorder(weight) if reorder else weight)
+    return outputs if bias is None else outputs + bias
+
+
+@contextmanager
+def fixed_weights() -> Iterator[None]:
+    """For many passes without gradient, during which no weight may change.
+
+    Each weight is copied once into oneDNN's own layout, which is faster to read when there are few rows.
+    """
+    token = _reordered.set(functools.cache(lambda weight: torch.ops.mkldnn._reorder_linear_weight(weight, LAYOUT_ROWS)))
+    try:
+        yield
+    finally:
+        _reordered.reset(token)
+
+
+def speed_up(model: nn.Module) -> None:
+    """Send the model's plain linear layers through `linear`, where that can help."""
+    for module in model.modules():
+        if type(module) is nn.Linear and _suits(module.weight):
+            module.forward = functools.partial(_forward, module)  # type: ignore[method-assign]
+
+
+def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
+    return linear(inputs, module.weight, module.bias)
+
+
+def _suits(weight: Tensor) -> bool:
+    return HAS_BOTH and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+
+
+def _product(inputs: Tensor, weight_OI: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight_OI, None, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    """torch has no gradient for oneDNN's product. For the weight's, MKL is as fast."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight_OI: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight_OI)
+        return _product(inputs, weight_OI)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (inputs, weight_OI), (gradient,) = ctx.saved_tensors, gradients
+        of_inputs = _product(gradient, weight_OI.T) if ctx.needs_input_grad[0] else None
+        if inputs is None:
+            return of_inputs, None
+        gradient_NO, inputs_NI = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (gradient, inputs))
+        return of_inputs, gradient_NO.T @ inputs_NI

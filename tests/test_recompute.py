@@ -1,0 +1,63 @@
+"""Selective activation checkpointing: what it repeats, what it frees, and that the gradient is the same."""
+
+from collections import Counter
+
+import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oneloop.configs.load import load_run
+from oneloop.models.loading import load_network
+from oneloop.models.source import open_source
+from tests.support import plain
+from tests.support.models import write_model
+from tests.support.ranks import in_group
+
+SELECTIVE = {"train": {"activation_checkpointing": "selective"}}
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma2", "gpt2", "moe", "lfm2", "lora"])
+def test_the_gradient_is_the_plain_one(trial, tiny, adapter, name):
+    run = trial(SELECTIVE, model=adapter if name == "lora" else tiny(name)).run(world=2)
+    model = plain.load(tiny(), adapter) if name == "lora" else plain.load(run.model)
+    assert plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples()))) < 1e-4
+
+
+def test_in_bf16_the_gradient_is_that_without_it(trial):
+    on, off = (trial(layer, {"train": {"precision": "bf16"}}).run() for layer in (SELECTIVE, {}))
+    assert plain.distance(on.gradient(), off.gradient()) < 1e-6
+
+
+class Operators(TorchDispatchMode):
+    """Counts what really runs: a kept result never reaches it."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.counts[operator.name()] += 1
+        return operator(*args, **kwargs or {})
+
+
+def repeats_only_cheap_work(file):
+    counts = {}
+    for setting in ("false", "selective", "true"):
+        (config,) = load_run(file, [f"train.activation_checkpointing={setting}"]).phases
+        network = load_network(open_source(config.model), config)
+        loss = network.read([([1, 2, 3], [4, 5]), ([1, 2, 3], [6, 7])], lambda states, head: head(states)).sum()
+        with Operators() as backward:
+            loss.backward()
+        seen = backward.counts
+        products = seen["aten::mm"] + seen["mkldnn::_linear_pointwise"]
+        counts[setting] = products, seen["aten::_scaled_dot_product_flash_attention_for_cpu"], seen["aten::silu"]
+    products = counts["false"][0]
+    assert counts["false"] == (products, 0, 0)
+    assert counts["selective"] == (products, 0, 2)
+    assert counts["true"][0] > products and counts["true"][1] > 0
+
+
+@pytest.mark.parametrize("width", [32, 256])
+def test_it_repeats_neither_products_nor_attention(trial, tmp_path, width):
+    """The wider model's products go through oneDNN."""
+    model = write_model(tmp_path / "model", "llama", hidden_size=width, intermediate_size=width)
+    in_group(repeats_only_cheap_work, trial(model=model).config)
