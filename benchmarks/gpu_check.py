@@ -84,6 +84,7 @@ def checks() -> list[tuple[str, set[str], float, Callable[[], tuple[float, str]]
     """Each one's label, needs, limit and measurement."""
     grad, gap = (functools.partial(functools.partial, check) for check in (gradient_check, gap_check))
     vllm, lora = "rollout.engine=vllm", "model.lora.rank=8"
+    selective = "train.activation_checkpointing=selective"
     taught = "objective={name: self_distill, context: reference}"
     return [
         ("gradient: plain, bf16", set(), BF16_GRADIENT, grad("qwen3", "plain", "bf16")),
@@ -97,6 +98,7 @@ def checks() -> list[tuple[str, set[str], float, Callable[[], tuple[float, str]]
             grad("qwen3", "varlen", "bf16", "train.share_prefix=false"),
         ),
         ("gradient: varlen, window", {"GPU"}, BF16_GRADIENT, grad("mistral", "varlen", "bf16")),
+        ("gradient: varlen, selective", {"GPU"}, BF16_GRADIENT, grad("qwen3", "varlen", "bf16", selective)),
         ("gradient: flash-attn", {"GPU", "flash_attn"}, BF16_GRADIENT, grad("qwen3", "flash-attn", "bf16")),
         (
             "gradient: flash-attn, window, cap",

@@ -17,6 +17,7 @@ CASES = {
     "lora-frozen-base": [LORA, f"objective={{{DISTILL}, teacher: frozen_base}}"],
     "lora-frozen-base-whole-vocabulary": [LORA, f"objective={{{DISTILL}, teacher: frozen_base, top_k: null}}"],
     "full-grpo": [],
+    "full-grpo-selective": ["train.activation_checkpointing=selective"],
     "full-ema-recomputed": [f"objective={{{DISTILL}}}", "train.activation_checkpointing=true"],
 }
 data = write_rows("memory/rows.jsonl", workloads.sudoku(4, common_start=False))

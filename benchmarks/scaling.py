@@ -35,5 +35,5 @@ for prompts, length in ((4, 100), (40, 100), (4, 1000)):
     _, *steps = run(f"{prompts}x{length}", prompts, length)
     tokens, seconds = (median(step[name] for step in steps) for name in ("tokens/forwarded", "time/step"))
     print(f"| {prompts} | {length} | {tokens} | {seconds:.2f} | {steps[-1]['perf/peak_memory_gib']:.2f} |", flush=True)
-steps = run("long", 2, 30, "model.path=configs/models/tiny.yaml", "train.steps=500", "checkpoint.every=50")
+steps = run("long", 2, 30, "train.steps=500", "checkpoint.every=50")
 print("Peak GiB by step:", {step: round(steps[step - 1]["perf/peak_memory_gib"], 4) for step in (10, 100, 250, 500)})

@@ -19,7 +19,12 @@ from . import workloads
 from .runs import ROOT, RUNS, Cost, measure, metrics, train, write_rows
 
 LR = 1e-7  # the models stay put, so both trainers sample the same distribution
-TRL_ROWS_ON_CPU = 2  # per pass; faster than 8 on the `short` shape
+# For both trainers: glibc keeps freed memory, so that page faults on new tensors do not decide the result.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+COLUMNS = ("Workload", "Trainer", "Step, s", "Sampling", "Update", "Sync", "Peak GiB", "Length", "Speed", "Memory")
+CHECKPOINTING = {"oneloop": "false", "oneloop, selective": "selective"}
+
+Figures = dict[str, float]
 
 
 class Workload(NamedTuple):
@@ -27,14 +32,15 @@ class Workload(NamedTuple):
     prompts: int
     group: int
     new_tokens: int
+    trl_rows: int  # per pass on the CPU: the fastest of the sizes tried
 
 
 WORKLOADS = {
-    "short": Workload("grpo", 4, 8, 24),
-    "long": Workload("grpo", 2, 8, 256),
-    "self-distill": Workload("self_distill", 4, 8, 24),
-    "sft": Workload("sft", 16, 1, 256),
-    "short-distinct": Workload("grpo", 4, 8, 24),
+    "short": Workload("grpo", 4, 8, 24, 8),
+    "long": Workload("grpo", 2, 8, 256, 4),
+    "self-distill": Workload("self_distill", 4, 8, 24, 8),
+    "sft": Workload("sft", 16, 1, 256, 2),
+    "short-distinct": Workload("grpo", 4, 8, 24, 8),
 }
 
 
@@ -44,7 +50,7 @@ def rows_for(name: str, count: int, gsm8k: Path) -> list[dict[str, Any]]:
     return workloads.sudoku(count, common_start=name != "short-distinct")
 
 
-def run_ours(name: str, spec: dict[str, Any]) -> Cost:
+def run_ours(name: str, spec: dict[str, Any], checkpointing: str, overrides: list[str]) -> Figures:
     objective = {"name": spec["objective"]}
     if spec["objective"] == "self_distill":
         objective |= {"context": "column", "context_column": "privileged_context"}
@@ -53,24 +59,21 @@ def run_ours(name: str, spec: dict[str, Any]) -> Cost:
         "task": {"name": "prompts", "train_file": spec["data"], "rewards": {"varied": workloads.REWARD}},
         "objective": objective,
         "rollout": {"engine": spec["engine"], "group_size": spec["group"], "max_new_tokens": spec["new_tokens"]},
-        "train": {
-            "steps": spec["steps"],
-            "prompts_per_step": spec["prompts"],
-            "lr": LR,
-            "activation_checkpointing": False,
-        },
+        "train": {"steps": spec["steps"], "prompts_per_step": spec["prompts"], "lr": LR},
         "checkpoint": {"every": 0, "save_final": False},
     }
     (config := RUNS / f"speed/{name}.yaml").write_text(json.dumps(settings))
-    return train(config, f"speed/{name}-oneloop", *spec["overrides"])
+    run = f"speed/{name}-oneloop-{checkpointing}"
+    return summary(run, train(config, run, f"train.activation_checkpointing={checkpointing}", *overrides))
 
 
-def run_trl(name: str, spec: dict[str, Any]) -> Cost:
-    (file := RUNS / f"speed/{name}.json").write_text(json.dumps(spec | {"output": str(RUNS / f"speed/{name}-trl")}))
-    return measure([sys.executable, "-m", "benchmarks.trl_peer", str(file)], f"speed/{name}-trl")
+def run_trl(name: str, spec: dict[str, Any], rows: int) -> Figures:
+    run = f"speed/{name}-trl-{rows}"
+    (file := RUNS / f"{run}.json").write_text(json.dumps(spec | {"output": str(RUNS / run), "micro_batch": rows}))
+    return summary(run, measure([sys.executable, "-m", "benchmarks.trl_peer", str(file)], run))
 
 
-def summary(name: str, cost: Cost) -> dict[str, float]:
+def summary(name: str, cost: Cost) -> Figures:
     steps = metrics(name)[1:]
     assert all(step["grad_norm"] > 0 for step in steps), f"{name} skipped its work"
     parts = {
@@ -80,7 +83,15 @@ def summary(name: str, cost: Cost) -> dict[str, float]:
     return parts | {"peak": peak, "length": fmean(step["rollout/length"] for step in steps)}
 
 
-def plot(results: dict[str, dict[str, dict[str, float]]]) -> None:
+def show(name: str, trainer: str, figures: Figures, trl: Figures | None = None) -> Figures:
+    """The last two cells are TRL's time over this row's, and this row's peak over TRL's."""
+    cells = [f"{value:.2f}" if value else "" for value in figures.values()]
+    cells += [f"**{trl['step'] / figures['step']:.1f}×**", f"{figures['peak'] / trl['peak']:.2f}"] if trl else ["", ""]
+    print(f"| {name} | {trainer} | {' | '.join(cells)} |", flush=True)
+    return figures
+
+
+def plot(results: dict[str, dict[str, Figures]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3), layout="constrained")
@@ -101,36 +112,37 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS)[:4], help=", ".join(WORKLOADS))
     parser.add_argument("--gsm8k", type=Path, default=Path(os.environ.get("ONELOOP_TEST_DATA", "."), "gsm8k"))
     parser.add_argument("--model", default=workloads.MODEL)
-    parser.add_argument("--steps", type=int, default=2, help="timed steps")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--prompts", type=int, help="per step, in place of the workload's")
     parser.add_argument("--only", choices=["oneloop", "TRL"])
-    parser.add_argument("--trl-micro-batch", type=int, help="rows per pass (default: 2; on a GPU, all)")
+    parser.add_argument("--trl-micro-batch", type=int, nargs="+", help="rows per pass to try (on a GPU, default: all)")
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="override a key of ours")
     parser.add_argument("--plot", action="store_true", help="write docs/figures/speed.png")
     args, cuda = parser.parse_args(), torch.cuda.is_available()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"no workload {', '.join(sorted(unknown))}; there are {', '.join(WORKLOADS)}")
+    if args.plot and args.only:
+        parser.error("--plot needs both trainers; leave out --only")
+    if args.only != "oneloop" and not importlib.util.find_spec("trl"):
+        parser.error("TRL is not installed: pip install trl, or pass --only oneloop")
+    os.environ.update(KEEP_MEMORY)
     engine = "vllm" if cuda and importlib.util.find_spec("vllm") else "torch"
     device = torch.cuda.get_device_name() if cuda else f"{torch.get_num_threads()} threads"
-    print(f"{args.model}, {device}, {engine} engine\n")
-    print("| Workload | Trainer | Step, s | Sampling | Update | Sync | Peak GiB | Mean length |\n" + "|---" * 8 + "|")
-    results: dict[str, dict[str, dict[str, float]]] = {}
+    print(f"{args.model}, {device}, {engine} engine\n\n| {' | '.join(COLUMNS)} |\n" + "|---" * len(COLUMNS) + "|")
+    results: dict[str, dict[str, Figures]] = {}
     for name in args.workloads:
         work = WORKLOADS[name]._replace(prompts=args.prompts or WORKLOADS[name].prompts)
         data = write_rows(f"speed/{name}.jsonl", rows_for(name, work.prompts, args.gsm8k))
         spec = work._asdict() | {"data": str(data), "model": args.model, "steps": args.steps + 1, "lr": LR}
-        rows = args.trl_micro_batch or (work.prompts * work.group if cuda else TRL_ROWS_ON_CPU)
-        spec |= {"engine": engine, "micro_batch": rows, "overrides": args.set}
-        results[name] = {}
-        for trainer, run in (("oneloop", run_ours), ("TRL", run_trl)):
-            if args.only in (None, trainer):
-                row = results[name][trainer] = summary(f"speed/{name}-{trainer.lower()}", run(name, spec))
-                label = f"TRL, {rows} rows a pass" if trainer == "TRL" else trainer
-                print(
-                    f"| {name} | {label} | " + " | ".join(f"{value:.2f}" for value in row.values()) + " |", flush=True
-                )
-        if not args.only:
-            ours, theirs = results[name].values()
-            speed, memory = theirs["step"] / ours["step"], ours["peak"] / theirs["peak"]
-            print(f"| {name} | **ratio** | **{speed:.1f}×** | | | | {memory:.2f} | |", flush=True)
+        spec["engine"] = engine
+        result = results[name] = {}
+        if args.only != "oneloop":
+            sizes = args.trl_micro_batch or [work.prompts * work.group if cuda else work.trl_rows]
+            tries = [show(name, f"TRL, passes of {rows}", run_trl(name, spec, rows)) for rows in sizes]
+            result["TRL"] = min(tries, key=lambda figures: figures["step"])
+        if args.only != "TRL":
+            for label, checkpointing in CHECKPOINTING.items():
+                result[label] = show(name, label, run_ours(name, spec, checkpointing, args.set), result.get("TRL"))
     if args.plot:
         plot(results)
 

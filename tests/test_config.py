@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,7 @@ def test_a_path_is_taken_from_the_working_directory_else_from_beside_its_file(lo
         (BASE, "objective.name=gpro", "Did you mean 'grpo'"),
         (BASE, "task.name=mine.py:Task", "'mine.py' is not in the working directory"),
         (BASE, "task.train_file=none.txt", "task.train_file: 'none.txt' is not in"),
+        (BASE, "model.path=~no-such-user/model", "model.path: '~no-such-user/model' is not in"),
         (BASE, "train.steps", "not of the form"),
         (BASE, "start_phase=b", "there is no phase 'b'"),
         (BASE + PHASES, "phases.c.seed=1", "there is no phase 'c'"),
@@ -111,3 +113,11 @@ def test_the_curriculum_ends_with_the_card_weights():
     last = phases[-1].task
     terms = (last.penalty_missing, last.exact_match_bonus, last.cardinality_mismatch_penalty)
     assert (last.reward_good, last.penalty_bad, *terms) == (1.25, 1, 0.75, 2, 1)
+
+
+def test_the_migration_guide_names_keys_that_exist():
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/migrating.md").read_text(), re.M)
+    keys = {key for cell in cells for key in re.findall(r"`(\w+\.[\w.]+)", cell)}
+    reference = (ROOT / "docs/config.md").read_text()
+    assert len(keys) > 50
+    assert [key for key in keys if f"`{key}`" not in reference] == []
