@@ -203,17 +203,13 @@ def test_the_quickstart_learns_the_format_from_scratch(tmp_path):
     assert read_jsonl(tmp_path / "grpo/metrics.jsonl")[-1]["grad_norm"] > 0
 
 
-def torchrun(arguments):
-    start_warm()
-    torch.distributed.run.main(arguments)
-
-
 def test_two_torchrun_nodes_with_hybrid_sharding_give_the_one_process_gradient(trial):
     """With betas of 0, Adam's first moment in the checkpoint is the gradient itself."""
     run = trial({"train": {"shard_group_size": "node", "betas": [0, 0.9]}, "checkpoint": {"every": 1}})
     flags = ["--nnodes=2", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--local_addr=127.0.0.1"]
     flags += [f"--master_port={free_port()}"]
-    nodes = [Ranks(torchrun, [*flags, f"--node_rank={n}", "train.py", str(run.config)]) for n in (0, 1)]
+    commands = [[*flags, f"--node_rank={n}", "train.py", str(run.config)] for n in (0, 1)]
+    nodes = [Ranks(torch.distributed.run.main, words, setup=[start_warm]) for words in commands]
     output = "".join(outcome.succeeded().output for outcome in [node.wait() for node in nodes])
     assert "4 ranks on cpu, sharded in groups of 2" in output
     model = plain.load(run.model)

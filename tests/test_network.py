@@ -5,22 +5,15 @@ from collections import Counter
 import pytest
 import torch
 
-from oneloop.configs.load import load_run
 from oneloop.models import decoding
 from oneloop.models.engine import Request, Sampling
-from oneloop.models.loading import load_network
-from oneloop.models.source import open_source
 from oneloop.models.torch_engine import TorchEngine
 from oneloop.runtime import ranks
 from tests.support import plain
+from tests.support.networks import network_of
 from tests.support.ranks import in_group
 
 PAIRS = [([1, 2, 3, 4], [5, 6, 7]), ([1, 2, 3, 4], [8, 9]), ([10, 11], [12, 13])]
-
-
-def network_of(file):
-    (config,) = load_run(file).phases
-    return load_network(open_source(config.model), config)
 
 
 def logits_of(network, pairs=PAIRS):

@@ -5,11 +5,9 @@ from collections import Counter
 import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oneloop.configs.load import load_run
-from oneloop.models.loading import load_network
-from oneloop.models.source import open_source
 from tests.support import plain
 from tests.support.models import write_model
+from tests.support.networks import network_of
 from tests.support.ranks import in_group
 
 SELECTIVE = {"train": {"activation_checkpointing": "selective"}}
@@ -42,8 +40,7 @@ class Operators(TorchDispatchMode):
 def repeats_only_cheap_work(file):
     counts = {}
     for setting in ("false", "selective", "true"):
-        (config,) = load_run(file, [f"train.activation_checkpointing={setting}"]).phases
-        network = load_network(open_source(config.model), config)
+        network = network_of(file, f"train.activation_checkpointing={setting}")
         loss = network.read([([1, 2, 3], [4, 5]), ([1, 2, 3], [6, 7])], lambda states, head: head(states)).sum()
         with Operators() as backward:
             loss.backward()
