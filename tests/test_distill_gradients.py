@@ -167,7 +167,20 @@ def two_vocabularies(tmp_path_factory):
     )
     teacher.chat_template = teacher.chat_template.replace("{{ m.content }}", " {{ m.content }}\n")
     folder = tmp_path_factory.mktemp("vocabularies")
-    return write_model(folder / "s", "llama", tokenizer=student), write_model(folder / "t", "qwen3", tokenizer=teacher)
+    return (
+        write_model(folder / "s", "llama", tokenizer=student),
+        write_model(folder / "t", "qwen3", seed=4, tokenizer=teacher),  # a seed that passes `check_smooth`
+    )
+
+
+def check_smooth(p, q):
+    """Of sorted probabilities. ULD has no gradient where one meets the teacher's, or where two on opposite sides of
+    the teacher's trade places. Within fp32's rounding of such a point, the processor would decide the result.
+    """
+    gap = p - q
+    crossing = gap[:-1].sign() != gap[1:].sign()
+    margins = torch.cat([gap.abs() / p, (1 - p[1:] / p[:-1])[crossing]])
+    assert margins.min() > 5e-6, "these models meet a kink of ULD; give the teacher another seed"
 
 
 def spans(tokenizers, sample):
@@ -211,8 +224,9 @@ def test_distill_across_tokenizers(trial, two_vocabularies, world, kind):
     rest = [[i for i in range(len(t)) if i not in ids] for t, ids in zip(tokenizers, matched, strict=True)]
 
     def uld(p, q):
-        padded = (torch.cat([s.sort(descending=True).values, s.new_zeros(300 - len(s))]) for s in (p, q))
-        return (next(padded) - next(padded)).abs().sum()
+        ours, theirs = (torch.cat([s.sort(descending=True).values, s.new_zeros(300 - len(s))]) for s in (p, q))
+        check_smooth(ours[: len(p)], theirs[: len(p)])
+        return (ours - theirs).abs().sum()
 
     def merged(probabilities, ids, first, last):
         return probabilities[last] * torch.prod(probabilities[range(first, last), ids[first:last]].clamp(min=1e-8))
