@@ -1,5 +1,6 @@
-"""Two games small enough for a tiny model. A reply is one token, and its id modulo the number of moves is the move."""
+"""Tasks for a tiny model. In the two games a reply is one token, whose id modulo the number of moves is the move."""
 
+import zlib
 from collections.abc import Sequence
 
 from oneloop import Example, JointAction, Sample, Score, Task
@@ -39,3 +40,24 @@ class Guess(Task):
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         guesses = [(move(sample, 3), sample.example.info["secret"]) for sample in samples]
         return [Score(float(guess == secret), feedback=f"{guess}{secret - guess:+}") for guess, secret in guesses]
+
+
+class Noise(Task):
+    """Rewards that vary whatever a model writes, but for one prompt's. It serves every objective, agent and turn."""
+
+    reward_names = ("accuracy",)
+
+    def examples(self, split: str) -> list[Example]:
+        pairs = [("Name a colour.", "red"), ("2+2?", "It is four."), ("Where does it end?", "At sea"), ("Hi", "Hello")]
+        return [Example(prompt, completion) for prompt, completion in pairs]
+
+    def prompt(self, example: Example, agent: int, history: Sequence[JointAction]) -> str:
+        return f"{example.prompt} {agent} {[action.samples[agent].completion_ids[0] for action in history]}"
+
+    def score_joint(self, actions: Sequence[JointAction]) -> list[Score]:
+        scores = []
+        for action in actions:
+            noise = zlib.crc32(repr([sample.completion_ids for sample in action.samples]).encode()) % 1000 / 1000
+            reward = 0.25 if action.example.prompt == "Hi" else noise
+            scores.append(Score(reward, {"accuracy": reward}, feedback="Again." if noise < 0.3 else None))
+        return scores
