@@ -14,17 +14,12 @@ test-vllm:
 	.venv-vllm/bin/pytest -q -m vllm tests/vllm
 
 docs: .venv/.run
-	$(BIN)/python -m oneloop.configs.reference >docs/config.md
+	$(BIN)/python -m docs.reference >docs/config.md
 
-# mypy needs the wheel's layout, so it reads the sources through a folder of links.
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed/oneloop
-	ln -s ../../../oneloop.py build/typed/oneloop/__init__.py
-	for part in $(filter-out oneloop.py,$(wildcard *.py)) $(wildcard benchmarks configs data goals launch loop losses models runtime); \
-		do ln -s ../../../$$part build/typed/oneloop/; done
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p oneloop
+	$(BIN)/mypy
 
 # A checkout runs without being installed: only the dependencies that pyproject.toml lists go in.
 install = $(BIN)/python -c 'import tomllib; t = tomllib.load(open("pyproject.toml", "rb")); print(*t$(1), sep="\n")' >$@.txt \

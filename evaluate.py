@@ -14,8 +14,6 @@ from typing import NoReturn
 
 import torch
 
-from oneloop.configs.load import load_run
-from oneloop.configs.schema import Config
 from oneloop.loop import report
 from oneloop.loop.engines import Engines
 from oneloop.loop.job import Job
@@ -28,6 +26,8 @@ from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.failure import run_ranks
 from oneloop.runtime.logs import Stopwatch, write_records
+from oneloop.settings.load import load_run
+from oneloop.settings.schema import Config
 
 RESAMPLES = 2000
 

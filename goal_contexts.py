@@ -4,49 +4,7 @@ python goal_contexts.py prepare configs/goals/smollm2.yaml prepare.source=chats.
 python goal_contexts.py precompute|merge|judge configs/goals/smollm2.yaml [dotted.key=value ...]
 """
 
-import argparse
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NoReturn
-
-from oneloop.goals.judge import judge
-from oneloop.goals.precompute import precompute
-from oneloop.goals.settings import load_settings
-from oneloop.goals.shards import merge
-from oneloop.goals.split import prepare
-from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief
-from oneloop.runtime.failure import run_ranks
-
-STEPS = {
-    "prepare": (prepare, "filter conversations, and hold out whole ones"),
-    "precompute": (precompute, "infer a goal context for every turn"),
-    "merge": (merge, "make one table from the shards of precompute"),
-    "judge": (judge, "compare the trained model with the start model, and write a report"),
-}
-
-
-def main(argv: Sequence[str] | None = None) -> NoReturn:
-    parser = argparse.ArgumentParser(description="Prepare, precompute and judge goal-context distillation.")
-    commands = parser.add_subparsers(dest="step", required=True)
-    for name, (_, summary) in STEPS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("config", type=Path, help="a YAML file, such as those in configs/goals")
-        command.add_argument("overrides", nargs="*", metavar="key=value", help="such as precompute.workers=32")
-    args = parser.parse_args(argv)
-
-    def work() -> int:
-        if ranks.world_size() > 1:
-            raise UserError("Start this with python, not torchrun. precompute.num_shards spreads the work.")
-        config = load_settings(args.config, args.overrides)
-        try:
-            STEPS[args.step][0](config)
-        except OSError as error:
-            raise UserError(f"{args.step} stopped ({brief(error)}). The same command resumes.") from None
-        return 0
-
-    run_ranks(work)
-
+from oneloop.tasks.goals.command import main
 
 if __name__ == "__main__":
     main()

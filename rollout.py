@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from oneloop.engines.engine import Engine, Request, Sampling
 from oneloop.loop import scoring
 from oneloop.loop.engines import torch_engine
 from oneloop.loop.job import Job
 from oneloop.models.agents import Agents
-from oneloop.models.engine import Engine, Request, Sampling
 from oneloop.models.network import Network
 from oneloop.records import Author, Example, Group, JointAction, Prompt, Sample
 from oneloop.runtime import ranks

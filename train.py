@@ -10,8 +10,6 @@ import gc
 from collections.abc import Sequence
 from typing import NoReturn
 
-from oneloop.configs import yaml_text
-from oneloop.configs.load import Run, load_run
 from oneloop.data.stream import draw
 from oneloop.loop import report
 from oneloop.loop.engines import Engines
@@ -25,6 +23,8 @@ from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import claimed
 from oneloop.runtime.performance import profiled
 from oneloop.runtime.seeds import derive_seed
+from oneloop.settings import yaml_text
+from oneloop.settings.load import Run, load_run
 
 
 def train_phase(phase: Phase, stop: StopRequest) -> int:

@@ -1,6 +1,6 @@
 """Tiny agents learn to cooperate under each kind of sharing, and a second turn learns to use feedback."""
 
-from oneloop.configs import yaml_text
+from oneloop.settings import yaml_text
 
 from .runs import ROOT, RUNS, curve, plot, train, write_rows
 

@@ -14,12 +14,12 @@ import time
 from collections.abc import Sequence
 from unittest.mock import patch
 
-from oneloop.goals import precompute
-from oneloop.goals.journal import read_journal
-from oneloop.goals.providers import Ask, Decoding, Reply
-from oneloop.goals.settings import GoalsConfig, load_settings
-from oneloop.goals.split import prepare
-from oneloop.runtime.llm_client import Usage
+from oneloop.tasks.goals import precompute
+from oneloop.tasks.goals.journal import read_journal
+from oneloop.tasks.goals.providers import Ask, Decoding, Reply
+from oneloop.tasks.goals.settings import GoalsConfig, load_settings
+from oneloop.tasks.goals.split import prepare
+from oneloop.tasks.llm_client import Usage
 
 from .runs import ROOT, RUNS
 

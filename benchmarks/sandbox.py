@@ -4,9 +4,9 @@ import os
 import sys
 import time
 
-from oneloop.data.code.attempt import assemble
-from oneloop.data.code.problems import read_problems
-from oneloop.data.code.sandbox import Sandbox, SandboxConfig
+from oneloop.tasks.code.attempt import assemble
+from oneloop.tasks.code.problems import read_problems
+from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 
 problems, sandbox = read_problems("the argument", sys.argv[1]), Sandbox(SandboxConfig())
 sandbox.check()

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from oneloop.data.sudoku import SudokuConfig, SudokuTask
+from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARD = f"{__file__}:varied"

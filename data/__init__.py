@@ -1,1 +1,1 @@
-"""Tasks (examples, prompts, rewards, metrics) and file readers."""
+"""File readers, chat templates, `Task` and reward functions."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from oneloop.configs.schema import TaskConfig
 from oneloop.records import Message, Prompt
 from oneloop.runtime.errors import UserError, brief
+from oneloop.settings.schema import TaskConfig
 
 
 class ChatFormat:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator
 
-from oneloop.configs import paths
 from oneloop.data.arrow_rows import read_data_set, read_parquet
 from oneloop.data.json_rows import MAX_DEPTH, read_json, too_deep
 from oneloop.data.table_rows import read_table
 from oneloop.data.text_lines import MAX_ROW_CHARACTERS, NOT_TEXT, too_large
 from oneloop.runtime.errors import UserError
+from oneloop.settings import paths
 
 T = TypeVar("T")
 READERS = {

@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat, TypeAdapter, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from oneloop.configs.schema import Section, TaskConfig
 from oneloop.data.examples import read_examples
 from oneloop.data.files import DataSource
 from oneloop.data.mix import mix
 from oneloop.data.reward_functions import GIVEN, RewardConfig, RewardFunction, score_samples
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Sample, Score
+from oneloop.settings.schema import Section, TaskConfig
 
 
 class MixPart(Section):

@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from oneloop.configs import plugins
-from oneloop.configs.paths import CodeReference
-from oneloop.configs.schema import Section
 from oneloop.data import rewards
 from oneloop.data.time_limits import Background, TimeLimit, call_within
 from oneloop.records import Sample, Score
 from oneloop.runtime.errors import UserError, nearest
+from oneloop.settings import plugins
+from oneloop.settings.paths import CodeReference
+from oneloop.settings.schema import Section
 
 GIVEN = ("prompts", "completions", "completion_ids")
 

@@ -12,7 +12,7 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat
 
-from oneloop.configs.schema import Section
+from oneloop.settings.schema import Section
 
 
 class SetReward(Section):
@@ -51,24 +51,3 @@ class SetReward(Section):
             - self.penalty_empty * (not predicted)
             - self.penalty_singleton * (punish_singleton and len(predicted) == 1 < len(target))
         )
-
-    def malformed_beats_empty(self, largest_target: int) -> int | None:
-        """The smallest target size at which garbage outscores an honest empty answer."""
-        sizes = range(1, largest_target + 1)
-        return next((n for n in sizes if self.reward(set(), set(range(n))) < -self.penalty_malformed), None)
-
-
-def set_metrics(predicted: Set[object] | None, target: Set[object]) -> dict[str, float]:
-    """A malformed answer (None) scores 0 throughout."""
-    answer = predicted or set()
-    hits, parsed, exact = len(answer & target), predicted is not None, float(predicted == target)
-    return {
-        "exact_match": exact,
-        f"exact_match_size_{len(target)}": exact,
-        "precision": hits / len(answer) if answer else 0.0,
-        "recall": hits / len(target) if target else float(parsed),
-        "avg_set_size": len(answer),
-        "parse_rate": float(parsed),
-        "right_values": hits,
-        "wrong_values": len(answer) - hits,
-    }

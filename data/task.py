@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Literal
 
-from oneloop.configs.schema import Config as RunConfig
-from oneloop.configs.schema import TaskConfig
 from oneloop.records import Example, JointAction, Prompt, Sample, Score
+from oneloop.settings.schema import Config as RunConfig
+from oneloop.settings.schema import TaskConfig
 
 Split = Literal["train", "eval"]
 History = tuple[JointAction, ...]

@@ -6,9 +6,6 @@ from pathlib import Path
 
 import torch
 
-from oneloop.configs import yaml_text
-from oneloop.configs.load import Run, flatten, read_settings, resolve
-from oneloop.configs.validate import PLUGGED
 from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, Plan, Variant
 from oneloop.launch.variants import Sweep, SweepConfig, show
 from oneloop.loop.job import Job
@@ -16,6 +13,9 @@ from oneloop.loop.phase import best_metric, unfinished
 from oneloop.loop.prepare import check_ranks, prepare_run
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
+from oneloop.settings import yaml_text
+from oneloop.settings.load import Run, flatten, read_settings, resolve
+from oneloop.settings.validate import PLUGGED
 
 MAX_PROBLEMS = 5
 

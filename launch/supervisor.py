@@ -16,7 +16,7 @@ import psutil
 from oneloop.launch.state import SUPERVISOR_LOG, VARIANT_CONFIG, VARIANT_LOG, Attempt, Pids, Plan, Process, Variant
 from oneloop.runtime.errors import UserError
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 POLL_SECONDS = 0.2
 SAVE_SECONDS = 3600  # how long a signalled torchrun waits for its ranks, in place of its own 30
 # A machine that is itself one rank of a job exports these, and every variant would try to join that job.

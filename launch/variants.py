@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from oneloop.configs import paths, yaml_text
-from oneloop.configs.load import Settings, merge, parse_overrides
-from oneloop.configs.schema import Section, Text
-from oneloop.configs.validate import PLUGGED, validate
 from oneloop.runtime.errors import UserError, nearest
+from oneloop.settings import paths, yaml_text
+from oneloop.settings.load import Settings, merge, parse_overrides
+from oneloop.settings.schema import Section, Text
+from oneloop.settings.validate import PLUGGED, validate
 
 MAX_VARIANTS = 1000
 ON_THE_COMMAND_LINE = ("output_dir", "gpus_per_variant", "slots")  # every other key there goes to the variants

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import torch
 
-from oneloop.configs.schema import Config
+from oneloop.engines.engine import Engine
+from oneloop.engines.torch_engine import TorchEngine
+from oneloop.engines.vllm_engine import VllmEngine
 from oneloop.loop import memory
 from oneloop.loop.job import Job
-from oneloop.models.engine import Engine
 from oneloop.models.loading import compute_dtype
 from oneloop.models.lora import new_config
 from oneloop.models.source import Source
-from oneloop.models.torch_engine import TorchEngine
-from oneloop.models.vllm_engine import VllmEngine
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import Config
 
 PREFILL_MICRO_BATCHES = 4  # a pass without gradient holds one layer's activations, not all
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from oneloop.configs.schema import Config
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
 from oneloop.loop.teaching import Teaching
 from oneloop.losses.objective import Objective
 from oneloop.records import Example, Prompt
 from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import Config
 
 
 @dataclass

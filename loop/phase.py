@@ -5,14 +5,11 @@ import json
 import math
 from pathlib import Path
 
-from oneloop.configs import yaml_text
-from oneloop.configs.load import flatten
-from oneloop.configs.schema import Config
+from oneloop.engines.engine import Engine
 from oneloop.loop import report
 from oneloop.loop.job import Job
 from oneloop.loop.team import Team
 from oneloop.models.agents import Agents
-from oneloop.models.engine import Engine
 from oneloop.models.source import Source
 from oneloop.records import Group, Row
 from oneloop.rollout import Rollout
@@ -22,6 +19,9 @@ from oneloop.runtime.folder import BEST_SCORE, PhaseFolder
 from oneloop.runtime.logs import Logs, Metrics, Stopwatch
 from oneloop.runtime.performance import step_performance
 from oneloop.runtime.progress import Progress
+from oneloop.settings import yaml_text
+from oneloop.settings.load import flatten
+from oneloop.settings.schema import Config
 
 
 class Phase:

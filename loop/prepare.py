@@ -1,8 +1,5 @@
 """All that can be built and checked before any weights load."""
 
-from oneloop.configs import plugins
-from oneloop.configs.load import Run
-from oneloop.configs.schema import Config
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
 from oneloop.loop.engines import engine_kind
@@ -16,6 +13,9 @@ from oneloop.models.source import Source, open_source
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.wandb_run import check_wandb
+from oneloop.settings import plugins
+from oneloop.settings.load import Run
+from oneloop.settings.schema import Config
 
 
 def prepare_run(run: Run) -> tuple[Source, list[Job]]:

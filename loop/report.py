@@ -4,15 +4,13 @@ from collections.abc import Collection, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from oneloop.configs import yaml_text
-from oneloop.configs.load import Run
+from oneloop.engines.engine import Engine
 from oneloop.loop.engines import engine_kind, plan_memory
 from oneloop.loop.job import Job
 from oneloop.loop.memory import Hardware
 from oneloop.loop.prepare import check_ranks
 from oneloop.loop.scoring import means
 from oneloop.models import linear
-from oneloop.models.engine import Engine
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
 from oneloop.models.source import Source
@@ -20,6 +18,8 @@ from oneloop.records import Group, Row, Sample, Score
 from oneloop.rollout import Episode
 from oneloop.runtime import ranks
 from oneloop.runtime.logs import Metrics
+from oneloop.settings import yaml_text
+from oneloop.settings.load import Run
 
 
 def headline(job: Job, network: Network, engine: Engine, other_model: Network | None = None) -> str:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
-from oneloop.configs import plugins
-from oneloop.configs.schema import RolloutConfig
 from oneloop.loop.job import Job
 from oneloop.records import JointAction, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.settings import plugins
+from oneloop.settings.schema import RolloutConfig
 
 
 def score_actions(job: Job, tables: Sequence[Sequence[JointAction]]) -> None:

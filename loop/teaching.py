@@ -5,7 +5,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from oneloop.configs.schema import Config, ModelConfig
 from oneloop.data.alignment import Aligner, ByteView
 from oneloop.data.chat import ChatFormat
 from oneloop.data.teacher_prompt import teacher_messages
@@ -13,6 +12,7 @@ from oneloop.losses.objective import Objective
 from oneloop.models.source import Source, open_source
 from oneloop.records import Context, Lesson, Prompt, Row, Sample
 from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import Config, ModelConfig
 
 
 class Teaching:

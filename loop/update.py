@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from oneloop.configs.schema import Config, TrainConfig
 from oneloop.loop.scoring import means
 from oneloop.loop.step_loss import GAP, LossSetup, MicroBatch, tempered_logprobs
 from oneloop.models.loading import stored_buffers
@@ -19,6 +18,7 @@ from oneloop.runtime.checkpoint import prefixed
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs import Metrics
 from oneloop.runtime.tally import Tally
+from oneloop.settings.schema import Config, TrainConfig
 
 MAX_GAP = {torch.float32: 0.01, torch.bfloat16: 0.15}
 MAX_SKIPS_IN_A_ROW = 5

@@ -8,12 +8,12 @@ import random
 from collections.abc import Sequence
 from statistics import fmean
 
-from oneloop.configs.schema import Config as RunConfig
-from oneloop.configs.schema import ObjectiveConfig, Share
 from oneloop.losses.objective import Objective
 from oneloop.losses.options import Aggregation, DistillOptions
 from oneloop.records import Author, Group, Row, Term
 from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import Config as RunConfig
+from oneloop.settings.schema import ObjectiveConfig, Share
 
 
 class DistillConfig(ObjectiveConfig, DistillOptions):

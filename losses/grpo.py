@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from oneloop.configs.schema import Config as RunConfig
-from oneloop.configs.schema import ObjectiveConfig
 from oneloop.losses.objective import Objective
 from oneloop.losses.options import PolicyOptions
 from oneloop.records import Group, Row, Sample, Term
 from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import Config as RunConfig
+from oneloop.settings.schema import ObjectiveConfig
 
 Scale = Literal["group", "batch", "none"]
 EPSILON = 1e-4

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from oneloop.configs.schema import Config as RunConfig
-from oneloop.configs.schema import ObjectiveConfig
 from oneloop.losses.options import DistillOptions, PolicyOptions
 from oneloop.records import Author, Context, Example, Group, Lesson, Row, Sample
+from oneloop.settings.schema import Config as RunConfig
+from oneloop.settings.schema import ObjectiveConfig
 
 
 class TaskFacts(NamedTuple):

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from oneloop.configs.paths import ModelPath
-from oneloop.configs.schema import Section, Share
 from oneloop.records import Placement
+from oneloop.settings.paths import ModelPath
+from oneloop.settings.schema import Section, Share
 
 # (below, above): the papers' values, but for CISPO's cap, which is ours.
 CLIP_RANGES = {

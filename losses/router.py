@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from oneloop.configs.schema import Section
+from oneloop.settings.schema import Section
 
 Route = Literal["grpo", "opsd", "sft"]
 Mode = Literal["dyme", "opsd_only", "replace_sft", "opsd_on_wrong", "grpo_opsd_joint", "trimode", "rlsd", "copsd_opd"]

@@ -10,12 +10,12 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from oneloop.configs.schema import ObjectiveConfig
 from oneloop.losses.contexts import choose_kind, contexts, feedback_of, is_success
 from oneloop.losses.distill import add_distill_terms
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
 from oneloop.records import Group, Row
+from oneloop.settings.schema import ObjectiveConfig
 
 
 class SelfDistillConfig(ObjectiveConfig, DistillOptions, ContextOptions):

@@ -1,1 +1,1 @@
-"""Loading, FSDP2, LoRA, the packed pass, teachers and the two engines."""
+"""Loading, FSDP2, LoRA, the packed forward pass and teachers."""

@@ -7,10 +7,10 @@ agent acts. A snapshot holds what is trained, so this one mechanism gives each a
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from oneloop.configs.schema import Config
 from oneloop.models.export import write_export
 from oneloop.models.loading import fill, load_network
 from oneloop.models.source import Source
+from oneloop.settings.schema import Config
 
 
 def policy_count(config: Config) -> int:

@@ -16,7 +16,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM
 
-from oneloop.configs.schema import Config, TrainConfig
 from oneloop.models import lora
 from oneloop.models.attention_path import choose_path
 from oneloop.models.linear import speed_up
@@ -25,6 +24,7 @@ from oneloop.models.recompute import recomputed
 from oneloop.models.source import Source
 from oneloop.runtime import checkpoint, ranks
 from oneloop.runtime.errors import UserError, brief
+from oneloop.settings.schema import Config, TrainConfig
 
 
 def compute_dtype(train: TrainConfig) -> torch.dtype:

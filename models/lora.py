@@ -14,9 +14,9 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from oneloop.configs.schema import LoraConfig
 from oneloop.runtime.errors import UserError, brief, nearest
 from oneloop.runtime.seeds import derive_seed
+from oneloop.settings.schema import LoraConfig
 
 ADAPTER = "default"
 WEIGHTS_FILE = "adapter_model.safetensors"

@@ -9,11 +9,11 @@ from safetensors.torch import save_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from oneloop.configs import yaml_text
-from oneloop.configs.schema import Section, Text
-from oneloop.configs.validate import validate
 from oneloop.runtime.errors import UserError, brief
 from oneloop.runtime.seeds import derive_seed
+from oneloop.settings import yaml_text
+from oneloop.settings.schema import Section, Text
+from oneloop.settings.validate import validate
 
 END = "<|end|>"
 ROLES = ("system", "user", "assistant", "tool")

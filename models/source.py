@@ -12,10 +12,10 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
-from oneloop.configs.schema import ModelConfig
 from oneloop.models import lora, scratch
 from oneloop.runtime import checkpoint
 from oneloop.runtime.errors import UserError, brief
+from oneloop.settings.schema import ModelConfig
 
 logging.disable_progress_bar()
 

@@ -15,11 +15,11 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from oneloop.configs.load import flatten
-from oneloop.configs.schema import Config
 from oneloop.runtime import files, ranks
 from oneloop.runtime.progress import read_metrics
 from oneloop.runtime.wandb_run import WandbRun
+from oneloop.settings.load import flatten
+from oneloop.settings.schema import Config
 
 Metrics = dict[str, float]
 SHOWN_SAMPLES = 4

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from oneloop.configs.schema import Config
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError, brief
+from oneloop.settings.schema import Config
 
 
 def check_wandb(config: Config) -> None:

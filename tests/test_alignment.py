@@ -5,10 +5,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from oneloop.configs.schema import TaskConfig
 from oneloop.data.alignment import Aligner, ByteView, align
 from oneloop.data.chat import ChatFormat
 from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import TaskConfig
 
 PIECES = [
     "🙂",

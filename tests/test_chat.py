@@ -7,10 +7,10 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from oneloop import TaskConfig
-from oneloop.configs.schema import ModelConfig
 from oneloop.data.chat import ChatFormat
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.models.source import open_source
+from oneloop.settings.schema import ModelConfig
 
 USER = {"role": "user", "content": "Hi"}
 TEMPLATE = (

@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from oneloop.data.code.attempt import assemble
-from oneloop.data.code.cooperation import use_of_aux
-from oneloop.data.code.expert import parse_edits
-from oneloop.data.code.extraction import extract
-from oneloop.data.code.problems import make_problem
-from oneloop.data.code.sandbox import Sandbox, SandboxConfig
+from oneloop.tasks.code.attempt import assemble
+from oneloop.tasks.code.cooperation import use_of_aux
+from oneloop.tasks.code.expert import parse_edits
+from oneloop.tasks.code.extraction import extract
+from oneloop.tasks.code.problems import make_problem
+from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 from tests.support.code_task import ADDS_ONE, ALONE, SQUARE, SQUARES
 
 CODE = [

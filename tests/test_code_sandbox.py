@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 
 from oneloop import UserError
-from oneloop.data.code import inside
-from oneloop.data.code.problems import make_problem
-from oneloop.data.code.sandbox import Sandbox, SandboxConfig
+from oneloop.tasks.code import inside
+from oneloop.tasks.code.problems import make_problem
+from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 from tests.support.code_task import ALONE, SQUARE, scripted
 from tests.support.ranks import CONTEXT
 

@@ -3,11 +3,11 @@
 import pytest
 
 from oneloop import JointAction, Sample, UserError
-from oneloop.configs.load import load_run
-from oneloop.data.code.problems import read_problems
-from oneloop.data.code.sandbox import Sandbox
-from oneloop.data.code.task import CodeTask
 from oneloop.models.scratch import byte_tokenizer
+from oneloop.settings.load import load_run
+from oneloop.tasks.code.problems import read_problems
+from oneloop.tasks.code.sandbox import Sandbox
+from oneloop.tasks.code.task import CodeTask
 from tests.support.code_task import (
     ADDS_ONE,
     ADDS_SEVEN,

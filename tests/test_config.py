@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from oneloop import UserError
-from oneloop.configs import yaml_text
-from oneloop.configs.load import load_run
+from oneloop.settings import yaml_text
+from oneloop.settings.load import load_run
 from tests.support.ranks import ROOT
 
 BASE = "model: {path: org/model}\ntask: {name: sudoku, stage: 2}\n"

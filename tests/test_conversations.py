@@ -6,10 +6,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from oneloop.data.context_table import write_table
-from oneloop.data.conversation_files import read_conversations
-from oneloop.data.conversations import ConversationsConfig, ConversationsTask
 from oneloop.runtime.errors import UserError
+from oneloop.tasks.goals.context_table import write_table
+from oneloop.tasks.goals.conversations import read_conversations
+from oneloop.tasks.goals.task import ConversationsConfig, ConversationsTask
 from tests.support.goals import Pipeline, messages, rows
 from tests.support.runs import read_jsonl, write_jsonl
 

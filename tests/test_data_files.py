@@ -13,9 +13,9 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from oneloop import UserError
-from oneloop.configs import yaml_text
 from oneloop.data.files import DataSource, read_rows
-from oneloop.data.sudoku import SudokuConfig, SudokuTask
+from oneloop.settings import yaml_text
+from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask
 from tests.support.runs import write_jsonl
 
 ROWS = [{"prompt": 'Café, "noir"; two\nlines\u2028😀', "answer": "007"}, {"prompt": "NA", "answer": "1.50"}]

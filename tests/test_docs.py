@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from oneloop.configs import yaml_text
-from oneloop.configs.load import flatten, load_run
-from oneloop.configs.reference import reference
+from docs.reference import reference
+from oneloop.settings import yaml_text
+from oneloop.settings.load import flatten, load_run
 from tests.support import plain
 from tests.support.ranks import ROOT
 

@@ -7,13 +7,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from oneloop.data.conversation_files import Conversation
-from oneloop.goals import prompts
-from oneloop.goals.beliefs import Beliefs, Beta, draw_pairs, update
-from oneloop.goals.inference import infer
-from oneloop.goals.rendering import focus_only, goals_in, render
-from oneloop.goals.settings import GoodConfig
 from oneloop.runtime.errors import UserError
+from oneloop.tasks.goals import prompts
+from oneloop.tasks.goals.beliefs import Beliefs, Beta, draw_pairs, update
+from oneloop.tasks.goals.conversations import Conversation
+from oneloop.tasks.goals.inference import infer
+from oneloop.tasks.goals.rendering import focus_only, goals_in, render
+from oneloop.tasks.goals.settings import GoodConfig
 from tests.support.goals import TOPICS, Scripted, erratic, messages, numbered
 
 TRUE = ["Fly home", "Pay little"]

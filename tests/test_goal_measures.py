@@ -4,10 +4,10 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from oneloop.data.conversation_files import Conversation
-from oneloop.goals.arms import Item
-from oneloop.goals.judge_report import write_report
-from oneloop.goals.measures import Judged, goal_echo, is_degenerate, pair_summary, reply_summary, win_rate
+from oneloop.tasks.goals.arms import Item
+from oneloop.tasks.goals.conversations import Conversation
+from oneloop.tasks.goals.judge_report import write_report
+from oneloop.tasks.goals.measures import Judged, goal_echo, is_degenerate, pair_summary, reply_summary, win_rate
 
 
 def item(name="a", turn=1, is_long=False, context=""):

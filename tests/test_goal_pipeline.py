@@ -12,14 +12,14 @@ import torch
 from peft import PeftModel
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from oneloop.configs.load import load_run
-from oneloop.goals import judge_report
-from oneloop.goals.connect import identity
-from oneloop.goals.journal import Journal
-from oneloop.goals.local import LocalChat, LocalEmbedder
-from oneloop.goals.providers import Ask, Decoding
-from oneloop.goals.settings import ChatConfig, LocalChatConfig, LocalEmbeddingConfig, load_settings
 from oneloop.runtime.errors import UserError
+from oneloop.settings.load import load_run
+from oneloop.tasks.goals import judge_report
+from oneloop.tasks.goals.connect import identity
+from oneloop.tasks.goals.journal import Journal
+from oneloop.tasks.goals.local import LocalChat, LocalEmbedder
+from oneloop.tasks.goals.providers import Ask, Decoding
+from oneloop.tasks.goals.settings import ChatConfig, LocalChatConfig, LocalEmbeddingConfig, load_settings
 from tests.support.goals import Pipeline, messages, rows, served
 from tests.support.llm_server import LlmServer, Raw
 from tests.support.ranks import ROOT, in_group

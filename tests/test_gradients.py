@@ -186,7 +186,7 @@ def test_masking_truncated_samples_keeps_their_reward_in_the_baseline(trial):
 
 
 def skew_the_sampler():
-    from oneloop.models import torch_engine
+    from oneloop.engines import torch_engine
 
     choose = torch_engine._choose
 

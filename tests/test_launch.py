@@ -14,11 +14,11 @@ import psutil
 import pytest
 import torch
 
-from oneloop.configs import yaml_text
 from oneloop.launch import sweep
 from oneloop.launch.state import Attempt, Pids, Process, is_live, try_lock
 from oneloop.launch.variants import folder_name
 from oneloop.runtime.progress import read_metrics
+from oneloop.settings import yaml_text
 from tests.support.ranks import ROOT, Ranks, free_port
 from tests.support.runs import REWARDS, read_jsonl
 from tests.support.warm import start_warm

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from oneloop.configs.validate import validate
-from oneloop.goals.providers import Ask, Decoding, ServerChat
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.llm_client import LlmClient, ServerConfig, ServerError, ServerUnavailable, Usage
+from oneloop.settings.validate import validate
+from oneloop.tasks.goals.providers import Ask, Decoding, ServerChat
+from oneloop.tasks.llm_client import LlmClient, ServerConfig, ServerError, ServerUnavailable, Usage
 from tests.support.llm_server import HANG, LlmServer, Raw
 
 HELLO = [{"role": "user", "content": "hello"}]

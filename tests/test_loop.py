@@ -8,7 +8,7 @@ import torch.distributed.run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from oneloop import train
-from oneloop.configs import yaml_text
+from oneloop.settings import yaml_text
 from tests.support import plain
 from tests.support.ranks import Ranks, free_port
 from tests.support.runs import read_jsonl, reward

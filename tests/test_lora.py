@@ -10,12 +10,12 @@ from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from oneloop.configs.schema import Config, LoraConfig, ModelConfig, ObjectiveConfig, TaskConfig
 from oneloop.models import lora
 from oneloop.models.export import write_export
 from oneloop.models.loading import load_network
 from oneloop.models.source import open_source
 from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import Config, LoraConfig, ModelConfig, ObjectiveConfig, TaskConfig
 from tests.support import plain
 from tests.support.models import write_model
 from tests.support.ranks import in_group

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from oneloop.configs.schema import TrainConfig
 from oneloop.loop.update import learning_rate
 from oneloop.losses.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge, uld
 from oneloop.losses.distill import add_distill_terms
@@ -17,6 +16,7 @@ from oneloop.losses.options import DistillOptions, PolicyOptions
 from oneloop.losses.policy import kl_estimate, policy_loss, sampler_correction
 from oneloop.losses.router import RouterOptions, route
 from oneloop.records import Example, Lesson, Row, Sample
+from oneloop.settings.schema import TrainConfig
 
 POSITIONS = {"A": ([2, 1, 0, -1], [0, 1, 3, -1]), "B": ([0, 1, 2, 4], [1, 0, 2, 2])}
 

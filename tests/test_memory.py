@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import Qwen3Config
 
-from oneloop.configs.load import load_run
 from oneloop.loop.engines import plan_memory
 from oneloop.loop.memory import Hardware
 from oneloop.loop.prepare import prepare_job
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.models.source import open_source
+from oneloop.settings.load import load_run
 from tests.support import plain
 
 QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}

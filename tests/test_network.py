@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 import torch
 
-from oneloop.models import decoding
-from oneloop.models.engine import Request, Sampling
-from oneloop.models.torch_engine import TorchEngine
+from oneloop.engines import decoding
+from oneloop.engines.engine import Request, Sampling
+from oneloop.engines.torch_engine import TorchEngine
 from oneloop.runtime import ranks
 from tests.support import plain
 from tests.support.networks import network_of

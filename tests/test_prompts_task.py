@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 
 from oneloop import UserError
-from oneloop.configs.load import load_run
-from oneloop.configs.validate import validate
 from oneloop.data.messages import to_messages
 from oneloop.data.mix import mix
 from oneloop.data.prompts import PromptsConfig, PromptsTask
+from oneloop.settings.load import load_run
+from oneloop.settings.validate import validate
 from tests.support.runs import ROWS, reward, write_jsonl
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from oneloop import Sample, UserError
-from oneloop.configs.validate import validate
 from oneloop.data import rewards
 from oneloop.data.prompts import PromptsConfig, PromptsTask
+from oneloop.settings.validate import validate
 from tests.support.runs import write_jsonl
 
 CHAT = [{"role": "user", "content": "Hi"}]

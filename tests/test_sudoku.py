@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from oneloop import Sample, SetReward, UserError
-from oneloop.data import sudoku_rules
-from oneloop.data.sudoku import SudokuConfig, SudokuTask, parse_answer
 from oneloop.runtime import ranks
+from oneloop.tasks.sudoku import rules
+from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask, parse_answer
 
 NO_ADDED_TERMS = {"penalty_missing": 0, "exact_match_bonus": 0, "cardinality_mismatch_penalty": 0}
 WEIGHTS = [
@@ -34,8 +34,8 @@ def test_vectors():
     assert len(cases) == 63
     for case in cases:
         grid, (row, column) = case["grid"], case["cell"]
-        for solution in (None, sudoku_rules.solve(grid, random.Random(0))):
-            found = sudoku_rules.targets(grid, case["stage"], solution).get(row * case["size"] + column, ())
+        for solution in (None, rules.solve(grid, random.Random(0))):
+            found = rules.targets(grid, case["stage"], solution).get(row * case["size"] + column, ())
             assert list(found) == case["target"], case
 
 

@@ -7,14 +7,14 @@ import shutil
 import pytest
 import torch
 
-from oneloop.configs import yaml_text
-from oneloop.configs.load import load_run, read_settings, resolve
 from oneloop.launch import status
 from oneloop.launch.plan import make_plan, make_slots
 from oneloop.launch.state import VARIANT_CONFIG
 from oneloop.launch.sweep import main
 from oneloop.launch.variants import Sweep, SweepConfig, folder_name
 from oneloop.runtime.errors import UserError
+from oneloop.settings import yaml_text
+from oneloop.settings.load import load_run, read_settings, resolve
 from tests.support.ranks import ROOT
 from tests.support.runs import write_jsonl
 

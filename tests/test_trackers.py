@@ -16,10 +16,10 @@ from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import hparams_plugin
 from werkzeug.test import Client
 
-from oneloop.configs.load import load_run
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs import Logs
 from oneloop.runtime.wandb_run import check_wandb
+from oneloop.settings.load import load_run
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 

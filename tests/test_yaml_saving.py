@@ -5,7 +5,7 @@ import json
 import pytest
 
 from oneloop import UserError
-from oneloop.configs import yaml_text
+from oneloop.settings import yaml_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 from oneloop import JointAction, Sample
-from oneloop.configs.validate import validate
-from oneloop.data.code.task import CodeConfig, CodeTask
+from oneloop.settings.validate import validate
+from oneloop.tasks.code.task import CodeConfig, CodeTask
 from tests.support.runs import write_jsonl
 
 SQUARE = {

@@ -4,11 +4,11 @@ import functools
 import json
 import random
 
-from oneloop import goal_contexts
-from oneloop.configs import yaml_text
-from oneloop.configs.load import merge
-from oneloop.goals.settings import load_settings
-from oneloop.runtime.llm_client import Reply, Usage
+from oneloop.settings import yaml_text
+from oneloop.settings.load import merge
+from oneloop.tasks.goals import command
+from oneloop.tasks.goals.settings import load_settings
+from oneloop.tasks.llm_client import Reply, Usage
 from tests.support.ranks import Ranks
 from tests.support.runs import read_jsonl, write_jsonl
 
@@ -85,11 +85,11 @@ class Pipeline:
         )
 
     def call(self, step, *overrides):
-        goal_contexts.STEPS[step][0](load_settings(self.config, overrides))
+        command.STEPS[step][0](load_settings(self.config, overrides))
         return self
 
     def start(self, step, *overrides, **options):
-        return Ranks(goal_contexts.main, [step, str(self.config), *overrides], cwd=self.folder, **options)
+        return Ranks(command.main, [step, str(self.config), *overrides], cwd=self.folder, **options)
 
     def read(self, name):
         return json.loads((self.out / name).read_text())

@@ -11,8 +11,8 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import oneloop.evaluate
 import oneloop.train  # noqa: F401
-from oneloop.configs import plugins
-from oneloop.configs.schema import Config
+from oneloop.settings import plugins
+from oneloop.settings.schema import Config
 
 for name in ("llama", "qwen2", "qwen3", "gemma2", "gpt2", "qwen3_moe"):
     importlib.import_module(f"transformers.models.{name}.modeling_{name}")

@@ -11,8 +11,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oneloop import train
-from oneloop.configs import yaml_text
-from oneloop.configs.load import merge
+from oneloop.settings import yaml_text
+from oneloop.settings.load import merge
 from tests.support.ranks import Ranks
 
 REWARDS = Path(__file__).with_name("rewards.py")

@@ -64,7 +64,7 @@ def test_phases_stops_padding_rows_and_the_prefix_cache(trial, tiny):
 
 
 def sync_only_once():
-    from oneloop.models.vllm_engine import VllmEngine
+    from oneloop.engines.vllm_engine import VllmEngine
 
     load = VllmEngine._load
 
@@ -98,7 +98,7 @@ def sleep_as_on_a_gpu():
     """vLLM's sleep does nothing on the CPU. At level 2 on a GPU it loses the weights, so lose them here."""
     from vllm import LLM
 
-    from oneloop.models.vllm_engine import VllmEngine
+    from oneloop.engines.vllm_engine import VllmEngine
 
     start, sleep = VllmEngine.__init__, LLM.sleep
 
@@ -135,7 +135,7 @@ def test_tensor_parallelism_in_one_run_after_another(trial, tiny):
 
 def repack_experts():
     """vLLM's CPU kernel repacks experts on the first load only, so a reload corrupts them. Make each a first."""
-    from oneloop.models.vllm_engine import VllmEngine
+    from oneloop.engines.vllm_engine import VllmEngine
 
     load = VllmEngine._load
 

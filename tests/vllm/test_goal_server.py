@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from oneloop.goals.rendering import goals_in
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.runtime.errors import UserError
+from oneloop.tasks.goals.rendering import goals_in
 from tests.support.goals import Pipeline, rows
 from tests.support.models import write_model
 from tests.support.ranks import free_port

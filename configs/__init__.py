@@ -1,1 +1,0 @@
-"""The typed schema, its loader, and the YAML recipes."""

@@ -1,0 +1,1 @@
+"""What samples: vLLM, and the built-in engine."""

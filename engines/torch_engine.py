@@ -1,0 +1,97 @@
+"""The built-in engine: batched sampling from the trainer's own weights, so there is nothing to sync.
+
+Shapes: B live samples, V vocabulary.
+"""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from oneloop.engines.decoding import SharedPromptDecoder, StockDecoder
+from oneloop.engines.engine import Completion, Engine, Request, Sampling
+from oneloop.models.linear import fixed_weights
+from oneloop.models.network import Network
+
+
+class TorchEngine(Engine):
+    name = "torch"
+
+    def __init__(self, batch_size: int, prefill_tokens: int) -> None:
+        self.batch_size, self.prefill_tokens = batch_size, prefill_tokens
+
+    def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        with network.gathered(), fixed_weights():
+            batches = self._batches(requests, one_prompt=network.path == "plain")
+            return [completion for batch in batches for completion in _decode(network, batch, sampling)]
+
+    def _batches(self, requests: Sequence[Request], one_prompt: bool) -> Iterator[list[list[Request]]]:
+        """Lists of groups. A group is split only if it alone is over the batch size."""
+        batch: list[list[Request]] = []
+        samples = tokens = 0
+        for prompt, run in itertools.groupby(requests, key=lambda request: request.prompt_ids):
+            while group := list(itertools.islice(run, self.batch_size)):
+                is_full = samples + len(group) > self.batch_size or tokens + len(prompt) > self.prefill_tokens
+                if batch and (is_full or one_prompt):
+                    yield batch
+                    batch, samples, tokens = [], 0, 0
+                batch.append(group)
+                samples, tokens = samples + len(group), tokens + len(prompt)
+        if batch:
+            yield batch
+
+
+def _decode(network: Network, groups: list[list[Request]], sampling: Sampling) -> list[Completion]:
+    # Each sample has a random stream of its own, so its tokens do not depend on its batch or rank.
+    streams = [random.Random(request.seed) for group in groups for request in group]
+    ids: list[list[int]] = [[] for _ in streams]
+    logprobs: list[list[float]] = [[] for _ in streams]
+    owner_B = torch.tensor([number for number, group in enumerate(groups) for _ in group], device=network.device)
+    decoder = StockDecoder(network) if network.path == "plain" else SharedPromptDecoder(network)
+    logits_BV = decoder.prefill([group[0].prompt_ids for group in groups], owner_B)
+    live = list(range(len(streams)))
+    for length in range(1, sampling.max_new_tokens + 1):
+        tokens_B, logprob_B = _choose(logits_BV, [streams[sample].random() for sample in live], sampling)
+        for sample, token, logprob in zip(live, tokens_B.tolist(), logprob_B.tolist(), strict=True):
+            ids[sample].append(token)
+            logprobs[sample].append(logprob)
+        going = [place for place, sample in enumerate(live) if not _has_stopped(ids[sample], network, sampling)]
+        dropped, live = len(going) < len(live), [live[place] for place in going]
+        if not live or length == sampling.max_new_tokens:
+            break
+        if dropped:
+            decoder.keep(torch.tensor(going, device=network.device))
+            tokens_B = tokens_B[going]
+        logits_BV = decoder.step(tokens_B)
+    return [Completion(ids[sample], logprobs[sample], truncated=sample in live) for sample in range(len(streams))]
+
+
+def _choose(logits_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each row, by inverting the cumulative distribution, and its log-probability."""
+    logits_BV = logits_BV / (sampling.temperature or 1.0)
+    if sampling.top_k and sampling.top_k < logits_BV.shape[1]:
+        logits_BV = logits_BV.masked_fill(logits_BV < logits_BV.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p < 1:
+        ranked, order = logits_BV.softmax(-1).sort(descending=True)
+        outside = ranked.cumsum(-1) - ranked >= sampling.top_p
+        logits_BV = logits_BV.masked_fill(outside.scatter(1, order, outside), -torch.inf)
+    logp_BV = logits_BV.log_softmax(-1)
+    if sampling.temperature == 0:
+        tokens_B1 = logp_BV.argmax(-1, keepdim=True)
+    else:
+        total_BV = logp_BV.exp().cumsum(-1, dtype=torch.float64)
+        point_B1 = total_BV.new_tensor(uniforms)[:, None] * total_BV[:, -1:]
+        tokens_B1 = torch.searchsorted(total_BV, point_B1, right=True).clamp(max=logp_BV.shape[1] - 1)
+    return tokens_B1[:, 0], logp_BV.gather(1, tokens_B1)[:, 0]
+
+
+def _has_stopped(ids: list[int], network: Network, sampling: Sampling) -> bool:
+    if ids[-1] in sampling.stop_ids:
+        return True
+    if not sampling.stop_strings:
+        return False
+    reach = max(len(stop.encode()) for stop in sampling.stop_strings) + 1  # a token is at least a byte
+    tail = network.source.tokenizer.decode(ids[-reach:], clean_up_tokenization_spaces=False)
+    return any(stop in tail for stop in sampling.stop_strings)

@@ -1,0 +1,154 @@
+"""vLLM inside the trainer's process. Weights reach it as tensors, and never through the disk."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from oneloop.engines.engine import Completion, Engine, Request, Sampling
+from oneloop.models.network import Network
+from oneloop.models.source import Source
+from oneloop.runtime.errors import UserError, brief
+from oneloop.settings.schema import VllmConfig
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    # vLLM reads what torchrun would set, though it joins the process group that exists.
+    "RANK": "0",
+    "LOCAL_RANK": "0",
+    "WORLD_SIZE": "1",
+}
+
+
+class VllmEngine(Engine):
+    name = "vllm"
+
+    def __init__(
+        self, source: Source, config: VllmConfig, dtype: torch.dtype, max_model_len: int, share: float
+    ) -> None:
+        os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+        from vllm import LLM, EngineArgs
+
+        self.ranks_per_copy, self.dtype = config.tensor_parallel, dtype
+        self.can_sleep, self.asleep = torch.cuda.is_available(), False
+        self.holds: object = None
+        defaults = {
+            "enable_prefix_caching": True,
+            "enable_sleep_mode": self.can_sleep,
+            "seed": 0,
+        }
+        if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
+            defaults["enable_extensible_kv_cache"] = False
+        fixed = {
+            "model": source.base,
+            "dtype": str(dtype).removeprefix("torch."),
+            "max_model_len": max_model_len,
+            "gpu_memory_utilization": share,
+            "tensor_parallel_size": config.tensor_parallel,
+            "distributed_executor_backend": "external_launcher",
+            "load_format": "dummy",  # the first sync fills it
+            "logprobs_mode": "processed_logprobs",  # after temperature, as the trainer computes them
+            "generation_config": "vllm",  # not the model's own top-p and penalties
+        }
+        if clash := sorted(fixed.keys() & config.args.keys()):
+            raise UserError(f"rollout.vllm.args.{clash[0]}: oneloop sets this itself, from other keys.")
+        arguments = defaults | config.args | fixed
+        self.can_sleep = bool(arguments["enable_sleep_mode"])
+        if self.can_sleep:
+            torch.cuda.empty_cache()
+        if config.tensor_parallel > 1 and not torch.cuda.is_available():
+            _keep_to_gloo()
+        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
+            self.llm = LLM(**arguments)  # it reseeds the global generators
+        (self.model,) = self.llm.apply_model(lambda model: model)
+
+        def hide_padding_rows(module: Any, inputs: Any, logits: Tensor | None) -> None:
+            if logits is not None:
+                logits[..., source.vocab_size :] = -torch.inf
+
+        if source.vocab_size < source.architecture.get_text_config().vocab_size:
+            self.model.logits_processor.register_forward_hook(hide_padding_rows)
+
+    def sync(self, network: Network) -> None:
+        if self.holds is network.version:
+            return
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        self._load(network)
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up()
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which the new weights make stale")
+        self.holds, self.asleep = network.version, False
+
+    def _load(self, network: Network) -> None:
+        """vLLM only logs a warning about a parameter that it got nothing for, so listen in on what it loaded."""
+        load_weights, written = self.model.load_weights, set[str]()
+
+        def recording(weights: Any) -> set[str]:
+            try:
+                written.update(load_weights(weights))
+            except (ValueError, KeyError) as error:
+                raise UserError(
+                    f"vLLM does not take this architecture's tensors under transformers' names ({brief(error)}). "
+                    "Set rollout.engine=torch."
+                ) from None
+            return written
+
+        expected = {name for name, _ in self.model.named_parameters()}
+        with patch.object(self.model, "load_weights", recording):
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": network.stock_weights(self.dtype)})
+        if missing := sorted(expected - written):
+            raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
+
+    def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        from vllm import SamplingParams
+
+        settings = [
+            SamplingParams(
+                seed=request.seed,  # one request per sample: with n > 1, neighbouring seeds share streams
+                max_tokens=sampling.max_new_tokens,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k or 0,
+                ignore_eos=True,
+                stop_token_ids=sorted(sampling.stop_ids),
+                stop=list(sampling.stop_strings),
+                detokenize=bool(sampling.stop_strings),
+                skip_special_tokens=False,
+                logprobs=0,
+            )
+            for request in requests
+        ]
+        prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
+        results = self.llm.generate(prompts, settings, use_tqdm=False) if requests else []
+        return [
+            Completion(
+                list(output.token_ids),
+                [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)],
+                truncated=output.finish_reason == "length",
+            )
+            for result in results
+            for output in result.outputs
+        ]
+
+    def sleep(self) -> None:
+        if self.can_sleep and not self.asleep:
+            self.llm.sleep(level=2)  # discards the weights too: every sync sends all of them
+            self.holds, self.asleep = None, True
+
+
+def _keep_to_gloo() -> None:
+    """Left alone, vLLM's CPU ranks talk through files in /dev/shm whose names are the same in every run.
+
+    They outlive the run, and no later or concurrent one could then start.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False

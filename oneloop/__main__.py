@@ -1,0 +1,5 @@
+"""`python -m oneloop` and `torchrun -m oneloop`."""
+
+from oneloop.train import main
+
+main()

@@ -1,0 +1,1 @@
+../goal_contexts.py

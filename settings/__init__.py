@@ -1,0 +1,1 @@
+"""The typed schema, and reading YAML into it."""

@@ -1,0 +1,263 @@
+"""Every setting, with its type and default. A task's or objective's own keys stand beside its class."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
+
+from oneloop.settings.paths import CodeReference, ModelPath
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Interval = Annotated[NonNegativeInt, BeforeValidator(lambda value: 0 if value is None else value)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 32
+    """Rank of the adapter."""
+    alpha: PositiveFloat | None = None
+    """The update is scaled by alpha / rank. Unset: twice the rank."""
+    targets: list[Text] | None = None
+    """Names of the linear layers to adapt, such as `q_proj`. Unset: all but the head and MoE routers."""
+
+
+class ModelConfig(Section):
+    path: ModelPath
+    """A hub name, a folder, a run's `final/`, `best/` or checkpoint, or the YAML of a model to start at random."""
+    lora: LoraConfig | None = None
+    """Train an adapter. A run that starts from an adapter goes on training it either way."""
+
+
+class TaskConfig(Section):
+    name: CodeReference
+    """A built-in task, or `file.py:Class`."""
+    system_prompt: str | None = None
+    """Goes before every prompt that has no system message."""
+    chat_template: bool = True
+    """False sends prompts as plain text, for base models."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the chat template, such as `{enable_thinking: false}`."""
+    stop: list[Text] = Field(default_factory=list)
+    """Strings that end a completion. The string stays in its text."""
+    overlong_prompts: Literal["error", "drop"] = "error"
+    """What to do at start-up with an example that is over the limit."""
+
+
+class ObjectiveConfig(Section):
+    name: CodeReference = "grpo"
+    """A built-in objective, or `file.py:Class`."""
+
+
+class VllmConfig(Section):
+    gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Share of each GPU for vLLM, given back during the update. Unset: what the memory plan leaves."""
+    tensor_parallel: PositiveInt = 1
+    """Ranks that share one engine."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of `vllm.LLM`."""
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    """`auto` takes vLLM on CUDA where it is installed, else the built-in engine."""
+    group_size: PositiveInt = 8
+    """Samples per prompt."""
+    max_new_tokens: PositiveInt = 256
+    """The completion limit."""
+    max_prompt_tokens: PositiveInt = 1024
+    """The prompt limit. It shrinks to what `max_model_len` leaves beside the completion limit."""
+    max_model_len: PositiveInt | None = None
+    """The engine's context. Unset: the two limits together. Clamped to the model's own."""
+    temperature: PositiveFloat = 1.0
+    """For sampling, and for the log-probabilities of the policy and distillation terms."""
+    top_p: float = 1.0
+    """Must be 1: the trainer normalises over the whole vocabulary, so the sampler has to."""
+    resample_rounds: NonNegativeInt = 0
+    """Dynamic sampling: up to so many times a step, new prompts replace those whose rewards are all equal."""
+    overlong_buffer: NonNegativeInt = 0
+    """Tokens below the completion limit at which a soft penalty on length begins. 0: none."""
+    overlong_penalty: PositiveFloat = 1.0
+    """What that penalty grows to at the limit."""
+    agents: PositiveInt = 1
+    """Agents that answer each example, for one shared reward."""
+    sharing: Literal["adapters", "separate", "shared"] | None = None
+    """The agents' weights. Unset: `adapters` with LoRA, else `separate`."""
+    joint: Literal["aligned", "cross"] = "aligned"
+    """Score reply g with reply g, or every combination of the agents' replies."""
+    turns: PositiveInt = 1
+    """Most turns per example."""
+    handoff: Literal["random", "best"] = "random"
+    """Which scored joint action the next turn builds on."""
+    turn_weights: list[NonNegativeFloat] = Field(default_factory=list)
+    """Each turn's weight in the loss. Those left out are 1."""
+    stop_reward: float | None = None
+    """An example has no further turn once its mean reward reaches this."""
+    max_logprob_gap: PositiveFloat | None = None
+    """A larger `rollout/logprob_gap` stops the run. Unset: 0.01 in fp32, 0.15 in bf16."""
+    batch_size: PositiveInt = 256
+    """Samples that the built-in engine decodes at once on each rank. A memory knob."""
+    vllm: VllmConfig = Field(default_factory=VllmConfig)
+
+    @field_validator("top_p")
+    @classmethod
+    def _whole_vocabulary(cls, value: float) -> float:
+        if value != 1:
+            raise ValueError("training needs 1.0, since a cut-off sampler biases the gradient (see eval.top_p)")
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.overlong_buffer > self.max_new_tokens:
+            raise ValueError("overlong_buffer cannot exceed max_new_tokens")
+        return self
+
+
+class GateConfig(Section):
+    at_least: dict[str, float] = Field(default_factory=dict)
+    """Evaluation metrics and their floors, such as `{eval/exact_match: 0.98}`."""
+    at_most: dict[str, float] = Field(default_factory=dict)
+    """Evaluation metrics and their ceilings."""
+    min_steps: NonNegativeInt = 0
+    """The gate stays shut before this step."""
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if not self.at_least and not self.at_most:
+            raise ValueError("a gate needs at_least or at_most")
+        return self
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """Batches to train on. Unset: as `epochs` says."""
+    epochs: PositiveFloat | None = None
+    """Passes over the examples, in place of `steps`. With neither, one."""
+    gate: GateConfig | None = None
+    """End the phase at the first evaluation that meets all these bounds."""
+    prompts_per_step: PositiveInt = 4
+    """Examples per step, over all ranks."""
+    minibatches: PositiveInt = 1
+    """Split each batch by prompt, with one optimizer step per part."""
+    passes: PositiveInt = 1
+    """Times that each batch is trained on."""
+    lr: NonNegativeFloat = 2e-6
+    """Peak learning rate of AdamW."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The rate after warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises linearly to `lr`."""
+    min_lr_ratio: Share = 0.0
+    """Where a linear or cosine schedule ends, as a share of `lr`."""
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """AdamW's decay rates."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay, on every trained tensor."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Clip the gradient to this norm. Null: never."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the computation; `auto` is bf16 on CUDA. Trained weights and optimizer state are always fp32."""
+    micro_batch_tokens: PositiveInt = 8192
+    """Tokens per forward pass on each rank. A memory knob that never changes the result."""
+    logit_chunk_tokens: PositiveInt = 512
+    """Positions whose logits exist at once. A memory knob."""
+    share_prefix: bool = True
+    """Compute each prompt once per group. False gives the same gradient, more slowly."""
+    activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
+    """Recompute each layer in the backward pass; `auto` does so on CUDA. `selective` keeps products and attention."""
+    attention: Literal["auto", "flash-attn", "varlen", "sdpa", "plain"] = "auto"
+    """The kernel of the packed pass, or `plain` for the stock model on padded rows."""
+    shard_group_size: PositiveInt | Literal["node"] | None = None
+    """Hybrid sharding: shard within groups of this many ranks, replicate across them. Unset: over all ranks."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if self.minibatches > self.prompts_per_step:
+            raise ValueError("minibatches cannot exceed prompts_per_step")
+        return self
+
+    def checkpointing(self, on_cuda: bool) -> bool | Literal["selective"]:
+        return on_cuda if self.activation_checkpointing == "auto" else self.activation_checkpointing
+
+
+class EvalConfig(Section):
+    every: Interval = 100
+    """Steps between evaluations; there is one before training and one at the end. 0: none."""
+    max_examples: PositiveInt | None = None
+    """Use only the first so many held-out examples."""
+    samples: PositiveInt = 1
+    """Per example. Above 1, scores are avg@k."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. Unset: greedy for one sample, else `rollout.temperature`."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Nucleus cut-off, for evaluation only."""
+    top_k: PositiveInt | None = None
+    """Top-k cut-off, for evaluation only."""
+    pass_threshold: float = 1.0
+    """For `evaluate.py`: a sample passes if its `accuracy` reward, or else its whole reward, reaches this."""
+    loss: bool | Literal["auto"] = "auto"
+    """Report the objective's loss as `eval/loss`; `auto` does for `sft`, and where the task has no rewards."""
+    metric: str | None = None
+    """Chooses `best/`. Unset: the task's headline metric, else `eval/loss`."""
+    goal: Literal["auto", "max", "min"] = "auto"
+    """Whether more of `metric` is better; `auto` minimises `eval/loss` alone."""
+
+
+class CheckpointConfig(Section):
+    every: Interval = 200
+    """Steps between checkpoints; there is also one at the end. 0: only when a signal asks."""
+    keep: PositiveInt = 2
+    """Newest checkpoints to keep."""
+    save_final: bool = True
+    """False writes no `final/` at the end of the run."""
+
+
+class LogConfig(Section):
+    rollouts_every: Interval = 50
+    """Steps between files of samples, which also go to TensorBoard. 0: none."""
+    profile_step: PositiveInt | None = None
+    """Write a profiler trace of this step to `profile/`."""
+    wandb: bool = False
+    """Also log to Weights & Biases. `WANDB_ENTITY`, `WANDB_PROJECT` and `WANDB_MODE` say where."""
+
+
+class Config(Section):
+    """One phase, or a whole run that has no phases."""
+
+    seed: int = 0
+    """The root of all randomness."""
+    output_dir: Text
+    """The run folder. Unset: `runs/` and the config's name. The same command resumes."""
+    phase: str | None = None
+    """Set by the loader to the phase's name, which enters the order of the data."""
+    model: ModelConfig
+    task: SerializeAsAny[TaskConfig]
+    objective: SerializeAsAny[ObjectiveConfig]
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+
+    @property
+    def eval_temperature(self) -> float:
+        usual = 0.0 if self.eval.samples == 1 else self.rollout.temperature
+        return usual if self.eval.temperature is None else self.eval.temperature

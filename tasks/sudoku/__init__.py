@@ -1,0 +1,1 @@
+"""The `sudoku` task: name the digits that a cell can still take."""
