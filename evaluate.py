@@ -19,7 +19,7 @@ from oneloop.loop.engines import Engines
 from oneloop.loop.job import Job
 from oneloop.loop.prepare import check_ranks, prepare_job
 from oneloop.models.agents import Agents
-from oneloop.models.source import open_source
+from oneloop.models.model_spec import read_model_spec
 from oneloop.records import Score
 from oneloop.rollout import Episode, Rollout
 from oneloop.runtime import files, ranks
@@ -55,7 +55,7 @@ def estimates(job: Job, episodes: Sequence[Episode], samples: int, label: str) -
 
 
 def evaluate(config: Config, output: Path, merge: Path | None) -> int:
-    source = open_source(config.model, config.seed)
+    source = read_model_spec(config.model, config.seed)
     if not (source.adapter or source.checkpoint):
         source.lora = config.model.lora = None  # a new adapter would add nothing
     if merge and merge.exists():
@@ -68,7 +68,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     if merge:
         files.publish(merge.absolute(), functools.partial(Agents(source, config).export, merge=True))
         gc.collect()
-        ranks.say(f"Wrote a plain model to {merge}.")
+        ranks.print0(f"Wrote a plain model to {merge}.")
     if not can_score:
         return 0
 
@@ -77,7 +77,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     except OSError as error:
         raise UserError(f"--output: cannot make the folder {output} ({error.strerror}).") from None
     engine, agents = Engines(source, [job]).for_job(job), Agents(source, config, only_samples=True)
-    ranks.say(report.headline(job, agents.network, engine))
+    ranks.print0(report.headline(job, agents.network, engine))
     settings = {"greedy": (1, 0.0)}
     if config.eval_temperature:
         settings[f"avg@{config.eval.samples}"] = (config.eval.samples, config.eval_temperature)
@@ -89,15 +89,17 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         groups = [group for episode in episodes for group in episode.groups]
         records += [{"decoding": label} | record for record in report.sample_records(groups, [], job)]
 
-    if ranks.is_first():
+    if ranks.is_rank0():
         write_records(output / "samples.jsonl", records)
         summary = {"model": source.name, "examples": len(job.eval_examples), "estimates": results, "metrics": metrics}
         files.write_text(output / "results.json", json.dumps(summary, indent=1))
     for name, value in metrics["greedy"].items():
-        ranks.say(f"{name:40} {value:8.4f}")
+        ranks.print0(f"{name:40} {value:8.4f}")
     for name, estimate in results.items():
-        ranks.say(f"{name:40} {estimate['mean']:8.4f}   95% interval {estimate['low']:.4f} to {estimate['high']:.4f}")
-    ranks.say(f"{len(job.eval_examples)} examples. Results and samples: {output}")
+        ranks.print0(
+            f"{name:40} {estimate['mean']:8.4f}   95% interval {estimate['low']:.4f} to {estimate['high']:.4f}"
+        )
+    ranks.print0(f"{len(job.eval_examples)} examples. Results and samples: {output}")
     return 0
 
 

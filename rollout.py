@@ -111,19 +111,19 @@ class Rollout:
     def _prompts(self, episodes: Sequence[Episode], turn: int) -> list[tuple[Episode, list[Sample]]]:
         """Each episode that can go on, with a sample per agent that has a prompt and no completion yet."""
         job = self.job
-        own = [(episode.example, episode.history) for episode in ranks.share(episodes)]
+        own = [(episode.example, episode.history) for episode in ranks.shard(episodes)]
         with scoring.blamed_on_task(job, "prompt"):
             prompts: list[list[Prompt]] = list(job.task.prompts(own, job.config.rollout.agents)) if own else []
         encoded = [[(p, job.encode(p, example)) for p in row] for row, (example, _) in zip(prompts, own, strict=True)]
         weight = (job.config.rollout.turn_weights[turn:] or [1.0])[0]
         ready = []
-        for episode, row in zip(episodes, ranks.concatenate(encoded), strict=True):
+        for episode, row in zip(episodes, ranks.unshard(encoded), strict=True):
             longest = max(len(ids) for _, ids in row)
             if turn == 0:
                 job.check_length(longest, episode.example)
             if longest > job.prompt_limit:  # a model's own text made it so, which should not end the run
                 episode.outgrown = True
-                ranks.say_once(
+                ranks.print0_once(
                     "warning: a later turn's prompt is over the limit, which ends its episode (rollout/outgrown)."
                 )
                 continue

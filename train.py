@@ -17,7 +17,7 @@ from oneloop.loop.memory import GIB, Hardware
 from oneloop.loop.phase import Phase, unfinished
 from oneloop.loop.prepare import check_ranks, prepare_run
 from oneloop.loop.update import learning_rate
-from oneloop.models.source import open_source
+from oneloop.models.model_spec import read_model_spec
 from oneloop.runtime import files, ranks
 from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import claimed
@@ -65,23 +65,23 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
 def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> int:
     source, jobs = prepare_run(run)  # every phase is checked before any weights load
     if dry_run:
-        ranks.say(report.dry_run(run, source, jobs, [job.config.phase for job in unfinished(jobs)], hardware))
+        ranks.print0(report.dry_run(run, source, jobs, [job.config.phase for job in unfinished(jobs)], hardware))
         return 0
 
     for job in jobs:
         check_ranks(job.config)
     with claimed(run.folder):
-        left = ranks.on_first(lambda: [job.config.phase for job in unfinished(jobs)])
+        left = ranks.on_rank0(lambda: [job.config.phase for job in unfinished(jobs)])
         if not left:
-            ranks.say(f"The run in {run.folder} is already finished. To go on, raise train.steps and drop any gate.")
+            ranks.print0(f"The run in {run.folder} is already finished. To go on, raise train.steps and drop any gate.")
             return 0
         if run.has_phases:
-            ranks.on_first(lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved())))
+            ranks.on_rank0(lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved())))
         stop, engines = StopRequest(), Engines(source, jobs)
         for job in (job for job in jobs if job.config.phase in left):
-            start = source if job is jobs[0] else open_source(job.config.model, job.config.seed)
+            start = source if job is jobs[0] else read_model_spec(job.config.model, job.config.seed)
             if signal := stop.agreed() or train_phase(Phase(job, start, engines.for_job(job)), stop):
-                ranks.say(f"Saved and stopped on signal {signal}. The same command resumes.")
+                ranks.print0(f"Saved and stopped on signal {signal}. The same command resumes.")
                 return 128 + signal
             gc.collect()  # FSDP's hooks tie the finished phase's weights into cycles
     return 0

@@ -67,7 +67,7 @@ def gradient(kind: str, path: str, precision: str, *overrides: str, ranks: int =
 
 def gradient_check(kind: str, path: str, precision: str, *overrides: str, ranks: int = 1) -> tuple[float, str]:
     (expected, _), (actual, name) = (
-        gradient(kind, "plain", "fp32"),
+        gradient(kind, "padded", "fp32"),
         gradient(kind, path, precision, *overrides, ranks=ranks),
     )
     return float((actual - expected).norm() / expected.norm()), name
@@ -87,7 +87,7 @@ def checks() -> list[tuple[str, set[str], float, Callable[[], tuple[float, str]]
     selective = "train.activation_checkpointing=selective"
     taught = "objective={name: self_distill, context: reference}"
     return [
-        ("gradient: plain, bf16", set(), BF16_GRADIENT, grad("qwen3", "plain", "bf16")),
+        ("gradient: padded, bf16", set(), BF16_GRADIENT, grad("qwen3", "padded", "bf16")),
         ("gradient: sdpa, fp32", set(), FP32_GRADIENT, grad("qwen3", "sdpa", "fp32")),
         ("gradient: sdpa, soft-capping", set(), BF16_GRADIENT, grad("gemma2", "sdpa", "bf16")),
         ("gradient: varlen", {"GPU"}, BF16_GRADIENT, grad("qwen3", "varlen", "bf16")),

@@ -20,7 +20,7 @@ CACHE_BLOCK = 64
 
 
 class SharedPromptDecoder:
-    """Holds one copy of each prompt's keys, which all of its samples read in one product."""
+    """Holds one copy of each prompt's keys, which all of its samples read in one matmul."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -35,7 +35,7 @@ class SharedPromptDecoder:
         self.length_P = torch.tensor([len(prompt) for prompt in prompts], device=network.device)
         self.age_L = torch.arange(max(map(len, prompts)), device=network.device).flip(0)
         index_PL = pad_sequence(rows.rows, batch_first=True, padding_side="left").to(network.device)
-        attend = attention.over_pack(rows, attention.KERNELS[network.path])
+        attend = attention.over_pack(rows, attention.KERNELS[network.attn_backend])
 
         def remember(query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
             self.prompt_cache[rule.layer] = [t[0][:, index_PL].transpose(0, 1).contiguous() for t in (key, value)]
@@ -94,7 +94,7 @@ class SharedPromptDecoder:
 
 
 class StockDecoder:
-    """The model's own cache, for architectures on the plain path. It takes one prompt, so nothing is padded."""
+    """The model's own cache, for architectures on the padded path. It takes one prompt, so nothing is padded."""
 
     def __init__(self, network: Network) -> None:
         self.network = network

@@ -38,9 +38,9 @@ class Engine:
     def sample(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Deal the requests out over the ranks. All ranks get all completions, in order. Collective."""
         copy, place = divmod(ranks.rank(), self.ranks_per_copy)
-        own = ranks.share(requests, copy, ranks.world_size() // self.ranks_per_copy)
+        own = ranks.shard(requests, copy, ranks.world_size() // self.ranks_per_copy)
         completions = self.generate(network, own, sampling)
-        return ranks.concatenate(completions if place == 0 else [])
+        return ranks.unshard(completions if place == 0 else [])
 
     def sync(self, network: Network) -> None:
         """Take the network's current weights, unless the engine has them. Collective."""

@@ -24,7 +24,7 @@ class TorchEngine(Engine):
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         with network.gathered(), fixed_weights():
-            batches = self._batches(requests, one_prompt=network.path == "plain")
+            batches = self._batches(requests, one_prompt=network.attn_backend == "padded")
             return [completion for batch in batches for completion in _decode(network, batch, sampling)]
 
     def _batches(self, requests: Sequence[Request], one_prompt: bool) -> Iterator[list[list[Request]]]:
@@ -49,7 +49,7 @@ def _decode(network: Network, groups: list[list[Request]], sampling: Sampling) -
     ids: list[list[int]] = [[] for _ in streams]
     logprobs: list[list[float]] = [[] for _ in streams]
     owner_B = torch.tensor([number for number, group in enumerate(groups) for _ in group], device=network.device)
-    decoder = StockDecoder(network) if network.path == "plain" else SharedPromptDecoder(network)
+    decoder = StockDecoder(network) if network.attn_backend == "padded" else SharedPromptDecoder(network)
     logits_BV = decoder.prefill([group[0].prompt_ids for group in groups], owner_B)
     live = list(range(len(streams)))
     for length in range(1, sampling.max_new_tokens + 1):
@@ -93,5 +93,5 @@ def _has_stopped(ids: list[int], network: Network, sampling: Sampling) -> bool:
     if not sampling.stop_strings:
         return False
     reach = max(len(stop.encode()) for stop in sampling.stop_strings) + 1  # a token is at least a byte
-    tail = network.source.tokenizer.decode(ids[-reach:], clean_up_tokenization_spaces=False)
+    tail = network.spec.tokenizer.decode(ids[-reach:], clean_up_tokenization_spaces=False)
     return any(stop in tail for stop in sampling.stop_strings)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
+from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
-from oneloop.models.source import Source
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import VllmConfig
 
@@ -28,7 +28,7 @@ class VllmEngine(Engine):
     name = "vllm"
 
     def __init__(
-        self, source: Source, config: VllmConfig, dtype: torch.dtype, max_model_len: int, share: float
+        self, spec: ModelSpec, config: VllmConfig, dtype: torch.dtype, max_model_len: int, share: float
     ) -> None:
         os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
         from vllm import LLM, EngineArgs
@@ -44,7 +44,7 @@ class VllmEngine(Engine):
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
             defaults["enable_extensible_kv_cache"] = False
         fixed = {
-            "model": source.base,
+            "model": spec.base,
             "dtype": str(dtype).removeprefix("torch."),
             "max_model_len": max_model_len,
             "gpu_memory_utilization": share,
@@ -68,9 +68,9 @@ class VllmEngine(Engine):
 
         def hide_padding_rows(module: Any, inputs: Any, logits: Tensor | None) -> None:
             if logits is not None:
-                logits[..., source.vocab_size :] = -torch.inf
+                logits[..., spec.vocab_size :] = -torch.inf
 
-        if source.vocab_size < source.architecture.get_text_config().vocab_size:
+        if spec.vocab_size < spec.architecture.get_text_config().vocab_size:
             self.model.logits_processor.register_forward_hook(hide_padding_rows)
 
     def sync(self, network: Network) -> None:

@@ -13,7 +13,7 @@ from oneloop.loop import memory
 from oneloop.loop.job import Job
 from oneloop.models.loading import compute_dtype
 from oneloop.models.lora import new_config
-from oneloop.models.source import Source
+from oneloop.models.model_spec import ModelSpec
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config
@@ -37,7 +37,7 @@ def engine_kind(config: Config) -> tuple[str, str]:
     return ("vllm", "") if installed else ("torch", "vLLM is not installed")
 
 
-def plan_memory(job: Job, source: Source, hardware: memory.Hardware | None = None) -> memory.Plan:
+def plan_memory(job: Job, source: ModelSpec, hardware: memory.Hardware | None = None) -> memory.Plan:
     """For this machine, unless `hardware` describes another, on which `auto` is taken to find vLLM."""
     uses_vllm = job.config.rollout.engine != "torch" if hardware else engine_kind(job.config)[0] == "vllm"
     if job.config.model.lora and not source.lora:  # a later phase adds the adapter
@@ -48,7 +48,7 @@ def plan_memory(job: Job, source: Source, hardware: memory.Hardware | None = Non
 class Engines:
     """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
 
-    def __init__(self, source: Source, jobs: Sequence[Job]) -> None:
+    def __init__(self, source: ModelSpec, jobs: Sequence[Job]) -> None:
         self.source, self.jobs = source, [job for job in jobs if job.samples]
         self._vllm: VllmEngine | None = None
 
@@ -59,7 +59,7 @@ class Engines:
         if self._vllm is None:
             plans = [plan_memory(other, self.source) for other in self.jobs]
             for problem in (problem for plan in plans if plan.hardware.is_cuda for problem in plan.problems()):
-                ranks.say_once(f"warning: {problem}")
+                ranks.print0_once(f"warning: {problem}")
             share = min(plan.vllm_share or 1 for plan in plans)
             length = max(other.max_model_len for other in self.jobs)
             self._vllm = VllmEngine(self.source, config.rollout.vllm, compute_dtype(config.train), length, share)

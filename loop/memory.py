@@ -14,7 +14,7 @@ from oneloop.loop.job import Job
 from oneloop.loop.step_loss import DISTILL_CHUNK_DIVISOR
 from oneloop.models import lora
 from oneloop.models.agents import policy_count
-from oneloop.models.source import Source
+from oneloop.models.model_spec import ModelSpec
 
 GIB = 2**30
 MAX_VLLM_SHARE = 0.9
@@ -47,7 +47,7 @@ class Shapes(NamedTuple):
     vocabulary: int
 
     @staticmethod
-    def of(source: Source) -> "Shapes":
+    def of(source: ModelSpec) -> "Shapes":
         model, config = source.skeleton(), source.architecture.get_text_config()
         total = trained = sum(weight.numel() for weight in model.parameters())
         ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
@@ -148,7 +148,7 @@ def this_machine(ranks: int) -> Hardware:
     return Hardware(psutil.virtual_memory().total / ranks, ranks, is_cuda=False)
 
 
-def plan(job: Job, source: Source, hardware: Hardware, uses_vllm: bool) -> Plan:
+def plan(job: Job, source: ModelSpec, hardware: Hardware, uses_vllm: bool) -> Plan:
     """For prompts and completions at their limits."""
     config, train, model = job.config, job.config.train, Shapes.of(source)
     size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
@@ -201,8 +201,8 @@ def _activations(job: Job, model: Shapes, hardware: Hardware, size: int) -> floa
     layer = tokens * (4 * 2 * model.width + size * (4 * model.width + 4 * model.mlp + 2 * model.queries + keys))
     kept = model.layers * layer
     if checkpointing := train.checkpointing(hardware.is_cuda):
-        products = 2 * (model.width + model.mlp + model.queries + model.keys) * (checkpointing == "selective")
-        kept = model.layers * tokens * size * (model.width + products) + 2 * layer
+        matmuls = 2 * (model.width + model.mlp + model.queries + model.keys) * (checkpointing == "selective")
+        kept = model.layers * tokens * size * (model.width + matmuls) + 2 * layer
     chunk = min(train.logit_chunk_tokens, groups * group * rollout.max_new_tokens)
     tensors = LOGIT_TENSORS * (3 / DISTILL_CHUNK_DIVISOR if job.teaching.kind else 1)
     gathered = model.embeddings + 2 * (model.total - model.embeddings) / model.layers

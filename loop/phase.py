@@ -10,7 +10,7 @@ from oneloop.loop import report
 from oneloop.loop.job import Job
 from oneloop.loop.team import Team
 from oneloop.models.agents import Agents
-from oneloop.models.source import Source
+from oneloop.models.model_spec import ModelSpec
 from oneloop.records import Group, Row
 from oneloop.rollout import Rollout
 from oneloop.runtime import checkpoint, files, ranks
@@ -27,9 +27,9 @@ from oneloop.settings.schema import Config
 class Phase:
     """Loads the weights, and goes on from the newest intact checkpoint if there is one."""
 
-    def __init__(self, job: Job, source: Source, engine: Engine) -> None:
+    def __init__(self, job: Job, source: ModelSpec, engine: Engine) -> None:
         self.job, self.config, self.folder = job, job.config, PhaseFolder(job.config.output_dir)
-        ranks.on_first(self.folder.tidy)
+        ranks.on_rank0(self.folder.tidy)
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
         self.agents = Agents(source, self.config)
         network = self.agents.network
@@ -38,16 +38,16 @@ class Phase:
         job.teaching.teacher_gains = self.team.teacher_gains
         self.clock = Stopwatch()
         self.rollout = Rollout(job, self.agents, engine, self.clock, self.team.other_model)
-        ranks.say(report.headline(job, network, engine, self.team.other_model))
+        ranks.print0(report.headline(job, network, engine, self.team.other_model))
         if saved:
             checkpoint.load_tensors(saved, self.team.tensors())
             # `best/` may be newer than the checkpoint, and a replayed step need not score the same.
-            self.progress = dataclasses.replace(self.progress, **ranks.on_first(self.folder.best_score))
+            self.progress = dataclasses.replace(self.progress, **ranks.on_rank0(self.folder.best_score))
             self.progress.gated &= job.has_gate
-            ranks.say(f"Resuming from {saved}.")
+            ranks.print0(f"Resuming from {saved}.")
         self.saved_step = self.progress.step if saved else None
         self.config_text = yaml_text.dump(self.config.model_dump(mode="json"))
-        if ranks.is_first():
+        if ranks.is_rank0():
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.mark_finished(None)
             for file in (self.folder.config, self.folder.config_as_run):
@@ -91,25 +91,27 @@ class Phase:
             met = [_look_up(metrics, name, "train.gate") >= floor for name, floor in gate.at_least.items()]
             met += [_look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()]
             progress.gated = all(met) and progress.step >= gate.min_steps
-        ranks.say(f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})")
+        ranks.print0(
+            f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})"
+        )
         return metrics
 
     def _export_best(self, folder: Path) -> None:
         self.agents.export(folder)
         score = {"best": self.progress.best, "best_step": self.progress.best_step}
-        ranks.on_first(lambda: (folder / BEST_SCORE).write_text(json.dumps(score)))
+        ranks.on_rank0(lambda: (folder / BEST_SCORE).write_text(json.dumps(score)))
 
     def log_step(self, metrics: Metrics) -> None:
         metrics = metrics | self.clock.take()
         self.logs.metrics(self.progress.step, metrics | step_performance(metrics, *self.sizes))
 
     def log_samples(self, groups: list[Group], rows: list[Row]) -> None:
-        if ranks.is_first():
+        if ranks.is_rank0():
             self.logs.samples(self.progress.step, report.sample_records(groups, rows, self.job))
 
     def save(self) -> None:
         def describe(folder: Path) -> None:
-            self.agents.network.source.describe_in(folder)
+            self.agents.network.spec.describe_in(folder)
             (folder / "config.yaml").write_text(self.config_text, encoding="utf-8")
 
         if self.saved_step == self.progress.step:
@@ -117,7 +119,7 @@ class Phase:
         self.logs.flush()
         path = self.folder.checkpoint(self.progress.step)
         checkpoint.save(path, self.team.tensors(), dataclasses.asdict(self.progress), describe)
-        ranks.on_first(lambda: self.folder.prune(self.config.checkpoint.keep))
+        ranks.on_rank0(lambda: self.folder.prune(self.config.checkpoint.keep))
         self.saved_step = self.progress.step
 
     def finish(self) -> None:
@@ -126,9 +128,9 @@ class Phase:
             files.publish(self.folder.final, self.agents.export)
         del self.job.teaching.teacher_gains  # the job outlives the phase, and must not keep its weights alive
         self.logs.close()
-        ranks.on_first(lambda: self.folder.mark_finished(self.progress))
+        ranks.on_rank0(lambda: self.folder.mark_finished(self.progress))
         reason = "met its gate" if self.progress.gated else "finished"
-        ranks.say(f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}")
+        ranks.print0(f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}")
 
 
 def best_metric(job: Job) -> tuple[str, bool]:

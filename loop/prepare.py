@@ -9,7 +9,7 @@ from oneloop.loop.teaching import Teaching
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.models.agents import policy_count
 from oneloop.models.loading import shard_group_size
-from oneloop.models.source import Source, open_source
+from oneloop.models.model_spec import ModelSpec, read_model_spec
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.wandb_run import check_wandb
@@ -18,9 +18,9 @@ from oneloop.settings.load import Run
 from oneloop.settings.schema import Config
 
 
-def prepare_run(run: Run) -> tuple[Source, list[Job]]:
+def prepare_run(run: Run) -> tuple[ModelSpec, list[Job]]:
     """Later phases start from this model's descendants, which have its tokenizer and limits."""
-    source = open_source(run.phases[0].model, run.phases[0].seed)
+    source = read_model_spec(run.phases[0].model, run.phases[0].seed)
     # What each phase starts from: how many agents' weights, and whether they are adapters.
     jobs, held, is_adapter = [], source.agents, bool(source.lora and (source.adapter or source.checkpoint))
     for config in run.phases:
@@ -44,7 +44,7 @@ def prepare_run(run: Run) -> tuple[Source, list[Job]]:
     return source, jobs
 
 
-def prepare_job(config: Config, source: Source, lora: bool = False, training: bool = True) -> Job:
+def prepare_job(config: Config, source: ModelSpec, lora: bool = False, training: bool = True) -> Job:
     task = plugins.load("task.name", config.task.name, plugins.TASKS)(config.task, config.seed)
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
     check_wandb(config)
@@ -54,7 +54,7 @@ def prepare_job(config: Config, source: Source, lora: bool = False, training: bo
     chat = ChatFormat(source.tokenizer, config.task, source.stop_ids)
     job = Job(config, task, objective, chat, *_limits(config, source, may_sample), may_sample, training)
     if config.task.chat_template and not chat.templated:
-        ranks.say_once(f"note: {source.name} has no chat template, so prompts go in as plain text.")
+        ranks.print0_once(f"note: {source.name} has no chat template, so prompts go in as plain text.")
 
     task.prepare(config, lambda prompt: len(chat.encode_prompt(prompt)) <= job.prompt_limit)
     if evaluates:
@@ -74,7 +74,7 @@ def prepare_job(config: Config, source: Source, lora: bool = False, training: bo
 
 
 def _check_rollout(
-    config: Config, source: Source, task: Task, objective: Objective, lora: bool, training: bool
+    config: Config, source: ModelSpec, task: Task, objective: Objective, lora: bool, training: bool
 ) -> None:
     rollout, name = config.rollout, config.objective.name
     uses_rewards = {
@@ -123,13 +123,13 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
             raise UserError(f"{key}: {size} does not divide {whole}.")
 
 
-def _limits(config: Config, source: Source, samples: bool) -> tuple[int, int]:
+def _limits(config: Config, source: ModelSpec, samples: bool) -> tuple[int, int]:
     """The engine's context and the prompt limit."""
     rollout = config.rollout
     length = rollout.max_model_len or rollout.max_prompt_tokens + rollout.max_new_tokens
     if source.max_length and length > source.max_length:
         if rollout.max_model_len:
-            ranks.say(f"warning: rollout.max_model_len={length} is clamped to the model's {source.max_length}.")
+            ranks.print0(f"warning: rollout.max_model_len={length} is clamped to the model's {source.max_length}.")
         length = source.max_length
     room = length - (rollout.max_new_tokens if samples else 1)
     if room < 1:

@@ -12,8 +12,8 @@ from oneloop.loop.prepare import check_ranks
 from oneloop.loop.scoring import means
 from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
+from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
-from oneloop.models.source import Source
 from oneloop.records import Group, Row, Sample, Score
 from oneloop.rollout import Episode
 from oneloop.runtime import ranks
@@ -24,15 +24,15 @@ from oneloop.settings.load import Run
 
 def headline(job: Job, network: Network, engine: Engine, other_model: Network | None = None) -> str:
     config, teaching, why = job.config, job.teaching, engine_kind(job.config)[1]
-    weights = f"LoRA rank {network.source.lora.r}" if network.source.lora else "full weights"
+    weights = f"LoRA rank {network.spec.lora.r}" if network.spec.lora else "full weights"
     parts = [
-        f"model {network.source.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
+        f"model {network.spec.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
         f"engine {engine.name}{f' ({why})' if why else ''}" if job.samples else "engine none (no sampling)",
         f"attention {_attention(network)}",
         f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
     ]
     if network.device.type == "cpu" and not linear.HAS_BOTH:
-        parts[-1] += " (no oneDNN products: this torch lacks MKL or oneDNN)"
+        parts[-1] += " (no oneDNN matmuls: this torch lacks MKL or oneDNN)"
     if (shards := shard_group_size(config.train)) < ranks.world_size():
         parts[-1] += f", sharded in groups of {shards}"
     if config.rollout.agents > 1:
@@ -47,7 +47,7 @@ def headline(job: Job, network: Network, engine: Engine, other_model: Network | 
 
 
 def dry_run(
-    run: Run, source: Source, jobs: Sequence[Job], left: Collection[str | None], hardware: Hardware | None
+    run: Run, source: ModelSpec, jobs: Sequence[Job], left: Collection[str | None], hardware: Hardware | None
 ) -> str:
     """The resolved config, and then comments, so that the whole is a config too."""
     lines = []
@@ -62,8 +62,8 @@ def dry_run(
 
 
 def _attention(network: Network) -> str:
-    layout = "padded rows" if network.path == "plain" else "shared prompts" if network.share_prefix else "packed"
-    return f"{network.path}, {layout}" + (f" ({network.path_note})" if network.path_note else "")
+    layout = "" if network.attn_backend == "padded" else ", shared prompts" if network.share_prefix else ", packed"
+    return network.attn_backend + layout + (f" ({network.attn_note})" if network.attn_note else "")
 
 
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:

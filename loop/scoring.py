@@ -17,8 +17,8 @@ from oneloop.settings.schema import RolloutConfig
 
 def score_actions(job: Job, tables: Sequence[Sequence[JointAction]]) -> None:
     """Each rank scores whole examples. A sample gets the mean of the joint actions that it is part of. Collective."""
-    own = [action for table in ranks.share(tables) for action in table]
-    scores = ranks.concatenate(_checked_scores(job, own) if own else [])
+    own = [action for table in ranks.shard(tables) for action in table]
+    scores = ranks.unshard(_checked_scores(job, own) if own else [])
     actions = [action for table in tables for action in table]
     earned = defaultdict(list)
     for action, score in zip(actions, scores, strict=True):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from oneloop.loop.job import Job
-from oneloop.models.source import Source
+from oneloop.models.model_spec import ModelSpec
 from oneloop.records import Example, Prompt
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
@@ -13,7 +13,7 @@ UNIFORM_CHECKS = 200
 
 
 def usable(
-    examples: Sequence[Example], split: str, job: Job, source: Source, most: int | None = None
+    examples: Sequence[Example], split: str, job: Job, source: ModelSpec, most: int | None = None
 ) -> Sequence[Example]:
     """Without the examples that lack a needed reference, or that are too long and may be dropped. Collective."""
     if not isinstance(examples, Sequence) or (len(examples) and not isinstance(examples[0], Example)):
@@ -23,7 +23,7 @@ def usable(
     checked = range(len(examples) if may_drop or not job.task.uniform_prompts else min(len(examples), UNIFORM_CHECKS))
     needs_reference = "reference" in job.objective.authors and (split == "training" or not job.task.has_rewards)
     bare, long = list[int](), list[tuple[int, str]]()
-    for number in ranks.share(checked):
+    for number in ranks.shard(checked):
         example = examples[number]
         if needs_reference and not (example.completion or "").strip():
             bare.append(number)
@@ -31,7 +31,7 @@ def usable(
         prompts = (job.task.prompt(example, agent, ()) for agent in range(job.config.rollout.agents))
         if problem := next(filter(None, (_too_long(prompt, example, job, source) for prompt in prompts)), None):
             long.append((number, "" if long else problem))
-    bare, long = ranks.concatenate(bare), ranks.concatenate(long)
+    bare, long = ranks.unshard(bare), ranks.unshard(long)
     if long and not may_drop:
         raise UserError(f"{long[0][1]}\nIn all, {len(long)} {split} examples are too long.")
     if bare and len(bare) == len(examples):
@@ -41,12 +41,12 @@ def usable(
         )
     for dropped, reason in ((bare, "have no completion"), (long, "are too long")):
         if dropped:
-            ranks.say(f"note: dropped {len(dropped)} of {len(examples)} {split} examples that {reason}.")
+            ranks.print0(f"note: dropped {len(dropped)} of {len(examples)} {split} examples that {reason}.")
     gone = {*bare, *(number for number, _ in long)}
     return [example for number, example in enumerate(examples) if number not in gone] if gone else examples
 
 
-def _too_long(prompt: Prompt, example: Example, job: Job, source: Source) -> str | None:
+def _too_long(prompt: Prompt, example: Example, job: Job, source: ModelSpec) -> str | None:
     try:
         text = job.chat.render(prompt)
     except UserError as error:

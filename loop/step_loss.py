@@ -124,7 +124,7 @@ class MicroBatch:
                 outputs.append(compute(*inputs))
             return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
 
-        return self.setup.network.read([row.ids for row in self.rows], consume)
+        return self.setup.network.forward_packed([row.ids for row in self.rows], consume)
 
     def _compute(
         self, chunk: Chunk, head: Head, reading: Reading | None, states_CW: Tensor, tokens_C: Tensor

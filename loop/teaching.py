@@ -9,7 +9,7 @@ from oneloop.data.alignment import Aligner, ByteView
 from oneloop.data.chat import ChatFormat
 from oneloop.data.teacher_prompt import teacher_messages
 from oneloop.losses.objective import Objective
-from oneloop.models.source import Source, open_source
+from oneloop.models.model_spec import ModelSpec, read_model_spec
 from oneloop.records import Context, Lesson, Prompt, Row, Sample
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config, ModelConfig
@@ -21,7 +21,7 @@ class Teaching:
     teacher_gains: Callable[[Sequence[Row]], list[float]]  # set once the teacher is loaded
 
     def __init__(
-        self, config: Config, objective: Objective, student: Source, chat: ChatFormat, lora: bool, training: bool
+        self, config: Config, objective: Objective, student: ModelSpec, chat: ChatFormat, lora: bool, training: bool
     ) -> None:
         self.config, self.options, self.student_chat = config, objective.distill_options, chat
         self.kind: str | None = None
@@ -40,7 +40,7 @@ class Teaching:
             )
         if not teacher.path:
             return
-        self.source = open_source(ModelConfig(path=teacher.path), config.seed, key="objective.teacher.path")
+        self.source = read_model_spec(ModelConfig(path=teacher.path), config.seed, key="objective.teacher.path")
         self.chat = ChatFormat(self.source.tokenizer, config.task, self.source.stop_ids)
         if (self.source.vocab_size, self.source.tokenizer.get_vocab()) != (
             student.vocab_size,

@@ -25,7 +25,7 @@ class Team:
         self.other_model = load_network(teaching.source, config, frozen=True) if teaching.kind == "model" else None
         match = None
         if teaching.aligner:
-            sizes = network.source.vocab_size, teaching.source.vocab_size
+            sizes = network.spec.vocab_size, teaching.source.vocab_size
             pairs = {s: t for s, t in teaching.aligner.matched_ids().items() if s < sizes[0] and t < sizes[1]}
             match = VocabularyMatch.of(pairs, *sizes, network.device)
         only_sft = set(job.objective.authors) == {"reference"} and not teaching.kind

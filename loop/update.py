@@ -53,7 +53,7 @@ class Learner:
     def tensors(self, resting: Weights | None) -> dict[str, Tensor]:
         """What a checkpoint holds of this learner. `resting` are its weights, if they are not in the network."""
         network, teacher = self.network, self.setup.teacher
-        buffers = {} if network.source.lora else stored_buffers(network.model)
+        buffers = {} if network.spec.lora else stored_buffers(network.model)
         tensors = prefixed("weights", (resting or network.trained()) | buffers)
         for name, weight in network.trained().items():
             tensors |= {f"adam/{part}/{name}": value for part, value in self.optimizer.state[weight].items()}
@@ -78,9 +78,9 @@ class Learner:
                 (batch.loss(counts, tally) * ranks.world_size()).backward()
             results.append(self._check_gap(tally.total()) | self._step(lr))
         if self.setup.teacher and not all(result["skipped"] for result in results):
-            self.setup.teacher.follow_student()
+            self.setup.teacher.update_ema()
         forwarded, self.network.tokens_forwarded = self.network.tokens_forwarded, 0
-        return means(results) | before | {"lr": lr, "tokens/forwarded": sum(ranks.gather(forwarded))}
+        return means(results) | before | {"lr": lr, "tokens/forwarded": sum(ranks.all_gather(forwarded))}
 
     @torch.no_grad()
     def held_out_loss(self, rows: Sequence[Row]) -> float:
@@ -105,10 +105,10 @@ class Learner:
                     total += float(tempered_logprobs(logits, self.setup.temperature).gather(1, ids[:, None]).sum())
                 covered = lesson.ends[-1][0]
                 gains.append((number, (total - sum((row.sample.logprobs or [])[:covered])) / covered))
-        return {taught[number][0]: gain for number, gain in ranks.concatenate(gains)}
+        return {taught[number][0]: gain for number, gain in ranks.unshard(gains)}
 
     def _schedule(self, pairs: Sequence[Pair], network: Network) -> list[list[list[int]]]:
-        padded, budget = network.path == "plain", self.config.train.micro_batch_tokens
+        padded, budget = network.attn_backend == "padded", self.config.train.micro_batch_tokens
         return schedule(pairs, ranks.world_size(), budget, network.share_prefix and not padded, padded)
 
     def _micro_batches(self, rows: Sequence[Row], skip_idle: bool = True) -> list[MicroBatch]:
@@ -125,7 +125,7 @@ class Learner:
     def _look_before_moving(self, rows: Sequence[Row], batches: Sequence[MicroBatch], moves_again: bool) -> Metrics:
         """The passes without gradient that need the weights as they were when the batch was sampled."""
         if self.reference:
-            with self.network.wearing(self.reference):
+            with self.network.swapped_weights(self.reference):
                 for batch in batches:
                     batch.reference_logp_T = batch.logprobs()
         sampled = [row for row in rows if row.sample.logprobs is not None]
@@ -163,7 +163,7 @@ class Learner:
             self.network.version, self.skips_in_a_row = object(), 0
         else:
             self.skips_in_a_row += 1
-            ranks.say("warning: the gradient is not finite, so this update is skipped.")
+            ranks.print0("warning: the gradient is not finite, so this update is skipped.")
             if self.skips_in_a_row == MAX_SKIPS_IN_A_ROW:
                 raise UserError(
                     f"The gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; none reached the weights. "
@@ -178,7 +178,7 @@ def _split(rows: Sequence[Row], parts: int) -> list[list[Row]]:
     families = defaultdict(list)
     for row in rows:
         families[id(row.sample.example)].append(row)
-    shares = (ranks.share(list(families.values()), part, parts) for part in range(parts))
+    shares = (ranks.shard(list(families.values()), part, parts) for part in range(parts))
     return [[row for family in share for row in family] for share in shares if share] or [[]]
 
 

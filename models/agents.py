@@ -9,7 +9,7 @@ from pathlib import Path
 
 from oneloop.models.export import write_export
 from oneloop.models.loading import fill, load_network
-from oneloop.models.source import Source
+from oneloop.models.model_spec import ModelSpec
 from oneloop.settings.schema import Config
 
 
@@ -19,17 +19,17 @@ def policy_count(config: Config) -> int:
 
 
 class Agents:
-    def __init__(self, source: Source, config: Config, only_samples: bool = False) -> None:
+    def __init__(self, spec: ModelSpec, config: Config, only_samples: bool = False) -> None:
         self.count = policy_count(config)
-        self.network = load_network(source, config, frozen=only_samples and self.count == 1)
+        self.network = load_network(spec, config, frozen=only_samples and self.count == 1)
         self.snapshots = {agent: self.network.snapshot() for agent in range(1, self.count)}
-        if source.agents > 1:
+        if spec.agents > 1:
             for agent in self.snapshots:
                 with self.acting(agent):
-                    fill(self.network, source.of_agent(agent), config.seed)
+                    fill(self.network, spec.of_agent(agent), config.seed)
 
     def acting(self, agent: int) -> AbstractContextManager:
-        return self.network.wearing(self.snapshots[agent]) if agent in self.snapshots else nullcontext()
+        return self.network.swapped_weights(self.snapshots[agent]) if agent in self.snapshots else nullcontext()
 
     def export(self, folder: Path, merge: bool = False) -> None:
         """Into `agent_N/` subfolders, if there are several sets of weights. Collective."""

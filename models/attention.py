@@ -28,8 +28,8 @@ class Rule(NamedTuple):
     window: int | None
     softcap: float | None
 
-    def scores(self, products: Tensor) -> Tensor:
-        scores = products.float() * self.scale
+    def scores(self, dots: Tensor) -> Tensor:
+        scores = dots.float() * self.scale
         return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
 
 

@@ -14,21 +14,21 @@ from oneloop.runtime import ranks
 @torch.no_grad()
 def write_export(network: Network, folder: Path, merge: bool = False) -> None:
     """In fp32, so that a run loses nothing by starting from it. Under LoRA, the adapter unless `merge`. Collective."""
-    source, is_adapter = network.source, network.source.lora and not merge
+    spec, is_adapter = network.spec, network.spec.lora and not merge
     if is_adapter:
         named = network.model.named_parameters()
         stream = ((lora.peft_name(name), weight.full_tensor()) for name, weight in named if lora.is_adapter(name))
     else:
         stream = (pair for pair in network.stock_weights(torch.float32))
-    tensors = {name: tensor.to("cpu", copy=True) for name, tensor in stream if ranks.is_first()}
-    if not ranks.is_first():
+    tensors = {name: tensor.to("cpu", copy=True) for name, tensor in stream if ranks.is_rank0()}
+    if not ranks.is_rank0():
         return
     if is_adapter:
-        source.describe_in(folder)
+        spec.describe_in(folder)
         save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
     else:
-        model = source.skeleton()
+        model = spec.skeleton()
         tied = model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
-        model.generation_config = type(source.generation)()  # saving validates it, and many hub files fail that
+        model.generation_config = type(spec.generation)()  # saving validates it, and many hub files fail that
         model.save_pretrained(folder, state_dict={name: t for name, t in tensors.items() if name not in tied})
-        dataclasses.replace(source, lora=None, architecture=model.config).describe_in(folder)
+        dataclasses.replace(spec, lora=None, architecture=model.config).describe_in(folder)

@@ -50,7 +50,7 @@ class Head(NamedTuple):
 
 
 class _Project(torch.autograd.Function):
-    """The head's product. Its weight's gradient goes into `total`, not to autograd."""
+    """The head's matmul. Its weight's gradient goes into `total`, not to autograd."""
 
     @staticmethod
     def forward(ctx: Any, states_CW: Tensor, weight_VW: Tensor, total: list[Tensor]) -> Tensor:
@@ -69,7 +69,7 @@ class _Project(torch.autograd.Function):
 
 
 class _Deliver(torch.autograd.Function):
-    """The weight as it is. Autograd comes back to it after every product that used it, and is given their total."""
+    """The weight as it is. Autograd comes back to it after every matmul that used it, and is given their total."""
 
     @staticmethod
     def forward(ctx: Any, weight_VW: Tensor, total: list[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Large fp32 products on the CPU go through oneDNN, where torch would use MKL, which is slower on AMD's cores.
+"""Large fp32 matmuls on the CPU go through oneDNN, where torch would use MKL, which is slower on AMD's cores.
 
 Shapes: N rows, I inputs, O outputs.
 """
@@ -30,10 +30,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not _suits(weight):
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
-        outputs = _Product.apply(inputs, weight)
+        outputs = _Matmul.apply(inputs, weight)
     else:
         reorder = _reordered.get()
-        outputs = _product(inputs, reorder(weight) if reorder else weight)
+        outputs = _matmul(inputs, reorder(weight) if reorder else weight)
     return outputs if bias is None else outputs + bias
 
 
@@ -65,22 +65,22 @@ def _suits(weight: Tensor) -> bool:
     return HAS_BOTH and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
 
 
-def _product(inputs: Tensor, weight_OI: Tensor) -> Tensor:
+def _matmul(inputs: Tensor, weight_OI: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight_OI, None, "none", [], "")
 
 
-class _Product(torch.autograd.Function):
-    """torch has no gradient for oneDNN's product. For the weight's, MKL is as fast."""
+class _Matmul(torch.autograd.Function):
+    """torch has no gradient for oneDNN's matmul. For the weight's, MKL is as fast."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight_OI: Tensor) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight_OI)
-        return _product(inputs, weight_OI)
+        return _matmul(inputs, weight_OI)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (inputs, weight_OI), (gradient,) = ctx.saved_tensors, gradients
-        of_inputs = _product(gradient, weight_OI.T) if ctx.needs_input_grad[0] else None
+        of_inputs = _matmul(gradient, weight_OI.T) if ctx.needs_input_grad[0] else None
         if inputs is None:
             return of_inputs, None
         gradient_NO, inputs_NI = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (gradient, inputs))

@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 from oneloop.models import lora
-from oneloop.models.attention_path import choose_path
+from oneloop.models.attn_backend import choose_backend
 from oneloop.models.linear import speed_up
+from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.recompute import recomputed
-from oneloop.models.source import Source
 from oneloop.runtime import checkpoint, ranks
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import Config, TrainConfig
@@ -32,16 +32,16 @@ def compute_dtype(train: TrainConfig) -> torch.dtype:
     return torch.bfloat16 if is_bf16 else torch.float32
 
 
-def load_network(source: Source, config: Config, frozen: bool = False) -> Network:
+def load_network(spec: ModelSpec, config: Config, frozen: bool = False) -> Network:
     device, dtype = ranks.device(), compute_dtype(config.train)
-    model = source.skeleton()
-    if source.lora:
-        lora.inject(model, source.lora)
+    model = spec.skeleton()
+    if spec.lora:
+        lora.inject(model, spec.lora)
     for name, weight in model.named_parameters():
-        weight.requires_grad_(not frozen and (not source.lora or lora.is_adapter(name)))
+        weight.requires_grad_(not frozen and (not spec.lora or lora.is_adapter(name)))
         if not weight.requires_grad and not lora.is_adapter(name):
             weight.data = weight.data.to(dtype)
-    network = Network(model, source, dtype, device, config.train.share_prefix)
+    network = Network(model, spec, dtype, device, config.train.share_prefix)
     network.eval()  # no dropout or router noise of any kind
 
     checkpointing = config.train.checkpointing(device.type == "cuda")
@@ -64,9 +64,9 @@ def load_network(source: Source, config: Config, frozen: bool = False) -> Networ
     network.to_empty(device=device)
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
-    fill(network, source, config.seed)
+    fill(network, spec, config.seed)
     speed_up(model)
-    choose_path(network, config.train.attention)
+    choose_backend(network, config.train.attention)
     return network
 
 
@@ -91,27 +91,27 @@ def _decoder_layers(model: Any) -> nn.ModuleList:
 
 
 @torch.no_grad()
-def fill(network: Network, source: Source, seed: int) -> None:
-    """Give the network the source's weights. Collective."""
+def fill(network: Network, spec: ModelSpec, seed: int) -> None:
+    """Give the network the spec's weights. Collective."""
     parameters = dict(network.model.named_parameters())
     tensors = parameters | stored_buffers(network.model)
-    if source.checkpoint:
-        saved = {name: t for name, t in tensors.items() if lora.is_adapter(name) or not source.lora}
-        prefix = f"{checkpoint.agent_prefix(source.agent)}weights"
-        checkpoint.load_tensors(source.checkpoint, checkpoint.prefixed(prefix, saved))
+    if spec.checkpoint:
+        saved = {name: t for name, t in tensors.items() if lora.is_adapter(name) or not spec.lora}
+        prefix = f"{checkpoint.agent_prefix(spec.agent)}weights"
+        checkpoint.load_tensors(spec.checkpoint, checkpoint.prefixed(prefix, saved))
         tensors = {name: tensor for name, tensor in tensors.items() if name not in saved}
     if not tensors:
         return
 
-    stored = _read_weights(source) if ranks.is_first() else {}
+    stored = _read_weights(spec) if ranks.is_rank0() else {}
     for name, tensor in tensors.items():
         whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=network.device)
-        if ranks.is_first():
+        if ranks.is_rank0():
             key = lora.peft_name(name) if lora.is_adapter(name) else lora.stock_name(name)
-            is_new = lora.is_adapter(name) and not source.adapter
+            is_new = lora.is_adapter(name) and not spec.adapter
             value = lora.initial_value(name, tensor.shape, seed) if is_new else stored.pop(key, None)
             if value is None or value.shape != tensor.shape:
-                raise UserError(f"{source.name} has no tensor {key} of shape {list(tensor.shape)}.")
+                raise UserError(f"{spec.name} has no tensor {key} of shape {list(tensor.shape)}.")
             whole.copy_(value)
         dist.broadcast(whole, 0)
         if isinstance(tensor, DTensor):
@@ -125,21 +125,21 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 
 
-def _read_weights(source: Source) -> dict[str, Tensor]:
+def _read_weights(spec: ModelSpec) -> dict[str, Tensor]:
     """Through transformers, which knows each architecture's renamings. In the stored dtype, tensors stay mapped."""
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(source.base, dtype="auto", output_loading_info=True)
-        adapter = load_file(source.adapter / lora.WEIGHTS_FILE) if source.adapter else {}
+        model, report = AutoModelForCausalLM.from_pretrained(spec.base, dtype="auto", output_loading_info=True)
+        adapter = load_file(spec.adapter / lora.WEIGHTS_FILE) if spec.adapter else {}
     except Exception as error:
-        raise UserError(f"Cannot read the weights of {source.name} ({brief(error)}).") from None
+        raise UserError(f"Cannot read the weights of {spec.name} ({brief(error)}).") from None
     if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{source.base} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+        raise UserError(f"{spec.base} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     if getattr(model.config, "tie_word_embeddings", False) and head is not embedding and not head.equal(embedding):
-        raise UserError(f"{source.base} has a head of its own, but its config.json says tie_word_embeddings.")
+        raise UserError(f"{spec.base} has a head of its own, but its config.json says tie_word_embeddings.")
     base = model.state_dict()
     for name, tensor in adapter.items():  # peft may save the embeddings beside an adapter
         own = base.get(name.removeprefix(lora.peft_name("")))
         if not lora.is_adapter(name) and (own is None or not own.float().equal(tensor.float())):
-            raise UserError(f"{source.name} also changes {name}. Merge it into its base with peft first.")
+            raise UserError(f"{spec.name} also changes {name}. Merge it into its base with peft first.")
     return base | adapter

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 
 from oneloop.models import attention, lora
 from oneloop.models.head import Head
+from oneloop.models.model_spec import ModelSpec
 from oneloop.models.packing import Pair, pack
-from oneloop.models.source import Source
 
 T = TypeVar("T")
 Weights = dict[str, DTensor]
@@ -29,12 +29,12 @@ class Network(nn.Module):
     call the head different numbers of times. `loading.py` builds it.
     """
 
-    def __init__(self, model: Any, source: Source, dtype: torch.dtype, device: torch.device, share_prefix: bool):
+    def __init__(self, model: Any, spec: ModelSpec, dtype: torch.dtype, device: torch.device, share_prefix: bool):
         super().__init__()
         self.model: Any = model
-        self.source, self.dtype, self.device, self.share_prefix = source, dtype, device, share_prefix
-        self.path = "plain"
-        self.path_note = ""  # why this is not the fastest path
+        self.spec, self.dtype, self.device, self.share_prefix = spec, dtype, device, share_prefix
+        self.attn_backend = "padded"
+        self.attn_note = ""  # why this is not the fastest backend
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
         self.tokens_forwarded = 0  # with gradient
         self._is_gathered = False
@@ -42,24 +42,24 @@ class Network(nn.Module):
     def forward(self, work: Callable[[], T]) -> T:
         return work()
 
-    def read(self, pairs: Sequence[Pair], consume: Callable[[Tensor, Head], T]) -> T:
+    def forward_packed(self, pairs: Sequence[Pair], consume: Callable[[Tensor, Head], T]) -> T:
         """Call `consume(states_TW, head)` while the head's weights are gathered. Collective."""
 
         counted = bool(pairs) and torch.is_grad_enabled()
 
         def work() -> T:
-            states_TW = (self._padded if self.path == "plain" else self._packed)(pairs or [FILLER], counted)
+            states_TW = (self._padded if self.attn_backend == "padded" else self._packed)(pairs or [FILLER], counted)
             return consume(states_TW, self.head)
 
         return self(work)
 
     @property
     def head(self) -> Head:
-        if self.path == "plain":
-            return Head(self.source.vocab_size)
+        if self.attn_backend == "padded":
+            return Head(self.spec.vocab_size)
         layer = self.model.get_output_embeddings()
         softcap = getattr(self.model.config, "final_logit_softcapping", None)
-        return Head(self.source.vocab_size, layer.weight, layer.bias, softcap)
+        return Head(self.spec.vocab_size, layer.weight, layer.bias, softcap)
 
     def backbone(self, tokens: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
         output = self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
@@ -68,7 +68,7 @@ class Network(nn.Module):
     def _packed(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
         rows = pack(pairs, self.share_prefix, self.device)
         self.tokens_forwarded += counted * len(rows.tokens_N)
-        attend = attention.over_pack(rows, attention.KERNELS[self.path])
+        attend = attention.over_pack(rows, attention.KERNELS[self.attn_backend])
         states_NW = self.backbone(rows.tokens_N[None], rows.positions_N[None], attend).squeeze(0)
         return states_NW.index_select(0, rows.picks_T)
 
@@ -108,7 +108,7 @@ class Network(nn.Module):
         return {name: weight.detach().clone() for name, weight in self.trained().items()}  # type: ignore[misc]
 
     @contextmanager
-    def wearing(self, other: Weights) -> Iterator[None]:
+    def swapped_weights(self, other: Weights) -> Iterator[None]:
         """Trade places with a snapshot for a while. Changes made meanwhile end up in the snapshot."""
         version, self.version = self.version, object()
         self._swap(other)

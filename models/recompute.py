@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-PRODUCTS = {"aten::mm", "aten::addmm", "aten::_grouped_mm", "mkldnn::_linear_pointwise"}
+MATMULS = {"aten::mm", "aten::addmm", "aten::_grouped_mm", "mkldnn::_linear_pointwise"}
 
 
 def recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
-    """If `selective`, the results of products and attention are kept, and only the cheap rest is done twice."""
+    """If `selective`, the results of matmuls and attention are kept, and only the cheap rest is done twice."""
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     if selective:
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_if_costly)
@@ -26,5 +26,5 @@ def recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., An
 
 def _keep_if_costly(context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
     name = operator.name()
-    is_costly = name in PRODUCTS or "attention" in name or "attn" in name
+    is_costly = name in MATMULS or "attention" in name or "attn" in name
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE

@@ -43,14 +43,14 @@ def byte_tokenizer(words: list[str]) -> Any:
 
 
 def write_model(description: Path, seed: int, folder: Path) -> None:
-    spec = validate(ScratchModel, yaml_text.read(description), f"model.path ({description.name})")
-    tokenizer = byte_tokenizer(spec.words)
+    wanted = validate(ScratchModel, yaml_text.read(description), f"model.path ({description.name})")
+    tokenizer = byte_tokenizer(wanted.words)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "weights"))
         try:
             config = AutoConfig.for_model(
-                spec.model_type, bos_token_id=None, pad_token_id=None, **(ids | spec.settings)
+                wanted.model_type, bos_token_id=None, pad_token_id=None, **(ids | wanted.settings)
             )
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         except Exception as error:

@@ -52,13 +52,15 @@ class Teacher:
 
         def run(share: float, guise: Callable[[], AbstractContextManager], own_head: bool) -> Pass:
             with guise():
-                states, head = network.read(pairs, lambda s, head: (s, head.kept() if own_head or keep_head else None))
+                states, head = network.forward_packed(
+                    pairs, lambda s, head: (s, head.kept() if own_head or keep_head else None)
+                )
             return Pass(share, states, head)
 
         match self.kind:
             case "ema" | "trust_region":
                 share = 1.0 if self.kind == "ema" else 1 - self.rate
-                passes = [run(share, lambda: network.wearing(self.weights), own_head=not network.source.lora)]
+                passes = [run(share, lambda: network.swapped_weights(self.weights), own_head=not network.spec.lora)]
                 passes += [run(self.rate, nullcontext, own_head=False)] if self.kind == "trust_region" else []
             case "frozen_base":
                 passes = [run(1.0, lambda: lora.switched_off(network.model), own_head=False)]
@@ -67,7 +69,7 @@ class Teacher:
         return Reading(passes, self.swapped_ids)
 
     @torch.no_grad()
-    def follow_student(self) -> None:
+    def update_ema(self) -> None:
         """Once per batch."""
         if self.kind == "ema":
             for name, weight in self.network.trained().items():

@@ -53,11 +53,11 @@ def save(
 
     def write(draft: Path) -> None:
         dcp.save(dict(tensors), checkpoint_id=draft)
-        ranks.on_first(lambda: describe(draft))
-        names = ranks.on_first(lambda: sorted(str(p.relative_to(draft)) for p in draft.rglob("*") if p.is_file()))
+        ranks.on_rank0(lambda: describe(draft))
+        names = ranks.on_rank0(lambda: sorted(str(p.relative_to(draft)) for p in draft.rglob("*") if p.is_file()))
         manifest = {"format": FORMAT, "progress": progress, "files": _checksums(draft, names)}
         manifest["checksum"] = zlib.crc32(json.dumps(progress).encode())
-        ranks.on_first(lambda: (draft / MANIFEST).write_text(json.dumps(manifest, indent=1)))
+        ranks.on_rank0(lambda: (draft / MANIFEST).write_text(json.dumps(manifest, indent=1)))
 
     files.publish(folder, write)
 
@@ -91,7 +91,7 @@ def load_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
 def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
     """Each rank reads some of the files."""
     own = [(name, _crc(folder / name)) for name in names[ranks.rank() :: ranks.world_size()]]
-    return dict(sorted(ranks.concatenate(own)))
+    return dict(sorted(ranks.unshard(own)))
 
 
 def _crc(path: Path) -> int | None:

@@ -53,7 +53,7 @@ class StopRequest:
 
     def agreed(self) -> int:
         """The signal that any rank has received, or 0. Collective."""
-        return max(ranks.gather(self._received))
+        return max(ranks.all_gather(self._received))
 
 
 class _Watch:
@@ -72,11 +72,11 @@ class _Watch:
 
     def finish(self) -> None:
         if self.world > 1:
-            ranks.gather(None)
+            ranks.all_gather(None)
             dist.send(torch.tensor([FINISHED]), (ranks.rank() + 1) % self.world, group=self.group)
             self.thread.join()
             with contextlib.suppress(RuntimeError):  # a neighbour may leave before this rank reads its reply
-                ranks.gather(None)
+                ranks.all_gather(None)
 
     def report(self, message: str, ours: bool) -> NoReturn:
         # A broken collective is only the echo of another rank's end, which the listener then reports.
@@ -105,7 +105,7 @@ class _Watch:
             self.store.add("informed", 1)
         if is_news:
             print(f"\n{message}", file=sys.stderr, flush=True)
-        if ranks.is_first() and self.world > 1:
+        if ranks.is_rank0() and self.world > 1:
             deadline = time.monotonic() + HOST_PATIENCE
             with contextlib.suppress(RuntimeError):
                 _pending = dist.isend(torch.tensor([FAILED]), 1, group=self.group)

@@ -34,10 +34,10 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
     try:
-        ranks.on_first(begin)
+        ranks.on_rank0(begin)
         write(draft)
-        ranks.gather(None)
-        ranks.on_first(finish)
+        ranks.all_gather(None)
+        ranks.on_rank0(finish)
     except BaseException as error:  # torch's CheckpointException is no Exception
         if cause := _disk_error(error):
             shutil.rmtree(draft, ignore_errors=True)

@@ -62,7 +62,7 @@ def lock(folder: Path) -> IO[str]:
         file.seek(0)
         raise UserError(f"output_dir: another run ({file.read()}) is using {folder}. Choose another folder.") from None
     except OSError as error:
-        ranks.say(f"warning: {folder} cannot be locked ({error.strerror}), so nothing keeps a second run out.")
+        ranks.print0(f"warning: {folder} cannot be locked ({error.strerror}), so nothing keeps a second run out.")
     file.truncate(0)
     print(f"process {os.getpid()} on {os.uname().nodename}", end="", file=file, flush=True)
     return file
@@ -71,14 +71,14 @@ def lock(folder: Path) -> IO[str]:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Lock the folder, and check that it is the same one on every node. Collective."""
-    with lock(folder) if ranks.is_first() else nullcontext():
-        probe = folder / ranks.on_first(lambda: f".probe-{uuid.uuid4().hex}")
-        ranks.on_first(probe.touch)
+    with lock(folder) if ranks.is_rank0() else nullcontext():
+        probe = folder / ranks.on_rank0(lambda: f".probe-{uuid.uuid4().hex}")
+        ranks.on_rank0(probe.touch)
         deadline = time.monotonic() + SHARED_FOLDER_PATIENCE
         while not probe.exists() and time.monotonic() < deadline:
             time.sleep(0.5)
-        seen = ranks.gather(probe.exists())
-        ranks.on_first(probe.unlink)
+        seen = ranks.all_gather(probe.exists())
+        ranks.on_rank0(probe.unlink)
         if not all(seen):
             raise UserError(f"output_dir: rank {seen.index(False)} has another {folder}. All nodes must share it.")
         yield
@@ -133,14 +133,14 @@ class PhaseFolder:
 
     def newest_intact(self) -> tuple[Path, Progress] | None:
         """The checkpoint to resume from. Damaged ones on the way are set aside, not deleted. Collective."""
-        candidates = ranks.on_first(self.checkpoints)
+        candidates = ranks.on_rank0(self.checkpoints)
         for number, candidate in enumerate(reversed(candidates)):
             try:
                 progress = Progress(**checkpoint.check(candidate))
             except checkpoint.Damaged as error:
-                ranks.say(f"warning: {error}")
+                ranks.print0(f"warning: {error}")
                 continue
-            for damaged in candidates[len(candidates) - number :] if ranks.is_first() else ():
+            for damaged in candidates[len(candidates) - number :] if ranks.is_rank0() else ():
                 aside = damaged.with_name(f"damaged-{damaged.name}")
                 shutil.rmtree(aside, ignore_errors=True)
                 damaged.rename(aside)

@@ -49,7 +49,7 @@ class Logs:
     def __init__(self, config: Config, config_text: str, resumed_at: int | None, steps: int) -> None:
         """Forgets whatever an earlier attempt logged after `resumed_at`, since those steps run again."""
         folder = Path(config.output_dir)
-        self.folder, self.enabled = folder, ranks.is_first()
+        self.folder, self.enabled = folder, ranks.is_rank0()
         if not self.enabled:
             return
         last = -1 if resumed_at is None else resumed_at

@@ -14,9 +14,12 @@ PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, 
 
 
 def step_performance(metrics: dict[str, float], parameters: int, trained: int) -> dict[str, float]:
-    """Over all ranks. FLOPs count matrix products with weights, and not attention or recomputation. Collective."""
+    """Over all ranks. FLOPs count matmuls with weights, and not attention or recomputation. Collective."""
     per_second = metrics["tokens/forwarded"] / metrics["time/update"]
-    result = {"perf/update_tokens_per_second": per_second, "perf/peak_memory_gib": max(ranks.gather(_peak())) / 2**30}
+    result = {
+        "perf/update_tokens_per_second": per_second,
+        "perf/peak_memory_gib": max(ranks.all_gather(_peak())) / 2**30,
+    }
     if metrics.get("time/sample"):
         result["perf/sample_tokens_per_second"] = metrics["tokens/sampled"] / metrics["time/sample"]
     if torch.cuda.is_available():

@@ -51,21 +51,21 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def is_first() -> bool:
+def is_rank0() -> bool:
     return rank() == 0
 
 
-def say(line: str) -> None:
+def print0(line: str) -> None:
     """Print once, above any progress bar."""
-    if is_first():
+    if is_rank0():
         tqdm.write(line, file=sys.stdout)
         sys.stdout.flush()
 
 
-say_once = functools.cache(say)
+print0_once = functools.cache(print0)
 
 
-def gather(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     if world_size() == 1:
         return [value]
@@ -74,18 +74,18 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_rank0(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 alone. The others wait, and all get its result."""
-    result: Any = work() if is_first() else None
-    return gather(result)[0]
+    result: Any = work() if is_rank0() else None
+    return all_gather(result)[0]
 
 
-def share(items: Sequence[T], index: int | None = None, parts: int | None = None) -> Sequence[T]:
+def shard(items: Sequence[T], index: int | None = None, parts: int | None = None) -> Sequence[T]:
     """This rank's contiguous slice of `items`. The slices of all ranks, in rank order, are `items`."""
     index, parts = rank() if index is None else index, parts or world_size()
     return items[len(items) * index // parts : len(items) * (index + 1) // parts]
 
 
-def concatenate(items: Sequence[T]) -> list[T]:
-    """The inverse of `share`."""
-    return [item for part in gather(items) for item in part]
+def unshard(items: Sequence[T]) -> list[T]:
+    """The inverse of `shard`."""
+    return [item for part in all_gather(items) for item in part]

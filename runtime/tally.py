@@ -21,7 +21,7 @@ class Tally:
 
     def total(self) -> dict[str, float]:
         """A mean of no values is left out. Collective."""
-        parts = ranks.gather((self._sums, self._counts))
+        parts = ranks.all_gather((self._sums, self._counts))
         totals = {}
         for name in dict.fromkeys(name for sums, _ in parts for name in sums):
             counts = [counts[name] for _, counts in parts if name in counts]

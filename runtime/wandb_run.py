@@ -79,5 +79,5 @@ class WandbRun:
             yield
         except Exception as error:
             if not self.lost:
-                ranks.say(f"warning: W&B has stopped logging ({brief(error)}). metrics.jsonl still gets every step.")
+                ranks.print0(f"warning: W&B has stopped logging ({brief(error)}). metrics.jsonl still gets every step.")
             self.lost = True

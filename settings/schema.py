@@ -180,9 +180,9 @@ class TrainConfig(Section):
     share_prefix: bool = True
     """Compute each prompt once per group. False gives the same gradient, more slowly."""
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
-    """Recompute each layer in the backward pass; `auto` does so on CUDA. `selective` keeps products and attention."""
-    attention: Literal["auto", "flash-attn", "varlen", "sdpa", "plain"] = "auto"
-    """The kernel of the packed pass, or `plain` for the stock model on padded rows."""
+    """Recompute each layer in the backward pass; `auto` does so on CUDA. `selective` keeps matmuls and attention."""
+    attention: Literal["auto", "flash-attn", "varlen", "sdpa", "padded", "plain"] = "auto"
+    """The kernel of the packed pass, or `padded` for the stock model on padded rows. `plain` means `padded`."""
     shard_group_size: PositiveInt | Literal["node"] | None = None
     """Hybrid sharding: shard within groups of this many ranks, replicate across them. Unset: over all ranks."""
 

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from oneloop import TaskConfig
 from oneloop.data.chat import ChatFormat
+from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
-from oneloop.models.source import open_source
 from oneloop.settings.schema import ModelConfig
 
 USER = {"role": "user", "content": "Hi"}
@@ -71,7 +71,7 @@ def test_an_answer_ends_with_the_templates_token(tokenizer):
 
 
 def test_every_declared_stop_id_ends_a_turn(tiny):
-    source = open_source(ModelConfig(path=str(tiny())))
+    source = read_model_spec(ModelConfig(path=str(tiny())))
     form, text = chat(source.tokenizer, source.stop_ids), source.tokenizer.encode("Yes")
     assert form.stop_ids == {source.tokenizer.eos_token_id, *range(200, 220)}
     assert {form.decode([*text, stop]) for stop in form.stop_ids} == {"Yes"}

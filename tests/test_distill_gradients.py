@@ -286,9 +286,9 @@ def test_logprob_gain_asks_the_real_teacher(trial, tiny):
 def watch_logits():
     from oneloop.models.network import Head, Network
 
-    call, read = Head.__call__, Network.read
+    call, read = Head.__call__, Network.forward_packed
     Head.__call__ = lambda self, states: print(f"<logits {len(states)}>") or call(self, states)
-    Network.read = lambda self, pairs, consume: read(self, pairs, lambda *a: print("<pass>") or consume(*a))
+    Network.forward_packed = lambda self, pairs, consume: read(self, pairs, lambda *a: print("<pass>") or consume(*a))
 
 
 def test_logits_exist_only_a_chunk_at_a_time(trial):

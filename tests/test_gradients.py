@@ -31,9 +31,9 @@ def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget):
 @pytest.mark.parametrize(
     ("name", "reason"), [("granite", "differ from the stock"), ("lfm2", "conv layers"), ("phimoe", "sliding window")]
 )
-def test_a_model_that_cannot_be_packed_runs_plain_and_says_so(trial, tiny, name, reason):
+def test_a_model_that_cannot_be_packed_runs_padded_and_says_so(trial, tiny, name, reason):
     run = trial({"train": {"micro_batch_tokens": 100}}, model=tiny(name)).run(world=2)
-    assert "attention plain" in run.output
+    assert "attention padded" in run.output
     assert reason in run.output
     assert grpo_distance(run) < 1e-4
     assert run.metrics()[0]["rollout/logprob_gap"] < 1e-4

@@ -1,4 +1,4 @@
-"""The head's summed gradient and oneDNN's product, against what torch does by itself."""
+"""The head's summed gradient and oneDNN's matmul, against what torch does by itself."""
 
 import pytest
 import torch
@@ -72,11 +72,11 @@ def test_fixed_weights_are_reordered_once_and_forgotten_afterwards():
         layer.weight.neg_()
 
 
-def announce_products():
+def announce_matmuls():
     from oneloop.models import linear
 
-    product = linear._product
-    linear._product = lambda x, weight: print("<onednn>" + "<reordered>" * weight.is_mkldnn) or product(x, weight)
+    matmul = linear._matmul
+    linear._matmul = lambda x, weight: print("<onednn>" + "<reordered>" * weight.is_mkldnn) or matmul(x, weight)
 
 
 @needs_onednn
@@ -84,7 +84,7 @@ def announce_products():
 def test_a_wide_model_samples_and_learns_through_onednn(trial, tmp_path, recomputed):
     folder = write_model(tmp_path / "model", "llama", hidden_size=256, intermediate_size=256, initializer_range=0.05)
     train = {"activation_checkpointing": recomputed, "logit_chunk_tokens": 8, "steps": 2}
-    run = trial({"train": train}, model=folder).run(world=2, setup=[announce_products])
+    run = trial({"train": train}, model=folder).run(world=2, setup=[announce_matmuls])
     assert run.output.count("<onednn>") > run.output.count("<reordered>") > 0
     assert run.metrics()[1]["rollout/logprob_gap"] < 1e-4  # the second step samples from the new weights
     model = plain.load(folder)
@@ -102,4 +102,4 @@ def take_onednn_away():
 @needs_onednn
 def test_a_run_says_when_it_cannot_use_onednn(trial):
     assert "oneDNN" not in trial().run().output
-    assert "on cpu (no oneDNN products" in trial().run(setup=[take_onednn_away]).output
+    assert "on cpu (no oneDNN matmuls" in trial().run(setup=[take_onednn_away]).output

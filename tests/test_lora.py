@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from oneloop.models import lora
 from oneloop.models.export import write_export
 from oneloop.models.loading import load_network
-from oneloop.models.source import open_source
+from oneloop.models.model_spec import read_model_spec
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config, LoraConfig, ModelConfig, ObjectiveConfig, TaskConfig
 from tests.support import plain
@@ -51,7 +51,7 @@ def edited(adapter, folder, **fields):
 )
 def test_other_kinds_of_adapter_are_refused_by_their_setting(adapter, tmp_path, fields):
     with pytest.raises(UserError, match=rf"teacher: .* not a plain LoRA adapter: it sets {next(iter(fields))}\."):
-        open_source(edited(adapter, tmp_path / "adapter", **fields), key="teacher")
+        read_model_spec(edited(adapter, tmp_path / "adapter", **fields), key="teacher")
 
 
 def test_saved_embeddings_are_refused_if_they_differ_from_the_base(trial, tiny, tmp_path):
@@ -62,7 +62,7 @@ def test_saved_embeddings_are_refused_if_they_differ_from_the_base(trial, tiny, 
 
 
 def test_targets_that_the_base_lacks_are_named(adapter, tmp_path):
-    source = open_source(edited(adapter, tmp_path / "adapter", target_modules=["c_attn"]))
+    source = read_model_spec(edited(adapter, tmp_path / "adapter", target_modules=["c_attn"]))
     with pytest.raises(UserError, match=r"model\.lora: .*c_attn"):
         lora.inject(source.skeleton(), source.lora)
 
@@ -70,14 +70,14 @@ def test_targets_that_the_base_lacks_are_named(adapter, tmp_path):
 def network_of(**settings):
     model = ModelConfig(**settings)
     config = Config(output_dir=".", model=model, task=TaskConfig(name="prompts"), objective=ObjectiveConfig())
-    return load_network(open_source(model), config)
+    return load_network(read_model_spec(model), config)
 
 
 @torch.no_grad()
 def check_round_trips(base, adapter, moe, out):
     network = network_of(path=str(adapter))
     with lora.switched_off(network.model):  # the merge below shows that each layer gets its own scale back
-        without = network.read([([1], [2, 3, 4, 5, 0])], lambda states, head: head(states))
+        without = network.forward_packed([([1], [2, 3, 4, 5, 0])], lambda states, head: head(states))
     torch.testing.assert_close(without, plain.load(base)(IDS).logits[0], atol=1e-4, rtol=0)
     write_export(network, out / "adapter")
     write_export(network, out / "merged", merge=True)

@@ -10,8 +10,8 @@ from transformers import Qwen3Config
 from oneloop.loop.engines import plan_memory
 from oneloop.loop.memory import Hardware
 from oneloop.loop.prepare import prepare_job
+from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
-from oneloop.models.source import open_source
 from oneloop.settings.load import load_run
 from tests.support import plain
 
@@ -62,8 +62,8 @@ def test_what_will_not_fit_names_its_key(plan):
 def test_selective_checkpointing_is_planned_between_all_and_none(plan):
     settings = (f"train.activation_checkpointing={setting}" for setting in ("true", "selective", "false"))
     whole, selective, none = (plan(setting)[1]["update: activations"] for setting in settings)
-    products, longest_row = 2 * (5120 + 25600 + 64 * 128 + 8 * 128), 1024 + 8192
-    assert selective - whole == pytest.approx(64 * longest_row * 2 * products / GIB, abs=0.02)
+    matmuls, longest_row = 2 * (5120 + 25600 + 64 * 128 + 8 * 128), 1024 + 8192
+    assert selective - whole == pytest.approx(64 * longest_row * 2 * matmuls / GIB, abs=0.02)
     assert selective < none
 
 
@@ -73,7 +73,7 @@ def test_a_plan_for_gpus_that_the_shards_do_not_divide_is_refused(trial):
 
 def test_evaluation_leaves_vllm_what_training_would_need(trial):
     (config,) = load_run(trial({"objective": {"kl_beta": 0.1}}).config).phases
-    source = open_source(config.model)
+    source = read_model_spec(config.model)
     training, scoring = (
         plan_memory(prepare_job(config, source, training=t), source, Hardware(GIB, 1)) for t in (True, False)
     )

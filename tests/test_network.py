@@ -17,7 +17,7 @@ PAIRS = [([1, 2, 3, 4], [5, 6, 7]), ([1, 2, 3, 4], [8, 9]), ([10, 11], [12, 13])
 
 
 def logits_of(network, pairs=PAIRS):
-    return network.read(pairs, lambda states, head: head(states))
+    return network.forward_packed(pairs, lambda states, head: head(states))
 
 
 def passes_without_gradient_hide_nothing(file):
@@ -31,7 +31,7 @@ def passes_without_gradient_hide_nothing(file):
     assert all(weight.grad is not None for weight in network.parameters())
     optimizer.step()
 
-    model = plain.load(network.source.base)
+    model = plain.load(network.spec.base)
     torch.cat([plain.logits(model, *pair) for pair in PAIRS]).square().mean().backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     with torch.no_grad():
@@ -63,7 +63,7 @@ def test_the_base_is_bit_identical_after_a_thousand_syncs(trial, tiny, adapter):
 
 def sampling_follows_the_model(file):
     network = network_of(file)
-    model, engine, prompt = plain.load(network.source.base), TorchEngine(4000, 100), [1, 2, 3]
+    model, engine, prompt = plain.load(network.spec.base), TorchEngine(4000, 100), [1, 2, 3]
     requests = [Request(prompt, seed) for seed in range(4000)]
     expected = (plain.logits(model, prompt, [0])[0] / 0.5).softmax(-1).detach()
 
@@ -95,8 +95,8 @@ def decoding_does_no_spare_work(file):
     lengths = [len(completion.ids) for completion in together]
     assert shapes == [7] + [sum(length > done for length in lengths) for done in range(1, max(lengths))]
     for ids, _, truncated in together:
-        assert not {*ids[:-1]} & {*range(200, 210), *network.source.tokenizer.encode("a")}
-        tail = network.source.tokenizer.decode(ids[-2:])
+        assert not {*ids[:-1]} & {*range(200, 210), *network.spec.tokenizer.encode("a")}
+        tail = network.spec.tokenizer.decode(ids[-2:])
         assert truncated != (ids[-1] in sampling.stop_ids or "a" in tail or "zz" in tail)
     assert [c.ids for c in TorchEngine(3, 100).generate(network, requests, sampling)] == [c.ids for c in together]
     assert shapes.count(5) >= 3  # the smaller batches each prefilled the long prompt

@@ -41,20 +41,22 @@ def repeats_only_cheap_work(file):
     counts = {}
     for setting in ("false", "selective", "true"):
         network = network_of(file, f"train.activation_checkpointing={setting}")
-        loss = network.read([([1, 2, 3], [4, 5]), ([1, 2, 3], [6, 7])], lambda states, head: head(states)).sum()
+        loss = network.forward_packed(
+            [([1, 2, 3], [4, 5]), ([1, 2, 3], [6, 7])], lambda states, head: head(states)
+        ).sum()
         with Operators() as backward:
             loss.backward()
         seen = backward.counts
-        products = seen["aten::mm"] + seen["mkldnn::_linear_pointwise"]
-        counts[setting] = products, seen["aten::_scaled_dot_product_flash_attention_for_cpu"], seen["aten::silu"]
-    products = counts["false"][0]
-    assert counts["false"] == (products, 0, 0)
-    assert counts["selective"] == (products, 0, 2)
-    assert counts["true"][0] > products and counts["true"][1] > 0
+        matmuls = seen["aten::mm"] + seen["mkldnn::_linear_pointwise"]
+        counts[setting] = matmuls, seen["aten::_scaled_dot_product_flash_attention_for_cpu"], seen["aten::silu"]
+    matmuls = counts["false"][0]
+    assert counts["false"] == (matmuls, 0, 0)
+    assert counts["selective"] == (matmuls, 0, 2)
+    assert counts["true"][0] > matmuls and counts["true"][1] > 0
 
 
 @pytest.mark.parametrize("width", [32, 256])
 def test_it_repeats_neither_products_nor_attention(trial, tmp_path, width):
-    """The wider model's products go through oneDNN."""
+    """The wider model's matmuls go through oneDNN."""
     model = write_model(tmp_path / "model", "llama", hidden_size=width, intermediate_size=width)
     in_group(repeats_only_cheap_work, trial(model=model).config)

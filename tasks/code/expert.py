@@ -63,7 +63,7 @@ class Expert:
         for _ in range(TRIES):
             if edits := parse_edits(self._ask(request), self.roles):
                 return edits
-        # Not `ranks.say`: only this rank knows.
+        # Not `ranks.print0`: only this rank knows.
         print(f"warning: {KEY} gave no JSON in {TRIES} tries, so {problem.name} gets no edit.", file=sys.stderr)
         return [""] * len(self.roles)
 

@@ -56,7 +56,7 @@ def read_problems(key: str, source: str) -> list[Problem]:
         raise UserError(f"{key}: {source} holds no problem. Check the file and its slice.")
     if lacking := [problem for problem in problems if problem.packages]:
         packages = ", ".join(sorted({package for problem in lacking for package in problem.packages}))
-        ranks.say_once(
+        ranks.print0_once(
             f"warning: {key}: {len(lacking)} of {len(problems)} problems, such as {lacking[0].name}, import "
             f"{packages}. The sandbox has only the standard library, so their tests can fail every program."
         )

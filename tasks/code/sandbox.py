@@ -74,7 +74,9 @@ class Sandbox:
         if cause:
             raise SandboxError(cause)
         if not self.isolated:
-            ranks.say_once("warning: task.sandbox.isolation=none lets generated code use your files and the network.")
+            ranks.print0_once(
+                "warning: task.sandbox.isolation=none lets generated code use your files and the network."
+            )
 
     def run(self, jobs: Sequence[tuple[str, Suite]]) -> list[Failures]:
         """Test each program. Equal jobs run once."""

@@ -8,7 +8,7 @@ from typing import Literal
 from oneloop.data.chat import ChatFormat
 from oneloop.data.teacher_prompt import teacher_messages
 from oneloop.losses.self_distill import SelfDistillConfig
-from oneloop.models.source import open_source
+from oneloop.models.model_spec import read_model_spec
 from oneloop.records import Message
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
@@ -59,8 +59,8 @@ class Arms:
             raise UserError(f"judge.run: {folder} was not trained with self_distill on the conversations task.")
         self.task, self.placement, self.template = task, objective.placement, objective.context_template or "{context}"
         self.paths = {"base": Path(phases[0].model.path), "distilled": folder / (self.run.phase or "") / "final"}
-        source = open_source(ModelConfig(path=phases[0].model.path), key="judge.run: model.path")
-        self.format = ChatFormat(source.tokenizer, task, source.stop_ids)
+        spec = read_model_spec(ModelConfig(path=phases[0].model.path), key="judge.run: model.path")
+        self.format = ChatFormat(spec.tokenizer, task, spec.stop_ids)
         self.table = ContextTable(config.table_file)
         self.split = "test" if config.split_file("test").exists() else "eval"
         self.items = self._items(self._held_out())
@@ -113,7 +113,7 @@ class Arms:
                 raise UserError(f"judge.run: it {verb} {some(both)}, which {path} holds too. Judge on fresh ones.")
         kept = self.table.covered(conversations, may_drop=self.task.missing_contexts == "drop")
         if dropped := len(conversations) - len(kept):
-            ranks.say(f"note: dropped {dropped} conversations of {path.name} that the table lacks.")
+            ranks.print0(f"note: dropped {dropped} conversations of {path.name} that the table lacks.")
         return kept
 
     def _items(self, conversations: list[Conversation]) -> list[Item]:

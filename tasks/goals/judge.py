@@ -86,7 +86,7 @@ def judge(config: GoalsConfig) -> None:
             "pairs": pairs,
             "arms": {arm: reply_summary(items, [replies[arm, n] for n in range(len(items))]) for arm in names},
         }
-        ranks.say(write_report(folder, results))
+        ranks.print0(write_report(folder, results))
 
 
 class _Saved:

@@ -12,7 +12,7 @@ from oneloop.data.chat import ChatFormat
 from oneloop.engines.engine import Request, Sampling
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models.loading import load_network
-from oneloop.models.source import open_source
+from oneloop.models.model_spec import read_model_spec
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import Config, ModelConfig, ObjectiveConfig, TaskConfig, TrainConfig
@@ -31,11 +31,11 @@ class LocalChat:
         model = ModelConfig(path=config.path)
         task = task or TaskConfig(name="conversations", chat_template_kwargs=config.chat_template_kwargs)
         self.config, self.key, self.usage = config, key, Usage()
-        self.source = open_source(model, key=key)
-        self.format = ChatFormat(self.source.tokenizer, task, self.source.stop_ids)
+        self.spec = read_model_spec(model, key=key)
+        self.format = ChatFormat(self.spec.tokenizer, task, self.spec.stop_ids)
         train = TrainConfig(precision=config.precision, activation_checkpointing=False)
         run = Config(output_dir=".", model=model, task=task, objective=ObjectiveConfig(), train=train)
-        self.network = load_network(self.source, run, frozen=True)
+        self.network = load_network(self.spec, run, frozen=True)
         self.engine = TorchEngine(DECODED_AT_ONCE, config.batch_tokens)
         self._held = contextlib.ExitStack()
         self._held.enter_context(self.network.gathered())
@@ -64,7 +64,7 @@ class LocalChat:
             start = _common_start(prompts) or None
             pairs = [(start, [*prompt[len(start) :], 0]) if start else (prompt, [0]) for prompt in prompts]
             last = torch.tensor([len(completion) for _, completion in pairs]).cumsum(0) - 1
-            logits = self.network.read(pairs, lambda states, head: head(states[last]))  # noqa: B023
+            logits = self.network.forward_packed(pairs, lambda states, head: head(states[last]))  # noqa: B023
             verdicts += (logits[:, digits].argmax(-1) + 1).tolist()
         self.usage.completion_tokens += len(asks)
         return verdicts
@@ -73,17 +73,17 @@ class LocalChat:
         self._held.close()
 
     def _ids(self, text: str) -> list[int]:
-        return self.source.tokenizer.encode(text, add_special_tokens=False)
+        return self.spec.tokenizer.encode(text, add_special_tokens=False)
 
     def _encode(self, ask: Ask, lead: list[int], reply_tokens: int) -> list[int]:
         try:
             ids = self.format.encode_prompt(ask.messages) + lead
         except UserError as error:
             raise UserError(f"{ask.origin}: {error}") from None
-        if self.source.max_length and len(ids) + reply_tokens > self.source.max_length:
+        if self.spec.max_length and len(ids) + reply_tokens > self.spec.max_length:
             raise UserError(
                 f"{ask.origin}: the transcript is too long. Prompt and reply take {len(ids) + reply_tokens} tokens, "
-                f"and {self.key} reads {self.source.max_length}."
+                f"and {self.key} reads {self.spec.max_length}."
             )
         self.usage.requests += 1
         self.usage.prompt_tokens += len(ids)

@@ -45,7 +45,7 @@ def precompute(config: GoalsConfig) -> None:
         records, _ = shards.finished(config, conversations, settings)
         own = conversations[options.shard_index :: options.num_shards]
         left = [conversation for conversation in own if conversation.id not in records]
-        ranks.say(f"{len(own) - len(left):,} of {len(own):,} conversations are finished already.")
+        ranks.print0(f"{len(own) - len(left):,} of {len(own):,} conversations are finished already.")
         failures: dict[str, str] = {}
         if left:
             embedder = stack.enter_context(closing(open_embedder(options.embedding, "precompute.embedding")))
@@ -87,7 +87,7 @@ class _Shard:
                 tokens = f"{usage.prompt_tokens:,} tokens in, {usage.completion_tokens:,} out"
                 bar.set_postfix_str(f"{tokens}, {len(self.failures)} failed", refresh=False)
                 bar.update()
-        ranks.say(
+        ranks.print0(
             f"Finished {len(self.records):,} conversations with {usage.requests:,} chat requests "
             f"({usage.retries:,} retries), {usage.prompt_tokens:,} prompt and {usage.completion_tokens:,} completion "
             f"tokens. {self.unreadable:,} of {self.comparisons:,} verdicts were unreadable, and skipped."

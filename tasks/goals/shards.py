@@ -55,7 +55,7 @@ def publish(config: GoalsConfig, records: dict[str, Record], settings: Settings)
     contexts = {name: record["contexts"] for name, record in records.items()}
     write_table(config.table_file, contexts, {name: record["hashes"] for name, record in records.items()}, settings)
     turns = sum(map(len, contexts.values()))
-    ranks.say(f"{config.table_file}: contexts for {turns:,} turns of {len(contexts):,} conversations")
+    ranks.print0(f"{config.table_file}: contexts for {turns:,} turns of {len(contexts):,} conversations")
 
 
 def _check(path: Path, record: Record, conversation: Conversation, stored: Settings, settings: Settings) -> None:

@@ -18,7 +18,7 @@ def prepare(config: GoalsConfig) -> None:
         raise UserError("prepare.source: required. Name the file or data set of conversations.")
     kept, dropped = _filtered(options.source, options)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.most_common())
-    ranks.say(f"Kept {len(kept):,} conversations. Left out: {reasons or 'none'}.")
+    ranks.print0(f"Kept {len(kept):,} conversations. Left out: {reasons or 'none'}.")
     held_out = options.eval_conversations + options.test_conversations
     if held_out >= len(kept):
         raise UserError(
@@ -38,7 +38,7 @@ def prepare(config: GoalsConfig) -> None:
         for path, part in reversed(splits.items()):  # train.json last: it shows that the step is done
             if part:
                 files.write_text(path, texts[path])
-                ranks.say(f"{path}: {len(part):,} conversations, {sum(len(c.turns) for c in part):,} turns")
+                ranks.print0(f"{path}: {len(part):,} conversations, {sum(len(c.turns) for c in part):,} turns")
 
 
 def prepared(config: GoalsConfig) -> list[Conversation]:
@@ -63,7 +63,7 @@ def _filtered(source: str, options: PrepareConfig) -> tuple[list[Conversation], 
             raise UserError(f"{error}\nSet prepare.malformed=drop to leave such conversations out.") from None
         dropped["malformed"] += 1
         if dropped["malformed"] <= MAX_NAMED:
-            ranks.say(f"note: dropped {error}")
+            ranks.print0(f"note: dropped {error}")
 
     for conversation in scan(source, on_malformed):
         if reason := _objection(conversation, options) or (conversation.hashes[-1] in ends and "repeated"):

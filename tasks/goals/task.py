@@ -47,7 +47,7 @@ class ConversationsTask(Task):
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
         if self.table and self.table.hashes is None:
-            ranks.say_once(f"note: {self.table.path} has no .meta.json, so only its keys can be checked.")
+            ranks.print0_once(f"note: {self.table.path} has no .meta.json, so only its keys can be checked.")
         for split, conversations in self.splits.items():
             if conversations:
                 self._choose_turns(self._covered(conversations, split), fits, split)
@@ -73,9 +73,9 @@ class ConversationsTask(Task):
             return conversations
         kept = self.table.covered(conversations, may_drop=self.config.missing_contexts == "drop")
         if dropped := len(conversations) - len(kept):
-            ranks.say_once(f"note: dropped {dropped} conversations of task.{split}_file that the table lacks.")
+            ranks.print0_once(f"note: dropped {dropped} conversations of task.{split}_file that the table lacks.")
         if blank := [f"{c.id}:{turn}" for c in kept for turn in c.turns if not self.table.contexts[c.id, turn].strip()]:
-            ranks.say_once(f"note: the context is empty for {some(blank)}, where the teacher sees the plain prompt.")
+            ranks.print0_once(f"note: the context is empty for {some(blank)}, where the teacher sees the plain prompt.")
         return kept
 
     def _choose_turns(self, conversations: list[Conversation], fits: Callable[[Prompt], bool], split: Split) -> None:
@@ -87,7 +87,7 @@ class ConversationsTask(Task):
             except UserError as error:
                 raise UserError(f"{conversation.origin(turn)}: {error}") from None
 
-        fitting = ranks.concatenate([[t for t in c.turns if turn_fits(c, t)] for c in ranks.share(conversations)])
+        fitting = ranks.unshard([[t for t in c.turns if turn_fits(c, t)] for c in ranks.shard(conversations)])
         self.usable |= {c.id: (c, turns) for c, turns in zip(conversations, fitting, strict=True) if turns}
         dropped = [c.id for c in conversations if c.id not in self.usable]
         if len(dropped) == len(conversations):
@@ -97,7 +97,7 @@ class ConversationsTask(Task):
             )
         total = sum(len(c.turns) for c in conversations)
         if over := total - sum(map(len, fitting)):
-            ranks.say_once(
+            ranks.print0_once(
                 f"note: {over} of {total} turns in task.{split}_file are over the prompt limit, and are never drawn."
                 + (f" That drops {some(dropped)}." if dropped else "")
             )

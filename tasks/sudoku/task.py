@@ -85,7 +85,7 @@ class SudokuTask(Task):
         self._cells = {split: self._select_cells(split) for split in self.puzzles}
         largest = max((len(target) for _, _, target in self._cells["train"]), default=0)
         if size := config.malformed_beats_empty(largest):
-            ranks.say_once(
+            ranks.print0_once(
                 f"warning: with these weights, malformed text outscores an empty list on targets of {size} or more "
                 "digits. Raise task.penalty_malformed to prevent that."
             )

@@ -21,7 +21,7 @@ logging.disable_progress_bar()
 
 
 @dataclass
-class Source:
+class ModelSpec:
     name: str
     base: str  # the hub name or folder with the architecture, and with the weights that no other field covers
     architecture: Any
@@ -35,10 +35,10 @@ class Source:
     agents: int = 1  # sets of weights that it holds
     agent: int = 0  # the set that the fields above describe
 
-    def of_agent(self, agent: int) -> "Source":
+    def of_agent(self, agent: int) -> "ModelSpec":
         if self.checkpoint:
             return dataclasses.replace(self, agent=agent)
-        return open_source(ModelConfig(path=str(Path(self.name, f"agent_{agent}"))))
+        return read_model_spec(ModelConfig(path=str(Path(self.name, f"agent_{agent}"))))
 
     @property
     def stop_ids(self) -> list[int]:
@@ -68,10 +68,10 @@ class Source:
             self.generation.to_json_file(folder / "generation_config.json")
 
 
-def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> Source:
+def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") -> ModelSpec:
     path, base, temporary, adapter_config = Path(model.path), model.path, None, None
     if (path / "agent_0").is_dir():
-        first = open_source(model.model_copy(update={"path": str(path / "agent_0")}), seed, key)
+        first = read_model_spec(model.model_copy(update={"path": str(path / "agent_0")}), seed, key)
         return dataclasses.replace(first, name=model.path, agents=len(list(path.glob("agent_*"))))
     if path.is_file() and path.suffix in (".yaml", ".yml"):
         if model.lora:
@@ -108,19 +108,19 @@ def open_source(model: ModelConfig, seed: int = 0, key: str = "model.path") -> S
         generation = GenerationConfig.from_model_config(architecture)
     # Limits are checked where they apply. Raising `model_max_length` instead would reach the exports.
     tokenizer.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
-    source = Source(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
-    source.temporary, source.checkpoint = temporary, path if is_checkpoint else None
-    source.agents = checkpoint.count_agents(path) if is_checkpoint else 1
-    source.adapter = path if adapter_config and not is_checkpoint else None
+    spec = ModelSpec(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
+    spec.temporary, spec.checkpoint = temporary, path if is_checkpoint else None
+    spec.agents = checkpoint.count_agents(path) if is_checkpoint else 1
+    spec.adapter = path if adapter_config and not is_checkpoint else None
 
     try:
-        skeleton = source.skeleton()
+        skeleton = spec.skeleton()
     except ValueError as error:
         raise UserError(f"{key}: '{base}' is not a causal language model ({brief(error)}).") from None
     if getattr(architecture, "quantization_config", None):
         raise UserError(f"{key}: '{base}' is quantized, which cannot be trained here. Use the unquantized model.")
     if (rows := skeleton.get_input_embeddings().num_embeddings) < tokenizer.vocab_size:
         raise UserError(f"{key}: the tokenizer has {tokenizer.vocab_size} tokens, but the model only {rows}.")
-    source.vocab_size = min(source.vocab_size, rows)
-    source.lora = adapter_config or (model.lora and lora.new_config(skeleton, model.lora, base))
-    return source
+    spec.vocab_size = min(spec.vocab_size, rows)
+    spec.lora = adapter_config or (model.lora and lora.new_config(skeleton, model.lora, base))
+    return spec

@@ -18,33 +18,33 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 @torch.no_grad()
-def choose_path(network: Network, wanted: str) -> None:
-    """Set `network.path`, and `path_note` to why faster ones were passed over. Collective."""
+def choose_backend(network: Network, wanted: str) -> None:
+    """Set `network.attn_backend`, and `attn_note` to why faster ones were passed over. Collective."""
     config = network.model.config
     # transformers' SDPA leaves out soft-capping.
     stock = "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
 
-    def use(path: str) -> None:
-        network.path = path
-        config._attn_implementation = stock if path == "plain" else attention.IMPLEMENTATION
+    def use(backend: str) -> None:
+        network.attn_backend = backend
+        config._attn_implementation = stock if backend == "padded" else attention.IMPLEMENTATION
 
-    use("plain")
+    use("padded")
     expected = _probe(network)
     notes = []
-    if wanted != "plain":
+    if wanted not in ("padded", "plain"):
         use("sdpa")
         flaw = _unpackable(network) or _mismatch(network, expected)
         notes += [flaw] if flaw else []
-        for path in [] if flaw else _candidates(network, wanted, notes):
-            use(path)
-            if path == "sdpa" or not (flaw := _mismatch(network, expected)):
+        for backend in [] if flaw else _candidates(network, wanted, notes):
+            use(backend)
+            if backend == "sdpa" or not (flaw := _mismatch(network, expected)):
                 break
-            notes.append(f"{path}: {flaw}")
+            notes.append(f"{backend}: {flaw}")
         if flaw and wanted != "auto":
-            raise UserError(f"train.attention: {wanted} cannot serve {network.source.name}: {flaw}. Use auto.")
+            raise UserError(f"train.attention: {wanted} cannot serve {network.spec.name}: {flaw}. Use auto.")
         if flaw:
-            use("plain")
-    network.path_note = "; ".join(notes)
+            use("padded")
+    network.attn_note = "; ".join(notes)
 
 
 def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
@@ -86,24 +86,26 @@ def _unpackable(network: Network) -> str | None:
 
 def _probe(network: Network) -> Tensor:
     """The centred logits of a few rows, two of which share a prompt."""
-    ids = torch.randint(network.source.vocab_size, (32,), generator=torch.Generator().manual_seed(0)).tolist()
+    ids = torch.randint(network.spec.vocab_size, (32,), generator=torch.Generator().manual_seed(0)).tolist()
     pairs = [(ids[:9], ids[9:15]), (ids[:9], ids[15:19]), (ids[19:26], ids[26:])]
-    logits = network.read(pairs, lambda states, head: head(states))
+    logits = network.forward_packed(pairs, lambda states, head: head(states))
     return logits - logits.mean(-1, keepdim=True)
 
 
 def _mismatch(network: Network, expected: Tensor) -> str | None:
-    if network.path != "sdpa":  # try the kernel alone first: an exception inside a pass would derail FSDP
+    if network.attn_backend != "sdpa":  # try the kernel alone first: an exception inside a pass would derail FSDP
         config = network.model.config.get_text_config()
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         rule = attention.Rule(0, 1.0, None, getattr(config, "attn_logit_softcapping", None))
         heads = torch.zeros(2, 1, width, dtype=network.dtype, device=network.device)
         try:
-            attention.KERNELS[network.path](heads, heads, heads, pack([([0, 0], [0])], False, network.device), rule)
+            attention.KERNELS[network.attn_backend](
+                heads, heads, heads, pack([([0, 0], [0])], False, network.device), rule
+            )
         except (ImportError, RuntimeError, NotImplementedError) as error:
             return brief(error)
     distance = float((_probe(network) - expected).norm() / expected.norm().clamp(min=1e-12))
-    distance = ranks.gather(distance)[0]
+    distance = ranks.all_gather(distance)[0]
     if distance <= TOLERANCE[network.dtype]:
         return None
     return f"packed logits differ from the stock model's by {distance:.1%}"
