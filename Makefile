@@ -19,6 +19,7 @@ docs: .venv/.run
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # A checkout runs without being installed: only the dependencies that pyproject.toml lists go in.

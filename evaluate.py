@@ -14,18 +14,19 @@ from typing import NoReturn
 
 import torch
 
-from oneloop.loop import report
-from oneloop.loop.engines import Engines
-from oneloop.loop.job import Job
-from oneloop.loop.prepare import check_ranks, prepare_job
+from oneloop.data import reports
 from oneloop.models.agents import Agents
 from oneloop.models.model_spec import read_model_spec
-from oneloop.records import Score
-from oneloop.rollout import Episode, Rollout
+from oneloop.plan.engines import Engines
+from oneloop.plan.prepare import check_ranks, prepare_phase
+from oneloop.plan.report import headline
+from oneloop.records import Episode, Score, groups_of
+from oneloop.rollout import Rollout
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.failure import run_ranks
-from oneloop.runtime.logs import Stopwatch, write_records
+from oneloop.runtime.logs import write_records
+from oneloop.runtime.metrics import Stopwatch
 from oneloop.settings.load import load_run
 from oneloop.settings.schema import Config
 
@@ -40,10 +41,10 @@ def interval(values: Sequence[float]) -> dict[str, float]:
     return {"mean": float(data.mean()), "low": low, "high": high}
 
 
-def estimates(job: Job, episodes: Sequence[Episode], samples: int, label: str) -> dict[str, dict[str, float]]:
+def estimates(episodes: Sequence[Episode], samples: int, threshold: float, label: str) -> dict[str, dict[str, float]]:
     def passes(score: Score) -> bool:
         value = score.rewards.get("accuracy", score.reward)
-        return value is not None and value >= job.config.eval.pass_threshold
+        return value is not None and value >= threshold
 
     scores = [score for episode in episodes if (score := episode.history[-1].score)]
     tries = [scores[start : start + samples] for start in range(0, len(scores), samples)]
@@ -55,18 +56,18 @@ def estimates(job: Job, episodes: Sequence[Episode], samples: int, label: str) -
 
 
 def evaluate(config: Config, output: Path, merge: Path | None) -> int:
-    source = read_model_spec(config.model, config.seed)
-    if not (source.adapter or source.checkpoint):
-        source.lora = config.model.lora = None  # a new adapter would add nothing
+    model = read_model_spec(config.model, config.seed)
+    if not (model.adapter or model.checkpoint):
+        model.lora = config.model.lora = None  # a new adapter would add nothing
     if merge and merge.exists():
         raise UserError(f"--merge: {merge} exists already. Name a new folder.")
-    job = prepare_job(config, source, training=False)
+    spec = prepare_phase(config, model, training=False)
     check_ranks(config)
-    can_score = job.task.has_rewards and len(job.eval_examples) > 0
+    can_score = spec.task.has_rewards and len(spec.eval_examples) > 0
     if not can_score and not merge:
         raise UserError("task: there is nothing to score. It needs held-out examples (task.eval_file) and rewards.")
     if merge:
-        files.publish(merge.absolute(), functools.partial(Agents(source, config).export, merge=True))
+        files.publish(merge.absolute(), functools.partial(Agents(model, config).export, merge=True))
         gc.collect()
         ranks.print0(f"Wrote a plain model to {merge}.")
     if not can_score:
@@ -76,22 +77,22 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"--output: cannot make the folder {output} ({error.strerror}).") from None
-    engine, agents = Engines(source, [job]).for_job(job), Agents(source, config, only_samples=True)
-    ranks.print0(report.headline(job, agents.network, engine))
+    engine, agents = Engines([spec]).for_phase(spec), Agents(model, config, only_samples=True)
+    ranks.print0(headline(spec, agents.network, engine))
     settings = {"greedy": (1, 0.0)}
     if config.eval_temperature:
         settings[f"avg@{config.eval.samples}"] = (config.eval.samples, config.eval_temperature)
     results, metrics, records = dict[str, dict[str, float]](), {}, []
     for label, (samples, temperature) in settings.items():
-        episodes = Rollout(job, agents, engine, Stopwatch()).for_evaluation(job.eval_examples, samples, temperature)
-        results |= estimates(job, episodes, samples, label)
-        metrics[label] = report.eval_metrics(job, episodes)
-        groups = [group for episode in episodes for group in episode.groups]
-        records += [{"decoding": label} | record for record in report.sample_records(groups, [], job)]
+        episodes = Rollout(spec, agents, engine, Stopwatch()).for_evaluation(spec.eval_examples, samples, temperature)
+        results |= estimates(episodes, samples, config.eval.pass_threshold, label)
+        metrics[label] = reports.eval_metrics(spec.task, episodes, config.rollout.turns)
+        lines = reports.sample_records(groups_of(episodes), [], spec.chat, config)
+        records += [{"decoding": label} | line for line in lines]
 
     if ranks.is_rank0():
         write_records(output / "samples.jsonl", records)
-        summary = {"model": source.name, "examples": len(job.eval_examples), "estimates": results, "metrics": metrics}
+        summary = {"model": model.name, "examples": len(spec.eval_examples), "estimates": results, "metrics": metrics}
         files.write_text(output / "results.json", json.dumps(summary, indent=1))
     for name, value in metrics["greedy"].items():
         ranks.print0(f"{name:40} {value:8.4f}")
@@ -99,7 +100,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         ranks.print0(
             f"{name:40} {estimate['mean']:8.4f}   95% interval {estimate['low']:.4f} to {estimate['high']:.4f}"
         )
-    ranks.print0(f"{len(job.eval_examples)} examples. Results and samples: {output}")
+    ranks.print0(f"{len(spec.eval_examples)} examples. Results and samples: {output}")
     return 0
 
 

@@ -1,8 +1,11 @@
 """What flows through a step: examples become groups of scored samples, and groups become rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:  # a sweep's `status` does without torch
+    from torch import Tensor
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
@@ -39,6 +42,14 @@ class Score:
     details: Any = None
 
 
+class Alignment(NamedTuple):
+    """A completion in a teacher's tokens, cut into spans that both sides cover with the same bytes."""
+
+    ids: list[int]
+    ends: Sequence[int]  # how many of the student's tokens are used up at the end of each span
+    teacher_ends: Sequence[int]
+
+
 @dataclass(slots=True)
 class Sample:
     """One completion, with the exact ids that it was written behind."""
@@ -55,6 +66,12 @@ class Sample:
     agent: int = 0
     turn: int = 0
     weight: float = 1.0  # its turn's, on every term
+    alignment: Alignment | None = None  # if the teacher has another vocabulary
+
+    @property
+    def for_teacher(self) -> Alignment:
+        each_token = range(1, len(self.completion_ids) + 1)
+        return self.alignment or Alignment(self.completion_ids, each_token, each_token)
 
     @property
     def reward(self) -> float:
@@ -88,6 +105,28 @@ class Group:
     example_id: int
     example: Example
     samples: list[Sample]
+    reference: Sample | None = None  # the example's own answer, if the objective `needs_references`
+    teacher_gain: float | None = None  # of the objective's `probe`: teacher's mean log-probability less sampler's
+
+
+@dataclass
+class Episode:
+    """One example on its way through the turns."""
+
+    example_id: int
+    example: Example
+    seed: int
+    history: tuple[JointAction, ...] = ()  # the action that each turn handed off
+    groups: list[Group] = field(default_factory=list)
+    outgrown: bool = False  # its next prompt was over the limit
+
+
+def groups_of(episodes: Iterable[Episode]) -> list[Group]:
+    return [group for episode in episodes for group in episode.groups]
+
+
+def samples_of(groups: Iterable[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group.samples]
 
 
 @dataclass(slots=True)
@@ -119,28 +158,14 @@ class Term:
 class Context(NamedTuple):
     """What a teacher is shown. `text` takes the place of `{context}` in `template`, and only `text` is ever cut."""
 
-    text: str
+    text: str = ""
     template: str = "{context}"
     kinds: tuple[str, ...] = ()
 
 
-@dataclass(slots=True)
-class Lesson:
-    """A sample as the teacher reads it.
-
-    `ends` holds, for each span that both sides cover with the same bytes, how many of the student's and of the
-    teacher's completion tokens are used up at its end. With one tokenizer, every token is a span.
-    """
-
-    prompt_ids: list[int]
-    completion_ids: list[int]
-    ends: list[tuple[int, int]]
-    context: Context | None = None
-    was_cut: bool = False
-
-    @property
-    def ids(self) -> tuple[list[int], list[int]]:
-        return self.prompt_ids, self.completion_ids
+class TeacherInput(NamedTuple):
+    ids: tuple[list[int], list[int]]  # of prompt and completion
+    was_cut: bool  # whether the context lost its end
 
 
 @dataclass(slots=True, eq=False)
@@ -150,10 +175,11 @@ class Row:
     sample: Sample
     policy: Term | None = None  # times the surrogate loss of `advantage`
     cross_entropy: Term | None = None
-    distill: Term | None = None  # times the divergence from the teacher on `lesson`
+    distill: Term | None = None  # times the divergence from the teacher behind `context`
     advantage: float | None = None
-    lesson: Lesson | None = None
+    context: Context | None = None
     route: str | None = None
+    teacher_input: TeacherInput | None = None  # the loop builds it from `context`
 
     @property
     def active(self) -> bool:
@@ -162,8 +188,32 @@ class Row:
 
     @property
     def is_distilled(self) -> bool:
-        return self.distill is not None and self.distill.active
+        return self.distill is not None and self.distill.active and len(self.sample.for_teacher.ends) > 0
 
     @property
     def ids(self) -> tuple[list[int], list[int]]:
         return self.sample.prompt_ids, self.sample.completion_ids
+
+
+class Spans(NamedTuple):
+    """The student's or the teacher's side of a chunk. Shapes: C tokens, V vocabulary, S distilled spans."""
+
+    logp_CV: "Tensor"
+    ids_C: "Tensor"
+    first_S: "Tensor"
+    last_S: "Tensor"
+
+
+class Tokens(NamedTuple):
+    """What a loss sees of a micro-batch: one entry for each completion token of its rows, end to end."""
+
+    logp: "Tensor"  # at the sampling temperature. This and the next two have a gradient.
+    untempered_logp: "Tensor"
+    divergence: "Tensor"  # from the teacher. A span's sits on its last token.
+    old_logp: "Tensor"  # at the weights that sampled
+    reference_logp: "Tensor | None"
+    sampler_logp: "Tensor"  # as the engine reported it
+    sampled: "Tensor"  # whether the student wrote it
+    advantage: "Tensor"
+    row: "Tensor"
+    weights: dict[str, "Tensor"]  # by term

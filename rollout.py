@@ -4,53 +4,41 @@ Ranks share the sampling and the scoring, and all end with every group. Each tur
 its own and becomes rows of its own, so every trained token has exactly the context that it was sampled in.
 """
 
-import dataclasses
 import itertools
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from statistics import fmean
 
+from oneloop.data import scoring
 from oneloop.engines.engine import Engine, Request, Sampling
-from oneloop.loop import scoring
-from oneloop.loop.engines import torch_engine
-from oneloop.loop.job import Job
 from oneloop.models.agents import Agents
-from oneloop.models.network import Network
-from oneloop.records import Author, Example, Group, JointAction, Prompt, Sample
+from oneloop.models.teachers import Teacher
+from oneloop.plan.engines import torch_engine
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.records import Author, Episode, Example, Group, JointAction, Row, Sample, groups_of, samples_of
 from oneloop.runtime import ranks
-from oneloop.runtime.logs import Metrics, Stopwatch
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.metrics import Metrics, Stopwatch
 from oneloop.runtime.seeds import derive_seed
 
 
 @dataclass
-class Episode:
-    """One example on its way through the turns."""
-
-    example_id: int
-    example: Example
-    seed: int
-    history: tuple[JointAction, ...] = ()  # the action that each turn handed off
-    groups: list[Group] = field(default_factory=list)
-    outgrown: bool = False  # its next prompt was over the limit
-
-
-@dataclass
 class Rollout:
-    job: Job
+    spec: PhaseSpec
     agents: Agents
     engine: Engine
     clock: Stopwatch
-    teacher: Network | None = None
+    teachers: Sequence[Teacher] = ()  # one for each set of weights
 
-    def for_step(self, draw: Callable[[int], Mapping[int, Example]], step: int) -> tuple[list[Group], Metrics]:
+    def sample_and_score(self, draw: Callable[[int], Mapping[int, Example]], step: int) -> tuple[list[Group], Metrics]:
         """A batch. With dynamic sampling, new examples take the place of those whose rewards are all equal."""
-        config = self.job.config
+        config = self.spec.config
         episodes = self.for_training(draw(config.train.prompts_per_step), step)
         metrics = {}
         if config.rollout.resample_rounds:
-            rewards = [sample.reward for episode in episodes for group in episode.groups for sample in group.samples]
-            metrics = {"reward/mean_before_resampling": fmean(rewards), "rollout/resampled": 0}
+            mean = fmean(sample.reward for sample in samples_of(groups_of(episodes)))
+            metrics = {"reward/mean_before_resampling": mean, "rollout/resampled": 0}
         for _ in range(config.rollout.resample_rounds):
             kept = [e for e in episodes if any(len({s.reward for s in group.samples}) > 1 for group in e.groups)]
             if missing := len(episodes) - len(kept):
@@ -59,24 +47,38 @@ class Rollout:
         if config.rollout.turns > 1:
             metrics["rollout/turns"] = fmean(len(episode.history) for episode in episodes)
             metrics["rollout/outgrown"] = fmean(episode.outgrown for episode in episodes)
-        return [group for episode in episodes for group in episode.groups], metrics
+        return self.for_objective(episodes), metrics
 
     def for_training(self, examples: Mapping[int, Example], step: int) -> list[Episode]:
         """Each example's completions come from the author that the objective names."""
-        config, objective = self.job.config, self.job.objective
+        config, objective = self.spec.config, self.spec.objective
         seed = derive_seed(config.seed, config.phase, step)
         episodes = [Episode(number, example, derive_seed(seed, number)) for number, example in examples.items()]
         sampling = self._sampling(config.rollout.temperature)
         for author in objective.authors:
             own = [episode for episode in episodes if objective.author(derive_seed(episode.seed, "author")) == author]
             self._play(own, author, 1 if author == "reference" else config.rollout.group_size, sampling)
-        for sample in (sample for episode in episodes for group in episode.groups for sample in group.samples):
+        for sample in samples_of(groups_of(episodes)):
             scoring.penalize_length(sample, config.rollout)
         return episodes
 
+    def for_objective(self, episodes: Sequence[Episode]) -> list[Group]:
+        """The groups, with all that an objective needs of a tokenizer or a teacher. The engine goes to sleep."""
+        self.engine.sleep()
+        groups, objective = groups_of(episodes), self.spec.objective
+        for group in groups if objective.needs_references else ():
+            group.reference = self._reference(group.samples[0])
+        if teacher := self.spec.teacher:
+            for sample in samples_of(groups):
+                teacher.align(sample)
+            if probes := {row: group for group in groups if (row := objective.probe(group))}:
+                teacher.add_inputs(list(probes))
+                self._measure_gains(probes)
+        return groups
+
     def for_evaluation(self, examples: Sequence[Example], samples: int, temperature: float) -> list[Episode]:
         """Each sample is an episode of its own, so that no handoff can choose among them by reward."""
-        config = self.job.config
+        config = self.spec.config
         episodes = [
             Episode(number, example, derive_seed(config.seed, "eval", number, copy))
             for number, example in enumerate(examples)
@@ -86,42 +88,39 @@ class Rollout:
         return episodes
 
     def _sampling(self, temperature: float, top_p: float = 1.0, top_k: int | None = None) -> Sampling:
-        config = self.job.config
-        stops = self.job.chat.stop_ids, tuple(config.task.stop)
+        config = self.spec.config
+        stops = self.spec.chat.stop_ids, tuple(config.task.stop)
         return Sampling(config.rollout.max_new_tokens, temperature, *stops, top_p, top_k)
 
     def _play(self, episodes: Sequence[Episode], author: Author, size: int, sampling: Sampling) -> None:
         """All episodes go through each turn as one batch."""
-        options = self.job.config.rollout
+        options, task = self.spec.config.rollout, self.spec.task
         for turn in range(options.turns):
             ready = self._prompts(episodes, turn)
-            episodes = [episode for episode, _ in ready]
-            if not episodes:
+            if not ready:
                 return
             for agent in range(options.agents):
                 self._answer([(episode, blanks[agent]) for episode, blanks in ready], author, size, sampling)
-            tables = [self._joint_actions(episode) for episode in episodes]
-            if self.job.task.has_rewards and author == "student":
+            tables = [self._joint_actions(episode) for episode, _ in ready]
+            if task.has_rewards and author == "student":
                 with self.clock("score"):
-                    scoring.score_actions(self.job, tables)
-            episodes = [
-                episode for episode, table in zip(episodes, tables, strict=True) if self._hand_off(episode, table)
-            ]
+                    scoring.score_actions(task, tables)
+            episodes = [e for (e, _), table in zip(ready, tables, strict=True) if self._hand_off(e, table)]
 
     def _prompts(self, episodes: Sequence[Episode], turn: int) -> list[tuple[Episode, list[Sample]]]:
         """Each episode that can go on, with a sample per agent that has a prompt and no completion yet."""
-        job = self.job
+        spec, options = self.spec, self.spec.config.rollout
         own = [(episode.example, episode.history) for episode in ranks.shard(episodes)]
-        with scoring.blamed_on_task(job, "prompt"):
-            prompts: list[list[Prompt]] = list(job.task.prompts(own, job.config.rollout.agents)) if own else []
-        encoded = [[(p, job.encode(p, example)) for p in row] for row, (example, _) in zip(prompts, own, strict=True)]
-        weight = (job.config.rollout.turn_weights[turn:] or [1.0])[0]
+        with scoring.blamed_on_task(spec.task, "prompt"):
+            prompts = list(spec.task.prompts(own, options.agents)) if own else []
+        encoded = [[(p, spec.encode(p, example)) for p in row] for row, (example, _) in zip(prompts, own, strict=True)]
+        weight = (options.turn_weights[turn:] or [1.0])[0]
         ready = []
         for episode, row in zip(episodes, ranks.unshard(encoded), strict=True):
             longest = max(len(ids) for _, ids in row)
-            if turn == 0:
-                job.check_length(longest, episode.example)
-            if longest > job.prompt_limit:  # a model's own text made it so, which should not end the run
+            if turn == 0 and not 0 < longest <= spec.prompt_limit:
+                raise UserError(spec.over_the_limit(longest, episode.example))
+            if longest > spec.prompt_limit:  # a model's own text made it so, which should not end the run
                 episode.outgrown = True
                 ranks.print0_once(
                     "warning: a later turn's prompt is over the limit, which ends its episode (rollout/outgrown)."
@@ -136,9 +135,8 @@ class Rollout:
 
     def _answer(self, blanks: Sequence[tuple[Episode, Sample]], author: Author, size: int, sampling: Sampling) -> None:
         """Add one agent's group to each episode."""
-        tools = self.job.teaching
         if author == "reference":
-            samples = [tools.reference(blank) for _, blank in blanks]
+            samples = [self._reference(blank) for _, blank in blanks]
         else:
             slots = [(episode, blank, number) for episode, blank in blanks for number in range(size)]
             seeds = [derive_seed(episode.seed, blank.turn, blank.agent, number) for episode, blank, number in slots]
@@ -151,46 +149,58 @@ class Rollout:
     def _student_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
         requests = [Request(blank.prompt_ids, seed) for blank, seed in zip(blanks, seeds, strict=True)]
         with self.agents.acting(blanks[0].agent):
-            with self.clock("sync"):
+            with self.clock("sync"):  # for where train.py's does not reach: the first step, another agent, after sleep
                 self.engine.sync(self.agents.network)
             with self.clock("sample"):
                 completions = self.engine.sample(self.agents.network, requests, sampling)
         return [
-            dataclasses.replace(
-                blank, completion_ids=ids, text=self.job.chat.decode(ids), logprobs=logprobs, truncated=cut
-            )
+            replace(blank, completion_ids=ids, text=self.spec.chat.decode(ids), logprobs=logprobs, truncated=cut)
             for blank, (ids, logprobs, cut) in zip(blanks, completions, strict=True)
         ]
 
     def _teacher_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
         """Always with the built-in engine, since vLLM holds the student."""
-        tools = self.job.teaching
-        assert self.teacher, "only a `model` teacher writes"
-        requests = [Request(tools.chat.encode_prompt(b.prompt), seed) for b, seed in zip(blanks, seeds, strict=True)]
+        assert self.spec.teacher, "only an objective with a teacher can have it write"
+        chat, student_ids = self.spec.teacher.chat, self.spec.teacher.student_ids
+        requests = [Request(chat.encode_prompt(blank.prompt), seed) for blank, seed in zip(blanks, seeds, strict=True)]
         self.engine.sleep()
         with self.clock("sample"):
-            sampling = dataclasses.replace(sampling, stop_ids=tools.chat.stop_ids)
-            completions = torch_engine(self.job.config).sample(self.teacher, requests, sampling)
+            sampling = replace(sampling, stop_ids=chat.stop_ids)
+            completions = torch_engine(self.spec.config).sample(self.teachers[0].network, requests, sampling)
         return [
-            dataclasses.replace(
-                blank,
-                completion_ids=tools.student_ids(ids),
-                text=tools.chat.decode(ids),
-                truncated=cut,
-                author="teacher",
-            )
+            replace(blank, completion_ids=student_ids(ids), text=chat.decode(ids), truncated=cut, author="teacher")
             for blank, (ids, _, cut) in zip(blanks, completions, strict=True)
         ]
 
+    def _reference(self, sample: Sample) -> Sample | None:
+        """The example's own answer behind the sample's prompt, if it has one."""
+        text = sample.example.completion
+        if not text or not text.strip():
+            return None
+        ids = self.spec.chat.encode_completion(text)
+        return replace(
+            sample, completion_ids=ids, text=text, logprobs=None, truncated=False, author="reference", score=None
+        )
+
+    def _measure_gains(self, probes: Mapping[Row, Group]) -> None:
+        """Over the tokens that line up with the teacher's. Collective."""
+        for group in probes.values():
+            group.teacher_gain = 0.0
+        for agent, rows in self.agents.in_turn([row for row in probes if row.sample.for_teacher.ends]):
+            pairs = [row.teacher_input.ids for row in rows if row.teacher_input]
+            for row, total in zip(rows, self.teachers[agent].logprobs(pairs, self.spec.config), strict=True):
+                covered = row.sample.for_teacher.ends[-1]
+                probes[row].teacher_gain = (total - sum((row.sample.logprobs or [])[:covered])) / covered
+
     def _joint_actions(self, episode: Episode) -> list[JointAction]:
-        options = self.job.config.rollout
+        options = self.spec.config.rollout
         replies = [group.samples for group in episode.groups[-options.agents :]]
         combinations = itertools.product(*replies) if options.joint == "cross" else zip(*replies, strict=True)
         return [JointAction(episode.example, list(samples), episode.history) for samples in combinations]
 
     def _hand_off(self, episode: Episode, actions: Sequence[JointAction]) -> bool:
         """Choose the scored action that the next turn builds on. Returns whether there is a next turn."""
-        options = self.job.config.rollout
+        options = self.spec.config.rollout
         if options.handoff == "best":
             chosen = max(actions, key=lambda action: action.reward)
         else:

@@ -1,52 +1,100 @@
-"""The entry point and the loop.
+"""The algorithm, in the order in which a step runs it, and then the entry point.
 
 torchrun --nproc_per_node=8 train.py configs/run.yaml [dotted.key=value ...]
 python train.py configs/quickstart.yaml [--dry-run]
 """
 
 import argparse
-import functools
 import gc
+import math
 from collections.abc import Sequence
 from typing import NoReturn
 
-from oneloop.data.stream import draw
-from oneloop.loop import report
-from oneloop.loop.engines import Engines
-from oneloop.loop.memory import GIB, Hardware
-from oneloop.loop.phase import Phase, unfinished
-from oneloop.loop.prepare import check_ranks, prepare_run
-from oneloop.loop.update import learning_rate
+import torch
+
+from oneloop.losses.objective import Objective
+from oneloop.losses.terms import denominators, micro_batch_loss
+from oneloop.models.learner import Learner, learning_rate
 from oneloop.models.model_spec import read_model_spec
+from oneloop.phase import Phase
+from oneloop.plan import report
+from oneloop.plan.engines import Engines
+from oneloop.plan.memory import GIB, Hardware
+from oneloop.plan.prepare import check_ranks, prepare_run
+from oneloop.plan.resume import unfinished
+from oneloop.records import Group, Row
 from oneloop.runtime import files, ranks
 from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import claimed
+from oneloop.runtime.metrics import Metrics, MetricSums, means, over_agents
 from oneloop.runtime.performance import profiled
-from oneloop.runtime.seeds import derive_seed
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run, load_run
 
 
+def collect_batch(phase: Phase) -> tuple[list[Group], list[Row], Metrics]:
+    """Sample a group for each prompt, score it, and turn rewards into advantages. Every rank ends with every row."""
+    groups, metrics = phase.rollout.sample_and_score(phase.next_examples, phase.progress.step)
+    rows = phase.spec.objective.rows(groups)  # GRPO's advantages: losses/grpo.py
+    if phase.spec.teacher:
+        phase.spec.teacher.add_inputs(rows)
+    return groups, rows, metrics
+
+
+def update(learner: Learner, objective: Objective, rows: Sequence[Row], lr: float) -> Metrics:
+    """One optimizer step for each minibatch and pass, so by default one. Returns their mean metrics. Collective."""
+    config, optimizer = learner.config.train, learner.optimizer
+    optimizer.param_groups[0]["lr"] = lr
+    minibatches = learner.minibatches(rows)
+    before = learner.old_and_reference_logprobs(minibatches)
+
+    results = []
+    for minibatch in minibatches * config.passes:
+        counts, sums = denominators(minibatch.rows), MetricSums()  # over the rows of all ranks
+        for micro_batch in minibatch.micro_batches:  # this rank's share of them
+            tokens = micro_batch.forward(sums)
+            loss = micro_batch_loss(objective, tokens, counts, sums)  # the clipped loss: losses/policy.py
+            loss = loss * ranks.world_size()  # FSDP averages the ranks' gradients, and these must add up
+            loss.backward()
+            del tokens, loss  # their graph holds on to the teacher's output
+        metrics = sums.total()
+        learner.check_sampler(metrics)
+
+        gradients = [weight.grad for weight in learner.network.parameters() if weight.grad is not None]
+        norm = float(torch.nn.utils.get_total_norm(gradients).full_tensor())  # type: ignore[attr-defined]
+        if config.max_grad_norm and norm > config.max_grad_norm:
+            torch._foreach_mul_(gradients, config.max_grad_norm / (norm + 1e-6))
+        if math.isfinite(norm):
+            optimizer.step()
+        else:
+            learner.skip_step()
+        optimizer.zero_grad()
+        results.append(metrics | {"grad_norm": norm, "skipped": float(not math.isfinite(norm))})
+
+    if learner.teacher and not all(result["skipped"] for result in results):
+        learner.teacher.update_ema()
+    return means(results) | before | {"lr": lr, "tokens/forwarded": learner.network.take_token_count()}
+
+
 def train_phase(phase: Phase, stop: StopRequest) -> int:
     """Train until the step cap or the gate. Returns the signal that cut it short, or 0."""
-    job, config, progress, clock = phase.job, phase.config, phase.progress, phase.clock
-    order = derive_seed(config.seed, config.phase, "order")
-    next_examples = functools.partial(draw, job.task, job.train_examples, order, progress)
+    spec, config, progress, clock = phase.spec, phase.config, phase.progress, phase.clock
     if progress.step == 0 and (metrics := phase.evaluate()):
         phase.logs.metrics(0, metrics | clock.take())
 
     while not phase.done:
         progress.step += 1
+        lr = learning_rate(config.train, progress.step, spec.steps)
         with profiled(phase.folder.path, progress.step, config.log.profile_step), clock("step"):
-            groups, metrics = phase.rollout.for_step(next_examples, progress.step)  # sync, sample, score
-            phase.rollout.engine.sleep()
-            rows = job.objective.rows(groups)
-            with clock("update"):  # pack, forward, backward, AdamW
-                metrics |= phase.team.update(rows, learning_rate(config.train, progress.step, job.steps))
+            groups, rows, metrics = collect_batch(phase)
+            with clock("update"):
+                shares = phase.agents.in_turn(rows)  # one share, unless agents have weights of their own
+                metrics |= over_agents([update(phase.learners[n], spec.objective, own, lr) for n, own in shares])
+            if "student" in spec.objective.authors:
+                with clock("sync"):
+                    phase.rollout.engine.sync(phase.agents.network)  # engines/vllm_engine.py
 
-        metrics |= report.step_metrics(groups, rows) | job.objective.metrics(groups, rows)
-        if phase.due(config.log.rollouts_every, at_the_end=False):
-            phase.log_samples(groups, rows)
+        metrics |= phase.report(groups, rows)
         if phase.due(config.eval.every):
             metrics |= phase.evaluate()
         phase.log_step(metrics)
@@ -63,24 +111,24 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
 
 
 def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> int:
-    source, jobs = prepare_run(run)  # every phase is checked before any weights load
+    specs = prepare_run(run)  # every phase is checked before any weights load
     if dry_run:
-        ranks.print0(report.dry_run(run, source, jobs, [job.config.phase for job in unfinished(jobs)], hardware))
+        ranks.print0(report.dry_run(run, specs, hardware))
         return 0
 
-    for job in jobs:
-        check_ranks(job.config)
+    for spec in specs:
+        check_ranks(spec.config)
     with claimed(run.folder):
-        left = ranks.on_rank0(lambda: [job.config.phase for job in unfinished(jobs)])
+        left = ranks.on_rank0(lambda: unfinished(specs))
         if not left:
             ranks.print0(f"The run in {run.folder} is already finished. To go on, raise train.steps and drop any gate.")
             return 0
         if run.has_phases:
             ranks.on_rank0(lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved())))
-        stop, engines = StopRequest(), Engines(source, jobs)
-        for job in (job for job in jobs if job.config.phase in left):
-            start = source if job is jobs[0] else read_model_spec(job.config.model, job.config.seed)
-            if signal := stop.agreed() or train_phase(Phase(job, start, engines.for_job(job)), stop):
+        stop, engines = StopRequest(), Engines(specs)
+        for spec in (spec for spec in specs if spec.config.phase in left):
+            start = spec.model if spec is specs[0] else read_model_spec(spec.config.model, spec.config.seed)
+            if signal := stop.agreed() or train_phase(Phase(spec, start, engines.for_phase(spec)), stop):
                 ranks.print0(f"Saved and stopped on signal {signal}. The same command resumes.")
                 return 128 + signal
             gc.collect()  # FSDP's hooks tie the finished phase's weights into cycles

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -30,6 +29,7 @@ class VllmEngine(Engine):
     def __init__(
         self, spec: ModelSpec, config: VllmConfig, dtype: torch.dtype, max_model_len: int, share: float
     ) -> None:
+        # vLLM takes these from the environment alone, some of them as it is imported.
         os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
         from vllm import LLM, EngineArgs
 
@@ -88,23 +88,22 @@ class VllmEngine(Engine):
         self.holds, self.asleep = network.version, False
 
     def _load(self, network: Network) -> None:
-        """vLLM only logs a warning about a parameter that it got nothing for, so listen in on what it loaded."""
-        load_weights, written = self.model.load_weights, set[str]()
+        """The steps of vLLM's `reload_weights`, which itself only logs a warning about a parameter that got nothing."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-        def recording(weights: Any) -> set[str]:
+        config, expected = self.llm.llm_engine.vllm_config, {name for name, _ in self.model.named_parameters()}
+        with set_current_vllm_config(config):
+            initialize_layerwise_reload(self.model)
             try:
-                written.update(load_weights(weights))
+                written = self.model.load_weights(network.stock_weights(self.dtype))
             except (ValueError, KeyError) as error:
                 raise UserError(
                     f"vLLM does not take this architecture's tensors under transformers' names ({brief(error)}). "
                     "Set rollout.engine=torch."
                 ) from None
-            return written
-
-        expected = {name for name, _ in self.model.named_parameters()}
-        with patch.object(self.model, "load_weights", recording):
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": network.stock_weights(self.dtype)})
-        if missing := sorted(expected - written):
+            finalize_layerwise_reload(self.model, config.model_config)
+        if missing := sorted(expected - set(written)):
             raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -147,7 +146,7 @@ class VllmEngine(Engine):
 def _keep_to_gloo() -> None:
     """Left alone, vLLM's CPU ranks talk through files in /dev/shm whose names are the same in every run.
 
-    They outlive the run, and no later or concurrent one could then start.
+    They outlive the run, and no later or concurrent one could then start. vLLM has no setting for it.
     """
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 

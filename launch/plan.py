@@ -8,9 +8,9 @@ import torch
 
 from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, Plan, Variant
 from oneloop.launch.variants import Sweep, SweepConfig, show
-from oneloop.loop.job import Job
-from oneloop.loop.phase import best_metric, unfinished
-from oneloop.loop.prepare import check_ranks, prepare_run
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.prepare import check_ranks, prepare_run
+from oneloop.plan.resume import unfinished
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
@@ -73,17 +73,17 @@ def make_slots(options: SweepConfig, variants: int) -> list[dict[str, str]]:
 
 
 def _check(name: str, run: Run, ranks: int) -> Variant:
-    _, jobs = prepare_run(run)
-    for job in jobs:
-        check_ranks(job.config, ranks, "gpus_per_variant")
-    phases = [_phase_plan(job, run) for job in jobs]
-    return Variant(name=name, folder=run.folder.name, phases=phases, has_work=bool(unfinished(jobs)))
+    specs = prepare_run(run)
+    for spec in specs:
+        check_ranks(spec.config, ranks, "gpus_per_variant")
+    phases = [_phase_plan(spec, run) for spec in specs]
+    return Variant(name=name, folder=run.folder.name, phases=phases, has_work=bool(unfinished(specs)))
 
 
-def _phase_plan(job: Job, run: Run) -> PhasePlan:
-    metric, minimize = best_metric(job)
-    name = (job.config.phase or "") if run.has_phases else ""  # one phase's config.yaml runs without a subfolder
-    return PhasePlan(name=name, steps=job.steps, has_gate=job.has_gate, metric=metric, minimize=minimize)
+def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
+    metric, minimize = spec.best_metric
+    name = (spec.config.phase or "") if run.has_phases else ""  # one phase's config.yaml runs without a subfolder
+    return PhasePlan(name=name, steps=spec.steps, has_gate=spec.has_gate, metric=metric, minimize=minimize)
 
 
 def _differences(runs: dict[str, Run]) -> dict[str, dict[str, str]]:

@@ -1,5 +1,6 @@
-"""Distillation from another model, on any mix of student samples, data-set answers and the teacher's own.
+"""The distillation term, and the objective that trains it alone with another model as teacher.
 
+That works on any mix of student samples, data-set answers and the teacher's own.
 Unlike TRL's GOLD trainer, the author is drawn per example, and the denominator counts the tokens that
 were really trained on, over the whole step.
 """
@@ -8,9 +9,14 @@ import random
 from collections.abc import Sequence
 from statistics import fmean
 
+from torch import Tensor
+
+from oneloop.losses.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge
+from oneloop.losses.divergence import same_vocabulary_loss
 from oneloop.losses.objective import Objective
 from oneloop.losses.options import Aggregation, DistillOptions
-from oneloop.records import Author, Group, Row, Term
+from oneloop.losses.policy import importance_weight
+from oneloop.records import Author, Context, Group, Row, Spans, Term, Tokens, samples_of
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig, Share
@@ -43,7 +49,7 @@ class Distill(Objective):
         return random.Random(seed).choices(list(self.chances), list(self.chances.values()))[0]
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        rows = [Row(sample, lesson=self.tools.lesson(sample, None)) for group in groups for sample in group.samples]
+        rows = [Row(sample, context=Context()) for sample in samples_of(groups)]
         add_distill_terms(rows, [1.0] * len(rows), self.config.aggregation, self.run.rollout.max_new_tokens)
         return rows
 
@@ -53,21 +59,37 @@ class Distill(Objective):
 
 
 def add_distill_terms(rows: Sequence[Row], weights: Sequence[float], aggregation: Aggregation, limit: int) -> None:
-    """Give each row that has a lesson its term. Across tokenizers, a span's loss sits on its last token."""
-    taught = sum(1 for row in rows if row.lesson and row.lesson.ends)
-    for row, weight in zip(rows, weights, strict=True):
-        if not (row.lesson and row.lesson.ends):
+    """Give each row that has a context its term. Across tokenizers, a span's loss sits on its last token."""
+    span_ends = [row.sample.for_teacher.ends if row.context else () for row in rows]
+    taught = sum(map(bool, span_ends))
+    for row, weight, ends in zip(rows, weights, span_ends, strict=True):
+        if not ends:
             row.distill = Term(0.0, count=1) if aggregation == "row_mean_with_masked" else None
             continue
-        spans = len(row.lesson.ends)
         scale, count = {
-            "token_mean": (1, spans),
+            "token_mean": (1, len(ends)),
             "row_sum": (1, 1),
-            "row_mean": (1 / spans, 1),
-            "row_mean_with_masked": (1 / spans, 1),
+            "row_mean": (1 / len(ends), 1),
+            "row_mean_with_masked": (1 / len(ends), 1),
             "sum_over_limit": (1, limit / taught),
         }[aggregation]
         token_weights = [0.0] * len(row.sample.completion_ids)
-        for end, _ in row.lesson.ends:
+        for end in ends:
             token_weights[end - 1] = weight * scale
         row.distill = Term(token_weights, count)
+
+
+def span_divergence(options: DistillOptions, match: VocabularyMatch | None, student: Spans, teacher: Spans) -> Tensor:
+    """The part of the loss that needs whole distributions, and so sees a chunk at a time: `tokens.divergence`."""
+    if match:
+        return cross_tokenizer_loss(options, match, merge(*student), merge(*teacher))
+    logp_CV, ids_C, _, last_S = student
+    logp_SV = logp_CV if len(last_S) == len(ids_C) else logp_CV[last_S]
+    return same_vocabulary_loss(options, logp_SV, teacher.logp_CV, ids_C[last_S])
+
+
+def distill_loss(options: DistillOptions, tokens: Tokens) -> Tensor:
+    """The divergence, corrected for weights that have moved since sampling, and for the sampler."""
+    moved = importance_weight(options.importance_clip, tokens.logp, tokens.old_logp, tokens.sampled)
+    corrected = importance_weight(options.sampler_correction, tokens.old_logp, tokens.sampler_logp, tokens.sampled)
+    return tokens.divergence * moved * corrected

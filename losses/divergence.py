@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from oneloop.losses.options import DistillOptions
-from oneloop.losses.policy import ratio
 
 MAX_LOG_MASS = -1e-7  # keeps the tail's logarithm finite
 
@@ -44,11 +43,6 @@ def same_vocabulary_loss(options: DistillOptions, logp_CV: Tensor, logq_CV: Tens
     if options.add_tail:
         return divergence(with_tail(logp_CK), with_tail(logq_CK), options.alpha)
     return divergence(logp_CK.log_softmax(-1), logq_CK.log_softmax(-1), options.alpha)
-
-
-def importance_weight(cap: float | None, logp: Tensor, old_logp: Tensor) -> Tensor:
-    """For weights that have moved since sampling. It has no lower clip and no gradient."""
-    return torch.ones_like(logp) if cap is None else ratio(logp.detach(), old_logp).clamp(max=cap)
 
 
 def _kl(left: Tensor, right: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
-"""What the loop needs from an objective, and what it offers one."""
+"""What the loop needs from an objective."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 from oneloop.losses.options import DistillOptions, PolicyOptions
-from oneloop.records import Author, Context, Example, Group, Lesson, Row, Sample
+from oneloop.records import Author, Example, Group, Row
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig
 
@@ -13,19 +13,6 @@ class TaskFacts(NamedTuple):
     examples: Sequence[Example]
     has_rewards: bool
     reward_names: Collection[str]
-
-
-class Tools(Protocol):
-    """What takes a tokenizer or a model."""
-
-    def reference(self, sample: Sample) -> Sample | None:
-        """The example's own answer behind the sample's prompt, if it has one."""
-
-    def lesson(self, sample: Sample, context: Context | None) -> Lesson:
-        """The sample as the teacher reads it."""
-
-    def teacher_gains(self, rows: Sequence[Row]) -> list[float]:
-        """Per token, how much more likely the teacher finds each row's completion than the sampler did, in logs."""
 
 
 class Objective:
@@ -43,7 +30,8 @@ class Objective:
     needs_rewards = True
     """False if it can train on a task that has none. Evaluation can then report its loss."""
 
-    tools: Tools  # set before the first step
+    needs_references = False
+    """True if it reads `group.reference`."""
 
     def __init__(self, run: RunConfig) -> None:
         self.run = run
@@ -58,6 +46,10 @@ class Objective:
     def author(self, seed: int) -> Author:
         """Who writes one example's completions. `seed` is that example's own."""
         return self.authors[0]
+
+    def probe(self, group: Group) -> Row | None:
+        """A row for the teacher to score before `rows` is called. The result is `group.teacher_gain`."""
+        return None
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
         raise NotImplementedError(f"{type(self).__name__} must define rows(groups)")

@@ -10,15 +10,27 @@ import torch
 from torch import Tensor
 
 from oneloop.losses.options import PolicyOptions
+from oneloop.records import Tokens
+from oneloop.runtime.metrics import MetricSums
 
 MAX_LOG_RATIO = 20.0
 
 
-def ratio(numerator_logp: Tensor, denominator_logp: Tensor) -> Tensor:
-    return (numerator_logp - denominator_logp).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+def policy_loss(options: PolicyOptions, tokens: Tokens, sums: MetricSums) -> Tensor:
+    loss_T, is_clipped_T = clipped_loss(options, tokens.logp, tokens.old_logp, tokens.advantage, tokens.row)
+    loss_T = loss_T * importance_weight(
+        options.sampler_correction, tokens.old_logp, tokens.sampler_logp, tokens.sampled
+    )
+    is_trained_T = tokens.weights["policy"] != 0
+    sums.mean("policy/clipped", is_clipped_T[is_trained_T])
+    if tokens.reference_logp is None:
+        return loss_T
+    kl_T = kl_estimate(tokens.logp, tokens.reference_logp)
+    sums.mean("policy/kl", kl_T[is_trained_T])
+    return loss_T + options.kl_beta * kl_T
 
 
-def policy_loss(
+def clipped_loss(
     options: PolicyOptions, logp_T: Tensor, old_logp_T: Tensor, advantage_T: Tensor, row_T: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each token's surrogate loss, and whether clipping changed it. `row_T` numbers the tokens' rows."""
@@ -37,9 +49,16 @@ def policy_loss(
     return -torch.where(is_clipped_T, clipped_T, ratio_T) * advantage_T, is_clipped_T
 
 
-def sampler_correction(cap: float | None, old_logp_T: Tensor, sampler_logp_T: Tensor) -> Tensor:
-    """Per token, since a product over the sequence would shrink with its length."""
-    return torch.ones_like(old_logp_T) if cap is None else ratio(old_logp_T, sampler_logp_T).clamp(max=cap)
+def ratio(numerator_logp: Tensor, denominator_logp: Tensor) -> Tensor:
+    return (numerator_logp - denominator_logp).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def importance_weight(cap: float | None, logp_T: Tensor, behaviour_logp_T: Tensor, sampled_T: Tensor) -> Tensor | float:
+    """Truncated, without gradient, and 1 for text that the student did not write.
+
+    It is per token, since a product over the sequence would shrink with its length.
+    """
+    return 1.0 if cap is None else ratio(logp_T.detach(), behaviour_logp_T).clamp(max=cap).where(sampled_T, 1.0)
 
 
 def kl_estimate(logp_T: Tensor, reference_logp_T: Tensor) -> Tensor:

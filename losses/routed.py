@@ -43,6 +43,7 @@ class Routed(Grpo):
     Config = RoutedConfig
     config: RoutedConfig
     context_kind: ContextKind
+    needs_references = True
 
     def prepare(self, task: TaskFacts) -> None:
         config = self.config
@@ -58,21 +59,30 @@ class Routed(Grpo):
         else:
             self.context_kind = choose_kind(config, task, ["reference", "demonstration"])
 
+    def probe(self, group: Group) -> Row | None:
+        """For `logprob_gain`, the first sample that has a context."""
+        shown = contexts(self.context_kind, self.config, group) if self.config.recoverable == "logprob_gain" else None
+        if shown is None or not self._has_help(shown):
+            return None
+        first = next((place for place, context in enumerate(shown) if context), 0)
+        return Row(group.samples[first], context=shown[first] or Context())
+
     def rows(self, groups: Sequence[Group]) -> list[Row]:
         config = self.config
         rows = super().rows(groups)  # advantages come from whole groups, before any sample leaves its own
-        shown = [contexts(self.context_kind, config, group) for group in groups]
         pending, references = iter(rows), list[Row]()
-        for group, group_contexts, recoverable in zip(groups, shown, self._recoverable(groups, shown), strict=True):
-            members = [next(pending) for _ in group.samples]
+        for group in groups:
+            members, shown = [next(pending) for _ in group.samples], contexts(self.context_kind, config, group)
             formats = [s.score.rewards.get(config.format_reward) if s.score else None for s in group.samples]
-            routes = route(config, [self._accuracy(row) for row in members], formats, recoverable)
-            for row, taken, context in zip(members, routes, group_contexts, strict=True):
+            routes = route(
+                config, [self._accuracy(row) for row in members], formats, self._is_recoverable(group, shown)
+            )
+            for row, taken, context in zip(members, routes, shown, strict=True):
                 row.route = taken
                 row.policy = row.policy.scaled(config.grpo_weight) if row.policy and row.route == "grpo" else None
                 if row.route == "opsd" or (row.route == "grpo" and config.mode == "grpo_opsd_joint"):
-                    row.lesson = self.tools.lesson(row.sample, context)
-            if (copies := routes.count("sft")) and (reference := self.tools.reference(group.samples[0])):
+                    row.context = context or Context()
+            if (copies := routes.count("sft")) and (reference := group.reference):
                 term = Term(copies * config.sft_weight, count=copies * len(reference.completion_ids))
                 references.append(Row(reference, cross_entropy=term))
 
@@ -89,17 +99,12 @@ class Routed(Grpo):
     def _accuracy(self, row: Row) -> float:
         return (row.sample.score and row.sample.score.rewards.get(self.config.accuracy_reward)) or 0.0
 
-    def _recoverable(self, groups: Sequence[Group], shown: Sequence[Sequence[Context | None]]) -> list[bool]:
-        config = self.config
-        if config.recoverable == "always" or not self.distill_options:
-            return [True] * len(groups)
-        flags = [any(group_contexts) or config.teacher.path is not None for group_contexts in shown]
-        if config.recoverable == "context":
-            return flags
-        probes = {}
-        for number in (number for number, flag in enumerate(flags) if flag):
-            first = next((place for place, context in enumerate(shown[number]) if context), 0)
-            sample = groups[number].samples[first]
-            probes[number] = Row(sample, lesson=self.tools.lesson(sample, shown[number][first]))
-        gains = dict(zip(probes, self.tools.teacher_gains(list(probes.values())), strict=True))
-        return [number in gains and gains[number] > config.recoverable_tau for number in range(len(groups))]
+    def _has_help(self, shown: Sequence[Context | None]) -> bool:
+        return any(shown) or self.config.teacher.path is not None
+
+    def _is_recoverable(self, group: Group, shown: Sequence[Context | None]) -> bool:
+        if self.config.recoverable == "always" or not self.distill_options:
+            return True
+        if self.config.recoverable == "context":
+            return self._has_help(shown)
+        return group.teacher_gain is not None and group.teacher_gain > self.config.recoverable_tau

@@ -14,7 +14,7 @@ from oneloop.losses.contexts import choose_kind, contexts, feedback_of, is_succe
 from oneloop.losses.distill import add_distill_terms
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
-from oneloop.records import Group, Row
+from oneloop.records import Context, Group, Row
 from oneloop.settings.schema import ObjectiveConfig
 
 
@@ -37,8 +37,9 @@ class SelfDistill(Objective):
         )
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
+        otherwise = Context() if self.config.mask == "all" else None
         rows = [
-            Row(sample, lesson=self.tools.lesson(sample, context) if context or self.config.mask == "all" else None)
+            Row(sample, context=context or otherwise)
             for group in groups
             for sample, context in zip(group.samples, contexts(self.context_kind, self.config, group), strict=True)
         ]
@@ -46,9 +47,9 @@ class SelfDistill(Objective):
         return rows
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        shown = [row.lesson.context.kinds if row.lesson and row.lesson.context else () for row in rows]
+        shown = [row.context.kinds if row.context else () for row in rows]
         metrics = {
-            "reprompt_sample_fraction": fmean(row.lesson is not None for row in rows),
+            "reprompt_sample_fraction": fmean(row.context is not None for row in rows),
             "empty_target_batch": float(not any(row.active for row in rows)),
             "context_fraction": fmean(map(bool, shown)),
         }

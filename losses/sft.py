@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from oneloop.losses.objective import Objective
-from oneloop.records import Group, Row, Term
+from oneloop.records import Group, Row, Term, samples_of
 
 
 class Sft(Objective):
@@ -11,5 +11,4 @@ class Sft(Objective):
     needs_rewards = False
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        samples = (sample for group in groups for sample in group.samples)
-        return [Row(sample, cross_entropy=Term(1.0, count=len(sample.completion_ids))) for sample in samples]
+        return [Row(sample, cross_entropy=Term(1.0, count=len(sample.completion_ids))) for sample in samples_of(groups)]

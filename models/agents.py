@@ -4,23 +4,20 @@ The first agent's are in the network. Each other's are a sharded snapshot that t
 agent acts. A snapshot holds what is trained, so this one mechanism gives each agent an adapter or a whole model.
 """
 
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from oneloop.models.export import write_export
 from oneloop.models.loading import fill, load_network
 from oneloop.models.model_spec import ModelSpec
+from oneloop.records import Row
 from oneloop.settings.schema import Config
-
-
-def policy_count(config: Config) -> int:
-    """How many sets of weights the agents have."""
-    return 1 if config.rollout.sharing == "shared" else config.rollout.agents
 
 
 class Agents:
     def __init__(self, spec: ModelSpec, config: Config, only_samples: bool = False) -> None:
-        self.count = policy_count(config)
+        self.count = config.rollout.policies
         self.network = load_network(spec, config, frozen=only_samples and self.count == 1)
         self.snapshots = {agent: self.network.snapshot() for agent in range(1, self.count)}
         if spec.agents > 1:
@@ -31,8 +28,13 @@ class Agents:
     def acting(self, agent: int) -> AbstractContextManager:
         return self.network.swapped_weights(self.snapshots[agent]) if agent in self.snapshots else nullcontext()
 
-    def export(self, folder: Path, merge: bool = False) -> None:
-        """Into `agent_N/` subfolders, if there are several sets of weights. Collective."""
+    def in_turn(self, rows: Sequence[Row] = ()) -> Iterator[tuple[int, list[Row]]]:
+        """Each set of weights' number and its rows, while those weights are in the network."""
         for agent in range(self.count):
             with self.acting(agent):
-                write_export(self.network, folder / f"agent_{agent}" if self.count > 1 else folder, merge)
+                yield agent, [row for row in rows if row.sample.agent == agent or self.count == 1]
+
+    def export(self, folder: Path, merge: bool = False) -> None:
+        """Into `agent_N/` subfolders, if there are several sets of weights. Collective."""
+        for agent, _ in self.in_turn():
+            write_export(self.network, folder / f"agent_{agent}" if self.count > 1 else folder, merge)

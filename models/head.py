@@ -81,3 +81,7 @@ class _Deliver(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None]:
         assert gradients[0] is None, "only _Project may use this weight"
         return ctx.total.pop(), None
+
+
+def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)

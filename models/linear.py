@@ -18,10 +18,6 @@ MIN_WEIGHTS = 2**16  # with fewer, the call costs more than it saves
 LAYOUT_ROWS = 16  # the number of rows that a reordered weight is laid out for; it serves any other as well
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
-# Both caches keep code for each number of rows, which differs in every step. At their default size that adds 1 GiB.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-
 _reordered: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("reordered", default=None)
 
 
@@ -52,6 +48,10 @@ def fixed_weights() -> Iterator[None]:
 
 def speed_up(model: nn.Module) -> None:
     """Send the model's plain linear layers through `linear`, where that can help."""
+    # oneDNN's and torch's caches keep code for each number of rows, which differs in every step. At their default
+    # size that adds 1 GiB. torch has no call that sizes them; each reads its variable when it is first used.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     for module in model.modules():
         if type(module) is nn.Linear and _suits(module.weight):
             module.forward = functools.partial(_forward, module)  # type: ignore[method-assign]

@@ -17,8 +17,6 @@ from oneloop.runtime import checkpoint
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import ModelConfig
 
-logging.disable_progress_bar()
-
 
 @dataclass
 class ModelSpec:
@@ -69,6 +67,7 @@ class ModelSpec:
 
 
 def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") -> ModelSpec:
+    logging.disable_progress_bar()  # of transformers, which every rank would draw
     path, base, temporary, adapter_config = Path(model.path), model.path, None, None
     if (path / "agent_0").is_dir():
         first = read_model_spec(model.model_copy(update={"path": str(path / "agent_0")}), seed, key)

@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor
 from oneloop.models import attention, lora
 from oneloop.models.head import Head
 from oneloop.models.model_spec import ModelSpec
-from oneloop.models.packing import Pair, pack
+from oneloop.models.packing import Pair, pack, schedule
+from oneloop.runtime import ranks
 
 T = TypeVar("T")
 Weights = dict[str, DTensor]
@@ -36,7 +37,7 @@ class Network(nn.Module):
         self.attn_backend = "padded"
         self.attn_note = ""  # why this is not the fastest backend
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
-        self.tokens_forwarded = 0  # with gradient
+        self._tokens_forwarded = 0
         self._is_gathered = False
 
     def forward(self, work: Callable[[], T]) -> T:
@@ -53,6 +54,18 @@ class Network(nn.Module):
 
         return self(work)
 
+    def schedule(self, pairs: Sequence[Pair], budget: int) -> list[list[list[int]]]:
+        padded = self.attn_backend == "padded"
+        return schedule(pairs, ranks.world_size(), budget, self.share_prefix and not padded, padded)
+
+    def take_token_count(self) -> int:
+        """Of all ranks' passes with gradient since the last call. Collective."""
+        count, self._tokens_forwarded = self._tokens_forwarded, 0
+        return sum(ranks.all_gather(count))
+
+    def mark_changed(self) -> None:
+        self.version = object()
+
     @property
     def head(self) -> Head:
         if self.attn_backend == "padded":
@@ -67,7 +80,7 @@ class Network(nn.Module):
 
     def _packed(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
         rows = pack(pairs, self.share_prefix, self.device)
-        self.tokens_forwarded += counted * len(rows.tokens_N)
+        self._tokens_forwarded += counted * len(rows.tokens_N)
         attend = attention.over_pack(rows, attention.KERNELS[self.attn_backend])
         states_NW = self.backbone(rows.tokens_N[None], rows.positions_N[None], attend).squeeze(0)
         return states_NW.index_select(0, rows.picks_T)
@@ -76,7 +89,7 @@ class Network(nn.Module):
         """The stock model. Padding is on the right, where a causal model never looks, so there is no mask."""
         rows = [torch.tensor([*prompt, *completion[:-1]]) for prompt, completion in pairs]
         tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
-        self.tokens_forwarded += counted * tokens.numel()
+        self._tokens_forwarded += counted * tokens.numel()
         starts = [number * tokens.shape[1] + len(prompt) - 1 for number, (prompt, _) in enumerate(pairs)]
         picks = [
             start + i for start, (_, completion) in zip(starts, pairs, strict=True) for i in range(len(completion))
@@ -141,7 +154,10 @@ class Network(nn.Module):
 
 @contextmanager
 def _without_fsdp_hooks(units: Sequence[nn.Module]) -> Iterator[None]:
-    """On gathered weights they have nothing to do, yet they take a tenth of a decoding step. Other hooks stay."""
+    """On gathered weights they have nothing to do, yet they take a tenth of a decoding step. Other hooks stay.
+
+    FSDP has no switch for them, so this is the one place that reaches into torch's tables of hooks.
+    """
     held = [(unit, name, getattr(unit, name)) for unit in units for name in ("_forward_pre_hooks", "_forward_hooks")]
     for unit, name, hooks in held:
         others = {key: hook for key, hook in hooks.items() if ".fsdp." not in str(hook.__module__)}

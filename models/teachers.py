@@ -5,27 +5,23 @@ A pass keeps final states only. Logits are made from them later, a chunk at a ti
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from oneloop.models import lora
-from oneloop.models.head import Head
-from oneloop.models.network import Network, Weights
+from oneloop.models.head import Head, tempered_logprobs
+from oneloop.models.network import Network
 from oneloop.models.packing import Pair
+from oneloop.records import Spans
+from oneloop.runtime import ranks
+from oneloop.settings.schema import Config
 
 
-class Pass(NamedTuple):
-    share: float
-    states: Tensor
-    head: Head | None  # None if the student's is the same
-
-
-class Reading(NamedTuple):
-    """What a teacher made of some rows."""
-
-    passes: list[Pass]
+class TeacherOutput(NamedTuple):
+    passes: list[tuple[float, Tensor, Head | None]]  # share of the logits, final states, head unless the student's
     swapped_ids: list[int]
 
     @torch.no_grad()
@@ -37,36 +33,51 @@ class Reading(NamedTuple):
         return logits
 
 
+@dataclass
 class Teacher:
-    """`network` is the student's own, but for the kind `model`. Under LoRA no kind holds a second base."""
+    kind: str
+    network: Network  # the student's own, but for the kind `model`. Under LoRA no kind holds a second base.
+    rate: float
+    swapped_ids: list[int]  # two end tokens whose logits trade places, where the models end turns differently
+    divergence: Callable[[Spans, Spans], Tensor]  # of the student from it, for each span of a chunk
 
-    def __init__(self, kind: str, network: Network, update_rate: float, swapped_ids: Sequence[int] = ()) -> None:
-        """`swapped_ids` are two end tokens whose logits trade places, where the models end turns differently."""
-        self.kind, self.network, self.rate, self.swapped_ids = kind, network, update_rate, list(swapped_ids)
-        self.weights: Weights = network.snapshot() if kind in ("ema", "trust_region") else {}
+    def __post_init__(self) -> None:
+        self.weights = self.network.snapshot() if self.kind in ("ema", "trust_region") else {}
 
     @torch.no_grad()
-    def read(self, pairs: Sequence[Pair], keep_head: bool = False) -> Reading:
+    def forward(self, pairs: Sequence[Pair], keep_head: bool = False) -> TeacherOutput:
         """Without `keep_head`, logits may only be asked for during a pass of the student. Collective."""
         network = self.network
 
-        def run(share: float, guise: Callable[[], AbstractContextManager], own_head: bool) -> Pass:
-            with guise():
-                states, head = network.forward_packed(
-                    pairs, lambda s, head: (s, head.kept() if own_head or keep_head else None)
-                )
-            return Pass(share, states, head)
+        def run(share: float, weights: AbstractContextManager, own_head: bool) -> tuple[float, Tensor, Head | None]:
+            keeps = own_head or keep_head
+            with weights:
+                return share, *network.forward_packed(pairs, lambda s, head: (s, head.kept() if keeps else None))
 
         match self.kind:
             case "ema" | "trust_region":
                 share = 1.0 if self.kind == "ema" else 1 - self.rate
-                passes = [run(share, lambda: network.swapped_weights(self.weights), own_head=not network.spec.lora)]
-                passes += [run(self.rate, nullcontext, own_head=False)] if self.kind == "trust_region" else []
+                passes = [run(share, network.swapped_weights(self.weights), own_head=not network.spec.lora)]
+                passes += [run(self.rate, nullcontext(), own_head=False)] if self.kind == "trust_region" else []
             case "frozen_base":
-                passes = [run(1.0, lambda: lora.switched_off(network.model), own_head=False)]
+                passes = [run(1.0, lora.switched_off(network.model), own_head=False)]
             case _:
-                passes = [run(1.0, nullcontext, own_head=self.kind == "model")]
-        return Reading(passes, self.swapped_ids)
+                passes = [run(1.0, nullcontext(), own_head=self.kind == "model")]
+        return TeacherOutput(passes, self.swapped_ids)
+
+    def logprobs(self, pairs: Sequence[Pair], config: Config) -> list[float]:
+        """Of each whole completion, on all ranks. Collective."""
+        totals = [0.0] * len(pairs)
+        for one_round in self.network.schedule(pairs, config.train.micro_batch_tokens):
+            own = one_round[ranks.rank()]
+            output, start = self.forward([pairs[number] for number in own], keep_head=True), 0
+            for number in own:
+                completion = torch.tensor(pairs[number][1], device=self.network.device)
+                for ids in completion.split(config.train.logit_chunk_tokens):
+                    logits = output.logits(slice(start, start := start + len(ids)), self.network.head)
+                    logp = tempered_logprobs(logits, config.rollout.temperature)
+                    totals[number] += float(logp.gather(1, ids[:, None]).sum())
+        return [sum(parts) for parts in zip(*ranks.all_gather(totals), strict=True)]
 
     @torch.no_grad()
     def update_ema(self) -> None:

@@ -6,11 +6,14 @@ The other entries of this folder are links to the top of the checkout, where the
 from oneloop.data.set_reward import SetReward
 from oneloop.data.task import Task
 from oneloop.losses.objective import Objective
-from oneloop.records import Example, Group, JointAction, Row, Sample, Score, Term
+from oneloop.losses.options import DistillOptions
+from oneloop.records import Context, Example, Group, JointAction, Row, Sample, Score, Term
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import ObjectiveConfig, TaskConfig
 
 __all__ = [
+    "Context",
+    "DistillOptions",
     "Example",
     "Group",
     "JointAction",

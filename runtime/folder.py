@@ -1,7 +1,6 @@
-"""The run folder: who may write to it, what it already holds, and whether this config may go on from there."""
+"""The run folder: who may write to it, and what it holds."""
 
 import fcntl
-import fnmatch
 import json
 import os
 import re
@@ -18,35 +17,8 @@ from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.progress import FINISHED, Progress
 
-# Keys that say how long, how fast or how visibly a run trains, but not what it learns.
-MAY_CHANGE = (
-    "output_dir",
-    "log.*",
-    "checkpoint.*",
-    "eval.every",
-    "train.steps",
-    "train.epochs",
-    "train.gate*",
-    "train.micro_batch_tokens",
-    "train.logit_chunk_tokens",
-    "train.share_prefix",
-    "train.activation_checkpointing",
-    "train.attention",
-    "train.shard_group_size",
-    "rollout.engine",
-    "rollout.batch_size",
-    "rollout.max_logprob_gap",
-    "rollout.vllm.*",
-    "*timeout*",
-    "*concurrency*",
-)
 SHARED_FOLDER_PATIENCE = 70.0  # NFS may cache a listing for a minute
 BEST_SCORE = "score.json"
-
-
-def _may_change(key: str) -> bool:
-    key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key)  # a reward may be named `timeout_penalty`
-    return any(fnmatch.fnmatch(key, free) for free in MAY_CHANGE)
 
 
 def lock(folder: Path) -> IO[str]:
@@ -107,29 +79,19 @@ class PhaseFolder:
         """The fields of `Progress` that describe `best/`."""
         return json.loads((self.best / BEST_SCORE).read_text()) if (self.best / BEST_SCORE).exists() else {}
 
-    def mark_finished(self, progress: Progress | None) -> None:
-        if progress:
-            files.write_text(self._finished, json.dumps(asdict(progress)))
-        else:
-            self._finished.unlink(missing_ok=True)
+    def begin(self, config_text: str) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._finished.unlink(missing_ok=True)
+        for file in (self.config, self.config_as_run):
+            files.write_text(file, config_text)
+
+    def mark_finished(self, progress: Progress) -> None:
+        files.write_text(self._finished, json.dumps(asdict(progress)))
 
     def has_trained(self) -> bool:
         if self._finished.exists() or self.checkpoints():
             return True
         return self.metrics.exists() and re.search(rb'"step": [1-9]', self.metrics.read_bytes()) is not None
-
-    def check_same_run(self, saved: dict[str, Any], now: dict[str, Any]) -> None:
-        """Both are settings by dotted key."""
-        changes = [
-            f"  {key}: {saved.get(key)!r:.200} then, {now.get(key)!r:.200} now"
-            for key in sorted(saved.keys() | now.keys())
-            if saved.get(key) != now.get(key) and not _may_change(key)
-        ]
-        if changes:
-            raise UserError(
-                f"{self.path} holds a run with other settings:\n" + "\n".join(changes[:5]) + "\n"
-                "Choose another output_dir. To start from this run's weights, give model.path one of its checkpoints."
-            )
 
     def newest_intact(self) -> tuple[Path, Progress] | None:
         """The checkpoint to resume from. Damaged ones on the way are set aside, not deleted. Collective."""

@@ -3,52 +3,30 @@
 import json
 import math
 import sys
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from oneloop.runtime import files, ranks
+from oneloop.runtime.metrics import Metrics
 from oneloop.runtime.progress import read_metrics
 from oneloop.runtime.wandb_run import WandbRun
-from oneloop.settings.load import flatten
-from oneloop.settings.schema import Config
 
-Metrics = dict[str, float]
 SHOWN_SAMPLES = 4
 ON_THE_BAR = {"reward/mean": "reward", "loss": "loss"}
 
 
-class Stopwatch:
-    """Seconds spent in each part of a step."""
-
-    def __init__(self) -> None:
-        self._seconds: Metrics = defaultdict(float)
-
-    @contextmanager
-    def __call__(self, part: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self._seconds[f"time/{part}"] += time.perf_counter() - start
-
-    def take(self) -> Metrics:
-        seconds, self._seconds = self._seconds, defaultdict(float)
-        return dict(seconds)
-
-
 class Logs:
-    def __init__(self, config: Config, config_text: str, resumed_at: int | None, steps: int) -> None:
-        """Forgets whatever an earlier attempt logged after `resumed_at`, since those steps run again."""
-        folder = Path(config.output_dir)
+    def __init__(self, config: dict[str, Any], flat: dict[str, Any], text: str, resumed_at: int | None, steps: int):
+        """W&B gets the config nested, and TensorBoard by dotted key and as text.
+
+        Forgets whatever an earlier attempt logged after `resumed_at`, since those steps run again.
+        """
+        folder = Path(config["output_dir"])
         self.folder, self.enabled = folder, ranks.is_rank0()
         if not self.enabled:
             return
@@ -59,13 +37,13 @@ class Logs:
             if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > last:
                 path.unlink()
         self.board: SummaryWriter = SummaryWriter(str(folder / "tensorboard"), purge_step=last + 1, flush_secs=10)
-        self.board.add_text("config", _verbatim(config_text), last + 1)
+        self.board.add_text("config", _verbatim(text), last + 1)
         # `add_hparams` would open a sub-run, and pin the tab's columns to those of one run.
         assert self.board.file_writer
-        self.board.file_writer.add_summary(hparams_pb(_hyperparameters(config), trial_id=str(folder)), last + 1)
-        self.wandb: WandbRun | None = WandbRun(config) if config.log.wandb else None
+        self.board.file_writer.add_summary(hparams_pb(_hyperparameters(flat), trial_id=str(folder)), last + 1)
+        self.wandb: WandbRun | None = WandbRun(config) if flat["log.wandb"] else None
         self.bar: tqdm = tqdm(
-            desc=config.phase or "train",
+            desc=config["phase"] or "train",
             total=steps,
             initial=resumed_at or 0,
             unit="step",
@@ -116,13 +94,12 @@ def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
     files.write_text(path, "".join(json.dumps(record, default=str) + "\n" for record in records))
 
 
-def _hyperparameters(config: Config) -> dict[str, bool | float | str]:
+def _hyperparameters(flat: dict[str, Any]) -> dict[str, bool | float | str]:
     """The HParams tab takes only numbers, booleans and text."""
-    settings = flatten(config.model_dump(mode="json", exclude={"output_dir"}))
     return {
         key: value if isinstance(value, int | float | str) else json.dumps(value)
-        for key, value in settings.items()
-        if value is not None
+        for key, value in flat.items()
+        if value is not None and key != "output_dir"
     }
 
 

@@ -1,7 +1,7 @@
 """Throughput, peak memory and profiler traces."""
 
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from oneloop.runtime import ranks
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
 
-def step_performance(metrics: dict[str, float], parameters: int, trained: int) -> dict[str, float]:
+def step_performance(metrics: dict[str, float], weights: Iterable[torch.Tensor]) -> dict[str, float]:
     """Over all ranks. FLOPs count matmuls with weights, and not attention or recomputation. Collective."""
     per_second = metrics["tokens/forwarded"] / metrics["time/update"]
     result = {
@@ -23,7 +23,8 @@ def step_performance(metrics: dict[str, float], parameters: int, trained: int) -
     if metrics.get("time/sample"):
         result["perf/sample_tokens_per_second"] = metrics["tokens/sampled"] / metrics["time/sample"]
     if torch.cuda.is_available():
-        tflops = result["perf/tflops_per_gpu"] = (4 * parameters + 2 * trained) * per_second / ranks.world_size() / 1e12
+        per_token = sum((6 if weight.requires_grad else 4) * weight.numel() for weight in weights)
+        tflops = result["perf/tflops_per_gpu"] = per_token * per_second / ranks.world_size() / 1e12
         if peak := next((peak for name, peak in PEAK_TFLOPS.items() if name in torch.cuda.get_device_name()), None):
             result["perf/mfu"] = tflops / peak
     return result

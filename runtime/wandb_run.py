@@ -6,15 +6,13 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError, brief
-from oneloop.settings.schema import Config
 
 
-def check_wandb(config: Config) -> None:
-    if not config.log.wandb:
-        return
+def check_wandb() -> None:
     spec = importlib.util.find_spec("wandb")
     if spec is None or spec.origin is None:  # a folder of W&B's own logs on the path would pass for the package
         raise UserError("log.wandb: wandb is not installed. `pip install wandb`, or set log.wandb=false.")
@@ -23,11 +21,10 @@ def check_wandb(config: Config) -> None:
 class WandbRun:
     """Keeps its id in the run folder, so that a restart goes on with the same W&B run."""
 
-    def __init__(self, config: Config) -> None:
-        check_wandb(config)
+    def __init__(self, config: dict[str, Any]) -> None:
         import wandb
 
-        folder = Path(config.output_dir)
+        folder = Path(config["output_dir"])
         own = folder / "wandb"
         own.mkdir(exist_ok=True)
         if not (own / "id").exists():
@@ -41,8 +38,8 @@ class WandbRun:
                 resume="allow",
                 dir=folder,
                 project=os.environ.get("WANDB_PROJECT") or "oneloop",
-                name=f"{folder.parent.name}/{folder.name}" if config.phase else folder.name,
-                config=config.model_dump(mode="json"),
+                name=f"{folder.parent.name}/{folder.name}" if config["phase"] else folder.name,
+                config=config,
                 allow_val_change=True,
                 settings=wandb.Settings(console="off"),
             )

@@ -128,6 +128,11 @@ class RolloutConfig(Section):
             raise ValueError("overlong_buffer cannot exceed max_new_tokens")
         return self
 
+    @property
+    def policies(self) -> int:
+        """How many sets of weights the agents have."""
+        return 1 if self.sharing == "shared" else self.agents
+
 
 class GateConfig(Section):
     at_least: dict[str, float] = Field(default_factory=dict)

@@ -104,7 +104,7 @@ def test_agents_resume_bit_for_bit(trial):
         "model": {"lora": {"rank": 2}},
     }
     unbroken, run = trial(RELAY, layer).run("checkpoint.every=0", world=2, record=False), trial(RELAY, layer)
-    assert kills.run_with_kills(run, iter([functools.partial(kills.die_at, "_step", "return", 3, 1)]), 1)
+    assert kills.run_with_kills(run, iter([functools.partial(kills.die_at, "step", "return", 3, 1)]), 1)
     for export in ("final/agent_0", "final/agent_1"):
         assert plain.distance(run.weights(export), unbroken.weights(export)) == 0
 

@@ -26,7 +26,7 @@ def steps_kept(run):
 def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(trial, case):
     """The short form of benchmarks/kills.py: inside a save, inside a step, and between the phases."""
     unbroken, run = trial(*kills.CASES[case]).run(world=2), trial(*kills.CASES[case])
-    moments = [("_checksums", "call", 3, 1), ("_step", "return", 2, 0), ("mark_finished", "call", 2, 0)]
+    moments = [("_checksums", "call", 3, 1), ("step", "return", 2, 0), ("mark_finished", "call", 1, 0)]
     assert len(kills.run_with_kills(run, (functools.partial(kills.die_at, *m) for m in moments), 3)) == 3
     kills.assert_same_run(run, unbroken)
     board = EventAccumulator(str(run.out / "a/tensorboard")).Reload()
@@ -47,16 +47,16 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_three(trial, lora):
 
 
 def signal_self_in_second_step(number):
-    from oneloop.loop.team import Team
+    from oneloop import train
 
-    update, calls = Team.update, iter(range(1, 99))
+    update, calls = train.update, iter(range(1, 99))
 
     def interrupted(*arguments):
         if next(calls) == 2 and os.environ["RANK"] == "1":
             os.kill(os.getpid(), number)
         return update(*arguments)
 
-    Team.update = interrupted
+    train.update = interrupted
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
@@ -147,10 +147,10 @@ def test_a_replayed_step_cannot_replace_a_better_best(trial):
 
 
 def report_scores(*scores):
-    from oneloop.loop import report
+    from oneloop.data import reports
 
     values = iter(scores)
-    report.eval_metrics = lambda *_: {"eval/score": next(values)}
+    reports.eval_metrics = lambda *_: {"eval/score": next(values)}
 
 
 def test_a_score_that_is_not_a_number_does_not_stay_the_best(trial):

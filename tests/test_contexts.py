@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from oneloop import Example, Group, Sample, Score
-from oneloop.data.teacher_prompt import teacher_messages
+from oneloop.data.teacher_inputs import teacher_messages
 from oneloop.losses.contexts import contexts
 from oneloop.losses.options import ContextOptions
 from oneloop.models.scratch import byte_tokenizer

@@ -14,9 +14,9 @@ from tests.support.warm import start_warm
 
 def on_rank_one(action):
     """The other ranks are kept outside any collective, as they would be deaf inside one of NCCL's."""
-    from oneloop.loop.team import Team
+    from oneloop import train
 
-    Team.update = lambda *_: action() if os.environ["RANK"] == "1" else time.sleep(600)
+    train.update = lambda *_: action() if os.environ["RANK"] == "1" else time.sleep(600)
 
 
 def die():

@@ -112,10 +112,10 @@ def test_best_holds_the_best_weights(trial, goal):
 
 
 def poison(steps):
-    from oneloop.loop.step_loss import MicroBatch
-
-    loss, calls = MicroBatch.loss, iter(range(1, 99))
-    MicroBatch.loss = lambda *a: loss(*a) * (torch.nan if next(calls) in steps and torch.distributed.get_rank() else 1)
+    loss, calls = train.micro_batch_loss, iter(range(1, 99))
+    train.micro_batch_loss = lambda *a: (
+        loss(*a) * (torch.nan if next(calls) in steps and torch.distributed.get_rank() else 1)
+    )
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(trial):

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from oneloop.loop.update import learning_rate
 from oneloop.losses.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge, uld
 from oneloop.losses.distill import add_distill_terms
-from oneloop.losses.divergence import divergence, importance_weight, same_vocabulary_loss
+from oneloop.losses.divergence import divergence, same_vocabulary_loss
 from oneloop.losses.grpo import advantages
 from oneloop.losses.options import DistillOptions, PolicyOptions
-from oneloop.losses.policy import kl_estimate, policy_loss, sampler_correction
+from oneloop.losses.policy import clipped_loss, importance_weight, kl_estimate
 from oneloop.losses.router import RouterOptions, route
-from oneloop.records import Example, Lesson, Row, Sample
+from oneloop.models.learner import learning_rate
+from oneloop.records import Context, Example, Row, Sample
 from oneloop.settings.schema import TrainConfig
 
 POSITIONS = {"A": ([2, 1, 0, -1], [0, 1, 3, -1]), "B": ([0, 1, 2, 4], [1, 0, 2, 2])}
@@ -59,7 +59,7 @@ def test_self_distillation_gradients():
 
 def test_the_clipped_importance_weight():
     logp = torch.tensor(POSITIONS["A"][0], dtype=torch.float64).log_softmax(0)[0].repeat(2)
-    weights = importance_weight(2.0, logp, torch.tensor([-2, -0.25], dtype=torch.float64))
+    weights = importance_weight(2.0, logp, torch.tensor([-2, -0.25], dtype=torch.float64), torch.tensor(True))
     assert (weights * at("A")[0]).tolist() == near([0.6927904819, 0.2864003736])
 
 
@@ -77,8 +77,7 @@ def test_aggregation(aggregation, expected):
     texts, rows = ["AB", "B", "AA"], []
     for text in texts:
         ids = [0] * len(text)
-        lesson = Lesson([0], ids, [(n + 1, n + 1) for n in range(len(text))]) if text != "AA" else None
-        rows.append(Row(Sample(Example(""), "", [0], ids, text), lesson=lesson))
+        rows.append(Row(Sample(Example(""), "", [0], ids, text), context=Context() if text != "AA" else None))
     add_distill_terms(rows, [1, 1, 1], aggregation, limit=2)
     counted = [(text, row.distill) for text, row in zip(texts, rows, strict=True) if row.distill]
     total = sum(w * at(p)[0] for text, term in counted for p, w in zip(text, term.weights(len(text)), strict=True))
@@ -161,7 +160,7 @@ def test_reward_scaling():
 @pytest.mark.parametrize("loss", ["grpo", "gspo", "cispo"])
 def test_huge_log_ratios_stay_finite(loss):
     logp, other = torch.tensor([-100.0, 0.0], requires_grad=True), torch.tensor([0.0, -100.0])
-    surrogate, _ = policy_loss(PolicyOptions(loss=loss), logp, other, torch.tensor([1.0, -1.0]), torch.arange(2))
+    surrogate, _ = clipped_loss(PolicyOptions(loss=loss), logp, other, torch.tensor([1.0, -1.0]), torch.arange(2))
     total = (surrogate + kl_estimate(logp, other)).sum()
     assert total.isfinite() and torch.autograd.grad(total, logp)[0].isfinite().all()
 
@@ -169,7 +168,9 @@ def test_huge_log_ratios_stay_finite(loss):
 def test_the_sampler_correction_does_not_shrink_with_length():
     noise = 0.05 * torch.randn(20_000, generator=torch.Generator().manual_seed(0))
     for length in (100, 20_000):
-        assert sampler_correction(2.0, noise[:length], torch.zeros(length)).mean() == pytest.approx(1, abs=0.02)
+        assert importance_weight(2.0, noise[:length], torch.zeros(length), torch.tensor(True)).mean() == pytest.approx(
+            1, abs=0.02
+        )
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import Qwen3Config
 
-from oneloop.loop.engines import plan_memory
-from oneloop.loop.memory import Hardware
-from oneloop.loop.prepare import prepare_job
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
+from oneloop.plan.engines import plan_memory
+from oneloop.plan.memory import Hardware
+from oneloop.plan.prepare import prepare_phase
 from oneloop.settings.load import load_run
 from tests.support import plain
 
@@ -75,7 +75,7 @@ def test_evaluation_leaves_vllm_what_training_would_need(trial):
     (config,) = load_run(trial({"objective": {"kl_beta": 0.1}}).config).phases
     source = read_model_spec(config.model)
     training, scoring = (
-        plan_memory(prepare_job(config, source, training=t), source, Hardware(GIB, 1)) for t in (True, False)
+        plan_memory(prepare_phase(config, source, training=t), Hardware(GIB, 1)) for t in (True, False)
     )
     assert scoring.resident - scoring.hardware.overhead == pytest.approx(
         (training.resident - training.hardware.overhead) / 8
@@ -83,9 +83,9 @@ def test_evaluation_leaves_vllm_what_training_would_need(trial):
 
 
 def run_out_of_memory():
-    from oneloop.loop.step_loss import MicroBatch
+    from oneloop.models.micro_batch import MicroBatch
 
-    MicroBatch.loss = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    MicroBatch.forward = lambda *_: torch.empty(2**60, dtype=torch.uint8)
 
 
 def test_running_out_of_memory_names_the_ways_out(trial):

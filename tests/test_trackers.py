@@ -16,9 +16,9 @@ from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import hparams_plugin
 from werkzeug.test import Client
 
+from oneloop.plan.prepare import prepare_run
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs import Logs
-from oneloop.runtime.wandb_run import check_wandb
 from oneloop.settings.load import load_run
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
@@ -104,9 +104,9 @@ def test_losing_the_wandb_service_does_not_cost_the_checkpoint(trial, tmp_path):
 def test_the_absence_of_wandb_is_explained(trial, monkeypatch):
     run = trial()
     monkeypatch.setitem(sys.modules, "wandb", None)  # what the import system takes as not installed
-    check_wandb(load_run(run.config).phases[0])
+    prepare_run(load_run(run.config))
     with pytest.raises(UserError, match=r"log\.wandb.*pip install wandb"):
-        check_wandb(load_run(run.config, ["log.wandb=true"]).phases[0])
+        prepare_run(load_run(run.config, ["log.wandb=true"]))
 
 
 def test_each_phase_is_a_wandb_run_of_its_own(trial, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from oneloop.data.chat import ChatFormat
-from oneloop.data.teacher_prompt import teacher_messages
+from oneloop.data.teacher_inputs import teacher_messages
 from oneloop.losses.self_distill import SelfDistillConfig
 from oneloop.models.model_spec import read_model_spec
 from oneloop.records import Message

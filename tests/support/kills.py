@@ -24,15 +24,15 @@ CASES = {
 }
 # Moments to die at: on entering or leaving one of these functions.
 PLACES = {
-    "step": ("_checked_scores", "_step", "for_step", "metrics"),
+    "step": ("_checked_scores", "step", "sample_and_score", "metrics"),
     "save": ("write_data", "_checksums", "_flush", "prune", "write_export"),
     "boundary": ("mark_finished", "newest_intact", "load_tensors"),
 }
 # Where their callers look them up.
 OWNERS = {
-    "oneloop.loop.scoring": ("_checked_scores",),
-    "oneloop.loop.update:Learner": ("_step",),
-    "oneloop.rollout:Rollout": ("for_step",),
+    "oneloop.data.scoring": ("_checked_scores",),
+    "torch.optim:AdamW": ("step",),
+    "oneloop.rollout:Rollout": ("sample_and_score",),
     "oneloop.runtime.logs:Logs": ("metrics",),
     "torch.distributed.checkpoint:FileSystemWriter": ("write_data",),
     "oneloop.runtime.checkpoint": ("_checksums", "load_tensors"),
@@ -70,7 +70,7 @@ def moments(seed):
         for kind, functions in PLACES.items():
             function = rng.choice(functions)
             visit = rng.randint(1, {"step": 3, "save": 25 if function == "_flush" else 3, "boundary": 2}[kind])
-            on_any_rank = function in ("_step", "for_step", "write_data", "_checksums", "newest_intact")
+            on_any_rank = function in ("step", "sample_and_score", "write_data", "_checksums", "newest_intact")
             yield functools.partial(
                 die_at, function, rng.choice(["call", "return"]), visit, rng.randint(0, on_any_rank)
             )

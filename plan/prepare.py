@@ -2,14 +2,14 @@
 
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
-from oneloop.loop.engines import engine_kind
-from oneloop.loop.job import Job
-from oneloop.loop.screening import usable
-from oneloop.loop.teaching import Teaching
+from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.losses.objective import Objective, TaskFacts
-from oneloop.models.agents import policy_count
+from oneloop.losses.options import TeacherConfig
 from oneloop.models.loading import shard_group_size
 from oneloop.models.model_spec import ModelSpec, read_model_spec
+from oneloop.plan.engines import engine_kind
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.screening import usable
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.wandb_run import check_wandb
@@ -18,21 +18,20 @@ from oneloop.settings.load import Run
 from oneloop.settings.schema import Config
 
 
-def prepare_run(run: Run) -> tuple[ModelSpec, list[Job]]:
-    """Later phases start from this model's descendants, which have its tokenizer and limits."""
-    source = read_model_spec(run.phases[0].model, run.phases[0].seed)
+def prepare_run(run: Run) -> list[PhaseSpec]:
+    model = read_model_spec(run.phases[0].model, run.phases[0].seed)
     # What each phase starts from: how many agents' weights, and whether they are adapters.
-    jobs, held, is_adapter = [], source.agents, bool(source.lora and (source.adapter or source.checkpoint))
+    specs, held, is_adapter = [], model.agents, bool(model.lora and (model.adapter or model.checkpoint))
     for config in run.phases:
         try:
             if held > 1 and config.model.lora and not is_adapter:
                 raise UserError("model.lora: adapters share one base, and these agents each have a whole model.")
             _check_agent_count(config, held)
-            held, is_adapter = policy_count(config), is_adapter or bool(config.model.lora)
-            jobs.append(prepare_job(config, source, is_adapter))
+            held, is_adapter = config.rollout.policies, is_adapter or bool(config.model.lora)
+            specs.append(prepare_phase(config, model, is_adapter))
         except UserError as error:
             raise UserError(f"in phase {config.phase}: {error}" if run.has_phases else str(error)) from None
-    sampling = [job.config for job in jobs if job.samples]
+    sampling = [spec.config for spec in specs if spec.samples]
     if len({(c.rollout.engine, c.rollout.vllm.model_dump_json(), c.train.precision) for c in sampling}) > 1:
         if any(engine_kind(config)[0] == "vllm" for config in sampling):
             raise UserError(
@@ -41,40 +40,51 @@ def prepare_run(run: Run) -> tuple[ModelSpec, list[Job]]:
     adapters = [config.model.lora for config in run.phases if config.model.lora]
     if len({(adapter.rank, adapter.alpha or 2 * adapter.rank) for adapter in adapters}) > 1:
         raise UserError("phases: each goes on training the adapter before it, so model.lora must agree.")
-    return source, jobs
+    return specs
 
 
-def prepare_job(config: Config, source: ModelSpec, lora: bool = False, training: bool = True) -> Job:
+def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training: bool = True) -> PhaseSpec:
     task = plugins.load("task.name", config.task.name, plugins.TASKS)(config.task, config.seed)
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
-    check_wandb(config)
-    _check_rollout(config, source, task, objective, lora or bool(source.lora), training)
-    evaluates, trains_on_samples = bool(config.eval.every) or not training, "student" in objective.authors
+    if config.log.wandb:
+        check_wandb()
+    _check_rollout(config, model, task, objective, lora or bool(model.lora), training)
+    evaluates = bool(config.eval.every) or not training
     may_sample = set(objective.authors) != {"reference"} or (task.has_rewards and evaluates)
-    chat = ChatFormat(source.tokenizer, config.task, source.stop_ids)
-    job = Job(config, task, objective, chat, *_limits(config, source, may_sample), may_sample, training)
+    chat = ChatFormat(model.tokenizer, config.task, model.stop_ids)
+    spec = PhaseSpec(config, model, task, objective, chat, *_limits(config, model, may_sample))
     if config.task.chat_template and not chat.templated:
-        ranks.print0_once(f"note: {source.name} has no chat template, so prompts go in as plain text.")
+        ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
 
-    task.prepare(config, lambda prompt: len(chat.encode_prompt(prompt)) <= job.prompt_limit)
+    task.prepare(config, lambda prompt: len(chat.encode_prompt(prompt)) <= spec.prompt_limit)
     if evaluates:
-        job.eval_examples = usable(task.examples("eval"), "evaluation", job, source, config.eval.max_examples)
-    job.samples = trains_on_samples or (task.has_rewards and len(job.eval_examples) > 0)
+        spec.eval_examples = usable(task.examples("eval"), "evaluation", spec, config.eval.max_examples)
     if training:
-        job.train_examples = usable(task.examples("train"), "training", job, source)
-        if not job.train_examples:
+        spec.train_examples = usable(task.examples("train"), "training", spec)
+        if not spec.train_examples:
             raise UserError("task: the training set is empty.")
-        if config.train.gate and not job.eval_examples:
+        if config.train.gate and not spec.eval_examples:
             raise UserError("train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0.")
-        objective.prepare(TaskFacts(job.train_examples, task.has_rewards, task.reward_names))
-    objective.tools = job.teaching = Teaching(config, objective, source, chat, lora, training)
-    if job.samples:
+        objective.prepare(TaskFacts(spec.train_examples, task.has_rewards, task.reward_names))
+        if options := objective.distill_options:
+            kind = _teacher_kind(options.teacher, objective.context_kind, lora)
+            spec.teacher = TeacherInputBuilder(kind, options, config, model, chat)
+    if spec.samples:
         engine_kind(config)
-    return job
+    return spec
+
+
+def _teacher_kind(teacher: TeacherConfig, context_kind: str, lora: bool) -> str:
+    if teacher.kind == "frozen_base" and not lora:
+        raise UserError(
+            "objective.teacher.kind: `frozen_base` is the model with its adapter off, so it needs model.lora. "
+            "With full weights, `ema` with update_rate 0 keeps the start weights."
+        )
+    return teacher.kind or ("model" if teacher.path else "frozen_base" if lora and context_kind == "goals" else "ema")
 
 
 def _check_rollout(
-    config: Config, source: ModelSpec, task: Task, objective: Objective, lora: bool, training: bool
+    config: Config, model: ModelSpec, task: Task, objective: Objective, lora: bool, training: bool
 ) -> None:
     rollout, name = config.rollout, config.objective.name
     uses_rewards = {
@@ -99,13 +109,13 @@ def _check_rollout(
     if training and rollout.sharing == ("separate" if lora else "adapters"):
         raise UserError("rollout.sharing: `adapters` needs model.lora, and `separate` needs full weights.")
     if not training:
-        _check_agent_count(config, source.agents)
+        _check_agent_count(config, model.agents)
 
 
 def _check_agent_count(config: Config, held: int) -> None:
-    if held not in (1, policy_count(config)):
+    if held not in (1, config.rollout.policies):
         raise UserError(
-            f"rollout.agents: the start weights are {held} agents', and this needs 1 or {policy_count(config)}. "
+            f"rollout.agents: the start weights are {held} agents', and this needs 1 or {config.rollout.policies}. "
             "Make them match, or give model.path one agent's export, such as final/agent_0."
         )
 
@@ -123,14 +133,14 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
             raise UserError(f"{key}: {size} does not divide {whole}.")
 
 
-def _limits(config: Config, source: ModelSpec, samples: bool) -> tuple[int, int]:
+def _limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int, int]:
     """The engine's context and the prompt limit."""
     rollout = config.rollout
     length = rollout.max_model_len or rollout.max_prompt_tokens + rollout.max_new_tokens
-    if source.max_length and length > source.max_length:
+    if model.max_length and length > model.max_length:
         if rollout.max_model_len:
-            ranks.print0(f"warning: rollout.max_model_len={length} is clamped to the model's {source.max_length}.")
-        length = source.max_length
+            ranks.print0(f"warning: rollout.max_model_len={length} is clamped to the model's {model.max_length}.")
+        length = model.max_length
     room = length - (rollout.max_new_tokens if samples else 1)
     if room < 1:
         raise UserError(

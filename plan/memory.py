@@ -10,11 +10,10 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from oneloop.loop.job import Job
-from oneloop.loop.step_loss import DISTILL_CHUNK_DIVISOR
 from oneloop.models import lora
-from oneloop.models.agents import policy_count
+from oneloop.models.micro_batch import DISTILL_CHUNK_DIVISOR
 from oneloop.models.model_spec import ModelSpec
+from oneloop.plan.phase_spec import PhaseSpec
 
 GIB = 2**30
 MAX_VLLM_SHARE = 0.9
@@ -47,12 +46,12 @@ class Shapes(NamedTuple):
     vocabulary: int
 
     @staticmethod
-    def of(source: ModelSpec) -> "Shapes":
-        model, config = source.skeleton(), source.architecture.get_text_config()
+    def of(spec: ModelSpec) -> "Shapes":
+        model, config = spec.skeleton(), spec.architecture.get_text_config()
         total = trained = sum(weight.numel() for weight in model.parameters())
         ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-        if source.lora:
-            lora.inject(model, source.lora)
+        if spec.lora:
+            lora.inject(model, spec.lora)
             trained = sum(weight.numel() for name, weight in model.named_parameters() if lora.is_adapter(name))
             total += trained
         heads, width = config.num_attention_heads, config.hidden_size
@@ -148,25 +147,25 @@ def this_machine(ranks: int) -> Hardware:
     return Hardware(psutil.virtual_memory().total / ranks, ranks, is_cuda=False)
 
 
-def plan(job: Job, source: ModelSpec, hardware: Hardware, uses_vllm: bool) -> Plan:
+def plan(spec: PhaseSpec, start: ModelSpec, hardware: Hardware, uses_vllm: bool) -> Plan:
     """For prompts and completions at their limits."""
-    config, train, model = job.config, job.config.train, Shapes.of(source)
+    config, train, model = spec.config, spec.config.train, Shapes.of(start)
     size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
     group = train.shard_group_size or hardware.ranks
     shards = min(8, hardware.ranks) if group == "node" else group
-    copy, agents = 4 * model.trained / shards, policy_count(config)  # one sharded fp32 copy of what is trained
+    copy, agents = 4 * model.trained / shards, config.rollout.policies  # one sharded fp32 copy of what is trained
 
-    teacher = (
-        agents * copy * (bool(job.objective.policy_options.kl_beta) + (job.teaching.kind in ("ema", "trust_region")))
-    )
-    if job.teaching.kind == "model":
-        other = Shapes.of(job.teaching.source)
+    teacher = agents * copy if spec.objective.policy_options.kl_beta else 0
+    if spec.teacher and spec.teacher.kind in ("ema", "trust_region"):
+        teacher += agents * copy
+    elif spec.teacher and spec.teacher.kind == "model":
+        other = Shapes.of(spec.teacher.model)
         teacher += size * (other.total / shards + other.embeddings)
     weights = agents * copy + size * (model.total - model.trained) / shards
-    result = Plan(hardware, weights, 2 * agents * copy, teacher, copy, _activations(job, model, hardware, size))
-    if not job.training:
+    result = Plan(hardware, weights, 2 * agents * copy, teacher, copy, _activations(spec, model, hardware, size))
+    if not spec.train_examples:  # evaluate.py
         result = Plan(hardware, weights if agents > 1 else size * model.total / shards, 0, 0, 0, 0)
-    if not job.samples:
+    if not spec.samples:
         return result
 
     rollout, per_token = config.rollout, 2 * size * model.layers * model.keys
@@ -179,21 +178,21 @@ def plan(job: Job, source: ModelSpec, hardware: Hardware, uses_vllm: bool) -> Pl
         )
         result.engine_weights = size * model.total / parallel + VLLM_WORKSPACE
         result.engine_cache = max(0, result.vllm_share * hardware.memory - result.engine_weights)
-        result.one_sequence = per_token * job.max_model_len / parallel
+        result.one_sequence = per_token * spec.max_model_len / parallel
     else:
         samples = min(rollout.batch_size, math.ceil(train.prompts_per_step * rollout.group_size / hardware.ranks))
         prompts = math.ceil(samples / rollout.group_size)
         copies = 2 if size == 4 and not hardware.is_cuda else 1  # gathered, and in oneDNN's layout
         result.engine_weights = copies * size * model.total
-        result.engine_cache = per_token * (prompts * job.prompt_limit + samples * rollout.max_new_tokens)
+        result.engine_cache = per_token * (prompts * spec.prompt_limit + samples * rollout.max_new_tokens)
     return result
 
 
-def _activations(job: Job, model: Shapes, hardware: Hardware, size: int) -> float:
-    rollout, train = job.config.rollout, job.config.train
-    group = rollout.group_size if "student" in job.objective.authors else 1
-    unshared = group * (job.prompt_limit + rollout.max_new_tokens)
-    per_group = job.prompt_limit + group * rollout.max_new_tokens if train.share_prefix else unshared
+def _activations(spec: PhaseSpec, model: Shapes, hardware: Hardware, size: int) -> float:
+    rollout, train = spec.config.rollout, spec.config.train
+    group = rollout.group_size if "student" in spec.objective.authors else 1
+    unshared = group * (spec.prompt_limit + rollout.max_new_tokens)
+    per_group = spec.prompt_limit + group * rollout.max_new_tokens if train.share_prefix else unshared
     groups = math.ceil(train.prompts_per_step * rollout.turns / hardware.ranks)
     tokens = max(min(train.micro_batch_tokens, groups * per_group), unshared / group)
     # What a layer keeps for its backward pass: norms' inputs, the MLP's, and attention's with the gathered keys.
@@ -204,6 +203,6 @@ def _activations(job: Job, model: Shapes, hardware: Hardware, size: int) -> floa
         matmuls = 2 * (model.width + model.mlp + model.queries + model.keys) * (checkpointing == "selective")
         kept = model.layers * tokens * size * (model.width + matmuls) + 2 * layer
     chunk = min(train.logit_chunk_tokens, groups * group * rollout.max_new_tokens)
-    tensors = LOGIT_TENSORS * (3 / DISTILL_CHUNK_DIVISOR if job.teaching.kind else 1)
+    tensors = LOGIT_TENSORS * (3 / DISTILL_CHUNK_DIVISOR if spec.teacher else 1)
     gathered = model.embeddings + 2 * (model.total - model.embeddings) / model.layers
     return kept + 4 * tensors * chunk * model.vocabulary + gathered * (size + 8 * model.trained / model.total)

@@ -9,11 +9,10 @@ import torch
 from oneloop.engines.engine import Engine
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.engines.vllm_engine import VllmEngine
-from oneloop.loop import memory
-from oneloop.loop.job import Job
 from oneloop.models.loading import compute_dtype
 from oneloop.models.lora import new_config
-from oneloop.models.model_spec import ModelSpec
+from oneloop.plan import memory
+from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config
@@ -37,31 +36,32 @@ def engine_kind(config: Config) -> tuple[str, str]:
     return ("vllm", "") if installed else ("torch", "vLLM is not installed")
 
 
-def plan_memory(job: Job, source: ModelSpec, hardware: memory.Hardware | None = None) -> memory.Plan:
+def plan_memory(spec: PhaseSpec, hardware: memory.Hardware | None = None) -> memory.Plan:
     """For this machine, unless `hardware` describes another, on which `auto` is taken to find vLLM."""
-    uses_vllm = job.config.rollout.engine != "torch" if hardware else engine_kind(job.config)[0] == "vllm"
-    if job.config.model.lora and not source.lora:  # a later phase adds the adapter
-        source = replace(source, lora=new_config(source.skeleton(), job.config.model.lora, source.base))
-    return memory.plan(job, source, hardware or memory.this_machine(ranks.world_size()), uses_vllm)
+    uses_vllm = spec.config.rollout.engine != "torch" if hardware else engine_kind(spec.config)[0] == "vllm"
+    model = spec.model
+    if spec.config.model.lora and not model.lora:  # a later phase adds the adapter
+        model = replace(model, lora=new_config(model.skeleton(), spec.config.model.lora, model.base))
+    return memory.plan(spec, model, hardware or memory.this_machine(ranks.world_size()), uses_vllm)
 
 
 class Engines:
     """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
 
-    def __init__(self, source: ModelSpec, jobs: Sequence[Job]) -> None:
-        self.source, self.jobs = source, [job for job in jobs if job.samples]
+    def __init__(self, specs: Sequence[PhaseSpec]) -> None:
+        self.specs = [spec for spec in specs if spec.samples]
         self._vllm: VllmEngine | None = None
 
-    def for_job(self, job: Job) -> Engine:
-        config = job.config
-        if not job.samples or engine_kind(config)[0] == "torch":
+    def for_phase(self, spec: PhaseSpec) -> Engine:
+        config = spec.config
+        if not spec.samples or engine_kind(config)[0] == "torch":
             return torch_engine(config)
         if self._vllm is None:
-            plans = [plan_memory(other, self.source) for other in self.jobs]
+            plans = [plan_memory(other) for other in self.specs]
             for problem in (problem for plan in plans if plan.hardware.is_cuda for problem in plan.problems()):
                 ranks.print0_once(f"warning: {problem}")
             share = min(plan.vllm_share or 1 for plan in plans)
-            length = max(other.max_model_len for other in self.jobs)
-            self._vllm = VllmEngine(self.source, config.rollout.vllm, compute_dtype(config.train), length, share)
+            length = max(other.max_model_len for other in self.specs)
+            self._vllm = VllmEngine(spec.model, config.rollout.vllm, compute_dtype(config.train), length, share)
             self._vllm.sleep()
         return self._vllm

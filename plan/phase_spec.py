@@ -2,32 +2,35 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
-from oneloop.loop.teaching import Teaching
+from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.losses.objective import Objective
+from oneloop.models.model_spec import ModelSpec
 from oneloop.records import Example, Prompt
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config
 
 
 @dataclass
-class Job:
-    """One phase, ready to run."""
-
+class PhaseSpec:
     config: Config
+    model: ModelSpec  # the run's start model. A later phase's descends from it, and has its tokenizer and limits.
     task: Task
     objective: Objective
     chat: ChatFormat
     max_model_len: int
     prompt_limit: int
-    samples: bool  # whether it ever needs an engine
-    training: bool
     train_examples: Sequence[Example] = ()
     eval_examples: Sequence[Example] = ()
-    teaching: Teaching = field(init=False)
+    teacher: TeacherInputBuilder | None = None
+
+    @property
+    def samples(self) -> bool:
+        """Whether it ever needs an engine."""
+        return "student" in self.objective.authors or (self.task.has_rewards and len(self.eval_examples) > 0)
 
     @property
     def steps(self) -> int:
@@ -43,22 +46,29 @@ class Job:
         is_usual = not self.task.has_rewards or set(self.objective.authors) == {"reference"}
         return is_usual if self.config.eval.loss == "auto" else self.config.eval.loss
 
+    @property
+    def temperature(self) -> float:
+        """Of the trainer's log-probabilities."""
+        only_sft = set(self.objective.authors) == {"reference"} and not self.teacher
+        return 1.0 if only_sft else self.config.rollout.temperature
+
+    @property
+    def best_metric(self) -> tuple[str, bool]:
+        """The metric that chooses `best/`, and whether less is better."""
+        options, usual = self.config.eval, self.task.headline if self.task.has_rewards else "loss"
+        name = f"eval/{(options.metric or usual).removeprefix('eval/')}"
+        return name, options.goal == "min" or (options.goal == "auto" and name == "eval/loss")
+
     def encode(self, prompt: Prompt, example: Example) -> list[int]:
         try:
             return self.chat.encode_prompt(prompt)
         except UserError as error:
             raise UserError(f"{example.origin or 'An example'}: {error}") from None
 
-    def check_length(self, length: int, example: Example) -> None:
-        if not 0 < length <= self.prompt_limit:
-            raise UserError(self.over_the_limit(length, example))
-
     def over_the_limit(self, length: int, example: Example) -> str:
         is_own = self.prompt_limit == self.config.rollout.max_prompt_tokens
-        way_out = (
-            "Raise rollout.max_prompt_tokens" if is_own else "Raise rollout.max_model_len, lower rollout.max_new_tokens"
-        )
+        way_out = "rollout.max_prompt_tokens" if is_own else "rollout.max_model_len, lower rollout.max_new_tokens"
         return (
             f"{example.origin or 'An example'}: the prompt has {length} tokens, and the limit is {self.prompt_limit}. "
-            f"{way_out}, or set task.overlong_prompts=drop."
+            f"Raise {way_out}, or set task.overlong_prompts=drop."
         )

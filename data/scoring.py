@@ -1,24 +1,26 @@
 """Have the task score joint actions, check what it returns, and credit each sample."""
 
 import dataclasses
+import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
-from oneloop.loop.job import Job
+from oneloop.data.task import Task
 from oneloop.records import JointAction, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.metrics import means
 from oneloop.settings import plugins
 from oneloop.settings.schema import RolloutConfig
 
 
-def score_actions(job: Job, tables: Sequence[Sequence[JointAction]]) -> None:
+def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
     """Each rank scores whole examples. A sample gets the mean of the joint actions that it is part of. Collective."""
     own = [action for table in ranks.shard(tables) for action in table]
-    scores = ranks.unshard(_checked_scores(job, own) if own else [])
+    scores = ranks.unshard(_checked_scores(task, own) if own else [])
     actions = [action for table in tables for action in table]
     earned = defaultdict(list)
     for action, score in zip(actions, scores, strict=True):
@@ -34,15 +36,6 @@ def score_actions(job: Job, tables: Sequence[Sequence[JointAction]]) -> None:
             sample.score = dataclasses.replace(first, reward=reward, rewards=dict(rewards), metrics=metrics)
 
 
-def means(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
-    """Each key's mean over the tables that have a value for it."""
-    values = defaultdict(list)
-    for name, value in (item for table in tables for item in table.items()):
-        if value is not None:
-            values[name].append(value)
-    return {name: fmean(column) for name, column in values.items()}
-
-
 def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
     """DAPO's soft penalty, which grows linearly over the last tokens below the completion limit."""
     if rollout.overlong_buffer and sample.score:
@@ -53,21 +46,21 @@ def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
 
 
 @contextmanager
-def blamed_on_task(job: Job, method: str) -> Iterator[None]:
+def blamed_on_task(task: Task, method: str) -> Iterator[None]:
     """A user's own task fails in a few lines. A built-in one keeps its traceback."""
     try:
         yield
     except Exception as error:
-        file = job.config.task.name.rpartition(":")[0]
-        if isinstance(error, UserError) or not file:
+        if isinstance(error, UserError) or type(task).__module__.startswith("oneloop."):
             raise
-        raise UserError(f"{type(job.task).__name__}.{method} failed: {plugins.blame(error, file)}") from None
+        file = inspect.getfile(type(task))
+        raise UserError(f"{type(task).__name__}.{method} failed: {plugins.blame(error, file)}") from None
 
 
-def _checked_scores(job: Job, actions: Sequence[JointAction]) -> list[Score]:
-    with blamed_on_task(job, "score"):
-        scores = [s if isinstance(s, Score) else Score(float(s)) for s in job.task.score_joint(actions)]
-    name = f"{type(job.task).__name__}.score"
+def _checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
+    with blamed_on_task(task, "score"):
+        scores = [s if isinstance(s, Score) else Score(float(s)) for s in task.score_joint(actions)]
+    name = f"{type(task).__name__}.score"
     if len(scores) != len(actions):
         raise UserError(f"{name} returned {len(scores)} scores, not {len(actions)}.")
     for action, score in zip(actions, scores, strict=True):

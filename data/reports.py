@@ -1,0 +1,93 @@
+"""What is shown of samples: a batch's or an evaluation's metrics, and the lines of a file of samples."""
+
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from oneloop.data.chat import ChatFormat
+from oneloop.data.task import Task
+from oneloop.records import Episode, Group, Row, Sample, Score, groups_of, samples_of
+from oneloop.runtime.metrics import Metrics, means, under
+from oneloop.settings.schema import Config
+
+
+def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
+    samples = samples_of(groups)
+    metrics = under("rollout", _lengths(samples))
+    metrics["tokens/sampled"] = sum(len(s.completion_ids) for s in samples if s.author != "reference")
+    if scored := [group.samples for group in groups if group.samples[0].score]:
+        rewards = [sample.reward for group in scored for sample in group]
+        metrics["reward/mean"], metrics["reward/std"] = fmean(rewards), pstdev(rewards)
+        metrics["reward/equal_groups"] = fmean(len({sample.reward for sample in group}) == 1 for group in scored)
+        if len(turns := {group[0].turn for group in scored}) > 1:
+            for turn in turns:
+                metrics[f"reward/turn_{turn}"] = fmean(s.reward for group in scored for s in group if s.turn == turn)
+    if taught := [(row.sample, row.teacher_input.was_cut) for row in rows if row.teacher_input]:
+        aligned = sum(ends[-1] for sample, _ in taught if (ends := sample.for_teacher.ends))
+        metrics["distill/aligned_tokens"] = aligned / sum(len(sample.completion_ids) for sample, _ in taught)
+        metrics["distill/cut_contexts"] = sum(was_cut for _, was_cut in taught)
+    scores = [sample.score for sample in samples if sample.score]
+    return metrics | _named_rewards(scores) | under("task", means(score.metrics for score in scores))
+
+
+def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int) -> Metrics:
+    """Of each episode's last turn. Where there are several turns, also of each, over the episodes that reached it."""
+
+    def of(scores: Sequence[Score]) -> Metrics:
+        own = dict(sorted(means(score.metrics for score in scores).items()))
+        return {"reward": fmean(score.reward for score in scores)} | own | _named_rewards(scores)
+
+    last = [episode.history[-1] for episode in episodes]
+    metrics = of([action.score for action in last if action.score])
+    metrics |= task.summarize([action.samples[-1] for action in last])
+    for turn in range(turns if turns > 1 else 0):
+        scores = [action.score for episode in episodes for action in episode.history[turn : turn + 1] if action.score]
+        metrics |= under(f"turn_{turn}", {"reached": len(scores) / len(episodes)} | (of(scores) if scores else {}))
+    return under("eval", metrics | _lengths(samples_of(groups_of(episodes))))
+
+
+def _named_rewards(scores: Sequence[Score]) -> Metrics:
+    ungraded = means({name: value is None for name, value in score.rewards.items()} for score in scores)
+    named = under("rewards", means(score.rewards for score in scores))
+    return named | under("ungraded", {name: share for name, share in ungraded.items() if share})
+
+
+def _lengths(samples: Sequence[Sample]) -> Metrics:
+    return {
+        "length": fmean(len(sample.completion_ids) for sample in samples),
+        "truncated": fmean(sample.truncated for sample in samples),
+    }
+
+
+def sample_records(
+    groups: Sequence[Group], rows: Sequence[Row], chat: ChatFormat, config: Config
+) -> list[dict[str, Any]]:
+    row_of = {id(row.sample): row for row in rows}
+    is_team = config.rollout.agents * config.rollout.turns > 1
+    records = []
+    for group, sample in ((owner, member) for owner in groups for member in owner.samples):
+        row, score = row_of.get(id(sample), Row(sample)), sample.score
+        where_they_apply = {
+            "agent": sample.agent if is_team else None,
+            "turn": sample.turn if is_team else None,
+            "route": row.route,
+            "feedback": score and score.feedback,
+            "teacher_prompt_ids": row.teacher_input and row.teacher_input.ids[0],
+            "teacher_completion_ids": row.teacher_input and sample.alignment and sample.alignment.ids,
+        }
+        record = {
+            "example_id": group.example_id,
+            "prompt": chat.tokenizer.decode(sample.prompt_ids),
+            "completion": sample.text,
+            "reward": score.reward if score else None,
+            "rewards": score.rewards if score else {},
+            "advantage": row.advantage,
+            "truncated": sample.truncated,
+            "author": sample.author,
+            "info": group.example.info,
+            "prompt_ids": sample.prompt_ids,
+            "completion_ids": sample.completion_ids,
+            "logprobs": sample.logprobs,
+        }
+        records.append(record | {key: value for key, value in where_they_apply.items() if value is not None})
+    return records

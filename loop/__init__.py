@@ -1,1 +1,0 @@
-"""The parts that train.py calls, which join tasks, models and losses."""

@@ -1,0 +1,129 @@
+"""What `update` in train.py works with: one set of weights' optimizer, KL reference and teacher, and its batches."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oneloop.models.loading import stored_buffers
+from oneloop.models.micro_batch import GAP, MicroBatch
+from oneloop.models.network import Network, Weights
+from oneloop.models.teachers import Teacher
+from oneloop.records import Row
+from oneloop.runtime import ranks
+from oneloop.runtime.checkpoint import prefixed
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.metrics import Metrics, MetricSums
+from oneloop.settings.schema import Config, TrainConfig
+
+MAX_GAP = {torch.float32: 0.01, torch.bfloat16: 0.15}
+MAX_SKIPS_IN_A_ROW = 5
+
+
+def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
+    """Steps count from 1. The first step after warm-up has the peak rate, and the last one is not wasted on zero."""
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    done = (step - 1 - train.warmup_steps) / (steps - train.warmup_steps)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]
+    return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * left)
+
+
+class Minibatch(NamedTuple):
+    """What one optimizer step trains on."""
+
+    rows: list[Row]  # of all ranks
+    micro_batches: list[MicroBatch]  # of this rank
+
+
+class Learner:
+    """Every rank has all rows, so each works out the same division of labour."""
+
+    def __init__(self, network: Network, config: Config, temperature: float, has_kl: bool, teacher: Teacher | None):
+        self.network, self.config, self.temperature, self.teacher = network, config, temperature, teacher
+        self.reference = network.snapshot() if has_kl else {}
+        self.skips_in_a_row = 0
+        train = config.train
+        betas = train.betas[0], train.betas[1]
+        self.optimizer = torch.optim.AdamW(
+            network.trained().items(), train.lr, betas, weight_decay=train.weight_decay, fused=True
+        )
+        self.optimizer.register_step_post_hook(self._after_step)
+        # The state that AdamW would make at its first step, so that saving and loading need no special case.
+        for weight in network.trained().values():
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[weight] = {"step": torch.zeros((), device=network.device), **moments}
+
+    def minibatches(self, rows: Sequence[Row]) -> list[Minibatch]:
+        """Contiguous parts that keep each example's rows together."""
+        families, count = defaultdict(list), self.config.train.minibatches
+        for row in rows:
+            families[id(row.sample.example)].append(row)
+        shards = (ranks.shard(list(families.values()), part, count) for part in range(count))
+        parts = [[row for family in shard for row in family] for shard in shards if shard] or [[]]
+        return [Minibatch(part, self.micro_batches([row for row in part if row.active])) for part in parts]
+
+    def micro_batches(self, rows: Sequence[Row]) -> list[MicroBatch]:
+        """This rank's. All ranks have equally many, and at least one."""
+        train, batches = self.config.train, []
+        for one_round in self.network.schedule([row.ids for row in rows], train.micro_batch_tokens):
+            own = [rows[number] for number in one_round[ranks.rank()]]
+            teacher = self.teacher if any(rows[n].is_distilled for numbers in one_round for n in numbers) else None
+            batches.append(MicroBatch(own, self.network, self.temperature, train.logit_chunk_tokens, teacher))
+        return batches or [MicroBatch([], self.network, self.temperature, train.logit_chunk_tokens, None)]
+
+    def old_and_reference_logprobs(self, minibatches: Sequence[Minibatch]) -> Metrics:
+        """The passes without gradient that come before any step. With one step per batch, p_old needs none."""
+        rows = [row for minibatch in minibatches for row in minibatch.rows]
+        batches = [batch for minibatch in minibatches for batch in minibatch.micro_batches]
+        if self.reference:
+            with self.network.swapped_weights(self.reference):
+                for batch in batches:
+                    batch.reference_logp_T = batch.logprobs()
+        sampled = [row for row in rows if row.sample.logprobs is not None]
+        if sampled and not any(row.active for row in sampled):
+            # A broken sampler earns equal rewards, so nothing is trained on. Check it on one row all the same.
+            batches = self.micro_batches(sampled[:1])
+        elif len(minibatches) * self.config.train.passes == 1 or not (sampled or any(row.policy for row in rows)):
+            return {}
+        sums = MetricSums()
+        for batch in batches:
+            batch.old_logp_T = batch.logprobs()
+            batch.add_gap(sums, batch.old_logp_T)
+        self.check_sampler(metrics := sums.total())
+        return metrics
+
+    def check_sampler(self, metrics: Metrics) -> None:
+        limit = self.config.rollout.max_logprob_gap or MAX_GAP[self.network.dtype]
+        if metrics.get(GAP, 0.0) > limit:
+            raise UserError(
+                f"The sampler and the trainer disagree: {GAP} is {metrics[GAP]:.3g}, over the limit of {limit:g}. "
+                "The step was not applied.\nThe engine has stale weights, or computes this model differently. "
+                "Try rollout.engine=torch to tell which; rollout.max_logprob_gap sets the limit."
+            )
+
+    def skip_step(self) -> None:
+        self.skips_in_a_row += 1
+        ranks.print0("warning: the gradient is not finite, so this update is skipped.")
+        if self.skips_in_a_row == MAX_SKIPS_IN_A_ROW:
+            raise UserError(
+                f"The gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; none reached the weights. "
+                "Look at train.lr, train.precision and the size of the rewards."
+            )
+
+    def tensors(self, resting: Weights | None) -> dict[str, Tensor]:
+        """What a checkpoint holds of this learner. `resting` are its weights, if they are not in the network."""
+        network = self.network
+        buffers = {} if network.spec.lora else stored_buffers(network.model)
+        tensors = prefixed("weights", (resting or network.trained()) | buffers)
+        for name, weight in network.trained().items():
+            tensors |= {f"adam/{part}/{name}": value for part, value in self.optimizer.state[weight].items()}
+        tensors |= prefixed("reference", self.reference)
+        return tensors | prefixed("teacher", self.teacher.weights if self.teacher else {})
+
+    def _after_step(self, *_: object) -> None:
+        self.network.mark_changed()
+        self.skips_in_a_row = 0

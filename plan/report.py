@@ -1,0 +1,59 @@
+"""What a run says of its choices: a phase's first line, and the output of --dry-run."""
+
+from collections.abc import Sequence
+
+from oneloop.engines.engine import Engine
+from oneloop.models import linear
+from oneloop.models.loading import shard_group_size
+from oneloop.models.network import Network
+from oneloop.plan.engines import engine_kind, plan_memory
+from oneloop.plan.memory import Hardware
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.prepare import check_ranks
+from oneloop.plan.resume import unfinished
+from oneloop.runtime import ranks
+from oneloop.settings import yaml_text
+from oneloop.settings.load import Run
+
+
+def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network | None = None) -> str:
+    config, why = spec.config, engine_kind(spec.config)[1]
+    weights = f"LoRA rank {network.spec.lora.r}" if network.spec.lora else "full weights"
+    parts = [
+        f"model {network.spec.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
+        f"engine {engine.name}{f' ({why})' if why else ''}" if spec.samples else "engine none (no sampling)",
+        f"attention {_attention(network)}",
+        f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
+    ]
+    if network.device.type == "cpu" and not linear.HAS_BOTH:
+        parts[-1] += " (no oneDNN matmuls: this torch lacks MKL or oneDNN)"
+    if (shards := shard_group_size(config.train)) < ranks.world_size():
+        parts[-1] += f", sharded in groups of {shards}"
+    if config.rollout.agents > 1:
+        parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
+    if spec.teacher:
+        other = teacher if spec.teacher.kind == "model" else None
+        details = [f"context {spec.objective.context_kind}"]
+        details += [f"attention {_attention(other)}"] if other else []
+        details += ["aligned by bytes"] * bool(spec.teacher.aligner)
+        details += ["writes with the torch engine"] * ("teacher" in spec.objective.authors)
+        parts.append(f"teacher {other.spec.name if other else spec.teacher.kind} ({'; '.join(details)})")
+    return f"{config.phase or 'oneloop'}: {' | '.join(parts)}"
+
+
+def dry_run(run: Run, specs: Sequence[PhaseSpec], hardware: Hardware | None) -> str:
+    """The resolved config, and then comments, so that the whole is a config too."""
+    lines, left = [], unfinished(specs)
+    for spec in specs:
+        if hardware:
+            check_ranks(spec.config, hardware.ranks, "--gpus")
+        counts = f"{len(spec.train_examples)} training and {len(spec.eval_examples)} held-out examples"
+        state = "" if spec.config.phase in left else " (finished)"
+        lines += ["", f"{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"]
+        lines += plan_memory(spec, hardware).describe()
+    return yaml_text.dump(run.resolved()) + "\n".join(f"# {line}" if line else "" for line in lines)
+
+
+def _attention(network: Network) -> str:
+    layout = "" if network.attn_backend == "padded" else ", shared prompts" if network.share_prefix else ", packed"
+    return network.attn_backend + layout + (f" ({network.attn_note})" if network.attn_note else "")
