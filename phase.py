@@ -28,8 +28,7 @@ from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.folder import BEST_SCORE, PhaseFolder
 from oneloop.runtime.logs import Logs
-from oneloop.runtime.metrics import Metrics, MetricSums, Stopwatch
-from oneloop.runtime.performance import step_performance
+from oneloop.runtime.metrics import Metrics, MetricSums, Stopwatch, step_performance
 from oneloop.runtime.progress import Progress
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings import yaml_text
@@ -115,14 +114,14 @@ class Phase:
         )
         return metrics
 
-    def report(self, groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
-        """The batch's metrics. When it is due, this also writes its samples."""
+    def evaluate_and_log(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
+        """After a step: its metrics, and its samples and an evaluation if they are due."""
         if ranks.is_rank0() and self.due(self.config.log.rollouts_every, at_the_end=False):
             self.logs.samples(self.progress.step, reports.sample_records(groups, rows, self.spec.chat, self.config))
-        return reports.step_metrics(groups, rows) | self.spec.objective.metrics(groups, rows)
-
-    def log_step(self, metrics: Metrics) -> None:
-        metrics = metrics | self.clock.take()
+        metrics = metrics | reports.step_metrics(groups, rows) | self.spec.objective.metrics(groups, rows)
+        if self.due(self.config.eval.every):
+            metrics |= self.evaluate()
+        metrics |= self.clock.take()
         self.logs.metrics(self.progress.step, metrics | step_performance(metrics, self.agents.network.parameters()))
 
     def save(self) -> None:

@@ -12,9 +12,9 @@ from statistics import fmean
 
 from oneloop.data import scoring
 from oneloop.engines.engine import Engine, Request, Sampling
+from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models.agents import Agents
 from oneloop.models.teachers import Teacher
-from oneloop.plan.engines import torch_engine
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Author, Episode, Example, Group, JointAction, Row, Sample, groups_of, samples_of
 from oneloop.runtime import ranks
@@ -166,7 +166,7 @@ class Rollout:
         self.engine.sleep()
         with self.clock("sample"):
             sampling = replace(sampling, stop_ids=chat.stop_ids)
-            completions = torch_engine(self.spec.config).sample(self.teachers[0].network, requests, sampling)
+            completions = TorchEngine.of(self.spec.config).sample(self.teachers[0].network, requests, sampling)
         return [
             replace(blank, completion_ids=student_ids(ids), text=chat.decode(ids), truncated=cut, author="teacher")
             for blank, (ids, _, cut) in zip(blanks, completions, strict=True)

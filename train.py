@@ -26,8 +26,7 @@ from oneloop.records import Group, Row
 from oneloop.runtime import files, ranks
 from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import claimed
-from oneloop.runtime.metrics import Metrics, MetricSums, means, over_agents
-from oneloop.runtime.performance import profiled
+from oneloop.runtime.metrics import Metrics, MetricSums, means, over_agents, profiled
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run, load_run
 
@@ -94,11 +93,7 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
                 with clock("sync"):
                     phase.rollout.engine.sync(phase.agents.network)  # engines/vllm_engine.py
 
-        metrics |= phase.report(groups, rows)
-        if phase.due(config.eval.every):
-            metrics |= phase.evaluate()
-        phase.log_step(metrics)
-
+        phase.evaluate_and_log(groups, rows, metrics)
         signal = stop.agreed()
         if signal or phase.due(config.checkpoint.every):
             phase.save()

@@ -7,16 +7,14 @@ import os
 import re
 from collections.abc import Sequence
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 from oneloop.data.chat import ChatFormat
 from oneloop.runtime.errors import UserError
 
 Ends = list[tuple[int, int]]
 PROBE = "Two  spaces, 12345;\n\tnaïve 数字 🙂 ok"
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# Byte-level BPE writes printable bytes as themselves, and the others as the characters from 256 on.
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 
 
 def align(student_ends: Sequence[int], teacher_ends: Sequence[int]) -> Ends:

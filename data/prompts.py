@@ -1,31 +1,30 @@
-"""A user's own file of prompts, scored by their own reward functions."""
+"""A user's own file of prompts, or a mix of files, scored by their own reward functions."""
 
+import random
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import Field, PositiveFloat, TypeAdapter, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import Field, PositiveFloat, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
 
 from oneloop.data.examples import read_examples
 from oneloop.data.files import DataSource
-from oneloop.data.mix import mix
 from oneloop.data.reward_functions import GIVEN, RewardConfig, RewardFunction, score_samples
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Sample, Score
-from oneloop.settings.schema import Section, TaskConfig
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.seeds import derive_seed
+from oneloop.settings.schema import Shorthand, TaskConfig
+
+MAX_REPEATS = 10_000_000
 
 
-class MixPart(Section):
+class MixPart(Shorthand):
     file: DataSource
     """A file or data set of the mix. A bare string stands for this key alone."""
     weight: PositiveFloat | None = None
     """Its share of the training examples, relative to the others. Unset on all: each example once per epoch."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Renaming for this file, over `task.columns`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"file": value} if isinstance(value, str) else value
 
 
 class PromptsConfig(TaskConfig):
@@ -94,3 +93,22 @@ def _columns(examples: Sequence[Example]) -> set[str]:
     if any(example.completion is not None for example in examples):
         columns.add("completion")
     return columns
+
+
+def mix(parts: Sequence[Sequence[Example]], weights: Sequence[float], seed: int) -> list[Example]:
+    """The shortest epoch that holds every item and gives each part its share. The loop shuffles it.
+
+    Within a part, items are repeated equally often, give or take one; the seed picks those that get one more.
+    """
+    shares = [weight / max(weights) for weight in weights]
+    scale = max(len(part) / share for part, share in zip(parts, shares, strict=True))
+    if scale * sum(shares) - sum(map(len, parts)) > MAX_REPEATS:
+        raise UserError(
+            f"task.train_file: with these weights an epoch repeats over {MAX_REPEATS:,} examples. "
+            "Raise the weight of the largest file, or take a slice of it, such as [:10000]."
+        )
+    mixed: list[Example] = []
+    for number, (part, share) in enumerate(zip(parts, shares, strict=True)):
+        copies, rest = divmod(round(scale * share), len(part))
+        mixed += list(part) * copies + random.Random(derive_seed(seed, "mix", number)).sample(part, rest)
+    return mixed

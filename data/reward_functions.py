@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from oneloop.data import rewards
 from oneloop.data.time_limits import Background, TimeLimit, call_within
@@ -16,12 +16,12 @@ from oneloop.records import Sample, Score
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.settings import plugins
 from oneloop.settings.paths import CodeReference
-from oneloop.settings.schema import Section
+from oneloop.settings.schema import Shorthand
 
 GIVEN = ("prompts", "completions", "completion_ids")
 
 
-class RewardConfig(Section):
+class RewardConfig(Shorthand):
     function: CodeReference
     """A built-in reward, or `file.py:name`. A bare string stands for this key alone."""
     weight: float = 1.0
@@ -30,11 +30,6 @@ class RewardConfig(Section):
     """Further keyword arguments."""
     timeout_seconds: Annotated[float, Field(gt=0, le=1e6)] | None = 600.0
     """Limit on one call, which scores a rank's share of a step or an evaluation. Past it the run stops. Null: none."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"function": value} if isinstance(value, str) else value
 
 
 class RewardFunction:

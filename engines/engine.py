@@ -1,11 +1,16 @@
-"""The interface that both engines have."""
+"""The interface that both engines have, and which of them a config asks for."""
 
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from oneloop.models.network import Network
 from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import Config
 
 
 class Request(NamedTuple):
@@ -51,3 +56,15 @@ class Engine:
 
     def sleep(self) -> None:
         """Give memory back to the trainer until the next sync."""
+
+
+def engine_kind(config: Config) -> tuple[str, str]:
+    """The engine's name, and why `auto` did not take vLLM."""
+    installed = importlib.util.find_spec("vllm") is not None
+    if config.rollout.engine == "vllm" and not installed:
+        raise UserError("rollout.engine: vLLM is not installed. `pip install vllm`, or set rollout.engine=torch.")
+    if config.rollout.engine != "auto":
+        return config.rollout.engine, ""
+    if not torch.cuda.is_available():
+        return "torch", "no GPU"
+    return ("vllm", "") if installed else ("torch", "vLLM is not installed")

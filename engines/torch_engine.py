@@ -14,6 +14,9 @@ from oneloop.engines.decoding import SharedPromptDecoder, StockDecoder
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
 from oneloop.models.linear import fixed_weights
 from oneloop.models.network import Network
+from oneloop.settings.schema import Config
+
+PREFILL_MICRO_BATCHES = 4  # a pass without gradient holds one layer's activations, not all
 
 
 class TorchEngine(Engine):
@@ -21,6 +24,10 @@ class TorchEngine(Engine):
 
     def __init__(self, batch_size: int, prefill_tokens: int) -> None:
         self.batch_size, self.prefill_tokens = batch_size, prefill_tokens
+
+    @staticmethod
+    def of(config: Config) -> "TorchEngine":
+        return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * config.train.micro_batch_tokens)
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         with network.gathered(), fixed_weights():

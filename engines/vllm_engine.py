@@ -34,13 +34,8 @@ class VllmEngine(Engine):
         from vllm import LLM, EngineArgs
 
         self.ranks_per_copy, self.dtype = config.tensor_parallel, dtype
-        self.can_sleep, self.asleep = torch.cuda.is_available(), False
-        self.holds: object = None
-        defaults = {
-            "enable_prefix_caching": True,
-            "enable_sleep_mode": self.can_sleep,
-            "seed": 0,
-        }
+        self.holds: object = None  # the version of the network's weights
+        defaults = {"enable_prefix_caching": True, "enable_sleep_mode": torch.cuda.is_available(), "seed": 0}
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
             defaults["enable_extensible_kv_cache"] = False
         fixed = {
@@ -57,7 +52,7 @@ class VllmEngine(Engine):
         if clash := sorted(fixed.keys() & config.args.keys()):
             raise UserError(f"rollout.vllm.args.{clash[0]}: oneloop sets this itself, from other keys.")
         arguments = defaults | config.args | fixed
-        self.can_sleep = bool(arguments["enable_sleep_mode"])
+        self.can_sleep, self.asleep = bool(arguments["enable_sleep_mode"]), False
         if self.can_sleep:
             torch.cuda.empty_cache()
         if config.tensor_parallel > 1 and not torch.cuda.is_available():

@@ -1,12 +1,12 @@
 """Settings of the loss terms, which several objectives share."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from oneloop.records import Placement
 from oneloop.settings.paths import ModelPath
-from oneloop.settings.schema import Section, Share
+from oneloop.settings.schema import Section, Share, Shorthand
 
 # (below, above): the papers' values, but for CISPO's cap, which is ours.
 CLIP_RANGES = {
@@ -42,18 +42,13 @@ class PolicyOptions(SamplerOptions):
         return 1 - low, 1 + high
 
 
-class TeacherConfig(Section):
+class TeacherConfig(Shorthand):
     kind: Literal["ema", "trust_region", "frozen_base", "live", "model"] | None = None
     """Unset: `model` if there is a path, `frozen_base` for goal contexts under LoRA, else `ema`."""
     path: ModelPath | None = None
     """The `model` teacher: anything that `model.path` takes."""
     update_rate: Share = 0.05
     """The student's share: in each update of `ema`, or in the logits of `trust_region`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_kind(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _path_goes_with_model(self) -> Self:

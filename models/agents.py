@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from oneloop.models.export import write_export
-from oneloop.models.loading import fill, load_network
+from oneloop.models.loading import load_network
 from oneloop.models.model_spec import ModelSpec
+from oneloop.models.weight_files import fill, write_export
 from oneloop.records import Row
 from oneloop.settings.schema import Config
 

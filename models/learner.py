@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oneloop.models.loading import stored_buffers
 from oneloop.models.micro_batch import GAP, MicroBatch
 from oneloop.models.network import Network, Weights
 from oneloop.models.teachers import Teacher
+from oneloop.models.weight_files import stored_buffers
 from oneloop.records import Row
 from oneloop.runtime import ranks
 from oneloop.runtime.checkpoint import prefixed

@@ -1,30 +1,26 @@
-"""Build the model empty, shard it with FSDP2, and fill it one tensor at a time.
-
-Only rank 0 opens the weight files, so host memory does not grow with the number of ranks.
-"""
+"""Build the model empty, and shard it with FSDP2, layer by layer and with any activation checkpointing."""
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import AutoModelForCausalLM
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from oneloop.models import lora
 from oneloop.models.attn_backend import choose_backend
 from oneloop.models.linear import speed_up
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
-from oneloop.models.recompute import recomputed
-from oneloop.runtime import checkpoint, ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.models.weight_files import fill
+from oneloop.runtime import ranks
 from oneloop.settings.schema import Config, TrainConfig
+
+MATMULS = {"aten::mm", "aten::addmm", "aten::_grouped_mm", "mkldnn::_linear_pointwise"}
 
 
 def compute_dtype(train: TrainConfig) -> torch.dtype:
@@ -90,56 +86,21 @@ def _decoder_layers(model: Any) -> nn.ModuleList:
     return next((layers for layers in lists if len(layers) == depth), None) or max(lists, key=len)
 
 
-@torch.no_grad()
-def fill(network: Network, spec: ModelSpec, seed: int) -> None:
-    """Give the network the spec's weights. Collective."""
-    parameters = dict(network.model.named_parameters())
-    tensors = parameters | stored_buffers(network.model)
-    if spec.checkpoint:
-        saved = {name: t for name, t in tensors.items() if lora.is_adapter(name) or not spec.lora}
-        prefix = f"{checkpoint.agent_prefix(spec.agent)}weights"
-        checkpoint.load_tensors(spec.checkpoint, checkpoint.prefixed(prefix, saved))
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in saved}
-    if not tensors:
-        return
+def recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
+    """Runs again in the backward pass. If `selective`, the results of matmuls and attention are kept."""
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+    if selective:
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_if_costly)
 
-    stored = _read_weights(spec) if ranks.is_rank0() else {}
-    for name, tensor in tensors.items():
-        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=network.device)
-        if ranks.is_rank0():
-            key = lora.peft_name(name) if lora.is_adapter(name) else lora.stock_name(name)
-            is_new = lora.is_adapter(name) and not spec.adapter
-            value = lora.initial_value(name, tensor.shape, seed) if is_new else stored.pop(key, None)
-            if value is None or value.shape != tensor.shape:
-                raise UserError(f"{spec.name} has no tensor {key} of shape {list(tensor.shape)}.")
-            whole.copy_(value)
-        dist.broadcast(whole, 0)
-        if isinstance(tensor, DTensor):
-            whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
-        tensor.copy_(whole)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, **options, **kwargs)
+
+    return wrapped
 
 
-def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that weight files hold, such as a router's bias."""
-    persistent = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-
-
-def _read_weights(spec: ModelSpec) -> dict[str, Tensor]:
-    """Through transformers, which knows each architecture's renamings. In the stored dtype, tensors stay mapped."""
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(spec.base, dtype="auto", output_loading_info=True)
-        adapter = load_file(spec.adapter / lora.WEIGHTS_FILE) if spec.adapter else {}
-    except Exception as error:
-        raise UserError(f"Cannot read the weights of {spec.name} ({brief(error)}).") from None
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{spec.base} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
-    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
-    if getattr(model.config, "tie_word_embeddings", False) and head is not embedding and not head.equal(embedding):
-        raise UserError(f"{spec.base} has a head of its own, but its config.json says tie_word_embeddings.")
-    base = model.state_dict()
-    for name, tensor in adapter.items():  # peft may save the embeddings beside an adapter
-        own = base.get(name.removeprefix(lora.peft_name("")))
-        if not lora.is_adapter(name) and (own is None or not own.float().equal(tensor.float())):
-            raise UserError(f"{spec.name} also changes {name}. Merge it into its base with peft first.")
-    return base | adapter
+def _keep_if_costly(context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+    name = operator.name()
+    is_costly = name in MATMULS or "attention" in name or "attn" in name
+    return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE

@@ -42,16 +42,13 @@ def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pac
         for number, (prompt, completion) in enumerate(pairs)
     ]
     segments = dict.fromkeys((tag, path[: depth + 1]) for tag, path in rows for depth in range(len(path)))
-    places: dict[tuple[int, Path], range] = {}
+    places: dict[tuple[int, Path], Tensor] = {}
     tokens: list[int] = []
     for tag, path in sorted(segments, key=lambda segment: _shape(segment[1])):
-        places[tag, path] = range(len(tokens), len(tokens) + len(path[-1]))
+        places[tag, path] = torch.arange(len(tokens), len(tokens) + len(path[-1]))
         tokens += path[-1]
 
-    keys = {
-        (tag, path): torch.cat([_arange(places[tag, path[: depth + 1]]) for depth in range(len(path))])
-        for tag, path in places
-    }
+    keys = {(tag, path): torch.cat([places[tag, path[: n + 1]] for n in range(len(path))]) for tag, path in places}
     shapes = [_shape(path) for _, path in places]
     picks = [keys[row][len(prompt) - 1 :] for row, (prompt, _) in zip(rows, pairs, strict=True)]
     return Pack(
@@ -114,10 +111,6 @@ def _common_start(prompts: Sequence[Sequence[int]]) -> int:
 
 def _shape(path: Path) -> tuple[int, int]:
     return len(path[-1]), sum(map(len, path))
-
-
-def _arange(span: range) -> Tensor:
-    return torch.arange(span.start, span.stop)
 
 
 def _bounds(lengths: Sequence[int], device: torch.device) -> Tensor:

@@ -10,10 +10,13 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from oneloop.engines.engine import engine_kind
 from oneloop.models import lora
 from oneloop.models.micro_batch import DISTILL_CHUNK_DIVISOR
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.runtime import ranks
+from oneloop.settings.schema import LoraConfig
 
 GIB = 2**30
 MAX_VLLM_SHARE = 0.9
@@ -46,12 +49,13 @@ class Shapes(NamedTuple):
     vocabulary: int
 
     @staticmethod
-    def of(spec: ModelSpec) -> "Shapes":
+    def of(spec: ModelSpec, added: LoraConfig | None = None) -> "Shapes":
+        """`added` is an adapter that a later phase puts on the model."""
         model, config = spec.skeleton(), spec.architecture.get_text_config()
         total = trained = sum(weight.numel() for weight in model.parameters())
         ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-        if spec.lora:
-            lora.inject(model, spec.lora)
+        if adapter := spec.lora or (added and lora.new_config(model, added, spec.base)):
+            lora.inject(model, adapter)
             trained = sum(weight.numel() for name, weight in model.named_parameters() if lora.is_adapter(name))
             total += trained
         heads, width = config.num_attention_heads, config.hidden_size
@@ -141,15 +145,18 @@ class Plan:
         return lines + (self.problems() or ["It should fit."])
 
 
-def this_machine(ranks: int) -> Hardware:
+def this_machine() -> Hardware:
+    count = ranks.world_size()
     if torch.cuda.is_available():
-        return Hardware(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory, ranks)
-    return Hardware(psutil.virtual_memory().total / ranks, ranks, is_cuda=False)
+        return Hardware(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory, count)
+    return Hardware(psutil.virtual_memory().total / count, count, is_cuda=False)
 
 
-def plan(spec: PhaseSpec, start: ModelSpec, hardware: Hardware, uses_vllm: bool) -> Plan:
-    """For prompts and completions at their limits."""
-    config, train, model = spec.config, spec.config.train, Shapes.of(start)
+def plan_memory(spec: PhaseSpec, hardware: Hardware | None = None) -> Plan:
+    """For prompts and completions at their limits. On `hardware` other than this machine, `auto` finds vLLM."""
+    config, train, model = spec.config, spec.config.train, Shapes.of(spec.model, spec.config.model.lora)
+    uses_vllm = config.rollout.engine != "torch" if hardware else engine_kind(config)[0] == "vllm"
+    hardware = hardware or this_machine()
     size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
     group = train.shard_group_size or hardware.ranks
     shards = min(8, hardware.ranks) if group == "node" else group

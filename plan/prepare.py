@@ -3,11 +3,11 @@
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
+from oneloop.engines.engine import engine_kind
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
 from oneloop.models.loading import shard_group_size
 from oneloop.models.model_spec import ModelSpec, read_model_spec
-from oneloop.plan.engines import engine_kind
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import usable
 from oneloop.runtime import ranks

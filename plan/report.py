@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from oneloop.engines.engine import Engine
+from oneloop.engines.engine import Engine, engine_kind
 from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
-from oneloop.plan.engines import engine_kind, plan_memory
-from oneloop.plan.memory import Hardware
+from oneloop.plan.memory import Hardware, plan_memory
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks
 from oneloop.plan.resume import unfinished

@@ -122,14 +122,10 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
         if key == "extends":
             raise UserError("extends: belongs in a file, not on the command line.")
         value = text if key == "output_dir" else yaml_text.parse(text, f"The value of {key}")
-        settings = _overlay(settings, nest(key, value))
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        settings = _overlay(settings, value)
     return settings
-
-
-def nest(dotted_key: str, value: Any) -> Settings:
-    for part in reversed(dotted_key.split(".")):
-        value = {part: value}
-    return value
 
 
 def flatten(settings: Settings, prefix: str = "") -> Settings:

@@ -29,6 +29,15 @@ class Section(BaseModel):
     )
 
 
+class Shorthand(Section):
+    """A section for whose first key a bare string can stand."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_string(cls, value: Any) -> Any:
+        return {next(iter(cls.model_fields)): value} if isinstance(value, str) else value
+
+
 class LoraConfig(Section):
     rank: PositiveInt = 32
     """Rank of the adapter."""

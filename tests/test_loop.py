@@ -149,9 +149,9 @@ def test_the_soft_length_penalty(trial):
 
 
 def forbid_weights():
-    from oneloop.models import loading
+    from oneloop.models import weight_files
 
-    loading._read_weights = None
+    weight_files._read_weights = None
 
 
 def test_a_dry_run_loads_no_weights_and_writes_nothing(trial):

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from oneloop.models import lora
-from oneloop.models.export import write_export
 from oneloop.models.loading import load_network
 from oneloop.models.model_spec import read_model_spec
+from oneloop.models.weight_files import write_export
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config, LoraConfig, ModelConfig, ObjectiveConfig, TaskConfig
 from tests.support import plain

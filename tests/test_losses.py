@@ -13,7 +13,7 @@ from oneloop.losses.divergence import divergence, same_vocabulary_loss
 from oneloop.losses.grpo import advantages
 from oneloop.losses.options import DistillOptions, PolicyOptions
 from oneloop.losses.policy import clipped_loss, importance_weight, kl_estimate
-from oneloop.losses.router import RouterOptions, route
+from oneloop.losses.routed import RouterOptions, route
 from oneloop.models.learner import learning_rate
 from oneloop.records import Context, Example, Row, Sample
 from oneloop.settings.schema import TrainConfig

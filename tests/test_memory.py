@@ -9,8 +9,7 @@ from transformers import Qwen3Config
 
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
-from oneloop.plan.engines import plan_memory
-from oneloop.plan.memory import Hardware
+from oneloop.plan.memory import Hardware, plan_memory
 from oneloop.plan.prepare import prepare_phase
 from oneloop.settings.load import load_run
 from tests.support import plain

@@ -7,9 +7,8 @@ from collections import Counter
 import pytest
 
 from oneloop import UserError
-from oneloop.data.messages import to_messages
-from oneloop.data.mix import mix
-from oneloop.data.prompts import PromptsConfig, PromptsTask
+from oneloop.data.examples import to_messages
+from oneloop.data.prompts import PromptsConfig, PromptsTask, mix
 from oneloop.settings.load import load_run
 from oneloop.settings.validate import validate
 from tests.support.runs import ROWS, reward, write_jsonl

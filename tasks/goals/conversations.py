@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oneloop.data.examples import to_messages
 from oneloop.data.files import cut_slice, read_rows, within
 from oneloop.data.json_rows import unique_keys
-from oneloop.data.messages import to_messages
 from oneloop.data.text_lines import unzipped
 from oneloop.records import Message
 from oneloop.runtime.errors import UserError, brief

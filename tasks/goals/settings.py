@@ -10,7 +10,7 @@ from oneloop.data.files import DataSource
 from oneloop.settings import paths
 from oneloop.settings.load import merge, parse_overrides, read_settings
 from oneloop.settings.paths import ModelPath
-from oneloop.settings.schema import Section, Share, Text
+from oneloop.settings.schema import Section, Share, Shorthand, Text
 from oneloop.settings.validate import validate
 from oneloop.tasks.llm_client import ServerConfig
 
@@ -26,14 +26,9 @@ USUAL_PAIRS: list[list[Arm]] = [
 ]
 
 
-class _LocalModel(Section):
+class _LocalModel(Shorthand):
     path: ModelPath
     """A hub name or a folder. A bare string stands for this key alone."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
 
 class LocalChatConfig(_LocalModel):
