@@ -16,17 +16,20 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from .runs import ROOT
 
 STEPS = 3
 TIME_LIMIT = 300
 TASK = f"{Path(__file__).with_name('toy_tasks.py')}:Noise"
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
-SIZES |= {"num_key_value_heads": 2, "initializer_range": 0.2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+SIZES = HEADS | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "initializer_range": 0.2}
 MODELS = {
     "student.yaml": {"model_type": "llama", "settings": SIZES | {"tie_word_embeddings": True}, "words": ["ll", "is"]},
     "teacher.yaml": {"model_type": "qwen3", "settings": SIZES, "words": ["ello", "is", " th"]},
@@ -41,7 +44,10 @@ BASE = {
     "log": {"rollouts_every": 1},
 }
 # An adapter needs an exported base, which the first phase writes.
-LORA = "phases=[{name: base, train: {steps: 1}, objective: {name: sft}}, {name: lora, model: {lora: {rank: 4}}}]"
+LORA = [
+    {"name": "base", "objective": {"name": "sft"}, "train": {"steps": 1}},
+    {"name": "lora", "objective": {"name": "self_distill", "teacher": "frozen_base"}, "model": {"lora": {"rank": 4}}},
+]
 OTHER_TOKENIZER = "teacher: {path: teacher.yaml}"
 CASES = {
     "sft": ["objective.name=sft"],
@@ -49,11 +55,7 @@ CASES = {
     "grpo_off_policy": ["objective.loss=gspo", "train={minibatches: 2, passes: 2}", "rollout.resample_rounds=1"],
     "grpo_padded": ["train.attention=plain", "rollout.overlong_buffer=4"],
     "self_distill": ["objective={name: self_distill, top_k: 20, max_teacher_prompt_tokens: 130}", "train.passes=2"],
-    "self_distill_lora_bf16": [
-        LORA,
-        "phases.lora.objective={name: self_distill, teacher: frozen_base}",
-        "train.precision=bf16",
-    ],
+    "self_distill_lora_bf16": [f"phases={json.dumps(LORA)}", "train.precision=bf16"],
     "distill_across_tokenizers": [f"objective={{name: distill, {OTHER_TOKENIZER}, seq_kd: 0.5}}"],
     "routed": ["objective={name: routed, mode: rlsd, per_completion_opsd: true, kl_beta: 0.1}"],
     "routed_by_teacher": [
@@ -90,6 +92,7 @@ def _rank(command: list[str], environment: dict[str, str], log: Path) -> None:
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a forked rank would leak
     sys.argv = command
     sys.path.insert(0, str(Path(command[0]).parent))
     runpy.run_path(command[0], run_name="__main__")

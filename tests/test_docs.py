@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from transformers import AutoTokenizer
 
 from docs.reference import reference
 from oneloop.settings import yaml_text
@@ -46,6 +47,23 @@ def test_own_objective(trial):
     model, samples = plain.load(run.model), run.samples()
     best = [max(samples[start : start + 4], key=lambda sample: sample["reward"]) for start in range(0, 16, 4)]
     assert plain.distance(run.gradient(), plain.gradient(model, plain.sft_loss(model, best))) < 1e-4
+
+
+def test_own_distilling_objective(trial):
+    run = run_example(trial, "follow_the_best.py")
+    model, tokenizer, samples, worse = (
+        plain.load(run.model),
+        AutoTokenizer.from_pretrained(run.model),
+        run.samples(),
+        [],
+    )
+    for group in (samples[start : start + 4] for start in range(0, 16, 4)):
+        best = max(group, key=lambda sample: sample["reward"])
+        hint = f"\n\nA good answer: {best['completion']}" if best["completion"] else ""
+        prompt_ids = tokenizer.encode(best["prompt"].replace("<|assistant|>", f"{hint}<|assistant|>"))
+        worse += [sample | {"teacher_prompt_ids": prompt_ids} for sample in group if sample["reward"] < best["reward"]]
+    loss = plain.distill_loss(model, lambda sample: plain.teacher_logits(model, sample), worse, alpha=1)
+    assert plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
 
 
 def test_the_reference_is_current_and_whole():

@@ -11,12 +11,15 @@ from oneloop.losses.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss
 from oneloop.losses.distill import add_distill_terms
 from oneloop.losses.divergence import divergence, same_vocabulary_loss
 from oneloop.losses.grpo import advantages
+from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import DistillOptions, PolicyOptions
-from oneloop.losses.policy import clipped_loss, importance_weight, kl_estimate
-from oneloop.losses.routed import RouterOptions, route
+from oneloop.losses.policy import clipped_loss, importance_weight, kl_estimate, policy_loss
+from oneloop.losses.routed import Routed
 from oneloop.models.learner import learning_rate
-from oneloop.records import Context, Example, Row, Sample
+from oneloop.records import Context, Example, Group, Row, Sample, Score, Tokens
+from oneloop.runtime.metrics import MetricSums
 from oneloop.settings.schema import TrainConfig
+from oneloop.settings.validate import build_config
 
 POSITIONS = {"A": ([2, 1, 0, -1], [0, 1, 3, -1]), "B": ([0, 1, 2, 4], [1, 0, 2, 2])}
 
@@ -127,21 +130,33 @@ def test_hybrid_example_plus_our_bucket(alpha, matched, total, bucket):
     assert alone > 0
 
 
-def test_all_routing_vectors():
-    """We have no `enabled` switch and no missing flags, so those cases get what the original fell back on."""
+def test_all_routing_vectors_decide_what_is_trained():
+    """Through the objective, as it stands in a config. A group is recoverable if its example has a context."""
     cases = json.loads(Path(__file__).with_name("fixtures").joinpath("routing_vectors.json").read_text())
     assert len(cases) == 239
     for case in cases:
-        options = {key: value for key, value in case.items() if key in RouterOptions.model_fields}
-        if options.get("mode", "dyme") not in RouterOptions.model_fields["mode"].annotation.__args__:
-            options |= {"mode": "trimode", "per_completion_opsd": False}  # a config with such a name is refused
-        each = options.get("per_completion_opsd") and options.get("mode") in ("trimode", "rlsd", "copsd_opd")
-        if not case.get("enabled", True) and not each:
-            options["mode"] = "dyme"
-        flags = [*case["recoverable"], *[bool(each)] * len(case["acc_rewards"])]
-        formats = case.get("format_rewards") or [[None] * len(group) for group in case["acc_rewards"]]
-        groups = zip(case["acc_rewards"], formats, flags, strict=False)
-        assert [r for group in groups for r in route(RouterOptions(**options), *group)] == case["expected"], case
+        accuracies, formats, flags, expected = map(
+            case.pop, ("acc_rewards", "format_rewards", "recoverable", "expected")
+        )
+        groups = []
+        for number, (values, flag) in enumerate(zip(accuracies, flags, strict=True)):
+            example = Example("Q", "A", {"context": "A hint" * flag})
+            parts = zip(values, formats[number] if formats else [None] * len(values), strict=True)
+            scores = [Score(value, {"accuracy": value, "format": form}) for value, form in parts]
+            samples = [Sample(example, "Q", [0], [1, 2], "", score=score) for score in scores]
+            groups.append(Group(number, example, samples, reference=Sample(example, "Q", [0], [3, 4, 5], "A")))
+        settings = {"output_dir": ".", "model": {"path": "org/model"}, "task": {"name": "sudoku"}}
+        objective = Routed(build_config(settings | {"objective": {"name": "routed", "context": "column"} | case}))
+        objective.prepare(TaskFacts([Example("Q", info={"context": "A hint"})], True, ["accuracy"]))
+
+        rows = objective.rows(groups)
+        routed, references = rows[: len(expected)], rows[len(expected) :]
+        assert [row.route for row in routed] == expected, case
+        distilled = ("opsd", "grpo") if case["mode"] == "grpo_opsd_joint" else ("opsd",)
+        terms = [(row.policy is not None, row.is_distilled) for row in routed]
+        assert terms == [(route == "grpo", route in distilled) for route in expected], case
+        assert sum(row.cross_entropy.weight for row in references) == expected.count("sft"), case
+        assert all(row.sample.text == "A" for row in references)
 
 
 def test_equal_rewards_give_exactly_zero_and_a_lopsided_split_stays_bounded():
@@ -166,11 +181,14 @@ def test_huge_log_ratios_stay_finite(loss):
 
 
 def test_the_sampler_correction_does_not_shrink_with_length():
-    noise = 0.05 * torch.randn(20_000, generator=torch.Generator().manual_seed(0))
-    for length in (100, 20_000):
-        assert importance_weight(2.0, noise[:length], torch.zeros(length), torch.tensor(True)).mean() == pytest.approx(
-            1, abs=0.02
-        )
+    """The sampler is a little too sure of most tokens. A product over the long row would leave it no gradient."""
+    row = torch.tensor([0] * 5 + [1] * 2000)
+    excess = torch.tensor([0.02, 0.02, 0.02, 0.04, -1.0]).repeat(401)
+    logp = torch.full_like(excess, -2.0).requires_grad_()
+    ones = torch.ones_like(excess)
+    tokens = Tokens(logp, logp, 0 * ones, logp.detach(), None, excess - 2, ones.bool(), ones, row, {"policy": ones})
+    (gradient,) = torch.autograd.grad(policy_loss(PolicyOptions(), tokens, MetricSums()).sum(), logp)
+    assert (-gradient).tolist() == near([*[math.exp(-0.02)] * 3, math.exp(-0.04), 2.0] * 401)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The memory plan that --dry-run prints, and the metrics and traces that show where time goes."""
 
+import itertools
 import json
 import re
 
@@ -7,37 +8,43 @@ import pytest
 import torch
 from transformers import Qwen3Config
 
+from oneloop import Example, Row, Sample, Term
+from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
+from oneloop.phase import Phase
 from oneloop.plan.memory import Hardware, plan_memory
-from oneloop.plan.prepare import prepare_phase
+from oneloop.plan.prepare import prepare_phase, prepare_run
+from oneloop.runtime.metrics import MetricSums
 from oneloop.settings.load import load_run
 from tests.support import plain
+from tests.support.models import write_model
+from tests.support.ranks import in_group
 
 QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
 QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
 PARAMETERS, GIB = 32.76e9, 2**30
+LONG = {"objective": {"name": "self_distill"}, "rollout": {"max_model_len": 40960, "max_new_tokens": 8192}}
 
 
 @pytest.fixture
-def plan(trial, tmp_path):
-    """For Qwen3-32B on two H200s. Its file of weights is empty, so the plan cannot have read it."""
+def large(tmp_path):
+    """Qwen3-32B. Its file of weights is empty, so a plan cannot have read it."""
     Qwen3Config(**QWEN3_32B).save_pretrained(tmp_path / "32b")
     byte_tokenizer([]).save_pretrained(tmp_path / "32b")
     (tmp_path / "32b/model.safetensors").touch()
-    layer = {"objective": {"name": "self_distill"}, "rollout": {"max_model_len": 40960, "max_new_tokens": 8192}}
-
-    def plan(*overrides):
-        run = trial(layer, model=tmp_path / "32b").run("--dry-run", "--gpus=2", "--gpu-memory=139.8", *overrides)
-        return run.output, {name: float(size) for name, size in re.findall(r"#   (\S.*?) +([\d.]+)\n", run.output)}
-
-    return plan
+    return tmp_path / "32b"
 
 
-def test_32b_with_lora_fits_two_h200s(plan):
-    output, sizes = plan("model.lora.rank=32", "objective.teacher=frozen_base")
+def test_32b_with_lora_fits_two_h200s(trial, large):
+    """From the published count of parameters, and the shapes of a rank-32 adapter on the seven linear layers."""
+    run = trial(LONG, {"model": {"lora": {"rank": 32}}, "objective": {"teacher": "frozen_base"}}, model=large)
+    output = run.run("--dry-run", "--gpus=2", "--gpu-memory=139.8").output
+    sizes = {name: float(size) for name, size in re.findall(r"#   (\S.*?) +([\d.]+)\n", output)}
+    adapter = 64 * 32 * (2 * (5120 + 8192) + 2 * (5120 + 1024) + 3 * (5120 + 25600))
     assert "It should fit." in output
-    assert sizes["weights"] == pytest.approx(PARAMETERS * 2 / 2 / GIB + sizes["optimizer"] / 2, rel=0.01)
+    assert sizes["weights"] == pytest.approx((2 * PARAMETERS + 4 * adapter) / 2 / GIB, abs=0.01)
+    assert sizes["optimizer"] == pytest.approx(8 * adapter / 2 / GIB, abs=0.01)
     assert sizes["teacher and KL reference"] == 0
     share = float(re.search(r"vLLM takes ([\d.]+)", output)[1])
     assert share * 139.8 == pytest.approx(
@@ -47,23 +54,65 @@ def test_32b_with_lora_fits_two_h200s(plan):
     assert 0 <= 139.8 - room_to_sync - sizes["peak while sampling"] < 0.01 * 139.8  # the share has two decimals
 
 
-def test_what_will_not_fit_names_its_key(plan):
+def test_what_will_not_fit_names_a_key_that_makes_it_fit(trial, large):
     """The published case: with tensor parallelism 2, a sequence of 40,960 tokens needs 5.00 GiB of cache."""
-    tight = ("model.lora.rank=32", "rollout.vllm={tensor_parallel: 2, gpu_memory_utilization: 0.27}")
-    assert "one sequence needs 5.00: lower rollout.max_model_len" in plan(*tight)[0]
-    assert "It should fit." in plan(*tight, "rollout.max_model_len=10240")[0]
-    assert "train.micro_batch_tokens" in plan("model.lora.rank=32", "train.activation_checkpointing=false")[0]
-    output, sizes = plan()
-    assert "set model.lora" in output
-    assert sizes["teacher and KL reference"] == pytest.approx(PARAMETERS * 4 / 2 / GIB, rel=0.01)
+
+    def planned(*overrides):
+        (spec,) = prepare_run(load_run(trial(LONG, model=large).config, overrides))
+        return plan_memory(spec, Hardware(139.8 * GIB, 2))
+
+    full = planned()
+    assert full.teacher == pytest.approx(PARAMETERS * 4 / 2, rel=0.01)
+    assert "set model.lora" in full.problems()[0]
+    lora = "model.lora.rank=32"
+    tight = (lora, "rollout.vllm={tensor_parallel: 2, gpu_memory_utilization: 0.27}")
+    assert "one sequence needs 5.00: lower rollout.max_model_len" in planned(*tight).problems()[0]
+    assert planned(*tight, "rollout.max_model_len=10240").problems() == []
+    (problem,) = planned(lora, "train.activation_checkpointing=false").problems()
+    assert "train.micro_batch_tokens" in problem and "train.activation_checkpointing=true" in problem
 
 
-def test_selective_checkpointing_is_planned_between_all_and_none(plan):
-    settings = (f"train.activation_checkpointing={setting}" for setting in ("true", "selective", "false"))
-    whole, selective, none = (plan(setting)[1]["update: activations"] for setting in settings)
-    matmuls, longest_row = 2 * (5120 + 25600 + 64 * 128 + 8 * 128), 1024 + 8192
-    assert selective - whole == pytest.approx(64 * longest_row * 2 * matmuls / GIB, abs=0.02)
-    assert selective < none
+def measure_update(file, overrides):
+    """The plan, and the bytes that the real trainer holds on this rank for a batch at its limits."""
+    (spec,) = prepare_run(load_run(file, overrides))
+    (learner,) = Phase(spec, spec.model, TorchEngine(1, 1)).learners
+    samples = [Sample(Example(""), "", [n // 4] * 60, [n] * 12, "") for n in range(16)]
+    (batch,) = learner.micro_batches([Row(sample, policy=Term(1.0, 12), advantage=1.0) for sample in samples])
+    with torch.profiler.profile(profile_memory=True) as trace:
+        batch.forward(MetricSums()).logp.sum().backward()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.nbytes())
+
+    def size(tensors):
+        return sum(tensor.to_local().nbytes for tensor in tensors)
+
+    held = {
+        "weights": size(learner.network.parameters()),
+        "optimizer": size(
+            state[name] for state in learner.optimizer.state.values() for name in state if name != "step"
+        ),
+        "teacher": size([*learner.reference.values(), *learner.teacher.weights.values()]),
+        "gradients": size(weight.grad for weight in learner.network.trained().values()),
+    }
+    return plan_memory(spec), held, max(itertools.accumulate(change for _, change in changes))
+
+
+def plan_matches_the_trainer(file):
+    peaks = []
+    for setting in ("true", "selective", "false"):
+        planned, held, peak = measure_update(file, [f"train.activation_checkpointing={setting}"])
+        print(setting, (planned.gradients + planned.activations) / peak)
+        assert {name: getattr(planned, name) for name in held} == held
+        assert peak < planned.gradients + planned.activations < 1.6 * peak
+        peaks.append(peak)
+    assert peaks == sorted(peaks)
+    planned, held, _ = measure_update(file, ["model.lora.rank=4", "train.precision=bf16"])
+    assert {name: getattr(planned, name) for name in held} == held
+
+
+def test_the_plan_matches_what_the_trainer_allocates(trial, tmp_path):
+    model = write_model(tmp_path / "model", "llama", num_hidden_layers=6, intermediate_size=128)
+    layer = {"objective": {"name": "routed", "mode": "rlsd", "kl_beta": 0.1}, "rollout": {"max_prompt_tokens": 60}}
+    print(in_group(plan_matches_the_trainer, trial(layer, model=model).config, world=2).output)
 
 
 def test_a_plan_for_gpus_that_the_shards_do_not_divide_is_refused(trial):

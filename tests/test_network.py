@@ -46,19 +46,22 @@ def test_a_pass_between_backward_and_step_hides_nothing_and_neighbours_do_not_le
 
 
 def syncs_leave_the_base_alone(file, base, adapter):
-    network = network_of(file)
+    network, model = network_of(file), plain.load(base, adapter)
+    for name, weight in model.named_parameters():
+        if "lora_" not in name:
+            weight.data = weight.data.bfloat16().float()  # as the trainer holds it
+    expected = model.merge_and_unload().state_dict()  # with the tied head
     before = {name: weight.to_local().clone() for name, weight in network.named_parameters()}
-    layer = "model.layers.0.self_attn.q_proj.weight"
-    for _ in range(1000):
-        merged = next(tensor for name, tensor in network.stock_weights(torch.float32) if name == layer)
-    assert all(weight.to_local().equal(before[name]) for name, weight in network.named_parameters())
-    expected = plain.load(base, adapter).merge_and_unload().state_dict()
-    torch.testing.assert_close(merged, expected[layer], atol=4e-3, rtol=0)  # the base is held in bf16
-    assert dict(network.stock_weights(torch.float32)).keys() == expected.keys()  # the tied head too
+    assert {weight.dtype for weight in before.values()} == {torch.bfloat16, torch.float32}
+    for _ in range(3):
+        torch.testing.assert_close(dict(network.stock_weights(torch.float32)), dict(expected), atol=1e-6, rtol=0)
+        assert all(weight.to_local().equal(before[name]) for name, weight in network.named_parameters())
 
 
-def test_the_base_is_bit_identical_after_a_thousand_syncs(trial, tiny, adapter):
-    in_group(syncs_leave_the_base_alone, trial({"train": {"precision": "bf16"}}, model=adapter).config, tiny(), adapter)
+def test_a_sync_sends_every_merged_tensor_and_leaves_the_base_bit_identical(trial, tiny, adapter):
+    """Merging into a bf16 base and back would change it in the first sync."""
+    file = trial({"train": {"precision": "bf16"}}, model=adapter).config
+    in_group(syncs_leave_the_base_alone, file, tiny(), adapter, world=2)
 
 
 def sampling_follows_the_model(file):

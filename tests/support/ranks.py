@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 import signal
 import socket
 import sys
@@ -89,6 +90,15 @@ class Ranks:
         output = Path(self.log.name).read_text(errors="replace")
         assert not hung, f"a rank hung:\n{output}"
         return Outcome([process.exitcode for process in self.processes], output)
+
+
+def run_from(tree, script, *arguments):
+    """`python tree/script`, with that tree's oneloop in place of the one that is loaded."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "oneloop"]:
+        del sys.modules[name]
+    sys.path[:] = [str(tree), *(entry for entry in sys.path if Path(entry).resolve() != ROOT)]
+    sys.argv = [script, *arguments]
+    runpy.run_path(str(tree / script), run_name="__main__")
 
 
 def _in_group(function, arguments):

@@ -13,6 +13,11 @@ def only_first_prompt(completion_ids, number, **_):
     return [value if n == 0 else 0.35 for value, n in zip(noise(completion_ids), number, strict=True)]
 
 
+def share_of_even_ids(completion_ids, **_):
+    """One that can be learned."""
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
 def constant(completions, **_):
     return [0.35] * len(completions)
 
