@@ -21,6 +21,7 @@ ENVIRONMENT = {
     "LOCAL_RANK": "0",
     "WORLD_SIZE": "1",
 }
+_STARTED: list[Any] = []  # kept for good: an LLM that is collected destroys every process group, the trainer's too
 
 
 class VllmEngine(Engine):
@@ -59,6 +60,7 @@ class VllmEngine(Engine):
             _keep_to_gloo()
         with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
             self.llm = LLM(**arguments)  # it reseeds the global generators
+        _STARTED.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
 
         def hide_padding_rows(module: Any, inputs: Any, logits: Tensor | None) -> None:
