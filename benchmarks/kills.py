@@ -18,7 +18,8 @@ KILLS = 20
 def main(folder: Path) -> None:
     model = write_model(folder / "model", "llama")
     for seed, (case, layers) in enumerate(kills.CASES.items()):
-        unbroken = Trial(folder / case, model, *layers).run(world=2, record=False)
+        unbroken = Trial(folder / case, model, *layers)
+        unbroken.attempt(world=2, record=False).succeeded()
         series, places = kills.moments(seed), list[str]()
         for number in itertools.count(1):  # a run that reaches its end first is followed by another
             run = Trial(folder / f"{case}-{number}", model, *layers)

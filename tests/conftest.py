@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -12,14 +13,23 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 
-from tests.support import plain
-from tests.support.models import write_model
-from tests.support.runs import Trial
+gc.set_threshold(50_000)  # or the collector walks all of torch again and again
+
+# Fixtures import torch themselves, since the process that only hands out the tests reads this file too.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def pools():
+    from tests.support.pool import close_pools
+
+    yield
+    close_pools()
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(name)` is the folder of a random model from tests/support/models.py."""
+    from tests.support.models import write_model
 
     @functools.cache
     def folder(name="llama", seed=0):
@@ -31,12 +41,16 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def adapter(tiny, tmp_path_factory):
     """A non-zero adapter on `tiny()`."""
+    from tests.support import plain
+
     return plain.write_adapter(tmp_path_factory.mktemp("adapter"), tiny())
 
 
 @pytest.fixture
 def trial(tiny, tmp_path):
     """`trial(*layers, model=...)` writes a config for the real trainer."""
+    from tests.support.runs import Trial
+
     numbers = itertools.count()
     return lambda *layers, model=None: Trial(tmp_path / f"trial-{next(numbers)}", model or tiny(), *layers)
 

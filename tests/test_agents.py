@@ -10,7 +10,7 @@ import pytest
 
 from oneloop import evaluate
 from tests.support import kills, plain
-from tests.support.ranks import Ranks
+from tests.support.pool import in_pool
 from tests.support.tasks import joint_reward
 
 RELAY = {
@@ -33,8 +33,7 @@ def weighted_loss(model, samples, turn_weights):
     return -sum(turn_weights[s["turn"]] * a * plain.logprobs(model, s).sum() for s, a in pairs) / plain.tokens(samples)
 
 
-@pytest.mark.parametrize("world", [1, 2])
-@pytest.mark.parametrize("sharing", ["adapters", "separate", "shared"])
+@pytest.mark.parametrize(("sharing", "world"), [("adapters", 2), ("separate", 2), ("shared", 1)])
 def test_each_agents_gradient(trial, tiny, adapter, sharing, world):
     """At the second step, when the agents differ. One example stops after a turn, so one rank has no second."""
     layer = {"rollout": {"sharing": sharing, "turn_weights": [1.2, 0.8]}, "checkpoint": {"every": 1}}
@@ -54,11 +53,14 @@ def test_each_agents_gradient(trial, tiny, adapter, sharing, world):
         assert first.metrics()[-1]["agent_1/rollout/logprob_gap"] < 1e-4
 
 
-@pytest.mark.parametrize("joint", ["aligned", "cross"])
-@pytest.mark.parametrize("handoff", ["best", "random"])
-def test_joint_rewards_and_handoff_with_three_agents(trial, joint, handoff):
+@pytest.mark.parametrize(
+    ("joint", "handoff", "world"),
+    [("aligned", "best", 1), ("aligned", "random", 2), ("cross", "best", 2), ("cross", "random", 1)],
+)
+def test_joint_rewards_and_handoff_with_three_agents(trial, joint, handoff, world):
     rollout = {"agents": 3, "joint": joint, "handoff": handoff, "stop_reward": None, "group_size": 3}
-    run = trial(RELAY, {"rollout": rollout, "train": {"prompts_per_step": 6}}).run(*NO_SAVING, world=2, record=False)
+    run = trial(RELAY, {"rollout": rollout, "train": {"prompts_per_step": 6}})
+    run.run(*NO_SAVING, world=world, record=False)
     was_best = []
     for example in range(6):
         samples = of(run.samples(), example_id=example)
@@ -90,7 +92,7 @@ def test_evaluation_per_turn_and_agents_as_start_weights(trial):
         "--output",
         str(run.folder / "scores"),
     ]
-    Ranks(evaluate.main, arguments).wait().succeeded()
+    in_pool(evaluate.main, arguments).succeeded()
     assert json.loads((run.folder / "scores/results.json").read_text())["metrics"]["greedy"] == last
     trial(model=run.out / "a/final").attempt().refused("2 agents", "agent_0")
 

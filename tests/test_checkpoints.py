@@ -22,28 +22,31 @@ def steps_kept(run):
     return sorted(path.name for path in (run.out / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("case", kills.CASES)
-def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(trial, case):
-    """The short form of benchmarks/kills.py: inside a save, inside a step, and between the phases."""
-    unbroken, run = trial(*kills.CASES[case]).run(world=2), trial(*kills.CASES[case])
-    moments = [("_checksums", "call", 3, 1), ("step", "return", 2, 0), ("mark_finished", "call", 1, 0)]
+def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(trial):
+    """The short form of benchmarks/kills.py, with one of its cases in each phase.
+
+    The kills fall inside a save, between the phases, and inside a step of the second.
+    """
+    layers = kills.RUN, {"phases": [{"name": "a"} | kills.GRPO, {"name": "b"} | kills.SELF_DISTILL]}
+    unbroken, run = trial(*layers).run("checkpoint.every=0", world=2, record=False), trial(*layers)
+    moments = [("_checksums", "call", 3, 1), ("mark_finished", "call", 1, 0), ("step", "return", 3, 0)]
     assert len(kills.run_with_kills(run, (functools.partial(kills.die_at, *m) for m in moments), 3)) == 3
+    assert "b/checkpoints/step-2." in run.output
     kills.assert_same_run(run, unbroken)
     board = EventAccumulator(str(run.out / "a/tensorboard")).Reload()
     assert [event.step for event in board.Scalars("loss")] == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 3}])
-def test_a_checkpoint_of_two_ranks_resumes_on_one_and_three(trial, lora):
-    layers = (SAVING, {"model": {"lora": lora}, "objective": {"kl_beta": 0.5}})
-    unbroken, saved = trial(*layers).run("train.steps=3", world=2), trial(*layers).run(world=2)
+@pytest.mark.parametrize(("lora", "world"), [(None, 3), ({"rank": 3}, 1)])
+def test_a_checkpoint_of_two_ranks_resumes_on_one_and_three(trial, lora, world):
+    layer = {"model": {"lora": lora}, "objective": {"kl_beta": 0.5}}
+    unbroken = trial(layer).run("train.steps=3", world=2)
+    saved = trial(layer, {"train": {"steps": 2}, "checkpoint": {"every": 2}}).run(world=2, record=False)
     assert all("lora_" in name for name in saved.checkpoint_weights(2, "")) == bool(lora)
-    shutil.copytree(saved.out, saved.folder / "copy")
-    for world, folder in ((1, saved.out), (3, saved.folder / "copy")):
-        saved.out = folder
-        assert "Resuming from" in saved.run("train.steps=3", f"output_dir={folder}", world=world).output
-        assert plain.distance(saved.gradient(1), unbroken.gradient(3)) < 1e-4
-        assert plain.distance(saved.weights(), unbroken.weights()) < 1e-4
+    saved.out = saved.out.rename(saved.folder / "moved")
+    assert "Resuming from" in saved.run("train.steps=3", f"output_dir={saved.out}", world=world).output
+    assert plain.distance(saved.gradient(1), unbroken.gradient(3)) < 1e-4
+    assert plain.distance(saved.weights(), unbroken.weights()) < 1e-4
 
 
 def signal_self_in_second_step(number):
@@ -135,7 +138,7 @@ def test_a_run_that_goes_on_past_its_gate_is_no_longer_gated(trial):
 
 @pytest.mark.parametrize("lora", [None, {"rank": 3}])
 def test_a_checkpoint_serves_as_start_weights(trial, lora):
-    first = trial(SAVING, {"model": {"lora": lora}}).run(world=2)
+    first = trial(SAVING, {"model": {"lora": lora}}).run("checkpoint.every=2", world=2)
     second = trial({"train": {"lr": 0}}, model=first.out / "checkpoints/step-2").run(world=3)
     assert plain.distance(second.weights(), first.weights()) == 0
 

@@ -25,13 +25,11 @@ def teacher_settings(kind, tiny):
 def second_step(trial, tiny, adapter, kind, layers, world, lora):
     """A run at its second step, where the kinds differ, with the plain student and teacher of that step."""
     run = trial(*layers, {"objective": {"teacher": teacher_settings(kind, tiny)}}, model=adapter if lora else tiny())
-    run.run("train.steps=2", "checkpoint.every=1", world=world)
+    run.run("train.steps=2", "checkpoint.save_final=false", world=world)
     student, start, average = (plain.load(tiny(), adapter if lora else None) for _ in range(3))
-    after_one = run.checkpoint_weights(1)
-    for model, share in ((student, 1.0), (average, RATE)):
-        for name, weight in model.named_parameters():
-            if weight.requires_grad:
-                weight.data.lerp_(after_one[name.removeprefix("base_model.model.")], share)
+    plain.adamw_step(student, run.gradient(1))
+    for ours, theirs in zip(average.parameters(), student.parameters(), strict=True):
+        ours.data.lerp_(theirs, RATE)
     shares = {
         "ema": {average: 1},
         "trust_region": {start: 1 - RATE, student: RATE},
@@ -42,13 +40,13 @@ def second_step(trial, tiny, adapter, kind, layers, world, lora):
     return run, student, lambda sample: sum(share * plain.teacher_logits(m, sample) for m, share in shares.items())
 
 
-def cases():
-    """Every kind on every world size. LoRA and full weights take turns."""
-    for (number, kind), world in itertools.product(enumerate(KINDS), [1, 2, 3]):
-        yield kind, world, kind == "frozen_base" or (number + world) % 2 == 0
+def cases(shift):
+    """Over the two objectives, every kind meets two world sizes, and both LoRA and full weights if it can."""
+    for number, kind in enumerate(KINDS, shift):
+        yield kind, 1 + number % 3, kind == "frozen_base" or number % 2 == 0
 
 
-@pytest.mark.parametrize(("kind", "world", "lora"), list(cases()))
+@pytest.mark.parametrize(("kind", "world", "lora"), list(cases(1)))
 def test_self_distill(trial, tiny, adapter, kind, world, lora):
     objective = {"name": "self_distill", "context": "reference", "top_k": 20, "context_template": "{context}"}
     layer = {"objective": objective, "task": {"rewards": {"accuracy": None}}, "rollout": {"temperature": 0.8}}
@@ -75,7 +73,7 @@ def routed_loss(student, teach, samples, tokenizer, weights=(1, 1, 1), joint=Fal
     return sum(weight * term for weight, term in zip(weights, terms, strict=True))
 
 
-@pytest.mark.parametrize(("kind", "world", "lora"), list(cases()))
+@pytest.mark.parametrize(("kind", "world", "lora"), list(cases(2)))
 def test_routed(trial, tiny, adapter, kind, world, lora):
     """Per completion, so that every teacher leaves rows on all three routes."""
     objective = {"name": "routed", "mode": "rlsd", "per_completion_opsd": True, "context_template": "{context}"}
@@ -143,13 +141,8 @@ def test_the_importance_weight_and_the_sampled_token(trial, tiny):
     objective |= {"sampled_token": True, "alpha": 1, "importance_clip": 1.2}
     run = trial({"objective": objective, "train": {"passes": 2}}).run()
     student, teacher, samples = plain.load(tiny()), plain.load(tiny("wide")), run.samples()
-    old, optimizer = (
-        [plain.logprobs(student, s).detach() for s in samples],
-        torch.optim.AdamW(student.parameters(), 1e-2, weight_decay=0),
-    )
-    for name, weight in student.named_parameters():
-        weight.grad = run.gradient(1)[name]
-    optimizer.step()
+    old = [plain.logprobs(student, s).detach() for s in samples]
+    plain.adamw_step(student, run.gradient(1))
     loss = 0
     for sample, old_logp in zip(samples, old, strict=True):
         logp = plain.logprobs(student, sample)
@@ -199,7 +192,7 @@ def spans(tokenizers, sample):
     return [((a + 1, b), (c + 1, d)) for (a, c), (b, d) in itertools.pairwise(shared)]
 
 
-@pytest.mark.parametrize(("world", "kind"), [(1, "hybrid"), (2, "uld"), (3, "hybrid")])
+@pytest.mark.parametrize(("world", "kind"), [(2, "uld"), (3, "hybrid")])
 def test_distill_across_tokenizers(trial, two_vocabularies, world, kind):
     objective = {
         "name": "distill",
@@ -249,8 +242,8 @@ def test_distill_across_tokenizers(trial, two_vocabularies, world, kind):
     assert plain.distance(run.gradient(), plain.gradient(student, sum(losses) / len(losses))) < 1e-4
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_teacher_and_objective_runs_in_bf16(trial, tiny, two_vocabularies, kind):
+@pytest.mark.parametrize(("kind", "world"), list(zip(KINDS, [1, 1, 1, 1, 2], strict=True)))
+def test_every_teacher_and_objective_runs_in_bf16(trial, tiny, two_vocabularies, kind, world):
     """With a fresh adapter, whose first pass with rows is the teacher's."""
     teacher = teacher_settings(kind, tiny)
     phases = [
@@ -260,7 +253,7 @@ def test_every_teacher_and_objective_runs_in_bf16(trial, tiny, two_vocabularies,
     if kind == "model":
         phases.append({"name": "other", "objective": {"name": "distill", "teacher": {"path": two_vocabularies[1]}}})
     layer = {"phases": phases, "train": {"precision": "bf16", "steps": 2}, "model": {"lora": {"rank": 4}}}
-    run = trial(reward("by_prompt"), layer).run(world=2)
+    run = trial(reward("by_prompt"), layer).run("checkpoint.save_final=false", world=world, record=False)
     for phase in phases:
         assert all(line["loss/distill"] > 0 and line["grad_norm"] > 0 for line in run.metrics(phase["name"]))
     student, other = plain.load(tiny()), plain.load(tiny("wide" if kind == "model" else "llama"))

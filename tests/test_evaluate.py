@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from oneloop import evaluate
 from tests.support import plain
+from tests.support.pool import in_pool
 from tests.support.ranks import Ranks
 from tests.support.runs import read_jsonl
 
@@ -15,7 +16,7 @@ TRAINED = {"task": {"eval_file": "train.jsonl"}, "train": {"steps": 2}}
 def score(run, path, *arguments, world=1):
     output = run.folder / "scores"
     command = [str(run.config), f"model.path={path}", "--output", str(output), *arguments]
-    Ranks(evaluate.main, command, world=world).wait().succeeded()
+    in_pool(evaluate.main, command, world).succeeded()
     return json.loads((output / "results.json").read_text()), read_jsonl(output / "samples.jsonl")
 
 
@@ -27,7 +28,9 @@ def test_exports_load_in_plain_libraries_and_score_as_in_training(trial, tiny, n
     layer = {"model": {"lora": {"rank": 4} if lora else None}, "checkpoint": {"every": every}}
     run = trial(TRAINED, layer, model=tiny(name)).run(world=2, record=False)
     merged = run.folder / "merged"
-    results, samples = score(run, run.out / start, "--merge", str(merged), world=1 + 2 * (name == "llama"))
+    results, samples = score(
+        run, run.out / start, "--merge", str(merged), world=3 if (name, lora) == ("llama", True) else 1
+    )
     assert results["metrics"]["greedy"]["eval/reward"] == run.metrics()[-1]["eval/reward"]
     exported = plain.load(tiny(name), run.out / "final") if lora else plain.load(run.out / "final")
     for model in (exported, plain.load(merged)):

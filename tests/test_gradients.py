@@ -15,9 +15,14 @@ def grpo_distance(run, temperature=1.0):
     return plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples(), temperature)))
 
 
-@pytest.mark.parametrize("name", PACKED)
-@pytest.mark.parametrize("world", [1, 2, 3])
-@pytest.mark.parametrize("budget", [40, 8192])
+def cases():
+    """Each architecture meets both budgets and two world sizes, and each world size meets each budget twice."""
+    for number, name in enumerate(PACKED):
+        yield name, 1 + number % 3, 40
+        yield name, 1 + (number + 1) % 3, 8192
+
+
+@pytest.mark.parametrize(("name", "world", "budget"), list(cases()))
 def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget):
     """Two prompts: at the large budget the third rank has no rows, at the small one ranks have uneven rounds."""
     train = {"micro_batch_tokens": budget, "prompts_per_step": 2, "logit_chunk_tokens": 7}
@@ -152,12 +157,12 @@ def surrogate(loss, logp, old, advantage, limit):
     return {"dapo": (values.sum(), len(logp)), "dr_grpo": (values.sum(), limit)}.get(loss, (values.mean(), 1))
 
 
-@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
-def test_each_loss_over_two_passes_of_two_minibatches(trial, loss):
+@pytest.mark.parametrize(("loss", "world"), [("grpo", 1), ("dapo", 2), ("dr_grpo", 1), ("gspo", 2), ("cispo", 1)])
+def test_each_loss_over_two_passes_of_two_minibatches(trial, loss, world):
     """A plain AdamW loop beside the trainer. Later updates are off-policy, so that clipping acts."""
     objective = {"loss": loss, "clip_low": 0.1, "clip_high": 0.15}
     lr = 5e-4  # some ratios leave the range, and some stay in it
-    run = trial({"objective": objective, "train": {"minibatches": 2, "passes": 2, "lr": lr}}).run(world=2)
+    run = trial({"objective": objective, "train": {"minibatches": 2, "passes": 2, "lr": lr}}).run(world=world)
     model, samples = plain.load(run.model), run.samples()
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0)
     advantages = plain.advantages(samples)

@@ -80,11 +80,11 @@ def announce_matmuls():
 
 
 @needs_onednn
-@pytest.mark.parametrize("recomputed", [False, True, "selective"])
-def test_a_wide_model_samples_and_learns_through_onednn(trial, tmp_path, recomputed):
+@pytest.mark.parametrize(("recomputed", "world"), [(False, 2), (True, 1), ("selective", 1)])
+def test_a_wide_model_samples_and_learns_through_onednn(trial, tmp_path, recomputed, world):
     folder = write_model(tmp_path / "model", "llama", hidden_size=256, intermediate_size=256, initializer_range=0.05)
     train = {"activation_checkpointing": recomputed, "logit_chunk_tokens": 8, "steps": 2}
-    run = trial({"train": train}, model=folder).run(world=2, setup=[announce_matmuls])
+    run = trial({"train": train}, model=folder).run(world=world, setup=[announce_matmuls])
     assert run.output.count("<onednn>") > run.output.count("<reordered>") > 0
     assert run.metrics()[1]["rollout/logprob_gap"] < 1e-4  # the second step samples from the new weights
     model = plain.load(folder)

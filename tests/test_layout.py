@@ -1,9 +1,12 @@
 """What docs/architecture.md says of the tree. The order of imports is held by `make lint`."""
 
+import importlib
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
+import traceback
 
 from tests.support.ranks import ROOT, Ranks, run_from
 
@@ -36,24 +39,21 @@ def test_a_users_neighbours_may_be_named_like_the_checkouts_parts(trial):
     values = "settings.VALUE + tasks.VALUE + plan.VALUE + data.VALUE + json.loads('0')"
     grader = f"import data, json, plan, settings, tasks\ndef grade(prompts, **_): return [{values}] * len(prompts)"
     (run.folder / "grader.py").write_text(grader)
-    assert run.run().metrics()[0]["reward/mean"] == 0.5
+    run.attempt().succeeded()
+    assert run.metrics()[0]["reward/mean"] == 0.5
 
 
 def import_everything_afresh():
-    import importlib
-    import pkgutil
-
     for name in [name for name in sys.modules if name.partition(".")[0] == "oneloop"]:
         del sys.modules[name]
     package, written = importlib.import_module("oneloop"), []
     os.environ.clear()  # so that `setdefault` shows too
 
     def note(event, arguments):
-        frame = sys._getframe(1)
-        while event == "os.putenv" and frame.f_globals["__name__"] in ("os", "_collections_abc", "collections.abc"):
-            frame = frame.f_back
-        if event == "os.putenv" and frame.f_globals["__name__"].startswith("oneloop"):
-            written.append(arguments[0])
+        if event == "os.putenv":
+            callers = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
+            if next(name for name in callers if name not in (__name__, "os", "collections.abc")).startswith("oneloop"):
+                written.append(arguments[0])
 
     sys.addaudithook(note)
     names = [module.name for module in pkgutil.walk_packages(package.__path__, "oneloop.")]

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from oneloop import train
 from oneloop.settings import yaml_text
 from tests.support import plain
+from tests.support.pool import in_pool
 from tests.support.ranks import Ranks, free_port
 from tests.support.runs import read_jsonl, reward
 from tests.support.warm import start_warm
@@ -189,7 +190,7 @@ def test_bad_input_is_refused_before_weights_load(trial, override, words):
 def test_the_whole_curriculum_on_two_ranks(tiny, tmp_path):
     sizes = ["task.train_puzzles=4", "task.eval_puzzles=1", "eval.max_examples=2", "train.prompts_per_step=2"]
     arguments = ["configs/run.yaml", f"model.path={tiny('qwen2')}", f"output_dir={tmp_path}", "train.steps=1", *sizes]
-    output = Ranks(train.main, arguments, world=2).wait().succeeded().output
+    output = in_pool(train.main, arguments, world=2).succeeded().output
     names = [f"s{stage}_{objective}" for stage in (1, 2, 3) for objective in ("sft", "grpo")]
     assert all((tmp_path / name / "final/adapter_model.safetensors").exists() for name in names)
     assert f"s3_grpo: model {tmp_path}/s3_sft/final (LoRA rank 32" in output
@@ -197,7 +198,7 @@ def test_the_whole_curriculum_on_two_ranks(tiny, tmp_path):
 
 def test_the_quickstart_learns_the_format_from_scratch(tmp_path):
     steps = ["phases.sft.train.steps=40", "phases.grpo.train.steps=2", "task.train_puzzles=200", "task.eval_puzzles=10"]
-    Ranks(train.main, ["configs/quickstart.yaml", f"output_dir={tmp_path}", *steps], world=2).wait().succeeded()
+    in_pool(train.main, ["configs/quickstart.yaml", f"output_dir={tmp_path}", *steps]).succeeded()
     first, *_, last = read_jsonl(tmp_path / "sft/metrics.jsonl")
     assert first["eval/parse_rate"] == 0 and last["eval/parse_rate"] > 0.8
     assert read_jsonl(tmp_path / "grpo/metrics.jsonl")[-1]["grad_norm"] > 0

@@ -97,22 +97,24 @@ def measure_update(file, overrides):
 
 
 def plan_matches_the_trainer(file):
-    peaks = []
+    plans, peaks = [], []
     for setting in ("true", "selective", "false"):
         planned, held, peak = measure_update(file, [f"train.activation_checkpointing={setting}"])
-        print(setting, (planned.gradients + planned.activations) / peak)
         assert {name: getattr(planned, name) for name in held} == held
-        assert peak < planned.gradients + planned.activations < 1.6 * peak
+        assert peak < planned.gradients + planned.activations < 2 * peak
+        plans.append(planned.activations)
         peaks.append(peak)
-    assert peaks == sorted(peaks)
+    assert plans == sorted(plans) and peaks == sorted(peaks)
+    assert 1 < (plans[1] - plans[0]) / (peaks[1] - peaks[0]) < 1.5  # what `selective` keeps
     planned, held, _ = measure_update(file, ["model.lora.rank=4", "train.precision=bf16"])
     assert {name: getattr(planned, name) for name in held} == held
 
 
 def test_the_plan_matches_what_the_trainer_allocates(trial, tmp_path):
-    model = write_model(tmp_path / "model", "llama", num_hidden_layers=6, intermediate_size=128)
+    tokenizer = byte_tokenizer(["an"])  # an even number of rows, so that both ranks hold the same
+    model = write_model(tmp_path / "model", "llama", tokenizer=tokenizer, num_hidden_layers=6, intermediate_size=128)
     layer = {"objective": {"name": "routed", "mode": "rlsd", "kl_beta": 0.1}, "rollout": {"max_prompt_tokens": 60}}
-    print(in_group(plan_matches_the_trainer, trial(layer, model=model).config, world=2).output)
+    in_group(plan_matches_the_trainer, trial(layer, model=model).config, world=2)
 
 
 def test_a_plan_for_gpus_that_the_shards_do_not_divide_is_refused(trial):

@@ -13,9 +13,11 @@ from tests.support.ranks import in_group
 SELECTIVE = {"train": {"activation_checkpointing": "selective"}}
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma2", "gpt2", "moe", "lfm2", "lora"])
-def test_the_gradient_is_the_plain_one(trial, tiny, adapter, name):
-    run = trial(SELECTIVE, model=adapter if name == "lora" else tiny(name)).run(world=2)
+@pytest.mark.parametrize(
+    ("name", "world"), [("qwen2", 2), ("gemma2", 1), ("gpt2", 1), ("moe", 2), ("lfm2", 1), ("lora", 2)]
+)
+def test_the_gradient_is_the_plain_one(trial, tiny, adapter, name, world):
+    run = trial(SELECTIVE, model=adapter if name == "lora" else tiny(name)).run(world=world)
     model = plain.load(tiny(), adapter) if name == "lora" else plain.load(run.model)
     assert plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples()))) < 1e-4
 

@@ -18,10 +18,9 @@ RUN = {
     "checkpoint": {"every": 1},
     "phases": [{"name": "a"}, {"name": "b"}],
 }
-CASES = {
-    "grpo": (RUN, reward("only_first_prompt"), {"objective": {"kl_beta": 0.1}, "rollout": {"resample_rounds": 2}}),
-    "self_distill": (RUN, {"objective": {"name": "self_distill", "teacher": {"kind": "ema", "update_rate": 0.3}}}),
-}
+GRPO = reward("only_first_prompt") | {"objective": {"kl_beta": 0.1}, "rollout": {"resample_rounds": 2}}
+SELF_DISTILL = {"objective": {"name": "self_distill", "teacher": {"kind": "ema", "update_rate": 0.3}}}
+CASES = {"grpo": (RUN, GRPO), "self_distill": (RUN, SELF_DISTILL)}
 # Moments to die at: on entering or leaving one of these functions.
 PLACES = {
     "step": ("_checked_scores", "step", "sample_and_score", "metrics"),

@@ -54,6 +54,13 @@ def gradient(model, loss):
     return {name: weight.grad.clone() for name, weight in named}
 
 
+def adamw_step(model, gradient, lr=1e-2):
+    """The first step, on the trainer's own gradient: Adam would blow up rounding in near-zero entries of another."""
+    for name, weight in model.named_parameters():
+        weight.grad = gradient.get(name.removeprefix("base_model.model."))
+    torch.optim.AdamW(model.parameters(), lr, weight_decay=0).step()
+
+
 def distance(actual, expected):
     """Between two sets of tensors, relative to the second."""
     assert actual.keys() == expected.keys()

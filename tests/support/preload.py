@@ -1,7 +1,8 @@
 """What the fork server does once, so that no rank has to."""
 
 import gc
-import importlib
+import importlib.util
+import os
 import threading
 
 import pytest  # noqa: F401
@@ -21,5 +22,10 @@ Config.model_rebuild()
 for table in (plugins.TASKS, plugins.OBJECTIVES):
     for name in table:
         plugins.load("", name, table).Config.model_rebuild()
+if importlib.util.find_spec("vllm"):  # one test of tests/vllm starts without this, through torchrun
+    os.environ |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
+    for name in ("entrypoints.llm", "v1.worker.cpu_worker", "model_executor.models.qwen3"):
+        importlib.import_module(f"vllm.{name}")
 tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a forked rank would leak
+gc.set_threshold(50_000)
 gc.freeze()  # or each rank's first collection would copy every page

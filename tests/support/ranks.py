@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[2]
+TIME_LIMIT = 240
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
@@ -81,7 +82,7 @@ class Ranks:
             if process.is_alive():
                 os.kill(process.pid, number)
 
-    def wait(self, timeout=240):
+    def wait(self, timeout=TIME_LIMIT):
         deadline = time.monotonic() + timeout
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))

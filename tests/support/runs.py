@@ -1,5 +1,6 @@
 """Start the real trainer on a small task, and read what it wrote."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -13,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from oneloop import train
 from oneloop.settings import yaml_text
 from oneloop.settings.load import merge
+from tests.support.pool import in_pool
 from tests.support.ranks import Ranks
 
 REWARDS = Path(__file__).with_name("rewards.py")
@@ -49,7 +51,7 @@ def record_gradients(folder):
         if torch.distributed.get_rank() == 0:
             torch.save(gradient, path)
 
-    register_optimizer_step_pre_hook(hook)
+    return register_optimizer_step_pre_hook(hook)
 
 
 class Trial:
@@ -78,8 +80,14 @@ class Trial:
     def attempt(self, *overrides, **options):
         return self.start(*overrides, **options).wait()
 
-    def run(self, *overrides, **options):
-        self.output = self.attempt(*overrides, **options).succeeded().output
+    def run(self, *overrides, world=1, record=True, **options):
+        """It must succeed. With patches or an environment of its own it gets new processes, as every `attempt` does."""
+        if options:
+            outcome = self.attempt(*overrides, world=world, record=record, **options)
+        else:
+            within = functools.partial(record_gradients, self.folder) if record else contextlib.nullcontext
+            outcome = in_pool(train.main, [str(self.config), *overrides], world, self.folder, within)
+        self.output = outcome.succeeded().output
         return self
 
     def metrics(self, phase=""):

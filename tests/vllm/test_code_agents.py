@@ -18,7 +18,7 @@ def test_two_smollm_agents_play_two_turns_of_humaneval_and_resume_after_a_kill(t
         "model": {"lora": {"rank": 8}},
         "task": {"name": f"{code_task.__file__}:Restless", "train_file": problem, "eval_file": None},
         "rollout": {"group_size": 2, "max_new_tokens": 24, "max_prompt_tokens": 512},
-        "train": {"steps": 3, "prompts_per_step": 1, "lr": 1e-3},
+        "train": {"steps": 2, "prompts_per_step": 1, "lr": 1e-3},
         "checkpoint": {"every": 1},
     }
     run = trial(VLLM, settings, model=SMOLLM)
@@ -36,7 +36,7 @@ def test_two_smollm_agents_play_two_turns_of_humaneval_and_resume_after_a_kill(t
 
     output = run.start(env=EAGER, record=False).wait(900).succeeded().output
     assert "engine vllm" in output and "Resuming from" in output
-    assert [(line["step"], line["rollout/turns"]) for line in run.metrics()] == [(1, 2), (2, 2), (3, 2)]
+    assert [(line["step"], line["rollout/turns"]) for line in run.metrics()] == [(1, 2), (2, 2)]
     for agent in (0, 1):
         gaps = [line[f"agent_{agent}/rollout/logprob_gap"] for line in run.metrics()]
         print(f"agent {agent} gaps:", gaps)
@@ -47,7 +47,7 @@ def test_two_smollm_agents_play_two_turns_of_humaneval_and_resume_after_a_kill(t
     assert moved and all(
         helper[name].any() and main[name].any() and not helper[name].equal(main[name]) for name in moved
     )
-    samples = [sample for step in (1, 2, 3) for sample in run.samples(step)]
+    samples = [sample for step in (1, 2) for sample in run.samples(step)]
     print("share of samples that the sandbox ran:", sum(s["rewards"]["format"] for s in samples) / len(samples))
     assert any(sample["rewards"]["tests"] == 1 for sample in samples)
     assert all(("Feedback:" in sample["prompt"]) == sample["turn"] for sample in samples)

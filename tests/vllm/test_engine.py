@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -16,28 +20,28 @@ def gaps(run, phase=""):
     return [line["rollout/logprob_gap"] for line in run.metrics(phase) if line["step"]]
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 8}], ids=["full", "lora"])
-def test_smollm_on_gsm8k_with_two_ranks(trial, public_data, lora):
+def test_smollm_on_gsm8k_with_two_ranks(trial, public_data):
+    """Started as a user does. test_code_agents.py has this model with LoRA."""
     run = trial()
-    run.config = ROOT / "configs/gsm8k.yaml"
-    run.run(
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1"]
+    overrides = [
         f"output_dir={run.out}",
-        f"model={{path: {SMOLLM}, lora: {lora or 'null'}}}",
+        f"model.path={SMOLLM}",
         f"task.train_file={public_data / 'gsm8k/train.jsonl'}",
         "task.eval_file=null",
         f"task.rewards.noise={REWARDS}:noise",  # so that every step moves the weights
         "rollout={engine: vllm, group_size: 4, max_new_tokens: 16, temperature: 0.7}",
         "rollout.vllm.args.enforce_eager=true",
-        f"train={{steps: 5, prompts_per_step: 2, warmup_steps: 0, lr: {1e-3 if lora else 2e-5}}}",
+        "train={steps: 3, prompts_per_step: 2, warmup_steps: 0, lr: 2e-5}",
         "checkpoint={every: 0, save_final: false}",
-        world=2,
-        env=EAGER,
-        record=False,
-    )
+    ]
+    command = [*torchrun, "--nproc_per_node=2", "train.py", "configs/gsm8k.yaml", *overrides]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | EAGER, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
     print("gaps:", gaps(run))
-    assert "engine vllm" in run.output
+    assert "engine vllm | attention sdpa, shared prompts | 2 ranks" in result.stdout
     assert all(line["grad_norm"] > 0 for line in run.metrics())
-    assert len(gaps(run)) == 5
+    assert len(gaps(run)) == 3
     assert max(gaps(run)) < 1e-3
 
 
@@ -119,7 +123,7 @@ def test_a_small_adapter_in_bf16_survives_sleep(trial, tiny, tmp_path):
     adapter = plain.write_adapter(tmp_path / "adapter", tiny("wide"), size=0.02)
     settings = {"train": {"steps": 3, "precision": "bf16", "lr": 1e-4}, "rollout": {"max_prompt_tokens": 100}}
     run = trial(VLLM, settings, model=adapter).run(setup=[sleep_as_on_a_gpu], env=EAGER)
-    assert run.output.count("<asleep>") == 4
+    assert run.output.count("<asleep>") == 5  # at the start, before each update, and at the end
     assert "context 112" in run.output
     base, samples = plain.load(tiny("wide")), run.samples()
     without_adapter = torch.cat([plain.logprobs(base, s) - torch.tensor(s["logprobs"]) for s in samples]).abs().mean()

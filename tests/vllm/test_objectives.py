@@ -30,10 +30,10 @@ def test_the_three_distillation_objectives(trial, tiny, tmp_path):
         assert max(gaps(run, name)) < 1e-3
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["separate", "adapters"])
-def test_agents_with_each_kind_of_sharing(trial, tiny, lora):
+@pytest.mark.parametrize(("lora", "world"), [(None, 1), ({"rank": 4}, 2)], ids=["separate", "adapters"])
+def test_agents_with_each_kind_of_sharing(trial, tiny, lora, world):
     phases = [{"name": "shared", "rollout": {"sharing": "shared"}}, {"name": "own", "model": {"lora": lora}}]
-    run = trial(VLLM, RELAY, {"phases": phases, "train": {"steps": 3}}, model=tiny("wide")).run(world=2, env=EAGER)
+    run = trial(VLLM, RELAY, {"phases": phases, "train": {"steps": 3}}, model=tiny("wide")).run(world=world, env=EAGER)
     assert max(gaps(run, "shared")) < 1e-3
     for line in run.metrics("own"):
         assert max(line[f"agent_{agent}/rollout/logprob_gap"] for agent in (0, 1)) < 1e-3
