@@ -62,6 +62,7 @@ class VllmEngine(Engine):
             self.llm = LLM(**arguments)  # it reseeds the global generators
         _STARTED.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
+        self.written = _record_loads(self.model)
 
         def hide_padding_rows(module: Any, inputs: Any, logits: Tensor | None) -> None:
             if logits is not None:
@@ -85,22 +86,10 @@ class VllmEngine(Engine):
         self.holds, self.asleep = network.version, False
 
     def _load(self, network: Network) -> None:
-        """The steps of vLLM's `reload_weights`, which itself only logs a warning about a parameter that got nothing."""
-        from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-
-        config, expected = self.llm.llm_engine.vllm_config, {name for name, _ in self.model.named_parameters()}
-        with set_current_vllm_config(config):
-            initialize_layerwise_reload(self.model)
-            try:
-                written = self.model.load_weights(network.stock_weights(self.dtype))
-            except (ValueError, KeyError) as error:
-                raise UserError(
-                    f"vLLM does not take this architecture's tensors under transformers' names ({brief(error)}). "
-                    "Set rollout.engine=torch."
-                ) from None
-            finalize_layerwise_reload(self.model, config.model_config)
-        if missing := sorted(expected - set(written)):
+        expected = {name for name, _ in self.model.named_parameters()}
+        self.written.clear()
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": network.stock_weights(self.dtype)})
+        if missing := sorted(expected - self.written):
             raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -138,6 +127,28 @@ class VllmEngine(Engine):
         if self.can_sleep and not self.asleep:
             self.llm.sleep(level=2)  # discards the weights too: every sync sends all of them
             self.holds, self.asleep = None, True
+
+
+def _record_loads(model: Any) -> set[str]:
+    """A set that the names of the model's parameters are added to as they are loaded.
+
+    `reload_weights` returns nothing, and only logs a warning about a parameter that it got nothing for. Its steps
+    differ between versions, so they cannot be taken here. That leaves wrapping the one method that knows.
+    """
+    load_weights, written = model.load_weights, set[str]()
+
+    def recording(weights: Any) -> set[str]:
+        try:
+            written.update(names := load_weights(weights))
+        except (ValueError, KeyError) as error:
+            raise UserError(
+                f"vLLM does not take this architecture's tensors under transformers' names ({brief(error)}). "
+                "Set rollout.engine=torch."
+            ) from None
+        return names
+
+    model.load_weights = recording
+    return written
 
 
 def _keep_to_gloo() -> None:
