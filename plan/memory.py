@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from oneloop.engines.engine import engine_kind
-from oneloop.models import lora
+from oneloop.models import linear, lora
 from oneloop.models.micro_batch import DISTILL_CHUNK_DIVISOR
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
@@ -189,7 +189,7 @@ def plan_memory(spec: PhaseSpec, hardware: Hardware | None = None) -> Plan:
     else:
         samples = min(rollout.batch_size, math.ceil(train.prompts_per_step * rollout.group_size / hardware.ranks))
         prompts = math.ceil(samples / rollout.group_size)
-        copies = 2 if size == 4 and not hardware.is_cuda else 1  # gathered, and in oneDNN's layout
+        copies = 2 if size == 4 and not hardware.is_cuda and linear.HAS_BOTH else 1  # one is in oneDNN's layout
         result.engine_weights = copies * size * model.total
         result.engine_cache = per_token * (prompts * spec.prompt_limit + samples * rollout.max_new_tokens)
     return result
@@ -197,7 +197,7 @@ def plan_memory(spec: PhaseSpec, hardware: Hardware | None = None) -> Plan:
 
 def _activations(spec: PhaseSpec, model: Shapes, hardware: Hardware, size: int) -> float:
     rollout, train = spec.config.rollout, spec.config.train
-    group = rollout.group_size if "student" in spec.objective.authors else 1
+    group = 1 if set(spec.objective.authors) == {"reference"} else rollout.group_size
     unshared = group * (spec.prompt_limit + rollout.max_new_tokens)
     per_group = spec.prompt_limit + group * rollout.max_new_tokens if train.share_prefix else unshared
     groups = math.ceil(train.prompts_per_step * rollout.turns / hardware.ranks)

@@ -132,6 +132,22 @@ def test_evaluation_leaves_vllm_what_training_would_need(trial):
     )
 
 
+def test_a_teacher_that_writes_fills_whole_groups_as_the_student_does(trial, tiny):
+    def activations(**authors):
+        objective = {"name": "distill", "teacher": {"path": tiny("wide")}} | authors
+        (spec,) = prepare_run(load_run(trial({"objective": objective}).config))
+        return plan_memory(spec).activations
+
+    by_teacher = activations(on_policy_fraction=0, seq_kd=True)
+    assert activations(on_policy_fraction=1) == by_teacher > activations(on_policy_fraction=0)
+
+
+def test_without_onednn_the_engine_is_planned_one_copy_of_the_weights(trial, monkeypatch):
+    (spec,) = prepare_run(load_run(trial().config))
+    monkeypatch.setattr("oneloop.models.linear.HAS_BOTH", False)
+    assert plan_memory(spec).engine_weights == sum(weight.nbytes for weight in plain.load(spec.model.base).parameters())
+
+
 def run_out_of_memory():
     from oneloop.models.micro_batch import MicroBatch
 
