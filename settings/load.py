@@ -121,6 +121,8 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
             raise UserError(f"'{override}' is not of the form dotted.key=value.")
         if key == "extends":
             raise UserError("extends: belongs in a file, not on the command line.")
+        if key.startswith("phases.") and isinstance(settings.get("phases"), list):
+            raise UserError(f"{key}: it would replace the list in phases=[...]. Put it into that list.")
         value = text if key == "output_dir" else yaml_text.parse(text, f"The value of {key}")
         for part in reversed(key.split(".")):
             value = {part: value}

@@ -107,6 +107,11 @@ def test_mistakes_are_named(load, text, override, message):
     assert message in str(caught.value)
 
 
+def test_a_phases_key_does_not_silently_drop_a_list_of_phases_before_it(load):
+    with pytest.raises(UserError, match=r"phases\.a\.seed: it would replace the list"):
+        load(BASE + PHASES, "phases=[{name: a}]", "phases.a.seed=1")
+
+
 def test_the_curriculum_ends_with_the_card_weights():
     phases = load_run(ROOT / "configs/run.yaml").phases
     assert [(p.task.stage, p.objective.name) for p in phases] == [(s, o) for s in (1, 2, 3) for o in ("sft", "grpo")]
