@@ -63,6 +63,11 @@ CASES = {
         "objective={recoverable: logprob_gain, recoverable_tau: -2.0}",
     ],
     "two_agents": ["rollout={agents: 2, turns: 2, turn_weights: [1.2, 0.8]}", "objective.kl_beta=0.1"],
+    "two_agents_routed": [
+        "rollout.agents=2",
+        "objective={name: routed, mode: opsd_on_wrong, correct_threshold: 0.9, recoverable: logprob_gain}",
+        "objective.recoverable_tau=-1.5",
+    ],
 }
 
 CONTEXT = multiprocessing.get_context("forkserver")
