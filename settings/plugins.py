@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.machinery
 import importlib.util
 import pkgutil
 import sys
@@ -55,9 +56,16 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # The file finds its neighbours, which shadow no library. The checkout goes last, or its own `settings/` or
-    # `data/` would shadow them.
-    sys.path.append(str(path.parent))
-    sys.path.sort(key=lambda entry: Path(entry).resolve() == ROOT)
+    _add_to_path(path.parent)
     spec.loader.exec_module(module)
     return module
+
+
+def _add_to_path(folder: Path) -> None:
+    """A user's file finds its neighbours. They shadow no library, and the checkout's own `tasks/` shadows none."""
+    sys.path.append(str(folder))
+    others = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+    sys.path.sort(key=lambda entry: entry not in others)
+    for part in ROOT.glob("oneloop/*/__init__.py"):  # a folder without that file would lose, wherever it stands
+        if (spec := importlib.machinery.PathFinder.find_spec(part.parent.name, others)) and not spec.origin:
+            sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))

@@ -34,10 +34,13 @@ def test_without_tasks_a_run_on_ones_own_prompts_works(trial, tmp_path):
 
 def test_a_users_neighbours_may_be_named_like_the_checkouts_parts(trial):
     run = trial({"task": {"rewards": {"accuracy": "grader.py:grade"}}})
-    for name in ("settings", "tasks", "plan", "data", "json"):
+    (run.folder / "tasks").mkdir()
+    for name in ("settings", "tasks/helper", "phase", "data", "json"):
         (run.folder / f"{name}.py").write_text("VALUE = 0.125")
-    values = "settings.VALUE + tasks.VALUE + plan.VALUE + data.VALUE + json.loads('0')"
-    grader = f"import data, json, plan, settings, tasks\ndef grade(prompts, **_): return [{values}] * len(prompts)"
+    values = "settings.VALUE + tasks.helper.VALUE + phase.VALUE + data.VALUE + json.loads('0')"
+    grader = (
+        f"import data, json, phase, settings, tasks.helper\ndef grade(prompts, **_): return [{values}] * len(prompts)"
+    )
     (run.folder / "grader.py").write_text(grader)
     run.attempt().succeeded()
     assert run.metrics()[0]["reward/mean"] == 0.5
