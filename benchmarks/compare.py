@@ -150,6 +150,8 @@ def compare(other: Path, scratch: Path, cases: list[str]) -> int:
         for label, folder in (("from the start", ours), ("resumed", theirs)):
             train(ROOT, scratch / "config.yaml", folder, CASES[case], ranks)
             found = list(differences(expected, results(folder)))
+            if folder == theirs and f"checkpoints/step-{STEPS - 1}." not in folder.with_suffix(".log").read_text():
+                found.insert(0, "it started over, and did not resume")
             verdict = f"{len(found)} differences. First: {found[0]}" if found else f"{len(expected)} values equal"
             print(f"{case:26} ranks {ranks}  {label:15} {verdict}", flush=True)
             failures += bool(found)
