@@ -156,8 +156,7 @@ class Phase:
     @torch.no_grad()
     def _held_out_loss(self, groups: Sequence[Group]) -> float:
         rows, losses = self.spec.objective.rows(groups), []
-        if self.spec.teacher:
-            self.spec.teacher.add_inputs(rows)
+        self.spec.add_teacher_inputs(rows)
         for agent, own in self.agents.in_turn(rows):
             counts, sums = denominators(own), MetricSums()
             for micro_batch in self.learners[agent].micro_batches([row for row in own if row.active]):

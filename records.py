@@ -156,7 +156,7 @@ class Term:
 
 
 class Context(NamedTuple):
-    """What a teacher is shown. `text` takes the place of `{context}` in `template`, and only `text` is ever cut."""
+    """What a teacher is shown: `template` with `text`, cut to fit, in place of `{context}`. Without text, nothing."""
 
     text: str = ""
     template: str = "{context}"

@@ -35,8 +35,7 @@ def collect_batch(phase: Phase) -> tuple[list[Group], list[Row], Metrics]:
     """Sample a group for each prompt, score it, and turn rewards into advantages. Every rank ends with every row."""
     groups, metrics = phase.rollout.sample_and_score(phase.next_examples, phase.progress.step)
     rows = phase.spec.objective.rows(groups)  # GRPO's advantages: losses/grpo.py
-    if phase.spec.teacher:
-        phase.spec.teacher.add_inputs(rows)
+    phase.spec.add_teacher_inputs(rows)  # for the rows that are distilled, if any
     return groups, rows, metrics
 
 

@@ -53,6 +53,8 @@ class TeacherInputBuilder:
         """Fill in `teacher_input` for the rows that have a context, or that are distilled without one."""
         window, prompts = self.model.max_length or math.inf, {}
         for row in (row for row in rows if row.context or row.is_distilled):
+            if not isinstance(row.context, Context | None):
+                raise UserError(f"A row's context must be a oneloop.Context, not {row.context!r:.80}.")
             self.align(sample := row.sample)
             ids = sample.for_teacher.ids
             # The same room for all of a group's samples, so that they go on sharing a prompt.

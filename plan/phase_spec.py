@@ -9,7 +9,7 @@ from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.losses.objective import Objective
 from oneloop.models.model_spec import ModelSpec
-from oneloop.records import Example, Prompt
+from oneloop.records import Example, Prompt, Row
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config
 
@@ -58,6 +58,15 @@ class PhaseSpec:
         options, usual = self.config.eval, self.task.headline if self.task.has_rewards else "loss"
         name = f"eval/{(options.metric or usual).removeprefix('eval/')}"
         return name, options.goal == "min" or (options.goal == "auto" and name == "eval/loss")
+
+    def add_teacher_inputs(self, rows: Sequence[Row]) -> None:
+        if self.teacher:
+            self.teacher.add_inputs(rows)
+        elif any(row.is_distilled for row in rows):
+            raise UserError(
+                f"{type(self.objective).__name__}.rows gave a row a `distill` term, but there is no teacher. "
+                "Let the objective's Config subclass oneloop.DistillOptions."
+            )
 
     def encode(self, prompt: Prompt, example: Example) -> list[int]:
         try:

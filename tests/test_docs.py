@@ -66,6 +66,20 @@ def test_own_distilling_objective(trial):
     assert plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("(ObjectiveConfig, DistillOptions)", "(ObjectiveConfig)", ["FollowTheBest.rows", "DistillOptions"]),
+        ("context=context", "context='A hint'", ["oneloop.Context", "'A hint'"]),
+    ],
+)
+def test_the_likely_mistakes_in_a_distilling_objective_are_named(trial, right, wrong, words):
+    run = trial({"objective": {"name": "follow_the_best.py:FollowTheBest"}})
+    (code,) = [code for file, code, _ in EXAMPLES if file == "follow_the_best.py"]
+    (run.folder / "follow_the_best.py").write_text(code.replace(right, wrong))
+    run.attempt().refused(*words)
+
+
 def test_the_reference_is_current_and_whole():
     page = (ROOT / "docs/config.md").read_text()
     assert page == reference(), "run `make docs`"
