@@ -208,7 +208,7 @@ class Tokens(NamedTuple):
     """What a loss sees of a micro-batch: one entry for each completion token of its rows, end to end."""
 
     logp: "Tensor"  # at the sampling temperature. This and the next two have a gradient.
-    untempered_logp: "Tensor"
+    untempered_logp: "Tensor"  # computed only if a row has a cross-entropy term; otherwise it is `logp`
     divergence: "Tensor"  # from the teacher. A span's sits on its last token.
     old_logp: "Tensor"  # at the weights that sampled
     reference_logp: "Tensor | None"

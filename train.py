@@ -64,9 +64,8 @@ def update(learner: Learner, objective: Objective, rows: Sequence[Row], lr: floa
             torch._foreach_mul_(gradients, config.max_grad_norm / (norm + 1e-6))
         if math.isfinite(norm):
             optimizer.step()
-        else:
-            learner.skip_step()
         optimizer.zero_grad()
+        learner.after_step(applied=math.isfinite(norm))
         results.append(metrics | {"grad_norm": norm, "skipped": float(not math.isfinite(norm))})
 
     if learner.teacher and not all(result["skipped"] for result in results):
@@ -88,8 +87,8 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
             with clock("update"):
                 shares = phase.agents.in_turn(rows)  # one share, unless agents have weights of their own
                 metrics |= over_agents([update(phase.learners[n], spec.objective, own, lr) for n, own in shares])
-            if "student" in spec.objective.authors:
-                with clock("sync"):
+            if "student" in spec.objective.authors and not phase.done:
+                with clock("sync"):  # rollout.py also syncs, if it finds the engine without these weights
                     phase.rollout.engine.sync(phase.agents.network)  # engines/vllm_engine.py
 
         phase.evaluate_and_log(groups, rows, metrics)

@@ -51,7 +51,6 @@ class Learner:
         self.optimizer = torch.optim.AdamW(
             network.trained().items(), train.lr, betas, weight_decay=train.weight_decay, fused=True
         )
-        self.optimizer.register_step_post_hook(self._after_step)
         # The state that AdamW would make at its first step, so that saving and loading need no special case.
         for weight in network.trained().values():
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
@@ -105,7 +104,11 @@ class Learner:
                 "Try rollout.engine=torch to tell which; rollout.max_logprob_gap sets the limit."
             )
 
-    def skip_step(self) -> None:
+    def after_step(self, applied: bool) -> None:
+        if applied:
+            self.network.mark_changed()
+            self.skips_in_a_row = 0
+            return
         self.skips_in_a_row += 1
         ranks.print0("warning: the gradient is not finite, so this update is skipped.")
         if self.skips_in_a_row == MAX_SKIPS_IN_A_ROW:
@@ -123,7 +126,3 @@ class Learner:
             tensors |= {f"adam/{part}/{name}": value for part, value in self.optimizer.state[weight].items()}
         tensors |= prefixed("reference", self.reference)
         return tensors | prefixed("teacher", self.teacher.weights if self.teacher else {})
-
-    def _after_step(self, *_: object) -> None:
-        self.network.mark_changed()
-        self.skips_in_a_row = 0

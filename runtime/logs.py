@@ -66,8 +66,7 @@ class Logs:
         self.bar.update(step - self.bar.n)
 
     def samples(self, step: int, records: Sequence[dict[str, Any]]) -> None:
-        if not self.enabled:
-            return
+        """For rank 0 to call."""
         (self.folder / "rollouts").mkdir(exist_ok=True)
         write_records(self.folder / "rollouts" / f"step-{step}.jsonl", records)
         shown = records[:: max(1, len(records) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]

@@ -123,7 +123,7 @@ def test_a_small_adapter_in_bf16_survives_sleep(trial, tiny, tmp_path):
     adapter = plain.write_adapter(tmp_path / "adapter", tiny("wide"), size=0.02)
     settings = {"train": {"steps": 3, "precision": "bf16", "lr": 1e-4}, "rollout": {"max_prompt_tokens": 100}}
     run = trial(VLLM, settings, model=adapter).run(setup=[sleep_as_on_a_gpu], env=EAGER)
-    assert run.output.count("<asleep>") == 5  # at the start, before each update, and at the end
+    assert run.output.count("<asleep>") == 4
     assert "context 112" in run.output
     base, samples = plain.load(tiny("wide")), run.samples()
     without_adapter = torch.cat([plain.logprobs(base, s) - torch.tensor(s["logprobs"]) for s in samples]).abs().mean()
