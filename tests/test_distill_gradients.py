@@ -11,11 +11,16 @@ from transformers import AutoTokenizer
 from oneloop.models.scratch import byte_tokenizer
 from tests.support import plain
 from tests.support.models import write_model
-from tests.support.runs import ROWS, reward, write_jsonl
+from tests.support.runs import NO_EXPORT, ROWS, reward, write_jsonl
 
 KINDS = ["ema", "trust_region", "live", "model", "frozen_base"]
 RATE = 0.3
 SMALL_PIECES = {"micro_batch_tokens": 60, "logit_chunk_tokens": 20}
+
+
+@pytest.fixture
+def trial(trial):
+    return functools.partial(trial, NO_EXPORT)
 
 
 def teacher_settings(kind, tiny):
@@ -25,7 +30,7 @@ def teacher_settings(kind, tiny):
 def second_step(trial, tiny, adapter, kind, layers, world, lora):
     """A run at its second step, where the kinds differ, with the plain student and teacher of that step."""
     run = trial(*layers, {"objective": {"teacher": teacher_settings(kind, tiny)}}, model=adapter if lora else tiny())
-    run.run("train.steps=2", "checkpoint.save_final=false", world=world)
+    run.run("train.steps=2", world=world)
     student, start, average = (plain.load(tiny(), adapter if lora else None) for _ in range(3))
     plain.adamw_step(student, run.gradient(1))
     for ours, theirs in zip(average.parameters(), student.parameters(), strict=True):
@@ -253,7 +258,7 @@ def test_every_teacher_and_objective_runs_in_bf16(trial, tiny, two_vocabularies,
     if kind == "model":
         phases.append({"name": "other", "objective": {"name": "distill", "teacher": {"path": two_vocabularies[1]}}})
     layer = {"phases": phases, "train": {"precision": "bf16", "steps": 2}, "model": {"lora": {"rank": 4}}}
-    run = trial(reward("by_prompt"), layer).run("checkpoint.save_final=false", world=world, record=False)
+    run = trial(reward("by_prompt"), layer).run(world=world, record=False)
     for phase in phases:
         assert all(line["loss/distill"] > 0 and line["grad_norm"] > 0 for line in run.metrics(phase["name"]))
     student, other = plain.load(tiny()), plain.load(tiny("wide" if kind == "model" else "llama"))

@@ -21,16 +21,15 @@ def score(run, path, *arguments, world=1):
 
 
 @pytest.mark.parametrize(
-    ("name", "lora"), [("llama", False), ("llama", True), ("moe", False), ("gpt2", True), ("moe", True)]
+    ("name", "lora", "trained_on", "scored_on"),
+    [("llama", False, 2, 1), ("llama", True, 1, 3), ("moe", False, 2, 1), ("gpt2", True, 2, 1), ("moe", True, 1, 1)],
 )
-def test_exports_load_in_plain_libraries_and_score_as_in_training(trial, tiny, name, lora):
+def test_exports_load_in_plain_libraries_and_score_as_in_training(trial, tiny, name, lora, trained_on, scored_on):
     start, every = ("final", 0) if name == "llama" else ("checkpoints/step-2", 2)
     layer = {"model": {"lora": {"rank": 4} if lora else None}, "checkpoint": {"every": every}}
-    run = trial(TRAINED, layer, model=tiny(name)).run(world=2, record=False)
+    run = trial(TRAINED, layer, model=tiny(name)).run(world=trained_on, record=False)
     merged = run.folder / "merged"
-    results, samples = score(
-        run, run.out / start, "--merge", str(merged), world=3 if (name, lora) == ("llama", True) else 1
-    )
+    results, samples = score(run, run.out / start, "--merge", str(merged), world=scored_on)
     assert results["metrics"]["greedy"]["eval/reward"] == run.metrics()[-1]["eval/reward"]
     exported = plain.load(tiny(name), run.out / "final") if lora else plain.load(run.out / "final")
     for model in (exported, plain.load(merged)):

@@ -1,13 +1,20 @@
 """The real trainer's gradient against a plain, unpacked, one-process computation."""
 
+import functools
+
 import pytest
 import torch
 
 from tests.support import plain
-from tests.support.runs import reward
+from tests.support.runs import NO_EXPORT, reward
 
 SFT = {"objective": {"name": "sft"}}
 PACKED = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "moe"]
+
+
+@pytest.fixture
+def trial(trial):
+    return functools.partial(trial, NO_EXPORT)
 
 
 def grpo_distance(run, temperature=1.0):
@@ -127,7 +134,7 @@ def test_lora_goes_on_training_the_adapter_that_it_starts_from(trial, tiny, adap
 def test_kl_is_to_the_start_weights(trial, tiny, adapter, lora):
     """The second step, where the weights have moved. Under LoRA the start includes the first adapter."""
     layers = (reward("only_first_prompt"), {"objective": {"kl_beta": 0.5}})
-    first = trial(*layers, model=adapter if lora else tiny()).run()
+    first = trial(*layers, model=adapter if lora else tiny()).run("checkpoint.save_final=true")
     second = trial(*layers, model=first.model).run("train.steps=2", world=2)
     start = plain.load(tiny(), adapter if lora else None)
     model = plain.load(tiny(), first.out / "final") if lora else plain.load(first.out / "final")
@@ -141,7 +148,8 @@ def test_kl_is_to_the_start_weights(trial, tiny, adapter, lora):
 
 def test_bf16_with_lora_and_kl_on_two_ranks(trial, tiny, adapter):
     """The reference pass comes first, which is what breaks a trainer that switches adapters off through peft."""
-    run = trial({"train": {"precision": "bf16", "steps": 3}, "objective": {"kl_beta": 0.1}}, model=adapter).run(world=2)
+    run = trial({"train": {"precision": "bf16", "steps": 3}, "objective": {"kl_beta": 0.1}}, model=adapter)
+    run.run("checkpoint.save_final=true", world=2)
     model = plain.load(tiny(), adapter)
     assert 1e-4 < plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples()))) < 0.1
     assert [line["policy/kl"] > 0 for line in run.metrics()] == [False, True, True]

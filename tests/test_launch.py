@@ -82,7 +82,7 @@ class Launcher:
 
     def table(self, text=None):
         """State and step by variant."""
-        text = text or self.shell("status", self.file).stdout
+        text = text or self.start("status").output
         rows = [re.split(r"  +", line[3:]) for line in text.splitlines() if line.startswith(("   ", "*  "))]
         return {name: (state, step) for name, state, step, *_ in rows[1:]}
 

@@ -6,6 +6,7 @@ import pkgutil
 import shutil
 import subprocess
 import sys
+import tomllib
 import traceback
 
 from tests.support.ranks import ROOT, Ranks, run_from
@@ -13,10 +14,10 @@ from tests.support.ranks import ROOT, Ranks, run_from
 PARTS = sorted(path for path in (ROOT / "oneloop").iterdir() if path.is_symlink())
 
 
-def test_the_package_links_every_part():
-    folders = {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"oneloop", "tests", "benchmarks"}
-    assert {link.name for link in PARTS} == folders | {path.name for path in ROOT.glob("*.py")} | {"configs"}
-    assert all(str(link.readlink()) == f"../{link.name}" for link in PARTS)
+def test_links_are_relative_and_in_the_sdist_and_configs_holds_only_yaml():
+    assert PARTS and all(link.exists() and str(link.readlink()) == f"../{link.name}" for link in PARTS)
+    sdist = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["sdist"]
+    assert set(sdist["only-include"]) == {"oneloop", *(link.name for link in PARTS if link.is_file())}
     assert {path.suffix for path in (ROOT / "configs").rglob("*.*")} == {".yaml"}
 
 

@@ -24,6 +24,7 @@ ROWS = [
     {"prompt": "Where does the long river end?", "completion": "At sea", "number": 2},
     {"prompt": "Hi", "completion": "Hello there", "number": 3},
 ]
+NO_EXPORT = {"checkpoint": {"save_final": False}}
 
 
 def write_jsonl(path, rows):
