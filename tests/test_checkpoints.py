@@ -28,8 +28,9 @@ def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(trial):
     The kills fall inside a save, between the phases, and inside a step of the second.
     """
     layers = kills.RUN, {"phases": [{"name": "a"} | kills.GRPO, {"name": "b"} | kills.SELF_DISTILL]}
-    unbroken, run = trial(*layers).run("checkpoint.every=0", world=2, record=False), trial(*layers)
-    moments = [("_checksums", "call", 3, 1), ("mark_finished", "call", 1, 0), ("step", "return", 3, 0)]
+    unbroken = trial(*layers).run("checkpoint.every=0", world=2, record=False)
+    run = trial(*layers, {"checkpoint": {"every": 2}})
+    moments = [("_checksums", "call", 2, 1), ("mark_finished", "call", 1, 0), ("step", "return", 3, 0)]
     assert len(kills.run_with_kills(run, (functools.partial(kills.die_at, *m) for m in moments), 3)) == 3
     assert "b/checkpoints/step-2." in run.output
     kills.assert_same_run(run, unbroken)

@@ -190,6 +190,7 @@ def test_bad_input_is_refused_before_weights_load(trial, override, words):
 def test_the_whole_curriculum_on_two_ranks(tiny, tmp_path):
     sizes = ["task.train_puzzles=4", "task.eval_puzzles=1", "eval.max_examples=2", "train.prompts_per_step=2"]
     arguments = ["configs/run.yaml", f"model.path={tiny('qwen2')}", f"output_dir={tmp_path}", "train.steps=1", *sizes]
+    arguments.append("checkpoint.every=0")
     output = in_pool(train.main, arguments, world=2).succeeded().output
     names = [f"s{stage}_{objective}" for stage in (1, 2, 3) for objective in ("sft", "grpo")]
     assert all((tmp_path / name / "final/adapter_model.safetensors").exists() for name in names)

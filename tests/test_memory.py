@@ -64,7 +64,7 @@ def test_what_will_not_fit_names_a_key_that_makes_it_fit(trial, large):
     full = planned()
     assert full.teacher == pytest.approx(PARAMETERS * 4 / 2, rel=0.01)
     assert "set model.lora" in full.problems()[0]
-    lora = "model.lora.rank=32"
+    lora = "model.lora={rank: 32, targets: [q_proj]}"
     tight = (lora, "rollout.vllm={tensor_parallel: 2, gpu_memory_utilization: 0.27}")
     assert "one sequence needs 5.00: lower rollout.max_model_len" in planned(*tight).problems()[0]
     assert planned(*tight, "rollout.max_model_len=10240").problems() == []
