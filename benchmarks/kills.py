@@ -10,6 +10,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 from tests.support import kills
 from tests.support.models import write_model
+from tests.support.pool import close_pools
 from tests.support.runs import Trial
 
 KILLS = 20
@@ -32,4 +33,7 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        try:
+            main(Path(scratch))
+        finally:
+            close_pools()
