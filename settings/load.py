@@ -144,7 +144,7 @@ def merge(earlier: Settings, later: Settings) -> Settings:
     for section in PLUGGED:
         old, new = earlier.get(section), later.get(section)
         if isinstance(old, dict) and isinstance(new, dict) and section_name(section, old):
-            if new.get("name", section_name(section, old)) != section_name(section, old):
+            if "name" in new and section_name(section, new) != section_name(section, old):
                 del earlier[section]
     old, new = earlier.get("train"), later.get("train")
     if isinstance(old, dict) and isinstance(new, dict) and (new.get("steps") or new.get("epochs")):

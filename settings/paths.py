@@ -47,11 +47,16 @@ def _model_path(value: Any) -> Any:
 
 
 def code_reference(value: Any) -> Any:
-    """`file.py:name` gets an absolute path. A built-in's name stays as it is."""
+    """`file.py:name` gets an absolute path."""
     if isinstance(value, str) and ".py:" in value:
         file, _, name = value.rpartition(":")
         return f"{require(file, value)}:{name}"
-    return value
+    return built_in_name(value)
+
+
+def built_in_name(value: Any) -> Any:
+    """`GRPO` is `grpo`."""
+    return value.strip().lower() if isinstance(value, str) and ".py" not in value else value
 
 
 InputFile = Annotated[str, BeforeValidator(_input_file)]

@@ -1,22 +1,24 @@
 """From merged settings to a typed `Config`, with errors that name the key."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.settings import paths, plugins
+from oneloop.settings import paths, plugins, yaml_text
 from oneloop.settings.schema import Config, ObjectiveConfig, TaskConfig
 
 M = TypeVar("M", bound=BaseModel)
 MAX_PROBLEMS = 5
 PLUGGED = {"task": (plugins.TASKS, TaskConfig), "objective": (plugins.OBJECTIVES, ObjectiveConfig)}
+SCALARS: dict[str, tuple[type, ...]] = {"int_type": (int, float), "float_type": (int, float), "bool_type": (bool,)}
 RUN_KEYS = ("extends", "phases", "start_phase")  # the loader consumes these
 
 
 def section_name(section: str, settings: dict[str, Any]) -> Any:
-    return settings.get("name", "grpo" if section == "objective" else None)
+    return paths.built_in_name(settings.get("name", "grpo" if section == "objective" else None))
 
 
 def section_schema(section: str, settings: Any) -> type[BaseModel]:
@@ -52,6 +54,8 @@ def validate(schema: type[M], settings: Any, prefix: str = "", root: type[BaseMo
     try:
         return schema.model_validate(settings)
     except ValidationError as error:
+        if (respelled := _respelled(schema, settings, error)) is not None:
+            return validate(schema, respelled, prefix, root)
         problems: dict[str, list[str]] = {}
         for problem in error.errors():
             path, owner = _follow(schema, settings, problem["loc"], problem["type"] == "missing")
@@ -68,6 +72,33 @@ def validate(schema: type[M], settings: Any, prefix: str = "", root: type[BaseMo
             problems.setdefault(key, []).append(text)
         lines = [f"{key}: {' Or '.join(texts)}" for key, texts in problems.items()]
         raise UserError("\n".join(lines[:MAX_PROBLEMS])) from None
+
+
+def _respelled(schema: type[BaseModel], settings: Any, error: ValidationError) -> Any:
+    """The settings with one refused value as it was meant: `LINEAR`, `"1e-5"`, `"true"`, or `1e3` for a count."""
+    for problem in error.errors():
+        given, kind = problem["input"], problem["type"]
+        meant: Any = None
+        if isinstance(given, str) and kind == "literal_error" and repr(given.strip().lower()) in problem["msg"]:
+            meant = given.strip().lower()
+        elif isinstance(given, str) and kind in SCALARS:
+            with contextlib.suppress(UserError):
+                meant = value if type(value := yaml_text.parse(given, "")) in SCALARS[kind] else None
+        elif isinstance(given, float) and kind == "int_type" and given.is_integer():
+            meant = int(given)
+        if meant is not None:
+            changed = _replaced(settings, _follow(schema, settings, problem["loc"], False)[0], given, meant)
+            if repr(changed) != repr(settings):
+                return changed
+    return None
+
+
+def _replaced(settings: Any, path: Sequence[str], given: Any, meant: Any) -> Any:
+    if path and isinstance(settings, dict):
+        return settings | {path[0]: _replaced(settings[path[0]], path[1:], given, meant)}
+    if path and isinstance(settings, list):
+        return [_replaced(x, path[1:], given, meant) if str(n) == path[0] else x for n, x in enumerate(settings)]
+    return meant if settings == given else settings
 
 
 def _hint(key: str, owner: type[BaseModel], root: type[BaseModel]) -> str:

@@ -30,6 +30,23 @@ def load(tmp_path, monkeypatch):
     return load
 
 
+def test_values_are_read_as_they_were_meant(load):
+    typed = """
+train: {schedule: LINEAR, lr: "1e-5", steps: 1e3, betas: ["0.8", 0.9], share_prefix: "False", precision: " BF16"}
+objective: {name: GRPO, loss: Dr_GRPO}
+rollout: {group_size: "4"}
+"""
+    clean = """
+train: {schedule: linear, lr: 1e-5, steps: 1000, betas: [0.8, 0.9], share_prefix: false, precision: bf16}
+objective: {name: grpo, loss: dr_grpo}
+rollout: {group_size: 4}
+"""
+    assert load(BASE + typed, "objective.name=Grpo").resolved() == load(BASE + clean).resolved()
+    for override in ('train.lr="1,5"', "train.steps=1.5", 'train.steps="true"', 'train.share_prefix="1"'):
+        with pytest.raises(UserError, match=override.partition("=")[0]):
+            load(BASE, override)
+
+
 def test_later_layers_win_key_by_key(load):
     load(BASE + PHASES + "seed: 3\n", name="base.yaml")
     child = "extends: base.yaml\ntrain: {warmup_steps: 7}\nphases: {b: {train: {passes: 2}}}"
