@@ -7,6 +7,7 @@ import argparse
 import functools
 import gc
 import json
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,12 +45,13 @@ def interval(values: Sequence[float]) -> dict[str, float]:
 def estimates(episodes: Sequence[Episode], samples: int, threshold: float, label: str) -> dict[str, dict[str, float]]:
     def passes(score: Score) -> bool:
         value = score.rewards.get("accuracy", score.reward)
-        return value is not None and value >= threshold
+        return score.graded and value is not None and value >= threshold
 
     scores = [score for episode in episodes if (score := episode.history[-1].score)]
     tries = [scores[start : start + samples] for start in range(0, len(scores), samples)]
+    graded = filter(None, ([score.reward for score in own if score.graded] for own in tries))
     results = {
-        f"{label}/reward": interval([sum(score.reward for score in own) / samples for own in tries]),
+        f"{label}/reward": interval([sum(own) / len(own) for own in graded] or [math.nan]),
         f"{label}/accuracy": interval([sum(map(passes, own)) / samples for own in tries]),
     }
     return results | ({f"pass@{samples}": interval([any(map(passes, own)) for own in tries])} if samples > 1 else {})
@@ -67,7 +69,8 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     if not can_score and not merge:
         raise UserError("task: there is nothing to score. It needs held-out examples (task.eval_file) and rewards.")
     if merge:
-        files.publish(merge.absolute(), functools.partial(Agents(model, config).export, merge=True))
+        stopping = model.stopping_at(spec.chat.turn_end_ids)
+        files.publish(merge.absolute(), functools.partial(Agents(stopping, config).export, merge=True))
         gc.collect()
         ranks.print0(f"Wrote a plain model to {merge}.")
     if not can_score:

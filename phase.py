@@ -42,7 +42,7 @@ class Phase:
         self.spec, self.config, self.folder = spec, spec.config, PhaseFolder(spec.config.output_dir)
         ranks.on_rank0(self.folder.tidy)
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
-        self.agents, self.clock = Agents(start, self.config), Stopwatch()
+        self.agents, self.clock = Agents(start.stopping_at(spec.chat.turn_end_ids), self.config), Stopwatch()
         network, teachers = self.agents.network, self._load_teachers()
         has_kl = spec.objective.policy_options.kl_beta > 0
         self.learners = [
@@ -95,7 +95,7 @@ class Phase:
                 metrics |= reports.eval_metrics(spec.task, episodes, config.rollout.turns)
             if spec.reports_loss:
                 needs_reference = "reference" in spec.objective.authors
-                usable = (e for e in spec.eval_examples if not needs_reference or (e.completion or "").strip())
+                usable = (e for e in spec.eval_examples if not needs_reference or e.reference)
                 if groups := rollout.for_objective(rollout.for_training(dict(enumerate(usable)), step=0)):
                     metrics["eval/loss"] = self._held_out_loss(groups)
 

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from oneloop.thinking import answer_of
+
 if TYPE_CHECKING:  # a sweep's `status` does without torch
     from torch import Tensor
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
+Tools = list[dict[str, Any]] | None  # JSON schemas
 Author = Literal["student", "reference", "teacher"]
 Placement = Literal["user", "system_first", "system_before_user", "system_after_user"]
 TERMS = ("policy", "cross_entropy", "distill")
@@ -23,6 +26,15 @@ class Example:
     info: dict[str, Any] = field(default_factory=dict)
     origin: str = ""
     goals: str | None = None  # what `context: goals` shows the teacher
+    system: str | None = field(default=None, kw_only=True)  # for a prompt without one, over `task.system_prompt`
+    tools: Tools = field(default=None, kw_only=True)
+    reply: Message | None = field(default=None, kw_only=True)  # the answer's other keys: reasoning, `tool_calls`
+
+    @property
+    def reference(self) -> Message | None:
+        """The assistant's turn to train on, if there is one."""
+        turn = (self.reply or {}) | {"role": "assistant", "content": self.completion or ""}
+        return turn if turn["content"].strip() or turn.get("tool_calls") else None
 
 
 @dataclass(slots=True)
@@ -32,6 +44,8 @@ class Score:
     `rewards` holds the named parts of `reward`, with None where one did not apply. Each entry of
     `metrics` is averaged over the samples that have it. `feedback` is text for a teacher. `done` ends the
     episode if this action is handed off, and `details` is anything picklable that a later turn's prompt needs.
+
+    If nothing could grade the sample, `graded` is false, and the loop sets `reward` to its group's mean.
     """
 
     reward: float
@@ -40,6 +54,7 @@ class Score:
     feedback: str | None = None
     done: bool = False
     details: Any = None
+    graded: bool = field(default=True, kw_only=True)
 
 
 class Alignment(NamedTuple):
@@ -67,6 +82,17 @@ class Sample:
     turn: int = 0
     weight: float = 1.0  # its turn's, on every term
     alignment: Alignment | None = None  # if the teacher has another vocabulary
+    example_id: int = field(default=0, kw_only=True)  # its group's
+    open_tag: str = field(default="", kw_only=True)  # of a think block that the prompt left open
+
+    @property
+    def answer(self) -> str:
+        """The text behind the thinking. It is empty if the thinking never ends."""
+        return answer_of(self.open_tag + self.text)
+
+    @property
+    def graded(self) -> bool:
+        return self.score is not None and self.score.graded
 
     @property
     def for_teacher(self) -> Alignment:
@@ -93,6 +119,10 @@ class JointAction:
         return [sample.text for sample in self.samples]
 
     @property
+    def graded(self) -> bool:
+        return self.score is not None and self.score.graded
+
+    @property
     def reward(self) -> float:
         assert self.score is not None, "this action has not been scored"
         return self.score.reward
@@ -107,6 +137,11 @@ class Group:
     samples: list[Sample]
     reference: Sample | None = None  # the example's own answer, if the objective `needs_references`
     teacher_gain: float | None = None  # of the objective's `probe`: teacher's mean log-probability less sampler's
+
+    @property
+    def rewards(self) -> list[float]:
+        """Of the samples that were graded."""
+        return [sample.reward for sample in self.samples if sample.graded]
 
 
 @dataclass

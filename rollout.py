@@ -19,7 +19,7 @@ from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Author, Episode, Example, Group, JointAction, Row, Sample, groups_of, samples_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.metrics import Metrics, Stopwatch
+from oneloop.runtime.metrics import Metrics, Stopwatch, mean_or_nan
 from oneloop.runtime.seeds import derive_seed
 
 
@@ -37,10 +37,10 @@ class Rollout:
         episodes = self.for_training(draw(config.train.prompts_per_step), step)
         metrics = {}
         if config.rollout.resample_rounds:
-            mean = fmean(sample.reward for sample in samples_of(groups_of(episodes)))
+            mean = mean_or_nan(reward for group in groups_of(episodes) for reward in group.rewards)
             metrics = {"reward/mean_before_resampling": mean, "rollout/resampled": 0}
         for _ in range(config.rollout.resample_rounds):
-            kept = [e for e in episodes if any(len({s.reward for s in group.samples}) > 1 for group in e.groups)]
+            kept = [e for e in episodes if any(len(set(group.rewards)) > 1 for group in e.groups)]
             if missing := len(episodes) - len(kept):
                 episodes = kept + self.for_training(draw(missing), step)
                 metrics["rollout/resampled"] += missing
@@ -67,7 +67,7 @@ class Rollout:
         self.engine.sleep()
         groups, objective = groups_of(episodes), self.spec.objective
         for group in groups if objective.needs_references else ():
-            group.reference = self._reference(group.samples[0])
+            group.reference = self.spec.reference(group.samples[0])
         if teacher := self.spec.teacher:
             for sample in samples_of(groups):
                 teacher.align(sample)
@@ -126,8 +126,9 @@ class Rollout:
                     "warning: a later turn's prompt is over the limit, which ends its episode (rollout/outgrown)."
                 )
                 continue
+            blank = Sample(episode.example, "", [], [], "", turn=turn, weight=weight, example_id=episode.example_id)
             blanks = [
-                Sample(episode.example, prompt, ids, [], "", agent=agent, turn=turn, weight=weight)
+                replace(blank, prompt=prompt, prompt_ids=ids, agent=agent, open_tag=spec.chat.open_tag(ids))
                 for agent, (prompt, ids) in enumerate(row)
             ]
             ready.append((episode, blanks))
@@ -136,7 +137,7 @@ class Rollout:
     def _answer(self, blanks: Sequence[tuple[Episode, Sample]], author: Author, size: int, sampling: Sampling) -> None:
         """Add one agent's group to each episode."""
         if author == "reference":
-            samples = [self._reference(blank) for _, blank in blanks]
+            samples = [self.spec.reference(blank) for _, blank in blanks]
         else:
             slots = [(episode, blank, number) for episode, blank in blanks for number in range(size)]
             seeds = [derive_seed(episode.seed, blank.turn, blank.agent, number) for episode, blank, number in slots]
@@ -161,26 +162,16 @@ class Rollout:
     def _teacher_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
         """Always with the built-in engine, since vLLM holds the student."""
         assert self.spec.teacher, "only an objective with a teacher can have it write"
-        chat, student_ids = self.spec.teacher.chat, self.spec.teacher.student_ids
-        requests = [Request(chat.encode_prompt(blank.prompt), seed) for blank, seed in zip(blanks, seeds, strict=True)]
+        chat, for_student = self.spec.teacher.chat, self.spec.teacher.for_student
+        requests = [Request(chat.encode_prompt(b.prompt, b.example), s) for b, s in zip(blanks, seeds, strict=True)]
         self.engine.sleep()
         with self.clock("sample"):
             sampling = replace(sampling, stop_ids=chat.stop_ids)
             completions = TorchEngine.of(self.spec.config).sample(self.teachers[0].network, requests, sampling)
         return [
-            replace(blank, completion_ids=student_ids(ids), text=chat.decode(ids), truncated=cut, author="teacher")
-            for blank, (ids, _, cut) in zip(blanks, completions, strict=True)
+            for_student(replace(blank, truncated=cut, author="teacher"), request.prompt_ids, ids)
+            for blank, request, (ids, _, cut) in zip(blanks, requests, completions, strict=True)
         ]
-
-    def _reference(self, sample: Sample) -> Sample | None:
-        """The example's own answer behind the sample's prompt, if it has one."""
-        text = sample.example.completion
-        if not text or not text.strip():
-            return None
-        ids = self.spec.chat.encode_completion(text)
-        return replace(
-            sample, completion_ids=ids, text=text, logprobs=None, truncated=False, author="reference", score=None
-        )
 
     def _measure_gains(self, probes: Mapping[Row, Group]) -> None:
         """Over the tokens that line up with the teacher's. Collective."""
@@ -202,11 +193,12 @@ class Rollout:
         """Choose the scored action that the next turn builds on. Returns whether there is a next turn."""
         options = self.spec.config.rollout
         if options.handoff == "best":
-            chosen = max(actions, key=lambda action: action.reward)
+            chosen = max(actions, key=lambda action: (action.graded, action.reward))
         else:
             chosen = random.Random(derive_seed(episode.seed, len(episode.history), "handoff")).choice(actions)
         episode.history += (chosen,)
         if chosen.score is None:
             return True
-        is_solved = options.stop_reward is not None and fmean(a.reward for a in actions) >= options.stop_reward
+        mean = mean_or_nan(action.reward for action in actions if action.graded)
+        is_solved = options.stop_reward is not None and mean >= options.stop_reward
         return not (chosen.score.done or is_solved)

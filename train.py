@@ -104,11 +104,11 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
 
 
 def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> int:
-    specs = prepare_run(run)  # every phase is checked before any weights load
     if dry_run:
-        ranks.print0(report.dry_run(run, specs, hardware))
+        report.dry_run(run, hardware)
         return 0
 
+    specs = prepare_run(run)  # every phase is checked before any weights load
     for spec in specs:
         check_ranks(spec.config)
     with claimed(run.folder):
@@ -132,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser = argparse.ArgumentParser(description="Train a language model as a YAML config says.")
     parser.add_argument("config", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as train.lr=1e-5")
-    parser.add_argument("--dry-run", action="store_true", help="check config and data, and print the memory plan")
+    parser.add_argument("--dry-run", action="store_true", help="check all, and show an example and the memory plan")
     parser.add_argument("--gpus", type=int, help="with --dry-run: plan for so many GPUs, not for this machine")
     parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="with --dry-run: of each GPU (default 80)")
     args = parser.parse_intermixed_args(argv)

@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from oneloop.data.chat import ChatFormat
 from oneloop.runtime.errors import UserError
+from oneloop.thinking import any_of
 
 Ends = list[tuple[int, int]]
 PROBE = "Two  spaces, 12345;\n\tnaïve 数字 🙂 ok"
@@ -40,7 +41,10 @@ class ByteView:
         if not is_byte_level and not description["model"].get("byte_fallback"):
             raise refusal
         added = tokenizer.added_tokens_decoder
-        self.special = {number for number, token in added.items() if token.special} | chat.stop_ids
+        self.special = (chat.control.special - chat.control.of_thinking) | chat.stop_ids
+        # Think tags are part of a completion's text, whether or not they are marked as special.
+        self.tags = {chat.control.spellings[number]: number for number in chat.control.special - self.special}
+        self.runs = re.compile(f"([\udc80-\udcff]|{any_of(self.tags)})")
         self.bytes: dict[int, bytes] = {}
         for piece, number in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
             if not is_byte_level:
@@ -58,10 +62,12 @@ class ByteView:
     def encode(self, content: bytes) -> tuple[list[int], list[bytes]]:
         """Ids and their bytes. A model can sample bytes that are no UTF-8; each of those takes its own token."""
         ids, pieces = list[int](), list[bytes]()
-        for run in filter(None, re.split("([\udc80-\udcff])", codecs.decode(content, errors="surrogateescape"))):
+        for run in filter(None, self.runs.split(codecs.decode(content, errors="surrogateescape"))):
             wanted = run.encode(errors="surrogateescape")
             if "\udc80" <= run[0] <= "\udcff":
                 run_ids = [self.id_of[wanted]] if wanted in self.id_of else []
+            elif run in self.tags:
+                run_ids = [self.tags[run]]
             else:
                 run_ids = self.chat.tokenizer.encode(run, add_special_tokens=False, split_special_tokens=True)
             run_pieces = [self.bytes[number] for number in run_ids]

@@ -1,79 +1,82 @@
-"""Between text and token ids. Every prompt is tokenized here and nowhere else."""
+"""Between text and token ids. Every prompt and every reference answer is tokenized here and nowhere else."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from oneloop.records import Message, Prompt
-from oneloop.runtime.errors import UserError, brief
+from oneloop import thinking
+from oneloop.data.control_tokens import BREAK, ControlTokens
+from oneloop.data.targets import Target, TargetWriter
+from oneloop.data.template import ChatTemplate, PlainText
+from oneloop.records import Example, Message, Prompt
 from oneloop.settings.schema import TaskConfig
+
+BARE = Example("")  # adds no system message and no tools to a prompt
+PROMPT_END = 32  # tokens in which to look for the think tags that end a prompt
 
 
 class ChatFormat:
     """One model's way to write a conversation and to end a turn."""
 
     def __init__(self, tokenizer: Any, config: TaskConfig, declared_stop_ids: Iterable[int] = ()) -> None:
-        self.tokenizer = tokenizer
-        self.config = config
+        self.tokenizer, self.config = tokenizer, config
         self.templated = config.chat_template and tokenizer.chat_template is not None
-        declared = list(declared_stop_ids)
-        ends = [end for end in (self._turn_end(), tokenizer.eos_token_id, *declared) if end is not None]
-        if not ends:
-            raise UserError(f"The tokenizer of {tokenizer.name_or_path} has no end-of-sequence token.")
-        self.end_id: int = ends[0]
-        self.stop_ids = frozenset(ends)
+        self.template = ChatTemplate(tokenizer, config.chat_template_kwargs) if self.templated else PlainText()
+        declared = [end for end in (tokenizer.eos_token_id, *declared_stop_ids) if end is not None]
+        self.control = ControlTokens(tokenizer, self.template, declared)
+        self.end_id = self.control.end_id
+        self.turn_end_ids = list(dict.fromkeys([self.end_id, self.control.call_end_id]))
+        self.stop_ids = frozenset([*self.turn_end_ids, *declared])
+        self._targets = TargetWriter(self.control)
 
-    def messages(self, prompt: Prompt) -> list[Message]:
-        """The prompt as a fresh list of messages, with the system prompt."""
+    def messages(self, prompt: Prompt, example: Example = BARE) -> list[Message]:
+        """The prompt as a fresh list of messages, with the example's system message or else the task's."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if self.config.system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.config.system_prompt})
+        if (system := example.system or self.config.system_prompt) and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
         return messages
 
-    def render(self, prompt: Prompt) -> str:
-        messages = self.messages(prompt)
-        if self.templated:
-            try:
-                return self._apply_template(messages, add_generation_prompt=True)
-            except Exception as error:
-                raise UserError(f"the model's chat template refused the prompt ({brief(error)}).") from None
-        if all(message["role"] == "system" for message in messages[:-1]):
-            return "\n\n".join(message["content"] for message in messages)
-        return "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in messages) + "Assistant:"
+    def render(self, prompt: Prompt, example: Example = BARE) -> str:
+        messages, tools = self.control.as_text([self.messages(prompt, example), example.tools])
+        return self.template.render(messages, tools, generation_prompt=True)
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
-        # A template writes its own BOS.
-        return self.tokenizer.encode(self.render(prompt), add_special_tokens=not self.templated)
+    def target(self, prompt: Prompt, example: Example, reply: Message) -> tuple[str, Target]:
+        """The prompt's text, and what `reply` becomes behind it."""
+        messages, tools = self.control.as_text([self.messages(prompt, example), example.tools])
+        text = self.template.render(messages, tools, generation_prompt=True)
+        return text, self._targets.write(text, messages, tools, reply)
 
-    def encode_completion(self, text: str) -> list[int]:
-        """A finished answer, with the token that ends the turn."""
-        return [*self.tokenizer.encode(text, add_special_tokens=False), self.end_id]
+    def encode(self, prompt_text: str) -> list[int]:
+        return self.control.encode(prompt_text, add_special_tokens=not self.templated)  # a template writes its own BOS
+
+    def encode_prompt(self, prompt: Prompt, example: Example = BARE) -> list[int]:
+        return self.encode(self.render(prompt, example))
+
+    def encode_target(self, prompt_text: str, target: Target) -> list[int]:
+        """With the token that ends the turn. The prompt keeps the ids that it has when the model is used.
+
+        Alone, a text may get a leading space that it does not have behind the prompt. And where one token would cover
+        the prompt's end and the target's start, the target is tokenized behind something that it cannot join.
+        """
+        starts = [found.start() for found in self.control.pattern.finditer(prompt_text)]
+        anchors = prompt_text[max(starts, default=0) :], self.control.spelling(self.end_id), "\n", "\N{SNOWMAN}"
+        attempts = []
+        for anchor in anchors:
+            head, whole = self.control.encode(anchor), self.control.encode(anchor + target.text)
+            if whole[: len(head)] == head:
+                attempts.append(ids := whole[len(head) :])
+                is_exact = self.spell([self.end_id, *ids]).endswith(anchors[1] + target.text.replace(BREAK, ""))
+                if is_exact or anchor is anchors[0]:
+                    return [*ids, target.end_id]
+        return [*(attempts or [self.control.encode(target.text)])[0], target.end_id]  # the tokenizer alters the text
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """A completion as rewards see it: without special tokens, and cut behind the first stop string."""
-        if ids and ids[-1] in self.stop_ids:
-            ids = ids[:-1]
-        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """A completion as rewards see it: every token but the one that ends it, cut behind the first stop string."""
+        text = self.spell(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
         return text[: min((text.index(s) + len(s) for s in self.config.stop if s in text), default=None)]
 
-    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self.config.chat_template_kwargs
-        )
-
-    def _turn_end(self) -> int | None:
-        """The special token that the template puts behind an answer. It is not always the tokenizer's EOS."""
-        if not self.templated:
-            return None
-        marker = "oneloop-answer"
-        try:
-            text = self._apply_template(
-                [{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}], False
-            )
-        except Exception as error:
-            raise UserError(
-                f"The model's chat template fails on a plain exchange ({brief(error)}). "
-                "Check task.chat_template_kwargs, or set task.chat_template=false."
-            ) from None
-        after = self.tokenizer.encode(text.partition(marker)[2].strip(), add_special_tokens=False)
-        token = self.tokenizer.added_tokens_decoder.get(after[0]) if after else None
-        return after[0] if token is not None and token.special else None
+    def open_tag(self, prompt_ids: Sequence[int]) -> str:
+        """The tag of the think block that a prompt leaves open, if it does."""
+        return thinking.open_tag(self.spell(prompt_ids[-PROMPT_END:]))

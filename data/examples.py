@@ -1,131 +1,197 @@
-"""From the rows of a data file to examples: plain prompts, OpenAI messages and ShareGPT."""
+"""From the rows of a data file to examples: plain prompts, OpenAI's messages, ShareGPT, Alpaca and verl's columns."""
 
 import functools
-import json
 import math
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from oneloop.data.files import read_rows
+from oneloop.data.files import is_arrow, read_rows
+from oneloop.data.messages import from_text, spells_messages, to_messages, to_tools, without_nulls
 from oneloop.data.table_rows import column_name
-from oneloop.data.text_lines import NOT_TEXT
 from oneloop.records import Example, Message, Prompt
 from oneloop.runtime.errors import UserError
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations")
+ALPACA = {"prompt": "instruction", "completion": "output"}
+OVERRULED = "the last turn of the messages (`completion` stands in for it)"
 _plain = functools.lru_cache(maxsize=1024)(column_name)
-ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function": "tool",
-    "observation": "tool",
-}
 
 
-def read_examples(source: str, columns: Mapping[str, str]) -> list[Example]:
+class ExampleFile:
     """`columns` maps our names to the file's. Names match whatever their case and spacing."""
-    examples, missing = [], dict(columns)
-    seen: dict[str, None] = {}
-    for origin, row in read_rows(source):
-        keys = {_plain(key): key for key in row}
-        renamed = {}
-        for ours, theirs in columns.items():
-            if (key := theirs if theirs in row else keys.get(_plain(theirs))) is not None:
-                missing.pop(ours, None)
-            renamed[ours] = None if key is None else row[key]
-        if missing:
-            seen |= dict.fromkeys(row)
-        row |= renamed
-        keys |= {name: name for name in columns}
 
-        wanted = [name for name in PROMPT_COLUMNS if name in columns] or PROMPT_COLUMNS
-        present = [name for name in wanted if name in keys and name not in missing]
+    def __init__(self, source: str, columns: Mapping[str, str]) -> None:
+        self.source, self.columns, self.is_arrow = source, columns, is_arrow(source)
+        self.missing, self.seen = dict(columns), dict[str, None]()
+        self.unread: dict[str, set[str]] = {}  # columns that no prompt took, with the names that they go by
+        headers = [*columns.values(), *PROMPT_COLUMNS, "completion", *ALPACA.values()]
+        self.examples = [self._example(origin, row) for origin, row in read_rows(source, headers)]
+        if not self.examples:
+            raise UserError(f"{source} is empty: it holds no example.")
+        for ours in self.missing:
+            raise self._no_column(source, ours)
+
+    def _example(self, origin: str, given: dict[str, Any]) -> Example:
+        row = Cells(given, self.columns)
+        if not row.keys.keys() & PROMPT_COLUMNS and "instruction" in row.keys:
+            row = Cells(given, {ours: t for ours, t in ALPACA.items() if ours not in row.keys} | dict(self.columns))
+        if self.missing:
+            self.missing = {ours: theirs for ours, theirs in self.missing.items() if ours not in row.sources}
+            self._remember_names(given)
+        wanted = [name for name in PROMPT_COLUMNS if name in self.columns] or PROMPT_COLUMNS
+        present = [name for name in wanted if name in row.keys and name not in self.missing]
         if not present:
-            names = ", ".join(name for name in row if name not in missing)
-            raise _no_column(origin, wanted[0], columns.get(wanted[0], wanted[0]), names)
-        name = next((name for name in present if row[keys[name]] is not None), present[0])
-        is_chat = name != "prompt" or _plain(columns.get(name, name)) in PROMPT_COLUMNS[1:]
-        prompt, answer = _prompt(row.pop(keys[name]), is_chat, origin)
-        completion = _completion(row.pop(keys.get("completion", "completion"), None), origin)
-        examples.append(Example(prompt, answer if completion is None else completion, row, origin))
-    if not examples:
-        raise UserError(f"{source} is empty: it holds no example.")
-    for ours, theirs in missing.items():
-        raise _no_column(source, ours, theirs, ", ".join(seen))
-    return examples
+            self._remember_names(given)
+            raise self._no_column(origin, wanted[0])
+        name = next((name for name in present if row.values[row.keys[name]] is not None), present[0])
+        source = _plain(row.sources.get(name, name))
+        value = _alpaca(row, name) if source == "instruction" else row.pop(name)
+        row.read.add(row.keys[name])
+        prompt, last_turn = _prompt(value, name != "prompt" or source in PROMPT_COLUMNS[1:], origin)
+
+        if (turn := _completion(row.pop("completion"), origin)) and last_turn:
+            if turn["content"] != last_turn["content"]:
+                self.unread[OVERRULED] = set()
+            else:
+                turn = last_turn | turn
+        example = Example(prompt, None, row.values, origin)
+        if turn := turn or last_turn:
+            self._add_answer(example, turn, row)
+        self._add_system_and_tools(example, row)
+        for key, value in given.items():
+            if key not in self.unread and value not in (None, "", []) and not (names := row.names_of(key)) & row.read:
+                self.unread[key] = names
+        return example
+
+    def _add_answer(self, example: Example, turn: Message, row: "Cells") -> None:
+        reply = {key: value for key, value in turn.items() if key not in ("role", "content")}
+        if isinstance(reasoning := row.peek("reasoning_content"), str):
+            reply = {"reasoning_content": reasoning} | reply
+        example.completion = None if reply.get("tool_calls") and not turn["content"] else turn["content"]
+        example.reply = (without_nulls(reply) if self.is_arrow else reply) or None
+
+    def _add_system_and_tools(self, example: Example, row: "Cells") -> None:
+        first = {} if isinstance(example.prompt, str) else example.prompt[0]
+        if isinstance(system := row.peek("system"), str) and system.strip():
+            if first.get("role") != "system" or first["content"] == system:
+                example.system = row.take("system")
+        for name in ("tools", "functions"):  # OpenAI's key, and its older one
+            if (
+                (value := row.peek(name))
+                and not example.tools
+                and (tools := to_tools(value, example.origin)) is not None
+            ):
+                example.tools = (without_nulls(tools) if self.is_arrow else tools) or None
+                row.take(name)
+        if self.is_arrow and not isinstance(example.prompt, str):
+            example.prompt = without_nulls(example.prompt)
+
+    def _remember_names(self, row: dict[str, Any]) -> None:
+        for key, value in row.items():
+            self.seen |= dict.fromkeys(
+                [key, *(f"{key}.{inner}" for inner in (value if isinstance(value, dict) else ()))]
+            )
+
+    def _no_column(self, origin: str, ours: str) -> UserError:
+        theirs, names = self.columns.get(ours, ours), ", ".join(self.seen)
+        return UserError(
+            f"{origin}: no column '{theirs}'. It has {names:.300}. Set task.columns.{ours} to one of them."
+        )
 
 
-def _no_column(origin: str, ours: str, theirs: str, names: str) -> UserError:
-    return UserError(f"{origin}: no column '{theirs}'. It has {names:.300}. Set task.columns.{ours} to one of them.")
+class Cells:
+    """One row, with our names added to the file's, and a record of what has been read."""
+
+    def __init__(self, given: dict[str, Any], columns: Mapping[str, str]) -> None:
+        self.values, self.keys = dict(given), {_plain(key): key for key in given}
+        self.sources: dict[str, str] = {}  # by our name, the file's column that holds it
+        self.read: set[str] = set()
+        for ours, theirs in columns.items():
+            key, self.values[ours] = _look_up(given, theirs)
+            if key is not None:
+                self.sources[ours] = key
+        self.keys |= {name: name for name in columns}
+
+    def peek(self, name: str) -> Any:
+        """A column that task.columns gives another name loses the meaning of its own."""
+        key = self.keys.get(name)
+        return None if key is None or (name not in self.sources and key in self.sources.values()) else self.values[key]
+
+    def take(self, name: str) -> Any:
+        if (value := self.peek(name)) is not None:
+            self.read.add(self.keys[name])
+        return value
+
+    def pop(self, name: str) -> Any:
+        return self.values.pop(self.keys.get(name, name), None)
+
+    def names_of(self, key: str) -> set[str]:
+        """As which the file's column is known."""
+        names = {ours for ours, theirs in self.sources.items() if theirs == key}
+        names |= set() if _plain(key) in self.sources else {key}
+        is_answer = {"completion", "reasoning_content"} & set(map(_plain, names))
+        return names | {"completion"} if is_answer else names
 
 
-def _prompt(value: Any, is_chat: bool, origin: str) -> tuple[Prompt, str | None]:
-    """The prompt, and the answer where its messages end in one."""
+def _look_up(row: dict[str, Any], name: str) -> tuple[str | None, Any]:
+    """The column and its value. `a.b` is a column of that name, or else the key `b` within the column `a`."""
+    if (key := name if name in row else next((k for k in row if _plain(k) == _plain(name)), None)) is not None:
+        return key, row[key]
+    outer, dot, inner = name.partition(".")
+    key, value = _look_up(row, outer) if dot else (None, None)
+    if isinstance(value := from_text(value), dict) and (found := _look_up(value, inner))[0] is not None:
+        return key, found[1]
+    return None, None
+
+
+def _alpaca(row: Cells, name: str) -> Any:
+    """The instruction, with the input behind it, and any `history` of [question, answer] pairs before it."""
+    instruction = row.pop(name)
+    if not isinstance(instruction, str | None):
+        return instruction
+    extra = _as_text(row.take("input")) if isinstance(row.peek("input"), str | int | float) else None
+    text = "\n\n".join(part for part in (instruction, extra) if part and part.strip())
+    history = from_text(row.peek("history"))
+    if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        return text
+    row.take("history")
+    turns = [turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True)]
+    return [{"role": role, "content": said} for role, said in (*turns, ("user", text))] if turns and text else text
+
+
+def _prompt(value: Any, is_chat: bool, origin: str) -> tuple[Prompt, Message | None]:
+    """The prompt, and the answer where its messages end in one. An answer whose `weight` is 0 is none."""
     if value is None or (isinstance(value, str) and not value.strip()):
         raise UserError(f"{origin}: the prompt is empty. Fill it in, or remove the row.")
-    if not (is_chat or isinstance(value, list)):
+    if not (is_chat or isinstance(value, list) or spells_messages(value)):
         if not isinstance(value, str):
             raise UserError(f"{origin}: the prompt must be text or a list of messages, not {value!r:.80}.")
         return value, None
-    messages = to_messages(value, origin)
-    answer = _answer(messages.pop(), origin) if messages[-1]["role"] == "assistant" else None
+    messages, answer = to_messages(value, origin), None
+    if messages[-1]["role"] == "assistant":
+        wanted = [n for n, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
+        place = wanted[-1] if wanted and wanted[-1] > 0 else len(messages) - 1
+        messages, answer = messages[:place], messages[place] if messages[place].get("weight", 1) else None
     if all(message["role"] == "assistant" for message in messages):
         raise UserError(f"{origin}: the messages hold no turn for the assistant to answer.")
     return messages, answer
 
 
-def _answer(message: Message, origin: str) -> str:
-    if message.get("tool_calls"):
-        raise UserError(f"{origin}: the last turn has tool_calls, and a completion is text. Write it out as content.")
-    return message["content"]
+def _as_text(value: str | float | Decimal | None) -> str | None:
+    if isinstance(value, str | None):
+        return value
+    if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing value
+        return None
+    return str(value).lower() if isinstance(value, bool) else format(Decimal(str(value)), "f")
 
 
-def _completion(value: Any, origin: str) -> str | None:
-    match value:
-        case str() | None:
-            return value
-        case bool():
-            return str(value).lower()
-        case float() if math.isnan(value):  # how pandas writes a missing value
-            return None
-        case int() | float() | Decimal():
-            return format(Decimal(str(value)), "f")
-        case [dict()]:
-            (message,) = to_messages(value, origin)
+def _completion(value: Any, origin: str) -> Message | None:
+    match from_text(value) if spells_messages(value) else value:
+        case None | str() | int() | float() | Decimal():
+            return None if (text := _as_text(value)) is None else {"content": text}
+        case [dict() as turn] | ({"role": _} as turn):
+            (message,) = to_messages([turn], origin)
             if message["role"] == "assistant":
-                return _answer(message, origin)
+                return message if message.get("weight", 1) else None
     raise UserError(f"{origin}: the completion must be text, a number or one assistant turn, not {value!r:.80}.")
-
-
-def to_messages(turns: Any, origin: str) -> list[Message]:
-    """Each turn gets a `role` and text as its `content`, and keeps its other keys. `turns` may be JSON text."""
-    if isinstance(turns, str):  # a cell of a table
-        try:
-            turns = json.loads(turns)
-        except (ValueError, RecursionError):
-            raise UserError(f"{origin}: the messages must be a JSON list, not {turns!r:.80}.") from None
-    if not isinstance(turns, list) or not turns:
-        raise UserError(f"{origin}: the messages must be a list of at least one turn, not {turns!r:.80}.")
-    return [_message(turn, f"{origin}, turn {number}") for number, turn in enumerate(turns, 1)]
-
-
-def _message(turn: Any, origin: str) -> Message:
-    # Parquet gives every turn the keys of all turns, and templates test whether a key is there.
-    rest = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
-    role_key, content_key = ("role", "content") if "role" in rest else ("from", "value")
-    if role_key not in rest:
-        raise UserError(f"{origin}: a turn has `role` and `content`, or `from` and `value`. This is {turn!r:.80}.")
-    given, content = rest.pop(role_key), rest.pop(content_key, "" if rest.get("tool_calls") else None)
-    if (role := ROLES.get(str(given).strip().lower())) is None:
-        raise UserError(f"{origin}: unknown role {given!r:.80}. Use one of {', '.join(ROLES)}.")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise UserError(f"{origin}: `{content_key}` must be text or a list of text parts, not {content!r:.80}.")
-    if found := NOT_TEXT.search(content):
-        raise UserError(f"{origin}: `{content_key}` holds {found[0]!r}, which is not text. Remove it.")
-    return rest | {"role": role, "content": content}

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,7 +16,7 @@ from oneloop.runtime.errors import UserError
 from oneloop.settings import paths
 
 T = TypeVar("T")
-READERS = {
+READERS: dict[str, Callable[[str], Iterator[tuple[str, dict[str, Any]]]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,
@@ -28,13 +28,18 @@ _SLICE = re.compile(r"\[ *(-?\d{1,18}%?)? *: *(-?\d{1,18}%?)? *\]$")
 _DATA_SET = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?:(?P<split>[\w.]+)")
 
 
-def read_rows(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row of a `DataSource`, behind the words that name it in a message."""
+def read_rows(source: str, expected: Collection[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row of a `DataSource`, behind the words that name it in a message. `expected` columns find a header."""
     name, bounds = cut_slice(source)
-    for origin, row in within(bounds, lambda: _all_rows(name)):
+    for origin, row in within(bounds, lambda: _all_rows(name, expected)):
         if _checked_size(row, origin) > MAX_ROW_CHARACTERS:
             raise too_large(origin)
         yield origin, row
+
+
+def is_arrow(source: str) -> bool:
+    """Whether it is Parquet or a data set."""
+    return READERS.get(_suffix(cut_slice(source)[0]), read_parquet) is read_parquet
 
 
 def _resolve(value: Any) -> Any:
@@ -87,12 +92,12 @@ def _suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _all_rows(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _all_rows(name: str, expected: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     if (data_set := _DATA_SET.fullmatch(name)) and not Path(name).exists():
         return read_data_set(data_set["name"], data_set["subset"], data_set["split"])
     if _suffix(name) not in READERS:
         raise UserError(f"{name}: a data file's name must end in one of {', '.join(READERS)}. Text may add .gz.")
-    return READERS[_suffix(name)](name)
+    return read_table(name, expected) if READERS[_suffix(name)] is read_table else READERS[_suffix(name)](name)
 
 
 def _checked_size(value: Any, origin: str, depth: int = 1) -> int:

@@ -1,16 +1,18 @@
 """A user's own file of prompts, or a mix of files, scored by their own reward functions."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic import Field, PositiveFloat, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
 
-from oneloop.data.examples import read_examples
+from oneloop.data.examples import ExampleFile
 from oneloop.data.files import DataSource
+from oneloop.data.numbers import in_doubt
 from oneloop.data.reward_functions import GIVEN, RewardConfig, RewardFunction, score_samples
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Sample, Score
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings.schema import Shorthand, TaskConfig
@@ -33,7 +35,7 @@ class PromptsConfig(TaskConfig):
     eval_file: DataSource | None = None
     """Held-out rows. Unset: no evaluation."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """Our name to the file's, such as `{prompt: question, completion: answer}`."""
+    """Our name to the file's, such as `{prompt: question, completion: answer}`. `a.b` names a key within a column."""
     rewards: dict[str, RewardConfig | None] = Field(default_factory=dict)
     """Reward functions by name. The reward is their weighted sum. Null removes an inherited one."""
 
@@ -57,14 +59,18 @@ class PromptsTask(Task):
 
     def __init__(self, config: PromptsConfig, seed: int) -> None:
         super().__init__(config, seed)
+        self._files: list[ExampleFile] = []
         self._examples = {"train": self._training_set(), "eval": []}
         columns = {"task.train_file": _columns(self._examples["train"])}
         if config.eval_file:
-            self._examples["eval"] = read_examples(config.eval_file, config.columns)
+            self._examples["eval"] = self._read(config.eval_file, config.columns)
             columns["task.eval_file"] = _columns(self._examples["eval"])
         known = sorted(set().union(*columns.values()))
         self.reward_names = [name for name, reward in config.rewards.items() if reward]
         self.functions = [RewardFunction(name, reward, known) for name, reward in config.rewards.items() if reward]
+        if any(function.config.function in ("final_number", "math_answer") for function in self.functions):
+            for file in self._files:
+                _warn_of_doubtful_numbers(file.examples)
         for function in self.functions:
             for key, names in columns.items():
                 function.require_columns(names, key)
@@ -79,12 +85,36 @@ class PromptsTask(Task):
     def has_rewards(self) -> bool:
         return bool(self.functions)
 
+    def unread_columns(self, read_elsewhere: Collection[str]) -> dict[str, list[str]]:
+        """By file, the columns that no prompt holds and that no reward function reads."""
+        read = {*read_elsewhere, *(name for function in self.functions for name in function.read)}
+        return {file.source: [key for key, names in file.unread.items() if not names & read] for file in self._files}
+
+    def count_untrained_turns(self) -> int:
+        """The training examples in whose prompt a turn asks to be trained on."""
+        chats = (example.prompt for example in self._examples["train"] if not isinstance(example.prompt, str))
+        return sum(any(turn.get("weight") and turn["role"] == "assistant" for turn in chat) for chat in chats)
+
+    def _read(self, source: str, columns: Mapping[str, str]) -> list[Example]:
+        self._files.append(ExampleFile(source, columns))
+        return self._files[-1].examples
+
     def _training_set(self) -> list[Example]:
         files, columns = self.config.train_file, self.config.columns
         if isinstance(files, str):
-            return read_examples(files, columns)
-        parts = [read_examples(part.file, columns | part.columns) for part in files]
+            return self._read(files, columns)
+        parts = [self._read(part.file, columns | part.columns) for part in files]
         return mix(parts, [part.weight or len(rows) for part, rows in zip(files, parts, strict=True)], self.seed)
+
+
+def _warn_of_doubtful_numbers(examples: Sequence[Example]) -> None:
+    if places := in_doubt([example.completion or "" for example in examples]):
+        comma, doubtful = (examples[place] for place in places)
+        ranks.print0_once(
+            f"warning: {doubtful.origin}: {doubtful.completion} is read as in English, where a comma separates "
+            f"thousands, though {comma.origin} has the decimal comma {comma.completion}. If that is not what it "
+            "means, write the references with a decimal point and no separators."
+        )
 
 
 def _columns(examples: Sequence[Example]) -> set[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
 from oneloop.records import Episode, Group, Row, Sample, Score, groups_of, samples_of
-from oneloop.runtime.metrics import Metrics, means, under
+from oneloop.runtime.metrics import Metrics, mean_or_nan, means, under
 from oneloop.settings.schema import Config
 
 
@@ -15,13 +15,13 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     samples = samples_of(groups)
     metrics = under("rollout", _lengths(samples))
     metrics["tokens/sampled"] = sum(len(s.completion_ids) for s in samples if s.author != "reference")
-    if scored := [group.samples for group in groups if group.samples[0].score]:
-        rewards = [sample.reward for group in scored for sample in group]
-        metrics["reward/mean"], metrics["reward/std"] = fmean(rewards), pstdev(rewards)
-        metrics["reward/equal_groups"] = fmean(len({sample.reward for sample in group}) == 1 for group in scored)
-        if len(turns := {group[0].turn for group in scored}) > 1:
+    if scored := [group for group in groups if group.samples[0].score]:
+        rewards = [reward for group in scored for reward in group.rewards]
+        metrics["reward/mean"], metrics["reward/std"] = mean_or_nan(rewards), pstdev(rewards or [0.0])
+        metrics["reward/equal_groups"] = fmean(len(set(group.rewards)) < 2 for group in scored)
+        if len(turns := {group.samples[0].turn for group in scored}) > 1:
             for turn in turns:
-                metrics[f"reward/turn_{turn}"] = fmean(s.reward for group in scored for s in group if s.turn == turn)
+                metrics[f"reward/turn_{turn}"] = mean_or_nan(s.reward for s in samples if s.graded and s.turn == turn)
     if taught := [(row.sample, row.teacher_input.was_cut) for row in rows if row.teacher_input]:
         aligned = sum(ends[-1] for sample, _ in taught if (ends := sample.for_teacher.ends))
         metrics["distill/aligned_tokens"] = aligned / sum(len(sample.completion_ids) for sample, _ in taught)
@@ -35,7 +35,7 @@ def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int) -> Metrics
 
     def of(scores: Sequence[Score]) -> Metrics:
         own = dict(sorted(means(score.metrics for score in scores).items()))
-        return {"reward": fmean(score.reward for score in scores)} | own | _named_rewards(scores)
+        return {"reward": mean_or_nan(score.reward for score in scores if score.graded)} | own | _named_rewards(scores)
 
     last = [episode.history[-1] for episode in episodes]
     metrics = of([action.score for action in last if action.score])
@@ -49,6 +49,8 @@ def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int) -> Metrics
 def _named_rewards(scores: Sequence[Score]) -> Metrics:
     ungraded = means({name: value is None for name, value in score.rewards.items()} for score in scores)
     named = under("rewards", means(score.rewards for score in scores))
+    if left_out := sum(not score.graded for score in scores):
+        named["reward/ungraded"] = left_out / len(scores)
     return named | under("ungraded", {name: share for name, share in ungraded.items() if share})
 
 
@@ -79,7 +81,7 @@ def sample_records(
             "example_id": group.example_id,
             "prompt": chat.tokenizer.decode(sample.prompt_ids),
             "completion": sample.text,
-            "reward": score.reward if score else None,
+            "reward": sample.reward if sample.graded else None,
             "rewards": score.rewards if score else {},
             "advantage": row.advantage,
             "truncated": sample.truncated,

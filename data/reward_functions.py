@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dis
 import inspect
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -19,6 +20,7 @@ from oneloop.settings.paths import CodeReference
 from oneloop.settings.schema import Shorthand
 
 GIVEN = ("prompts", "completions", "completion_ids")
+ON_REQUEST = "completion_answers"  # not among the **kwargs of a function written for TRL
 
 
 class RewardConfig(Shorthand):
@@ -51,7 +53,11 @@ class RewardFunction:
         if is_built_in and (problem := rewards.setup_problem(config.function, config.args)):
             raise UserError(f"{self.key}: {problem}")
         self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
-        self._needed = [n for n, p in named.items() if p.default is p.empty and n not in (*GIVEN, *config.args)]
+        self.wanted += [ON_REQUEST] * (ON_REQUEST in named)
+        self.read = self.wanted if takes_any and _reads_its_kwargs(self.function) else list(named)
+        self.grades_answers = config.function in rewards.OF_ANSWERS
+        supplied = (*GIVEN, ON_REQUEST, *config.args)
+        self._needed = [name for name, p in named.items() if p.default is p.empty and name not in supplied]
         self.require_columns(columns, "the data")
 
     def require_columns(self, columns: Collection[str], source: str) -> None:
@@ -66,6 +72,8 @@ class RewardFunction:
     def start(self, samples: Sequence[Sample]) -> Any:
         """What the function returns, or a `Background` where that is still to be awaited."""
         arguments = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
+        if self.grades_answers:  # the text alone does not show that it began inside a think block
+            arguments["completions"] = [sample.open_tag + sample.text for sample in samples]
         seconds = self.config.timeout_seconds
         with self._blamed():
             values = call_within(seconds, lambda: self.function(**(arguments | self.config.args)))
@@ -129,7 +137,20 @@ def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]
             score.rewards[function.name] = value
             score.reward += function.config.weight * (value or 0.0)
             score.feedback = "\n".join(filter(None, (score.feedback, feedback))) or None
+    counted = [function.name for function in functions if function.config.weight] or [f.name for f in functions]
+    for score in scores:
+        score.graded = any(score.rewards[name] is not None for name in counted)
     return scores
+
+
+def _reads_its_kwargs(function: Any) -> bool:
+    """Most functions take `**kwargs` only to ignore them."""
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if not code or not (name := inspect.getargs(code).varkw):
+        return True
+    used = (step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in dis.get_instructions(code))
+    return any(name in names for names in used)
 
 
 def _is_finite(value: Any) -> bool:
@@ -147,6 +168,8 @@ def _argument(name: str, sample: Sample) -> Any:
             return sample.text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": sample.text}]
         case "completion_ids":
             return list(sample.completion_ids)
+        case "completion_answers":
+            return sample.answer.strip()
         case "completion":
             return sample.example.completion
         case _:

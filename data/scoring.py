@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from statistics import fmean
+from statistics import fmean, mean
 
 from oneloop.data.task import Task
 from oneloop.records import JointAction, Sample, Score
@@ -20,15 +20,21 @@ from oneloop.settings.schema import RolloutConfig
 def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
     """Each rank scores whole examples. A sample gets the mean of the joint actions that it is part of. Collective."""
     own = [action for table in ranks.shard(tables) for action in table]
-    scores = ranks.unshard(_checked_scores(task, own) if own else [])
+    scores = ranks.unshard(checked_scores(task, own) if own else [])
     actions = [action for table in tables for action in table]
     earned = defaultdict(list)
     for action, score in zip(actions, scores, strict=True):
         action.score = score
-        for sample in action.samples:
-            earned[id(sample)].append(score)
+    for table in tables:
+        # At the others' mean, an ungraded action stands out to no objective, a user's own included.
+        neutral = mean([action.reward for action in table if action.graded] or [0.0])
+        for action in table:
+            assert action.score
+            action.score = action.score if action.graded else dataclasses.replace(action.score, reward=neutral)
+            for sample in action.samples:
+                earned[id(sample)].append(action.score)
     for sample in {id(sample): sample for action in actions for sample in action.samples}.values():
-        first, *others = parts = earned[id(sample)]
+        first, *others = parts = [score for score in earned[id(sample)] if score.graded] or earned[id(sample)][:1]
         sample.score = first
         if others:
             rewards, metrics = means(part.rewards for part in parts), means(part.metrics for part in parts)
@@ -38,7 +44,7 @@ def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
 
 def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
     """DAPO's soft penalty, which grows linearly over the last tokens below the completion limit."""
-    if rollout.overlong_buffer and sample.score:
+    if rollout.overlong_buffer and sample.score and sample.graded:
         excess = len(sample.completion_ids) - (rollout.max_new_tokens - rollout.overlong_buffer)
         penalty = rollout.overlong_penalty * min(0, -excess) / rollout.overlong_buffer
         rewards = sample.score.rewards | {"overlong": penalty}
@@ -57,9 +63,12 @@ def blamed_on_task(task: Task, method: str) -> Iterator[None]:
         raise UserError(f"{type(task).__name__}.{method} failed: {plugins.blame(error, file)}") from None
 
 
-def _checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
+def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
     with blamed_on_task(task, "score"):
-        scores = [s if isinstance(s, Score) else Score(float(s)) for s in task.score_joint(actions)]
+        scores = [
+            s if isinstance(s, Score) else Score(0.0, graded=False) if s is None else Score(float(s))
+            for s in task.score_joint(actions)
+        ]
     name = f"{type(task).__name__}.score"
     if len(scores) != len(actions):
         raise UserError(f"{name} returned {len(scores)} scores, not {len(actions)}.")

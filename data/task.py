@@ -52,11 +52,11 @@ class Task:
         """`prompt` for each agent of each state. Override this one to work on a whole turn at once."""
         return [[self.prompt(example, agent, history) for agent in range(agents)] for example, history in states]
 
-    def score(self, samples: Sequence[Sample]) -> Sequence[float | Score]:
-        """A reward for each sample. A call holds whole groups."""
+    def score(self, samples: Sequence[Sample]) -> Sequence[float | Score | None]:
+        """A reward for each sample, or None for one that cannot be graded. A call holds whole groups."""
         raise NotImplementedError(f"{type(self).__name__} must define score(samples)")
 
-    def score_joint(self, actions: Sequence[JointAction]) -> Sequence[float | Score]:
+    def score_joint(self, actions: Sequence[JointAction]) -> Sequence[float | Score | None]:
         """A reward that each action's agents share. Override this one, not `score`, to see agents and history."""
         return self.score([action.samples[-1] for action in actions])
 

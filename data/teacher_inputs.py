@@ -3,16 +3,19 @@
 import bisect
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from oneloop.data.alignment import Aligner, ByteView
 from oneloop.data.chat import ChatFormat
+from oneloop.data.targets import Target
+from oneloop.data.two_templates import TwoTemplates
 from oneloop.losses.cross_tokenizer import VocabularyMatch
 from oneloop.losses.options import DistillOptions
 from oneloop.models.model_spec import ModelSpec, read_model_spec
-from oneloop.records import Alignment, Context, Message, Placement, Prompt, Row, Sample, TeacherInput
-from oneloop.runtime.errors import UserError
+from oneloop.records import Alignment, Context, Message, Placement, Row, Sample, TeacherInput
+from oneloop.runtime.errors import UserError, located
 from oneloop.settings.schema import Config, ModelConfig
 
 
@@ -24,11 +27,13 @@ class TeacherInputBuilder:
         self.max_new_tokens = config.rollout.max_new_tokens
         self.model, self.chat = student, chat
         self.aligner: Aligner | None = None
+        self.templates: TwoTemplates | None = None
         self.swapped_ids: list[int] = []
         if not options.teacher.path:
             return
         self.model = read_model_spec(ModelConfig(path=options.teacher.path), config.seed, "objective.teacher.path")
         self.chat = ChatFormat(self.model.tokenizer, config.task, self.model.stop_ids)
+        self.templates = TwoTemplates.where_they_differ(chat, self.chat)
         ours, theirs = ((model.vocab_size, model.tokenizer.get_vocab()) for model in (student, self.model))
         if ours != theirs:
             self.aligner = Aligner(ByteView(chat, student.name), ByteView(self.chat, self.model.name))
@@ -59,8 +64,10 @@ class TeacherInputBuilder:
             ids = sample.for_teacher.ids
             # The same room for all of a group's samples, so that they go on sharing a prompt.
             limit = min(window - max(len(ids), self.max_new_tokens), self.options.max_teacher_prompt_tokens)
-            if (key := (id(sample.prompt), row.context, limit)) not in prompts:
-                prompts[key] = self._prompt(sample.prompt, row.context or Context(), limit)
+            start = self.templates.start_of(sample) if self.templates else None
+            if (key := (id(sample.prompt), id(sample.example), start, row.context, limit)) not in prompts:
+                with located(sample.example.origin):
+                    prompts[key] = self._prompt(sample, row.context or Context(), limit)
             prompt_ids, was_cut = prompts[key]
             if (length := len(prompt_ids) + len(ids)) > window:
                 raise UserError(
@@ -69,22 +76,30 @@ class TeacherInputBuilder:
                 )
             row.teacher_input = TeacherInput((prompt_ids, ids), was_cut)
 
-    def student_ids(self, ids: list[int]) -> list[int]:
-        """A completion that the teacher wrote, in the student's tokens."""
-        has_stopped = ids[-1] in self.chat.stop_ids
-        if self.aligner:
-            ids = self.student_chat.encode_completion(self.chat.decode(ids))
-            return ids if has_stopped else ids[:-1] or ids
-        return [*ids[:-1], self.student_chat.end_id] if has_stopped and self.swapped_ids else ids
+    def for_student(self, blank: Sample, prompt_ids: list[int], ids: list[int]) -> Sample:
+        """With the completion that the teacher wrote behind `prompt_ids`, in the student's form and tokens."""
+        chat, has_stopped = self.student_chat, ids[-1] in self.chat.stop_ids
+        if self.templates or self.aligner:
+            text = self.chat.decode(ids)
+            if self.templates:
+                text = self.templates.for_student(blank, self.chat.open_tag(prompt_ids) + text)
+            target = Target(text if self.templates else chat.control.as_text(text), chat.end_id)
+            ids = chat.encode_target(chat.render(blank.prompt, blank.example), target)
+            ids = ids if has_stopped else ids[:-1] or ids
+        elif has_stopped and self.swapped_ids:
+            ids = [*ids[:-1], chat.end_id]
+        return replace(blank, completion_ids=ids, text=chat.decode(ids))
 
-    def _prompt(self, prompt: Prompt, context: Context, limit: float) -> tuple[list[int], bool]:
+    def _prompt(self, sample: Sample, context: Context, limit: float) -> tuple[list[int], bool]:
         """The teacher's prompt ids, with as much of the context's text as fits, and whether any was cut."""
 
         def encode(characters: int) -> list[int]:
-            if not characters:
-                return self.chat.encode_prompt(prompt)
-            text = context.template.replace("{context}", context.text[:characters])
-            return self.chat.encode_prompt(teacher_messages(self.chat.messages(prompt), text, self.options.placement))
+            messages = self.chat.messages(sample.prompt, sample.example)
+            if characters:
+                shown = context.template.replace("{context}", context.text[:characters])
+                messages = teacher_messages(messages, shown, self.options.placement)
+            text = self.chat.render(messages, sample.example)
+            return self.chat.encode(self.templates.for_teacher(text, sample) if self.templates else text)
 
         whole = len(context.text)
         if len(ids := encode(whole)) <= limit or not whole:

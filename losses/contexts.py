@@ -1,11 +1,12 @@
 """Choose what a teacher is shown beyond the student's prompt."""
 
-import re
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions
 from oneloop.records import Context, Example, Group, Sample
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, nearest
 
 CLOSING = "\n\nWith that in mind, answer the request above in your own words."
@@ -14,7 +15,6 @@ TEMPLATES = {
     "feedback": "An earlier attempt received this feedback:\n{context}" + CLOSING,
     "reference": "A reference answer reads:\n{context}" + CLOSING,
 }
-THINKING = re.compile(r"<think>.*?(</think>\s*|\Z)|\A(?:(?!<think>).)*?</think>\s*", re.DOTALL)
 
 
 def choose_kind(options: ContextOptions, task: TaskFacts, defaults: Sequence[ContextKind]) -> ContextKind:
@@ -22,6 +22,8 @@ def choose_kind(options: ContextOptions, task: TaskFacts, defaults: Sequence[Con
     kinds = [options.context] if options.context else defaults
     for kind in kinds:
         if not _obstacle(kind, options, task):
+            if kind == "demonstration":
+                _check_accuracy_reward(options.accuracy_reward, task.reward_names)
             return kind
     if options.context:
         raise UserError(f"objective.context: {_obstacle(options.context, options, task)}")
@@ -29,6 +31,16 @@ def choose_kind(options: ContextOptions, task: TaskFacts, defaults: Sequence[Con
         "objective.context: the task supplies nothing to show the teacher. Give it task.rewards (`demonstration`), "
         "a completion column (`reference`), or a column of your own (`column`, with objective.context_column)."
     )
+
+
+def _check_accuracy_reward(name: str, names: Collection[str]) -> None:
+    if names and name not in (*names, "accuracy"):
+        raise UserError(f"objective.accuracy_reward: the task has no reward '{name}'. {nearest(name, names)}")
+    if len(names) > 1 and name not in names:
+        ranks.print0_once(
+            f"warning: no reward is named {name}, so the sum of {', '.join(names)} decides which samples the teacher "
+            "is shown as correct. objective.accuracy_reward names the one that should."
+        )
 
 
 def _obstacle(kind: ContextKind, options: ContextOptions, task: TaskFacts) -> str | None:
@@ -56,7 +68,10 @@ def contexts(kind: ContextKind, options: ContextOptions, group: Group) -> list[C
 
 
 def is_success(options: ContextOptions, sample: Sample) -> bool:
-    return sample.score is not None and sample.reward >= options.success_threshold
+    if not (sample.score and sample.graded):
+        return False
+    bar, accuracy = options.success_threshold, sample.score.rewards.get(options.accuracy_reward, sample.reward)
+    return accuracy is not None and accuracy >= min(bar, 1) and (bar <= 1 or sample.reward >= bar)
 
 
 def feedback_of(sample: Sample) -> str:
@@ -64,8 +79,9 @@ def feedback_of(sample: Sample) -> str:
 
 
 def _own_text(kind: ContextKind, options: ContextOptions, example: Example) -> str:
+    calls = (example.reply or {}).get("tool_calls")
     values = {
-        "reference": example.completion,
+        "reference": example.completion or (calls and json.dumps(calls, ensure_ascii=False)),
         "column": example.info.get(options.context_column),
         "goals": example.goals,
     }
@@ -74,8 +90,8 @@ def _own_text(kind: ContextKind, options: ContextOptions, example: Example) -> s
 
 def _demonstration(options: ContextOptions, sample: Sample, group: Group) -> Context | None:
     siblings = (other for other in group.samples if other is not sample or options.own_demonstration)
-    answers = (other.text for other in siblings if is_success(options, other))
-    answer = next(filter(None, ((THINKING.sub("", a) if options.strip_thinking else a).strip() for a in answers)), "")
+    answers = (s.answer if options.strip_thinking else s.text for s in siblings if is_success(options, s))
+    answer = next(filter(None, map(str.strip, answers)), "")
     feedback = feedback_of(sample) if options.feedback != "never" else ""
     if answer and feedback and options.feedback == "always":
         both = f"{answer}\n\n{TEMPLATES['feedback'].removesuffix(CLOSING).replace('{context}', feedback)}"

@@ -39,7 +39,7 @@ class Grpo(Objective):
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
         scale: Scale = self.config.scale_rewards or ("none" if self.config.loss == "dr_grpo" else "group")
-        values = advantages([[sample.reward for sample in group.samples] for group in groups], scale)
+        values = advantages([[s.reward if s.graded else None for s in group.samples] for group in groups], scale)
         return [
             Row(sample, policy=self._term(sample, advantage), advantage=advantage)
             for group, group_values in zip(groups, values, strict=True)
@@ -60,16 +60,17 @@ class Grpo(Objective):
                 return Term(weight, count=length)
 
 
-def advantages(rewards: Sequence[Sequence[float]], scale: Scale) -> list[list[float]]:
-    """(reward - group mean) / (sample standard deviation + 1e-4). Equal rewards give exactly zero."""
-    everything = [reward for group in rewards for reward in group]
+def advantages(rewards: Sequence[Sequence[float | None]], scale: Scale) -> list[list[float]]:
+    """(reward - group mean) / (sample standard deviation + 1e-4). Equal rewards give exactly zero, as does None."""
+    everything = [reward for group in rewards for reward in group if reward is not None]
     batch_deviation = stdev(everything) if scale == "batch" and len(everything) > 1 else 0.0
     result = []
     for group in rewards:
-        if min(group) == max(group):
+        graded = [reward for reward in group if reward is not None]
+        if len(set(graded)) < 2:
             result.append([0.0] * len(group))
             continue
-        divisor = 1.0 if scale == "none" else (stdev(group) if scale == "group" else batch_deviation) + EPSILON
-        mean = fmean(group)
-        result.append([(reward - mean) / divisor for reward in group])
+        divisor = 1.0 if scale == "none" else (stdev(graded) if scale == "group" else batch_deviation) + EPSILON
+        mean = fmean(graded)
+        result.append([0.0 if reward is None else (reward - mean) / divisor for reward in group])
     return result

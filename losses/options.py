@@ -94,12 +94,15 @@ class ContextOptions(Section):
     """The field that `column` reads."""
     context_template: str | None = None
     """The text added to the teacher's prompt, with `{context}` in it. Unset: one that suits the kind."""
+    accuracy_reward: str = "accuracy"
+    """The named reward that says whether a sample is correct."""
     success_threshold: float = 0.5
-    """A sample with at least this reward can be a demonstration."""
+    """A demonstration has at least this accuracy, or, where no reward has that name, this whole reward.
+    Above 1 it needs an accuracy of 1, and at least this whole reward."""
     own_demonstration: bool = False
     """Let a sample be its own demonstration."""
     strip_thinking: bool = True
-    """Remove `<think>` blocks from demonstrations, closed or not."""
+    """Show only what stands behind a demonstration's thinking."""
     feedback: Literal["fallback", "always", "never"] = "fallback"
     """When `demonstration` shows a sample's feedback; `fallback` is when no sibling succeeded."""
 

@@ -71,8 +71,6 @@ def route(
 
 
 class RoutedConfig(GrpoConfig, RouterOptions, DistillOptions, ContextOptions):
-    accuracy_reward: str = "accuracy"
-    """The named reward that says whether a sample is correct."""
     format_reward: str = "format"
     """The named reward that says whether it is formatted."""
     recoverable: Literal["context", "always", "logprob_gain"] = "context"
@@ -123,11 +121,14 @@ class Routed(Grpo):
         pending, references = iter(rows), list[Row]()
         for group in groups:
             members, shown = [next(pending) for _ in group.samples], contexts(self.context_kind, config, group)
-            formats = [s.score.rewards.get(config.format_reward) if s.score else None for s in group.samples]
-            routes = route(
-                config, [self._accuracy(row) for row in members], formats, self._is_recoverable(group, shown)
-            )
-            for row, taken, context in zip(members, routes, shown, strict=True):
+            # An ungraded sample takes no route, and has no say in the others'.
+            graded = [(row, context) for row, context in zip(members, shown, strict=True) if row.sample.graded]
+            accuracies = [self._reward(row, config.accuracy_reward) or 0.0 for row, _ in graded]
+            formats = [self._reward(row, config.format_reward) for row, _ in graded]
+            routes = route(config, accuracies, formats, self._is_recoverable(group, shown))
+            for row in members:
+                row.policy = row.policy if row.sample.graded else None
+            for (row, context), taken in zip(graded, routes, strict=True):
                 row.route = taken
                 row.policy = row.policy.scaled(config.grpo_weight) if row.policy and row.route == "grpo" else None
                 if row.route == "opsd" or (row.route == "grpo" and config.mode == "grpo_opsd_joint"):
@@ -136,18 +137,19 @@ class Routed(Grpo):
                 term = Term(copies * config.sft_weight, count=copies * len(reference.completion_ids))
                 references.append(Row(reference, cross_entropy=term))
 
-        weights = [config.opsd_weight * (max(0, 1 - self._accuracy(row)) if config.acc_gate else 1) for row in rows]
+        gates = [max(0, 1 - (self._reward(row, config.accuracy_reward) or 0)) for row in rows]
+        weights = [config.opsd_weight * (gate if config.acc_gate else 1) for gate in gates]
         add_distill_terms(rows, weights, config.aggregation, self.run.rollout.max_new_tokens)
         return rows + references
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        routed = [row for row in rows if row.route]
-        skipped = [row.route == "sft" and not (row.sample.example.completion or "").strip() for row in routed]
+        routed = [row for row in rows if row.sample.author == "student"]
+        skipped = [row.route == "sft" and not row.sample.example.reference for row in routed]
         shares = {f"route/{name}": fmean(row.route == name for row in routed) for name in get_args(Route)}
         return shares | {"route/sft_without_reference": fmean(skipped)}
 
-    def _accuracy(self, row: Row) -> float:
-        return (row.sample.score and row.sample.score.rewards.get(self.config.accuracy_reward)) or 0.0
+    def _reward(self, row: Row, name: str) -> float | None:
+        return row.sample.score.rewards.get(name) if row.sample.score else None
 
     def _has_help(self, shown: Sequence[Context | None]) -> bool:
         return any(shown) or self.config.teacher.path is not None

@@ -57,10 +57,10 @@ class Learner:
             self.optimizer.state[weight] = {"step": torch.zeros((), device=network.device), **moments}
 
     def minibatches(self, rows: Sequence[Row]) -> list[Minibatch]:
-        """Contiguous parts that keep each example's rows together."""
+        """Contiguous parts that keep each group's rows together. An example that is drawn twice makes two groups."""
         families, count = defaultdict(list), self.config.train.minibatches
         for row in rows:
-            families[id(row.sample.example)].append(row)
+            families[row.sample.example_id, id(row.sample.example)].append(row)
         shards = (ranks.shard(list(families.values()), part, count) for part in range(count))
         parts = [[row for family in shard for row in family] for shard in shards if shard] or [[]]
         return [Minibatch(part, self.micro_batches([row for row in part if row.active])) for part in parts]

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import json
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,12 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
-from oneloop.models import lora, scratch
-from oneloop.runtime import checkpoint
+from oneloop.models import folders, lora, scratch
+from oneloop.runtime import checkpoint, ranks
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import ModelConfig
+
+GENERATION_FILE = "generation_config.json"
 
 
 @dataclass
@@ -36,7 +40,20 @@ class ModelSpec:
     def of_agent(self, agent: int) -> "ModelSpec":
         if self.checkpoint:
             return dataclasses.replace(self, agent=agent)
-        return read_model_spec(ModelConfig(path=str(Path(self.name, f"agent_{agent}"))))
+        path = str(Path(self.name, f"agent_{agent}"))
+        return read_model_spec(ModelConfig(path=path, base=self.base if self.adapter else None))
+
+    def stopping_at(self, ids: Sequence[int]) -> "ModelSpec":
+        """With these among the ids at which generation stops, so that its exports stop where they were trained to."""
+        own, generation = self.generation.eos_token_id, copy.deepcopy(self.generation)
+        if set(ids) <= set(own if isinstance(own, list) else [own]):
+            return self
+        generation.eos_token_id, generation._from_model_config = list(dict.fromkeys([*ids, *self.stop_ids])), False
+        return dataclasses.replace(self, generation=generation)
+
+    @property
+    def unembedded_tokens(self) -> list[str]:
+        return [token.content for n, token in self.tokenizer.added_tokens_decoder.items() if n >= self.vocab_size]
 
     @property
     def stop_ids(self) -> list[int]:
@@ -51,7 +68,8 @@ class ModelSpec:
     def skeleton(self) -> Any:
         """The stock model with its parameters on the meta device, and its buffers computed."""
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(self.architecture), dtype=torch.float32)
+            architecture = copy.deepcopy(self.architecture)
+            model = AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()  # moving to the meta device undid it
         model.generation_config = self.generation
         return model
@@ -63,7 +81,7 @@ class ModelSpec:
             self.lora.save_pretrained(folder)
         else:
             self.architecture.save_pretrained(folder)
-            self.generation.to_json_file(folder / "generation_config.json")
+        self.generation.to_json_file(folder / GENERATION_FILE)
 
 
 def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") -> ModelSpec:
@@ -82,31 +100,22 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
         base = temporary.name
     elif (path / "adapter_config.json").exists():
         adapter_config = lora.read_config(path, model.lora, key)
-        base = adapter_config.base_model_name_or_path
+        base = adapter_config.base_model_name_or_path = model.base or adapter_config.base_model_name_or_path or ""
     elif path.exists() and not (path / "config.json").exists():
-        inside = [name for name in ("final", "best") if (path / name).is_dir()]
-        raise UserError(f"{key}: {path} holds no model." + (f" Did you mean {path / inside[0]}?" if inside else ""))
+        raise UserError(f"{key}: {folders.no_model(path)}")
     elif not path.exists() and not path.is_absolute() and Path(path.parts[0]).is_dir():
         raise UserError(f"{key}: there is no {path}, though the folder {path.parts[0]} exists.")
+    if model.base and not adapter_config:
+        raise UserError(f"model.base: it is for an adapter, and {model.path} is none. Remove it.")
     is_checkpoint = checkpoint.is_checkpoint(path)
     if is_checkpoint:
         checkpoint.check(path)
         if model.lora and not adapter_config:
             raise UserError(f"model.lora: an adapter's base must be an export, not the checkpoint {path}.")
-    elif path.is_dir() and not any(path.glob("*.safetensors")) and not any(path.glob("*.bin")):
-        raise UserError(f"{key}: {path} holds no weights.")
 
-    try:
-        architecture = AutoConfig.from_pretrained(base)
-        tokenizer = AutoTokenizer.from_pretrained(path if (path / "tokenizer_config.json").exists() else base)
-    except Exception as error:
-        raise UserError(f"{key}: cannot open '{base}' as a folder or a hub model ({brief(error)}).") from None
-    try:
-        generation = GenerationConfig.from_pretrained(base)
-    except OSError:  # the file is optional
-        generation = GenerationConfig.from_model_config(architecture)
-    # Limits are checked where they apply. Raising `model_max_length` instead would reach the exports.
-    tokenizer.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
+    architecture = _read_architecture(base, key, path if adapter_config else None)
+    tokenizer = _read_tokenizer(str(path) if adapter_config and folders.has_tokenizer(path) else base, key)
+    generation = _read_generation(str(path) if (path / GENERATION_FILE).exists() else base, architecture, key)
     spec = ModelSpec(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
     spec.temporary, spec.checkpoint = temporary, path if is_checkpoint else None
     spec.agents = checkpoint.count_agents(path) if is_checkpoint else 1
@@ -117,9 +126,68 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
     except ValueError as error:
         raise UserError(f"{key}: '{base}' is not a causal language model ({brief(error)}).") from None
     if getattr(architecture, "quantization_config", None):
-        raise UserError(f"{key}: '{base}' is quantized, which cannot be trained here. Use the unquantized model.")
+        way_out = "Set model.base to the unquantized model" if adapter_config else "Use the unquantized model"
+        raise UserError(f"{key}: '{base}' is quantized, which cannot be trained here. {way_out}.")
+    has_stock_files = Path(base).is_dir() and (adapter_config or not is_checkpoint)
+    if problem := (has_stock_files and folders.weights_problem(Path(base), skeleton)) or (
+        spec.adapter and folders.weights_problem(spec.adapter, skeleton, folders.ADAPTER_WEIGHTS)
+    ):
+        raise UserError(f"{key}: {problem}")
     if (rows := skeleton.get_input_embeddings().num_embeddings) < tokenizer.vocab_size:
         raise UserError(f"{key}: the tokenizer has {tokenizer.vocab_size} tokens, but the model only {rows}.")
     spec.vocab_size = min(spec.vocab_size, rows)
+    if beyond := spec.unembedded_tokens:  # Gemma 3's text models are published so
+        ranks.print0_once(
+            f"note: {key}: the embedding has {rows} rows, and none for these tokens of the tokenizer: "
+            f"{', '.join(beyond):.200}. They are never sampled, and an example that holds one is refused."
+        )
     spec.lora = adapter_config or (model.lora and lora.new_config(skeleton, model.lora, base))
     return spec
+
+
+def _read_architecture(base: str, key: str, adapter: Path | None) -> Any:
+    try:
+        return AutoConfig.from_pretrained(base, trust_remote_code=False)
+    except Exception as error:
+        if adapter and "trust_remote_code" not in str(error):
+            way_out = "model.base" if key == "model.path" else "base_model_name_or_path in its adapter_config.json"
+            raise UserError(
+                f"{key}: {adapter} is an adapter for '{base}', which is not a model that can be opened here. "
+                f"Set {way_out} to that model's folder or hub name."
+            ) from None
+        raise _unreadable(base, key, error) from None
+
+
+def _read_tokenizer(source: str, key: str) -> Any:
+    if Path(source).is_dir() and not folders.has_tokenizer(Path(source)):  # transformers would make up an empty one
+        raise UserError(
+            f"{key}: {source} has no tokenizer files, such as tokenizer.json. Copy those of the model that it "
+            "was trained from, or call tokenizer.save_pretrained on that folder."
+        )
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if not tokenizer.chat_template and (file := Path(source, "chat_template.json")).exists():  # a processor's
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+    except Exception as error:
+        raise _unreadable(source, key, error, "the tokenizer of ") from None
+    # Limits are checked where they apply. Raising `model_max_length` instead would reach the exports.
+    tokenizer.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
+    return tokenizer
+
+
+def _read_generation(source: str, architecture: Any, key: str) -> Any:
+    try:
+        return GenerationConfig.from_pretrained(source)
+    except Exception as error:
+        if isinstance(error, OSError) and not Path(source, GENERATION_FILE).exists():  # the file is optional
+            return GenerationConfig.from_model_config(architecture)
+        raise _unreadable(source, key, error, f"the {GENERATION_FILE} of ") from None
+
+
+def _unreadable(source: str, key: str, error: Exception, part: str = "") -> UserError:
+    if "trust_remote_code" in str(error):
+        return UserError(
+            f"{key}: {part}'{source}' needs remote code (its `auto_map`), which is never run here. "
+            "Use a version of the model that transformers has built in."
+        )
+    return UserError(f"{key}: cannot open {part}'{source}' as a folder or a hub model ({brief(error)}).")

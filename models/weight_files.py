@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
+from peft import load_peft_weights
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM
@@ -58,8 +59,9 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
 def _read_weights(spec: ModelSpec) -> dict[str, Tensor]:
     """Through transformers, which knows each architecture's renamings. In the stored dtype, tensors stay mapped."""
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(spec.base, dtype="auto", output_loading_info=True)
-        adapter = load_file(spec.adapter / lora.WEIGHTS_FILE) if spec.adapter else {}
+        options = {"dtype": "auto", "output_loading_info": True, "trust_remote_code": False}
+        model, report = AutoModelForCausalLM.from_pretrained(spec.base, **options)
+        adapter = load_peft_weights(str(spec.adapter), "cpu") if spec.adapter else {}
     except Exception as error:
         raise UserError(f"Cannot read the weights of {spec.name} ({brief(error)}).") from None
     if missing := sorted(report["missing_keys"]):

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.losses.objective import Objective
 from oneloop.models.model_spec import ModelSpec
-from oneloop.records import Example, Prompt, Row
-from oneloop.runtime.errors import UserError
+from oneloop.records import Example, Prompt, Row, Sample
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError, located
 from oneloop.settings.schema import Config
 
 
@@ -31,6 +32,10 @@ class PhaseSpec:
     def samples(self) -> bool:
         """Whether it ever needs an engine."""
         return "student" in self.objective.authors or (self.task.has_rewards and len(self.eval_examples) > 0)
+
+    @property
+    def trains_on_references(self) -> bool:
+        return "reference" in self.objective.authors or self.objective.needs_references
 
     @property
     def steps(self) -> int:
@@ -69,10 +74,22 @@ class PhaseSpec:
             )
 
     def encode(self, prompt: Prompt, example: Example) -> list[int]:
-        try:
-            return self.chat.encode_prompt(prompt)
-        except UserError as error:
-            raise UserError(f"{example.origin or 'An example'}: {error}") from None
+        with located(example.origin):
+            return self.chat.encode_prompt(prompt, example)
+
+    def reference(self, sample: Sample) -> Sample | None:
+        """The example's own answer behind the sample's prompt, if it has one."""
+        if not (reply := sample.example.reference):
+            return None
+        with located(sample.example.origin):
+            prompt, target = self.chat.target(sample.prompt, sample.example, reply)
+        if target.deviation and self.trains_on_references:
+            ranks.print0_once(f"note: {target.deviation}")
+        ids = self.chat.encode_target(prompt, target)
+        text = self.chat.spell(ids[:-1])
+        return replace(
+            sample, completion_ids=ids, text=text, logprobs=None, truncated=False, author="reference", score=None
+        )
 
     def over_the_limit(self, length: int, example: Example) -> str:
         is_own = self.prompt_limit == self.config.rollout.max_prompt_tokens

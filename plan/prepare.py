@@ -1,6 +1,9 @@
 """All that can be built and checked before any weights load."""
 
+from collections.abc import Sequence
+
 from oneloop.data.chat import ChatFormat
+from oneloop.data.prompts import PromptsTask
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.engines.engine import engine_kind
@@ -9,7 +12,7 @@ from oneloop.losses.options import TeacherConfig
 from oneloop.models.loading import shard_group_size
 from oneloop.models.model_spec import ModelSpec, read_model_spec
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.plan.screening import usable
+from oneloop.plan.screening import check_for_teacher, usable
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.wandb_run import check_wandb
@@ -37,6 +40,7 @@ def prepare_run(run: Run) -> list[PhaseSpec]:
             raise UserError(
                 "phases: they share one vLLM, so rollout.engine, rollout.vllm and train.precision must agree."
             )
+    _name_unread_columns(specs)
     adapters = [config.model.lora for config in run.phases if config.model.lora]
     if len({(adapter.rank, adapter.alpha or 2 * adapter.rank) for adapter in adapters}) > 1:
         raise UserError("phases: each goes on training the adapter before it, so model.lora must agree.")
@@ -69,9 +73,36 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
         if options := objective.distill_options:
             kind = _teacher_kind(options.teacher, objective.context_kind, lora)
             spec.teacher = TeacherInputBuilder(kind, options, config, model, chat)
+            if options.teacher.path:
+                check_for_teacher(spec, spec.teacher.chat, spec.teacher.model)
     if spec.samples:
         engine_kind(config)
     return spec
+
+
+def _name_unread_columns(specs: Sequence[PhaseSpec]) -> None:
+    """A column that one phase reads has its use."""
+    unread: dict[str, dict[str, None]] = {}
+    for spec in specs:
+        if isinstance(spec.task, PromptsTask):
+            kind, read = spec.objective.context_kind, set[str]()
+            if spec.trains_on_references or kind == "reference":
+                read.add("completion")
+            if kind == "column":
+                read.add(spec.objective.config.context_column)
+            for file, names in spec.task.unread_columns(read).items():
+                unread[file] = {name: None for name in unread.get(file, names) if name in names}
+            if "reference" in spec.objective.authors and (count := spec.task.count_untrained_turns()):
+                ranks.print0_once(
+                    f"note: {count} training examples give an earlier turn a weight of 1. Only the last turn "
+                    "whose weight is not 0 is trained on."
+                )
+    for file, names_left in unread.items():
+        if names_left:
+            ranks.print0_once(
+                f"note: {file}: these columns reach neither the prompt, the target nor a reward: "
+                f"{', '.join(names_left):.500}. task.columns renames columns."
+            )
 
 
 def _teacher_kind(teacher: TeacherConfig, context_kind: str, lora: bool) -> str:

@@ -1,6 +1,9 @@
 """What a run says of its choices: a phase's first line, and the output of --dry-run."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import io
+from collections.abc import Iterator, Sequence
 
 from oneloop.engines.engine import Engine, engine_kind
 from oneloop.models import linear
@@ -8,7 +11,8 @@ from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
 from oneloop.plan.memory import Hardware, plan_memory
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.plan.prepare import check_ranks
+from oneloop.plan.prepare import check_ranks, prepare_run
+from oneloop.plan.preview import preview
 from oneloop.plan.resume import unfinished
 from oneloop.runtime import ranks
 from oneloop.settings import yaml_text
@@ -40,17 +44,34 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
     return f"{config.phase or 'oneloop'}: {' | '.join(parts)}"
 
 
-def dry_run(run: Run, specs: Sequence[PhaseSpec], hardware: Hardware | None) -> str:
-    """The resolved config, and then comments, so that the whole is a config too."""
-    lines, left = [], unfinished(specs)
+def dry_run(run: Run, hardware: Hardware | None) -> None:
+    """Prints the resolved config, and all else as comments behind it, so that the whole is a config too."""
+    said = io.StringIO()  # start-up's notes, and whatever a user's code prints
+    try:
+        with contextlib.redirect_stdout(said):
+            for line in _described(prepare_run(run), hardware):
+                ranks.print0(line)
+        ranks.print0(yaml_text.dump(run.resolved()))
+    finally:
+        ranks.print0("\n".join(f"# {_visible(line)}" if line else "" for line in said.getvalue().strip().split("\n")))
+
+
+def _described(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> Iterator[str]:
+    left = unfinished(specs)
     for spec in specs:
         if hardware:
             check_ranks(spec.config, hardware.ranks, "--gpus")
         counts = f"{len(spec.train_examples)} training and {len(spec.eval_examples)} held-out examples"
         state = "" if spec.config.phase in left else " (finished)"
-        lines += ["", f"{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"]
-        lines += plan_memory(spec, hardware).describe()
-    return yaml_text.dump(run.resolved()) + "\n".join(f"# {line}" if line else "" for line in lines)
+        yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"
+        yield from plan_memory(spec, hardware).describe()
+        yield ""
+        yield from ranks.on_rank0(functools.partial(list, preview(spec)))
+
+
+def _visible(line: str) -> str:
+    """A row's control characters would steer the terminal, or end the comment."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
 
 
 def _attention(network: Network) -> str:

@@ -1,12 +1,17 @@
-"""Check every example at start-up, so that none stops a run hours in."""
+"""Check every example at start-up, so that none stops a run hours in, and none is changed without a word."""
 
 import math
+import re
 from collections.abc import Sequence
 
+from oneloop import thinking
+from oneloop.data.chat import ChatFormat
+from oneloop.data.control_tokens import BREAK
+from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Example, Prompt
+from oneloop.records import Example, Message, Prompt
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, located
 
 UNIFORM_CHECKS = 200
 
@@ -17,17 +22,17 @@ def usable(examples: Sequence[Example], split: str, spec: PhaseSpec, most: int |
         raise UserError(f"task.name: {type(spec.task).__name__}.examples must return a list of oneloop.Example.")
     examples = examples[:most] if most else examples
     may_drop = spec.config.task.overlong_prompts == "drop"
-    checked = range(len(examples) if may_drop or not spec.task.uniform_prompts else min(len(examples), UNIFORM_CHECKS))
     needs_reference = "reference" in spec.objective.authors and (split == "training" or not spec.task.has_rewards)
-    bare, long = list[int](), list[tuple[int, str]]()
-    for number in ranks.shard(checked):
+    bare, long, reader = list[int](), list[tuple[int, str]](), Reader(spec.chat, spec.model)
+    for number in ranks.shard(range(len(examples))) if may_drop else _own_share(examples, spec):
         example = examples[number]
-        if needs_reference and not (example.completion or "").strip():
+        if needs_reference and not example.reference:
             bare.append(number)
             continue
         prompts = (spec.task.prompt(example, agent, ()) for agent in range(spec.config.rollout.agents))
-        if problem := next(filter(None, (_too_long(prompt, example, spec) for prompt in prompts)), None):
+        if problem := next(filter(None, (_too_long(prompt, example, spec, reader) for prompt in prompts)), None):
             long.append((number, "" if long else problem))
+    reader.say_notes()
     bare, long = ranks.unshard(bare), ranks.unshard(long)
     if long and not may_drop:
         raise UserError(f"{long[0][1]}\nIn all, {len(long)} {split} examples are too long.")
@@ -43,21 +48,88 @@ def usable(examples: Sequence[Example], split: str, spec: PhaseSpec, most: int |
     return [example for number, example in enumerate(examples) if number not in gone] if gone else examples
 
 
-def _too_long(prompt: Prompt, example: Example, spec: PhaseSpec) -> str | None:
-    try:
-        text = spec.chat.render(prompt)
-    except UserError as error:
-        raise UserError(f"{example.origin or 'An example'}: {error}") from None
-    reference = (example.completion or "") if "reference" in spec.objective.authors else ""
-    window = spec.model.max_length or math.inf
-    # A token covers at least a byte, so most examples need no tokenizing. 8 allows for added special tokens.
-    size = len(text.encode(errors="replace")) + 8
-    if size <= spec.prompt_limit and size + len(reference.encode(errors="replace")) <= window:
-        return None
-    length = len(spec.chat.encode_prompt(prompt))
+def check_for_teacher(spec: PhaseSpec, chat: ChatFormat, model: ModelSpec) -> None:
+    """Another model's template may refuse a prompt, or leave out a part of it. Collective."""
+    reader = Reader(chat, model, "teacher")
+    for number in _own_share(spec.train_examples, spec):
+        example = spec.train_examples[number]
+        prompt = spec.task.prompt(example, 0, ())
+        with located(f"{example.origin or 'An example'}, for the teacher"):
+            reader.read(prompt, example, chat.render(prompt, example))
+    reader.say_notes()
+
+
+def _own_share(examples: Sequence[Example], spec: PhaseSpec) -> Sequence[int]:
+    return ranks.shard(range(min(len(examples), UNIFORM_CHECKS) if spec.task.uniform_prompts else len(examples)))
+
+
+class Reader:
+    """Looks at examples as one model gets them, and keeps what the user should be told."""
+
+    def __init__(self, chat: ChatFormat, model: ModelSpec, role: str = "model") -> None:
+        self.chat, self.model, self.role, control = chat, model, role, chat.control
+        self.special = control.pattern_of((control.special | control.structure) - control.of_thinking)
+        self.unembedded = re.compile(thinking.any_of(tokens)) if (tokens := model.unembedded_tokens) else None
+        self.notes: dict[str, str] = {}  # one of each kind
+        self.refuse_unembedded("".join(map(control.spelling, chat.turn_end_ids)), "ends a turn")
+
+    def read(self, prompt: Prompt, example: Example, rendered: str) -> None:
+        messages = self.chat.messages(prompt, example)
+        self.refuse_unembedded(rendered, "is in this example, or in the chat template")
+        for part in self.chat.template.left_out(messages, example.tools):
+            what = f"the {self.role}'s chat template" if self.chat.templated else "a prompt in plain text"
+            self.note(f"warning: {what} leaves out the {part}.")
+        if self.chat.config.chat_template and self.role == "model":  # or the rows are formatted, and mean them
+            self._look_for_tokens(messages, example, rendered)
+
+    def note(self, text: str, kind: str | None = None) -> None:
+        self.notes.setdefault(kind or text, text)
+
+    def say_notes(self) -> None:
+        """Collective."""
+        for text in dict(reversed(ranks.unshard(list(self.notes.items())))).values():
+            ranks.print0_once(text)
+
+    def refuse_unembedded(self, text: str, use: str) -> None:
+        if self.unembedded and (found := self.unembedded.search(text)):
+            raise UserError(
+                f"the token {found[0]} {use}, and the embedding of {self.model.name} has no row for it. "
+                "Call resize_token_embeddings(len(tokenizer)) and save the model again, or use its own tokenizer."
+            )
+
+    def _look_for_tokens(self, messages: Sequence[Message], example: Example, rendered: str) -> None:
+        where, control = example.origin or "an example", self.chat.control
+        if BREAK in rendered and (found := control.pattern.search(str([messages, example.tools, example.reference]))):
+            self.note(
+                f"note: {where} spells the control token {found[0]}. Here and in any other row, it stays text. "
+                "For prompts that are formatted already, set task.chat_template=false.",
+                "as text",
+            )
+        for found in self.special.finditer("\n".join(str(m.get("content")) for m in messages)):
+            if not (control.escapes and control.pattern.fullmatch(found[0])):
+                self.note(f"note: {where} spells {found[0]}, which the model gets as that special token.", "as token")
+
+
+def _too_long(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader) -> str | None:
+    chat, target = spec.chat, None
+    with located(example.origin):
+        if spec.trains_on_references and (reply := example.reference):
+            text, target = chat.target(prompt, example, reply)
+        else:
+            text = chat.render(prompt, example)
+        reader.read(prompt, example, whole := text + (target.text if target else ""))
+        if target and target.deviation:
+            reader.note(f"note: {target.deviation}")
+        window = spec.model.max_length or math.inf
+        # A token covers at least a byte, so most examples need no tokenizing. 8 allows for added special tokens.
+        sizes = [len(part.encode(errors="replace")) + 8 for part in (text, whole)]
+        if sizes[0] <= spec.prompt_limit and sizes[1] <= window and BREAK not in whole:
+            return None
+        length = len(chat.encode(text))
+        total = length + len(chat.encode_target(text, target)) if target else 0
     if length > spec.prompt_limit:
         return spec.over_the_limit(length, example)
-    if reference and (total := length + len(spec.chat.encode_completion(reference))) > window:
+    if total > window and "reference" in spec.objective.authors:
         return (
             f"{example.origin or 'An example'}: prompt and completion have {total} tokens, and the model takes "
             f"{window}. Set task.overlong_prompts=drop."

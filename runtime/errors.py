@@ -1,11 +1,21 @@
 """The one exception that is shown without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
     """A mistake in config or data. Its message names the cause and, where there is one, the way out."""
+
+
+@contextmanager
+def located(origin: str) -> Iterator[None]:
+    """Puts an example's file and row before a message."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{origin or 'An example'}: {error}") from None
 
 
 def nearest(wrong: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Measuring a step: sums over micro-batches, ranks and agents, seconds, throughput, memory and profiler traces."""
 
+import math
 import resource
 import time
 from collections import defaultdict
@@ -59,6 +60,10 @@ class Stopwatch:
     def take(self) -> Metrics:
         seconds, self._seconds = self._seconds, defaultdict(float)
         return dict(seconds)
+
+
+def mean_or_nan(values: Iterable[float]) -> float:
+    return fmean(list(values) or [math.nan])
 
 
 def means(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:

@@ -52,6 +52,8 @@ class ModelConfig(Section):
     """A hub name, a folder, a run's `final/`, `best/` or checkpoint, or the YAML of a model to start at random."""
     lora: LoraConfig | None = None
     """Train an adapter. A run that starts from an adapter goes on training it either way."""
+    base: ModelPath | None = None
+    """Where `path` is an adapter: the model that it was trained on, if that is no longer where the adapter says."""
 
 
 class TaskConfig(Section):

@@ -86,7 +86,7 @@ def test_sampled_bytes_that_are_no_text(views):
 
 
 def test_spans_stop_short_of_a_byte_that_the_teacher_lacks(views):
-    ids = views["gpt2"].chat.encode_completion("ok\x04 then")
+    ids = [*views["gpt2"].chat.tokenizer.encode("ok\x04 then"), views["gpt2"].chat.end_id]
     assert Aligner(views["gpt2"], views["smollm"]).translate(ids)[1] == [(1, 1)]
 
 

@@ -6,7 +6,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from oneloop import TaskConfig
+from oneloop import Example, TaskConfig
 from oneloop.data.chat import ChatFormat
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
@@ -21,6 +21,11 @@ TEMPLATE = (
 
 def chat(tokenizer, stop_ids=(), **settings):
     return ChatFormat(tokenizer, TaskConfig(name="prompts", **settings), stop_ids)
+
+
+def target_ids(form, text, prompt="Hi"):
+    example = Example(prompt, text)
+    return form.encode_target(*form.target(prompt, example, example.reference))
 
 
 def cached(name):
@@ -48,7 +53,7 @@ def test_a_prompt_has_one_bos(tokenizer, templated):
     form = chat(tokenizer, chat_template=templated)
     expected = "<s>user:Hi<turn>assistant:" if templated else "<s>Hi"
     assert tokenizer.decode(form.encode_prompt("Hi")).replace("\n", "") == expected
-    assert tokenizer.bos_token_id not in form.encode_completion("Yes")
+    assert tokenizer.bos_token_id not in target_ids(form, "Yes")
 
 
 def test_the_system_prompt_goes_before_prompts_that_have_none(tokenizer):
@@ -66,7 +71,7 @@ def test_template_arguments_reach_the_template(tokenizer):
 
 def test_an_answer_ends_with_the_templates_token(tokenizer):
     form, turn = chat(tokenizer), tokenizer.convert_tokens_to_ids("<turn>")
-    assert tokenizer.decode(form.encode_completion("Yes")) == "Yes<turn>"
+    assert tokenizer.decode(target_ids(form, "Yes")) == "Yes<turn>"
     assert form.stop_ids == {turn, tokenizer.eos_token_id}
 
 
@@ -78,7 +83,7 @@ def test_every_declared_stop_id_ends_a_turn(tiny):
 
 
 def test_text_is_cut_behind_the_first_stop_string(tokenizer):
-    assert chat(tokenizer, stop=["c", "b"]).decode(tokenizer.encode("abcd")) == "ab"
+    assert chat(tokenizer, stop=["c", "b"]).decode(tokenizer.encode("abcd", add_special_tokens=False)) == "ab"
 
 
 def test_smollm2_gets_its_templates_own_ids():
@@ -86,13 +91,13 @@ def test_smollm2_gets_its_templates_own_ids():
     form = chat(tokenizer)
     assert form.encode_prompt("Hi") == tokenizer.apply_chat_template([USER], add_generation_prompt=True)["input_ids"]
     whole = tokenizer.apply_chat_template([USER, {"role": "assistant", "content": "Hello there"}])["input_ids"]
-    assert form.encode_prompt("Hi") + form.encode_completion("Hello there") + tokenizer.encode("\n") == whole
+    assert form.encode_prompt("Hi") + target_ids(form, "Hello there") + tokenizer.encode("\n") == whole
 
 
 def test_gpt2_gets_plain_text():
     form = chat(cached("openai-community/gpt2"))
     assert form.encode_prompt("Hello world") == [15496, 995]
-    assert form.encode_completion("Hello") == [15496, 50256]
+    assert target_ids(form, "Hello", "Say:") == [15496, 50256]
     assert form.render([USER, {"role": "assistant", "content": "Yes?"}, USER]) == (
         "User: Hi\n\nAssistant: Yes?\n\nUser: Hi\n\nAssistant:"
     )

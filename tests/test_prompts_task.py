@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from oneloop import UserError
-from oneloop.data.examples import to_messages
+from oneloop.data.messages import to_messages
 from oneloop.data.prompts import PromptsConfig, PromptsTask, mix
 from oneloop.settings.load import load_run
 from oneloop.settings.validate import validate
@@ -89,7 +89,7 @@ def test_columns_rename_whatever_the_case(examples):
         ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, "text parts"),
         ({"messages": [USER | {"role": "narrator"}]}, "unknown role 'narrator'"),
         ({"messages": json.dumps([USER | {"content": "\ud83d"}])}, "is not text"),
-        ({"messages": [USER, ANSWER | {"tool_calls": [{"id": "1"}]}]}, "tool_calls"),
+        ({"messages": [USER], "tools": '[{"name": '}, "the tools must be a JSON list"),
     ],
 )
 def test_a_bad_example_is_named(examples, row, message):
@@ -156,6 +156,11 @@ def test_examples_without_a_completion_or_too_long_are_dropped_and_counted(trial
     [
         (ROWS, "task.train_file=absent.jsonl", ["task.train_file", "absent.jsonl"]),
         (ROWS, "task.columns.prompt=question", ["train.jsonl, line 1", "'question'", "task.columns.prompt"]),
+        (
+            [{"messages": [USER, ANSWER | {"tool_calls": [{"id": "1"}]}]}],
+            "objective.name=sft",
+            ["line 1", "a tool call"],
+        ),
         ([], "seed=0", ["train.jsonl is empty"]),
         ([{"prompt": "a"}], "objective.name=sft", ["no training example has a completion"]),
         ([*ROWS, {"prompt": "x" * 100}], "rollout.max_prompt_tokens=60", ["line 5", "limit is 60", "overlong_prompts"]),

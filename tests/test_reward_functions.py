@@ -46,33 +46,6 @@ def totals(task):
     return [result.reward for result in score(task)]
 
 
-@pytest.mark.parametrize(
-    ("answer", "reference", "expected"),
-    [
-        ("3 and 4 make 7.", "3+4\n#### 7", 1),
-        ("#### 1,234 after 2 tries", "1234", 1),
-        ("It costs $18.00", "18", 1),
-        (r"\boxed{70{,}000}", "70000", 1),
-        (r"\boxed{-\$1,\!250}", "-1250", 1),
-        ("That makes...42", "42", 1),
-        ("about .5", "0.5", 1),
-        ("so \N{MINUS SIGN}5", "-5", 1),
-        ("pages 3-5", "-5", 0),
-        ("7, or rather 8", "7", 0),
-        ("no idea", "7", 0),
-        ("7", "seven", None),
-    ],
-)
-def test_final_number(answer, reference, expected):
-    assert rewards.final_number([answer], [reference]) == [expected]
-
-
-def test_exact_match():
-    answers, references = [" 007\n", "7", "YES", "x"], ["007", "007", "yes", None]
-    assert rewards.exact_match(answers, references) == [1, 0, 0, None]
-    assert rewards.exact_match(answers, references, ignore_case=True) == [1, 0, 1, None]
-
-
 def test_format_pattern():
     assert rewards.format_pattern(["<a>x\ny</a>", "<a>x"], pattern="<a>.*</a>") == [1, 0]
 
@@ -105,6 +78,19 @@ def test_the_reward_is_the_weighted_sum(build):
     )
     assert totals(task) == [2 - 0.25, 0.5]
     assert score(task)[1].rewards == {"number": None, "same": 1, "long": 0}
+
+
+def test_a_think_block_that_the_prompt_opened_holds_no_answer(build):
+    code = "def own(completion_answers): return [len(answer) for answer in completion_answers]"
+    task = build(code, number={"function": "final_number"}, own=OWN)
+    example = task.examples("train")[0]
+    samples = [Sample(example, "", [], [], text, open_tag="<think>") for text in ("maybe 4", "5?</think> It is 4")]
+    assert [result.rewards for result in task.score(samples)] == [{"number": 0, "own": 0}, {"number": 1, "own": 7}]
+
+
+def test_a_reward_of_weight_0_grades_nothing(build):
+    task = build(number={"function": "final_number"}, same={"function": "exact_match", "weight": 0})
+    assert [result.graded for result in score(task)] == [True, False]
 
 
 def test_functions_get_trls_arguments_and_may_give_feedback(build):

@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from oneloop.tasks.code.attempt import Attempt
 from oneloop.tasks.code.problems import Problem
 from oneloop.tasks.llm_client import LlmClient, ServerConfig
+from oneloop.thinking import answer_of
 
 KEY = "task.external.expert_model"
 TRIES = 3
@@ -74,7 +75,7 @@ class Expert:
 
 def parse_edits(reply: str, roles: Sequence[str]) -> list[str] | None:
     """From the first JSON object with a string for each role, whatever text stands around it."""
-    reply = reply.rpartition("</think>")[2]  # reasoning holds drafts
+    reply = answer_of(reply)  # reasoning holds drafts
     decoder = json.JSONDecoder(strict=False)  # models put real line breaks into strings
     for start in re.finditer(r'\{\s*"', reply):
         try:

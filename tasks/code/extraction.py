@@ -81,13 +81,7 @@ def _as_function(text: str, statements: list[ast.stmt], name: str) -> Code | Non
 
 def _returns(function: ast.AST) -> bool:
     """With a value, and not from a nested function."""
-    pending = list(ast.iter_child_nodes(function))
-    while pending:
-        if isinstance(node := pending.pop(), ast.Return) and node.value:
-            return True
-        if not isinstance(node, syntax.FUNCTIONS):
-            pending += ast.iter_child_nodes(node)
-    return False
+    return any(isinstance(node, ast.Return) and node.value for node in syntax.own_nodes(function))
 
 
 def _is_support(statement: ast.stmt, known: set[str]) -> bool:

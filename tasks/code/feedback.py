@@ -9,12 +9,12 @@ from oneloop.settings.schema import Section
 from oneloop.tasks.code.attempt import Attempt, Function
 from oneloop.tasks.code.cooperation import AUX
 from oneloop.tasks.code.expert import ExpertConfig
-from oneloop.tasks.code.problems import Problem, Test
+from oneloop.tasks.code.problems import Problem
 
 MAX_FAILURES = 5
 MAX_LINE = 240
 MAX_MISUSES = 2
-Results = list[tuple[Test, str | None]]
+Results = list[tuple[str, str | None]]
 
 
 class ExternalConfig(Section):
@@ -102,7 +102,7 @@ def _syntax(attempt: Attempt) -> str:
 def _tests(results: Results) -> list[str]:
     if not results:
         return ["Tests: not run."]
-    failed = [f"Failed: {_cut(test.source)}\n  {_cut(failure)}" for test, failure in results if failure]
+    failed = [f"Failed: {_cut(test)}\n  {_cut(failure)}" for test, failure in results if failure]
     more = [f"{len(failed) - MAX_FAILURES} more failed."] * (len(failed) > MAX_FAILURES)
     return [f"Tests: {len(results) - len(failed)} of {len(results)} passed.", *failed[:MAX_FAILURES], *more]
 

@@ -157,15 +157,15 @@ class StandIn:
 
 
 def run_tests(job: Job, verdicts: IO[bytes]) -> None:
-    """The checker's role. Each line of input is a test, and each gets a verdict: why it failed, or null."""
-    stand_in = StandIn(job)
+    """The checker's role. Each line of input is a step of the suite, and gets a verdict: why it failed, or null."""
+    stand_in, scope = StandIn(job), None
     for line in sys.stdin.buffer:
         stand_in.failure, stand_in.last, failure = None, [], None
-        random.seed(0)
-        scope: dict[str, Any] = {"__name__": "tests", job["entry_point"]: stand_in}
         try:
-            exec(job["preamble"], scope)
-            scope[job["parameter"]] = stand_in
+            if scope is None:
+                exec(job["preamble"], fresh := {"__name__": "tests", job["entry_point"]: stand_in})
+                scope = fresh
+                scope[job["parameter"]] = stand_in
             exec(json.loads(line), scope)
         except BaseException as error:
             failure = type(error).__name__

@@ -1,8 +1,7 @@
-"""Problems in the format of HumanEval and CoopHumanEval, with each `check` function split into tests."""
+"""Problems in the format of HumanEval and CoopHumanEval."""
 
 import ast
 import sys
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,24 +9,9 @@ from oneloop.data.files import read_rows
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.tasks.code import syntax
+from oneloop.tasks.code.suites import Suite, make_suite
 
 COLUMNS = ("prompt", "test", "entry_point")
-
-
-@dataclass(frozen=True)
-class Test:
-    source: str  # the statement that asserts
-    code: str  # the same, behind the statements that set it up
-
-
-@dataclass(frozen=True)
-class Suite:
-    """All that the checker needs. The tests know the function as `entry_point` and as `parameter`."""
-
-    entry_point: str
-    parameter: str
-    preamble: str
-    tests: tuple[Test, ...]
 
 
 @dataclass(frozen=True)
@@ -49,7 +33,7 @@ class Problem:
 def read_problems(key: str, source: str) -> list[Problem]:
     """`key` is the config key that holds `source`, for messages."""
     try:
-        problems = [make_problem(origin, row) for origin, row in read_rows(source)]
+        problems = [make_problem(origin, row) for origin, row in read_rows(source, COLUMNS)]
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     if not problems:
@@ -74,62 +58,26 @@ def make_problem(origin: str, row: dict[str, Any]) -> Problem:
             )
     prompt, entry_point = row["prompt"], row["entry_point"].strip()
     is_bare = prompt.rstrip().endswith(":") and isinstance(syntax.parse(prompt), SyntaxError)
-    signature, given = _take_function(origin, "prompt", prompt.rstrip() + " pass" * is_bare, entry_point)
-    if signature is None:
+    statements = _statements(origin, "prompt", prompt.rstrip() + " pass" * is_bare)
+    given = [part for part in statements if not (isinstance(part, ast.FunctionDef) and part.name == entry_point)]
+    if len(given) == len(statements):
         raise UserError(f"{origin}: the prompt defines no function '{entry_point}', which entry_point names.")
     if entry_point == "aux":
         raise UserError(f"{origin}: `aux` is the name of the helper. Rename the entry point.")
-    check, around = _take_function(origin, "test", row["test"], "check")
-    parameter = check.args.args[0].arg if check and check.args.args else None
-    tests = tuple(dict.fromkeys(_split(check.body, {parameter, entry_point}, around))) if check and parameter else ()
-    if not (check and parameter and tests):
+    module = _statements(origin, "test", row["test"])
+    if not (suite := make_suite(entry_point, given, module)):
         raise UserError(
             f"{origin}: this problem has no tests. Its `test` must define check(candidate), with an assert that "
             "calls `candidate`. Add one, or remove the row."
         )
-    around = [part for part in around if not (_is_run(part) and "check" in syntax.names_read(part))]
     body = row.get("canonical_solution")
     solution = (prompt + body).strip() if isinstance(body, str) and body.strip() else None
-    suite = Suite(entry_point, parameter, _source([*given, *around]), tests)
     given_names = frozenset(syntax.names_defined(given))
-    packages = frozenset(syntax.packages_imported([*given, *around, check]) - sys.stdlib_module_names)
-    return Problem(name, origin, prompt.strip("\n"), _source(given), given_names, solution, suite, packages)
+    packages = frozenset(syntax.packages_imported([*given, *module]) - sys.stdlib_module_names)
+    return Problem(name, origin, prompt.strip("\n"), syntax.source(given), given_names, solution, suite, packages)
 
 
-def _take_function(origin: str, column: str, text: str, name: str) -> tuple[ast.FunctionDef | None, list[ast.stmt]]:
-    """The function of that name, and all other statements."""
+def _statements(origin: str, column: str, text: str) -> list[ast.stmt]:
     if isinstance(tree := syntax.parse(text), SyntaxError):
         raise UserError(f"{origin}: the column '{column}' is not valid Python: {syntax.describe(tree)}.")
-    found = [part for part in tree.body if isinstance(part, ast.FunctionDef) and part.name == name]
-    return found[-1] if found else None, [part for part in tree.body if part not in found]
-
-
-def _split(body: Sequence[ast.stmt], subjects: set[str], around: Sequence[ast.stmt]) -> Iterator[Test]:
-    """A test is a statement that asserts something about the candidate. A loop of asserts is one test."""
-    setup: list[ast.stmt] = []
-    results: set[str] = set()  # names that may hold what the candidate returned
-    functions = (part for part in (*around, *body) if isinstance(part, syntax.FUNCTIONS))
-    checkers = {function.name for function in functions if any(map(_asserts, ast.walk(function)))}
-    for statement in body:
-        names = syntax.names_read(statement)
-        depends = bool(names & (subjects | results))
-        asserts = bool(names & checkers) or any(map(_asserts, ast.walk(statement)))
-        if asserts and depends and _is_run(statement):
-            yield Test(ast.unparse(statement), _source([*setup, statement]))
-        elif not isinstance(statement, ast.Assert):
-            setup.append(statement)
-            results |= names | syntax.names_bound(statement) if depends else set()
-
-
-def _asserts(node: ast.AST) -> bool:
-    if isinstance(node, ast.Call):  # such as assert_close
-        return ast.unparse(node.func).rpartition(".")[2].startswith("assert")
-    return isinstance(node, ast.Assert | ast.Raise)
-
-
-def _is_run(statement: ast.stmt) -> bool:
-    return not isinstance(statement, syntax.DEFINITIONS)
-
-
-def _source(statements: Sequence[ast.stmt]) -> str:
-    return "\n".join(map(ast.unparse, statements))
+    return tree.body

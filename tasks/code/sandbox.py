@@ -16,7 +16,7 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Section
 from oneloop.tasks.code.isolation import Cell, SandboxError, open_cell, readable
-from oneloop.tasks.code.problems import Suite, Test
+from oneloop.tasks.code.suites import Step, Suite
 
 Failures = tuple[str | None, ...]  # for each test, why it failed
 MAX_STOPS = 3
@@ -62,7 +62,7 @@ class Sandbox:
         test = f"assert processes({most}) <= {max(most, 1)}, 'the process limit has no effect'"
         patient = Sandbox(self.config.model_copy(update={"timeout": 120}))
         try:
-            (cause,) = patient._run(PROBE, Suite("processes", "candidate", "", (Test(test, test),)))
+            (cause,) = patient._run(PROBE, Suite("processes", "candidate", "", (test,), (Step(0, test),)))
         except SandboxError as error:
             cause = error.cause
         if cause and self.isolated:
@@ -90,18 +90,22 @@ class Sandbox:
 
     def _run(self, program: str, suite: Suite) -> Failures:
         """A program that had to be stopped starts afresh for the next test."""
-        failures: list[str | None] = []
+        verdicts: list[str | None] = []
         for _ in range(MAX_STOPS):
             with self._cells(program, suite) as (candidate, checker):
-                for test in suite.tests[len(failures) :]:
-                    failure, must_stop = self._verdict(test, candidate, checker)
-                    failures.append(failure)
+                for number, step in enumerate(suite.steps[len(verdicts) :]):
+                    code = step.code if number else f"{step.setup}\n{step.code}"
+                    failure, must_stop = self._verdict(code, candidate, checker)
+                    verdicts.append(failure)
                     if must_stop:
                         break
-            if len(failures) == len(suite.tests):
+            if len(verdicts) == len(suite.steps):
                 break
         skipped = f"not run: the program was stopped {MAX_STOPS} times"
-        return (*failures, *[skipped] * (len(suite.tests) - len(failures)))
+        failures: list[str | None] = [None] * len(suite.tests)
+        for step, failure in zip(suite.steps, verdicts + [skipped] * len(suite.steps), strict=False):
+            failures[step.test] = failures[step.test] or failure
+        return tuple(failures)
 
     @contextlib.contextmanager
     def _cells(self, program: str, suite: Suite) -> Iterator[tuple[Cell, Cell]]:
@@ -129,10 +133,10 @@ class Sandbox:
             checker.await_ready()
             yield candidate, checker
 
-    def _verdict(self, test: Test, candidate: Cell, checker: Cell) -> tuple[str | None, bool]:
+    def _verdict(self, code: str, candidate: Cell, checker: Cell) -> tuple[str | None, bool]:
         """Why the test failed, and whether the program must be stopped. Time and output are counted here, outside."""
         config = self.config
-        checker.tell(test.code)
+        checker.tell(code)
         deadline, watched = time.monotonic() + config.timeout, [candidate.output, checker.output]
         verdict, printed = b"", 0
         while True:

@@ -2,7 +2,7 @@
 
 import ast
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
@@ -23,6 +23,19 @@ def parse(text: str) -> ast.Module | SyntaxError:
 def describe(error: SyntaxError) -> str:
     place = f"line {error.lineno}, column {error.offset}: " if error.lineno else ""
     return place + error.msg + (f", in `{error.text.strip()[:100]}`" if error.text and error.text.strip() else "")
+
+
+def source(statements: Iterable[ast.stmt]) -> str:
+    return "\n".join(map(ast.unparse, statements))
+
+
+def own_nodes(function: ast.AST) -> Iterator[ast.AST]:
+    """Not those of the functions within it."""
+    pending = list(ast.iter_child_nodes(function))
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, FUNCTIONS):
+            pending += ast.iter_child_nodes(node)
 
 
 def names_read(node: ast.AST) -> set[str]:

@@ -92,7 +92,8 @@ class CodeTask(Task):
         ]
 
     def score_joint(self, actions: Sequence[JointAction]) -> Sequence[Score]:
-        pairs = [(problem := _problem(action.example), assemble(problem, action.texts)) for action in actions]
+        answers = [(_problem(action.example), [sample.answer for sample in action.samples]) for action in actions]
+        pairs = [(problem, assemble(problem, replies)) for problem, replies in answers]
         results = iter(self.sandbox.run([(attempt.program, p.suite) for p, attempt in pairs if attempt.can_run]))
         return [
             self._score(problem, dataclasses.replace(attempt, failures=next(results) if attempt.can_run else ()))

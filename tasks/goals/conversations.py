@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oneloop.data.examples import to_messages
 from oneloop.data.files import cut_slice, read_rows, within
 from oneloop.data.json_rows import unique_keys
+from oneloop.data.messages import to_messages
 from oneloop.data.text_lines import unzipped
 from oneloop.records import Message
 from oneloop.runtime.errors import UserError, brief
@@ -63,7 +63,7 @@ def scan(source: str, on_malformed: Callable[[UserError], None] | None = None) -
     if _is_keyed_by_id(Path(file)):
         entries, parse = within(bounds, read_json_object(Path(file)).items), functools.partial(_from_turns, file)
     else:
-        entries, parse = read_rows(source), _from_row
+        entries, parse = read_rows(source, (*MESSAGE_COLUMNS, *ID_COLUMNS)), _from_row
     for name, entry in entries:
         try:
             yield parse(name, entry)

@@ -16,9 +16,10 @@ from oneloop.models.model_spec import read_model_spec
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import Config, ModelConfig, ObjectiveConfig, TaskConfig, TrainConfig
-from oneloop.tasks.goals.providers import Ask, Decoding, without_reasoning
+from oneloop.tasks.goals.providers import Ask, Decoding
 from oneloop.tasks.goals.settings import LocalChatConfig, LocalEmbeddingConfig
 from oneloop.tasks.llm_client import Reply, Usage
+from oneloop.thinking import answer_of
 
 DECODED_AT_ONCE = 256
 VERDICT_LEAD = "Answer: "
@@ -46,10 +47,13 @@ class LocalChat:
         sampling = Sampling(decoding.max_tokens, decoding.temperature, *stops, decoding.top_p, decoding.top_k)
         completions = self.engine.generate(self.network, requests, sampling)
         self.usage.completion_tokens += sum(len(completion.ids) for completion in completions)
-        return [
-            Reply(without_reasoning(self.format.decode(self._ids(ask.lead) + completion.ids)), completion.truncated)
-            for ask, completion in zip(asks, completions, strict=True)
+        texts = [
+            self.format.open_tag(request.prompt_ids) + self.format.decode(self._ids(ask.lead) + completion.ids)
+            for ask, request, completion in zip(asks, requests, completions, strict=True)
         ]
+        special = self.format.control.pattern_of(self.format.control.special)  # a server's reply has none either
+        answers = (special.sub("", answer_of(text)).strip() for text in texts)
+        return [Reply(answer, completion.truncated) for answer, completion in zip(answers, completions, strict=True)]
 
     @torch.no_grad()
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:

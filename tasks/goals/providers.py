@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from oneloop.losses.contexts import THINKING
 from oneloop.records import Message
 from oneloop.tasks.llm_client import LlmClient, Reply, ServerConfig, ServerError, Usage
+from oneloop.thinking import answer_of
 
 VERDICT_TOKENS = 10
 _VERDICT = re.compile(r"(?<!\d)[1-4](?!\d)")
@@ -47,10 +47,6 @@ class Embedder(Protocol):
     def close(self) -> None: ...
 
 
-def without_reasoning(text: str) -> str:
-    return THINKING.sub("", text).strip()
-
-
 class ServerChat:
     def __init__(self, config: ServerConfig, key: str) -> None:
         self.client = LlmClient(config, key)
@@ -70,7 +66,7 @@ class ServerChat:
                     text, truncated = future.result()
                 except ServerError as error:
                     raise type(error)(f"{ask.origin}: {error}") from None
-                replies.append(Reply(without_reasoning(text), truncated))
+                replies.append(Reply(answer_of(text).strip(), truncated))
         return replies
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:

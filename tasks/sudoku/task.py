@@ -94,7 +94,7 @@ class SudokuTask(Task):
         return _Cells(self.config, self.puzzles[split], self._cells[split])
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        return [self._score(sample.text, sample.example.info) for sample in samples]
+        return [self._score(sample.answer, sample.example.info) for sample in samples]
 
     def summarize(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Solve rates, beside what a policy would get that always names one right digit."""
@@ -102,7 +102,8 @@ class SudokuTask(Task):
         for sample in samples:
             info = sample.example.info
             tries[cell := (info["grid"], *info["cell"])] += 1  # a try at a puzzle is the n-th sample of each cell
-            exact[info["grid"], tries[cell]].append(parse_answer(sample.text, self.config.size) == set(info["target"]))
+            predicted = parse_answer(sample.answer, self.config.size)
+            exact[info["grid"], tries[cell]].append(predicted == set(info["target"]))
             single[info["grid"]].append(len(info["target"]) == 1)
         return {
             "solve_rate": fmean(map(all, exact.values())),

@@ -33,7 +33,7 @@ ARCHITECTURES = {
 }
 
 
-def write_model(folder, name, seed=0, tokenizer=None, **settings):
+def write_model(folder, name, seed=0, tokenizer=None, stops=range(200, 220), **settings):
     """The end token is made likely, so that samples stop at many different lengths."""
     tokenizer = tokenizer or byte_tokenizer([])
     kind, defaults = ARCHITECTURES[name]
@@ -44,7 +44,7 @@ def write_model(folder, name, seed=0, tokenizer=None, **settings):
     )
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
-    model.generation_config.eos_token_id = [end, *range(200, 220)]
+    model.generation_config.eos_token_id = [end, *stops]
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

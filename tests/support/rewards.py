@@ -45,3 +45,8 @@ def by_prompt(completion_ids, number, **_):
         (value, f"Try {len(ids)}." if n == 1 else None)
         for value, ids, n in zip(values, completion_ids, number, strict=True)
     ]
+
+
+def negative_or_none(completion_ids, number, **_):
+    """None for some samples of each prompt, and for all of the first."""
+    return [None if n == 0 or value < 0.3 else -value for value, n in zip(noise(completion_ids), number, strict=True)]

@@ -1,0 +1,114 @@
+"""For --dry-run: an example as the model gets it, and what the rewards make of the reference answers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from oneloop.data import rewards
+from oneloop.data.prompts import PromptsTask
+from oneloop.data.scoring import checked_scores
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.records import Context, Example, JointAction, Row, Sample, Score
+from oneloop.runtime.errors import UserError
+
+OPEN, CLOSE = "⟦", "⟧"
+REFERENCES = 16  # that a user's own rewards are tried on. Each may cost a request.
+REFERENCES_FOR_BUILT_INS = 256
+LONGEST = 4000  # characters of a prompt or a target that are shown
+
+
+def preview(spec: PhaseSpec) -> Iterator[str]:
+    blanks = [_blank(spec, example) for example in _chosen(spec)]
+    references = [reference for blank in blanks if (reference := _reference(spec, blank))]
+    shown = references[0] if references else blanks[0]
+    yield f"{shown.example.origin or 'An example'}, as the model gets it. {OPEN} {CLOSE} marks the trained tokens."
+    prompt = _shortened(spec.chat.spell(shown.prompt_ids))
+    if set(spec.objective.authors) != {"reference"}:
+        author = "model" if "student" in spec.objective.authors else "teacher"
+        yield from _quoted(f"{prompt}{OPEN}what the {author} writes{CLOSE}")
+    if references and spec.trains_on_references:
+        yield f"With its reference, {len(shown.prompt_ids)} tokens and then {len(shown.completion_ids)} trained ones:"
+        target = spec.chat.spell(shown.prompt_ids + shown.completion_ids)[len(spec.chat.spell(shown.prompt_ids)) :]
+        yield from _quoted(f"{prompt}{OPEN}{_shortened(target)}{CLOSE}")
+    if spec.teacher:
+        yield from _teachers_view(spec, shown)
+    if spec.task.has_rewards:
+        yield from _rewards(spec, references) if references else ["It has no reference to try the rewards on."]
+
+
+def _chosen(spec: PhaseSpec) -> list[Example]:
+    """From all over the training set, beginning with its first example."""
+    task, examples = spec.task, spec.train_examples
+    are_free = isinstance(task, PromptsTask) and all(f.config.function in rewards.BUILT_IN for f in task.functions)
+    count = min(len(examples), REFERENCES_FOR_BUILT_INS if are_free else REFERENCES)
+    return [task.in_epoch(examples[number * len(examples) // count], 0) for number in range(count)]
+
+
+def _blank(spec: PhaseSpec, example: Example) -> Sample:
+    prompt = spec.task.prompt(example, 0, ())
+    ids = spec.encode(prompt, example)
+    return Sample(example, prompt, ids, [spec.chat.end_id], "", open_tag=spec.chat.open_tag(ids))
+
+
+def _reference(spec: PhaseSpec, blank: Sample) -> Sample | None:
+    try:
+        return spec.reference(blank)
+    except UserError:  # if the phase trained on it, start-up would have refused it
+        return None
+
+
+def _teachers_view(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
+    assert spec.teacher
+    kind = spec.objective.context_kind
+    row = Row(sample, context=Context("" if kind == "none" else f"(the context: {kind})"))
+    try:
+        spec.teacher.add_inputs([row])
+    except UserError as error:
+        yield f"warning: {error}"
+    if row.teacher_input:
+        yield "The teacher's prompt:"
+        yield from _quoted(_shortened(spec.teacher.chat.spell(row.teacher_input.ids[0])))
+
+
+def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
+    if spec.config.rollout.agents > 1:
+        yield "The rewards are for several agents, so one reference cannot be scored."
+        return
+    # Each as if the model had written it.
+    samples = [replace(sample, text=spec.chat.decode(sample.completion_ids)) for sample in references]
+    try:
+        scores = checked_scores(spec.task, [JointAction(sample.example, [sample]) for sample in samples])
+    except UserError as error:  # a judge's server need not be up for a dry run
+        yield f"warning: the references could not be scored: {error}"
+        return
+    parts = ", ".join(f"{name} {_number(value)}" for name, value in scores[0].rewards.items())
+    total = _number(scores[0].reward if scores[0].graded else None)
+    yield f"Its reference gets the reward {total}" + (f": {parts}." if parts else ".")
+    verdicts = [_to_be_earned(spec, score) for score in scores]
+    for name in verdicts[0]:
+        failed = [(sample, v.get(name)) for sample, v in zip(samples, verdicts, strict=True) if (v.get(name) or 0) <= 0]
+        if failed:
+            sample, value = failed[0]
+            yield (
+                f"warning: {len(failed)} of the {len(samples)} references tried fail {name}. It gives {_number(value)} "
+                f"to that of {sample.example.origin or 'an example'}, which ends {sample.text[-80:]!r}."
+            )
+
+
+def _to_be_earned(spec: PhaseSpec, score: Score) -> dict[str, float | None]:
+    """The rewards that a right answer should get something of. A penalty is none of them."""
+    if isinstance(spec.task, PromptsTask):
+        return {f"the reward {f.name}": score.rewards.get(f.name) for f in spec.task.functions if f.config.weight > 0}
+    return {"the task's reward": score.rewards.get("accuracy", score.reward) if score.graded else None}
+
+
+def _number(value: float | None) -> str:
+    return "None (ungraded)" if value is None else f"{value:g}"
+
+
+def _shortened(text: str) -> str:
+    half = LONGEST // 2
+    return text if len(text) <= LONGEST else f"{text[:half]}[{len(text) - LONGEST:,} more characters]{text[-half:]}"
+
+
+def _quoted(text: str) -> Iterator[str]:
+    return (f"  | {line}" for line in text.split("\n"))
