@@ -102,7 +102,7 @@ class Phase:
         name, minimize = spec.best_metric
         value = _look_up(metrics, name, "eval.metric")
         best = progress.best
-        if best is None or math.isnan(best) or (value < best if minimize else value > best):
+        if best is None or math.isnan(best) > math.isnan(value) or (value < best if minimize else value > best):
             progress.best, progress.best_step = value, progress.step
             files.publish(self.folder.best, self._export_best)
         if gate := config.train.gate:

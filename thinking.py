@@ -29,38 +29,53 @@ def any_of(spellings: Iterable[str]) -> str:
 
 
 # What a template with channels writes around the answer itself.
-FRAME = re.compile(
+_FRAME_START = re.compile(
     r"\A\s*(?:(?:<\|channel\|>final|to=user)<\|message\|>|<\|content_text\|>|<\|START_RESPONSE\|>)"
-    r"|(?:<\|end_message\|>|<\|END_RESPONSE\|>)\s*\Z"
 )
-MARKER = re.compile(any_of([*CLOSERS, *CLOSERS.values()]))
-_TRAILING_TAGS = re.compile(rf"(?:(?:{any_of([*TAGS, *TAGS.values()])})\s*)+\Z")
-_LEADING_TAGS = re.compile(rf"\A(?:\s*(?:{any_of([*TAGS, *TAGS.values()])}))+\n*")
-PROMPT_END = 200  # characters in which to look for the tags that end a prompt
-
-
-def split(text: str) -> tuple[str, str]:
-    """The thinking without its tags, and the answer.
-
-    The answer is what stands behind the last closing tag. Thinking that is never closed holds no answer.
-    """
-    awaited, start, end = None, 0, len(text)
-    for marker in MARKER.finditer(text):
-        if awaited is None and marker[0] in CLOSERS:
-            awaited, end = CLOSERS[marker[0]], marker.start()
-        elif awaited in (None, marker[0]):  # with none awaited, the prompt opened it
-            awaited, start, end = None, marker.end(), len(text)
-    answer = FRAME.sub("", text[start:end])
-    return MARKER.sub("", text[:start] + text[end:]).strip(), answer.lstrip("\n") if start else answer
+_FRAME_END = re.compile(r"(?:<\|end_message\|>|<\|END_RESPONSE\|>)\s*\Z")
+_MARKER = re.compile(any_of([*CLOSERS, *CLOSERS.values()]))
+_TAG = re.compile(any_of([*TAGS, *TAGS.values()]))
+_TRAILING_TAGS = re.compile(rf"(?:(?:{_TAG.pattern})\s*)+\Z")
+_LEADING_TAGS = re.compile(rf"\A(?:\s*(?:{_TAG.pattern}))+\n*")
+_LAST_CHARACTERS = 200  # in which to look for the tags that end a prompt
 
 
 def answer_of(text: str) -> str:
-    return split(text)[1]
+    """What stands behind the last closing tag, or, if nothing does, before the thinking. Open thinking holds none."""
+    awaited, start, end, before = None, 0, len(text), ""
+    for marker in _MARKER.finditer(text):
+        if awaited is None and marker[0] in CLOSERS:
+            awaited, end = CLOSERS[marker[0]], marker.start()
+        elif awaited in (None, marker[0]):  # with none awaited, the prompt opened it
+            before = (text[start:end].strip() or before) if awaited else ""
+            awaited, start, end = None, marker.end(), len(text)
+    answer = _FRAME_END.sub("", _FRAME_START.sub("", text[start:end]))
+    return (answer.lstrip("\n") if answer.strip() else before) if start else answer
+
+
+def leading_block(text: str) -> tuple[str, str] | None:
+    """A turn's reasoning and the rest of it, if it begins with a template's tags or channels.
+
+    This is for writing the turn again, so a tag that the text only speaks of, or that a prompt asked for, stays in it.
+    """
+    for opener, closer in (TAGS | CHANNELS).items():
+        if text.lstrip().startswith(opener.lstrip()):
+            thought, _, rest = text.lstrip().removeprefix(opener.lstrip()).partition(closer)
+            return thought.strip(), _unframed(rest).lstrip("\n")
+    if (tag := _TAG.search(text)) and tag[0] in TAGS.values():  # its prompt had opened the block
+        thought, rest = text[: tag.start()], text[tag.end() :]
+        if rest.startswith("\n") or not thought.endswith(tuple(" `'\"(")):
+            return thought.strip(), rest.lstrip("\n")
+    return ("", _unframed(text)) if _FRAME_START.match(text) else None
+
+
+def _unframed(text: str) -> str:
+    return _FRAME_END.sub("", _FRAME_START.sub("", text)) if _FRAME_START.match(text) else text
 
 
 def cut_tags(prompt: str) -> tuple[str, str]:
     """A prompt without the tags that it ends in, and those tags: an open block, an empty one, or nothing."""
-    found = _TRAILING_TAGS.search(prompt, max(0, len(prompt) - PROMPT_END))
+    found = _TRAILING_TAGS.search(prompt, max(0, len(prompt) - _LAST_CHARACTERS))
     return (prompt[: found.start()], found[0]) if found else (prompt, "")
 
 

@@ -19,8 +19,7 @@ from oneloop.data.template import (
     THOUGHT,
     TOOL,
     USER,
-    ChatTemplate,
-    PlainText,
+    Template,
 )
 from oneloop.runtime.errors import UserError
 
@@ -32,9 +31,8 @@ _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 class ControlTokens:
     """`declared` are the model's own stop ids. They often lack the token that its template ends a turn with."""
 
-    def __init__(self, tokenizer: Any, template: PlainText, declared: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Any, template: Template, declared: Sequence[int]) -> None:
         self.tokenizer, self.template, self.declared = tokenizer, template, declared
-        self.escapes = isinstance(template, ChatTemplate)  # without one, the rows themselves hold the structure
         added = tokenizer.added_tokens_decoder
         self.special = {number for number, token in added.items() if token.special}
         # DeepSeek's role tokens are not marked as special, and most tokenizers' think tags are not either.
@@ -68,7 +66,7 @@ class ControlTokens:
 
     def as_text(self, value: Any) -> Any:
         """A copy of text, messages or tools in which `encode` finds no token of the structure."""
-        if isinstance(value, str) and self.escapes:
+        if isinstance(value, str) and self.template.has_tokens:
             return self.pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
         if isinstance(value, dict):
             return {self.as_text(key): self.as_text(item) for key, item in value.items()}

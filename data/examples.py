@@ -25,7 +25,7 @@ class ExampleFile:
         self.source, self.columns, self.is_arrow = source, columns, is_arrow(source)
         self.missing, self.seen = dict(columns), dict[str, None]()
         self.unread: dict[str, set[str]] = {}  # columns that no prompt took, with the names that they go by
-        headers = [*columns.values(), *PROMPT_COLUMNS, "completion", *ALPACA.values()]
+        headers = [*columns.values(), *PROMPT_COLUMNS, *ALPACA.values(), "completion"]
         self.examples = [self._example(origin, row) for origin, row in read_rows(source, headers)]
         if not self.examples:
             raise UserError(f"{source} is empty: it holds no example.")
@@ -48,9 +48,11 @@ class ExampleFile:
         source = _plain(row.sources.get(name, name))
         value = _alpaca(row, name) if source == "instruction" else row.pop(name)
         row.read.add(row.keys[name])
-        prompt, last_turn = _prompt(value, name != "prompt" or source in PROMPT_COLUMNS[1:], origin)
+        completion = row.pop("completion")
+        prompt, last_turn = _prompt(value, name != "prompt" or source in PROMPT_COLUMNS[1:], completion is None, origin)
 
-        if (turn := _completion(row.pop("completion"), origin)) and last_turn:
+        is_turn = not isinstance(prompt, str) and spells_messages(completion)
+        if (turn := _completion(from_text(completion) if is_turn else completion, origin)) and last_turn:
             if turn["content"] != last_turn["content"]:
                 self.unread[OVERRULED] = set()
             else:
@@ -77,11 +79,7 @@ class ExampleFile:
             if first.get("role") != "system" or first["content"] == system:
                 example.system = row.take("system")
         for name in ("tools", "functions"):  # OpenAI's key, and its older one
-            if (
-                (value := row.peek(name))
-                and not example.tools
-                and (tools := to_tools(value, example.origin)) is not None
-            ):
+            if not example.tools and (tools := to_tools(row.peek(name), example.origin)) is not None:
                 example.tools = (without_nulls(tools) if self.is_arrow else tools) or None
                 row.take(name)
         if self.is_arrow and not isinstance(example.prompt, str):
@@ -89,9 +87,8 @@ class ExampleFile:
 
     def _remember_names(self, row: dict[str, Any]) -> None:
         for key, value in row.items():
-            self.seen |= dict.fromkeys(
-                [key, *(f"{key}.{inner}" for inner in (value if isinstance(value, dict) else ()))]
-            )
+            inner = value if isinstance(value, dict) else {}
+            self.seen |= dict.fromkeys([key, *(f"{key}.{name}" for name in inner)])
 
     def _no_column(self, origin: str, ours: str) -> UserError:
         theirs, names = self.columns.get(ours, ours), ", ".join(self.seen)
@@ -136,7 +133,7 @@ class Cells:
 
 def _look_up(row: dict[str, Any], name: str) -> tuple[str | None, Any]:
     """The column and its value. `a.b` is a column of that name, or else the key `b` within the column `a`."""
-    if (key := name if name in row else next((k for k in row if _plain(k) == _plain(name)), None)) is not None:
+    if (key := name if name in row else next((k for k in row if _plain(str(k)) == _plain(name)), None)) is not None:
         return key, row[key]
     outer, dot, inner = name.partition(".")
     key, value = _look_up(row, outer) if dot else (None, None)
@@ -160,7 +157,7 @@ def _alpaca(row: Cells, name: str) -> Any:
     return [{"role": role, "content": said} for role, said in (*turns, ("user", text))] if turns and text else text
 
 
-def _prompt(value: Any, is_chat: bool, origin: str) -> tuple[Prompt, Message | None]:
+def _prompt(value: Any, is_chat: bool, may_cut: bool, origin: str) -> tuple[Prompt, Message | None]:
     """The prompt, and the answer where its messages end in one. An answer whose `weight` is 0 is none."""
     if value is None or (isinstance(value, str) and not value.strip()):
         raise UserError(f"{origin}: the prompt is empty. Fill it in, or remove the row.")
@@ -171,7 +168,7 @@ def _prompt(value: Any, is_chat: bool, origin: str) -> tuple[Prompt, Message | N
     messages, answer = to_messages(value, origin), None
     if messages[-1]["role"] == "assistant":
         wanted = [n for n, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
-        place = wanted[-1] if wanted and wanted[-1] > 0 else len(messages) - 1
+        place = wanted[-1] if may_cut and wanted and wanted[-1] > 0 else len(messages) - 1
         messages, answer = messages[:place], messages[place] if messages[place].get("weight", 1) else None
     if all(message["role"] == "assistant" for message in messages):
         raise UserError(f"{origin}: the messages hold no turn for the assistant to answer.")
@@ -187,11 +184,16 @@ def _as_text(value: str | float | Decimal | None) -> str | None:
 
 
 def _completion(value: Any, origin: str) -> Message | None:
-    match from_text(value) if spells_messages(value) else value:
+    match value:
         case None | str() | int() | float() | Decimal():
             return None if (text := _as_text(value)) is None else {"content": text}
+        case [str() | int() | float() as only]:  # verl's ground truth can be a list
+            return _completion(only, origin)
         case [dict() as turn] | ({"role": _} as turn):
             (message,) = to_messages([turn], origin)
             if message["role"] == "assistant":
                 return message if message.get("weight", 1) else None
-    raise UserError(f"{origin}: the completion must be text, a number or one assistant turn, not {value!r:.80}.")
+    raise UserError(
+        f"{origin}: the completion must be text, a number or one assistant turn, not {value!r:.80}. "
+        "A reward function of your own can read any value under another name."
+    )

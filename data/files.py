@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -28,7 +28,7 @@ _SLICE = re.compile(r"\[ *(-?\d{1,18}%?)? *: *(-?\d{1,18}%?)? *\]$")
 _DATA_SET = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?:(?P<split>[\w.]+)")
 
 
-def read_rows(source: str, expected: Collection[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_rows(source: str, expected: Sequence[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row of a `DataSource`, behind the words that name it in a message. `expected` columns find a header."""
     name, bounds = cut_slice(source)
     for origin, row in within(bounds, lambda: _all_rows(name, expected)):
@@ -92,7 +92,7 @@ def _suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _all_rows(name: str, expected: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _all_rows(name: str, expected: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     if (data_set := _DATA_SET.fullmatch(name)) and not Path(name).exists():
         return read_data_set(data_set["name"], data_set["subset"], data_set["split"])
     if _suffix(name) not in READERS:

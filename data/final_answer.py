@@ -4,21 +4,34 @@ import re
 
 from oneloop.data.numbers import CURRENCY, Number, numbers_in, only_number, plain_spelling
 
-_MARKUP = rf"(?:[\s*_`:=≈~]|\\[(\[]|\\approx|{CURRENCY})*+"
-_HASHES = re.compile(r"(?<!#)####(?!#)")
+NO_NUMBER = Number(0, 0)  # a result was given, and it is something else
+LOOKED_AT = 100  # markers, from the end
+_MARKUP = rf"(?:[\s*_`:=≈~]|\\[(\[]|{CURRENCY})*+"
 _LABEL = re.compile(rf"{_MARKUP}(?:(?:the )?(?:final )?(?:answer|result)(?: is)?\b|[a-z] ?=)?{_MARKUP}", re.IGNORECASE)
-_UNIT = re.compile(r"[^\w\n]*+(?:[^\W\d]++[^\w\n]*+)?")
+_UNIT = re.compile(r"[^\w\n]*+(?:(?P<words>[^\W\d]++(?: [^\W\d]++){0,2})[^\w\n]*+)?")
+_HASHES = re.compile(r"(?<!#)####(?!#)")
+_NUMBERED_HEADING = re.compile(r"^ *#+[ *]*(?:(?:step|part|case) \d+|\d+[.)](?=[ *]+\w))", re.IGNORECASE | re.MULTILINE)
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
-_SAID = re.compile(rf"\banswer(?: is\b| would be\b|\**:){_MARKUP}(?:about |approximately )?", re.IGNORECASE)
-_SECOND_THOUGHTS = re.compile(r"\b(?:or|but|wait|no|actually|rather|instead|however|correction|wrong)\b", re.IGNORECASE)
-_ARITHMETIC = re.compile(r"(?:[-+*/×x÷^()$.,\d ])*+=")
-_BOLD = re.compile(r"(?<=\S )\*\*([^*\n]++)\*\*")
+_BETWEEN_BOXES = re.compile(r"[$ ]*(?:,|,? ?and|or)[$ ]*(?:[a-z] ?= ?)?")
+_SAID = re.compile(
+    rf"\banswer(?:(?P<verb> is\b| would be\b)|[*\"]*:){_MARKUP}(?:about |approximately )?", re.IGNORECASE
+)
+_SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s+(?=[A-Z(])")
+_CORRECTION = re.compile(r"\b(?:wait|actually|rather|instead|correction|wrong|mistake|no,)", re.IGNORECASE)
+_BOLD = re.compile(r"\*\*([^*\n]++)\*\*(?!:)")
+_ONE_OF_SEVERAL = re.compile(
+    rf"(?:[a-z](?:\^\d)?)?[$* ]*(?:[-+*×÷/,]|\\div|\\pm|±|\b(?:or|and|to)\b)[$* ]*(?:{CURRENCY}?-?\d|\\[a-z]|[a-z]\b)"
+    r"|[a-cinxyz]\b|\.?\\overline|\^| +(?:hours?|minutes?|feet) +(?:and )?\d"
+)
+_BEHIND_AN_OPERATOR = re.compile(r"[\w)] ?(?:[+×÷]|\\div|(?<=[\d ])\*|[<>≤≥]|\\[lg]eq?| not) ?\$?\Z")
+_ASIDE = re.compile(r"(?<=\w) \([^()]*\)\W*\Z")
 
 
 def marked_part(text: str) -> str | None:
-    """What the last `####` or `\\boxed{}` sets apart."""
+    """What the last `####` or `\\boxed{}` sets apart, unless the text goes on to correct it."""
     start, part = max(_behind_hashes(text), _boxed(text))
-    return part if start >= 0 else None
+    turn = _CORRECTION.search(text, start) or re.compile(r"\bfinal (?=answer is \W*\d)").search(text, start)
+    return None if start < 0 or (turn and _SAID.search(text, turn.end())) else part
 
 
 def within_answer_tags(text: str) -> str:
@@ -29,63 +42,85 @@ def within_answer_tags(text: str) -> str:
 
 
 def final_number_of(text: str) -> Number | None:
-    """The marked one, else the one that is called the answer or is bold in the last line, else the last."""
-    if number := only_number(text := within_answer_tags(text)):
+    """The marked one, else the one that is called the answer, else the one that the last sentence comes to."""
+    if number := only_number(text):
         return number
     text = plain_spelling(text)
     if (part := marked_part(text)) is not None:
         return _result_in(part)
-    line = next((line for line in reversed(text.split("\n")) if next(numbers_in(line), None)), None)
-    if line is None:
-        return None
-    said = [text[found.end() :] for found in list(_SAID.finditer(text))[-1:]]
-    bold = [line[found.start(1) :] for found in list(_BOLD.finditer(line))[-1:]]
-    for rest in (*said, *bold):
-        number = next(numbers_in(rest), None)
-        if number and number.start == 0 and not _SECOND_THOUGHTS.search(rest):
-            return _result_in(rest.partition("\n")[0], hedged=False)
-    return list(numbers_in(line))[-1]
-
-
-def _result_in(part: str, hedged: bool = True) -> Number | None:
-    """The first number, or what a calculation that starts with it comes to. `7 or 8` and `3 + 4` are no number."""
-    if number := only_number(part):
-        return number
-    start = 0
-    for number in numbers_in(part):
-        if number.start < start:
-            continue
-        if calculation := _ARITHMETIC.match(part, number.end):
-            start = calculation.end()
-        elif re.match(rf"[ $]*(?:[-+*×]|or|,|\\pm|±) *{CURRENCY}?-?\d", part[number.end :]) and hedged:
-            return Number(number.start, number.end)
-        else:
+    text = _NUMBERED_HEADING.sub("", text)
+    if said := list(_SAID.finditer(text))[-1:]:
+        if number := _called_the_answer(text[said[0].end() :], is_label=not said[0]["verb"]):
             return number
-    return None
+    last = next((sentence for sentence in reversed(_SENTENCE_END.split(text)) if next(numbers_in(sentence), None)), "")
+    if any(numbers_in(without_aside := _ASIDE.sub("", last))):  # 90 minutes (1.5 hours)
+        last = without_aside
+    bold = [number for span in _BOLD.findall(last) if (number := only_number(span))]
+    if len(bold) == 1 and "=" not in last and not re.match(r"\W*\d+[.):]", last):
+        return bold[0]
+    numbers = list(numbers_in(last))
+    is_unfinished = numbers and _BEHIND_AN_OPERATOR.search(last[: numbers[-1].start][-8:])
+    return NO_NUMBER if is_unfinished else numbers[-1] if numbers else None
+
+
+def _called_the_answer(rest: str, is_label: bool) -> Number | None:
+    """`Answer:` also heads whole solutions. So where more numbers follow, it must be just a number and a unit."""
+    number = next(numbers_in(rest), None)
+    if not number or number.start or _CORRECTION.search(rest):
+        return None
+    sentence, *later = _SENTENCE_END.split(rest, maxsplit=1)
+    if not any(numbers_in("".join(later))):
+        return _result_in(sentence)
+    statement = rest.partition("\n")[0] if is_label else sentence
+    is_list_item = re.match(r"1[.)]\W+\w", statement)
+    return number if _UNIT.fullmatch(statement, number.end) and not is_list_item else None
+
+
+def _result_in(part: str) -> Number:
+    """What a calculation comes to, else the first number. `7 or 8` and `2x + 1` are none."""
+    if (first := next(numbers_in(part), None)) and re.match(r"[$*]*,? *(?:\(|since|because|as\b)", part[first.end :]):
+        part = part[: first.end]  # what follows explains it
+    part = re.sub(r"\A(\W*)- ", r"\1-", re.split("[=≈]", part.rstrip("= "))[-1])
+    number = next(numbers_in(part), None)
+    if not number or _ONE_OF_SEVERAL.match(part, number.end) or _BEHIND_AN_OPERATOR.search(part[: number.start][-8:]):
+        return NO_NUMBER
+    return number
 
 
 def _behind_hashes(text: str) -> tuple[int, str]:
     """GSM8K's marker is also a Markdown heading. Where more lines follow, it must hold just a number and a unit."""
     text = text.rstrip()
-    for found in reversed(list(_HASHES.finditer(text))[-100:]):
+    for found in reversed(marks := list(_HASHES.finditer(text))[-LOOKED_AT:]):
         line, _, below = text[found.end() :].lstrip().partition("\n")
-        starts_line = not text[text.rfind("\n", 0, found.start()) + 1 : found.start()].strip()
-        if not below or not starts_line:
-            return found.start(), line
+        if _NUMBERED_HEADING.match(f"# {line}") or not re.search(r"\d|\\[a-z]", line):
+            continue
+        if not below:
+            return found.start(), line.rstrip("# ")
         number, label = next(numbers_in(line), None), _LABEL.match(line)
-        if number and label and number.start <= label.end() and _UNIT.fullmatch(line, number.end):
-            if not re.match(r"[.):]\W*\w", line[number.end :]):  # 1. Costs
+        if number and label and number.start <= label.end() and (unit := _UNIT.fullmatch(line, number.end)):
+            if not (unit["words"] and ("=" in below or len(marks) > 1)):  # `#### 10% discount`, above its calculation
                 return found.start(), line
     return -1, ""
 
 
 def _boxed(text: str) -> tuple[int, str]:
-    """An empty box is the instruction, repeated. One that is never closed was cut off."""
-    for box in reversed(list(_BOX.finditer(text))[-100:]):
-        depth = 1
-        for brace in re.compile("[{}]").finditer(text, box.end()):
-            if not (depth := depth + (1 if brace[0] == "{" else -1)):
-                if content := text[box.end() : brace.start()].strip():
-                    return box.start(), content
-                break
-    return -1, ""
+    """Boxes side by side are one result. An empty one is the instruction, repeated. An open one was cut off."""
+    start, contents = -1, list[str]()
+    for box in reversed(list(_BOX.finditer(text))[-LOOKED_AT:]):
+        end = _closing_brace(text, box.end())
+        if end is None:
+            if not contents and "\n" not in text[box.end() :].rstrip():
+                return box.start(), ""
+        elif contents and not _BETWEEN_BOXES.fullmatch(text, end + 1, start):
+            break
+        elif content := text[box.end() : end].strip():
+            start, contents = box.start(), [content, *contents]
+    return start, ", ".join(dict.fromkeys(contents))
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in re.compile("[{}]").finditer(text, start):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            return brace.start()
+    return None

@@ -9,7 +9,8 @@ from typing import Any
 
 from oneloop.data.text_lines import NOT_TEXT
 from oneloop.records import Message, Tools
-from oneloop.runtime.errors import UserError
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import Note, UserError
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",
@@ -23,18 +24,17 @@ ROLES = {role: role for role in ("system", "developer", "user", "assistant", "to
     "ipython": "tool",
 }
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*,?\s*\]\s*", re.DOTALL)
-_TURN_KEYS = [re.compile(rf"""["'](?:{keys})["']\s*:""") for keys in ("role|from", "content|value|tool_calls")]
+_ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?i:{"|".join(ROLES)})["']""")
+_SCHEMA_KEYS = {"function", "parameters", "input_schema"}
 
 
 def spells_messages(value: Any) -> bool:
     """Whether a cell's whole text is a list of turns."""
-    return (
-        isinstance(value, str) and bool(_LIST_OF_OBJECTS.fullmatch(value)) and all(k.search(value) for k in _TURN_KEYS)
-    )
+    return isinstance(value, str) and bool(_LIST_OF_OBJECTS.fullmatch(value) and _ROLE.search(value))
 
 
 def from_text(value: Any) -> Any:
-    """The list or mapping that a cell spells, as JSON or as pandas writes it. Any other value stays as it is."""
+    """The list or mapping that a cell spells, as JSON or as a Python literal. Any other value stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
@@ -55,10 +55,17 @@ def to_messages(turns: Any, origin: str) -> list[Message]:
 
 def to_tools(value: Any, origin: str) -> Tools:
     """None unless the value holds schemas. A column of that name may be anything else."""
-    if isinstance(value := from_text(value), str) and re.match(r"\s*\[?\s*\{", value):
+    if isinstance(value := from_text(value), str) and re.match(
+        r"""\s*\[?\s*\{\s*["'](?:type|name|function)\b""", value
+    ):
         raise UserError(f"{origin}: the tools must be a JSON list of schemas, not {value!r:.80}.")
     tools = [from_text(tool) for tool in (value if isinstance(value, list) else [value])]
-    return tools if all(isinstance(t, dict) and t.keys() & {"function", "name", "type"} for t in tools) else None
+    return tools if all(map(_is_schema, tools)) else None
+
+
+def _is_schema(tool: Any) -> bool:
+    keys = tool.keys() if isinstance(tool, dict) else set()
+    return bool(keys & _SCHEMA_KEYS) or ("name" in keys and keys <= {"name", "description", "type"})
 
 
 def without_nulls(value: Any) -> Any:
@@ -94,8 +101,10 @@ def _message(turn: Any, origin: str) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     if not isinstance(content, str):
         raise UserError(f"{origin}: `{content_key}` must be text or a list of text parts, not {content!r:.80}.")
-    if rest.get("weight", 1) not in (0, 1):
-        raise UserError(f"{origin}: a turn's `weight` is 0 or 1, not {rest['weight']!r:.80}.")
+    if (weight := rest.get("weight", 1)) in ("0", "1"):
+        rest["weight"] = int(weight)
+    elif weight not in (0, 1) and role == "assistant":
+        ranks.print0_once(Note("a turn's `weight` is 0 or 1, and any other value counts as 1.", origin))
     if found := NOT_TEXT.search(content):
         raise UserError(f"{origin}: `{content_key}` holds {found[0]!r}, which is not text. Remove it.")
     return rest | {"role": role, "content": content}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 MAX_DIGITS = 1000  # of a number, and of the power of ten that it stands for
 ROUNDED_FROM = 6  # significant decimal places from which a decimal counts as rounded
-SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"k": 10**3, " thousand": 10**3, " million": 10**6, " billion": 10**9, " trillion": 10**12}
 
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-")
 _SPELLINGS = [
@@ -16,17 +16,21 @@ _SPELLINGS = [
     for pattern, plain in {
         r"(?<=\d)(?:\{,\}|,\\!) ?": ",",
         r"\\[,;: ]|(?<=\d)~": " ",
+        r"(?<=[A-Za-z]\})(?=\d)": " ",
         r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}": r"\1",
         r"\\!|\\(?:left|right|displaystyle)\b": "",
         r"\\([$%])": r"\1",
         r"\\[dtc]frac": r"\\frac",
         r"\\(?:times|cdot)(?![a-z])|[·⋅]": "×",
         r"(?<=\d)\*\*(?=-?\d)": "^",
+        r"\\approx": "≈",
+        r"\^(?:\{\\circ\}|\\circ)": "°",
+        r"\\q?quad": " ",
         r"[−–‒]": "-",
         "⁄": "/",
     }.items()
 ]
-CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪¢])"
+CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪¢]|\b(?:Rs\.?|RM|USD|EUR|GBP|INR|CHF))"
 _POWER = r"\^ ?(?:\{ ?[-+]?\d++ ?\}|\([-+]?\d++\)|[-+]?\d++)"
 _DECIMAL = "|".join(
     [
@@ -35,28 +39,28 @@ _DECIMAL = "|".join(
         r"[1-9]\d{0,2}(?:\.\d{3})++,\d++",  # 1.234,5
         r"[1-9]\d{0,2}(?:\.\d{3}){2,}+(?!\d)",  # 1.234.567
         r"[1-9]\d{0,2}(?:[ '’_]\d{3}(?![\d/]))++(?:[.,]\d++)?",  # 1 234,5
-        r"(?<![\d],)\d++,\d++(?![,.]?\d)",  # 0,5, but not 1,2,3
+        r"(?<!\d,)(?<![(\[])\d++,\d++(?![,.]?\d)",  # 0,5, but not 1,2,3 or (3,4)
         r"\d++(?:\.\d++)?",
         r"(?<![.\w])\.\d++",
     ]
 )
 _SIMPLE = rf"(?:{_DECIMAL})(?:[eE][-+]?\d++| ?[×x*] ?10 ?{_POWER}|{_POWER})?"
 _NUMBER = re.compile(
-    rf"(?P<sign>(?<![\w)\]}}%-])-)?(?:{CURRENCY} ?(?P<inner_sign>-)?)?(?:"
+    rf"(?P<sign>(?<![A-Za-z\d)\]}}%-])-)?(?:{CURRENCY} ?(?P<inner_sign>-)?)?(?:"
     rf"(?P<whole>\d++ ?)?\\frac ?(?:\{{ ?(?P<top>-?{_SIMPLE}) ?\}}|(?P<top_digit>\d))"
     rf" ?(?:\{{ ?(?P<bottom>-?{_SIMPLE}) ?\}}|(?P<bottom_digit>\d))"
     r"|(?P<mixed>\d++) (?P<mixed_top>\d{1,2})/(?P<mixed_bottom>\d{1,3})(?![\d/]|\.\d)"
     rf"|(?P<first>{_SIMPLE})(?: ?/ ?(?P<second>{_SIMPLE}))?"
-    rf")(?: ?(?P<percent>%|per ?cent\b)| (?P<scale>(?i:{'|'.join(SCALES)}))\b)?"
+    rf")(?: ?(?P<percent>%|per ?cent\b)|(?P<scale>(?i:{'|'.join(SCALES)}))\b)?"
 )
 # Digits that are part of a word or a unit: x_1, H2O, cm^2.
-_NO_NUMBER_BEHIND = re.compile(r"(?:[A-Za-z]|[A-Za-z_}]_\{?|[A-Za-z})]\^[{(]?-?|#)\Z")
+_NO_NUMBER_BEHIND = re.compile(r"(?:[A-Za-z]|[A-Za-z_}]_\{?|[A-Za-z})]\^[{(]?-?)\Z")
 # Digits that are part of a larger value: \sqrt{2}, \frac{x}{2}, 2\pi, 3:45, 1/2/2024, #DIV/0!.
 _GOES_ON_BEFORE = re.compile(
     r"(?:(?:\\sqrt(?:\[\d\])?|sqrt|√|\\frac|\\(?:log|ln|sin|cos|tan)) ?[{(]?|\}\{|\d[:/]|#DIV/|(?:pi|π) ?/ ?)\Z"
 )
 _GOES_ON_BEHIND = re.compile(r" ?(?:\\?pi\b|π|\\sqrt|√|\\frac)|[:/]\d")
-_DRESSING = re.compile(rf"(?:[\s*`~≈.+]|{CURRENCY}|\b[A-Z]{{3}}\b|\\[()\[\]]|\\approx)*+")
+_DRESSING = re.compile(rf"(?:[\s*`~≈.+]|{CURRENCY}|\b[A-Z]{{3}}\b|\\[()\[\]])*+")
 _ACCOUNTING = re.compile(rf"\s*{CURRENCY}?\s*\((?=.*(?:{CURRENCY}|,\d{{3}}|\.\d\d))([^()-]+)\)\s*")
 
 
@@ -99,14 +103,18 @@ def numbers_in(text: str) -> Iterator[Number]:
 
 
 def only_number(text: str) -> Number | None:
-    """The number that a text consists of, with any currency and markup. `($1,200)` is an accountant's -1200."""
+    """The number that a text consists of, with any currency and markup."""
     text = plain_spelling(text)
-    if len(text) < 100 and (owed := _ACCOUNTING.fullmatch(text)):
-        text = f"-{owed[1].strip()}"
     number = next(numbers_in(text), None)
     if number and number.values and _DRESSING.fullmatch(f"{text[: number.start]} {text[number.end :]}"):
         return number
     return None
+
+
+def with_minus_sign(cell: str) -> str:
+    """`($1,200)` is an accountant's -1200."""
+    owed = _ACCOUNTING.fullmatch(cell) if len(cell) < 100 else None
+    return f"-{owed[1].strip()}" if owed and only_number(owed[1]) else cell
 
 
 def in_doubt(texts: Sequence[str]) -> tuple[int, int] | None:

@@ -10,15 +10,14 @@ import unicodedata
 from typing import Any
 
 from oneloop.data.final_answer import final_number_of, marked_part, within_answer_tags
-from oneloop.data.numbers import Number, numbers_in, only_number
+from oneloop.data.numbers import Number, only_number, plain_spelling, with_minus_sign
 from oneloop.records import Prompt
 from oneloop.thinking import answer_of
 
 OF_ANSWERS = ("final_number", "exact_match", "math_answer")  # these read only what stands behind the thinking
 BUILT_IN = {name: f"{__name__}:{name}" for name in (*OF_ANSWERS, "format_pattern")}
-_COMMA_PAIR = re.compile(r"\d,(?!\d{3}(?!\d))\d")  # 0,5 to a spreadsheet, and two solutions to a mathematician
-_BEFORE_WORDS = re.compile(r"\S+(?= (?!or |and |pi\b|to |over |times |plus |minus |\w+illion|thousand)[a-z]{2})")
-_MISREAD = re.compile(r"\d(?:\.\d+e|E)[-+]?\d|\d \d+/\d")  # by math-verify: 1.2e4 as 1.2, and 1 1/2 as 1
+_COMMA_PAIR = re.compile(r"\s*-?\d+,(?!\d{3}\s*$)\d+\s*")  # 0,5 to a spreadsheet, two solutions to a mathematician
+_WORDS = re.compile(r"[^\W\d_]{2}|\d ?= ?\$?-?\d")
 
 
 def final_number(completions: list[Prompt], completion: list[str | None], **_: Any) -> list[float | None]:
@@ -27,9 +26,9 @@ def final_number(completions: list[Prompt], completion: list[str | None], **_: A
     def grade(given: Number | None, expected: Number | None) -> float | None:
         return float(given is not None and given.equals(expected)) if expected and expected.values else None
 
-    expected = {reference: final_number_of(answer_of(reference or "")) for reference in set(completion)}
+    expected = {text: final_number_of(with_minus_sign(_answer(text or ""))) for text in set(completion)}
     return [
-        grade(final_number_of(answer_of(_text(answer))), expected[reference])
+        grade(final_number_of(_answer(answer)), expected[reference])
         for answer, reference in zip(completions, completion, strict=True)
     ]
 
@@ -40,7 +39,7 @@ def exact_match(
     """1 if the answer equals the reference, apart from white space at the ends, line endings and Unicode's forms."""
 
     def normal(text: str) -> str:
-        text = unicodedata.normalize("NFC", answer_of(text)).replace("\r\n", "\n").strip()
+        text = unicodedata.normalize("NFC", _answer(text)).replace("\r\n", "\n").strip()
         return text.casefold() if ignore_case else text
 
     return [
@@ -58,21 +57,26 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
     seconds = 5 if threading.current_thread() is threading.main_thread() else None
 
     def grade(answer: str, reference: str) -> float | None:
-        parts = [(marked_part(text) or text).strip() for text in (answer, reference)]
-        given, expected = map(only_number, parts)
-        if given and expected and (given.equals(expected) or not _COMMA_PAIR.search(" ".join(parts))):
+        if not reference.strip():
+            return None
+        if "$" in reference and not reference.rstrip().endswith("$"):  # without a currency, (1,200) may be a point
+            reference = with_minus_sign(reference)
+        given, expected = _plain_number(answer), _plain_number(reference, in_sentence="\n" in reference.strip())
+        if given and expected and (given.equals(expected) or not _COMMA_PAIR.fullmatch(reference)):
             return float(given.equals(expected))
+        if expected and len(expected.values) == 1 and not _COMMA_PAIR.fullmatch(reference):
+            reference = f"{float(expected.values[0]):.15f}" if expected.slack else str(expected.values[0])
         try:
-            gold = parse(_for_math_verify(reference, True), parsing_timeout=seconds, raise_on_error=True)
+            gold = parse(_delimited(reference, always=True), parsing_timeout=seconds, raise_on_error=True)
             if not gold:
                 return None
-            written = parse(_for_math_verify(answer, False), parsing_timeout=seconds, raise_on_error=True)
+            written = parse(_delimited(answer), parsing_timeout=seconds, raise_on_error=True)
             return float(verify(gold, written, timeout_seconds=seconds, raise_on_error=True))
         except (Exception, TimeoutException):  # sympy raises anything on what a model writes
             return None
 
     return [
-        grade(*(within_answer_tags(answer_of(text)) for text in (_text(answer), reference))) if reference else None
+        grade(_answer(answer), _answer(reference or ""))
         for answer, reference in zip(completions, completion, strict=True)
     ]
 
@@ -102,18 +106,26 @@ def _text(completion: Prompt) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
-def _for_math_verify(text: str, is_reference: bool) -> str:
-    """It finds boxes itself, does not know `####`, and reads LaTeX only between delimiters."""
+def _answer(completion: Prompt) -> str:
+    return within_answer_tags(answer_of(_text(completion)))
+
+
+def _plain_number(text: str, in_sentence: bool = True) -> Number | None:
+    """The result, where it is a number alone or in words without a formula. math-verify misreads many such."""
     part = marked_part(text)
-    is_result = is_reference or part is not None
-    text = (text if part is None or "\\boxed" in text.rpartition("####")[2] else part).strip()
-    if part is not None and (lead := _BEFORE_WORDS.match(text)) and only_number(lead[0]):
-        text = lead[0]
-    if (number := only_number(text)) and not (_COMMA_PAIR.search(text) or len(number.values) > 1):
-        return f"${number.values[0]}$"
-    for number in reversed(list(numbers_in(text))):
-        if len(number.values) == 1 and _MISREAD.search(text, number.start, number.end):
-            text = f"{text[: number.start]}{number.values[0]}{text[number.end :]}"
-    is_delimited = re.search(r"\$.*\$|\\boxed|\\[(\[]", text.replace("\\$", ""), re.DOTALL)
-    is_prose = re.search(r"(?<![\\{\w])[A-Za-z]{2,} [A-Za-z]{2,}", text)
-    return f"${text.lstrip('$')}$" if (is_result or "\\" in text) and not (is_delimited or is_prose) else text
+    ending = plain_spelling(text.strip().rpartition("\n")[2] if part is None else part)
+    has_formula = re.search(r"\\[A-Za-z(\[]|\$(?!-?\d)", ending)
+    in_words = (in_sentence or part is not None) and _WORDS.search(ending) and re.search(r"\d", ending)
+    number = final_number_of(text) if only_number(ending) or (in_words and not has_formula) else None
+    return number if number and number.values else None
+
+
+def _delimited(text: str, always: bool = False) -> str:
+    """math-verify does not know `####`, and reads a formula only between delimiters."""
+    last_line = text.strip().rpartition("\n")[2]
+    if (part := marked_part(text)) is not None and not re.search(r"(?<!\\)\$", part):
+        return f"\\boxed{{{part}}}"
+    text = (part or (last_line[4:] if always and last_line.startswith("####") else text)).strip()
+    is_delimited = re.search(r"(?<!\\)\$.*\$|\\[(\[]", text, re.DOTALL)
+    is_formula = "\n" not in text and (always or not re.search(r"[A-Za-z]{2} [A-Za-z]{2}", text))
+    return f"${text.lstrip('$')}$" if is_formula and not is_delimited else text.replace("\\$", "")

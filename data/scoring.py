@@ -25,6 +25,8 @@ def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
     earned = defaultdict(list)
     for action, score in zip(actions, scores, strict=True):
         action.score = score
+    if not any(score.graded for score in scores):
+        ranks.print0_once("warning: no reward could grade any sample of a batch. --dry-run tries them on references.")
     for table in tables:
         # At the others' mean, an ungraded action stands out to no objective, a user's own included.
         neutral = mean([action.reward for action in table if action.graded] or [0.0])

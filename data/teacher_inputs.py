@@ -15,6 +15,7 @@ from oneloop.losses.cross_tokenizer import VocabularyMatch
 from oneloop.losses.options import DistillOptions
 from oneloop.models.model_spec import ModelSpec, read_model_spec
 from oneloop.records import Alignment, Context, Message, Placement, Row, Sample, TeacherInput
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, located
 from oneloop.settings.schema import Config, ModelConfig
 
@@ -85,7 +86,13 @@ class TeacherInputBuilder:
                 text = self.templates.for_student(blank, self.chat.open_tag(prompt_ids) + text)
             target = Target(text if self.templates else chat.control.as_text(text), chat.end_id)
             ids = chat.encode_target(chat.render(blank.prompt, blank.example), target)
-            ids = ids if has_stopped else ids[:-1] or ids
+            if not has_stopped and len(ids) == 1:
+                ranks.print0_once(
+                    "warning: the teacher was cut off before it wrote anything that the student's template takes. "
+                    "Such samples are not trained on. Raise rollout.max_new_tokens."
+                )
+                return replace(blank, completion_ids=ids, weight=0.0)
+            ids = ids if has_stopped else ids[:-1]
         elif has_stopped and self.swapped_ids:
             ids = [*ids[:-1], chat.end_id]
         return replace(blank, completion_ids=ids, text=chat.decode(ids))

@@ -15,6 +15,7 @@ from oneloop.records import Message, Tools
 from oneloop.runtime.errors import UserError, brief
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+FLAGS = {"true": True, "false": False}
 QUESTION, ANSWER, THOUGHT, ARGUMENT = (f"oneloop-{part}" for part in ("question", "answer", "thought", "argument"))
 USER: Message = {"role": "user", "content": QUESTION}
 REPLY: Message = {"role": "assistant", "content": ANSWER}
@@ -28,9 +29,9 @@ CALL = {"id": "oneloop00", "type": "function", "function": {"name": "oneloop_cal
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 
 
-class PlainText:
-    """In place of a template: for base models, and for prompts that are formatted already."""
-
+class Template:
+    name: str  # in messages
+    has_tokens: bool  # whether it writes the control tokens, or the rows themselves hold any
     writes_calls = False
     tag = "<think>"  # what opens its thinking
 
@@ -38,12 +39,7 @@ class PlainText:
         self._left_out: dict[Any, list[str]] = {}
 
     def render(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
-        prompt = messages if generation_prompt else messages[:-1]
-        if all(message["role"] == "system" for message in prompt[:-1]):
-            text, space = "\n\n".join(message["content"] for message in prompt), ""
-        else:
-            text, space = "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in prompt) + "Assistant:", " "
-        return text if generation_prompt else text + space + messages[-1]["content"].removeprefix(space)
+        raise NotImplementedError
 
     def attempt(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
         """Empty if the template refuses."""
@@ -68,10 +64,28 @@ class PlainText:
         return self._left_out[shape]
 
 
-class ChatTemplate(PlainText):
+class PlainText(Template):
+    """For base models, and for prompts that are formatted already."""
+
+    name, has_tokens = "plain text", False
+
+    def render(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
+        prompt = messages if generation_prompt else messages[:-1]
+        if all(message["role"] == "system" for message in prompt[:-1]):
+            text, space = "\n\n".join(message["content"] for message in prompt), ""
+        else:
+            text, space = "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in prompt) + "Assistant:", " "
+        return text if generation_prompt else text + space + messages[-1]["content"].removeprefix(space)
+
+
+class ChatTemplate(Template):
+    name, has_tokens = "the chat template", True
+
     def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
         super().__init__()
-        self.tokenizer, self.arguments = tokenizer, arguments
+        self.tokenizer = tokenizer
+        # To a template the text "false" is true.
+        self.arguments = {key: FLAGS.get(str(value).lower(), value) for key, value in arguments.items()}
         source = str(arguments.get("chat_template") or tokenizer.chat_template)
         known = [tag for tag, closer in thinking.TAGS.items() if closer in source]
         self.tag = next(iter(known or [tag for tag in thinking.CHANNELS if tag in source]), self.tag)

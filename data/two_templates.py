@@ -10,8 +10,10 @@ from oneloop.data.chat import BARE, ChatFormat
 from oneloop.data.template import ANSWER, QUESTION, REPLY
 from oneloop.records import Sample
 from oneloop.runtime import ranks
+from oneloop.runtime.errors import Note
 
 Start = Literal["inside_thinking", "opens_thinking", "answer"]
+OPENERS = tuple(opener.lstrip() for opener in thinking.TAGS | thinking.CHANNELS)
 
 
 class Opening(NamedTuple):
@@ -43,7 +45,7 @@ class TwoTemplates(NamedTuple):
     def start_of(self, sample: Sample) -> Start:
         if sample.open_tag:
             return "inside_thinking"
-        return "opens_thinking" if sample.text.lstrip().startswith(tuple(thinking.TAGS)) else "answer"
+        return "opens_thinking" if sample.text.lstrip().startswith(OPENERS) else "answer"
 
     def for_teacher(self, prompt: str, sample: Sample) -> str:
         """The teacher's prompt, taken to the place in its own turn at which the student's completion begins."""
@@ -58,12 +60,12 @@ class TwoTemplates(NamedTuple):
 
     def for_student(self, blank: Sample, text: str) -> str:
         """What the teacher wrote, as the student's template writes it, without the token that ends the turn."""
-        reasoning, answer = thinking.split(text)
+        reasoning, answer = thinking.leading_block(text) or ("", text)
         # The marker shows where the text ends, if the teacher was cut off and the template would close it.
         if blank.truncated:
             reasoning, answer = (reasoning, answer + ANSWER) if answer else (reasoning + ANSWER, ".")
         reply = {"role": "assistant", "content": answer} | ({"reasoning_content": reasoning} if reasoning else {})
         target = self.student.target(blank.prompt, blank.example, reply)[1]
         if target.deviation:
-            ranks.print0_once(f"note: {target.deviation}")
+            ranks.print0_once(Note(target.deviation, blank.example.origin))
         return target.text.rpartition(ANSWER)[0] if blank.truncated else target.text

@@ -1,6 +1,8 @@
 """What is wrong with a model's folder, as far as its file names and the headers of its weight files tell."""
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,16 @@ OTHER_FORMS = {
     "*.gguf": "GGUF, which cannot be trained. Use the model that it was converted from",
     "model_world_size_*_rank_*.pt": "verl's shards. Merge them with `python -m verl.model_merger`",
     "zero_to_fp32.py": "DeepSpeed's shards. Merge them with the zero_to_fp32.py beside them",
-    "**/*.distcp": "FSDP's shards. Merge them with `accelerate merge-weights`",
+    "*.distcp": "FSDP's shards. Merge them with `accelerate merge-weights`",
     "consolidated*": "weights in Meta's or Mistral's own layout. Use the version for transformers",
 }
-WRAPPERS = {"_orig_mod.": "torch.compile", "module.": "DistributedDataParallel", "base_model.model.": "peft"}
+WRAPPERS = {
+    r"_orig_mod\.": "torch.compile",
+    r"^module\.": "DistributedDataParallel",
+    r"^base_model\.model\.|\.base_layer\.": "peft",
+    r"_(checkpoint|fsdp)_wrapped_module\.": "FSDP",
+}
+LFS = "is a Git LFS pointer, and not the file itself. Run `git lfs pull` there."
 INSIDE = ("final", "best", "*/final", "snapshots/*", "checkpoint-*", "*", "*/*/huggingface")
 
 
@@ -27,17 +35,23 @@ def no_model(path: Path) -> str:
     if path.is_file():
         form = next((form for pattern, form in OTHER_FORMS.items() if path.match(pattern)), None)
         return f"{path} is {form}." if form else f"{path} is a file. Name the model's folder."
-    if form := _other_form(path):
-        return f"{path} holds {form}."
-    configs = (file for pattern in INSIDE for file in sorted(path.glob(f"{pattern}/*config.json"), key=_by_number))
+    if (path / "config.json").is_symlink():
+        return f"the files of {path} are links that lead nowhere. Copy a hub snapshot with `cp -L`."
+    configs = (file for pattern in INSIDE for file in _newest_first(path.glob(f"{pattern}/*config.json")))
     inside = next((file.parent for file in configs if file.name in ("config.json", "adapter_config.json")), None)
+    if (form := _other_form(path)) and (not inside or any(path.glob("*.pt"))):
+        return f"{path} holds {form}."
     return f"{path} holds no model: it has no config.json." + (f" Did you mean {inside}?" if inside else "")
 
 
 def weights_problem(folder: Path, skeleton: Any, names: tuple[str, ...] = WEIGHTS) -> str | None:
+    is_adapter, own_name = names is ADAPTER_WEIGHTS, getattr(skeleton.config, "transformers_weights", None)
+    names = (own_name,) if own_name and not is_adapter else names
     listed = (folder / f"{name}{index}" for name in names for index in ("", ".index.json"))
     if not (first := next((file for file in listed if file.exists()), None)):
-        return f"{folder} holds {_other_form(folder) or f'no weights: there is no {names[0]}, nor an index of shards'}."
+        others = ", ".join(sorted(file.name for file in folder.glob("*.safetensors")))
+        what = f"{others:.200}, but" if others else "no weights: there is"
+        return f"{folder} holds {_other_form(folder) or f'{what} no {names[0]}, nor an index of shards'}."
     try:
         is_index = first.suffix == ".json"
         files = sorted(set(json.loads(first.read_bytes())["weight_map"].values())) if is_index else [first.name]
@@ -50,37 +64,54 @@ def weights_problem(folder: Path, skeleton: Any, names: tuple[str, ...] = WEIGHT
         if not file.stat().st_size:
             ranks.print0_once(f"warning: {file} is empty. That will do for --dry-run, but not to train.")
             continue
-        with file.open("rb") as stream:
-            if stream.read(23) == b"version https://git-lfs":
-                return f"{file} is a Git LFS pointer, and holds no weights. Run `git lfs pull` there."
+        if is_lfs_pointer(file):
+            return f"{file} {LFS}"
         if file.suffix == ".safetensors":
             try:
                 with safe_open(file, "pt") as tensors:
                     shapes |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
             except SafetensorError as error:
                 return f"{file} is damaged or cut short ({error}). Copy or download it again."
-    return _mismatch(folder, shapes, skeleton) if names is WEIGHTS and shapes else None
+    return (_adapter_mismatch if is_adapter else _mismatch)(folder, shapes, skeleton) if shapes else None
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in TOKENIZERS)
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [file for pattern in TOKENIZERS for file in folder.glob(pattern)]
+
+
+def is_lfs_pointer(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(23) == b"version https://git-lfs"
 
 
 def _mismatch(folder: Path, shapes: dict[str, list[int]], skeleton: Any) -> str | None:
-    for prefix, tool in WRAPPERS.items():
-        if all(name.startswith(prefix) for name in shapes):
-            return f"the tensors in {folder} are all named {prefix}…, as {tool} wraps them. Save the model inside."
+    for pattern, tool in WRAPPERS.items():
+        if name := next(filter(re.compile(pattern).search, shapes), None):
+            return f"{folder} names tensors as {tool} wraps them, such as {name}. Save the model that is inside."
     for name, tensor in skeleton.state_dict().items():
         if shapes.get(name, wanted := list(tensor.shape)) != wanted:
             return f"{name} in {folder} has the shape {shapes[name]}, and its config.json says {wanted}."
+    head, embedding = skeleton.get_output_embeddings().weight, skeleton.get_input_embeddings().weight
+    if head is not embedding and head.shape == embedding.shape and list(shapes.values()).count(list(head.shape)) == 1:
+        return f"{folder} has no language-model head. Was it saved from AutoModel, or from a classifier?"
+    return None
+
+
+def _adapter_mismatch(folder: Path, shapes: dict[str, list[int]], skeleton: Any) -> str | None:
+    base = {name: list(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+    for name, shape in shapes.items():
+        stock = re.sub(r"^base_model\.model\.|\.lora_[AB]|\.base_layer", "", name)
+        if ".lora_" not in name and base.get(stock, shape) != shape:
+            return f"{folder} also has a resized {stock}. Merge it into its base with peft first."
+        if ".lora_" in name and stock in base and shape[".lora_A" in name] not in base[stock]:
+            return f"{folder} is an adapter for a model of another size: see {stock}. model.base names its own."
     return None
 
 
 def _other_form(folder: Path) -> str | None:
-    patterns = {pattern: [pattern.replace("**/", level) for level in ("", "*/")] for pattern in OTHER_FORMS}
-    return next((OTHER_FORMS[key] for key, own in patterns.items() if any(any(folder.glob(p)) for p in own)), None)
+    return next((form for name, form in OTHER_FORMS.items() if [*folder.glob(name), *folder.glob(f"*/{name}")]), None)
 
 
-def _by_number(file: Path) -> tuple[int, list[int]]:
-    """The latest of checkpoint-90 and checkpoint-100 first."""
-    return -len(file.parent.name), [-ord(character) for character in file.parent.name]
+def _newest_first(files: Iterable[Path]) -> list[Path]:
+    """checkpoint-100 before checkpoint-90."""
+    return sorted(files, key=lambda file: (len(file.parent.name), file.parent.name), reverse=True)

@@ -20,6 +20,7 @@ from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import ModelConfig
 
 GENERATION_FILE = "generation_config.json"
+MADE_UP_VOCABULARY = 100  # without files, transformers builds a tokenizer of a few special tokens
 
 
 @dataclass
@@ -114,7 +115,7 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
             raise UserError(f"model.lora: an adapter's base must be an export, not the checkpoint {path}.")
 
     architecture = _read_architecture(base, key, path if adapter_config else None)
-    tokenizer = _read_tokenizer(str(path) if adapter_config and folders.has_tokenizer(path) else base, key)
+    tokenizer = _read_tokenizer(path, base, key)
     generation = _read_generation(str(path) if (path / GENERATION_FILE).exists() else base, architecture, key)
     spec = ModelSpec(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
     spec.temporary, spec.checkpoint = temporary, path if is_checkpoint else None
@@ -149,27 +150,36 @@ def _read_architecture(base: str, key: str, adapter: Path | None) -> Any:
     try:
         return AutoConfig.from_pretrained(base, trust_remote_code=False)
     except Exception as error:
-        if adapter and "trust_remote_code" not in str(error):
+        if adapter and not Path(base, "config.json").exists() and "trust_remote_code" not in str(error):
             way_out = "model.base" if key == "model.path" else "base_model_name_or_path in its adapter_config.json"
             raise UserError(
-                f"{key}: {adapter} is an adapter for '{base}', which is not a model that can be opened here. "
+                f"{key}: {adapter} is an adapter for '{base}', which cannot be opened ({brief(error)}). "
                 f"Set {way_out} to that model's folder or hub name."
             ) from None
         raise _unreadable(base, key, error) from None
 
 
-def _read_tokenizer(source: str, key: str) -> Any:
-    if Path(source).is_dir() and not folders.has_tokenizer(Path(source)):  # transformers would make up an empty one
+def _read_tokenizer(path: Path, base: str, key: str) -> Any:
+    """An adapter may bring its own, or only a chat template."""
+    source = str(path) if folders.tokenizer_files(path) else base
+    files = folders.tokenizer_files(Path(source))
+    if pointer := next(filter(folders.is_lfs_pointer, files), None):
+        raise UserError(f"{key}: {pointer} {folders.LFS}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if (file := path / "chat_template.jinja").exists() and source != str(path):
+            tokenizer.chat_template = file.read_text(encoding="utf-8")
+        if not tokenizer.chat_template and (file := Path(source, "chat_template.json")).exists():  # a processor's
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+    except Exception as error:
+        if files or not Path(source).is_dir() or "trust_remote_code" in str(error):
+            raise _unreadable(source, key, error, "the tokenizer of ") from None
+        tokenizer = None
+    if tokenizer is None or (not files and tokenizer.vocab_size < MADE_UP_VOCABULARY):
         raise UserError(
             f"{key}: {source} has no tokenizer files, such as tokenizer.json. Copy those of the model that it "
             "was trained from, or call tokenizer.save_pretrained on that folder."
         )
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        if not tokenizer.chat_template and (file := Path(source, "chat_template.json")).exists():  # a processor's
-            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
-    except Exception as error:
-        raise _unreadable(source, key, error, "the tokenizer of ") from None
     # Limits are checked where they apply. Raising `model_max_length` instead would reach the exports.
     tokenizer.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
     return tokenizer
@@ -181,7 +191,7 @@ def _read_generation(source: str, architecture: Any, key: str) -> Any:
     except Exception as error:
         if isinstance(error, OSError) and not Path(source, GENERATION_FILE).exists():  # the file is optional
             return GenerationConfig.from_model_config(architecture)
-        raise _unreadable(source, key, error, f"the {GENERATION_FILE} of ") from None
+        raise UserError(f"{key}: cannot read the {GENERATION_FILE} of {source} ({brief(error)}).") from None
 
 
 def _unreadable(source: str, key: str, error: Exception, part: str = "") -> UserError:

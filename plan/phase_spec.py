@@ -11,7 +11,7 @@ from oneloop.losses.objective import Objective
 from oneloop.models.model_spec import ModelSpec
 from oneloop.records import Example, Prompt, Row, Sample
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, located
+from oneloop.runtime.errors import Note, UserError, located
 from oneloop.settings.schema import Config
 
 
@@ -84,7 +84,7 @@ class PhaseSpec:
         with located(sample.example.origin):
             prompt, target = self.chat.target(sample.prompt, sample.example, reply)
         if target.deviation and self.trains_on_references:
-            ranks.print0_once(f"note: {target.deviation}")
+            ranks.print0_once(Note(target.deviation, sample.example.origin))
         ids = self.chat.encode_target(prompt, target)
         text = self.chat.spell(ids[:-1])
         return replace(

@@ -1,5 +1,6 @@
 """For --dry-run: an example as the model gets it, and what the rewards make of the reference answers."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -83,22 +84,30 @@ def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
     parts = ", ".join(f"{name} {_number(value)}" for name, value in scores[0].rewards.items())
     total = _number(scores[0].reward if scores[0].graded else None)
     yield f"Its reference gets the reward {total}" + (f": {parts}." if parts else ".")
-    verdicts = [_to_be_earned(spec, score) for score in scores]
-    for name in verdicts[0]:
-        failed = [(sample, v.get(name)) for sample, v in zip(samples, verdicts, strict=True) if (v.get(name) or 0) <= 0]
-        if failed:
-            sample, value = failed[0]
+    failures: dict[str, list[tuple[Sample, float | None]]] = defaultdict(list)
+    for sample, score in zip(samples, scores, strict=True):
+        for name, value in _to_be_earned(spec, score).items():
+            failures[name] += [(sample, value)] * ((value or 0) <= 0)
+    for name, failed in failures.items():
+        for sample, value in failed[:1]:
             yield (
                 f"warning: {len(failed)} of the {len(samples)} references tried fail {name}. It gives {_number(value)} "
                 f"to that of {sample.example.origin or 'an example'}, which ends {sample.text[-80:]!r}."
+                + " If it is a penalty, that is as it should be."
+                * ((value or 0) < 0)
             )
 
 
 def _to_be_earned(spec: PhaseSpec, score: Score) -> dict[str, float | None]:
-    """The rewards that a right answer should get something of. A penalty is none of them."""
-    if isinstance(spec.task, PromptsTask):
-        return {f"the reward {f.name}": score.rewards.get(f.name) for f in spec.task.functions if f.config.weight > 0}
-    return {"the task's reward": score.rewards.get("accuracy", score.reward) if score.graded else None}
+    """The rewards that a right answer should get something of. A user's function may say that it does not apply."""
+    if not isinstance(spec.task, PromptsTask):
+        return {"the task's reward": score.rewards.get("accuracy", score.reward) if score.graded else None}
+    return {
+        f"the reward {function.name}": value
+        for function in spec.task.functions
+        if (value := score.rewards.get(function.name)) is not None or function.grades_answers or not score.graded
+        if function.config.weight > 0
+    }
 
 
 def _number(value: float | None) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import io
+import tempfile
 from collections.abc import Iterator, Sequence
 
 from oneloop.engines.engine import Engine, engine_kind
@@ -46,14 +46,16 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
 
 def dry_run(run: Run, hardware: Hardware | None) -> None:
     """Prints the resolved config, and all else as comments behind it, so that the whole is a config too."""
-    said = io.StringIO()  # start-up's notes, and whatever a user's code prints
-    try:
-        with contextlib.redirect_stdout(said):
-            for line in _described(prepare_run(run), hardware):
-                ranks.print0(line)
-        ranks.print0(yaml_text.dump(run.resolved()))
-    finally:
-        ranks.print0("\n".join(f"# {_visible(line)}" if line else "" for line in said.getvalue().strip().split("\n")))
+    # Start-up's notes, and whatever a user's code prints. That code may treat it as a real file.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="\n") as said:
+        try:
+            with contextlib.redirect_stdout(said):
+                for line in _described(prepare_run(run), hardware):
+                    ranks.print0(line)
+            ranks.print0(yaml_text.dump(run.resolved()))
+        finally:
+            said.seek(0)
+            ranks.print0("\n".join(f"# {_visible(line)}" if line else "" for line in said.read().strip().split("\n")))
 
 
 def _described(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> Iterator[str]:
@@ -71,7 +73,7 @@ def _described(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> Iterato
 
 def _visible(line: str) -> str:
     """A row's control characters would steer the terminal, or end the comment."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
+    return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in line)
 
 
 def _attention(network: Network) -> str:

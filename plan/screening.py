@@ -11,7 +11,7 @@ from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, Message, Prompt
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, located
+from oneloop.runtime.errors import Note, UserError, located
 
 UNIFORM_CHECKS = 200
 
@@ -70,7 +70,7 @@ class Reader:
         self.chat, self.model, self.role, control = chat, model, role, chat.control
         self.special = control.pattern_of((control.special | control.structure) - control.of_thinking)
         self.unembedded = re.compile(thinking.any_of(tokens)) if (tokens := model.unembedded_tokens) else None
-        self.notes: dict[str, str] = {}  # one of each kind
+        self.notes: dict[object, object] = {}  # one of each kind
         self.refuse_unembedded("".join(map(control.spelling, chat.turn_end_ids)), "ends a turn")
 
     def read(self, prompt: Prompt, example: Example, rendered: str) -> None:
@@ -82,12 +82,12 @@ class Reader:
         if self.chat.config.chat_template and self.role == "model":  # or the rows are formatted, and mean them
             self._look_for_tokens(messages, example, rendered)
 
-    def note(self, text: str, kind: str | None = None) -> None:
+    def note(self, text: object, kind: str | None = None) -> None:
         self.notes.setdefault(kind or text, text)
 
     def say_notes(self) -> None:
         """Collective."""
-        for text in dict(reversed(ranks.unshard(list(self.notes.items())))).values():
+        for text in reversed(dict(reversed(ranks.unshard(list(self.notes.items())))).values()):
             ranks.print0_once(text)
 
     def refuse_unembedded(self, text: str, use: str) -> None:
@@ -106,7 +106,7 @@ class Reader:
                 "as text",
             )
         for found in self.special.finditer("\n".join(str(m.get("content")) for m in messages)):
-            if not (control.escapes and control.pattern.fullmatch(found[0])):
+            if not (self.chat.templated and control.pattern.fullmatch(found[0])):
                 self.note(f"note: {where} spells {found[0]}, which the model gets as that special token.", "as token")
 
 
@@ -119,7 +119,7 @@ def _too_long(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader)
             text = chat.render(prompt, example)
         reader.read(prompt, example, whole := text + (target.text if target else ""))
         if target and target.deviation:
-            reader.note(f"note: {target.deviation}")
+            reader.note(Note(target.deviation, example.origin))
         window = spec.model.max_length or math.inf
         # A token covers at least a byte, so most examples need no tokenizing. 8 allows for added special tokens.
         sizes = [len(part.encode(errors="replace")) + 8 for part in (text, whole)]

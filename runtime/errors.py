@@ -1,12 +1,24 @@
-"""The one exception that is shown without a traceback."""
+"""The one exception that is shown without a traceback, and the parts of messages."""
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 
 class UserError(ValueError):
     """A mistake in config or data. Its message names the cause and, where there is one, the way out."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """Equal to any note of the same text, so that `print0_once` says it for the first row alone."""
+
+    text: str
+    origin: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"note: {self.text}" + (f" (First: {self.origin}.)" if self.origin else "")
 
 
 @contextmanager

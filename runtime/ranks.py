@@ -55,10 +55,10 @@ def is_rank0() -> bool:
     return rank() == 0
 
 
-def print0(line: str) -> None:
+def print0(line: object) -> None:
     """Print once, above any progress bar."""
     if is_rank0():
-        tqdm.write(line, file=sys.stdout)
+        tqdm.write(str(line), file=sys.stdout)
         sys.stdout.flush()
 
 

@@ -24,6 +24,7 @@ from tests.support.runs import read_jsonl
         ("<think>a", ""),
         ("<think>a <reasoning>b</reasoning> c", ""),
         ("<think>a</think>b<think>c", "b"),
+        ("b\n<reasoning>a</reasoning>\n", "b"),
         ("[THINK]a[/THINK]b", "b"),
         ("<|channel>thought\na<channel|>b", "b"),
         ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b", "b"),
@@ -81,6 +82,27 @@ BOTH = [
     ("0.33", "1/3", 0),
     ("0.3", "0.30000000000000004", 1),
     ("no idea", "7", 0),
+    (r"\boxed{60^\circ}", "60", 1),
+    ("#### 18 for 5 days", "18", 1),
+    ("Here is how to get the answer:\n\n1. Add 48 and 24.\n2. She sold 72 clips.", "72", 1),
+    ("Answer: 48 clips in April, and 24 in May. In total she sold 72.", "72", 1),
+    ("Answer: 16 eggs - 7 eggs = 9 eggs", "9", 1),
+    ("The answer is 45. No tax applies to the 3 shirts.", "45", 1),
+    ("So after **3 weeks**, she has $120.", "120", 1),
+    (r"She makes **\$18**.", "18", 1),
+    ("It takes 90 minutes (1.5 hours).", "90", 1),
+    ("It is Rs500", "500", 1),
+    ("结果是-5", "-5", 1),
+    ("$\\boxed{5}$\n#### Verification", "5", 1),
+    ("The total is 18.\n####", "18", 1),
+    ("#### 10% discount\n80 * 0.9 = 72\nThe price is $72.", "72", 1),
+    ("#### Step 1\nThat leaves 9 eggs.\n#### Step 2", "2", 0),
+    ("\\boxed{18}\nWait, that is wrong. The answer is 20.", "20", 1),
+    (r"\boxed{36 \div 2 = 18}", "18", 1),
+    (r"\boxed{2x+1}", "2", 0),
+    (r"\boxed{(3,4)}", "3.4", 0),
+    (r"\boxed{(0.25)}", "0.25", 1),
+    (r"They are $\boxed{2}$ and $\boxed{3}$.", "3", 0),
 ]
 
 
@@ -106,6 +128,8 @@ BOTH = [
         ("At 3:45", "45", 0),
         ("It is 1/0", "0", 0),
         ("1e999999999", "1", 0),
+        (r"\boxed{1", "1", 0),
+        ("The answer is 7 or 8.", "8", 0),
         ("7", "seven", None),
         ("0", "#DIV/0!", None),
         ("2", r"\sqrt{2}", None),
@@ -124,6 +148,9 @@ def test_math_answer():
         (r"\boxed{(3,5)}", "3.5", 0),
         (r"\boxed{x^2 + 2x + 1}", "(x+1)^2", 1),
         ("$2+3$", "3", 0),
+        (r"\boxed{\text{no solution}}", "no solution", 1),
+        (r"It is $\frac{1}{3}$", "0.3333333", 1),
+        *((text, text, 1) for text in ("x^2", "(3, 4)", "B", "1, 2", "<answer>2x+1</answer>")),
     ]
     answers, references, _ = zip(*cases, strict=True)
     assert list(zip(answers, references, rewards.math_answer(answers, references), strict=True)) == cases
@@ -193,7 +220,7 @@ def test_gsm8k_references_equal_themselves_and_not_one_more(public_data):
 
 
 def test_exact_match():
-    answers = [" 007\n", "7", "YES", "<think>no</think>a\nb", "<think>yes", "cafe\u0301", "x"]
+    answers = [" 007\n", "7", "YES", "<think>no</think><answer>a\nb</answer>", "<think>yes", "cafe\u0301", "x"]
     references = ["007", "007", "yes", "a\r\nb", "yes", "café", None]
     assert rewards.exact_match(answers, references) == [1, 0, 0, 1, 0, 1, None]
     assert rewards.exact_match(answers, references, ignore_case=True) == [1, 0, 1, 1, 0, 1, None]

@@ -84,6 +84,18 @@ def test_a_repeated_test_counts_once_and_runs_twice():
     assert failures == ("AssertionError (the call returned 2)", None)
 
 
+@pytest.mark.parametrize(
+    "ending", ["", "    return True", "print(check(f))", "if __name__ == '__main__':\n    check(f)"]
+)
+def test_no_test_passes_on_a_value_that_a_failed_call_left_standing(ending):
+    test = (
+        f"def check(c):\n    r = c(1)\n    assert r == 1\n    r = c(0)\n    assert r >= 0\n    assert r < 2\n{ending}"
+    )
+    suite = make_problem("here", SQUARE | {"test": test}).suite
+    (failures,) = Sandbox(SandboxConfig(timeout=120)).run([("def f(x):\n    return 1 // x", suite)])
+    assert [failure and failure.partition(":")[0] for failure in failures] == [None, *["ZeroDivisionError"] * 2]
+
+
 def test_a_checker_that_starts_afresh_has_the_setup():
     row = SQUARE | {"test": "def check(c):\n    two = 2\n    assert c(0) == 0\n    assert c(two) == 2"}
     program = "def f(x):\n    import os\n    return x or os._exit(0)"

@@ -12,7 +12,8 @@ ROWS = [
     {"prompt": "3+4?", "completion": "seven", "level": 2, "source": None, "hint": "Count on."},
 ]
 GRADER = """
-import pathlib
+import pathlib, sys
+sys.stdout.reconfigure(line_buffering=True)
 def judge(completions, level, **kwargs):
     with pathlib.Path(__file__).with_name("calls").open("a") as file:
         print(len(completions), file=file)

@@ -64,11 +64,14 @@ FAULTS = {
     "holds verl's shards": weights_as("model_world_size_8_rank_0.pt"),
     "holds FSDP's shards": weights_as("__0_0.distcp"),
     "b.safetensors is missing": half_of_the_shards,
+    "tokenizer.json is a Git LFS": lambda folder: (folder / "tokenizer.json").write_text("version https://git-lfs."),
+    "holds model.fp16.safetensors, but no": weights_as("model.fp16.safetensors"),
+    "no language-model head": lambda folder: change(folder / "config.json", tie_word_embeddings=False),
     "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com"),
     "cut short": lambda folder: (f := folder / "model.safetensors").write_bytes(f.read_bytes()[:-9]),
     "as torch.compile wraps them": compiled,
     r"has the shape \[261, 32\], and its config.json says \[300": lambda f: change(f / "config.json", vocab_size=300),
-    "cannot open the generation_config.json": lambda folder: (folder / "generation_config.json").write_text("{"),
+    "cannot read the generation_config.json": lambda folder: (folder / "generation_config.json").write_text("{"),
     r"Did you mean .*checkpoint-100\?": a_trainers_output,
 }
 
@@ -104,6 +107,19 @@ def test_tokens_beyond_the_embedding_are_named_and_refused_where_they_are_used(t
     write_jsonl(run.data, [*ROWS, {"prompt": "Go", "completion": "<move>"}])
     run.attempt().refused("line 5", "<move>", "resize_token_embeddings")
     assert not run.out.exists()
+
+
+def test_an_adapter_brings_its_template_and_must_fit_its_base(tiny, adapter, tmp_path):
+    own = shutil.copytree(adapter, tmp_path / "adapter")
+    (own / "chat_template.jinja").write_text("{{ messages }}")
+    assert read(own).tokenizer.chat_template == "{{ messages }}"
+    with pytest.raises(UserError, match="a model of another size"):
+        read(own, base=str(tiny("wide")))
+    resized = {"base_model.model.lm_head.weight": torch.zeros(300, 32)}
+    save_file(load_file(file := own / "adapter_model.safetensors") | resized, tmp_path / "new")
+    (tmp_path / "new").replace(file)
+    with pytest.raises(UserError, match=r"a resized lm_head\.weight"):
+        read(own)
 
 
 def test_an_adapter_whose_base_has_moved_trains_with_model_base(trial, tiny, adapter, tmp_path):

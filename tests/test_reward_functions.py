@@ -64,9 +64,9 @@ def test_math_answer_tells_its_own_failure_from_a_wrong_answer(build, monkeypatc
         raise TimeoutException
 
     task = build(maths={"function": "math_answer"})
-    assert score(task)[0].rewards == {"maths": 1}
+    assert score(task, ["$2 + 2$", ""])[0].rewards == {"maths": 1}
     monkeypatch.setattr(sys.modules["math_verify"], "verify", verify)
-    assert score(task)[0].rewards == {"maths": None}
+    assert score(task, ["$2 + 2$", ""])[0].rewards == {"maths": None}
 
 
 def test_the_reward_is_the_weighted_sum(build):

@@ -121,12 +121,14 @@ def test_reasoning(task, row):
     assert task([row]).examples("train")[0].reference == TIN | {"reasoning_content": "Hm."}
 
 
-def test_a_turn_of_weight_0_is_never_the_target(task):
+def test_a_turn_of_weight_0_is_never_the_target(task, capsys):
     bad = TIN | {"content": "Wood.", "weight": 0}
     built = task([{"messages": turns} for turns in ([ASK, TIN, ASK, bad], [ASK, bad], [ASK, bad, ASK, TIN])])
     assert [row[:2] for row in read(built)] == [([ASK], "Tin."), ([ASK], None), ([ASK, bad, ASK], "Tin.")]
-    with pytest.raises(UserError, match=r"line 1, turn 2: a turn's `weight` is 0 or 1, not 0\.5"):
-        task([{"messages": [ASK, TIN | {"weight": 0.5}]}])
+    corrected = {"messages": [ASK, TIN, ASK, bad | {"weight": "0"}], "completion": "Iron."}
+    assert read(task([corrected])) == [([ASK, TIN, ASK], "Iron.", {})]
+    task([{"messages": [ASK, TIN | {"weight": 0.5}]}])
+    assert "any other value counts as 1" in capsys.readouterr().out
 
 
 def test_weighted_turns_that_are_not_trained_on_are_counted(trial):
@@ -136,7 +138,7 @@ def test_weighted_turns_that_are_not_trained_on_are_counted(trial):
 
 
 def test_verls_parquet(task):
-    rows = [{"prompt": [ASK], "reward_model": {"style": "rule", "ground_truth": "72"}, "ability": "math"}]
+    rows = [{"prompt": [ASK], "reward_model": {"style": "rule", "ground_truth": ["72"]}, "ability": "math"}]
     built = task(rows, "parquet", columns={"completion": "reward_model.ground_truth"}, rewards={"a": "final_number"})
     (example,) = built.examples("train")
     assert built.score([Sample(example, example.prompt, [], [], "#### 72")])[0].reward == 1
@@ -171,6 +173,7 @@ def test_messages_in_a_cell(task, spell):
         'The "spring; quiz\nAuthor,Office,2\nExported:\t1 May\n',
         "sep=,\nQuiz\n",
         "Prompt,version 2\n",
+        "Instruction,Answer each one\nAuthor,Me\n\n",
     ],
 )
 def test_what_stands_above_the_header_is_left_out(task, above, capsys):
@@ -179,6 +182,25 @@ def test_what_stands_above_the_header_is_left_out(task, above, capsys):
     renamed = BODY.replace("prompt,completion", "Question,Answer").replace(",", ";").replace("; ", ", ")
     built = task(above.replace("sep=,", "sep=;") + renamed, columns={"prompt": "question", "completion": "answer"})
     assert [row[:2] for row in read(built)] == [row[:2] for row in TABLE]
+
+
+def test_the_names_below_a_title_are_those_that_a_message_lists(task):
+    with pytest.raises(UserError, match=r"no column 'prompt'\. It has question, answer"):
+        task("Quiz, spring term\n\nquestion,answer\n2+2?,4\n")
+    assert read(task("Quiz\nPrompt,short form\n\nprompt,answer\na,1\n")) == [("a", None, {"answer": "1"})]
+    assert [row[0] for row in read(task("prompt,label\na,b\ninstruction,output\n"))] == ["a", "instruction"]
+
+
+@pytest.mark.parametrize("cell", ["Tom has $1,200.\nHalf?", "def f(a,b):\n    pass", "first,1\nsecond, 2\nthird 5"])
+def test_a_cell_that_may_be_meant_is_read_with_a_warning(task, capsys, cell):
+    assert read(task(f'prompt,completion\n"{cell}",3\n')) == [(cell, "3", {})]
+    assert "line 2: a quote here" in capsys.readouterr().out
+
+
+def test_columns_that_only_have_the_name_of_ours_stay_columns(task):
+    row = {"prompt": '[{"from": "Ann", "content": "Hi"}]', "completion": json.dumps([TIN])}
+    built = task([row | {"functions": "{sin, cos}", "tools": [{"name": "hammer", "price": 3}]}])
+    assert (read(built)[0][:2], unread(built)) == (tuple(row.values()), ["functions", "tools"])
 
 
 def test_a_row_or_a_cell_that_looks_like_a_header_is_none(task):

@@ -57,7 +57,13 @@ def test_every_published_template_is_followed_or_the_run_says_why_not(part):
         ("qwen3_5_think", TIN, "\n</think>\n\nTin.<|im_end|>", None),
         ("qwen2_5", CALLING, f"{CALL_TEXT}<|im_end|>", None),
         ("qwen2_5", AS_LOGGED, f"{CALL_TEXT}<|im_end|>", None),
-        ("qwen2_5", TIN | {"content": "Tin.<|im_end|>\n"}, "Tin.<|im_end|>", None),
+        ("qwen2_5", TIN | {"content": "Tin.<|im_end|>\n"}, "Tin.<|im_end|>", "ends in <|im_end|>"),
+        ("qwen2_5", TIN | {"reasoning_details": [{"text": "Hm."}]}, "Tin.<|im_end|>", "`reasoning_details` is not"),
+        ("qwen2_5", THOUGHT | {"content": "    x"}, "<think>\nHm.\n</think>\n\n    x<|im_end|>", "drops reasoning"),
+        ("qwen3", TIN | {"content": "A <think> tag."}, "<think>\n\n</think>\n\nA <think> tag.<|im_end|>", None),
+        ("qwen3", TIN | {"content": "A </think> tag."}, "A </think> tag.<|im_end|>", "changes an answer"),
+        ("qwen3", TIN | {"reasoning": "<think>Hm.</think>"}, "<think>\nHm.\n</think>\n\nTin.<|im_end|>", None),
+        ("qwen3", THOUGHT | {"content": "<think>Hm.</think>Tin."}, "<think>\nHm.\n</think>\n\nTin.<|im_end|>", "goes"),
         ("qwen2_5", THOUGHT, "<think>\nHm.\n</think>\n\nTin.<|im_end|>", "drops reasoning"),
         ("smollm2", CALLING, f"{CALL_TEXT}<|im_end|>", "drops tool calls"),
         ("mistral", TIN, " Tin.<eos>", None),
@@ -70,7 +76,7 @@ def test_every_published_template_is_followed_or_the_run_says_why_not(part):
             "gptoss",
             TIN | {"content": "<|channel|>final<|message|>Tin."},
             "<|channel|>final<|message|>Tin.<|return|>",
-            None,
+            "goes where",
         ),
         ("gptoss", CALLING, ' to=functions.track<|channel|>commentary json<|message|>{"parcel": "A17"}<|call|>', None),
         ("deepseek_r1_distill", TIN, "\n</think>\n\nTin.<｜end▁of▁sentence｜>", "closes the think block"),
@@ -94,6 +100,22 @@ def test_targets(name, reply, target, said):
     _, ids, deviation = written(chat, [ASK, reply])
     assert chat.tokenizer.decode(ids) == target and ids[-1] in chat.stop_ids
     assert said in deviation if said else deviation is None
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill", "gptoss", "gemma4_v5", "qwen2_5"])
+def test_a_tag_that_an_answer_speaks_of_or_was_asked_for_stays_where_it_is(name):
+    chat = chat_for(name)
+    for text in (
+        "Strip r'<think>.*?</think>' from it.",
+        "Mistral writes [THINK] and gpt-oss <|channel|>analysis<|message|> first.",
+        "<reasoning>Why</reasoning><answer>4</answer>",
+    ):
+        for content in (text, f"<think>\nHm.\n</think>\n\n{text}"):
+            assert text in chat.tokenizer.decode(written(chat, [ASK, TIN | {"content": content}])[1])
+
+
+def test_a_flag_in_quotes_is_a_flag():
+    assert chat_for("qwen3", chat_template_kwargs={"enable_thinking": "False"}).render("?").endswith("</think>\n\n")
 
 
 def test_glm_stops_by_beginning_the_next_turn():
@@ -270,6 +292,7 @@ def test_a_teacher_reads_a_completion_in_the_place_that_its_template_gives_it(
             "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Tin.",
         ),
         ("<think>Hm", True, "<|channel|>analysis<|message|>Hm"),
+        ("<thinking>Hm.</thinking>4", False, "<|channel|>final<|message|><thinking>Hm.</thinking>4"),
         ("Ti", True, "<|channel|>final<|message|>Ti"),
     ],
 )
@@ -286,3 +309,11 @@ def test_a_teacher_with_another_template_gets_the_tools_and_its_own_tags(trial, 
     (sample,) = run.run().samples()
     whole = AutoTokenizer.from_pretrained(teacher).apply_chat_template([ASK, THOUGHT], [TRACK])["input_ids"]
     assert sample["teacher_prompt_ids"] + sample["teacher_completion_ids"] == whole[:-1]
+
+
+def test_a_teacher_that_only_thought_teaches_a_student_that_may_not_think_nothing(trial, model_with):
+    teacher = {"path": model_with("deepseek_r1_distill")}
+    layer = {"objective": {"name": "distill", "teacher": teacher, "on_policy_fraction": 0, "seq_kd": True}}
+    run = trial(NO_EXPORT, layer, {"rollout": {"max_new_tokens": 1}}, model=model_with("qwen3_5_nothink"))
+    run.run("train.prompts_per_step=1", record=False)
+    assert "the teacher was cut off" in run.output and run.metrics()[0]["grad_norm"] == 0

@@ -93,11 +93,12 @@ class Sandbox:
         verdicts: list[str | None] = []
         for _ in range(MAX_STOPS):
             with self._cells(program, suite) as (candidate, checker):
-                for number, step in enumerate(suite.steps[len(verdicts) :]):
-                    code = step.code if number else f"{step.setup}\n{step.code}"
-                    failure, must_stop = self._verdict(code, candidate, checker)
-                    verdicts.append(failure)
-                    if must_stop:
+                again = [step.code for step in suite.steps[: len(verdicts)] if step.is_setup]
+                for step in suite.steps[len(verdicts) :]:
+                    failure, must_stop = self._verdict("\n".join([*again, step.code]), candidate, checker)
+                    is_fatal, again = failure and step.is_setup, []
+                    verdicts += [failure] * (len(suite.steps) - len(verdicts) if is_fatal else 1)
+                    if must_stop or is_fatal:
                         break
             if len(verdicts) == len(suite.steps):
                 break

@@ -17,8 +17,8 @@ NEEDS_ITS_FUNCTION = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await)
 @dataclass(frozen=True)
 class Step:
     test: int  # whose verdict it counts for
-    code: str  # a statement that asserts, behind those since the last one
-    setup: str = ""  # the earlier statements that are no tests, for a checker that had to start afresh
+    code: str
+    is_setup: bool = False  # it asserts nothing about the candidate. If it fails, so do all tests behind it.
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,10 @@ def make_suite(entry_point: str, given: Sequence[ast.stmt], module: Sequence[ast
         return None
     check, parameter = checks[-1], parameters[0].arg
     around = [*given, *(part for part in module if part not in checks and not _only_calls_check(part))]
-    tests, steps = _split(check.body, {parameter, entry_point}, around)
-    if tests and _can_be_split(check, around):
+    match check.body:
+        case [*body, ast.Return(ast.Constant() | None)] | body:
+            tests, steps = _split(body, {parameter, entry_point}, around)
+    if tests and _can_be_split(check, body, around):
         return Suite(entry_point, parameter, syntax.source(around), tests, steps)
     uses_candidate = {parameter, entry_point} & syntax.names_read(check)
     if not tests and not (uses_candidate and any(_asserts(part, constants=False) for part in (*around, check))):
@@ -63,19 +65,20 @@ def _split(
         depends, is_run = bool(names & results), not isinstance(statement, syntax.DEFINITIONS)
         if depends and is_run and (names & checkers or _asserts(statement)):
             key = ast.unparse(statement), sum(not isinstance(part, ast.Assert) for part in setup)
-            code = syntax.source([*setup[done:], statement])
-            steps.append(Step(places.setdefault(key, len(places)), code, syntax.source(setup[:done])))
+            test = places.setdefault(key, len(places))
+            steps += [Step(test, syntax.source(setup[done:]), is_setup=True)] * bool(setup[done:])
+            steps.append(Step(test, key[0]))
             done = len(setup)
         else:
             setup.append(statement)
         if depends and not isinstance(statement, ast.Assert):
             results |= names | syntax.names_bound(statement)
     if steps and setup[done:]:
-        steps.append(Step(steps[-1].test, syntax.source(setup[done:]), syntax.source(setup[:done])))
+        steps.append(Step(steps[-1].test, syntax.source(setup[done:])))
     return tuple(source for source, _ in places), tuple(steps)
 
 
-def _can_be_split(check: ast.FunctionDef, around: Sequence[ast.stmt]) -> bool:
+def _can_be_split(check: ast.FunctionDef, body: Sequence[ast.stmt], around: Sequence[ast.stmt]) -> bool:
     """Whether its body means the same at the top of a module, where the steps run."""
     arguments = [node for node in ast.walk(check.args) if isinstance(node, ast.arg)]
     own_names = syntax.names_defined(part for part in check.body if not isinstance(part, ast.Import))
@@ -86,7 +89,7 @@ def _can_be_split(check: ast.FunctionDef, around: Sequence[ast.stmt]) -> bool:
         or free_names & {"check", *own_names}
         or "check" in syntax.names_read(check)
         or any(isinstance(node, ast.Nonlocal | ast.Global) for node in ast.walk(check))
-        or any(isinstance(node, NEEDS_ITS_FUNCTION) for node in syntax.own_nodes(check))
+        or any(isinstance(node, NEEDS_ITS_FUNCTION) for node in syntax.own_nodes(ast.Module(list(body), [])))
     )
 
 
@@ -108,6 +111,8 @@ def _only_calls_check(statement: ast.stmt) -> bool:
     match statement:
         case ast.Expr(ast.Call(ast.Name("check"), [ast.Name()], [])):
             return True
+        case ast.Expr(ast.Call(ast.Name("print"), arguments)):
+            return any(_only_calls_check(ast.Expr(argument)) for argument in arguments)
         case ast.If(ast.Compare(ast.Name("__name__")), body, []):
-            return all(map(_only_calls_check, body))
+            return any(map(_only_calls_check, body)) and all(isinstance(part, ast.Expr) for part in body)
     return False
