@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import tempfile
 from collections.abc import Sequence
@@ -62,7 +63,7 @@ class ModelSpec:
         ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
         return [i for i in ids if i is not None and i < self.vocab_size]
 
-    @property
+    @functools.cached_property
     def max_length(self) -> int | None:
         return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
 
