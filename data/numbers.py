@@ -61,7 +61,8 @@ _GOES_ON_BEFORE = re.compile(
 )
 _GOES_ON_BEHIND = re.compile(r" ?(?:\\?pi\b|π|\\sqrt|√|\\frac)|[:/]\d")
 _DRESSING = re.compile(rf"(?:[\s*`~≈.+]|{CURRENCY}|\b[A-Z]{{3}}\b|\\[()\[\]])*+")
-_ACCOUNTING = re.compile(rf"\s*{CURRENCY}?\s*\((?=.*(?:{CURRENCY}|,\d{{3}}|\.\d\d))([^()-]+)\)\s*")
+_ACCOUNTING = re.compile(rf"\s*{CURRENCY}?\s*\((?=.*(?:{CURRENCY}|,\d{{3}}|\.\d))([^()-]+)\)\s*")
+_TRAILING_MINUS = re.compile(r"([^()-]*\d)[-−]\s*")
 
 
 class Number(NamedTuple):
@@ -112,9 +113,14 @@ def only_number(text: str) -> Number | None:
 
 
 def with_minus_sign(cell: str) -> str:
-    """`($1,200)` is an accountant's -1200."""
-    owed = _ACCOUNTING.fullmatch(cell) if len(cell) < 100 else None
+    """`($1,200)` and `1200-` are an accountant's -1200."""
+    owed = (_ACCOUNTING.fullmatch(cell) or _TRAILING_MINUS.fullmatch(cell)) if len(cell) < 100 else None
     return f"-{owed[1].strip()}" if owed and only_number(owed[1]) else cell
+
+
+def may_be_negative(cell: str) -> bool:
+    """`(5)` may be an accountant's -5, or the fifth choice."""
+    return bool(re.fullmatch(r"\s*\(\d+\)\s*", cell))
 
 
 def in_doubt(texts: Sequence[str]) -> tuple[int, int] | None:

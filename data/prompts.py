@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, TypeAdapter, ValidatorFunctionWrapHan
 
 from oneloop.data.examples import ExampleFile
 from oneloop.data.files import DataSource
-from oneloop.data.numbers import in_doubt
+from oneloop.data.numbers import in_doubt, may_be_negative
 from oneloop.data.reward_functions import GIVEN, RewardConfig, RewardFunction, score_samples
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Sample, Score
@@ -108,6 +108,11 @@ class PromptsTask(Task):
 
 
 def _warn_of_doubtful_numbers(examples: Sequence[Example]) -> None:
+    if bracketed := next((example for example in examples if may_be_negative(example.completion or "")), None):
+        ranks.print0_once(
+            f"warning: {bracketed.origin}: {bracketed.completion} is not read as negative. If the brackets mean "
+            "that, write a minus sign."
+        )
     if places := in_doubt([example.completion or "" for example in examples]):
         comma, doubtful = (examples[place] for place in places)
         ranks.print0_once(

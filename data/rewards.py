@@ -3,6 +3,7 @@
 Each returns None where it cannot grade, which the logs count apart from wrong answers.
 """
 
+import functools
 import importlib.util
 import re
 import threading
@@ -22,13 +23,14 @@ _WORDS = re.compile(r"[^\W\d_]{2}|\d ?= ?\$?-?\d")
 
 def final_number(completions: list[Prompt], completion: list[str | None], **_: Any) -> list[float | None]:
     """1 if the answer's final number equals the reference's."""
+    number_of = functools.cache(final_number_of)  # a group shares its reference
 
-    def grade(given: Number | None, expected: Number | None) -> float | None:
+    def grade(answer: str, reference: str) -> float | None:
+        given, expected = map(number_of, _signed(answer, reference))
         return float(given is not None and given.equals(expected)) if expected and expected.values else None
 
-    expected = {text: final_number_of(with_minus_sign(_answer(text or ""))) for text in set(completion)}
     return [
-        grade(final_number_of(_answer(answer)), expected[reference])
+        grade(_answer(answer), _answer(reference or ""))
         for answer, reference in zip(completions, completion, strict=True)
     ]
 
@@ -59,8 +61,9 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
     def grade(answer: str, reference: str) -> float | None:
         if not reference.strip():
             return None
-        if "$" in reference and not reference.rstrip().endswith("$"):  # without a currency, (1,200) may be a point
-            reference = with_minus_sign(reference)
+        is_money = "$" in reference and not reference.rstrip().endswith("$")
+        if is_money or not re.search(r"\(.*,", reference):  # without a currency, (1,200) may be a point
+            answer, reference = _signed(answer, reference)
         given, expected = _plain_number(answer), _plain_number(reference, in_sentence="\n" in reference.strip())
         if given and expected and (given.equals(expected) or not _COMMA_PAIR.fullmatch(reference)):
             return float(given.equals(expected))
@@ -108,6 +111,12 @@ def _text(completion: Prompt) -> str:
 
 def _answer(completion: Prompt) -> str:
     return within_answer_tags(answer_of(_text(completion)))
+
+
+def _signed(answer: str, reference: str) -> tuple[str, str]:
+    """Where the reference is negative in an accountant's way, the answer may be written so too."""
+    plain = with_minus_sign(reference)
+    return (answer, reference) if plain == reference else (with_minus_sign(answer), plain)
 
 
 def _plain_number(text: str, in_sentence: bool = True) -> Number | None:

@@ -152,6 +152,8 @@ def test_a_number_that_may_be_meant_another_way_is_named(task, capsys):
     assert capsys.readouterr().out == ""
     task("prompt;completion\na;0,5\nb;12.000\n", rewards={"a": "final_number"})
     assert "line 3: 12.000 is read as in English" in capsys.readouterr().out
+    task("prompt;completion\na;(3,4,5)\nb;(5)\n", rewards={"a": "final_number"})
+    assert "line 3: (5) is not read as negative" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
