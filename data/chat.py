@@ -7,7 +7,7 @@ from oneloop import thinking
 from oneloop.data.control_tokens import BREAK, ControlTokens
 from oneloop.data.targets import Target, TargetWriter
 from oneloop.data.template import ChatTemplate, PlainText
-from oneloop.records import Example, Message, Prompt
+from oneloop.records import Example, Message, Prompt, Tools
 from oneloop.settings.schema import TaskConfig
 
 BARE = Example("")  # adds no system message and no tools to a prompt
@@ -36,13 +36,11 @@ class ChatFormat:
         return messages
 
     def render(self, prompt: Prompt, example: Example = BARE) -> str:
-        messages, tools = self.control.as_text([self.messages(prompt, example), example.tools])
-        return self.template.render(messages, tools, generation_prompt=True)
+        return self._rendered(prompt, example)[0]
 
     def target(self, prompt: Prompt, example: Example, reply: Message) -> tuple[str, Target]:
         """The prompt's text, and what `reply` becomes behind it."""
-        messages, tools = self.control.as_text([self.messages(prompt, example), example.tools])
-        text = self.template.render(messages, tools, generation_prompt=True)
+        text, messages, tools = self._rendered(prompt, example)
         return text, self._targets.write(text, messages, tools, reply)
 
     def encode(self, prompt_text: str) -> list[int]:
@@ -80,3 +78,8 @@ class ChatFormat:
     def open_tag(self, prompt_ids: Sequence[int]) -> str:
         """The tag of the think block that a prompt leaves open, if it does."""
         return thinking.open_tag(self.spell(prompt_ids[-PROMPT_END:]))
+
+    def _rendered(self, prompt: Prompt, example: Example) -> tuple[str, list[Message], Tools]:
+        """The prompt's text, and the messages and tools as the template got them."""
+        messages, tools = self.control.as_text([self.messages(prompt, example), example.tools])
+        return self.template.render(messages, tools, generation_prompt=True), messages, tools

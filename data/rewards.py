@@ -8,6 +8,7 @@ import importlib.util
 import re
 import threading
 import unicodedata
+from collections.abc import Callable
 from typing import Any
 
 from oneloop.data.final_answer import final_number_of, marked_part, within_answer_tags
@@ -29,10 +30,7 @@ def final_number(completions: list[Prompt], completion: list[str | None], **_: A
         given, expected = map(number_of, _signed(answer, reference))
         return float(given is not None and given.equals(expected)) if expected and expected.values else None
 
-    return [
-        grade(_answer(answer), _answer(reference or ""))
-        for answer, reference in zip(completions, completion, strict=True)
-    ]
+    return _graded(grade, completions, completion)
 
 
 def exact_match(
@@ -41,13 +39,13 @@ def exact_match(
     """1 if the answer equals the reference, apart from white space at the ends, line endings and Unicode's forms."""
 
     def normal(text: str) -> str:
-        text = unicodedata.normalize("NFC", _answer(text)).replace("\r\n", "\n").strip()
+        text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
         return text.casefold() if ignore_case else text
 
-    return [
-        float(normal(_text(answer)) == normal(reference)) if reference and normal(reference) else None
-        for answer, reference in zip(completions, completion, strict=True)
-    ]
+    def grade(answer: str, reference: str) -> float | None:
+        return float(normal(answer) == expected) if (expected := normal(reference)) else None
+
+    return _graded(grade, completions, completion)
 
 
 def math_answer(completions: list[Prompt], completion: list[str | None], **_: Any) -> list[float | None]:
@@ -78,10 +76,7 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
         except (Exception, TimeoutException):  # sympy raises anything on what a model writes
             return None
 
-    return [
-        grade(_answer(answer), _answer(reference or ""))
-        for answer, reference in zip(completions, completion, strict=True)
-    ]
+    return _graded(grade, completions, completion)
 
 
 def format_pattern(completions: list[Prompt], pattern: str, **_: Any) -> list[float | None]:
@@ -111,6 +106,16 @@ def _text(completion: Prompt) -> str:
 
 def _answer(completion: Prompt) -> str:
     return within_answer_tags(answer_of(_text(completion)))
+
+
+def _graded(
+    grade: Callable[[str, str], float | None], completions: list[Prompt], references: list[str | None]
+) -> list[float | None]:
+    """`grade` gets the answer of each completion and of its reference."""
+    return [
+        grade(_answer(completion), _answer(reference or ""))
+        for completion, reference in zip(completions, references, strict=True)
+    ]
 
 
 def _signed(answer: str, reference: str) -> tuple[str, str]:

@@ -8,10 +8,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from oneloop.models import lora
 from oneloop.runtime import ranks
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # or shards, which NAME.index.json lists
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_WEIGHTS = (lora.WEIGHTS_FILE, "adapter_model.bin")
 TOKENIZERS = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
 OTHER_FORMS = {
     "*.gguf": "GGUF, which cannot be trained. Use the model that it was converted from",
