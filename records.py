@@ -1,5 +1,6 @@
 """What flows through a step: examples become groups of scored samples, and groups become rows."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -60,14 +61,26 @@ class Score:
 class Alignment(NamedTuple):
     """A completion in a teacher's tokens, cut into spans that both sides cover with the same bytes."""
 
-    ids: list[int]
+    ids: Sequence[int]
     ends: Sequence[int]  # how many of the student's tokens are used up at the end of each span
     teacher_ends: Sequence[int]
 
 
-@dataclass(slots=True)
+_ONE_OF_EACH: dict[int, int] = {}
+
+
+def id_list(ids: Sequence[int]) -> list[int]:
+    """A new list. All such lists share one object for each id, so an entry takes 8 bytes and not 40."""
+    return list(map(_ONE_OF_EACH.setdefault, ids, ids))
+
+
+@dataclass
 class Sample:
-    """One completion, with the exact ids that it was written behind."""
+    """One completion, with the exact ids that it was written behind.
+
+    `completion_ids` and `logprobs` may be given as arrays, of 4 bytes a token. Each becomes a list when it is first
+    read. Every rank holds every sample, so the loop reads `raw_ids`, `raw_logprobs` and `length`, which make none.
+    """
 
     example: Example
     prompt: Prompt
@@ -86,6 +99,18 @@ class Sample:
     open_tag: str = field(default="", kw_only=True)  # of a think block that the prompt left open
 
     @property
+    def raw_ids(self) -> Sequence[int]:
+        return vars(self)["completion_ids"]
+
+    @property
+    def raw_logprobs(self) -> Sequence[float] | None:
+        return vars(self)["logprobs"]
+
+    @property
+    def length(self) -> int:
+        return len(self.raw_ids)
+
+    @property
     def answer(self) -> str:
         """The text behind the thinking. It is empty if the thinking never ends."""
         return answer_of(self.open_tag + self.text)
@@ -96,13 +121,25 @@ class Sample:
 
     @property
     def for_teacher(self) -> Alignment:
-        each_token = range(1, len(self.completion_ids) + 1)
-        return self.alignment or Alignment(self.completion_ids, each_token, each_token)
+        each_token = range(1, self.length + 1)
+        return self.alignment or Alignment(self.raw_ids, each_token, each_token)
 
     @property
     def reward(self) -> float:
         assert self.score is not None, "this sample has not been scored"
         return self.score.reward
+
+
+def _list_when_read(name: str) -> Any:
+    def read(sample: Sample) -> Any:
+        if isinstance(value := vars(sample)[name], array):
+            value = vars(sample)[name] = value.tolist() if value.typecode == "f" else id_list(value)
+        return value
+
+    return property(read, lambda sample, value: vars(sample).update({name: value}))
+
+
+Sample.completion_ids, Sample.logprobs = _list_when_read("completion_ids"), _list_when_read("logprobs")
 
 
 @dataclass(slots=True)
@@ -199,7 +236,7 @@ class Context(NamedTuple):
 
 
 class TeacherInput(NamedTuple):
-    ids: tuple[list[int], list[int]]  # of prompt and completion
+    ids: tuple[Sequence[int], Sequence[int]]  # of prompt and completion
     was_cut: bool  # whether the context lost its end
 
 
@@ -226,8 +263,8 @@ class Row:
         return self.distill is not None and self.distill.active and len(self.sample.for_teacher.ends) > 0
 
     @property
-    def ids(self) -> tuple[list[int], list[int]]:
-        return self.sample.prompt_ids, self.sample.completion_ids
+    def ids(self) -> tuple[Sequence[int], Sequence[int]]:
+        return self.sample.prompt_ids, self.sample.raw_ids
 
 
 class Spans(NamedTuple):

@@ -66,11 +66,11 @@ class Rollout:
         """The groups, with all that an objective needs of a tokenizer or a teacher. The engine goes to sleep."""
         self.engine.sleep()
         groups, objective = groups_of(episodes), self.spec.objective
-        for group in groups if objective.needs_references else ():
-            group.reference = self.spec.reference(group.samples[0])
+        if objective.needs_references:
+            for group, reference in zip(groups, self.spec.references([g.samples[0] for g in groups]), strict=True):
+                group.reference = reference
         if teacher := self.spec.teacher:
-            for sample in samples_of(groups):
-                teacher.align(sample)
+            teacher.align(samples_of(groups))
             if probes := {row: group for group in groups if (row := objective.probe(group))}:
                 teacher.add_inputs(list(probes))
                 self._measure_gains(probes)
@@ -137,7 +137,7 @@ class Rollout:
     def _answer(self, blanks: Sequence[tuple[Episode, Sample]], author: Author, size: int, sampling: Sampling) -> None:
         """Add one agent's group to each episode."""
         if author == "reference":
-            samples = [self.spec.reference(blank) for _, blank in blanks]
+            samples = self.spec.references([blank for _, blank in blanks])
         else:
             slots = [(episode, blank, number) for episode, blank in blanks for number in range(size)]
             seeds = [derive_seed(episode.seed, blank.turn, blank.agent, number) for episode, blank, number in slots]
@@ -154,24 +154,48 @@ class Rollout:
                 self.engine.sync(self.agents.network)
             with self.clock("sample"):
                 completions = self.engine.sample(self.agents.network, requests, sampling)
-        return [
-            replace(blank, completion_ids=ids, text=self.spec.chat.decode(ids), logprobs=logprobs, truncated=cut)
-            for blank, (ids, logprobs, cut) in zip(blanks, completions, strict=True)
-        ]
+        return self._with_texts(
+            [
+                replace(blank, completion_ids=ids, logprobs=logprobs, truncated=cut)  # type: ignore[arg-type]
+                for blank, (ids, logprobs, cut) in zip(blanks, completions, strict=True)
+            ]
+        )
 
     def _teacher_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
         """Always with the built-in engine, since vLLM holds the student."""
         assert self.spec.teacher, "only an objective with a teacher can have it write"
         chat, for_student = self.spec.teacher.chat, self.spec.teacher.for_student
-        requests = [Request(chat.encode_prompt(b.prompt, b.example), s) for b, s in zip(blanks, seeds, strict=True)]
+        distinct = {id(blank): blank for blank in blanks}
+        encoded = ranks.divided(lambda blank: chat.encode_prompt(blank.prompt, blank.example), list(distinct.values()))
+        prompts = dict(zip(distinct, encoded, strict=True))
+        requests = [Request(prompts[id(blank)], seed) for blank, seed in zip(blanks, seeds, strict=True)]
         self.engine.sleep()
         with self.clock("sample"):
             sampling = replace(sampling, stop_ids=chat.stop_ids)
             completions = TorchEngine.of(self.spec.config).sample(self.teachers[0].network, requests, sampling)
-        return [
-            for_student(replace(blank, truncated=cut, author="teacher"), request.prompt_ids, ids)
-            for blank, request, (ids, _, cut) in zip(blanks, requests, completions, strict=True)
-        ]
+        written = [(b, prompts[id(b)], completion.ids) for b, completion in zip(blanks, completions, strict=True)]
+        pieces = ranks.pieces_for(len(blanks) * sampling.max_new_tokens)
+        translated = ranks.divided(lambda one: for_student(*one), written, pieces)
+        samples = self._with_texts(
+            [
+                replace(blank, completion_ids=ids or [], truncated=completion.truncated, author="teacher")  # type: ignore[arg-type]
+                for blank, ids, completion in zip(blanks, translated, completions, strict=True)
+            ]
+        )
+        for sample in (sample for sample in samples if not sample.length):
+            sample.completion_ids, sample.weight = [self.spec.chat.end_id], 0.0
+            ranks.print0_once(
+                "warning: the teacher was cut off before it wrote anything that the student's template takes. "
+                "Such samples are not trained on. Raise rollout.max_new_tokens."
+            )
+        return samples
+
+    def _with_texts(self, samples: list[Sample]) -> list[Sample]:
+        pieces = ranks.pieces_for(sum(sample.length for sample in samples))
+        texts = ranks.divided(self.spec.chat.decode, [sample.raw_ids for sample in samples], pieces)
+        for sample, text in zip(samples, texts, strict=True):
+            sample.text = text
+        return samples
 
     def _measure_gains(self, probes: Mapping[Row, Group]) -> None:
         """Over the tokens that line up with the teacher's. Collective."""
@@ -181,7 +205,7 @@ class Rollout:
             pairs = [row.teacher_input.ids for row in rows if row.teacher_input]
             for row, total in zip(rows, self.teachers[agent].logprobs(pairs, self.spec.config), strict=True):
                 covered = row.sample.for_teacher.ends[-1]
-                probes[row].teacher_gain = (total - sum((row.sample.logprobs or [])[:covered])) / covered
+                probes[row].teacher_gain = (total - sum((row.sample.raw_logprobs or [])[:covered])) / covered
 
     def _joint_actions(self, episode: Episode) -> list[JointAction]:
         options = self.spec.config.rollout

@@ -92,6 +92,7 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
                     phase.rollout.engine.sync(phase.agents.network)  # engines/vllm_engine.py
 
         phase.evaluate_and_log(groups, rows, metrics)
+        del groups, rows, shares  # or two batches would be held while the next is sampled
         signal = stop.agreed()
         if signal or phase.due(config.checkpoint.every):
             phase.save()

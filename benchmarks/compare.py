@@ -1,13 +1,15 @@
 """Check that the working tree trains exactly as a commit does: python -m benchmarks.compare [COMMIT]
 
 Each case runs in both trees, on 1 and 2 ranks. Metrics, samples and exports must be equal bit for bit. The working
-tree then resumes the commit's checkpoint, and must end as the commit did.
+tree then resumes the commit's checkpoint, and must end as the commit did. After a change to the order of sums,
+`--tolerance 1e-3` allows numbers, and each export as a whole, that relative distance. Token ids must still be equal.
 
 It uses only the public surface (train.py, configs, the run folder), and this process never imports oneloop.
 """
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import runpy
@@ -21,6 +23,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
 from tqdm import tqdm
 
 from .runs import ROOT
@@ -117,14 +121,26 @@ def results(folder: Path) -> dict[str, Any]:
     return found
 
 
-def differences(expected: dict[str, Any], actual: dict[str, Any]) -> Iterator[str]:
+def is_close(expected: Any, actual: Any, tolerance: float) -> bool:
+    if expected == actual or not tolerance or type(expected) is not type(actual):
+        return expected == actual
+    if isinstance(expected, bytes):
+        files = (sorted(safetensors.numpy.load(file).items()) for file in (expected, actual))
+        theirs, ours = (np.concatenate([tensor.ravel() for _, tensor in file]) for file in files)
+        return bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs))
+    if isinstance(expected, list) and len(expected) == len(actual):
+        return all(is_close(one, other, tolerance) for one, other in zip(expected, actual, strict=True))
+    return isinstance(expected, float) and math.isclose(expected, actual, rel_tol=tolerance, abs_tol=tolerance / 10)
+
+
+def differences(expected: dict[str, Any], actual: dict[str, Any], tolerance: float) -> Iterator[str]:
     """A later commit may log more, but not less."""
     if not any(value for name, value in expected.items() if name.endswith("grad_norm")):
         yield "the case has no gradient, so it shows nothing"
     for name, value in expected.items():
         if name not in actual:
             yield f"{name} is missing"
-        elif actual[name] != value:
+        elif not is_close(value, actual[name], tolerance) and not (tolerance and name.endswith("tokens/forwarded")):
             yield f"{name} differs" if isinstance(value, bytes) else f"{name}: {value!r:.60}, now {actual[name]!r:.60}"
 
 
@@ -137,7 +153,7 @@ def rewind(folder: Path) -> None:
     (phase / "finished.json").unlink()
 
 
-def compare(other: Path, scratch: Path, cases: list[str]) -> int:
+def compare(other: Path, scratch: Path, cases: list[str], tolerance: float) -> int:
     """Returns how many comparisons with the tree `other` found a difference."""
     for name, settings in (MODELS | {"config.yaml": BASE}).items():
         (scratch / name).write_text(json.dumps(settings))
@@ -149,7 +165,7 @@ def compare(other: Path, scratch: Path, cases: list[str]) -> int:
         rewind(theirs)
         for label, folder in (("from the start", ours), ("resumed", theirs)):
             train(ROOT, scratch / "config.yaml", folder, CASES[case], ranks)
-            found = list(differences(expected, results(folder)))
+            found = list(differences(expected, results(folder), tolerance))
             if folder == theirs and f"checkpoints/step-{STEPS - 1}." not in folder.with_suffix(".log").read_text():
                 found.insert(0, "it started over, and did not resume")
             verdict = f"{len(found)} differences. First: {found[0]}" if found else f"{len(expected)} values equal"
@@ -162,6 +178,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Check that the working tree trains exactly as a commit does.")
     parser.add_argument("commit", nargs="?", default="HEAD")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--tolerance", type=float, default=0.0, help="relative (default: none)")
     args = parser.parse_args()
     # Sums repeat bit for bit only on the CPU, with one number of threads.
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
@@ -170,9 +187,9 @@ def main() -> None:
         sys.exit(f"error: git cannot export {args.commit!r}: {archive.stderr.decode().strip()}")
     with tempfile.TemporaryDirectory() as other, tempfile.TemporaryDirectory() as scratch:
         subprocess.run(["tar", "-x", "-C", other], input=archive.stdout, check=True)
-        if failures := compare(Path(other), Path(scratch), args.only):
+        if failures := compare(Path(other), Path(scratch), args.only, args.tolerance):
             sys.exit(f"{failures} runs differ from {args.commit}.")
-    print(f"The working tree trains as {args.commit} does, bit for bit.")
+    print(f"The working tree trains as {args.commit} does, {'to rounding' if args.tolerance else 'bit for bit'}.")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ class ChatFormat:
         return [*(attempts or [self.control.encode(target.text)])[0], target.end_id]  # the tokenizer alters the text
 
     def spell(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A completion as rewards see it: every token but the one that ends it, cut behind the first stop string."""

@@ -14,7 +14,7 @@ from oneloop.settings.schema import Config
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     samples = samples_of(groups)
     metrics = under("rollout", _lengths(samples))
-    metrics["tokens/sampled"] = sum(len(s.completion_ids) for s in samples if s.author != "reference")
+    metrics["tokens/sampled"] = sum(s.length for s in samples if s.author != "reference")
     if scored := [group for group in groups if group.samples[0].score]:
         rewards = [reward for group in scored for reward in group.rewards]
         metrics["reward/mean"], metrics["reward/std"] = mean_or_nan(rewards), pstdev(rewards or [0.0])
@@ -24,7 +24,7 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
                 metrics[f"reward/turn_{turn}"] = mean_or_nan(s.reward for s in samples if s.graded and s.turn == turn)
     if taught := [(row.sample, row.teacher_input.was_cut) for row in rows if row.teacher_input]:
         aligned = sum(ends[-1] for sample, _ in taught if (ends := sample.for_teacher.ends))
-        metrics["distill/aligned_tokens"] = aligned / sum(len(sample.completion_ids) for sample, _ in taught)
+        metrics["distill/aligned_tokens"] = aligned / sum(sample.length for sample, _ in taught)
         metrics["distill/cut_contexts"] = sum(was_cut for _, was_cut in taught)
     scores = [sample.score for sample in samples if sample.score]
     return metrics | _named_rewards(scores) | under("task", means(score.metrics for score in scores))
@@ -56,7 +56,7 @@ def _named_rewards(scores: Sequence[Score]) -> Metrics:
 
 def _lengths(samples: Sequence[Sample]) -> Metrics:
     return {
-        "length": fmean(len(sample.completion_ids) for sample in samples),
+        "length": fmean(sample.length for sample in samples),
         "truncated": fmean(sample.truncated for sample in samples),
     }
 
@@ -66,9 +66,11 @@ def sample_records(
 ) -> list[dict[str, Any]]:
     row_of = {id(row.sample): row for row in rows}
     is_team = config.rollout.agents * config.rollout.turns > 1
-    records = []
+    records, spelled = [], dict[int, str]()  # a group's samples share their prompt's ids, and so its text
     for group, sample in ((owner, member) for owner in groups for member in owner.samples):
         row, score = row_of.get(id(sample), Row(sample)), sample.score
+        if id(sample.prompt_ids) not in spelled:
+            spelled[id(sample.prompt_ids)] = chat.tokenizer.decode(sample.prompt_ids)
         where_they_apply = {
             "agent": sample.agent if is_team else None,
             "turn": sample.turn if is_team else None,
@@ -79,7 +81,7 @@ def sample_records(
         }
         record = {
             "example_id": group.example_id,
-            "prompt": chat.tokenizer.decode(sample.prompt_ids),
+            "prompt": spelled[id(sample.prompt_ids)],
             "completion": sample.text,
             "reward": sample.reward if sample.graded else None,
             "rewards": score.rewards if score else {},
@@ -88,8 +90,8 @@ def sample_records(
             "author": sample.author,
             "info": group.example.info,
             "prompt_ids": sample.prompt_ids,
-            "completion_ids": sample.completion_ids,
-            "logprobs": sample.logprobs,
+            "completion_ids": sample.raw_ids,
+            "logprobs": sample.raw_logprobs,
         }
         records.append(record | {key: value for key, value in where_they_apply.items() if value is not None})
     return records

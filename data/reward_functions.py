@@ -13,7 +13,7 @@ from pydantic import Field
 
 from oneloop.data import rewards
 from oneloop.data.time_limits import Background, TimeLimit, call_within
-from oneloop.records import Sample, Score
+from oneloop.records import Sample, Score, id_list
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.settings import plugins
 from oneloop.settings.paths import CodeReference
@@ -167,7 +167,7 @@ def _argument(name: str, sample: Sample) -> Any:
         case "completions":  # as in TRL: messages for a prompt of messages
             return sample.text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": sample.text}]
         case "completion_ids":
-            return list(sample.completion_ids)
+            return id_list(sample.raw_ids)
         case "completion_answers":
             return sample.answer.strip()
         case "completion":

@@ -47,7 +47,7 @@ def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
 def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
     """DAPO's soft penalty, which grows linearly over the last tokens below the completion limit."""
     if rollout.overlong_buffer and sample.score and sample.graded:
-        excess = len(sample.completion_ids) - (rollout.max_new_tokens - rollout.overlong_buffer)
+        excess = sample.length - (rollout.max_new_tokens - rollout.overlong_buffer)
         penalty = rollout.overlong_penalty * min(0, -excess) / rollout.overlong_buffer
         rewards = sample.score.rewards | {"overlong": penalty}
         sample.score = dataclasses.replace(sample.score, reward=sample.reward + penalty, rewards=rewards)

@@ -2,8 +2,8 @@
 
 import bisect
 import math
+from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -50,26 +50,36 @@ class TeacherInputBuilder:
         pairs = {s: t for s, t in self.aligner.matched_ids().items() if s < sizes[0] and t < sizes[1]}
         return VocabularyMatch.of(pairs, *sizes, device)
 
-    def align(self, sample: Sample) -> None:
-        if self.aligner and not sample.alignment:
-            ids, ends = self.aligner.translate(sample.completion_ids)
-            sample.alignment = Alignment(ids, [ours for ours, _ in ends], [theirs for _, theirs in ends])
+    def align(self, samples: Sequence[Sample]) -> None:
+        """Give each sample its `alignment`, if the teacher has another vocabulary. Collective."""
+
+        def translate(sample: Sample) -> Alignment:
+            assert self.aligner
+            ids, ends = self.aligner.translate(sample.raw_ids)
+            code = "H" if max(sample.length, len(ids)) < 2**16 else "i"
+            return Alignment(array("i", ids), *(array(code, [end[side] for end in ends]) for side in (0, 1)))
+
+        left = [sample for sample in samples if self.aligner and not sample.alignment]
+        pieces = ranks.pieces_for(sum(sample.length for sample in left))
+        for sample, alignment in zip(left, ranks.divided(translate, left, pieces), strict=True):
+            sample.alignment = alignment
 
     def add_inputs(self, rows: Sequence[Row]) -> None:
-        """Fill in `teacher_input` for the rows that have a context, or that are distilled without one."""
-        window, prompts = self.model.max_length or math.inf, {}
-        for row in (row for row in rows if row.context or row.is_distilled):
+        """Fill in `teacher_input` for the rows that have a context, or that are distilled without one. Collective."""
+        rows = [row for row in rows if row.context or row.is_distilled]
+        self.align([row.sample for row in rows])
+        window, distinct, firsts = self.model.max_length or math.inf, dict[tuple, Row](), []
+        for row in rows:
             if not isinstance(row.context, Context | None):
                 raise UserError(f"A row's context must be a oneloop.Context, not {row.context!r:.80}.")
-            self.align(sample := row.sample)
-            ids = sample.for_teacher.ids
-            # The same room for all of a group's samples, so that they go on sharing a prompt.
-            limit = min(window - max(len(ids), self.max_new_tokens), self.options.max_teacher_prompt_tokens)
-            start = self.templates.start_of(sample) if self.templates else None
-            if (key := (id(sample.prompt), id(sample.example), start, row.context, limit)) not in prompts:
-                with located(sample.example.origin):
-                    prompts[key] = self._prompt(sample, row.context or Context(), limit)
-            prompt_ids, was_cut = prompts[key]
+            sample, start = row.sample, self.templates.start_of(row.sample) if self.templates else None
+            prompt = array("i", sample.prompt_ids).tobytes()  # by content: ranks must agree on which are the same
+            key = id(sample.example), prompt, start, row.context, self._limit(sample)
+            firsts.append(distinct.setdefault(key, row))
+        built = ranks.divided(lambda row: self.prompt(row.sample, row.context or Context()), list(distinct.values()))
+        prompts = dict(zip(distinct.values(), built, strict=True))
+        for row, first in zip(rows, firsts, strict=True):
+            (prompt_ids, was_cut), sample, ids = prompts[first], row.sample, row.sample.for_teacher.ids
             if (length := len(prompt_ids) + len(ids)) > window:
                 raise UserError(
                     f"{sample.example.origin or 'An example'}: prompt and completion take {length} of the teacher's "
@@ -77,8 +87,8 @@ class TeacherInputBuilder:
                 )
             row.teacher_input = TeacherInput((prompt_ids, ids), was_cut)
 
-    def for_student(self, blank: Sample, prompt_ids: list[int], ids: list[int]) -> Sample:
-        """With the completion that the teacher wrote behind `prompt_ids`, in the student's form and tokens."""
+    def for_student(self, blank: Sample, prompt_ids: list[int], ids: Sequence[int]) -> Sequence[int] | None:
+        """What the teacher wrote behind `prompt_ids`, in the student's form and tokens. None if that is nothing."""
         chat, has_stopped = self.student_chat, ids[-1] in self.chat.stop_ids
         if self.templates or self.aligner:
             text = self.chat.decode(ids)
@@ -86,29 +96,29 @@ class TeacherInputBuilder:
                 text = self.templates.for_student(blank, self.chat.open_tag(prompt_ids) + text)
             target = Target(text if self.templates else chat.control.as_text(text), chat.end_id)
             ids = chat.encode_target(chat.render(blank.prompt, blank.example), target)
-            if not has_stopped and len(ids) == 1:
-                ranks.print0_once(
-                    "warning: the teacher was cut off before it wrote anything that the student's template takes. "
-                    "Such samples are not trained on. Raise rollout.max_new_tokens."
-                )
-                return replace(blank, completion_ids=ids, weight=0.0)
             ids = ids if has_stopped else ids[:-1]
         elif has_stopped and self.swapped_ids:
             ids = [*ids[:-1], chat.end_id]
-        return replace(blank, completion_ids=ids, text=chat.decode(ids))
+        return array("i", ids) or None
 
-    def _prompt(self, sample: Sample, context: Context, limit: float) -> tuple[list[int], bool]:
+    def _limit(self, sample: Sample) -> float:
+        """The same room for all of a group's samples, so that they go on sharing a prompt."""
+        room = (self.model.max_length or math.inf) - max(len(sample.for_teacher.ids), self.max_new_tokens)
+        return min(room, self.options.max_teacher_prompt_tokens)
+
+    def prompt(self, sample: Sample, context: Context) -> tuple[Sequence[int], bool]:
         """The teacher's prompt ids, with as much of the context's text as fits, and whether any was cut."""
 
-        def encode(characters: int) -> list[int]:
+        @located(sample.example.origin)
+        def encode(characters: int) -> Sequence[int]:
             messages = self.chat.messages(sample.prompt, sample.example)
             if characters:
                 shown = context.template.replace("{context}", context.text[:characters])
                 messages = teacher_messages(messages, shown, self.options.placement)
             text = self.chat.render(messages, sample.example)
-            return self.chat.encode(self.templates.for_teacher(text, sample) if self.templates else text)
+            return array("i", self.chat.encode(self.templates.for_teacher(text, sample) if self.templates else text))
 
-        whole = len(context.text)
+        whole, limit = len(context.text), self._limit(sample)
         if len(ids := encode(whole)) <= limit or not whole:
             return ids, False
         kept = max(0, bisect.bisect_right(range(whole), limit, key=lambda count: len(encode(count))) - 1)

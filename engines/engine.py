@@ -1,6 +1,7 @@
 """The interface that both engines have, and which of them a config asks for."""
 
 import importlib.util
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,8 +22,8 @@ class Request(NamedTuple):
 
 
 class Completion(NamedTuple):
-    ids: list[int]  # with the stop token, if one ended it
-    logprobs: list[float]  # at the sampling temperature
+    ids: "array[int]"  # with the stop token, if one ended it
+    logprobs: "array[float]"  # at the sampling temperature
     truncated: bool
 
 
@@ -45,7 +46,8 @@ class Engine:
         copy, place = divmod(ranks.rank(), self.ranks_per_copy)
         own = ranks.shard(requests, copy, ranks.world_size() // self.ranks_per_copy)
         completions = self.generate(network, own, sampling)
-        return ranks.unshard(completions if place == 0 else [])
+        pieces = ranks.pieces_for(len(requests) * sampling.max_new_tokens)
+        return ranks.unshard(completions if place == 0 else [], pieces)
 
     def sync(self, network: Network) -> None:
         """Take the network's current weights, unless the engine has them. Collective."""

@@ -5,6 +5,7 @@ Shapes: B live samples, V vocabulary.
 
 import itertools
 import random
+from array import array
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -53,8 +54,7 @@ class TorchEngine(Engine):
 def _decode(network: Network, groups: list[list[Request]], sampling: Sampling) -> list[Completion]:
     # Each sample has a random stream of its own, so its tokens do not depend on its batch or rank.
     streams = [random.Random(request.seed) for group in groups for request in group]
-    ids: list[list[int]] = [[] for _ in streams]
-    logprobs: list[list[float]] = [[] for _ in streams]
+    ids, logprobs = [array("i") for _ in streams], [array("f") for _ in streams]
     owner_B = torch.tensor([number for number, group in enumerate(groups) for _ in group], device=network.device)
     decoder = StockDecoder(network) if network.attn_backend == "padded" else SharedPromptDecoder(network)
     logits_BV = decoder.prefill([group[0].prompt_ids for group in groups], owner_B)
@@ -94,11 +94,11 @@ def _choose(logits_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tup
     return tokens_B1[:, 0], logp_BV.gather(1, tokens_B1)[:, 0]
 
 
-def _has_stopped(ids: list[int], network: Network, sampling: Sampling) -> bool:
+def _has_stopped(ids: Sequence[int], network: Network, sampling: Sampling) -> bool:
     if ids[-1] in sampling.stop_ids:
         return True
     if not sampling.stop_strings:
         return False
     reach = max(len(stop.encode()) for stop in sampling.stop_strings) + 1  # a token is at least a byte
-    tail = network.spec.tokenizer.decode(ids[-reach:], clean_up_tokenization_spaces=False)
+    tail = network.spec.tokenizer.decode(list(ids[-reach:]), clean_up_tokenization_spaces=False)
     return any(stop in tail for stop in sampling.stop_strings)

@@ -1,6 +1,7 @@
 """vLLM inside the trainer's process. Weights reach it as tensors, and never through the disk."""
 
 import os
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -107,7 +108,8 @@ class VllmEngine(Engine):
                 stop=list(sampling.stop_strings),
                 detokenize=bool(sampling.stop_strings),
                 skip_special_tokens=False,
-                logprobs=0,
+                logprobs=0,  # the sampled token's alone
+                flat_logprobs=True,
             )
             for request in requests
         ]
@@ -115,8 +117,8 @@ class VllmEngine(Engine):
         results = self.llm.generate(prompts, settings, use_tqdm=False) if requests else []
         return [
             Completion(
-                list(output.token_ids),
-                [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)],
+                array("i", output.token_ids),
+                array("f", output.logprobs.logprobs),
                 truncated=output.finish_reason == "length",
             )
             for result in results

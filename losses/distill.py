@@ -6,6 +6,7 @@ were really trained on, over the whole step.
 """
 
 import random
+from array import array
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -73,7 +74,10 @@ def add_distill_terms(rows: Sequence[Row], weights: Sequence[float], aggregation
             "row_mean_with_masked": (1 / len(ends), 1),
             "sum_over_limit": (1, limit / taught),
         }[aggregation]
-        token_weights = [0.0] * len(row.sample.completion_ids)
+        if len(ends) == row.sample.length:
+            row.distill = Term(weight * scale, count)
+            continue
+        token_weights = array("f", [0.0]) * row.sample.length
         for end in ends:
             token_weights[end - 1] = weight * scale
         row.distill = Term(token_weights, count)

@@ -49,7 +49,7 @@ class Grpo(Objective):
     def _term(self, sample: Sample, advantage: float) -> Term | None:
         if sample.truncated and self.config.mask_truncated:
             return None
-        length = len(sample.completion_ids)
+        length = sample.length
         weight = 1.0 if advantage or self.config.kl_beta else 0.0
         match self.config.loss:
             case "grpo" | "gspo":  # the mean over samples of each one's mean

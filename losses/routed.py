@@ -134,7 +134,7 @@ class Routed(Grpo):
                 if row.route == "opsd" or (row.route == "grpo" and config.mode == "grpo_opsd_joint"):
                     row.context = context or Context()
             if (copies := routes.count("sft")) and (reference := group.reference):
-                term = Term(copies * config.sft_weight, count=copies * len(reference.completion_ids))
+                term = Term(copies * config.sft_weight, count=copies * reference.length)
                 references.append(Row(reference, cross_entropy=term))
 
         gates = [max(0, 1 - (self._reward(row, config.accuracy_reward) or 0)) for row in rows]

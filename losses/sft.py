@@ -11,4 +11,4 @@ class Sft(Objective):
     needs_rewards = False
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        return [Row(sample, cross_entropy=Term(1.0, count=len(sample.completion_ids))) for sample in samples_of(groups)]
+        return [Row(sample, cross_entropy=Term(1.0, count=sample.length)) for sample in samples_of(groups)]

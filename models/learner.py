@@ -82,7 +82,7 @@ class Learner:
             with self.network.swapped_weights(self.reference):
                 for batch in batches:
                     batch.reference_logp_T = batch.logprobs()
-        sampled = [row for row in rows if row.sample.logprobs is not None]
+        sampled = [row for row in rows if row.sample.raw_logprobs is not None]
         if sampled and not any(row.active for row in sampled):
             # A broken sampler earns equal rewards, so nothing is trained on. Check it on one row all the same.
             batches = self.micro_batches(sampled[:1])

@@ -46,11 +46,11 @@ class MicroBatch:
 
     def __post_init__(self) -> None:
         samples = [row.sample for row in self.rows]
-        self.lengths = [len(sample.completion_ids) for sample in samples]
-        self.ids_T = self._per_token([sample.completion_ids for sample in samples], torch.long)
+        self.lengths = [sample.length for sample in samples]
+        self.ids_T = self._per_token([sample.raw_ids for sample in samples], torch.long)
         self.row_T = self._per_token([[number] * length for number, length in enumerate(self.lengths)], torch.long)
-        self.sampled_T = self._per_row([sample.logprobs is not None for sample in samples]).bool()
-        self.sampler_logp_T = self._per_token([s.logprobs or [0.0] * len(s.completion_ids) for s in samples])
+        self.sampled_T = self._per_row([sample.raw_logprobs is not None for sample in samples]).bool()
+        self.sampler_logp_T = self._per_token([s.raw_logprobs or [0.0] * s.length for s in samples])
 
     def forward(self, sums: MetricSums) -> Tokens:
         """Collective."""
@@ -139,7 +139,7 @@ class MicroBatch:
                 teacher_ids, *ends = row.sample.for_teacher
                 bounds = itertools.pairwise([(0, 0), *zip(*ends, strict=True)])
                 for (start, teacher_start), (covered, teacher_end) in bounds:
-                    yield covered - start, teacher_ids[teacher_start:teacher_end]
+                    yield covered - start, list(teacher_ids[teacher_start:teacher_end])
             yield from itertools.repeat((1, []), length - covered)
 
     def _weights(self, name: str) -> Tensor:

@@ -1,8 +1,10 @@
 """One phase with its task, objective and limits, as `prepare.py` builds it."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
@@ -79,14 +81,26 @@ class PhaseSpec:
 
     def reference(self, sample: Sample) -> Sample | None:
         """The example's own answer behind the sample's prompt, if it has one."""
+        return self._answered(sample, self._target(sample))
+
+    def references(self, samples: Sequence[Sample]) -> list[Sample | None]:
+        """Each sample's `reference`, tokenized by one rank. Collective."""
+        return list(map(self._answered, samples, ranks.divided(self._target, samples)))
+
+    def _target(self, sample: Sample) -> tuple[Any, str, str | None] | None:
         if not (reply := sample.example.reference):
             return None
         with located(sample.example.origin):
             prompt, target = self.chat.target(sample.prompt, sample.example, reply)
-        if target.deviation and self.trains_on_references:
-            ranks.print0_once(Note(target.deviation, sample.example.origin))
         ids = self.chat.encode_target(prompt, target)
-        text = self.chat.spell(ids[:-1])
+        return array("i", ids), self.chat.spell(ids[:-1]), target.deviation
+
+    def _answered(self, sample: Sample, target: tuple[Any, str, str | None] | None) -> Sample | None:
+        if not target:
+            return None
+        ids, text, deviation = target
+        if deviation and self.trains_on_references:
+            ranks.print0_once(Note(deviation, sample.example.origin))
         return replace(
             sample, completion_ids=ids, text=text, logprobs=None, truncated=False, author="reference", score=None
         )

@@ -8,7 +8,7 @@ from oneloop.data import rewards
 from oneloop.data.prompts import PromptsTask
 from oneloop.data.scoring import checked_scores
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Context, Example, JointAction, Row, Sample, Score
+from oneloop.records import Context, Example, JointAction, Sample, Score
 from oneloop.runtime.errors import UserError
 
 OPEN, CLOSE = "⟦", "⟧"
@@ -60,14 +60,13 @@ def _reference(spec: PhaseSpec, blank: Sample) -> Sample | None:
 def _teachers_view(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
     assert spec.teacher
     kind = spec.objective.context_kind
-    row = Row(sample, context=Context("" if kind == "none" else f"(the context: {kind})"))
     try:
-        spec.teacher.add_inputs([row])
+        ids, _ = spec.teacher.prompt(sample, Context("" if kind == "none" else f"(the context: {kind})"))
     except UserError as error:
         yield f"warning: {error}"
-    if row.teacher_input:
-        yield "The teacher's prompt:"
-        yield from _quoted(_shortened(spec.teacher.chat.spell(row.teacher_input.ids[0])))
+        return
+    yield "The teacher's prompt:"
+    yield from _quoted(_shortened(spec.teacher.chat.spell(ids)))
 
 
 def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,10 @@ class Logs:
 
 
 def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
-    files.write_text(path, "".join(json.dumps(record, default=str) + "\n" for record in records))
+    def plain(value: object) -> object:
+        return value.tolist() if isinstance(value, array) else str(value)
+
+    files.write_lines(path, (json.dumps(record, default=plain) + "\n" for record in records))
 
 
 def _hyperparameters(flat: dict[str, Any]) -> dict[str, bool | float | str]:

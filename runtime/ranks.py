@@ -14,9 +14,11 @@ from tqdm import tqdm
 from oneloop.runtime.errors import UserError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 # Dead ranks are noticed at once (see failure.py), so this only has to outlast a slow download or rollout.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
+TOKENS_PER_PIECE, MAX_PIECES = 2**17, 16
 
 
 def start() -> dist.Store:
@@ -86,6 +88,17 @@ def shard(items: Sequence[T], index: int | None = None, parts: int | None = None
     return items[len(items) * index // parts : len(items) * (index + 1) // parts]
 
 
-def unshard(items: Sequence[T]) -> list[T]:
-    """The inverse of `shard`."""
-    return [item for part in all_gather(items) for item in part]
+def unshard(items: Sequence[T], pieces: int = 1) -> list[T]:
+    """The inverse of `shard`. While a piece travels, it takes three times its size."""
+    received = [all_gather(shard(items, piece, pieces)) for piece in range(pieces)]
+    return [item for parts in zip(*received, strict=True) for part in parts for item in part]
+
+
+def pieces_for(tokens: int) -> int:
+    """In how many pieces to send what grows with so many tokens."""
+    return min(MAX_PIECES, 1 + tokens // TOKENS_PER_PIECE)
+
+
+def divided(work: Callable[[T], R], items: Sequence[T], pieces: int = 1) -> list[R]:
+    """`work` on each item, by one rank. All ranks must have the same items, and all get all results."""
+    return unshard([work(item) for item in shard(items)], pieces) if items else []

@@ -48,7 +48,7 @@ class LocalChat:
         completions = self.engine.generate(self.network, requests, sampling)
         self.usage.completion_tokens += sum(len(completion.ids) for completion in completions)
         texts = [
-            self.format.open_tag(request.prompt_ids) + self.format.decode(self._ids(ask.lead) + completion.ids)
+            self.format.open_tag(request.prompt_ids) + self.format.decode([*self._ids(ask.lead), *completion.ids])
             for ask, request, completion in zip(asks, requests, completions, strict=True)
         ]
         special = self.format.control.pattern_of(self.format.control.special)  # a server's reply has none either
