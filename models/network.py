@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor
 from oneloop.models import attention, lora
 from oneloop.models.head import Head
 from oneloop.models.model_spec import ModelSpec
-from oneloop.models.packing import Pair, pack, schedule
+from oneloop.models.packing import Pair, pack
+from oneloop.models.schedule import schedule
 from oneloop.runtime import ranks
 
 T = TypeVar("T")

@@ -5,7 +5,6 @@ segment's keys as ancestors-then-self makes that plain causal attention, aligned
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,7 +32,7 @@ class Pack:
 
 def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pack:
     """A completion's last token predicts nothing, so it is left out."""
-    common = _common_start([prompt for prompt, _ in pairs]) if share_prefix else 0
+    common = common_start([prompt for prompt, _ in pairs]) if share_prefix else 0
     # Without sharing, a row's number keeps it apart from its twins.
     rows = [
         (0, tuple(tuple(part) for part in (prompt[:common], prompt[common:], completion[:-1]) if part))
@@ -63,46 +62,7 @@ def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pac
     )
 
 
-def schedule(pairs: Sequence[Pair], ranks: int, budget: int, share_prefix: bool, padded: bool) -> list[list[list[int]]]:
-    """Deal rows out as [round][rank][row numbers], with about equal tokens on each rank.
-
-    A micro-batch stays within `budget` tokens unless one row alone is over it. A prompt's rows stay
-    together unless they are over it. Every rank has every round, some perhaps empty.
-    """
-    families: dict[object, list[int]] = defaultdict(list)
-    for number, (prompt, _) in enumerate(pairs):
-        families[tuple(prompt) if share_prefix else number].append(number)
-    bundles: list[tuple[int, list[int]]] = []
-    for family in families.values():
-        size, members = len(pairs[family[0]][0]), list[int]()
-        for number in family:
-            prompt, completion = pairs[number]
-            if members and size + len(completion) - 1 > budget:
-                bundles.append((size, members))
-                size, members = len(prompt), []
-            size += len(completion) - 1
-            members.append(number)
-        bundles.append((size, members))
-
-    loads = [0] * ranks
-    batches: list[list[list[int]]] = [[] for _ in range(ranks)]
-    used: list[list[int]] = [[] for _ in range(ranks)]
-    for size, members in sorted(bundles, key=lambda bundle: -bundle[0]):
-        rank = loads.index(min(loads))
-        loads[rank] += size
-        for slot, batch in enumerate(batches[rank]):
-            cost = used[rank][slot] // len(batch) if padded else size  # a padded row is as wide as the first
-            if used[rank][slot] + cost <= budget:
-                used[rank][slot] += cost
-                batch += members
-                break
-        else:
-            used[rank].append(size)
-            batches[rank].append(members)
-    return [[batch or [] for batch in one_round] for one_round in itertools.zip_longest(*batches)]
-
-
-def _common_start(prompts: Sequence[Sequence[int]]) -> int:
+def common_start(prompts: Sequence[Sequence[int]]) -> int:
     """The length of a system prompt or instructions that all have, if that is worth a segment."""
     pairs = zip(min(map(tuple, prompts)), max(map(tuple, prompts)), strict=False)
     length = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

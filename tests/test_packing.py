@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from oneloop.models import attention
-from oneloop.models.packing import pack, schedule
+from oneloop.models.packing import pack
+from oneloop.models.schedule import schedule
 
 CPU = torch.device("cpu")
 
@@ -63,7 +64,8 @@ def test_a_schedule_holds_each_row_once_within_the_budget():
         for rows in ([pairs[number] for number in batch] for batch in batches if len(batch) > 1):
             widest = max(len(prompt) + len(completion) - 1 for prompt, completion in rows)
             assert (widest * len(rows) if padded else len(pack(rows, share, CPU).tokens_N)) <= budget
-        if share and budget == 1000:
+        assert len(rounds[0]) - rounds[0].count([]) == min(ranks, len(pairs))  # no rank is idle
+        if share and budget == 1000 and ranks == 1:
             homes = {(tuple(pairs[number][0]), place) for place, batch in enumerate(batches) for number in batch}
             assert len(homes) == len({tuple(prompt) for prompt, _ in pairs})
 
@@ -71,6 +73,35 @@ def test_a_schedule_holds_each_row_once_within_the_budget():
 def test_ranks_are_balanced_by_tokens():
     pairs = [([n] * length, [0]) for n, length in enumerate([60, 30, 20, 10])]
     assert schedule(pairs, 2, 1000, True, False) == [[[0], [1, 2, 3]]]
+
+
+def groups_of(prompts, samples, length, start=()):
+    return [([*start, *[number] * length], [sample] * 25) for number in range(prompts) for sample in range(samples)]
+
+
+def loads(pairs, rounds):
+    """The tokens that each rank forwards."""
+    by_rank = zip(*rounds, strict=True)
+    return [sum(len(pack([pairs[n] for n in batch], True, CPU).tokens_N) for batch in own if batch) for own in by_rank]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "expected"),
+    [(4, [200 + 4 * 24] * 8), (1, [200 + 24] * 8), (8, [200 + 8 * 24] * 8), (32, [4 * (200 + 8 * 24)] * 8)],
+)
+def test_a_group_is_split_only_where_ranks_would_idle(prompts, expected):
+    pairs = groups_of(prompts, 8, 200)
+    assert loads(pairs, schedule(pairs, 8, 8192, True, False)) == expected
+
+
+def test_one_group_too_many_does_not_double_a_ranks_load():
+    pairs = groups_of(9, 8, 5)
+    assert max(loads(pairs, schedule(pairs, 8, 8192, True, False))) < 1.5 * (5 + 8 * 24)
+
+
+def test_the_common_start_is_charged_once_to_a_micro_batch():
+    pairs = groups_of(10, 2, 2, start=[99] * 1000)
+    assert [len(schedule(pairs, 1, 1000 + 10 * (2 + 2 * 24) - short, True, False)) for short in (0, 1)] == [1, 2]
 
 
 def plain_varlen(q, k, v, cu_q, cu_k, max_q, max_k, scale, left, right, softcap=0.0):
