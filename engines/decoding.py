@@ -12,15 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from oneloop.models import attention
 from oneloop.models.network import Network
-from oneloop.models.packing import pack
+from oneloop.models.packing import pack, places
+from oneloop.models.varlen import Rule
 
 CACHE_BLOCK = 64
 
 
 class SharedPromptDecoder:
-    """Holds one copy of each prompt's keys, which all of its samples read in one matmul."""
+    """Holds one copy of each prompt's keys, which all of its samples read in one matmul.
+
+    Keys are held in fp32, for the reason that `Rule.scores` gives.
+    """
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -34,14 +37,14 @@ class SharedPromptDecoder:
         rows = pack([(prompt, [0]) for prompt in prompts], True, network.device)
         self.length_P = torch.tensor([len(prompt) for prompt in prompts], device=network.device)
         self.age_L = torch.arange(max(map(len, prompts)), device=network.device).flip(0)
-        index_PL = pad_sequence(rows.rows, batch_first=True, padding_side="left").to(network.device)
-        attend = attention.over_pack(rows, attention.KERNELS[network.attn_backend])
+        indices = [torch.from_numpy(places(path)) for path in rows.paths]
+        index_PL = pad_sequence(indices, batch_first=True, padding_side="left").to(network.device)
 
-        def remember(query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
-            self.prompt_cache[rule.layer] = [t[0][:, index_PL].transpose(0, 1).contiguous() for t in (key, value)]
-            return attend(query, key, value, rule)
+        def remember(key: Tensor, value: Tensor, rule: Rule) -> None:
+            held = key.float(), value
+            self.prompt_cache[rule.layer] = [t[0][:, index_PL].transpose(0, 1).contiguous() for t in held]
 
-        states = network.backbone(rows.tokens_N[None], rows.positions_N[None], remember)[0, rows.picks_T]
+        states = network.picked_states(rows, remember)
         self._assign(owner_B)
         return network.head(states)[owner_B]
 
@@ -64,14 +67,16 @@ class SharedPromptDecoder:
         self.owner_B = owner_B
         self.slot_B = torch.arange(len(owner_B), device=owner_B.device) - torch.searchsorted(owner_B, owner_B)
         self.slots = int(self.slot_B.max()) + 1
-        self.padding = (self.age_L >= self.length_P[owner_B, None])[:, None, None]
+        padding = (self.age_L >= self.length_P[owner_B, None])[:, None, None]
+        self.padding = padding if padding.any() else None
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
-        own_keys, own_values = self._append(rule.layer, key, value)
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        own_keys, own_values = self._append(rule.layer, key.float(), value)
         prompt_keys, prompt_values = self.prompt_cache[rule.layer]
-        query_BGRD = query[:, :, 0].unflatten(1, (key.shape[1], -1))
-        on_prompt = rule.scores(self._per_prompt(query_BGRD, prompt_keys.mT)).masked_fill_(self.padding, -torch.inf)
-        scores = torch.cat([on_prompt, rule.scores(query_BGRD @ own_keys.mT)], dim=-1)
+        query_BGRD = query[:, :, 0].float().unflatten(1, (key.shape[1], -1))
+        scores = rule.scaled(torch.cat([self._per_prompt(query_BGRD, prompt_keys.mT), query_BGRD @ own_keys.mT], -1))
+        if self.padding is not None:
+            scores[..., : len(self.age_L)].masked_fill_(self.padding, -torch.inf)
         if rule.window:
             scores[..., : -rule.window] = -torch.inf
         on_prompt, on_own = scores.softmax(-1).to(value.dtype).split([len(self.age_L), self.written], dim=-1)
@@ -80,6 +85,9 @@ class SharedPromptDecoder:
     def _per_prompt(self, left: Tensor, right: Tensor) -> Tensor:
         """[B, G, R, x] times each sample's own prompt in [P, G, x, y], without copying `right`."""
         _, heads, repeats, width = left.shape
+        if len(left) == len(right) * self.slots:  # the prompts have equally many samples
+            dense = left.unflatten(0, (-1, self.slots)).transpose(1, 2).flatten(2, 3)
+            return (dense @ right).unflatten(2, (self.slots, repeats)).transpose(1, 2).flatten(0, 1)
         dense = left.new_zeros(len(right), heads, self.slots, repeats, width)
         dense[self.owner_B, :, self.slot_B] = left
         return (dense.flatten(2, 3) @ right).unflatten(2, (self.slots, repeats))[self.owner_B, :, self.slot_B]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oneloop.models import attention
-from oneloop.models.network import Network
+from oneloop.models import attention, varlen
+from oneloop.models.network import FILLER, Network
 from oneloop.models.packing import pack
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
@@ -44,7 +44,21 @@ def choose_backend(network: Network, wanted: str) -> None:
             raise UserError(f"train.attention: {wanted} cannot serve {network.spec.name}: {flaw}. Use auto.")
         if flaw:
             use("padded")
+    if network.attn_backend != "padded" and (flaw := _try_skipping(network, expected)):
+        notes.append(f"the last layer computes every position, since otherwise {flaw}")
     network.attn_note = "; ".join(notes)
+
+
+def _try_skipping(network: Network, expected: Tensor) -> str | None:
+    """Turn on what last_layer.py does, or say why not."""
+    network.skips_inner = True
+    with network.gathered():  # an exception inside one of FSDP's passes would derail it
+        try:
+            flaw = _distance(network, expected)
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            flaw = f"it raises {brief(error)}"
+    network.skips_inner = not flaw
+    return flaw
 
 
 def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
@@ -67,15 +81,9 @@ def _unpackable(network: Network) -> str | None:
     if not network.model._supports_attention_backend:
         return "it does not use transformers' attention interface"
 
-    rows = pack([([0, 0], [0])], False, network.device)
-    rules: list[attention.Rule] = []
-
-    def spy(query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
-        rules.append(rule)
-        return attention.over_pack(rows, attention.sdpa)(query, key, value, rule)
-
+    rules: list[varlen.Rule] = []
     with network.gathered():
-        network.backbone(rows.tokens_N[None], rows.positions_N[None], spy)
+        network.picked_states(pack([FILLER], False, network.device), lambda key, value, rule: rules.append(rule))
     if len({rule.layer for rule in rules}) != config.num_hidden_layers or len(rules) != config.num_hidden_layers:
         return "not every layer has one attention"
     slides = "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
@@ -96,14 +104,17 @@ def _mismatch(network: Network, expected: Tensor) -> str | None:
     if network.attn_backend != "sdpa":  # try the kernel alone first: an exception inside a pass would derail FSDP
         config = network.model.config.get_text_config()
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        rule = attention.Rule(0, 1.0, None, getattr(config, "attn_logit_softcapping", None))
+        rule = varlen.Rule(0, 1.0, None, getattr(config, "attn_logit_softcapping", None))
         heads = torch.zeros(2, 1, width, dtype=network.dtype, device=network.device)
         try:
-            attention.KERNELS[network.attn_backend](
-                heads, heads, heads, pack([([0, 0], [0])], False, network.device), rule
-            )
+            (call,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
+            varlen.KERNELS[network.attn_backend](heads, heads, heads, call, rule)
         except (ImportError, RuntimeError, NotImplementedError) as error:
             return brief(error)
+    return _distance(network, expected)
+
+
+def _distance(network: Network, expected: Tensor) -> str | None:
     distance = float((_probe(network) - expected).norm() / expected.norm().clamp(min=1e-12))
     distance = ranks.all_gather(distance)[0]
     if distance <= TOLERANCE[network.dtype]:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from oneloop.models import lora
 from oneloop.models.attn_backend import choose_backend
+from oneloop.models.last_layer import skipping_inner_tokens
 from oneloop.models.linear import speed_up
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
@@ -48,6 +49,8 @@ def load_network(spec: ModelSpec, config: Config, frozen: bool = False) -> Netwo
         mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         reshard_after_forward=True,
     )
+    last, network.checkpointing = _decoder_layers(model)[-1], checkpointing
+    last.forward = skipping_inner_tokens(last.forward)
     for layer in _decoder_layers(model):
         if checkpointing:
             layer.forward = recomputed(layer.forward, selective=checkpointing == "selective")

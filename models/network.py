@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor
 from oneloop.models import attention, lora
 from oneloop.models.head import Head
 from oneloop.models.model_spec import ModelSpec
-from oneloop.models.packing import Pair, pack
+from oneloop.models.packing import Pack, Pair, pack
 from oneloop.models.schedule import schedule
+from oneloop.models.varlen import Rule
 from oneloop.runtime import ranks
 
 T = TypeVar("T")
@@ -37,6 +38,8 @@ class Network(nn.Module):
         self.spec, self.dtype, self.device, self.share_prefix = spec, dtype, device, share_prefix
         self.attn_backend = "padded"
         self.attn_note = ""  # why this is not the fastest backend
+        self.skips_inner = False  # see last_layer.py
+        self.checkpointing: bool | str = False
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
         self._tokens_forwarded = 0
         self._is_gathered = False
@@ -82,7 +85,10 @@ class Network(nn.Module):
     def _packed(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
         rows = pack(pairs, self.share_prefix, self.device)
         self._tokens_forwarded += counted * len(rows.tokens_N)
-        attend = attention.over_pack(rows, attention.KERNELS[self.attn_backend])
+        return self.picked_states(rows)
+
+    def picked_states(self, rows: Pack, watch: Callable[[Tensor, Tensor, Rule], None] | None = None) -> Tensor:
+        attend = attention.OverPack(rows, self.attn_backend, not self.checkpointing, self.skips_inner, watch)
         states_NW = self.backbone(rows.tokens_N[None], rows.positions_N[None], attend).squeeze(0)
         return states_NW.index_select(0, rows.picks_T)
 

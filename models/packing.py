@@ -1,65 +1,99 @@
 """Lay rows end to end without padding, with each distinct prompt once, and the start that all prompts share once.
 
-A pack is made of segments. Each attends to all of its ancestors and causally to itself. Listing a
-segment's keys as ancestors-then-self makes that plain causal attention, aligned bottom-right.
+A pack is a tree of segments, each right before its descendants. A token attends to all of its segment's ancestors,
+and causally to its own segment.
 """
 
+import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from oneloop.runtime.device import upload
+
 Pair = tuple[Sequence[int], Sequence[int]]  # prompt ids, completion ids
-Path = tuple[tuple[int, ...], ...]  # a segment, named by its ancestors' tokens and then its own
 MIN_COMMON_START = 16
+
+
+class Segment(NamedTuple):
+    path: tuple[range, ...]  # where its ancestors' tokens are in the pack, and then its own
+    queries: int  # so many of its last tokens attend
+
+    @property
+    def seen(self) -> int:
+        return sum(map(len, self.path))
+
+
+class Picked(NamedTuple):
+    """The pack as its last layer needs it. Shapes: P tokens whose states are read, I inner ones, N all."""
+
+    picked_P: Tensor
+    inner_I: Tensor
+    order_N: Tensor  # from the inner tokens and then the picked ones, to the pack's order
+    segments: list[Segment]  # with queries at picked tokens only
 
 
 @dataclass
 class Pack:
-    """Shapes: N packed tokens, S segments, K gathered keys, T completion tokens."""
+    """Shapes: N packed tokens, T completion tokens."""
 
     tokens_N: Tensor
     positions_N: Tensor
     picks_T: Tensor  # where each completion token is predicted
-    rows: list[Tensor]  # where each row's tokens are, on the CPU
-    key_index_K: Tensor
-    query_bounds: Tensor  # S + 1 cumulative lengths, int32
-    key_bounds: Tensor
-    shapes: list[tuple[int, int]]  # each segment's queries and keys; equal shapes are neighbours
+    segments: list[Segment]
+    paths: list[tuple[range, ...]]  # where each row's tokens are
+    is_picked_N: np.ndarray
+
+    @functools.cached_property
+    def picked(self) -> Picked:
+        """In each segment the picked tokens are the last ones, so attention stays causal, aligned bottom-right."""
+        picked, inner = np.flatnonzero(self.is_picked_N), np.flatnonzero(~self.is_picked_N)
+        indices = (upload(index, self.tokens_N.device) for index in (picked, inner, np.argsort(np.r_[inner, picked])))
+        segments = [
+            Segment(path, int(self.is_picked_N[path[-1].start : path[-1].stop].sum())) for path, _ in self.segments
+        ]
+        return Picked(next(indices), next(indices), next(indices), segments)
 
 
 def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pack:
     """A completion's last token predicts nothing, so it is left out."""
-    common = common_start([prompt for prompt, _ in pairs]) if share_prefix else 0
-    # Without sharing, a row's number keeps it apart from its twins.
-    rows = [
-        (0, tuple(tuple(part) for part in (prompt[:common], prompt[common:], completion[:-1]) if part))
-        if share_prefix
-        else (number, ((*prompt, *completion[:-1]),))
-        for number, (prompt, completion) in enumerate(pairs)
-    ]
-    segments = dict.fromkeys((tag, path[: depth + 1]) for tag, path in rows for depth in range(len(path)))
-    places: dict[tuple[int, Path], Tensor] = {}
-    tokens: list[int] = []
-    for tag, path in sorted(segments, key=lambda segment: _shape(segment[1])):
-        places[tag, path] = torch.arange(len(tokens), len(tokens) + len(path[-1]))
-        tokens += path[-1]
+    families: dict[object, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number, (prompt, completion) in enumerate(pairs):
+        families[tuple(prompt) if share_prefix else number][tuple(completion[:-1])].append(number)
+    prompts = [pairs[next(iter(family.values()))[0]][0] for family in families.values()]
+    common = common_start(prompts) if share_prefix and len(prompts) > 1 else 0
+    tokens, segments = list[int](), list[Segment]()
 
-    keys = {(tag, path): torch.cat([places[tag, path[: n + 1]] for n in range(len(path))]) for tag, path in places}
-    shapes = [_shape(path) for _, path in places]
-    picks = [keys[row][len(prompt) - 1 :] for row, (prompt, _) in zip(rows, pairs, strict=True)]
-    return Pack(
-        tokens_N=torch.tensor(tokens, device=device),
-        positions_N=torch.cat([torch.arange(seen - own, seen) for own, seen in shapes]).to(device),
-        picks_T=torch.cat(picks).to(device),
-        rows=[keys[row] for row in rows],
-        key_index_K=torch.cat(list(keys.values())).to(device),
-        query_bounds=_bounds([own for own, _ in shapes], device),
-        key_bounds=_bounds([seen for _, seen in shapes], device),
-        shapes=shapes,
-    )
+    def extend(path: tuple[range, ...], ids: Sequence[int]) -> tuple[range, ...]:
+        if ids:
+            path += (range(len(tokens), len(tokens) + len(ids)),)
+            tokens.extend(ids)
+            segments.append(Segment(path, len(ids)))
+        return path
+
+    root, paths = extend((), prompts[0][:common]), [tuple[range, ...]()] * len(pairs)
+    for prompt, family in zip(prompts, families.values(), strict=True):
+        shared, own = (prompt[common:], ()) if len(family) > 1 else ((), prompt[common:])
+        stem = extend(root, shared)
+        for completion in sorted(family, key=len):  # kernels take neighbours of one shape together
+            path = extend(stem, (*own, *completion))
+            for number in family[completion]:
+                paths[number] = path
+
+    picks = np.concatenate([places(path)[len(prompt) - 1 :] for path, (prompt, _) in zip(paths, pairs, strict=True)])
+    positions = np.concatenate([np.arange(segment.seen - segment.queries, segment.seen) for segment in segments])
+    tokens_N, positions_N, picks_T = (upload(values, device) for values in (np.array(tokens), positions, picks))
+    return Pack(tokens_N, positions_N, picks_T, segments, paths, np.bincount(picks, minlength=len(tokens)) > 0)
+
+
+def places(ranges: Sequence[range]) -> np.ndarray:
+    return np.concatenate([np.arange(part.start, part.stop) for part in ranges])
 
 
 def common_start(prompts: Sequence[Sequence[int]]) -> int:
@@ -67,11 +101,3 @@ def common_start(prompts: Sequence[Sequence[int]]) -> int:
     pairs = zip(min(map(tuple, prompts)), max(map(tuple, prompts)), strict=False)
     length = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
     return length if length >= MIN_COMMON_START else 0
-
-
-def _shape(path: Path) -> tuple[int, int]:
-    return len(path[-1]), sum(map(len, path))
-
-
-def _bounds(lengths: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)

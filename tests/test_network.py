@@ -81,7 +81,7 @@ def sampling_follows_the_model(file):
     assert set(drawn(top_p=float(ranked[:4].sum()) + 1e-3)) == set(order[:5].tolist())
 
     (greedy,) = engine.generate(network, requests[:1], Sampling(70, 0.0, frozenset()))
-    assert plain.logits(model, prompt, greedy.ids).argmax(-1).tolist() == greedy.ids
+    assert plain.logits(model, prompt, list(greedy.ids)).argmax(-1).tolist() == list(greedy.ids)
     assert greedy.truncated
 
 

@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 
-from oneloop.models import attention
+from oneloop.models import attention, varlen
 from oneloop.models.packing import pack
 from oneloop.models.schedule import schedule
 
@@ -33,12 +33,9 @@ def test_each_pick_sees_exactly_its_own_context(share):
         pairs = random_pairs(rng)
         rows = pack(pairs, share, CPU)
         seen = {}
-        for (a, b), (c, d) in zip(
-            *(itertools.pairwise(x.tolist()) for x in (rows.query_bounds, rows.key_bounds)), strict=True
-        ):
-            for query in range(a, b):
-                keys = rows.key_index_K[c : d - (b - 1 - query)]
-                assert keys[-1] == query
+        for path, _ in rows.segments:
+            for query in path[-1]:
+                keys = [place for part in path for place in part if place <= query]
                 assert rows.positions_N[keys].tolist() == list(range(len(keys)))
                 seen[query] = rows.tokens_N[keys].tolist()
         contexts = [prompt + completion[:i] for prompt, completion in pairs for i in range(len(completion))]
@@ -132,30 +129,38 @@ def plain_kernels(monkeypatch):
     def flash(*arguments, softmax_scale, causal, window_size, softcap):
         return plain_varlen(*arguments, softmax_scale, window_size[0], 0 if causal else window_size[1], softcap)
 
-    def varlen(q, k, *arguments, scale, window_size, enable_gqa=False):
+    def torchs(q, k, *arguments, scale, window_size, enable_gqa=False):
         assert enable_gqa or q.shape[1] == k.shape[1]
         return plain_varlen(q, k, *arguments, scale, *window_size)
 
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=flash))
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", torchs)
 
 
-@pytest.mark.parametrize("kernel", list(attention.KERNELS))
+@pytest.mark.parametrize("kernel", list(varlen.KERNELS))
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (3, None), (4, 0.7)])
-def test_kernels_equal_attention_over_each_row_alone(plain_kernels, kernel, window, softcap):
+def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch, kernel, window, softcap):
     """Queries, keys and values depend on token and position, as a first layer's do. Gradients are compared too."""
     rng, rule = random.Random(2), attention.Rule(0, 0.6, window, softcap)
     table = torch.randn(3, 32, 8, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    for _ in range(8):
+    for number in range(12):
+        monkeypatch.setattr(varlen, "KEYS_PER_CALL", 30 if number % 3 else 1000)
         pairs = random_pairs(rng)
         rows = pack(pairs, rng.random() < 0.8, CPU)
         heads = table[rows.tokens_N, rows.positions_N].transpose(0, 1)[None].split([4, 2, 2], dim=1)
-        attend = attention.over_pack(rows, attention.KERNELS[kernel])
+        attend, picks = attention.OverPack(rows, kernel, lean=rng.random() < 0.5), rows.picks_T
+        if number % 2:  # as the last layer asks
+            picked = rows.picked.picked_P
+            attend, heads, picks = (
+                attend.for_picked,
+                (heads[0][:, :, picked], *heads[1:]),
+                torch.searchsorted(picked, picks),
+            )
         if kernel == "varlen" and softcap:
             with pytest.raises(NotImplementedError):
                 attend(*heads, rule)
             return
-        actual, expected = attend(*heads, rule)[0, rows.picks_T], []
+        actual, expected = attend(*heads, rule)[0, picks], []
         for context in (prompt + completion[:i] for prompt, completion in pairs for i in range(len(completion))):
             q, k, v = table[context, range(len(context))][-(window or 99) :].split([4, 2, 2], dim=1)
             expected.append(attend_one(q[-1], k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), 0.6, softcap))
@@ -169,4 +174,29 @@ def test_the_installed_varlen_attn_takes_our_arguments():
     """Its real schema and shape function, on the meta device."""
     rows = pack([([1, 2, 3], [4, 5, 6]), ([1, 2, 3], [7, 8])], True, torch.device("meta"))
     query, key = (torch.empty(n, h, 64, device="meta", dtype=torch.bfloat16) for n, h in ((6, 4), (12, 2)))
-    assert attention.varlen(query, key, key, rows, attention.Rule(0, 0.1, 2, None)).shape == query.shape
+    (call,) = varlen.calls_for(rows.segments, query.device)
+    assert varlen.varlen(query, key, key, call, attention.Rule(0, 0.1, 2, None)).shape == query.shape
+
+
+def shared_key_gradients(dtype, window, lean=False):
+    """Of a prompt with 1,024 completions, and the bytes that the pass kept for its backward."""
+    rows = pack([([0] * 40, [number, 0]) for number in range(1024)], True, CPU)
+    assert len(rows.segments) == 1025
+    heads = torch.randn(3, 1, 2, len(rows.tokens_N), 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    query, key, value = (side.to(dtype).requires_grad_() for side in heads)
+    with torch.profiler.profile(profile_memory=True) as trace:
+        output = attention.OverPack(rows, "sdpa", lean)(query, key, value, attention.Rule(0, 0.25, window, None))
+    kept = sum(event.nbytes() for event in trace.profiler.kineto_results.events())
+    return [gradient[:, :, :40].float() for gradient in torch.autograd.grad(output.sum(), (key, value))], kept
+
+
+@pytest.mark.parametrize("window", [None, 40], ids=["cascade", "gathered keys"])
+def test_in_bf16_a_segment_that_1024_share_gets_its_gradient_to_one_percent(window):
+    (actual, _), (expected, _) = (shared_key_gradients(dtype, window) for dtype in (torch.bfloat16, torch.float32))
+    assert all((ours - plain).norm() < 0.01 * plain.norm() for ours, plain in zip(actual, expected, strict=True))
+
+
+def test_gathered_keys_are_not_kept_for_the_backward_pass():
+    (lean, kept), (plain, all_kept) = (shared_key_gradients(torch.float32, 40, lean) for lean in (True, False))
+    torch.testing.assert_close(lean, plain)
+    assert kept < all_kept / 10

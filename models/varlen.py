@@ -1,0 +1,183 @@
+"""Attention over a tree of segments as plain causal attention, by listing each one's keys as ancestors-then-self.
+
+Shapes: Q queries, N packed tokens, K gathered keys, H query heads, G key-value heads, D head size.
+"""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import varlen as torch_varlen
+
+from oneloop.models.packing import Segment, places
+from oneloop.runtime.device import upload
+
+KEYS_PER_CALL = 2**16  # many short completions behind a long prompt would otherwise gather millions
+
+
+class Rule(NamedTuple):
+    """What a layer asks of its attention. `window` counts the token itself."""
+
+    layer: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+    def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """In fp32. With biases like Qwen2.5's, products reach tens of thousands, and bf16 rounds them by hundreds."""
+        return self.scaled(queries.float() @ keys.float().mT)
+
+    def scaled(self, dots: Tensor) -> Tensor:
+        scores = dots * self.scale
+        return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
+
+
+class Call(NamedTuple):
+    """Consecutive segments, for one call of a kernel."""
+
+    shapes: list[tuple[int, int]]  # each one's queries and keys
+    query_bounds: Tensor  # cumulative lengths, int32
+    key_bounds: Tensor
+    key_index_K: Tensor | None  # None if they are the pack's keys as they are
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Call, Rule], Tensor]  # [Q, H, D] and two [K, G, D] to [Q, H, D]
+
+
+def calls_for(segments: Sequence[Segment], device: torch.device) -> list[Call]:
+    asking = [segment for segment in segments if segment.queries]
+    ends = itertools.accumulate(segment.seen for segment in asking)
+    is_flat = len(asking) == len(segments) and all(len(segment.path) == 1 for segment in segments)
+    calls = []
+    for _, run in itertools.groupby(zip(ends, asking, strict=True), lambda pair: is_flat or pair[0] // KEYS_PER_CALL):
+        own = [segment for _, segment in run]
+        shapes = [(segment.queries, segment.seen) for segment in own]
+        bounds = (upload(np.cumsum([0, *side], dtype=np.int32), device) for side in zip(*shapes, strict=True))
+        index = None if is_flat else upload(places([part for segment in own for part in segment.path]), device)
+        calls.append(Call(shapes, next(bounds), next(bounds), index))
+    return calls
+
+
+def attend(
+    kernel: Kernel, calls: Sequence[Call], query_QHD: Tensor, key_NGD: Tensor, value_NGD: Tensor, rule: Rule, lean: bool
+) -> Tensor:
+    """If `lean`, the gathered keys and values are not kept for the backward pass, but gathered again."""
+    if kernel is varlen and not _takes_grouped_heads(torch_varlen.varlen_attn):  # older torch
+        repeats = query_QHD.shape[1] // key_NGD.shape[1]
+        key_NGD, value_NGD = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key_NGD, value_NGD))
+    if calls[0].key_index_K is None:
+        return kernel(query_QHD, key_NGD, value_NGD, calls[0], rule)
+    sources = [(t.float() if t.requires_grad else t, t.detach()) for t in (key_NGD, value_NGD)]
+    queries = query_QHD.split([sum(own for own, _ in call.shapes) for call in calls]) if calls[1:] else [query_QHD]
+    outputs = []
+    for call, query in zip(calls, queries, strict=True):
+        key, value = (_Gather.apply(wide, source, call.key_index_K) for wide, source in sources)
+        recipes = {id(t): _recipe(source, call) for t, (_, source) in zip((key, value), sources, strict=True)}
+        with _kept_as(recipes) if lean else nullcontext():
+            outputs.append(kernel(query, key, value, call, rule))
+    return torch.cat(outputs) if outputs[1:] else outputs[0]
+
+
+class _Gather(torch.autograd.Function):
+    """Rows of `source`, whose gradient is summed into `wide`, its fp32 twin. In bf16 a sum of 1,000 is 10% off."""
+
+    @staticmethod
+    def forward(ctx: Any, wide: Tensor, source: Tensor, index: Tensor) -> Tensor:
+        ctx.shape, ctx.index = source.shape, index
+        return source.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        gradient = gradients[0].float()
+        return gradient.new_zeros(ctx.shape).index_add_(0, ctx.index, gradient), None, None
+
+
+def _recipe(source: Tensor, call: Call) -> Callable[[], Tensor]:
+    return functools.cache(functools.partial(source.index_select, 0, call.key_index_K))
+
+
+def _kept_as(recipes: dict[int, Callable[[], Tensor]]) -> AbstractContextManager:
+    """In place of a tensor that has a recipe, or a view of one, autograd keeps the recipe."""
+
+    def keep(tensor: Tensor) -> Any:
+        recipe = recipes.get(id(tensor if tensor._base is None else tensor._base))
+        return (recipe, tensor.shape, tensor.stride(), tensor.storage_offset()) if recipe else tensor.detach()
+
+    def restore(kept: Any) -> Tensor:
+        recipes.clear()  # so that a gathered tensor goes with the last node that needs it
+        return kept if isinstance(kept, Tensor) else kept[0]().as_strided(*kept[1:])
+
+    return torch.autograd.graph.saved_tensors_hooks(keep, restore)
+
+
+def flash_attn(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule: Rule) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        query_QHD,
+        key_KGD,
+        value_KGD,
+        *_lengths(call),
+        softmax_scale=rule.scale,
+        causal=True,
+        window_size=(rule.window - 1, 0) if rule.window else (-1, -1),
+        softcap=rule.softcap or 0.0,
+    )
+
+
+def varlen(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule: Rule) -> Tensor:
+    if rule.softcap:
+        raise NotImplementedError("torch's varlen_attn has no soft-capping")
+    options: dict[str, Any] = {"scale": rule.scale, "window_size": (rule.window - 1 if rule.window else -1, 0)}
+    options |= {"enable_gqa": True} if query_QHD.shape[1] > key_KGD.shape[1] else {}
+    output = torch_varlen.varlen_attn(
+        query_QHD.contiguous(), key_KGD.contiguous(), value_KGD.contiguous(), *_lengths(call), **options
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def sdpa(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule: Rule) -> Tensor:
+    """The varlen call, as one batched SDPA call for each run of segments that have the same shape."""
+    runs = [(len(list(run)), own, seen) for (own, seen), run in itertools.groupby(call.shapes)]
+    queries = query_QHD.split([count * own for count, own, _ in runs])
+    keys, values = (tensor.split([count * seen for count, _, seen in runs]) for tensor in (key_KGD, value_KGD))
+    outputs = []
+    for (count, own, seen), *inputs in zip(runs, queries, keys, values, strict=True):
+        query, key, value = (tensor.unflatten(0, (count, -1)).transpose(1, 2) for tensor in inputs)
+        window = rule.window or seen
+        mask = None  # SDPA's own causal mask aligns top-left, which is right only without ancestors
+        if own < seen or window < seen or rule.softcap:
+            mask = torch.ones(own, seen, dtype=torch.bool, device=query.device)
+            mask = mask.tril(seen - own).triu(seen - own - window + 1)
+        if rule.softcap:
+            assert mask is not None
+            scores = rule.scores(query.unflatten(1, (key.shape[1], -1)), key.unsqueeze(2))
+            weights = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(value.dtype)
+            output = (weights @ value.unsqueeze(2)).flatten(1, 2)
+        else:
+            output = F.scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=True
+            )
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)
+
+
+@functools.cache
+def _takes_grouped_heads(kernel: Callable[..., Any]) -> bool:
+    return "enable_gqa" in inspect.signature(kernel).parameters
+
+
+def _lengths(call: Call) -> tuple[Tensor, Tensor, int, int]:
+    most_queries, most_keys = map(max, zip(*call.shapes, strict=True))
+    return call.query_bounds, call.key_bounds, most_queries, most_keys
+
+
+KERNELS: dict[str, Kernel] = {"flash-attn": flash_attn, "varlen": varlen, "sdpa": sdpa}
