@@ -24,6 +24,7 @@ from oneloop.plan.report import headline
 from oneloop.records import Episode, Score, groups_of
 from oneloop.rollout import Rollout
 from oneloop.runtime import files, ranks
+from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.failure import run_ranks
 from oneloop.runtime.logs import write_records
@@ -58,6 +59,7 @@ def estimates(episodes: Sequence[Episode], samples: int, threshold: float, label
 
 
 def evaluate(config: Config, output: Path, merge: Path | None) -> int:
+    check_gpus_are_used()
     model = read_model_spec(config.model, config.seed)
     if not (model.adapter or model.checkpoint):
         model.lora = config.model.lora = None  # a new adapter would add nothing
@@ -80,7 +82,8 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"--output: cannot make the folder {output} ({error.strerror}).") from None
-    engine, agents = Engines([spec]).for_phase(spec), Agents(model, config, only_samples=True)
+    engine, choices = Engines([spec]).for_phase(spec)
+    agents = Agents(model, config, choices, only_samples=True)
     ranks.print0(headline(spec, agents.network, engine))
     settings = {"greedy": (1, 0.0)}
     if config.eval_temperature:

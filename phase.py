@@ -32,18 +32,19 @@ from oneloop.runtime.metrics import Metrics, MetricSums, Stopwatch, step_perform
 from oneloop.runtime.progress import Progress
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings import yaml_text
+from oneloop.settings.choices import Choices
 from oneloop.settings.load import flatten
 
 
 class Phase:
     """Loads the weights, and goes on from the newest intact checkpoint if there is one."""
 
-    def __init__(self, spec: PhaseSpec, start: ModelSpec, engine: Engine) -> None:
+    def __init__(self, spec: PhaseSpec, start: ModelSpec, engine: Engine, choices: Choices) -> None:
         self.spec, self.config, self.folder = spec, spec.config, PhaseFolder(spec.config.output_dir)
         ranks.on_rank0(self.folder.tidy)
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
-        self.agents, self.clock = Agents(start.stopping_at(spec.chat.turn_end_ids), self.config), Stopwatch()
-        network, teachers = self.agents.network, self._load_teachers()
+        self.agents, self.clock = Agents(start.stopping_at(spec.chat.turn_end_ids), self.config, choices), Stopwatch()
+        network, teachers = self.agents.network, self._load_teachers(choices)
         has_kl = spec.objective.policy_options.kl_beta > 0
         self.learners = [
             Learner(network, self.config, spec.temperature, has_kl, teachers[agent] if teachers else None)
@@ -122,7 +123,7 @@ class Phase:
         if self.due(self.config.eval.every):
             metrics |= self.evaluate()
         metrics |= self.clock.take()
-        self.logs.metrics(self.progress.step, metrics | step_performance(metrics, self.agents.network.parameters()))
+        self.logs.metrics(self.progress.step, metrics | step_performance(metrics, self.rollout.engine.memory))
 
     def save(self) -> None:
         def describe(folder: Path) -> None:
@@ -143,12 +144,12 @@ class Phase:
         reason = "met its gate" if self.progress.gated else "finished"
         ranks.print0(f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}")
 
-    def _load_teachers(self) -> list[Teacher]:
+    def _load_teachers(self, choices: Choices) -> list[Teacher]:
         """One for each set of weights, or none."""
         if not (inputs := self.spec.teacher):
             return []
         is_other = inputs.kind == "model"
-        network = load_network(inputs.model, self.config, frozen=True) if is_other else self.agents.network
+        network = load_network(inputs.model, self.config, choices, frozen=True) if is_other else self.agents.network
         divergence = functools.partial(span_divergence, inputs.options, inputs.vocabulary_match(network.device))
         rate = inputs.options.teacher.update_rate
         return [Teacher(inputs.kind, network, rate, inputs.swapped_ids, divergence) for _ in self.agents.in_turn()]
@@ -159,7 +160,8 @@ class Phase:
         self.spec.add_teacher_inputs(rows)
         for agent, own in self.agents.in_turn(rows):
             counts, sums = denominators(own), MetricSums()
-            for micro_batch in self.learners[agent].micro_batches([row for row in own if row.active]):
+            learner = self.learners[agent]
+            for micro_batch in learner.one_by_one(learner.micro_batches([row for row in own if row.active])):
                 micro_batch_loss(self.spec.objective, micro_batch.forward(sums), counts, sums)
             losses.append(sums.total()["loss"])
         return fmean(losses)

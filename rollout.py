@@ -203,7 +203,9 @@ class Rollout:
             group.teacher_gain = 0.0
         for agent, rows in self.agents.in_turn([row for row in probes if row.sample.for_teacher.ends]):
             pairs = [row.teacher_input.ids for row in rows if row.teacher_input]
-            for row, total in zip(rows, self.teachers[agent].logprobs(pairs, self.spec.config), strict=True):
+            for row, total in zip(
+                rows, self.teachers[agent].logprobs(pairs, self.spec.config.rollout.temperature), strict=True
+            ):
                 covered = row.sample.for_teacher.ends[-1]
                 probes[row].teacher_gain = (total - sum((row.sample.raw_logprobs or [])[:covered])) / covered
 

@@ -24,6 +24,7 @@ from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.resume import unfinished
 from oneloop.records import Group, Row
 from oneloop.runtime import files, ranks
+from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import claimed
 from oneloop.runtime.metrics import Metrics, MetricSums, means, over_agents, profiled
@@ -49,28 +50,29 @@ def update(learner: Learner, objective: Objective, rows: Sequence[Row], lr: floa
     results = []
     for minibatch in minibatches * config.passes:
         counts, sums = denominators(minibatch.rows), MetricSums()  # over the rows of all ranks
-        for micro_batch in minibatch.micro_batches:  # this rank's share of them
+        for micro_batch in learner.one_by_one(minibatch.micro_batches):  # this rank's share of them
             tokens = micro_batch.forward(sums)
             loss = micro_batch_loss(objective, tokens, counts, sums)  # the clipped loss: losses/policy.py
             loss = loss * ranks.world_size()  # FSDP averages the ranks' gradients, and these must add up
             loss.backward()
             del tokens, loss  # their graph holds on to the teacher's output
-        metrics = sums.total()
+        gradients = [weight.grad for weight in learner.network.parameters() if weight.grad is not None]
+        sums.mean("grad_norm", ranks.whole(torch.nn.utils.get_total_norm(gradients)))
+        metrics = sums.total()  # the update's one wait for the device
         learner.check_sampler(metrics)
 
-        gradients = [weight.grad for weight in learner.network.parameters() if weight.grad is not None]
-        norm = float(torch.nn.utils.get_total_norm(gradients).full_tensor())  # type: ignore[attr-defined]
+        norm = metrics["grad_norm"]
         if config.max_grad_norm and norm > config.max_grad_norm:
             torch._foreach_mul_(gradients, config.max_grad_norm / (norm + 1e-6))
         if math.isfinite(norm):
             optimizer.step()
         optimizer.zero_grad()
         learner.after_step(applied=math.isfinite(norm))
-        results.append(metrics | {"grad_norm": norm, "skipped": float(not math.isfinite(norm))})
+        results.append(metrics | {"skipped": float(not math.isfinite(norm))})
 
     if learner.teacher and not all(result["skipped"] for result in results):
         learner.teacher.update_ema()
-    return means(results) | before | {"lr": lr, "tokens/forwarded": learner.network.take_token_count()}
+    return means(results) | before | learner.network.take_counts() | {"lr": lr}
 
 
 def train_phase(phase: Phase, stop: StopRequest) -> int:
@@ -109,6 +111,7 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
         report.dry_run(run, hardware)
         return 0
 
+    check_gpus_are_used()
     specs = prepare_run(run)  # every phase is checked before any weights load
     for spec in specs:
         check_ranks(spec.config)
@@ -122,7 +125,7 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
         stop, engines = StopRequest(), Engines(specs)
         for spec in (spec for spec in specs if spec.config.phase in left):
             start = spec.model if spec is specs[0] else read_model_spec(spec.config.model, spec.config.seed)
-            if signal := stop.agreed() or train_phase(Phase(spec, start, engines.for_phase(spec)), stop):
+            if signal := stop.agreed() or train_phase(Phase(spec, start, *engines.for_phase(spec)), stop):
                 ranks.print0(f"Saved and stopped on signal {signal}. The same command resumes.")
                 return 128 + signal
             gc.collect()  # FSDP's hooks tie the finished phase's weights into cycles

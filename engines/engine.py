@@ -11,6 +11,7 @@ import torch
 from oneloop.models.network import Network
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.settings.choices import VllmChoices
 from oneloop.settings.schema import Config
 
 
@@ -39,6 +40,8 @@ class Sampling:
 
 class Engine:
     name: str
+    choices: VllmChoices | None = None
+    memory = 0  # bytes that it took at its start
     ranks_per_copy = 1  # ranks that work on the same requests
 
     def sample(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -55,6 +58,10 @@ class Engine:
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """This rank's requests, perhaps none. Collective."""
         raise NotImplementedError
+
+    def describe(self, network: Network) -> str:
+        """For a run's first line."""
+        return self.name
 
     def sleep(self) -> None:
         """Give memory back to the trainer until the next sync."""

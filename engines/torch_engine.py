@@ -15,6 +15,7 @@ from oneloop.engines.decoding import SharedPromptDecoder, StockDecoder
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
 from oneloop.models.linear import fixed_weights
 from oneloop.models.network import Network
+from oneloop.settings.choices import Choices
 from oneloop.settings.schema import Config
 
 PREFILL_MICRO_BATCHES = 4  # a pass without gradient holds one layer's activations, not all
@@ -28,7 +29,10 @@ class TorchEngine(Engine):
 
     @staticmethod
     def of(config: Config) -> "TorchEngine":
-        return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * config.train.micro_batch_tokens)
+        tokens = (
+            Choices.micro_batch_tokens if config.train.micro_batch_tokens == "auto" else config.train.micro_batch_tokens
+        )
+        return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * tokens)
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         with network.gathered(), fixed_weights():

@@ -1,17 +1,24 @@
 """vLLM inside the trainer's process. Weights reach it as tensors, and never through the disk."""
 
+import logging
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from oneloop.engines import vllm_lora
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
+from oneloop.models.lora import stock_name
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
+from oneloop.models.shapes import Shapes
+from oneloop.models.whole_weights import stock_weights
+from oneloop.runtime.device import memory_in_use
 from oneloop.runtime.errors import UserError, brief
+from oneloop.settings.choices import VllmChoices
 from oneloop.settings.schema import VllmConfig
 
 ENVIRONMENT = {
@@ -29,22 +36,31 @@ class VllmEngine(Engine):
     name = "vllm"
 
     def __init__(
-        self, spec: ModelSpec, config: VllmConfig, dtype: torch.dtype, max_model_len: int, share: float
+        self,
+        spec: ModelSpec,
+        shapes: Shapes,
+        config: VllmConfig,
+        choices: VllmChoices,
+        dtype: torch.dtype,
+        max_model_len: int,
     ) -> None:
+        """`shapes` has the adapter that any phase will train."""
         # vLLM takes these from the environment alone, some of them as it is imported.
         os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
         from vllm import LLM, EngineArgs
 
-        self.ranks_per_copy, self.dtype = config.tensor_parallel, dtype
+        self.ranks_per_copy, self.dtype, self.choices = config.tensor_parallel, dtype, choices
+        self.bucket_bytes, self.can_sleep, self.asleep = config.sync_bucket_mib * 2**20, choices.sleeps, False
         self.holds: object = None  # the version of the network's weights
-        defaults = {"enable_prefix_caching": True, "enable_sleep_mode": torch.cuda.is_available(), "seed": 0}
+        self.holds_base: object = None  # and of the base under its adapter
+        defaults = {"enable_prefix_caching": True, "kv_cache_memory_bytes": choices.cache_bytes, "seed": 0}
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
             defaults["enable_extensible_kv_cache"] = False
         fixed = {
             "model": spec.base,
             "dtype": str(dtype).removeprefix("torch."),
             "max_model_len": max_model_len,
-            "gpu_memory_utilization": share,
+            "gpu_memory_utilization": choices.share,
             "tensor_parallel_size": config.tensor_parallel,
             "distributed_executor_backend": "external_launcher",
             "load_format": "dummy",  # the first sync fills it
@@ -53,10 +69,12 @@ class VllmEngine(Engine):
         }
         if clash := sorted(fixed.keys() & config.args.keys()):
             raise UserError(f"rollout.vllm.args.{clash[0]}: oneloop sets this itself, from other keys.")
-        arguments = defaults | config.args | fixed
-        self.can_sleep, self.asleep = bool(arguments["enable_sleep_mode"]), False
-        if self.can_sleep:
-            torch.cuda.empty_cache()
+        arguments = defaults | config.args | fixed | {"enable_sleep_mode": choices.sleeps and torch.cuda.is_available()}
+        self.why_merged: str | None = "rollout.vllm.lora says so" if config.lora == "merged" else None
+        if shapes.adapted and not self._merges(self.why_merged or vllm_lora.obstacle(arguments, shapes), config):
+            arguments |= vllm_lora.engine_arguments(shapes)
+        torch.cuda.empty_cache()
+        before = memory_in_use()
         if config.tensor_parallel > 1 and not torch.cuda.is_available():
             _keep_to_gloo()
         with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
@@ -64,6 +82,11 @@ class VllmEngine(Engine):
         _STARTED.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
         self.written = _record_loads(self.model)
+        self.memory = memory_in_use() - before
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_about_weights)
+        self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
+        if self.slot and (unserved := self.slot.unserved(shapes)):
+            self._merges(f"vLLM has no adapter for {unserved[0]}", config)
 
         def hide_padding_rows(module: Any, inputs: Any, logits: Tensor | None) -> None:
             if logits is not None:
@@ -71,6 +94,19 @@ class VllmEngine(Engine):
 
         if spec.vocab_size < spec.architecture.get_text_config().vocab_size:
             self.model.logits_processor.register_forward_hook(hide_padding_rows)
+
+    def _merges(self, reason: str | None, config: VllmConfig) -> bool:
+        if reason and config.lora == "adapter":
+            raise UserError(f"rollout.vllm.lora: {reason}. Use auto or merged.")
+        self.why_merged = reason
+        return reason is not None
+
+    def _slot_for(self, network: Network) -> vllm_lora.AdapterSlot | None:
+        return self.slot if network.spec.lora and not self.why_merged else None
+
+    def describe(self, network: Network) -> str:
+        how = "LoRA as an adapter" if self._slot_for(network) else f"LoRA merged: {self.why_merged}"
+        return f"{self.name} ({how})" if network.spec.lora else self.name
 
     def sync(self, network: Network) -> None:
         if self.holds is network.version:
@@ -87,10 +123,19 @@ class VllmEngine(Engine):
         self.holds, self.asleep = network.version, False
 
     def _load(self, network: Network) -> None:
-        expected = {name for name, _ in self.model.named_parameters()}
+        """Under an adapter that is served as one, the base is sent once, and again only after sleep."""
+        slot = self._slot_for(network)
+        if not slot or self.holds_base is not network.spec:
+            self._reload(stock_weights(network.model, self.dtype, not slot, self.bucket_bytes))
+        if slot:
+            slot.load(network, self.bucket_bytes)
+        self.holds_base = network.spec if slot else None
+
+    def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        expected = {stock_name(name) for name, _ in self.model.named_parameters()}
         self.written.clear()
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": network.stock_weights(self.dtype)})
-        if missing := sorted(expected - self.written):
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if missing := sorted(expected - set(map(stock_name, self.written))):
             raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -114,21 +159,22 @@ class VllmEngine(Engine):
             for request in requests
         ]
         prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
-        results = self.llm.generate(prompts, settings, use_tqdm=False) if requests else []
-        return [
-            Completion(
-                array("i", output.token_ids),
-                array("f", output.logprobs.logprobs),
-                truncated=output.finish_reason == "length",
-            )
-            for result in results
-            for output in result.outputs
-        ]
+        if requests:
+            slot = self._slot_for(network)
+            self.llm.enqueue(prompts, settings, lora_request=slot and slot.request, use_tqdm=False)
+        finished = {}
+        while self.llm.llm_engine.has_unfinished_requests():  # as `generate` does, which would keep every result whole
+            for result in (result for result in self.llm.llm_engine.step() if result.finished):
+                (output,) = result.outputs
+                ids, logprobs = array("i", output.token_ids), array("f", output.logprobs.logprobs)
+                assert output.logprobs.token_ids == list(ids), "vLLM gave other tokens' log-probabilities"
+                finished[int(result.request_id)] = Completion(ids, logprobs, output.finish_reason == "length")
+        return [finished[number] for number in sorted(finished)]
 
     def sleep(self) -> None:
         if self.can_sleep and not self.asleep:
-            self.llm.sleep(level=2)  # discards the weights too: every sync sends all of them
-            self.holds, self.asleep = None, True
+            self.llm.sleep(level=2)  # discards the weights too, which the trainer has
+            self.holds, self.holds_base, self.asleep = None, None, True
 
 
 def _record_loads(model: Any) -> set[str]:
@@ -151,6 +197,14 @@ def _record_loads(model: Any) -> set[str]:
 
     model.load_weights = recording
     return written
+
+
+def _is_about_weights(record: logging.LogRecord) -> bool:
+    """A reload warns of each module that it got nothing for, also of those that hold only computed tables.
+
+    `_reload` raises if a parameter is among them.
+    """
+    return not record.getMessage().endswith(": Failed to load weights")
 
 
 def _keep_to_gloo() -> None:

@@ -22,11 +22,11 @@ def policy_loss(options: PolicyOptions, tokens: Tokens, sums: MetricSums) -> Ten
         options.sampler_correction, tokens.old_logp, tokens.sampler_logp, tokens.sampled
     )
     is_trained_T = tokens.weights["policy"] != 0
-    sums.mean("policy/clipped", is_clipped_T[is_trained_T])
+    sums.mean("policy/clipped", is_clipped_T, where=is_trained_T)
     if tokens.reference_logp is None:
         return loss_T
     kl_T = kl_estimate(tokens.logp, tokens.reference_logp)
-    sums.mean("policy/kl", kl_T[is_trained_T])
+    sums.mean("policy/kl", kl_T, where=is_trained_T)
     return loss_T + options.kl_beta * kl_T
 
 
@@ -36,8 +36,8 @@ def clipped_loss(
     """Each token's surrogate loss, and whether clipping changed it. `row_T` numbers the tokens' rows."""
     low, high = options.clip_range
     if options.loss == "gspo":  # one ratio per sequence: the geometric mean of its tokens'
-        lengths = torch.bincount(row_T)
-        mean = logp_T.new_zeros(len(lengths)).index_add(0, row_T, logp_T - old_logp_T) / lengths
+        lengths = torch.zeros_like(logp_T).index_add(0, row_T, torch.ones_like(logp_T))
+        mean = torch.zeros_like(logp_T).index_add(0, row_T, logp_T - old_logp_T) / lengths.clamp(min=1)
         # Each token keeps its own gradient, so that per-token weights mean what they do elsewhere.
         ratio_T = ratio(logp_T, logp_T.detach() - mean.detach()[row_T])
     else:

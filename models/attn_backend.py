@@ -1,5 +1,6 @@
 """Choose the fastest pass that computes this model correctly, and check it against the stock model."""
 
+import contextlib
 import importlib.util
 from typing import Any
 
@@ -13,6 +14,8 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+# Each one's module, and the major compute capabilities that torch runs it on.
+NEWER_KERNELS = {"FA3": ("flash_attn_interface", (9,)), "FA4": ("flash_attn.cute.interface", (9, 10))}
 # The logits' distance from the stock model's, relative to their spread.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
@@ -37,6 +40,9 @@ def choose_backend(network: Network, wanted: str) -> None:
         notes += [flaw] if flaw else []
         for backend in [] if flaw else _candidates(network, wanted, notes):
             use(backend)
+            if backend == "varlen" and _try_newer_kernels(network, expected, notes):
+                flaw = None
+                break
             if backend == "sdpa" or not (flaw := _mismatch(network, expected)):
                 break
             notes.append(f"{backend}: {flaw}")
@@ -69,7 +75,34 @@ def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
     if network.dtype != torch.bfloat16:
         notes.append("FlashAttention needs bf16")
         return ["sdpa"]
-    return [*(["flash-attn"] if importlib.util.find_spec("flash_attn") else []), "varlen", "sdpa"]
+    flash = ["flash-attn"] if importlib.util.find_spec("flash_attn") else []
+    return ["varlen", *flash, "sdpa"] if _newer_kernels(network.device) else [*flash, "varlen", "sdpa"]
+
+
+def _newer_kernels(device: torch.device) -> list[str]:
+    """Those that are installed and serve this GPU. torch's varlen_attn uses one only once it is activated."""
+
+    def is_installed(module: str) -> bool:
+        with contextlib.suppress(ImportError):
+            return importlib.util.find_spec(module) is not None
+        return False
+
+    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    return [name for name, (module, majors) in NEWER_KERNELS.items() if major in majors and is_installed(module)]
+
+
+def _try_newer_kernels(network: Network, expected: Tensor, notes: list[str]) -> bool:
+    for name in _newer_kernels(network.device):
+        try:
+            torch.nn.attention.activate_flash_attention_impl(name)
+        except (ImportError, RuntimeError, ValueError) as error:
+            notes.append(f"{name}: {brief(error)}")
+            continue
+        if not (flaw := _mismatch(network, expected)):
+            return True
+        notes.append(f"{name}: {flaw}")
+        torch.nn.attention.restore_flash_attention_impl()
+    return False
 
 
 def _unpackable(network: Network) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,19 +67,35 @@ class Learner:
 
     def micro_batches(self, rows: Sequence[Row]) -> list[MicroBatch]:
         """This rank's. All ranks have equally many, and at least one."""
-        train, batches = self.config.train, []
-        for one_round in self.network.schedule([row.ids for row in rows], train.micro_batch_tokens):
+        batches = []
+        for one_round in self.network.schedule([row.ids for row in rows]):
             own = [rows[number] for number in one_round[ranks.rank()]]
-            teacher = self.teacher if any(rows[n].is_distilled for numbers in one_round for n in numbers) else None
-            batches.append(MicroBatch(own, self.network, self.temperature, train.logit_chunk_tokens, teacher))
-        return batches or [MicroBatch([], self.network, self.temperature, train.logit_chunk_tokens, None)]
+            distils = bool(self.teacher) and any(rows[n].is_distilled for numbers in one_round for n in numbers)
+            batches.append(MicroBatch(own, self.network, self.temperature, distils))
+        return batches or [MicroBatch([], self.network, self.temperature)]
+
+    def one_by_one(self, batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+        """Where they fit, weights are gathered before the first, and gradients reduced in the last one's backward pass.
+
+        A teacher reads them first: all in one turn, if its states fit. Collective.
+        """
+        size = self.teacher.batches_per_turn if self.teacher else len(batches)
+        for turn in (batches[first : first + size] for first in range(0, len(batches), size)):
+            distilled = [batch for batch in turn if batch.distils]
+            outputs = self.teacher.forward([b.teacher_inputs for b in distilled]) if self.teacher and distilled else []
+            with self.network.several_passes():
+                for batch in turn:
+                    self.network.reduce_gradients(now=batch is batches[-1])
+                    batch.taught = outputs.pop(0) if batch.distils else None
+                    yield batch
+                    batch.taught = None
 
     def old_and_reference_logprobs(self, minibatches: Sequence[Minibatch]) -> Metrics:
         """The passes without gradient that come before any step. With one step per batch, p_old needs none."""
         rows = [row for minibatch in minibatches for row in minibatch.rows]
         batches = [batch for minibatch in minibatches for batch in minibatch.micro_batches]
         if self.reference:
-            with self.network.swapped_weights(self.reference):
+            with self.network.swapped_weights(self.reference), self.network.several_passes():
                 for batch in batches:
                     batch.reference_logp_T = batch.logprobs()
         sampled = [row for row in rows if row.sample.raw_logprobs is not None]
@@ -89,9 +105,10 @@ class Learner:
         elif len(minibatches) * self.config.train.passes == 1 or not (sampled or any(row.policy for row in rows)):
             return {}
         sums = MetricSums()
-        for batch in batches:
-            batch.old_logp_T = batch.logprobs()
-            batch.add_gap(sums, batch.old_logp_T)
+        with self.network.several_passes():
+            for batch in batches:
+                batch.old_logp_T = batch.logprobs()
+                batch.add_gap(sums, batch.old_logp_T)
         self.check_sampler(metrics := sums.total())
         return metrics
 

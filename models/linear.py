@@ -1,13 +1,17 @@
-"""Large fp32 matmuls on the CPU go through oneDNN, where torch would use MKL, which is slower on AMD's cores.
+"""Large fp32 matmuls on the CPU go through oneDNN where it is faster than MKL, which torch would use.
+
+That is always so on AMD's cores, and on Intel's for the few rows of a decoding step.
 
 Shapes: N rows, I inputs, O outputs.
 """
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +20,8 @@ from torch import Tensor, nn
 
 MIN_WEIGHTS = 2**16  # with fewer, the call costs more than it saves
 LAYOUT_ROWS = 16  # the number of rows that a reordered weight is laid out for; it serves any other as well
+FEW_ROWS = 256
+IS_INTEL = sys.platform == "linux" and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 _reordered: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("reordered", default=None)
@@ -23,7 +29,7 @@ _reordered: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("reordere
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same as `F.linear`."""
-    if not _suits(weight):
+    if torch.compiler.is_compiling() or not _suits(weight) or (IS_INTEL and not _has_few_rows(inputs)):
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         outputs = _Matmul.apply(inputs, weight)
@@ -63,6 +69,10 @@ def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
 
 def _suits(weight: Tensor) -> bool:
     return HAS_BOTH and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+
+
+def _has_few_rows(inputs: Tensor) -> bool:
+    return _reordered.get() is not None and inputs.numel() <= FEW_ROWS * inputs.shape[-1]
 
 
 def _matmul(inputs: Tensor, weight_OI: Tensor) -> Tensor:

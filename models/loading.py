@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from oneloop.models import lora
 from oneloop.models.attn_backend import choose_backend
+from oneloop.models.compiling import for_any_length
 from oneloop.models.last_layer import skipping_inner_tokens
 from oneloop.models.linear import speed_up
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.weight_files import fill
 from oneloop.runtime import ranks
+from oneloop.settings.choices import Choices
 from oneloop.settings.schema import Config, TrainConfig
 
 MATMULS = {"aten::mm", "aten::addmm", "aten::_grouped_mm", "mkldnn::_linear_pointwise"}
@@ -29,44 +32,71 @@ def compute_dtype(train: TrainConfig) -> torch.dtype:
     return torch.bfloat16 if is_bf16 else torch.float32
 
 
-def load_network(spec: ModelSpec, config: Config, frozen: bool = False) -> Network:
-    device, dtype = ranks.device(), compute_dtype(config.train)
-    model = spec.skeleton()
+def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None, frozen: bool = False) -> Network:
+    dtype, model = compute_dtype(config.train), spec.skeleton()
     if spec.lora:
         lora.inject(model, spec.lora)
     for name, weight in model.named_parameters():
         weight.requires_grad_(not frozen and (not spec.lora or lora.is_adapter(name)))
         if not weight.requires_grad and not lora.is_adapter(name):
             weight.data = weight.data.to(dtype)
-    network = Network(model, spec, dtype, device, config.train.share_prefix)
+    network = Network(model, spec, dtype, choices or Choices(), config.train.share_prefix)
     network.eval()  # no dropout or router noise of any kind
-
-    checkpointing = config.train.checkpointing(device.type == "cuda")
-    # The root reshards too: left gathered after a pass without gradient, it would hide its own updates.
-    shard = functools.partial(
-        fully_shard,
-        mesh=_mesh(shard_group_size(config.train)),
-        mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        reshard_after_forward=True,
-    )
-    last, network.checkpointing = _decoder_layers(model)[-1], checkpointing
-    last.forward = skipping_inner_tokens(last.forward)
-    for layer in _decoder_layers(model):
-        if checkpointing:
-            layer.forward = recomputed(layer.forward, selective=checkpointing == "selective")
-        shard(layer)
-    shard(network)
-    # Left alone, the first layer would prefetch whatever ran before it, which differs on a rank that did not decode.
-    _decoder_layers(model)[0].set_modules_to_backward_prefetch([network])  # type: ignore[operator]
-
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    network.to_empty(device=device)
-    for name, buffer in buffers.items():
-        model.get_buffer(name).copy_(buffer)
+    _shard(network, _mesh(shard_group_size(config.train)))
+    _allocate(network)
     fill(network, spec, config.seed)
     speed_up(model)
+
+    layers = _decoder_layers(model)
+    stock = [layer.forward for layer in layers]
+    layers[-1].forward = skipping_inner_tokens(stock[-1])
     choose_backend(network, config.train.attention)
+    has_flash = network.attn_backend in ("flash-attn", "varlen")
+    if network.device.type == "cuda" and not has_flash and config.train.activation_checkpointing == "auto":
+        network.choices = replace(network.choices, checkpointing=True)  # the plan counts on FlashAttention's memory
+    network.compiles, checkpointing = config.train.compile, network.choices.checkpointing
+    for layer, forward in zip(layers, stock, strict=True):
+        forward = for_any_length(forward, length_dim=1) if network.compiles else forward
+        forward = skipping_inner_tokens(forward) if layer is layers[-1] else forward
+        # The compiler itself chooses what is cheap to compute again.
+        if checkpointing is True or (checkpointing and not network.compiles):
+            forward = recomputed(forward, selective=checkpointing == "selective")
+        layer.forward = forward
     return network
+
+
+def _shard(network: Network, mesh: DeviceMesh) -> None:
+    """Where weights are gathered once, those that never change are simply whole, and an adapter is one unit."""
+    weights = dict(network.model.named_parameters())
+    frozen = {weight for name, weight in weights.items() if not (weight.requires_grad or lora.is_adapter(name))}
+    whole = frozen if network.choices.sharding == "gathered" else set()
+    is_alone = ranks.world_size() == 1 and network.dtype == torch.float32  # so FSDP would only copy them back and forth
+    if len(whole) == len(weights) or (is_alone and network.choices.sharding == "gathered"):
+        return
+    # The root reshards too: left gathered after a pass without gradient, it would hide its own updates.
+    policy = MixedPrecisionPolicy(network.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    shard = functools.partial(fully_shard, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    layers: list[Any] = [] if whole else list(_decoder_layers(network.model))
+    for layer in layers:
+        shard(layer)
+    shard(network, ignored_params=whole)
+    # Left alone, the first layer would prefetch whatever ran before it, which differs on a rank that did not decode.
+    for layer in layers[:1]:
+        layer.set_modules_to_backward_prefetch([network])
+
+
+def _allocate(network: Network) -> None:
+    """Give the weights memory on the device. Computed buffers keep their values, and tied weights stay tied."""
+    model = network.model
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    first: dict[nn.Parameter, str] = {}
+    twins = {name: first.setdefault(weight, name) for name, weight in model.named_parameters(remove_duplicate=False)}
+    network.to_empty(device=network.device)
+    for name, buffer in buffers.items():
+        model.get_buffer(name).copy_(buffer)
+    for name, twin in twins.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(twin))
 
 
 def shard_group_size(train: TrainConfig) -> int:

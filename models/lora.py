@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -123,10 +123,16 @@ def peft_name(name: str) -> str:
     return f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}"
 
 
-def delta(layer: Any) -> Tensor:
-    """What the adapter adds to a layer's weight, whole and in fp32. Collective."""
-    product = layer.lora_B[ADAPTER].weight.full_tensor() @ layer.lora_A[ADAPTER].weight.full_tensor()
-    return (product.T if layer.fan_in_fan_out else product) * layer.scaling[ADAPTER]
+def factors(model: Any, layer: str, adapter: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """A, and B times the scale, out of the adapter's whole tensors."""
+    a, b = (adapter[f"{layer}.lora_{side}.{ADAPTER}.weight"] for side in "AB")
+    return a, b * model.get_submodule(layer).scaling[ADAPTER]
+
+
+def delta(model: Any, layer: str, adapter: Mapping[str, Tensor]) -> Tensor:
+    """What the adapter adds to a layer's weight."""
+    a, b = factors(model, layer, adapter)
+    return (b @ a).T if model.get_submodule(layer).fan_in_fan_out else b @ a
 
 
 @contextmanager

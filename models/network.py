@@ -3,25 +3,32 @@
 Shapes: T completion tokens, N packed tokens, W model width.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
-from oneloop.models import attention, lora
+from oneloop.models import attention
+from oneloop.models.compiling import once_for_any_length
 from oneloop.models.head import Head
+from oneloop.models.last_layer import can_skip
 from oneloop.models.model_spec import ModelSpec
-from oneloop.models.packing import Pack, Pair, pack
+from oneloop.models.packing import Pack, Pair, pack, places
 from oneloop.models.schedule import schedule
+from oneloop.models.shapes import Shapes
 from oneloop.models.varlen import Rule
 from oneloop.runtime import ranks
+from oneloop.runtime.device import upload
+from oneloop.runtime.metrics import Metrics
+from oneloop.settings.choices import Choices
 
 T = TypeVar("T")
-Weights = dict[str, DTensor]
+Weights = dict[str, Tensor]
 
 # FSDP's collectives need every rank in every pass, so a rank without rows runs this one at weight zero.
 FILLER: Pair = ([0, 0], [0])
@@ -32,16 +39,17 @@ class Network(nn.Module):
     call the head different numbers of times. `loading.py` builds it.
     """
 
-    def __init__(self, model: Any, spec: ModelSpec, dtype: torch.dtype, device: torch.device, share_prefix: bool):
+    def __init__(self, model: Any, spec: ModelSpec, dtype: torch.dtype, choices: Choices, share_prefix: bool):
         super().__init__()
         self.model: Any = model
-        self.spec, self.dtype, self.device, self.share_prefix = spec, dtype, device, share_prefix
+        self.spec, self.dtype, self.choices, self.share_prefix = spec, dtype, choices, share_prefix
+        self.device, self.shapes = ranks.device(), Shapes.of_model(model)
         self.attn_backend = "padded"
         self.attn_note = ""  # why this is not the fastest backend
         self.skips_inner = False  # see last_layer.py
-        self.checkpointing: bool | str = False
+        self.compiles = False
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
-        self._tokens_forwarded = 0
+        self._tokens, self._flops = 0, 0.0
         self._is_gathered = False
 
     def forward(self, work: Callable[[], T]) -> T:
@@ -58,14 +66,23 @@ class Network(nn.Module):
 
         return self(work)
 
-    def schedule(self, pairs: Sequence[Pair], budget: int) -> list[list[list[int]]]:
+    def schedule(self, pairs: Sequence[Pair]) -> list[list[list[int]]]:
         padded = self.attn_backend == "padded"
+        budget = self.choices.budget(sum(len(prompt) for prompt, _ in pairs) // max(1, len(pairs)))
         return schedule(pairs, ranks.world_size(), budget, self.share_prefix and not padded, padded)
 
-    def take_token_count(self) -> int:
+    def compiled(self, function: Callable[..., T]) -> Callable[..., T]:
+        return once_for_any_length(function) if self.compiles else function
+
+    def take_counts(self) -> Metrics:
         """Of all ranks' passes with gradient since the last call. Collective."""
-        count, self._tokens_forwarded = self._tokens_forwarded, 0
-        return sum(ranks.all_gather(count))
+        tokens, flops = map(sum, zip(*ranks.all_gather((self._tokens, self._flops)), strict=True))
+        self._tokens, self._flops = 0, 0.0
+        return {"tokens/forwarded": tokens, "perf/update_tflop": flops / 1e12}
+
+    def _count(self, positions: np.ndarray, in_last_layer: np.ndarray, logits: int) -> None:
+        self._tokens += len(positions)
+        self._flops += self.shapes.flops(positions, in_last_layer, logits)
 
     def mark_changed(self) -> None:
         self.version = object()
@@ -84,40 +101,66 @@ class Network(nn.Module):
 
     def _packed(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
         rows = pack(pairs, self.share_prefix, self.device)
-        self._tokens_forwarded += counted * len(rows.tokens_N)
+        if counted:
+            skips = self.skips_inner and can_skip(rows)
+            self._count(rows.positions, rows.positions[rows.is_picked_N | (not skips)], len(rows.picks_T))
         return self.picked_states(rows)
 
     def picked_states(self, rows: Pack, watch: Callable[[Tensor, Tensor, Rule], None] | None = None) -> Tensor:
-        attend = attention.OverPack(rows, self.attn_backend, not self.checkpointing, self.skips_inner, watch)
+        attend = attention.OverPack(rows, self.attn_backend, not self.choices.checkpointing, self.skips_inner, watch)
         states_NW = self.backbone(rows.tokens_N[None], rows.positions_N[None], attend).squeeze(0)
         return states_NW.index_select(0, rows.picks_T)
 
     def _padded(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
         """The stock model. Padding is on the right, where a causal model never looks, so there is no mask."""
-        rows = [torch.tensor([*prompt, *completion[:-1]]) for prompt, completion in pairs]
-        tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
-        self._tokens_forwarded += counted * tokens.numel()
-        starts = [number * tokens.shape[1] + len(prompt) - 1 for number, (prompt, _) in enumerate(pairs)]
-        picks = [
-            start + i for start, (_, completion) in zip(starts, pairs, strict=True) for i in range(len(completion))
-        ]
+        rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
+        width = max(map(len, rows))
+        tokens = upload(np.array([row + [0] * (width - len(row)) for row in rows]), self.device)
+        ends = [number * width + len(row) for number, row in enumerate(rows)]
+        picks = places([range(end - len(completion), end) for end, (_, completion) in zip(ends, pairs, strict=True)])
+        if counted:
+            self._count(positions := np.tile(np.arange(width), len(rows)), positions, len(picks))
         logits = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
-        return logits.flatten(0, 1)[picks]
+        return logits.flatten(0, 1).index_select(0, upload(picks, self.device))
+
+    @contextmanager
+    def several_passes(self) -> Iterator[None]:
+        """Where the memory plan has room, the first pass gathers the weights, and they stay for the others."""
+        with self._staying_whole(self._units if self.choices.sharding == "gathered" else []):
+            yield
+
+    def reduce_gradients(self, now: bool) -> None:
+        """Whether the next backward pass reduces them over the ranks. Fully sharded, each one does."""
+        for unit in self._units if self.choices.sharding == "gathered" else []:
+            unit.set_requires_gradient_sync(now, recurse=False)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Hold all weights whole, so that ranks may run different numbers of passes without gradient. It nests."""
         was_gathered, self._is_gathered = self._is_gathered, True
-        units = [] if was_gathered else [module for module in self.modules() if isinstance(module, FSDPModule)]
-        for unit in units:
-            unit.set_reshard_after_forward(False, recurse=False)
-            unit.unshard()
-        with torch.no_grad(), _without_fsdp_hooks(units):
+        units = [] if was_gathered else self._units
+        with self._staying_whole(units), torch.no_grad(), _without_fsdp_hooks(units):
+            for unit in units:
+                unit.unshard()
             yield
         self._is_gathered = was_gathered
+
+    @contextmanager
+    def _staying_whole(self, units: Sequence[FSDPModule]) -> Iterator[None]:
+        def reshard_after_each_pass(value: bool) -> None:
+            for unit in units:
+                unit.set_reshard_after_forward(value, recurse=False)
+                unit.set_reshard_after_backward(value, recurse=False)
+
+        reshard_after_each_pass(False)
+        yield
+        reshard_after_each_pass(True)
         for unit in units:
-            unit.set_reshard_after_forward(True, recurse=False)
             unit.reshard()
+
+    @functools.cached_property
+    def _units(self) -> list[Any]:
+        return [module for module in self.modules() if isinstance(module, FSDPModule)]
 
     def trained(self) -> Weights:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
@@ -125,7 +168,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def snapshot(self) -> Weights:
         """A sharded copy of the trained weights. Under LoRA that is the adapter alone."""
-        return {name: weight.detach().clone() for name, weight in self.trained().items()}  # type: ignore[misc]
+        return {name: weight.detach().clone() for name, weight in self.trained().items()}
 
     @contextmanager
     def swapped_weights(self, other: Weights) -> Iterator[None]:
@@ -139,24 +182,10 @@ class Network(nn.Module):
     @torch.no_grad()
     def _swap(self, other: Weights) -> None:
         for name, weight in self.trained().items():
-            ours, theirs = weight.to_local(), other[name].to_local()
+            ours, theirs = ranks.local(weight), ranks.local(other[name])
             held = ours.clone()
             ours.copy_(theirs)
             theirs.copy_(held)
-
-    @torch.no_grad()
-    def stock_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The stock model's whole tensors, one at a time, with any adapter added out of place. Collective.
-
-        `state_dict` lists a tied head, which `named_parameters` leaves out.
-        """
-        for name, tensor in self.model.state_dict().items():
-            if lora.is_adapter(name):
-                continue
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if name.endswith(".base_layer.weight"):
-                whole = whole + lora.delta(self.model.get_submodule(name.removesuffix(".base_layer.weight")))
-            yield lora.stock_name(name), whole.to(dtype) if isinstance(tensor, DTensor) else whole
 
 
 @contextmanager

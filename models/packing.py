@@ -48,6 +48,7 @@ class Pack:
     picks_T: Tensor  # where each completion token is predicted
     segments: list[Segment]
     paths: list[tuple[range, ...]]  # where each row's tokens are
+    positions: np.ndarray  # these two are on the host
     is_picked_N: np.ndarray
 
     @functools.cached_property
@@ -89,7 +90,9 @@ def pack(pairs: Sequence[Pair], share_prefix: bool, device: torch.device) -> Pac
     picks = np.concatenate([places(path)[len(prompt) - 1 :] for path, (prompt, _) in zip(paths, pairs, strict=True)])
     positions = np.concatenate([np.arange(segment.seen - segment.queries, segment.seen) for segment in segments])
     tokens_N, positions_N, picks_T = (upload(values, device) for values in (np.array(tokens), positions, picks))
-    return Pack(tokens_N, positions_N, picks_T, segments, paths, np.bincount(picks, minlength=len(tokens)) > 0)
+    return Pack(
+        tokens_N, positions_N, picks_T, segments, paths, positions, np.bincount(picks, minlength=len(tokens)) > 0
+    )
 
 
 def places(ranges: Sequence[range]) -> np.ndarray:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,19 +18,23 @@ from oneloop.models.network import Network
 from oneloop.models.packing import Pair
 from oneloop.records import Spans
 from oneloop.runtime import ranks
-from oneloop.settings.schema import Config
+from oneloop.runtime.device import upload
+
+Pass = tuple[float, Tensor, Head | None]  # share of the logits, final states, head unless the student's
 
 
 class TeacherOutput(NamedTuple):
-    passes: list[tuple[float, Tensor, Head | None]]  # share of the logits, final states, head unless the student's
+    passes: Sequence[Pass]
     swapped_ids: list[int]
+    divergence: Callable[[Spans, Spans], Tensor]
 
     @torch.no_grad()
     def logits(self, positions: slice, student_head: Head) -> Tensor:
         first, *others = ((head or student_head)(states[positions]).mul(share) for share, states, head in self.passes)
         logits = sum(others, first)
         if self.swapped_ids:
-            logits[:, self.swapped_ids] = logits[:, self.swapped_ids[::-1]]
+            one, other = self.swapped_ids
+            logits[:, one], logits[:, other] = logits[:, other].clone(), logits[:, one].clone()
         return logits
 
 
@@ -45,43 +50,58 @@ class Teacher:
         self.weights = self.network.snapshot() if self.kind in ("ema", "trust_region") else {}
 
     @torch.no_grad()
-    def forward(self, pairs: Sequence[Pair], keep_head: bool = False) -> TeacherOutput:
-        """Without `keep_head`, logits may only be asked for during a pass of the student. Collective."""
+    def forward(self, batches: Sequence[Sequence[Pair]], keep_head: bool = False) -> list[TeacherOutput]:
+        """Several micro-batches in one turn, so that its weights are swapped in and gathered once. Collective.
+
+        Without `keep_head`, logits may only be asked for during a pass of the student.
+        """
         network = self.network
 
-        def run(share: float, weights: AbstractContextManager, own_head: bool) -> tuple[float, Tensor, Head | None]:
-            keeps = own_head or keep_head
-            with weights:
-                return share, *network.forward_packed(pairs, lambda s, head: (s, head.kept() if keeps else None))
+        def run(share: float, weights: AbstractContextManager, own_head: bool) -> list[Pass]:
+            heads: list[Head | None] = [] if own_head or keep_head else [None]
+
+            def consume(states: Tensor, head: Head) -> Tensor:
+                heads.extend([] if heads else [head.kept()])
+                return states
+
+            with weights, network.several_passes():
+                return [(share, network.forward_packed(pairs, consume), heads[0]) for pairs in batches]
 
         match self.kind:
             case "ema" | "trust_region":
                 share = 1.0 if self.kind == "ema" else 1 - self.rate
-                passes = [run(share, network.swapped_weights(self.weights), own_head=not network.spec.lora)]
-                passes += [run(self.rate, nullcontext(), own_head=False)] if self.kind == "trust_region" else []
+                runs = [run(share, network.swapped_weights(self.weights), own_head=not network.spec.lora)]
+                runs += [run(self.rate, nullcontext(), own_head=False)] if self.kind == "trust_region" else []
             case "frozen_base":
-                passes = [run(1.0, lora.switched_off(network.model), own_head=False)]
+                runs = [run(1.0, lora.switched_off(network.model), own_head=False)]
             case _:
-                passes = [run(1.0, nullcontext(), own_head=self.kind == "model")]
-        return TeacherOutput(passes, self.swapped_ids)
+                runs = [run(1.0, nullcontext(), own_head=self.kind == "model")]
+        return [TeacherOutput(passes, self.swapped_ids, self.divergence) for passes in zip(*runs, strict=True)]
 
-    def logprobs(self, pairs: Sequence[Pair], config: Config) -> list[float]:
+    @property
+    def batches_per_turn(self) -> int:
+        """On the padded path its states are whole logits, so only one micro-batch's are kept."""
+        return 1 if self.network.attn_backend == "padded" else self.network.choices.teacher_batches
+
+    def logprobs(self, pairs: Sequence[Pair], temperature: float) -> list[float]:
         """Of each whole completion, on all ranks. Collective."""
-        totals = [0.0] * len(pairs)
-        for one_round in self.network.schedule(pairs, config.train.micro_batch_tokens):
-            own = one_round[ranks.rank()]
-            output, start = self.forward([pairs[number] for number in own], keep_head=True), 0
-            for number in own:
-                completion = torch.tensor(pairs[number][1], device=self.network.device)
-                for ids in completion.split(config.train.logit_chunk_tokens):
-                    logits = output.logits(slice(start, start := start + len(ids)), self.network.head)
-                    logp = tempered_logprobs(logits, config.rollout.temperature)
-                    totals[number] += float(logp.gather(1, ids[:, None]).sum())
-        return [sum(parts) for parts in zip(*ranks.all_gather(totals), strict=True)]
+        network, totals = self.network, torch.zeros(len(pairs), dtype=torch.float64, device=self.network.device)
+        batches = [one_round[ranks.rank()] for one_round in network.schedule(pairs)]
+        for first in range(0, len(batches), self.batches_per_turn):
+            turn = batches[first : first + self.batches_per_turn]
+            outputs = self.forward([[pairs[number] for number in own] for own in turn], keep_head=True)
+            for own, output in zip(turn, outputs, strict=True):
+                start = 0
+                for number in own:
+                    completion = upload(np.array(pairs[number][1], np.int64), network.device)
+                    for ids in completion.split(network.choices.distill_chunk_tokens):
+                        logits = output.logits(slice(start, start := start + len(ids)), network.head)
+                        totals[number] += tempered_logprobs(logits, temperature).gather(1, ids[:, None]).sum()
+        return [sum(parts) for parts in zip(*ranks.all_gather(totals.tolist()), strict=True)]
 
     @torch.no_grad()
     def update_ema(self) -> None:
         """Once per batch."""
         if self.kind == "ema":
-            for name, weight in self.network.trained().items():
-                self.weights[name].to_local().lerp_(weight.to_local(), self.rate)
+            ours, students = (list(map(ranks.local, side.values())) for side in (self.weights, self.network.trained()))
+            torch._foreach_lerp_(ours, students, self.rate)

@@ -100,6 +100,7 @@ class _Gather(torch.autograd.Function):
 
 
 def _recipe(source: Tensor, call: Call) -> Callable[[], Tensor]:
+    assert call.key_index_K is not None
     return functools.cache(functools.partial(source.index_select, 0, call.key_index_K))
 
 

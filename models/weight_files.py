@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 from oneloop.models import lora
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
+from oneloop.models.whole_weights import adapter_weights, stock_weights
 from oneloop.runtime import checkpoint, ranks
 from oneloop.runtime.errors import UserError, brief
 
@@ -82,10 +83,9 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
     """In fp32, so that a run loses nothing by starting from it. Under LoRA, the adapter unless `merge`. Collective."""
     spec, is_adapter = network.spec, network.spec.lora and not merge
     if is_adapter:
-        named = network.model.named_parameters()
-        stream = ((lora.peft_name(name), weight.full_tensor()) for name, weight in named if lora.is_adapter(name))
+        stream = ((lora.peft_name(name), weight) for name, weight in adapter_weights(network.model))
     else:
-        stream = (pair for pair in network.stock_weights(torch.float32))
+        stream = (pair for pair in stock_weights(network.model, torch.float32))
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in stream if ranks.is_rank0()}
     if not ranks.is_rank0():
         return

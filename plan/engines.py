@@ -1,4 +1,4 @@
-"""Which engine a phase gets, and how much memory."""
+"""Which engine a phase gets, beside what the memory plan chose for it."""
 
 from collections.abc import Sequence
 
@@ -6,28 +6,36 @@ from oneloop.engines.engine import Engine, engine_kind
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.engines.vllm_engine import VllmEngine
 from oneloop.models.loading import compute_dtype
-from oneloop.plan.memory import plan_memory
+from oneloop.models.shapes import Shapes
+from oneloop.plan.choosing import plan_run
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
+from oneloop.settings.choices import Choices
 
 
 class Engines:
     """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
 
     def __init__(self, specs: Sequence[PhaseSpec]) -> None:
-        self.specs = [spec for spec in specs if spec.samples]
+        self.plans = {spec.config.phase: plan for spec, plan in zip(specs, plan_run(specs), strict=True)}
+        self.sampling = [spec for spec in specs if spec.samples]
+        self.configs = [spec.config for spec in specs]
         self._vllm: VllmEngine | None = None
+        for problem in (
+            problem for plan in self.plans.values() if plan.hardware.is_cuda for problem in plan.problems()
+        ):
+            ranks.print0_once(f"warning: {problem}")
 
-    def for_phase(self, spec: PhaseSpec) -> Engine:
-        config = spec.config
+    def for_phase(self, spec: PhaseSpec) -> tuple[Engine, Choices]:
+        config, plan = spec.config, self.plans[spec.config.phase]
         if not spec.samples or engine_kind(config)[0] == "torch":
-            return TorchEngine.of(config)
+            return TorchEngine.of(config), plan.choices
         if self._vllm is None:
-            plans = [plan_memory(other) for other in self.specs]
-            for problem in (problem for plan in plans if plan.hardware.is_cuda for problem in plan.problems()):
-                ranks.print0_once(f"warning: {problem}")
-            share = min(plan.vllm_share or 1 for plan in plans)
-            length = max(other.max_model_len for other in self.specs)
-            self._vllm = VllmEngine(spec.model, config.rollout.vllm, compute_dtype(config.train), length, share)
+            assert plan.vllm
+            length = max(other.max_model_len for other in self.sampling)
+            shapes = Shapes.of(spec.model, next(filter(None, (c.model.lora for c in self.configs)), None))
+            self._vllm = VllmEngine(
+                spec.model, shapes, config.rollout.vllm, plan.vllm, compute_dtype(config.train), length
+            )
             self._vllm.sleep()
-        return self._vllm
+        return self._vllm, plan.choices

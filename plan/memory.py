@@ -1,6 +1,6 @@
-"""How much memory a run will take on each GPU, worked out from shapes alone.
+"""How much memory a run will take on each GPU with given choices, worked out from shapes alone.
 
-The trainer's weights, optimizer and teacher stay put. The engine and the update take turns in what is left.
+The trainer's weights, optimizer and teacher stay put. The engine and the update share what is left, or take turns.
 """
 
 import math
@@ -10,18 +10,20 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from oneloop.engines.engine import engine_kind
-from oneloop.models import linear, lora
-from oneloop.models.micro_batch import DISTILL_CHUNK_DIVISOR
-from oneloop.models.model_spec import ModelSpec
+from oneloop.models import linear
+from oneloop.models.logprobs import BLOCK_LOGITS
+from oneloop.models.shapes import Shapes
+from oneloop.models.varlen import KEYS_PER_CALL
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
-from oneloop.settings.schema import LoraConfig
+from oneloop.settings.choices import Choices, VllmChoices
 
 GIB = 2**30
-MAX_VLLM_SHARE = 0.9
 VLLM_WORKSPACE = 3 * GIB  # its activations, sampler and CUDA graphs, which come out of its share
-LOGIT_TENSORS = 4  # fp32 tensors of a chunk's size that are alive at once
+VLLM_BLOCK = 16  # tokens in a page of its cache
+EVALUATED_AT_ONCE = 64  # samples on each engine that a cache has room for, however small the batch
+BLOCK_TENSORS = 4  # fp32 tensors of a block of logits that are alive at once
+DISTILL_TENSORS = 12  # and of a chunk, where autograd holds whole distributions
 
 
 class Hardware(NamedTuple):
@@ -35,59 +37,23 @@ class Hardware(NamedTuple):
         return 2 * GIB + 0.05 * self.memory if self.is_cuda else 0.5 * GIB
 
 
-class Shapes(NamedTuple):
-    """In elements."""
-
-    total: int
-    trained: int
-    embeddings: int
-    layers: int
-    width: int
-    mlp: int  # per token
-    queries: int
-    keys: int
-    vocabulary: int
-
-    @staticmethod
-    def of(spec: ModelSpec, added: LoraConfig | None = None) -> "Shapes":
-        """`added` is an adapter that a later phase puts on the model."""
-        model, config = spec.skeleton(), spec.architecture.get_text_config()
-        total = trained = sum(weight.numel() for weight in model.parameters())
-        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-        if adapter := spec.lora or (added and lora.new_config(model, added, spec.base)):
-            lora.inject(model, adapter)
-            trained = sum(weight.numel() for name, weight in model.named_parameters() if lora.is_adapter(name))
-            total += trained
-        heads, width = config.num_attention_heads, config.hidden_size
-        head_size = getattr(config, "head_dim", None) or width // heads
-        mlp = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
-        return Shapes(
-            total=total,
-            trained=trained,
-            embeddings=sum(weight.numel() for weight in ends),
-            layers=config.num_hidden_layers,
-            width=width,
-            mlp=mlp * (getattr(config, "num_experts_per_tok", None) or 1),
-            queries=heads * head_size,
-            keys=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
-            vocabulary=config.vocab_size,
-        )
-
-
 @dataclass
 class Plan:
     """Bytes on each rank."""
 
     hardware: Hardware
+    choices: Choices
     weights: float
-    optimizer: float
-    teacher: float  # with the KL reference
-    gradients: float
-    activations: float  # with the gathered layers and a chunk of logits
+    optimizer: float = 0.0
+    teacher: float = 0.0  # with the KL reference
+    gradients: float = 0.0  # this rank's shard
+    gathered: float = 0.0  # whole weights and their gradients: of all layers, or of those at work
+    activations: float = 0.0  # with a chunk of logits, and the teacher's states
     engine_weights: float = 0.0
     engine_cache: float = 0.0
     one_sequence: float = 0.0  # the cache that one sample of the longest length needs
-    vllm_share: float | None = None
+    syncing: float = 0.0
+    vllm: VllmChoices | None = None
 
     @property
     def resident(self) -> float:
@@ -95,27 +61,32 @@ class Plan:
 
     @property
     def updating(self) -> float:
-        return self.resident + self.gradients + self.activations
+        beside = self.engine_weights + self.engine_cache if self.vllm and not self.vllm.sleeps else 0
+        return self.resident + self.gradients + self.gathered + self.activations + beside
 
     @property
     def sampling(self) -> float:
-        return self.resident + self.engine_weights + max(self.engine_cache, self.one_sequence)
+        return self.resident + self.syncing + self.engine_weights + max(self.engine_cache, self.one_sequence)
 
     def problems(self) -> list[str]:
         """What will not fit, and the keys that change it."""
         memory, found = self.hardware.memory, []
         if self.resident + self.gradients > memory:
-            return ["The weights and their training state do not fit: set model.lora, or use more GPUs."]
+            way_out = "train.sharding=auto" if self.choices.sharding == "gathered" else "model.lora"
+            return [f"The weights and their training state do not fit: set {way_out}, or use more GPUs."]
         if self.updating > memory:
+            keys = ["train.activation_checkpointing=true"] * (self.choices.checkpointing is not True)
+            keys += ["train.sharding=full"] * (self.choices.sharding == "gathered")
+            keys += ["rollout.vllm.sleep=true"] * bool(self.vllm and not self.vllm.sleeps)
             found.append(
-                "The update does not fit: lower train.micro_batch_tokens or train.logit_chunk_tokens, "
-                "or set train.activation_checkpointing=true."
+                "The update does not fit: lower train.micro_batch_tokens, train.logit_chunk_tokens or the limits on "
+                f"length{', or set ' * bool(keys)}{' or '.join(keys)}."
             )
-        if self.vllm_share is None and self.sampling > memory:
+        if not self.vllm and self.sampling > memory:
             found.append(
                 "Sampling does not fit: lower rollout.batch_size, or use vLLM with rollout.vllm.tensor_parallel."
             )
-        elif self.vllm_share is not None and self.engine_cache < self.one_sequence:
+        elif self.vllm and self.engine_cache < self.one_sequence:
             found.append(
                 f"vLLM's cache would be {self.engine_cache / GIB:.2f} GiB, and one sequence needs "
                 f"{self.one_sequence / GIB:.2f}: lower rollout.max_model_len, raise rollout.vllm.tensor_parallel, "
@@ -132,6 +103,7 @@ class Plan:
             "teacher and KL reference": self.teacher,
             "overhead": self.hardware.overhead,
             "update: gradients": self.gradients,
+            "update: gathered weights": self.gathered,
             "update: activations": self.activations,
             "sampling: engine's weights": self.engine_weights,
             "sampling: engine's cache": self.engine_cache,
@@ -141,75 +113,132 @@ class Plan:
         where = f"{self.hardware.ranks} {'GPUs' if self.hardware.is_cuda else 'CPU ranks'}"
         lines = [f"estimated GiB on each of {where} with {self.hardware.memory / GIB:.0f} GiB:"]
         lines += [f"  {name:28}{size / GIB:8.2f}" for name, size in rows.items()]
-        lines += [f"  vLLM takes {self.vllm_share:.2f} of each GPU."] if self.vllm_share is not None else []
-        return lines + (self.problems() or ["It should fit."])
+        return lines + ([f"  vLLM takes {self.vllm.share:.2f} of each GPU."] if self.vllm else [])
 
 
 def this_machine() -> Hardware:
+    """The smallest of the ranks', since all must make the same choices. Collective."""
     count = ranks.world_size()
     if torch.cuda.is_available():
-        return Hardware(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory, count)
-    return Hardware(psutil.virtual_memory().total / count, count, is_cuda=False)
+        memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        return Hardware(min(ranks.all_gather(memory)), count)
+    return Hardware(min(ranks.all_gather(psutil.virtual_memory().total)) / count, count, is_cuda=False)
 
 
-def plan_memory(spec: PhaseSpec, hardware: Hardware | None = None) -> Plan:
-    """For prompts and completions at their limits. On `hardware` other than this machine, `auto` finds vLLM."""
-    config, train, model = spec.config, spec.config.train, Shapes.of(spec.model, spec.config.model.lora)
-    uses_vllm = config.rollout.engine != "torch" if hardware else engine_kind(config)[0] == "vllm"
-    hardware = hardware or this_machine()
-    size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
-    group = train.shard_group_size or hardware.ranks
-    shards = min(8, hardware.ranks) if group == "node" else group
-    copy, agents = 4 * model.trained / shards, config.rollout.policies  # one sharded fp32 copy of what is trained
+class Estimator:
+    """One phase on some hardware, with prompts and completions at their limits."""
 
-    teacher = agents * copy if spec.objective.policy_options.kl_beta else 0
-    if spec.teacher and spec.teacher.kind in ("ema", "trust_region"):
-        teacher += agents * copy
-    elif spec.teacher and spec.teacher.kind == "model":
-        other = Shapes.of(spec.teacher.model)
-        teacher += size * (other.total / shards + other.embeddings)
-    weights = agents * copy + size * (model.total - model.trained) / shards
-    result = Plan(hardware, weights, 2 * agents * copy, teacher, copy, _activations(spec, model, hardware, size))
-    if not spec.train_examples:  # evaluate.py
-        result = Plan(hardware, weights if agents > 1 else size * model.total / shards, 0, 0, 0, 0)
-    if not spec.samples:
+    def __init__(self, spec: PhaseSpec, hardware: Hardware, uses_vllm: bool) -> None:
+        self.spec, self.hardware, self.uses_vllm = spec, hardware, uses_vllm
+        train, rollout = spec.config.train, spec.config.rollout
+        self.model = Shapes.of(spec.model, spec.config.model.lora)
+        self.other = Shapes.of(spec.teacher.model) if spec.teacher and spec.teacher.kind == "model" else None
+        self.size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
+        group = train.shard_group_size or hardware.ranks
+        self.shards = min(8, hardware.ranks) if group == "node" else group
+        self.group = 1 if set(spec.objective.authors) == {"reference"} else rollout.group_size
+        self.groups = math.ceil(train.prompts_per_step * rollout.turns / hardware.ranks)
+        self.row = spec.prompt_limit + rollout.max_new_tokens
+        self.row = max(self.row, spec.max_model_len) if spec.trains_on_references else self.row
+
+    def plan(self, choices: Choices) -> Plan:
+        """vLLM's cache is the one that a step wants. What it gets is decided for all phases together."""
+        spec, model, size, agents = self.spec, self.model, self.size, self.spec.config.rollout.policies
+        frozen_shards = 1 if choices.sharding == "gathered" else self.shards
+        copy = 4 * model.trained / self.shards  # one sharded fp32 copy of what is trained
+        result = Plan(self.hardware, choices, agents * copy + size * (model.total - model.trained) / frozen_shards)
+        if spec.train_examples:
+            copies = int(spec.objective.policy_options.kl_beta > 0)
+            copies += bool(spec.teacher and spec.teacher.kind in ("ema", "trust_region"))
+            result.optimizer, result.teacher, result.gradients = 2 * agents * copy, copies * agents * copy, copy
+            result.teacher += size * (self.other.total / frozen_shards + self.other.embeddings) if self.other else 0
+            result.gathered, result.activations = self._gathered(choices), self._activations(choices)
+        elif agents == 1:  # evaluate.py
+            result.weights = size * model.total / frozen_shards
+        if spec.samples:
+            (self._add_vllm if self.uses_vllm else self._add_built_in_engine)(result)
         return result
 
-    rollout, per_token = config.rollout, 2 * size * model.layers * model.keys
-    if uses_vllm:
-        parallel = rollout.vllm.tensor_parallel
-        syncing = 8 * model.embeddings  # the largest tensor, gathered in fp32 and cast
-        free = (hardware.memory - result.resident - syncing) / hardware.memory
-        result.vllm_share = rollout.vllm.gpu_memory_utilization or max(
-            0.01, min(MAX_VLLM_SHARE, math.floor(100 * free) / 100)
+    def teacher_states(self, choices: Choices) -> float:
+        """Of one micro-batch."""
+        passes = 0 if not self.spec.teacher else 2 if self.spec.teacher.kind == "trust_region" else 1
+        return passes * self._tokens(choices) * self.size * (self.other or self.model).width
+
+    def is_unwrapped(self, choices: Choices) -> bool:
+        """One rank in fp32 computes with the weights that it stores."""
+        return choices.sharding == "gathered" and self.hardware.ranks == 1 and self.size == 4
+
+    def _per_group(self) -> int:
+        shared = self.spec.prompt_limit if self.spec.config.train.share_prefix else 0
+        return shared + self.group * (self.row - shared)
+
+    def _tokens(self, choices: Choices) -> int:
+        return max(min(choices.budget(self.spec.prompt_limit), self.groups * self._per_group()), self.row)
+
+    def _gathered(self, choices: Choices) -> float:
+        model = self.model
+        at_work = model.embeddings + 2 * (model.total - model.embeddings) / model.layers
+        reducing = 8 * at_work * model.trained / model.total
+        if choices.sharding == "full":
+            return self.size * at_work + reducing
+        if self.is_unwrapped(choices):
+            return 4 * model.embeddings  # a micro-batch's gradient, before it is added
+        # Gradients add up whole and in fp32. Each gives way to its shard as that is made.
+        return (self.size + 4 - 4 / self.shards) * model.trained + reducing
+
+    def _activations(self, choices: Choices) -> float:
+        model, size, tokens, spec = self.model, self.size, self._tokens(choices), self.spec
+        # What a layer keeps for its backward pass: norms' inputs, the MLP's, and attention's, with norms on its heads.
+        attention = (model.queries + model.keys) * (2 * size + 4)
+        layer = tokens * (4 * 2 * model.width + size * (4 * model.width + 4 * model.mlp) + attention)
+        kept = model.layers * layer
+        if choices.checkpointing:
+            matmuls = 2 * (model.width + model.mlp + model.queries + model.keys)
+            matmuls *= choices.checkpointing == "selective"
+            is_left_to_compiler = choices.checkpointing == "selective" and spec.config.train.compile
+            kept = kept if is_left_to_compiler else model.layers * tokens * size * (model.width + matmuls) + 2 * layer
+        keys = min(KEYS_PER_CALL + self.row, self.groups * self.group * self.row) * model.keys * (4 * size + 4)
+        completions = min(tokens, self.groups * self.group * (self.row - spec.prompt_limit * (self.group > 1)))
+        block = BLOCK_LOGITS["cuda" if self.hardware.is_cuda else "cpu"]
+        chunk = min(choices.chunk_tokens, completions) * model.vocabulary
+        logits = size * chunk + 4 * BLOCK_TENSORS * min(block, chunk)
+        if spec.teacher or (spec.trains_on_references and spec.temperature != 1):
+            vocabulary = max(model.vocabulary, (self.other or model).vocabulary)
+            logits = max(logits, 4 * DISTILL_TENSORS * min(choices.distill_chunk_tokens, completions) * vocabulary)
+        batches = min(choices.teacher_batches, math.ceil(self.groups * self._per_group() / tokens))
+        return kept + keys + logits + batches * self.teacher_states(choices)
+
+    def _cache_tokens(self, samples: int, group: int) -> int:
+        new_tokens = self.spec.config.rollout.max_new_tokens + 2 * VLLM_BLOCK * self.uses_vllm
+        return (math.ceil(samples / group) + self.uses_vllm) * self.spec.prompt_limit + samples * new_tokens
+
+    def _add_vllm(self, result: Plan) -> None:
+        spec, model, config = self.spec, self.model, self.spec.config
+        parallel, group = config.rollout.vllm.tensor_parallel, config.rollout.group_size
+        engines, per_token = (
+            max(1, self.hardware.ranks // parallel),
+            2 * self.size * model.layers * model.keys / parallel,
         )
-        result.engine_weights = size * model.total / parallel + VLLM_WORKSPACE
-        result.engine_cache = max(0, result.vllm_share * hardware.memory - result.engine_weights)
-        result.one_sequence = per_token * spec.max_model_len / parallel
-    else:
-        samples = min(rollout.batch_size, math.ceil(train.prompts_per_step * rollout.group_size / hardware.ranks))
-        prompts = math.ceil(samples / rollout.group_size)
-        copies = 2 if size == 4 and not hardware.is_cuda and linear.HAS_BOTH else 1  # one is in oneDNN's layout
-        result.engine_weights = copies * size * model.total
-        result.engine_cache = per_token * (prompts * spec.prompt_limit + samples * rollout.max_new_tokens)
-    return result
+        trained = (
+            config.train.prompts_per_step * group * bool(spec.train_examples) * ("student" in spec.objective.authors)
+        )
+        evaluated = math.ceil(len(spec.eval_examples) * config.eval.samples / engines)
+        evaluated = min(evaluated, EVALUATED_AT_ONCE) if spec.train_examples else evaluated
+        tokens = max(self._cache_tokens(math.ceil(trained / engines), group), self._cache_tokens(evaluated, 1))
+        result.engine_weights = self.size * model.total / parallel + VLLM_WORKSPACE
+        result.one_sequence = per_token * spec.max_model_len
+        result.engine_cache = max(per_token * tokens, 2 * result.one_sequence, GIB)
+        # A bucket, its copy in vLLM's layout, and the one before it, of which vLLM may still hold a tensor.
+        result.syncing = 3 * max(
+            config.rollout.vllm.sync_bucket_mib * 2**20, self.size * model.vocabulary * model.width
+        )
 
-
-def _activations(spec: PhaseSpec, model: Shapes, hardware: Hardware, size: int) -> float:
-    rollout, train = spec.config.rollout, spec.config.train
-    group = 1 if set(spec.objective.authors) == {"reference"} else rollout.group_size
-    unshared = group * (spec.prompt_limit + rollout.max_new_tokens)
-    per_group = spec.prompt_limit + group * rollout.max_new_tokens if train.share_prefix else unshared
-    groups = math.ceil(train.prompts_per_step * rollout.turns / hardware.ranks)
-    tokens = max(min(train.micro_batch_tokens, groups * per_group), unshared / group)
-    # What a layer keeps for its backward pass: norms' inputs, the MLP's, and attention's with the gathered keys.
-    keys = 2 * model.keys * (1 + unshared / per_group)
-    layer = tokens * (4 * 2 * model.width + size * (4 * model.width + 4 * model.mlp + 2 * model.queries + keys))
-    kept = model.layers * layer
-    if checkpointing := train.checkpointing(hardware.is_cuda):
-        matmuls = 2 * (model.width + model.mlp + model.queries + model.keys) * (checkpointing == "selective")
-        kept = model.layers * tokens * size * (model.width + matmuls) + 2 * layer
-    chunk = min(train.logit_chunk_tokens, groups * group * rollout.max_new_tokens)
-    tensors = LOGIT_TENSORS * (3 / DISTILL_CHUNK_DIVISOR if spec.teacher else 1)
-    gathered = model.embeddings + 2 * (model.total - model.embeddings) / model.layers
-    return kept + 4 * tensors * chunk * model.vocabulary + gathered * (size + 8 * model.trained / model.total)
+    def _add_built_in_engine(self, result: Plan) -> None:
+        model, rollout, size = self.model, self.spec.config.rollout, self.size
+        samples = math.ceil(self.spec.config.train.prompts_per_step * rollout.group_size / self.hardware.ranks)
+        is_sharded = self.spec.train_examples and not self.is_unwrapped(result.choices)
+        gathered = model.total if result.choices.sharding == "full" else model.trained if is_sharded else 0
+        reordered = model.total if size == 4 and not self.hardware.is_cuda and linear.HAS_BOTH else 0
+        result.engine_weights = size * (gathered + reordered)
+        tokens = self._cache_tokens(min(rollout.batch_size, samples), rollout.group_size)
+        result.engine_cache = (4 + size) * model.layers * model.keys * tokens

@@ -5,11 +5,14 @@ import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from torch.nn.attention import current_flash_attention_impl
+
 from oneloop.engines.engine import Engine, engine_kind
 from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
-from oneloop.plan.memory import Hardware, plan_memory
+from oneloop.plan.choosing import describe_choices, plan_run
+from oneloop.plan.memory import Hardware
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.preview import preview
@@ -24,7 +27,9 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
     weights = f"LoRA rank {network.spec.lora.r}" if network.spec.lora else "full weights"
     parts = [
         f"model {network.spec.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
-        f"engine {engine.name}{f' ({why})' if why else ''}" if spec.samples else "engine none (no sampling)",
+        f"engine {engine.describe(network)}{f' ({why})' if why else ''}"
+        if spec.samples
+        else "engine none (no sampling)",
         f"attention {_attention(network)}",
         f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
     ]
@@ -41,7 +46,10 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         details += ["aligned by bytes"] * bool(spec.teacher.aligner)
         details += ["writes with the torch engine"] * ("teacher" in spec.objective.authors)
         parts.append(f"teacher {other.spec.name if other else spec.teacher.kind} ({'; '.join(details)})")
-    return f"{config.phase or 'oneloop'}: {' | '.join(parts)}"
+    parts += ["compiled"] * network.compiles
+    return (
+        f"{config.phase or 'oneloop'}: {' | '.join(parts)}\n{describe_choices(spec, network.choices, engine.choices)}"
+    )
 
 
 def dry_run(run: Run, hardware: Hardware | None) -> None:
@@ -60,13 +68,15 @@ def dry_run(run: Run, hardware: Hardware | None) -> None:
 
 def _described(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> Iterator[str]:
     left = unfinished(specs)
-    for spec in specs:
-        if hardware:
-            check_ranks(spec.config, hardware.ranks, "--gpus")
+    for spec in specs if hardware else ():
+        check_ranks(spec.config, hardware and hardware.ranks, "--gpus")
+    for spec, plan in zip(specs, plan_run(specs, hardware), strict=True):
         counts = f"{len(spec.train_examples)} training and {len(spec.eval_examples)} held-out examples"
         state = "" if spec.config.phase in left else " (finished)"
         yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"
-        yield from plan_memory(spec, hardware).describe()
+        yield from plan.describe()
+        yield describe_choices(spec, plan.choices, plan.vllm)
+        yield from plan.problems() or ["It should fit."]
         yield ""
         yield from ranks.on_rank0(functools.partial(list, preview(spec)))
 
@@ -78,4 +88,6 @@ def _visible(line: str) -> str:
 
 def _attention(network: Network) -> str:
     layout = "" if network.attn_backend == "padded" else ", shared prompts" if network.share_prefix else ", packed"
+    kernel = current_flash_attention_impl() if network.attn_backend == "varlen" else None
+    layout = (f" ({kernel})" if kernel else "") + layout
     return network.attn_backend + layout + (f" ({network.attn_note})" if network.attn_note else "")

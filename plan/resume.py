@@ -22,6 +22,8 @@ MAY_CHANGE = (
     "train.steps",
     "train.epochs",
     "train.gate*",
+    "train.sharding",
+    "train.compile",
     "train.micro_batch_tokens",
     "train.logit_chunk_tokens",
     "train.share_prefix",

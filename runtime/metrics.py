@@ -1,7 +1,6 @@
 """Measuring a step: sums over micro-batches, ranks and agents, seconds, throughput, memory and profiler traces."""
 
 import math
-import resource
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from statistics import fmean
 import torch
 
 from oneloop.runtime import ranks
+from oneloop.runtime.device import peak_memory
 
 Metrics = dict[str, float]
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name that matches counts.
@@ -19,22 +19,26 @@ PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, 
 
 
 class MetricSums:
-    """Sums and means over all micro-batches of all ranks."""
+    """Sums and means over all micro-batches of all ranks. They stay on the device until `total` reads them at once."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, float] = defaultdict(float)
-        self._counts: dict[str, int] = defaultdict(int)
+        self._sums: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self._counts: dict[str, list[torch.Tensor]] = defaultdict(list)
 
     def sum(self, name: str, values: torch.Tensor) -> None:
-        self._sums[name] += float(values.detach().sum())
+        self._sums[name].append(values.detach().sum(dtype=torch.float64))
 
-    def mean(self, name: str, values: torch.Tensor) -> None:
-        self.sum(name, values)
-        self._counts[name] += values.numel()
+    def mean(self, name: str, values: torch.Tensor, where: torch.Tensor | None = None) -> None:
+        """Pass a mask as `where`: indexing by it would wait for the device."""
+        where = torch.ones_like(values, dtype=torch.bool) if where is None else where
+        self.sum(name, values.detach().where(where, False))
+        self._counts[name].append(where.sum(dtype=torch.float64))
 
     def total(self) -> Metrics:
         """A mean of no values is left out. Collective."""
-        parts = ranks.all_gather((self._sums, self._counts))
+        tables = self._sums, self._counts
+        read = iter(torch.stack([torch.stack(own).sum() for table in tables for own in table.values()]).tolist())
+        parts = ranks.all_gather([{name: next(read) for name in table} for table in tables])
         totals = {}
         for name in dict.fromkeys(name for sums, _ in parts for name in sums):
             counts = [counts[name] for _, counts in parts if name in counts]
@@ -83,34 +87,29 @@ def over_agents(results: Sequence[Metrics]) -> Metrics:
     """The means of the agents' updates, and each one's own."""
     if len(results) == 1:
         return results[0]
-    metrics = means(results) | {"tokens/forwarded": sum(result["tokens/forwarded"] for result in results)}
+    metrics = means(results) | {
+        name: sum(own[name] for own in results) for name in ("tokens/forwarded", "perf/update_tflop")
+    }
     for agent, result in enumerate(results):
         metrics |= under(f"agent_{agent}", result)
     return metrics
 
 
-def step_performance(metrics: dict[str, float], weights: Iterable[torch.Tensor]) -> dict[str, float]:
-    """Over all ranks. FLOPs count matmuls with weights, and not attention or recomputation. Collective."""
-    per_second = metrics["tokens/forwarded"] / metrics["time/update"]
+def step_performance(metrics: Metrics, engine_memory: int) -> Metrics:
+    """Over all ranks. Collective."""
+    peaks = ranks.all_gather((peak_memory(), peak_memory() - engine_memory))
     result = {
-        "perf/update_tokens_per_second": per_second,
-        "perf/peak_memory_gib": max(ranks.all_gather(_peak())) / 2**30,
+        "perf/update_tokens_per_second": metrics["tokens/forwarded"] / metrics["time/update"],
+        "perf/peak_memory_gib": max(whole for whole, _ in peaks) / 2**30,
+        "perf/trainer_memory_gib": max(own for _, own in peaks) / 2**30,
     }
     if metrics.get("time/sample"):
         result["perf/sample_tokens_per_second"] = metrics["tokens/sampled"] / metrics["time/sample"]
     if torch.cuda.is_available():
-        per_token = sum((6 if weight.requires_grad else 4) * weight.numel() for weight in weights)
-        tflops = result["perf/tflops_per_gpu"] = per_token * per_second / ranks.world_size() / 1e12
+        result["perf/tflops_per_gpu"] = metrics["perf/update_tflop"] / metrics["time/update"] / ranks.world_size()
         if peak := next((peak for name, peak in PEAK_TFLOPS.items() if name in torch.cuda.get_device_name()), None):
-            result["perf/mfu"] = tflops / peak
+            result["perf/mfu"] = result["perf/tflops_per_gpu"] / peak
     return result
-
-
-def _peak() -> int:
-    """Since the start: torch's allocations on CUDA, else the process's resident memory."""
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 @contextmanager

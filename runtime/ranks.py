@@ -82,6 +82,16 @@ def on_rank0(work: Callable[[], T]) -> T:
     return all_gather(result)[0]
 
 
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's shard, or all of a tensor that is not sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """Collective."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def shard(items: Sequence[T], index: int | None = None, parts: int | None = None) -> Sequence[T]:
     """This rank's contiguous slice of `items`. The slices of all ranks, in rank order, are `items`."""
     index, parts = rank() if index is None else index, parts or world_size()

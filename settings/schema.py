@@ -78,7 +78,13 @@ class ObjectiveConfig(Section):
 
 class VllmConfig(Section):
     gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Share of each GPU for vLLM, given back during the update. Unset: what the memory plan leaves."""
+    """Share of each GPU for vLLM, with its weights. Unset: a cache that holds a step's samples, as far as they fit."""
+    sleep: bool | Literal["auto"] = "auto"
+    """Give vLLM's memory back during the update; `auto` does where both do not fit."""
+    lora: Literal["auto", "adapter", "merged"] = "auto"
+    """`merged` decodes faster, but in bf16 loses small updates. `auto` serves an adapter wherever vLLM can."""
+    sync_bucket_mib: PositiveInt = 512
+    """Size of the weights that one collective of a sync gathers. A larger tensor travels alone."""
     tensor_parallel: PositiveInt = 1
     """Ranks that share one engine."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -189,14 +195,18 @@ class TrainConfig(Section):
     """Clip the gradient to this norm. Null: never."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the computation; `auto` is bf16 on CUDA. Trained weights and optimizer state are always fp32."""
-    micro_batch_tokens: PositiveInt = 8192
-    """Tokens per forward pass on each rank. A memory knob that never changes the result."""
-    logit_chunk_tokens: PositiveInt = 512
-    """Positions whose logits exist at once. A memory knob."""
+    sharding: Literal["auto", "gathered", "full"] = "auto"
+    """`gathered` gathers weights and reduces gradients once a step, `full` in each pass. `auto`: what fits."""
+    micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
+    """Tokens per forward pass on each rank, which never change the result. `auto`: 8192 on a GPU, if they fit."""
+    logit_chunk_tokens: PositiveInt | Literal["auto"] = "auto"
+    """Positions whose logits exist at once; a quarter as many in distillation. `auto`: as the memory plan says."""
+    compile: bool = False
+    """Compile each layer, and the work on a chunk of logits, with `torch.compile`."""
     share_prefix: bool = True
     """Compute each prompt once per group. False gives the same gradient, more slowly."""
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
-    """Recompute each layer in the backward pass; `auto` does so on CUDA. `selective` keeps matmuls and attention."""
+    """Recompute each layer in the backward pass; `selective` keeps matmuls and attention. `auto`: if need be."""
     attention: Literal["auto", "flash-attn", "varlen", "sdpa", "padded", "plain"] = "auto"
     """The kernel of the packed pass, or `padded` for the stock model on padded rows. `plain` means `padded`."""
     shard_group_size: PositiveInt | Literal["node"] | None = None
@@ -209,9 +219,6 @@ class TrainConfig(Section):
         if self.minibatches > self.prompts_per_step:
             raise ValueError("minibatches cannot exceed prompts_per_step")
         return self
-
-    def checkpointing(self, on_cuda: bool) -> bool | Literal["selective"]:
-        return on_cuda if self.activation_checkpointing == "auto" else self.activation_checkpointing
 
 
 class EvalConfig(Section):

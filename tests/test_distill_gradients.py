@@ -115,7 +115,9 @@ def test_masked_rows_cost_nothing_and_leave_two_ranks_without_any(trial, tiny, k
     write_jsonl(run.data, [row | {"context": "" if row["number"] else "A hint"} for row in ROWS])
     samples = [sample for sample in run.run(world=3).samples() if "teacher_prompt_ids" in sample]
     assert {sample["info"]["number"] for sample in samples} == {0}
-    assert run.metrics()[0]["tokens/forwarded"] == len(samples[0]["prompt_ids"]) + plain.tokens(samples) - len(samples)
+    assert run.metrics()[0]["tokens/forwarded"] == 3 * len(samples[0]["prompt_ids"]) + plain.tokens(samples) - len(
+        samples
+    )
     student, teacher = plain.load(tiny()), plain.load(tiny("wide" if kind == "model" else "llama"))
     loss = plain.distill_loss(student, functools.partial(plain.teacher_logits, teacher), samples, top_k=100)
     assert plain.distance(run.gradient(), plain.gradient(student, loss)) < 1e-4

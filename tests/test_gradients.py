@@ -31,7 +31,7 @@ def cases():
 
 @pytest.mark.parametrize(("name", "world", "budget"), list(cases()))
 def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget):
-    """Two prompts: at the large budget the third rank has no rows, at the small one ranks have uneven rounds."""
+    """Two prompts: on three ranks a group is split, and at the small budget ranks have uneven rounds."""
     train = {"micro_batch_tokens": budget, "prompts_per_step": 2, "logit_chunk_tokens": 7}
     run = trial({"train": train, "rollout": {"temperature": 0.7}}, model=tiny(name)).run(world=world)
     assert "attention sdpa, shared prompts" in run.output
@@ -82,7 +82,7 @@ def test_rows_of_weight_zero_are_counted_but_not_forwarded(trial):
     run = trial(reward("only_first_prompt")).run(world=3)
     live = [sample for sample in run.samples() if sample["advantage"]]
     assert {sample["info"]["number"] for sample in live} == {0}
-    assert run.metrics()[0]["tokens/forwarded"] == len(live[0]["prompt_ids"]) + plain.tokens(live) - len(live)
+    assert run.metrics()[0]["tokens/forwarded"] == 3 * len(live[0]["prompt_ids"]) + plain.tokens(live) - len(live)
     assert run.metrics()[0]["reward/equal_groups"] == 0.75
     assert grpo_distance(run) < 1e-4
 

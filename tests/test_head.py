@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from oneloop.models import logprobs
 from oneloop.models.head import Head
 from oneloop.models.linear import HAS_BOTH, fixed_weights, speed_up
 from tests.support import plain
@@ -35,13 +36,38 @@ def test_chunks_add_to_one_gradient(has_bias, softcap):
     assert not head.total
 
 
+@pytest.mark.parametrize(("frozen", "chunk", "matmuls"), [(True, 4, 3 * 2), (False, 9, 3), (False, 4, 3 * 3 + 2)])
+@pytest.mark.parametrize(("has_bias", "softcap", "temperature"), [(False, None, 1.0), (True, 3.0, 0.7)])
+def test_logprobs_and_their_gradient_take_one_pass(monkeypatch, frozen, chunk, matmuls, has_bias, softcap, temperature):
+    """Only a trained head of several chunks makes any logits twice."""
+    monkeypatch.setitem(logprobs.BLOCK_LOGITS, "cpu", 30)
+    torch.manual_seed(0)
+    weight, bias = (torch.randn(*shape, requires_grad=not frozen) for shape in ((12, 5), (12,)))
+    states, ids, gradient = torch.randn(9, 5, requires_grad=True), torch.randint(10, (9,)), torch.randn(9)
+    leaves = [states] if frozen else [states, weight, bias][: 2 + has_bias]
+    logits = (states @ weight.T + bias * has_bias)[:, :10]
+    expected = torch.distributions.Categorical(logits=(3 * (logits / 3).tanh() if softcap else logits) / temperature)
+
+    def ours():
+        head = Head(10, weight, bias if has_bias else None, softcap)
+        logp, entropy = logprobs.ChosenLogprobs(head, temperature, chunk)(states, ids)
+        return logp, entropy, torch.autograd.grad(logp, leaves, gradient)
+
+    actual, seen = calls(ours)
+    logp = expected.log_prob(ids)
+    torch.testing.assert_close(actual, (logp, expected.entropy(), torch.autograd.grad(logp, leaves, gradient)))
+    with_weight = [name for name, shapes in seen if "mm" in name and any(5 in shape for shape in shapes)]
+    assert len(with_weight) == matmuls
+
+
 needs_onednn = pytest.mark.skipif(not HAS_BOTH, reason="this torch lacks MKL or oneDNN")
 
 
 @needs_onednn
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(("rows", "outputs"), [((), 256), ((1,), 256), ((7, 1), 513), ((2, 90), 300), ((3,), 255)])
-def test_large_layers_go_through_onednn(rows, outputs, frozen):
+def test_large_layers_go_through_onednn(rows, outputs, frozen, monkeypatch):
+    monkeypatch.setattr("oneloop.models.linear.IS_INTEL", False)
     torch.manual_seed(0)
     layer = torch.nn.Linear(256, outputs).requires_grad_(not frozen)
     inputs = torch.randn(*rows, 512, requires_grad=True)  # every other one is used, so they are not contiguous
@@ -72,10 +98,24 @@ def test_fixed_weights_are_reordered_once_and_forgotten_afterwards():
         layer.weight.neg_()
 
 
+@needs_onednn
+@torch.no_grad()
+def test_on_intel_only_the_few_rows_of_decoding_go_through_onednn(monkeypatch):
+    monkeypatch.setattr("oneloop.models.linear.IS_INTEL", True)
+    speed_up(layer := torch.nn.Linear(256, 256))
+
+    def uses_onednn(rows):
+        return any(name.startswith("mkldnn::") for name, _ in calls(lambda: layer(torch.ones(rows, 256)))[1])
+
+    with fixed_weights():
+        assert (uses_onednn(32), uses_onednn(700)) == (True, False)
+    assert not uses_onednn(32)
+
+
 def announce_matmuls():
     from oneloop.models import linear
 
-    matmul = linear._matmul
+    matmul, linear.IS_INTEL = linear._matmul, False
     linear._matmul = lambda x, weight: print("<onednn>" + "<reordered>" * weight.is_mkldnn) or matmul(x, weight)
 
 

@@ -13,8 +13,10 @@ from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.phase import Phase
-from oneloop.plan.memory import Hardware, plan_memory
+from oneloop.plan.choosing import plan_memory
+from oneloop.plan.memory import Hardware
 from oneloop.plan.prepare import prepare_phase, prepare_run
+from oneloop.runtime import ranks
 from oneloop.runtime.metrics import MetricSums
 from oneloop.settings.load import load_run
 from tests.support import plain
@@ -75,15 +77,16 @@ def test_what_will_not_fit_names_a_key_that_makes_it_fit(trial, large):
 def measure_update(file, overrides):
     """The plan, and the bytes that the real trainer holds on this rank for a batch at its limits."""
     (spec,) = prepare_run(load_run(file, overrides))
-    (learner,) = Phase(spec, spec.model, TorchEngine(1, 1)).learners
+    (learner,) = Phase(spec, spec.model, TorchEngine(1, 1), plan_memory(spec).choices).learners
     samples = [Sample(Example(""), "", [n // 4] * 60, [n] * 12, "") for n in range(16)]
-    (batch,) = learner.micro_batches([Row(sample, policy=Term(1.0, 12), advantage=1.0) for sample in samples])
+    batches = learner.micro_batches([Row(sample, policy=Term(1.0, 12), advantage=1.0) for sample in samples])
     with torch.profiler.profile(profile_memory=True) as trace:
-        batch.forward(MetricSums()).logp.sum().backward()
+        for batch in learner.one_by_one(batches):
+            batch.forward(MetricSums()).logp.sum().backward()
     changes = sorted((e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.nbytes())
 
     def size(tensors):
-        return sum(tensor.to_local().nbytes for tensor in tensors)
+        return sum(ranks.local(tensor).nbytes for tensor in tensors)
 
     held = {
         "weights": size(learner.network.parameters()),
@@ -101,7 +104,7 @@ def plan_matches_the_trainer(file):
     for setting in ("true", "selective", "false"):
         planned, held, peak = measure_update(file, [f"train.activation_checkpointing={setting}"])
         assert {name: getattr(planned, name) for name in held} == held
-        assert peak < planned.gradients + planned.activations < 2 * peak
+        assert peak < planned.gradients + planned.gathered + planned.activations < 2 * peak
         plans.append(planned.activations)
         peaks.append(peak)
     assert plans == sorted(plans) and peaks == sorted(peaks)

@@ -8,6 +8,7 @@ import torch
 from oneloop.engines import decoding
 from oneloop.engines.engine import Request, Sampling
 from oneloop.engines.torch_engine import TorchEngine
+from oneloop.models.whole_weights import stock_weights
 from oneloop.runtime import ranks
 from tests.support import plain
 from tests.support.networks import network_of
@@ -54,7 +55,9 @@ def syncs_leave_the_base_alone(file, base, adapter):
     before = {name: weight.to_local().clone() for name, weight in network.named_parameters()}
     assert {weight.dtype for weight in before.values()} == {torch.bfloat16, torch.float32}
     for _ in range(3):
-        torch.testing.assert_close(dict(network.stock_weights(torch.float32)), dict(expected), atol=1e-6, rtol=0)
+        torch.testing.assert_close(
+            dict(stock_weights(network.model, torch.float32, bucket_bytes=9000)), dict(expected), atol=1e-6, rtol=0
+        )
         assert all(weight.to_local().equal(before[name]) for name, weight in network.named_parameters())
 
 

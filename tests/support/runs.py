@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oneloop import train
+from oneloop.runtime import ranks
 from oneloop.settings import yaml_text
 from oneloop.settings.load import merge
 from tests.support.pool import in_pool
@@ -47,7 +48,7 @@ def record_gradients(folder):
     def hook(optimizer, *_):
         (group,) = optimizer.param_groups
         pairs = zip(group["param_names"], group["params"], strict=True)
-        gradient = {name: weight.grad.full_tensor() for name, weight in pairs}
+        gradient = {name: ranks.whole(weight.grad) for name, weight in pairs}
         path = folder / f"gradient-{next(numbers)}.pt"
         if torch.distributed.get_rank() == 0:
             torch.save(gradient, path)

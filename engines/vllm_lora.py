@@ -1,0 +1,78 @@
+"""An adapter served by vLLM as an adapter, from tensors. Its own way to load one reads a folder."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+
+from oneloop.models import lora
+from oneloop.models.network import Network
+from oneloop.models.shapes import Shapes
+from oneloop.models.whole_weights import adapter_weights
+
+ADAPTER_ID = 1
+
+
+def obstacle(arguments: dict[str, Any], shapes: Shapes) -> str | None:
+    """Why an engine with these arguments cannot have such an adapter."""
+    from vllm import EngineArgs
+    from vllm.model_executor.model_loader.utils import get_model_cls
+    from vllm.model_executor.models import supports_lora
+
+    if torch.cuda.is_available() and arguments["dtype"] == "float32":
+        return "vLLM's CUDA kernels for adapters have no fp32"
+    if shapes.rank > max(_ranks()):
+        return f"vLLM's adapters end at rank {max(_ranks())}"
+    own = {key: arguments[key] for key in ("model", "dtype", "max_model_len", "model_impl") if key in arguments}
+    model = get_model_cls(EngineArgs(**own).create_model_config())
+    return None if supports_lora(model) else f"vLLM's {model.__name__} takes no adapter"
+
+
+def engine_arguments(shapes: Shapes) -> dict[str, Any]:
+    return {
+        "enable_lora": True,
+        "max_lora_rank": min(rank for rank in _ranks() if rank >= shapes.rank),
+        "lora_target_modules": sorted({name.rpartition(".")[2] for name in shapes.adapted}),
+    }
+
+
+def _ranks() -> Sequence[int]:
+    from vllm.config.lora import MaxLoRARanks
+
+    return get_args(MaxLoRARanks)
+
+
+class AdapterSlot:
+    def __init__(self, llm: Any, model: Any) -> None:
+        from vllm.lora.request import LoRARequest
+
+        (self.manager,) = llm.collective_rpc(lambda worker: worker.model_runner.lora_manager._adapter_manager)
+        mapper = getattr(model, "hf_to_vllm_mapper", None)
+        self.mapper = mapper and mapper.get_rename_mapper()
+        # vLLM looks for the folder only if it lacks the adapter. A relative path would be taken for a hub name.
+        self.request = LoRARequest("oneloop", ADAPTER_ID, "/dev/null/adapter")
+
+    def unserved(self, shapes: Shapes) -> list[str]:
+        """The adapted layers that vLLM has no place for, and would leave out without a word."""
+        packed = self.manager.packed_modules.values()
+        served = {*self.manager.modules, *(name for names in packed for name in names)}
+        return [layer for layer in shapes.adapted if self._renamed(layer) not in served]
+
+    @torch.inference_mode()
+    def load(self, network: Network, bucket_bytes: int) -> None:
+        """Collective."""
+        from vllm.lora.lora_model import LoRAModel
+        from vllm.lora.lora_weights import LoRALayerWeights
+
+        whole, layers = dict(adapter_weights(network.model, bucket_bytes)), {}
+        for layer in network.shapes.adapted:
+            a, b = (factor.to(network.dtype) for factor in lora.factors(network.model, layer, whole))
+            layers[self._renamed(layer)] = LoRALayerWeights(self._renamed(layer), len(a), len(a), a, b)  # at scale 1
+        self.manager.remove_adapter(ADAPTER_ID)
+        self.manager.add_adapter(LoRAModel(ADAPTER_ID, network.shapes.rank, layers))
+        self.manager.activate_adapter(ADAPTER_ID)
+
+    def _renamed(self, layer: str) -> str:
+        from vllm.lora.utils import parse_fine_tuned_lora_name
+
+        return parse_fine_tuned_lora_name(lora.peft_name(f"{layer}.lora_A.weight"), self.mapper)[0]

@@ -1,0 +1,114 @@
+"""The memory plan's choices: the fastest way that fits, among those that the config leaves open."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from oneloop.engines.engine import engine_kind
+from oneloop.plan.memory import DISTILL_TENSORS, GIB, Estimator, Hardware, Plan, this_machine
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.settings.choices import Choices, VllmChoices
+
+FILLED = 0.9  # of a device. The rest is for what the estimate misses.
+ENOUGH_CACHE = 0.75  # of the most that vLLM could have. Faster updates are not worth more of it.
+TEACHER_STATES = 0.05  # of a device
+MICRO_BATCHES = (8192, 4096, 2048)
+CPU_MICRO_BATCH = 800  # a CPU's matmuls are at full speed long before a GPU's, so more would only take memory
+CPU_LOGITS = GIB / 4
+CHUNKS = (8192, 4096, 2048, 1024, 512, 256, 128)
+
+
+def plan_run(specs: Sequence[PhaseSpec], hardware: Hardware | None = None) -> list[Plan]:
+    """On `hardware` other than this machine, `rollout.engine: auto` finds vLLM. Collective."""
+
+    def uses_vllm(spec: PhaseSpec) -> bool:
+        return spec.samples and (
+            spec.config.rollout.engine != "torch" if hardware else engine_kind(spec.config)[0] == "vllm"
+        )
+
+    device = hardware or this_machine()
+    plans = [_fastest(Estimator(spec, device, uses_vllm(spec))) for spec in specs]
+    if first := next((spec for spec in specs if uses_vllm(spec)), None):
+        _share_with_vllm(first, plans[specs.index(first) :], device)
+    return plans
+
+
+def plan_memory(spec: PhaseSpec, hardware: Hardware | None = None) -> Plan:
+    return plan_run([spec], hardware)[0]
+
+
+def _fastest(estimator: Estimator) -> Plan:
+    """Where nothing fits, the way that takes least."""
+    plans = [estimator.plan(choices) for choices in _open_choices(estimator)]
+    wanted = min(plans[-1].engine_cache, ENOUGH_CACHE * _room_for_cache(plans[-1]))
+
+    def fits(plan: Plan) -> bool:
+        can_sample = not plan.engine_cache or _room_for_cache(plan) >= max(wanted, plan.one_sequence)
+        return plan.updating <= FILLED * plan.hardware.memory and can_sample
+
+    return next(filter(fits, plans), plans[-1])
+
+
+def _open_choices(estimator: Estimator) -> Iterator[Choices]:
+    """Fastest first. Collectives in each pass cost more than recomputation, and that more than small chunks."""
+    train, hardware = estimator.spec.config.train, estimator.hardware
+    vocabulary = max(estimator.model.vocabulary, (estimator.other or estimator.model).vocabulary)
+
+    def unless_set(value: Any, *options: Any) -> Sequence[Any]:
+        return options if value == "auto" else [value]
+
+    def chunks(room: float) -> tuple[int, ...]:
+        if train.logit_chunk_tokens != "auto":
+            return train.logit_chunk_tokens, max(1, train.logit_chunk_tokens // 4)
+        sizes = estimator.size * vocabulary, 4 * DISTILL_TENSORS * vocabulary
+        return tuple(next((tokens for tokens in CHUNKS if tokens * size <= room), CHUNKS[-1]) for size in sizes)
+
+    rooms = (0.1 * hardware.memory, 0.01 * hardware.memory) if hardware.is_cuda else (CPU_LOGITS,)
+    budgets = unless_set(train.micro_batch_tokens, *MICRO_BATCHES)
+    shardings = unless_set(train.sharding, "gathered", "full")
+    recomputed = unless_set(train.activation_checkpointing, False, "selective", True)
+    for sharding, most, checkpointing, room in itertools.product(shardings, budgets, recomputed, rooms):
+        least = CPU_MICRO_BATCH if train.micro_batch_tokens == "auto" and not hardware.is_cuda else most
+        choices = Choices(sharding, checkpointing, least, most, *chunks(room))
+        states = estimator.teacher_states(choices)
+        yield replace(choices, teacher_batches=max(1, int(TEACHER_STATES * hardware.memory / (states or math.inf))))
+
+
+def _room_for_cache(plan: Plan) -> float:
+    return plan.hardware.memory - plan.resident - plan.syncing - plan.engine_weights
+
+
+def _share_with_vllm(first: PhaseSpec, plans: Sequence[Plan], hardware: Hardware) -> None:
+    """One engine serves all phases from the first that samples, and is there during those that do not."""
+    config, sampling = first.config.rollout.vllm, [plan for plan in plans if plan.engine_cache]
+    weights = max(plan.engine_weights for plan in sampling)
+    cache = min(max(plan.engine_cache for plan in sampling), *map(_room_for_cache, sampling))
+    cache = max(0, min(cache, FILLED * hardware.memory - weights))
+    if config.gpu_memory_utilization:
+        cache = max(0, config.gpu_memory_utilization * hardware.memory - weights)
+    cache = config.args.get("kv_cache_memory_bytes") or cache
+    share = config.gpu_memory_utilization or min(FILLED, math.ceil(100 * (weights + cache) / hardware.memory) / 100)
+    is_tight = any(plan.updating + weights + cache > FILLED * hardware.memory for plan in plans)
+    sleeps = (
+        config.args.get("enable_sleep_mode", is_tight and hardware.is_cuda) if config.sleep == "auto" else config.sleep
+    )
+    for plan in plans:
+        plan.engine_weights, plan.engine_cache = weights, cache
+        plan.vllm = VllmChoices(share, None if config.gpu_memory_utilization else int(cache) or None, bool(sleeps))
+
+
+def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None) -> str:
+    parts = [f"sharding {choices.sharding}"]
+    if spec.train_examples:
+        budgets = dict.fromkeys(map(str, (choices.micro_batch_tokens, choices.budget(spec.prompt_limit))))
+        parts += [
+            f"activation checkpointing {str(choices.checkpointing).lower()}",
+            f"micro-batches of {' to '.join(budgets)} tokens",
+            f"logit chunks of {choices.distill_chunk_tokens if spec.teacher else choices.chunk_tokens}",
+        ]
+    if vllm:
+        cache = f"a cache of {vllm.cache_bytes / GIB:.1f} GiB" if vllm.cache_bytes else f"a share of {vllm.share:.2f}"
+        parts.append(f"vLLM has {cache} and {'sleeps during the update' if vllm.sleeps else 'stays awake'}")
+    return f"plan: {' | '.join(parts)}"
