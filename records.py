@@ -211,6 +211,12 @@ class Term:
     weight: float | Sequence[float]
     count: float
 
+    def weights(self, length: int) -> Sequence[float]:
+        if isinstance(self.weight, Sequence):
+            assert len(self.weight) == length, f"{len(self.weight)} weights for {length} tokens"
+            return self.weight
+        return array("d", [self.weight]) * length
+
     @property
     def active(self) -> bool:
         return any(self.weight) if isinstance(self.weight, Sequence) else self.weight != 0

@@ -15,7 +15,6 @@ import os
 import runpy
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -27,7 +26,7 @@ import numpy as np
 import safetensors.numpy
 from tqdm import tqdm
 
-from .runs import ROOT
+from .runs import ROOT, export_commit
 
 STEPS = 3
 TIME_LIMIT = 300
@@ -182,12 +181,8 @@ def main() -> None:
     args = parser.parse_args()
     # Sums repeat bit for bit only on the CPU, with one number of threads.
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    archive = subprocess.run(["git", "archive", "--end-of-options", args.commit], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        sys.exit(f"error: git cannot export {args.commit!r}: {archive.stderr.decode().strip()}")
     with tempfile.TemporaryDirectory() as other, tempfile.TemporaryDirectory() as scratch:
-        subprocess.run(["tar", "-x", "-C", other], input=archive.stdout, check=True)
-        if failures := compare(Path(other), Path(scratch), args.only, args.tolerance):
+        if failures := compare(export_commit(args.commit, Path(other)), Path(scratch), args.only, args.tolerance):
             sys.exit(f"{failures} runs differ from {args.commit}.")
     print(f"The working tree trains as {args.commit} does, {'to rounding' if args.tolerance else 'bit for bit'}.")
 

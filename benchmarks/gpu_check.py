@@ -1,163 +1,232 @@
-"""Every CUDA-only path in the real trainer, against the stock model in fp32. See gpu_check.sh.
+"""The first run on a GPU: is it right, how fast is it, and does the plan hold? See gpu_check.sh.
 
-Gradients come from checkpoints: with a first beta of 0, Adam's first moment is the last gradient.
+Checks run in order of importance, each in processes of its own, until the time is up. One that fails stops no other.
 """
 
 import argparse
 import functools
 import importlib.util
 import json
-import random
+import re
+import shutil
+import subprocess
 import sys
-from collections.abc import Callable
-from statistics import fmean
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
 
+import psutil
 import torch
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+import transformers
 
-from oneloop.models.scratch import write_model
+from oneloop.plan.choosing import plan_memory
+from oneloop.plan.memory import GIB, this_machine
+from oneloop.plan.prepare import prepare_run
+from oneloop.runtime.progress import read_metrics
+from oneloop.settings.load import load_run
 
-from .runs import RUNS, metrics, resume, train, write_rows
+from .gpu_models import FOLDER, model_folder, rows_file
+from .runs import ROOT, launcher
 from .workloads import REWARD
 
-FOLDER = RUNS / "gpu"
+GPUS = torch.cuda.device_count()
 CONFIG = FOLDER / "config.yaml"
-STEPS = 3
-BF16_GRADIENT, FP32_GRADIENT, BF16_GAP, FP32_GAP = 0.06, 1e-3, 0.05, 1e-3
+BASE = {
+    "task": {"name": "prompts", "rewards": {"varied": REWARD}},
+    "rollout": {"engine": "torch"},
+    "train": {"steps": 4, "lr": 1e-5, "precision": "bf16"},
+    "checkpoint": {"every": 0, "save_final": False},
+}
+LORA, SFT, VLLM = "model.lora={rank: 32, alpha: 64}", "objective.name=sft", "rollout.engine=vllm"
+MAX_GAP, SECONDS_PER_CHECK = 0.05, 150
+Verdict = tuple[bool, str]
 
 
-def prepare(width: int, prompt_length: int) -> None:
-    """Prompts come eight times each with different completions, so that SFT shares them as GRPO would."""
-    rng = random.Random(0)
-
-    def text(length: int) -> str:
-        return "".join(rng.choices("abcdefgh", k=length))
-
-    prompts = [text(prompt_length + 7 * number) for number in range(4)]
-    rows = [{"prompt": prompt, "completion": text(rng.randint(4, 48))} for prompt in prompts for _ in range(8)]
-    data = write_rows("gpu/rows.jsonl", rows)
-    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 4, "head_dim": 64}
-    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 4096}
-    extras: dict[str, dict[str, float]] = {
-        "qwen3": {"vocab_size": 384, "tie_word_embeddings": True},  # with padding rows
-        "mistral": {"sliding_window": 24},
-        "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 1.0},
-    }
-    for kind, extra in extras.items():
-        (FOLDER / f"{kind}.yaml").write_text(json.dumps({"model_type": kind, "settings": sizes | extra}))
-        write_model(FOLDER / f"{kind}.yaml", 0, FOLDER / kind)
-    settings = {
-        "model": {"path": str(FOLDER / "qwen3")},
-        "task": {"name": "prompts", "train_file": str(data), "rewards": {"r": REWARD}},
-        "rollout": {"engine": "torch", "max_new_tokens": 32, "max_prompt_tokens": 2048, "temperature": 0.8},
-        "train": {"steps": STEPS, "lr": 1e-4, "betas": [0, 0.9], "max_grad_norm": None, "precision": "bf16"},
-    }
-    CONFIG.write_text(json.dumps(settings))
+class Check(NamedTuple):
+    label: str
+    run: Callable[[], Verdict]
+    needs: tuple[str, ...] = ()
 
 
-@functools.cache
-def gradient(kind: str, path: str, precision: str, *overrides: str, ranks: int = 1) -> tuple[torch.Tensor, str]:
-    name = f"gpu/{kind}-{path}-{precision}-{len(overrides)}-{ranks}"
-    settings = f"train={{lr: 0, prompts_per_step: 32, attention: {path}, precision: {precision}}}"
-    train(CONFIG, name, f"model.path={FOLDER / kind}", "objective.name=sft", settings, *overrides, ranks=ranks)
-    dcp_to_torch_save(RUNS / name / f"checkpoints/step-{STEPS}", FOLDER / "state.pt")
-    state = torch.load(FOLDER / "state.pt", map_location="cpu")
-    return torch.cat([state[key].flatten() for key in sorted(state) if key.startswith("adam/exp_avg/")]), name
+class Bench:
+    """Runs the trainer for one check after another."""
+
+    def __init__(self, small: bool) -> None:
+        self.small, self.ranks = small, max(1, GPUS)
+        self.folder, self.deadline = FOLDER, 0.0  # of the check in hand
+
+    def workload(self, model: str, prompts: int, prompt: int, completion: int, *more: str) -> list[str]:
+        """`prompts` are for each rank."""
+        prompt, completion = (
+            min(length, 24 + length // 64) if self.small else length for length in (prompt, completion)
+        )
+        return [
+            f"model.path={model_folder(model, self.small)}",
+            f"task.train_file={rows_file(prompts * self.ranks, prompt, completion)}",
+            f"rollout={{max_prompt_tokens: {prompt}, max_new_tokens: {completion}}}",
+            f"train.prompts_per_step={prompts * self.ranks}",
+            *more,
+        ]
+
+    def gradient(self, model: str, *more: str, ranks: int = 1) -> Verdict:
+        output = self._run(["-m", "benchmarks.gpu_gradient"], self.workload(model, 1, 600, 40, *more), ranks)
+        result = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
+        (logp, gradient), (stock_logp, stock_gradient) = result["ours"], result["stock"]
+        is_packed = result["backend"] in ("varlen", "flash-attn") or not GPUS or "train.attention=sdpa" in more
+        text = (
+            f"{result['backend']}{' (' + result['note'] + ')' if result['note'] else ''}: log-probabilities off by "
+            f"{logp:.1e} (stock {stock_logp:.1e}), gradient by {gradient:.1e} (stock {stock_gradient:.1e})"
+        )
+        return is_packed and logp < 2 * stock_logp + 1e-4 and gradient < 2 * stock_gradient + 1e-3, text
+
+    def steps(self, *workload: Any, traced: bool = True) -> Verdict:
+        """The first step warms up, the next two are timed, and the last is traced."""
+        settings = self.workload(*workload, "log.profile_step=4" if traced else "train.steps=3")
+        output, lines = self._run(["train.py"], settings, self.ranks), read_metrics(self.folder / "metrics.jsonl")
+        mid = {name: median(line[name] or 0 for line in lines[1:3]) for name in lines[1]}
+        speed = mid["perf/update_tokens_per_second"] / self.ranks
+        parts = [f"{mid['time/step']:.2f} s a step (the first {lines[0]['time/step']:.1f})"]
+        parts.append(f"update {mid['time/update']:.2f} s, {speed:,.0f} tokens/s a rank")
+        parts += [f"{mid['perf/tflops_per_gpu']:.0f} TFLOP/s"] if GPUS else []
+        parts += [f"MFU {mid['perf/mfu']:.1%}"] if "perf/mfu" in mid else []
+        if traced:
+            busy = busy_seconds(self.folder / "profile/step-4-rank-0.json")
+            parts += [f"idle {1 - busy / mid['time/update']:.0%} of it"] if GPUS else []
+        gap = max(line.get("rollout/logprob_gap", 0) for line in lines)
+        if "perf/sample_tokens_per_second" in mid:
+            parts.append(
+                f"sampling {mid['perf/sample_tokens_per_second'] / self.ranks:,.0f} tokens/s a rank, gap {gap:.3f}"
+            )
+            parts.append(f"sync {mid['time/sync']:.2f} s")
+        (spec,) = prepare_run(load_run(CONFIG, [f"output_dir={self.folder}", *settings]))
+        plan = plan_memory(spec, this_machine()._replace(ranks=self.ranks))
+        planned = (max(plan.updating, plan.sampling) - plan.hardware.overhead * bool(GPUS)) / GIB
+        parts.append(f"peak {lines[-1]['perf/peak_memory_gib']:.1f} GiB, planned {planned:.1f}")
+        parts += [found.replace(" |", ",") for found in re.findall(r"^plan: (.*)", output, re.MULTILINE)]
+        return gap < MAX_GAP and all(line["grad_norm"] for line in lines), "; ".join(parts)
+
+    def kill_and_resume(self) -> Verdict:
+        """The steps between the checkpoint and the kill run twice, and must agree."""
+        settings = self.workload(
+            "Qwen3-0.6B", 8, 230, 24, SFT, LORA, "train={steps: 16, lr: 1e-3}", "checkpoint.every=8"
+        )
+        log = self.folder / "metrics.jsonl"
+        self._run(["train.py"], settings, self.ranks, kill_if=lambda: len(read_metrics(log)) >= 11)
+        before = read_metrics(log)
+        output, after = self._run(["train.py"], settings, self.ranks), read_metrics(log)
+        apart = max(abs(one["loss"] - other["loss"]) for one, other in zip(before[8:], after[8:], strict=False))
+        moved = abs(before[10]["loss"] - before[8]["loss"])
+        resumed = "checkpoints/step-8." in output and len(after) == 16
+        return (
+            resumed and apart < 0.05 * moved,
+            f"killed at step {len(before)}; losses differ by {apart:.1e}, and moved by {moved:.1e}",
+        )
+
+    def _run(self, program: list[str], settings: list[str], ranks: int, kill_if: Callable[[], bool] = bool) -> str:
+        command = [*launcher(ranks), *program, str(CONFIG), f"output_dir={self.folder}", *settings]
+        log = self.folder.with_suffix(".log")
+        with log.open("w") as file, subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file) as process:
+            while process.poll() is None and time.monotonic() < self.deadline and not kill_if():
+                time.sleep(0.02)
+            if was_running := process.poll() is None:
+                for member in (*psutil.Process(process.pid).children(recursive=True), process):
+                    member.kill()
+        if was_running and not kill_if():
+            raise TimeoutError
+        if process.returncode and not was_running:
+            raise RuntimeError(log.read_text(errors="replace")[-3000:])
+        return log.read_text(errors="replace")
 
 
-def gradient_check(kind: str, path: str, precision: str, *overrides: str, ranks: int = 1) -> tuple[float, str]:
-    (expected, _), (actual, name) = (
-        gradient(kind, "padded", "fp32"),
-        gradient(kind, path, precision, *overrides, ranks=ranks),
-    )
-    return float((actual - expected).norm() / expected.norm()), name
+def busy_seconds(trace: Path) -> float:
+    """For which any kernel ran during the update. Tracing slows the host, so it is set against an untraced step."""
+    events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if "dur" in event]
+    (update,) = (event for event in events if (event["name"], event.get("cat")) == ("time/update", "user_annotation"))
+    busy, reached = 0.0, update["ts"]
+    for start, end in sorted((e["ts"], e["ts"] + e["dur"]) for e in events if e.get("cat") == "kernel"):
+        end = min(end, update["ts"] + update["dur"])
+        busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
+    return busy / 1e6
 
 
-def gap_check(name: str, *overrides: str, ranks: int = 1) -> tuple[float, str]:
-    """The largest gap between sampler and trainer while the weights move, and again after a resume."""
-    train(CONFIG, f"gpu/{name}", *overrides, ranks=ranks)
-    resume(CONFIG, f"gpu/{name}", *overrides, f"train.steps={STEPS + 1}", ranks=ranks)
-    return max(line["rollout/logprob_gap"] for line in metrics(f"gpu/{name}")), f"gpu/{name}"
-
-
-def checks() -> list[tuple[str, set[str], float, Callable[[], tuple[float, str]]]]:
-    """Each one's label, needs, limit and measurement."""
-    grad, gap = (functools.partial(functools.partial, check) for check in (gradient_check, gap_check))
-    vllm, lora = "rollout.engine=vllm", "model.lora.rank=8"
-    selective = "train.activation_checkpointing=selective"
+def checks(bench: Bench) -> Iterator[Check]:
+    gradient, steps = (functools.partial(functools.partial, method) for method in (bench.gradient, bench.steps))
+    sudoku, long = ("Qwen2.5-1.5B", 4, 230, 24, LORA), ("Qwen3-0.6B", 2, 1024, 15360, SFT)
+    for model in ("Qwen2.5-1.5B", "Qwen3-0.6B"):
+        yield Check(f"gradient, {model}", gradient(model))
+    yield Check("step of run.yaml", steps(*sudoku))
+    yield Check("step of 16k rows", steps(*long))
+    yield Check("step of run.yaml, unshared", steps(*sudoku, "train.share_prefix=false", traced=False))
+    yield Check("step of run.yaml, compiled", steps(*sudoku, "train.compile=true"))
+    yield Check("step of 16k rows, compiled", steps(*long, "train.compile=true", traced=False))
     taught = "objective={name: self_distill, context: reference}"
-    return [
-        ("gradient: padded, bf16", set(), BF16_GRADIENT, grad("qwen3", "padded", "bf16")),
-        ("gradient: sdpa, fp32", set(), FP32_GRADIENT, grad("qwen3", "sdpa", "fp32")),
-        ("gradient: sdpa, soft-capping", set(), BF16_GRADIENT, grad("gemma2", "sdpa", "bf16")),
-        ("gradient: varlen", {"GPU"}, BF16_GRADIENT, grad("qwen3", "varlen", "bf16")),
-        (
-            "gradient: varlen, unshared",
-            {"GPU"},
-            BF16_GRADIENT,
-            grad("qwen3", "varlen", "bf16", "train.share_prefix=false"),
-        ),
-        ("gradient: varlen, window", {"GPU"}, BF16_GRADIENT, grad("mistral", "varlen", "bf16")),
-        ("gradient: varlen, selective", {"GPU"}, BF16_GRADIENT, grad("qwen3", "varlen", "bf16", selective)),
-        ("gradient: flash-attn", {"GPU", "flash_attn"}, BF16_GRADIENT, grad("qwen3", "flash-attn", "bf16")),
-        (
-            "gradient: flash-attn, window, cap",
-            {"GPU", "flash_attn"},
-            BF16_GRADIENT,
-            grad("gemma2", "flash-attn", "bf16"),
-        ),
-        ("gradient: NCCL", {"2 GPUs"}, FP32_GRADIENT, grad("qwen3", "sdpa", "fp32", ranks=2)),
-        (
-            "gradient: hybrid",
-            {"4 GPUs"},
-            FP32_GRADIENT,
-            grad("qwen3", "sdpa", "fp32", "train.shard_group_size=2", ranks=4),
-        ),
-        ("gap: torch engine, EMA teacher", set(), BF16_GAP, gap("torch", taught)),
-        (
-            "gap: torch engine, fp32, LoRA, KL",
-            {"GPU"},
-            FP32_GAP,
-            gap("fp32", lora, "train.precision=fp32", "objective.kl_beta=0.1"),
-        ),
-        ("gap: vLLM with sleep", {"GPU", "vllm"}, BF16_GAP, gap("vllm", vllm)),
-        ("gap: vLLM with sleep, LoRA", {"GPU", "vllm"}, BF16_GAP, gap("vllm-lora", vllm, lora)),
-        ("gap: vLLM on two ranks", {"2 GPUs", "vllm"}, BF16_GAP, gap("vllm-2", vllm, ranks=2)),
-        (
-            "gap: vLLM, tensor parallel",
-            {"2 GPUs", "vllm"},
-            BF16_GAP,
-            gap("vllm-tp", vllm, "rollout.vllm.tensor_parallel=2", ranks=2),
-        ),
-    ]
+    yield Check("built-in sampler, 256 tokens, EMA teacher", steps("Qwen3-0.6B", 4, 230, 256, taught, traced=False))
+    yield Check("kill and resume", bench.kill_and_resume)
+
+    toy = "toy", 4, 230, 24
+    yield Check("vLLM, step of run.yaml", steps(*sudoku, VLLM, traced=False), ("vllm",))
+    yield Check("vLLM, asleep", steps(*toy, VLLM, "rollout.vllm.sleep=true", traced=False), ("vllm",))
+    yield Check("vLLM, asleep, LoRA", steps(*toy, VLLM, LORA, "rollout.vllm.sleep=true", traced=False), ("vllm",))
+    parallel = steps(*toy, VLLM, LORA, "rollout.vllm.tensor_parallel=2", traced=False)
+    yield Check("vLLM, tensor parallel", parallel, ("vllm", "2 GPUs"))
+    yield Check("gradient, window, selective", gradient("window", "train.activation_checkpointing=selective"))
+    yield Check("gradient, soft cap, sdpa", gradient("soft cap", "train.attention=sdpa"))
+    yield Check("gradient, soft cap, flash-attn", gradient("soft cap", "train.attention=flash-attn"), ("flash_attn",))
+    exact = "train.precision=fp32", "train.attention=sdpa", "train.micro_batch_tokens=600"
+    yield Check("gradient, two ranks", gradient("toy", *exact, ranks=2), ("2 GPUs",) * bool(GPUS))
+    hybrid = gradient("toy", *exact, "train={shard_group_size: 2, sharding: full}", ranks=4)
+    yield Check("gradient, hybrid sharding", hybrid, ("4 GPUs",) * bool(GPUS))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="go on without a GPU, with a smaller model")
+    parser.add_argument("--cpu", action="store_true", help="rehearse without a GPU, with small models")
     parser.add_argument("--only", default="", help="run the checks whose label holds this text")
-    args, gpus = parser.parse_args(), torch.cuda.device_count()
-    if not gpus and not args.cpu:
-        sys.exit("There is no GPU. --cpu runs the parts that need none.")
-    present = {name for name, count in (("GPU", 1), ("2 GPUs", 2), ("4 GPUs", 4)) if gpus >= count}
+    parser.add_argument("--minutes", type=float, default=7.5, help="what is not done by then is left out (default 7.5)")
+    parser.add_argument("--report", type=Path, default=FOLDER / "report.md", help="it is written after each check")
+    args = parser.parse_args()
+    if bool(GPUS) == args.cpu:
+        parser.error('--cpu needs CUDA_VISIBLE_DEVICES=""' if GPUS else "there is no GPU; --cpu rehearses without one")
+    bench, end = Bench(small=args.cpu), time.monotonic() + 60 * args.minutes
+    if not (chosen := [check for check in checks(bench) if args.only in check.label]):
+        parser.error(f"no check's label holds {args.only!r}")
+    present = {f"{count} GPUs" for count in range(GPUS + 1)}
     present |= {name for name in ("flash_attn", "vllm") if importlib.util.find_spec(name)}
-    prepare(*((1024, 1000) if gpus else (32, 30)))
-    print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if gpus else 'the CPU'}\n")
-    print("| Check | Error | Limit | ms per step | Result |\n|---|---|---|---|---|")
-    failures = 0
-    for label, needs, limit, measure in (check for check in checks() if args.only in check[0]):
-        if needs - present:
-            print(f"| {label} | | | | not run: needs {', '.join(sorted(needs - present))} |", flush=True)
-            continue
+    transformers.logging.disable_progress_bar()
+    for folder in (FOLDER, args.report.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    CONFIG.write_text(json.dumps(BASE))
+    device = f"{GPUS} × {torch.cuda.get_device_name()}" if GPUS else "The CPU, with small models"
+    table = [f"{device}; torch {torch.__version__}, transformers {transformers.__version__}\n"]
+    table += ["| Check | Result | Seconds | Figures |", "|---|---|---|---|"]
+    print(*table, sep="\n")
+    failures, errors = 0, []
+    for check in chosen:
+        start, result, figures = time.monotonic(), "not run", ""
+        bench.folder = FOLDER / re.sub(r"\W+", "-", check.label)
+        bench.deadline = end if args.only else min(end, start + SECONDS_PER_CHECK)
+        shutil.rmtree(bench.folder, ignore_errors=True)
         try:
-            error, name = measure()
-        except RuntimeError as crash:
-            print(f"| {label} | | | | CRASHED |\n{crash}", flush=True)
-            failures += 1
-            continue
-        step = 1000 * fmean(line["time/step"] for line in metrics(name)[1:STEPS])  # the first one warms up
-        print(f"| {label} | {error:.1e} | {limit:g} | {step:.0f} | {'ok' if error < limit else 'FAILED'} |", flush=True)
-        failures += not error < limit
+            if missing := [need for need in check.needs if need not in present]:
+                figures = f"needs {' and '.join(missing)}"
+            elif start >= end:
+                figures = "no time was left; --only runs it"
+            else:
+                passed, figures = check.run()
+                result = "ok" if passed else "FAILED"
+        except TimeoutError:
+            result, figures = "not run" if bench.deadline == end else "FAILED", "stopped for time; --only gives it more"
+        except Exception:
+            result, figures = "FAILED", "its error is below"
+            errors.append(f"\n## {check.label}\n\n```\n{traceback.format_exc(limit=-1)}```")
+        failures += result == "FAILED"
+        table.append(f"| {check.label} | {result} | {time.monotonic() - start:.0f} | {figures} |")
+        print(table[-1], flush=True)
+        args.report.write_text("\n".join([*table, *errors, ""]))
+    print(*errors, f"\n{failures} failed. The report is {args.report}.", sep="\n")
     return failures
 
 

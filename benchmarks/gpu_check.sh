@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Check every CUDA-only path against the plain one, and time it. Needs no network.
-# Uses $PYTHON, else the checkout's environment, else python3. With --cpu, runs the parts that need no GPU.
+# The first run on a GPU, in under 8 minutes: correctness, speed and memory, in one report. Needs no network.
+# Uses $PYTHON, else the checkout's environment, else python3. --cpu rehearses it with small models.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if [ -z "${PYTHON:-}" ]; then

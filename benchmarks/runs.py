@@ -20,15 +20,32 @@ class Cost(NamedTuple):
     peak_mb: float  # resident memory of the largest process
 
 
-def train(config: str | Path, name: str, *overrides: str, ranks: int = 1) -> Cost:
+def train(config: str | Path, name: str, *overrides: str, ranks: int = 1, tree: Path = ROOT) -> Cost:
     """Train afresh into `RUNS / name`, with the output in a log beside it."""
     shutil.rmtree(RUNS / name, ignore_errors=True)
-    return resume(config, name, *overrides, ranks=ranks)
+    return resume(config, name, *overrides, ranks=ranks, tree=tree)
 
 
-def resume(config: str | Path, name: str, *overrides: str, ranks: int = 1) -> Cost:
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
-    return measure([sys.executable, *launcher, "train.py", str(config), f"output_dir={RUNS / name}", *overrides], name)
+def resume(config: str | Path, name: str, *overrides: str, ranks: int = 1, tree: Path = ROOT) -> Cost:
+    return measure(
+        [*launcher(ranks), str(tree / "train.py"), str(config), f"output_dir={RUNS / name}", *overrides], name
+    )
+
+
+def launcher(ranks: int) -> list[str]:
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *torchrun] if ranks > 1 else [sys.executable]
+
+
+def export_commit(commit: str, folder: Path) -> Path:
+    """Its tree, whose train.py runs its own code."""
+    archive = subprocess.run(["git", "archive", "--end-of-options", commit], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        sys.exit(f"error: git cannot export {commit!r}: {archive.stderr.decode().strip()}")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
 
 
 def measure(command: list[str], name: str) -> Cost:

@@ -10,19 +10,22 @@ import json
 import os
 import sys
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.benchmark import Timer
+
+from oneloop.models.linear import linear
 
 from . import workloads
-from .runs import ROOT, RUNS, Cost, measure, metrics, train, write_rows
+from .runs import ROOT, RUNS, Cost, export_commit, measure, metrics, train, write_rows
 
 LR = 1e-7  # the models stay put, so both trainers sample the same distribution
 # For both trainers: glibc keeps freed memory, so that page faults on new tensors do not decide the result.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-COLUMNS = ("Workload", "Trainer", "Step, s", "Sampling", "Update", "Sync", "Peak GiB", "Length", "Speed", "Memory")
-CHECKPOINTING = {"oneloop": "false", "oneloop, selective": "selective"}
+COLUMNS = ("Workload", "Trainer", "Step, s", "Floor, s", "Sampling", "Update", "Peak GiB", "Length", "Speed", "Memory")
+CONTEXT_TOKENS = 230  # that the teacher reads with each prompt, its template included
 
 Figures = dict[str, float]
 
@@ -50,7 +53,7 @@ def rows_for(name: str, count: int, gsm8k: Path) -> list[dict[str, Any]]:
     return workloads.sudoku(count, common_start=name != "short-distinct")
 
 
-def run_ours(name: str, spec: dict[str, Any], checkpointing: str, overrides: list[str]) -> Figures:
+def run_ours(name: str, spec: dict[str, Any], label: str, tree: Path, overrides: list[str]) -> list[Figures]:
     objective = {"name": spec["objective"]}
     if spec["objective"] == "self_distill":
         objective |= {"context": "column", "context_column": "privileged_context"}
@@ -63,32 +66,52 @@ def run_ours(name: str, spec: dict[str, Any], checkpointing: str, overrides: lis
         "checkpoint": {"every": 0, "save_final": False},
     }
     (config := RUNS / f"speed/{name}.yaml").write_text(json.dumps(settings))
-    run = f"speed/{name}-oneloop-{checkpointing}"
-    return summary(run, train(config, run, f"train.activation_checkpointing={checkpointing}", *overrides))
+    run = f"speed/{name}-{label}"
+    return timed_steps(run, train(config, run, *overrides, tree=tree))
 
 
-def run_trl(name: str, spec: dict[str, Any], rows: int) -> Figures:
+def run_trl(name: str, spec: dict[str, Any], rows: int) -> list[Figures]:
     run = f"speed/{name}-trl-{rows}"
     (file := RUNS / f"{run}.json").write_text(json.dumps(spec | {"output": str(RUNS / run), "micro_batch": rows}))
-    return summary(run, measure([sys.executable, "-m", "benchmarks.trl_peer", str(file)], run))
+    return timed_steps(run, measure([sys.executable, "-m", "benchmarks.trl_peer", str(file)], run))
 
 
-def summary(name: str, cost: Cost) -> Figures:
+def timed_steps(name: str, cost: Cost) -> list[Figures]:
     steps = metrics(name)[1:]
     assert all(step["grad_norm"] > 0 for step in steps), f"{name} skipped its work"
-    parts = {
-        part: fmean(step.get(f"time/{part}", 0) for step in steps) for part in ("step", "sample", "update", "sync")
-    }
     peak = steps[-1]["perf/peak_memory_gib"] if torch.cuda.is_available() else cost.peak_mb / 1024
-    return parts | {"peak": peak, "length": fmean(step["rollout/length"] for step in steps)}
+    return [step | {"peak": peak} for step in steps]
 
 
-def show(name: str, trainer: str, figures: Figures, trl: Figures | None = None) -> Figures:
+def summary(steps: list[Figures]) -> Figures:
+    parts = {part: median(step.get(f"time/{part}", 0) for step in steps) for part in ("step", "sample", "update")}
+    return parts | {"peak": max(step["peak"] for step in steps), "length": fmean(s["rollout/length"] for s in steps)}
+
+
+def matmul_tflops() -> float:
+    """The best of a few large matmuls, in the trainers' precision and by either library."""
+    cuda = torch.cuda.is_available()
+    square = torch.randn(8192, 8192, device="cuda").bfloat16() if cuda else torch.randn(2048, 2048)
+    kernels = [torch.mm] + [linear] * (not cuda)
+    timers = (
+        Timer("kernel(x, x)", globals={"kernel": k, "x": square}, num_threads=torch.get_num_threads()) for k in kernels
+    )
+    return 2 * len(square) ** 3 / min(min(timer.blocked_autorange(min_run_time=2).times) for timer in timers) / 1e12
+
+
+def needed_tflop(work: Workload, steps: list[Figures]) -> float:
+    """With prompts shared. Sampling and a teacher each add a forward pass, which is a third of the update."""
+    update, tokens = (fmean(step[name] for step in steps) for name in ("perf/update_tflop", "tokens/forwarded"))
+    teacher = (work.objective == "self_distill") * (1 + work.prompts * CONTEXT_TOKENS / tokens)
+    return update * (3 + (work.objective != "sft") + teacher) / 3
+
+
+def show(name: str, trainer: str, own: Figures, floor: float, trl: Figures | None) -> None:
     """The last two cells are TRL's time over this row's, and this row's peak over TRL's."""
-    cells = [f"{value:.2f}" if value else "" for value in figures.values()]
-    cells += [f"**{trl['step'] / figures['step']:.1f}×**", f"{figures['peak'] / trl['peak']:.2f}"] if trl else ["", ""]
+    values = own["step"], floor, own["sample"], own["update"], own["peak"], own["length"]
+    cells = [f"{value:.2f}" if value else "" for value in values]
+    cells += [f"{trl['step'] / own['step']:.1f}×", f"{own['peak'] / trl['peak']:.2f}"] if trl else ["", ""]
     print(f"| {name} | {trainer} | {' | '.join(cells)} |", flush=True)
-    return figures
 
 
 def plot(results: dict[str, dict[str, Figures]]) -> None:
@@ -113,6 +136,8 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, default=Path(os.environ.get("ONELOOP_TEST_DATA", "."), "gsm8k"))
     parser.add_argument("--model", default=workloads.MODEL)
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument("--beside", metavar="COMMIT", help="also run this commit of oneloop")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of oneloop and of that commit")
     parser.add_argument("--prompts", type=int, help="per step, in place of the workload's")
     parser.add_argument("--only", choices=["oneloop", "TRL"])
     parser.add_argument("--trl-micro-batch", type=int, nargs="+", help="rows per pass to try (on a GPU, default: all)")
@@ -128,7 +153,10 @@ def main() -> None:
     os.environ.update(KEEP_MEMORY)
     engine = "vllm" if cuda and importlib.util.find_spec("vllm") else "torch"
     device = torch.cuda.get_device_name() if cuda else f"{torch.get_num_threads()} threads"
-    print(f"{args.model}, {device}, {engine} engine\n\n| {' | '.join(COLUMNS)} |\n" + "|---" * len(COLUMNS) + "|")
+    trees = {args.beside: export_commit(args.beside, RUNS / "speed/commit")} if args.beside else {}
+    trees, rate = {} if args.only == "TRL" else trees | {"oneloop": ROOT}, matmul_tflops()
+    print(f"{args.model}, {device}, {engine} engine, matmuls at {rate:.3f} TFLOP/s\n")
+    print(f"| {' | '.join(COLUMNS)} |\n" + "|---" * len(COLUMNS) + "|")
     results: dict[str, dict[str, Figures]] = {}
     for name in args.workloads:
         work = WORKLOADS[name]._replace(prompts=args.prompts or WORKLOADS[name].prompts)
@@ -136,13 +164,20 @@ def main() -> None:
         spec = work._asdict() | {"data": str(data), "model": args.model, "steps": args.steps + 1, "lr": LR}
         spec["engine"] = engine
         result = results[name] = {}
+        steps: dict[str, list[Figures]] = {label: [] for label in trees}
+        for _ in range(args.rounds):  # in turns, so that a machine's slow minutes fall on both
+            for label, tree in trees.items():
+                steps[label] += run_ours(name, spec, label, tree, args.set)
+        floor = needed_tflop(work, steps["oneloop"]) / rate if trees else 0
         if args.only != "oneloop":
             sizes = args.trl_micro_batch or [work.prompts * work.group if cuda else work.trl_rows]
-            tries = [show(name, f"TRL, passes of {rows}", run_trl(name, spec, rows)) for rows in sizes]
-            result["TRL"] = min(tries, key=lambda figures: figures["step"])
-        if args.only != "TRL":
-            for label, checkpointing in CHECKPOINTING.items():
-                result[label] = show(name, label, run_ours(name, spec, checkpointing, args.set), result.get("TRL"))
+            tries = {rows: summary(run_trl(name, spec, rows)) for rows in sizes}
+            for rows, figures in tries.items():
+                show(name, f"TRL, passes of {rows}", figures, floor, None)
+            result["TRL"] = min(tries.values(), key=lambda figures: figures["step"])
+        for label in trees:
+            result[label] = summary(steps[label])
+            show(name, label, result[label], floor, result.get("TRL"))
     if args.plot:
         plot(results)
 

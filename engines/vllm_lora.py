@@ -58,7 +58,6 @@ class AdapterSlot:
         served = {*self.manager.modules, *(name for names in packed for name in names)}
         return [layer for layer in shapes.adapted if self._renamed(layer) not in served]
 
-    @torch.inference_mode()
     def load(self, network: Network, bucket_bytes: int) -> None:
         """Collective."""
         from vllm.lora.lora_model import LoRAModel
@@ -68,9 +67,10 @@ class AdapterSlot:
         for layer in network.shapes.adapted:
             a, b = (factor.to(network.dtype) for factor in lora.factors(network.model, layer, whole))
             layers[self._renamed(layer)] = LoRALayerWeights(self._renamed(layer), len(a), len(a), a, b)  # at scale 1
-        self.manager.remove_adapter(ADAPTER_ID)
-        self.manager.add_adapter(LoRAModel(ADAPTER_ID, network.shapes.rank, layers))
-        self.manager.activate_adapter(ADAPTER_ID)
+        with torch.inference_mode():
+            self.manager.remove_adapter(ADAPTER_ID)
+            self.manager.add_adapter(LoRAModel(ADAPTER_ID, network.shapes.rank, layers))
+            self.manager.activate_adapter(ADAPTER_ID)
 
     def _renamed(self, layer: str) -> str:
         from vllm.lora.utils import parse_fine_tuned_lora_name

@@ -6,19 +6,20 @@ Shapes: B batch, H query heads, G key-value heads, D head size.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from oneloop.models import cascade, varlen
 from oneloop.models.packing import Pack, Segment
 from oneloop.models.varlen import Rule
 
-IMPLEMENTATION = "oneloop"
+IMPLEMENTATION, EAGER = "oneloop", "oneloop_eager"
 
 Attend = Callable[[Tensor, Tensor, Tensor, Rule], Tensor]  # [B, H or G, length, D] to [B, length, H, D]
 
@@ -32,7 +33,17 @@ def _dispatch(
     return kwargs["attend"](query, key, value, rule), None
 
 
+def _eager_in_fp32(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """The stock model's own attention, without the rounding that `Rule.scores` warns of."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    return eager(module, query.float(), key.float(), value.float(), attention_mask, **kwargs)[0].to(query.dtype), None
+
+
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
+AttentionInterface.register(EAGER, _eager_in_fp32)
+AttentionMaskInterface.register(EAGER, AttentionMaskInterface()["eager"])
 
 
 @dataclass

@@ -25,7 +25,7 @@ def choose_backend(network: Network, wanted: str) -> None:
     """Set `network.attn_backend`, and `attn_note` to why faster ones were passed over. Collective."""
     config = network.model.config
     # transformers' SDPA leaves out soft-capping.
-    stock = "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
+    stock = attention.EAGER if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
 
     def use(backend: str) -> None:
         network.attn_backend = backend

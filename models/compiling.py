@@ -17,6 +17,7 @@ def for_any_length(function: Callable[..., Any], length_dim: int = 0) -> Callabl
     """A call with a length of 1, as each step of decoding has, stays eager: torch would compile it apart."""
     compiled = torch.compile(function, dynamic=True)
     torch._dynamo.config.recompile_limit = max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
+    torch._dynamo.config.specialize_float = True  # scales and epsilons stay as they are
     # Or a length that happens to equal a width would be taken to be that width.
     torch.fx.experimental._config.use_duck_shape = False
 

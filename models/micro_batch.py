@@ -132,8 +132,5 @@ def of_logits(
 
 
 def _weights(row: Row, name: str) -> np.ndarray | float:
-    if not (term := getattr(row, name)):
-        return 0.0
-    weights = np.asarray(term.weight, np.float32)
-    assert weights.shape in ((), (row.sample.length,)), f"{weights.size} weights for {row.sample.length} tokens"
-    return weights * np.float32(row.sample.weight)
+    term = getattr(row, name)
+    return np.asarray(term.weights(row.sample.length), np.float32) * np.float32(row.sample.weight) if term else 0.0

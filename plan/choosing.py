@@ -15,6 +15,7 @@ FILLED = 0.9  # of a device. The rest is for what the estimate misses.
 ENOUGH_CACHE = 0.75  # of the most that vLLM could have. Faster updates are not worth more of it.
 TEACHER_STATES = 0.05  # of a device
 MICRO_BATCHES = (8192, 4096, 2048)
+SHARING_MICRO_BATCHES = (32768, 16384)  # what they may grow to, so that long prompts are still shared
 CPU_MICRO_BATCH = 800  # a CPU's matmuls are at full speed long before a GPU's, so more would only take memory
 CPU_LOGITS = GIB / 4
 CHUNKS = (8192, 4096, 2048, 1024, 512, 256, 128)
@@ -52,7 +53,7 @@ def _fastest(estimator: Estimator) -> Plan:
 
 
 def _open_choices(estimator: Estimator) -> Iterator[Choices]:
-    """Fastest first. Collectives in each pass cost more than recomputation, and that more than small chunks."""
+    """Fastest first. Large chunks are given up first, then kept activations, whole weights, and large micro-batches."""
     train, hardware = estimator.spec.config.train, estimator.hardware
     vocabulary = max(estimator.model.vocabulary, (estimator.other or estimator.model).vocabulary)
 
@@ -66,11 +67,13 @@ def _open_choices(estimator: Estimator) -> Iterator[Choices]:
         return tuple(next((tokens for tokens in CHUNKS if tokens * size <= room), CHUNKS[-1]) for size in sizes)
 
     rooms = (0.1 * hardware.memory, 0.01 * hardware.memory) if hardware.is_cuda else (CPU_LOGITS,)
-    budgets = unless_set(train.micro_batch_tokens, *MICRO_BATCHES)
+    shares = hardware.is_cuda and train.share_prefix and estimator.group > 1
+    usual = MICRO_BATCHES[0] if hardware.is_cuda else CPU_MICRO_BATCH
+    budgets = unless_set(train.micro_batch_tokens, *SHARING_MICRO_BATCHES * shares, *MICRO_BATCHES)
     shardings = unless_set(train.sharding, "gathered", "full")
     recomputed = unless_set(train.activation_checkpointing, False, "selective", True)
-    for sharding, most, checkpointing, room in itertools.product(shardings, budgets, recomputed, rooms):
-        least = CPU_MICRO_BATCH if train.micro_batch_tokens == "auto" and not hardware.is_cuda else most
+    for most, sharding, checkpointing, room in itertools.product(budgets, shardings, recomputed, rooms):
+        least = min(usual, most) if train.micro_batch_tokens == "auto" else most
         choices = Choices(sharding, checkpointing, least, most, *chunks(room))
         states = estimator.teacher_states(choices)
         yield replace(choices, teacher_batches=max(1, int(TEACHER_STATES * hardware.memory / (states or math.inf))))
@@ -84,12 +87,12 @@ def _share_with_vllm(first: PhaseSpec, plans: Sequence[Plan], hardware: Hardware
     """One engine serves all phases from the first that samples, and is there during those that do not."""
     config, sampling = first.config.rollout.vllm, [plan for plan in plans if plan.engine_cache]
     weights = max(plan.engine_weights for plan in sampling)
-    cache = min(max(plan.engine_cache for plan in sampling), *map(_room_for_cache, sampling))
-    cache = max(0, min(cache, FILLED * hardware.memory - weights))
-    if config.gpu_memory_utilization:
-        cache = max(0, config.gpu_memory_utilization * hardware.memory - weights)
-    cache = config.args.get("kv_cache_memory_bytes") or cache
-    share = config.gpu_memory_utilization or min(FILLED, math.ceil(100 * (weights + cache) / hardware.memory) / 100)
+    wanted, room = max(plan.engine_cache for plan in sampling), min(map(_room_for_cache, sampling))
+    percent = min(
+        math.ceil(100 * (weights + wanted) / hardware.memory), math.floor(100 * (weights + room) / hardware.memory)
+    )
+    share = config.gpu_memory_utilization or max(0.01, min(FILLED, percent / 100))
+    cache = config.args.get("kv_cache_memory_bytes") or max(0, share * hardware.memory - weights)
     is_tight = any(plan.updating + weights + cache > FILLED * hardware.memory for plan in plans)
     sleeps = (
         config.args.get("enable_sleep_mode", is_tight and hardware.is_cuda) if config.sleep == "auto" else config.sleep

@@ -178,13 +178,14 @@ class Estimator:
     def _gathered(self, choices: Choices) -> float:
         model = self.model
         at_work = model.embeddings + 2 * (model.total - model.embeddings) / model.layers
-        reducing = 8 * at_work * model.trained / model.total
+        trained_at_work = at_work * model.trained / model.total
         if choices.sharding == "full":
-            return self.size * at_work + reducing
+            return self.size * at_work + 8 * trained_at_work
         if self.is_unwrapped(choices):
             return 4 * model.embeddings  # a micro-batch's gradient, before it is added
         # Gradients add up whole and in fp32. Each gives way to its shard as that is made.
-        return (self.size + 4 - 4 / self.shards) * model.trained + reducing
+        adding = 4 * (1 - 1 / self.shards) * model.trained + self.size * trained_at_work
+        return self.size * model.trained + max(adding, 8 * trained_at_work)
 
     def _activations(self, choices: Choices) -> float:
         model, size, tokens, spec = self.model, self.size, self._tokens(choices), self.spec
@@ -198,7 +199,9 @@ class Estimator:
             is_left_to_compiler = choices.checkpointing == "selective" and spec.config.train.compile
             kept = kept if is_left_to_compiler else model.layers * tokens * size * (model.width + matmuls) + 2 * layer
         keys = min(KEYS_PER_CALL + self.row, self.groups * self.group * self.row) * model.keys * (4 * size + 4)
-        completions = min(tokens, self.groups * self.group * (self.row - spec.prompt_limit * (self.group > 1)))
+        keys *= self.hardware.is_cuda or any(model.windows)  # the CPU gathers them only under a window
+        longest = self.row if "reference" in spec.objective.authors else spec.config.rollout.max_new_tokens
+        completions = min(tokens, self.groups * self.group * longest)
         block = BLOCK_LOGITS["cuda" if self.hardware.is_cuda else "cpu"]
         chunk = min(choices.chunk_tokens, completions) * model.vocabulary
         logits = size * chunk + 4 * BLOCK_TENSORS * min(block, chunk)

@@ -56,9 +56,10 @@ class Stopwatch:
     @contextmanager
     def __call__(self, part: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        with torch.profiler.record_function(f"time/{part}"):
+            yield
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
         self._seconds[f"time/{part}"] += time.perf_counter() - start
 
     def take(self) -> Metrics:

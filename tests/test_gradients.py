@@ -23,18 +23,18 @@ def grpo_distance(run, temperature=1.0):
 
 
 def cases():
-    """Each architecture meets both budgets and two world sizes, and each world size meets each budget twice."""
+    """Each architecture meets both budgets, both shardings and two world sizes. Each world size meets all four."""
     for number, name in enumerate(PACKED):
-        yield name, 1 + number % 3, 40
-        yield name, 1 + (number + 1) % 3, 8192
+        yield name, 1 + number % 3, 40, ("gathered", "full")[number % 2]
+        yield name, 1 + (number + 1) % 3, 8192, ("full", "gathered")[number % 2]
 
 
-@pytest.mark.parametrize(("name", "world", "budget"), list(cases()))
-def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget):
+@pytest.mark.parametrize(("name", "world", "budget", "sharding"), list(cases()))
+def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget, sharding):
     """Two prompts: on three ranks a group is split, and at the small budget ranks have uneven rounds."""
-    train = {"micro_batch_tokens": budget, "prompts_per_step": 2, "logit_chunk_tokens": 7}
+    train = {"micro_batch_tokens": budget, "prompts_per_step": 2, "logit_chunk_tokens": 7, "sharding": sharding}
     run = trial({"train": train, "rollout": {"temperature": 0.7}}, model=tiny(name)).run(world=world)
-    assert "attention sdpa, shared prompts" in run.output
+    assert "attention sdpa, shared prompts |" in run.output  # with no note on the last layer
     assert len({len(sample["completion_ids"]) for sample in run.samples()}) > 1
     assert grpo_distance(run, temperature=0.7) < 1e-4
     assert run.metrics()[0]["rollout/logprob_gap"] < 1e-4
@@ -124,8 +124,10 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(trial):
     assert grpo_distance(runs[1]) < 1e-4
 
 
-def test_lora_goes_on_training_the_adapter_that_it_starts_from(trial, tiny, adapter):
-    run = trial({"train": {"activation_checkpointing": True}}, model=adapter).run(world=2)
+@pytest.mark.parametrize("sharding", ["gathered", "full"])
+def test_lora_goes_on_training_the_adapter_that_it_starts_from(trial, tiny, adapter, sharding):
+    train = {"activation_checkpointing": True, "sharding": sharding, "micro_batch_tokens": 50}
+    run = trial({"train": train}, model=adapter).run(world=2)
     model = plain.load(tiny(), adapter)
     assert plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples()))) < 1e-4
 

@@ -6,25 +6,33 @@ import re
 
 import pytest
 import torch
-from transformers import Qwen3Config
+from transformers import Qwen2Config, Qwen3Config
 
 from oneloop import Example, Row, Sample, Term
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.phase import Phase
-from oneloop.plan.choosing import plan_memory
+from oneloop.plan.choosing import plan_memory, plan_run
 from oneloop.plan.memory import Hardware
 from oneloop.plan.prepare import prepare_phase, prepare_run
+from oneloop.records import TeacherInput
 from oneloop.runtime import ranks
 from oneloop.runtime.metrics import MetricSums
+from oneloop.settings.choices import Choices, VllmChoices
 from oneloop.settings.load import load_run
 from tests.support import plain
 from tests.support.models import write_model
-from tests.support.ranks import in_group
+from tests.support.ranks import ROOT, in_group
 
 QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
 QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+QWEN2_5 = {
+    "1.5b": dict(zip(SIZES, (28, 1536, 8960, 12, 2), strict=True), tie_word_embeddings=True),
+    "7b": dict(zip(SIZES, (28, 3584, 18944, 28, 4), strict=True)),
+    "32b": dict(zip(SIZES, (64, 5120, 27648, 40, 8), strict=True)),
+}
 PARAMETERS, GIB = 32.76e9, 2**30
 LONG = {"objective": {"name": "self_distill"}, "rollout": {"max_model_len": 40960, "max_new_tokens": 8192}}
 
@@ -52,8 +60,9 @@ def test_32b_with_lora_fits_two_h200s(trial, large):
     assert share * 139.8 == pytest.approx(
         sizes["sampling: engine's weights"] + sizes["sampling: engine's cache"], abs=0.02
     )
-    room_to_sync = 8 * 2 * 151936 * 5120 / GIB
-    assert 0 <= 139.8 - room_to_sync - sizes["peak while sampling"] < 0.01 * 139.8  # the share has two decimals
+    two_sequences = 2 * 40960 * 64 * 2 * 8 * 128 * 2 / GIB  # more than the step's 8 samples of 8,192 tokens need
+    assert "sharding full" in output and "sleeps during the update" in output
+    assert 0 <= sizes["sampling: engine's cache"] - two_sequences < 0.01 * 139.8  # the share has two decimals
 
 
 def test_what_will_not_fit_names_a_key_that_makes_it_fit(trial, large):
@@ -74,15 +83,80 @@ def test_what_will_not_fit_names_a_key_that_makes_it_fit(trial, large):
     assert "train.micro_batch_tokens" in problem and "train.activation_checkpointing=true" in problem
 
 
+@pytest.fixture
+def on_h100s(tmp_path, monkeypatch):
+    """The plans of configs/run.yaml for 8 GPUs of 80 GiB, with a model of Qwen2.5's."""
+
+    def plans(size, *overrides):
+        Qwen2Config(**QWEN2_5[size], vocab_size=151936, max_position_embeddings=32768).save_pretrained(tmp_path / size)
+        byte_tokenizer([]).save_pretrained(tmp_path / size)
+        (tmp_path / size / "model.safetensors").touch()
+        settings = [f"model.path={tmp_path / size}", "task={train_puzzles: 2, eval_puzzles: 2}", *overrides]
+        return plan_run(prepare_run(load_run(ROOT / "configs/run.yaml", settings)), Hardware(80 * GIB, 8))
+
+    return plans
+
+
+def test_the_headline_recipe_gathers_once_recomputes_nothing_and_never_sleeps(on_h100s):
+    for plan in on_h100s("1.5b"):
+        choices = plan.choices
+        assert (choices.sharding, choices.checkpointing, choices.micro_batch_tokens) == ("gathered", False, 8192)
+        assert choices.chunk_tokens == 8192 and choices.distill_chunk_tokens == 1024
+        assert not plan.vllm.sleeps and GIB <= plan.vllm.cache_bytes < 3 * GIB and not plan.problems()
+
+
+def test_larger_runs_give_up_speed_step_by_step_and_a_key_overrides_each_choice(on_h100s):
+    def plan(size, *overrides):
+        return on_h100s(size, "phases=null", "train={prompts_per_step: 32, gate: null}", *overrides)[0]
+
+    long = "rollout={max_new_tokens: 8192, max_prompt_tokens: 4096}"
+    tokens = 4 * (4096 + 8 * 8192)
+    roomy = plan("1.5b", long)
+    assert 1 < roomy.vllm.cache_bytes / (tokens * 28 * 2 * 256 * 2) < 1.15
+    assert roomy.choices.budget(4096) == 16384 and roomy.choices.budget(300) == 8192
+    tight, tighter = plan("7b", "rollout.max_new_tokens=4096", "model.lora=null"), plan("32b")
+    assert (tight.choices.sharding, tight.choices.checkpointing, tight.vllm.sleeps) == ("gathered", True, True)
+    assert (tighter.choices.sharding, tighter.vllm.sleeps) == ("full", True)
+    assert not tight.problems()
+
+    train = (
+        "train={sharding: full, activation_checkpointing: selective, micro_batch_tokens: 99, logit_chunk_tokens: 40}"
+    )
+    forced = plan("1.5b", train, "rollout.vllm={sleep: true, gpu_memory_utilization: 0.5}")
+    assert forced.choices == Choices("full", "selective", 99, 99, 40, 10) and forced.vllm == VllmChoices(
+        0.5, None, True
+    )
+
+
+def shrink_the_machine():
+    from oneloop.plan import choosing
+
+    choosing.this_machine = lambda: Hardware(1.0, 2, is_cuda=False)
+
+
+def test_a_model_that_does_not_fit_runs_fully_sharded_with_the_same_gradient(trial):
+    """Its teacher's states do not fit either, so that teacher takes a turn for each micro-batch."""
+    layer = {"objective": {"name": "self_distill", "context": "reference"}, "train": {"micro_batch_tokens": 50}}
+    roomy = trial(layer).run(world=2)
+    assert "plan: sharding gathered | activation checkpointing false" in roomy.output
+    for sharding, chosen in (("auto", "full"), ("gathered", "gathered")):
+        tight = trial(layer).run(f"train.sharding={sharding}", world=2, setup=[shrink_the_machine])
+        assert f"plan: sharding {chosen} | activation checkpointing true" in tight.output
+        assert plain.distance(tight.gradient(), roomy.gradient()) < 1e-5
+
+
 def measure_update(file, overrides):
     """The plan, and the bytes that the real trainer holds on this rank for a batch at its limits."""
     (spec,) = prepare_run(load_run(file, overrides))
     (learner,) = Phase(spec, spec.model, TorchEngine(1, 1), plan_memory(spec).choices).learners
     samples = [Sample(Example(""), "", [n // 4] * 60, [n] * 12, "") for n in range(16)]
-    batches = learner.micro_batches([Row(sample, policy=Term(1.0, 12), advantage=1.0) for sample in samples])
+    rows = [Row(sample, distill=Term(1.0, 12)) for sample in samples]
+    for row in rows:
+        row.teacher_input = TeacherInput(row.ids, False)
+    batches = learner.micro_batches(rows)
     with torch.profiler.profile(profile_memory=True) as trace:
         for batch in learner.one_by_one(batches):
-            batch.forward(MetricSums()).logp.sum().backward()
+            batch.forward(MetricSums()).divergence.sum().backward()
     changes = sorted((e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.nbytes())
 
     def size(tensors):
@@ -138,7 +212,7 @@ def test_evaluation_leaves_vllm_what_training_would_need(trial):
 def test_a_teacher_that_writes_fills_whole_groups_as_the_student_does(trial, tiny):
     def activations(**authors):
         objective = {"name": "distill", "teacher": {"path": tiny("wide")}} | authors
-        (spec,) = prepare_run(load_run(trial({"objective": objective}).config))
+        (spec,) = prepare_run(load_run(trial({"objective": objective, "rollout": {"max_prompt_tokens": 35}}).config))
         return plan_memory(spec).activations
 
     by_teacher = activations(on_policy_fraction=0, seq_kd=True)
@@ -146,7 +220,7 @@ def test_a_teacher_that_writes_fills_whole_groups_as_the_student_does(trial, tin
 
 
 def test_without_onednn_the_engine_is_planned_one_copy_of_the_weights(trial, monkeypatch):
-    (spec,) = prepare_run(load_run(trial().config))
+    (spec,) = prepare_run(load_run(trial({"train": {"sharding": "full"}}).config))
     monkeypatch.setattr("oneloop.models.linear.HAS_BOTH", False)
     assert plan_memory(spec).engine_weights == sum(weight.nbytes for weight in plain.load(spec.model.base).parameters())
 
@@ -167,7 +241,7 @@ def test_throughput_and_a_profiler_trace(trial):
     line = run.metrics()[0]
     assert line["perf/sample_tokens_per_second"] == pytest.approx(plain.tokens(run.samples()) / line["time/sample"])
     assert line["perf/update_tokens_per_second"] == pytest.approx(line["tokens/forwarded"] / line["time/update"])
-    assert 0.1 < line["perf/peak_memory_gib"] < 10
+    assert 0.1 < line["perf/trainer_memory_gib"] == line["perf/peak_memory_gib"] < 10  # this engine holds nothing
     (trace,) = (run.out / "profile").iterdir()
     assert trace.name == "step-2-rank-0.json"
     assert "aten::_fused_adamw_" in {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}

@@ -22,7 +22,7 @@ def logits_of(network, pairs=PAIRS):
 
 
 def passes_without_gradient_hide_nothing(file):
-    network = network_of(file)
+    network = network_of(file, "train.sharding=full")
     assert network.model.lm_head.weight is network.model.model.embed_tokens.weight
     optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
     logits_of(network).square().mean().backward()
@@ -46,25 +46,26 @@ def test_a_pass_between_backward_and_step_hides_nothing_and_neighbours_do_not_le
     in_group(passes_without_gradient_hide_nothing, trial().config, world=2)
 
 
-def syncs_leave_the_base_alone(file, base, adapter):
-    network, model = network_of(file), plain.load(base, adapter)
+def syncs_leave_the_base_alone(file, base, adapter, sharding):
+    network, model = network_of(file, f"train.sharding={sharding}"), plain.load(base, adapter)
     for name, weight in model.named_parameters():
         if "lora_" not in name:
             weight.data = weight.data.bfloat16().float()  # as the trainer holds it
     expected = model.merge_and_unload().state_dict()  # with the tied head
-    before = {name: weight.to_local().clone() for name, weight in network.named_parameters()}
+    before = {name: ranks.local(weight).clone() for name, weight in network.named_parameters()}
     assert {weight.dtype for weight in before.values()} == {torch.bfloat16, torch.float32}
     for _ in range(3):
         torch.testing.assert_close(
             dict(stock_weights(network.model, torch.float32, bucket_bytes=9000)), dict(expected), atol=1e-6, rtol=0
         )
-        assert all(weight.to_local().equal(before[name]) for name, weight in network.named_parameters())
+        assert all(ranks.local(weight).equal(before[name]) for name, weight in network.named_parameters())
 
 
-def test_a_sync_sends_every_merged_tensor_and_leaves_the_base_bit_identical(trial, tiny, adapter):
+@pytest.mark.parametrize("sharding", ["gathered", "full"])
+def test_a_sync_sends_every_merged_tensor_and_leaves_the_base_bit_identical(trial, tiny, adapter, sharding):
     """Merging into a bf16 base and back would change it in the first sync."""
     file = trial({"train": {"precision": "bf16"}}, model=adapter).config
-    in_group(syncs_leave_the_base_alone, file, tiny(), adapter, world=2)
+    in_group(syncs_leave_the_base_alone, file, tiny(), adapter, sharding, world=3)
 
 
 def sampling_follows_the_model(file):
@@ -113,7 +114,7 @@ def test_one_prefill_per_group_and_finished_samples_leave_the_batch(trial, tiny)
 
 
 def decoding_skips_only_fsdps_hooks(file):
-    network, calls = network_of(file), []
+    network, calls = network_of(file, "train.sharding=full"), []
     network.model.model.layers[0].register_forward_hook(lambda *_: calls.append("own"))
 
     def fsdp_ran(work):

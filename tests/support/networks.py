@@ -2,9 +2,12 @@
 
 from oneloop.models.loading import load_network
 from oneloop.models.model_spec import read_model_spec
+from oneloop.plan.choosing import plan_memory
+from oneloop.plan.prepare import prepare_phase
 from oneloop.settings.load import load_run
 
 
 def network_of(file, *overrides):
     (config,) = load_run(file, list(overrides)).phases
-    return load_network(read_model_spec(config.model), config)
+    spec = prepare_phase(config, read_model_spec(config.model))
+    return load_network(spec.model, config, plan_memory(spec).choices)

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from tests.support import plain
 from tests.support.models import FOR_VLLM, write_model
 from tests.support.ranks import ROOT
 from tests.support.runs import REWARDS
+from tests.test_lora import made_by_peft
 from tests.vllm.conftest import EAGER, VLLM
 
 pytestmark = pytest.mark.vllm
@@ -86,10 +88,10 @@ def test_skipping_the_sync_trips_the_alarm(trial, tiny):
 
 
 def leave_a_tensor_out():
-    from oneloop.models.network import Network
+    from oneloop.engines import vllm_engine
 
-    weights = Network.stock_weights
-    Network.stock_weights = lambda *a: (pair for pair in weights(*a) if pair[0] != "model.norm.weight")
+    weights = vllm_engine.stock_weights
+    vllm_engine.stock_weights = lambda *a: (pair for pair in weights(*a) if pair[0] != "model.norm.weight")
 
 
 def test_an_incomplete_sync_raises(trial, tiny):
@@ -108,12 +110,14 @@ def sleep_as_on_a_gpu():
 
     def sleepy(self, *arguments):
         start(self, *arguments)
-        self.can_sleep = True
         print("context", self.llm.llm_engine.model_config.max_model_len)
 
     def forget(self, level):
         sleep(self, level)
         self.apply_model(lambda model: [weight.data.zero_() for weight in model.parameters()])
+        self.collective_rpc(
+            lambda worker: [m.reset_lora(0) for m in worker.model_runner.lora_manager._adapter_manager.modules.values()]
+        )
         print("<asleep>")
 
     VllmEngine.__init__, LLM.sleep = sleepy, forget
@@ -121,19 +125,70 @@ def sleep_as_on_a_gpu():
 
 def test_a_small_adapter_in_bf16_survives_sleep(trial, tiny, tmp_path):
     adapter = plain.write_adapter(tmp_path / "adapter", tiny("wide"), size=0.02)
-    settings = {"train": {"steps": 3, "precision": "bf16", "lr": 1e-4}, "rollout": {"max_prompt_tokens": 100}}
+    settings = {
+        "train": {"steps": 3, "precision": "bf16", "lr": 1e-4},
+        "rollout": {"max_prompt_tokens": 100, "vllm": {"sleep": True}},
+    }
     run = trial(VLLM, settings, model=adapter).run(setup=[sleep_as_on_a_gpu], env=EAGER)
-    assert run.output.count("<asleep>") == 4
+    assert run.output.count("<asleep>") == 4 and "sleeps during the update" in run.output
     assert "context 112" in run.output
     base, samples = plain.load(tiny("wide")), run.samples()
     without_adapter = torch.cat([plain.logprobs(base, s) - torch.tensor(s["logprobs"]) for s in samples]).abs().mean()
     assert max(gaps(run)) < without_adapter / 4
 
 
+def announce_what_moves():
+    """The bytes that each sync gathers, and the number of tensors that it reloads."""
+    from oneloop.engines.vllm_engine import VllmEngine
+
+    load, all_gather, sizes = VllmEngine._load, torch.distributed.all_gather, []
+
+    def gather(parts, own, **options):
+        sizes.append(len(parts) * own.nbytes)
+        return all_gather(parts, own, **options)
+
+    def announced(self, network):
+        sizes.clear()
+        self.written.clear()
+        load(self, network)
+        print(f"<sync {len(sizes)} {sum(sizes)} {len(self.written)}>")
+
+    VllmEngine._load, torch.distributed.all_gather = announced, gather
+
+
+@pytest.mark.parametrize("how", ["auto", "merged"])
+def test_a_lora_sync_moves_only_the_adapter_unless_it_is_merged(trial, tmp_path, how):
+    """The base is fully sharded. The adapter has layers of several ranks and scales, and leaves some out."""
+    base = write_model(tmp_path / "base", "wide", intermediate_size=2048)
+    patterns = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 3}, "use_rslora": True}
+    adapter = made_by_peft(tmp_path / "adapter", base, target_modules=["q_proj", "v_proj", "up_proj"], **patterns)
+    settings = {"train": {"steps": 3, "sharding": "full"}, "rollout": {"vllm": {"lora": how, "sync_bucket_mib": 1}}}
+    run = trial(VLLM, settings, model=adapter).run(world=2, setup=[announce_what_moves], env=EAGER)
+    syncs = [tuple(map(int, found)) for found in re.findall(r"<sync (\d+) (\d+) (\d+)>", run.output)]
+    size = sum(weight.nbytes for weight in run.weights().values())
+    first, later = syncs[0], set(syncs[2:])
+    assert len(syncs) == 6 and first[0] > 4 and first[1] > 20 * size and first[2] > 0
+    assert later == ({(1, size, 0)} if how == "auto" else {first})
+    assert ("(LoRA as an adapter)" if how == "auto" else "(LoRA merged: rollout.vllm.lora says so)") in run.output
+    assert "stays awake" in run.output and "Failed to load" not in run.output
+    assert max(gaps(run)) < 1e-3
+    line = run.metrics()[0]
+    assert line["perf/trainer_memory_gib"] < line["perf/peak_memory_gib"]
+
+
+def test_a_model_that_vllm_cannot_adapt_is_merged_and_the_run_says_so(trial, tmp_path):
+    model = write_model(tmp_path / "gpt2", "gpt2", n_embd=128)
+    run = trial(VLLM, {"model": {"lora": {"rank": 4}}, "train": {"steps": 2}}, model=model)
+    run.attempt("rollout.vllm.lora=adapter", env=EAGER).refused("rollout.vllm.lora", "takes no adapter")
+    assert "LoRA merged: vLLM's GPT2LMHeadModel takes no adapter" in run.run(env=EAGER).output
+    assert max(gaps(run)) < 1e-3
+
+
 def test_tensor_parallelism_in_one_run_after_another(trial, tiny):
-    """Whatever the first leaves on the machine must not stop the second."""
-    for _ in range(2):
-        run = trial(VLLM, {"train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}}, model=tiny("wide"))
+    """Whatever the first leaves on the machine must not stop the second, which has an adapter."""
+    for lora in (None, {"rank": 4}):
+        settings = {"train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}, "model": {"lora": lora}}
+        run = trial(VLLM, settings, model=tiny("wide"))
         assert max(gaps(run.run(world=2, env=EAGER))) < 1e-3
 
 

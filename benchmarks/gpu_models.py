@@ -1,0 +1,68 @@
+"""Models with random weights in their published shapes, and prompts for them. Nothing is downloaded."""
+
+import functools
+import itertools
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from oneloop.models.scratch import byte_tokenizer
+
+from .runs import RUNS, write_rows
+
+FOLDER = RUNS / "gpu"
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+QWEN = {
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
+MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "Qwen2.5-1.5B": ("qwen2", (28, 1536, 8960, 12, 2), QWEN),
+    "Qwen3-0.6B": ("qwen3", (28, 1024, 3072, 16, 8), QWEN | {"head_dim": 128}),
+    "toy": ("qwen3", (4, 512, 1536, 8, 2), {"head_dim": 64}),
+    "window": ("mistral", (4, 512, 1536, 8, 2), {"head_dim": 64, "sliding_window": 24}),
+    "soft cap": ("gemma2", (4, 512, 1536, 8, 2), {"head_dim": 64, "sliding_window": 24, "attn_logit_softcapping": 1.0}),
+}
+SMALL = (2, 64, 128, 2, 1)
+PADDING_ROWS = 271  # as in Qwen's heads
+
+
+@functools.cache
+def model_folder(name: str, small: bool) -> Path:
+    kind, sizes, settings = MODELS[name]
+    settings = {"vocab_size": 1024} | settings | dict(zip(SIZES, SMALL if small else sizes, strict=True))
+    settings |= {"vocab_size": 1024, "head_dim": 32} if small else {}
+    folder, tokenizer = FOLDER / "models" / name.replace(" ", "-"), byte_tokenizer([])
+    ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
+    config = AutoConfig.for_model(kind, max_position_embeddings=32768, **ids, **settings)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    tokenizer.save_pretrained(folder)
+    # A byte is still a token. The others can only be sampled, and give the softmax its true size.
+    described = json.loads((folder / "tokenizer.json").read_text())
+    fillers = map("".join, itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=4))
+    vocabulary = tokenizer.get_vocab()
+    vocabulary |= dict(zip(fillers, range(len(vocabulary), config.vocab_size - PADDING_ROWS), strict=False))
+    described["model"]["vocab"] = vocabulary
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    return folder
+
+
+def rows_file(prompts: int, prompt: int, completion: int) -> Path:
+    """Lengths are in tokens. The prompts have their first third in common."""
+    rng = random.Random(0)
+
+    def text(length: int) -> str:
+        return "".join(rng.choices("abcdefgh", k=length))
+
+    start = text(prompt // 3)
+    texts = [start + text(prompt - len(start) - 2) for _ in range(prompts)]  # the template adds two
+    rows = [{"prompt": own, "completion": text(completion - 1)} for own in texts]
+    return write_rows(f"gpu/rows-{prompts}-{prompt}-{completion}.jsonl", rows)

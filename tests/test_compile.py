@@ -1,0 +1,53 @@
+"""`train.compile`: the plain gradient, and no compiling once the first step is over."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support import plain
+from tests.support.models import write_model
+from tests.support.runs import NO_EXPORT, write_jsonl
+
+pytestmark = pytest.mark.compile
+ROWS = [{"prompt": "Go on. " * n + str(n), "completion": "x" * (1 + n % 7), "number": n} for n in range(40)]
+
+
+def announce_graphs(backend):
+    from torch._dynamo.utils import counters
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    torch.compile = functools.partial(torch.compile, backend=backend)
+    register_optimizer_step_post_hook(lambda *_: print(f"<graphs {counters['stats']['unique_graphs']}>"))
+
+
+def graphs_by_step(run, world, backend):
+    write_jsonl(run.data, ROWS)
+    run.run(
+        "train={compile: true, steps: 20, prompts_per_step: 2, micro_batch_tokens: 200, logit_chunk_tokens: 28}",
+        world=world,
+        setup=[functools.partial(announce_graphs, backend)],
+    )
+    assert "| compiled" in run.output
+    assert len({line["tokens/forwarded"] for line in run.metrics()}) > 10
+    return [int(part.partition(">")[0]) for part in run.output.split("<graphs ")[1:]]
+
+
+def test_inductor_gives_the_plain_gradient_and_compiles_once(trial, tmp_path):
+    folder = write_model(tmp_path / "model", "qwen2", num_hidden_layers=12)
+    run = trial(NO_EXPORT, {"rollout": {"temperature": 0.7}}, model=folder)
+    graphs = graphs_by_step(run, 1, "inductor")
+    assert graphs == [graphs[0]] * 20 and 0 < graphs[0] < 12  # the layers share their code
+    model = plain.load(run.model)
+    assert plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples(), 0.7))) < 1e-4
+
+
+def test_a_teacher_an_adapter_and_recomputation_on_two_ranks(trial, tiny, adapter):
+    """Traced in full, but with no code generated, which takes most of the time."""
+    objective = {"name": "self_distill", "context": "reference", "teacher": "frozen_base", "top_k": 20}
+    run = trial(NO_EXPORT, {"objective": objective, "train": {"activation_checkpointing": True}}, model=adapter)
+    graphs = graphs_by_step(run, 2, "aot_eager")
+    assert len(set(graphs)) == 1 and graphs[0] > 0
+    model, teach = plain.load(tiny(), adapter), functools.partial(plain.teacher_logits, plain.load(tiny()))
+    expected = plain.gradient(model, plain.distill_loss(model, teach, run.samples(), top_k=20))
+    assert plain.distance(run.gradient(), expected) < 1e-4
