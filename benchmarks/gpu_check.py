@@ -4,8 +4,10 @@ Checks run in order of importance, each in processes of its own, until the time 
 """
 
 import argparse
+import contextlib
 import functools
 import importlib.util
+import io
 import json
 import re
 import shutil
@@ -101,7 +103,8 @@ class Bench:
                 f"sampling {mid['perf/sample_tokens_per_second'] / self.ranks:,.0f} tokens/s a rank, gap {gap:.3f}"
             )
             parts.append(f"sync {mid['time/sync']:.2f} s")
-        (spec,) = prepare_run(load_run(CONFIG, [f"output_dir={self.folder}", *settings]))
+        with contextlib.redirect_stdout(io.StringIO()):  # its notes are in the run's log
+            (spec,) = prepare_run(load_run(CONFIG, [f"output_dir={self.folder}", *settings]))
         plan = plan_memory(spec, this_machine()._replace(ranks=self.ranks))
         planned = (max(plan.updating, plan.sampling) - plan.hardware.overhead * bool(GPUS)) / GIB
         parts.append(f"peak {lines[-1]['perf/peak_memory_gib']:.1f} GiB, planned {planned:.1f}")

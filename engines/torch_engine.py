@@ -35,7 +35,7 @@ class TorchEngine(Engine):
         return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * tokens)
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        with network.gathered(), fixed_weights():
+        with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"):
             batches = self._batches(requests, one_prompt=network.attn_backend == "padded")
             return [completion for batch in batches for completion in _decode(network, batch, sampling)]
 

@@ -8,7 +8,7 @@ Shapes: B batch, H query heads, G key-value heads, D head size.
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -55,9 +55,12 @@ class OverPack:
     lean: bool = False  # see `varlen.attend`. Under activation checkpointing nothing is kept in any case.
     skips_inner: bool = False  # see last_layer.py
     watch: Callable[[Tensor, Tensor, Rule], None] | None = None  # is shown each layer's keys and values
-    picked_only: bool = False
+    inner: Sequence[Tensor] = ()  # keys and values at the inner tokens, if the call brings only the picked ones
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        if self.inner:
+            pairs = zip(self.inner, (key, value), strict=True)
+            key, value = (torch.cat(pair, 2).index_select(2, self.pack.picked.order_N) for pair in pairs)
         if self.watch:
             self.watch(key, value, rule)
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
@@ -66,14 +69,9 @@ class OverPack:
             return cascade.Cascade.apply(query, key, value, self._blocks, rule.scale).unsqueeze(0)
         return varlen.attend(varlen.KERNELS[self.backend], self._calls, query, key, value, rule, self.lean).unsqueeze(0)
 
-    @functools.cached_property
-    def for_picked(self) -> "OverPack":
-        """Takes queries at the picked tokens alone, and keys and values at all."""
-        return replace(self, picked_only=True)
-
     @property
     def _segments(self) -> Sequence[Segment]:
-        return self.pack.picked.segments if self.picked_only else self.pack.segments
+        return self.pack.picked.segments if self.inner else self.pack.segments
 
     @functools.cached_property
     def _longest(self) -> int:

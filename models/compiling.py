@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import torch.fx.experimental._config
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # All layers share their code, which is compiled with and without gradient, for the first layer, for a teacher...
 RECOMPILE_LIMIT = 64
 
 
 def for_any_length(function: Callable[..., Any], length_dim: int = 0) -> Callable[..., Any]:
-    """A call with a length of 1, as each step of decoding has, stays eager: torch would compile it apart."""
+    """A call with a length of 1 stays eager: torch would compile it apart."""
     compiled = torch.compile(function, dynamic=True)
     torch._dynamo.config.recompile_limit = max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
     torch._dynamo.config.specialize_float = True  # scales and epsilons stay as they are
@@ -23,7 +23,10 @@ def for_any_length(function: Callable[..., Any], length_dim: int = 0) -> Callabl
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         lengths = (leaf.shape[length_dim] for leaf in tree_leaves(args) if _has(leaf, length_dim))
-        return (compiled if all(length > 1 for length in lengths) else function)(*args, **kwargs)
+        if any(length < 2 for length in lengths):
+            return function(*args, **kwargs)
+        # It would also compile a view apart, by where in its base that begins.
+        return compiled(*tree_map_only(Tensor, lambda t: t if t._base is None else t.clone(), args), **kwargs)
 
     return wrapped
 

@@ -5,9 +5,9 @@ The stock layer is called twice: on the inner tokens, until it reaches its atten
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -30,7 +30,7 @@ def skipping_inner_tokens(forward: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(states: Tensor, *args: Any, attend: Attend | None = None, **kwargs: Any) -> Any:
         if not (isinstance(attend, OverPack) and attend.skips_inner and can_skip(attend.pack)):
             return forward(states, *args, **kwargs, **({"attend": attend} if attend else {}))
-        picked, over_picked, inner = attend.pack.picked, attend.for_picked, list[Tensor]()
+        picked, inner = attend.pack.picked, list[Tensor]()
 
         def run(index: Tensor, attend: Attend) -> Tensor:
             def cut(tensor: Tensor) -> Tensor:
@@ -39,16 +39,12 @@ def skipping_inner_tokens(forward: Callable[..., Any]) -> Callable[..., Any]:
             own_args, own_kwargs = tree_map_only(Tensor, cut, ((states, *args), kwargs))
             return forward(*own_args, **own_kwargs, attend=attend)
 
-        def stop(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        def stop(key: Tensor, value: Tensor, rule: Rule) -> None:
             inner.extend((key, value))
             raise _HasKeys
 
-        def go_on(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-            key, value = (torch.cat([inner.pop(0), own], 2).index_select(2, picked.order_N) for own in (key, value))
-            return over_picked(query, key, value, rule)
-
         with contextlib.suppress(_HasKeys):
-            run(picked.inner_I, stop)
-        return states.index_copy(1, picked.picked_P, run(picked.picked_P, go_on))
+            run(picked.inner_I, replace(attend, watch=stop))
+        return states.index_copy(1, picked.picked_P, run(picked.picked_P, replace(attend, inner=inner)))
 
     return wrapped

@@ -99,13 +99,13 @@ class Learner:
                 for batch in batches:
                     batch.reference_logp_T = batch.logprobs()
         sampled = [row for row in rows if row.sample.raw_logprobs is not None]
-        if sampled and not any(row.active for row in sampled):
+        if is_idle := bool(sampled) and not any(row.active for row in sampled):
             # A broken sampler earns equal rewards, so nothing is trained on. Check it on one row all the same.
             batches = self.micro_batches(sampled[:1])
         elif len(minibatches) * self.config.train.passes == 1 or not (sampled or any(row.policy for row in rows)):
             return {}
         sums = MetricSums()
-        with self.network.several_passes():
+        with self.network.several_passes(), torch.compiler.set_stance("force_eager" if is_idle else "default"):
             for batch in batches:
                 batch.old_logp_T = batch.logprobs()
                 batch.add_gap(sums, batch.old_logp_T)

@@ -126,7 +126,8 @@ def _describe(error: BaseException) -> str:
         text += (
             "\nOut of memory. Lower train.micro_batch_tokens (it never changes the result), "
             "train.logit_chunk_tokens, rollout.batch_size or rollout.vllm.gpu_memory_utilization; set "
-            "train.activation_checkpointing=true or model.lora; or use more GPUs. --dry-run prints the memory plan."
+            "train.activation_checkpointing=true, train.sharding=full, rollout.vllm.sleep=true or model.lora; "
+            "or use more GPUs. --dry-run prints the memory plan."
         )
     return text
 

@@ -1,5 +1,6 @@
 """Seeded properties of packs and schedules, and the varlen calls against a plain implementation of them."""
 
+import dataclasses
 import itertools
 import random
 import sys
@@ -150,12 +151,9 @@ def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch,
         heads = table[rows.tokens_N, rows.positions_N].transpose(0, 1)[None].split([4, 2, 2], dim=1)
         attend, picks = attention.OverPack(rows, kernel, lean=rng.random() < 0.5), rows.picks_T
         if number % 2:  # as the last layer asks
-            picked = rows.picked.picked_P
-            attend, heads, picks = (
-                attend.for_picked,
-                (heads[0][:, :, picked], *heads[1:]),
-                torch.searchsorted(picked, picks),
-            )
+            picked, inner = rows.picked.picked_P, [side[:, :, rows.picked.inner_I] for side in heads[1:]]
+            attend, picks = dataclasses.replace(attend, inner=inner), torch.searchsorted(picked, picks)
+            heads = [side[:, :, picked] for side in heads]
         if kernel == "varlen" and softcap:
             with pytest.raises(NotImplementedError):
                 attend(*heads, rule)
