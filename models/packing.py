@@ -6,6 +6,7 @@ and causally to its own segment.
 
 import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -101,6 +102,8 @@ def places(ranges: Sequence[range]) -> np.ndarray:
 
 def common_start(prompts: Sequence[Sequence[int]]) -> int:
     """The length of a system prompt or instructions that all have, if that is worth a segment."""
-    pairs = zip(min(map(tuple, prompts)), max(map(tuple, prompts)), strict=False)
-    length = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-    return length if length >= MIN_COMMON_START else 0
+    start = prompts[0]
+    for prompt in prompts:
+        if prompt[: len(start)] != start:
+            start = start[: sum(1 for _ in itertools.takewhile(bool, map(operator.eq, start, prompt)))]
+    return len(start) if len(start) >= MIN_COMMON_START else 0

@@ -6,7 +6,7 @@ A family is the rows of one prompt. A bundle is all or part of one, and pays for
 import heapq
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,20 +34,25 @@ def schedule(pairs: Sequence[Pair], ranks: int, budget: int, share_prefix: bool,
     """
     if not pairs:
         return []
-    members: dict[object, list[int]] = defaultdict(list)
-    for _, run in itertools.groupby(range(len(pairs)), key=lambda number: id(pairs[number][0])):
-        rows = list(run)
-        for key, own in [(tuple(pairs[rows[0]][0]), rows)] if share_prefix else ((row, [row]) for row in rows):
-            members[key] += own
-    start = common_start([pairs[rows[0]][0] for rows in members.values()]) if share_prefix else 0
+    members = _by_prompt([prompt for prompt, _ in pairs]) if share_prefix else [[row] for row in range(len(pairs))]
+    start = common_start([pairs[rows[0]][0] for rows in members]) if share_prefix else 0
     families = [
-        Family(len(pairs[rows[0]][0]) - start, rows, [len(pairs[row][1]) - 1 for row in rows])
-        for rows in members.values()
+        Family(len(pairs[rows[0]][0]) - start, rows, [len(pairs[row][1]) - 1 for row in rows]) for rows in members
     ]
     room = budget - start  # each micro-batch pays for the common start once
     batches = [_padded(own, room) if padded else _packed(own, room) for own in _per_rank(families, ranks, room)]
     batches += [[]] * (ranks - len(batches))
     return [[batch or [] for batch in one_round] for one_round in itertools.zip_longest(*batches)]
+
+
+def _by_prompt(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
+    """A prompt is read whole once for neighbours that share it, and not at all if a few tokens set it apart."""
+    runs = [list(run) for _, run in itertools.groupby(range(len(prompts)), key=lambda row: id(prompts[row]))]
+    sketches = [(len(prompts[rows[0]]), *prompts[rows[0]][::-64]) for rows in runs]
+    counts, members = Counter(sketches), defaultdict[object, list[int]](list)
+    for rows, sketch in zip(runs, sketches, strict=True):
+        members[tuple(prompts[rows[0]]) if counts[sketch] > 1 else rows[0]] += rows
+    return list(members.values())
 
 
 def _per_rank(families: Sequence[Family], ranks: int, room: int) -> list[list[Bundle]]:
@@ -69,7 +74,8 @@ def _per_rank(families: Sequence[Family], ranks: int, room: int) -> list[list[Bu
 
 def _split_largest(families: Sequence[Family], split: list[list[Bundle]], wanted: int, room: int) -> None:
     """Cut the family with the largest bundle into one more, in place, until there are `wanted` bundles."""
-    count, largest = sum(map(len, split)), [(-max(parts).tokens, number) for number, parts in enumerate(split)]
+    count = sum(map(len, split))
+    largest = [(-max(parts).tokens, number) for number, parts in enumerate(split) if count < wanted]
     heapq.heapify(largest)
     while largest and count < wanted:
         _, number = heapq.heappop(largest)
@@ -80,6 +86,8 @@ def _split_largest(families: Sequence[Family], split: list[list[Bundle]], wanted
 
 
 def _split(family: Family, parts: int, room: int) -> list[Bundle]:
+    if parts == 1 and (tokens := family.prompt + sum(family.lengths)) <= room:
+        return [Bundle(tokens, family.rows)]
     return [
         Bundle(family.prompt + sum(family.lengths[n] for n in own), [family.rows[n] for n in sorted(own)])
         for own in _deal(family.lengths, parts, room - family.prompt)
