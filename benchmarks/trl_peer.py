@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from .workloads import varied
+from .reward import varied
 
 
 def now() -> float:

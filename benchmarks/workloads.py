@@ -1,21 +1,15 @@
-"""The prompts and the reward that the speed and memory benchmarks share."""
+"""The prompts that the speed and memory benchmarks share."""
 
 import json
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
 from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REWARD = f"{__file__}:varied"
+REWARD = f"{Path(__file__).with_name('reward.py')}:varied"
 HINT = "Cross out each digit in the row, then each in the column, and then each one in the box. "  # 22 tokens
-
-
-def varied(completions: list[Any], **_: Any) -> list[float]:
-    """Differs within every group, so that no trainer can skip a row."""
-    return [zlib.crc32(f"{number}{text}".encode()) / 2**32 for number, text in enumerate(completions)]
 
 
 def user(text: str) -> list[dict[str, str]]:
