@@ -98,13 +98,16 @@ class Sample:
     example_id: int = field(default=0, kw_only=True)  # its group's
     open_tag: str = field(default="", kw_only=True)  # of a think block that the prompt left open
 
+    def _stored(self, name: str) -> Any:
+        return vars(self)[name] if name in vars(self) else getattr(self, name)  # a subclass may have slots
+
     @property
     def raw_ids(self) -> Sequence[int]:
-        return vars(self)["completion_ids"]
+        return self._stored("completion_ids")
 
     @property
     def raw_logprobs(self) -> Sequence[float] | None:
-        return vars(self)["logprobs"]
+        return self._stored("logprobs")
 
     @property
     def length(self) -> int:

@@ -43,7 +43,7 @@ BASE = {
     "checkpoint": {"every": 0, "save_final": False},
 }
 LORA, SFT, VLLM = "model.lora={rank: 32, alpha: 64}", "objective.name=sft", "rollout.engine=vllm"
-MAX_GAP, SECONDS_PER_CHECK = 0.05, 150
+MAX_GAP, SECONDS_PER_CHECK = 0.05, 180
 Verdict = tuple[bool, str]
 
 
@@ -145,11 +145,15 @@ class Bench:
 
 
 def busy_seconds(trace: Path) -> float:
-    """For which any kernel ran during the update. Tracing slows the host, so it is set against an untraced step."""
+    """For which a kernel computed in the update. Tracing slows the host, so it is set against an untraced step."""
     events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if "dur" in event]
     (update,) = (event for event in events if (event["name"], event.get("cat")) == ("time/update", "user_annotation"))
+
+    def is_work(event: dict[str, Any]) -> bool:
+        return event.get("cat") == "kernel" and not event["name"].startswith("nccl")
+
     busy, reached = 0.0, update["ts"]
-    for start, end in sorted((e["ts"], e["ts"] + e["dur"]) for e in events if e.get("cat") == "kernel"):
+    for start, end in sorted((e["ts"], e["ts"] + e["dur"]) for e in events if is_work(e)):
         end = min(end, update["ts"] + update["dur"])
         busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
     return busy / 1e6
@@ -164,13 +168,14 @@ def checks(bench: Bench) -> Iterator[Check]:
     yield Check("step of 16k rows", steps(*long))
     yield Check("step of run.yaml, unshared", steps(*sudoku, "train.share_prefix=false", traced=False))
     yield Check("step of run.yaml, compiled", steps(*sudoku, "train.compile=true"))
-    yield Check("step of 16k rows, compiled", steps(*long, "train.compile=true", traced=False))
     taught = "objective={name: self_distill, context: reference}"
     yield Check("built-in sampler, 256 tokens, EMA teacher", steps("Qwen3-0.6B", 4, 230, 256, taught, traced=False))
     yield Check("kill and resume", bench.kill_and_resume)
 
     toy = "toy", 4, 230, 24
     yield Check("vLLM, step of run.yaml", steps(*sudoku, VLLM, traced=False), ("vllm",))
+    yield Check("built-in sampler, large biases", steps("biases", 4, 230, 24, traced=False))
+    yield Check("step of 16k rows, compiled", steps(*long, "train.compile=true", traced=False))
     yield Check("vLLM, asleep", steps(*toy, VLLM, "rollout.vllm.sleep=true", traced=False), ("vllm",))
     yield Check("vLLM, asleep, LoRA", steps(*toy, VLLM, LORA, "rollout.vllm.sleep=true", traced=False), ("vllm",))
     parallel = steps(*toy, VLLM, LORA, "rollout.vllm.tensor_parallel=2", traced=False)
@@ -229,7 +234,8 @@ def main() -> int:
         table.append(f"| {check.label} | {result} | {time.monotonic() - start:.0f} | {figures} |")
         print(table[-1], flush=True)
         args.report.write_text("\n".join([*table, *errors, ""]))
-    print(*errors, f"\n{failures} failed. The report is {args.report}.", sep="\n")
+    left = sum("| not run |" in line for line in table)
+    print(*errors, f"\n{failures} failed, and {left} did not run. The report is {args.report}.", sep="\n")
     return failures
 
 

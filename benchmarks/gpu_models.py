@@ -25,6 +25,7 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Qwen2.5-1.5B": ("qwen2", (28, 1536, 8960, 12, 2), QWEN),
     "Qwen3-0.6B": ("qwen3", (28, 1024, 3072, 16, 8), QWEN | {"head_dim": 128}),
     "toy": ("qwen3", (4, 512, 1536, 8, 2), {"head_dim": 64}),
+    "biases": ("qwen2", (4, 512, 1536, 8, 2), {"head_dim": 64, "rope_parameters": QWEN["rope_parameters"]}),
     "window": ("mistral", (4, 512, 1536, 8, 2), {"head_dim": 64, "sliding_window": 24}),
     "soft cap": ("gemma2", (4, 512, 1536, 8, 2), {"head_dim": 64, "sliding_window": 24, "attn_logit_softcapping": 1.0}),
 }
@@ -42,7 +43,12 @@ def model_folder(name: str, small: bool) -> Path:
     config = AutoConfig.for_model(kind, max_position_embeddings=32768, **ids, **settings)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for layer in model.model.layers if name == "biases" else ():  # of Qwen2.5's size, where the rotation is slow
+        for projection, size in ((layer.self_attn.k_proj, 170), (layer.self_attn.q_proj, 66)):
+            projection.bias.data.view(-1, config.head_dim // 2)[:, -3:] = size
+    model.save_pretrained(folder)
+    del model
     torch.cuda.empty_cache()
     tokenizer.save_pretrained(folder)
     # A byte is still a token. The others can only be sampled, and give the softmax its true size.

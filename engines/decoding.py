@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from oneloop.models.cascade import attend_on_cpu
 from oneloop.models.network import Network
 from oneloop.models.packing import pack, places
 from oneloop.models.varlen import Rule
@@ -67,30 +68,50 @@ class SharedPromptDecoder:
         self.owner_B = owner_B
         self.slot_B = torch.arange(len(owner_B), device=owner_B.device) - torch.searchsorted(owner_B, owner_B)
         self.slots = int(self.slot_B.max()) + 1
-        padding = (self.age_L >= self.length_P[owner_B, None])[:, None, None]
-        self.padding = padding if padding.any() else None
+        self.padding_P11L = torch.where(self.age_L >= self.length_P[:, None], -torch.inf, 0.0)[:, None, None]
+        self.padding_B11L = self.padding_P11L[owner_B]
+        self.is_even = len(owner_B) == len(self.length_P) * self.slots  # the prompts have equally many samples
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         own_keys, own_values = self._append(rule.layer, key.float(), value)
         prompt_keys, prompt_values = self.prompt_cache[rule.layer]
         query_BGRD = query[:, :, 0].float().unflatten(1, (key.shape[1], -1))
-        scores = rule.scaled(torch.cat([self._per_prompt(query_BGRD, prompt_keys.mT), query_BGRD @ own_keys.mT], -1))
-        if self.padding is not None:
-            scores[..., : len(self.age_L)].masked_fill_(self.padding, -torch.inf)
+        if (
+            value.is_cpu
+            and value.dtype == torch.float32
+            and not (rule.window or rule.softcap)
+            and key.shape == value.shape
+        ):
+            return self._in_two_calls(query_BGRD, own_keys, own_values, rule).flatten(1, 2)[:, None]
+        scores = rule.scaled(
+            torch.cat([self._by_sample(self._by_prompt(query_BGRD) @ prompt_keys.mT), query_BGRD @ own_keys.mT], -1)
+        )
+        scores[..., : len(self.age_L)] += self.padding_B11L
         if rule.window:
             scores[..., : -rule.window] = -torch.inf
         on_prompt, on_own = scores.softmax(-1).to(value.dtype).split([len(self.age_L), self.written], dim=-1)
-        return (self._per_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)[:, None]
+        return (self._by_sample(self._by_prompt(on_prompt) @ prompt_values) + on_own @ own_values).flatten(1, 2)[
+            :, None
+        ]
 
-    def _per_prompt(self, left: Tensor, right: Tensor) -> Tensor:
-        """[B, G, R, x] times each sample's own prompt in [P, G, x, y], without copying `right`."""
-        _, heads, repeats, width = left.shape
-        if len(left) == len(right) * self.slots:  # the prompts have equally many samples
-            dense = left.unflatten(0, (-1, self.slots)).transpose(1, 2).flatten(2, 3)
-            return (dense @ right).unflatten(2, (self.slots, repeats)).transpose(1, 2).flatten(0, 1)
-        dense = left.new_zeros(len(right), heads, self.slots, repeats, width)
-        dense[self.owner_B, :, self.slot_B] = left
-        return (dense.flatten(2, 3) @ right).unflatten(2, (self.slots, repeats))[self.owner_B, :, self.slot_B]
+    def _in_two_calls(self, query_BGRD: Tensor, own_keys: Tensor, own_values: Tensor, rule: Rule) -> Tensor:
+        """The same through the CPU's attention kernel, with the two results merged by their log-sum-exps."""
+        own, own_total = attend_on_cpu(query_BGRD, own_keys, own_values, scale=rule.scale)
+        inputs = self._by_prompt(query_BGRD), *self.prompt_cache[rule.layer]
+        shared, total = map(self._by_sample, attend_on_cpu(*inputs, attn_mask=self.padding_P11L, scale=rule.scale))
+        return own.lerp_(shared, (total - own_total).sigmoid_()[..., None])
+
+    def _by_prompt(self, values: Tensor) -> Tensor:
+        """[B, G, R, x] to [P, G, S * R, x], so that a prompt's samples meet its keys at once."""
+        if self.is_even:
+            return values.unflatten(0, (-1, self.slots)).transpose(1, 2).flatten(2, 3)
+        dense = values.new_zeros(len(self.length_P), values.shape[1], self.slots, *values.shape[2:])
+        dense[self.owner_B, :, self.slot_B] = values
+        return dense.flatten(2, 3)
+
+    def _by_sample(self, values: Tensor) -> Tensor:
+        dense = values.unflatten(2, (self.slots, -1))
+        return dense.transpose(1, 2).flatten(0, 1) if self.is_even else dense[self.owner_B, :, self.slot_B]
 
     def _append(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
         cache = self.own_cache.get(layer) or [key[:, :, :0], value[:, :, :0]]

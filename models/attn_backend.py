@@ -1,7 +1,7 @@
 """Choose the fastest pass that computes this model correctly, and check it against the stock model."""
 
-import contextlib
 import importlib.util
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from oneloop.runtime.errors import UserError, brief
 
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # Each one's module, and the major compute capabilities that torch runs it on.
-NEWER_KERNELS = {"FA3": ("flash_attn_interface", (9,)), "FA4": ("flash_attn.cute.interface", (9, 10))}
+NEWER_KERNELS = {"FA3": ("flash_attn_interface", (9,)), "FA4": ("flash_attn.cute", (9, 10))}
 # The logits' distance from the stock model's, relative to their spread.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
@@ -81,21 +81,22 @@ def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
 
 def _newer_kernels(device: torch.device) -> list[str]:
     """Those that are installed and serve this GPU. torch's varlen_attn uses one only once it is activated."""
-
-    def is_installed(module: str) -> bool:
-        with contextlib.suppress(ImportError):
-            return importlib.util.find_spec(module) is not None
-        return False
-
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return [name for name, (module, majors) in NEWER_KERNELS.items() if major in majors and is_installed(module)]
+    return [name for name, (module, majors) in NEWER_KERNELS.items() if major in majors and _is_installed(module)]
+
+
+def _is_installed(module: str) -> bool:
+    """Without importing its package, which may fail."""
+    package, _, part = module.partition(".")
+    spec = importlib.util.find_spec(package)
+    return bool(spec and (not part or any(Path(path, part).is_dir() for path in spec.submodule_search_locations or ())))
 
 
 def _try_newer_kernels(network: Network, expected: Tensor, notes: list[str]) -> bool:
     for name in _newer_kernels(network.device):
         try:
             torch.nn.attention.activate_flash_attention_impl(name)
-        except (ImportError, RuntimeError, ValueError) as error:
+        except Exception as error:
             notes.append(f"{name}: {brief(error)}")
             continue
         if not (flaw := _mismatch(network, expected)):
@@ -138,11 +139,12 @@ def _mismatch(network: Network, expected: Tensor) -> str | None:
         config = network.model.config.get_text_config()
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         rule = varlen.Rule(0, 1.0, None, getattr(config, "attn_logit_softcapping", None))
-        heads = torch.zeros(2, 1, width, dtype=network.dtype, device=network.device)
+        heads = torch.zeros(2, 1, width, dtype=network.dtype, device=network.device, requires_grad=True)
         try:
             (call,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
-            varlen.KERNELS[network.attn_backend](heads, heads, heads, call, rule)
-        except (ImportError, RuntimeError, NotImplementedError) as error:
+            with torch.enable_grad():  # some releases have a forward pass for a GPU, and no backward pass
+                varlen.KERNELS[network.attn_backend](heads, heads, heads, call, rule).backward(torch.ones_like(heads))
+        except Exception as error:
             return brief(error)
     return _distance(network, expected)
 

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from oneloop.models.packing import Segment
 
+attend_on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # gives the log-sum-exps too
+
 
 class Block(NamedTuple):
     """`repeats` neighbours of one shape. A causal one aligns top-left, so the queries past its keys see them all."""
@@ -59,9 +61,7 @@ class Cascade(torch.autograd.Function):
         output_QHD, total_QH = query.new_zeros(query.shape), query.new_full(query.shape[:2], -torch.inf)
         for block in blocks:
             inputs = block.cut(query, block.queries), block.cut(key, block.keys), block.cut(value, block.keys)
-            part, own = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *inputs, is_causal=block.is_causal, scale=scale
-            )
+            part, own = attend_on_cpu(*inputs, is_causal=block.is_causal, scale=scale)
             total = block.cut(total_QH, block.queries)
             block.cut(output_QHD, block.queries).lerp_(part, (own - total).sigmoid()[..., None])
             total.copy_(torch.logaddexp(total, own))

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from oneloop.models import lora
 from oneloop.models.attn_backend import choose_backend
@@ -19,12 +17,11 @@ from oneloop.models.last_layer import skipping_inner_tokens
 from oneloop.models.linear import speed_up
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
+from oneloop.models.recompute import recomputed
 from oneloop.models.weight_files import fill
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
 from oneloop.settings.schema import Config, TrainConfig
-
-MATMULS = {"aten::mm", "aten::addmm", "aten::_grouped_mm", "mkldnn::_linear_pointwise"}
 
 
 def compute_dtype(train: TrainConfig) -> torch.dtype:
@@ -53,15 +50,13 @@ def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None
     choose_backend(network, config.train.attention)
     has_flash = network.attn_backend in ("flash-attn", "varlen")
     if network.device.type == "cuda" and not has_flash and config.train.activation_checkpointing == "auto":
-        network.choices = replace(network.choices, checkpointing=True)  # the plan counts on FlashAttention's memory
+        usual = network.choices.micro_batch_tokens  # the plan counted on FlashAttention's memory
+        network.choices = replace(network.choices, checkpointing=True, most_micro_batch_tokens=usual)
     network.compiles, checkpointing = config.train.compile, network.choices.checkpointing
     for layer, forward in zip(layers, stock, strict=True):
         forward = for_any_length(forward, length_dim=1) if network.compiles else forward
         forward = skipping_inner_tokens(forward) if layer is layers[-1] else forward
-        # The compiler itself chooses what is cheap to compute again.
-        if checkpointing is True or (checkpointing and not network.compiles):
-            forward = recomputed(forward, selective=checkpointing == "selective")
-        layer.forward = forward
+        layer.forward = recomputed(forward, selective=checkpointing == "selective") if checkpointing else forward
     return network
 
 
@@ -117,23 +112,3 @@ def _decoder_layers(model: Any) -> nn.ModuleList:
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     depth = model.config.get_text_config().num_hidden_layers
     return next((layers for layers in lists if len(layers) == depth), None) or max(lists, key=len)
-
-
-def recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
-    """Runs again in the backward pass. If `selective`, the results of matmuls and attention are kept."""
-    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-    if selective:
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_if_costly)
-
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(forward, *args, **options, **kwargs)
-
-    return wrapped
-
-
-def _keep_if_costly(context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
-    name = operator.name()
-    is_costly = name in MATMULS or "attention" in name or "attn" in name
-    return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE

@@ -5,7 +5,7 @@ Shapes: T completion tokens, N packed tokens, W model width.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from oneloop.models.head import Head
 from oneloop.models.last_layer import can_skip
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.packing import Pack, Pair, pack, places
+from oneloop.models.recompute import gate_recipe, kept_as_recipes
 from oneloop.models.schedule import schedule
 from oneloop.models.shapes import Shapes
 from oneloop.models.varlen import Rule
@@ -108,7 +109,10 @@ class Network(nn.Module):
 
     def picked_states(self, rows: Pack, watch: Callable[[Tensor, Tensor, Rule], None] | None = None) -> Tensor:
         attend = attention.OverPack(rows, self.attn_backend, not self.choices.checkpointing, self.skips_inner, watch)
-        states_NW = self.backbone(rows.tokens_N[None], rows.positions_N[None], attend).squeeze(0)
+        # On a CPU, computing the gates again costs less than the smaller micro-batches that would save as much memory.
+        saves_gates = self.device.type == "cpu" and not (self.choices.checkpointing or self.compiles)
+        with kept_as_recipes(gate_recipe) if saves_gates else nullcontext():
+            states_NW = self.backbone(rows.tokens_N[None], rows.positions_N[None], attend).squeeze(0)
         return states_NW.index_select(0, rows.picks_T)
 
     def _padded(self, pairs: Sequence[Pair], counted: bool) -> Tensor:

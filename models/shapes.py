@@ -17,7 +17,10 @@ class Shapes(NamedTuple):
     embeddings: int
     layers: int
     width: int
-    mlp: int  # per token
+    mlp: int  # per token. Each expert's copy of the token counts too.
+    has_head_norms: bool
+    gates: int  # of a dense MLP, what goes through a SiLU
+    norms: int  # of the whole width, in each layer
     queries: int
     keys: int
     vocabulary: int
@@ -43,6 +46,10 @@ class Shapes(NamedTuple):
         head_size = getattr(config, "head_dim", None) or width // heads
         mlp = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
         routed = getattr(config, "num_experts_per_tok", None) or 1
+        shared = getattr(config, "shared_expert_intermediate_size", 0) or mlp * (
+            getattr(config, "n_shared_experts", 0) or 0
+        )
+        depth = config.num_hidden_layers
         tables = {module.weight for module in model.modules() if hasattr(module, "num_embeddings")}
         matrices = [
             weight.numel() * (routed / len(weight) if ".experts." in name and weight.dim() == 3 else 1)
@@ -50,15 +57,18 @@ class Shapes(NamedTuple):
             if weight.dim() > 1 and weight not in ends | tables and name not in adapter
         ]
         window = getattr(config, "sliding_window", None)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * depth
         windows = {"full_attention": None, "sliding_attention": window}
         return Shapes(
             total=sum(weight.numel() for weight in weights.values()),
             trained=sum(weight.numel() for weight in (adapter or weights).values()),
             embeddings=sum(weight.numel() for weight in ends),
-            layers=config.num_hidden_layers,
+            layers=depth,
             width=width,
-            mlp=mlp * routed,
+            mlp=mlp * routed + shared + routed * width // 2 * (routed > 1),
+            has_head_norms=any(".q_norm." in name for name in weights),
+            gates=mlp * (routed == 1 and getattr(config, "hidden_act", None) == "silu"),
+            norms=max(2, sum(weight.shape == (width,) and "norm" in name for name, weight in weights.items()) // depth),
             queries=heads * head_size,
             keys=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
             vocabulary=config.vocab_size,

@@ -80,8 +80,10 @@ class Teacher:
 
     @property
     def batches_per_turn(self) -> int:
-        """On the padded path its states are whole logits, so only one micro-batch's are kept."""
-        return 1 if self.network.attn_backend == "padded" else self.network.choices.teacher_batches
+        """On the padded path its states are whole logits, so fewer fit."""
+        network, shapes = self.network, self.network.shapes
+        share = shapes.width / shapes.vocabulary if network.attn_backend == "padded" else 1
+        return max(1, int(share * network.choices.teacher_batches))
 
     def logprobs(self, pairs: Sequence[Pair], temperature: float) -> list[float]:
         """Of each whole completion, on all ranks. Collective."""

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention import varlen as torch_varlen
 
 from oneloop.models.packing import Segment, places
+from oneloop.models.recompute import Recipe, kept_as_recipes
 from oneloop.runtime.device import upload
 
 KEYS_PER_CALL = 2**16  # many short completions behind a long prompt would otherwise gather millions
@@ -82,6 +83,7 @@ def attend(
         recipes = {id(t): _recipe(source, call) for t, (_, source) in zip((key, value), sources, strict=True)}
         with _kept_as(recipes) if lean else nullcontext():
             outputs.append(kernel(query, key, value, call, rule))
+        recipes.clear()  # so that a tensor gathered again goes with the last node that needs it
     return torch.cat(outputs) if outputs[1:] else outputs[0]
 
 
@@ -99,23 +101,13 @@ class _Gather(torch.autograd.Function):
         return gradient.new_zeros(ctx.shape).index_add_(0, ctx.index, gradient), None, None
 
 
-def _recipe(source: Tensor, call: Call) -> Callable[[], Tensor]:
+def _recipe(source: Tensor, call: Call) -> Recipe:
     assert call.key_index_K is not None
     return functools.cache(functools.partial(source.index_select, 0, call.key_index_K))
 
 
-def _kept_as(recipes: dict[int, Callable[[], Tensor]]) -> AbstractContextManager:
-    """In place of a tensor that has a recipe, or a view of one, autograd keeps the recipe."""
-
-    def keep(tensor: Tensor) -> Any:
-        recipe = recipes.get(id(tensor if tensor._base is None else tensor._base))
-        return (recipe, tensor.shape, tensor.stride(), tensor.storage_offset()) if recipe else tensor.detach()
-
-    def restore(kept: Any) -> Tensor:
-        recipes.clear()  # so that a gathered tensor goes with the last node that needs it
-        return kept if isinstance(kept, Tensor) else kept[0]().as_strided(*kept[1:])
-
-    return torch.autograd.graph.saved_tensors_hooks(keep, restore)
+def _kept_as(recipes: dict[int, Recipe]) -> AbstractContextManager:
+    return kept_as_recipes(lambda tensor: recipes.get(id(tensor)))
 
 
 def flash_attn(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule: Rule) -> Tensor:

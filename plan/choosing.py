@@ -16,7 +16,7 @@ ENOUGH_CACHE = 0.75  # of the most that vLLM could have. Faster updates are not 
 TEACHER_STATES = 0.05  # of a device
 MICRO_BATCHES = (8192, 4096, 2048)
 SHARING_MICRO_BATCHES = (32768, 16384)  # what they may grow to, so that long prompts are still shared
-CPU_MICRO_BATCH = 800  # a CPU's matmuls are at full speed long before a GPU's, so more would only take memory
+CPU_MICRO_BATCH = 1700  # a CPU's matmuls are at full speed long before a GPU's, so more would only take memory
 CPU_LOGITS = GIB / 4
 CHUNKS = (8192, 4096, 2048, 1024, 512, 256, 128)
 
@@ -72,6 +72,8 @@ def _open_choices(estimator: Estimator) -> Iterator[Choices]:
     budgets = unless_set(train.micro_batch_tokens, *SHARING_MICRO_BATCHES * shares, *MICRO_BATCHES)
     shardings = unless_set(train.sharding, "gathered", "full")
     recomputed = unless_set(train.activation_checkpointing, False, "selective", True)
+    if train.compile:  # the compiler itself chooses what is cheap to compute again
+        recomputed = [option is True for option in recomputed]
     for most, sharding, checkpointing, room in itertools.product(budgets, shardings, recomputed, rooms):
         least = min(usual, most) if train.micro_batch_tokens == "auto" else most
         choices = Choices(sharding, checkpointing, least, most, *chunks(room))

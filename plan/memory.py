@@ -49,6 +49,7 @@ class Plan:
     gradients: float = 0.0  # this rank's shard
     gathered: float = 0.0  # whole weights and their gradients: of all layers, or of those at work
     activations: float = 0.0  # with a chunk of logits, and the teacher's states
+    teacher_writing: float = 0.0  # its whole weights and its cache, which have the update's room
     engine_weights: float = 0.0
     engine_cache: float = 0.0
     one_sequence: float = 0.0  # the cache that one sample of the longest length needs
@@ -62,7 +63,7 @@ class Plan:
     @property
     def updating(self) -> float:
         beside = self.engine_weights + self.engine_cache if self.vllm and not self.vllm.sleeps else 0
-        return self.resident + self.gradients + self.gathered + self.activations + beside
+        return self.resident + max(self.gradients + self.gathered + self.activations, self.teacher_writing) + beside
 
     @property
     def sampling(self) -> float:
@@ -105,6 +106,7 @@ class Plan:
             "update: gradients": self.gradients,
             "update: gathered weights": self.gathered,
             "update: activations": self.activations,
+            **({"teacher's sampling": self.teacher_writing} if self.teacher_writing else {}),
             "sampling: engine's weights": self.engine_weights,
             "sampling: engine's cache": self.engine_cache,
             "peak while updating": self.updating,
@@ -137,7 +139,9 @@ class Estimator:
         group = train.shard_group_size or hardware.ranks
         self.shards = min(8, hardware.ranks) if group == "node" else group
         self.group = 1 if set(spec.objective.authors) == {"reference"} else rollout.group_size
-        self.groups = math.ceil(train.prompts_per_step * rollout.turns / hardware.ranks)
+        self.groups = math.ceil(
+            train.prompts_per_step * rollout.turns * rollout.agents / rollout.policies / hardware.ranks
+        )
         self.row = spec.prompt_limit + rollout.max_new_tokens
         self.row = max(self.row, spec.max_model_len) if spec.trains_on_references else self.row
 
@@ -153,6 +157,9 @@ class Estimator:
             result.optimizer, result.teacher, result.gradients = 2 * agents * copy, copies * agents * copy, copy
             result.teacher += size * (self.other.total / frozen_shards + self.other.embeddings) if self.other else 0
             result.gathered, result.activations = self._gathered(choices), self._activations(choices)
+            if self.other and "teacher" in spec.objective.authors:
+                whole = size * self.other.total * (choices.sharding == "full")
+                result.teacher_writing = whole + self._built_in_cache(self.other)
         elif agents == 1:  # evaluate.py
             result.weights = size * model.total / frozen_shards
         if spec.samples:
@@ -190,14 +197,15 @@ class Estimator:
     def _activations(self, choices: Choices) -> float:
         model, size, tokens, spec = self.model, self.size, self._tokens(choices), self.spec
         # What a layer keeps for its backward pass: norms' inputs, the MLP's, and attention's, with norms on its heads.
-        attention = (model.queries + model.keys) * (2 * size + 4)
-        layer = tokens * (4 * 2 * model.width + size * (4 * model.width + 4 * model.mlp) + attention)
-        kept = model.layers * layer
+        attention = (model.queries + model.keys) * (2 * size + model.has_head_norms * (4 + size))
+        attention += 4 * model.queries * (size == 2 and not self.hardware.is_cuda)  # the CPU's output is in fp32
+        layer = tokens * (model.norms * (8 + size) * model.width + size * 4 * model.mlp + attention)
+        is_gate_recomputed = not (self.hardware.is_cuda or spec.config.train.compile)
+        kept = model.layers * (layer - is_gate_recomputed * tokens * size * 2 * model.gates)
         if choices.checkpointing:
             matmuls = 2 * (model.width + model.mlp + model.queries + model.keys)
             matmuls *= choices.checkpointing == "selective"
-            is_left_to_compiler = choices.checkpointing == "selective" and spec.config.train.compile
-            kept = kept if is_left_to_compiler else model.layers * tokens * size * (model.width + matmuls) + 2 * layer
+            kept = model.layers * tokens * size * (model.width + matmuls) + 2 * layer
         keys = min(KEYS_PER_CALL + self.row, self.groups * self.group * self.row) * model.keys * (4 * size + 4)
         keys *= self.hardware.is_cuda or any(model.windows)  # the CPU gathers them only under a window
         longest = self.row if "reference" in spec.objective.authors else spec.config.rollout.max_new_tokens
@@ -231,17 +239,23 @@ class Estimator:
         result.engine_weights = self.size * model.total / parallel + VLLM_WORKSPACE
         result.one_sequence = per_token * spec.max_model_len
         result.engine_cache = max(per_token * tokens, 2 * result.one_sequence, GIB)
+        if len(model.windows) < model.layers:  # vLLM refuses to start without recurrent states for all its slots
+            result.engine_cache = self.hardware.memory
         # A bucket, its copy in vLLM's layout, and the one before it, of which vLLM may still hold a tensor.
         result.syncing = 3 * max(
             config.rollout.vllm.sync_bucket_mib * 2**20, self.size * model.vocabulary * model.width
         )
 
     def _add_built_in_engine(self, result: Plan) -> None:
-        model, rollout, size = self.model, self.spec.config.rollout, self.size
-        samples = math.ceil(self.spec.config.train.prompts_per_step * rollout.group_size / self.hardware.ranks)
+        model, size = self.model, self.size
         is_sharded = self.spec.train_examples and not self.is_unwrapped(result.choices)
         gathered = model.total if result.choices.sharding == "full" else model.trained if is_sharded else 0
         reordered = model.total if size == 4 and not self.hardware.is_cuda and linear.HAS_BOTH else 0
         result.engine_weights = size * (gathered + reordered)
+        result.engine_cache = self._built_in_cache(model)
+
+    def _built_in_cache(self, model: Shapes) -> float:
+        rollout = self.spec.config.rollout
+        samples = math.ceil(self.spec.config.train.prompts_per_step * rollout.group_size / self.hardware.ranks)
         tokens = self._cache_tokens(min(rollout.batch_size, samples), rollout.group_size)
-        result.engine_cache = (4 + size) * model.layers * model.keys * tokens
+        return (4 + self.size) * model.layers * model.keys * tokens

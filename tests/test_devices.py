@@ -1,5 +1,6 @@
 """What depends on the device and its precision, as far as a CPU can show it."""
 
+import functools
 import types
 
 import pytest
@@ -73,19 +74,43 @@ def test_in_bf16_the_sampler_agrees_under_biases_like_qwens(trial, tmp_path, sof
     assert run.metrics()[0]["rollout/logprob_gap"] < 0.15
 
 
-def newer_kernel_is_checked(file):
-    """The kernels are stand-ins that torch's own registry activates. The first computes something else."""
+def newer_kernel_is_checked(file, flaw):
+    """The kernels are stand-ins that torch's own registry activates. The first is broken."""
     active = []
+
+    def register(name):
+        if (name, flaw) == ("FA3", "AttributeError"):
+            raise AttributeError("a library that it imports has changed")
+        active.append(name)
+        return types.SimpleNamespace(remove=active.clear)
+
+    def no_backward(gradient):
+        raise AssertionError("no backward pass on this GPU")
+
+    def kernel(*inputs):
+        output = varlen.sdpa(*inputs) * (active == ["FA4"] or flaw != "packed logits differ")
+        if (active, flaw) == (["FA3"], "AssertionError") and output.requires_grad:
+            output.register_hook(no_backward)
+        return output
+
     for name in ("FA3", "FA4"):
-        handle = types.SimpleNamespace(remove=active.clear)
-        register = lambda name=name, handle=handle: active.append(name) or handle  # noqa: E731
-        torch.nn.attention.register_flash_attention_impl(name, register_fn=register)
-    attn_backend._newer_kernels = lambda device: ["FA3", "FA4"]
-    varlen.KERNELS["varlen"] = lambda *inputs: varlen.sdpa(*inputs) * (active == ["FA4"])
+        torch.nn.attention.register_flash_attention_impl(name, register_fn=functools.partial(register, name))
+    attn_backend._newer_kernels, varlen.KERNELS["varlen"] = lambda device: ["FA3", "FA4"], kernel
     network = network_of(file, "train.attention=varlen")
     assert (network.attn_backend, torch.nn.attention.current_flash_attention_impl()) == ("varlen", "FA4")
-    assert network.attn_note.startswith("FA3: packed logits differ")
+    assert network.attn_note.startswith(f"FA3: {flaw}")
 
 
-def test_a_newer_flash_attention_is_activated_if_it_gives_the_stock_logits(trial):
-    in_group(newer_kernel_is_checked, trial().config)
+def test_newer_kernels_are_found_by_the_gpu_and_without_an_import(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn/cute").mkdir(parents=True)
+    for file in ("flash_attn/__init__.py", "flash_attn_interface.py"):
+        (tmp_path / file).write_text("raise AttributeError")
+    monkeypatch.syspath_prepend(tmp_path)
+    for major, expected in ((8, []), (9, ["FA3", "FA4"]), (10, ["FA4"])):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device, major=major: (major, 0))
+        assert attn_backend._newer_kernels(torch.device("cuda")) == expected
+
+
+@pytest.mark.parametrize("flaw", ["packed logits differ", "AttributeError", "AssertionError"])
+def test_a_newer_flash_attention_is_activated_if_it_gives_the_stock_logits(trial, flaw):
+    in_group(newer_kernel_is_checked, trial().config, flaw)

@@ -10,6 +10,7 @@ from transformers import Qwen2Config, Qwen3Config
 
 from oneloop import Example, Row, Sample, Term
 from oneloop.engines.torch_engine import TorchEngine
+from oneloop.models.loading import load_network
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.phase import Phase
@@ -24,6 +25,7 @@ from oneloop.settings.load import load_run
 from tests.support import plain
 from tests.support.models import write_model
 from tests.support.ranks import ROOT, in_group
+from tests.test_agents import RELAY
 
 QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
 QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
@@ -128,6 +130,50 @@ def test_larger_runs_give_up_speed_step_by_step_and_a_key_overrides_each_choice(
     )
 
 
+def test_the_plan_counts_shared_agents_a_teacher_that_writes_and_recurrent_states(trial, tiny, large):
+    def planned(*layers, model=None):
+        (spec,) = prepare_run(load_run(trial(*layers, model=model).config))
+        return plan_memory(spec, Hardware(80 * GIB, 4))
+
+    alone, pair = (planned(RELAY, {"rollout": {"agents": n, "sharing": "shared"}}).activations for n in (1, 2))
+    assert pair > 1.9 * alone
+    objective = {"name": "distill", "teacher": {"path": large}, "seq_kd": True}
+    writing = planned({"objective": objective, "train": {"sharding": "full"}})
+    assert writing.teacher_writing > 2 * PARAMETERS and writing.vllm.sleeps
+    assert planned(model=tiny("lfm2")).vllm.cache_bytes > 60 * GIB > 2 * GIB > planned().vllm.cache_bytes
+    assert planned({"train": {"compile": True, "activation_checkpointing": "selective"}}).choices.checkpointing is False
+
+
+def kept_per_token(file):
+    """Between micro-batches of two sizes, so that what does not grow with tokens drops out."""
+    figures = []
+    for length in (200, 400):
+        (spec,) = prepare_run(load_run(file, [f"rollout={{max_prompt_tokens: {length}, max_new_tokens: 1}}"]))
+        plan = plan_memory(spec)
+        network = load_network(spec.model, spec.config, plan.choices)
+        network.skips_inner = False
+        with torch.profiler.profile(profile_memory=True) as trace:
+            states = network.forward_packed([([1] * length, [2])], lambda states, head: states)
+        figures.append((sum(event.nbytes() for event in trace.profiler.kineto_results.events()), plan.activations))
+        del states
+    kept, planned = (large - small for small, large in zip(*figures, strict=True))
+    assert kept < planned < 2 * kept, (kept, planned)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3", {}),
+        ("moe", {"num_experts_per_tok": 4}),
+        ("gemma2", {"attn_logit_softcapping": None, "sliding_window": 1000}),
+    ],
+)
+def test_in_bf16_the_plan_covers_what_each_kind_of_layer_keeps(trial, tmp_path, name, settings):
+    model = write_model(tmp_path / "model", name, num_hidden_layers=8, **settings)
+    train = {"precision": "bf16", "prompts_per_step": 1, "logit_chunk_tokens": 1}
+    in_group(kept_per_token, trial({"train": train, "rollout": {"group_size": 2}}, model=model).config)
+
+
 def shrink_the_machine():
     from oneloop.plan import choosing
 
@@ -181,7 +227,7 @@ def plan_matches_the_trainer(file):
         assert peak < planned.gradients + planned.gathered + planned.activations < 2 * peak
         plans.append(planned.activations)
         peaks.append(peak)
-    assert plans == sorted(plans) and peaks == sorted(peaks)
+    assert plans == sorted(plans) and peaks == sorted(peaks), (plans, peaks)
     assert 1 < (plans[1] - plans[0]) / (peaks[1] - peaks[0]) < 1.5  # what `selective` keeps
     planned, held, _ = measure_update(file, ["model.lora.rank=4", "train.precision=bf16"])
     assert {name: getattr(planned, name) for name in held} == held

@@ -52,7 +52,7 @@ def repeats_only_cheap_work(file):
         matmuls = seen["aten::mm"] + seen["mkldnn::_linear_pointwise"]
         counts[setting] = matmuls, seen["aten::_scaled_dot_product_flash_attention_for_cpu"], seen["aten::silu"]
     matmuls = counts["false"][0]
-    assert counts["false"] == (matmuls, 0, 0)
+    assert counts["false"] == (matmuls, 0, 4)  # the CPU keeps neither a gate's SiLU nor its product
     assert counts["selective"] == (matmuls, 0, 2)
     assert counts["true"][0] > matmuls and counts["true"][1] > 0
 

@@ -1,6 +1,7 @@
 """What a step costs a GPU beside its arithmetic. These counts are the same on any device."""
 
 import contextlib
+import dataclasses
 import json
 from collections import Counter
 
@@ -11,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import Qwen2Config
 
-from oneloop import train
+from oneloop import Example, Sample, train
 from oneloop.models import loading, lora
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.network import Network
@@ -76,9 +77,9 @@ def test_five_micro_batches_take_the_collectives_and_waits_of_one(trial, layer, 
     assert reductions == (1 if "model" in layer else 3)  # the adapter at once, or two layers and the root
 
 
-def test_fully_sharded_they_grow(trial):
-    """So the count above can fail."""
-    run = trial(NO_EXPORT, {"train": {"sharding": "full"}})
+def test_fully_sharded_the_collectives_grow_and_the_waits_do_not(trial, tiny):
+    """This model's attention gathers keys, as all do on a GPU."""
+    run = trial(NO_EXPORT, {"train": {"sharding": "full"}}, model=tiny("gemma2"))
     (_, one, waits, _), (_, five, more_waits, _) = (counts_of_update(run, budget) for budget in (8192, 170))
     assert sum(five.values()) - sum(one.values()) >= 4 * 3 * 2 and waits == more_waits
 
@@ -162,6 +163,15 @@ def test_each_sample_is_decoded_and_translated_by_one_rank(trial, tmp_path):
     run = trial(NO_EXPORT, {"objective": {"name": "distill", "teacher": {"path": teacher}, "on_policy_fraction": 1}})
     output = run.run(world=2, setup=[announce_decoding]).output
     assert output.count("<decode>") == output.count("<translate>") == len(run.samples()) == 16
+
+
+def test_a_subclass_of_sample_may_have_slots():
+    @dataclasses.dataclass(slots=True)
+    class Noted(Sample):
+        note: str = ""
+
+    sample = Noted(Example(""), "", [1], [2, 3], "", [-1.0, -2.0])
+    assert (sample.length, sample.raw_logprobs) == (2, [-1.0, -2.0])
 
 
 LOOKS = """
