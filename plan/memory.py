@@ -201,7 +201,9 @@ class Estimator:
         attention += 4 * model.queries * (size == 2 and not self.hardware.is_cuda)  # the CPU's output is in fp32
         layer = tokens * (model.norms * (8 + size) * model.width + size * 4 * model.mlp + attention)
         is_gate_recomputed = not (self.hardware.is_cuda or spec.config.train.compile)
-        kept = model.layers * (layer - is_gate_recomputed * tokens * size * 2 * model.gates)
+        kept = (
+            model.layers * (layer - is_gate_recomputed * tokens * size * 2 * model.gates) + layer
+        )  # and one's gradients
         if choices.checkpointing:
             matmuls = 2 * (model.width + model.mlp + model.queries + model.keys)
             matmuls *= choices.checkpointing == "selective"

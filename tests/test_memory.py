@@ -235,7 +235,7 @@ def plan_matches_the_trainer(file):
 
 def test_the_plan_matches_what_the_trainer_allocates(trial, tmp_path):
     tokenizer = byte_tokenizer(["an"])  # an even number of rows, so that both ranks hold the same
-    model = write_model(tmp_path / "model", "llama", tokenizer=tokenizer, num_hidden_layers=6, intermediate_size=128)
+    model = write_model(tmp_path / "model", "llama", tokenizer=tokenizer, num_hidden_layers=12, intermediate_size=128)
     layer = {"objective": {"name": "routed", "mode": "rlsd", "kl_beta": 0.1}, "rollout": {"max_prompt_tokens": 60}}
     in_group(plan_matches_the_trainer, trial(layer, model=model).config, world=2)
 
