@@ -1,7 +1,7 @@
 """oneloop beside TRL: the same model, prompts, precision, lengths and threads. Needs `pip install trl`.
 
-Every step trains on the same prompts. The first step warms up, and times are the medians of the others. On a GPU both compute in
-bf16, and both sample with vLLM where it is installed.
+Every step trains on the same prompts. The first step warms up, and times are the medians of the others.
+On a GPU both compute in bf16, and both sample with vLLM where it is installed.
 """
 
 import argparse

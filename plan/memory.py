@@ -87,6 +87,8 @@ class Plan:
             found.append(
                 "Sampling does not fit: lower rollout.batch_size, or use vLLM with rollout.vllm.tensor_parallel."
             )
+        elif self.vllm and self.resident + self.syncing + self.engine_weights > memory:
+            found.append("vLLM does not fit: raise rollout.vllm.tensor_parallel, or set rollout.engine=torch.")
         elif self.vllm and self.engine_cache < self.one_sequence:
             found.append(
                 f"vLLM's cache would be {self.engine_cache / GIB:.2f} GiB, and one sequence needs "
@@ -109,6 +111,7 @@ class Plan:
             **({"teacher's sampling": self.teacher_writing} if self.teacher_writing else {}),
             "sampling: engine's weights": self.engine_weights,
             "sampling: engine's cache": self.engine_cache,
+            "sampling: room to sync": self.syncing,
             "peak while updating": self.updating,
             "peak while sampling": self.sampling,
         }

@@ -154,9 +154,10 @@ def _check_agent_count(config: Config, held: int) -> None:
 def check_ranks(config: Config, planned: int | None = None, planned_by: str = "") -> None:
     """For the ranks of this run, or for a number that the key or flag `planned_by` gives."""
     count = planned or ranks.world_size()
+    uses_vllm = config.rollout.engine != "torch" if planned_by == "--gpus" else engine_kind(config)[0] == "vllm"
     sizes = {
         "train.shard_group_size": config.train.shard_group_size if planned else shard_group_size(config.train),
-        "rollout.vllm.tensor_parallel": config.rollout.vllm.tensor_parallel if engine_kind(config)[0] == "vllm" else 1,
+        "rollout.vllm.tensor_parallel": config.rollout.vllm.tensor_parallel if uses_vllm else 1,
     }
     for key, size in sizes.items():
         if isinstance(size, int) and count % size:

@@ -242,6 +242,11 @@ def test_the_plan_matches_what_the_trainer_allocates(trial, tmp_path):
 
 def test_a_plan_for_gpus_that_the_shards_do_not_divide_is_refused(trial):
     trial({"train": {"shard_group_size": 4}}).attempt("--dry-run", "--gpus=6").refused("shard_group_size", "--gpus")
+    trial({"rollout": {"vllm": {"tensor_parallel": 3}}}).attempt("--dry-run", "--gpus=8").refused("tensor_parallel")
+
+
+def test_a_gpu_too_small_for_vllm_is_told_of_the_other_engine(trial):
+    assert "rollout.engine=torch" in trial().run("--dry-run", "--gpu-memory=4").output
 
 
 def test_evaluation_leaves_vllm_what_training_would_need(trial):
