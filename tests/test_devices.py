@@ -61,7 +61,17 @@ def test_the_trainer_asks_before_it_writes_and_a_login_node_passes(nvidia_smi, t
 def test_in_bf16_the_sampler_agrees_under_biases_like_qwens(trial, tmp_path, softcap):
     """Key biases near 170 and query biases near 66, in the slowly turning halves of each head."""
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
-    extra = {"attention_bias": True, "attn_logit_softcapping": 1e5, "query_pre_attn_scalar": 64} if softcap else {}
+    extra = (
+        {
+            "attention_bias": True,
+            "tie_word_embeddings": False,
+            "final_logit_softcapping": None,
+            "attn_logit_softcapping": 1e5,
+            "query_pre_attn_scalar": 64,
+        }
+        if softcap
+        else {}
+    )
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "initializer_range": 0.15}
     folder = write_model(tmp_path / "model", "gemma2" if softcap else "qwen2", **sizes | extra | rope)
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -198,3 +198,13 @@ def test_gathered_keys_are_not_kept_for_the_backward_pass():
     (lean, kept), (plain, all_kept) = (shared_key_gradients(torch.float32, 40, lean) for lean in (True, False))
     torch.testing.assert_close(lean, plain)
     assert kept < all_kept / 10
+
+
+def test_soft_capped_scores_are_not_rounded_to_bf16():
+    """Large biases add some 67,000 to every product, where bf16 counts in steps of 512."""
+    rows, rule = pack([([0] * 30, [0, 0])], True, CPU), attention.Rule(0, 0.125, None, 1e6)
+    query, key, value = torch.randn(3, 1, 1, 31, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    query[..., :6], key[..., :6] = 66, 170
+    actual = attention.OverPack(rows, "sdpa")(query, key, value, rule)[0, -1]
+    expected = attend_one(query[0, :, -1].double(), *(t[0].transpose(0, 1).double() for t in (key, value)), 0.125, 1e6)
+    assert (actual - expected).norm() < 0.02 * expected.norm()
