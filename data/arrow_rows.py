@@ -4,21 +4,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from oneloop.data.sizes import ROW_BYTES, Budget
 from oneloop.runtime.errors import UserError, brief
 
-BATCH_ROWS = 1024
+BATCH_ROWS = 16  # few, as each may be as long as a row can be, which the file's metadata need not show
 
 
-def read_parquet(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_parquet(path: str, budget: Budget | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
     try:
         import pyarrow.parquet
     except ImportError:
         raise UserError(f"{path}: Parquet needs `pip install pyarrow`.") from None
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(BATCH_ROWS) for row in batch.to_pylist())
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            if budget:
+                groups = map(file.metadata.row_group, range(file.num_row_groups))
+                budget.check(sum(group.total_byte_size + group.num_rows * ROW_BYTES for group in groups))
+            rows = (row for batch in file.iter_batches(BATCH_ROWS, use_threads=False) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", row
+    except UserError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).") from None
 

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator
 
 from oneloop.data.arrow_rows import read_data_set, read_parquet
 from oneloop.data.json_rows import MAX_DEPTH, read_json, too_deep
+from oneloop.data.sizes import Budget, check_text_file
 from oneloop.data.table_rows import read_table
 from oneloop.data.text_lines import MAX_ROW_CHARACTERS, NOT_TEXT, too_large
 from oneloop.runtime.errors import UserError
@@ -28,12 +29,18 @@ _SLICE = re.compile(r"\[ *(-?\d{1,18}%?)? *: *(-?\d{1,18}%?)? *\]$")
 _DATA_SET = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?:(?P<split>[\w.]+)")
 
 
-def read_rows(source: str, expected: Sequence[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row of a `DataSource`, behind the words that name it in a message. `expected` columns find a header."""
+def read_rows(source: str, expected: Sequence[str] = (), held: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row of a `DataSource`, behind the words that name it in a message. `expected` columns find a header.
+
+    Rows that the caller keeps are `held`, and must fit in memory together.
+    """
     name, bounds = cut_slice(source)
-    for origin, row in within(bounds, lambda: _all_rows(name, expected)):
-        if _checked_size(row, origin) > MAX_ROW_CHARACTERS:
+    budget = Budget(source) if held else None
+    for origin, row in within(bounds, lambda: _all_rows(name, expected, None if bounds else budget)):
+        if (size := _checked_size(row, origin)) > MAX_ROW_CHARACTERS:
             raise too_large(origin)
+        if budget:
+            budget.add_row(size)
         yield origin, row
 
 
@@ -92,12 +99,17 @@ def _suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _all_rows(name: str, expected: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _all_rows(name: str, expected: Sequence[str], budget: Budget | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A file that is sure to pass `budget` is refused before its first row."""
     if (data_set := _DATA_SET.fullmatch(name)) and not Path(name).exists():
         return read_data_set(data_set["name"], data_set["subset"], data_set["split"])
     if _suffix(name) not in READERS:
         raise UserError(f"{name}: a data file's name must end in one of {', '.join(READERS)}. Text may add .gz.")
-    return read_table(name, expected) if READERS[_suffix(name)] is read_table else READERS[_suffix(name)](name)
+    if (reader := READERS[_suffix(name)]) is read_parquet:
+        return read_parquet(name, budget)
+    if budget:
+        check_text_file(name, reader is read_table, budget)
+    return read_table(name, expected) if reader is read_table else reader(name)
 
 
 def _checked_size(value: Any, origin: str, depth: int = 1) -> int:

@@ -55,7 +55,9 @@ class Conversation:
         return hashes
 
 
-def scan(source: str, on_malformed: Callable[[UserError], None] | None = None) -> Iterator[Conversation]:
+def scan(
+    source: str, on_malformed: Callable[[UserError], None] | None = None, held: bool = True
+) -> Iterator[Conversation]:
     """Each conversation of a `DataSource`. A malformed one raises, unless `on_malformed` takes its error."""
     parse: Callable[[Any, Any], Conversation]
     entries: Iterable[tuple[str, Any]]
@@ -63,7 +65,7 @@ def scan(source: str, on_malformed: Callable[[UserError], None] | None = None) -
     if _is_keyed_by_id(Path(file)):
         entries, parse = within(bounds, read_json_object(Path(file)).items), functools.partial(_from_turns, file)
     else:
-        entries, parse = read_rows(source, (*MESSAGE_COLUMNS, *ID_COLUMNS)), _from_row
+        entries, parse = read_rows(source, (*MESSAGE_COLUMNS, *ID_COLUMNS), held), _from_row
     for name, entry in entries:
         try:
             yield parse(name, entry)

@@ -65,7 +65,7 @@ def _filtered(source: str, options: PrepareConfig) -> tuple[list[Conversation], 
         if dropped["malformed"] <= MAX_NAMED:
             ranks.print0(f"note: dropped {error}")
 
-    for conversation in scan(source, on_malformed):
+    for conversation in scan(source, on_malformed, held=False):
         if reason := _objection(conversation, options) or (conversation.hashes[-1] in ends and "repeated"):
             dropped[reason] += 1
         elif conversation.id in kept:
