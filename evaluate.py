@@ -6,6 +6,7 @@ python evaluate.py CONFIG model.path=FOLDER [eval.samples=8] [--merge FOLDER]
 import argparse
 import functools
 import gc
+import itertools
 import json
 import math
 import re
@@ -16,6 +17,7 @@ from typing import NoReturn
 import torch
 
 from oneloop.data import reports
+from oneloop.data.eval_sets import eval_prefix
 from oneloop.models.agents import Agents
 from oneloop.models.model_spec import read_model_spec
 from oneloop.plan.engines import Engines
@@ -67,7 +69,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         raise UserError(f"--merge: {merge} exists already. Name a new folder.")
     spec = prepare_phase(config, model, training=False)
     check_ranks(config)
-    can_score = spec.task.has_rewards and len(spec.eval_examples) > 0
+    can_score = spec.task.has_rewards and bool(spec.eval_sets)
     if not can_score and not merge:
         raise UserError("task: there is nothing to score. It needs held-out examples (task.eval_file) and rewards.")
     if merge:
@@ -88,17 +90,22 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     settings = {"greedy": (1, 0.0)}
     if config.eval_temperature:
         settings[f"avg@{config.eval.samples}"] = (config.eval.samples, config.eval_temperature)
-    results, metrics, records = dict[str, dict[str, float]](), {}, []
-    for label, (samples, temperature) in settings.items():
-        episodes = Rollout(spec, agents, engine, Stopwatch()).for_evaluation(spec.eval_examples, samples, temperature)
-        results |= estimates(episodes, samples, config.eval.pass_threshold, label)
-        metrics[label] = reports.eval_metrics(spec.task, episodes, config.rollout.turns)
+    results, records = dict[str, dict[str, float]](), []
+    metrics: dict[str, dict[str, float]] = {label: {} for label in settings}
+    for (name, examples), (label, (samples, temperature)) in itertools.product(
+        spec.eval_sets.items(), settings.items()
+    ):
+        episodes = Rollout(spec, agents, engine, Stopwatch()).for_evaluation(examples, samples, temperature)
+        own = estimates(episodes, samples, config.eval.pass_threshold, label)
+        results |= {f"{name}/{key}".lstrip("/"): estimate for key, estimate in own.items()}
+        metrics[label] |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, eval_prefix(name))
         lines = reports.sample_records(groups_of(episodes), [], spec.chat, config)
-        records += [{"decoding": label} | line for line in lines]
+        records += [{"decoding": label} | ({"set": name} if name else {}) | line for line in lines]
+    count = sum(map(len, spec.eval_sets.values()))
 
     if ranks.is_rank0():
         write_records(output / "samples.jsonl", records)
-        summary = {"model": model.name, "examples": len(spec.eval_examples), "estimates": results, "metrics": metrics}
+        summary = {"model": model.name, "examples": count, "estimates": results, "metrics": metrics}
         files.write_text(output / "results.json", json.dumps(summary, indent=1))
     for name, value in metrics["greedy"].items():
         ranks.print0(f"{name:40} {value:8.4f}")
@@ -106,7 +113,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         ranks.print0(
             f"{name:40} {estimate['mean']:8.4f}   95% interval {estimate['low']:.4f} to {estimate['high']:.4f}"
         )
-    ranks.print0(f"{len(spec.eval_examples)} examples. Results and samples: {output}")
+    ranks.print0(f"{count} examples. Results and samples: {output}")
     return 0
 
 

@@ -1,34 +1,34 @@
 """One phase's state around the loop: resuming, evaluating, logging and saving."""
 
+import copy
 import dataclasses
 import functools
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from oneloop.data import reports
+from oneloop.data.prompts import PromptsConfig
 from oneloop.engines.engine import Engine
+from oneloop.held_out import HeldOut
 from oneloop.losses.distill import span_divergence
-from oneloop.losses.terms import denominators, micro_batch_loss
 from oneloop.models.agents import Agents
 from oneloop.models.learner import Learner
 from oneloop.models.loading import load_network
-from oneloop.models.model_spec import ModelSpec
 from oneloop.models.teachers import Teacher
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.report import headline
-from oneloop.records import Example, Group, Row
+from oneloop.plan.resume import Start
+from oneloop.records import Example, Group, Row, samples_of
 from oneloop.rollout import Rollout
-from oneloop.runtime import checkpoint, files, ranks
-from oneloop.runtime.errors import UserError, nearest
-from oneloop.runtime.folder import BEST_SCORE, PhaseFolder
+from oneloop.runtime import checkpoint, files, ranks, rescue
+from oneloop.runtime.folder import INPUTS, UNLOGGED, PhaseFolder
+from oneloop.runtime.health import Health
 from oneloop.runtime.logs import Logs
-from oneloop.runtime.metrics import Metrics, MetricSums, Stopwatch, step_performance
+from oneloop.runtime.metrics import Metrics, Stopwatch, step_performance
 from oneloop.runtime.progress import Progress
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings import yaml_text
@@ -39,11 +39,11 @@ from oneloop.settings.load import flatten
 class Phase:
     """Loads the weights, and goes on from the newest intact checkpoint if there is one."""
 
-    def __init__(self, spec: PhaseSpec, start: ModelSpec, engine: Engine, choices: Choices) -> None:
+    def __init__(self, spec: PhaseSpec, start: Start, engine: Engine, choices: Choices) -> None:
         self.spec, self.config, self.folder = spec, spec.config, PhaseFolder(spec.config.output_dir)
-        ranks.on_rank0(self.folder.tidy)
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
-        self.agents, self.clock = Agents(start.stopping_at(spec.chat.turn_end_ids), self.config, choices), Stopwatch()
+        self.agents = Agents(start.model.stopping_at(spec.chat.turn_end_ids), self.config, choices)
+        self.clock = Stopwatch()
         network, teachers = self.agents.network, self._load_teachers(choices)
         has_kl = spec.objective.policy_options.kl_beta > 0
         self.learners = [
@@ -52,19 +52,17 @@ class Phase:
         ]
         self.rollout = Rollout(spec, self.agents, engine, self.clock, teachers)
         ranks.print0(headline(spec, network, engine, teachers[0].network if teachers else None))
+        self.tensors = self._tensors()  # now, since FSDP puts others in their place during a pass
+        self.unlogged: Metrics | None = Metrics()  # of the present step, until it is evaluated and logged
         if saved:
-            checkpoint.load_tensors(saved, self._tensors())
-            # `best/` may be newer than the checkpoint, and a replayed step need not score the same.
-            self.progress = dataclasses.replace(self.progress, **ranks.on_rank0(self.folder.best_score))
+            checkpoint.load_tensors(saved, self.tensors)
+            self.unlogged = json.loads((saved / UNLOGGED).read_bytes()) if (saved / UNLOGGED).exists() else None
             self.progress.gated &= spec.has_gate
             ranks.print0(f"Resuming from {saved}.")
-        settings = self.config.model_dump(mode="json")
-        self.config_text = yaml_text.dump(settings)
-        if ranks.is_rank0():
-            self.folder.begin(self.config_text)
-        self.logs = Logs(
-            settings, flatten(settings), self.config_text, self.progress.step if saved else None, spec.steps
-        )
+        # `best/` may be newer than the checkpoint, and a replayed step need not score the same.
+        self.progress.best, self.progress.best_step = ranks.on_rank0(lambda: self._best_so_far(start)) or (None, None)
+        self._open_logs(start)
+        self.held_out = HeldOut(self.rollout, self.learners, self.folder, self.logs)
 
     @property
     def done(self) -> bool:
@@ -84,61 +82,47 @@ class Phase:
         self.progress.position += count
         return drawn
 
-    def evaluate(self) -> Metrics:
-        """Also exports `best/` and opens the gate, as the metrics say."""
-        spec, config, progress, metrics = self.spec, self.config, self.progress, Metrics()
-        if not spec.eval_examples:
-            return metrics
-        rollout = dataclasses.replace(self.rollout, clock=Stopwatch())
-        with self.clock("eval"):
-            if spec.task.has_rewards:
-                episodes = rollout.for_evaluation(spec.eval_examples, config.eval.samples, config.eval_temperature)
-                metrics |= reports.eval_metrics(spec.task, episodes, config.rollout.turns)
-            if spec.reports_loss:
-                needs_reference = "reference" in spec.objective.authors
-                usable = (e for e in spec.eval_examples if not needs_reference or e.reference)
-                if groups := rollout.for_objective(rollout.for_training(dict(enumerate(usable)), step=0)):
-                    metrics["eval/loss"] = self._held_out_loss(groups)
+    def catch_up(self) -> None:
+        if self.unlogged is None:
+            return
+        if self.spec.eval_sets and self.due(self.config.eval.every):
+            self.unlogged |= self.held_out.evaluate(self.progress) | self.clock.take()
+        if self.unlogged:
+            self.logs.metrics(self.progress.step, self.unlogged)
+        self.unlogged = None
 
-        name, minimize = spec.best_metric
-        value = _look_up(metrics, name, "eval.metric")
-        best = progress.best
-        if best is None or math.isnan(best) > math.isnan(value) or (value < best if minimize else value > best):
-            progress.best, progress.best_step = value, progress.step
-            files.publish(self.folder.best, self._export_best)
-        if gate := config.train.gate:
-            met = [_look_up(metrics, name, "train.gate") >= floor for name, floor in gate.at_least.items()]
-            met += [_look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()]
-            progress.gated = all(met) and progress.step >= gate.min_steps
-        ranks.print0(
-            f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})"
-        )
-        return metrics
+    def finish_step(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
+        """The weights are those of the step now."""
+        self.unlogged = metrics | reports.step_metrics(groups, rows)
+        self._offer()
+        ranks.all_gather(None)  # no rank goes on to what may fail before all have the step on offer
 
-    def evaluate_and_log(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
+    def evaluate_and_log(self, groups: Sequence[Group], rows: Sequence[Row]) -> None:
         """After a step: its metrics, and its samples and an evaluation if they are due."""
-        if ranks.is_rank0() and self.due(self.config.log.rollouts_every, at_the_end=False):
-            self.logs.samples(self.progress.step, reports.sample_records(groups, rows, self.spec.chat, self.config))
-        metrics = metrics | reports.step_metrics(groups, rows) | self.spec.objective.metrics(groups, rows)
-        if self.due(self.config.eval.every):
-            metrics |= self.evaluate()
-        metrics |= self.clock.take()
-        self.logs.metrics(self.progress.step, metrics | step_performance(metrics, self.rollout.engine.memory))
+        step, every, samples = self.progress.step, self.config.log.rollouts_every, samples_of(groups)
+        evaluates = bool(self.spec.eval_sets) and self.due(self.config.eval.every)
+        if ranks.is_rank0() and every and (step == 1 or evaluates or self.due(every)):
+            self.logs.samples(step, reports.sample_records(groups, rows, self.spec.chat, self.config))
+        assert self.unlogged is not None
+        self.unlogged = self.unlogged | self.spec.objective.metrics(groups, rows)
+        metrics = self.unlogged | (self.held_out.evaluate(self.progress) if evaluates else {}) | self.clock.take()
+        self.logs.metrics(step, metrics | step_performance(metrics, self.rollout.engine.memory))
+        self.unlogged = None
+        self._offer()
+        is_taught = any(term and term.active for row in rows for term in (row.cross_entropy, row.distill))
+        has_sampled = any(sample.author != "reference" for sample in samples)
+        self.health.watch(step, metrics, self.spec.objective.needs_rewards and not is_taught, has_sampled)
+        self.health.check_failures(reports.failures(samples))
 
     def save(self) -> None:
-        def describe(folder: Path) -> None:
-            self.agents.network.spec.describe_in(folder)
-            (folder / "config.yaml").write_text(self.config_text, encoding="utf-8")
-
-        self.logs.flush()
-        path = self.folder.checkpoint(self.progress.step)
-        checkpoint.save(path, self._tensors(), dataclasses.asdict(self.progress), describe)
-        ranks.on_rank0(lambda: self.folder.prune(self.config.checkpoint.keep))
+        rescue.withdraw()
+        self._save(self.progress, None, None)
 
     def finish(self) -> None:
         self.rollout.engine.sleep()
         if self.config.checkpoint.save_final:
             files.publish(self.folder.final, self.agents.export)
+        rescue.withdraw()
         self.logs.close()
         ranks.on_rank0(lambda: self.folder.mark_finished(self.progress))
         reason = "met its gate" if self.progress.gated else "finished"
@@ -154,22 +138,44 @@ class Phase:
         rate = inputs.options.teacher.update_rate
         return [Teacher(inputs.kind, network, rate, inputs.swapped_ids, divergence) for _ in self.agents.in_turn()]
 
-    @torch.no_grad()
-    def _held_out_loss(self, groups: Sequence[Group]) -> float:
-        rows, losses = self.spec.objective.rows(groups), []
-        self.spec.add_teacher_inputs(rows)
-        for agent, own in self.agents.in_turn(rows):
-            counts, sums = denominators(own), MetricSums()
-            learner = self.learners[agent]
-            for micro_batch in learner.one_by_one(learner.micro_batches([row for row in own if row.active])):
-                micro_batch_loss(self.spec.objective, micro_batch.forward(sums), counts, sums)
-            losses.append(sums.total()["loss"])
-        return fmean(losses)
+    def _best_so_far(self, start: Start) -> tuple[float, int] | None:
+        score = self.folder.best_score()
+        if score and not start.keeps_best and self.folder.has_trained():
+            aside = self.folder.set_best_aside(f"before-step-{self.progress.step}")
+            ranks.print0(f"note: best/ was chosen on other held-out data, and is now {aside}.")
+        return score if start.keeps_best else None
 
-    def _export_best(self, folder: Path) -> None:
-        self.agents.export(folder)
-        score = {"best": self.progress.best, "best_step": self.progress.best_step}
-        ranks.on_rank0(lambda: (folder / BEST_SCORE).write_text(json.dumps(score)))
+    def _open_logs(self, start: Start) -> None:
+        settings, step = self.config.model_dump(mode="json"), self.progress.step
+        self.config_text, self.inputs_text = yaml_text.dump(settings), start.inputs.model_dump_json()
+        if ranks.is_rank0():
+            self.folder.begin(self.config_text, self.inputs_text, goes_on=not self.done)
+        first = step + (self.unlogged is None)
+        earlier = None if self.done and self.unlogged is None else start.earlier  # later phases may have added theirs
+        self.logs = Logs(settings, flatten(settings), self.config_text, step, first, self.spec.steps, earlier)
+        self.logs.changes(step, start.changes)
+        rewards = self.config.task.rewards if isinstance(self.config.task, PromptsConfig) else {}
+        caps = {name: reward.max_failed_share for name, reward in rewards.items() if reward}
+        self.health = Health(self.logs.kept, self.config.rollout.max_new_tokens, caps)
+
+    def _offer(self) -> None:
+        rescue.offer(self.progress.step, functools.partial(self._save, copy.copy(self.progress), self.unlogged))
+
+    def _save(self, progress: Progress, unlogged: Metrics | None, group: ranks.Group) -> Path:
+        """A rescue calls this from another thread, while the loop's own state may be in the next step."""
+
+        def describe(folder: Path) -> None:
+            self.agents.network.spec.describe_in(folder)
+            (folder / "config.yaml").write_text(self.config_text, encoding="utf-8")
+            (folder / INPUTS).write_text(self.inputs_text, encoding="utf-8")
+            if unlogged is not None:
+                (folder / UNLOGGED).write_text(json.dumps(unlogged, default=float))
+
+        self.logs.flush()
+        path = self.folder.checkpoint(progress.step)
+        checkpoint.save(path, self.tensors, dataclasses.asdict(progress), describe, group)
+        ranks.on_rank0(lambda: self.folder.prune(self.config.checkpoint.keep), group)
+        return path
 
     def _tensors(self) -> dict[str, Tensor]:
         """All that a checkpoint holds, to be read or filled in place."""
@@ -183,10 +189,3 @@ class Phase:
 @functools.lru_cache(maxsize=2)
 def _order(size: int, seed: int) -> torch.Tensor:
     return torch.randperm(size, generator=torch.Generator().manual_seed(seed))
-
-
-def _look_up(metrics: Metrics, name: str, key: str) -> float:
-    name = f"eval/{name.removeprefix('eval/')}"
-    if name not in metrics:
-        raise UserError(f"{key}: evaluation reports no '{name}'. {nearest(name, metrics)}")
-    return metrics[name]

@@ -56,6 +56,7 @@ class Score:
     done: bool = False
     details: Any = None
     graded: bool = field(default=True, kw_only=True)
+    failures: dict[str, str | None] | None = field(default=None, kw_only=True)  # why, for each reward that may fail
 
 
 class Alignment(NamedTuple):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from oneloop.data import scoring
+from oneloop.data.scoring import call_task
 from oneloop.engines.engine import Engine, Request, Sampling
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models.agents import Agents
@@ -111,9 +112,9 @@ class Rollout:
         """Each episode that can go on, with a sample per agent that has a prompt and no completion yet."""
         spec, options = self.spec, self.spec.config.rollout
         own = [(episode.example, episode.history) for episode in ranks.shard(episodes)]
-        with scoring.blamed_on_task(spec.task, "prompt"):
-            prompts = list(spec.task.prompts(own, options.agents)) if own else []
-        encoded = [[(p, spec.encode(p, example)) for p in row] for row, (example, _) in zip(prompts, own, strict=True)]
+        prompts = call_task(spec.task, "prompt", lambda: list(spec.task.prompts(own, options.agents))) if own else []
+        encode = spec.encode if turn == 0 else spec.encode_unless_huge
+        encoded = [[(p, encode(p, example)) for p in row] for row, (example, _) in zip(prompts, own, strict=True)]
         weight = (options.turn_weights[turn:] or [1.0])[0]
         ready = []
         for episode, row in zip(episodes, ranks.unshard(encoded), strict=True):

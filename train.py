@@ -15,13 +15,13 @@ import torch
 from oneloop.losses.objective import Objective
 from oneloop.losses.terms import denominators, micro_batch_loss
 from oneloop.models.learner import Learner, learning_rate
-from oneloop.models.model_spec import read_model_spec
 from oneloop.phase import Phase
 from oneloop.plan import report
 from oneloop.plan.engines import Engines
 from oneloop.plan.memory import GIB, Hardware
 from oneloop.plan.prepare import check_ranks, prepare_run
-from oneloop.plan.resume import unfinished
+from oneloop.plan.repair import repair
+from oneloop.plan.resume import prepare_start, unfinished
 from oneloop.records import Group, Row
 from oneloop.runtime import files, ranks
 from oneloop.runtime.device import check_gpus_are_used
@@ -78,8 +78,7 @@ def update(learner: Learner, objective: Objective, rows: Sequence[Row], lr: floa
 def train_phase(phase: Phase, stop: StopRequest) -> int:
     """Train until the step cap or the gate. Returns the signal that cut it short, or 0."""
     spec, config, progress, clock = phase.spec, phase.config, phase.progress, phase.clock
-    if progress.step == 0 and (metrics := phase.evaluate()):
-        phase.logs.metrics(0, metrics | clock.take())
+    phase.catch_up()  # the evaluation before training, or one that a failure cut short
 
     while not phase.done:
         progress.step += 1
@@ -89,11 +88,12 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
             with clock("update"):
                 shares = phase.agents.in_turn(rows)  # one share, unless agents have weights of their own
                 metrics |= over_agents([update(phase.learners[n], spec.objective, own, lr) for n, own in shares])
+            phase.finish_step(groups, rows, metrics)  # a failure now saves this step: runtime/rescue.py
             if "student" in spec.objective.authors and not phase.done:
                 with clock("sync"):  # rollout.py also syncs, if it finds the engine without these weights
                     phase.rollout.engine.sync(phase.agents.network)  # engines/vllm_engine.py
 
-        phase.evaluate_and_log(groups, rows, metrics)
+        phase.evaluate_and_log(groups, rows)
         del groups, rows, shares  # or two batches would be held while the next is sampled
         signal = stop.agreed()
         if signal or phase.due(config.checkpoint.every):
@@ -117,6 +117,7 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
         check_ranks(spec.config)
     with claimed(run.folder):
         left = ranks.on_rank0(lambda: unfinished(specs))
+        ranks.on_rank0(lambda: repair(specs, left))
         if not left:
             ranks.print0(f"The run in {run.folder} is already finished. To go on, raise train.steps and drop any gate.")
             return 0
@@ -124,7 +125,7 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
             ranks.on_rank0(lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved())))
         stop, engines = StopRequest(), Engines(specs)
         for spec in (spec for spec in specs if spec.config.phase in left):
-            start = spec.model if spec is specs[0] else read_model_spec(spec.config.model, spec.config.seed)
+            start = prepare_start(spec, specs, run.has_phases)
             if signal := stop.agreed() or train_phase(Phase(spec, start, *engines.for_phase(spec)), stop):
                 ranks.print0(f"Saved and stopped on signal {signal}. The same command resumes.")
                 return 128 + signal

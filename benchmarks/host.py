@@ -22,6 +22,7 @@ from oneloop.models.schedule import schedule
 from oneloop.phase import Phase
 from oneloop.plan.choosing import plan_memory
 from oneloop.plan.prepare import prepare_run
+from oneloop.plan.resume import prepare_start
 from oneloop.runtime.failure import run_ranks
 from oneloop.settings.load import load_run
 from oneloop.train import collect_batch
@@ -50,10 +51,11 @@ class Quoting(Engine):
 
 def one_batch(overrides: list[str]) -> int:
     (spec,) = prepare_run(load_run(FOLDER / "config.yaml", overrides))
-    phase = Phase(spec, spec.model, Quoting(), plan_memory(spec).choices)
+    phase = Phase(spec, prepare_start(spec, [spec], False), Quoting(), plan_memory(spec).choices)
     groups, rows, metrics = collect_batch(phase)
     assert phase.learners[0].minibatches(rows)[0].micro_batches
-    phase.evaluate_and_log(groups, rows, metrics | {"tokens/forwarded": 0, "time/update": 1})
+    phase.finish_step(groups, rows, metrics | {"tokens/forwarded": 0, "time/update": 1})
+    phase.evaluate_and_log(groups, rows)
     return 0
 
 

@@ -25,7 +25,17 @@ from oneloop.runtime.errors import UserError
 
 # A noncharacter, which Unicode sets aside for such uses. Inside a token's spelling, it keeps the token from matching.
 BREAK = "\ufdd0"
+MAX_TEXT_BYTES = 1 << 21  # a tokenizer takes some 300 times a text's size
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
+
+
+class TooLong(UserError):
+    """A text that is refused without being tokenized."""
+
+
+def check_length(text: str) -> None:
+    if len(text) > MAX_TEXT_BYTES // 4 and (size := len(text.encode(errors="replace"))) > MAX_TEXT_BYTES:
+        raise TooLong(f"this text has {size:,} bytes, and a prompt with its completion may have {MAX_TEXT_BYTES:,}.")
 
 
 class ControlTokens:
@@ -73,6 +83,7 @@ class ControlTokens:
         return [self.as_text(item) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        check_length(text)
         if BREAK in text:
             return self._mending.encode(text, add_special_tokens=add_special_tokens).ids
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
 
+from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
 from oneloop.data.examples import ExampleFile
 from oneloop.data.files import DataSource
 from oneloop.data.numbers import in_doubt, may_be_negative
@@ -32,8 +33,8 @@ class MixPart(Shorthand):
 class PromptsConfig(TaskConfig):
     train_file: DataSource | list[MixPart]
     """Rows with a `prompt` or `messages`, a `completion` where one is needed, and any other columns. A list mixes."""
-    eval_file: DataSource | None = None
-    """Held-out rows. Unset: no evaluation."""
+    eval_file: EvalSources = None
+    """Held-out rows, or several sets by name, such as `{easy: a.jsonl, hard: b.jsonl}`. Unset: no evaluation."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Our name to the file's, such as `{prompt: question, completion: answer}`. `a.b` names a key within a column."""
     rewards: dict[str, RewardConfig | None] = Field(default_factory=dict)
@@ -59,24 +60,26 @@ class PromptsTask(Task):
 
     def __init__(self, config: PromptsConfig, seed: int) -> None:
         super().__init__(config, seed)
-        self._files: list[ExampleFile] = []
-        self._examples = {"train": self._training_set(), "eval": []}
-        columns = {"task.train_file": _columns(self._examples["train"])}
-        if config.eval_file:
-            self._examples["eval"] = self._read(config.eval_file, config.columns)
-            columns["task.eval_file"] = _columns(self._examples["eval"])
+        self._files: dict[str, ExampleFile] = {}  # by key
+        self._train = self._training_set()
+        self._eval = {name: self._read(key, file, config.columns) for name, key, file in each_set(config.eval_file)}
+        columns = {"task.train_file": _columns(self._train)}
+        columns |= {f"task.{key}": _columns(self._eval[name]) for name, key, _ in each_set(config.eval_file)}
         known = sorted(set().union(*columns.values()))
         self.reward_names = [name for name, reward in config.rewards.items() if reward]
         self.functions = [RewardFunction(name, reward, known) for name, reward in config.rewards.items() if reward]
         if any(function.config.function in ("final_number", "math_answer") for function in self.functions):
-            for file in self._files:
+            for file in self._files.values():
                 _warn_of_doubtful_numbers(file.examples)
         for function in self.functions:
             for key, names in columns.items():
                 function.require_columns(names, key)
 
-    def examples(self, split: Split) -> Sequence[Example]:
-        return self._examples[split]
+    def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
+        return self._train if split == "train" else one_or_named(self._eval)
+
+    def contents_by_key(self) -> Mapping[str, Sequence[Example]]:
+        return {key: file.examples for key, file in self._files.items()}
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return score_samples(self.functions, samples)
@@ -88,22 +91,23 @@ class PromptsTask(Task):
     def unread_columns(self, read_elsewhere: Collection[str]) -> dict[str, list[str]]:
         """By file, the columns that no prompt holds and that no reward function reads."""
         read = {*read_elsewhere, *(name for function in self.functions for name in function.read)}
-        return {file.source: [key for key, names in file.unread.items() if not names & read] for file in self._files}
+        files = self._files.values()
+        return {file.source: [key for key, names in file.unread.items() if not names & read] for file in files}
 
     def count_untrained_turns(self) -> int:
         """The training examples in whose prompt a turn asks to be trained on."""
-        chats = (example.prompt for example in self._examples["train"] if not isinstance(example.prompt, str))
+        chats = (example.prompt for example in self._train if not isinstance(example.prompt, str))
         return sum(any(turn.get("weight") and turn["role"] == "assistant" for turn in chat) for chat in chats)
 
-    def _read(self, source: str, columns: Mapping[str, str]) -> list[Example]:
-        self._files.append(ExampleFile(source, columns))
-        return self._files[-1].examples
+    def _read(self, key: str, source: str, columns: Mapping[str, str]) -> list[Example]:
+        self._files[key] = ExampleFile(source, columns)
+        return self._files[key].examples
 
     def _training_set(self) -> list[Example]:
         files, columns = self.config.train_file, self.config.columns
         if isinstance(files, str):
-            return self._read(files, columns)
-        parts = [self._read(part.file, columns | part.columns) for part in files]
+            return self._read("train_file", files, columns)
+        parts = [self._read(f"train_file.{n}.file", part.file, columns | part.columns) for n, part in enumerate(files)]
         return mix(parts, [part.weight or len(rows) for part, rows in zip(files, parts, strict=True)], self.seed)
 
 

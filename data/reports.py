@@ -10,11 +10,16 @@ from oneloop.records import Episode, Group, Row, Sample, Score, groups_of, sampl
 from oneloop.runtime.metrics import Metrics, mean_or_nan, means, under
 from oneloop.settings.schema import Config
 
+ENTROPY_SAMPLES = 256
+
 
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     samples = samples_of(groups)
     metrics = under("rollout", _lengths(samples))
     metrics["tokens/sampled"] = sum(s.length for s in samples if s.author != "reference")
+    if sampled := [logprobs for sample in samples if (logprobs := sample.raw_logprobs)]:
+        some = sampled[:: 1 + len(sampled) // ENTROPY_SAMPLES]
+        metrics["rollout/entropy"] = -sum(map(sum, some)) / sum(map(len, some))
     if scored := [group for group in groups if group.samples[0].score]:
         rewards = [reward for group in scored for reward in group.rewards]
         metrics["reward/mean"], metrics["reward/std"] = mean_or_nan(rewards), pstdev(rewards or [0.0])
@@ -30,7 +35,7 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     return metrics | _named_rewards(scores) | under("task", means(score.metrics for score in scores))
 
 
-def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int) -> Metrics:
+def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int, prefix: str = "eval") -> Metrics:
     """Of each episode's last turn. Where there are several turns, also of each, over the episodes that reached it."""
 
     def of(scores: Sequence[Score]) -> Metrics:
@@ -43,7 +48,13 @@ def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int) -> Metrics
     for turn in range(turns if turns > 1 else 0):
         scores = [action.score for episode in episodes for action in episode.history[turn : turn + 1] if action.score]
         metrics |= under(f"turn_{turn}", {"reached": len(scores) / len(episodes)} | (of(scores) if scores else {}))
-    return under("eval", metrics | _lengths(samples_of(groups_of(episodes))))
+    return under(prefix, metrics | _lengths(samples_of(groups_of(episodes))))
+
+
+def failures(samples: Sequence[Sample]) -> dict[str, str]:
+    """A cause for each reward that failed and left samples ungraded."""
+    tables = (sample.score.failures for sample in samples if sample.score and sample.score.failures)
+    return {name: cause for table in tables for name, cause in table.items() if cause}
 
 
 def _named_rewards(scores: Sequence[Score]) -> Metrics:
@@ -51,7 +62,10 @@ def _named_rewards(scores: Sequence[Score]) -> Metrics:
     named = under("rewards", means(score.rewards for score in scores))
     if left_out := sum(not score.graded for score in scores):
         named["reward/ungraded"] = left_out / len(scores)
-    return named | under("ungraded", {name: share for name, share in ungraded.items() if share})
+    failed = means({name: bool(why) for name, why in (score.failures or {}).items()} for score in scores)
+    return (
+        named | under("failed", failed) | under("ungraded", {name: share for name, share in ungraded.items() if share})
+    )
 
 
 def _lengths(samples: Sequence[Sample]) -> Metrics:

@@ -1,24 +1,23 @@
 """Call the configured reward functions, check what they return, and add it up."""
 
-import asyncio
 import copy
-import dis
-import inspect
 import math
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
-from oneloop.data import rewards
-from oneloop.data.time_limits import Background, TimeLimit, call_within
+from oneloop.data import reward_code, rewards
+from oneloop.data.reward_code import Call
 from oneloop.records import Sample, Score, id_list
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.settings import plugins
+from oneloop.runtime.time_limits import Limit, TimeLimit
 from oneloop.settings.paths import CodeReference
-from oneloop.settings.schema import Shorthand
+from oneloop.settings.schema import Share, Shorthand
 
+LONGEST_PAUSE = 60.0
 GIVEN = ("prompts", "completions", "completion_ids")
 ON_REQUEST = "completion_answers"  # not among the **kwargs of a function written for TRL
 
@@ -30,8 +29,23 @@ class RewardConfig(Shorthand):
     """Its factor in the sum."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments."""
-    timeout_seconds: Annotated[float, Field(gt=0, le=1e6)] | None = 600.0
-    """Limit on one call, which scores a rank's share of a step or an evaluation. Past it the run stops. Null: none."""
+    timeout_seconds: PositiveFloat | None = 600.0
+    """Limit on one call, which scores a rank's share of a step or an evaluation. Past it the call fails. Null: none."""
+    retries: Annotated[int, Field(ge=0, le=1000)] = 0
+    """Further tries of a call that fails: it raises, is late, or returns what is no reward."""
+    retry_seconds: Annotated[float, Field(ge=0, le=LONGEST_PAUSE)] = 1.0
+    """The pause before the first retry. It doubles each time, up to a minute."""
+    on_error: Literal["stop", "ungraded"] = "stop"
+    """After the last try: save the last step and stop, or go on with that call's samples ungraded."""
+    max_failed_share: Share = 0.25
+    """With `ungraded`: the run stops once it has failed on more than this share of 20 steps' samples."""
+    isolated: bool = False
+    """Run it in a process of its own, which survives any hang or crash but shares no state with the trainer."""
+
+
+class Grades(NamedTuple):
+    values: list[tuple[float | None, str | None]]  # with any feedback
+    failure: str | None = None
 
 
 class RewardFunction:
@@ -39,13 +53,8 @@ class RewardFunction:
 
     def __init__(self, name: str, config: RewardConfig, columns: Collection[str]) -> None:
         self.name, self.key, self.config = name, f"task.rewards.{name}", config
-        self.function = plugins.load(self.key, config.function, rewards.BUILT_IN)
-        if not callable(self.function):
-            raise UserError(f"{self.key}: {config.function} is not a function.")
-        self.is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
-        parameters = inspect.signature(self.function).parameters.values()
-        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.code = (reward_code.isolated if config.isolated else reward_code.InProcess)(self.key, config.function)
+        named, takes_any, reads_any, self.is_async = self.code.signature
         is_built_in = config.function in rewards.BUILT_IN
         for argument in config.args:
             if argument not in named and (is_built_in or not takes_any):
@@ -54,10 +63,10 @@ class RewardFunction:
             raise UserError(f"{self.key}: {problem}")
         self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
         self.wanted += [ON_REQUEST] * (ON_REQUEST in named)
-        self.read = self.wanted if takes_any and _reads_its_kwargs(self.function) else list(named)
+        self.read = self.wanted if reads_any else list(named)
         self.grades_answers = config.function in rewards.OF_ANSWERS
         supplied = (*GIVEN, ON_REQUEST, *config.args)
-        self._needed = [name for name, p in named.items() if p.default is p.empty and name not in supplied]
+        self._needed = [name for name, is_required in named.items() if is_required and name not in supplied]
         self.require_columns(columns, "the data")
 
     def require_columns(self, columns: Collection[str], source: str) -> None:
@@ -69,21 +78,48 @@ class RewardFunction:
                     "task.columns renames columns."
                 )
 
-    def start(self, samples: Sequence[Sample]) -> Any:
-        """What the function returns, or a `Background` where that is still to be awaited."""
+    def start(self, samples: Sequence[Sample]) -> Call | UserError:
+        """A plain function in this process has run by the time this returns."""
+        config, key = self.config, self.key
         arguments = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
         if self.grades_answers:  # the text alone does not show that it began inside a think block
             arguments["completions"] = [sample.open_tag + sample.text for sample in samples]
-        seconds = self.config.timeout_seconds
-        with self._blamed():
-            values = call_within(seconds, lambda: self.function(**(arguments | self.config.args)))
-        return Background(seconds, values) if inspect.isawaitable(values) else values
-
-    def finish(self, values: Any, samples: Sequence[Sample]) -> list[tuple[float | None, str | None]]:
-        """A value and any feedback for each sample."""
-        if isinstance(values, Background):
+        late = (
+            f"{key} did not finish within {config.timeout_seconds or 0:g} s, in {config.function}. "
+            f"Raise {key}.timeout_seconds, or make it faster."
+            + " A blocking call in one async function holds up all of them."
+            * (self.is_async and not config.isolated)
+        )
+        limit = Limit(config.timeout_seconds, late, f"With {key}.isolated=true, such a call is killed alone.")
+        try:
             with self._blamed():
-                values = values.result()
+                return self.code.start(arguments | config.args, limit)
+        except UserError as error:
+            if config.on_error == "stop" and not config.retries:
+                raise
+            return error
+
+    def finish(self, call: Call | UserError, samples: Sequence[Sample]) -> Grades:
+        config, tries = self.config, 1
+        while True:
+            try:
+                return Grades(self._values(call, samples))
+            except UserError as error:
+                failure = str(error) + f"\nThat was the last of {tries} tries." * (tries > 1)
+                if tries > config.retries:
+                    break
+                print(f"warning: trying again, since {str(error).splitlines()[0]}", flush=True)
+            time.sleep(min(config.retry_seconds * 2 ** min(tries - 1, 30), LONGEST_PAUSE))
+            call, tries = self.start(samples), tries + 1
+        if config.on_error == "stop":
+            raise UserError(failure)
+        return Grades([(None, None)] * len(samples), failure)
+
+    def _values(self, call: Call | UserError, samples: Sequence[Sample]) -> list[tuple[float | None, str | None]]:
+        if isinstance(call, UserError):
+            raise call
+        with self._blamed():
+            values = call.result()
         if hasattr(values, "tolist"):
             values = values.tolist()
         if not isinstance(values, list | tuple) or len(values) != len(samples):
@@ -93,16 +129,12 @@ class RewardFunction:
     @contextmanager
     def _blamed(self) -> Iterator[None]:
         try:
-            yield
-        except TimeLimit:
-            hint = " A blocking call in one async function holds up all of them." if self.is_async else ""
-            raise UserError(
-                f"{self.key} did not finish within {self.config.timeout_seconds:g} s. "
-                f"Raise {self.key}.timeout_seconds, or make it faster.{hint}"
-            ) from None
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            file = self.config.function.rpartition(":")[0]
-            raise UserError(f"{self.key} raised {plugins.blame(error, file)}") from None
+            with reward_code.blamed(self.key, self.config.function):
+                yield
+        except TimeLimit as error:
+            if error.limit and not error.limit.message.startswith(self.key):  # task.timeout_seconds, around all rewards
+                raise
+            raise UserError(error.limit.message if error.limit else f"{self.key} was interrupted.") from None
 
     def _checked(self, value: Any, sample: Sample) -> tuple[float | None, str | None]:
         feedback = None
@@ -121,36 +153,28 @@ class RewardFunction:
 
 
 def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Score]:
-    """Async functions start first, and run while the others take their turns on this thread."""
+    """Async and isolated functions start first, and run while the others take their turns on this thread."""
     started = {}
     try:
-        for function in sorted(functions, key=lambda function: not function.is_async):
+        for function in sorted(functions, key=lambda function: not (function.is_async or function.config.isolated)):
             started[function] = function.start(samples)
         results = [function.finish(started[function], samples) for function in functions]
     finally:
-        for values in started.values():
-            if isinstance(values, Background):
-                values.cancel()
+        for call in started.values():
+            if not isinstance(call, UserError):
+                call.cancel()
     scores = [Score(0.0) for _ in samples]
     for function, result in zip(functions, results, strict=True):
-        for score, (value, feedback) in zip(scores, result, strict=True):
+        for score, (value, feedback) in zip(scores, result.values, strict=True):
             score.rewards[function.name] = value
             score.reward += function.config.weight * (value or 0.0)
             score.feedback = "\n".join(filter(None, (score.feedback, feedback))) or None
     counted = [function.name for function in functions if function.config.weight] or [f.name for f in functions]
+    failures = {f.name: r.failure for f, r in zip(functions, results, strict=True) if f.config.on_error == "ungraded"}
+    is_whole = not any(map(failures.get, counted))  # the sum of the others is not the reward that the user meant
     for score in scores:
-        score.graded = any(score.rewards[name] is not None for name in counted)
+        score.graded, score.failures = is_whole and any(score.rewards[name] is not None for name in counted), failures
     return scores
-
-
-def _reads_its_kwargs(function: Any) -> bool:
-    """Most functions take `**kwargs` only to ignore them."""
-    function = inspect.unwrap(function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    if not code or not (name := inspect.getargs(code).varkw):
-        return True
-    used = (step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in dis.get_instructions(code))
-    return any(name in names for names in used)
 
 
 def _is_finite(value: Any) -> bool:

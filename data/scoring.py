@@ -1,20 +1,24 @@
 """Have the task score joint actions, check what it returns, and credit each sample."""
 
 import dataclasses
+import functools
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from statistics import fmean, mean
+from typing import TypeVar
 
 from oneloop.data.task import Task
 from oneloop.records import JointAction, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.metrics import means
+from oneloop.runtime.time_limits import Limit, TimeLimit, call_within
 from oneloop.settings import plugins
-from oneloop.settings.schema import RolloutConfig
+from oneloop.settings.schema import RolloutConfig, TaskConfig
+
+T = TypeVar("T")
 
 
 def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
@@ -25,8 +29,12 @@ def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
     earned = defaultdict(list)
     for action, score in zip(actions, scores, strict=True):
         action.score = score
-    if not any(score.graded for score in scores):
-        ranks.print0_once("warning: no reward could grade any sample of a batch. --dry-run tries them on references.")
+    if not any(score.graded or any((score.failures or {}).values()) for score in scores):
+        ranks.print0_once(
+            "warning: every reward is None for a whole batch, so it teaches nothing. Most often the references are "
+            "missing or unreadable (task.columns.completion), or no function of task.rewards applies to "
+            "these rows. --dry-run tries the rewards on the references."
+        )
     for table in tables:
         # At the others' mean, an ungraded action stands out to no objective, a user's own included.
         neutral = mean([action.reward for action in table if action.graded] or [0.0])
@@ -53,24 +61,34 @@ def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
         sample.score = dataclasses.replace(sample.score, reward=sample.reward + penalty, rewards=rewards)
 
 
-@contextmanager
-def blamed_on_task(task: Task, method: str) -> Iterator[None]:
-    """A user's own task fails in a few lines. A built-in one keeps its traceback."""
+def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
+    """Within `task.timeout_seconds`. A user's own task fails in a few lines, and a built-in one keeps its traceback."""
+    config, limit = getattr(task, "config", None), Limit(None, "")
+    if isinstance(config, TaskConfig) and (seconds := config.timeout_seconds) and not _is_its_own_key(type(config)):
+        late = f"{config.name}.{method} did not finish within {seconds:g} s."
+        limit = Limit(seconds, f"{late} Raise task.timeout_seconds, or make it faster.")
     try:
-        yield
-    except Exception as error:
+        return call_within(limit, call)
+    except TimeLimit:
+        raise UserError(limit.message) from None
+    except (Exception, SystemExit) as error:
         if isinstance(error, UserError) or type(task).__module__.startswith("oneloop."):
             raise
         file = inspect.getfile(type(task))
         raise UserError(f"{type(task).__name__}.{method} failed: {plugins.blame(error, file)}") from None
 
 
+@functools.cache
+def _is_its_own_key(schema: type[TaskConfig]) -> bool:
+    """Where a task's config defines `timeout_seconds` itself, the key means what that task takes it to mean."""
+    return any("timeout_seconds" in inspect.get_annotations(own) for own in schema.__mro__ if own is not TaskConfig)
+
+
 def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
-    with blamed_on_task(task, "score"):
-        scores = [
-            s if isinstance(s, Score) else Score(0.0, graded=False) if s is None else Score(float(s))
-            for s in task.score_joint(actions)
-        ]
+    def as_score(value: Score | float | None) -> Score:
+        return value if isinstance(value, Score) else Score(0.0, graded=False) if value is None else Score(float(value))
+
+    scores = call_task(task, "score", lambda: list(map(as_score, task.score_joint(actions))))
     name = f"{type(task).__name__}.score"
     if len(scores) != len(actions):
         raise UserError(f"{name} returned {len(scores)} scores, not {len(actions)}.")

@@ -1,6 +1,6 @@
 """What the loop needs from a task."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from oneloop.records import Example, JointAction, Prompt, Sample, Score
@@ -36,9 +36,16 @@ class Task:
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
         """Called once, before `examples`. `fits` says whether a prompt is within the limit."""
 
-    def examples(self, split: Split) -> Sequence[Example]:
-        """The split's examples. An empty `eval` means that there is no evaluation."""
+    def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
+        """The split's examples. `eval` may be several sets by name, or empty, which means no evaluation."""
         raise NotImplementedError(f"{type(self).__name__} must define examples(split)")
+
+    def contents_by_key(self) -> Mapping[str, Iterable[Any]] | None:
+        """What was read for each config key that names data, such as `train_file`. A resume compares it.
+
+        Items are plain data or dataclasses. With None, the examples themselves are compared.
+        """
+        return None
 
     def in_epoch(self, example: Example, epoch: int) -> Example:
         """A training example as this epoch sees it."""

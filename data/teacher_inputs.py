@@ -9,6 +9,7 @@ import torch
 
 from oneloop.data.alignment import Aligner, ByteView
 from oneloop.data.chat import ChatFormat
+from oneloop.data.control_tokens import MAX_TEXT_BYTES
 from oneloop.data.targets import Target
 from oneloop.data.two_templates import TwoTemplates
 from oneloop.losses.cross_tokenizer import VocabularyMatch
@@ -119,9 +120,10 @@ class TeacherInputBuilder:
             return array("i", self.chat.encode(self.templates.for_teacher(text, sample) if self.templates else text))
 
         whole, limit = len(context.text), self._limit(sample)
-        if len(ids := encode(whole)) <= limit or not whole:
-            return ids, False
-        kept = max(0, bisect.bisect_right(range(whole), limit, key=lambda count: len(encode(count))) - 1)
+        most = min(whole, MAX_TEXT_BYTES // 5)  # of up to 4 bytes each, which leaves room for the prompt
+        if len(ids := encode(most)) <= limit or not whole:
+            return ids, most < whole
+        kept = max(0, bisect.bisect_right(range(most), limit, key=lambda count: len(encode(count))) - 1)
         return encode(kept), True
 
 

@@ -1,5 +1,6 @@
 """vLLM inside the trainer's process. Weights reach it as tensors, and never through the disk."""
 
+import collections
 import logging
 import os
 from array import array
@@ -16,6 +17,7 @@ from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.shapes import Shapes
 from oneloop.models.whole_weights import stock_weights
+from oneloop.runtime import ranks
 from oneloop.runtime.device import memory_in_use
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.choices import VllmChoices
@@ -114,6 +116,7 @@ class VllmEngine(Engine):
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
+            ranks.all_gather(None)  # if that ran out of memory on one rank, no GPU may be left waiting for it
         self._load(network)
         if self.asleep:
             torch.cuda.empty_cache()
@@ -134,7 +137,11 @@ class VllmEngine(Engine):
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         expected = {stock_name(name) for name, _ in self.model.named_parameters()}
         self.written.clear()
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        try:
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        except Exception:
+            collections.deque(weights, maxlen=0)  # the other ranks' GPUs must get through their gathers, to save
+            raise
         if missing := sorted(expected - set(map(stock_name, self.written))):
             raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
 

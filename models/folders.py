@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from oneloop.models import lora
 from oneloop.runtime import ranks
+from oneloop.runtime.folder import BEST_SCORE
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # or shards, which NAME.index.json lists
 ADAPTER_WEIGHTS = (lora.WEIGHTS_FILE, "adapter_model.bin")
@@ -74,6 +75,26 @@ def weights_problem(folder: Path, skeleton: Any, names: tuple[str, ...] = WEIGHT
             except SafetensorError as error:
                 return f"{file} is damaged or cut short ({error}). Copy or download it again."
     return (_adapter_mismatch if is_adapter else _mismatch)(folder, shapes, skeleton) if shapes else None
+
+
+def export_damage(folder: Path, chat_template: Any) -> str | None:
+    """The first file of one of our exports that is missing or cut short. A user's own edits are no damage."""
+    for own in sorted(folder.glob("agent_*")) or [folder]:
+        if not (any(own.glob("*.safetensors")) and any(own.glob("*config.json"))):
+            return f"{own} is missing, or has no weights"
+        for file in sorted(own.iterdir()):
+            try:
+                if file.suffix == ".json" and file.name != BEST_SCORE:
+                    json.loads(file.read_bytes())
+                elif file.suffix == ".safetensors":
+                    safe_open(file, "pt")
+                elif file.name == "chat_template.jinja" and isinstance(chat_template, str):
+                    whole, text = chat_template.encode(), file.read_bytes()
+                    if whole.startswith(text) and whole[len(text) :].strip():
+                        raise ValueError
+            except (ValueError, SafetensorError):
+                return f"{file} is damaged or cut short"
+    return None
 
 
 def tokenizer_files(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from oneloop.models.network import Network, Weights
 from oneloop.models.teachers import Teacher
 from oneloop.models.weight_files import stored_buffers
 from oneloop.records import Row
-from oneloop.runtime import ranks
+from oneloop.runtime import ranks, rescue
 from oneloop.runtime.checkpoint import prefixed
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.metrics import Metrics, MetricSums
@@ -51,6 +51,7 @@ class Learner:
         self.optimizer = torch.optim.AdamW(
             network.trained().items(), train.lr, betas, weight_decay=train.weight_decay, fused=True
         )
+        self.optimizer.register_step_pre_hook(lambda *_: rescue.withdraw(for_update=True))
         # The state that AdamW would make at its first step, so that saving and loading need no special case.
         for weight in network.trained().values():
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}

@@ -23,7 +23,7 @@ from oneloop.models.recompute import gate_recipe, kept_as_recipes
 from oneloop.models.schedule import schedule
 from oneloop.models.shapes import Shapes
 from oneloop.models.varlen import Rule
-from oneloop.runtime import ranks
+from oneloop.runtime import ranks, rescue
 from oneloop.runtime.device import upload
 from oneloop.runtime.metrics import Metrics
 from oneloop.settings.choices import Choices
@@ -178,14 +178,13 @@ class Network(nn.Module):
     def swapped_weights(self, other: Weights) -> Iterator[None]:
         """Trade places with a snapshot for a while. Changes made meanwhile end up in the snapshot."""
         version, self.version = self.version, object()
-        self._swap(other)
-        yield
-        self._swap(other)
+        with rescue.swapped(functools.partial(self._swap, self.trained(), other)):
+            yield
         self.version = version
 
     @torch.no_grad()
-    def _swap(self, other: Weights) -> None:
-        for name, weight in self.trained().items():
+    def _swap(self, own: Weights, other: Weights) -> None:
+        for name, weight in own.items():
             ours, theirs = ranks.local(weight), ranks.local(other[name])
             held = ours.clone()
             ours.copy_(theirs)

@@ -238,7 +238,7 @@ class Estimator:
         trained = (
             config.train.prompts_per_step * group * bool(spec.train_examples) * ("student" in spec.objective.authors)
         )
-        evaluated = math.ceil(len(spec.eval_examples) * config.eval.samples / engines)
+        evaluated = math.ceil(max(map(len, spec.eval_sets.values()), default=0) * config.eval.samples / engines)
         evaluated = min(evaluated, EVALUATED_AT_ONCE) if spec.train_examples else evaluated
         tokens = max(self._cache_tokens(math.ceil(trained / engines), group), self._cache_tokens(evaluated, 1))
         result.engine_weights = self.size * model.total / parallel + VLLM_WORKSPACE

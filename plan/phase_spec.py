@@ -2,11 +2,13 @@
 
 import math
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oneloop.data.chat import ChatFormat
+from oneloop.data.control_tokens import TooLong
+from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.losses.objective import Objective
@@ -27,13 +29,14 @@ class PhaseSpec:
     max_model_len: int
     prompt_limit: int
     train_examples: Sequence[Example] = ()
-    eval_examples: Sequence[Example] = ()
+    eval_sets: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # a single one has the name ""
     teacher: TeacherInputBuilder | None = None
+    data_checksums: dict[str, int] | None = None  # inputs.py works them out, once
 
     @property
     def samples(self) -> bool:
         """Whether it ever needs an engine."""
-        return "student" in self.objective.authors or (self.task.has_rewards and len(self.eval_examples) > 0)
+        return "student" in self.objective.authors or (self.task.has_rewards and bool(self.eval_sets))
 
     @property
     def trains_on_references(self) -> bool:
@@ -63,8 +66,15 @@ class PhaseSpec:
     def best_metric(self) -> tuple[str, bool]:
         """The metric that chooses `best/`, and whether less is better."""
         options, usual = self.config.eval, self.task.headline if self.task.has_rewards else "loss"
-        name = f"eval/{(options.metric or usual).removeprefix('eval/')}"
-        return name, options.goal == "min" or (options.goal == "auto" and name == "eval/loss")
+        name = self.eval_metric(options.metric or usual)
+        is_loss = name in [eval_prefix(own) + "/loss" for own in ("", *self.eval_sets)]
+        return name, options.goal == "min" or (options.goal == "auto" and is_loss)
+
+    def eval_metric(self, name: str) -> str:
+        """As it is logged. A name without a set's is the first set's."""
+        name = name.removeprefix("eval/")
+        first = "" if name.partition("/")[0] in self.eval_sets else next(iter(self.eval_sets), "")
+        return f"{eval_prefix(first)}/{name}"
 
     def add_teacher_inputs(self, rows: Sequence[Row]) -> None:
         if self.teacher:
@@ -78,6 +88,13 @@ class PhaseSpec:
     def encode(self, prompt: Prompt, example: Example) -> list[int]:
         with located(example.origin):
             return self.chat.encode_prompt(prompt, example)
+
+    def encode_unless_huge(self, prompt: Prompt, example: Example) -> list[int]:
+        """A prompt that is too long to tokenize gets ids that are over the limit."""
+        try:
+            return self.encode(prompt, example)
+        except TooLong:
+            return [0] * (self.prompt_limit + 1)
 
     def reference(self, sample: Sample) -> Sample | None:
         """The example's own answer behind the sample's prompt, if it has one."""

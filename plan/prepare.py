@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from oneloop.data.chat import ChatFormat
+from oneloop.data.control_tokens import TooLong
 from oneloop.data.prompts import PromptsTask
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
@@ -10,9 +11,11 @@ from oneloop.engines.engine import engine_kind
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
 from oneloop.models.loading import shard_group_size
-from oneloop.models.model_spec import ModelSpec, read_model_spec
+from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.plan.screening import check_for_teacher, usable
+from oneloop.plan.screening import check_for_teacher, usable, usable_sets
+from oneloop.plan.start import start_model
+from oneloop.records import Prompt
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.wandb_run import check_wandb
@@ -22,7 +25,7 @@ from oneloop.settings.schema import Config
 
 
 def prepare_run(run: Run) -> list[PhaseSpec]:
-    model = read_model_spec(run.phases[0].model, run.phases[0].seed)
+    model = start_model(run.phases[0])
     # What each phase starts from: how many agents' weights, and whether they are adapters.
     specs, held, is_adapter = [], model.agents, bool(model.lora and (model.adapter or model.checkpoint))
     for config in run.phases:
@@ -60,14 +63,14 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     if config.task.chat_template and not chat.templated:
         ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
 
-    task.prepare(config, lambda prompt: len(chat.encode_prompt(prompt)) <= spec.prompt_limit)
+    task.prepare(config, lambda prompt: _fits(prompt, spec))
     if evaluates:
-        spec.eval_examples = usable(task.examples("eval"), "evaluation", spec, config.eval.max_examples)
+        spec.eval_sets = usable_sets(task.examples("eval"), spec)
     if training:
         spec.train_examples = usable(task.examples("train"), "training", spec)
         if not spec.train_examples:
             raise UserError("task: the training set is empty.")
-        if config.train.gate and not spec.eval_examples:
+        if config.train.gate and not spec.eval_sets:
             raise UserError("train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0.")
         objective.prepare(TaskFacts(spec.train_examples, task.has_rewards, task.reward_names))
         if options := objective.distill_options:
@@ -78,6 +81,13 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     if spec.samples:
         engine_kind(config)
     return spec
+
+
+def _fits(prompt: Prompt, spec: PhaseSpec) -> bool:
+    try:
+        return len(spec.chat.encode_prompt(prompt)) <= spec.prompt_limit
+    except TooLong:
+        return False
 
 
 def _name_unread_columns(specs: Sequence[PhaseSpec]) -> None:

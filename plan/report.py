@@ -71,7 +71,8 @@ def _described(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> Iterato
     for spec in specs if hardware else ():
         check_ranks(spec.config, hardware and hardware.ranks, "--gpus")
     for spec, plan in zip(specs, plan_run(specs, hardware), strict=True):
-        counts = f"{len(spec.train_examples)} training and {len(spec.eval_examples)} held-out examples"
+        held_out = " + ".join(f"{len(own)} {name}".strip() for name, own in spec.eval_sets.items()) or 0
+        counts = f"{len(spec.train_examples)} training and {held_out} held-out examples"
         state = "" if spec.config.phase in left else " (finished)"
         yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"
         yield from plan.describe()

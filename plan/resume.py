@@ -1,89 +1,85 @@
 """Whether a config may go on from what its run folder holds, and which phases are left."""
 
-import fnmatch
-import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from oneloop.models.folders import export_damage
+from oneloop.models.model_spec import ModelSpec
+from oneloop.plan import inputs
+from oneloop.plan.as_run import Inputs
+from oneloop.plan.changes import Change, allowed_changes
 from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.start import start_of
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
 from oneloop.runtime.progress import Progress
-from oneloop.settings import yaml_text
-from oneloop.settings.load import flatten
-from oneloop.settings.schema import Config
 
-# Keys that say how long, how fast or how visibly a run trains, but not what it learns.
-MAY_CHANGE = (
-    "output_dir",
-    "log.*",
-    "checkpoint.*",
-    "eval.every",
-    "train.steps",
-    "train.epochs",
-    "train.gate*",
-    "train.sharding",
-    "train.compile",
-    "train.micro_batch_tokens",
-    "train.logit_chunk_tokens",
-    "train.share_prefix",
-    "train.activation_checkpointing",
-    "train.attention",
-    "train.shard_group_size",
-    "rollout.engine",
-    "rollout.batch_size",
-    "rollout.max_logprob_gap",
-    "rollout.vllm.*",
-    "*timeout*",
-    "*concurrency*",
-)
+
+class Start(NamedTuple):
+    model: ModelSpec
+    inputs: Inputs
+    changes: list[Change]  # since the phase last ran
+    keeps_best: bool  # whether the score of `best/` can be compared with those to come
+    earlier: list[Path] | None  # the folders of the phases before it, if the run has phases
 
 
 def unfinished(specs: Sequence[PhaseSpec]) -> list[str | None]:
     """The names of the phases that have work left. Refuses a config that contradicts what their folders hold."""
     left: list[str | None] = []
-    for spec in specs:
+    goes_on: list[str | None] = []  # the others only have their export to write again
+    for spec, later in zip(specs, [*specs[1:], None], strict=True):
         folder = PhaseFolder(spec.config.output_dir)
         finished = Progress.at_finish(folder.path)
+        is_complete = finished and finished.is_complete(spec.steps, spec.has_gate)
         if folder.has_trained():
-            if left:
+            if goes_on:
                 raise UserError(
-                    f"{folder.path} was trained from the weights that {left[0]} ended with, and that "
+                    f"{folder.path} was trained from the weights that {goes_on[0]} ended with, and that "
                     "phase would now go on. Remove the later phases' folders, or choose another output_dir."
                 )
-            _check_same_run(folder, spec.config, is_later=spec is not specs[0])
-        has_export = folder.final.exists() or not spec.config.checkpoint.save_final
-        if not (finished and finished.is_complete(spec.steps, spec.has_gate) and has_export):
-            if finished and not folder.checkpoints():
+            changes = allowed_changes(spec, spec.model if spec is specs[0] else None, spec is not specs[0]).harmless
+            if is_complete and not later and (rate := next((c for c in changes if c.key == "train.lr"), None)):
                 raise UserError(
-                    f"{folder.path} finished at step {finished.step} and kept no checkpoint to go on from. "
-                    "Choose another output_dir, with model.path set to its final/."
+                    f"{folder.path} has finished ({rate}). Raise train.steps, or choose another output_dir."
                 )
-            left.append(spec.config.phase)
+        if finished and not is_complete and not folder.checkpoints():
+            raise UserError(
+                f"{folder.path} finished at step {finished.step} and kept no checkpoint to go on from. "
+                "Choose another output_dir, with model.path set to its final/."
+            )
+        goes_on += [] if is_complete else [spec.config.phase]
+        left += [spec.config.phase] if not is_complete or _must_export_again(spec, later) else []
     return left
 
 
-def _check_same_run(folder: PhaseFolder, config: Config, is_later: bool) -> None:
-    saved = flatten(yaml_text.read(folder.config_as_run if folder.config_as_run.exists() else folder.config))
-    now, changed = (flatten(config.model_dump(mode="json", exclude_defaults=only_set)) for only_set in (False, True))
-    # Keys that were added after the folder was written count as having had their defaults.
-    null_sections = tuple(f"{key}." for key, value in saved.items() if value is None)  # their keys were off, not new
-    saved = {key: now[key] for key in now if key not in changed and not key.startswith(null_sections)} | saved
-    # A later phase's model is NAME/final beside it, wherever the run has moved.
-    if is_later and Path(str(saved["model.path"])).parts[-2:] == Path(now["model.path"]).parts[-2:]:
-        saved["model.path"] = now["model.path"]
-    changes = [
-        f"  {key}: {saved.get(key)!r:.200} then, {now.get(key)!r:.200} now"
-        for key in sorted(saved.keys() | now.keys())
-        if saved.get(key) != now.get(key) and not _may_change(key)
-    ]
-    if changes:
-        raise UserError(
-            f"{folder.path} holds a run with other settings:\n" + "\n".join(changes[:5]) + "\n"
-            "Choose another output_dir. To start from this run's weights, give model.path one of its checkpoints."
-        )
+def prepare_start(spec: PhaseSpec, specs: Sequence[PhaseSpec], has_phases: bool) -> Start:
+    """Collective."""
+    model, folder = start_of(spec, specs), PhaseFolder(spec.config.output_dir)
+
+    def compare() -> tuple[Inputs, list[Change], bool]:
+        now = inputs.of_phase(spec, model)
+        if not folder.has_trained():
+            return now, [], False
+        harmless, of_data = allowed_changes(spec, model, spec is not specs[0])
+        chooser = next((f".{name}" for name in spec.eval_sets if now.best_metric.startswith(f"eval/{name}/")), "")
+        held_out = [f"{key}{chooser}" for key in ("task.eval_file", inputs.OWN_EXAMPLES["eval"])]
+        return now, harmless + of_data, not any(change.key in (*held_out, "eval.metric") for change in of_data)
+
+    folders = [Path(other.config.output_dir) for other in specs]
+    return Start(model, *ranks.on_rank0(compare), folders[: folders.index(folder.path)] if has_phases else None)
 
 
-def _may_change(key: str) -> bool:
-    key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key)  # a reward may be named `timeout_penalty`
-    return any(fnmatch.fnmatch(key, free) for free in MAY_CHANGE)
+def _must_export_again(spec: PhaseSpec, later: PhaseSpec | None) -> bool:
+    """Of a phase that is complete."""
+    folder, template = PhaseFolder(spec.config.output_dir), spec.model.tokenizer.chat_template
+    if not spec.config.checkpoint.save_final or not (damage := export_damage(folder.final, template)):
+        return False
+    if folder.checkpoints():
+        ranks.print0_once(f"warning: {damage}. It is written again from the last checkpoint.")
+        return True
+    if later and ((following := PhaseFolder(later.config.output_dir)).checkpoints() or following.is_finished):
+        ranks.print0_once(f"warning: {damage}. The next phase has its own copy of what it trains.")
+        return False
+    raise UserError(f"{damage}, and the run kept no checkpoint to write it from. Choose another output_dir.")

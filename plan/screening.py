@@ -2,11 +2,13 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from oneloop import thinking
 from oneloop.data.chat import ChatFormat
-from oneloop.data.control_tokens import BREAK
+from oneloop.data.control_tokens import BREAK, TooLong, check_length
+from oneloop.data.eval_sets import name_problem
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, Message, Prompt
@@ -16,7 +18,19 @@ from oneloop.runtime.errors import Note, UserError, located
 UNIFORM_CHECKS = 200
 
 
-def usable(examples: Sequence[Example], split: str, spec: PhaseSpec, most: int | None = None) -> Sequence[Example]:
+def usable_sets(given: Any, spec: PhaseSpec) -> dict[str, Sequence[Example]]:
+    """The held-out sets by name. Collective."""
+    sets = {}
+    for name, examples in given.items() if isinstance(given, Mapping) else [("", given)]:
+        if isinstance(given, Mapping) and (problem := name_problem(name)):
+            raise UserError(f"task.name: {type(spec.task).__name__}.examples: {problem}.")
+        sets[name] = usable(examples, f"{name} evaluation".strip(), spec, spec.config.eval.max_examples)
+        if name and not sets[name]:
+            raise UserError(f"task: the evaluation set '{name}' has no example that can be used.")
+    return {name: examples for name, examples in sets.items() if len(examples)}
+
+
+def usable(examples: Any, split: str, spec: PhaseSpec, most: int | None = None) -> Sequence[Example]:
     """Without the examples that lack a needed reference, or that are too long and may be dropped. Collective."""
     if not isinstance(examples, Sequence) or (len(examples) and not isinstance(examples[0], Example)):
         raise UserError(f"task.name: {type(spec.task).__name__}.examples must return a list of oneloop.Example.")
@@ -111,13 +125,21 @@ class Reader:
 
 
 def _too_long(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader) -> str | None:
+    try:
+        return _over_a_token_limit(prompt, example, spec, reader)
+    except TooLong as error:
+        return f"{error} Shorten it, or set task.overlong_prompts=drop."
+
+
+def _over_a_token_limit(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader) -> str | None:
     chat, target = spec.chat, None
     with located(example.origin):
         if spec.trains_on_references and (reply := example.reference):
             text, target = chat.target(prompt, example, reply)
         else:
             text = chat.render(prompt, example)
-        reader.read(prompt, example, whole := text + (target.text if target else ""))
+        check_length(whole := text + (target.text if target else ""))
+        reader.read(prompt, example, whole)
         if target and target.deviation:
             reader.note(Note(target.deviation, example.origin))
         window = spec.model.max_length or math.inf

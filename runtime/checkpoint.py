@@ -47,19 +47,25 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def save(
-    folder: Path, tensors: Mapping[str, Tensor], progress: dict[str, Any], describe: Callable[[Path], None]
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    progress: dict[str, Any],
+    describe: Callable[[Path], None],
+    group: ranks.Group = None,
 ) -> None:
     """`describe` adds the files that make the folder usable as a `model.path`. Collective."""
 
     def write(draft: Path) -> None:
-        dcp.save(dict(tensors), checkpoint_id=draft)
-        ranks.on_rank0(lambda: describe(draft))
-        names = ranks.on_rank0(lambda: sorted(str(p.relative_to(draft)) for p in draft.rglob("*") if p.is_file()))
-        manifest = {"format": FORMAT, "progress": progress, "files": _checksums(draft, names)}
+        dcp.save(dict(tensors), checkpoint_id=draft, process_group=group)
+        ranks.on_rank0(lambda: describe(draft), group)
+        names = ranks.on_rank0(
+            lambda: sorted(str(p.relative_to(draft)) for p in draft.rglob("*") if p.is_file()), group
+        )
+        manifest = {"format": FORMAT, "progress": progress, "files": _checksums(draft, names, group)}
         manifest["checksum"] = zlib.crc32(json.dumps(progress).encode())
-        ranks.on_rank0(lambda: (draft / MANIFEST).write_text(json.dumps(manifest, indent=1)))
+        ranks.on_rank0(lambda: (draft / MANIFEST).write_text(json.dumps(manifest, indent=1)), group)
 
-    files.publish(folder, write)
+    files.publish(folder, write, group)
 
 
 def check(folder: Path) -> dict[str, Any]:
@@ -88,13 +94,13 @@ def load_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         dcp.load(dict(tensors), checkpoint_id=folder)
 
 
-def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
+def _checksums(folder: Path, names: list[str], group: ranks.Group = None) -> dict[str, int | None]:
     """Each rank reads some of the files."""
-    own = [(name, _crc(folder / name)) for name in names[ranks.rank() :: ranks.world_size()]]
-    return dict(sorted(ranks.unshard(own)))
+    own = [(name, crc(folder / name)) for name in names[ranks.rank() :: ranks.world_size()]]
+    return dict(sorted(pair for part in ranks.all_gather(own, group) for pair in part))
 
 
-def _crc(path: Path) -> int | None:
+def crc(path: Path) -> int | None:
     value = 0
     try:
         with path.open("rb") as file:

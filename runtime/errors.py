@@ -27,7 +27,8 @@ def located(origin: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{origin or 'An example'}: {error}") from None
+        error.args = (f"{origin or 'An example'}: {error}",)
+        raise
 
 
 def nearest(wrong: str, known: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
-"""How a run ends: when one rank raises or dies, all exit promptly and the cause is printed once."""
+"""How a run ends: when one rank raises or dies, all save what they can and exit, and the cause is printed once."""
 
 import contextlib
-import json
 import os
 import signal
 import sys
@@ -10,37 +9,43 @@ import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from oneloop.runtime import ranks
+from oneloop.runtime import ranks, rescue, watchdog
 from oneloop.runtime.errors import UserError
 
 # torchrun reports the earliest failure, to the second. Survivors of a killed rank wait, so that it is that rank's.
 SURVIVOR_DELAY = 2.0
 # Rank 0 may host the store, so it stays for up to this long, until the others have read the cause from it.
 HOST_PATIENCE = 10.0
+# It covers the write, and a rank that hears of the failure only when its own time limit frees the GIL.
+RESCUE_TIMEOUT = timedelta(minutes=30)
 FINISHED, FAILED = 0, 1
+_WATCHES: list["_Watch"] = []  # the process's one, once its group is up
 
 
 def run_ranks(work: Callable[[], int]) -> NoReturn:
     """Run `work` inside the process group, and exit with the status that it returns."""
-    watch = None
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        watch = _Watch(ranks.start())
+        _WATCHES.append(_Watch(ranks.start()))
         status = work()
-        watch.finish()
+        _WATCHES[-1].finish()
     except BaseException as error:
-        message = _describe(error)
-        if watch is None:
-            print(message, file=sys.stderr)
-            _leave(message)
-        watch.report(message, ours=isinstance(error, UserError))
+        abort(_describe(error), ours=isinstance(error, UserError))
     _exit(status)
+
+
+def abort(message: str, ours: bool = True) -> NoReturn:
+    """End the run on all ranks, from any thread."""
+    if not _WATCHES:
+        _say(message)
+        watchdog.tell_torchrun(message)
+        _exit(1)
+    _WATCHES[-1].report(message, ours)
 
 
 class StopRequest:
@@ -65,8 +70,10 @@ class _Watch:
     def __init__(self, store: dist.Store) -> None:
         self.store, self.world = store, ranks.world_size()
         self.leaving, self.alarmed = threading.Lock(), threading.Event()
+        self.rescue_group: ranks.Group = None
         if self.world > 1:
             self.group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+            self.rescue_group = dist.new_group(backend="gloo", timeout=RESCUE_TIMEOUT)
             self.thread = threading.Thread(target=self._listen, daemon=True)
             self.thread.start()
 
@@ -90,7 +97,7 @@ class _Watch:
             dist.recv(word, neighbour, group=self.group)
         if word.item() == FAILED:
             self.alarmed.set()
-            self._fail(f"error: rank {neighbour} died without a message (killed, or out of host memory).", killed=True)
+            self._fail(f"error: rank {neighbour} died (killed, or out of host memory).", killed=True)
 
     def _fail(self, message: str, killed: bool = False) -> NoReturn:
         """The first message to reach the store is the run's cause."""
@@ -103,24 +110,29 @@ class _Watch:
                 self.store.set("cause", message)
             message = self.store.get("cause").decode()
             self.store.add("informed", 1)
+        if self.world > 1:
+            with contextlib.suppress(RuntimeError):
+                _pending = dist.isend(torch.tensor([FAILED]), (ranks.rank() + 1) % self.world, group=self.group)
+        if not (killed and is_news):  # a dead rank's shards are gone
+            watchdog.tell_torchrun(message)  # in case this rank does not live through the save
+            rescue.save(self.rescue_group, _say if is_news else lambda _: None)
         if is_news:
-            print(f"\n{message}", file=sys.stderr, flush=True)
+            _say(message)
         if ranks.is_rank0() and self.world > 1:
             deadline = time.monotonic() + HOST_PATIENCE
-            with contextlib.suppress(RuntimeError):
-                _pending = dist.isend(torch.tensor([FAILED]), 1, group=self.group)
             with contextlib.suppress(RuntimeError):
                 while self.store.add("informed", 0) < self.world and time.monotonic() < deadline:
                     time.sleep(0.02)
         time.sleep(SURVIVOR_DELAY * (killed and is_news))
-        _leave(message)
+        watchdog.tell_torchrun(message)
+        _exit(1)
 
 
 def _describe(error: BaseException) -> str:
     if isinstance(error, UserError):
         return f"error: {error}"
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted. The same command resumes from the last checkpoint."
+        return "Interrupted. The same command resumes."
     text = f"rank {ranks.rank()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         text += (
@@ -132,19 +144,15 @@ def _describe(error: BaseException) -> str:
     return text
 
 
-def _leave(message: str) -> NoReturn:
-    """torchrun closes with a summary of its own, and quotes this file in it as the root cause."""
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        details = {"py_callstack": message, "timestamp": str(int(time.time()))}
-        with contextlib.suppress(OSError):  # a full disk must not keep the rank alive
-            draft = Path(f"{path}.draft")
-            draft.write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
-            draft.replace(path)
-    _exit(1)
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):  # the log may be on the disk that is full
+        print(f"\n{message}", file=sys.stderr, flush=True)
 
 
 def _exit(status: int) -> NoReturn:
     """Skip the interpreter's teardown, where process groups can hang and vLLM's raise."""
+    if status == 1:
+        watchdog.end_children(os.getpid())  # such as a grader's, which nothing would end now
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

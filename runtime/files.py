@@ -21,7 +21,7 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
     draft.replace(path)
 
 
-def publish(folder: Path, write: Callable[[Path], None]) -> None:
+def publish(folder: Path, write: Callable[[Path], None], group: ranks.Group = None) -> None:
     """Have all ranks fill a draft, which then takes the place of `folder`. Collective."""
     draft, old = _beside(folder, "draft"), _beside(folder, "old")
 
@@ -39,10 +39,10 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
     try:
-        ranks.on_rank0(begin)
+        ranks.on_rank0(begin, group)
         write(draft)
-        ranks.all_gather(None)
-        ranks.on_rank0(finish)
+        ranks.all_gather(None, group)
+        ranks.on_rank0(finish, group)
     except BaseException as error:  # torch's CheckpointException is no Exception
         if cause := _disk_error(error):
             shutil.rmtree(draft, ignore_errors=True)

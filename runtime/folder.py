@@ -1,6 +1,7 @@
 """The run folder: who may write to it, and what it holds."""
 
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError
@@ -19,6 +20,8 @@ from oneloop.runtime.progress import FINISHED, Progress
 
 SHARED_FOLDER_PATIENCE = 70.0  # NFS may cache a listing for a minute
 BEST_SCORE = "score.json"
+INPUTS = "inputs.json"  # checksums of what the config names
+UNLOGGED = "unlogged.json"  # in a checkpoint: its step's metrics, if a failure came before they were logged
 
 
 def lock(folder: Path) -> IO[str]:
@@ -63,6 +66,7 @@ class PhaseFolder:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
         self.config_as_run = self.path / ".config.yaml"  # to compare with, since people edit and run the other
+        self.inputs = self.path / f".{INPUTS}"
         self.metrics = self.path / "metrics.jsonl"
         self.final, self.best = self.path / "final", self.path / "best"
         self._finished = self.path / FINISHED
@@ -75,21 +79,35 @@ class PhaseFolder:
         found = [p for p in self.path.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
-    def best_score(self) -> dict[str, Any]:
-        """The fields of `Progress` that describe `best/`."""
-        return json.loads((self.best / BEST_SCORE).read_text()) if (self.best / BEST_SCORE).exists() else {}
+    @property
+    def is_finished(self) -> bool:
+        return self._finished.exists()
 
-    def begin(self, config_text: str) -> None:
+    def best_score(self) -> tuple[float, int] | None:
+        """And its step. None if `best/` does not say."""
+        try:
+            score = json.loads((self.best / BEST_SCORE).read_bytes())
+            return float(score["best"]), int(score["best_step"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def set_best_aside(self, label: str) -> Path:
+        names = (self.path / f"best-{label}{f'-{copy}' * (copy > 1)}" for copy in itertools.count(1))
+        return self.best.rename(next(name for name in names if not name.exists()))
+
+    def begin(self, config_text: str, inputs_text: str, goes_on: bool) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        self._finished.unlink(missing_ok=True)
+        if goes_on:
+            self._finished.unlink(missing_ok=True)
         for file in (self.config, self.config_as_run):
             files.write_text(file, config_text)
+        files.write_text(self.inputs, inputs_text)
 
     def mark_finished(self, progress: Progress) -> None:
         files.write_text(self._finished, json.dumps(asdict(progress)))
 
     def has_trained(self) -> bool:
-        if self._finished.exists() or self.checkpoints():
+        if self.is_finished or self.checkpoints() or (self.best_score() or (0, 0))[1] > 0:
             return True
         return self.metrics.exists() and re.search(rb'"step": [1-9]', self.metrics.read_bytes()) is not None
 

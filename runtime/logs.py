@@ -2,17 +2,17 @@
 
 import json
 import math
+import re
 import sys
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from oneloop.runtime import files, ranks
+from oneloop.runtime.board import Board, Curve, verbatim
 from oneloop.runtime.metrics import Metrics
 from oneloop.runtime.progress import read_metrics
 from oneloop.runtime.wandb_run import WandbRun
@@ -22,31 +22,41 @@ ON_THE_BAR = {"reward/mean": "reward", "loss": "loss"}
 
 
 class Logs:
-    def __init__(self, config: dict[str, Any], flat: dict[str, Any], text: str, resumed_at: int | None, steps: int):
+    def __init__(
+        self,
+        config: dict[str, Any],
+        flat: dict[str, Any],
+        text: str,
+        step: int,
+        first: int,
+        steps: int,
+        earlier: Sequence[Path] | None,
+    ) -> None:
         """W&B gets the config nested, and TensorBoard by dotted key and as text.
 
-        Forgets whatever an earlier attempt logged after `resumed_at`, since those steps run again.
+        The phase stands at `step`. Metrics from `first` on are forgotten, since they will be logged again.
+        `earlier` are the folders of the phases before this one, if it adds to a curve across phases.
         """
         folder = Path(config["output_dir"])
         self.folder, self.enabled = folder, ranks.is_rank0()
+        self.kept: list[dict[str, Any]] = []
         if not self.enabled:
             return
-        last = -1 if resumed_at is None else resumed_at
-        kept = [line for line in read_metrics(folder / "metrics.jsonl") if line["step"] <= last]
-        files.write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
-        for path in folder.glob("rollouts/step-*.jsonl"):
-            if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > last:
-                path.unlink()
-        self.board: SummaryWriter = SummaryWriter(str(folder / "tensorboard"), purge_step=last + 1, flush_secs=10)
-        self.board.add_text("config", _verbatim(text), last + 1)
-        # `add_hparams` would open a sub-run, and pin the tab's columns to those of one run.
-        assert self.board.file_writer
-        self.board.file_writer.add_summary(hparams_pb(_hyperparameters(flat), trial_id=str(folder)), last + 1)
+        self.kept = [line for line in read_metrics(folder / "metrics.jsonl") if line["step"] < first]
+        if lost := sorted(set(range(1, first)) - {line["step"] for line in self.kept}):
+            ranks.print0(f"warning: {folder / 'metrics.jsonl'} has lost {len(lost)} steps, from step {lost[0]} on.")
+        files.write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.kept))
+        _forget_samples(folder / "rollouts", step + 1)
+        _forget_samples(folder / "eval_rollouts", first)
+        self.board = Board(folder / "tensorboard", first, lambda: self.kept)
+        self.board.writer.add_text("config", verbatim(text), first)
+        self.board.hyperparameters(flat, str(folder), first)
+        self.curve = None if earlier is None else Curve(folder, earlier, first)
         self.wandb: WandbRun | None = WandbRun(config) if flat["log.wandb"] else None
         self.bar: tqdm = tqdm(
             desc=config["phase"] or "train",
             total=steps,
-            initial=resumed_at or 0,
+            initial=step,
             unit="step",
             dynamic_ncols=True,
             mininterval=0.5 if sys.stderr.isatty() else 20,
@@ -58,34 +68,47 @@ class Logs:
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with (self.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step} | line) + "\n")
-        for name, value in metrics.items():
-            self.board.add_scalar(name, value, step)
+        self.board.scalars(step, metrics)
+        if self.curve:
+            self.curve.scalars(step, metrics)
         if self.wandb:
             self.wandb.metrics(step, metrics)
         shown = {label: f"{metrics[name]:.3g}" for name, label in ON_THE_BAR.items() if name in metrics}
         self.bar.set_postfix(shown, refresh=False)
         self.bar.update(step - self.bar.n)
 
-    def samples(self, step: int, records: Sequence[dict[str, Any]]) -> None:
+    def samples(self, step: int, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
         """For rank 0 to call."""
-        (self.folder / "rollouts").mkdir(exist_ok=True)
-        write_records(self.folder / "rollouts" / f"step-{step}.jsonl", records)
+        (folder := self.folder / f"{'eval_' * held_out}rollouts").mkdir(exist_ok=True)
+        write_records(folder / f"step-{step}.jsonl", records)
         shown = records[:: max(1, len(records) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]
         parts = [
-            f"**reward {record['reward']}**\n\n{_verbatim(record['prompt'])}\n\nCompletion:\n\n"
-            + _verbatim(record["completion"])
+            f"**reward {record['reward']}**\n\n{verbatim(record['prompt'])}\n\nCompletion:\n\n"
+            + verbatim(record["completion"])
             for record in shown
         ]
-        self.board.add_text("samples", "\n\n---\n\n".join(parts), step)
+        self.board.writer.add_text("eval_" * held_out + "samples", "\n\n---\n\n".join(parts), step)
+
+    def changes(self, step: int, changes: Sequence[tuple[str, Any, Any]]) -> None:
+        """Of the config and what it names. They count from the step after this one."""
+        if self.enabled and changes:
+            with (self.folder / "changes.jsonl").open("ab") as file:
+                file.write(b"\n" * (file.tell() > 0 and _is_cut_short(Path(file.name))))
+                for key, then, now in changes:
+                    file.write(json.dumps({"step": step, "key": key, "then": then, "now": now}).encode() + b"\n")
+            self.board.writer.add_text("changes", verbatim("\n".join(map(str, changes))), step + 1)
+            ranks.print0("\n".join(f"note: changed after step {step}: {change}" for change in changes))
 
     def flush(self) -> None:
         if self.enabled:
-            self.board.flush()
+            for board in filter(None, (self.board, self.curve)):
+                board.writer.flush()
 
     def close(self) -> None:
         if self.enabled:
             self.bar.close()
-            self.board.close()
+            for board in filter(None, (self.board, self.curve)):
+                board.writer.close()
             if self.wandb:
                 self.wandb.close()
 
@@ -97,15 +120,15 @@ def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
     files.write_lines(path, (json.dumps(record, default=plain) + "\n" for record in records))
 
 
-def _hyperparameters(flat: dict[str, Any]) -> dict[str, bool | float | str]:
-    """The HParams tab takes only numbers, booleans and text."""
-    return {
-        key: value if isinstance(value, int | float | str) else json.dumps(value)
-        for key, value in flat.items()
-        if value is not None and key != "output_dir"
-    }
+def _forget_samples(folder: Path, first: int) -> None:
+    for path in folder.glob("step-*.jsonl"):
+        if (found := re.fullmatch(r"step-(\d+)", path.stem)) and int(found[1]) >= first:
+            path.unlink()
+        elif found and _is_cut_short(path):
+            ranks.print0(f"warning: {path} is cut short. Training does not read it.")
 
 
-def _verbatim(text: str) -> str:
-    """TensorBoard renders Markdown, in which an indented block stays text."""
-    return "\n".join(f"    {line}" for line in text.encode(errors="replace").decode().splitlines())
+def _is_cut_short(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 1))
+        return file.read() != b"\n"

@@ -15,6 +15,7 @@ from oneloop.runtime.errors import UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
+Group = dist.ProcessGroup | None  # all ranks, over other connections than the usual ones
 
 # Dead ranks are noticed at once (see failure.py), so this only has to outlast a slow download or rollout.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -67,19 +68,19 @@ def print0(line: object) -> None:
 print0_once = functools.cache(print0)
 
 
-def all_gather(value: T) -> list[T]:
+def all_gather(value: T, group: Group = None) -> list[T]:
     """Every rank's value, on every rank."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group)
     return values
 
 
-def on_rank0(work: Callable[[], T]) -> T:
+def on_rank0(work: Callable[[], T], group: Group = None) -> T:
     """Run `work` on rank 0 alone. The others wait, and all get its result."""
     result: Any = work() if is_rank0() else None
-    return all_gather(result)[0]
+    return all_gather(result, group)[0]
 
 
 def local(tensor: Any) -> torch.Tensor:

@@ -27,6 +27,9 @@ class WandbRun:
         folder = Path(config["output_dir"])
         own = folder / "wandb"
         own.mkdir(exist_ok=True)
+        if (own / "id").exists() and len((own / "id").read_bytes()) < 16:
+            ranks.print0(f"warning: {own / 'id'} is damaged, so W&B gets a new run.")
+            (own / "id").unlink()
         if not (own / "id").exists():
             files.write_text(own / "id", secrets.token_hex(8))
         # The client's service reads these as it starts, and would otherwise write to the home folder.

@@ -66,7 +66,7 @@ def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run
         if name not in names:
             raise UserError(f"{key}: there is no phase '{name}'. {nearest(str(name), names)}")
     if not phases:
-        config = build_config(merge(settings, overrides))
+        config = build_config(_despite_a_deleted_start(merge(settings, overrides), ""))
         config.output_dir = paths.absolute(config.output_dir)
         return Run(Path(config.output_dir), [config], has_phases=False)
 
@@ -79,7 +79,7 @@ def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run
         _check_phase_keys(name, merge(own[name], special), is_first=not configs)
         phase = merge(merge(merged[name], _applicable(overrides, name, merged)), special)
         try:
-            config = build_config(phase | {"phase": name})
+            config = build_config(_despite_a_deleted_start(phase, start or names[0]) | {"phase": name})
         except UserError as error:
             raise UserError(f"in phase {name}: {error}") from None
         config.output_dir = str(Path(paths.absolute(config.output_dir), name))
@@ -150,6 +150,15 @@ def merge(earlier: Settings, later: Settings) -> Settings:
     if isinstance(old, dict) and isinstance(new, dict) and (new.get("steps") or new.get("epochs")):
         earlier["train"] = {key: value for key, value in old.items() if key not in ("steps", "epochs")}
     return _overlay(earlier, later)
+
+
+def _despite_a_deleted_start(settings: Settings, first_phase: str) -> Settings:
+    """`model.path` need not exist once the first phase has saved. See plan/start.py."""
+    model, folder = settings.get("model"), Path(paths.absolute(str(settings["output_dir"])), first_phase)
+    if isinstance(model, dict) and isinstance(path := model.get("path"), str) and not paths.find(path):
+        if any(folder.glob("checkpoints/step-*")) or any(folder.glob("final")):
+            return settings | {"model": model | {"path": paths.Gone(path)}}
+    return settings
 
 
 def _overlay(earlier: Any, later: Any) -> Any:

@@ -11,6 +11,10 @@ ROOT = Path(__file__).resolve().parents[1]  # the checkout, or the installed pac
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
+class Gone(str):
+    """A start model that is no longer there, for a run that has saved its own copy."""
+
+
 def absolute(path: str | Path) -> str:
     """Without following links: a hub cache's files are links to blobs that have lost their suffix."""
     return os.path.abspath(_expanded(path))  # noqa: PTH100
@@ -41,6 +45,8 @@ def _input_file(value: Any) -> Any:
 
 
 def _model_path(value: Any) -> Any:
+    if isinstance(value, Gone):
+        return value
     if isinstance(value, str) and HUB_NAME.fullmatch(value) and not value.endswith((".yaml", ".yml")):
         return find(value) or value
     return _input_file(value)

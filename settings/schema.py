@@ -69,6 +69,8 @@ class TaskConfig(Section):
     """Strings that end a completion. The string stays in its text."""
     overlong_prompts: Literal["error", "drop"] = "error"
     """What to do at start-up with an example that is over the limit."""
+    timeout_seconds: PositiveFloat | None = None
+    """Limit on one call of the task's `score` or `prompts`, for a rank's share of a turn. Past it the run stops."""
 
 
 class ObjectiveConfig(Section):
@@ -225,7 +227,7 @@ class EvalConfig(Section):
     every: Interval = 100
     """Steps between evaluations; there is one before training and one at the end. 0: none."""
     max_examples: PositiveInt | None = None
-    """Use only the first so many held-out examples."""
+    """Use only the first so many held-out examples of each set."""
     samples: PositiveInt = 1
     """Per example. Above 1, scores are avg@k."""
     temperature: NonNegativeFloat | None = None
@@ -239,23 +241,26 @@ class EvalConfig(Section):
     loss: bool | Literal["auto"] = "auto"
     """Report the objective's loss as `eval/loss`; `auto` does for `sft`, and where the task has no rewards."""
     metric: str | None = None
-    """Chooses `best/`. Unset: the task's headline metric, else `eval/loss`."""
+    """Chooses `best/`. Unset: the task's headline metric, else `eval/loss`.
+    `SET/NAME` picks another set than the first."""
     goal: Literal["auto", "max", "min"] = "auto"
     """Whether more of `metric` is better; `auto` minimises `eval/loss` alone."""
 
 
 class CheckpointConfig(Section):
     every: Interval = 200
-    """Steps between checkpoints; there is also one at the end. 0: only when a signal asks."""
+    """Steps between checkpoints; there is also one at the end. 0: only on a signal or a failure."""
     keep: PositiveInt = 2
     """Newest checkpoints to keep."""
     save_final: bool = True
     """False writes no `final/` at the end of the run."""
+    allow_changed_data: bool = False
+    """Resume although the training or held-out data is no longer what the run has seen so far."""
 
 
 class LogConfig(Section):
     rollouts_every: Interval = 50
-    """Steps between files of samples, which also go to TensorBoard. 0: none."""
+    """Steps between files of samples, beside the first and the last step and each evaluation. 0: none at all."""
     profile_step: PositiveInt | None = None
     """Write a profiler trace of this step to `profile/`."""
     wandb: bool = False

@@ -113,8 +113,8 @@ def test_a_changed_config_is_compared_key_by_key(trial, tiny):
     run.attempt(penalty).refused("timeout_penalty", "other settings")  # time limits may change, and this is none
     edited = trial()
     edited.config = run.out / "config.yaml"
-    edited.config.write_text(edited.config.read_text().replace("lr: 0.01", "lr: 0.5"))
-    edited.attempt("train.steps=3").refused("train.lr", "0.5")
+    edited.config.write_text(edited.config.read_text().replace("group_size: 4", "group_size: 5"))
+    edited.attempt("train.steps=3").refused("rollout.group_size", "5 now")
     with lock(run.out):
         run.attempt("train.steps=3", world=2).refused("another run", os.getpid())
     manifest = run.out / "checkpoints/step-2/checkpoint.json"

@@ -25,7 +25,7 @@ def test_the_run_folder_holds_the_contract(trial):
     assert "reward=" in run.output and "3/3 [" in run.output
     lines, samples = run.metrics(), run.samples(2)
     assert [(line["step"], "eval/reward" in line) for line in lines] == [(0, True), (1, False), (2, True), (3, True)]
-    assert [path.name for path in (run.out / "rollouts").iterdir()] == ["step-2.jsonl"]
+    assert sorted(path.stem for path in (run.out / "rollouts").iterdir()) == ["step-1", "step-2", "step-3"]
     assert [sample["example_id"] for sample in samples] == [number for number in range(4, 8) for _ in range(4)]
     assert [sample["advantage"] for sample in samples] == pytest.approx(plain.advantages(samples))
     assert (

@@ -17,6 +17,7 @@ from oneloop.phase import Phase
 from oneloop.plan.choosing import plan_memory, plan_run
 from oneloop.plan.memory import Hardware
 from oneloop.plan.prepare import prepare_phase, prepare_run
+from oneloop.plan.resume import prepare_start
 from oneloop.records import TeacherInput
 from oneloop.runtime import ranks
 from oneloop.runtime.metrics import MetricSums
@@ -194,7 +195,7 @@ def test_a_model_that_does_not_fit_runs_fully_sharded_with_the_same_gradient(tri
 def measure_update(file, overrides):
     """The plan, and the bytes that the real trainer holds on this rank for a batch at its limits."""
     (spec,) = prepare_run(load_run(file, overrides))
-    (learner,) = Phase(spec, spec.model, TorchEngine(1, 1), plan_memory(spec).choices).learners
+    (learner,) = Phase(spec, prepare_start(spec, [spec], False), TorchEngine(1, 1), plan_memory(spec).choices).learners
     samples = [Sample(Example(""), "", [n // 4] * 60, [n] * 12, "") for n in range(16)]
     rows = [Row(sample, distill=Term(1.0, 12)) for sample in samples]
     for row in rows:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import Field
 
+from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
 from oneloop.data.files import DataSource
 from oneloop.data.task import History, Split, Task
 from oneloop.records import Example, JointAction, Prompt, Score
@@ -27,8 +28,8 @@ SHORTEST_FEEDBACK = 100  # characters
 class CodeConfig(TaskConfig):
     train_file: DataSource
     """Problems with HumanEval's columns: `prompt`, `test` and `entry_point`."""
-    eval_file: DataSource | None = None
-    """Held-out problems. Unset: no evaluation."""
+    eval_file: EvalSources = None
+    """Held-out problems, or several sets by name. Unset: no evaluation."""
     levels: Levels = Field(default_factory=Levels)
     external: ExternalConfig = Field(default_factory=ExternalConfig)
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
@@ -49,10 +50,8 @@ class CodeTask(Task):
 
     def __init__(self, config: CodeConfig, seed: int) -> None:
         super().__init__(config, seed)
-        self.problems = {
-            "train": read_problems("task.train_file", config.train_file),
-            "eval": read_problems("task.eval_file", config.eval_file) if config.eval_file else [],
-        }
+        files = {"train_file": config.train_file} | {key: file for _, key, file in each_set(config.eval_file)}
+        self.problems = {key: read_problems(f"task.{key}", file) for key, file in files.items()}
         self.sandbox = Sandbox(config.sandbox)
         self.agents = 1
         self.fits: Callable[[Prompt], bool] = lambda _: True
@@ -67,7 +66,15 @@ class CodeTask(Task):
             self.expert = Expert(external.expert_model, self.agents)
             self.expert.check()
 
-    def examples(self, split: Split) -> Sequence[Example]:
+    def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
+        if split == "train":
+            return self._examples("train_file")
+        return one_or_named({name: self._examples(key) for name, key, _ in each_set(self.config.eval_file)})
+
+    def contents_by_key(self) -> Mapping[str, Sequence[Problem]]:
+        return self.problems
+
+    def _examples(self, key: str) -> list[Example]:
         """A canonical solution is a reference only for an agent that works alone."""
         return [
             CodeExample(
@@ -77,7 +84,7 @@ class CodeTask(Task):
                 problem.origin,
                 problem=problem,
             )
-            for problem in self.problems[split]
+            for problem in self.problems[key]
         ]
 
     def prompt(self, example: Example, agent: int, history: History) -> Prompt:

@@ -1,7 +1,7 @@
 """Real conversations, each chopped at one of its user turns. The teacher is shown that turn's goal context."""
 
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from oneloop.data.files import DataSource
 from oneloop.data.task import Split, Task
@@ -54,6 +54,10 @@ class ConversationsTask(Task):
 
     def examples(self, split: Split) -> Sequence[Example]:
         return [self._chop(c.id, 0 if split == "train" else "eval") for c in self.splits[split] if c.id in self.usable]
+
+    def contents_by_key(self) -> Mapping[str, Iterable[Any]]:
+        contexts = sorted(self.table.contexts.items()) if self.table else []
+        return {"train_file": self.splits["train"], "eval_file": self.splits["eval"], "contexts_file": contexts}
 
     def in_epoch(self, example: Example, epoch: int) -> Example:
         return self._chop(example.info["conversation"], epoch)

@@ -93,6 +93,9 @@ class SudokuTask(Task):
     def examples(self, split: Split) -> Sequence[Example]:
         return _Cells(self.config, self.puzzles[split], self._cells[split])
 
+    def contents_by_key(self) -> dict[str, Puzzles]:
+        return {f"{split}_file": puzzles for split, puzzles in self.puzzles.items()}
+
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return [self._score(sample.answer, sample.example.info) for sample in samples]
 

@@ -23,13 +23,13 @@ SELF_DISTILL = {"objective": {"name": "self_distill", "teacher": {"kind": "ema",
 CASES = {"grpo": (RUN, GRPO), "self_distill": (RUN, SELF_DISTILL)}
 # Moments to die at: on entering or leaving one of these functions.
 PLACES = {
-    "step": ("_checked_scores", "step", "sample_and_score", "metrics"),
+    "step": ("checked_scores", "step", "sample_and_score", "metrics"),
     "save": ("write_data", "_checksums", "_flush", "prune", "write_export"),
     "boundary": ("mark_finished", "newest_intact", "load_tensors"),
 }
 # Where their callers look them up.
 OWNERS = {
-    "oneloop.data.scoring": ("_checked_scores",),
+    "oneloop.data.scoring": ("checked_scores",),
     "torch.optim:AdamW": ("step",),
     "oneloop.rollout:Rollout": ("sample_and_score",),
     "oneloop.runtime.logs:Logs": ("metrics",),

@@ -1,0 +1,162 @@
+"""A reward's function, loaded in this process or in one of its own, behind one way to call it."""
+
+import asyncio
+import contextlib
+import ctypes
+import dis
+import functools
+import inspect
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import oneloop
+from oneloop.data import rewards
+from oneloop.runtime import watchdog
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.time_limits import Background, Limit, TimeLimit, call_within
+from oneloop.settings import plugins
+
+PR_SET_PDEATHSIG = 1
+
+
+class Signature(NamedTuple):
+    is_required: dict[str, bool]  # by named parameter
+    takes_any: bool
+    reads_any: bool
+    is_async: bool
+
+
+class Call(Protocol):
+    def result(self) -> Any: ...
+
+    def cancel(self) -> None: ...
+
+
+class Returned(NamedTuple):
+    value: Any
+
+    def result(self) -> Any:
+        return self.value
+
+    def cancel(self) -> None:
+        pass
+
+
+class InProcess:
+    def __init__(self, key: str, reference: str) -> None:
+        self.function = function = plugins.load(key, reference, rewards.BUILT_IN)
+        if not callable(function):
+            raise UserError(f"{key}: {reference} is not a function.")
+        parameters = inspect.signature(function).parameters.values()
+        named = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.signature = Signature(named, takes_any, takes_any and _reads_its_kwargs(function), is_async)
+
+    def start(self, arguments: dict[str, Any], limit: Limit) -> Call:
+        values = call_within(limit, lambda: self.function(**arguments))
+        return Background(limit, values) if inspect.isawaitable(values) else Returned(values)
+
+
+class Isolated:
+    """The process lasts for the whole run. One that is late or has crashed is killed, and the next call starts anew."""
+
+    def __init__(self, key: str, reference: str) -> None:
+        self.key, self.reference, self.is_busy = key, reference, False
+        self._open()
+
+    def start(self, arguments: dict[str, Any], limit: Limit) -> Call:
+        if self.process.poll() is not None:
+            self._open()
+        self.limit, self.is_busy = limit.restarted(), True  # loading a model again is no part of the call
+        with contextlib.suppress(ConnectionError):  # `result` says how it died
+            self.connection.send(arguments)
+        return self
+
+    def result(self) -> Any:
+        if not self.connection.poll(self.limit.left):
+            self.cancel()
+            raise TimeLimit(self.limit)
+        return self._receive()
+
+    def cancel(self) -> None:
+        if self.is_busy and self.process.poll() is None:
+            watchdog.end_children(self.process.pid)
+            self.process.kill()
+            self.process.wait()
+
+    def _open(self) -> None:
+        self.connection, theirs = Pipe()
+        code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve(*sys.argv[2:])"
+        arguments = [str(Path(oneloop.__file__).parents[1]), str(theirs.fileno()), self.key, self.reference]
+        with theirs:
+            command = [sys.executable, "-P", "-u", "-c", code, *arguments]
+            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        self.signature: Signature = self._receive()
+
+    def _receive(self) -> Any:
+        try:
+            value, problem = self.connection.recv()
+        except (EOFError, ConnectionError):
+            status = self.process.wait()
+            how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+            value, problem = None, f"{self.key}: the process of {self.reference} died ({how})."
+        self.is_busy = False
+        if problem:
+            raise UserError(problem)
+        return value
+
+
+isolated = functools.cache(Isolated)  # phases share it, as they share a module
+
+
+def serve(descriptor: str, key: str, reference: str) -> None:
+    """The other end of `Isolated`."""
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler's request to stop, and the step has yet to finish
+        signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":  # a call that hangs would outlive a rank that is killed
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    connection, code = Connection(int(descriptor)), None
+    os.set_inheritable(connection.fileno(), False)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            arguments: Any = connection.recv() if code else None
+            try:
+                with blamed(key, reference):
+                    if code:
+                        values = code.start(arguments, Limit(None, "")).result()
+                        connection.send((values.tolist() if hasattr(values, "tolist") else values, None))
+                    else:
+                        connection.send(((code := InProcess(key, reference)).signature, None))
+            except UserError as error:
+                connection.send((None, str(error)))
+                if not code:
+                    return
+
+
+@contextlib.contextmanager
+def blamed(key: str, reference: str) -> Iterator[None]:
+    """Whatever the function raises becomes a message that names it."""
+    try:
+        yield
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if isinstance(error, UserError) and str(error).startswith(key):
+            raise
+        raise UserError(f"{key} raised {plugins.blame(error, reference.rpartition(':')[0])}") from None
+
+
+def _reads_its_kwargs(function: Any) -> bool:
+    """Most functions take `**kwargs` only to ignore them."""
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if not code or not (name := inspect.getargs(code).varkw):
+        return True
+    used = (step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in dis.get_instructions(code))
+    return any(name in names for names in used)

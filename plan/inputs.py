@@ -1,0 +1,142 @@
+"""Checksums of what a config only names: data, frozen weights, a model's description and users' code."""
+
+import dataclasses
+import functools
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from oneloop.models import folders
+from oneloop.models.model_spec import ModelSpec
+from oneloop.plan.as_run import Inputs
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.screening import UNIFORM_CHECKS
+from oneloop.records import Example
+from oneloop.runtime import checkpoint
+from oneloop.runtime.errors import UserError, brief
+from oneloop.settings.load import flatten
+
+DESCRIPTION = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+OWN_EXAMPLES = {"train": "task (its training examples)", "eval": "task (its held-out examples)"}
+Checksums = dict[str, int]  # by config key
+
+
+def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> Inputs:
+    """Without a `start`, no model is read."""
+    spec.data_checksums = spec.data_checksums or _data_checksums(spec)
+    return Inputs(
+        data=spec.data_checksums,
+        weights=_weight_checksums(spec, start) if start else {},
+        description=description_checksum(start) if start else 0,
+        code=_code_checksums(spec),
+        best_metric=spec.best_metric[0] if spec.eval_sets else "",
+    )
+
+
+def _data_checksums(spec: PhaseSpec) -> Checksums:
+    """Of the rows as they were read, so another encoding, or an edit outside a slice, changes nothing."""
+    if (contents := spec.task.contents_by_key()) is not None:
+        return {f"task.{key}": _of_items(items) for key, items in contents.items()}
+
+    def of(examples: Sequence[Example]) -> int:
+        stride = 1 + len(examples) // UNIFORM_CHECKS if spec.task.uniform_prompts else 1
+        return _of_items([len(examples)], _of_items(examples[number] for number in range(0, len(examples), stride)))
+
+    held_out = {f"{OWN_EXAMPLES['eval']}.{name}".rstrip("."): of(own) for name, own in spec.eval_sets.items()}
+    return {OWN_EXAMPLES["train"]: of(spec.train_examples)} | held_out
+
+
+def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
+    """Of the weights that no checkpoint holds: the base under an adapter, and a teacher."""
+    checksums = {"model.path": _of_files(_weight_files(start.base))} if start.lora else {}
+    if spec.teacher and spec.teacher.kind == "model":
+        teacher = spec.teacher.model
+        files = [teacher.checkpoint / checkpoint.MANIFEST] if teacher.checkpoint else []  # it has the others' checksums
+        files += sorted(teacher.adapter.glob("adapter_model.*")) if teacher.adapter else []
+        files += _weight_files(teacher.base) if teacher.lora or not teacher.checkpoint else []
+        checksums["objective.teacher.path"] = _of_files(files)
+    return checksums
+
+
+def description_checksum(model: ModelSpec) -> int:
+    found = [_folder(model.base), *([Path(model.name)] if model.lora and Path(model.name).is_dir() else [])]
+    return _of_files(
+        [file for folder in dict.fromkeys(found) for name in DESCRIPTION if (file := folder / name).exists()]
+    )
+
+
+def _code_checksums(spec: PhaseSpec) -> Checksums:
+    settings = flatten(spec.config.model_dump(mode="json"))
+    files = {key: Path(value.rpartition(":")[0]) for key, value in settings.items() if is_code(key, value)}
+    return {key: _of_files([file]) for key, file in files.items()}
+
+
+def is_code(key: str, value: Any) -> bool:
+    return key.endswith((".name", ".function")) and ".py:" in str(value)
+
+
+def _of_items(items: Iterable[Any], checksum: int = 0) -> int:
+    for item in items:
+        try:
+            text = _ENCODER.encode(item)
+        except (TypeError, ValueError):  # keys that are no text, or a cycle
+            text = _ENCODER.encode([getattr(item, name, None) for name in ("prompt", "completion")])
+        checksum = zlib.crc32(text.encode(), checksum)
+    return checksum
+
+
+def _plain(value: Any) -> Any:
+    """The same in every process and every folder: no address, no order of a set, and no `origin`."""
+    if dataclasses.is_dataclass(value):
+        own = ((name, getattr(value, name, None)) for name in value.__dataclass_fields__ if name != "origin")
+        return {name: item for name, item in own if item is not None}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_ENCODER.encode, value))
+    if isinstance(value, bytes):
+        return zlib.crc32(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if type(value).__module__ in ("decimal", "fractions", "datetime") else type(value).__name__
+
+
+_ENCODER = json.JSONEncoder(default=_plain)
+
+
+def _folder(base: str) -> Path:
+    return Path(base) if Path(base).is_dir() else Path(cached_file(base, "config.json")).parent
+
+
+def _weight_files(base: str) -> list[Path]:
+    """A hub model's are downloaded, as loading would do next."""
+    try:
+        names = (f"{name}{index}" for name in folders.WEIGHTS for index in ("", ".index.json"))
+        found = (cached_file(base, name, _raise_exceptions_for_missing_entries=False) for name in names)
+        if not (first := next(filter(None, found), None)):
+            return sorted(_folder(base).glob("*.safetensors"))  # its config names the file
+        if not first.endswith(".json"):
+            return [Path(first)]
+        shards = sorted(set(json.loads(Path(first).read_bytes())["weight_map"].values()))
+        return [Path(cached_file(base, name)) for name in shards]
+    except OSError as error:
+        raise UserError(f"Cannot read the weights of {base} ({brief(error)}).") from None
+
+
+def _of_files(files: Sequence[Path]) -> int:
+    with ThreadPoolExecutor(8) as pool:
+        return _of_items(pool.map(lambda file: _of_file(file, file.stat().st_size, file.stat().st_ctime_ns), files))
+
+
+@functools.cache  # phases, and a sweep's variants, share a base
+def _of_file(file: Path, size: int, changed_at: int) -> int | None:
+    return checkpoint.crc(file)

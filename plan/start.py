@@ -1,0 +1,65 @@
+"""The model that a phase starts from. Once the phase has saved, its own files can stand in for that model's."""
+
+import contextlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from oneloop.models.model_spec import ModelSpec, read_model_spec
+from oneloop.plan.as_run import saved_inputs, saved_settings
+from oneloop.plan.inputs import description_checksum
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.folder import PhaseFolder
+from oneloop.settings.schema import Config, ModelConfig
+
+
+def start_of(spec: PhaseSpec, specs: Sequence[PhaseSpec]) -> ModelSpec:
+    """An earlier phase's adapter names the place that its base had then, and the project may have moved. Collective."""
+    if spec is specs[0]:
+        return spec.model
+    earlier = specs[: [other.config.phase for other in specs].index(spec.config.phase)]
+    bases = (other.config.model.path for other in earlier if other.config.model.lora)
+    return start_model(spec.config, spec.model.base if spec.model.lora else next(bases, None))
+
+
+def start_model(config: Config, base: str | None = None) -> ModelSpec:
+    """`base` is for where `model.path` is an adapter. Collective."""
+    folder, wanted = PhaseFolder(config.output_dir), config.model.model_copy(update={"base": base or config.model.base})
+    own = ranks.on_rank0(lambda: _own_copies(folder, config))
+    try:
+        model = read_model_spec(wanted, config.seed)
+    except UserError:
+        if stand_in := _stand_in(own, wanted.base, f"{wanted.path} cannot be opened any more"):
+            return stand_in
+        raise
+    then = ranks.on_rank0(lambda: saved_inputs(folder)) if own else None
+    if then and ranks.on_rank0(lambda: then.description != description_checksum(model)):
+        reason = f"the config or tokenizer of {wanted.path} is not what this run last had"
+        return _stand_in(own, model.base if model.lora else None, reason) or model
+    return model
+
+
+def _own_copies(folder: PhaseFolder, config: Config) -> list[Path]:
+    """None, if the config names another model than the run's. resume.py refuses that."""
+    copies = [
+        *reversed(folder.checkpoints()),
+        *([folder.final] if folder.is_finished and folder.final.exists() else []),
+    ]
+    return (
+        copies if copies and Path(saved_settings(folder)["model"]["path"]).name == Path(config.model.path).name else []
+    )
+
+
+def _stand_in(copies: Sequence[Path], base: str | None, reason: str) -> ModelSpec | None:
+    for path in copies:
+        with contextlib.suppress(UserError):
+            model = read_model_spec(ModelConfig(path=str(path), base=base))
+            if model.checkpoint and not model.lora:  # vLLM may start in a later phase, when that folder is pruned
+                model.temporary = tempfile.TemporaryDirectory(prefix="oneloop-")
+                model.base = model.temporary.name
+                model.describe_in(Path(model.base))
+            ranks.print0_once(f"note: {reason}. The run goes on with its own copy, in {path}.")
+            return model
+    return None

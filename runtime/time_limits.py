@@ -1,0 +1,205 @@
+"""Run a user's function or coroutine under a time limit, in this process, so that it keeps its state and its models.
+
+A late call is ended in the mildest way that works:
+
+1. A signal raises `TimeLimit` in it. That stops Python code, sleeps, I/O, regular expressions and big integers.
+2. If it goes on, in native code or by catching everything, another thread saves the last step and ends the run.
+3. If no thread can run, because native code holds the GIL, watchdog.py kills the rank.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import itertools
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from oneloop.runtime import failure, rescue, watchdog
+
+T = TypeVar("T")
+LEAST_GRACE, MOST_GRACE = 2.0, 30.0  # seconds. Between them it is a tenth of the limit.
+LOOP_PATIENCE = 0.5
+FOR_EVER = 2e6  # `poll` overflows a little above it, at 25 days
+_NUMBERS = itertools.count()
+
+
+class Limit:
+    """It runs from now. `message` says what is late, and `way_out` what to do if it cannot be interrupted."""
+
+    def __init__(self, seconds: float | None, message: str, way_out: str = "") -> None:
+        seconds = seconds if seconds and seconds < FOR_EVER else None
+        self.number, self.seconds, self.message, self.way_out = next(_NUMBERS), seconds, message, way_out
+        self.started, self.deadline = time.time(), time.monotonic() + (seconds or math.inf)
+        self.grace = min(max(LEAST_GRACE, (seconds or 0) / 10), MOST_GRACE)
+
+    def restarted(self) -> "Limit":
+        return Limit(self.seconds, self.message, self.way_out)
+
+    @property
+    def is_set(self) -> bool:
+        return self.deadline < math.inf
+
+    @property
+    def has_passed(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    @property
+    def left(self) -> float | None:
+        return max(0, self.deadline - time.monotonic()) if self.is_set else None
+
+
+class TimeLimit(BaseException):
+    """No `Exception`, so that a grader's `except Exception: return 0` lets it pass. Limits nest, so it names one."""
+
+    def __init__(self, limit: Limit | None = None) -> None:
+        self.limit = limit
+
+
+def call_within(limit: Limit, function: Callable[[], T]) -> T:
+    """Call on this thread. Only the main thread can be interrupted. Processes that a late call started are killed."""
+    if not limit.is_set:
+        return function()
+    running, outer = True, signal.getsignal(watchdog.INTERRUPT)
+
+    def interrupt(*arguments: Any) -> None:
+        nonlocal running
+        if running and callable(outer):
+            outer(*arguments)
+        if running and limit.has_passed:
+            running = False  # or the next signal would cut this short
+            watchdog.end_children(os.getpid(), limit.started)  # now, before a shell's death orphans its children
+            running = True
+            raise TimeLimit(limit)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main:
+        signal.signal(watchdog.INTERRUPT, interrupt)
+    try:
+        _keeper().add(limit, blocks=True)
+        result = function()
+    except Exception:
+        if not limit.has_passed:
+            raise
+    finally:
+        running = False
+        if is_main:
+            signal.signal(watchdog.INTERRUPT, outer)
+        _keeper().remove(limit)
+        rescue.wait_if_begun()
+    if limit.has_passed:
+        raise TimeLimit(limit)
+    return result
+
+
+class Background:
+    """An awaitable that runs on the shared event loop while the caller goes on."""
+
+    def __init__(self, limit: Limit, awaitable: Awaitable[Any]) -> None:
+        self.limit, self._loop = limit, _event_loop()
+        if limit.is_set:
+            _keeper().add(limit, blocks=False)
+        self._future = asyncio.run_coroutine_threadsafe(self._outcome(awaitable), self._loop[0])
+        if limit.is_set:
+            self._future.add_done_callback(lambda _: _keeper().remove(limit))
+
+    def result(self) -> Any:
+        """The limit is kept from outside the loop, so it holds for a coroutine that blocks or ignores cancelling."""
+        try:
+            value, error = self._future.result(self.limit.left)
+        except TimeoutError:
+            watchdog.end_children(os.getpid(), self.limit.started)
+            self.cancel()
+            self._replace_a_blocked_loop()
+            raise TimeLimit(self.limit) from None
+        if error is not None:
+            raise error
+        return value
+
+    def cancel(self) -> None:
+        self._future.cancel()
+
+    async def _outcome(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+        try:
+            value = await awaitable
+        except BaseException as error:  # SystemExit would stop the loop for good
+            return None, error
+        return value, TimeLimit(self.limit) if self.limit.has_passed else None
+
+    def _replace_a_blocked_loop(self) -> None:
+        (loop, thread), answered = self._loop, threading.Event()
+        loop.call_soon_threadsafe(answered.set)
+        if not answered.wait(LOOP_PATIENCE) and self._loop is _event_loop():
+            _event_loop.cache_clear()
+            loop.call_soon_threadsafe(loop.stop)
+            # A loop of Python code would take half of the GIL for the rest of the run.
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimit))
+
+
+@functools.cache
+def _event_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """One for the life of the process: a client's connections belong to the loop that opened them."""
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever, name="rewards", daemon=True)).start()
+    return loop, thread
+
+
+class _Keeper:
+    """This process's side of the watchdog."""
+
+    def __init__(self) -> None:
+        self.limits: dict[int, tuple[Limit, bool]] = {}  # with whether its call blocks a thread of ours
+        self.lock = threading.RLock()
+        self._start()
+        threading.Thread(target=self._listen, name="time limits", daemon=True).start()
+
+    def add(self, limit: Limit, blocks: bool) -> None:
+        with self.lock:
+            self.limits[limit.number] = limit, blocks
+            self._send()
+
+    def remove(self, *limits: Limit) -> None:
+        with self.lock:
+            for limit in limits:
+                self.limits.pop(limit.number, None)
+            self._send()
+
+    def _start(self) -> None:
+        command, pipe = [sys.executable, "-P", watchdog.__file__, str(os.getpid())], subprocess.PIPE
+        self.process: Any = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, start_new_session=True)
+
+    def _send(self) -> None:
+        killed = "It held Python's lock, so its rank is killed, and the steps since the last checkpoint will run again."
+        limits = [
+            (own.number, own.deadline, own.grace, f"error: {own.message}\n{killed} {own.way_out}".strip())
+            for own, _ in self.limits.values()
+        ]
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(json.dumps(limits).encode() + b"\n")
+
+    def _listen(self) -> None:
+        while True:
+            for line in self.process.stdout:
+                limit, blocks = self.limits.get(int(line), (None, False))
+                if limit and blocks:
+                    self.remove(*(own for own, _ in list(self.limits.values())))
+                    failure.abort(f"error: {limit.message}\nIt could not be interrupted. {limit.way_out}".strip())
+                if limit:
+                    self.remove(limit)
+            if self.process.wait() > 0:
+                failure.abort("error: the process that keeps the time limits has failed.")
+            with self.lock:  # a scheduler's signal to the whole job has ended it
+                self._start()
+                self._send()
+
+
+_keeper = functools.cache(_Keeper)
+os.register_at_fork(after_in_child=_keeper.cache_clear)

@@ -1,0 +1,75 @@
+"""A small process beside each rank that keeps its time limits. No thread can, since native code may hold the GIL.
+
+It reads the rank's present limits, as one line of JSON for each change. Past a deadline it interrupts the rank again
+and again. After the limit's grace it writes the limit's number, for a thread of the rank to act on. After twice the
+grace it kills the rank. It runs as a script, without oneloop and torch, and ends with the rank.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+# math-verify uses SIGALRM, and the trainer SIGTERM and SIGUSR1. This one is ignored where it has no handler.
+INTERRUPT = signal.SIGURG
+TICK = 0.1  # seconds
+SELF_ENDING = ("wandb-core", "resource_tracker", __file__)  # these end with their parent, and have work to do then
+
+
+def end_children(parent: int, started_since: float = 0.0) -> None:
+    """Kill the processes below `parent`. `started_since` is a `time.time()`."""
+    since_boot = started_since and uptime() - (time.time() - started_since)
+    for child in psutil.Process(parent).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            is_new = child.create_time() - psutil.boot_time() >= since_boot - 0.02  # the kernel counts in ticks
+            if is_new and not any(name in " ".join(child.cmdline()) for name in SELF_ENDING):
+                child.kill()
+
+
+def uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.time() - psutil.boot_time()
+
+
+def tell_torchrun(message: str) -> None:
+    """torchrun closes with a summary of its own, and quotes this file in it as the root cause."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": message, "timestamp": str(int(time.time()))}
+        with contextlib.suppress(OSError):  # a full disk must not keep the rank alive
+            draft = Path(f"{path}.draft")
+            draft.write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
+            draft.replace(path)
+
+
+def watch(rank: int) -> None:
+    received, late = b"\n", Counter[int]()  # in ticks, and not by the clock, which runs on while a job is suspended
+    limits: list[tuple[int, float, float, str]] = []
+    while os.getppid() == rank:
+        if select.select([0], [], [], TICK if limits else 1.0)[0]:
+            if not (more := os.read(0, 1 << 16)):
+                return
+            *_, last, rest = (received + more).split(b"\n")
+            received, limits = last + b"\n" + rest, json.loads(last or "[]")
+            continue
+        for number, deadline, grace, message in limits:
+            if time.monotonic() >= deadline:
+                os.kill(rank, INTERRUPT)
+                late[number] += 1
+                if late[number] == round(grace / TICK):
+                    print(number, flush=True)
+                if late[number] == 2 * round(grace / TICK):
+                    print(f"\n{message}", file=sys.stderr, flush=True)
+                    tell_torchrun(message)
+                    end_children(rank)
+                    os.kill(rank, signal.SIGKILL)
+                    return
+
+
+if __name__ == "__main__":
+    watch(int(sys.argv[1]))
