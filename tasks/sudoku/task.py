@@ -85,9 +85,11 @@ class SudokuTask(Task):
         self._cells = {split: self._select_cells(split) for split in self.puzzles}
         largest = max((len(target) for _, _, target in self._cells["train"]), default=0)
         if size := config.malformed_beats_empty(largest):
+            share = fmean(len(target) >= size for _, _, target in self._cells["train"])
             ranks.print0_once(
-                f"warning: with these weights, malformed text outscores an empty list on targets of {size} or more "
-                "digits. Raise task.penalty_malformed to prevent that."
+                f"{'warning' if share > 0.01 else 'note'}: with these weights, malformed text outscores an empty list "
+                f"on targets of {size} or more digits, which are {share:.2%} of the training cells. "
+                "Raise task.penalty_malformed to prevent that."
             )
 
     def examples(self, split: Split) -> Sequence[Example]:

@@ -88,9 +88,11 @@ def run_with_kills(run, series, most):
     return places
 
 
-def assert_same_run(run, unbroken):
-    for phase in ("a", "b"):
-        for export in (f"{phase}/final", f"{phase}/best"):
+def assert_same_run(run, unbroken, phases=("a", "b")):
+    for phase in phases:
+        exports = {file.parent.relative_to(unbroken.out) for file in (unbroken.out / phase).rglob("*.safetensors")}
+        assert exports
+        for export in exports:
             actual, expected = run.weights(export), unbroken.weights(export)
             assert all(actual[name].equal(expected[name]) for name in expected), export
         untimed = [
@@ -98,4 +100,5 @@ def assert_same_run(run, unbroken):
             for r in (run, unbroken)
         ]
         assert untimed[0] == untimed[1]
-        assert all(run.samples(step, phase) == unbroken.samples(step, phase) for step in range(1, 5))
+        for file in (unbroken.out / phase).glob("*rollouts/*"):
+            assert (run.out / file.relative_to(unbroken.out)).read_text() == file.read_text()

@@ -1,5 +1,6 @@
 """Reward functions that vary within a group, whatever a random model writes."""
 
+import itertools
 import os
 import zlib
 
@@ -50,3 +51,24 @@ def by_prompt(completion_ids, number, **_):
 def negative_or_none(completion_ids, number, **_):
     """None for some samples of each prompt, and for all of the first."""
     return [None if n == 0 or value < 0.3 else -value for value, n in zip(noise(completion_ids), number, strict=True)]
+
+
+CALLS = itertools.count(1)
+
+
+def outage(completion_ids, **_):
+    """`noise`, but for the calls that OUTAGE lists, such as `1:5,6` for the fifth and sixth on rank 1."""
+    rank, _, calls = os.environ.get("OUTAGE", ":").partition(":")
+    if str(next(CALLS)) in calls.split(",") and rank == os.environ.get("RANK", "0"):
+        raise ConnectionError("the grader is down")
+    return noise(completion_ids)
+
+
+def by_trend(trend, **_):
+    """The number of the call, times the row's `trend`."""
+    call = next(CALLS)
+    return [call * sign for sign in trend]
+
+
+def none(completions, **_):
+    return [None] * len(completions)

@@ -1,0 +1,128 @@
+"""What a run says and shows while it trains."""
+
+import json
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from oneloop import evaluate
+from oneloop.runtime.health import Health
+from tests.support import plain
+from tests.support.pool import in_pool
+from tests.support.runs import ROWS, read_jsonl, reward, write_jsonl
+
+LONG = {"train": {"steps": 12, "prompts_per_step": 2, "lr": 1e-4}, "rollout": {"max_new_tokens": 40}}
+SETS = {"task": {"eval_file": {"easy": "easy.jsonl", "hard": "hard.jsonl"}}, "eval": {"every": 1}}
+
+
+def warnings(run):
+    return [line[line.index("warning: ") :] for line in run.output.splitlines() if "warning: " in line]
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (reward("none"), ["every reward is None", "task.columns"]),
+        (reward("constant"), ["step 10: no group has had differing rewards", "rollout.group_size"]),
+        ({"rollout": {"max_new_tokens": 2}}, ["step 5", "were cut off at 2 tokens", "rollout.max_new_tokens"]),
+        (
+            {"train": {"lr": 0.5, "steps": 20, "prompts_per_step": 4}, "rollout": {"max_new_tokens": 4}},
+            ["entropy has collapsed", "train.lr"],
+        ),
+    ],
+)
+def test_a_run_that_earns_a_warning_gets_it_once(trial, layer, words):
+    found = warnings(trial(LONG, layer).run(record=False))
+    assert sum(all(word in line for word in words) for line in found) == 1, found
+    assert len(found) == 1 or "entropy" in words[0]  # that run earns others too
+
+
+@pytest.mark.parametrize("objective", [{"name": "grpo"}, {"name": "routed"}, {"name": "sft"}])
+def test_a_run_that_learns_gets_none(trial, objective):
+    """Equal rewards stop only those objectives that learn from nothing else."""
+    layer = {"objective": objective} | ({} if objective["name"] == "grpo" else reward("constant"))
+    assert warnings(trial(LONG, layer).run(record=False)) == []
+
+
+def test_entropy_is_compared_with_that_before_a_resume(capsys):
+    for history, warns in (([], False), ([{"rollout/entropy": 1.0}] * 5, True)):
+        health = Health(history, 10, {})
+        for step in range(5):
+            health.watch(step, {"rollout/entropy": 0.02}, True, True)
+        assert ("entropy has collapsed" in capsys.readouterr().out) == warns
+
+
+def test_samples_are_logged_at_both_ends_and_at_each_evaluation(trial):
+    run = trial({"task": {"eval_file": "train.jsonl"}, "train": {"steps": 5}, "eval": {"every": 3}})
+    run.run("log.rollouts_every=50")
+    assert sorted(file.stem for file in (run.out / "rollouts").iterdir()) == ["step-1", "step-3", "step-5"]
+    for line in (line for line in run.metrics() if line["step"] in (0, 3, 5)):
+        samples = read_jsonl(run.out / f"eval_rollouts/step-{line['step']}.jsonl")
+        assert line["eval/reward"] == pytest.approx(sum(sample["reward"] for sample in samples) / len(ROWS))
+    surprise = -sum(sum(sample["logprobs"]) for sample in run.samples(1)) / plain.tokens(run.samples(1))
+    assert run.metrics()[1]["rollout/entropy"] == pytest.approx(surprise)
+    board = EventAccumulator(str(run.out / "tensorboard")).Reload()
+    assert [event.step for event in board.Tensors("eval_samples/text_summary")] == [0, 3, 5]
+
+
+def test_a_curriculum_is_one_curve(trial):
+    gate = {"at_least": {"reward": 0}, "min_steps": 2}
+    phases = [{"name": "a", "train": {"steps": 9, "gate": gate}}, {"name": "b"}]
+    run = trial(
+        {"task": {"eval_file": "train.jsonl"}, "eval": {"every": 2}, "checkpoint": {"every": 1}, "phases": phases}
+    )
+    run.run().run("phases.b.train.steps=3")
+    board = EventAccumulator(str(run.out / "tensorboard")).Reload()
+    losses = [line["loss"] for phase in "ab" for line in run.metrics(phase)[1:]]
+    assert [event.step for event in board.Scalars("loss")] == [1, 2, 3, 4, 5]
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx(losses)
+    assert [event.value for event in board.Scalars("phase")] == [0, 0, 0, 1, 1, 1]
+
+
+def two_sets(trial, *layers):
+    """One set's score rises with each evaluation, and the other's falls."""
+    run = trial(SETS, reward("by_trend"), {"train": {"steps": 2}, "checkpoint": {"every": 2}}, *layers)
+    write_jsonl(run.data, [row | {"trend": 0} for row in ROWS])
+    for name, trend, rows in (("easy", 1, ROWS[:3]), ("hard", -1, ROWS[3:])):
+        write_jsonl(run.folder / f"{name}.jsonl", [row | {"trend": trend} for row in rows])
+    return run
+
+
+@pytest.mark.parametrize(("metric", "step"), [(None, 2), ("reward", 2), ("hard/reward", 0), ("eval/hard/reward", 0)])
+def test_each_set_is_logged_by_name_and_one_chooses_the_best(trial, metric, step):
+    run = two_sets(trial, {"eval": {"metric": metric}}).run()
+    assert [(line["eval/easy/reward"], line["eval/hard/reward"]) for line in run.metrics()] == [
+        (1, -2),
+        (4, -5),
+        (7, -8),
+    ]
+    assert json.loads((run.out / "best/score.json").read_text())["best_step"] == step
+    assert [line["set"] for line in read_jsonl(run.out / "eval_rollouts/step-0.jsonl")] == ["easy"] * 3 + ["hard"]
+
+
+def test_a_gate_and_evaluate_py_know_the_sets(trial):
+    run = two_sets(trial, {"train": {"gate": {"at_most": {"eval/hard/reward": -5}}}}).run()
+    assert "met its gate at step 1" in run.output
+    in_pool(evaluate.main, [str(run.config), "--output=out/eval"], 1, run.folder).succeeded()
+    results = json.loads((run.out / "eval/results.json").read_text())
+    assert results["examples"] == 4
+    assert [results["metrics"]["greedy"][f"eval/{name}/reward"] for name in ("easy", "hard")] == [1, -2]
+
+
+def test_a_set_may_be_added_on_a_resume_but_not_put_first_unnoticed(trial):
+    run = two_sets(trial).run()
+    assert "eval/more/reward" in run.run("train.steps=3", "task.eval_file.more=easy.jsonl").metrics()[-1]
+    run.attempt("train.steps=4", "task.eval_file.easy=null").refused("eval.metric", "eval/hard/reward")
+
+
+@pytest.mark.parametrize("sets", ["{reward: train.jsonl}", "{a/b: train.jsonl}", "[train.jsonl]", "{a: gone.jsonl}"])
+def test_a_wrong_set_is_refused_by_its_key(trial, sets):
+    trial().attempt(f"task.eval_file={sets}").refused("task.eval_file")
+
+
+@pytest.mark.parametrize("column", ["prompt", "completion"])
+def test_a_huge_text_is_refused_or_dropped_without_being_tokenized(trial, column):
+    run = trial({"objective": {"name": "sft"}})
+    write_jsonl(run.data, [*ROWS, ROWS[0] | {column: "é" * 1_100_000}])
+    run.attempt().refused("train.jsonl, line 5", "2,097,152", "task.overlong_prompts=drop")
+    assert len(run.run("task.overlong_prompts=drop").samples()) == 4
