@@ -96,6 +96,7 @@ class Phase:
         self.unlogged = metrics | reports.step_metrics(groups, rows)
         self._offer()
         ranks.all_gather(None)  # no rank goes on to what may fail before all have the step on offer
+        self.unlogged |= self.spec.objective.metrics(groups, rows)
 
     def evaluate_and_log(self, groups: Sequence[Group], rows: Sequence[Row]) -> None:
         """After a step: its metrics, and its samples and an evaluation if they are due."""
@@ -104,7 +105,6 @@ class Phase:
         if ranks.is_rank0() and every and (step == 1 or evaluates or self.due(every)):
             self.logs.samples(step, reports.sample_records(groups, rows, self.spec.chat, self.config))
         assert self.unlogged is not None
-        self.unlogged = self.unlogged | self.spec.objective.metrics(groups, rows)
         metrics = self.unlogged | (self.held_out.evaluate(self.progress) if evaluates else {}) | self.clock.take()
         self.logs.metrics(step, metrics | step_performance(metrics, self.rollout.engine.memory))
         self.unlogged = None
@@ -116,7 +116,7 @@ class Phase:
 
     def save(self) -> None:
         rescue.withdraw()
-        self._save(self.progress, None, None)
+        self._save(self.progress, None, self.config.checkpoint.keep, None)
 
     def finish(self) -> None:
         self.rollout.engine.sleep()
@@ -159,9 +159,10 @@ class Phase:
         self.health = Health(self.logs.kept, self.config.rollout.max_new_tokens, caps)
 
     def _offer(self) -> None:
-        rescue.offer(self.progress.step, functools.partial(self._save, copy.copy(self.progress), self.unlogged))
+        keep = self.config.checkpoint.keep + 1  # the weights may be what has failed, so they push out no others
+        rescue.offer(self.progress.step, functools.partial(self._save, copy.copy(self.progress), self.unlogged, keep))
 
-    def _save(self, progress: Progress, unlogged: Metrics | None, group: ranks.Group) -> Path:
+    def _save(self, progress: Progress, unlogged: Metrics | None, keep: int, group: ranks.Group) -> Path:
         """A rescue calls this from another thread, while the loop's own state may be in the next step."""
 
         def describe(folder: Path) -> None:
@@ -174,7 +175,7 @@ class Phase:
         self.logs.flush()
         path = self.folder.checkpoint(progress.step)
         checkpoint.save(path, self.tensors, dataclasses.asdict(progress), describe, group)
-        ranks.on_rank0(lambda: self.folder.prune(self.config.checkpoint.keep), group)
+        ranks.on_rank0(lambda: self.folder.prune(keep), group)
         return path
 
     def _tensors(self) -> dict[str, Tensor]:

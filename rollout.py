@@ -42,9 +42,10 @@ class Rollout:
             metrics = {"reward/mean_before_resampling": mean, "rollout/resampled": 0}
         for _ in range(config.rollout.resample_rounds):
             kept = [e for e in episodes if any(len(set(group.rewards)) > 1 for group in e.groups)]
-            if missing := len(episodes) - len(kept):
-                episodes = kept + self.for_training(draw(missing), step)
-                metrics["rollout/resampled"] += missing
+            if not (missing := len(episodes) - len(kept)):
+                break
+            episodes = kept + self.for_training(draw(missing), step)
+            metrics["rollout/resampled"] += missing
         if config.rollout.turns > 1:
             metrics["rollout/turns"] = fmean(len(episode.history) for episode in episodes)
             metrics["rollout/outgrown"] = fmean(episode.outgrown for episode in episodes)

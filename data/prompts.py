@@ -4,7 +4,7 @@ import random
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from pydantic import Field, PositiveFloat, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
+from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
 
 from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
 from oneloop.data.examples import ExampleFile
@@ -16,7 +16,7 @@ from oneloop.records import Example, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.seeds import derive_seed
-from oneloop.settings.schema import Shorthand, TaskConfig
+from oneloop.settings.schema import PositiveFactor, Shorthand, TaskConfig
 
 MAX_REPEATS = 10_000_000
 
@@ -24,7 +24,7 @@ MAX_REPEATS = 10_000_000
 class MixPart(Shorthand):
     file: DataSource
     """A file or data set of the mix. A bare string stands for this key alone."""
-    weight: PositiveFloat | None = None
+    weight: PositiveFactor | None = None
     """Its share of the training examples, relative to the others. Unset on all: each example once per epoch."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Renaming for this file, over `task.columns`."""

@@ -15,7 +15,7 @@ from oneloop.records import Sample, Score, id_list
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.time_limits import Limit, TimeLimit
 from oneloop.settings.paths import CodeReference
-from oneloop.settings.schema import Share, Shorthand
+from oneloop.settings.schema import FLOAT32, Share, Shorthand
 
 LONGEST_PAUSE = 60.0
 GIVEN = ("prompts", "completions", "completion_ids")
@@ -25,7 +25,7 @@ ON_REQUEST = "completion_answers"  # not among the **kwargs of a function writte
 class RewardConfig(Shorthand):
     function: CodeReference
     """A built-in reward, or `file.py:name`. A bare string stands for this key alone."""
-    weight: float = 1.0
+    weight: Annotated[float, Field(ge=-FLOAT32, le=FLOAT32)] = 1.0
     """Its factor in the sum."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments."""

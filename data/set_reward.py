@@ -10,29 +10,27 @@ The form of the m, x and c terms is our own.
 from collections.abc import Set
 from typing import Literal
 
-from pydantic import NonNegativeFloat
-
-from oneloop.settings.schema import Section
+from oneloop.settings.schema import Factor, Section
 
 
 class SetReward(Section):
     """The defaults are the Card weights. Penalties are positive numbers."""
 
-    reward_good: NonNegativeFloat = 1.25
+    reward_good: Factor = 1.25
     """g: the k-th right element earns k times this."""
-    penalty_bad: NonNegativeFloat = 1.0
+    penalty_bad: Factor = 1.0
     """b: for each wrong element."""
-    penalty_malformed: NonNegativeFloat = 4.0
+    penalty_malformed: Factor = 4.0
     """For an answer that does not parse; nothing else then applies."""
-    penalty_empty: NonNegativeFloat = 0.5
+    penalty_empty: Factor = 0.5
     """For the empty set."""
-    penalty_singleton: NonNegativeFloat = 1.5
+    penalty_singleton: Factor = 1.5
     """For one element where the target has several. Sudoku applies it in stage 1 only."""
-    penalty_missing: NonNegativeFloat = 0.75
+    penalty_missing: Factor = 0.75
     """m: for each element left out."""
-    exact_match_bonus: NonNegativeFloat = 2.0
+    exact_match_bonus: Factor = 2.0
     """x: for exactly the target."""
-    cardinality_mismatch_penalty: NonNegativeFloat = 1.0
+    cardinality_mismatch_penalty: Factor = 1.0
     """c: for a set of the wrong size."""
     cardinality_mismatch: Literal["flat", "gap"] = "flat"
     """`gap` multiplies c by the difference in size."""

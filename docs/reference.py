@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from oneloop.settings import plugins
 from oneloop.settings.schema import Config, ObjectiveConfig, TaskConfig
@@ -31,6 +32,14 @@ def _type(annotation: Any) -> str:
     return {list: "list", dict: "mapping"}.get(origin) or NAMES.get(annotation, "section")
 
 
+def _most(part: Any) -> str:
+    """The upper bound, wherever in a field or an annotation it stands."""
+    if (bound := getattr(part, "le", None)) is not None:
+        return f"; up to {bound:,}" if isinstance(bound, int) and bound < 10**9 else f"; up to {bound:.2g}"
+    inner = [*part.metadata, part.annotation] if isinstance(part, FieldInfo) else typing.get_args(part)
+    return next(filter(None, map(_most, inner)), "")
+
+
 def _rows(schema: type[BaseModel], prefix: str = "", skip: type[BaseModel] | None = None) -> Iterator[str]:
     schema.model_rebuild()
     for name, field in schema.model_fields.items():
@@ -40,7 +49,7 @@ def _rows(schema: type[BaseModel], prefix: str = "", skip: type[BaseModel] | Non
             value = json.dumps(field.get_default(call_default_factory=True), default=lambda _: {})
             default = "" if field.is_required() else f"`{value.strip(chr(34))}`"
             meaning = " ".join(field.description.split()).replace("|", "\\|")
-            yield f"| `{prefix}{name}` | {_type(field.annotation)} | {default} | {meaning} |"
+            yield f"| `{prefix}{name}` | {_type(field.annotation)}{_most(field)} | {default} | {meaning} |"
         for section in sections_in(field.annotation):
             yield from _rows(section, f"{prefix}{name}.{'NAME.' * (typing.get_origin(field.annotation) is dict)}")
 

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from oneloop.records import Placement
 from oneloop.settings.paths import ModelPath
-from oneloop.settings.schema import Section, Share, Shorthand
+from oneloop.settings.schema import FLOAT32, Factor, PositiveFactor, Section, Share, Shorthand
 
 # (below, above): the papers' values, but for CISPO's cap, which is ours.
 CLIP_RANGES = {
@@ -21,7 +21,7 @@ ContextKind = Literal["demonstration", "reference", "column", "goals", "none"]
 
 
 class SamplerOptions(Section):
-    sampler_correction: Annotated[float, Field(ge=1)] | None = 2.0
+    sampler_correction: Annotated[float, Field(ge=1, le=FLOAT32)] | None = 2.0
     """Cap on the per-token ratio of trainer to sampler probability. Null: no correction."""
 
 
@@ -30,9 +30,9 @@ class PolicyOptions(SamplerOptions):
     """The surrogate and its denominator. The default is the mean over all the step's tokens."""
     clip_low: Share | None = None
     """Ratios are clipped at 1 minus this. Unset: the loss's own."""
-    clip_high: NonNegativeFloat | None = None
+    clip_high: Factor | None = None
     """Ratios are clipped at 1 plus this. Unset: the loss's own."""
-    kl_beta: NonNegativeFloat = 0.0
+    kl_beta: Factor = 0.0
     """Weight of the KL to the phase's start weights."""
 
     @property
@@ -67,13 +67,13 @@ class DistillOptions(SamplerOptions):
     """With `top_k`, add a bucket for the remaining mass. False renormalises instead."""
     sampled_token: bool = False
     """Use the sampled token alone. Needs `alpha: 1`."""
-    importance_clip: PositiveFloat | None = 2.0
+    importance_clip: PositiveFactor | None = 2.0
     """Cap on the weight p / p_old, which differs from 1 only with several updates per batch. Null: no weight."""
     aggregation: Aggregation = "token_mean"
     """How token losses are averaged over the step."""
     cross_tokenizer_loss: Literal["hybrid", "uld"] = "hybrid"
     """The loss where the teacher has another vocabulary."""
-    hybrid_weights: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=2)] | None = None
+    hybrid_weights: Annotated[list[Factor], Field(min_length=2, max_length=2)] | None = None
     """Of the matched and the unmatched term. Unset: the matched share of the teacher's vocabulary, and the rest."""
     placement: Placement = "user"
     """Where the context goes: behind the last user message, or in a system message."""

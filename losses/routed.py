@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, get_args
 
-from pydantic import NonNegativeFloat
-
 from oneloop.losses.contexts import choose_kind, contexts
 from oneloop.losses.distill import add_distill_terms
 from oneloop.losses.grpo import Grpo, GrpoConfig
@@ -17,7 +15,7 @@ from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
 from oneloop.records import Context, Group, Row, Term
 from oneloop.runtime.errors import UserError
-from oneloop.settings.schema import Section
+from oneloop.settings.schema import Factor, Section
 
 Route = Literal["grpo", "opsd", "sft"]
 Mode = Literal["dyme", "opsd_only", "replace_sft", "opsd_on_wrong", "grpo_opsd_joint", "trimode", "rlsd", "copsd_opd"]
@@ -77,11 +75,11 @@ class RoutedConfig(GrpoConfig, RouterOptions, DistillOptions, ContextOptions):
     """The test for whether the teacher can help with a prompt."""
     recoverable_tau: float = 0.5
     """`logprob_gain` needs the teacher's mean log-probability to be more than this above the student's."""
-    grpo_weight: NonNegativeFloat = 1.0
+    grpo_weight: Factor = 1.0
     """Of the policy term."""
-    opsd_weight: NonNegativeFloat = 1.0
+    opsd_weight: Factor = 1.0
     """Of the distillation term."""
-    sft_weight: NonNegativeFloat = 1.0
+    sft_weight: Factor = 1.0
     """Of the cross-entropy term."""
     acc_gate: bool = False
     """Multiply each distilled row by max(0, 1 - accuracy)."""

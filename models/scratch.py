@@ -1,8 +1,10 @@
 """A model with random weights and a byte-level tokenizer, from a few lines of YAML. Nothing is downloaded."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from pydantic import Field
 from safetensors.torch import save_model
@@ -15,6 +17,7 @@ from oneloop.settings import yaml_text
 from oneloop.settings.schema import Section, Text
 from oneloop.settings.validate import validate
 
+MAX_LAYERS = 1000
 END = "<|end|>"
 ROLES = ("system", "user", "assistant", "tool")
 CHAT_TEMPLATE = (
@@ -47,11 +50,17 @@ def write_model(description: Path, seed: int, folder: Path) -> None:
     tokenizer = byte_tokenizer(wanted.words)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive_seed(seed, "weights"))
         try:
+            if any("layer" in key and isinstance(n, int) and n > MAX_LAYERS for key, n in wanted.settings.items()):
+                raise ValueError(f"it may have {MAX_LAYERS} layers")
             config = AutoConfig.for_model(
                 wanted.model_type, bos_token_id=None, pad_token_id=None, **(ids | wanted.settings)
             )
+            with torch.device("meta"):
+                size = 4 * AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+            if size > psutil.virtual_memory().total:
+                raise ValueError(f"its weights would take {size / 2**30:,.0f} GiB, more than this machine has")
+            torch.manual_seed(derive_seed(seed, "weights"))
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         except Exception as error:
             raise UserError(f"model.path: cannot build the model of {description} ({brief(error)}).") from None

@@ -21,7 +21,7 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.wandb_run import check_wandb
 from oneloop.settings import plugins
 from oneloop.settings.load import Run
-from oneloop.settings.schema import Config
+from oneloop.settings.schema import MAX_EVALUATED, MAX_SAMPLES, Config
 
 
 def prepare_run(run: Run) -> list[PhaseSpec]:
@@ -80,7 +80,23 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
                 check_for_teacher(spec, spec.teacher.chat, spec.teacher.model)
     if spec.samples:
         engine_kind(config)
+    _check_sample_counts(spec, training)
     return spec
+
+
+def _check_sample_counts(spec: PhaseSpec, training: bool) -> None:
+    config, rollout = spec.config, spec.config.rollout
+    if training and set(spec.objective.authors) != {"reference"}:
+        group = rollout.group_size**rollout.agents if rollout.joint == "cross" else rollout.group_size * rollout.agents
+        if config.train.prompts_per_step * group > MAX_SAMPLES:
+            raise UserError(
+                f"rollout.group_size: a step may have {MAX_SAMPLES:,} samples or joint actions. "
+                "Lower it, or train.prompts_per_step."
+            )
+    if spec.task.has_rewards and sum(map(len, spec.eval_sets.values())) * config.eval.samples > MAX_EVALUATED:
+        raise UserError(
+            f"eval.samples: an evaluation may have {MAX_EVALUATED:,} samples. Lower it, or set eval.max_examples."
+        )
 
 
 def _fits(prompt: Prompt, spec: PhaseSpec) -> bool:

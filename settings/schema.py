@@ -7,7 +7,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -19,6 +18,13 @@ from pydantic import (
 from oneloop.settings.paths import CodeReference, ModelPath
 
 Share = Annotated[float, Field(ge=0, le=1)]
+FLOAT32 = 3e38  # about the most that a tensor can be multiplied by, or clamped to
+COLDEST = 1e-30  # logits over a lower temperature overflow
+MAX_SAMPLES = 1 << 20  # of a step, all of which every rank holds
+MAX_EVALUATED = 1 << 24
+Factor = Annotated[float, Field(ge=0, le=FLOAT32)]
+PositiveFactor = Annotated[float, Field(gt=0, le=FLOAT32)]
+Count = Annotated[int, Field(gt=0, le=1 << 62)]  # within an index
 Interval = Annotated[NonNegativeInt, BeforeValidator(lambda value: 0 if value is None else value)]
 Text = Annotated[str, Field(min_length=1)]
 
@@ -39,9 +45,9 @@ class Shorthand(Section):
 
 
 class LoraConfig(Section):
-    rank: PositiveInt = 32
+    rank: Annotated[int, Field(gt=0, le=16384)] = 32
     """Rank of the adapter."""
-    alpha: PositiveFloat | None = None
+    alpha: PositiveFactor | None = None
     """The update is scaled by alpha / rank. Unset: twice the rank."""
     targets: list[Text] | None = None
     """Names of the linear layers to adapt, such as `q_proj`. Unset: all but the head and MoE routers."""
@@ -104,33 +110,33 @@ class RolloutConfig(Section):
     """The prompt limit. It shrinks to what `max_model_len` leaves beside the completion limit."""
     max_model_len: PositiveInt | None = None
     """The engine's context. Unset: the two limits together. Clamped to the model's own."""
-    temperature: PositiveFloat = 1.0
+    temperature: Annotated[float, Field(ge=COLDEST, le=FLOAT32)] = 1.0
     """For sampling, and for the log-probabilities of the policy and distillation terms."""
     top_p: float = 1.0
     """Must be 1: the trainer normalises over the whole vocabulary, so the sampler has to."""
-    resample_rounds: NonNegativeInt = 0
+    resample_rounds: Annotated[int, Field(ge=0, le=10**6)] = 0
     """Dynamic sampling: up to so many times a step, new prompts replace those whose rewards are all equal."""
     overlong_buffer: NonNegativeInt = 0
     """Tokens below the completion limit at which a soft penalty on length begins. 0: none."""
-    overlong_penalty: PositiveFloat = 1.0
+    overlong_penalty: PositiveFactor = 1.0
     """What that penalty grows to at the limit."""
-    agents: PositiveInt = 1
+    agents: Annotated[int, Field(gt=0, le=1024)] = 1
     """Agents that answer each example, for one shared reward."""
     sharing: Literal["adapters", "separate", "shared"] | None = None
     """The agents' weights. Unset: `adapters` with LoRA, else `separate`."""
     joint: Literal["aligned", "cross"] = "aligned"
     """Score reply g with reply g, or every combination of the agents' replies."""
-    turns: PositiveInt = 1
+    turns: Annotated[int, Field(gt=0, le=10**5)] = 1
     """Most turns per example."""
     handoff: Literal["random", "best"] = "random"
     """Which scored joint action the next turn builds on."""
-    turn_weights: list[NonNegativeFloat] = Field(default_factory=list)
+    turn_weights: list[Factor] = Field(default_factory=list)
     """Each turn's weight in the loss. Those left out are 1."""
     stop_reward: float | None = None
     """An example has no further turn once its mean reward reaches this."""
     max_logprob_gap: PositiveFloat | None = None
     """A larger `rollout/logprob_gap` stops the run. Unset: 0.01 in fp32, 0.15 in bf16."""
-    batch_size: PositiveInt = 256
+    batch_size: Count = 256
     """Samples that the built-in engine decodes at once on each rank. A memory knob."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
 
@@ -171,17 +177,17 @@ class GateConfig(Section):
 class TrainConfig(Section):
     steps: PositiveInt | None = None
     """Batches to train on. Unset: as `epochs` says."""
-    epochs: PositiveFloat | None = None
+    epochs: PositiveFactor | None = None
     """Passes over the examples, in place of `steps`. With neither, one."""
     gate: GateConfig | None = None
     """End the phase at the first evaluation that meets all these bounds."""
-    prompts_per_step: PositiveInt = 4
+    prompts_per_step: Annotated[int, Field(gt=0, le=MAX_SAMPLES)] = 4
     """Examples per step, over all ranks."""
     minibatches: PositiveInt = 1
     """Split each batch by prompt, with one optimizer step per part."""
-    passes: PositiveInt = 1
+    passes: Annotated[int, Field(gt=0, le=10**5)] = 1
     """Times that each batch is trained on."""
-    lr: NonNegativeFloat = 2e-6
+    lr: Factor = 2e-6
     """Peak learning rate of AdamW."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The rate after warm-up."""
@@ -191,7 +197,7 @@ class TrainConfig(Section):
     """Where a linear or cosine schedule ends, as a share of `lr`."""
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """AdamW's decay rates."""
-    weight_decay: NonNegativeFloat = 0.0
+    weight_decay: Factor = 0.0
     """AdamW's weight decay, on every trained tensor."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the gradient to this norm. Null: never."""
@@ -230,7 +236,7 @@ class EvalConfig(Section):
     """Use only the first so many held-out examples of each set."""
     samples: PositiveInt = 1
     """Per example. Above 1, scores are avg@k."""
-    temperature: NonNegativeFloat | None = None
+    temperature: Factor | None = None
     """0 is greedy. Unset: greedy for one sample, else `rollout.temperature`."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Nucleus cut-off, for evaluation only."""
@@ -288,4 +294,5 @@ class Config(Section):
     @property
     def eval_temperature(self) -> float:
         usual = 0.0 if self.eval.samples == 1 else self.rollout.temperature
-        return usual if self.eval.temperature is None else self.eval.temperature
+        given = self.eval.temperature
+        return usual if given is None else given if given >= COLDEST else 0.0

@@ -12,6 +12,7 @@ from oneloop.runtime.errors import UserError, brief
 MAX_BYTES = 1 << 20
 MAX_NODES = 100_000  # after aliases are expanded
 MAX_DEPTH = 32
+MAX_NUMBER = 1e300
 
 
 class Located(str):
@@ -61,6 +62,8 @@ def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
             return {str(key): locate(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list):
             return [locate(item, depth + 1) for item in value]
+        if isinstance(value, int) and abs(value) > MAX_NUMBER:
+            raise OverflowError
         if isinstance(value, str):
             # JSON writes an emoji as two escapes, which PyYAML leaves apart. One alone raises.
             value = Located(value.encode("utf-16", "surrogatepass").decode("utf-16"))
@@ -74,6 +77,8 @@ def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
         raise UserError(f"{where}{line}: {error.problem}.{_invisible_cause(text, error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where} is not YAML in UTF-8 or UTF-16 ({brief(error)}).") from None
+    except OverflowError:
+        raise UserError(f"{where} holds a whole number of over 300 digits.") from None
     except RecursionError:
         raise UserError(f"{where} nests past {MAX_DEPTH} levels or holds over {MAX_NODES:,} values.") from None
 

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from oneloop.records import Message
 from oneloop.runtime.errors import UserError, brief
@@ -30,7 +30,7 @@ class ServerConfig(Section):
     """The model's name on that server."""
     api_key_env: str | None = None
     """The name of the environment variable that holds the key. Unset: no key is sent."""
-    timeout: PositiveFloat = 300.0
+    timeout: Annotated[float, Field(gt=0, le=1e9)] = 300.0
     """Seconds to wait for one reply."""
     retries: NonNegativeInt = 5
     """Further tries after a 429, a 5xx, a time-out, a lost connection or an empty reply."""

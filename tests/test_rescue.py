@@ -34,6 +34,13 @@ def test_a_reward_that_raises_in_step_5_on_one_rank_leaves_step_4(trial):
     kills.assert_same_run(run, unbroken, [""])
 
 
+def test_the_saved_step_pushes_out_no_regular_checkpoint(trial):
+    run = trial(reward("outage"), {"train": {"steps": 4}, "checkpoint": {"every": 2, "keep": 1}})
+    run.attempt(env={"OUTAGE": "0:4"}).refused("the grader is down")
+    assert saved(run) == ["step-2", "step-3"]
+    assert saved(run.run()) == ["step-4"]
+
+
 def fail_at(owner, function, visit, rank):
     owner = pkgutil.resolve_name(owner)
     original, visits = getattr(owner, function), itertools.count(1)
@@ -50,7 +57,11 @@ def fail_at(owner, function, visit, rank):
 def test_failures_all_over_a_step_each_leave_the_step_before(trial):
     """The KL reference and the EMA teacher trade places with the weights, and may be in their place at the time."""
     objective = {"name": "routed", "mode": "grpo_opsd_joint", "kl_beta": 0.1, "teacher": {"update_rate": 0.3}}
-    layers = HELD_OUT, reward("by_prompt"), {"objective": objective, "train": {"steps": 5}}
+    layers = (
+        HELD_OUT,
+        reward("by_prompt"),
+        {"objective": objective, "train": {"steps": 5}, "log": {"rollouts_every": 2}},
+    )
     unbroken, run = trial(*layers).run(world=2, record=False), trial(*layers)
     faults = [
         (("oneloop.engines.torch_engine:TorchEngine", "generate", 3, 0), 1),  # the first call is the evaluation's

@@ -1,25 +1,23 @@
 """The level reward: structure, then syntax, then tests, then cooperation."""
 
-from pydantic import NonNegativeFloat
-
-from oneloop.settings.schema import Section
+from oneloop.settings.schema import Factor, Section
 from oneloop.tasks.code.attempt import Attempt
 
 
 class Levels(Section):
-    aux_defined: NonNegativeFloat = 0.4
+    aux_defined: Factor = 0.4
     """For an `aux` that returns a value."""
-    main_defined: NonNegativeFloat = 0.6
+    main_defined: Factor = 0.6
     """For an entry point that returns a value. Without one, nothing below is earned."""
-    syntax: NonNegativeFloat = 0.5
+    syntax: Factor = 0.5
     """For a program that parses. Without one, nothing below is earned."""
-    tests: NonNegativeFloat = 1.0
+    tests: Factor = 1.0
     """Times the share of tests that pass."""
-    aux_called: NonNegativeFloat = 0.5
+    aux_called: Factor = 0.5
     """If some test passes, `aux` exists and the entry point calls it. Without that, nothing below applies."""
-    not_wrapper: NonNegativeFloat = 1.0
+    not_wrapper: Factor = 1.0
     """If the entry point does more than hand on the result of `aux`."""
-    aux_discarded: NonNegativeFloat = 0.5
+    aux_discarded: Factor = 0.5
     """Taken off if a result of `aux` is discarded."""
 
     def points(self, attempt: Attempt) -> dict[str, float]:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from oneloop.data.files import DataSource
 from oneloop.settings import paths
 from oneloop.settings.load import merge, parse_overrides, read_settings
 from oneloop.settings.paths import ModelPath
-from oneloop.settings.schema import Section, Share, Shorthand, Text
+from oneloop.settings.schema import Count, Factor, Section, Share, Shorthand, Text
 from oneloop.settings.validate import validate
 from oneloop.tasks.llm_client import ServerConfig
 
@@ -101,13 +101,13 @@ class GoodConfig(Section):
     """Most goals in a set."""
     set_comparisons: PositiveInt = 12
     """Pairs of sets compared in a turn."""
-    comparison_leader_weight: NonNegativeFloat = 0.0
+    comparison_leader_weight: Factor = 0.0
     """λ in the weight 1/(a+b−1) + λμ with which a set is drawn for comparison."""
     randomize_comparison_order: bool = True
     """False always shows the older of a pair first."""
-    win_evidence: NonNegativeFloat = 2.0
+    win_evidence: Factor = 2.0
     """Added to the winner's a and the loser's b."""
-    tie_evidence: NonNegativeFloat = 1.0
+    tie_evidence: Factor = 1.0
     """Added to both a if both are plausible, and to both b if neither is."""
     decay: Share = 0.8
     """Each turn first scales a−1 and b−1 by this."""
@@ -115,13 +115,13 @@ class GoodConfig(Section):
     """The pool's cap."""
     goal_comparisons: NonNegativeInt = 32
     """Pairs of single goals compared in a turn that leaves the pool over its cap."""
-    diversity_weight: NonNegativeFloat = 0.5
+    diversity_weight: Factor = 0.5
     """In pruning, a goal scores μ minus this times its highest cosine to a kept goal."""
     max_sets: PositiveInt = 10
     """Sets kept after each turn."""
     other_goals: NonNegativeInt = 6
     """Most goals shown below the focus. They come from the other sets that are more likely than not."""
-    temperature: NonNegativeFloat = 0.7
+    temperature: Factor = 0.7
     """Of proposals. Verdicts are greedy."""
     max_tokens: PositiveInt = 512
     """Of a proposal."""
@@ -174,15 +174,15 @@ class JudgeConfig(Section):
     """Leave out turns whose plain prompt is longer."""
     max_new_tokens: PositiveInt = 1024
     """Of a reply."""
-    temperature: NonNegativeFloat = 0.7
+    temperature: Factor = 0.7
     """Of replies. 0 is greedy."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.8
     """Nucleus cut-off of replies."""
     top_k: PositiveInt | None = 20
     """Top-k cut-off of replies. Null: none, for servers that refuse the field."""
-    batch_size: PositiveInt = 64
+    batch_size: Count = 64
     """Replies or verdicts asked for, and then saved, at once."""
-    resamples: PositiveInt = 2000
+    resamples: Annotated[int, Field(gt=0, le=10**6)] = 2000
     """Of the bootstrap over conversations."""
 
     @model_validator(mode="after")

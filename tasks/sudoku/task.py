@@ -39,9 +39,9 @@ class SudokuConfig(TaskConfig, SetReward):
     """How far a candidate must survive looking ahead."""
     prompt_style: Literal["full", "compact"] = "full"
     """`compact` is the stage, the grid with the cell marked, and two letters for its place. For tiny models."""
-    train_puzzles: PositiveInt = 10_000
+    train_puzzles: Annotated[int, Field(gt=0, le=10**7)] = 10_000
     """Puzzles to draw for training."""
-    eval_puzzles: NonNegativeInt = 100
+    eval_puzzles: Annotated[int, Field(ge=0, le=10**7)] = 100
     """Puzzles to draw for evaluation."""
     train_file: InputFile | None = None
     """Puzzles in place of drawn ones: one per line, row-major, with 0 or . for an empty cell."""
@@ -49,7 +49,7 @@ class SudokuConfig(TaskConfig, SetReward):
     """The same, for evaluation."""
     puzzle_seed: int = 0
     """Draws the puzzles. It is apart from `seed`, so that runs share their evaluation set."""
-    oversample: PositiveInt = 1
+    oversample: Annotated[int, Field(gt=0, le=1000)] = 1
     """Times that a training cell with several candidates appears in an epoch."""
     min_target_size: NonNegativeInt = 0
     """Train only on cells with at least so many candidates."""

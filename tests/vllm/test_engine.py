@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import subprocess
@@ -85,6 +86,27 @@ def test_skipping_the_sync_trips_the_alarm(trial, tiny):
     run = trial(VLLM, {"train": {"steps": 3}}, model=tiny("wide"))
     run.attempt(world=2, setup=[sync_only_once], env=EAGER).refused("rollout/logprob_gap", "stale weights")
     assert len(gaps(run)) == 1
+
+
+def fail_in_the_third_sync():
+    """Halfway through the weights, while the other rank waits in a gather."""
+    from oneloop.engines.vllm_engine import VllmEngine
+
+    reload, calls = VllmEngine._reload, itertools.count(1)
+
+    def failing(self, weights):
+        if next(calls) == 3 and os.environ["RANK"] == "1":
+            weights = itertools.chain([next(weights), ("no.such.tensor", torch.zeros(1))], weights)
+        reload(self, weights)
+
+    VllmEngine._reload = failing
+
+
+def test_an_engine_that_fails_on_one_rank_leaves_the_last_step(trial, tiny):
+    run = trial(VLLM, {"train": {"steps": 3}, "rollout": {"vllm": {"sync_bucket_mib": 1}}}, model=tiny("wide"))
+    outcome = run.attempt(world=2, setup=[fail_in_the_third_sync], env=EAGER)
+    assert all(outcome.codes) and "rank 1 failed" in outcome.output, outcome.output
+    assert [path.name for path in run.out.glob("checkpoints/*")] == ["step-2"]
 
 
 def leave_a_tensor_out():
