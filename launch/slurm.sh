@@ -25,6 +25,9 @@ if ! command -v "$python" >/dev/null; then
     exit 1
 fi
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+# A node's name in Slurm need not be a host name.
+master=${nodes%%$'\n'*}
+if [[ $(scontrol show node "$master") =~ NodeAddr=([^[:space:]]+) ]]; then master=${BASH_REMATCH[1]}; fi
 
 # torchrun kills its ranks this long after it passes a signal on. Its own 30 s would cut a large save short.
 # Staying below the warning's 600 s leaves time to requeue even if a rank hangs.
@@ -33,18 +36,33 @@ torchrun=(
     "$python" -m torch.distributed.run
     --nnodes="$SLURM_JOB_NUM_NODES"
     --nproc-per-node="${RANKS_PER_NODE:-gpu}"
-    --master-addr="${nodes%%$'\n'*}"
+    --master-addr="$master"
     --master-port="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
     "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
 )
 
-# srun passes USR1 on to its tasks, but would answer TERM by killing them.
-# TERM is scancel, which must not come back, or pre-emption, after which Slurm requeues the job itself.
 warned=0 cancelled=0
-trap 'warned=1; interrupted=1; kill -USR1 "$!" 2>/dev/null || true' USR1
-trap 'cancelled=1; interrupted=1; kill -USR1 "$!" 2>/dev/null || true' TERM
+stop_ranks() {
+    # srun passes USR1 on to its tasks, but would answer TERM by killing them.
+    # Only once: Slurm may add a TERM of its own, and at a third signal torchrun stops waiting for the save.
+    if ((!warned && !cancelled)); then kill -USR1 "$!" 2>/dev/null || true; fi
+}
+on_warning() {
+    # A time limit within the warning's lead brings the warning at every start, and the job would requeue for ever.
+    if ((SECONDS < ${MIN_RUN_SECONDS:-60})); then
+        echo "warning: SIGUSR1 came only $SECONDS s into the job and is ignored, so the time limit will end it." \
+            "To have it requeue, raise --time or lower --signal=B:USR1@SECONDS." >&2
+    else
+        stop_ranks
+        warned=1
+    fi
+}
+trap 'interrupted=1; on_warning' USR1
+# TERM is scancel or the time limit, which must not come back, or a requeue that Slurm has begun itself.
+trap 'interrupted=1; stop_ranks; cancelled=1' TERM
 
-srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1 \
+# Without --export=ALL, srun inherits a narrower --export from sbatch, and its tasks lose even PATH.
+srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1 --export=ALL \
     ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
     bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' torchrun "${torchrun[@]}" -m oneloop.train "$@" &
 step=$!
@@ -55,8 +73,11 @@ while ((interrupted)); do # a trap ends `wait` early
     wait "$step" || status=$?
 done
 
+# Pre-emption with a grace time signals the ranks but not this script, and Slurm would take their exit for a failure.
+if ((status != 0 && !cancelled)) && [[ $(scontrol show job "$SLURM_JOB_ID") =~ PreemptTime=[^N] ]]; then warned=1; fi
+
 if ((status != 0 && warned && !cancelled)); then
-    echo "Stopped ahead of the time limit. Requeueing job $SLURM_JOB_ID, which resumes from the last checkpoint."
+    echo "Stopped for the time limit or pre-emption. Requeueing job $SLURM_JOB_ID to resume from its checkpoint."
     exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -237,18 +237,29 @@ done
 exit $status
 """
 SCONTROL = """#!/usr/bin/env bash
-if [[ "$*" == "show hostnames node[1-2]" ]]; then printf '127.0.0.1\\n127.0.0.2\\n'; else echo "$*" >>"$0.calls"; fi
+case "$*" in
+    "show hostnames node[1-2]") printf 'node1\\nnode2\\n' ;;
+    "show node node1") printf 'NodeName=node1\\n   NodeAddr=127.0.0.1 NodeHostName=other\\n' ;;
+    "show job 77") echo "   PreemptEligibleTime=2030-01-01T00:00:00 PreemptTime=${PREEMPTED:-None}" ;;
+    *) echo "$*" >>"$0.calls" ;;
+esac
+"""
+COUNTING_SRUN = """#!/usr/bin/env bash
+trap 'echo USR1 >>"$0.signals"' USR1
+printf '%s\\n' "$@" >"$0.arguments"
+until [[ -e $0.end ]]; do sleep 0.1; done
+exit 3
 """
 
 
-def submit(home, *arguments, srun=SRUN):
+def submit(home, *arguments, srun=SRUN, **variables):
     """Runs a copy of the script, as sbatch does."""
     for name, text in (("srun", srun), ("scontrol", SCONTROL)):
         (home / name).write_text(text)
         (home / name).chmod(0o755)
     env = os.environ | {"PATH": f"{home}:{os.environ['PATH']}", "PYTHON": sys.executable, "PYTHONPATH": ""}
     env |= {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "node[1-2]"}
-    env |= {"RANKS_PER_NODE": "1", "MASTER_PORT": str(free_port())}
+    env |= {"RANKS_PER_NODE": "1", "MASTER_PORT": str(free_port()), "MIN_RUN_SECONDS": "0"} | variables
     script = shutil.copy(ROOT / "launch" / "slurm.sh", home / "slurm_script")
     with (home / "job.log").open("w") as log:
         return subprocess.Popen([script, *arguments], cwd=ROOT, env=env, stdout=log, stderr=log)
@@ -282,4 +293,45 @@ def test_slurm_does_not_requeue_a_job_that_finished_failed_or_was_cancelled(tmp_
         until((tmp_path / "srun.ready").exists)
         job.send_signal(sent)
     assert job.wait(600) == status
+    assert not (tmp_path / "scontrol.calls").exists()
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(1, True), (0, False)])
+def test_slurm_requeues_when_pre_emption_signals_only_the_ranks(tmp_path, status, requeued):
+    job = submit(tmp_path, "run.yaml", srun=f"#!/usr/bin/env bash\nexit {status}\n", PREEMPTED="2030-01-01T01:00:00")
+    assert job.wait(600) == 0
+    assert (tmp_path / "scontrol.calls").exists() == requeued
+
+
+def test_slurm_gives_the_tasks_the_first_nodes_address_and_the_whole_environment(tmp_path):
+    (tmp_path / "srun.end").touch()
+    submit(tmp_path, "run.yaml", srun=COUNTING_SRUN).wait(600)
+    assert {"--master-addr=127.0.0.1", "--export=ALL"} <= set((tmp_path / "srun.arguments").read_text().splitlines())
+
+
+def test_slurm_ignores_a_warning_that_comes_at_the_start(tmp_path):
+    job = submit(tmp_path, "run.yaml", srun=COUNTING_SRUN, MIN_RUN_SECONDS="")
+    try:
+        until((tmp_path / "srun.arguments").exists)
+        job.send_signal(signal.SIGUSR1)
+        until(lambda: "raise --time" in (tmp_path / "job.log").read_text(), limit=30)
+    finally:
+        (tmp_path / "srun.end").touch()
+    assert job.wait(600) == 3
+    assert not (tmp_path / "srun.signals").exists()
+    assert not (tmp_path / "scontrol.calls").exists()
+
+
+def test_slurm_cancelled_during_the_save_signals_no_more_and_stays_cancelled(tmp_path):
+    job = submit(tmp_path, "run.yaml", srun=COUNTING_SRUN, PREEMPTED="2030-01-01T01:00:00")
+    try:
+        until((tmp_path / "srun.arguments").exists)
+        job.send_signal(signal.SIGUSR1)
+        until((tmp_path / "srun.signals").exists, limit=30)
+        job.send_signal(signal.SIGTERM)
+        time.sleep(1)
+    finally:
+        (tmp_path / "srun.end").touch()
+    assert job.wait(600) == 3
+    assert (tmp_path / "srun.signals").read_text() == "USR1\n"
     assert not (tmp_path / "scontrol.calls").exists()
