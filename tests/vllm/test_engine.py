@@ -105,7 +105,7 @@ def fail_in_the_third_sync():
 def test_an_engine_that_fails_on_one_rank_leaves_the_last_step(trial, tiny):
     run = trial(VLLM, {"train": {"steps": 3}, "rollout": {"vllm": {"sync_bucket_mib": 1}}}, model=tiny("wide"))
     outcome = run.attempt(world=2, setup=[fail_in_the_third_sync], env=EAGER)
-    assert all(outcome.codes) and "rank 1 failed" in outcome.output, outcome.output
+    assert all(outcome.codes) and "no module or parameter named 'no'" in outcome.output, outcome.output
     assert [path.name for path in run.out.glob("checkpoints/*")] == ["step-2"]
 
 
