@@ -23,9 +23,9 @@ from oneloop.models.model_spec import read_model_spec
 from oneloop.plan.engines import Engines
 from oneloop.plan.prepare import check_ranks, prepare_phase
 from oneloop.plan.report import headline
-from oneloop.records import Episode, Score, groups_of
+from oneloop.records import Episode, Score, groups_of, samples_of
 from oneloop.rollout import Rollout
-from oneloop.runtime import files, ranks
+from oneloop.runtime import files, health, ranks
 from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.failure import run_ranks
@@ -90,7 +90,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     settings = {"greedy": (1, 0.0)}
     if config.eval_temperature:
         settings[f"avg@{config.eval.samples}"] = (config.eval.samples, config.eval_temperature)
-    results, records = dict[str, dict[str, float]](), []
+    results, records, failures, is_partial = dict[str, dict[str, float]](), [], dict[str, str](), False
     metrics: dict[str, dict[str, float]] = {label: {} for label in settings}
     for (name, examples), (label, (samples, temperature)) in itertools.product(
         spec.eval_sets.items(), settings.items()
@@ -98,13 +98,21 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         episodes = Rollout(spec, agents, engine, Stopwatch()).for_evaluation(examples, samples, temperature)
         own = estimates(episodes, samples, config.eval.pass_threshold, label)
         results |= {f"{name}/{key}".lstrip("/"): estimate for key, estimate in own.items()}
-        metrics[label] |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, eval_prefix(name))
+        metrics[label] |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, prefix := eval_prefix(name))
+        health.check_held_out(metrics[label], prefix)
+        failures |= reports.failures(samples_of(groups_of(episodes)))
+        is_partial |= reports.is_partial(metrics[label], f"{prefix}/rewards/accuracy")
         lines = reports.sample_records(groups_of(episodes), [], spec.chat, config)
         records += [{"decoding": label} | ({"set": name} if name else {}) | line for line in lines]
     count = sum(map(len, spec.eval_sets.values()))
 
+    ranks.on_rank0(lambda: (output / "results.json").unlink(missing_ok=True))
+    ranks.on_rank0(lambda: write_records(output / "samples.jsonl", records))
+    if is_partial:
+        raise UserError(f"{next(iter(failures.values()))}\nThe scores would be wrong. The samples are in {output}.")
+    for cause in failures.values():
+        ranks.print0(f"warning: {cause}")
     if ranks.is_rank0():
-        write_records(output / "samples.jsonl", records)
         summary = {"model": model.name, "examples": count, "estimates": results, "metrics": metrics}
         files.write_text(output / "results.json", json.dumps(summary, indent=1))
     for name, value in metrics["greedy"].items():

@@ -17,7 +17,7 @@ from oneloop.losses.terms import denominators, micro_batch_loss
 from oneloop.models.learner import Learner
 from oneloop.records import Example, Group, groups_of, samples_of
 from oneloop.rollout import Rollout
-from oneloop.runtime import files, ranks
+from oneloop.runtime import files, health, ranks
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.folder import BEST_SCORE, PhaseFolder
 from oneloop.runtime.logs import Logs
@@ -47,11 +47,10 @@ class HeldOut:
                 records += [({"set": name} if name else {}) | line for line in lines]
         if records:
             self.logs.samples(progress.step, records, held_out=True)
-        for cause in failures.values():  # a mean over the other examples is no score to compare with
-            ranks.print0(f"warning: step {progress.step}: this evaluation cannot choose best/ or open a gate: {cause}")
-        if not failures:
-            self._keep_the_best(metrics, progress)
-            self._try_the_gate(metrics, progress)
+        for cause in failures.values():
+            ranks.print0(f"warning: step {progress.step}: in the evaluation, {cause}")
+        self._keep_the_best(metrics, progress)
+        self._try_the_gate(metrics, progress)
         return metrics
 
     def _measure(self, examples: Sequence[Example], prefix: str) -> tuple[Metrics, list[Group]]:
@@ -60,6 +59,7 @@ class HeldOut:
         if spec.task.has_rewards:
             episodes = rollout.for_evaluation(examples, config.eval.samples, config.eval_temperature)
             metrics |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, prefix)
+            health.check_held_out(metrics, prefix)
         if spec.reports_loss:
             needs_reference = "reference" in spec.objective.authors
             usable = (example for example in examples if not needs_reference or example.reference)
@@ -86,6 +86,9 @@ class HeldOut:
             ranks.on_rank0(lambda: (folder / BEST_SCORE).write_text(json.dumps(score)))
 
         (name, minimize), best = self.spec.best_metric, progress.best
+        if reports.is_partial(metrics, name):  # a mean over the other examples is no score to compare with
+            ranks.print0(f"warning: step {progress.step}: this evaluation cannot choose best/.")
+            return
         value = self._look_up(metrics, name, "eval.metric")
         if best is None or math.isnan(best) > math.isnan(value) or (value < best if minimize else value > best):
             progress.best, progress.best_step = value, progress.step
@@ -101,6 +104,8 @@ class HeldOut:
             progress.gated = all(met) and progress.step >= gate.min_steps
 
     def _look_up(self, metrics: Metrics, name: str, key: str) -> float:
-        if (name := self.spec.eval_metric(name)) not in metrics:
+        if reports.is_partial(metrics, name := self.spec.eval_metric(name)):
+            return math.nan  # which meets no gate
+        if name not in metrics:
             raise UserError(f"{key}: evaluation reports no '{name}'. {nearest(name, metrics)}")
         return metrics[name]

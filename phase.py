@@ -116,7 +116,7 @@ class Phase:
 
     def save(self) -> None:
         rescue.withdraw()
-        self._save(self.progress, None, self.config.checkpoint.keep, None)
+        self._save(self.progress, None, None, after_failure=False)
 
     def finish(self) -> None:
         self.rollout.engine.sleep()
@@ -139,11 +139,20 @@ class Phase:
         return [Teacher(inputs.kind, network, rate, inputs.swapped_ids, divergence) for _ in self.agents.in_turn()]
 
     def _best_so_far(self, start: Start) -> tuple[float, int] | None:
-        score = self.folder.best_score()
-        if score and not start.keeps_best and self.folder.has_trained():
-            aside = self.folder.set_best_aside(f"before-step-{self.progress.step}")
-            ranks.print0(f"note: best/ was chosen on other held-out data, and is now {aside}.")
-        return score if start.keeps_best else None
+        if not (score := self.folder.best_score()) or not self.folder.has_trained():
+            return None
+        label = f"before-step-{self.progress.step}"
+        if not start.changes.keeps_best:
+            ranks.print0(
+                f"note: best/ was chosen on other held-out data, and is now {self.folder.set_best_aside(label)}."
+            )
+            return None
+        if start.changes.has_new_grader and score[1]:
+            ranks.print0(
+                f"note: best/ scored {score[0]:.4g} before the edit, and {self.folder.copy_best(label)} keeps a copy. "
+                "If scores are on another scale now, remove best/ and start the same command again."
+            )
+        return score
 
     def _open_logs(self, start: Start) -> None:
         settings, step = self.config.model_dump(mode="json"), self.progress.step
@@ -152,17 +161,26 @@ class Phase:
             self.folder.begin(self.config_text, self.inputs_text, goes_on=not self.done)
         first = step + (self.unlogged is None)
         earlier = None if self.done and self.unlogged is None else start.earlier  # later phases may have added theirs
-        self.logs = Logs(settings, flatten(settings), self.config_text, step, first, self.spec.steps, earlier)
-        self.logs.changes(step, start.changes)
+        self.logs = Logs(
+            settings,
+            flatten(settings),
+            self.config_text,
+            step=step,
+            first=first,
+            steps=self.spec.steps,
+            earlier=earlier,
+        )
+        self.logs.changes(step, start.changes.accepted)
         rewards = self.config.task.rewards if isinstance(self.config.task, PromptsConfig) else {}
         caps = {name: reward.max_failed_share for name, reward in rewards.items() if reward}
         self.health = Health(self.logs.kept, self.config.rollout.max_new_tokens, caps)
 
     def _offer(self) -> None:
-        keep = self.config.checkpoint.keep + 1  # the weights may be what has failed, so they push out no others
-        rescue.offer(self.progress.step, functools.partial(self._save, copy.copy(self.progress), self.unlogged, keep))
+        rescue.offer(self.progress.step, functools.partial(self._save, copy.copy(self.progress), self.unlogged))
 
-    def _save(self, progress: Progress, unlogged: Metrics | None, keep: int, group: ranks.Group) -> Path:
+    def _save(
+        self, progress: Progress, unlogged: Metrics | None, group: ranks.Group, after_failure: bool = True
+    ) -> Path:
         """A rescue calls this from another thread, while the loop's own state may be in the next step."""
 
         def describe(folder: Path) -> None:
@@ -175,7 +193,8 @@ class Phase:
         self.logs.flush()
         path = self.folder.checkpoint(progress.step)
         checkpoint.save(path, self.tensors, dataclasses.asdict(progress), describe, group)
-        ranks.on_rank0(lambda: self.folder.prune(keep), group)
+        options = self.config.checkpoint
+        ranks.on_rank0(lambda: self.folder.prune(options.keep, options.every, after_failure), group)
         return path
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -41,7 +41,7 @@ class Rollout:
             mean = mean_or_nan(reward for group in groups_of(episodes) for reward in group.rewards)
             metrics = {"reward/mean_before_resampling": mean, "rollout/resampled": 0}
         for _ in range(config.rollout.resample_rounds):
-            kept = [e for e in episodes if any(len(set(group.rewards)) > 1 for group in e.groups)]
+            kept = [e for e in episodes if not all(map(scoring.needs_resampling, e.groups))]
             if not (missing := len(episodes) - len(kept)):
                 break
             episodes = kept + self.for_training(draw(missing), step)

@@ -1,6 +1,6 @@
 """What is shown of samples: a batch's or an evaluation's metrics, and the lines of a file of samples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -55,6 +55,16 @@ def failures(samples: Sequence[Sample]) -> dict[str, str]:
     """A cause for each reward that failed and left samples ungraded."""
     tables = (sample.score.failures for sample in samples if sample.score and sample.score.failures)
     return {name: cause for table in tables for name, cause in table.items() if cause}
+
+
+def is_partial(metrics: Mapping[str, float], name: str) -> bool:
+    """Whether an evaluation's metric misses samples because a reward failed: its own, or one that has a weight."""
+    for key, share in metrics.items():
+        prefix, _, reward = key.partition("/failed/")
+        if reward and share and name.startswith(f"{prefix}/"):
+            if name == f"{prefix}/rewards/{reward}" or metrics.get(f"{prefix}/reward/ungraded", 0) >= share:
+                return True
+    return False
 
 
 def _named_rewards(scores: Sequence[Score]) -> Metrics:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import dataclasses
 import dis
 import functools
 import inspect
@@ -10,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -18,12 +20,13 @@ from typing import Any, NamedTuple, Protocol
 
 import oneloop
 from oneloop.data import rewards
-from oneloop.runtime import watchdog
+from oneloop.runtime import ranks, watchdog
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.time_limits import Background, Limit, TimeLimit, call_within
 from oneloop.settings import plugins
 
 PR_SET_PDEATHSIG = 1
+RELOAD_FACTOR = 3  # a new process may take this many times as long to load as the first, and one call's limit
 
 
 class Signature(NamedTuple):
@@ -70,12 +73,14 @@ class Isolated:
 
     def __init__(self, key: str, reference: str) -> None:
         self.key, self.reference, self.is_busy = key, reference, False
-        self._open()
+        started = time.monotonic()
+        self._open(None)
+        self.load_seconds = time.monotonic() - started
 
     def start(self, arguments: dict[str, Any], limit: Limit) -> Call:
         if self.process.poll() is not None:
-            self._open()
-        self.limit, self.is_busy = limit.restarted(), True  # loading a model again is no part of the call
+            self._open(limit.left and limit.left + RELOAD_FACTOR * self.load_seconds)
+        self.limit, self.is_busy = dataclasses.replace(limit), True  # loading a model again is no part of the call
         with contextlib.suppress(ConnectionError):  # `result` says how it died
             self.connection.send(arguments)
         return self
@@ -87,18 +92,32 @@ class Isolated:
         return self._receive()
 
     def cancel(self) -> None:
-        if self.is_busy and self.process.poll() is None:
-            watchdog.end_children(self.process.pid)
-            self.process.kill()
-            self.process.wait()
+        if self.is_busy:
+            self._kill()
 
-    def _open(self) -> None:
+    def _kill(self) -> None:
+        if self.process.poll() is None:
+            watchdog.end_children(self.process.pid)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # which also has the orphans of a crash
+        self.process.wait()
+        self.is_busy = False
+
+    def _open(self, seconds: float | None) -> None:
         self.connection, theirs = Pipe()
         code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve(*sys.argv[2:])"
         arguments = [str(Path(oneloop.__file__).parents[1]), str(theirs.fileno()), self.key, self.reference]
         with theirs:
             command = [sys.executable, "-P", "-u", "-c", code, *arguments]
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+            self.process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], env=_environment(), start_new_session=True
+            )
+        if not self.connection.poll(seconds):
+            self._kill()
+            raise UserError(
+                f"{self.key}: {self.reference} did not load again within {seconds:.0f} s. "
+                f"Raise {self.key}.timeout_seconds."
+            )
         self.signature: Signature = self._receive()
 
     def _receive(self) -> Any:
@@ -106,6 +125,7 @@ class Isolated:
             value, problem = self.connection.recv()
         except (EOFError, ConnectionError):
             status = self.process.wait()
+            self._kill()
             how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
             value, problem = None, f"{self.key}: the process of {self.reference} died ({how})."
         self.is_busy = False
@@ -115,6 +135,15 @@ class Isolated:
 
 
 isolated = functools.cache(Isolated)  # phases share it, as they share a module
+
+
+def _environment() -> dict[str, str]:
+    """It sees the rank's GPU alone, so that `cuda` means there what it means in the rank."""
+    if (device := ranks.device()).type != "cuda":
+        return dict(os.environ)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    own = visible.split(",")[device.index].strip() if visible else str(device.index)
+    return os.environ | {"CUDA_VISIBLE_DEVICES": own, "LOCAL_RANK": "0"}
 
 
 def serve(descriptor: str, key: str, reference: str) -> None:
@@ -131,7 +160,7 @@ def serve(descriptor: str, key: str, reference: str) -> None:
             try:
                 with blamed(key, reference):
                     if code:
-                        values = code.start(arguments, Limit(None, "")).result()
+                        values = code.start(arguments, Limit()).result()
                         connection.send((values.tolist() if hasattr(values, "tolist") else values, None))
                     else:
                         connection.send(((code := InProcess(key, reference)).signature, None))

@@ -78,8 +78,8 @@ class RewardFunction:
                     "task.columns renames columns."
                 )
 
-    def start(self, samples: Sequence[Sample]) -> Call | UserError:
-        """A plain function in this process has run by the time this returns."""
+    def start(self, samples: Sequence[Sample], is_alone: bool) -> Call | UserError:
+        """A plain function in this process has run by the time this returns. `is_alone`: no other call overlaps."""
         config, key = self.config, self.key
         arguments = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
         if self.grades_answers:  # the text alone does not show that it began inside a think block
@@ -90,16 +90,18 @@ class RewardFunction:
             + " A blocking call in one async function holds up all of them."
             * (self.is_async and not config.isolated)
         )
-        limit = Limit(config.timeout_seconds, late, f"With {key}.isolated=true, such a call is killed alone.")
+        is_fatal = config.on_error == "stop" and not config.retries
+        way_out = f"With {key}.isolated=true, such a call is killed alone."
+        limit = Limit(config.timeout_seconds, key, late, way_out, owns_processes=is_alone or is_fatal)
         try:
             with self._blamed():
                 return self.code.start(arguments | config.args, limit)
         except UserError as error:
-            if config.on_error == "stop" and not config.retries:
+            if is_fatal:
                 raise
             return error
 
-    def finish(self, call: Call | UserError, samples: Sequence[Sample]) -> Grades:
+    def finish(self, call: Call | UserError, samples: Sequence[Sample], is_alone: bool) -> Grades:
         config, tries = self.config, 1
         while True:
             try:
@@ -110,7 +112,7 @@ class RewardFunction:
                     break
                 print(f"warning: trying again, since {str(error).splitlines()[0]}", flush=True)
             time.sleep(min(config.retry_seconds * 2 ** min(tries - 1, 30), LONGEST_PAUSE))
-            call, tries = self.start(samples), tries + 1
+            call, tries = self.start(samples, is_alone), tries + 1
         if config.on_error == "stop":
             raise UserError(failure)
         return Grades([(None, None)] * len(samples), failure)
@@ -132,7 +134,7 @@ class RewardFunction:
             with reward_code.blamed(self.key, self.config.function):
                 yield
         except TimeLimit as error:
-            if error.limit and not error.limit.message.startswith(self.key):  # task.timeout_seconds, around all rewards
+            if error.limit and error.limit.key != self.key:  # task.timeout_seconds, around all rewards
                 raise
             raise UserError(error.limit.message if error.limit else f"{self.key} was interrupted.") from None
 
@@ -154,11 +156,11 @@ class RewardFunction:
 
 def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Score]:
     """Async and isolated functions start first, and run while the others take their turns on this thread."""
-    started = {}
+    started, is_alone = {}, len(functions) == 1 or not any(f.is_async and not f.config.isolated for f in functions)
     try:
         for function in sorted(functions, key=lambda function: not (function.is_async or function.config.isolated)):
-            started[function] = function.start(samples)
-        results = [function.finish(started[function], samples) for function in functions]
+            started[function] = function.start(samples, is_alone)
+        results = [function.finish(started[function], samples, is_alone) for function in functions]
     finally:
         for call in started.values():
             if not isinstance(call, UserError):

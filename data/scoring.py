@@ -10,7 +10,7 @@ from statistics import fmean, mean
 from typing import TypeVar
 
 from oneloop.data.task import Task
-from oneloop.records import JointAction, Sample, Score
+from oneloop.records import Group, JointAction, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.metrics import means
@@ -29,12 +29,6 @@ def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
     earned = defaultdict(list)
     for action, score in zip(actions, scores, strict=True):
         action.score = score
-    if not any(score.graded or any((score.failures or {}).values()) for score in scores):
-        ranks.print0_once(
-            "warning: every reward is None for a whole batch, so it teaches nothing. Most often the references are "
-            "missing or unreadable (task.columns.completion), or no function of task.rewards applies to "
-            "these rows. --dry-run tries the rewards on the references."
-        )
     for table in tables:
         # At the others' mean, an ungraded action stands out to no objective, a user's own included.
         neutral = mean([action.reward for action in table if action.graded] or [0.0])
@@ -52,6 +46,12 @@ def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
             sample.score = dataclasses.replace(first, reward=reward, rewards=dict(rewards), metrics=metrics)
 
 
+def needs_resampling(group: Group) -> bool:
+    """Its rewards are all equal. One that a failed call left ungraded stays, so that the failure is counted."""
+    failed = any(why for sample in group.samples if sample.score for why in (sample.score.failures or {}).values())
+    return len(set(group.rewards)) == 1 or not (group.rewards or failed)
+
+
 def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
     """DAPO's soft penalty, which grows linearly over the last tokens below the completion limit."""
     if rollout.overlong_buffer and sample.score and sample.graded:
@@ -63,10 +63,10 @@ def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
 
 def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
     """Within `task.timeout_seconds`. A user's own task fails in a few lines, and a built-in one keeps its traceback."""
-    config, limit = getattr(task, "config", None), Limit(None, "")
+    config, limit = getattr(task, "config", None), Limit()
     if isinstance(config, TaskConfig) and (seconds := config.timeout_seconds) and not _is_its_own_key(type(config)):
         late = f"{config.name}.{method} did not finish within {seconds:g} s."
-        limit = Limit(seconds, f"{late} Raise task.timeout_seconds, or make it faster.")
+        limit = Limit(seconds, "task", f"{late} Raise task.timeout_seconds, or make it faster.")
     try:
         return call_within(limit, call)
     except TimeLimit:

@@ -23,7 +23,14 @@ class Inputs(BaseModel):
     weights: dict[str, int]
     description: int
     code: dict[str, int]
+    start: int  # 0: a hub model
     best_metric: str
+    best_basis: int  # the set and the metric that choose `best/`, whatever the set is called
+
+    def following(self, earlier: "Inputs | None") -> "Inputs":
+        """What is out of sight at this start, a deleted start model or held-out data, is remembered."""
+        gone = {name for name in ("start", "best_metric", "best_basis") if not getattr(self, name)}
+        return self.model_copy(update=earlier.model_dump(include=gone)) if earlier else self
 
 
 def saved_settings(folder: PhaseFolder) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan import inputs
@@ -43,6 +43,7 @@ MAY_CHANGE = (
     *(f"task.rewards.NAME.{key}" for key in ("retries", "retry_seconds", "on_error", "max_failed_share", "isolated")),
     "*timeout*",
     "*concurrency*",
+    "task.*url",  # a grader may come back at another address
 )
 DATA_KEYS = ("task.train_file", "task.eval_file", "task.contexts_file")
 EDITED = "(edited)"
@@ -60,31 +61,32 @@ class Change(NamedTuple):
 
 
 class Changes(NamedTuple):
-    harmless: list[Change]
-    of_data: list[Change]  # which checkpoint.allow_changed_data has let pass
+    accepted: Sequence[Change] = ()
+    keeps_best: bool = True  # whether `best/` was chosen on the same held-out data as now
+
+    @property
+    def has_new_grader(self) -> bool:
+        return any(
+            c.then == EDITED and c.key.startswith("task.") and inputs.is_code(c.key, c.now) for c in self.accepted
+        )
 
 
 def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later: bool) -> Changes:
     """Raises at any other. Frozen weights are compared only if there is a `start`."""
     folder, config = PhaseFolder(spec.config.output_dir), spec.config
-    saved, now = _settings_then_and_now(folder, config)
-    changes = [
-        Change(key, saved.get(key), now.get(key)) for key in sorted(saved | now) if saved.get(key) != now.get(key)
-    ]
-    if not (then := saved_inputs(folder)):
+    saved, given = _settings_then_and_now(folder, config)
+    changes = [Change(k, saved.get(k), given.get(k)) for k in sorted(saved | given) if saved.get(k) != given.get(k)]
+    contents = None
+    if then := saved_inputs(folder):
+        contents = _Contents(then, inputs.of_phase(spec, start), start)
+    else:
         ranks.print0_once(f"note: {folder.path} has no checksums yet, so its data and models are compared by name.")
-    present = inputs.of_phase(spec, start) if then else None
-    same, edited = _compare_contents(then, present, start) if then and present else (set(), [])
 
     def is_harmless(change: Change) -> bool:
         if change.key == "model.path" and is_later:  # NAME/final beside it, wherever the run has moved
             return Path(change.then).parts[-2:] == Path(change.now).parts[-2:]
-        if change.key.startswith("task.eval_file.") and None in (change.then, change.now):  # a set more, or less
-            return then is not None
-        if change.key in same:  # a file of code may hold another function
-            return not inputs.is_code(change.key, change.now) or change.then.endswith(
-                f":{change.now.rpartition(':')[2]}"
-            )
+        if contents and (verdict := contents.is_harmless(change)) is not None:
+            return verdict
         return _may_change(change.key) or _has_moved(change, saved["output_dir"], config.output_dir)
 
     harmless = [change for change in changes if is_harmless(change)]
@@ -95,19 +97,56 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later: bool) ->
             f"{folder.path} holds a run with other settings:\n{_listed(others)}\n"
             "Choose another output_dir. To start from this run's weights, give model.path one of its checkpoints."
         )
-    if then and present:
-        for key in edited:
-            if key in present.weights:
-                raise _other_weights(key, start.base if start and key == "model.path" else now[key], folder)
-            (harmless if key in present.code else of_data).append(Change(key, EDITED, now.get(key)))
-        if then.best_metric and present.best_metric not in ("", then.best_metric):  # another set comes first
-            of_data.append(Change("eval.metric", then.best_metric, present.best_metric))
+    if contents:
+        for key in contents.edited("weights"):
+            raise _other_weights(key, start.base if start and key == "model.path" else given[key], folder)
+        harmless += [Change(key, EDITED, given.get(key)) for key in contents.edited("code")]
+        of_data += [Change(key, EDITED, given.get(key)) for key in contents.edited("data")]
+        if contents.has_new_basis and contents.then.best_metric != contents.now.best_metric:  # another set comes first
+            of_data.append(Change("eval.metric", contents.then.best_metric, contents.now.best_metric))
     if of_data and not config.checkpoint.allow_changed_data:
         raise UserError(
             f"{folder.path} holds a run on other data:\n{_listed(of_data)}\n"
             "Put it back, choose another output_dir, or go on with checkpoint.allow_changed_data=true."
         )
-    return Changes(harmless, of_data)
+    is_new = contents.has_new_basis if contents else any(c.key.startswith("task.eval_file") for c in of_data)
+    return Changes(harmless + of_data, keeps_best=not (of_data and is_new))
+
+
+class _Contents(NamedTuple):
+    """The checksums of what the config names."""
+
+    then: Inputs
+    now: Inputs
+    start: ModelSpec | None
+
+    def edited(self, kind: Literal["data", "code", "weights"]) -> list[str]:
+        then, now = getattr(self.then, kind), getattr(self.now, kind)
+        return [key for key in then if now.get(key, then[key]) != then[key]]
+
+    @property
+    def has_new_basis(self) -> bool:
+        return 0 != self.then.best_basis != self.now.best_basis != 0
+
+    def is_harmless(self, change: Change) -> bool | None:
+        """None if the checksums do not settle it."""
+        key, (then, now) = change.key, (side.data | side.code | side.weights for side in (self.then, self.now))
+        is_same = key in then and then[key] == now.get(key)  # wherever it is now
+        if key == "model.path":
+            if is_same and self._is_bare_base:
+                return True
+            return self.then.start == self.now.start if self.now.start else None
+        if key.startswith("task.eval_file") and None in (change.then, change.now):  # a set more, or less
+            return True
+        if is_same and inputs.is_code(key, change.now):  # the file may hold another function
+            return change.then.rpartition(":")[2] == change.now.rpartition(":")[2]
+        return is_same or None
+
+    @property
+    def _is_bare_base(self) -> bool:
+        """The checksum under `model.path` covers the base's weights, and no adapter or tokenizer."""
+        is_trained = self.start and (self.start.adapter or self.start.checkpoint)
+        return not is_trained and self.then.description == self.now.description
 
 
 def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -116,16 +155,6 @@ def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[st
     now, given = (_by_key(config.model_dump(mode="json", exclude_defaults=only_set)) for only_set in (False, True))
     null_sections = tuple(f"{key}." for key, value in saved.items() if value is None)  # their keys were off, not new
     return {key: now[key] for key in now if key not in given and not key.startswith(null_sections)} | saved, now
-
-
-def _compare_contents(then: Inputs, now: Inputs, start: ModelSpec | None) -> tuple[set[str], list[str]]:
-    """The keys that name the same content as before, wherever it is, and those that name another."""
-    old, new = (side.data | side.code | side.weights for side in (then, now))
-    same = {key for key in old if old[key] == new.get(key)}
-    edited = [key for key in old if key in new and key not in same]
-    if start and (start.adapter or start.checkpoint or then.description != now.description):
-        same.discard("model.path")  # its checksum is of the base's weights alone
-    return same, edited
 
 
 def _other_weights(key: str, model: str, folder: PhaseFolder) -> UserError:

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
+from oneloop.data.eval_sets import eval_prefix
 from oneloop.models import folders
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.as_run import Inputs
@@ -29,6 +30,7 @@ DESCRIPTION = (
     "chat_template.jinja",
 )
 OWN_EXAMPLES = {"train": "task (its training examples)", "eval": "task (its held-out examples)"}
+SAMPLED_BLOCKS, BLOCK_BYTES = 64, 1 << 14
 Checksums = dict[str, int]  # by config key
 
 
@@ -40,7 +42,9 @@ def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> Inputs:
         weights=_weight_checksums(spec, start) if start else {},
         description=description_checksum(start) if start else 0,
         code=_code_checksums(spec),
+        start=_start_checksum(Path(spec.config.model.path)),
         best_metric=spec.best_metric[0] if spec.eval_sets else "",
+        best_basis=_best_basis(spec),
     )
 
 
@@ -55,6 +59,29 @@ def _data_checksums(spec: PhaseSpec) -> Checksums:
 
     held_out = {f"{OWN_EXAMPLES['eval']}.{name}".rstrip("."): of(own) for name, own in spec.eval_sets.items()}
     return {OWN_EXAMPLES["train"]: of(spec.train_examples)} | held_out
+
+
+def _best_basis(spec: PhaseSpec) -> int:
+    for name, examples in spec.eval_sets.items():
+        if (metric := spec.best_metric[0].removeprefix(f"{eval_prefix(name)}/")) != spec.best_metric[0]:
+            return _of_items([metric], _of_items(examples))
+    return 0
+
+
+def _start_checksum(path: Path) -> int:
+    """Enough to tell a model that has moved from another, without reading all of its weights."""
+
+    def sampled(file: Path) -> int:
+        size, checksum = file.stat().st_size, 0
+        with file.open("rb") as stream:
+            for place in range(0, size, max(BLOCK_BYTES, size // SAMPLED_BLOCKS)):
+                stream.seek(place)
+                checksum = zlib.crc32(stream.read(BLOCK_BYTES), checksum)
+        return checksum
+
+    patterns = (*DESCRIPTION, checkpoint.MANIFEST, "*.safetensors", "*model*.bin", "agent_*/*.safetensors")
+    files = [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern))
+    return _of_items(sampled(file) for file in files if file.is_file())
 
 
 def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Collection, Sequence
 
+from oneloop.data.reports import is_partial
 from oneloop.models.folders import export_damage
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import checkpoint, files, ranks
@@ -47,10 +48,8 @@ def _repair_best(folder: PhaseFolder, spec: PhaseSpec, goes_on: bool) -> None:
 def _best_on_record(folder: PhaseFolder, metric: str, minimize: bool) -> tuple[float, int] | None:
     saved = filter(None, (Progress.read(path / checkpoint.MANIFEST, "progress") for path in folder.checkpoints()))
     scores = [(progress.best, progress.best_step) for progress in saved]
-    # An evaluation in which a reward failed chose nothing.
-    whole = (
-        line for line in read_metrics(folder.metrics) if not any(line[name] for name in line if "/failed/" in name)
-    )
-    scores += [(line.get(metric), line["step"]) for line in whole]
+    scores += [
+        (line.get(metric), line["step"]) for line in read_metrics(folder.metrics) if not is_partial(line, metric)
+    ]
     known = [(value, step or 0) for value, step in scores if value is not None and not math.isnan(value)]
     return min(known, key=lambda score: (score[0] if minimize else -score[0], score[1]), default=None)

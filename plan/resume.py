@@ -7,8 +7,8 @@ from typing import NamedTuple
 from oneloop.models.folders import export_damage
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan import inputs
-from oneloop.plan.as_run import Inputs
-from oneloop.plan.changes import Change, allowed_changes
+from oneloop.plan.as_run import Inputs, saved_inputs
+from oneloop.plan.changes import EDITED, Change, Changes, allowed_changes
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.start import start_of
 from oneloop.runtime import ranks
@@ -20,8 +20,7 @@ from oneloop.runtime.progress import Progress
 class Start(NamedTuple):
     model: ModelSpec
     inputs: Inputs
-    changes: list[Change]  # since the phase last ran
-    keeps_best: bool  # whether the score of `best/` can be compared with those to come
+    changes: Changes  # since the phase last ran
     earlier: list[Path] | None  # the folders of the phases before it, if the run has phases
 
 
@@ -29,6 +28,7 @@ def unfinished(specs: Sequence[PhaseSpec]) -> list[str | None]:
     """The names of the phases that have work left. Refuses a config that contradicts what their folders hold."""
     left: list[str | None] = []
     goes_on: list[str | None] = []  # the others only have their export to write again
+    too_late: list[tuple[PhaseSpec, Change]] = []
     for spec, later in zip(specs, [*specs[1:], None], strict=True):
         folder = PhaseFolder(spec.config.output_dir)
         finished = Progress.at_finish(folder.path)
@@ -39,11 +39,8 @@ def unfinished(specs: Sequence[PhaseSpec]) -> list[str | None]:
                     f"{folder.path} was trained from the weights that {goes_on[0]} ended with, and that "
                     "phase would now go on. Remove the later phases' folders, or choose another output_dir."
                 )
-            changes = allowed_changes(spec, spec.model if spec is specs[0] else None, spec is not specs[0]).harmless
-            if is_complete and not later and (rate := next((c for c in changes if c.key == "train.lr"), None)):
-                raise UserError(
-                    f"{folder.path} has finished ({rate}). Raise train.steps, or choose another output_dir."
-                )
+            changes = allowed_changes(spec, spec.model if spec is specs[0] else None, spec is not specs[0]).accepted
+            too_late += [(spec, change) for change in changes if is_complete]
         if finished and not is_complete and not folder.checkpoints():
             raise UserError(
                 f"{folder.path} finished at step {finished.step} and kept no checkpoint to go on from. "
@@ -51,6 +48,8 @@ def unfinished(specs: Sequence[PhaseSpec]) -> list[str | None]:
             )
         goes_on += [] if is_complete else [spec.config.phase]
         left += [spec.config.phase] if not is_complete or _must_export_again(spec, later) else []
+    for spec, change in too_late:
+        _pass_over(change, spec, bool(goes_on))
     return left
 
 
@@ -58,17 +57,25 @@ def prepare_start(spec: PhaseSpec, specs: Sequence[PhaseSpec], has_phases: bool)
     """Collective."""
     model, folder = start_of(spec, specs), PhaseFolder(spec.config.output_dir)
 
-    def compare() -> tuple[Inputs, list[Change], bool]:
+    def compare() -> tuple[Inputs, Changes]:
         now = inputs.of_phase(spec, model)
         if not folder.has_trained():
-            return now, [], False
-        harmless, of_data = allowed_changes(spec, model, spec is not specs[0])
-        chooser = next((f".{name}" for name in spec.eval_sets if now.best_metric.startswith(f"eval/{name}/")), "")
-        held_out = [f"{key}{chooser}" for key in ("task.eval_file", inputs.OWN_EXAMPLES["eval"])]
-        return now, harmless + of_data, not any(change.key in (*held_out, "eval.metric") for change in of_data)
+            return now, Changes()
+        return now.following(saved_inputs(folder)), allowed_changes(spec, model, spec is not specs[0])
 
     folders = [Path(other.config.output_dir) for other in specs]
     return Start(model, *ranks.on_rank0(compare), folders[: folders.index(folder.path)] if has_phases else None)
+
+
+def _pass_over(change: Change, spec: PhaseSpec, run_goes_on: bool) -> None:
+    """A change to a phase that is complete. Its config gets back the rate that it had, for the run's config.yaml."""
+    folder = spec.config.output_dir
+    if change.key == "train.lr":
+        if not run_goes_on:  # or a sweep over rates would get one run's results
+            raise UserError(f"{folder} has finished ({change}). Raise train.steps, or choose another output_dir.")
+        spec.config.train.lr = change.then
+    if change.key == "train.lr" or change.then == EDITED:
+        ranks.print0(f"note: {folder} has finished, so this does not apply to it: {change}")
 
 
 def _must_export_again(spec: PhaseSpec, later: PhaseSpec | None) -> bool:

@@ -24,6 +24,8 @@ HOST_PATIENCE = 10.0
 # It covers the write, and a rank that hears of the failure only when its own time limit frees the GIL.
 RESCUE_TIMEOUT = timedelta(minutes=30)
 FINISHED, FAILED = 0, 1
+# Older children are the shell's: a logger behind `> >(...)`, or a server that was started before `exec`.
+STARTED = watchdog.uptime()
 _WATCHES: list["_Watch"] = []  # the process's one, once its group is up
 
 
@@ -115,7 +117,7 @@ class _Watch:
                 _pending = dist.isend(torch.tensor([FAILED]), (ranks.rank() + 1) % self.world, group=self.group)
         if not (killed and is_news):  # a dead rank's shards are gone
             watchdog.tell_torchrun(message)  # in case this rank does not live through the save
-            rescue.save(self.rescue_group, _say if is_news else lambda _: None)
+            rescue.save(self.rescue_group, _gist(message), _say if is_news else lambda _: None)
         if is_news:
             _say(message)
         if ranks.is_rank0() and self.world > 1:
@@ -144,6 +146,12 @@ def _describe(error: BaseException) -> str:
     return text
 
 
+def _gist(message: str) -> str:
+    """Of a traceback, its exception."""
+    lines = [line for line in message.splitlines() if not line.startswith((" ", "Traceback"))]
+    return " ".join(lines[: 1 + message.startswith("rank ")]).removeprefix("error: ")[:200]
+
+
 def _say(message: str) -> None:
     with contextlib.suppress(OSError):  # the log may be on the disk that is full
         print(f"\n{message}", file=sys.stderr, flush=True)
@@ -152,7 +160,7 @@ def _say(message: str) -> None:
 def _exit(status: int) -> NoReturn:
     """Skip the interpreter's teardown, where process groups can hang and vLLM's raise."""
     if status == 1:
-        watchdog.end_children(os.getpid())  # such as a grader's, which nothing would end now
+        watchdog.end_children(os.getpid(), STARTED)  # such as a grader's, which nothing would end now
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

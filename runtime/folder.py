@@ -77,7 +77,7 @@ class PhaseFolder:
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
         found = [p for p in self.path.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+        return sorted(found, key=_step)
 
     @property
     def is_finished(self) -> bool:
@@ -92,8 +92,20 @@ class PhaseFolder:
             return None
 
     def set_best_aside(self, label: str) -> Path:
+        return self.best.rename(self._beside_best(label))
+
+    def copy_best(self, label: str) -> Path:
+        """As hard links, where the file system has them. No export is ever written in place."""
+        copy = self._beside_best(label)
+        try:
+            return shutil.copytree(self.best, copy, copy_function=os.link)
+        except OSError:
+            shutil.rmtree(copy, ignore_errors=True)
+            return shutil.copytree(self.best, copy)
+
+    def _beside_best(self, label: str) -> Path:
         names = (self.path / f"best-{label}{f'-{copy}' * (copy > 1)}" for copy in itertools.count(1))
-        return self.best.rename(next(name for name in names if not name.exists()))
+        return next(name for name in names if not name.exists())
 
     def begin(self, config_text: str, inputs_text: str, goes_on: bool) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -135,6 +147,13 @@ class PhaseFolder:
         for leftover in self.path.glob("checkpoints/.*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def prune(self, keep: int) -> None:
-        for old in self.checkpoints()[:-keep]:
+    def prune(self, keep: int, every: int, after_failure: bool) -> None:
+        """The weights may be what has failed, so that checkpoint pushes out only others off the schedule."""
+        held = self.checkpoints()
+        spare = [path for path in held[keep:-1] if not every or _step(path) % every] if after_failure else held[:-keep]
+        for old in spare:
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))

@@ -13,6 +13,10 @@ EQUAL_STEPS = 10
 TRUNCATED_STEPS, TRUNCATED_SHARE = 5, 0.5
 ENTROPY_STEPS, LOW_ENTROPY, ENTROPY_LEFT = 5, 0.05, 0.1  # collapsed: below both this and that share of its start
 NO_ENTROPY = 0.002  # nats per token, whatever it started at
+WHY_NONE = (
+    "Most often the references are missing or unreadable (task.columns.completion), or no function of task.rewards "
+    "applies to these rows. --dry-run tries the rewards on the references."
+)
 
 
 class Health:
@@ -27,6 +31,10 @@ class Health:
     def watch(self, step: int, metrics: Mapping[str, float], needs_differences: bool, has_sampled: bool) -> None:
         """`needs_differences`: whether all that this step could teach came from comparing rewards."""
         self.recent.append(metrics)
+        if _is_all_none(metrics):
+            self._warn(
+                "none", f"step {step}: every reward is None for a whole batch, so it teaches nothing. {WHY_NONE}"
+            )
         is_idle = needs_differences and metrics.get("reward/equal_groups") == 1 and metrics.get("reward/ungraded") != 1
         self.idle_steps = self.idle_steps + 1 if is_idle else 0
         if self.idle_steps == EQUAL_STEPS:
@@ -75,3 +83,16 @@ class Health:
         if kind not in self.said:
             self.said.add(kind)
             ranks.print0(f"warning: {text}")
+
+
+def check_held_out(metrics: Mapping[str, float], prefix: str) -> None:
+    if _is_all_none(metrics, f"{prefix}/"):
+        ranks.print0_once(
+            f"warning: every reward is None on held-out data, so {prefix}/reward is no number and can choose no "
+            f"best/. {WHY_NONE}"
+        )
+
+
+def _is_all_none(metrics: Mapping[str, float], prefix: str = "") -> bool:
+    has_failed = any(share for name, share in metrics.items() if name.startswith(f"{prefix}failed/"))
+    return metrics.get(f"{prefix}reward/ungraded") == 1 and not has_failed

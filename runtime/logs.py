@@ -27,6 +27,7 @@ class Logs:
         config: dict[str, Any],
         flat: dict[str, Any],
         text: str,
+        *,
         step: int,
         first: int,
         steps: int,

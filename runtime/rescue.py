@@ -64,14 +64,14 @@ def swapped(swap: Callable[[], None]) -> Iterator[None]:
         _swap(_STATE.swaps.pop())
 
 
-def save(group: ranks.Group, say: Callable[[str], None]) -> None:
+def save(group: ranks.Group, cause: str, say: Callable[[str], None]) -> None:
     """A rank with nothing on offer returns at once. Its exit then breaks the others' collective."""
     _LOCK.acquire()
     if not (held := _STATE.offer):
         if _STATE.is_updating:
             say("The weights were being updated, so the steps since the last checkpoint will run again.")
         return
-    say(f"The run has failed. Saving step {held.step}.")
+    say(f"The run has failed: {cause}\nSaving step {held.step}.")  # a scheduler may kill it before it can say more
     sys.setswitchinterval(1e-4)  # user code may still be spinning, and would get 5 ms at each of this thread's pauses
     try:
         _wait_for_device()

@@ -21,6 +21,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from oneloop.runtime import failure, rescue, watchdog
@@ -32,17 +33,24 @@ FOR_EVER = 2e6  # `poll` overflows a little above it, at 25 days
 _NUMBERS = itertools.count()
 
 
+@dataclass(eq=False)
 class Limit:
-    """It runs from now. `message` says what is late, and `way_out` what to do if it cannot be interrupted."""
+    """It runs from now."""
 
-    def __init__(self, seconds: float | None, message: str, way_out: str = "") -> None:
-        seconds = seconds if seconds and seconds < FOR_EVER else None
-        self.number, self.seconds, self.message, self.way_out = next(_NUMBERS), seconds, message, way_out
-        self.started, self.deadline = time.time(), time.monotonic() + (seconds or math.inf)
-        self.grace = min(max(LEAST_GRACE, (seconds or 0) / 10), MOST_GRACE)
+    seconds: float | None = None
+    key: str = ""  # the config's section that set it
+    message: str = ""  # what is late
+    way_out: str = ""  # what to do if it cannot be interrupted
+    owns_processes: bool = True  # false if other code may start some meanwhile, and must keep them
 
-    def restarted(self) -> "Limit":
-        return Limit(self.seconds, self.message, self.way_out)
+    def __post_init__(self) -> None:
+        seconds = self.seconds if self.seconds and self.seconds < FOR_EVER else math.inf
+        self.number, self.started, self.deadline = next(_NUMBERS), watchdog.uptime(), time.monotonic() + seconds
+        self.grace = min(max(LEAST_GRACE, seconds / 10), MOST_GRACE)
+
+    def end_processes(self) -> None:
+        if self.owns_processes:
+            watchdog.end_children(os.getpid(), self.started)
 
     @property
     def is_set(self) -> bool:
@@ -76,7 +84,7 @@ def call_within(limit: Limit, function: Callable[[], T]) -> T:
             outer(*arguments)
         if running and limit.has_passed:
             running = False  # or the next signal would cut this short
-            watchdog.end_children(os.getpid(), limit.started)  # now, before a shell's death orphans its children
+            limit.end_processes()  # now, before a shell's death orphans its children
             running = True
             raise TimeLimit(limit)
 
@@ -116,7 +124,7 @@ class Background:
         try:
             value, error = self._future.result(self.limit.left)
         except TimeoutError:
-            watchdog.end_children(os.getpid(), self.limit.started)
+            self.limit.end_processes()
             self.cancel()
             self._replace_a_blocked_loop()
             raise TimeLimit(self.limit) from None
@@ -173,7 +181,8 @@ class _Keeper:
             self._send()
 
     def _start(self) -> None:
-        command, pipe = [sys.executable, "-P", watchdog.__file__, str(os.getpid())], subprocess.PIPE
+        pipe = subprocess.PIPE
+        command = [sys.executable, "-P", watchdog.__file__, str(os.getpid()), str(failure.STARTED)]
         self.process: Any = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, start_new_session=True)
 
     def _send(self) -> None:

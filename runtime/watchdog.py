@@ -23,14 +23,17 @@ TICK = 0.1  # seconds
 SELF_ENDING = ("wandb-core", "resource_tracker", __file__)  # these end with their parent, and have work to do then
 
 
-def end_children(parent: int, started_since: float = 0.0) -> None:
-    """Kill the processes below `parent`. `started_since` is a `time.time()`."""
-    since_boot = started_since and uptime() - (time.time() - started_since)
-    for child in psutil.Process(parent).children(recursive=True):
+def end_children(parent: int, since: float = 0.0) -> None:
+    """Kill the processes that `parent` has started since that `uptime()`, and all below them."""
+    doomed = []
+    for child in psutil.Process(parent).children():
         with contextlib.suppress(psutil.Error):
-            is_new = child.create_time() - psutil.boot_time() >= since_boot - 0.02  # the kernel counts in ticks
-            if is_new and not any(name in " ".join(child.cmdline()) for name in SELF_ENDING):
-                child.kill()
+            if child.create_time() - psutil.boot_time() >= since - 0.02:  # the kernel counts in ticks
+                doomed += [child, *child.children(recursive=True)]
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            if not any(name in " ".join(process.cmdline()) for name in SELF_ENDING):
+                process.kill()
 
 
 def uptime() -> float:
@@ -47,7 +50,7 @@ def tell_torchrun(message: str) -> None:
             draft.replace(path)
 
 
-def watch(rank: int) -> None:
+def watch(rank: int, started: float) -> None:
     received, late = b"\n", Counter[int]()  # in ticks, and not by the clock, which runs on while a job is suspended
     limits: list[tuple[int, float, float, str]] = []
     while os.getppid() == rank:
@@ -66,10 +69,10 @@ def watch(rank: int) -> None:
                 if late[number] == 2 * round(grace / TICK):
                     print(f"\n{message}", file=sys.stderr, flush=True)
                     tell_torchrun(message)
-                    end_children(rank)
+                    end_children(rank, started)
                     os.kill(rank, signal.SIGKILL)
                     return
 
 
 if __name__ == "__main__":
-    watch(int(sys.argv[1]))
+    watch(int(sys.argv[1]), float(sys.argv[2]))

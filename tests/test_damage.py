@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -54,8 +55,8 @@ def test_a_run_goes_on_past_any_damaged_file(trial, share, part):
             assert (run.out / "best-damaged").exists() and plain.load(run.out / "best"), name
         else:
             assert best_score(run.out) == best_score(unbroken.out), name
-        is_named = name.name in output or f"{name.parent} was cut short" in output
-        assert is_named or str(name) in REWRITTEN or part == "final", (name, output)
+        is_named = re.search(rf"[ /]{re.escape(name.name)}\b", output) or f"{name.parent} was cut short" in output
+        assert is_named or str(name) in REWRITTEN or part == "final", (name, output)  # going on replaces final/
     assert len(names) > 5
 
 

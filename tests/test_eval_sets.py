@@ -50,3 +50,10 @@ def test_a_set_may_be_added_on_a_resume_but_not_put_first_unnoticed(trial):
 @pytest.mark.parametrize("sets", ["{reward: train.jsonl}", "{a/b: train.jsonl}", "[train.jsonl]", "{a: gone.jsonl}"])
 def test_a_wrong_set_is_refused_by_its_key(trial, sets):
     trial().attempt(f"task.eval_file={sets}").refused("task.eval_file")
+
+
+def test_one_file_may_become_the_first_of_several_sets(trial):
+    run = two_sets(trial, {"task": {"eval_file": "hard.jsonl"}}).run()
+    run.attempt("train.steps=3", "task.eval_file={a: easy.jsonl, z: hard.jsonl}").refused("eval.metric")
+    run.run("train.steps=3", "task.eval_file={z: hard.jsonl, a: easy.jsonl}")
+    assert json.loads((run.out / "best/score.json").read_text()) == {"best": -1, "best_step": 0}

@@ -72,3 +72,9 @@ def test_a_curriculum_is_one_curve(trial):
     assert [event.step for event in board.Scalars("loss")] == [1, 2, 3, 4, 5]
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(losses)
     assert [event.value for event in board.Scalars("phase")] == [0, 0, 0, 1, 1, 1]
+
+
+def test_held_out_data_that_no_reward_grades_is_not_taken_for_the_training_data(trial):
+    run = trial(reward("negative_or_none"), {"task": {"eval_file": "train.jsonl[:1]"}}).run()
+    (warning,) = warnings(run)
+    assert "every reward is None on held-out data" in warning

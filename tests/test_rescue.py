@@ -9,8 +9,10 @@ import shutil
 
 import pytest
 
+from oneloop import evaluate
 from tests.support import kills, plain
-from tests.support.runs import REWARDS, reward
+from tests.support.ranks import Ranks
+from tests.support.runs import REWARDS, read_jsonl, reward
 from tests.test_agents import RELAY
 
 HELD_OUT = {"task": {"eval_file": "train.jsonl"}, "eval": {"every": 2}}
@@ -30,6 +32,7 @@ def test_a_reward_that_raises_in_step_5_on_one_rank_leaves_step_4(trial):
     outcome = run.attempt(world=2, env={"OUTAGE": "1:5"}, record=False)
     outcome.refused("task.rewards.accuracy raised ConnectionError: the grader is down", "rewards.py")
     assert saved(run) == ["step-4"]
+    assert "the grader is down" in outcome.output.partition("Saving step 4")[0]  # in case it dies in the save
     assert "checkpoints/step-4" in run.run(world=2, record=False).output
     kills.assert_same_run(run, unbroken, [""])
 
@@ -38,7 +41,9 @@ def test_the_saved_step_pushes_out_no_regular_checkpoint(trial):
     run = trial(reward("outage"), {"train": {"steps": 4}, "checkpoint": {"every": 2, "keep": 1}})
     run.attempt(env={"OUTAGE": "0:4"}).refused("the grader is down")
     assert saved(run) == ["step-2", "step-3"]
-    assert saved(run.run()) == ["step-4"]
+    run.attempt("train.steps=6", "checkpoint.every=0", env={"OUTAGE": "0:3"}).refused("the grader is down")
+    assert saved(run) == ["step-2", "step-5"]
+    assert saved(run.run("train.steps=6")) == ["step-6"]
 
 
 def fail_at(owner, function, visit, rank):
@@ -130,3 +135,26 @@ def test_an_evaluation_in_which_a_reward_failed_decides_nothing(trial, gate):
     assert "step 0: this evaluation cannot choose best/" in run.output
     assert [line["eval/failed/accuracy"] for line in run.metrics()] == [0.5, 0]
     assert json.loads((run.out / "best/score.json").read_text())["best_step"] == 1
+
+
+def test_a_reward_without_a_weight_fails_and_the_evaluation_still_decides(trial):
+    monitor = {"function": f"{REWARDS}:too_few", "weight": 0, "on_error": "ungraded"}
+    layers = HELD_OUT, {"task": {"rewards": {"monitor": monitor}}, "train": {"gate": {"at_least": {"reward": 0}}}}
+    run = trial(*layers).run()
+    assert "met its gate at step 0" in run.output and (run.out / "best").exists()
+    run = trial(*layers, {"eval": {"metric": "rewards/monitor"}}).run()
+    assert "cannot choose best/" in run.output and not (run.out / "best").exists()
+
+
+def test_dynamic_sampling_hides_no_failure(trial):
+    run = trial(grader(on_error="ungraded", max_failed_share=0), {"rollout": {"resample_rounds": 2}})
+    run.attempt(env={"OUTAGE": "0:1"}).refused("the grader is down", "max_failed_share")
+    assert [(line["failed/accuracy"], line["rollout/resampled"]) for line in run.metrics()] == [(1, 0)]
+
+
+def test_evaluate_py_gives_no_scores_that_a_failure_has_made_wrong(trial):
+    run = trial(HELD_OUT, grader(on_error="ungraded"))
+    ranks = Ranks(evaluate.main, [str(run.config), "--output=scores"], cwd=run.folder, world=2, env={"OUTAGE": "1:1"})
+    ranks.wait().refused("the grader is down", "would be wrong")
+    assert len(read_jsonl(run.folder / "scores/samples.jsonl")) == 4
+    assert not (run.folder / "scores/results.json").exists()

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from oneloop.settings import yaml_text
 from tests.support import plain
 from tests.support.runs import REWARDS, ROWS, read_jsonl, write_jsonl
 
@@ -109,3 +110,39 @@ def test_a_new_rate_holds_from_the_next_step_and_is_logged(trial):
     assert plain.distance(run.run(MORE, "train.lr=0").weights(), before) == 0
     assert [line["lr"] for line in run.metrics()] == [0.01, 0]
     assert changes(run) == {"train.lr": (1, 0.01, 0), "train.steps": (1, 1, 2)}
+
+
+def test_a_finished_phase_keeps_the_rate_that_it_had(trial):
+    run = trial(SAVING, {"phases": [{"name": "a"}, {"name": "b"}]}).run()
+    run.attempt("phases.a.train.lr=0.5").refused("has finished", "train.lr")
+    assert "does not apply to it: train.lr" in run.run("train.lr=0.5", f"phases.b.{MORE}").output
+    assert [phase["train"]["lr"] for phase in yaml_text.read(run.out / "config.yaml")["phases"]] == [0.01, 0.5]
+
+
+def test_a_start_model_is_known_by_its_weights_and_not_by_its_name(trial, tiny, own_model, tmp_path):
+    run = trial(SAVING, model=own_model).run()
+    copy, other = (shutil.copytree(tiny(seed=seed), tmp_path / f"{seed}/model") for seed in (0, 1))
+    run.run(MORE, f"model.path={copy}")
+    shutil.rmtree(copy)
+    run.run("train.steps=3", f"model.path={copy}")
+    run.attempt("train.steps=4", f"model.path={other}").refused("model.path", other)
+    assert "Resuming from" in run.run("train.steps=4", f"model.path={own_model}").output
+
+
+def test_an_edited_reward_cannot_cost_the_best_export(trial):
+    run = trial(SAVING, {"task": {"eval_file": "train.jsonl", "rewards": {"accuracy": "own.py:own"}}})
+    code = "calls = []\ndef own(completion_ids):\n calls.append(0)\n"
+    code += " return [len(calls) + ids[0] / 1e6 for ids in completion_ids]\n"
+    (run.folder / "own.py").write_text(code)
+    best = run.run().weights("best")
+    (run.folder / "own.py").write_text(code.replace("len(calls)", "100"))
+    assert "does not apply to it: task.rewards.accuracy.function" in run.run().output
+    assert "remove best/" in run.run(MORE).output
+    assert plain.distance(run.weights("best-before-step-1"), best) == 0 < plain.distance(run.weights("best"), best)
+
+
+def test_a_grader_may_come_back_at_another_address(trial):
+    accuracy = {"function": f"{REWARDS}:noise", "args": {"base_url": "here", "strict": True}}
+    run = trial(SAVING, {"task": {"rewards": {"accuracy": accuracy}}}).run()
+    run.attempt(MORE, "task.rewards.accuracy.args.strict=false").refused("args.strict")
+    assert "'here' then, 'there' now" in run.run(MORE, "task.rewards.accuracy.args.base_url=there").output

@@ -3,17 +3,22 @@
 import contextlib
 import functools
 import os
+import subprocess
+import sys
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 from oneloop import UserError
 from tests.test_reward_functions import build, score, totals  # noqa: F401
 
 HANGS = Path(__file__).parent / "support" / "hangs.py"
+ROOT = Path(__file__).parents[1]
 TWO_STEPS = {"train": {"steps": 2}}
 
 
@@ -103,3 +108,67 @@ def test_the_pause_between_tries_doubles_up_to_a_minute(build, monkeypatch):  # 
     with pytest.raises(UserError, match="the last of 5 tries"):
         score(task)
     assert pauses == [10, 20, 40, 60]
+
+
+def has_ended(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_failed_run_spares_what_its_shell_had_started(tmp_path):
+    script = f'sleep 1000 >/dev/null 2>&1 & echo $!; exec "$0" {ROOT}/train.py no-such.yaml'
+    done = subprocess.run(["bash", "-c", script, sys.executable], cwd=tmp_path, capture_output=True, text=True)
+    try:
+        assert done.returncode == 1 and "no-such.yaml" in done.stderr and not has_ended(int(done.stdout))
+    finally:
+        os.kill(int(done.stdout), 9)
+
+
+@pytest.mark.parametrize("late", ["plain", "waiting"])
+def test_a_late_call_spares_another_rewards_process(build, late):  # noqa: F811
+    code = f"""
+        import subprocess
+        pauses = {{"plain": [0, 0], "waiting": [0, 0]}} | {{"{late}": [0, 1000]}}
+
+        def plain():
+            time.sleep(pauses["plain"].pop())
+            global worker
+            worker = subprocess.Popen(["sleep", "1.5"])
+            return [0, 0]
+
+        async def waiting():
+            await asyncio.sleep(pauses["waiting"].pop())
+            own = worker if "{late}" == "waiting" else await asyncio.to_thread(subprocess.Popen, ["sleep", "1.5"])
+            return [await asyncio.to_thread(own.wait)] * 2
+    """
+    settings = {name: {"timeout_seconds": 20} for name in ("plain", "waiting")}
+    settings[late] = {"timeout_seconds": 1, "retries": 1, "retry_seconds": 0}
+    assert totals(build(code, **settings)) == [0, 0]  # its exit status
+
+
+def test_an_isolated_function_that_crashes_leaves_no_child_and_cannot_hang_in_loading_again(build, tmp_path):  # noqa: F811
+    code = f"""
+        import os, pathlib, subprocess
+        if (mark := pathlib.Path("{tmp_path}/child")).exists():
+            time.sleep(1000)
+
+        def own():
+            mark.write_text(str(subprocess.Popen(["sleep", "1000"]).pid))
+            os.kill(os.getpid(), 9)
+    """
+    task = build(code, own={"isolated": True, "timeout_seconds": 0.5, "retries": 1, "retry_seconds": 0})
+    with (
+        mock.patch("oneloop.data.reward_code.RELOAD_FACTOR", 1.5),
+        pytest.raises(UserError, match="did not load again"),
+    ):
+        score(task)
+    assert has_ended(int((tmp_path / "child").read_text()))
+
+
+def test_an_isolated_function_sees_its_ranks_gpu_alone(build, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("oneloop.runtime.ranks.device", lambda: torch.device("cuda", 1))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    code = "import os\ndef own(): return [int(os.environ[name]) for name in ('CUDA_VISIBLE_DEVICES', 'LOCAL_RANK')]"
+    assert totals(build(code, own={"isolated": True})) == [6, 0]
