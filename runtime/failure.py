@@ -1,6 +1,7 @@
 """How a run ends: when one rank raises or dies, all save what they can and exit, and the cause is printed once."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -159,6 +160,8 @@ def _say(message: str) -> None:
 
 def _exit(status: int) -> NoReturn:
     """Skip the interpreter's teardown, where process groups can hang and vLLM's raise."""
+    for worker in multiprocessing.active_children():  # a reward's pool would wait for work for ever
+        worker.kill()
     if status == 1:
         watchdog.end_children(os.getpid(), STARTED)  # such as a grader's, which nothing would end now
     for stream in (sys.stdout, sys.stderr):

@@ -172,3 +172,16 @@ def test_an_isolated_function_sees_its_ranks_gpu_alone(build, monkeypatch):  # n
     monkeypatch.setenv("LOCAL_RANK", "1")
     code = "import os\ndef own(): return [int(os.environ[name]) for name in ('CUDA_VISIBLE_DEVICES', 'LOCAL_RANK')]"
     assert totals(build(code, own={"isolated": True})) == [6, 0]
+
+
+def test_a_finished_run_leaves_no_worker_of_a_rewards_pool(trial):
+    config = trial(hanging("pooled", timeout_seconds=None)).config
+    with subprocess.Popen(
+        [sys.executable, ROOT / "train.py", config], stdout=subprocess.PIPE, start_new_session=True
+    ) as run:
+        try:
+            run.communicate(timeout=120)  # as `| tee` does, it waits for all that hold the pipe
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(run.pid, 9)
+    assert run.returncode == 0

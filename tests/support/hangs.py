@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import re
 import subprocess
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 from oneloop import Example, Task
 
@@ -85,6 +87,14 @@ async def coroutine(completions, **_):
 
 async def coroutine_regex(completions, **_):
     return regex(completions)
+
+
+pool = functools.cache(ProcessPoolExecutor)
+
+
+def pooled(completions, **_):
+    """It does not hang, but its workers would outlive the run."""
+    return list(pool(1).map(len, completions))
 
 
 class Hanging(Task):
