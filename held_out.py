@@ -99,13 +99,13 @@ class HeldOut:
 
     def _try_the_gate(self, metrics: Metrics, progress: Progress) -> None:
         if gate := self.config.train.gate:
+            if any(reports.is_partial(metrics, self.spec.eval_metric(name)) for name in gate.at_least | gate.at_most):
+                return
             met = [self._look_up(metrics, name, "train.gate") >= floor for name, floor in gate.at_least.items()]
             met += [self._look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()]
             progress.gated = all(met) and progress.step >= gate.min_steps
 
     def _look_up(self, metrics: Metrics, name: str, key: str) -> float:
-        if reports.is_partial(metrics, name := self.spec.eval_metric(name)):
-            return math.nan  # which meets no gate
-        if name not in metrics:
+        if (name := self.spec.eval_metric(name)) not in metrics:
             raise UserError(f"{key}: evaluation reports no '{name}'. {nearest(name, metrics)}")
         return metrics[name]

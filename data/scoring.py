@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, mean
 from typing import TypeVar
 
+from oneloop.data import reports
 from oneloop.data.task import Task
 from oneloop.records import Group, JointAction, Sample, Score
 from oneloop.runtime import ranks
@@ -48,8 +49,7 @@ def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
 
 def needs_resampling(group: Group) -> bool:
     """Its rewards are all equal. One that a failed call left ungraded stays, so that the failure is counted."""
-    failed = any(why for sample in group.samples if sample.score for why in (sample.score.failures or {}).values())
-    return len(set(group.rewards)) == 1 or not (group.rewards or failed)
+    return len(set(group.rewards)) == 1 or not (group.rewards or reports.failures(group.samples))
 
 
 def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:

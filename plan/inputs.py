@@ -37,6 +37,7 @@ Checksums = dict[str, int]  # by config key
 def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> Inputs:
     """Without a `start`, no model is read."""
     spec.data_checksums = spec.data_checksums or _data_checksums(spec)
+    spec.best_basis = spec.best_basis or _best_basis(spec)
     return Inputs(
         data=spec.data_checksums,
         weights=_weight_checksums(spec, start) if start else {},
@@ -44,7 +45,7 @@ def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> Inputs:
         code=_code_checksums(spec),
         start=_start_checksum(Path(spec.config.model.path)),
         best_metric=spec.best_metric[0] if spec.eval_sets else "",
-        best_basis=_best_basis(spec),
+        best_basis=spec.best_basis,
     )
 
 

@@ -32,6 +32,7 @@ class PhaseSpec:
     eval_sets: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # a single one has the name ""
     teacher: TeacherInputBuilder | None = None
     data_checksums: dict[str, int] | None = None  # inputs.py works them out, once
+    best_basis: int = 0  # likewise
 
     @property
     def samples(self) -> bool:

@@ -15,10 +15,10 @@ import pytest
 import torch
 
 from oneloop import UserError
+from tests.support.ranks import ROOT
 from tests.test_reward_functions import build, score, totals  # noqa: F401
 
 HANGS = Path(__file__).parent / "support" / "hangs.py"
-ROOT = Path(__file__).parents[1]
 TWO_STEPS = {"train": {"steps": 2}}
 
 
