@@ -41,7 +41,7 @@ class HeldOut:
         logs_samples = ranks.is_rank0() and self.config.log.rollouts_every
         with self.rollout.clock("eval"):
             for name, examples in self.spec.eval_sets.items():
-                own, groups = self._measure(examples, eval_prefix(name))
+                own, groups = self._measure(examples, eval_prefix(name), progress.step)
                 metrics, failures = metrics | own, failures | reports.failures(samples_of(groups))
                 lines = reports.sample_records(groups, [], self.spec.chat, self.config) if logs_samples else []
                 records += [({"set": name} if name else {}) | line for line in lines]
@@ -53,29 +53,32 @@ class HeldOut:
         self._try_the_gate(metrics, progress)
         return metrics
 
-    def _measure(self, examples: Sequence[Example], prefix: str) -> tuple[Metrics, list[Group]]:
+    def _measure(self, examples: Sequence[Example], prefix: str, step: int) -> tuple[Metrics, list[Group]]:
         spec, config, metrics, episodes = self.spec, self.config, Metrics(), []
         rollout = dataclasses.replace(self.rollout, clock=Stopwatch())
         if spec.task.has_rewards:
-            episodes = rollout.for_evaluation(examples, config.eval.samples, config.eval_temperature)
+            episodes = rollout.for_evaluation(examples, config.eval.samples, config.eval_temperature, step)
             metrics |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, prefix)
             health.check_held_out(metrics, prefix)
         if spec.reports_loss:
             needs_reference = "reference" in spec.objective.authors
             usable = (example for example in examples if not needs_reference or example.reference)
-            if groups := rollout.for_objective(rollout.for_training(dict(enumerate(usable)), step=0)):
+            if groups := rollout.for_objective(rollout.for_training(dict(enumerate(usable)), 0, step)):
                 metrics[f"{prefix}/loss"] = self._loss(groups)
         return metrics, groups_of(episodes)
 
     @torch.no_grad()
     def _loss(self, groups: Sequence[Group]) -> float:
-        rows, losses = self.spec.objective.rows(groups), []
-        self.spec.add_teacher_inputs(rows)
+        objective = self.spec.objective
+        rows, losses = self.spec.ready_to_train(objective.rows(groups)), []
         for agent, own in self.agents.in_turn(rows):
             counts, sums = denominators(own), MetricSums()
             learner = self.learners[agent]
-            for micro_batch in learner.one_by_one(learner.micro_batches([row for row in own if row.active])):
-                micro_batch_loss(self.spec.objective, micro_batch.forward(sums), counts, sums)
+            batches = learner.micro_batches([row for row in own if row.active])
+            if objective.has_own_loss:  # the built-in one is reported without its KL term
+                learner.add_reference_logprobs(batches)
+            for micro_batch in learner.one_by_one(batches):
+                micro_batch_loss(objective, micro_batch.forward(sums), counts, sums)
             losses.append(sums.total()["loss"])
         return fmean(losses)
 

@@ -36,6 +36,34 @@ from oneloop.settings.choices import Choices
 from oneloop.settings.load import flatten
 
 
+def load_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Learner]:
+    """One for each set of weights. Its KL reference and its teacher start as those weights."""
+    network, config, new_teacher = agents.network, spec.config, None
+    if inputs := spec.teacher:
+        teaching = load_network(inputs.model, config, choices, frozen=True) if inputs.kind == "model" else network
+        divergence = functools.partial(span_divergence, spec.objective, inputs.vocabulary_match(network.device))
+        rate = inputs.options.teacher.update_rate
+        new_teacher = functools.partial(Teacher, inputs.kind, teaching, rate, inputs.swapped_ids, divergence)
+    return [
+        Learner(
+            network, config, spec.temperature, spec.objective.requested_inputs, new_teacher() if new_teacher else None
+        )
+        for _ in agents.in_turn()
+    ]
+
+
+def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, Example]:
+    """By their place in an endless stream, of which a checkpoint needs only the position. Epochs are shuffled."""
+    examples, drawn = spec.train_examples, {}
+    seed = derive_seed(spec.config.seed, spec.config.phase, "order")
+    for place in range(progress.position, progress.position + count):
+        epoch, offset = divmod(place, len(examples))
+        example = examples[int(_order(len(examples), derive_seed(seed, epoch))[offset])]
+        drawn[place] = spec.task.in_epoch(example, epoch)
+    progress.position += count
+    return drawn
+
+
 class Phase:
     """Loads the weights, and goes on from the newest intact checkpoint if there is one."""
 
@@ -44,17 +72,15 @@ class Phase:
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
         self.agents = Agents(start.model.stopping_at(spec.chat.turn_end_ids), self.config, choices)
         self.clock = Stopwatch()
-        network, teachers = self.agents.network, self._load_teachers(choices)
-        has_kl = spec.objective.policy_options.kl_beta > 0
-        self.learners = [
-            Learner(network, self.config, spec.temperature, has_kl, teachers[agent] if teachers else None)
-            for agent, _ in self.agents.in_turn()  # so that each KL reference starts as its own agent
-        ]
+        self.learners = load_learners(spec, self.agents, choices)
+        network, teachers = self.agents.network, [learner.teacher for learner in self.learners if learner.teacher]
         self.rollout = Rollout(spec, self.agents, engine, self.clock, teachers)
         ranks.print0(headline(spec, network, engine, teachers[0].network if teachers else None))
         self.tensors = self._tensors()  # now, since FSDP puts others in their place during a pass
         self.unlogged: Metrics | None = Metrics()  # of the present step, until it is evaluated and logged
         if saved:
+            for agent, learner in enumerate(self.learners):  # first, since it may take a step to make its state
+                learner.optimizer.load(saved, checkpoint.agent_prefix(agent))
             checkpoint.load_tensors(saved, self.tensors)
             self.unlogged = json.loads((saved / UNLOGGED).read_bytes()) if (saved / UNLOGGED).exists() else None
             self.progress.gated &= spec.has_gate
@@ -72,15 +98,7 @@ class Phase:
         return every > 0 and (self.progress.step % every == 0 or (at_the_end and self.done))
 
     def next_examples(self, count: int) -> dict[int, Example]:
-        """By their place in an endless stream, of which a checkpoint needs only the position. Epochs are shuffled."""
-        examples, drawn = self.spec.train_examples, {}
-        seed = derive_seed(self.config.seed, self.config.phase, "order")
-        for place in range(self.progress.position, self.progress.position + count):
-            epoch, offset = divmod(place, len(examples))
-            example = examples[int(_order(len(examples), derive_seed(seed, epoch))[offset])]
-            drawn[place] = self.spec.task.in_epoch(example, epoch)
-        self.progress.position += count
-        return drawn
+        return draw_examples(self.spec, self.progress, count)
 
     def catch_up(self) -> None:
         if self.unlogged is None:
@@ -109,7 +127,8 @@ class Phase:
         self.logs.metrics(step, metrics | step_performance(metrics, self.rollout.engine.memory))
         self.unlogged = None
         self._offer()
-        is_taught = any(term and term.active for row in rows for term in (row.cross_entropy, row.distill))
+        requested = self.spec.objective.requested_inputs
+        is_taught = any(row.trains("cross_entropy") or row.is_taught(requested) for row in rows)
         has_sampled = any(sample.author != "reference" for sample in samples)
         self.health.watch(step, metrics, self.spec.objective.needs_rewards and not is_taught, has_sampled)
         self.health.check_failures(reports.failures(samples))
@@ -120,6 +139,7 @@ class Phase:
 
     def finish(self) -> None:
         self.rollout.engine.sleep()
+        self.spec.task.unload()
         if self.config.checkpoint.save_final:
             files.publish(self.folder.final, self.agents.export)
         rescue.withdraw()
@@ -127,16 +147,6 @@ class Phase:
         ranks.on_rank0(lambda: self.folder.mark_finished(self.progress))
         reason = "met its gate" if self.progress.gated else "finished"
         ranks.print0(f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}")
-
-    def _load_teachers(self, choices: Choices) -> list[Teacher]:
-        """One for each set of weights, or none."""
-        if not (inputs := self.spec.teacher):
-            return []
-        is_other = inputs.kind == "model"
-        network = load_network(inputs.model, self.config, choices, frozen=True) if is_other else self.agents.network
-        divergence = functools.partial(span_divergence, inputs.options, inputs.vocabulary_match(network.device))
-        rate = inputs.options.teacher.update_rate
-        return [Teacher(inputs.kind, network, rate, inputs.swapped_ids, divergence) for _ in self.agents.in_turn()]
 
     def _best_so_far(self, start: Start) -> tuple[float, int] | None:
         if not (score := self.folder.best_score()) or not self.folder.has_trained():
@@ -192,13 +202,16 @@ class Phase:
 
         self.logs.flush()
         path = self.folder.checkpoint(progress.step)
-        checkpoint.save(path, self.tensors, dataclasses.asdict(progress), describe, group)
+        state = dict[str, object](self.tensors)
+        for agent, learner in enumerate(self.learners):
+            state |= learner.optimizer.state(checkpoint.agent_prefix(agent))
+        checkpoint.save(path, state, dataclasses.asdict(progress), describe, group)
         options = self.config.checkpoint
         ranks.on_rank0(lambda: self.folder.prune(options.keep, options.every, after_failure), group)
         return path
 
     def _tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds, to be read or filled in place."""
+        """All that a checkpoint holds beside the optimizers' state, to be read or filled in place."""
         return {
             checkpoint.agent_prefix(agent) + name: tensor
             for agent, learner in enumerate(self.learners)

@@ -1,7 +1,7 @@
 """What flows through a step: examples become groups of scored samples, and groups become rows."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -15,7 +15,9 @@ Prompt = str | list[Message]
 Tools = list[dict[str, Any]] | None  # JSON schemas
 Author = Literal["student", "reference", "teacher"]
 Placement = Literal["user", "system_first", "system_before_user", "system_after_user"]
-TERMS = ("policy", "cross_entropy", "distill")
+PerToken = float | Sequence[float]  # one number for all of a completion's tokens, or one for each. Arrays will do.
+TERMS = ("policy", "cross_entropy", "distill", "entropy")
+ON_REQUEST = ("reference_logp", "teacher_logp", "divergence", "untempered_logp")  # of `Tokens`: each takes work
 
 
 @dataclass(slots=True)
@@ -57,6 +59,16 @@ class Score:
     details: Any = None
     graded: bool = field(default=True, kw_only=True)
     failures: dict[str, str | None] | None = field(default=None, kw_only=True)  # why, for each reward that may fail
+    weights: dict[str, float] | None = field(default=None, kw_only=True)  # of `rewards` in `reward`, where not 1
+    extra: dict[str, Any] | None = field(default=None, kw_only=True)  # for the files of samples
+
+
+class TrainerState(NamedTuple):
+    """How far the phase was when a sample was drawn, under the names that TRL's reward functions read."""
+
+    global_step: int = 0  # steps that were finished
+    max_steps: int = 1
+    epoch: float = 0.0
 
 
 class Alignment(NamedTuple):
@@ -98,6 +110,7 @@ class Sample:
     alignment: Alignment | None = None  # if the teacher has another vocabulary
     example_id: int = field(default=0, kw_only=True)  # its group's
     open_tag: str = field(default="", kw_only=True)  # of a think block that the prompt left open
+    trainer_state: TrainerState = field(default=TrainerState(), kw_only=True)
 
     def _stored(self, name: str) -> Any:
         return vars(self)[name] if name in vars(self) else getattr(self, name)  # a subclass may have slots
@@ -192,6 +205,7 @@ class Episode:
     example_id: int
     example: Example
     seed: int
+    trainer_state: TrainerState
     history: tuple[JointAction, ...] = ()  # the action that each turn handed off
     groups: list[Group] = field(default_factory=list)
     outgrown: bool = False  # its next prompt was over the limit
@@ -205,30 +219,28 @@ def samples_of(groups: Iterable[Group]) -> list[Sample]:
     return [sample for group in groups for sample in group.samples]
 
 
+def is_nonzero(value: Any) -> bool:
+    return any(value) if _is_per_token(value) else bool(value)
+
+
+def _is_per_token(value: Any) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
 @dataclass(slots=True)
 class Term:
-    """A row's part in one loss term: sum(weight * token loss) / (sum of `count` over the whole step).
+    """A row's part in one loss term: sum(weight * token loss) / (sum of `count` over the whole step)."""
 
-    `weight` is one number for all of the completion's tokens, or one for each.
-    """
-
-    weight: float | Sequence[float]
+    weight: PerToken
     count: float
-
-    def weights(self, length: int) -> Sequence[float]:
-        if isinstance(self.weight, Sequence):
-            assert len(self.weight) == length, f"{len(self.weight)} weights for {length} tokens"
-            return self.weight
-        return array("d", [self.weight]) * length
 
     @property
     def active(self) -> bool:
-        return any(self.weight) if isinstance(self.weight, Sequence) else self.weight != 0
+        return is_nonzero(self.weight)
 
     def scaled(self, factor: float) -> "Term":
-        if isinstance(self.weight, Sequence):
-            return Term([factor * weight for weight in self.weight], self.count)
-        return Term(factor * self.weight, self.count)
+        weight: Any = self.weight
+        return Term([factor * one for one in weight] if _is_per_token(weight) else factor * weight, self.count)
 
 
 class Context(NamedTuple):
@@ -252,19 +264,31 @@ class Row:
     policy: Term | None = None  # times the surrogate loss of `advantage`
     cross_entropy: Term | None = None
     distill: Term | None = None  # times the divergence from the teacher behind `context`
-    advantage: float | None = None
+    advantage: PerToken | None = None
     context: Context | None = None
     route: str | None = None
     teacher_input: TeacherInput | None = None  # the loop builds it from `context`
+    entropy: Term | None = field(default=None, kw_only=True)  # the loop adds it for `entropy_bonus`
+
+    def trains(self, term: str) -> bool:
+        if term == "distill":
+            return self.is_distilled
+        return (own := getattr(self, term)) is not None and own.active
 
     @property
     def active(self) -> bool:
-        terms = (self.policy, self.cross_entropy, self.distill)
+        terms = (self.policy, self.cross_entropy, self.distill, self.entropy)
         return self.sample.weight != 0 and any(term and term.active for term in terms)
 
     @property
     def is_distilled(self) -> bool:
         return self.distill is not None and self.distill.active and len(self.sample.for_teacher.ends) > 0
+
+    def is_taught(self, requested: Collection[str]) -> bool:
+        """Whether a teacher reads it, given the inputs that the objective requests for every row."""
+        if "teacher_logp" in requested or "divergence" in requested:
+            return self.active and len(self.sample.for_teacher.ends) > 0
+        return self.is_distilled
 
     @property
     def ids(self) -> tuple[Sequence[int], Sequence[int]]:
@@ -280,16 +304,40 @@ class Spans(NamedTuple):
     last_S: "Tensor"
 
 
-class Tokens(NamedTuple):
-    """What a loss sees of a micro-batch: one entry for each completion token of its rows, end to end."""
+@dataclass(slots=True)
+class Tokens:
+    """What `token_losses` sees of a micro-batch: one entry for each completion token of its rows, end to end."""
 
-    logp: "Tensor"  # at the sampling temperature. This and the next two have a gradient.
-    untempered_logp: "Tensor"  # computed only if a row has a cross-entropy term; otherwise it is `logp`
-    divergence: "Tensor"  # from the teacher. A span's sits on its last token.
+    rows: Sequence[Row]
+    row: "Tensor"  # each token's place in `rows`
+    logp: "Tensor"  # at the sampling temperature. This and the next three have a gradient.
+    entropy: "Tensor"
+    untempered_logp: "Tensor"
+    divergence: "Tensor"  # from the teacher, and 0 where that was not asked. A span's sits on its last token.
     old_logp: "Tensor"  # at the weights that sampled
-    reference_logp: "Tensor | None"
-    sampler_logp: "Tensor"  # as the engine reported it
+    sampler_logp: "Tensor"  # as the engine reported it, and `old_logp` for text that the student did not write
+    reference_logp: "Tensor | None"  # at the phase's start weights
+    teacher_logp: "Tensor | None"
     sampled: "Tensor"  # whether the student wrote it
-    advantage: "Tensor"
-    row: "Tensor"
-    weights: dict[str, "Tensor"]  # by term
+    advantage: "Tensor"  # None if a row with a policy term has none
+    weights: dict[str, "Tensor"]  # by term. The loop applies them.
+    add_mean: Callable[[str, "Tensor", "Tensor | None"], None]
+
+    @property
+    def trainer_state(self) -> TrainerState:
+        return self.rows[0].sample.trainer_state
+
+    def log_metric(self, name: str, values: "Tensor", where: "Tensor | None" = None) -> None:
+        """Log the mean over all the step's tokens, or those of a mask, as `policy/NAME`."""
+        self.add_mean(f"policy/{name}", values, where)
+
+    def row_sum(self, values: "Tensor") -> "Tensor":
+        """For each token, the sum of `values` over its row."""
+        values = values if values.is_floating_point() else values.float()
+        return values.new_zeros(len(self.rows)).index_add(0, self.row, values)[self.row]
+
+    def row_mean(self, values: "Tensor") -> "Tensor":
+        return self.row_sum(values) / self.row_sum(values.new_ones(len(values)))
+
+    def by_row(self, values: "Tensor") -> tuple["Tensor", ...]:
+        return values.split([row.sample.length for row in self.rows])

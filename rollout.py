@@ -35,7 +35,7 @@ class Rollout:
     def sample_and_score(self, draw: Callable[[int], Mapping[int, Example]], step: int) -> tuple[list[Group], Metrics]:
         """A batch. With dynamic sampling, new examples take the place of those whose rewards are all equal."""
         config = self.spec.config
-        episodes = self.for_training(draw(config.train.prompts_per_step), step)
+        episodes = self.for_training(draw(config.train.prompts_per_step), step, step - 1)
         metrics = {}
         if config.rollout.resample_rounds:
             mean = mean_or_nan(reward for group in groups_of(episodes) for reward in group.rewards)
@@ -44,18 +44,18 @@ class Rollout:
             kept = [e for e in episodes if not all(map(scoring.needs_resampling, e.groups))]
             if not (missing := len(episodes) - len(kept)):
                 break
-            episodes = kept + self.for_training(draw(missing), step)
+            episodes = kept + self.for_training(draw(missing), step, step - 1)
             metrics["rollout/resampled"] += missing
         if config.rollout.turns > 1:
             metrics["rollout/turns"] = fmean(len(episode.history) for episode in episodes)
             metrics["rollout/outgrown"] = fmean(episode.outgrown for episode in episodes)
         return self.for_objective(episodes), metrics
 
-    def for_training(self, examples: Mapping[int, Example], step: int) -> list[Episode]:
-        """Each example's completions come from the author that the objective names."""
+    def for_training(self, examples: Mapping[int, Example], step: int, finished: int) -> list[Episode]:
+        """Each example's completions come from the author that the objective names. `step` seeds them."""
         config, objective = self.spec.config, self.spec.objective
-        seed = derive_seed(config.seed, config.phase, step)
-        episodes = [Episode(number, example, derive_seed(seed, number)) for number, example in examples.items()]
+        seed, state = derive_seed(config.seed, config.phase, step), self.spec.trainer_state(finished)
+        episodes = [Episode(number, example, derive_seed(seed, number), state) for number, example in examples.items()]
         sampling = self._sampling(config.rollout.temperature)
         for author in objective.authors:
             own = [episode for episode in episodes if objective.author(derive_seed(episode.seed, "author")) == author]
@@ -78,11 +78,13 @@ class Rollout:
                 self._measure_gains(probes)
         return groups
 
-    def for_evaluation(self, examples: Sequence[Example], samples: int, temperature: float) -> list[Episode]:
+    def for_evaluation(
+        self, examples: Sequence[Example], samples: int, temperature: float, finished: int = 0
+    ) -> list[Episode]:
         """Each sample is an episode of its own, so that no handoff can choose among them by reward."""
-        config = self.spec.config
+        config, state = self.spec.config, self.spec.trainer_state(finished)
         episodes = [
-            Episode(number, example, derive_seed(config.seed, "eval", number, copy))
+            Episode(number, example, derive_seed(config.seed, "eval", number, copy), state)
             for number, example in enumerate(examples)
             for copy in range(samples)
         ]
@@ -129,6 +131,7 @@ class Rollout:
                 )
                 continue
             blank = Sample(episode.example, "", [], [], "", turn=turn, weight=weight, example_id=episode.example_id)
+            blank.trainer_state = episode.trainer_state
             blanks = [
                 replace(blank, prompt=prompt, prompt_ids=ids, agent=agent, open_tag=spec.chat.open_tag(ids))
                 for agent, (prompt, ids) in enumerate(row)

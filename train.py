@@ -36,14 +36,13 @@ def collect_batch(phase: Phase) -> tuple[list[Group], list[Row], Metrics]:
     """Sample a group for each prompt, score it, and turn rewards into advantages. Every rank ends with every row."""
     groups, metrics = phase.rollout.sample_and_score(phase.next_examples, phase.progress.step)
     rows = phase.spec.objective.rows(groups)  # GRPO's advantages: losses/grpo.py
-    phase.spec.add_teacher_inputs(rows)  # for the rows that are distilled, if any
-    return groups, rows, metrics
+    return groups, phase.spec.ready_to_train(rows), metrics
 
 
 def update(learner: Learner, objective: Objective, rows: Sequence[Row], lr: float) -> Metrics:
     """One optimizer step for each minibatch and pass, so by default one. Returns their mean metrics. Collective."""
     config, optimizer = learner.config.train, learner.optimizer
-    optimizer.param_groups[0]["lr"] = lr
+    optimizer.set_lr(lr)
     minibatches = learner.minibatches(rows)
     before = learner.old_and_reference_logprobs(minibatches)
 
@@ -52,7 +51,7 @@ def update(learner: Learner, objective: Objective, rows: Sequence[Row], lr: floa
         counts, sums = denominators(minibatch.rows), MetricSums()  # over the rows of all ranks
         for micro_batch in learner.one_by_one(minibatch.micro_batches):  # this rank's share of them
             tokens = micro_batch.forward(sums)
-            loss = micro_batch_loss(objective, tokens, counts, sums)  # the clipped loss: losses/policy.py
+            loss = micro_batch_loss(objective, tokens, counts, sums)  # objective.token_losses, weighted
             loss = loss * ranks.world_size()  # FSDP averages the ranks' gradients, and these must add up
             loss.backward()
             del tokens, loss  # their graph holds on to the teacher's output

@@ -54,8 +54,8 @@ def main() -> int:
     rows = [Row(Sample(Example(""), "", *pair, "")) for pair in pairs]
 
     network = load_network(spec.model, spec.config, plan_memory(spec).choices)
-    learner, own = Learner(network, spec.config, 1.0, False, None), dict[int, Tensor]()
-    learner.optimizer.state.clear()
+    learner, own = Learner(network, spec.config, 1.0, (), None), dict[int, Tensor]()
+    learner.optimizer.parts.clear()
     for batch in learner.one_by_one(learner.micro_batches(rows)):
         logp = batch.forward(MetricSums()).logp
         (logp.sum() * ranks.world_size() * bool(batch.rows)).backward()

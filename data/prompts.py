@@ -1,7 +1,7 @@
 """A user's own file of prompts, or a mix of files, scored by their own reward functions."""
 
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
@@ -10,12 +10,16 @@ from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
 from oneloop.data.examples import ExampleFile
 from oneloop.data.files import DataSource
 from oneloop.data.numbers import in_doubt, may_be_negative
-from oneloop.data.reward_functions import GIVEN, RewardConfig, RewardFunction, score_samples
+from oneloop.data.reward_code import GIVEN
+from oneloop.data.reward_functions import RewardConfig, RewardFunction, score_samples
+from oneloop.data.reward_model import RewardModel
 from oneloop.data.task import Split, Task
-from oneloop.records import Example, Sample, Score
+from oneloop.models.loading import compute_dtype
+from oneloop.records import Example, Prompt, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.seeds import derive_seed
+from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import PositiveFactor, Shorthand, TaskConfig
 
 MAX_REPEATS = 10_000_000
@@ -75,6 +79,14 @@ class PromptsTask(Task):
             for key, names in columns.items():
                 function.require_columns(names, key)
 
+    def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
+        for model in reward_models(self).values():
+            model.dtype = compute_dtype(run.train)
+
+    def unload(self) -> None:
+        for model in reward_models(self).values():
+            model.unload()
+
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
         return self._train if split == "train" else one_or_named(self._eval)
 
@@ -109,6 +121,12 @@ class PromptsTask(Task):
             return self._read("train_file", files, columns)
         parts = [self._read(f"train_file.{n}.file", part.file, columns | part.columns) for n, part in enumerate(files)]
         return mix(parts, [part.weight or len(rows) for part, rows in zip(files, parts, strict=True)], self.seed)
+
+
+def reward_models(task: Task) -> dict[str, RewardModel]:
+    """By config key."""
+    functions = task.functions if isinstance(task, PromptsTask) else []
+    return {model.key: model for function in functions if (model := function.model)}
 
 
 def _warn_of_doubtful_numbers(examples: Sequence[Example]) -> None:

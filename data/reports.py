@@ -100,6 +100,7 @@ def sample_records(
             "turn": sample.turn if is_team else None,
             "route": row.route,
             "feedback": score and score.feedback,
+            "extra": score and score.extra,
             "teacher_prompt_ids": row.teacher_input and row.teacher_input.ids[0],
             "teacher_completion_ids": row.teacher_input and sample.alignment and sample.alignment.ids,
         }

@@ -5,28 +5,52 @@ import contextlib
 import ctypes
 import dataclasses
 import dis
-import functools
 import inspect
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
-import oneloop
 from oneloop.data import rewards
 from oneloop.runtime import ranks, watchdog
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.time_limits import Background, Limit, TimeLimit, call_within
 from oneloop.settings import plugins
 
+GIVEN = ("prompts", "completions", "completion_ids")
+ON_REQUEST = "completion_answers"  # not among the **kwargs of a function written for TRL
+OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")  # one value for a whole call
 PR_SET_PDEATHSIG = 1
 RELOAD_FACTOR = 3  # a new process may take this many times as long to load as the first, and one call's limit
+
+
+class Source(NamedTuple):
+    key: str
+    reference: str
+    args: dict[str, Any]
+    columns: Sequence[str]
+
+
+class Logged:
+    """What one call logs, through the two functions that TRL passes."""
+
+    def __init__(self) -> None:
+        self.metrics, self.extra = defaultdict[str, list[float]](list), defaultdict[str, list[Any]](list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self.extra[str(column)].extend(values.tolist() if hasattr(values, "tolist") else values)
 
 
 class Signature(NamedTuple):
@@ -34,6 +58,8 @@ class Signature(NamedTuple):
     takes_any: bool
     reads_any: bool
     is_async: bool
+    is_made: bool  # by a factory, which has had the `args`
+    only_columns: bool  # it goes through all of its **kwargs, and may take each for a list
 
 
 class Call(Protocol):
@@ -53,17 +79,22 @@ class Returned(NamedTuple):
 
 
 class InProcess:
-    def __init__(self, key: str, reference: str) -> None:
-        self.function = function = plugins.load(key, reference, rewards.BUILT_IN)
-        if not callable(function):
+    def __init__(self, source: Source) -> None:
+        key, reference, args, _ = source
+        self.function = plugins.load(key, reference, rewards.BUILT_IN)
+        if not callable(self.function):
             raise UserError(f"{key}: {reference} is not a function.")
-        parameters = inspect.signature(function).parameters.values()
-        named = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self.signature = Signature(named, takes_any, takes_any and _reads_its_kwargs(function), is_async)
+        if is_made := _is_factory(self.function, source):
+            with blamed(key, reference):
+                self.function = self.function(**args)
+            if not callable(self.function):
+                raise UserError(
+                    f"{key}: {reference} takes no `completions`, so it was called with its args to make a reward "
+                    f"function. It returned {self.function!r:.80}."
+                )
+        self.signature = _signature(self.function, is_made)
 
-    def start(self, arguments: dict[str, Any], limit: Limit) -> Call:
+    def start(self, arguments: dict[str, Any], logged: Logged, limit: Limit) -> Call:
         values = call_within(limit, lambda: self.function(**arguments))
         return Background(limit, values) if inspect.isawaitable(values) else Returned(values)
 
@@ -71,25 +102,27 @@ class InProcess:
 class Isolated:
     """The process lasts for the whole run. One that is late or has crashed is killed, and the next call starts anew."""
 
-    def __init__(self, key: str, reference: str) -> None:
-        self.key, self.reference, self.is_busy = key, reference, False
+    def __init__(self, source: Source) -> None:
+        self.source, self.key, self.reference, self.is_busy = source, source.key, source.reference, False
         started = time.monotonic()
         self._open(None)
         self.load_seconds = time.monotonic() - started
 
-    def start(self, arguments: dict[str, Any], limit: Limit) -> Call:
+    def start(self, arguments: dict[str, Any], logged: Logged, limit: Limit) -> Call:
         if self.process.poll() is not None:
             self._open(limit.left and limit.left + RELOAD_FACTOR * self.load_seconds)
         self.limit, self.is_busy = dataclasses.replace(limit), True  # loading a model again is no part of the call
         with contextlib.suppress(ConnectionError):  # `result` says how it died
-            self.connection.send(arguments)
+            self.connection.send((arguments, logged))  # in one pickle, so that they stay bound to each other
+        self.logged = logged
         return self
 
     def result(self) -> Any:
         if not self.connection.poll(self.limit.left):
             self.cancel()
             raise TimeLimit(self.limit)
-        return self._receive()
+        values, (self.logged.metrics, self.logged.extra) = self._receive()
+        return values
 
     def cancel(self) -> None:
         if self.is_busy:
@@ -106,12 +139,13 @@ class Isolated:
     def _open(self, seconds: float | None) -> None:
         self.connection, theirs = Pipe()
         code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve(*sys.argv[2:])"
-        arguments = [str(Path(oneloop.__file__).parents[1]), str(theirs.fileno()), self.key, self.reference]
+        arguments = [str(Path(__file__).parents[2]), str(theirs.fileno())]
         with theirs:
             command = [sys.executable, "-P", "-u", "-c", code, *arguments]
             self.process = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], env=_environment(), start_new_session=True
             )
+        self.connection.send(self.source)
         if not self.connection.poll(seconds):
             self._kill()
             raise UserError(
@@ -134,7 +168,15 @@ class Isolated:
         return value
 
 
-isolated = functools.cache(Isolated)  # phases share it, as they share a module
+def isolated(source: Source) -> Isolated:
+    """Phases share a function's process, as they share a module. A factory's holds its `args`, so those must agree."""
+    running = _ISOLATED[source.key, source.reference]
+    if not (found := next((i for i in running if not i.signature.is_made or i.source.args == source.args), None)):
+        running.append(found := Isolated(source))
+    return found
+
+
+_ISOLATED = defaultdict[tuple[str, str], list[Isolated]](list)
 
 
 def _environment() -> dict[str, str]:
@@ -146,7 +188,7 @@ def _environment() -> dict[str, str]:
     return os.environ | {"CUDA_VISIBLE_DEVICES": own, "LOCAL_RANK": "0"}
 
 
-def serve(descriptor: str, key: str, reference: str) -> None:
+def serve(descriptor: str) -> None:
     """The other end of `Isolated`."""
     for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler's request to stop, and the step has yet to finish
         signal.signal(number, lambda *_: None)
@@ -155,15 +197,17 @@ def serve(descriptor: str, key: str, reference: str) -> None:
     connection, code = Connection(int(descriptor)), None
     os.set_inheritable(connection.fileno(), False)
     with contextlib.suppress(EOFError, ConnectionError):
+        source = connection.recv()
         while True:
-            arguments: Any = connection.recv() if code else None
+            arguments, logged = connection.recv() if code else (dict[str, Any](), Logged())
             try:
-                with blamed(key, reference):
+                with blamed(source.key, source.reference):
                     if code:
-                        values = code.start(arguments, Limit()).result()
-                        connection.send((values.tolist() if hasattr(values, "tolist") else values, None))
+                        values = code.start(arguments, logged, Limit()).result()
+                        values = values.tolist() if hasattr(values, "tolist") else values
+                        connection.send(((values, (logged.metrics, logged.extra)), None))
                     else:
-                        connection.send(((code := InProcess(key, reference)).signature, None))
+                        connection.send(((code := InProcess(source)).signature, None))
             except UserError as error:
                 connection.send((None, str(error)))
                 if not code:
@@ -178,14 +222,53 @@ def blamed(key: str, reference: str) -> Iterator[None]:
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, UserError) and str(error).startswith(key):
             raise
-        raise UserError(f"{key} raised {plugins.blame(error, reference.rpartition(':')[0])}") from None
+        raise UserError(f"{key} raised {plugins.blame(error, plugins.file_of(reference))}") from None
+
+
+def _signature(function: Any, is_made: bool = False) -> Signature:
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return Signature(
+        named, takes_any, takes_any and _reads_its_kwargs(function), is_async, is_made, _walks_its_kwargs(function)
+    )
+
+
+def _is_factory(function: Any, source: Source) -> bool:
+    """A class, or a function with parameters that its args suffice for, and that would see nothing of the samples."""
+    if inspect.isclass(function):
+        return True
+    named, _, reads_any, is_async, *_ = _signature(function)
+    others = {name: is_required for name, is_required in named.items() if name not in source.args}
+    sees_samples = reads_any or any(others.values()) or others.keys() & {*GIVEN, ON_REQUEST, *source.columns}
+    return bool(named) and not (sees_samples or is_async)
 
 
 def _reads_its_kwargs(function: Any) -> bool:
     """Most functions take `**kwargs` only to ignore them."""
-    function = inspect.unwrap(function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    if not code or not (name := inspect.getargs(code).varkw):
+    if not (code := _code_of(function)) or not (name := inspect.getargs(code).varkw):
         return True
     used = (step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in dis.get_instructions(code))
     return any(name in names for names in used)
+
+
+def _walks_its_kwargs(function: Any) -> bool:
+    """As in `{name: column[n] for name, column in kwargs.items()}`, and with no thought of what is not a column."""
+    if not (code := _code_of(function)) or not (name := inspect.getargs(code).varkw):
+        return False
+    codes = [code]
+    for one in codes:  # with its comprehensions
+        codes += [inner for inner in one.co_consts if isinstance(inner, CodeType)]
+    steps = [step for one in codes for step in dis.get_instructions(one)]
+    walks = any(
+        name in (first.argval if isinstance(first.argval, tuple) else (first.argval,))[-1:]
+        and (second.argval in ("items", "values", "keys") or second.opname == "GET_ITER")
+        for first, second in itertools.pairwise(steps)
+    )
+    return walks and not any(step.argval in (*OF_THE_RUN, "isinstance") for step in steps)
+
+
+def _code_of(function: Any) -> CodeType | None:
+    function = inspect.unwrap(function)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)

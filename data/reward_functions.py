@@ -1,34 +1,38 @@
 """Call the configured reward functions, check what they return, and add it up."""
 
 import copy
+import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal, NamedTuple
+from statistics import fmean
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from oneloop.data import reward_code, rewards
-from oneloop.data.reward_code import Call
+from oneloop.data.reward_code import GIVEN, OF_THE_RUN, ON_REQUEST, Call, Logged, Returned, Source
+from oneloop.data.reward_model import RewardModel, RewardModelConfig
 from oneloop.records import Sample, Score, id_list
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.runtime.time_limits import Limit, TimeLimit
+from oneloop.runtime.time_limits import Limit, TimeLimit, call_within
 from oneloop.settings.paths import CodeReference
 from oneloop.settings.schema import FLOAT32, Share, Shorthand
 
 LONGEST_PAUSE = 60.0
-GIVEN = ("prompts", "completions", "completion_ids")
-ON_REQUEST = "completion_answers"  # not among the **kwargs of a function written for TRL
+OUR_METRICS = ("reward", "loss", "length", "truncated")  # under `eval/`, where a function's own go too
 
 
 class RewardConfig(Shorthand):
-    function: CodeReference
-    """A built-in reward, or `file.py:name`. A bare string stands for this key alone."""
+    function: CodeReference | None = None
+    """A built-in reward, `file.py:name` or `package.module.name`. A bare string stands for this key alone."""
+    model: RewardModelConfig | None = None
     weight: Annotated[float, Field(ge=-FLOAT32, le=FLOAT32)] = 1.0
     """Its factor in the sum."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Further keyword arguments."""
+    """Further keyword arguments. A factory is called with them, and returns the function."""
     timeout_seconds: PositiveFloat | None = 600.0
     """Limit on one call, which scores a rank's share of a step or an evaluation. Past it the call fails. Null: none."""
     retries: Annotated[int, Field(ge=0, le=1000)] = 0
@@ -42,30 +46,56 @@ class RewardConfig(Shorthand):
     isolated: bool = False
     """Run it in a process of its own, which survives any hang or crash but shares no state with the trainer."""
 
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.function is None) == (self.model is None):
+            raise ValueError("give either `function` or `model`")
+        for key in ("args", "isolated") if self.model else ():
+            if getattr(self, key):
+                raise ValueError(f"`{key}` is for a function, and can have no effect on a model")
+        return self
+
 
 class Grades(NamedTuple):
     values: list[tuple[float | None, str | None]]  # with any feedback
+    logged: Logged
     failure: str | None = None
 
 
-class RewardFunction:
-    """One function with TRL's signature, `f(prompts, completions, **columns)`. It may be `async`."""
+class Started(NamedTuple):
+    call: Call | UserError
+    logged: Logged
 
-    def __init__(self, name: str, config: RewardConfig, columns: Collection[str]) -> None:
+
+class RewardFunction:
+    """One function with TRL's signature, `f(prompts, completions, **columns)`, which may be `async`. Or a model."""
+
+    def __init__(self, name: str, config: RewardConfig, columns: Sequence[str]) -> None:
         self.name, self.key, self.config = name, f"task.rewards.{name}", config
-        self.code = (reward_code.isolated if config.isolated else reward_code.InProcess)(self.key, config.function)
-        named, takes_any, reads_any, self.is_async = self.code.signature
-        is_built_in = config.function in rewards.BUILT_IN
-        for argument in config.args:
+        self.reference = config.model.path if config.model else config.function or ""
+        self.model = RewardModel(f"{self.key}.model", config.model) if config.model else None
+        self.is_async, self.grades_answers, self.read, self._needed = False, False, list[str](), list[str]()
+        if not self.model:
+            self._load_function(columns)
+
+    def _load_function(self, columns: Sequence[str]) -> None:
+        config, source = self.config, Source(self.key, self.reference, self.config.args, columns)
+        self.code = (reward_code.isolated if config.isolated else reward_code.InProcess)(source)
+        named, takes_any, reads_any, self.is_async, is_made, only_columns = self.code.signature
+        is_built_in, self.args = self.reference in rewards.BUILT_IN, {} if is_made else config.args
+        for argument in self.args:
             if argument not in named and (is_built_in or not takes_any):
                 raise UserError(f"{self.key}.args: the function takes no '{argument}'. {nearest(argument, named)}")
-        if is_built_in and (problem := rewards.setup_problem(config.function, config.args)):
+        if is_built_in and (problem := rewards.setup_problem(self.reference, config.args)):
             raise UserError(f"{self.key}: {problem}")
         self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
         self.wanted += [ON_REQUEST] * (ON_REQUEST in named)
+        self.wanted_of_run = [
+            c for c in OF_THE_RUN if c not in columns and (c in named or (reads_any and not only_columns))
+        ]
         self.read = self.wanted if reads_any else list(named)
         self.grades_answers = config.function in rewards.OF_ANSWERS
-        supplied = (*GIVEN, ON_REQUEST, *config.args)
+        supplied = (*GIVEN, ON_REQUEST, *self.wanted_of_run, *self.args)
         self._needed = [name for name, is_required in named.items() if is_required and name not in supplied]
         self.require_columns(columns, "the data")
 
@@ -78,52 +108,71 @@ class RewardFunction:
                     "task.columns renames columns."
                 )
 
-    def start(self, samples: Sequence[Sample], is_alone: bool) -> Call | UserError:
+    def start(self, samples: Sequence[Sample], is_alone: bool) -> Started:
         """A plain function in this process has run by the time this returns. `is_alone`: no other call overlaps."""
-        config, key = self.config, self.key
-        arguments = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
-        if self.grades_answers:  # the text alone does not show that it began inside a think block
-            arguments["completions"] = [sample.open_tag + sample.text for sample in samples]
+        config, key, logged = self.config, self.key, Logged()
+        if self.model:
+            self.model.load()  # which is no part of the call
+        arguments = {} if self.model else self._arguments(samples, logged)
         late = (
-            f"{key} did not finish within {config.timeout_seconds or 0:g} s, in {config.function}. "
+            f"{key} did not finish within {config.timeout_seconds or 0:g} s, in {self.reference}. "
             f"Raise {key}.timeout_seconds, or make it faster."
             + " A blocking call in one async function holds up all of them."
             * (self.is_async and not config.isolated)
         )
         is_fatal = config.on_error == "stop" and not config.retries
-        way_out = f"With {key}.isolated=true, such a call is killed alone."
+        way_out = f"With {key}.isolated=true, such a call is killed alone." * (not self.model)
         limit = Limit(config.timeout_seconds, key, late, way_out, owns_processes=is_alone or is_fatal)
         try:
             with self._blamed():
-                return self.code.start(arguments | config.args, limit)
+                if self.model:
+                    values, were_cut = call_within(limit, functools.partial(self.model, samples))
+                    logged.log_metric(f"{self.name}/cut", fmean(were_cut))
+                    return Started(Returned(values), logged)
+                return Started(self.code.start(arguments, logged, limit), logged)
         except UserError as error:
             if is_fatal:
                 raise
-            return error
+            return Started(error, logged)
 
-    def finish(self, call: Call | UserError, samples: Sequence[Sample], is_alone: bool) -> Grades:
+    def _arguments(self, samples: Sequence[Sample], logged: Logged) -> dict[str, Any]:
+        arguments: dict[str, Any] = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
+        if self.grades_answers:  # the text alone does not show that it began inside a think block
+            arguments["completions"] = [sample.open_tag + sample.text for sample in samples]
+        of_run = dict(zip(OF_THE_RUN, (samples[0].trainer_state, logged.log_metric, logged.log_extra), strict=True))
+        return arguments | {name: of_run[name] for name in self.wanted_of_run} | self.args
+
+    def finish(self, started: Started, samples: Sequence[Sample], is_alone: bool) -> Grades:
         config, tries = self.config, 1
         while True:
             try:
-                return Grades(self._values(call, samples))
+                return Grades(self._values(started, samples), started.logged)
             except UserError as error:
                 failure = str(error) + f"\nThat was the last of {tries} tries." * (tries > 1)
                 if tries > config.retries:
                     break
                 print(f"warning: trying again, since {str(error).splitlines()[0]}", flush=True)
             time.sleep(min(config.retry_seconds * 2 ** min(tries - 1, 30), LONGEST_PAUSE))
-            call, tries = self.start(samples, is_alone), tries + 1
+            started, tries = self.start(samples, is_alone), tries + 1
         if config.on_error == "stop":
             raise UserError(failure)
-        return Grades([(None, None)] * len(samples), failure)
+        return Grades([(None, None)] * len(samples), Logged(), failure)
 
-    def _values(self, call: Call | UserError, samples: Sequence[Sample]) -> list[tuple[float | None, str | None]]:
-        if isinstance(call, UserError):
+    def _values(self, started: Started, samples: Sequence[Sample]) -> list[tuple[float | None, str | None]]:
+        if isinstance(call := started.call, UserError):
             raise call
         with self._blamed():
             values = call.result()
         if hasattr(values, "tolist"):
             values = values.tolist()
+        if callable(values):
+            raise UserError(
+                f"{self.key} returned a function. A factory is known by named parameters, and no use of **kwargs. "
+                "Or call it in your file, `reward = factory()`, and name the result."
+            )
+        for column, entries in started.logged.extra.items():
+            if len(entries) != len(samples):
+                raise UserError(f"{self.key} gave log_extra {len(entries)} values of {column}, not {len(samples)}.")
         if not isinstance(values, list | tuple) or len(values) != len(samples):
             raise UserError(f"{self.key} must return a list of {len(samples)} values, not {values!r:.80}.")
         return [self._checked(value, sample) for value, sample in zip(values, samples, strict=True)]
@@ -131,7 +180,7 @@ class RewardFunction:
     @contextmanager
     def _blamed(self) -> Iterator[None]:
         try:
-            with reward_code.blamed(self.key, self.config.function):
+            with reward_code.blamed(self.key, self.reference):
                 yield
         except TimeLimit as error:
             if error.limit and error.limit.key != self.key:  # task.timeout_seconds, around all rewards
@@ -162,11 +211,15 @@ def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]
             started[function] = function.start(samples, is_alone)
         results = [function.finish(started[function], samples, is_alone) for function in functions]
     finally:
-        for call in started.values():
+        for call, _ in started.values():
             if not isinstance(call, UserError):
                 call.cancel()
-    scores = [Score(0.0) for _ in samples]
+    weights, metrics = {function.name: function.config.weight for function in functions}, _metrics(functions, results)
+    scores = [Score(0.0, metrics=dict(metrics), weights=weights) for _ in samples]
     for function, result in zip(functions, results, strict=True):
+        for column, entries in result.logged.extra.items():
+            for score, entry in zip(scores, entries, strict=True):
+                score.extra = (score.extra or {}) | {column: entry}
         for score, (value, feedback) in zip(scores, result.values, strict=True):
             score.rewards[function.name] = value
             score.reward += function.config.weight * (value or 0.0)
@@ -177,6 +230,15 @@ def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]
     for score in scores:
         score.graded, score.failures = is_whole and any(score.rewards[name] is not None for name in counted), failures
     return scores
+
+
+def _metrics(functions: Sequence[RewardFunction], results: Sequence[Grades]) -> dict[str, float]:
+    """Every sample of the call carries their means, so that the step's mean weights each rank by its samples."""
+    values = defaultdict[str, list[float]](list)
+    for function, result in zip(functions, results, strict=True):
+        for name, own in result.logged.metrics.items():
+            values[f"{function.name}/{name}" if name in OUR_METRICS else name] += own
+    return {name: fmean(own) for name, own in values.items()}
 
 
 def _is_finite(value: Any) -> bool:

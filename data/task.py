@@ -71,6 +71,9 @@ class Task:
         """Metrics of a whole evaluation that are no mean over its samples."""
         return {}
 
+    def unload(self) -> None:
+        """Called when its phase has finished, to free any model that it holds."""
+
     @property
     def has_rewards(self) -> bool:
         return type(self).score is not Task.score or type(self).score_joint is not Task.score_joint

@@ -3,7 +3,7 @@
 import bisect
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -65,9 +65,9 @@ class TeacherInputBuilder:
         for sample, alignment in zip(left, ranks.divided(translate, left, pieces), strict=True):
             sample.alignment = alignment
 
-    def add_inputs(self, rows: Sequence[Row]) -> None:
-        """Fill in `teacher_input` for the rows that have a context, or that are distilled without one. Collective."""
-        rows = [row for row in rows if row.context or row.is_distilled]
+    def add_inputs(self, rows: Sequence[Row], requested: Collection[str] = ()) -> None:
+        """Fill in `teacher_input` for the rows that have a context, or that are taught without one. Collective."""
+        rows = [row for row in rows if row.context or row.is_taught(requested)]
         self.align([row.sample for row in rows])
         window, distinct, firsts = self.model.max_length or math.inf, dict[tuple, Row](), []
         for row in rows:

@@ -1,4 +1,4 @@
-"""The distillation term, and the objective that trains it alone with another model as teacher.
+"""The distillation term's weights, and the objective that trains it alone with another model as teacher.
 
 That works on any mix of student samples, data-set answers and the teacher's own.
 Unlike TRL's GOLD trainer, the author is drawn per example, and the denominator counts the tokens that
@@ -13,11 +13,9 @@ from statistics import fmean
 from torch import Tensor
 
 from oneloop.losses.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge
-from oneloop.losses.divergence import same_vocabulary_loss
 from oneloop.losses.objective import Objective
 from oneloop.losses.options import Aggregation, DistillOptions
-from oneloop.losses.policy import importance_weight
-from oneloop.records import Author, Context, Group, Row, Spans, Term, Tokens, samples_of
+from oneloop.records import Author, Context, Group, Row, Spans, Term, samples_of
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig, Share
@@ -83,17 +81,13 @@ def add_distill_terms(rows: Sequence[Row], weights: Sequence[float], aggregation
         row.distill = Term(token_weights, count)
 
 
-def span_divergence(options: DistillOptions, match: VocabularyMatch | None, student: Spans, teacher: Spans) -> Tensor:
+def span_divergence(objective: Objective, match: VocabularyMatch | None, student: Spans, teacher: Spans) -> Tensor:
     """The part of the loss that needs whole distributions, and so sees a chunk at a time: `tokens.divergence`."""
-    if match:
-        return cross_tokenizer_loss(options, match, merge(*student), merge(*teacher))
+    if match and objective.distill_options:
+        return cross_tokenizer_loss(objective.distill_options, match, merge(*student), merge(*teacher))
     logp_CV, ids_C, _, last_S = student
     logp_SV = logp_CV if len(last_S) == len(ids_C) else logp_CV[last_S]
-    return same_vocabulary_loss(options, logp_SV, teacher.logp_CV, ids_C[last_S])
-
-
-def distill_loss(options: DistillOptions, tokens: Tokens) -> Tensor:
-    """The divergence, corrected for weights that have moved since sampling, and for the sampler."""
-    moved = importance_weight(options.importance_clip, tokens.logp, tokens.old_logp, tokens.sampled)
-    corrected = importance_weight(options.sampler_correction, tokens.old_logp, tokens.sampler_logp, tokens.sampled)
-    return tokens.divergence * moved * corrected
+    divergence_S = objective.divergence(logp_SV, teacher.logp_CV, ids_C[last_S])
+    if not isinstance(divergence_S, Tensor) or divergence_S.shape != last_S.shape:
+        raise UserError(f"{type(objective).__name__}.divergence must return a tensor with one number for each token.")
+    return divergence_S

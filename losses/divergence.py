@@ -11,9 +11,17 @@ import math
 import torch
 from torch import Tensor
 
+from oneloop.losses.importance import importance_weight, sampler_weight
 from oneloop.losses.options import DistillOptions
+from oneloop.records import Tokens
 
 MAX_LOG_MASS = -1e-7  # keeps the tail's logarithm finite
+
+
+def distill_loss(options: DistillOptions, tokens: Tokens) -> Tensor:
+    """The divergence, corrected for weights that have moved since sampling, and for the sampler."""
+    moved = importance_weight(options.importance_clip, tokens.logp, tokens.old_logp, tokens.sampled)
+    return tokens.divergence * moved * sampler_weight(options, tokens)
 
 
 def divergence(logp: Tensor, logq: Tensor, alpha: float) -> Tensor:

@@ -1,10 +1,16 @@
-"""What the loop needs from an objective."""
+"""What the loop needs from an objective: rows, and a loss for each of their tokens."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from torch import Tensor
+
+from oneloop.losses.divergence import distill_loss, same_vocabulary_loss
 from oneloop.losses.options import DistillOptions, PolicyOptions
-from oneloop.records import Author, Example, Group, Row
+from oneloop.losses.own_code import is_own, names_in
+from oneloop.losses.policy import policy_loss
+from oneloop.records import ON_REQUEST, Author, Example, Group, Row, Tokens
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig
 
@@ -16,7 +22,7 @@ class TaskFacts(NamedTuple):
 
 
 class Objective:
-    """Turns scored groups into rows, and does nothing else. Name a subclass in the config as `file.py:Class`.
+    """Name a subclass in the config as `file.py:Class`.
 
     Every rank sees all of a step's groups, and must return the same rows.
     """
@@ -32,6 +38,12 @@ class Objective:
 
     needs_references = False
     """True if it reads `group.reference`."""
+
+    token_inputs: Collection[str] = ()
+    """Those of `ON_REQUEST` that `token_losses` reads in another module. Those that its own code names are found."""
+
+    skips_zero_advantage = False
+    """True if its own `token_losses` gives such a row no policy gradient, so that the row need not be forwarded."""
 
     def __init__(self, run: RunConfig) -> None:
         self.run = run
@@ -54,6 +66,33 @@ class Objective:
     def rows(self, groups: Sequence[Group]) -> list[Row]:
         raise NotImplementedError(f"{type(self).__name__} must define rows(groups)")
 
+    def token_losses(self, tokens: Tokens) -> dict[str, Tensor]:
+        """A loss per token for each term. It may depend on the token's own row, and on no other."""
+        losses = {"policy": policy_loss(self.policy_options, tokens), "cross_entropy": -tokens.untempered_logp}
+        if self.distill_options:
+            losses["distill"] = distill_loss(self.distill_options, tokens)
+        if bonus := self.policy_options.entropy_bonus:
+            losses["entropy"] = -bonus * tokens.entropy
+        return losses
+
+    def divergence(self, logp: Tensor, teacher_logp: Tensor, ids: Tensor) -> Tensor:
+        """`tokens.divergence` for a chunk of tokens, from both sides' log-probabilities over the whole vocabulary."""
+        assert self.distill_options
+        return same_vocabulary_loss(self.distill_options, logp, teacher_logp, ids)
+
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
         """Anything more to log for the step."""
         return {}
+
+    @functools.cached_property
+    def has_own_loss(self) -> bool:
+        return is_own(type(self), "token_losses")
+
+    @functools.cached_property
+    def requested_inputs(self) -> frozenset[str]:
+        """What the loop computes for every row, beyond what the rows' terms call for."""
+        wanted = {"reference_logp"} if self.policy_options.kl_beta else set()
+        wanted |= {"entropy"} if self.policy_options.entropy_bonus else set()
+        if self.has_own_loss:  # left out, the first two would be wrong and not missing
+            wanted |= {"entropy", "old_logp", *self.token_inputs, *names_in(type(self)).intersection(ON_REQUEST)}
+        return frozenset(wanted if self.distill_options else wanted - {"teacher_logp", "divergence"})

@@ -1,5 +1,6 @@
 """Settings of the loss terms, which several objectives share."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
@@ -15,7 +16,9 @@ CLIP_RANGES = {
     "dr_grpo": (0.2, 0.2),
     "gspo": (3e-4, 4e-4),
     "cispo": (1.0, 4.0),
+    "dppo": (0.2, 0.2),
 }
+MASK_RANGES = {"token": (0.5, 5.0), "sequence": (0.0, 3.0)}  # IcePop's, and TRL's
 Aggregation = Literal["token_mean", "row_sum", "row_mean", "row_mean_with_masked", "sum_over_limit"]
 ContextKind = Literal["demonstration", "reference", "column", "goals", "none"]
 
@@ -23,23 +26,43 @@ ContextKind = Literal["demonstration", "reference", "column", "goals", "none"]
 class SamplerOptions(Section):
     sampler_correction: Annotated[float, Field(ge=1, le=FLOAT32)] | None = 2.0
     """Cap on the per-token ratio of trainer to sampler probability. Null: no correction."""
+    sampler_mask: Literal["token", "sequence"] | None = None
+    """In place of that cap: weight each token by its own or its sequence's ratio, or by 0 if that is out of range."""
+    sampler_mask_range: Annotated[list[Factor], Field(min_length=2, max_length=2)] | None = None
+    """The ratios that are kept. Unset: 0.5 to 5 for `token`, and 0 to 3 for `sequence`."""
+
+    @field_validator("sampler_mask_range")
+    @classmethod
+    def _holds_one(cls, value: list[float] | None) -> list[float] | None:
+        if value and not value[0] < 1 < value[1]:
+            raise ValueError("give a ratio below 1 and then one above it")
+        return value
+
+    @property
+    def mask_range(self) -> Sequence[float]:
+        return self.sampler_mask_range or MASK_RANGES[self.sampler_mask or "token"]
 
 
 class PolicyOptions(SamplerOptions):
-    loss: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
+    loss: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "dppo"] = "dapo"
     """The surrogate and its denominator. The default is the mean over all the step's tokens."""
     clip_low: Share | None = None
-    """Ratios are clipped at 1 minus this. Unset: the loss's own."""
+    """Ratios are clipped at 1 minus this. For `dppo`, how far a probability may fall. Unset: the loss's own."""
     clip_high: Factor | None = None
-    """Ratios are clipped at 1 plus this. Unset: the loss's own."""
+    """Ratios are clipped at 1 plus this. For `dppo`, how far a probability may rise. Unset: the loss's own."""
+    sapo_temperatures: list[PositiveFactor] = Field([1.0, 1.05], min_length=2, max_length=2)
+    """Of `sapo`'s gate, for positive advantages and for the others."""
     kl_beta: Factor = 0.0
     """Weight of the KL to the phase's start weights."""
+    kl_with_ratio: bool = False
+    """Multiply the KL estimate by the ratio, with a gradient through both, as TRL does."""
+    entropy_bonus: Annotated[float, Field(ge=-FLOAT32, le=FLOAT32)] = 0.0
+    """Subtract this times the mean entropy per token from the loss."""
 
     @property
-    def clip_range(self) -> tuple[float, float]:
+    def clips(self) -> tuple[float, float]:
         low, high = CLIP_RANGES[self.loss]
-        low, high = low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
-        return 1 - low, 1 + high
+        return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
 
 
 class TeacherConfig(Shorthand):

@@ -4,6 +4,8 @@ Unlike the original, the route is what trains: no later rule overrides it, SFT i
 term has one denominator over the whole step.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, get_args
@@ -83,6 +85,8 @@ class RoutedConfig(GrpoConfig, RouterOptions, DistillOptions, ContextOptions):
     """Of the cross-entropy term."""
     acc_gate: bool = False
     """Multiply each distilled row by max(0, 1 - accuracy)."""
+    mask: Literal["all", "with_context"] = "all"
+    """Which of the samples that are routed to distillation are distilled."""
 
 
 class Routed(Grpo):
@@ -90,6 +94,12 @@ class Routed(Grpo):
     config: RoutedConfig
     context_kind: ContextKind
     needs_references = True
+
+    @property
+    def routes(self) -> set[Route]:
+        """Those that the mode can give, as a right and a wrong sample show."""
+        cases = itertools.product(([math.inf, -math.inf], [-math.inf] * 2), (True, False))
+        return {taken for rewards, helps in cases for taken in route(self.config, rewards, [None] * 2, helps)}
 
     def prepare(self, task: TaskFacts) -> None:
         config = self.config
@@ -130,7 +140,7 @@ class Routed(Grpo):
                 row.route = taken
                 row.policy = row.policy.scaled(config.grpo_weight) if row.policy and row.route == "grpo" else None
                 if row.route == "opsd" or (row.route == "grpo" and config.mode == "grpo_opsd_joint"):
-                    row.context = context or Context()
+                    row.context = context or (Context() if config.mask == "all" else None)
             if (copies := routes.count("sft")) and (reference := group.reference):
                 term = Term(copies * config.sft_weight, count=copies * reference.length)
                 references.append(Row(reference, cross_entropy=term))

@@ -1,15 +1,22 @@
-"""The loss: three terms, each sum(weight * token loss) / denominator. An objective's rows bring weights and counts."""
+"""The loss: a few terms, each sum(weight * token loss) / denominator. An objective's rows bring weights and counts."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from oneloop.losses.distill import distill_loss
 from oneloop.losses.objective import Objective
-from oneloop.losses.policy import policy_loss
 from oneloop.records import TERMS, Row, Tokens
+from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.metrics import MetricSums
+from oneloop.settings.plugins import blame
+
+WHY_NONE = {
+    "advantage": "a row with a policy term has none",
+    "reference_logp": "add it to the class's `token_inputs`",
+    "teacher_logp": "let the Config subclass oneloop.DistillOptions too, or else add it to the class's `token_inputs`",
+}
 
 
 def denominators(rows: Sequence[Row]) -> dict[str, float]:
@@ -19,12 +26,52 @@ def denominators(rows: Sequence[Row]) -> dict[str, float]:
 
 def micro_batch_loss(objective: Objective, tokens: Tokens, counts: dict[str, float], sums: MetricSums) -> Tensor:
     """One micro-batch's part of the loss whose `denominators` are `counts`."""
-    losses = {"policy": policy_loss(objective.policy_options, tokens, sums), "cross_entropy": -tokens.untempered_logp}
-    if objective.distill_options:
-        losses["distill"] = distill_loss(objective.distill_options, tokens)
-    terms = {name: (tokens.weights[name] / (counts[name] or 1) * losses.get(name, 0)).sum() for name in TERMS}
-    loss = torch.stack(list(terms.values())).sum()
+    logp, weights = tokens.logp, tokens.weights
+    losses = trained_losses(objective, tokens) if tokens.rows else {}
+    terms = {name: (weights[name] / (counts[name] or 1) * loss).sum() for name, loss in losses.items()}
+    loss = torch.stack(list(terms.values()) or [0 * logp.sum()]).sum()  # every rank runs each backward pass
     sums.sum("loss", loss)
     for name in (name for name in TERMS if counts[name]):
-        sums.sum(f"loss/{name}", terms[name])
+        sums.sum(f"loss/{name}", terms.get(name, logp.new_zeros(())))
     return loss
+
+
+def trained_losses(objective: Objective, tokens: Tokens) -> dict[str, Tensor]:
+    """`token_losses`, for the terms in which these rows have weight."""
+    trained = [name for name in TERMS if any(row.trains(name) for row in tokens.rows)]
+    losses = _own_losses(objective, tokens, trained) if objective.has_own_loss else objective.token_losses(tokens)
+    return {name: losses[name] for name in trained}
+
+
+def _own_losses(objective: Objective, tokens: Tokens, trained: Sequence[str]) -> Mapping[str, Tensor]:
+    method, shape = f"{type(objective).__name__}.token_losses", tokens.row.shape
+    missing = [f"\ntokens.{name} is None: {why}." for name, why in WHY_NONE.items() if getattr(tokens, name) is None]
+    try:
+        losses = objective.token_losses(tokens)
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        file = inspect.unwrap(objective.token_losses).__code__.co_filename
+        raise UserError(f"{method} raised {blame(error, file)}{''.join(missing) * ('None' in str(error))}") from None
+    if not isinstance(losses, Mapping):
+        raise UserError(f'{method} must return a dict such as {{"policy": loss}}, not a {type(losses).__name__}.')
+    for name in losses.keys() - {*TERMS}:
+        raise UserError(f"{method} returned a loss for '{name}', which is no term. {nearest(str(name), TERMS)}")
+    for name in trained:
+        if (loss := losses.get(name)) is None:
+            cause = "objective.entropy_bonus needs" if name == "entropy" else "its rows have a weight in"
+            raise UserError(
+                f"{method} returned no loss for `{name}`, which {cause}. `super().token_losses(tokens)` has them all."
+            )
+        if not isinstance(loss, Tensor) or loss.shape != shape:
+            found = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise UserError(
+                f"{method} returned {found} for `{name}`, and not a tensor with a loss for each of the {shape[0]} "
+                "tokens. The loop takes the mean, over the whole step and not over a micro-batch."
+            )
+        if torch.is_grad_enabled() and not loss.requires_grad:
+            raise UserError(
+                f"{method} returned a `{name}` loss without a gradient, which trains nothing. It must depend on "
+                "tokens.logp, tokens.entropy or tokens.divergence. To drop tokens, multiply it by a mask."
+            )
+    return losses

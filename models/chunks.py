@@ -3,7 +3,7 @@
 A span is a run of the student's tokens with the teacher's for the same text. None crosses into another chunk.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +21,12 @@ class Chunk(NamedTuple):
     spans_4S: Tensor  # within the chunk: each distilled span's first and last token, and the teacher's
 
 
-def chunks_of(rows: Sequence[Row], distilling: bool, limit: int, device: torch.device) -> list[Chunk]:
-    """A token that is not distilled counts as a span without any of the teacher's."""
+def chunks_of(rows: Sequence[Row], taught_rows: Collection[Row], limit: int, device: torch.device) -> list[Chunk]:
+    """A token that the teacher has not read counts as a span without any of the teacher's."""
     sizes, ids = [np.zeros((2, 0), int) if rows else np.array([[1], [0]])], [np.zeros(0, int)]
     for row in rows:
         covered = 0
-        if distilling and row.teacher_input and row.is_distilled:
+        if row in taught_rows:
             teacher_ids, *ends = row.sample.for_teacher
             sizes.append(np.diff(np.array(ends, int), prepend=0))
             ids.append(np.array(teacher_ids, int))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from oneloop.models.micro_batch import GAP, MicroBatch
 from oneloop.models.network import Network, Weights
+from oneloop.models.optimizer import Optimizer
 from oneloop.models.teachers import Teacher
 from oneloop.models.weight_files import stored_buffers
 from oneloop.records import Row
-from oneloop.runtime import ranks, rescue
+from oneloop.runtime import ranks
 from oneloop.runtime.checkpoint import prefixed
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.metrics import Metrics, MetricSums
@@ -42,20 +43,14 @@ class Minibatch(NamedTuple):
 class Learner:
     """Every rank has all rows, so each works out the same division of labour."""
 
-    def __init__(self, network: Network, config: Config, temperature: float, has_kl: bool, teacher: Teacher | None):
+    def __init__(
+        self, network: Network, config: Config, temperature: float, requested: Collection[str], teacher: Teacher | None
+    ) -> None:
+        """`requested` are the objective's `requested_inputs`."""
         self.network, self.config, self.temperature, self.teacher = network, config, temperature, teacher
-        self.reference = network.snapshot() if has_kl else {}
-        self.skips_in_a_row = 0
-        train = config.train
-        betas = train.betas[0], train.betas[1]
-        self.optimizer = torch.optim.AdamW(
-            network.trained().items(), train.lr, betas, weight_decay=train.weight_decay, fused=True
-        )
-        self.optimizer.register_step_pre_hook(lambda *_: rescue.withdraw(for_update=True))
-        # The state that AdamW would make at its first step, so that saving and loading need no special case.
-        for weight in network.trained().values():
-            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[weight] = {"step": torch.zeros((), device=network.device), **moments}
+        self.requested, self.skips_in_a_row = requested, 0
+        self.reference = network.snapshot() if "reference_logp" in requested else {}
+        self.optimizer = Optimizer(network, config.train)
 
     def minibatches(self, rows: Sequence[Row]) -> list[Minibatch]:
         """Contiguous parts that keep each group's rows together. An example that is drawn twice makes two groups."""
@@ -71,8 +66,8 @@ class Learner:
         batches = []
         for one_round in self.network.schedule([row.ids for row in rows]):
             own = [rows[number] for number in one_round[ranks.rank()]]
-            distils = bool(self.teacher) and any(rows[n].is_distilled for numbers in one_round for n in numbers)
-            batches.append(MicroBatch(own, self.network, self.temperature, distils))
+            is_taught = any(rows[n].is_taught(self.requested) for numbers in one_round for n in numbers)
+            batches.append(MicroBatch(own, self.network, self.temperature, self.requested, is_taught))
         return batches or [MicroBatch([], self.network, self.temperature)]
 
     def one_by_one(self, batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
@@ -82,12 +77,12 @@ class Learner:
         """
         size = self.teacher.batches_per_turn if self.teacher else len(batches)
         for turn in (batches[first : first + size] for first in range(0, len(batches), size)):
-            distilled = [batch for batch in turn if batch.distils]
-            outputs = self.teacher.forward([b.teacher_inputs for b in distilled]) if self.teacher and distilled else []
+            inputs = [list(batch.taught_rows.values()) for batch in turn if batch.needs_teacher]
+            outputs = self.teacher.forward(inputs) if self.teacher and inputs else []
             with self.network.several_passes():
                 for batch in turn:
                     self.network.reduce_gradients(now=batch is batches[-1])
-                    batch.taught = outputs.pop(0) if batch.distils else None
+                    batch.taught = outputs.pop(0) if batch.needs_teacher else None
                     yield batch
                     batch.taught = None
 
@@ -95,15 +90,14 @@ class Learner:
         """The passes without gradient that come before any step. With one step per batch, p_old needs none."""
         rows = [row for minibatch in minibatches for row in minibatch.rows]
         batches = [batch for minibatch in minibatches for batch in minibatch.micro_batches]
-        if self.reference:
-            with self.network.swapped_weights(self.reference), self.network.several_passes():
-                for batch in batches:
-                    batch.reference_logp_T = batch.logprobs()
+        self.add_reference_logprobs(batches)
         sampled = [row for row in rows if row.sample.raw_logprobs is not None]
-        if is_idle := bool(sampled) and not any(row.active for row in sampled):
-            # A broken sampler earns equal rewards, so nothing is trained on. Check it on one row all the same.
-            batches = self.micro_batches(sampled[:1])
-        elif len(minibatches) * self.config.train.passes == 1 or not (sampled or any(row.policy for row in rows)):
+        moves = len(minibatches) * self.config.train.passes > 1
+        is_idle = bool(sampled) and not any(row.active for row in sampled)
+        is_read = "old_logp" in self.requested or any(row.trains("policy") for row in rows) or (sampled and not is_idle)
+        # A broken sampler earns equal rewards, so nothing is trained on. Check it on one row all the same.
+        batches = batches * bool(moves and is_read) + (self.micro_batches(sampled[:1]) if is_idle else [])
+        if not batches:
             return {}
         sums = MetricSums()
         with self.network.several_passes(), torch.compiler.set_stance("force_eager" if is_idle else "default"):
@@ -112,6 +106,12 @@ class Learner:
                 batch.add_gap(sums, batch.old_logp_T)
         self.check_sampler(metrics := sums.total())
         return metrics
+
+    def add_reference_logprobs(self, batches: Sequence[MicroBatch]) -> None:
+        if self.reference:
+            with self.network.swapped_weights(self.reference), self.network.several_passes():
+                for batch in batches:
+                    batch.reference_logp_T = batch.logprobs()
 
     def check_sampler(self, metrics: Metrics) -> None:
         limit = self.config.rollout.max_logprob_gap or MAX_GAP[self.network.dtype]
@@ -136,11 +136,9 @@ class Learner:
             )
 
     def tensors(self, resting: Weights | None) -> dict[str, Tensor]:
-        """What a checkpoint holds of this learner. `resting` are its weights, if they are not in the network."""
+        """What a checkpoint holds beside the optimizer's state. `resting` are its weights, if not in the network."""
         network = self.network
         buffers = {} if network.spec.lora else stored_buffers(network.model)
         tensors = prefixed("weights", (resting or network.trained()) | buffers)
-        for name, weight in network.trained().items():
-            tensors |= {f"adam/{part}/{name}": value for part, value in self.optimizer.state[weight].items()}
         tensors |= prefixed("reference", self.reference)
         return tensors | prefixed("teacher", self.teacher.weights if self.teacher else {})

@@ -3,12 +3,12 @@
 A token's log-probability has the slope onehot - softmax in its logits, whatever the loss. So the forward pass
 writes that over the logits, and the backward pass is two matmuls. Under a frozen head the first of them is done at
 once, and nothing of a chunk is kept. A trained head's gradient needs the loss first, so it keeps one chunk
-and makes any others again.
+and makes any others again. The entropy's slope is another, so a loss that uses it has every chunk made again.
 
 Shapes: T completion tokens, C those of a chunk, B those of a block, V vocabulary, W model width.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,20 @@ def to_slopes(logits_BV: Tensor, ids_B: Tensor, temperature: float, softcap: flo
     return logp_BV.gather(1, ids_B[:, None])[:, 0], entropy_B, slopes_BV.to(logits_BV.dtype)
 
 
+def to_gradient(
+    logits_BV: Tensor, ids_B: Tensor, temperature: float, softcap: float | None, of_logp_B: Tensor, of_entropy_B: Tensor
+) -> Tensor:
+    """The loss's gradient in the logits, from those in each token's log-probability and entropy."""
+    bounded_BV = (logits_BV.float() / softcap).tanh() if softcap else logits_BV.float()
+    logp_BV = (bounded_BV * ((softcap or 1.0) / temperature)).log_softmax(-1)
+    p_BV = logp_BV.exp()
+    # The entropy H has the slope -p (log p + H).
+    logp_BV -= torch.linalg.vecdot(p_BV, logp_BV)[:, None]
+    gradient_BV = p_BV.mul_(logp_BV.mul_(of_entropy_B[:, None]).add_(of_logp_B[:, None])).mul_(-1 / temperature)
+    gradient_BV.scatter_add_(1, ids_B[:, None], of_logp_B[:, None] / temperature)
+    return gradient_BV * (1 - bounded_BV.square()) if softcap else gradient_BV
+
+
 class ChosenLogprobs(NamedTuple):
     head: Head
     temperature: float
@@ -42,21 +56,32 @@ class ChosenLogprobs(NamedTuple):
     to_slopes: Callable[..., tuple[Tensor, ...]] = to_slopes  # or its compiled twin
 
     def __call__(self, states_TW: Tensor, ids_T: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities, and the entropies, which have no gradient."""
+        """The log-probabilities and the entropies."""
         return _OnePass.apply(states_TW, self.head.weight, self.head.bias, ids_T, self, torch.is_grad_enabled())
 
     def of_chunk(self, states_CW: Tensor, ids_C: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        head, results = self.head, []
-        assert head.weight is not None
-        logits_CV = linear(states_CW, head.weight, head.bias)
-        rows = max(2, BLOCK_LOGITS[logits_CV.device.type] // head.vocab_size)
-        for logits_BV, ids_B in zip(logits_CV[:, : head.vocab_size].split(rows), ids_C.split(rows), strict=True):
-            *result, slopes_BV = self.to_slopes(logits_BV, ids_B, self.temperature, head.softcap)
+        (logits_CV, blocks), results = self._logits(states_CW, ids_C), []
+        for logits_BV, ids_B in blocks:
+            *result, slopes_BV = self.to_slopes(logits_BV, ids_B, self.temperature, self.head.softcap)
             logits_BV.copy_(slopes_BV)
             results.append(result)
-        logits_CV[:, head.vocab_size :] = 0  # the head's padding rows
         logp_C, entropy_C = map(torch.cat, zip(*results, strict=True))
         return logp_C, entropy_C, logits_CV
+
+    def gradient_of_chunk(self, states_CW: Tensor, ids_C: Tensor, of_logp_C: Tensor, of_entropy_C: Tensor) -> Tensor:
+        logits_CV, blocks = self._logits(states_CW, ids_C, of_logp_C, of_entropy_C)
+        for logits_BV, ids_B, *gradients in blocks:
+            logits_BV.copy_(to_gradient(logits_BV, ids_B, self.temperature, self.head.softcap, *gradients))
+        return logits_CV
+
+    def _logits(self, states_CW: Tensor, *beside_C: Tensor) -> tuple[Tensor, Iterator[tuple[Tensor, ...]]]:
+        """A chunk's, and their blocks to be overwritten, each with its part of the other tensors."""
+        head = self.head
+        assert head.weight is not None
+        logits_CV = linear(states_CW, head.weight, head.bias)
+        logits_CV[:, head.vocab_size :] = 0  # the head's padding rows
+        rows = max(2, BLOCK_LOGITS[logits_CV.device.type] // head.vocab_size)
+        return logits_CV, zip(*(t.split(rows) for t in (logits_CV[:, : head.vocab_size], *beside_C)), strict=True)
 
 
 class _OnePass(torch.autograd.Function):
@@ -75,20 +100,29 @@ class _OnePass(torch.autograd.Function):
             del slopes_CV
         logp_T, entropy_T = map(torch.cat, zip(*results, strict=True))
         ctx.save_for_backward(states_TW, weight_VW, ids_T)
-        ctx.mark_non_differentiable(entropy_T)
+        ctx.set_materialize_grads(False)
         return logp_T, entropy_T
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (states_TW, weight_VW, ids_T), gradient_T1 = ctx.saved_tensors, gradients[0][:, None]
-        if ctx.is_frozen:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (states_TW, weight_VW, ids_T), (of_logp_T, of_entropy_T) = ctx.saved_tensors, gradients
+        of_logp_T = torch.zeros_like(ids_T, dtype=torch.float32) if of_logp_T is None else of_logp_T
+        gradient_T1 = of_logp_T[:, None]
+        if of_entropy_T is not None:  # the slopes below are then the whole gradient
+            gradient_T1, ctx.kept = torch.ones_like(gradient_T1), []
+        elif ctx.is_frozen:
             return gradient_T1 * torch.cat(ctx.kept), None, None, None, None, None
         of_states, of_weight, of_bias = [], None, []
         for chunk in ctx.chunks:
-            slopes_CV = ctx.kept.pop() if ctx.kept else ctx.work.of_chunk(states_TW[chunk], ids_T[chunk])[2]
+            inputs = states_TW[chunk], ids_T[chunk]
+            if of_entropy_T is not None:
+                slopes_CV = ctx.work.gradient_of_chunk(*inputs, of_logp_T[chunk], of_entropy_T[chunk])
+            else:
+                slopes_CV = ctx.kept.pop() if ctx.kept else ctx.work.of_chunk(*inputs)[2]
             of_states.append(linear(slopes_CV, weight_VW.T))
-            scaled_CW = (gradient_T1[chunk] * states_TW[chunk]).to(slopes_CV.dtype)
-            of_weight = slopes_CV.T @ scaled_CW if of_weight is None else of_weight.addmm_(slopes_CV.T, scaled_CW)
+            if not ctx.is_frozen:
+                scaled_CW = (gradient_T1[chunk] * states_TW[chunk]).to(slopes_CV.dtype)
+                of_weight = slopes_CV.T @ scaled_CW if of_weight is None else of_weight.addmm_(slopes_CV.T, scaled_CW)
             if ctx.needs_input_grad[2]:
                 of_bias.append(gradient_T1[chunk].T.to(slopes_CV.dtype) @ slopes_CV)
             del slopes_CV

@@ -4,8 +4,9 @@ Shapes: T completion tokens of the micro-batch, C tokens of a chunk, S its disti
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,11 @@ from oneloop.runtime.metrics import MetricSums
 GAP = "rollout/logprob_gap"
 
 
+class Extras(NamedTuple):
+    untempered: bool
+    entropy_gradient: bool
+
+
 @dataclass
 class MicroBatch:
     """One rank's rows in one round. With no rows, it holds one token of weight zero."""
@@ -32,33 +38,42 @@ class MicroBatch:
     rows: Sequence[Row]
     network: Network
     temperature: float
-    distils: bool = False  # on all ranks, if any of them does in this round
+    requested: Collection[str] = ()  # the objective's `requested_inputs`
+    needs_teacher: bool = False  # on all ranks, if any of them does in this round
     taught: TeacherOutput | None = None  # from the teacher's turn until this micro-batch's
     old_logp_T: Tensor | None = None  # stays None if the weights have not moved since sampling
     reference_logp_T: Tensor | None = None
 
     @property
-    def teacher_inputs(self) -> list[Pair]:
-        return [row.teacher_input.ids for row in self.rows if row.teacher_input and row.is_distilled]
+    def taught_rows(self) -> dict[Row, Pair]:
+        """With the teacher's input for each."""
+        return {row: row.teacher_input.ids for row in self.rows if row.teacher_input and row.is_taught(self.requested)}
 
     def forward(self, sums: MetricSums) -> Tokens:
         """Collective."""
-        assert self.taught or not self.distils, "Learner.one_by_one gives the teacher its turn"
-        out, (sampler_logp_T, sampled_T) = self._forward(self.taught), self._from_sampler()
-        sums.mean("entropy", out["entropy"][: sum(row.sample.length for row in self.rows)])
+        assert self.taught or not self.needs_teacher, "Learner.one_by_one gives the teacher its turn"
+        rows, out, (sampler_logp_T, sampled_T) = self.rows, self._forward(self.taught), self._from_sampler()
+        sums.mean("entropy", out["entropy"][: sum(row.sample.length for row in rows)])
         if self.old_logp_T is None:
             sums.mean(GAP, (out["logp"] - sampler_logp_T).abs(), where=sampled_T)
+        old_logp_T = out["logp"].detach() if self.old_logp_T is None else self.old_logp_T
+        advantages = [0.0 if row.advantage is None else row.advantage for row in rows]
+        lacks_one = any(row.advantage is None and row.trains("policy") for row in rows)
         return Tokens(
+            rows=rows,
+            row=self._per_token(range(len(rows)), np.int64),
             logp=out["logp"],
+            entropy=out["entropy"],
             untempered_logp=out.get("untempered_logp", out["logp"]),
             divergence=out.get("divergence", torch.zeros_like(sampler_logp_T)),
-            old_logp=out["logp"].detach() if self.old_logp_T is None else self.old_logp_T,
+            old_logp=old_logp_T,
+            sampler_logp=sampler_logp_T.where(sampled_T, old_logp_T),
             reference_logp=self.reference_logp_T,
-            sampler_logp=sampler_logp_T,
+            teacher_logp=out.get("teacher_logp"),
             sampled=sampled_T,
-            advantage=self._per_token([row.advantage or 0.0 for row in self.rows]),
-            row=self._per_token(range(len(self.rows)), np.int64),
-            weights={name: self._per_token([_weights(row, name) for row in self.rows]) for name in TERMS},
+            advantage=None if lacks_one else self._per_token(advantages),  # type: ignore[arg-type]
+            weights={name: self._per_token([_weights(row, name) for row in rows]) for name in TERMS},
+            add_mean=sums.mean,
         )
 
     @torch.no_grad()
@@ -72,33 +87,48 @@ class MicroBatch:
 
     def _forward(self, taught: TeacherOutput | None) -> dict[str, Tensor]:
         network, ids_T = self.network, self._per_token([row.sample.raw_ids for row in self.rows], np.int64)
-        untempered = self.temperature != 1 and any(row.cross_entropy for row in self.rows)
+        wanted = {*self.requested, *["untempered_logp"] * any(row.cross_entropy for row in self.rows)}
+        extras = Extras(self.temperature != 1 and "untempered_logp" in wanted, "entropy" in wanted)
+        # A teacher that is asked for the sampled tokens alone leaves the student on the faster path.
+        distils = taught and ("teacher_logp" not in wanted or "divergence" in wanted or self._has_distilled_row)
+        distilled = self.taught_rows if distils else {}
 
         def chosen_only(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
             work = ChosenLogprobs(head, self.temperature, network.choices.chunk_tokens, network.compiled(to_slopes))
             return dict(zip(("logp", "entropy"), work(states_TW, ids_T), strict=True))
 
         def whole_distributions(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
-            chunks = chunks_of(self.rows, taught is not None, network.choices.distill_chunk_tokens, network.device)
+            chunks = chunks_of(self.rows, distilled, network.choices.distill_chunk_tokens, network.device)
             outputs, head, sizes = [], head.summing(), [chunk.size for chunk in chunks]
             for chunk, *inputs in zip(chunks, states_TW.split(sizes), ids_T.split(sizes), strict=True):
-                compute = functools.partial(self._of_chunk, chunk, head, taught, untempered)
+                compute = functools.partial(self._of_chunk, chunk, head, taught, extras)
                 # Logits are made again in the backward pass, but for the last chunk's, which it needs first.
                 if chunk is not chunks[-1] and torch.is_grad_enabled():
                     compute = functools.partial(checkpoint, compute, use_reentrant=False, preserve_rng_state=False)
                 outputs.append(compute(*inputs))
             return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
 
-        is_plain = not (taught or untempered or network.attn_backend == "padded")
-        return network.forward_packed([row.ids for row in self.rows], chosen_only if is_plain else whole_distributions)
+        def consume(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
+            out = {}
+            if taught and "teacher_logp" in wanted:
+                size = network.choices.distill_chunk_tokens
+                out["teacher_logp"] = taught.logprobs(ids_T, head, self.temperature, size)
+            is_plain = not (distils or extras.untempered or network.attn_backend == "padded")
+            return out | (chosen_only if is_plain else whole_distributions)(states_TW, head)
+
+        return network.forward_packed([row.ids for row in self.rows], consume)
+
+    @property
+    def _has_distilled_row(self) -> bool:
+        return any(row.is_distilled for row in self.rows)
 
     def _of_chunk(
-        self, chunk: Chunk, head: Head, taught: TeacherOutput | None, untempered: bool, states_CW: Tensor, ids_C: Tensor
+        self, chunk: Chunk, head: Head, taught: TeacherOutput | None, extras: Extras, states_CW: Tensor, ids_C: Tensor
     ) -> dict[str, Tensor]:
         teacher = None
         if taught and len(chunk.teacher_ids):
             teacher = taught.divergence, taught.logits(chunk.taught, head), chunk.teacher_ids, *chunk.spans_4S
-        return self.network.compiled(of_logits)(head(states_CW), ids_C, self.temperature, untempered, teacher)
+        return self.network.compiled(of_logits)(head(states_CW), ids_C, self.temperature, extras, teacher)
 
     def _from_sampler(self) -> tuple[Tensor, Tensor]:
         """Each token's log-probability as the engine reported it, and whether the student wrote it."""
@@ -115,13 +145,16 @@ class MicroBatch:
 
 
 def of_logits(
-    logits_CV: Tensor, ids_C: Tensor, temperature: float, untempered: bool, teacher: tuple | None
+    logits_CV: Tensor, ids_C: Tensor, temperature: float, extras: Extras, teacher: tuple | None
 ) -> dict[str, Tensor]:
     logp_CV = tempered_logprobs(logits_CV, temperature)
     out = {"logp": logp_CV.gather(1, ids_C[:, None])[:, 0], "divergence": torch.zeros_like(logp_CV[:, 0])}
-    if untempered:
+    if extras.untempered:
         out["untempered_logp"] = logits_CV.log_softmax(-1).gather(1, ids_C[:, None])[:, 0]
-    out["entropy"] = -logp_CV.detach().exp().mul_(logp_CV.detach()).sum(-1)
+    if extras.entropy_gradient:
+        out["entropy"] = -(logp_CV.exp() * logp_CV).sum(-1)
+    else:
+        out["entropy"] = -logp_CV.detach().exp().mul_(logp_CV.detach()).sum(-1)
     if teacher:
         divergence: Callable[[Spans, Spans], Tensor] = teacher[0]
         teacher_logits, teacher_ids, first_S, last_S, *teacher_bounds = teacher[1:]
@@ -133,4 +166,4 @@ def of_logits(
 
 def _weights(row: Row, name: str) -> np.ndarray | float:
     term = getattr(row, name)
-    return np.asarray(term.weights(row.sample.length), np.float32) * np.float32(row.sample.weight) if term else 0.0
+    return np.asarray(term.weight, np.float32) * np.float32(row.sample.weight) if term else 0.0

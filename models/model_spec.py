@@ -115,8 +115,8 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
         if model.lora and not adapter_config:
             raise UserError(f"model.lora: an adapter's base must be an export, not the checkpoint {path}.")
 
-    architecture = _read_architecture(base, key, path if adapter_config else None)
-    tokenizer = _read_tokenizer(path, base, key)
+    architecture = read_architecture(base, key, path if adapter_config else None)
+    tokenizer = read_tokenizer(path, base, key)
     generation = _read_generation(str(path) if (path / GENERATION_FILE).exists() else base, architecture, key)
     spec = ModelSpec(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
     spec.temporary, spec.checkpoint = temporary, path if is_checkpoint else None
@@ -147,7 +147,7 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
     return spec
 
 
-def _read_architecture(base: str, key: str, adapter: Path | None) -> Any:
+def read_architecture(base: str, key: str, adapter: Path | None = None) -> Any:
     try:
         return AutoConfig.from_pretrained(base, trust_remote_code=False)
     except Exception as error:
@@ -160,7 +160,7 @@ def _read_architecture(base: str, key: str, adapter: Path | None) -> Any:
         raise _unreadable(base, key, error) from None
 
 
-def _read_tokenizer(path: Path, base: str, key: str) -> Any:
+def read_tokenizer(path: Path, base: str, key: str) -> Any:
     """An adapter may bring its own, or only a chat template."""
     source = str(path) if folders.tokenizer_files(path) else base
     files = folders.tokenizer_files(Path(source))

@@ -37,6 +37,16 @@ class TeacherOutput(NamedTuple):
             logits[:, one], logits[:, other] = logits[:, other].clone(), logits[:, one].clone()
         return logits
 
+    def logprobs(
+        self, ids_T: Tensor, student_head: Head, temperature: float, chunk_tokens: int, start: int = 0
+    ) -> Tensor:
+        """Of the tokens `ids_T`, which stand at `start` of those that it read."""
+        parts = []
+        for ids in ids_T.split(chunk_tokens):
+            logits = self.logits(slice(start, start := start + len(ids)), student_head)
+            parts.append(tempered_logprobs(logits, temperature).gather(1, ids[:, None])[:, 0])
+        return torch.cat(parts)
+
 
 @dataclass
 class Teacher:
@@ -88,6 +98,7 @@ class Teacher:
     def logprobs(self, pairs: Sequence[Pair], temperature: float) -> list[float]:
         """Of each whole completion, on all ranks. Collective."""
         network, totals = self.network, torch.zeros(len(pairs), dtype=torch.float64, device=self.network.device)
+        size = network.choices.distill_chunk_tokens
         batches = [one_round[ranks.rank()] for one_round in network.schedule(pairs)]
         for first in range(0, len(batches), self.batches_per_turn):
             turn = batches[first : first + self.batches_per_turn]
@@ -96,9 +107,9 @@ class Teacher:
                 start = 0
                 for number in own:
                     completion = upload(np.array(pairs[number][1], np.int64), network.device)
-                    for ids in completion.split(network.choices.distill_chunk_tokens):
-                        logits = output.logits(slice(start, start := start + len(ids)), network.head)
-                        totals[number] += tempered_logprobs(logits, temperature).gather(1, ids[:, None]).sum()
+                    logp = output.logprobs(completion, network.head, temperature, size, start)
+                    totals[number] += logp.sum(dtype=torch.float64)
+                    start += len(completion)
         return [sum(parts) for parts in zip(*ranks.all_gather(totals.tolist()), strict=True)]
 
     @torch.no_grad()

@@ -41,6 +41,7 @@ MAY_CHANGE = (
     "rollout.max_logprob_gap",
     "rollout.vllm.*",
     *(f"task.rewards.NAME.{key}" for key in ("retries", "retry_seconds", "on_error", "max_failed_share", "isolated")),
+    "task.rewards.NAME.model.batch_tokens",
     "*timeout*",
     "*concurrency*",
     "task.*url",  # a grader may come back at another address

@@ -12,6 +12,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from oneloop.data.eval_sets import eval_prefix
+from oneloop.data.prompts import reward_models
 from oneloop.models import folders
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.as_run import Inputs
@@ -86,7 +87,7 @@ def _start_checksum(path: Path) -> int:
 
 
 def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
-    """Of the weights that no checkpoint holds: the base under an adapter, and a teacher."""
+    """Of the weights that no checkpoint holds: the base under an adapter, a teacher, and reward models."""
     checksums = {"model.path": _of_files(_weight_files(start.base))} if start.lora else {}
     if spec.teacher and spec.teacher.kind == "model":
         teacher = spec.teacher.model
@@ -94,6 +95,8 @@ def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
         files += sorted(teacher.adapter.glob("adapter_model.*")) if teacher.adapter else []
         files += _weight_files(teacher.base) if teacher.lora or not teacher.checkpoint else []
         checksums["objective.teacher.path"] = _of_files(files)
+    for key, model in reward_models(spec.task).items():
+        checksums[f"{key}.path"] = _of_files(_weight_files(model.config.path))
     return checksums
 
 
@@ -111,7 +114,7 @@ def _code_checksums(spec: PhaseSpec) -> Checksums:
 
 
 def is_code(key: str, value: Any) -> bool:
-    return key.endswith((".name", ".function")) and ".py:" in str(value)
+    return key.endswith((".name", ".function", ".optimizer")) and ".py:" in str(value)
 
 
 def _of_items(items: Iterable[Any], checksum: int = 0) -> int:

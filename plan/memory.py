@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from oneloop.data.prompts import reward_models
 from oneloop.models import linear
 from oneloop.models.logprobs import BLOCK_LOGITS
 from oneloop.models.shapes import Shapes
@@ -46,6 +47,7 @@ class Plan:
     weights: float
     optimizer: float = 0.0
     teacher: float = 0.0  # with the KL reference
+    reward_models: float = 0.0  # whole, and with room for a pass
     gradients: float = 0.0  # this rank's shard
     gathered: float = 0.0  # whole weights and their gradients: of all layers, or of those at work
     activations: float = 0.0  # with a chunk of logits, and the teacher's states
@@ -58,7 +60,7 @@ class Plan:
 
     @property
     def resident(self) -> float:
-        return self.hardware.overhead + self.weights + self.optimizer + self.teacher
+        return self.hardware.overhead + self.weights + self.optimizer + self.teacher + self.reward_models
 
     @property
     def updating(self) -> float:
@@ -74,6 +76,7 @@ class Plan:
         memory, found = self.hardware.memory, []
         if self.resident + self.gradients > memory:
             way_out = "train.sharding=auto" if self.choices.sharding == "gathered" else "model.lora"
+            way_out += " or a smaller reward model" * bool(self.reward_models)
             return [f"The weights and their training state do not fit: set {way_out}, or use more GPUs."]
         if self.updating > memory:
             keys = ["train.activation_checkpointing=true"] * (self.choices.checkpointing is not True)
@@ -104,6 +107,7 @@ class Plan:
             "weights": self.weights,
             "optimizer": self.optimizer,
             "teacher and KL reference": self.teacher,
+            **({"reward models": self.reward_models} if self.reward_models else {}),
             "overhead": self.hardware.overhead,
             "update: gradients": self.gradients,
             "update: gathered weights": self.gathered,
@@ -155,9 +159,11 @@ class Estimator:
         copy = 4 * model.trained / self.shards  # one sharded fp32 copy of what is trained
         result = Plan(self.hardware, choices, agents * copy + size * (model.total - model.trained) / frozen_shards)
         if spec.train_examples:
-            copies = int(spec.objective.policy_options.kl_beta > 0)
+            copies = int("reference_logp" in spec.objective.requested_inputs)
             copies += bool(spec.teacher and spec.teacher.kind in ("ema", "trust_region"))
             result.optimizer, result.teacher, result.gradients = 2 * agents * copy, copies * agents * copy, copy
+            if spec.config.train.optimizer == "muon":  # one moment for the layers' matrices, and AdamW's two
+                result.optimizer = agents * (copy + 4 * model.embeddings * (not model.adapted) / self.shards)
             result.teacher += size * (self.other.total / frozen_shards + self.other.embeddings) if self.other else 0
             result.gathered, result.activations = self._gathered(choices), self._activations(choices)
             if self.other and "teacher" in spec.objective.authors:
@@ -165,6 +171,7 @@ class Estimator:
                 result.teacher_writing = whole + self._built_in_cache(self.other)
         elif agents == 1:  # evaluate.py
             result.weights = size * model.total / frozen_shards
+        result.reward_models = size * sum(model.elements(self.row) for model in reward_models(spec.task).values())
         if spec.samples:
             (self._add_vllm if self.uses_vllm else self._add_built_in_engine)(result)
         return result

@@ -12,10 +12,11 @@ from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.losses.objective import Objective
+from oneloop.losses.rows import checked_rows
 from oneloop.models.model_spec import ModelSpec
-from oneloop.records import Example, Prompt, Row, Sample
+from oneloop.records import Example, Prompt, Row, Sample, TrainerState
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import Note, UserError, located
+from oneloop.runtime.errors import Note, located
 from oneloop.settings.schema import Config
 
 
@@ -77,14 +78,16 @@ class PhaseSpec:
         first = "" if name.partition("/")[0] in self.eval_sets else next(iter(self.eval_sets), "")
         return f"{eval_prefix(first)}/{name}"
 
-    def add_teacher_inputs(self, rows: Sequence[Row]) -> None:
+    def trainer_state(self, finished: int) -> TrainerState:
+        epoch = finished * self.config.train.prompts_per_step / max(1, len(self.train_examples))
+        return TrainerState(finished, max(1, self.steps), epoch)
+
+    def ready_to_train(self, rows: Sequence[Row]) -> list[Row]:
+        """An objective's rows, checked, and with the teacher's input where one is read. Collective."""
+        rows = checked_rows(self.objective, rows)
         if self.teacher:
-            self.teacher.add_inputs(rows)
-        elif any(row.is_distilled for row in rows):
-            raise UserError(
-                f"{type(self.objective).__name__}.rows gave a row a `distill` term, but there is no teacher. "
-                "Let the objective's Config subclass oneloop.DistillOptions."
-            )
+            self.teacher.add_inputs(rows, self.objective.requested_inputs)
+        return rows
 
     def encode(self, prompt: Prompt, example: Example) -> list[int]:
         with located(example.origin):

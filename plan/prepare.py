@@ -10,14 +10,17 @@ from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.engines.engine import engine_kind
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
+from oneloop.losses.own_code import is_own, names_in
+from oneloop.models import optimizer
 from oneloop.models.loading import shard_group_size
 from oneloop.models.model_spec import ModelSpec
+from oneloop.plan.idle_keys import check_keys
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import check_for_teacher, usable, usable_sets
 from oneloop.plan.start import start_model
-from oneloop.records import Prompt
+from oneloop.records import ON_REQUEST, Prompt
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.wandb_run import check_wandb
 from oneloop.settings import plugins
 from oneloop.settings.load import Run
@@ -78,10 +81,25 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
             spec.teacher = TeacherInputBuilder(kind, options, config, model, chat)
             if options.teacher.path:
                 check_for_teacher(spec, spec.teacher.chat, spec.teacher.model)
+        _check_token_inputs(spec)
+        check_keys(objective)
+        optimizer.check(config.train)
     if spec.samples:
         engine_kind(config)
     _check_sample_counts(spec, training)
     return spec
+
+
+def _check_token_inputs(spec: PhaseSpec) -> None:
+    objective, name = spec.objective, type(spec.objective).__name__
+    for wrong in set(objective.token_inputs) - {*ON_REQUEST}:
+        raise UserError(f"{name}.token_inputs: there is no '{wrong}' to request. {nearest(wrong, ON_REQUEST)}")
+    if spec.teacher and spec.teacher.aligner:
+        if "teacher_logp" in objective.requested_inputs or is_own(type(objective), "divergence"):
+            raise UserError(
+                f"objective.teacher.path: {name} compares the teacher's probabilities token by token, so it needs "
+                "a teacher with the student's tokenizer."
+            )
 
 
 def _check_sample_counts(spec: PhaseSpec, training: bool) -> None:
@@ -112,6 +130,7 @@ def _name_unread_columns(specs: Sequence[PhaseSpec]) -> None:
     for spec in specs:
         if isinstance(spec.task, PromptsTask):
             kind, read = spec.objective.context_kind, set[str]()
+            read |= names_in(type(spec.objective))
             if spec.trains_on_references or kind == "reference":
                 read.add("completion")
             if kind == "column":

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from oneloop.data import rewards
-from oneloop.data.prompts import PromptsTask
+from oneloop.data.prompts import PromptsTask, reward_models
 from oneloop.data.scoring import checked_scores
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Context, Example, JointAction, Sample, Score
@@ -72,6 +72,9 @@ def _teachers_view(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
 def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
     if spec.config.rollout.agents > 1:
         yield "The rewards are for several agents, so one reference cannot be scored."
+        return
+    if reward_models(spec.task):
+        yield "A dry run loads no reward model, so the references are not scored."
         return
     # Each as if the model had written it.
     samples = [replace(sample, text=spec.chat.decode(sample.completion_ids)) for sample in references]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from torch.nn.attention import current_flash_attention_impl
 
 from oneloop.engines.engine import Engine, engine_kind
+from oneloop.losses.own_code import names_in
 from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
@@ -41,11 +42,13 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
     if spec.teacher:
         other = teacher if spec.teacher.kind == "model" else None
-        details = [f"context {spec.objective.context_kind}"]
+        is_own = spec.objective.context_kind == "none" and "Context" in names_in(type(spec.objective))
+        details = [f"context {'from the objective' if is_own else spec.objective.context_kind}"]
         details += [f"attention {_attention(other)}"] if other else []
         details += ["aligned by bytes"] * bool(spec.teacher.aligner)
         details += ["writes with the torch engine"] * ("teacher" in spec.objective.authors)
         parts.append(f"teacher {other.spec.name if other else spec.teacher.kind} ({'; '.join(details)})")
+    parts += [f"optimizer {config.train.optimizer}"] * (config.train.optimizer != "adamw" and bool(spec.train_examples))
     parts += ["compiled"] * network.compiles
     return (
         f"{config.phase or 'oneloop'}: {' | '.join(parts)}\n{describe_choices(spec, network.choices, engine.choices)}"

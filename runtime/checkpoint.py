@@ -2,6 +2,7 @@
 
 Format 1 names tensors `weights/NAME`, `adam/{exp_avg,exp_avg_sq,step}/NAME`, `reference/NAME` and
 `teacher/NAME`, where NAME is a trained parameter of the stock model with peft's layers injected.
+Any other optimizer than the default has `optimizer/N/…` in place of `adam/…`: see models/optimizer.py.
 The tensors of a second or later agent have `agent_N/` in front.
 """
 
@@ -35,10 +36,10 @@ def agent_prefix(agent: int) -> str:
 
 
 def count_agents(folder: Path) -> int:
-    return 1 + len({name.partition("/")[0] for name in _names(folder) if name.startswith("agent_")})
+    return 1 + len({name.partition("/")[0] for name in names_in(folder) if name.startswith("agent_")})
 
 
-def _names(folder: Path) -> set[str]:
+def names_in(folder: Path) -> set[str]:
     return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
 
 
@@ -48,7 +49,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 def save(
     folder: Path,
-    tensors: Mapping[str, Tensor],
+    tensors: Mapping[str, object],
     progress: dict[str, Any],
     describe: Callable[[Path], None],
     group: ranks.Group = None,
@@ -86,12 +87,13 @@ def check(folder: Path) -> dict[str, Any]:
     return manifest["progress"]
 
 
-def load_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Fill `tensors` in place, whatever the world size that saved them. Collective."""
-    if missing := tensors.keys() - _names(folder):
+def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill `tensors` in place, whatever the world size that saved them. Other values are in the result. Collective."""
+    if missing := tensors.keys() - names_in(folder):
         raise UserError(f"The checkpoint {folder} holds no {min(missing)}.")
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        dcp.load(dict(tensors), checkpoint_id=folder)
+        dcp.load(loaded := dict(tensors), checkpoint_id=folder)
+    return loaded
 
 
 def _checksums(folder: Path, names: list[str], group: ranks.Group = None) -> dict[str, int | None]:

@@ -26,8 +26,9 @@ def start() -> dist.Store:
     """Join the ranks that torchrun started, or form a group of one. Returns the group's store."""
     if "RANK" in os.environ:
         store, own, count = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
-        # torchrun keeps one store across restarts, and an attempt must not read the last one's keys.
-        store = dist.PrefixStore(f"oneloop/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        # torchrun keeps one store across restarts and calls of `oneloop.run`, and none must read another's keys.
+        attempt = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "ONELOOP_CALL"))
+        store = dist.PrefixStore("/".join(["oneloop", *attempt]), store)
     else:
         store, own, count = dist.HashStore(), 0, 1
     backend = "gloo"

@@ -187,8 +187,12 @@ class TrainConfig(Section):
     """Split each batch by prompt, with one optimizer step per part."""
     passes: Annotated[int, Field(gt=0, le=10**5)] = 1
     """Times that each batch is trained on."""
+    optimizer: CodeReference = "adamw"
+    """`adamw`, `muon`, or a function or class that makes one: `file.py:name`, or a path such as `torch.optim.SGD`."""
+    optimizer_args: dict[str, Any] = Field(default_factory=dict)
+    """Its further keyword arguments, such as `{eps: 1e-15}`."""
     lr: Factor = 2e-6
-    """Peak learning rate of AdamW."""
+    """Peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The rate after warm-up."""
     warmup_steps: NonNegativeInt = 0
@@ -198,7 +202,7 @@ class TrainConfig(Section):
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """AdamW's decay rates."""
     weight_decay: Factor = 0.0
-    """AdamW's weight decay, on every trained tensor."""
+    """Decoupled weight decay, on every trained tensor."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the gradient to this norm. Null: never."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from docs.reference import reference
@@ -10,18 +11,21 @@ from oneloop.settings import yaml_text
 from oneloop.settings.load import flatten, load_run
 from tests.support import plain
 from tests.support.ranks import ROOT
+from tests.support.runs import reward
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = re.findall(
-    r"```python\n# (\S+)\n(.*?)```\s+```yaml\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S
+    r"```python\n# (\S+)\n(.*?)```\s+```yaml\n(.*?)```",
+    "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "objectives")),
+    re.S,
 )
 
 
-def run_example(trial, name, *layers):
+def run_example(trial, name, *layers, **options):
     ((code, settings),) = [(code, settings) for file, code, settings in EXAMPLES if file == name]
     run = trial(yaml_text.parse(settings, name), *layers)
     (run.folder / name).write_text(code)
-    return run.run(world=2)
+    return run.run(world=2, **options)
 
 
 def test_own_task(trial):
@@ -47,6 +51,37 @@ def test_own_objective(trial):
     model, samples = plain.load(run.model), run.samples()
     best = [max(samples[start : start + 4], key=lambda sample: sample["reward"]) for start in range(0, 16, 4)]
     assert plain.distance(run.gradient(), plain.gradient(model, plain.sft_loss(model, best))) < 1e-4
+
+
+def test_own_advantage(trial):
+    run = run_example(trial, "median.py")
+    model, samples = plain.load(run.model), run.samples()
+    rewards = torch.tensor([sample["reward"] for sample in samples]).view(4, 4)
+    pairs = zip(samples, (rewards - rewards.quantile(0.5, 1, keepdim=True)).flatten(), strict=True)
+    loss = -sum(advantage * plain.logprobs(model, sample).sum() for sample, advantage in pairs) / plain.tokens(samples)
+    assert plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
+
+
+def test_own_loss(trial):
+    run = run_example(trial, "mine.py", reward("only_first_prompt"))
+    model, samples = plain.load(run.model), run.samples()
+    logits = torch.cat([plain.logits(model, sample["prompt_ids"], sample["completion_ids"]) for sample in samples])
+    loss = plain.grpo_loss(model, samples) - 0.1 * torch.distributions.Categorical(logits=logits).entropy().mean()
+    assert plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
+
+
+def test_own_divergence(trial, tiny):
+    run = run_example(trial, "hellinger.py", {"objective": {"teacher": {"path": tiny(seed=1)}}})
+    model, ids = plain.load(run.model), [(s["prompt_ids"], s["completion_ids"]) for s in run.samples()]
+    p, q = (torch.cat([plain.logits(m, *own) for own in ids]).softmax(-1) for m in (model, plain.load(tiny(seed=1))))
+    loss = (p.sqrt() - q.sqrt()).square().sum(-1).mean() / 2
+    assert plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
+
+
+def test_own_optimizer(trial):
+    """B starts at 0, and Adam's first step moves it by its rate."""
+    weights = run_example(trial, "two_rates.py", record=False).weights()
+    assert max(w.abs().max() for name, w in weights.items() if "lora_B" in name) == pytest.approx(0.16, rel=1e-3)
 
 
 def test_own_distilling_objective(trial):

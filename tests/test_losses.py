@@ -10,16 +10,16 @@ import torch
 from oneloop.losses.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge, uld
 from oneloop.losses.distill import add_distill_terms
 from oneloop.losses.divergence import divergence, same_vocabulary_loss
-from oneloop.losses.grpo import advantages
+from oneloop.losses.importance import importance_weight
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import DistillOptions, PolicyOptions
-from oneloop.losses.policy import clipped_loss, importance_weight, kl_estimate, policy_loss
+from oneloop.losses.policy import kl_estimate, policy_loss
 from oneloop.losses.routed import Routed
 from oneloop.models.learner import learning_rate
-from oneloop.records import Context, Example, Group, Row, Sample, Score, Tokens
-from oneloop.runtime.metrics import MetricSums
+from oneloop.records import Context, Example, Group, Row, Sample, Score
 from oneloop.settings.schema import TrainConfig
 from oneloop.settings.validate import build_config
+from tests.support.objectives import advantages, tokens_of
 
 POSITIONS = {"A": ([2, 1, 0, -1], [0, 1, 3, -1]), "B": ([0, 1, 2, 4], [1, 0, 2, 2])}
 
@@ -83,7 +83,7 @@ def test_aggregation(aggregation, expected):
         rows.append(Row(Sample(Example(""), "", [0], ids, text), context=Context() if text != "AA" else None))
     add_distill_terms(rows, [1, 1, 1], aggregation, limit=2)
     counted = [(text, row.distill) for text, row in zip(texts, rows, strict=True) if row.distill]
-    total = sum(w * at(p)[0] for text, term in counted for p, w in zip(text, term.weights(len(text)), strict=True))
+    total = sum(term.weight * at(p)[0] for text, term in counted for p in text)
     assert total / sum(term.count for _, term in counted) == near(expected)
 
 
@@ -172,22 +172,21 @@ def test_reward_scaling():
     assert advantages(rewards, "batch")[0][1] == near(1 / (torch.tensor([0.0, 2, 10, 10]).std().item() + 1e-4))
 
 
-@pytest.mark.parametrize("loss", ["grpo", "gspo", "cispo"])
+@pytest.mark.parametrize("loss", ["grpo", "gspo", "cispo", "sapo", "dppo"])
 def test_huge_log_ratios_stay_finite(loss):
     logp, other = torch.tensor([-100.0, 0.0], requires_grad=True), torch.tensor([0.0, -100.0])
-    surrogate, _ = clipped_loss(PolicyOptions(loss=loss), logp, other, torch.tensor([1.0, -1.0]), torch.arange(2))
+    tokens = tokens_of([1, 1], logp, old_logp=other, sampler_logp=other, advantage=torch.tensor([1.0, -1.0]))
+    surrogate = policy_loss(PolicyOptions(loss=loss), tokens)
     total = (surrogate + kl_estimate(logp, other)).sum()
     assert total.isfinite() and torch.autograd.grad(total, logp)[0].isfinite().all()
 
 
 def test_the_sampler_correction_does_not_shrink_with_length():
     """The sampler is a little too sure of most tokens. A product over the long row would leave it no gradient."""
-    row = torch.tensor([0] * 5 + [1] * 2000)
     excess = torch.tensor([0.02, 0.02, 0.02, 0.04, -1.0]).repeat(401)
     logp = torch.full_like(excess, -2.0).requires_grad_()
-    ones = torch.ones_like(excess)
-    tokens = Tokens(logp, logp, 0 * ones, logp.detach(), None, excess - 2, ones.bool(), ones, row, {"policy": ones})
-    (gradient,) = torch.autograd.grad(policy_loss(PolicyOptions(), tokens, MetricSums()).sum(), logp)
+    tokens = tokens_of([5, 2000], logp, sampler_logp=excess - 2)
+    (gradient,) = torch.autograd.grad(policy_loss(PolicyOptions(), tokens).sum(), logp)
     assert (-gradient).tolist() == near([*[math.exp(-0.02)] * 3, math.exp(-0.04), 2.0] * 401)
 
 

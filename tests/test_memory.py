@@ -211,9 +211,7 @@ def measure_update(file, overrides):
 
     held = {
         "weights": size(learner.network.parameters()),
-        "optimizer": size(
-            state[name] for state in learner.optimizer.state.values() for name in state if name != "step"
-        ),
+        "optimizer": size(value for name, value in learner.optimizer.state().items() if "/step" not in name),
         "teacher": size([*learner.reference.values(), *learner.teacher.weights.values()]),
         "gradients": size(weight.grad for weight in learner.network.trained().values()),
     }

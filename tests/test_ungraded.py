@@ -7,9 +7,9 @@ import pytest
 from oneloop import Example, Group, JointAction, Sample, Score, Task
 from oneloop.data.scoring import score_actions
 from oneloop.losses.contexts import contexts
-from oneloop.losses.grpo import advantages
 from oneloop.losses.options import ContextOptions
 from tests.support import plain
+from tests.support.objectives import advantages
 from tests.support.runs import NO_EXPORT, reward
 
 

@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from oneloop import evaluate, train
+from oneloop import check_gradient, evaluate, train
 from oneloop.runtime import ranks
 from oneloop.runtime.failure import run_ranks
 from oneloop.settings import plugins
@@ -19,7 +19,7 @@ POOLS = {}  # by world size
 
 
 def in_pool(main, arguments, world=1, cwd=ROOT, within=contextlib.nullcontext):
-    """`main` is train.py's or evaluate.py's, and runs in the context `within()`. If it fails, its ranks end."""
+    """`main` is an entry point's, and runs in the context `within()`. If it fails, its ranks end."""
     pipes, group = POOLS.pop(world, None) or _start(world)
     log = Path(group.log.name)
     log.write_text("")
@@ -51,7 +51,8 @@ def _start(world):
 
 def _serve(pipes):
     statuses = []
-    train.run_ranks = evaluate.run_ranks = lambda work: statuses.append(work())  # the group is there, and stays
+    for script in (train, evaluate, check_gradient):  # the group is there, and stays
+        script.run_ranks = lambda work: statuses.append(work())
 
     def serve():
         pipe, path = pipes[ranks.rank()], list(sys.path)

@@ -10,6 +10,7 @@ import torch._dynamo  # noqa: F401
 from tqdm import tqdm
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+import oneloop.check_gradient
 import oneloop.evaluate
 import oneloop.train  # noqa: F401
 from oneloop.settings import plugins

@@ -1,0 +1,183 @@
+"""The optimizer that `train.optimizer` names, its learning rate, and its state in a checkpoint.
+
+The default's state is named `adam/PART/WEIGHT`. Any other is one or more torch optimizers, and the Nth has
+`optimizer/N/state/WEIGHT/PART` and `optimizer/N/group/NUMBER/KEY`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_flatten_with_path, tree_map_with_path
+
+from oneloop.models.muon import Muon, hidden_matrices
+from oneloop.models.network import Network, Weights
+from oneloop.runtime import checkpoint, ranks, rescue
+from oneloop.runtime.errors import UserError
+from oneloop.settings import plugins
+from oneloop.settings.schema import TrainConfig
+
+KEY = "train.optimizer"
+OWN_KEYS = ("lr", "betas", "weight_decay")  # of `train`, and so not of `optimizer_args`
+BUILT_IN = {"adamw": "torch.optim:AdamW", "muon": "oneloop.models.muon:Muon"}
+
+
+class Optimizer:
+    def __init__(self, network: Network, train: TrainConfig) -> None:
+        self.name, self.weights = train.optimizer, network.trained()
+        matrices = hidden_matrices(network.model) if self.name == "muon" else set()
+        self.parts = build(train, self.weights, matrices)
+        self._rates = [[group["lr"] / train.lr if train.lr else 1.0 for group in p.param_groups] for p in self.parts]
+        self._is_checked = self.name in BUILT_IN or ranks.world_size() == 1
+        held = {weight for part in self.parts for group in part.param_groups for weight in group["params"]}
+        if not held <= {*self.weights.values()}:
+            raise UserError(f"{KEY}: {self.name} must train the very parameters that it is given, and not copies.")
+        if left := [name for name, weight in self.weights.items() if weight not in held]:
+            ranks.print0_once(f"note: {self.name} leaves {len(left)} tensors untrained, such as {left[0]}.")
+
+    def set_lr(self, lr: float) -> None:
+        """Each group keeps its ratio to `train.lr`."""
+        for part, rates in zip(self.parts, self._rates, strict=True):
+            for group, rate in zip(part.param_groups, rates, strict=True):
+                group["lr"] = lr * rate
+
+    def step(self) -> None:
+        """Collective."""
+        rescue.withdraw(for_update=True)
+        with _blamed(self.name):
+            for part in self.parts:
+                part.step()
+        if not self._is_checked:
+            self._check_state_is_whole()
+
+    def zero_grad(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def state(self, prefix: str = "") -> dict[str, Any]:
+        """Tensors and plain values, by their names in a checkpoint."""
+        return {
+            prefix + name(path): value
+            for name, table in self._tables()
+            for path, value in tree_flatten_with_path(table)[0]
+        }
+
+    def load(self, folder: Path, prefix: str) -> None:
+        """It may change the weights, so load those afterwards. Collective."""
+        saved = {name for name in checkpoint.names_in(folder) if name.startswith(f"{prefix}optimizer/")}
+        if self.name not in BUILT_IN:
+            self._make_state({name.removeprefix(prefix) for name in saved})
+        if extra := saved - self.state(prefix).keys():
+            raise UserError(f"{KEY}: the checkpoint {folder} holds {min(extra)}, which {self.name} does not have.")
+        loaded = checkpoint.load_tensors(folder, self.state(prefix))
+        for name, table in self._tables():
+            table.update(tree_map_with_path(lambda path, _: loaded[prefix + name(path)], table))  # noqa: B023
+
+    def _make_state(self, saved: set[str]) -> None:
+        """torch's optimizers make theirs in the first step, so take one. Weights that never had one get none."""
+        stepped = {name.split("/")[3] for name in saved if name.split("/")[2] == "state"}
+        for name in stepped & self.weights.keys():
+            self.weights[name].grad = torch.ones_like(self.weights[name])
+        if stepped:
+            self.step()
+        self.zero_grad()
+
+    def _tables(self) -> Iterator[tuple[Callable[[Any], str], Any]]:
+        """Each dict that holds state, with the name for a path into it."""
+        names = {weight: name for name, weight in self.weights.items()}
+        for number, part in enumerate(self.parts):
+            for weight, table in part.state.items():
+                name = names.get(weight, weight)
+                start, end = ("adam", f"/{name}") if self.name == "adamw" else (f"optimizer/{number}/state/{name}", "")
+                yield functools.partial(_name, start, end), table
+            for place, group in enumerate(part.param_groups if self.name not in BUILT_IN else ()):
+                options = {key: value for key, value in group.items() if key not in ("params", "param_names", "lr")}
+                yield functools.partial(_name, f"optimizer/{number}/group/{place}", ""), options
+                group.update(options)  # as the caller left them
+
+    def _check_state_is_whole(self) -> None:
+        """A checkpoint takes a plain tensor from one rank alone."""
+        plain = {k: v for k, v in self.state().items() if isinstance(v, Tensor) and not isinstance(v, DTensor)}
+        first, *others = ranks.all_gather({name: repr(float(value.double().sum())) for name, value in plain.items()})
+        for name in (name for other in others for name in first | other if first.get(name) != other.get(name)):
+            raise UserError(
+                f"{KEY}: {name} differs between ranks and is no DTensor, so no checkpoint could hold it. "
+                "Make state with torch.zeros_like(parameter), and not from a parameter's local shard."
+            )
+        self._is_checked = True
+
+
+def build(train: TrainConfig, weights: Weights, matrices: set[str]) -> list[torch.optim.Optimizer]:
+    if train.optimizer == "adamw":
+        return [_adamw(train, weights, train.optimizer_args)]
+    if train.optimizer == "muon":
+        hidden = [(name, weight) for name, weight in weights.items() if name in matrices]
+        others = {name: weight for name, weight in weights.items() if name not in matrices}
+        muon = Muon(hidden, train.lr, train.weight_decay, **train.optimizer_args)
+        return [muon, _adamw(train, others, {})] if others else [muon]
+    function = plugins.load(KEY, train.optimizer, BUILT_IN)
+    is_named = next(iter(inspect.signature(function).parameters)).startswith("named")
+    with _blamed(train.optimizer):
+        made = function(list(weights.items() if is_named else weights.values()), **_arguments(train, function))
+    parts = list(made) if isinstance(made, list | tuple) else [made]
+    if not parts or not all(isinstance(part, torch.optim.Optimizer) for part in parts):
+        raise UserError(f"{KEY}: {train.optimizer} must return a torch optimizer or a list of them, not {made!r:.80}.")
+    return parts
+
+
+def check(train: TrainConfig) -> None:
+    """All that can be known before weights load."""
+    for key in train.optimizer_args.keys() & OWN_KEYS:
+        raise UserError(f"{KEY}_args.{key}: set train.{key} instead.")
+    function = plugins.load(KEY, train.optimizer, BUILT_IN)
+    try:
+        if train.optimizer in BUILT_IN:
+            build(train, {"matrix": torch.nn.Parameter(torch.zeros(2, 2))}, {"matrix"})
+            return
+        inspect.signature(function).bind([], **(arguments := _arguments(train, function)))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"{KEY}: {train.optimizer} cannot be called with the parameters and {KEY}_args={train.optimizer_args} "
+            f"({error})."
+        ) from None
+    for key in (key for key in OWN_KEYS if key not in arguments and getattr(train, key) != getattr(TrainConfig(), key)):
+        ranks.print0_once(f"warning: train.{key} has no effect, since {train.optimizer} has no argument `{key}`.")
+
+
+def _arguments(train: TrainConfig, function: Callable[..., Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    own = {"lr": train.lr, "betas": tuple(train.betas), "weight_decay": train.weight_decay}
+    return {k: v for k, v in own.items() if k in parameters or (k == "lr" and takes_any)} | train.optimizer_args
+
+
+def _adamw(train: TrainConfig, weights: Weights, arguments: dict[str, Any]) -> torch.optim.Optimizer:
+    """With the state that it would make at its first step, so that loading it takes none."""
+    betas, arguments = (train.betas[0], train.betas[1]), {"fused": True} | arguments
+    optimizer = torch.optim.AdamW(weights.items(), train.lr, betas, weight_decay=train.weight_decay, **arguments)
+    parts = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(arguments.get("amsgrad"))]
+    for weight in weights.values():
+        step = torch.zeros((), device=weight.device if arguments["fused"] else "cpu")
+        optimizer.state[weight] = {"step": step, **{name: torch.zeros_like(weight) for name in parts}}
+    return optimizer
+
+
+def _name(start: str, end: str, path: Any) -> str:
+    return "/".join([start, *(str(getattr(step, "key", getattr(step, "idx", step))) for step in path)]) + end
+
+
+@contextmanager
+def _blamed(reference: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if reference in BUILT_IN or isinstance(error, UserError | torch.OutOfMemoryError):
+            raise
+        hint = "\nWith several ranks, or in bf16, its parameters are DTensors." * ("DTensor" in str(error))
+        raise UserError(f"{KEY}: {reference} raised {plugins.blame(error, plugins.file_of(reference))}{hint}") from None

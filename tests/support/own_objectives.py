@@ -1,0 +1,99 @@
+"""Objectives as users would write them, and some of their mistakes."""
+
+import numpy as np
+import torch
+
+from oneloop import DistillOptions, Grpo, Objective, ObjectiveConfig, Row, Term
+
+
+class Reinforce(Grpo):
+    def token_losses(self, tokens):
+        return {"policy": -tokens.advantage * tokens.logp}
+
+
+class WithEntropy(Grpo):
+    def token_losses(self, tokens):
+        return {"policy": -tokens.advantage * tokens.logp - 0.01 * tokens.entropy}
+
+
+class SkewedSampler(Grpo):
+    class Config(Grpo.Config):
+        skew: float
+
+    def rows(self, groups):
+        for sample in (sample for group in groups for sample in group.samples):
+            pairs = zip(sample.logprobs, sample.completion_ids, strict=True)
+            sample.logprobs = [logp + self.config.skew * (token % 4 - 2) for logp, token in pairs]
+        return super().rows(groups)
+
+
+def distance_to_start(tokens):
+    return (tokens.logp - tokens.reference_logp).square()
+
+
+class Everything(Grpo):
+    class Config(Grpo.Config, DistillOptions):
+        pass
+
+    def divergence(self, logp, teacher_logp, ids):
+        return (logp.exp() - teacher_logp.exp()).square().sum(-1)
+
+    def token_losses(self, tokens):
+        scale = tokens.advantage + tokens.old_logp / 7 - tokens.sampler_logp / 5 + tokens.teacher_logp / 3
+        loss = -scale * tokens.row_mean(tokens.logp) + distance_to_start(tokens) - tokens.entropy
+        return {"policy": loss + tokens.untempered_logp + tokens.divergence}
+
+
+class Annealed(Grpo):
+    def token_losses(self, tokens):
+        step = tokens.trainer_state.global_step
+        tokens.log_metric("step", torch.full_like(tokens.logp, step))
+        return {"policy": -tokens.advantage * tokens.logp + step * distance_to_start(tokens)}
+
+
+class PerToken(Grpo):
+    class Config(Grpo.Config):
+        form: str
+
+    def rows(self, groups):
+        rows = super().rows(groups)
+        for row in rows:
+            values = [token % 4 - 1.5 for token in row.sample.completion_ids]
+            if self.config.form == "weight":
+                row.advantage, row.policy.weight = np.float32(1), np.array(values)
+            else:
+                forms = {"list": list, "tuple": tuple, "numpy": np.array, "torch": torch.tensor}
+                row.advantage = forms[self.config.form](values)
+        return rows
+
+
+class MeanOverMicroBatch(Grpo):
+    def token_losses(self, tokens):
+        return {"policy": -(tokens.advantage - tokens.advantage.mean()) * tokens.logp}
+
+
+class SmallTermOverMicroBatch(Grpo):
+    def token_losses(self, tokens):
+        return {"policy": -tokens.advantage * tokens.logp * (1 + 1e-3 * tokens.entropy.detach().max())}
+
+
+class RatioOverMicroBatch(Grpo):
+    """It shows only once the weights have moved."""
+
+    def token_losses(self, tokens):
+        ratio = (tokens.logp - tokens.old_logp).exp()
+        return {"policy": -tokens.advantage * ratio / ratio.detach().mean()}
+
+
+class MeanOverChunk(Everything):
+    def divergence(self, logp, teacher_logp, ids):
+        values = super().divergence(logp, teacher_logp, ids)
+        return values / values.detach().mean()
+
+
+class OwnBeta(Objective):
+    class Config(ObjectiveConfig):
+        kl_beta: float = 0.0
+
+    def rows(self, groups):
+        return [Row(s, policy=Term(1.0, s.length), advantage=s.reward) for group in groups for s in group.samples]
