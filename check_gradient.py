@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import math
 import random
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -31,7 +32,7 @@ from oneloop.plan.choosing import plan_memory
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.report import headline
-from oneloop.records import TERMS, Group, Row, Tokens, samples_of
+from oneloop.records import ON_REQUEST, TERMS, Group, Row, Tokens, samples_of
 from oneloop.rollout import Rollout
 from oneloop.runtime import ranks
 from oneloop.runtime.device import check_gpus_are_used
@@ -64,10 +65,17 @@ def check(run: Run, tolerance: float) -> int:
 
     for agent, _ in agents.in_turn():  # or the reference and a teacher would equal the student, and prove nothing
         _nudge(agents.network, agent)
-    draw = functools.partial(draw_examples, spec, Progress())
-    groups, _ = Rollout(spec, agents, engine, Stopwatch(), teachers).sample_and_score(draw, 1)
+    draw, step = functools.partial(draw_examples, spec, Progress()), 1 + math.ceil(spec.steps / 2)  # past any warm-up
+    groups, _ = Rollout(spec, agents, engine, Stopwatch(), teachers).sample_and_score(draw, step)
     _vary_equal_rewards(groups)
+    _skew_the_sampler(groups)
     rows = spec.ready_to_train(spec.objective.rows(groups))
+    described = [(list(row.sample.raw_ids), row.advantage, *(getattr(row, name) for name in TERMS)) for row in rows]
+    if len(set(ranks.all_gather(zlib.crc32(repr(described).encode())))) > 1:
+        raise UserError(
+            f"{type(spec.objective).__name__}.rows gives the ranks different rows. Derive any random choice from "
+            "the samples, or from self.run.seed and sample.trainer_state.global_step."
+        )
     problems = [
         problem for agent, own in agents.in_turn(rows) for problem in _compare(spec, learners[agent], own, tolerance)
     ]
@@ -165,7 +173,7 @@ def _plain_inputs(
     logits_LV, requested = model.logits(row.ids), learner.requested
     logp_LV = (logits_LV / spec.temperature).log_softmax(-1)
     inputs = {"logp": unpacked.chosen(logp_LV, row), "entropy": -(logp_LV.exp() * logp_LV).sum(-1)}
-    if row.cross_entropy or "untempered_logp" in requested:
+    if row.cross_entropy or "untempered_logp" in requested or spec.temperature == 1:
         inputs["untempered_logp"] = unpacked.chosen(logits_LV.log_softmax(-1), row)
     if teach and learner.teacher and row.teacher_input and row.is_taught(requested):
         teacher_logp_LV = (teach(row.teacher_input.ids) / spec.temperature).log_softmax(-1)
@@ -183,8 +191,9 @@ def _loss(
         pairs = zip(rows, values, strict=True)
         return torch.cat([torch.tensor(own, dtype=dtype).expand(row.sample.length) for row, own in pairs]).to(device)
 
-    given: dict[str, Any] = {"reference_logp": None, "teacher_logp": None}
-    given |= {name: torch.cat([own[name].to(device) for own in inputs]) for name in inputs[0]}
+    given: dict[str, Any] = dict.fromkeys(ON_REQUEST)
+    for name in {name for own in inputs for name in own}:  # a row has some only beside a row that needs them
+        given[name] = torch.cat([own.get(name, torch.zeros_like(own["logp"])).to(device) for own in inputs])
     weights = {
         name: per_token(term.scaled(row.sample.weight).weight if (term := getattr(row, name)) else 0 for row in rows)
         for name in TERMS
@@ -199,7 +208,9 @@ def _loss(
         add_mean=lambda *_: None,
     )
     losses = trained_losses(objective, tokens)
-    return torch.stack([(weights[name] * loss).sum() / (counts[name] or 1) for name, loss in losses.items()]).sum()
+    return torch.stack(
+        [(tokens.weights[name] * loss).sum() / (counts[name] or 1) for name, loss in losses.items()]
+    ).sum()
 
 
 def _batching(
@@ -209,7 +220,7 @@ def _batching(
     results = []
     for calls in ([[number] for number in range(len(rows))], [range(len(rows))]):
         fresh = copy.deepcopy(inputs)
-        leaves = [fresh[number][name].requires_grad_() for number in range(len(rows)) for name in WITH_GRADIENT]
+        leaves = [own[name].requires_grad_() for own in fresh.values() for name in WITH_GRADIENT if name in own]
         for numbers in calls:
             _loss(objective, [rows[n] for n in numbers], [fresh[n] for n in numbers], counts, device).backward()
         results.append(list(map(_gradient, leaves)))
@@ -234,6 +245,13 @@ def _nudge(network: Network, seed: int) -> None:
         size = weight.square().mean().sqrt().nan_to_num().clamp(min=0.02)  # a new adapter has zeros
         weight += NUDGE * size * torch.randn(weight.shape, generator=generator, device=weight.device)
     network.mark_changed()
+
+
+def _skew_the_sampler(groups: Sequence[Group]) -> None:
+    """In fp32 it agrees with the trainer, and vLLM in bf16 will not."""
+    generator = random.Random(0)
+    for sample in (sample for sample in samples_of(groups) if sample.logprobs):
+        sample.logprobs = [logp + generator.gauss(0, sample.length**-0.5) for logp in sample.logprobs or ()]
 
 
 def _vary_equal_rewards(groups: Sequence[Group]) -> None:

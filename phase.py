@@ -79,9 +79,9 @@ class Phase:
         self.tensors = self._tensors()  # now, since FSDP puts others in their place during a pass
         self.unlogged: Metrics | None = Metrics()  # of the present step, until it is evaluated and logged
         if saved:
-            for agent, learner in enumerate(self.learners):  # first, since it may take a step to make its state
-                learner.optimizer.load(saved, checkpoint.agent_prefix(agent))
             checkpoint.load_tensors(saved, self.tensors)
+            for agent, learner in enumerate(self.learners):
+                learner.optimizer.load(saved, checkpoint.agent_prefix(agent))
             self.unlogged = json.loads((saved / UNLOGGED).read_bytes()) if (saved / UNLOGGED).exists() else None
             self.progress.gated &= spec.has_gate
             ranks.print0(f"Resuming from {saved}.")
@@ -128,7 +128,9 @@ class Phase:
         self.unlogged = None
         self._offer()
         requested = self.spec.objective.requested_inputs
-        is_taught = any(row.trains("cross_entropy") or row.is_taught(requested) for row in rows)
+        is_taught = any(
+            row.trains("cross_entropy") or row.trains("entropy") or row.is_taught(requested) for row in rows
+        )
         has_sampled = any(sample.author != "reference" for sample in samples)
         self.health.watch(step, metrics, self.spec.objective.needs_rewards and not is_taught, has_sampled)
         self.health.check_failures(reports.failures(samples))

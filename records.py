@@ -312,8 +312,10 @@ class Tokens:
     row: "Tensor"  # each token's place in `rows`
     logp: "Tensor"  # at the sampling temperature. This and the next three have a gradient.
     entropy: "Tensor"
-    untempered_logp: "Tensor"
-    divergence: "Tensor"  # from the teacher, and 0 where that was not asked. A span's sits on its last token.
+    untempered_logp: "Tensor | None"  # those of `ON_REQUEST` are None if neither a row nor the objective calls for them
+    divergence: (
+        "Tensor | None"  # from the teacher, and 0 in rows that it did not read. A span's sits on its last token.
+    )
     old_logp: "Tensor"  # at the weights that sampled
     sampler_logp: "Tensor"  # as the engine reported it, and `old_logp` for text that the student did not write
     reference_logp: "Tensor | None"  # at the phase's start weights
@@ -327,9 +329,10 @@ class Tokens:
     def trainer_state(self) -> TrainerState:
         return self.rows[0].sample.trainer_state
 
-    def log_metric(self, name: str, values: "Tensor", where: "Tensor | None" = None) -> None:
+    def log_metric(self, name: str, values: Any, where: "Tensor | None" = None) -> None:
         """Log the mean over all the step's tokens, or those of a mask, as `policy/NAME`."""
-        self.add_mean(f"policy/{name}", values, where)
+        values = self.logp.new_full(self.row.shape, values) if not hasattr(values, "detach") else values
+        self.add_mean(f"policy/{name}", values, None if where is None else where.bool())
 
     def row_sum(self, values: "Tensor") -> "Tensor":
         """For each token, the sum of `values` over its row."""

@@ -6,7 +6,6 @@ import ctypes
 import dataclasses
 import dis
 import inspect
-import itertools
 import os
 import signal
 import subprocess
@@ -17,7 +16,6 @@ from collections.abc import Iterator, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 from oneloop.data import rewards
@@ -25,6 +23,7 @@ from oneloop.runtime import ranks, watchdog
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.time_limits import Background, Limit, TimeLimit, call_within
 from oneloop.settings import plugins
+from oneloop.settings.own_code import names_in
 
 GIVEN = ("prompts", "completions", "completion_ids")
 ON_REQUEST = "completion_answers"  # not among the **kwargs of a function written for TRL
@@ -59,7 +58,7 @@ class Signature(NamedTuple):
     reads_any: bool
     is_async: bool
     is_made: bool  # by a factory, which has had the `args`
-    only_columns: bool  # it goes through all of its **kwargs, and may take each for a list
+    of_the_run: list[str]  # those that its code names. Code that names none may take all its **kwargs for lists.
 
 
 class Call(Protocol):
@@ -222,7 +221,8 @@ def blamed(key: str, reference: str) -> Iterator[None]:
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, UserError) and str(error).startswith(key):
             raise
-        raise UserError(f"{key} raised {plugins.blame(error, plugins.file_of(reference))}") from None
+        hints = (f"\nTo be given {name}, name it as a parameter." for name in OF_THE_RUN if f"'{name}'" in str(error))
+        raise UserError(f"{key} raised {plugins.blame(error, plugins.file_of(reference))}{''.join(hints)}") from None
 
 
 def _signature(function: Any, is_made: bool = False) -> Signature:
@@ -230,9 +230,9 @@ def _signature(function: Any, is_made: bool = False) -> Signature:
     named = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    return Signature(
-        named, takes_any, takes_any and _reads_its_kwargs(function), is_async, is_made, _walks_its_kwargs(function)
-    )
+    reads_any = takes_any and _reads_its_kwargs(function)
+    of_the_run = [name for name in OF_THE_RUN if name in (names_in(function) if reads_any else named)]
+    return Signature(named, takes_any, reads_any, is_async, is_made, of_the_run)
 
 
 def _is_factory(function: Any, source: Source) -> bool:
@@ -247,28 +247,9 @@ def _is_factory(function: Any, source: Source) -> bool:
 
 def _reads_its_kwargs(function: Any) -> bool:
     """Most functions take `**kwargs` only to ignore them."""
-    if not (code := _code_of(function)) or not (name := inspect.getargs(code).varkw):
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if not code or not (name := inspect.getargs(code).varkw):
         return True
     used = (step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in dis.get_instructions(code))
     return any(name in names for names in used)
-
-
-def _walks_its_kwargs(function: Any) -> bool:
-    """As in `{name: column[n] for name, column in kwargs.items()}`, and with no thought of what is not a column."""
-    if not (code := _code_of(function)) or not (name := inspect.getargs(code).varkw):
-        return False
-    codes = [code]
-    for one in codes:  # with its comprehensions
-        codes += [inner for inner in one.co_consts if isinstance(inner, CodeType)]
-    steps = [step for one in codes for step in dis.get_instructions(one)]
-    walks = any(
-        name in (first.argval if isinstance(first.argval, tuple) else (first.argval,))[-1:]
-        and (second.argval in ("items", "values", "keys") or second.opname == "GET_ITER")
-        for first, second in itertools.pairwise(steps)
-    )
-    return walks and not any(step.argval in (*OF_THE_RUN, "isinstance") for step in steps)
-
-
-def _code_of(function: Any) -> CodeType | None:
-    function = inspect.unwrap(function)
-    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)

@@ -81,7 +81,7 @@ class RewardFunction:
     def _load_function(self, columns: Sequence[str]) -> None:
         config, source = self.config, Source(self.key, self.reference, self.config.args, columns)
         self.code = (reward_code.isolated if config.isolated else reward_code.InProcess)(source)
-        named, takes_any, reads_any, self.is_async, is_made, only_columns = self.code.signature
+        named, takes_any, reads_any, self.is_async, is_made, of_the_run = self.code.signature
         is_built_in, self.args = self.reference in rewards.BUILT_IN, {} if is_made else config.args
         for argument in self.args:
             if argument not in named and (is_built_in or not takes_any):
@@ -90,9 +90,7 @@ class RewardFunction:
             raise UserError(f"{self.key}: {problem}")
         self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
         self.wanted += [ON_REQUEST] * (ON_REQUEST in named)
-        self.wanted_of_run = [
-            c for c in OF_THE_RUN if c not in columns and (c in named or (reads_any and not only_columns))
-        ]
+        self.wanted_of_run = [name for name in of_the_run if name not in columns]
         self.read = self.wanted if reads_any else list(named)
         self.grades_answers = config.function in rewards.OF_ANSWERS
         supplied = (*GIVEN, ON_REQUEST, *self.wanted_of_run, *self.args)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from oneloop import DistillOptions, Group, Grpo, Tokens
+from oneloop import DistillOptions, Group, Grpo, Tokens, UserError
 
 
 class DistillAdvantage(Grpo):
@@ -15,6 +15,10 @@ class DistillAdvantage(Grpo):
         pass
 
     needs_rewards = False
+
+    def prepare(self, task: object) -> None:
+        if not self.config.teacher.path:
+            raise UserError("objective.teacher.path: DistillAdvantage needs a teacher.")
 
     def advantages(self, groups: Sequence[Group]) -> list[list[float]]:
         return [[0.0] * len(group.samples) for group in groups]  # the teacher gives them, below

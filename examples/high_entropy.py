@@ -1,6 +1,7 @@
-"""The policy loss on each sample's most uncertain tokens alone, after arXiv 2506.01939.
+"""The policy loss on each sample's most uncertain tokens alone.
 
-The paper takes its threshold from the batch. Here it is each sample's own, so that micro-batches cannot change it.
+TRL's `top_entropy_quantile` takes its threshold from the micro-batch. Here it is each sample's own, so that no
+setting for speed can change it.
 
 objective: {name: examples/high_entropy.py:HighEntropy}
 """

@@ -16,7 +16,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,8 +41,8 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, ran
     with tempfile.TemporaryDirectory(prefix="oneloop-") as name:
         scratch, environments = Path(name), _environments(ranks)
         reports = [scratch / f"report-{number}.json" for number in range(len(environments))]
-        arguments = [str(scratch / "folder"), _config_file(config, scratch), *overrides]
-        statuses = _wait_for(_start(arguments, environments, reports))
+        arguments = [str(scratch), _config_file(config, scratch), *overrides]
+        statuses = _wait_for(_start(arguments, environments, reports), (scratch / "joined").exists)
         if not any(statuses):
             return Path(os.fsdecode((scratch / "folder").read_bytes()))
         causes = [json.loads(file.read_bytes())["message"]["message"] for file in reports if file.exists()]
@@ -101,7 +102,7 @@ def _start(arguments: list[str], environments: list[dict[str, str]], reports: li
     ]
 
 
-def _wait_for(processes: Sequence[subprocess.Popen]) -> list[int]:
+def _wait_for(processes: Sequence[subprocess.Popen], have_joined: Callable[[], bool]) -> list[int]:
     """At Ctrl-C the ranks save their last step. A second one kills them."""
     relays = [threading.Thread(target=_relay, args=(p.stdout,), daemon=True) for p in processes if p.stdout]
     try:
@@ -109,6 +110,10 @@ def _wait_for(processes: Sequence[subprocess.Popen]) -> list[int]:
             relay.start()
         with _passing_on_stops(processes):
             try:
+                while not have_joined():  # until then, the ranks would not notice that one of them has died
+                    if ended := [status for process in processes if (status := process.poll()) is not None]:
+                        return ended
+                    time.sleep(0.1)
                 return [process.wait() for process in processes]
             except KeyboardInterrupt:
                 for process in processes:
@@ -145,7 +150,7 @@ def _passing_on_stops(processes: Sequence[subprocess.Popen]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def serve(answer: str, config: str, *overrides: str) -> NoReturn:
+def serve(scratch: str, config: str, *overrides: str) -> NoReturn:
     """One rank. If the caller is killed, it saves and stops."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
@@ -153,8 +158,9 @@ def serve(answer: str, config: str, *overrides: str) -> NoReturn:
     from oneloop.train import train
 
     def work() -> int:
+        Path(scratch, "joined").touch()
         settings = load_run(config, overrides)
-        Path(answer).write_bytes(os.fsencode(settings.folder))
+        Path(scratch, "folder").write_bytes(os.fsencode(settings.folder))
         return train(settings)
 
     run_ranks(work)

@@ -31,6 +31,7 @@ class DistillConfig(ObjectiveConfig, DistillOptions):
 class Distill(Objective):
     Config = DistillConfig
     needs_rewards = False
+    built_in_terms = ("distill",)
 
     def __init__(self, run: RunConfig) -> None:
         super().__init__(run)

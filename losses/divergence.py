@@ -20,6 +20,7 @@ MAX_LOG_MASS = -1e-7  # keeps the tail's logarithm finite
 
 def distill_loss(options: DistillOptions, tokens: Tokens) -> Tensor:
     """The divergence, corrected for weights that have moved since sampling, and for the sampler."""
+    assert tokens.divergence is not None
     moved = importance_weight(options.importance_clip, tokens.logp, tokens.old_logp, tokens.sampled)
     return tokens.divergence * moved * sampler_weight(options, tokens)
 

@@ -1,8 +1,8 @@
 """GRPO and its variants: an advantage for each sample, and each loss's weights and denominator."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, Literal
 
 from pydantic import field_validator
 
@@ -10,9 +10,9 @@ from oneloop.losses import advantages
 from oneloop.losses.advantages import Scale
 from oneloop.losses.objective import Objective
 from oneloop.losses.options import PolicyOptions
-from oneloop.losses.own_code import reaches_built_in
 from oneloop.records import Group, PerToken, Row, Sample, Term, samples_of
 from oneloop.runtime.errors import UserError
+from oneloop.settings.own_code import reaches_built_in
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig
 
@@ -34,6 +34,7 @@ class GrpoConfig(ObjectiveConfig, PolicyOptions):
 
 class Grpo(Objective):
     Config = GrpoConfig
+    built_in_terms: ClassVar[Collection[str]] = ("policy",)
 
     def __init__(self, run: RunConfig) -> None:
         super().__init__(run)
@@ -69,8 +70,13 @@ class Grpo(Objective):
             case "maxrl":
                 _refuse_negative_rewards(samples_of(groups))
                 values = list(map(advantages.maxrl, rewards))
-            case _:
+            case "gdpo":
                 values = advantages.gdpo([list(map(_weighted_rewards, group.samples)) for group in groups])
+                # Equal totals can have unequal parts, so any further scaling is by the advantages' own deviation.
+                pairs = zip(values, rewards, strict=True)
+                rewards = [[None if r is None else a for a, r in zip(*pair, strict=True)] for pair in pairs]
+            case other:
+                raise UserError(f"objective.advantage: Grpo.advantages does not know `{other}`.")
         is_scaled = config.advantage == "grpo" and config.loss != "dr_grpo"
         return advantages.scaled(values, rewards, config.scale_rewards or ("group" if is_scaled else "none"))
 

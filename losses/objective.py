@@ -8,9 +8,9 @@ from torch import Tensor
 
 from oneloop.losses.divergence import distill_loss, same_vocabulary_loss
 from oneloop.losses.options import DistillOptions, PolicyOptions
-from oneloop.losses.own_code import is_own, names_in
 from oneloop.losses.policy import policy_loss
-from oneloop.records import ON_REQUEST, Author, Example, Group, Row, Tokens
+from oneloop.records import ON_REQUEST, TERMS, Author, Example, Group, Row, Tokens
+from oneloop.settings.own_code import is_own, names_in
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig
 
@@ -39,8 +39,10 @@ class Objective:
     needs_references = False
     """True if it reads `group.reference`."""
 
+    built_in_terms: ClassVar[Collection[str]] = ()  # that the inherited `rows` can give
+
     token_inputs: Collection[str] = ()
-    """Those of `ON_REQUEST` that `token_losses` reads in another module. Those that its own code names are found."""
+    """Those of `ON_REQUEST` that `token_losses` reads without its code naming them, as through a library."""
 
     skips_zero_advantage = False
     """True if its own `token_losses` gives such a row no policy gradient, so that the row need not be forwarded."""
@@ -68,9 +70,11 @@ class Objective:
 
     def token_losses(self, tokens: Tokens) -> dict[str, Tensor]:
         """A loss per token for each term. It may depend on the token's own row, and on no other."""
-        losses = {"policy": policy_loss(self.policy_options, tokens), "cross_entropy": -tokens.untempered_logp}
+        losses = {"policy": policy_loss(self.policy_options, tokens)}
+        losses["cross_entropy"] = -(tokens.logp if tokens.untempered_logp is None else tokens.untempered_logp)
         if self.distill_options:
-            losses["distill"] = distill_loss(self.distill_options, tokens)
+            is_read = tokens.divergence is not None  # or no row here has the term
+            losses["distill"] = distill_loss(self.distill_options, tokens) if is_read else 0 * tokens.logp
         if bonus := self.policy_options.entropy_bonus:
             losses["entropy"] = -bonus * tokens.entropy
         return losses
@@ -89,10 +93,21 @@ class Objective:
         return is_own(type(self), "token_losses")
 
     @functools.cached_property
+    def idle_terms(self) -> frozenset[str]:
+        """Those that its own `token_losses` names, and that no row can have."""
+        named, possible = names_in(type(self)), {*self.built_in_terms, *names_in(type(self), but="token_losses")}
+        possible |= {"entropy"} if self.policy_options.entropy_bonus or "entropy_bonus" in named else set()
+        return named.intersection(TERMS) - possible
+
+    @functools.cached_property
+    def named_inputs(self) -> frozenset[str]:
+        return names_in(type(self), but="divergence").intersection(ON_REQUEST).union(self.token_inputs)
+
+    @functools.cached_property
     def requested_inputs(self) -> frozenset[str]:
         """What the loop computes for every row, beyond what the rows' terms call for."""
         wanted = {"reference_logp"} if self.policy_options.kl_beta else set()
         wanted |= {"entropy"} if self.policy_options.entropy_bonus else set()
         if self.has_own_loss:  # left out, the first two would be wrong and not missing
-            wanted |= {"entropy", "old_logp", *self.token_inputs, *names_in(type(self)).intersection(ON_REQUEST)}
+            wanted |= {"entropy", "old_logp", *self.named_inputs}
         return frozenset(wanted if self.distill_options else wanted - {"teacher_logp", "divergence"})

@@ -94,6 +94,7 @@ class Routed(Grpo):
     config: RoutedConfig
     context_kind: ContextKind
     needs_references = True
+    built_in_terms = ("policy", "cross_entropy", "distill")
 
     @property
     def routes(self) -> set[Route]:

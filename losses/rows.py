@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from oneloop.losses.grpo import Grpo
 from oneloop.losses.objective import Objective
-from oneloop.losses.own_code import is_own, names_in
-from oneloop.records import TERMS, PerToken, Row, Term, is_nonzero
+from oneloop.records import TERMS, Row, Term, is_nonzero
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.settings.own_code import is_own, names_in
 
 
 def checked_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
@@ -19,7 +20,8 @@ def checked_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
     name, options = type(objective).__name__, objective.policy_options
     if not isinstance(rows, Sequence) or not all(isinstance(row, Row) for row in rows):
         raise UserError(f"{name}.rows must return a list of oneloop.Row.")
-    skips_zeros = (objective.skips_zero_advantage or not objective.has_own_loss) and not options.kl_beta
+    skips_zeros = objective.skips_zero_advantage if objective.has_own_loss else isinstance(objective, Grpo)
+    skips_zeros &= not options.kl_beta
     for row in rows:
         _make_plain(name, row)
         if row.distill and row.distill.active and not objective.distill_options:
@@ -31,15 +33,15 @@ def checked_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
             continue
         if options.entropy_bonus and not row.entropy:
             row.entropy = _mean_where_weighted(row.policy, row.sample.length)
-        if row.advantage is None and row.policy.active and not objective.has_own_loss:
-            if not (options.kl_beta or options.entropy_bonus):
-                raise UserError(f"{name}.rows gave a row a `policy` term and no `advantage`, so it trains nothing.")
-            row.advantage = 0.0
+        if row.advantage is None and not objective.has_own_loss:
+            continue
         if (weight if isinstance(weight := row.policy.weight, float) else np.min(weight)) < 0:
             _move_the_sign(objective, row)
         if skips_zeros and row.advantage is not None and not is_nonzero(row.advantage):
             row.policy = Term(0.0, row.policy.count)
     _check_some_term(objective, rows)
+    if not objective.has_own_loss:
+        _check_advantages(objective, [row for row in rows if row.trains("policy")])
     return list(rows)
 
 
@@ -59,8 +61,8 @@ def _make_plain(name: str, row: Row) -> None:
             setattr(row, key, Term(weight, count))  # rows may share a term
 
 
-def _plain(value: Any, length: int, name: str, what: str) -> PerToken:
-    """A float, or an array of one for each token."""
+def _plain(value: Any, length: int, name: str, what: str) -> Any:
+    """A float, or one for each token. A tensor becomes a numpy array."""
     if type(value) is float and math.isfinite(value):
         return value
     try:
@@ -73,12 +75,14 @@ def _plain(value: Any, length: int, name: str, what: str) -> PerToken:
         raise UserError(
             f"{name} gave a row {what} that is not finite. A group of equal rewards has a deviation of 0, for example."
         )
-    return array("f", numbers.astype(np.float32).tobytes()) if numbers.ndim else float(numbers)
+    if not numbers.ndim:
+        return float(numbers)
+    return value if isinstance(value, list | tuple | array | np.ndarray) else numbers.astype(np.float32)
 
 
 def _mean_where_weighted(policy: Term, length: int) -> Term:
     """A mean over tokens, however the policy term is averaged."""
-    if isinstance(policy.weight, Sequence):
+    if not isinstance(policy.weight, float | int):
         return Term(mask := array("f", map(bool, policy.weight)), count=sum(mask))
     return Term(float(policy.active), count=length * policy.active)
 
@@ -94,6 +98,21 @@ def _move_the_sign(objective: Objective, row: Row) -> None:
     weight, length = np.asarray(row.policy.weight), row.sample.length
     row.policy = Term(_plain(abs(weight), length, "", ""), row.policy.count)
     row.advantage = _plain(np.where(weight < 0, -1, 1) * np.asarray(row.advantage), length, "", "")
+
+
+def _check_advantages(objective: Objective, rows: Sequence[Row]) -> None:
+    """Of the rows with a policy term. An objective that mostly gives one may have a step in which it gives none."""
+    if not (lacking := [row for row in rows if row.advantage is None]):
+        return
+    options, cls = objective.policy_options, type(objective)
+    said = f"{cls.__name__}.rows gave a row a `policy` term and no `advantage`"
+    never_does = not rows[0].sample.trainer_state.global_step or "advantage" not in names_in(cls)
+    if not (options.kl_beta or options.entropy_bonus):
+        if len(lacking) == len(rows) and never_does:
+            raise UserError(f"{said}, so it trains nothing.")
+        ranks.print0_once(f"warning: {said}. Such rows only add to the denominator, as with an advantage of 0.")
+    for row in lacking:
+        row.advantage = 0.0
 
 
 def _check_some_term(objective: Objective, rows: Sequence[Row]) -> None:

@@ -28,6 +28,7 @@ class SelfDistillConfig(ObjectiveConfig, DistillOptions, ContextOptions):
 class SelfDistill(Objective):
     Config = SelfDistillConfig
     needs_rewards = False
+    built_in_terms = ("distill",)
     context_kind: ContextKind
 
     def prepare(self, task: TaskFacts) -> None:

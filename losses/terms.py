@@ -1,22 +1,19 @@
 """The loss: a few terms, each sum(weight * token loss) / denominator. An objective's rows bring weights and counts."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from oneloop.losses.objective import Objective
-from oneloop.records import TERMS, Row, Tokens
+from oneloop.records import ON_REQUEST, TERMS, Row, Tokens
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.metrics import MetricSums
 from oneloop.settings.plugins import blame
 
-WHY_NONE = {
-    "advantage": "a row with a policy term has none",
-    "reference_logp": "add it to the class's `token_inputs`",
-    "teacher_logp": "let the Config subclass oneloop.DistillOptions too, or else add it to the class's `token_inputs`",
-}
+NOT_REQUESTED = "add it to the class's `token_inputs`"
+NO_TEACHER = "let the objective's Config subclass oneloop.DistillOptions too"
 
 
 def denominators(rows: Sequence[Row]) -> dict[str, float]:
@@ -26,9 +23,9 @@ def denominators(rows: Sequence[Row]) -> dict[str, float]:
 
 def micro_batch_loss(objective: Objective, tokens: Tokens, counts: dict[str, float], sums: MetricSums) -> Tensor:
     """One micro-batch's part of the loss whose `denominators` are `counts`."""
-    logp, weights = tokens.logp, tokens.weights
+    logp = tokens.logp
     losses = trained_losses(objective, tokens) if tokens.rows else {}
-    terms = {name: (weights[name] / (counts[name] or 1) * loss).sum() for name, loss in losses.items()}
+    terms = {name: (tokens.weights[name] / (counts[name] or 1) * loss).sum() for name, loss in losses.items()}
     loss = torch.stack(list(terms.values()) or [0 * logp.sum()]).sum()  # every rank runs each backward pass
     sums.sum("loss", loss)
     for name in (name for name in TERMS if counts[name]):
@@ -40,23 +37,37 @@ def trained_losses(objective: Objective, tokens: Tokens) -> dict[str, Tensor]:
     """`token_losses`, for the terms in which these rows have weight."""
     trained = [name for name in TERMS if any(row.trains(name) for row in tokens.rows)]
     losses = _own_losses(objective, tokens, trained) if objective.has_own_loss else objective.token_losses(tokens)
+    for name in trained if torch.is_grad_enabled() else ():
+        if not losses[name].requires_grad:
+            raise UserError(
+                f"The `{name}` loss of {type(objective).__name__} is without a gradient, and trains nothing. It must "
+                "depend on tokens.logp, entropy or divergence. To drop tokens, multiply it by a mask."
+            )
     return {name: losses[name] for name in trained}
 
 
 def _own_losses(objective: Objective, tokens: Tokens, trained: Sequence[str]) -> Mapping[str, Tensor]:
     method, shape = f"{type(objective).__name__}.token_losses", tokens.row.shape
-    missing = [f"\ntokens.{name} is None: {why}." for name, why in WHY_NONE.items() if getattr(tokens, name) is None]
+    missing = "".join(f"\ntokens.{name} is None: {why}." for name, why in _why_none(objective, tokens))
+    # It may change them in place, and later passes read them again.
+    tokens.old_logp = tokens.old_logp.clone()
+    tokens.reference_logp = None if tokens.reference_logp is None else tokens.reference_logp.clone()
     try:
         losses = objective.token_losses(tokens)
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         file = inspect.unwrap(objective.token_losses).__code__.co_filename
-        raise UserError(f"{method} raised {blame(error, file)}{''.join(missing) * ('None' in str(error))}") from None
+        raise UserError(f"{method} raised {blame(error, file)}{missing * ('None' in str(error))}") from None
     if not isinstance(losses, Mapping):
         raise UserError(f'{method} must return a dict such as {{"policy": loss}}, not a {type(losses).__name__}.')
     for name in losses.keys() - {*TERMS}:
         raise UserError(f"{method} returned a loss for '{name}', which is no term. {nearest(str(name), TERMS)}")
+    for name in (objective.idle_terms & losses.keys()) - {*trained}:
+        raise UserError(
+            f"{method} returned a loss for `{name}`, a term that none of its rows has, so it trains nothing. "
+            f"Add it to the `{trained[0]}` loss, or give rows that term."
+        )
     for name in trained:
         if (loss := losses.get(name)) is None:
             cause = "objective.entropy_bonus needs" if name == "entropy" else "its rows have a weight in"
@@ -69,9 +80,14 @@ def _own_losses(objective: Objective, tokens: Tokens, trained: Sequence[str]) ->
                 f"{method} returned {found} for `{name}`, and not a tensor with a loss for each of the {shape[0]} "
                 "tokens. The loop takes the mean, over the whole step and not over a micro-batch."
             )
-        if torch.is_grad_enabled() and not loss.requires_grad:
-            raise UserError(
-                f"{method} returned a `{name}` loss without a gradient, which trains nothing. It must depend on "
-                "tokens.logp, tokens.entropy or tokens.divergence. To drop tokens, multiply it by a mask."
-            )
     return losses
+
+
+def _why_none(objective: Objective, tokens: Tokens) -> Iterator[tuple[str, str]]:
+    if tokens.advantage is None:
+        yield "advantage", "a row with a policy term has none"
+    absent = [name for name in ON_REQUEST if getattr(tokens, name) is None]
+    # One that its code names is missing for want of a teacher, and is the likelier cause.
+    for name in sorted(objective.named_inputs.intersection(absent)) or absent:
+        if name in objective.named_inputs or objective.distill_options or name not in ("teacher_logp", "divergence"):
+            yield name, NO_TEACHER if name in objective.named_inputs else NOT_REQUESTED

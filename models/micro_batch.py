@@ -64,8 +64,8 @@ class MicroBatch:
             row=self._per_token(range(len(rows)), np.int64),
             logp=out["logp"],
             entropy=out["entropy"],
-            untempered_logp=out.get("untempered_logp", out["logp"]),
-            divergence=out.get("divergence", torch.zeros_like(sampler_logp_T)),
+            untempered_logp=out["logp"] if self.temperature == 1 else out.get("untempered_logp"),
+            divergence=out.get("divergence") if self._distils else None,
             old_logp=old_logp_T,
             sampler_logp=sampler_logp_T.where(sampled_T, old_logp_T),
             reference_logp=self.reference_logp_T,
@@ -90,7 +90,7 @@ class MicroBatch:
         wanted = {*self.requested, *["untempered_logp"] * any(row.cross_entropy for row in self.rows)}
         extras = Extras(self.temperature != 1 and "untempered_logp" in wanted, "entropy" in wanted)
         # A teacher that is asked for the sampled tokens alone leaves the student on the faster path.
-        distils = taught and ("teacher_logp" not in wanted or "divergence" in wanted or self._has_distilled_row)
+        distils = taught and ("teacher_logp" not in wanted or self._distils)
         distilled = self.taught_rows if distils else {}
 
         def chosen_only(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
@@ -119,8 +119,8 @@ class MicroBatch:
         return network.forward_packed([row.ids for row in self.rows], consume)
 
     @property
-    def _has_distilled_row(self) -> bool:
-        return any(row.is_distilled for row in self.rows)
+    def _distils(self) -> bool:
+        return "divergence" in self.requested or any(row.is_distilled for row in self.rows)
 
     def _of_chunk(
         self, chunk: Chunk, head: Head, taught: TeacherOutput | None, extras: Extras, states_CW: Tensor, ids_C: Tensor

@@ -1,10 +1,9 @@
 """The optimizer that `train.optimizer` names, its learning rate, and its state in a checkpoint.
 
 The default's state is named `adam/PART/WEIGHT`. Any other is one or more torch optimizers, and the Nth has
-`optimizer/N/state/WEIGHT/PART` and `optimizer/N/group/NUMBER/KEY`.
+`optimizer/N/layout`, and `optimizer/N/` before the names of optimizer_state.py.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_flatten_with_path, tree_map_with_path
 
+from oneloop.models import optimizer_state
 from oneloop.models.muon import Muon, hidden_matrices
 from oneloop.models.network import Network, Weights
 from oneloop.runtime import checkpoint, ranks, rescue
@@ -31,6 +30,7 @@ BUILT_IN = {"adamw": "torch.optim:AdamW", "muon": "oneloop.models.muon:Muon"}
 class Optimizer:
     def __init__(self, network: Network, train: TrainConfig) -> None:
         self.name, self.weights = train.optimizer, network.trained()
+        self._names = {weight: name for name, weight in self.weights.items()}
         matrices = hidden_matrices(network.model) if self.name == "muon" else set()
         self.parts = build(train, self.weights, matrices)
         self._rates = [[group["lr"] / train.lr if train.lr else 1.0 for group in p.param_groups] for p in self.parts]
@@ -50,9 +50,11 @@ class Optimizer:
     def step(self) -> None:
         """Collective."""
         rescue.withdraw(for_update=True)
-        with _blamed(self.name):
+        with _blamed(self.name, self.weights):
             for part in self.parts:
                 part.step()
+                if self.name not in BUILT_IN:
+                    optimizer_state.add_up_partial_sums(part)
         if not self._is_checked:
             self._check_state_is_whole()
 
@@ -61,45 +63,27 @@ class Optimizer:
             weight.grad = None
 
     def state(self, prefix: str = "") -> dict[str, Any]:
-        """Tensors and plain values, by their names in a checkpoint."""
-        return {
-            prefix + name(path): value
-            for name, table in self._tables()
-            for path, value in tree_flatten_with_path(table)[0]
-        }
+        """By the names in a checkpoint."""
+        if self.name == "adamw":
+            tables = self.parts[0].state.items()
+            return {
+                f"{prefix}adam/{key}/{self._names[w]}": value for w, table in tables for key, value in table.items()
+            }
+        state: dict[str, Any] = {}
+        for number, part in enumerate(self.parts):
+            own = optimizer_state.tensors(part, self._names) | {"layout": optimizer_state.layout(part, self._names)}
+            state |= {f"{prefix}optimizer/{number}/{name}": value for name, value in own.items()}
+        return state
 
     def load(self, folder: Path, prefix: str) -> None:
-        """It may change the weights, so load those afterwards. Collective."""
-        saved = {name for name in checkpoint.names_in(folder) if name.startswith(f"{prefix}optimizer/")}
-        if self.name not in BUILT_IN:
-            self._make_state({name.removeprefix(prefix) for name in saved})
-        if extra := saved - self.state(prefix).keys():
-            raise UserError(f"{KEY}: the checkpoint {folder} holds {min(extra)}, which {self.name} does not have.")
-        loaded = checkpoint.load_tensors(folder, self.state(prefix))
-        for name, table in self._tables():
-            table.update(tree_map_with_path(lambda path, _: loaded[prefix + name(path)], table))  # noqa: B023
-
-    def _make_state(self, saved: set[str]) -> None:
-        """torch's optimizers make theirs in the first step, so take one. Weights that never had one get none."""
-        stepped = {name.split("/")[3] for name in saved if name.split("/")[2] == "state"}
-        for name in stepped & self.weights.keys():
-            self.weights[name].grad = torch.ones_like(self.weights[name])
-        if stepped:
-            self.step()
-        self.zero_grad()
-
-    def _tables(self) -> Iterator[tuple[Callable[[Any], str], Any]]:
-        """Each dict that holds state, with the name for a path into it."""
-        names = {weight: name for name, weight in self.weights.items()}
-        for number, part in enumerate(self.parts):
-            for weight, table in part.state.items():
-                name = names.get(weight, weight)
-                start, end = ("adam", f"/{name}") if self.name == "adamw" else (f"optimizer/{number}/state/{name}", "")
-                yield functools.partial(_name, start, end), table
-            for place, group in enumerate(part.param_groups if self.name not in BUILT_IN else ()):
-                options = {key: value for key, value in group.items() if key not in ("params", "param_names", "lr")}
-                yield functools.partial(_name, f"optimizer/{number}/group/{place}", ""), options
-                group.update(options)  # as the caller left them
+        """Collective."""
+        if self.name not in BUILT_IN:  # those have all their state from the start
+            keys = [f"{prefix}optimizer/{number}/layout" for number in range(len(self.parts))]
+            layouts = checkpoint.load_tensors(folder, dict.fromkeys(keys, b""))
+            with _blamed(self.name, self.weights):
+                for part, key in zip(self.parts, keys, strict=True):
+                    optimizer_state.allocate(part, self._names, layouts[key])
+        checkpoint.load_tensors(folder, self.state(prefix))
 
     def _check_state_is_whole(self) -> None:
         """A checkpoint takes a plain tensor from one rank alone."""
@@ -123,7 +107,7 @@ def build(train: TrainConfig, weights: Weights, matrices: set[str]) -> list[torc
         return [muon, _adamw(train, others, {})] if others else [muon]
     function = plugins.load(KEY, train.optimizer, BUILT_IN)
     is_named = next(iter(inspect.signature(function).parameters)).startswith("named")
-    with _blamed(train.optimizer):
+    with _blamed(train.optimizer, weights):
         made = function(list(weights.items() if is_named else weights.values()), **_arguments(train, function))
     parts = list(made) if isinstance(made, list | tuple) else [made]
     if not parts or not all(isinstance(part, torch.optim.Optimizer) for part in parts):
@@ -158,7 +142,7 @@ def _arguments(train: TrainConfig, function: Callable[..., Any]) -> dict[str, An
 
 
 def _adamw(train: TrainConfig, weights: Weights, arguments: dict[str, Any]) -> torch.optim.Optimizer:
-    """With the state that it would make at its first step, so that loading it takes none."""
+    """With the state that it would make at its first step, so that there is something to load into."""
     betas, arguments = (train.betas[0], train.betas[1]), {"fused": True} | arguments
     optimizer = torch.optim.AdamW(weights.items(), train.lr, betas, weight_decay=train.weight_decay, **arguments)
     parts = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(arguments.get("amsgrad"))]
@@ -168,16 +152,12 @@ def _adamw(train: TrainConfig, weights: Weights, arguments: dict[str, Any]) -> t
     return optimizer
 
 
-def _name(start: str, end: str, path: Any) -> str:
-    return "/".join([start, *(str(getattr(step, "key", getattr(step, "idx", step))) for step in path)]) + end
-
-
 @contextmanager
-def _blamed(reference: str) -> Iterator[None]:
+def _blamed(reference: str, weights: Weights) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if reference in BUILT_IN or isinstance(error, UserError | torch.OutOfMemoryError):
             raise
-        hint = "\nWith several ranks, or in bf16, its parameters are DTensors." * ("DTensor" in str(error))
+        hint = "\nIts parameters are DTensors here." * any(isinstance(w, DTensor) for w in weights.values())
         raise UserError(f"{KEY}: {reference} raised {plugins.blame(error, plugins.file_of(reference))}{hint}") from None

@@ -10,7 +10,6 @@ from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.engines.engine import engine_kind
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
-from oneloop.losses.own_code import is_own, names_in
 from oneloop.models import optimizer
 from oneloop.models.loading import shard_group_size
 from oneloop.models.model_spec import ModelSpec
@@ -24,6 +23,7 @@ from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.wandb_run import check_wandb
 from oneloop.settings import plugins
 from oneloop.settings.load import Run
+from oneloop.settings.own_code import is_own, names_in
 from oneloop.settings.schema import MAX_EVALUATED, MAX_SAMPLES, Config
 
 

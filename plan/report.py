@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from torch.nn.attention import current_flash_attention_impl
 
 from oneloop.engines.engine import Engine, engine_kind
-from oneloop.losses.own_code import names_in
 from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
@@ -21,6 +20,7 @@ from oneloop.plan.resume import unfinished
 from oneloop.runtime import ranks
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run
+from oneloop.settings.own_code import names_in
 
 
 def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network | None = None) -> str:

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import sys
-from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -116,7 +115,7 @@ class Logs:
 
 def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
     def plain(value: object) -> object:
-        return value.tolist() if isinstance(value, array) else str(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
 
     files.write_lines(path, (json.dumps(record, default=plain) + "\n" for record in records))
 

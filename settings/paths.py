@@ -61,8 +61,8 @@ def code_reference(value: Any) -> Any:
 
 
 def built_in_name(value: Any) -> Any:
-    """`GRPO` is `grpo`. A file or an import path stays as it is."""
-    return value.strip().lower() if isinstance(value, str) and "." not in value else value
+    """`GRPO` is `grpo`. A path of any kind stays as it is."""
+    return value.strip().lower() if isinstance(value, str) and not {".", "/"} & {*value} else value
 
 
 InputFile = Annotated[str, BeforeValidator(_input_file)]

@@ -29,8 +29,9 @@ def fails(run, *overrides, world=1, setup=()):
 @pytest.mark.parametrize(
     "name", ["rlsd.py:Rlsd", "distill_advantage.py:DistillAdvantage", "high_entropy.py:HighEntropy"]
 )
-def test_the_examples_pass(trial, name, world):
-    passes(trial(SMALL, {"objective": {"name": f"{ROOT}/examples/{name}"}}), f"train.passes={world}", world=world)
+def test_the_examples_pass(trial, tiny, name, world):
+    objective = {"name": f"{ROOT}/examples/{name}"} | ({"teacher": {"path": tiny(seed=1)}} if "distill" in name else {})
+    passes(trial(SMALL, {"objective": objective}), f"train.passes={world}", world=world)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,7 @@ def test_the_examples_pass(trial, name, world):
         {"name": "routed", "mode": "grpo_opsd_joint", "correct_threshold": 0.8, "teacher": "trust_region"},
         {"name": "distill", "teacher": {"path": ROOT / "configs/models/tiny.yaml"}, "seq_kd": 0.5},
         {"name": f"{OWN}:Everything"},
+        {"name": f"{OWN}:WarmingUp"},
     ],
 )
 def test_other_objectives_pass(trial, objective):
@@ -59,6 +61,7 @@ def test_an_adapter_and_rewards_that_never_differ(trial):
         ("MeanOverMicroBatch", ["train.micro_batch_tokens=8192"], 1),  # all rows in one
         ("MeanOverMicroBatch", ["train.micro_batch_tokens=1"], 2),  # each row alone, as in the plain computation
         ("SmallTermOverMicroBatch", [], 1),
+        ("SamplerRatioOverMicroBatch", [], 1),
         ("RatioOverMicroBatch", ["train.passes=2"], 1),
     ],
 )
@@ -69,6 +72,10 @@ def test_a_loss_that_looks_at_its_micro_batch_fails(trial, name, overrides, worl
 
 def test_a_divergence_that_looks_at_its_chunk_fails(trial):
     fails(trial(SMALL, {"objective": {"name": f"{OWN}:MeanOverChunk"}})).refused("tokens.divergence is not")
+
+
+def test_rows_that_differ_between_ranks_fail(trial):
+    fails(trial({"objective": {"name": f"{OWN}:RowsByRank"}}), world=2).refused("RowsByRank.rows", "different rows")
 
 
 def break_the_entropys_gradient():

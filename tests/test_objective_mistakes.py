@@ -36,9 +36,12 @@ def own(trial, code, *layers):
         ("class Mine(Grpo):\n  def advantages(self, groups): return [0.5] * 16", ["Mine.advantages", "each group"]),
         (LOSS.format("t.logp"), ["Mine.token_losses", "dict"]),
         (LOSS.format("{'polcy': t.logp}"), ["Mine.token_losses", "Did you mean 'policy'?"]),
-        (LOSS.format("{'cross_entropy': t.logp}"), ["Mine.token_losses", "no loss for `policy`"]),
+        (LOSS.format("{}"), ["Mine.token_losses", "no loss for `policy`"]),
         (LOSS.format("{'policy': t.logp.mean()}"), ["Mine.token_losses", "shape []"]),
-        (LOSS.format("{'policy': t.advantage * t.old_logp}"), ["Mine.token_losses", "without a gradient"]),
+        (LOSS.format("{'policy': t.advantage * t.old_logp}"), ["`policy` loss of Mine", "without a gradient"]),
+        (LOSS.format("{'policy': t.logp, 'entropy': t.entropy}"), ["Mine.token_losses", "`entropy`", "none of its"]),
+        (LOSS.format("super().token_losses(t) | {'cross_entropy': t.logp}"), ["`cross_entropy`", "none of its rows"]),
+        (LOSS.format("{'policy': t.logp + t.divergence}"), ["divergence is None", "DistillOptions"]),
         (LOSS.format("{'policy': t.logp - t.teacher_logp}"), ["mine.py:4", "teacher_logp is None", "DistillOptions"]),
     ],
 )
@@ -46,13 +49,72 @@ def test_a_mistake_names_the_objective(trial, code, words):
     own(trial, code).attempt().refused(*words)
 
 
-def test_an_input_that_another_module_reads_is_requested_by_name(trial):
-    code = "import helper\n" + LOSS.format("{'policy': t.logp + helper.drift(t)}")
-    runs = [own(trial, code + more) for more in ("", "\n  token_inputs = ['reference_logp']")]
-    for run in runs:
-        (run.folder / "helper.py").write_text("def drift(tokens): return tokens.logp - tokens.reference_logp")
-    runs[0].attempt(world=2).refused("tokens.reference_logp is None", "token_inputs")
-    runs[1].attempt().succeeded()
+@pytest.mark.parametrize("name", ["reference_logp", "untempered_logp"])
+def test_an_input_that_no_code_names_is_missing_until_it_is_requested(trial, name):
+    code = LOSS.format(f"{{'policy': t.logp + getattr(t, '{name.upper()}'.lower())}}")
+    runs = [
+        own(trial, code + more, {"rollout": {"temperature": 0.5}}) for more in ("", f"\n  token_inputs = ['{name}']")
+    ]
+    runs[0].attempt(world=2).refused(f"tokens.{name} is None", "token_inputs")
+    runs[1].run()
+
+
+def test_names_are_found_through_modules_tables_decorators_and_partials(trial):
+    code = """
+import functools, helper
+def timed(method):
+    return lambda *arguments: method(*arguments)
+TABLE = {"cold": functools.partial(lambda scale, t: scale * t.untempered_logp, 2)}
+class Mine(Grpo):
+    @timed
+    def token_losses(self, t):
+        return {name: loss + helper.drift(t) + TABLE["cold"](t) for name, loss in super().token_losses(t).items()}
+"""
+    run = own(trial, code, {"objective": {"entropy_bonus": 0.1}, "rollout": {"temperature": 0.5}})
+    (run.folder / "helper.py").write_text("def drift(tokens): return tokens.logp - tokens.reference_logp")
+    assert "warning" not in run.attempt().succeeded().output
+
+
+def test_inputs_may_be_changed_in_place(trial):
+    code = """
+class Mine(Grpo):
+    def token_losses(self, t):
+        t.old_logp {0} 1
+        t.reference_logp {0} 2
+        t.log_metric("rate", 0.25, t.sampled.float())
+        return {{"policy": t.old_logp * t.reference_logp * t.logp}}
+"""
+    in_place, anew = (
+        code.format("-="),
+        code.replace("old_logp {0}", "old_logp = t.old_logp -").format("= t.reference_logp -"),
+    )
+    for passes in (1, 2):
+        runs = [own(trial, one, {"train": {"passes": passes}}).run() for one in (in_place, anew)]
+        assert runs[0].metrics()[0]["grad_norm"] == runs[1].metrics()[0]["grad_norm"]
+        assert runs[0].metrics()[0]["policy/rate"] == 0.25
+
+
+def test_some_rows_without_an_advantage_train_as_with_zero(trial):
+    rows = (f"Row(s, policy=Term(1.0, 1), advantage=1.0 if s.reward > 0.5 else {other})" for other in ("None", "0"))
+    lacking, zero = (own(trial, ROWS.format(row)).run() for row in rows)
+    assert lacking.metrics()[0]["grad_norm"] == zero.metrics()[0]["grad_norm"] > 0
+    assert "no `advantage`" in lacking.output and "warning" not in zero.output
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        (LOSS.format("{'policy': t.logp}").replace("token_losses", "token_loss"), "Did you mean `token_losses`?"),
+        (
+            LOSS.format("{'policy': t.logp * t.teacher_logp}") + "\n  class Config(Grpo.Config, DistillOptions): pass",
+            "the model itself",
+        ),
+    ],
+)
+def test_a_class_that_cannot_do_what_it_seems_to_gets_a_warning(trial, capsys, code, words):
+    ranks.print0_once.cache_clear()
+    prepare_run(load_run(own(trial, code).config))
+    assert words in capsys.readouterr().out
 
 
 @pytest.fixture
@@ -76,7 +138,7 @@ def prepared(trial, capsys):
         ("sampler_mask_range", {"sampler_mask_range": [0.5, 2]}),
         ("sampler_mask", {"name": f"{OWN}:Reinforce", "sampler_mask": "token"}),
         ("entropy_bonus", {"name": f"{OWN}:Reinforce", "entropy_bonus": 0.1}),
-        ("advantage", {"name": f"{ROOT}/examples/distill_advantage.py:DistillAdvantage", "advantage": "rloo"}),
+        ("advantage", {"name": f"{OWN}:OwnAdvantages", "advantage": "rloo"}),
         ("advantage", {"name": "routed", "mode": "opsd_only", "advantage": "rloo"}),
         ("mask", {"name": "routed", "mask": "with_context"}),
     ],
@@ -92,6 +154,7 @@ def test_a_new_key_without_effect_is_refused(prepared, key, objective):
         ("clip_high", {"clip_high": 0.3}, []),
         ("clip_high", {"clip_high": 0.3, "loss": "sapo"}, ["train.passes=2"]),
         ("loss=dppo", {"loss": "dppo"}, []),
+        ("loss=cispo", {"name": f"{OWN}:Reinforce", "loss": "cispo"}, ["train.passes=2"]),
         ("sampler_correction", {"sampler_correction": 3, "sampler_mask": "token"}, []),
         ("kl_beta", {"name": f"{OWN}:Reinforce", "kl_beta": 0.1}, []),
         ("kl_beta", {"name": f"{OWN}:OwnBeta", "kl_beta": 0.1}, []),

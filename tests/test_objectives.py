@@ -66,6 +66,8 @@ def test_worked_advantages():
 def test_gdpo_gives_equal_groups_exactly_zero_and_needs_the_parts_of_the_reward():
     varied, equal = advantages([[0.1, 0.7, 0.3], [0.35] * 3], advantage="gdpo")
     assert equal == [0, 0, 0] and sum(value**2 for value in varied) == pytest.approx(5, rel=1e-3)
+    tied = [Score(1.0, {"a": a, "b": 2 - 2 * a}, weights={"b": 0.5}) for a in (0.0, 1.0)]
+    assert advantages([tied], "group", advantage="gdpo")[0] == pytest.approx([-(0.5**0.5), 0.5**0.5], rel=1e-3)
     with pytest.raises(UserError, match="sum is not the reward"):
         advantages([[Score(1.0, {"exact": 0.0}), Score(0.5, {"exact": 1.0})]], advantage="gdpo")
 

@@ -17,20 +17,23 @@ def two_rates(named_parameters, lr, momentum):
     return torch.optim.SGD([{"params": groups[0]}, {"params": groups[1], "lr": 10 * lr}], lr, momentum, dampening=0.5)
 
 class Counting(torch.optim.Optimizer):
-    '''Its state has a number, a list of tensors, and a count in its group.'''
+    '''Its state has a number, a list that grows, sums over shards, and a count that its group gains.'''
 
     def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr, "calls": 0})
+        super().__init__(parameters, {"lr": lr})
 
     @torch.no_grad()
     def step(self):
         (group,) = self.param_groups
-        group["calls"] += 1
+        group["calls"] = group.get("calls", 0) + 1
         for weight in group["params"]:
             state = self.state[weight]
             state["steps"], state["last"] = state.get("steps", 0) + 1, state.get("last", [torch.zeros_like(weight)])
-            weight -= group["lr"] * (weight.grad * state["steps"] + state["last"][0] * group["calls"])
-            state["last"] = [weight.grad.clone()]
+            state["norm"] = weight.grad.square().sum() + state.get("norm", 0)
+            state["rows"] = weight.grad.square().sum(-1, keepdim=True) + state.get("rows", 0)
+            weight -= group["lr"] * (weight.grad * state["steps"] + sum(state["last"]) * group["calls"])
+            weight -= group["lr"] * weight.grad / (1 + state["norm"]) / (1 + state["rows"])
+            state["last"].append(weight.grad.clone())
 
 class OnShards(Counting):
     def step(self):
@@ -145,6 +148,13 @@ def test_a_resume_is_exact_and_goes_from_two_ranks_to_one(trial, tiny, optimizer
     start = unbroken.checkpoint_weights(2)
     assert plain.distance(change(same, 3, start), change(unbroken, 3, start)) == 0
     assert plain.distance(change(fewer, 3, start), change(unbroken, 3, start)) < tolerance
+
+
+def test_an_own_optimizer_goes_from_one_rank_to_two(trial):
+    unbroken, more = trial("own.py:Counting").run("train.steps=3", record=False), trial("own.py:Counting")
+    more.run("train.steps=2", record=False).run("train.steps=3", world=2, record=False)
+    start = unbroken.checkpoint_weights(2)
+    assert plain.distance(change(more, 3, start), change(unbroken, 3, start)) < 1e-4
 
 
 def test_the_names_of_muons_state_in_a_checkpoint(trial):

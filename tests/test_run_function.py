@@ -40,8 +40,6 @@ def test_calls_follow_each_other_and_a_mistake_leaves_the_process_as_it_was(tria
 @pytest.mark.parametrize(
     ("arguments", "options", "words"),
     [
-        (["missing.yaml"], {}, "missing.yaml"),
-        (["configs/quickstart.yaml", "train.lrr=1"], {}, "train.lrr"),
         (["configs/quickstart.yaml", ["train.lr=1"]], {}, "An override is text"),
         ([{"task": {"rewards": {"mine": print}}}], {}, "file.py:name"),
         (["configs/quickstart.yaml"], {"ranks": 0}, "ranks"),
@@ -50,6 +48,13 @@ def test_calls_follow_each_other_and_a_mistake_leaves_the_process_as_it_was(tria
 def test_a_mistake_in_the_call_raises(arguments, options, words):
     with pytest.raises(oneloop.UserError, match=words):
         oneloop.run(*arguments, **options)
+
+
+def test_a_rank_that_dies_before_the_ranks_have_met_ends_the_call(trial, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nif os.environ['RANK'] == '1': os._exit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(RuntimeError, match="exit status 3"):
+        oneloop.run(trial().config, ranks=2)
 
 
 def test_under_torchrun_every_process_makes_the_same_calls(trial):

@@ -26,7 +26,14 @@ class Constant:
     def __call__(self, prompts, **_): return [self.value] * len(prompts)
 
 def row_by_row(completions, **columns):
+    assert all(isinstance(text, str) for text in completions) and __import__("json").dumps(columns)
     return [{name: column[n] for name, column in columns.items()}["number"] for n in range(len(completions))]
+
+def wrapped(completions, **kwargs):
+    return by_step(completions, **kwargs)
+
+def by_step(completions, trainer_state, **_):
+    return [trainer_state.max_steps] * len(completions)
 
 def forgot_to_return(limit): pass
 
@@ -64,6 +71,7 @@ def test_factories_and_a_function_that_takes_all_its_kwargs_for_columns(graded):
         "long": {"function": "my_package/graders.py:longer_than", "args": {"limit": 11}},
         "apart": {"function": "my_package.graders:longer_than", "args": {"limit": 11, "bonus": 2}, "isolated": True},
         "class": {"function": "my_package.graders.Constant", "args": {"value": 0.5}},
+        "wrapped": "my_package.graders.wrapped",
         "walking": "my_package.graders.row_by_row",
     }
     run = graded(rewards)
@@ -72,7 +80,7 @@ def test_factories_and_a_function_that_takes_all_its_kwargs_for_columns(graded):
     for sample in run.samples():
         is_long = len(sample["completion_ids"]) > 11
         expected = {"long": is_long, "apart": 2 * is_long, "class": 0.5, "walking": sample["info"]["number"]}
-        assert sample["rewards"] == expected
+        assert sample["rewards"] == expected | {"wrapped": 1}
 
 
 def test_a_factory_that_looks_like_a_reward_function_is_named(graded):

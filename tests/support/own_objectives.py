@@ -85,6 +85,30 @@ class RatioOverMicroBatch(Grpo):
         return {"policy": -tokens.advantage * ratio / ratio.detach().mean()}
 
 
+class SamplerRatioOverMicroBatch(Grpo):
+    def token_losses(self, tokens):
+        weight = (tokens.old_logp - tokens.sampler_logp).exp()
+        return {"policy": -tokens.advantage * tokens.logp * weight / weight.mean()}
+
+
+class WarmingUp(Grpo):
+    def token_losses(self, tokens):
+        return {"policy": -tokens.advantage * tokens.logp * tokens.trainer_state.global_step}
+
+
+class RowsByRank(Grpo):
+    def rows(self, groups):
+        return super().rows(groups)[torch.distributed.get_rank() :]
+
+
+class OwnAdvantages(Grpo):
+    def advantages(self, groups):
+        return [[sample.reward for sample in group.samples] for group in groups]
+
+    def metrics(self, groups, rows):
+        return {"advantages": sum(row.advantage for row in rows)}
+
+
 class MeanOverChunk(Everything):
     def divergence(self, logp, teacher_logp, ids):
         values = super().divergence(logp, teacher_logp, ids)
