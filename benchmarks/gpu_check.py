@@ -174,6 +174,8 @@ def checks(bench: Bench) -> Iterator[Check]:
 
     toy = "toy", 4, 230, 24
     yield Check("vLLM, step of run.yaml", steps(*sudoku, VLLM, traced=False), ("vllm",))
+    muon = "train.optimizer=muon", "objective.entropy_bonus=0.01"
+    yield Check("Muon and an entropy bonus", steps("Qwen3-0.6B", 4, 230, 24, *muon, traced=False))
     yield Check("built-in sampler, large biases", steps("biases", 4, 230, 24, traced=False))
     yield Check("step of 16k rows, compiled", steps(*long, "train.compile=true", traced=False))
     yield Check("vLLM, asleep", steps(*toy, VLLM, "rollout.vllm.sleep=true", traced=False), ("vllm",))

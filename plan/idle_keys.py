@@ -47,9 +47,7 @@ def _doubts(objective: Objective) -> Iterator[str]:
     cls, config, policy, run = type(objective), objective.config, objective.policy_options, objective.run
     name, said, base = cls.__name__, names_in(cls), next(filter(is_built_in, cls.__mro__))
     hooks = [hook for hook in ("rows", "advantages", "token_losses", "divergence", "metrics") if hasattr(base, hook)]
-    for own in (
-        own for own, member in vars(cls).items() if callable(member) and not (own in said or hasattr(base, own))
-    ):
+    for own in sorted({own for own, member in vars(cls).items() if callable(member)} - said - {*dir(base)}):
         for hook in difflib.get_close_matches(own, [h for h in hooks if not is_own(cls, h)], 1, cutoff=0.85):
             yield f"nothing calls {name}.{own}. Did you mean `{hook}`?"
     if twin := WITHOUT_RATIO.get(policy.loss):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+import oneloop
 from tests.support import plain
 from tests.support.models import FOR_VLLM, write_model
 from tests.support.ranks import ROOT
@@ -46,6 +47,15 @@ def test_smollm_on_gsm8k_with_two_ranks(trial, public_data):
     assert all(line["grad_norm"] > 0 for line in run.metrics())
     assert len(gaps(run)) == 3
     assert max(gaps(run)) < 1e-3
+
+
+def test_run_starts_vllm_twice_from_one_process(trial, tiny, monkeypatch):
+    monkeypatch.setenv(*next(iter(EAGER.items())))
+    rlsd = {"objective": {"name": f"{ROOT}/examples/rlsd.py:Rlsd", "sampler_mask": "sequence"}}
+    for layer in (rlsd, {"train": {"optimizer": "muon"}}):
+        run = trial(VLLM, {"train": {"steps": 2}}, layer, model=tiny("wide"))
+        assert oneloop.run(run.config) == run.out
+        assert max(gaps(run)) < 1e-3 and all(line["grad_norm"] > 0 for line in run.metrics())
 
 
 def test_phases_stops_padding_rows_and_the_prefix_cache(trial, tiny):
