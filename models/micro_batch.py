@@ -138,10 +138,12 @@ class MicroBatch:
 
     def _per_token(self, values: Sequence, dtype: type = np.float32) -> Tensor:
         """From a number for each row, or a number for each of its tokens."""
-        rows: list[np.ndarray] = [
-            np.full(row.sample.length, own, dtype) for row, own in zip(self.rows, values, strict=True)
-        ]
-        return upload(np.concatenate(rows or [np.zeros(1, dtype)]), self.network.device)
+        lengths = [row.sample.length for row in self.rows]
+        if all(isinstance(own, int | float | np.number) for own in values):
+            whole: np.ndarray = np.array(values or [0], dtype).repeat(lengths or 1)
+        else:
+            whole = np.concatenate([np.full(n, own, dtype) for n, own in zip(lengths, values, strict=True)])
+        return upload(whole, self.network.device)
 
 
 def of_logits(
