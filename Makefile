@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-compile test-package test-vllm lint docs
+.PHONY: run test test-processes test-compile test-package test-vllm lint docs
 
 run: .venv/.run
 	$(BIN)/python train.py configs/quickstart.yaml
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-processes: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m processes
 
 test-compile: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m compile tests/test_compile.py

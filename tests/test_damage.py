@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import plain
 
+pytestmark = pytest.mark.processes
 RUN = {"task": {"eval_file": "train.jsonl"}, "train": {"steps": 2}, "eval": {"every": 1}, "checkpoint": {"every": 1}}
 SMALL = {"rollout": {"max_new_tokens": 4, "group_size": 2}}
 # Each start writes these anew from the config.

@@ -15,6 +15,7 @@ import oneloop
 from tests.support import plain
 from tests.support.ranks import ROOT
 
+pytestmark = pytest.mark.processes
 GRADER = "def grade(completion_ids, **_): return [{} * (ids[0] % 2) for ids in completion_ids]"
 LONG = ["train.steps=100000", "log.rollouts_every=0"]
 

@@ -18,6 +18,7 @@ from oneloop import UserError
 from tests.support.ranks import ROOT
 from tests.test_reward_functions import build, score, totals  # noqa: F401
 
+pytestmark = pytest.mark.processes
 HANGS = Path(__file__).parent / "support" / "hangs.py"
 TWO_STEPS = {"train": {"steps": 2}}
 
