@@ -108,8 +108,7 @@ def _compare(spec: PhaseSpec, learner: Learner, rows: Sequence[Row], tolerance: 
         _loss(spec.objective, [row], [inputs[number] | same], counts, network.device).backward()
 
     gradients = (
-        (ranks.whole(torch.zeros_like(weight) if weight.grad is None else weight.grad), model.tensors.get(name))
-        for name, weight in network.trained().items()
+        (ranks.whole(_gradient(weight)), model.tensors.get(name)) for name, weight in network.trained().items()
     )
     pairs = [(ours.cpu(), _gradient(theirs).cpu()) for ours, theirs in gradients if theirs is not None]
     learner.optimizer.zero_grad()

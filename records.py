@@ -313,9 +313,7 @@ class Tokens:
     logp: "Tensor"  # at the sampling temperature. This and the next three have a gradient.
     entropy: "Tensor"
     untempered_logp: "Tensor | None"  # those of `ON_REQUEST` are None if neither a row nor the objective calls for them
-    divergence: (
-        "Tensor | None"  # from the teacher, and 0 in rows that it did not read. A span's sits on its last token.
-    )
+    divergence: "Tensor | None"  # from the teacher, or 0 in a row that it did not read. A span's is on its last token.
     old_logp: "Tensor"  # at the weights that sampled
     sampler_logp: "Tensor"  # as the engine reported it, and `old_logp` for text that the student did not write
     reference_logp: "Tensor | None"  # at the phase's start weights

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import dataclasses
 import dis
 import inspect
@@ -28,7 +27,6 @@ from oneloop.settings.own_code import names_in
 GIVEN = ("prompts", "completions", "completion_ids")
 ON_REQUEST = "completion_answers"  # not among the **kwargs of a function written for TRL
 OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")  # one value for a whole call
-PR_SET_PDEATHSIG = 1
 RELOAD_FACTOR = 3  # a new process may take this many times as long to load as the first, and one call's limit
 
 
@@ -191,8 +189,7 @@ def serve(descriptor: str) -> None:
     """The other end of `Isolated`."""
     for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler's request to stop, and the step has yet to finish
         signal.signal(number, lambda *_: None)
-    if sys.platform == "linux":  # a call that hangs would outlive a rank that is killed
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    watchdog.end_with_parent(signal.SIGKILL)  # a call that hangs would outlive a rank that is killed
     connection, code = Connection(int(descriptor)), None
     os.set_inheritable(connection.fileno(), False)
     with contextlib.suppress(EOFError, ConnectionError):

@@ -6,7 +6,6 @@ only a new one sees a user's edited file. So each call starts afresh, and leaves
 
 import codecs
 import contextlib
-import ctypes
 import itertools
 import json
 import os
@@ -21,11 +20,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from oneloop.runtime import watchdog
 from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
 from oneloop.settings.load import load_run
 
-PR_SET_PDEATHSIG = 1
 STOPS = (signal.SIGTERM, signal.SIGUSR1)
 _CALLS = itertools.count(1)
 
@@ -152,8 +151,7 @@ def _passing_on_stops(processes: Sequence[subprocess.Popen]) -> Iterator[None]:
 
 def serve(scratch: str, config: str, *overrides: str) -> NoReturn:
     """One rank. If the caller is killed, it saves and stops."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+    watchdog.end_with_parent(signal.SIGTERM)
     from oneloop.runtime.failure import run_ranks
     from oneloop.train import train
 

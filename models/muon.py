@@ -12,17 +12,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from oneloop.models.shapes import embedding_weights
 from oneloop.runtime import ranks
 
 
 def hidden_matrices(model: Any) -> set[str]:
     """The names of all matrices but embeddings and the head. Fused experts are a stack of them."""
-    ends = {module.weight for module in model.modules() if hasattr(module, "num_embeddings")}
-    ends.add(model.get_output_embeddings().weight)
+    tables = embedding_weights(model)
     return {
         name
         for name, weight in model.named_parameters()
-        if weight not in ends and weight.dim() == (3 if ".experts." in name and ".weight" not in name else 2)
+        if weight not in tables and weight.dim() == (3 if ".experts." in name and ".weight" not in name else 2)
     }
 
 

@@ -9,6 +9,12 @@ from oneloop.models.model_spec import ModelSpec
 from oneloop.settings.schema import LoraConfig
 
 
+def embedding_weights(model: Any) -> set[Any]:
+    """Of the tokens, of any positions, and the head."""
+    tables = {module.weight for module in model.modules() if hasattr(module, "num_embeddings")}
+    return tables | {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+
+
 class Shapes(NamedTuple):
     """In elements."""
 
@@ -50,11 +56,11 @@ class Shapes(NamedTuple):
             getattr(config, "n_shared_experts", 0) or 0
         )
         depth = config.num_hidden_layers
-        tables = {module.weight for module in model.modules() if hasattr(module, "num_embeddings")}
+        tables = embedding_weights(model)
         matrices = [
             weight.numel() * (routed / len(weight) if ".experts." in name and weight.dim() == 3 else 1)
             for name, weight in weights.items()
-            if weight.dim() > 1 and weight not in ends | tables and name not in adapter
+            if weight.dim() > 1 and weight not in tables and name not in adapter
         ]
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * depth

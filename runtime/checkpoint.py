@@ -36,10 +36,10 @@ def agent_prefix(agent: int) -> str:
 
 
 def count_agents(folder: Path) -> int:
-    return 1 + len({name.partition("/")[0] for name in names_in(folder) if name.startswith("agent_")})
+    return 1 + len({name.partition("/")[0] for name in _names(folder) if name.startswith("agent_")})
 
 
-def names_in(folder: Path) -> set[str]:
+def _names(folder: Path) -> set[str]:
     return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
 
 
@@ -89,7 +89,7 @@ def check(folder: Path) -> dict[str, Any]:
 
 def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Fill `tensors` in place, whatever the world size that saved them. Other values are in the result. Collective."""
-    if missing := tensors.keys() - names_in(folder):
+    if missing := tensors.keys() - _names(folder):
         raise UserError(f"The checkpoint {folder} holds no {min(missing)}.")
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         dcp.load(loaded := dict(tensors), checkpoint_id=folder)

@@ -6,6 +6,7 @@ grace it kills the rank. It runs as a script, without oneloop and torch, and end
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -19,6 +20,7 @@ import psutil
 
 # math-verify uses SIGALRM, and the trainer SIGTERM and SIGUSR1. This one is ignored where it has no handler.
 INTERRUPT = signal.SIGURG
+PR_SET_PDEATHSIG = 1
 TICK = 0.1  # seconds
 SELF_ENDING = ("wandb-core", "resource_tracker", __file__)  # these end with their parent, and have work to do then
 
@@ -34,6 +36,12 @@ def end_children(parent: int, since: float = 0.0) -> None:
         with contextlib.suppress(psutil.Error):
             if not any(name in " ".join(process.cmdline()) for name in SELF_ENDING):
                 process.kill()
+
+
+def end_with_parent(number: signal.Signals) -> None:
+    """Have Linux send this process that signal when its parent ends, however it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
 
 
 def uptime() -> float:
