@@ -55,6 +55,9 @@ def check(run: Run, tolerance: float) -> int:
     config.train.precision, config.rollout.engine, config.eval.every, config.train.gate = "fp32", "torch", 0, None
     if config.train.attention in ("flash-attn", "varlen"):  # they need bf16
         config.train.attention = "auto"
+    if config.train.router_aux_loss_coef:
+        ranks.print0("note: the routers' balancing loss is no part of the objective, so the check leaves it out.")
+        config.train.router_aux_loss_coef = 0.0
     (spec,) = prepare_run(run)
     check_ranks(config)
     choices, engine = plan_memory(spec).choices, TorchEngine.of(config)

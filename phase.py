@@ -207,6 +207,7 @@ class Phase:
         state = dict[str, object](self.tensors)
         for agent, learner in enumerate(self.learners):
             state |= learner.optimizer.state(checkpoint.agent_prefix(agent))
+            state |= checkpoint.prefixed(f"{checkpoint.agent_prefix(agent)}weights", learner.tower)
         checkpoint.save(path, state, dataclasses.asdict(progress), describe, group)
         options = self.config.checkpoint
         ranks.on_rank0(lambda: self.folder.prune(options.keep, options.every, after_failure), group)

@@ -304,6 +304,14 @@ class Spans(NamedTuple):
     last_S: "Tensor"
 
 
+class ExpertUse(NamedTuple):
+    """For each of a model's E experts, summed over tokens and layers."""
+
+    probability_E: "Tensor"  # in this micro-batch, with gradient
+    chosen_E: "Tensor"  # in all of the optimizer step
+    top_k: int
+
+
 @dataclass(slots=True)
 class Tokens:
     """What `token_losses` sees of a micro-batch: one entry for each completion token of its rows, end to end."""
@@ -322,6 +330,7 @@ class Tokens:
     advantage: "Tensor"  # None if a row with a policy term has none
     weights: dict[str, "Tensor"]  # by term. The loop applies them.
     add_mean: Callable[[str, "Tensor", "Tensor | None"], None]
+    experts: ExpertUse | None = None  # if the routers have a balancing loss
 
     @property
     def trainer_state(self) -> TrainerState:

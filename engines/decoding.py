@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from oneloop.models import recurrence
 from oneloop.models.cascade import attend_on_cpu
 from oneloop.models.network import Network
 from oneloop.models.packing import pack, places
@@ -21,7 +22,8 @@ CACHE_BLOCK = 64
 
 
 class SharedPromptDecoder:
-    """Holds one copy of each prompt's keys, which all of its samples read in one matmul.
+    """Holds one copy of each prompt's keys, which all of its samples read in one matmul. A recurrent layer's state is
+    copied for each sample.
 
     Keys are held in fp32, for the reason that `Rule.scores` gives.
     """
@@ -45,13 +47,17 @@ class SharedPromptDecoder:
             held = key.float(), value
             self.prompt_cache[rule.layer] = [t[0][:, index_PL].transpose(0, 1).contiguous() for t in held]
 
-        states = network.picked_states(rows, remember)
+        over_prompts = recurrence.OverPack(rows, network.scan_kernel, remembers=True)
+        states = network.picked_states(rows, remember, over_prompts)
+        self.recur = recurrence.Stepping(over_prompts)
+        self.recur.keep(owner_B)
         self._assign(owner_B)
         return network.head(states)[owner_B]
 
     def keep(self, live: Tensor) -> None:
         """Drop all other samples, and the prompts that they leave without one."""
         self.own_cache = {layer: [t[live] for t in cache] for layer, cache in self.own_cache.items()}
+        self.recur.keep(live)
         prompts, owner_B = self.owner_B[live].unique(return_inverse=True)
         if len(prompts) < len(self.length_P):
             self.prompt_cache = {layer: [t[prompts] for t in cache] for layer, cache in self.prompt_cache.items()}
@@ -62,7 +68,8 @@ class SharedPromptDecoder:
     def step(self, tokens_B: Tensor) -> Tensor:
         positions_B = self.length_P[self.owner_B] + self.written
         self.written += 1
-        return self.network.head(self.network.backbone(tokens_B[:, None], positions_B[:, None], self._attend)[:, 0])
+        output = self.network.backbone(tokens_B[:, None], positions_B[:, None], self._attend, self.recur)
+        return self.network.head(output.last_hidden_state[:, 0])
 
     def _assign(self, owner_B: Tensor) -> None:
         self.owner_B = owner_B
@@ -76,12 +83,8 @@ class SharedPromptDecoder:
         own_keys, own_values = self._append(rule.layer, key.float(), value)
         prompt_keys, prompt_values = self.prompt_cache[rule.layer]
         query_BGRD = query[:, :, 0].float().unflatten(1, (key.shape[1], -1))
-        if (
-            value.is_cpu
-            and value.dtype == torch.float32
-            and not (rule.window or rule.softcap)
-            and key.shape == value.shape
-        ):
+        is_plain = not (rule.window or rule.softcap) and rule.sinks_H is None and key.shape == value.shape
+        if value.is_cpu and value.dtype == torch.float32 and is_plain:
             return self._in_two_calls(query_BGRD, own_keys, own_values, rule).flatten(1, 2)[:, None]
         scores = rule.scaled(
             torch.cat([self._by_sample(self._by_prompt(query_BGRD) @ prompt_keys.mT), query_BGRD @ own_keys.mT], -1)
@@ -89,10 +92,9 @@ class SharedPromptDecoder:
         scores[..., : len(self.age_L)] += self.padding_B11L
         if rule.window:
             scores[..., : -rule.window] = -torch.inf
-        on_prompt, on_own = scores.softmax(-1).to(value.dtype).split([len(self.age_L), self.written], dim=-1)
-        return (self._by_sample(self._by_prompt(on_prompt) @ prompt_values) + on_own @ own_values).flatten(1, 2)[
-            :, None
-        ]
+        on_prompt, on_own = rule.weights(scores, 1).to(value.dtype).split([len(self.age_L), self.written], dim=-1)
+        output_BGRD = self._by_sample(self._by_prompt(on_prompt) @ prompt_values) + on_own @ own_values
+        return output_BGRD.flatten(1, 2)[:, None]
 
     def _in_two_calls(self, query_BGRD: Tensor, own_keys: Tensor, own_values: Tensor, rule: Rule) -> Tensor:
         """The same through the CPU's attention kernel, with the two results merged by their log-sum-exps."""
@@ -144,6 +146,6 @@ class StockDecoder:
 
     def _forward(self, tokens: Tensor) -> Tensor:
         output = self.network.model(input_ids=tokens, use_cache=True, **self.cache)
-        self.cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+        self.cache = {name: output[name] for name in ("cache", "past_key_values", "cache_params") if name in output}
         assert self.cache, "the model returned no cache"
         return self.network.head(output.logits[:, -1])

@@ -1,8 +1,8 @@
 """vLLM inside the trainer's process. Weights reach it as tensors, and never through the disk."""
 
 import collections
-import logging
 import os
+import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oneloop.engines import vllm_lora
+from oneloop.engines import vllm_lora, vllm_quirks
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
-from oneloop.models.lora import stock_name
+from oneloop.engines.vllm_reload import Loads
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
+from oneloop.models.published import as_saved
 from oneloop.models.shapes import Shapes
 from oneloop.models.whole_weights import stock_weights
 from oneloop.runtime import ranks
 from oneloop.runtime.device import memory_in_use
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError
 from oneloop.settings.choices import VllmChoices
 from oneloop.settings.schema import VllmConfig
 
@@ -50,6 +51,7 @@ class VllmEngine(Engine):
         # vLLM takes these from the environment alone, some of them as it is imported.
         os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
         from vllm import LLM, EngineArgs
+        from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
         self.ranks_per_copy, self.dtype, self.choices = config.tensor_parallel, dtype, choices
         self.bucket_bytes, self.can_sleep, self.asleep = config.sync_bucket_mib * 2**20, choices.sleeps, False
@@ -58,6 +60,13 @@ class VllmEngine(Engine):
         defaults = {"enable_prefix_caching": True, "kv_cache_memory_bytes": choices.cache_bytes, "seed": 0}
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
             defaults["enable_extensible_kv_cache"] = False
+        if choices.most_samples:
+            defaults["max_num_seqs"] = choices.most_samples
+        if shapes.tower:  # vLLM then builds no tower, and needs no processor
+            defaults["language_model_only"] = True
+        if spec.quantization or not spec.is_whole:
+            self.description = tempfile.TemporaryDirectory(prefix="oneloop-")
+            defaults["hf_config_path"] = _described(spec, self.description.name)
         fixed = {
             "model": spec.base,
             "dtype": str(dtype).removeprefix("torch."),
@@ -78,14 +87,15 @@ class VllmEngine(Engine):
         torch.cuda.empty_cache()
         before = memory_in_use()
         if config.tensor_parallel > 1 and not torch.cuda.is_available():
-            _keep_to_gloo()
+            vllm_quirks.keep_to_gloo()
+        stock_classes = vllm_quirks.StockClasses(spec.skeleton())
         with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
             self.llm = LLM(**arguments)  # it reseeds the global generators
         _STARTED.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
-        self.written = _record_loads(self.model)
+        stock_classes.take_back(self.model)
+        self.loads = Loads(self.model)
         self.memory = memory_in_use() - before
-        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_about_weights)
         self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
         if self.slot and (unserved := self.slot.unserved(shapes)):
             self._merges(f"vLLM has no adapter for {unserved[0]}", config)
@@ -95,7 +105,8 @@ class VllmEngine(Engine):
                 logits[..., spec.vocab_size :] = -torch.inf
 
         if spec.vocab_size < spec.architecture.get_text_config().vocab_size:
-            self.model.logits_processor.register_forward_hook(hide_padding_rows)
+            for module in (module for module in self.model.modules() if isinstance(module, LogitsProcessor)):
+                module.register_forward_hook(hide_padding_rows)
 
     def _merges(self, reason: str | None, config: VllmConfig) -> bool:
         if reason and config.lora == "adapter":
@@ -128,22 +139,27 @@ class VllmEngine(Engine):
     def _load(self, network: Network) -> None:
         """Under an adapter that is served as one, the base is sent once, and again only after sleep."""
         slot = self._slot_for(network)
+
+        def weights() -> Iterator[tuple[str, Tensor]]:
+            return as_saved(network.model, stock_weights(network.model, self.dtype, not slot, self.bucket_bytes))
+
         if not slot or self.holds_base is not network.spec:
-            self._reload(stock_weights(network.model, self.dtype, not slot, self.bucket_bytes))
+            self._reload(weights())
+            if self.loads.lost_some:  # only ever in the first sync, and on all ranks alike
+                self._reload(weights())
         if slot:
             slot.load(network, self.bucket_bytes)
         self.holds_base = network.spec if slot else None
 
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        expected = {stock_name(name) for name, _ in self.model.named_parameters()}
-        self.written.clear()
         try:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         except Exception:
             collections.deque(weights, maxlen=0)  # the other ranks' GPUs must get through their gathers, to save
             raise
-        if missing := sorted(expected - set(map(stock_name, self.written))):
-            raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
+        self.loads.check()
+        if not torch.cuda.is_available():
+            vllm_quirks.pack_experts_for_the_cpu(self.model)
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         from vllm import SamplingParams
@@ -184,41 +200,9 @@ class VllmEngine(Engine):
             self.holds, self.holds_base, self.asleep = None, None, True
 
 
-def _record_loads(model: Any) -> set[str]:
-    """A set that the names of the model's parameters are added to as they are loaded.
-
-    `reload_weights` returns nothing, and only logs a warning about a parameter that it got nothing for. Its steps
-    differ between versions, so they cannot be taken here. That leaves wrapping the one method that knows.
-    """
-    load_weights, written = model.load_weights, set[str]()
-
-    def recording(weights: Any) -> set[str]:
-        try:
-            written.update(names := load_weights(weights))
-        except (ValueError, KeyError) as error:
-            raise UserError(
-                f"vLLM does not take this architecture's tensors under transformers' names ({brief(error)}). "
-                "Set rollout.engine=torch."
-            ) from None
-        return names
-
-    model.load_weights = recording
-    return written
-
-
-def _is_about_weights(record: logging.LogRecord) -> bool:
-    """A reload warns of each module that it got nothing for, also of those that hold only computed tables.
-
-    `_reload` raises if a parameter is among them.
-    """
-    return not record.getMessage().endswith(": Failed to load weights")
-
-
-def _keep_to_gloo() -> None:
-    """Left alone, vLLM's CPU ranks talk through files in /dev/shm whose names are the same in every run.
-
-    They outlive the run, and no later or concurrent one could then start. vLLM has no setting for it.
-    """
-    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-
-    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+def _described(spec: ModelSpec, folder: str) -> str:
+    """The model as the trainer has it, where the base's own config.json says otherwise."""
+    model = spec.skeleton()
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    return folder

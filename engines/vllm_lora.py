@@ -21,9 +21,12 @@ def obstacle(arguments: dict[str, Any], shapes: Shapes) -> str | None:
 
     if torch.cuda.is_available() and arguments["dtype"] == "float32":
         return "vLLM's CUDA kernels for adapters have no fp32"
+    if shapes.has_experts and not torch.cuda.is_available():
+        return "vLLM's CPU build has no adapters beside experts"
     if shapes.rank > max(_ranks()):
         return f"vLLM's adapters end at rank {max(_ranks())}"
-    own = {key: arguments[key] for key in ("model", "dtype", "max_model_len", "model_impl") if key in arguments}
+    keys = "model", "dtype", "max_model_len", "model_impl", "hf_config_path", "hf_overrides", "language_model_only"
+    own = {key: arguments[key] for key in keys if key in arguments}
     model = get_model_cls(EngineArgs(**own).create_model_config())
     return None if supports_lora(model) else f"vLLM's {model.__name__} takes no adapter"
 

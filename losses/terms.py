@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from oneloop.losses.balancing import balancing_loss
 from oneloop.losses.objective import Objective
 from oneloop.losses.own_loss import own_losses
 from oneloop.records import TERMS, Row, Tokens
@@ -23,6 +24,9 @@ def micro_batch_loss(objective: Objective, tokens: Tokens, counts: dict[str, flo
     losses = trained_losses(objective, tokens) if tokens.rows else {}
     terms = {name: (tokens.weights[name] / (counts[name] or 1) * loss).sum() for name, loss in losses.items()}
     loss = torch.stack(list(terms.values()) or [0 * logp.sum()]).sum()  # every rank runs each backward pass
+    if tokens.experts:
+        sums.sum("aux_loss", balance := balancing_loss(tokens.experts))
+        loss = loss + objective.run.train.router_aux_loss_coef * balance
     sums.sum("loss", loss)
     for name in (name for name in TERMS if counts[name]):
         sums.sum(f"loss/{name}", terms.get(name, logp.new_zeros(())))

@@ -20,8 +20,10 @@ from oneloop.models.packing import Pack, Segment
 from oneloop.models.varlen import Rule
 
 IMPLEMENTATION, EAGER = "oneloop", "oneloop_eager"
+KNOWN_TENSORS = ("position_ids", "s_aux")  # the latter holds the sinks
 
 Attend = Callable[[Tensor, Tensor, Tensor, Rule], Tensor]  # [B, H or G, length, D] to [B, length, H, D]
+Watch = Callable[[Tensor, Tensor, Rule], None]
 
 
 @torch.compiler.disable  # a pack's shapes differ every time, so compiled code ends here and begins again behind it
@@ -29,7 +31,9 @@ def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    rule = Rule(id(module), scale, kwargs.get("sliding_window"), kwargs.get("softcap"))
+    asked = kwargs | {"attention_mask": attention_mask}
+    unknown = tuple(name for name, value in asked.items() if isinstance(value, Tensor) and name not in KNOWN_TENSORS)
+    rule = Rule(id(module), scale, kwargs.get("sliding_window"), kwargs.get("softcap"), kwargs.get("s_aux"), unknown)
     return kwargs["attend"](query, key, value, rule), None
 
 
@@ -54,11 +58,11 @@ class OverPack:
     backend: str
     lean: bool = False  # see `varlen.attend`. Under activation checkpointing nothing is kept in any case.
     skips_inner: bool = False  # see last_layer.py
-    watch: Callable[[Tensor, Tensor, Rule], None] | None = None  # is shown each layer's keys and values
+    watch: Watch | None = None  # is shown each layer's keys and values
     inner: Sequence[Tensor] = ()  # keys and values at the inner tokens, if the call brings only the picked ones
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        if self.inner:
+        if self.inner and key.shape[2] < len(self.pack.positions):  # Gemma 4's may be an earlier layer's, and whole
             pairs = zip(self.inner, (key, value), strict=True)
             key, value = (torch.cat(pair, 2).index_select(2, self.pack.picked.order_N) for pair in pairs)
         if self.watch:
@@ -66,8 +70,9 @@ class OverPack:
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         is_plain = not rule.softcap and (rule.window or self._longest) >= self._longest
         if self.backend == "sdpa" and query.is_cpu and is_plain and query.shape[-1] == value.shape[-1]:
-            return cascade.Cascade.apply(query, key, value, self._blocks, rule.scale).unsqueeze(0)
-        return varlen.attend(varlen.KERNELS[self.backend], self._calls, query, key, value, rule, self.lean).unsqueeze(0)
+            return cascade.Cascade.apply(query, key, value, self._blocks, rule.scale, rule.sinks_H).unsqueeze(0)
+        kernel = varlen.KERNELS[self.backend if query.shape[-1] <= varlen.WIDEST_HEAD else "sdpa"]
+        return varlen.attend(kernel, self._calls, query, key, value, rule, self.lean).unsqueeze(0)
 
     @property
     def _segments(self) -> Sequence[Segment]:

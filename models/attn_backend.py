@@ -1,19 +1,22 @@
 """Choose the fastest pass that computes this model correctly, and check it against the stock model."""
 
 import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
-from oneloop.models import attention, varlen
+from oneloop.models import attention, packable, parts, scan, varlen
+from oneloop.models.logit_rule import read_logit_rule
 from oneloop.models.network import FILLER, Network
+from oneloop.models.packable import Asked
 from oneloop.models.packing import pack
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 
-PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # Each one's module, and the major compute capabilities that torch runs it on.
 NEWER_KERNELS = {"FA3": ("flash_attn_interface", (9,)), "FA4": ("flash_attn.cute", (9, 10))}
 # The logits' distance from the stock model's, relative to their spread.
@@ -22,49 +25,124 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 @torch.no_grad()
 def choose_backend(network: Network, wanted: str) -> None:
-    """Set `network.attn_backend`, and `attn_note` to why faster ones were passed over. Collective."""
+    """Set `network.attn_backend` and `scan_kernel`, and `attn_note` to why faster ones were passed over. Collective."""
     config = network.model.config
+    text, asked, notes = config.get_text_config(), Asked([], 0, []), list[str]()
     # transformers' SDPA leaves out soft-capping.
-    stock = attention.EAGER if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
+    stock = attention.EAGER if getattr(text, "attn_logit_softcapping", None) else text._attn_implementation
 
     def use(backend: str) -> None:
         network.attn_backend = backend
         config._attn_implementation = stock if backend == "padded" else attention.IMPLEMENTATION
 
-    use("padded")
-    expected = _probe(network)
-    notes = []
-    if wanted not in ("padded", "plain"):
+    def look() -> str | None:
+        nonlocal asked
+        network.logit_rule = read_logit_rule(network.model, network.device)
         use("sdpa")
-        flaw = _unpackable(network) or _mismatch(network, expected)
+        asked = packable.watch_a_pass(network)
+        return packable.by_its_pass(network.model, asked) or _distance(network, expected)
+
+    use("padded")
+    with _without_advice_on_kernels():
+        expected, packs = _stock_logits(network), wanted not in ("padded", "plain")
+        flaw = (packable.by_its_config(network.model) or _attempt(network, look)) if packs else None
+    if packs:
         notes += [flaw] if flaw else []
         for backend in [] if flaw else _candidates(network, wanted, notes):
             use(backend)
-            if backend == "varlen" and _try_newer_kernels(network, expected, notes):
+            if backend == "varlen" and _try_newer_kernels(network, expected, asked, notes):
                 flaw = None
                 break
-            if backend == "sdpa" or not (flaw := _mismatch(network, expected)):
+            if backend == "sdpa" or not (flaw := _mismatch(network, expected, asked)):
+                flaw = None
                 break
             notes.append(f"{backend}: {flaw}")
         if flaw and wanted != "auto":
             raise UserError(f"train.attention: {wanted} cannot serve {network.spec.name}: {flaw}. Use auto.")
         if flaw:
             use("padded")
-    if network.attn_backend != "padded" and (flaw := _try_skipping(network, expected)):
-        notes.append(f"the last layer computes every position, since otherwise {flaw}")
+    if network.attn_backend != "padded":
+        notes += filter(None, (_wide_heads(network, asked), _try_fla(network, expected, asked)))
+        if flaw := _try_skipping(network, expected):
+            notes.append(f"the last layer computes every position, since {flaw}")
     network.attn_note = "; ".join(notes)
+
+
+@contextmanager
+def _without_advice_on_kernels() -> Iterator[None]:
+    """transformers says once that its recurrent layers are slow. That is true only if the run goes on to use them."""
+    logger = logging.get_logger("transformers.integrations.hub_kernels")
+    logger.disabled = True
+    yield
+    logger.disabled = False
+    logging.warning_once.cache_clear()
+
+
+def _stock_logits(network: Network) -> Tensor:
+    try:
+        logits = _probe(network)
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+            raise
+        raise UserError(f"{network.spec.name} does not run on text alone in transformers ({brief(error)}).") from None
+    first, again = logits[0], logits[6]  # behind the same prompt, and before different tokens
+    if ranks.all_gather(float((first - again).norm() / first.norm().clamp(min=1e-12)))[0] > TOLERANCE[network.dtype]:
+        raise UserError(f"{network.spec.name} is not causal: its logits depend on later tokens, or are random.")
+    return logits
+
+
+def _attempt(network: Network, find_flaw: Callable[[], str | None]) -> str | None:
+    with network.gathered():  # an exception inside one of FSDP's passes would derail it
+        try:
+            return find_flaw()
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            return f"the packed pass raises {brief(error)}"
 
 
 def _try_skipping(network: Network, expected: Tensor) -> str | None:
     """Turn on what last_layer.py does, or say why not."""
+    if parts.layer_types(network.model)[-1] not in ("full_attention", "sliding_attention"):
+        return "it is no attention layer"
     network.skips_inner = True
-    with network.gathered():  # an exception inside one of FSDP's passes would derail it
-        try:
-            flaw = _distance(network, expected)
-        except (RuntimeError, TypeError, IndexError, ValueError) as error:
-            flaw = f"it raises {brief(error)}"
+    flaw = _attempt(network, lambda: _distance(network, expected))
     network.skips_inner = not flaw
-    return flaw
+    return flaw and f"otherwise {flaw}"
+
+
+def _wide_heads(network: Network, asked: Asked) -> str | None:
+    network.has_wide_heads = any(size > varlen.WIDEST_HEAD for _, size, _ in asked.attention)
+    is_said = network.has_wide_heads and network.attn_backend != "sdpa"
+    return f"sdpa in the layers with heads of over {varlen.WIDEST_HEAD}" if is_said else None
+
+
+def _try_fla(network: Network, expected: Tensor, asked: Asked) -> str | None:
+    """Turn on flash-linear-attention, or say why not."""
+    if not asked.states:
+        return None
+    if not (flaw := scan.why_not_fla(network.device.type, network.dtype)):
+        network.scan_kernel = "fla"
+        flaw = _fla_fails_alone(network, asked) or _attempt(network, lambda: _distance(network, expected))
+    network.scan_kernel = "torch" if flaw else "fla"
+    return f"recurrence in plain torch: {flaw}" if flaw else "recurrence through flash-linear-attention"
+
+
+def _fla_fails_alone(network: Network, asked: Asked) -> str | None:
+    """With a backward pass, and a state that one segment hands to another."""
+    rows, (heads, key_size, value_size) = pack([([0], [1, 0]), ([0], [2, 0])], True, network.device), asked.states[0]
+    key, value, gate = (
+        torch.zeros(3, heads, *size, dtype=network.dtype, device=network.device, requires_grad=True)
+        for size in ([key_size], [value_size], [])
+    )
+    is_delta_rule = any(layer.is_delta_rule for layer in network.shapes.recurrent)
+    try:
+        with torch.enable_grad():
+            inputs = scan.Inputs(key, key, value, gate.float(), gate if is_delta_rule else None, 1.0, is_delta_rule)
+            scan.Fla(rows.segments, network.device)(inputs, [])[0].sum().backward()
+    except Exception as error:
+        return brief(error)
+    return None
 
 
 def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
@@ -92,38 +170,18 @@ def _is_installed(module: str) -> bool:
     return bool(spec and (not part or any(Path(path, part).is_dir() for path in spec.submodule_search_locations or ())))
 
 
-def _try_newer_kernels(network: Network, expected: Tensor, notes: list[str]) -> bool:
+def _try_newer_kernels(network: Network, expected: Tensor, asked: Asked, notes: list[str]) -> bool:
     for name in _newer_kernels(network.device):
         try:
             torch.nn.attention.activate_flash_attention_impl(name)
         except Exception as error:
             notes.append(f"{name}: {brief(error)}")
             continue
-        if not (flaw := _mismatch(network, expected)):
+        if not (flaw := _mismatch(network, expected, asked)):
             return True
         notes.append(f"{name}: {flaw}")
         torch.nn.attention.restore_flash_attention_impl()
     return False
-
-
-def _unpackable(network: Network) -> str | None:
-    """Rules that a small batch cannot reveal, because they act only on long sequences."""
-    config: Any = network.model.config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    if others := layer_types - PACKABLE_LAYERS:
-        return f"it has {min(others)} layers"
-    if not network.model._supports_attention_backend:
-        return "it does not use transformers' attention interface"
-
-    rules: list[varlen.Rule] = []
-    with network.gathered():
-        network.picked_states(pack([FILLER], False, network.device), lambda key, value, rule: rules.append(rule))
-    if len({rule.layer for rule in rules}) != config.num_hidden_layers or len(rules) != config.num_hidden_layers:
-        return "not every layer has one attention"
-    slides = "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
-    if slides and not any(rule.window for rule in rules):
-        return "its sliding window lives in its masks"
-    return None
 
 
 def _probe(network: Network) -> Tensor:
@@ -134,16 +192,19 @@ def _probe(network: Network) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
-def _mismatch(network: Network, expected: Tensor) -> str | None:
-    if network.attn_backend != "sdpa":  # try the kernel alone first: an exception inside a pass would derail FSDP
-        config = network.model.config.get_text_config()
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        rule = varlen.Rule(0, 1.0, None, getattr(config, "attn_logit_softcapping", None))
-        heads = torch.zeros(2, 1, width, dtype=network.dtype, device=network.device, requires_grad=True)
+def _mismatch(network: Network, expected: Tensor, asked: Asked) -> str | None:
+    """The kernel is tried alone first, with a backward pass: some releases have only a forward pass for a GPU."""
+    (call,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
+    kinds = {(rule.softcap, rule.sinks_H is not None, *sizes) for rule, *sizes in asked.attention}
+    for softcap, has_sinks, key_size, value_size in (kind for kind in kinds if kind[2] <= varlen.WIDEST_HEAD):
+        key, value, sinks = (
+            torch.zeros(shape, dtype=network.dtype, device=network.device, requires_grad=True)
+            for shape in ((2, 1, key_size), (2, 1, value_size), (1,))
+        )
+        rule = varlen.Rule(0, 1.0, None, softcap, sinks if has_sinks else None)
         try:
-            (call,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
-            with torch.enable_grad():  # some releases have a forward pass for a GPU, and no backward pass
-                varlen.KERNELS[network.attn_backend](heads, heads, heads, call, rule).backward(torch.ones_like(heads))
+            with torch.enable_grad():
+                varlen.KERNELS[network.attn_backend](key, key, value, call, rule).backward(torch.ones_like(value))
         except Exception as error:
             return brief(error)
     return _distance(network, expected)

@@ -55,10 +55,18 @@ def blocks_for(segments: Sequence[Segment]) -> list[Block]:
 class Cascade(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query_QHD: Tensor, key_NGD: Tensor, value_NGD: Tensor, blocks: Sequence[Block], scale: float
+        ctx: Any,
+        query_QHD: Tensor,
+        key_NGD: Tensor,
+        value_NGD: Tensor,
+        blocks: Sequence[Block],
+        scale: float,
+        sinks_H: Tensor | None = None,
     ) -> Tensor:
         query, key, value = query_QHD.float(), key_NGD.float(), value_NGD.float()
         output_QHD, total_QH = query.new_zeros(query.shape), query.new_full(query.shape[:2], -torch.inf)
+        if sinks_H is not None:  # a first partial result, whose output is zero
+            total_QH[:] = sinks_H
         for block in blocks:
             inputs = block.cut(query, block.queries), block.cut(key, block.keys), block.cut(value, block.keys)
             part, own = attend_on_cpu(*inputs, is_causal=block.is_causal, scale=scale)
@@ -66,7 +74,7 @@ class Cascade(torch.autograd.Function):
             block.cut(output_QHD, block.queries).lerp_(part, (own - total).sigmoid()[..., None])
             total.copy_(torch.logaddexp(total, own))
         ctx.save_for_backward(query_QHD, key_NGD, value_NGD, output_QHD, total_QH)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.blocks, ctx.scale, ctx.sinks_H = blocks, scale, None if sinks_H is None else sinks_H.float().clone()
         return output_QHD.to(query_QHD.dtype)
 
     @staticmethod
@@ -81,4 +89,6 @@ class Cascade(torch.autograd.Function):
             )
             for whole, span, part in zip(sums, spans[1:4], parts, strict=True):
                 block.cut(whole, span).add_(part)
-        return *sums, None, None
+        if ctx.sinks_H is None:
+            return *sums, None, None, None
+        return *sums, None, None, -((ctx.sinks_H - total).exp() * torch.linalg.vecdot(gradient, output)).sum(0)

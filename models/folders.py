@@ -1,5 +1,6 @@
 """What is wrong with a model's folder, as far as its file names and the headers of its weight files tell."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -70,11 +71,24 @@ def weights_problem(folder: Path, skeleton: Any, names: tuple[str, ...] = WEIGHT
             return f"{file} {LFS}"
         if file.suffix == ".safetensors":
             try:
-                with safe_open(file, "pt") as tensors:
-                    shapes |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+                shapes |= _shapes(file)
             except SafetensorError as error:
                 return f"{file} is damaged or cut short ({error}). Copy or download it again."
     return (_adapter_mismatch if is_adapter else _mismatch)(folder, shapes, skeleton) if shapes else None
+
+
+def stored_shapes(folder: Path) -> dict[str, list[int]]:
+    """Of the safetensors files that can be read. `weights_problem` names the others."""
+    shapes: dict[str, list[int]] = {}
+    for file in folder.glob("*.safetensors"):
+        with contextlib.suppress(SafetensorError, OSError):
+            shapes |= _shapes(file)
+    return shapes
+
+
+def _shapes(file: Path) -> dict[str, list[int]]:
+    with safe_open(file, "pt") as tensors:
+        return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
 
 
 def export_damage(folder: Path, chat_template: Any) -> str | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from oneloop.models.micro_batch import GAP, MicroBatch
 from oneloop.models.network import Network, Weights
 from oneloop.models.optimizer import Optimizer
+from oneloop.models.parts import tower_weights
 from oneloop.models.teachers import Teacher
 from oneloop.models.weight_files import stored_buffers
 from oneloop.records import Row
@@ -51,6 +52,7 @@ class Learner:
         self.requested, self.skips_in_a_row = requested, 0
         self.reference = network.snapshot() if "reference_logp" in requested else {}
         self.optimizer = Optimizer(network, config.train)
+        self.tower = {} if network.spec.lora else tower_weights(network.model)  # saved, though no resume reads it
 
     def minibatches(self, rows: Sequence[Row]) -> list[Minibatch]:
         """Contiguous parts that keep each group's rows together. An example that is drawn twice makes two groups."""
@@ -75,6 +77,8 @@ class Learner:
 
         A teacher reads them first: all in one turn, if its states fit. Collective.
         """
+        if self.config.train.router_aux_loss_coef and torch.is_grad_enabled():
+            self._count_experts(batches)
         size = self.teacher.batches_per_turn if self.teacher else len(batches)
         for turn in (batches[first : first + size] for first in range(0, len(batches), size)):
             inputs = [list(batch.taught_rows.values()) for batch in turn if batch.needs_teacher]
@@ -85,6 +89,14 @@ class Learner:
                     batch.taught = outputs.pop(0) if batch.needs_teacher else None
                     yield batch
                     batch.taught = None
+
+    def _count_experts(self, batches: Sequence[MicroBatch]) -> None:
+        """A pass of its own, since each micro-batch's gradient depends on the choices of all the others."""
+        with self.network.several_passes():
+            chosen_E = torch.stack([batch.count_experts() for batch in batches]).sum(0)
+        torch.distributed.all_reduce(chosen_E)
+        for batch in batches:
+            batch.chosen_E = chosen_E
 
     def old_and_reference_logprobs(self, minibatches: Sequence[Minibatch]) -> Metrics:
         """The passes without gradient that come before any step. With one step per batch, p_old needs none."""

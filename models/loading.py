@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from oneloop.models import lora
+from oneloop.models import lora, parts, scan
 from oneloop.models.attn_backend import choose_backend
 from oneloop.models.compiling import for_any_length
 from oneloop.models.last_layer import skipping_inner_tokens
@@ -18,6 +19,7 @@ from oneloop.models.linear import speed_up
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.recompute import recomputed
+from oneloop.models.recurrence import taking_recur
 from oneloop.models.weight_files import fill
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
@@ -33,9 +35,12 @@ def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None
     dtype, model = compute_dtype(config.train), spec.skeleton()
     if spec.lora:
         lora.inject(model, spec.lora)
+    tower = parts.tower_weights(model)
     for name, weight in model.named_parameters():
-        weight.requires_grad_(not frozen and (not spec.lora or lora.is_adapter(name)))
-        if not weight.requires_grad and not lora.is_adapter(name):
+        weight.requires_grad_(not frozen and name not in tower and (not spec.lora or lora.is_adapter(name)))
+        if name in tower:  # it only passes through to the export
+            weight.data = weight.data.to(spec.architecture.dtype or torch.float32)
+        elif not weight.requires_grad and not lora.is_adapter(name):
             weight.data = weight.data.to(dtype)
     network = Network(model, spec, dtype, choices or Choices(), config.train.share_prefix)
     network.eval()  # no dropout or router noise of any kind
@@ -44,25 +49,36 @@ def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None
     fill(network, spec, config.seed)
     speed_up(model)
 
-    layers = _decoder_layers(model)
+    layers = parts.decoder_layers(model)
     stock = [layer.forward for layer in layers]
-    layers[-1].forward = skipping_inner_tokens(stock[-1])
+    _wrap(network, layers, stock, checkpointing=False)
     choose_backend(network, config.train.attention)
-    has_flash = network.attn_backend in ("flash-attn", "varlen")
-    if network.device.type == "cuda" and not has_flash and config.train.activation_checkpointing == "auto":
-        usual = network.choices.micro_batch_tokens  # the plan counted on FlashAttention's memory
+    has_flash = network.attn_backend in ("flash-attn", "varlen") and not network.has_wide_heads
+    lost_fla = any(layer.heads for layer in network.shapes.recurrent) and network.scan_kernel != "fla"
+    is_as_planned = has_flash and not (lost_fla and not scan.why_not_fla(network.device.type, dtype))
+    if network.device.type == "cuda" and not is_as_planned and config.train.activation_checkpointing == "auto":
+        usual = network.choices.micro_batch_tokens  # the plan counted on the lean kernels' memory
         network.choices = replace(network.choices, checkpointing=True, most_micro_batch_tokens=usual)
-    network.compiles, checkpointing = config.train.compile, network.choices.checkpointing
-    for layer, forward in zip(layers, stock, strict=True):
-        forward = for_any_length(forward, length_dim=1) if network.compiles else forward
-        forward = skipping_inner_tokens(forward) if layer is layers[-1] else forward
-        layer.forward = recomputed(forward, selective=checkpointing == "selective") if checkpointing else forward
+    network.compiles = config.train.compile
+    _wrap(network, layers, stock, network.choices.checkpointing)
     return network
 
 
+def _wrap(network: Network, layers: nn.ModuleList, stock: list[Callable[..., Any]], checkpointing: bool | str) -> None:
+    for layer, forward in zip(layers, stock, strict=True):
+        forward = for_any_length(forward, length_dim=1) if network.compiles else forward
+        forward = taking_recur(forward) if network.recurs else forward
+        forward = skipping_inner_tokens(forward) if layer is layers[-1] else forward
+        layer.forward = recomputed(forward, selective=checkpointing == "selective") if checkpointing else forward
+
+
 def _shard(network: Network, mesh: DeviceMesh) -> None:
-    """Where weights are gathered once, those that never change are simply whole, and an adapter is one unit."""
-    weights = dict(network.model.named_parameters())
+    """Where weights are gathered once, those that never change are simply whole, and an adapter is one unit.
+
+    A vision tower is always whole, so that no pass gathers it.
+    """
+    tower = parts.tower_weights(network.model)
+    weights = {name: weight for name, weight in network.model.named_parameters() if name not in tower}
     frozen = {weight for name, weight in weights.items() if not (weight.requires_grad or lora.is_adapter(name))}
     whole = frozen if network.choices.sharding == "gathered" else set()
     is_alone = ranks.world_size() == 1 and network.dtype == torch.float32  # so FSDP would only copy them back and forth
@@ -71,10 +87,10 @@ def _shard(network: Network, mesh: DeviceMesh) -> None:
     # The root reshards too: left gathered after a pass without gradient, it would hide its own updates.
     policy = MixedPrecisionPolicy(network.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     shard = functools.partial(fully_shard, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-    layers: list[Any] = [] if whole else list(_decoder_layers(network.model))
+    layers: list[Any] = [] if whole else list(parts.decoder_layers(network.model))
     for layer in layers:
         shard(layer)
-    shard(network, ignored_params=whole)
+    shard(network, ignored_params={*whole, *tower.values()})
     # Left alone, the first layer would prefetch whatever ran before it, which differs on a rank that did not decode.
     for layer in layers[:1]:
         layer.set_modules_to_backward_prefetch([network])
@@ -106,9 +122,3 @@ def _mesh(shards: int) -> DeviceMesh:
     if replicas == 1:
         return init_device_mesh(kind, (shards,))
     return init_device_mesh(kind, (replicas, shards), mesh_dim_names=("replicate", "shard"))
-
-
-def _decoder_layers(model: Any) -> nn.ModuleList:
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    depth = model.config.get_text_config().num_hidden_layers
-    return next((layers for layers in lists if len(layers) == depth), None) or max(lists, key=len)

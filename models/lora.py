@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from oneloop.models import parts
+from oneloop.runtime.checkpoint import text_name
 from oneloop.runtime.errors import UserError, brief, nearest
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings.schema import LoraConfig
@@ -27,17 +30,18 @@ KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  
 
 
 def new_config(model: Any, config: LoraConfig, base: str) -> Any:
-    head = model.get_output_embeddings()
+    head, tower = model.get_output_embeddings(), parts.tower(model)
     linear = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and not parts.is_inside(name, tower)
     }
     kinds = {name.rpartition(".")[2] for name in linear}
     for target in config.targets or ():
         if target not in kinds:
             raise UserError(f"model.lora.targets: the model has no linear layer '{target}'. {nearest(target, kinds)}")
-    targets = set(config.targets or kinds - set(ROUTERS))
+    usual = {name.rpartition(".")[2] for name in linear if not set(ROUTERS) & set(name.split(".")[-2:])}
+    targets = set(config.targets or usual - ({"out_proj"} if _is_mamba(model) else set()))
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
         # To peft these bare names also mean the fused experts. With its parent's, a name means the dense layer alone.
         shared = targets & set(EXPERT_LAYERS)
@@ -47,10 +51,24 @@ def new_config(model: Any, config: LoraConfig, base: str) -> Any:
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         target_modules=sorted(targets),
+        exclude_modules=rf"({'|'.join(map(re.escape, tower))})(\..*)?" if tower else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
     )
+
+
+def _is_mamba(model: Any) -> bool:
+    """Its fused kernel would pass over an adapter on `out_proj`, so peft refuses one."""
+    return model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+
+
+def aim_into_wrapper(config: Any, model: Any, stored: Collection[str]) -> None:
+    """An adapter with these tensors may have been made on the text model alone. It then gets the wrapper's names."""
+    adapted = {re.sub(r"^.*(/|base_model\.model\.)|\.lora_A\..*", "", name) for name in stored if ".lora_A." in name}
+    names = {text_name(name): name for name, _ in model.named_modules()}
+    if not adapted <= set(names.values()) and set(map(text_name, adapted)) <= names.keys():
+        config.target_modules = {names[text_name(name)] for name in adapted}
 
 
 def read_config(folder: Path, wanted: LoraConfig | None, key: str) -> Any:

@@ -18,8 +18,9 @@ from oneloop.models.head import Head, tempered_logprobs
 from oneloop.models.logprobs import ChosenLogprobs, to_slopes
 from oneloop.models.network import Network
 from oneloop.models.packing import Pair
+from oneloop.models.routing import Routing
 from oneloop.models.teachers import TeacherOutput
-from oneloop.records import TERMS, Row, Spans, Tokens
+from oneloop.records import TERMS, ExpertUse, Row, Spans, Tokens
 from oneloop.runtime.device import upload
 from oneloop.runtime.metrics import MetricSums
 
@@ -43,6 +44,7 @@ class MicroBatch:
     taught: TeacherOutput | None = None  # from the teacher's turn until this micro-batch's
     old_logp_T: Tensor | None = None  # stays None if the weights have not moved since sampling
     reference_logp_T: Tensor | None = None
+    chosen_E: Tensor | None = None  # how often the whole optimizer step chooses each expert, for a balancing loss
 
     @property
     def taught_rows(self) -> dict[Row, Pair]:
@@ -52,7 +54,8 @@ class MicroBatch:
     def forward(self, sums: MetricSums) -> Tokens:
         """Collective."""
         assert self.taught or not self.needs_teacher, "Learner.one_by_one gives the teacher its turn"
-        rows, out, (sampler_logp_T, sampled_T) = self.rows, self._forward(self.taught), self._from_sampler()
+        routing = None if self.chosen_E is None else Routing(self.network.model)
+        rows, out, (sampler_logp_T, sampled_T) = self.rows, self._forward(self.taught, routing), self._from_sampler()
         sums.mean("entropy", out["entropy"][: sum(row.sample.length for row in rows)])
         if self.old_logp_T is None:
             sums.mean(GAP, (out["logp"] - sampler_logp_T).abs(), where=sampled_T)
@@ -74,7 +77,15 @@ class MicroBatch:
             advantage=None if lacks_one else self._per_token(advantages),  # type: ignore[arg-type]
             weights={name: self._per_token([_weights(row, name) for row in rows]) for name in TERMS},
             add_mean=sums.mean,
+            experts=routing and ExpertUse(routing.probability_E, self.chosen_E, routing.top_k),  # type: ignore[arg-type]
         )
+
+    @torch.no_grad()
+    def count_experts(self) -> Tensor:
+        """How often its rows choose each. Collective."""
+        routing = Routing(self.network.model)
+        self.network.forward_packed([row.ids for row in self.rows], lambda *_: None, routing)
+        return routing.chosen_E
 
     @torch.no_grad()
     def logprobs(self) -> Tensor:
@@ -85,7 +96,7 @@ class MicroBatch:
         sampler_logp_T, sampled_T = self._from_sampler()
         sums.mean(GAP, (logp_T - sampler_logp_T).abs(), where=sampled_T)
 
-    def _forward(self, taught: TeacherOutput | None) -> dict[str, Tensor]:
+    def _forward(self, taught: TeacherOutput | None, routing: Routing | None = None) -> dict[str, Tensor]:
         network, ids_T = self.network, self._per_token([row.sample.raw_ids for row in self.rows], np.int64)
         wanted = {*self.requested, *["untempered_logp"] * any(row.cross_entropy for row in self.rows)}
         extras = Extras(self.temperature != 1 and "untempered_logp" in wanted, "entropy" in wanted)
@@ -116,7 +127,7 @@ class MicroBatch:
             is_plain = not (distils or extras.untempered or network.attn_backend == "padded")
             return out | (chosen_only if is_plain else whole_distributions)(states_TW, head)
 
-        return network.forward_packed([row.ids for row in self.rows], consume)
+        return network.forward_packed([row.ids for row in self.rows], consume, routing)
 
     @property
     def _distils(self) -> bool:

@@ -15,7 +15,7 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
-from oneloop.models import folders, lora, scratch
+from oneloop.models import folders, lora, published, scratch
 from oneloop.runtime import checkpoint, ranks
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import ModelConfig
@@ -38,6 +38,10 @@ class ModelSpec:
     temporary: tempfile.TemporaryDirectory | None = None
     agents: int = 1  # sets of weights that it holds
     agent: int = 0  # the set that the fields above describe
+    auto_class: Any = AutoModelForCausalLM
+    processor_files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    is_whole: bool = True  # False if the config describes a vision tower, and the files hold the text model alone
+    quantization: str | None = None  # of the base's files. `architecture` describes the model without it.
 
     def of_agent(self, agent: int) -> "ModelSpec":
         if self.checkpoint:
@@ -71,7 +75,7 @@ class ModelSpec:
         """The stock model with its parameters on the meta device, and its buffers computed."""
         with init_empty_weights(include_buffers=False):
             architecture = copy.deepcopy(self.architecture)
-            model = AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, trust_remote_code=False)
+            model = self.auto_class.from_config(architecture, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()  # moving to the meta device undid it
         model.generation_config = self.generation
         return model
@@ -79,6 +83,8 @@ class ModelSpec:
     def describe_in(self, folder: Path) -> None:
         """Write all but the weights, so that `folder` can serve as a `model.path`."""
         self.tokenizer.save_pretrained(folder)
+        for name, content in self.processor_files.items():
+            (folder / name).write_bytes(content)
         if self.lora:
             self.lora.save_pretrained(folder)
         else:
@@ -122,15 +128,19 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
     spec.temporary, spec.checkpoint = temporary, path if is_checkpoint else None
     spec.agents = checkpoint.count_agents(path) if is_checkpoint else 1
     spec.adapter = path if adapter_config and not is_checkpoint else None
+    spec.quantization = _take_quantization(architecture, base, key, bool(adapter_config))
+    has_stock_files = Path(base).is_dir() and (adapter_config or not is_checkpoint)
+    stored = checkpoint.tensor_names(path) if is_checkpoint and not adapter_config else folders.stored_shapes(Path(base))
+    spec.auto_class = published.model_class(architecture, stored)
 
     try:
         skeleton = spec.skeleton()
-    except ValueError as error:
-        raise UserError(f"{key}: '{base}' is not a causal language model ({brief(error)}).") from None
-    if getattr(architecture, "quantization_config", None):
-        way_out = "Set model.base to the unquantized model" if adapter_config else "Use the unquantized model"
-        raise UserError(f"{key}: '{base}' is quantized, which cannot be trained here. {way_out}.")
-    has_stock_files = Path(base).is_dir() and (adapter_config or not is_checkpoint)
+    except (ValueError, ImportError) as error:
+        problem = "needs another library" if isinstance(error, ImportError) else "is not a causal language model"
+        raise UserError(f"{key}: '{base}' {problem} ({brief(error)}).") from None
+    spec.is_whole = type(skeleton.config) is type(architecture)
+    if skeleton.config.get_text_config() is not skeleton.config:
+        spec.processor_files = published.processor_files(*[str(path)] * bool(adapter_config), base)
     if problem := (has_stock_files and folders.weights_problem(Path(base), skeleton)) or (
         spec.adapter and folders.weights_problem(spec.adapter, skeleton, folders.ADAPTER_WEIGHTS)
     ):
@@ -143,8 +153,26 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
             f"note: {key}: the embedding has {rows} rows, and none for these tokens of the tokenizer: "
             f"{', '.join(beyond):.200}. They are never sampled, and an example that holds one is refused."
         )
+    if adapter_config:
+        held = checkpoint.tensor_names(path) if is_checkpoint else folders.stored_shapes(path)
+        lora.aim_into_wrapper(adapter_config, skeleton, held)
     spec.lora = adapter_config or (model.lora and lora.new_config(skeleton, model.lora, base))
     return spec
+
+
+def _take_quantization(architecture: Any, base: str, key: str, has_adapter: bool) -> str | None:
+    """The method of a base that is dequantized on loading. It leaves the architecture."""
+    if not (described := getattr(architecture, "quantization_config", None)):
+        return None
+    if (method := described.get("quant_method")) not in published.DEQUANTIZED:
+        way_out = "Set model.base to the unquantized model" if has_adapter else "Use the unquantized model"
+        raise UserError(f"{key}: '{base}' is quantized, which cannot be trained here. {way_out}.")
+    ranks.print0_once(
+        f"note: {key}: '{base}' is stored in {method.upper()}. It is dequantized on loading, and so is trained, "
+        "sampled and exported at full size."
+    )
+    del architecture.quantization_config
+    return method
 
 
 def read_architecture(base: str, key: str, adapter: Path | None = None) -> Any:

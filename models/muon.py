@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from oneloop.models.shapes import embedding_weights
+from oneloop.models.parts import embedding_weights
 from oneloop.runtime import ranks
 
 

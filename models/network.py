@@ -13,16 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from oneloop.models import attention
+from oneloop.models import attention, recurrence
 from oneloop.models.compiling import once_for_any_length
 from oneloop.models.head import Head
 from oneloop.models.last_layer import can_skip
+from oneloop.models.logit_rule import LogitRule
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.packing import Pack, Pair, pack, places
 from oneloop.models.recompute import gate_recipe, kept_as_recipes
+from oneloop.models.routing import Routing
 from oneloop.models.schedule import schedule
 from oneloop.models.shapes import Shapes
-from oneloop.models.varlen import Rule
 from oneloop.runtime import ranks, rescue
 from oneloop.runtime.device import upload
 from oneloop.runtime.metrics import Metrics
@@ -48,6 +49,9 @@ class Network(nn.Module):
         self.attn_backend = "padded"
         self.attn_note = ""  # why this is not the fastest backend
         self.skips_inner = False  # see last_layer.py
+        self.recurs = recurrence.plug_into(model)  # whether it may have convolutions or recurrent layers
+        self.scan_kernel, self.has_wide_heads = "torch", False
+        self.logit_rule = LogitRule()
         self.compiles = False
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
         self._tokens, self._flops = 0, 0.0
@@ -56,16 +60,12 @@ class Network(nn.Module):
     def forward(self, work: Callable[[], T]) -> T:
         return work()
 
-    def forward_packed(self, pairs: Sequence[Pair], consume: Callable[[Tensor, Head], T]) -> T:
-        """Call `consume(states_TW, head)` while the head's weights are gathered. Collective."""
-
-        counted = bool(pairs) and torch.is_grad_enabled()
-
-        def work() -> T:
-            states_TW = (self._padded if self.attn_backend == "padded" else self._packed)(pairs or [FILLER], counted)
-            return consume(states_TW, self.head)
-
-        return self(work)
+    def forward_packed(
+        self, pairs: Sequence[Pair], consume: Callable[[Tensor, Head], T], routing: Routing | None = None
+    ) -> T:
+        """Call `consume(states_TW, head)` while the head's weights are gathered, and fill any `routing`. Collective."""
+        states_of = self._padded if self.attn_backend == "padded" else self._packed
+        return self(lambda: consume(states_of(pairs, routing), self.head))
 
     def schedule(self, pairs: Sequence[Pair]) -> list[list[list[int]]]:
         padded = self.attn_backend == "padded"
@@ -93,39 +93,67 @@ class Network(nn.Module):
         if self.attn_backend == "padded":
             return Head(self.spec.vocab_size)
         layer = self.model.get_output_embeddings()
-        softcap = getattr(self.model.config, "final_logit_softcapping", None)
-        return Head(self.spec.vocab_size, layer.weight, layer.bias, softcap)
+        return Head(self.spec.vocab_size, layer.weight, layer.bias, self.logit_rule.softcap)
 
-    def backbone(self, tokens: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
-        output = self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
-        return output.last_hidden_state
+    def backbone(
+        self, tokens: Tensor, positions: Tensor, attend: attention.Attend, recur: recurrence.Recur, **options: Any
+    ) -> Any:
+        """The stock model's output, whose `last_hidden_state` is what the head's matmul takes."""
+        options |= {"attend": attend, "recur": recur} if self.recurs else {"attend": attend}
+        output = self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, **options)
+        if self.logit_rule.scale != 1:
+            output.last_hidden_state = output.last_hidden_state * self.logit_rule.scale
+        return output
 
-    def _packed(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
-        rows = pack(pairs, self.share_prefix, self.device)
-        if counted:
-            skips = self.skips_inner and can_skip(rows)
+    def _packed(self, pairs: Sequence[Pair], routing: Routing | None) -> Tensor:
+        rows = pack(pairs or [FILLER], self.share_prefix, self.device)
+        if pairs and torch.is_grad_enabled():
+            skips = self.skips_inner and not routing and can_skip(rows)
             self._count(rows.positions, rows.positions[rows.is_picked_N | (not skips)], len(rows.picks_T))
-        return self.picked_states(rows)
+        if not routing:
+            return self.picked_states(rows)
+        output = self._whole_pack(rows, skips_inner=False, output_router_logits=True)
+        rows_N = np.bincount(places([part for path in rows.paths for part in path])) * bool(pairs)
+        routing.add_up(output.router_logits, upload(rows_N, self.device))
+        return output.last_hidden_state.squeeze(0).index_select(0, rows.picks_T)
 
-    def picked_states(self, rows: Pack, watch: Callable[[Tensor, Tensor, Rule], None] | None = None) -> Tensor:
-        attend = attention.OverPack(rows, self.attn_backend, not self.choices.checkpointing, self.skips_inner, watch)
+    def picked_states(
+        self, rows: Pack, watch: attention.Watch | None = None, recur: recurrence.OverPack | None = None
+    ) -> Tensor:
+        output = self._whole_pack(rows, self.skips_inner, watch, recur)
+        return output.last_hidden_state.squeeze(0).index_select(0, rows.picks_T)
+
+    def _whole_pack(
+        self,
+        rows: Pack,
+        skips_inner: bool,
+        watch: attention.Watch | None = None,
+        recur: recurrence.OverPack | None = None,
+        **options: Any,
+    ) -> Any:
+        attend = attention.OverPack(rows, self.attn_backend, not self.choices.checkpointing, skips_inner, watch)
+        recur = recur or recurrence.OverPack(rows, self.scan_kernel)
         # On a CPU, computing the gates again costs less than the smaller micro-batches that would save as much memory.
         saves_gates = self.device.type == "cpu" and not (self.choices.checkpointing or self.compiles)
         with kept_as_recipes(gate_recipe) if saves_gates else nullcontext():
-            states_NW = self.backbone(rows.tokens_N[None], rows.positions_N[None], attend).squeeze(0)
-        return states_NW.index_select(0, rows.picks_T)
+            return self.backbone(rows.tokens_N[None], rows.positions_N[None], attend, recur, **options)
 
-    def _padded(self, pairs: Sequence[Pair], counted: bool) -> Tensor:
+    def _padded(self, pairs: Sequence[Pair], routing: Routing | None) -> Tensor:
         """The stock model. Padding is on the right, where a causal model never looks, so there is no mask."""
+        has_rows, pairs = bool(pairs), pairs or [FILLER]
         rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
         width = max(map(len, rows))
         tokens = upload(np.array([row + [0] * (width - len(row)) for row in rows]), self.device)
         ends = [number * width + len(row) for number, row in enumerate(rows)]
         picks = places([range(end - len(completion), end) for end, (_, completion) in zip(ends, pairs, strict=True)])
-        if counted:
+        if has_rows and torch.is_grad_enabled():
             self._count(positions := np.tile(np.arange(width), len(rows)), positions, len(picks))
-        logits = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
-        return logits.flatten(0, 1).index_select(0, upload(picks, self.device))
+        options = {"output_router_logits": True} if routing else {}
+        output = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **options)
+        if routing:
+            is_real = np.arange(width) < np.array([len(row) * has_rows for row in rows])[:, None]
+            routing.add_up(output.router_logits, upload(is_real.flatten(), self.device))
+        return output.logits.flatten(0, 1).index_select(0, upload(picks, self.device))
 
     @contextmanager
     def several_passes(self) -> Iterator[None]:

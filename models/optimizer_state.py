@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only, tree_map_with_path
 
+from oneloop.runtime.checkpoint import text_name
+
 NOT_SAVED = ("params", "param_names", "lr")  # of a group
 Names = Mapping[Any, str]  # by weight
 
@@ -36,7 +38,7 @@ def layout(optimizer: torch.optim.Optimizer, names: Names) -> bytes:
 def allocate(optimizer: torch.optim.Optimizer, names: Names, saved_layout: bytes) -> None:
     """Give the optimizer that layout, with tensors that are yet to be filled."""
     saved, weights = pickle.loads(saved_layout), {name: weight for weight, name in names.items()}
-    first = next(iter(names))
+    first, weights = next(iter(names)), {text_name(name): weight for name, weight in weights.items()} | weights
 
     def new(path: Any, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

@@ -1,37 +1,73 @@
 """A model's sizes, for the memory plan and for counting FLOPs."""
 
+import re
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
-from oneloop.models import lora
+from oneloop.models import lora, parts
 from oneloop.models.model_spec import ModelSpec
 from oneloop.settings.schema import LoraConfig
 
+ACROSS_TOKENS = re.compile("Attention|MLA$|DeltaNet|Mixer|Mamba|ShortConv")  # in the class names of a layer's parts
+GATED = re.compile(r"gate_proj|gate_up|\bw3\b|input_linear")
+WITHOUT_ATTENTION = ("linear_attention", "conv", "recurrent", "mlp", "moe")
 
-def embedding_weights(model: Any) -> set[Any]:
-    """Of the tokens, of any positions, and the head."""
-    tables = {module.weight for module in model.modules() if hasattr(module, "num_embeddings")}
-    return tables | {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+
+class Recurrent(NamedTuple):
+    """A layer with a convolution, a recurrence or both. In elements."""
+
+    channels: int
+    taps: int
+    heads: int  # 0 without a recurrence
+    key_size: int
+    value_size: int
+    is_delta_rule: bool
+
+    @property
+    def state(self) -> int:
+        return self.heads * self.key_size * self.value_size
+
+    @property
+    def window(self) -> int:
+        return self.channels * (self.taps - 1)
+
+    @staticmethod
+    def of(module: nn.Module) -> "Recurrent | None":
+        def size(*names: str) -> int:
+            return next((getattr(module, name) for name in names if hasattr(module, name)), 0)
+
+        if not (filters := [own for own in module.children() if isinstance(own, nn.Conv1d)]):
+            return None
+        key_size, value_size = size("head_k_dim", "ssm_state_size", "head_dim"), size("head_v_dim", "head_dim") or 1
+        heads = size("num_v_heads", "num_heads", "intermediate_size") * bool(key_size)
+        channels, taps = sum(own.in_channels for own in filters), filters[0].kernel_size[0]
+        return Recurrent(channels, taps, heads, key_size, value_size, not size("ssm_state_size"))
 
 
 class Shapes(NamedTuple):
-    """In elements."""
+    """In elements. A vision tower is counted in `tower` alone."""
 
     total: int
     trained: int
+    tower: int
     embeddings: int
     layers: int
+    largest_layer: int
     width: int
-    mlp: int  # per token. Each expert's copy of the token counts too.
+    mlp: float  # per token, and on average over the layers. Each expert's copy of the token counts too.
+    has_experts: bool
     has_head_norms: bool
-    gates: int  # of a dense MLP, what goes through a SiLU
+    gates: float  # of a dense MLP, what goes through a SiLU
     norms: int  # of the whole width, in each layer
-    queries: int
-    keys: int
+    queries: float  # these two on average over the layers that have attention
+    keys: float
     vocabulary: int
     active: float  # of the layers' matrices, those that one token meets
     windows: tuple[int | None, ...]  # of each layer that has attention
+    recurrent: tuple[Recurrent, ...]
     adapted: tuple[str, ...]  # the names of the layers that have an adapter
     rank: int  # the largest of theirs
 
@@ -45,41 +81,49 @@ class Shapes(NamedTuple):
 
     @staticmethod
     def of_model(model: Any) -> "Shapes":
-        config, weights = model.config.get_text_config(), dict(model.named_parameters())
+        config, layers, tower = model.config.get_text_config(), parts.decoder_layers(model), parts.tower_weights(model)
+        weights = {name: weight for name, weight in model.named_parameters() if name not in tower}
         adapter = {name: weight for name, weight in weights.items() if lora.is_adapter(name)}
-        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-        heads, width = config.num_attention_heads, config.hidden_size
-        head_size = getattr(config, "head_dim", None) or width // heads
-        mlp = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
-        routed = getattr(config, "num_experts_per_tok", None) or 1
-        shared = getattr(config, "shared_expert_intermediate_size", 0) or mlp * (
-            getattr(config, "n_shared_experts", 0) or 0
-        )
-        depth = config.num_hidden_layers
-        tables = embedding_weights(model)
-        matrices = [
-            weight.numel() * (routed / len(weight) if ".experts." in name and weight.dim() == 3 else 1)
+        tables, experts, routed = parts.embedding_weights(model), parts.experts(model), parts.experts_per_token(model)
+        width = model.get_input_embeddings().embedding_dim
+        active = {
+            name: weight.numel() * (routed / experts[weight] if weight in experts else 1)
             for name, weight in weights.items()
             if weight.dim() > 1 and weight not in tables and name not in adapter
+        }
+        across = [module for module in layers.modules() if ACROSS_TOKENS.search(type(module).__name__)]
+        in_mlps = {*layers.parameters()} - {weight for module in across for weight in module.parameters()}
+        is_gated = any(map(GATED.search, active))
+        mlp = sum(size for name, size in active.items() if weights[name] in in_mlps) / ((2 + is_gated) * width)
+        is_silu = is_gated and not experts and getattr(config, "hidden_act", None) == "silu"
+        copies = routed * width / 2 * sum(not experts.keys().isdisjoint(layer.parameters()) for layer in layers)
+        attending = [
+            (own, getattr(own, "sliding_window", None) if "sliding" in kind else None)
+            for own, kind in zip(parts.layer_configs(model), parts.layer_types(model), strict=False)
+            if kind not in WITHOUT_ATTENTION and hasattr(own, "num_attention_heads")
         ]
-        window = getattr(config, "sliding_window", None)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * depth
-        windows = {"full_attention": None, "sliding_attention": window}
+        queries = [own.num_attention_heads * parts.head_size(own) for own, _ in attending]
+        keys = [_key_heads(own) * parts.head_size(own) for own, _ in attending]
+        norms = sum(weight.shape == (width,) and "norm" in name for name, weight in weights.items())
         return Shapes(
             total=sum(weight.numel() for weight in weights.values()),
             trained=sum(weight.numel() for weight in (adapter or weights).values()),
-            embeddings=sum(weight.numel() for weight in ends),
-            layers=depth,
+            tower=sum(weight.numel() for weight in tower.values()),
+            embeddings=sum(weight.numel() for weight in tables),
+            layers=len(layers),
+            largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
             width=width,
-            mlp=mlp * routed + shared + routed * width // 2 * (routed > 1),
-            has_head_norms=any(".q_norm." in name for name in weights),
-            gates=mlp * (routed == 1 and getattr(config, "hidden_act", None) == "silu"),
-            norms=max(2, sum(weight.shape == (width,) and "norm" in name for name, weight in weights.items()) // depth),
-            queries=heads * head_size,
-            keys=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
-            vocabulary=config.vocab_size,
-            active=sum(matrices),
-            windows=tuple(windows[kind] for kind in kinds if kind in windows),
+            mlp=(mlp + copies) / len(layers),
+            has_experts=bool(experts),
+            has_head_norms=any(re.search(r"\.q_(layer)?norm\.", name) for name in weights),
+            gates=mlp / len(layers) * is_silu,
+            norms=max(1, norms // len(layers)),
+            queries=fmean(queries or [0]),
+            keys=fmean(keys or [0]),
+            vocabulary=len(model.get_output_embeddings().weight),
+            active=sum(active.values()),
+            windows=tuple(window for _, window in attending),
+            recurrent=tuple(filter(None, map(Recurrent.of, layers.modules()))),
             adapted=tuple(name.partition(".lora_A.")[0] for name in adapter if ".lora_A." in name),
             rank=max((len(weight) for name, weight in adapter.items() if ".lora_A." in name), default=0),
         )
@@ -88,7 +132,8 @@ class Shapes(NamedTuple):
         """Of a pass with gradient, over tokens at these positions. Recomputation is not counted.
 
         A weight costs a token 2 in the forward pass, 2 for its input's gradient, and if trained 2 for its own. A
-        query and a key that it sees cost 4 for each element, and twice that in the backward pass.
+        query and a key that it sees cost 4 for each element, and twice that in the backward pass. So does a recurrent
+        state, which is written and read; the delta rule reads it twice.
         """
         per_weight = 4 if self.adapted else 6
         per_token = per_weight * self.active + 6 * self.trained * bool(self.adapted)
@@ -98,5 +143,10 @@ class Shapes(NamedTuple):
         pairs = {window: np.minimum(positions + 1, window or np.inf).sum() for window in set(self.windows)}
         seen = sum(pairs[window] for window in self.windows[:-1])
         seen += sum(np.minimum(in_last_layer + 1, window or np.inf).sum() for window in self.windows[-1:])
+        states = sum(6 * (2 + layer.is_delta_rule) * layer.state for layer in self.recurrent)
         head = per_weight * logits * self.vocabulary * self.width
-        return float(len(positions) * per_token - skipped + head + 12 * self.queries * seen)
+        return float(len(positions) * (per_token + states) - skipped + head + 12 * self.queries * seen)
+
+
+def _key_heads(config: Any) -> int:
+    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads

@@ -21,6 +21,7 @@ from oneloop.models.recompute import Recipe, kept_as_recipes
 from oneloop.runtime.device import upload
 
 KEYS_PER_CALL = 2**16  # many short completions behind a long prompt would otherwise gather millions
+WIDEST_HEAD = 256  # that FlashAttention takes. Gemma 4 has 512 in some layers.
 
 
 class Rule(NamedTuple):
@@ -30,6 +31,15 @@ class Rule(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+    sinks_H: Tensor | None = None  # a score that joins each softmax, and has no value
+    unknown: tuple[str, ...] = ()  # what else it asks for, and no kernel here does
+
+    def weights(self, scores: Tensor, dim: int) -> Tensor:
+        """The softmax of scores whose dimensions `dim` and `dim + 1` are the key-value heads and their query heads."""
+        if self.sinks_H is None:
+            return scores.softmax(-1)
+        sinks = self.sinks_H.float().view(*scores.shape[dim : dim + 2], *[1] * (scores.dim() - dim - 2))
+        return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         """In fp32. With biases like Qwen2.5's, products reach tens of thousands, and bf16 rounds them by hundreds."""
@@ -80,7 +90,7 @@ def attend(
     outputs = []
     for call, query in zip(calls, queries, strict=True):
         key, value = (_Gather.apply(wide, source, call.key_index_K) for wide, source in sources)
-        recipes = {id(t): _recipe(source, call) for t, (_, source) in zip((key, value), sources, strict=True)}
+        recipes = {t.data_ptr(): _recipe(own, call) for t, (_, own) in zip((key, value), sources, strict=True)}
         with _kept_as(recipes) if lean else nullcontext():
             outputs.append(kernel(query, key, value, call, rule))
         recipes.clear()  # so that a tensor gathered again goes with the last node that needs it
@@ -107,22 +117,19 @@ def _recipe(source: Tensor, call: Call) -> Recipe:
 
 
 def _kept_as(recipes: dict[int, Recipe]) -> AbstractContextManager:
-    return kept_as_recipes(lambda tensor: recipes.get(id(tensor)))
+    return kept_as_recipes(lambda tensor: recipes.get(tensor.data_ptr()))
 
 
 def flash_attn(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule: Rule) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    return flash_attn_varlen_func(
-        query_QHD,
-        key_KGD,
-        value_KGD,
-        *_lengths(call),
-        softmax_scale=rule.scale,
-        causal=True,
-        window_size=(rule.window - 1, 0) if rule.window else (-1, -1),
-        softcap=rule.softcap or 0.0,
-    )
+    window = (rule.window - 1, 0) if rule.window else (-1, -1)
+    options = {"softmax_scale": rule.scale, "causal": True, "window_size": window, "softcap": rule.softcap or 0.0}
+
+    def run(query: Tensor, key: Tensor, value: Tensor, with_totals: bool) -> Any:
+        return flash_attn_varlen_func(query, key, value, *_lengths(call), **options, return_attn_probs=with_totals)
+
+    return _with_sinks(run, query_QHD, key_KGD, value_KGD, rule)
 
 
 def varlen(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule: Rule) -> Tensor:
@@ -130,11 +137,31 @@ def varlen(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, ru
         raise NotImplementedError("torch's varlen_attn has no soft-capping")
     options: dict[str, Any] = {"scale": rule.scale, "window_size": (rule.window - 1 if rule.window else -1, 0)}
     options |= {"enable_gqa": True} if query_QHD.shape[1] > key_KGD.shape[1] else {}
-    output = torch_varlen.varlen_attn(
-        query_QHD.contiguous(), key_KGD.contiguous(), value_KGD.contiguous(), *_lengths(call), **options
-    )
-    assert isinstance(output, Tensor)
-    return output
+
+    def run(query: Tensor, key: Tensor, value: Tensor, with_totals: bool) -> Any:
+        more = {"return_aux": torch_varlen.AuxRequest(lse=True)} if with_totals else {}
+        return torch_varlen.varlen_attn(query, key, value, *_lengths(call), **options | more)
+
+    return _with_sinks(run, query_QHD.contiguous(), key_KGD.contiguous(), value_KGD.contiguous(), rule)
+
+
+def _with_sinks(run: Callable[..., Any], query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, rule: Rule) -> Tensor:
+    """A sink leaves the keys the share sigmoid(total - sink), where `total` is the log-sum-exp of their scores.
+
+    FlashAttention gives that total without a gradient. The mean score under fixed weights has the same gradient, and
+    is a second call with the keys as values.
+    """
+    if rule.sinks_H is None:
+        return run(query_QHD, key_KGD, value_KGD, False)
+    if rule.softcap:
+        raise NotImplementedError("FlashAttention has no sinks under a soft cap")
+    output_QHD, total_HQ, *_ = run(query_QHD, key_KGD, value_KGD, True)
+    total_QH = total_HQ.detach().T
+    if output_QHD.requires_grad:
+        mean_key_QHD = run(query_QHD.detach(), key_KGD.detach(), key_KGD, False)
+        mean_QH = (query_QHD * mean_key_QHD).sum(-1, dtype=torch.float32) * rule.scale
+        total_QH = total_QH + (mean_QH - mean_QH.detach())
+    return output_QHD * (total_QH - rule.sinks_H).sigmoid().to(output_QHD.dtype)[..., None]
 
 
 def sdpa(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule: Rule) -> Tensor:
@@ -145,15 +172,15 @@ def sdpa(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule
     outputs = []
     for (count, own, seen), *inputs in zip(runs, queries, keys, values, strict=True):
         query, key, value = (tensor.unflatten(0, (count, -1)).transpose(1, 2) for tensor in inputs)
-        window = rule.window or seen
+        window, by_hand = rule.window or seen, rule.softcap or rule.sinks_H is not None
         mask = None  # SDPA's own causal mask aligns top-left, which is right only without ancestors
-        if own < seen or window < seen or rule.softcap:
+        if own < seen or window < seen or by_hand:
             mask = torch.ones(own, seen, dtype=torch.bool, device=query.device)
             mask = mask.tril(seen - own).triu(seen - own - window + 1)
-        if rule.softcap:
+        if by_hand:
             assert mask is not None
             scores = rule.scores(query.unflatten(1, (key.shape[1], -1)), key.unsqueeze(2))
-            weights = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(value.dtype)
+            weights = rule.weights(scores.masked_fill(~mask, -torch.inf), 1).to(value.dtype)
             output = (weights @ value.unsqueeze(2)).flatten(1, 2)
         else:
             output = F.scaled_dot_product_attention(

@@ -12,13 +12,13 @@ from peft import load_peft_weights
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import AutoModelForCausalLM
 
-from oneloop.models import lora
+from oneloop.models import lora, published
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.whole_weights import adapter_weights, stock_weights
 from oneloop.runtime import checkpoint, ranks
+from oneloop.runtime.checkpoint import text_name
 from oneloop.runtime.errors import UserError, brief
 
 
@@ -41,7 +41,7 @@ def fill(network: Network, spec: ModelSpec, seed: int) -> None:
         if ranks.is_rank0():
             key = lora.peft_name(name) if lora.is_adapter(name) else lora.stock_name(name)
             is_new = lora.is_adapter(name) and not spec.adapter
-            value = lora.initial_value(name, tensor.shape, seed) if is_new else stored.pop(key, None)
+            value = lora.initial_value(name, tensor.shape, seed) if is_new else stored.pop(text_name(key), None)
             if value is None or value.shape != tensor.shape:
                 raise UserError(f"{spec.name} has no tensor {key} of shape {list(tensor.shape)}.")
             whole.copy_(value)
@@ -61,7 +61,8 @@ def _read_weights(spec: ModelSpec) -> dict[str, Tensor]:
     """Through transformers, which knows each architecture's renamings. In the stored dtype, tensors stay mapped."""
     try:
         options = {"dtype": "auto", "output_loading_info": True, "trust_remote_code": False}
-        model, report = AutoModelForCausalLM.from_pretrained(spec.base, **options)
+        options |= published.dequantizing(spec.quantization)
+        model, report = spec.auto_class.from_pretrained(spec.base, **options)
         adapter = load_peft_weights(str(spec.adapter), "cpu") if spec.adapter else {}
     except Exception as error:
         raise UserError(f"Cannot read the weights of {spec.name} ({brief(error)}).") from None
@@ -70,7 +71,7 @@ def _read_weights(spec: ModelSpec) -> dict[str, Tensor]:
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     if getattr(model.config, "tie_word_embeddings", False) and head is not embedding and not head.equal(embedding):
         raise UserError(f"{spec.base} has a head of its own, but its config.json says tie_word_embeddings.")
-    base = model.state_dict()
+    base, adapter = ({text_name(name): t for name, t in own.items()} for own in (model.state_dict(), adapter))
     for name, tensor in adapter.items():  # peft may save the embeddings beside an adapter
         own = base.get(name.removeprefix(lora.peft_name("")))
         if not lora.is_adapter(name) and (own is None or not own.float().equal(tensor.float())):
@@ -96,5 +97,7 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
         model = spec.skeleton()
         tied = model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
         model.generation_config = type(spec.generation)()  # saving validates it, and many hub files fail that
-        model.save_pretrained(folder, state_dict={name: t for name, t in tensors.items() if name not in tied})
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
+        converts = not published.is_stored_as_in_memory(model, spec.base)
+        model.save_pretrained(folder, state_dict=tensors, save_original_format=converts)
         dataclasses.replace(spec, lora=None, architecture=model.config).describe_in(folder)

@@ -10,7 +10,7 @@ from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.engines.engine import engine_kind
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
-from oneloop.models import optimizer
+from oneloop.models import optimizer, routing
 from oneloop.models.loading import shard_group_size
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.idle_keys import check_keys
@@ -84,6 +84,8 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
         _check_token_inputs(spec)
         check_keys(objective)
         optimizer.check(config.train)
+        if config.train.router_aux_loss_coef and (obstacle := routing.obstacle(model.skeleton())):
+            raise UserError(f"train.router_aux_loss_coef: {model.name} {obstacle}. Set it to 0.")
     if spec.samples:
         engine_kind(config)
     _check_sample_counts(spec, training)

@@ -2,6 +2,7 @@
 
 Format 1 names tensors `weights/NAME`, `adam/{exp_avg,exp_avg_sq,step}/NAME`, `reference/NAME` and
 `teacher/NAME`, where NAME is a trained parameter of the stock model with peft's layers injected.
+With full weights, `weights/` also has any frozen vision tower, so that the checkpoint can be a `model.path`.
 Any other optimizer than the default has `optimizer/N/…` in place of `adam/…`: see models/optimizer.py.
 The tensors of a second or later agent have `agent_N/` in front.
 """
@@ -36,11 +37,16 @@ def agent_prefix(agent: int) -> str:
 
 
 def count_agents(folder: Path) -> int:
-    return 1 + len({name.partition("/")[0] for name in _names(folder) if name.startswith("agent_")})
+    return 1 + len({name.partition("/")[0] for name in tensor_names(folder) if name.startswith("agent_")})
 
 
-def _names(folder: Path) -> set[str]:
+def tensor_names(folder: Path) -> set[str]:
     return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+
+
+def text_name(name: str) -> str:
+    """A tensor's name without the wrapper that holds a vision tower. Checkpoints and adapters of either kind open."""
+    return name.replace("language_model.", "")
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -89,11 +95,13 @@ def check(folder: Path) -> dict[str, Any]:
 
 def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Fill `tensors` in place, whatever the world size that saved them. Other values are in the result. Collective."""
-    if missing := tensors.keys() - _names(folder):
+    stored = tensor_names(folder)
+    keys = {name: name if name in stored else text_name(name) for name in tensors}
+    if missing := [name for name, key in keys.items() if key not in stored]:
         raise UserError(f"The checkpoint {folder} holds no {min(missing)}.")
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        dcp.load(loaded := dict(tensors), checkpoint_id=folder)
-    return loaded
+        dcp.load(loaded := {key: tensors[name] for name, key in keys.items()}, checkpoint_id=folder)
+    return {name: loaded[key] for name, key in keys.items()}
 
 
 def _checksums(folder: Path, names: list[str], group: ranks.Group = None) -> dict[str, int | None]:

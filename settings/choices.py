@@ -28,3 +28,4 @@ class VllmChoices:
     share: float  # of the device's memory
     cache_bytes: int | None  # None: what vLLM finds left of its share
     sleeps: bool
+    most_samples: int | None = None  # that it runs at once, where each needs a recurrent state

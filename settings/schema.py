@@ -205,6 +205,8 @@ class TrainConfig(Section):
     """Decoupled weight decay, on every trained tensor."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the gradient to this norm. Null: never."""
+    router_aux_loss_coef: Factor = 0.0
+    """Weight of the routers' balancing loss in a mixture of experts. It costs one more forward pass."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the computation; `auto` is bf16 on CUDA. Trained weights and optimizer state are always fp32."""
     sharding: Literal["auto", "gathered", "full"] = "auto"

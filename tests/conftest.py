@@ -39,6 +39,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """`published(name)` is the folder of a random model from tests/support/families.py."""
+    from tests.support.families import write_family
+
+    return functools.cache(lambda name: write_family(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
 def adapter(tiny, tmp_path_factory):
     """A non-zero adapter on `tiny()`."""
     from tests.support import plain

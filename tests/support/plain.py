@@ -4,12 +4,15 @@ import itertools
 from pathlib import Path
 
 import torch
+import transformers
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 
 def load(folder, adapter=None):
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    """As the class that its config.json names."""
+    (name,) = AutoConfig.from_pretrained(folder).architectures
+    model = getattr(transformers, name).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
     if adapter:
         model = PeftModel.from_pretrained(model, Path(adapter), is_trainable=True)
     model.tokens = len(AutoTokenizer.from_pretrained(folder))
@@ -51,7 +54,7 @@ def gradient(model, loss):
     model.zero_grad()
     loss.backward()
     named = ((name.removeprefix("base_model.model."), p) for name, p in model.named_parameters() if p.requires_grad)
-    return {name: weight.grad.clone() for name, weight in named}
+    return {name: weight.grad.clone() for name, weight in named if weight.grad is not None}  # a vision tower has none
 
 
 def adamw_step(model, gradient, lr=1e-2):

@@ -1,0 +1,47 @@
+"""What vLLM does that it could not do to a trainer in another process, and what its CPU build leaves undone."""
+
+from typing import Any
+
+from torch import nn
+
+
+class StockClasses:
+    """To run a model that it has no code for, such as OLMo, vLLM rewrites transformers' class for its own compiler.
+
+    The trainer could then not build or call one. So vLLM's changes move to a subclass, which only its modules have.
+    """
+
+    def __init__(self, skeleton: nn.Module) -> None:
+        """Before vLLM starts."""
+        classes = {type(module) for module in skeleton.modules() if type(module).__module__.startswith("transformers.")}
+        self.before = {cls: (cls.__bases__, dict(vars(cls))) for cls in classes}
+
+    def take_back(self, vllm_model: nn.Module) -> None:
+        for cls, (bases, members) in self.before.items():
+            if cls.__bases__ == bases:
+                continue
+            changed = {name: own for name, own in vars(cls).items() if name not in members or members[name] is not own}
+            added, cls.__bases__ = cls.__bases__[len(bases) :], bases
+            for name in changed:
+                setattr(cls, name, members[name]) if name in members else delattr(cls, name)
+            subclass = type(cls.__name__, (cls, *added), changed | {"__module__": cls.__module__})
+            for module in (module for module in vllm_model.modules() if type(module) is cls):
+                module.__class__ = subclass
+
+
+def pack_experts_for_the_cpu(model: nn.Module) -> None:
+    """After a reload. vLLM lays them out for its CPU kernel only when it first loads them."""
+    for layer in model.modules():
+        kernel: Any = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+        if kernel and "w13_weight" in layer._parameters:
+            kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def keep_to_gloo() -> None:
+    """Left alone, vLLM's CPU ranks talk through files in /dev/shm whose names are the same in every run.
+
+    They outlive the run, and no later or concurrent one could then start. vLLM has no setting for it.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False

@@ -1,0 +1,95 @@
+"""Make vLLM's `reload_weights` write every parameter, or raise.
+
+A reload puts empty tensors in place of the parameters, calls the model's `load_weights`, and builds each layer again
+from what its parameters' loaders were given. It returns nothing, and only logs a warning about a layer that got
+nothing. Its steps differ between versions, so they cannot be taken here. That leaves wrapping `load_weights`.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oneloop.models.lora import stock_name
+from oneloop.runtime.errors import UserError, brief
+
+
+class Loads:
+    """Takes the place of the model's `load_weights`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.load_weights, model.load_weights = model, model.load_weights, self
+        self.expected = {stock_name(name) for name, _ in model.named_parameters()}
+        self.written: set[str] = set()
+        # Parameters that the model writes to itself, past their loaders, as gpt-oss does with its experts.
+        self.direct: list[tuple[nn.Module, str]] = []
+        self.lost_some = False  # whether the last reload came upon such parameters, and so must be repeated
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_about_weights)
+
+    def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        for layer, name in self.direct:
+            _give_memory(layer, name)
+        with _without_adapters(self.model):
+            try:  # copies, since some loaders change what they are given
+                names = self.load_weights((name, tensor.clone()) for name, tensor in weights)
+            except (ValueError, KeyError) as error:
+                raise UserError(
+                    f"vLLM does not take this architecture's tensors under the names of its checkpoint "
+                    f"({brief(error)}). Set rollout.engine=torch."
+                ) from None
+            self.written = set(self.expected if names is None else names)  # a few models do not say; the gap does
+            lost = list(self._written_to_nothing())
+        self.direct, self.lost_some = self.direct + lost, bool(lost)
+        return self.written
+
+    def check(self) -> None:
+        if missing := sorted(self.expected - self.written):
+            raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
+
+    def _written_to_nothing(self) -> Iterator[tuple[nn.Module, str]]:
+        for whole, weight in self.model.named_parameters():
+            if weight.is_meta and whole in self.written:
+                owner, _, name = whole.rpartition(".")
+                layer = self.model.get_submodule(owner)
+                if name not in dict(_progress(layer).loaded_weights):
+                    yield layer, name
+
+
+def _progress(layer: nn.Module) -> Any:
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    return get_layerwise_info(layer)
+
+
+def _give_memory(layer: nn.Module, name: str) -> None:
+    """The old parameter's, where that has the shape. A layer that is partly loaded is built again at the end."""
+    empty, progress = getattr(layer, name), _progress(layer)
+    old = progress.kernel_tensors[0][name].data
+    memory = old if (old.shape, old.dtype) == (empty.shape, empty.dtype) else torch.zeros_like(empty, device=old.device)
+    weight = nn.Parameter(memory, requires_grad=False)
+    vars(weight).update(vars(empty))
+    setattr(layer, name, weight)
+    progress.load_numel = 1
+
+
+@contextmanager
+def _without_adapters(model: nn.Module) -> Iterator[None]:
+    """Not every model's `load_weights` looks for a layer inside the one that holds its adapters."""
+    from vllm.lora.layers import BaseLayerWithLoRA
+
+    holders = [(name, module) for name, module in model.named_modules() if isinstance(module, BaseLayerWithLoRA)]
+    for name, holder in holders:
+        model.set_submodule(name, holder.base_layer)
+    try:
+        yield
+    finally:
+        for name, holder in holders:
+            model.set_submodule(name, holder)
+
+
+def _is_about_weights(record: logging.LogRecord) -> bool:
+    """A reload also warns of modules that hold only computed tables. `Loads.check` raises if a parameter is left."""
+    return not record.getMessage().endswith(": Failed to load weights")

@@ -1,0 +1,71 @@
+"""The form in which a model is published, which its exports keep: class, processor and tensor names."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import cached_file
+
+from oneloop.models import folders
+
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # what publishers ship in place of bf16
+
+
+def model_class(architecture: Any, stored: Collection[str]) -> Any:
+    """The Auto class that builds the whole model. `stored` are its tensors' names, where they are known.
+
+    For Qwen3.5, AutoModelForCausalLM builds the text model alone. That is right only if the files hold nothing else.
+    """
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(architecture), None)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
+    if not whole or whole is causal or architecture.is_encoder_decoder:
+        return transformers.AutoModelForCausalLM
+    is_named = causal and causal.__name__ in (architecture.architectures or ())
+    lacks_tower = causal and stored and not any("visual" in name or "vision" in name for name in stored)
+    return transformers.AutoModelForCausalLM if is_named or lacks_tower else transformers.AutoModelForImageTextToText
+
+
+def processor_files(*sources: str) -> dict[str, bytes]:
+    """From the first that has any. They are copied unread: building a processor may need torchvision."""
+    for source in sources:
+        files = (cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in PROCESSOR_FILES)
+        if found := {Path(file).name: Path(file).read_bytes() for file in files if file}:
+            return found
+    return {}
+
+
+def dequantizing(method: str | None) -> dict[str, Any]:
+    """Arguments of `from_pretrained`."""
+    return {"quantization_config": getattr(transformers, DEQUANTIZED[method])(dequantize=True)} if method else {}
+
+
+def is_stored_as_in_memory(model: Any, base: str) -> bool:
+    """Whether the source has the model's own names and shapes. Qwen3.5's experts do, and transformers would split them."""
+    folder = Path(base) if Path(base).is_dir() else Path(cached_file(base, "config.json")).parent
+    stored = folders.stored_shapes(folder)
+    return all(stored.get(name) == list(weight.shape) for name, weight in model.named_parameters())
+
+
+def as_saved(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Under the names, and in the layout, that `save_pretrained` gives them. Those are what vLLM reads.
+
+    A conversion may join several tensors, so it is given a layer at a time.
+    """
+    if not get_model_conversion_mapping(model, add_legacy=False):
+        yield from weights
+        return
+    for _, layer in itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
+        yield from revert_weight_conversion(model, dict(layer)).items()

@@ -1,0 +1,63 @@
+"""Each of today's families, as published, through the real trainer and back out."""
+
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+
+from tests.support import plain
+from tests.support.families import FAMILIES, PROCESSOR
+from tests.support.runs import ROWS, write_jsonl
+
+pytestmark = pytest.mark.families
+FIVE = [*ROWS, {"prompt": "Which of the planets is the largest?", "completion": "Jupiter", "number": 4}]
+FIVE = [row | {"prompt": f"{row['prompt']} Think it over, and then answer in a word."} for row in FIVE]
+SHORT = {"train": {"prompts_per_step": 5, "steps": 2}, "rollout": {"max_new_tokens": 8}, "checkpoint": {"every": 1}}
+
+
+def as_checkpointed(run, step):
+    """The stock model with the weights, or the adapter, that the trainer had after a step."""
+    model, folder = plain.load(run.model), run.out / "checkpoints" / f"step-{step}"
+    weights = run.checkpoint_weights(step)
+    if (folder / "adapter_config.json").exists():
+        model = get_peft_model(model, LoraConfig.from_pretrained(folder)).eval()
+        weights = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
+    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    return model
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_gradient_the_sharing_and_the_export(trial, published, name, world, lora):
+    """The second step's gradient, since a new adapter's A has none in the first."""
+    sharding = {"train": {"sharding": "full" if world == 2 else "auto"}}
+    run = trial(SHORT, sharding, {"model": {"lora": lora}}, model=published(name))
+    write_jsonl(run.data, FIVE)
+    run.run("checkpoint.keep=2", world=world)
+    assert "attention sdpa, shared prompts" in run.output and "otherwise" not in run.output, run.output
+
+    model, samples = as_checkpointed(run, 1), run.samples(2)
+    assert plain.distance(run.gradient(2), plain.gradient(model, plain.grpo_loss(model, samples))) < 1e-4
+    unshared = sum(len(sample["prompt_ids"]) + len(sample["completion_ids"]) for sample in samples)
+    assert len(samples) == 20 and run.metrics()[1]["tokens/forwarded"] < unshared / 2
+    assert all(line["rollout/logprob_gap"] < 1e-4 for line in run.metrics())
+
+    final, trained = run.out / "final", as_checkpointed(run, 2)
+    exported = plain.load(run.model, final) if lora else plain.load(final)
+    with torch.no_grad():
+        ours, theirs, before = (plain.logprobs(own, samples[0]) for own in (trained, exported, plain.load(run.model)))
+    torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
+    assert (ours - before).abs().max() > 0.01
+
+    source, written = load_file(run.model / "model.safetensors"), run.weights()
+    in_tower = [key for key in (written if lora else source) if "vis" in key or "multi_modal" in key]
+    assert bool(in_tower) == bool(FAMILIES[name].wrapper and not lora)
+    if not lora:
+        assert json.loads((final / "config.json").read_text())["architectures"] == [FAMILIES[name].model_class]
+        assert {key: t.shape for key, t in written.items()} == {key: t.shape for key, t in source.items()}
+        assert all(written[key].equal(source[key]) for key in in_tower)
+    for file in PROCESSOR if FAMILIES[name].wrapper else ():
+        assert (final / file).read_bytes() == (run.model / file).read_bytes()
