@@ -134,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS)[:4], help=", ".join(WORKLOADS))
     parser.add_argument("--gsm8k", type=Path, default=Path(os.environ.get("ONELOOP_TEST_DATA", "."), "gsm8k"))
-    parser.add_argument("--model", default=workloads.MODEL)
+    parser.add_argument("--model", default=workloads.MODEL, help="or `hybrid`, for a small Qwen3.5 with random weights")
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--beside", metavar="COMMIT", help="also run this commit of oneloop")
     parser.add_argument("--rounds", type=int, default=1, help="runs of oneloop and of that commit")
@@ -151,6 +151,8 @@ def main() -> None:
     if args.only != "oneloop" and not importlib.util.find_spec("trl"):
         parser.error("TRL is not installed: pip install trl, or pass --only oneloop")
     os.environ.update(KEEP_MEMORY)
+    if args.model == "hybrid":
+        args.model = str(workloads.write_hybrid(RUNS / "speed/hybrid"))
     engine = "vllm" if cuda and importlib.util.find_spec("vllm") else "torch"
     device = torch.cuda.get_device_name() if cuda else f"{torch.get_num_threads()} threads"
     trees = {args.beside: export_commit(args.beside, RUNS / "speed/commit")} if args.beside else {}

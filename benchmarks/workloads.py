@@ -5,11 +5,28 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen3_5Config
+
 from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARD = f"{Path(__file__).with_name('reward.py')}:varied"
 HINT = "Cross out each digit in the row, then each in the column, and then each one in the box. "  # 22 tokens
+
+
+def write_hybrid(folder: Path) -> Path:
+    """Qwen3.5-0.8B's proportions at 107M weights, all random, with SmolLM2's tokenizer and a tiny vision tower."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    text = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 16, "vocab_size": len(tokenizer)}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 1, "eos_token_id": tokenizer.eos_token_id}
+    text |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8, "tie_word_embeddings": True}
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 512}
+    torch.manual_seed(0)
+    config = Qwen3_5Config(text_config=text, vision_config=tower, tie_word_embeddings=True)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def user(text: str) -> list[dict[str, str]]:

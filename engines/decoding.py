@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from oneloop.models import recurrence
+from oneloop.models.attn_backend import MODEL_ERRORS, TOLERANCE
 from oneloop.models.cascade import attend_on_cpu
 from oneloop.models.network import Network
 from oneloop.models.packing import pack, places
 from oneloop.models.varlen import Rule
+from oneloop.runtime.errors import brief
 
 CACHE_BLOCK = 64
 
@@ -125,11 +127,12 @@ class SharedPromptDecoder:
 
 
 class StockDecoder:
-    """The model's own cache, for architectures on the padded path. It takes one prompt, so nothing is padded."""
+    """For architectures on the padded path. It takes one prompt, so nothing is padded."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self.cache: dict[str, Any] = {}
+    def __init__(self, network: Network, uses_cache: bool) -> None:
+        self.network, self.uses_cache = network, uses_cache
+        self.cache: dict[str, Any] = {}  # the model's own
+        self.rows = torch.empty(1, 0, dtype=torch.long, device=network.device)  # in its place
 
     def prefill(self, prompts: Sequence[Sequence[int]], owner_B: Tensor) -> Tensor:
         (prompt,) = prompts
@@ -140,12 +143,36 @@ class StockDecoder:
     def keep(self, live: Tensor) -> None:
         for cache in self.cache.values():
             cache.reorder_cache(live)
+        self.rows = self.rows if self.uses_cache else self.rows[live]
 
     def step(self, tokens_B: Tensor) -> Tensor:
         return self._forward(tokens_B[:, None])
 
     def _forward(self, tokens: Tensor) -> Tensor:
+        if not self.uses_cache:
+            self.rows = torch.cat([self.rows, tokens], 1)
+            return self.network.head(self.network.model(input_ids=self.rows, use_cache=False).logits[:, -1])
         output = self.network.model(input_ids=tokens, use_cache=True, **self.cache)
         self.cache = {name: output[name] for name in ("cache", "past_key_values", "cache_params") if name in output}
-        assert self.cache, "the model returned no cache"
+        if not self.cache:
+            raise NotImplementedError("it returns no cache")
         return self.network.head(output.logits[:, -1])
+
+
+def cache_flaw(network: Network) -> str | None:
+    """Why the model's own cache cannot serve samples that fork from a prompt and end at different times."""
+
+    def logits(uses_cache: bool) -> Tensor:
+        decoder, ids = StockDecoder(network, uses_cache), torch.arange(1, 4, device=network.device)
+        decoder.prefill([range(4, 12)], torch.zeros_like(ids))
+        decoder.step(ids)
+        decoder.keep(ids[:2])
+        last_BV = decoder.step(ids[:2])
+        return last_BV - last_BV.mean(-1, keepdim=True)
+
+    expected = logits(uses_cache=False)
+    try:
+        distance = (logits(uses_cache=True) - expected).norm() / expected.norm()
+    except MODEL_ERRORS as error:
+        return brief(error)
+    return None if distance <= TOLERANCE[network.dtype] else f"its logits are {distance:.1%} off"

@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from oneloop.engines.decoding import SharedPromptDecoder, StockDecoder
+from oneloop.engines.decoding import SharedPromptDecoder, StockDecoder, cache_flaw
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
 from oneloop.models.linear import fixed_weights
 from oneloop.models.network import Network
+from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
 from oneloop.settings.schema import Config
 
@@ -36,8 +37,14 @@ class TorchEngine(Engine):
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"):
-            batches = self._batches(requests, one_prompt=network.attn_backend == "padded")
-            return [completion for batch in batches for completion in _decode(network, batch, sampling)]
+            is_padded = network.attn_backend == "padded"
+            if flaw := is_padded and cache_flaw(network):
+                ranks.print0_once(f"warning: sampling is slow, since {network.spec.name} has no usable cache ({flaw}).")
+            completions = []
+            for batch in self._batches(requests, one_prompt=is_padded):
+                decoder = StockDecoder(network, not flaw) if is_padded else SharedPromptDecoder(network)
+                completions += _decode(decoder, batch, sampling)
+            return completions
 
     def _batches(self, requests: Sequence[Request], one_prompt: bool) -> Iterator[list[list[Request]]]:
         """Lists of groups. A group is split only if it alone is over the batch size."""
@@ -55,12 +62,14 @@ class TorchEngine(Engine):
             yield batch
 
 
-def _decode(network: Network, groups: list[list[Request]], sampling: Sampling) -> list[Completion]:
+def _decode(
+    decoder: SharedPromptDecoder | StockDecoder, groups: list[list[Request]], sampling: Sampling
+) -> list[Completion]:
+    network = decoder.network
     # Each sample has a random stream of its own, so its tokens do not depend on its batch or rank.
     streams = [random.Random(request.seed) for group in groups for request in group]
     ids, logprobs = [array("i") for _ in streams], [array("f") for _ in streams]
     owner_B = torch.tensor([number for number, group in enumerate(groups) for _ in group], device=network.device)
-    decoder = StockDecoder(network) if network.attn_backend == "padded" else SharedPromptDecoder(network)
     logits_BV = decoder.prefill([group[0].prompt_ids for group in groups], owner_B)
     live = list(range(len(streams)))
     for length in range(1, sampling.max_new_tokens + 1):

@@ -60,6 +60,8 @@ class VllmEngine(Engine):
         defaults = {"enable_prefix_caching": True, "kv_cache_memory_bytes": choices.cache_bytes, "seed": 0}
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
             defaults["enable_extensible_kv_cache"] = False
+        if not torch.cuda.is_available():
+            defaults |= vllm_quirks.cpu_arguments()
         if choices.most_samples:
             defaults["max_num_seqs"] = choices.most_samples
         if shapes.tower:  # vLLM then builds no tower, and needs no processor
@@ -94,7 +96,8 @@ class VllmEngine(Engine):
         _STARTED.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
         stock_classes.take_back(self.model)
-        self.loads = Loads(self.model)
+        self.written: set[str] = set()
+        self.loads = Loads(self.model, self.written)
         self.memory = memory_in_use() - before
         self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
         if self.slot and (unserved := self.slot.unserved(shapes)):
@@ -152,14 +155,16 @@ class VllmEngine(Engine):
         self.holds_base = network.spec if slot else None
 
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        self.written.clear()
+        if not torch.cuda.is_available():
+            vllm_quirks.forget_expert_kernels(self.model)
         try:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         except Exception:
             collections.deque(weights, maxlen=0)  # the other ranks' GPUs must get through their gathers, to save
             raise
-        self.loads.check()
-        if not torch.cuda.is_available():
-            vllm_quirks.pack_experts_for_the_cpu(self.model)
+        if missing := sorted(self.loads.expected - self.written):
+            raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         from vllm import SamplingParams

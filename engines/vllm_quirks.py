@@ -29,12 +29,16 @@ class StockClasses:
                 module.__class__ = subclass
 
 
-def pack_experts_for_the_cpu(model: nn.Module) -> None:
-    """After a reload. vLLM lays them out for its CPU kernel only when it first loads them."""
+def forget_expert_kernels(model: nn.Module) -> None:
+    """Before a reload on the CPU, where vLLM lays experts out for its kernel only as it makes that kernel."""
     for layer in model.modules():
-        kernel: Any = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
-        if kernel and "w13_weight" in layer._parameters:
-            kernel.fused_experts.process_weights_after_loading(layer)
+        if hasattr(layer, "w13_weight"):
+            layer.quant_method.moe_kernel = None  # type: ignore[union-attr, assignment]
+
+
+def cpu_arguments() -> dict[str, Any]:
+    """Its CPU kernel for rotary embeddings misreads queries that are already split into heads, as LFM2's are."""
+    return {"compilation_config": {"custom_ops": ["-rotary_embedding"]}}
 
 
 def keep_to_gloo() -> None:

@@ -16,14 +16,16 @@ from torch import Tensor, nn
 from oneloop.models.lora import stock_name
 from oneloop.runtime.errors import UserError, brief
 
+COPIED = 2**22  # A tensor may be the trainer's own, and some loaders change a bias or a norm's weight in place.
+
 
 class Loads:
-    """Takes the place of the model's `load_weights`."""
+    """Takes the place of the model's `load_weights`, and adds the parameters that it loads to `written`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, written: set[str]) -> None:
         self.model, self.load_weights, model.load_weights = model, model.load_weights, self
         self.expected = {stock_name(name) for name, _ in model.named_parameters()}
-        self.written: set[str] = set()
+        self.written = written
         # Parameters that the model writes to itself, past their loaders, as gpt-oss does with its experts.
         self.direct: list[tuple[nn.Module, str]] = []
         self.lost_some = False  # whether the last reload came upon such parameters, and so must be repeated
@@ -33,21 +35,17 @@ class Loads:
         for layer, name in self.direct:
             _give_memory(layer, name)
         with _without_adapters(self.model):
-            try:  # copies, since some loaders change what they are given
-                names = self.load_weights((name, tensor.clone()) for name, tensor in weights)
+            try:
+                names = self.load_weights((name, t.clone() if t.numel() <= COPIED else t) for name, t in weights)
             except (ValueError, KeyError) as error:
                 raise UserError(
                     f"vLLM does not take this architecture's tensors under the names of its checkpoint "
                     f"({brief(error)}). Set rollout.engine=torch."
                 ) from None
-            self.written = set(self.expected if names is None else names)  # a few models do not say; the gap does
+            self.written.update(self.expected if names is None else names)  # a few models do not say; the gap does
             lost = list(self._written_to_nothing())
         self.direct, self.lost_some = self.direct + lost, bool(lost)
         return self.written
-
-    def check(self) -> None:
-        if missing := sorted(self.expected - self.written):
-            raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
 
     def _written_to_nothing(self) -> Iterator[tuple[nn.Module, str]]:
         for whole, weight in self.model.named_parameters():
@@ -91,5 +89,5 @@ def _without_adapters(model: nn.Module) -> Iterator[None]:
 
 
 def _is_about_weights(record: logging.LogRecord) -> bool:
-    """A reload also warns of modules that hold only computed tables. `Loads.check` raises if a parameter is left."""
+    """A reload also warns of modules that hold only computed tables. The engine raises if a parameter is left."""
     return not record.getMessage().endswith(": Failed to load weights")

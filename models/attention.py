@@ -30,6 +30,8 @@ Watch = Callable[[Tensor, Tensor, Rule], None]
 def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    if "attend" not in kwargs:
+        raise NotImplementedError("its layers keep keyword arguments from their attention")
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     asked = kwargs | {"attention_mask": attention_mask}
     unknown = tuple(name for name, value in asked.items() if isinstance(value, Tensor) and name not in KNOWN_TENSORS)

@@ -21,6 +21,14 @@ from oneloop.runtime.errors import UserError, brief
 NEWER_KERNELS = {"FA3": ("flash_attn_interface", (9,)), "FA4": ("flash_attn.cute", (9, 10))}
 # The logits' distance from the stock model's, relative to their spread.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+MODEL_ERRORS = (
+    AttributeError,
+    IndexError,
+    KeyError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)  # of a call that it cannot take
 
 
 @torch.no_grad()
@@ -62,7 +70,9 @@ def choose_backend(network: Network, wanted: str) -> None:
         if flaw:
             use("padded")
     if network.attn_backend != "padded":
-        notes += filter(None, (_wide_heads(network, asked), _try_fla(network, expected, asked)))
+        if network.shapes.has_wide_heads and network.attn_backend != "sdpa":
+            notes.append(f"sdpa in the layers with heads of over {varlen.WIDEST_HEAD}")
+        notes += [_try_fla(network, expected, asked)] if asked.states else []
         if flaw := _try_skipping(network, expected):
             notes.append(f"the last layer computes every position, since {flaw}")
     network.attn_note = "; ".join(notes)
@@ -80,14 +90,14 @@ def _without_advice_on_kernels() -> Iterator[None]:
 
 def _stock_logits(network: Network) -> Tensor:
     try:
-        logits = _probe(network)
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        logits, cut_short = _probe(network), _probe(network, first_tokens=3)
+    except MODEL_ERRORS as error:
         if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
             raise
         raise UserError(f"{network.spec.name} does not run on text alone in transformers ({brief(error)}).") from None
-    first, again = logits[0], logits[6]  # behind the same prompt, and before different tokens
-    if ranks.all_gather(float((first - again).norm() / first.norm().clamp(min=1e-12)))[0] > TOLERANCE[network.dtype]:
-        raise UserError(f"{network.spec.name} is not causal: its logits depend on later tokens, or are random.")
+    is_noisy = network.shapes.has_experts and network.dtype != torch.float32  # rounding may pick other experts
+    if not is_noisy and _relative(cut_short, logits[:3]) > TOLERANCE[network.dtype]:
+        raise UserError(f"{network.spec.name} is not causal: its logits depend on what follows, or are random.")
     return logits
 
 
@@ -95,7 +105,9 @@ def _attempt(network: Network, find_flaw: Callable[[], str | None]) -> str | Non
     with network.gathered():  # an exception inside one of FSDP's passes would derail it
         try:
             return find_flaw()
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        except NotImplementedError as error:
+            return str(error)
+        except MODEL_ERRORS as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             return f"the packed pass raises {brief(error)}"
@@ -111,17 +123,9 @@ def _try_skipping(network: Network, expected: Tensor) -> str | None:
     return flaw and f"otherwise {flaw}"
 
 
-def _wide_heads(network: Network, asked: Asked) -> str | None:
-    network.has_wide_heads = any(size > varlen.WIDEST_HEAD for _, size, _ in asked.attention)
-    is_said = network.has_wide_heads and network.attn_backend != "sdpa"
-    return f"sdpa in the layers with heads of over {varlen.WIDEST_HEAD}" if is_said else None
-
-
-def _try_fla(network: Network, expected: Tensor, asked: Asked) -> str | None:
+def _try_fla(network: Network, expected: Tensor, asked: Asked) -> str:
     """Turn on flash-linear-attention, or say why not."""
-    if not asked.states:
-        return None
-    if not (flaw := scan.why_not_fla(network.device.type, network.dtype)):
+    if not (flaw := scan.why_not_fla(network.device.type == "cuda", network.dtype == torch.bfloat16)):
         network.scan_kernel = "fla"
         flaw = _fla_fails_alone(network, asked) or _attempt(network, lambda: _distance(network, expected))
     network.scan_kernel = "torch" if flaw else "fla"
@@ -184,10 +188,11 @@ def _try_newer_kernels(network: Network, expected: Tensor, asked: Asked, notes: 
     return False
 
 
-def _probe(network: Network) -> Tensor:
-    """The centred logits of a few rows, two of which share a prompt."""
+def _probe(network: Network, first_tokens: int = 0) -> Tensor:
+    """The centred logits of a few rows, two of which share a prompt. Or only the first row's first."""
     ids = torch.randint(network.spec.vocab_size, (32,), generator=torch.Generator().manual_seed(0)).tolist()
     pairs = [(ids[:9], ids[9:15]), (ids[:9], ids[15:19]), (ids[19:26], ids[26:])]
+    pairs = [(ids[:9], ids[9 : 9 + first_tokens])] if first_tokens else pairs
     logits = network.forward_packed(pairs, lambda states, head: head(states))
     return logits - logits.mean(-1, keepdim=True)
 
@@ -211,8 +216,14 @@ def _mismatch(network: Network, expected: Tensor, asked: Asked) -> str | None:
 
 
 def _distance(network: Network, expected: Tensor) -> str | None:
-    distance = float((_probe(network) - expected).norm() / expected.norm().clamp(min=1e-12))
-    distance = ranks.all_gather(distance)[0]
-    if distance <= TOLERANCE[network.dtype]:
-        return None
-    return f"packed logits differ from the stock model's by {distance:.1%}"
+    distance = _relative(_probe(network), expected)
+    return (
+        None
+        if distance <= TOLERANCE[network.dtype]
+        else f"packed logits differ from the stock model's by {distance:.1%}"
+    )
+
+
+def _relative(actual: Tensor, expected: Tensor) -> float:
+    """Rank 0's, so that all ranks decide alike."""
+    return ranks.all_gather(float((actual - expected).norm() / expected.norm().clamp(min=1e-12)))[0]

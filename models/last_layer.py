@@ -27,16 +27,16 @@ def can_skip(pack: Pack) -> bool:
 def skipping_inner_tokens(forward: Callable[..., Any]) -> Callable[..., Any]:
     """At the inner tokens, the output is the input."""
 
-    def wrapped(states: Tensor, *args: Any, attend: Attend | None = None, **kwargs: Any) -> Any:
+    def wrapped(*args: Any, attend: Attend | None = None, **kwargs: Any) -> Any:
         if not (isinstance(attend, OverPack) and attend.skips_inner and can_skip(attend.pack)):
-            return forward(states, *args, **kwargs, **({"attend": attend} if attend else {}))
-        picked, inner = attend.pack.picked, list[Tensor]()
+            return forward(*args, **kwargs, **({"attend": attend} if attend else {}))
+        states, picked, inner = args[0], attend.pack.picked, list[Tensor]()
 
         def run(index: Tensor, attend: Attend) -> Tensor:
             def cut(tensor: Tensor) -> Tensor:
                 return tensor.index_select(1, index) if tensor.shape[:2] == states.shape[:2] else tensor
 
-            own_args, own_kwargs = tree_map_only(Tensor, cut, ((states, *args), kwargs))
+            own_args, own_kwargs = tree_map_only(Tensor, cut, (args, kwargs))
             return forward(*own_args, **own_kwargs, attend=attend)
 
         def stop(key: Tensor, value: Tensor, rule: Rule) -> None:

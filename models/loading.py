@@ -53,15 +53,20 @@ def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None
     stock = [layer.forward for layer in layers]
     _wrap(network, layers, stock, checkpointing=False)
     choose_backend(network, config.train.attention)
-    has_flash = network.attn_backend in ("flash-attn", "varlen") and not network.has_wide_heads
-    lost_fla = any(layer.heads for layer in network.shapes.recurrent) and network.scan_kernel != "fla"
-    is_as_planned = has_flash and not (lost_fla and not scan.why_not_fla(network.device.type, dtype))
-    if network.device.type == "cuda" and not is_as_planned and config.train.activation_checkpointing == "auto":
-        usual = network.choices.micro_batch_tokens  # the plan counted on the lean kernels' memory
+    if network.device.type == "cuda" and config.train.activation_checkpointing == "auto" and not _as_planned(network):
+        usual = network.choices.micro_batch_tokens
         network.choices = replace(network.choices, checkpointing=True, most_micro_batch_tokens=usual)
     network.compiles = config.train.compile
     _wrap(network, layers, stock, network.choices.checkpointing)
     return network
+
+
+def _as_planned(network: Network) -> bool:
+    """For a GPU the memory plan counts on FlashAttention, and on flash-linear-attention if that is installed."""
+    has_flash = network.attn_backend in ("flash-attn", "varlen")
+    scans = any(layer.heads for layer in network.shapes.recurrent)
+    counted_on_fla = scans and not scan.why_not_fla(True, network.dtype == torch.bfloat16)
+    return has_flash and (network.scan_kernel == "fla" or not counted_on_fla)
 
 
 def _wrap(network: Network, layers: nn.ModuleList, stock: list[Callable[..., Any]], checkpointing: bool | str) -> None:

@@ -7,7 +7,9 @@ which is fed known numbers.
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from oneloop.models import parts
 
 TINY, HUGE = 2.0**-30, 2.0**60  # under a soft cap, one is still on the straight part and the other at the cap
 
@@ -20,6 +22,9 @@ class LogitRule(NamedTuple):
 def read_logit_rule(model: Any, device: torch.device) -> LogitRule:
     """The weights must be whole. A rule that has another form is misread, and then fails the start-up check."""
     head, factors = model.get_output_embeddings(), list[float]()
+    outside = {*model.modules()} - {*model.base_model.modules(), *head.modules()}
+    if any(isinstance(module, nn.Linear) for module in outside) and parts.language_model(model) is model:
+        raise NotImplementedError("its head has several layers")
 
     def ones(module: Any, inputs: Any, output: Any) -> None:
         output.last_hidden_state = torch.ones_like(output.last_hidden_state, dtype=torch.float64)

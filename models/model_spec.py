@@ -130,7 +130,9 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
     spec.adapter = path if adapter_config and not is_checkpoint else None
     spec.quantization = _take_quantization(architecture, base, key, bool(adapter_config))
     has_stock_files = Path(base).is_dir() and (adapter_config or not is_checkpoint)
-    stored = checkpoint.tensor_names(path) if is_checkpoint and not adapter_config else folders.stored_shapes(Path(base))
+    stored = (
+        checkpoint.tensor_names(path) if is_checkpoint and not adapter_config else folders.stored_shapes(Path(base))
+    )
     spec.auto_class = published.model_class(architecture, stored)
 
     try:
@@ -138,6 +140,10 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
     except (ValueError, ImportError) as error:
         problem = "needs another library" if isinstance(error, ImportError) else "is not a causal language model"
         raise UserError(f"{key}: '{base}' {problem} ({brief(error)}).") from None
+    if architecture.model_type == "reformer":
+        raise UserError(
+            f"{key}: a Reformer has a backward pass only in training mode, and models run in eval mode here."
+        )
     spec.is_whole = type(skeleton.config) is type(architecture)
     if skeleton.config.get_text_config() is not skeleton.config:
         spec.processor_files = published.processor_files(*[str(path)] * bool(adapter_config), base)

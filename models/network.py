@@ -50,7 +50,7 @@ class Network(nn.Module):
         self.attn_note = ""  # why this is not the fastest backend
         self.skips_inner = False  # see last_layer.py
         self.recurs = recurrence.plug_into(model)  # whether it may have convolutions or recurrent layers
-        self.scan_kernel, self.has_wide_heads = "torch", False
+        self.scan_kernel = "torch"
         self.logit_rule = LogitRule()
         self.compiles = False
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync

@@ -2,6 +2,8 @@
 that leak too little to stand out from bf16's rounding.
 """
 
+import inspect
+import sys
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -33,8 +35,16 @@ class Asked(NamedTuple):
 
 
 def by_its_config(model: Any) -> str | None:
-    others = set(parts.layer_types(model)) - LAYER_TYPES.keys()
-    return f"it has {min(others)} layers" if others else None
+    kinds = set(parts.layer_types(model))
+    if others := kinds - LAYER_TYPES.keys():
+        return f"it has {max(others)} layers"
+    sources = {sys.modules[type(module).__module__] for module in parts.decoder_layers(model).modules()}
+    if any("attention" in LAYER_TYPES[kind] for kind in kinds):
+        if not any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources):
+            return "it does not use transformers' attention interface"
+        if "position_ids" not in inspect.signature(model.get_decoder().forward).parameters:
+            return "it takes no positions"
+    return None
 
 
 def watch_a_pass(network: Network) -> Asked:
@@ -52,10 +62,8 @@ def by_its_pass(model: Any, asked: Asked) -> str | None:
         return f"its attention takes `{unknown[0]}`"
     if len(asked.states) < expected["recurrence"]:
         return "its recurrence is neither the gated delta rule nor Mamba-2's"
-    if asked.convolutions != sum(isinstance(module, nn.Conv1d) for module in parts.language_model(model).modules()):
+    if asked.convolutions != sum(isinstance(module, nn.Conv1d) for module in parts.decoder_layers(model).modules()):
         return "it has a convolution of its own making"
-    if expected["attention"] and not rules:
-        return "it does not use transformers' attention interface"
     if not len({rule.layer for rule in rules}) == len(rules) >= expected["attention"]:
         return "not every layer has an attention of its own"
     windows = sum(bool(rule.window) for rule in rules)

@@ -53,7 +53,7 @@ def dequantizing(method: str | None) -> dict[str, Any]:
 
 
 def is_stored_as_in_memory(model: Any, base: str) -> bool:
-    """Whether the source has the model's own names and shapes. Qwen3.5's experts do, and transformers would split them."""
+    """Whether the source has the model's own names and shapes. Otherwise saving splits Qwen3.5's experts."""
     folder = Path(base) if Path(base).is_dir() else Path(cached_file(base, "config.json")).parent
     stored = folders.stored_shapes(folder)
     return all(stored.get(name) == list(weight.shape) for name, weight in model.named_parameters())

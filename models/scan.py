@@ -154,10 +154,10 @@ class Fla:
         return torch.cat(outputs).index_select(0, self.back_N).to(inputs.value_NHV.dtype), last
 
 
-def why_not_fla(device: str, dtype: torch.dtype) -> str | None:
-    if device != "cuda":
+def why_not_fla(is_cuda: bool, is_bf16: bool) -> str | None:
+    if not is_cuda:
         return "no GPU"
-    if dtype != torch.bfloat16:
+    if not is_bf16:
         return "flash-linear-attention needs bf16"
     return None if importlib.util.find_spec("fla") else "flash-linear-attention is not installed"
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from oneloop.models import lora, parts
 from oneloop.models.model_spec import ModelSpec
+from oneloop.models.varlen import WIDEST_HEAD
 from oneloop.settings.schema import LoraConfig
 
 ACROSS_TOKENS = re.compile("Attention|MLA$|DeltaNet|Mixer|Mamba|ShortConv")  # in the class names of a layer's parts
@@ -55,6 +56,7 @@ class Shapes(NamedTuple):
     tower: int
     embeddings: int
     layers: int
+    largest_table: int
     largest_layer: int
     width: int
     mlp: float  # per token, and on average over the layers. Each expert's copy of the token counts too.
@@ -64,6 +66,7 @@ class Shapes(NamedTuple):
     norms: int  # of the whole width, in each layer
     queries: float  # these two on average over the layers that have attention
     keys: float
+    has_wide_heads: bool  # too wide for FlashAttention, in some layers
     vocabulary: int
     active: float  # of the layers' matrices, those that one token meets
     windows: tuple[int | None, ...]  # of each layer that has attention
@@ -111,6 +114,7 @@ class Shapes(NamedTuple):
             tower=sum(weight.numel() for weight in tower.values()),
             embeddings=sum(weight.numel() for weight in tables),
             layers=len(layers),
+            largest_table=max(weight.numel() for weight in tables),
             largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
             width=width,
             mlp=(mlp + copies) / len(layers),
@@ -120,6 +124,7 @@ class Shapes(NamedTuple):
             norms=max(1, norms // len(layers)),
             queries=fmean(queries or [0]),
             keys=fmean(keys or [0]),
+            has_wide_heads=any(parts.head_size(own) > WIDEST_HEAD for own, _ in attending),
             vocabulary=len(model.get_output_embeddings().weight),
             active=sum(active.values()),
             windows=tuple(window for _, window in attending),

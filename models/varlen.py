@@ -127,7 +127,8 @@ def flash_attn(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call
     options = {"softmax_scale": rule.scale, "causal": True, "window_size": window, "softcap": rule.softcap or 0.0}
 
     def run(query: Tensor, key: Tensor, value: Tensor, with_totals: bool) -> Any:
-        return flash_attn_varlen_func(query, key, value, *_lengths(call), **options, return_attn_probs=with_totals)
+        more = {"return_attn_probs": True} if with_totals else {}
+        return flash_attn_varlen_func(query, key, value, *_lengths(call), **options | more)
 
     return _with_sinks(run, query_QHD, key_KGD, value_KGD, rule)
 

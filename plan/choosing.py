@@ -17,6 +17,7 @@ TEACHER_STATES = 0.05  # of a device
 MICRO_BATCHES = (8192, 4096, 2048)
 SHARING_MICRO_BATCHES = (32768, 16384)  # what they may grow to, so that long prompts are still shared
 CPU_MICRO_BATCH = 1700  # a CPU's matmuls are at full speed long before a GPU's, so more would only take memory
+VLLM_SLOTS = 1024  # samples that it runs at once, at most
 CPU_LOGITS = GIB / 4
 CHUNKS = (8192, 4096, 2048, 1024, 512, 256, 128)
 
@@ -72,6 +73,8 @@ def _open_choices(estimator: Estimator) -> Iterator[Choices]:
     budgets = unless_set(train.micro_batch_tokens, *SHARING_MICRO_BATCHES * shares, *MICRO_BATCHES)
     shardings = unless_set(train.sharding, "gathered", "full")
     recomputed = unless_set(train.activation_checkpointing, False, "selective", True)
+    if hardware.is_cuda and estimator.model.has_wide_heads:  # SDPA would keep those layers' scores
+        recomputed = unless_set(train.activation_checkpointing, True)
     if train.compile:  # the compiler itself chooses what is cheap to compute again
         recomputed = [option is True for option in recomputed]
     for most, sharding, checkpointing, room in itertools.product(budgets, shardings, recomputed, rooms):
@@ -99,9 +102,14 @@ def _share_with_vllm(first: PhaseSpec, plans: Sequence[Plan], hardware: Hardware
     sleeps = (
         config.args.get("enable_sleep_mode", is_tight and hardware.is_cuda) if config.sleep == "auto" else config.sleep
     )
+    # vLLM refuses to start without a recurrent state for each of its slots.
+    state = max(plan.one_state for plan in sampling)
+    slots = max(1, min(VLLM_SLOTS, int(cache / state))) if state else None
     for plan in plans:
         plan.engine_weights, plan.engine_cache = weights, cache
-        plan.vllm = VllmChoices(share, None if config.gpu_memory_utilization else int(cache) or None, bool(sleeps))
+        plan.vllm = VllmChoices(
+            share, None if config.gpu_memory_utilization else int(cache) or None, bool(sleeps), slots
+        )
 
 
 def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None) -> str:

@@ -11,10 +11,11 @@ import psutil
 import torch
 
 from oneloop.data.prompts import reward_models
-from oneloop.models import linear
+from oneloop.models import linear, scan
 from oneloop.models.logprobs import BLOCK_LOGITS
-from oneloop.models.shapes import Shapes
-from oneloop.models.varlen import KEYS_PER_CALL
+from oneloop.models.model_spec import ModelSpec
+from oneloop.models.shapes import Recurrent, Shapes
+from oneloop.models.varlen import KEYS_PER_CALL, WIDEST_HEAD
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices, VllmChoices
@@ -55,6 +56,7 @@ class Plan:
     engine_weights: float = 0.0
     engine_cache: float = 0.0
     one_sequence: float = 0.0  # the cache that one sample of the longest length needs
+    one_state: float = 0.0  # what vLLM gives any sample of a model with recurrent layers, however short
     syncing: float = 0.0
     vllm: VllmChoices | None = None
 
@@ -134,6 +136,11 @@ def this_machine() -> Hardware:
     return Hardware(min(ranks.all_gather(psutil.virtual_memory().total)) / count, count, is_cuda=False)
 
 
+def _tower(spec: ModelSpec, shapes: Shapes) -> int:
+    """It is whole on each rank, as it is stored."""
+    return shapes.tower * (spec.architecture.dtype or torch.float32).itemsize
+
+
 class Estimator:
     """One phase on some hardware, with prompts and completions at their limits."""
 
@@ -165,12 +172,14 @@ class Estimator:
             if spec.config.train.optimizer == "muon":  # one moment for the layers' matrices, and AdamW's two
                 result.optimizer = agents * (copy + 4 * model.embeddings * (not model.adapted) / self.shards)
             result.teacher += size * (self.other.total / frozen_shards + self.other.embeddings) if self.other else 0
+            result.teacher += _tower(spec.teacher.model, self.other) if spec.teacher and self.other else 0
             result.gathered, result.activations = self._gathered(choices), self._activations(choices)
             if self.other and "teacher" in spec.objective.authors:
                 whole = size * self.other.total * (choices.sharding == "full")
                 result.teacher_writing = whole + self._built_in_cache(self.other)
         elif agents == 1:  # evaluate.py
             result.weights = size * model.total / frozen_shards
+        result.weights += _tower(spec.model, model)
         result.reward_models = size * sum(model.elements(self.row) for model in reward_models(spec.task).values())
         if spec.samples:
             (self._add_vllm if self.uses_vllm else self._add_built_in_engine)(result)
@@ -194,7 +203,7 @@ class Estimator:
 
     def _gathered(self, choices: Choices) -> float:
         model = self.model
-        at_work = model.embeddings + 2 * (model.total - model.embeddings) / model.layers
+        at_work = model.embeddings + 2 * model.largest_layer
         trained_at_work = at_work * model.trained / model.total
         if choices.sharding == "full":
             return self.size * at_work + 8 * trained_at_work
@@ -209,17 +218,21 @@ class Estimator:
         # What a layer keeps for its backward pass: norms' inputs, the MLP's, and attention's, with norms on its heads.
         attention = (model.queries + model.keys) * (2 * size + model.has_head_norms * (4 + size))
         attention += 4 * model.queries * (size == 2 and not self.hardware.is_cuda)  # the CPU's output is in fp32
-        layer = tokens * (model.norms * (8 + size) * model.width + size * 4 * model.mlp + attention)
+        across = [tokens * attention] * len(model.windows) + [self._recurrent(own, tokens) for own in model.recurrent]
+        others = tokens * (model.norms * (8 + size) * model.width + size * 4 * model.mlp)
+        layer = others + max(across, default=0)
         is_gate_recomputed = not (self.hardware.is_cuda or spec.config.train.compile)
-        kept = (
-            model.layers * (layer - is_gate_recomputed * tokens * size * 2 * model.gates) + layer
-        )  # and one's gradients
+        others -= is_gate_recomputed * tokens * size * 2 * model.gates
+        kept = model.layers * others + sum(across) + layer  # and one's gradients
         if choices.checkpointing:
-            matmuls = 2 * (model.width + model.mlp + model.queries + model.keys)
+            projected = (model.queries + model.keys) * len(model.windows) + sum(own.channels for own in model.recurrent)
+            matmuls = 2 * (model.width + model.mlp + projected / model.layers)
             matmuls *= choices.checkpointing == "selective"
             kept = model.layers * tokens * size * (model.width + matmuls) + 2 * layer
         keys = min(KEYS_PER_CALL + self.row, self.groups * self.group * self.row) * model.keys * (4 * size + 4)
         keys *= self.hardware.is_cuda or any(model.windows)  # the CPU gathers them only under a window
+        if self.hardware.is_cuda and model.has_wide_heads:  # one such layer's scores, their softmax and its gradient
+            keys += 3 * 4 * (model.queries // WIDEST_HEAD) * tokens * self.row
         longest = self.row if "reference" in spec.objective.authors else spec.config.rollout.max_new_tokens
         completions = min(tokens, self.groups * self.group * longest)
         block = BLOCK_LOGITS["cuda" if self.hardware.is_cuda else "cpu"]
@@ -231,6 +244,17 @@ class Estimator:
         batches = min(choices.teacher_batches, math.ceil(self.groups * self._per_group() / tokens))
         return kept + keys + logits + batches * self.teacher_states(choices)
 
+    def _recurrent(self, layer: Recurrent, tokens: int) -> float:
+        """What it keeps around its convolution and its gated norm, and what its scan keeps."""
+        keys, values = layer.heads * layer.key_size, layer.heads * layer.value_size
+        around = self.size * layer.channels * (3 if layer.heads else 6) + values * (12 + 3 * self.size)
+        segments = min(self.groups * (self.group + 1), tokens)
+        if not scan.why_not_fla(self.hardware.is_cuda, self.size == 2):
+            return tokens * (around + self.size * (2 * keys + values + 64 * layer.heads)) + segments * 4 * layer.state
+        chunks = tokens / scan.CHUNKS[1] + segments / 2
+        in_a_chunk = (2 + 2 * layer.is_delta_rule) * (keys + values) + values + 4 * scan.CHUNKS[-1] * layer.heads
+        return tokens * around + 4 * chunks * (scan.CHUNKS[1] * in_a_chunk + layer.state)
+
     def _cache_tokens(self, samples: int, group: int) -> int:
         new_tokens = self.spec.config.rollout.max_new_tokens + 2 * VLLM_BLOCK * self.uses_vllm
         return (math.ceil(samples / group) + self.uses_vllm) * self.spec.prompt_limit + samples * new_tokens
@@ -238,25 +262,27 @@ class Estimator:
     def _add_vllm(self, result: Plan) -> None:
         spec, model, config = self.spec, self.model, self.spec.config
         parallel, group = config.rollout.vllm.tensor_parallel, config.rollout.group_size
-        engines, per_token = (
-            max(1, self.hardware.ranks // parallel),
-            2 * self.size * model.layers * model.keys / parallel,
-        )
+        engines, in_a_layer = max(1, self.hardware.ranks // parallel), 2 * self.size * model.keys / parallel
+        per_token = len(model.windows) * in_a_layer
+        if model.recurrent:  # every layer's pages are then as large as a state, and a sample has two to itself
+            page = max(self._state(own) for own in model.recurrent) / parallel + VLLM_BLOCK * in_a_layer
+            result.one_state = 2 * page * (len(model.recurrent) + len(model.windows))
         trained = (
             config.train.prompts_per_step * group * bool(spec.train_examples) * ("student" in spec.objective.authors)
         )
         evaluated = math.ceil(max(map(len, spec.eval_sets.values()), default=0) * config.eval.samples / engines)
         evaluated = min(evaluated, EVALUATED_AT_ONCE) if spec.train_examples else evaluated
-        tokens = max(self._cache_tokens(math.ceil(trained / engines), group), self._cache_tokens(evaluated, 1))
+        at_once = (math.ceil(trained / engines), group), (evaluated, 1)
+        wanted = max(per_token * self._cache_tokens(n, shared) + result.one_state * n for n, shared in at_once)
         result.engine_weights = self.size * model.total / parallel + VLLM_WORKSPACE
-        result.one_sequence = per_token * spec.max_model_len
-        result.engine_cache = max(per_token * tokens, 2 * result.one_sequence, GIB)
-        if len(model.windows) < model.layers:  # vLLM refuses to start without recurrent states for all its slots
-            result.engine_cache = self.hardware.memory
+        result.one_sequence = per_token * spec.max_model_len + result.one_state
+        result.engine_cache = max(wanted, 2 * result.one_sequence, GIB)
         # A bucket, its copy in vLLM's layout, and the one before it, of which vLLM may still hold a tensor.
-        result.syncing = 3 * max(
-            config.rollout.vllm.sync_bucket_mib * 2**20, self.size * model.vocabulary * model.width
-        )
+        largest = max(model.largest_table, model.largest_layer * model.has_experts)  # which is renamed as a whole
+        result.syncing = 3 * max(config.rollout.vllm.sync_bucket_mib * 2**20, self.size * largest)
+
+    def _state(self, layer: Recurrent) -> int:
+        return 4 * layer.state + self.size * layer.window
 
     def _add_built_in_engine(self, result: Plan) -> None:
         model, size = self.model, self.size
@@ -269,5 +295,6 @@ class Estimator:
     def _built_in_cache(self, model: Shapes) -> float:
         rollout = self.spec.config.rollout
         samples = math.ceil(self.spec.config.train.prompts_per_step * rollout.group_size / self.hardware.ranks)
-        tokens = self._cache_tokens(min(rollout.batch_size, samples), rollout.group_size)
-        return (4 + self.size) * model.layers * model.keys * tokens
+        samples = min(rollout.batch_size, samples)
+        keys = (4 + self.size) * len(model.windows) * model.keys * self._cache_tokens(samples, rollout.group_size)
+        return keys + samples * sum(map(self._state, model.recurrent))

@@ -123,7 +123,7 @@ def test_masked_rows_cost_nothing_and_leave_two_ranks_without_any(trial, tiny, k
     assert plain.distance(run.gradient(), plain.gradient(student, loss)) < 1e-4
 
 
-@pytest.mark.parametrize(("world", "teacher"), [(1, "gemma2"), (2, "granite"), (3, "gpt2")])
+@pytest.mark.parametrize(("world", "teacher"), [(1, "gemma2"), (2, "granite"), (2, "phimoe"), (1, "lfm2"), (3, "gpt2")])
 def test_distill_on_a_mix_of_three_authors(trial, tiny, world, teacher):
     objective = {
         "name": "distill",

@@ -129,7 +129,7 @@ def check_local_chat(folders, copied):
 
 def test_local_verdicts_are_the_stock_models_most_probable_digit(tiny, tmp_path):
     copied = shutil.copytree(tiny(), tmp_path / "model")
-    in_group(check_local_chat, [str(tiny("qwen3")), str(tiny("granite"))], str(copied))
+    in_group(check_local_chat, [str(tiny("qwen3")), str(tiny("phimoe"))], str(copied))
 
 
 def test_new_weights_in_one_folder_are_another_model(tiny, tmp_path):

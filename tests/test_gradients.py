@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import plain
+from tests.support.models import write_model
 from tests.support.runs import NO_EXPORT, reward
 
 SFT = {"objective": {"name": "sft"}}
@@ -41,7 +42,7 @@ def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget, s
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("granite", "differ from the stock"), ("lfm2", "conv layers"), ("phimoe", "sliding window")]
+    ("name", "reason"), [("jamba", "its recurrence"), ("llama4", "chunked_attention"), ("phimoe", "sliding window")]
 )
 def test_a_model_that_cannot_be_packed_runs_padded_and_says_so(trial, tiny, name, reason):
     run = trial({"train": {"micro_batch_tokens": 100}}, model=tiny(name)).run(world=2)
@@ -51,8 +52,28 @@ def test_a_model_that_cannot_be_packed_runs_padded_and_says_so(trial, tiny, name
     assert run.metrics()[0]["rollout/logprob_gap"] < 1e-4
 
 
+def misread_the_head():
+    from oneloop.models import attn_backend, logit_rule
+
+    attn_backend.read_logit_rule = lambda *_: logit_rule.LogitRule()
+
+
+def test_a_model_whose_packed_logits_are_not_the_stock_ones_runs_padded(trial, tiny):
+    run = trial(model=tiny("granite")).run(setup=[misread_the_head])
+    assert "attention padded (packed logits differ from the stock" in run.output and grpo_distance(run) < 1e-4
+
+
+def test_a_model_without_a_usable_cache_is_sampled_without_one_and_says_so(trial, tmp_path):
+    run = trial(model=write_model(tmp_path / "model", "gpt1")).run()
+    assert "has no usable cache" in run.output and run.metrics()[0]["rollout/logprob_gap"] < 1e-4
+
+
+def test_a_model_that_sees_later_tokens_is_refused(trial, tmp_path):
+    trial(model=write_model(tmp_path / "model", "llama", is_causal=False)).attempt().refused("is not causal")
+
+
 def test_a_path_that_is_asked_for_by_name_is_never_replaced(trial, tiny):
-    trial({"train": {"attention": "sdpa"}}, model=tiny("granite")).attempt().refused("train.attention")
+    trial({"train": {"attention": "sdpa"}}, model=tiny("phimoe")).attempt().refused("train.attention")
     trial({"train": {"attention": "varlen"}}).attempt().refused("train.attention", "varlen")
 
 

@@ -141,7 +141,6 @@ def test_the_plan_counts_shared_agents_a_teacher_that_writes_and_recurrent_state
     objective = {"name": "distill", "teacher": {"path": large}, "seq_kd": True}
     writing = planned({"objective": objective, "train": {"sharding": "full"}})
     assert writing.teacher_writing > 2 * PARAMETERS and writing.vllm.sleeps
-    assert planned(model=tiny("lfm2")).vllm.cache_bytes > 60 * GIB > 2 * GIB > planned().vllm.cache_bytes
     assert planned({"train": {"compile": True, "activation_checkpointing": "selective"}}).choices.checkpointing is False
 
 

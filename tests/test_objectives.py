@@ -133,6 +133,7 @@ def test_the_entropy_bonus_is_a_mean_over_all_tokens_whatever_the_loss(trial, wo
     [
         ("gemma2", {}),
         ("granite", {}),
+        ("phimoe", {}),
         ("adapter", {"sharding": "full"}),
         ("adapter", {"activation_checkpointing": True}),
     ],

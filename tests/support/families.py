@@ -4,10 +4,12 @@ That is its class, its wrapper, its tensors' names and its chat template. Sizes 
 """
 
 import json
+import shutil
 from typing import NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from tests.support.templates import tokenizer_for
@@ -29,8 +31,8 @@ DELTA = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
 }
 MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
 QWEN3_5 = DENSE | DELTA | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.25}}
@@ -38,6 +40,7 @@ SHARED_EXPERT = MOE | {"shared_expert_intermediate_size": 32}
 MAMBA2 = {"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
 NEMOTRON = {"hybrid_override_pattern": "M*-E", "num_hidden_layers": 4, "n_routed_experts": 4}
 NEMOTRON |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32}
+GPT_OSS = {"intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072}
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_dim": 128, "block_dim": 128}
 GEMMA4 = {"num_hidden_layers": 4, "layer_types": WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
 GEMMA4 |= {"global_head_dim": 64, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 3.0}
@@ -75,9 +78,7 @@ FAMILIES = {
         NO_HEAD_DIM | LFM2,
     ),
     "Nemotron-H": Family("NemotronHForCausalLM", "nemotron_3_nano", DENSE | MAMBA2 | NEMOTRON),
-    "gpt-oss": Family(
-        "GptOssForCausalLM", "gptoss", DENSE | WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2}
-    ),
+    "gpt-oss": Family("GptOssForCausalLM", "gptoss", DENSE | WINDOW | GPT_OSS),
     "Granite": Family("GraniteForCausalLM", "smollm2", NO_HEAD_DIM | {"logits_scaling": 3.0}),
     "Cohere": Family("Cohere2ForCausalLM", "cohere", NO_HEAD_DIM | WINDOW | {"logit_scale": 0.25}),
     "Gemma-3": Family(
@@ -99,6 +100,7 @@ FAMILIES = {
     "OLMo-3": Family("Olmo3ForCausalLM", "olmo3_instruct", NO_HEAD_DIM | WINDOW),
     "SmolLM3": Family("SmolLM3ForCausalLM", "smollm2", NO_HEAD_DIM | {"no_rope_layer_interval": 2}),
 }
+DELTA_RULE = ("Qwen3.5", "Qwen3.5-MoE", "Qwen3-Next")  # vLLM's CPU build runs these only in bf16
 PROCESSOR = {"preprocessor_config.json": {"do_resize": False}, "processor_config.json": {"image_seq_length": 4}}
 
 
@@ -126,7 +128,7 @@ def write_family(folder, name, dtype=torch.float32, **settings):
 
 @torch.no_grad()
 def unsettle(model):
-    """As they are initialized, norms are all alike, sinks take next to nothing, and a state is gone in a token or two."""
+    """As initialized, norms are all alike, sinks take next to nothing, and a state is gone in two tokens."""
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.uniform_(-4, -1)
@@ -141,3 +143,32 @@ def unsettle(model):
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer += 0.1 * torch.randn_like(buffer)
+
+
+def quantized_twins(folder, method):
+    """gpt-oss in MXFP4 or Mistral 3 in FP8, and the same weights in fp32, worked out from the formats' definitions."""
+    name = {"mxfp4": "gpt-oss", "fp8": "Mistral-3"}[method]
+    whole = write_family(folder / "whole", name)
+    small = shutil.copytree(whole, folder / "small")
+    plain, packed = (load_file(small / "model.safetensors") for _ in range(2))
+    for key, weight in plain.items():
+        if method == "mxfp4" and key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            codes = torch.randint(16, packed.pop(key).mT.shape).unflatten(-1, (-1, 32))
+            exponents = torch.randint(120, 123, codes.shape[:-1])
+            values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - 2 * (codes // 8))
+            plain[key] = (values * 2.0 ** (exponents[..., None] - 127)).flatten(-2).mT.contiguous()
+            packed[f"{key}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+            packed[f"{key}_scales"] = exponents.byte()
+        elif method == "fp8" and key.startswith("language_model") and key.endswith("_proj.weight"):
+            packed[key], packed[f"{key}_scale_inv"] = (weight * 64).to(torch.float8_e4m3fn), torch.tensor(1 / 64)
+            packed[key.replace("weight", "activation_scale")] = torch.tensor(1.0)
+            plain[key] = packed[key].float() / 64
+    described = {"quant_method": method}
+    if method == "fp8":
+        described |= {"activation_scheme": "static", "weight_block_size": None}
+        described |= {"modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"]}
+    config = json.loads((small / "config.json").read_text()) | {"quantization_config": described}
+    (small / "config.json").write_text(json.dumps(config))
+    for own, tensors in ((whole, plain), (small, packed)):
+        save_file({key: t.clone() for key, t in tensors.items()}, own / "model.safetensors", {"format": "pt"})
+    return small, whole

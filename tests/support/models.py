@@ -24,10 +24,13 @@ ARCHITECTURES = {
     "qwen3": ("qwen3", SMALL),
     "gemma2": ("gemma2", SMALL | GEMMA),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
+    "gpt1": ("openai-gpt", {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
     "moe": ("qwen3_moe", SMALL | MOE),
-    # These cannot be packed: a rescaled head, a convolution across tokens, a window kept in the mask.
     "granite": ("granite", SMALL | {"logits_scaling": 4.0}),
     "lfm2": ("lfm2", SMALL | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    # These cannot be packed: Mamba-1's recurrence, chunked attention, a window kept in the mask.
+    "jamba": ("jamba", SMALL | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}),
+    "llama4": ("llama4_text", SMALL | {"intermediate_size_mlp": 48, "attention_chunk_size": 20, "moe_layers": []}),
     "phimoe": ("phimoe", SMALL | {"sliding_window": 20, "num_local_experts": 4}),
     "wide": ("qwen3", SMALL | FOR_VLLM | {"tie_word_embeddings": True, "padding_rows": 59}),
 }

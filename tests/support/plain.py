@@ -20,7 +20,7 @@ def load(folder, adapter=None):
 
 
 def logits(model, prompt_ids, completion_ids):
-    everything = model(input_ids=torch.tensor([prompt_ids + completion_ids])).logits[0]
+    everything = model(input_ids=torch.tensor([prompt_ids + completion_ids]), use_cache=False).logits[0]
     return everything[len(prompt_ids) - 1 : -1, : model.tokens]
 
 

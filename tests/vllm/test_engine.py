@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import oneloop
 from tests.support import plain
-from tests.support.models import FOR_VLLM, write_model
+from tests.support.models import write_model
 from tests.support.ranks import ROOT
 from tests.support.runs import REWARDS
 from tests.test_lora import made_by_peft
@@ -222,23 +222,3 @@ def test_tensor_parallelism_in_one_run_after_another(trial, tiny):
         settings = {"train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}, "model": {"lora": lora}}
         run = trial(VLLM, settings, model=tiny("wide"))
         assert max(gaps(run.run(world=2, env=EAGER))) < 1e-3
-
-
-def repack_experts():
-    """vLLM's CPU kernel repacks experts on the first load only, so a reload corrupts them. Make each a first."""
-    from oneloop.engines.vllm_engine import VllmEngine
-
-    load = VllmEngine._load
-
-    def afresh(self, network):
-        for module in self.model.modules():
-            if hasattr(module, "w13_weight"):
-                module.quant_method.moe_kernel = None
-        load(self, network)
-
-    VllmEngine._load = afresh
-
-
-def test_a_mixture_of_experts(trial, tmp_path):
-    model = write_model(tmp_path / "moe", "moe", moe_intermediate_size=64, **FOR_VLLM)
-    assert max(gaps(trial(VLLM, {"train": {"steps": 2}}, model=model).run(setup=[repack_experts], env=EAGER))) < 1e-3

@@ -1,18 +1,119 @@
-"""Each family as published, in the real vLLM: with full weights, and then under an adapter."""
+"""Each family as published, in the real vLLM."""
+
+import os
 
 import pytest
+import torch
 
-from tests.support.families import FAMILIES, write_family
+from tests.support import plain
+from tests.support.families import DELTA_RULE, FAMILIES, quantized_twins, write_family
+from tests.support.ranks import Ranks
 from tests.vllm.conftest import EAGER, VLLM
 from tests.vllm.test_engine import gaps
 
 pytestmark = pytest.mark.vllm
 PHASES = {"phases": [{"name": "full"}, {"name": "lora", "model": {"lora": {"rank": 8}}}], "train": {"steps": 2}}
-S={"Cohere":{"sliding_window":512},"Nemotron-H":{"hybrid_override_pattern":"M*-M"}}
+SETTINGS = {
+    "Cohere": {"sliding_window": 512},  # vLLM's window is one token longer than transformers'
+    "Nemotron-H": {"hybrid_override_pattern": "M*-M"},  # its experts have no CPU kernel, and a test of their own
+}
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_gap_after_an_update(trial, tmp_path, name):
-    bf={"train":{"precision":"bf16"}} if name in ("Qwen3.5","Qwen3.5-MoE","Qwen3-Next") else {}
-    run = trial(VLLM, PHASES, bf, model=write_family(tmp_path/"m",name,**S.get(name,{}))).run(env=EAGER)
-    print(name, gaps(run, "full"), gaps(run, "lora"), [l for l in run.output.splitlines() if "engine vllm" in l][-1].split("|")[1])
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in DELTA_RULE])
+def test_the_gap_after_an_update_of_all_weights_and_of_an_adapter(trial, tmp_path, name):
+    run = trial(VLLM, PHASES, model=write_family(tmp_path / "model", name, **SETTINGS.get(name, {}))).run(env=EAGER)
+    print("gaps:", name, gaps(run, "full"), gaps(run, "lora"))
     assert max(gaps(run, "full") + gaps(run, "lora")) < 1e-3
+    assert stale_gap(plain.load(run.model), run.samples(2, "full")) > 0.03
+    has_experts = name != "Nemotron-H" and any("experts" in key for key in run.weights("full/final"))
+    assert ("LoRA merged: vLLM's CPU build" if has_experts else "LoRA as an adapter") in run.output
+
+
+@torch.no_grad()
+def stale_gap(model, samples):
+    """What the gap would be, had the sampler kept this model's weights."""
+    return float(torch.cat([plain.logprobs(model, s) - torch.tensor(s["logprobs"]) for s in samples]).abs().mean())
+
+
+@pytest.mark.parametrize("name", DELTA_RULE)
+def test_the_delta_rule_in_bf16(trial, published, name):
+    """Rounding alone is over 1e-3 here. A sync also raises unless it has written each of vLLM's parameters."""
+    run = trial(VLLM, PHASES, {"train": {"precision": "bf16"}}, model=published(name)).run(world=2, env=EAGER)
+    for phase, start in (("full", run.model), ("lora", run.out / "full/final")):
+        stale = stale_gap(plain.load(start), run.samples(2, phase))
+        print("gaps:", name, phase, gaps(run, phase), "stale:", stale)
+        assert max(gaps(run, phase)) < min(0.03, stale / 5)
+    assert ("LoRA as an adapter" in run.output) == (name == "Qwen3.5")
+
+
+def experts_in_plain_torch():
+    """Nemotron-H's have no gate, and a squared ReLU. All else is vLLM's: its class, its loaders and its router."""
+    from vllm.model_executor.layers.fused_moe import config
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+
+    class AsIfXpu:
+        def __getattr__(self, name, platform=config.current_platform):
+            return (lambda: True) if name == "is_xpu" else getattr(platform, name)
+
+    def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, *_, **__):
+        inner = torch.einsum("nw,nkiw->nki", hidden_states, w1[topk_ids]).relu().square()
+        output.copy_(torch.einsum("nki,nkwi,nk->nw", inner, w2[topk_ids], topk_weights))
+
+    config.current_platform = AsIfXpu()
+    CPUUnquantizedExperts._supports_no_act_and_mul = CPUUnquantizedExperts._supports_activation = lambda *_: True
+    CPUUnquantizedExperts.apply, CPUUnquantizedExperts.process_weights_after_loading = apply, lambda *_: None
+
+
+def test_nemotrons_experts_with_a_stand_in_for_their_kernel(trial, published):
+    run = trial(VLLM, {"train": {"steps": 2}}, model=published("Nemotron-H"))
+    assert max(gaps(run.run(setup=[experts_in_plain_torch], env=EAGER))) < 1e-3
+
+
+def sync_as_on_a_gpu_and_stop():
+    """There an adapter is served beside experts. The CPU build can load that engine, and not sample with it."""
+    from oneloop.engines import vllm_lora
+    from oneloop.engines.vllm_engine import VllmEngine
+
+    def stop(self, network, *_):
+        print(f"<{self.describe(network)}: {len(self.written)} of {len(self.loads.expected)}>", flush=True)
+        os._exit(0)
+
+    vllm_lora.obstacle, VllmEngine.generate = lambda *_: None, stop
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "Qwen3.5-MoE"])
+def test_an_engine_with_an_adapter_beside_experts_takes_every_name(trial, published, name):
+    run = trial(VLLM, {"model": {"lora": {"rank": 8}}, "train": {"precision": "bf16"}}, model=published(name))
+    assert "<vllm (LoRA as an adapter)" in run.run(setup=[sync_as_on_a_gpu_and_stop], env=EAGER).output
+
+
+def test_mxfp4_under_tensor_parallelism(trial, tmp_path):
+    """gpt-oss's loader zeroes a bias on all ranks but the first. That must not be the trainer's own tensor."""
+    small, whole = quantized_twins(tmp_path, "mxfp4")
+    settings = {"model": {"lora": {"rank": 4}}, "train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}}
+    run = trial(VLLM, settings, model=small).run(world=2, env=EAGER)
+    assert max(gaps(run)) < 1e-3 and stale_gap(plain.load(whole), run.samples()) < 1e-3
+
+
+def served_from_disk(base, adapter):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    model = plain.load(base, adapter)  # before vLLM rewrites any class
+    from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    llm = LLM(str(base), dtype="float32", enforce_eager=True, language_model_only=True, enable_lora=True)
+    prompt, wanted = list(range(5, 45)), SamplingParams(max_tokens=8, logprobs=0, allowed_token_ids=list(range(99)))
+    request = LoRARequest("trained", 1, str(adapter))
+    (output,) = llm.generate([{"prompt_token_ids": prompt}], wanted, lora_request=request)[0].outputs
+    ids, model.tokens = list(output.token_ids), None
+    sample = {"prompt_ids": prompt, "completion_ids": ids}
+    sample["logprobs"] = [table[token].logprob for table, token in zip(output.logprobs, ids, strict=True)]
+    assert stale_gap(model, [sample]) < 1e-3
+    with model.disable_adapter():
+        assert stale_gap(model, [sample]) > 0.01
+
+
+@pytest.mark.parametrize("name", ["Gemma-4", "Mistral-3"])
+def test_vllm_itself_loads_an_export_and_its_adapter(trial, published, name):
+    run = trial(PHASES, {"rollout": {"engine": "torch"}}, model=published(name)).run()
+    Ranks(served_from_disk, run.out / "full/final", run.out / "lora/final", env=EAGER).wait().succeeded()
