@@ -1,8 +1,8 @@
-# GRPO on an adapter for Gemma 4 31B, for 8 GPUs of 80 GiB. For your own file, take gsm8k.yaml's `task`.
-#   torchrun --nproc_per_node=8 train.py configs/gemma.yaml [model.path=google/gemma-3-27b-it]
+# GRPO on an adapter for Gemma 3 27B, for 8 GPUs of 80 GiB. For your own file, take gsm8k.yaml's `task`.
+#   torchrun --nproc_per_node=8 train.py configs/gemma.yaml [model.path=google/gemma-4-31B-it]
 output_dir: runs/gemma
 model:
-  path: google/gemma-4-31B-it
+  path: google/gemma-3-27b-it
   lora: {rank: 32}
 task:
   name: sudoku
