@@ -103,12 +103,15 @@ def test_the_common_start_is_charged_once_to_a_micro_batch():
 
 
 def plain_varlen(q, k, v, cu_q, cu_k, max_q, max_k, scale, left, right, softcap=0.0):
-    """FlashAttention's documented behaviour: query i sees keys i + offset - left to i + offset + right."""
+    """FlashAttention's documented behaviour: query i sees keys i + offset - left to i + offset + right.
+
+    It also gives the scores' log-sum-exps, heads first and without gradient.
+    """
     assert cu_q.dtype == cu_k.dtype == torch.int32
     assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
     assert (cu_q[-1], cu_k[-1]) == (len(q), len(k))
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
-    outputs = []
+    outputs, totals = [], []
     for (a, b), (c, d) in zip(itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True):
         for i in range(b - a):
             centre = i + (d - c) - (b - a)
@@ -116,33 +119,40 @@ def plain_varlen(q, k, v, cu_q, cu_k, max_q, max_k, scale, left, right, softcap=
                 c + j for j in range(d - c) if (left < 0 or j >= centre - left) and (right < 0 or j <= centre + right)
             ]
             outputs.append(attend_one(q[a + i], k[keys], v[keys], scale, softcap))
-    return torch.stack(outputs)
+            totals.append((scale * (q[a + i] * k[keys]).sum(-1)).logsumexp(0).detach())
+    return torch.stack(outputs), torch.stack(totals, 1)
 
 
-def attend_one(q, k, v, scale, softcap):
+def attend_one(q, k, v, scale, softcap, sinks=None):
     scores = torch.einsum("hd,khd->hk", q, k) * scale
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    return torch.einsum("hk,khd->hd", scores.softmax(-1), v)
+    weights = scores.softmax(-1) if sinks is None else scores.exp() / (scores.exp().sum(-1) + sinks.exp())[:, None]
+    return torch.einsum("hk,khd->hd", weights, v)
 
 
 @pytest.fixture
 def plain_kernels(monkeypatch):
-    def flash(*arguments, softmax_scale, causal, window_size, softcap):
-        return plain_varlen(*arguments, softmax_scale, window_size[0], 0 if causal else window_size[1], softcap)
+    def flash(*arguments, softmax_scale, causal, window_size, softcap, return_attn_probs=False):
+        results = plain_varlen(*arguments, softmax_scale, window_size[0], 0 if causal else window_size[1], softcap)
+        return (*results, None) if return_attn_probs else results[0]
 
-    def torchs(q, k, *arguments, scale, window_size, enable_gqa=False):
+    def torchs(q, k, *arguments, scale, window_size, enable_gqa=False, return_aux=None):
         assert enable_gqa or q.shape[1] == k.shape[1]
-        return plain_varlen(q, k, *arguments, scale, *window_size)
+        results = plain_varlen(q, k, *arguments, scale, *window_size)
+        return results if return_aux and return_aux.lse else results[0]
 
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=flash))
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", torchs)
 
 
 @pytest.mark.parametrize("kernel", list(varlen.KERNELS))
-@pytest.mark.parametrize(("window", "softcap"), [(None, None), (3, None), (4, 0.7)])
-def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch, kernel, window, softcap):
+@pytest.mark.parametrize(
+    ("window", "softcap", "has_sinks"), [(None, None, 0), (3, None, 0), (4, 0.7, 0), (None, None, 1), (3, None, 1)]
+)
+def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch, kernel, window, softcap, has_sinks):
     """Queries, keys and values depend on token and position, as a first layer's do. Gradients are compared too."""
-    rng, rule = random.Random(2), attention.Rule(0, 0.6, window, softcap)
+    sinks = torch.tensor([-1.0, 0.0, 1.0, 3.0], requires_grad=True) if has_sinks else None
+    rng, rule = random.Random(2), attention.Rule(0, 0.6, window, softcap, sinks)
     table = torch.randn(3, 32, 8, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
     for number in range(12):
         monkeypatch.setattr(varlen, "KEYS_PER_CALL", 30 if number % 3 else 1000)
@@ -161,10 +171,11 @@ def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch,
         actual, expected = attend(*heads, rule)[0, picks], []
         for context in (prompt + completion[:i] for prompt, completion in pairs for i in range(len(completion))):
             q, k, v = table[context, range(len(context))][-(window or 99) :].split([4, 2, 2], dim=1)
-            expected.append(attend_one(q[-1], k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), 0.6, softcap))
+            expected.append(attend_one(q[-1], *(t.repeat_interleave(2, 1) for t in (k, v)), 0.6, softcap, sinks))
         expected = torch.stack(expected)
         torch.testing.assert_close(actual, expected)
-        gradients = [torch.autograd.grad(side.square().sum(), table)[0] for side in (actual, expected)]
+        leaves = [table, sinks] if has_sinks else [table]
+        gradients = [torch.autograd.grad(side.square().sum(), leaves) for side in (actual, expected)]
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
@@ -173,7 +184,8 @@ def test_the_installed_varlen_attn_takes_our_arguments():
     rows = pack([([1, 2, 3], [4, 5, 6]), ([1, 2, 3], [7, 8])], True, torch.device("meta"))
     query, key = (torch.empty(n, h, 64, device="meta", dtype=torch.bfloat16) for n, h in ((6, 4), (12, 2)))
     (call,) = varlen.calls_for(rows.segments, query.device)
-    assert varlen.varlen(query, key, key, call, attention.Rule(0, 0.1, 2, None)).shape == query.shape
+    for sinks in (None, torch.empty(4, device="meta")):
+        assert varlen.varlen(query, key, key, call, attention.Rule(0, 0.1, 2, None, sinks)).shape == query.shape
 
 
 def shared_key_gradients(dtype, window, lean=False):
