@@ -172,12 +172,18 @@ def checks(bench: Bench) -> Iterator[Check]:
     yield Check("built-in sampler, 256 tokens, EMA teacher", steps("Qwen3-0.6B", 4, 230, 256, taught, traced=False))
     yield Check("kill and resume", bench.kill_and_resume)
 
+    for model in ("delta rule", "Mamba-2", "sinks", "wide heads"):
+        yield Check(f"gradient, {model}", gradient(model))
+    yield Check("built-in sampler, delta rule", steps("delta rule", 4, 230, 24, traced=False))
+
     toy = "toy", 4, 230, 24
     yield Check("vLLM, step of run.yaml", steps(*sudoku, VLLM, traced=False), ("vllm",))
     muon = "train.optimizer=muon", "objective.entropy_bonus=0.01"
     yield Check("Muon and an entropy bonus", steps("Qwen3-0.6B", 4, 230, 24, *muon, traced=False))
     yield Check("built-in sampler, large biases", steps("biases", 4, 230, 24, traced=False))
     yield Check("step of 16k rows, compiled", steps(*long, "train.compile=true", traced=False))
+    for model in ("delta rule", "sinks"):
+        yield Check(f"vLLM, {model}", steps(model, 4, 230, 24, VLLM, LORA, traced=False), ("vllm",))
     yield Check("vLLM, asleep", steps(*toy, VLLM, "rollout.vllm.sleep=true", traced=False), ("vllm",))
     yield Check("vLLM, asleep, LoRA", steps(*toy, VLLM, LORA, "rollout.vllm.sleep=true", traced=False), ("vllm",))
     parallel = steps(*toy, VLLM, LORA, "rollout.vllm.tensor_parallel=2", traced=False)

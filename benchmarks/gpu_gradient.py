@@ -65,7 +65,8 @@ def main() -> int:
     gradients = {name: ranks.whole(weight.grad) for name, weight in network.trained().items()}
     ours = torch.cat([by_row[number] for number in range(len(rows))]).to(network.device), gradients
 
-    kernel = "eager" if getattr(spec.model.architecture, "attn_logit_softcapping", None) else "sdpa"
+    has_cap = getattr(spec.model.architecture, "attn_logit_softcapping", None)
+    kernel = "sdpa" if network.model._supports_sdpa and not has_cap else "eager"
     expected = stock(spec.model.base, rows, vocabulary, torch.float32, kernel)
     rounded = stock(spec.model.base, rows, vocabulary, network.dtype, kernel)
     result = {"ours": distances(ours, expected), "stock": distances(rounded, expected), "backend": network.attn_backend}

@@ -21,6 +21,10 @@ QWEN = {
     "tie_word_embeddings": True,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
+HYBRID = {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 4}
+MAMBA = {"head_dim": 64, "hybrid_override_pattern": "M-M*", "mamba_num_heads": 16, "n_groups": 2}
+WINDOWS = {"head_dim": 64, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2}
+BOTH_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}  # so that rounding cannot choose others
 MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Qwen2.5-1.5B": ("qwen2", (28, 1536, 8960, 12, 2), QWEN),
     "Qwen3-0.6B": ("qwen3", (28, 1024, 3072, 16, 8), QWEN | {"head_dim": 128}),
@@ -28,6 +32,10 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "biases": ("qwen2", (4, 512, 1536, 8, 2), {"head_dim": 64, "rope_parameters": QWEN["rope_parameters"]}),
     "window": ("mistral", (4, 512, 1536, 8, 2), {"head_dim": 64, "sliding_window": 24}),
     "soft cap": ("gemma2", (4, 512, 1536, 8, 2), {"head_dim": 64, "sliding_window": 24, "attn_logit_softcapping": 1.0}),
+    "delta rule": ("qwen3_5_text", (4, 512, 1536, 4, 2), HYBRID | {"linear_num_value_heads": 8}),
+    "Mamba-2": ("nemotron_h", (4, 512, 1536, 8, 2), MAMBA),
+    "sinks": ("gpt_oss", (4, 512, 512, 8, 2), WINDOWS | BOTH_EXPERTS),
+    "wide heads": ("gemma4_text", (4, 512, 1536, 8, 2), WINDOWS | {"hidden_size_per_layer_input": 0}),
 }
 SMALL = (2, 64, 128, 2, 1)
 PADDING_ROWS = 271  # as in Qwen's heads
@@ -38,6 +46,8 @@ def model_folder(name: str, small: bool) -> Path:
     kind, sizes, settings = MODELS[name]
     settings = {"vocab_size": 1024} | settings | dict(zip(SIZES, SMALL if small else sizes, strict=True))
     settings |= {"vocab_size": 1024, "head_dim": 32} if small else {}
+    if "layer_types" in settings:
+        settings["num_hidden_layers"] = len(settings["layer_types"])
     folder, tokenizer = FOLDER / "models" / name.replace(" ", "-"), byte_tokenizer([])
     ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
     config = AutoConfig.for_model(kind, max_position_embeddings=32768, **ids, **settings)

@@ -51,3 +51,12 @@ def test_a_teacher_an_adapter_and_recomputation_on_two_ranks(trial, tiny, adapte
     model, teach = plain.load(tiny(), adapter), functools.partial(plain.teacher_logits, plain.load(tiny()))
     expected = plain.gradient(model, plain.distill_loss(model, teach, run.samples(), top_k=20))
     assert plain.distance(run.gradient(), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-MoE", "Gemma-4"])
+def test_recurrent_layers_experts_and_shared_keys_compile_once(trial, published, name):
+    run = trial(NO_EXPORT, model=published(name))
+    graphs = graphs_by_step(run, 1, "aot_eager")
+    assert len(set(graphs)) == 1 and graphs[0] > 0
+    model = plain.load(run.model)
+    assert plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples()))) < 1e-4

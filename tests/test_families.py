@@ -1,5 +1,6 @@
 """Each of today's families, as published, through the real trainer and back out."""
 
+import functools
 import json
 
 import pytest
@@ -9,7 +10,8 @@ from safetensors.torch import load_file
 
 from tests.support import plain
 from tests.support.families import FAMILIES, PROCESSOR
-from tests.support.runs import ROWS, write_jsonl
+from tests.support.family_table import documented
+from tests.support.runs import NO_EXPORT, ROWS, write_jsonl
 
 pytestmark = pytest.mark.families
 FIVE = [*ROWS, {"prompt": "Which of the planets is the largest?", "completion": "Jupiter", "number": 4}]
@@ -55,9 +57,37 @@ def test_the_gradient_the_sharing_and_the_export(trial, published, name, world, 
     source, written = load_file(run.model / "model.safetensors"), run.weights()
     in_tower = [key for key in (written if lora else source) if "vis" in key or "multi_modal" in key]
     assert bool(in_tower) == bool(FAMILIES[name].wrapper and not lora)
-    if not lora:
-        assert json.loads((final / "config.json").read_text())["architectures"] == [FAMILIES[name].model_class]
+    if lora:
+        kinds = {key.partition(".lora_")[0].rpartition(".")[2] for key in written}
+        documented(name, lora=f"{len(kinds)} kinds of layer")
+    else:
+        (exported_class,) = json.loads((final / "config.json").read_text())["architectures"]
+        assert exported_class == FAMILIES[name].model_class
+        documented(name, shares="Yes, with recurrence" if "recurrence" in run.output else "Yes")
+        documented(name, export=f"`{exported_class}`")
         assert {key: t.shape for key, t in written.items()} == {key: t.shape for key, t in source.items()}
         assert all(written[key].equal(source[key]) for key in in_tower)
     for file in PROCESSOR if FAMILIES[name].wrapper else ():
         assert (final / file).read_bytes() == (run.model / file).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    [("Qwen3.5", "selective"), ("Nemotron-H", True), ("LFM2", False), ("gpt-oss", True), ("Gemma-4", True)],
+)
+def test_a_teachers_pass_and_recomputation(trial, published, name, checkpointing):
+    objective = {"name": "self_distill", "context": "reference", "top_k": 20}
+    train = {"activation_checkpointing": checkpointing, "micro_batch_tokens": 150, "sharding": "full"}
+    run = trial(NO_EXPORT, {"objective": objective, "train": train}, model=published(name)).run(world=2)
+    model = plain.load(run.model)
+    loss = plain.distill_loss(model, functools.partial(plain.teacher_logits, model), run.samples(), top_k=20)
+    assert "shared prompts" in run.output and plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_in_bf16_it_still_shares_and_rounds_no_worse_than_the_stock_model(trial, published, name):
+    run = trial(NO_EXPORT, {"train": {"precision": "bf16"}}, model=published(name)).run()
+    assert "attention sdpa, shared prompts" in run.output and "otherwise" not in run.output, run.output
+    models = plain.load(run.model), plain.load(run.model).bfloat16()
+    exact, rounded = (plain.gradient(model, plain.grpo_loss(model, run.samples())) for model in models)
+    assert plain.distance(run.gradient(), exact) < 2 * plain.distance(rounded, exact)

@@ -6,7 +6,8 @@ import re
 
 import pytest
 import torch
-from transformers import Qwen2Config, Qwen3Config
+import transformers
+from transformers import Qwen2Config, Qwen3_5Config, Qwen3Config
 
 from oneloop import Example, Row, Sample, Term
 from oneloop.engines.torch_engine import TorchEngine
@@ -24,6 +25,7 @@ from oneloop.runtime.metrics import MetricSums
 from oneloop.settings.choices import Choices, VllmChoices
 from oneloop.settings.load import load_run
 from tests.support import plain
+from tests.support.families import write_family
 from tests.support.models import write_model
 from tests.support.ranks import ROOT, in_group
 from tests.test_agents import RELAY
@@ -131,7 +133,7 @@ def test_larger_runs_give_up_speed_step_by_step_and_a_key_overrides_each_choice(
     )
 
 
-def test_the_plan_counts_shared_agents_a_teacher_that_writes_and_recurrent_states(trial, tiny, large):
+def test_the_plan_counts_shared_agents_and_a_teacher_that_writes(trial, large):
     def planned(*layers, model=None):
         (spec,) = prepare_run(load_run(trial(*layers, model=model).config))
         return plan_memory(spec, Hardware(80 * GIB, 4))
@@ -172,6 +174,44 @@ def test_in_bf16_the_plan_covers_what_each_kind_of_layer_keeps(trial, tmp_path, 
     model = write_model(tmp_path / "model", name, num_hidden_layers=8, **settings)
     train = {"precision": "bf16", "prompts_per_step": 1, "logit_chunk_tokens": 1}
     in_group(kept_per_token, trial({"train": train, "rollout": {"group_size": 2}}, model=model).config)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Qwen3.5", {"num_hidden_layers": 8, "layer_types": ["linear_attention"] * 7 + ["full_attention"]}),
+        ("Nemotron-H", {"num_hidden_layers": 8, "hybrid_override_pattern": "M-M-MEM*"}),
+        ("LFM2", {"num_hidden_layers": 8, "layer_types": ["conv"] * 7 + ["full_attention"]}),
+    ],
+)
+def test_in_bf16_the_plan_covers_what_recurrent_layers_keep(trial, tmp_path, name, settings):
+    model = write_family(tmp_path / "model", name, **settings)
+    train = {"precision": "bf16", "prompts_per_step": 1, "logit_chunk_tokens": 1}
+    in_group(kept_per_token, trial({"train": train, "rollout": {"group_size": 2}}, model=model).config)
+
+
+def test_a_hybrid_is_planned_a_state_for_each_sample_keys_for_few_layers_and_a_whole_tower(trial, tmp_path):
+    """Qwen3.5-9B: 24 layers have a state of 32 heads of 128 x 128, and 8 have 4 key heads of 256."""
+
+    def planned(*overrides):
+        (spec,) = prepare_run(load_run(trial(model=folder).config, ["train.prompts_per_step=64", *overrides]))
+        return plan_run([spec], Hardware(80 * GIB, 8))[0]
+
+    Qwen3_5Config(dtype="bfloat16").save_pretrained(folder := tmp_path / "9b")
+    byte_tokenizer([]).save_pretrained(folder)
+    (folder / "model.safetensors").touch()
+    state, plan = 4 * 32 * 128 * 128 + 2 * 3 * 8192, planned("rollout.max_model_len=4096")
+    longer = planned("rollout.max_model_len=8192")
+    assert longer.one_sequence - plan.one_sequence == 4096 * 8 * 2 * 4 * 256 * 2
+    assert 24 * state < plan.one_state < 3 * 24 * state
+    assert 32 <= plan.vllm.most_samples <= plan.vllm.cache_bytes / (24 * state)
+    few, many = (planned(f"rollout={{engine: torch, batch_size: {size}}}").engine_cache for size in (1, 4))
+    assert (many - few) / 3 == 24 * state + 12 * 8 * 4 * 256 * (4 + 2)
+
+    with torch.device("meta"):
+        model = transformers.Qwen3_5ForConditionalGeneration(Qwen3_5Config())
+    tower = model.model.visual.num_parameters()
+    assert plan.weights == 4 * (model.num_parameters() - tower) / 8 + 2 * tower
 
 
 def shrink_the_machine():

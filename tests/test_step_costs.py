@@ -138,6 +138,23 @@ def test_flops_count_attention_and_only_the_experts_at_work_and_the_last_layer_s
     in_group(counted_flops, trial(model=tiny(name)).config, setup=[experts_by_plain_matmuls])
 
 
+def counted_flops_of_a_hybrid(file):
+    """torch counts the linear layers. A state of 4 heads of 64 x 64 is read twice and written once for each token."""
+    network = network_of(file)
+    network.skips_inner = False
+    with FlopCounterMode(display=False) as counter:
+        network.forward_packed([([1] * 201, [2] * 100)], lambda states, head: head(states)).sum().backward()
+    counts = counter.get_flop_counts()["Global"]
+    linear = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
+    expected = linear + 12 * 128 * 300 * 301 / 2 + 300 * 3 * 6 * 4 * 64 * 64
+    assert 1e12 * network.take_counts()["perf/update_tflop"] == pytest.approx(expected, rel=0.01)
+
+
+def test_flops_count_a_recurrence_and_shared_experts_and_no_vision_tower(trial, published):
+    config = trial(model=published("Qwen3.5-MoE")).config
+    in_group(counted_flops_of_a_hybrid, config, setup=[experts_by_plain_matmuls])
+
+
 def experts_by_plain_matmuls():
     from oneloop.models.model_spec import ModelSpec
 

@@ -7,6 +7,7 @@ import torch
 
 from tests.support import plain
 from tests.support.families import DELTA_RULE, FAMILIES, quantized_twins, write_family
+from tests.support.family_table import documented
 from tests.support.ranks import Ranks
 from tests.vllm.conftest import EAGER, VLLM
 from tests.vllm.test_engine import gaps
@@ -27,6 +28,11 @@ def test_the_gap_after_an_update_of_all_weights_and_of_an_adapter(trial, tmp_pat
     assert stale_gap(plain.load(run.model), run.samples(2, "full")) > 0.03
     has_experts = name != "Nemotron-H" and any("experts" in key for key in run.weights("full/final"))
     assert ("LoRA merged: vLLM's CPU build" if has_experts else "LoRA as an adapter") in run.output
+    documented(name, vllm=f"Gap under 1e-3; {how_lora_is_served(run)}")
+
+
+def how_lora_is_served(run):
+    return "adapter" if "LoRA as an adapter" in run.output else "merged"
 
 
 @torch.no_grad()
@@ -44,6 +50,7 @@ def test_the_delta_rule_in_bf16(trial, published, name):
         print("gaps:", name, phase, gaps(run, phase), "stale:", stale)
         assert max(gaps(run, phase)) < min(0.03, stale / 5)
     assert ("LoRA as an adapter" in run.output) == (name == "Qwen3.5")
+    documented(name, vllm=f"Names, and the gap in bf16; {how_lora_is_served(run)}")
 
 
 def experts_in_plain_torch():
