@@ -57,7 +57,8 @@ class VllmEngine(Engine):
         self.bucket_bytes, self.can_sleep, self.asleep = config.sync_bucket_mib * 2**20, choices.sleeps, False
         self.holds: object = None  # the version of the network's weights
         self.holds_base: object = None  # and of the base under its adapter
-        defaults = {"enable_prefix_caching": True, "kv_cache_memory_bytes": choices.cache_bytes, "seed": 0}
+        defaults: dict[str, Any] = {"enable_prefix_caching": True, "seed": 0}
+        defaults["kv_cache_memory_bytes"] = choices.cache_bytes
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
             defaults["enable_extensible_kv_cache"] = False
         if not torch.cuda.is_available():

@@ -33,7 +33,7 @@ def forget_expert_kernels(model: nn.Module) -> None:
     """Before a reload on the CPU, where vLLM lays experts out for its kernel only as it makes that kernel."""
     for layer in model.modules():
         if hasattr(layer, "w13_weight"):
-            layer.quant_method.moe_kernel = None  # type: ignore[union-attr, assignment]
+            layer.quant_method.moe_kernel = None  # type: ignore[union-attr]
 
 
 def cpu_arguments() -> dict[str, Any]:

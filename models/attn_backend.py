@@ -200,7 +200,7 @@ def _probe(network: Network, first_tokens: int = 0) -> Tensor:
 def _mismatch(network: Network, expected: Tensor, asked: Asked) -> str | None:
     """The kernel is tried alone first, with a backward pass: some releases have only a forward pass for a GPU."""
     (call,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
-    kinds = {(rule.softcap, rule.sinks_H is not None, *sizes) for rule, *sizes in asked.attention}
+    kinds = {(rule.softcap, rule.sinks_H is not None, keys, values) for rule, keys, values in asked.attention}
     for softcap, has_sinks, key_size, value_size in (kind for kind in kinds if kind[2] <= varlen.WIDEST_HEAD):
         key, value, sinks = (
             torch.zeros(shape, dtype=network.dtype, device=network.device, requires_grad=True)

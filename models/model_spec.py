@@ -138,8 +138,8 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
     try:
         skeleton = spec.skeleton()
     except (ValueError, ImportError) as error:
-        problem = "needs another library" if isinstance(error, ImportError) else "is not a causal language model"
-        raise UserError(f"{key}: '{base}' {problem} ({brief(error)}).") from None
+        fault = "needs another library" if isinstance(error, ImportError) else "is not a causal language model"
+        raise UserError(f"{key}: '{base}' {fault} ({brief(error)}).") from None
     if architecture.model_type == "reformer":
         raise UserError(
             f"{key}: a Reformer has a backward pass only in training mode, and models run in eval mode here."

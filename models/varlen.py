@@ -140,7 +140,7 @@ def varlen(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, ru
     options |= {"enable_gqa": True} if query_QHD.shape[1] > key_KGD.shape[1] else {}
 
     def run(query: Tensor, key: Tensor, value: Tensor, with_totals: bool) -> Any:
-        more = {"return_aux": torch_varlen.AuxRequest(lse=True)} if with_totals else {}
+        more: dict[str, Any] = {"return_aux": torch_varlen.AuxRequest(lse=True)} if with_totals else {}
         return torch_varlen.varlen_attn(query, key, value, *_lengths(call), **options | more)
 
     return _with_sinks(run, query_QHD.contiguous(), key_KGD.contiguous(), value_KGD.contiguous(), rule)
