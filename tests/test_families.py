@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 from tests.support import plain
-from tests.support.families import FAMILIES, PROCESSOR
+from tests.support.families import FAMILIES, PROCESSOR, write_family
 from tests.support.family_table import documented
 from tests.support.runs import NO_EXPORT, ROWS, write_jsonl
 
@@ -85,8 +85,12 @@ def test_a_teachers_pass_and_recomputation(trial, published, name, checkpointing
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_in_bf16_it_still_shares_and_rounds_no_worse_than_the_stock_model(trial, published, name):
-    run = trial(NO_EXPORT, {"train": {"precision": "bf16"}}, model=published(name)).run()
+def test_in_bf16_it_still_shares_and_rounds_no_worse_than_the_stock_model(trial, tmp_path, name):
+    """Each token meets every expert. Otherwise a single choice that rounding changes would outweigh all the rest."""
+    has_experts = any("experts" in key for key in FAMILIES[name].text)
+    everyone = {"top_k_experts" if name == "Gemma-4-MoE" else "num_experts_per_tok": 4} if has_experts else {}
+    model = write_family(tmp_path / "model", name, **everyone)
+    run = trial(NO_EXPORT, {"train": {"precision": "bf16"}}, model=model).run()
     assert "attention sdpa, shared prompts" in run.output and "otherwise" not in run.output, run.output
     models = plain.load(run.model), plain.load(run.model).bfloat16()
     exact, rounded = (plain.gradient(model, plain.grpo_loss(model, run.samples())) for model in models)
