@@ -1,8 +1,21 @@
-"""What vLLM does that it could not do to a trainer in another process, and what its CPU build leaves undone."""
+"""What vLLM does that it could not do to a trainer in another process, and what its kernels leave undone."""
 
 from typing import Any
 
+import torch
 from torch import nn
+
+from oneloop.models.model_spec import ModelSpec
+from oneloop.runtime.errors import UserError
+
+
+def check_precision(spec: ModelSpec, dtype: torch.dtype) -> None:
+    """Its kernels assert this, on any device, but only once they sample."""
+    if dtype == torch.float32 and any("DeltaNet" in type(module).__name__ for module in spec.skeleton().modules()):
+        raise UserError(
+            f"train.precision: {spec.name} has the delta rule, which vLLM does not run in fp32. "
+            "Set train.precision=bf16 or rollout.engine=torch."
+        )
 
 
 class StockClasses:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from oneloop.engines import vllm_quirks
 from oneloop.engines.engine import Engine, engine_kind
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.engines.vllm_engine import VllmEngine
@@ -21,6 +22,8 @@ class Engines:
         self.sampling = [spec for spec in specs if spec.samples]
         self.configs = [spec.config for spec in specs]
         self._vllm: VllmEngine | None = None
+        for spec in (spec for spec in self.sampling if engine_kind(spec.config)[0] == "vllm"):
+            vllm_quirks.check_precision(spec.model, compute_dtype(spec.config.train))
         for problem in (
             problem for plan in self.plans.values() if plan.hardware.is_cuda for problem in plan.problems()
         ):
