@@ -15,6 +15,7 @@ from oneloop.data.prompts import PromptsConfig
 from oneloop.engines.engine import Engine
 from oneloop.held_out import HeldOut
 from oneloop.losses.distill import span_divergence
+from oneloop.models import layout
 from oneloop.models.agents import Agents
 from oneloop.models.learner import Learner
 from oneloop.models.loading import load_network
@@ -197,6 +198,7 @@ class Phase:
 
         def describe(folder: Path) -> None:
             self.agents.network.spec.describe_in(folder)
+            layout.note_in(folder, self.agents.network.layout)
             (folder / "config.yaml").write_text(self.config_text, encoding="utf-8")
             (folder / INPUTS).write_text(self.inputs_text, encoding="utf-8")
             if unlogged is not None:

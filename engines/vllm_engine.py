@@ -13,9 +13,9 @@ from torch import Tensor
 from oneloop.engines import vllm_lora, vllm_quirks
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
 from oneloop.engines.vllm_reload import Loads
+from oneloop.models.layout import as_saved
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
-from oneloop.models.published import as_saved
 from oneloop.models.shapes import Shapes
 from oneloop.models.whole_weights import stock_weights
 from oneloop.runtime import ranks
@@ -102,7 +102,7 @@ class VllmEngine(Engine):
         self.memory = memory_in_use() - before
         self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
         if self.slot and (unserved := self.slot.unserved(shapes)):
-            self._merges(f"vLLM has no adapter for {unserved[0]}", config)
+            self._merges(f"vLLM cannot serve an adapter on {unserved[0]}", config)
 
         def hide_padding_rows(module: Any, inputs: Any, logits: Tensor | None) -> None:
             if logits is not None:
@@ -164,7 +164,7 @@ class VllmEngine(Engine):
         except Exception:
             collections.deque(weights, maxlen=0)  # the other ranks' GPUs must get through their gathers, to save
             raise
-        if missing := sorted(self.loads.expected - self.written):
+        if missing := self.loads.missing():
             raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:

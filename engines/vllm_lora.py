@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 import torch
 
+from oneloop.engines.vllm_reload import has_own_loader
 from oneloop.models import lora
 from oneloop.models.network import Network
 from oneloop.models.shapes import Shapes
@@ -56,9 +57,13 @@ class AdapterSlot:
         self.request = LoRARequest("oneloop", ADAPTER_ID, "/dev/null/adapter")
 
     def unserved(self, shapes: Shapes) -> list[str]:
-        """The adapted layers that vLLM has no place for, and would leave out without a word."""
-        packed = self.manager.packed_modules.values()
-        served = {*self.manager.modules, *(name for names in packed for name in names)}
+        """The adapted layers that vLLM has no place for, or would get wrong. It says neither."""
+        served = set[str]()
+        for name, holder in self.manager.modules.items():
+            is_sliced_wrongly = getattr(holder, "tp_size", 1) > 1 and has_own_loader(holder.base_layer)
+            is_passed_over = name.endswith(".kv_b_proj") and not hasattr(holder, "apply_mla_absorbed_kv_b_lora")
+            if not (is_sliced_wrongly or is_passed_over):
+                served.update(self.manager.packed_modules.get(name, [name]))  # a fused layer takes them only in parts
         return [layer for layer in shapes.adapted if self._renamed(layer) not in served]
 
     def load(self, network: Network, bucket_bytes: int) -> None:

@@ -5,6 +5,7 @@ from what its parameters' loaders were given. It returns nothing, and only logs 
 nothing. Its steps differ between versions, so they cannot be taken here. That leaves wrapping `load_weights`.
 """
 
+import inspect
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ class Loads:
     def __init__(self, model: Any, written: set[str]) -> None:
         self.model, self.load_weights, model.load_weights = model, model.load_weights, self
         self.expected = {stock_name(name) for name, _ in model.named_parameters()}
+        self.computed: set[str] = set()  # from others after loading, as latent attention's absorbed matrices are
         self.written = written
         # Parameters that the model writes to itself, past their loaders, as gpt-oss does with its experts.
         self.direct: list[tuple[nn.Module, str]] = []
@@ -35,6 +37,8 @@ class Loads:
         for layer, name in self.direct:
             _give_memory(layer, name)
         with _without_adapters(self.model):
+            # In a reload the model has only the parameters that a checkpoint fills.
+            self.computed = self.expected - dict(self.model.named_parameters(remove_duplicate=False)).keys()
             try:
                 names = self.load_weights((name, t.clone() if t.numel() <= COPIED else t) for name, t in weights)
             except (ValueError, KeyError) as error:
@@ -45,7 +49,10 @@ class Loads:
             self.written.update(self.expected if names is None else names)  # a few models do not say; the gap does
             lost = list(self._written_to_nothing())
         self.direct, self.lost_some = self.direct + lost, bool(lost)
-        return self.written
+        return self.written | self.computed
+
+    def missing(self) -> list[str]:
+        return sorted(self.expected - self.written - self.computed)
 
     def _written_to_nothing(self) -> Iterator[tuple[nn.Module, str]]:
         for whole, weight in self.model.named_parameters():
@@ -60,6 +67,12 @@ def _progress(layer: nn.Module) -> Any:
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
     return get_layerwise_info(layer)
+
+
+def has_own_loader(layer: nn.Module) -> bool:
+    """Whether the model, and not the layer's class, decides which rows of its weight each rank gets."""
+    loader = getattr(_progress(layer).restore_metadata[0].get("weight"), "weight_loader", None)
+    return inspect.isfunction(loader)
 
 
 def _give_memory(layer: nn.Module, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from oneloop.models import lora
+from oneloop.models import layout, lora
 from oneloop.runtime import ranks
 from oneloop.runtime.folder import BEST_SCORE
 
@@ -124,8 +124,10 @@ def _mismatch(folder: Path, shapes: dict[str, list[int]], skeleton: Any) -> str 
     for pattern, tool in WRAPPERS.items():
         if name := next(filter(re.compile(pattern).search, shapes), None):
             return f"{folder} names tensors as {tool} wraps them, such as {name}. Save the model that is inside."
+    either_way = layout.transposable(skeleton)
     for name, tensor in skeleton.state_dict().items():
-        if shapes.get(name, wanted := list(tensor.shape)) != wanted:
+        wanted, turned = list(tensor.shape), tensor.transpose(*either_way[name]) if name in either_way else tensor
+        if shapes.get(name, wanted) not in (wanted, list(turned.shape)):
             return f"{name} in {folder} has the shape {shapes[name]}, and its config.json says {wanted}."
     head, embedding = skeleton.get_output_embeddings().weight, skeleton.get_input_embeddings().weight
     if head is not embedding and head.shape == embedding.shape and list(shapes.values()).count(list(head.shape)) == 1:

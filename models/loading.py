@@ -20,7 +20,7 @@ from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.recompute import recomputed
 from oneloop.models.recurrence import taking_recur
-from oneloop.models.weight_files import fill
+from oneloop.models.weight_files import fill, source_layout
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
 from oneloop.settings.schema import Config, TrainConfig
@@ -47,6 +47,8 @@ def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None
     _shard(network, _mesh(shard_group_size(config.train)))
     _allocate(network)
     fill(network, spec, config.seed)
+    if ranks.is_rank0():  # now, since the source may be gone by the time of an export
+        network.layout = source_layout(spec)
     speed_up(model)
 
     layers = parts.decoder_layers(model)

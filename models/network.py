@@ -17,6 +17,7 @@ from oneloop.models import attention, recurrence
 from oneloop.models.compiling import once_for_any_length
 from oneloop.models.head import Head
 from oneloop.models.last_layer import can_skip
+from oneloop.models.layout import Layout
 from oneloop.models.logit_rule import LogitRule
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.packing import Pack, Pair, pack, places
@@ -53,6 +54,7 @@ class Network(nn.Module):
         self.scan_kernel = "torch"
         self.logit_rule = LogitRule()
         self.compiles = False
+        self.layout: Layout = "converted"  # of its source's files, and so of its exports. Only rank 0 knows it.
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
         self._tokens, self._flops = 0, 0.0
         self._is_gathered = False

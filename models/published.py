@@ -1,18 +1,11 @@
-"""The form in which a model is published, which its exports keep: class, processor and tensor names."""
+"""The form in which a model is published, which its exports keep: its class and processor. layout.py has its tensors."""
 
-import itertools
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import transformers
-from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import cached_file
-
-from oneloop.models import folders
 
 PROCESSOR_FILES = (
     "processor_config.json",
@@ -50,22 +43,3 @@ def processor_files(*sources: str) -> dict[str, bytes]:
 def dequantizing(method: str | None) -> dict[str, Any]:
     """Arguments of `from_pretrained`."""
     return {"quantization_config": getattr(transformers, DEQUANTIZED[method])(dequantize=True)} if method else {}
-
-
-def is_stored_as_in_memory(model: Any, base: str) -> bool:
-    """Whether the source has the model's own names and shapes. Otherwise saving splits Qwen3.5's experts."""
-    folder = Path(base) if Path(base).is_dir() else Path(cached_file(base, "config.json")).parent
-    stored = folders.stored_shapes(folder)
-    return all(stored.get(name) == list(weight.shape) for name, weight in model.named_parameters())
-
-
-def as_saved(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Under the names, and in the layout, that `save_pretrained` gives them. Those are what vLLM reads.
-
-    A conversion may join several tensors, so it is given a layer at a time.
-    """
-    if not get_model_conversion_mapping(model, add_legacy=False):
-        yield from weights
-        return
-    for _, layer in itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
-        yield from revert_weight_conversion(model, dict(layer)).items()

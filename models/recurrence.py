@@ -8,6 +8,7 @@ Shapes: B batch, L length, N packed tokens, P rows, X channels, R tokens that a 
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -120,8 +121,12 @@ def _replace(source: str, name: str) -> None:
 
     @torch.compiler.disable  # as attention is
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        recur = _running.get()
-        return original(*args, **kwargs) if recur is None else STAND_INS[name](recur, *args, **kwargs)
+        if (recur := _running.get()) is not None:
+            return STAND_INS[name](recur, *args, **kwargs)
+        # transformers takes any kernel that is installed. Those need a GPU, and there round fp32 to TF32.
+        first = next(iter((*args, *kwargs.values())))
+        suits_kernels = first.is_cuda and first.dtype != torch.float32
+        return (original if suits_kernels else inspect.unwrap(original))(*args, **kwargs)
 
     setattr(sys.modules[source], name, dispatch)
 

@@ -5,6 +5,7 @@ Only rank 0 opens the files, so host memory does not grow with the number of ran
 
 import dataclasses
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -12,8 +13,9 @@ from peft import load_peft_weights
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.utils import cached_file
 
-from oneloop.models import lora, published
+from oneloop.models import folders, layout, lora, published
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.whole_weights import adapter_weights, stock_weights
@@ -49,6 +51,14 @@ def fill(network: Network, spec: ModelSpec, seed: int) -> None:
         if isinstance(tensor, DTensor):
             whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
         tensor.copy_(whole)
+
+
+def source_layout(spec: ModelSpec) -> layout.Layout:
+    """Once the base has been downloaded."""
+    folder = Path(spec.base) if Path(spec.base).is_dir() else Path(cached_file(spec.base, "config.json")).parent
+    if (folder / layout.FILE).exists():
+        return cast(layout.Layout, (folder / layout.FILE).read_text(encoding="utf-8"))
+    return layout.layout_of(spec.skeleton(), folders.stored_shapes(folder))
 
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -98,6 +108,7 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
         tied = model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
         model.generation_config = type(spec.generation)()  # saving validates it, and many hub files fail that
         tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
-        converts = not published.is_stored_as_in_memory(model, spec.base)
-        model.save_pretrained(folder, state_dict=tensors, save_original_format=converts)
+        if network.layout == "transposed":
+            tensors = dict(layout.transposed(model, ((name, tensors.pop(name)) for name in list(tensors))))
+        model.save_pretrained(folder, state_dict=tensors, save_original_format=network.layout == "converted")
         dataclasses.replace(spec, lora=None, architecture=model.config).describe_in(folder)

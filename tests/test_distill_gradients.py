@@ -288,7 +288,9 @@ def watch_logits():
 
     call, read = Head.__call__, Network.forward_packed
     Head.__call__ = lambda self, states: print(f"<logits {len(states)}>") or call(self, states)
-    Network.forward_packed = lambda self, pairs, consume: read(self, pairs, lambda *a: print("<pass>") or consume(*a))
+    Network.forward_packed = lambda self, pairs, consume, *more: read(
+        self, pairs, lambda *a: print("<pass>") or consume(*a), *more
+    )
 
 
 def test_logits_exist_only_a_chunk_at_a_time(trial):

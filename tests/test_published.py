@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,6 +36,30 @@ def test_a_bf16_source_trains_in_fp32_and_its_checkpoint_is_a_whole_model(trial,
     second = trial(SFT, {"train": {"precision": "bf16"}}, model=first.out / "checkpoints/step-1").run()
     assert tower and all(second.weights()[name].equal(tensor) for name, tensor in tower.items())
     assert all((second.out / "final" / file).exists() for file in PROCESSOR)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-MoE", "Qwen3-VL-MoE"])
+def test_experts_keep_their_sources_layout_through_a_checkpoint(trial, published, name):
+    first = trial(SFT, {"checkpoint": {"every": 1}}, model=published(name)).run()
+    second = trial(SFT, {"train": {"lr": 0}}, model=first.out / "checkpoints/step-1").run()
+    source = load_file(published(name) / "model.safetensors")
+    assert {key: t.shape for key, t in second.weights().items()} == {key: t.shape for key, t in source.items()}
+    torch.testing.assert_close(second.weights(), first.weights(), atol=0, rtol=0)
+
+
+def with_kernels_that_need_a_gpu():
+    def kernel(*args, **kwargs):
+        raise RuntimeError("0 active drivers")
+
+    assert "transformers.models.qwen3_5.modeling_qwen3_5" not in sys.modules  # which binds them as it is imported
+    rule = SimpleNamespace(chunk_gated_delta_rule=kernel)
+    sys.modules["fla"] = SimpleNamespace(ops=SimpleNamespace(gated_delta_rule=rule))
+    sys.modules["causal_conv1d"] = SimpleNamespace(causal_conv1d_fn=kernel)
+
+
+def test_installed_cuda_kernels_are_left_alone_on_the_cpu(trial, published):
+    run = trial(SFT, model=published("Qwen3.5")).run(setup=[with_kernels_that_need_a_gpu])
+    assert "shared prompts" in run.output and sft_distance(run, plain.load(run.model)) < 1e-4
 
 
 def test_a_folder_without_a_processor_or_without_its_tower_trains_on_text(trial, published, tmp_path):

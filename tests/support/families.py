@@ -36,6 +36,20 @@ DELTA = {
 }
 MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
 QWEN3_5 = DENSE | DELTA | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.25}}
+QWEN3_VL = {
+    "moe_intermediate_size": 96,
+    "norm_topk_prob": True,
+    "rope_parameters": MROPE | {"mrope_section": [6, 5, 5]},
+}
+LATENT = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+LATENT |= {"head_dim": 64, "num_key_value_heads": 4}
+DEEPSEEK_MOE = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+}
+DEEPSEEK_MOE |= {"n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 SHARED_EXPERT = MOE | {"shared_expert_intermediate_size": 32}
 MAMBA2 = {"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
 NEMOTRON = {"hybrid_override_pattern": "M*-E", "num_hidden_layers": 4, "n_routed_experts": 4}
@@ -58,7 +72,7 @@ class Family(NamedTuple):
     template: str
     text: dict
     wrapper: dict | None = None  # the outer config's settings
-    is_stored_as_in_memory: bool = False
+    experts: str = "converted"  # how its files hold them, if not as `save_pretrained` does
 
 
 def gemma4(text):
@@ -68,15 +82,20 @@ def gemma4(text):
 FAMILIES = {
     "Qwen3.5": Family("Qwen3_5ForConditionalGeneration", "qwen3_5_nothink", QWEN3_5, {"vision_config": QWEN_VIT}),
     "Qwen3.5-MoE": Family(
-        "Qwen3_5MoeForConditionalGeneration", "qwen3_6", QWEN3_5 | SHARED_EXPERT, {"vision_config": QWEN_VIT}, True
+        "Qwen3_5MoeForConditionalGeneration", "qwen3_6", QWEN3_5 | SHARED_EXPERT, {"vision_config": QWEN_VIT}, "fused"
     ),
     "Qwen3-Next": Family("Qwen3NextForCausalLM", "qwen3_instruct_2507", DENSE | DELTA | SHARED_EXPERT),
     "Qwen3-MoE": Family("Qwen3MoeForCausalLM", "qwen3", DENSE | MOE),
-    "LFM2": Family(
-        "Lfm2ForCausalLM",
-        "lfm2",
-        NO_HEAD_DIM | LFM2,
+    "Qwen3-VL-MoE": Family(
+        "Qwen3VLMoeForConditionalGeneration",
+        "qwen3_vl",
+        DENSE | MOE | QWEN3_VL,
+        {"vision_config": QWEN_VIT | {"deepstack_visual_indexes": [1]}},
+        "transposed",
     ),
+    "GLM-4": Family("Glm4ForCausalLM", "glm4moe", DENSE),
+    "DeepSeek-V3": Family("DeepseekV3ForCausalLM", "deepseekv3", DENSE | LATENT | DEEPSEEK_MOE),
+    "LFM2": Family("Lfm2ForCausalLM", "lfm2", NO_HEAD_DIM | LFM2),
     "Nemotron-H": Family("NemotronHForCausalLM", "nemotron_3_nano", DENSE | MAMBA2 | NEMOTRON),
     "gpt-oss": Family("GptOssForCausalLM", "gptoss", DENSE | WINDOW | GPT_OSS),
     "Granite": Family("GraniteForCausalLM", "smollm2", NO_HEAD_DIM | {"logits_scaling": 3.0}),
@@ -119,7 +138,11 @@ def write_family(folder, name, dtype=torch.float32, **settings):
     model = model_class(AutoConfig.for_model(model_class.config_class.model_type, **text))
     unsettle(model)
     model.generation_config.eos_token_id = [tokenizer.eos_token_id, *range(200, 220)]
-    model.to(dtype).save_pretrained(folder, save_original_format=not family.is_stored_as_in_memory)
+    model.to(dtype).save_pretrained(folder, save_original_format=family.experts == "converted")
+    if family.experts == "transposed":
+        stored = load_file(folder / "model.safetensors")
+        turned = {key: (t.mT if ".experts." in key else t).contiguous().clone() for key, t in stored.items()}
+        save_file(turned, folder / "model.safetensors", {"format": "pt"})
     tokenizer.save_pretrained(folder)
     for file, content in PROCESSOR.items() if family.wrapper else ():
         (folder / file).write_text(json.dumps(content))

@@ -29,7 +29,9 @@ def test_the_gap_after_an_update_of_all_weights_and_of_an_adapter(trial, tmp_pat
     assert max(gaps(run, "full") + gaps(run, "lora")) < 1e-3
     assert stale_gap(plain.load(run.model), run.samples(2, "full")) > 0.03
     has_experts = name != "Nemotron-H" and any("experts" in key for key in run.weights("full/final"))
-    assert ("LoRA merged: vLLM's CPU build" if has_experts else "LoRA as an adapter") in run.output
+    usual = "LoRA merged: vLLM cannot serve an adapter on" if name == "GLM-4" else "LoRA as an adapter"
+    assert ("LoRA merged: vLLM's CPU build" if has_experts else usual) in run.output
+    assert "were not loaded" not in run.output
     documented(name, vllm=f"Gap under 1e-3; {how_lora_is_served(run)}")
 
 
@@ -141,6 +143,19 @@ def sync_as_on_a_gpu_and_stop():
 def test_an_engine_with_an_adapter_beside_experts_takes_every_name(trial, published, name):
     run = trial(VLLM, {"model": {"lora": {"rank": 8}}, "train": {"precision": "bf16"}}, model=published(name))
     assert "<vllm (LoRA as an adapter)" in run.run(setup=[sync_as_on_a_gpu_and_stop], env=EAGER).output
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "world", "layer"),
+    [
+        ("Nemotron-H", SETTINGS["Nemotron-H"] | {"n_groups": 1}, 2, "in_proj"),  # each rank has a copy of the group
+        ("DeepSeek-V3", {"first_k_dense_replace": 2}, 1, "kv_b_proj"),  # decoding reads its weight past the adapter
+    ],
+)
+def test_an_adapter_that_vllm_would_get_wrong_is_merged(trial, tmp_path, name, settings, world, layer):
+    run = trial(VLLM, {"model": {"lora": {"rank": 8}}}, model=write_family(tmp_path / "model", name, **settings))
+    run.run("train.steps=2", f"rollout.vllm.tensor_parallel={world}", world=world, env=EAGER)
+    assert f"{layer})" in run.output and max(gaps(run)) < 1e-3
 
 
 def test_mxfp4_under_tensor_parallelism(trial, tmp_path):

@@ -1,0 +1,63 @@
+"""The names and shapes of a model's tensors in files, which transformers converts from as it loads them."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+
+# "converted" is what `save_pretrained` writes by default. It splits Qwen3.5's experts, which are published fused.
+Layout = Literal["converted", "in memory", "transposed"]
+FILE = "source_layout.txt"  # in a checkpoint, unless the layout is "converted"
+
+
+def transposable(model: Any) -> dict[str, tuple[int, int]]:
+    """The tensors that transformers takes either way round and saves as they are, with the two dimensions.
+
+    They are published transposed, and vLLM takes them only so. Qwen3-VL's experts are such.
+    """
+    return {
+        name: (step.dim0, step.dim1)
+        for conversion in get_model_conversion_mapping(model, add_legacy=False)
+        for step in getattr(conversion, "operations", ())
+        if getattr(step, "check_dims", False)
+        for name, _ in model.named_parameters()
+        if name.endswith(tuple(conversion.target_patterns))
+    }
+
+
+def layout_of(model: Any, stored: Mapping[str, list[int]]) -> Layout:
+    """Of files with these shapes."""
+    others = {name for name, weight in model.named_parameters() if stored.get(name) != list(weight.shape)}
+    if not get_model_conversion_mapping(model, add_legacy=False) or not others <= stored.keys():
+        return "converted"
+    return "in memory" if not others else "transposed" if others <= transposable(model).keys() else "converted"
+
+
+def note_in(checkpoint: Path, layout: Layout) -> None:
+    """So that a run which starts from it exports as its source would."""
+    if layout != "converted":
+        (checkpoint / FILE).write_text(layout, encoding="utf-8")
+
+
+def transposed(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    dims = transposable(model)
+    return ((name, t.transpose(*dims[name]).contiguous() if name in dims else t) for name, t in weights)
+
+
+def as_saved(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Under the names, and in the layout, that `save_pretrained` gives them. Those are what vLLM reads.
+
+    A conversion may join several tensors, so it is given a layer at a time.
+    """
+    if not get_model_conversion_mapping(model, add_legacy=False):
+        yield from weights
+        return
+    layers = itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0]))
+    yield from transposed(
+        model, (pair for _, layer in layers for pair in revert_weight_conversion(model, dict(layer)).items())
+    )
