@@ -13,7 +13,7 @@ from torch import Tensor
 from oneloop.engines import vllm_lora, vllm_quirks
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
 from oneloop.engines.vllm_reload import Loads
-from oneloop.models.layout import as_saved
+from oneloop.models.layout import as_saved, tied
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.shapes import Shapes
@@ -91,14 +91,16 @@ class VllmEngine(Engine):
         before = memory_in_use()
         if config.tensor_parallel > 1 and not torch.cuda.is_available():
             vllm_quirks.keep_to_gloo()
-        stock_classes = vllm_quirks.StockClasses(spec.skeleton())
-        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
+        stock_classes = vllm_quirks.StockClasses(skeleton := spec.skeleton())
+        devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+        with torch.random.fork_rng(devices), vllm_lora.naming_the_way_out():
             self.llm = LLM(**arguments)  # it reseeds the global generators
         _STARTED.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
         stock_classes.take_back(self.model)
         self.written: set[str] = set()
         self.loads = Loads(self.model, self.written)
+        self.unsent = {name for name in tied(skeleton) if not any(own.endswith(name) for own in self.loads.expected)}
         self.memory = memory_in_use() - before
         self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
         if self.slot and (unserved := self.slot.unserved(shapes)):
@@ -145,7 +147,8 @@ class VllmEngine(Engine):
         slot = self._slot_for(network)
 
         def weights() -> Iterator[tuple[str, Tensor]]:
-            return as_saved(network.model, stock_weights(network.model, self.dtype, not slot, self.bucket_bytes))
+            whole = stock_weights(network.model, self.dtype, not slot, self.bucket_bytes)
+            return as_saved(network.model, (pair for pair in whole if pair[0] not in self.unsent))
 
         if not slot or self.holds_base is not network.spec:
             self._reload(weights())
@@ -165,7 +168,10 @@ class VllmEngine(Engine):
             collections.deque(weights, maxlen=0)  # the other ranks' GPUs must get through their gathers, to save
             raise
         if missing := self.loads.missing():
-            raise RuntimeError(f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}")
+            raise RuntimeError(
+                f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}. "
+                "rollout.engine=torch needs no sync."
+            )
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         from vllm import SamplingParams

@@ -1,6 +1,7 @@
 """An adapter served by vLLM as an adapter, from tensors. Its own way to load one reads a folder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, get_args
 
 import torch
@@ -10,6 +11,7 @@ from oneloop.models import lora
 from oneloop.models.network import Network
 from oneloop.models.shapes import Shapes
 from oneloop.models.whole_weights import adapter_weights
+from oneloop.runtime.errors import UserError, brief
 
 ADAPTER_ID = 1
 
@@ -38,6 +40,17 @@ def engine_arguments(shapes: Shapes) -> dict[str, Any]:
         "max_lora_rank": min(rank for rank in _ranks() if rank >= shapes.rank),
         "lora_target_modules": sorted({name.rpartition(".")[2] for name in shapes.adapted}),
     }
+
+
+@contextmanager
+def naming_the_way_out() -> Iterator[None]:
+    """Of some layers vLLM finds only as it starts that it cannot adapt them, and it starts once in a process."""
+    try:
+        yield
+    except ValueError as error:
+        if "LoRA target module" not in str(error):
+            raise
+        raise UserError(f"vLLM cannot serve this adapter ({brief(error)}). Set rollout.vllm.lora=merged.") from None
 
 
 def _ranks() -> Sequence[int]:

@@ -7,6 +7,7 @@ nothing. Its steps differ between versions, so they cannot be taken here. That l
 
 import inspect
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,9 @@ class Loads:
     def __init__(self, model: Any, written: set[str]) -> None:
         self.model, self.load_weights, model.load_weights = model, model.load_weights, self
         self.expected = {stock_name(name) for name, _ in model.named_parameters()}
+        self.aliases = defaultdict[int, set[str]](set)  # a router or a shared expert may have two names
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            self.aliases[id(weight)].add(stock_name(name))
         self.computed: set[str] = set()  # from others after loading, as latent attention's absorbed matrices are
         self.written = written
         # Parameters that the model writes to itself, past their loaders, as gpt-oss does with its experts.
@@ -49,10 +53,11 @@ class Loads:
             self.written.update(self.expected if names is None else names)  # a few models do not say; the gap does
             lost = list(self._written_to_nothing())
         self.direct, self.lost_some = self.direct + lost, bool(lost)
-        return self.written | self.computed
+        return self.written | self.expected  # which spares a warning: the engine raises for what is `missing`
 
     def missing(self) -> list[str]:
-        return sorted(self.expected - self.written - self.computed)
+        filled = self.written | self.computed
+        return sorted(min(names) for names in self.aliases.values() if names.isdisjoint(filled))
 
     def _written_to_nothing(self) -> Iterator[tuple[nn.Module, str]]:
         for whole, weight in self.model.named_parameters():

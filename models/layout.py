@@ -15,6 +15,11 @@ Layout = Literal["converted", "in memory", "transposed"]
 FILE = "source_layout.txt"  # in a checkpoint, unless the layout is "converted"
 
 
+def tied(model: Any) -> set[str]:
+    """The further names of tensors that have several, such as a tied head. Files leave them out."""
+    return model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
+
+
 def transposable(model: Any) -> dict[str, tuple[int, int]]:
     """The tensors that transformers takes either way round and saves as they are, with the two dimensions.
 

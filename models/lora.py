@@ -41,6 +41,7 @@ def new_config(model: Any, config: LoraConfig, base: str) -> Any:
         if target not in kinds:
             raise UserError(f"model.lora.targets: the model has no linear layer '{target}'. {nearest(target, kinds)}")
     usual = {name.rpartition(".")[2] for name in linear if not set(ROUTERS) & set(name.split(".")[-2:])}
+    usual = {kind for kind in usual if not kind.isdigit()}  # to peft, an item of a list is also a decoder layer
     targets = set(config.targets or usual - ({"out_proj"} if _is_mamba(model) else set()))
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
         # To peft these bare names also mean the fused experts. With its parent's, a name means the dense layer alone.

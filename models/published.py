@@ -1,4 +1,4 @@
-"""The form in which a model is published, which its exports keep: its class and processor. layout.py has its tensors."""
+"""The form in which a model is published, which its exports keep. layout.py has the same for its tensors."""
 
 from collections.abc import Collection
 from pathlib import Path

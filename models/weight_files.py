@@ -105,7 +105,7 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
         save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
     else:
         model = spec.skeleton()
-        tied = model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
+        tied = layout.tied(model)
         model.generation_config = type(spec.generation)()  # saving validates it, and many hub files fail that
         tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
         if network.layout == "transposed":

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import plain
-from tests.support.families import DELTA_RULE, FAMILIES, quantized_twins, write_family
+from tests.support.families import DELTA_RULE, DENSE, FAMILIES, MOE, quantized_twins, write_family, write_other
 from tests.support.family_table import documented
 from tests.support.ranks import Ranks
 from tests.vllm.conftest import EAGER, VLLM
@@ -156,6 +156,19 @@ def test_an_adapter_that_vllm_would_get_wrong_is_merged(trial, tmp_path, name, s
     run = trial(VLLM, {"model": {"lora": {"rank": 8}}}, model=write_family(tmp_path / "model", name, **settings))
     run.run("train.steps=2", f"rollout.vllm.tensor_parallel={world}", world=world, env=EAGER)
     assert f"{layer})" in run.output and max(gaps(run)) < 1e-3
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("solar_open", MOE | {"n_routed_experts": 4}), ("gemma2", {})])
+def test_a_parameter_that_has_two_names_on_one_side_only(trial, tmp_path, kind, settings):
+    """In vLLM a router or a shared expert, and in transformers a tied head."""
+    model = write_other(tmp_path / "model", kind, **DENSE | settings)
+    assert max(gaps(trial(VLLM, {"train": {"steps": 2}}, model=model).run(env=EAGER))) < 1e-3
+
+
+def test_an_adapter_that_vllm_refuses_as_it_starts_names_the_key(trial, tmp_path):
+    model = write_other(tmp_path / "model", "gpt_bigcode", n_embd=128, n_head=4, n_layer=2)
+    output = trial(VLLM, {"model": {"lora": {"rank": 8}}}, model=model).attempt(env=EAGER).output
+    assert "Set rollout.vllm.lora=merged" in output and "Traceback" not in output
 
 
 def test_mxfp4_under_tensor_parallelism(trial, tmp_path):
