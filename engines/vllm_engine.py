@@ -100,7 +100,9 @@ class VllmEngine(Engine):
         stock_classes.take_back(self.model)
         self.written: set[str] = set()
         self.loads = Loads(self.model, self.written)
-        self.unsent = {name for name in tied(skeleton) if not any(own.endswith(name) for own in self.loads.expected)}
+        # A tied head is sent where vLLM has a layer for it, which may keep a copy in its kernel's layout.
+        own = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
+        self.unsent = {name for name in tied(skeleton) if not any(other.endswith(name) for other in own)}
         self.memory = memory_in_use() - before
         self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
         if self.slot and (unserved := self.slot.unserved(shapes)):
