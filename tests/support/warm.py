@@ -9,6 +9,8 @@ import subprocess
 import sys
 import traceback
 
+import torch
+
 
 class WarmPopen(subprocess.Popen):
     """Runs `python -u SCRIPT` or `python -u -m MODULE` in a fork of this process, which has imported torch.
@@ -44,6 +46,7 @@ def _become(words, environment, kept):
         os.environ.update(environment)
         gc.freeze()  # the parent's garbage must not close descriptors that have since been reused
         gc.enable()
+        torch.set_num_threads(torch.get_num_threads())  # a fork drops its pool, which threads would race to renew
         run, sys.argv = (runpy.run_module, words[1:]) if words[0] == "-m" else (runpy.run_path, words)
         sys.modules.pop(sys.argv[0], None)
         run(sys.argv[0], run_name="__main__")
