@@ -107,6 +107,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="override a key of the runs")
     args = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
     FOLDER.mkdir(parents=True, exist_ok=True)
     verdicts: dict[str, Any] = {}
     for kind in args.kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
