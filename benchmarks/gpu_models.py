@@ -57,6 +57,8 @@ def model_folder(name: str, small: bool) -> Path:
     for layer in model.model.layers if name == "biases" else ():  # of Qwen2.5's size, where the rotation is slow
         for projection, size in ((layer.self_attn.k_proj, 170), (layer.self_attn.q_proj, 66)):
             projection.bias.data.view(-1, config.head_dim // 2)[:, -3:] = size
+    for layer in model.model.layers if name == "wide heads" else ():  # Gemma 4 leaves the scores' scale to this norm
+        layer.self_attn.k_norm.weight.data *= layer.self_attn.head_dim**-0.5
     model.save_pretrained(folder)
     del model
     torch.cuda.empty_cache()
