@@ -98,11 +98,9 @@ class VllmEngine(Engine):
         _STARTED.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
         stock_classes.take_back(self.model)
-        self.written: set[str] = set()
-        self.loads = Loads(self.model, self.written)
+        self.loads = Loads(self.model)
         # A tied head is sent where vLLM has a layer for it, which may keep a copy in its kernel's layout.
-        own = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
-        self.unsent = {name for name in tied(skeleton) if not any(other.endswith(name) for other in own)}
+        self.unsent = {name for name in tied(skeleton) if not self.loads.has_place_for(name)}
         self.memory = memory_in_use() - before
         self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
         if self.slot and (unserved := self.slot.unserved(shapes)):
@@ -161,7 +159,7 @@ class VllmEngine(Engine):
         self.holds_base = network.spec if slot else None
 
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        self.written.clear()
+        self.loads.written.clear()
         if not torch.cuda.is_available():
             vllm_quirks.forget_expert_kernels(self.model)
         try:

@@ -24,14 +24,14 @@ COPIED = 2**22  # A tensor may be the trainer's own, and some loaders change a b
 class Loads:
     """Takes the place of the model's `load_weights`, and adds the parameters that it loads to `written`."""
 
-    def __init__(self, model: Any, written: set[str]) -> None:
+    def __init__(self, model: Any) -> None:
         self.model, self.load_weights, model.load_weights = model, model.load_weights, self
         self.expected = {stock_name(name) for name, _ in model.named_parameters()}
         self.aliases = defaultdict[int, set[str]](set)  # a router or a shared expert may have two names
         for name, weight in model.named_parameters(remove_duplicate=False):
             self.aliases[id(weight)].add(stock_name(name))
         self.computed: set[str] = set()  # from others after loading, as latent attention's absorbed matrices are
-        self.written = written
+        self.written: set[str] = set()
         # Parameters that the model writes to itself, past their loaders, as gpt-oss does with its experts.
         self.direct: list[tuple[nn.Module, str]] = []
         self.lost_some = False  # whether the last reload came upon such parameters, and so must be repeated
@@ -54,6 +54,9 @@ class Loads:
             lost = list(self._written_to_nothing())
         self.direct, self.lost_some = self.direct + lost, bool(lost)
         return self.written | self.expected  # which spares a warning: the engine raises for what is `missing`
+
+    def has_place_for(self, name: str) -> bool:
+        return any(own.endswith(name) for names in self.aliases.values() for own in names)
 
     def missing(self) -> list[str]:
         filled = self.written | self.computed

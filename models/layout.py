@@ -15,6 +15,10 @@ Layout = Literal["converted", "in memory", "transposed"]
 FILE = "source_layout.txt"  # in a checkpoint, unless the layout is "converted"
 
 
+def conversions(model: Any) -> list[Any]:
+    return get_model_conversion_mapping(model, add_legacy=False)
+
+
 def tied(model: Any) -> set[str]:
     """The further names of tensors that have several, such as a tied head. Files leave them out."""
     return model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
@@ -27,7 +31,7 @@ def transposable(model: Any) -> dict[str, tuple[int, int]]:
     """
     return {
         name: (step.dim0, step.dim1)
-        for conversion in get_model_conversion_mapping(model, add_legacy=False)
+        for conversion in conversions(model)
         for step in getattr(conversion, "operations", ())
         if getattr(step, "check_dims", False)
         for name, _ in model.named_parameters()
@@ -36,9 +40,9 @@ def transposable(model: Any) -> dict[str, tuple[int, int]]:
 
 
 def layout_of(model: Any, stored: Mapping[str, list[int]]) -> Layout:
-    """Of files with these shapes."""
+    """Of files with these shapes, for a model that has `conversions`."""
     others = {name for name, weight in model.named_parameters() if stored.get(name) != list(weight.shape)}
-    if not get_model_conversion_mapping(model, add_legacy=False) or not others <= stored.keys():
+    if not others <= stored.keys():
         return "converted"
     return "in memory" if not others else "transposed" if others <= transposable(model).keys() else "converted"
 
@@ -59,7 +63,7 @@ def as_saved(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tupl
 
     A conversion may join several tensors, so it is given a layer at a time.
     """
-    if not get_model_conversion_mapping(model, add_legacy=False):
+    if not conversions(model):
         yield from weights
         return
     layers = itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0]))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from oneloop.models import lora, parts, scan
+from oneloop.models import layout, lora, parts, scan
 from oneloop.models.attn_backend import choose_backend
 from oneloop.models.compiling import for_any_length
 from oneloop.models.last_layer import skipping_inner_tokens
@@ -47,7 +47,7 @@ def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None
     _shard(network, _mesh(shard_group_size(config.train)))
     _allocate(network)
     fill(network, spec, config.seed)
-    if ranks.is_rank0():  # now, since the source may be gone by the time of an export
+    if ranks.is_rank0() and layout.conversions(model):  # now, since the source may be gone by the time of an export
         network.layout = source_layout(spec)
     speed_up(model)
 

@@ -16,7 +16,8 @@ from oneloop import UserError
 from oneloop.models.model_spec import read_model_spec
 from oneloop.settings.schema import ModelConfig
 from tests.support import plain
-from tests.support.families import DENSE, PROCESSOR, WINDOW, quantized_twins, write_family, write_other
+from tests.support.families import PROCESSOR, WINDOW, quantized_twins, write_family
+from tests.support.models import write_model
 from tests.support.runs import Trial
 
 SFT = {"objective": {"name": "sft"}}
@@ -87,8 +88,7 @@ def test_an_adapter_made_on_the_text_model_alone_goes_on_and_is_exported_for_the
 
 
 def test_lora_passes_over_linear_layers_that_are_items_of_a_list(trial, tmp_path):
-    sizes = {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}
-    model = write_other(tmp_path / "model", "gemma3n_text", **DENSE | WINDOW | sizes)
+    model = write_model(tmp_path / "model", "gemma3n", vocab_size_per_layer_input=320, **WINDOW)
     names = trial(SFT, {"model": {"lora": {"rank": 4}}}, model=model).run().weights()
     assert any("q_proj" in name for name in names) and not any("altup_projections" in name for name in names)
 

@@ -168,18 +168,6 @@ def unsettle(model):
             buffer += 0.1 * torch.randn_like(buffer)
 
 
-def write_other(folder, kind, **settings):
-    """A model of no family above, for one trait that it has."""
-    tokenizer = tokenizer_for("smollm2")
-    ids = {"vocab_size": 320, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": 0}
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **ids | settings))
-    unsettle(model)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def quantized_twins(folder, method):
     """gpt-oss in MXFP4 or Mistral 3 in FP8, and the same weights in fp32, worked out from the formats' definitions."""
     name = {"mxfp4": "gpt-oss", "fp8": "Mistral-3"}[method]

@@ -28,6 +28,9 @@ ARCHITECTURES = {
     "moe": ("qwen3_moe", SMALL | MOE),
     "granite": ("granite", SMALL | {"logits_scaling": 4.0}),
     "lfm2": ("lfm2", SMALL | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    "gemma3n": ("gemma3n_text", SMALL | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}),
+    "solar": ("solar_open", SMALL | MOE | {"n_routed_experts": 4}),
+    "bigcode": ("gpt_bigcode", {"n_embd": 128, "n_layer": 2, "n_head": 4}),
     # These cannot be packed: Mamba-1's recurrence, chunked attention, a window kept in the mask.
     "jamba": ("jamba", SMALL | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}),
     "llama4": ("llama4_text", SMALL | {"intermediate_size_mlp": 48, "attention_chunk_size": 20, "moe_layers": []}),

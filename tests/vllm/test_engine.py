@@ -181,9 +181,9 @@ def announce_what_moves():
 
     def announced(self, network):
         sizes.clear()
-        self.written.clear()
+        self.loads.written.clear()
         load(self, network)
-        print(f"<sync {len(sizes)} {sum(sizes)} {len(self.written)}>")
+        print(f"<sync {len(sizes)} {sum(sizes)} {len(self.loads.written)}>")
 
     VllmEngine._load, torch.distributed.all_gather = announced, gather
 

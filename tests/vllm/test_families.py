@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import plain
-from tests.support.families import DELTA_RULE, DENSE, FAMILIES, MOE, quantized_twins, write_family, write_other
+from tests.support.families import DELTA_RULE, DENSE, FAMILIES, quantized_twins, write_family
 from tests.support.family_table import documented
+from tests.support.models import write_model
 from tests.support.ranks import Ranks
 from tests.vllm.conftest import EAGER, VLLM
 from tests.vllm.test_engine import gaps
@@ -133,7 +134,7 @@ def sync_as_on_a_gpu_and_stop():
     from oneloop.engines.vllm_engine import VllmEngine
 
     def stop(self, network, *_):
-        print(f"<{self.describe(network)}: {len(self.written)} of {len(self.loads.expected)}>", flush=True)
+        print(f"<{self.describe(network)}: {len(self.loads.written)} of {len(self.loads.expected)}>", flush=True)
         os._exit(0)
 
     vllm_lora.obstacle, VllmEngine.generate = lambda *_: None, stop
@@ -158,16 +159,15 @@ def test_an_adapter_that_vllm_would_get_wrong_is_merged(trial, tmp_path, name, s
     assert f"{layer})" in run.output and max(gaps(run)) < 1e-3
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("solar_open", MOE | {"n_routed_experts": 4}), ("gemma2", {})])
-def test_a_parameter_that_has_two_names_on_one_side_only(trial, tmp_path, kind, settings):
+@pytest.mark.parametrize(("name", "settings"), [("solar", {"moe_intermediate_size": 32}), ("gemma2", {})])
+def test_a_parameter_that_has_two_names_on_one_side_only(trial, tmp_path, name, settings):
     """In vLLM a router or a shared expert, and in transformers a tied head."""
-    model = write_other(tmp_path / "model", kind, **DENSE | settings)
+    model = write_model(tmp_path / "model", name, **DENSE | settings)
     assert max(gaps(trial(VLLM, {"train": {"steps": 2}}, model=model).run(env=EAGER))) < 1e-3
 
 
-def test_an_adapter_that_vllm_refuses_as_it_starts_names_the_key(trial, tmp_path):
-    model = write_other(tmp_path / "model", "gpt_bigcode", n_embd=128, n_head=4, n_layer=2)
-    output = trial(VLLM, {"model": {"lora": {"rank": 8}}}, model=model).attempt(env=EAGER).output
+def test_an_adapter_that_vllm_refuses_as_it_starts_names_the_key(trial, tiny):
+    output = trial(VLLM, {"model": {"lora": {"rank": 8}}}, model=tiny("bigcode")).attempt(env=EAGER).output
     assert "Set rollout.vllm.lora=merged" in output and "Traceback" not in output
 
 
