@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from oneloop.engines.torch_engine import TorchEngine
+from oneloop.loss_inputs import ON_REQUEST, Tokens
 from oneloop.losses.objective import Objective
 from oneloop.losses.terms import denominators, micro_batch_loss, trained_losses
 from oneloop.models import unpacked
@@ -32,7 +33,7 @@ from oneloop.plan.choosing import plan_memory
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.report import headline
-from oneloop.records import ON_REQUEST, TERMS, Group, Row, Tokens, samples_of
+from oneloop.records import TERMS, Group, Row, samples_of
 from oneloop.rollout import Rollout
 from oneloop.runtime import ranks
 from oneloop.runtime.device import check_gpus_are_used

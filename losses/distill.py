@@ -12,10 +12,11 @@ from statistics import fmean
 
 from torch import Tensor
 
+from oneloop.loss_inputs import Spans
 from oneloop.losses.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge
 from oneloop.losses.objective import Objective
 from oneloop.losses.options import Aggregation, DistillOptions
-from oneloop.records import Author, Context, Group, Row, Spans, Term, samples_of
+from oneloop.records import Author, Context, Group, Row, Term, samples_of
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig, Share

@@ -11,9 +11,9 @@ import math
 import torch
 from torch import Tensor
 
+from oneloop.loss_inputs import Tokens
 from oneloop.losses.importance import importance_weight, sampler_weight
 from oneloop.losses.options import DistillOptions
-from oneloop.records import Tokens
 
 MAX_LOG_MASS = -1e-7  # keeps the tail's logarithm finite
 

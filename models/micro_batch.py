@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from oneloop.loss_inputs import ExpertUse, Spans, Tokens
 from oneloop.models.chunks import Chunk, chunks_of
 from oneloop.models.head import Head, tempered_logprobs
 from oneloop.models.logprobs import ChosenLogprobs, to_slopes
@@ -20,7 +21,7 @@ from oneloop.models.network import Network
 from oneloop.models.packing import Pair
 from oneloop.models.routing import Routing
 from oneloop.models.teachers import TeacherOutput
-from oneloop.records import TERMS, ExpertUse, Row, Spans, Tokens
+from oneloop.records import TERMS, Row
 from oneloop.runtime.device import upload
 from oneloop.runtime.metrics import MetricSums
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneloop.loss_inputs import Spans
 from oneloop.models import lora
 from oneloop.models.head import Head, tempered_logprobs
 from oneloop.models.network import Network
 from oneloop.models.packing import Pair
-from oneloop.records import Spans
 from oneloop.runtime import ranks
 from oneloop.runtime.device import upload
 

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneloop.loss_inputs import Spans
 from oneloop.models import lora
 from oneloop.models.network import Network
 from oneloop.models.packing import Pair
 from oneloop.models.teachers import Teacher
-from oneloop.records import Row, Spans
+from oneloop.records import Row
 from oneloop.runtime import ranks
 
 

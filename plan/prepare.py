@@ -8,6 +8,7 @@ from oneloop.data.prompts import PromptsTask
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.engines.engine import engine_kind
+from oneloop.loss_inputs import ON_REQUEST
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
 from oneloop.models import optimizer, routing
@@ -17,7 +18,7 @@ from oneloop.plan.idle_keys import check_keys
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import check_for_teacher, usable, usable_sets
 from oneloop.plan.start import start_model
-from oneloop.records import ON_REQUEST, Prompt
+from oneloop.records import Prompt
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.wandb_run import check_wandb
