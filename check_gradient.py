@@ -26,14 +26,13 @@ from oneloop.models import unpacked
 from oneloop.models.agents import Agents
 from oneloop.models.learner import Learner
 from oneloop.models.network import Network
-from oneloop.models.packing import Pair
 from oneloop.models.unpacked import Unpacked
 from oneloop.phase import draw_examples, load_learners
 from oneloop.plan.choosing import plan_memory
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.report import headline
-from oneloop.records import TERMS, Group, Row, samples_of
+from oneloop.records import TERMS, Group, Ids, Row, samples_of
 from oneloop.rollout import Rollout
 from oneloop.runtime import ranks
 from oneloop.runtime.device import check_gpus_are_used
@@ -171,7 +170,7 @@ def _backward_in_the_loop(
 
 
 def _plain_inputs(
-    spec: PhaseSpec, learner: Learner, row: Row, model: Unpacked, teach: Callable[[Pair], Tensor] | None
+    spec: PhaseSpec, learner: Learner, row: Row, model: Unpacked, teach: Callable[[Ids], Tensor] | None
 ) -> Inputs:
     logits_LV, requested = model.logits(row.ids), learner.requested
     logp_LV = (logits_LV / spec.temperature).log_softmax(-1)

@@ -18,6 +18,7 @@ import torch
 
 from oneloop.data import reports
 from oneloop.data.eval_sets import eval_prefix
+from oneloop.data.sample_lines import sample_records
 from oneloop.models.agents import Agents
 from oneloop.models.model_spec import read_model_spec
 from oneloop.plan.engines import Engines
@@ -69,7 +70,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         raise UserError(f"--merge: {merge} exists already. Name a new folder.")
     spec = prepare_phase(config, model, training=False)
     check_ranks(config)
-    can_score = spec.task.has_rewards and bool(spec.eval_sets)
+    can_score = spec.has_rewards and bool(spec.eval_sets)
     if not can_score and not merge:
         raise UserError("task: there is nothing to score. It needs held-out examples (task.eval_file) and rewards.")
     if merge:
@@ -102,7 +103,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         health.check_held_out(metrics[label], prefix)
         failures |= reports.failures(samples_of(groups_of(episodes)))
         is_partial |= reports.is_partial(metrics[label], f"{prefix}/rewards/accuracy")
-        lines = reports.sample_records(groups_of(episodes), [], spec.chat, config)
+        lines = sample_records(groups_of(episodes), [], spec.chat, config)
         records += [{"decoding": label} | ({"set": name} if name else {}) | line for line in lines]
     count = sum(map(len, spec.eval_sets.values()))
 

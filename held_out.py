@@ -13,6 +13,7 @@ import torch
 
 from oneloop.data import reports
 from oneloop.data.eval_sets import eval_prefix
+from oneloop.data.sample_lines import sample_records
 from oneloop.losses.terms import denominators, micro_batch_loss
 from oneloop.models.learner import Learner
 from oneloop.records import Example, Group, groups_of, samples_of
@@ -43,7 +44,7 @@ class HeldOut:
             for name, examples in self.spec.eval_sets.items():
                 own, groups = self._measure(examples, eval_prefix(name), progress.step)
                 metrics, failures = metrics | own, failures | reports.failures(samples_of(groups))
-                lines = reports.sample_records(groups, [], self.spec.chat, self.config) if logs_samples else []
+                lines = sample_records(groups, [], self.spec.chat, self.config) if logs_samples else []
                 records += [({"set": name} if name else {}) | line for line in lines]
         if records:
             self.logs.samples(progress.step, records, held_out=True)
@@ -56,13 +57,13 @@ class HeldOut:
     def _measure(self, examples: Sequence[Example], prefix: str, step: int) -> tuple[Metrics, list[Group]]:
         spec, config, metrics, episodes = self.spec, self.config, Metrics(), []
         rollout = dataclasses.replace(self.rollout, clock=Stopwatch())
-        if spec.task.has_rewards:
+        if spec.has_rewards:
             episodes = rollout.for_evaluation(examples, config.eval.samples, config.eval_temperature, step)
             metrics |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, prefix)
             health.check_held_out(metrics, prefix)
         if spec.reports_loss:
             needs_reference = "reference" in spec.objective.authors
-            usable = (example for example in examples if not needs_reference or example.reference)
+            usable = (example for example in examples if not needs_reference or spec.targets(example.prompt, example))
             if groups := rollout.for_objective(rollout.for_training(dict(enumerate(usable)), 0, step)):
                 metrics[f"{prefix}/loss"] = self._loss(groups)
         return metrics, groups_of(episodes)

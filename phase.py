@@ -12,6 +12,7 @@ from torch import Tensor
 
 from oneloop.data import reports
 from oneloop.data.prompts import PromptsConfig
+from oneloop.data.sample_lines import sample_records
 from oneloop.engines.engine import Engine
 from oneloop.held_out import HeldOut
 from oneloop.losses.distill import span_divergence
@@ -122,7 +123,7 @@ class Phase:
         step, every, samples = self.progress.step, self.config.log.rollouts_every, samples_of(groups)
         evaluates = bool(self.spec.eval_sets) and self.due(self.config.eval.every)
         if ranks.is_rank0() and every and (step == 1 or evaluates or self.due(every)):
-            self.logs.samples(step, reports.sample_records(groups, rows, self.spec.chat, self.config))
+            self.logs.samples(step, sample_records(groups, rows, self.spec.chat, self.config))
         assert self.unlogged is not None
         metrics = self.unlogged | (self.held_out.evaluate(self.progress) if evaluates else {}) | self.clock.take()
         self.logs.metrics(step, metrics | step_performance(metrics, self.rollout.engine.memory))

@@ -1,5 +1,6 @@
 """What flows through a step: examples become groups of scored samples, and groups become rows."""
 
+import copy
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ Tools = list[dict[str, Any]] | None  # JSON schemas
 Author = Literal["student", "reference", "teacher"]
 Placement = Literal["user", "system_first", "system_before_user", "system_after_user"]
 PerToken = float | Sequence[float]  # one number for all of a completion's tokens, or one for each. Arrays will do.
+Pair = tuple[Sequence[int], Sequence[int]]  # prompt ids, completion ids
+Ids = Pair | list[Pair]  # of a row. An episode has a pair for each turn.
+Ending = Literal["reply", "done", "turns", "context", "truncated"]
 TERMS = ("policy", "cross_entropy", "distill", "entropy")
 
 
@@ -89,6 +93,9 @@ class Sample:
 
     `completion_ids` and `logprobs` may be given as arrays, of 4 bytes a token. Each becomes a list when it is first
     read. Every rank holds every sample, so the loop reads `raw_ids`, `raw_logprobs` and `length`, which make none.
+
+    A whole episode is one sample too. It has its first turn's prompt, the ids of all its `turns` end to end, and its
+    last turn's text.
     """
 
     example: Example
@@ -107,6 +114,11 @@ class Sample:
     example_id: int = field(default=0, kw_only=True)  # its group's
     open_tag: str = field(default="", kw_only=True)  # of a think block that the prompt left open
     trainer_state: TrainerState = field(default=TrainerState(), kw_only=True)
+    turns: Sequence["Sample"] = field(default=(), kw_only=True)  # these are for an episode
+    ended: Ending | None = field(default=None, kw_only=True)
+    messages: list[Message] | None = field(default=None, kw_only=True)  # with tools: all that follows the prompt
+    environment: Any = field(default=None, kw_only=True)  # while it is scored
+    tool_use: dict[str, float] | None = field(default=None, kw_only=True)  # calls, errors and seconds
 
     def _stored(self, name: str) -> Any:
         return vars(self)[name] if name in vars(self) else getattr(self, name)  # a subclass may have slots
@@ -114,6 +126,15 @@ class Sample:
     @property
     def raw_ids(self) -> Sequence[int]:
         return self._stored("completion_ids")
+
+    @property
+    def ids(self) -> Ids:
+        return [turn.pair for turn in self.turns] if self.turns else (self.prompt_ids, self.raw_ids)
+
+    @property
+    def pair(self) -> Pair:
+        """A turn's prompt may be a view of its episode's ids."""
+        return self._stored("prompt_ids"), self.raw_ids
 
     @property
     def raw_logprobs(self) -> Sequence[float] | None:
@@ -147,12 +168,32 @@ def _list_when_read(name: str) -> Any:
     def read(sample: Sample) -> Any:
         if isinstance(value := vars(sample)[name], array):
             value = vars(sample)[name] = value.tolist() if value.typecode == "f" else id_list(value)
+        elif name == "prompt_ids" and hasattr(value, "tolist"):
+            return id_list(value.tolist())  # not kept: each turn would hold its whole history
         return value
 
     return property(read, lambda sample, value: vars(sample).update({name: value}))
 
 
 Sample.completion_ids, Sample.logprobs = _list_when_read("completion_ids"), _list_when_read("logprobs")
+Sample.prompt_ids = _list_when_read("prompt_ids")
+
+
+def joined(turns: Sequence[Sample]) -> Sample:
+    """Turns as one sample."""
+    whole, last = copy.copy(turns[0]), turns[-1]
+    whole.turns, whole.text, whole.open_tag, whole.weight, whole.alignment = turns, last.text, last.open_tag, 1.0, None
+    whole.truncated = any(turn.truncated for turn in turns)
+    ids, logprobs = array("i"), array("f")
+    for turn in turns:
+        ids.extend(turn.raw_ids)
+        logprobs.extend(turn.raw_logprobs or ())
+    vars(whole).update(completion_ids=ids, logprobs=logprobs or None)
+    return whole
+
+
+def pairs_of(ids: Ids) -> list[Pair]:
+    return ids if isinstance(ids, list) else [ids]
 
 
 @dataclass(slots=True)
@@ -194,9 +235,9 @@ class Group:
         return [sample.reward for sample in self.samples if sample.graded]
 
 
-@dataclass
+@dataclass(eq=False)
 class Episode:
-    """One example on its way through the turns."""
+    """One example on its way through the turns: all of its group, or without a handoff one sample of it."""
 
     example_id: int
     example: Example
@@ -204,7 +245,7 @@ class Episode:
     trainer_state: TrainerState
     history: tuple[JointAction, ...] = ()  # the action that each turn handed off
     groups: list[Group] = field(default_factory=list)
-    outgrown: bool = False  # its next prompt was over the limit
+    ended: Ending | None = None
 
 
 def groups_of(episodes: Iterable[Episode]) -> list[Group]:
@@ -248,7 +289,7 @@ class Context(NamedTuple):
 
 
 class TeacherInput(NamedTuple):
-    ids: tuple[Sequence[int], Sequence[int]]  # of prompt and completion
+    ids: Ids
     was_cut: bool  # whether the context lost its end
 
 
@@ -287,5 +328,5 @@ class Row:
         return self.is_distilled
 
     @property
-    def ids(self) -> tuple[Sequence[int], Sequence[int]]:
-        return self.sample.prompt_ids, self.sample.raw_ids
+    def ids(self) -> Ids:
+        return self.sample.ids

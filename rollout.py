@@ -1,27 +1,39 @@
-"""From examples to scored groups: turns, agents and handoff. One agent and one turn is the plain case.
+"""From examples to scored groups: turns, agents and tools. One agent and one turn is the plain case.
 
-Ranks share the sampling and the scoring, and all end with every group. Each turn is sampled behind a prompt of
-its own and becomes rows of its own, so every trained token has exactly the context that it was sampled in.
+Ranks share the sampling and the scoring, and all end with every group. Each turn keeps the ids of the prompt
+that it was sampled behind, so every trained token has exactly that context.
 """
 
-import itertools
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from oneloop.data import scoring
-from oneloop.data.scoring import call_task
 from oneloop.engines.engine import Engine, Request, Sampling
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models.agents import Agents
 from oneloop.models.teachers import Teacher
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Author, Episode, Example, Group, JointAction, Row, Sample, groups_of, samples_of
+from oneloop.records import Author, Episode, Example, Group, Row, Sample, groups_of, samples_of
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError
 from oneloop.runtime.metrics import Metrics, Stopwatch, mean_or_nan
 from oneloop.runtime.seeds import derive_seed
+from oneloop.turns import episodes as apart
+from oneloop.turns.task_turns import TaskTurns
+from oneloop.turns.tool_turns import ToolTurns
+from oneloop.turns.world import Ready, World
+
+
+def play(episodes: Sequence[Episode], write: Callable[[Ready], Sequence[Episode]], world: World) -> None:
+    """Turns of every kind. The model writes, and the world responds: a task with rewards and prompts, or tools.
+
+    Either side may return only some of what it was given, and the rest later, so that neither waits for the other.
+    """
+    ready, writing = world.begin(episodes), 0
+    while ready or writing or world.is_busy:
+        answered = write(ready)
+        writing += len(ready) - len(answered)
+        ready = world.respond(answered, wait=not writing)
 
 
 @dataclass
@@ -34,7 +46,7 @@ class Rollout:
 
     def sample_and_score(self, draw: Callable[[int], Mapping[int, Example]], step: int) -> tuple[list[Group], Metrics]:
         """A batch. With dynamic sampling, new examples take the place of those whose rewards are all equal."""
-        config = self.spec.config
+        config, prefilled = self.spec.config, self.engine.prefilled
         episodes = self.for_training(draw(config.train.prompts_per_step), step, step - 1)
         metrics = {}
         if config.rollout.resample_rounds:
@@ -46,9 +58,11 @@ class Rollout:
                 break
             episodes = kept + self.for_training(draw(missing), step, step - 1)
             metrics["rollout/resampled"] += missing
-        if config.rollout.turns > 1:
+        if config.rollout.handoff == "none":
+            metrics["tokens/prefilled"] = sum(ranks.all_gather(self.engine.prefilled - prefilled))
+        elif config.rollout.turns > 1:
             metrics["rollout/turns"] = fmean(len(episode.history) for episode in episodes)
-            metrics["rollout/outgrown"] = fmean(episode.outgrown for episode in episodes)
+            metrics["rollout/outgrown"] = fmean(episode.ended == "context" for episode in episodes)
         return self.for_objective(episodes), metrics
 
     def for_training(self, examples: Mapping[int, Example], step: int, finished: int) -> list[Episode]:
@@ -59,7 +73,11 @@ class Rollout:
         sampling = self._sampling(config.rollout.temperature)
         for author in objective.authors:
             own = [episode for episode in episodes if objective.author(derive_seed(episode.seed, "author")) == author]
-            self._play(own, author, 1 if author == "reference" else config.rollout.group_size, sampling)
+            if author == "student" and config.rollout.handoff == "none":
+                self._apart(parts := apart.split(own, config.rollout.group_size), sampling)
+                apart.merge(own, parts)
+            else:
+                self._in_groups(own, author, 1 if author == "reference" else config.rollout.group_size, sampling)
         for sample in samples_of(groups_of(episodes)):
             scoring.penalize_length(sample, config.rollout)
         return episodes
@@ -88,7 +106,11 @@ class Rollout:
             for number, example in enumerate(examples)
             for copy in range(samples)
         ]
-        self._play(episodes, "student", 1, self._sampling(temperature, config.eval.top_p, config.eval.top_k))
+        sampling = self._sampling(temperature, config.eval.top_p, config.eval.top_k)
+        if config.rollout.handoff == "none":
+            self._apart(episodes, sampling)
+        else:
+            self._in_groups(episodes, "student", 1, sampling)
         return episodes
 
     def _sampling(self, temperature: float, top_p: float = 1.0, top_k: int | None = None) -> Sampling:
@@ -96,48 +118,34 @@ class Rollout:
         stops = self.spec.chat.stop_ids, tuple(config.task.stop)
         return Sampling(config.rollout.max_new_tokens, temperature, *stops, top_p, top_k)
 
-    def _play(self, episodes: Sequence[Episode], author: Author, size: int, sampling: Sampling) -> None:
-        """All episodes go through each turn as one batch."""
-        options, task = self.spec.config.rollout, self.spec.task
-        for turn in range(options.turns):
-            ready = self._prompts(episodes, turn)
-            if not ready:
-                return
+    def _in_groups(self, episodes: Sequence[Episode], author: Author, size: int, sampling: Sampling) -> None:
+        """All ranks take all episodes through each turn as one batch."""
+        options, is_student = self.spec.config.rollout, author == "student"
+
+        def write(ready: Ready) -> list[Episode]:
             for agent in range(options.agents):
                 self._answer([(episode, blanks[agent]) for episode, blanks in ready], author, size, sampling)
-            tables = [self._joint_actions(episode) for episode, _ in ready]
-            if task.has_rewards and author == "student":
-                with self.clock("score"):
-                    scoring.score_actions(task, tables)
-            episodes = [e for (e, _), table in zip(ready, tables, strict=True) if self._hand_off(e, table)]
+            return [episode for episode, _ in ready]
 
-    def _prompts(self, episodes: Sequence[Episode], turn: int) -> list[tuple[Episode, list[Sample]]]:
-        """Each episode that can go on, with a sample per agent that has a prompt and no completion yet."""
-        spec, options = self.spec, self.spec.config.rollout
-        own = [(episode.example, episode.history) for episode in ranks.shard(episodes)]
-        prompts = call_task(spec.task, "prompt", lambda: list(spec.task.prompts(own, options.agents))) if own else []
-        encode = spec.encode if turn == 0 else spec.encode_unless_huge
-        encoded = [[(p, encode(p, example)) for p in row] for row, (example, _) in zip(prompts, own, strict=True)]
-        weight = (options.turn_weights[turn:] or [1.0])[0]
-        ready = []
-        for episode, row in zip(episodes, ranks.unshard(encoded), strict=True):
-            longest = max(len(ids) for _, ids in row)
-            if turn == 0 and not 0 < longest <= spec.prompt_limit:
-                raise UserError(spec.over_the_limit(longest, episode.example))
-            if longest > spec.prompt_limit:  # a model's own text made it so, which should not end the run
-                episode.outgrown = True
-                ranks.print0_once(
-                    "warning: a later turn's prompt is over the limit, which ends its episode (rollout/outgrown)."
-                )
-                continue
-            blank = Sample(episode.example, "", [], [], "", turn=turn, weight=weight, example_id=episode.example_id)
-            blank.trainer_state = episode.trainer_state
-            blanks = [
-                replace(blank, prompt=prompt, prompt_ids=ids, agent=agent, open_tag=spec.chat.open_tag(ids))
-                for agent, (prompt, ids) in enumerate(row)
-            ]
-            ready.append((episode, blanks))
-        return ready
+        turns, is_scored = options.turns if is_student else 1, is_student and self.spec.task.has_rewards
+        play(episodes, write, TaskTurns(self.spec, self.clock, turns, is_scored))
+
+    def _apart(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
+        """Without a handoff, each rank plays its own episodes, and waits for no other until all have ended."""
+        spec, options, own = self.spec, self.spec.config.rollout, list[Sample]()
+        with self.clock("sync"):
+            self.engine.sync(self.agents.network)
+        with self.engine.stream(self.agents.network, sampling) as stream:
+            for batch in apart.own_batches(episodes, self.engine):
+                write = apart.StreamWriter(spec, stream, self.clock, batch, options.lock_step or not spec.toolbox)
+                if spec.toolbox:
+                    play(batch, write, tools := ToolTurns(spec, self.clock))
+                    with self.clock("score"):
+                        own += apart.scored_at_the_end(spec, tools.played)
+                else:
+                    play(batch, write, TaskTurns(spec, self.clock, options.turns, spec.has_rewards, shared=False))
+                    own += map(apart.with_turns_added_up, batch)
+        apart.exchange(episodes, own, spec.max_model_len)
 
     def _answer(self, blanks: Sequence[tuple[Episode, Sample]], author: Author, size: int, sampling: Sampling) -> None:
         """Add one agent's group to each episode."""
@@ -213,23 +221,3 @@ class Rollout:
             ):
                 covered = row.sample.for_teacher.ends[-1]
                 probes[row].teacher_gain = (total - sum((row.sample.raw_logprobs or [])[:covered])) / covered
-
-    def _joint_actions(self, episode: Episode) -> list[JointAction]:
-        options = self.spec.config.rollout
-        replies = [group.samples for group in episode.groups[-options.agents :]]
-        combinations = itertools.product(*replies) if options.joint == "cross" else zip(*replies, strict=True)
-        return [JointAction(episode.example, list(samples), episode.history) for samples in combinations]
-
-    def _hand_off(self, episode: Episode, actions: Sequence[JointAction]) -> bool:
-        """Choose the scored action that the next turn builds on. Returns whether there is a next turn."""
-        options = self.spec.config.rollout
-        if options.handoff == "best":
-            chosen = max(actions, key=lambda action: (action.graded, action.reward))
-        else:
-            chosen = random.Random(derive_seed(episode.seed, len(episode.history), "handoff")).choice(actions)
-        episode.history += (chosen,)
-        if chosen.score is None:
-            return True
-        mean = mean_or_nan(action.reward for action in actions if action.graded)
-        is_solved = options.stop_reward is not None and mean >= options.stop_reward
-        return not (chosen.score.done or is_solved)

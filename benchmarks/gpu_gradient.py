@@ -29,7 +29,7 @@ def stock(folder: str, rows: list[Row], vocabulary: int, dtype: torch.dtype, att
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention).to(ranks.device())
     names, weights = zip(*model.eval().named_parameters(), strict=True)
     logps, sums = [], [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
-    for prompt, completion in (row.ids for row in rows):
+    for prompt, completion in (row.sample.pair for row in rows):
         ids = torch.tensor([[*prompt, *completion]], device=ranks.device())
         logits = model(input_ids=ids).logits[0, len(prompt) - 1 : -1, :vocabulary].float()
         logp = logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]

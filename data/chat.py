@@ -1,12 +1,12 @@
 """Between text and token ids. Every prompt and every reference answer is tokenized here and nowhere else."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from oneloop import thinking
 from oneloop.data.control_tokens import BREAK, ControlTokens
 from oneloop.data.targets import Target, TargetWriter
-from oneloop.data.template import ChatTemplate, PlainText
+from oneloop.data.template import ANSWER, ARGUMENT, CALLING, REPLY, USER, ChatTemplate, PlainText
 from oneloop.records import Example, Message, Prompt, Tools
 from oneloop.settings.schema import TaskConfig
 
@@ -17,15 +17,23 @@ PROMPT_END = 32  # tokens in which to look for the think tags that end a prompt
 class ChatFormat:
     """One model's way to write a conversation and to end a turn."""
 
-    def __init__(self, tokenizer: Any, config: TaskConfig, declared_stop_ids: Iterable[int] = ()) -> None:
-        self.tokenizer, self.config = tokenizer, config
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: TaskConfig,
+        declared_stop_ids: Iterable[int] = (),
+        tools: Callable[[Example], Tools] | None = None,
+    ) -> None:
+        """`tools` gives the schemas in an example's prompt, if they are not just its own."""
+        self.tokenizer, self.config, self.tools = tokenizer, config, tools or (lambda example: example.tools)
         self.templated = config.chat_template and tokenizer.chat_template is not None
         self.template = ChatTemplate(tokenizer, config.chat_template_kwargs) if self.templated else PlainText()
         declared = [end for end in (tokenizer.eos_token_id, *declared_stop_ids) if end is not None]
         self.control = ControlTokens(tokenizer, self.template, declared)
-        self.end_id = self.control.end_id
-        self.turn_end_ids = list(dict.fromkeys([self.end_id, self.control.call_end_id]))
+        self.end_id, self.call_end = self.control.end_id, self.control.call_end_id
+        self.turn_end_ids = list(dict.fromkeys([self.end_id, self.call_end]))
         self.stop_ids = frozenset([*self.turn_end_ids, *declared])
+        self._stop_pattern = self.control.pattern_of(set(self.stop_ids))
         self._targets = TargetWriter(self.control)
 
     def messages(self, prompt: Prompt, example: Example = BARE) -> list[Message]:
@@ -67,6 +75,28 @@ class ChatFormat:
                     return [*ids, target.end_id]
         return [*(attempts or [self.control.encode(target.text)])[0], target.end_id]  # the tokenizer alters the text
 
+    def between_turns(
+        self, last_id: int, called: Sequence[str], following: Sequence[Message], tools: Tools
+    ) -> list[int] | None:
+        """What the template puts from the end of the model's turn to its next. None if no stop token ends a turn.
+
+        The turn ended with `last_id`, and `called` these tools. A stand-in takes its place, so its own text is never
+        rendered or tokenized again, and the cost does not grow with the history.
+        """
+        wholly, ids = bool(called), [f"call{number:05}" for number in range(len(called))]
+        called, following = self.control.as_text([list(called), list(following)], wholly)
+        functions = ({"name": name, "arguments": {"x": ARGUMENT}} for name in called)
+        calls = [{"id": own, "type": "function", "function": f} for own, f in zip(ids, functions, strict=True)]
+        reply, marker = (CALLING | {"tool_calls": calls}, ARGUMENT) if called else (REPLY, ANSWER)
+        following[: len(ids)] = (m | {"tool_call_id": own} for m, own in zip(following, ids, strict=False))
+        closed = self.template.attempt([USER, reply], tools).partition(marker)[2]
+        text = self.template.attempt([USER, reply, *following], tools, generation_prompt=True).partition(marker)[2]
+        if not (stop := self._stop_pattern.search(text)) or len(text[: stop.start()].strip()) > len(closed):
+            return None
+        end, *rest = self.control.encode(text[stop.start() :], wholly=wholly)
+        begins_the_next = stop[0] not in closed or (end == self.call_end and end != self.end_id)
+        return rest if last_id == end or (last_id in self.stop_ids and not begins_the_next) else [end, *rest]
+
     def spell(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
@@ -77,9 +107,9 @@ class ChatFormat:
 
     def open_tag(self, prompt_ids: Sequence[int]) -> str:
         """The tag of the think block that a prompt leaves open, if it does."""
-        return thinking.open_tag(self.spell(prompt_ids[-PROMPT_END:]))
+        return thinking.open_tag(self.spell(list(map(int, prompt_ids[-PROMPT_END:]))))
 
     def _rendered(self, prompt: Prompt, example: Example) -> tuple[str, list[Message], Tools]:
         """The prompt's text, and the messages and tools as the template got them."""
-        messages, tools = self.control.as_text([self.messages(prompt, example), example.tools])
+        messages, tools = self.control.as_text([self.messages(prompt, example), self.tools(example)])
         return self.template.render(messages, tools, generation_prompt=True), messages, tools

@@ -1,9 +1,8 @@
 """The tokens with which a template starts and ends turns, and how their spelling in a row's text stays text."""
 
-import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -66,7 +65,8 @@ class ControlTokens:
         # A default system prompt may speak of tags that are no part of the structure.
         structure = {*self._in(turns + self.answer_tail), *self.special.intersection([*self._in(opening), *declared])}
         self.structure = ({*structure, self.end_id, self.call_end_id} & self.spellings.keys()) - self.of_thinking
-        self.pattern = self.pattern_of(self.structure)
+        self.pattern, self.any_token = self.pattern_of(self.structure), self.pattern_of({*self.spellings})
+        self._mending: dict[bool, Tokenizer] = {}
 
     def spelling(self, number: int) -> str:
         return self.spellings.get(number) or self.tokenizer.decode([number])
@@ -74,28 +74,29 @@ class ControlTokens:
     def pattern_of(self, ids: set[int]) -> re.Pattern[str]:
         return re.compile(thinking.any_of(self.spellings[number] for number in ids & self.spellings.keys()))
 
-    def as_text(self, value: Any) -> Any:
-        """A copy of text, messages or tools in which `encode` finds no token of the structure."""
+    def as_text(self, value: Any, wholly: bool = False) -> Any:
+        """A copy of text, messages or tools in which `encode` finds no token of the structure, or `wholly` none."""
         if isinstance(value, str) and self.template.has_tokens:
-            return self.pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+            return (self.any_token if wholly else self.pattern).sub(lambda f: f[0][0] + BREAK + f[0][1:], value)
         if isinstance(value, dict):
-            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
-        return [self.as_text(item) for item in value] if isinstance(value, list) else value
+            return {self.as_text(key, wholly): self.as_text(item, wholly) for key, item in value.items()}
+        return [self.as_text(item, wholly) for item in value] if isinstance(value, list) else value
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = False, wholly: bool = False) -> list[int]:
         check_length(text)
         if BREAK in text:
-            return self._mending.encode(text, add_special_tokens=add_special_tokens).ids
+            if wholly not in self._mending:
+                self._mending[wholly] = self._mended(self.spellings if wholly else self.structure)
+            return self._mending[wholly].encode(text, add_special_tokens=add_special_tokens).ids
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    @functools.cached_property
-    def _mending(self) -> Tokenizer:
-        """The same tokenizer, but that it removes BREAK after it has looked for control tokens."""
+    def _mended(self, ids: Collection[int]) -> Tokenizer:
+        """The same tokenizer, but that it removes BREAK after it has looked for these tokens."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise UserError("the text spells a control token, and this kind of tokenizer cannot keep it as text.")
         description = json.loads(self.tokenizer.backend_tokenizer.to_str())
         for token in description["added_tokens"]:
-            token["normalized"] &= token["id"] not in self.structure
+            token["normalized"] &= token["id"] not in ids
         steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, description["normalizer"]]
         description["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
         return Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))

@@ -21,8 +21,8 @@ _plain = functools.lru_cache(maxsize=1024)(column_name)
 class ExampleFile:
     """`columns` maps our names to the file's. Names match whatever their case and spacing."""
 
-    def __init__(self, source: str, columns: Mapping[str, str]) -> None:
-        self.source, self.columns, self.is_arrow = source, columns, is_arrow(source)
+    def __init__(self, source: str, columns: Mapping[str, str], needs_prompt: bool = True) -> None:
+        self.source, self.columns, self.is_arrow, self.needs_prompt = source, columns, is_arrow(source), needs_prompt
         self.missing, self.seen = dict(columns), dict[str, None]()
         self.unread: dict[str, set[str]] = {}  # columns that no prompt took, with the names that they go by
         headers = [*columns.values(), *PROMPT_COLUMNS, *ALPACA.values(), "completion"]
@@ -41,6 +41,8 @@ class ExampleFile:
             self._remember_names(given)
         wanted = [name for name in PROMPT_COLUMNS if name in self.columns] or PROMPT_COLUMNS
         present = [name for name in wanted if name in row.keys and name not in self.missing]
+        if not (self.needs_prompt or any(row.peek(name) for name in present)):  # an environment's `reset` writes it
+            return Example("", _as_text(row.pop("completion")), row.values, origin)
         if not present:
             self._remember_names(given)
             raise self._no_column(origin, wanted[0])

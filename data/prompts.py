@@ -35,8 +35,9 @@ class MixPart(Shorthand):
 
 
 class PromptsConfig(TaskConfig):
-    train_file: DataSource | list[MixPart]
-    """Rows with a `prompt` or `messages`, a `completion` where one is needed, and any other columns. A list mixes."""
+    train_file: DataSource | list[MixPart] | None = None
+    """Rows with a `prompt` or `messages`, a `completion` where one is needed, and any other columns. A list mixes.
+    Required, unless an environment makes up the problems."""
     eval_file: EvalSources = None
     """Held-out rows, or several sets by name, such as `{easy: a.jsonl, hard: b.jsonl}`. Unset: no evaluation."""
     columns: dict[str, str] = Field(default_factory=dict)
@@ -48,6 +49,8 @@ class PromptsConfig(TaskConfig):
     @classmethod
     def _one_form(cls, value: Any, _: ValidatorFunctionWrapHandler) -> Any:
         """Checks the form that was given, so that a message does not describe the other one too."""
+        if value is None:
+            return None
         if isinstance(value, str):
             return TypeAdapter(DataSource).validate_python(value)
         if not isinstance(value, list) or not value:
@@ -69,7 +72,8 @@ class PromptsTask(Task):
         self._eval = {name: self._read(key, file, config.columns) for name, key, file in each_set(config.eval_file)}
         columns = {"task.train_file": _columns(self._train)}
         columns |= {f"task.{key}": _columns(self._eval[name]) for name, key, _ in each_set(config.eval_file)}
-        known = sorted(set().union(*columns.values()))
+        columns = {key: names | ({"environments"} if config.environment else set()) for key, names in columns.items()}
+        self.columns = known = sorted(set().union(*columns.values()))
         self.reward_names = [name for name, reward in config.rewards.items() if reward]
         self.functions = [RewardFunction(name, reward, known) for name, reward in config.rewards.items() if reward]
         if any(function.config.function in ("final_number", "math_answer") for function in self.functions):
@@ -80,6 +84,8 @@ class PromptsTask(Task):
                 function.require_columns(names, key)
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
+        if not (self.config.train_file or run.train.steps):
+            raise UserError("train.steps: without task.train_file there are no epochs to count. Give the steps.")
         for model in reward_models(self).values():
             model.dtype = compute_dtype(run.train)
 
@@ -112,11 +118,15 @@ class PromptsTask(Task):
         return sum(any(turn.get("weight") and turn["role"] == "assistant" for turn in chat) for chat in chats)
 
     def _read(self, key: str, source: str, columns: Mapping[str, str]) -> list[Example]:
-        self._files[key] = ExampleFile(source, columns)
+        self._files[key] = ExampleFile(source, columns, needs_prompt=not self.config.environment)
         return self._files[key].examples
 
     def _training_set(self) -> list[Example]:
         files, columns = self.config.train_file, self.config.columns
+        if files is None and not self.config.environment:
+            raise UserError("task.train_file: required.")
+        if files is None:
+            return [Example("", origin="The empty row")]
         if isinstance(files, str):
             return self._read("train_file", files, columns)
         parts = [self._read(f"train_file.{n}.file", part.file, columns | part.columns) for n, part in enumerate(files)]

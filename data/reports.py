@@ -1,21 +1,21 @@
-"""What is shown of samples: a batch's or an evaluation's metrics, and the lines of a file of samples."""
+"""A batch's or an evaluation's metrics."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
-from typing import Any
+from typing import get_args
 
-from oneloop.data.chat import ChatFormat
 from oneloop.data.task import Task
-from oneloop.records import Episode, Group, Row, Sample, Score, groups_of, samples_of
+from oneloop.records import Ending, Episode, Group, Row, Sample, Score, groups_of, samples_of
 from oneloop.runtime.metrics import Metrics, mean_or_nan, means, under
-from oneloop.settings.schema import Config
 
 ENTROPY_SAMPLES = 256
 
 
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     samples = samples_of(groups)
-    metrics = under("rollout", _lengths(samples))
+    metrics = under("rollout", _lengths(samples) | _endings(samples)) | _tool_use(samples)
+    if "tools/seconds" in metrics:
+        metrics["time/in_tools"] = metrics.pop("tools/seconds")
     metrics["tokens/sampled"] = sum(s.length for s in samples if s.author != "reference")
     if sampled := [logprobs for sample in samples if (logprobs := sample.raw_logprobs)]:
         some = sampled[:: 1 + len(sampled) // ENTROPY_SAMPLES]
@@ -45,10 +45,12 @@ def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int, prefix: st
     last = [episode.history[-1] for episode in episodes]
     metrics = of([action.score for action in last if action.score])
     metrics |= task.summarize([action.samples[-1] for action in last])
-    for turn in range(turns if turns > 1 else 0):
+    samples = samples_of(groups_of(episodes))
+    for turn in range(turns if turns > 1 and not samples[0].turns else 0):
         scores = [action.score for episode in episodes for action in episode.history[turn : turn + 1] if action.score]
         metrics |= under(f"turn_{turn}", {"reached": len(scores) / len(episodes)} | (of(scores) if scores else {}))
-    return under(prefix, metrics | _lengths(samples_of(groups_of(episodes))))
+    tools = {name: value for name, value in _tool_use(samples).items() if name != "tools/seconds"}
+    return under(prefix, _endings(samples) | tools | metrics | _lengths(samples))
 
 
 def failures(samples: Sequence[Sample]) -> dict[str, str]:
@@ -78,45 +80,19 @@ def _named_rewards(scores: Sequence[Score]) -> Metrics:
     )
 
 
+def _endings(samples: Sequence[Sample]) -> Metrics:
+    if not (played := [sample for sample in samples if sample.ended]):
+        return {}
+    shares = {f"ended/{ending}": fmean(sample.ended == ending for sample in played) for ending in get_args(Ending)}
+    return shares | {"turns": fmean(len(sample.turns) for sample in played), "outgrown": shares["ended/context"]}
+
+
+def _tool_use(samples: Sequence[Sample]) -> Metrics:
+    return under("tools", means(sample.tool_use for sample in samples if sample.tool_use))
+
+
 def _lengths(samples: Sequence[Sample]) -> Metrics:
     return {
         "length": fmean(sample.length for sample in samples),
         "truncated": fmean(sample.truncated for sample in samples),
     }
-
-
-def sample_records(
-    groups: Sequence[Group], rows: Sequence[Row], chat: ChatFormat, config: Config
-) -> list[dict[str, Any]]:
-    row_of = {id(row.sample): row for row in rows}
-    is_team = config.rollout.agents * config.rollout.turns > 1
-    records, spelled = [], dict[int, str]()  # a group's samples share their prompt's ids, and so its text
-    for group, sample in ((owner, member) for owner in groups for member in owner.samples):
-        row, score = row_of.get(id(sample), Row(sample)), sample.score
-        if id(sample.prompt_ids) not in spelled:
-            spelled[id(sample.prompt_ids)] = chat.tokenizer.decode(sample.prompt_ids)
-        where_they_apply = {
-            "agent": sample.agent if is_team else None,
-            "turn": sample.turn if is_team else None,
-            "route": row.route,
-            "feedback": score and score.feedback,
-            "extra": score and score.extra,
-            "teacher_prompt_ids": row.teacher_input and row.teacher_input.ids[0],
-            "teacher_completion_ids": row.teacher_input and sample.alignment and sample.alignment.ids,
-        }
-        record = {
-            "example_id": group.example_id,
-            "prompt": spelled[id(sample.prompt_ids)],
-            "completion": sample.text,
-            "reward": sample.reward if sample.graded else None,
-            "rewards": score.rewards if score else {},
-            "advantage": row.advantage,
-            "truncated": sample.truncated,
-            "author": sample.author,
-            "info": group.example.info,
-            "prompt_ids": sample.prompt_ids,
-            "completion_ids": sample.raw_ids,
-            "logprobs": sample.raw_logprobs,
-        }
-        records.append(record | {key: value for key, value in where_they_apply.items() if value is not None})
-    return records

@@ -227,7 +227,7 @@ def _signature(function: Any, is_made: bool = False) -> Signature:
     named = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    reads_any = takes_any and _reads_its_kwargs(function)
+    reads_any = takes_any and reads_its_kwargs(function)
     of_the_run = [name for name in OF_THE_RUN if name in (names_in(function) if reads_any else named)]
     return Signature(named, takes_any, reads_any, is_async, is_made, of_the_run)
 
@@ -242,7 +242,7 @@ def _is_factory(function: Any, source: Source) -> bool:
     return bool(named) and not (sees_samples or is_async)
 
 
-def _reads_its_kwargs(function: Any) -> bool:
+def reads_its_kwargs(function: Any) -> bool:
     """Most functions take `**kwargs` only to ignore them."""
     function = inspect.unwrap(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)

@@ -74,7 +74,8 @@ class RewardFunction:
         self.name, self.key, self.config = name, f"task.rewards.{name}", config
         self.reference = config.model.path if config.model else config.function or ""
         self.model = RewardModel(f"{self.key}.model", config.model) if config.model else None
-        self.is_async, self.grades_answers, self.read, self._needed = False, False, list[str](), list[str]()
+        self.is_async = self.is_built_in = self.grades_answers = False
+        self.read, self._needed = list[str](), list[str]()
         if not self.model:
             self._load_function(columns)
 
@@ -89,6 +90,8 @@ class RewardFunction:
         if is_built_in and (problem := rewards.setup_problem(self.reference, config.args)):
             raise UserError(f"{self.key}: {problem}")
         self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
+        self.wanted = [c for c in self.wanted if c != "environments" or c in named or reads_any]  # they may not pickle
+        self.is_built_in = is_built_in
         self.wanted += [ON_REQUEST] * (ON_REQUEST in named)
         self.wanted_of_run = [name for name in of_the_run if name not in columns]
         self.read = self.wanted if reads_any else list(named)
@@ -135,8 +138,8 @@ class RewardFunction:
 
     def _arguments(self, samples: Sequence[Sample], logged: Logged) -> dict[str, Any]:
         arguments: dict[str, Any] = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
-        if self.grades_answers:  # the text alone does not show that it began inside a think block
-            arguments["completions"] = [sample.open_tag + sample.text for sample in samples]
+        if self.is_built_in:  # the text alone does not show that it began inside a think block
+            arguments["completions"] = [sample.open_tag * self.grades_answers + sample.text for sample in samples]
         of_run = dict(zip(OF_THE_RUN, (samples[0].trainer_state, logged.log_metric, logged.log_extra), strict=True))
         return arguments | {name: of_run[name] for name in self.wanted_of_run} | self.args
 
@@ -250,6 +253,13 @@ def _argument(name: str, sample: Sample) -> Any:
     match name:
         case "prompts":
             return copy.deepcopy(sample.prompt)  # a judge may append to the messages
+        case "completions" if sample.messages:
+            return copy.deepcopy(sample.messages)
+        case "completion_ids" if sample.messages:  # as in TRL: with the tools' results
+            prompt, completion = sample.turns[-1].pair
+            return id_list([*map(int, prompt[len(sample.pair[0]) :]), *completion])
+        case "environments" if sample.environment is not None:
+            return sample.environment
         case "completions":  # as in TRL: messages for a prompt of messages
             return sample.text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": sample.text}]
         case "completion_ids":

@@ -111,7 +111,10 @@ class RewardModel:
     def _encode(self, sample: Sample) -> tuple[Encoded, bool]:
         """The spelling of a special token stays text, or a policy could learn to write one."""
         if self.input == "chat":
-            messages = [*_messages(sample.prompt), {"role": "assistant", "content": sample.text}]
+            messages = [
+                *_messages(sample.prompt),
+                *(sample.messages or [{"role": "assistant", "content": sample.text}]),
+            ]
             ids = self.control.encode(
                 self.control.template.render(*self.control.as_text([messages, sample.example.tools]))
             )

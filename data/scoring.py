@@ -1,7 +1,6 @@
 """Have the task score joint actions, check what it returns, and credit each sample."""
 
 import dataclasses
-import functools
 import inspect
 import math
 from collections import defaultdict
@@ -22,10 +21,11 @@ from oneloop.settings.schema import RolloutConfig, TaskConfig
 T = TypeVar("T")
 
 
-def score_actions(task: Task, tables: Sequence[Sequence[JointAction]]) -> None:
-    """Each rank scores whole examples. A sample gets the mean of the joint actions that it is part of. Collective."""
-    own = [action for table in ranks.shard(tables) for action in table]
-    scores = ranks.unshard(checked_scores(task, own) if own else [])
+def score_actions(task: Task, tables: Sequence[Sequence[JointAction]], by_all_ranks: bool = True) -> None:
+    """Each rank scores whole examples. A sample gets the mean of the joint actions that it is part of."""
+    own = [action for table in (ranks.shard(tables) if by_all_ranks else tables) for action in table]
+    scores = checked_scores(task, own) if own else []
+    scores = ranks.unshard(scores) if by_all_ranks else scores
     actions = [action for table in tables for action in table]
     earned = defaultdict(list)
     for action, score in zip(actions, scores, strict=True):
@@ -55,7 +55,9 @@ def needs_resampling(group: Group) -> bool:
 def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
     """DAPO's soft penalty, which grows linearly over the last tokens below the completion limit."""
     if rollout.overlong_buffer and sample.score and sample.graded:
-        excess = sample.length - (rollout.max_new_tokens - rollout.overlong_buffer)
+        excess = max(turn.length for turn in sample.turns or [sample]) - (
+            rollout.max_new_tokens - rollout.overlong_buffer
+        )
         penalty = rollout.overlong_penalty * min(0, -excess) / rollout.overlong_buffer
         rewards = sample.score.rewards | {"overlong": penalty}
         sample.score = dataclasses.replace(sample.score, reward=sample.reward + penalty, rewards=rewards)
@@ -64,7 +66,7 @@ def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
 def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
     """Within `task.timeout_seconds`. A user's own task fails in a few lines, and a built-in one keeps its traceback."""
     config, limit = getattr(task, "config", None), Limit()
-    if isinstance(config, TaskConfig) and (seconds := config.timeout_seconds) and not _is_its_own_key(type(config)):
+    if isinstance(config, TaskConfig) and (seconds := config.built_in("timeout_seconds")):
         late = f"{config.name}.{method} did not finish within {seconds:g} s."
         limit = Limit(seconds, "task", f"{late} Raise task.timeout_seconds, or make it faster.")
     try:
@@ -76,12 +78,6 @@ def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
             raise
         file = inspect.getfile(type(task))
         raise UserError(f"{type(task).__name__}.{method} failed: {plugins.blame(error, file)}") from None
-
-
-@functools.cache
-def _is_its_own_key(schema: type[TaskConfig]) -> bool:
-    """Where a task's config defines `timeout_seconds` itself, the key means what that task takes it to mean."""
-    return any("timeout_seconds" in inspect.get_annotations(own) for own in schema.__mro__ if own is not TaskConfig)
 
 
 def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:

@@ -4,7 +4,9 @@ import bisect
 import math
 from array import array
 from collections.abc import Collection, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from oneloop.data.alignment import Aligner, ByteView
@@ -15,7 +17,8 @@ from oneloop.data.two_templates import TwoTemplates
 from oneloop.losses.cross_tokenizer import VocabularyMatch
 from oneloop.losses.options import DistillOptions
 from oneloop.models.model_spec import ModelSpec, read_model_spec
-from oneloop.records import Alignment, Context, Message, Placement, Row, Sample, TeacherInput
+from oneloop.models.packing import stretches
+from oneloop.records import Alignment, Context, Message, Pair, Placement, Row, Sample, TeacherInput
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, located
 from oneloop.settings.schema import Config, ModelConfig
@@ -34,7 +37,7 @@ class TeacherInputBuilder:
         if not options.teacher.path:
             return
         self.model = read_model_spec(ModelConfig(path=options.teacher.path), config.seed, "objective.teacher.path")
-        self.chat = ChatFormat(self.model.tokenizer, config.task, self.model.stop_ids)
+        self.chat = ChatFormat(self.model.tokenizer, config.task, self.model.stop_ids, chat.tools)
         self.templates = TwoTemplates.where_they_differ(chat, self.chat)
         ours, theirs = ((model.vocab_size, model.tokenizer.get_vocab()) for model in (student, self.model))
         if ours != theirs:
@@ -60,33 +63,57 @@ class TeacherInputBuilder:
             code = "H" if max(sample.length, len(ids)) < 2**16 else "i"
             return Alignment(array("i", ids), *(array(code, [end[side] for end in ends]) for side in (0, 1)))
 
-        left = [sample for sample in samples if self.aligner and not sample.alignment]
-        pieces = ranks.pieces_for(sum(sample.length for sample in left))
-        for sample, alignment in zip(left, ranks.divided(translate, left, pieces), strict=True):
-            sample.alignment = alignment
+        samples = [sample for sample in samples if self.aligner and not sample.alignment]
+        left = [turn for sample in samples for turn in sample.turns or [sample] if not turn.alignment]
+        pieces = ranks.pieces_for(sum(turn.length for turn in left))
+        for turn, alignment in zip(left, ranks.divided(translate, left, pieces), strict=True):
+            turn.alignment = alignment
+        for sample in (sample for sample in samples if sample.turns):
+            sample.alignment = _end_to_end(_aligned_turns(sample))
 
     def add_inputs(self, rows: Sequence[Row], requested: Collection[str] = ()) -> None:
         """Fill in `teacher_input` for the rows that have a context, or that are taught without one. Collective."""
         rows = [row for row in rows if row.context or row.is_taught(requested)]
         self.align([row.sample for row in rows])
-        window, distinct, firsts = self.model.max_length or math.inf, dict[tuple, Row](), []
+        distinct, runs = dict[tuple, tuple[Sample, Context, float]](), list[list[tuple[tuple, Sequence[Sample]]]]()
         for row in rows:
             if not isinstance(row.context, Context | None):
                 raise UserError(f"A row's context must be a oneloop.Context, not {row.context!r:.80}.")
-            sample, start = row.sample, self.templates.start_of(row.sample) if self.templates else None
-            prompt = array("i", sample.prompt_ids).tobytes()  # by content: ranks must agree on which are the same
-            key = id(sample.example), prompt, start, row.context, self._limit(sample)
-            firsts.append(distinct.setdefault(key, row))
-        built = ranks.divided(lambda row: self.prompt(row.sample, row.context or Context()), list(distinct.values()))
-        prompts = dict(zip(distinct.values(), built, strict=True))
-        for row, first in zip(rows, firsts, strict=True):
-            (prompt_ids, was_cut), sample, ids = prompts[first], row.sample, row.sample.for_teacher.ids
-            if (length := len(prompt_ids) + len(ids)) > window:
-                raise UserError(
-                    f"{sample.example.origin or 'An example'}: prompt and completion take {length} of the teacher's "
-                    f"tokens, over its limit of {window}. Lower rollout.max_prompt_tokens or rollout.max_new_tokens."
-                )
-            row.teacher_input = TeacherInput((prompt_ids, ids), was_cut)
+            runs.append([])
+            for run in self._runs(row.sample):
+                first, limit = run[0], self._limit(run, row.sample)
+                start = self.templates.start_of(first) if self.templates else None
+                prompt = np.asarray(
+                    first.pair[0], np.int32
+                ).tobytes()  # by content: ranks must agree on what is the same
+                key = id(first.example), prompt, start, row.context, limit
+                distinct.setdefault(key, (first, row.context or Context(), limit))
+                runs[-1].append((key, run))
+        built = dict(zip(distinct, ranks.divided(lambda one: self.prompt(*one), list(distinct.values())), strict=True))
+        for row, own in zip(rows, runs, strict=True):
+            pairs = [pair for key, run in own for pair in self._behind(built[key][0], run)]
+            row.teacher_input = TeacherInput(pairs if row.sample.turns else pairs[0], any(built[k][1] for k, _ in own))
+
+    def _runs(self, sample: Sample) -> list[Sequence[Sample]]:
+        """Turns that the teacher reads behind one prompt of its own: all that only append, if it writes as we do."""
+        if not sample.turns:
+            return [[sample]]
+        if self.aligner or self.templates or self.chat.tokenizer.chat_template != self.student.tokenizer.chat_template:
+            return [[turn] for turn in _aligned_turns(sample) or sample.turns[:1]]
+        turns = iter(sample.turns)
+        return [[next(turns) for _ in run] for run in stretches([turn.pair for turn in sample.turns])]
+
+    def _behind(self, prompt_ids: Sequence[int], run: Sequence[Sample]) -> list[Pair]:
+        """The turns behind the teacher's prompt for the first of them."""
+        first, window = len(run[0].pair[0]), self.model.max_length or math.inf
+        whole: Any = np.concatenate([prompt_ids, run[-1].pair[0][first:]]) if run[1:] else prompt_ids
+        if (length := len(whole) + len(run[-1].for_teacher.ids)) > window:
+            raise UserError(
+                f"{run[0].example.origin or 'An example'}: prompt and completion take {length} of the teacher's "
+                f"tokens, over its limit of {window}. Lower rollout.max_prompt_tokens or rollout.max_new_tokens."
+            )
+        later = [whole[: len(prompt_ids) + len(turn.pair[0]) - first] for turn in run[1:]]
+        return [(prompt, turn.for_teacher.ids) for prompt, turn in zip([prompt_ids, *later], run, strict=True)]
 
     def for_student(self, blank: Sample, prompt_ids: list[int], ids: Sequence[int]) -> Sequence[int] | None:
         """What the teacher wrote behind `prompt_ids`, in the student's form and tokens. None if that is nothing."""
@@ -102,12 +129,14 @@ class TeacherInputBuilder:
             ids = [*ids[:-1], chat.end_id]
         return array("i", ids) or None
 
-    def _limit(self, sample: Sample) -> float:
-        """The same room for all of a group's samples, so that they go on sharing a prompt."""
-        room = (self.model.max_length or math.inf) - max(len(sample.for_teacher.ids), self.max_new_tokens)
-        return min(room, self.options.max_teacher_prompt_tokens)
+    def _limit(self, run: Sequence[Sample], whole: Sample) -> float:
+        """The same room for all of a group's samples, so that they go on sharing a prompt. A history comes on top."""
+        start, first, last = (len(sample.pair[0]) for sample in (whole, run[0], run[-1]))
+        behind = last - first + max(len(run[-1].for_teacher.ids), self.max_new_tokens)
+        room = (self.model.max_length or math.inf) - behind
+        return min(room, self.options.max_teacher_prompt_tokens + max(0, first - start))
 
-    def prompt(self, sample: Sample, context: Context) -> tuple[Sequence[int], bool]:
+    def prompt(self, sample: Sample, context: Context, limit: float | None = None) -> tuple[Sequence[int], bool]:
         """The teacher's prompt ids, with as much of the context's text as fits, and whether any was cut."""
 
         @located(sample.example.origin)
@@ -119,12 +148,32 @@ class TeacherInputBuilder:
             text = self.chat.render(messages, sample.example)
             return array("i", self.chat.encode(self.templates.for_teacher(text, sample) if self.templates else text))
 
-        whole, limit = len(context.text), self._limit(sample)
+        whole, limit = len(context.text), self._limit([sample], sample) if limit is None else limit
         most = min(whole, MAX_TEXT_BYTES // 5)  # of up to 4 bytes each, which leaves room for the prompt
         if len(ids := encode(most)) <= limit or not whole:
             return ids, most < whole
         kept = max(0, bisect.bisect_right(range(most), limit, key=lambda count: len(encode(count))) - 1)
         return encode(kept), True
+
+
+def _aligned_turns(episode: Sample) -> list[Sample]:
+    """Spans leave no gap, so they end with the first turn that does not line up to its end."""
+    turns = []
+    for turn in episode.turns:
+        turns += [turn] * bool(ends := turn.for_teacher.ends)
+        if not ends or ends[-1] < turn.length:
+            break
+    return turns
+
+
+def _end_to_end(turns: Sequence[Sample]) -> Alignment:
+    ids, ends, teacher_ends, start = array("i"), array("i"), array("i"), 0
+    for turn in turns:
+        ends.extend(start + end for end in turn.for_teacher.ends)
+        teacher_ends.extend(len(ids) + end for end in turn.for_teacher.teacher_ends)
+        ids.extend(turn.for_teacher.ids)
+        start += turn.length
+    return Alignment(ids, ends, teacher_ends)
 
 
 def teacher_messages(messages: Sequence[Message], context: str | None, placement: Placement = "user") -> list[Message]:

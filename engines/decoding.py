@@ -51,7 +51,7 @@ class SharedPromptDecoder:
 
         over_prompts = recurrence.OverPack(rows, network.scan_kernel, remembers=True)
         states = network.picked_states(rows, remember, over_prompts)
-        self.recur = recurrence.Stepping(over_prompts)
+        self.recur = recurrence.Stepping(over_prompts.windows, over_prompts.states)
         self.recur.keep(owner_B)
         self._assign(owner_B)
         return network.head(states)[owner_B]

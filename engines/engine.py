@@ -2,7 +2,8 @@
 
 import importlib.util
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Request(NamedTuple):
 
     prompt_ids: list[int]
     seed: int
+    max_new_tokens: int | None = None  # in a stream: in place of the usual limit
 
 
 class Completion(NamedTuple):
@@ -38,8 +40,14 @@ class Sampling:
     top_k: int | None = None
 
 
+# Takes up new requests, does a little work, and returns what has finished. Each key is an episode's.
+Stream = Callable[[Mapping[int, Request]], dict[int, Completion]]
+
+
 class Engine:
     name: str
+    most_episodes = 1024  # that a rank plays at once
+    prefilled = 0  # prompt tokens that its streams had to compute
     choices: VllmChoices | None = None
     memory = 0  # bytes that it took at its start
     ranks_per_copy = 1  # ranks that work on the same requests
@@ -57,6 +65,10 @@ class Engine:
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """This rank's requests, perhaps none. Collective."""
+        raise NotImplementedError
+
+    def stream(self, network: Network, sampling: Sampling) -> AbstractContextManager[Stream]:
+        """For requests that come and go. Of the ranks that share a copy, only the first gives any. Collective."""
         raise NotImplementedError
 
     def describe(self, network: Network) -> str:

@@ -3,16 +3,19 @@
 Shapes: B live samples, V vocabulary.
 """
 
+import contextlib
+import dataclasses
 import itertools
 import random
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
 
 from oneloop.engines.decoding import SharedPromptDecoder, StockDecoder, cache_flaw
-from oneloop.engines.engine import Completion, Engine, Request, Sampling
+from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
+from oneloop.engines.next_token import choose, has_stopped
+from oneloop.engines.torch_stream import TorchStream
 from oneloop.models.linear import fixed_weights
 from oneloop.models.network import Network
 from oneloop.runtime import ranks
@@ -26,7 +29,7 @@ class TorchEngine(Engine):
     name = "torch"
 
     def __init__(self, batch_size: int, prefill_tokens: int) -> None:
-        self.batch_size, self.prefill_tokens = batch_size, prefill_tokens
+        self.batch_size, self.prefill_tokens, self.most_episodes = batch_size, prefill_tokens, batch_size
 
     @staticmethod
     def of(config: Config) -> "TorchEngine":
@@ -45,6 +48,26 @@ class TorchEngine(Engine):
                 decoder = StockDecoder(network, not flaw) if is_padded else SharedPromptDecoder(network)
                 completions += _decode(decoder, batch, sampling)
             return completions
+
+    @contextlib.contextmanager
+    def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
+        def whole_turns(requests: Mapping[int, Request]) -> dict[int, Completion]:
+            if requests:
+                ranks.print0_once(
+                    "warning: on the padded path, the built-in engine reads a history again in each turn."
+                )
+            self.prefilled += sum(len(request.prompt_ids) for request in requests.values())
+            return {
+                key: self.generate(network, [request], dataclasses.replace(sampling, max_new_tokens=most))[0]
+                for key, request in requests.items()
+                if (most := request.max_new_tokens or sampling.max_new_tokens)
+            }
+
+        stream = TorchStream(network, sampling, self.prefill_tokens)
+        # Users' code runs between its steps, and may want gradients.
+        with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"), torch.enable_grad():
+            yield whole_turns if network.attn_backend == "padded" else stream.step
+        self.prefilled += stream.prefilled
 
     def _batches(self, requests: Sequence[Request], one_prompt: bool) -> Iterator[list[list[Request]]]:
         """Lists of groups. A group is split only if it alone is over the batch size."""
@@ -73,11 +96,11 @@ def _decode(
     logits_BV = decoder.prefill([group[0].prompt_ids for group in groups], owner_B)
     live = list(range(len(streams)))
     for length in range(1, sampling.max_new_tokens + 1):
-        tokens_B, logprob_B = _choose(logits_BV, [streams[sample].random() for sample in live], sampling)
+        tokens_B, logprob_B = choose(logits_BV, [streams[sample].random() for sample in live], sampling)
         for sample, token, logprob in zip(live, tokens_B.tolist(), logprob_B.tolist(), strict=True):
             ids[sample].append(token)
             logprobs[sample].append(logprob)
-        going = [place for place, sample in enumerate(live) if not _has_stopped(ids[sample], network, sampling)]
+        going = [place for place, sample in enumerate(live) if not has_stopped(ids[sample], network, sampling)]
         dropped, live = len(going) < len(live), [live[place] for place in going]
         if not live or length == sampling.max_new_tokens:
             break
@@ -86,32 +109,3 @@ def _decode(
             tokens_B = tokens_B[going]
         logits_BV = decoder.step(tokens_B)
     return [Completion(ids[sample], logprobs[sample], truncated=sample in live) for sample in range(len(streams))]
-
-
-def _choose(logits_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting the cumulative distribution, and its log-probability."""
-    logits_BV = logits_BV / (sampling.temperature or 1.0)
-    if sampling.top_k and sampling.top_k < logits_BV.shape[1]:
-        logits_BV = logits_BV.masked_fill(logits_BV < logits_BV.topk(sampling.top_k).values[:, -1:], -torch.inf)
-    if sampling.top_p < 1:
-        ranked, order = logits_BV.softmax(-1).sort(descending=True)
-        outside = ranked.cumsum(-1) - ranked >= sampling.top_p
-        logits_BV = logits_BV.masked_fill(outside.scatter(1, order, outside), -torch.inf)
-    logp_BV = logits_BV.log_softmax(-1)
-    if sampling.temperature == 0:
-        tokens_B1 = logp_BV.argmax(-1, keepdim=True)
-    else:
-        total_BV = logp_BV.exp().cumsum(-1, dtype=torch.float64)
-        point_B1 = total_BV.new_tensor(uniforms)[:, None] * total_BV[:, -1:]
-        tokens_B1 = torch.searchsorted(total_BV, point_B1, right=True).clamp(max=logp_BV.shape[1] - 1)
-    return tokens_B1[:, 0], logp_BV.gather(1, tokens_B1)[:, 0]
-
-
-def _has_stopped(ids: Sequence[int], network: Network, sampling: Sampling) -> bool:
-    if ids[-1] in sampling.stop_ids:
-        return True
-    if not sampling.stop_strings:
-        return False
-    reach = max(len(stop.encode()) for stop in sampling.stop_strings) + 1  # a token is at least a byte
-    tail = network.spec.tokenizer.decode(list(ids[-reach:]), clean_up_tokenization_spaces=False)
-    return any(stop in tail for stop in sampling.stop_strings)

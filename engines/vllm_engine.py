@@ -1,17 +1,18 @@
 """vLLM inside the trainer's process. Weights reach it as tensors, and never through the disk."""
 
 import collections
+import contextlib
 import os
 import tempfile
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oneloop.engines import vllm_lora, vllm_quirks
-from oneloop.engines.engine import Completion, Engine, Request, Sampling
+from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
 from oneloop.engines.vllm_reload import Loads
 from oneloop.models.layout import as_saved, tied
 from oneloop.models.model_spec import ModelSpec
@@ -57,6 +58,7 @@ class VllmEngine(Engine):
         self.bucket_bytes, self.can_sleep, self.asleep = config.sync_bucket_mib * 2**20, choices.sleeps, False
         self.holds: object = None  # the version of the network's weights
         self.holds_base: object = None  # and of the base under its adapter
+        self.keys: dict[int, int] = {}  # of the unfinished requests, by vLLM's numbers for them
         defaults: dict[str, Any] = {"enable_prefix_caching": True, "seed": 0}
         defaults["kv_cache_memory_bytes"] = choices.cache_bytes
         if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
@@ -174,42 +176,67 @@ class VllmEngine(Engine):
             )
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        from vllm import SamplingParams
+        finished = self._step(network, sampling, dict(enumerate(requests)))
+        while self.keys:  # as `generate` does, which would keep every result whole
+            finished |= self._step(network, sampling, {})
+        return [finished[number] for number in range(len(requests))]
 
-        settings = [
-            SamplingParams(
-                seed=request.seed,  # one request per sample: with n > 1, neighbouring seeds share streams
-                max_tokens=sampling.max_new_tokens,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k or 0,
-                ignore_eos=True,
-                stop_token_ids=sorted(sampling.stop_ids),
-                stop=list(sampling.stop_strings),
-                detokenize=bool(sampling.stop_strings),
-                skip_special_tokens=False,
-                logprobs=0,  # the sampled token's alone
-                flat_logprobs=True,
-            )
-            for request in requests
-        ]
-        prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
+    @contextlib.contextmanager
+    def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
+        """Its prefix cache holds each episode's history. The ranks of a copy follow their first, step by step."""
+        from vllm.distributed import get_tp_group
+
+        def shared(message: Any) -> Any:
+            if self.ranks_per_copy > 1:
+                torch.distributed.broadcast_object_list(box := [message], group=get_tp_group().cpu_group, group_src=0)
+                return box[0]
+            return message
+
+        yield lambda requests: self._step(network, sampling, shared(requests))
+        while (requests := shared(None)) is not None:
+            self._step(network, sampling, requests)
+
+    def _step(self, network: Network, sampling: Sampling, requests: Mapping[int, Request]) -> dict[int, Completion]:
         if requests:
-            slot = self._slot_for(network)
+            prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests.values()]
+            settings, slot = [_settings(request, sampling) for request in requests.values()], self._slot_for(network)
+            self.keys |= dict(enumerate(requests, self.llm.request_counter.counter))
             self.llm.enqueue(prompts, settings, lora_request=slot and slot.request, use_tqdm=False)
         finished = {}
-        while self.llm.llm_engine.has_unfinished_requests():  # as `generate` does, which would keep every result whole
-            for result in (result for result in self.llm.llm_engine.step() if result.finished):
-                (output,) = result.outputs
-                ids, logprobs = array("i", output.token_ids), array("f", output.logprobs.logprobs)
-                assert output.logprobs.token_ids == list(ids), "vLLM gave other tokens' log-probabilities"
-                finished[int(result.request_id)] = Completion(ids, logprobs, output.finish_reason == "length")
-        return [finished[number] for number in sorted(finished)]
+        for result in (result for result in (self.llm.llm_engine.step() if self.keys else ()) if result.finished):
+            (output,) = result.outputs
+            ids, logprobs = array("i", output.token_ids), array("f", output.logprobs.logprobs)
+            assert output.logprobs.token_ids == list(ids), "vLLM gave other tokens' log-probabilities"
+            finished[self.keys.pop(int(result.request_id))] = Completion(
+                ids, logprobs, output.finish_reason == "length"
+            )
+            if ranks.rank() % self.ranks_per_copy == 0:
+                self.prefilled += len(result.prompt_token_ids) - (result.num_cached_tokens or 0)
+        return finished
 
     def sleep(self) -> None:
         if self.can_sleep and not self.asleep:
             self.llm.sleep(level=2)  # discards the weights too, which the trainer has
             self.holds, self.holds_base, self.asleep = None, None, True
+
+
+def _settings(request: Request, sampling: Sampling) -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        seed=request.seed,  # one request per sample: with n > 1, neighbouring seeds share streams
+        max_tokens=request.max_new_tokens or sampling.max_new_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k or 0,
+        ignore_eos=True,
+        stop_token_ids=sorted(sampling.stop_ids),
+        stop=list(sampling.stop_strings),
+        detokenize=bool(sampling.stop_strings),
+        skip_special_tokens=False,
+        logprobs=0,  # the sampled token's alone
+        flat_logprobs=True,
+    )
 
 
 def _described(spec: ModelSpec, folder: str) -> str:

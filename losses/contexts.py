@@ -90,7 +90,8 @@ def _own_text(kind: ContextKind, options: ContextOptions, example: Example) -> s
 
 def _demonstration(options: ContextOptions, sample: Sample, group: Group) -> Context | None:
     siblings = (other for other in group.samples if other is not sample or options.own_demonstration)
-    answers = (s.answer if options.strip_thinking else s.text for s in siblings if is_success(options, s))
+    turns = (s.turns or [s] for s in siblings if is_success(options, s))
+    answers = ("\n".join(turn.answer if options.strip_thinking else turn.text for turn in own) for own in turns)
     answer = next(filter(None, map(str.strip, answers)), "")
     feedback = feedback_of(sample) if options.feedback != "never" else ""
     if answer and feedback and options.feedback == "always":

@@ -18,10 +18,9 @@ from oneloop.models.chunks import Chunk, chunks_of
 from oneloop.models.head import Head, tempered_logprobs
 from oneloop.models.logprobs import ChosenLogprobs, to_slopes
 from oneloop.models.network import Network
-from oneloop.models.packing import Pair
 from oneloop.models.routing import Routing
 from oneloop.models.teachers import TeacherOutput
-from oneloop.records import TERMS, Row
+from oneloop.records import TERMS, Ids, Row
 from oneloop.runtime.device import upload
 from oneloop.runtime.metrics import MetricSums
 
@@ -48,7 +47,7 @@ class MicroBatch:
     chosen_E: Tensor | None = None  # how often the whole optimizer step chooses each expert, for a balancing loss
 
     @property
-    def taught_rows(self) -> dict[Row, Pair]:
+    def taught_rows(self) -> dict[Row, Ids]:
         """With the teacher's input for each."""
         return {row: row.teacher_input.ids for row in self.rows if row.teacher_input and row.is_taught(self.requested)}
 

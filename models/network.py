@@ -20,11 +20,12 @@ from oneloop.models.last_layer import can_skip
 from oneloop.models.layout import Layout
 from oneloop.models.logit_rule import LogitRule
 from oneloop.models.model_spec import ModelSpec
-from oneloop.models.packing import Pack, Pair, pack, places
+from oneloop.models.packing import Pack, pack, places, stretches
 from oneloop.models.recompute import gate_recipe, kept_as_recipes
 from oneloop.models.routing import Routing
 from oneloop.models.schedule import schedule
 from oneloop.models.shapes import Shapes
+from oneloop.records import Ids, Pair, pairs_of
 from oneloop.runtime import ranks, rescue
 from oneloop.runtime.device import upload
 from oneloop.runtime.metrics import Metrics
@@ -63,16 +64,16 @@ class Network(nn.Module):
         return work()
 
     def forward_packed(
-        self, pairs: Sequence[Pair], consume: Callable[[Tensor, Head], T], routing: Routing | None = None
+        self, ids: Sequence[Ids], consume: Callable[[Tensor, Head], T], routing: Routing | None = None
     ) -> T:
         """Call `consume(states_TW, head)` while the head's weights are gathered, and fill any `routing`. Collective."""
         states_of = self._padded if self.attn_backend == "padded" else self._packed
-        return self(lambda: consume(states_of(pairs, routing), self.head))
+        return self(lambda: consume(states_of(ids, routing), self.head))
 
-    def schedule(self, pairs: Sequence[Pair]) -> list[list[list[int]]]:
+    def schedule(self, ids: Sequence[Ids]) -> list[list[list[int]]]:
         padded = self.attn_backend == "padded"
-        budget = self.choices.budget(sum(len(prompt) for prompt, _ in pairs) // max(1, len(pairs)))
-        return schedule(pairs, ranks.world_size(), budget, self.share_prefix and not padded, padded)
+        budget = self.choices.budget(sum(len(pairs_of(row)[0][0]) for row in ids) // max(1, len(ids)))
+        return schedule(ids, ranks.world_size(), budget, self.share_prefix and not padded, padded)
 
     def compiled(self, function: Callable[..., T]) -> Callable[..., T]:
         return once_for_any_length(function) if self.compiles else function
@@ -107,15 +108,16 @@ class Network(nn.Module):
             output.last_hidden_state = output.last_hidden_state * self.logit_rule.scale
         return output
 
-    def _packed(self, pairs: Sequence[Pair], routing: Routing | None) -> Tensor:
-        rows = pack(pairs or [FILLER], self.share_prefix, self.device)
-        if pairs and torch.is_grad_enabled():
+    def _packed(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
+        rows = pack(ids or [FILLER], self.share_prefix, self.device)
+        if ids and torch.is_grad_enabled():
             skips = self.skips_inner and not routing and can_skip(rows)
             self._count(rows.positions, rows.positions[rows.is_picked_N | (not skips)], len(rows.picks_T))
         if not routing:
             return self.picked_states(rows)
         output = self._whole_pack(rows, skips_inner=False, output_router_logits=True)
-        rows_N = np.bincount(places([part for path in rows.paths for part in path])) * bool(pairs)
+        lasts = np.cumsum([len(run) for row in ids or [FILLER] for run in stretches(pairs_of(row))]) - 1
+        rows_N = np.bincount(places([part for last in lasts for part in rows.paths[last]])) * bool(ids)
         routing.add_up(output.router_logits, upload(rows_N, self.device))
         return output.last_hidden_state.squeeze(0).index_select(0, rows.picks_T)
 
@@ -140,14 +142,14 @@ class Network(nn.Module):
         with kept_as_recipes(gate_recipe) if saves_gates else nullcontext():
             return self.backbone(rows.tokens_N[None], rows.positions_N[None], attend, recur, **options)
 
-    def _padded(self, pairs: Sequence[Pair], routing: Routing | None) -> Tensor:
+    def _padded(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
         """The stock model. Padding is on the right, where a causal model never looks, so there is no mask."""
-        has_rows, pairs = bool(pairs), pairs or [FILLER]
-        rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
+        has_rows, runs = bool(ids), [run for row in ids or [FILLER] for run in stretches(pairs_of(row))]
+        rows = [[*map(int, prompt), *completion[:-1]] for *_, (prompt, completion) in runs]
         width = max(map(len, rows))
         tokens = upload(np.array([row + [0] * (width - len(row)) for row in rows]), self.device)
-        ends = [number * width + len(row) for number, row in enumerate(rows)]
-        picks = places([range(end - len(completion), end) for end, (_, completion) in zip(ends, pairs, strict=True)])
+        firsts = [(n * width + len(prompt) - 1, len(own)) for n, run in enumerate(runs) for prompt, own in run]
+        picks = places([range(first, first + count) for first, count in firsts])
         if has_rows and torch.is_grad_enabled():
             self._count(positions := np.tile(np.arange(width), len(rows)), positions, len(picks))
         options = {"output_router_logits": True} if routing else {}

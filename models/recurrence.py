@@ -9,8 +9,9 @@ Shapes: B batch, L length, N packed tokens, P rows, X channels, R tokens that a 
 
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -145,10 +146,13 @@ def taking_recur(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class OverPack:
-    """A `Recur`. If it `remembers`, it lists where each row ends, in the order of the calls."""
+    """A `Recur`. If it `remembers`, it lists where each row ends, in the order of the calls.
 
-    def __init__(self, pack: Pack, kernel: str, remembers: bool = False) -> None:
-        self.pack, self.kernel, self.remembers = pack, kernel, remembers
+    With `before`, the pack's roots go on from those windows and states.
+    """
+
+    def __init__(self, pack: Pack, kernel: str, remembers: bool = False, before: "Stepping | None" = None) -> None:
+        self.pack, self.kernel, self.remembers, self.before = pack, kernel, remembers, before
         self.windows: list[Tensor] = []  # each convolution's last inputs, [P, R, X]
         self.states: list[Tensor] = []  # each scan's, [P, heads, key size, value size]
         self._layouts: dict[int, list[Tensor]] = {}
@@ -157,7 +161,9 @@ class OverPack:
         if filter.reach not in self._layouts:
             self._layouts[filter.reach] = self._layout(filter.reach)
         spread, own_N, last_PR = self._layouts[filter.reach]
-        inputs = F.pad(inputs_NX, (0, 0, 0, 1)).index_select(0, spread)
+        earlier = self.before.windows[len(self.windows)].flatten(0, 1) if self.before else None
+        inputs = F.pad(inputs_NX, (0, 0, 0, 1)) if earlier is None else torch.cat([inputs_NX, earlier])
+        inputs = inputs.index_select(0, spread)
         if self.remembers:
             self.windows.append(inputs[last_PR])
         # As an image of one row with its channels last, which is how they lie in memory.
@@ -167,7 +173,7 @@ class OverPack:
 
     def scan(self, inputs: scan.Inputs) -> Tensor:
         wanted = [path[-1] for path in self.pack.paths if self.remembers]
-        output, last = self._scan(inputs, wanted)
+        output, last = self._scan(inputs, wanted, self.before and self.before.states[len(self.states)])
         if self.remembers:
             self.states.append(torch.stack([last[segment] for segment in wanted]))
         return output
@@ -183,8 +189,9 @@ class OverPack:
         """
         zeros, runs, ends = np.full(reach, len(self.pack.positions)), dict[range, np.ndarray](), dict[range, int]()
         own, length = [], 0
+        roots = (zeros + (root * reach + np.arange(reach)) * bool(self.before) for root in itertools.count())
         for (*ancestors, segment), _ in self.pack.segments:
-            before = runs[ancestors[-1]] if ancestors else zeros
+            before = runs[ancestors[-1]] if ancestors else next(roots)
             runs[segment] = np.concatenate([before[len(before) - reach :], np.arange(segment.start, segment.stop)])
             own.append(np.arange(length, length + len(segment)))
             length = ends[segment] = length + len(runs[segment])
@@ -196,8 +203,16 @@ class OverPack:
 class Stepping:
     """A `Recur` for one token of each sample, which goes on from its prompt's windows and states."""
 
-    def __init__(self, prefill: OverPack) -> None:
-        self.windows, self.states = prefill.windows, prefill.states
+    def __init__(self, windows: list[Tensor], states: list[Tensor]) -> None:
+        self.windows, self.states = windows, states
+
+    @staticmethod
+    def joined(parts: Sequence["Stepping"]) -> "Stepping":
+        sides = [part.windows for part in parts], [part.states for part in parts]
+        return Stepping(*([torch.cat(own) for own in zip(*side, strict=True)] for side in sides))
+
+    def row(self, number: int) -> "Stepping":
+        return Stepping(*([own[number, None].clone() for own in held] for held in (self.windows, self.states)))
 
     def keep(self, rows_B: Tensor) -> None:
         """Each of these rows gets a copy of its own."""

@@ -19,6 +19,7 @@ from torch import Tensor
 from oneloop.models.packing import Segment, places
 from oneloop.runtime.device import upload
 
+Scanned = tuple[Tensor, dict[range, Tensor]]  # the outputs, and the last state of each wanted segment
 CHUNKS = (16, 32, 64)
 STATE_COST = 32  # moving a chunk's state takes about as long as so many of its tokens
 
@@ -85,8 +86,8 @@ class Chunked:
         slots = places([range(n * self.size, n * self.size + len(piece)) for n, piece in enumerate(pieces)])
         self.count, self.slot_N = len(pieces), upload(slots[np.argsort(places(pieces))], device)
 
-    def __call__(self, inputs: Inputs, wanted: Sequence[range]) -> tuple[Tensor, dict[range, Tensor]]:
-        """The outputs, and the last state of each wanted segment."""
+    def __call__(self, inputs: Inputs, wanted: Sequence[range], first: Tensor | None = None) -> Scanned:
+        """`first` holds the state that each root starts from, in place of zeros."""
         query_nHCK, key_nHCK, value_nHCV = map(self._cut, (*inputs.in_fp32(), inputs.value_NHV))
         total_nHC1 = self._cut(inputs.g_NH[..., None]).cumsum(2)
         is_later = torch.ones(self.size, self.size, dtype=torch.bool, device=total_nHC1.device).triu(1)
@@ -98,7 +99,7 @@ class Chunked:
             parts.append(torch.linalg.solve_triangular(system, sides, upper=False, unitriangular=True))
 
         counts, outputs, last = [len(pieces) for pieces in self.waves.pieces], [], dict[range, Tensor]()
-        state = query_nHCK.new_zeros(counts[0], *key_nHCK.shape[1::2], value_nHCV.shape[3])
+        state = query_nHCK.new_zeros(counts[0], *key_nHCK.shape[1::2], value_nHCV.shape[3]) if first is None else first
         for wave, (query, key, value, total, scores, *solved) in enumerate(
             zip(*(part.split(counts) for part in parts), strict=True)
         ):
@@ -129,7 +130,7 @@ class Fla:
         self.counts = [int(own[-1]) for own in bounds]
         self.bounds = [{"cu_seqlens": upload(own, device), "cu_seqlens_cpu": torch.from_numpy(own)} for own in bounds]
 
-    def __call__(self, inputs: Inputs, wanted: Sequence[range]) -> tuple[Tensor, dict[range, Tensor]]:
+    def __call__(self, inputs: Inputs, wanted: Sequence[range], first: Tensor | None = None) -> Scanned:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
         from fla.ops.simple_gla import chunk_simple_gla
 
@@ -140,11 +141,11 @@ class Fla:
             kernel, tensors["beta"] = chunk_gated_delta_rule, inputs.beta_NH
             options["use_qk_l2norm_in_kernel"] = inputs.normalizes
         parts = {name: tensor.index_select(0, self.order_N).split(self.counts) for name, tensor in tensors.items()}
-        outputs, last, state = [], dict[range, Tensor](), None
+        outputs, last, state = [], dict[range, Tensor](), first
         for wave, bounds in enumerate(self.bounds):
             output, state = kernel(
                 **{name: own[wave][None] for name, own in parts.items()},
-                initial_state=None if state is None else self.waves.inherited(wave, state),
+                initial_state=self.waves.inherited(wave, state) if wave and state is not None else state,
                 output_final_state=bool(wanted) or wave < len(self.bounds) - 1,
                 **bounds,
                 **options,

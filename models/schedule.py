@@ -10,7 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from oneloop.models.packing import Pair, common_start
+import numpy as np
+
+from oneloop.models.packing import added_tokens, common_start, stretches
+from oneloop.records import Ids, Pair
 
 WORTH_A_SPLIT = 0.95  # of the busiest rank's load, once no rank is idle
 
@@ -26,14 +29,15 @@ class Bundle(NamedTuple):
     rows: list[int]
 
 
-def schedule(pairs: Sequence[Pair], ranks: int, budget: int, share_prefix: bool, padded: bool) -> list[list[list[int]]]:
+def schedule(ids: Sequence[Ids], ranks: int, budget: int, share_prefix: bool, padded: bool) -> list[list[list[int]]]:
     """Deal rows out as [round][rank][row numbers], with about equal tokens on each rank.
 
     A micro-batch stays within `budget` tokens unless one row alone is over it. A prompt's rows stay together unless
     they are over it, or a rank would have to wait for them. Every rank has every round, some perhaps empty.
     """
-    if not pairs:
+    if not ids:
         return []
+    pairs = [_of_its_size(row, budget, padded) if isinstance(row, list) else row for row in ids]
     members = _by_prompt([prompt for prompt, _ in pairs]) if share_prefix else [[row] for row in range(len(pairs))]
     start = common_start([pairs[rows[0]][0] for rows in members]) if share_prefix else 0
     families = [
@@ -43,6 +47,14 @@ def schedule(pairs: Sequence[Pair], ranks: int, budget: int, share_prefix: bool,
     batches = [_padded(own, room) if padded else _packed(own, room) for own in _per_rank(families, ranks, room)]
     batches += [[]] * (ranks - len(batches))
     return [[batch or [] for batch in one_round] for one_round in itertools.zip_longest(*batches)]
+
+
+def _of_its_size(turns: list[Pair], budget: int, padded: bool) -> Pair:
+    """A stand-in for an episode, with its first prompt. One that takes several padded rows fills a micro-batch."""
+    prompt, tokens = np.asarray(turns[0][0]).tolist(), sum(added_tokens(turns))
+    if padded and len(stretches(turns)) > 1:
+        tokens = max(tokens, budget)
+    return prompt, range(tokens - len(prompt) + 1)
 
 
 def _by_prompt(prompts: Sequence[Sequence[int]]) -> list[list[int]]:

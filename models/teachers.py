@@ -16,7 +16,7 @@ from oneloop.loss_inputs import Spans
 from oneloop.models import lora
 from oneloop.models.head import Head, tempered_logprobs
 from oneloop.models.network import Network
-from oneloop.models.packing import Pair
+from oneloop.records import Ids, pairs_of
 from oneloop.runtime import ranks
 from oneloop.runtime.device import upload
 
@@ -60,7 +60,7 @@ class Teacher:
         self.weights = self.network.snapshot() if self.kind in ("ema", "trust_region") else {}
 
     @torch.no_grad()
-    def forward(self, batches: Sequence[Sequence[Pair]], keep_head: bool = False) -> list[TeacherOutput]:
+    def forward(self, batches: Sequence[Sequence[Ids]], keep_head: bool = False) -> list[TeacherOutput]:
         """Several micro-batches in one turn, so that its weights are swapped in and gathered once. Collective.
 
         Without `keep_head`, logits may only be asked for during a pass of the student.
@@ -95,7 +95,7 @@ class Teacher:
         share = shapes.width / shapes.vocabulary if network.attn_backend == "padded" else 1
         return max(1, int(share * network.choices.teacher_batches))
 
-    def logprobs(self, pairs: Sequence[Pair], temperature: float) -> list[float]:
+    def logprobs(self, pairs: Sequence[Ids], temperature: float) -> list[float]:
         """Of each whole completion, on all ranks. Collective."""
         network, totals = self.network, torch.zeros(len(pairs), dtype=torch.float64, device=self.network.device)
         size = network.choices.distill_chunk_tokens
@@ -106,7 +106,9 @@ class Teacher:
             for own, output in zip(turn, outputs, strict=True):
                 start = 0
                 for number in own:
-                    completion = upload(np.array(pairs[number][1], np.int64), network.device)
+                    completion = upload(
+                        np.array([t for _, ids in pairs_of(pairs[number]) for t in ids]), network.device
+                    )
                     logp = output.logprobs(completion, network.head, temperature, size, start)
                     totals[number] += logp.sum(dtype=torch.float64)
                     start += len(completion)

@@ -15,9 +15,8 @@ from torch import Tensor
 from oneloop.loss_inputs import Spans
 from oneloop.models import lora
 from oneloop.models.network import Network
-from oneloop.models.packing import Pair
 from oneloop.models.teachers import Teacher
-from oneloop.records import Row
+from oneloop.records import Ids, Pair, Row, pairs_of
 from oneloop.runtime import ranks
 
 
@@ -36,8 +35,11 @@ class Unpacked:
             if ranks.is_rank0():
                 self.tensors[name] = whole.clone().requires_grad_() if own.requires_grad else whole
 
-    def logits(self, pair: Pair) -> Tensor:
-        ids = torch.tensor([[*pair[0], *pair[1]]], device=self.device)
+    def logits(self, ids: Ids) -> Tensor:
+        return torch.cat(list(map(self._of_turn, pairs_of(ids))))
+
+    def _of_turn(self, pair: Pair) -> Tensor:
+        ids = torch.tensor([[*map(int, pair[0]), *pair[1]]], device=self.device)
         output = torch.func.functional_call(self.model, self.tensors, (), {"input_ids": ids, "use_cache": False})
         return output.logits[0, len(pair[0]) - 1 : -1, : self.vocab_size].float()
 
@@ -50,8 +52,8 @@ def chosen(logp_LV: Tensor, row: Row) -> Tensor:
     return logp_LV[range(row.sample.length), list(row.sample.raw_ids)]
 
 
-def unpacked_teacher(teacher: Teacher) -> Callable[[Pair], Tensor]:
-    """Its logits for a pair. Collective."""
+def unpacked_teacher(teacher: Teacher) -> Callable[[Ids], Tensor]:
+    """Its logits for a row's ids. Collective."""
     network = teacher.network
     others = teacher.weights
     if teacher.kind == "frozen_base":
@@ -60,8 +62,8 @@ def unpacked_teacher(teacher: Teacher) -> Callable[[Pair], Tensor]:
     mixed += [(teacher.rate, Unpacked(network))] if teacher.kind == "trust_region" else []
 
     @torch.no_grad()
-    def logits(pair: Pair) -> Tensor:
-        logits_LV = torch.stack([share * model.logits(pair) for share, model in mixed]).sum(0)
+    def logits(ids: Ids) -> Tensor:
+        logits_LV = torch.stack([share * model.logits(ids) for share, model in mixed]).sum(0)
         logits_LV[:, teacher.swapped_ids] = logits_LV[:, teacher.swapped_ids[::-1]]
         return logits_LV
 

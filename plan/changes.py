@@ -38,6 +38,7 @@ MAY_CHANGE = (
     "train.shard_group_size",
     "rollout.engine",
     "rollout.batch_size",
+    "rollout.lock_step",
     "rollout.max_logprob_gap",
     "rollout.vllm.*",
     *(f"task.rewards.NAME.{key}" for key in ("retries", "retry_seconds", "on_error", "max_failed_share", "isolated")),

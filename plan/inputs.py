@@ -109,12 +109,14 @@ def description_checksum(model: ModelSpec) -> int:
 
 def _code_checksums(spec: PhaseSpec) -> Checksums:
     settings = flatten(spec.config.model_dump(mode="json"))
+    settings |= {f"task.tools.{n}.function": tool.function for n, tool in enumerate(spec.config.task.built_in("tools"))}
     files = {key: Path(value.rpartition(":")[0]) for key, value in settings.items() if is_code(key, value)}
-    return {key: _of_files([file]) for key, file in files.items()}
+    return {key: _of_files([file]) for key, file in files.items() if file.is_file()}
 
 
 def is_code(key: str, value: Any) -> bool:
-    return key.endswith((".name", ".function", ".optimizer")) and ".py:" in str(value)
+    names_code = key.endswith((".name", ".function", ".optimizer")) or key.startswith("task.environment")
+    return names_code and ".py:" in str(value)
 
 
 def _of_items(items: Iterable[Any], checksum: int = 0) -> int:

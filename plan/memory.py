@@ -153,10 +153,11 @@ class Estimator:
         group = train.shard_group_size or hardware.ranks
         self.shards = min(8, hardware.ranks) if group == "node" else group
         self.group = 1 if set(spec.objective.authors) == {"reference"} else rollout.group_size
-        self.groups = math.ceil(
-            train.prompts_per_step * rollout.turns * rollout.agents / rollout.policies / hardware.ranks
-        )
-        self.row = spec.prompt_limit + rollout.max_new_tokens
+        has_episodes = rollout.handoff == "none"
+        turns = 1 if has_episodes else rollout.turns
+        self.groups = math.ceil(train.prompts_per_step * turns * rollout.agents / rollout.policies / hardware.ranks)
+        self.behind_prompt = spec.max_model_len - spec.prompt_limit if has_episodes else rollout.max_new_tokens
+        self.row = spec.prompt_limit + self.behind_prompt
         self.row = max(self.row, spec.max_model_len) if spec.trains_on_references else self.row
 
     def plan(self, choices: Choices) -> Plan:
@@ -233,7 +234,7 @@ class Estimator:
         keys *= self.hardware.is_cuda or any(model.windows)  # the CPU gathers them only under a window
         if self.hardware.is_cuda and model.has_wide_heads:  # one such layer's scores, their softmax and its gradient
             keys += 3 * 4 * (model.queries // WIDEST_HEAD) * tokens * self.row
-        longest = self.row if "reference" in spec.objective.authors else spec.config.rollout.max_new_tokens
+        longest = self.row if "reference" in spec.objective.authors else self.behind_prompt
         completions = min(tokens, self.groups * self.group * longest)
         block = BLOCK_LOGITS["cuda" if self.hardware.is_cuda else "cpu"]
         chunk = min(choices.chunk_tokens, completions) * model.vocabulary
@@ -256,7 +257,7 @@ class Estimator:
         return tokens * around + 4 * chunks * (scan.CHUNKS[1] * in_a_chunk + layer.state)
 
     def _cache_tokens(self, samples: int, group: int) -> int:
-        new_tokens = self.spec.config.rollout.max_new_tokens + 2 * VLLM_BLOCK * self.uses_vllm
+        new_tokens = self.behind_prompt + 2 * VLLM_BLOCK * self.uses_vllm
         return (math.ceil(samples / group) + self.uses_vllm) * self.spec.prompt_limit + samples * new_tokens
 
     def _add_vllm(self, result: Plan) -> None:
@@ -296,5 +297,9 @@ class Estimator:
         rollout = self.spec.config.rollout
         samples = math.ceil(self.spec.config.train.prompts_per_step * rollout.group_size / self.hardware.ranks)
         samples = min(rollout.batch_size, samples)
-        keys = (4 + self.size) * len(model.windows) * model.keys * self._cache_tokens(samples, rollout.group_size)
+        # An episode shares no keys, and has a second copy of its own while a tool runs.
+        tokens = (
+            2 * samples * self.row if rollout.handoff == "none" else self._cache_tokens(samples, rollout.group_size)
+        )
+        keys = (4 + self.size) * len(model.windows) * model.keys * tokens
         return keys + samples * sum(map(self._state, model.recurrent))

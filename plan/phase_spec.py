@@ -4,20 +4,33 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from oneloop.data.chat import ChatFormat
-from oneloop.data.control_tokens import TooLong
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
+from oneloop.data.tool_calls import Call, CallReader
+from oneloop.data.toolbox import Toolbox
 from oneloop.losses.objective import Objective
 from oneloop.losses.rows import checked_rows
 from oneloop.models.model_spec import ModelSpec
-from oneloop.records import Example, Prompt, Row, Sample, TrainerState
+from oneloop.plan.episode_rows import fitted
+from oneloop.records import Example, Message, Prompt, Row, Sample, TrainerState, joined
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, located
 from oneloop.settings.schema import Config
+
+NOT_SAMPLED = {"truncated": False, "turns": (), **dict.fromkeys(["logprobs", "score", "ended", "messages", "tool_use"])}
+
+
+class _Target(NamedTuple):
+    earlier: tuple[int, np.ndarray] | None  # for a turn within the prompt: the messages and the ids before it
+    ids: "array[int]"
+    text: str
+    deviation: str | None
 
 
 @dataclass
@@ -29,6 +42,8 @@ class PhaseSpec:
     chat: ChatFormat
     max_model_len: int
     prompt_limit: int
+    toolbox: Toolbox | None = None
+    calls: CallReader | None = None  # if the model plays with any tool
     train_examples: Sequence[Example] = ()
     eval_sets: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # a single one has the name ""
     teacher: TeacherInputBuilder | None = None
@@ -36,9 +51,22 @@ class PhaseSpec:
     best_basis: int = 0  # likewise
 
     @property
+    def has_rewards(self) -> bool:
+        return self.task.has_rewards or bool(self.toolbox and self.toolbox.reward_names)
+
+    @property
+    def later_prompt_limit(self) -> int:
+        """An episode may fill the context, and its last turn then gets what is left."""
+        return self.max_model_len - 1 if self.config.rollout.handoff == "none" else self.prompt_limit
+
+    @property
+    def trains_all_turns(self) -> bool:
+        return self.config.task.built_in("train_turns") == "all"
+
+    @property
     def samples(self) -> bool:
         """Whether it ever needs an engine."""
-        return "student" in self.objective.authors or (self.task.has_rewards and bool(self.eval_sets))
+        return "student" in self.objective.authors or (self.has_rewards and bool(self.eval_sets))
 
     @property
     def trains_on_references(self) -> bool:
@@ -55,7 +83,7 @@ class PhaseSpec:
 
     @property
     def reports_loss(self) -> bool:
-        is_usual = not self.task.has_rewards or set(self.objective.authors) == {"reference"}
+        is_usual = not self.has_rewards or set(self.objective.authors) == {"reference"}
         return is_usual if self.config.eval.loss == "auto" else self.config.eval.loss
 
     @property
@@ -67,7 +95,7 @@ class PhaseSpec:
     @property
     def best_metric(self) -> tuple[str, bool]:
         """The metric that chooses `best/`, and whether less is better."""
-        options, usual = self.config.eval, self.task.headline if self.task.has_rewards else "loss"
+        options, usual = self.config.eval, self.task.headline if self.has_rewards else "loss"
         name = self.eval_metric(options.metric or usual)
         is_loss = name in [eval_prefix(own) + "/loss" for own in ("", *self.eval_sets)]
         return name, options.goal == "min" or (options.goal == "auto" and is_loss)
@@ -84,7 +112,7 @@ class PhaseSpec:
 
     def ready_to_train(self, rows: Sequence[Row]) -> list[Row]:
         """An objective's rows, checked, and with the teacher's input where one is read. Collective."""
-        rows = checked_rows(self.objective, rows)
+        rows = [part for row in checked_rows(self.objective, rows) for part in fitted(row, self.max_model_len)]
         if self.teacher:
             self.teacher.add_inputs(rows, self.objective.requested_inputs)
         return rows
@@ -93,38 +121,49 @@ class PhaseSpec:
         with located(example.origin):
             return self.chat.encode_prompt(prompt, example)
 
-    def encode_unless_huge(self, prompt: Prompt, example: Example) -> list[int]:
-        """A prompt that is too long to tokenize gets ids that are over the limit."""
-        try:
-            return self.encode(prompt, example)
-        except TooLong:
-            return [0] * (self.prompt_limit + 1)
+    def read_turn(self, turn: Sample) -> tuple[Message, list[Call]]:
+        if not self.calls:
+            return {"role": "assistant", "content": turn.text}, []
+        return self.calls.read(turn.open_tag + turn.text, self.chat.tools(turn.example))
+
+    def targets(self, prompt: Prompt, example: Example) -> list[tuple[Prompt, Message]]:
+        """The assistant's turns that make up the example's reference, each with what comes before it."""
+        last = [(prompt, reply)] if (reply := example.reference) else []
+        if not self.trains_all_turns or isinstance(prompt, str):
+            return last
+        asked = next((place for place, message in enumerate(prompt) if message["role"] == "user"), len(prompt))
+        earlier = ((prompt[:n], m) for n, m in enumerate(prompt) if n > asked and m["role"] == "assistant")
+        turns = ((before, m | {"content": m.get("content") or ""}) for before, m in earlier if m.get("weight", 1))
+        return [*((before, m) for before, m in turns if m["content"].strip() or m.get("tool_calls")), *last]
 
     def reference(self, sample: Sample) -> Sample | None:
         """The example's own answer behind the sample's prompt, if it has one."""
-        return self._answered(sample, self._target(sample))
+        return self._answered(sample, self._encoded_targets(sample))
 
     def references(self, samples: Sequence[Sample]) -> list[Sample | None]:
         """Each sample's `reference`, tokenized by one rank. Collective."""
-        return list(map(self._answered, samples, ranks.divided(self._target, samples)))
+        return list(map(self._answered, samples, ranks.divided(self._encoded_targets, samples)))
 
-    def _target(self, sample: Sample) -> tuple[Any, str, str | None] | None:
-        if not (reply := sample.example.reference):
-            return None
-        with located(sample.example.origin):
-            prompt, target = self.chat.target(sample.prompt, sample.example, reply)
-        ids = self.chat.encode_target(prompt, target)
-        return array("i", ids), self.chat.spell(ids[:-1]), target.deviation
+    def _encoded_targets(self, sample: Sample) -> list[_Target]:
+        encoded = []
+        for before, reply in self.targets(sample.prompt, sample.example):
+            with located(sample.example.origin):
+                prompt, target = self.chat.target(before, sample.example, reply)
+            ids = self.chat.encode_target(prompt, target)
+            own = None if before is sample.prompt else (len(before), np.array(self.chat.encode(prompt), np.int32))
+            encoded.append(_Target(own, array("i", ids), self.chat.spell(ids[:-1]), target.deviation))
+        return encoded
 
-    def _answered(self, sample: Sample, target: tuple[Any, str, str | None] | None) -> Sample | None:
-        if not target:
-            return None
-        ids, text, deviation = target
-        if deviation and self.trains_on_references:
-            ranks.print0_once(Note(deviation, sample.example.origin))
-        return replace(
-            sample, completion_ids=ids, text=text, logprobs=None, truncated=False, author="reference", score=None
-        )
+    def _answered(self, sample: Sample, targets: Sequence[_Target]) -> Sample | None:
+        turns = list[Sample]()
+        for earlier, ids, text, deviation in targets:
+            if deviation and self.trains_on_references:
+                ranks.print0_once(Note(deviation, sample.example.origin))
+            own: dict[str, Any] = {"completion_ids": ids, "text": text, "author": "reference"} | NOT_SAMPLED
+            if earlier:
+                own |= {"prompt": sample.prompt[: earlier[0]], "prompt_ids": earlier[1]}
+            turns.append(replace(sample, turn=len(turns) if self.trains_all_turns else sample.turn, **own))
+        return None if not turns else joined(turns) if self.trains_all_turns else turns[0]
 
     def over_the_limit(self, length: int, example: Example) -> str:
         is_own = self.prompt_limit == self.config.rollout.max_prompt_tokens

@@ -7,6 +7,8 @@ from oneloop.data.control_tokens import TooLong
 from oneloop.data.prompts import PromptsTask
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
+from oneloop.data.tool_calls import CallReader
+from oneloop.data.toolbox import Toolbox
 from oneloop.engines.engine import engine_kind
 from oneloop.loss_inputs import ON_REQUEST
 from oneloop.losses.objective import Objective, TaskFacts
@@ -14,13 +16,14 @@ from oneloop.losses.options import TeacherConfig
 from oneloop.models import optimizer, routing
 from oneloop.models.loading import shard_group_size
 from oneloop.models.model_spec import ModelSpec
+from oneloop.plan.episode_checks import check_episodes
 from oneloop.plan.idle_keys import check_keys
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import check_for_teacher, usable, usable_sets
 from oneloop.plan.start import start_model
 from oneloop.records import Prompt
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, located, nearest
 from oneloop.runtime.wandb_run import check_wandb
 from oneloop.settings import plugins
 from oneloop.settings.load import Run
@@ -59,13 +62,20 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
     if config.log.wandb:
         check_wandb()
-    _check_rollout(config, model, task, objective, lora or bool(model.lora), training)
+    toolbox = Toolbox(config.task) if config.task.plays_with_tools else None
+    own_rewards = toolbox.reward_names if toolbox else []
+    has_rewards = task.has_rewards or bool(own_rewards)
+    check_episodes(config, task, objective, toolbox, training)
+    _check_rollout(config, model, task, has_rewards, objective, lora or bool(model.lora), training)
     evaluates = bool(config.eval.every) or not training
-    may_sample = set(objective.authors) != {"reference"} or (task.has_rewards and evaluates)
-    chat = ChatFormat(model.tokenizer, config.task, model.stop_ids)
-    spec = PhaseSpec(config, model, task, objective, chat, *_limits(config, model, may_sample))
+    may_sample = set(objective.authors) != {"reference"} or (has_rewards and evaluates)
+    chat = ChatFormat(model.tokenizer, config.task, model.stop_ids, toolbox.tools if toolbox else None)
+    spec = PhaseSpec(config, model, task, objective, chat, *_limits(config, model, may_sample), toolbox)
     if config.task.chat_template and not chat.templated:
         ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
+    if toolbox and toolbox.has_tools and may_sample:
+        with located(f"task.{'tools' if toolbox.functions else 'environment'}"):
+            spec.calls = CallReader(chat)
 
     task.prepare(config, lambda prompt: _fits(prompt, spec))
     if evaluates:
@@ -76,7 +86,7 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
             raise UserError("task: the training set is empty.")
         if config.train.gate and not spec.eval_sets:
             raise UserError("train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0.")
-        objective.prepare(TaskFacts(spec.train_examples, task.has_rewards, task.reward_names))
+        objective.prepare(TaskFacts(spec.train_examples, has_rewards, [*task.reward_names, *own_rewards]))
         if options := objective.distill_options:
             kind = _teacher_kind(options.teacher, objective.context_kind, lora)
             spec.teacher = TeacherInputBuilder(kind, options, config, model, chat)
@@ -114,7 +124,7 @@ def _check_sample_counts(spec: PhaseSpec, training: bool) -> None:
                 f"rollout.group_size: a step may have {MAX_SAMPLES:,} samples or joint actions. "
                 "Lower it, or train.prompts_per_step."
             )
-    if spec.task.has_rewards and sum(map(len, spec.eval_sets.values())) * config.eval.samples > MAX_EVALUATED:
+    if spec.has_rewards and sum(map(len, spec.eval_sets.values())) * config.eval.samples > MAX_EVALUATED:
         raise UserError(
             f"eval.samples: an evaluation may have {MAX_EVALUATED:,} samples. Lower it, or set eval.max_examples."
         )
@@ -136,14 +146,17 @@ def _name_unread_columns(specs: Sequence[PhaseSpec]) -> None:
             read |= names_in(type(spec.objective))
             if spec.trains_on_references or kind == "reference":
                 read.add("completion")
+            for own in spec.toolbox.environments.values() if spec.toolbox else ():
+                read |= {own.ignored or "", *own.reads(spec.task.columns)}
             if kind == "column":
                 read.add(spec.objective.config.context_column)
             for file, names in spec.task.unread_columns(read).items():
                 unread[file] = {name: None for name in unread.get(file, names) if name in names}
-            if "reference" in spec.objective.authors and (count := spec.task.count_untrained_turns()):
+            trains_last = "reference" in spec.objective.authors and not spec.trains_all_turns
+            if trains_last and (count := spec.task.count_untrained_turns()):
                 ranks.print0_once(
                     f"note: {count} training examples give an earlier turn a weight of 1. Only the last turn "
-                    "whose weight is not 0 is trained on."
+                    "whose weight is not 0 is trained on, unless task.train_turns is `all`."
                 )
     for file, names_left in unread.items():
         if names_left:
@@ -163,7 +176,7 @@ def _teacher_kind(teacher: TeacherConfig, context_kind: str, lora: bool) -> str:
 
 
 def _check_rollout(
-    config: Config, model: ModelSpec, task: Task, objective: Objective, lora: bool, training: bool
+    config: Config, model: ModelSpec, task: Task, has_rewards: bool, objective: Objective, lora: bool, training: bool
 ) -> None:
     rollout, name = config.rollout, config.objective.name
     uses_rewards = {
@@ -173,18 +186,20 @@ def _check_rollout(
         "rollout.handoff=best": rollout.handoff == "best",
         "eval.loss=false": config.eval.loss is False,
     }
-    if training and not task.has_rewards and (user := next((key for key, on in uses_rewards.items() if on), None)):
+    if training and not has_rewards and (user := next((key for key, on in uses_rewards.items() if on), None)):
         raise UserError(f"task.rewards: {user} needs at least one reward function.")
     if tuple(objective.authors) != ("student",) and training:
-        if rollout.agents * rollout.turns > 1 or rollout.resample_rounds or rollout.handoff == "best":
+        has_turns = rollout.turns > 1 and rollout.handoff != "none"
+        if rollout.agents > 1 or has_turns or rollout.resample_rounds or rollout.handoff == "best":
             raise UserError(
                 f"rollout: agents, turns, handoff and resample_rounds work on the student's samples, and {name} "
                 "trains on other text. Leave them at their defaults here."
             )
     if rollout.agents > 1 and task.has_rewards and type(task).score_joint is Task.score_joint:
         raise UserError(f"rollout.agents: the task {config.task.name} scores one agent. It would need `score_joint`.")
-    if rollout.turns > 1 and (type(task).prompt, type(task).prompts) == (Task.prompt, Task.prompts):
-        raise UserError(f"rollout.turns: the task {config.task.name} has one turn. It would need `prompt`.")
+    has_prompts = config.task.plays_with_tools or (type(task).prompt, type(task).prompts) != (Task.prompt, Task.prompts)
+    if rollout.turns > 1 and not has_prompts:
+        raise UserError(f"rollout.turns: the task {config.task.name} has one turn. It would need `prompt`, or tools.")
     if training and rollout.sharing == ("separate" if lora else "adapters"):
         raise UserError("rollout.sharing: `adapters` needs model.lora, and `separate` needs full weights.")
     if not training:
@@ -216,7 +231,8 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
 def _limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int, int]:
     """The engine's context and the prompt limit."""
     rollout = config.rollout
-    length = rollout.max_model_len or rollout.max_prompt_tokens + rollout.max_new_tokens
+    turns = rollout.turns if rollout.handoff == "none" and samples else 1
+    length = rollout.max_model_len or turns * (rollout.max_prompt_tokens + rollout.max_new_tokens)
     if model.max_length and length > model.max_length:
         if rollout.max_model_len:
             ranks.print0(f"warning: rollout.max_model_len={length} is clamped to the model's {model.max_length}.")

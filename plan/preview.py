@@ -1,19 +1,25 @@
 """For --dry-run: an example as the model gets it, and what the rewards make of the reference answers."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from oneloop.data import rewards
 from oneloop.data.prompts import PromptsTask, reward_models
+from oneloop.data.reward_code import blamed
 from oneloop.data.scoring import checked_scores
+from oneloop.data.tool_calls import CallReader, result_message
+from oneloop.models.packing import stretches
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Context, Example, JointAction, Sample, Score
+from oneloop.records import Context, Example, JointAction, Sample, Score, pairs_of
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.time_limits import Background, Limit
 
 OPEN, CLOSE = "⟦", "⟧"
 REFERENCES = 16  # that a user's own rewards are tried on. Each may cost a request.
 REFERENCES_FOR_BUILT_INS = 256
+SHOWN_RUNS = 3  # of a conversation whose template rewrites its earlier turns
 LONGEST = 4000  # characters of a prompt or a target that are shown
 
 
@@ -21,19 +27,38 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
     blanks = [_blank(spec, example) for example in _chosen(spec)]
     references = [reference for blank in blanks if (reference := _reference(spec, blank))]
     shown = references[0] if references else blanks[0]
+    its_blank = next(blank for blank in blanks if blank.example is shown.example)
     yield f"{shown.example.origin or 'An example'}, as the model gets it. {OPEN} {CLOSE} marks the trained tokens."
-    prompt = _shortened(spec.chat.spell(shown.prompt_ids))
+    prompt = _shortened(spec.chat.spell(its_blank.prompt_ids))
     if set(spec.objective.authors) != {"reference"}:
         author = "model" if "student" in spec.objective.authors else "teacher"
         yield from _quoted(f"{prompt}{OPEN}what the {author} writes{CLOSE}")
     if references and spec.trains_on_references:
-        yield f"With its reference, {len(shown.prompt_ids)} tokens and then {len(shown.completion_ids)} trained ones:"
-        target = spec.chat.spell(shown.prompt_ids + shown.completion_ids)[len(spec.chat.spell(shown.prompt_ids)) :]
-        yield from _quoted(f"{prompt}{OPEN}{_shortened(target)}{CLOSE}")
+        yield from _with_reference(spec, shown)
+    if spec.calls:
+        yield from _with_a_call(spec, spec.calls, shown.example)
     if spec.teacher:
-        yield from _teachers_view(spec, shown)
+        yield from _teachers_view(spec, its_blank)
     if spec.task.has_rewards:
         yield from _rewards(spec, references) if references else ["It has no reference to try the rewards on."]
+
+
+def _with_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
+    for run in stretches(pairs_of(reference.ids))[:SHOWN_RUNS]:
+        yield f"With its reference, {len(run[0][0])} tokens and then {sum(len(ids) for _, ids in run)} trained ones:"
+        text, seen = "", 0
+        for prompt_ids, ids in run:
+            prompt, whole = (spec.chat.spell([*map(int, prompt_ids), *more]) for more in ((), ids))
+            text += f"{_shortened(prompt[seen:])}{OPEN}{_shortened(whole[len(prompt) :])}{CLOSE}"
+            seen = len(whole)
+        yield from _quoted(text)
+
+
+def _with_a_call(spec: PhaseSpec, calls: CallReader, example: Example) -> Iterator[str]:
+    chat = spec.chat
+    ids = chat.between_turns(chat.call_end, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example))
+    yield f"Calls are read as: {calls.name}. Behind one, the model gets:"
+    yield from _quoted(chat.spell(ids or ()))
 
 
 def _chosen(spec: PhaseSpec) -> list[Example]:
@@ -46,6 +71,11 @@ def _chosen(spec: PhaseSpec) -> list[Example]:
 
 def _blank(spec: PhaseSpec, example: Example) -> Sample:
     prompt = spec.task.prompt(example, 0, ())
+    if spec.toolbox and "student" in spec.objective.authors and (kind := spec.toolbox.environment(example)):
+        with blamed(kind.key, kind.reference):
+            observation = kind.reset(kind.probe, example)
+            observation = Background(Limit(), observation).result() if inspect.isawaitable(observation) else observation
+        prompt = kind.observed(prompt, observation)
     ids = spec.encode(prompt, example)
     return Sample(example, prompt, ids, [spec.chat.end_id], "", open_tag=spec.chat.open_tag(ids))
 
@@ -73,11 +103,14 @@ def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
     if spec.config.rollout.agents > 1:
         yield "The rewards are for several agents, so one reference cannot be scored."
         return
+    if spec.toolbox:
+        yield "The rewards are for whole episodes, so one reference cannot be scored."
+        return
     if reward_models(spec.task):
         yield "A dry run loads no reward model, so the references are not scored."
         return
-    # Each as if the model had written it.
-    samples = [replace(sample, text=spec.chat.decode(sample.completion_ids)) for sample in references]
+    lasts = [(sample.turns or [sample])[-1] for sample in references]  # each as if the model had written it
+    samples = [replace(sample, text=spec.chat.decode(sample.completion_ids)) for sample in lasts]
     try:
         scores = checked_scores(spec.task, [JointAction(sample.example, [sample]) for sample in samples])
     except UserError as error:  # a judge's server need not be up for a dry run

@@ -40,6 +40,12 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         parts[-1] += f", sharded in groups of {shards}"
     if config.rollout.agents > 1:
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
+    if config.rollout.handoff == "none" and spec.samples:
+        details = [f"calls read as {spec.calls.name}"] if spec.calls else []
+        details += ["in lock step"] * (config.rollout.lock_step or not spec.toolbox)
+        parts.append(
+            f"episodes ({'; '.join([f'{config.rollout.turns} turns, {spec.max_model_len} tokens', *details])})"
+        )
     if spec.teacher:
         other = teacher if spec.teacher.kind == "model" else None
         is_own = spec.objective.context_kind == "none" and "Context" in names_in(type(spec.objective))

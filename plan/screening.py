@@ -36,11 +36,14 @@ def usable(examples: Any, split: str, spec: PhaseSpec, most: int | None = None) 
         raise UserError(f"task.name: {type(spec.task).__name__}.examples must return a list of oneloop.Example.")
     examples = examples[:most] if most else examples
     may_drop = spec.config.task.overlong_prompts == "drop"
-    needs_reference = "reference" in spec.objective.authors and (split == "training" or not spec.task.has_rewards)
+    needs_reference = "reference" in spec.objective.authors and (split == "training" or not spec.has_rewards)
     bare, long, reader = list[int](), list[tuple[int, str]](), Reader(spec.chat, spec.model)
     for number in ranks.shard(range(len(examples))) if may_drop else _own_share(examples, spec):
         example = examples[number]
-        if needs_reference and not example.reference:
+        if spec.toolbox:
+            with located(example.origin):
+                spec.toolbox.check(example, plays="student" in spec.objective.authors or not needs_reference)
+        if needs_reference and not spec.targets(example.prompt, example):
             bare.append(number)
             continue
         prompts = (spec.task.prompt(example, agent, ()) for agent in range(spec.config.rollout.agents))
@@ -90,7 +93,7 @@ class Reader:
     def read(self, prompt: Prompt, example: Example, rendered: str) -> None:
         messages = self.chat.messages(prompt, example)
         self.refuse_unembedded(rendered, "is in this example, or in the chat template")
-        for part in self.chat.template.left_out(messages, example.tools):
+        for part in self.chat.template.left_out(messages, self.chat.tools(example)):
             what = f"the {self.role}'s chat template" if self.chat.templated else "a prompt in plain text"
             self.note(f"warning: {what} leaves out the {part}.")
         if self.chat.config.chat_template and self.role == "model":  # or the rows are formatted, and mean them
@@ -134,6 +137,9 @@ def _too_long(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader)
 def _over_a_token_limit(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader) -> str | None:
     chat, target = spec.chat, None
     with located(example.origin):
+        for before, turn in spec.targets(prompt, example) if spec.trains_on_references else ():
+            if before is not prompt and (deviation := chat.target(before, example, turn)[1].deviation):
+                reader.note(Note(deviation, example.origin))
         if spec.trains_on_references and (reply := example.reference):
             text, target = chat.target(prompt, example, reply)
         else:

@@ -81,9 +81,10 @@ class Logs:
         """For rank 0 to call."""
         (folder := self.folder / f"{'eval_' * held_out}rollouts").mkdir(exist_ok=True)
         write_records(folder / f"step-{step}.jsonl", records)
-        shown = records[:: max(1, len(records) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]
+        wholes = [record for record in records if "episode" not in record or "ended" in record]  # its last turn has all
+        shown = wholes[:: max(1, len(wholes) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]
         parts = [
-            f"**reward {record['reward']}**\n\n{verbatim(record['prompt'])}\n\nCompletion:\n\n"
+            f"**reward {record['reward']}**{_ending(record)}\n\n{verbatim(record['prompt'])}\n\nCompletion:\n\n"
             + verbatim(record["completion"])
             for record in shown
         ]
@@ -111,6 +112,10 @@ class Logs:
                 board.writer.close()
             if self.wandb:
                 self.wandb.close()
+
+
+def _ending(record: dict[str, Any]) -> str:
+    return f", {record['turn'] + 1} turns, ended by: {record['ended']}" if record.get("ended") else ""
 
 
 def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:

@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import ctypes
 import functools
+import heapq
 import itertools
 import json
 import math
@@ -30,7 +31,8 @@ T = TypeVar("T")
 LEAST_GRACE, MOST_GRACE = 2.0, 30.0  # seconds. Between them it is a tenth of the limit.
 LOOP_PATIENCE = 0.5
 FOR_EVER = 2e6  # `poll` overflows a little above it, at 25 days
-_NUMBERS = itertools.count()
+MOST_WATCHED = 16  # of the limits that run at once, the earliest
+_NUMBERS, _ONE_LOOP = itertools.count(), threading.Lock()
 
 
 @dataclass(eq=False)
@@ -78,7 +80,7 @@ def call_within(limit: Limit, function: Callable[[], T]) -> T:
         return function()
     running, outer = True, signal.getsignal(watchdog.INTERRUPT)
 
-    def interrupt(*arguments: Any) -> None:
+    def on_signal(*arguments: Any) -> None:
         nonlocal running
         if running and callable(outer):
             outer(*arguments)
@@ -90,7 +92,7 @@ def call_within(limit: Limit, function: Callable[[], T]) -> T:
 
     is_main = threading.current_thread() is threading.main_thread()
     if is_main:
-        signal.signal(watchdog.INTERRUPT, interrupt)
+        signal.signal(watchdog.INTERRUPT, on_signal)
     try:
         _keeper().add(limit, blocks=True)
         result = function()
@@ -112,12 +114,11 @@ class Background:
     """An awaitable that runs on the shared event loop while the caller goes on."""
 
     def __init__(self, limit: Limit, awaitable: Awaitable[Any]) -> None:
-        self.limit, self._loop = limit, _event_loop()
-        if limit.is_set:
-            _keeper().add(limit, blocks=False)
+        with _ONE_LOOP:
+            self.limit, self._loop = limit, _event_loop()
+        watch(limit)
         self._future = asyncio.run_coroutine_threadsafe(self._outcome(awaitable), self._loop[0])
-        if limit.is_set:
-            self._future.add_done_callback(lambda _: _keeper().remove(limit))
+        self._future.add_done_callback(lambda _: unwatch(limit))
 
     def result(self) -> Any:
         """The limit is kept from outside the loop, so it holds for a coroutine that blocks or ignores cancelling."""
@@ -148,8 +149,23 @@ class Background:
         if not answered.wait(LOOP_PATIENCE) and self._loop is _event_loop():
             _event_loop.cache_clear()
             loop.call_soon_threadsafe(loop.stop)
-            # A loop of Python code would take half of the GIL for the rest of the run.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimit))
+            interrupt(thread)
+
+
+def interrupt(thread: threading.Thread) -> None:
+    """Raise `TimeLimit` in a thread that is given up. A loop of Python code would take half of the GIL for good."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimit))
+
+
+def watch(limit: Limit) -> None:
+    """For a call on another thread, of which only the last way above applies."""
+    if limit.is_set:
+        _keeper().add(limit, blocks=False)
+
+
+def unwatch(limit: Limit) -> None:
+    if limit.is_set:
+        _keeper().remove(limit)
 
 
 @functools.cache
@@ -189,7 +205,7 @@ class _Keeper:
         killed = "It held Python's lock, so its rank is killed, and the steps since the last checkpoint will run again."
         limits = [
             (own.number, own.deadline, own.grace, f"error: {own.message}\n{killed} {own.way_out}".strip())
-            for own, _ in self.limits.values()
+            for own, _ in heapq.nsmallest(MOST_WATCHED, self.limits.values(), key=lambda entry: entry[0].deadline)
         ]
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(json.dumps(limits).encode() + b"\n")

@@ -17,8 +17,10 @@ from oneloop.runtime.errors import UserError, brief, nearest
 from oneloop.settings.paths import ROOT
 
 TASKS = {"prompts": "oneloop.data.prompts:PromptsTask"}
+TOOLS: dict[str, str] = {}
 with contextlib.suppress(ImportError, AttributeError):  # tasks/ may be deleted, or emptied
     TASKS |= pkgutil.resolve_name("oneloop.tasks:BUILT_IN")
+    TOOLS |= pkgutil.resolve_name("oneloop.tasks:TOOLS")
 OBJECTIVES = {
     "grpo": "oneloop.losses.grpo:Grpo",
     "sft": "oneloop.losses.sft:Sft",

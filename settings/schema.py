@@ -1,5 +1,6 @@
 """Every setting, with its type and default. A task's or objective's own keys stand beside its class."""
 
+import inspect
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -22,6 +23,7 @@ FLOAT32 = 3e38  # about the most that a tensor can be multiplied by, or clamped 
 COLDEST = 1e-30  # logits over a lower temperature overflow
 MAX_SAMPLES = 1 << 20  # of a step, all of which every rank holds
 MAX_EVALUATED = 1 << 24
+TOOL_TURNS = 8
 Factor = Annotated[float, Field(ge=0, le=FLOAT32)]
 PositiveFactor = Annotated[float, Field(gt=0, le=FLOAT32)]
 Count = Annotated[int, Field(gt=0, le=1 << 62)]  # within an index
@@ -62,6 +64,13 @@ class ModelConfig(Section):
     """Where `path` is an adapter: the model that it was trained on, if that is no longer where the adapter says."""
 
 
+class ToolConfig(Shorthand):
+    function: CodeReference
+    """`python`, `file.py:name` or `package.module.name`. A bare string stands for this key alone."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """If it is a class: the arguments of the one instance that is then called."""
+
+
 class TaskConfig(Section):
     name: CodeReference
     """A built-in task, or `file.py:Class`."""
@@ -77,6 +86,21 @@ class TaskConfig(Section):
     """What to do at start-up with an example that is over the limit."""
     timeout_seconds: PositiveFloat | None = None
     """Limit on one call of the task's `score` or `prompts`, for a rank's share of a turn. Past it the run stops."""
+    tools: list[ToolConfig] = Field(default_factory=list)
+    """Functions that the model may call."""
+    environment: CodeReference | dict[str, CodeReference] | None = None
+    """A class with one instance per episode, whose public methods are tools. Or several, by a row's `environment`."""
+    train_turns: Literal["last", "all"] = "last"
+    """Which of a conversation's assistant turns are its reference. A turn whose `weight` is 0 never is."""
+
+    def built_in(self, key: str) -> Any:
+        """A key's value for the loop. One that a task's own Config defines again means what that task takes it for."""
+        is_own = any(key in inspect.get_annotations(base) for base in type(self).__mro__ if base is not TaskConfig)
+        return TaskConfig.model_fields[key].get_default(call_default_factory=True) if is_own else getattr(self, key)
+
+    @property
+    def plays_with_tools(self) -> bool:
+        return bool(self.built_in("tools") or self.built_in("environment"))
 
 
 class ObjectiveConfig(Section):
@@ -105,11 +129,11 @@ class RolloutConfig(Section):
     group_size: PositiveInt = 8
     """Samples per prompt."""
     max_new_tokens: PositiveInt = 256
-    """The completion limit."""
+    """The completion limit, for each turn."""
     max_prompt_tokens: PositiveInt = 1024
     """The prompt limit. It shrinks to what `max_model_len` leaves beside the completion limit."""
     max_model_len: PositiveInt | None = None
-    """The engine's context. Unset: the two limits together. Clamped to the model's own."""
+    """The engine's context. Unset: the two limits together, times `turns` without a handoff. At most the model's."""
     temperature: Annotated[float, Field(ge=COLDEST, le=FLOAT32)] = 1.0
     """For sampling, and for the log-probabilities of the policy and distillation terms."""
     top_p: float = 1.0
@@ -127,9 +151,17 @@ class RolloutConfig(Section):
     joint: Literal["aligned", "cross"] = "aligned"
     """Score reply g with reply g, or every combination of the agents' replies."""
     turns: Annotated[int, Field(gt=0, le=10**5)] = 1
-    """Most turns per example."""
-    handoff: Literal["random", "best"] = "random"
-    """Which scored joint action the next turn builds on."""
+    """Most turns per example. Unset with tools: 8."""
+    handoff: Literal["random", "best", "none"] = "random"
+    """Which scored joint action the next turn builds on. `none`, which tools imply: each sample is an episode."""
+    lock_step: bool = False
+    """With tools: wait for all episodes after each turn. It is slower, and a run then repeats bit for bit."""
+    tool_timeout_seconds: PositiveFloat | None = 120.0
+    """Limit on one call of a tool. Past it the model gets an error, and goes on. Null: none."""
+    tool_concurrency: PositiveInt | None = None
+    """Calls that run at once on each rank. Unset: one for each episode. With 1 they run on the main thread."""
+    max_tool_result_tokens: Annotated[int, Field(ge=64, le=2**16)] = 2048
+    """A longer result loses its middle. So does one that would take over half of the context that is left."""
     turn_weights: list[Factor] = Field(default_factory=list)
     """Each turn's weight in the loss. Those left out are 1."""
     stop_reward: float | None = None
@@ -296,6 +328,13 @@ class Config(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+
+    @model_validator(mode="after")
+    def _tools_imply_episodes(self) -> Self:
+        if self.task.plays_with_tools:
+            self.rollout.turns = self.rollout.turns if "turns" in self.rollout.model_fields_set else TOOL_TURNS
+            self.rollout.handoff = "none" if self.rollout.handoff == "random" else self.rollout.handoff
+        return self
 
     @property
     def eval_temperature(self) -> float:

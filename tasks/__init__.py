@@ -4,4 +4,6 @@ BUILT_IN = {
     "sudoku": "oneloop.tasks.sudoku.task:SudokuTask",
     "code": "oneloop.tasks.code.task:CodeTask",
     "conversations": "oneloop.tasks.goals.task:ConversationsTask",
+    "reasoning_gym": "oneloop.tasks.gym.task:GymTask",
 }
+TOOLS = {"python": "oneloop.tasks.code.tool:PythonTool"}

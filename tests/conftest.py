@@ -47,6 +47,14 @@ def published(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    """`caller()` is the folder of a random model that calls tools, from tests/support/callers.py."""
+    from tests.support.callers import write_caller
+
+    return functools.cache(lambda *calls, **options: write_caller(tmp_path_factory.mktemp("caller"), *calls, **options))
+
+
+@pytest.fixture(scope="session")
 def adapter(tiny, tmp_path_factory):
     """A non-zero adapter on `tiny()`."""
     from tests.support import plain

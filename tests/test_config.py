@@ -98,7 +98,7 @@ def test_a_path_is_taken_from_the_working_directory_else_from_beside_its_file(lo
         (BASE, "train.lr=.inf", "train.lr: should be a finite"),
         (BASE, "train=3", "train: should be a mapping"),
         (BASE, "rollout.top_p=0.8", "rollout.top_p: training needs 1.0"),
-        (BASE, "rollout.handoff=strict", "rollout.handoff: should be 'random' or 'best'"),
+        (BASE, "rollout.handoff=strict", "rollout.handoff: should be 'random', 'best' or 'none'"),
         (BASE, "objective={name: routed, mode: trimod}", "objective.mode: should be 'dyme'"),
         (BASE, "objective={name: self_distill, sampled_token: true}", "needs alpha: 1"),
         (BASE, "objective={name: self_distill, teacher: model}", "objective.teacher: kind `model` needs a path"),

@@ -225,13 +225,13 @@ def test_masking_truncated_samples_keeps_their_reward_in_the_baseline(trial):
 def skew_the_sampler():
     from oneloop.engines import torch_engine
 
-    choose = torch_engine._choose
+    choose = torch_engine.choose
 
     def skewed(*arguments):
         tokens, logprobs = choose(*arguments)
         return tokens, logprobs + (tokens % 3 - 1)
 
-    torch_engine._choose = skewed
+    torch_engine.choose = skewed
 
 
 @pytest.mark.parametrize("cap", [2.0, None])

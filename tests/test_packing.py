@@ -12,6 +12,7 @@ import torch
 from oneloop.models import attention, varlen
 from oneloop.models.packing import pack
 from oneloop.models.schedule import schedule
+from oneloop.records import pairs_of
 
 CPU = torch.device("cpu")
 
@@ -27,12 +28,30 @@ def random_pairs(rng):
     return [(rng.choice(prompts), ids(6)) for _ in range(rng.randint(1, 12))]
 
 
+def random_episodes(rng, rewrites=0.3):
+    """Some rows are plain. A later turn goes on from all of the one before it, or from a part."""
+    rows = random_pairs(rng)
+    for number in (n for n in range(len(rows)) if n == 0 or rng.random() < 0.8):
+        rows[number] = turns = [rows[number]]
+        for _ in range(rng.randint(0, 2)):
+            history = turns[-1][0] + turns[-1][1]
+            kept = history[: rng.randrange(len(history))] if rng.random() < rewrites else history
+            turns.append(
+                ([*kept, *rng.choices(range(3), k=rng.randint(1, 3))], rng.choices(range(3), k=rng.randint(1, 4)))
+            )
+    return rows
+
+
+def flat(rows):
+    return [pair for row in rows for pair in pairs_of(row)]
+
+
 @pytest.mark.parametrize("share", [True, False])
-def test_each_pick_sees_exactly_its_own_context(share):
+@pytest.mark.parametrize("draw", [random_pairs, random_episodes])
+def test_each_pick_sees_exactly_its_own_context(share, draw):
     rng = random.Random(0)
     for _ in range(200):
-        pairs = random_pairs(rng)
-        rows = pack(pairs, share, CPU)
+        rows, pairs = pack(ids := draw(rng), share, CPU), flat(ids)
         seen = {}
         for path, _ in rows.segments:
             for query in path[-1]:
@@ -43,6 +62,20 @@ def test_each_pick_sees_exactly_its_own_context(share):
         assert [seen[pick] for pick in rows.picks_T.tolist()] == contexts
         prompts = {tuple(prompt) for prompt, _ in pairs} if share else [prompt for prompt, _ in pairs]
         assert len(rows.tokens_N) <= sum(map(len, prompts)) + sum(len(completion) - 1 for _, completion in pairs)
+
+
+def test_episodes_take_each_distinct_context_once_and_stay_within_the_budget():
+    rng = random.Random(3)
+    for _ in range(200):
+        rows, budget, share = random_episodes(rng), rng.choice([12, 40, 80]), rng.random() < 0.7
+        contexts = {tuple((p + c)[:n]) for p, c in flat(rows) for n in range(1, len(p + c))}
+        assert len(pack(rows, True, CPU).tokens_N) == len(contexts)
+        batches = [
+            batch for one_round in schedule(rows, rng.randint(1, 3), budget, share, False) for batch in one_round
+        ]
+        assert sorted(itertools.chain(*batches)) == list(range(len(rows)))
+        for batch in (batch for batch in batches if len(batch) > 1):
+            assert len(pack([rows[number] for number in batch], share, CPU).tokens_N) <= budget
 
 
 def test_a_common_start_is_packed_once():
@@ -153,11 +186,11 @@ def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch,
     """Queries, keys and values depend on token and position, as a first layer's do. Gradients are compared too."""
     sinks = torch.tensor([-1.0, 0.0, 1.0, 3.0], requires_grad=True) if has_sinks else None
     rng, rule = random.Random(2), attention.Rule(0, 0.6, window, softcap, sinks)
-    table = torch.randn(3, 32, 8, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    table = torch.randn(3, 48, 8, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
     for number in range(12):
         monkeypatch.setattr(varlen, "KEYS_PER_CALL", 30 if number % 3 else 1000)
-        pairs = random_pairs(rng)
-        rows = pack(pairs, rng.random() < 0.8, CPU)
+        ids = random_pairs(rng) if number < 8 else random_episodes(rng)
+        rows, pairs = pack(ids, rng.random() < 0.8, CPU), flat(ids)
         heads = table[rows.tokens_N, rows.positions_N].transpose(0, 1)[None].split([4, 2, 2], dim=1)
         attend, picks = attention.OverPack(rows, kernel, lean=rng.random() < 0.5), rows.picks_T
         if number % 2:  # as the last layer asks

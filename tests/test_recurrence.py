@@ -89,7 +89,7 @@ def test_a_scan_and_its_next_step_equal_each_row_alone(monkeypatch, kernel, is_d
         if over_pack.remembers:
             last = scan.Inputs(*inputs([ids[-1] for ids in whole], [len(ids) - 1 for ids in whole]))
             with torch.no_grad():
-                stepped = recurrence.Stepping(over_pack).scan(last)
+                stepped = recurrence.Stepping([], over_pack.states).scan(last)
             torch.testing.assert_close(stepped, torch.stack([own[-1] for own in alone]), atol=1e-4, rtol=1e-4)
 
 
@@ -108,7 +108,7 @@ def test_a_convolution_and_its_next_step_equal_each_row_alone(taps, dilation):
         rows, whole = pack(pairs, True, CPU), [prompt + completion for prompt, completion in pairs]
         over_pack = recurrence.OverPack(rows, "torch", remembers=True)
         output = over_pack.convolve(table[rows.tokens_N], kept)
-        last = recurrence.Stepping(over_pack).convolve(table[[ids[-1] for ids in whole]], kept)
+        last = recurrence.Stepping(over_pack.windows, []).convolve(table[[ids[-1] for ids in whole]], kept)
         actual = torch.cat([*(output[places(path)] for path in rows.paths), last])
         expected = [at(ids, t) for ids in whole for t in range(len(ids) - 1)] + [at(ids, len(ids) - 1) for ids in whole]
         torch.testing.assert_close(actual, expected := torch.stack(expected))

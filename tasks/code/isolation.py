@@ -12,7 +12,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,8 @@ def open_cell(job: dict[str, Any]) -> Iterator[Cell]:
                 rules.write(_system_call_filter())
                 rules.seek(0)
                 descriptors.append(rules.fileno())
-                command = [*_bubblewrap(job["scratch_bytes"], rules.fileno()), str(PYTHON), *PYTHON_FLAGS, "/inside.py"]
+                wrapper = _bubblewrap(job["scratch_bytes"], rules.fileno(), job.get("folders", ()))
+                command = [*wrapper, str(PYTHON), *PYTHON_FLAGS, "/inside.py"]
                 folder, home = "/", "/tmp"
             else:
                 command = [str(PYTHON), *PYTHON_FLAGS, inside.__file__]
@@ -123,7 +124,7 @@ def _end(process: subprocess.Popen[bytes]) -> int:
             return process.wait()
 
 
-def _bubblewrap(scratch_bytes: int, rules: int) -> list[str]:
+def _bubblewrap(scratch_bytes: int, rules: int, folders: Sequence[str]) -> list[str]:
     if not (program := shutil.which("bwrap")):
         raise SandboxError("`bwrap` is not on the PATH.")
     command = [program, "--die-with-parent", "--as-pid-1", "--seccomp", str(rules)]
@@ -132,12 +133,12 @@ def _bubblewrap(scratch_bytes: int, rules: int) -> list[str]:
         command += ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
     # First, since Python itself may lie under /tmp.
     command += ["--perms", "1777", "--size", str(scratch_bytes), "--tmpfs", "/tmp", "--chdir", "/tmp"]
-    for path in dict.fromkeys([*SYSTEM_LIBRARIES, *PYTHON_LIBRARIES, str(PYTHON)]):
+    for path in dict.fromkeys([*SYSTEM_LIBRARIES, *PYTHON_LIBRARIES, str(PYTHON), *folders]):
         for parent in reversed(Path(path).parents[:-1]):
             command += ["--dir", str(parent)]  # open to all, which a folder made for a mount is not
         command += ["--ro-bind-try", path, path]
     for packages in site.getsitepackages([str(PYTHON.parents[1])]):  # a package may ship the tests
-        if Path(packages).is_dir():
+        if Path(packages).is_dir() and packages not in folders:
             command += ["--tmpfs", packages, "--remount-ro", packages]
     command += ["--dir", "/dev", "--dev-bind", "/dev/null", "/dev/null", "--dev-bind", "/dev/urandom", "/dev/urandom"]
     command += ["--ro-bind", inside.__file__, "/inside.py", "--remount-ro", "/"]

@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -20,6 +20,8 @@ from oneloop.tasks.code.suites import Step, Suite
 
 Failures = tuple[str | None, ...]  # for each test, why it failed
 MAX_STOPS = 3
+# A scheduler may send its request to stop to every process. Sandboxes have these blocked, and finish the step.
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
 PROBE = """
 import decimal, os, signal, zlib
 
@@ -52,9 +54,11 @@ class SandboxConfig(Section):
 
 
 class Sandbox:
-    def __init__(self, config: SandboxConfig) -> None:
-        self.config = config
+    def __init__(self, config: SandboxConfig, key: str = "task.sandbox") -> None:
+        self.config, self.key = config, key
         self.isolated = config.isolation != "none"
+        share = max(1, (_cores() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self.concurrency = config.concurrency or share
 
     def check(self) -> None:
         """Really run a program, which also finds out whether the kernel enforces the process limit."""
@@ -67,24 +71,20 @@ class Sandbox:
             cause = error.cause
         if cause and self.isolated:
             raise UserError(
-                f"task.sandbox: generated code cannot be isolated here: {cause}\n"
+                f"{self.key}: generated code cannot be isolated here: {cause}\n"
                 "Install bubblewrap 0.8 or later (`apt-get install bubblewrap`), and allow user namespaces.\n"
-                "On a machine that you can throw away, task.sandbox.isolation=none runs the code without isolation."
+                f"On a machine that you can throw away, {self.key}.isolation=none runs the code without isolation."
             )
         if cause:
             raise SandboxError(cause)
         if not self.isolated:
-            ranks.print0_once(
-                "warning: task.sandbox.isolation=none lets generated code use your files and the network."
-            )
+            ranks.print0_once(f"warning: {self.key}.isolation=none lets generated code use your files and the network.")
 
     def run(self, jobs: Sequence[tuple[str, Suite]]) -> list[Failures]:
         """Test each program. Equal jobs run once."""
         distinct = list(dict.fromkeys(jobs))
-        share = max(1, (_cores() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        # A scheduler may send its request to stop to every process. Sandboxes inherit this mask, and finish the step.
-        mask = (signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
-        with ThreadPoolExecutor(self.config.concurrency or share, "sandbox", signal.pthread_sigmask, mask) as pool:
+        mask = (signal.SIG_BLOCK, STOP_SIGNALS)
+        with ThreadPoolExecutor(self.concurrency, "sandbox", signal.pthread_sigmask, mask) as pool:
             results = dict(zip(distinct, pool.map(lambda job: self._run(*job), distinct), strict=True))
         return [results[job] for job in jobs]
 
@@ -108,17 +108,21 @@ class Sandbox:
             failures[step.test] = failures[step.test] or failure
         return tuple(failures)
 
-    @contextlib.contextmanager
-    def _cells(self, program: str, suite: Suite) -> Iterator[tuple[Cell, Cell]]:
+    def job(self, entry_point: str) -> dict[str, Any]:
+        """What `inside.py` needs in any role."""
         config = self.config
-        common = {
+        return {
             "isolated": self.isolated,
-            "entry_point": suite.entry_point,
+            "entry_point": entry_point,
             "memory_bytes": config.memory_mb << 20,
             "scratch_bytes": config.scratch_mb << 20,
             "output_bytes": config.output_kb << 10,
             "processes": config.processes,
         }
+
+    @contextlib.contextmanager
+    def _cells(self, program: str, suite: Suite) -> Iterator[tuple[Cell, Cell]]:
+        common = self.job(suite.entry_point)
         with contextlib.ExitStack() as stack:
             calls, replies = os.pipe(), os.pipe()
             roles = (

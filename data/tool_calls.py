@@ -1,0 +1,116 @@
+"""From what the model wrote in a turn to a message and its tool calls."""
+
+import contextlib
+import json
+import re
+from typing import Any, NamedTuple
+
+from oneloop import thinking
+from oneloop.data.call_forms import FORMS, UNREADABLE, Form, value_of
+from oneloop.data.chat import BARE, ChatFormat
+from oneloop.data.template import CALL, CALLING, FUNCTION, QUESTION, TOOL, USER
+from oneloop.records import Example, Message, Tools
+from oneloop.runtime.errors import UserError, brief
+
+OPENERS = tuple(opener.lstrip() for opener in thinking.TAGS | thinking.CHANNELS)
+LONGEST_NAME = 128
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    flaw: str | None = None  # why it cannot be read
+
+
+class CallReader:
+    """It takes the first way of reading that gives back a call which the template has written."""
+
+    def __init__(self, chat: ChatFormat) -> None:
+        self.chat, template = chat, chat.template
+        if not chat.templated:
+            raise UserError("tools reach the model through its chat template, and this run uses none.")
+        if str(FUNCTION["name"]) not in template.attempt([USER], [TOOL], generation_prompt=True):
+            raise UserError("the model's chat template leaves out the tools, so the model would not know of them.")
+        if not template.writes_calls:
+            raise UserError("the model's chat template leaves out tool calls, so their form is unknown.")
+        self.header = thinking.cut_tags(chat.render(QUESTION, BARE))[0]
+        wanted = Call(str(FUNCTION["name"]), {"x": "two words"})
+        reply = CALLING | {"tool_calls": [CALL | {"function": {"name": wanted.name, "arguments": wanted.arguments}}]}
+        prompt, target = chat.target(QUESTION, Example("", tools=[TOOL]), reply)
+        has_own = bool(getattr(chat.tokenizer, "response_template", None))
+        ways: dict[str, Form | None] = {"the tokenizer's response template": None} if has_own else {}
+        for self.name, self.form in (ways | FORMS).items():
+            if self.read(thinking.open_tag(prompt) + target.text, [TOOL])[1] == [wanted]:
+                break
+        else:
+            raise UserError(
+                f"the model's chat template writes calls in an unknown form, {target.text[-120:]!r}. "
+                "Give the tokenizer a `response_template`."
+            )
+        if chat.between_turns(chat.call_end, [wanted.name], [result_message(wanted.name, ".")], [TOOL]) is None:
+            raise UserError(
+                "no token that the model stops at stands between a call and its result in the chat template. "
+                "Add the one that ends a call to `eos_token_id` in the model's generation_config.json."
+            )
+
+    def read(self, text: str, tools: Tools) -> tuple[Message, list[Call]]:
+        """`text` begins with any think tag that the prompt left open. A call within the thinking is none."""
+        thought, rest = (thinking.leading_block(text) if text.lstrip().startswith(OPENERS) else None) or ("", text)
+        content, calls = self._by_form(self.form, rest, tools) if self.form else self._by_tokenizer(text, rest, tools)
+        message: Message = {"role": "assistant", "content": content if calls else thinking.answer_of(text)}
+        functions = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.flaw]
+        more = {"reasoning_content": thought, "tool_calls": [{"type": "function", "function": f} for f in functions]}
+        return message | {key: value for key, value in more.items() if value}, calls
+
+    def _by_form(self, form: Form, text: str, tools: Tools) -> tuple[str, list[Call]]:
+        content, calls, place = text, list[Call](), 0
+        while opener := re.compile(form.opener).search(text, place):
+            content = content if calls else thinking.answer_of(text[: opener.start()]).strip()
+            try:
+                written, place = form.read(text, opener.end())
+                calls += [_checked(name, own if form.is_typed else _typed(name, own, tools)) for name, own in written]
+            except UNREADABLE as error:
+                calls.append(_unreadable(error))
+                place = max(opener.end(), place + 1)
+        return content, calls
+
+    def _by_tokenizer(self, text: str, rest: str, tools: Tools) -> tuple[str, list[Call]]:
+        ending = self.chat.control.spelling(self.chat.call_end)
+        try:
+            parsed = self.chat.tokenizer.parse_response(text + ending, prefix=self.header, tools=tools)
+            functions = (call.get("function", call) for call in parsed.get("tool_calls") or ())
+            calls = [_checked(function.get("name"), function.get("arguments") or {}) for function in functions]
+        except (*UNREADABLE, AttributeError, KeyError) as error:
+            return rest, [_unreadable(error)] * bool(rest.strip())
+        return (parsed.get("content") or "").removesuffix(ending).strip(), calls
+
+
+def result_message(name: str, content: str) -> Message:
+    return {"role": "tool", "name": name, "content": content}
+
+
+def _checked(name: Any, arguments: Any) -> Call:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST_NAME):
+        raise ValueError("expected the tool's name")
+    if not isinstance(arguments, dict):
+        raise ValueError("expected the arguments as an object")
+    text = json.dumps(arguments, ensure_ascii=False)  # a Python literal can hold more than JSON can
+    return Call(name, json.loads(text.encode(errors="replace")))
+
+
+def _unreadable(error: BaseException) -> Call:
+    return Call("unknown", {}, brief(error))
+
+
+def _typed(name: str, arguments: dict[str, str], tools: Tools) -> dict[str, Any]:
+    """Text stays text where the schema wants a string, and where it spells no other value."""
+    functions = (tool.get("function", tool) for tool in tools or ())
+    schemas = next((f.get("parameters") or {} for f in functions if f.get("name") == name), {}).get("properties", {})
+    typed: dict[str, Any] = dict(arguments)
+    for key, text in arguments.items():
+        schema = schemas.get(key, {})
+        if schema.get("type") != "string" or (schema.get("nullable") and text in ("null", "None")):
+            for read in (value_of, json.loads):  # the latter counts, since the two read some escapes differently
+                with contextlib.suppress(*UNREADABLE):
+                    typed[key] = json.loads(json.dumps(read(text)))
+    return typed

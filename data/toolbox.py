@@ -1,0 +1,168 @@
+"""A task's tools and environments, with TRL's contract: loaded, described and checked before any weights load."""
+
+import copy
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from oneloop.data.reward_code import blamed, reads_its_kwargs
+from oneloop.records import Example, Message, Prompt, Tools
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import Note, UserError, nearest
+from oneloop.settings import plugins
+from oneloop.settings.schema import TaskConfig, ToolConfig
+
+Functions = dict[str, Callable[..., Any]]
+
+
+class Environment:
+    """A class, or any function that makes an instance. One is made here, to look at."""
+
+    def __init__(self, key: str, reference: str, ignored: str | None) -> None:
+        self.key, self.reference, self.ignored = key, reference, ignored
+        self.make = plugins.load(key, reference, {})
+        with blamed(key, reference):
+            self.probe = self.make()
+        self.name = type(self.probe).__name__
+        if not callable(getattr(self.probe, "reset", None)):
+            raise UserError(f"{key}: {self.name} needs a method `reset(self, **row)`, which begins an episode.")
+        self.signature = inspect.signature(self.probe.reset)
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
+        self.has_reward = callable(getattr(self.probe, "get_reward", None))
+        self.schemas = [_schema(key, f"{self.name}.{n}", n, own) for n, own in self.methods(self.probe).items()]
+
+    @staticmethod
+    def methods(instance: Any) -> Functions:
+        names = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
+        return {n: getattr(instance, n) for n in names if not n.startswith("_") and n not in ("reset", "get_reward")}
+
+    def row(self, example: Example) -> dict[str, Any]:
+        """The arguments of `reset`."""
+        own = {"prompt": example.prompt and as_messages(example.prompt), "completion": example.completion}
+        row = {name: value for name, value in own.items() if value not in (None, "")} | example.info
+        wanted = (
+            name for name in row if name != self.ignored and (self.takes_any or name in self.signature.parameters)
+        )
+        return {name: row[name] for name in wanted}
+
+    def reads(self, columns: Collection[str]) -> Collection[str]:
+        return columns if self.takes_any and reads_its_kwargs(self.probe.reset) else self.signature.parameters
+
+    def reset(self, instance: Any, example: Example) -> Any:
+        return instance.reset(**copy.deepcopy(self.row(example)))
+
+    def observed(self, prompt: Prompt, observation: Any) -> list[Message]:
+        """The prompt, with what `reset` returned behind its last user message."""
+        messages = as_messages(prompt)
+        if observation is None:
+            return messages
+        if not isinstance(observation := text_of_parts(observation), str):
+            raise UserError(f"{self.key}: {self.name}.reset must return text or None, not {observation!r:.80}.")
+        if (last := max((n for n, m in enumerate(messages) if m["role"] == "user"), default=None)) is None:
+            return [*messages, {"role": "user", "content": valid_text(observation)}]
+        messages[last] = messages[last] | {"content": messages[last]["content"] + valid_text(observation)}
+        return messages
+
+
+class Toolbox:
+    def __init__(self, config: TaskConfig) -> None:
+        self.functions, self.schemas = Functions(), list[dict[str, Any]]()
+        for tool in config.built_in("tools"):
+            name, function = _function(tool)
+            self.functions[name] = function
+            self.schemas.append(_schema("task.tools", name, name, function))
+        given, self.environments = config.built_in("environment") or {}, dict[str, Environment]()
+        for name, reference in given.items() if isinstance(given, dict) else [("", given)]:
+            key = f"task.environment.{name}".rstrip(".")
+            self.environments[name] = Environment(key, reference, ignored="environment" if name else None)
+        for schemas in [own.schemas for own in self.environments.values()] or [[]]:
+            names = [schema["function"]["name"] for schema in self.schemas + schemas]
+            for name in (name for name in names if names.count(name) > 1):
+                raise UserError(f"task.tools: two tools are named {name}.")
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.schemas) or any(environment.schemas for environment in self.environments.values())
+
+    @property
+    def reward_names(self) -> list[str]:
+        return list(dict.fromkeys(own.name for own in self.environments.values() if own.has_reward))
+
+    def environment(self, example: Example) -> Environment | None:
+        if not self.environments or "" in self.environments:
+            return self.environments.get("")
+        if (name := str(example.info.get("environment"))) not in self.environments:
+            raise UserError(f"its `environment` is {name:.80}. {nearest(name, self.environments)}")
+        return self.environments[name]
+
+    def tools(self, example: Example) -> Tools:
+        """The schemas in an example's prompt: ours, and then any others that its row has."""
+        environment = self.environment(example)
+        ours = self.schemas + (environment.schemas if environment else [])
+        names = {schema["function"]["name"] for schema in ours}
+        return ours + [tool for tool in example.tools or () if _name(tool) not in names] or None
+
+    def check(self, example: Example, plays: bool) -> None:
+        """`plays`: whether the model will answer it, or only be trained on its reference."""
+        environment = self.environment(example)
+        if plays and environment:
+            try:
+                environment.signature.bind(**environment.row(example))
+            except TypeError as error:
+                raise UserError(
+                    f"{environment.name}.reset cannot take this row ({error}). It has "
+                    f"{', '.join(['prompt', *example.info]):.300}. task.columns renames columns."
+                ) from None
+        known = len(self.schemas) + len(environment.schemas if environment else ())
+        for tool in (self.tools(example) or [])[known:][:plays]:
+            said = f"a row has the schema of {_name(tool)}, and no function has that name, so a call gets an error."
+            ranks.print0_once(Note(said, example.origin))
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def text_of_parts(value: Any) -> Any:
+    """A list of text parts, as TRL takes it, is their text. Any other value stays as it is."""
+    parts = value if isinstance(value, list) else []
+    if parts and all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts):
+        return "".join(str(part["text"]) for part in parts)
+    return value
+
+
+def valid_text(text: str) -> str:
+    """Without the lone surrogates that no tokenizer takes."""
+    return text.encode(errors="replace").decode()
+
+
+def _function(tool: ToolConfig) -> tuple[str, Callable[..., Any]]:
+    function = plugins.load("task.tools", tool.function, plugins.TOOLS)
+    name = tool.function.replace(":", ".").rpartition(".")[2]
+    if inspect.isclass(function):
+        with blamed("task.tools", tool.function):
+            function = function(**tool.args)
+    elif tool.args:
+        raise UserError(f"task.tools: `args` are for a class, and {name} is none. The model gives a call's arguments.")
+    if not callable(function):
+        raise UserError(f"task.tools: {name} cannot be called. A class whose methods are tools is task.environment.")
+    return (function.__name__, function) if hasattr(function, "__name__") else (name, function.__call__)
+
+
+def _schema(key: str, label: str, name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        schema = get_json_schema(function)
+    except Exception as error:  # its own two, and whatever evaluating a type hint raises
+        raise UserError(
+            f"{key}: the tool {label} cannot be described: {error!s:.300}\n"
+            "A tool needs type hints, and a docstring with a line under `Args:` for each argument."
+            + " A method whose name starts with _ is no tool."
+            * ("." in label)
+        ) from None
+    return schema | {"function": schema["function"] | {"name": name}}
+
+
+def _name(tool: dict[str, Any]) -> Any:
+    return tool.get("function", tool).get("name")

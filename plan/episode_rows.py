@@ -1,0 +1,51 @@
+"""An episode is one row, and so stays in one micro-batch. Here it takes its turns' weights, and is cut if too large."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from oneloop.models.packing import added_tokens
+from oneloop.records import TERMS, Row, Term, joined
+from oneloop.runtime.errors import UserError
+
+
+def fitted(row: Row, most_tokens: int) -> list[Row]:
+    """Only a history that was rewritten can be over the context's size, and is then cut between turns."""
+    turns = row.sample.turns
+    if not turns:
+        return [row]
+    if (length := sum(turn.length for turn in turns)) != row.sample.length:
+        raise UserError(
+            f"A row's sample has {row.sample.length} tokens, and its turns {length}. An episode's ids cannot be "
+            "changed: give some tokens a weight of 0, or make rows of its `turns`."
+        )
+    if any(turn.weight != 1 for turn in turns):
+        weights = np.repeat([turn.weight for turn in turns], [turn.length for turn in turns])
+        for name, term in _terms(row):
+            setattr(row, name, Term(np.asarray(term.weight) * weights, term.count))
+    starts, size = [0], 0
+    for number, added in enumerate(added_tokens([turn.pair for turn in turns])):
+        size, alone = size + added, sum(map(len, turns[number].pair)) - 1
+        if size > max(most_tokens, alone):
+            starts, size = [*starts, number], alone
+    return [_part(row, *ends) for ends in zip(starts, [*starts[1:], len(turns)], strict=True)] if starts[1:] else [row]
+
+
+def _part(row: Row, first: int, stop: int) -> Row:
+    """The first part has the whole row's counts."""
+    whole, own = row.sample, joined(row.sample.turns[first:stop])
+    sample, start = copy.copy(whole), sum(turn.length for turn in whole.turns[:first])
+    vars(sample).update({name: vars(own)[name] for name in ("turns", "completion_ids", "logprobs", "alignment")})
+
+    def cut(value: Any) -> Any:
+        return value if value is None or isinstance(value, float | int) else value[start : start + own.length]
+
+    terms: dict[str, Any] = {name: Term(cut(term.weight), term.count * (first == 0)) for name, term in _terms(row)}
+    return dataclasses.replace(row, sample=sample, advantage=cut(row.advantage), **terms)
+
+
+def _terms(row: Row) -> Iterator[tuple[str, Term]]:
+    return ((name, term) for name in TERMS if (term := getattr(row, name)))

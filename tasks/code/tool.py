@@ -1,0 +1,50 @@
+"""The tool `python`: the model's code runs in the sandbox, and the model is shown what it printed."""
+
+import threading
+from typing import Any
+
+from oneloop.settings.validate import validate
+from oneloop.tasks.code.program import loaded
+from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
+
+# As in a notebook, a last expression shows its value. A traceback starts at the model's own code.
+RUNNER = """
+import ast, linecache, traceback
+
+def run(code):
+    linecache.cache["code"] = len(code), None, code.splitlines(True), "code"
+    try:
+        tree, scope = compile(code, "code", "exec", ast.PyCF_ONLY_AST), {"__name__": "__main__"}
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        exec(compile(tree, "code", "exec"), scope)
+        if last and (value := eval(compile(ast.Expression(last.value), "code", "eval"), scope)) is not None:
+            print(repr(value))
+    except SystemExit:
+        pass
+    except Exception as error:
+        traceback.print_exception(error.with_traceback(error.__traceback__.tb_next))
+"""
+KEY = "task.tools.args"
+
+
+class PythonTool:
+    """Its `args` are the keys of the code task's `sandbox`."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.sandbox = Sandbox(validate(SandboxConfig, settings, KEY), KEY)
+        self.sandbox.check()
+        self.places = threading.Semaphore(self.sandbox.concurrency)
+
+    def __call__(self, code: str) -> str:
+        """Runs Python code and returns what it prints. Only the standard library is there, and each call starts afresh.
+
+        Args:
+            code: The program.
+        """
+        if not isinstance(code, str):
+            raise TypeError("code must be a string")
+        with self.places, loaded(self.sandbox, RUNNER, "run") as program:
+            _, printed, failure = program.call(self.sandbox.config.timeout, code)
+        if failure:
+            raise RuntimeError(failure + f". It printed:\n{printed}" * bool(printed))
+        return printed or "(nothing was printed)"

@@ -1,0 +1,80 @@
+"""The tool `python` and the task `reasoning_gym`, in the real sandbox."""
+
+import pytest
+
+from oneloop import Sample, UserError
+from oneloop.tasks.code.tool import PythonTool
+from oneloop.tasks.gym.task import GymConfig, GymTask
+from tests.support.callers import call, episodes
+from tests.support.runs import NO_EXPORT
+
+pytestmark = pytest.mark.processes
+
+
+def test_python_shows_what_a_notebook_would_and_keeps_to_its_limits(tmp_path):
+    python, secret = PythonTool(timeout=2, output_kb=4), tmp_path / "secret"
+    secret.write_text("x")
+    assert python("import math\nprint('é')\nmath.factorial(5)") == "é\n120\n"
+    assert python("x = 1") == "(nothing was printed)" and "NameError" in python("x")
+    assert python("print(1)\n1 / 0").splitlines()[:3] == [
+        "1",
+        "Traceback (most recent call last):",
+        '  File "code", line 2, in <module>',
+    ]
+    assert "SyntaxError" in python("def") and "MemoryError" in python("bytes(2**32)")
+    assert "FileNotFoundError" in python(f"open({str(secret)!r}).read()") and "No module" in python("import torch")
+    failures = {"print('so far')\n9**9**9": "time limit.*\nso far", "while 1: print(1)": "output limit"}
+    for code, words in (failures | {"import os; os._exit(1)": "ended early"}).items():
+        with pytest.raises(RuntimeError, match=words):
+            python(code)
+    with pytest.raises(UserError, match=r"task\.tools\.args\.timout"):
+        PythonTool(timout=1)
+
+
+def gym(**settings):
+    task = GymTask(GymConfig(name="reasoning_gym", train_size=20, eval_size=4, **settings), seed=0)
+    task.prepare(None, None)
+    return task
+
+
+def test_the_problems_and_scores_are_the_packages_own_and_an_answer_runs_in_the_sandbox(tmp_path):
+    import json
+
+    import reasoning_gym
+
+    task = gym(datasets={"chain_sum": {"max_terms": 3}, "spiral_matrix": None}, sandbox={"timeout": 2})
+    examples, held_out = task.examples("train"), task.examples("eval")
+    assert list(held_out) == ["chain_sum", "spiral_matrix"] and len(examples) == 40
+    for example in (examples[0], examples[-1], held_out["chain_sum"][0]):
+        dataset = reasoning_gym.create_dataset(**json.loads(task.descriptions[example.info["dataset"]]))
+        entry = dataset[example.info["number"]]
+        answers = [entry["answer"], f"{entry['answer']} 0", "no"]
+        scores = task.score([Sample(example, "", [], [], f"So: <answer> {a} </answer>") for a in answers])
+        assert example.prompt == entry["question"] and scores[0].rewards["accuracy"] == 1
+        assert [score.reward for score in scores] == [dataset.score_answer(a, entry) for a in answers]
+
+    spiral, mark = examples[-1], tmp_path / "mark"
+    writes = f"open({str(mark)!r}, 'w')"
+    dataset = reasoning_gym.create_dataset(**json.loads(task.descriptions["spiral_matrix"]))
+    dataset.score_answer(writes, dataset[spiral.info["number"]])
+    mark.unlink()  # so this scorer does run an answer
+    ends_all = "__import__('os').kill(__import__('os').getppid(), 9)"
+    scores = task.score([Sample(spiral, "", [], [], a) for a in (writes, "9**9**9", ends_all, spiral.completion)])
+    assert not mark.exists() and [score.rewards["accuracy"] for score in scores] == [0, 0, 0, 1]
+    assert [score.metrics["scorer_failed"] for score in scores] == [0, 1, 1, 0]
+    task.unload()
+
+
+def test_a_wrong_data_set_or_setting_is_named():
+    with pytest.raises(UserError, match="Did you mean 'chain_sum'"):
+        gym(datasets="chainsum")
+    with pytest.raises(UserError, match=r"task\.datasets\.chain_sum.*terms"):
+        gym(datasets={"chain_sum": {"terms": 3}}).examples("train")
+
+
+def test_both_in_one_run(trial, caller):
+    task = {"name": "reasoning_gym", "datasets": ["chain_sum"], "train_size": 8, "eval_size": 2, "tools": ["python"]}
+    run = trial(NO_EXPORT, {"task": task, "rollout": {"turns": 2}}, model=caller((call("python", code="6 * 7"),)))
+    played = episodes(run.run(world=2).samples())
+    assert {m["content"] for turns in played for m in turns[-1]["messages"] if m["role"] == "tool"} == {"42\n"}
+    assert "eval/rewards/accuracy" in run.metrics()[0] and (run.out / "best").exists()
