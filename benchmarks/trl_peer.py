@@ -10,6 +10,8 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
+from examples.box import Box, named
+
 from .reward import varied
 
 
@@ -70,6 +72,9 @@ def build(spec: dict[str, Any]) -> Any:
     common |= {"num_generations": spec["group"], "max_completion_length": spec["new_tokens"], "temperature": 1.0}
     common |= {"use_vllm": True, "vllm_mode": "colocate"} if spec["engine"] == "vllm" else {}
     inputs = {"model": spec["model"], "reward_funcs": varied, "train_dataset": Dataset.from_list(rows)}
+    if "tool_rounds" in spec:
+        inputs |= {"environment_factory": Box, "reward_funcs": [named, varied]}
+        common |= {"max_tool_calling_iterations": spec["tool_rounds"]}
     if spec["objective"] == "grpo":
         return GRPOTrainer(args=GRPOConfig(**common), **inputs)
     common |= {"distillation_mode": "topk_logits", "distillation_topk": 100, "distillation_add_tail": True}
@@ -90,6 +95,7 @@ if __name__ == "__main__":
     trainer.train()
     for step, logged in zip(timer.steps, trainer.state.log_history, strict=False):
         step["rollout/length"] = logged.get("completions/mean_length", 0)
+        step["tools/calls"] = logged.get("tools/call_frequency", 0)
         step["grad_norm"] = logged["grad_norm"]
         step["perf/peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
     Path(spec["output"], "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in timer.steps))

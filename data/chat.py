@@ -78,7 +78,8 @@ class ChatFormat:
     def between_turns(
         self, last_id: int, called: Sequence[str], following: Sequence[Message], tools: Tools
     ) -> list[int] | None:
-        """What the template puts from the end of the model's turn to its next. None if no stop token ends a turn.
+        """What the template puts from the end of the model's turn to its next. None if it refuses, or if
+        nothing would stop the model behind a call.
 
         The turn ended with `last_id`, and `called` these tools. A stand-in takes its place, so its own text is never
         rendered or tokenized again, and the cost does not grow with the history.
@@ -91,11 +92,16 @@ class ChatFormat:
         following[: len(ids)] = (m | {"tool_call_id": own} for m, own in zip(following, ids, strict=False))
         closed = self.template.attempt([USER, reply], tools).partition(marker)[2]
         text = self.template.attempt([USER, reply, *following], tools, generation_prompt=True).partition(marker)[2]
-        if not (stop := self._stop_pattern.search(text)) or len(text[: stop.start()].strip()) > len(closed):
+        stop = self._stop_pattern.search(closed)
+        start = stop.start() if stop else len(closed.rstrip())
+        if not text[start:] or text[:start] != closed[:start]:
             return None
-        end, *rest = self.control.encode(text[stop.start() :], wholly=wholly)
-        begins_the_next = stop[0] not in closed or (end == self.call_end and end != self.end_id)
-        return rest if last_id == end or (last_id in self.stop_ids and not begins_the_next) else [end, *rest]
+        end, *rest = self.control.encode(text[start:], wholly=wholly)
+        if called and not (stop or end in self.stop_ids):
+            return None
+        # The model's stop token takes the place of the template's, unless that one begins what follows.
+        is_an_end = stop and end in self.control.spellings and (end == self.end_id or end != self.call_end)
+        return rest if last_id == end or (last_id in self.stop_ids and is_an_end) else [end, *rest]
 
     def spell(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)

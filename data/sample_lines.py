@@ -1,5 +1,7 @@
 """The lines of a file of samples: one for each turn."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +24,9 @@ def sample_records(
     trained = {id(turn): own for row in rows for turn, own in _by_turn(row)}
     is_team = config.rollout.agents * config.rollout.turns > 1
     records, spelled = [], dict[int, str]()  # a group's samples share their prompt's ids, and so its text
-    for group, number, sample in ((own, *member) for own in groups for member in enumerate(own.samples)):
+    numbers = defaultdict[int, Iterator[int]](itertools.count)  # in an evaluation each episode is a group of its own
+    for group, sample in ((owner, member) for owner in groups for member in owner.samples):
+        number = next(numbers[group.example_id])
         for turn in sample.turns or [sample]:
             own, score, (prompt_ids, ids) = trained.get(id(turn), _Trained()), sample.score, turn.pair
             if id(prompt_ids) not in spelled:

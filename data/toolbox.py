@@ -91,11 +91,7 @@ class Toolbox:
         return list(dict.fromkeys(own.name for own in self.environments.values() if own.has_reward))
 
     def environment(self, example: Example) -> Environment | None:
-        if not self.environments or "" in self.environments:
-            return self.environments.get("")
-        if (name := str(example.info.get("environment"))) not in self.environments:
-            raise UserError(f"its `environment` is {name:.80}. {nearest(name, self.environments)}")
-        return self.environments[name]
+        return self.environments.get("") or self.environments.get(str(example.info.get("environment")))
 
     def tools(self, example: Example) -> Tools:
         """The schemas in an example's prompt: ours, and then any others that its row has."""
@@ -106,7 +102,9 @@ class Toolbox:
 
     def check(self, example: Example, plays: bool) -> None:
         """`plays`: whether the model will answer it, or only be trained on its reference."""
-        environment = self.environment(example)
+        if not (environment := self.environment(example)) and self.environments:
+            name = str(example.info.get("environment"))
+            raise UserError(f"its `environment` is {name:.80}. {nearest(name, self.environments)}")
         if plays and environment:
             try:
                 environment.signature.bind(**environment.row(example))

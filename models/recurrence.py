@@ -195,7 +195,9 @@ class OverPack:
             runs[segment] = np.concatenate([before[len(before) - reach :], np.arange(segment.start, segment.stop)])
             own.append(np.arange(length, length + len(segment)))
             length = ends[segment] = length + len(runs[segment])
-        last = np.array([ends[path[-1]] for path in self.pack.paths])[:, None] + np.arange(-reach, 0)
+        last = np.array([ends[path[-1]] for path in self.pack.paths if self.remembers], int)[:, None] + np.arange(
+            -reach, 0
+        )
         indices = np.concatenate(list(runs.values())), np.concatenate(own), last
         return [upload(index, self.pack.tokens_N.device) for index in indices]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from oneloop.models.packing import added_tokens
+from oneloop.models.packing import added_tokens, stretches
 from oneloop.records import TERMS, Row, Term, joined
 from oneloop.runtime.errors import UserError
 
 
 def fitted(row: Row, most_tokens: int) -> list[Row]:
-    """Only a history that was rewritten can be over the context's size, and is then cut between turns."""
+    """Only a history that was rewritten can be over the context's size, and is then cut where it was."""
     turns = row.sample.turns
     if not turns:
         return [row]
@@ -26,11 +26,13 @@ def fitted(row: Row, most_tokens: int) -> list[Row]:
         weights = np.repeat([turn.weight for turn in turns], [turn.length for turn in turns])
         for name, term in _terms(row):
             setattr(row, name, Term(np.asarray(term.weight) * weights, term.count))
-    starts, size = [0], 0
-    for number, added in enumerate(added_tokens([turn.pair for turn in turns])):
-        size, alone = size + added, sum(map(len, turns[number].pair)) - 1
+    pairs, starts, size, first = [turn.pair for turn in turns], [0], 0, 0
+    added = added_tokens(pairs)
+    for run in stretches(pairs):
+        size, alone = size + sum(added[first : first + len(run)]), sum(map(len, run[-1])) - 1
         if size > max(most_tokens, alone):
-            starts, size = [*starts, number], alone
+            starts, size = [*starts, first], alone
+        first += len(run)
     return [_part(row, *ends) for ends in zip(starts, [*starts[1:], len(turns)], strict=True)] if starts[1:] else [row]
 
 

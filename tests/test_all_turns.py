@@ -1,5 +1,7 @@
 """`task.train_turns: all`, against the template's own rendering of each turn."""
 
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -19,8 +21,8 @@ ROWS = [
 ]
 
 
-def expected_turns(tokenizer):
-    for row in ROWS:
+def expected_turns(tokenizer, rows):
+    for row in rows:
         options = {"tools": row.get("tools"), "tokenize": False}
         for place, message in enumerate(row["messages"]):
             if message["role"] == "assistant" and message.get("weight", 1):
@@ -36,9 +38,10 @@ def test_each_turn_is_trained_behind_its_own_prompt_in_about_one_pass(trial, tmp
     """Qwen3's template drops earlier thinking, so its turns branch off the history."""
     folder = write_model(tmp_path / "model", "qwen3", 0, tokenizer_for(template), (), max_position_embeddings=4096)
     run = trial(NO_EXPORT, SFT, {"task": {"eval_file": "train.jsonl"}}, model=folder)
-    write_jsonl(run.data, ROWS)
+    rows = ROWS if template == "qwen3" else json.loads(json.dumps(ROWS).replace("reasoning_content", "note"))
+    write_jsonl(run.data, rows)
     model, tokenizer = plain.load(folder), AutoTokenizer.from_pretrained(folder)
-    expected, lines = list(expected_turns(tokenizer)), run.run(world=world).samples()
+    expected, lines = list(expected_turns(tokenizer, rows)), run.run(world=world).samples()
     assert len(expected) == 3 + 1 + 2 + 12
     pairs = [sorted((own["prompt_ids"], own["completion_ids"]) for own in side) for side in (lines, expected)]
     assert pairs[0] == pairs[1] and max(line["turn"] for line in lines) == 11

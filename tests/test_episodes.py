@@ -1,6 +1,7 @@
 """Whole episodes through the real trainer, against a plain computation over each transcript."""
 
 import functools
+import itertools
 import json
 
 import pytest
@@ -49,7 +50,7 @@ def test_the_gradient_is_that_of_whole_transcripts(trial, caller, kind, objectiv
     assert len(played) == 16 and len({len(turns) for turns in played}) > 2
     for turns in played:
         assert [turn["turn"] for turn in turns] == list(range(len(turns)))
-        for before, turn in zip(turns, turns[1:], strict=False):
+        for before, turn in itertools.pairwise(turns):
             is_appended = kind == "tools" or turn["turn"] % 2 == 1
             assert continues(turn, before) == is_appended
             assert objective == "grpo" or continues(turn, before, "teacher_prompt_ids") == is_appended
@@ -106,7 +107,7 @@ def test_twenty_turns_are_forwarded_once_by_trainer_and_engine(trial, tiny, tmp_
     assert [len(turns) for turns in played] == [20, 20] and any(
         "\ufffd" in line["completion"] for line in run.samples()
     )
-    assert all(continues(turn, before) for turns in played for before, turn in zip(turns, turns[1:], strict=False))
+    assert all(continues(turn, before) for turns in played for before, turn in itertools.pairwise(turns))
     whole, embedded = sum(map(transcript, played)), sum(map(int, (tmp_path / "log").read_text().split()))
     assert 0.9 * whole < metrics["tokens/forwarded"] < whole and 0.9 * whole < embedded < whole
     assert embedded == metrics["tokens/prefilled"] + metrics["tokens/sampled"] - 40
@@ -119,7 +120,7 @@ def test_plain_text_turns_keep_the_models_ids_too(trial, tiny):
         " prompt = lambda _, example, agent, history: example.prompt + ''.join(a.texts[0] + ' so' for a in history)\n"
     )
     for turns in episodes(run.run().samples()):
-        for before, turn in zip(turns, turns[1:], strict=False):
+        for before, turn in itertools.pairwise(turns):
             own = before["completion_ids"][: None if before["truncated"] else -1]
             assert turn["prompt_ids"][:-3] == before["prompt_ids"] + own and turn["prompt"].endswith(" so")
 
@@ -168,7 +169,9 @@ def test_routing_sends_whole_episodes(trial, caller):
         t[0] | {"completion_ids": tokenizer.encode(answers[t[0]["info"]["number"]] + "<|end|>")} for t in routes["sft"]
     ]
     loss = (
-        policy.mean() + callers.distill_loss(model, model, sum(routes["opsd"], [])) + plain.sft_loss(model, references)
+        policy.mean()
+        + callers.distill_loss(model, model, [*itertools.chain(*routes["opsd"])])
+        + plain.sft_loss(model, references)
     )
     assert plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
 

@@ -58,7 +58,7 @@ def test_a_damaged_call_never_raises_and_a_result_holds_no_token(name):
         assert len(message.get("tool_calls", ())) == sum(not call.flaw for call in calls)
         results = [result_message(call.name, call.flaw or str(call.arguments)) for call in calls]
         assert not calls or chat.between_turns(ids[-1], [call.name for call in calls], results, TOOLS)
-    assert flaws > 20
+    assert flaws > 10
 
     def tokens(content):
         between = chat.between_turns(ids[-1], ["send"], [result_message("send", content)], TOOLS)

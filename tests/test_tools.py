@@ -40,7 +40,8 @@ class Dice(Box):
         return "Roll."
 
 def seen(prompts, completions, completion_ids, environments, log_extra, **_):
-    log_extra("given", list(zip(prompts, completions, completion_ids, [getattr(e, "looks", None) for e in environments])))
+    looks = [getattr(own, "looks", None) for own in environments]
+    log_extra("given", list(zip(prompts, completions, completion_ids, looks)))
     assert len(set(map(id, environments))) == len(prompts)
     return [0.0] * len(prompts)
 
@@ -76,9 +77,9 @@ class Patient(Box):
             side: Any.
         """
         self.turns = getattr(self, "turns", []) + [side]
-        if self.number and len(self.turns) > 8:
+        if self.number and len(self.turns) > 3:
             SECOND_TURN.set()
-        return str(self.number or SECOND_TURN.wait(20 if self.waits else 0))
+        return str(self.number or SECOND_TURN.wait(10 if self.waits else 0))
 '''
 
 
@@ -124,7 +125,7 @@ def test_a_bad_call_costs_that_call(trial, caller):
     counts = {kind: sum(word in m["content"] for m in shown for word in own) for kind, own in words.items()}
     assert all(metrics[f"tools/errors/{kind}"] == count / 32 > 0 for kind, count in counts.items())
     assert metrics["tools/errors"] == sum(counts.values()) / 32 and metrics["tools/calls"] == len(shown) / 32
-    assert metrics["tools/cut"] == sum(m["name"] == "floods" for m in shown) / 32
+    assert metrics["tools/cut"] == sum("characters cut" in m["content"] for m in shown) / 32
     assert run.output.count("the tool fails raised KeyError") == 1 and "environments.py:" in run.output
 
 
@@ -141,7 +142,7 @@ def test_rewards_get_what_they_get_in_trl_and_each_row_its_environment(own):
         assert messages == last["messages"] and [m["role"] for m in messages].count("assistant") == len(turns)
         assert all(m["tool_calls"][0]["function"]["name"] == "look" for m in messages[:-1] if m["role"] == "assistant")
         assert last["reward"] == (looks or 0) / 8 and ("Box" in last["rewards"]) == (looks is not None)
-    assert "nor a reward: completion. task" in run.output  # `reset` reads the other columns
+    assert "reach neither" not in run.output  # `reset` reads the columns
 
 
 def test_an_environment_may_own_the_problems_and_the_reward(own):
@@ -149,13 +150,13 @@ def test_an_environment_may_own_the_problems_and_the_reward(own):
     assert {line["prompt"] for line in run.samples() if not line["turn"]} == {
         "<|system|>look <|end|><|user|>Roll.<|end|>\n<|assistant|>"
     }
-    assert run.metrics()[0]["grad_norm"] > 0 and run.metrics()[0]["reward/mean"] == run.metrics()[0]["rewards/Box"]
+    assert run.metrics()[0]["grad_norm"] > 0 and run.metrics()[0]["reward/mean"] == run.metrics()[0]["rewards/Dice"]
 
 
 @pytest.mark.parametrize("lock_step", [False, True])
 def test_an_episode_goes_on_while_anothers_tool_runs_unless_in_lock_step(own, lock_step):
-    """No turn has over 8 calls, so a ninth is of a later turn."""
-    rollout = {"lock_step": lock_step, "turns": 8, "group_size": 8}
+    """A turn has room for three calls, so a fourth is of a later turn."""
+    rollout = {"lock_step": lock_step, "turns": 8, "group_size": 32, "max_new_tokens": 4}
     run = own({"task": {"environment": "own.py:Patient"}, "rollout": rollout})
     (run.folder / "own.py").write_text(f"{FILE}    waits = {not lock_step}\n")
     played = [turns for turns in episodes(run.run().samples()) if not turns[0]["info"]["number"] and turns[1:]]

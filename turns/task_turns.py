@@ -92,8 +92,8 @@ class TaskTurns:
         more = chat.between_turns(turn.raw_ids[-1], [], following, chat.tools(example))
         if more is None:
             ranks.print0_once(
-                "note: the chat template refuses these turns, or ends the model's with no token that it stops at. "
-                "So each prompt is tokenized whole, with the model's earlier replies."
+                "note: the chat template cannot write what follows a turn on its own. So each prompt is tokenized "
+                "whole, with the model's earlier replies."
             )
         return None if more is None else appended(turn, more)
 

@@ -1,5 +1,6 @@
 """Turns with tools: each episode's calls run beside the engine, and it goes on as soon as its own have returned."""
 
+import copy
 import functools
 import inspect
 import json
@@ -120,8 +121,13 @@ class ToolTurns:
             results, room = [], spec.max_model_len - len(ids) - turn.length
             most = max(SHORTEST_RESULT, min(self.options.max_tool_result_tokens, room // (2 * len(calls))))
             for call in calls:
-                text = yield from self._result(call, functions, played.use)
-                results.append(result_message(call.name, self._within(text, most, played.use)))
+                error, text = yield from self._result(call, functions, played.use)
+                text = self._within(text, most, played.use)
+                for name in ("calls", "errors", f"errors/{error}") if error else ("calls",):
+                    played.use[name] += 1
+                results.append(
+                    result_message(call.name, json.dumps({"error": text}, ensure_ascii=False) if error else text)
+                )
             if len(ids := self._next_ids(turn, calls, results)) > spec.later_prompt_limit:
                 episode.ended = "context"
             else:
@@ -156,30 +162,31 @@ class ToolTurns:
         return appended(turn, more)
 
     def _result(self, call: Call, functions: Functions, use: dict[str, float]) -> Script:
-        """The text that the model is shown. Whatever goes wrong costs this call alone."""
-        use["calls"] += 1
+        """The kind of error, if any, and the text for the model. Whatever goes wrong costs this call alone."""
         if call.flaw:
-            return _error("unreadable", f"The call cannot be read ({call.flaw}).", use)
+            return "unreadable", f"The call cannot be read ({call.flaw})."
         if not (function := functions.get(call.name)):
-            return _error("unknown_tool", f"There is no tool {call.name}. {nearest(call.name, functions)}", use)
+            return "unknown_tool", f"There is no tool {call.name}. {nearest(call.name, functions)}"
         try:
             inspect.signature(function).bind(**call.arguments)
         except TypeError as error:
-            return _error("bad_arguments", f"{call.name}: {error}", use)
+            return "bad_arguments", f"{call.name}: {error}"
         late = f"{call.name} did not finish within {(seconds := self.options.tool_timeout_seconds) or 0:g} s."
         way_out = "With rollout.tool_concurrency=1, a signal can interrupt most such calls."
         limit = Limit(seconds, "rollout", late, way_out, owns_processes=self.options.tool_concurrency == 1)
-        outcome = yield Job(functools.partial(function, **call.arguments), limit, lambda v: str(text_of_parts(v)))
+        outcome = yield Job(
+            functools.partial(function, **copy.deepcopy(call.arguments)), limit, lambda v: str(text_of_parts(v))
+        )
         use["seconds"] += outcome.seconds
         if (raised := outcome.error) is None:
-            return outcome.value
+            return None, outcome.value
         if isinstance(raised, UserError):  # its own way to stop the run
             raise raised
         is_late = isinstance(raised, TimeLimit)
         file = getattr(getattr(function, "__code__", None), "co_filename", "")
         said = late if is_late else f"{call.name} raised {plugins.blame(raised, file)}"
         ranks.print0_once(_Failure(call.name, is_late, said))
-        return _error("timeout", late, use) if is_late else _error("raised", str(raised) or type(raised).__name__, use)
+        return ("timeout", late) if is_late else ("raised", str(raised) or type(raised).__name__)
 
     def _within(self, text: str, most: int, use: dict[str, float]) -> str:
         """Without as much of its middle as it takes to have at most so many tokens."""
@@ -208,12 +215,6 @@ class ToolTurns:
         if outcome.error is not None:
             raise UserError(f"{where} raised {plugins.blame(outcome.error, plugins.file_of(kind.reference))}")
         return outcome.value
-
-
-def _error(kind: str, text: str, use: dict[str, float]) -> str:
-    use["errors"] += 1
-    use[f"errors/{kind}"] += 1
-    return json.dumps({"error": text}, ensure_ascii=False)
 
 
 def _number(reward: Any, kind: Environment) -> float | None:

@@ -66,5 +66,6 @@ def outcome(chat):
         # Nothing is left out between the call and that.
         call_text = chat.decode(written(chat, reply)[1]).rstrip()[-8:]
         assert any(whole.removesuffix(t).rstrip().endswith(call_text) for whole in own for t in tails), (call_text, own)
-    assert read(reader, {"role": "assistant", "content": "Tin."}) == ({"role": "assistant", "content": "Tin."}, [])
+    message, calls = read(reader, {"role": "assistant", "content": "Tin."})
+    assert (message["content"].strip(), calls) == ("Tin.", [])
     return reader.name
