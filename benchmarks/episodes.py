@@ -23,7 +23,9 @@ from .runs import ROOT, RUNS, curve, measure, metrics, plot, train, write_rows
 BOX, NAMED = f"{ROOT}/examples/box.py:Box", f"{ROOT}/examples/box.py:named"
 ASK = {"role": "user", "content": "What is on the box?"}
 LOOK = {"type": "function", "function": {"name": "look", "arguments": {"side": "top"}}}
-LABELS = "1234"
+LABELS, RULE = "1234", " Answer with the digit alone."
+WORDS = f"<tool_call>{json.dumps(LOOK['function'])}</tool_call>", ASK["content"], RULE, "top: "
+SEEDS = (2, 3, 4)  # the settings were chosen on 0 and 1
 
 
 def run(name: str, model: Path, task: dict[str, Any], *overrides: str, **settings: Any) -> list[dict[str, Any]]:
@@ -32,10 +34,10 @@ def run(name: str, model: Path, task: dict[str, Any], *overrides: str, **setting
     return metrics(f"episodes/{name}")
 
 
-def tiny(seed: int) -> Path:
-    tokenizer = byte_tokenizer([])
+def tiny(seed: int, words: Sequence[str] = ()) -> Path:
+    tokenizer = byte_tokenizer(list(words))
     tokenizer.chat_template = callers.TEMPLATE
-    sizes = {"initializer_range": 0.05, "padding_rows": 0, "max_position_embeddings": 4096}
+    sizes = {"initializer_range": 0.1, "padding_rows": 0, "max_position_embeddings": 4096}
     return write_model(RUNS / f"episodes/tiny-{seed}", "wide", seed, tokenizer, (), **sizes)
 
 
@@ -45,7 +47,7 @@ def taught_the_form(name: str, model: Path, looks: Sequence[int], steps: int, pr
     for _ in range(steps * prompts):
         result = {"role": "tool", "name": "look", "content": f"top: {rng.choice(LABELS)}"}
         looking = [{"role": "assistant", "content": "", "tool_calls": [LOOK]}, result] * rng.choice(looks)
-        ask = ASK | {"content": ASK["content"] + " Answer with the digit alone."}
+        ask = ASK | {"content": ASK["content"] + RULE}
         rows.append({"messages": [ask, *looking, {"role": "assistant", "content": rng.choice(LABELS)}]})
     task = {"train_file": str(write_rows(f"episodes/{name}.jsonl", rows)), "environment": BOX, "train_turns": "all"}
     run(name, model, task, objective={"name": "sft"}, train={"steps": steps, "prompts_per_step": prompts, "lr": lr})
@@ -58,11 +60,11 @@ def boxes() -> str:
 
 def learning() -> None:
     rewards, looks = {}, {}
-    for seed in range(3):
-        model = taught_the_form(f"form-{seed}", tiny(seed), (0, 1), 120, 16, 3e-3)
+    for seed in SEEDS:
+        model = taught_the_form(f"form-{seed}", tiny(seed, WORDS), (0, 1), 60, 32, 3e-3)
         task = {"train_file": boxes(), "eval_file": boxes(), "environment": BOX, "rewards": {"accuracy": NAMED}}
-        rollout = {"group_size": 16, "max_new_tokens": 80, "turns": 3, "lock_step": True}
-        settings = {"train": {"steps": 200, "lr": 3e-4}, "eval": {"every": 20, "samples": 64}}
+        rollout = {"group_size": 32, "max_new_tokens": 4, "turns": 3, "lock_step": True}
+        settings = {"train": {"steps": 300, "lr": 3e-4}, "eval": {"every": 20, "samples": 64}}
         run(name := f"box-{seed}", model, task, seed=seed, rollout=rollout, **settings)
         rewards[f"seed {seed}"] = own = curve(f"episodes/{name}", "eval/reward")
         looks[f"seed {seed}"] = calls = curve(f"episodes/{name}", "eval/tools/calls")
@@ -80,20 +82,19 @@ def forwarded() -> None:
     print(f"{len(lines)} turns in transcripts of {whole} tokens. As multiples of that:")
     print(f"each turn on its own {sum(size for size, _ in sizes) / whole:.2f}")
     print(f"the trainer          {step['tokens/forwarded'] / whole:.2f}")
-    print(f"the built-in engine  {(step['tokens/prefilled'] + step['tokens/sampled']) / whole:.2f}")
+    print(f"the built-in engine  {(step['tokens/prefilled'] + step['tokens/sampled'] - len(lines)) / whole:.2f}")
 
 
 def waiting(engine: str) -> None:
-    model = taught_the_form("always", tiny(0), (5,), 100, 4, 3e-3)
+    """A call is one token, so nearly all of an episode's own time is its tools'."""
+    model = taught_the_form("always", tiny(0, WORDS), (5,), 100, 4, 3e-3)
     print("| `lock_step` | Rollout, s | Of that in the engine | Slowest episode's tools | Sum of each turn's slowest |")
     print("|---|---|---|---|---|")
     for lock_step in (False, True):
         log = write_rows("episodes/times.jsonl", [])
-        rows = write_rows(
-            "episodes/slow.jsonl", [{"prompt": ASK["content"] + " Answer with the digit alone.", "log": str(log)}]
-        )
+        rows = write_rows("episodes/slow.jsonl", [{"prompt": ASK["content"] + RULE, "log": str(log)}])
         task = {"train_file": str(rows), "environment": f"{ROOT}/benchmarks/slow_box.py:SlowBox"}
-        rollout = {"engine": engine, "turns": 5, "max_new_tokens": 80, "temperature": 0.1, "lock_step": lock_step}
+        rollout = {"engine": engine, "turns": 5, "max_new_tokens": 4, "temperature": 0.1, "lock_step": lock_step}
         rollout |= {"vllm": {"args": {"enforce_eager": True}}}
         steps = run("waiting", model, task, rollout=rollout, train={"steps": 6, "lr": 0})[1:]
         times = list(map(json.loads, log.read_text().splitlines()))[32:]

@@ -178,6 +178,15 @@ def checks(bench: Bench) -> Iterator[Check]:
 
     toy = "toy", 4, 230, 24
     yield Check("vLLM, step of run.yaml", steps(*sudoku, VLLM, traced=False), ("vllm",))
+    again = (
+        f"task={{name: benchmarks/toy_tasks.py:Again, rewards: {{varied: {REWARD}}}}}",
+        "rollout={turns: 4, handoff: none}",
+    )
+    for model in ("Qwen3-0.6B", "delta rule"):
+        yield Check(
+            f"built-in sampler, episodes, {model.partition('-')[0]}", steps(model, 2, 230, 24, *again, traced=False)
+        )
+    yield Check("vLLM, episodes", steps(*toy, VLLM, *again, traced=False), ("vllm",))
     muon = "train.optimizer=muon", "objective.entropy_bonus=0.01"
     yield Check("Muon and an entropy bonus", steps("Qwen3-0.6B", 4, 230, 24, *muon, traced=False))
     yield Check("built-in sampler, large biases", steps("biases", 4, 230, 24, traced=False))

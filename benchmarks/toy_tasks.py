@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 
 from oneloop import Example, JointAction, Sample, Score, Task
+from oneloop.data.prompts import PromptsTask
 
 
 def move(sample: Sample, moves: int) -> int:
@@ -61,3 +62,11 @@ class Noise(Task):
             reward = 0.25 if action.example.prompt == "Hi" else noise
             scores.append(Score(reward, {"accuracy": reward}, feedback="Again." if noise < 0.3 else None))
         return scores
+
+
+class Again(PromptsTask):
+    """A file's prompts, over several turns that only append."""
+
+    def prompt(self, example: Example, agent: int, history: tuple[JointAction, ...]) -> list[dict[str, str]]:
+        said = [str(example.prompt), *(text for action in history for text in (action.texts[0], "Go on."))]
+        return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(said)]

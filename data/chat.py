@@ -78,9 +78,9 @@ class ChatFormat:
     def between_turns(
         self, last_id: int, called: Sequence[str], following: Sequence[Message], tools: Tools
     ) -> list[int] | None:
-        """What the template puts from the end of the model's turn to its next. None if it refuses, or if
-        nothing would stop the model behind a call.
+        """What the template puts from the end of the model's turn to its next.
 
+        None if it refuses, or if nothing would stop the model behind a call.
         The turn ended with `last_id`, and `called` these tools. A stand-in takes its place, so its own text is never
         rendered or tokenized again, and the cost does not grow with the history.
         """

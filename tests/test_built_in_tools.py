@@ -6,7 +6,7 @@ from oneloop import Sample, UserError
 from oneloop.tasks.code.tool import PythonTool
 from oneloop.tasks.gym.task import GymConfig, GymTask
 from tests.support.callers import call, episodes
-from tests.support.runs import NO_EXPORT
+from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.processes
 
@@ -72,9 +72,10 @@ def test_a_wrong_data_set_or_setting_is_named():
         gym(datasets={"chain_sum": {"terms": 3}}).examples("train")
 
 
-def test_both_in_one_run(trial, caller):
-    task = {"name": "reasoning_gym", "datasets": ["chain_sum"], "train_size": 8, "eval_size": 2, "tools": ["python"]}
-    run = trial(NO_EXPORT, {"task": task, "rollout": {"turns": 2}}, model=caller((call("python", code="6 * 7"),)))
-    played = episodes(run.run(world=2).samples())
+def test_the_recipe_has_both(trial, caller):
+    run = trial(model=caller((call("python", code="6 * 7"),)))
+    run.config, sizes = ROOT / "configs/tools.yaml", ("task={train_size: 4, eval_size: 1}", "checkpoint.every=0")
+    sizes += "train={steps: 1, prompts_per_step: 2}", "rollout={turns: 2, max_new_tokens: 8}"
+    played = episodes(run.run(f"output_dir={run.out}", f"model.path={run.model}", *sizes, world=2).samples())
     assert {m["content"] for turns in played for m in turns[-1]["messages"] if m["role"] == "tool"} == {"42\n"}
-    assert "eval/rewards/accuracy" in run.metrics()[0] and (run.out / "best").exists()
+    assert "eval/products/rewards/accuracy" in run.metrics()[0] and (run.out / "best").exists()

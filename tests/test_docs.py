@@ -16,7 +16,7 @@ from tests.support.runs import reward
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = re.findall(
     r"```python\n# (\S+)\n(.*?)```\s+```yaml\n(.*?)```",
-    "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "objectives")),
+    "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "objectives", "episodes")),
     re.S,
 )
 
@@ -44,6 +44,14 @@ def test_tool_use(trial, tmp_path):
     layer = {"model": {"path": tutor.run().out / "final"}, "rollout": {"max_new_tokens": 16, "temperature": 0.2}}
     samples = run_example(trial, "calculator.py", layer).samples()
     assert any("The calculator says 444." in sample["prompt"] for sample in samples if sample["turn"] == 1)
+
+
+def test_an_environment(trial, caller):
+    lasts = [
+        line for line in run_example(trial, "parcel.py", {"model": {"path": caller()}}).samples() if "ended" in line
+    ]
+    looks = [sum(message["role"] == "tool" for message in line["messages"]) for line in lasts]
+    assert [line["rewards"]["Parcel"] for line in lasts] == [count == 1 for count in looks] and 1 in looks
 
 
 def test_own_objective(trial):

@@ -75,6 +75,12 @@ def test_a_mean_per_sample_is_one_per_episode(trial, caller, settings):
     assert ("reads a history again" in run.output) == ("attention" in settings)
 
 
+def test_an_adapter_in_bf16_on_sharded_weights(trial, caller):
+    settings = {"model": {"lora": {"rank": 4}}, "train": {"precision": "bf16", "sharding": "full", "steps": 2}}
+    lines = trial(NO_EXPORT, BOX, settings, model=caller()).run(world=2).metrics()
+    assert all(line["rollout/logprob_gap"] < 0.02 and line["grad_norm"] > 0 and line["tools/calls"] for line in lines)
+
+
 def test_a_tasks_rewards_add_up_and_turns_have_weights(trial, caller):
     run = trial(NO_EXPORT, TALK, {"rollout": {"turn_weights": [0, 3]}}, model=caller()).run()
     model, played = plain.load(run.model), episodes(run.samples())

@@ -91,6 +91,16 @@ def test_a_scan_and_its_next_step_equal_each_row_alone(monkeypatch, kernel, is_d
             with torch.no_grad():
                 stepped = recurrence.Stepping([], over_pack.states).scan(last)
             torch.testing.assert_close(stepped, torch.stack([own[-1] for own in alone]), atol=1e-4, rtol=1e-4)
+        with torch.no_grad():  # as an episode goes on: the prompts first, and the completions from their states
+            prompts, rests = (pack([(pair[side], [0]) for pair in pairs], False, CPU) for side in (0, 1))
+            (first := recurrence.OverPack(prompts, kernel, True)).scan(
+                scan.Inputs(*inputs(prompts.tokens_N, prompts.positions_N))
+            )
+            positions = [place for prompt, rest in pairs for place in range(len(prompt), len(prompt + rest))]
+            second = recurrence.OverPack(rests, kernel, True, recurrence.Stepping([], first.states))
+            expected = torch.cat([own[len(prompt) :] for own, (prompt, _) in zip(alone, pairs, strict=True)])
+            output = second.scan(scan.Inputs(*inputs(rests.tokens_N, positions)))
+        torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("taps", "dilation"), [(4, 1), (3, 2), (1, 1)])

@@ -1,6 +1,7 @@
 """TRL's contract for tools and environments, and what a bad one costs."""
 
 import json
+import re
 import sys
 import threading
 import time
@@ -14,7 +15,7 @@ from oneloop.plan.prepare import prepare_run
 from oneloop.runtime.time_limits import Limit, TimeLimit
 from oneloop.runtime.workers import Job, Workers
 from oneloop.settings.load import load_run
-from tests.support.callers import ENVIRONMENTS, call, episodes
+from tests.support.callers import ENVIRONMENTS, TEMPLATE, call, episodes
 from tests.support.runs import NO_EXPORT, ROWS, read_jsonl, write_jsonl
 from tests.test_episodes import BOX
 
@@ -143,6 +144,12 @@ def test_rewards_get_what_they_get_in_trl_and_each_row_its_environment(own):
         assert all(m["tool_calls"][0]["function"]["name"] == "look" for m in messages[:-1] if m["role"] == "assistant")
         assert last["reward"] == (looks or 0) / 8 and ("Box" in last["rewards"]) == (looks is not None)
     assert "reach neither" not in run.output  # `reset` reads the columns
+
+
+def test_a_template_for_one_call_a_turn_gets_the_results_of_several_as_one(own, caller):
+    refusal = "{% for m in messages if m.tool_calls and m.tool_calls[1:] %}{{ raise_exception('one') }}{% endfor %}"
+    lines = own(model=caller(template=refusal + TEMPLATE)).run().samples()
+    assert any(re.search(r"<\|tool\|>\w+: \d+\.+\n\w+: ", line["prompt"]) for line in lines)
 
 
 def test_an_environment_may_own_the_problems_and_the_reward(own):

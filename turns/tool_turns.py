@@ -154,7 +154,10 @@ class ToolTurns:
     def _next_ids(self, turn: Sample, calls: Sequence[Call], results: Sequence[Message]) -> Any:
         chat = self.spec.chat
         try:
-            more = chat.between_turns(turn.raw_ids[-1], [c.name for c in calls], results, chat.tools(turn.example))
+            between = functools.partial(chat.between_turns, turn.raw_ids[-1], tools=chat.tools(turn.example))
+            if (more := between([call.name for call in calls], results)) is None:  # some take one call a turn
+                together = "\n".join(result["content"] for result in results)
+                more = between([calls[0].name], [result_message(calls[0].name, together)])
         except TooLong:
             return range(self.spec.max_model_len)
         if more is None:

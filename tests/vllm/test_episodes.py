@@ -20,7 +20,7 @@ def test_smollm_plays_with_tools_on_two_ranks(trial, tmp_path):
     AutoModelForCausalLM.from_pretrained(SMOLLM).save_pretrained(tmp_path / "model")
     task = {"environment": f"{ROOT}/examples/box.py:Box", "rewards": {"varied": f"{ROOT}/benchmarks/reward.py:varied"}}
     rollout = {"turns": 3, "max_new_tokens": 32, "temperature": 0.7}
-    sizes = {"task": task, "rollout": rollout, "train": {"steps": 2, "prompts_per_step": 2, "lr": 2e-5}}
+    sizes = {"task": task, "rollout": rollout, "train": {"steps": 2, "prompts_per_step": 2, "lr": 1e-6}}
     run = trial(NO_EXPORT, VLLM, sizes, model=tmp_path / "model")
     ask, shown = {"role": "user", "content": "What is on the box?"}, []
     for label in "58":
