@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-UNREADABLE = ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+UNREADABLE = ValueError, TypeError, SyntaxError, RecursionError, MemoryError, ArithmeticError
 _JSON = json.JSONDecoder(strict=False)  # models put line breaks into strings
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _QUOTE = '<|"|>'
@@ -32,12 +32,17 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
     return _JSON.raw_decode(text, _expect(r"\s*", text, start, "").end())
 
 
-def _one_object(text: str, start: int) -> tuple[Written, int]:
-    call, end = _json_at(text, start)
-    if not isinstance(call, dict):
-        raise ValueError("expected a JSON object")
-    arguments: Any = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
-    return [(call.get("name"), _JSON.decode(arguments) if isinstance(arguments, str) else arguments)], end
+def _objects(text: str, start: int) -> tuple[Written, int]:
+    calls: Written = []
+    while True:
+        call, start = _json_at(text, start)
+        if not isinstance(call, dict):
+            raise ValueError("expected a JSON object")
+        arguments: Any = next(filter(None, map(call.get, ("arguments", "parameters", "args"))), {})
+        calls.append((call.get("name"), _JSON.decode(arguments) if isinstance(arguments, str) else arguments))
+        if not (another := re.compile(r"\s*[;,]?\s*(?=\{)").match(text, start)):
+            return calls, start
+        start = another.end()
 
 
 def _name_and_json(head: str, text: str, start: int) -> tuple[Written, int]:
@@ -114,10 +119,16 @@ def _invoke(prefix: str, block: str) -> Form:
 
 
 FORMS = {
-    "JSON in <tool_call>": Form("<tool_call>", _one_object),
+    "JSON in <tool_call>": Form("<tool_call>", _objects),
     "<function=NAME>": Form(
         "<tool_call>",
-        partial(_tagged, r"\s*<function=([^>]*)>", r"<parameter=([^>]*)>\n?", r"\n?</parameter>", "</function>"),
+        partial(
+            _tagged,
+            r"\s*<function=([^>]*)>",
+            r"<parameter=([^>]*)>\n?",
+            r"\n?</parameter>",
+            "</(?:function|tool_call)>",
+        ),
         is_typed=False,
     ),
     "<arg_key>": Form(
@@ -127,7 +138,7 @@ FORMS = {
     ),
     "bare JSON": Form(
         r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)")',
-        _one_object,
+        _objects,
     ),
     "[TOOL_CALLS]": Form(r"\[TOOL_CALLS\]", partial(_name_and_json, r"([^\[]*)(?:\[CALL_ID\]\w*)?\[ARGS\]")),
     "to=functions": Form(
@@ -139,6 +150,6 @@ FORMS = {
     "DSML": _invoke("｜DSML｜ ?", r"\w*calls"),
     "atem": _invoke("atem:", "function_calls"),
     "<|content_invoke_tool_json|>": Form(
-        r"(?:(?:<\|end_message\|>)?<\|message_model\|>)?[\w.-]{0,64}<\|content_invoke_tool_json\|>", _one_object
+        r"(?:(?:<\|end_message\|>)?<\|message_model\|>)?[\w.-]{0,64}<\|content_invoke_tool_json\|>", _objects
     ),
 }

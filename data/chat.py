@@ -1,7 +1,10 @@
 """Between text and token ids. Every prompt and every reference answer is tokenized here and nowhere else."""
 
+import bisect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from oneloop import thinking
 from oneloop.data.control_tokens import BREAK, ControlTokens
@@ -53,6 +56,17 @@ class ChatFormat:
 
     def encode(self, prompt_text: str) -> list[int]:
         return self.control.encode(prompt_text, add_special_tokens=not self.templated)  # a template writes its own BOS
+
+    def encode_again(self, text: str, before: str, ids: np.ndarray) -> tuple[int, list[int]]:
+        """`encode(text)`, as so many of the `ids` of an earlier text and then more. No token spans a control token."""
+        starts = [found.start() for found in self.control.pattern.finditer(before)] if self.templated else []
+        places = np.flatnonzero(np.isin(ids, list(self.control.structure)))
+        shared = bisect.bisect(starts, False, key=lambda start: not text.startswith(before[: start + 1]))
+        if shared and len(starts) == len(places) and self.control.pattern.match(text, starts[shared - 1]):
+            more = self.control.encode(text[starts[shared - 1] :])
+            if more[0] == ids[places[shared - 1]]:
+                return int(places[shared - 1]), more
+        return 0, self.encode(text)
 
     def encode_prompt(self, prompt: Prompt, example: Example = BARE) -> list[int]:
         return self.encode(self.render(prompt, example))

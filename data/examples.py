@@ -42,16 +42,18 @@ class ExampleFile:
         wanted = [name for name in PROMPT_COLUMNS if name in self.columns] or PROMPT_COLUMNS
         present = [name for name in wanted if name in row.keys and name not in self.missing]
         if not (self.needs_prompt or any(row.peek(name) for name in present)):  # an environment's `reset` writes it
-            return Example("", _as_text(row.pop("completion")), row.values, origin)
-        if not present:
+            prompt: Prompt = ""
+            last_turn, completion = None, row.pop("completion")
+        elif present:
+            name = next((name for name in present if row.values[row.keys[name]] is not None), present[0])
+            source = _plain(row.sources.get(name, name))
+            value = _alpaca(row, name) if source == "instruction" else row.pop(name)
+            row.read.add(row.keys[name])
+            completion, is_chat = row.pop("completion"), name != "prompt" or source in PROMPT_COLUMNS[1:]
+            prompt, last_turn = _prompt(value, is_chat, completion is None, origin)
+        else:
             self._remember_names(given)
             raise self._no_column(origin, wanted[0])
-        name = next((name for name in present if row.values[row.keys[name]] is not None), present[0])
-        source = _plain(row.sources.get(name, name))
-        value = _alpaca(row, name) if source == "instruction" else row.pop(name)
-        row.read.add(row.keys[name])
-        completion = row.pop("completion")
-        prompt, last_turn = _prompt(value, name != "prompt" or source in PROMPT_COLUMNS[1:], completion is None, origin)
 
         is_turn = not isinstance(prompt, str) and spells_messages(completion)
         if (turn := _completion(from_text(completion) if is_turn else completion, origin)) and last_turn:

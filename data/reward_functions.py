@@ -90,7 +90,9 @@ class RewardFunction:
         if is_built_in and (problem := rewards.setup_problem(self.reference, config.args)):
             raise UserError(f"{self.key}: {problem}")
         self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
-        self.wanted = [c for c in self.wanted if c != "environments" or c in named or reads_any]  # they may not pickle
+        self.wanted = [
+            c for c in self.wanted if c != "environments" or c in named or not config.isolated
+        ]  # may not pickle
         self.is_built_in = is_built_in
         self.wanted += [ON_REQUEST] * (ON_REQUEST in named)
         self.wanted_of_run = [name for name in of_the_run if name not in columns]

@@ -115,6 +115,8 @@ class RewardModel:
                 *_messages(sample.prompt),
                 *(sample.messages or [{"role": "assistant", "content": sample.text}]),
             ]
+            if sample.messages:
+                messages = list(self.control.template.acceptable(messages, sample.example.tools))
             ids = self.control.encode(
                 self.control.template.render(*self.control.as_text([messages, sample.example.tools]))
             )

@@ -4,14 +4,13 @@ That is the template's own rendering of the conversation, from the generation pr
 Where the rendering does not continue the generation prompt, or loses part of the answer, we write the turn ourselves.
 """
 
-import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from oneloop import thinking
 from oneloop.data.control_tokens import ControlTokens
-from oneloop.data.template import REASONING_KEYS, USER, function_of, reasoning_of
+from oneloop.data.template import REASONING_KEYS, USER, call_as_text, function_of, reasoning_of
 from oneloop.records import Message, Tools
 from oneloop.runtime.errors import UserError
 
@@ -127,8 +126,7 @@ class TargetWriter:
             raise UserError(
                 f"the model's chat template cannot write this turn's {len(calls)} tool calls. Some take one a turn."
             )
-        written = ({key: function_of(call)[key] for key in ("name", "arguments")} for call in calls)
-        return "\n".join(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in written)
+        return "\n".join(map(call_as_text, calls))
 
 
 def _thinking_apart(reply: Message) -> Message:

@@ -145,6 +145,8 @@ class TeacherInputBuilder:
             if characters:
                 shown = context.template.replace("{context}", context.text[:characters])
                 messages = teacher_messages(messages, shown, self.options.placement)
+            if sample.turn:
+                messages = list(self.chat.template.acceptable(messages, self.chat.tools(sample.example)))
             text = self.chat.render(messages, sample.example)
             return array("i", self.chat.encode(self.templates.for_teacher(text, sample) if self.templates else text))
 

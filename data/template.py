@@ -12,6 +12,7 @@ from typing import Any
 
 from oneloop import thinking
 from oneloop.records import Message, Tools
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -47,6 +48,17 @@ class Template:
             return self.render(messages, tools, generation_prompt)
         except UserError:
             return ""
+
+    def acceptable(self, messages: Sequence[Message], tools: Tools) -> Sequence[Message]:
+        """Another model's episode. If this template refuses its calls, they become text, and results a user's turns."""
+        if all(message["role"] != "tool" for message in messages) or self.attempt(messages, tools):
+            return messages
+        ranks.print0_once("note: a teacher's or a reward model's template refuses some calls, and gets them as text.")
+        turns = []
+        for role, run in itertools.groupby(messages, lambda m: "user" if m["role"] == "tool" else m["role"]):
+            parts = (part for m in run for part in (m["content"], *map(call_as_text, m.get("tool_calls") or ())))
+            turns.append({"role": role, "content": "\n".join(filter(None, parts)) or "."})
+        return turns
 
     def left_out(self, messages: Sequence[Message], tools: Tools) -> list[str]:
         """The parts of such a prompt that never reach the model. It is tried once for each shape of conversation."""
@@ -148,6 +160,11 @@ class ChatTemplate(Template):
 
 def reasoning_of(message: Message) -> str:
     return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text.strip()), "")
+
+
+def call_as_text(call: Any) -> str:
+    written = {key: function_of(call)[key] for key in ("name", "arguments")}
+    return f"<tool_call>\n{json.dumps(written, ensure_ascii=False)}\n</tool_call>"
 
 
 def function_of(call: Any) -> dict[str, Any]:

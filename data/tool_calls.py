@@ -12,8 +12,8 @@ from oneloop.data.template import CALL, CALLING, FUNCTION, QUESTION, TOOL, USER
 from oneloop.records import Example, Message, Tools
 from oneloop.runtime.errors import UserError, brief
 
-OPENERS = tuple(opener.lstrip() for opener in thinking.TAGS | thinking.CHANNELS)
-LONGEST_NAME = 128
+CLOSERS = {opener.lstrip(): closer for opener, closer in (thinking.TAGS | thinking.CHANNELS).items()}
+LONGEST_NAME, DEEPEST = 128, 32
 
 
 class Call(NamedTuple):
@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 class CallReader:
-    """It takes the first way of reading that gives back a call which the template has written."""
+    """It uses the ways of reading that give back a call which the template has written, the tokenizer's own first."""
 
     def __init__(self, chat: ChatFormat) -> None:
         self.chat, template = chat, chat.template
@@ -37,12 +37,15 @@ class CallReader:
         wanted = Call(str(FUNCTION["name"]), {"x": "two words"})
         reply = CALLING | {"tool_calls": [CALL | {"function": {"name": wanted.name, "arguments": wanted.arguments}}]}
         prompt, target = chat.target(QUESTION, Example("", tools=[TOOL]), reply)
-        has_own = bool(getattr(chat.tokenizer, "response_template", None))
-        ways: dict[str, Form | None] = {"the tokenizer's response template": None} if has_own else {}
-        for self.name, self.form in (ways | FORMS).items():
-            if self.read(thinking.open_tag(prompt) + target.text, [TOOL])[1] == [wanted]:
-                break
-        else:
+        text = thinking.open_tag(prompt) + target.text
+        forms = (
+            name for name, form in FORMS.items() if self._by_form(form, _apart(text, form)[1], [TOOL])[1] == [wanted]
+        )
+        self.name = next(forms, "")
+        self.form, self.has_own = FORMS.get(self.name), bool(getattr(chat.tokenizer, "response_template", None))
+        self.has_own = self.has_own and self._by_tokenizer(text, [TOOL])[1] == [wanted]
+        self.name = "the tokenizer's response template" if self.has_own else self.name
+        if not self.name:
             raise UserError(
                 f"the model's chat template writes calls in an unknown form, {target.text[-120:]!r}. "
                 "Give the tokenizer a `response_template`."
@@ -55,9 +58,13 @@ class CallReader:
 
     def read(self, text: str, tools: Tools) -> tuple[Message, list[Call]]:
         """`text` begins with any think tag that the prompt left open. A call within the thinking is none."""
-        thought, rest = (thinking.leading_block(text) if text.lstrip().startswith(OPENERS) else None) or ("", text)
-        content, calls = self._by_form(self.form, rest, tools) if self.form else self._by_tokenizer(text, rest, tools)
-        message: Message = {"role": "assistant", "content": content if calls else thinking.answer_of(text)}
+        thought, rest = _apart(text, self.form)
+        content, calls = self._by_tokenizer(text, tools) if self.has_own and rest.strip() else ("", [])
+        if self.form and all(call.flaw for call in calls):  # a response template knows only its template's own way
+            content, calls = self._by_form(self.form, rest, tools)
+        if all(call.flaw for call in calls):
+            content = thinking.answer_of(text)
+        message: Message = {"role": "assistant", "content": content}
         functions = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.flaw]
         more = {"reasoning_content": thought, "tool_calls": [{"type": "function", "function": f} for f in functions]}
         return message | {key: value for key, value in more.items() if value}, calls
@@ -74,14 +81,14 @@ class CallReader:
                 place = max(opener.end(), place + 1)
         return content, calls
 
-    def _by_tokenizer(self, text: str, rest: str, tools: Tools) -> tuple[str, list[Call]]:
+    def _by_tokenizer(self, text: str, tools: Tools) -> tuple[str, list[Call]]:
         ending = self.chat.control.spelling(self.chat.call_end)
         try:
             parsed = self.chat.tokenizer.parse_response(text + ending, prefix=self.header, tools=tools)
             functions = (call.get("function", call) for call in parsed.get("tool_calls") or ())
             calls = [_checked(function.get("name"), function.get("arguments") or {}) for function in functions]
         except (*UNREADABLE, AttributeError, KeyError) as error:
-            return rest, [_unreadable(error)] * bool(rest.strip())
+            return "", [_unreadable(error)]
         return (parsed.get("content") or "").removesuffix(ending).strip(), calls
 
 
@@ -89,11 +96,28 @@ def result_message(name: str, content: str) -> Message:
     return {"role": "tool", "name": name, "content": content}
 
 
+def _apart(text: str, form: Form | None) -> tuple[str, str]:
+    """The thinking and the rest. A tag within a call is none, nor is one within the text that never closes."""
+    tag, call = re.search(thinking.any_of(CLOSERS), text), form and re.search(form.opener, text)
+    if not tag or (call and call.start() < tag.start()):
+        return "", text
+    before, (thought, closer, rest) = text[: tag.start()].lstrip(), text[tag.end() :].partition(CLOSERS[tag[0]])
+    return ("", text) if before and not closer else (thought.strip(), before + rest.lstrip("\n"))
+
+
 def _checked(name: Any, arguments: Any) -> Call:
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST_NAME):
         raise ValueError("expected the tool's name")
     if not isinstance(arguments, dict):
         raise ValueError("expected the arguments as an object")
+    level: list[Any] = [arguments]
+    for _ in range(DEEPEST):
+        inner = (
+            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list | tuple)
+        )
+        level = [item for items in inner for item in items]
+    if level:
+        raise ValueError(f"the arguments are nested over {DEEPEST} deep")
     text = json.dumps(arguments, ensure_ascii=False)  # a Python literal can hold more than JSON can
     return Call(name, json.loads(text.encode(errors="replace")))
 

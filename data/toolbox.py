@@ -53,17 +53,16 @@ class Environment:
     def reset(self, instance: Any, example: Example) -> Any:
         return instance.reset(**copy.deepcopy(self.row(example)))
 
-    def observed(self, prompt: Prompt, observation: Any) -> list[Message]:
-        """The prompt, with what `reset` returned behind its last user message."""
-        messages = as_messages(prompt)
-        if observation is None:
-            return messages
-        if not isinstance(observation := text_of_parts(observation), str):
-            raise UserError(f"{self.key}: {self.name}.reset must return text or None, not {observation!r:.80}.")
-        if (last := max((n for n, m in enumerate(messages) if m["role"] == "user"), default=None)) is None:
-            return [*messages, {"role": "user", "content": valid_text(observation)}]
-        messages[last] = messages[last] | {"content": messages[last]["content"] + valid_text(observation)}
-        return messages
+    def observation(self, value: Any, prompt: Prompt, example: Example) -> str:
+        """What `reset` returned, as text."""
+        if not isinstance(text := "" if value is None else text_of_parts(value), str):
+            raise UserError(f"{self.key}: {self.name}.reset must return text or None, not {value!r:.80}.")
+        if not (prompt or text.strip()):
+            raise UserError(
+                f"{example.origin or 'An example'} has no prompt, and {self.name}.reset returned none. It has "
+                f"{', '.join(example.info) or 'no columns':.300}. task.columns.prompt names the prompt's column."
+            )
+        return valid_text(text)
 
 
 class Toolbox:
@@ -117,6 +116,15 @@ class Toolbox:
         for tool in (self.tools(example) or [])[known:][:plays]:
             said = f"a row has the schema of {_name(tool)}, and no function has that name, so a call gets an error."
             ranks.print0_once(Note(said, example.origin))
+
+
+def observed(prompt: Prompt, observation: str) -> list[Message]:
+    """The prompt, with the text behind its last user message."""
+    messages = as_messages(prompt)
+    if (last := max((n for n, m in enumerate(messages) if m["role"] == "user"), default=None)) is None:
+        return messages + [{"role": "user", "content": observation}] * bool(observation)
+    messages[last] = messages[last] | {"content": messages[last]["content"] + observation}
+    return messages
 
 
 def as_messages(prompt: Prompt) -> list[Message]:

@@ -29,5 +29,9 @@ def check_episodes(config: Config, task: Task, objective: Objective, toolbox: To
         raise UserError("rollout.stop_reward: with tools, there is no reward before an episode has ended. Remove it.")
     if toolbox.has_tools and rollout.turns == 1:
         ranks.print0_once("warning: rollout.turns is 1, and the calls of an episode's last turn are not run.")
+    if (type(task).prompt, type(task).prompts) != (Task.prompt, Task.prompts):
+        ranks.print0_once(
+            f"note: with tools, {type(task).__name__} writes only the first prompt, and scores at the end."
+        )
     for clash in set(toolbox.reward_names).intersection(task.reward_names):
         raise UserError(f"task.rewards.{clash}: the environment's own reward has that name. Choose another.")

@@ -17,10 +17,10 @@ def fitted(row: Row, most_tokens: int) -> list[Row]:
     turns = row.sample.turns
     if not turns:
         return [row]
-    if (length := sum(turn.length for turn in turns)) != row.sample.length:
+    if not all(map(np.array_equal, row.sample.pair, joined(turns).pair)):
         raise UserError(
-            f"A row's sample has {row.sample.length} tokens, and its turns {length}. An episode's ids cannot be "
-            "changed: give some tokens a weight of 0, or make rows of its `turns`."
+            "A row's sample is an episode, and has other ids than its turns. To leave tokens out, give them a weight "
+            "of 0. To change ids, make rows of the samples in its `turns`."
         )
     if any(turn.weight != 1 for turn in turns):
         weights = np.repeat([turn.weight for turn in turns], [turn.length for turn in turns])

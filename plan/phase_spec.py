@@ -23,11 +23,13 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, located
 from oneloop.settings.schema import Config
 
+NO_IDS = np.zeros(0, np.int32)
 NOT_SAMPLED = {"truncated": False, "turns": (), **dict.fromkeys(["logprobs", "score", "ended", "messages", "tool_use"])}
 
 
 class _Target(NamedTuple):
-    earlier: tuple[int, np.ndarray] | None  # for a turn within the prompt: the messages and the ids before it
+    # For a turn within the prompt: the messages before it, the ids that it keeps of the last one's prompt, and more.
+    earlier: tuple[int, int, np.ndarray] | None
     ids: "array[int]"
     text: str
     deviation: str | None
@@ -145,23 +147,28 @@ class PhaseSpec:
         return list(map(self._answered, samples, ranks.divided(self._encoded_targets, samples)))
 
     def _encoded_targets(self, sample: Sample) -> list[_Target]:
-        encoded = []
+        encoded, last, last_ids = [], "", NO_IDS
         for before, reply in self.targets(sample.prompt, sample.example):
             with located(sample.example.origin):
                 prompt, target = self.chat.target(before, sample.example, reply)
             ids = self.chat.encode_target(prompt, target)
-            own = None if before is sample.prompt else (len(before), np.array(self.chat.encode(prompt), np.int32))
+            own = None
+            if before is not sample.prompt:
+                kept, more = self.chat.encode_again(prompt, last, last_ids)
+                own = len(before), kept, np.array(more, np.int32)
+                last, last_ids = prompt, np.concatenate([last_ids[:kept], own[2]])
             encoded.append(_Target(own, array("i", ids), self.chat.spell(ids[:-1]), target.deviation))
         return encoded
 
     def _answered(self, sample: Sample, targets: Sequence[_Target]) -> Sample | None:
-        turns = list[Sample]()
+        turns, last_ids = list[Sample](), NO_IDS
         for earlier, ids, text, deviation in targets:
             if deviation and self.trains_on_references:
                 ranks.print0_once(Note(deviation, sample.example.origin))
             own: dict[str, Any] = {"completion_ids": ids, "text": text, "author": "reference"} | NOT_SAMPLED
             if earlier:
-                own |= {"prompt": sample.prompt[: earlier[0]], "prompt_ids": earlier[1]}
+                last_ids = np.concatenate([last_ids[: earlier[1]], earlier[2]])
+                own |= {"prompt": sample.prompt[: earlier[0]], "prompt_ids": last_ids}
             turns.append(replace(sample, turn=len(turns) if self.trains_all_turns else sample.turn, **own))
         return None if not turns else joined(turns) if self.trains_all_turns else turns[0]
 

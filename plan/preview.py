@@ -10,6 +10,7 @@ from oneloop.data.prompts import PromptsTask, reward_models
 from oneloop.data.reward_code import blamed
 from oneloop.data.scoring import checked_scores
 from oneloop.data.tool_calls import CallReader, result_message
+from oneloop.data.toolbox import observed
 from oneloop.models.packing import stretches
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Context, Example, JointAction, Sample, Score, pairs_of
@@ -75,7 +76,7 @@ def _blank(spec: PhaseSpec, example: Example) -> Sample:
         with blamed(kind.key, kind.reference):
             observation = kind.reset(kind.probe, example)
             observation = Background(Limit(), observation).result() if inspect.isawaitable(observation) else observation
-        prompt = kind.observed(prompt, observation)
+        prompt = observed(prompt, kind.observation(observation, prompt, example))
     ids = spec.encode(prompt, example)
     return Sample(example, prompt, ids, [spec.chat.end_id], "", open_tag=spec.chat.open_tag(ids))
 

@@ -9,6 +9,7 @@ from oneloop import thinking
 from oneloop.data.chat import ChatFormat
 from oneloop.data.control_tokens import BREAK, TooLong, check_length
 from oneloop.data.eval_sets import name_problem
+from oneloop.data.targets import Target
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, Message, Prompt
@@ -135,28 +136,35 @@ def _too_long(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader)
 
 
 def _over_a_token_limit(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader) -> str | None:
-    chat, target = spec.chat, None
-    with located(example.origin):
-        for before, turn in spec.targets(prompt, example) if spec.trains_on_references else ():
-            if before is not prompt and (deviation := chat.target(before, example, turn)[1].deviation):
-                reader.note(Note(deviation, example.origin))
-        if spec.trains_on_references and (reply := example.reference):
-            text, target = chat.target(prompt, example, reply)
-        else:
-            text = chat.render(prompt, example)
-        check_length(whole := text + (target.text if target else ""))
-        reader.read(prompt, example, whole)
-        if target and target.deviation:
-            reader.note(Note(target.deviation, example.origin))
-        window = spec.model.max_length or math.inf
-        # A token covers at least a byte, so most examples need no tokenizing. 8 allows for added special tokens.
-        sizes = [len(part.encode(errors="replace")) + 8 for part in (text, whole)]
-        if sizes[0] <= spec.prompt_limit and sizes[1] <= window and BREAK not in whole:
-            return None
-        length = len(chat.encode(text))
-        total = length + len(chat.encode_target(text, target)) if target else 0
-    if length > spec.prompt_limit:
+    """The last turn first. An earlier one can be longer, where the template drops its thinking from later prompts."""
+    turns: list[tuple[Prompt, Message | None]] = [*spec.targets(prompt, example)] if spec.trains_on_references else []
+    turns += [(prompt, None)] * (not turns or turns[-1][0] is not prompt)
+    last = ""
+    for before, reply in reversed(turns):
+        with located(example.origin):
+            text, target = (
+                spec.chat.target(before, example, reply) if reply else (spec.chat.render(before, example), None)
+            )
+            check_length(whole := text + (target.text if target else ""))
+            if before is prompt:
+                reader.read(prompt, example, last := whole)
+            if target and target.deviation:
+                reader.note(Note(target.deviation, example.origin))
+            is_within = before is not prompt and last.startswith(whole)
+            if not is_within and (problem := _measured(text, target, example, spec)):
+                return problem
+    return None
+
+
+def _measured(text: str, target: Target | None, example: Example, spec: PhaseSpec) -> str | None:
+    chat, whole, window = spec.chat, text + (target.text if target else ""), spec.model.max_length or math.inf
+    # A token covers at least a byte, so most examples need no tokenizing. 8 allows for added special tokens.
+    sizes = [len(part.encode(errors="replace")) + 8 for part in (text, whole)]
+    if sizes[0] <= spec.prompt_limit and sizes[1] <= window and BREAK not in whole:
+        return None
+    if (length := len(chat.encode(text))) > spec.prompt_limit:
         return spec.over_the_limit(length, example)
+    total = length + len(chat.encode_target(text, target)) if target else 0
     if total > window and "reference" in spec.objective.authors:
         return (
             f"{example.origin or 'An example'}: prompt and completion have {total} tokens, and the model takes "

@@ -8,6 +8,7 @@ A late call is ended in the mildest way that works:
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import ctypes
 import functools
@@ -132,6 +133,14 @@ class Background:
         if error is not None:
             raise error
         return value
+
+    def is_stranded(self) -> bool:
+        """Wait until there is a result, the limit has passed, or its loop was given up since another call blocks it."""
+        while not (self._future.done() or self.limit.has_passed):
+            if self._loop is not _event_loop():
+                return True
+            concurrent.futures.wait([self._future], min(LOOP_PATIENCE, self.limit.left or LOOP_PATIENCE))
+        return False
 
     def cancel(self) -> None:
         self._future.cancel()

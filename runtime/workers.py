@@ -4,7 +4,6 @@ All calls of one owner run on one thread, since objects such as a database's con
 them. Coroutines run on the event loop that rewards use too.
 """
 
-import asyncio
 import collections
 import contextlib
 import inspect
@@ -22,6 +21,10 @@ from oneloop.runtime.time_limits import Background, Limit, TimeLimit, call_withi
 
 Owner = TypeVar("Owner", bound=Hashable)
 TICK = 0.05  # seconds between looks at the deadlines
+
+
+class Stranded(RuntimeError):
+    pass
 
 
 class Job(NamedTuple):
@@ -49,9 +52,14 @@ class _Running:
             value = call_within(limit, job.function) if on_main_thread else job.function()
             if inspect.isawaitable(value):
                 self.is_awaiting = True
-                value = Background(limit, value).result()
+                if (call := Background(limit, value)).is_stranded():
+                    call.cancel()
+                    raise Stranded("another call blocked the event loop")
+                value = call.result()
             value = job.then(value)
-        except (Exception, SystemExit, asyncio.CancelledError, TimeLimit) as raised:
+        except BaseException as raised:
+            if on_main_thread and isinstance(raised, KeyboardInterrupt):
+                raise
             error = raised
         return Outcome(value, TimeLimit(limit) if limit.has_passed else error, time.monotonic() - self.started)
 

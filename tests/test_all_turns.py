@@ -1,14 +1,16 @@
 """`task.train_turns: all`, against the template's own rendering of each turn."""
 
 import json
+import random
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
 from tests.support import plain
 from tests.support.models import write_model
 from tests.support.runs import NO_EXPORT, read_jsonl, write_jsonl
-from tests.support.templates import ASK, CALLING, RESULT, TIN, TRACK, tokenizer_for
+from tests.support.templates import ASK, CALLING, RESULT, TIN, TRACK, chat_for, tokenizer_for
 
 SFT = {"objective": {"name": "sft"}, "task": {"train_turns": "all", "rewards": {"accuracy": None}}}
 SFT |= {"rollout": {"max_prompt_tokens": 3000}}
@@ -52,6 +54,29 @@ def test_each_turn_is_trained_behind_its_own_prompt_in_about_one_pass(trial, tmp
     assert run.metrics()[1]["tokens/forwarded"] < histories + plain.tokens(lines)
     if template == "qwen2_5":
         assert run.run("--dry-run").output.count("⟧") == 1 + 3
+
+
+def test_an_earlier_turn_is_measured_although_the_template_drops_its_thinking(trial, tmp_path):
+    run = trial(NO_EXPORT, SFT, model=write_model(tmp_path / "model", "qwen3", 0, tokenizer_for("qwen3")))
+    write_jsonl(run.data, [{"messages": [ASK, TIN | {"reasoning_content": "x" * n}, ASK, LEAD]} for n in (2000, 9)])
+    run.attempt().refused("train.jsonl", "the model takes 1024")
+    assert "dropped 1 of 2" in run.run("task.overlong_prompts=drop").output
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4", "gptoss", "smollm2"])
+def test_a_prompt_that_is_tokenized_from_an_earlier_one_has_its_own_ids(name):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct") if name == "smollm2" else name
+    chat, rng, kept_any = chat_for(tokenizer), random.Random(0), 0
+    for _ in range(20):
+        messages, before, ids = [], "", np.zeros(0, int)
+        for _ in range(4):
+            said = "".join(rng.choices(["a", " ", "\n", "<|im_end|>", "é"], k=4)) + "."
+            messages = [*messages[: rng.choice([0, 2, 99, 99])], ASK | {"content": said}]
+            kept, more = chat.encode_again(text := chat.render(messages), before, ids)
+            before, ids, kept_any = text, np.array([*ids[:kept], *more]), kept_any + bool(kept)
+            assert ids.tolist() == chat.encode(text)
+            messages.append(TIN | {"reasoning_content": said})
+    assert kept_any > 30
 
 
 def test_real_conversations(trial, public_data):

@@ -1,8 +1,14 @@
 """The tool `python` and the task `reasoning_gym`, in the real sandbox."""
 
+import functools
+import json
+import time
+
 import pytest
 
 from oneloop import Sample, UserError
+from oneloop.runtime.time_limits import Limit, TimeLimit
+from oneloop.runtime.workers import Job, Workers
 from oneloop.tasks.code.tool import PythonTool
 from oneloop.tasks.gym.task import GymConfig, GymTask
 from tests.support.callers import call, episodes
@@ -21,6 +27,8 @@ def test_python_shows_what_a_notebook_would_and_keeps_to_its_limits(tmp_path):
         "Traceback (most recent call last):",
         '  File "code", line 2, in <module>',
     ]
+    assert python("import sys; sys.exit('bad')") == "bad\n"
+    assert "Ran 1 test" in python("import unittest\nclass T(unittest.TestCase):\n def test(self): 1\nunittest.main()")
     assert "SyntaxError" in python("def") and "MemoryError" in python("bytes(2**32)")
     assert "FileNotFoundError" in python(f"open({str(secret)!r}).read()") and "No module" in python("import torch")
     failures = {"print('so far')\n9**9**9": "time limit.*\nso far", "while 1: print(1)": "output limit"}
@@ -31,6 +39,16 @@ def test_python_shows_what_a_notebook_would_and_keeps_to_its_limits(tmp_path):
         PythonTool(timout=1)
 
 
+def test_a_call_that_is_late_in_the_queue_holds_up_no_other():
+    python, workers, outcomes = PythonTool(concurrency=1), Workers(None), {}
+    for code, seconds in (("import time; time.sleep(1.5)", 30), ("1", 0.3), ("2", 30)):
+        workers.submit(code, Job(functools.partial(python, code), Limit(seconds)))
+        time.sleep(0.1)
+    while workers.is_busy:
+        outcomes |= dict(workers.finished(wait=True))
+    assert isinstance(outcomes["1"].error, TimeLimit) and outcomes["2"].value == "2\n"
+
+
 def gym(**settings):
     task = GymTask(GymConfig(name="reasoning_gym", train_size=20, eval_size=4, **settings), seed=0)
     task.prepare(None, None)
@@ -38,8 +56,6 @@ def gym(**settings):
 
 
 def test_the_problems_and_scores_are_the_packages_own_and_an_answer_runs_in_the_sandbox(tmp_path):
-    import json
-
     import reasoning_gym
 
     task = gym(datasets={"chain_sum": {"max_terms": 3}, "spiral_matrix": None}, sandbox={"timeout": 2})
@@ -65,7 +81,9 @@ def test_the_problems_and_scores_are_the_packages_own_and_an_answer_runs_in_the_
     task.unload()
 
 
-def test_a_wrong_data_set_or_setting_is_named():
+def test_a_wrong_data_set_or_setting_is_named_and_so_is_a_scorer_that_takes_anything(capsys):
+    gym(datasets={"game_of_life_halting": {"grid_size_x": 12, "grid_size_y": 12}}).examples("train")
+    assert "game_of_life_halting gives full marks" in capsys.readouterr().out
     with pytest.raises(UserError, match="Did you mean 'chain_sum'"):
         gym(datasets="chainsum")
     with pytest.raises(UserError, match=r"task\.datasets\.chain_sum.*terms"):

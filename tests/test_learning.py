@@ -32,6 +32,6 @@ def test_grpo_raises_the_reward_and_lowers_it_with_the_advantage_flipped(trial, 
 def test_a_reward_at_the_end_reaches_the_turn_that_calls_the_tool(trial, caller):
     """Each turn's own text would earn nothing. benchmarks/episodes.py learns to use the result too."""
     task = {"environment": f"{ENVIRONMENTS}:Box", "rewards": {"accuracy": None}}
-    settings = {"task": task, "rollout": {"turns": 2, "max_new_tokens": 2, "group_size": 16}, "train": {"steps": 15}}
+    settings = {"task": task, "rollout": {"turns": 2, "max_new_tokens": 2, "group_size": 16}, "train": {"steps": 30}}
     lines = trial(NO_EXPORT, settings, {"log": {"rollouts_every": 0}}, model=caller()).run(record=False).metrics()
     assert lines[0]["tools/calls"] < 0.3 and lines[-1]["tools/calls"] > 0.9

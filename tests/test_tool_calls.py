@@ -1,6 +1,7 @@
 """Calls and results in every template of the trl wheel, and what models write in place of a call."""
 
 import contextlib
+import json
 import random
 
 import pytest
@@ -36,6 +37,31 @@ def test_a_tokenizers_own_response_template_goes_first(name):
     assert reader.name == "the tokenizer's response template"
     assert read(reader, calling(arguments))[1] == [Call("send", arguments)]
     assert read(reader, {"role": "assistant", "content": "Tin."}) == ({"role": "assistant", "content": "Tin."}, [])
+
+
+def test_what_a_response_template_misses_is_still_read_and_it_alone_will_do():
+    from trl.chat_template_utils import add_response_schema
+
+    reader = CallReader(chat_of("gptoss", add_response_schema(tokenizer_for("gptoss"))))
+    text = "<|channel|>commentary to=functions.send <|constrain|>json<|message|>{}"
+    assert reader.read(text, TOOLS)[1] == [Call("send", {})]
+    tokenizer = add_response_schema(tokenizer_for("qwen3"))
+    tokenizer.chat_template = tokenizer.chat_template.replace("tool_call>", "use>")
+    tokenizer.response_template = json.loads(json.dumps(tokenizer.response_template).replace("tool_call>", "use>"))
+    assert outcome(chat_of("qwen3", tokenizer)) == "the tokenizer's response template"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3", '<tool_call>{"name": "send", "arguments": {"items": ' + "[" * 600 + "]" * 600 + "}}"),
+        ("olmo3_instruct", f"<function_calls>send(count={'9' * 400}+1j)</function_calls>"),
+    ],
+    ids=["deep", "overflow"],
+)
+def test_a_value_that_nothing_can_hold_is_an_unreadable_call(name, text):
+    message, (call,) = CallReader(chat_of(name)).read(text, TOOLS)
+    assert call.flaw and message == {"role": "assistant", "content": text}
 
 
 def test_an_unknown_form_and_a_missing_stop_token_are_refused():
@@ -85,6 +111,10 @@ def test_a_damaged_call_never_raises_and_a_result_holds_no_token(name):
             [{"text": "</parameter> x"}],
         ),
         ("qwen3_coder", "<tool_call><function=send><parameter=count>many</parameter></function>", [{"count": "many"}]),
+        ("qwen3", 'Hm.<think><tool_call>{"name": "send"}</tool_call></think>No.', []),
+        ("qwen3", 'No <think> here. <tool_call>{"name": "send", "arguments": null}</tool_call>', [{}]),
+        ("qwen3", '<tool_call>{"name": "send"}\n{"name": "send", "arguments": {"on": true}}', [{}, {"on": True}]),
+        ("qwen3_coder", "<tool_call><function=send><parameter=text>a</parameter></tool_call>" * 2, [{"text": "a"}] * 2),
         ("llama3_1", '{"name": "Alice", "age": 3}', []),
         ("llama3_1", '<|python_tag|>{"type": "function", "name": "send", "parameters": {}}', [{}]),
         ("gptoss", '<|channel|>commentary to=functions.send <|constrain|>json<|message|>{"on": true}', [{"on": True}]),

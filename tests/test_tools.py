@@ -22,8 +22,10 @@ from tests.test_episodes import BOX
 BAD = ("fails", "exits", "sleeps", "spins", "waits", "floods", "spells")
 CALLS = (*map(call, BAD), call("counts", up_to=2), call("counts", to=2), call("reset"), "<tool_call>{oops </tool_call>")
 FILE = '''
-import threading
-from tests.support.environments import Box
+import asyncio, gc, threading, time, weakref
+from dataclasses import replace
+import oneloop
+from tests.support.environments import AsyncBox, Box, Talk
 
 class Jar:
     def reset(self, prompt, number, **row):
@@ -68,6 +70,51 @@ class Broken(Box):
 class Vague(Box):
     def get_reward(self):
         return "good"
+
+class Quiet(Box):
+    def reset(self, **row): ...
+class Wordy(Box):
+    def reset(self, number, **row):
+        return super().reset(number) + "x" * 9000 * (number == 0) + "!"
+
+class Stuck(Box):
+    def look(self, side: str) -> str:
+        """Hangs in box 0.
+
+        Args:
+            side: Any.
+        """
+        time.sleep(60 * (self.number == 0))
+    def get_reward(self):
+        return self.database.execute("select 1").fetchone()[0]
+
+class Blocking(AsyncBox):
+    async def look(self, side: str) -> str:
+        """Blocks the event loop in box 0.
+
+        Args:
+            side: Any.
+        """
+        time.sleep(60 * (self.number == 0))
+    async def get_reward(self):
+        await asyncio.sleep(0.1)
+        return 1
+
+class Counted(Box):
+    ALIVE = weakref.WeakSet()
+    def __init__(self):
+        self.ALIVE.add(self)
+def alive(completions, **_):
+    gc.collect()
+    return [len(Counted.ALIVE)] * len(completions)
+
+class Wrapping(Talk):
+    def prompts(self, states, agents):
+        return [[f"Wrapped: {example.prompt}"] for example, _ in states]
+
+class Reprompting(oneloop.Grpo):
+    def rows(self, groups):
+        return [replace(row, sample=replace(row.sample, prompt_ids=[1, 2])) for row in super().rows(groups)]
 
 SECOND_TURN = threading.Event()
 class Patient(Box):
@@ -130,6 +177,19 @@ def test_a_bad_call_costs_that_call(trial, caller):
     assert run.output.count("the tool fails raised KeyError") == 1 and "environments.py:" in run.output
 
 
+@pytest.mark.processes
+def test_native_code_that_hangs_costs_its_call_on_the_main_thread_and_is_named_on_another(trial, caller):
+    limits = {"turns": 2, "tool_timeout_seconds": 0.2, "group_size": 2}
+    run = trial(
+        NO_EXPORT,
+        {"task": {"tools": [f"{ENVIRONMENTS}:computes"]}, "rollout": limits},
+        model=caller((call("computes"),)),
+    )
+    outcome = run.attempt()
+    assert all(outcome.codes) and "computes did not finish" in outcome.output and "tool_concurrency=1" in outcome.output
+    assert run.run("rollout.tool_concurrency=1").metrics()[0]["tools/errors/timeout"] > 0
+
+
 def test_rewards_get_what_they_get_in_trl_and_each_row_its_environment(own):
     task = {"environment": {"box": f"{ENVIRONMENTS}:Box", "jar": "own.py:Jar"}, "rewards": {"accuracy": "own.py:seen"}}
     run = own({"task": task | {"tools": [f"{ENVIRONMENTS}:counts"]}})
@@ -148,7 +208,10 @@ def test_rewards_get_what_they_get_in_trl_and_each_row_its_environment(own):
 
 def test_a_template_for_one_call_a_turn_gets_the_results_of_several_as_one(own, caller):
     refusal = "{% for m in messages if m.tool_calls and m.tool_calls[1:] %}{{ raise_exception('one') }}{% endfor %}"
-    lines = own(model=caller(template=refusal + TEMPLATE)).run().samples()
+    strict = caller(template=refusal + TEMPLATE)
+    taught = own({"objective": {"name": "distill", "on_policy_fraction": 1, "teacher": {"path": strict}}}).run()
+    assert "gets them as text" in taught.output and taught.metrics()[0]["distill/aligned_tokens"] == 1
+    lines = own(model=strict).run().samples()
     assert any(re.search(r"<\|tool\|>\w+: \d+\.+\n\w+: ", line["prompt"]) for line in lines)
 
 
@@ -158,6 +221,44 @@ def test_an_environment_may_own_the_problems_and_the_reward(own):
         "<|system|>look <|end|><|user|>Roll.<|end|>\n<|assistant|>"
     }
     assert run.metrics()[0]["grad_norm"] > 0 and run.metrics()[0]["reward/mean"] == run.metrics()[0]["rewards/Dice"]
+    assert "gave all episodes the same prompt" in run.output
+
+
+def test_a_row_without_a_prompt_keeps_its_other_columns_and_needs_one_from_reset(own):
+    run = own({"task": {"environment": "own.py:Dice"}})
+    write_jsonl(run.data, [{"question": "What?", "system": "Be brief."}])
+    run.attempt("task.environment=own.py:Quiet").refused("train.jsonl", "question", "task.columns.prompt")
+    assert all("<|system|>Be brief.<|end|>\n<|user|>Roll." in line["prompt"] for line in run.run().samples())
+
+
+def test_text_from_reset_that_leaves_no_room_is_cut(own):
+    run = own({"task": {"environment": "own.py:Wordy"}}).run()
+    firsts = {line["info"]["number"]: line for line in run.samples() if not line["turn"]}
+    assert 380 < len(firsts[0]["prompt_ids"]) <= 400 - 8 and "x!<|end|>" in firsts[0]["prompt"]
+    assert "cut" not in firsts[1]["prompt"] and "loses its middle" in run.output
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("name", ["Stuck", "Blocking"])
+def test_a_late_call_costs_no_other_episode_its_reward(own, name):
+    """`Stuck` cannot reach its database from the new thread, so that episode has no reward."""
+    task = {"environment": f"own.py:{name}", "timeout_seconds": 20}
+    run = own({"task": task, "rollout": {"tool_timeout_seconds": 0.3, "turns": 2}}).run(env={"NEW": "process"})
+    lasts = [line for line in run.samples() if "ended" in line]
+    is_late = ["did not finish" in line["prompt"] for line in lasts]
+    assert any(is_late) and [line["reward"] is None for line in lasts] == [late and name == "Stuck" for late in is_late]
+
+
+def test_environments_go_once_they_are_scored(own):
+    task = {"environment": "own.py:Counted", "rewards": {"accuracy": "own.py:alive"}}
+    lines = own({"task": task, "rollout": {"batch_size": 4}}).run().samples()
+    assert {line["rewards"]["accuracy"] for line in lines} == {4 + 1}
+
+
+def test_a_tasks_first_prompt_is_used_and_an_episodes_ids_cannot_be_swapped(own):
+    run = own({"task": {"name": "own.py:Wrapping", "tools": [f"{ENVIRONMENTS}:counts"]}}).run()
+    assert all("Wrapped: Talk" in line["prompt"] for line in run.samples()) and "only the first prompt" in run.output
+    own({"objective": {"name": "own.py:Reprompting"}}).attempt().refused("other ids than its turns")
 
 
 @pytest.mark.parametrize("lock_step", [False, True])

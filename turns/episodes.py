@@ -14,8 +14,10 @@ from oneloop.models.packing import stretches
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Episode, Group, JointAction, Sample, Score, joined, samples_of
 from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
 from oneloop.runtime.metrics import Stopwatch, means
 from oneloop.runtime.seeds import derive_seed
+from oneloop.turns.tool_results import about_threads
 from oneloop.turns.tool_turns import Played
 from oneloop.turns.world import Ready
 
@@ -100,15 +102,21 @@ def scored_at_the_end(spec: PhaseSpec, played: dict[Episode, Played]) -> list[Sa
         whole.messages, whole.environment, whole.tool_use = own.messages, own.environment, own.use
     scores = [Score(0.0, graded=False) for _ in wholes]
     if spec.task.has_rewards:
-        scores = scoring.checked_scores(spec.task, [JointAction(whole.example, [whole]) for whole in wholes])
+        try:
+            scores = scoring.checked_scores(spec.task, [JointAction(whole.example, [whole]) for whole in wholes])
+        except UserError as error:
+            raise UserError(f"{error}{about_threads(str(error))}") from None
     for whole, score, own in zip(wholes, scores if spec.has_rewards else (), played.values(), strict=False):
         earned, is_whole = [r for r in own.rewards.values() if r is not None], not any((score.failures or {}).values())
         whole.score = dataclasses.replace(
             score,
             reward=score.reward + sum(earned),
             rewards=score.rewards | own.rewards,
-            graded=score.graded or (bool(earned) and is_whole),
+            graded=(score.graded or (bool(earned) and is_whole)) and not own.is_broken,
         )
+    for whole in wholes:
+        whole.environment = None
+    _note_equal_problems(wholes)
     return wholes
 
 
@@ -133,6 +141,15 @@ def merge(episodes: Sequence[Episode], parts: Sequence[Episode]) -> None:
         for sample in samples:  # at the others' mean, an ungraded one stands out to no objective
             if sample.score and not sample.graded:
                 sample.score = dataclasses.replace(sample.score, reward=mean(group.rewards or [0.0]))
+
+
+def _note_equal_problems(wholes: Sequence[Sample]) -> None:
+    has_rows = any(whole.example.prompt or whole.example.info for whole in wholes)
+    if wholes[1:] and not has_rows and all(whole.prompt == wholes[0].prompt for whole in wholes):
+        ranks.print0_once(
+            "note: `reset` gave all episodes the same prompt. Each episode has a new instance, so a counter or a "
+            "generator that __init__ sets up starts over every time. If problems should differ, keep it outside."
+        )
 
 
 def _whole(episode: Episode) -> Sample:

@@ -1,35 +1,32 @@
 """Turns with tools: each episode's calls run beside the engine, and it goes on as soon as its own have returned."""
 
-import copy
 import functools
-import inspect
 import json
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from oneloop.data.control_tokens import TooLong
+from oneloop.data.scoring import call_task
 from oneloop.data.tool_calls import Call, result_message
-from oneloop.data.toolbox import Environment, Functions, as_messages, text_of_parts, valid_text
+from oneloop.data.toolbox import Environment, observed
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Ending, Episode, Message, Sample
+from oneloop.records import Ending, Episode, Example, Message, Prompt, Sample
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import Note, UserError
 from oneloop.runtime.metrics import Stopwatch
 from oneloop.runtime.time_limits import Limit, TimeLimit
-from oneloop.runtime.workers import Job, Outcome, Workers
+from oneloop.runtime.workers import Job, Outcome, Stranded, Workers
 from oneloop.settings import plugins
+from oneloop.turns.tool_results import USE, Script, about_threads, result_of, shortened
 from oneloop.turns.world import Ready, appended, blank, last_turn
 
-ERRORS = ("raised", "timeout", "unknown_tool", "bad_arguments", "unreadable")
-USE = ("calls", "errors", *(f"errors/{kind}" for kind in ERRORS), "cut", "seconds")
 ENVIRONMENT_SECONDS = 600.0  # for making, resetting or scoring one, unless task.timeout_seconds is set
+TRIES_ON_A_BLOCKED_LOOP = 8
 SHORTEST_RESULT = 64  # tokens to which a result may be cut
-CHARACTERS_PER_TOKEN = 8  # more than a text's mean, so that megabytes are not tokenized
-Script = Generator[Job | Sample, Any, Any]  # yields a job for its outcome, or a blank turn for the model to write
 
 
 @dataclass
@@ -38,21 +35,9 @@ class Played:
 
     messages: list[Message] = field(default_factory=list)  # behind the prompt
     environment: Any = None
+    is_broken: bool = False  # it could not be asked for its reward
     rewards: dict[str, float | None] = field(default_factory=dict)  # the environment's own
     use: dict[str, float] = field(default_factory=lambda: dict.fromkeys(USE, 0.0))
-
-
-@dataclass(frozen=True)
-class _Failure:
-    """Said once for each tool, since one with a bug of its own would otherwise only look hard to use."""
-
-    tool: str
-    is_late: bool
-    text: str = field(compare=False)
-
-    def __str__(self) -> str:
-        key = " rollout.tool_timeout_seconds sets the limit." * self.is_late
-        return f"warning: the tool {self.text}\nThe model is shown that, and tools/errors counts all such.{key}"
 
 
 class ToolTurns:
@@ -72,8 +57,12 @@ class ToolTurns:
         return self.workers.is_busy
 
     def begin(self, episodes: Sequence[Episode]) -> Ready:
+        task, states = self.spec.task, [(episode.example, ()) for episode in episodes]
+        prompts = call_task(task, "prompt", lambda: list(task.prompts(states, 1)))
         self.played = {episode: Played() for episode in episodes}
-        self.scripts = {episode: self._script(episode, played) for episode, played in self.played.items()}
+        self.scripts = {
+            e: self._script(e, prompt, self.played[e]) for e, (prompt,) in zip(episodes, prompts, strict=True)
+        }
         return self.respond(episodes, wait=True)
 
     def respond(self, answered: Sequence[Episode], wait: bool) -> Ready:
@@ -101,15 +90,14 @@ class ToolTurns:
         else:
             self.ready[episode] = wanted
 
-    def _script(self, episode: Episode, played: Played) -> Script:
+    def _script(self, episode: Episode, given: Prompt, played: Played) -> Script:
         """One episode from its start to its end."""
-        spec, example, functions = self.spec, episode.example, self.toolbox.functions
-        prompt = as_messages(spec.task.prompt(example, 0, ()))
+        spec, example, functions, observation = self.spec, episode.example, self.toolbox.functions, ""
         if kind := self.toolbox.environment(example):
             played.environment = instance = yield from self._needed(kind, "__init__", episode, kind.make)
-            observation = yield from self._needed(kind, "reset", episode, lambda: kind.reset(instance, example))
-            prompt, functions = kind.observed(prompt, observation), functions | kind.methods(instance)
-        ids = self._first_ids(episode, prompt)
+            returned = yield from self._needed(kind, "reset", episode, lambda: kind.reset(instance, example))
+            observation, functions = kind.observation(returned, given, example), functions | kind.methods(instance)
+        prompt, ids = self._first_prompt(example, given, observation, played.use)
         while not episode.ended:
             yield blank(spec, episode, [*prompt, *played.messages], ids)
             turn = last_turn(episode)
@@ -121,8 +109,8 @@ class ToolTurns:
             results, room = [], spec.max_model_len - len(ids) - turn.length
             most = max(SHORTEST_RESULT, min(self.options.max_tool_result_tokens, room // (2 * len(calls))))
             for call in calls:
-                error, text = yield from self._result(call, functions, played.use)
-                text = self._within(text, most, played.use)
+                error, text = yield from result_of(call, functions, self.options, played.use)
+                text = shortened(self.spec.chat.control, text, most, played.use)
                 for name in ("calls", "errors", f"errors/{error}") if error else ("calls",):
                     played.use[name] += 1
                 results.append(
@@ -133,7 +121,13 @@ class ToolTurns:
             else:
                 played.messages += results
         if kind and kind.has_reward:
-            reward = yield from self._needed(kind, "get_reward", episode, instance.get_reward)
+            try:
+                reward = yield from self._needed(kind, "get_reward", episode, instance.get_reward)
+            except UserError as error:
+                if not played.use["errors/timeout"]:
+                    raise
+                reward, played.is_broken = None, True  # the late call may still be running in it
+                ranks.print0_once(Note("an episode whose get_reward fails after a late call is ungraded.", str(error)))
             played.rewards[kind.name] = _number(reward, kind)
 
     def _ending(self, turn: Sample, calls: Sequence[Call]) -> Ending | None:
@@ -141,15 +135,24 @@ class ToolTurns:
             return "truncated" if turn.length == self.options.max_new_tokens else "context"
         return "reply" if not calls else "turns" if turn.turn + 1 == self.options.turns else None
 
-    def _first_ids(self, episode: Episode, prompt: list[Message]) -> np.ndarray:
-        if (key := (id(episode.example), repr(prompt))) not in self.first_ids:
-            self.first_ids[key] = ids = np.array(self.spec.encode(prompt, episode.example), np.int32)
-            if len(ids) > self.spec.later_prompt_limit:
-                raise UserError(
-                    f"{episode.example.origin or 'An example'}: with the text from `reset`, the prompt has {len(ids)} "
-                    f"tokens, and the context is {self.spec.max_model_len}. Raise rollout.max_model_len."
-                )
-        return self.first_ids[key]
+    def _first_prompt(
+        self, example: Example, given: Prompt, observation: str, use: dict[str, float]
+    ) -> tuple[list[Message], np.ndarray]:
+        """Start-up has measured the row. The text from `reset` gives way if it leaves no room for a turn."""
+
+        def encoded(text: str) -> tuple[list[Message], np.ndarray]:
+            if (key := (id(example), repr(prompt := observed(given, text)))) not in self.first_ids:
+                self.first_ids[key] = np.array(self.spec.encode(prompt, example), np.int32)
+            return prompt, self.first_ids[key]
+
+        room = self.spec.max_model_len - self.options.max_new_tokens - len(encoded("")[1])
+        if (shown := shortened(self.spec.chat.control, observation, max(0, room), use)) != observation:
+            said = "the text from `reset` is too long for rollout.max_model_len, and loses its middle (tools/cut)."
+            ranks.print0_once(Note(said, example.origin))
+        prompt, ids = encoded(shown)
+        if len(ids) > self.spec.later_prompt_limit:
+            raise UserError(self.spec.over_the_limit(len(ids), example))
+        return prompt, ids
 
     def _next_ids(self, turn: Sample, calls: Sequence[Call], results: Sequence[Message]) -> Any:
         chat = self.spec.chat
@@ -164,59 +167,20 @@ class ToolTurns:
             raise UserError(f"The chat template cannot write the results of {[call.name for call in calls]!r:.200}.")
         return appended(turn, more)
 
-    def _result(self, call: Call, functions: Functions, use: dict[str, float]) -> Script:
-        """The kind of error, if any, and the text for the model. Whatever goes wrong costs this call alone."""
-        if call.flaw:
-            return "unreadable", f"The call cannot be read ({call.flaw})."
-        if not (function := functions.get(call.name)):
-            return "unknown_tool", f"There is no tool {call.name}. {nearest(call.name, functions)}"
-        try:
-            inspect.signature(function).bind(**call.arguments)
-        except TypeError as error:
-            return "bad_arguments", f"{call.name}: {error}"
-        late = f"{call.name} did not finish within {(seconds := self.options.tool_timeout_seconds) or 0:g} s."
-        way_out = "With rollout.tool_concurrency=1, a signal can interrupt most such calls."
-        limit = Limit(seconds, "rollout", late, way_out, owns_processes=self.options.tool_concurrency == 1)
-        outcome = yield Job(
-            functools.partial(function, **copy.deepcopy(call.arguments)), limit, lambda v: str(text_of_parts(v))
-        )
-        use["seconds"] += outcome.seconds
-        if (raised := outcome.error) is None:
-            return None, outcome.value
-        if isinstance(raised, UserError):  # its own way to stop the run
-            raise raised
-        is_late = isinstance(raised, TimeLimit)
-        file = getattr(getattr(function, "__code__", None), "co_filename", "")
-        said = late if is_late else f"{call.name} raised {plugins.blame(raised, file)}"
-        ranks.print0_once(_Failure(call.name, is_late, said))
-        return ("timeout", late) if is_late else ("raised", str(raised) or type(raised).__name__)
-
-    def _within(self, text: str, most: int, use: dict[str, float]) -> str:
-        """Without as much of its middle as it takes to have at most so many tokens."""
-        control, kept = self.spec.chat.control, min(len(text), most * CHARACTERS_PER_TOKEN)
-        while True:
-            gap = f"\n[{len(text) - kept} characters cut]\n" * (kept < len(text))
-            shown = valid_text(text[: kept - kept // 2] + gap + text[len(text) - kept // 2 :])
-            size = len(shown.encode())
-            if (
-                size <= most
-                or (size := len(control.encode(control.as_text(shown, True), wholly=True))) <= most
-                or not kept
-            ):
-                use["cut"] += bool(gap)
-                return shown
-            kept = min(kept - 1, kept * most // size)
-
     def _needed(self, kind: Environment, method: str, episode: Episode, function: Callable[[], Any]) -> Script:
         """A call without which there is no episode, or no reward. If it fails, the run stops."""
         seconds = self.spec.config.task.built_in("timeout_seconds") or ENVIRONMENT_SECONDS
         where = f"{kind.key}: for {episode.example.origin or 'an example'}, {kind.name}.{method}"
         late = f"{where} did not finish within {seconds:g} s. Raise task.timeout_seconds, or make it faster."
-        outcome = yield Job(function, Limit(seconds, "task", late, owns_processes=False))
+        for _ in range(TRIES_ON_A_BLOCKED_LOOP):
+            outcome = yield Job(function, Limit(seconds, "task", late, owns_processes=False))
+            if not isinstance(outcome.error, Stranded):
+                break
         if isinstance(outcome.error, TimeLimit):
             raise UserError(late)
         if outcome.error is not None:
-            raise UserError(f"{where} raised {plugins.blame(outcome.error, plugins.file_of(kind.reference))}")
+            cause = plugins.blame(outcome.error, plugins.file_of(kind.reference))
+            raise UserError(f"{where} raised {cause}{about_threads(cause)}")
         return outcome.value
 
 

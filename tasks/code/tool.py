@@ -9,18 +9,20 @@ from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 
 # As in a notebook, a last expression shows its value. A traceback starts at the model's own code.
 RUNNER = """
-import ast, linecache, traceback
+import ast, linecache, sys, traceback, types
 
 def run(code):
     linecache.cache["code"] = len(code), None, code.splitlines(True), "code"
     try:
-        tree, scope = compile(code, "code", "exec", ast.PyCF_ONLY_AST), {"__name__": "__main__"}
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        tree, scope = compile(code, "code", "exec", ast.PyCF_ONLY_AST), vars(main)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         exec(compile(tree, "code", "exec"), scope)
         if last and (value := eval(compile(ast.Expression(last.value), "code", "eval"), scope)) is not None:
             print(repr(value))
-    except SystemExit:
-        pass
+    except SystemExit as error:
+        if not isinstance(error.code, int | None):
+            print(error.code)
     except Exception as error:
         traceback.print_exception(error.with_traceback(error.__traceback__.tb_next))
 """
@@ -43,8 +45,13 @@ class PythonTool:
         """
         if not isinstance(code, str):
             raise TypeError("code must be a string")
-        with self.places, loaded(self.sandbox, RUNNER, "run") as program:
-            _, printed, failure = program.call(self.sandbox.config.timeout, code)
+        while not self.places.acquire(timeout=0.05):  # a late call is interrupted only between two tries
+            pass
+        try:
+            with loaded(self.sandbox, RUNNER, "run") as program:
+                _, printed, failure = program.call(self.sandbox.config.timeout, code)
+        finally:
+            self.places.release()
         if failure:
             raise RuntimeError(failure + f". It printed:\n{printed}" * bool(printed))
         return printed or "(nothing was printed)"

@@ -26,7 +26,7 @@ from oneloop.tasks.code.isolation import PATIENCE, SandboxError
 from oneloop.tasks.code.program import Program, Reply, loaded
 from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 
-PROBLEMS_PER_CALL = 16
+PROBLEMS_PER_CALL, NONSENSE = 16, "a banana"
 
 
 class GymSandboxConfig(SandboxConfig):
@@ -82,6 +82,11 @@ class GymTask(Task):
         held_out = {name: self._generated(name, 0, first) for name in self.descriptions}
         if split == "eval":
             return one_or_named(held_out if len(held_out) > 1 else {"": next(iter(held_out.values()))}) if first else []
+        for name, description in self.descriptions.items():
+            if self._call("score", description, 0, NONSENSE, self.config.sandbox.timeout).value == 1:
+                ranks.print0_once(
+                    f"warning: the scorer of {name} gives full marks to {NONSENSE!r}, so it rewards nonsense."
+                )
         seen = {example.prompt for own in held_out.values() for example in own}
         examples = [example for name in self.descriptions for example in self._generated(name, first, first + size)]
         if dropped := sum(example.prompt in seen for example in examples):

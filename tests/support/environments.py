@@ -76,6 +76,11 @@ def spins() -> str:
         pass
 
 
+def computes() -> str:
+    """Hangs in native code that holds Python's lock."""
+    return str(pow(9, 9**9))
+
+
 async def waits() -> str:
     """Hangs in a coroutine."""
     await asyncio.sleep(600)
