@@ -104,6 +104,8 @@ class Toolbox:
         if not (environment := self.environment(example)) and self.environments:
             name = str(example.info.get("environment"))
             raise UserError(f"its `environment` is {name:.80}. {nearest(name, self.environments)}")
+        if not (plays or example.prompt):
+            raise UserError("it has no prompt, and a reference gets none from `reset`. See task.columns.prompt.")
         if plays and environment:
             try:
                 environment.signature.bind(**environment.row(example))

@@ -228,6 +228,7 @@ def test_a_row_without_a_prompt_keeps_its_other_columns_and_needs_one_from_reset
     run = own({"task": {"environment": "own.py:Dice"}})
     write_jsonl(run.data, [{"question": "What?", "system": "Be brief."}])
     run.attempt("task.environment=own.py:Quiet").refused("train.jsonl", "question", "task.columns.prompt")
+    run.attempt("objective.name=sft").refused("train.jsonl", "no prompt")
     assert all("<|system|>Be brief.<|end|>\n<|user|>Roll." in line["prompt"] for line in run.run().samples())
 
 
