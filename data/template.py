@@ -51,7 +51,7 @@ class Template:
 
     def acceptable(self, messages: Sequence[Message], tools: Tools) -> Sequence[Message]:
         """Another model's episode. If this template refuses its calls, they become text, and results a user's turns."""
-        if all(message["role"] != "tool" for message in messages) or self.attempt(messages, tools):
+        if not any(m["role"] == "tool" or m.get("tool_calls") for m in messages) or self.attempt(messages, tools):
             return messages
         ranks.print0_once("note: a teacher's or a reward model's template refuses some calls, and gets them as text.")
         turns = []

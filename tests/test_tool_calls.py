@@ -64,6 +64,14 @@ def test_a_value_that_nothing_can_hold_is_an_unreadable_call(name, text):
     assert call.flaw and message == {"role": "assistant", "content": text}
 
 
+def test_calls_that_another_models_template_refuses_reach_it_as_text():
+    template, two = chat_of("llama3_1").template, calling({"text": "ONE"}, {"text": "TWO"})
+    for messages in ([ASK, two], [ASK, two, result_message("send", "A"), result_message("send", "B")]):
+        text = template.render(template.acceptable(messages, TOOLS), TOOLS)
+        assert not template.attempt(messages, TOOLS) and "ONE" in text and "TWO" in text
+    assert "A\nB" in text and template.acceptable(one := [ASK, calling({})], TOOLS) is one
+
+
 def test_an_unknown_form_and_a_missing_stop_token_are_refused():
     tokenizer = tokenizer_for("qwen2_5")
     tokenizer.chat_template = tokenizer.chat_template.replace("tool_call>", "use>")
