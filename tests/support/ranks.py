@@ -1,7 +1,9 @@
 """Run real ranks quickly: each is forked from a server that has already imported torch and oneloop."""
 
+import contextlib
 import multiprocessing
 import os
+import random
 import runpy
 import signal
 import socket
@@ -41,9 +43,11 @@ class Outcome:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that Linux hands out, one of which another connection could take before a server has started."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 32_768)))
+            return probe.getsockname()[1]
 
 
 def _rank(environment, log, cwd, setup, function, arguments):
