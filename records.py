@@ -192,6 +192,11 @@ def joined(turns: Sequence[Sample]) -> Sample:
     return whole
 
 
+def as_messages(prompt: Prompt) -> list[Message]:
+    """A new list."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
 def pairs_of(ids: Ids) -> list[Pair]:
     return ids if isinstance(ids, list) else [ids]
 

@@ -137,7 +137,7 @@ class Rollout:
             self.engine.sync(self.agents.network)
         with self.engine.stream(self.agents.network, sampling) as stream:
             for batch in apart.own_batches(episodes, self.engine):
-                write = apart.StreamWriter(spec, stream, self.clock, batch, options.lock_step or not spec.toolbox)
+                write = apart.StreamWriter(spec, stream, self.clock, batch)
                 if spec.toolbox:
                     play(batch, write, tools := ToolTurns(spec, self.clock))
                     with self.clock("score"):

@@ -10,7 +10,7 @@ from oneloop import thinking
 from oneloop.data.control_tokens import BREAK, ControlTokens
 from oneloop.data.targets import Target, TargetWriter
 from oneloop.data.template import ANSWER, ARGUMENT, CALLING, REPLY, USER, ChatTemplate, PlainText
-from oneloop.records import Example, Message, Prompt, Tools
+from oneloop.records import Example, Message, Prompt, Tools, as_messages
 from oneloop.settings.schema import TaskConfig
 
 BARE = Example("")  # adds no system message and no tools to a prompt
@@ -41,7 +41,7 @@ class ChatFormat:
 
     def messages(self, prompt: Prompt, example: Example = BARE) -> list[Message]:
         """The prompt as a fresh list of messages, with the example's system message or else the task's."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        messages = as_messages(prompt)
         if (system := example.system or self.config.system_prompt) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         return messages

@@ -90,9 +90,8 @@ class RewardFunction:
         if is_built_in and (problem := rewards.setup_problem(self.reference, config.args)):
             raise UserError(f"{self.key}: {problem}")
         self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
-        self.wanted = [
-            c for c in self.wanted if c != "environments" or c in named or not config.isolated
-        ]  # may not pickle
+        if config.isolated and "environments" not in named:  # they may not pickle
+            self.wanted = [c for c in self.wanted if c != "environments"]
         self.is_built_in = is_built_in
         self.wanted += [ON_REQUEST] * (ON_REQUEST in named)
         self.wanted_of_run = [name for name in of_the_run if name not in columns]
@@ -196,7 +195,7 @@ class RewardFunction:
             value, feedback = value["reward"], value.get("feedback")
         elif isinstance(value, tuple) and len(value) == 2:
             value, feedback = value
-        if value is not None and not _is_finite(value):
+        if value is not None and not is_finite(value):
             raise UserError(
                 f"{self.key} returned {value!r:.80} for {sample.example.origin}, completion {sample.text!r:.200}. "
                 "A reward is a finite number (not NaN), or None where it does not apply."
@@ -244,7 +243,7 @@ def _metrics(functions: Sequence[RewardFunction], results: Sequence[Grades]) -> 
     return {name: fmean(own) for name, own in values.items()}
 
 
-def _is_finite(value: Any) -> bool:
+def is_finite(value: Any) -> bool:
     try:
         return math.isfinite(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):  # text, or an array of several numbers

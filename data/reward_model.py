@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from oneloop.data.control_tokens import ControlTokens
 from oneloop.data.template import ChatTemplate
 from oneloop.models.model_spec import read_architecture, read_tokenizer
-from oneloop.records import Message, Prompt, Sample
+from oneloop.records import Sample, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief, nearest
 from oneloop.settings.paths import ModelPath
@@ -112,7 +112,7 @@ class RewardModel:
         """The spelling of a special token stays text, or a policy could learn to write one."""
         if self.input == "chat":
             messages = [
-                *_messages(sample.prompt),
+                *as_messages(sample.prompt),
                 *(sample.messages or [{"role": "assistant", "content": sample.text}]),
             ]
             if sample.messages:
@@ -122,7 +122,7 @@ class RewardModel:
             )
             return {"input_ids": ids[-self.limit :]}, len(ids) > self.limit
         is_text = isinstance(sample.prompt, str)
-        prompt = "\n\n".join(message["content"] for message in _messages(sample.prompt))
+        prompt = "\n\n".join(message["content"] for message in as_messages(sample.prompt))
         texts = {
             "text": [prompt + "\n\n" * (not is_text) + sample.text],
             "pair": [prompt, sample.text],
@@ -158,7 +158,3 @@ class RewardModel:
             return logits[:, 0].float().tolist()
         is_independent = self.architecture.problem_type == "multi_label_classification"
         return (logits.float().sigmoid() if is_independent else logits.float().softmax(-1))[:, self.label].tolist()
-
-
-def _messages(prompt: Prompt) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -83,9 +83,7 @@ class TeacherInputBuilder:
             for run in self._runs(row.sample):
                 first, limit = run[0], self._limit(run, row.sample)
                 start = self.templates.start_of(first) if self.templates else None
-                prompt = np.asarray(
-                    first.pair[0], np.int32
-                ).tobytes()  # by content: ranks must agree on what is the same
+                prompt = np.asarray(first.pair[0], np.int32).tobytes()  # by content, so that ranks agree
                 key = id(first.example), prompt, start, row.context, limit
                 distinct.setdefault(key, (first, row.context or Context(), limit))
                 runs[-1].append((key, run))

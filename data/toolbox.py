@@ -8,7 +8,7 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from oneloop.data.reward_code import blamed, reads_its_kwargs
-from oneloop.records import Example, Message, Prompt, Tools
+from oneloop.records import Example, Message, Prompt, Tools, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, nearest
 from oneloop.settings import plugins
@@ -127,10 +127,6 @@ def observed(prompt: Prompt, observation: str) -> list[Message]:
         return messages + [{"role": "user", "content": observation}] * bool(observation)
     messages[last] = messages[last] | {"content": messages[last]["content"] + observation}
     return messages
-
-
-def as_messages(prompt: Prompt) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
 def text_of_parts(value: Any) -> Any:

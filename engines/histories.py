@@ -21,9 +21,8 @@ from oneloop.models.recurrence import Stepping
 from oneloop.models.varlen import Rule
 from oneloop.runtime.device import upload
 
-Caches = dict[
-    int, list[Tensor]
-]  # by layer: keys and values. Keys are in fp32, for the reason that `Rule.scores` gives.
+# By layer: keys and values. Keys are in fp32, for the reason that `Rule.scores` gives.
+Caches = dict[int, list[Tensor]]
 
 
 class History(NamedTuple):
@@ -52,7 +51,7 @@ def extended(network: Network, pasts: Sequence[History], prompts: Sequence[np.nd
                 earlier = [pasts[number].caches[rule.layer][side]] if pasts else []
                 caches[number][rule.layer].append(torch.cat([*earlier, own], 1))
             wholes.append(torch.cat([own[rule.layer][side].transpose(0, 1) for own in caches]).to(value.dtype))
-        kernel = varlen.KERNELS[network.attn_backend if query.shape[-1] <= varlen.WIDEST_HEAD else "sdpa"]
+        kernel = varlen.kernel_for(network.attn_backend, query)
         return varlen.attend(kernel, calls, query[0].transpose(0, 1), wholes[0], wholes[1], rule, lean=False)[None]
 
     before = Stepping.joined([past.recur for past in pasts]) if pasts else None

@@ -5,6 +5,7 @@ Shapes: B live samples, V vocabulary.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import random
 from array import array
@@ -41,33 +42,37 @@ class TorchEngine(Engine):
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"):
             is_padded = network.attn_backend == "padded"
-            if flaw := is_padded and cache_flaw(network):
-                ranks.print0_once(f"warning: sampling is slow, since {network.spec.name} has no usable cache ({flaw}).")
+            uses_cache = is_padded and _has_usable_cache(network)
             completions = []
             for batch in self._batches(requests, one_prompt=is_padded):
-                decoder = StockDecoder(network, not flaw) if is_padded else SharedPromptDecoder(network)
+                decoder = StockDecoder(network, uses_cache) if is_padded else SharedPromptDecoder(network)
                 completions += _decode(decoder, batch, sampling)
             return completions
 
     @contextlib.contextmanager
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
-        def whole_turns(requests: Mapping[int, Request]) -> dict[int, Completion]:
-            if requests:
+        stream = TorchStream(network, sampling, self.prefill_tokens)
+        with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"):
+            step: Stream = stream.step
+            if network.attn_backend == "padded":
                 ranks.print0_once(
                     "warning: on the padded path, the built-in engine reads a history again in each turn."
                 )
-            self.prefilled += sum(len(request.prompt_ids) for request in requests.values())
-            return {
-                key: self.generate(network, [request], dataclasses.replace(sampling, max_new_tokens=most))[0]
-                for key, request in requests.items()
-                if (most := request.max_new_tokens or sampling.max_new_tokens)
-            }
-
-        stream = TorchStream(network, sampling, self.prefill_tokens)
-        # Users' code runs between its steps, and may want gradients.
-        with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"), torch.enable_grad():
-            yield whole_turns if network.attn_backend == "padded" else stream.step
+                step = functools.partial(self._whole_turns, network, _has_usable_cache(network), sampling)
+            with torch.enable_grad():  # users' code runs between its steps, and may want gradients
+                yield step
         self.prefilled += stream.prefilled
+
+    @torch.no_grad()
+    def _whole_turns(
+        self, network: Network, uses_cache: bool, sampling: Sampling, requests: Mapping[int, Request]
+    ) -> dict[int, Completion]:
+        finished = {}
+        for key, request in requests.items():
+            own = dataclasses.replace(sampling, max_new_tokens=request.max_new_tokens or sampling.max_new_tokens)
+            (finished[key],) = _decode(StockDecoder(network, uses_cache), [[request]], own)
+            self.prefilled += len(request.prompt_ids)
+        return finished
 
     def _batches(self, requests: Sequence[Request], one_prompt: bool) -> Iterator[list[list[Request]]]:
         """Lists of groups. A group is split only if it alone is over the batch size."""
@@ -83,6 +88,13 @@ class TorchEngine(Engine):
                 samples, tokens = samples + len(group), tokens + len(prompt)
         if batch:
             yield batch
+
+
+def _has_usable_cache(network: Network) -> bool:
+    """On the padded path. Finding out takes a few passes."""
+    if flaw := cache_flaw(network):
+        ranks.print0_once(f"warning: sampling is slow, since {network.spec.name} has no usable cache ({flaw}).")
+    return not flaw
 
 
 def _decode(

@@ -177,7 +177,7 @@ class VllmEngine(Engine):
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         finished = self._step(network, sampling, dict(enumerate(requests)))
-        while self.keys:  # as `generate` does, which would keep every result whole
+        while self.keys:  # as vLLM's own `generate` does, which would keep every result whole
             finished |= self._step(network, sampling, {})
         return [finished[number] for number in range(len(requests))]
 

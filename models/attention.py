@@ -73,7 +73,7 @@ class OverPack:
         is_plain = not rule.softcap and (rule.window or self._longest) >= self._longest
         if self.backend == "sdpa" and query.is_cpu and is_plain and query.shape[-1] == value.shape[-1]:
             return cascade.Cascade.apply(query, key, value, self._blocks, rule.scale, rule.sinks_H).unsqueeze(0)
-        kernel = varlen.KERNELS[self.backend if query.shape[-1] <= varlen.WIDEST_HEAD else "sdpa"]
+        kernel = varlen.kernel_for(self.backend, query)
         return varlen.attend(kernel, self._calls, query, key, value, rule, self.lean).unsqueeze(0)
 
     @property

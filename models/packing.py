@@ -94,7 +94,7 @@ def _by_prompt(pairs: Sequence[Pair], share_prefix: bool, extend: Extend) -> lis
     families: dict[object, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
     for number, (prompt, completion) in enumerate(pairs):
         families[tuple(prompt) if share_prefix else number][tuple(completion[:-1])].append(number)
-    prompts = [tuple(pairs[next(iter(family.values()))[0]][0]) for family in families.values()]
+    prompts = [pairs[next(iter(family.values()))[0]][0] for family in families.values()]
     common = common_start(prompts) if share_prefix and len(prompts) > 1 else 0
     root, paths = extend((), prompts[0][:common]), [Path()] * len(pairs)
     for prompt, family in zip(prompts, families.values(), strict=True):

@@ -62,6 +62,10 @@ class Call(NamedTuple):
 Kernel = Callable[[Tensor, Tensor, Tensor, Call, Rule], Tensor]  # [Q, H, D] and two [K, G, D] to [Q, H, D]
 
 
+def kernel_for(backend: str, query: Tensor) -> Kernel:
+    return KERNELS[backend if query.shape[-1] <= WIDEST_HEAD else "sdpa"]
+
+
 def calls_for(segments: Sequence[Segment], device: torch.device) -> list[Call]:
     asking = [segment for segment in segments if segment.queries]
     ends = itertools.accumulate(segment.seen for segment in asking)

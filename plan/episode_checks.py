@@ -10,6 +10,10 @@ from oneloop.settings.schema import Config, RolloutConfig
 OF_TOOLS = ("tool_timeout_seconds", "tool_concurrency", "max_tool_result_tokens")
 
 
+def writes_prompts(task: Task) -> bool:
+    return (type(task).prompt, type(task).prompts) != (Task.prompt, Task.prompts)
+
+
 def check_episodes(config: Config, task: Task, objective: Objective, toolbox: Toolbox | None, training: bool) -> None:
     rollout, name = config.rollout, config.objective.name
     has_references = "reference" in objective.authors or objective.needs_references
@@ -29,7 +33,7 @@ def check_episodes(config: Config, task: Task, objective: Objective, toolbox: To
         raise UserError("rollout.stop_reward: with tools, there is no reward before an episode has ended. Remove it.")
     if toolbox.has_tools and rollout.turns == 1:
         ranks.print0_once("warning: rollout.turns is 1, and the calls of an episode's last turn are not run.")
-    if (type(task).prompt, type(task).prompts) != (Task.prompt, Task.prompts):
+    if writes_prompts(task):
         ranks.print0_once(
             f"note: with tools, {type(task).__name__} writes only the first prompt, and scores at the end."
         )

@@ -62,6 +62,11 @@ class PhaseSpec:
         return self.max_model_len - 1 if self.config.rollout.handoff == "none" else self.prompt_limit
 
     @property
+    def in_lock_step(self) -> bool:
+        """A task scores a whole turn in one call, so only episodes with tools can go their own pace."""
+        return self.config.rollout.lock_step or not self.toolbox
+
+    @property
     def trains_all_turns(self) -> bool:
         return self.config.task.built_in("train_turns") == "all"
 

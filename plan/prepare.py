@@ -16,7 +16,7 @@ from oneloop.losses.options import TeacherConfig
 from oneloop.models import optimizer, routing
 from oneloop.models.loading import shard_group_size
 from oneloop.models.model_spec import ModelSpec
-from oneloop.plan.episode_checks import check_episodes
+from oneloop.plan.episode_checks import check_episodes, writes_prompts
 from oneloop.plan.idle_keys import check_keys
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import check_for_teacher, usable, usable_sets
@@ -197,8 +197,7 @@ def _check_rollout(
             )
     if rollout.agents > 1 and task.has_rewards and type(task).score_joint is Task.score_joint:
         raise UserError(f"rollout.agents: the task {config.task.name} scores one agent. It would need `score_joint`.")
-    has_prompts = config.task.plays_with_tools or (type(task).prompt, type(task).prompts) != (Task.prompt, Task.prompts)
-    if rollout.turns > 1 and not has_prompts:
+    if rollout.turns > 1 and not (config.task.plays_with_tools or writes_prompts(task)):
         raise UserError(f"rollout.turns: the task {config.task.name} has one turn. It would need `prompt`, or tools.")
     if training and rollout.sharing == ("separate" if lora else "adapters"):
         raise UserError("rollout.sharing: `adapters` needs model.lora, and `separate` needs full weights.")

@@ -42,7 +42,7 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
     if config.rollout.handoff == "none" and spec.samples:
         details = [f"calls read as {spec.calls.name}"] if spec.calls else []
-        details += ["in lock step"] * (config.rollout.lock_step or not spec.toolbox)
+        details += ["in lock step"] * spec.in_lock_step
         parts.append(
             f"episodes ({'; '.join([f'{config.rollout.turns} turns, {spec.max_model_len} tokens', *details])})"
         )

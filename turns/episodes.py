@@ -53,10 +53,10 @@ def own_batches(episodes: Sequence[Episode], engine: Engine) -> Iterator[list[Ep
 
 
 class StreamWriter:
-    """Has the student write turns. A call returns the episodes whose turn has finished: in `lock_step`, all."""
+    """Has the student write turns. A call returns the episodes whose turn has finished: in lock step, all."""
 
-    def __init__(self, spec: PhaseSpec, stream: Stream, clock: Stopwatch, batch: Sequence[Episode], lock_step: bool):
-        self.spec, self.stream, self.clock, self.batch, self.lock_step = spec, stream, clock, batch, lock_step
+    def __init__(self, spec: PhaseSpec, stream: Stream, clock: Stopwatch, batch: Sequence[Episode]) -> None:
+        self.spec, self.stream, self.clock, self.batch = spec, stream, clock, batch
         self.keys, self.blanks = {episode: key for key, episode in enumerate(batch)}, dict[int, Sample]()
 
     def __call__(self, ready: Ready) -> list[Episode]:
@@ -68,7 +68,7 @@ class StreamWriter:
             self.blanks[self.keys[episode]], vars(blank)["prompt_ids"] = blank, ids
         with self.clock("sample"):
             finished = self.stream(requests)
-            while self.lock_step and len(finished) < len(self.blanks):
+            while spec.in_lock_step and len(finished) < len(self.blanks):
                 finished |= self.stream({})
         for key, (completion_ids, logprobs, truncated) in finished.items():
             turn, episode = self.blanks.pop(key), self.batch[key]

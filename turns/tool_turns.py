@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from oneloop.data.control_tokens import TooLong
+from oneloop.data.reward_functions import is_finite
 from oneloop.data.scoring import call_task
 from oneloop.data.tool_calls import Call, result_message
 from oneloop.data.toolbox import Environment, observed
@@ -185,7 +185,7 @@ class ToolTurns:
 
 
 def _number(reward: Any, kind: Environment) -> float | None:
-    if reward is None or (hasattr(reward, "__float__") and math.isfinite(reward)):
+    if reward is None or is_finite(reward):
         return None if reward is None else float(reward)
     raise UserError(
         f"{kind.key}: {kind.name}.get_reward returned {reward!r:.80}. A reward is a finite number, or None."
