@@ -61,7 +61,7 @@ def check(run: Run, tolerance: float) -> int:
     (spec,) = prepare_run(run)
     check_ranks(config)
     choices, engine = plan_memory(spec).choices, TorchEngine.of(config)
-    agents = Agents(spec.model, config, choices)
+    agents = Agents(spec.model, config, choices, images=spec.images)
     learners = load_learners(spec, agents, choices)
     teachers = [learner.teacher for learner in learners if learner.teacher]
     ranks.print0(headline(spec, agents.network, engine, teachers[0].network if teachers else None))

@@ -66,6 +66,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     model = read_model_spec(config.model, config.seed)
     if not (model.adapter or model.checkpoint):
         model.lora = config.model.lora = None  # a new adapter would add nothing
+    config.model.train_vision = False
     if merge and merge.exists():
         raise UserError(f"--merge: {merge} exists already. Name a new folder.")
     spec = prepare_phase(config, model, training=False)
@@ -86,7 +87,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     except OSError as error:
         raise UserError(f"--output: cannot make the folder {output} ({error.strerror}).") from None
     engine, choices = Engines([spec]).for_phase(spec)
-    agents = Agents(model, config, choices, only_samples=True)
+    agents = Agents(model, config, choices, only_samples=True, images=spec.images)
     ranks.print0(headline(spec, agents.network, engine))
     settings = {"greedy": (1, 0.0)}
     if config.eval_temperature:

@@ -42,7 +42,7 @@ def load_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Lea
     """One for each set of weights. Its KL reference and its teacher start as those weights."""
     network, config, new_teacher = agents.network, spec.config, None
     if inputs := spec.teacher:
-        teaching = load_network(inputs.model, config, choices, frozen=True) if inputs.kind == "model" else network
+        teaching = load_network(inputs.model, config, choices, True, spec.images) if inputs.kind == "model" else network
         divergence = functools.partial(span_divergence, spec.objective, inputs.vocabulary_match(network.device))
         rate = inputs.options.teacher.update_rate
         new_teacher = functools.partial(Teacher, inputs.kind, teaching, rate, inputs.swapped_ids, divergence)
@@ -72,7 +72,7 @@ class Phase:
     def __init__(self, spec: PhaseSpec, start: Start, engine: Engine, choices: Choices) -> None:
         self.spec, self.config, self.folder = spec, spec.config, PhaseFolder(spec.config.output_dir)
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
-        self.agents = Agents(start.model.stopping_at(spec.chat.turn_end_ids), self.config, choices)
+        self.agents = Agents(start.model.stopping_at(spec.chat.turn_end_ids), self.config, choices, images=spec.images)
         self.clock = Stopwatch()
         self.learners = load_learners(spec, self.agents, choices)
         network, teachers = self.agents.network, [learner.teacher for learner in self.learners if learner.teacher]

@@ -32,6 +32,7 @@ class Example:
     system: str | None = field(default=None, kw_only=True)  # for a prompt without one, over `task.system_prompt`
     tools: Tools = field(default=None, kw_only=True)
     reply: Message | None = field(default=None, kw_only=True)  # the answer's other keys: reasoning, `tool_calls`
+    images: Sequence[Any] | None = field(default=None, kw_only=True)  # for each `<image>` in the prompt, or before it
 
     @property
     def reference(self) -> Message | None:
@@ -114,6 +115,7 @@ class Sample:
     example_id: int = field(default=0, kw_only=True)  # its group's
     open_tag: str = field(default="", kw_only=True)  # of a think block that the prompt left open
     trainer_state: TrainerState = field(default=TrainerState(), kw_only=True)
+    image_token_id: int | None = field(default=None, kw_only=True)  # if its phase has images
     turns: Sequence["Sample"] = field(default=(), kw_only=True)  # these are for an episode
     ended: Ending | None = field(default=None, kw_only=True)
     messages: list[Message] | None = field(default=None, kw_only=True)  # with tools: all that follows the prompt
@@ -133,7 +135,7 @@ class Sample:
 
     @property
     def pair(self) -> Pair:
-        """A turn's prompt may be a view of its episode's ids."""
+        """As the loop has them. A turn's prompt may be a view of its episode's ids, and an image's are negative."""
         return self._stored("prompt_ids"), self.raw_ids
 
     @property
@@ -175,8 +177,28 @@ def _list_when_read(name: str) -> Any:
     return property(read, lambda sample, value: vars(sample).update({name: value}))
 
 
+class ProcessorIds(list[int]):
+    """A prompt with images as users' code gets it. A sample that is given these takes `own`, which say which images."""
+
+    def __init__(self, own: Sequence[int], token: int) -> None:
+        super().__init__(token if one < 0 else int(one) for one in own)
+        self.own, self.token = own, token
+
+
+def _as_the_processor_gives(ids: Any) -> Any:
+    def read(sample: Sample) -> list[int]:
+        token = sample.image_token_id
+        return ids.fget(sample) if token is None else ProcessorIds(sample.pair[0], token)
+
+    def write(sample: Sample, value: Any) -> None:
+        is_unchanged = isinstance(value, ProcessorIds) and value == ProcessorIds(value.own, value.token)
+        ids.fset(sample, value.own if is_unchanged else value)
+
+    return property(read, write)
+
+
 Sample.completion_ids, Sample.logprobs = _list_when_read("completion_ids"), _list_when_read("logprobs")
-Sample.prompt_ids = _list_when_read("prompt_ids")
+Sample.prompt_ids = _as_the_processor_gives(_list_when_read("prompt_ids"))
 
 
 def joined(turns: Sequence[Sample]) -> Sample:

@@ -161,7 +161,7 @@ class Rollout:
             episode.groups.append(Group(episode.example_id, episode.example, members))
 
     def _student_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
-        requests = [Request(blank.prompt_ids, seed) for blank, seed in zip(blanks, seeds, strict=True)]
+        requests = [Request(blank.pair[0], seed) for blank, seed in zip(blanks, seeds, strict=True)]
         with self.agents.acting(blanks[0].agent):
             with self.clock("sync"):  # for where train.py's does not reach: the first step, another agent, after sleep
                 self.engine.sync(self.agents.network)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 from examples.box import Box, named
@@ -75,6 +76,9 @@ def build(spec: dict[str, Any]) -> Any:
     if "tool_rounds" in spec:
         inputs |= {"environment_factory": Box, "reward_funcs": [named, varied]}
         common |= {"max_tool_calling_iterations": spec["tool_rounds"]}
+    if "lora" in spec:  # with images
+        inputs["train_dataset"] = inputs["train_dataset"].cast_column("image", Image())
+        inputs["peft_config"] = LoraConfig(**spec["lora"])
     if spec["objective"] == "grpo":
         return GRPOTrainer(args=GRPOConfig(**common), **inputs)
     common |= {"distillation_mode": "topk_logits", "distillation_topk": 100, "distillation_add_tail": True}

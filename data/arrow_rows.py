@@ -1,16 +1,20 @@
 """Rows of Parquet files and of hub data sets. Their libraries are optional."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from oneloop.data.sizes import ROW_BYTES, Budget
+from oneloop.data.table_rows import column_name
 from oneloop.runtime.errors import UserError, brief
 
 BATCH_ROWS = 16  # few, as each may be as long as a row can be, which the file's metadata need not show
 
 
-def read_parquet(path: str, budget: Budget | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_parquet(
+    path: str, budget: Budget | None = None, images: Collection[str] = ()
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The columns of `images` do not count against the budget."""
     try:
         import pyarrow.parquet
     except ImportError:
@@ -19,7 +23,9 @@ def read_parquet(path: str, budget: Budget | None = None) -> Iterator[tuple[str,
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             if budget:
                 groups = map(file.metadata.row_group, range(file.num_row_groups))
-                budget.check(sum(group.total_byte_size + group.num_rows * ROW_BYTES for group in groups))
+                parts = (group.column(number) for group in groups for number in range(group.num_columns))
+                held = (part for part in parts if column_name(part.path_in_schema.partition(".")[0]) not in images)
+                budget.check(sum(part.total_uncompressed_size for part in held) + file.metadata.num_rows * ROW_BYTES)
             rows = (row for batch in file.iter_batches(BATCH_ROWS, use_threads=False) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", row
@@ -29,7 +35,9 @@ def read_parquet(path: str, budget: Budget | None = None) -> Iterator[tuple[str,
         raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).") from None
 
 
-def read_data_set(name: str, subset: str | None, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_data_set(
+    name: str, subset: str | None, split: str, images: Collection[str] = ()
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """`name` is on the hub, or a folder that is laid out like a hub data set or that `save_to_disk` wrote."""
     label = ":".join(filter(None, (name, subset, split)))
     try:
@@ -41,6 +49,8 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[tuple[s
         raise UserError(f"{label}: no such split. It has {', '.join(saved)}.")
     try:
         rows = datasets.load_from_disk(str(saved[split])) if saved else datasets.load_dataset(name, subset, split=split)
+        for feature in (feature for key, feature in rows.info.features.items() if column_name(key) in images):
+            _leave_encoded(feature)
         for number, row in enumerate(rows, 1):
             yield f"{label}, row {number}", row
     except Exception as error:  # the hub, the network and each format have their own
@@ -48,6 +58,14 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[tuple[s
             f"Cannot load the data set {label} ({brief(error.__cause__ or error)}).\n"
             "The form is NAME:SPLIT or NAME:SUBSET:SPLIT."
         ) from None
+
+
+def _leave_encoded(feature: Any) -> None:
+    """Its images then come as bytes or paths. `cast_column` would write a list of them anew."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    for inner in feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)]):
+        _leave_encoded(inner)
 
 
 def _saved_splits(folder: Path) -> dict[str, Path]:

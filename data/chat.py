@@ -20,6 +20,8 @@ PROMPT_END = 32  # tokens in which to look for the think tags that end a prompt
 class ChatFormat:
     """One model's way to write a conversation and to end a turn."""
 
+    image_token_id: int | None = None  # see image_chat.py
+
     def __init__(
         self,
         tokenizer: Any,
@@ -119,6 +121,10 @@ class ChatFormat:
 
     def spell(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
+        """A prompt's ids for a person, or for the stock model."""
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """A completion as rewards see it: every token but the one that ends it, cut behind the first stop string."""

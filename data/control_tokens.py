@@ -68,6 +68,10 @@ class ControlTokens:
         self.pattern, self.any_token = self.pattern_of(self.structure), self.pattern_of({*self.spellings})
         self._mending: dict[bool, Tokenizer] = {}
 
+    def add_to_structure(self, ids: Collection[int]) -> None:
+        self.structure |= self.spellings.keys() & ids
+        self.pattern, self._mending = self.pattern_of(self.structure), {}
+
     def spelling(self, number: int) -> str:
         return self.spellings.get(number) or self.tokenizer.decode([number])
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -15,6 +15,7 @@ from oneloop.runtime.errors import UserError
 PROMPT_COLUMNS = ("prompt", "messages", "conversations")
 ALPACA = {"prompt": "instruction", "completion": "output"}
 OVERRULED = "the last turn of the messages (`completion` stands in for it)"
+NO_PROMPT: Any = object()
 _plain = functools.lru_cache(maxsize=1024)(column_name)
 
 
@@ -26,11 +27,21 @@ class ExampleFile:
         self.missing, self.seen = dict(columns), dict[str, None]()
         self.unread: dict[str, set[str]] = {}  # columns that no prompt took, with the names that they go by
         headers = [*columns.values(), *PROMPT_COLUMNS, *ALPACA.values(), "completion"]
-        self.examples = [self._example(origin, row) for origin, row in read_rows(source, headers)]
+        self.examples = [self._example(origin, row) for origin, row in self._rows(headers)]
         if not self.examples:
             raise UserError(f"{source} is empty: it holds no example.")
         for ours in self.missing:
             raise self._no_column(source, ours)
+
+    def _rows(self, headers: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        return read_rows(self.source, headers)
+
+    def _parse(
+        self, value: Any, is_chat: bool, may_cut: bool, row: "Cells", origin: str
+    ) -> tuple[Example, Message | None]:
+        """The example without an answer, and the turn that its messages end in, if that is one."""
+        prompt, last_turn = ("", None) if value is NO_PROMPT else _prompt(value, is_chat, may_cut, origin)
+        return Example(prompt, None, row.values, origin), last_turn
 
     def _example(self, origin: str, given: dict[str, Any]) -> Example:
         row = Cells(given, self.columns)
@@ -42,26 +53,24 @@ class ExampleFile:
         wanted = [name for name in PROMPT_COLUMNS if name in self.columns] or PROMPT_COLUMNS
         present = [name for name in wanted if name in row.keys and name not in self.missing]
         if not (self.needs_prompt or any(row.peek(name) for name in present)):  # an environment's `reset` writes it
-            prompt: Prompt = ""
-            last_turn, completion = None, row.pop("completion")
+            value, is_chat, completion = NO_PROMPT, False, row.pop("completion")
         elif present:
             name = next((name for name in present if row.values[row.keys[name]] is not None), present[0])
             source = _plain(row.sources.get(name, name))
             value = _alpaca(row, name) if source == "instruction" else row.pop(name)
             row.read.add(row.keys[name])
             completion, is_chat = row.pop("completion"), name != "prompt" or source in PROMPT_COLUMNS[1:]
-            prompt, last_turn = _prompt(value, is_chat, completion is None, origin)
         else:
             self._remember_names(given)
             raise self._no_column(origin, wanted[0])
 
-        is_turn = not isinstance(prompt, str) and spells_messages(completion)
+        example, last_turn = self._parse(value, is_chat, completion is None, row, origin)
+        is_turn = not isinstance(example.prompt, str) and spells_messages(completion)
         if (turn := _completion(from_text(completion) if is_turn else completion, origin)) and last_turn:
             if turn["content"] != last_turn["content"]:
                 self.unread[OVERRULED] = set()
             else:
                 turn = last_turn | turn
-        example = Example(prompt, None, row.values, origin)
         if turn := turn or last_turn:
             self._add_answer(example, turn, row)
         self._add_system_and_tools(example, row)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -25,23 +25,37 @@ READERS: dict[str, Callable[[str], Iterator[tuple[str, dict[str, Any]]]]] = {
     ".tsv": read_table,
     ".parquet": read_parquet,
 }
+# The columns that may hold images, and what takes those out of a row, given its origin.
+ImageColumns = tuple[Collection[str], Callable[[str, dict[str, Any]], dict[str, Any]]]
 _SLICE = re.compile(r"\[ *(-?\d{1,18}%?)? *: *(-?\d{1,18}%?)? *\]$")
 _DATA_SET = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?:(?P<split>[\w.]+)")
 
 
-def read_rows(source: str, expected: Sequence[str] = (), held: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_rows(
+    source: str, expected: Sequence[str] = (), held: bool = True, images: ImageColumns | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row of a `DataSource`, behind the words that name it in a message. `expected` columns find a header.
 
-    Rows that the caller keeps are `held`, and must fit in memory together.
+    Rows that the caller keeps are `held`, and must fit in memory together, once their `images` are set aside.
     """
     name, bounds = cut_slice(source)
-    budget = Budget(source) if held else None
-    for origin, row in within(bounds, lambda: _all_rows(name, expected, None if bounds else budget)):
+    budget, (bulky, set_aside) = Budget(source) if held else None, images or ((), lambda _, row: row)
+    for origin, row in within(bounds, lambda: _all_rows(name, expected, None if bounds else budget, bulky)):
+        row = set_aside(origin, row)
         if (size := _checked_size(row, origin)) > MAX_ROW_CHARACTERS:
             raise too_large(origin)
         if budget:
             budget.add_row(size)
         yield origin, row
+
+
+def folder_of(source: str) -> Path:
+    """To which the paths in its rows are relative: a file's folder, a data set's own, or else the working one."""
+    name = cut_slice(source)[0]
+    data_set = None if Path(name).exists() else _DATA_SET.fullmatch(name)
+    if not data_set:
+        return Path(name).parent
+    return Path(data_set["name"]) if Path(data_set["name"]).is_dir() else Path.cwd()
 
 
 def is_arrow(source: str) -> bool:
@@ -99,14 +113,16 @@ def _suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _all_rows(name: str, expected: Sequence[str], budget: Budget | None) -> Iterator[tuple[str, dict[str, Any]]]:
+def _all_rows(
+    name: str, expected: Sequence[str], budget: Budget | None, bulky: Collection[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """A file that is sure to pass `budget` is refused before its first row."""
     if (data_set := _DATA_SET.fullmatch(name)) and not Path(name).exists():
-        return read_data_set(data_set["name"], data_set["subset"], data_set["split"])
+        return read_data_set(data_set["name"], data_set["subset"], data_set["split"], bulky)
     if _suffix(name) not in READERS:
         raise UserError(f"{name}: a data file's name must end in one of {', '.join(READERS)}. Text may add .gz.")
     if (reader := READERS[_suffix(name)]) is read_parquet:
-        return read_parquet(name, budget)
+        return read_parquet(name, budget, bulky)
     if budget:
         check_text_file(name, reader is read_table, budget)
     return read_table(name, expected) if reader is read_table else reader(name)

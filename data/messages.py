@@ -23,6 +23,7 @@ ROLES = {role: role for role in ("system", "developer", "user", "assistant", "to
     "observation": "tool",
     "ipython": "tool",
 }
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*,?\s*\]\s*", re.DOTALL)
 _ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?i:{"|".join(ROLES)})["']""")
 _SCHEMA_KEYS = {"function", "parameters", "input_schema"}
@@ -68,6 +69,12 @@ def _is_schema(tool: Any) -> bool:
     return bool(keys & _SCHEMA_KEYS) or ("name" in keys and keys <= {"name", "description", "type"})
 
 
+def is_image_part(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part.get("type") in IMAGE_PARTS or (not part.get("type") and part.get("image") is not None)
+
+
 def without_nulls(value: Any) -> Any:
     """Arrow gives each mapping in a column the keys of all of them."""
     if isinstance(value, dict):
@@ -97,6 +104,11 @@ def _message(turn: Any, origin: str) -> Message:
         if all(isinstance(text, str) for text in (*texts, *spoken)):
             rest |= {"reasoning_content": "\n\n".join(texts)} if texts else {}
             content = "".join(spoken)
+    if isinstance(content, list) and any(map(is_image_part, content)) and role != "tool":
+        raise UserError(
+            f"{origin}: `{content_key}` must be text or a list of text parts, and has an image. "
+            "Only a vision-language model's prompt can."
+        )
     if role == "tool" and not isinstance(content, str | None):
         content = json.dumps(content, ensure_ascii=False, default=str)
     if not isinstance(content, str):

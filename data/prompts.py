@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_val
 from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
 from oneloop.data.examples import ExampleFile
 from oneloop.data.files import DataSource
+from oneloop.data.image_rows import ImageExampleFile
 from oneloop.data.numbers import in_doubt, may_be_negative
 from oneloop.data.reward_code import GIVEN
 from oneloop.data.reward_functions import RewardConfig, RewardFunction, score_samples
@@ -65,8 +66,9 @@ class PromptsTask(Task):
     Config = PromptsConfig
     config: PromptsConfig
 
-    def __init__(self, config: PromptsConfig, seed: int) -> None:
+    def __init__(self, config: PromptsConfig, seed: int, sees_images: bool = False) -> None:
         super().__init__(config, seed)
+        self._reader = ImageExampleFile if sees_images else ExampleFile
         self._files: dict[str, ExampleFile] = {}  # by key
         self._train = self._training_set()
         self._eval = {name: self._read(key, file, config.columns) for name, key, file in each_set(config.eval_file)}
@@ -118,7 +120,7 @@ class PromptsTask(Task):
         return sum(any(turn.get("weight") and turn["role"] == "assistant" for turn in chat) for chat in chats)
 
     def _read(self, key: str, source: str, columns: Mapping[str, str]) -> list[Example]:
-        self._files[key] = ExampleFile(source, columns, needs_prompt=not self.config.environment)
+        self._files[key] = self._reader(source, columns, needs_prompt=not self.config.environment)
         return self._files[key].examples
 
     def _training_set(self) -> list[Example]:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from oneloop.data import reward_code, rewards
+from oneloop.data.image_rows import opened
 from oneloop.data.reward_code import GIVEN, OF_THE_RUN, ON_REQUEST, Call, Logged, Returned, Source
 from oneloop.data.reward_model import RewardModel, RewardModelConfig
 from oneloop.records import Sample, Score, id_list
@@ -139,6 +140,10 @@ class RewardFunction:
 
     def _arguments(self, samples: Sequence[Sample], logged: Logged) -> dict[str, Any]:
         arguments: dict[str, Any] = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
+        for name in arguments.keys() & {*self.read} - {*GIVEN, ON_REQUEST}:
+            distinct = {id(cell): cell for cell in arguments[name]}  # a group's samples have the same one
+            distinct = {key: opened(cell) for key, cell in distinct.items()}
+            arguments[name] = [distinct[id(cell)] for cell in arguments[name]]
         if self.is_built_in:  # the text alone does not show that it began inside a think block
             arguments["completions"] = [sample.open_tag * self.grades_answers + sample.text for sample in samples]
         of_run = dict(zip(OF_THE_RUN, (samples[0].trainer_state, logged.log_metric, logged.log_extra), strict=True))

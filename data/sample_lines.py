@@ -30,16 +30,17 @@ def sample_records(
         for turn in sample.turns or [sample]:
             own, score, (prompt_ids, ids) = trained.get(id(turn), _Trained()), sample.score, turn.pair
             if id(prompt_ids) not in spelled:
-                spelled[id(prompt_ids)] = chat.tokenizer.decode(prompt_ids)
+                spelled[id(prompt_ids)] = chat.tokenizer.decode(chat.stock_ids(prompt_ids))
             where_they_apply = {
                 "agent": turn.agent if is_team and not sample.turns else None,
                 "episode": number if sample.turns else None,
                 "turn": turn.turn if is_team or sample.turns else None,
                 "turn_reward": turn.reward if sample.turns and turn.graded else None,
+                "images": group.example.images,
                 "route": own.route,
                 "feedback": score and score.feedback,
                 "extra": score and score.extra,
-                "teacher_prompt_ids": own.for_teacher and own.for_teacher[0],
+                "teacher_prompt_ids": own.for_teacher and chat.stock_ids(own.for_teacher[0]),
                 "teacher_completion_ids": own.for_teacher and turn.alignment and turn.alignment.ids,
             }
             record = {
@@ -52,7 +53,7 @@ def sample_records(
                 "truncated": turn.truncated,
                 "author": sample.author,
                 "info": group.example.info,
-                "prompt_ids": prompt_ids,
+                "prompt_ids": chat.stock_ids(prompt_ids),
                 "completion_ids": ids,
                 "logprobs": turn.raw_logprobs,
             }

@@ -3,7 +3,7 @@
 import bisect
 import math
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,16 @@ from oneloop.settings.schema import Config, ModelConfig
 class TeacherInputBuilder:
     """Made before weights load, so that a teacher that will not do is refused early."""
 
-    def __init__(self, kind: str, options: DistillOptions, config: Config, student: ModelSpec, chat: ChatFormat):
+    def __init__(
+        self,
+        kind: str,
+        options: DistillOptions,
+        config: Config,
+        student: ModelSpec,
+        chat: ChatFormat,
+        chat_for: Callable[[ModelSpec], ChatFormat] | None = None,
+    ) -> None:
+        """`chat_for` makes another model's format, if not from its tokenizer alone."""
         self.kind, self.options, self.student, self.student_chat = kind, options, student, chat
         self.max_new_tokens = config.rollout.max_new_tokens
         self.model, self.chat = student, chat
@@ -37,7 +46,8 @@ class TeacherInputBuilder:
         if not options.teacher.path:
             return
         self.model = read_model_spec(ModelConfig(path=options.teacher.path), config.seed, "objective.teacher.path")
-        self.chat = ChatFormat(self.model.tokenizer, config.task, self.model.stop_ids, chat.tools)
+        chat_for = chat_for or (lambda model: ChatFormat(model.tokenizer, config.task, model.stop_ids, chat.tools))
+        self.chat = chat_for(self.model)
         self.templates = TwoTemplates.where_they_differ(chat, self.chat)
         ours, theirs = ((model.vocab_size, model.tokenizer.get_vocab()) for model in (student, self.model))
         if ours != theirs:

@@ -41,6 +41,7 @@ class SharedPromptDecoder:
         network = self.network
         rows = pack([(prompt, [0]) for prompt in prompts], True, network.device)
         self.length_P = torch.tensor([len(prompt) for prompt in prompts], device=network.device)
+        self.position_P = torch.tensor(list(map(network.next_position, prompts)), device=network.device)
         self.age_L = torch.arange(max(map(len, prompts)), device=network.device).flip(0)
         indices = [torch.from_numpy(places(path)) for path in rows.paths]
         index_PL = pad_sequence(indices, batch_first=True, padding_side="left").to(network.device)
@@ -63,12 +64,12 @@ class SharedPromptDecoder:
         prompts, owner_B = self.owner_B[live].unique(return_inverse=True)
         if len(prompts) < len(self.length_P):
             self.prompt_cache = {layer: [t[prompts] for t in cache] for layer, cache in self.prompt_cache.items()}
-            self.length_P = self.length_P[prompts]
+            self.length_P, self.position_P = self.length_P[prompts], self.position_P[prompts]
         self._assign(owner_B)
 
     @torch.inference_mode()
     def step(self, tokens_B: Tensor) -> Tensor:
-        positions_B = self.length_P[self.owner_B] + self.written
+        positions_B = self.position_P[self.owner_B] + self.written
         self.written += 1
         output = self.network.backbone(tokens_B[:, None], positions_B[:, None], self._attend, self.recur)
         return self.network.head(output.last_hidden_state[:, 0])
@@ -133,11 +134,13 @@ class StockDecoder:
         self.network, self.uses_cache = network, uses_cache
         self.cache: dict[str, Any] = {}  # the model's own
         self.rows = torch.empty(1, 0, dtype=torch.long, device=network.device)  # in its place
+        self.read: list[int] = []  # the prompt, and a 0 for each token behind it
 
     def prefill(self, prompts: Sequence[Sequence[int]], owner_B: Tensor) -> Tensor:
         (prompt,) = prompts
         logits = self._forward(torch.tensor([prompt], device=self.network.device))
         self.keep(owner_B)
+        self.read = list(prompt)
         return logits[owner_B]
 
     def keep(self, live: Tensor) -> None:
@@ -146,13 +149,16 @@ class StockDecoder:
         self.rows = self.rows if self.uses_cache else self.rows[live]
 
     def step(self, tokens_B: Tensor) -> Tensor:
-        return self._forward(tokens_B[:, None])
+        logits = self._forward(tokens_B[:, None])
+        self.read.append(0)
+        return logits
 
     def _forward(self, tokens: Tensor) -> Tensor:
         if not self.uses_cache:
             self.rows = torch.cat([self.rows, tokens], 1)
-            return self.network.head(self.network.model(input_ids=self.rows, use_cache=False).logits[:, -1])
-        output = self.network.model(input_ids=tokens, use_cache=True, **self.cache)
+            inputs = self.network.stock_inputs(self.rows)
+            return self.network.head(self.network.model(**inputs, use_cache=False).logits[:, -1])
+        output = self.network.model(**self.network.stock_inputs(tokens, self.read), use_cache=True, **self.cache)
         self.cache = {name: output[name] for name in ("cache", "past_key_values", "cache_params") if name in output}
         if not self.cache:
             raise NotImplementedError("it returns no cache")

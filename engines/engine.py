@@ -19,7 +19,7 @@ from oneloop.settings.schema import Config
 class Request(NamedTuple):
     """One sample. Neighbours with the same prompt share its prefill."""
 
-    prompt_ids: list[int]
+    prompt_ids: Sequence[int]
     seed: int
     max_new_tokens: int | None = None  # in a stream: in place of the usual limit
 

@@ -56,8 +56,9 @@ def extended(network: Network, pasts: Sequence[History], prompts: Sequence[np.nd
 
     before = Stepping.joined([past.recur for past in pasts]) if pasts else None
     recur = recurrence.OverPack(rows, network.scan_kernel, remembers=True, before=before)
-    positions_N = upload(rows.positions + np.repeat(starts, sizes), network.device)
-    output = network.backbone(rows.tokens_N[None], positions_N[None], attend, recur)
+    firsts = [network.next_position(past.ids) for past in pasts] or starts
+    rows.positions_N = upload(rows.positions + np.repeat(firsts, sizes), network.device)
+    output = network.over_pack(rows, attend, recur)
     logits_BV, after = network.head(output.last_hidden_state[0, rows.picks_T]), Stepping(recur.windows, recur.states)
     return [History(ids, caches[n], after.row(n), logits_BV[n].clone()) for n, ids in enumerate(prompts)]
 
@@ -69,11 +70,13 @@ class Slots:
         self.network, self.lengths, self.recur = network, list[int](), Stepping([], [])
         self.caches: Caches = {}  # [rows, G, capacity, D]
         self.rows = self.capacity = 0
+        self.positions: list[int] = []  # of each one's next token
 
     def join(self, histories: Sequence[History]) -> None:
         first = len(self.lengths)
         self.recur = Stepping.joined([self.recur] * bool(first) + [history.recur for history in histories])
         self.lengths += [len(history.ids) for history in histories]
+        self.positions += [self.network.next_position(history.ids) for history in histories]
         self.caches = self.caches or {
             layer: [own[None, :, :0][:0] for own in cache] for layer, cache in histories[0].caches.items()
         }
@@ -94,22 +97,23 @@ class Slots:
         for place, row in ((place, row) for place, row in enumerate(order) if place != row):
             for held in (held for cache in self.caches.values() for held in cache):
                 held[place, :, : self.lengths[row]] = held[row, :, : self.lengths[row]]
-        self.lengths = [self.lengths[row] for row in order]
+        self.lengths, self.positions = ([own[row] for row in order] for own in (self.lengths, self.positions))
         self.recur.keep(upload(np.array(order, np.int64), self.network.device))
         return order
 
     def step(self, tokens_B: Tensor) -> Tensor:
-        network, positions_B = self.network, upload(np.array(self.lengths), self.network.device)
-        self.lengths = [length + 1 for length in self.lengths]
+        network = self.network
+        place_B, positions_B = upload(np.array([self.lengths, self.positions]), network.device)
+        self.lengths, self.positions = ([value + 1 for value in own] for own in (self.lengths, self.positions))
         self._make_room()
         count, longest = len(self.lengths), max(self.lengths)
         row_B = torch.arange(count, device=network.device)
-        age_B11L = (positions_B[:, None] - torch.arange(longest, device=network.device))[:, None, None]
+        age_B11L = (place_B[:, None] - torch.arange(longest, device=network.device))[:, None, None]
         masks: dict[int | None, Tensor] = {}  # by window
 
         def attend(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
             for held, new in zip(self.caches[rule.layer], (key.float(), value), strict=True):
-                held[row_B, :, positions_B] = new[:, :, 0]
+                held[row_B, :, place_B] = new[:, :, 0]
             if rule.window not in masks:
                 masks[rule.window] = torch.where((age_B11L < 0) | (age_B11L >= (rule.window or longest)), -torch.inf, 0)
             keys, values = (held[:count, :, :longest] for held in self.caches[rule.layer])

@@ -101,6 +101,7 @@ class TorchStream:
 def _longest(prompt: np.ndarray, histories: Sequence[History | None]) -> History | None:
     def serves(history: History) -> bool:
         is_start = shared_length(history.ids, prompt) == len(history.ids)
+        is_start &= bool((prompt[len(history.ids) :] >= 0).all())  # an image is read in one pass with all before it
         return is_start and (len(history.ids) < len(prompt) or history.logits_V is not None)
 
     return max(filter(serves, filter(None, histories)), key=lambda history: len(history.ids), default=None)

@@ -67,8 +67,8 @@ class VllmEngine(Engine):
             defaults |= vllm_quirks.cpu_arguments()
         if choices.most_samples:
             defaults["max_num_seqs"] = choices.most_samples
-        if shapes.tower:  # vLLM then builds no tower, and needs no processor
-            defaults["language_model_only"] = True
+        if shapes.tower:
+            defaults |= self._tower_arguments()
         if spec.quantization or not spec.is_whole:
             self.description = tempfile.TemporaryDirectory(prefix="oneloop-")
             defaults["hf_config_path"] = _described(spec, self.description.name)
@@ -115,6 +115,9 @@ class VllmEngine(Engine):
         if spec.vocab_size < spec.architecture.get_text_config().vocab_size:
             for module in (module for module in self.model.modules() if isinstance(module, LogitsProcessor)):
                 module.register_forward_hook(hide_padding_rows)
+
+    def _tower_arguments(self) -> dict[str, Any]:
+        return {"language_model_only": True}  # vLLM then builds no tower, and needs no processor
 
     def _merges(self, reason: str | None, config: VllmConfig) -> bool:
         if reason and config.lora == "adapter":
@@ -198,10 +201,10 @@ class VllmEngine(Engine):
 
     def _step(self, network: Network, sampling: Sampling, requests: Mapping[int, Request]) -> dict[int, Completion]:
         if requests:
-            prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests.values()]
+            prompts = [request.prompt_ids for request in requests.values()]
             settings, slot = [_settings(request, sampling) for request in requests.values()], self._slot_for(network)
             self.keys |= dict(enumerate(requests, self.llm.request_counter.counter))
-            self.llm.enqueue(prompts, settings, lora_request=slot and slot.request, use_tqdm=False)
+            self._enqueue(network, prompts, settings, slot and slot.request)
         finished = {}
         for result in (result for result in (self.llm.llm_engine.step() if self.keys else ()) if result.finished):
             (output,) = result.outputs
@@ -213,6 +216,9 @@ class VllmEngine(Engine):
             if ranks.rank() % self.ranks_per_copy == 0:
                 self.prefilled += len(result.prompt_token_ids) - (result.num_cached_tokens or 0)
         return finished
+
+    def _enqueue(self, network: Network, prompts: Sequence[Sequence[int]], settings: Sequence[Any], lora: Any) -> None:
+        self.llm.enqueue([{"prompt_token_ids": ids} for ids in prompts], settings, lora_request=lora, use_tqdm=False)
 
     def sleep(self) -> None:
         if self.can_sleep and not self.asleep:

@@ -47,6 +47,8 @@ def checked_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
 
 def _make_plain(name: str, row: Row) -> None:
     length = row.sample.length
+    if row.sample.example.images and not row.sample.turns and min(row.sample.pair[0]) >= 0:
+        raise UserError(f"{name}.rows changed the `prompt_ids` of a sample with images, which loses the images.")
     if row.advantage is not None:
         row.advantage = _plain(row.advantage, length, name, "an advantage")
     for key in TERMS:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from oneloop.models.loading import load_network
 from oneloop.models.model_spec import ModelSpec
+from oneloop.models.processor import Images
 from oneloop.models.weight_files import fill, write_export
 from oneloop.records import Row
 from oneloop.settings.choices import Choices
@@ -18,10 +19,15 @@ from oneloop.settings.schema import Config
 
 class Agents:
     def __init__(
-        self, spec: ModelSpec, config: Config, choices: Choices | None = None, only_samples: bool = False
+        self,
+        spec: ModelSpec,
+        config: Config,
+        choices: Choices | None = None,
+        only_samples: bool = False,
+        images: Images | None = None,
     ) -> None:
         self.count = config.rollout.policies
-        self.network = load_network(spec, config, choices, frozen=only_samples and self.count == 1)
+        self.network = load_network(spec, config, choices, only_samples and self.count == 1, images)
         self.snapshots = {agent: self.network.snapshot() for agent in range(1, self.count)}
         if spec.agents > 1:
             for agent in self.snapshots:

@@ -96,7 +96,7 @@ def _stock_logits(network: Network) -> Tensor:
             raise
         raise UserError(f"{network.spec.name} does not run on text alone in transformers ({brief(error)}).") from None
     is_noisy = network.shapes.has_experts and network.dtype != torch.float32  # rounding may pick other experts
-    if not is_noisy and _relative(cut_short, logits[:3]) > TOLERANCE[network.dtype]:
+    if not is_noisy and relative(cut_short, logits[:3]) > TOLERANCE[network.dtype]:
         raise UserError(f"{network.spec.name} is not causal: its logits depend on what follows, or are random.")
     return logits
 
@@ -216,7 +216,7 @@ def _mismatch(network: Network, expected: Tensor, asked: Asked) -> str | None:
 
 
 def _distance(network: Network, expected: Tensor) -> str | None:
-    distance = _relative(_probe(network), expected)
+    distance = relative(_probe(network), expected)
     return (
         None
         if distance <= TOLERANCE[network.dtype]
@@ -224,6 +224,6 @@ def _distance(network: Network, expected: Tensor) -> str | None:
     )
 
 
-def _relative(actual: Tensor, expected: Tensor) -> float:
+def relative(actual: Tensor, expected: Tensor) -> float:
     """Rank 0's, so that all ranks decide alike."""
     return ranks.all_gather(float((actual - expected).norm() / expected.norm().clamp(min=1e-12)))[0]

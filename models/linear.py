@@ -40,12 +40,13 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 @contextmanager
-def fixed_weights() -> Iterator[None]:
+def fixed_weights(is_on: bool = True) -> Iterator[None]:
     """For many passes without gradient, during which no weight may change.
 
     Each weight is copied once into oneDNN's own layout, which is faster to read when there are few rows.
     """
-    token = _reordered.set(functools.cache(lambda weight: torch.ops.mkldnn._reorder_linear_weight(weight, LAYOUT_ROWS)))
+    reorder = functools.cache(lambda weight: torch.ops.mkldnn._reorder_linear_weight(weight, LAYOUT_ROWS))
+    token = _reordered.set(reorder if is_on else None)
     try:
         yield
     finally:

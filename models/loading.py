@@ -11,15 +11,17 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from oneloop.models import layout, lora, parts, scan
+from oneloop.models import layout, lora, parts, scan, vision_check
 from oneloop.models.attn_backend import choose_backend
 from oneloop.models.compiling import for_any_length
 from oneloop.models.last_layer import skipping_inner_tokens
 from oneloop.models.linear import speed_up
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
+from oneloop.models.processor import Images
 from oneloop.models.recompute import recomputed
 from oneloop.models.recurrence import taking_recur
+from oneloop.models.vision import VisionNetwork
 from oneloop.models.weight_files import fill, source_layout
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
@@ -31,18 +33,22 @@ def compute_dtype(train: TrainConfig) -> torch.dtype:
     return torch.bfloat16 if is_bf16 else torch.float32
 
 
-def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None, frozen: bool = False) -> Network:
+def load_network(
+    spec: ModelSpec, config: Config, choices: Choices | None = None, frozen: bool = False, images: Images | None = None
+) -> Network:
     dtype, model = compute_dtype(config.train), spec.skeleton()
     if spec.lora:
         lora.inject(model, spec.lora)
-    tower = parts.tower_weights(model)
+    is_tower_trained = images and config.model.train_vision and not (frozen or spec.lora)
+    tower = {} if is_tower_trained else parts.tower_weights(model)
     for name, weight in model.named_parameters():
         weight.requires_grad_(not frozen and name not in tower and (not spec.lora or lora.is_adapter(name)))
-        if name in tower:  # it only passes through to the export
-            weight.data = weight.data.to(spec.architecture.dtype or torch.float32)
+        if name in tower:
+            weight.data = weight.data.to(frozen_tower_dtype(spec, dtype if images else None))
         elif not weight.requires_grad and not lora.is_adapter(name):
             weight.data = weight.data.to(dtype)
-    network = Network(model, spec, dtype, choices or Choices(), config.train.share_prefix)
+    arguments = model, spec, dtype, choices or Choices(), config.train.share_prefix
+    network = VisionNetwork(*arguments, images=images, config=config) if images else Network(*arguments)
     network.eval()  # no dropout or router noise of any kind
     _shard(network, _mesh(shard_group_size(config.train)))
     _allocate(network)
@@ -54,13 +60,21 @@ def load_network(spec: ModelSpec, config: Config, choices: Choices | None = None
     layers = parts.decoder_layers(model)
     stock = [layer.forward for layer in layers]
     _wrap(network, layers, stock, checkpointing=False)
-    choose_backend(network, config.train.attention)
+    (vision_check.choose_backend if images else choose_backend)(network, config.train.attention)  # type: ignore[arg-type]
     if network.device.type == "cuda" and config.train.activation_checkpointing == "auto" and not _as_planned(network):
         usual = network.choices.micro_batch_tokens
         network.choices = replace(network.choices, checkpointing=True, most_micro_batch_tokens=usual)
     network.compiles = config.train.compile
     _wrap(network, layers, stock, network.choices.checkpointing)
+    if isinstance(network, VisionNetwork) and network.choices.checkpointing:
+        network.tower.recompute_layers()
     return network
+
+
+def frozen_tower_dtype(spec: ModelSpec, computing: torch.dtype | None) -> torch.dtype:
+    """It reaches a full export unchanged. Without images, that is all that it does."""
+    stored = spec.architecture.dtype or torch.float32
+    return torch.promote_types(stored, computing or stored)
 
 
 def _as_planned(network: Network) -> bool:
@@ -82,9 +96,10 @@ def _wrap(network: Network, layers: nn.ModuleList, stock: list[Callable[..., Any
 def _shard(network: Network, mesh: DeviceMesh) -> None:
     """Where weights are gathered once, those that never change are simply whole, and an adapter is one unit.
 
-    A vision tower is always whole, so that no pass gathers it.
+    A frozen vision tower is always whole, so that no pass gathers it. A trained one is in the root unit, since
+    ranks have different numbers of images.
     """
-    tower = parts.tower_weights(network.model)
+    tower = {name: weight for name, weight in parts.tower_weights(network.model).items() if not weight.requires_grad}
     weights = {name: weight for name, weight in network.model.named_parameters() if name not in tower}
     frozen = {weight for name, weight in weights.items() if not (weight.requires_grad or lora.is_adapter(name))}
     whole = frozen if network.choices.sharding == "gathered" else set()

@@ -29,8 +29,8 @@ UNSUPPORTED = ("modules_to_save", "target_parameters", "lora_bias", "trainable_t
 KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # PiSSA and its like rewrite it
 
 
-def new_config(model: Any, config: LoraConfig, base: str) -> Any:
-    head, tower = model.get_output_embeddings(), parts.tower(model)
+def new_config(model: Any, config: LoraConfig, base: str, with_tower: bool = False) -> Any:
+    head, tower = model.get_output_embeddings(), [] if with_tower else parts.tower(model)
     linear = {
         name: module
         for name, module in model.named_modules()
@@ -48,6 +48,12 @@ def new_config(model: Any, config: LoraConfig, base: str) -> Any:
         shared = targets & set(EXPERT_LAYERS)
         targets -= shared
         targets |= {".".join(name.split(".")[-2:]) for name in linear if name.rpartition(".")[2] in shared}
+    if with_tower:  # whose layers may be items of a list, or share a name with a convolution
+        named = {name for name in linear if any(f".{name}".endswith(f".{target}") for target in targets)}
+        seeing = {name for name in linear if parts.is_inside(name, parts.tower(model))}
+        targets = named | (set() if config.targets else seeing)
+        if not targets & seeing:
+            raise UserError("model.lora.targets: none is a layer of the vision tower, which model.train_vision trains.")
     return peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,

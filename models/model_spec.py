@@ -162,8 +162,16 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
     if adapter_config:
         held = checkpoint.tensor_names(path) if is_checkpoint else folders.stored_shapes(path)
         lora.aim_into_wrapper(adapter_config, skeleton, held)
-    spec.lora = adapter_config or (model.lora and lora.new_config(skeleton, model.lora, base))
+    spec.lora = adapter_config or (
+        model.lora and lora.new_config(skeleton, model.lora, base, model.train_vision and has_tower(spec))
+    )
+    if model.train_vision and not spec.lora:  # so that a run from one of its checkpoints does not round the tower
+        architecture.dtype = torch.float32
     return spec
+
+
+def has_tower(spec: ModelSpec) -> bool:
+    return spec.is_whole and getattr(spec.architecture, "vision_config", None) is not None
 
 
 def _take_quantization(architecture: Any, base: str, key: str, has_adapter: bool) -> str | None:

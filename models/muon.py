@@ -18,7 +18,7 @@ from oneloop.runtime import ranks
 
 def hidden_matrices(model: Any) -> set[str]:
     """The names of all matrices but embeddings and the head. Fused experts are a stack of them."""
-    tables = embedding_weights(model)
+    tables = embedding_weights(model) | {own.weight for own in model.modules() if isinstance(own, torch.nn.Embedding)}
     return {
         name
         for name, weight in model.named_parameters()

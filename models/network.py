@@ -21,6 +21,7 @@ from oneloop.models.layout import Layout
 from oneloop.models.logit_rule import LogitRule
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.packing import Pack, pack, places, stretches
+from oneloop.models.processor import Images
 from oneloop.models.recompute import gate_recipe, kept_as_recipes
 from oneloop.models.routing import Routing
 from oneloop.models.schedule import schedule
@@ -55,6 +56,7 @@ class Network(nn.Module):
         self.scan_kernel = "torch"
         self.logit_rule = LogitRule()
         self.compiles = False
+        self.images: Images | None = None  # see vision.py
         self.layout: Layout = "converted"  # of its source's files, and so of its exports. Only rank 0 knows it.
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
         self._tokens, self._flops = 0, 0.0
@@ -99,7 +101,12 @@ class Network(nn.Module):
         return Head(self.spec.vocab_size, layer.weight, layer.bias, self.logit_rule.softcap)
 
     def backbone(
-        self, tokens: Tensor, positions: Tensor, attend: attention.Attend, recur: recurrence.Recur, **options: Any
+        self,
+        tokens: Tensor | None,
+        positions: Tensor,
+        attend: attention.Attend,
+        recur: recurrence.Recur,
+        **options: Any,
     ) -> Any:
         """The stock model's output, whose `last_hidden_state` is what the head's matmul takes."""
         options |= {"attend": attend, "recur": recur} if self.recurs else {"attend": attend}
@@ -107,6 +114,16 @@ class Network(nn.Module):
         if self.logit_rule.scale != 1:
             output.last_hidden_state = output.last_hidden_state * self.logit_rule.scale
         return output
+
+    def over_pack(self, rows: Pack, attend: attention.Attend, recur: recurrence.Recur, **options: Any) -> Any:
+        return self.backbone(rows.tokens_N[None], rows.positions_N[None], attend, recur, **options)
+
+    def stock_inputs(self, tokens_BL: Tensor, behind: Sequence[int] = ()) -> dict[str, Any]:
+        """On the padded path. `behind` are the ids that the model's cache holds."""
+        return {"input_ids": tokens_BL}
+
+    def next_position(self, ids: Sequence[int] | np.ndarray) -> int:
+        return len(ids)
 
     def _packed(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
         rows = pack(ids or [FILLER], self.share_prefix, self.device)
@@ -140,7 +157,7 @@ class Network(nn.Module):
         # On a CPU, computing the gates again costs less than the smaller micro-batches that would save as much memory.
         saves_gates = self.device.type == "cpu" and not (self.choices.checkpointing or self.compiles)
         with kept_as_recipes(gate_recipe) if saves_gates else nullcontext():
-            return self.backbone(rows.tokens_N[None], rows.positions_N[None], attend, recur, **options)
+            return self.over_pack(rows, attend, recur, **options)
 
     def _padded(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
         """The stock model. Padding is on the right, where a causal model never looks, so there is no mask."""
@@ -152,8 +169,9 @@ class Network(nn.Module):
         picks = places([range(first, first + count) for first, count in firsts])
         if has_rows and torch.is_grad_enabled():
             self._count(positions := np.tile(np.arange(width), len(rows)), positions, len(picks))
-        options = {"output_router_logits": True} if routing else {}
-        output = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **options)
+        options: dict[str, Any] = {"output_router_logits": True} if routing else {}
+        options |= self.stock_inputs(tokens)
+        output = self.model(attention_mask=torch.ones_like(tokens), use_cache=False, **options)
         if routing:
             is_real = np.arange(width) < np.array([len(row) * has_rows for row in rows])[:, None]
             routing.add_up(output.router_logits, upload(is_real.flatten(), self.device))

@@ -51,7 +51,8 @@ class Pack:
     picks_T: Tensor  # where each completion token is predicted
     segments: list[Segment]
     paths: list[Path]  # where each pair's tokens are
-    positions: np.ndarray  # these two are on the host
+    tokens: np.ndarray  # these three are on the host
+    positions: np.ndarray
     is_picked_N: np.ndarray
 
     @functools.cached_property
@@ -85,8 +86,9 @@ def pack(rows: Sequence[Ids], share_prefix: bool, device: torch.device) -> Pack:
     for (*_, own), _ in segments if has_turns else ():  # see `Pack.picked`: what lies between two turns goes along
         np.logical_or.accumulate(is_picked[own.start : own.stop], out=is_picked[own.start : own.stop])
     positions = np.concatenate([np.arange(segment.seen - segment.queries, segment.seen) for segment in segments])
-    tokens_N, positions_N, picks_T = (upload(values, device) for values in (np.array(tokens), positions, picks))
-    return Pack(tokens_N, positions_N, picks_T, segments, paths, positions, is_picked)
+    ids = np.array(tokens)
+    tokens_N, positions_N, picks_T = (upload(values, device) for values in (ids, positions, picks))
+    return Pack(tokens_N, positions_N, picks_T, segments, paths, ids, positions, is_picked)
 
 
 def _by_prompt(pairs: Sequence[Pair], share_prefix: bool, extend: Extend) -> list[Path]:

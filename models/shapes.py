@@ -10,7 +10,7 @@ from torch import nn
 from oneloop.models import lora, parts
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.varlen import WIDEST_HEAD
-from oneloop.settings.schema import LoraConfig
+from oneloop.settings.schema import ModelConfig
 
 ACROSS_TOKENS = re.compile("Attention|MLA$|DeltaNet|Mixer|Mamba|ShortConv")  # in the class names of a layer's parts
 GATED = re.compile(r"gate_proj|gate_up|\bw3\b|input_linear")
@@ -75,10 +75,12 @@ class Shapes(NamedTuple):
     rank: int  # the largest of theirs
 
     @staticmethod
-    def of(spec: ModelSpec, added: LoraConfig | None = None) -> "Shapes":
-        """`added` is an adapter that a later phase puts on the model."""
+    def of(spec: ModelSpec, later: ModelConfig | None = None) -> "Shapes":
+        """A `later` phase may put an adapter on the model."""
         model = spec.skeleton()
-        if adapter := spec.lora or (added and lora.new_config(model, added, spec.base)):
+        if adapter := spec.lora or (
+            later and later.lora and lora.new_config(model, later.lora, spec.base, later.train_vision)
+        ):
             lora.inject(model, adapter)
         return Shapes.of_model(model)
 

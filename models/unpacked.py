@@ -16,6 +16,7 @@ from oneloop.loss_inputs import Spans
 from oneloop.models import lora
 from oneloop.models.network import Network
 from oneloop.models.teachers import Teacher
+from oneloop.models.vision_check import as_the_stock_model_takes_it
 from oneloop.records import Ids, Pair, Row, pairs_of
 from oneloop.runtime import ranks
 
@@ -29,7 +30,7 @@ class Unpacked:
         if getattr(self.model.config, "attn_logit_softcapping", None):  # which SDPA leaves out
             self.model.set_attn_implementation("eager")
         self.model.eval()
-        self.tensors = {}
+        self.tensors, self.images = {}, network.images
         for name, own in itertools.chain(network.model.named_parameters(), network.model.named_buffers()):
             whole = ranks.whole((others or {}).get(name, own).detach())
             if ranks.is_rank0():
@@ -39,8 +40,10 @@ class Unpacked:
         return torch.cat(list(map(self._of_turn, pairs_of(ids))))
 
     def _of_turn(self, pair: Pair) -> Tensor:
-        ids = torch.tensor([[*map(int, pair[0]), *pair[1]]], device=self.device)
-        output = torch.func.functional_call(self.model, self.tensors, (), {"input_ids": ids, "use_cache": False})
+        with as_the_stock_model_takes_it(
+            self.model, self.images, np.array([*pair[0], *pair[1]]), self.device
+        ) as inputs:
+            output = torch.func.functional_call(self.model, self.tensors, (), inputs | {"use_cache": False})
         return output.logits[0, len(pair[0]) - 1 : -1, : self.vocab_size].float()
 
     @torch.no_grad()

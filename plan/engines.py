@@ -1,8 +1,9 @@
 """Which engine a phase gets, beside what the memory plan chose for it."""
 
+import functools
 from collections.abc import Sequence
 
-from oneloop.engines import vllm_quirks
+from oneloop.engines import vllm_images, vllm_quirks
 from oneloop.engines.engine import Engine, engine_kind
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.engines.vllm_engine import VllmEngine
@@ -24,6 +25,8 @@ class Engines:
         self._vllm: VllmEngine | None = None
         for spec in (spec for spec in self.sampling if engine_kind(spec.config)[0] == "vllm"):
             vllm_quirks.check_precision(spec.model, compute_dtype(spec.config.train))
+            if spec.images:
+                vllm_images.check_device(spec.model)
         for problem in (
             problem for plan in self.plans.values() if plan.hardware.is_cuda for problem in plan.problems()
         ):
@@ -36,9 +39,9 @@ class Engines:
         if self._vllm is None:
             assert plan.vllm
             length = max(other.max_model_len for other in self.sampling)
-            shapes = Shapes.of(spec.model, next(filter(None, (c.model.lora for c in self.configs)), None))
-            self._vllm = VllmEngine(
-                spec.model, shapes, config.rollout.vllm, plan.vllm, compute_dtype(config.train), length
-            )
+            shapes = Shapes.of(spec.model, next((c.model for c in self.configs if c.model.lora), None))
+            images = [other.images for other in self.sampling if other.images]
+            build = functools.partial(vllm_images.VllmImageEngine, images=images) if images else VllmEngine
+            self._vllm = build(spec.model, shapes, config.rollout.vllm, plan.vllm, compute_dtype(config.train), length)
             self._vllm.sleep()
         return self._vllm, plan.choices

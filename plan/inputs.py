@@ -21,6 +21,7 @@ from oneloop.plan.screening import UNIFORM_CHECKS
 from oneloop.records import Example
 from oneloop.runtime import checkpoint
 from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.image_files import ImageFile
 from oneloop.settings.load import flatten
 
 DESCRIPTION = (
@@ -136,6 +137,8 @@ def _plain(value: Any) -> Any:
         return {name: item for name, item in own if item is not None}
     if isinstance(value, set | frozenset):
         return sorted(map(_ENCODER.encode, value))
+    if isinstance(value, ImageFile):
+        return value.digest.hex()
     if isinstance(value, bytes):
         return zlib.crc32(value)
     if hasattr(value, "tolist"):

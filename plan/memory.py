@@ -147,7 +147,7 @@ class Estimator:
     def __init__(self, spec: PhaseSpec, hardware: Hardware, uses_vllm: bool) -> None:
         self.spec, self.hardware, self.uses_vllm = spec, hardware, uses_vllm
         train, rollout = spec.config.train, spec.config.rollout
-        self.model = Shapes.of(spec.model, spec.config.model.lora)
+        self.model = Shapes.of(spec.model, spec.config.model)
         self.other = Shapes.of(spec.teacher.model) if spec.teacher and spec.teacher.kind == "model" else None
         self.size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
         group = train.shard_group_size or hardware.ranks

@@ -17,6 +17,7 @@ from oneloop.data.toolbox import Toolbox
 from oneloop.losses.objective import Objective
 from oneloop.losses.rows import checked_rows
 from oneloop.models.model_spec import ModelSpec
+from oneloop.models.processor import Images
 from oneloop.plan.episode_rows import fitted
 from oneloop.records import Example, Message, Prompt, Row, Sample, TrainerState, joined
 from oneloop.runtime import ranks
@@ -49,6 +50,7 @@ class PhaseSpec:
     train_examples: Sequence[Example] = ()
     eval_sets: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # a single one has the name ""
     teacher: TeacherInputBuilder | None = None
+    images: Images | None = None  # of all its examples
     data_checksums: dict[str, int] | None = None  # inputs.py works them out, once
     best_basis: int = 0  # likewise
 
@@ -183,4 +185,6 @@ class PhaseSpec:
         return (
             f"{example.origin or 'An example'}: the prompt has {length} tokens, and the limit is {self.prompt_limit}. "
             f"Raise {way_out}, or set task.overlong_prompts=drop."
+            + " task.processor_kwargs can make fewer tokens of an image."
+            * bool(example.images)
         )

@@ -1,5 +1,6 @@
 """All that can be built and checked before any weights load."""
 
+import functools
 from collections.abc import Sequence
 
 from oneloop.data.chat import ChatFormat
@@ -15,7 +16,8 @@ from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
 from oneloop.models import optimizer, routing
 from oneloop.models.loading import shard_group_size
-from oneloop.models.model_spec import ModelSpec
+from oneloop.models.model_spec import ModelSpec, has_tower
+from oneloop.plan import image_checks
 from oneloop.plan.episode_checks import check_episodes, writes_prompts
 from oneloop.plan.idle_keys import check_keys
 from oneloop.plan.phase_spec import PhaseSpec
@@ -51,6 +53,7 @@ def prepare_run(run: Run) -> list[PhaseSpec]:
                 "phases: they share one vLLM, so rollout.engine, rollout.vllm and train.precision must agree."
             )
     _name_unread_columns(specs)
+    image_checks.check_phases(specs)
     adapters = [config.model.lora for config in run.phases if config.model.lora]
     if len({(adapter.rank, adapter.alpha or 2 * adapter.rank) for adapter in adapters}) > 1:
         raise UserError("phases: each goes on training the adapter before it, so model.lora must agree.")
@@ -58,7 +61,9 @@ def prepare_run(run: Run) -> list[PhaseSpec]:
 
 
 def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training: bool = True) -> PhaseSpec:
-    task = plugins.load("task.name", config.task.name, plugins.TASKS)(config.task, config.seed)
+    task_class = plugins.load("task.name", config.task.name, plugins.TASKS)
+    reads_rows = task_class.__init__ is PromptsTask.__init__
+    task = task_class(config.task, config.seed, *[has_tower(model)] * reads_rows)
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
     if config.log.wandb:
         check_wandb()
@@ -73,15 +78,17 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     spec = PhaseSpec(config, model, task, objective, chat, *_limits(config, model, may_sample), toolbox)
     if config.task.chat_template and not chat.templated:
         ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
-    if toolbox and toolbox.has_tools and may_sample:
-        with located(f"task.{'tools' if toolbox.functions else 'environment'}"):
-            spec.calls = CallReader(chat)
 
     task.prepare(config, lambda prompt: _fits(prompt, spec))
+    held_out = task.examples("eval") if evaluates or reads_rows else ()  # a resume compares all files' images
+    train, held_out = image_checks.with_images(spec, task.examples("train") if training else (), held_out)
+    if toolbox and toolbox.has_tools and may_sample:
+        with located(f"task.{'tools' if toolbox.functions else 'environment'}"):
+            spec.calls = CallReader(spec.chat)
     if evaluates:
-        spec.eval_sets = usable_sets(task.examples("eval"), spec)
+        spec.eval_sets = usable_sets(held_out, spec)
     if training:
-        spec.train_examples = usable(task.examples("train"), "training", spec)
+        spec.train_examples = usable(train, "training", spec)
         if not spec.train_examples:
             raise UserError("task: the training set is empty.")
         if config.train.gate and not spec.eval_sets:
@@ -89,7 +96,8 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
         objective.prepare(TaskFacts(spec.train_examples, has_rewards, [*task.reward_names, *own_rewards]))
         if options := objective.distill_options:
             kind = _teacher_kind(options.teacher, objective.context_kind, lora)
-            spec.teacher = TeacherInputBuilder(kind, options, config, model, chat)
+            chat_for = functools.partial(image_checks.for_teacher, spec) if spec.images else None
+            spec.teacher = TeacherInputBuilder(kind, options, config, model, spec.chat, chat_for)
             if options.teacher.path:
                 check_for_teacher(spec, spec.teacher.chat, spec.teacher.model)
         _check_token_inputs(spec)

@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from oneloop.data import rewards
 from oneloop.data.prompts import PromptsTask, reward_models
@@ -12,9 +13,11 @@ from oneloop.data.scoring import checked_scores
 from oneloop.data.tool_calls import CallReader, result_message
 from oneloop.data.toolbox import observed
 from oneloop.models.packing import stretches
+from oneloop.models.processor import Images
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Context, Example, JointAction, Sample, Score, pairs_of
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.image_views import with_runs_counted
 from oneloop.runtime.time_limits import Background, Limit
 
 OPEN, CLOSE = "⟦", "⟧"
@@ -27,10 +30,12 @@ LONGEST = 4000  # characters of a prompt or a target that are shown
 def preview(spec: PhaseSpec) -> Iterator[str]:
     blanks = [_blank(spec, example) for example in _chosen(spec)]
     references = [reference for blank in blanks if (reference := _reference(spec, blank))]
-    shown = references[0] if references else blanks[0]
+    shown = max(references or blanks, key=lambda sample: bool(sample.example.images))  # the first, or with an image
     its_blank = next(blank for blank in blanks if blank.example is shown.example)
     yield f"{shown.example.origin or 'An example'}, as the model gets it. {OPEN} {CLOSE} marks the trained tokens."
-    prompt = _shortened(spec.chat.spell(its_blank.prompt_ids))
+    prompt = _shortened(spec.chat.spell(its_blank.pair[0]))
+    if spec.images:
+        yield from _about_images(spec.images, shown.example)
     if set(spec.objective.authors) != {"reference"}:
         author = "model" if "student" in spec.objective.authors else "teacher"
         yield from _quoted(f"{prompt}{OPEN}what the {author} writes{CLOSE}")
@@ -42,6 +47,13 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
         yield from _teachers_view(spec, its_blank)
     if spec.task.has_rewards:
         yield from _rewards(spec, references) if references else ["It has no reference to try the rewards on."]
+
+
+def _about_images(images: Images, example: Example) -> Iterator[str]:
+    for file in example.images or ():
+        yield f"Its image {file} takes {images.expansions[images.numbers[file.digest]].tokens} tokens."
+    tokens = [expansion.tokens for expansion in images.expansions]
+    yield f"The {len(tokens)} images take {min(tokens)} to {max(tokens)} tokens, on average {fmean(tokens):.0f}."
 
 
 def _with_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
@@ -78,7 +90,15 @@ def _blank(spec: PhaseSpec, example: Example) -> Sample:
             observation = Background(Limit(), observation).result() if inspect.isawaitable(observation) else observation
         prompt = observed(prompt, kind.observation(observation, prompt, example))
     ids = spec.encode(prompt, example)
-    return Sample(example, prompt, ids, [spec.chat.end_id], "", open_tag=spec.chat.open_tag(ids))
+    return Sample(
+        example,
+        prompt,
+        ids,
+        [spec.chat.end_id],
+        "",
+        open_tag=spec.chat.open_tag(ids),
+        image_token_id=spec.chat.image_token_id,
+    )
 
 
 def _reference(spec: PhaseSpec, blank: Sample) -> Sample | None:
@@ -151,7 +171,7 @@ def _number(value: float | None) -> str:
 
 
 def _shortened(text: str) -> str:
-    half = LONGEST // 2
+    text, half = with_runs_counted(text), LONGEST // 2
     return text if len(text) <= LONGEST else f"{text[:half]}[{len(text) - LONGEST:,} more characters]{text[-half:]}"
 
 

@@ -11,6 +11,7 @@ from oneloop.engines.engine import Engine, engine_kind
 from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
+from oneloop.models.vision import VisionNetwork
 from oneloop.plan.choosing import describe_choices, plan_run
 from oneloop.plan.memory import Hardware
 from oneloop.plan.phase_spec import PhaseSpec
@@ -38,6 +39,10 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         parts[-1] += " (no oneDNN matmuls: this torch lacks MKL or oneDNN)"
     if (shards := shard_group_size(config.train)) < ranks.world_size():
         parts[-1] += f", sharded in groups of {shards}"
+    if isinstance(network, VisionNetwork):
+        parts.append(
+            f"{len(network.images.files)} images (tower {'trained' if network.tower.is_trained else 'frozen'})"
+        )
     if config.rollout.agents > 1:
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
     if config.rollout.handoff == "none" and spec.samples:

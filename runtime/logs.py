@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from oneloop.runtime import files, ranks
 from oneloop.runtime.board import Board, Curve, verbatim
+from oneloop.runtime.image_views import beside, with_runs_counted
 from oneloop.runtime.metrics import Metrics
 from oneloop.runtime.progress import read_metrics
 from oneloop.runtime.wandb_run import WandbRun
@@ -83,12 +84,15 @@ class Logs:
         write_records(folder / f"step-{step}.jsonl", records)
         wholes = [record for record in records if "episode" not in record or "ended" in record]  # its last turn has all
         shown = wholes[:: max(1, len(wholes) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]
-        parts = [
-            f"**reward {record['reward']}**{_ending(record)}\n\n{verbatim(record['prompt'])}\n\nCompletion:\n\n"
-            + verbatim(record["completion"])
-            for record in shown
-        ]
-        self.board.writer.add_text("eval_" * held_out + "samples", "\n\n---\n\n".join(parts), step)
+        tag, parts = "eval_" * held_out + "samples", []
+        for number, record in enumerate(shown, 1):
+            prompt, reward = record["prompt"], f"**reward {record['reward']}**{_ending(record)}"
+            if images := record.get("images"):
+                picture = beside(images, f"reward {record['reward']}\n\n{record['completion']}")
+                self.board.writer.add_image(f"{tag}/{number}", picture, step, dataformats="HWC")
+                prompt, reward = with_runs_counted(prompt), f"{reward}, with the image `{tag}/{number}`"
+            parts.append(f"{reward}\n\n{verbatim(prompt)}\n\nCompletion:\n\n{verbatim(record['completion'])}")
+        self.board.writer.add_text(tag, "\n\n---\n\n".join(parts), step)
 
     def changes(self, step: int, changes: Sequence[tuple[str, Any, Any]]) -> None:
         """Of the config and what it names. They count from the step after this one."""

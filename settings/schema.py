@@ -62,6 +62,8 @@ class ModelConfig(Section):
     """Train an adapter. A run that starts from an adapter goes on training it either way."""
     base: ModelPath | None = None
     """Where `path` is an adapter: the model that it was trained on, if that is no longer where the adapter says."""
+    train_vision: bool = False
+    """Also train the vision tower and its projector. With `lora`, the adapter covers their linear layers."""
 
 
 class ToolConfig(Shorthand):
@@ -92,6 +94,8 @@ class TaskConfig(Section):
     """A class with one instance per episode, whose public methods are tools. Or several, by a row's `environment`."""
     train_turns: Literal["last", "all"] = "last"
     """Which of a conversation's assistant turns are its reference. A turn whose `weight` is 0 never is."""
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the model's image processor, such as `{do_image_splitting: false}` or `{max_pixels: 401408}`."""
 
     def built_in(self, key: str) -> Any:
         """A key's value for the loop. One that a task's own Config defines again means what that task takes it for."""
