@@ -131,7 +131,9 @@ class Sample:
 
     @property
     def ids(self) -> Ids:
-        return [turn.pair for turn in self.turns] if self.turns else (self.prompt_ids, self.raw_ids)
+        if self.turns:
+            return [turn.pair for turn in self.turns]
+        return self.prompt_ids if self.image_token_id is None else _PROMPT.fget(self), self.raw_ids
 
     @property
     def pair(self) -> Pair:
@@ -185,20 +187,19 @@ class ProcessorIds(list[int]):
         self.own, self.token = own, token
 
 
-def _as_the_processor_gives(ids: Any) -> Any:
-    def read(sample: Sample) -> list[int]:
-        token = sample.image_token_id
-        return ids.fget(sample) if token is None else ProcessorIds(sample.pair[0], token)
-
-    def write(sample: Sample, value: Any) -> None:
-        is_unchanged = isinstance(value, ProcessorIds) and value == ProcessorIds(value.own, value.token)
-        ids.fset(sample, value.own if is_unchanged else value)
-
-    return property(read, write)
+def _read_prompt(sample: Sample) -> list[int]:
+    token = sample.image_token_id
+    return _PROMPT.fget(sample) if token is None else ProcessorIds(_PROMPT.fget(sample), token)
 
 
+def _write_prompt(sample: Sample, value: Any) -> None:
+    is_unchanged = isinstance(value, ProcessorIds) and value == ProcessorIds(value.own, value.token)
+    _PROMPT.fset(sample, value.own if is_unchanged else value)
+
+
+_PROMPT = _list_when_read("prompt_ids")
 Sample.completion_ids, Sample.logprobs = _list_when_read("completion_ids"), _list_when_read("logprobs")
-Sample.prompt_ids = _as_the_processor_gives(_list_when_read("prompt_ids"))
+Sample.prompt_ids = property(_read_prompt, _write_prompt)  # type: ignore[assignment]
 
 
 def joined(turns: Sequence[Sample]) -> Sample:

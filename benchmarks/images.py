@@ -40,18 +40,17 @@ def parts(name: str, count: int) -> Iterator[dict[str, Any]]:
     for number in range(count):
         letter = list(BINS)[number % len(BINS)]
         part(rng, BINS[letter]).save(FOLDER / (path := f"{name}/{number}.png"))
-        yield {"image": path, "prompt": QUESTION, "completion": letter}
+        yield {"image": path, "prompt": QUESTION, "completion": f"Answer: {letter}"}
 
 
 def data() -> None:
-    write_rows("images/train.jsonl", rows := list(parts("train", 400)))
+    write_rows("images/train.jsonl", rows := list(parts("train", 96)))
     write_rows("images/held_out.jsonl", parts("held_out", 48))
     pictures = random.Random(0).sample([row["image"] for row in rows], len(rows))
     write_rows("images/shuffled.jsonl", (row | {"image": own} for row, own in zip(rows, pictures, strict=True)))
 
 
 def learning(seed: int) -> None:
-    """No picture is trained on twice."""
     data()
     rewards, accuracies = {}, {}
     for label, file in (("true pictures", "train"), ("shuffled pictures", "shuffled")):
@@ -117,7 +116,7 @@ def memory() -> None:
                 "train": {"prompts_per_step": 50},
             }
             peaks.append(train(write_rows("images/noise.yaml", [settings]), "images/memory").peak_mb)
-            assert sum(line["images/encoded"] for line in metrics("images/memory")) >= count - 1
+            assert sum(line["perf/images_encoded"] for line in metrics("images/memory")) >= count - 1
         label = {"jsonl": "Files", "parquet": "Bytes in Parquet"}[form]
         print(f"| {label} | {peaks[0]:.0f} | {peaks[1]:.0f} | {peaks[1] / peaks[0]:.2f} |")
 

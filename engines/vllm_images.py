@@ -32,6 +32,7 @@ class VllmImageEngine(VllmEngine):
             "limit_mm_per_prompt": {"image": self.most, "video": 0},
             "mm_processor_kwargs": self.options,
             "mm_processor_cache_gb": 0,  # it would fill 8 GiB on each rank with images that do not come again
+            "mm_device_do_normalize": False,  # its constants would be among the dummy weights, and no sync has them
             "skip_mm_profiling": bool(self.choices and self.choices.cache_bytes),
         }
 

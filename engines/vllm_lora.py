@@ -26,6 +26,8 @@ def obstacle(arguments: dict[str, Any], shapes: Shapes) -> str | None:
         return "vLLM's CUDA kernels for adapters have no fp32"
     if shapes.has_experts and not torch.cuda.is_available():
         return "vLLM's CPU build has no adapters beside experts"
+    if shapes.adapts_tower:
+        return "it has layers in the vision tower"
     if shapes.rank > max(_ranks()):
         return f"vLLM's adapters end at rank {max(_ranks())}"
     keys = "model", "dtype", "max_model_len", "model_impl", "hf_config_path", "hf_overrides", "language_model_only"

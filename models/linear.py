@@ -31,6 +31,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """The same as `F.linear`."""
     if torch.compiler.is_compiling() or not _suits(weight) or (IS_INTEL and not _has_few_rows(inputs)):
         return F.linear(inputs, weight, bias)
+    if torch.is_autocast_enabled("cpu"):
+        return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         outputs = _Matmul.apply(inputs, weight)
     else:

@@ -73,6 +73,7 @@ class Shapes(NamedTuple):
     recurrent: tuple[Recurrent, ...]
     adapted: tuple[str, ...]  # the names of the layers that have an adapter
     rank: int  # the largest of theirs
+    adapts_tower: bool
 
     @staticmethod
     def of(spec: ModelSpec, later: ModelConfig | None = None) -> "Shapes":
@@ -109,6 +110,7 @@ class Shapes(NamedTuple):
         ]
         queries = [own.num_attention_heads * parts.head_size(own) for own, _ in attending]
         keys = [_key_heads(own) * parts.head_size(own) for own, _ in attending]
+        outside = parts.tower(model)
         norms = sum(weight.shape == (width,) and "norm" in name for name, weight in weights.items())
         return Shapes(
             total=sum(weight.numel() for weight in weights.values()),
@@ -133,6 +135,7 @@ class Shapes(NamedTuple):
             recurrent=tuple(filter(None, map(Recurrent.of, layers.modules()))),
             adapted=tuple(name.partition(".lora_A.")[0] for name in adapter if ".lora_A." in name),
             rank=max((len(weight) for name, weight in adapter.items() if ".lora_A." in name), default=0),
+            adapts_tower=any(parts.is_inside(name, outside) for name in adapter),
         )
 
     def flops(self, positions: np.ndarray, in_last_layer: np.ndarray, logits: int) -> float:

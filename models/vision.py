@@ -60,7 +60,7 @@ class VisionNetwork(Network):
 
     def take_counts(self) -> Metrics:
         passes, self.tower.passes = sum(ranks.all_gather(self.tower.passes)), 0
-        return super().take_counts() | {"images/encoded": passes}
+        return super().take_counts() | {"perf/images_encoded": passes}
 
     def _embedded(self, tokens_BL: Tensor, tokens: np.ndarray) -> dict[str, Any]:
         """`tokens` are the same on the host, end to end. An image token that the model sampled is a token like any."""

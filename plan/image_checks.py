@@ -13,7 +13,6 @@ from oneloop.data.messages import is_image_part, to_messages
 from oneloop.data.prompts import PromptsTask, reward_models
 from oneloop.data.table_rows import column_name
 from oneloop.engines.engine import engine_kind
-from oneloop.models import parts
 from oneloop.models.model_spec import ModelSpec, has_tower
 from oneloop.models.processor import MODEL_TYPES, THREADS, Images, Processor
 from oneloop.models.shapes import Shapes
@@ -173,8 +172,7 @@ def check_phases(specs: Sequence[PhaseSpec]) -> None:
     if len({config.model.train_vision for config in adapting}) > 1:
         raise UserError("phases: each goes on training the adapter before it, so model.train_vision must agree.")
     if adapter and configs[0].model.train_vision and any(spec.images for spec in specs):
-        tower = parts.tower(specs[0].model.skeleton())
-        if not any(parts.is_inside(name, tower) for name in Shapes.of(specs[0].model).adapted):
+        if not Shapes.of(specs[0].model).adapts_tower:
             raise UserError(
                 f"model.train_vision: the adapter {specs[0].model.name} has no layer in the vision tower. "
                 "Merge it with evaluate.py --merge, and start a new one from that."

@@ -13,9 +13,9 @@ import torch
 from oneloop.data.prompts import reward_models
 from oneloop.models import linear, scan
 from oneloop.models.logprobs import BLOCK_LOGITS
-from oneloop.models.model_spec import ModelSpec
 from oneloop.models.shapes import Recurrent, Shapes
 from oneloop.models.varlen import KEYS_PER_CALL, WIDEST_HEAD
+from oneloop.plan.image_memory import ImageBytes, frozen_tower, image_bytes, with_trained_tower
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices, VllmChoices
@@ -26,6 +26,7 @@ VLLM_BLOCK = 16  # tokens in a page of its cache
 EVALUATED_AT_ONCE = 64  # samples on each engine that a cache has room for, however small the batch
 BLOCK_TENSORS = 4  # fp32 tensors of a block of logits that are alive at once
 DISTILL_TENSORS = 12  # and of a chunk, where autograd holds whole distributions
+NO_IMAGES = ImageBytes(0, 0, 0, 0)
 
 
 class Hardware(NamedTuple):
@@ -59,15 +60,18 @@ class Plan:
     one_state: float = 0.0  # what vLLM gives any sample of a model with recurrent layers, however short
     syncing: float = 0.0
     vllm: VllmChoices | None = None
+    images: ImageBytes = NO_IMAGES
 
     @property
     def resident(self) -> float:
-        return self.hardware.overhead + self.weights + self.optimizer + self.teacher + self.reward_models
+        held = self.weights + self.optimizer + self.teacher + self.reward_models + self.images.kept
+        return self.hardware.overhead + held
 
     @property
     def updating(self) -> float:
         beside = self.engine_weights + self.engine_cache if self.vllm and not self.vllm.sleeps else 0
-        return self.resident + max(self.gradients + self.gathered + self.activations, self.teacher_writing) + beside
+        working = self.gradients + self.gathered + self.activations + self.images.updating
+        return self.resident + max(working, self.teacher_writing) + beside
 
     @property
     def sampling(self) -> float:
@@ -110,10 +114,12 @@ class Plan:
             "optimizer": self.optimizer,
             "teacher and KL reference": self.teacher,
             **({"reward models": self.reward_models} if self.reward_models else {}),
+            **({"images: kept features": self.images.kept} if self.images.most_tokens else {}),
             "overhead": self.hardware.overhead,
             "update: gradients": self.gradients,
             "update: gathered weights": self.gathered,
             "update: activations": self.activations,
+            **({"update: vision tower": self.images.updating} if self.images.most_tokens else {}),
             **({"teacher's sampling": self.teacher_writing} if self.teacher_writing else {}),
             "sampling: engine's weights": self.engine_weights,
             "sampling: engine's cache": self.engine_cache,
@@ -124,6 +130,9 @@ class Plan:
         where = f"{self.hardware.ranks} {'GPUs' if self.hardware.is_cuda else 'CPU ranks'}"
         lines = [f"estimated GiB on each of {where} with {self.hardware.memory / GIB:.0f} GiB:"]
         lines += [f"  {name:28}{size / GIB:8.2f}" for name, size in rows.items()]
+        lines += [f"  An image takes up to {self.images.most_tokens} tokens of a prompt."] * bool(
+            self.images.most_tokens
+        )
         return lines + ([f"  vLLM takes {self.vllm.share:.2f} of each GPU."] if self.vllm else [])
 
 
@@ -136,18 +145,13 @@ def this_machine() -> Hardware:
     return Hardware(min(ranks.all_gather(psutil.virtual_memory().total)) / count, count, is_cuda=False)
 
 
-def _tower(spec: ModelSpec, shapes: Shapes) -> int:
-    """It is whole on each rank, as it is stored."""
-    return shapes.tower * (spec.architecture.dtype or torch.float32).itemsize
-
-
 class Estimator:
     """One phase on some hardware, with prompts and completions at their limits."""
 
     def __init__(self, spec: PhaseSpec, hardware: Hardware, uses_vllm: bool) -> None:
         self.spec, self.hardware, self.uses_vllm = spec, hardware, uses_vllm
         train, rollout = spec.config.train, spec.config.rollout
-        self.model = Shapes.of(spec.model, spec.config.model)
+        self.model = with_trained_tower(spec, Shapes.of(spec.model, spec.config.model))
         self.other = Shapes.of(spec.teacher.model) if spec.teacher and spec.teacher.kind == "model" else None
         self.size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
         group = train.shard_group_size or hardware.ranks
@@ -173,17 +177,23 @@ class Estimator:
             if spec.config.train.optimizer == "muon":  # one moment for the layers' matrices, and AdamW's two
                 result.optimizer = agents * (copy + 4 * model.embeddings * (not model.adapted) / self.shards)
             result.teacher += size * (self.other.total / frozen_shards + self.other.embeddings) if self.other else 0
-            result.teacher += _tower(spec.teacher.model, self.other) if spec.teacher and self.other else 0
+            result.teacher += (
+                frozen_tower(spec, spec.teacher.model, self.other, size) if spec.teacher and self.other else 0
+            )
             result.gathered, result.activations = self._gathered(choices), self._activations(choices)
             if self.other and "teacher" in spec.objective.authors:
                 whole = size * self.other.total * (choices.sharding == "full")
                 result.teacher_writing = whole + self._built_in_cache(self.other)
         elif agents == 1:  # evaluate.py
             result.weights = size * model.total / frozen_shards
-        result.weights += _tower(spec.model, model)
+        result.weights += frozen_tower(spec, spec.model, model, size)
         result.reward_models = size * sum(model.elements(self.row) for model in reward_models(spec.task).values())
         if spec.samples:
             (self._add_vllm if self.uses_vllm else self._add_built_in_engine)(result)
+        if spec.images:
+            tokens = min(self._tokens(choices), self.groups * spec.prompt_limit)
+            result.images = image_bytes(spec, model, size, self.hardware.ranks, tokens, bool(choices.checkpointing))
+            result.engine_weights += spec.samples * (result.images.sampling + self.uses_vllm * size * model.tower)
         return result
 
     def teacher_states(self, choices: Choices) -> float:

@@ -47,6 +47,14 @@ def published(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """`seeing(name)` is the folder of a random model with a real processor, from tests/support/vision.py."""
+    from tests.support.vision import write_vision_model
+
+    return functools.cache(lambda name, seed=0: write_vision_model(tmp_path_factory.mktemp(name), name, seed))
+
+
+@pytest.fixture(scope="session")
 def caller(tmp_path_factory):
     """`caller()` is the folder of a random model that calls tools, from tests/support/callers.py."""
     from tests.support.callers import write_caller

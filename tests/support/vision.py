@@ -27,7 +27,7 @@ VISION = {
     "Qwen2.5-VL": Family(
         "Qwen2_5_VLForConditionalGeneration",
         "qwen2_5_vl",
-        NO_HEAD_DIM | {"rope_parameters": THREE_AXES["rope_parameters"] | {"mrope_interleaved": False}},
+        NO_HEAD_DIM | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}},
         {"vision_config": QWEN2_5_VIT},
     ),
     "Qwen3-VL": Family(
