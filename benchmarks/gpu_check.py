@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import psutil
@@ -111,6 +112,17 @@ class Bench:
         parts += [found.replace(" |", ",") for found in re.findall(r"^plan: (.*)", output, re.MULTILINE)]
         return gap < MAX_GAP and all(line["grad_norm"] for line in lines), "; ".join(parts)
 
+    def images(self, family: str, *more: str) -> Verdict:
+        from tests.support import vision
+
+        model = vision.write_vision_model(self.folder.with_name(f"{self.folder.name}-model"), family)
+        vision.with_pictures(rows := SimpleNamespace(folder=model, data=model / "rows.jsonl"))
+        settings = [f"model.path={model}", f"task.train_file={rows.data}", "rollout.max_new_tokens=16", *more]
+        self._run(["check_gradient.py"], settings, self.ranks)
+        output, lines = self._run(["train.py"], settings, self.ranks), read_metrics(self.folder / "metrics.jsonl")
+        gap, attention = max(line["rollout/logprob_gap"] for line in lines), re.findall(r"attention [^|]*", output)[0]
+        return gap < MAX_GAP and "shared prompts" in attention, f"{attention.strip()}; gap {gap:.3f}"
+
     def kill_and_resume(self) -> Verdict:
         """The steps between the checkpoint and the kill run twice, and must agree."""
         settings = self.workload(
@@ -176,6 +188,10 @@ def checks(bench: Bench) -> Iterator[Check]:
         yield Check(f"gradient, {model}", gradient(model))
     yield Check("built-in sampler, delta rule", steps("delta rule", 4, 230, 24, traced=False))
 
+    for family, more in (("Qwen3-VL", "model.train_vision=true"), ("Gemma-3", LORA)):
+        yield Check(f"images, {family}", functools.partial(bench.images, family, more), ("trl",))
+        yield Check(f"vLLM, images, {family}", functools.partial(bench.images, family, more, VLLM), ("trl", "vllm"))
+
     toy = "toy", 4, 230, 24
     yield Check("vLLM, step of run.yaml", steps(*sudoku, VLLM, traced=False), ("vllm",))
     again = (
@@ -219,7 +235,7 @@ def main() -> int:
     if not (chosen := [check for check in checks(bench) if args.only in check.label]):
         parser.error(f"no check's label holds {args.only!r}")
     present = {f"{count} GPUs" for count in range(GPUS + 1)}
-    present |= {name for name in ("flash_attn", "vllm") if importlib.util.find_spec(name)}
+    present |= {name for name in ("flash_attn", "trl", "vllm") if importlib.util.find_spec(name)}
     transformers.logging.disable_progress_bar()
     for folder in (FOLDER, args.report.parent):
         folder.mkdir(parents=True, exist_ok=True)

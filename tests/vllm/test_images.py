@@ -8,6 +8,7 @@ from tests.support.runs import NO_EXPORT
 from tests.support.vision import ROWS, Stock, with_pictures
 from tests.vllm.conftest import EAGER, VLLM
 from tests.vllm.test_engine import gaps
+from tests.vllm.test_families import delta_rule_in_plain_torch
 
 pytestmark = pytest.mark.vllm
 TRAINED = {"model": {"train_vision": True}}
@@ -46,6 +47,12 @@ def test_qwen3_5_in_bf16(trial, seeing):
     with_another = gap_with(stock, of_row(samples, 0), images=of_row(samples, 1)[0]["images"])
     print("gaps:", gaps(run, "full"), gaps(run, "lora"), "with another image:", with_another)
     assert max(gaps(run, "full") + gaps(run, "lora")) < min(0.03, with_another / 3)
+
+
+def test_qwen3_5_in_fp32_with_a_stand_in_for_its_kernel(trial, seeing):
+    run = with_pictures(trial(VLLM, PHASES, model=seeing("Qwen3.5"))).run(setup=[delta_rule_in_plain_torch], env=EAGER)
+    print("gaps:", gaps(run, "full"), gaps(run, "lora"))
+    assert max(gaps(run, "full") + gaps(run, "lora")) < 1e-3
 
 
 def test_two_ranks_share_an_engine_and_an_adapter_on_the_tower_is_merged(trial, seeing):
