@@ -21,11 +21,11 @@ from . import speed, workloads
 from .runs import ROOT, RUNS, curve, measure, metrics, plot, train, write_rows
 
 MODEL, RECIPE, FOLDER = "HuggingFaceTB/SmolVLM-256M-Instruct", ROOT / "configs/images.yaml", RUNS / "images"
-BINS = {"A": (40, 90, 220), "B": (235, 205, 40), "C": (215, 40, 40), "D": (40, 160, 60)}  # which no prompt gives away
-QUESTION = "Which bin does this part go in?\nChoices:\nA. Bin A\nB. Bin B\nC. Bin C\nD. Bin D\nAnswer with the letter."
+SEASONS = {"Winter": (40, 90, 220), "Summer": (235, 205, 40), "Autumn": (215, 40, 40), "Spring": (40, 160, 60)}
+QUESTION = "Which season has the colour of this shape: spring, summer, autumn or winter? Answer with one word."
 
 
-def part(rng: random.Random, colour: tuple[int, ...]) -> Image.Image:
+def shape(rng: random.Random, colour: tuple[int, ...]) -> Image.Image:
     """A polygon of any size, place and shade, on any grey."""
     picture, radius = Image.new("RGB", (128, 128), (rng.randint(150, 255),) * 3), rng.randint(24, 48)
     circle = rng.randint(radius, 128 - radius), rng.randint(radius, 128 - radius), radius
@@ -34,18 +34,18 @@ def part(rng: random.Random, colour: tuple[int, ...]) -> Image.Image:
     return picture
 
 
-def parts(name: str, count: int) -> Iterator[dict[str, Any]]:
+def shapes(name: str, count: int) -> Iterator[dict[str, Any]]:
     rng = random.Random(name)
     (FOLDER / name).mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        letter = list(BINS)[number % len(BINS)]
-        part(rng, BINS[letter]).save(FOLDER / (path := f"{name}/{number}.png"))
-        yield {"image": path, "prompt": QUESTION, "completion": f"Answer: {letter}"}
+        season = list(SEASONS)[number % len(SEASONS)]
+        shape(rng, SEASONS[season]).save(FOLDER / (path := f"{name}/{number}.png"))
+        yield {"image": path, "prompt": QUESTION, "completion": f"{season}."}
 
 
 def data() -> None:
-    write_rows("images/train.jsonl", rows := list(parts("train", 96)))
-    write_rows("images/held_out.jsonl", parts("held_out", 48))
+    write_rows("images/train.jsonl", rows := list(shapes("train", 96)))
+    write_rows("images/held_out.jsonl", shapes("held_out", 48))
     pictures = random.Random(0).sample([row["image"] for row in rows], len(rows))
     write_rows("images/shuffled.jsonl", (row | {"image": own} for row, own in zip(rows, pictures, strict=True)))
 
@@ -68,8 +68,8 @@ def beside_trl() -> None:
     steps, model = 3, FOLDER / "smolvlm"
     AutoProcessor.from_pretrained(MODEL, do_image_splitting=False).save_pretrained(model)
     AutoModelForImageTextToText.from_pretrained(MODEL).save_pretrained(model)
-    asked = [{"role": "user", "content": "Describe this part."}]
-    rows = ({"image": str(FOLDER / row["image"]), "prompt": asked} for row in parts("speed", 4 * steps))
+    asked = [{"role": "user", "content": "Describe this shape."}]
+    rows = ({"image": str(FOLDER / row["image"]), "prompt": asked} for row in shapes("speed", 4 * steps))
     file = write_rows("images/speed.jsonl", rows)
     settings = {
         "model": {"path": str(model), "lora": {"rank": 16}},

@@ -4,11 +4,12 @@ They become `Example.images`. A prompt stays text, with `<image>` where each goe
 """
 
 import base64
+import functools
 import io
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -29,7 +30,7 @@ COLUMNS = ("image", "images")
 SHOWING = ("user", "tool")  # the roles whose turns may hold images
 SOURCE_KEYS = ("bytes", "image", "image_url", "path", "url", "base64")  # of a part, or of a data set's cell
 NO_IMAGES = "If the column holds no images, give it another name, as in task.columns: {other: image}."
-_DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")
+_DATA_URL = re.compile(r"\s*data:[\w/+.-]*;base64,")
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 
 
@@ -39,14 +40,19 @@ class ImageSources:
     def __init__(self, folder: Path, label: str) -> None:
         self.folder, self.spill, self._by_path = folder, Spill(label), dict[str, ImageFile]()
 
-    def set_aside(self, value: Any, origin: str) -> Any:
+    def set_aside(self, value: Any, origin: str, reads_urls: bool = True) -> Any:
         """A copy, in which each image that the value itself holds is on disk."""
         if isinstance(value, dict):
             if isinstance(value.get("bytes"), bytes):
                 return self.set_aside(value["bytes"], origin)
-            return {key: self.set_aside(item, origin) for key, item in value.items()}
+            return {key: self.set_aside(item, origin, reads_urls) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.set_aside(item, origin) for item in value]
+            return [self.set_aside(item, origin, reads_urls) for item in value]
+        if reads_urls and isinstance(value, str) and (found := _DATA_URL.match(value)):
+            try:
+                value = base64.b64decode(value[found.end() :])
+            except ValueError:
+                raise UserError("an image's base64 text is damaged or cut short.") from None
         if isinstance(value, Image.Image):
             as_it_looks(value).save(buffer := io.BytesIO(), "PNG", compress_level=1)
             value = buffer.getvalue()
@@ -63,7 +69,7 @@ class ImageSources:
                 key = next((key for key in SOURCE_KEYS if value.get(key)), "")
                 return self.files(f"data:;base64,{value[key]}" if key == "base64" else value.get(key), origin)
             case str() | Path():
-                return [self._named(str(value).strip(), origin)] if str(value).strip() else []
+                return [self._named(str(value).strip())] if str(value).strip() else []
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return []
         raise UserError(f"an image is a path or bytes, not {value!r:.80}. {NO_IMAGES}")
@@ -83,13 +89,7 @@ class ImageSources:
         turns = [turn | {key: _with_places(turn[key])} if key else turn for turn, key in zip(turns, keys, strict=True)]
         return turns, [files[0] if files else next(left) for files in own]
 
-    def _named(self, text: str, origin: str) -> ImageFile:
-        if found := _DATA_URL.match(text):
-            try:
-                content = base64.b64decode(text[found.end() :])
-            except ValueError:
-                raise UserError("an image's base64 text is damaged or cut short.") from None
-            return self.set_aside(content, origin)
+    def _named(self, text: str) -> ImageFile:
         if text.startswith("file://"):
             text = unquote(text.removeprefix("file://"))
         elif _URL.match(text):
@@ -105,18 +105,23 @@ class ImageExampleFile(ExampleFile):
 
     def _rows(self, headers: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         self.sources = ImageSources(folder_of(self.source), repr((self.source, self.columns)))
-        ours, renamed = {*COLUMNS, *PROMPT_COLUMNS}, set(map(column_name, self.columns.values()))
-        theirs = [name for our, name in self.columns.items() if our in ours]
-        holding = (ours - renamed) | {column_name(part) for name in theirs for part in (name, name.partition(".")[0])}
+        of_images, plain = self._files_names(COLUMNS), functools.cache(column_name)
+        holding = of_images | self._files_names(PROMPT_COLUMNS) if self.is_arrow else of_images
 
         def set_aside(origin: str, row: dict[str, Any]) -> dict[str, Any]:
             with located(origin):
-                return row | {k: self.sources.set_aside(v, origin) for k, v in row.items() if column_name(k) in holding}
+                own = (key for key in row if plain(key) in holding)
+                return row | {key: self.sources.set_aside(row[key], origin, plain(key) in of_images) for key in own}
 
         try:
             yield from read_rows(self.source, [*headers, *COLUMNS], images=(holding, set_aside))
         finally:
             self.sources.spill.unlink()
+
+    def _files_names(self, ours: Collection[str]) -> set[str]:
+        theirs = [name for our, name in self.columns.items() if our in ours]
+        kept = {*ours} - set(map(column_name, self.columns.values()))
+        return kept | {column_name(part) for name in theirs for part in (name, name.partition(".")[0])}
 
     def _parse(
         self, value: Any, is_chat: bool, may_cut: bool, row: Cells, origin: str
@@ -157,7 +162,8 @@ def opened(value: Any) -> Any:
     """A cell for a user's code: an image that it held as bytes becomes Pillow's."""
     if isinstance(value, ImageFile):
         return value.open()
-    return list(map(opened, value)) if isinstance(value, list) and value and isinstance(value[0], ImageFile) else value
+    is_held = isinstance(value, list) and any(isinstance(item, ImageFile) for item in value)
+    return list(map(opened, value)) if is_held else value
 
 
 def _content_key(turn: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
+from oneloop.data.image_rows import opened
 from oneloop.data.reward_code import blamed, reads_its_kwargs
 from oneloop.records import Example, Message, Prompt, Tools, as_messages
 from oneloop.runtime import ranks
@@ -45,7 +46,7 @@ class Environment:
         wanted = (
             name for name in row if name != self.ignored and (self.takes_any or name in self.signature.parameters)
         )
-        return {name: row[name] for name in wanted}
+        return {name: opened(row[name]) for name in wanted}
 
     def reads(self, columns: Collection[str]) -> Collection[str]:
         return columns if self.takes_any and reads_its_kwargs(self.probe.reset) else self.signature.parameters

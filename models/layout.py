@@ -11,7 +11,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 # "converted" is what `save_pretrained` writes by default. It splits Qwen3.5's experts, which are published fused.
-Layout = Literal["converted", "in memory", "transposed"]
+# "nested" is the same, but with a level in a vision tower's names that transformers drops on loading.
+FLATTENED = ("SiglipVisionModel", "Siglip2VisionModel", "CLIPVisionModel")
+Layout = Literal["converted", "in memory", "transposed", "nested"]
 FILE = "source_layout.txt"  # in a checkpoint, unless the layout is "converted"
 
 
@@ -41,6 +43,8 @@ def transposable(model: Any) -> dict[str, tuple[int, int]]:
 
 def layout_of(model: Any, stored: Mapping[str, list[int]]) -> Layout:
     """Of files with these shapes, for a model that has `conversions`."""
+    if _flattened(model) and any(".vision_model." in name for name in stored):
+        return "nested"
     others = {name for name, weight in model.named_parameters() if stored.get(name) != list(weight.shape)}
     if not others <= stored.keys():
         return "converted"
@@ -58,6 +62,19 @@ def transposed(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tu
     return ((name, t.transpose(*dims[name]).contiguous() if name in dims else t) for name, t in weights)
 
 
+def nested(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """As Gemma 3's tower is published, and as vLLM takes it."""
+    towers = _flattened(model)
+    for name, tensor in weights:
+        tower = next((tower for tower in towers if name.startswith(tower)), None)
+        yield f"{tower}vision_model.{name.removeprefix(tower)}" if tower else name, tensor
+
+
+def _flattened(model: Any) -> list[str]:
+    modules = ((name, module) for name, module in model.named_modules() if type(module).__name__ in FLATTENED)
+    return [f"{name}." for name, module in modules if not hasattr(module, "vision_model")]
+
+
 def as_saved(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Under the names, and in the layout, that `save_pretrained` gives them. Those are what vLLM reads.
 
@@ -66,7 +83,7 @@ def as_saved(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tupl
     if not conversions(model):
         yield from weights
         return
-    layers = itertools.groupby(weights, lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0]))
+    layers = itertools.groupby(nested(model, weights), lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0]))
     yield from transposed(
         model, (pair for _, layer in layers for pair in revert_weight_conversion(model, dict(layer)).items())
     )

@@ -165,7 +165,7 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
     spec.lora = adapter_config or (
         model.lora and lora.new_config(skeleton, model.lora, base, model.train_vision and has_tower(spec))
     )
-    if model.train_vision and not spec.lora:  # so that a run from one of its checkpoints does not round the tower
+    if model.train_vision and has_tower(spec) and not spec.lora:  # or a run from a checkpoint would round the tower
         architecture.dtype = torch.float32
     return spec
 

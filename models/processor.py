@@ -5,8 +5,9 @@ therefore tells two images apart, and knows nothing of them. Only numbers travel
 """
 
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -106,15 +107,21 @@ class Images:
             found.append((number, own))
         return found
 
-    def pixels(self, numbers: Sequence[int]) -> list[dict[str, Tensor]]:
-        """What the tower takes of each, read from its file now."""
+    def pixels(self, numbers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+        """What the tower takes of each. Threads read a few files ahead of it."""
 
         def read(number: int) -> dict[str, Tensor]:
             made = self.processor([self.files[number].open()])
             return {name: value for name, value in made.items() if name not in (*OF_TEXT, *TOKEN_TYPES)}
 
         with ThreadPoolExecutor(THREADS) as pool:
-            return list(pool.map(read, numbers))
+            ahead = deque[Future]()
+            for number in numbers:
+                ahead.append(pool.submit(read, number))
+                if len(ahead) > THREADS:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
 
     def stock_inputs(self, ids: np.ndarray) -> dict[str, Tensor]:
         """What the processor gives the stock model for one row. A sampled image token is no image, and becomes 0."""

@@ -110,5 +110,8 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
         tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
         if network.layout == "transposed":
             tensors = dict(layout.transposed(model, ((name, tensors.pop(name)) for name in list(tensors))))
-        model.save_pretrained(folder, state_dict=tensors, save_original_format=network.layout == "converted")
+        if network.layout == "nested":
+            tensors = dict(layout.nested(model, tensors.items()))
+        is_converted = network.layout in ("converted", "nested")
+        model.save_pretrained(folder, state_dict=tensors, save_original_format=is_converted)
         dataclasses.replace(spec, lora=None, architecture=model.config).describe_in(folder)

@@ -105,6 +105,13 @@ def test_bytes_in_parquet_leave_the_rows(folder, monkeypatch, cell):
     assert os.listdir(folder / "in here") == ["1.png"]  # noqa: PTH208
 
 
+def test_a_data_url_leaves_its_row_too(folder):
+    (example,) = ImageExampleFile(
+        str(write_jsonl(folder / "r.jsonl", [{"prompt": INLINE, "image": INLINE}])), {}
+    ).examples
+    assert example.prompt == INLINE and example.info["image"] is example.images[0]
+
+
 def test_parts_in_parquet_have_each_others_keys(folder):
     rows = [{"messages": user("A", BARE | {"image": {"bytes": ONE}})}, {"messages": user("B")}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := folder / "rows.parquet")

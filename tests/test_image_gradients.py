@@ -67,6 +67,7 @@ def test_the_gradient_the_sharing_and_the_export(trial, seeing, name, world, tra
         assert [line["perf/images_encoded"] for line in run.metrics()] == ([6, 6] if trains_tower else [2, 0])
 
     final, source, written = run.out / "final", load_file(run.model / "model.safetensors"), run.weights()
+    assert written.keys() == source.keys()
     assert all(written[key].equal(source[key]) for key in source if in_tower(key)) != trains_tower
     with torch.no_grad():
         ours, theirs = Stock(as_checkpointed(run, 2), run.model), Stock(plain.load(final), final)

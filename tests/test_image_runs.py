@@ -73,6 +73,16 @@ def test_settings_that_do_not_go_with_images(trial, hollow, override, words):
     with_pictures(trial(model=hollow())).attempt(override).refused(words)
 
 
+@pytest.mark.parametrize("published_as", ["size", "max_pixels"])
+def test_max_pixels_caps_an_images_tokens(trial, hollow, published_as):
+    """Qwen2.5-VL's file has that key itself. 40 by 24 pixels become 24 by 8, and a token covers 8 by 8."""
+    settings = json.loads((file := (model := hollow("Qwen2.5-VL")) / "preprocessor_config.json").read_text())
+    if published_as == "max_pixels":
+        file.write_text(json.dumps(settings | {"size": None, "min_pixels": 64, "max_pixels": 2048}))
+    run = with_pictures(trial(model=model), ROWS[:1])
+    assert "takes 3 tokens" in run.run("--dry-run", "task.processor_kwargs={max_pixels: 400}").output
+
+
 def test_other_teachers_are_refused(trial, hollow, tiny):
     run, resized = with_pictures(trial({"objective": {"name": "distill"}}, model=hollow())), hollow("Qwen3-VL-MoE")
     settings = json.loads((file := resized / "preprocessor_config.json").read_text())

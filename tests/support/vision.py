@@ -6,6 +6,7 @@ import random
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
 from tests.support.families import DENSE, FAMILIES, MROPE, NO_HEAD_DIM, QWEN_VIT, VIT, Family, unsettle
@@ -72,7 +73,7 @@ def _published(name):
             {"processor_class": "Idefics3Processor", "image_seq_len": 4},
         )
     if name == "Gemma-3":
-        tokenizer = tokenizer_for(template, special=GEMMA_TOKENS.values(), words=["\n\n", "\n\n\n", "\n\n\n\n"])
+        tokenizer = tokenizer_for(template, special=GEMMA_TOKENS.values(), words=["\n" * n for n in (1, 2, 3, 4)])
         tokenizer._set_model_specific_special_tokens(GEMMA_TOKENS)
         images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 16, "width": 16}}
         tokens = {f"{key}_index": token for key, token in GEMMA_TOKENS.items()}
@@ -97,6 +98,10 @@ def write_vision_model(folder, name, seed=0, dtype=torch.float32):
         weight.data.normal_(std=0.1)  # it starts at zero, and all images would look alike
     model.generation_config.eos_token_id = [tokenizer.eos_token_id, *range(200, 220)]
     model.to(dtype).save_pretrained(folder, save_original_format=family.experts == "converted")
+    if name == "Gemma-3":  # as published. transformers drops this level on loading, and a new model has none.
+        stored = load_file(file := folder / "model.safetensors")
+        stored = {key.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for key, t in stored.items()}
+        save_file(stored, file, {"format": "pt"})
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(images | NORMALIZED))
     (folder / "processor_config.json").write_text(json.dumps(processor))

@@ -57,7 +57,7 @@ def test_qwen3_5_in_fp32_with_a_stand_in_for_its_kernel(trial, seeing):
 
 def test_two_ranks_share_an_engine_and_an_adapter_on_the_tower_is_merged(trial, seeing):
     settings = {"model": {"lora": {"rank": 8}}, "train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}}
-    options = {"task": {"processor_kwargs": {"size": {"shortest_edge": 64, "longest_edge": 400}}}}
+    options = {"task": {"processor_kwargs": {"max_pixels": 400}}}
     run = with_pictures(trial(VLLM, NO_EXPORT, TRAINED, settings, options, model=seeing("Qwen2.5-VL")))
     assert max(gaps(run.run(world=2, env=EAGER))) < 1e-3 and "LoRA merged" in run.output
 
@@ -72,3 +72,18 @@ def test_the_pretrained_smolvlm(trial):
 
 def test_gemma_3_is_refused_on_a_cpu(trial, seeing):
     with_pictures(trial(VLLM, model=seeing("Gemma-3"))).attempt(env=EAGER).refused("see later ones", "engine=torch")
+
+
+def without_the_refusal():
+    from oneloop.engines import vllm_images
+
+    vllm_images.check_device = lambda _: None
+
+
+def test_but_for_that_gemma_3_is_right(trial, seeing):
+    """So its tower's names, its pixels and its tokens' places are those that vLLM takes."""
+    run = with_pictures(trial(VLLM, NO_EXPORT, {"rollout": {"max_logprob_gap": 1}}, model=seeing("Gemma-3")))
+    samples, stock = run.run(setup=[without_the_refusal], env=EAGER).samples(), Stock(plain.load(run.model), run.model)
+    assert gap_with(stock, samples) > 0.01
+    stock.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"token_type_ids": None}), with_kwargs=True)
+    assert gap_with(stock, samples) < 1e-3
