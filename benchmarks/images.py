@@ -21,8 +21,9 @@ from . import speed, workloads
 from .runs import ROOT, RUNS, curve, measure, metrics, plot, train, write_rows
 
 MODEL, RECIPE, FOLDER = "HuggingFaceTB/SmolVLM-256M-Instruct", ROOT / "configs/images.yaml", RUNS / "images"
-SEASONS = {"Winter": (40, 90, 220), "Summer": (235, 205, 40), "Autumn": (215, 40, 40), "Spring": (40, 160, 60)}
-QUESTION = "Which season has the colour of this shape: spring, summer, autumn or winter? Answer with one word."
+# Only red keeps its name, so what the model knows earns what guessing would.
+NAMES = {"Yellow": (40, 90, 220), "Green": (235, 205, 40), "Red": (215, 40, 40), "Blue": (40, 160, 60)}
+QUESTION = "What colour is the shape? Answer with one word."
 
 
 def shape(rng: random.Random, colour: tuple[int, ...]) -> Image.Image:
@@ -38,13 +39,13 @@ def shapes(name: str, count: int) -> Iterator[dict[str, Any]]:
     rng = random.Random(name)
     (FOLDER / name).mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        season = list(SEASONS)[number % len(SEASONS)]
-        shape(rng, SEASONS[season]).save(FOLDER / (path := f"{name}/{number}.png"))
-        yield {"image": path, "prompt": QUESTION, "completion": f"{season}."}
+        called = list(NAMES)[number % len(NAMES)]
+        shape(rng, NAMES[called]).save(FOLDER / (path := f"{name}/{number}.png"))
+        yield {"image": path, "prompt": QUESTION, "completion": f"{called}."}
 
 
 def data() -> None:
-    write_rows("images/train.jsonl", rows := list(shapes("train", 96)))
+    write_rows("images/train.jsonl", rows := list(shapes("train", 80)))
     write_rows("images/held_out.jsonl", shapes("held_out", 48))
     pictures = random.Random(0).sample([row["image"] for row in rows], len(rows))
     write_rows("images/shuffled.jsonl", (row | {"image": own} for row, own in zip(rows, pictures, strict=True)))
