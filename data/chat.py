@@ -122,6 +122,10 @@ class ChatFormat:
     def spell(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
+    def as_words(self, text: str) -> str:
+        """Text to add to a prompt, in which nothing marks an image's place."""
+        return text
+
     def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
         """A prompt's ids for a person, or for the stock model."""
         return ids

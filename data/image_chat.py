@@ -1,5 +1,6 @@
 """Prompts with images: the processor's text and ids, but that an image's tokens carry its number."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from oneloop.data.chat import BARE, ChatFormat
-from oneloop.data.image_rows import PLACE, SHOWING, count_places
+from oneloop.data.image_rows import PLACE, SHOWING, SOURCE_KEYS, as_words, count_places, with_places
+from oneloop.data.messages import is_image_part, to_messages
 from oneloop.data.targets import Target
 from oneloop.models.processor import Images, Processor
-from oneloop.records import Example, Message, Prompt, Tools, as_messages
+from oneloop.records import Example, Message, Prompt, Tools
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import TaskConfig
 
@@ -73,20 +75,32 @@ class ImageChat(ChatFormat):
 
     def _rendered(self, prompt: Prompt, example: Example) -> tuple[str, list[Message], Tools]:
         messages = self._with_parts(self.messages(prompt, example), example)
-        text, messages, tools = super()._rendered(messages, example)
+        messages, tools = self.control.as_text([messages, self.tools(example)])
+        text = self.template.render(messages, tools, generation_prompt=True)
         contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
         given = sum(part.get("type") == "image" for content in contents for part in content)
         if (written := text.count(self.processor.placeholder)) != given:
             raise UserError(f"the model's chat template writes {written} images, and this prompt has {given}.")
-        if given > len(example.images or ()):
-            raise UserError("the prompt has an image that its example lacks. Only an example's `images` can be shown.")
         return text, messages, tools
 
+    def messages(self, prompt: Prompt, example: Example = BARE) -> list[Message]:
+        """A task's own prompt may have parts, which become text and places."""
+        messages = super().messages(prompt, example)
+        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+        parts = [part for content in contents for part in content if is_image_part(part)]
+        if len(parts) > len(example.images or ()) or any(part.get(key) for part in parts for key in SOURCE_KEYS):
+            raise UserError("the prompt has an image that its example lacks. Only an example's `images` can be shown.")
+        return (
+            to_messages(list(map(with_places, messages)) if parts else messages, "its prompt") if contents else messages
+        )
+
+    def as_words(self, text: str) -> str:
+        return as_words(text)
+
     def _with_parts(self, messages: list[Message], example: Example) -> list[Message]:
-        """Text that is added to a prompt, such as a teacher's context, comes behind its places and takes none."""
         if not (left := len(example.images or ())):
             return messages
-        if not count_places(example.prompt) or not self._keeps_places(messages, example):
+        if not self._has_places(messages, example):
             first = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
             if first is None:
                 raise UserError("the prompt has no user's turn to put the images in.")
@@ -97,10 +111,14 @@ class ImageChat(ChatFormat):
                 messages[number], left = _with_images(message, texts), left - len(texts) + 1
         return messages
 
-    def _keeps_places(self, messages: list[Message], example: Example) -> bool:
-        """A task's `prompt` may leave out all of them. The turns before an earlier answer have only their own."""
-        own, found = self.messages(as_messages(example.prompt), example), count_places(messages)
-        if found >= len(example.images or ()) or messages == own[: len(messages)]:
+    def _has_places(self, messages: list[Message], example: Example) -> bool:
+        """A task's `prompt` may add them, or leave out all. The turns before an earlier answer have only their own."""
+        count = len(example.images or ())
+        if not count_places(example.prompt or ""):  # what follows the model's first answer may only quote it
+            return count_places(list(itertools.takewhile(lambda m: m["role"] != "assistant", messages))) == count
+        if (found := count_places(messages)) >= count or messages == self.messages(example.prompt, example)[
+            : len(messages)
+        ]:
             return True
         if found:
             raise UserError(f"the task's prompt has {PLACE} {found} times, which is not once for each image.")

@@ -22,13 +22,15 @@ from oneloop.data.files import folder_of, read_rows
 from oneloop.data.messages import ROLES, from_text, is_image_part, spells_messages
 from oneloop.data.table_rows import column_name
 from oneloop.records import Example, Message, Prompt, as_messages
-from oneloop.runtime.errors import UserError, located
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import Note, UserError, located
 from oneloop.runtime.image_files import ImageFile, Spill, as_it_looks
 
 PLACE = "<image>"
 COLUMNS = ("image", "images")
 SHOWING = ("user", "tool")  # the roles whose turns may hold images
 SOURCE_KEYS = ("bytes", "image", "image_url", "path", "url", "base64")  # of a part, or of a data set's cell
+PLAIN = ("type", "index", "text")  # a part's other keys that ask for nothing
 NO_IMAGES = "If the column holds no images, give it another name, as in task.columns: {other: image}."
 _DATA_URL = re.compile(r"\s*data:[\w/+.-]*;base64,")
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
@@ -45,7 +47,9 @@ class ImageSources:
         if isinstance(value, dict):
             if isinstance(value.get("bytes"), bytes):
                 return self.set_aside(value["bytes"], origin)
-            return {key: self.set_aside(item, origin, reads_urls) for key, item in value.items()}
+            return {
+                key: self.set_aside(item, origin, reads_urls or is_image_part(value)) for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [self.set_aside(item, origin, reads_urls) for item in value]
         if reads_urls and isinstance(value, str) and (found := _DATA_URL.match(value)):
@@ -77,17 +81,20 @@ class ImageSources:
     def placed(self, prompt: Any, given: list[ImageFile], origin: str) -> tuple[Any, list[ImageFile]]:
         """The prompt with `<image>` for its image parts, and the images in order. A bare part takes one of `given`."""
         turns = prompt if isinstance(prompt, list) else []
-        keys = [_content_key(turn) for turn in turns]
-        parts = [part for turn, key in zip(turns, keys, strict=True) if key for part in _parts(turn[key])]
-        if not (own := [self.files(part, origin) for part in parts if is_image_part(part)]):
+        contents = (turn[key] for turn in turns if (key := _content_key(turn)) and isinstance(turn[key], list))
+        if not (parts := [part for content in contents for part in content if is_image_part(part)]):
             return prompt, given
+        for key in {key for part in parts for key, value in part.items() if value is not None} - {*SOURCE_KEYS, *PLAIN}:
+            ranks.print0_once(
+                Note(f"an image part's `{key}` has no effect. task.processor_kwargs sizes images.", origin)
+            )
+        own = [self.files(part, origin) for part in parts]
         if (bare := own.count([])) != len(given):
             raise UserError(
                 f"the messages have {bare} image parts that name no image, and the row has {len(given)} beside them."
             )
         left = iter(given)
-        turns = [turn | {key: _with_places(turn[key])} if key else turn for turn, key in zip(turns, keys, strict=True)]
-        return turns, [files[0] if files else next(left) for files in own]
+        return list(map(with_places, turns)), [files[0] if files else next(left) for files in own]
 
     def _named(self, text: str) -> ImageFile:
         if text.startswith("file://"):
@@ -106,7 +113,7 @@ class ImageExampleFile(ExampleFile):
     def _rows(self, headers: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         self.sources = ImageSources(folder_of(self.source), repr((self.source, self.columns)))
         of_images, plain = self._files_names(COLUMNS), functools.cache(column_name)
-        holding = of_images | self._files_names(PROMPT_COLUMNS) if self.is_arrow else of_images
+        holding = of_images | self._files_names(PROMPT_COLUMNS)
 
         def set_aside(origin: str, row: dict[str, Any]) -> dict[str, Any]:
             with located(origin):
@@ -133,6 +140,8 @@ class ImageExampleFile(ExampleFile):
             whole = from_text(value) if is_chat or spells_messages(value) else value
             whole, images = self.sources.placed(whole, one or several, origin)
         if not images:
+            if row.keys.keys() & COLUMNS and PLACE in str(whole):
+                ranks.print0_once(Note(f"a prompt has {PLACE} and its row has no image, so it stays text.", origin))
             return super()._parse(value, is_chat, may_cut, row, origin)
         is_bare = not is_chat and (whole is None or (isinstance(whole, str) and not whole.strip()))
         example, last_turn = super()._parse(PLACE * len(images) if is_bare else whole, is_chat, may_cut, row, origin)
@@ -166,6 +175,15 @@ def opened(value: Any) -> Any:
     return list(map(opened, value)) if is_held else value
 
 
+def with_places(turn: Any) -> Any:
+    return turn | {key: _with_places(turn[key])} if (key := _content_key(turn)) else turn
+
+
+def as_words(text: str) -> str:
+    """In which `<image>` is no place."""
+    return text.replace(PLACE, f"<{BREAK}{PLACE[1:]}")
+
+
 def _content_key(turn: Any) -> str:
     keys = ("content", "value") if isinstance(turn, dict) else ()
     return next((key for key in keys if turn.get(key) is not None), "")
@@ -185,9 +203,7 @@ def _text(turn: Mapping[str, Any]) -> str:
 def _with_places(content: Any) -> Any:
     """Beside image parts, `<image>` in the text is text."""
     if isinstance(content, list):
-        return list(map(_with_places, content))
-    if is_image_part(content):
-        return {"type": "text", "text": PLACE}
+        return [{"type": "text", "text": PLACE} if is_image_part(part) else _with_places(part) for part in content]
     if isinstance(content, dict) and "text" in content:
         return content | {"text": _with_places(content["text"])}
-    return content.replace(PLACE, f"<{BREAK}{PLACE[1:]}") if isinstance(content, str) else content
+    return as_words(content) if isinstance(content, str) else content

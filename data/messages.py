@@ -70,9 +70,7 @@ def _is_schema(tool: Any) -> bool:
 
 
 def is_image_part(part: Any) -> bool:
-    if not isinstance(part, dict):
-        return False
-    return part.get("type") in IMAGE_PARTS or (not part.get("type") and part.get("image") is not None)
+    return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
 
 
 def without_nulls(value: Any) -> Any:

@@ -65,10 +65,15 @@ class PromptsConfig(TaskConfig):
 class PromptsTask(Task):
     Config = PromptsConfig
     config: PromptsConfig
+    reader: type[ExampleFile] = ExampleFile
 
-    def __init__(self, config: PromptsConfig, seed: int, sees_images: bool = False) -> None:
+    @classmethod
+    def reading_images(cls) -> type["PromptsTask"]:
+        """The same task, for a model that has a vision tower."""
+        return type(cls.__name__, (cls,), {"reader": ImageExampleFile, "__module__": cls.__module__})
+
+    def __init__(self, config: PromptsConfig, seed: int) -> None:
         super().__init__(config, seed)
-        self._reader = ImageExampleFile if sees_images else ExampleFile
         self._files: dict[str, ExampleFile] = {}  # by key
         self._train = self._training_set()
         self._eval = {name: self._read(key, file, config.columns) for name, key, file in each_set(config.eval_file)}
@@ -120,7 +125,7 @@ class PromptsTask(Task):
         return sum(any(turn.get("weight") and turn["role"] == "assistant" for turn in chat) for chat in chats)
 
     def _read(self, key: str, source: str, columns: Mapping[str, str]) -> list[Example]:
-        self._files[key] = self._reader(source, columns, needs_prompt=not self.config.environment)
+        self._files[key] = self.reader(source, columns, needs_prompt=not self.config.environment)
         return self._files[key].examples
 
     def _training_set(self) -> list[Example]:

@@ -152,7 +152,7 @@ class TeacherInputBuilder:
             messages = self.chat.messages(sample.prompt, sample.example)
             if characters:
                 shown = context.template.replace("{context}", context.text[:characters])
-                messages = teacher_messages(messages, shown, self.options.placement)
+                messages = teacher_messages(messages, self.chat.as_words(shown), self.options.placement)
             if sample.turn:
                 messages = list(self.chat.template.acceptable(messages, self.chat.tools(sample.example)))
             text = self.chat.render(messages, sample.example)

@@ -73,7 +73,7 @@ def load_network(
 
 def frozen_tower_dtype(spec: ModelSpec, computing: torch.dtype | None) -> torch.dtype:
     """It reaches a full export unchanged. Without images, that is all that it does."""
-    stored = spec.architecture.dtype or torch.float32
+    stored = spec.architecture.dtype or (computing and spec.architecture.get_text_config().dtype) or torch.float32
     return torch.promote_types(stored, computing or stored)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from oneloop.models import lora, parts
-from oneloop.models.model_spec import ModelSpec
+from oneloop.models.model_spec import ModelSpec, has_tower
 from oneloop.models.varlen import WIDEST_HEAD
 from oneloop.settings.schema import ModelConfig
 
@@ -80,7 +80,9 @@ class Shapes(NamedTuple):
         """A `later` phase may put an adapter on the model."""
         model = spec.skeleton()
         if adapter := spec.lora or (
-            later and later.lora and lora.new_config(model, later.lora, spec.base, later.train_vision)
+            later
+            and later.lora
+            and lora.new_config(model, later.lora, spec.base, later.train_vision and has_tower(spec))
         ):
             lora.inject(model, adapter)
         return Shapes.of_model(model)

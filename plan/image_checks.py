@@ -25,7 +25,8 @@ from oneloop.runtime.image_files import ImageFile, digest_of
 
 T = TypeVar("T")
 R = TypeVar("R")
-FAMILIES = "SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Gemma 3"
+NAMED = 5  # of the images that cannot be used
+FAMILIES = "SmolVLM (not SmolVLM2), Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Gemma 3"
 
 
 def with_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[Any, Any]:
@@ -62,7 +63,8 @@ def _in_our_form(examples: Any, sources: ImageSources, spec: PhaseSpec) -> tuple
     def has_images(example: Any) -> bool:
         if not isinstance(example, Example):  # screening.py says so
             return False
-        contents = () if isinstance(example.prompt, str) else (message.get("content") for message in example.prompt)
+        turns = example.prompt if isinstance(example.prompt, list) else ()
+        contents = (turn.get("content") for turn in turns if isinstance(turn, dict))
         parts = (part for content in contents if isinstance(content, list) for part in content)
         return bool(example.images) or (has_tower(spec.model) and any(map(is_image_part, parts)))
 
@@ -70,7 +72,7 @@ def _in_our_form(examples: Any, sources: ImageSources, spec: PhaseSpec) -> tuple
         origin = example.origin or "an example"
         with located(example.origin):
             prompt, images = sources.placed(example.prompt, sources.files(example.images, origin), origin)
-            prompt = prompt if isinstance(prompt, str) else to_messages(prompt, "its prompt")
+            prompt = to_messages(prompt, "its prompt") if isinstance(prompt, list) else prompt
             check_places(prompt, len(images))
         return dataclasses.replace(example, prompt=prompt, images=images)
 
@@ -100,6 +102,14 @@ def _check_model(spec: PhaseSpec, example: Example) -> None:
             f"{said}, and {model.name} has no processor. Copy preprocessor_config.json and processor_config.json "
             "from the model that it was trained from."
         )
+    if (
+        spec.config.model.train_vision
+        and spec.config.rollout.policies > 1
+        and not (spec.config.model.lora or model.lora)
+    ):
+        raise UserError(
+            "model.train_vision: agents with whole models share one tower. Set model.lora, or leave it frozen."
+        )
     if not spec.chat.templated:
         raise UserError(f"{said}, which only a chat template can place. The model needs one, and task.chat_template.")
 
@@ -127,7 +137,7 @@ def _numbered(showing: Sequence[Example], processor: Processor) -> Images:
 
 
 def _each(work: Callable[[T], R], items: Sequence[T], origins: Sequence[str]) -> list[R]:
-    """If any fails, all ranks name the first, and say how many do. Collective."""
+    """If any fails, all ranks name the first few, and say how many do. Collective."""
 
     def attempt(item: T) -> R | str:
         try:
@@ -146,7 +156,9 @@ def _each(work: Callable[[T], R], items: Sequence[T], origins: Sequence[str]) ->
     if problems := [f"{origin}: {own}" for origin, own in zip(origins, done, strict=True) if isinstance(own, str)]:
         more = f"\nIn all, {len(problems)} of {len(items)} cannot be used." * (len(problems) > 1)
         raise UserError(
-            problems[0] + more + f" {NO_IMAGES}" * (len(problems) == len(items) and "missing" in problems[0])
+            "\n".join(problems[:NAMED])
+            + more
+            + f" {NO_IMAGES}" * (len(problems) == len(items) and "missing" in problems[0])
         )
     return done
 

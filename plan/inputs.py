@@ -38,7 +38,7 @@ Checksums = dict[str, int]  # by config key
 
 def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> Inputs:
     """Without a `start`, no model is read."""
-    spec.data_checksums = spec.data_checksums or _data_checksums(spec)
+    spec.data_checksums = spec.data_checksums or _data_checksums(spec) | _processor_checksum(spec)
     spec.best_basis = spec.best_basis or _best_basis(spec)
     return Inputs(
         data=spec.data_checksums,
@@ -62,6 +62,10 @@ def _data_checksums(spec: PhaseSpec) -> Checksums:
 
     held_out = {f"{OWN_EXAMPLES['eval']}.{name}".rstrip("."): of(own) for name, own in spec.eval_sets.items()}
     return {OWN_EXAMPLES["train"]: of(spec.train_examples)} | held_out
+
+
+def _processor_checksum(spec: PhaseSpec) -> Checksums:
+    return {"The model's image processor": _of_items(spec.model.processor_files.values())} if spec.images else {}
 
 
 def _best_basis(spec: PhaseSpec) -> int:

@@ -62,8 +62,8 @@ def prepare_run(run: Run) -> list[PhaseSpec]:
 
 def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training: bool = True) -> PhaseSpec:
     task_class = plugins.load("task.name", config.task.name, plugins.TASKS)
-    reads_rows = task_class.__init__ is PromptsTask.__init__
-    task = task_class(config.task, config.seed, *[has_tower(model)] * reads_rows)
+    reads_images = issubclass(task_class, PromptsTask) and has_tower(model)
+    task = (task_class.reading_images() if reads_images else task_class)(config.task, config.seed)
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
     if config.log.wandb:
         check_wandb()
@@ -80,7 +80,7 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
         ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
 
     task.prepare(config, lambda prompt: _fits(prompt, spec))
-    held_out = task.examples("eval") if evaluates or reads_rows else ()  # a resume compares all files' images
+    held_out = task.examples("eval") if evaluates or reads_images else ()  # a resume compares all files' images
     train, held_out = image_checks.with_images(spec, task.examples("train") if training else (), held_out)
     if toolbox and toolbox.has_tools and may_sample:
         with located(f"task.{'tools' if toolbox.functions else 'environment'}"):

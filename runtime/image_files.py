@@ -9,12 +9,14 @@ import weakref
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from oneloop.runtime.errors import UserError, brief
 
 MAX_PIXELS, MAX_BYTES = 89_000_000, 1 << 28  # Pillow takes more pixels for an attack
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")  # some others would start a program
+_TURNS = "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"
+UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
 NO_IMAGE = {
     b"ftyphei": "is HEIC, which Pillow does not read. Save it as JPEG",
     b"version https://git-lfs": "is a Git LFS pointer, and not the file itself. Run `git lfs pull` there",
@@ -115,15 +117,21 @@ def digest_of(content: bytes) -> bytes:
 
 def as_it_looks(image: Image.Image) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent. An animation is its first frame."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF, and takes its tag off
+    has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
+    # `ImageOps.exif_transpose` writes all tags again, and fails on any that a camera gave the wrong type.
+    if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
+    if has_16_bits:  # Pillow would clip it at 255
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise UserError("has 32 bits a pixel, which leaves open what is white. Save it with 8 or 16.")
-    if image.mode.startswith("I;16"):  # Pillow would clip it at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if inks.profile.xcolor_space == "CMYK":  # some converters leave the profile of the RGB original in
             image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info.clear()  # or vLLM, or a reward, would turn it once more
+    return image

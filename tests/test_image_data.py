@@ -5,16 +5,18 @@ import io
 import json
 import os
 import random
+import struct
 
 import datasets
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from oneloop import UserError
 from oneloop.data.image_rows import ImageExampleFile
+from oneloop.runtime import ranks
 from oneloop.runtime.image_files import ImageFile, Spill
 from tests.support.runs import write_jsonl
 from tests.support.vision import picture
@@ -87,6 +89,21 @@ def test_columns_can_be_renamed_to_image_and_away_from_it(folder):
     file = write_jsonl(folder / "rows.jsonl", [{"prompt": "Hm?", "image": "python:3", "meta": {"photo": "2.png"}}])
     assert read(file, docker="image") == [("Hm?", [])]
     assert read(file, image="meta.photo") == [("Hm?", [TWO])]
+
+
+@pytest.mark.parametrize("result", [[{"image": "nginx:1"}], {"type": "image", "url": "https://localhost/1.png"}])
+def test_a_tools_json_is_no_image(folder, result):
+    file = write_jsonl(folder / "rows.jsonl", [{"messages": [*user("Hm?"), {"role": "tool", "content": result}]}])
+    assert read(file) == [(f"Hm?|{json.dumps(result)}", [])]
+
+
+def test_a_renamed_column_keeps_no_base64(folder, capsys):
+    rows = [{"chat": user(BARE | {"url": INLINE, "max_pixels": 9})}, {"chat": user("An <image>"), "image": None}]
+    ranks.print0_once.cache_clear()
+    first, _ = ImageExampleFile(str(write_jsonl(folder / "rows.jsonl", rows)), {"messages": "chat"}).examples
+    assert "base64" not in repr(first.info) and first.images[0].read() == ONE
+    said = capsys.readouterr().out
+    assert "`max_pixels` has no effect" in said and "its row has no image" in said
 
 
 def test_a_table_of_paths(folder):
@@ -196,9 +213,26 @@ def test_an_image_is_read_as_it_looks(tmp_path, saved):
     assert np.abs(np.asarray(seen, float) - np.asarray(flag())).mean() < 3
 
 
-def test_16_bits_of_grey_are_scaled(tmp_path):
-    Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save(tmp_path / "scan.png")
-    assert np.asarray(ImageFile(str(tmp_path / "scan.png")).open())[0, :, 0].tolist() == [0, 128, 255]
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_undone_once(tmp_path, orientation, kind):
+    (exif := Image.Exif())[0x0112] = orientation
+    picture(0).save(file := tmp_path / "photo", kind, exif=exif)
+    seen, expected = ImageFile(str(file)).open(), ImageOps.exif_transpose(Image.open(io.BytesIO(file.read_bytes())))
+    assert seen.tobytes() == expected.tobytes() == ImageOps.exif_transpose(seen).tobytes()
+
+
+def test_a_tag_of_the_wrong_type_does_no_harm(tmp_path):
+    """Orientation 6, and an XResolution that is text."""
+    tags = struct.pack("<HHHIHH HHI4sI", 2, 0x0112, 3, 1, 6, 0, 0x011A, 2, 3, b"72", 0)
+    flag().save(file := tmp_path / "photo.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert ImageFile(str(file)).open().size == (32, 48)
+
+
+@pytest.mark.parametrize("name", ["scan.png", "scan.pgm"])
+def test_16_bits_of_grey_are_scaled(tmp_path, name):
+    Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save(tmp_path / name)
+    assert np.asarray(ImageFile(str(tmp_path / name)).open())[0, :, 0].tolist() == [0, 128, 255]
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,50 @@ def test_bytes_train_as_files_do_and_reach_a_reward_as_images(trial, seeing):
     assert {sample["rewards"]["wide"] for sample in held.samples()} == {40, None}
 
 
+PLACING = """
+from PIL import Image
+from oneloop import Example, Task
+
+PARTS = [{"type": "text", "text": "Is "}, {"type": "image"}, {"type": "text", "text": " red?"}]
+
+
+class Placing(Task):
+    def examples(self, split):
+        images = [Image.new("RGB", (8, 8), "red")]
+        return [Example("", "No", {"parts": n}, images=images) for n in (0, 1)] * (split == "train")
+
+    def prompt(self, example, agent, history):
+        return [{"role": "user", "content": PARTS}] if example.info["parts"] else "Is <image> red?"
+
+    def score(self, samples):
+        return [sample.example.images[0].open().width for sample in samples]
+"""
+
+
+def test_a_tasks_prompt_places_its_images(trial, seeing):
+    run = trial(NO_EXPORT, {"objective": {"name": "self_distill", "context": "reference"}}, model=seeing("Qwen3-VL"))
+    (run.folder / "placing.py").write_text(PLACING)
+    run.config.write_text(json.dumps(run.settings | {"task": {"name": "placing.py:Placing"}}))
+    (prompt,) = {sample["prompt"] for sample in run.run().samples()}
+    assert "user\nIs <|vision_start|><|image_pad|><|vision_end|> red?<|im_end|>" in prompt
+
+
+def test_agents_with_whole_models_cannot_train_a_tower(trial, hollow):
+    run = trial({"rollout": {"agents": 2}, "model": {"train_vision": True}}, model=hollow())
+    (run.folder / "placing.py").write_text(PLACING + "\n    score_joint = score\n")
+    run.config.write_text(json.dumps(run.settings | {"task": {"name": "placing.py:Placing"}}))
+    run.attempt().refused("share one tower")
+
+
+def test_a_resume_notices_another_processor(trial, seeing, tmp_path):
+    run = with_pictures(
+        trial({"checkpoint": {"every": 1}}, model=shutil.copytree(seeing("SmolVLM"), tmp_path / "m"))
+    ).run()
+    settings = json.loads((file := run.model / "preprocessor_config.json").read_text())
+    file.write_text(json.dumps(settings | {"do_image_splitting": False}))
+    run.attempt("train.steps=2").refused("image processor")
+
+
 def test_an_objective_that_rewrites_a_prompt_is_stopped(trial, seeing):
     run = with_pictures(trial({"objective": {"name": "cut.py:Cut"}}, model=seeing("Qwen3-VL")))
     code = "import dataclasses, oneloop\nclass Cut(oneloop.Grpo):\n    def rows(self, groups):\n"

@@ -62,6 +62,24 @@ def test_two_ranks_share_an_engine_and_an_adapter_on_the_tower_is_merged(trial, 
     assert max(gaps(run.run(world=2, env=EAGER))) < 1e-3 and "LoRA merged" in run.output
 
 
+def forgetting_in_sleep():
+    """On a GPU, sleep gives back the memory of all but buffers. Also, one prompt goes in at a time."""
+    from oneloop.engines import vllm_images
+
+    def sleep(engine):
+        with torch.inference_mode():
+            for features in engine.model.deepstack_input_embeds:
+                features.normal_()
+        engine.holds = None
+
+    vllm_images.VllmImageEngine.sleep, vllm_images.PROMPTS_AT_ONCE = sleep, 1
+
+
+def test_qwen3_vl_wakes_up_whole(trial, seeing):
+    run = trial(VLLM, NO_EXPORT, {"train": {"steps": 4, "prompts_per_step": 2}}, model=seeing("Qwen3-VL"))
+    assert max(gaps(with_pictures(run, [ROWS[0], *[ROWS[2]] * 3]).run(setup=[forgetting_in_sleep], env=EAGER))) < 1e-3
+
+
 def test_the_pretrained_smolvlm(trial):
     settings = {"task": {"processor_kwargs": {"do_image_splitting": False}}, "model": {"lora": {"rank": 8}}}
     sizes = {"train": {"prompts_per_step": 1, "steps": 2, "lr": 1e-3}, "rollout": {"max_new_tokens": 6}}
