@@ -28,7 +28,7 @@ class VisionNetwork(Network):
 
     def __init__(self, *arguments: Any, images: Images, config: Config) -> None:
         super().__init__(*arguments)
-        room = kept_bytes(config, self.spec.architecture, ranks.world_size(), self.dtype.itemsize)
+        room = kept_bytes(config, self.spec.architecture, images, ranks.world_size(), self.dtype.itemsize)
         self.images, self.tower = images, Tower(self.model, images, self.dtype, self.device, room)
         self.sees_both_ways = self.model.config.model_type == "gemma3"
         self.has_three_axes = hasattr(self.model.base_model, "get_rope_index")

@@ -47,9 +47,9 @@ def image_bytes(spec: PhaseSpec, shapes: Shapes, size: int, ranks: int, tokens: 
     read = 3 * 4 * getattr(vision, "temporal_patch_size", 1) * pixels
     one_layer = largest.pixels * in_a_layer
     teacher = spec.teacher.model if spec.teacher and spec.teacher.kind == "model" else None
-    kept = kept_bytes(spec.config, teacher.architecture, ranks, size) if teacher else 0
+    kept = kept_bytes(spec.config, teacher.architecture, spec.images, ranks, size) if teacher else 0
     if not (spec.config.model.train_vision or shapes.adapts_tower):
-        kept += kept_bytes(spec.config, spec.model.architecture, ranks, size)
+        kept += kept_bytes(spec.config, spec.model.architecture, spec.images, ranks, size)
         return ImageBytes(largest.tokens, kept, one_layer, one_layer)
     held = size * vision.hidden_size / vision.patch_size**2 if recomputes else in_a_layer
     return ImageBytes(largest.tokens, kept, read + layers * pixels * held + 2 * one_layer, one_layer)

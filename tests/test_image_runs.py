@@ -201,6 +201,20 @@ def test_an_objective_that_rewrites_a_prompt_is_stopped(trial, seeing):
     run.attempt().refused("Cut.rows", "loses the images")
 
 
+def test_only_so_many_features_are_kept(trial, seeing):
+    """Two epochs over 12 images of 15 tokens. With prompts of up to 80 tokens there is room for 10."""
+    rows = [{"prompt": "?", "completion": "No", "image": f"{number}.png"} for number in range(12)]
+    passes = []
+    for limit in (80, 1024):
+        settings = {"objective": {"name": "sft"}, "train": {"steps": 24, "prompts_per_step": 1}}
+        run = trial(NO_EXPORT, settings, {"rollout": {"max_prompt_tokens": limit}}, model=seeing("Qwen3-VL"))
+        for number in range(12):
+            picture(number).save(run.folder / f"{number}.png")
+        write_jsonl(run.data, rows)
+        passes.append(sum(line["perf/images_encoded"] for line in run.run(record=False).metrics()))
+    assert passes[0] > passes[1] == 11  # one is kept from the start-up check
+
+
 def test_what_a_person_sees(trial, seeing):
     run = with_pictures(trial(NO_EXPORT, model=seeing("Qwen3-VL")), ROWS[:1])
     Image.new("RGB", (40, 24), (200, 30, 90)).save(run.folder / "pictures/0.png")
