@@ -103,13 +103,14 @@ def memory() -> None:
     for number in range(10_000):
         Image.frombytes("RGB", (128, 128), random.Random(number).randbytes(3 * 128**2)).save(noise / f"{number}.png")
     print("| Images | Peak MiB with 1,000 | With 10,000 | Ratio |\n|---|---|---|---|")
-    for form in ("jsonl", "parquet"):
+    for label, group in {"Files": 0, "Parquet, row groups of 100": 100, "Parquet, one row group": 10_000}.items():
         peaks = []
         for count in (1_000, 10_000):
             rows = [{"image": f"noise/{n}.png", "prompt": "What?", "completion": "Noise"} for n in range(count)]
-            file = write_rows(f"images/noise.{form}", rows)
-            if form == "parquet":
-                measure([sys.executable, "-m", "benchmarks.images", "parquet", f"--file={file}"], "images/parquet")
+            file = write_rows(f"images/noise.{'parquet' if group else 'jsonl'}", rows)
+            if group:
+                converting = "-m", "benchmarks.images", "parquet", f"--file={file}", f"--group={group}"
+                measure([sys.executable, *converting], "images/parquet")
             settings = {
                 "model": {"path": str(model)},
                 "task": {"name": "prompts", "train_file": str(file)},
@@ -118,15 +119,14 @@ def memory() -> None:
             }
             peaks.append(train(write_rows("images/noise.yaml", [settings]), "images/memory").peak_mb)
             assert sum(line["perf/images_encoded"] for line in metrics("images/memory")) >= count - 1
-        label = {"jsonl": "Files", "parquet": "Bytes in Parquet"}[form]
         print(f"| {label} | {peaks[0]:.0f} | {peaks[1]:.0f} | {peaks[1] / peaks[0]:.2f} |")
 
 
-def to_parquet(file: Path) -> None:
-    """In place, as one row group. In a process of its own, since a child's peak starts at its parent's."""
+def to_parquet(file: Path, group: int) -> None:
+    """In place, and in a process of its own, since a child's peak starts at its parent's."""
     rows = list(map(json.loads, file.read_text().splitlines()))
     rows = [row | {"image": {"bytes": (FOLDER / row["image"]).read_bytes(), "path": None}} for row in rows]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=group)
 
 
 if __name__ == "__main__":
@@ -134,6 +134,7 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=["data", "learning", "trl", "memory", "parquet"])
     parser.add_argument("--seed", type=int, default=1, help="for `learning`. The recipe was tuned on 0.")
     parser.add_argument("--file", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--group", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     commands = {"data": data, "learning": lambda: learning(args.seed), "trl": beside_trl, "memory": memory}
-    (commands | {"parquet": lambda: to_parquet(args.file)})[args.name]()
+    (commands | {"parquet": lambda: to_parquet(args.file, args.group)})[args.name]()
