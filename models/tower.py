@@ -23,13 +23,9 @@ FEW_IMAGES = 256  # are kept where there is room, even if a step has fewer
 
 def kept_bytes(config: Config, architecture: Any, images: Images, ranks: int, size: int) -> int:
     """Room for the features of the prompts that a rank samples in a step, and of as many that it trains on."""
-    prompts, largest = (
-        2 * math.ceil(config.train.prompts_per_step / ranks),
-        max(own.tokens for own in images.expansions),
-    )
-    tokens = min(
-        prompts * config.rollout.max_prompt_tokens, max(FEW_IMAGES, prompts * images.most_in_a_prompt) * largest
-    )
+    prompts = 2 * math.ceil(config.train.prompts_per_step / ranks)
+    count = max(FEW_IMAGES, prompts * images.most_in_a_prompt)
+    tokens = min(prompts * config.rollout.max_prompt_tokens, count * max(own.tokens for own in images.expansions))
     fed = 1 + len(getattr(architecture.vision_config, "deepstack_visual_indexes", None) or ())
     return min(MAX_KEPT_BYTES, tokens * fed * architecture.get_text_config().hidden_size * size)
 
