@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from oneloop.id_lists import OWN_PROMPT, USERS_PROMPT, list_when_read
 from oneloop.thinking import answer_of
 
 Message = dict[str, Any]
@@ -80,14 +81,6 @@ class Alignment(NamedTuple):
     teacher_ends: Sequence[int]
 
 
-_ONE_OF_EACH: dict[int, int] = {}
-
-
-def id_list(ids: Sequence[int]) -> list[int]:
-    """A new list. All such lists share one object for each id, so an entry takes 8 bytes and not 40."""
-    return list(map(_ONE_OF_EACH.setdefault, ids, ids))
-
-
 @dataclass
 class Sample:
     """One completion, with the exact ids that it was written behind.
@@ -133,7 +126,7 @@ class Sample:
     def ids(self) -> Ids:
         if self.turns:
             return [turn.pair for turn in self.turns]
-        return self.prompt_ids if self.image_token_id is None else _PROMPT.fget(self), self.raw_ids
+        return self.prompt_ids if self.image_token_id is None else OWN_PROMPT.fget(self), self.raw_ids
 
     @property
     def pair(self) -> Pair:
@@ -168,38 +161,8 @@ class Sample:
         return self.score.reward
 
 
-def _list_when_read(name: str) -> Any:
-    def read(sample: Sample) -> Any:
-        if isinstance(value := vars(sample)[name], array):
-            value = vars(sample)[name] = value.tolist() if value.typecode == "f" else id_list(value)
-        elif name == "prompt_ids" and hasattr(value, "tolist"):
-            return id_list(value.tolist())  # not kept: each turn would hold its whole history
-        return value
-
-    return property(read, lambda sample, value: vars(sample).update({name: value}))
-
-
-class ProcessorIds(list[int]):
-    """A prompt with images as users' code gets it. A sample that is given these takes `own`, which say which images."""
-
-    def __init__(self, own: Sequence[int], token: int) -> None:
-        super().__init__(token if one < 0 else int(one) for one in own)
-        self.own, self.token = own, token
-
-
-def _read_prompt(sample: Sample) -> list[int]:
-    token = sample.image_token_id
-    return _PROMPT.fget(sample) if token is None else ProcessorIds(_PROMPT.fget(sample), token)
-
-
-def _write_prompt(sample: Sample, value: Any) -> None:
-    is_unchanged = isinstance(value, ProcessorIds) and value == ProcessorIds(value.own, value.token)
-    _PROMPT.fset(sample, value.own if is_unchanged else value)
-
-
-_PROMPT = _list_when_read("prompt_ids")
-Sample.completion_ids, Sample.logprobs = _list_when_read("completion_ids"), _list_when_read("logprobs")
-Sample.prompt_ids = property(_read_prompt, _write_prompt)  # type: ignore[assignment]
+Sample.completion_ids, Sample.logprobs = list_when_read("completion_ids"), list_when_read("logprobs")
+Sample.prompt_ids = USERS_PROMPT
 
 
 def joined(turns: Sequence[Sample]) -> Sample:

@@ -29,9 +29,8 @@ def read_parquet(
             rows = (row for batch in file.iter_batches(BATCH_ROWS, use_threads=False) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", row
-                if (
-                    images and number % (4 * BATCH_ROWS) == 0
-                ):  # a page of them is large, and its allocator keeps several
+                # A page of images is large, and the allocator keeps several.
+                if images and number % (4 * BATCH_ROWS) == 0:
                     pyarrow.default_memory_pool().release_unused()
         del rows
         pyarrow.default_memory_pool().release_unused()

@@ -11,6 +11,7 @@ from oneloop.data.chat import BARE, ChatFormat
 from oneloop.data.image_rows import PLACE, SHOWING, SOURCE_KEYS, as_words, count_places, with_places
 from oneloop.data.messages import is_image_part, to_messages
 from oneloop.data.targets import Target
+from oneloop.id_lists import ProcessorIds
 from oneloop.models.processor import Images, Processor
 from oneloop.records import Example, Message, Prompt, Tools
 from oneloop.runtime.errors import UserError
@@ -60,7 +61,7 @@ class ImageChat(ChatFormat):
         return super().spell(self.stock_ids(ids))
 
     def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
-        return [self.processor.token_id if own < 0 else int(own) for own in ids]
+        return ProcessorIds(ids, self.processor.token_id)
 
     def check_against_processor(self, prompt: Prompt, example: Example) -> None:
         """Each image is expanded on its own here, and the processor does a whole prompt."""
@@ -116,9 +117,8 @@ class ImageChat(ChatFormat):
         count = len(example.images or ())
         if not count_places(example.prompt or ""):  # what follows the model's first answer may only quote it
             return count_places(list(itertools.takewhile(lambda m: m["role"] != "assistant", messages))) == count
-        if (found := count_places(messages)) >= count or messages == self.messages(example.prompt, example)[
-            : len(messages)
-        ]:
+        found = count_places(messages)
+        if found >= count or messages == self.messages(example.prompt, example)[: len(messages)]:
             return True
         if found:
             raise UserError(f"the task's prompt has {PLACE} {found} times, which is not once for each image.")

@@ -16,7 +16,8 @@ from oneloop.data import reward_code, rewards
 from oneloop.data.image_rows import opened
 from oneloop.data.reward_code import GIVEN, OF_THE_RUN, ON_REQUEST, Call, Logged, Returned, Source
 from oneloop.data.reward_model import RewardModel, RewardModelConfig
-from oneloop.records import Sample, Score, id_list
+from oneloop.id_lists import id_list
+from oneloop.records import Sample, Score
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.time_limits import Limit, TimeLimit, call_within
 from oneloop.settings.paths import CodeReference
