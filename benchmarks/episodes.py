@@ -18,7 +18,7 @@ from tests.support.models import write_model
 from tests.support.templates import FOLDER
 
 from . import speed, workloads
-from .runs import ROOT, RUNS, curve, measure, metrics, plot, train, write_rows
+from .runs import KEEP_MEMORY, ROOT, RUNS, curve, measure, metrics, plot, train, write_rows
 
 BOX, NAMED = f"{ROOT}/examples/box.py:Box", f"{ROOT}/examples/box.py:named"
 ASK = {"role": "user", "content": "What is on the box?"}
@@ -110,7 +110,7 @@ def waiting(engine: str) -> None:
 
 
 def beside_trl() -> None:
-    os.environ.update(speed.KEEP_MEMORY)
+    os.environ.update(KEEP_MEMORY)
     tokenizer, start = AutoTokenizer.from_pretrained(workloads.MODEL), RUNS / "episodes/smollm"
     tokenizer.chat_template = (FOLDER / "qwen2_5.jinja").read_text()
     tokenizer.save_pretrained(start)
@@ -125,7 +125,7 @@ def beside_trl() -> None:
         name = f"episodes/trl-{rows}"
         file = write_rows(f"{name}.json", [spec | {"output": str(RUNS / name), "micro_batch": rows}])
         measure([sys.executable, "-m", "benchmarks.trl_peer", str(file)], name)
-        results[f"TRL, {rows} rows a pass"] = metrics(name)
+        results[f"TRL, micro-batches of {rows}"] = metrics(name)
     print("| Trainer | Step, s | Update | Calls per episode |\n|---|---|---|---|")
     for label, (_, *steps) in results.items():
         assert all(step["grad_norm"] > 0 for step in steps), f"{label} skipped its work"

@@ -18,7 +18,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests.support.vision import write_vision_model
 
 from . import speed, workloads
-from .runs import ROOT, RUNS, curve, measure, metrics, plot, train, write_rows
+from .runs import KEEP_MEMORY, ROOT, RUNS, curve, measure, metrics, plot, train, write_rows
 
 MODEL, RECIPE, FOLDER = "HuggingFaceTB/SmolVLM-256M-Instruct", ROOT / "configs/images.yaml", RUNS / "images"
 # Only red keeps its name, so what the model knows earns what guessing would.
@@ -65,7 +65,7 @@ def learning(seed: int) -> None:
 
 def beside_trl() -> None:
     """Both train an adapter on the language model's layers, and no picture comes twice."""
-    os.environ.update(speed.KEEP_MEMORY)
+    os.environ.update(KEEP_MEMORY)
     steps, model = 3, FOLDER / "smolvlm"
     AutoProcessor.from_pretrained(MODEL, do_image_splitting=False).save_pretrained(model)
     AutoModelForImageTextToText.from_pretrained(MODEL).save_pretrained(model)

@@ -6,18 +6,27 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 RUNS = ROOT / "runs" / "benchmarks"
 Curve = list[tuple[int, float]]
+# For both trainers: glibc keeps freed memory, so that page faults on new tensors do not decide the result.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 class Cost(NamedTuple):
     seconds: float
     peak_mb: float  # resident memory of the largest process
+
+
+class Panel(NamedTuple):
+    title: str
+    curves: Mapping[str, Sequence[Sequence[tuple[float, float]]]]  # by label, one for each seed
+    x: str = "step"
+    target: float | None = None
 
 
 def train(config: str | Path, name: str, *overrides: str, ranks: int = 1, tree: Path = ROOT) -> Cost:
@@ -75,13 +84,21 @@ def curve(name: str, metric: str) -> Curve:
 
 def plot(file: str, panels: Mapping[str, Mapping[str, Curve]]) -> None:
     """One panel per title and one line per label, into docs/figures."""
+    plot_seeds(file, [Panel(title, {k: [v] for k, v in curves.items()}) for title, curves in panels.items()])
+
+
+def plot_seeds(file: str, panels: Sequence[Panel]) -> None:
+    """A label's curves share a colour."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.5 * len(panels), 3), layout="constrained")
-    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for label, points in curves.items():
-            axes.plot(*zip(*points, strict=True), label=label, marker=".")
-        axes.set(title=title, xlabel="step")
+    for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        for colour, (label, curves) in enumerate(panel.curves.items()):
+            lines = [axes.plot(*zip(*points, strict=True), color=f"C{colour}", marker=".")[0] for points in curves]
+            lines[0].set_label(label)
+        if panel.target is not None:
+            axes.axhline(panel.target, color="grey", linestyle=":")
+        axes.set(title=panel.title, xlabel=panel.x)
         axes.grid(alpha=0.3)
         axes.legend()
     (ROOT / "docs" / "figures").mkdir(exist_ok=True)

@@ -19,11 +19,9 @@ from torch.utils.benchmark import Timer
 from oneloop.models.linear import linear
 
 from . import workloads
-from .runs import ROOT, RUNS, Cost, export_commit, measure, metrics, train, write_rows
+from .runs import KEEP_MEMORY, ROOT, RUNS, Cost, export_commit, measure, metrics, train, write_rows
 
 LR = 1e-7  # the models stay put, so both trainers sample the same distribution
-# For both trainers: glibc keeps freed memory, so that page faults on new tensors do not decide the result.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 COLUMNS = ("Workload", "Trainer", "Step, s", "Floor, s", "Sampling", "Update", "Peak GiB", "Length", "Speed", "Memory")
 CONTEXT_TOKENS = 230  # that the teacher reads with each prompt, its template included
 
@@ -175,7 +173,7 @@ def main() -> None:
             sizes = args.trl_micro_batch or [work.prompts * work.group if cuda else work.trl_rows]
             tries = {rows: summary(run_trl(name, spec, rows)) for rows in sizes}
             for rows, figures in tries.items():
-                show(name, f"TRL, passes of {rows}", figures, floor, None)
+                show(name, f"TRL, micro-batches of {rows}", figures, floor, None)
             result["TRL"] = min(tries.values(), key=lambda figures: figures["step"])
         for label in trees:
             result[label] = summary(steps[label])

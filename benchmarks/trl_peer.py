@@ -46,13 +46,14 @@ class Timer(TrainerCallback):
         setattr(owner, method, timed)
 
 
-def build(spec: dict[str, Any]) -> Any:
-    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-    from trl.experimental.sdpo import SDPOConfig, SDPOTrainer
+def read_rows(file: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]
 
-    rows = [json.loads(line) for line in Path(spec["data"]).read_text().splitlines()]
+
+def arguments(spec: dict[str, Any]) -> dict[str, Any]:
+    """Those that all of TRL's trainers take."""
     batch, cuda = spec["prompts"] * spec["group"], torch.cuda.is_available()
-    common = {
+    return {
         "output_dir": spec["output"],
         "max_steps": spec["steps"],
         "learning_rate": spec["lr"],
@@ -67,6 +68,13 @@ def build(spec: dict[str, Any]) -> Any:
         "report_to": "none",
         "logging_steps": 1,
     }
+
+
+def build(spec: dict[str, Any]) -> Any:
+    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+    from trl.experimental.sdpo import SDPOConfig, SDPOTrainer
+
+    rows, common = read_rows(spec["data"]), arguments(spec)
     if spec["objective"] == "sft":
         data = [row | {"completion": [{"role": "assistant", "content": row["completion"]}]} for row in rows]
         return SFTTrainer(spec["model"], SFTConfig(**common), train_dataset=Dataset.from_list(data))
