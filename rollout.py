@@ -10,15 +10,15 @@ from statistics import fmean
 
 from oneloop.data import scoring
 from oneloop.engines.engine import Engine, Request, Sampling
-from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models.agents import Agents
 from oneloop.models.teachers import Teacher
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Author, Episode, Example, Group, Row, Sample, groups_of, samples_of
+from oneloop.records import Author, Episode, Example, Group, Sample, groups_of, samples_of
 from oneloop.runtime import ranks
 from oneloop.runtime.metrics import Metrics, Stopwatch, mean_or_nan
 from oneloop.runtime.seeds import derive_seed
 from oneloop.turns import episodes as apart
+from oneloop.turns import teacher_turns
 from oneloop.turns.task_turns import TaskTurns
 from oneloop.turns.tool_turns import ToolTurns
 from oneloop.turns.world import Ready, World
@@ -93,7 +93,7 @@ class Rollout:
             teacher.align(samples_of(groups))
             if probes := {row: group for group in groups if (row := objective.probe(group))}:
                 teacher.add_inputs(list(probes))
-                self._measure_gains(probes)
+                teacher_turns.measure_gains(self.spec, self.agents, self.teachers, probes)
         return groups
 
     def for_evaluation(
@@ -167,57 +167,12 @@ class Rollout:
                 self.engine.sync(self.agents.network)
             with self.clock("sample"):
                 completions = self.engine.sample(self.agents.network, requests, sampling)
-        return self._with_texts(
-            [
-                replace(blank, completion_ids=ids, logprobs=logprobs, truncated=cut)  # type: ignore[arg-type]
-                for blank, (ids, logprobs, cut) in zip(blanks, completions, strict=True)
-            ]
-        )
+        samples = [
+            replace(blank, completion_ids=ids, logprobs=logprobs, truncated=cut)  # type: ignore[arg-type]
+            for blank, (ids, logprobs, cut) in zip(blanks, completions, strict=True)
+        ]
+        return self.spec.with_texts(samples)
 
     def _teacher_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
-        """Always with the built-in engine, since vLLM holds the student."""
-        assert self.spec.teacher, "only an objective with a teacher can have it write"
-        chat, for_student = self.spec.teacher.chat, self.spec.teacher.for_student
-        distinct = {id(blank): blank for blank in blanks}
-        encoded = ranks.divided(lambda blank: chat.encode_prompt(blank.prompt, blank.example), list(distinct.values()))
-        prompts = dict(zip(distinct, encoded, strict=True))
-        requests = [Request(prompts[id(blank)], seed) for blank, seed in zip(blanks, seeds, strict=True)]
         self.engine.sleep()
-        with self.clock("sample"):
-            sampling = replace(sampling, stop_ids=chat.stop_ids)
-            completions = TorchEngine.of(self.spec.config).sample(self.teachers[0].network, requests, sampling)
-        written = [(b, prompts[id(b)], completion.ids) for b, completion in zip(blanks, completions, strict=True)]
-        pieces = ranks.pieces_for(len(blanks) * sampling.max_new_tokens)
-        translated = ranks.divided(lambda one: for_student(*one), written, pieces)
-        samples = self._with_texts(
-            [
-                replace(blank, completion_ids=ids or [], truncated=completion.truncated, author="teacher")  # type: ignore[arg-type]
-                for blank, ids, completion in zip(blanks, translated, completions, strict=True)
-            ]
-        )
-        for sample in (sample for sample in samples if not sample.length):
-            sample.completion_ids, sample.weight = [self.spec.chat.end_id], 0.0
-            ranks.print0_once(
-                "warning: the teacher was cut off before it wrote anything that the student's template takes. "
-                "Such samples are not trained on. Raise rollout.max_new_tokens."
-            )
-        return samples
-
-    def _with_texts(self, samples: list[Sample]) -> list[Sample]:
-        pieces = ranks.pieces_for(sum(sample.length for sample in samples))
-        texts = ranks.divided(self.spec.chat.decode, [sample.raw_ids for sample in samples], pieces)
-        for sample, text in zip(samples, texts, strict=True):
-            sample.text = text
-        return samples
-
-    def _measure_gains(self, probes: Mapping[Row, Group]) -> None:
-        """Over the tokens that line up with the teacher's. Collective."""
-        for group in probes.values():
-            group.teacher_gain = 0.0
-        for agent, rows in self.agents.in_turn([row for row in probes if row.sample.for_teacher.ends]):
-            pairs = [row.teacher_input.ids for row in rows if row.teacher_input]
-            for row, total in zip(
-                rows, self.teachers[agent].logprobs(pairs, self.spec.config.rollout.temperature), strict=True
-            ):
-                covered = row.sample.for_teacher.ends[-1]
-                probes[row].teacher_gain = (total - sum((row.sample.raw_logprobs or [])[:covered])) / covered
+        return teacher_turns.write(self.spec, self.teachers[0], self.clock, blanks, seeds, sampling)

@@ -14,7 +14,7 @@ from oneloop.settings.schema import Factor, Section
 
 
 class SetReward(Section):
-    """The defaults are the Card weights. Penalties are positive numbers."""
+    """Penalties are positive numbers."""
 
     reward_good: Factor = 1.25
     """g: the k-th right element earns k times this."""

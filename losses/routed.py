@@ -1,7 +1,7 @@
 """GRPO, self-distillation (OPSD) and SFT rows in one step. A truth table sends each sample to one of them.
 
-Unlike the original, the route is what trains: no later rule overrides it, SFT is a term of its own, and each
-term has one denominator over the whole step.
+The route is what trains: no later rule overrides it. SFT is a term of its own, and each term has one denominator
+over the whole step.
 """
 
 import itertools

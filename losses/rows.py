@@ -9,7 +9,7 @@ import numpy as np
 
 from oneloop.losses.grpo import Grpo
 from oneloop.losses.objective import Objective
-from oneloop.records import TERMS, Row, Term, is_nonzero
+from oneloop.records import TERMS, Row, Sample, Term, is_nonzero
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings.own_code import is_own, names_in
@@ -23,6 +23,7 @@ def checked_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
     skips_zeros = objective.skips_zero_advantage if objective.has_own_loss else isinstance(objective, Grpo)
     skips_zeros &= not options.kl_beta
     for row in rows:
+        _check_images(name, row.sample)
         _make_plain(name, row)
         if row.distill and row.distill.active and not objective.distill_options:
             raise UserError(
@@ -45,10 +46,14 @@ def checked_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
     return list(rows)
 
 
+def _check_images(name: str, sample: Sample) -> None:
+    """Inside the loop an image's ids are negative, and users' code reads the processor's."""
+    if sample.example.images and not sample.turns and min(sample.pair[0]) >= 0:
+        raise UserError(f"{name}.rows changed the `prompt_ids` of a sample with images, which loses the images.")
+
+
 def _make_plain(name: str, row: Row) -> None:
     length = row.sample.length
-    if row.sample.example.images and not row.sample.turns and min(row.sample.pair[0]) >= 0:
-        raise UserError(f"{name}.rows changed the `prompt_ids` of a sample with images, which loses the images.")
     if row.advantage is not None:
         row.advantage = _plain(row.advantage, length, name, "an advantage")
     for key in TERMS:

@@ -1,6 +1,6 @@
 """Self-distillation (SDPO): the student follows itself behind a prompt that holds more.
 
-Unlike the original, every sample is distilled by default, denominators cover the whole step, and a teacher
+Unlike in lasgroup/SDPO, every sample is distilled by default, denominators cover the whole step, and a teacher
 prompt that is too long loses context, never the question.
 """
 

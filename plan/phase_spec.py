@@ -130,6 +130,14 @@ class PhaseSpec:
         with located(example.origin):
             return self.chat.encode_prompt(prompt, example)
 
+    def with_texts(self, samples: list[Sample]) -> list[Sample]:
+        """Each sample is decoded by one rank. Collective."""
+        pieces = ranks.pieces_for(sum(sample.length for sample in samples))
+        texts = ranks.divided(self.chat.decode, [sample.raw_ids for sample in samples], pieces)
+        for sample, text in zip(samples, texts, strict=True):
+            sample.text = text
+        return samples
+
     def read_turn(self, turn: Sample) -> tuple[Message, list[Call]]:
         if not self.calls:
             return {"role": "assistant", "content": turn.text}, []
