@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-families test-processes test-compile test-package test-vllm test-newest lint docs
+.PHONY: install run test test-tutorial test-families test-processes test-compile test-package test-vllm test-newest lint docs
+
+install: .venv/.run
 
 run: .venv/.run
 	$(BIN)/python train.py configs/quickstart.yaml
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-tutorial: .venv/.dev
+	$(BIN)/pytest -q -m tutorial tests/test_tutorial.py
 
 test-families: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m families
@@ -31,7 +36,7 @@ test-newest:
 	$(call listed,["project"]["dependencies"] + t["dependency-groups"]["dev"]) >.venv-newest/wanted.txt
 	.venv-newest/bin/pip install -q --upgrade -r .venv-newest/wanted.txt
 	.venv-newest/bin/pip list | grep -E '^(torch|transformers|peft) '
-	.venv-newest/bin/pytest -q -n 2 --dist worksteal -m 'not vllm'
+	.venv-newest/bin/pytest -q -n 2 --dist worksteal -m 'not vllm and not tutorial'
 
 docs: .venv/.run
 	$(BIN)/python -m docs.reference >docs/config.md

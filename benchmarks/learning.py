@@ -138,14 +138,14 @@ def distillation() -> None:
     grpo = [f"learning/grpo-{seed}" for seed in seeds]
     if not all((RUNS / run / "finished.json").exists() for run in grpo):
         sys.exit("error: run time_to_target first. This experiment compares with its GRPO runs, which are timed.")
-    recipes = {"Self-distillation": "self_distill", "Routing": "routed", "360M as teacher": "distill"}
+    recipes = {"Self-distillation": "self_distill", "Routing": "routed"}
     runs = {"GRPO": grpo} | {
         label: [finish(recipe, f"{recipe}-{seed}", f"seed={seed}", TEST_SET) for seed in seeds]
         for label, recipe in recipes.items()
     }
     teacher = finish("teacher", "teacher", TEST_SET, keep_final=True)
     taught = (TEST_SET, f"objective.teacher.path={RUNS / teacher / 'final'}")
-    runs["360M after GRPO as teacher"] = [finish("distill", f"taught-{s}", f"seed={s}", *taught) for s in seeds]
+    runs["360M as teacher"] = [finish("distill", f"taught-{s}", f"seed={s}", *taught) for s in seeds]
 
     steps = [step for step, _ in accuracy(runs["Self-distillation"][0])]
     print_table(

@@ -1,10 +1,10 @@
-# On-policy distillation on grpo.yaml's task. This teacher is poor at it. For one that is good, run teacher.yaml, then:
-#   python train.py configs/learning/distill.yaml objective.teacher.path=runs/learning/teacher/final
+# On-policy distillation on grpo.yaml's task. SmolLM2-360M is poor at it as published, so train the teacher first:
+#   python train.py configs/learning/teacher.yaml && python train.py configs/learning/distill.yaml
 extends: grpo.yaml
 output_dir: runs/learning/distill
 objective:
   name: distill
-  teacher: {path: HuggingFaceTB/SmolLM2-360M-Instruct}
+  teacher: {path: runs/learning/teacher/final}
   on_policy_fraction: 1
   alpha: 1   # the reverse KL
 eval: {every: 8}

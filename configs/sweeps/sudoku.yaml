@@ -6,7 +6,7 @@ config: ../run.yaml
 overrides:
   phases.s3_sft.train: {steps: 2500, prompts_per_step: 16, lr: 2e-6, gate: null}   # the start weights may pass the gate
   phases.s3_grpo.train: {steps: 1500, prompts_per_step: 4, lr: 2e-6}
-  # The Card weights.
+  # The cardinality terms, which `card` in a name stands for. `sharp` weighs them more.
   phases.s3_grpo.task: {penalty_missing: 0.75, exact_match_bonus: 2.0, cardinality_mismatch_penalty: 1.0}
 variants:
   card:
