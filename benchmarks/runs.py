@@ -100,6 +100,9 @@ def plot_seeds(file: str, panels: Sequence[Panel]) -> None:
             axes.axhline(panel.target, color="grey", linestyle=":")
         axes.set(title=panel.title, xlabel=panel.x)
         axes.grid(alpha=0.3)
-        axes.legend()
+        if len(panel.curves) < 4:
+            axes.legend()
+        elif panel is panels[0]:  # so many would cover the curves
+            figure.legend(loc="outside lower center", ncols=4, fontsize="small")
     (ROOT / "docs" / "figures").mkdir(exist_ok=True)
     figure.savefig(ROOT / "docs" / "figures" / file, dpi=90)
