@@ -18,7 +18,7 @@ from oneloop.models.learner import Learner, learning_rate
 from oneloop.phase import Phase
 from oneloop.plan import report
 from oneloop.plan.engines import Engines
-from oneloop.plan.memory import GIB, Hardware
+from oneloop.plan.memory import GIB, USUAL_NODE, Hardware
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.repair import repair
 from oneloop.plan.resume import prepare_start, unfinished
@@ -139,11 +139,13 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser.add_argument("--dry-run", action="store_true", help="check all, and show an example and the memory plan")
     parser.add_argument("--gpus", type=int, help="with --dry-run: plan for so many GPUs, not for this machine")
     parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="with --dry-run: of each GPU (default 80)")
+    parser.add_argument("--gpus-per-node", type=int, metavar="N", help="with --dry-run: in each node (default 8)")
     args = parser.parse_intermixed_args(argv)
-    given = [value for value in (args.gpus, args.gpu_memory) if value is not None]
+    given = [value for value in (args.gpus, args.gpu_memory, args.gpus_per_node) if value is not None]
     if given and not (args.dry_run and min(given) > 0):
-        parser.error("--gpus and --gpu-memory take a positive number, and go with --dry-run")
-    hardware = Hardware((args.gpu_memory or 80) * GIB, args.gpus or 1) if given else None
+        parser.error("--gpus, --gpu-memory and --gpus-per-node take a positive number, and go with --dry-run")
+    gpus, per_node = args.gpus or args.gpus_per_node or 1, args.gpus_per_node or USUAL_NODE
+    hardware = Hardware((args.gpu_memory or 80) * GIB, gpus, ranks_per_node=per_node) if given else None
     run_ranks(lambda: train(load_run(args.config, args.overrides), args.dry_run, hardware))
 
 

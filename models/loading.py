@@ -18,6 +18,7 @@ from oneloop.models.last_layer import skipping_inner_tokens
 from oneloop.models.linear import speed_up
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
+from oneloop.models.precision import choose_precision, lowest_capability
 from oneloop.models.processor import Images
 from oneloop.models.recompute import recomputed
 from oneloop.models.recurrence import taking_recur
@@ -29,8 +30,7 @@ from oneloop.settings.schema import Config, TrainConfig
 
 
 def compute_dtype(train: TrainConfig) -> torch.dtype:
-    is_bf16 = train.precision == "bf16" or (train.precision == "auto" and torch.cuda.is_available())
-    return torch.bfloat16 if is_bf16 else torch.float32
+    return choose_precision(train.precision, lowest_capability()).dtype
 
 
 def load_network(

@@ -48,6 +48,31 @@ class Recurrent(NamedTuple):
         return Recurrent(channels, taps, heads, key_size, value_size, not size("ssm_state_size"))
 
 
+class Attention(NamedTuple):
+    """A layer's heads, as vLLM splits them over a tensor-parallel group and keeps them in its KV cache."""
+
+    query_heads: int
+    cached_heads: int
+    cached_per_head: int  # elements for each token
+
+    @staticmethod
+    def of(config: Any) -> "Attention":
+        heads = config.num_attention_heads
+        if config.model_type == "minicpm3":  # vLLM expands its latent vector, and pads the values to the keys' size
+            return Attention(heads, heads, 2 * (config.qk_nope_head_dim + config.qk_rope_head_dim))
+        if getattr(config, "kv_lora_rank", None):  # latent attention caches one vector for all heads' keys and values
+            return Attention(heads, 1, config.kv_lora_rank + config.qk_rope_head_dim)
+        return Attention(heads, _key_heads(config), 2 * parts.head_size(config))
+
+    def cached_per_rank(self, tensor_parallel: int) -> float:
+        """Elements for each token. Where there are more ranks than key-value heads, vLLM replicates the heads."""
+        return self.cached_heads * self.cached_per_head / min(tensor_parallel, self.cached_heads)
+
+    def splits_over(self, tensor_parallel: int) -> bool:
+        fewer, more = sorted((self.cached_heads, tensor_parallel))
+        return self.query_heads % tensor_parallel == 0 and more % fewer == 0
+
+
 class Shapes(NamedTuple):
     """In elements. A vision tower is counted in `tower` alone."""
 
@@ -70,6 +95,7 @@ class Shapes(NamedTuple):
     vocabulary: int
     active: float  # of the layers' matrices, those that one token meets
     windows: tuple[int | None, ...]  # of each layer that has attention
+    attention: tuple[Attention, ...]  # likewise
     recurrent: tuple[Recurrent, ...]
     adapted: tuple[str, ...]  # the names of the layers that have an adapter
     rank: int  # the largest of theirs
@@ -134,6 +160,7 @@ class Shapes(NamedTuple):
             vocabulary=len(model.get_output_embeddings().weight),
             active=sum(active.values()),
             windows=tuple(window for _, window in attending),
+            attention=tuple(Attention.of(layer_config) for layer_config, _ in attending),
             recurrent=tuple(filter(None, map(Recurrent.of, layers.modules()))),
             adapted=tuple(name.partition(".lora_A.")[0] for name in adapter if ".lora_A." in name),
             rank=max((len(weight) for name, weight in adapter.items() if ".lora_A." in name), default=0),

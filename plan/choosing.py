@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from oneloop.engines.engine import engine_kind
+from oneloop.models.precision import Precision
 from oneloop.plan.memory import DISTILL_TENSORS, GIB, Estimator, Hardware, Plan, this_machine
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.settings.choices import Choices, VllmChoices
@@ -112,7 +113,7 @@ def _share_with_vllm(first: PhaseSpec, plans: Sequence[Plan], hardware: Hardware
         )
 
 
-def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None) -> str:
+def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None, precision: Precision) -> str:
     parts = [f"sharding {choices.sharding}"]
     if spec.train_examples:
         budgets = dict.fromkeys(map(str, (choices.micro_batch_tokens, choices.budget(spec.prompt_limit))))
@@ -124,4 +125,5 @@ def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None
     if vllm:
         cache = f"a cache of {vllm.cache_bytes / GIB:.1f} GiB" if vllm.cache_bytes else f"a share of {vllm.share:.2f}"
         parts.append(f"vLLM has {cache} and {'sleeps during the update' if vllm.sleeps else 'stays awake'}")
+    parts.append(f"precision {precision}")
     return f"plan: {' | '.join(parts)}"

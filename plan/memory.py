@@ -4,6 +4,7 @@ The trainer's weights, optimizer and teacher stay put. The engine and the update
 """
 
 import math
+import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from oneloop.data.prompts import reward_models
 from oneloop.models import linear, scan
 from oneloop.models.logprobs import BLOCK_LOGITS
+from oneloop.models.precision import BF16_CAPABILITY, Capability, Precision, choose_precision, lowest_capability
 from oneloop.models.shapes import Recurrent, Shapes
 from oneloop.models.varlen import KEYS_PER_CALL, WIDEST_HEAD
 from oneloop.plan.image_memory import ImageBytes, frozen_tower, image_bytes, with_trained_tower
@@ -26,6 +28,7 @@ VLLM_BLOCK = 16  # tokens in a page of its cache
 EVALUATED_AT_ONCE = 64  # samples on each engine that a cache has room for, however small the batch
 BLOCK_TENSORS = 4  # fp32 tensors of a block of logits that are alive at once
 DISTILL_TENSORS = 12  # and of a chunk, where autograd holds whole distributions
+USUAL_NODE = 8  # GPUs
 NO_IMAGES = ImageBytes(0, 0, 0, 0)
 
 
@@ -33,6 +36,15 @@ class Hardware(NamedTuple):
     memory: float  # bytes per rank
     ranks: int
     is_cuda: bool = True
+    ranks_per_node: int = USUAL_NODE  # at most
+    capability: Capability = BF16_CAPABILITY  # of the oldest GPU
+
+    @property
+    def node_size(self) -> int:
+        return min(self.ranks_per_node, self.ranks)
+
+    def precision(self, setting: str) -> Precision:
+        return choose_precision(setting, self.capability if self.is_cuda else None)
 
     @property
     def overhead(self) -> float:
@@ -139,10 +151,13 @@ class Plan:
 def this_machine() -> Hardware:
     """The smallest of the ranks', since all must make the same choices. Collective."""
     count = ranks.world_size()
-    if torch.cuda.is_available():
+    per_node = min(ranks.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", count))))
+    capability = lowest_capability()
+    if capability:
         memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        return Hardware(min(ranks.all_gather(memory)), count)
-    return Hardware(min(ranks.all_gather(psutil.virtual_memory().total)) / count, count, is_cuda=False)
+        return Hardware(min(ranks.all_gather(memory)), count, ranks_per_node=per_node, capability=capability)
+    memory = min(ranks.all_gather(psutil.virtual_memory().total)) / per_node
+    return Hardware(memory, count, is_cuda=False, ranks_per_node=per_node)
 
 
 class Estimator:
@@ -153,9 +168,9 @@ class Estimator:
         train, rollout = spec.config.train, spec.config.rollout
         self.model = with_trained_tower(spec, Shapes.of(spec.model, spec.config.model))
         self.other = Shapes.of(spec.teacher.model) if spec.teacher and spec.teacher.kind == "model" else None
-        self.size = 2 if train.precision == "bf16" or (train.precision == "auto" and hardware.is_cuda) else 4
+        self.size = hardware.precision(train.precision).dtype.itemsize
         group = train.shard_group_size or hardware.ranks
-        self.shards = min(8, hardware.ranks) if group == "node" else group
+        self.shards = hardware.node_size if group == "node" else group
         self.group = 1 if set(spec.objective.authors) == {"reference"} else rollout.group_size
         has_episodes = rollout.handoff == "none"
         turns = 1 if has_episodes else rollout.turns
@@ -273,8 +288,9 @@ class Estimator:
     def _add_vllm(self, result: Plan) -> None:
         spec, model, config = self.spec, self.model, self.spec.config
         parallel, group = config.rollout.vllm.tensor_parallel, config.rollout.group_size
-        engines, in_a_layer = max(1, self.hardware.ranks // parallel), 2 * self.size * model.keys / parallel
-        per_token = len(model.windows) * in_a_layer
+        engines = max(1, self.hardware.ranks // parallel)
+        per_token = self.size * sum(layer.cached_per_rank(parallel) for layer in model.attention)
+        in_a_layer = per_token / max(1, len(model.attention))
         if model.recurrent:  # every layer's pages are then as large as a state, and a sample has two to itself
             page = max(self._state(own) for own in model.recurrent) / parallel + VLLM_BLOCK * in_a_layer
             result.one_state = 2 * page * (len(model.recurrent) + len(model.windows))

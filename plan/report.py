@@ -11,6 +11,7 @@ from oneloop.engines.engine import Engine, engine_kind
 from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
+from oneloop.models.precision import choose_precision, lowest_capability
 from oneloop.models.vision import VisionNetwork
 from oneloop.plan.choosing import describe_choices, plan_run
 from oneloop.plan.memory import Hardware
@@ -19,6 +20,7 @@ from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.preview import preview
 from oneloop.plan.resume import unfinished
 from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run
 from oneloop.settings.own_code import names_in
@@ -61,9 +63,9 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         parts.append(f"teacher {other.spec.name if other else spec.teacher.kind} ({'; '.join(details)})")
     parts += [f"optimizer {config.train.optimizer}"] * (config.train.optimizer != "adamw" and bool(spec.train_examples))
     parts += ["compiled"] * network.compiles
-    return (
-        f"{config.phase or 'oneloop'}: {' | '.join(parts)}\n{describe_choices(spec, network.choices, engine.choices)}"
-    )
+    precision = choose_precision(config.train.precision, lowest_capability())
+    choices = describe_choices(spec, network.choices, engine.choices, precision)
+    return f"{config.phase or 'oneloop'}: {' | '.join(parts)}\n{choices}"
 
 
 def dry_run(run: Run, hardware: Hardware | None) -> None:
@@ -84,13 +86,18 @@ def _described(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> Iterato
     left = unfinished(specs)
     for spec in specs if hardware else ():
         check_ranks(spec.config, hardware and hardware.ranks, "--gpus")
+        if hardware and spec.config.train.shard_group_size == "node" and hardware.ranks % hardware.node_size:
+            raise UserError(
+                f"train.shard_group_size: nodes of {hardware.node_size} GPUs do not divide --gpus, which is "
+                f"{hardware.ranks}. Give --gpus-per-node."
+            )
     for spec, plan in zip(specs, plan_run(specs, hardware), strict=True):
         held_out = " + ".join(f"{len(own)} {name}".strip() for name, own in spec.eval_sets.items()) or 0
         counts = f"{len(spec.train_examples)} training and {held_out} held-out examples"
         state = "" if spec.config.phase in left else " (finished)"
         yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"
         yield from plan.describe()
-        yield describe_choices(spec, plan.choices, plan.vllm)
+        yield describe_choices(spec, plan.choices, plan.vllm, plan.hardware.precision(spec.config.train.precision))
         yield from plan.problems() or ["It should fit."]
         yield ""
         yield from ranks.on_rank0(functools.partial(list, preview(spec)))

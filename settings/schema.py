@@ -244,7 +244,8 @@ class TrainConfig(Section):
     router_aux_loss_coef: Factor = 0.0
     """Weight of the routers' balancing loss in a mixture of experts. It costs one more forward pass."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the computation; `auto` is bf16 on CUDA. Trained weights and optimizer state are always fp32."""
+    """Of the computation. `auto` is bf16 if every GPU has compute capability 8.0 or more, and else fp32.
+    Trained weights and optimizer state are always fp32."""
     sharding: Literal["auto", "gathered", "full"] = "auto"
     """`gathered` gathers weights and reduces gradients once a step, `full` in each pass. `auto`: what fits."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"

@@ -3,15 +3,17 @@
 import itertools
 import json
 import re
+import types
 
 import pytest
 import torch
 import transformers
-from transformers import Qwen2Config, Qwen3_5Config, Qwen3Config
+from transformers import DeepseekV3Config, Qwen2Config, Qwen3_5Config, Qwen3Config
 
 from oneloop import Example, Row, Sample, Term
 from oneloop.engines.torch_engine import TorchEngine
-from oneloop.models.loading import load_network
+from oneloop.models import precision
+from oneloop.models.loading import compute_dtype, load_network
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.phase import Phase
@@ -225,6 +227,7 @@ def test_a_model_that_does_not_fit_runs_fully_sharded_with_the_same_gradient(tri
     layer = {"objective": {"name": "self_distill", "context": "reference"}, "train": {"micro_batch_tokens": 50}}
     roomy = trial(layer).run(world=2)
     assert "plan: sharding gathered | activation checkpointing false" in roomy.output
+    assert "| precision fp32 (no GPU)\n" in roomy.output
     for sharding, chosen in (("auto", "full"), ("gathered", "gathered")):
         tight = trial(layer).run(f"train.sharding={sharding}", world=2, setup=[shrink_the_machine])
         assert f"plan: sharding {chosen} | activation checkpointing true" in tight.output
@@ -281,6 +284,74 @@ def test_the_plan_matches_what_the_trainer_allocates(trial, tmp_path):
 def test_a_plan_for_gpus_that_the_shards_do_not_divide_is_refused(trial):
     trial({"train": {"shard_group_size": 4}}).attempt("--dry-run", "--gpus=6").refused("shard_group_size", "--gpus")
     trial({"rollout": {"vllm": {"tensor_parallel": 3}}}).attempt("--dry-run", "--gpus=8").refused("tensor_parallel")
+
+
+def test_shards_of_a_node_are_planned_for_the_real_size_of_a_node(trial, monkeypatch):
+    run = trial({"train": {"shard_group_size": "node"}})
+    (spec,) = prepare_run(load_run(run.config))
+    parameters = plain.load(run.model).num_parameters()
+    assert plan_memory(spec, Hardware(80 * GIB, 16)).weights == 4 * parameters / 8
+    monkeypatch.setattr(ranks, "world_size", lambda: 16)
+    monkeypatch.setattr(ranks, "all_gather", lambda value: [value] * 16)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert plan_memory(spec).weights == 4 * parameters / 4
+
+
+def test_a_dry_run_is_told_the_size_of_a_node(trial, large):
+    run = trial({"train": {"shard_group_size": "node"}}, model=large)
+    output = run.run("--dry-run", "--gpus=12", "--gpus-per-node=6", "--gpu-memory=280").output
+    assert float(re.search(r"#   weights +([\d.]+)", output)[1]) == pytest.approx(4 * PARAMETERS / 6 / GIB, abs=0.01)
+    trial({"train": {"shard_group_size": "node"}}).attempt("--dry-run", "--gpus=12").refused("--gpus-per-node")
+
+
+LATENT = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 16, "num_key_value_heads": 16}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "elements"),
+    [
+        (Qwen2Config(num_hidden_layers=2, num_key_value_heads=2), {1: 2 * 2 * 128, 2: 2 * 128, 8: 2 * 128}),
+        (DeepseekV3Config(**LATENT, kv_lora_rank=512, qk_rope_head_dim=64), {1: 512 + 64, 8: 512 + 64}),
+    ],
+    ids=["two key-value heads", "latent attention"],
+)
+def test_each_rank_of_vllm_caches_at_least_one_whole_head(trial, tmp_path, architecture, elements):
+    """`elements` are those of one token in one layer on one rank, by the tensor-parallel size."""
+    architecture.save_pretrained(folder := tmp_path / "model")
+    byte_tokenizer([]).save_pretrained(folder)
+    (folder / "model.safetensors").touch()
+    (spec,) = prepare_run(load_run(trial({"rollout": {"max_model_len": 1000}}, model=folder).config))
+    for size, expected in elements.items():
+        spec.config.rollout.vllm.tensor_parallel = size
+        assert plan_memory(spec, Hardware(80 * GIB, 8)).one_sequence == 1000 * 2 * expected * 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "capabilities", "dtype", "said"),
+    [
+        ("auto", [(8, 0), (9, 0)], torch.bfloat16, "bf16 (the GPUs support it)"),
+        ("auto", [(9, 0), (7, 5)], torch.float32, "fp32 (a GPU has compute capability 7.5, and bf16 needs 8.0)"),
+        ("bf16", [(7, 0), (7, 0)], torch.bfloat16, "bf16 (set by train.precision)"),
+    ],
+)
+def test_the_trainer_and_the_plan_take_the_precision_of_the_oldest_gpu(
+    trial, monkeypatch, request, setting, capabilities, dtype, said
+):
+    """This rank has the first of the two GPUs."""
+    run = trial({"train": {"precision": setting}, "rollout": {"engine": "torch"}})
+    (spec,) = prepare_run(load_run(run.config, ["train.sharding=full"]))
+    parameters = plain.load(run.model).num_parameters()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capabilities[0])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=16 * GIB))
+    monkeypatch.setattr(ranks, "all_gather", lambda value: capabilities if value == capabilities[0] else [value])
+    precision.lowest_capability.cache_clear()
+    request.addfinalizer(precision.lowest_capability.cache_clear)
+    plan = plan_memory(spec)
+    assert compute_dtype(spec.config.train) == dtype
+    assert plan.engine_weights == dtype.itemsize * parameters
+    assert str(plan.hardware.precision(setting)) == said
 
 
 def test_a_gpu_too_small_for_vllm_is_told_of_the_other_engine(trial):

@@ -1,0 +1,39 @@
+"""What `train.precision` comes to. The trainer, vLLM and the memory plan all follow this one rule."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from oneloop.runtime import ranks
+
+Capability = tuple[int, int]
+BF16_CAPABILITY = (8, 0)  # Ampere. Older GPUs only emulate bf16, and vLLM refuses it on them.
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{'bf16' if self.dtype == torch.bfloat16 else 'fp32'} ({self.reason})"
+
+
+def choose_precision(setting: str, capability: Capability | None) -> Precision:
+    """`capability` is the compute capability of the oldest GPU in the run, or None on the CPU."""
+    if setting != "auto":
+        return Precision(torch.bfloat16 if setting == "bf16" else torch.float32, "set by train.precision")
+    if capability is None:
+        return Precision(torch.float32, "no GPU")
+    if capability < BF16_CAPABILITY:
+        major, minor = capability
+        return Precision(torch.float32, f"a GPU has compute capability {major}.{minor}, and bf16 needs 8.0")
+    return Precision(torch.bfloat16, "the GPUs support it")
+
+
+@functools.cache
+def lowest_capability() -> Capability | None:
+    """The lowest compute capability among all ranks' GPUs, so that they agree. The first call is collective."""
+    if not torch.cuda.is_available():
+        return None
+    return min(ranks.all_gather(torch.cuda.get_device_capability(ranks.device())))
