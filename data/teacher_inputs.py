@@ -45,7 +45,10 @@ class TeacherInputBuilder:
         self.swapped_ids: list[int] = []
         if not options.teacher.path:
             return
-        self.model = read_model_spec(ModelConfig(path=options.teacher.path), config.seed, "objective.teacher.path")
+        teacher = ModelConfig(path=options.teacher.path)
+        self.model = read_model_spec(teacher, config.seed, "objective.teacher.path", student.is_for_dry_run)
+        if student.lacks_tokenizer or self.model.lacks_tokenizer:  # the dry run says that it could not compare them
+            return
         chat_for = chat_for or (lambda model: ChatFormat(model.tokenizer, config.task, model.stop_ids, chat.tools))
         self.chat = chat_for(self.model)
         self.templates = TwoTemplates.where_they_differ(chat, self.chat)

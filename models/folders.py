@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from transformers.utils import cached_file
 
 from oneloop.models import layout, lora
 from oneloop.runtime import ranks
@@ -75,6 +76,29 @@ def weights_problem(folder: Path, skeleton: Any, names: tuple[str, ...] = WEIGHT
             except SafetensorError as error:
                 return f"{file} is damaged or cut short ({error}). Copy or download it again."
     return (_adapter_mismatch if is_adapter else _mismatch)(folder, shapes, skeleton) if shapes else None
+
+
+def awaits_weights(folder: Path) -> bool:
+    """Whether some weight files have yet to be downloaded. Weights in a wrong form are for `weights_problem`."""
+    files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    if not files:
+        return not _other_form(folder)
+    index = next(filter(Path.exists, (folder / f"{name}.index.json" for name in WEIGHTS)), None)
+    if index:
+        with contextlib.suppress(ValueError, KeyError):  # `weights_problem` names a damaged index
+            files = [folder / shard for shard in set(json.loads(index.read_bytes())["weight_map"].values())]
+    return any(not file.exists() or not file.stat().st_size or is_lfs_pointer(file) for file in files)
+
+
+def awaits_tokenizer(folder: Path) -> bool:
+    """Whether the tokenizer's files have yet to be downloaded."""
+    files = tokenizer_files(folder)
+    return not files or any(map(is_lfs_pointer, files))
+
+
+def local_folder(model: str) -> Path:
+    """The model's folder. For a hub name, that is its snapshot in the cache, with whatever has been downloaded."""
+    return Path(model) if Path(model).is_dir() else Path(cached_file(model, "config.json")).parent
 
 
 def stored_shapes(folder: Path) -> dict[str, list[int]]:

@@ -42,6 +42,9 @@ class ModelSpec:
     processor_files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     is_whole: bool = True  # False if the config describes a vision tower, and the files hold the text model alone
     quantization: str | None = None  # of the base's files. `architecture` describes the model without it.
+    is_for_dry_run: bool = False  # Only then may the two below be true.
+    lacks_weights: bool = False  # The base's weights have not been downloaded.
+    lacks_tokenizer: bool = False  # `tokenizer` is a stand-in with a token for each byte, so its lengths mean nothing.
 
     def of_agent(self, agent: int) -> "ModelSpec":
         if self.checkpoint:
@@ -92,11 +95,12 @@ class ModelSpec:
         self.generation.to_json_file(folder / GENERATION_FILE)
 
 
-def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") -> ModelSpec:
+def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path", dry_run: bool = False) -> ModelSpec:
+    """For a `dry_run`, a config.json is enough."""
     logging.disable_progress_bar()  # of transformers, which every rank would draw
     path, base, temporary, adapter_config = Path(model.path), model.path, None, None
     if (path / "agent_0").is_dir():
-        first = read_model_spec(model.model_copy(update={"path": str(path / "agent_0")}), seed, key)
+        first = read_model_spec(model.model_copy(update={"path": str(path / "agent_0")}), seed, key, dry_run)
         return dataclasses.replace(first, name=model.path, agents=len(list(path.glob("agent_*"))))
     if path.is_file() and path.suffix in (".yaml", ".yml"):
         if model.lora:
@@ -122,18 +126,20 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path") 
             raise UserError(f"model.lora: an adapter's base must be an export, not the checkpoint {path}.")
 
     architecture = read_architecture(base, key, path if adapter_config else None)
-    tokenizer = read_tokenizer(path, base, key)
+    lacks_tokenizer = dry_run and Path(base).is_dir() and all(map(folders.awaits_tokenizer, (path, Path(base))))
+    tokenizer = scratch.byte_tokenizer([]) if lacks_tokenizer else read_tokenizer(path, base, key)
     generation = _read_generation(str(path) if (path / GENERATION_FILE).exists() else base, architecture, key)
     spec = ModelSpec(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
     spec.temporary, spec.checkpoint = temporary, path if is_checkpoint else None
     spec.agents = checkpoint.count_agents(path) if is_checkpoint else 1
     spec.adapter = path if adapter_config and not is_checkpoint else None
     spec.quantization = _take_quantization(architecture, base, key, bool(adapter_config))
-    has_stock_files = Path(base).is_dir() and (adapter_config or not is_checkpoint)
-    stored = (
-        checkpoint.tensor_names(path) if is_checkpoint and not adapter_config else folders.stored_shapes(Path(base))
-    )
-    spec.auto_class = published.model_class(architecture, stored)
+    reads_base_weights = bool(adapter_config) or not is_checkpoint
+    spec.is_for_dry_run, spec.lacks_tokenizer = dry_run, lacks_tokenizer
+    spec.lacks_weights = dry_run and reads_base_weights and folders.awaits_weights(folders.local_folder(base))
+    has_stock_files = Path(base).is_dir() and reads_base_weights and not spec.lacks_weights
+    stored = folders.stored_shapes(Path(base)) if reads_base_weights else checkpoint.tensor_names(path)
+    spec.auto_class = published.model_class(architecture, () if spec.lacks_weights else stored)
 
     try:
         skeleton = spec.skeleton()

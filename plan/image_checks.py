@@ -97,6 +97,11 @@ def _check_model(spec: PhaseSpec, example: Example) -> None:
             f"{said}, and {model.name} is a {model.architecture.model_type}. Images work with {FAMILIES}. "
             "To train on the text alone, give the column another name, as in task.columns: {other: image}."
         )
+    if model.lacks_tokenizer:
+        raise UserError(
+            f"{said}, and {model.name} has no tokenizer files. To plan a run with images, download the model's "
+            "tokenizer and processor too."
+        )
     if not any("processor_config" in name for name in model.processor_files):
         raise UserError(
             f"{said}, and {model.name} has no processor. Copy preprocessor_config.json and processor_config.json "

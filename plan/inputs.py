@@ -93,20 +93,32 @@ def _start_checksum(path: Path) -> int:
 
 def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
     """Of the weights that no checkpoint holds: the base under an adapter, a teacher, and reward models."""
-    checksums = {"model.path": _of_files(_weight_files(start.base))} if start.lora else {}
+    checksums: Checksums = {}
+
+    def add(key: str, base: str | None, other_files: Sequence[Path] = ()) -> None:
+        if base and start.is_for_dry_run:  # which compares the weights that are on disk, and downloads none
+            base = str(folders.local_folder(base))
+            if folders.awaits_weights(Path(base)):
+                return
+        checksums[key] = _of_files([*other_files, *(_weight_files(base) if base else [])])
+
+    if start.lora:
+        add("model.path", start.base)
     if spec.teacher and spec.teacher.kind == "model":
         teacher = spec.teacher.model
         files = [teacher.checkpoint / checkpoint.MANIFEST] if teacher.checkpoint else []  # it has the others' checksums
         files += sorted(teacher.adapter.glob("adapter_model.*")) if teacher.adapter else []
-        files += _weight_files(teacher.base) if teacher.lora or not teacher.checkpoint else []
-        checksums["objective.teacher.path"] = _of_files(files)
+        add("objective.teacher.path", teacher.base if teacher.lora or not teacher.checkpoint else None, files)
     for key, model in reward_models(spec.task).items():
-        checksums[f"{key}.path"] = _of_files(_weight_files(model.config.path))
+        add(f"{key}.path", model.config.path)
     return checksums
 
 
 def description_checksum(model: ModelSpec) -> int:
-    found = [_folder(model.base), *([Path(model.name)] if model.lora and Path(model.name).is_dir() else [])]
+    found = [
+        folders.local_folder(model.base),
+        *([Path(model.name)] if model.lora and Path(model.name).is_dir() else []),
+    ]
     return _of_files(
         [file for folder in dict.fromkeys(found) for name in DESCRIPTION if (file := folder / name).exists()]
     )
@@ -153,17 +165,13 @@ def _plain(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(default=_plain)
 
 
-def _folder(base: str) -> Path:
-    return Path(base) if Path(base).is_dir() else Path(cached_file(base, "config.json")).parent
-
-
 def _weight_files(base: str) -> list[Path]:
     """A hub model's are downloaded, as loading would do next."""
     try:
         names = (f"{name}{index}" for name in folders.WEIGHTS for index in ("", ".index.json"))
         found = (cached_file(base, name, _raise_exceptions_for_missing_entries=False) for name in names)
         if not (first := next(filter(None, found), None)):
-            return sorted(_folder(base).glob("*.safetensors"))  # its config names the file
+            return sorted(folders.local_folder(base).glob("*.safetensors"))  # its config names the file
         if not first.endswith(".json"):
             return [Path(first)]
         shards = sorted(set(json.loads(Path(first).read_bytes())["weight_map"].values()))

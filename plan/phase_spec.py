@@ -59,6 +59,11 @@ class PhaseSpec:
         return self.task.has_rewards or bool(self.toolbox and self.toolbox.reward_names)
 
     @property
+    def lacks_a_tokenizer(self) -> bool:
+        """Whether the model or its teacher has none yet, which only a dry run accepts."""
+        return self.model.lacks_tokenizer or bool(self.teacher and self.teacher.model.lacks_tokenizer)
+
+    @property
     def later_prompt_limit(self) -> int:
         """An episode may fill the context, and its last turn then gets what is left."""
         return self.max_model_len - 1 if self.config.rollout.handoff == "none" else self.prompt_limit

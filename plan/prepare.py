@@ -33,8 +33,9 @@ from oneloop.settings.own_code import is_own, names_in
 from oneloop.settings.schema import MAX_EVALUATED, MAX_SAMPLES, Config
 
 
-def prepare_run(run: Run) -> list[PhaseSpec]:
-    model = start_model(run.phases[0])
+def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
+    """For a `dry_run`, the model and a teacher may lack their weights and their tokenizer."""
+    model = start_model(run.phases[0], dry_run=dry_run)
     # What each phase starts from: how many agents' weights, and whether they are adapters.
     specs, held, is_adapter = [], model.agents, bool(model.lora and (model.adapter or model.checkpoint))
     for config in run.phases:
@@ -75,14 +76,14 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     evaluates = bool(config.eval.every) or not training
     may_sample = set(objective.authors) != {"reference"} or (has_rewards and evaluates)
     chat = ChatFormat(model.tokenizer, config.task, model.stop_ids, toolbox.tools if toolbox else None)
-    spec = PhaseSpec(config, model, task, objective, chat, *_limits(config, model, may_sample), toolbox)
+    spec = PhaseSpec(config, model, task, objective, chat, *length_limits(config, model, may_sample), toolbox)
     if config.task.chat_template and not chat.templated:
         ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
 
     task.prepare(config, lambda prompt: _fits(prompt, spec))
     held_out = task.examples("eval") if evaluates or reads_images else ()  # a resume compares all files' images
     train, held_out = image_checks.with_images(spec, task.examples("train") if training else (), held_out)
-    if toolbox and toolbox.has_tools and may_sample:
+    if toolbox and toolbox.has_tools and may_sample and not model.lacks_tokenizer:
         with located(f"task.{'tools' if toolbox.functions else 'environment'}"):
             spec.calls = CallReader(spec.chat)
     if evaluates:
@@ -98,7 +99,7 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
             kind = _teacher_kind(options.teacher, objective.context_kind, lora)
             chat_for = functools.partial(image_checks.for_teacher, spec) if spec.images else None
             spec.teacher = TeacherInputBuilder(kind, options, config, model, spec.chat, chat_for)
-            if options.teacher.path:
+            if options.teacher.path and not spec.lacks_a_tokenizer:
                 check_for_teacher(spec, spec.teacher.chat, spec.teacher.model)
         _check_token_inputs(spec)
         check_keys(objective)
@@ -139,6 +140,8 @@ def _check_sample_counts(spec: PhaseSpec, training: bool) -> None:
 
 
 def _fits(prompt: Prompt, spec: PhaseSpec) -> bool:
+    if spec.model.lacks_tokenizer:
+        return True
     try:
         return len(spec.chat.encode_prompt(prompt)) <= spec.prompt_limit
     except TooLong:
@@ -235,14 +238,14 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
             raise UserError(f"{key}: {size} does not divide {whole}.")
 
 
-def _limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int, int]:
+def length_limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int, int]:
     """The engine's context and the prompt limit."""
     rollout = config.rollout
     turns = rollout.turns if rollout.handoff == "none" and samples else 1
     length = rollout.max_model_len or turns * (rollout.max_prompt_tokens + rollout.max_new_tokens)
     if model.max_length and length > model.max_length:
         if rollout.max_model_len:
-            ranks.print0(f"warning: rollout.max_model_len={length} is clamped to the model's {model.max_length}.")
+            ranks.print0_once(f"warning: rollout.max_model_len={length} is clamped to the model's {model.max_length}.")
         length = model.max_length
     room = length - (rollout.max_new_tokens if samples else 1)
     if room < 1:

@@ -28,6 +28,9 @@ LONGEST = 4000  # characters of a prompt or a target that are shown
 
 
 def preview(spec: PhaseSpec) -> Iterator[str]:
+    if spec.model.lacks_tokenizer:
+        yield "Without the model's tokenizer, no example can be shown."
+        return
     blanks = [_blank(spec, example) for example in _chosen(spec)]
     references = [reference for blank in blanks if (reference := _reference(spec, blank))]
     shown = max(references or blanks, key=lambda sample: bool(sample.example.images))  # the first, or with an image
@@ -43,7 +46,7 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
         yield from _with_reference(spec, shown)
     if spec.calls:
         yield from _with_a_call(spec, spec.calls, shown.example)
-    if spec.teacher:
+    if spec.teacher and not spec.lacks_a_tokenizer:
         yield from _teachers_view(spec, its_blank)
     if spec.task.has_rewards:
         yield from _rewards(spec, references) if references else ["It has no reference to try the rewards on."]

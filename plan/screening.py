@@ -47,6 +47,8 @@ def usable(examples: Any, split: str, spec: PhaseSpec, most: int | None = None) 
         if needs_reference and not spec.targets(example.prompt, example):
             bare.append(number)
             continue
+        if spec.model.lacks_tokenizer:
+            continue
         prompts = (spec.task.prompt(example, agent, ()) for agent in range(spec.config.rollout.agents))
         if problem := next(filter(None, (_too_long(prompt, example, spec, reader) for prompt in prompts)), None):
             long.append((number, "" if long else problem))

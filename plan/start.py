@@ -24,20 +24,23 @@ def start_of(spec: PhaseSpec, specs: Sequence[PhaseSpec]) -> ModelSpec:
     return start_model(spec.config, spec.model.base if spec.model.lora else next(bases, None))
 
 
-def start_model(config: Config, base: str | None = None) -> ModelSpec:
+def start_model(config: Config, base: str | None = None, dry_run: bool = False) -> ModelSpec:
     """`base` is for where `model.path` is an adapter. Collective."""
     folder, wanted = PhaseFolder(config.output_dir), config.model.model_copy(update={"base": base or config.model.base})
     own = ranks.on_rank0(lambda: _own_copies(folder, config))
+    cannot_open = f"{wanted.path} cannot be opened any more"
     try:
-        model = read_model_spec(wanted, config.seed)
+        model = read_model_spec(wanted, config.seed, dry_run=dry_run)
     except UserError:
-        if stand_in := _stand_in(own, wanted.base, f"{wanted.path} cannot be opened any more"):
+        if stand_in := _stand_in(own, wanted.base, cannot_open, dry_run):
             return stand_in
         raise
+    if Path(model.base).is_dir() and (model.lacks_weights or model.lacks_tokenizer):  # a real run could not open it
+        return _stand_in(own, wanted.base, cannot_open, dry_run) or model
     then = ranks.on_rank0(lambda: saved_inputs(folder)) if own else None
     if then and ranks.on_rank0(lambda: then.description != description_checksum(model)):
         reason = f"the config or tokenizer of {wanted.path} is not what this run last had"
-        return _stand_in(own, model.base if model.lora else None, reason) or model
+        return _stand_in(own, model.base if model.lora else None, reason, dry_run) or model
     return model
 
 
@@ -52,10 +55,11 @@ def _own_copies(folder: PhaseFolder, config: Config) -> list[Path]:
     )
 
 
-def _stand_in(copies: Sequence[Path], base: str | None, reason: str) -> ModelSpec | None:
+def _stand_in(copies: Sequence[Path], base: str | None, reason: str, dry_run: bool) -> ModelSpec | None:
     for path in copies:
         with contextlib.suppress(UserError):
             model = read_model_spec(ModelConfig(path=str(path), base=base))
+            model.is_for_dry_run = dry_run
             if model.checkpoint and not model.lora:  # vLLM may start in a later phase, when that folder is pruned
                 model.temporary = tempfile.TemporaryDirectory(prefix="oneloop-")
                 model.base = model.temporary.name
