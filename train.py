@@ -107,8 +107,7 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
 
 def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> int:
     if dry_run:
-        report.dry_run(run, hardware)
-        return 0
+        return report.dry_run(run, hardware)
 
     check_gpus_are_used()
     specs = prepare_run(run)  # every phase is checked before any weights load

@@ -89,7 +89,7 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later: bool) ->
             return Path(change.then).parts[-2:] == Path(change.now).parts[-2:]
         if contents and (verdict := contents.is_harmless(change)) is not None:
             return verdict
-        return _may_change(change.key) or _has_moved(change, saved["output_dir"], config.output_dir)
+        return may_change(change.key) or _has_moved(change, saved["output_dir"], config.output_dir)
 
     harmless = [change for change in changes if is_harmless(change)]
     data_keys = (*DATA_KEYS, *(then.data if then else ()))
@@ -187,7 +187,8 @@ def _has_moved(change: Change, old_run: str, new_run: str) -> bool:
     return not file.exists() or os.path.relpath(then, old_run) == os.path.relpath(now, new_run)
 
 
-def _may_change(key: str) -> bool:
+def may_change(key: str) -> bool:
+    """Whether a run that has trained may resume with another value."""
     key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key)  # a reward may be named `timeout_penalty`
     return any(fnmatch.fnmatch(key, free) for free in MAY_CHANGE)
 

@@ -7,10 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from oneloop.engines.engine import engine_kind
+from oneloop.models.model_spec import ModelSpec
 from oneloop.models.precision import Precision
+from oneloop.models.shapes import Shapes
 from oneloop.plan.memory import DISTILL_TENSORS, GIB, Estimator, Hardware, Plan, this_machine
 from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.runtime.errors import UserError
 from oneloop.settings.choices import Choices, VllmChoices
+from oneloop.settings.schema import ModelConfig
 
 FILLED = 0.9  # of a device. The rest is for what the estimate misses.
 ENOUGH_CACHE = 0.75  # of the most that vLLM could have. Faster updates are not worth more of it.
@@ -23,28 +27,74 @@ CPU_LOGITS = GIB / 4
 CHUNKS = (8192, 4096, 2048, 1024, 512, 256, 128)
 
 
+class Planner:
+    """Plans runs on some hardware. It keeps the models' shapes, which are slow to find, so planning again is quick."""
+
+    def __init__(self, hardware: Hardware | None = None) -> None:
+        """Without `hardware` it plans for this machine, and this call is collective."""
+        self.is_for_this_machine = hardware is None
+        self.hardware = hardware or this_machine()
+        self._shapes: dict[tuple[str, str], Shapes] = {}
+
+    def plan(self, specs: Sequence[PhaseSpec], hardware: Hardware | None = None) -> list[Plan]:
+        """A plan for each phase. `hardware` is for trying more GPUs of the same kind."""
+        hardware = hardware or self.hardware
+        plans = [_fastest(self._estimator(spec, hardware)) for spec in specs]
+        first = next((number for number, spec in enumerate(specs) if self.uses_vllm(spec)), None)
+        if first is not None:
+            _share_with_vllm(specs[first], plans[first:], hardware)
+        return plans
+
+    def uses_vllm(self, spec: PhaseSpec) -> bool:
+        """On other hardware than this machine, `rollout.engine: auto` finds vLLM."""
+        if not spec.samples:
+            return False
+        if self.is_for_this_machine:
+            return engine_kind(spec.config)[0] == "vllm"
+        return spec.config.rollout.engine != "torch"
+
+    def _estimator(self, spec: PhaseSpec, hardware: Hardware) -> Estimator:
+        model, uses_vllm = self._shapes_of(spec.model, spec.config.model), self.uses_vllm(spec)
+        teacher = self._shapes_of(spec.teacher.model) if spec.teacher and spec.teacher.kind == "model" else None
+        if uses_vllm:
+            _check_tensor_parallel(spec, model)
+        return Estimator(spec, hardware, uses_vllm, model, teacher)
+
+    def _shapes_of(self, model: ModelSpec, config: ModelConfig | None = None) -> Shapes:
+        key = model.name, config.model_dump_json(include={"lora", "train_vision"}) if config else ""
+        if key not in self._shapes:
+            self._shapes[key] = Shapes.of(model, config)
+        return self._shapes[key]
+
+
 def plan_run(specs: Sequence[PhaseSpec], hardware: Hardware | None = None) -> list[Plan]:
-    """On `hardware` other than this machine, `rollout.engine: auto` finds vLLM. Collective."""
-
-    def uses_vllm(spec: PhaseSpec) -> bool:
-        return spec.samples and (
-            spec.config.rollout.engine != "torch" if hardware else engine_kind(spec.config)[0] == "vllm"
-        )
-
-    device = hardware or this_machine()
-    plans = [_fastest(Estimator(spec, device, uses_vllm(spec))) for spec in specs]
-    if first := next((spec for spec in specs if uses_vllm(spec)), None):
-        _share_with_vllm(first, plans[specs.index(first) :], device)
-    return plans
+    """Collective."""
+    return Planner(hardware).plan(specs)
 
 
 def plan_memory(spec: PhaseSpec, hardware: Hardware | None = None) -> Plan:
     return plan_run([spec], hardware)[0]
 
 
+def _check_tensor_parallel(spec: PhaseSpec, model: Shapes) -> None:
+    size = spec.config.rollout.vllm.tensor_parallel
+    for layer in set(model.attention):
+        if not layer.splits_over(size):
+            raise UserError(
+                f"rollout.vllm.tensor_parallel: vLLM cannot split {layer.query_heads} attention heads and "
+                f"{layer.cached_heads} key-value heads over {size} ranks."
+            )
+
+
 def _fastest(estimator: Estimator) -> Plan:
     """Where nothing fits, the way that takes least."""
     plans = [estimator.plan(choices) for choices in _open_choices(estimator)]
+
+    def is_possible(plan: Plan) -> bool:
+        least_cache = plan.one_sequence if estimator.uses_vllm else plan.engine_cache  # only vLLM queues samples
+        return plan.updating <= plan.hardware.memory and _room_for_cache(plan) >= least_cache
+
+    plans = list(filter(is_possible, plans)) or plans[-1:]
     wanted = min(plans[-1].engine_cache, ENOUGH_CACHE * _room_for_cache(plans[-1]))
 
     def fits(plan: Plan) -> bool:

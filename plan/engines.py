@@ -9,7 +9,8 @@ from oneloop.engines.torch_engine import TorchEngine
 from oneloop.engines.vllm_engine import VllmEngine
 from oneloop.models.loading import compute_dtype
 from oneloop.models.shapes import Shapes
-from oneloop.plan.choosing import plan_run
+from oneloop.plan.advice import advise
+from oneloop.plan.choosing import Planner
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
@@ -19,7 +20,8 @@ class Engines:
     """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
 
     def __init__(self, specs: Sequence[PhaseSpec]) -> None:
-        self.plans = {spec.config.phase: plan for spec, plan in zip(specs, plan_run(specs), strict=True)}
+        planner = Planner()
+        self.plans = {spec.config.phase: plan for spec, plan in zip(specs, planner.plan(specs), strict=True)}
         self.sampling = [spec for spec in specs if spec.samples]
         self.configs = [spec.config for spec in specs]
         self._vllm: VllmEngine | None = None
@@ -27,10 +29,17 @@ class Engines:
             vllm_quirks.check_precision(spec.model, compute_dtype(spec.config.train))
             if spec.images:
                 vllm_images.check_device(spec.model)
-        for problem in (
-            problem for plan in self.plans.values() if plan.hardware.is_cuda for problem in plan.problems()
-        ):
-            ranks.print0_once(f"warning: {problem}")
+        if planner.hardware.is_cuda and any(plan.problems() for plan in self.plans.values()):
+            self._warn(specs, planner)
+
+    def _warn(self, specs: Sequence[PhaseSpec], planner: Planner) -> None:
+        """The plan is an estimate, so the run goes on."""
+        for phase, plan in self.plans.items():
+            where = f"phase {phase}" if phase else "the run"
+            for problem in plan.problems():
+                ranks.print0(f"warning: by the memory plan, {where} does not fit. {problem}")
+        for line in ranks.on_rank0(lambda: advise(specs, planner)):
+            ranks.print0(line)
 
     def for_phase(self, spec: PhaseSpec) -> tuple[Engine, Choices]:
         config, plan = spec.config, self.plans[spec.config.phase]

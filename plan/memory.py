@@ -43,6 +43,10 @@ class Hardware(NamedTuple):
     def node_size(self) -> int:
         return min(self.ranks_per_node, self.ranks)
 
+    def describe(self) -> str:
+        kind = "GPU" if self.is_cuda else "CPU rank"
+        return f"{self.ranks} {kind}{'s' if self.ranks > 1 else ''} with {self.memory / GIB:.4g} GiB"
+
     def precision(self, setting: str) -> Precision:
         return choose_precision(setting, self.capability if self.is_cuda else None)
 
@@ -73,6 +77,7 @@ class Plan:
     syncing: float = 0.0
     vllm: VllmChoices | None = None
     images: ImageBytes = NO_IMAGES
+    samples: bool = False  # A phase that does not sample never wakes vLLM.
 
     @property
     def resident(self) -> float:
@@ -87,65 +92,36 @@ class Plan:
 
     @property
     def sampling(self) -> float:
+        if not self.samples:
+            return self.resident
         return self.resident + self.syncing + self.engine_weights + max(self.engine_cache, self.one_sequence)
 
+    @property
+    def shortfall(self) -> float:
+        """Bytes that are lacking, added up over all that does not fit. advice.py steers by it."""
+        memory = self.hardware.memory
+        lacking = (self.updating - memory, self.sampling - memory, self.one_sequence - self.engine_cache)
+        return sum(size for size in lacking if size > 1)  # a byte may be rounding
+
     def problems(self) -> list[str]:
-        """What will not fit, and the keys that change it."""
+        """What will not fit. advice.py looks for a way out."""
         memory, found = self.hardware.memory, []
+
+        def too_large(what: str, size: float) -> str:
+            return f"{what} would take {size / GIB:.2f} GiB of {memory / GIB:.2f}."
+
         if self.resident + self.gradients > memory:
-            way_out = "train.sharding=auto" if self.choices.sharding == "gathered" else "model.lora"
-            way_out += " or a smaller reward model" * bool(self.reward_models)
-            return [f"The weights and their training state do not fit: set {way_out}, or use more GPUs."]
+            return [too_large("The weights and their training state alone", self.resident + self.gradients)]
         if self.updating > memory:
-            keys = ["train.activation_checkpointing=true"] * (self.choices.checkpointing is not True)
-            keys += ["train.sharding=full"] * (self.choices.sharding == "gathered")
-            keys += ["rollout.vllm.sleep=true"] * bool(self.vllm and not self.vllm.sleeps)
-            found.append(
-                "The update does not fit: lower train.micro_batch_tokens, train.logit_chunk_tokens or the limits on "
-                f"length{', or set ' * bool(keys)}{' or '.join(keys)}."
-            )
-        if not self.vllm and self.sampling > memory:
-            found.append(
-                "Sampling does not fit: lower rollout.batch_size, or use vLLM with rollout.vllm.tensor_parallel."
-            )
-        elif self.vllm and self.resident + self.syncing + self.engine_weights > memory:
-            found.append("vLLM does not fit: raise rollout.vllm.tensor_parallel, or set rollout.engine=torch.")
-        elif self.vllm and self.engine_cache < self.one_sequence:
+            found.append(too_large("The update", self.updating))
+        if self.sampling > memory + 1:
+            found.append(too_large("Sampling", self.sampling))
+        elif self.engine_cache < self.one_sequence:
             found.append(
                 f"vLLM's cache would be {self.engine_cache / GIB:.2f} GiB, and one sequence needs "
-                f"{self.one_sequence / GIB:.2f}: lower rollout.max_model_len, raise rollout.vllm.tensor_parallel, "
-                "or leave rollout.vllm.gpu_memory_utilization unset."
+                f"{self.one_sequence / GIB:.2f}."
             )
-        elif self.sampling > memory + 1:
-            found.append("vLLM's share overlaps the trainer's: leave rollout.vllm.gpu_memory_utilization unset.")
         return found
-
-    def describe(self) -> list[str]:
-        rows = {
-            "weights": self.weights,
-            "optimizer": self.optimizer,
-            "teacher and KL reference": self.teacher,
-            **({"reward models": self.reward_models} if self.reward_models else {}),
-            **({"images: kept features": self.images.kept} if self.images.most_tokens else {}),
-            "overhead": self.hardware.overhead,
-            "update: gradients": self.gradients,
-            "update: gathered weights": self.gathered,
-            "update: activations": self.activations,
-            **({"update: vision tower": self.images.updating} if self.images.most_tokens else {}),
-            **({"teacher's sampling": self.teacher_writing} if self.teacher_writing else {}),
-            "sampling: engine's weights": self.engine_weights,
-            "sampling: engine's cache": self.engine_cache,
-            "sampling: room to sync": self.syncing,
-            "peak while updating": self.updating,
-            "peak while sampling": self.sampling,
-        }
-        where = f"{self.hardware.ranks} {'GPUs' if self.hardware.is_cuda else 'CPU ranks'}"
-        lines = [f"estimated GiB on each of {where} with {self.hardware.memory / GIB:.0f} GiB:"]
-        lines += [f"  {name:28}{size / GIB:8.2f}" for name, size in rows.items()]
-        lines += [f"  An image takes up to {self.images.most_tokens} tokens of a prompt."] * bool(
-            self.images.most_tokens
-        )
-        return lines + ([f"  vLLM takes {self.vllm.share:.2f} of each GPU."] if self.vllm else [])
 
 
 def this_machine() -> Hardware:
@@ -163,11 +139,13 @@ def this_machine() -> Hardware:
 class Estimator:
     """One phase on some hardware, with prompts and completions at their limits."""
 
-    def __init__(self, spec: PhaseSpec, hardware: Hardware, uses_vllm: bool) -> None:
+    def __init__(
+        self, spec: PhaseSpec, hardware: Hardware, uses_vllm: bool, model: Shapes, other: Shapes | None
+    ) -> None:
+        """`model` has the phase's adapter. `other` is a teacher that is a model of its own."""
         self.spec, self.hardware, self.uses_vllm = spec, hardware, uses_vllm
         train, rollout = spec.config.train, spec.config.rollout
-        self.model = with_trained_tower(spec, Shapes.of(spec.model, spec.config.model))
-        self.other = Shapes.of(spec.teacher.model) if spec.teacher and spec.teacher.kind == "model" else None
+        self.model, self.other = with_trained_tower(spec, model), other
         self.size = hardware.precision(train.precision).dtype.itemsize
         group = train.shard_group_size or hardware.ranks
         self.shards = hardware.node_size if group == "node" else group
@@ -204,6 +182,7 @@ class Estimator:
         result.weights += frozen_tower(spec, spec.model, model, size)
         result.reward_models = size * sum(model.elements(self.row) for model in reward_models(spec.task).values())
         if spec.samples:
+            result.samples = True
             (self._add_vllm if self.uses_vllm else self._add_built_in_engine)(result)
         if spec.images:
             tokens = min(self._tokens(choices), self.groups * spec.prompt_limit)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from torch.nn.attention import current_flash_attention_impl
 
@@ -13,8 +14,9 @@ from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
 from oneloop.models.precision import choose_precision, lowest_capability
 from oneloop.models.vision import VisionNetwork
-from oneloop.plan.choosing import describe_choices, plan_run
-from oneloop.plan.memory import Hardware
+from oneloop.plan.advice import advise
+from oneloop.plan.choosing import Planner, describe_choices
+from oneloop.plan.memory import GIB, Hardware, Plan
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.preview import preview
@@ -24,6 +26,8 @@ from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run
 from oneloop.settings.own_code import names_in
+
+DOES_NOT_FIT = 3  # a dry run's exit status. A mistake in the config gives 1, and one in the flags 2.
 
 
 def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network | None = None) -> str:
@@ -68,21 +72,25 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
     return f"{config.phase or 'oneloop'}: {' | '.join(parts)}\n{choices}"
 
 
-def dry_run(run: Run, hardware: Hardware | None) -> None:
-    """Prints the resolved config, and all else as comments behind it, so that the whole is a config too."""
+def dry_run(run: Run, hardware: Hardware | None) -> int:
+    """Prints the resolved config, and all else as comments behind it, so that the whole is a config too.
+
+    Returns the exit status, which agrees with the verdict on the last line.
+    """
     # Start-up's notes, and whatever a user's code prints. That code may treat it as a real file.
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="\n") as said:
         try:
             with contextlib.redirect_stdout(said):
-                for line in _described(prepare_run(run), hardware):
-                    ranks.print0(line)
+                fits = _print_plans(prepare_run(run, dry_run=True), hardware)
             ranks.print0(yaml_text.dump(run.resolved()))
         finally:
             said.seek(0)
             ranks.print0("\n".join(f"# {_visible(line)}" if line else "" for line in said.read().strip().split("\n")))
+    return 0 if fits else DOES_NOT_FIT
 
 
-def _described(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> Iterator[str]:
+def _print_plans(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> bool:
+    """Returns whether every phase fits. Collective."""
     left = unfinished(specs)
     for spec in specs if hardware else ():
         check_ranks(spec.config, hardware and hardware.ranks, "--gpus")
@@ -91,16 +99,75 @@ def _described(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> Iterato
                 f"train.shard_group_size: nodes of {hardware.node_size} GPUs do not divide --gpus, which is "
                 f"{hardware.ranks}. Give --gpus-per-node."
             )
-    for spec, plan in zip(specs, plan_run(specs, hardware), strict=True):
+    planner = Planner(hardware)
+    plans = planner.plan(specs)
+    for line in _described(specs, plans, left):
+        ranks.print0(line)
+
+    unchecked = list(_unchecked(specs))
+    too_large = [spec.config.phase for spec, plan in zip(specs, plans, strict=True) if plan.problems()]
+    advice = ranks.on_rank0(lambda: advise(specs, planner)) if too_large else []
+    verdict = f"Verdict: the run {'does not fit' if too_large else 'should fit'} on {planner.hardware.describe()}"
+    if too_large and len(specs) > 1:
+        verdict += f" (in {', '.join(map(str, too_large))})"
+    verdict += ". Some checks were left out, as said above." if unchecked else "."
+    ranks.print0("\n".join(["", *unchecked, *advice, verdict]))
+    return not too_large
+
+
+def _unchecked(specs: Sequence[PhaseSpec]) -> Iterator[str]:
+    """What the dry run could not check, for lack of a model's files."""
+    student = specs[0].model
+    teachers = {spec.teacher.model.name: spec.teacher.model for spec in specs if spec.teacher}
+    for model in (teachers | {student.name: student}).values():
+        if model.lacks_weights:
+            outcome = "A real run needs them in that folder" if Path(model.base).is_dir() else "A real run fetches them"
+            yield f"Not checked: the weights of {model.base}, which are not on disk. {outcome}."
+        if model.lacks_tokenizer:
+            what = "the chat template, the examples' lengths, the rewards" if model is student else "its prompts"
+            yield f"Not checked: {what} and all else that needs the tokenizer of {model.base}, which is not on disk."
+
+
+def _described(specs: Sequence[PhaseSpec], plans: Sequence[Plan], left: Sequence[str | None]) -> Iterator[str]:
+    for spec, plan in zip(specs, plans, strict=True):
         held_out = " + ".join(f"{len(own)} {name}".strip() for name, own in spec.eval_sets.items()) or 0
         counts = f"{len(spec.train_examples)} training and {held_out} held-out examples"
         state = "" if spec.config.phase in left else " (finished)"
         yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"
-        yield from plan.describe()
+        yield from memory_table(plan)
         yield describe_choices(spec, plan.choices, plan.vllm, plan.hardware.precision(spec.config.train.precision))
-        yield from plan.problems() or ["It should fit."]
+        yield " ".join(["It does not fit.", *plan.problems()]) if plan.problems() else "It should fit."
         yield ""
         yield from ranks.on_rank0(functools.partial(list, preview(spec)))
+
+
+def memory_table(plan: Plan) -> list[str]:
+    has_images = bool(plan.images.most_tokens)
+    rows = {
+        "weights": plan.weights,
+        "optimizer": plan.optimizer,
+        "teacher and KL reference": plan.teacher,
+        **({"reward models": plan.reward_models} if plan.reward_models else {}),
+        **({"images: kept features": plan.images.kept} if has_images else {}),
+        "overhead": plan.hardware.overhead,
+        "update: gradients": plan.gradients,
+        "update: gathered weights": plan.gathered,
+        "update: activations": plan.activations,
+        **({"update: vision tower": plan.images.updating} if has_images else {}),
+        **({"teacher's sampling": plan.teacher_writing} if plan.teacher_writing else {}),
+        "sampling: engine's weights": plan.engine_weights,
+        "sampling: engine's cache": plan.engine_cache,
+        "sampling: room to sync": plan.syncing,
+        "peak while updating": plan.updating,
+        "peak while sampling": plan.sampling,
+    }
+    lines = [f"estimated GiB on each of {plan.hardware.describe()}:"]
+    lines += [f"  {name:28}{size / GIB:8.2f}" for name, size in rows.items()]
+    if has_images:
+        lines.append(f"  An image takes up to {plan.images.most_tokens} tokens of a prompt.")
+    if plan.vllm:
+        lines.append(f"  vLLM takes {plan.vllm.share:.2f} of each GPU.")
+    return lines
 
 
 def _visible(line: str) -> str:

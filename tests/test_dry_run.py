@@ -1,7 +1,14 @@
 """--dry-run shows what will be trained and rewarded, and start-up names what will not."""
 
-import pytest
+import shutil
 
+import huggingface_hub.constants
+import pytest
+from transformers import AutoConfig
+
+from oneloop import UserError
+from oneloop.plan import inputs
+from oneloop.plan.prepare import prepare_run
 from oneloop.settings.load import load_run
 from tests.support.models import write_model
 from tests.support.runs import NO_EXPORT, write_jsonl
@@ -74,3 +81,53 @@ def test_a_grader_that_is_down_is_a_warning_and_one_that_reads_its_kwargs_reads_
 
 def test_a_reference_that_nothing_reads_is_named(run):
     assert "nor a reward: completion, source, hint." in run.run("--dry-run", "task.rewards.accuracy=null").output
+
+
+@pytest.fixture
+def config_only(tiny, tmp_path):
+    AutoConfig.from_pretrained(tiny()).save_pretrained(tmp_path / "config-only")
+    return tmp_path / "config-only"
+
+
+def test_a_config_alone_gets_the_plan_of_the_whole_model_and_cannot_be_trained(trial, tiny, config_only):
+    def planned(model, *overrides):
+        run = trial({"objective": {"name": "distill", "teacher": {"path": model}}}, model=model)
+        output = run.run("--dry-run", "--gpus=2", *overrides).output
+        return output[output.index("# run: ") : output.index("# It should fit.")], output.strip().splitlines()
+
+    (whole_plan, whole), (plan, lines) = planned(tiny()), planned(config_only)
+    assert plan == whole_plan
+    assert whole[-1] == "# Verdict: the run should fit on 2 GPUs with 80 GiB." and "Not checked" not in whole[-2]
+    assert lines[-1] == whole[-1] + " Some checks were left out, as said above."
+    assert f"Not checked: the weights of {config_only}" in lines[-3] and "the examples' lengths" in lines[-2]
+    planned(config_only, "rollout.max_prompt_tokens=8")  # a prompt has 30 bytes, but it may have fewer tokens
+
+    run = load_run(trial(model=config_only).config)
+    with pytest.raises(UserError, match="has no tokenizer files"):
+        prepare_run(run)
+    for file in tiny().glob("tokenizer*"):
+        shutil.copy(file, config_only)
+    with pytest.raises(UserError, match="holds no weights"):
+        prepare_run(run)
+    (spec,) = prepare_run(run, dry_run=True)
+    assert spec.model.lacks_weights and not spec.model.lacks_tokenizer
+
+
+def test_a_dry_run_compares_a_hub_models_weights_only_if_they_are_in_the_cache(trial, tiny, tmp_path, monkeypatch):
+    """A run that resumes compares the checksum of its base. The hub is a cache on disk, in offline mode."""
+    repository, revision = tmp_path / "hub/models--someone--tiny", 40 * "a"
+    snapshot = shutil.copytree(tiny(), repository / "snapshots" / revision)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(revision)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    run = load_run(trial({"model": {"lora": {"rank": 4}}}, model="someone/tiny").config)
+
+    def checksums(dry_run):
+        (spec,) = prepare_run(run, dry_run)
+        return inputs.of_phase(spec, spec.model).weights
+
+    assert checksums(dry_run=True) == checksums(dry_run=False) != {}
+    (snapshot / "model.safetensors").unlink()
+    monkeypatch.setattr(inputs, "cached_file", lambda *names, **_: pytest.fail(f"it would download {names}"))
+    assert checksums(dry_run=True) == {}

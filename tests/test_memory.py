@@ -10,14 +10,15 @@ import torch
 import transformers
 from transformers import DeepseekV3Config, Qwen2Config, Qwen3_5Config, Qwen3Config
 
-from oneloop import Example, Row, Sample, Term
+from oneloop import Example, Row, Sample, Term, UserError
 from oneloop.engines.torch_engine import TorchEngine
 from oneloop.models import precision
 from oneloop.models.loading import compute_dtype, load_network
 from oneloop.models.model_spec import read_model_spec
 from oneloop.models.scratch import byte_tokenizer
 from oneloop.phase import Phase
-from oneloop.plan.choosing import plan_memory, plan_run
+from oneloop.plan.advice import advise
+from oneloop.plan.choosing import Planner, plan_memory, plan_run
 from oneloop.plan.memory import Hardware
 from oneloop.plan.prepare import prepare_phase, prepare_run
 from oneloop.plan.resume import prepare_start
@@ -72,22 +73,28 @@ def test_32b_with_lora_fits_two_h200s(trial, large):
     assert 0 <= sizes["sampling: engine's cache"] - two_sequences < 0.01 * 139.8  # the share has two decimals
 
 
-def test_what_will_not_fit_names_a_key_that_makes_it_fit(trial, large):
+def test_what_will_not_fit_is_named_with_its_size(trial, large):
     """The published case: with tensor parallelism 2, a sequence of 40,960 tokens needs 5.00 GiB of cache."""
+    planner = Planner(Hardware(139.8 * GIB, 2))
 
     def planned(*overrides):
-        (spec,) = prepare_run(load_run(trial(LONG, model=large).config, overrides))
-        return plan_memory(spec, Hardware(139.8 * GIB, 2))
+        """The plan, and the overrides that it advises first."""
+        specs = prepare_run(load_run(trial(LONG, model=large).config, overrides))
+        (plan,) = planner.plan(specs)
+        return plan, advise(specs, planner)[1].split() if plan.problems() else []
 
-    full = planned()
+    full, advised = planned()
     assert full.teacher == pytest.approx(PARAMETERS * 4 / 2, rel=0.01)
-    assert "set model.lora" in full.problems()[0]
+    assert "The weights and their training state alone" in full.problems()[0] and "model.lora.rank=32" in advised
     lora = "model.lora={rank: 32, targets: [q_proj]}"
     tight = (lora, "rollout.vllm={tensor_parallel: 2, gpu_memory_utilization: 0.27}")
-    assert "one sequence needs 5.00: lower rollout.max_model_len" in planned(*tight).problems()[0]
-    assert planned(*tight, "rollout.max_model_len=10240").problems() == []
-    (problem,) = planned(lora, "train.activation_checkpointing=false").problems()
-    assert "train.micro_batch_tokens" in problem and "train.activation_checkpointing=true" in problem
+    plan, advised = planned(*tight)
+    assert "one sequence needs 5.00." in plan.problems()[0]
+    assert advised == ["rollout.vllm.gpu_memory_utilization=null"]
+    assert planned(*tight, "rollout.max_model_len=10240")[0].problems() == []
+    plan, advised = planned(lora, "train.activation_checkpointing=false")
+    (problem,) = plan.problems()
+    assert problem.startswith("The update would take") and advised == ["train.activation_checkpointing=auto"]
 
 
 @pytest.fixture
@@ -354,8 +361,18 @@ def test_the_trainer_and_the_plan_take_the_precision_of_the_oldest_gpu(
     assert str(plan.hardware.precision(setting)) == said
 
 
-def test_a_gpu_too_small_for_vllm_is_told_of_the_other_engine(trial):
-    assert "rollout.engine=torch" in trial().run("--dry-run", "--gpu-memory=4").output
+def test_a_tensor_parallel_size_that_does_not_divide_the_heads_is_refused(trial):
+    (spec,) = prepare_run(load_run(trial({"rollout": {"vllm": {"tensor_parallel": 3}}}).config))
+    with pytest.raises(UserError, match=r"cannot split 4 attention heads and 2 key-value heads over 3 ranks"):
+        plan_memory(spec, Hardware(80 * GIB, 6))
+
+
+def test_a_phase_that_does_not_sample_needs_no_room_for_a_sleeping_vllm(trial, large):
+    """Its whole frozen base and vLLM's weights, 61 GiB each, are never on the GPU together."""
+    sft = {"name": "b", "objective": {"name": "sft"}, "train": {"sharding": "gathered"}}
+    run = trial({"model": {"lora": {"targets": ["q_proj"]}}, "phases": [{"name": "a"}, sft]}, model=large)
+    _, plan = plan_run(prepare_run(load_run(run.config)), Hardware(100 * GIB, 8))
+    assert plan.weights + plan.engine_weights > 100 * GIB and plan.vllm.sleeps and plan.problems() == []
 
 
 def test_evaluation_leaves_vllm_what_training_would_need(trial):

@@ -11,6 +11,7 @@ from oneloop.data.reward_model import RewardModel, RewardModelConfig
 from oneloop.plan.choosing import plan_memory
 from oneloop.plan.memory import GIB, Hardware
 from oneloop.plan.prepare import prepare_run
+from oneloop.plan.report import memory_table
 from oneloop.settings.load import load_run
 from tests.support.runs import NO_EXPORT, write_jsonl
 
@@ -84,7 +85,7 @@ def test_the_plan_counts_it_without_loading_it(trial):
 
     with_it = plan(with_model({"path": SENTIMENT, "label": 1, "batch_tokens": 1}))
     assert 2 * 66_955_010 < with_it.updating - plan().updating < 2 * 80e6  # whole on each GPU, in bf16
-    assert any("reward models" in line for line in with_it.describe())
+    assert any("reward models" in line for line in memory_table(with_it))
 
 
 def test_a_resume_refuses_other_weights(trial, judge, tmp_path):
