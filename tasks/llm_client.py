@@ -18,6 +18,8 @@ from oneloop.settings.schema import Section, Text
 
 T = TypeVar("T")
 MAX_WAIT_SECONDS = 60.0
+# Rate limits count by the minute. The default retries span 31 s, and with this factor two minutes after a 429.
+RATE_LIMIT_FACTOR = 4
 EMBEDDINGS_PER_REQUEST = 64
 NOT_THE_REQUESTS_FAULT = (401, 402, 404)  # key, credit, address or model; 403 can be one prompt's moderation
 CUT_OFF = ("length", "content_filter")  # values of finish_reason
@@ -35,7 +37,8 @@ class ServerConfig(Section):
     retries: NonNegativeInt = 5
     """Further tries after a 429, a 5xx, a time-out, a lost connection or an empty reply."""
     backoff: NonNegativeFloat = 1.0
-    """Seconds before the first retry. The wait doubles each time, or follows `Retry-After`, up to a minute."""
+    """Seconds before the first retry. The wait doubles each time, or follows `Retry-After`, up to a minute.
+    After a 429 it is four times as long."""
     concurrency: PositiveInt = 64
     """Most requests in flight at once."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
@@ -179,6 +182,8 @@ class LlmClient:
                     break
                 if status < 500 and status not in (408, 409, 429):
                     break
+                if status == 429:
+                    wait *= RATE_LIMIT_FACTOR
                 asked = error.response.headers.get("retry-after", "")
                 wait = max(wait, float(asked)) if re.fullmatch(r"\d+(\.\d+)?", asked) else wait
             except openai.APITimeoutError as error:

@@ -45,14 +45,25 @@ def test_it_survives_each_kind_of_fault():
 
 
 def test_waits_double_and_follow_retry_after():
-    faults = in_turn(Raw(500), Raw(500), Raw(429, headers=(("retry-after", "30"),)), *[Raw(500)] * 9)
+    faults = in_turn(Raw(500), Raw(500), Raw(429, headers=(("retry-after", "45"),)), *[Raw(500)] * 9)
     with LlmServer(echo, fault=faults) as server, client(server, retries=6, backoff=2.0) as llm:
         waits = []
         llm._closed.wait = waits.append
         with pytest.raises(ServerError, match=r"expert: .* answered 500 .* last of 7 tries"):
             llm.complete(HELLO)
     assert len(server.bodies) == 7
-    assert all(low <= wait <= 1.25 * low for wait, low in zip(waits, [2, 4, 30, 16, 32, 60], strict=True))
+    assert all(low <= wait <= 1.25 * low for wait, low in zip(waits, [2, 4, 45, 16, 32, 60], strict=True))
+
+
+def test_the_default_retries_outlast_a_rate_limit_of_a_minute():
+    waits = []
+    with (
+        LlmServer(echo, fault=lambda body: Raw(429) if sum(waits) < 60 else None) as server,
+        closing(LlmClient(ServerConfig(base_url=server.url, model="m"), "expert")) as llm,
+    ):
+        llm._closed.wait = waits.append
+        assert llm.complete(HELLO) == "HELLO"
+    assert sum(waits) >= 60
 
 
 def test_an_error_under_status_200_is_quoted():
