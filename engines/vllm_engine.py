@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import sysconfig
 import tempfile
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from oneloop.engines import vllm_lora, vllm_quirks
 from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
-from oneloop.engines.vllm_reload import Loads
+from oneloop.engines.vllm_reload import Loads, require_layerwise_reload
 from oneloop.models.layout import as_saved, tied
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
@@ -28,6 +29,7 @@ from oneloop.settings.schema import VllmConfig
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_MAX_STOP_STRINGS": "1024",  # its default of 4 is meant for servers, and later versions apply it here too
     # vLLM reads what torchrun would set, though it joins the process group that exists.
     "RANK": "0",
     "LOCAL_RANK": "0",
@@ -49,8 +51,7 @@ class VllmEngine(Engine):
         max_model_len: int,
     ) -> None:
         """`shapes` has the adapter that any phase will train."""
-        # vLLM takes these from the environment alone, some of them as it is imported.
-        os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+        set_environment()
         from vllm import LLM, EngineArgs
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
@@ -224,6 +225,16 @@ class VllmEngine(Engine):
         if self.can_sleep and not self.asleep:
             self.llm.sleep(level=2)  # discards the weights too, which the trainer has
             self.holds, self.holds_base, self.asleep = None, None, True
+
+
+def set_environment() -> None:
+    """vLLM takes these settings from the environment alone, some of them as it is imported."""
+    os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    # FlashInfer runs `ninja`, which pip put beside this Python. Only an activated environment has it on the PATH.
+    scripts, path = sysconfig.get_path("scripts"), os.get_exec_path()
+    if scripts not in path:
+        os.environ["PATH"] = os.pathsep.join([*path, scripts])
+    require_layerwise_reload()
 
 
 def _settings(request: Request, sampling: Sampling) -> Any:

@@ -7,6 +7,7 @@ nothing. Its steps differ between versions, so they cannot be taken here. That l
 
 import inspect
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,24 @@ from oneloop.models.lora import stock_name
 from oneloop.runtime.errors import UserError, brief
 
 COPIED = 2**22  # A tensor may be the trainer's own, and some loaders change a bias or a norm's weight in place.
+
+
+def require_layerwise_reload() -> None:
+    """Choose the reload that this file is written for. Call it before vLLM builds the model.
+
+    From 0.35 on, vLLM prefers a "direct" reload, which writes into the parameters in place. `Loads` could not tell a
+    computed parameter from a forgotten one there.
+    """
+    from vllm import envs
+
+    if "VLLM_RELOAD_MODE" not in envs.environment_variables:  # before 0.34. vLLM warns of variables it does not know.
+        return
+    mode = os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
+    if mode != "layerwise":
+        raise UserError(
+            f"VLLM_RELOAD_MODE is {mode!r}, but oneloop can check a weight sync only under vLLM's layerwise reload. "
+            "Unset the variable."
+        )
 
 
 class Loads:
