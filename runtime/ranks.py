@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from oneloop.runtime import network_interface
 from oneloop.runtime.errors import UserError
 
 T = TypeVar("T")
@@ -25,20 +27,38 @@ TOKENS_PER_PIECE, MAX_PIECES = 2**17, 16
 def start() -> dist.Store:
     """Join the ranks that torchrun started, or form a group of one. Returns the group's store."""
     if "RANK" in os.environ:
-        store, own, count = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
+        store, index, count = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
         # torchrun keeps one store across restarts and calls of `oneloop.run`, and none must read another's keys.
         attempt = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "ONELOOP_CALL"))
         store = dist.PrefixStore("/".join(["oneloop", *attempt]), store)
+        network_interface.choose_for_gloo(store, index, count)
     else:
-        store, own, count = dist.HashStore(), 0, 1
+        store, index, count = dist.HashStore(), 0, 1
     backend = "gloo"
     if torch.cuda.is_available():
         if device().index >= torch.cuda.device_count():
             raise UserError(f"--nproc_per_node is more than the {torch.cuda.device_count()} visible GPUs.")
-        torch.cuda.set_device(device())
+        use_gpu_in_all_threads(device())
         backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, store=store, rank=own, world_size=count, timeout=COLLECTIVE_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=COLLECTIVE_TIMEOUT)
     return store
+
+
+def use_gpu_in_all_threads(gpu: torch.device) -> None:
+    """Make `gpu` the current device of this thread, and of every thread that Python starts from now on.
+
+    CUDA starts each new thread on GPU 0. Users' code runs on the rewards' event loop, on the tools' threads, in
+    `asyncio.to_thread` and in thread pools that it makes itself. A profile function is the one hook into all of them.
+    """
+    process, profiler = os.getpid(), threading.getprofile()
+
+    def on_first_call(*_: object) -> None:
+        sys.setprofile(profiler)  # so this runs once in a thread, and costs nothing after that
+        if os.getpid() == process:  # a forked child cannot use CUDA, and `set_device` would raise there
+            torch.cuda.set_device(gpu)
+
+    torch.cuda.set_device(gpu)
+    threading.setprofile(on_first_call)
 
 
 def device() -> torch.device:

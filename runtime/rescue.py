@@ -94,7 +94,6 @@ def _swap(swap: Callable[[], None]) -> None:
 
 def _wait_for_device() -> None:
     if torch.cuda.is_available():
-        torch.cuda.set_device(ranks.device())  # each thread has its own
         waiting = threading.Thread(target=torch.cuda.synchronize, args=(ranks.device(),), daemon=True)
         waiting.start()
         waiting.join(DEVICE_PATIENCE)

@@ -14,9 +14,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import torch
-
-from oneloop.runtime import ranks, time_limits
+from oneloop.runtime import time_limits
 from oneloop.runtime.time_limits import Background, Limit, TimeLimit, call_within
 
 Owner = TypeVar("Owner", bound=Hashable)
@@ -122,8 +120,6 @@ class Workers(Generic[Owner]):
         self.threads[owner][1].put(running)
 
     def _serve(self, owner: Owner, jobs: "queue.SimpleQueue[_Running | None]") -> None:
-        if (device := ranks.device()).type == "cuda":  # a new thread is on the first GPU
-            torch.cuda.set_device(device)
         with contextlib.suppress(TimeLimit):
             while running := jobs.get():
                 self.done.put((owner, running, running.run(on_main_thread=False)))
