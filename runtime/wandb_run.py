@@ -1,8 +1,10 @@
 """Weights & Biases, as an optional second copy of the metrics: one W&B run per phase."""
 
+import importlib.metadata
 import importlib.util
 import os
 import secrets
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +13,16 @@ from typing import Any
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError, brief
 
+FINISH_SECONDS = 60.0  # the longest wait for the upload at the end of a phase, during which all GPUs are idle
+
 
 def check_wandb() -> None:
     spec = importlib.util.find_spec("wandb")
     if spec is None or spec.origin is None:  # a folder of W&B's own logs on the path would pass for the package
         raise UserError("log.wandb: wandb is not installed. `pip install wandb`, or set log.wandb=false.")
+    version = importlib.metadata.version("wandb")
+    if tuple(map(int, version.split(".")[:2])) < (0, 27):  # the first with `finish_timeout`
+        raise UserError(f"log.wandb: wandb {version} is too old. `pip install 'wandb>=0.27'`, or set log.wandb=false.")
 
 
 class WandbRun:
@@ -25,26 +32,32 @@ class WandbRun:
         import wandb
 
         folder = Path(config["output_dir"])
-        own = folder / "wandb"
-        own.mkdir(exist_ok=True)
-        if (own / "id").exists() and len((own / "id").read_bytes()) < 16:
-            ranks.print0(f"warning: {own / 'id'} is damaged, so W&B gets a new run.")
-            (own / "id").unlink()
-        if not (own / "id").exists():
-            files.write_text(own / "id", secrets.token_hex(8))
+        wandb_folder = folder / "wandb"
+        id_file = wandb_folder / "id"
+        wandb_folder.mkdir(exist_ok=True)
+        if id_file.exists() and len(id_file.read_bytes()) < 16:
+            ranks.print0(f"warning: {id_file} is damaged, so W&B gets a new run.")
+            id_file.unlink()
+        if not id_file.exists():
+            files.write_text(id_file, secrets.token_hex(8))
         # The client's service reads these as it starts, and would otherwise write to the home folder.
-        homes = {name: str(own / "cache") for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR") if name not in os.environ}
+        unset = [name for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR") if name not in os.environ]
+        homes = dict.fromkeys(unset, str(wandb_folder / "cache"))
         os.environ.update(homes)
         try:
             self.run = wandb.init(
-                id=(own / "id").read_text(),
+                id=id_file.read_text(),
                 resume="allow",
                 dir=folder,
                 project=os.environ.get("WANDB_PROJECT") or "oneloop",
                 name=f"{folder.parent.name}/{folder.name}" if config["phase"] else folder.name,
                 config=config,
                 allow_val_change=True,
-                settings=wandb.Settings(console="off"),
+                settings=wandb.Settings(
+                    console="off",
+                    finish_timeout=os.environ.get("WANDB_FINISH_TIMEOUT") or FINISH_SECONDS,
+                    finish_timeout_raises=True,
+                ),
             )
         except (wandb.Error, ValueError) as error:
             raise UserError(
@@ -68,9 +81,19 @@ class WandbRun:
 
         if not self.lost:
             with self._dispensable():
-                self.run.finish()
+                self._finish()
         with self._dispensable():
             wandb.teardown()
+
+    def _finish(self) -> None:
+        seconds, folder = self.run.settings.finish_timeout, self.run.settings.sync_dir
+        try:
+            self.run.finish()
+        except TimeoutError:
+            ranks.print0(
+                f"warning: W&B did not finish its upload within {seconds:g} s (WANDB_FINISH_TIMEOUT). "
+                f"All metrics are on disk. To upload the rest, run: wandb sync --include-online {shlex.quote(folder)}"
+            )
 
     @contextmanager
     def _dispensable(self) -> Iterator[None]:

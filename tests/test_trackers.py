@@ -17,9 +17,12 @@ from tensorboard.plugins.hparams import hparams_plugin
 from werkzeug.test import Client
 
 from oneloop.plan.prepare import prepare_run
+from oneloop.runtime import wandb_run
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs import Logs
 from oneloop.settings.load import load_run
+from tests.support.ranks import Ranks
+from tests.support.wandb_server import StalledWandbServer
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
@@ -99,6 +102,27 @@ def test_losing_the_wandb_service_does_not_cost_the_checkpoint(trial, tmp_path):
     assert outcome.codes == [128 + signal.SIGTERM], outcome.output
     assert (run.out / "checkpoints" / "step-2").is_dir()
     assert outcome.output.count("warning: W&B has stopped logging") == 1
+
+
+def log_one_step(folder):
+    wandb_run.FINISH_SECONDS = 0.1
+    run = wandb_run.WandbRun({"output_dir": str(folder), "phase": ""})
+    run.metrics(1, {"loss": 0.5})
+    run.close()
+
+
+def test_a_stalled_upload_is_given_up_and_the_rest_can_be_sent_later(tmp_path):
+    with StalledWandbServer() as server:
+        outcome = Ranks(log_one_step, tmp_path, env=server.environment | {"HOME": str(tmp_path)}).wait().succeeded()
+    (file,) = tmp_path.glob("wandb/run-*/*.wandb")
+    assert f"To upload the rest, run: wandb sync --include-online {file.parent}\n" in outcome.output
+    assert [row["loss"] for row in recorded(file, "history", "--keys=loss")["rows"]] == [0.5]
+
+
+def test_a_wandb_without_a_limit_on_its_upload_is_refused(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.26.1")
+    with pytest.raises(UserError, match=r"wandb 0\.26\.1 is too old"):
+        wandb_run.check_wandb()
 
 
 def test_the_absence_of_wandb_is_explained(trial, monkeypatch):
