@@ -4,16 +4,33 @@ import itertools
 import os
 from pathlib import Path
 
+import pytest
+
+from tests.support import on_gpu
+
 # Ranks talk over loopback alone, and many share two cores.
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # The fork server ignores pytest's own additions to the path.
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-# Tolerances are set for fp32 on the CPU. benchmarks/gpu_check.sh covers CUDA.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-import pytest
+# Tolerances are set for fp32. Only `make test-gpu` sees a GPU, and benchmarks/gpu_check.sh covers bf16 there.
+os.environ |= on_gpu.CUDA_ENVIRONMENT if on_gpu.ON_CUDA else {"CUDA_VISIBLE_DEVICES": ""}
 
 gc.set_threshold(50_000)  # or the collector walks all of torch again and again
+
+
+def pytest_configure(config):
+    if on_gpu.DEVICE not in on_gpu.DEVICES:
+        raise pytest.UsageError(f"ONELOOP_TEST_DEVICE is {on_gpu.DEVICE!r}, not one of {', '.join(on_gpu.DEVICES)}.")
+    is_xdist_worker = hasattr(config, "workerinput")
+    if on_gpu.ON_CUDA and not is_xdist_worker:
+        on_gpu.require_cuda()
+
+
+def pytest_collection_modifyitems(config, items):
+    if on_gpu.IS_GPU_SUITE:
+        items[:], others = on_gpu.select(items)
+        config.hook.pytest_deselected(items=others)
+
 
 # Fixtures import torch themselves, since the process that only hands out the tests reads this file too.
 

@@ -7,6 +7,7 @@ import torch
 
 from tests.support import plain
 from tests.support.models import write_model
+from tests.support.on_gpu import SDPA_NOTE
 from tests.support.runs import NO_EXPORT, reward
 
 SFT = {"objective": {"name": "sft"}}
@@ -35,7 +36,7 @@ def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget, s
     """Two prompts: on three ranks a group is split, and at the small budget ranks have uneven rounds."""
     train = {"micro_batch_tokens": budget, "prompts_per_step": 2, "logit_chunk_tokens": 7, "sharding": sharding}
     run = trial({"train": train, "rollout": {"temperature": 0.7}}, model=tiny(name)).run(world=world)
-    assert "attention sdpa, shared prompts |" in run.output  # with no note on the last layer
+    assert f"attention sdpa, shared prompts{SDPA_NOTE} |" in run.output  # with no note on the last layer
     assert len({len(sample["completion_ids"]) for sample in run.samples()}) > 1
     assert grpo_distance(run, temperature=0.7) < 1e-4
     assert run.metrics()[0]["rollout/logprob_gap"] < 1e-4

@@ -56,10 +56,10 @@ def _serve(pipes):
 
     def serve():
         pipe, path = pipes[ranks.rank()], list(sys.path)
-        own = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE") if name in os.environ}
+        place = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE") if name in os.environ}
         for environment, cwd, within, main, arguments in iter(pipe.recv, None):
             os.environ.clear()
-            os.environ.update(environment | own)
+            os.environ.update(environment | place)
             os.chdir(cwd)
             sys.path[:] = path
             ranks.print0_once.cache_clear()

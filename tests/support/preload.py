@@ -15,6 +15,7 @@ import oneloop.evaluate
 import oneloop.train  # noqa: F401
 from oneloop.settings import plugins
 from oneloop.settings.schema import Config
+from tests.support import on_gpu
 
 for name in ("llama", "qwen2", "qwen3", "gemma2", "gpt2", "qwen3_moe"):
     importlib.import_module(f"transformers.models.{name}.modeling_{name}")
@@ -23,7 +24,8 @@ Config.model_rebuild()
 for table in (plugins.TASKS, plugins.OBJECTIVES):
     for name in table:
         plugins.load("", name, table).Config.model_rebuild()
-if importlib.util.find_spec("vllm"):  # one test of tests/vllm starts without this, through torchrun
+# Importing vLLM's CUDA build may start CUDA, which no fork could then use. The GPU suite does not need vLLM.
+if importlib.util.find_spec("vllm") and not on_gpu.IS_GPU_SUITE:  # one test of tests/vllm does without, under torchrun
     os.environ |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
     for name in ("entrypoints.llm", "v1.worker.cpu_worker", "model_executor.models.qwen3"):
         importlib.import_module(f"vllm.{name}")

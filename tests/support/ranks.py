@@ -15,6 +15,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support import on_gpu
+
 ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 240
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -71,12 +73,14 @@ class Ranks:
     """
 
     def __init__(self, function, *arguments, world=1, setup=(), env=None, cwd=ROOT):
+        if world > 1:
+            on_gpu.skip_in_gpu_suite("it needs several ranks, and the GPU suite runs one")
         self.log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world)}
         self.processes = []
         for rank in range(world):
-            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if world > 1 else {}
-            environment = dict(os.environ) | own | (env or {})
+            of_torchrun = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if world > 1 else {}
+            environment = dict(os.environ) | of_torchrun | (env or {})
             process = CONTEXT.Process(target=_rank, args=(environment, self.log.name, cwd, setup, function, arguments))
             process.start()
             self.processes.append(process)
@@ -114,4 +118,5 @@ def _in_group(function, arguments):
 
 def in_group(function, *arguments, **options):
     """Run assertions inside a process group."""
+    on_gpu.skip_in_gpu_suite("its assertions run inside the rank, and take its tensors to be on the CPU")
     return Ranks(_in_group, function, arguments, **options).wait().succeeded()

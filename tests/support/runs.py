@@ -15,6 +15,7 @@ from oneloop import train
 from oneloop.runtime import ranks
 from oneloop.settings import yaml_text
 from oneloop.settings.load import merge
+from tests.support import on_gpu
 from tests.support.pool import in_pool
 from tests.support.ranks import Ranks
 
@@ -72,6 +73,8 @@ class Trial:
             "checkpoint": {"every": 0},
             "log": {"rollouts_every": 1},
         }
+        if on_gpu.IS_GPU_SUITE:
+            base = merge(base, on_gpu.SETTINGS)
         self.settings = functools.reduce(merge, (reward("noise"), *layers), base)
         self.config.write_text(yaml_text.dump(json.loads(json.dumps(self.settings, default=str))))
 
