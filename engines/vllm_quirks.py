@@ -33,10 +33,15 @@ class StockClasses:
         for cls, (bases, members) in self.before.items():
             if cls.__bases__ == bases:
                 continue
-            changed = {name: own for name, own in vars(cls).items() if name not in members or members[name] is not own}
+            changed = {name: new for name, new in vars(cls).items() if name not in members or members[name] is not new}
+            # The `__new__` that vLLM 0.36 adds is harmless. If it were deleted, CPython could not build the class.
+            changed.pop("__new__", None)
             added, cls.__bases__ = cls.__bases__[len(bases) :], bases
             for name in changed:
-                setattr(cls, name, members[name]) if name in members else delattr(cls, name)
+                if name in members:
+                    setattr(cls, name, members[name])
+                else:
+                    delattr(cls, name)
             subclass = type(cls.__name__, (cls, *added), changed | {"__module__": cls.__module__})
             for module in (module for module in vllm_model.modules() if type(module) is cls):
                 module.__class__ = subclass

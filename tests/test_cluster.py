@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from oneloop import UserError
-from oneloop.engines import vllm_engine
+from oneloop.engines import vllm_engine, vllm_quirks
 from oneloop.runtime import network_interface, ranks
 from oneloop.runtime.time_limits import Background, Limit
 from oneloop.runtime.workers import Job, Workers
@@ -144,6 +144,25 @@ def test_vllm_reloads_layer_by_layer_or_not_at_all(monkeypatch, environment):
         environment["VLLM_RELOAD_MODE"] = mode
         with pytest.raises(UserError, match=f"VLLM_RELOAD_MODE is '{mode}'"):
             vllm_engine.set_environment()
+
+
+def test_a_class_that_vllm_rewrote_can_still_be_built():
+    class Decoder(torch.nn.Module):
+        __module__ = "transformers.models.made_up"
+
+        def __init__(self, config):
+            super().__init__()
+
+        def forward(self):
+            return "stock"
+
+    stock_classes = vllm_quirks.StockClasses(Decoder("config"))
+    Decoder.__bases__ += (type("CompileWrapper", (), {}),)
+    Decoder.__call__ = lambda self: "compiled"
+    Decoder.__new__ = lambda cls, *_: object.__new__(cls)
+    in_vllm = Decoder("config")
+    stock_classes.take_back(in_vllm)
+    assert (Decoder("config")(), in_vllm()) == ("stock", "compiled")
 
 
 def test_vllm_finds_the_programs_of_an_environment_that_is_not_activated(monkeypatch, environment, tmp_path):
