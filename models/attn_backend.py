@@ -1,4 +1,8 @@
-"""Choose the fastest pass that computes this model correctly, and check it against the stock model."""
+"""Choose the fastest pass that computes this model correctly, and check it against the stock model.
+
+A probe may fail on some ranks only. So none holds a collective that its failure would skip, and after each one the
+ranks agree on its outcome.
+"""
 
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -43,17 +47,25 @@ def choose_backend(network: Network, wanted: str) -> None:
         network.attn_backend = backend
         config._attn_implementation = stock if backend == "padded" else attention.IMPLEMENTATION
 
-    def look() -> str | None:
-        nonlocal asked
+    def read_head() -> None:
         network.logit_rule = read_logit_rule(network.model, network.device)
-        use("sdpa")
+
+    def watch_layers() -> str | None:
+        nonlocal asked
         asked = packable.watch_a_pass(network)
-        return packable.by_its_pass(network.model, asked) or _distance(network, expected)
+        return packable.by_its_pass(network.model, asked)
+
+    def why_not_packed() -> str | None:
+        flaw = packable.by_its_config(network.model) or _attempt(network, read_head)
+        if flaw:
+            return flaw
+        use("sdpa")
+        return _attempt(network, watch_layers) or _distance(network, expected)
 
     use("padded")
     with _without_advice_on_kernels():
         expected, packs = _stock_logits(network), wanted not in ("padded", "plain")
-        flaw = (packable.by_its_config(network.model) or _attempt(network, look)) if packs else None
+        flaw = why_not_packed() if packs else None
     if packs:
         notes += [flaw] if flaw else []
         for backend in [] if flaw else _candidates(network, wanted, notes):
@@ -101,16 +113,18 @@ def _stock_logits(network: Network) -> Tensor:
     return logits
 
 
-def _attempt(network: Network, find_flaw: Callable[[], str | None]) -> str | None:
-    with network.gathered():  # an exception inside one of FSDP's passes would derail it
+def _attempt(network: Network, one_pass: Callable[[], str | None]) -> str | None:
+    """Run one pass of the model, and return the flaw that it found or raised on any rank. Collective."""
+    with network.for_a_probe():
         try:
-            return find_flaw()
+            flaw = one_pass()
         except NotImplementedError as error:
-            return str(error)
+            flaw = str(error)
         except MODEL_ERRORS as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                 raise
-            return f"the packed pass raises {brief(error)}"
+            flaw = f"the packed pass raises {brief(error)}"
+    return ranks.first_of_any(flaw)
 
 
 def _try_skipping(network: Network, expected: Tensor) -> str | None:
@@ -118,16 +132,17 @@ def _try_skipping(network: Network, expected: Tensor) -> str | None:
     if parts.layer_types(network.model)[-1] not in ("full_attention", "sliding_attention"):
         return "it is no attention layer"
     network.skips_inner = True
-    flaw = _attempt(network, lambda: _distance(network, expected))
+    flaw = _distance(network, expected)
     network.skips_inner = not flaw
     return flaw and f"otherwise {flaw}"
 
 
 def _try_fla(network: Network, expected: Tensor, asked: Asked) -> str:
     """Turn on flash-linear-attention, or say why not."""
-    if not (flaw := scan.why_not_fla(network.device.type == "cuda", network.dtype == torch.bfloat16)):
+    flaw = ranks.first_of_any(scan.why_not_fla(network.device.type == "cuda", network.dtype == torch.bfloat16))
+    if not flaw:
         network.scan_kernel = "fla"
-        flaw = _fla_fails_alone(network, asked) or _attempt(network, lambda: _distance(network, expected))
+        flaw = ranks.first_of_any(_fla_fails_alone(network, asked)) or _distance(network, expected)
     network.scan_kernel = "torch" if flaw else "fla"
     return f"recurrence in plain torch: {flaw}" if flaw else "recurrence through flash-linear-attention"
 
@@ -157,8 +172,16 @@ def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
     if network.dtype != torch.bfloat16:
         notes.append("FlashAttention needs bf16")
         return ["sdpa"]
-    flash = ["flash-attn"] if importlib.util.find_spec("flash_attn") else []
-    return ["varlen", *flash, "sdpa"] if _newer_kernels(network.device) else [*flash, "varlen", "sdpa"]
+    flash = _on_all_ranks(["flash-attn"] if importlib.util.find_spec("flash_attn") else [])
+    if _on_all_ranks(_newer_kernels(network.device)):
+        return ["varlen", *flash, "sdpa"]
+    return [*flash, "varlen", "sdpa"]
+
+
+def _on_all_ranks(kernels: list[str]) -> list[str]:
+    """Nodes may differ in their GPUs and in what is installed. Collective."""
+    of_each_rank = ranks.all_gather(kernels)
+    return [name for name in kernels if all(name in of_a_rank for of_a_rank in of_each_rank)]
 
 
 def _newer_kernels(device: torch.device) -> list[str]:
@@ -175,17 +198,23 @@ def _is_installed(module: str) -> bool:
 
 
 def _try_newer_kernels(network: Network, expected: Tensor, asked: Asked, notes: list[str]) -> bool:
-    for name in _newer_kernels(network.device):
-        try:
-            torch.nn.attention.activate_flash_attention_impl(name)
-        except Exception as error:
-            notes.append(f"{name}: {brief(error)}")
-            continue
-        if not (flaw := _mismatch(network, expected, asked)):
+    for name in _on_all_ranks(_newer_kernels(network.device)):
+        error_here = _activation_error(name)
+        flaw = ranks.first_of_any(error_here) or _mismatch(network, expected, asked)
+        if not flaw:
             return True
         notes.append(f"{name}: {flaw}")
-        torch.nn.attention.restore_flash_attention_impl()
+        if not error_here:
+            torch.nn.attention.restore_flash_attention_impl()
     return False
+
+
+def _activation_error(name: str) -> str | None:
+    try:
+        torch.nn.attention.activate_flash_attention_impl(name)
+    except Exception as error:
+        return brief(error)
+    return None
 
 
 def _probe(network: Network, first_tokens: int = 0) -> Tensor:
@@ -198,32 +227,45 @@ def _probe(network: Network, first_tokens: int = 0) -> Tensor:
 
 
 def _mismatch(network: Network, expected: Tensor, asked: Asked) -> str | None:
-    """The kernel is tried alone first, with a backward pass: some releases have only a forward pass for a GPU."""
+    """Why the attention kernel cannot serve this model. Collective."""
+    return ranks.first_of_any(_kernel_fails_alone(network, asked)) or _distance(network, expected)
+
+
+def _kernel_fails_alone(network: Network, asked: Asked) -> str | None:
+    """With grouped heads and a backward pass: some releases have only a forward pass for a GPU."""
     (call,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
     kinds = {(rule.softcap, rule.sinks_H is not None, keys, values) for rule, keys, values in asked.attention}
     for softcap, has_sinks, key_size, value_size in (kind for kind in kinds if kind[2] <= varlen.WIDEST_HEAD):
-        key, value, sinks = (
+        query, key, value, sinks = (
             torch.zeros(shape, dtype=network.dtype, device=network.device, requires_grad=True)
-            for shape in ((2, 1, key_size), (2, 1, value_size), (1,))
+            for shape in ((2, 2, key_size), (2, 1, key_size), (2, 1, value_size), (2,))
         )
         rule = varlen.Rule(0, 1.0, None, softcap, sinks if has_sinks else None)
         try:
             with torch.enable_grad():
-                varlen.KERNELS[network.attn_backend](key, key, value, call, rule).backward(torch.ones_like(value))
+                output = varlen.KERNELS[network.attn_backend](query, key, value, call, rule)
+                output.backward(torch.ones_like(output))
         except Exception as error:
             return brief(error)
-    return _distance(network, expected)
+    return None
 
 
 def _distance(network: Network, expected: Tensor) -> str | None:
-    distance = relative(_probe(network), expected)
-    return (
-        None
-        if distance <= TOLERANCE[network.dtype]
-        else f"packed logits differ from the stock model's by {distance:.1%}"
-    )
+    """Say so if the packed pass, as it is set up now, does not give the stock model's logits. Collective."""
+
+    def compare() -> str | None:
+        distance = _relative_here(_probe(network), expected)
+        if distance <= TOLERANCE[network.dtype]:
+            return None
+        return f"packed logits differ from the stock model's by {distance:.1%}"
+
+    return _attempt(network, compare)
 
 
 def relative(actual: Tensor, expected: Tensor) -> float:
     """Rank 0's, so that all ranks decide alike."""
-    return ranks.all_gather(float((actual - expected).norm() / expected.norm().clamp(min=1e-12)))[0]
+    return ranks.all_gather(_relative_here(actual, expected))[0]
+
+
+def _relative_here(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))

@@ -20,7 +20,7 @@ class LogitRule(NamedTuple):
 
 
 def read_logit_rule(model: Any, device: torch.device) -> LogitRule:
-    """The weights must be whole. A rule that has another form is misread, and then fails the start-up check."""
+    """The head's weights must be whole. A rule that has another form is misread, and then fails the start-up check."""
     head, factors = model.get_output_embeddings(), list[float]()
     outside = {*model.modules()} - {*model.base_model.modules(), *head.modules()}
     if any(isinstance(module, nn.Linear) for module in outside) and parts.language_model(model) is model:

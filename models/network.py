@@ -5,7 +5,7 @@ Shapes: T completion tokens, N packed tokens, W model width.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from oneloop.models import attention, recurrence
+from oneloop.models import attention, gathering, recurrence
 from oneloop.models.compiling import once_for_any_length
 from oneloop.models.head import Head
 from oneloop.models.last_layer import can_skip
@@ -180,7 +180,7 @@ class Network(nn.Module):
     @contextmanager
     def several_passes(self) -> Iterator[None]:
         """Where the memory plan has room, the first pass gathers the weights, and they stay for the others."""
-        with self._staying_whole(self._units if self.choices.sharding == "gathered" else []):
+        with gathering.staying_whole(self._units if self.choices.sharding == "gathered" else []):
             yield
 
     def reduce_gradients(self, now: bool) -> None:
@@ -192,25 +192,16 @@ class Network(nn.Module):
     def gathered(self) -> Iterator[None]:
         """Hold all weights whole, so that ranks may run different numbers of passes without gradient. It nests."""
         was_gathered, self._is_gathered = self._is_gathered, True
-        units = [] if was_gathered else self._units
-        with self._staying_whole(units), torch.no_grad(), _without_fsdp_hooks(units):
-            for unit in units:
-                unit.unshard()
+        with gathering.all_at_once([] if was_gathered else self._units):
             yield
         self._is_gathered = was_gathered
 
-    @contextmanager
-    def _staying_whole(self, units: Sequence[FSDPModule]) -> Iterator[None]:
-        def reshard_after_each_pass(value: bool) -> None:
-            for unit in units:
-                unit.set_reshard_after_forward(value, recurse=False)
-                unit.set_reshard_after_backward(value, recurse=False)
-
-        reshard_after_each_pass(False)
-        yield
-        reshard_after_each_pass(True)
-        for unit in units:
-            unit.reshard()
+    def for_a_probe(self) -> AbstractContextManager:
+        """For one pass without gradient that may raise. It holds no more whole weights than training does."""
+        if self.choices.sharding == "gathered":
+            return self.gathered()
+        root, *layers = self._units
+        return gathering.layer_by_layer(root, layers)
 
     @functools.cached_property
     def _units(self) -> list[Any]:
@@ -239,20 +230,3 @@ class Network(nn.Module):
             held = ours.clone()
             ours.copy_(theirs)
             theirs.copy_(held)
-
-
-@contextmanager
-def _without_fsdp_hooks(units: Sequence[nn.Module]) -> Iterator[None]:
-    """On gathered weights they have nothing to do, yet they take a tenth of a decoding step. Other hooks stay.
-
-    FSDP has no switch for them, so this is the one place that reaches into torch's tables of hooks.
-    """
-    held = [(unit, name, getattr(unit, name)) for unit in units for name in ("_forward_pre_hooks", "_forward_hooks")]
-    for unit, name, hooks in held:
-        others = {key: hook for key, hook in hooks.items() if ".fsdp." not in str(hook.__module__)}
-        setattr(unit, name, others)
-    try:
-        yield
-    finally:
-        for unit, name, hooks in held:
-            setattr(unit, name, hooks)

@@ -48,7 +48,7 @@ def by_its_config(model: Any) -> str | None:
 
 
 def watch_a_pass(network: Network) -> Asked:
-    """The weights must be whole."""
+    """Within `network.for_a_probe`."""
     rows, attention = pack([FILLER], False, network.device), list[tuple[Rule, int, int]]()
     recur = recurrence.OverPack(rows, "torch", remembers=True)
     network.picked_states(rows, lambda k, v, rule: attention.append((rule, k.shape[-1], v.shape[-1])), recur)

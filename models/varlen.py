@@ -22,6 +22,8 @@ from oneloop.runtime.device import upload
 
 KEYS_PER_CALL = 2**16  # many short completions behind a long prompt would otherwise gather millions
 WIDEST_HEAD = 256  # that FlashAttention takes. Gemma 4 has 512 in some layers.
+# torch 2.11 hands grouped heads to its kernel without being asked. Later versions want this flag.
+HAS_GQA_FLAG = "enable_gqa" in inspect.signature(torch_varlen.varlen_attn).parameters
 
 
 class Rule(NamedTuple):
@@ -84,9 +86,6 @@ def attend(
     kernel: Kernel, calls: Sequence[Call], query_QHD: Tensor, key_NGD: Tensor, value_NGD: Tensor, rule: Rule, lean: bool
 ) -> Tensor:
     """If `lean`, the gathered keys and values are not kept for the backward pass, but gathered again."""
-    if kernel is varlen and not _takes_grouped_heads(torch_varlen.varlen_attn):  # older torch
-        repeats = query_QHD.shape[1] // key_NGD.shape[1]
-        key_NGD, value_NGD = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key_NGD, value_NGD))
     if calls[0].key_index_K is None:
         return kernel(query_QHD, key_NGD, value_NGD, calls[0], rule)
     sources = [(t.float() if t.requires_grad else t, t.detach()) for t in (key_NGD, value_NGD)]
@@ -141,7 +140,8 @@ def varlen(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, ru
     if rule.softcap:
         raise NotImplementedError("torch's varlen_attn has no soft-capping")
     options: dict[str, Any] = {"scale": rule.scale, "window_size": (rule.window - 1 if rule.window else -1, 0)}
-    options |= {"enable_gqa": True} if query_QHD.shape[1] > key_KGD.shape[1] else {}
+    if HAS_GQA_FLAG and query_QHD.shape[1] > key_KGD.shape[1]:
+        options["enable_gqa"] = True
 
     def run(query: Tensor, key: Tensor, value: Tensor, with_totals: bool) -> Any:
         more: dict[str, Any] = {"return_aux": torch_varlen.AuxRequest(lse=True)} if with_totals else {}
@@ -193,11 +193,6 @@ def sdpa(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule
             )
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
-
-
-@functools.cache
-def _takes_grouped_heads(kernel: Callable[..., Any]) -> bool:
-    return "enable_gqa" in inspect.signature(kernel).parameters
 
 
 def _lengths(call: Call) -> tuple[Tensor, Tensor, int, int]:

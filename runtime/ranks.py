@@ -98,6 +98,11 @@ def all_gather(value: T, group: Group = None) -> list[T]:
     return values
 
 
+def first_of_any(problem: str | None) -> str | None:
+    """The problem of the lowest rank that has one, on every rank."""
+    return next(filter(None, all_gather(problem)), None)
+
+
 def on_rank0(work: Callable[[], T], group: Group = None) -> T:
     """Run `work` on rank 0 alone. The others wait, and all get its result."""
     result: Any = work() if is_rank0() else None

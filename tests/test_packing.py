@@ -176,6 +176,7 @@ def plain_kernels(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=flash))
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", torchs)
+    monkeypatch.setattr(varlen, "HAS_GQA_FLAG", True)
 
 
 @pytest.mark.parametrize("kernel", list(varlen.KERNELS))
@@ -210,6 +211,18 @@ def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch,
         leaves = [table, sinks] if has_sinks else [table]
         gradients = [torch.autograd.grad(side.square().sum(), leaves) for side in (actual, expected)]
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_torch_without_the_flag_gets_grouped_heads_as_they_are(monkeypatch):
+    def torch_2_11(q, k, v, cu_q, cu_k, max_q, max_k, scale, window_size):
+        heads_seen.append((q.shape[1], k.shape[1], v.shape[1]))
+        return q
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", torch_2_11)
+    monkeypatch.setattr(varlen, "HAS_GQA_FLAG", False)
+    heads_seen, heads = [], torch.zeros(1, 8, 3, 5).split([4, 2, 2], dim=1)
+    attention.OverPack(pack([([1, 2], [3, 4])], True, CPU), "varlen")(*heads, attention.Rule(0, 1.0, None, None))
+    assert heads_seen == [(4, 2, 2)]
 
 
 def test_the_installed_varlen_attn_takes_our_arguments():
