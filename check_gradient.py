@@ -110,9 +110,8 @@ def _compare(spec: PhaseSpec, learner: Learner, rows: Sequence[Row], tolerance: 
         same = {name: loops[name] + (plain[name] - plain[name].detach()) for name in loops}
         _loss(spec.objective, [row], [inputs[number] | same], counts, network.device).backward()
 
-    gradients = (
-        (ranks.whole(_gradient(weight)), model.tensors.get(name)) for name, weight in network.trained().items()
-    )
+    sharded = network.by_name({name: _gradient(weight) for name, weight in network.trained().items()})
+    gradients = ((ranks.whole(gradient), model.tensors.get(name)) for name, gradient in sharded.items())
     pairs = [(ours.cpu(), _gradient(theirs).cpu()) for ours, theirs in gradients if theirs is not None]
     learner.optimizer.zero_grad()
     if not ranks.is_rank0():
@@ -243,7 +242,7 @@ def _distance(pairs: Sequence[tuple[Tensor, Tensor]], floor: float = 1e-30) -> f
 @torch.no_grad()
 def _nudge(network: Network, seed: int) -> None:
     generator = torch.Generator(network.device).manual_seed(seed)
-    for weight in map(ranks.local, network.trained().values()):
+    for weight in map(ranks.local, network.by_name(network.trained()).values()):
         size = weight.square().mean().sqrt().nan_to_num().clamp(min=0.02)  # a new adapter has zeros
         weight += NUDGE * size * torch.randn(weight.shape, generator=generator, device=weight.device)
     network.mark_changed()

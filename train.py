@@ -55,7 +55,7 @@ def update(learner: Learner, objective: Objective, rows: Sequence[Row], lr: floa
             loss = loss * ranks.world_size()  # FSDP averages the ranks' gradients, and these must add up
             loss.backward()
             del tokens, loss  # their graph holds on to the teacher's output
-        gradients = [weight.grad for weight in learner.network.parameters() if weight.grad is not None]
+        gradients = [weight.grad for weight in learner.network.trained().values() if weight.grad is not None]
         sums.mean("grad_norm", ranks.whole(torch.nn.utils.get_total_norm(gradients)))
         metrics = sums.total()  # the update's one wait for the device
         learner.check_sampler(metrics)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from oneloop.models import cascade, varlen
+from oneloop.models.fixed_shapes import OverPadded
 from oneloop.models.packing import Pack, Segment
 from oneloop.models.varlen import Rule
 
@@ -26,17 +27,25 @@ Attend = Callable[[Tensor, Tensor, Tensor, Rule], Tensor]  # [B, H or G, length,
 Watch = Callable[[Tensor, Tensor, Rule], None]
 
 
-@torch.compiler.disable  # a pack's shapes differ every time, so compiled code ends here and begins again behind it
 def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if "attend" not in kwargs:
+    if isinstance(kwargs.get("attend"), OverPadded):  # it needs no layer's identity, so all layers compile as one
+        return kwargs["attend"](query, key, value, _rule(0, query, kwargs)), None
+    return _attend_eagerly(module, query, key, value, kwargs | {"attention_mask": attention_mask}), None
+
+
+@torch.compiler.disable  # a pack's shapes differ every time, so compiled code ends here and begins again behind it
+def _attend_eagerly(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, asked: dict[str, Any]) -> Tensor:
+    if "attend" not in asked:
         raise NotImplementedError("its layers keep keyword arguments from their attention")
-    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    asked = kwargs | {"attention_mask": attention_mask}
+    return asked["attend"](query, key, value, _rule(id(module), query, asked))
+
+
+def _rule(layer: int, query: Tensor, asked: dict[str, Any]) -> Rule:
+    scale = asked.get("scaling") or query.shape[-1] ** -0.5
     unknown = tuple(name for name, value in asked.items() if isinstance(value, Tensor) and name not in KNOWN_TENSORS)
-    rule = Rule(id(module), scale, kwargs.get("sliding_window"), kwargs.get("softcap"), kwargs.get("s_aux"), unknown)
-    return kwargs["attend"](query, key, value, rule), None
+    return Rule(layer, scale, asked.get("sliding_window"), asked.get("softcap"), asked.get("s_aux"), unknown)
 
 
 def _eager_in_fp32(

@@ -18,6 +18,7 @@ from oneloop.models.logit_rule import read_logit_rule
 from oneloop.models.network import FILLER, Network
 from oneloop.models.packable import Asked
 from oneloop.models.packing import pack
+from oneloop.records import Pair
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 
@@ -217,11 +218,18 @@ def _activation_error(name: str) -> str | None:
     return None
 
 
-def _probe(network: Network, first_tokens: int = 0) -> Tensor:
-    """The centred logits of a few rows, two of which share a prompt. Or only the first row's first."""
+def probe_rows(network: Network) -> list[Pair]:
+    """A few rows of random tokens, two of which share a prompt."""
     ids = torch.randint(network.spec.vocab_size, (32,), generator=torch.Generator().manual_seed(0)).tolist()
-    pairs = [(ids[:9], ids[9:15]), (ids[:9], ids[15:19]), (ids[19:26], ids[26:])]
-    pairs = [(ids[:9], ids[9 : 9 + first_tokens])] if first_tokens else pairs
+    return [(ids[:9], ids[9:15]), (ids[:9], ids[15:19]), (ids[19:26], ids[26:])]
+
+
+def _probe(network: Network, first_tokens: int = 0) -> Tensor:
+    """The centred logits of the probe's rows. Or only the first row's first."""
+    pairs = probe_rows(network)
+    if first_tokens:
+        prompt, completion = pairs[0]
+        pairs = [(prompt, completion[:first_tokens])]
     logits = network.forward_packed(pairs, lambda states, head: head(states))
     return logits - logits.mean(-1, keepdim=True)
 

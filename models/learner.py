@@ -151,6 +151,6 @@ class Learner:
         """What a checkpoint holds beside the optimizer's state. `resting` are its weights, if not in the network."""
         network = self.network
         buffers = {} if network.spec.lora else stored_buffers(network.model)
-        tensors = prefixed("weights", (resting or network.trained()) | buffers)
-        tensors |= prefixed("reference", self.reference)
-        return tensors | prefixed("teacher", self.teacher.weights if self.teacher else {})
+        tensors = prefixed("weights", network.by_name(resting or network.trained()) | buffers)
+        tensors |= prefixed("reference", network.by_name(self.reference))
+        return tensors | prefixed("teacher", network.by_name(self.teacher.weights) if self.teacher else {})

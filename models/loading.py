@@ -14,6 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from oneloop.models import layout, lora, parts, scan, vision_check
 from oneloop.models.attn_backend import choose_backend
 from oneloop.models.compiling import for_any_length
+from oneloop.models.flat_weights import FlatWeights
 from oneloop.models.last_layer import skipping_inner_tokens
 from oneloop.models.linear import speed_up
 from oneloop.models.model_spec import ModelSpec
@@ -22,6 +23,7 @@ from oneloop.models.precision import choose_precision, lowest_capability
 from oneloop.models.processor import Images
 from oneloop.models.recompute import recomputed
 from oneloop.models.recurrence import taking_recur
+from oneloop.models.replay import start_replay
 from oneloop.models.vision import VisionNetwork
 from oneloop.models.weight_files import fill, source_layout
 from oneloop.runtime import ranks
@@ -50,8 +52,12 @@ def load_network(
     arguments = model, spec, dtype, choices or Choices(), config.train.share_prefix
     network = VisionNetwork(*arguments, images=images, config=config) if images else Network(*arguments)
     network.eval()  # no dropout or router noise of any kind
-    _shard(network, _mesh(shard_group_size(config.train)))
+    shards = shard_group_size(config.train)
+    if network.choices.flat:
+        _flatten(network, shards)
+    _shard(network, _mesh(shards))
     _allocate(network)
+    network.list_trained_weights()
     fill(network, spec, config.seed)
     if ranks.is_rank0() and layout.conversions(model):  # now, since the source may be gone by the time of an export
         network.layout = source_layout(spec)
@@ -68,6 +74,8 @@ def load_network(
     _wrap(network, layers, stock, network.choices.checkpointing)
     if isinstance(network, VisionNetwork) and network.choices.checkpointing:
         network.tower.recompute_layers()
+    if network.flat and network.choices.replay_tokens:
+        start_replay(network, is_forced=config.train.cuda_graph is True)
     return network
 
 
@@ -93,8 +101,17 @@ def _wrap(network: Network, layers: nn.ModuleList, stock: list[Callable[..., Any
         layer.forward = recomputed(forward, selective=checkpointing == "selective") if checkpointing else forward
 
 
+def _flatten(network: Network, shards: int) -> None:
+    """Make the layers' trained weights one tensor. The others may be tied, or go unused in a pass, and stay apart."""
+    in_layers = {weight for weight in parts.decoder_layers(network.model).parameters() if weight.requires_grad}
+    names = [name for name, weight in network.model.named_parameters() if weight in in_layers]
+    if names:
+        network.flat = FlatWeights(network.model, names, shards)
+
+
 def _shard(network: Network, mesh: DeviceMesh) -> None:
     """Where weights are gathered once, those that never change are simply whole, and an adapter is one unit.
+    So is a model with flat weights.
 
     A frozen vision tower is always whole, so that no pass gathers it. A trained one is in the root unit, since
     ranks have different numbers of images.
@@ -109,10 +126,11 @@ def _shard(network: Network, mesh: DeviceMesh) -> None:
     # The root reshards too: left gathered after a pass without gradient, it would hide its own updates.
     policy = MixedPrecisionPolicy(network.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     shard = functools.partial(fully_shard, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-    layers: list[Any] = [] if whole else list(parts.decoder_layers(network.model))
+    layers: list[Any] = [] if whole or network.flat else list(parts.decoder_layers(network.model))
     for layer in layers:
         shard(layer)
-    shard(network, ignored_params={*whole, *tower.values()})
+    in_flat = [weights[name] for name in network.flat.names] if network.flat else []
+    shard(network, ignored_params={*whole, *tower.values(), *in_flat})
     # Left alone, the first layer would prefetch whatever ran before it, which differs on a rank that did not decode.
     for layer in layers[:1]:
         layer.set_modules_to_backward_prefetch([network])
@@ -130,6 +148,8 @@ def _allocate(network: Network) -> None:
     for name, twin in twins.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, model.get_parameter(twin))
+    if network.flat:
+        network.flat.lend_to_model()
 
 
 def shard_group_size(train: TrainConfig) -> int:

@@ -148,9 +148,20 @@ def peft_name(name: str) -> str:
     return f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}"
 
 
+def matrices(layer: str, adapter: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """A and B, out of the adapter's tensors by name."""
+    return adapter[f"{layer}.lora_A.{ADAPTER}.weight"], adapter[f"{layer}.lora_B.{ADAPTER}.weight"]
+
+
+def scale_of(model: Any, name: str) -> float:
+    """What an adapter's tensor is multiplied by for an engine: the layer's scale for B, and 1 for A."""
+    layer, is_b, _ = name.partition(".lora_B.")
+    return model.get_submodule(layer).scaling[ADAPTER] if is_b else 1.0
+
+
 def factors(model: Any, layer: str, adapter: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """A, and B times the scale, out of the adapter's whole tensors."""
-    a, b = (adapter[f"{layer}.lora_{side}.{ADAPTER}.weight"] for side in "AB")
+    a, b = matrices(layer, adapter)
     return a, b * model.get_submodule(layer).scaling[ADAPTER]
 
 

@@ -4,17 +4,19 @@ Shapes: T completion tokens, N packed tokens, W model width.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from oneloop.models import attention, gathering, recurrence
+from oneloop.models import attention, gathering, lora, recurrence
 from oneloop.models.compiling import once_for_any_length
+from oneloop.models.flat_weights import FlatWeights
 from oneloop.models.head import Head
 from oneloop.models.last_layer import can_skip
 from oneloop.models.layout import Layout
@@ -32,11 +34,15 @@ from oneloop.runtime.device import upload
 from oneloop.runtime.metrics import Metrics
 from oneloop.settings.choices import Choices
 
+if TYPE_CHECKING:
+    from oneloop.models.replay import Replay
+
 T = TypeVar("T")
 Weights = dict[str, Tensor]
 
 # FSDP's collectives need every rank in every pass, so a rank without rows runs this one at weight zero.
 FILLER: Pair = ([0, 0], [0])
+FLAT = "flat.weight"  # the name of the flat tensor among the trained weights
 
 
 class Network(nn.Module):
@@ -56,11 +62,15 @@ class Network(nn.Module):
         self.scan_kernel = "torch"
         self.logit_rule = LogitRule()
         self.compiles = False
+        self.flat: FlatWeights | None = None
+        self.replay: Replay | None = None
         self.images: Images | None = None  # see vision.py
         self.layout: Layout = "converted"  # of its source's files, and so of its exports. Only rank 0 knows it.
         self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
-        self._tokens, self._flops = 0, 0.0
+        self._trained: Weights = {}
+        self._counts = Counter[str]()
         self._is_gathered = False
+        self._is_adapter_off = False
 
     def forward(self, work: Callable[[], T]) -> T:
         return work()
@@ -82,13 +92,16 @@ class Network(nn.Module):
 
     def take_counts(self) -> Metrics:
         """Of all ranks' passes with gradient since the last call. Collective."""
-        tokens, flops = map(sum, zip(*ranks.all_gather((self._tokens, self._flops)), strict=True))
-        self._tokens, self._flops = 0, 0.0
-        return {"tokens/forwarded": tokens, "perf/update_tflop": flops / 1e12}
+        counts, self._counts = sum(ranks.all_gather(self._counts), Counter[str]()), Counter()
+        metrics = {"tokens/forwarded": counts["tokens"], "perf/update_tflop": counts["flops"] / 1e12}
+        if self.replay and counts["passes"]:
+            metrics["perf/replayed_share"] = counts["replayed"] / counts["passes"]
+            metrics["perf/padding_share"] = counts["padding"] / counts["tokens"]
+        return metrics
 
     def _count(self, positions: np.ndarray, in_last_layer: np.ndarray, logits: int) -> None:
-        self._tokens += len(positions)
-        self._flops += self.shapes.flops(positions, in_last_layer, logits)
+        flops = self.shapes.flops(positions, in_last_layer, logits)
+        self._counts.update(passes=1, tokens=len(positions), flops=round(flops))
 
     def mark_changed(self) -> None:
         self.version = object()
@@ -105,7 +118,7 @@ class Network(nn.Module):
         tokens: Tensor | None,
         positions: Tensor,
         attend: attention.Attend,
-        recur: recurrence.Recur,
+        recur: recurrence.Recur | None,
         **options: Any,
     ) -> Any:
         """The stock model's output, whose `last_hidden_state` is what the head's matmul takes."""
@@ -127,9 +140,15 @@ class Network(nn.Module):
 
     def _packed(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
         rows = pack(ids or [FILLER], self.share_prefix, self.device)
+        replay = None if routing or self._is_adapter_off else self.replay
+        size = replay.size_for(rows) if replay else None
         if ids and torch.is_grad_enabled():
-            skips = self.skips_inner and not routing and can_skip(rows)
+            skips = self.skips_inner and not routing and not size and can_skip(rows)
             self._count(rows.positions, rows.positions[rows.is_picked_N | (not skips)], len(rows.picks_T))
+            if size:
+                self._counts.update(replayed=1, padding=size.tokens - len(rows.tokens))
+        if replay and size:
+            return replay.picked_states(rows, size)
         if not routing:
             return self.picked_states(rows)
         output = self._whole_pack(rows, skips_inner=False, output_router_logits=True)
@@ -156,7 +175,7 @@ class Network(nn.Module):
         recur = recur or recurrence.OverPack(rows, self.scan_kernel)
         # On a CPU, computing the gates again costs less than the smaller micro-batches that would save as much memory.
         saves_gates = self.device.type == "cpu" and not (self.choices.checkpointing or self.compiles)
-        with kept_as_recipes(gate_recipe) if saves_gates else nullcontext():
+        with self.unflattened(), kept_as_recipes(gate_recipe) if saves_gates else nullcontext():
             return self.over_pack(rows, attend, recur, **options)
 
     def _padded(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
@@ -171,7 +190,8 @@ class Network(nn.Module):
             self._count(positions := np.tile(np.arange(width), len(rows)), positions, len(picks))
         options: dict[str, Any] = {"output_router_logits": True} if routing else {}
         options |= self.stock_inputs(tokens)
-        output = self.model(attention_mask=torch.ones_like(tokens), use_cache=False, **options)
+        with self.unflattened():
+            output = self.model(attention_mask=torch.ones_like(tokens), use_cache=False, **options)
         if routing:
             is_real = np.arange(width) < np.array([len(row) * has_rows for row in rows])[:, None]
             routing.add_up(output.router_logits, upload(is_real.flatten(), self.device))
@@ -191,10 +211,22 @@ class Network(nn.Module):
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Hold all weights whole, so that ranks may run different numbers of passes without gradient. It nests."""
-        was_gathered, self._is_gathered = self._is_gathered, True
-        with gathering.all_at_once([] if was_gathered else self._units):
+        with gathering.all_at_once([] if self._is_gathered else self._units), self.unflattened():
+            was_gathered, self._is_gathered = self._is_gathered, True
             yield
-        self._is_gathered = was_gathered
+            self._is_gathered = was_gathered
+
+    def unflattened(self) -> AbstractContextManager:
+        """Around each call of the model within a pass, which needs any flat weights under their names."""
+        return self.flat.unflattened() if self.flat and not self._is_gathered else nullcontext()
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        """These passes are not replayed, since a graph holds the adapter's scale as a constant."""
+        self._is_adapter_off = True
+        with lora.switched_off(self.model):
+            yield
+        self._is_adapter_off = False
 
     def for_a_probe(self) -> AbstractContextManager:
         """For one pass without gradient that may raise. It holds no more whole weights than training does."""
@@ -208,7 +240,23 @@ class Network(nn.Module):
         return [module for module in self.modules() if isinstance(module, FSDPModule)]
 
     def trained(self) -> Weights:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        """The sharded weights as FSDP and the optimizer have them: any flat tensor stands for all that it holds."""
+        return self._trained
+
+    def list_trained_weights(self) -> None:
+        """Once they are sharded and have memory. A walk over all modules in each step would outlast a replay."""
+        weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self._trained = {FLAT: self.flat.weight} if self.flat else {}
+        self._trained |= {name: weights[name] for name in weights if not (self.flat and name in self.flat.names)}
+
+    def by_name(self, tensors: Weights) -> Weights:
+        """Views under the model's names, of tensors like `trained()`: those, their gradients or a snapshot."""
+        named = {name: tensor for name, tensor in tensors.items() if name != FLAT}
+        return named | self.flat.shards_by_name(tensors[FLAT]) if self.flat and FLAT in tensors else named
+
+    def gradients(self) -> Weights:
+        """Sharded, under the model's names. A weight that no pass has used has none."""
+        return self.by_name({name: weight.grad for name, weight in self.trained().items() if weight.grad is not None})
 
     @torch.no_grad()
     def snapshot(self) -> Weights:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from oneloop.models import optimizer_state
 from oneloop.models.muon import Muon, hidden_matrices
-from oneloop.models.network import Network, Weights
+from oneloop.models.network import FLAT, Network, Weights
 from oneloop.runtime import checkpoint, ranks, rescue
 from oneloop.runtime.errors import UserError
 from oneloop.settings import plugins
@@ -30,6 +30,7 @@ BUILT_IN = {"adamw": "torch.optim:AdamW", "muon": "oneloop.models.muon:Muon"}
 class Optimizer:
     def __init__(self, network: Network, train: TrainConfig) -> None:
         self.name, self.weights = train.optimizer, network.trained()
+        self._network = network
         self._names = {weight: name for name, weight in self.weights.items()}
         matrices = hidden_matrices(network.model) if self.name == "muon" else set()
         self.parts = build(train, self.weights, matrices)
@@ -65,10 +66,7 @@ class Optimizer:
     def state(self, prefix: str = "") -> dict[str, Any]:
         """By the names in a checkpoint."""
         if self.name == "adamw":
-            tables = self.parts[0].state.items()
-            return {
-                f"{prefix}adam/{key}/{self._names[w]}": value for w, table in tables for key, value in table.items()
-            }
+            return checkpoint.prefixed(f"{prefix}adam", self._adam_state())
         state: dict[str, Any] = {}
         for number, part in enumerate(self.parts):
             own = optimizer_state.tensors(part, self._names) | {"layout": optimizer_state.layout(part, self._names)}
@@ -83,7 +81,24 @@ class Optimizer:
             with _blamed(self.name, self.weights):
                 for part, key in zip(self.parts, keys, strict=True):
                     optimizer_state.allocate(part, self._names, layouts[key])
-        checkpoint.load_tensors(folder, self.state(prefix))
+        state = self.state(prefix)
+        checkpoint.load_tensors(folder, state)
+        if self._network.flat:  # a weight that never had a gradient may have been saved with a step count of 0
+            steps = [state[f"{prefix}adam/step/{name}"] for name in self._network.flat.names]
+            self.parts[0].state[self.weights[FLAT]]["step"].copy_(torch.stack(steps).max())
+
+    def _adam_state(self) -> dict[str, Tensor]:
+        """As `PART/WEIGHT`. Each weight of a flat tensor has views of its moments, and a copy of its step count."""
+        state, flat = {}, self._network.flat
+        for weight, table in self.parts[0].state.items():
+            name = self._names[weight]
+            for part, tensor in table.items():
+                if flat and (name, part) == (FLAT, "step"):
+                    named = {member: tensor.clone() for member in sorted(flat.names)}
+                else:
+                    named = self._network.by_name({name: tensor})
+                state |= checkpoint.prefixed(part, named)
+        return state
 
     def _check_state_is_whole(self) -> None:
         """A checkpoint takes a plain tensor from one rank alone."""

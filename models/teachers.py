@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from oneloop.loss_inputs import Spans
-from oneloop.models import lora
 from oneloop.models.head import Head, tempered_logprobs
 from oneloop.models.network import Network
 from oneloop.records import Ids, pairs_of
@@ -83,7 +82,7 @@ class Teacher:
                 runs = [run(share, network.swapped_weights(self.weights), own_head=not network.spec.lora)]
                 runs += [run(self.rate, nullcontext(), own_head=False)] if self.kind == "trust_region" else []
             case "frozen_base":
-                runs = [run(1.0, lora.switched_off(network.model), own_head=False)]
+                runs = [run(1.0, network.without_adapter(), own_head=False)]
             case _:
                 runs = [run(1.0, nullcontext(), own_head=self.kind == "model")]
         return [TeacherOutput(passes, self.swapped_ids, self.divergence) for passes in zip(*runs, strict=True)]

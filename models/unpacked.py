@@ -30,9 +30,9 @@ class Unpacked:
         if getattr(self.model.config, "attn_logit_softcapping", None):  # which SDPA leaves out
             self.model.set_attn_implementation("eager")
         self.model.eval()
-        self.tensors, self.images = {}, network.images
+        self.tensors, self.images, others = {}, network.images, network.by_name(dict(others or {}))
         for name, own in itertools.chain(network.model.named_parameters(), network.model.named_buffers()):
-            whole = ranks.whole((others or {}).get(name, own).detach())
+            whole = ranks.whole(others.get(name, own).detach())
             if ranks.is_rank0():
                 self.tensors[name] = whole.clone().requires_grad_() if own.requires_grad else whole
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class Rule(NamedTuple):
 class Call(NamedTuple):
     """Consecutive segments, for one call of a kernel."""
 
-    shapes: list[tuple[int, int]]  # each one's queries and keys
+    shapes: list[tuple[int, int]]  # each one's queries and keys. Of a padded pack, one upper bound for all.
     query_bounds: Tensor  # cumulative lengths, int32
     key_bounds: Tensor
     key_index_K: Tensor | None  # None if they are the pack's keys as they are
@@ -93,8 +93,11 @@ def attend(
     outputs = []
     for call, query in zip(calls, queries, strict=True):
         key, value = (_Gather.apply(wide, source, call.key_index_K) for wide, source in sources)
+        if not lean:
+            outputs.append(kernel(query, key, value, call, rule))
+            continue
         recipes = {t.data_ptr(): _recipe(own, call) for t, (_, own) in zip((key, value), sources, strict=True)}
-        with _kept_as(recipes) if lean else nullcontext():
+        with _kept_as(recipes):
             outputs.append(kernel(query, key, value, call, rule))
         recipes.clear()  # so that a tensor gathered again goes with the last node that needs it
     return torch.cat(outputs) if outputs[1:] else outputs[0]
@@ -182,17 +185,34 @@ def sdpa(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule
         if own < seen or window < seen or by_hand:
             mask = torch.ones(own, seen, dtype=torch.bool, device=query.device)
             mask = mask.tril(seen - own).triu(seen - own - window + 1)
-        if by_hand:
-            assert mask is not None
-            scores = rule.scores(query.unflatten(1, (key.shape[1], -1)), key.unsqueeze(2))
-            weights = rule.weights(scores.masked_fill(~mask, -torch.inf), 1).to(value.dtype)
-            output = (weights @ value.unsqueeze(2)).flatten(1, 2)
-        else:
-            output = F.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=True
-            )
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
+        outputs.append(_masked_attention(query, key, value, mask, rule).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
+
+
+def sdpa_under_one_mask(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, call: Call, rule: Rule) -> Tensor:
+    """The varlen call from its bounds alone, as FlashAttention takes it. It scores all Q x K pairs, so it is slow."""
+    place_Q = torch.arange(len(query_QHD), dtype=torch.int32, device=query_QHD.device)
+    place_K = torch.arange(len(key_KGD), dtype=torch.int32, device=query_QHD.device)
+    segment_Q = torch.searchsorted(call.query_bounds, place_Q, right=True) - 1
+    first_key_Q = call.key_bounds[segment_Q]
+    last_key_Q = place_Q + (call.key_bounds - call.query_bounds)[segment_Q + 1]
+    if rule.window:
+        first_key_Q = first_key_Q.maximum(last_key_Q - rule.window + 1)
+    mask_QK = (first_key_Q[:, None] <= place_K) & (place_K <= last_key_Q[:, None])
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query_QHD, key_KGD, value_KGD))
+    return _masked_attention(query, key, value, mask_QK, rule)[0].transpose(0, 1)
+
+
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rule: Rule) -> Tensor:
+    """In SDPA's layout. Without a mask it is causal. SDPA itself has neither soft caps nor sinks."""
+    if not rule.softcap and rule.sinks_H is None:
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=True
+        )
+    assert mask is not None
+    scores = rule.scores(query.unflatten(1, (key.shape[1], -1)), key.unsqueeze(2))
+    weights = rule.weights(scores.masked_fill(~mask, -torch.inf), 1).to(value.dtype)
+    return (weights @ value.unsqueeze(2)).flatten(1, 2)
 
 
 def _lengths(call: Call) -> tuple[Tensor, Tensor, int, int]:

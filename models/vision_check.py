@@ -64,6 +64,10 @@ def as_the_stock_model_takes_it(
 
 def _stock_logits(network: VisionNetwork, ids: np.ndarray, last: int) -> Tensor:
     model = network.model
-    with as_the_stock_model_takes_it(model, network.images, ids, network.device) as inputs, network.tower.casting():
+    with (
+        as_the_stock_model_takes_it(model, network.images, ids, network.device) as inputs,
+        network.tower.casting(),
+        network.unflattened(),
+    ):
         logits = model(**inputs, use_cache=False, logits_to_keep=last).logits[0, :, : network.spec.vocab_size].float()
     return logits - logits.mean(-1, keepdim=True)

@@ -54,6 +54,7 @@ def _keeping_the_result(specs: Sequence[PhaseSpec], hardware: Hardware) -> list[
     return [
         Remedy("rollout.vllm.gpu_memory_utilization", ["null"]),
         Remedy("rollout.vllm.args.kv_cache_memory_bytes", ["null"]),
+        Remedy("train.cuda_graph", ["auto"]),
         Remedy("train.logit_chunk_tokens", ["auto", 128]),
         Remedy("train.activation_checkpointing", ["auto"]),
         Remedy("train.sharding", ["auto"]),

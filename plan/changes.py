@@ -30,6 +30,7 @@ MAY_CHANGE = (
     "train.gate*",
     "train.sharding",
     "train.compile",
+    "train.cuda_graph",
     "train.micro_batch_tokens",
     "train.logit_chunk_tokens",
     "train.share_prefix",

@@ -10,6 +10,7 @@ from oneloop.engines.engine import engine_kind
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.precision import Precision
 from oneloop.models.shapes import Shapes
+from oneloop.plan.graphs import with_graphs
 from oneloop.plan.memory import DISTILL_TENSORS, GIB, Estimator, Hardware, Plan, this_machine
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime.errors import UserError
@@ -39,11 +40,13 @@ class Planner:
     def plan(self, specs: Sequence[PhaseSpec], hardware: Hardware | None = None) -> list[Plan]:
         """A plan for each phase. `hardware` is for trying more GPUs of the same kind."""
         hardware = hardware or self.hardware
-        plans = [_fastest(self._estimator(spec, hardware)) for spec in specs]
+        estimators = [self._estimator(spec, hardware) for spec in specs]
+        plans = list(map(_fastest, estimators))
         first = next((number for number, spec in enumerate(specs) if self.uses_vllm(spec)), None)
         if first is not None:
             _share_with_vllm(specs[first], plans[first:], hardware)
-        return plans
+        usable_memory = FILLED * hardware.memory
+        return [with_graphs(estimator, plan, usable_memory) for estimator, plan in zip(estimators, plans, strict=True)]
 
     def uses_vllm(self, spec: PhaseSpec) -> bool:
         """On other hardware than this machine, `rollout.engine: auto` finds vLLM."""
@@ -130,7 +133,9 @@ def _open_choices(estimator: Estimator) -> Iterator[Choices]:
         recomputed = [option is True for option in recomputed]
     for most, sharding, checkpointing, room in itertools.product(budgets, shardings, recomputed, rooms):
         least = min(usual, most) if train.micro_batch_tokens == "auto" else most
-        choices = Choices(sharding, checkpointing, least, most, *chunks(room))
+        # For an adapter, the host's work on each tensor outlasts the GPU's. Only AdamW needs no tensor's name or shape.
+        is_flat = bool(estimator.model.adapted) and sharding == "gathered" and train.optimizer == "adamw"
+        choices = replace(Choices(sharding, checkpointing, least, most, *chunks(room)), flat=is_flat)
         states = estimator.teacher_states(choices)
         yield replace(choices, teacher_batches=max(1, int(TEACHER_STATES * hardware.memory / (states or math.inf))))
 
@@ -172,6 +177,10 @@ def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None
             f"micro-batches of {' to '.join(budgets)} tokens",
             f"logit chunks of {choices.distill_chunk_tokens if spec.teacher else choices.chunk_tokens}",
         ]
+    if choices.replay_tokens:
+        parts.append(f"CUDA graphs for micro-batches of up to {choices.replay_tokens} tokens")
+    if choices.why_no_replay:
+        parts.append(f"no CUDA graphs ({choices.why_no_replay})")
     if vllm:
         cache = f"a cache of {vllm.cache_bytes / GIB:.1f} GiB" if vllm.cache_bytes else f"a share of {vllm.share:.2f}"
         parts.append(f"vLLM has {cache} and {'sleeps during the update' if vllm.sleeps else 'stays awake'}")

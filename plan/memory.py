@@ -66,6 +66,7 @@ class Plan:
     optimizer: float = 0.0
     teacher: float = 0.0  # with the KL reference
     reward_models: float = 0.0  # whole, and with room for a pass
+    graphs: float = 0.0  # what CUDA graphs keep from one step to the next
     gradients: float = 0.0  # this rank's shard
     gathered: float = 0.0  # whole weights and their gradients: of all layers, or of those at work
     activations: float = 0.0  # with a chunk of logits, and the teacher's states
@@ -81,7 +82,7 @@ class Plan:
 
     @property
     def resident(self) -> float:
-        held = self.weights + self.optimizer + self.teacher + self.reward_models + self.images.kept
+        held = self.weights + self.optimizer + self.teacher + self.reward_models + self.images.kept + self.graphs
         return self.hardware.overhead + held
 
     @property
@@ -173,7 +174,7 @@ class Estimator:
             result.teacher += (
                 frozen_tower(spec, spec.teacher.model, self.other, size) if spec.teacher and self.other else 0
             )
-            result.gathered, result.activations = self._gathered(choices), self._activations(choices)
+            result.gathered, result.activations = self.gathered(choices), self._activations(choices)
             if self.other and "teacher" in spec.objective.authors:
                 whole = size * self.other.total * (choices.sharding == "full")
                 result.teacher_writing = whole + self._built_in_cache(self.other)
@@ -185,7 +186,7 @@ class Estimator:
             result.samples = True
             (self._add_vllm if self.uses_vllm else self._add_built_in_engine)(result)
         if spec.images:
-            tokens = min(self._tokens(choices), self.groups * spec.prompt_limit)
+            tokens = min(self.micro_batch_tokens(choices), self.groups * spec.prompt_limit)
             result.images = image_bytes(spec, model, size, self.hardware.ranks, tokens, bool(choices.checkpointing))
             result.engine_weights += spec.samples * (result.images.sampling + self.uses_vllm * size * model.tower)
         return result
@@ -193,7 +194,7 @@ class Estimator:
     def teacher_states(self, choices: Choices) -> float:
         """Of one micro-batch."""
         passes = 0 if not self.spec.teacher else 2 if self.spec.teacher.kind == "trust_region" else 1
-        return passes * self._tokens(choices) * self.size * (self.other or self.model).width
+        return passes * self.micro_batch_tokens(choices) * self.size * (self.other or self.model).width
 
     def is_unwrapped(self, choices: Choices) -> bool:
         """One rank in fp32 computes with the weights that it stores."""
@@ -203,23 +204,27 @@ class Estimator:
         shared = self.spec.prompt_limit if self.spec.config.train.share_prefix else 0
         return shared + self.group * (self.row - shared)
 
-    def _tokens(self, choices: Choices) -> int:
+    def micro_batch_tokens(self, choices: Choices) -> int:
+        """Of the largest micro-batch."""
         return max(min(choices.budget(self.spec.prompt_limit), self.groups * self._per_group()), self.row)
 
-    def _gathered(self, choices: Choices) -> float:
+    def gathered(self, choices: Choices) -> float:
         model = self.model
         at_work = model.embeddings + 2 * model.largest_layer
         trained_at_work = at_work * model.trained / model.total
         if choices.sharding == "full":
             return self.size * at_work + 8 * trained_at_work
+        if choices.flat:  # all at once: as gathered and as cut, a pass's gradient, its fp32 sum and FSDP's copy of that
+            return (0 if self.is_unwrapped(choices) else 3 * self.size) * model.trained + 8 * model.trained
         if self.is_unwrapped(choices):
             return 4 * model.embeddings  # a micro-batch's gradient, before it is added
         # Gradients add up whole and in fp32. Each gives way to its shard as that is made.
         adding = 4 * (1 - 1 / self.shards) * model.trained + self.size * trained_at_work
         return self.size * model.trained + max(adding, 8 * trained_at_work)
 
-    def _activations(self, choices: Choices) -> float:
-        model, size, tokens, spec = self.model, self.size, self._tokens(choices), self.spec
+    def kept_by_layers(self, choices: Choices, tokens: int) -> float:
+        """The activations of a micro-batch of so many tokens, below the head."""
+        model, size, spec = self.model, self.size, self.spec
         # What a layer keeps for its backward pass: norms' inputs, the MLP's, and attention's, with norms on its heads.
         attention = (model.queries + model.keys) * (2 * size + model.has_head_norms * (4 + size))
         attention += 4 * model.queries * (size == 2 and not self.hardware.is_cuda)  # the CPU's output is in fp32
@@ -238,6 +243,10 @@ class Estimator:
         keys *= self.hardware.is_cuda or any(model.windows)  # the CPU gathers them only under a window
         if self.hardware.is_cuda and model.has_wide_heads:  # one such layer's scores, their softmax and its gradient
             keys += 3 * 4 * (model.queries // WIDEST_HEAD) * tokens * self.row
+        return kept + keys
+
+    def _activations(self, choices: Choices) -> float:
+        model, size, tokens, spec = self.model, self.size, self.micro_batch_tokens(choices), self.spec
         longest = self.row if "reference" in spec.objective.authors else self.behind_prompt
         completions = min(tokens, self.groups * self.group * longest)
         block = BLOCK_LOGITS["cuda" if self.hardware.is_cuda else "cpu"]
@@ -247,7 +256,7 @@ class Estimator:
             vocabulary = max(model.vocabulary, (self.other or model).vocabulary)
             logits = max(logits, 4 * DISTILL_TENSORS * min(choices.distill_chunk_tokens, completions) * vocabulary)
         batches = min(choices.teacher_batches, math.ceil(self.groups * self._per_group() / tokens))
-        return kept + keys + logits + batches * self.teacher_states(choices)
+        return self.kept_by_layers(choices, tokens) + logits + batches * self.teacher_states(choices)
 
     def _recurrent(self, layer: Recurrent, tokens: int) -> float:
         """What it keeps around its convolution and its gated norm, and what its scan keeps."""

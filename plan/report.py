@@ -149,6 +149,7 @@ def memory_table(plan: Plan) -> list[str]:
         "teacher and KL reference": plan.teacher,
         **({"reward models": plan.reward_models} if plan.reward_models else {}),
         **({"images: kept features": plan.images.kept} if has_images else {}),
+        **({"CUDA graphs": plan.graphs} if plan.graphs else {}),
         "overhead": plan.hardware.overhead,
         "update: gradients": plan.gradients,
         "update: gathered weights": plan.gathered,

@@ -17,6 +17,9 @@ class Choices:
     chunk_tokens: int = 512
     distill_chunk_tokens: int = 128  # also wherever else autograd holds whole distributions
     teacher_batches: int = 1  # micro-batches that the teacher reads in one turn
+    flat: bool = False  # whether the layers' trained weights are one tensor: see models/flat_weights.py
+    replay_tokens: int = 0  # micro-batches of up to so many tokens are replayed as CUDA graphs
+    why_no_replay: str = ""  # empty where nobody would expect graphs, as on a CPU
 
     def budget(self, prompt_tokens: int) -> int:
         """A small micro-batch grows with the prompts, so that long ones are still shared."""

@@ -254,6 +254,8 @@ class TrainConfig(Section):
     """Positions whose logits exist at once; a quarter as many in distillation. `auto`: as the memory plan says."""
     compile: bool = False
     """Compile each layer, and the work on a chunk of logits, with `torch.compile`."""
+    cuda_graph: bool | Literal["auto"] = "auto"
+    """Replay the forward and backward pass as CUDA graphs. `auto`: on a GPU, for small micro-batches, if they fit."""
     share_prefix: bool = True
     """Compute each prompt once per group. False gives the same gradient, more slowly."""
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oneloop import train
+from oneloop.models.optimizer import Optimizer
 from oneloop.runtime import ranks
 from oneloop.settings import yaml_text
 from oneloop.settings.load import merge
@@ -43,18 +43,20 @@ def reward(name):
 
 
 def record_gradients(folder):
-    """Save the whole gradient that each optimizer step is about to apply."""
-    numbers = itertools.count(1)
+    """Save the whole gradient that each optimizer step is about to apply. The result undoes that when it is left."""
+    numbers, step = itertools.count(1), Optimizer.step
 
-    def hook(optimizer, *_):
-        (group,) = optimizer.param_groups
-        pairs = zip(group["param_names"], group["params"], strict=True)
-        gradient = {name: ranks.whole(weight.grad) for name, weight in pairs}
+    def record_and_step(optimizer):
+        gradient = {name: ranks.whole(shard).cpu().clone() for name, shard in optimizer._network.gradients().items()}
         path = folder / f"gradient-{next(numbers)}.pt"
         if torch.distributed.get_rank() == 0:
             torch.save(gradient, path)
+        step(optimizer)
 
-    return register_optimizer_step_pre_hook(hook)
+    Optimizer.step = record_and_step
+    undo = contextlib.ExitStack()
+    undo.callback(setattr, Optimizer, "step", step)
+    return undo
 
 
 class Trial:

@@ -1,0 +1,131 @@
+"""The decoder layers' trained weights as one flat tensor, so that FSDP and AdamW handle one tensor and not hundreds.
+
+Row r of the flat tensor is what rank r would hold if FSDP sharded each weight by itself, end to end. So FSDP shards
+the flat tensor by rows, and each weight's usual shard is a view of this rank's row. Between passes the model's
+parameters are those views, and checkpoints, exports and syncs find them under their names. During a pass they are
+cut from the gathered flat tensor, and autograd carries their gradients back to it.
+
+Shapes: R ranks that share a copy, S elements in a rank's shard, L weights of one shape.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from oneloop.runtime import ranks
+
+ALIGNMENT = 128  # elements. Stacks whose size is a multiple of it come first, so that odd ones do not shift them.
+
+
+class ParameterSlots:
+    """The places where a model holds the named parameters. A tied parameter has several."""
+
+    def __init__(self, model: nn.Module, names: Collection[str]) -> None:
+        name_of = {model.get_parameter(name): name for name in names}
+        self._slots: list[tuple[dict[str, Any], str, str]] = [
+            (module._parameters, attribute, name_of[weight])
+            for module in model.modules()
+            for attribute, weight in module.named_parameters(recurse=False)
+            if weight in name_of
+        ]
+
+    def read(self) -> dict[str, Tensor]:
+        return {name: parameters[attribute] for parameters, attribute, name in self._slots}
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        """As `torch.func.functional_call` does, past the module's check that each is an nn.Parameter."""
+        for parameters, attribute, name in self._slots:
+            parameters[attribute] = tensors[name]
+
+
+class Stack(NamedTuple):
+    """Weights of one shape. They lie side by side, so that one copy moves them all."""
+
+    names: list[str]
+    shape: torch.Size
+    shard_shape: tuple[int, ...]  # padded, where the ranks do not divide the rows
+
+    @property
+    def shard_size(self) -> int:
+        return len(self.names) * math.prod(self.shard_shape)
+
+
+class FlatWeights(nn.Module):
+    def __init__(self, model: nn.Module, names: Collection[str], shards: int) -> None:
+        """Takes over the named parameters of a model on the meta device. They stay empty until `lend_to_model`."""
+        super().__init__()
+        names_by_shape = defaultdict(list)
+        for name in names:
+            names_by_shape[model.get_parameter(name).shape].append(name)
+            model.get_parameter(name).data = torch.empty(0, device="meta")
+        self.stacks = [
+            Stack(members, shape, (math.ceil(shape[0] / shards), *shape[1:]))
+            for shape, members in names_by_shape.items()
+        ]
+        self.stacks.sort(key=lambda stack: -math.gcd(math.prod(stack.shard_shape), ALIGNMENT))
+        self.weight = nn.Parameter(torch.empty(shards, sum(stack.shard_size for stack in self.stacks), device="meta"))
+        self.names, self._slots = frozenset(names), ParameterSlots(model, names)
+        self._sharded: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def lend_to_model(self) -> None:
+        """Make the model's parameters views of the flat tensor, once that is sharded and has memory."""
+        ranks.local(self.weight).zero_()  # nothing else ever writes the padding
+        self._sharded = {name: nn.Parameter(view) for name, view in self.shards_by_name(self.weight).items()}
+        self._slots.write(self._sharded)
+
+    def shards_by_name(self, sharded: Tensor) -> dict[str, Tensor]:
+        """Views of a tensor that is laid out and sharded as `self.weight` is, such as its gradient."""
+        shards_S = ranks.local(sharded.detach())[0]
+        shard_number = sharded.device_mesh.get_coordinate()[-1] if isinstance(sharded, DTensor) else 0  # type: ignore[index]
+        views = {}
+        for stack, part in zip(self.stacks, shards_S.split([stack.shard_size for stack in self.stacks]), strict=True):
+            rows_left = max(0, stack.shape[0] - shard_number * stack.shard_shape[0])
+            for name, padded in zip(stack.names, part.view(-1, *stack.shard_shape), strict=True):
+                views[name] = _sharded_like(sharded, padded[:rows_left], stack.shape)
+        return views
+
+    def whole_stacks(self, flat_RS: Tensor) -> Iterator[tuple[Stack, Tensor]]:
+        """Each stack with its whole weights, [L, *shape], out of the gathered flat tensor."""
+        parts = flat_RS.split([stack.shard_size for stack in self.stacks], dim=1)
+        for stack, part in zip(self.stacks, parts, strict=True):
+            by_rank = part.unflatten(1, (-1, *stack.shard_shape))
+            padded = by_rank.transpose(0, 1).flatten(1, 2).contiguous()
+            yield stack, padded if padded.shape[1] == stack.shape[0] else padded[:, : stack.shape[0]]
+
+    @contextmanager
+    def unflattened(self) -> Iterator[None]:
+        """Give the model whole weights for a pass, during which FSDP must hold `self.weight` gathered.
+
+        With gradient they stay until the backward pass is over, since it may compute layers again.
+        """
+        flat_RS, whole = self.weight.view_as(self.weight), dict[str, Tensor]()
+        for stack, weights in self.whole_stacks(flat_RS):
+            whole.update(zip(stack.names, weights.unbind(), strict=True))
+        self._slots.write(whole)
+        try:
+            yield
+        except BaseException:
+            self.put_shards_back()
+            raise
+        if torch.is_grad_enabled():
+            flat_RS.register_hook(lambda gradient: self.put_shards_back())
+        else:
+            self.put_shards_back()
+
+    def put_shards_back(self) -> None:
+        self._slots.write(self._sharded)
+
+
+def _sharded_like(flat: Tensor, shard: Tensor, shape: torch.Size) -> Tensor:
+    """A DTensor of this whole shape on the mesh of `flat`. Without FSDP the shard is the whole."""
+    if not isinstance(flat, DTensor):
+        return shard
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(shard, flat.device_mesh, flat.placements, shape=shape, stride=stride)
