@@ -161,7 +161,7 @@ class VllmEngine(Engine):
             if self.loads.lost_some:  # only ever in the first sync, and on all ranks alike
                 self._reload(weights())
         if slot:
-            slot.load(network, self.bucket_bytes)
+            slot.load(network, self.bucket_bytes, is_new_base=self.holds_base is not network.spec)
         self.holds_base = network.spec if slot else None
 
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:

@@ -6,9 +6,10 @@ from typing import Any, get_args
 
 import torch
 
+from oneloop.engines.staged_adapter import Factors, StagedAdapter
 from oneloop.engines.vllm_reload import has_own_loader
 from oneloop.models import lora
-from oneloop.models.network import Network
+from oneloop.models.network import FLAT, Network
 from oneloop.models.shapes import Shapes
 from oneloop.models.whole_weights import adapter_weights
 from oneloop.runtime.errors import UserError, brief
@@ -70,6 +71,7 @@ class AdapterSlot:
         self.mapper = mapper and mapper.get_rename_mapper()
         # vLLM looks for the folder only if it lacks the adapter. A relative path would be taken for a hub name.
         self.request = LoRARequest("oneloop", ADAPTER_ID, "/dev/null/adapter")
+        self.staged: StagedAdapter | None = None
 
     def unserved(self, shapes: Shapes) -> list[str]:
         """The adapted layers that vLLM has no place for, or would get wrong. It says neither."""
@@ -81,14 +83,25 @@ class AdapterSlot:
                 served.update(self.manager.packed_modules.get(name, [name]))  # a fused layer takes them only in parts
         return [layer for layer in shapes.adapted if self._renamed(layer) not in served]
 
-    def load(self, network: Network, bucket_bytes: int) -> None:
-        """Collective."""
+    def load(self, network: Network, bucket_bytes: int, is_new_base: bool) -> None:
+        """With a new base, the network or vLLM's memory may be others than at the last call. Collective."""
+        if list(network.trained()) != [FLAT]:
+            whole = dict(adapter_weights(network.model, bucket_bytes))
+            self._activate(
+                {layer: lora.factors(network.model, layer, whole) for layer in network.shapes.adapted}, network
+            )
+            return
+        if is_new_base or self.staged is None:
+            self.staged = StagedAdapter(network)
+        self.staged.sync(network, lambda factors: self._activate(factors, network))
+
+    def _activate(self, factors: Factors, network: Network) -> None:
         from vllm.lora.lora_model import LoRAModel
         from vllm.lora.lora_weights import LoRALayerWeights
 
-        whole, layers = dict(adapter_weights(network.model, bucket_bytes)), {}
-        for layer in network.shapes.adapted:
-            a, b = (factor.to(network.dtype) for factor in lora.factors(network.model, layer, whole))
+        layers = {}
+        for layer, pair in factors.items():
+            a, b = (factor.to(network.dtype) for factor in pair)
             layers[self._renamed(layer)] = LoRALayerWeights(self._renamed(layer), len(a), len(a), a, b)  # at scale 1
         with torch.inference_mode():
             self.manager.remove_adapter(ADAPTER_ID)
