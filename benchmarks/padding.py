@@ -1,0 +1,95 @@
+"""How much the fixed shapes of CUDA graphs pad the packs of configs/run.yaml, over 200 steps of each phase on 8 GPUs.
+
+Prompts and references are the recipe's, in SmolLM2's tokens, and the real schedule deals them out. No model samples.
+GRPO's completions are drawn in two ways:
+
+- "at the limit": all differ and have 24 tokens, as those of an untrained model do.
+- "learning": each is the reference or has a digit wrong. The chance of a wrong one falls from 50% to 5%, so ever more
+  groups have equal rewards and are not trained on, and the packs shrink to a third.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from oneloop.models.fixed_shapes import PackSize, Sizes
+from oneloop.models.packing import pack
+from oneloop.models.schedule import schedule
+from oneloop.plan.choosing import MICRO_BATCHES
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.prepare import prepare_run
+from oneloop.records import Pair
+from oneloop.settings.load import load_run
+
+from .runs import ROOT
+from .workloads import MODEL
+
+STEPS, RANKS, BUDGET = 200, 8, MICRO_BATCHES[0]
+Draw = Callable[[Pair, float, random.Random], list[Pair]]  # an example's rows, when this share of the phase is over
+
+
+class Padding(NamedTuple):
+    mean_tokens: float  # of a pack
+    share: float  # padding over real tokens
+    most_sizes: int  # on any rank
+    eager_share: float  # of the packs, which no size held
+
+
+def reference(example: Pair, progress: float, generator: random.Random) -> list[Pair]:
+    return [example]
+
+
+def at_the_limit(example: Pair, progress: float, generator: random.Random) -> list[Pair]:
+    return [(example[0], generator.choices(range(1000), k=24)) for _ in range(8)]
+
+
+def learning(example: Pair, progress: float, generator: random.Random) -> list[Pair]:
+    (prompt, right), chance = example, 0.5 - 0.45 * progress
+    completions = [list(right) for _ in range(8)]
+    for completion in completions:
+        if generator.random() < chance:
+            completion[len(right) // 2] = generator.randrange(9)
+    is_equal = all(completion == right for completion in completions)
+    return [] if is_equal else [(prompt, completion) for completion in completions]
+
+
+def measure(examples: Sequence[Pair], prompts_per_step: int, draw: Draw, steps: int = STEPS) -> Padding:
+    generator, sizes_by_rank = random.Random(0), [Sizes(BUDGET) for _ in range(RANKS)]
+    tokens, padded, eager = list[int](), 0, 0
+    for step in range(steps):
+        drawn = generator.sample(examples, prompts_per_step)
+        rows = [row for example in drawn for row in draw(example, step / steps, generator)]
+        for one_round in schedule(rows, RANKS, BUDGET, share_prefix=True, padded=False):
+            for sizes, numbers in zip(sizes_by_rank, one_round, strict=True):
+                if numbers:
+                    needed = PackSize.of(pack([rows[number] for number in numbers], True, torch.device("cpu")))
+                    size = sizes.choose(needed)
+                    tokens.append(needed.tokens)
+                    padded += (size or needed).tokens
+                    eager += size is None
+    most_sizes = max(len(sizes.known) for sizes in sizes_by_rank)
+    return Padding(sum(tokens) / len(tokens), padded / sum(tokens) - 1, most_sizes, eager / len(tokens))
+
+
+def tokenized(spec: PhaseSpec) -> Iterator[Pair]:
+    for example in spec.train_examples:
+        assert example.reference
+        prompt, target = spec.chat.encode_target(*spec.chat.target(example.prompt, example, example.reference))
+        yield list(prompt), list(target)
+
+
+def main() -> None:
+    overrides = [f"model.path={MODEL}", "task.train_puzzles=200", "task.eval_puzzles=2"]
+    print("| Phase | Completions | Tokens in a pack | Padding | Sizes | Eager packs |\n|---|---|---|---|---|---|")
+    for spec in prepare_run(load_run(ROOT / "configs/run.yaml", overrides)):
+        examples = list(tokenized(spec))
+        for draw in [reference] if spec.config.objective.name == "sft" else [at_the_limit, learning]:
+            result = measure(examples, spec.config.train.prompts_per_step, draw)
+            figures = f"{result.mean_tokens:,.0f} | {result.share:.1%} | {result.most_sizes} | {result.eager_share:.1%}"
+            print(f"| {spec.config.phase} | {draw.__name__.replace('_', ' ')} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
