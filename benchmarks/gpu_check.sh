@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The first run on a GPU, in under 8 minutes: correctness, speed and memory, in one report. Needs no network.
+# The first run on a GPU: correctness, speed beside TRL, and memory, in one report. Needs no network. See --help.
 # Uses $PYTHON, else the checkout's environment, else python3. --cpu rehearses it with small models.
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -22,7 +22,7 @@ from oneloop.runtime.failure import run_ranks
 from oneloop.runtime.metrics import MetricSums
 from oneloop.settings.load import load_run
 
-Result = tuple[Tensor, dict[str, Tensor]]  # the log-probabilities, and the gradient of their mean
+Result = tuple[Tensor, dict[str, Tensor]]  # the log-probabilities, and the gradient of their sum
 
 
 def stock(folder: str, rows: list[Row], vocabulary: int, dtype: torch.dtype, attention: str) -> Result:
@@ -54,14 +54,16 @@ def main() -> int:
     rows = [Row(Sample(Example(""), "", *pair, "")) for pair in pairs]
 
     network = load_network(spec.model, spec.config, plan_memory(spec).choices)
-    learner, own = Learner(network, spec.config, 1.0, (), None), dict[int, Tensor]()
+    learner = Learner(network, spec.config, 1.0, (), None)
+    local_logps: dict[int, Tensor] = {}  # by the row's number
     learner.optimizer.parts.clear()
     for batch in learner.one_by_one(learner.micro_batches(rows)):
         logp = batch.forward(MetricSums()).logp
-        (logp.sum() * ranks.world_size() * bool(batch.rows)).backward()
+        scale = ranks.world_size() if batch.rows else 0  # FSDP averages, and a rank without rows forwards a filler
+        (scale * logp.sum()).backward()
         parts = logp.detach().cpu().split([row.sample.length for row in batch.rows] or [1])
-        own |= dict(zip(map(rows.index, batch.rows), parts, strict=False))
-    by_row = {number: part for table in ranks.all_gather(own) for number, part in table.items()}
+        local_logps |= dict(zip(map(rows.index, batch.rows), parts, strict=False))
+    by_row = {number: part for table in ranks.all_gather(local_logps) for number, part in table.items()}
     gradients = {name: ranks.whole(weight.grad) for name, weight in network.trained().items()}
     ours = torch.cat([by_row[number] for number in range(len(rows))]).to(network.device), gradients
 

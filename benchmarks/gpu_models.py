@@ -38,6 +38,7 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "wide heads": ("gemma4_text", (4, 512, 1536, 8, 2), WINDOWS | {"hidden_size_per_layer_input": 0}),
 }
 SMALL = (2, 64, 128, 2, 1)
+SMALL_VOCABULARY = 4096  # so that few samples end early, and two trainers sample about equally many tokens
 PADDING_ROWS = 271  # as in Qwen's heads
 
 
@@ -45,7 +46,8 @@ PADDING_ROWS = 271  # as in Qwen's heads
 def model_folder(name: str, small: bool) -> Path:
     kind, sizes, settings = MODELS[name]
     settings = {"vocab_size": 1024} | settings | dict(zip(SIZES, SMALL if small else sizes, strict=True))
-    settings |= {"vocab_size": 1024, "head_dim": 32} if small else {}
+    if small:
+        settings |= {"vocab_size": SMALL_VOCABULARY, "head_dim": 32}
     if "layer_types" in settings:
         settings["num_hidden_layers"] = len(settings["layer_types"])
     folder, tokenizer = FOLDER / "models" / name.replace(" ", "-"), byte_tokenizer([])
@@ -73,6 +75,7 @@ def model_folder(name: str, small: bool) -> Path:
     return folder
 
 
+@functools.cache  # a second call would write the file while another check reads it
 def rows_file(prompts: int, prompt: int, completion: int) -> Path:
     """Lengths are in tokens. The prompts have their first third in common."""
     rng = random.Random(0)
@@ -82,5 +85,5 @@ def rows_file(prompts: int, prompt: int, completion: int) -> Path:
 
     start = text(prompt // 3)
     texts = [start + text(prompt - len(start) - 2) for _ in range(prompts)]  # the template adds two
-    rows = [{"prompt": own, "completion": text(completion - 1)} for own in texts]
+    rows = [{"prompt": content, "completion": text(completion - 1)} for content in texts]
     return write_rows(f"gpu/rows-{prompts}-{prompt}-{completion}.jsonl", rows)
