@@ -47,7 +47,8 @@ class RecordedGraphs(TorchDispatchMode):
         self._steps: list[Callable[[], None]] | None = None  # of the capture that is under way
 
     def warm_up(self, work: Callable[[], None]) -> None:
-        """Nothing on the CPU needs it."""
+        """As on a GPU, this is where layers compile. A capture here then records their operators uncompiled."""
+        work()
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Returns the call that replays the work, and the work's result, which each replay overwrites."""

@@ -13,7 +13,8 @@ from oneloop.plan.memory import GIB, Hardware
 from oneloop.plan.prepare import prepare_run
 from oneloop.runtime import ranks
 from oneloop.settings.load import load_run
-from tests.support import plain
+from tests.support import flash_on_cpu, on_gpu, plain
+from tests.support.models import write_model
 from tests.support.networks import network_of
 from tests.support.packs import flat, random_episodes, random_pairs
 from tests.support.ranks import ROOT, in_group
@@ -63,6 +64,17 @@ def test_one_capture_gives_the_plain_gradient_on_twenty_other_packs(trial, tiny,
     """With an adapter, and with full weights whose head is the embedding."""
     cases = [(trial(REPLAYED, model=own or tiny()).config, tiny(), own) for own in (adapter, None)]
     in_group(twenty_packs_with_each, cases, world=world)
+
+
+def test_padding_is_sound_under_torchs_varlen_attn(trial, tmp_path):
+    """With a sliding window. The kernel's stand-in gives NaN wherever FlashAttention would write nothing."""
+    on_gpu.skip_in_gpu_suite("FlashAttention needs bf16")
+    folder = write_model(tmp_path / "model", "gemma2", attn_logit_softcapping=None)
+    run = trial(NO_EXPORT, REPLAYED, {"train": {"attention": "varlen", "micro_batch_tokens": 90}}, model=folder)
+    run.run(setup=[flash_on_cpu.install])
+    assert "attention varlen" in run.output and run.metrics()[0]["perf/replayed_share"] == 1
+    model = plain.load(run.model)
+    assert plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, run.samples()))) < 1e-4
 
 
 def read_a_value():

@@ -30,6 +30,7 @@ FILES = (
     "test_objectives.py",
     "test_optimizers.py",
     "test_recompute.py",
+    "test_replay.py",
     "test_reward_model.py",
 )
 BIT_FOR_BIT = (

@@ -217,8 +217,12 @@ def test_a_model_that_vllm_cannot_adapt_is_merged_and_the_run_says_so(trial, tmp
 
 
 def test_tensor_parallelism_in_one_run_after_another(trial, tiny):
-    """Whatever the first leaves on the machine must not stop the second, which has an adapter."""
+    """Whatever the first leaves on the machine must not stop the second, which has an adapter.
+
+    Both have flat weights, and the adapter's second sync repeats the copies that vLLM made in the first.
+    """
     for lora in (None, {"rank": 4}):
-        settings = {"train": {"steps": 2}, "rollout": {"vllm": {"tensor_parallel": 2}}, "model": {"lora": lora}}
-        run = trial(VLLM, settings, model=tiny("wide"))
+        settings = {"train": {"steps": 2, "cuda_graph": True}, "rollout": {"vllm": {"tensor_parallel": 2}}}
+        run = trial(VLLM, settings, {"model": {"lora": lora}}, model=tiny("wide"))
         assert max(gaps(run.run(world=2, env=EAGER))) < 1e-3
+        assert "slower way" not in run.output and run.metrics()[-1]["perf/replayed_share"] == 1
