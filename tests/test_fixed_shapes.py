@@ -1,5 +1,6 @@
 """Seeded properties of padded packs, and the few sizes that a phase takes."""
 
+import itertools
 import random
 
 import numpy as np
@@ -22,7 +23,7 @@ def random_packs(count, seed=0):
 
 def test_all_padding_lies_inside_segments_that_flash_attention_takes():
     packs, held = random_packs(150), 0
-    for first, rows in zip(packs, packs[1:], strict=False):
+    for first, rows in itertools.pairwise(packs):
         size = PackSize.of(first).with_room(1.0)
         assert size.holds(PackSize.of(first))
         held += size.holds(PackSize.of(rows))

@@ -137,9 +137,8 @@ def test_larger_runs_give_up_speed_step_by_step_and_a_key_overrides_each_choice(
         "train={sharding: full, activation_checkpointing: selective, micro_batch_tokens: 99, logit_chunk_tokens: 40}"
     )
     forced = plan("1.5b", train, "rollout.vllm={sleep: true, gpu_memory_utilization: 0.5}")
-    assert forced.choices == Choices("full", "selective", 99, 99, 40, 10) and forced.vllm == VllmChoices(
-        0.5, None, True
-    )
+    expected = Choices("full", "selective", 99, 99, 40, 10, why_no_replay="the weights are fully sharded")
+    assert forced.choices == expected and forced.vllm == VllmChoices(0.5, None, True)
 
 
 def test_the_plan_counts_shared_agents_and_a_teacher_that_writes(trial, large):
@@ -256,7 +255,10 @@ def measure_update(file, overrides):
     changes = sorted((e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.nbytes())
 
     def size(tensors):
-        return sum(ranks.local(tensor).nbytes for tensor in tensors)
+        """Views of a flat tensor count once."""
+        return sum(
+            storage.nbytes() for storage in {ranks.local(tensor.detach()).untyped_storage() for tensor in tensors}
+        )
 
     held = {
         "weights": size(learner.network.parameters()),
