@@ -76,8 +76,8 @@ def measure(examples: Sequence[Pair], prompts_per_step: int, draw: Draw, steps: 
 def tokenized(spec: PhaseSpec) -> Iterator[Pair]:
     for example in spec.train_examples:
         assert example.reference
-        prompt, target = spec.chat.encode_target(*spec.chat.target(example.prompt, example, example.reference))
-        yield list(prompt), list(target)
+        prompt_text, target = spec.chat.target(example.prompt, example, example.reference)
+        yield spec.chat.control.encode(prompt_text), spec.chat.encode_target(prompt_text, target)
 
 
 def main() -> None:

@@ -35,7 +35,7 @@ class LocalChatConfig(_LocalModel):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=lambda: {"enable_thinking": False})
     """Arguments of the chat template. The judge's arms take the training run's instead."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 on CUDA."""
+    """`auto` chooses as it does for `train.precision`."""
     batch_tokens: PositiveInt = 16384
     """Prompt tokens per forward pass. A memory knob."""
 
