@@ -141,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser.add_argument("--gpus-per-node", type=int, metavar="N", help="with --dry-run: in each node (default 8)")
     args = parser.parse_intermixed_args(argv)
     given = [value for value in (args.gpus, args.gpu_memory, args.gpus_per_node) if value is not None]
-    if given and not (args.dry_run and min(given) > 0):
+    if given and not (args.dry_run and all(0 < value < math.inf for value in given)):
         parser.error("--gpus, --gpu-memory and --gpus-per-node take a positive number, and go with --dry-run")
     gpus, per_node = args.gpus or args.gpus_per_node or 1, args.gpus_per_node or USUAL_NODE
     hardware = Hardware((args.gpu_memory or 80) * GIB, gpus, ranks_per_node=per_node) if given else None

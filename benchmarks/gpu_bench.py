@@ -329,6 +329,8 @@ def _describe_run(lines: Sequence[Mapping[str, Any]], output: str, planned_gib: 
     if "perf/replayed_share" in lines[-1]:
         parts.append(f"{fmean(line['perf/replayed_share'] for line in lines):.0%} of micro-batches replayed")
     parts.append(f"peak {lines[-1]['perf/peak_memory_gib']:.1f} GiB, planned {planned_gib:.1f}")
+    if "perf/reserved_memory_gib" in lines[-1]:
+        parts.append(f"{lines[-1]['perf/reserved_memory_gib']:.1f} GiB reserved, which includes any CUDA graphs")
     parts += re.findall(r"\| (attention [^|]*) \|", output)
     parts += [choices.replace(" |", ",") for choices in re.findall(r"^plan: (.*)", output, re.MULTILINE)]
     return "; ".join(parts)

@@ -8,6 +8,7 @@ Shapes: N tokens, K gathered keys, S segments. All three include the padding.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,9 +19,9 @@ from oneloop.models import varlen
 from oneloop.models.packing import Pack, places
 from oneloop.models.varlen import Rule
 
-MOST_SIZES = 4  # in a phase, on each rank
+MOST_SIZES = 4  # at a time, on each rank
 HEADROOM = 1.04  # a new size's tokens, over those of the pack that calls for it
-LAST_HEADROOM = 1.25  # the last size has to serve all later packs that outgrow the others
+LAST_HEADROOM = 1.25  # once the sizes are used up, growing packs should seldom call for another
 WORTH_A_SIZE = 1.3  # a pack that would be padded to more than so many times its tokens gets a smaller size
 TOKEN_MULTIPLE = 64  # a tile of the matmuls
 
@@ -52,25 +53,31 @@ class PackSize(NamedTuple):
         return can_spread and pack.longest <= self.longest
 
 
+def smallest_for(pack: PackSize, sizes: Iterable[PackSize]) -> PackSize | None:
+    return min((size for size in sizes if size.holds(pack)), default=None)
+
+
 class Sizes:
     """The sizes of a phase. They follow the packs as those come, since nobody knows how long samples will be."""
 
     def __init__(self, most_tokens: int) -> None:
         self.most_tokens, self.known = most_tokens, list[PackSize]()
 
-    def smallest_for(self, pack: PackSize) -> PackSize | None:
-        return min((size for size in self.known if size.holds(pack)), default=None)
-
     def choose(self, pack: PackSize) -> PackSize | None:
         """A known size if it wastes little, or else a new one. None if the pack cannot have a size."""
-        best = self.smallest_for(pack)
-        if pack.tokens > self.most_tokens or pack.keys > varlen.KEYS_PER_CALL or len(self.known) == MOST_SIZES:
+        best = smallest_for(pack, self.known)
+        if pack.tokens > self.most_tokens or pack.keys > varlen.KEYS_PER_CALL:
             return best
-        is_last = len(self.known) == MOST_SIZES - 1
+        is_last = len(self.known) >= MOST_SIZES - 1
         headroom = min(LAST_HEADROOM if is_last else HEADROOM, self.most_tokens / pack.tokens)
         new = pack.with_room(headroom)
         if best and (is_last or best.tokens <= max(new.tokens, WORTH_A_SIZE * pack.tokens)):
             return best
+        if len(self.known) == MOST_SIZES:
+            # Only a larger size replaces another, so that packs of many shapes cannot cause captures without end.
+            if new.tokens <= max(self.known).tokens:
+                return None
+            self.known.remove(min(self.known))
         self.known.append(new)
         return new
 

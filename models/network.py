@@ -141,8 +141,9 @@ class Network(nn.Module):
     def _packed(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
         rows = pack(ids or [FILLER], self.share_prefix, self.device)
         replay = None if routing or self._is_adapter_off else self.replay
-        size = replay.size_for(rows) if replay else None
-        if ids and torch.is_grad_enabled():
+        is_training = bool(ids) and torch.is_grad_enabled()
+        size = replay.size_for(rows, may_capture=is_training) if replay else None
+        if is_training:
             skips = self.skips_inner and not routing and not size and can_skip(rows)
             self._count(rows.positions, rows.positions[rows.is_picked_N | (not skips)], len(rows.picks_T))
             if size:

@@ -12,10 +12,11 @@ Shapes: N padded tokens, T completion tokens, W model width.
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from tqdm import tqdm
 
 from oneloop.models import parts, varlen
 from oneloop.models.attn_backend import TOLERANCE, probe_rows
-from oneloop.models.fixed_shapes import HEADROOM, OverPadded, PackSize, Padded, Sizes, pad
+from oneloop.models.fixed_shapes import HEADROOM, OverPadded, PackSize, Padded, Sizes, pad, smallest_for
 from oneloop.models.flat_weights import ParameterSlots
 from oneloop.models.network import FLAT, Network
 from oneloop.models.packing import Pack, pack
@@ -33,15 +34,18 @@ from oneloop.runtime.device import upload
 from oneloop.runtime.errors import brief
 
 T = TypeVar("T")
+# Reasons for running without graphs. The plan foresees them where it can.
+ON_PADDED_ROWS = "the stock model on padded rows has no fixed shapes"
+WITHOUT_FLASH = "without FlashAttention, a pass of fixed shapes would score every key"
 
 
 def start_replay(network: Network, is_forced: bool) -> None:
     """Set `network.replay` if a trial graph gives the eager gradient on all ranks. Or else note why not. Collective."""
     replay = None
     if network.attn_backend == "padded":
-        flaw: str | None = "the stock model on padded rows has no fixed shapes"
+        flaw: str | None = ON_PADDED_ROWS
     elif (network.attn_backend == "sdpa" or network.shapes.has_wide_heads) and not is_forced:
-        flaw = "without FlashAttention, a pass of fixed shapes would score every key"
+        flaw = WITHOUT_FLASH
     else:
         replay, rows = Replay(network), pack(probe_rows(network), True, network.device)
         trial = functools.partial(replay.capture, rows, PackSize.of(rows).with_room(HEADROOM))
@@ -53,7 +57,8 @@ def start_replay(network: Network, is_forced: bool) -> None:
         network.replay = replay
 
 
-class Graphs(NamedTuple):
+@dataclass(frozen=True)
+class Graphs:
     """Those of one size, with the tensors that they read and write."""
 
     inputs: Padded
@@ -80,13 +85,12 @@ class Replay:
         self._has_failed = False
         self.forward_passes = 0
 
-    def size_for(self, rows: Pack) -> PackSize | None:
-        """The size whose graphs serve this pack, or None if it has to run eagerly. Only training captures."""
+    def size_for(self, rows: Pack, may_capture: bool) -> PackSize | None:
+        """The size whose graphs serve this pack, or None if it has to run eagerly."""
         if self._has_failed:
             return None
-        if not torch.is_grad_enabled():
-            size = self.sizes.smallest_for(PackSize.of(rows))
-            return size if size in self._graphs else None
+        if not may_capture:
+            return smallest_for(PackSize.of(rows), self._graphs)
         size = self.sizes.choose(PackSize.of(rows))
         flaw = self.capture(rows, size) if size and size not in self._graphs else None
         if flaw:
@@ -102,16 +106,24 @@ class Replay:
 
     @torch.enable_grad()
     def capture(self, rows: Pack, size: PackSize) -> str | None:
-        """Capture the graphs of a size, and try them on this pack. Returns what is wrong with them."""
+        """Capture the graphs of a size, and try them on this pack. Returns what is wrong with them.
+
+        The states are held to the usual pass. The gradient is held to an eager pass over the same padding, since in
+        bf16 other shapes alone move a pretrained model's gradient by 5%, which is too near the limit.
+        """
         if self._graphs and size.tokens > max(self._graphs).tokens:
             self.drop_graphs()  # smaller graphs fit into a larger one's memory, but only if they are captured after it
         weights = {name: weight.detach().requires_grad_() for name, weight in self._slots.read().items()}
         leaves = list(weights.values())
         try:
             with self._using(weights):
-                expected = _states_and_gradients(self.network.picked_states(rows), leaves)
+                with torch.no_grad():
+                    usual_states_TW = self.network.picked_states(rows)
+                padded_states_NW = fixed_pass(self.network, self._uploaded(rows, size), size.longest)
+                expected = [usual_states_TW, *_gradients(padded_states_NW.index_select(0, rows.picks_T), leaves)]
             self._graphs[size] = self._capture_on_padding(size, leaves)
-            actual = _states_and_gradients(self._replay(rows, size, leaves), leaves)
+            states_TW = self._replay(rows, size, leaves)
+            actual = [states_TW.detach(), *_gradients(states_TW, leaves)]
             distance = float(torch.stack(list(map(_relative, actual, expected))).max())
         except Exception as error:
             assert self.network.flat
@@ -128,7 +140,7 @@ class Replay:
     def _capture_on_padding(self, size: PackSize, weights: Sequence[Tensor]) -> Graphs:
         device = self.network.device
         self._recorder = self._recorder or (CudaGraphs() if device.type == "cuda" else RecordedGraphs())
-        inputs = Padded(*(upload(array, device) for array in pad(None, size)))
+        inputs = self._uploaded(None, size)
         self.load_weights(weights)
 
         def forward() -> tuple[Tensor, list[Tensor]]:
@@ -158,9 +170,12 @@ class Replay:
 
     def _replay(self, rows: Pack, size: PackSize, weights: Sequence[Tensor]) -> Tensor:
         graphs = self._graphs[size]
-        for tensor, array in zip(graphs.inputs, pad(rows, size), strict=True):
-            tensor.copy_(upload(array, self.network.device))
+        for graphs_input, tensor in zip(graphs.inputs, self._uploaded(rows, size), strict=True):
+            graphs_input.copy_(tensor)
         return _Replayed.apply(self, graphs, *weights).index_select(0, rows.picks_T)
+
+    def _uploaded(self, rows: Pack | None, size: PackSize) -> Padded:
+        return Padded(*(upload(array, self.network.device) for array in pad(rows, size)))
 
     @torch.no_grad()
     def load_weights(self, weights: Sequence[Tensor]) -> None:
@@ -187,34 +202,42 @@ def fixed_pass(network: Network, inputs: Padded, longest: int) -> Tensor:
 
 
 class _Replayed(torch.autograd.Function):
-    """The two graphs as one node of autograd, from the gathered weights to the final states."""
+    """The two graphs as one node of autograd, from the gathered weights to the final states.
+
+    It holds them weakly. Or a loss that a user's code keeps would keep all of their memory, also beyond the phase.
+    """
 
     @staticmethod
     def forward(ctx: Any, replay: Replay, graphs: Graphs, *weights: Tensor) -> Tensor:
         replay.load_weights(weights)
         graphs.forward()
         replay.forward_passes += 1
-        ctx.replay, ctx.graphs, ctx.number = replay, graphs, replay.forward_passes
+        ctx.replay, ctx.graphs, ctx.number = weakref.ref(replay), weakref.ref(graphs), replay.forward_passes
         return graphs.states_NW.detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.number != ctx.replay.forward_passes:
+        replay, graphs = ctx.replay(), ctx.graphs()
+        if replay is None or graphs is None or ctx.number != replay.forward_passes:
             raise RuntimeError(
                 "A CUDA graph keeps one pass's activations for one backward pass, and these are gone. "
                 "Call backward once, before the model's next pass, or set train.cuda_graph=false."
             )
         ctx.number = None
-        ctx.graphs.states_gradient_NW.copy_(gradients[0])
-        ctx.graphs.backward()
-        return None, None, *ctx.replay.copy_gradients()
+        graphs.states_gradient_NW.copy_(gradients[0])
+        graphs.backward()
+        return None, None, *replay.copy_gradients()
 
 
 class CudaGraphs:
-    """Graphs that share one pool of memory. recorded_graphs.py has its twin for the CPU."""
+    """Graphs that share one pool of memory. recorded_graphs.py has its twin for the CPU.
+
+    Destroying a graph frees cuBLAS's workspace for the stream that it was captured on. So these graphs must all be
+    dropped together, and later ones get another stream.
+    """
 
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def warm_up(self, work: Callable[[], None]) -> None:
         """The first call compiles, tunes and loads kernels. The second raises if the work waits for the GPU, which
@@ -242,16 +265,11 @@ class CudaGraphs:
         return graph.replay, result
 
 
-@functools.cache  # cuBLAS keeps a workspace for each stream that it has seen
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
-def _states_and_gradients(states_TW: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """The gradients are those of the states' sum under fixed random factors."""
+def _gradients(states_TW: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Of the states' sum under fixed random factors."""
     generator = torch.Generator(states_TW.device).manual_seed(0)
     factors_TW = torch.randn(states_TW.shape, generator=generator, dtype=states_TW.dtype, device=states_TW.device)
-    return [states_TW.detach(), *torch.autograd.grad(states_TW, weights, factors_TW)]
+    return torch.autograd.grad(states_TW, weights, factors_TW)
 
 
 def _relative(actual: Tensor, expected: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ This choice comes last, and `auto` takes only memory that all other choices have
 
 from dataclasses import replace
 
+from oneloop.models.replay import ON_PADDED_ROWS, WITHOUT_FLASH
 from oneloop.plan.memory import Estimator, Plan
 
 # Python takes some 5 ms to launch a layer's two passes. A GPU like the H100 does this much arithmetic meanwhile.
@@ -43,6 +44,7 @@ def with_graphs(estimator: Estimator, plan: Plan, usable_memory: float) -> Plan:
 
 def _obstacle(estimator: Estimator, plan: Plan) -> str | None:
     train = estimator.spec.config.train
+    lacks_flash = estimator.size == 4 or train.attention == "sdpa" or estimator.model.has_wide_heads
     obstacles = {
         "train.cuda_graph is false": train.cuda_graph is False,
         "the weights are fully sharded": plan.choices.sharding == "full",
@@ -50,6 +52,8 @@ def _obstacle(estimator: Estimator, plan: Plan) -> str | None:
         "a pass with images has no fixed shapes": estimator.spec.images,
         "recurrent layers have no pass of fixed shapes": estimator.model.recurrent,
         "a balancing loss needs the routers' logits": train.router_aux_loss_coef,
+        ON_PADDED_ROWS: train.attention in ("padded", "plain"),
+        WITHOUT_FLASH: lacks_flash and train.cuda_graph == "auto",
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
 

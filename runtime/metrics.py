@@ -104,6 +104,8 @@ def step_performance(metrics: Metrics, engine_memory: int) -> Metrics:
         "perf/peak_memory_gib": max(whole for whole, _ in peaks) / 2**30,
         "perf/trainer_memory_gib": max(own for _, own in peaks) / 2**30,
     }
+    if torch.cuda.is_available():  # between replays, a CUDA graph's activations are reserved but not allocated
+        result["perf/reserved_memory_gib"] = max(ranks.all_gather(torch.cuda.max_memory_reserved())) / 2**30
     if metrics.get("time/sample"):
         result["perf/sample_tokens_per_second"] = metrics["tokens/sampled"] / metrics["time/sample"]
     if torch.cuda.is_available():

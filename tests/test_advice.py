@@ -129,3 +129,10 @@ def test_a_real_run_warns_with_the_advice_of_the_dry_run(run_on, monkeypatch):
     assert printed[0].startswith("warning: by the memory plan, the run does not fit. The update would take")
     assert "\n".join(printed[1:]) == advice_for(run, Hardware(80 * GIB, 1))
     assert printed[-1].split() == ["train.micro_batch_tokens=auto"]
+
+
+@pytest.mark.parametrize("flag", ["--gpu-memory=inf", "--gpu-memory=nan", "--gpus=0", "--gpus-per-node=-1"])
+def test_hardware_that_cannot_exist_is_refused(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train.main(["config.yaml", "--dry-run", flag])
+    assert "take a positive number" in capsys.readouterr().err

@@ -61,12 +61,15 @@ def test_attention_over_a_padded_pack_is_that_over_the_pack(window, softcap, has
         torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), heads) for out in (actual, expected)))
 
 
-def test_a_phase_has_four_sizes_at_most_and_none_over_the_plans_limit():
+def test_there_are_four_sizes_at_most_and_none_over_the_plans_limit():
     sizes = Sizes(most_tokens=4000)
     assert sizes.choose(PackSize(4001, 4001, 10, 500)) is None
     chosen = [sizes.choose(PackSize(tokens, tokens, 10, tokens // 10)) for tokens in (500, 1000, 505, 2000, 2900, 3900)]
-    assert [size and size.tokens for size in chosen] == [576, 1088, 576, 2112, 3648, None]
+    assert [size and size.tokens for size in chosen] == [576, 1088, 576, 2112, 3648, 4032]
+    assert [size.tokens for size in sizes.known] == [1088, 2112, 3648, 4032]
     assert sizes.choose(PackSize(3500, 3500, 10, 350)) == chosen[4]
+    assert sizes.choose(PackSize(500, 500, 10, 50)) == chosen[1]
+    assert sizes.choose(PackSize(1000, 1000, 100, 10)) is None  # too many segments for any, and no larger
 
 
 @pytest.mark.parametrize(("prompts", "draw"), [(256, padding.reference), (32, padding.at_the_limit)])

@@ -1,6 +1,7 @@
 """The layers' trained weights as one flat tensor: the same steps and files as with one tensor for each."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def operators_outside_the_graphs(file):
 
     step()
     graphs = network.replay._graphs
-    graphs.update({size: pair._replace(forward=lambda: None, backward=lambda: None) for size, pair in graphs.items()})
+    graphs.update({size: replace(pair, forward=lambda: None, backward=lambda: None) for size, pair in graphs.items()})
     with Operators() as operators:
         step()
     return operators.counts

@@ -1,6 +1,8 @@
 """`train.cuda_graph`, on the CPU's stand-in for a graph. In `make test-gpu` the same tests capture real ones."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -161,6 +163,25 @@ def test_a_backward_pass_whose_activations_were_overwritten_raises(trial):
     in_group(two_passes_before_a_backward_pass, trial(REPLAYED).config)
 
 
+def a_kept_loss_and_a_rank_without_rows(file):
+    network = network_of(file)
+    network.forward_packed([], lambda states, head: states.sum()).backward()
+    assert not network.replay.sizes.known
+    loss = network.forward_packed([([1, 2], [3, 4])], lambda states, head: states.sum())
+    loss.backward()
+    passes = network.replay.forward_passes
+    network.forward_packed([], lambda states, head: states.sum()).backward()
+    assert network.replay.forward_passes == passes + 1
+    (graphs,) = map(weakref.ref, network.replay._graphs.values())
+    network.replay.drop_graphs()
+    gc.collect()
+    assert graphs() is None and loss.grad_fn
+
+
+def test_a_rank_without_rows_takes_no_size_and_a_kept_loss_keeps_no_graph(trial):
+    in_group(a_kept_loss_and_a_rank_without_rows, trial(REPLAYED).config)
+
+
 QWEN2_5 = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
 QWEN2_5 |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
 
@@ -185,6 +206,9 @@ def test_the_plan_replays_small_steps_that_fit_and_says_why_not_otherwise(trial,
     reasons = {
         "train.sharding=full": "fully sharded",
         "train.optimizer=muon": "adamw",
+        "train.precision=fp32": "without FlashAttention",
+        "train.attention=sdpa": "without FlashAttention",
+        "train.attention=padded train.cuda_graph=true": "padded rows",
         "model.lora=null rollout.max_new_tokens=2048": "large enough",
         "rollout.vllm.gpu_memory_utilization=0.85": "do not fit",
     }
