@@ -2,7 +2,10 @@
 
 The model has Qwen2.5-1.5B's 28 layers at a width of 32, in bf16 under FSDP2, on the varlen route with a stand-in for
 the kernel. The batch is one GPU's share of a GRPO step of configs/run.yaml. Operators are those that reach a kernel,
-so no views. What the CPU's stand-in for a CUDA graph replays is left out of both figures.
+so no views. What the CPU's stand-in for a CUDA graph replays is left out of all figures.
+
+A processor without bf16 instructions is slow even at this width. So the update is also timed on rows that are a twelfth
+as long, which take the same operators.
 """
 
 import argparse
@@ -39,6 +42,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "runs" / "benchmarks" / "update_overhead"
 PROMPTS, GROUP, COMMON_START, PROMPT, COMPLETION = 4, 8, 76, 230, 24
 WARM_UPDATES, TIMED_UPDATES = 2, 9
+SHORTER = 12
 
 
 class OperatorCount(TorchDispatchMode):
@@ -81,15 +85,15 @@ def use_a_stand_in_kernel() -> None:
     attn_backend._distance = lambda network, expected: None
 
 
-def batch(seed: int) -> list[Row]:
-    generator = random.Random(seed)
-    start, rows = generator.choices(range(256), k=COMMON_START), []
+def batch(seed: int, shorter: int = 1) -> list[Row]:
+    generator, length = random.Random(seed), COMPLETION // shorter
+    start, rows = generator.choices(range(256), k=COMMON_START // shorter), []
     for number in range(PROMPTS):
-        example, prompt = Example(""), start + generator.choices(range(256), k=PROMPT - COMMON_START)
+        example, prompt = Example(""), start + generator.choices(range(256), k=PROMPT // shorter - len(start))
         for _ in range(GROUP):
-            ids, logprobs = array("i", generator.choices(range(256), k=COMPLETION)), array("f", [-5.5] * COMPLETION)
+            ids, logprobs = array("i", generator.choices(range(256), k=length)), array("f", [-5.5] * length)
             sample = Sample(example, "", prompt, ids, "", logprobs, example_id=number)  # type: ignore[arg-type]
-            rows.append(Row(sample, policy=Term(1.0, count=COMPLETION), advantage=generator.gauss(0, 1)))
+            rows.append(Row(sample, policy=Term(1.0, count=length), advantage=generator.gauss(0, 1)))
     return rows
 
 
@@ -99,17 +103,23 @@ def measure_here(overrides: list[str]) -> int:
     replays = leave_out_replays() if "train.cuda_graph=true" in overrides else []
     (spec,) = prepare_run(load_run(FOLDER / "config.yaml", overrides))
     network = load_network(spec.model, spec.config, plan_memory(spec).choices)
-    learner, seconds = Learner(network, spec.config, 1.0, (), None), []
-    for seed in range(WARM_UPDATES + TIMED_UPDATES):
-        rows = batch(seed)
-        replays.clear()
-        start = time.perf_counter()
-        update(learner, spec.objective, rows, 1e-6)
-        seconds.append(time.perf_counter() - start - sum(replays))
+    learner = Learner(network, spec.config, 1.0, (), None)
+
+    def milliseconds(shorter: int) -> float:
+        seconds = []
+        for seed in range(WARM_UPDATES + TIMED_UPDATES):
+            rows = batch(seed, shorter)
+            replays.clear()
+            start = time.perf_counter()
+            update(learner, spec.objective, rows, 1e-6)
+            seconds.append(time.perf_counter() - start - sum(replays))
+        return 1000 * median(seconds[WARM_UPDATES:])
+
+    times = f"{milliseconds(1):.1f} | {milliseconds(SHORTER):.1f}"
     with OperatorCount() as operators:
         metrics = update(learner, spec.objective, batch(0), 1e-6)
     assert metrics.get("perf/replayed_share", 0) == ("train.cuda_graph=true" in overrides), network.choices
-    print(f"{metrics['tokens/forwarded']:,} | {operators.count:,} | {1000 * median(seconds[WARM_UPDATES:]):.1f}")
+    print(f"{metrics['tokens/forwarded']:,} | {operators.count:,} | {times}")
     return 0
 
 
@@ -142,7 +152,7 @@ def main() -> None:
     ways = {"eager": (ROOT, []), "replayed": (ROOT, ["train.cuda_graph=true"])}
     if args.beside:
         ways = {args.beside: (export_commit(args.beside, FOLDER / "beside"), [])} | ways
-    print("| Weights | Update | Tokens | Operators | Host time, ms |\n|---|---|---|---|---|")
+    print("| Weights | Update | Tokens | Operators | Host time, ms | On short rows, ms |\n|---|---|---|---|---|---|")
     for weights, lora in (("LoRA", ["model.lora={rank: 4}"]), ("Full", [])):
         for way, (tree, overrides) in ways.items():
             # Run as a file, so that it imports the oneloop of that tree.
