@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from oneloop.models import varlen
 from oneloop.models.packing import Pack, places
 from oneloop.models.varlen import Rule
+from oneloop.runtime.device import upload
 
 MOST_SIZES = 4  # at a time, on each rank
 HEADROOM = 1.04  # a new size's tokens, over those of the pack that calls for it
@@ -83,16 +85,16 @@ class Sizes:
 
 
 class Padded(NamedTuple):
-    """All that differs between two packs of one size: as arrays on the host, or as tensors on the device."""
+    """All that differs between two packs of one size."""
 
-    tokens_N: np.ndarray | Tensor
-    positions_N: np.ndarray | Tensor
-    key_index_K: np.ndarray | Tensor
-    query_bounds: np.ndarray | Tensor  # S + 1 cumulative lengths, int32
-    key_bounds: np.ndarray | Tensor
+    tokens_N: Tensor
+    positions_N: Tensor
+    key_index_K: Tensor
+    query_bounds: Tensor  # S + 1 cumulative lengths, int32
+    key_bounds: Tensor
 
 
-def pad(pack: Pack | None, size: PackSize) -> Padded:
+def pad(pack: Pack | None, size: PackSize, device: torch.device) -> Padded:
     """The pack's tokens keep their places. Without a pack, all is padding."""
     segments = pack.segments if pack else []
     nothing = np.zeros(0, np.int64)
@@ -105,13 +107,14 @@ def pad(pack: Pack | None, size: PackSize) -> Padded:
         spread = spare // spare_segments + (np.arange(spare_segments) < spare % spare_segments)
         return np.cumsum([0, *lengths, *spread], dtype=np.int32)
 
-    return Padded(
+    arrays = (
         np.pad(tokens, (0, spare_tokens)),
         np.pad(positions, (0, spare_tokens)),
         np.concatenate([key_index, len(tokens) + np.arange(spare_keys) % spare_tokens]),
         bounds([segment.queries for segment in segments], spare_tokens),
         bounds([segment.seen for segment in segments], spare_keys),
     )
+    return Padded(*(upload(array, device) for array in arrays))
 
 
 @dataclass

@@ -89,7 +89,7 @@ class Optimizer:
 
     def _adam_state(self) -> dict[str, Tensor]:
         """As `PART/WEIGHT`. Each weight of a flat tensor has views of its moments, and a copy of its step count."""
-        state, flat = {}, self._network.flat
+        state, flat = dict[str, Tensor](), self._network.flat
         for weight, table in self.parts[0].state.items():
             name = self._names[weight]
             for part, tensor in table.items():

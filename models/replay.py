@@ -30,7 +30,6 @@ from oneloop.models.network import FLAT, Network
 from oneloop.models.packing import Pack, pack
 from oneloop.models.recorded_graphs import RecordedGraphs
 from oneloop.runtime import ranks
-from oneloop.runtime.device import upload
 from oneloop.runtime.errors import brief
 
 T = TypeVar("T")
@@ -119,7 +118,7 @@ class Replay:
             with self._using(weights):
                 with torch.no_grad():
                     usual_states_TW = self.network.picked_states(rows)
-                padded_states_NW = fixed_pass(self.network, self._uploaded(rows, size), size.longest)
+                padded_states_NW = fixed_pass(self.network, pad(rows, size, self.network.device), size.longest)
                 expected = [usual_states_TW, *_gradients(padded_states_NW.index_select(0, rows.picks_T), leaves)]
             self._graphs[size] = self._capture_on_padding(size, leaves)
             states_TW = self._replay(rows, size, leaves)
@@ -140,7 +139,7 @@ class Replay:
     def _capture_on_padding(self, size: PackSize, weights: Sequence[Tensor]) -> Graphs:
         device = self.network.device
         self._recorder = self._recorder or (CudaGraphs() if device.type == "cuda" else RecordedGraphs())
-        inputs = self._uploaded(None, size)
+        inputs = pad(None, size, device)
         self.load_weights(weights)
 
         def forward() -> tuple[Tensor, list[Tensor]]:
@@ -170,12 +169,9 @@ class Replay:
 
     def _replay(self, rows: Pack, size: PackSize, weights: Sequence[Tensor]) -> Tensor:
         graphs = self._graphs[size]
-        for graphs_input, tensor in zip(graphs.inputs, self._uploaded(rows, size), strict=True):
+        for graphs_input, tensor in zip(graphs.inputs, pad(rows, size, self.network.device), strict=True):
             graphs_input.copy_(tensor)
         return _Replayed.apply(self, graphs, *weights).index_select(0, rows.picks_T)
-
-    def _uploaded(self, rows: Pack | None, size: PackSize) -> Padded:
-        return Padded(*(upload(array, self.network.device) for array in pad(rows, size)))
 
     @torch.no_grad()
     def load_weights(self, weights: Sequence[Tensor]) -> None:

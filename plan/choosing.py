@@ -135,7 +135,8 @@ def _open_choices(estimator: Estimator) -> Iterator[Choices]:
         least = min(usual, most) if train.micro_batch_tokens == "auto" else most
         # For an adapter, the host's work on each tensor outlasts the GPU's. Only AdamW needs no tensor's name or shape.
         is_flat = bool(estimator.model.adapted) and sharding == "gathered" and train.optimizer == "adamw"
-        choices = replace(Choices(sharding, checkpointing, least, most, *chunks(room)), flat=is_flat)
+        chunk_tokens, distill_chunk_tokens = chunks(room)
+        choices = Choices(sharding, checkpointing, least, most, chunk_tokens, distill_chunk_tokens, flat=is_flat)
         states = estimator.teacher_states(choices)
         yield replace(choices, teacher_batches=max(1, int(TEACHER_STATES * hardware.memory / (states or math.inf))))
 

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from oneloop.models.fixed_shapes import PackSize, Padded, pad
+from oneloop.models.fixed_shapes import PackSize, pad
 from oneloop.models.packing import pack
 from oneloop.models.replay import fixed_pass
 from tests.support import flash_on_cpu, plain
@@ -69,7 +69,7 @@ def compile_the_fixed_pass(file, base, adapter):
         episodes = random_episodes(rng)
         rows = pack(episodes, True, network.device)
         size = PackSize.of(rows).with_room(rng.uniform(1, 4))
-        inputs = Padded(*map(torch.from_numpy, pad(rows, size)))
+        inputs = pad(rows, size, network.device)
         network.zero_grad()
         states = network(functools.partial(fixed_pass, network, inputs, size.longest))
         network.head(states[rows.picks_T]).logsumexp(-1).sum().backward()

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import padding
 from oneloop.models import attention, varlen
-from oneloop.models.fixed_shapes import OverPadded, PackSize, Sizes, pad
+from oneloop.models.fixed_shapes import OverPadded, PackSize, Padded, Sizes, pad
 from oneloop.models.packing import pack
 from tests.support.packs import random_episodes, random_pairs
 
@@ -28,7 +28,7 @@ def test_all_padding_lies_inside_segments_that_flash_attention_takes():
         assert size.holds(PackSize.of(first))
         held += size.holds(PackSize.of(rows))
         for candidate in (None, first, *([rows] if size.holds(PackSize.of(rows)) else [])):
-            padded = pad(candidate, size)
+            padded = Padded(*(tensor.numpy() for tensor in pad(candidate, size, CPU)))
             assert list(map(len, padded)) == [size.tokens, size.tokens, size.keys, *[size.segments + 1] * 2]
             assert (padded.query_bounds[-1], padded.key_bounds[-1]) == (size.tokens, size.keys)
             queries, keys = np.diff(padded.query_bounds), np.diff(padded.key_bounds)
@@ -52,7 +52,7 @@ def test_attention_over_a_padded_pack_is_that_over_the_pack(window, softcap, has
     rule = attention.Rule(0, 0.6, window, softcap, torch.arange(4.0) if has_sinks else None)
     for rows in random_packs(8, seed=1):
         size, count = PackSize.of(rows).with_room(1.1), len(rows.tokens)
-        _, _, key_index, *bounds = map(torch.from_numpy, pad(rows, size))
+        _, _, key_index, *bounds = pad(rows, size, CPU)
         heads = torch.randn(1, 8, size.tokens, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
         attend = OverPadded(varlen.Call([(size.longest,) * 2], *bounds, key_index), "sdpa", lean=True)
         actual = attend(*heads.split([4, 2, 2], 1), rule)[:, :count]

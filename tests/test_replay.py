@@ -89,9 +89,9 @@ def keep_the_hosts_positions():
     """On the last rank the pass takes its positions from an array, of which a graph keeps those that it first saw."""
     fixed_pass, pad, latest = replay.fixed_pass, replay.pad, {}
 
-    def pad_and_note(rows, size):
-        padded = pad(rows, size)
-        latest["positions"] = torch.tensor(padded.positions_N, device=ranks.device())
+    def pad_and_note(*arguments):
+        padded = pad(*arguments)
+        latest["positions"] = padded.positions_N.clone()
         return padded
 
     def pass_with_noted_positions(network, inputs, longest):
@@ -189,6 +189,7 @@ QWEN2_5 |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embed
 def test_the_plan_replays_small_steps_that_fit_and_says_why_not_otherwise(trial, tmp_path):
     Qwen2Config(**QWEN2_5).save_pretrained(tmp_path / "model")
     shape = {"rollout": {"group_size": 8, "max_new_tokens": 24}, "train": {"prompts_per_step": 32}}
+    on_gpu.skip_in_gpu_suite("it only plans, and does so for bf16 and vLLM")
     run = trial(shape, {"model": {"lora": {}}}, model=tmp_path / "model")
 
     def plan(*overrides, gib=80):
