@@ -15,6 +15,8 @@ from oneloop.runtime.folder import PhaseFolder
 from oneloop.settings.load import load_run
 from tests.support.pool import in_pool
 
+pytestmark = pytest.mark.plan
+
 QWEN3 = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151936}
 QWEN3_8B = {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8}
 QWEN3_30B_A3B = {"num_hidden_layers": 48, "hidden_size": 2048, "num_key_value_heads": 4}

@@ -22,6 +22,8 @@ from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 from tests.support.code_task import ALONE, SQUARE, scripted
 from tests.support.ranks import CONTEXT
 
+pytestmark = pytest.mark.processes
+
 
 def program(*lines):
     """The imports are inside, so that this is also a reply from which nothing is stripped."""

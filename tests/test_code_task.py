@@ -47,6 +47,7 @@ def recipe(name, *overrides):
     return load_run(str(ROOT / f"configs/{name}.yaml"), list(overrides)).phases[0]
 
 
+@pytest.mark.processes
 def test_all_canonical_solutions_get_full_test_marks(public_data):
     file = public_data / "humaneval/HumanEval.jsonl.gz"
     task = CodeTask(

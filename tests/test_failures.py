@@ -11,6 +11,8 @@ from tests.support.ranks import Ranks, free_port
 from tests.support.runs import reward
 from tests.support.warm import start_warm
 
+pytestmark = pytest.mark.processes
+
 
 def on_rank_one(action):
     """The other ranks are kept outside any collective, as they would be deaf inside one of NCCL's."""

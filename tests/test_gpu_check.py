@@ -14,6 +14,8 @@ from benchmarks.gpu_schedule import Scheduler
 from tests.support import on_gpu
 from tests.support.ranks import ROOT
 
+pytestmark = pytest.mark.processes
+
 WORK = {"rows": 32, "prompt_tokens": 7360, "prompts_digest": "a", "completion_tokens": 768, "trained_weights": 9}
 TIMES = {"step": 0.2, "sample": 0.1, "update": 0.03, "sync": 0.01}
 OURS = WORK | TIMES | {"gap": 0.01}

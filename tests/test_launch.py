@@ -23,6 +23,8 @@ from tests.support.ranks import ROOT, Ranks, free_port
 from tests.support.runs import REWARDS, read_jsonl
 from tests.support.warm import start_warm
 
+pytestmark = pytest.mark.processes
+
 GRADER = f"""
 import json, os, pathlib, runpy, time
 

@@ -33,6 +33,8 @@ from tests.support.models import write_model
 from tests.support.ranks import ROOT, in_group
 from tests.test_agents import RELAY
 
+pytestmark = pytest.mark.plan
+
 QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
 QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")

@@ -15,6 +15,8 @@ from tests.support.ranks import Ranks
 from tests.support.runs import REWARDS, read_jsonl, reward
 from tests.test_agents import RELAY
 
+pytestmark = pytest.mark.processes
+
 HELD_OUT = {"task": {"eval_file": "train.jsonl"}, "eval": {"every": 2}}
 
 

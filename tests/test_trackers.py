@@ -24,6 +24,8 @@ from oneloop.settings.load import load_run
 from tests.support.ranks import Ranks
 from tests.support.wandb_server import StalledWandbServer
 
+pytestmark = pytest.mark.processes
+
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
