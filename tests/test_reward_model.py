@@ -79,7 +79,7 @@ def test_a_long_sample_loses_its_start_and_a_special_token_stays_text(judge, cap
 
 def test_the_plan_counts_it_without_loading_it(trial):
     def plan(*layers):
-        (spec,) = prepare_run(load_run(trial(*layers).config))
+        (spec,) = prepare_run(load_run(trial(*layers).config, ["train.precision=auto"]))
         assert all(function.model._model is None for function in spec.task.functions if function.model)
         return plan_memory(spec, Hardware(80 * GIB, 8))
 
