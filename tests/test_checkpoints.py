@@ -22,6 +22,7 @@ def steps_kept(run):
     return sorted(path.name for path in (run.out / "checkpoints").iterdir())
 
 
+@pytest.mark.processes
 def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(trial):
     """The short form of benchmarks/kills.py, with one of its cases in each phase.
 
@@ -39,6 +40,7 @@ def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(trial):
 
 
 @pytest.mark.parametrize(("lora", "world"), [(None, 3), ({"rank": 3}, 1)])
+@pytest.mark.processes
 def test_a_checkpoint_of_two_ranks_resumes_on_one_and_three(trial, lora, world):
     layer = {"model": {"lora": lora}, "objective": {"kl_beta": 0.5}}
     unbroken = trial(layer).run("train.steps=3", world=2)
@@ -64,6 +66,7 @@ def signal_self_in_second_step(number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.processes
 def test_a_signal_to_one_rank_saves_and_exits(trial, number):
     run = trial({"train": {"steps": 3}})
     outcome = run.attempt(world=2, setup=[functools.partial(signal_self_in_second_step, number)])
@@ -78,6 +81,7 @@ def limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
 
+@pytest.mark.processes
 def test_a_full_disk_costs_no_checkpoint(trial):
     run = trial(SAVING, {"checkpoint": {"keep": 1}}).run()
     run.attempt("train.steps=3", world=2, setup=[limit_file_size], record=False).refused("Cannot write", "intact")

@@ -237,6 +237,7 @@ def test_the_recipes(public_data):
             assert [e.info["task_id"] for e in task.examples(split)] == [f"HumanEval/{n}" for n in numbers]
 
 
+@pytest.mark.processes
 def test_the_largest_recipe_trains_and_evaluates_each_turn(trial, tmp_path):
     layer = scripted(tmp_path, [SQUARES, WRONG_FOR_NEGATIVES], [ADDS_ONE, ADDS_SEVEN])
     file = write_jsonl(tmp_path / "eval.jsonl", [SQUARE | {"task_id": f"Held/{n}"} for n in range(12)])

@@ -201,6 +201,7 @@ def test_episodes_do_not_depend_on_ranks_batches_threads_or_waiting(trial, calle
     assert played("rollout.tool_concurrency=2", f"task.environment={ENVIRONMENTS}:AsyncBox") == usual
 
 
+@pytest.mark.processes
 def test_in_lock_step_a_killed_run_resumes_bit_for_bit(trial, caller):
     steps = {"train": {"steps": 3, "lr": 1e-3}, "checkpoint": {"every": 1}, "rollout": {"lock_step": True}}
     whole, killed = trial(BOX, steps, model=caller()).run(world=2), trial(BOX, steps, model=caller())

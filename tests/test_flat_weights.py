@@ -104,6 +104,7 @@ def test_a_staged_adapter_repeats_copies_and_loads_again_where_more_was_done(tri
     ],
     ids=["rows that the ranks do not divide", "empty shards and replicas", "full weights"],
 )
+@pytest.mark.processes
 def test_a_run_may_change_between_flat_and_separate_weights_at_each_resume(trial, lora, flat, world):
     settings = {"model": {"lora": lora}, "train": {"steps": 3, "weight_decay": 0.1}, "checkpoint": {"every": 1}}
     separate = trial(SFT, settings).run("train.sharding=full", world=2)

@@ -89,6 +89,7 @@ def die_before_saving_c3():
     Journal.append = dying
 
 
+@pytest.mark.processes
 def test_a_killed_local_run_gives_the_same_table(made, fresh):
     journal = fresh.out / "shards/0-of-1/contexts.jsonl"
     write_jsonl(journal, [record for record in read_jsonl(journal) if record.get("id") not in ("c1", "c3")])

@@ -50,6 +50,7 @@ def test_the_table_and_the_traces(unbroken):
     assert {f"{trace['id']}:{turn['turn']}": turn["context"] for trace in stored for turn in trace["turns"]} == table
 
 
+@pytest.mark.processes
 def test_killed_at_random_moments(tmp_path, server, unbroken):
     run, rng = pipeline(tmp_path, server), random.Random(0)
     journal = run.out / "shards/0-of-1/contexts.jsonl"

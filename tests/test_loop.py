@@ -205,6 +205,7 @@ def test_the_quickstart_learns_the_format_from_scratch(tmp_path):
     assert read_jsonl(tmp_path / "grpo/metrics.jsonl")[-1]["grad_norm"] > 0
 
 
+@pytest.mark.processes
 def test_two_torchrun_nodes_with_hybrid_sharding_give_the_one_process_gradient(trial):
     """With betas of 0, Adam's first moment in the checkpoint is the gradient itself."""
     run = trial({"train": {"shard_group_size": "node", "betas": [0, 0.9]}, "checkpoint": {"every": 1}})

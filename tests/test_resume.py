@@ -9,6 +9,8 @@ from oneloop.settings import yaml_text
 from tests.support import plain
 from tests.support.runs import REWARDS, ROWS, read_jsonl, write_jsonl
 
+pytestmark = pytest.mark.processes
+
 SAVING = {"checkpoint": {"every": 1}}
 LORA = {"model": {"lora": {"rank": 3}}}
 MORE = "train.steps=2"

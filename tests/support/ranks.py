@@ -1,6 +1,7 @@
 """Run real ranks quickly: each is forked from a server that has already imported torch and oneloop."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import random
@@ -60,6 +61,7 @@ def _rank(environment, log, cwd, setup, function, arguments):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.stdout.reconfigure(line_buffering=True)
+    faulthandler.enable(2)  # a crash in native code then shows where each thread was
     torch.set_num_threads(1)
     for prepare in setup:
         prepare()
