@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +15,16 @@ from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.sample_lines import sample_records
 from oneloop.losses.terms import denominators, micro_batch_loss
 from oneloop.models.learner import Learner
+from oneloop.plan.gates import missed_bounds
 from oneloop.records import Example, Group, groups_of, samples_of
 from oneloop.rollout import Rollout
 from oneloop.runtime import files, health, ranks
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.runtime.folder import BEST_SCORE, PhaseFolder
+from oneloop.runtime.folder import PhaseFolder
 from oneloop.runtime.logs import Logs
 from oneloop.runtime.metrics import Metrics, MetricSums, Stopwatch
-from oneloop.runtime.progress import Progress
+from oneloop.runtime.progress import BEST_SCORE, Progress
+from oneloop.runtime.scores import ABOUT_UNMEASURED, unmeasured_share, why_invalid
 
 
 @dataclass
@@ -90,26 +91,30 @@ class HeldOut:
             ranks.on_rank0(lambda: (folder / BEST_SCORE).write_text(json.dumps(score)))
 
         (name, minimize), best = self.spec.best_metric, progress.best
-        if reports.is_partial(metrics, name):  # a mean over the other examples is no score to compare with
-            ranks.print0(f"warning: step {progress.step}: this evaluation cannot choose best/.")
+        self._check_name(metrics, name, "eval.metric")
+        if reason := why_invalid(metrics, name, self.config.eval.max_unmeasured_share):
+            if not health.is_all_none(metrics, name.removesuffix("reward")):  # That has its own warning.
+                ranks.print0(f"warning: step {progress.step}: this evaluation cannot choose best/: {reason}.")
+            if unmeasured_share(metrics, name):
+                ranks.print0_once(f"note: {ABOUT_UNMEASURED}")
             return
-        value = self._look_up(metrics, name, "eval.metric")
-        if best is None or math.isnan(best) > math.isnan(value) or (value < best if minimize else value > best):
+        value = metrics[name]
+        if best is None or (value < best if minimize else value > best):
             progress.best, progress.best_step = value, progress.step
             files.publish(self.folder.best, export)
+        coverage = 1 - unmeasured_share(metrics, name)
         ranks.print0(
             f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})"
+            + (f", on {coverage:.1%} of the held-out samples" if coverage < 1 else "")
         )
 
     def _try_the_gate(self, metrics: Metrics, progress: Progress) -> None:
         if gate := self.config.train.gate:
-            if any(reports.is_partial(metrics, self.spec.eval_metric(name)) for name in gate.at_least | gate.at_most):
-                return
-            met = [self._look_up(metrics, name, "train.gate") >= floor for name, floor in gate.at_least.items()]
-            met += [self._look_up(metrics, name, "train.gate") <= ceiling for name, ceiling in gate.at_most.items()]
-            progress.gated = all(met) and progress.step >= gate.min_steps
+            for name in gate.at_least | gate.at_most:
+                self._check_name(metrics, self.spec.eval_metric(name), "train.gate")
+            progress.gated = not missed_bounds(self.spec, metrics) and progress.step >= gate.min_steps
 
-    def _look_up(self, metrics: Metrics, name: str, key: str) -> float:
-        if (name := self.spec.eval_metric(name)) not in metrics:
+    def _check_name(self, metrics: Metrics, name: str, key: str) -> None:
+        """A metric may also be missing because none of its samples was measured."""
+        if name not in metrics and not unmeasured_share(metrics, name):
             raise UserError(f"{key}: evaluation reports no '{name}'. {nearest(name, metrics)}")
-        return metrics[name]

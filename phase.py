@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,17 +22,19 @@ from oneloop.models.agents import Agents
 from oneloop.models.learner import Learner
 from oneloop.models.loading import load_network
 from oneloop.models.teachers import Teacher
+from oneloop.plan.gates import how_gate_was_missed
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.report import headline
 from oneloop.plan.resume import Start
 from oneloop.records import Example, Group, Row, samples_of
 from oneloop.rollout import Rollout
 from oneloop.runtime import checkpoint, files, ranks, rescue
-from oneloop.runtime.folder import INPUTS, UNLOGGED, PhaseFolder
-from oneloop.runtime.health import Health
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.folder import AFTER_FAILURE, CONFIG, INPUTS, UNLOGGED, PhaseFolder
+from oneloop.runtime.health import Health, check_updates
 from oneloop.runtime.logs import Logs
 from oneloop.runtime.metrics import Metrics, Stopwatch, step_performance
-from oneloop.runtime.progress import Progress
+from oneloop.runtime.progress import Progress, read_metrics
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings import yaml_text
 from oneloop.settings.choices import Choices
@@ -77,6 +80,7 @@ class Phase:
         self.learners = load_learners(spec, self.agents, choices)
         network, teachers = self.agents.network, [learner.teacher for learner in self.learners if learner.teacher]
         self.rollout = Rollout(spec, self.agents, engine, self.clock, teachers)
+        engine.prepare(network)
         ranks.print0(headline(spec, network, engine, teachers[0].network if teachers else None))
         self.tensors = self._tensors()  # now, since FSDP puts others in their place during a pass
         self.unlogged: Metrics | None = Metrics()  # of the present step, until it is evaluated and logged
@@ -144,16 +148,29 @@ class Phase:
     def finish(self) -> None:
         self.rollout.engine.sleep()
         self.spec.task.unload()
+        history = read_metrics(self.folder.metrics) if ranks.is_rank0() else []
+        self.health.at_the_end(history)
+        if problem := ranks.first_of_any(check_updates(history)):
+            rescue.withdraw()
+            self.logs.close()
+            raise UserError(problem)
         if self.config.checkpoint.save_final:
+            ranks.on_rank0(self.folder.mark_exporting)
             files.publish(self.folder.final, self.agents.export)
         rescue.withdraw()
         self.logs.close()
         ranks.on_rank0(lambda: self.folder.mark_finished(self.progress))
-        reason = "met its gate" if self.progress.gated else "finished"
-        ranks.print0(f"{self.config.phase or 'The run'} {reason} at step {self.progress.step}: {self.folder.path}")
+        name, step = self.config.phase or "The run", self.progress.step
+        if missed := ranks.on_rank0(lambda: how_gate_was_missed(self.spec, self.progress)):
+            ranks.print0(
+                f"warning: {name} missed its gate: {missed}. With train.gate.required=true, that stops the run."
+            )
+        ending = "met its gate" if self.progress.gated else "reached its step cap" if missed else "finished"
+        ranks.print0(f"{name} {ending} at step {step}: {self.folder.path}")
 
     def _best_so_far(self, start: Start) -> tuple[float, int] | None:
-        if not (score := self.folder.best_score()) or not self.folder.has_trained():
+        score = self.folder.best_score()
+        if not (score and math.isfinite(score[0]) and self.folder.has_trained()):
             return None
         label = f"before-step-{self.progress.step}"
         if not start.changes.keeps_best:
@@ -169,13 +186,14 @@ class Phase:
         return score
 
     def _open_logs(self, start: Start) -> None:
-        settings, step = self.config.model_dump(mode="json"), self.progress.step
+        settings, step = self.config.as_written(), self.progress.step
         self.config_text, self.inputs_text = yaml_text.dump(settings), start.inputs.model_dump_json()
         if ranks.is_rank0():
             self.folder.begin(self.config_text, self.inputs_text, goes_on=not self.done)
         first = step + (self.unlogged is None)
         earlier = None if self.done and self.unlogged is None else start.earlier  # later phases may have added theirs
         self.logs = Logs(
+            self.folder.path,
             settings,
             flatten(settings),
             self.config_text,
@@ -200,8 +218,10 @@ class Phase:
         def describe(folder: Path) -> None:
             self.agents.network.spec.describe_in(folder)
             layout.note_in(folder, self.agents.network.layout)
-            (folder / "config.yaml").write_text(self.config_text, encoding="utf-8")
+            (folder / CONFIG).write_text(self.config_text, encoding="utf-8")
             (folder / INPUTS).write_text(self.inputs_text, encoding="utf-8")
+            if after_failure:
+                (folder / AFTER_FAILURE).touch()
             if unlogged is not None:
                 (folder / UNLOGGED).write_text(json.dumps(unlogged, default=float))
 
@@ -212,8 +232,7 @@ class Phase:
             state |= learner.optimizer.state(checkpoint.agent_prefix(agent))
             state |= checkpoint.prefixed(f"{checkpoint.agent_prefix(agent)}weights", learner.tower)
         checkpoint.save(path, state, dataclasses.asdict(progress), describe, group)
-        options = self.config.checkpoint
-        ranks.on_rank0(lambda: self.folder.prune(options.keep, options.every, after_failure), group)
+        ranks.on_rank0(lambda: self.folder.prune(self.config.checkpoint.keep), group)
         return path
 
     def _tensors(self) -> dict[str, Tensor]:

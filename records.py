@@ -19,6 +19,7 @@ Pair = tuple[Sequence[int], Sequence[int]]  # prompt ids, completion ids
 Ids = Pair | list[Pair]  # of a row. An episode has a pair for each turn.
 Ending = Literal["reply", "done", "turns", "context", "truncated"]
 TERMS = ("policy", "cross_entropy", "distill", "entropy")
+WHOLE_REWARD = "reward"  # where a config key names a reward: the weighted sum of all
 
 
 @dataclass(slots=True)
@@ -63,6 +64,13 @@ class Score:
     failures: dict[str, str | None] | None = field(default=None, kw_only=True)  # why, for each reward that may fail
     weights: dict[str, float] | None = field(default=None, kw_only=True)  # of `rewards` in `reward`, where not 1
     extra: dict[str, Any] | None = field(default=None, kw_only=True)  # for the files of samples
+    no_reference: Collection[str] = field(default=(), kw_only=True)  # rewards that can grade no sample of this row
+
+    def value_of(self, name: str) -> float | None:
+        """A named reward, or the whole reward under the name `reward`. None if it was not measured."""
+        if name == WHOLE_REWARD and name not in self.rewards:
+            return self.reward if self.graded else None
+        return self.rewards.get(name)
 
 
 class TrainerState(NamedTuple):
@@ -107,6 +115,7 @@ class Sample:
     alignment: Alignment | None = None  # if the teacher has another vocabulary
     example_id: int = field(default=0, kw_only=True)  # its group's
     open_tag: str = field(default="", kw_only=True)  # of a think block that the prompt left open
+    opening: str = field(default="", kw_only=True)  # that tag and the space after it, if the chat template wrote them
     trainer_state: TrainerState = field(default=TrainerState(), kw_only=True)
     image_token_id: int | None = field(default=None, kw_only=True)  # if its phase has images
     turns: Sequence["Sample"] = field(default=(), kw_only=True)  # these are for an episode
@@ -147,6 +156,11 @@ class Sample:
         return answer_of(self.open_tag + self.text)
 
     @property
+    def whole_text(self) -> str:
+        """The assistant's turn as the conversation has it, of which the chat template may have written the start."""
+        return self.opening + self.text
+
+    @property
     def graded(self) -> bool:
         return self.score is not None and self.score.graded
 
@@ -169,7 +183,7 @@ def joined(turns: Sequence[Sample]) -> Sample:
     """Turns as one sample."""
     whole, last = copy.copy(turns[0]), turns[-1]
     whole.turns, whole.text, whole.open_tag, whole.weight, whole.alignment = turns, last.text, last.open_tag, 1.0, None
-    whole.truncated = any(turn.truncated for turn in turns)
+    whole.opening, whole.truncated = last.opening, any(turn.truncated for turn in turns)
     ids, logprobs = array("i"), array("f")
     for turn in turns:
         ids.extend(turn.raw_ids)

@@ -139,9 +139,10 @@ class Rollout:
             for batch in apart.own_batches(episodes, self.engine):
                 write = apart.StreamWriter(spec, stream, self.clock, batch)
                 if spec.toolbox:
-                    play(batch, write, tools := ToolTurns(spec, self.clock))
-                    with self.clock("score"):
-                        own += apart.scored_at_the_end(spec, tools.played)
+                    with ToolTurns(spec, self.clock) as tools:
+                        play(batch, write, tools)
+                        with self.clock("score"):
+                            own += apart.scored_at_the_end(spec, tools.played)
                 else:
                     play(batch, write, TaskTurns(spec, self.clock, options.turns, spec.has_rewards, shared=False))
                     own += map(apart.with_turns_added_up, batch)

@@ -18,17 +18,18 @@ from oneloop.models.learner import Learner, learning_rate
 from oneloop.phase import Phase
 from oneloop.plan import report
 from oneloop.plan.engines import Engines
+from oneloop.plan.gates import stop_at_a_missed_gate
 from oneloop.plan.memory import GIB, USUAL_NODE, Hardware
+from oneloop.plan.ownership import check_folders, write_run_config
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.repair import repair
 from oneloop.plan.resume import prepare_start, unfinished
 from oneloop.records import Group, Row
-from oneloop.runtime import files, ranks
+from oneloop.runtime import ranks
 from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import claimed
 from oneloop.runtime.metrics import Metrics, MetricSums, means, over_agents, profiled
-from oneloop.settings import yaml_text
 from oneloop.settings.load import Run, load_run
 
 
@@ -113,20 +114,23 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
     specs = prepare_run(run)  # every phase is checked before any weights load
     for spec in specs:
         check_ranks(spec.config)
+    ranks.on_rank0(lambda: check_folders(run, specs))  # before anything is written
     with claimed(run.folder):
         left = ranks.on_rank0(lambda: unfinished(specs))
         ranks.on_rank0(lambda: repair(specs, left))
+        ranks.on_rank0(lambda: stop_at_a_missed_gate(specs))
         if not left:
             ranks.print0(f"The run in {run.folder} is already finished. To go on, raise train.steps and drop any gate.")
             return 0
         if run.has_phases:
-            ranks.on_rank0(lambda: files.write_text(run.folder / "config.yaml", yaml_text.dump(run.resolved())))
+            ranks.on_rank0(lambda: write_run_config(run))
         stop, engines = StopRequest(), Engines(specs)
         for spec in (spec for spec in specs if spec.config.phase in left):
             start = prepare_start(spec, specs, run.has_phases)
             if signal := stop.agreed() or train_phase(Phase(spec, start, *engines.for_phase(spec)), stop):
                 ranks.print0(f"Saved and stopped on signal {signal}. The same command resumes.")
                 return 128 + signal
+            ranks.on_rank0(lambda: stop_at_a_missed_gate(specs))
             gc.collect()  # FSDP's hooks tie the finished phase's weights into cycles
     return 0
 

@@ -95,6 +95,7 @@ def waiting(engine: str) -> None:
         rows = write_rows("episodes/slow.jsonl", [{"prompt": ASK["content"] + RULE, "log": str(log)}])
         task = {"train_file": str(rows), "environment": f"{ROOT}/benchmarks/slow_box.py:SlowBox"}
         rollout = {"engine": engine, "turns": 5, "max_new_tokens": 4, "temperature": 0.1, "lock_step": lock_step}
+        rollout["tool_concurrency"] = 32
         rollout |= {"vllm": {"args": {"enforce_eager": True}}}
         steps = run("waiting", model, task, rollout=rollout, train={"steps": 6, "lr": 0})[1:]
         times = list(map(json.loads, log.read_text().splitlines()))[32:]

@@ -1,5 +1,6 @@
 """Rows of Parquet files and of hub data sets. Their libraries are optional."""
 
+import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,18 @@ from oneloop.data.table_rows import column_name
 from oneloop.runtime.errors import UserError, brief
 
 BATCH_ROWS = 16  # few, as each may be as long as a row can be, which the file's metadata need not show
+
+
+class Struct(dict[str, Any]):
+    """A value of an Arrow struct. It has the keys of all rows of its column, with None for those that its row lacks."""
+
+
+def without_padding(value: Any) -> Any:
+    """Without the keys that Arrow has added. A null in JSON is one that the user wrote, and stays."""
+    if isinstance(value, dict):
+        is_padded = isinstance(value, Struct)
+        return {key: without_padding(item) for key, item in value.items() if not (is_padded and item is None)}
+    return [without_padding(item) for item in value] if isinstance(value, list) else value
 
 
 def read_parquet(
@@ -27,8 +40,9 @@ def read_parquet(
                 held = (part for part in parts if column_name(part.path_in_schema.partition(".")[0]) not in images)
                 budget.check(sum(part.total_uncompressed_size for part in held) + file.metadata.num_rows * ROW_BYTES)
             rows = (row for batch in file.iter_batches(BATCH_ROWS, use_threads=False) for row in batch.to_pylist())
+            types = _nested_types(file.schema_arrow)
             for number, row in enumerate(rows, 1):
-                yield f"{path}, row {number}", row
+                yield f"{path}, row {number}", _as_written(row, types, decodes_json=True)
                 # A page of images is large, and the allocator keeps several.
                 if images and number % (4 * BATCH_ROWS) == 0:
                     pyarrow.default_memory_pool().release_unused()
@@ -56,13 +70,40 @@ def read_data_set(
         rows = datasets.load_from_disk(str(saved[split])) if saved else datasets.load_dataset(name, subset, split=split)
         for feature in (feature for key, feature in rows.info.features.items() if column_name(key) in images):
             _leave_encoded(feature)
+        types = _nested_types(rows.features.arrow_schema)
         for number, row in enumerate(rows, 1):
-            yield f"{label}, row {number}", row
+            yield f"{label}, row {number}", _as_written(row, types, decodes_json=False)  # `datasets` has decoded it.
     except Exception as error:  # the hub, the network and each format have their own
         raise UserError(
             f"Cannot load the data set {label} ({brief(error.__cause__ or error)}).\n"
             "The form is NAME:SPLIT or NAME:SUBSET:SPLIT."
         ) from None
+
+
+def _nested_types(schema: Any) -> dict[str, Any]:
+    """Of the columns that may hold a struct or JSON."""
+    return {field.name: field.type for field in schema if field.type.num_fields or _is_json(field.type)}
+
+
+def _is_json(arrow_type: Any) -> bool:
+    return getattr(arrow_type, "extension_name", None) == "arrow.json"
+
+
+def _as_written(row: dict[str, Any], types: dict[str, Any], decodes_json: bool) -> dict[str, Any]:
+    """With values of the JSON type decoded, and with each struct marked as one."""
+    import pyarrow
+
+    def convert(value: Any, arrow_type: Any) -> Any:
+        if _is_json(arrow_type):
+            return json.loads(value) if decodes_json and isinstance(value, str) else value
+        if isinstance(value, dict) and pyarrow.types.is_struct(arrow_type):
+            fields = {field.name: field.type for field in arrow_type}
+            return Struct({key: convert(item, fields.get(key)) for key, item in value.items()})
+        if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+            return [convert(item, arrow_type.value_type) for item in value]
+        return value
+
+    return row | {name: convert(row[name], arrow_type) for name, arrow_type in types.items()}
 
 
 def _leave_encoded(feature: Any) -> None:

@@ -137,7 +137,16 @@ class ChatFormat:
 
     def open_tag(self, prompt_ids: Sequence[int]) -> str:
         """The tag of the think block that a prompt leaves open, if it does."""
-        return thinking.open_tag(self.spell(list(map(int, prompt_ids[-PROMPT_END:]))))
+        return thinking.open_tag(self._end_of(prompt_ids))
+
+    def opening(self, prompt_ids: Sequence[int], open_tag: str) -> str:
+        """The start of the assistant's turn that the template has put into the prompt: that tag, and any space."""
+        if not (open_tag and self.templated):
+            return ""
+        return open_tag + self._end_of(prompt_ids).rpartition(open_tag)[2]
+
+    def _end_of(self, prompt_ids: Sequence[int]) -> str:
+        return self.spell(list(map(int, prompt_ids[-PROMPT_END:])))
 
     def _rendered(self, prompt: Prompt, example: Example) -> tuple[str, list[Message], Tools]:
         """The prompt's text, and the messages and tools as the template got them."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from oneloop.data.files import is_arrow, read_rows
-from oneloop.data.messages import from_text, spells_messages, to_messages, to_tools, without_nulls
+from oneloop.data.files import read_rows
+from oneloop.data.messages import from_text, spells_messages, to_messages, to_tools
 from oneloop.data.table_rows import column_name
 from oneloop.records import Example, Message, Prompt
 from oneloop.runtime.errors import UserError
@@ -23,7 +23,7 @@ class ExampleFile:
     """`columns` maps our names to the file's. Names match whatever their case and spacing."""
 
     def __init__(self, source: str, columns: Mapping[str, str], needs_prompt: bool = True) -> None:
-        self.source, self.columns, self.is_arrow, self.needs_prompt = source, columns, is_arrow(source), needs_prompt
+        self.source, self.columns, self.needs_prompt = source, columns, needs_prompt
         self.missing, self.seen = dict(columns), dict[str, None]()
         self.unread: dict[str, set[str]] = {}  # columns that no prompt took, with the names that they go by
         headers = [*columns.values(), *PROMPT_COLUMNS, *ALPACA.values(), "completion"]
@@ -84,7 +84,7 @@ class ExampleFile:
         if isinstance(reasoning := row.peek("reasoning_content"), str):
             reply = {"reasoning_content": reasoning} | reply
         example.completion = None if reply.get("tool_calls") and not turn["content"] else turn["content"]
-        example.reply = (without_nulls(reply) if self.is_arrow else reply) or None
+        example.reply = reply or None
 
     def _add_system_and_tools(self, example: Example, row: "Cells") -> None:
         first = {} if isinstance(example.prompt, str) else example.prompt[0]
@@ -93,10 +93,8 @@ class ExampleFile:
                 example.system = row.take("system")
         for name in ("tools", "functions"):  # OpenAI's key, and its older one
             if not example.tools and (tools := to_tools(row.peek(name), example.origin)) is not None:
-                example.tools = (without_nulls(tools) if self.is_arrow else tools) or None
+                example.tools = tools or None
                 row.take(name)
-        if self.is_arrow and not isinstance(example.prompt, str):
-            example.prompt = without_nulls(example.prompt)
 
     def _remember_names(self, row: dict[str, Any]) -> None:
         for key, value in row.items():

@@ -58,11 +58,6 @@ def folder_of(source: str) -> Path:
     return Path(data_set["name"]) if Path(data_set["name"]).is_dir() else Path.cwd()
 
 
-def is_arrow(source: str) -> bool:
-    """Whether it is Parquet or a data set."""
-    return READERS.get(_suffix(cut_slice(source)[0]), read_parquet) is read_parquet
-
-
 def _resolve(value: Any) -> Any:
     if not isinstance(value, str):
         return value

@@ -47,9 +47,8 @@ class ImageSources:
         if isinstance(value, dict):
             if isinstance(value.get("bytes"), bytes):
                 return self.set_aside(value["bytes"], origin)
-            return {
-                key: self.set_aside(item, origin, reads_urls or is_image_part(value)) for key, item in value.items()
-            }
+            reads_urls = reads_urls or is_image_part(value)
+            return type(value)({key: self.set_aside(item, origin, reads_urls) for key, item in value.items()})
         if isinstance(value, list | tuple):
             return [self.set_aside(item, origin, reads_urls) for item in value]
         if reads_urls and isinstance(value, str) and (found := _DATA_URL.match(value)):

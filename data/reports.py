@@ -1,11 +1,12 @@
 """A batch's or an evaluation's metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from statistics import fmean, pstdev
 from typing import get_args
 
 from oneloop.data.task import Task
-from oneloop.records import Ending, Episode, Group, Row, Sample, Score, groups_of, samples_of
+from oneloop.records import WHOLE_REWARD, Ending, Episode, Group, Row, Sample, Score, groups_of, samples_of
 from oneloop.runtime.metrics import Metrics, mean_or_nan, means, under
 
 ENTROPY_SAMPLES = 256
@@ -43,7 +44,8 @@ def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int, prefix: st
         return {"reward": mean_or_nan(score.reward for score in scores if score.graded)} | own | _named_rewards(scores)
 
     last = [episode.history[-1] for episode in episodes]
-    metrics = of([action.score for action in last if action.score])
+    last_scores = [action.score for action in last if action.score]
+    metrics = of(last_scores) | _unmeasured(last_scores)
     metrics |= task.summarize([action.samples[-1] for action in last])
     samples = samples_of(groups_of(episodes))
     for turn in range(turns if turns > 1 and not samples[0].turns else 0):
@@ -59,14 +61,15 @@ def failures(samples: Sequence[Sample]) -> dict[str, str]:
     return {name: cause for table in tables for name, cause in table.items() if cause}
 
 
-def is_partial(metrics: Mapping[str, float], name: str) -> bool:
-    """Whether an evaluation's metric misses samples because a reward failed: its own, or one that has a weight."""
-    for key, share in metrics.items():
-        prefix, _, reward = key.partition("/failed/")
-        if reward and share and name.startswith(f"{prefix}/"):
-            if name == f"{prefix}/rewards/{reward}" or metrics.get(f"{prefix}/reward/ungraded", 0) >= share:
-                return True
-    return False
+def _unmeasured(scores: Sequence[Score]) -> Metrics:
+    """The share of samples that the whole reward, and each named one, should have graded and did not."""
+    counts = Counter[str]()
+    for score in scores:
+        missing = {name for name, value in score.rewards.items() if value is None} - {*score.no_reference}
+        counts.update(missing - {WHOLE_REWARD})
+        if not score.graded and (missing or not score.no_reference):
+            counts[WHOLE_REWARD] += 1
+    return under("unmeasured", {name: count / len(scores) for name, count in sorted(counts.items())})
 
 
 def _named_rewards(scores: Sequence[Score]) -> Metrics:

@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from oneloop.data import rewards
-from oneloop.runtime import ranks, watchdog
-from oneloop.runtime.errors import UserError
+from oneloop.runtime import ranks, redaction, watchdog
+from oneloop.runtime.errors import UserError, text_of
+from oneloop.runtime.json_text import plain_data
 from oneloop.runtime.time_limits import Background, Limit, TimeLimit, call_within
 from oneloop.settings import plugins
 from oneloop.settings.own_code import names_in
@@ -47,7 +48,7 @@ class Logged:
         self.metrics[str(name)].append(float(value))
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        self.extra[str(column)].extend(values.tolist() if hasattr(values, "tolist") else values)
+        self.extra[str(column)].extend(map(plain_data, values.tolist() if hasattr(values, "tolist") else values))
 
 
 class Signature(NamedTuple):
@@ -142,7 +143,7 @@ class Isolated:
             self.process = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], env=_environment(), start_new_session=True
             )
-        self.connection.send(self.source)
+        self.connection.send((self.source, redaction.registered()))
         if not self.connection.poll(seconds):
             self._kill()
             raise UserError(
@@ -193,7 +194,10 @@ def serve(descriptor: str) -> None:
     connection, code = Connection(int(descriptor)), None
     os.set_inheritable(connection.fileno(), False)
     with contextlib.suppress(EOFError, ConnectionError):
-        source = connection.recv()
+        source, secrets = connection.recv()
+        for secret in secrets:
+            redaction.register(secret)
+        redaction.redact_standard_streams()
         while True:
             arguments, logged = connection.recv() if code else (dict[str, Any](), Logged())
             try:
@@ -218,7 +222,9 @@ def blamed(key: str, reference: str) -> Iterator[None]:
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, UserError) and str(error).startswith(key):
             raise
-        hints = (f"\nTo be given {name}, name it as a parameter." for name in OF_THE_RUN if f"'{name}'" in str(error))
+        hints = (
+            f"\nTo be given {name}, name it as a parameter." for name in OF_THE_RUN if f"'{name}'" in text_of(error)
+        )
         raise UserError(f"{key} raised {plugins.blame(error, plugins.file_of(reference))}{''.join(hints)}") from None
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -16,9 +15,11 @@ from oneloop.data import reward_code, rewards
 from oneloop.data.image_rows import opened
 from oneloop.data.reward_code import GIVEN, OF_THE_RUN, ON_REQUEST, Call, Logged, Returned, Source
 from oneloop.data.reward_model import RewardModel, RewardModelConfig
+from oneloop.data.scoring import WHAT_A_REWARD_IS, is_reward
 from oneloop.id_lists import id_list
 from oneloop.records import Sample, Score
 from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.metrics import mean_or_nan
 from oneloop.runtime.time_limits import Limit, TimeLimit, call_within
 from oneloop.settings.paths import CodeReference
 from oneloop.settings.schema import FLOAT32, Share, Shorthand
@@ -143,10 +144,12 @@ class RewardFunction:
         arguments: dict[str, Any] = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
         for name in arguments.keys() & {*self.read} - {*GIVEN, ON_REQUEST}:
             distinct = {id(cell): cell for cell in arguments[name]}  # a group's samples have the same one
-            distinct = {key: opened(cell) for key, cell in distinct.items()}
+            distinct = {key: _own_copy(opened(cell)) for key, cell in distinct.items()}
             arguments[name] = [distinct[id(cell)] for cell in arguments[name]]
-        if self.is_built_in:  # the text alone does not show that it began inside a think block
-            arguments["completions"] = [sample.open_tag * self.grades_answers + sample.text for sample in samples]
+        if self.grades_answers:  # In a plain-text prompt too, the text may begin inside a think block.
+            arguments["completions"] = [sample.open_tag + sample.text for sample in samples]
+        elif self.is_built_in:
+            arguments["completions"] = [sample.whole_text for sample in samples]
         of_run = dict(zip(OF_THE_RUN, (samples[0].trainer_state, logged.log_metric, logged.log_extra), strict=True))
         return arguments | {name: of_run[name] for name in self.wanted_of_run} | self.args
 
@@ -201,10 +204,10 @@ class RewardFunction:
             value, feedback = value["reward"], value.get("feedback")
         elif isinstance(value, tuple) and len(value) == 2:
             value, feedback = value
-        if value is not None and not is_finite(value):
+        if value is not None and not is_reward(value):
             raise UserError(
                 f"{self.key} returned {value!r:.80} for {sample.example.origin}, completion {sample.text!r:.200}. "
-                "A reward is a finite number (not NaN), or None where it does not apply."
+                f"{WHAT_A_REWARD_IS}, or None where it does not apply."
             )
         if not isinstance(feedback, str | None):
             raise UserError(f"{self.key} returned the feedback {feedback!r:.80}. Feedback is text.")
@@ -235,8 +238,11 @@ def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]
     counted = [function.name for function in functions if function.config.weight] or [f.name for f in functions]
     failures = {f.name: r.failure for f, r in zip(functions, results, strict=True) if f.config.on_error == "ungraded"}
     is_whole = not any(map(failures.get, counted))  # the sum of the others is not the reward that the user meant
-    for score in scores:
+    can_read = functools.cache(rewards.can_read)
+    for score, sample in zip(scores, samples, strict=True):
         score.graded, score.failures = is_whole and any(score.rewards[name] is not None for name in counted), failures
+        unanswered = (f for f in functions if f.grades_answers and score.rewards[f.name] is None)
+        score.no_reference = [f.name for f in unanswered if not can_read(f.reference, sample.example.completion)]
     return scores
 
 
@@ -246,14 +252,14 @@ def _metrics(functions: Sequence[RewardFunction], results: Sequence[Grades]) -> 
     for function, result in zip(functions, results, strict=True):
         for name, own in result.logged.metrics.items():
             values[f"{function.name}/{name}" if name in OUR_METRICS else name] += own
-    return {name: fmean(own) for name, own in values.items()}
+    return {name: mean_or_nan(own) for name, own in values.items()}
 
 
-def is_finite(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # text, or an array of several numbers
-        return False
+def _own_copy(cell: Any) -> Any:
+    """A function that pops from a row's list must not change the row for the next epoch."""
+    if isinstance(cell, dict):
+        return {key: _own_copy(value) for key, value in cell.items()}
+    return [_own_copy(item) for item in cell] if isinstance(cell, list) else cell
 
 
 def _argument(name: str, sample: Sample) -> Any:
@@ -268,7 +274,8 @@ def _argument(name: str, sample: Sample) -> Any:
         case "environments" if sample.environment is not None:
             return sample.environment
         case "completions":  # as in TRL: messages for a prompt of messages
-            return sample.text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": sample.text}]
+            text = sample.whole_text
+            return text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": text}]
         case "completion_ids":
             return id_list(sample.raw_ids)
         case "completion_answers":

@@ -12,9 +12,10 @@ from transformers import AutoModelForSequenceClassification
 from oneloop.data.control_tokens import ControlTokens
 from oneloop.data.template import ChatTemplate
 from oneloop.models.model_spec import read_architecture, read_tokenizer
+from oneloop.models.stored_weights import check_tensors_of
 from oneloop.records import Sample, as_messages
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief, nearest
+from oneloop.runtime.errors import UserError, brief, located, nearest
 from oneloop.settings.paths import ModelPath
 from oneloop.settings.schema import Shorthand
 
@@ -39,10 +40,20 @@ class RewardModel:
 
     def __init__(self, key: str, config: RewardModelConfig) -> None:
         self.key, self.config, self.dtype = key, config, torch.float32
+        if Path(config.path, "adapter_config.json").exists():
+            raise UserError(
+                f"{key}: {config.path} is an adapter, and a reward model must be whole. Merge it into its base with "
+                "peft's merge_and_unload, and save that."
+            )
         self.architecture = read_architecture(config.path, key)
         if not any(name.endswith("ForSequenceClassification") for name in self.architecture.architectures or ()):
             kind = ", ".join(self.architecture.architectures or ["a model of no stated class"])
             raise UserError(f"{key}: {config.path} is {kind}, and a reward needs a trained sequence classifier.")
+        if (getattr(self.architecture, "quantization_config", None) or {}).get("quant_method") == "fp8":
+            raise UserError(
+                f"{key}: {config.path} is quantized to FP8, whose scales transformers can misread. "
+                "Use the unquantized model."
+            )
         self.tokenizer, self.label = read_tokenizer(Path(config.path), config.path, key), self._label()
         self.tokenizer.truncation_side = "left"
         self.input = config.input if config.input != "auto" else "chat" if self.tokenizer.chat_template else "text"
@@ -87,6 +98,9 @@ class RewardModel:
             raise UserError(f"{self.key}: cannot read the weights of {self.config.path} ({brief(error)}).") from None
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"{self.key}: {self.config.path} lacks {missing[0]}, so its scores would be random.")
+        if not getattr(self.architecture, "quantization_config", None):
+            with located(f"{self.key}: {self.config.path}"):
+                check_tensors_of(model, self.config.path)
         model.config.get_text_config().use_cache = False
         self._model = model.to(ranks.device()).eval()
 
@@ -110,11 +124,11 @@ class RewardModel:
 
     def _encode(self, sample: Sample) -> tuple[Encoded, bool]:
         """The spelling of a special token stays text, or a policy could learn to write one."""
+        turns, completion = as_messages(sample.prompt), sample.whole_text
+        if sample.example.system and turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": sample.example.system})
         if self.input == "chat":
-            messages = [
-                *as_messages(sample.prompt),
-                *(sample.messages or [{"role": "assistant", "content": sample.text}]),
-            ]
+            messages = [*turns, *(sample.messages or [{"role": "assistant", "content": completion}])]
             if sample.messages:
                 messages = list(self.control.template.acceptable(messages, sample.example.tools))
             ids = self.control.encode(
@@ -122,11 +136,11 @@ class RewardModel:
             )
             return {"input_ids": ids[-self.limit :]}, len(ids) > self.limit
         is_text = isinstance(sample.prompt, str)
-        prompt = "\n\n".join(message["content"] for message in as_messages(sample.prompt))
+        prompt = "\n\n".join(message["content"] for message in turns)
         texts = {
-            "text": [prompt + "\n\n" * (not is_text) + sample.text],
-            "pair": [prompt, sample.text],
-            "completion": [sample.text],
+            "text": [prompt + "\n\n" * (not is_text) + completion],
+            "pair": [prompt, completion],
+            "completion": [completion],
         }[self.input]
         encode = functools.partial(
             self.tokenizer, *([text] for text in texts), split_special_tokens=True, return_attention_mask=False

@@ -5,6 +5,7 @@ Each returns None where it cannot grade, which the logs count apart from wrong a
 
 import functools
 import importlib.util
+import pkgutil
 import re
 import threading
 import unicodedata
@@ -69,12 +70,17 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
             reference = f"{float(expected.values[0]):.15f}" if expected.slack else str(expected.values[0])
         try:
             gold = parse(_delimited(reference, always=True), parsing_timeout=seconds, raise_on_error=True)
-            if not gold:
-                return None
+        except (Exception, TimeoutException):
+            gold = None
+        if not gold:
+            return None
+        try:
             written = parse(_delimited(answer), parsing_timeout=seconds, raise_on_error=True)
             return float(verify(gold, written, timeout_seconds=seconds, raise_on_error=True))
-        except (Exception, TimeoutException):  # sympy raises anything on what a model writes
+        except TimeoutException:  # On a less busy machine, it might have been right.
             return None
+        except Exception:  # sympy raises anything on what a model writes
+            return 0.0  # With None, a wrong answer that cannot be read would escape its advantage and the mean.
 
     return _graded(grade, completions, completion)
 
@@ -82,6 +88,11 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
 def format_pattern(completions: list[Prompt], pattern: str, **_: Any) -> list[float | None]:
     """1 if the regular expression is found in the text. A dot matches newlines too."""
     return [float(re.search(pattern, _text(answer), re.DOTALL) is not None) for answer in completions]
+
+
+def can_read(name: str, reference: str | None) -> bool:
+    """Whether one of `OF_ANSWERS` can grade any answer against this reference."""
+    return pkgutil.resolve_name(BUILT_IN[name])(completions=[reference or ""], completion=[reference]) != [None]
 
 
 def setup_problem(name: str, args: dict[str, Any]) -> str | None:

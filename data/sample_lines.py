@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from oneloop.data.chat import ChatFormat
 from oneloop.records import Group, Pair, Row, Sample, pairs_of
+from oneloop.runtime import redaction
 from oneloop.settings.schema import Config
 
 
@@ -57,10 +58,23 @@ def sample_records(
                 "completion_ids": ids,
                 "logprobs": turn.raw_logprobs,
             }
-            records.append(record | {key: value for key, value in where_they_apply.items() if value is not None})
+            record |= {key: value for key, value in where_they_apply.items() if value is not None}
+            records.append(_without_ids_of_secrets(record, chat) if redaction.registered() else record)
         if sample.turns:
             records[-1] |= {"ended": sample.ended} | ({"messages": sample.messages} if sample.messages else {})
     return records
+
+
+def _without_ids_of_secrets(record: dict[str, Any], chat: ChatFormat) -> dict[str, Any]:
+    """The logs redact text, and token ids would spell the secret all the same."""
+    texts = {"prompt_ids": record["prompt"], "completion_ids": record["completion"]}
+    if "teacher_completion_ids" in record:
+        texts["teacher_completion_ids"] = record["completion"]
+    if "teacher_prompt_ids" in record:  # The teacher may have a larger vocabulary.
+        vocabulary = len(chat.tokenizer)
+        known_ids = [token for token in record["teacher_prompt_ids"] if token < vocabulary]
+        texts["teacher_prompt_ids"] = record["prompt"] + chat.spell(known_ids)
+    return record | {key: None for key, text in texts.items() if redaction.holds_secret(text)}
 
 
 def _by_turn(row: Row) -> Iterator[tuple[Sample, _Trained]]:

@@ -3,10 +3,11 @@
 import dataclasses
 import inspect
 import math
+import numbers
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean, mean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from oneloop.data import reports
 from oneloop.data.task import Task
@@ -16,9 +17,10 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.metrics import means
 from oneloop.runtime.time_limits import Limit, TimeLimit, call_within
 from oneloop.settings import plugins
-from oneloop.settings.schema import RolloutConfig, TaskConfig
+from oneloop.settings.schema import FLOAT32, RolloutConfig, TaskConfig
 
 T = TypeVar("T")
+WHAT_A_REWARD_IS = f"A reward is a finite number (not NaN) of at most {FLOAT32:g} in size"  # or no gradient holds it
 
 
 def score_actions(task: Task, tables: Sequence[Sequence[JointAction]], by_all_ranks: bool = True) -> None:
@@ -89,6 +91,28 @@ def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
     if len(scores) != len(actions):
         raise UserError(f"{name} returned {len(scores)} scores, not {len(actions)}.")
     for action, score in zip(actions, scores, strict=True):
-        if not math.isfinite(score.reward):
-            raise UserError(f"{name} returned {score.reward} for the completions {action.texts!r:.200}.")
+        if flaw := _flaw_of(score):
+            raise UserError(f"{name} returned {flaw} for the completions {action.texts!r:.200}.")
     return scores
+
+
+def is_reward(value: Any) -> bool:
+    try:
+        return abs(value) <= FLOAT32 and math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # text, or an array of several numbers
+        return False
+
+
+def _flaw_of(score: Score) -> str | None:
+    """What in a task's score the loop could not add up or log."""
+    if not is_reward(score.reward):
+        return f"{score.reward!r:.80}, which is no finite number of at most {FLOAT32:g} in size,"
+    for field, is_valid, rule in (
+        ("rewards", lambda value: value is None or is_reward(value), "a finite number or None"),
+        ("metrics", lambda value: value is None or isinstance(value, numbers.Real) or is_reward(value), "a number"),
+        ("failures", lambda value: isinstance(value, str | None), "text or None"),
+    ):
+        table = getattr(score, field) or {}
+        if not isinstance(table, dict) or not all(isinstance(key, str) and is_valid(table[key]) for key in table):
+            return f"the {field} {table!r:.120}, which must be a dict from a name to {rule},"
+    return None

@@ -60,6 +60,14 @@ class Template:
             turns.append({"role": role, "content": "\n".join(filter(None, parts)) or "."})
         return turns
 
+    def reads_key(self, messages: Sequence[Message], place: int, key: str, tools: Tools) -> bool:
+        """Whether that key of that message makes any difference to the conversation's text."""
+        without, changed = list(messages), list(messages)
+        without[place] = {name: value for name, value in messages[place].items() if name != key}
+        changed[place] = messages[place] | {key: ARGUMENT}
+        is_prompt = messages[-1]["role"] != "assistant"
+        return len({self.attempt(version, tools, is_prompt) for version in (messages, without, changed)}) > 1
+
     def left_out(self, messages: Sequence[Message], tools: Tools) -> list[str]:
         """The parts of such a prompt that never reach the model. It is tried once for each shape of conversation."""
         shape = (*((m["role"], bool(m.get("content")), len(m.get("tool_calls") or ())) for m in messages), bool(tools))
@@ -154,7 +162,8 @@ class ChatTemplate(Template):
         if self.wants_json_text:
             given = call.get("function", call).get("arguments")
             as_text = json.dumps(function["arguments"], ensure_ascii=False)
-            function["arguments"] = given if given and isinstance(given, str) else as_text
+            is_text = isinstance(given, str) and given.lstrip().startswith("{")
+            function["arguments"] = given if is_text else as_text
         return {"type": "function"} | call | {"function": function}
 
 
@@ -174,7 +183,8 @@ def function_of(call: Any) -> dict[str, Any]:
         raise UserError(f"a tool call has a `function` with a `name` and `arguments`. This is {call!r:.80}.")
     arguments = function.get("arguments") or {}
     with contextlib.suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        while isinstance(arguments, str):  # Some files have JSON text of JSON text.
+            arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise UserError(f"the arguments of a call to {function['name']} must be a JSON object, not {arguments!r:.80}.")
     return function | {"arguments": arguments}

@@ -1,6 +1,5 @@
 """From what the model wrote in a turn to a message and its tool calls."""
 
-import contextlib
 import json
 import re
 from typing import Any, NamedTuple
@@ -14,6 +13,15 @@ from oneloop.runtime.errors import UserError, brief
 
 CLOSERS = {opener.lstrip(): closer for opener, closer in (thinking.TAGS | thinking.CHANNELS).items()}
 LONGEST_NAME, DEEPEST = 128, 32
+JSON_TYPES: dict[type, set[str]] = {
+    str: {"string"},
+    int: {"integer", "number"},
+    float: {"number"},
+    bool: {"boolean"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
 
 
 class Call(NamedTuple):
@@ -62,6 +70,9 @@ class CallReader:
         content, calls = self._by_tokenizer(text, tools) if self.has_own and rest.strip() else ("", [])
         if self.form and all(call.flaw for call in calls):  # a response template knows only its template's own way
             content, calls = self._by_form(self.form, rest, tools)
+        elif self.form and not self.form.is_typed:  # A response template guesses the types of a union.
+            ours = self._by_form(self.form, rest, tools)[1]
+            calls = ours if [call.name for call in ours] == [call.name for call in calls] else calls
         if all(call.flaw for call in calls):
             content = thinking.answer_of(text)
         message: Message = {"role": "assistant", "content": content}
@@ -127,14 +138,39 @@ def _unreadable(error: BaseException) -> Call:
 
 
 def _typed(name: str, arguments: dict[str, str], tools: Tools) -> dict[str, Any]:
-    """Text stays text where the schema wants a string, and where it spells no other value."""
+    """For a form in which every value is written as text: the values that the tool's schema asks for."""
     functions = (tool.get("function", tool) for tool in tools or ())
     schemas = next((f.get("parameters") or {} for f in functions if f.get("name") == name), {}).get("properties", {})
-    typed: dict[str, Any] = dict(arguments)
-    for key, text in arguments.items():
-        schema = schemas.get(key, {})
-        if schema.get("type") != "string" or (schema.get("nullable") and text in ("null", "None")):
-            for read in (value_of, json.loads):  # the latter counts, since the two read some escapes differently
-                with contextlib.suppress(*UNREADABLE):
-                    typed[key] = json.loads(json.dumps(read(text)))
-    return typed
+    return {key: _value(text, _types_of(schemas.get(key, {}))) for key, text in arguments.items()}
+
+
+def _value(text: str, types: set[str]) -> Any:
+    """The value that the text spells. Where the tool takes a string, only a value of another type that it takes."""
+    for read in (json.loads, value_of):  # JSON first, since the two read some escapes differently
+        try:
+            value = json.loads(json.dumps(read(text)))
+        except UNREADABLE:
+            continue
+        is_bare_tuple = isinstance(value, list) and not text.lstrip().startswith(("[", "("))  # as in 1,250
+        if is_bare_tuple:
+            return text
+        if "string" not in types:
+            return value  # A value of another type reaches the tool, as it does in the forms that are JSON.
+        if not types & JSON_TYPES[type(value)]:
+            return text
+        # Text will do too, so a number counts only where it is written as that number would be. 3.10 and 007 are not.
+        is_exact = not isinstance(value, str | int | float) or text.strip() in (json.dumps(value), str(value))
+        return value if is_exact and not isinstance(value, str) else text
+    return text
+
+
+def _types_of(schema: Any) -> set[str]:
+    """The JSON types that a schema allows. Empty if it does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    named = schema.get("type") or []
+    types = {named} if isinstance(named, str) else {own for own in named if isinstance(own, str)}
+    types |= {own for choice in schema.get("anyOf") or schema.get("oneOf") or () for own in _types_of(choice)}
+    if not types:
+        types = {own for choice in schema.get("enum") or () for own in JSON_TYPES.get(type(choice), ())}
+    return types | {"null"} if types and schema.get("nullable") else types

@@ -1,21 +1,35 @@
 """A task's tools and environments, with TRL's contract: loaded, described and checked before any weights load."""
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from transformers.utils import get_json_schema
 
 from oneloop.data.image_rows import opened
 from oneloop.data.reward_code import blamed, reads_its_kwargs
+from oneloop.data.tool_values import MEDIA, text_of_parts
 from oneloop.records import Example, Message, Prompt, Tools, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, nearest
+from oneloop.runtime.time_limits import Limit, TimeLimit, call_to_the_end
 from oneloop.settings import plugins
 from oneloop.settings.schema import TaskConfig, ToolConfig
 
 Functions = dict[str, Callable[..., Any]]
+CLOSE_SECONDS = 60.0
+
+
+def close_method(instance: Any) -> Callable[[], Any] | None:
+    """An environment's `close()`. One that needs arguments, as in `close(door)`, is a tool like any other."""
+    close = getattr(instance, "close", None)
+    try:
+        inspect.signature(close).bind()  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return None
+    return close
 
 
 class Environment:
@@ -24,20 +38,33 @@ class Environment:
     def __init__(self, key: str, reference: str, ignored: str | None) -> None:
         self.key, self.reference, self.ignored = key, reference, ignored
         self.make = plugins.load(key, reference, {})
-        with blamed(key, reference):
-            self.probe = self.make()
-        self.name = type(self.probe).__name__
-        if not callable(getattr(self.probe, "reset", None)):
-            raise UserError(f"{key}: {self.name} needs a method `reset(self, **row)`, which begins an episode.")
-        self.signature = inspect.signature(self.probe.reset)
-        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
-        self.has_reward = callable(getattr(self.probe, "get_reward", None))
-        self.schemas = [_schema(key, f"{self.name}.{n}", n, own) for n, own in self.methods(self.probe).items()]
+        with self.opened() as probe:
+            self.name = type(probe).__name__
+            if not callable(getattr(probe, "reset", None)):
+                raise UserError(f"{key}: {self.name} needs a method `reset(self, **row)`, which begins an episode.")
+            self.signature = inspect.signature(probe.reset)
+            self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
+            self.reads_any = self.takes_any and reads_its_kwargs(probe.reset)
+            self.has_reward = callable(getattr(probe, "get_reward", None))
+            self.schemas = [_schema(key, f"{self.name}.{n}", n, own) for n, own in self.methods(probe).items()]
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        """An instance outside any episode. Its `close` may count on a `reset` that never came, so it may fail."""
+        with blamed(self.key, self.reference):
+            instance = self.make()
+        try:
+            yield instance
+        finally:
+            with contextlib.suppress(Exception, TimeLimit):
+                if close := close_method(instance):
+                    call_to_the_end(Limit(CLOSE_SECONDS), close)
 
     @staticmethod
     def methods(instance: Any) -> Functions:
+        hooks = ("reset", "get_reward", "close") if close_method(instance) else ("reset", "get_reward")
         names = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
-        return {n: getattr(instance, n) for n in names if not n.startswith("_") and n not in ("reset", "get_reward")}
+        return {name: getattr(instance, name) for name in names if not name.startswith("_") and name not in hooks}
 
     def row(self, example: Example) -> dict[str, Any]:
         """The arguments of `reset`."""
@@ -49,7 +76,7 @@ class Environment:
         return {name: opened(row[name]) for name in wanted}
 
     def reads(self, columns: Collection[str]) -> Collection[str]:
-        return columns if self.takes_any and reads_its_kwargs(self.probe.reset) else self.signature.parameters
+        return columns if self.reads_any else self.signature.parameters
 
     def reset(self, instance: Any, example: Example) -> Any:
         return instance.reset(**copy.deepcopy(self.row(example)))
@@ -130,14 +157,6 @@ def observed(prompt: Prompt, observation: str) -> list[Message]:
     return messages
 
 
-def text_of_parts(value: Any) -> Any:
-    """A list of text parts, as TRL takes it, is their text. Any other value stays as it is."""
-    parts = value if isinstance(value, list) else []
-    if parts and all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts):
-        return "".join(str(part["text"]) for part in parts)
-    return value
-
-
 def valid_text(text: str) -> str:
     """Without the lone surrogates that no tokenizer takes."""
     return text.encode(errors="replace").decode()
@@ -166,6 +185,9 @@ def _schema(key: str, label: str, name: str, function: Callable[..., Any]) -> di
             + " A method whose name starts with _ is no tool."
             * ("." in label)
         ) from None
+    returned = schema["function"].get("return", {}).get("type")
+    if isinstance(returned, str) and MEDIA.fullmatch(returned):
+        raise UserError(f"{key}: the tool {label} returns an {returned}, and a tool's result must be text.")
     return schema | {"function": schema["function"] | {"name": name}}
 
 

@@ -60,6 +60,9 @@ class Engine:
         pieces = ranks.pieces_for(len(requests) * sampling.max_new_tokens)
         return ranks.unshard(completions if place == 0 else [], pieces)
 
+    def prepare(self, network: Network) -> None:
+        """Check that it can sample from this network, before the phase begins. Collective."""
+
     def sync(self, network: Network) -> None:
         """Take the network's current weights, unless the engine has them. Collective."""
 

@@ -2,18 +2,20 @@
 
 import collections
 import contextlib
+import functools
 import os
 import sysconfig
 import tempfile
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oneloop.engines import vllm_lora, vllm_quirks
+from oneloop.engines import adapter_probe, vllm_lora, vllm_quirks
 from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
+from oneloop.engines.staged_adapter import Factors
 from oneloop.engines.vllm_reload import Loads, require_layerwise_reload
 from oneloop.models.layout import as_saved, tied
 from oneloop.models.model_spec import ModelSpec
@@ -86,6 +88,11 @@ class VllmEngine(Engine):
         }
         if clash := sorted(fixed.keys() & config.args.keys()):
             raise UserError(f"rollout.vllm.args.{clash[0]}: oneloop sets this itself, from other keys.")
+        if "rope" in repr(config.args.get("hf_overrides")):
+            raise UserError(
+                "rollout.vllm.args.hf_overrides: the trainer would not get these RoPE settings, and so would train "
+                "another model than the one that samples. Put them into the model's config.json."
+            )
         arguments = defaults | config.args | fixed | {"enable_sleep_mode": choices.sleeps and torch.cuda.is_available()}
         self.why_merged: str | None = "rollout.vllm.lora says so" if config.lora == "merged" else None
         if shapes.adapted and not self._merges(self.why_merged or vllm_lora.obstacle(arguments, shapes), config):
@@ -106,8 +113,7 @@ class VllmEngine(Engine):
         self.unsent = {name for name in tied(skeleton) if not self.loads.has_place_for(name)}
         self.memory = memory_in_use() - before
         self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
-        if self.slot and (unserved := self.slot.unserved(shapes)):
-            self._merges(f"vLLM cannot serve an adapter on {unserved[0]}", config)
+        self.config, self.has_probed = config, False
 
         def hide_padding_rows(module: Any, inputs: Any, logits: Tensor | None) -> None:
             if logits is not None:
@@ -133,36 +139,66 @@ class VllmEngine(Engine):
         how = "LoRA as an adapter" if self._slot_for(network) else f"LoRA merged: {self.why_merged}"
         return f"{self.name} ({how})" if network.spec.lora else self.name
 
+    def prepare(self, network: Network) -> None:
+        """Find out whether vLLM serves this network's adapter correctly. If it does not, it gets merged weights."""
+        slot = self._slot_for(network)
+        if self.has_probed or not slot:
+            return
+        self._wake_up_around(lambda: self._load_stock_weights(network, merge=False))
+        self.has_probed, self.holds, self.holds_base = True, None, network.spec
+        where = ranks.first_of_any(slot.refusal_of(adapter_probe.zero_factors(network), network))
+        where = where or adapter_probe.first_unserved_layer(
+            network, functools.partial(self._sample_with, network, slot)
+        )
+        if where:
+            slot.unload()
+            self._merges(f"vLLM cannot serve an adapter on {where}", self.config)
+
+    def _sample_with(
+        self, network: Network, slot: vllm_lora.AdapterSlot, factors: Factors, requests: Sequence[Request]
+    ) -> list[Completion]:
+        # The other layers get zeros, since vLLM fills the parts of a fused layer together.
+        slot.activate(adapter_probe.zero_factors(network) | factors, network)
+        self.llm.reset_prefix_cache()
+        return self.generate(network, requests, Sampling(adapter_probe.NEW_TOKENS, 1.0, frozenset()))
+
     def sync(self, network: Network) -> None:
         if self.holds is network.version:
             return
+        self._wake_up_around(lambda: self._load(network))
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which the new weights make stale")
+        self.holds = network.version
+
+    def _wake_up_around(self, load: Callable[[], None]) -> None:
+        """The weights get their memory back first, and the KV cache only once they are loaded."""
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
             ranks.all_gather(None)  # if that ran out of memory on one rank, no GPU may be left waiting for it
-        self._load(network)
+        load()
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up()
-        if not self.llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which the new weights make stale")
-        self.holds, self.asleep = network.version, False
+        self.asleep = False
 
     def _load(self, network: Network) -> None:
         """Under an adapter that is served as one, the base is sent once, and again only after sleep."""
         slot = self._slot_for(network)
-
-        def weights() -> Iterator[tuple[str, Tensor]]:
-            whole = stock_weights(network.model, self.dtype, not slot, self.bucket_bytes)
-            return as_saved(network.model, (pair for pair in whole if pair[0] not in self.unsent))
-
         if not slot or self.holds_base is not network.spec:
-            self._reload(weights())
-            if self.loads.lost_some:  # only ever in the first sync, and on all ranks alike
-                self._reload(weights())
+            self._load_stock_weights(network, merge=not slot)
         if slot:
             slot.load(network, self.bucket_bytes, is_new_base=self.holds_base is not network.spec)
         self.holds_base = network.spec if slot else None
+
+    def _load_stock_weights(self, network: Network, merge: bool) -> None:
+        def weights() -> Iterator[tuple[str, Tensor]]:
+            whole = stock_weights(network.model, self.dtype, merge, self.bucket_bytes)
+            return as_saved(network.model, (pair for pair in whole if pair[0] not in self.unsent))
+
+        self._reload(weights())
+        if self.loads.lost_some:  # only ever in the first sync, and on all ranks alike
+            self._reload(weights())
 
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         self.loads.written.clear()

@@ -7,7 +7,6 @@ from typing import Any, get_args
 import torch
 
 from oneloop.engines.staged_adapter import Factors, StagedAdapter
-from oneloop.engines.vllm_reload import has_own_loader
 from oneloop.models import lora
 from oneloop.models.network import FLAT, Network
 from oneloop.models.shapes import Shapes
@@ -73,29 +72,33 @@ class AdapterSlot:
         self.request = LoRARequest("oneloop", ADAPTER_ID, "/dev/null/adapter")
         self.staged: StagedAdapter | None = None
 
-    def unserved(self, shapes: Shapes) -> list[str]:
-        """The adapted layers that vLLM has no place for, or would get wrong. It says neither."""
-        served = set[str]()
-        for name, holder in self.manager.modules.items():
-            is_sliced_wrongly = getattr(holder, "tp_size", 1) > 1 and has_own_loader(holder.base_layer)
-            is_passed_over = name.endswith(".kv_b_proj") and not hasattr(holder, "apply_mla_absorbed_kv_b_lora")
-            if not (is_sliced_wrongly or is_passed_over):
-                served.update(self.manager.packed_modules.get(name, [name]))  # a fused layer takes them only in parts
-        return [layer for layer in shapes.adapted if self._renamed(layer) not in served]
+    def refusal_of(self, factors: Factors, network: Network) -> str | None:
+        """Why vLLM cannot even load an adapter on these layers, as with one that it holds in parts."""
+        try:
+            self.activate(factors, network)
+        except torch.OutOfMemoryError:
+            raise
+        except (IndexError, ValueError, RuntimeError, AssertionError) as error:
+            return f"these layers ({brief(error)})"
+        return None
+
+    def unload(self) -> None:
+        with torch.inference_mode():
+            self.manager.remove_adapter(ADAPTER_ID)
 
     def load(self, network: Network, bucket_bytes: int, is_new_base: bool) -> None:
         """With a new base, the network or vLLM's memory may be others than at the last call. Collective."""
         if list(network.trained()) != [FLAT]:
             whole = dict(adapter_weights(network.model, bucket_bytes))
-            self._activate(
+            self.activate(
                 {layer: lora.factors(network.model, layer, whole) for layer in network.shapes.adapted}, network
             )
             return
         if is_new_base or self.staged is None:
             self.staged = StagedAdapter(network)
-        self.staged.sync(network, lambda factors: self._activate(factors, network))
+        self.staged.sync(network, lambda factors: self.activate(factors, network))
 
-    def _activate(self, factors: Factors, network: Network) -> None:
+    def activate(self, factors: Factors, network: Network) -> None:
         from vllm.lora.lora_model import LoRAModel
         from vllm.lora.lora_weights import LoRALayerWeights
 

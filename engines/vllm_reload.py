@@ -5,7 +5,6 @@ from what its parameters' loaders were given. It returns nothing, and only logs 
 nothing. Its steps differ between versions, so they cannot be taken here. That leaves wrapping `load_weights`.
 """
 
-import inspect
 import logging
 import os
 from collections import defaultdict
@@ -94,12 +93,6 @@ def _progress(layer: nn.Module) -> Any:
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
     return get_layerwise_info(layer)
-
-
-def has_own_loader(layer: nn.Module) -> bool:
-    """Whether the model, and not the layer's class, decides which rows of its weight each rank gets."""
-    loader = getattr(_progress(layer).restore_metadata[0].get("weight"), "weight_loader", None)
-    return inspect.isfunction(loader)
 
 
 def _give_memory(layer: nn.Module, name: str) -> None:

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 from oneloop.runtime import watchdog
 from oneloop.runtime.errors import UserError
-from oneloop.settings import yaml_text
+from oneloop.settings import secrets, yaml_text
 from oneloop.settings.load import load_run
 
 STOPS = (signal.SIGTERM, signal.SIGUSR1)
@@ -38,9 +38,10 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, ran
     for override in (override for override in overrides if not isinstance(override, str)):
         raise UserError(f"An override is text such as 'train.lr=1e-5', and not {override!r:.80}.")
     with tempfile.TemporaryDirectory(prefix="oneloop-") as name:
-        scratch, environments = Path(name), _environments(ranks)
-        reports = [scratch / f"report-{number}.json" for number in range(len(environments))]
+        scratch = Path(name)
         arguments = [str(scratch), _config_file(config, scratch), *overrides]
+        environments = _environments(ranks)
+        reports = [scratch / f"report-{number}.json" for number in range(len(environments))]
         statuses = _wait_for(_start(arguments, environments, reports), (scratch / "joined").exists)
         if not any(statuses):
             return Path(os.fsdecode((scratch / "folder").read_bytes()))
@@ -64,12 +65,12 @@ def _config_file(config: Any, scratch: Path) -> str:
         raise UserError(
             f"The config is a path, or a dict of plain values. Name code as 'file.py:name' ({error})."
         ) from None
-    (file := scratch / "run.yaml").write_text(yaml_text.dump(settings), encoding="utf-8")
+    (file := scratch / "run.yaml").write_text(yaml_text.dump(secrets.without_secrets(settings)), encoding="utf-8")
     return str(file)
 
 
 def _environments(ranks: int | None) -> list[dict[str, str]]:
-    common = dict(os.environ) | {"ONELOOP_CALL": str(next(_CALLS))}
+    common = dict(os.environ) | secrets.variables() | {"ONELOOP_CALL": str(next(_CALLS))}
     if ranks is not None and (not isinstance(ranks, int) or ranks < 1 or "RANK" in os.environ):
         raise UserError("ranks: give a positive whole number, and none under torchrun, which has started the ranks.")
     if not ranks or ranks == 1:

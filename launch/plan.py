@@ -8,6 +8,7 @@ import torch
 
 from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, Plan, Variant
 from oneloop.launch.variants import Sweep, SweepConfig, show
+from oneloop.plan.ownership import check_folders, check_inputs, inputs_of
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.resume import unfinished
@@ -25,12 +26,22 @@ def make_plan(sweep: Sweep) -> Plan:
     settings, overrides, ranks = read_settings(sweep.base_config()), sweep.variants(), sweep.options.gpus_per_variant
     slots = make_slots(sweep.options, len(overrides))
     runs: dict[str, Run] = {}
-    variants = []
+    variants, inputs = list[Variant](), dict[str, list[tuple[str, Path]]]()
     problems: dict[str, list[str]] = defaultdict(list)
     for name, own in overrides.items():
         try:
             runs[name] = resolve(settings, own, own["output_dir"])
-            variants.append(_check(name, runs[name], ranks))
+            specs = prepare_run(runs[name])
+            variants.append(_check(name, runs[name], specs, ranks))
+            inputs[name] = list(inputs_of(specs))
+            _check_variant_config(runs[name].folder / VARIANT_CONFIG, sweep.base_config())
+        except UserError as error:
+            problems[str(error)].append(name)
+    # A variant may start from another variant's weights, unless that one is going to replace them.
+    busy = [(v.name, runs[v.name].folder / phase.name) for v in variants if v.has_work for phase in v.phases]
+    for name, own_inputs in inputs.items():
+        try:
+            check_inputs(own_inputs, [folder for owner, folder in busy if owner != name])
         except UserError as error:
             problems[str(error)].append(name)
     if problems:
@@ -72,8 +83,18 @@ def make_slots(options: SweepConfig, variants: int) -> list[dict[str, str]]:
     return [threads | {"CUDA_VISIBLE_DEVICES": ",".join(ids[n * ranks : (n + 1) * ranks])} for n in range(count)]
 
 
-def _check(name: str, run: Run, ranks: int) -> Variant:
-    specs = prepare_run(run)
+def _check_variant_config(file: Path, base_config: Path) -> None:
+    """The sweep writes this file, and what it wrote there earlier names the variant's folder."""
+    if not file.exists():
+        return
+    if file.samefile(base_config):
+        raise UserError(f"config: the sweep would replace {file}. Copy it out of the sweep's folder.")
+    if file.stat().st_size and Path(str(yaml_text.read(file).get("output_dir"))).name != file.parent.name:
+        raise UserError(f"output_dir: this sweep did not write {file}, and would replace it. Choose another folder.")
+
+
+def _check(name: str, run: Run, specs: list[PhaseSpec], ranks: int) -> Variant:
+    check_folders(run, specs)
     for spec in specs:
         check_ranks(spec.config, ranks, "gpus_per_variant")
     phases = [_phase_plan(spec, run) for spec in specs]
@@ -83,7 +104,16 @@ def _check(name: str, run: Run, ranks: int) -> Variant:
 def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
     metric, minimize = spec.best_metric
     name = (spec.config.phase or "") if run.has_phases else ""  # one phase's config.yaml runs without a subfolder
-    return PhasePlan(name=name, steps=spec.steps, has_gate=spec.has_gate, metric=metric, minimize=minimize)
+    gate = spec.config.train.gate
+    return PhasePlan(
+        name=name,
+        steps=spec.steps,
+        has_gate=spec.has_gate,
+        metric=metric,
+        minimize=minimize,
+        max_unmeasured_share=spec.config.eval.max_unmeasured_share,
+        requires_gate=bool(gate and gate.required),
+    )
 
 
 def _differences(runs: dict[str, Run]) -> dict[str, dict[str, str]]:
@@ -91,7 +121,8 @@ def _differences(runs: dict[str, Run]) -> dict[str, dict[str, str]]:
     phases: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
     for name, run in runs.items():
         for config in run.phases:
-            own = config.model_dump(mode="json", exclude={"output_dir": True, "model": {"path"}})
+            own = config.as_written()
+            del own["output_dir"], own["model"]["path"]
             phases[config.phase or ""][name] = {key: show(value) for key, value in flatten(own).items()}
 
     by_key: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
@@ -106,7 +137,10 @@ def _differences(runs: dict[str, Run]) -> dict[str, dict[str, str]]:
 
     starts = {
         "start_phase": {name: run.phases[0].phase or "" for name, run in runs.items()},
-        "model.path": {name: run.phases[0].model.path.removeprefix(f"{Path.cwd()}/") for name, run in runs.items()},
+        "model.path": {
+            name: run.phases[0].as_written()["model"]["path"].removeprefix(f"{Path.cwd()}/")
+            for name, run in runs.items()
+        },
     }
     found = {key: column for key, column in starts.items() if len(set(column.values())) > 1}
     for key, columns in by_key.items():

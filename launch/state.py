@@ -28,7 +28,9 @@ class Stored(BaseModel):
         except (FileNotFoundError, NotADirectoryError):
             return None
         except ValidationError:
-            raise UserError(f"{folder / cls.FILE} is damaged. Remove it, and start the sweep again.") from None
+            raise UserError(
+                f"{folder / cls.FILE} is damaged, or is no sweep's. Remove it, or choose another output_dir."
+            ) from None
 
     def write(self, folder: Path) -> None:
         draft = folder / f".{self.FILE}.{os.getpid()}"
@@ -44,6 +46,8 @@ class PhasePlan(BaseModel):
     has_gate: bool
     metric: str
     minimize: bool
+    max_unmeasured_share: float = 0.0
+    requires_gate: bool = False
 
 
 class Variant(BaseModel):

@@ -1,12 +1,14 @@
 """The table of a sweep. It is read afresh from the run folders and the live processes, so a kill cannot falsify it."""
 
+import math
 import signal
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from oneloop.launch.state import VARIANT_LOG, Attempt, PhasePlan, Pids, Plan, Variant
-from oneloop.runtime.progress import Progress, read_metrics
+from oneloop.runtime.progress import Progress, read_best_score, read_metrics
+from oneloop.runtime.scores import valid_score
 
 SAVED_AND_STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGUSR1)
 
@@ -39,12 +41,13 @@ def standings(folder: Path, plan: Plan) -> list[Standing]:
             state = "running"
         elif supervised and variant.has_work and not attempt:
             state = "queued"
+        elif _has_missed_its_gate(own, phase):
+            state = "missed its gate"
         elif all(_is_finished(own, phase) for phase in variant.phases):
             state = "finished"
         else:
             state = _ending(attempt) if attempt else "stopped" if lines else "not started"
-        scored = [(line[phase.metric], int(line["step"])) for line in lines if line.get(phase.metric) is not None]
-        best = (min if phase.minimize else max)(scored, key=lambda pair: pair[0]) if scored else (None, None)
+        best = _best_score(own / phase.name, phase, lines) or (None, None)
         found.append(Standing(variant, state, phase, int(lines[-1]["step"]) if lines else 0, *best))
     return sorted(found, key=_order)
 
@@ -86,7 +89,7 @@ def describe(folder: Path, plan: Plan, rows: list[Standing]) -> str:
         lines.append(f"{title}: {_printable(first.variant.name)}{ties}, with {first.phase.metric} {first.best:.4g}")
         lines.append(f"Its weights: {folder / first.variant.folder / first.phase.name / 'best'}")
     if not leaders:
-        lines.append("No winner: no variant has been evaluated in its last phase.")
+        lines.append("No winner: no variant has a valid score in its last phase.")
     return "\n".join(lines)
 
 
@@ -95,6 +98,21 @@ def _furthest(folder: Path, variant: Variant) -> tuple[PhasePlan, list[dict[str,
         if lines := read_metrics(folder / phase.name / "metrics.jsonl"):
             return phase, lines
     return variant.phases[0], []
+
+
+def _best_score(folder: Path, phase: PhasePlan, lines: list[dict[str, float]]) -> tuple[float, int] | None:
+    """And its step. The score of `best/` comes first, since the logs may hold scores on earlier held-out data."""
+    exported = read_best_score(folder)
+    if exported and math.isfinite(exported[0]):
+        return exported
+    scores = [(valid_score(line, phase.metric, phase.max_unmeasured_share), int(line["step"])) for line in lines]
+    valid = [(score, step) for score, step in scores if score is not None]
+    return (min if phase.minimize else max)(valid, key=lambda pair: pair[0], default=None)
+
+
+def _has_missed_its_gate(folder: Path, phase: PhasePlan) -> bool:
+    progress = Progress.at_finish(folder / phase.name)
+    return phase.requires_gate and progress is not None and progress.step >= phase.steps and not progress.gated
 
 
 def _is_finished(folder: Path, phase: PhasePlan) -> bool:

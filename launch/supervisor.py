@@ -23,12 +23,16 @@ SAVE_SECONDS = 3600  # how long a signalled torchrun waits for its ranks, in pla
 OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def detach(folder: Path, lock: IO[str]) -> None:
-    """Start the supervisor without a terminal, hand it the lock, and return once it has recorded itself."""
+def detach(folder: Path, lock: IO[str], secret_variables: dict[str, str]) -> None:
+    """Start the supervisor without a terminal, hand it the lock, and return once it has recorded itself.
+
+    No variant's config holds a secret, so the variants inherit theirs in the environment.
+    """
     with (folder / SUPERVISOR_LOG).open("a") as log:
         child = subprocess.Popen(
             [sys.executable, "-u", "-m", "oneloop.launch.supervisor", str(folder)],
             cwd=ROOT,
+            env=os.environ | secret_variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

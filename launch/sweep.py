@@ -12,7 +12,9 @@ from typing import NoReturn
 from oneloop.launch import status, supervisor
 from oneloop.launch.state import Pids, Plan, is_live, try_lock
 from oneloop.launch.variants import Sweep
+from oneloop.runtime import redaction
 from oneloop.runtime.errors import UserError
+from oneloop.settings import secrets
 
 VERBS = ("status", "stop")
 
@@ -24,6 +26,7 @@ def start(sweep: Sweep) -> bool:
     if lock is None:
         raise UserError(f"The sweep in {folder} is already running. Add `status` to see it, or `stop` to end it.")
     with lock:
+        Plan.read(folder)  # It refuses a file of that name that is no plan of ours.
         if (pids := Pids.read(folder)) and (running := pids.running()):
             raise UserError(
                 f"The sweep in {folder} lost its supervisor, but {running[0]!r} is already running. "
@@ -38,7 +41,7 @@ def start(sweep: Sweep) -> bool:
         left = sum(variant.has_work for variant in plan.variants)
         if not left:
             return False
-        supervisor.detach(folder, lock)
+        supervisor.detach(folder, lock, secrets.variables())
     gpus = [slot["CUDA_VISIBLE_DEVICES"] for slot in plan.slots if "CUDA_VISIBLE_DEVICES" in slot]
     where = f"on GPUs {' | '.join(gpus)}" if gpus else "on the CPU, since no GPU is visible"
     print(f"Running {left} of {len(plan.variants)} variants, up to {len(plan.slots)} at a time {where}.")
@@ -87,6 +90,7 @@ def run(sweep: Sweep, verb: str | None, wait: bool, force: bool) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    redaction.redact_standard_streams()
     parser = argparse.ArgumentParser(
         prog="sweep.sh",
         usage="%(prog)s FILE [status | stop] [--wait] [--force] [key=value ...]",

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.settings import paths, yaml_text
+from oneloop.settings import environment, paths, secrets, yaml_text
 from oneloop.settings.load import Settings, merge, parse_overrides
 from oneloop.settings.schema import Section, Text
 from oneloop.settings.validate import PLUGGED, validate
@@ -48,6 +48,10 @@ class Sweep:
         own = {key: self._command_line.pop(key) for key in ON_THE_COMMAND_LINE if key in self._command_line}
         # The checked copy loses the folder that each string came from, which relative paths need.
         self._settings: Settings = {"output_dir": f"runs/sweeps/{path.stem}"} | yaml_text.read(path) | own
+        secrets.register_secrets(self._settings)
+        for key in ("config", *ON_THE_COMMAND_LINE):
+            if key in self._settings:
+                self._settings[key] = environment.expand(self._settings[key], (key,))
         if unknown := [key for key in self._settings if key not in SweepConfig.model_fields]:
             raise UserError(
                 f"{unknown[0]}: not a key of a sweep file. {nearest(unknown[0], SweepConfig.model_fields)}\n"
@@ -76,7 +80,8 @@ class Sweep:
         folders = set()
         for (stem, own), *values in itertools.product((named or {"": None}).items(), *grid.values()):
             point = dict(zip(grid, values, strict=True))
-            name = ",".join(filter(None, [stem, *(f"{key}={show(value)}" for key, value in point.items())]))
+            shown = secrets.without_secrets(point)
+            name = ",".join(filter(None, [stem, *(f"{key}={show(value)}" for key, value in shown.items())]))
             settings: Settings = {}
             for layer in (self._settings.get("overrides", {}), own or {}, point, self._command_line):
                 settings = _combine(settings, _undot(layer))

@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions
-from oneloop.records import Context, Example, Group, Sample
-from oneloop.runtime import ranks
+from oneloop.records import WHOLE_REWARD, Context, Example, Group, Sample
 from oneloop.runtime.errors import UserError, nearest
 
 CLOSING = "\n\nWith that in mind, answer the request above in your own words."
@@ -34,12 +33,12 @@ def choose_kind(options: ContextOptions, task: TaskFacts, defaults: Sequence[Con
 
 
 def _check_accuracy_reward(name: str, names: Collection[str]) -> None:
-    if names and name not in (*names, "accuracy"):
+    if names and name not in (*names, "accuracy", WHOLE_REWARD):
         raise UserError(f"objective.accuracy_reward: the task has no reward '{name}'. {nearest(name, names)}")
-    if len(names) > 1 and name not in names:
-        ranks.print0_once(
-            f"warning: no reward is named {name}, so the sum of {', '.join(names)} decides which samples the teacher "
-            "is shown as correct. objective.accuracy_reward names the one that should."
+    if len(names) > 1 and name not in (*names, WHOLE_REWARD):
+        raise UserError(
+            f"objective.accuracy_reward: the teacher is shown correct samples, and no reward is named {name}. Name the "
+            f"one of {', '.join(names)} that means correct, or `{WHOLE_REWARD}` for their weighted sum."
         )
 
 

@@ -15,8 +15,9 @@ from oneloop.losses.distill import add_distill_terms
 from oneloop.losses.grpo import Grpo, GrpoConfig
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
-from oneloop.records import Context, Group, Row, Term
-from oneloop.runtime.errors import UserError
+from oneloop.records import Context, Group, Row, Sample, Term
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import Note, UserError
 from oneloop.settings.schema import Factor, Section
 
 Route = Literal["grpo", "opsd", "sft"]
@@ -33,6 +34,13 @@ PER_PROMPT: dict[Mode, tuple[Route, Route, Route]] = {
     "copsd_opd": ("grpo", "opsd", "sft"),
     "trimode": ("opsd", "sft", "sft"),
 }
+BARE_ANSWER_WORDS, BARE_ANSWER_CHARACTERS = 5, 60  # as in `The answer is 18 dollars.`
+SHORTEST_REASONING = 16  # tokens
+ABOUT_BARE_ANSWERS = (
+    "a reference that is only an answer is not trained on while the model's replies are far longer, since the model "
+    "would learn to stop reasoning (route/sft_without_reference). Give worked solutions as references, or set "
+    "objective.teach_bare_answers=true if short answers are what you want."
+)
 
 
 class RouterOptions(Section):
@@ -83,6 +91,8 @@ class RoutedConfig(GrpoConfig, RouterOptions, DistillOptions, ContextOptions):
     """Of the distillation term."""
     sft_weight: Factor = 1.0
     """Of the cross-entropy term."""
+    teach_bare_answers: bool = False
+    """Train on a reference that is only an answer, such as `18`, even while the model's replies are far longer."""
     acc_gate: bool = False
     """Multiply each distilled row by max(0, 1 - accuracy)."""
     mask: Literal["all", "with_context"] = "all"
@@ -128,6 +138,7 @@ class Routed(Grpo):
         config = self.config
         rows = super().rows(groups)  # advantages come from whole groups, before any sample leaves its own
         pending, references = iter(rows), list[Row]()
+        mean_length = fmean([row.sample.length for row in rows] or [0])
         for group in groups:
             members, shown = [next(pending) for _ in group.samples], contexts(self.context_kind, config, group)
             # An ungraded sample takes no route, and has no say in the others'.
@@ -142,7 +153,10 @@ class Routed(Grpo):
                 row.policy = row.policy.scaled(config.grpo_weight) if row.policy and row.route == "grpo" else None
                 if row.route == "opsd" or (row.route == "grpo" and config.mode == "grpo_opsd_joint"):
                     row.context = context or (Context() if config.mask == "all" else None)
-            if (copies := routes.count("sft")) and (reference := group.reference):
+            copies, reference = routes.count("sft"), group.reference
+            if copies and reference and self._would_replace_reasoning(reference, mean_length):
+                ranks.print0_once(Note(ABOUT_BARE_ANSWERS, group.example.origin))
+            elif copies and reference:
                 term = Term(copies * config.sft_weight, count=copies * reference.length)
                 references.append(Row(reference, cross_entropy=term))
 
@@ -153,9 +167,19 @@ class Routed(Grpo):
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
         routed = [row for row in rows if row.sample.author == "student"]
-        skipped = [row.route == "sft" and not row.sample.example.reference for row in routed]
+        taught = {row.sample.example_id for row in rows if row.sample.author == "reference"}
+        skipped = [row.route == "sft" and row.sample.example_id not in taught for row in routed]
         shares = {f"route/{name}": fmean(row.route == name for row in routed) for name in get_args(Route)}
         return shares | {"route/sft_without_reference": fmean(skipped)}
+
+    def _would_replace_reasoning(self, reference: Sample, mean_length: float) -> bool:
+        """Whether the reference is only an answer, while the step's samples work their way to one."""
+        turn = reference.example.reference or {}
+        has_more = any(turn.get(key) for key in ("reasoning_content", "reasoning", "thinking", "tool_calls"))
+        text = turn.get("content", "").strip()
+        is_bare = len(text.split()) <= BARE_ANSWER_WORDS and len(text) <= BARE_ANSWER_CHARACTERS and not has_more
+        is_far_shorter = mean_length >= max(2 * reference.length, reference.length + SHORTEST_REASONING)
+        return is_bare and is_far_shorter and not self.config.teach_bare_answers
 
     def _reward(self, row: Row, name: str) -> float | None:
         return row.sample.score.rewards.get(name) if row.sample.score else None

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
 from oneloop.models import layout, lora
 from oneloop.runtime import ranks
-from oneloop.runtime.folder import BEST_SCORE
+from oneloop.runtime.progress import BEST_SCORE
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # or shards, which NAME.index.json lists
 ADAPTER_WEIGHTS = (lora.WEIGHTS_FILE, "adapter_model.bin")
@@ -98,7 +99,15 @@ def awaits_tokenizer(folder: Path) -> bool:
 
 def local_folder(model: str) -> Path:
     """The model's folder. For a hub name, that is its snapshot in the cache, with whatever has been downloaded."""
-    return Path(model) if Path(model).is_dir() else Path(cached_file(model, "config.json")).parent
+    if Path(model).is_dir():
+        return Path(model)
+    cached = try_to_load_from_cache(model, "config.json")
+    return Path(cached if isinstance(cached, str) else cached_file(model, "config.json")).parent
+
+
+def whole_model_file(folder: Path) -> str | None:
+    names = (f"{name}{index}" for name in WEIGHTS for index in ("", ".index.json"))
+    return next((name for name in names if (folder / name).exists()), None)
 
 
 def stored_shapes(folder: Path) -> dict[str, list[int]]:

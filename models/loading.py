@@ -24,6 +24,7 @@ from oneloop.models.processor import Images
 from oneloop.models.recompute import recomputed
 from oneloop.models.recurrence import taking_recur
 from oneloop.models.replay import start_replay
+from oneloop.models.stored_weights import stored_tower_dtype
 from oneloop.models.vision import VisionNetwork
 from oneloop.models.weight_files import fill, source_layout
 from oneloop.runtime import ranks
@@ -43,6 +44,8 @@ def load_network(
         lora.inject(model, spec.lora)
     is_tower_trained = images and config.model.train_vision and not (frozen or spec.lora)
     tower = {} if is_tower_trained else parts.tower_weights(model)
+    if tower and not (frozen or spec.lora or spec.checkpoint):
+        _declare_stored_tower_dtype(spec)
     for name, weight in model.named_parameters():
         weight.requires_grad_(not frozen and name not in tower and (not spec.lora or lora.is_adapter(name)))
         if name in tower:
@@ -83,6 +86,13 @@ def frozen_tower_dtype(spec: ModelSpec, computing: torch.dtype | None) -> torch.
     """It reaches a full export unchanged. Without images, that is all that it does."""
     stored = spec.architecture.dtype or (computing and spec.architecture.get_text_config().dtype) or torch.float32
     return torch.promote_types(stored, computing or stored)
+
+
+def _declare_stored_tower_dtype(spec: ModelSpec) -> None:
+    """A config may say bf16 of files in fp32. The exports would then have a rounded tower. Collective."""
+    stored, declared = ranks.on_rank0(lambda: stored_tower_dtype(spec)), frozen_tower_dtype(spec, None)
+    if stored and torch.promote_types(stored, declared) != declared:
+        spec.architecture.dtype = torch.float32
 
 
 def _as_planned(network: Network) -> bool:

@@ -94,8 +94,27 @@ def read_config(folder: Path, wanted: LoraConfig | None, key: str) -> Any:
             f"model.lora: the adapter in {folder} has rank {config.r} and alpha {config.lora_alpha}. "
             "Set the same, or model.lora=null."
         )
+    if 0 in (config.lora_alpha, *config.alpha_pattern.values()):
+        raise UserError(
+            f"{key}: the adapter in {folder} has a lora_alpha of 0, so it has no effect and would get no gradient. "
+            "Put the alpha that it was trained with into its adapter_config.json."
+        )
     config.inference_mode, config.init_lora_weights = False, True
     return config
+
+
+def adapted_kinds(tensor_names: Collection[str]) -> frozenset[str]:
+    """The kinds of layer, such as `q_proj`, that these tensors of an adapter or a checkpoint are for."""
+    return frozenset(name.partition(".lora_A.")[0].rpartition(".")[2] for name in tensor_names if ".lora_A." in name)
+
+
+def check_targets(wanted: LoraConfig | None, kinds: Collection[str], adapter: str) -> None:
+    """A run goes on training the layers that its adapter has, so `targets` cannot ask for others."""
+    if wanted and wanted.targets and kinds and set(wanted.targets) != set(kinds):
+        raise UserError(
+            f"model.lora.targets: {adapter} adapts {', '.join(sorted(kinds))}, and goes on being trained as it is. "
+            "Remove model.lora.targets, or merge that adapter with evaluate.py --merge and start from the result."
+        )
 
 
 def _oddities(config: Any) -> Iterator[str]:

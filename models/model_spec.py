@@ -15,9 +15,9 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
-from oneloop.models import folders, lora, published, scratch
+from oneloop.models import folders, hub, lora, published, rope, scratch
 from oneloop.runtime import checkpoint, ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, brief, located
 from oneloop.settings.schema import ModelConfig
 
 GENERATION_FILE = "generation_config.json"
@@ -35,13 +35,14 @@ class ModelSpec:
     lora: Any = None  # peft's LoraConfig, if an adapter is trained
     adapter: Path | None = None  # an exported adapter to start from
     checkpoint: Path | None = None  # a checkpoint to take the trained weights from
+    adapted_kinds: frozenset[str] = frozenset()  # of the adapter that it starts from, such as `q_proj`
     temporary: tempfile.TemporaryDirectory | None = None
     agents: int = 1  # sets of weights that it holds
     agent: int = 0  # the set that the fields above describe
     auto_class: Any = AutoModelForCausalLM
     processor_files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     is_whole: bool = True  # False if the config describes a vision tower, and the files hold the text model alone
-    quantization: str | None = None  # of the base's files. `architecture` describes the model without it.
+    quantization: dict[str, Any] | None = None  # of the base's files. `architecture` describes the model without it.
     is_for_dry_run: bool = False  # Only then may the two below be true.
     lacks_weights: bool = False  # The base's weights have not been downloaded.
     lacks_tokenizer: bool = False  # `tokenizer` is a stand-in with a token for each byte, so its lengths mean nothing.
@@ -72,7 +73,12 @@ class ModelSpec:
 
     @functools.cached_property
     def max_length(self) -> int | None:
-        return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+        return rope.context_length(self.architecture)[0]
+
+    @property
+    def about_max_length(self) -> str:
+        """For a message about that limit."""
+        return f"The model's limit: {rope.context_length(self.architecture)[1]}."
 
     def skeleton(self) -> Any:
         """The stock model with its parameters on the meta device, and its buffers computed."""
@@ -112,6 +118,8 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path", 
         base = temporary.name
     elif (path / "adapter_config.json").exists():
         adapter_config = lora.read_config(path, model.lora, key)
+        if whole := folders.whole_model_file(path):
+            raise UserError(f"{key}: {path} holds both an adapter and a whole model's {whole}. Move one of them away.")
         base = adapter_config.base_model_name_or_path = model.base or adapter_config.base_model_name_or_path or ""
     elif path.exists() and not (path / "config.json").exists():
         raise UserError(f"{key}: {folders.no_model(path)}")
@@ -128,7 +136,8 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path", 
     architecture = read_architecture(base, key, path if adapter_config else None)
     lacks_tokenizer = dry_run and Path(base).is_dir() and all(map(folders.awaits_tokenizer, (path, Path(base))))
     tokenizer = scratch.byte_tokenizer([]) if lacks_tokenizer else read_tokenizer(path, base, key)
-    generation = _read_generation(str(path) if (path / GENERATION_FILE).exists() else base, architecture, key)
+    source = str(path) if (path / GENERATION_FILE).exists() else base
+    generation = hub.read_once(source, lambda: _read_generation(source, architecture, key))
     spec = ModelSpec(model.path, base, architecture, generation, tokenizer, max(tokenizer.get_vocab().values()) + 1)
     spec.temporary, spec.checkpoint = temporary, path if is_checkpoint else None
     spec.agents = checkpoint.count_agents(path) if is_checkpoint else 1
@@ -168,6 +177,8 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path", 
     if adapter_config:
         held = checkpoint.tensor_names(path) if is_checkpoint else folders.stored_shapes(path)
         lora.aim_into_wrapper(adapter_config, skeleton, held)
+        spec.adapted_kinds = lora.adapted_kinds(held)
+        lora.check_targets(model.lora, spec.adapted_kinds, f"the adapter in {path}")
     spec.lora = adapter_config or (
         model.lora and lora.new_config(skeleton, model.lora, base, model.train_vision and has_tower(spec))
     )
@@ -180,8 +191,8 @@ def has_tower(spec: ModelSpec) -> bool:
     return spec.is_whole and getattr(spec.architecture, "vision_config", None) is not None
 
 
-def _take_quantization(architecture: Any, base: str, key: str, has_adapter: bool) -> str | None:
-    """The method of a base that is dequantized on loading. It leaves the architecture."""
+def _take_quantization(architecture: Any, base: str, key: str, has_adapter: bool) -> dict[str, Any] | None:
+    """The `quantization_config` of a base that is dequantized on loading. It leaves the architecture."""
     if not (described := getattr(architecture, "quantization_config", None)):
         return None
     if (method := described.get("quant_method")) not in published.DEQUANTIZED:
@@ -192,12 +203,24 @@ def _take_quantization(architecture: Any, base: str, key: str, has_adapter: bool
         "sampled and exported at full size."
     )
     del architecture.quantization_config
-    return method
+    return described
 
 
 def read_architecture(base: str, key: str, adapter: Path | None = None) -> Any:
+    """Collective."""
+    return hub.read_once(base, lambda: _read_architecture(base, key, adapter))
+
+
+def read_tokenizer(path: Path, base: str, key: str) -> Any:
+    """An adapter may bring its own, or only a chat template. Collective."""
+    source = str(path) if folders.tokenizer_files(path) else base
+    return hub.read_once(source, lambda: _read_tokenizer(path, source, key))
+
+
+def _read_architecture(base: str, key: str, adapter: Path | None) -> Any:
     try:
-        return AutoConfig.from_pretrained(base, trust_remote_code=False)
+        architecture = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        written = json.loads((folders.local_folder(base) / "config.json").read_bytes())
     except Exception as error:
         if adapter and not Path(base, "config.json").exists() and "trust_remote_code" not in str(error):
             way_out = "model.base" if key == "model.path" else "base_model_name_or_path in its adapter_config.json"
@@ -206,11 +229,15 @@ def read_architecture(base: str, key: str, adapter: Path | None = None) -> Any:
                 f"Set {way_out} to that model's folder or hub name."
             ) from None
         raise _unreadable(base, key, error) from None
+    if clash := rope.passed_over(written, architecture):
+        raise UserError(f"{key}: {base}: {clash}")
+    return architecture
 
 
-def read_tokenizer(path: Path, base: str, key: str) -> Any:
-    """An adapter may bring its own, or only a chat template."""
-    source = str(path) if folders.tokenizer_files(path) else base
+def _read_tokenizer(path: Path, source: str, key: str) -> Any:
+    with located(key):
+        for name in hub.OF_THE_TOKENIZER:  # Once they are in the cache, transformers cannot miss one.
+            hub.optional_file(source, name)
     files = folders.tokenizer_files(Path(source))
     if pointer := next(filter(folders.is_lfs_pointer, files), None):
         raise UserError(f"{key}: {pointer} {folders.LFS}")
@@ -235,11 +262,13 @@ def read_tokenizer(path: Path, base: str, key: str) -> Any:
 
 
 def _read_generation(source: str, architecture: Any, key: str) -> Any:
+    with located(key):
+        file = hub.optional_file(source, GENERATION_FILE)
+    if not file:
+        return GenerationConfig.from_model_config(architecture)
     try:
-        return GenerationConfig.from_pretrained(source)
+        return GenerationConfig.from_pretrained(file.parent)
     except Exception as error:
-        if isinstance(error, OSError) and not Path(source, GENERATION_FILE).exists():  # the file is optional
-            return GenerationConfig.from_model_config(architecture)
         raise UserError(f"{key}: cannot read the {GENERATION_FILE} of {source} ({brief(error)}).") from None
 
 

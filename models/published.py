@@ -1,11 +1,12 @@
 """The form in which a model is published, which its exports keep. layout.py has the same for its tensors."""
 
+import functools
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils import cached_file
+
+from oneloop.models import hub
 
 PROCESSOR_FILES = (
     "processor_config.json",
@@ -14,7 +15,7 @@ PROCESSOR_FILES = (
     "audio_tokenizer_config.json",
     "chat_template.json",
 )
-DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # what publishers ship in place of bf16
+DEQUANTIZED = ("mxfp4", "fp8")  # what publishers ship in place of bf16
 
 
 def model_class(architecture: Any, stored: Collection[str]) -> Any:
@@ -34,12 +35,16 @@ def model_class(architecture: Any, stored: Collection[str]) -> Any:
 def processor_files(*sources: str) -> dict[str, bytes]:
     """From the first that has any. They are copied unread: building a processor may need torchvision."""
     for source in sources:
-        files = (cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in PROCESSOR_FILES)
-        if found := {Path(file).name: Path(file).read_bytes() for file in files if file}:
+        if found := hub.read_once(source, functools.partial(_processor_files, source)):
             return found
     return {}
 
 
+def _processor_files(source: str) -> dict[str, bytes]:
+    files = (hub.optional_file(source, name) for name in PROCESSOR_FILES)
+    return {file.name: file.read_bytes() for file in files if file}
+
+
 def dequantizing(method: str | None) -> dict[str, Any]:
-    """Arguments of `from_pretrained`."""
-    return {"quantization_config": getattr(transformers, DEQUANTIZED[method])(dequantize=True)} if method else {}
+    """Arguments of `from_pretrained`. FP8 does not go this way: see fp8.py."""
+    return {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if method == "mxfp4" else {}

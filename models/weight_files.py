@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.utils import cached_file
 
-from oneloop.models import folders, layout, lora, published
+from oneloop.models import folders, fp8, layout, lora
 from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
+from oneloop.models.stored_weights import read_base_weights
 from oneloop.models.whole_weights import adapter_weights, stock_weights
 from oneloop.runtime import checkpoint, ranks
 from oneloop.runtime.checkpoint import text_name
@@ -37,7 +38,11 @@ def fill(network: Network, spec: ModelSpec, seed: int) -> None:
     if not tensors:
         return
 
-    stored = _read_weights(spec) if ranks.is_rank0() else {}
+    stored: dict[str, Tensor] = {}
+    if ranks.is_rank0():
+        is_fp32 = any(parameters[name].dtype == torch.float32 for name in parameters if not lora.is_adapter(name))
+        stored = _by_text_name(read_base_weights(spec, torch.float32 if is_fp32 else network.dtype))
+        stored |= _read_adapter(spec, stored) if spec.adapter else {}
     for name, tensor in tensors.items():
         whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=network.device)
         if ranks.is_rank0():
@@ -51,6 +56,12 @@ def fill(network: Network, spec: ModelSpec, seed: int) -> None:
         if isinstance(tensor, DTensor):
             whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
         tensor.copy_(whole)
+    if unused := sorted(filter(lora.is_adapter, stored)):
+        raise UserError(
+            f"{spec.name} has {len(unused)} tensors for layers that cannot be adapted here, or that its "
+            f"target_modules leave out, such as {unused[0]}. Routed experts are such layers. Merge the adapter into "
+            "its base with the versions of peft and transformers that made it."
+        )
 
 
 def source_layout(spec: ModelSpec) -> layout.Layout:
@@ -67,41 +78,60 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 
 
-def _read_weights(spec: ModelSpec) -> dict[str, Tensor]:
-    """Through transformers, which knows each architecture's renamings. In the stored dtype, tensors stay mapped."""
+def _read_adapter(spec: ModelSpec, base: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Its A and B matrices. `base` are the base model's tensors."""
     try:
-        options = {"dtype": "auto", "output_loading_info": True, "trust_remote_code": False}
-        options |= published.dequantizing(spec.quantization)
-        model, report = spec.auto_class.from_pretrained(spec.base, **options)
-        adapter = load_peft_weights(str(spec.adapter), "cpu") if spec.adapter else {}
+        stored = load_peft_weights(str(spec.adapter), "cpu")
     except Exception as error:
         raise UserError(f"Cannot read the weights of {spec.name} ({brief(error)}).") from None
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{spec.base} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
-    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
-    if getattr(model.config, "tie_word_embeddings", False) and head is not embedding and not head.equal(embedding):
-        raise UserError(f"{spec.base} has a head of its own, but its config.json says tie_word_embeddings.")
-    base, adapter = ({text_name(name): t for name, t in own.items()} for own in (model.state_dict(), adapter))
-    for name, tensor in adapter.items():  # peft may save the embeddings beside an adapter
-        own = base.get(name.removeprefix(lora.peft_name("")))
-        if not lora.is_adapter(name) and (own is None or not own.float().equal(tensor.float())):
-            raise UserError(f"{spec.name} also changes {name}. Merge it into its base with peft first.")
-    return base | adapter
+    adapter: dict[str, Tensor] = {}
+    for stored_name, tensor in stored.items():
+        name = text_name(stored_name)
+        if not lora.is_adapter(name):  # peft may save the embeddings beside an adapter
+            own = base.get(name.removeprefix(lora.peft_name("")))
+            if own is None or not own.float().equal(tensor.float()):
+                raise UserError(f"{spec.name} also changes {name}. Merge it into its base with peft first.")
+        elif not tensor.is_floating_point() or fp8.is_fp8(tensor):
+            raise UserError(f"{spec.name} has {stored_name} as {tensor.dtype}. A quantized adapter cannot be read.")
+        elif adapter.setdefault(name, tensor) is not tensor:
+            raise UserError(f"{spec.name} has {name} twice, with and without `language_model` in its name.")
+    return adapter
+
+
+def _by_text_name(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {text_name(name): tensor for name, tensor in tensors.items()}
+
+
+def _merged_on_rank0(network: Network) -> dict[str, Tensor]:
+    """The base comes from its files, since the network may hold it rounded to bf16. Collective."""
+    adapter = dict(adapter_weights(network.model))
+    if not ranks.is_rank0():
+        return {}
+    base, merged = _by_text_name(read_base_weights(network.spec, torch.float32)), {}
+    for name, tensor in network.model.state_dict(keep_vars=True).items():
+        if not lora.is_adapter(name):
+            dtype = torch.float32 if isinstance(tensor, nn.Parameter) else tensor.dtype
+            weight = base[text_name(lora.stock_name(name))].to(dtype, copy=True)
+            if name.endswith(".base_layer.weight"):
+                weight += lora.delta(network.model, name.removesuffix(".base_layer.weight"), adapter).cpu()
+            merged[lora.stock_name(name)] = weight
+    return merged
 
 
 @torch.no_grad()
 def write_export(network: Network, folder: Path, merge: bool = False) -> None:
     """In fp32, so that a run loses nothing by starting from it. Under LoRA, the adapter unless `merge`. Collective."""
     spec, is_adapter = network.spec, network.spec.lora and not merge
-    if is_adapter:
-        stream = ((lora.peft_name(name), weight) for name, weight in adapter_weights(network.model))
+    if spec.lora and merge:
+        tensors = _merged_on_rank0(network)
     else:
-        stream = (pair for pair in stock_weights(network.model, torch.float32))
-    tensors = {name: tensor.to("cpu", copy=True) for name, tensor in stream if ranks.is_rank0()}
+        stream = adapter_weights(network.model) if is_adapter else stock_weights(network.model, torch.float32)
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in stream if ranks.is_rank0()}
     if not ranks.is_rank0():
         return
     if is_adapter:
         spec.describe_in(folder)
+        tensors = {lora.peft_name(name): tensor for name, tensor in tensors.items()}
         save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
     else:
         model = spec.skeleton()

@@ -14,6 +14,7 @@ from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
+from oneloop.settings import environment, secrets
 from oneloop.settings.load import flatten
 from oneloop.settings.schema import Config
 
@@ -44,9 +45,15 @@ MAY_CHANGE = (
     "rollout.vllm.*",
     *(f"task.rewards.NAME.{key}" for key in ("retries", "retry_seconds", "on_error", "max_failed_share", "isolated")),
     "task.rewards.NAME.model.batch_tokens",
-    "*timeout*",
-    "*concurrency*",
-    "task.*url",  # a grader may come back at another address
+    "rollout.tool_timeout_seconds",
+    "rollout.tool_concurrency",
+    "eval.accuracy_reward",
+    "eval.max_unmeasured_share",
+)
+# The same for keys at any depth, such as a reward's `args`, by their whole name. `timeout_penalty` is none of them.
+MAY_CHANGE_ANYWHERE = re.compile(
+    r"((request|read|connect|http|client|api|tool)_)?timeout(_(seconds|secs?|s|ms))?|(max_)?concurrency|"
+    r"(\w+_)?url"  # A grader may come back at another address.
 )
 DATA_KEYS = ("task.train_file", "task.eval_file", "task.contexts_file")
 EDITED = "(edited)"
@@ -78,9 +85,10 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later: bool) ->
     """Raises at any other. Frozen weights are compared only if there is a `start`."""
     folder, config = PhaseFolder(spec.config.output_dir), spec.config
     saved, given = _settings_then_and_now(folder, config)
-    changes = [Change(k, saved.get(k), given.get(k)) for k in sorted(saved | given) if saved.get(k) != given.get(k)]
+    changes = _changed_settings(saved, given, config)
     contents = None
     if then := saved_inputs(folder):
+        changes += _changed_variables(then, saved, given, config)
         contents = _Contents(then, inputs.of_phase(spec, start), start)
     else:
         ranks.print0_once(f"note: {folder.path} has no checksums yet, so its data and models are compared by name.")
@@ -152,10 +160,27 @@ class _Contents(NamedTuple):
         return not is_trained and self.then.description == self.now.description
 
 
+def _changed_settings(saved: dict[str, Any], given: dict[str, Any], config: Config) -> list[Change]:
+    """A secret is saved as `${env:NAME}`, which matches any value. So it may change, and is in no message."""
+    values, changes = _by_key(config.model_dump(mode="json")), []
+    for key in sorted(saved | given):
+        then, now = saved.get(key), given.get(key)
+        if then != now and not environment.could_be(then, values.get(key)):
+            changes.append(Change(key, then, now))
+    return changes
+
+
+def _changed_variables(then: Inputs, saved: dict[str, Any], given: dict[str, Any], config: Config) -> list[Change]:
+    """The numbers and choices that came from the environment, and have another value now."""
+    now = environment.checksums_of_choices(config, (tuple(key.split(".")) for key in then.environment))
+    changed = (key for key, checksum in then.environment.items() if now.get(key, checksum) != checksum)
+    return [Change(key, f"{saved.get(key)} with another value", given.get(key)) for key in changed]
+
+
 def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
     """Keys that were added after the folder was written count as having had their defaults."""
-    saved = _by_key(saved_settings(folder))
-    now, given = (_by_key(config.model_dump(mode="json", exclude_defaults=only_set)) for only_set in (False, True))
+    saved = _by_key(secrets.without_secrets(saved_settings(folder)))  # Earlier releases saved them.
+    now, given = _by_key(config.as_written()), _by_key(config.model_dump(mode="json", exclude_defaults=True))
     null_sections = tuple(f"{key}." for key, value in saved.items() if value is None)  # their keys were off, not new
     return {key: now[key] for key in now if key not in given and not key.startswith(null_sections)} | saved, now
 
@@ -190,8 +215,9 @@ def _has_moved(change: Change, old_run: str, new_run: str) -> bool:
 
 def may_change(key: str) -> bool:
     """Whether a run that has trained may resume with another value."""
-    key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key)  # a reward may be named `timeout_penalty`
-    return any(fnmatch.fnmatch(key, free) for free in MAY_CHANGE)
+    key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key)
+    is_listed = any(fnmatch.fnmatch(key, pattern) for pattern in MAY_CHANGE)
+    return is_listed or MAY_CHANGE_ANYWHERE.fullmatch(key.rpartition(".")[2]) is not None
 
 
 def _listed(changes: Sequence[Change]) -> str:

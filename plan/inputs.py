@@ -9,19 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.prompts import reward_models
 from oneloop.models import folders
 from oneloop.models.model_spec import ModelSpec
+from oneloop.models.stored_weights import weight_files
 from oneloop.plan.as_run import Inputs
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import UNIFORM_CHECKS
 from oneloop.records import Example
 from oneloop.runtime import checkpoint
-from oneloop.runtime.errors import UserError, brief
 from oneloop.runtime.image_files import ImageFile
+from oneloop.settings import environment
 from oneloop.settings.load import flatten
 
 DESCRIPTION = (
@@ -48,6 +47,7 @@ def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> Inputs:
         start=_start_checksum(Path(spec.config.model.path)),
         best_metric=spec.best_metric[0] if spec.eval_sets else "",
         best_basis=spec.best_basis,
+        environment=environment.checksums_of_choices(spec.config, spec.config._references),
     )
 
 
@@ -100,7 +100,7 @@ def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
             base = str(folders.local_folder(base))
             if folders.awaits_weights(Path(base)):
                 return
-        checksums[key] = _of_files([*other_files, *(_weight_files(base) if base else [])])
+        checksums[key] = _of_files([*other_files, *(weight_files(base) if base else [])])
 
     if start.lora:
         add("model.path", start.base)
@@ -163,21 +163,6 @@ def _plain(value: Any) -> Any:
 
 
 _ENCODER = json.JSONEncoder(default=_plain)
-
-
-def _weight_files(base: str) -> list[Path]:
-    """A hub model's are downloaded, as loading would do next."""
-    try:
-        names = (f"{name}{index}" for name in folders.WEIGHTS for index in ("", ".index.json"))
-        found = (cached_file(base, name, _raise_exceptions_for_missing_entries=False) for name in names)
-        if not (first := next(filter(None, found), None)):
-            return sorted(folders.local_folder(base).glob("*.safetensors"))  # its config names the file
-        if not first.endswith(".json"):
-            return [Path(first)]
-        shards = sorted(set(json.loads(Path(first).read_bytes())["weight_map"].values()))
-        return [Path(cached_file(base, name)) for name in shards]
-    except OSError as error:
-        raise UserError(f"Cannot read the weights of {base} ({brief(error)}).") from None
 
 
 def _of_files(files: Sequence[Path]) -> int:

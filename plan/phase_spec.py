@@ -195,9 +195,10 @@ class PhaseSpec:
     def over_the_limit(self, length: int, example: Example) -> str:
         is_own = self.prompt_limit == self.config.rollout.max_prompt_tokens
         way_out = "rollout.max_prompt_tokens" if is_own else "rollout.max_model_len, lower rollout.max_new_tokens"
+        is_the_models = not is_own and self.max_model_len == self.model.max_length
         return (
             f"{example.origin or 'An example'}: the prompt has {length} tokens, and the limit is {self.prompt_limit}. "
             f"Raise {way_out}, or set task.overlong_prompts=drop."
-            + " task.processor_kwargs can make fewer tokens of an image."
-            * bool(example.images)
+            + (f" {self.model.about_max_length}" if is_the_models else "")
+            + " task.processor_kwargs can make fewer tokens of an image." * bool(example.images)
         )

@@ -16,10 +16,12 @@ from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
 from oneloop.models import optimizer, routing
 from oneloop.models.loading import shard_group_size
+from oneloop.models.lora import check_targets, new_config
 from oneloop.models.model_spec import ModelSpec, has_tower
 from oneloop.plan import image_checks
 from oneloop.plan.episode_checks import check_episodes, writes_prompts
 from oneloop.plan.idle_keys import check_keys
+from oneloop.plan.overlap import warn_of_shared_prompts
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import check_for_teacher, usable, usable_sets
 from oneloop.plan.start import start_model
@@ -30,7 +32,7 @@ from oneloop.runtime.wandb_run import check_wandb
 from oneloop.settings import plugins
 from oneloop.settings.load import Run
 from oneloop.settings.own_code import is_own, names_in
-from oneloop.settings.schema import MAX_EVALUATED, MAX_SAMPLES, Config
+from oneloop.settings.schema import MAX_EVALUATED, MAX_SAMPLES, Config, LoraConfig
 
 
 def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
@@ -55,10 +57,24 @@ def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
             )
     _name_unread_columns(specs)
     image_checks.check_phases(specs)
+    if ranks.is_rank0():
+        warn_of_shared_prompts(specs)
     adapters = [config.model.lora for config in run.phases if config.model.lora]
     if len({(adapter.rank, adapter.alpha or 2 * adapter.rank) for adapter in adapters}) > 1:
         raise UserError("phases: each goes on training the adapter before it, so model.lora must agree.")
+    if adapters[1:]:
+        _check_later_targets(adapters, model)
     return specs
+
+
+def _check_later_targets(adapters: Sequence[LoraConfig], model: ModelSpec) -> None:
+    """Now, and not when a later phase opens the adapter of the one before it."""
+    first, *later = adapters
+    kinds = model.adapted_kinds or first.targets
+    if not kinds and any(adapter.targets for adapter in later):
+        kinds = [name.rpartition(".")[2] for name in new_config(model.skeleton(), first, model.base).target_modules]
+    for adapter in later:
+        check_targets(adapter, set(kinds or ()), "the adapter of an earlier phase")
 
 
 def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training: bool = True) -> PhaseSpec:
@@ -245,12 +261,16 @@ def length_limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int,
     length = rollout.max_model_len or turns * (rollout.max_prompt_tokens + rollout.max_new_tokens)
     if model.max_length and length > model.max_length:
         if rollout.max_model_len:
-            ranks.print0_once(f"warning: rollout.max_model_len={length} is clamped to the model's {model.max_length}.")
+            ranks.print0_once(
+                f"warning: rollout.max_model_len={length} is clamped to the model's {model.max_length}. "
+                + model.about_max_length
+            )
         length = model.max_length
     room = length - (rollout.max_new_tokens if samples else 1)
     if room < 1:
         raise UserError(
             f"rollout.max_new_tokens: {rollout.max_new_tokens} leaves no room for a prompt in a context of {length} "
             "(rollout.max_model_len, or the model's own limit)."
+            + (f" {model.about_max_length}" if length == model.max_length else "")
         )
     return length, min(rollout.max_prompt_tokens, room)

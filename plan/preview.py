@@ -1,6 +1,5 @@
 """For --dry-run: an example as the model gets it, and what the rewards make of the reference answers."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Context, Example, JointAction, Sample, Score, pairs_of
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.image_views import with_runs_counted
-from oneloop.runtime.time_limits import Background, Limit
+from oneloop.runtime.time_limits import Limit, call_to_the_end
 
 OPEN, CLOSE = "⟦", "⟧"
 REFERENCES = 16  # that a user's own rewards are tried on. Each may cost a request.
@@ -88,18 +87,19 @@ def _chosen(spec: PhaseSpec) -> list[Example]:
 def _blank(spec: PhaseSpec, example: Example) -> Sample:
     prompt = spec.task.prompt(example, 0, ())
     if spec.toolbox and "student" in spec.objective.authors and (kind := spec.toolbox.environment(example)):
-        with blamed(kind.key, kind.reference):
-            observation = kind.reset(kind.probe, example)
-            observation = Background(Limit(), observation).result() if inspect.isawaitable(observation) else observation
+        with kind.opened() as instance, blamed(kind.key, kind.reference):
+            observation = call_to_the_end(Limit(), lambda: kind.reset(instance, example))
         prompt = observed(prompt, kind.observation(observation, prompt, example))
     ids = spec.encode(prompt, example)
+    open_tag = spec.chat.open_tag(ids)
     return Sample(
         example,
         prompt,
         ids,
         [spec.chat.end_id],
         "",
-        open_tag=spec.chat.open_tag(ids),
+        open_tag=open_tag,
+        opening=spec.chat.opening(ids, open_tag),
         image_token_id=spec.chat.image_token_id,
     )
 

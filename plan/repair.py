@@ -5,12 +5,12 @@ import json
 import math
 from collections.abc import Collection, Sequence
 
-from oneloop.data.reports import is_partial
 from oneloop.models.folders import export_damage
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import checkpoint, files, ranks
-from oneloop.runtime.folder import BEST_SCORE, PhaseFolder
-from oneloop.runtime.progress import FINISHED, Progress, read_metrics
+from oneloop.runtime.folder import PhaseFolder
+from oneloop.runtime.progress import BEST_SCORE, FINISHED, Progress, read_metrics
+from oneloop.runtime.scores import valid_score
 
 
 def repair(specs: Sequence[PhaseSpec], left: Collection[str | None]) -> None:
@@ -31,7 +31,7 @@ def repair(specs: Sequence[PhaseSpec], left: Collection[str | None]) -> None:
 def _repair_best(folder: PhaseFolder, spec: PhaseSpec, goes_on: bool) -> None:
     damage = export_damage(folder.best, spec.model.tokenizer.chat_template)
     if not damage and not folder.best_score():
-        if score := _best_on_record(folder, *spec.best_metric):
+        if score := _best_on_record(folder, spec):
             files.write_text(folder.best / BEST_SCORE, json.dumps({"best": score[0], "best_step": score[1]}))
             ranks.print0(
                 f"warning: {folder.best / BEST_SCORE} was damaged, and is rebuilt from the checkpoints and logs."
@@ -45,11 +45,10 @@ def _repair_best(folder: PhaseFolder, spec: PhaseSpec, goes_on: bool) -> None:
         ranks.print0(f"warning: {damage}.")
 
 
-def _best_on_record(folder: PhaseFolder, metric: str, minimize: bool) -> tuple[float, int] | None:
+def _best_on_record(folder: PhaseFolder, spec: PhaseSpec) -> tuple[float, int] | None:
+    (metric, minimize), tolerance = spec.best_metric, spec.config.eval.max_unmeasured_share
     saved = filter(None, (Progress.read(path / checkpoint.MANIFEST, "progress") for path in folder.checkpoints()))
     scores = [(progress.best, progress.best_step) for progress in saved]
-    scores += [
-        (line.get(metric), line["step"]) for line in read_metrics(folder.metrics) if not is_partial(line, metric)
-    ]
+    scores += [(valid_score(line, metric, tolerance), line["step"]) for line in read_metrics(folder.metrics)]
     known = [(value, step or 0) for value, step in scores if value is not None and not math.isnan(value)]
     return min(known, key=lambda score: (score[0] if minimize else -score[0], score[1]), default=None)

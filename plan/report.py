@@ -17,6 +17,7 @@ from oneloop.models.vision import VisionNetwork
 from oneloop.plan.advice import advise
 from oneloop.plan.choosing import Planner, describe_choices
 from oneloop.plan.memory import GIB, Hardware, Plan
+from oneloop.plan.ownership import check_folders
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.preview import preview
@@ -54,6 +55,8 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
     if config.rollout.handoff == "none" and spec.samples:
         details = [f"calls read as {spec.calls.name}"] if spec.calls else []
         details += ["in lock step"] * spec.in_lock_step
+        if spec.toolbox and config.rollout.tool_concurrency is None:
+            details.append("plain calls one at a time")
         parts.append(
             f"episodes ({'; '.join([f'{config.rollout.turns} turns, {spec.max_model_len} tokens', *details])})"
         )
@@ -81,7 +84,9 @@ def dry_run(run: Run, hardware: Hardware | None) -> int:
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="\n") as said:
         try:
             with contextlib.redirect_stdout(said):
-                fits = _print_plans(prepare_run(run, dry_run=True), hardware)
+                specs = prepare_run(run, dry_run=True)
+                check_folders(run, specs)
+                fits = _print_plans(specs, hardware)
             ranks.print0(yaml_text.dump(run.resolved()))
         finally:
             said.seek(0)

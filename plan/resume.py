@@ -9,6 +9,7 @@ from oneloop.models.model_spec import ModelSpec
 from oneloop.plan import inputs
 from oneloop.plan.as_run import Inputs, saved_inputs
 from oneloop.plan.changes import EDITED, Change, Changes, allowed_changes
+from oneloop.plan.ownership import check_inputs, inputs_of
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.start import start_of
 from oneloop.runtime import ranks
@@ -48,6 +49,7 @@ def unfinished(specs: Sequence[PhaseSpec]) -> list[str | None]:
             )
         goes_on += [] if is_complete else [spec.config.phase]
         left += [spec.config.phase] if not is_complete or _must_export_again(spec, later) else []
+    check_inputs(inputs_of(specs), [Path(spec.config.output_dir) for spec in specs if spec.config.phase in goes_on])
     for spec, change in too_late:
         _pass_over(change, spec, bool(goes_on))
     return left
@@ -73,7 +75,8 @@ def _pass_over(change: Change, spec: PhaseSpec, run_goes_on: bool) -> None:
     if change.key == "train.lr":
         if not run_goes_on:  # or a sweep over rates would get one run's results
             raise UserError(f"{folder} has finished ({change}). Raise train.steps, or choose another output_dir.")
-        spec.config.train.lr = change.then
+        if isinstance(change.then, int | float):  # and not from the environment
+            spec.config.train.lr = change.then
     if change.key == "train.lr" or change.then == EDITED:
         ranks.print0(f"note: {folder} has finished, so this does not apply to it: {change}")
 

@@ -9,7 +9,9 @@ from oneloop import thinking
 from oneloop.data.chat import ChatFormat
 from oneloop.data.control_tokens import BREAK, TooLong, check_length
 from oneloop.data.eval_sets import name_problem
+from oneloop.data.messages import SKIPPING_FLAGS, TRAINING_FLAGS
 from oneloop.data.targets import Target
+from oneloop.data.template import REASONING_KEYS
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, Message, Prompt
@@ -17,6 +19,10 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, located
 
 UNIFORM_CHECKS = 200
+KEYS_THAT_WE_READ = {
+    "assistant": ("tool_calls", *REASONING_KEYS, *TRAINING_FLAGS, *SKIPPING_FLAGS),
+    "tool": ("tool_call_id", "name"),  # These only tie a result to its call.
+}
 
 
 def usable_sets(given: Any, spec: PhaseSpec) -> dict[str, Sequence[Example]]:
@@ -91,6 +97,7 @@ class Reader:
         self.special = control.pattern_of((control.special | control.structure) - control.of_thinking)
         self.unembedded = re.compile(thinking.any_of(tokens)) if (tokens := model.unembedded_tokens) else None
         self.notes: dict[object, object] = {}  # one of each kind
+        self.tried_keys: set[tuple[str, str]] = set()  # by role
         self.refuse_unembedded("".join(map(control.spelling, chat.turn_end_ids)), "ends a turn")
 
     def read(self, prompt: Prompt, example: Example, rendered: str) -> None:
@@ -99,6 +106,8 @@ class Reader:
         for part in self.chat.template.left_out(messages, self.chat.tools(example)):
             what = f"the {self.role}'s chat template" if self.chat.templated else "a prompt in plain text"
             self.note(f"warning: {what} leaves out the {part}.")
+        if self.role == "model":
+            self._look_for_unread_keys(messages, example)
         if self.chat.config.chat_template and self.role == "model":  # or the rows are formatted, and mean them
             self._look_for_tokens(messages, example, rendered)
 
@@ -116,6 +125,17 @@ class Reader:
                 f"the token {found[0]} {use}, and the embedding of {self.model.name} has no row for it. "
                 "Call resize_token_embeddings(len(tokenizer)) and save the model again, or use its own tokenizer."
             )
+
+    def _look_for_unread_keys(self, messages: Sequence[Message], example: Example) -> None:
+        """Each key is tried on the first turn of each role that has it."""
+        turns = [*messages, example.reference] if example.reference else messages
+        for place, turn in enumerate(turns):
+            known = ("role", "content", *KEYS_THAT_WE_READ.get(turn["role"], ()))
+            for key in (key for key in turn if key not in known and (turn["role"], key) not in self.tried_keys):
+                self.tried_keys.add((turn["role"], key))
+                if not self.chat.template.reads_key(turns, place, key, self.chat.tools(example)):
+                    text = f"the key `{key}` of a turn by the {turn['role']} reaches neither the prompt nor the target."
+                    self.note(Note(text, example.origin))
 
     def _look_for_tokens(self, messages: Sequence[Message], example: Example, rendered: str) -> None:
         where, control = example.origin or "an example", self.chat.control
@@ -170,6 +190,6 @@ def _measured(text: str, target: Target | None, example: Example, spec: PhaseSpe
     if total > window and "reference" in spec.objective.authors:
         return (
             f"{example.origin or 'An example'}: prompt and completion have {total} tokens, and the model takes "
-            f"{window}. Set task.overlong_prompts=drop."
+            f"{window}. Set task.overlong_prompts=drop. {spec.model.about_max_length}"
         )
     return None

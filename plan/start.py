@@ -12,6 +12,7 @@ from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
+from oneloop.settings import environment
 from oneloop.settings.schema import Config, ModelConfig
 
 
@@ -50,9 +51,10 @@ def _own_copies(folder: PhaseFolder, config: Config) -> list[Path]:
         *reversed(folder.checkpoints()),
         *([folder.final] if folder.is_finished and folder.final.exists() else []),
     ]
-    return (
-        copies if copies and Path(saved_settings(folder)["model"]["path"]).name == Path(config.model.path).name else []
-    )
+    if not copies:
+        return []
+    saved_name = Path(saved_settings(folder)["model"]["path"]).name
+    return copies if environment.could_be(saved_name, Path(config.model.path).name) else []
 
 
 def _stand_in(copies: Sequence[Path], base: str | None, reason: str, dry_run: bool) -> ModelSpec | None:

@@ -14,6 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from oneloop.runtime import ranks
 from oneloop.runtime.progress import Progress, read_metrics
+from oneloop.runtime.redaction import redact
 
 Line = Mapping[str, Any]  # of a metrics.jsonl
 HEADER, FOOTER = 12, 4  # bytes around each event: its length with a checksum, and its own checksum
@@ -70,7 +71,7 @@ class Curve(Board):
 
 def verbatim(text: str) -> str:
     """TensorBoard renders Markdown, in which an indented block stays text."""
-    return "\n".join(f"    {line}" for line in text.encode(errors="replace").decode().splitlines())
+    return "\n".join(f"    {line}" for line in redact(text).encode(errors="replace").decode().splitlines())
 
 
 def _mend(path: Path) -> int | None:

@@ -72,7 +72,9 @@ def save(
         manifest["checksum"] = zlib.crc32(json.dumps(progress).encode())
         ranks.on_rank0(lambda: (draft / MANIFEST).write_text(json.dumps(manifest, indent=1)), group)
 
-    files.publish(folder, write, group)
+    if ranks.is_rank0() and folder.exists():
+        files.set_aside_additions(folder, file_names(folder))
+    files.publish(folder, write, group, keeps_additions=False)
 
 
 def check(folder: Path) -> dict[str, Any]:
@@ -91,6 +93,14 @@ def check(folder: Path) -> dict[str, Any]:
         if checksum != expected[name]:
             raise Damaged(f"The checkpoint {folder} is damaged: {name} is missing or changed.")
     return manifest["progress"]
+
+
+def file_names(folder: Path) -> set[str]:
+    """The files and folders that were saved as this checkpoint. If its manifest is damaged, all that it holds."""
+    try:
+        return {MANIFEST, *(name.partition("/")[0] for name in json.loads((folder / MANIFEST).read_bytes())["files"])}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {path.name for path in folder.iterdir()}
 
 
 def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from oneloop.runtime.redaction import redact
+
 
 class UserError(ValueError):
     """A mistake in config or data. Its message names the cause and, where there is one, the way out."""
@@ -38,7 +40,15 @@ def nearest(wrong: str, known: Iterable[str]) -> str:
     return f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(names) or 'none'}."
 
 
+def text_of(value: object) -> str:
+    """`str(value)`, for a user's object or exception whose `__str__` may raise."""
+    try:
+        return str(value)
+    except Exception:
+        return f"({type(value).__name__}, whose __str__ raises)"
+
+
 def brief(error: BaseException) -> str:
     """A library's exception as one line."""
-    lines = str(error).strip().splitlines()
+    lines = redact(text_of(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

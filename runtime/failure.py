@@ -15,8 +15,8 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from oneloop.runtime import ranks, rescue, watchdog
-from oneloop.runtime.errors import UserError
+from oneloop.runtime import ranks, redaction, rescue, watchdog
+from oneloop.runtime.errors import UserError, text_of
 
 # torchrun reports the earliest failure, to the second. Survivors of a killed rank wait, so that it is that rank's.
 SURVIVOR_DELAY = 2.0
@@ -27,12 +27,16 @@ RESCUE_TIMEOUT = timedelta(minutes=30)
 FINISHED, FAILED = 0, 1
 # Older children are the shell's: a logger behind `> >(...)`, or a server that was started before `exec`.
 STARTED = watchdog.uptime()
+CLEAN_UPS: list[Callable[[], None]] = []  # to call if the run fails while the main thread is elsewhere
+CLEAN_UP_SECONDS = 10.0
 _WATCHES: list["_Watch"] = []  # the process's one, once its group is up
 
 
 def run_ranks(work: Callable[[], int]) -> NoReturn:
     """Run `work` inside the process group, and exit with the status that it returns."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    redaction.redact_standard_streams()
+    os.environ[watchdog.RANK_VARIABLE] = _rank_mark()
     try:
         _WATCHES.append(_Watch(ranks.start()))
         status = work()
@@ -44,6 +48,7 @@ def run_ranks(work: Callable[[], int]) -> NoReturn:
 
 def abort(message: str, ours: bool = True) -> NoReturn:
     """End the run on all ranks, from any thread."""
+    message = redaction.redact(message)
     if not _WATCHES:
         _say(message)
         watchdog.tell_torchrun(message)
@@ -119,6 +124,7 @@ class _Watch:
         if not (killed and is_news):  # a dead rank's shards are gone
             watchdog.tell_torchrun(message)  # in case this rank does not live through the save
             rescue.save(self.rescue_group, _gist(message), _say if is_news else lambda _: None)
+        _clean_up()
         if is_news:
             _say(message)
         if ranks.is_rank0() and self.world > 1:
@@ -131,13 +137,21 @@ class _Watch:
         _exit(1)
 
 
+def _clean_up() -> None:
+    """On another thread, since a user's code may hang."""
+    for work in list(CLEAN_UPS):
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        thread.join(CLEAN_UP_SECONDS)
+
+
 def _describe(error: BaseException) -> str:
     if isinstance(error, UserError):
         return f"error: {error}"
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted. The same command resumes."
     text = f"rank {ranks.rank()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text_of(error):
         text += (
             "\nOut of memory. Lower train.micro_batch_tokens (it never changes the result), "
             "train.logit_chunk_tokens, rollout.batch_size or rollout.vllm.gpu_memory_utilization; set "
@@ -158,12 +172,16 @@ def _say(message: str) -> None:
         print(f"\n{message}", file=sys.stderr, flush=True)
 
 
+def _rank_mark() -> str:
+    return f"{os.getpid()}-{STARTED}"
+
+
 def _exit(status: int) -> NoReturn:
     """Skip the interpreter's teardown, where process groups can hang and vLLM's raise."""
     for worker in multiprocessing.active_children():  # a reward's pool would wait for work for ever
         worker.kill()
-    if status == 1:
-        watchdog.end_children(os.getpid(), STARTED)  # such as a grader's, which nothing would end now
+    watchdog.end_children(os.getpid(), STARTED)  # such as a tool's or a grader's, which nothing would end now
+    watchdog.end(watchdog.marked(watchdog.RANK_VARIABLE, _rank_mark(), STARTED))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

@@ -1,8 +1,9 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
+import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from oneloop.runtime import ranks
@@ -21,8 +22,13 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
     draft.replace(path)
 
 
-def publish(folder: Path, write: Callable[[Path], None], group: ranks.Group = None) -> None:
-    """Have all ranks fill a draft, which then takes the place of `folder`. Collective."""
+def publish(
+    folder: Path, write: Callable[[Path], None], group: ranks.Group = None, keeps_additions: bool = True
+) -> None:
+    """Have all ranks fill a draft, which then takes the place of `folder`. Collective.
+
+    What `folder` holds and the draft does not is a user's, such as a model card, and is set aside.
+    """
     draft, old = _beside(folder, "draft"), _beside(folder, "old")
 
     def begin() -> None:
@@ -33,6 +39,8 @@ def publish(folder: Path, write: Callable[[Path], None], group: ranks.Group = No
         for path in (*draft.rglob("*"), draft):
             _flush(path)
         if folder.exists():
+            if keeps_additions:
+                set_aside_additions(folder, {path.name for path in draft.iterdir()})
             folder.rename(old)
         draft.rename(folder)
         _flush(folder.parent)
@@ -48,6 +56,20 @@ def publish(folder: Path, write: Callable[[Path], None], group: ranks.Group = No
             shutil.rmtree(draft, ignore_errors=True)
             raise UserError(f"Cannot write {folder} ({cause}). What was saved before is intact.") from None
         raise
+
+
+def set_aside_additions(folder: Path, our_names: Collection[str]) -> None:
+    """Before a folder is replaced or deleted, move what a user has put into it to a new folder beside it."""
+    additions = sorted(path for path in folder.iterdir() if path.name not in our_names)
+    if additions:
+        names = (folder.with_name(f"added-to-{folder.name}-{number}") for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        aside.mkdir()
+        for path in additions:
+            path.rename(aside / path.name)
+        ranks.print0(
+            f"note: {folder} gives way, so what was added to it, such as {additions[0].name}, is now in {aside}."
+        )
 
 
 def recover(folder: Path) -> None:

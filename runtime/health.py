@@ -1,7 +1,8 @@
 """What a colleague who watched the curves would say. Each warning comes once per phase and start."""
 
+import re
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -31,7 +32,7 @@ class Health:
     def watch(self, step: int, metrics: Mapping[str, float], needs_differences: bool, has_sampled: bool) -> None:
         """`needs_differences`: whether all that this step could teach came from comparing rewards."""
         self.recent.append(metrics)
-        if _is_all_none(metrics):
+        if is_all_none(metrics):
             self._warn(
                 "none", f"step {step}: every reward is None for a whole batch, so it teaches nothing. {WHY_NONE}"
             )
@@ -67,12 +68,18 @@ class Health:
         """`causes` are the latest step's, by reward. A resume starts the count afresh."""
         for name, cause in causes.items():
             share = sum(line.get(f"failed/{name}", 0) for line in self.recent) / FAILURE_STEPS
-            if share > self.caps[name]:
+            if share > self.caps.get(name, 1):  # A task's own scores may name failures too, and have no such key.
                 raise UserError(
                     f"{cause}\nIt has failed on {share:.0%} of {FAILURE_STEPS} steps' samples, and "
                     f"task.rewards.{name}.max_failed_share is {self.caps[name]:g}."
                 )
             self._warn(f"failed/{name}", f"{cause}\nThat call's samples are ungraded. failed/{name} counts all such.")
+
+    def at_the_end(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """A phase may be too short for any other warning."""
+        norms = [line["grad_norm"] for line in history if "grad_norm" in line]
+        if norms and all(norm == 0 for norm in norms) and not self.said:
+            self._warn("zero", f"the gradient was 0 in all {len(norms)} steps, so the model has learned nothing.")
 
     def _mean(self, name: str, steps: int) -> float | None:
         """None until there are that many."""
@@ -85,14 +92,27 @@ class Health:
             ranks.print0(f"warning: {text}")
 
 
+def check_updates(history: Iterable[Mapping[str, Any]]) -> str | None:
+    """At the end of a phase, from all of its metrics: why it has failed, if no update reached some set of weights."""
+    steps = [line for line in history if "skipped" in line]
+    for name in sorted({name for line in steps for name in line if re.fullmatch(r"(agent_\d+/)?skipped", name)}):
+        if all(line.get(name) == 1 for line in steps):
+            return (
+                f"The gradient was not finite in all {len(steps)} steps ({name}), so the weights are still the start "
+                "weights, and final/ is not written. Look at train.precision, the size of the rewards and the model's "
+                "files, and start again in another output_dir."
+            )
+    return None
+
+
 def check_held_out(metrics: Mapping[str, float], prefix: str) -> None:
-    if _is_all_none(metrics, f"{prefix}/"):
+    if is_all_none(metrics, f"{prefix}/"):
         ranks.print0_once(
             f"warning: every reward is None on held-out data, so {prefix}/reward is no number and can choose no "
             f"best/. {WHY_NONE}"
         )
 
 
-def _is_all_none(metrics: Mapping[str, float], prefix: str = "") -> bool:
+def is_all_none(metrics: Mapping[str, float], prefix: str = "") -> bool:
     has_failed = any(share for name, share in metrics.items() if name.startswith(f"{prefix}failed/"))
     return metrics.get(f"{prefix}reward/ungraded") == 1 and not has_failed

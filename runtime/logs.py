@@ -13,8 +13,10 @@ from tqdm import tqdm
 from oneloop.runtime import files, ranks
 from oneloop.runtime.board import Board, Curve, verbatim
 from oneloop.runtime.image_views import beside, with_runs_counted
+from oneloop.runtime.json_text import to_json
 from oneloop.runtime.metrics import Metrics
 from oneloop.runtime.progress import read_metrics
+from oneloop.runtime.redaction import redact
 from oneloop.runtime.wandb_run import WandbRun
 
 SHOWN_SAMPLES = 4
@@ -24,6 +26,7 @@ ON_THE_BAR = {"reward/mean": "reward", "loss": "loss"}
 class Logs:
     def __init__(
         self,
+        folder: Path,
         config: dict[str, Any],
         flat: dict[str, Any],
         text: str,
@@ -38,7 +41,6 @@ class Logs:
         The phase stands at `step`. Metrics from `first` on are forgotten, since they will be logged again.
         `earlier` are the folders of the phases before this one, if it adds to a curve across phases.
         """
-        folder = Path(config["output_dir"])
         self.folder, self.enabled = folder, ranks.is_rank0()
         self.kept: list[dict[str, Any]] = []
         if not self.enabled:
@@ -51,9 +53,9 @@ class Logs:
         _forget_samples(folder / "eval_rollouts", first)
         self.board = Board(folder / "tensorboard", first, lambda: self.kept)
         self.board.writer.add_text("config", verbatim(text), first)
-        self.board.hyperparameters(flat, str(folder), first)
+        self.board.hyperparameters(flat, config["output_dir"], first)
         self.curve = None if earlier is None else Curve(folder, earlier, first)
-        self.wandb: WandbRun | None = WandbRun(config) if flat["log.wandb"] else None
+        self.wandb: WandbRun | None = WandbRun(folder, config) if flat["log.wandb"] else None
         self.bar: tqdm = tqdm(
             desc=config["phase"] or "train",
             total=steps,
@@ -88,7 +90,7 @@ class Logs:
         for number, record in enumerate(shown, 1):
             prompt, reward = record["prompt"], f"**reward {record['reward']}**{_ending(record)}"
             if images := record.get("images"):
-                picture = beside(images, f"reward {record['reward']}\n\n{record['completion']}")
+                picture = beside(images, redact(f"reward {record['reward']}\n\n{record['completion']}"))
                 self.board.writer.add_image(f"{tag}/{number}", picture, step, dataformats="HWC")
                 prompt, reward = with_runs_counted(prompt), f"{reward}, with the image `{tag}/{number}`"
             parts.append(f"{reward}\n\n{verbatim(prompt)}\n\nCompletion:\n\n{verbatim(record['completion'])}")
@@ -100,7 +102,7 @@ class Logs:
             with (self.folder / "changes.jsonl").open("ab") as file:
                 file.write(b"\n" * (file.tell() > 0 and _is_cut_short(Path(file.name))))
                 for key, then, now in changes:
-                    file.write(json.dumps({"step": step, "key": key, "then": then, "now": now}).encode() + b"\n")
+                    file.write(to_json({"step": step, "key": key, "then": then, "now": now}).encode() + b"\n")
             self.board.writer.add_text("changes", verbatim("\n".join(map(str, changes))), step + 1)
             ranks.print0("\n".join(f"note: changed after step {step}: {change}" for change in changes))
 
@@ -123,10 +125,7 @@ def _ending(record: dict[str, Any]) -> str:
 
 
 def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
-    def plain(value: object) -> object:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    files.write_lines(path, (json.dumps(record, default=plain) + "\n" for record in records))
+    files.write_lines(path, (to_json(record) + "\n" for record in records))
 
 
 def _forget_samples(folder: Path, first: int) -> None:

@@ -68,7 +68,10 @@ class Stopwatch:
 
 
 def mean_or_nan(values: Iterable[float]) -> float:
-    return fmean(list(values) or [math.nan])
+    try:
+        return fmean(list(values) or [math.nan])
+    except (OverflowError, ValueError):  # A user's metric may have both infinities, or a sum that no float holds.
+        return math.nan
 
 
 def means(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
@@ -77,7 +80,7 @@ def means(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
     for name, value in (item for table in tables for item in table.items()):
         if value is not None:
             values[name].append(value)
-    return {name: fmean(column) for name, column in values.items()}
+    return {name: mean_or_nan(column) for name, column in values.items()}
 
 
 def under(prefix: str, metrics: Metrics) -> Metrics:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 FINISHED = "finished.json"
+BEST_SCORE = "score.json"  # in `best/`
 
 
 @dataclass
@@ -44,6 +45,15 @@ class Progress:
     def is_complete(self, steps: int, has_gate: bool) -> bool:
         """Under the present settings, which may ask for more than those that it finished under."""
         return self.step >= steps or (self.gated and has_gate)
+
+
+def read_best_score(folder: Path) -> tuple[float, int] | None:
+    """The score of a phase's `best/`, and its step. None if `best/` does not say."""
+    try:
+        score = json.loads((folder / "best" / BEST_SCORE).read_bytes())
+        return float(score["best"]), int(score["best_step"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

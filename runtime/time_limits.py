@@ -13,6 +13,7 @@ import contextlib
 import ctypes
 import functools
 import heapq
+import inspect
 import itertools
 import json
 import math
@@ -27,6 +28,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from oneloop.runtime import failure, rescue, watchdog
+from oneloop.runtime.call_processes import CallProcesses
+from oneloop.runtime.redaction import redact
 
 T = TypeVar("T")
 LEAST_GRACE, MOST_GRACE = 2.0, 30.0  # seconds. Between them it is a tenth of the limit.
@@ -44,16 +47,15 @@ class Limit:
     key: str = ""  # the config's section that set it
     message: str = ""  # what is late
     way_out: str = ""  # what to do if it cannot be interrupted
-    owns_processes: bool = True  # false if other code may start some meanwhile, and must keep them
+    owns_processes: bool = True  # whether every process that starts meanwhile is its own, unless a call claims it
 
     def __post_init__(self) -> None:
         seconds = self.seconds if self.seconds and self.seconds < FOR_EVER else math.inf
-        self.number, self.started, self.deadline = next(_NUMBERS), watchdog.uptime(), time.monotonic() + seconds
+        self.number, self.deadline, self.processes = next(_NUMBERS), time.monotonic() + seconds, CallProcesses()
         self.grace = min(max(LEAST_GRACE, seconds / 10), MOST_GRACE)
 
     def end_processes(self) -> None:
-        if self.owns_processes:
-            watchdog.end_children(os.getpid(), self.started)
+        self.processes.end(with_unclaimed=self.owns_processes)
 
     @property
     def is_set(self) -> bool:
@@ -96,7 +98,8 @@ def call_within(limit: Limit, function: Callable[[], T]) -> T:
         signal.signal(watchdog.INTERRUPT, on_signal)
     try:
         _keeper().add(limit, blocks=True)
-        result = function()
+        with limit.processes.noting():
+            result = function()
     except Exception:
         if not limit.has_passed:
             raise
@@ -109,6 +112,12 @@ def call_within(limit: Limit, function: Callable[[], T]) -> T:
     if limit.has_passed:
         raise TimeLimit(limit)
     return result
+
+
+def call_to_the_end(limit: Limit, function: Callable[[], Any]) -> Any:
+    """`call_within`, for a function that may be async."""
+    value = call_within(limit, function)
+    return Background(limit, value).result() if inspect.isawaitable(value) else value
 
 
 class Background:
@@ -147,7 +156,8 @@ class Background:
 
     async def _outcome(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
         try:
-            value = await awaitable
+            with self.limit.processes.noting():
+                value = await awaitable
         except BaseException as error:  # SystemExit would stop the loop for good
             return None, error
         return value, TimeLimit(self.limit) if self.limit.has_passed else None
@@ -213,17 +223,25 @@ class _Keeper:
     def _send(self) -> None:
         killed = "It held Python's lock, so its rank is killed, and the steps since the last checkpoint will run again."
         limits = [
-            (own.number, own.deadline, own.grace, f"error: {own.message}\n{killed} {own.way_out}".strip())
+            (own.number, own.deadline, own.grace, redact(f"error: {own.message}\n{killed} {own.way_out}".strip()))
             for own, _ in heapq.nsmallest(MOST_WATCHED, self.limits.values(), key=lambda entry: entry[0].deadline)
         ]
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(json.dumps(limits).encode() + b"\n")
 
+    def _returns_without_its_processes(self, limit: Limit) -> bool:
+        """No signal ends `os.system`, but the end of its process does."""
+        limit.end_processes()
+        deadline = time.monotonic() + LOOP_PATIENCE
+        while limit.number in self.limits and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return limit.number not in self.limits
+
     def _listen(self) -> None:
         while True:
             for line in self.process.stdout:
                 limit, blocks = self.limits.get(int(line), (None, False))
-                if limit and blocks:
+                if limit and blocks and not self._returns_without_its_processes(limit):
                     self.remove(*(own for own, _ in list(self.limits.values())))
                     failure.abort(f"error: {limit.message}\nIt could not be interrupted. {limit.way_out}".strip())
                 if limit:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import secrets
 import shlex
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.redaction import redact
 
 FINISH_SECONDS = 60.0  # the longest wait for the upload at the end of a phase, during which all GPUs are idle
 
@@ -28,10 +30,9 @@ def check_wandb() -> None:
 class WandbRun:
     """Keeps its id in the run folder, so that a restart goes on with the same W&B run."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         import wandb
 
-        folder = Path(config["output_dir"])
         wandb_folder = folder / "wandb"
         id_file = wandb_folder / "id"
         wandb_folder.mkdir(exist_ok=True)
@@ -44,13 +45,15 @@ class WandbRun:
         unset = [name for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR") if name not in os.environ]
         homes = dict.fromkeys(unset, str(wandb_folder / "cache"))
         os.environ.update(homes)
+        command_line = sys.argv[:]
+        sys.argv[1:] = map(redact, command_line[1:])  # W&B records it.
         try:
             self.run = wandb.init(
                 id=id_file.read_text(),
                 resume="allow",
                 dir=folder,
                 project=os.environ.get("WANDB_PROJECT") or "oneloop",
-                name=f"{folder.parent.name}/{folder.name}" if config["phase"] else folder.name,
+                name=redact(f"{folder.parent.name}/{folder.name}" if config["phase"] else folder.name),
                 config=config,
                 allow_val_change=True,
                 settings=wandb.Settings(
@@ -65,6 +68,7 @@ class WandbRun:
                 "Run `wandb login`, set WANDB_MODE=offline, or set log.wandb=false."
             ) from None
         finally:
+            sys.argv[:] = command_line
             for name in homes:
                 del os.environ[name]
         self.first_new_step = self.run.step  # W&B cannot forget the steps that ran after the last checkpoint

@@ -21,21 +21,47 @@ import psutil
 # math-verify uses SIGALRM, and the trainer SIGTERM and SIGUSR1. This one is ignored where it has no handler.
 INTERRUPT = signal.SIGURG
 PR_SET_PDEATHSIG = 1
+RANK_VARIABLE = "ONELOOP_STARTED_BY_RANK"  # All that a rank starts inherits it, so that it can be ended with the rank.
 TICK = 0.1  # seconds
 SELF_ENDING = ("wandb-core", "resource_tracker", __file__)  # these end with their parent, and have work to do then
 
 
 def end_children(parent: int, since: float = 0.0) -> None:
     """Kill the processes that `parent` has started since that `uptime()`, and all below them."""
-    doomed = []
-    for child in psutil.Process(parent).children():
+    end(children(parent, since))
+
+
+def children(parent: int, since: float) -> list[psutil.Process]:
+    return [child for child in psutil.Process(parent).children() if _has_started_since(child, since)]
+
+
+def marked(variable: str, value: str, since: float) -> list[psutil.Process]:
+    """The processes that have inherited this environment variable. That finds those whose parent has ended."""
+    found = []
+    for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if child.create_time() - psutil.boot_time() >= since - 0.02:  # the kernel counts in ticks
-                doomed += [child, *child.children(recursive=True)]
+            if _has_started_since(process, since) and process.environ().get(variable) == value:
+                found.append(process)
+    return [process for process in found if process.pid != os.getpid()]
+
+
+def end(processes: list[psutil.Process]) -> None:
+    """Kill these, and all below them."""
+    doomed = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            doomed += [process, *process.children(recursive=True)]
     for process in doomed:
         with contextlib.suppress(psutil.Error):
             if not any(name in " ".join(process.cmdline()) for name in SELF_ENDING):
                 process.kill()
+
+
+def _has_started_since(process: psutil.Process, since: float) -> bool:
+    try:
+        return process.create_time() - psutil.boot_time() >= since - 0.02  # the kernel counts in ticks
+    except psutil.Error:
+        return False
 
 
 def end_with_parent(number: signal.Signals) -> None:
@@ -84,3 +110,5 @@ def watch(rank: int, started: float) -> None:
 
 if __name__ == "__main__":
     watch(int(sys.argv[1]), float(sys.argv[2]))
+    if RANK_VARIABLE in os.environ:  # The rank has ended, and if it was killed, it could not do this itself.
+        end(marked(RANK_VARIABLE, os.environ[RANK_VARIABLE], float(sys.argv[2])))

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.settings import paths, yaml_text
+from oneloop.settings import environment, paths, secrets, yaml_text
 from oneloop.settings.schema import Config
 from oneloop.settings.validate import PLUGGED, build_config, section_name, section_schema
 
@@ -23,13 +23,15 @@ class Run:
     folder: Path
     phases: list[Config]
     has_phases: bool
+    config_file: Path | None = field(default=None, compare=False)  # that it was read from
 
     def resolved(self) -> Settings:
-        """Settings that reproduce the run. Sections that all phases agree on stand once, at the top."""
-        dumps = [phase.model_dump(mode="json") for phase in self.phases]
+        """Settings that reproduce the run, given its secrets. Sections that all phases agree on stand at the top."""
+        dumps = [phase.as_written() for phase in self.phases]
         if not self.has_phases:
             return dumps[0]
         names = [dump.pop("phase") for dump in dumps]
+        folder, start_model = dumps[0]["output_dir"].removesuffix(f"/{names[0]}"), dumps[0]["model"]["path"]
         for dump in dumps:
             del dump["output_dir"], dump["model"]["path"]
         common = {key: value for key, value in dumps[0].items() if all(dump[key] == value for dump in dumps)}
@@ -37,8 +39,8 @@ class Run:
             {"name": name} | {key: value for key, value in dump.items() if key not in common}
             for name, dump in zip(names, dumps, strict=True)
         ]
-        model = {"path": self.phases[0].model.path} | common.get("model", {})
-        return {"output_dir": str(self.folder)} | common | {"model": model, "phases": phases}
+        model = {"path": start_model} | common.get("model", {})
+        return {"output_dir": folder} | common | {"model": model, "phases": phases}
 
 
 def load_run(path: str | Path, overrides: Sequence[str] = (), only_one_phase: bool = False) -> Run:
@@ -50,13 +52,16 @@ def load_run(path: str | Path, overrides: Sequence[str] = (), only_one_phase: bo
     if only_one_phase:
         run = resolve(settings, {"start_phase": run.phases[-1].phase} | changes, folder)
         del run.phases[1:]
+    run.config_file = Path(path)
     return run
 
 
 def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run:
     """`overrides` are nested settings with the rank of the command line."""
     settings, overrides = {"output_dir": default_folder} | settings, dict(overrides)
-    start = overrides.pop("start_phase", settings.pop("start_phase", None))
+    secrets.register_secrets(settings)
+    secrets.register_secrets(overrides)
+    start = environment.expand(overrides.pop("start_phase", settings.pop("start_phase", None)), ("start_phase",))
     phases = settings.pop("phases", None) or []
     per_phase = overrides.pop("phases", {})
     if not isinstance(per_phase, dict):
@@ -86,6 +91,9 @@ def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run
         if configs:
             configs[-1].checkpoint.save_final = True
             config.model.path = str(Path(configs[-1].output_dir, "final"))
+            config._references.pop(("model", "path"), None)
+            if ("output_dir",) in config._references:
+                config._references["model", "path"] = config._references["output_dir",]
         configs.append(config)
     return Run(Path(configs[0].output_dir).parent, configs, has_phases=True)
 
@@ -95,7 +103,8 @@ def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
     if path.resolve() in children:
         raise UserError(f"extends: {path} extends itself.")
     settings = yaml_text.read(path)
-    parent = settings.pop("extends", None)
+    secrets.register_secrets(settings)
+    parent = environment.expand(settings.pop("extends", None), ("extends",))
     if parent is None:
         return settings
     found = paths.find(parent) if isinstance(parent, str) else None
@@ -118,6 +127,7 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
+            secrets.register_secrets(override)
             raise UserError(f"'{override}' is not of the form dotted.key=value.")
         if key == "extends":
             raise UserError("extends: belongs in a file, not on the command line.")
@@ -127,6 +137,7 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
         for part in reversed(key.split(".")):
             value = {part: value}
         settings = _overlay(settings, value)
+    secrets.register_secrets(settings)
     return settings
 
 
@@ -154,16 +165,24 @@ def merge(earlier: Settings, later: Settings) -> Settings:
 
 def _despite_a_deleted_start(settings: Settings, first_phase: str) -> Settings:
     """`model.path` need not exist once the first phase has saved. See plan/start.py."""
-    model, folder = settings.get("model"), Path(paths.absolute(str(settings["output_dir"])), first_phase)
-    if isinstance(model, dict) and isinstance(path := model.get("path"), str) and not paths.find(path):
-        if any(folder.glob("checkpoints/step-*")) or any(folder.glob("final")):
-            return settings | {"model": model | {"path": paths.Gone(path)}}
+    model = settings.get("model")
+    if not (isinstance(model, dict) and isinstance(model.get("path"), str)):
+        return settings
+    output_dir = environment.expand(str(settings["output_dir"]), ("output_dir",))
+    folder = Path(paths.absolute(output_dir), first_phase)
+    has_saved = any(folder.glob("checkpoints/step-*")) or any(folder.glob("final"))
+    if has_saved and not paths.find(environment.expand(model["path"], ("model", "path"))):
+        return settings | {"model": model | {"path": paths.Gone(model["path"])}}
     return settings
 
 
 def _overlay(earlier: Any, later: Any) -> Any:
     if isinstance(earlier, dict) and isinstance(later, dict):
         return earlier | {key: _overlay(earlier.get(key), value) for key, value in later.items()}
+    if isinstance(earlier, list) and isinstance(later, dict) and later:  # as in task.tools.0.args.token=VALUE
+        items = {str(number): item for number, item in enumerate(earlier)}
+        if later.keys() <= items.keys():
+            return list(_overlay(items, later).values())
     return later
 
 

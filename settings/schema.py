@@ -11,11 +11,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SerializeAsAny,
     field_validator,
     model_validator,
 )
 
+from oneloop.settings import environment
 from oneloop.settings.paths import CodeReference, ModelPath
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -163,7 +165,7 @@ class RolloutConfig(Section):
     tool_timeout_seconds: PositiveFloat | None = 120.0
     """Limit on one call of a tool. Past it the model gets an error, and goes on. Null: none."""
     tool_concurrency: PositiveInt | None = None
-    """Calls that run at once on each rank. Unset: one for each episode. With 1 they run on the main thread."""
+    """Calls that run at once on each rank. Unset: plain functions run one at a time, and async ones at once."""
     max_tool_result_tokens: Annotated[int, Field(ge=64, le=2**16)] = 2048
     """A longer result loses its middle. So does one that would take over half of the context that is left."""
     turn_weights: list[Factor] = Field(default_factory=list)
@@ -202,6 +204,8 @@ class GateConfig(Section):
     """Evaluation metrics and their ceilings."""
     min_steps: NonNegativeInt = 0
     """The gate stays shut before this step."""
+    required: bool = False
+    """Stop the run with an error if the phase reaches its step cap without meeting the gate."""
 
     @model_validator(mode="after")
     def _has_a_bound(self) -> Self:
@@ -287,8 +291,12 @@ class EvalConfig(Section):
     """Nucleus cut-off, for evaluation only."""
     top_k: PositiveInt | None = None
     """Top-k cut-off, for evaluation only."""
+    accuracy_reward: Text | None = None
+    """For `evaluate.py`: the reward that means right, or `reward` for their sum. Unset: `accuracy`, if there is one."""
     pass_threshold: float = 1.0
-    """For `evaluate.py`: a sample passes if its `accuracy` reward, or else its whole reward, reaches this."""
+    """For `evaluate.py`: a sample is right if that reward reaches this."""
+    max_unmeasured_share: Share = 0.0
+    """A score that misses a larger share of its samples chooses no `best/`, meets no gate and wins no sweep."""
     loss: bool | Literal["auto"] = "auto"
     """Report the objective's loss as `eval/loss`; `auto` does for `sft`, and where the task has no rewards."""
     metric: str | None = None
@@ -335,6 +343,12 @@ class Config(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+
+    _references: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # its values with `${env:NAME}`
+
+    def as_written(self) -> dict[str, Any]:
+        """The settings to save or to show: with each `${env:NAME}` unexpanded, and without secrets."""
+        return environment.as_written(self.model_dump(mode="json"), self._references)
 
     @model_validator(mode="after")
     def _tools_imply_episodes(self) -> Self:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.settings import paths, plugins, yaml_text
+from oneloop.settings import environment, paths, plugins, yaml_text
 from oneloop.settings.schema import Config, ObjectiveConfig, TaskConfig
 
 M = TypeVar("M", bound=BaseModel)
@@ -18,7 +18,8 @@ RUN_KEYS = ("extends", "phases", "start_phase")  # the loader consumes these
 
 
 def section_name(section: str, settings: dict[str, Any]) -> Any:
-    return paths.built_in_name(settings.get("name", "grpo" if section == "objective" else None))
+    name = settings.get("name", "grpo" if section == "objective" else None)
+    return paths.built_in_name(environment.expand(name, (section, "name")))
 
 
 def section_schema(section: str, settings: Any) -> type[BaseModel]:
@@ -43,10 +44,14 @@ def build_config(settings: dict[str, Any]) -> Config:
     for key in settings:
         if key not in Config.model_fields:
             raise UserError(f"{key}: unknown key. {nearest(key, [*Config.model_fields, *RUN_KEYS])}")
-    settings = {"model": {}, "task": {}, "objective": {}} | settings
+    references = environment.references_in(settings)
+    settings = {"model": {}, "task": {}, "objective": {}} | environment.expand(settings)
     for section in PLUGGED:
         settings[section] = validate(section_schema(section, settings[section]), settings[section], section)
-    return validate(Config, settings)
+    config = validate(Config, settings)
+    config._references = references
+    config.as_written()  # It registers any secret among the defaults of a user's own Config.
+    return config
 
 
 def validate(schema: type[M], settings: Any, prefix: str = "", root: type[BaseModel] = Config) -> M:

@@ -2,12 +2,11 @@
 
 import functools
 import json
-import time
 
 import pytest
 
 from oneloop import Sample, UserError
-from oneloop.runtime.time_limits import Limit, TimeLimit
+from oneloop.runtime.time_limits import Limit
 from oneloop.runtime.workers import Job, Workers
 from oneloop.tasks.code.tool import PythonTool
 from oneloop.tasks.gym.task import GymConfig, GymTask
@@ -39,14 +38,14 @@ def test_python_shows_what_a_notebook_would_and_keeps_to_its_limits(tmp_path):
         PythonTool(timout=1)
 
 
-def test_a_call_that_is_late_in_the_queue_holds_up_no_other():
+def test_a_call_that_waits_for_a_free_sandbox_keeps_its_whole_time_limit():
     python, workers, outcomes = PythonTool(concurrency=1), Workers(None), {}
-    for code, seconds in (("import time; time.sleep(1.5)", 30), ("1", 0.3), ("2", 30)):
-        workers.submit(code, Job(functools.partial(python, code), Limit(seconds)))
-        time.sleep(0.1)
+    for code, seconds in (("import time; time.sleep(2.5)", 30), ("1", 2)):
+        workers.submit(code, Job(functools.partial(python, code), Limit(seconds), safe_at_once=python.safe_at_once))
+    assert len(workers.running) == 1
     while workers.is_busy:
         outcomes |= dict(workers.finished(wait=True))
-    assert isinstance(outcomes["1"].error, TimeLimit) and outcomes["2"].value == "2\n"
+    assert outcomes["1"].value == "1\n"
 
 
 def gym(**settings):

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from oneloop import UserError
+from oneloop.models import stored_weights
 from oneloop.plan import inputs
 from oneloop.plan.prepare import prepare_run
 from oneloop.settings.load import load_run
@@ -129,5 +130,5 @@ def test_a_dry_run_compares_a_hub_models_weights_only_if_they_are_in_the_cache(t
 
     assert checksums(dry_run=True) == checksums(dry_run=False) != {}
     (snapshot / "model.safetensors").unlink()
-    monkeypatch.setattr(inputs, "cached_file", lambda *names, **_: pytest.fail(f"it would download {names}"))
+    monkeypatch.setattr(stored_weights, "cached_file", lambda *names, **_: pytest.fail(f"it would download {names}"))
     assert checksums(dry_run=True) == {}

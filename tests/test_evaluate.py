@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from oneloop import evaluate
+from oneloop import eval_results, evaluate
 from tests.support import plain
 from tests.support.pool import in_pool
 from tests.support.ranks import Ranks
@@ -62,6 +62,6 @@ def test_a_bad_output_folder_is_refused_before_weights_load(trial):
 
 
 def test_the_interval_is_near_the_normal_one():
-    estimate = evaluate.interval([1.0] * 300 + [0.0] * 700)
+    estimate = eval_results.interval([1.0] * 300 + [0.0] * 700)
     half = 1.96 * (0.3 * 0.7 / 1000) ** 0.5
     assert estimate == pytest.approx({"mean": 0.3, "low": 0.3 - half, "high": 0.3 + half}, abs=0.003)

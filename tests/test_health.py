@@ -75,6 +75,7 @@ def test_a_curriculum_is_one_curve(trial):
 
 
 def test_held_out_data_that_no_reward_grades_is_not_taken_for_the_training_data(trial):
-    run = trial(reward("negative_or_none"), {"task": {"eval_file": "train.jsonl[:1]"}}).run()
+    files = {"train_file": "train.jsonl[1:]", "eval_file": "train.jsonl[:1]"}
+    run = trial(reward("negative_or_none"), {"task": files}).run()
     (warning,) = warnings(run)
     assert "every reward is None on held-out data" in warning

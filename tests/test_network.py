@@ -135,8 +135,8 @@ def test_decoding_skips_fsdps_hooks_and_keeps_the_users(trial):
 def announce_reads():
     from oneloop.models import weight_files
 
-    read = weight_files._read_weights
-    weight_files._read_weights = lambda source: print(f"<read by {ranks.rank()}>") or read(source)
+    read = weight_files.read_base_weights
+    weight_files.read_base_weights = lambda *source: print(f"<read by {ranks.rank()}>") or read(*source)
 
 
 def test_only_the_first_rank_opens_the_weights(trial):

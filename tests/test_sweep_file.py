@@ -58,7 +58,12 @@ GATE = {"at_least": {"eval/reward": 0.5}}
         ({"phases.grpo.train.steps": 7}, {"train.epochs": 2}, "epochs", 2),
         ({"phases.grpo.train.epochs": 7}, {"phases.grpo.train.steps": 2}, "steps", 2),
         ({"phases.grpo.train.gate": GATE}, {"train.gate": None}, "gate", None),
-        ({"phases.grpo.train.gate": None}, {"train.gate": GATE}, "gate", GATE | {"at_most": {}, "min_steps": 0}),
+        (
+            {"phases.grpo.train.gate": None},
+            {"train.gate": GATE},
+            "gate",
+            GATE | {"at_most": {}, "min_steps": 0, "required": False},
+        ),
         ({"phases.grpo.train.steps": 7}, {"train": {}, "phases.sft.train.epochs": 2}, "steps", 7),
     ],
 )

@@ -152,6 +152,7 @@ def own(trial, caller):
 def test_a_bad_call_costs_that_call(trial, caller):
     tools = {"tools": [f"{ENVIRONMENTS}:{name}" for name in (*BAD, "counts")]}
     limits = {"turns": 2, "tool_timeout_seconds": 0.5, "max_tool_result_tokens": 100, "group_size": 8}
+    limits["tool_concurrency"] = 32
     run = trial(NO_EXPORT, {"task": tools, "rollout": limits}, model=caller(CALLS)).run(env={"NEW": "process"})
     got, metrics = results(run), run.metrics()[0]
     for name in ("sleeps", "spins", "waits"):
@@ -185,9 +186,10 @@ def test_native_code_that_hangs_costs_its_call_on_the_main_thread_and_is_named_o
         {"task": {"tools": [f"{ENVIRONMENTS}:computes"]}, "rollout": limits},
         model=caller((call("computes"),)),
     )
-    outcome = run.attempt()
-    assert all(outcome.codes) and "computes did not finish" in outcome.output and "tool_concurrency=1" in outcome.output
-    assert run.run("rollout.tool_concurrency=1").metrics()[0]["tools/errors/timeout"] > 0
+    outcome = run.attempt("rollout.tool_concurrency=8")
+    assert all(outcome.codes) and "computes did not finish" in outcome.output
+    assert "tool_concurrency unset" in outcome.output
+    assert run.run().metrics()[0]["tools/errors/timeout"] > 0
 
 
 def test_rewards_get_what_they_get_in_trl_and_each_row_its_environment(own):
@@ -244,7 +246,8 @@ def test_text_from_reset_that_leaves_no_room_is_cut(own):
 def test_a_late_call_costs_no_other_episode_its_reward(own, name):
     """`Stuck` cannot reach its database from the new thread, so that episode has no reward."""
     task = {"environment": f"own.py:{name}", "timeout_seconds": 20}
-    run = own({"task": task, "rollout": {"tool_timeout_seconds": 0.3, "turns": 2}}).run(env={"NEW": "process"})
+    rollout = {"tool_timeout_seconds": 0.3, "turns": 2, "tool_concurrency": 16}
+    run = own({"task": task, "rollout": rollout}).run(env={"NEW": "process"})
     lasts = [line for line in run.samples() if "ended" in line]
     is_late = ["did not finish" in line["prompt"] for line in lasts]
     assert any(is_late) and [line["reward"] is None for line in lasts] == [late and name == "Stuck" for late in is_late]
@@ -253,7 +256,7 @@ def test_a_late_call_costs_no_other_episode_its_reward(own, name):
 def test_environments_go_once_they_are_scored(own):
     task = {"environment": "own.py:Counted", "rewards": {"accuracy": "own.py:alive"}}
     lines = own({"task": task, "rollout": {"batch_size": 4}}).run().samples()
-    assert {line["rewards"]["accuracy"] for line in lines} == {4 + 1}
+    assert {line["rewards"]["accuracy"] for line in lines} == {4}
 
 
 def test_a_tasks_first_prompt_is_used_and_an_episodes_ids_cannot_be_swapped(own):
@@ -265,7 +268,7 @@ def test_a_tasks_first_prompt_is_used_and_an_episodes_ids_cannot_be_swapped(own)
 @pytest.mark.parametrize("lock_step", [False, True])
 def test_an_episode_goes_on_while_anothers_tool_runs_unless_in_lock_step(own, lock_step):
     """A turn has room for three calls, so a fourth is of a later turn."""
-    rollout = {"lock_step": lock_step, "turns": 8, "group_size": 32, "max_new_tokens": 4}
+    rollout = {"lock_step": lock_step, "turns": 8, "group_size": 32, "max_new_tokens": 4, "tool_concurrency": 128}
     run = own({"task": {"environment": "own.py:Patient"}, "rollout": rollout})
     (run.folder / "own.py").write_text(f"{FILE}    waits = {not lock_step}\n")
     played = [turns for turns in episodes(run.run().samples()) if not turns[0]["info"]["number"] and turns[1:]]
@@ -336,22 +339,25 @@ def outcomes_of(workers):
     return outcomes
 
 
-@pytest.mark.parametrize("most", [1, 2, None])
-def test_the_number_of_calls_at_once(most):
-    workers, together = Workers(most), threading.Barrier(most or 6)
+@pytest.mark.parametrize(
+    ("most", "safe_at_once", "at_once"),
+    [(None, None, 1), (1, None, 1), (1, 3, 1), (2, None, 2), (6, 3, 3), (None, 3, 3)],
+)
+def test_the_number_of_calls_at_once(most, safe_at_once, at_once):
+    workers, together = Workers(most), threading.Barrier(at_once)
 
     def work():
         together.wait(20)
         return len(workers.running), threading.current_thread() is threading.main_thread()
 
     for owner in range(6):
-        workers.submit(owner, Job(work, Limit()))
+        workers.submit(owner, Job(work, Limit(), safe_at_once=safe_at_once))
     running, on_main = zip(*(outcome.value for outcome in outcomes_of(workers).values()), strict=True)
-    assert max(running) == {1: 0, 2: 2, None: 6}[most] and set(on_main) == {most == 1}
+    assert max(running) == (at_once if at_once > 1 else 0) and set(on_main) == {at_once == 1}
 
 
 def test_a_late_thread_is_ended_and_its_owner_gets_another():
-    workers, threads = Workers(None), []
+    workers, threads = Workers(2), []
 
     def spin():
         threads.append(threading.current_thread())

@@ -105,7 +105,7 @@ def scored_at_the_end(spec: PhaseSpec, played: dict[Episode, Played]) -> list[Sa
         try:
             scores = scoring.checked_scores(spec.task, [JointAction(whole.example, [whole]) for whole in wholes])
         except UserError as error:
-            raise UserError(f"{error}{about_threads(str(error))}") from None
+            raise UserError(f"{error}{about_threads(str(error), spec.config.rollout)}") from None
     for whole, score, own in zip(wholes, scores if spec.has_rewards else (), played.values(), strict=False):
         earned, is_whole = [r for r in own.rewards.values() if r is not None], not any((score.failures or {}).values())
         whole.score = dataclasses.replace(

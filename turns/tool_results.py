@@ -9,10 +9,12 @@ from typing import Any
 
 from oneloop.data.control_tokens import MAX_TEXT_BYTES, ControlTokens
 from oneloop.data.tool_calls import Call
-from oneloop.data.toolbox import Functions, text_of_parts, valid_text
+from oneloop.data.tool_values import as_text
+from oneloop.data.toolbox import Functions, valid_text
 from oneloop.records import Sample
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, nearest, text_of
+from oneloop.runtime.redaction import redact
 from oneloop.runtime.time_limits import Limit, TimeLimit
 from oneloop.runtime.workers import Job
 from oneloop.settings import plugins
@@ -48,10 +50,14 @@ def result_of(call: Call, functions: Functions, options: RolloutConfig, use: dic
     except TypeError as error:
         return "bad_arguments", f"{call.name}: {error}"
     late = f"{call.name} did not finish within {(seconds := options.tool_timeout_seconds) or 0:g} s."
-    way_out = "With rollout.tool_concurrency=1, a signal can interrupt most such calls."
-    limit = Limit(seconds, "rollout", late, way_out, owns_processes=options.tool_concurrency == 1)
+    way_out = "With rollout.tool_concurrency above 1, calls run on threads, and one that hangs is left behind."
+    if (options.tool_concurrency or 1) > 1:
+        way_out = "With rollout.tool_concurrency unset, a signal can interrupt most such calls."
     outcome = yield Job(
-        functools.partial(function, **copy.deepcopy(call.arguments)), limit, lambda v: str(text_of_parts(v))
+        functools.partial(function, **copy.deepcopy(call.arguments)),
+        Limit(seconds, "rollout", late, way_out),
+        then=functools.partial(as_text, tool=call.name),
+        safe_at_once=getattr(getattr(function, "__self__", None), "safe_at_once", None),
     )
     use["seconds"] += outcome.seconds
     if (raised := outcome.error) is None:
@@ -61,8 +67,8 @@ def result_of(call: Call, functions: Functions, options: RolloutConfig, use: dic
     is_late = isinstance(raised, TimeLimit)
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     said = late if is_late else f"{call.name} raised {plugins.blame(raised, file)}"
-    ranks.print0_once(_Failure(call.name, is_late, said + about_threads(said)))
-    return ("timeout", late) if is_late else ("raised", str(raised) or type(raised).__name__)
+    ranks.print0_once(_Failure(call.name, is_late, said + about_threads(said, options)))
+    return ("timeout", late) if is_late else ("raised", redact(text_of(raised)) or type(raised).__name__)
 
 
 def shortened(control: ControlTokens, text: str, most: int, use: dict[str, float]) -> str:
@@ -78,5 +84,7 @@ def shortened(control: ControlTokens, text: str, most: int, use: dict[str, float
         kept = min(kept - 1, kept * most // size)
 
 
-def about_threads(message: str) -> str:
-    return "\nWith rollout.tool_concurrency=1, all plain calls run on the main thread." * ("thread" in message.lower())
+def about_threads(message: str, options: RolloutConfig) -> str:
+    if "thread" in message.lower() and (options.tool_concurrency or 1) > 1:
+        return "\nWith rollout.tool_concurrency unset, all plain calls run on the main thread."
+    return ""

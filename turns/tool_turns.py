@@ -4,13 +4,12 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from oneloop.data.control_tokens import TooLong
-from oneloop.data.reward_functions import is_finite
-from oneloop.data.scoring import call_task
+from oneloop.data.scoring import WHAT_A_REWARD_IS, call_task, is_reward
 from oneloop.data.tool_calls import Call, result_message
 from oneloop.data.toolbox import Environment, observed
 from oneloop.plan.phase_spec import PhaseSpec
@@ -21,6 +20,7 @@ from oneloop.runtime.metrics import Stopwatch
 from oneloop.runtime.time_limits import Limit, TimeLimit
 from oneloop.runtime.workers import Job, Outcome, Stranded, Workers
 from oneloop.settings import plugins
+from oneloop.turns.open_environments import OpenEnvironments
 from oneloop.turns.tool_results import USE, Script, about_threads, result_of, shortened
 from oneloop.turns.world import Ready, appended, blank, last_turn
 
@@ -41,7 +41,7 @@ class Played:
 
 
 class ToolTurns:
-    """A `World` for this rank's own episodes."""
+    """A `World` for this rank's own episodes. Leaving it as a context closes their environments."""
 
     def __init__(self, spec: PhaseSpec, clock: Stopwatch) -> None:
         assert spec.toolbox
@@ -51,6 +51,13 @@ class ToolTurns:
         self.played: dict[Episode, Played] = {}
         self.ready: dict[Episode, Sample] = {}
         self.first_ids: dict[tuple[int, str], np.ndarray] = {}
+        self.environments = OpenEnvironments(self.workers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.environments.close_all()
 
     @property
     def is_busy(self) -> bool:
@@ -84,7 +91,7 @@ class ToolTurns:
         try:
             wanted = self.scripts[episode].send(outcome)
         except StopIteration:
-            return self.workers.release(episode)
+            return
         if isinstance(wanted, Job):
             self.workers.submit(episode, wanted)
         else:
@@ -94,7 +101,8 @@ class ToolTurns:
         """One episode from its start to its end."""
         spec, example, functions, observation = self.spec, episode.example, self.toolbox.functions, ""
         if kind := self.toolbox.environment(example):
-            played.environment = instance = yield from self._needed(kind, "__init__", episode, kind.make)
+            make = functools.partial(self.environments.open, kind, episode)
+            played.environment = instance = yield from self._needed(kind, "__init__", episode, make)
             returned = yield from self._needed(kind, "reset", episode, lambda: kind.reset(instance, example))
             observation, functions = kind.observation(returned, given, example), functions | kind.methods(instance)
         prompt, ids = self._first_prompt(example, given, observation, played.use)
@@ -173,20 +181,18 @@ class ToolTurns:
         where = f"{kind.key}: for {episode.example.origin or 'an example'}, {kind.name}.{method}"
         late = f"{where} did not finish within {seconds:g} s. Raise task.timeout_seconds, or make it faster."
         for _ in range(TRIES_ON_A_BLOCKED_LOOP):
-            outcome = yield Job(function, Limit(seconds, "task", late, owns_processes=False))
+            outcome = yield Job(function, Limit(seconds, "task", late))
             if not isinstance(outcome.error, Stranded):
                 break
         if isinstance(outcome.error, TimeLimit):
             raise UserError(late)
         if outcome.error is not None:
             cause = plugins.blame(outcome.error, plugins.file_of(kind.reference))
-            raise UserError(f"{where} raised {cause}{about_threads(cause)}")
+            raise UserError(f"{where} raised {cause}{about_threads(cause, self.options)}")
         return outcome.value
 
 
 def _number(reward: Any, kind: Environment) -> float | None:
-    if reward is None or is_finite(reward):
+    if reward is None or is_reward(reward):
         return None if reward is None else float(reward)
-    raise UserError(
-        f"{kind.key}: {kind.name}.get_reward returned {reward!r:.80}. A reward is a finite number, or None."
-    )
+    raise UserError(f"{kind.key}: {kind.name}.get_reward returned {reward!r:.80}. {WHAT_A_REWARD_IS}, or None.")

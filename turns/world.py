@@ -27,6 +27,7 @@ def blank(spec: PhaseSpec, episode: Episode, prompt: Prompt, ids: Sequence[int] 
     turn = len(episode.groups) // options.agents
     sample = Sample(episode.example, prompt, ids, [], "", agent=agent, turn=turn)  # type: ignore[arg-type]
     sample.weight, sample.open_tag = (options.turn_weights[turn:] or [1.0])[0], spec.chat.open_tag(ids)  # type: ignore[arg-type]
+    sample.opening = spec.chat.opening(ids, sample.open_tag)  # type: ignore[arg-type]
     sample.example_id, sample.trainer_state = episode.example_id, episode.trainer_state
     sample.image_token_id = spec.chat.image_token_id
     return sample

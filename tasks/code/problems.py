@@ -33,11 +33,16 @@ class Problem:
 def read_problems(key: str, source: str) -> list[Problem]:
     """`key` is the config key that holds `source`, for messages."""
     try:
-        problems = [make_problem(origin, row) for origin, row in read_rows(source, COLUMNS)]
+        problems, columns = list[Problem](), dict[str, None]()
+        for origin, row in read_rows(source, COLUMNS):
+            problems.append(make_problem(origin, row))
+            columns |= {column: None for column, value in row.items() if value not in (None, "", [])}
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     if not problems:
         raise UserError(f"{key}: {source} holds no problem. Check the file and its slice.")
+    if unread := [column for column in columns if column not in (*COLUMNS, "task_id", "canonical_solution")]:
+        ranks.print0_once(f"note: {source}: the code task does not read these columns: {', '.join(unread):.500}.")
     if lacking := [problem for problem in problems if problem.packages]:
         packages = ", ".join(sorted({package for problem in lacking for package in problem.packages}))
         ranks.print0_once(

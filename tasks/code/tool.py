@@ -1,6 +1,5 @@
 """The tool `python`: the model's code runs in the sandbox, and the model is shown what it printed."""
 
-import threading
 from typing import Any
 
 from oneloop.settings.validate import validate
@@ -35,7 +34,7 @@ class PythonTool:
     def __init__(self, **settings: Any) -> None:
         self.sandbox = Sandbox(validate(SandboxConfig, settings, KEY), KEY)
         self.sandbox.check()
-        self.places = threading.Semaphore(self.sandbox.concurrency)
+        self.safe_at_once = self.sandbox.concurrency  # Calls share nothing. A further one waits outside its time limit.
 
     def __call__(self, code: str) -> str:
         """Runs Python code and returns what it prints. Only the standard library is there, and each call starts afresh.
@@ -45,13 +44,8 @@ class PythonTool:
         """
         if not isinstance(code, str):
             raise TypeError("code must be a string")
-        while not self.places.acquire(timeout=0.05):  # a late call is interrupted only between two tries
-            pass
-        try:
-            with loaded(self.sandbox, RUNNER, "run") as program:
-                _, printed, failure = program.call(self.sandbox.config.timeout, code)
-        finally:
-            self.places.release()
+        with loaded(self.sandbox, RUNNER, "run") as program:
+            _, printed, failure = program.call(self.sandbox.config.timeout, code)
         if failure:
             raise RuntimeError(failure + f". It printed:\n{printed}" * bool(printed))
         return printed or "(nothing was printed)"

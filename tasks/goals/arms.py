@@ -12,6 +12,7 @@ from oneloop.models.model_spec import read_model_spec
 from oneloop.records import Message
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.folder import PHASES_AS_RUN, PhaseFolder
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings.load import load_run
 from oneloop.settings.schema import ModelConfig
@@ -52,7 +53,8 @@ class Arms:
     def __init__(self, config: GoalsConfig, folder: Path) -> None:
         if not (folder / "config.yaml").is_file():
             raise UserError(f"judge.run: {folder} has no config.yaml. Name the output_dir of a training run.")
-        phases = load_run(folder / "config.yaml").phases
+        copies = (folder / PHASES_AS_RUN, PhaseFolder(folder).config_as_run, folder / "config.yaml")
+        phases = load_run(next(filter(Path.exists, copies))).phases  # A user may have written or edited the last.
         self.config, self.run = config, phases[-1]
         task, objective = self.run.task, self.run.objective
         if not (isinstance(task, ConversationsConfig) and isinstance(objective, SelfDistillConfig)):

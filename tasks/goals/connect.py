@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from oneloop.runtime.json_text import plain_data
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.goals.local import LocalChat, LocalEmbedder
 from oneloop.tasks.goals.providers import Chat, Embedder, ServerChat
@@ -31,7 +32,8 @@ def open_embedder(config: EmbeddingConfig, key: str) -> Embedder:
 def identity(config: ChatConfig | EmbeddingConfig) -> dict[str, Any]:
     """The settings that decide what a provider answers. A server may move, and a folder may be written again."""
     if config.server:
-        return {"server": config.server.model_dump(mode="json", include={"model", "extra_body"})}
+        settings = config.server.model_dump(mode="json", include={"model", "extra_body"})
+        return {"server": settings | {"extra_body": plain_data(settings["extra_body"])}}  # without its secrets
     assert config.local
     weights = sorted(Path(config.local.path).glob("*.safetensors"))
     probe = {"weights": _probe(weights)} if weights else {}

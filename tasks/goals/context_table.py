@@ -63,6 +63,15 @@ class ContextTable:
         return kept
 
 
+def check_may_write(path: Path) -> None:
+    """A table from elsewhere has no file beside it that describes it, and is never replaced."""
+    meta_path = _meta_path(path)
+    if meta_path.exists() and "prefix_hashes" in read_json_object(meta_path):
+        return
+    for file in filter(Path.exists, (path, meta_path)):
+        raise UserError(f"output_dir: this step did not write {file}, and would replace it. Move that away.")
+
+
 def write_table(
     path: Path, contexts: Mapping[str, Sequence[str]], hashes: Mapping[str, Sequence[str]], settings: Mapping[str, Any]
 ) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from oneloop.runtime.errors import UserError
 
 VERSION = 1
+FIRST_BYTES = b'{"version": '
 Record = dict[str, Any]
 
 
@@ -35,6 +36,9 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("a+b") as file:
+            file.seek(0)
+            if not FIRST_BYTES.startswith(file.read(len(FIRST_BYTES)).rstrip(b"\0")):
+                raise UserError(f"output_dir: this step did not write {path}, and would change it. Move that away.")
             file.seek(0)
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
 

@@ -24,7 +24,7 @@ from oneloop.tasks.goals import prompts
 from oneloop.tasks.goals.arms import Arms, Writer, writer_of
 from oneloop.tasks.goals.connect import identity, model_name, open_chat
 from oneloop.tasks.goals.journal import Journal, read_journal
-from oneloop.tasks.goals.judge_report import require_matplotlib, write_report
+from oneloop.tasks.goals.judge_report import REPORT_FILES, require_matplotlib, write_report
 from oneloop.tasks.goals.measures import Judged, pair_summary, reply_summary
 from oneloop.tasks.goals.providers import Ask, Chat, Decoding
 from oneloop.tasks.goals.settings import Arm, ChatConfig, GoalsConfig
@@ -38,6 +38,7 @@ def judge(config: GoalsConfig) -> None:
     if not (options.run and options.chat):
         raise UserError(f"judge.{'chat' if options.run else 'run'}: required.")
     require_matplotlib()
+    _check_folder(folder)
     arms = Arms(config, Path(paths.find(options.run) or paths.absolute(options.run)))
     items, names = arms.items, list(dict.fromkeys(arm for pair in options.pairs for arm in pair))
     asks: dict[Writer, dict[tuple[Arm, int], Ask]] = {}
@@ -87,6 +88,13 @@ def judge(config: GoalsConfig) -> None:
             "arms": {arm: reply_summary(items, [replies[arm, n] for n in range(len(items))]) for arm in names},
         }
         ranks.print0(write_report(folder, results))
+
+
+def _check_folder(folder: Path) -> None:
+    """A report of ours stands beside the verdicts that it was made from."""
+    if not any(read_journal(folder / "verdicts.jsonl")):
+        for file in filter(Path.exists, (folder / name for name in REPORT_FILES)):
+            raise UserError(f"output_dir: the judge did not write {file}, and would replace it. Move that away.")
 
 
 class _Saved:

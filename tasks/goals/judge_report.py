@@ -1,7 +1,6 @@
 """The judge's results as JSON, as a page of Markdown, and as a plot."""
 
 import importlib.util
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -9,9 +8,12 @@ from typing import Any
 
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.json_text import to_json
+from oneloop.runtime.redaction import redact
 from oneloop.tasks.goals.measures import STRATA
 
 Results = dict[str, Any]
+REPORT_FILES = ("report.md", "report.png", "results.json")
 MAX_FLIPS = 0.3
 MAX_TIES = 0.9
 MIN_CONVERSATIONS = 30
@@ -49,8 +51,8 @@ def write_report(folder: Path, results: Results) -> str:
     by_stratum = _table(["Pair", *strata], [[_name(p), *(_rate(p["strata"].get(s)) for s in strata)] for p in pairs])
     page = ["# Goal contexts, judged", *summary, "![Win rates and reply lengths](report.png)", "## By turn", by_stratum]
     _plot(folder / "report.png", results)
-    files.write_text(folder / "results.json", json.dumps(results, indent=1) + "\n")
-    files.write_text(folder / "report.md", "\n\n".join(page) + "\n")
+    files.write_text(folder / "results.json", to_json(results, indent=1) + "\n")
+    files.write_text(folder / "report.md", redact("\n\n".join(page)) + "\n")
     return "\n\n".join([*summary, f"The report: {folder / 'report.md'}"])
 
 

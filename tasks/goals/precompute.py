@@ -12,9 +12,11 @@ from tqdm import tqdm
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import lock
+from oneloop.runtime.json_text import to_json
 from oneloop.runtime.seeds import derive_seed
 from oneloop.tasks.goals import prompts, shards
 from oneloop.tasks.goals.connect import identity, open_chat, open_embedder
+from oneloop.tasks.goals.context_table import check_may_write
 from oneloop.tasks.goals.conversations import Conversation
 from oneloop.tasks.goals.inference import Trace, infer
 from oneloop.tasks.goals.journal import Journal, Record
@@ -40,6 +42,8 @@ def precompute(config: GoalsConfig) -> None:
         },
     }
     conversations = prepared(config)
+    if options.num_shards == 1:
+        check_may_write(config.table_file)
     with ExitStack() as stack:
         stack.enter_context(lock(folder))
         records, _ = shards.finished(config, conversations, settings)
@@ -55,7 +59,7 @@ def precompute(config: GoalsConfig) -> None:
             # One conversation per batch keeps a local model's arithmetic the same however a run is interrupted.
             shard.run(left, workers=1 if options.chat.local else options.workers)
             records, failures = records | shard.records, shard.failures
-        files.write_text(folder / "failed.json", json.dumps(failures, indent=1) + "\n")
+        files.write_text(folder / "failed.json", to_json(failures, indent=1) + "\n")
         if options.num_shards == 1 and records:
             shards.publish(config, records, settings)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from oneloop.data.files import DataSource
-from oneloop.settings import paths
+from oneloop.settings import environment, paths
 from oneloop.settings.load import merge, parse_overrides, read_settings
 from oneloop.settings.paths import ModelPath
 from oneloop.settings.schema import Count, Factor, Section, Share, Shorthand, Text
@@ -215,4 +215,4 @@ class GoalsConfig(Section):
 
 def load_settings(path: Path, overrides: Sequence[str] = ()) -> GoalsConfig:
     settings = merge({"output_dir": f"runs/goals/{path.stem}"} | read_settings(path), parse_overrides(overrides))
-    return validate(GoalsConfig, settings, root=GoalsConfig)
+    return validate(GoalsConfig, environment.expand(settings), root=GoalsConfig)

@@ -6,8 +6,9 @@ from typing import Any
 
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.json_text import plain_data
 from oneloop.settings.load import flatten
-from oneloop.tasks.goals.context_table import write_table
+from oneloop.tasks.goals.context_table import check_may_write, write_table
 from oneloop.tasks.goals.conversations import Conversation, some
 from oneloop.tasks.goals.journal import Record, read_journal
 from oneloop.tasks.goals.settings import GoalsConfig
@@ -40,6 +41,7 @@ def finished(
 
 
 def merge(config: GoalsConfig) -> None:
+    check_may_write(config.table_file)
     conversations = prepared(config)
     records, settings = finished(config, conversations)
     if records:
@@ -60,8 +62,8 @@ def publish(config: GoalsConfig, records: dict[str, Record], settings: Settings)
 
 def _check(path: Path, record: Record, conversation: Conversation, stored: Settings, settings: Settings) -> None:
     way_out = f"Choose another output_dir, or remove {path.parents[1]} to start over."
-    if stored != settings:
-        then, now = flatten(stored), flatten(settings)
+    then, now = flatten(plain_data(stored)), flatten(plain_data(settings))  # An earlier release saved secrets.
+    if then != now:
         changes = [
             f"  {key}: {then.get(key)!r:.100} there, {now.get(key)!r:.100} here"
             for key in sorted(then.keys() | now.keys())

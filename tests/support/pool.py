@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from oneloop import check_gradient, evaluate, train
-from oneloop.runtime import ranks
+from oneloop.runtime import ranks, redaction
 from oneloop.runtime.failure import run_ranks
 from oneloop.settings import plugins
 from tests.support.ranks import CONTEXT, ROOT, TIME_LIMIT, Outcome, Ranks
@@ -63,6 +63,7 @@ def _serve(pipes):
             os.chdir(cwd)
             sys.path[:] = path
             ranks.print0_once.cache_clear()
+            redaction.forget_all()
             plugins._import_file.cache_clear()
             with within():
                 main(arguments)

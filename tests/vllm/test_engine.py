@@ -198,9 +198,12 @@ def test_a_lora_sync_moves_only_the_adapter_unless_it_is_merged(trial, tmp_path,
     run = trial(VLLM, settings, model=adapter).run(world=2, setup=[announce_what_moves], env=EAGER)
     syncs = [tuple(map(int, found)) for found in re.findall(r"<sync (\d+) (\d+) (\d+)>", run.output)]
     size = sum(weight.nbytes for weight in run.weights().values())
-    first, later = syncs[0], set(syncs[2:])
-    assert len(syncs) == 6 and first[0] > 4 and first[1] > 20 * size and first[2] > 0
-    assert later == ({(1, size, 0)} if how == "auto" else {first})
+    assert len(syncs) == 6
+    if how == "auto":  # The start-up probe has sent the base.
+        assert set(syncs) == {(1, size, 0)}
+    else:
+        ((collectives, moved, written),) = set(syncs)
+        assert collectives > 4 and moved > 20 * size and written > 0
     assert ("(LoRA as an adapter)" if how == "auto" else "(LoRA merged: rollout.vllm.lora says so)") in run.output
     assert "stays awake" in run.output and "Failed to load" not in run.output
     assert max(gaps(run)) < 1e-3

@@ -1,5 +1,6 @@
 """Each family as published, in the real vLLM."""
 
+import functools
 import itertools
 import os
 
@@ -157,6 +158,25 @@ def test_an_adapter_that_vllm_would_get_wrong_is_merged(trial, tmp_path, name, s
     run = trial(VLLM, {"model": {"lora": {"rank": 8}}}, model=write_family(tmp_path / "model", name, **settings))
     run.run("train.steps=2", f"rollout.vllm.tensor_parallel={world}", world=world, env=EAGER)
     assert f"{layer})" in run.output and max(gaps(run)) < 1e-3
+
+
+def pass_over_the_adapter_on(kind):
+    """As vLLM 0.32 does with `shared_expert_gate`. Its CPU build cannot sample with an adapter beside experts."""
+    from oneloop.engines.vllm_lora import AdapterSlot
+
+    activate = AdapterSlot.activate
+
+    def without_that_kind(self, factors, network):
+        activate(self, {layer: pair for layer, pair in factors.items() if not layer.endswith(kind)}, network)
+
+    AdapterSlot.activate = without_that_kind
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_probe_finds_one_kind_of_layer_whose_adapter_vllm_passes_over(trial, tiny, precision):
+    run = trial(VLLM, {"model": {"lora": {"rank": 8}}, "train": {"precision": precision}}, model=tiny("wide"))
+    run.run(setup=[functools.partial(pass_over_the_adapter_on, "k_proj")], env=EAGER)
+    assert "LoRA merged: vLLM cannot serve an adapter on model.layers.0.self_attn.k_proj" in run.output
 
 
 @pytest.mark.parametrize(("name", "settings"), [("solar", {"moe_intermediate_size": 32}), ("gemma2", {})])
