@@ -5,7 +5,6 @@ python check_gradient.py CONFIG [dotted.key=value ...]
 It runs in fp32, writes nothing, and exits with 1 if a comparison fails. Under torchrun it checks those ranks.
 """
 
-import argparse
 import copy
 import dataclasses
 import functools
@@ -40,7 +39,7 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.failure import run_ranks
 from oneloop.runtime.metrics import MetricSums, Stopwatch
 from oneloop.runtime.progress import Progress
-from oneloop.settings.load import Run, load_run
+from oneloop.settings.load import ArgumentParser, Run, load_run
 
 WITH_GRADIENT = ("logp", "entropy", "untempered_logp", "divergence")
 FROM_MODELS = (*WITH_GRADIENT, "old_logp", "reference_logp", "teacher_logp")
@@ -270,7 +269,7 @@ def _vary_equal_rewards(groups: Sequence[Group]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    parser = argparse.ArgumentParser(description="Compare one step's gradient with a plain computation of its loss.")
+    parser = ArgumentParser(description="Compare one step's gradient with a plain computation of its loss.")
     parser.add_argument("config", help="a YAML file; of its phases the last counts, or start_phase=NAME")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as model.path=A_SMALL_MODEL")
     parser.add_argument("--tolerance", type=float, default=1e-3, help="relative to the plain result (default 1e-3)")

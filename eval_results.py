@@ -37,7 +37,9 @@ def interval(values: Sequence[float]) -> Estimate:
     return {"mean": float(data.mean()), "low": low, "high": high}
 
 
-def estimates(episodes: Sequence[Episode], samples: int, label: str, spec: PhaseSpec) -> dict[str, Estimate]:
+def estimates(
+    episodes: Sequence[Episode], samples: int, label: str, spec: PhaseSpec, has_accuracy: bool
+) -> dict[str, Estimate]:
     """Of the whole reward, of each named one, and of accuracy. Each example has `samples` episodes in a row."""
     actions = [episode.history[-1] for episode in episodes]
     scores = [action.score or Score(0.0, graded=False) for action in actions]
@@ -47,7 +49,7 @@ def estimates(episodes: Sequence[Episode], samples: int, label: str, spec: Phase
 
     verdicts = [_last_turns_score(action) or score for action, score in zip(actions, scores, strict=True)]
     right, threshold = accuracy_reward(spec), spec.config.eval.pass_threshold
-    accuracies = [verdict.value_of(right) for verdict in verdicts]
+    accuracies = [verdict.value_of(right) if has_accuracy else None for verdict in verdicts]
     passes = [None if accuracy is None else float(accuracy >= threshold) for accuracy in accuracies]
     values[f"{label}/accuracy"] = passes
 

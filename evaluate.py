@@ -3,7 +3,6 @@
 python evaluate.py CONFIG model.path=FOLDER [eval.samples=8] [--merge FOLDER]
 """
 
-import argparse
 import functools
 import gc
 import itertools
@@ -23,7 +22,7 @@ from oneloop.plan.ownership import inputs_of
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_phase
 from oneloop.plan.report import headline
-from oneloop.records import WHOLE_REWARD, groups_of, samples_of
+from oneloop.records import groups_of, samples_of
 from oneloop.rollout import Rollout
 from oneloop.runtime import files, health, ranks
 from oneloop.runtime.device import check_gpus_are_used
@@ -31,7 +30,7 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.failure import run_ranks
 from oneloop.runtime.metrics import Metrics, Stopwatch
 from oneloop.runtime.scores import ABOUT_UNMEASURED, why_invalid
-from oneloop.settings.load import load_run
+from oneloop.settings.load import ArgumentParser, load_run
 from oneloop.settings.schema import Config
 
 
@@ -79,10 +78,11 @@ def score(spec: PhaseSpec, folder: ResultsFolder) -> None:
     for (name, examples), label in itertools.product(spec.eval_sets.items(), decodings):
         samples, temperature = decodings[label]
         episodes = Rollout(spec, agents, engine, Stopwatch()).for_evaluation(examples, samples, temperature)
-        for key, estimate in estimates(episodes, samples, label, spec).items():
+        metrics[label] |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, eval_prefix(name))
+        has_accuracy = _has_valid_accuracy(spec, metrics[label], eval_prefix(name))
+        for key, estimate in estimates(episodes, samples, label, spec, has_accuracy).items():
             full_key = f"{name}/{key}" if name else key
             results[full_key], sizes[full_key] = estimate, len(examples)
-        metrics[label] |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, eval_prefix(name))
         health.check_held_out(metrics[label], eval_prefix(name))
         failures |= reports.failures(samples_of(groups_of(episodes)))
         problems += _invalid_scores(spec, metrics[label], eval_prefix(name))
@@ -102,12 +102,24 @@ def score(spec: PhaseSpec, folder: ResultsFolder) -> None:
 
 
 def _invalid_scores(spec: PhaseSpec, metrics: Metrics, prefix: str) -> list[str]:
-    """Why the whole reward or the accuracy is no valid score. Any other reward is reported with what it covers."""
+    """Why the evaluation has failed: the whole reward is no valid score, or the calls of the accuracy have failed."""
     names, accuracy = [f"{prefix}/reward"], accuracy_reward(spec)
-    if f"{prefix}/unmeasured/{accuracy}" in metrics and accuracy != WHOLE_REWARD:
+    if metrics.get(f"{prefix}/failed/{accuracy}"):
         names.append(f"{prefix}/rewards/{accuracy}")
     reasons = (why_invalid(metrics, name, spec.config.eval.max_unmeasured_share) for name in names)
     return [reason for reason in reasons if reason]
+
+
+def _has_valid_accuracy(spec: PhaseSpec, metrics: Metrics, prefix: str) -> bool:
+    """A reward may be None on purpose for some rows. Its own figure then says what it covers, and is no accuracy."""
+    share = metrics.get(f"{prefix}/unmeasured/{accuracy_reward(spec)}", 0)
+    if share > spec.config.eval.max_unmeasured_share:
+        ranks.print0_once(
+            f"note: the reward {accuracy_reward(spec)} is None for {share:.1%} of the samples of {prefix}, so there is "
+            "no accuracy or pass@k. Give its rows a held-out set of their own, or raise eval.max_unmeasured_share."
+        )
+        return False
+    return True
 
 
 def _print_results(spec: PhaseSpec, greedy: Metrics, results: dict[str, Estimate], sizes: dict[str, int]) -> None:
@@ -117,14 +129,14 @@ def _print_results(spec: PhaseSpec, greedy: Metrics, results: dict[str, Estimate
         line = f"{name:40} {estimate['mean']:8.4f}   95% interval {estimate['low']:.4f} to {estimate['high']:.4f}"
         is_whole = estimate["examples"] == sizes[name]
         ranks.print0(line if is_whole else f"{line}, on {estimate['examples']} of {sizes[name]} examples")
-    if not any(name.endswith("greedy/accuracy") for name in results):
+    if not any(name.endswith(("greedy/accuracy", f"/rewards/{accuracy_reward(spec)}")) for name in results):
         ranks.print0("note: for accuracy and pass@k, set eval.accuracy_reward to the reward that means right.")
     if spec.config.rollout.turns > 1 and not spec.toolbox:
         ranks.print0("note: these scores are of the last turn, which may follow feedback, so they are not pass@1.")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    parser = argparse.ArgumentParser(description="Score a model on the held-out examples of a config's task.")
+    parser = ArgumentParser(description="Score a model on the held-out examples of a config's task.")
     parser.add_argument("config", help="a YAML file; of its phases the last counts, or start_phase=NAME")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as model.path=runs/NAME/best")
     parser.add_argument("--output", type=Path, help="folder for the results (default: under output_dir/eval)")

@@ -4,7 +4,6 @@ torchrun --nproc_per_node=8 train.py configs/run.yaml [dotted.key=value ...]
 python train.py configs/quickstart.yaml [--dry-run]
 """
 
-import argparse
 import gc
 import math
 from collections.abc import Sequence
@@ -30,7 +29,7 @@ from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.failure import StopRequest, run_ranks
 from oneloop.runtime.folder import claimed
 from oneloop.runtime.metrics import Metrics, MetricSums, means, over_agents, profiled
-from oneloop.settings.load import Run, load_run
+from oneloop.settings.load import ArgumentParser, Run, load_run
 
 
 def collect_batch(phase: Phase) -> tuple[list[Group], list[Row], Metrics]:
@@ -136,7 +135,7 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    parser = argparse.ArgumentParser(description="Train a language model as a YAML config says.")
+    parser = ArgumentParser(description="Train a language model as a YAML config says.")
     parser.add_argument("config", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as train.lr=1e-5")
     parser.add_argument("--dry-run", action="store_true", help="check all, and show an example and the memory plan")

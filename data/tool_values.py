@@ -1,5 +1,6 @@
 """From what a tool returns to the text that the model reads."""
 
+import math
 import re
 from typing import Any
 
@@ -8,7 +9,8 @@ from PIL import Image
 from oneloop.runtime.errors import UserError
 
 MEDIA = re.compile(r"(input_|output_)?(image|audio|video|file)(_url)?")  # as the `type` of a part
-AN_ADDRESS = re.compile(r"<.* at 0x[\da-f]+.*>", re.DOTALL)  # what `str` makes of an object that has no text
+# What `str` makes of an object that has no text.
+AN_ADDRESS = re.compile(r"<([\w.]+)[^\n]{0,200}? at 0x[\da-fA-F]+>")
 LARGEST_ARRAY = 1000  # NumPy and torch print a larger one with its middle left out.
 MAX_DEPTH = 32
 
@@ -44,12 +46,18 @@ def not_text(value: Any, depth: int = 0) -> str | None:
         return "bytes"
     fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})  # MCP's parts are objects.
     kind = fields.get("type")
-    if isinstance(kind, str) and MEDIA.fullmatch(kind) and {kind, "data", "source", "bytes"} & fields.keys():
+    if isinstance(kind, str) and MEDIA.fullmatch(kind) and _holds_media(fields, kind):
         return f"a part of the type `{kind}`"
     if isinstance(value, dict | list | tuple | set | frozenset):
         items = value.values() if isinstance(value, dict) else value
         return next(filter(None, (not_text(item, depth + 1) for item in items)), None)
-    if hasattr(value, "__array_priority__") and hasattr(value, "flatten") and len(value.flatten()) > LARGEST_ARRAY:
-        return f"an array of the shape {tuple(value.shape)}"
-    text = repr(value) if depth else str(value)
-    return f"an object of the class {type(value).__name__}" if AN_ADDRESS.fullmatch(text) else None
+    if hasattr(value, "__array_priority__") and hasattr(value, "flatten") and hasattr(value, "shape"):
+        if len(value.shape) > 2 or math.prod(value.shape) > LARGEST_ARRAY:
+            return f"an array of the shape {tuple(value.shape)}"
+    address = AN_ADDRESS.search(repr(value) if depth else str(value))
+    return f"an object of the class {address[1].rpartition('.')[2]}" if address else None
+
+
+def _holds_media(part: dict[str, Any], kind: str) -> bool:
+    """As TRL's, OpenAI's, MCP's or Anthropic's parts do. A search result of the type `video` does not."""
+    return kind in part or isinstance(part.get("data"), str | bytes) or isinstance(part.get("source"), dict)

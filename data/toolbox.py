@@ -23,13 +23,13 @@ CLOSE_SECONDS = 60.0
 
 
 def close_method(instance: Any) -> Callable[[], Any] | None:
-    """An environment's `close()`. One that needs arguments, as in `close(door)`, is a tool like any other."""
+    """An environment's `close()`. One that needs or describes arguments, as in `close(door)`, is a tool instead."""
     close = getattr(instance, "close", None)
     try:
         inspect.signature(close).bind()  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return None
-    return close
+    return None if "Args:" in (inspect.getdoc(close) or "") else close
 
 
 class Environment:

@@ -15,6 +15,7 @@ from oneloop.launch.variants import Sweep
 from oneloop.runtime import redaction
 from oneloop.runtime.errors import UserError
 from oneloop.settings import secrets
+from oneloop.settings.load import ArgumentParser
 
 VERBS = ("status", "stop")
 
@@ -91,7 +92,7 @@ def run(sweep: Sweep, verb: str | None, wait: bool, force: bool) -> int:
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     redaction.redact_standard_streams()
-    parser = argparse.ArgumentParser(
+    parser = ArgumentParser(
         prog="sweep.sh",
         usage="%(prog)s FILE [status | stop] [--wait] [--force] [key=value ...]",
         description="Run the variants of a sweep file in the background. The same command resumes unfinished ones.",

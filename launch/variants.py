@@ -80,8 +80,7 @@ class Sweep:
         folders = set()
         for (stem, own), *values in itertools.product((named or {"": None}).items(), *grid.values()):
             point = dict(zip(grid, values, strict=True))
-            shown = secrets.without_secrets(point)
-            name = ",".join(filter(None, [stem, *(f"{key}={show(value)}" for key, value in shown.items())]))
+            name = ",".join(filter(None, [stem, *(f"{key}={_label(key, value)}" for key, value in point.items())]))
             settings: Settings = {}
             for layer in (self._settings.get("overrides", {}), own or {}, point, self._command_line):
                 settings = _combine(settings, _undot(layer))
@@ -104,6 +103,12 @@ def folder_name(name: str) -> str:
 
 def show(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+
+
+def _label(key: str, value: Any) -> str:
+    """A grid's value in a variant's name. Another secret makes another variant, as any other value does."""
+    is_plain = secrets.without_secrets({key: value}) == {key: value}
+    return show(value) if is_plain else f"secret-{secrets.fingerprint(show(value))}"
 
 
 def _combine(earlier: Settings, later: Settings) -> Settings:

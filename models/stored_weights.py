@@ -196,8 +196,8 @@ def _check_places(model: Any, base: str, stored: Mapping[str, Tensor], places: M
         )
     if unused:
         ranks.print0_once(
-            f"note: {base}: {len(unused)} tensors are no part of the model that is trained, and will not be in its "
-            f"exports: {_some(unused)}."
+            f"note: {base}: {len(unused)} tensors are no part of the model, so they are neither read nor exported: "
+            f"{_some(unused)}."
         )
 
 

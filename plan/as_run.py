@@ -26,7 +26,7 @@ class Inputs(BaseModel):
     start: int  # 0: a hub model
     best_metric: str
     best_basis: int  # the set and the metric that choose `best/`, whatever the set is called
-    environment: dict[str, int] = Field(default_factory=dict)  # of the numbers and choices that `${env:NAME}` gave
+    hidden: dict[str, str] = Field(default_factory=dict)  # fingerprints of secrets, and of what `${env:NAME}` gave
 
     def following(self, earlier: "Inputs | None") -> "Inputs":
         """What is out of sight at this start, a deleted start model or held-out data, is remembered."""

@@ -57,6 +57,7 @@ MAY_CHANGE_ANYWHERE = re.compile(
 )
 DATA_KEYS = ("task.train_file", "task.eval_file", "task.contexts_file")
 EDITED = "(edited)"
+ANOTHER_VALUE = "(another value)"  # for one that was not saved
 
 
 class Change(NamedTuple):
@@ -67,6 +68,8 @@ class Change(NamedTuple):
     def __str__(self) -> str:
         if self.then == EDITED:
             return f"{self.key}: the content{f' of {self.now}' if self.now else ''} is not what it was"
+        if self.then == ANOTHER_VALUE:
+            return f"{self.key}: its value, which is not saved, is not what it was"
         return f"{self.key}: {self.then!r:.200} then, {self.now!r:.200} now"
 
 
@@ -88,14 +91,16 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later: bool) ->
     changes = _changed_settings(saved, given, config)
     contents = None
     if then := saved_inputs(folder):
-        changes += _changed_variables(then, saved, given, config)
+        changes += _changed_hidden_values(then, given, config)
         contents = _Contents(then, inputs.of_phase(spec, start), start)
     else:
         ranks.print0_once(f"note: {folder.path} has no checksums yet, so its data and models are compared by name.")
 
     def is_harmless(change: Change) -> bool:
         if change.key == "model.path" and is_later:  # NAME/final beside it, wherever the run has moved
-            return Path(change.then).parts[-2:] == Path(change.now).parts[-2:]
+            return change.then == ANOTHER_VALUE or Path(change.then).parts[-2:] == Path(change.now).parts[-2:]
+        if change.then == ANOTHER_VALUE and environment.may_be_a_secret(config, tuple(change.key.split("."))):
+            return True
         if contents and (verdict := contents.is_harmless(change)) is not None:
             return verdict
         return may_change(change.key) or _has_moved(change, saved["output_dir"], config.output_dir)
@@ -170,11 +175,11 @@ def _changed_settings(saved: dict[str, Any], given: dict[str, Any], config: Conf
     return changes
 
 
-def _changed_variables(then: Inputs, saved: dict[str, Any], given: dict[str, Any], config: Config) -> list[Change]:
-    """The numbers and choices that came from the environment, and have another value now."""
-    now = environment.checksums_of_choices(config, (tuple(key.split(".")) for key in then.environment))
-    changed = (key for key, checksum in then.environment.items() if now.get(key, checksum) != checksum)
-    return [Change(key, f"{saved.get(key)} with another value", given.get(key)) for key in changed]
+def _changed_hidden_values(then: Inputs, given: dict[str, Any], config: Config) -> list[Change]:
+    """The secrets, and the values from the environment, that are others now."""
+    now = environment.fingerprints(config, (tuple(key.split(".")) for key in then.hidden))
+    changed = (key for key, fingerprint in then.hidden.items() if now.get(key, fingerprint) != fingerprint)
+    return [Change(key, ANOTHER_VALUE, given.get(key)) for key in changed]
 
 
 def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:

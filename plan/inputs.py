@@ -47,7 +47,7 @@ def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> Inputs:
         start=_start_checksum(Path(spec.config.model.path)),
         best_metric=spec.best_metric[0] if spec.eval_sets else "",
         best_basis=spec.best_basis,
-        environment=environment.checksums_of_choices(spec.config, spec.config._references),
+        hidden=environment.fingerprints(spec.config, spec.config.hidden_keys()),
     )
 
 

@@ -51,7 +51,7 @@ def _own_copies(folder: PhaseFolder, config: Config) -> list[Path]:
         *reversed(folder.checkpoints()),
         *([folder.final] if folder.is_finished and folder.final.exists() else []),
     ]
-    if not copies:
+    if not (copies and folder.is_ours):
         return []
     saved_name = Path(saved_settings(folder)["model"]["path"]).name
     return copies if environment.could_be(saved_name, Path(config.model.path).name) else []

@@ -4,13 +4,14 @@ The system only knows which process started which. So `subprocess.Popen`, which 
 is wrapped to note the call that it runs in.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
 import os
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,9 @@ import psutil
 from oneloop.runtime import watchdog
 
 VARIABLE = "ONELOOP_STARTED_BY_CALL"  # A process keeps it when its parent ends, as after `command &` in a shell.
-_CURRENT = ContextVar["CallProcesses | None"]("current call", default=None)
+_CURRENT = ContextVar[tuple["CallProcesses", ...]]("current calls", default=())
 _NUMBERS = itertools.count()
-_RUNNING = set["CallProcesses"]()
+_CLAIMED = collections.deque[psutil.Process](maxlen=4096)  # the latest processes that any call has started
 _STARTING = threading.RLock()  # held from a process's start until its call has noted it
 
 
@@ -33,40 +34,40 @@ class CallProcesses:
         self.since, self.mark = watchdog.uptime(), f"{os.getpid()}-{next(_NUMBERS)}"
         self.started: list[psutil.Process] = []
         self.thread_id: int | None = None  # of a thread that runs nothing else
-        self.outer: CallProcesses | None = None  # A task's limit is around those of its rewards.
+        self.older_ids: Collection[str] = ()  # A start time is known only to a tick, and calls follow closer than that.
+
+    def take_this_thread(self) -> None:
+        """For a call that has its thread to itself: the children that the thread has so far are not the call's."""
+        self.thread_id = threading.get_native_id()
+        self.older_ids = _children_of_thread(self.thread_id)
 
     @contextlib.contextmanager
-    def noting(self, on_its_own_thread: bool = False) -> Iterator[None]:
-        """Around the call, in the thread or coroutine that makes it."""
+    def noting(self) -> Iterator[None]:
+        """Around the call, in the thread or coroutine that makes it. A task's call is around those of its rewards."""
         _wrap_popen()
-        if on_its_own_thread:
-            self.thread_id = threading.get_native_id()
-        self.outer = _CURRENT.get()
-        _RUNNING.add(self)
-        _CURRENT.set(self)
+        outer = _CURRENT.get()
+        _CURRENT.set((*outer, self))
         try:
             yield
         finally:
-            _CURRENT.set(self.outer)
-            _RUNNING.discard(self)
+            _CURRENT.set(outer)
 
     def end(self, with_unclaimed: bool) -> None:
-        """Kill them. `with_unclaimed` adds all new child processes that no other running call has started."""
+        """Kill them. `with_unclaimed` adds all new child processes that no other call has started."""
         with _STARTING:
-            found = [*self.started, *self._children_of_its_thread()]
-            if with_unclaimed:
-                others = (call for call in list(_RUNNING) if self not in (call, call.outer))
-                claimed = {process for call in others for process in call.started}
-                found += (child for child in watchdog.children(os.getpid(), self.since) if child not in claimed)
-        watchdog.end([*found, *watchdog.marked(VARIABLE, self.mark, self.since)])
+            of_its_thread = _children_of_thread(self.thread_id) if self.thread_id else ()
+            children = watchdog.children(os.getpid(), self.since)
+            unclaimed = [child for child in children if child not in _CLAIMED and str(child.pid) not in self.older_ids]
+        others = [child for child in unclaimed if with_unclaimed or str(child.pid) in of_its_thread]
+        watchdog.end([*self.started, *others, *watchdog.marked(VARIABLE, self.mark, self.since)])
 
-    def _children_of_its_thread(self) -> list[psutil.Process]:
-        """These include those of `os.system` and multiprocessing. Only Linux lists them."""
-        try:
-            ids = Path(f"/proc/self/task/{self.thread_id}/children").read_text().split()
-        except OSError:
-            return []
-        return [child for child in watchdog.children(os.getpid(), self.since) if str(child.pid) in ids]
+
+def _children_of_thread(thread_id: int) -> list[str]:
+    """Their process ids, which include those of `os.system` and multiprocessing. Only Linux lists them."""
+    try:
+        return Path(f"/proc/self/task/{thread_id}/children").read_text().split()
+    except OSError:
+        return []
 
 
 @functools.cache
@@ -75,15 +76,17 @@ def _wrap_popen() -> None:
 
     @functools.wraps(start)
     def start_and_note(popen: Any, *args: Any, **kwargs: Any) -> None:
-        call = _CURRENT.get()
-        if call is None:
+        calls = _CURRENT.get()
+        if not calls:
             return start(popen, *args, **kwargs)
         if kwargs.get("env") is None and len(args) <= 10:  # An environment that the caller gives stays as it is.
-            kwargs["env"] = os.environ | {VARIABLE: call.mark}
+            kwargs["env"] = os.environ | {VARIABLE: calls[-1].mark}
         with _STARTING:
             start(popen, *args, **kwargs)
             with contextlib.suppress(psutil.Error):
-                call.started.append(psutil.Process(popen.pid))
+                _CLAIMED.append(psutil.Process(popen.pid))
+                for call in calls:
+                    call.started.append(_CLAIMED[-1])
 
     subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign, assignment]
 

@@ -229,23 +229,23 @@ class _Keeper:
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(json.dumps(limits).encode() + b"\n")
 
-    def _returns_without_its_processes(self, limit: Limit) -> bool:
-        """No signal ends `os.system`, but the end of its process does."""
-        limit.end_processes()
-        deadline = time.monotonic() + LOOP_PATIENCE
-        while limit.number in self.limits and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return limit.number not in self.limits
+    def _act_on(self, request: str, limit: Limit, blocks: bool) -> None:
+        if request == watchdog.END_PROCESSES:
+            if blocks:  # No signal ends `os.system`, but the end of its process does. Finding that may take a while.
+                threading.Thread(target=limit.end_processes, daemon=True).start()
+        elif blocks:
+            self.remove(*(own for own, _ in list(self.limits.values())))
+            failure.abort(f"error: {limit.message}\nIt could not be interrupted. {limit.way_out}".strip())
+        else:
+            self.remove(limit)
 
     def _listen(self) -> None:
         while True:
             for line in self.process.stdout:
-                limit, blocks = self.limits.get(int(line), (None, False))
-                if limit and blocks and not self._returns_without_its_processes(limit):
-                    self.remove(*(own for own, _ in list(self.limits.values())))
-                    failure.abort(f"error: {limit.message}\nIt could not be interrupted. {limit.way_out}".strip())
+                request, number = line.decode().split()
+                limit, blocks = self.limits.get(int(number), (None, False))
                 if limit:
-                    self.remove(limit)
+                    self._act_on(request, limit, blocks)
             if self.process.wait() > 0:
                 failure.abort("error: the process that keeps the time limits has failed.")
             with self.lock:  # a scheduler's signal to the whole job has ended it

@@ -1,8 +1,9 @@
 """A small process beside each rank that keeps its time limits. No thread can, since native code may hold the GIL.
 
 It reads the rank's present limits, as one line of JSON for each change. Past a deadline it interrupts the rank again
-and again. After the limit's grace it writes the limit's number, for a thread of the rank to act on. After twice the
-grace it kills the rank. It runs as a script, without oneloop and torch, and ends with the rank.
+and again. After half of the limit's grace it asks a thread of the rank to end the call's processes, and after all of
+it to end the run. After twice the grace it kills the rank. It runs as a script, without oneloop and torch, and ends
+with the rank.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ INTERRUPT = signal.SIGURG
 PR_SET_PDEATHSIG = 1
 RANK_VARIABLE = "ONELOOP_STARTED_BY_RANK"  # All that a rank starts inherits it, so that it can be ended with the rank.
 TICK = 0.1  # seconds
+END_PROCESSES, END_RUN = "processes", "run"  # what it asks of the rank, in a line with the limit's number
 SELF_ENDING = ("wandb-core", "resource_tracker", __file__)  # these end with their parent, and have work to do then
 
 
@@ -98,8 +100,10 @@ def watch(rank: int, started: float) -> None:
             if time.monotonic() >= deadline:
                 os.kill(rank, INTERRUPT)
                 late[number] += 1
+                if late[number] == round(grace / TICK) // 2:
+                    print(END_PROCESSES, number, flush=True)
                 if late[number] == round(grace / TICK):
-                    print(number, flush=True)
+                    print(END_RUN, number, flush=True)
                 if late[number] == 2 * round(grace / TICK):
                     print(f"\n{message}", file=sys.stderr, flush=True)
                     tell_torchrun(message)

@@ -49,6 +49,7 @@ class _Running:
     def call_on_main_thread(self) -> Outcome | None:
         """None if the function has returned an awaitable, which `run_on_thread` then waits for."""
         try:
+            self.limit.processes.take_this_thread()
             value = call_within(self.limit, self.job.function)
             if inspect.isawaitable(value):
                 self.awaitable = value
@@ -61,7 +62,8 @@ class _Running:
 
     def run_on_thread(self) -> Outcome:
         try:
-            with self.limit.processes.noting(on_its_own_thread=True):
+            self.limit.processes.take_this_thread()
+            with self.limit.processes.noting():
                 value = self.job.function() if self.awaitable is None else self.awaitable
             if inspect.isawaitable(value):
                 self.awaitable, call = value, Background(self.limit, value)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -43,17 +42,20 @@ def as_written(dump: Any, references: Mapping[KeyPath, str]) -> Any:
     return map_values(hidden, lambda _, value: _without_copies_of_secrets(value))
 
 
-def checksums_of_choices(config: BaseModel, paths: Iterable[KeyPath]) -> dict[str, int]:
-    """Of those values that are a number, a flag, one of a few choices or a model. None of them is a secret, so a
-    resume compares them even where they come from the environment.
-    """
-    checksums = {}
-    for path in paths:
-        value, annotation = _look_up(config, path)
-        is_a_choice = "Literal" in repr(annotation) or path in (("model", "path"), ("objective", "name"))
-        if isinstance(value, int | float) or (is_a_choice and isinstance(value, str)):
-            checksums[".".join(path)] = zlib.crc32(repr(value).encode(errors="replace"))
-    return checksums
+def fingerprints(config: BaseModel, paths: Iterable[KeyPath]) -> dict[str, str]:
+    """Of the values at these keys. A resume compares them, since the saved config does not hold the values."""
+    values = {".".join(path): _look_up(config, path)[0] for path in paths}
+    return {key: secrets.fingerprint(str(value)) for key, value in values.items() if value is not None}
+
+
+def may_be_a_secret(config: BaseModel, path: KeyPath) -> bool:
+    """False for a number, a flag, one of a few choices or the start model, wherever its value came from."""
+    value, annotation = _look_up(config, path)
+    if isinstance(value, str | int) and secrets.secrets_in(path, value):
+        return True
+    is_a_choice = "Literal" in repr(annotation) or path in (("model", "path"), ("objective", "name"))
+    is_a_number = re.fullmatch(r"(?i)[-+]?(\d{1,8}|\d*\.\d+)(e[-+]?\d+)?|true|false", str(value))
+    return not (is_a_choice or is_a_number)
 
 
 def _look_up(config: BaseModel, path: KeyPath) -> tuple[Any, Any]:

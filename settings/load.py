@@ -1,10 +1,11 @@
 """Merge `extends`, the file, the phase and the command line, later over earlier."""
 
+import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.settings import environment, paths, secrets, yaml_text
@@ -14,6 +15,12 @@ from oneloop.settings.validate import PLUGGED, build_config, section_name, secti
 Settings = dict[str, Any]
 PHASE_NAME = re.compile(r"\w[\w-]*")
 RESERVED_NAMES = ("final", "best", "checkpoints", "rollouts", "tensorboard")
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It repeats the arguments that it does not know, and one may be a secret."""
+        super().error(secrets.without_secrets(message))
 
 
 @dataclass

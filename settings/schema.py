@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from oneloop.settings import environment
+from oneloop.settings import environment, secrets
 from oneloop.settings.paths import CodeReference, ModelPath
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -349,6 +349,11 @@ class Config(Section):
     def as_written(self) -> dict[str, Any]:
         """The settings to save or to show: with each `${env:NAME}` unexpanded, and without secrets."""
         return environment.as_written(self.model_dump(mode="json"), self._references)
+
+    def hidden_keys(self) -> list[tuple[str, ...]]:
+        """The keys whose values `as_written` does not show."""
+        values = secrets.values_by_path(self.model_dump(mode="json"))
+        return [path for path, written in secrets.values_by_path(self.as_written()).items() if written != values[path]]
 
     @model_validator(mode="after")
     def _tools_imply_episodes(self) -> Self:

@@ -74,7 +74,9 @@ def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
         return locate(yaml.load(text, _Loader), 0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{where}{line}: {error.problem}.{_invisible_cause(text, error)}") from None
+        # What YAML takes for an alias or a tag may be a password that begins with * or !.
+        problem = re.sub(r"(alias|tag) '.*", r"\1. Put a value that begins with * or ! in quotes", str(error.problem))
+        raise UserError(f"{where}{line}: {problem}.{_invisible_cause(text, error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where} is not YAML in UTF-8 or UTF-16 ({brief(error)}).") from None
     except OverflowError:

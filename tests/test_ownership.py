@@ -69,7 +69,15 @@ def test_no_input_may_lie_where_the_run_writes_however_it_is_named(trial, tiny, 
 
 
 @pytest.mark.parametrize(
-    "name", ["final/model.safetensors", "best", "config.yaml", "metrics.jsonl", "tensorboard/events.out.tfevents.1"]
+    "name",
+    [
+        "final/model.safetensors",
+        "checkpoints/step-100/a.pt",
+        "best",
+        "config.yaml",
+        "metrics.jsonl",
+        "tensorboard/events.out.tfevents.1",
+    ],
 )
 def test_another_trainers_file_is_named(trial, name):
     run = trial()

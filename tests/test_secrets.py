@@ -9,6 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from oneloop import UserError, evaluate
+from oneloop.launch.variants import Sweep
 from oneloop.plan.changes import may_change
 from oneloop.runtime import redaction
 from oneloop.settings import secrets, yaml_text
@@ -31,6 +32,17 @@ def without_other_tests_secrets():
         ("apiKey", "plainword", "plainword"),
         ("judge_key", "Zm9v4Qx", "Zm9v4Qx"),
         ("token", "plainword", "plainword"),
+        ("token", 987654321987, "987654321987"),
+        ("API_KEY_OPENAI", "plainword", "plainword"),
+        ("openai_key", "my_fake_key", "my_fake_key"),
+        ("db_password_prod", "plainword", "plainword"),
+        ("auth_header", "plainword", "plainword"),
+        ("header", "PRIVATE-TOKEN: hunter2", "hunter2"),
+        ("url", "postgresql://me:Fa/ke9@db.invalid/x", "ke9"),
+        ("url", "https://host/run?code=Fa9ke3x==", "Fa9ke3x"),
+        ("proxy", "me:hunter2@proxy.invalid:8080", "hunter2"),
+        ("command", "curl -u me:hunter2 host", "hunter2"),
+        ("dsn", "password='fake horse battery' user=me", "battery"),
         ("hf_token", "plainword", "plainword"),
         ("db_password", 20260101, "20260101"),
         ("client_secret", "open sesame", "open sesame"),
@@ -63,6 +75,21 @@ def test_a_secret_is_known_by_its_key_or_by_its_shape(trial, key, value, secret)
     "args",
     [
         {"answer_key": "B4", "sort_key": "final_answer", "key": "solution", "keys": ["a", "b"]},
+        {
+            "score_key": "f1_score",
+            "metric_key": "pass@1",
+            "solution_key": "reward_model.ground_truth",
+            "pass": "correct",
+        },
+        {
+            "a_key": "rougeL",
+            "b_key": "bleu_4gram",
+            "target_token": "Yes",
+            "final_token": "FINAL",
+            "first_pass": "lenient",
+        },
+        {"a": "Basic step-by-step reasoning is enough.", "b": "sorted(xs, key=len)", "c": '{"pass": "yes"}'},
+        {"headers": {"Content-Type": "application/json"}, "secret_word": "apple", "url": "https://host:80/me@a.b"},
         {"eos_token": "END", "token": "<|im_end|>", "max_tokens": 4096, "token_id": "7", "tokenizer": "gpt2"},
         {"api_key": "EMPTY", "api_key_env": "JUDGE_KEY", "password_file": "/run/password", "secret": 4821},
         {"revision": "0123456789abcdef0123456789abcdef01234567", "model": "Qwen/Qwen2.5-Coder-32B-Instruct"},
@@ -80,8 +107,25 @@ def test_a_message_that_cuts_or_escapes_a_secret_does_not_show_it():
     secret = "sk-" + "Qw3" * 40
     secrets.register_secrets({"api_key": secret, "password": 'a"b\\c d/é'})
     for text in (f"{secret!r:.80}", json.dumps('a"b\\c d/é'), "https://me:a%22b%5Cc%20d%2F%C3%A9@host"):
-        assert "${env:ONELOOP_" in redaction.redact(text) and not {"Qw3", "22b", "b\\"} & {redaction.redact(text)}
-    assert "Qw3" not in redaction.redact(f"not {secret!r:.80}.")
+        redacted = redaction.redact(text)
+        assert "${env:ONELOOP_" in redacted and not any(part in redacted for part in ("Qw3", "22b", "c d"))
+
+
+def test_a_mistake_in_yaml_or_in_the_flags_does_not_show_a_secret(capsys):
+    with pytest.raises(UserError, match="in quotes") as raised:
+        yaml_text.parse("password: *hunter2", "run.yaml")
+    with pytest.raises(SystemExit):
+        evaluate.main(["run.yaml", "--api-key=hunter2"])
+    assert "hunter2" not in str(raised.value) + capsys.readouterr().err
+
+
+def test_another_secret_in_a_grid_is_another_variant(tmp_path):
+    def names(*keys):
+        (file := tmp_path / "sweep.yaml").write_text(f"config: a.yaml\ngrid: {{task.api_key: {list(keys)}}}")
+        return list(Sweep(file).variants())
+
+    first, second = names("hunter2", "hunter3"), names("hunter3", "hunter4")
+    assert first[1] == second[0] and len({*first, *second}) == 3 and "hunter" not in str(first)
 
 
 def test_a_variable_is_read_in_any_text_and_written_unexpanded(trial, monkeypatch):
@@ -165,11 +209,13 @@ def seen_by_the_grader(run):
 @pytest.mark.processes
 def test_a_secret_may_change_on_a_resume_and_nothing_else_may(trial, monkeypatch):
     args = {"api_key": "sk-FIRST", "settings": ["https://me:FIRSTpw@host", "${env:OTHER}"], "timeout_penalty": 1}
+    args["bonus"] = "${env:BONUS}"
     layer = {"task": {"rewards": {"accuracy": {"function": "grader.py:judge", "args": args}}}, "seed": "${env:SEED}"}
     run = trial(NO_EXPORT, layer, {"checkpoint": {"every": 1}})
     (run.folder / "grader.py").write_text(GRADER)
     monkeypatch.setenv("OTHER", "FIRST-value")
     monkeypatch.setenv("SEED", "1")
+    monkeypatch.setenv("BONUS", "1")
     run.run()
 
     monkeypatch.setenv("OTHER", "SECOND-value")
@@ -177,12 +223,14 @@ def test_a_secret_may_change_on_a_resume_and_nothing_else_may(trial, monkeypatch
     new = f"{key}.api_key=sk-SECOND", f'{key}.settings=["https://me:SECONDpw@host", "${{env:OTHER}}"]'
     assert "Resuming from" in run.run("train.steps=2", *new).output
     assert len(seen_by_the_grader(run)) == 2 and "FIRST" not in run.output and "SECOND" not in run.output
+    noted = {line["key"].removeprefix(f"{key}.") for line in read_jsonl(run.out / "changes.jsonl")}
+    assert noted == {"train.steps", "api_key", "settings.0", "settings.1"}
 
     as_run = run.out / ".config.yaml"  # as a release saved it that kept secrets
     as_run.write_text(as_run.read_text().replace("${env:ONELOOP_ACCURACY_API_KEY}", "sk-OLDEST"))
     refusal = run.attempt("train.steps=3", f"{key}.timeout_penalty=-5").refused("timeout_penalty: 1 then, -5 now")
     assert "OLDEST" not in refusal.output and "api_key" not in refusal.output
-    run.attempt("train.steps=3", env={"SEED": "2"}).refused("seed", "with another value")
+    run.attempt("train.steps=3", env={"SEED": "2", "BONUS": "-5"}).refused("seed: its value", "bonus: its value")
 
 
 def planted(mark):

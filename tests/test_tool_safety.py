@@ -2,6 +2,7 @@
 
 import json
 from decimal import Decimal
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -64,7 +65,7 @@ class BrokenSession(Session):
         return super().reset(1 // (number - 2))
 
 class Door(Box):
-    def close(self, door: str) -> str:
+    def close(self, door: str = "front") -> str:
         """Closes a door.
 
         Args:
@@ -99,6 +100,20 @@ async def hang_async() -> str:
     """Starts processes and hangs."""
     log((await asyncio.create_subprocess_exec("sleep", "300")).pid)
     await asyncio.sleep(300)
+
+class Shell(Box):
+    def look(self, side: str) -> str:
+        """In box 0 it hangs. In the others it starts a process, and later says whether that still runs.
+
+        Args:
+            side: Any.
+        """
+        time.sleep(60 * (self.number == 0))
+        if not hasattr(self, "processes"):
+            self.processes = [subprocess.Popen(["sleep", "300"], env=env) for env in (None, {"PATH": os.defpath})]
+        return "running"
+    def get_reward(self):
+        return float(all(process.poll() is None for process in getattr(self, "processes", ())))
 
 def leave() -> str:
     """Starts processes and returns."""
@@ -184,6 +199,13 @@ def test_a_late_calls_processes_end_with_it(own, tool, concurrency):
 
 
 @pytest.mark.processes
+def test_a_late_call_ends_no_process_of_another_episode(own):
+    run = own({"environment": "own.py:Shell"}, tool_timeout_seconds=0.2, turns=2, group_size=2, lock_step=True)
+    (metrics,) = run.run("train.prompts_per_step=12", env={"NEW": "process"}).metrics()
+    assert 0 < metrics["tools/errors/timeout"] < metrics["tools/calls"] and metrics["rewards/Shell"] == 1
+
+
+@pytest.mark.processes
 def test_no_process_of_a_tool_outlives_the_run(own):
     run = own({"tools": ["own.py:leave"]}, (call("leave"),), turns=2, group_size=2).run(env={"NEW": "process"})
     started = [process for process in psutil.process_iter() if str(process.pid) in logged(run)]
@@ -204,6 +226,8 @@ PICTURE = Image.new("RGB", (2, 2))
         (b"\x89PNG", "bytes"),
         ((number for number in range(3)), "class generator"),
         ([object()], "class object"),
+        (SimpleNamespace(screenshot=PICTURE), "class Image"),
+        (np.zeros((4, 4, 3)), "array"),
         (np.zeros((40, 40)), r"array of the shape \(40, 40\)"),
     ],
 )
@@ -212,7 +236,17 @@ def test_a_result_that_is_not_text_is_refused_by_name(value, words):
         as_text(value, "look")
 
 
-@pytest.mark.parametrize("value", [7, None, {"type": "image", "count": 2}, [1.5, "a"], Decimal("0.10"), np.arange(3)])
+@pytest.mark.parametrize(
+    "value",
+    [
+        7,
+        None,
+        {"type": "file", "source": "a.py"},
+        [{"type": "video", "data": {"title": "x"}}],
+        Decimal("0.10"),
+        np.arange(3),
+    ],
+)
 def test_plain_data_goes_through_str(value):
     assert as_text(value, "look") == str(value)
 

@@ -94,6 +94,12 @@ def test_a_partial_evaluation_decides_nothing_unless_the_user_accepts_it(own):
     assert "on 1 of 4 examples" in scores(accepting)[1]
 
 
+def test_a_reward_for_only_some_rows_says_what_it_covers_and_gives_no_accuracy(own):
+    found, output = scores(own({"task": {"rewards": {"accuracy": "own.py:first_only", "other": "own.py:wrong"}}}))
+    assert found == {"greedy/reward": 0.25, "greedy/rewards/accuracy": 1, "greedy/rewards/other": 0}
+    assert "on 1 of 4 examples" in output and "is None for 75.0% of the samples" in output
+
+
 @pytest.mark.processes
 def test_rows_on_which_a_tool_is_late_leave_the_evaluation_partial(own, caller):
     task = {"environment": "own.py:Late", "rewards": {"accuracy": None}}

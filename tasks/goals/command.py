@@ -1,6 +1,5 @@
 """The command line of goal_contexts.py."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -8,6 +7,7 @@ from typing import NoReturn
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 from oneloop.runtime.failure import run_ranks
+from oneloop.settings.load import ArgumentParser
 from oneloop.tasks.goals.judge import judge
 from oneloop.tasks.goals.precompute import precompute
 from oneloop.tasks.goals.settings import load_settings
@@ -23,7 +23,7 @@ STEPS = {
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    parser = argparse.ArgumentParser(description="Prepare, precompute and judge goal-context distillation.")
+    parser = ArgumentParser(description="Prepare, precompute and judge goal-context distillation.")
     commands = parser.add_subparsers(dest="step", required=True)
     for name, (_, summary) in STEPS.items():
         command = commands.add_parser(name, help=summary, description=summary)
