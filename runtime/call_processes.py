@@ -34,12 +34,11 @@ class CallProcesses:
         self.since, self.mark = watchdog.uptime(), f"{os.getpid()}-{next(_NUMBERS)}"
         self.started: list[psutil.Process] = []
         self.thread_id: int | None = None  # of a thread that runs nothing else
-        self.older_ids: Collection[str] = ()  # A start time is known only to a tick, and calls follow closer than that.
+        self.older_ids: Collection[int] = ()  # A start time is known only to a tick, and calls follow closer than that.
 
-    def take_this_thread(self) -> None:
-        """For a call that has its thread to itself: the children that the thread has so far are not the call's."""
-        self.thread_id = threading.get_native_id()
-        self.older_ids = _children_of_thread(self.thread_id)
+    def take_this_thread(self, older_ids: Collection[int]) -> None:
+        """For a call that has its thread to itself. `older_ids` are the children that the thread had before it."""
+        self.thread_id, self.older_ids = threading.get_native_id(), older_ids
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -55,17 +54,19 @@ class CallProcesses:
     def end(self, with_unclaimed: bool) -> None:
         """Kill them. `with_unclaimed` adds all new child processes that no other call has started."""
         with _STARTING:
-            of_its_thread = _children_of_thread(self.thread_id) if self.thread_id else ()
-            children = watchdog.children(os.getpid(), self.since)
-            unclaimed = [child for child in children if child not in _CLAIMED and str(child.pid) not in self.older_ids]
-        others = [child for child in unclaimed if with_unclaimed or str(child.pid) in of_its_thread]
-        watchdog.end([*self.started, *others, *watchdog.marked(VARIABLE, self.mark, self.since)])
+            new_ids = set(children_of_thread(self.thread_id) if self.thread_id else ()) - set(self.older_ids)
+            # To go through all processes is slow, most of all while a late call still competes for the GIL.
+            children = watchdog.children(os.getpid(), self.since) if with_unclaimed or new_ids else []
+            unclaimed = [child for child in children if child not in _CLAIMED and child.pid not in self.older_ids]
+        others = [child for child in unclaimed if with_unclaimed or child.pid in new_ids]
+        orphans = watchdog.marked(VARIABLE, self.mark, self.since) if self.started else []
+        watchdog.end([*self.started, *others, *orphans])
 
 
-def _children_of_thread(thread_id: int) -> list[str]:
+def children_of_thread(thread_id: int) -> list[int]:
     """Their process ids, which include those of `os.system` and multiprocessing. Only Linux lists them."""
     try:
-        return Path(f"/proc/self/task/{thread_id}/children").read_text().split()
+        return [int(word) for word in Path(f"/proc/self/task/{thread_id}/children").read_text().split()]
     except OSError:
         return []
 

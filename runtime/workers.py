@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from oneloop.runtime import time_limits
+from oneloop.runtime.call_processes import children_of_thread
 from oneloop.runtime.time_limits import Background, Limit, TimeLimit, call_within
 
 Owner = TypeVar("Owner", bound=Hashable)
@@ -49,7 +50,7 @@ class _Running:
     def call_on_main_thread(self) -> Outcome | None:
         """None if the function has returned an awaitable, which `run_on_thread` then waits for."""
         try:
-            self.limit.processes.take_this_thread()
+            self.limit.processes.take_this_thread(children_of_thread(threading.get_native_id()))
             value = call_within(self.limit, self.job.function)
             if inspect.isawaitable(value):
                 self.awaitable = value
@@ -60,9 +61,9 @@ class _Running:
         except BaseException as error:
             return self._outcome(None, error)
 
-    def run_on_thread(self) -> Outcome:
+    def run_on_thread(self, older_ids: list[int]) -> Outcome:
         try:
-            self.limit.processes.take_this_thread()
+            self.limit.processes.take_this_thread(older_ids)
             with self.limit.processes.noting():
                 value = self.job.function() if self.awaitable is None else self.awaitable
             if inspect.isawaitable(value):
@@ -127,12 +128,14 @@ class Workers(Generic[Owner]):
     def give_up(self) -> None:
         """Forget all jobs, and interrupt those that are running."""
         self.waiting.clear()
-        for owner in list(self.running):
+        for owner in self.running:
             self._abandon(owner)
-            time_limits.unwatch(self.running.pop(owner).limit)
+        while self.running:
+            limit = self.running.popitem()[1].limit
+            time_limits.unwatch(limit)
+            limit.end_processes()
 
     def _abandon(self, owner: Owner) -> None:
-        self.running[owner].limit.end_processes()  # while its thread is there to tell which they are
         time_limits.interrupt(self.threads[owner][0])  # in a system call, that waits until it returns
         self.release(owner)
 
@@ -174,9 +177,14 @@ class Workers(Generic[Owner]):
         self.threads[owner][1].put(running)
 
     def _serve(self, owner: Owner, jobs: "queue.SimpleQueue[_Running | None]") -> None:
+        children: list[int] = []
         with contextlib.suppress(TimeLimit):
             while running := jobs.get():
-                self.done.put((owner, running, running.run_on_thread()))
+                outcome = running.run_on_thread(older_ids=children)
+                self.done.put((owner, running, outcome))
+                if isinstance(outcome.error, TimeLimit):
+                    running.limit.end_processes()  # Once this thread has ended, nothing tells which they are.
+                children = children_of_thread(threading.get_native_id())
 
 
 def _begun(job: Job, owns_processes: bool) -> _Running:
