@@ -2,6 +2,7 @@ import functools
 import gc
 import itertools
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,12 @@ def pools():
 
     yield
     close_pools()
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a user's file puts its folder on the path, which the ranks of later tests would inherit."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture(scope="session")
