@@ -21,6 +21,7 @@ CHANNELS = {
 # No template knows these. Prompts ask for them.
 ASKED_FOR = {"<thinking>": "</thinking>", "<reasoning>": "</reasoning>"}
 CLOSERS = TAGS | CHANNELS | ASKED_FOR
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which a message may hold its thinking
 
 
 def any_of(spellings: Iterable[str]) -> str:

@@ -9,9 +9,8 @@ from pydantic import TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator
 from oneloop.data.files import DataSource
 from oneloop.records import Example
 
-TAKEN = re.compile(
-    r"loss|rewards?|ungraded|failed|unmeasured|turn_\d+|eval"
-)  # `eval/NAME/...` would be read as another metric
+# With one of these names, `eval/NAME/...` would be read as another metric.
+TAKEN = re.compile(r"loss|rewards?|ungraded|failed|unmeasured|turn_\d+|eval")
 
 
 def name_problem(name: object) -> str | None:

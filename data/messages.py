@@ -31,6 +31,7 @@ THINKING_PARTS = ("thinking", "reasoning")
 # Keys of a turn with which OpenAI, ms-swift, Axolotl, LlamaFactory, slime and torchtune say whether it is learned.
 TRAINING_FLAGS = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask", "train", "training")
 SKIPPING_FLAGS = ("masked",)  # These say it the other way round.
+FLAGS = (*TRAINING_FLAGS, *SKIPPING_FLAGS)
 FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*,?\s*\]\s*", re.DOTALL)
 _ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?i:{"|".join(ROLES)})["']""")
@@ -149,7 +150,7 @@ def _joined_parts(parts: list[dict[str, Any]], origin: str) -> tuple[str, str]:
         text_key = str(_text_key(part))
         (thoughts if part.get("type") in THINKING_PARTS else spoken).append(part[text_key])
         for key in (key for key in part if key not in ("type", text_key) and part[key] not in (None, [], {})):
-            if key in TRAINING_FLAGS or key in SKIPPING_FLAGS:
+            if key in FLAGS:
                 raise UserError(
                     f"{origin}: a part of this turn has `{key}`, and only whole turns can be left out of training. "
                     "Put the key on the turn, or remove it."
@@ -161,7 +162,7 @@ def _joined_parts(parts: list[dict[str, Any]], origin: str) -> tuple[str, str]:
 def _weight(turn: Message, origin: str) -> Message:
     """An assistant's turn gets the `weight` 0 if any trainer's key says that it must not be learned."""
     weight: Message = {}
-    for key in (key for key in turn if key in TRAINING_FLAGS or key in SKIPPING_FLAGS):
+    for key in (key for key in turn if key in FLAGS):
         flag = FLAG_VALUES.get(str(turn[key]).strip().lower())
         if flag is None and key in SKIPPING_FLAGS:
             raise UserError(f"{origin}: `{key}` must be true or false, not {turn[key]!r:.80}.")

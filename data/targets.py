@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from oneloop import thinking
 from oneloop.data.control_tokens import ControlTokens
-from oneloop.data.template import REASONING_KEYS, USER, call_as_text, function_of, reasoning_of
+from oneloop.data.template import USER, call_as_text, function_of, reasoning_of
 from oneloop.records import Message, Tools
 from oneloop.runtime.errors import UserError
+from oneloop.thinking import REASONING_KEYS
 
 DEVIATIONS = {
     "unopened": "the answers of {template} do not continue its generation prompt, so each is written behind that "

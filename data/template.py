@@ -14,8 +14,8 @@ from oneloop import thinking
 from oneloop.records import Message, Tools
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
+from oneloop.thinking import REASONING_KEYS
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 FLAGS = {"true": True, "false": False}
 QUESTION, ANSWER, THOUGHT, ARGUMENT = (f"oneloop-{part}" for part in ("question", "answer", "thought", "argument"))
 USER: Message = {"role": "user", "content": QUESTION}

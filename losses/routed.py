@@ -19,6 +19,7 @@ from oneloop.records import Context, Group, Row, Sample, Term
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError
 from oneloop.settings.schema import Factor, Section
+from oneloop.thinking import REASONING_KEYS
 
 Route = Literal["grpo", "opsd", "sft"]
 Mode = Literal["dyme", "opsd_only", "replace_sft", "opsd_on_wrong", "grpo_opsd_joint", "trimode", "rlsd", "copsd_opd"]
@@ -175,7 +176,7 @@ class Routed(Grpo):
     def _would_replace_reasoning(self, reference: Sample, mean_length: float) -> bool:
         """Whether the reference is only an answer, while the step's samples work their way to one."""
         turn = reference.example.reference or {}
-        has_more = any(turn.get(key) for key in ("reasoning_content", "reasoning", "thinking", "tool_calls"))
+        has_more = any(turn.get(key) for key in (*REASONING_KEYS, "tool_calls"))
         text = turn.get("content", "").strip()
         is_bare = len(text.split()) <= BARE_ANSWER_WORDS and len(text) <= BARE_ANSWER_CHARACTERS and not has_more
         is_far_shorter = mean_length >= max(2 * reference.length, reference.length + SHORTEST_REASONING)

@@ -35,6 +35,15 @@ LFS = "is a Git LFS pointer, and not the file itself. Run `git lfs pull` there."
 INSIDE = ("final", "best", "*/final", "snapshots/*", "checkpoint-*", "*", "*/*/huggingface")
 
 
+def with_indexes(names: Iterable[str] = WEIGHTS) -> list[str]:
+    """The names of the files that may hold the weights or list their shards, in the order that they are looked for."""
+    return [f"{name}{index}" for name in names for index in ("", ".index.json")]
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
 def no_model(path: Path) -> str:
     """Of a path that has neither a config.json nor an adapter's config."""
     if path.is_file():
@@ -52,14 +61,13 @@ def no_model(path: Path) -> str:
 def weights_problem(folder: Path, skeleton: Any, names: tuple[str, ...] = WEIGHTS) -> str | None:
     is_adapter, own_name = names is ADAPTER_WEIGHTS, getattr(skeleton.config, "transformers_weights", None)
     names = (own_name,) if own_name and not is_adapter else names
-    listed = (folder / f"{name}{index}" for name in names for index in ("", ".index.json"))
+    listed = (folder / name for name in with_indexes(names))
     if not (first := next((file for file in listed if file.exists()), None)):
         others = ", ".join(sorted(file.name for file in folder.glob("*.safetensors")))
         what = f"{others:.200}, but" if others else "no weights: there is"
         return f"{folder} holds {_other_form(folder) or f'{what} no {names[0]}, nor an index of shards'}."
     try:
-        is_index = first.suffix == ".json"
-        files = sorted(set(json.loads(first.read_bytes())["weight_map"].values())) if is_index else [first.name]
+        files = shard_names(first) if first.suffix == ".json" else [first.name]
     except (ValueError, KeyError) as error:
         return f"{first} does not list the shards ({error})."
     shapes: dict[str, list[int]] = {}
@@ -87,7 +95,7 @@ def awaits_weights(folder: Path) -> bool:
     index = next(filter(Path.exists, (folder / f"{name}.index.json" for name in WEIGHTS)), None)
     if index:
         with contextlib.suppress(ValueError, KeyError):  # `weights_problem` names a damaged index
-            files = [folder / shard for shard in set(json.loads(index.read_bytes())["weight_map"].values())]
+            files = [folder / shard for shard in shard_names(index)]
     return any(not file.exists() or not file.stat().st_size or is_lfs_pointer(file) for file in files)
 
 
@@ -106,8 +114,7 @@ def local_folder(model: str) -> Path:
 
 
 def whole_model_file(folder: Path) -> str | None:
-    names = (f"{name}{index}" for name in WEIGHTS for index in ("", ".index.json"))
-    return next((name for name in names if (folder / name).exists()), None)
+    return next((name for name in with_indexes() if (folder / name).exists()), None)
 
 
 def stored_shapes(folder: Path) -> dict[str, list[int]]:

@@ -5,7 +5,6 @@ config's dtype, and passes over those that it has no place for.
 """
 
 import functools
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -72,7 +71,7 @@ def check_tensors_of(model: Any, base: str) -> None:
 def weight_files(base: str) -> list[Path]:
     """A hub model's are downloaded, as loading would do next."""
     try:
-        names = (f"{name}{index}" for name in folders.WEIGHTS for index in ("", ".index.json"))
+        names = folders.with_indexes()
         found = (cached_file(base, name, _raise_exceptions_for_missing_entries=False) for name in names)
         first = next(filter(None, found), None)
         if not first:
@@ -85,8 +84,7 @@ def weight_files(base: str) -> list[Path]:
 def _with_shards(base: str, file: str) -> list[Path]:
     if not file.endswith(".json"):
         return [Path(file)]
-    shards = sorted(set(json.loads(Path(file).read_bytes())["weight_map"].values()))
-    return [Path(cached_file(base, name)) for name in shards]
+    return [Path(cached_file(base, name)) for name in folders.shard_names(Path(file))]
 
 
 def _open(base: str, model: Any, device: str) -> dict[str, Tensor]:

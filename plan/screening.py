@@ -9,9 +9,8 @@ from oneloop import thinking
 from oneloop.data.chat import ChatFormat
 from oneloop.data.control_tokens import BREAK, TooLong, check_length
 from oneloop.data.eval_sets import name_problem
-from oneloop.data.messages import SKIPPING_FLAGS, TRAINING_FLAGS
+from oneloop.data.messages import FLAGS
 from oneloop.data.targets import Target
-from oneloop.data.template import REASONING_KEYS
 from oneloop.models.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, Message, Prompt
@@ -20,7 +19,7 @@ from oneloop.runtime.errors import Note, UserError, located
 
 UNIFORM_CHECKS = 200
 KEYS_THAT_WE_READ = {
-    "assistant": ("tool_calls", *REASONING_KEYS, *TRAINING_FLAGS, *SKIPPING_FLAGS),
+    "assistant": ("tool_calls", *thinking.REASONING_KEYS, *FLAGS),
     "tool": ("tool_call_id", "name"),  # These only tie a result to its call.
 }
 

@@ -12,7 +12,7 @@ from oneloop.models.model_spec import read_model_spec
 from oneloop.records import Message
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.folder import PHASES_AS_RUN, PhaseFolder
+from oneloop.runtime.folder import CONFIG, PHASES_AS_RUN, PhaseFolder
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings.load import load_run
 from oneloop.settings.schema import ModelConfig
@@ -51,9 +51,9 @@ class Arms:
     """Prompts take their form from the training run's own config, so the `context` arm is the teacher."""
 
     def __init__(self, config: GoalsConfig, folder: Path) -> None:
-        if not (folder / "config.yaml").is_file():
+        if not (folder / CONFIG).is_file():
             raise UserError(f"judge.run: {folder} has no config.yaml. Name the output_dir of a training run.")
-        copies = (folder / PHASES_AS_RUN, PhaseFolder(folder).config_as_run, folder / "config.yaml")
+        copies = (folder / PHASES_AS_RUN, PhaseFolder(folder).config_as_run, folder / CONFIG)
         phases = load_run(next(filter(Path.exists, copies))).phases  # A user may have written or edited the last.
         self.config, self.run = config, phases[-1]
         task, objective = self.run.task, self.run.objective
