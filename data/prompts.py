@@ -20,8 +20,9 @@ from oneloop.records import Example, Prompt, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.seeds import derive_seed
+from oneloop.settings.fields import PositiveFactor, Shorthand
 from oneloop.settings.schema import Config as RunConfig
-from oneloop.settings.schema import PositiveFactor, Shorthand, TaskConfig
+from oneloop.settings.schema import TaskConfig
 
 MAX_REPEATS = 10_000_000
 

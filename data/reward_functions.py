@@ -21,8 +21,8 @@ from oneloop.records import Sample, Score
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.metrics import mean_or_nan
 from oneloop.runtime.time_limits import Limit, TimeLimit, call_within
+from oneloop.settings.fields import FLOAT32, Share, Shorthand
 from oneloop.settings.paths import CodeReference
-from oneloop.settings.schema import FLOAT32, Share, Shorthand
 
 LONGEST_PAUSE = 60.0
 OUR_METRICS = ("reward", "loss", "length", "truncated")  # under `eval/`, where a function's own go too

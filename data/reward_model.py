@@ -16,8 +16,8 @@ from oneloop.models.stored_weights import check_tensors_of
 from oneloop.records import Sample, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief, located, nearest
+from oneloop.settings.fields import Shorthand
 from oneloop.settings.paths import ModelPath
-from oneloop.settings.schema import Shorthand
 
 Encoded = dict[str, list[int]]
 ACTIVATIONS = 24  # values for each token and unit of width that a pass without gradient holds at once

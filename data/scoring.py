@@ -17,7 +17,8 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.metrics import means
 from oneloop.runtime.time_limits import Limit, TimeLimit, call_within
 from oneloop.settings import plugins
-from oneloop.settings.schema import FLOAT32, RolloutConfig, TaskConfig
+from oneloop.settings.fields import FLOAT32
+from oneloop.settings.schema import RolloutConfig, TaskConfig
 
 T = TypeVar("T")
 WHAT_A_REWARD_IS = f"A reward is a finite number (not NaN) of at most {FLOAT32:g} in size"  # or no gradient holds it

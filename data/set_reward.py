@@ -10,7 +10,7 @@ The form of the m, x and c terms is our own.
 from collections.abc import Set
 from typing import Literal
 
-from oneloop.settings.schema import Factor, Section
+from oneloop.settings.fields import Factor, Section
 
 
 class SetReward(Section):

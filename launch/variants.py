@@ -13,8 +13,8 @@ from pydantic import Field, PositiveInt
 
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.settings import environment, paths, secrets, yaml_text
+from oneloop.settings.fields import Section, Text
 from oneloop.settings.load import Settings, merge, parse_overrides
-from oneloop.settings.schema import Section, Text
 from oneloop.settings.validate import PLUGGED, validate
 
 MAX_VARIANTS = 1000

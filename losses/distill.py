@@ -18,8 +18,9 @@ from oneloop.losses.objective import Objective
 from oneloop.losses.options import Aggregation, DistillOptions
 from oneloop.records import Author, Context, Group, Row, Term, samples_of
 from oneloop.runtime.errors import UserError
+from oneloop.settings.fields import Share
 from oneloop.settings.schema import Config as RunConfig
-from oneloop.settings.schema import ObjectiveConfig, Share
+from oneloop.settings.schema import ObjectiveConfig
 
 
 class DistillConfig(ObjectiveConfig, DistillOptions):

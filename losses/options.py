@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from oneloop.records import Placement
+from oneloop.settings.fields import FLOAT32, Factor, PositiveFactor, Section, Share, Shorthand
 from oneloop.settings.paths import ModelPath
-from oneloop.settings.schema import FLOAT32, Factor, PositiveFactor, Section, Share, Shorthand
 
 # (below, above): the papers' values, but for CISPO's cap, which is ours.
 CLIP_RANGES = {

@@ -18,7 +18,7 @@ from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
 from oneloop.records import Context, Group, Row, Sample, Term
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError
-from oneloop.settings.schema import Factor, Section
+from oneloop.settings.fields import Factor, Section
 from oneloop.thinking import REASONING_KEYS
 
 Route = Literal["grpo", "opsd", "sft"]

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from oneloop.runtime.errors import UserError, brief
 from oneloop.runtime.seeds import derive_seed
 from oneloop.settings import yaml_text
-from oneloop.settings.schema import Section, Text
+from oneloop.settings.fields import Section, Text
 from oneloop.settings.validate import validate
 
 MAX_LAYERS = 1000

@@ -4,9 +4,6 @@ import inspect
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -18,34 +15,13 @@ from pydantic import (
 )
 
 from oneloop.settings import environment, secrets
+from oneloop.settings.fields import FLOAT32, Count, Factor, Interval, PositiveFactor, Section, Share, Shorthand, Text
 from oneloop.settings.paths import CodeReference, ModelPath
 
-Share = Annotated[float, Field(ge=0, le=1)]
-FLOAT32 = 3e38  # about the most that a tensor can be multiplied by, or clamped to
 COLDEST = 1e-30  # logits over a lower temperature overflow
 MAX_SAMPLES = 1 << 20  # of a step, all of which every rank holds
 MAX_EVALUATED = 1 << 24
 TOOL_TURNS = 8
-Factor = Annotated[float, Field(ge=0, le=FLOAT32)]
-PositiveFactor = Annotated[float, Field(gt=0, le=FLOAT32)]
-Count = Annotated[int, Field(gt=0, le=1 << 62)]  # within an index
-Interval = Annotated[NonNegativeInt, BeforeValidator(lambda value: 0 if value is None else value)]
-Text = Annotated[str, Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
-
-
-class Shorthand(Section):
-    """A section for whose first key a bare string can stand."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_string(cls, value: Any) -> Any:
-        return {next(iter(cls.model_fields)): value} if isinstance(value, str) else value
 
 
 class LoraConfig(Section):
@@ -239,7 +215,7 @@ class TrainConfig(Section):
     """Steps over which the rate rises linearly to `lr`."""
     min_lr_ratio: Share = 0.0
     """Where a linear or cosine schedule ends, as a share of `lr`."""
-    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
     """AdamW's decay rates."""
     weight_decay: Factor = 0.0
     """Decoupled weight decay, on every trained tensor."""

@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 
 from oneloop.records import Message
 from oneloop.runtime.errors import UserError, brief
-from oneloop.settings.schema import Section, Text
+from oneloop.settings.fields import Section, Text
 
 T = TypeVar("T")
 MAX_WAIT_SECONDS = 60.0

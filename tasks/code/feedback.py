@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from oneloop.settings.schema import Section
+from oneloop.settings.fields import Section
 from oneloop.tasks.code.attempt import Attempt, Function
 from oneloop.tasks.code.cooperation import AUX
 from oneloop.tasks.code.expert import ExpertConfig

@@ -1,6 +1,6 @@
 """The level reward: structure, then syntax, then tests, then cooperation."""
 
-from oneloop.settings.schema import Factor, Section
+from oneloop.settings.fields import Factor, Section
 from oneloop.tasks.code.attempt import Attempt
 
 

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.settings.schema import Section
+from oneloop.settings.fields import Section
 from oneloop.tasks.code.isolation import Cell, SandboxError, open_cell, readable
 from oneloop.tasks.code.suites import Step, Suite
 
