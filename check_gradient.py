@@ -17,29 +17,28 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from oneloop.engines.torch_engine import TorchEngine
-from oneloop.loss_inputs import ON_REQUEST, Tokens
+from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.losses.objective import Objective
 from oneloop.losses.terms import denominators, micro_batch_loss, trained_losses
-from oneloop.models import unpacked
-from oneloop.models.agents import Agents
-from oneloop.models.learner import Learner
 from oneloop.models.network import Network
-from oneloop.models.unpacked import Unpacked
 from oneloop.phase import draw_examples, load_learners
-from oneloop.plan.choosing import plan_memory
+from oneloop.plan.memory.choosing import plan_memory
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.report import headline
-from oneloop.records import TERMS, Group, Ids, Row, samples_of
+from oneloop.records import ON_REQUEST, TERMS, Group, Ids, Row, Tokens, samples_of
 from oneloop.rollout import Rollout
 from oneloop.runtime import ranks
 from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.failure import run_ranks
-from oneloop.runtime.metrics import MetricSums, Stopwatch
+from oneloop.runtime.faults.failure import run_ranks
+from oneloop.runtime.logs.metrics import MetricSums, Stopwatch
 from oneloop.runtime.progress import Progress
 from oneloop.settings.load import ArgumentParser, Run, load_run
+from oneloop.update import unpacked
+from oneloop.update.agents import Agents
+from oneloop.update.learner import Learner
+from oneloop.update.unpacked import Unpacked
 
 WITH_GRADIENT = ("logp", "entropy", "untempered_logp", "divergence")
 FROM_MODELS = (*WITH_GRADIENT, "old_logp", "reference_logp", "teacher_logp")
@@ -72,7 +71,9 @@ def check(run: Run, tolerance: float) -> int:
     _vary_equal_rewards(groups)
     _skew_the_sampler(groups)
     rows = spec.ready_to_train(spec.objective.rows(groups))
-    described = [(list(row.sample.raw_ids), row.advantage, *(getattr(row, name) for name in TERMS)) for row in rows]
+    described = [
+        (list(row.sample.stored.completion_ids), row.advantage, *(getattr(row, name) for name in TERMS)) for row in rows
+    ]
     if len(set(ranks.all_gather(zlib.crc32(repr(described).encode())))) > 1:
         raise UserError(
             f"{type(spec.objective).__name__}.rows gives the ranks different rows. Derive any random choice from "
@@ -175,7 +176,7 @@ def _plain_inputs(
     inputs = {"logp": unpacked.chosen(logp_LV, row), "entropy": -(logp_LV.exp() * logp_LV).sum(-1)}
     if row.cross_entropy or "untempered_logp" in requested or spec.temperature == 1:
         inputs["untempered_logp"] = unpacked.chosen(logits_LV.log_softmax(-1), row)
-    if teach and learner.teacher and row.teacher_input and row.is_taught(requested):
+    if teach and learner.teacher and row.teacher_input and row.needs_teacher(requested):
         teacher_logp_LV = (teach(row.teacher_input.ids) / spec.temperature).log_softmax(-1)
         if "teacher_logp" in requested:
             inputs["teacher_logp"] = unpacked.chosen(teacher_logp_LV, row)
@@ -202,7 +203,7 @@ def _loss(
         **given,
         rows=rows,
         row=per_token(range(len(rows)), torch.long),
-        sampled=per_token((row.sample.raw_logprobs is not None for row in rows), torch.bool),
+        sampled=per_token((row.sample.stored.logprobs is not None for row in rows), torch.bool),
         advantage=per_token(0 if row.advantage is None else row.advantage for row in rows),
         weights=weights,
         add_mean=lambda *_: None,

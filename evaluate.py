@@ -14,24 +14,25 @@ from typing import Any, NoReturn
 from oneloop.data import reports
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.sample_lines import sample_records
-from oneloop.eval_results import Estimate, ResultsFolder, accuracy_reward, estimates
-from oneloop.models.agents import Agents
-from oneloop.models.model_spec import read_model_spec
+from oneloop.evaluation.results import Estimate, ResultsFolder, accuracy_reward, estimates
+from oneloop.models.hf.model_spec import read_model_spec
 from oneloop.plan.engines import Engines
-from oneloop.plan.ownership import inputs_of
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_phase
 from oneloop.plan.report import headline
+from oneloop.plan.resume.ownership import inputs_of
 from oneloop.records import groups_of, samples_of
 from oneloop.rollout import Rollout
-from oneloop.runtime import files, health, ranks
+from oneloop.runtime import files, ranks
 from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.failure import run_ranks
-from oneloop.runtime.metrics import Metrics, Stopwatch
+from oneloop.runtime.faults.failure import run_ranks
+from oneloop.runtime.logs import health
+from oneloop.runtime.logs.metrics import Metrics, Stopwatch
 from oneloop.runtime.scores import ABOUT_UNMEASURED, why_invalid
 from oneloop.settings.load import ArgumentParser, load_run
 from oneloop.settings.schema import Config
+from oneloop.update.agents import Agents
 
 
 def evaluate(config: Config, output: Path, merge: Path | None) -> int:

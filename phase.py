@@ -15,30 +15,31 @@ from oneloop.data import reports
 from oneloop.data.prompts import PromptsConfig
 from oneloop.data.sample_lines import sample_records
 from oneloop.engines.engine import Engine
-from oneloop.held_out import HeldOut
-from oneloop.losses.distill import span_divergence
-from oneloop.models import layout
-from oneloop.models.agents import Agents
-from oneloop.models.learner import Learner
+from oneloop.evaluation.held_out import HeldOut
+from oneloop.losses.distill.distill import span_divergence
+from oneloop.models.hf import layout
 from oneloop.models.loading import load_network
-from oneloop.models.teachers import Teacher
 from oneloop.plan.gates import how_gate_was_missed
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.report import headline
-from oneloop.plan.resume import Start
+from oneloop.plan.resume.phases_left import PhaseStart
 from oneloop.records import Example, Group, Row, samples_of
 from oneloop.rollout import Rollout
-from oneloop.runtime import checkpoint, files, ranks, rescue
+from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.faults import rescue
 from oneloop.runtime.folder import AFTER_FAILURE, CONFIG, INPUTS, UNLOGGED, PhaseFolder
-from oneloop.runtime.health import Health, check_updates
-from oneloop.runtime.logs import Logs
-from oneloop.runtime.metrics import Metrics, Stopwatch, step_performance
+from oneloop.runtime.logs.health import Health, check_updates
+from oneloop.runtime.logs.logs import Logs
+from oneloop.runtime.logs.metrics import Metrics, Stopwatch, step_performance
 from oneloop.runtime.progress import Progress, read_metrics
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.settings import yaml_text
 from oneloop.settings.choices import Choices
 from oneloop.settings.load import flatten
+from oneloop.update.agents import Agents
+from oneloop.update.learner import Learner
+from oneloop.update.teachers import Teacher
 
 
 def load_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Learner]:
@@ -72,7 +73,7 @@ def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, 
 class Phase:
     """Loads the weights, and goes on from the newest intact checkpoint if there is one."""
 
-    def __init__(self, spec: PhaseSpec, start: Start, engine: Engine, choices: Choices) -> None:
+    def __init__(self, spec: PhaseSpec, start: PhaseStart, engine: Engine, choices: Choices) -> None:
         self.spec, self.config, self.folder = spec, spec.config, PhaseFolder(spec.config.output_dir)
         saved, self.progress = self.folder.newest_intact() or (None, Progress())
         self.agents = Agents(start.model.stopping_at(spec.chat.turn_end_ids), self.config, choices, images=spec.images)
@@ -135,7 +136,7 @@ class Phase:
         self._offer()
         requested = self.spec.objective.requested_inputs
         is_taught = any(
-            row.trains("cross_entropy") or row.trains("entropy") or row.is_taught(requested) for row in rows
+            row.trains("cross_entropy") or row.trains("entropy") or row.needs_teacher(requested) for row in rows
         )
         has_sampled = any(sample.author != "reference" for sample in samples)
         self.health.watch(step, metrics, self.spec.objective.needs_rewards and not is_taught, has_sampled)
@@ -168,7 +169,7 @@ class Phase:
         ending = "met its gate" if self.progress.gated else "reached its step cap" if missed else "finished"
         ranks.print0(f"{name} {ending} at step {step}: {self.folder.path}")
 
-    def _best_so_far(self, start: Start) -> tuple[float, int] | None:
+    def _best_so_far(self, start: PhaseStart) -> tuple[float, int] | None:
         score = self.folder.best_score()
         if not (score and math.isfinite(score[0]) and self.folder.has_trained()):
             return None
@@ -185,7 +186,7 @@ class Phase:
             )
         return score
 
-    def _open_logs(self, start: Start) -> None:
+    def _open_logs(self, start: PhaseStart) -> None:
         settings, step = self.config.as_written(), self.progress.step
         self.config_text, self.inputs_text = yaml_text.dump(settings), start.inputs.model_dump_json()
         if ranks.is_rank0():
@@ -211,7 +212,7 @@ class Phase:
         rescue.offer(self.progress.step, functools.partial(self._save, copy.copy(self.progress), self.unlogged))
 
     def _save(
-        self, progress: Progress, unlogged: Metrics | None, group: ranks.Group, after_failure: bool = True
+        self, progress: Progress, unlogged: Metrics | None, group: ranks.ProcessGroup, after_failure: bool = True
     ) -> Path:
         """A rescue calls this from another thread, while the loop's own state may be in the next step."""
 

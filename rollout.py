@@ -10,21 +10,21 @@ from statistics import fmean
 
 from oneloop.data import scoring
 from oneloop.engines.engine import Engine, Request, Sampling
-from oneloop.models.agents import Agents
-from oneloop.models.teachers import Teacher
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Author, Episode, Example, Group, Sample, groups_of, samples_of
 from oneloop.runtime import ranks
-from oneloop.runtime.metrics import Metrics, Stopwatch, mean_or_nan
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.logs.metrics import Metrics, Stopwatch, mean_or_nan
+from oneloop.runtime.ranks import derive_seed
 from oneloop.turns import episodes as apart
 from oneloop.turns import teacher_turns
+from oneloop.turns.responder import Ready, Responder
 from oneloop.turns.task_turns import TaskTurns
 from oneloop.turns.tool_turns import ToolTurns
-from oneloop.turns.world import Ready, World
+from oneloop.update.agents import Agents
+from oneloop.update.teachers import Teacher
 
 
-def play(episodes: Sequence[Episode], write: Callable[[Ready], Sequence[Episode]], world: World) -> None:
+def play(episodes: Sequence[Episode], write: Callable[[Ready], Sequence[Episode]], world: Responder) -> None:
     """Turns of every kind. The model writes, and the world responds: a task with rewards and prompts, or tools.
 
     Either side may return only some of what it was given, and the rest later, so that neither waits for the other.
@@ -58,7 +58,7 @@ class Rollout:
                 break
             episodes = kept + self.for_training(draw(missing), step, step - 1)
             metrics["rollout/resampled"] += missing
-        if config.rollout.handoff == "none":
+        if config.rollout.has_episodes:
             metrics["tokens/prefilled"] = sum(ranks.all_gather(self.engine.prefilled - prefilled))
         elif config.rollout.turns > 1:
             metrics["rollout/turns"] = fmean(len(episode.history) for episode in episodes)
@@ -73,7 +73,7 @@ class Rollout:
         sampling = self._sampling(config.rollout.temperature)
         for author in objective.authors:
             own = [episode for episode in episodes if objective.author(derive_seed(episode.seed, "author")) == author]
-            if author == "student" and config.rollout.handoff == "none":
+            if author == "student" and config.rollout.has_episodes:
                 self._apart(parts := apart.split(own, config.rollout.group_size), sampling)
                 apart.merge(own, parts)
             else:
@@ -107,7 +107,7 @@ class Rollout:
             for copy in range(samples)
         ]
         sampling = self._sampling(temperature, config.eval.top_p, config.eval.top_k)
-        if config.rollout.handoff == "none":
+        if config.rollout.has_episodes:
             self._apart(episodes, sampling)
         else:
             self._in_groups(episodes, "student", 1, sampling)
@@ -162,14 +162,14 @@ class Rollout:
             episode.groups.append(Group(episode.example_id, episode.example, members))
 
     def _student_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
-        requests = [Request(blank.pair[0], seed) for blank, seed in zip(blanks, seeds, strict=True)]
+        requests = [Request(blank.stored.prompt_ids, seed) for blank, seed in zip(blanks, seeds, strict=True)]
         with self.agents.acting(blanks[0].agent):
             with self.clock("sync"):  # for where train.py's does not reach: the first step, another agent, after sleep
                 self.engine.sync(self.agents.network)
             with self.clock("sample"):
                 completions = self.engine.sample(self.agents.network, requests, sampling)
         samples = [
-            replace(blank, completion_ids=ids, logprobs=logprobs, truncated=cut)  # type: ignore[arg-type]
+            replace(blank, completion_ids=ids, logprobs=logprobs, truncated=cut)
             for blank, (ids, logprobs, cut) in zip(blanks, completions, strict=True)
         ]
         return self.spec.with_texts(samples)

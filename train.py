@@ -13,23 +13,25 @@ import torch
 
 from oneloop.losses.objective import Objective
 from oneloop.losses.terms import denominators, micro_batch_loss
-from oneloop.models.learner import Learner, learning_rate
 from oneloop.phase import Phase
 from oneloop.plan import report
 from oneloop.plan.engines import Engines
 from oneloop.plan.gates import stop_at_a_missed_gate
-from oneloop.plan.memory import GIB, USUAL_NODE, Hardware
-from oneloop.plan.ownership import check_folders, write_run_config
+from oneloop.plan.memory.estimate import GIB, USUAL_NODE, Hardware
 from oneloop.plan.prepare import check_ranks, prepare_run
-from oneloop.plan.repair import repair
-from oneloop.plan.resume import prepare_start, unfinished
+from oneloop.plan.resume.ownership import check_folders, write_run_config
+from oneloop.plan.resume.phases_left import prepare_start, unfinished
+from oneloop.plan.resume.repair import repair
 from oneloop.records import Group, Row
 from oneloop.runtime import ranks
 from oneloop.runtime.device import check_gpus_are_used
-from oneloop.runtime.failure import StopRequest, run_ranks
+from oneloop.runtime.faults.failure import run_ranks
+from oneloop.runtime.faults.rescue import StopRequest
 from oneloop.runtime.folder import claimed
-from oneloop.runtime.metrics import Metrics, MetricSums, means, over_agents, profiled
+from oneloop.runtime.logs.metrics import Metrics, MetricSums, means, over_agents, profiled
 from oneloop.settings.load import ArgumentParser, Run, load_run
+from oneloop.update.learner import Learner
+from oneloop.update.optimizer import learning_rate
 
 
 def collect_batch(phase: Phase) -> tuple[list[Group], list[Row], Metrics]:
@@ -87,10 +89,10 @@ def train_phase(phase: Phase, stop: StopRequest) -> int:
             with clock("update"):
                 shares = phase.agents.in_turn(rows)  # one share, unless agents have weights of their own
                 metrics |= over_agents([update(phase.learners[n], spec.objective, own, lr) for n, own in shares])
-            phase.finish_step(groups, rows, metrics)  # a failure now saves this step: runtime/rescue.py
+            phase.finish_step(groups, rows, metrics)  # a failure now saves this step: runtime/faults/rescue.py
             if "student" in spec.objective.authors and not phase.done:
                 with clock("sync"):  # rollout.py also syncs, if it finds the engine without these weights
-                    phase.rollout.engine.sync(phase.agents.network)  # engines/vllm_engine.py
+                    phase.rollout.engine.sync(phase.agents.network)  # engines/vllm/vllm_engine.py
 
         phase.evaluate_and_log(groups, rows)
         del groups, rows, shares  # or two batches would be held while the next is sampled

@@ -19,7 +19,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from oneloop.models.scratch import byte_tokenizer
+from oneloop.models.hf.scratch import byte_tokenizer
 from tests.support import plain
 from tests.support.families import unsettle
 from tests.support.runs import ROWS, Trial, write_jsonl

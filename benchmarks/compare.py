@@ -56,7 +56,7 @@ CASES = {
     "sft": ["objective.name=sft"],
     "grpo_kl": ["objective.kl_beta=0.1"],
     "grpo_off_policy": ["objective.loss=gspo", "train={minibatches: 2, passes: 2}", "rollout.resample_rounds=1"],
-    "grpo_padded": ["train.attention=plain", "rollout.overlong_buffer=4"],
+    "grpo_padded": ["train.attention=padded", "rollout.overlong_buffer=4"],
     "self_distill": ["objective={name: self_distill, top_k: 20, max_teacher_prompt_tokens: 130}", "train.passes=2"],
     "self_distill_lora_bf16": [f"phases={json.dumps(LORA)}", "train.precision=bf16"],
     "distill_across_tokenizers": [f"objective={{name: distill, {OTHER_TOKENIZER}, seq_kd: 0.5}}"],

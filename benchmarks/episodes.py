@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from oneloop.models.scratch import byte_tokenizer
+from oneloop.models.hf.scratch import byte_tokenizer
 from tests.support import callers
 from tests.support.models import write_model
 from tests.support.templates import FOLDER

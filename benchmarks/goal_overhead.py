@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from oneloop.tasks.goals import precompute
 from oneloop.tasks.goals.journal import read_journal
-from oneloop.tasks.goals.providers import Ask, Decoding, Reply
+from oneloop.tasks.goals.providers import Ask, Decoding, ServerReply
 from oneloop.tasks.goals.settings import GoalsConfig, load_settings
 from oneloop.tasks.goals.split import prepare
 from oneloop.tasks.llm_client import Usage
@@ -33,8 +33,8 @@ class Instant:
 
     usage = Usage()
 
-    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[Reply]:
-        return [Reply("\n".join(f"- {GOALS[ask.seed // 100**n % 100]}" for n in range(3))) for ask in asks]
+    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
+        return [ServerReply("\n".join(f"- {GOALS[ask.seed // 100**n % 100]}" for n in range(3))) for ask in asks]
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:
         return [len(ask.messages[0]["content"]) % 4 + 1 for ask in asks]

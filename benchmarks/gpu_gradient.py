@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from oneloop.models.learner import Learner
 from oneloop.models.loading import load_network
-from oneloop.plan.choosing import plan_memory
+from oneloop.plan.memory.choosing import plan_memory
 from oneloop.plan.prepare import prepare_run
 from oneloop.records import Example, Row, Sample
 from oneloop.runtime import ranks
-from oneloop.runtime.failure import run_ranks
-from oneloop.runtime.metrics import MetricSums
+from oneloop.runtime.faults.failure import run_ranks
+from oneloop.runtime.logs.metrics import MetricSums
 from oneloop.settings.load import load_run
+from oneloop.update.learner import Learner
 
 Result = tuple[Tensor, dict[str, Tensor]]  # the log-probabilities, and the gradient of their sum
 
@@ -29,7 +29,7 @@ def stock(folder: str, rows: list[Row], vocabulary: int, dtype: torch.dtype, att
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention).to(ranks.device())
     names, weights = zip(*model.eval().named_parameters(), strict=True)
     logps, sums = [], [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
-    for prompt, completion in (row.sample.pair for row in rows):
+    for prompt, completion in (row.sample.stored.pair for row in rows):
         ids = torch.tensor([[*prompt, *completion]], device=ranks.device())
         logits = model(input_ids=ids).logits[0, len(prompt) - 1 : -1, :vocabulary].float()
         logp = logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from oneloop.models.scratch import byte_tokenizer
+from oneloop.models.hf.scratch import byte_tokenizer
 
 from .runs import RUNS, write_rows
 

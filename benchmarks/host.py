@@ -17,13 +17,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from oneloop.engines.engine import Completion, Engine, Request, Sampling
 from oneloop.models.network import Network
-from oneloop.models.schedule import schedule
+from oneloop.models.packed.schedule import schedule
 from oneloop.phase import Phase
-from oneloop.plan.choosing import plan_memory
+from oneloop.plan.memory.choosing import plan_memory
 from oneloop.plan.prepare import prepare_run
-from oneloop.plan.resume import prepare_start
+from oneloop.plan.resume.phases_left import prepare_start
 from oneloop.records import Pair
-from oneloop.runtime.failure import run_ranks
+from oneloop.runtime.faults.failure import run_ranks
 from oneloop.settings.load import load_run
 from oneloop.train import collect_batch
 

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import torch
 
-from oneloop.models.fixed_shapes import PackSize, Sizes
-from oneloop.models.packing import pack
-from oneloop.models.schedule import schedule
-from oneloop.plan.choosing import MICRO_BATCHES
+from oneloop.models.graphs.fixed_shapes import PackSize, Sizes
+from oneloop.models.packed.packing import pack
+from oneloop.models.packed.schedule import schedule
+from oneloop.plan.memory.choosing import MICRO_BATCHES
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import prepare_run
 from oneloop.records import Pair

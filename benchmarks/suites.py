@@ -5,7 +5,7 @@ The whole suites run in this process, outside the sandbox, so give it only a fil
 
 import sys
 
-from oneloop.data.files import read_rows
+from oneloop.data.files.sources import read_rows
 from tests.support.suites import disagreements
 
 if __name__ == "__main__":

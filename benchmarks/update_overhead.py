@@ -27,16 +27,16 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from oneloop import Example, Sample
-from oneloop.models import attn_backend, varlen
-from oneloop.models.learner import Learner
+from oneloop.models.hf.scratch import byte_tokenizer
 from oneloop.models.loading import load_network
-from oneloop.models.scratch import byte_tokenizer
-from oneloop.plan.choosing import plan_memory
+from oneloop.models.packed import attn_backend, varlen
+from oneloop.plan.memory.choosing import plan_memory
 from oneloop.plan.prepare import prepare_run
 from oneloop.records import Row, Term
-from oneloop.runtime.failure import run_ranks
+from oneloop.runtime.faults.failure import run_ranks
 from oneloop.settings.load import load_run
 from oneloop.train import update
+from oneloop.update.learner import Learner
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "runs" / "benchmarks" / "update_overhead"
@@ -56,7 +56,7 @@ class OperatorCount(TorchDispatchMode):
 
 def leave_out_replays() -> list[float]:
     """Hide each replay from the count of operators. The list gets the seconds of each."""
-    from oneloop.models.recorded_graphs import RecordedGraphs
+    from oneloop.models.graphs.recorded_graphs import RecordedGraphs
 
     seconds, capture = list[float](), RecordedGraphs.capture
 
@@ -92,7 +92,7 @@ def batch(seed: int, shorter: int = 1) -> list[Row]:
         example, prompt = Example(""), start + generator.choices(range(256), k=PROMPT // shorter - len(start))
         for _ in range(GROUP):
             ids, logprobs = array("i", generator.choices(range(256), k=length)), array("f", [-5.5] * length)
-            sample = Sample(example, "", prompt, ids, "", logprobs, example_id=number)  # type: ignore[arg-type]
+            sample = Sample(example, "", prompt, ids, "", logprobs, example_id=number)
             rows.append(Row(sample, policy=Term(1.0, count=length), advantage=generator.gauss(0, 1)))
     return rows
 

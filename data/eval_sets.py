@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator
 
-from oneloop.data.files import DataSource
+from oneloop.data.files.sources import DataSource
 from oneloop.records import Example
 
 # With one of these names, `eval/NAME/...` would be read as another metric.

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from oneloop.data.files import read_rows
+from oneloop.data.files.sources import read_rows
+from oneloop.data.files.table_rows import column_name
 from oneloop.data.messages import from_text, spells_messages, to_messages, to_tools
-from oneloop.data.table_rows import column_name
 from oneloop.records import Example, Message, Prompt
 from oneloop.runtime.errors import UserError
 

@@ -16,11 +16,11 @@ from urllib.parse import unquote
 
 from PIL import Image
 
-from oneloop.data.control_tokens import BREAK
+from oneloop.data.chat.control_tokens import BREAK
 from oneloop.data.examples import PROMPT_COLUMNS, Cells, ExampleFile
-from oneloop.data.files import folder_of, read_rows
+from oneloop.data.files.sources import folder_of, read_rows
+from oneloop.data.files.table_rows import column_name
 from oneloop.data.messages import ROLES, from_text, is_image_part, spells_messages
-from oneloop.data.table_rows import column_name
 from oneloop.records import Example, Message, Prompt, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, located

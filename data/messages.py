@@ -7,9 +7,9 @@ import re
 import warnings
 from typing import Any
 
-from oneloop.data.arrow_rows import Struct, without_padding
-from oneloop.data.template import reasoning_of
-from oneloop.data.text_lines import NOT_TEXT
+from oneloop.data.chat.template import reasoning_of
+from oneloop.data.files.arrow_rows import Struct, without_padding
+from oneloop.data.files.text_lines import NOT_TEXT
 from oneloop.data.tool_values import not_text
 from oneloop.records import Message, Tools
 from oneloop.runtime import ranks

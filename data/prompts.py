@@ -8,18 +8,18 @@ from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_val
 
 from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
 from oneloop.data.examples import ExampleFile
-from oneloop.data.files import DataSource
+from oneloop.data.files.sources import DataSource
 from oneloop.data.image_rows import ImageExampleFile
-from oneloop.data.numbers import in_doubt, may_be_negative
-from oneloop.data.reward_code import GIVEN
-from oneloop.data.reward_functions import RewardConfig, RewardFunction, score_samples
-from oneloop.data.reward_model import RewardModel
+from oneloop.data.rewards.numbers import in_doubt, may_be_negative
+from oneloop.data.rewards.reward_code import GIVEN
+from oneloop.data.rewards.reward_functions import RewardConfig, RewardFunction, score_samples
+from oneloop.data.rewards.reward_model import RewardModel
 from oneloop.data.task import Split, Task
 from oneloop.models.loading import compute_dtype
 from oneloop.records import Example, Prompt, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.fields import PositiveFactor, Shorthand
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig

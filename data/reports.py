@@ -7,7 +7,7 @@ from typing import get_args
 
 from oneloop.data.task import Task
 from oneloop.records import WHOLE_REWARD, Ending, Episode, Group, Row, Sample, Score, groups_of, samples_of
-from oneloop.runtime.metrics import Metrics, mean_or_nan, means, under
+from oneloop.runtime.logs.metrics import Metrics, mean_or_nan, means, under
 
 ENTROPY_SAMPLES = 256
 
@@ -18,7 +18,7 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     if "tools/seconds" in metrics:
         metrics["time/in_tools"] = metrics.pop("tools/seconds")
     metrics["tokens/sampled"] = sum(s.length for s in samples if s.author != "reference")
-    if sampled := [logprobs for sample in samples if (logprobs := sample.raw_logprobs)]:
+    if sampled := [logprobs for sample in samples if (logprobs := sample.stored.logprobs)]:
         some = sampled[:: 1 + len(sampled) // ENTROPY_SAMPLES]
         metrics["rollout/entropy"] = -sum(map(sum, some)) / sum(map(len, some))
     if scored := [group for group in groups if group.samples[0].score]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from oneloop.data.chat import ChatFormat
+from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.records import Group, Pair, Row, Sample, pairs_of
 from oneloop.runtime import redaction
 from oneloop.settings.schema import Config
@@ -29,7 +29,7 @@ def sample_records(
     for group, sample in ((owner, member) for owner in groups for member in owner.samples):
         number = next(numbers[group.example_id])
         for turn in sample.turns or [sample]:
-            own, score, (prompt_ids, ids) = trained.get(id(turn), _Trained()), sample.score, turn.pair
+            own, score, (prompt_ids, ids) = trained.get(id(turn), _Trained()), sample.score, turn.stored.pair
             if id(prompt_ids) not in spelled:
                 spelled[id(prompt_ids)] = chat.tokenizer.decode(chat.stock_ids(prompt_ids))
             where_they_apply = {
@@ -56,7 +56,7 @@ def sample_records(
                 "info": group.example.info,
                 "prompt_ids": chat.stock_ids(prompt_ids),
                 "completion_ids": ids,
-                "logprobs": turn.raw_logprobs,
+                "logprobs": turn.stored.logprobs,
             }
             record |= {key: value for key, value in where_they_apply.items() if value is not None}
             records.append(_without_ids_of_secrets(record, chat) if redaction.registered() else record)

@@ -14,8 +14,8 @@ from oneloop.data.task import Task
 from oneloop.records import Group, JointAction, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.metrics import means
-from oneloop.runtime.time_limits import Limit, TimeLimit, call_within
+from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within
+from oneloop.runtime.logs.metrics import means
 from oneloop.settings import plugins
 from oneloop.settings.fields import FLOAT32
 from oneloop.settings.schema import RolloutConfig, TaskConfig
@@ -69,7 +69,7 @@ def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
 def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
     """Within `task.timeout_seconds`. A user's own task fails in a few lines, and a built-in one keeps its traceback."""
     config, limit = getattr(task, "config", None), Limit()
-    if isinstance(config, TaskConfig) and (seconds := config.built_in("timeout_seconds")):
+    if isinstance(config, TaskConfig) and (seconds := config.timeout_seconds):
         late = f"{config.name}.{method} did not finish within {seconds:g} s."
         limit = Limit(seconds, "task", f"{late} Raise task.timeout_seconds, or make it faster.")
     try:

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from oneloop.data.alignment import Aligner, ByteView
-from oneloop.data.chat import ChatFormat
-from oneloop.data.control_tokens import MAX_TEXT_BYTES
-from oneloop.data.targets import Target
-from oneloop.data.two_templates import TwoTemplates
-from oneloop.losses.cross_tokenizer import VocabularyMatch
+from oneloop.data.chat.alignment import Aligner, ByteView
+from oneloop.data.chat.chat_format import ChatFormat
+from oneloop.data.chat.control_tokens import MAX_TEXT_BYTES
+from oneloop.data.chat.targets import Target
+from oneloop.data.chat.two_templates import TwoTemplates
+from oneloop.losses.distill.cross_tokenizer import VocabularyMatch
 from oneloop.losses.options import DistillOptions
-from oneloop.models.model_spec import ModelSpec, read_model_spec
-from oneloop.models.packing import stretches
+from oneloop.models.hf.model_spec import ModelSpec, read_model_spec
+from oneloop.models.packed.packing import stretches
 from oneloop.records import Alignment, Context, Message, Pair, Placement, Row, Sample, TeacherInput
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, located
@@ -72,7 +72,7 @@ class TeacherInputBuilder:
 
         def translate(sample: Sample) -> Alignment:
             assert self.aligner
-            ids, ends = self.aligner.translate(sample.raw_ids)
+            ids, ends = self.aligner.translate(sample.stored.completion_ids)
             code = "H" if max(sample.length, len(ids)) < 2**16 else "i"
             return Alignment(array("i", ids), *(array(code, [end[side] for end in ends]) for side in (0, 1)))
 
@@ -86,7 +86,7 @@ class TeacherInputBuilder:
 
     def add_inputs(self, rows: Sequence[Row], requested: Collection[str] = ()) -> None:
         """Fill in `teacher_input` for the rows that have a context, or that are taught without one. Collective."""
-        rows = [row for row in rows if row.context or row.is_taught(requested)]
+        rows = [row for row in rows if row.context or row.needs_teacher(requested)]
         self.align([row.sample for row in rows])
         distinct, runs = dict[tuple, tuple[Sample, Context, float]](), list[list[tuple[tuple, Sequence[Sample]]]]()
         for row in rows:
@@ -96,7 +96,7 @@ class TeacherInputBuilder:
             for run in self._runs(row.sample):
                 first, limit = run[0], self._limit(run, row.sample)
                 start = self.templates.start_of(first) if self.templates else None
-                prompt = np.asarray(first.pair[0], np.int32).tobytes()  # by content, so that ranks agree
+                prompt = np.asarray(first.stored.prompt_ids, np.int32).tobytes()  # by content, so that ranks agree
                 key = id(first.example), prompt, start, row.context, limit
                 distinct.setdefault(key, (first, row.context or Context(), limit))
                 runs[-1].append((key, run))
@@ -112,18 +112,18 @@ class TeacherInputBuilder:
         if self.aligner or self.templates or self.chat.tokenizer.chat_template != self.student.tokenizer.chat_template:
             return [[turn] for turn in _aligned_turns(sample) or sample.turns[:1]]
         turns = iter(sample.turns)
-        return [[next(turns) for _ in run] for run in stretches([turn.pair for turn in sample.turns])]
+        return [[next(turns) for _ in run] for run in stretches([turn.stored.pair for turn in sample.turns])]
 
     def _behind(self, prompt_ids: Sequence[int], run: Sequence[Sample]) -> list[Pair]:
         """The turns behind the teacher's prompt for the first of them."""
-        first, window = len(run[0].pair[0]), self.model.max_length or math.inf
-        whole: Any = np.concatenate([prompt_ids, run[-1].pair[0][first:]]) if run[1:] else prompt_ids
+        first, window = len(run[0].stored.prompt_ids), self.model.max_length or math.inf
+        whole: Any = np.concatenate([prompt_ids, run[-1].stored.prompt_ids[first:]]) if run[1:] else prompt_ids
         if (length := len(whole) + len(run[-1].for_teacher.ids)) > window:
             raise UserError(
                 f"{run[0].example.origin or 'An example'}: prompt and completion take {length} of the teacher's "
                 f"tokens, over its limit of {window}. Lower rollout.max_prompt_tokens or rollout.max_new_tokens."
             )
-        later = [whole[: len(prompt_ids) + len(turn.pair[0]) - first] for turn in run[1:]]
+        later = [whole[: len(prompt_ids) + len(turn.stored.prompt_ids) - first] for turn in run[1:]]
         return [(prompt, turn.for_teacher.ids) for prompt, turn in zip([prompt_ids, *later], run, strict=True)]
 
     def for_student(self, blank: Sample, prompt_ids: list[int], ids: Sequence[int]) -> Sequence[int] | None:
@@ -142,7 +142,7 @@ class TeacherInputBuilder:
 
     def _limit(self, run: Sequence[Sample], whole: Sample) -> float:
         """The same room for all of a group's samples, so that they go on sharing a prompt. A history comes on top."""
-        start, first, last = (len(sample.pair[0]) for sample in (whole, run[0], run[-1]))
+        start, first, last = (len(sample.stored.prompt_ids) for sample in (whole, run[0], run[-1]))
         behind = last - first + max(len(run[-1].for_teacher.ids), self.max_new_tokens)
         room = (self.model.max_length or math.inf) - behind
         return min(room, self.options.max_teacher_prompt_tokens + max(0, first - start))

@@ -9,12 +9,13 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from oneloop.data.image_rows import opened
-from oneloop.data.reward_code import blamed, reads_its_kwargs
+from oneloop.data.rewards.reward_code import blamed, reads_its_kwargs
 from oneloop.data.tool_values import MEDIA, text_of_parts
 from oneloop.records import Example, Message, Prompt, Tools, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, nearest
-from oneloop.runtime.time_limits import Limit, TimeLimit, call_to_the_end
+from oneloop.runtime.faults.async_calls import call_to_the_end
+from oneloop.runtime.faults.time_limits import Limit, TimeLimit
 from oneloop.settings import plugins
 from oneloop.settings.schema import TaskConfig, ToolConfig
 
@@ -96,11 +97,11 @@ class Environment:
 class Toolbox:
     def __init__(self, config: TaskConfig) -> None:
         self.functions, self.schemas = Functions(), list[dict[str, Any]]()
-        for tool in config.built_in("tools"):
+        for tool in config.tools:
             name, function = _function(tool)
             self.functions[name] = function
             self.schemas.append(_schema("task.tools", name, name, function))
-        given, self.environments = config.built_in("environment") or {}, dict[str, Environment]()
+        given, self.environments = config.environment or {}, dict[str, Environment]()
         for name, reference in given.items() if isinstance(given, dict) else [("", given)]:
             key = f"task.environment.{name}".rstrip(".")
             self.environments[name] = Environment(key, reference, ignored="environment" if name else None)

@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from oneloop.runtime import watchdog
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.faults import watchdog
 from oneloop.settings import secrets, yaml_text
 from oneloop.settings.load import load_run
 
@@ -153,7 +153,7 @@ def _passing_on_stops(processes: Sequence[subprocess.Popen]) -> Iterator[None]:
 def serve(scratch: str, config: str, *overrides: str) -> NoReturn:
     """One rank. If the caller is killed, it saves and stops."""
     watchdog.end_with_parent(signal.SIGTERM)
-    from oneloop.runtime.failure import run_ranks
+    from oneloop.runtime.faults.failure import run_ranks
     from oneloop.train import train
 
     def work() -> int:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, Plan, Variant
+from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, SweepPlan, Variant
 from oneloop.launch.variants import Sweep, SweepConfig, show
-from oneloop.plan.ownership import check_folders, check_inputs, inputs_of
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
-from oneloop.plan.resume import unfinished
+from oneloop.plan.resume.ownership import check_folders, check_inputs, inputs_of
+from oneloop.plan.resume.phases_left import unfinished
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
@@ -21,7 +21,7 @@ from oneloop.settings.validate import PLUGGED
 MAX_PROBLEMS = 5
 
 
-def make_plan(sweep: Sweep) -> Plan:
+def make_plan(sweep: Sweep) -> SweepPlan:
     """Writes each variant's config, once all have passed."""
     settings, overrides, ranks = read_settings(sweep.base_config()), sweep.variants(), sweep.options.gpus_per_variant
     slots = make_slots(sweep.options, len(overrides))
@@ -63,7 +63,7 @@ def make_plan(sweep: Sweep) -> Plan:
     for run in runs.values():
         run.folder.mkdir(exist_ok=True)
         files.write_text(run.folder / VARIANT_CONFIG, yaml_text.dump(run.resolved()))
-    return Plan(variants=variants, usual=usual, ranks=ranks, slots=slots, working_directory=str(Path.cwd()))
+    return SweepPlan(variants=variants, usual=usual, ranks=ranks, slots=slots, working_directory=str(Path.cwd()))
 
 
 def make_slots(options: SweepConfig, variants: int) -> list[dict[str, str]]:

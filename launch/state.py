@@ -58,7 +58,7 @@ class Variant(BaseModel):
     differences: dict[str, str] = Field(default_factory=dict)
 
 
-class Plan(Stored):
+class SweepPlan(Stored):
     """Written by each call that starts the sweep."""
 
     FILE = "sweep.json"
@@ -92,7 +92,7 @@ class Process(BaseModel):
                 process.send_signal(signal)
 
 
-class Attempt(BaseModel):
+class VariantAttempt(BaseModel):
     """One start of one variant."""
 
     processes: list[Process] = Field(default_factory=list)  # the trainer, or torchrun and then its ranks
@@ -115,7 +115,7 @@ class Pids(Stored):
     FILE = "pids.json"
     host: str
     supervisor: Process
-    variants: dict[str, Attempt] = Field(default_factory=dict)
+    variants: dict[str, VariantAttempt] = Field(default_factory=dict)
 
     @property
     def is_local(self) -> bool:

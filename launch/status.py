@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneloop.launch.state import VARIANT_LOG, Attempt, PhasePlan, Pids, Plan, Variant
+from oneloop.launch.state import VARIANT_LOG, PhasePlan, Pids, SweepPlan, Variant, VariantAttempt
 from oneloop.runtime.progress import Progress, read_best_score, read_metrics
 from oneloop.runtime.scores import valid_score
 
@@ -29,7 +29,7 @@ class Standing:
         return (self.phase.metric, self.phase.minimize) if competes else None
 
 
-def standings(folder: Path, plan: Plan) -> list[Standing]:
+def standings(folder: Path, plan: SweepPlan) -> list[Standing]:
     """Best first."""
     pids = Pids.read(folder)
     supervised, running = (pids.supervised(folder), pids.running()) if pids else (False, [])
@@ -52,7 +52,7 @@ def standings(folder: Path, plan: Plan) -> list[Standing]:
     return sorted(found, key=_order)
 
 
-def describe(folder: Path, plan: Plan, rows: list[Standing]) -> str:
+def describe(folder: Path, plan: SweepPlan, rows: list[Standing]) -> str:
     rivals: dict[tuple[str, bool], list[Standing]] = defaultdict(list)
     for row in rows:
         if row.goal:
@@ -120,7 +120,7 @@ def _is_finished(folder: Path, phase: PhasePlan) -> bool:
     return progress is not None and progress.is_complete(phase.steps, phase.has_gate)
 
 
-def _ending(attempt: Attempt) -> str:
+def _ending(attempt: VariantAttempt) -> str:
     status = attempt.exit_status
     if status == -signal.SIGKILL:
         return "killed"

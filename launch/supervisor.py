@@ -13,7 +13,16 @@ from typing import IO
 
 import psutil
 
-from oneloop.launch.state import SUPERVISOR_LOG, VARIANT_CONFIG, VARIANT_LOG, Attempt, Pids, Plan, Process, Variant
+from oneloop.launch.state import (
+    SUPERVISOR_LOG,
+    VARIANT_CONFIG,
+    VARIANT_LOG,
+    Pids,
+    Process,
+    SweepPlan,
+    Variant,
+    VariantAttempt,
+)
 from oneloop.runtime.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -49,11 +58,11 @@ def detach(folder: Path, lock: IO[str], secret_variables: dict[str, str]) -> Non
 class Running:
     name: str
     child: subprocess.Popen[bytes]
-    attempt: Attempt
+    attempt: VariantAttempt
 
 
 class Supervisor:
-    def __init__(self, folder: Path, plan: Plan) -> None:
+    def __init__(self, folder: Path, plan: SweepPlan) -> None:
         self.folder, self.plan = folder, plan
         self.queue = [variant for variant in plan.variants if variant.has_work]
         self.busy: dict[int, Running] = {}  # by slot
@@ -78,7 +87,7 @@ class Supervisor:
 
     def _start(self, variant: Variant, slot: int) -> None:
         folder = self.folder / variant.folder
-        attempt = self.pids.variants[variant.name] = Attempt()
+        attempt = self.pids.variants[variant.name] = VariantAttempt()
         try:
             with (folder / VARIANT_LOG).open("a") as log:
                 child = subprocess.Popen(
@@ -137,6 +146,6 @@ def _note(line: str) -> None:
 
 if __name__ == "__main__":
     sweep_folder = Path(sys.argv[1])
-    sweep_plan = Plan.read(sweep_folder)
+    sweep_plan = SweepPlan.read(sweep_folder)
     assert sweep_plan
     Supervisor(sweep_folder, sweep_plan).run()

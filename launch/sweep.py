@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from oneloop.launch import status, supervisor
-from oneloop.launch.state import Pids, Plan, is_live, try_lock
+from oneloop.launch.state import Pids, SweepPlan, is_live, try_lock
 from oneloop.launch.variants import Sweep
 from oneloop.runtime import redaction
 from oneloop.runtime.errors import UserError
@@ -27,7 +27,7 @@ def start(sweep: Sweep) -> bool:
     if lock is None:
         raise UserError(f"The sweep in {folder} is already running. Add `status` to see it, or `stop` to end it.")
     with lock:
-        Plan.read(folder)  # It refuses a file of that name that is no plan of ours.
+        SweepPlan.read(folder)  # It refuses a file of that name that is no plan of ours.
         if (pids := Pids.read(folder)) and (running := pids.running()):
             raise UserError(
                 f"The sweep in {folder} lost its supervisor, but {running[0]!r} is already running. "
@@ -76,7 +76,7 @@ def run(sweep: Sweep, verb: str | None, wait: bool, force: bool) -> int:
     folder = sweep.folder
     if verb is None and start(sweep) and not wait:
         return 0
-    plan = Plan.read(folder)
+    plan = SweepPlan.read(folder)
     if plan is None:
         raise UserError(
             f"No sweep has been started in {folder}. Use the working directory and output_dir that started it."

@@ -6,7 +6,7 @@ Both are taken over all layers, and over every token of the rows of one optimize
 
 from torch import Tensor
 
-from oneloop.loss_inputs import ExpertUse
+from oneloop.records import ExpertUse
 
 
 def balancing_loss(use: ExpertUse) -> Tensor:

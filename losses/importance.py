@@ -5,8 +5,8 @@ Shapes: T is the completion tokens of all rows, end to end.
 
 from torch import Tensor
 
-from oneloop.loss_inputs import Tokens
 from oneloop.losses.options import SamplerOptions
+from oneloop.records import Tokens
 
 MAX_LOG_RATIO = 20.0
 

@@ -6,11 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from oneloop.loss_inputs import ON_REQUEST, Tokens
-from oneloop.losses.divergence import distill_loss, same_vocabulary_loss
+from oneloop.losses.distill.divergence import distill_loss, same_vocabulary_loss
 from oneloop.losses.options import DistillOptions, PolicyOptions
 from oneloop.losses.policy import policy_loss
-from oneloop.records import TERMS, Author, Example, Group, Row
+from oneloop.records import ON_REQUEST, TERMS, Author, Example, Group, Row, Tokens
 from oneloop.settings.own_code import is_own, names_in
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig

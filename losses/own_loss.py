@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from oneloop.loss_inputs import ON_REQUEST, Tokens
 from oneloop.losses.objective import Objective
-from oneloop.records import TERMS
+from oneloop.records import ON_REQUEST, TERMS, Tokens
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.settings.plugins import blame
 

@@ -9,9 +9,9 @@ Shapes: T is the completion tokens of all rows, end to end.
 import torch
 from torch import Tensor
 
-from oneloop.loss_inputs import Tokens
 from oneloop.losses.importance import MAX_LOG_RATIO, ratio, sampler_weight
 from oneloop.losses.options import PolicyOptions
+from oneloop.records import Tokens
 
 DPPO_RATIO_CAP = 20.0
 

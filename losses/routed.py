@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, get_args
 
-from oneloop.losses.contexts import choose_kind, contexts
-from oneloop.losses.distill import add_distill_terms
+from oneloop.losses.distill.contexts import choose_kind, contexts
+from oneloop.losses.distill.distill import add_distill_terms
 from oneloop.losses.grpo import Grpo, GrpoConfig
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
 from oneloop.records import Context, Group, Row, Sample, Term
+from oneloop.records.thinking import REASONING_KEYS
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError
 from oneloop.settings.fields import Factor, Section
-from oneloop.thinking import REASONING_KEYS
 
 Route = Literal["grpo", "opsd", "sft"]
 Mode = Literal["dyme", "opsd_only", "replace_sft", "opsd_on_wrong", "grpo_opsd_joint", "trimode", "rlsd", "copsd_opd"]

@@ -48,7 +48,7 @@ def checked_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
 
 def _check_images(name: str, sample: Sample) -> None:
     """Inside the loop an image's ids are negative, and users' code reads the processor's."""
-    if sample.example.images and not sample.turns and min(sample.pair[0]) >= 0:
+    if sample.example.images and not sample.turns and min(sample.stored.prompt_ids) >= 0:
         raise UserError(f"{name}.rows changed the `prompt_ids` of a sample with images, which loses the images.")
 
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from oneloop.loss_inputs import Tokens
 from oneloop.losses.balancing import balancing_loss
 from oneloop.losses.objective import Objective
 from oneloop.losses.own_loss import own_losses
-from oneloop.records import TERMS, Row
+from oneloop.records import TERMS, Row, Tokens
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.metrics import MetricSums
+from oneloop.runtime.logs.metrics import MetricSums
 
 
 def denominators(rows: Sequence[Row]) -> dict[str, float]:

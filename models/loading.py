@@ -11,22 +11,25 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from oneloop.models import layout, lora, parts, scan, vision_check
-from oneloop.models.attn_backend import choose_backend
-from oneloop.models.compiling import for_any_length
+from oneloop.models import lora, parts
 from oneloop.models.flat_weights import FlatWeights
-from oneloop.models.last_layer import skipping_inner_tokens
+from oneloop.models.graphs.compiling import for_any_length
+from oneloop.models.graphs.replay import start_replay
+from oneloop.models.hf import layout
+from oneloop.models.hf.model_spec import ModelSpec
+from oneloop.models.hf.stored_weights import stored_tower_dtype
+from oneloop.models.hf.weight_files import fill, source_layout
 from oneloop.models.linear import speed_up
-from oneloop.models.model_spec import ModelSpec
 from oneloop.models.network import Network
+from oneloop.models.packed import scan
+from oneloop.models.packed.attention import skipping_inner_tokens
+from oneloop.models.packed.attn_backend import choose_backend
+from oneloop.models.packed.recurrence import taking_recur
 from oneloop.models.precision import choose_precision, lowest_capability
-from oneloop.models.processor import Images
 from oneloop.models.recompute import recomputed
-from oneloop.models.recurrence import taking_recur
-from oneloop.models.replay import start_replay
-from oneloop.models.stored_weights import stored_tower_dtype
-from oneloop.models.vision import VisionNetwork
-from oneloop.models.weight_files import fill, source_layout
+from oneloop.models.vision import vision_check
+from oneloop.models.vision.processor import Images
+from oneloop.models.vision.vision_network import VisionNetwork
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
 from oneloop.settings.schema import Config, TrainConfig

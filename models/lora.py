@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from oneloop.models import parts
 from oneloop.runtime.checkpoint import text_name
 from oneloop.runtime.errors import UserError, brief, nearest
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.schema import LoraConfig
 
 ADAPTER = "default"

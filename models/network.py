@@ -14,28 +14,30 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from oneloop.models import attention, gathering, lora, recurrence
-from oneloop.models.compiling import once_for_any_length
+from oneloop.models import gathering, lora
 from oneloop.models.flat_weights import FlatWeights
+from oneloop.models.graphs.compiling import once_for_any_length
 from oneloop.models.head import Head
-from oneloop.models.last_layer import can_skip
-from oneloop.models.layout import Layout
-from oneloop.models.logit_rule import LogitRule
-from oneloop.models.model_spec import ModelSpec
-from oneloop.models.packing import Pack, pack, places, stretches
-from oneloop.models.processor import Images
+from oneloop.models.hf.layout import Layout
+from oneloop.models.hf.model_spec import ModelSpec
+from oneloop.models.packed import attention, recurrence
+from oneloop.models.packed.attention import can_skip
+from oneloop.models.packed.logit_rule import LogitRule
+from oneloop.models.packed.packing import Pack, pack, places, stretches
+from oneloop.models.packed.schedule import schedule
 from oneloop.models.recompute import gate_recipe, kept_as_recipes
 from oneloop.models.routing import Routing
-from oneloop.models.schedule import schedule
 from oneloop.models.shapes import Shapes
+from oneloop.models.vision.processor import Images
 from oneloop.records import Ids, Pair, pairs_of
-from oneloop.runtime import ranks, rescue
-from oneloop.runtime.device import upload
-from oneloop.runtime.metrics import Metrics
+from oneloop.runtime import ranks
+from oneloop.runtime.faults import rescue
+from oneloop.runtime.logs.metrics import Metrics
+from oneloop.runtime.ranks import upload
 from oneloop.settings.choices import Choices
 
 if TYPE_CHECKING:
-    from oneloop.models.replay import Replay
+    from oneloop.models.graphs.replay import Replay
 
 T = TypeVar("T")
 Weights = dict[str, Tensor]
@@ -159,7 +161,7 @@ class Network(nn.Module):
         return output.last_hidden_state.squeeze(0).index_select(0, rows.picks_T)
 
     def picked_states(
-        self, rows: Pack, watch: attention.Watch | None = None, recur: recurrence.OverPack | None = None
+        self, rows: Pack, watch: attention.Watch | None = None, recur: recurrence.PackedRecurrence | None = None
     ) -> Tensor:
         output = self._whole_pack(rows, self.skips_inner, watch, recur)
         return output.last_hidden_state.squeeze(0).index_select(0, rows.picks_T)
@@ -169,11 +171,11 @@ class Network(nn.Module):
         rows: Pack,
         skips_inner: bool,
         watch: attention.Watch | None = None,
-        recur: recurrence.OverPack | None = None,
+        recur: recurrence.PackedRecurrence | None = None,
         **options: Any,
     ) -> Any:
-        attend = attention.OverPack(rows, self.attn_backend, not self.choices.checkpointing, skips_inner, watch)
-        recur = recur or recurrence.OverPack(rows, self.scan_kernel)
+        attend = attention.PackedAttention(rows, self.attn_backend, not self.choices.checkpointing, skips_inner, watch)
+        recur = recur or recurrence.PackedRecurrence(rows, self.scan_kernel)
         # On a CPU, computing the gates again costs less than the smaller micro-batches that would save as much memory.
         saves_gates = self.device.type == "cpu" and not (self.choices.checkpointing or self.compiles)
         with self.unflattened(), kept_as_recipes(gate_recipe) if saves_gates else nullcontext():

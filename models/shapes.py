@@ -8,8 +8,8 @@ import numpy as np
 from torch import nn
 
 from oneloop.models import lora, parts
-from oneloop.models.model_spec import ModelSpec, has_tower
-from oneloop.models.varlen import WIDEST_HEAD
+from oneloop.models.hf.model_spec import ModelSpec, has_tower
+from oneloop.models.packed.varlen import WIDEST_HEAD
 from oneloop.settings.schema import ModelConfig
 
 ACROSS_TOKENS = re.compile("Attention|MLA$|DeltaNet|Mixer|Mamba|ShortConv")  # in the class names of a layer's parts

@@ -6,12 +6,11 @@ The other entries of this folder are links to the top of the checkout, where the
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from oneloop.data.set_reward import SetReward
+from oneloop.data.rewards.set_reward import SetReward
 from oneloop.data.task import Task
 from oneloop.launch.call import run
-from oneloop.loss_inputs import Tokens
 from oneloop.losses.options import DistillOptions
-from oneloop.records import Context, Example, Group, JointAction, Row, Sample, Score, Term
+from oneloop.records import Context, Example, Group, JointAction, Row, Sample, Score, Term, Tokens
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import ObjectiveConfig, TaskConfig
 

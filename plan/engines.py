@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Sequence
 
-from oneloop.engines import vllm_images, vllm_quirks
+from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.engines.engine import Engine, engine_kind
-from oneloop.engines.torch_engine import TorchEngine
-from oneloop.engines.vllm_engine import VllmEngine
+from oneloop.engines.vllm import vllm_images, vllm_quirks
+from oneloop.engines.vllm.vllm_engine import VllmEngine
 from oneloop.models.loading import compute_dtype
 from oneloop.models.shapes import Shapes
-from oneloop.plan.advice import advise
-from oneloop.plan.choosing import Planner
+from oneloop.plan.memory.advice import advise
+from oneloop.plan.memory.choosing import Planner
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices

@@ -17,17 +17,17 @@ def writes_prompts(task: Task) -> bool:
 def check_episodes(config: Config, task: Task, objective: Objective, toolbox: Toolbox | None, training: bool) -> None:
     rollout, name = config.rollout, config.objective.name
     has_references = "reference" in objective.authors or objective.needs_references
-    if config.task.built_in("train_turns") == "all" and training and not has_references:
+    if config.task.train_turns == "all" and training and not has_references:
         ranks.print0_once(f"warning: task.train_turns has no effect, since {name} trains on no reference.")
-    if rollout.handoff == "none" and rollout.agents > 1:
+    if rollout.has_episodes and rollout.agents > 1:
         raise UserError("rollout.agents: an episode without a handoff, as with tools, has one agent.")
-    if rollout.handoff == "none" and training and "teacher" in objective.authors:
+    if rollout.has_episodes and training and "teacher" in objective.authors:
         raise UserError("objective.seq_kd: only the student plays episodes. The teacher cannot write them.")
     if not toolbox:
         for key in (key for key in OF_TOOLS if getattr(rollout, key) != RolloutConfig.model_fields[key].default):
             ranks.print0_once(f"warning: rollout.{key} has no effect, since the task has no tools.")
         return
-    if rollout.handoff != "none":
+    if not rollout.has_episodes:
         raise UserError("rollout.handoff: with tools, each sample is an episode of its own. Remove the key.")
     if rollout.stop_reward is not None:
         raise UserError("rollout.stop_reward: with tools, there is no reward before an episode has ended. Remove it.")

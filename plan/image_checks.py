@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from oneloop.data.control_tokens import BREAK
-from oneloop.data.image_chat import ImageChat
+from oneloop.data.chat.control_tokens import BREAK
+from oneloop.data.chat.image_chat import ImageChat
+from oneloop.data.files.table_rows import column_name
 from oneloop.data.image_rows import COLUMNS, NO_IMAGES, ImageSources, check_places
 from oneloop.data.messages import is_image_part, to_messages
 from oneloop.data.prompts import PromptsTask, reward_models
-from oneloop.data.table_rows import column_name
 from oneloop.engines.engine import engine_kind
-from oneloop.models.model_spec import ModelSpec, has_tower
-from oneloop.models.processor import MODEL_TYPES, THREADS, Images, Processor
+from oneloop.models.hf.model_spec import ModelSpec, has_tower
 from oneloop.models.shapes import Shapes
+from oneloop.models.vision.processor import MODEL_TYPES, THREADS, Images, Processor
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import UNIFORM_CHECKS
 from oneloop.records import Example
@@ -43,7 +43,7 @@ def with_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[Any, Any]:
         return train, held_out
 
     _check_model(spec, showing[0])
-    processor = Processor(spec.model, spec.config.task.built_in("processor_kwargs"))
+    processor = Processor(spec.model, spec.config.task.processor_kwargs)
     spec.images = images = _numbered(showing, processor)
     spec.chat = chat = ImageChat(
         spec.model.tokenizer, spec.config.task, spec.model.stop_ids, spec.chat.tools, images, processor
@@ -173,7 +173,7 @@ def _say_what_is_idle(spec: PhaseSpec) -> None:
     config, model = spec.config, spec.model
     keys = {
         "model.train_vision": config.model.train_vision,
-        "task.processor_kwargs": config.task.built_in("processor_kwargs"),
+        "task.processor_kwargs": config.task.processor_kwargs,
     }
     for key in (key for key, is_set in keys.items() if is_set):
         ranks.print0_once(f"warning: {key} has no effect on {config.phase or 'this run'}, which has no images.")

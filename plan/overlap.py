@@ -7,7 +7,7 @@ from oneloop.data.task import Task
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, as_messages
 from oneloop.runtime import ranks
-from oneloop.runtime.json_text import to_json
+from oneloop.runtime.logs.json_text import to_json
 
 
 def warn_of_shared_prompts(specs: Sequence[PhaseSpec]) -> None:

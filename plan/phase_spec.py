@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneloop.data.chat import ChatFormat
+from oneloop.data.chat.chat_format import ChatFormat
+from oneloop.data.chat.tool_calls import CallReader, ToolCall
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
-from oneloop.data.tool_calls import Call, CallReader
 from oneloop.data.toolbox import Toolbox
 from oneloop.losses.objective import Objective
 from oneloop.losses.rows import checked_rows
-from oneloop.models.model_spec import ModelSpec
-from oneloop.models.processor import Images
-from oneloop.plan.episode_rows import fitted
-from oneloop.records import Example, Message, Prompt, Row, Sample, TrainerState, joined
+from oneloop.models.hf.model_spec import ModelSpec
+from oneloop.models.vision.processor import Images
+from oneloop.records import Example, Message, Prompt, Row, Sample, TrainerState, join_turns
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, located
 from oneloop.settings.schema import Config
+from oneloop.update.episode_rows import fitted
 
 NO_IDS = np.zeros(0, np.int32)
 NOT_SAMPLED = {"truncated": False, "turns": (), **dict.fromkeys(["logprobs", "score", "ended", "messages", "tool_use"])}
@@ -36,7 +36,7 @@ class _Target(NamedTuple):
     deviation: str | None
 
 
-@dataclass
+@dataclass(eq=False)
 class PhaseSpec:
     config: Config
     model: ModelSpec  # the run's start model. A later phase's descends from it, and has its tokenizer and limits.
@@ -66,7 +66,7 @@ class PhaseSpec:
     @property
     def later_prompt_limit(self) -> int:
         """An episode may fill the context, and its last turn then gets what is left."""
-        return self.max_model_len - 1 if self.config.rollout.handoff == "none" else self.prompt_limit
+        return self.max_model_len - 1 if self.config.rollout.has_episodes else self.prompt_limit
 
     @property
     def in_lock_step(self) -> bool:
@@ -75,7 +75,7 @@ class PhaseSpec:
 
     @property
     def trains_all_turns(self) -> bool:
-        return self.config.task.built_in("train_turns") == "all"
+        return self.config.task.train_turns == "all"
 
     @property
     def samples(self) -> bool:
@@ -138,12 +138,12 @@ class PhaseSpec:
     def with_texts(self, samples: list[Sample]) -> list[Sample]:
         """Each sample is decoded by one rank. Collective."""
         pieces = ranks.pieces_for(sum(sample.length for sample in samples))
-        texts = ranks.divided(self.chat.decode, [sample.raw_ids for sample in samples], pieces)
+        texts = ranks.divided(self.chat.decode, [sample.stored.completion_ids for sample in samples], pieces)
         for sample, text in zip(samples, texts, strict=True):
             sample.text = text
         return samples
 
-    def read_turn(self, turn: Sample) -> tuple[Message, list[Call]]:
+    def read_turn(self, turn: Sample) -> tuple[Message, list[ToolCall]]:
         if not self.calls:
             return {"role": "assistant", "content": turn.text}, []
         return self.calls.read(turn.open_tag + turn.text, self.chat.tools(turn.example))
@@ -190,7 +190,7 @@ class PhaseSpec:
                 last_ids = np.concatenate([last_ids[: earlier[1]], earlier[2]])
                 own |= {"prompt": sample.prompt[: earlier[0]], "prompt_ids": last_ids}
             turns.append(replace(sample, turn=len(turns) if self.trains_all_turns else sample.turn, **own))
-        return None if not turns else joined(turns) if self.trains_all_turns else turns[0]
+        return None if not turns else join_turns(turns) if self.trains_all_turns else turns[0]
 
     def over_the_limit(self, length: int, example: Example) -> str:
         is_own = self.prompt_limit == self.config.rollout.max_prompt_tokens

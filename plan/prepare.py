@@ -3,36 +3,36 @@
 import functools
 from collections.abc import Sequence
 
-from oneloop.data.chat import ChatFormat
-from oneloop.data.control_tokens import TooLong
+from oneloop.data.chat.chat_format import ChatFormat
+from oneloop.data.chat.control_tokens import TooLong
+from oneloop.data.chat.tool_calls import CallReader
 from oneloop.data.prompts import PromptsTask
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
-from oneloop.data.tool_calls import CallReader
 from oneloop.data.toolbox import Toolbox
 from oneloop.engines.engine import engine_kind
-from oneloop.loss_inputs import ON_REQUEST
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import TeacherConfig
-from oneloop.models import optimizer, routing
+from oneloop.models import routing
+from oneloop.models.hf.model_spec import ModelSpec, has_tower
 from oneloop.models.loading import shard_group_size
 from oneloop.models.lora import check_targets, new_config
-from oneloop.models.model_spec import ModelSpec, has_tower
 from oneloop.plan import image_checks
 from oneloop.plan.episode_checks import check_episodes, writes_prompts
-from oneloop.plan.idle_keys import check_keys
 from oneloop.plan.overlap import warn_of_shared_prompts
 from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.resume.start import start_model
 from oneloop.plan.screening import check_for_teacher, usable, usable_sets
-from oneloop.plan.start import start_model
-from oneloop.records import Prompt
+from oneloop.plan.unused_keys import check_keys
+from oneloop.records import ON_REQUEST, Prompt
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, located, nearest
-from oneloop.runtime.wandb_run import check_wandb
+from oneloop.runtime.logs.wandb_run import check_wandb
 from oneloop.settings import plugins
 from oneloop.settings.load import Run
 from oneloop.settings.own_code import is_own, names_in
 from oneloop.settings.schema import MAX_EVALUATED, MAX_SAMPLES, Config, LoraConfig
+from oneloop.update import optimizer
 
 
 def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
@@ -216,7 +216,7 @@ def _check_rollout(
     if training and not has_rewards and (user := next((key for key, on in uses_rewards.items() if on), None)):
         raise UserError(f"task.rewards: {user} needs at least one reward function.")
     if tuple(objective.authors) != ("student",) and training:
-        has_turns = rollout.turns > 1 and rollout.handoff != "none"
+        has_turns = rollout.turns > 1 and not rollout.has_episodes
         if rollout.agents > 1 or has_turns or rollout.resample_rounds or rollout.handoff == "best":
             raise UserError(
                 f"rollout: agents, turns, handoff and resample_rounds work on the student's samples, and {name} "
@@ -257,7 +257,7 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
 def length_limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int, int]:
     """The engine's context and the prompt limit."""
     rollout = config.rollout
-    turns = rollout.turns if rollout.handoff == "none" and samples else 1
+    turns = rollout.turns if rollout.has_episodes and samples else 1
     length = rollout.max_model_len or turns * (rollout.max_prompt_tokens + rollout.max_new_tokens)
     if model.max_length and length > model.max_length:
         if rollout.max_model_len:

@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from oneloop.data import rewards
+from oneloop.data.chat.tool_calls import CallReader, result_message
 from oneloop.data.prompts import PromptsTask, reward_models
-from oneloop.data.reward_code import blamed
+from oneloop.data.rewards import built_in
+from oneloop.data.rewards.reward_code import blamed
 from oneloop.data.scoring import checked_scores
-from oneloop.data.tool_calls import CallReader, result_message
 from oneloop.data.toolbox import observed
-from oneloop.models.packing import stretches
-from oneloop.models.processor import Images
+from oneloop.models.packed.packing import stretches
+from oneloop.models.vision.processor import Images
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Context, Example, JointAction, Sample, Score, pairs_of
+from oneloop.records import Context, Example, JointAction, Sample, Score
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.image_views import with_runs_counted
-from oneloop.runtime.time_limits import Limit, call_to_the_end
+from oneloop.runtime.faults.async_calls import call_to_the_end
+from oneloop.runtime.faults.time_limits import Limit
+from oneloop.runtime.logs.image_views import with_runs_counted
 
 OPEN, CLOSE = "⟦", "⟧"
 REFERENCES = 16  # that a user's own rewards are tried on. Each may cost a request.
@@ -35,7 +36,7 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
     shown = max(references or blanks, key=lambda sample: bool(sample.example.images))  # the first, or with an image
     its_blank = next(blank for blank in blanks if blank.example is shown.example)
     yield f"{shown.example.origin or 'An example'}, as the model gets it. {OPEN} {CLOSE} marks the trained tokens."
-    prompt = _shortened(spec.chat.spell(its_blank.pair[0]))
+    prompt = _shortened(spec.chat.spell(its_blank.stored.prompt_ids))
     if spec.images:
         yield from _about_images(spec.images, shown.example)
     if set(spec.objective.authors) != {"reference"}:
@@ -59,7 +60,7 @@ def _about_images(images: Images, example: Example) -> Iterator[str]:
 
 
 def _with_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
-    for run in stretches(pairs_of(reference.ids))[:SHOWN_RUNS]:
+    for run in stretches([turn.stored.pair for turn in reference.turns or [reference]])[:SHOWN_RUNS]:
         yield f"With its reference, {len(run[0][0])} tokens and then {sum(len(ids) for _, ids in run)} trained ones:"
         text, seen = "", 0
         for prompt_ids, ids in run:
@@ -79,7 +80,7 @@ def _with_a_call(spec: PhaseSpec, calls: CallReader, example: Example) -> Iterat
 def _chosen(spec: PhaseSpec) -> list[Example]:
     """From all over the training set, beginning with its first example."""
     task, examples = spec.task, spec.train_examples
-    are_free = isinstance(task, PromptsTask) and all(f.config.function in rewards.BUILT_IN for f in task.functions)
+    are_free = isinstance(task, PromptsTask) and all(f.config.function in built_in.BUILT_IN for f in task.functions)
     count = min(len(examples), REFERENCES_FOR_BUILT_INS if are_free else REFERENCES)
     return [task.in_epoch(examples[number * len(examples) // count], 0) for number in range(count)]
 

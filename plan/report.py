@@ -13,15 +13,15 @@ from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
 from oneloop.models.precision import choose_precision, lowest_capability
-from oneloop.models.vision import VisionNetwork
-from oneloop.plan.advice import advise
-from oneloop.plan.choosing import Planner, describe_choices
-from oneloop.plan.memory import GIB, Hardware, Plan
-from oneloop.plan.ownership import check_folders
+from oneloop.models.vision.vision_network import VisionNetwork
+from oneloop.plan.memory.advice import advise
+from oneloop.plan.memory.choosing import Planner, describe_choices
+from oneloop.plan.memory.estimate import GIB, Hardware, MemoryPlan
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.preview import preview
-from oneloop.plan.resume import unfinished
+from oneloop.plan.resume.ownership import check_folders
+from oneloop.plan.resume.phases_left import unfinished
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
@@ -52,7 +52,7 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         )
     if config.rollout.agents > 1:
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
-    if config.rollout.handoff == "none" and spec.samples:
+    if config.rollout.has_episodes and spec.samples:
         details = [f"calls read as {spec.calls.name}"] if spec.calls else []
         details += ["in lock step"] * spec.in_lock_step
         if spec.toolbox and config.rollout.tool_concurrency is None:
@@ -133,7 +133,7 @@ def _unchecked(specs: Sequence[PhaseSpec]) -> Iterator[str]:
             yield f"Not checked: {what} and all else that needs the tokenizer of {model.base}, which is not on disk."
 
 
-def _described(specs: Sequence[PhaseSpec], plans: Sequence[Plan], left: Sequence[str | None]) -> Iterator[str]:
+def _described(specs: Sequence[PhaseSpec], plans: Sequence[MemoryPlan], left: Sequence[str | None]) -> Iterator[str]:
     for spec, plan in zip(specs, plans, strict=True):
         held_out = " + ".join(f"{len(own)} {name}".strip() for name, own in spec.eval_sets.items()) or 0
         counts = f"{len(spec.train_examples)} training and {held_out} held-out examples"
@@ -146,7 +146,7 @@ def _described(specs: Sequence[PhaseSpec], plans: Sequence[Plan], left: Sequence
         yield from ranks.on_rank0(functools.partial(list, preview(spec)))
 
 
-def memory_table(plan: Plan) -> list[str]:
+def memory_table(plan: MemoryPlan) -> list[str]:
     has_images = bool(plan.images.most_tokens)
     rows = {
         "weights": plan.weights,

@@ -5,15 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oneloop import thinking
-from oneloop.data.chat import ChatFormat
-from oneloop.data.control_tokens import BREAK, TooLong, check_length
+from oneloop.data.chat.chat_format import ChatFormat
+from oneloop.data.chat.control_tokens import BREAK, TooLong, check_length
+from oneloop.data.chat.targets import Target
 from oneloop.data.eval_sets import name_problem
 from oneloop.data.messages import FLAGS
-from oneloop.data.targets import Target
-from oneloop.models.model_spec import ModelSpec
+from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Example, Message, Prompt
+from oneloop.records import Example, Message, Prompt, thinking
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, located
 

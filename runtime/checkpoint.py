@@ -3,7 +3,7 @@
 Format 1 names tensors `weights/NAME`, `adam/{exp_avg,exp_avg_sq,step}/NAME`, `reference/NAME` and
 `teacher/NAME`, where NAME is a trained parameter of the stock model with peft's layers injected.
 With full weights, `weights/` also has any frozen vision tower, so that the checkpoint can be a `model.path`.
-Any other optimizer than the default has `optimizer/N/…` in place of `adam/…`: see models/optimizer.py.
+Any other optimizer than the default has `optimizer/N/…` in place of `adam/…`: see update/optimizer.py.
 The tensors of a second or later agent have `agent_N/` in front.
 """
 
@@ -58,7 +58,7 @@ def save(
     tensors: Mapping[str, object],
     progress: dict[str, Any],
     describe: Callable[[Path], None],
-    group: ranks.Group = None,
+    group: ranks.ProcessGroup = None,
 ) -> None:
     """`describe` adds the files that make the folder usable as a `model.path`. Collective."""
 
@@ -114,7 +114,7 @@ def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {name: loaded[key] for name, key in keys.items()}
 
 
-def _checksums(folder: Path, names: list[str], group: ranks.Group = None) -> dict[str, int | None]:
+def _checksums(folder: Path, names: list[str], group: ranks.ProcessGroup = None) -> dict[str, int | None]:
     """Each rank reads some of the files."""
     own = [(name, crc(folder / name)) for name in names[ranks.rank() :: ranks.world_size()]]
     return dict(sorted(pair for part in ranks.all_gather(own, group) for pair in part))

@@ -1,11 +1,15 @@
 """The device: whether it is the one that the user meant, copies to it, and its memory."""
 
+import contextlib
 import os
-import resource
+import re
 import shutil
 import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 
@@ -36,19 +40,36 @@ def check_gpus_are_used() -> None:
     raise UserError(f'{problem}\nTo run on the CPU, set CUDA_VISIBLE_DEVICES="".')
 
 
-def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Without a wait. A plain copy to a GPU first waits for all the work that is queued there."""
-    tensor = torch.from_numpy(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+def use_gpu_in_all_threads(gpu: torch.device) -> None:
+    """Make `gpu` the current device of this thread, and of every thread that Python starts from now on.
+
+    CUDA starts each new thread on GPU 0. Users' code runs on the rewards' event loop, on the tools' threads, in
+    `asyncio.to_thread` and in thread pools that it makes itself. A profile function is the one hook into all of them.
+    """
+    process, profiler = os.getpid(), threading.getprofile()
+
+    def on_first_call(*_: object) -> None:
+        sys.setprofile(profiler)  # so this runs once in a thread, and costs nothing after that
+        if os.getpid() == process:  # a forked child cannot use CUDA, and `set_device` would raise there
+            torch.cuda.set_device(gpu)
+
+    torch.cuda.set_device(gpu)
+    threading.setprofile(on_first_call)
 
 
-def memory_in_use() -> int:
-    """torch's allocations on CUDA, else the process's resident memory."""
-    return torch.cuda.memory_allocated() if torch.cuda.is_available() else psutil.Process().memory_info().rss
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def peak_memory() -> int:
-    """The most of `memory_in_use` so far."""
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def host_memory() -> int:
+    """Return the bytes of host memory that this node's ranks share: all of it, or their cgroup's limit if lower."""
+    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Of this process's group and of those above it, in either version of cgroups."""
+    groups = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
+    for controller, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", groups):
+        for folder in (Path(group), *Path(group).parents):
+            file = CGROUPS / controller / folder / ("memory.limit_in_bytes" if controller else "memory.max")
+            with contextlib.suppress(OSError, ValueError):  # not there, or "max"
+                yield int(file.read_text())

@@ -23,7 +23,7 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 def publish(
-    folder: Path, write: Callable[[Path], None], group: ranks.Group = None, keeps_additions: bool = True
+    folder: Path, write: Callable[[Path], None], group: ranks.ProcessGroup = None, keeps_additions: bool = True
 ) -> None:
     """Have all ranks fill a draft, which then takes the place of `folder`. Collective.
 

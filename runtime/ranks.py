@@ -1,23 +1,25 @@
 """The process group, and the few ways in which ranks share Python objects."""
 
 import functools
+import hashlib
 import os
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
 from oneloop.runtime import network_interface
+from oneloop.runtime.device import use_gpu_in_all_threads
 from oneloop.runtime.errors import UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
-Group = dist.ProcessGroup | None  # all ranks, over other connections than the usual ones
+ProcessGroup = dist.ProcessGroup | None  # all ranks, over other connections than the usual ones
 
 # Dead ranks are noticed at once (see failure.py), so this only has to outlast a slow download or rollout.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -42,23 +44,6 @@ def start() -> dist.Store:
         backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=COLLECTIVE_TIMEOUT)
     return store
-
-
-def use_gpu_in_all_threads(gpu: torch.device) -> None:
-    """Make `gpu` the current device of this thread, and of every thread that Python starts from now on.
-
-    CUDA starts each new thread on GPU 0. Users' code runs on the rewards' event loop, on the tools' threads, in
-    `asyncio.to_thread` and in thread pools that it makes itself. A profile function is the one hook into all of them.
-    """
-    process, profiler = os.getpid(), threading.getprofile()
-
-    def on_first_call(*_: object) -> None:
-        sys.setprofile(profiler)  # so this runs once in a thread, and costs nothing after that
-        if os.getpid() == process:  # a forked child cannot use CUDA, and `set_device` would raise there
-            torch.cuda.set_device(gpu)
-
-    torch.cuda.set_device(gpu)
-    threading.setprofile(on_first_call)
 
 
 def device() -> torch.device:
@@ -89,7 +74,7 @@ def print0(line: object) -> None:
 print0_once = functools.cache(print0)
 
 
-def all_gather(value: T, group: Group = None) -> list[T]:
+def all_gather(value: T, group: ProcessGroup = None) -> list[T]:
     """Every rank's value, on every rank."""
     if world_size() == 1:
         return [value]
@@ -103,7 +88,7 @@ def first_of_any(problem: str | None) -> str | None:
     return next(filter(None, all_gather(problem)), None)
 
 
-def on_rank0(work: Callable[[], T], group: Group = None) -> T:
+def on_rank0(work: Callable[[], T], group: ProcessGroup = None) -> T:
     """Run `work` on rank 0 alone. The others wait, and all get its result."""
     result: Any = work() if is_rank0() else None
     return all_gather(result, group)[0]
@@ -139,3 +124,18 @@ def pieces_for(tokens: int) -> int:
 def divided(work: Callable[[T], R], items: Sequence[T], pieces: int = 1) -> list[R]:
     """`work` on each item, by one rank. All ranks must have the same items, and all get all results."""
     return unshard([work(item) for item in shard(items)], pieces) if items else []
+
+
+# All randomness derives from the run's seed and a purpose, never from the rank or a global generator.
+
+
+def derive_seed(*parts: int | str | None) -> int:
+    """A 63-bit seed. Neighbouring inputs give unrelated streams."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without a wait. A plain copy to a GPU first waits for all the work that is queued there."""
+    tensor = torch.from_numpy(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

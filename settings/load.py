@@ -171,7 +171,7 @@ def merge(earlier: Settings, later: Settings) -> Settings:
 
 
 def _despite_a_deleted_start(settings: Settings, first_phase: str) -> Settings:
-    """`model.path` need not exist once the first phase has saved. See plan/start.py."""
+    """`model.path` need not exist once the first phase has saved. See plan/resume/start.py."""
     model = settings.get("model")
     if not (isinstance(model, dict) and isinstance(model.get("path"), str)):
         return settings

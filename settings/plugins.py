@@ -24,8 +24,8 @@ with contextlib.suppress(ImportError, AttributeError):  # tasks/ may be deleted,
 OBJECTIVES = {
     "grpo": "oneloop.losses.grpo:Grpo",
     "sft": "oneloop.losses.sft:Sft",
-    "self_distill": "oneloop.losses.self_distill:SelfDistill",
-    "distill": "oneloop.losses.distill:Distill",
+    "self_distill": "oneloop.losses.distill.self_distill:SelfDistill",
+    "distill": "oneloop.losses.distill.distill:Distill",
     "routed": "oneloop.losses.routed:Routed",
 }
 IMPORT_PATH = re.compile(r"\w+(\.\w+)*[.:]\w+")

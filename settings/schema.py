@@ -1,6 +1,5 @@
 """Every setting, with its type and default. A task's or objective's own keys stand beside its class."""
 
-import inspect
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -75,14 +74,9 @@ class TaskConfig(Section):
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the model's image processor, such as `{do_image_splitting: false}` or `{max_pixels: 401408}`."""
 
-    def built_in(self, key: str) -> Any:
-        """A key's value for the loop. One that a task's own Config defines again means what that task takes it for."""
-        is_own = any(key in inspect.get_annotations(base) for base in type(self).__mro__ if base is not TaskConfig)
-        return TaskConfig.model_fields[key].get_default(call_default_factory=True) if is_own else getattr(self, key)
-
     @property
     def plays_with_tools(self) -> bool:
-        return bool(self.built_in("tools") or self.built_in("environment"))
+        return bool(self.tools or self.environment)
 
 
 class ObjectiveConfig(Section):
@@ -168,6 +162,16 @@ class RolloutConfig(Section):
         return self
 
     @property
+    def has_episodes(self) -> bool:
+        """Whether each sample is a whole episode, which goes through all of its turns apart from its group."""
+        return self.handoff == "none"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether one agent answers each prompt in one turn, without tools."""
+        return self.agents == 1 and self.turns == 1 and not self.has_episodes
+
+    @property
     def policies(self) -> int:
         """How many sets of weights the agents have."""
         return 1 if self.sharing == "shared" else self.agents
@@ -240,8 +244,8 @@ class TrainConfig(Section):
     """Compute each prompt once per group. False gives the same gradient, more slowly."""
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
     """Recompute each layer in the backward pass; `selective` keeps matmuls and attention. `auto`: if need be."""
-    attention: Literal["auto", "flash-attn", "varlen", "sdpa", "padded", "plain"] = "auto"
-    """The kernel of the packed pass, or `padded` for the stock model on padded rows. `plain` means `padded`."""
+    attention: Literal["auto", "flash-attn", "varlen", "sdpa", "padded"] = "auto"
+    """The kernel of the packed pass, or `padded` for the stock model on padded rows."""
     shard_group_size: PositiveInt | Literal["node"] | None = None
     """Hybrid sharding: shard within groups of this many ranks, replicate across them. Unset: over all ranks."""
 

@@ -48,10 +48,26 @@ def build_config(settings: dict[str, Any]) -> Config:
     settings = {"model": {}, "task": {}, "objective": {}} | environment.expand(settings)
     for section in PLUGGED:
         settings[section] = validate(section_schema(section, settings[section]), settings[section], section)
+    _check_inherited_keys(settings["task"])
     config = validate(Config, settings)
     config._references = references
     config.as_written()  # It registers any secret among the defaults of a user's own Config.
     return config
+
+
+def _check_inherited_keys(task: TaskConfig) -> None:
+    """Refuse a task whose Config declares one of the loop's keys again, with a value that the loop cannot use."""
+    for key in TaskConfig.model_fields:
+        value = getattr(task, key)
+        try:
+            is_usable = getattr(TaskConfig.model_validate({"name": task.name, key: value}), key) == value
+        except ValidationError:
+            is_usable = False
+        if not is_usable:
+            raise UserError(
+                f"task.{key}: oneloop reads this key of every task, and the Config of {task.name} gives it another "
+                "type. Rename it in that class and in your config."
+            )
 
 
 def validate(schema: type[M], settings: Any, prefix: str = "", root: type[BaseModel] = Config) -> M:

@@ -74,7 +74,7 @@ class _BadReply(Exception):
     """Status 200, and no answer. The message says what came instead."""
 
 
-class Reply(NamedTuple):
+class ServerReply(NamedTuple):
     text: str
     truncated: bool = False
 
@@ -111,7 +111,7 @@ class LlmClient:
         """One reply. `sampling` holds fields of the request: `max_tokens`, `temperature`, `seed`, `extra_body`."""
         return self.submit(messages, **sampling).result().text
 
-    def submit(self, messages: Sequence[Message], **sampling: Any) -> Future[Reply]:
+    def submit(self, messages: Sequence[Message], **sampling: Any) -> Future[ServerReply]:
         """`complete`, without waiting. A reply that was cut off may be empty, as when reasoning took every token."""
         return self._pool.submit(self._complete, messages, sampling)
 
@@ -127,12 +127,12 @@ class LlmClient:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._client.close()
 
-    def _complete(self, messages: Sequence[Message], sampling: dict[str, Any]) -> Reply:
+    def _complete(self, messages: Sequence[Message], sampling: dict[str, Any]) -> ServerReply:
         import openai
 
         fields = sampling | {"extra_body": self.config.extra_body | sampling.get("extra_body", {})}
 
-        def request() -> Reply:
+        def request() -> ServerReply:
             limit = self._limit_field
             sent = {limit if name == "max_tokens" else name: value for name, value in fields.items()}
             try:
@@ -208,14 +208,14 @@ class LlmClient:
         return " ".join((text.replace(self._secret, "[key]") if self._secret else text).split())[:400]
 
 
-def _read_reply(reply: Any) -> Reply:
+def _read_reply(reply: Any) -> ServerReply:
     """The package validates nothing, so any field may be missing."""
     choice = (getattr(reply, "choices", None) or [None])[0]
     message, reason = getattr(choice, "message", None), getattr(choice, "finish_reason", None)
     text = getattr(message, "content", None) or getattr(message, "refusal", None) or ""
     if reason == "error" or not isinstance(text, str) or not (text.strip() or reason in CUT_OFF):
         raise _bad(choice or reply)
-    return Reply(text, reason in CUT_OFF)
+    return ServerReply(text, reason in CUT_OFF)
 
 
 def _bad(part: Any) -> _BadReply:

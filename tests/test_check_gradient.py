@@ -79,10 +79,10 @@ def test_rows_that_differ_between_ranks_fail(trial):
 
 
 def break_the_entropys_gradient():
-    from oneloop.models import logprobs
+    from oneloop.models import head
 
-    right = logprobs.to_gradient
-    logprobs.to_gradient = lambda *arguments: right(*arguments[:-1], 0 * arguments[-1])
+    right = head.to_gradient
+    head.to_gradient = lambda *arguments: right(*arguments[:-1], 0 * arguments[-1])
 
 
 def test_a_fault_in_the_loops_backward_pass_fails(trial):

@@ -150,7 +150,7 @@ def test_the_soft_length_penalty(trial):
 
 
 def forbid_weights():
-    from oneloop.models import weight_files
+    from oneloop.models.hf import weight_files
 
     weight_files._read_weights = None
 

@@ -1,5 +1,6 @@
 """Episodes without a handoff. One rank plays and scores each, and then all ranks get it as one sample."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,16 +11,16 @@ import numpy as np
 
 from oneloop.data import scoring
 from oneloop.engines.engine import Engine, Request, Stream
-from oneloop.models.packing import stretches
+from oneloop.models.packed.packing import stretches
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Episode, Group, JointAction, Sample, Score, joined, samples_of
+from oneloop.records import Episode, Group, JointAction, Sample, Score, join_turns, samples_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.metrics import Stopwatch, means
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.logs.metrics import Stopwatch, means
+from oneloop.runtime.ranks import derive_seed
+from oneloop.turns.responder import Ready
 from oneloop.turns.tool_results import about_threads
 from oneloop.turns.tool_turns import Played
-from oneloop.turns.world import Ready
 
 OF_AN_EPISODE = ("score", "ended", "messages", "tool_use")
 
@@ -62,17 +63,17 @@ class StreamWriter:
     def __call__(self, ready: Ready) -> list[Episode]:
         spec, requests = self.spec, {}
         for episode, (blank,) in ready:
-            ids = np.asarray(blank.pair[0], np.int32)
+            ids = np.asarray(blank.stored.prompt_ids, np.int32)
             limit = min(spec.config.rollout.max_new_tokens, spec.max_model_len - len(ids))
             requests[self.keys[episode]] = Request(ids.tolist(), derive_seed(episode.seed, blank.turn), limit)
-            self.blanks[self.keys[episode]], vars(blank)["prompt_ids"] = blank, ids
+            self.blanks[self.keys[episode]], blank.prompt_ids = blank, ids
         with self.clock("sample"):
             finished = self.stream(requests)
             while spec.in_lock_step and len(finished) < len(self.blanks):
                 finished |= self.stream({})
         for key, (completion_ids, logprobs, truncated) in finished.items():
             turn, episode = self.blanks.pop(key), self.batch[key]
-            vars(turn).update(completion_ids=completion_ids, logprobs=logprobs, truncated=truncated)
+            turn.completion_ids, turn.logprobs, turn.truncated = completion_ids, logprobs, truncated
             turn.text = spec.chat.decode(completion_ids)
             episode.groups.append(Group(episode.example_id, episode.example, [turn]))
         return [self.batch[key] for key in sorted(finished)]
@@ -124,11 +125,9 @@ def exchange(episodes: Sequence[Episode], own: Sequence[Sample], most_tokens: in
     """Leave each episode with its one sample, on every rank. Collective."""
     sent = ranks.unshard(list(map(_to_send, own)), ranks.pieces_for(len(episodes) * most_tokens))
     for episode, (turns, histories, attributes) in zip(episodes, sent, strict=True):
-        pairs = zip(turns, histories, strict=True)
-        given: Any = (
-            turn | {"example": episode.example, "prompt_ids": ids[: turn["prompt_ids"]]} for turn, ids in pairs
-        )
-        vars(whole := joined([Sample(**turn) for turn in given])).update(attributes)
+        for turn, ids in zip(turns, histories, strict=True):
+            turn.example, turn.prompt_ids = episode.example, ids[: len(turn.stored.prompt_ids)]
+        vars(whole := join_turns(turns)).update(attributes)
         episode.groups, episode.ended = [Group(episode.example_id, episode.example, [whole])], whole.ended
         episode.history = (JointAction(episode.example, [whole], score=whole.score),)
 
@@ -153,13 +152,15 @@ def _note_equal_problems(wholes: Sequence[Sample]) -> None:
 
 
 def _whole(episode: Episode) -> Sample:
-    whole = joined(samples_of(episode.groups))
+    whole = join_turns(samples_of(episode.groups))
     whole.ended = episode.ended
     return whole
 
 
-def _to_send(whole: Sample) -> tuple[list[dict[str, Any]], list[Any], dict[str, Any]]:
+def _to_send(whole: Sample) -> tuple[list[Sample], list[Any], dict[str, Any]]:
     """A history travels once, and each prompt as its length. Examples and environments stay where they are."""
-    turns = [vars(turn) | {"example": None, "prompt_ids": len(turn.pair[0])} for turn in whole.turns]
-    histories = [run[-1][0] for run in stretches([turn.pair for turn in whole.turns]) for _ in run]
+    turns: list[Any] = list(map(copy.copy, whole.turns))
+    for turn in turns:
+        turn.example, turn.prompt_ids = None, range(len(turn.stored.prompt_ids))
+    histories = [run[-1][0] for run in stretches([turn.stored.pair for turn in whole.turns]) for _ in run]
     return turns, histories, {name: getattr(whole, name) for name in OF_AN_EPISODE}

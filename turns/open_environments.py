@@ -7,10 +7,12 @@ from typing import Any
 
 from oneloop.data.toolbox import CLOSE_SECONDS, Environment, close_method
 from oneloop.records import Episode
-from oneloop.runtime import failure, ranks
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note
-from oneloop.runtime.time_limits import Limit, TimeLimit, call_to_the_end
-from oneloop.runtime.workers import Job, Workers
+from oneloop.runtime.faults import failure
+from oneloop.runtime.faults.async_calls import call_to_the_end
+from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+from oneloop.runtime.faults.workers import Job, Workers
 from oneloop.settings import plugins
 
 

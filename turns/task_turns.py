@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from oneloop.data import scoring
-from oneloop.data.control_tokens import TooLong
+from oneloop.data.chat.control_tokens import TooLong
+from oneloop.data.chat.targets import Target
 from oneloop.data.scoring import call_task
-from oneloop.data.targets import Target
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Episode, JointAction, Prompt, Sample
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.metrics import Stopwatch, mean_or_nan
-from oneloop.runtime.seeds import derive_seed
-from oneloop.turns.world import Ready, appended, blank, last_turn
+from oneloop.runtime.logs.metrics import Stopwatch, mean_or_nan
+from oneloop.runtime.ranks import derive_seed
+from oneloop.turns.responder import Ready, appended, last_turn, pending_sample
 
 
 @dataclass
@@ -61,7 +61,7 @@ class TaskTurns:
                     "warning: a later turn's prompt is over the limit, which ends its episode (rollout/outgrown)."
                 )
                 continue
-            ready.append((episode, [blank(spec, episode, *pair, agent) for agent, pair in enumerate(row)]))
+            ready.append((episode, [pending_sample(spec, episode, *pair, agent) for agent, pair in enumerate(row)]))
         return ready
 
     def _encode(self, prompt: Prompt, episode: Episode) -> Any:
@@ -82,14 +82,14 @@ class TaskTurns:
             if not text.startswith(before):
                 return None
             ids = chat.encode_target(before, Target(text[len(before) :], chat.end_id))[:-1]
-            return appended(turn, ids, keep=turn.length - (turn.raw_ids[-1] in chat.stop_ids))
+            return appended(turn, ids, keep=turn.length - (turn.stored.completion_ids[-1] in chat.stop_ids))
         before_reply, messages = chat.messages(turn.prompt, example), chat.messages(prompt, example)
         reply, *following = messages[len(before_reply) :] or [{}]
         said = (turn.open_tag + turn.text).strip(), turn.text.strip()
         is_reply = reply.get("role") == "assistant" and str(reply.get("content")).strip() in said
         if not (is_reply and messages[: len(before_reply)] == before_reply and not reply.get("tool_calls")):
             return None
-        more = chat.between_turns(turn.raw_ids[-1], [], following, chat.tools(example))
+        more = chat.between_turns(turn.stored.completion_ids[-1], [], following, chat.tools(example))
         if more is None:
             ranks.print0_once(
                 "note: the chat template cannot write what follows a turn on its own. So each prompt is tokenized "

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.engines.engine import Request, Sampling
-from oneloop.engines.torch_engine import TorchEngine
-from oneloop.models.agents import Agents
-from oneloop.models.teachers import Teacher
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Group, Row, Sample
 from oneloop.runtime import ranks
-from oneloop.runtime.metrics import Stopwatch
+from oneloop.runtime.logs.metrics import Stopwatch
+from oneloop.update.agents import Agents
+from oneloop.update.teachers import Teacher
 
 
 def write(
@@ -37,7 +37,7 @@ def write(
     translated = ranks.divided(lambda one: for_student(*one), written, pieces)
     samples = spec.with_texts(
         [
-            replace(blank, completion_ids=ids or [], truncated=completion.truncated, author="teacher")  # type: ignore[arg-type]
+            replace(blank, completion_ids=ids or [], truncated=completion.truncated, author="teacher")
             for blank, ids, completion in zip(blanks, translated, completions, strict=True)
         ]
     )
@@ -58,4 +58,4 @@ def measure_gains(spec: PhaseSpec, agents: Agents, teachers: Sequence[Teacher], 
         pairs = [row.teacher_input.ids for row in rows if row.teacher_input]
         for row, total in zip(rows, teachers[agent].logprobs(pairs, spec.config.rollout.temperature), strict=True):
             covered = row.sample.for_teacher.ends[-1]
-            probes[row].teacher_gain = (total - sum((row.sample.raw_logprobs or [])[:covered])) / covered
+            probes[row].teacher_gain = (total - sum((row.sample.stored.logprobs or [])[:covered])) / covered

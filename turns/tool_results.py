@@ -7,16 +7,16 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
-from oneloop.data.control_tokens import MAX_TEXT_BYTES, ControlTokens
-from oneloop.data.tool_calls import Call
+from oneloop.data.chat.control_tokens import MAX_TEXT_BYTES, ControlTokens
+from oneloop.data.chat.tool_calls import ToolCall
 from oneloop.data.tool_values import as_text
 from oneloop.data.toolbox import Functions, valid_text
 from oneloop.records import Sample
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, nearest, text_of
+from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+from oneloop.runtime.faults.workers import Job
 from oneloop.runtime.redaction import redact
-from oneloop.runtime.time_limits import Limit, TimeLimit
-from oneloop.runtime.workers import Job
 from oneloop.settings import plugins
 from oneloop.settings.schema import RolloutConfig
 
@@ -39,7 +39,7 @@ class _Failure:
         return f"warning: the tool {self.text}\nThe model is shown that, and tools/errors counts all such.{key}"
 
 
-def result_of(call: Call, functions: Functions, options: RolloutConfig, use: dict[str, float]) -> Script:
+def result_of(call: ToolCall, functions: Functions, options: RolloutConfig, use: dict[str, float]) -> Script:
     """The kind of error, if any, and the text for the model. Whatever goes wrong costs this call alone."""
     if call.flaw:
         return "unreadable", f"The call cannot be read ({call.flaw})."

@@ -8,21 +8,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from oneloop.data.control_tokens import TooLong
+from oneloop.data.chat.control_tokens import TooLong
+from oneloop.data.chat.tool_calls import ToolCall, result_message
 from oneloop.data.scoring import WHAT_A_REWARD_IS, call_task, is_reward
-from oneloop.data.tool_calls import Call, result_message
 from oneloop.data.toolbox import Environment, observed
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Ending, Episode, Example, Message, Prompt, Sample
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError
-from oneloop.runtime.metrics import Stopwatch
-from oneloop.runtime.time_limits import Limit, TimeLimit
-from oneloop.runtime.workers import Job, Outcome, Stranded, Workers
+from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+from oneloop.runtime.faults.workers import Job, Outcome, Stranded, Workers
+from oneloop.runtime.logs.metrics import Stopwatch
 from oneloop.settings import plugins
 from oneloop.turns.open_environments import OpenEnvironments
+from oneloop.turns.responder import Ready, appended, last_turn, pending_sample
 from oneloop.turns.tool_results import USE, Script, about_threads, result_of, shortened
-from oneloop.turns.world import Ready, appended, blank, last_turn
 
 ENVIRONMENT_SECONDS = 600.0  # for making, resetting or scoring one, unless task.timeout_seconds is set
 TRIES_ON_A_BLOCKED_LOOP = 8
@@ -107,7 +107,7 @@ class ToolTurns:
             observation, functions = kind.observation(returned, given, example), functions | kind.methods(instance)
         prompt, ids = self._first_prompt(example, given, observation, played.use)
         while not episode.ended:
-            yield blank(spec, episode, [*prompt, *played.messages], ids)
+            yield pending_sample(spec, episode, [*prompt, *played.messages], ids)
             turn = last_turn(episode)
             message, calls = spec.read_turn(turn)
             played.messages.append(message)
@@ -138,7 +138,7 @@ class ToolTurns:
                 ranks.print0_once(Note("an episode whose get_reward fails after a late call is ungraded.", str(error)))
             played.rewards[kind.name] = _number(reward, kind)
 
-    def _ending(self, turn: Sample, calls: Sequence[Call]) -> Ending | None:
+    def _ending(self, turn: Sample, calls: Sequence[ToolCall]) -> Ending | None:
         if turn.truncated:
             return "truncated" if turn.length == self.options.max_new_tokens else "context"
         return "reply" if not calls else "turns" if turn.turn + 1 == self.options.turns else None
@@ -162,10 +162,12 @@ class ToolTurns:
             raise UserError(self.spec.over_the_limit(len(ids), example))
         return prompt, ids
 
-    def _next_ids(self, turn: Sample, calls: Sequence[Call], results: Sequence[Message]) -> Any:
+    def _next_ids(self, turn: Sample, calls: Sequence[ToolCall], results: Sequence[Message]) -> Any:
         chat = self.spec.chat
         try:
-            between = functools.partial(chat.between_turns, turn.raw_ids[-1], tools=chat.tools(turn.example))
+            between = functools.partial(
+                chat.between_turns, turn.stored.completion_ids[-1], tools=chat.tools(turn.example)
+            )
             if (more := between([call.name for call in calls], results)) is None:  # some take one call a turn
                 together = "\n".join(result["content"] for result in results)
                 more = between([calls[0].name], [result_message(calls[0].name, together)])
@@ -177,7 +179,7 @@ class ToolTurns:
 
     def _needed(self, kind: Environment, method: str, episode: Episode, function: Callable[[], Any]) -> Script:
         """A call without which there is no episode, or no reward. If it fails, the run stops."""
-        seconds = self.spec.config.task.built_in("timeout_seconds") or ENVIRONMENT_SECONDS
+        seconds = self.spec.config.task.timeout_seconds or ENVIRONMENT_SECONDS
         where = f"{kind.key}: for {episode.example.origin or 'an example'}, {kind.name}.{method}"
         late = f"{where} did not finish within {seconds:g} s. Raise task.timeout_seconds, or make it faster."
         for _ in range(TRIES_ON_A_BLOCKED_LOOP):

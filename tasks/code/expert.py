@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from oneloop.records.thinking import answer_of
 from oneloop.tasks.code.attempt import Attempt
 from oneloop.tasks.code.problems import Problem
 from oneloop.tasks.llm_client import LlmClient, ServerConfig
-from oneloop.thinking import answer_of
 
 KEY = "task.external.expert_model"
 TRIES = 3

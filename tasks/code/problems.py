@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from oneloop.data.files import read_rows
+from oneloop.data.files.sources import read_rows
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.tasks.code import syntax

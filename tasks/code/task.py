@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pydantic import Field
 
 from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
-from oneloop.data.files import DataSource
+from oneloop.data.files.sources import DataSource
 from oneloop.data.task import History, Split, Task
 from oneloop.records import Example, JointAction, Prompt, Score
 from oneloop.runtime.errors import UserError

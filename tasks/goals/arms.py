@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from oneloop.data.chat import ChatFormat
+from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.data.teacher_inputs import teacher_messages
-from oneloop.losses.self_distill import SelfDistillConfig
-from oneloop.models.model_spec import read_model_spec
+from oneloop.losses.distill.self_distill import SelfDistillConfig
+from oneloop.models.hf.model_spec import read_model_spec
 from oneloop.records import Message
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import CONFIG, PHASES_AS_RUN, PhaseFolder
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.load import load_run
 from oneloop.settings.schema import ModelConfig
 from oneloop.tasks.goals.context_table import ContextTable

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
-from oneloop.runtime.failure import run_ranks
+from oneloop.runtime.faults.failure import run_ranks
 from oneloop.settings.load import ArgumentParser
 from oneloop.tasks.goals.judge import judge
 from oneloop.tasks.goals.precompute import precompute

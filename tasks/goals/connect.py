@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from oneloop.runtime.json_text import plain_data
+from oneloop.runtime.logs.json_text import plain_data
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.goals.local import LocalChat, LocalEmbedder
 from oneloop.tasks.goals.providers import Chat, Embedder, ServerChat

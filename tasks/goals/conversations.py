@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oneloop.data.files import cut_slice, read_rows, within
-from oneloop.data.json_rows import unique_keys
+from oneloop.data.files.json_rows import unique_keys
+from oneloop.data.files.sources import cut_slice, read_rows, within
+from oneloop.data.files.text_lines import unzipped
 from oneloop.data.messages import to_messages
-from oneloop.data.text_lines import unzipped
 from oneloop.records import Message
 from oneloop.runtime.errors import UserError, brief
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from oneloop.records import Message
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.tasks.goals import prompts
 from oneloop.tasks.goals.beliefs import Beliefs, Beta, Goal, draw_pairs, update
 from oneloop.tasks.goals.conversations import Conversation

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import lock
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.settings import paths
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.goals import prompts

@@ -8,11 +8,11 @@ from typing import Any
 
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.json_text import to_json
+from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.redaction import redact
 from oneloop.tasks.goals.measures import STRATA
 
-Results = dict[str, Any]
+JudgeResults = dict[str, Any]
 REPORT_FILES = ("report.md", "report.png", "results.json")
 MAX_FLIPS = 0.3
 MAX_TIES = 0.9
@@ -24,7 +24,7 @@ def require_matplotlib() -> None:
         raise UserError("The judge's report has a plot, which needs `pip install matplotlib`.")
 
 
-def write_report(folder: Path, results: Results) -> str:
+def write_report(folder: Path, results: JudgeResults) -> str:
     """Returns what to print."""
     pairs = results["pairs"]
     strata = [name for name in STRATA if any(name in pair["strata"] for pair in pairs)]
@@ -56,7 +56,7 @@ def write_report(folder: Path, results: Results) -> str:
     return "\n\n".join([*summary, f"The report: {folder / 'report.md'}"])
 
 
-def _warnings(results: Results) -> Iterator[str]:
+def _warnings(results: JudgeResults) -> Iterator[str]:
     pairs = results["pairs"]
     if unread := [_name(pair) for pair in pairs if not pair["items"]]:
         yield f"no verdict could be read for {', '.join(unread)}. Turn the judge's reasoning off."
@@ -72,7 +72,7 @@ def _warnings(results: Results) -> Iterator[str]:
         yield f"with fewer than {MIN_CONVERSATIONS} conversations, bootstrap intervals are too narrow."
 
 
-def _plot(path: Path, results: Results) -> None:
+def _plot(path: Path, results: JudgeResults) -> None:
     from matplotlib.figure import Figure
 
     pairs, arms = results["pairs"], results["arms"]
@@ -96,11 +96,11 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _name(pair: Results) -> str:
+def _name(pair: JudgeResults) -> str:
     return " vs ".join(pair["arms"])
 
 
-def _rate(estimate: Results | None) -> str:
+def _rate(estimate: JudgeResults | None) -> str:
     if not (estimate and estimate["items"]):
         return "none"
     interval = " ({:.3f} to {:.3f})".format(*estimate["interval"]) if estimate["interval"] else ""

@@ -8,18 +8,18 @@ from collections.abc import Iterator, Sequence
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from oneloop.data.chat import ChatFormat
+from oneloop.data.chat.chat_format import ChatFormat
+from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.engines.engine import Request, Sampling
-from oneloop.engines.torch_engine import TorchEngine
+from oneloop.models.hf.model_spec import read_model_spec
 from oneloop.models.loading import load_network
-from oneloop.models.model_spec import read_model_spec
+from oneloop.records.thinking import answer_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 from oneloop.settings.schema import Config, ModelConfig, ObjectiveConfig, TaskConfig, TrainConfig
 from oneloop.tasks.goals.providers import Ask, Decoding
 from oneloop.tasks.goals.settings import LocalChatConfig, LocalEmbeddingConfig
-from oneloop.tasks.llm_client import Reply, Usage
-from oneloop.thinking import answer_of
+from oneloop.tasks.llm_client import ServerReply, Usage
 
 DECODED_AT_ONCE = 256
 VERDICT_LEAD = "Answer: "
@@ -41,7 +41,7 @@ class LocalChat:
         self._held = contextlib.ExitStack()
         self._held.enter_context(self.network.gathered())
 
-    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[Reply]:
+    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
         requests = [Request(self._encode(ask, self._ids(ask.lead), decoding.max_tokens), ask.seed) for ask in asks]
         stops = self.format.stop_ids, tuple(self.format.config.stop)
         sampling = Sampling(decoding.max_tokens, decoding.temperature, *stops, decoding.top_p, decoding.top_k)
@@ -53,7 +53,9 @@ class LocalChat:
         ]
         special = self.format.control.pattern_of(self.format.control.special)  # a server's reply has none either
         answers = (special.sub("", answer_of(text)).strip() for text in texts)
-        return [Reply(answer, completion.truncated) for answer, completion in zip(answers, completions, strict=True)]
+        return [
+            ServerReply(answer, completion.truncated) for answer, completion in zip(answers, completions, strict=True)
+        ]
 
     @torch.no_grad()
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.tasks.goals.arms import Item
 from oneloop.tasks.goals.prompts import words
 from oneloop.tasks.goals.rendering import goals_in

@@ -12,8 +12,8 @@ from tqdm import tqdm
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import lock
-from oneloop.runtime.json_text import to_json
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.logs.json_text import to_json
+from oneloop.runtime.ranks import derive_seed
 from oneloop.tasks.goals import prompts, shards
 from oneloop.tasks.goals.connect import identity, open_chat, open_embedder
 from oneloop.tasks.goals.context_table import check_may_write

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from oneloop.records import Message
-from oneloop.tasks.llm_client import LlmClient, Reply, ServerConfig, ServerError, Usage
-from oneloop.thinking import answer_of
+from oneloop.records.thinking import answer_of
+from oneloop.tasks.llm_client import LlmClient, ServerConfig, ServerError, ServerReply, Usage
 
 VERDICT_TOKENS = 10
 _VERDICT = re.compile(r"(?<!\d)[1-4](?!\d)")
@@ -32,7 +32,7 @@ class Decoding(NamedTuple):
 class Chat(Protocol):
     usage: Usage
 
-    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[Reply]:
+    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
         """The replies, in order, without their reasoning."""
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:
@@ -52,7 +52,7 @@ class ServerChat:
         self.client = LlmClient(config, key)
         self.usage = self.client.usage
 
-    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[Reply]:
+    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
         fields: dict[str, Any] = decoding._asdict()
         if top_k := fields.pop("top_k"):
             fields["extra_body"] = {"top_k": top_k}
@@ -66,7 +66,7 @@ class ServerChat:
                     text, truncated = future.result()
                 except ServerError as error:
                     raise type(error)(f"{ask.origin}: {error}") from None
-                replies.append(Reply(answer_of(text).strip(), truncated))
+                replies.append(ServerReply(answer_of(text).strip(), truncated))
         return replies
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from oneloop.data.files import DataSource
+from oneloop.data.files.sources import DataSource
 from oneloop.settings import environment, paths
 from oneloop.settings.fields import Count, Factor, Section, Share, Shorthand, Text
 from oneloop.settings.load import merge, parse_overrides, read_settings
@@ -15,7 +15,7 @@ from oneloop.settings.validate import validate
 from oneloop.tasks.llm_client import ServerConfig
 
 Arm = Literal["base", "base_again", "context", "placebo", "focus", "distilled", "distilled_context"]
-Pair = Annotated[list[Arm], Field(min_length=2, max_length=2)]
+ArmPair = Annotated[list[Arm], Field(min_length=2, max_length=2)]
 USUAL_PAIRS: list[list[Arm]] = [
     ["distilled", "base"],
     ["context", "base"],
@@ -166,7 +166,7 @@ class JudgeConfig(Section):
     """Where the start model answers. Unset: the run's `model.path`, in this process."""
     distilled: ChatConfig | None = None
     """Where the trained model answers. Unset: the run's `final/`, in this process."""
-    pairs: Annotated[list[Pair], Field(min_length=1)] = USUAL_PAIRS
+    pairs: Annotated[list[ArmPair], Field(min_length=1)] = USUAL_PAIRS
     """The arms to compare. A win rate is that of the first."""
     items: PositiveInt = 300
     """Most turns to judge, the same for every pair."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.json_text import plain_data
+from oneloop.runtime.logs.json_text import plain_data
 from oneloop.settings.load import flatten
 from oneloop.tasks.goals.context_table import check_may_write, write_table
 from oneloop.tasks.goals.conversations import Conversation, some
@@ -15,7 +15,7 @@ from oneloop.tasks.goals.settings import GoalsConfig
 from oneloop.tasks.goals.split import prepared
 
 JOURNAL = "contexts.jsonl"  # a record of settings from each start, and one for each finished conversation
-Settings = dict[str, Any]
+ShardSettings = dict[str, Any]
 
 
 def shard_folder(config: GoalsConfig) -> Path:
@@ -23,13 +23,13 @@ def shard_folder(config: GoalsConfig) -> Path:
 
 
 def finished(
-    config: GoalsConfig, conversations: Sequence[Conversation], settings: Settings | None = None
-) -> tuple[dict[str, Record], Settings]:
+    config: GoalsConfig, conversations: Sequence[Conversation], settings: ShardSettings | None = None
+) -> tuple[dict[str, Record], ShardSettings]:
     """The records of all shards by id, and the settings that they share. So the number of shards may change."""
     by_id = {conversation.id: conversation for conversation in conversations}
     records: dict[str, Record] = {}
     for path in sorted(config.folder.glob(f"shards/*/{JOURNAL}")):
-        stored: Settings = {}
+        stored: ShardSettings = {}
         for record in read_journal(path):
             if "settings" in record:
                 stored = record["settings"]
@@ -53,14 +53,16 @@ def merge(config: GoalsConfig) -> None:
         )
 
 
-def publish(config: GoalsConfig, records: dict[str, Record], settings: Settings) -> None:
+def publish(config: GoalsConfig, records: dict[str, Record], settings: ShardSettings) -> None:
     contexts = {name: record["contexts"] for name, record in records.items()}
     write_table(config.table_file, contexts, {name: record["hashes"] for name, record in records.items()}, settings)
     turns = sum(map(len, contexts.values()))
     ranks.print0(f"{config.table_file}: contexts for {turns:,} turns of {len(contexts):,} conversations")
 
 
-def _check(path: Path, record: Record, conversation: Conversation, stored: Settings, settings: Settings) -> None:
+def _check(
+    path: Path, record: Record, conversation: Conversation, stored: ShardSettings, settings: ShardSettings
+) -> None:
     way_out = f"Choose another output_dir, or remove {path.parents[1]} to start over."
     then, now = flatten(plain_data(stored)), flatten(plain_data(settings))  # An earlier release saved secrets.
     if then != now:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from oneloop.data.files import DataSource
+from oneloop.data.files.sources import DataSource
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Prompt
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.paths import InputFile
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig

@@ -14,12 +14,12 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, field_validator
 
 from oneloop.data.eval_sets import one_or_named
-from oneloop.data.final_answer import within_answer_tags
+from oneloop.data.rewards.final_answer import within_answer_tags
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Prompt, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, nearest
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.code.isolation import PATIENCE, SandboxError

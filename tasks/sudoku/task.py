@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from oneloop.data.set_reward import SetReward
+from oneloop.data.files.text_lines import read_lines
+from oneloop.data.rewards.set_reward import SetReward
 from oneloop.data.task import Split, Task
-from oneloop.data.text_lines import read_lines
 from oneloop.records import Example, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.seeds import derive_seed
+from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.paths import InputFile
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.sudoku import rules

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from oneloop.models.scratch import byte_tokenizer
+from oneloop.models.hf.scratch import byte_tokenizer
 from tests.support import plain
 from tests.support.models import write_model
 

@@ -3,7 +3,7 @@
 import json
 
 from oneloop import Example, UserError
-from oneloop.data.tool_calls import Call, CallReader, result_message
+from oneloop.data.chat.tool_calls import CallReader, ToolCall, result_message
 from tests.support.templates import ASK, chat_for, own_renderings, tokenizer_for
 
 TYPES = {"text": "string", "digits": "string", "count": "integer", "share": "number", "on": "boolean"}
@@ -49,7 +49,9 @@ def outcome(chat):
     for arguments in [[ARGUMENTS], [{}], *[[{"text": "a"}, {"count": 2}]] * takes_two]:
         for more in ({}, {"reasoning_content": "I might write <tool_call> here."}):
             message, calls = read(reader, reply := calling(*arguments, **more))
-            assert json.dumps(calls, sort_keys=True) == json.dumps([Call("send", a) for a in arguments], sort_keys=True)
+            assert json.dumps(calls, sort_keys=True) == json.dumps(
+                [ToolCall("send", a) for a in arguments], sort_keys=True
+            )
             assert [call["function"] for call in message["tool_calls"]] == [c["function"] for c in reply["tool_calls"]]
             assert message["content"] == "", message
 

@@ -8,7 +8,7 @@ from oneloop.settings import yaml_text
 from oneloop.settings.load import merge
 from oneloop.tasks.goals import command
 from oneloop.tasks.goals.settings import load_settings
-from oneloop.tasks.llm_client import Reply, Usage
+from oneloop.tasks.llm_client import ServerReply, Usage
 from tests.support.ranks import Ranks
 from tests.support.runs import read_jsonl, write_jsonl
 
@@ -55,7 +55,7 @@ class Scripted:
     def write(self, asks, decoding):
         self.prompts += [ask.messages[-1]["content"] for ask in asks]
         self.decodings.add(decoding)
-        return [Reply(self.answer(ask.messages[-1]["content"], ask.seed)) for ask in asks]
+        return [ServerReply(self.answer(ask.messages[-1]["content"], ask.seed)) for ask in asks]
 
     def choose(self, asks):
         return [int(reply.text) if reply.text.isdigit() else None for reply in self.write(asks, None)]

@@ -7,7 +7,7 @@ import pkgutil
 import random
 import signal
 
-from oneloop.runtime import failure
+from oneloop.runtime.faults import failure
 from tests.support.runs import reward
 
 # Four examples, three a step: epochs end inside steps and between them.
@@ -32,12 +32,12 @@ OWNERS = {
     "oneloop.data.scoring": ("checked_scores",),
     "torch.optim:AdamW": ("step",),
     "oneloop.rollout:Rollout": ("sample_and_score",),
-    "oneloop.runtime.logs:Logs": ("metrics",),
+    "oneloop.runtime.logs.logs:Logs": ("metrics",),
     "torch.distributed.checkpoint:FileSystemWriter": ("write_data",),
     "oneloop.runtime.checkpoint": ("_checksums", "load_tensors"),
     "oneloop.runtime.files": ("_flush",),
     "oneloop.runtime.folder:PhaseFolder": ("prune", "mark_finished", "newest_intact"),
-    "oneloop.models.agents": ("write_export",),
+    "oneloop.update.agents": ("write_export",),
 }
 
 

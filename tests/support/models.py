@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from oneloop.models.scratch import byte_tokenizer
+from oneloop.models.hf.scratch import byte_tokenizer
 
 SMALL = {
     "hidden_size": 32,

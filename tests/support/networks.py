@@ -1,8 +1,8 @@
 """The trainer's sharded network, without a run around it. For use inside `in_group`."""
 
+from oneloop.models.hf.model_spec import read_model_spec
 from oneloop.models.loading import load_network
-from oneloop.models.model_spec import read_model_spec
-from oneloop.plan.choosing import plan_memory
+from oneloop.plan.memory.choosing import plan_memory
 from oneloop.plan.prepare import prepare_phase
 from oneloop.settings.load import load_run
 

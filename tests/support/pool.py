@@ -11,7 +11,7 @@ from pathlib import Path
 
 from oneloop import check_gradient, evaluate, train
 from oneloop.runtime import ranks, redaction
-from oneloop.runtime.failure import run_ranks
+from oneloop.runtime.faults.failure import run_ranks
 from oneloop.settings import plugins
 from tests.support.ranks import CONTEXT, ROOT, TIME_LIMIT, Outcome, Ranks
 

@@ -25,7 +25,9 @@ for table in (plugins.TASKS, plugins.OBJECTIVES):
     for name in table:
         plugins.load("", name, table).Config.model_rebuild()
 # Importing vLLM's CUDA build may start CUDA, which no fork could then use. The GPU suite does not need vLLM.
-if importlib.util.find_spec("vllm") and not on_gpu.IS_GPU_SUITE:  # one test of tests/vllm does without, under torchrun
+if (
+    importlib.util.find_spec("vllm") and not on_gpu.IS_GPU_SUITE
+):  # one test of tests/engines/vllm does without, under torchrun
     os.environ |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
     for name in ("entrypoints.llm", "v1.worker.cpu_worker", "model_executor.models.qwen3"):
         importlib.import_module(f"vllm.{name}")

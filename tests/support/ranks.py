@@ -113,7 +113,7 @@ def run_from(tree, script, *arguments):
 
 
 def _in_group(function, arguments):
-    from oneloop.runtime.failure import run_ranks
+    from oneloop.runtime.faults.failure import run_ranks
 
     run_ranks(lambda: function(*arguments) or 0)
 

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from oneloop import train
-from oneloop.models.optimizer import Optimizer
 from oneloop.runtime import ranks
 from oneloop.settings import yaml_text
 from oneloop.settings.load import merge
+from oneloop.update.optimizer import Optimizer
 from tests.support import on_gpu
 from tests.support.pool import in_pool
 from tests.support.ranks import Ranks

@@ -6,9 +6,9 @@ import re
 from importlib.metadata import distribution
 
 from oneloop import Example, TaskConfig, UserError
-from oneloop.data.chat import ChatFormat
-from oneloop.models.scratch import byte_tokenizer
-from oneloop.thinking import answer_of
+from oneloop.data.chat.chat_format import ChatFormat
+from oneloop.models.hf.scratch import byte_tokenizer
+from oneloop.records.thinking import answer_of
 
 FOLDER = distribution("trl").locate_file("trl/chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

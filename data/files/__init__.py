@@ -1,0 +1,1 @@
+"""Readers of users' data files: JSON, CSV, Parquet and hub data sets."""

@@ -1,0 +1,1 @@
+"""Reward functions: how they are loaded and called, the built-in ones, and reward models."""

@@ -1,0 +1,1 @@
+"""vLLM inside the trainer's process, and the sync of weights to it."""

@@ -1,0 +1,1 @@
+"""Evaluation on held-out examples, during training and in evaluate.py."""

@@ -1,0 +1,1 @@
+"""Distillation from another model, or from the student itself with more context."""

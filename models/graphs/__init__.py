@@ -1,0 +1,1 @@
+"""Compiled layers, and passes that are replayed as CUDA graphs."""

@@ -1,0 +1,1 @@
+"""The forward pass over packed rows, in which a shared prompt is computed once."""

@@ -1,0 +1,1 @@
+"""Vision-language models: their processors, vision towers and image tokens."""

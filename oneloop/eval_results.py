@@ -1,1 +1,0 @@
-../eval_results.py

@@ -1,1 +1,0 @@
-../held_out.py

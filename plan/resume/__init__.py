@@ -1,0 +1,1 @@
+"""Whether and how a run continues from what its folder already holds."""

@@ -1,0 +1,184 @@
+"""What an update trains on. An objective turns samples into rows, and the forward pass turns rows into `Tokens`."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oneloop.records.samples import Pair, Sample, TrainerState, id_list
+
+if TYPE_CHECKING:  # A sweep's `status` imports this module, and does without torch.
+    from torch import Tensor
+
+PerToken = float | Sequence[float]  # one number for all of a completion's tokens, or one for each. Arrays will do.
+Ids = Pair | list[Pair]  # A row's token ids. An episode has a pair of prompt and completion for each turn.
+TERMS = ("policy", "cross_entropy", "distill", "entropy")
+# These fields of `Tokens` cost a pass or memory, so the loop computes them only for a loss that needs them.
+ON_REQUEST = ("reference_logp", "teacher_logp", "divergence", "untempered_logp")
+
+
+def pairs_of(ids: Ids) -> list[Pair]:
+    """Return a row's ids as a list with one pair of prompt and completion for each turn."""
+    return ids if isinstance(ids, list) else [ids]
+
+
+def is_nonzero(value: Any) -> bool:
+    """Whether a number, or any of a sequence of per-token numbers, is other than 0."""
+    return any(value) if _is_per_token(value) else bool(value)
+
+
+def _is_per_token(value: Any) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+@dataclass(slots=True)
+class Term:
+    """A row's part in one loss term, which is  sum(weight * token loss) / (sum of `count` over the whole step)."""
+
+    weight: PerToken
+    count: float
+
+    @property
+    def active(self) -> bool:
+        """Whether any token has a weight other than 0."""
+        return is_nonzero(self.weight)
+
+    def scaled(self, factor: float) -> "Term":
+        """Return the term with its weights multiplied by `factor`, and the same count."""
+        weight: Any = self.weight
+        return Term([factor * value for value in weight] if _is_per_token(weight) else factor * weight, self.count)
+
+
+class Context(NamedTuple):
+    """Extra text for a teacher's prompt: `template`, with `text` in place of `{context}`.
+
+    The text loses its end if the prompt would be too long. Without text, the teacher gets the student's prompt.
+    """
+
+    text: str = ""
+    template: str = "{context}"
+    kinds: tuple[str, ...] = ()
+
+
+class TeacherInput(NamedTuple):
+    """The token ids that a teacher reads for one row."""
+
+    ids: Ids
+    was_cut: bool  # whether the context lost its end
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """One sample with its weights in the loss terms. A term that is None neither trains nor counts."""
+
+    sample: Sample
+    policy: Term | None = None  # weighs the policy-gradient loss of `advantage`
+    cross_entropy: Term | None = None
+    distill: Term | None = None  # weighs the divergence from the teacher, who also sees `context`
+    advantage: PerToken | None = None
+    context: Context | None = None
+    route: str | None = None
+    teacher_input: TeacherInput | None = None  # The loop builds it from `context`.
+    entropy: Term | None = field(default=None, kw_only=True)  # The loop adds it for `entropy_bonus`.
+
+    @property
+    def ids(self) -> Ids:
+        """The token ids that the forward pass takes."""
+        if self.sample.turns:
+            return [turn.stored.pair for turn in self.sample.turns]
+        prompt_ids, completion_ids = self.sample.stored.pair
+        if hasattr(prompt_ids, "tolist"):  # An objective has made a row of one turn, whose prompt is an array.
+            prompt_ids = id_list(prompt_ids.tolist())
+        return prompt_ids, completion_ids
+
+    @property
+    def active(self) -> bool:
+        """Whether the row has a weight in any term. Other rows count in the denominators, and are not forwarded."""
+        terms = (self.policy, self.cross_entropy, self.distill, self.entropy)
+        return self.sample.weight != 0 and any(term and term.active for term in terms)
+
+    def trains(self, term_name: str) -> bool:
+        """Whether the row has a weight in the loss term of this name."""
+        if term_name == "distill":
+            return self.is_distilled
+        term = getattr(self, term_name)
+        return term is not None and term.active
+
+    @property
+    def is_distilled(self) -> bool:
+        """Whether the row has a weight in the distillation term, and tokens that line up with the teacher's."""
+        return self.distill is not None and self.distill.active and len(self.sample.for_teacher.ends) > 0
+
+    def needs_teacher(self, requested_inputs: Collection[str]) -> bool:
+        """Whether the teacher must run on this row, because it is distilled or the loss asks for a teacher's input."""
+        if "teacher_logp" in requested_inputs or "divergence" in requested_inputs:
+            return self.active and len(self.sample.for_teacher.ends) > 0
+        return self.is_distilled
+
+
+class Spans(NamedTuple):
+    """The student's or the teacher's distributions over a chunk of tokens, with the spans that are distilled.
+
+    Shapes: C tokens, V vocabulary, S spans. `first_S` and `last_S` are each span's first and last token.
+    """
+
+    logp_CV: "Tensor"
+    ids_C: "Tensor"
+    first_S: "Tensor"
+    last_S: "Tensor"
+
+
+class ExpertUse(NamedTuple):
+    """How much the routers use each of a model's E experts, summed over tokens and layers."""
+
+    probability_E: "Tensor"  # in this micro-batch, with gradient
+    chosen_E: "Tensor"  # in the whole optimizer step
+    top_k: int
+
+
+@dataclass(slots=True)
+class Tokens:
+    """What `token_losses` sees of a micro-batch: one entry for each completion token of its rows, end to end.
+
+    The fields in `ON_REQUEST` are None unless a row or the objective needs them.
+    """
+
+    rows: Sequence[Row]
+    row: "Tensor"  # each token's index in `rows`
+    logp: "Tensor"  # at the sampling temperature. This field and the next three have a gradient.
+    entropy: "Tensor"
+    untempered_logp: "Tensor | None"
+    divergence: "Tensor | None"  # from the teacher. It is 0 in a row that the teacher did not read.
+    old_logp: "Tensor"  # under the weights that sampled
+    sampler_logp: "Tensor"  # as the engine reported it. For text that the student did not write, it is `old_logp`.
+    reference_logp: "Tensor | None"  # under the weights that the phase started from
+    teacher_logp: "Tensor | None"
+    sampled: "Tensor"  # whether the student wrote the token
+    advantage: "Tensor"  # None if a row with a policy term has no advantage
+    weights: dict[str, "Tensor"]  # by term. The loop multiplies the losses by them.
+    add_mean: Callable[[str, "Tensor", "Tensor | None"], None]
+    experts: ExpertUse | None = None  # set if the routers have a balancing loss
+
+    @property
+    def trainer_state(self) -> TrainerState:
+        """How far training is, for a loss that follows a schedule."""
+        return self.rows[0].sample.trainer_state
+
+    def log_metric(self, name: str, values: Any, where: "Tensor | None" = None) -> None:
+        """Log `policy/NAME`: a number, or the mean of `values` over the step's tokens at which `where` is true."""
+        if not hasattr(values, "detach"):
+            values = self.logp.new_full(self.row.shape, values)
+        self.add_mean(f"policy/{name}", values, None if where is None else where.bool())
+
+    def row_sum(self, values: "Tensor") -> "Tensor":
+        """Return, for each token, the sum of `values` over the token's row."""
+        if not values.is_floating_point():
+            values = values.float()
+        return values.new_zeros(len(self.rows)).index_add(0, self.row, values)[self.row]
+
+    def row_mean(self, values: "Tensor") -> "Tensor":
+        """Return, for each token, the mean of `values` over the token's row."""
+        return self.row_sum(values) / self.row_sum(values.new_ones(len(values)))
+
+    def by_row(self, values: "Tensor") -> tuple["Tensor", ...]:
+        """Split per-token values into one tensor for each row."""
+        return values.split([row.sample.length for row in self.rows])

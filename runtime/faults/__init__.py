@@ -1,0 +1,1 @@
+"""What happens when something fails: emergency checkpoints, and time limits on users' code."""

@@ -1,0 +1,1 @@
+"""Metrics, TensorBoard, Weights & Biases, files of samples and health warnings."""
