@@ -1,1 +1,1 @@
-"""The typed schema, and reading YAML into it."""
+"""The config: its typed schema, and the code that reads YAML files and command-line overrides into it."""

@@ -1,4 +1,9 @@
-"""Merge `extends`, the file, the phase and the command line, later over earlier."""
+"""Loads a run's config from a YAML file and command-line overrides.
+
+A run is one or more training phases, each with a complete `Config`. A phase's settings are merged from four sources,
+of which later ones win: the file named by `extends`, the file itself, the phase's entry in `phases`, and the command
+line.
+"""
 
 import argparse
 import re
@@ -12,33 +17,39 @@ from oneloop.settings import environment, paths, secrets, yaml_text
 from oneloop.settings.schema import Config
 from oneloop.settings.validate import PLUGGED, build_config, section_name, section_schema
 
-Settings = dict[str, Any]
+Settings = dict[str, Any]  # nested, as in a YAML file, and not yet validated
 PHASE_NAME = re.compile(r"\w[\w-]*")
 RESERVED_NAMES = ("final", "best", "checkpoints", "rollouts", "tensorboard")
 
 
 class ArgumentParser(argparse.ArgumentParser):
+    """An argument parser whose error messages contain no secrets."""
+
     def error(self, message: str) -> NoReturn:
-        """It repeats the arguments that it does not know, and one may be a secret."""
+        """Print the error and exit. argparse repeats the arguments that it does not know, and one may be a secret."""
         super().error(secrets.without_secrets(message))
 
 
 @dataclass
 class Run:
-    """The phases that will run, in order. Each is complete, and names its own folder."""
+    """A loaded config: the training phases that will run, in order. Each has a full `Config` and its own folder."""
 
     folder: Path
     phases: list[Config]
-    has_phases: bool
-    config_file: Path | None = field(default=None, compare=False)  # that it was read from
+    has_phases: bool  # false if the config has no `phases` key. The one phase then writes to `folder` itself.
+    config_file: Path | None = field(default=None, compare=False)  # the file that the run was loaded from
 
     def resolved(self) -> Settings:
-        """Settings that reproduce the run, given its secrets. Sections that all phases agree on stand at the top."""
+        """Return complete settings that reproduce the run, with `${env:NAME}` in place of any secret.
+
+        Sections that all phases agree on stand at the top level, and the others in each phase.
+        """
         dumps = [phase.as_written() for phase in self.phases]
         if not self.has_phases:
             return dumps[0]
         names = [dump.pop("phase") for dump in dumps]
-        folder, start_model = dumps[0]["output_dir"].removesuffix(f"/{names[0]}"), dumps[0]["model"]["path"]
+        folder = dumps[0]["output_dir"].removesuffix(f"/{names[0]}")
+        start_model = dumps[0]["model"]["path"]
         for dump in dumps:
             del dump["output_dir"], dump["model"]["path"]
         common = {key: value for key, value in dumps[0].items() if all(dump[key] == value for dump in dumps)}
@@ -51,62 +62,65 @@ class Run:
 
 
 def load_run(path: str | Path, overrides: Sequence[str] = (), only_one_phase: bool = False) -> Run:
-    """With `only_one_phase`, that is the `start_phase` of the overrides, else the last, on `model.path` itself."""
-    if not Path(path).exists() and Path(path).parts[:1] == ("configs",) and (paths.ROOT / path).exists():
-        path = paths.ROOT / path  # a recipe that ships, named from outside the checkout
-    settings, changes, folder = read_settings(Path(path)), parse_overrides(overrides), f"runs/{Path(path).stem}"
-    run = resolve(settings, changes, folder)
+    """Read a YAML config, apply `dotted.key=value` overrides, and return the validated run.
+
+    With `only_one_phase`, the run keeps only the phase that the overrides name as `start_phase`, or else its last
+    phase. That phase then starts from `model.path` itself.
+    """
+    path = Path(path)
+    if not path.exists() and path.parts[:1] == ("configs",) and (paths.ROOT / path).exists():
+        path = paths.ROOT / path  # This is one of oneloop's own recipes, named from outside the checkout.
+    settings = read_settings(path)
+    override_settings = parse_overrides(overrides)
+    default_folder = f"runs/{path.stem}"
+    run = resolve(settings, override_settings, default_folder)
     if only_one_phase:
-        run = resolve(settings, {"start_phase": run.phases[-1].phase} | changes, folder)
+        run = resolve(settings, {"start_phase": run.phases[-1].phase} | override_settings, default_folder)
         del run.phases[1:]
-    run.config_file = Path(path)
+    run.config_file = path
     return run
 
 
 def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run:
-    """`overrides` are nested settings with the rank of the command line."""
-    settings, overrides = {"output_dir": default_folder} | settings, dict(overrides)
+    """Merge and validate the settings of each phase, and return the run.
+
+    `overrides` are nested settings that win over all others, as the command line's do. `default_folder` is the
+    `output_dir` if none is set.
+    """
+    settings = {"output_dir": default_folder} | settings
+    overrides = dict(overrides)
     secrets.register_secrets(settings)
     secrets.register_secrets(overrides)
-    start = environment.expand(overrides.pop("start_phase", settings.pop("start_phase", None)), ("start_phase",))
+    start_phase = settings.pop("start_phase", None)
+    start_phase = environment.expand(overrides.pop("start_phase", start_phase), ("start_phase",))
     phases = settings.pop("phases", None) or []
-    per_phase = overrides.pop("phases", {})
-    if not isinstance(per_phase, dict):
-        phases, per_phase = per_phase or [], {}
-    names = _phase_names(phases)
-    for key, name in [*(("phases", name) for name in per_phase), *([("start_phase", start)] if start else [])]:
-        if name not in names:
-            raise UserError(f"{key}: there is no phase '{name}'. {nearest(str(name), names)}")
+    overrides_by_phase = overrides.pop("phases", {})
+    if not isinstance(overrides_by_phase, dict):  # `phases=[...]` replaces the whole list.
+        phases = overrides_by_phase or []
+        overrides_by_phase = {}
+    names = _checked_phase_names(phases)
+    for name in overrides_by_phase:
+        _check_phase_exists("phases", name, names)
+    if start_phase:
+        _check_phase_exists("start_phase", start_phase, names)
+
     if not phases:
-        config = build_config(_despite_a_deleted_start(merge(settings, overrides), ""))
+        config = build_config(_allow_deleted_start_model(merge(settings, overrides), first_phase=""))
         config.output_dir = paths.absolute(config.output_dir)
         return Run(Path(config.output_dir), [config], has_phases=False)
 
-    own = {name: {k: v for k, v in phase.items() if k != "name"} for name, phase in zip(names, phases, strict=True)}
-    merged = {name: merge(settings, phase) for name, phase in own.items()}
-    configs: list[Config] = []
-    for name in names[names.index(start) if start else 0 :]:
-        if not isinstance(special := per_phase.get(name, {}), dict):
-            raise UserError(f"phases.{name}: give phases.{name}.KEY=VALUE.")
-        _check_phase_keys(name, merge(own[name], special), is_first=not configs)
-        phase = merge(merge(merged[name], _applicable(overrides, name, merged)), special)
-        try:
-            config = build_config(_despite_a_deleted_start(phase, start or names[0]) | {"phase": name})
-        except UserError as error:
-            raise UserError(f"in phase {name}: {error}") from None
-        config.output_dir = str(Path(paths.absolute(config.output_dir), name))
-        if configs:
-            configs[-1].checkpoint.save_final = True
-            config.model.path = str(Path(configs[-1].output_dir, "final"))
-            config._references.pop(("model", "path"), None)
-            if ("output_dir",) in config._references:
-                config._references["model", "path"] = config._references["output_dir",]
-        configs.append(config)
+    entries: dict[str, Settings] = {}
+    for name, phase in zip(names, phases, strict=True):
+        entries[name] = {key: value for key, value in phase.items() if key != "name"}
+    configs = _phase_configs(settings, entries, overrides, overrides_by_phase, first_phase=start_phase or names[0])
     return Run(Path(configs[0].output_dir).parent, configs, has_phases=True)
 
 
 def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
-    """A file's settings over those of the file that it extends."""
+    """Read a YAML config, and merge its settings over those of the file that it `extends`.
+
+    `children` are the files that extend this one and are being read. They serve to detect a cycle.
+    """
     if path.resolve() in children:
         raise UserError(f"extends: {path} extends itself.")
     settings = yaml_text.read(path)
@@ -114,22 +128,17 @@ def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
     parent = environment.expand(settings.pop("extends", None), ("extends",))
     if parent is None:
         return settings
-    found = paths.find(parent) if isinstance(parent, str) else None
-    if found is None:
+    parent_path = paths.find(parent) if isinstance(parent, str) else None
+    if parent_path is None:
         raise UserError(f"extends: '{parent}' is not in the working directory or beside {path}.")
-    inherited = read_settings(Path(found), (*children, path.resolve()))
-    if isinstance(changes := settings.get("phases"), dict):  # by name: change some of the inherited phases
-        phases = inherited.get("phases") or []
-        names = _phase_names(phases)
-        for name, change in changes.items():
-            if name not in names or not isinstance(change, dict):
-                raise UserError(f"phases.{name}: must hold settings of an inherited phase. {nearest(name, names)}")
-        settings["phases"] = [merge(phase, changes.get(phase["name"], {})) for phase in phases]
+    inherited = read_settings(Path(parent_path), (*children, path.resolve()))
+    if isinstance(settings.get("phases"), dict):  # A mapping changes some of the inherited phases, by name.
+        settings["phases"] = _with_changed_phases(inherited.get("phases") or [], settings["phases"])
     return merge(inherited, settings)
 
 
 def parse_overrides(overrides: Sequence[str]) -> Settings:
-    """`dotted.key=value` arguments as nested settings. Values are YAML."""
+    """Turn `dotted.key=value` arguments into nested settings. Each value is read as YAML."""
     settings: Settings = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -149,29 +158,111 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
 
 
 def flatten(settings: Settings, prefix: str = "") -> Settings:
-    """Nested settings by dotted key."""
+    """Return nested settings as one dict with dotted keys. Lists and empty dicts stay as values."""
     flat: Settings = {}
     for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
 def merge(earlier: Settings, later: Settings) -> Settings:
-    """Key by key. A new task or objective name starts its section afresh; `steps` and `epochs` displace each other."""
+    """Merge two sets of nested settings key by key, so that `later` wins.
+
+    If `later` names another task or objective, the earlier keys of that section are dropped. If it sets `train.steps`
+    or `train.epochs`, the earlier values of both are dropped.
+    """
     earlier = dict(earlier)
     for section in PLUGGED:
-        old, new = earlier.get(section), later.get(section)
-        if isinstance(old, dict) and isinstance(new, dict) and section_name(section, old):
-            if "name" in new and section_name(section, new) != section_name(section, old):
-                del earlier[section]
-    old, new = earlier.get("train"), later.get("train")
-    if isinstance(old, dict) and isinstance(new, dict) and (new.get("steps") or new.get("epochs")):
-        earlier["train"] = {key: value for key, value in old.items() if key not in ("steps", "epochs")}
+        if _names_another_plugin(section, earlier.get(section), later.get(section)):
+            del earlier[section]
+    old_train = earlier.get("train")
+    new_train = later.get("train")
+    if isinstance(old_train, dict) and isinstance(new_train, dict):
+        if new_train.get("steps") or new_train.get("epochs"):
+            earlier["train"] = {key: value for key, value in old_train.items() if key not in ("steps", "epochs")}
     return _overlay(earlier, later)
 
 
-def _despite_a_deleted_start(settings: Settings, first_phase: str) -> Settings:
-    """`model.path` need not exist once the first phase has saved. See plan/resume/start.py."""
+def _names_another_plugin(section: str, old: Any, new: Any) -> bool:
+    """Whether the new settings of the `task` or `objective` section have another `name` than the old ones."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return False
+    old_name = section_name(section, old)
+    return bool(old_name) and "name" in new and section_name(section, new) != old_name
+
+
+def _overlay(earlier: Any, later: Any) -> Any:
+    """Return `later` merged into `earlier` at every depth. Any value other than a dict replaces the earlier one."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {key: _overlay(earlier.get(key), value) for key, value in later.items()}
+    if isinstance(earlier, list) and isinstance(later, dict) and later:
+        # Numbers as keys change single items of a list, as in task.tools.0.args.token=VALUE.
+        items = {str(number): item for number, item in enumerate(earlier)}
+        if later.keys() <= items.keys():
+            return list(_overlay(items, later).values())
+    return later
+
+
+def _phase_configs(
+    settings: Settings,
+    entries: dict[str, Settings],
+    overrides: Settings,
+    overrides_by_phase: Settings,
+    first_phase: str,
+) -> list[Config]:
+    """Return the validated config of `first_phase` and of each phase after it.
+
+    `settings` are the file's top-level settings, and `entries` holds each phase's entry in `phases`, by name.
+    `overrides` apply to all phases, and `overrides_by_phase` holds those given as `phases.NAME.KEY=VALUE`.
+    """
+    from_file = {name: merge(settings, entry) for name, entry in entries.items()}
+    names = list(entries)
+    configs: list[Config] = []
+    for name in names[names.index(first_phase) :]:
+        phase_overrides = overrides_by_phase.get(name, {})
+        if not isinstance(phase_overrides, dict):
+            raise UserError(f"phases.{name}: give phases.{name}.KEY=VALUE.")
+        _check_phase_keys(name, merge(entries[name], phase_overrides), is_first=not configs)
+        phase = merge(from_file[name], _overrides_that_apply(overrides, name, from_file))
+        phase = merge(phase, phase_overrides)
+        try:
+            config = build_config(_allow_deleted_start_model(phase, first_phase) | {"phase": name})
+        except UserError as error:
+            raise UserError(f"in phase {name}: {error}") from None
+        config.output_dir = str(Path(paths.absolute(config.output_dir), name))
+        if configs:
+            _start_from_previous_phase(config, configs[-1])
+        configs.append(config)
+    return configs
+
+
+def _start_from_previous_phase(config: Config, previous: Config) -> None:
+    """Make a phase start from the `final/` of the phase before it, and make that phase write its `final/`."""
+    previous.checkpoint.save_final = True
+    config.model.path = str(Path(previous.output_dir, "final"))
+    # The model's path now lies in `output_dir`, so it is saved with any `${env:NAME}` of that key, and not its own.
+    config._references.pop(("model", "path"), None)
+    if ("output_dir",) in config._references:
+        config._references[("model", "path")] = config._references[("output_dir",)]
+
+
+def _with_changed_phases(phases: Any, changes_by_name: Settings) -> list[Settings]:
+    """Return an inherited list of phases with each one's changes merged in."""
+    names = _checked_phase_names(phases)
+    for name, changes in changes_by_name.items():
+        if name not in names or not isinstance(changes, dict):
+            raise UserError(f"phases.{name}: must hold settings of an inherited phase. {nearest(name, names)}")
+    return [merge(phase, changes_by_name.get(phase["name"], {})) for phase in phases]
+
+
+def _allow_deleted_start_model(settings: Settings, first_phase: str) -> Settings:
+    """Return settings in which a missing `model.path` passes validation, if the first phase has saved a model.
+
+    The run then resumes from its own files. See plan/resume/start.py.
+    """
     model = settings.get("model")
     if not (isinstance(model, dict) and isinstance(model.get("path"), str)):
         return settings
@@ -179,21 +270,12 @@ def _despite_a_deleted_start(settings: Settings, first_phase: str) -> Settings:
     folder = Path(paths.absolute(output_dir), first_phase)
     has_saved = any(folder.glob("checkpoints/step-*")) or any(folder.glob("final"))
     if has_saved and not paths.find(environment.expand(model["path"], ("model", "path"))):
-        return settings | {"model": model | {"path": paths.Gone(model["path"])}}
+        return settings | {"model": model | {"path": paths.DeletedModelPath(model["path"])}}
     return settings
 
 
-def _overlay(earlier: Any, later: Any) -> Any:
-    if isinstance(earlier, dict) and isinstance(later, dict):
-        return earlier | {key: _overlay(earlier.get(key), value) for key, value in later.items()}
-    if isinstance(earlier, list) and isinstance(later, dict) and later:  # as in task.tools.0.args.token=VALUE
-        items = {str(number): item for number, item in enumerate(earlier)}
-        if later.keys() <= items.keys():
-            return list(_overlay(items, later).values())
-    return later
-
-
-def _phase_names(phases: Any) -> list[str]:
+def _checked_phase_names(phases: Any) -> list[str]:
+    """Return the names in a config's list of phases. Raise a UserError unless each is valid and unique."""
     if not isinstance(phases, list) or not all(isinstance(phase, dict) for phase in phases):
         raise UserError("phases: must be a list of settings, each with a name.")
     names = [phase.get("name") for phase in phases]
@@ -207,7 +289,14 @@ def _phase_names(phases: Any) -> list[str]:
     return [str(name) for name in names]
 
 
+def _check_phase_exists(key: str, name: Any, names: list[str]) -> None:
+    """Raise a UserError if the config key `key` names a phase that the run does not have."""
+    if name not in names:
+        raise UserError(f"{key}: there is no phase '{name}'. {nearest(str(name), names)}")
+
+
 def _check_phase_keys(name: str, phase: Settings, is_first: bool) -> None:
+    """Raise a UserError if a phase sets its own `output_dir`, or if a later phase sets its own `model.path`."""
     if "output_dir" in phase:
         raise UserError(f"phases.{name}.output_dir: a phase's folder is always output_dir/{name}.")
     if not is_first and "model.path" in flatten(phase):
@@ -216,16 +305,23 @@ def _check_phase_keys(name: str, phase: Settings, is_first: bool) -> None:
         )
 
 
-def _applicable(overrides: Settings, name: str, phases: dict[str, Settings]) -> Settings:
-    """`objective.kl_beta=0.01` passes over an SFT phase, provided that some other phase has that key."""
+def _overrides_that_apply(overrides: Settings, phase_name: str, phases: dict[str, Settings]) -> Settings:
+    """Return the overrides for one phase, without the keys that only other phases' tasks or objectives have.
+
+    So `objective.kl_beta=0.01` skips an SFT phase. A key that no phase has is kept, so that validation reports it.
+    """
     overrides = dict(overrides)
     for section in PLUGGED:
-        keys = overrides.get(section)
-        if isinstance(keys, dict) and "name" not in keys:
-            known = {n: section_schema(section, phase.get(section, {})).model_fields for n, phase in phases.items()}
-            overrides[section] = {
-                key: value
-                for key, value in keys.items()
-                if key in known[name] or not any(key in fields for fields in known.values())
-            }
+        section_overrides = overrides.get(section)
+        if not isinstance(section_overrides, dict) or "name" in section_overrides:
+            continue
+        keys_by_phase = {
+            name: section_schema(section, phase.get(section, {})).model_fields for name, phase in phases.items()
+        }
+        keys_of_any_phase = {key for keys in keys_by_phase.values() for key in keys}
+        overrides[section] = {
+            key: value
+            for key, value in section_overrides.items()
+            if key in keys_by_phase[phase_name] or key not in keys_of_any_phase
+        }
     return overrides

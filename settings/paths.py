@@ -1,4 +1,7 @@
-"""Config values that name files. A relative path is looked up in the working directory, else beside its YAML."""
+"""Finds the files that config values name, and makes their paths absolute.
+
+A relative path is looked up in the working directory first, and then beside the YAML file that holds it.
+"""
 
 import os
 import re
@@ -11,41 +14,56 @@ ROOT = Path(__file__).resolve().parents[1]  # the checkout, or the installed pac
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-class Gone(str):
-    """A start model that is no longer there, for a run that has saved its own copy."""
+class DeletedModelPath(str):
+    """The path of a start model that no longer exists. Validation accepts it, since the run has saved its own copy."""
 
 
 def absolute(path: str | Path) -> str:
-    """Without following links: a hub cache's files are links to blobs that have lost their suffix."""
-    return os.path.abspath(_expanded(path))  # noqa: PTH100
+    """Return the absolute form of a path, with `~` expanded.
+
+    Symbolic links are not followed, because a hub cache's files are links to blobs that have lost their suffix.
+    """
+    return os.path.abspath(_expand_home(path))  # noqa: PTH100
 
 
-def _expanded(path: str | Path) -> str:
-    """As in a shell, `~name` stays as it is if there is no such user. pathlib would raise."""
+def _expand_home(path: str | Path) -> str:
+    """Expand a leading `~`. As in a shell, `~name` stays as it is if there is no such user, where pathlib raises."""
     return os.path.expanduser(path)  # noqa: PTH111
 
 
 def find(name: str, named_by: str | None = None) -> str | None:
-    """The absolute path of `name` if it exists. `named_by` is the YAML string that it was cut from."""
-    beside = getattr(name if named_by is None else named_by, "folder", None)
-    for folder in filter(None, (Path.cwd(), beside)):
-        if name and os.path.exists(path := folder / _expanded(name)):  # noqa: PTH110
+    """Return the absolute path of a file or folder in the working directory or beside the config, or else None.
+
+    A string that was read from YAML knows its file's folder, but a part cut from that string does not. So if `name` is
+    such a part, pass the whole string as `named_by`.
+    """
+    config_folder = getattr(name if named_by is None else named_by, "folder", None)
+    folders = [Path.cwd()]
+    if config_folder:
+        folders.append(config_folder)
+    for folder in folders:
+        path = folder / _expand_home(name)
+        if name and os.path.exists(path):  # noqa: PTH110
             return absolute(path)
     return None
 
 
 def require(name: str, named_by: str | None = None) -> str:
-    if found := find(name, named_by):
-        return found
-    raise ValueError(f"'{name}' is not in the working directory or beside the config")
+    """Return the absolute path of a file or folder as `find` does, but raise a ValueError if there is none."""
+    path = find(name, named_by)
+    if path is None:
+        raise ValueError(f"'{name}' is not in the working directory or beside the config")
+    return path
 
 
 def _input_file(value: Any) -> Any:
+    """Validate the path of a file that must exist, and make it absolute."""
     return require(value) if isinstance(value, str) else value
 
 
 def _model_path(value: Any) -> Any:
-    if isinstance(value, Gone):
+    """Validate a model's name. A local path is made absolute, and a name that may be on the hub need not exist."""
+    if isinstance(value, DeletedModelPath):
         return value
     if isinstance(value, str) and HUB_NAME.fullmatch(value) and not value.endswith((".yaml", ".yml")):
         return find(value) or value
@@ -53,7 +71,7 @@ def _model_path(value: Any) -> Any:
 
 
 def code_reference(value: Any) -> Any:
-    """`file.py:name` gets an absolute path."""
+    """Validate the name of a function or class. `file.py:name` gets an absolute path, and a built-in lower case."""
     if isinstance(value, str) and ".py:" in value:
         file, _, name = value.rpartition(":")
         return f"{require(file, value)}:{name}"
@@ -61,8 +79,10 @@ def code_reference(value: Any) -> Any:
 
 
 def built_in_name(value: Any) -> Any:
-    """`GRPO` is `grpo`. A path of any kind stays as it is."""
-    return value.strip().lower() if isinstance(value, str) and not {".", "/"} & {*value} else value
+    """Return a built-in's name in lower case, so that `GRPO` is `grpo`. A file's or an import path stays as it is."""
+    if isinstance(value, str) and "." not in value and "/" not in value:
+        return value.strip().lower()
+    return value
 
 
 InputFile = Annotated[str, BeforeValidator(_input_file)]

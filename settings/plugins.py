@@ -1,4 +1,4 @@
-"""From a name in the config to the class or function: a built-in, `file.py:name` or `package.module.name`."""
+"""Imports the class or function that a config names: a built-in, `file.py:name` or `package.module.name`."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from oneloop.settings.paths import ROOT
 
 TASKS = {"prompts": "oneloop.data.prompts:PromptsTask"}
 TOOLS: dict[str, str] = {}
-with contextlib.suppress(ImportError, AttributeError):  # tasks/ may be deleted, or emptied
+with contextlib.suppress(ImportError, AttributeError):  # The user may have deleted or emptied tasks/.
     TASKS |= pkgutil.resolve_name("oneloop.tasks:BUILT_IN")
     TOOLS |= pkgutil.resolve_name("oneloop.tasks:TOOLS")
 OBJECTIVES = {
@@ -32,75 +32,97 @@ IMPORT_PATH = re.compile(r"\w+(\.\w+)*[.:]\w+")
 
 
 def load(key: str, reference: str, built_in: Mapping[str, str]) -> Any:
-    """`key` is the config key that holds `reference`, for messages."""
+    """Import and return the class or function that `reference` names. Raise a UserError if that fails.
+
+    `key` is the config key that holds `reference`, for error messages. `built_in` maps short names to import paths.
+    """
     if reference in built_in:
         return pkgutil.resolve_name(built_in[reference])
-    if IMPORT_PATH.fullmatch(reference) and ".py:" not in reference and not reference.endswith(".py"):
-        return _import_path(key, reference)
-    if ".py:" not in reference:
-        is_model = key.startswith("task.rewards.") and "/" in reference and not reference.endswith(".py")
-        other = "a reward model as {model: NAME}" if is_model else "file.py:name"
-        raise UserError(f"{key}: unknown name '{reference}'. {nearest(reference, built_in)} Or give {other}.")
+    if ".py:" in reference:
+        return _load_from_file(key, reference)
+    is_a_python_file = reference.endswith(".py")
+    if IMPORT_PATH.fullmatch(reference) and not is_a_python_file:
+        return _load_from_module(key, reference)
+    looks_like_a_model = key.startswith("task.rewards.") and "/" in reference and not is_a_python_file
+    other_form = "a reward model as {model: NAME}" if looks_like_a_model else "file.py:name"
+    raise UserError(f"{key}: unknown name '{reference}'. {nearest(reference, built_in)} Or give {other_form}.")
+
+
+def blame(error: BaseException, file: str) -> str:
+    """Describe an exception in one line, followed by the last line of the user's `file` that it passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    if not frames:
+        return brief(error)
+    return f"{brief(error)}\n  at {file}:{frames[-1].lineno}: {frames[-1].line}"
+
+
+def file_of(reference: str) -> str:
+    """Return the path of the Python file from which `load` has imported `reference`, or "" if that is unknown."""
+    if ".py:" in reference:
+        return reference.rpartition(":")[0]
+    module_name = reference.replace(":", ".").rpartition(".")[0]
+    return getattr(sys.modules.get(module_name), "__file__", None) or ""
+
+
+def _load_from_file(key: str, reference: str) -> Any:
+    """Return what `file.py:name` names."""
     file, _, name = reference.rpartition(":")
     try:
         module = _import_file(Path(file))
     except Exception as error:
         raise UserError(f"{key}: importing {file} raised {blame(error, file)}") from None
-    return _member(key, module, file, name)
+    return _get_member(key, module, file, name)
 
 
-def _import_path(key: str, reference: str) -> Any:
-    """Of an installed package, or one in the working directory."""
-    path, _, name = reference.replace(":", ".").rpartition(".")
-    if path.partition(".")[0] == "__main__":
+def _load_from_module(key: str, reference: str) -> Any:
+    """Return what `package.module.name` names. The package may be installed, or be in the working directory."""
+    module_name, _, name = reference.replace(":", ".").rpartition(".")
+    if module_name.partition(".")[0] == "__main__":
         raise UserError(
             f"{key}: the ranks cannot import a script or a notebook. Put {name} into a file: file.py:{name}."
         )
     if str(Path.cwd()) not in sys.path:
-        _add_to_path(Path.cwd())
+        _add_to_import_path(Path.cwd())
     try:
-        module = importlib.import_module(path)
+        module = importlib.import_module(module_name)
     except Exception as error:
-        raise UserError(f"{key}: importing {path} raised {blame(error, '')}") from None
-    return _member(key, module, path, name)
+        raise UserError(f"{key}: importing {module_name} raised {blame(error, '')}") from None
+    return _get_member(key, module, module_name, name)
 
 
-def _member(key: str, module: ModuleType, file: str, name: str) -> Any:
+def _get_member(key: str, module: ModuleType, source: str, name: str) -> Any:
+    """Return the module's attribute `name`, or raise a UserError that calls the module `source` and suggests a name."""
     if not hasattr(module, name):
-        public = [item for item, value in vars(module).items() if callable(value) and item[0] != "_"]
-        raise UserError(f"{key}: {file} defines no '{name}'. {nearest(name, public)}")
+        public_names = [member for member, value in vars(module).items() if callable(value) and member[0] != "_"]
+        raise UserError(f"{key}: {source} defines no '{name}'. {nearest(name, public_names)}")
     return getattr(module, name)
-
-
-def blame(error: BaseException, file: str) -> str:
-    """An exception in one line, with the last line of the user's `file` that it passed through."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return brief(error) + (f"\n  at {file}:{frames[-1].lineno}: {frames[-1].line}" if frames else "")
-
-
-def file_of(reference: str) -> str:
-    """The file of something that `load` has loaded, for `blame`."""
-    if ".py:" in reference:
-        return reference.rpartition(":")[0]
-    return getattr(sys.modules.get(reference.replace(":", ".").rpartition(".")[0]), "__file__", None) or ""
 
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
+    """Import a user's Python file under a unique module name. Each file is imported only once."""
     name = f"oneloop_user_{len(sys.modules)}_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _add_to_path(path.parent)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    _add_to_import_path(path.parent)
     spec.loader.exec_module(module)
     return module
 
 
-def _add_to_path(folder: Path) -> None:
-    """A user's file finds its neighbours. They shadow no library, and the checkout's own `tasks/` shadows none."""
+def _add_to_import_path(folder: Path) -> None:
+    """Add a folder to `sys.path`, so that a user's file can import the files beside it.
+
+    The folder comes after the libraries, so that its files shadow none of them. The checkout comes last, so that its
+    own folders, such as `tasks/`, do not shadow the user's.
+    """
     sys.path.append(str(folder))
-    others = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
-    sys.path.sort(key=lambda entry: entry not in others)
-    for part in ROOT.glob("oneloop/*/__init__.py"):  # a folder without that file would lose, wherever it stands
-        if (spec := importlib.machinery.PathFinder.find_spec(part.parent.name, others)) and not spec.origin:
+    outside_checkout = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+    sys.path.sort(key=lambda entry: entry not in outside_checkout)
+    # A user's folder without an __init__.py would lose to the checkout's package of the same name, whatever the order
+    # of `sys.path`. So such a folder is registered as a module now.
+    for init_file in ROOT.glob("oneloop/*/__init__.py"):
+        spec = importlib.machinery.PathFinder.find_spec(init_file.parent.name, outside_checkout)
+        if spec and not spec.origin:
             sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))

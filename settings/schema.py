@@ -1,4 +1,7 @@
-"""Every setting, with its type and default. A task's or objective's own keys stand beside its class."""
+"""The config's schema: every key with its type, its default and the text that docs/config.md gives for it.
+
+The keys that only one task or objective has are declared beside that task's or objective's class.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -17,146 +20,187 @@ from oneloop.settings import environment, secrets
 from oneloop.settings.fields import FLOAT32, Count, Factor, Interval, PositiveFactor, Section, Share, Shorthand, Text
 from oneloop.settings.paths import CodeReference, ModelPath
 
-COLDEST = 1e-30  # logits over a lower temperature overflow
-MAX_SAMPLES = 1 << 20  # of a step, all of which every rank holds
-MAX_EVALUATED = 1 << 24
-TOOL_TURNS = 8
+COLDEST = 1e-30  # Logits overflow when they are divided by a lower temperature.
+MAX_SAMPLES = 1 << 20  # the most samples in a step. Every rank holds all of them.
+MAX_EVALUATED = 1 << 24  # the most samples in an evaluation
+TOOL_TURNS = 8  # the default of `rollout.turns` for a task with tools
 
 
 class LoraConfig(Section):
+    """The `model.lora` section: a LoRA adapter that is trained in place of the full weights."""
+
     rank: Annotated[int, Field(gt=0, le=16384)] = 32
-    """Rank of the adapter."""
+    """The rank of the LoRA adapter."""
     alpha: PositiveFactor | None = None
-    """The update is scaled by alpha / rank. Unset: twice the rank."""
+    """The adapter's update is scaled by alpha / rank. If unset, alpha is twice the rank."""
     targets: list[Text] | None = None
-    """Names of the linear layers to adapt, such as `q_proj`. Unset: all but the head and MoE routers."""
+    """The names of the linear layers to adapt, such as `q_proj`. If unset, all linear layers are adapted except the
+    output head and the routers of a mixture of experts."""
 
 
 class ModelConfig(Section):
+    """The `model` section: the model that training starts from, and which of its weights are trained."""
+
     path: ModelPath
-    """A hub name, a folder, a run's `final/`, `best/` or checkpoint, or the YAML of a model to start at random."""
+    """The model to start from: a name on the Hugging Face hub, a model's folder, a run's `final/`, `best/` or
+    checkpoint, or a YAML file that describes a model with random weights."""
     lora: LoraConfig | None = None
-    """Train an adapter. A run that starts from an adapter goes on training it either way."""
+    """Train a LoRA adapter in place of the full weights. A run that starts from an adapter goes on training that
+    adapter, even without this section."""
     base: ModelPath | None = None
-    """Where `path` is an adapter: the model that it was trained on, if that is no longer where the adapter says."""
+    """The base model of the adapter that `path` names. Set this if the base model is no longer where the adapter
+    says."""
     train_vision: bool = False
-    """Also train the vision tower and its projector. With `lora`, the adapter covers their linear layers."""
+    """Also train the vision tower and its projector. With `lora`, the adapter then covers their linear layers too."""
 
 
 class ToolConfig(Shorthand):
+    """One entry of `task.tools`: a function that the model may call."""
+
     function: CodeReference
-    """`python`, `file.py:name` or `package.module.name`. A bare string stands for this key alone."""
+    """The tool: the built-in `python`, `file.py:name` or `package.module.name`. A bare string in `task.tools` sets just
+    this key."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """If it is a class: the arguments of the one instance that is then called."""
+    """If `function` names a class, these are its constructor's arguments. One instance is made, and is called as the
+    tool."""
 
 
 class TaskConfig(Section):
+    """The keys of the `task` section that every task has. A task's own `Config` subclasses this to add more."""
+
     name: CodeReference
-    """A built-in task, or `file.py:Class`."""
+    """The task, which supplies the prompts and the rewards: a built-in one, or `file.py:Class`."""
     system_prompt: str | None = None
-    """Goes before every prompt that has no system message."""
+    """A system message that is put before every prompt that has none."""
     chat_template: bool = True
-    """False sends prompts as plain text, for base models."""
+    """Whether prompts go through the tokenizer's chat template. False sends them as plain text, for base models."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of the chat template, such as `{enable_thinking: false}`."""
+    """Further arguments for the chat template, such as `{enable_thinking: false}`."""
     stop: list[Text] = Field(default_factory=list)
-    """Strings that end a completion. The string stays in its text."""
+    """Strings at which a completion ends. The stop string stays in the completion's text."""
     overlong_prompts: Literal["error", "drop"] = "error"
-    """What to do at start-up with an example that is over the limit."""
+    """What start-up does with an example that is over the token limit: stop with an error, or drop the example."""
     timeout_seconds: PositiveFloat | None = None
-    """Limit on one call of the task's `score` or `prompts`, for a rank's share of a turn. Past it the run stops."""
+    """The time limit for one call of the task's `score` or `prompts`. A call handles one rank's share of a turn. The
+    run stops if a call takes longer."""
     tools: list[ToolConfig] = Field(default_factory=list)
-    """Functions that the model may call."""
+    """The functions that the model may call as tools."""
     environment: CodeReference | dict[str, CodeReference] | None = None
-    """A class with one instance per episode, whose public methods are tools. Or several, by a row's `environment`."""
+    """A class whose public methods are tools. Each episode gets its own instance. With a mapping of names to classes,
+    the `environment` column of the data chooses one for each example."""
     train_turns: Literal["last", "all"] = "last"
-    """Which of a conversation's assistant turns are its reference. A turn whose `weight` is 0 never is."""
+    """Which assistant turns of a conversation count as its reference answer: the last one, or all. A turn whose
+    `weight` is 0 never counts."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of the model's image processor, such as `{do_image_splitting: false}` or `{max_pixels: 401408}`."""
+    """Arguments for the model's image processor, such as `{do_image_splitting: false}` or `{max_pixels: 401408}`."""
 
     @property
     def plays_with_tools(self) -> bool:
+        """Whether the model can call tools, from `tools` or from an `environment`."""
         return bool(self.tools or self.environment)
 
 
 class ObjectiveConfig(Section):
+    """The key of the `objective` section that every objective has. An objective's own `Config` subclasses this."""
+
     name: CodeReference = "grpo"
-    """A built-in objective, or `file.py:Class`."""
+    """The training objective, which defines the loss: a built-in one, or `file.py:Class`."""
 
 
 class VllmConfig(Section):
+    """The `rollout.vllm` section: settings that apply when vLLM does the sampling."""
+
     gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Share of each GPU for vLLM, with its weights. Unset: a cache that holds a step's samples, as far as they fit."""
+    """The share of each GPU's memory that vLLM gets, including its weights. If unset, vLLM gets a KV cache that holds a
+    step's samples, as far as memory allows."""
     sleep: bool | Literal["auto"] = "auto"
-    """Give vLLM's memory back during the update; `auto` does where both do not fit."""
+    """Whether vLLM frees its memory during the update. With `auto`, it does so if vLLM and the update do not fit
+    together."""
     lora: Literal["auto", "adapter", "merged"] = "auto"
-    """`merged` decodes faster, but in bf16 loses small updates. `auto` serves an adapter wherever vLLM can."""
+    """How vLLM gets a LoRA adapter. `merged` adds it to the weights, which decodes faster but loses small updates in
+    bf16. `auto` means `adapter` wherever vLLM can serve one."""
     sync_bucket_mib: PositiveInt = 512
-    """Size of the weights that one collective of a sync gathers. A larger tensor travels alone."""
+    """How many MiB of weights one all-gather carries when new weights are copied to vLLM. A larger tensor is sent
+    alone."""
     tensor_parallel: PositiveInt = 1
-    """Ranks that share one engine."""
+    """The number of ranks that share one vLLM engine through tensor parallelism."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of `vllm.LLM`."""
+    """Further arguments for `vllm.LLM`."""
 
 
 class RolloutConfig(Section):
+    """The `rollout` section: how completions are sampled, and how turns, agents and tools work."""
+
     engine: Literal["auto", "vllm", "torch"] = "auto"
-    """`auto` takes vLLM on CUDA where it is installed, else the built-in engine."""
+    """The engine that samples. `torch` is the built-in one. `auto` takes vLLM on CUDA if it is installed, and the
+    built-in engine otherwise."""
     group_size: PositiveInt = 8
-    """Samples per prompt."""
+    """The number of completions that are sampled for each prompt."""
     max_new_tokens: PositiveInt = 256
-    """The completion limit, for each turn."""
+    """The most tokens that a completion may have, in each turn."""
     max_prompt_tokens: PositiveInt = 1024
-    """The prompt limit. It shrinks to what `max_model_len` leaves beside the completion limit."""
+    """The most tokens that a prompt may have. This limit shrinks if `max_model_len` leaves less room beside
+    `max_new_tokens`."""
     max_model_len: PositiveInt | None = None
-    """The engine's context. Unset: the two limits together, times `turns` without a handoff. At most the model's."""
+    """The engine's context length. If unset, it is `max_prompt_tokens` plus `max_new_tokens`, times `turns` if
+    `handoff` is `none`. It is at most the model's own context length."""
     temperature: Annotated[float, Field(ge=COLDEST, le=FLOAT32)] = 1.0
-    """For sampling, and for the log-probabilities of the policy and distillation terms."""
+    """The sampling temperature. It also applies to the log-probabilities in the policy and distillation terms of the
+    loss."""
     top_p: float = 1.0
-    """Must be 1: the trainer normalises over the whole vocabulary, so the sampler has to."""
+    """This must be 1. The trainer normalises probabilities over the whole vocabulary, so the sampler has to do the
+    same."""
     resample_rounds: Annotated[int, Field(ge=0, le=10**6)] = 0
-    """Dynamic sampling: up to so many times a step, new prompts replace those whose rewards are all equal."""
+    """The rounds of dynamic sampling in a step, at most. In each round, new prompts replace those whose samples all got
+    the same reward."""
     overlong_buffer: NonNegativeInt = 0
-    """Tokens below the completion limit at which a soft penalty on length begins. 0: none."""
+    """A soft penalty on length begins this many tokens below `max_new_tokens`. With 0 there is no penalty."""
     overlong_penalty: PositiveFactor = 1.0
-    """What that penalty grows to at the limit."""
+    """The size of the penalty on length for a completion that reaches `max_new_tokens`."""
     agents: Annotated[int, Field(gt=0, le=1024)] = 1
-    """Agents that answer each example, for one shared reward."""
+    """The number of agents that answer each example. They share one reward."""
     sharing: Literal["adapters", "separate", "shared"] | None = None
-    """The agents' weights. Unset: `adapters` with LoRA, else `separate`."""
+    """Whether the agents have a LoRA adapter each, a separate model each, or one shared model. If unset, this is
+    `adapters` with LoRA and `separate` without."""
     joint: Literal["aligned", "cross"] = "aligned"
-    """Score reply g with reply g, or every combination of the agents' replies."""
+    """Which replies of the agents are scored together. `aligned` pairs the replies that have the same number in their
+    groups, and `cross` scores every combination."""
     turns: Annotated[int, Field(gt=0, le=10**5)] = 1
-    """Most turns per example. Unset with tools: 8."""
+    """The most turns that an example may take. If the task has tools, the default is 8."""
     handoff: Literal["random", "best", "none"] = "random"
-    """Which scored joint action the next turn builds on. `none`, which tools imply: each sample is an episode."""
+    """Which of a turn's scored replies, one from each agent, the next turn builds on: a random set or the best one.
+    With `none`, each sample goes through all turns as an episode of its own. Tools imply `none`."""
     lock_step: bool = False
-    """With tools: wait for all episodes after each turn. It is slower, and a run then repeats bit for bit."""
+    """With tools, wait for all episodes after each turn. This is slower, but a run then repeats bit for bit."""
     tool_timeout_seconds: PositiveFloat | None = 120.0
-    """Limit on one call of a tool. Past it the model gets an error, and goes on. Null: none."""
+    """The time limit for one tool call. If a call takes longer, the model gets an error message and goes on. Null means
+    no limit."""
     tool_concurrency: PositiveInt | None = None
-    """Calls that run at once on each rank. Unset: plain functions run one at a time, and async ones at once."""
+    """The number of tool calls that run at once on each rank. If unset, plain functions run one at a time, and async
+    functions all at once."""
     max_tool_result_tokens: Annotated[int, Field(ge=64, le=2**16)] = 2048
-    """A longer result loses its middle. So does one that would take over half of the context that is left."""
+    """A tool's result that has more tokens than this is shortened in the middle. So is a result that would take over
+    half of the remaining context."""
     turn_weights: list[Factor] = Field(default_factory=list)
-    """Each turn's weight in the loss. Those left out are 1."""
+    """The weight of each turn in the loss. Turns beyond the end of the list have the weight 1."""
     stop_reward: float | None = None
-    """An example has no further turn once its mean reward reaches this."""
+    """An example gets no further turn once its mean reward reaches this value."""
     max_logprob_gap: PositiveFloat | None = None
-    """A larger `rollout/logprob_gap` stops the run. Unset: 0.01 in fp32, 0.15 in bf16."""
+    """The run stops if `rollout/logprob_gap`, the gap between the sampler's and the trainer's log-probabilities, is
+    larger than this. If unset, it is 0.01 in fp32 and 0.15 in bf16."""
     batch_size: Count = 256
-    """Samples that the built-in engine decodes at once on each rank. A memory knob."""
+    """The number of samples that the built-in engine decodes at once on each rank. Lower it to save memory."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
 
     @field_validator("top_p")
     @classmethod
-    def _whole_vocabulary(cls, value: float) -> float:
+    def _check_top_p_is_one(cls, value: float) -> float:
         if value != 1:
             raise ValueError("training needs 1.0, since a cut-off sampler biases the gradient (see eval.top_p)")
         return value
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_overlong_buffer(self) -> Self:
         if self.overlong_buffer > self.max_new_tokens:
             raise ValueError("overlong_buffer cannot exceed max_new_tokens")
         return self
@@ -173,84 +217,98 @@ class RolloutConfig(Section):
 
     @property
     def policies(self) -> int:
-        """How many sets of weights the agents have."""
+        """The number of separately trained models or adapters: one for each agent, or one that all agents share."""
         return 1 if self.sharing == "shared" else self.agents
 
 
 class GateConfig(Section):
+    """The `train.gate` section: bounds on evaluation metrics. A phase ends early once it meets all of them."""
+
     at_least: dict[str, float] = Field(default_factory=dict)
-    """Evaluation metrics and their floors, such as `{eval/exact_match: 0.98}`."""
+    """Evaluation metrics with the lowest value that each may have, such as `{eval/exact_match: 0.98}`."""
     at_most: dict[str, float] = Field(default_factory=dict)
-    """Evaluation metrics and their ceilings."""
+    """Evaluation metrics with the highest value that each may have."""
     min_steps: NonNegativeInt = 0
-    """The gate stays shut before this step."""
+    """The gate cannot end the phase before this step."""
     required: bool = False
-    """Stop the run with an error if the phase reaches its step cap without meeting the gate."""
+    """Stop the run with an error if the phase reaches its last step without meeting the gate."""
 
     @model_validator(mode="after")
-    def _has_a_bound(self) -> Self:
+    def _check_has_a_bound(self) -> Self:
         if not self.at_least and not self.at_most:
             raise ValueError("a gate needs at_least or at_most")
         return self
 
 
 class TrainConfig(Section):
+    """The `train` section: the length of training, the optimizer, and how the update uses memory."""
+
     steps: PositiveInt | None = None
-    """Batches to train on. Unset: as `epochs` says."""
+    """The number of batches to train on. If unset, it follows from `epochs`."""
     epochs: PositiveFactor | None = None
-    """Passes over the examples, in place of `steps`. With neither, one."""
+    """The number of passes over the training examples, as an alternative to `steps`. If neither is set, the run takes
+    one epoch."""
     gate: GateConfig | None = None
-    """End the phase at the first evaluation that meets all these bounds."""
+    """End the phase early, at the first evaluation that meets all of these bounds."""
     prompts_per_step: Annotated[int, Field(gt=0, le=MAX_SAMPLES)] = 4
-    """Examples per step, over all ranks."""
+    """The number of examples in a step's batch, over all ranks."""
     minibatches: PositiveInt = 1
-    """Split each batch by prompt, with one optimizer step per part."""
+    """Split each batch by prompt into this many parts, and take one optimizer step for each part."""
     passes: Annotated[int, Field(gt=0, le=10**5)] = 1
-    """Times that each batch is trained on."""
+    """How many times each batch is trained on."""
     optimizer: CodeReference = "adamw"
-    """`adamw`, `muon`, or a function or class that makes one: `file.py:name`, or a path such as `torch.optim.SGD`."""
+    """The optimizer: `adamw`, `muon`, or a function or class that makes one, given as `file.py:name` or as an import
+    path such as `torch.optim.SGD`."""
     optimizer_args: dict[str, Any] = Field(default_factory=dict)
-    """Its further keyword arguments, such as `{eps: 1e-15}`."""
+    """Further keyword arguments for the optimizer, such as `{eps: 1e-15}`."""
     lr: Factor = 2e-6
-    """Peak learning rate."""
+    """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """The rate after warm-up."""
+    """How the learning rate changes after the warm-up."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises linearly to `lr`."""
+    """The number of steps over which the learning rate rises linearly to `lr`."""
     min_lr_ratio: Share = 0.0
-    """Where a linear or cosine schedule ends, as a share of `lr`."""
+    """The learning rate at the end of a linear or cosine schedule, as a share of `lr`."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
-    """AdamW's decay rates."""
+    """The decay rates of AdamW's first and second moments."""
     weight_decay: Factor = 0.0
-    """Decoupled weight decay, on every trained tensor."""
+    """The decoupled weight decay. It applies to every trained tensor."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """Clip the gradient to this norm. Null: never."""
+    """The gradient is clipped to this norm. Null turns clipping off."""
     router_aux_loss_coef: Factor = 0.0
-    """Weight of the routers' balancing loss in a mixture of experts. It costs one more forward pass."""
+    """The weight of the routers' load-balancing loss in a mixture of experts. A weight above 0 costs one more forward
+    pass."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the computation. `auto` is bf16 if every GPU has compute capability 8.0 or more, and else fp32.
-    Trained weights and optimizer state are always fp32."""
+    """The dtype of the computation. `auto` is bf16 if every GPU has compute capability 8.0 or more, and fp32 otherwise.
+    Trained weights and the optimizer state are always kept in fp32."""
     sharding: Literal["auto", "gathered", "full"] = "auto"
-    """`gathered` gathers weights and reduces gradients once a step, `full` in each pass. `auto`: what fits."""
+    """How often FSDP all-gathers the weights and reduces the gradients: once a step with `gathered`, or in each pass
+    with `full`. `auto` chooses by what fits in memory."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Tokens per forward pass on each rank, which never change the result. `auto`: 8192 on a GPU, if they fit."""
+    """The tokens in one forward pass on each rank. Gradients are accumulated, so this never changes the result. `auto`
+    is 8192 on a GPU, if that fits."""
     logit_chunk_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Positions whose logits exist at once; a quarter as many in distillation. `auto`: as the memory plan says."""
+    """The number of positions whose logits are in memory at once. Distillation takes a quarter as many. With `auto`,
+    the memory plan chooses."""
     compile: bool = False
     """Compile each layer, and the work on a chunk of logits, with `torch.compile`."""
     cuda_graph: bool | Literal["auto"] = "auto"
-    """Replay the forward and backward pass as CUDA graphs. `auto`: on a GPU, for small micro-batches, if they fit."""
+    """Replay the forward and backward pass as CUDA graphs. `auto` does so on a GPU for small micro-batches, if the
+    graphs fit in memory."""
     share_prefix: bool = True
-    """Compute each prompt once per group. False gives the same gradient, more slowly."""
+    """Compute each prompt only once for all its completions. False gives the same gradient, more slowly."""
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
-    """Recompute each layer in the backward pass; `selective` keeps matmuls and attention. `auto`: if need be."""
+    """Save memory by recomputing each layer in the backward pass. `selective` keeps the results of matmuls and
+    attention, and recomputes the rest. `auto` recomputes only if memory requires it."""
     attention: Literal["auto", "flash-attn", "varlen", "sdpa", "padded"] = "auto"
-    """The kernel of the packed pass, or `padded` for the stock model on padded rows."""
+    """The attention kernel for sequences that are packed without padding. `padded` runs the unchanged transformers
+    model on padded batches instead."""
     shard_group_size: PositiveInt | Literal["node"] | None = None
-    """Hybrid sharding: shard within groups of this many ranks, replicate across them. Unset: over all ranks."""
+    """For hybrid sharding: shard the weights within groups of this many ranks, and replicate them across the groups. If
+    unset, they are sharded over all ranks."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_steps_and_minibatches(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
         if self.minibatches > self.prompts_per_step:
@@ -259,62 +317,77 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
+    """The `eval` section: when and how the held-out examples are evaluated, and what chooses `best/`."""
+
     every: Interval = 100
-    """Steps between evaluations; there is one before training and one at the end. 0: none."""
+    """The number of steps between evaluations. There is also one before training and one at the end. 0 turns evaluation
+    off."""
     max_examples: PositiveInt | None = None
-    """Use only the first so many held-out examples of each set."""
+    """Evaluate only the first so many examples of each held-out set."""
     samples: PositiveInt = 1
-    """Per example. Above 1, scores are avg@k."""
+    """The number of completions for each example. With more than one, scores are their average (avg@k)."""
     temperature: Factor | None = None
-    """0 is greedy. Unset: greedy for one sample, else `rollout.temperature`."""
+    """The sampling temperature in evaluation, where 0 is greedy. If unset, evaluation is greedy when `samples` is 1,
+    and uses `rollout.temperature` otherwise."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Nucleus cut-off, for evaluation only."""
+    """The cut-off for nucleus sampling. It applies only to evaluation."""
     top_k: PositiveInt | None = None
-    """Top-k cut-off, for evaluation only."""
+    """The cut-off for top-k sampling. It applies only to evaluation."""
     accuracy_reward: Text | None = None
-    """For `evaluate.py`: the reward that means right, or `reward` for their sum. Unset: `accuracy`, if there is one."""
+    """The reward by which `evaluate.py` decides whether a sample is right. The name `reward` means the sum of all
+    rewards. If unset, it is `accuracy`, if the task has such a reward."""
     pass_threshold: float = 1.0
-    """For `evaluate.py`: a sample is right if that reward reaches this."""
+    """`evaluate.py` counts a sample as right if its `accuracy_reward` reaches this value."""
     max_unmeasured_share: Share = 0.0
-    """A score that misses a larger share of its samples chooses no `best/`, meets no gate and wins no sweep."""
+    """If a larger share of an evaluation's samples than this could not be measured, its score does not choose `best/`,
+    meet a gate or win a sweep."""
     loss: bool | Literal["auto"] = "auto"
-    """Report the objective's loss as `eval/loss`; `auto` does for `sft`, and where the task has no rewards."""
+    """Whether to report the objective's loss as `eval/loss`. `auto` does so for `sft`, and for a task that has no
+    rewards."""
     metric: str | None = None
-    """Chooses `best/`. Unset: the task's headline metric, else `eval/loss`.
-    `SET/NAME` picks another set than the first."""
+    """The metric that chooses `best/`. If unset, it is the task's headline metric, or else `eval/loss`. It is measured
+    on the first held-out set, unless `SET/NAME` names another set."""
     goal: Literal["auto", "max", "min"] = "auto"
-    """Whether more of `metric` is better; `auto` minimises `eval/loss` alone."""
+    """Whether a higher or a lower `metric` is better. `auto` minimises `eval/loss`, and maximises any other metric."""
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint` section: what a run saves, and what a resume accepts."""
+
     every: Interval = 200
-    """Steps between checkpoints; there is also one at the end. 0: only on a signal or a failure."""
+    """The number of steps between checkpoints. There is also one at the end. With 0, a checkpoint is written only on a
+    signal or a failure."""
     keep: PositiveInt = 2
-    """Newest checkpoints to keep."""
+    """How many of the newest checkpoints are kept."""
     save_final: bool = True
-    """False writes no `final/` at the end of the run."""
+    """Whether the trained model is exported to `final/` at the end of the run."""
     allow_changed_data: bool = False
-    """Resume although the training or held-out data is no longer what the run has seen so far."""
+    """Resume even if the training or held-out data has changed since the run last started."""
 
 
 class LogConfig(Section):
+    """The `log` section: what a run records beside its metrics, and where."""
+
     rollouts_every: Interval = 50
-    """Steps between files of samples, beside the first and the last step and each evaluation. 0: none at all."""
+    """The number of steps between files of samples. The first step, the last step and each evaluation also write one.
+    With 0, none are written."""
     profile_step: PositiveInt | None = None
     """Write a profiler trace of this step to `profile/`."""
     wandb: bool = False
-    """Also log to Weights & Biases. `WANDB_ENTITY`, `WANDB_PROJECT` and `WANDB_MODE` say where."""
+    """Also log to Weights & Biases. The variables `WANDB_ENTITY`, `WANDB_PROJECT` and `WANDB_MODE` say where the logs
+    go."""
 
 
 class Config(Section):
-    """One phase, or a whole run that has no phases."""
+    """The complete, validated config of one training phase, or of a whole run that has no phases."""
 
     seed: int = 0
-    """The root of all randomness."""
+    """The seed from which all of the run's randomness is derived."""
     output_dir: Text
-    """The run folder. Unset: `runs/` and the config's name. The same command resumes."""
+    """The folder that the run writes to. If unset, it is `runs/` followed by the config file's name. Running the same
+    command again resumes from this folder."""
     phase: str | None = None
-    """Set by the loader to the phase's name, which enters the order of the data."""
+    """The name of the phase, which is set when the config is loaded. The order of the training data depends on it."""
     model: ModelConfig
     task: SerializeAsAny[TaskConfig]
     objective: SerializeAsAny[ObjectiveConfig]
@@ -324,26 +397,33 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
 
-    _references: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # its values with `${env:NAME}`
+    # This holds the unexpanded text of each value that was written with a `${env:NAME}`, by key path.
+    _references: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
 
     def as_written(self) -> dict[str, Any]:
-        """The settings to save or to show: with each `${env:NAME}` unexpanded, and without secrets."""
+        """Return the settings in the form to save or show: with each `${env:NAME}` unexpanded, and without secrets."""
         return environment.as_written(self.model_dump(mode="json"), self._references)
 
     def hidden_keys(self) -> list[tuple[str, ...]]:
-        """The keys whose values `as_written` does not show."""
+        """Return the key paths whose values `as_written` hides, as secrets or as coming from the environment."""
         values = secrets.values_by_path(self.model_dump(mode="json"))
-        return [path for path, written in secrets.values_by_path(self.as_written()).items() if written != values[path]]
+        written_values = secrets.values_by_path(self.as_written())
+        return [path for path, written in written_values.items() if written != values[path]]
 
     @model_validator(mode="after")
     def _tools_imply_episodes(self) -> Self:
+        """Give a task with tools its own defaults for `rollout.turns` and `rollout.handoff`."""
         if self.task.plays_with_tools:
-            self.rollout.turns = self.rollout.turns if "turns" in self.rollout.model_fields_set else TOOL_TURNS
-            self.rollout.handoff = "none" if self.rollout.handoff == "random" else self.rollout.handoff
+            if "turns" not in self.rollout.model_fields_set:
+                self.rollout.turns = TOOL_TURNS
+            if self.rollout.handoff == "random":
+                self.rollout.handoff = "none"
         return self
 
     @property
     def eval_temperature(self) -> float:
-        usual = 0.0 if self.eval.samples == 1 else self.rollout.temperature
-        given = self.eval.temperature
-        return usual if given is None else given if given >= COLDEST else 0.0
+        """The sampling temperature in evaluation, where 0 means greedy decoding."""
+        temperature = self.eval.temperature
+        if temperature is None:
+            return 0.0 if self.eval.samples == 1 else self.rollout.temperature
+        return temperature if temperature >= COLDEST else 0.0

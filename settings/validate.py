@@ -1,8 +1,7 @@
-"""From merged settings to a typed `Config`, with errors that name the key."""
+"""Validates merged settings into a typed `Config`, and rewords pydantic's errors so that they name the config key."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -10,20 +9,33 @@ from oneloop.runtime.errors import UserError, nearest
 from oneloop.settings import environment, paths, plugins, yaml_text
 from oneloop.settings.schema import Config, ObjectiveConfig, TaskConfig
 
+
+class PluginSection(NamedTuple):
+    """A section of the config whose keys depend on the class that its `name` selects."""
+
+    built_in: Mapping[str, str]  # import paths by short name
+    base_schema: type[BaseModel]  # The selected class's `Config` must subclass this.
+
+
 M = TypeVar("M", bound=BaseModel)
-MAX_PROBLEMS = 5
-PLUGGED = {"task": (plugins.TASKS, TaskConfig), "objective": (plugins.OBJECTIVES, ObjectiveConfig)}
+MAX_PROBLEMS = 5  # in one error message
+PLUGGED = {
+    "task": PluginSection(plugins.TASKS, TaskConfig),
+    "objective": PluginSection(plugins.OBJECTIVES, ObjectiveConfig),
+}
+# For each of these kinds of pydantic error, a refused string is read again if it spells a value of these types.
 SCALARS: dict[str, tuple[type, ...]] = {"int_type": (int, float), "float_type": (int, float), "bool_type": (bool,)}
-RUN_KEYS = ("extends", "phases", "start_phase")  # the loader consumes these
+RUN_KEYS = ("extends", "phases", "start_phase")  # load.py removes these keys before validation.
 
 
 def section_name(section: str, settings: dict[str, Any]) -> Any:
+    """Return the `name` in the settings of the `task` or `objective` section. The default objective is `grpo`."""
     name = settings.get("name", "grpo" if section == "objective" else None)
     return paths.built_in_name(environment.expand(name, (section, "name")))
 
 
 def section_schema(section: str, settings: Any) -> type[BaseModel]:
-    """The `Config` class of the task or objective that these settings name."""
+    """Import the task or objective that this section's settings name, and return its `Config` class."""
     built_in, base = PLUGGED[section]
     name = section_name(section, settings) if isinstance(settings, dict) else None
     if not isinstance(name, str):
@@ -41,6 +53,7 @@ def section_schema(section: str, settings: Any) -> type[BaseModel]:
 
 
 def build_config(settings: dict[str, Any]) -> Config:
+    """Expand each `${env:NAME}` in one phase's merged settings, validate them, and return the typed config."""
     for key in settings:
         if key not in Config.model_fields:
             raise UserError(f"{key}: unknown key. {nearest(key, [*Config.model_fields, *RUN_KEYS])}")
@@ -51,12 +64,41 @@ def build_config(settings: dict[str, Any]) -> Config:
     _check_inherited_keys(settings["task"])
     config = validate(Config, settings)
     config._references = references
-    config.as_written()  # It registers any secret among the defaults of a user's own Config.
+    config.as_written()  # As a side effect, this registers any secret among the defaults of a user's own Config.
     return config
 
 
+def validate(schema: type[M], settings: Any, prefix: str = "", root: type[BaseModel] = Config) -> M:
+    """Validate settings against a pydantic model and return the instance, or raise a UserError that names the keys.
+
+    A value that is only spelled the wrong way, such as `"1e-5"` in quotes, is corrected. `prefix` is the dotted key of
+    `settings` within the file. `root` is the whole file's schema, whose sections a hint may point to.
+    """
+    try:
+        return schema.model_validate(settings)
+    except ValidationError as error:
+        respelled = _with_one_value_respelled(schema, settings, error)
+        if respelled is not None:
+            return validate(schema, respelled, prefix, root)
+        texts_by_key: dict[str, list[str]] = {}
+        for problem in error.errors():
+            location = _locate(schema, settings, problem["loc"], is_missing=problem["type"] == "missing")
+            key = ".".join(part for part in [prefix, *location.path] if part)
+            texts_by_key.setdefault(key, []).append(_describe_problem(problem, location, root))
+        lines = [f"{key}: {' Or '.join(texts)}" for key, texts in texts_by_key.items()]
+        raise UserError("\n".join(lines[:MAX_PROBLEMS])) from None
+
+
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    """Yield the pydantic models that occur in a type annotation, such as `LoraConfig` in `LoraConfig | None`."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from sections_in(argument)
+
+
 def _check_inherited_keys(task: TaskConfig) -> None:
-    """Refuse a task whose Config declares one of the loop's keys again, with a value that the loop cannot use."""
+    """Refuse a task whose Config declares a key of `TaskConfig` again, with a value that oneloop cannot use."""
     for key in TaskConfig.model_fields:
         value = getattr(task, key)
         try:
@@ -70,85 +112,95 @@ def _check_inherited_keys(task: TaskConfig) -> None:
             )
 
 
-def validate(schema: type[M], settings: Any, prefix: str = "", root: type[BaseModel] = Config) -> M:
-    """`root` is the whole file's schema, whose sections a hint may point to."""
-    try:
-        return schema.model_validate(settings)
-    except ValidationError as error:
-        if (respelled := _respelled(schema, settings, error)) is not None:
-            return validate(schema, respelled, prefix, root)
-        problems: dict[str, list[str]] = {}
-        for problem in error.errors():
-            path, owner = _follow(schema, settings, problem["loc"], problem["type"] == "missing")
-            key = ".".join(filter(None, [prefix, *path]))
-            if problem["type"] == "extra_forbidden":
-                text = f"unknown key. {_hint(path[-1], owner, root)}"
-            elif problem["type"] == "missing":
-                text = "required."
-            elif problem["type"] == "value_error":
-                text = problem["msg"].removeprefix("Value error, ") + "."
-            else:
-                wanted = "Input should be a mapping" if problem["type"] == "model_type" else problem["msg"]
-                text = f"{wanted.removeprefix('Input ')}, not {problem['input']!r:.80}."
-            problems.setdefault(key, []).append(text)
-        lines = [f"{key}: {' Or '.join(texts)}" for key, texts in problems.items()]
-        raise UserError("\n".join(lines[:MAX_PROBLEMS])) from None
+class _Location(NamedTuple):
+    """Where in the settings a validation error is."""
+
+    path: list[str]  # the keys that lead to the value
+    section: type[BaseModel]  # the model that the last key belongs to
 
 
-def _respelled(schema: type[BaseModel], settings: Any, error: ValidationError) -> Any:
-    """The settings with one refused value as it was meant: `LINEAR`, `"1e-5"`, `"true"`, or `1e3` for a count."""
+def _locate(schema: type[BaseModel], settings: Any, error_location: Sequence[int | str], is_missing: bool) -> _Location:
+    """Translate the location of a pydantic error to config keys, leaving out its labels for the members of a union.
+
+    With `is_missing`, the last key is kept although the settings lack it.
+    """
+    path = []
+    section = schema
+    value = settings
+    for part in error_location:
+        if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
+            value = value[part]  # type: ignore[index]
+        elif not (is_missing and part == error_location[-1]):
+            continue
+        path.append(str(part))
+        section = schema
+        field = schema.model_fields.get(str(part))
+        if field:
+            schema = next(sections_in(field.annotation), schema)
+    return _Location(path, section)
+
+
+def _describe_problem(problem: Mapping[str, Any], location: _Location, root: type[BaseModel]) -> str:
+    """Return the text that follows the key in the message about one of pydantic's errors."""
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key. {_unknown_key_hint(location.path[-1], location.section, root)}"
+    if problem["type"] == "missing":
+        return "required."
+    if problem["type"] == "value_error":
+        return problem["msg"].removeprefix("Value error, ") + "."
+    expected = "should be a mapping" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
+    return f"{expected}, not {problem['input']!r:.80}."
+
+
+def _unknown_key_hint(key: str, section: type[BaseModel], root: type[BaseModel]) -> str:
+    """Suggest what an unknown key may have meant: the same key in another section, or else a similar key in its own."""
+    for other_section, field in root.model_fields.items():
+        if key != "name" and any(key in model.model_fields for model in sections_in(field.annotation)):
+            return f"Did you mean '{other_section}.{key}'?"
+    return nearest(key, section.model_fields)
+
+
+def _with_one_value_respelled(schema: type[BaseModel], settings: Any, error: ValidationError) -> Any:
+    """Return the settings with the first refused value corrected whose meaning is clear, or None if there is none."""
     for problem in error.errors():
-        given, kind = problem["input"], problem["type"]
-        meant: Any = None
-        if isinstance(given, str) and kind == "literal_error" and repr(given.strip().lower()) in problem["msg"]:
-            meant = given.strip().lower()
-        elif isinstance(given, str) and kind in SCALARS:
-            with contextlib.suppress(UserError):
-                meant = value if type(value := yaml_text.parse(given, "")) in SCALARS[kind] else None
-        elif isinstance(given, float) and kind == "int_type" and given.is_integer():
-            meant = int(given)
-        if meant is not None:
-            changed = _replaced(settings, _follow(schema, settings, problem["loc"], False)[0], given, meant)
-            if repr(changed) != repr(settings):
-                return changed
+        intended = _intended_value(problem)
+        if intended is not None:
+            path = _locate(schema, settings, problem["loc"], is_missing=False).path
+            respelled = _with_value_replaced(settings, path, problem["input"], intended)
+            if repr(respelled) != repr(settings):  # `==` would not tell 1000.0 from 1000.
+                return respelled
     return None
 
 
-def _replaced(settings: Any, path: Sequence[str], given: Any, meant: Any) -> Any:
+def _intended_value(problem: Mapping[str, Any]) -> Any:
+    """Return what a refused value clearly meant, or None.
+
+    This covers a choice in capitals (`LINEAR`), a number or flag in quotes (`"1e-5"`, `"true"`), and a whole number
+    written as a float (`1e3`).
+    """
+    given = problem["input"]
+    kind = problem["type"]
+    if isinstance(given, str) and kind == "literal_error":
+        choice = given.strip().lower()
+        return choice if repr(choice) in problem["msg"] else None
+    if isinstance(given, str) and kind in SCALARS:
+        try:
+            value = yaml_text.parse(given, "")
+        except UserError:
+            return None
+        return value if type(value) in SCALARS[kind] else None
+    if isinstance(given, float) and kind == "int_type" and given.is_integer():
+        return int(given)
+    return None
+
+
+def _with_value_replaced(settings: Any, path: Sequence[str], old: Any, new: Any) -> Any:
+    """Return a copy of nested settings with `new` at this key path, provided that the value there is `old`."""
     if path and isinstance(settings, dict):
-        return settings | {path[0]: _replaced(settings[path[0]], path[1:], given, meant)}
+        return settings | {path[0]: _with_value_replaced(settings[path[0]], path[1:], old, new)}
     if path and isinstance(settings, list):
-        return [_replaced(x, path[1:], given, meant) if str(n) == path[0] else x for n, x in enumerate(settings)]
-    return meant if settings == given else settings
-
-
-def _hint(key: str, owner: type[BaseModel], root: type[BaseModel]) -> str:
-    """The same key in another section beats a similar key in this one."""
-    for section, field in root.model_fields.items():
-        if key != "name" and any(key in model.model_fields for model in sections_in(field.annotation)):
-            return f"Did you mean '{section}.{key}'?"
-    return nearest(key, owner.model_fields)
-
-
-def _follow(
-    schema: type[BaseModel], value: Any, location: Sequence[int | str], missing: bool
-) -> tuple[list[str], type[BaseModel]]:
-    """The keys in a pydantic location, without its labels for union members, and the last key's section."""
-    path, owner = [], schema
-    for part in location:
-        if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
-            value = value[part]  # type: ignore[index]
-        elif not (missing and part == location[-1]):
-            continue
-        path.append(str(part))
-        owner = schema
-        if field := schema.model_fields.get(str(part)):
-            schema = next(sections_in(field.annotation), schema)
-    return path, owner
-
-
-def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from sections_in(argument)
+        return [
+            _with_value_replaced(item, path[1:], old, new) if str(number) == path[0] else item
+            for number, item in enumerate(settings)
+        ]
+    return new if settings == old else settings

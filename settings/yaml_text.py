@@ -1,4 +1,4 @@
-"""YAML as people mean it: `2e-6` is a number, `007` is not octal, and a duplicate key is an error."""
+"""Reads and writes YAML. Unlike in plain PyYAML, `2e-6` is a number, `007` is text, and a duplicate key is an error."""
 
 import json
 import re
@@ -14,17 +14,24 @@ MAX_NODES = 100_000  # after aliases are expanded
 MAX_DEPTH = 32
 MAX_NUMBER = 1e300
 
+_TAG = "tag:yaml.org,2002:"
+_INT = re.compile(r"[-+]?(0|[1-9][0-9_]*)$")
+_FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)$")
+
 
 class Located(str):
-    """A string that remembers the folder of its file, in case it is a relative path."""
+    """A string that remembers the folder of the YAML file that it was read from, in case it is a relative path."""
 
     folder: Path | None = None
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe YAML loader that refuses duplicate keys."""
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Checks the keys as they are written, before `<<` adds inherited ones."""
-        node, seen = super().compose_mapping_node(anchor), set()
+        """Read a mapping, and raise if it has a key twice. This runs before `<<` adds inherited keys."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
@@ -34,49 +41,58 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
+    """A safe YAML dumper that writes no anchors or aliases."""
+
     def ignore_aliases(self, data: Any) -> bool:
+        """Have every value written out in full, even if it occurs twice."""
         return True
 
 
-_TAG = "tag:yaml.org,2002:"
-_INT = re.compile(r"[-+]?(0|[1-9][0-9_]*)$")
-_FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)$")
+# The loader drops PyYAML's rules for numbers, dates and `=`. Then both classes get our rules for numbers, so that the
+# dumper quotes any text that the loader would take for a number.
 _Loader.yaml_implicit_resolvers = {
-    first: [rule for rule in rules if rule[0].removeprefix(_TAG) not in ("int", "float", "timestamp", "value")]
-    for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    first_character: [
+        (tag, pattern) for tag, pattern in rules if tag.removeprefix(_TAG) not in ("int", "float", "timestamp", "value")
+    ]
+    for first_character, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(f"{_TAG}int", _INT, list("-+0123456789"))
-    _side.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(f"{_TAG}int", _INT, list("-+0123456789"))
+    _class.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
 
 
 def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
-    budget = MAX_NODES
+    """Parse YAML text and return its value. Raise a UserError, which calls the text `where`, if it is not valid.
 
-    def locate(value: Any, depth: int) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0 or depth > MAX_DEPTH:
+    All keys become strings, and each string value becomes a `Located` that remembers `folder`.
+    """
+    nodes_left = MAX_NODES
+
+    def convert(value: Any, depth: int) -> Any:
+        nonlocal nodes_left
+        nodes_left -= 1
+        if nodes_left < 0 or depth > MAX_DEPTH:
             raise RecursionError
         if isinstance(value, dict):
-            return {str(key): locate(item, depth + 1) for key, item in value.items()}
+            return {str(key): convert(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list):
-            return [locate(item, depth + 1) for item in value]
+            return [convert(item, depth + 1) for item in value]
         if isinstance(value, int) and abs(value) > MAX_NUMBER:
             raise OverflowError
         if isinstance(value, str):
-            # JSON writes an emoji as two escapes, which PyYAML leaves apart. One alone raises.
+            # JSON writes an emoji as two surrogate escapes, which PyYAML leaves apart. The round trip joins them, and
+            # raises for a lone surrogate.
             value = Located(value.encode("utf-16", "surrogatepass").decode("utf-16"))
             value.folder = folder
         return value
 
     try:
-        return locate(yaml.load(text, _Loader), 0)
+        return convert(yaml.load(text, _Loader), 0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        # What YAML takes for an alias or a tag may be a password that begins with * or !.
+        # What YAML takes for an alias or a tag may be a password that begins with * or !, so the message omits it.
         problem = re.sub(r"(alias|tag) '.*", r"\1. Put a value that begins with * or ! in quotes", str(error.problem))
-        raise UserError(f"{where}{line}: {problem}.{_invisible_cause(text, error)}") from None
+        raise UserError(f"{where}{line}: {problem}.{_whitespace_hint(text, error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where} is not YAML in UTF-8 or UTF-16 ({brief(error)}).") from None
     except OverflowError:
@@ -85,17 +101,20 @@ def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
         raise UserError(f"{where} nests past {MAX_DEPTH} levels or holds over {MAX_NODES:,} values.") from None
 
 
-def _invisible_cause(text: str | bytes, error: yaml.MarkedYAMLError) -> str:
+def _whitespace_hint(text: str | bytes, error: yaml.MarkedYAMLError) -> str:
+    """Return a sentence about a tab or no-break space that may have caused the error, or "" if there is none."""
     decoded = text if isinstance(text, str) else text.decode(json.detect_encoding(text), "replace")
-    lines = decoded.splitlines()[: error.problem_mark.line + 1 if error.problem_mark else 0]
-    for number, line in enumerate(lines, 1):
-        if found := re.match(r"(?: *|[ \w-]+:)([\t\xa0])", line):
-            return f" Line {number} has a {'tab' if found[1] == chr(9) else 'no-break space'}. Use plain spaces."
+    last_line = error.problem_mark.line + 1 if error.problem_mark else 0
+    for number, line in enumerate(decoded.splitlines()[:last_line], 1):
+        match = re.match(r"(?: *|[ \w-]+:)([\t\xa0])", line)
+        if match:
+            character = "tab" if match[1] == "\t" else "no-break space"
+            return f" Line {number} has a {character}. Use plain spaces."
     return ""
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The mapping that a YAML file holds."""
+    """Read a YAML file and return the mapping that it holds. Raise a UserError if it holds anything else."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -110,4 +129,5 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def dump(value: Any) -> str:
+    """Return the value as YAML text that `parse` reads back, with the keys in their given order."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,1 +1,1 @@
-"""The memory plan: how much GPU memory a run needs, and the fastest settings that fit."""
+"""The memory plan: an estimate of the GPU memory that a run needs, and the fastest settings with which it fits."""

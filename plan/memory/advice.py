@@ -1,6 +1,7 @@
-"""For a run that does not fit: overrides with which the plan, made again, does.
+"""Advice for a run that does not fit in memory: command-line overrides, or more GPUs, with which it does.
 
-To have the search try one more key, add a `Remedy` to `_keeping_the_result` or `_changing_the_result`.
+The search makes the memory plan again with each set of overrides. To have it try one more config key, add a `Remedy`
+to `_harmless_remedies` or `_costly_remedies`.
 """
 
 import math
@@ -20,8 +21,8 @@ from oneloop.settings.schema import LoraConfig
 from oneloop.settings.validate import validate
 
 MOST_GPUS = 512
-SHORTEST_COMPLETION = 512  # No lower limit on completions is advised.
-# The sizes in a model's config that vLLM splits over a tensor-parallel group. The planner checks attention's heads.
+SHORTEST_COMPLETION = 512  # The advice never lowers `rollout.max_new_tokens` below this.
+# vLLM splits these sizes in a model's config over a tensor-parallel group. The planner checks the attention heads.
 SPLIT_SIZES = (
     "intermediate_size",
     "moe_intermediate_size",
@@ -35,22 +36,25 @@ SPLIT_SIZES = (
     "num_heads",
     "num_attention_heads",
 )
-Overrides = Mapping[str, str]  # values by dotted key, as they are typed
+Overrides = Mapping[str, str]  # values by dotted key, as they are typed on the command line
 
 
 class Remedy(NamedTuple):
-    """A key, and the values to try for it, mildest first. A value that does not help is passed over."""
+    """A config key that may save memory, and its values to try, mildest first. Values that do not help are skipped."""
 
     key: str
     values: Sequence[object]
-    cost: str = ""  # what the user must know before taking it
+    cost: str = ""  # a sentence that the user must read before taking the advice
 
 
 BUILT_IN_ENGINE = Remedy("rollout.engine", ["torch"], "The built-in engine samples much more slowly than vLLM.")
 
 
-def _keeping_the_result(specs: Sequence[PhaseSpec], hardware: Hardware) -> list[Remedy]:
-    """The cheapest come first. `auto` and `null` hand a choice that the config has fixed back to the plan."""
+def _harmless_remedies(specs: Sequence[PhaseSpec], hardware: Hardware) -> list[Remedy]:
+    """Return the remedies that do not change what the run trains, cheapest first.
+
+    The values `auto` and `null` hand a setting that the config has fixed back to the planner.
+    """
     return [
         Remedy("rollout.vllm.gpu_memory_utilization", ["null"]),
         Remedy("rollout.vllm.args.kv_cache_memory_bytes", ["null"]),
@@ -67,106 +71,121 @@ def _keeping_the_result(specs: Sequence[PhaseSpec], hardware: Hardware) -> list[
     ]
 
 
-def _changing_the_result(specs: Sequence[PhaseSpec]) -> list[Remedy]:
+def _costly_remedies(specs: Sequence[PhaseSpec]) -> list[Remedy]:
+    """Return the remedies that change the run's results. A run that has trained gets only those that it can resume."""
     remedies = [Remedy("train.precision", ["auto"], "The run then computes in bf16.")]
     if all(map(_can_take_a_new_adapter, specs)):
         cost = "The run then trains a LoRA adapter, which usually needs a higher train.lr."
         remedies.append(Remedy("model.lora.rank", [32, 8], cost))
-    # These limits do not shorten a reference, so lowering them for one would only flatter the estimate.
+    # The length limits do not shorten a reference answer. Lowering them would shrink the estimate, but not the run.
     if not any(spec.trains_on_references for spec in specs):
         remedies.append(Remedy("rollout.max_model_len", ["null"], "The context is then no longer than the limits."))
         limit = min(spec.config.rollout.max_new_tokens for spec in specs)
-        shorter = [limit // divisor for divisor in (2, 4, 8) if limit // divisor >= SHORTEST_COMPLETION]
-        remedies.append(Remedy("rollout.max_new_tokens", shorter, "Completions are then cut off sooner."))
+        lower_limits = [limit // divisor for divisor in (2, 4, 8) if limit // divisor >= SHORTEST_COMPLETION]
+        remedies.append(Remedy("rollout.max_new_tokens", lower_limits, "Completions are then cut off sooner."))
     if any(PhaseFolder(spec.config.output_dir).has_trained() for spec in specs):
         return [remedy for remedy in remedies if may_change(remedy.key)]
     return remedies
 
 
 def advise(specs: Sequence[PhaseSpec], planner: Planner) -> list[str]:
-    """The lines to print: one or two ways with which all phases fit, or that none was found."""
+    """Return lines to print that give one or two ways to make all phases fit in memory, or say that there is none."""
     search = _Search(specs, planner, planner.hardware)
-    keeping, changing = search.keeping_the_result, _changing_the_result(specs)
-    overrides = search.one_of(keeping) or search.combination(keeping)
+    harmless = search.harmless_remedies
+    costly = _costly_remedies(specs)
+    overrides = search.find_single(harmless) or search.find_combination(harmless)
     if overrides:
-        return search.describe(overrides, changing)
+        return search.describe(overrides, costly)
 
     # More GPUs may be out of reach, and the other ways have a cost, so the user gets one way of each kind.
     lines = []
     overrides = (
-        search.combination(keeping, built_in_engine=True)
-        or search.combination(keeping + changing)
-        or search.combination(keeping + changing, built_in_engine=True)
+        search.find_combination(harmless, built_in_engine=True)
+        or search.find_combination(harmless + costly)
+        or search.find_combination(harmless + costly, built_in_engine=True)
     )
     if overrides:
-        lines += search.describe(overrides, changing)
-    lines += _with_more_gpus(specs, planner, changing=[])
+        lines += search.describe(overrides, costly)
+    lines += _advise_more_gpus(specs, planner, costly=[])
     if not lines:
-        lines = _with_more_gpus(specs, planner, changing)
+        lines = _advise_more_gpus(specs, planner, costly)
+    if lines:
+        return lines
+
     tried = "the keys that save memory, alone and together"
     if planner.hardware.is_cuda:
         tried += f", on up to {max(MOST_GPUS, planner.hardware.ranks)} GPUs"
-    return lines or [f"Advice: the plan found no change with which the run fits. It tried {tried}."]
+    return [f"Advice: the plan found no change with which the run fits. It tried {tried}."]
 
 
-def _with_more_gpus(specs: Sequence[PhaseSpec], planner: Planner, changing: list[Remedy]) -> list[str]:
+def _advise_more_gpus(specs: Sequence[PhaseSpec], planner: Planner, costly: list[Remedy]) -> list[str]:
+    """Return the advice for the smallest larger cluster on which the run fits, or no lines if there is none."""
     for hardware in _larger_clusters(planner):
         search = _Search(specs, planner, hardware)
-        overrides = search.combination(search.keeping_the_result + changing)
+        overrides = search.find_combination(search.harmless_remedies + costly)
         if overrides is not None:
-            return search.describe(overrides, changing)
+            return search.describe(overrides, costly)
     return []
 
 
 def _larger_clusters(planner: Planner) -> Iterator[Hardware]:
-    """More GPUs of the same kind: a power of two within one node, and then twice as many nodes each time."""
+    """Yield more and more GPUs of the same kind: powers of two within one node, then twice as many nodes each time."""
     hardware = planner.hardware
     if not hardware.is_cuda:
         return
-    node = hardware.ranks_per_node
-    if planner.is_for_this_machine and node == hardware.ranks:  # the run may use only a part of its node
-        node = max(node, USUAL_NODE)
-    powers = [2**exponent for exponent in range(MOST_GPUS.bit_length())]
-    for count in [*(power for power in powers if power < node), *(node * power for power in powers)]:
+    node_size = hardware.ranks_per_node
+    if planner.is_for_this_machine and node_size == hardware.ranks:  # The run may be using only a part of its node.
+        node_size = max(node_size, USUAL_NODE)
+    powers_of_two = [2**exponent for exponent in range(MOST_GPUS.bit_length())]
+    within_a_node = [power for power in powers_of_two if power < node_size]
+    whole_nodes = [node_size * power for power in powers_of_two]
+    for count in within_a_node + whole_nodes:
         if hardware.ranks < count <= MOST_GPUS:
-            yield hardware._replace(ranks=count, ranks_per_node=node)
+            yield hardware._replace(ranks=count, ranks_per_node=node_size)
 
 
 class _Search:
-    """Plans the run again and again on one set of GPUs, each time with other overrides."""
+    """Looks for overrides with which the run fits on one set of GPUs, by planning it again with each candidate."""
 
     def __init__(self, specs: Sequence[PhaseSpec], planner: Planner, hardware: Hardware) -> None:
-        self.specs, self.planner, self.hardware = specs, planner, hardware
-        self.keeping_the_result = _keeping_the_result(specs, hardware)
+        self.specs = specs
+        self.planner = planner
+        self.hardware = hardware
+        self.harmless_remedies = _harmless_remedies(specs, hardware)
         self._settings = [flatten(spec.config.model_dump(include={"model", "rollout", "train"})) for spec in specs]
         self._shortfalls: dict[frozenset[tuple[str, str]], float] = {}
 
-    def one_of(self, remedies: Sequence[Remedy]) -> Overrides | None:
-        """The first single override that is enough."""
-        singles = ({remedy.key: value} for remedy in remedies for value in self._new_values(remedy))
-        return next((single for single in singles if not self._shortfall(single)), None)
-
-    def combination(self, remedies: Sequence[Remedy], built_in_engine: bool = False) -> Overrides | None:
-        """A greedy search: take each value that does no harm until the run fits, and then drop what was not needed."""
-        if built_in_engine and not any(map(self.planner.uses_vllm, self.specs)):
-            return None
-        taken = {BUILT_IN_ENGINE.key: "torch"} if built_in_engine else {}
+    def find_single(self, remedies: Sequence[Remedy]) -> Overrides | None:
+        """Return the first override that makes the run fit by itself, or None."""
         for remedy in remedies:
             for value in self._new_values(remedy):
-                shortfall = self._shortfall(taken)
-                if shortfall and self._shortfall(taken | {remedy.key: value}) <= shortfall:
-                    taken[remedy.key] = value
-        if self._shortfall(taken):
+                if self._fits({remedy.key: value}):
+                    return {remedy.key: value}
+        return None
+
+    def find_combination(self, remedies: Sequence[Remedy], built_in_engine: bool = False) -> Overrides | None:
+        """Return a set of overrides with which the run fits, or None. The set is empty if the run fits without any.
+
+        The search is greedy. It takes each value that does not add to the shortfall until the run fits, and then drops
+        what was not needed. With `built_in_engine`, it begins by replacing vLLM with the built-in engine.
+        """
+        if built_in_engine and not any(map(self.planner.uses_vllm, self.specs)):
+            return None
+        overrides = {BUILT_IN_ENGINE.key: "torch"} if built_in_engine else {}
+        for remedy in remedies:
+            for value in self._new_values(remedy):
+                shortfall = self._shortfall(overrides)
+                if shortfall and self._shortfall(overrides | {remedy.key: value}) <= shortfall:
+                    overrides[remedy.key] = value
+        if not self._fits(overrides):
             return None
         for remedy in reversed(remedies):
-            if remedy.key in taken:
-                without = {key: value for key, value in taken.items() if key != remedy.key}
-                mildest_first = [without, *(taken | {remedy.key: value} for value in self._new_values(remedy))]
-                taken = next(overrides for overrides in mildest_first if not self._shortfall(overrides))
-        return taken
+            if remedy.key in overrides:
+                overrides = self._with_mildest_value(overrides, remedy)
+        return overrides
 
-    def describe(self, overrides: Overrides, changing: Sequence[Remedy]) -> list[str]:
-        """A sentence, and under it the arguments to paste."""
+    def describe(self, overrides: Overrides, costly: Sequence[Remedy]) -> list[str]:
+        """Return the advice as lines to print: a sentence, and under it the arguments to paste."""
         arguments = [f"{key}={value}" for key, value in overrides.items()]
         where = ""
         if self.hardware.ranks != self.planner.hardware.ranks:
@@ -175,49 +194,57 @@ class _Search:
                 arguments.append(f"--gpus={self.hardware.ranks}")
         if not arguments:
             return [f"Advice: the run fits{where}."]
-        costs = [remedy.cost for remedy in (BUILT_IN_ENGINE, *changing) if remedy.key in overrides]
+        costs = [remedy.cost for remedy in (BUILT_IN_ENGINE, *costly) if remedy.key in overrides]
         cost = " ".join(costs) or "They do not change what it trains."
         return [f"Advice: the run fits{where} if you add these arguments. {cost}", f"  {' '.join(arguments)}"]
 
+    def _with_mildest_value(self, overrides: dict[str, str], remedy: Remedy) -> dict[str, str]:
+        """Return the overrides without this remedy if the run still fits, or else with its mildest value that fits."""
+        candidates = [{key: value for key, value in overrides.items() if key != remedy.key}]
+        candidates += [overrides | {remedy.key: value} for value in self._new_values(remedy)]
+        return next(candidate for candidate in candidates if self._fits(candidate))
+
     def _new_values(self, remedy: Remedy) -> list[str]:
-        """The remedy's values as text, without one that every phase has already."""
-
-        def is_new(text: str) -> bool:
+        """Return the remedy's values as text, except for a value that every phase has already."""
+        texts = []
+        for text in map(str, remedy.values):
             value = flatten(parse_overrides([f"{remedy.key}={text}"]))[remedy.key]
-            return any(settings.get(remedy.key) != value for settings in self._settings)
+            if any(settings.get(remedy.key) != value for settings in self._settings):
+                texts.append(text)
+        return texts
 
-        return list(filter(is_new, map(str, remedy.values)))
+    def _fits(self, overrides: Overrides) -> bool:
+        """Whether every phase fits in memory with these overrides."""
+        return self._shortfall(overrides) == 0
 
     def _shortfall(self, overrides: Overrides) -> float:
-        """Over all phases. It is 0 if the run fits, and infinite if start-up would refuse the overrides."""
+        """Return the bytes that all phases lack with these overrides. It is infinite if start-up would refuse them."""
         key = frozenset(overrides.items())
         if key not in self._shortfalls:
             changes = parse_overrides([f"{name}={value}" for name, value in overrides.items()])
+            ranks_given_by = "the number of ranks" if self.planner.is_for_this_machine else "--gpus"
             try:
-                specs = [_changed(spec, changes) for spec in self.specs]
+                specs = [_with_settings(spec, changes) for spec in self.specs]
                 for spec in specs:
-                    check_ranks(spec.config, self.hardware.ranks, self._ranks_given_by)
+                    check_ranks(spec.config, self.hardware.ranks, ranks_given_by)
                 self._shortfalls[key] = sum(plan.shortfall for plan in self.planner.plan(specs, self.hardware))
             except UserError:
                 self._shortfalls[key] = math.inf
         return self._shortfalls[key]
 
-    @property
-    def _ranks_given_by(self) -> str:
-        return "the number of ranks" if self.planner.is_for_this_machine else "--gpus"
 
-
-def _changed(spec: PhaseSpec, changes: dict[str, Any]) -> PhaseSpec:
-    """The phase as start-up would prepare it with these settings, without reading its data again."""
+def _with_settings(spec: PhaseSpec, changes: dict[str, Any]) -> PhaseSpec:
+    """Return the phase as start-up would prepare it with these changes to its config, without reading data again."""
     sections: dict[str, Any] = {}
     for name, settings in changes.items():
         section = getattr(spec.config, name)
-        if name == "model":  # a later phase's path does not exist yet, so it cannot be validated
+        if name == "model":  # A later phase's `model.path` does not exist yet, so the section cannot be validated.
             sections[name] = section.model_copy(update={"lora": validate(LoraConfig, settings["lora"])})
         else:
             sections[name] = validate(type(section), merge(section.model_dump(), settings))
     config = spec.config.model_copy(update=sections)
-    if not changes.get("rollout", {}).keys() & {"max_model_len", "max_new_tokens"}:
+    rollout_changes = changes.get("rollout", {})
+    if "max_model_len" not in rollout_changes and "max_new_tokens" not in rollout_changes:
         return replace(spec, config=config)
     max_model_len, prompt_limit = length_limits(config, spec.model, samples=True)
     if prompt_limit < spec.prompt_limit:
@@ -226,19 +253,20 @@ def _changed(spec: PhaseSpec, changes: dict[str, Any]) -> PhaseSpec:
 
 
 def _tensor_parallel_sizes(specs: Sequence[PhaseSpec], hardware: Hardware) -> list[int]:
-    """Those within a node that divide all that vLLM splits."""
+    """Return the tensor-parallel sizes that divide both a node's GPUs and every model size that vLLM splits."""
     architecture = specs[0].model.architecture
     configs = [architecture.get_text_config()]
     if any(spec.images for spec in specs):
         configs.append(architecture.vision_config)
     sizes = [config.to_dict().get(name) for config in configs for name in SPLIT_SIZES]
-    common = math.gcd(hardware.node_size, *(size for size in sizes if isinstance(size, int)))
-    return [size for size in range(1, common + 1) if common % size == 0]
+    largest = math.gcd(hardware.node_size, *(size for size in sizes if isinstance(size, int)))
+    return [size for size in range(1, largest + 1) if largest % size == 0]
 
 
 def _can_take_a_new_adapter(spec: PhaseSpec) -> bool:
     """Whether the phase trains full weights, and start-up would accept `model.lora` for it."""
-    model, rollout = spec.model, spec.config.rollout
+    model = spec.model
+    rollout = spec.config.rollout
     if model.lora or spec.config.model.lora or not spec.train_examples:
         return False
     is_a_lasting_base = not (model.temporary or model.checkpoint) and model.agents == 1

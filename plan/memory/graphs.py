@@ -1,6 +1,6 @@
-"""Which micro-batches a phase replays as CUDA graphs, and the memory that the graphs keep.
+"""Decides up to which size a phase replays its micro-batches as CUDA graphs, and counts the graphs' memory.
 
-This choice comes last, and `auto` takes only memory that all other choices have left over.
+This choice is made last, so `train.cuda_graph: auto` takes only memory that all other choices have left over.
 """
 
 from dataclasses import replace
@@ -10,32 +10,34 @@ from oneloop.plan.memory.estimate import Estimator, MemoryPlan
 
 # Python takes some 5 ms to launch a layer's two passes. A GPU like the H100 does this much arithmetic meanwhile.
 FLOPS_WHILE_LAUNCHING_A_LAYER = 2e12
-# Whole copies of the trained weights: the graphs' input and output, and three while they cut and join the flat tensor.
+# The graphs keep unsharded copies of the trained weights: one as their input, one as their output, and three while
+# they cut and join the flat tensor.
 COPIES_OF_THE_WEIGHTS = 5
-FEWEST_TOKENS = 512  # hardly a micro-batch is smaller
+FEWEST_TOKENS = 512  # Hardly any micro-batch is smaller.
 
 
 def with_graphs(estimator: Estimator, plan: MemoryPlan, usable_memory: float) -> MemoryPlan:
-    """The plan with graphs, or with the reason why it has none."""
+    """Return the plan with CUDA graphs added if they help and fit, or else with the reason why it has none."""
     setting = estimator.spec.config.train.cuda_graph
     if not estimator.spec.train_examples or (setting == "auto" and not estimator.hardware.is_cuda):
         return plan
     obstacle = _obstacle(estimator, plan)
     if obstacle:
         return _without_graphs(plan, obstacle)
-    largest = estimator.micro_batch_tokens(plan.choices)
+    largest_micro_batch = estimator.micro_batch_tokens(plan.choices)
     if setting is True:
-        return _replaying(estimator, plan, largest)
+        return _with_graphs_up_to(estimator, plan, largest_micro_batch)
 
     model = estimator.model
-    flops_per_token = (4 if model.adapted else 6) * model.active / model.layers
-    tokens = min(largest, int(FLOPS_WHILE_LAUNCHING_A_LAYER / flops_per_token))
-    # Graphs need flat weights. An adapter is flat in any case, but full weights would slow the larger micro-batches.
-    fewest = min(largest, FEWEST_TOKENS) if plan.choices.flat else largest
-    if tokens < fewest:
+    flops_per_token_and_layer = (4 if model.adapted else 6) * model.active / model.layers
+    tokens = min(largest_micro_batch, int(FLOPS_WHILE_LAUNCHING_A_LAYER / flops_per_token_and_layer))
+    # Graphs need the trained weights in one flat tensor. An adapter is flat in any case. Flattening full weights would
+    # slow down the micro-batches that are too large for a graph, so there the graphs must cover every size.
+    fewest_tokens = min(largest_micro_batch, FEWEST_TOKENS) if plan.choices.flat else largest_micro_batch
+    if tokens < fewest_tokens:
         return _without_graphs(plan, "the micro-batches are large enough to keep the GPU busy")
-    while tokens >= fewest:
-        candidate = _replaying(estimator, plan, tokens)
+    while tokens >= fewest_tokens:
+        candidate = _with_graphs_up_to(estimator, plan, tokens)
         if max(candidate.updating, candidate.sampling) <= usable_memory:
             return candidate
         tokens //= 2
@@ -43,28 +45,40 @@ def with_graphs(estimator: Estimator, plan: MemoryPlan, usable_memory: float) ->
 
 
 def _obstacle(estimator: Estimator, plan: MemoryPlan) -> str | None:
+    """Return the first reason why the phase cannot use CUDA graphs, or None if it can."""
     train = estimator.spec.config.train
-    lacks_flash = estimator.size == 4 or train.attention == "sdpa" or estimator.model.has_wide_heads
-    obstacles = {
-        "train.cuda_graph is false": train.cuda_graph is False,
-        "the weights are fully sharded": plan.choices.sharding == "full",
-        "they need train.optimizer=adamw": train.optimizer != "adamw",
-        "a pass with images has no fixed shapes": estimator.spec.images,
-        "recurrent layers have no pass of fixed shapes": estimator.model.recurrent,
-        "a balancing loss needs the routers' logits": train.router_aux_loss_coef,
-        ON_PADDED_ROWS: train.attention == "padded",
-        WITHOUT_FLASH: lacks_flash and train.cuda_graph == "auto",
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    if train.cuda_graph is False:
+        return "train.cuda_graph is false"
+    if plan.choices.sharding == "full":
+        return "the weights are fully sharded"
+    if train.optimizer != "adamw":
+        return "they need train.optimizer=adamw"
+    if estimator.spec.images:
+        return "a pass with images has no fixed shapes"
+    if estimator.model.recurrent:
+        return "recurrent layers have no pass of fixed shapes"
+    if train.router_aux_loss_coef:
+        return "a balancing loss needs the routers' logits"
+    if train.attention == "padded":
+        return ON_PADDED_ROWS
+    lacks_flash_attention = estimator.itemsize == 4 or train.attention == "sdpa" or estimator.model.has_wide_heads
+    if lacks_flash_attention and train.cuda_graph == "auto":
+        return WITHOUT_FLASH
+    return None
 
 
 def _without_graphs(plan: MemoryPlan, reason: str) -> MemoryPlan:
+    """Return a copy of the plan that records why it has no CUDA graphs."""
     return replace(plan, choices=replace(plan.choices, why_no_replay=reason))
 
 
-def _replaying(estimator: Estimator, plan: MemoryPlan, tokens: int) -> MemoryPlan:
-    """The graphs keep their activations for good. An eager pass, as in a new graph's check, needs room beside them."""
+def _with_graphs_up_to(estimator: Estimator, plan: MemoryPlan, tokens: int) -> MemoryPlan:
+    """Return a copy of the plan that replays micro-batches of up to so many tokens as CUDA graphs.
+
+    The graphs never free their activations. The plan keeps its own room for activations too, since an eager pass, such
+    as the check of a new graph, runs beside the graphs.
+    """
     choices = replace(plan.choices, flat=True, replay_tokens=tokens)
-    weights = COPIES_OF_THE_WEIGHTS * estimator.size * estimator.model.trained
-    graphs = weights + estimator.kept_by_layers(choices, tokens)
-    return replace(plan, choices=choices, graphs=graphs, gathered=estimator.gathered(choices))
+    weight_copies = COPIES_OF_THE_WEIGHTS * estimator.itemsize * estimator.model.trained
+    graphs = weight_copies + estimator.layer_activation_bytes(choices, tokens)
+    return replace(plan, choices=choices, graphs=graphs, gathered=estimator.gathered_bytes(choices))

@@ -1,4 +1,4 @@
-"""The vision tower's part of the memory plan."""
+"""The vision tower's part of the memory plan. `itemsize` is the bytes of a number in the compute dtype."""
 
 from typing import NamedTuple
 
@@ -12,44 +12,57 @@ from oneloop.plan.phase_spec import PhaseSpec
 
 
 class ImageBytes(NamedTuple):
-    """On each rank."""
+    """The bytes that images take on each rank, beside the vision tower's weights."""
 
-    most_tokens: int  # of one image
-    kept: float  # a frozen tower's features
-    updating: float  # pixels and the tower's activations
-    sampling: float
+    most_tokens: int  # the tokens of the largest image
+    kept: float  # the cached features of a frozen tower
+    updating: float  # the pixels and the tower's activations during the update
+    sampling: float  # the tower's activations while sampling
 
 
 def with_trained_tower(spec: PhaseSpec, shapes: Shapes) -> Shapes:
-    """If all its weights are trained, they count as the embeddings do, with which they are gathered."""
+    """Return the shapes with the vision tower counted among the trained weights, if all its weights are trained.
+
+    The tower then counts as part of the embeddings, because it is all-gathered together with them.
+    """
     if not (spec.images and spec.config.model.train_vision) or shapes.adapted:
         return shapes
-    total, embeddings = shapes.total + shapes.tower, shapes.embeddings + shapes.tower
-    return shapes._replace(total=total, trained=total, embeddings=embeddings, tower=0)
+    total = shapes.total + shapes.tower
+    return shapes._replace(total=total, trained=total, embeddings=shapes.embeddings + shapes.tower, tower=0)
 
 
-def frozen_tower(spec: PhaseSpec, model: ModelSpec, shapes: Shapes, size: int) -> int:
-    """It is whole on each rank."""
-    computing = torch.bfloat16 if size == 2 else torch.float32
-    return shapes.tower * frozen_tower_dtype(model, computing if spec.images else None).itemsize
+def frozen_tower_bytes(spec: PhaseSpec, model: ModelSpec, shapes: Shapes, itemsize: int) -> int:
+    """Return the bytes of a frozen vision tower's weights, which every rank holds unsharded."""
+    compute_dtype = torch.bfloat16 if itemsize == 2 else torch.float32
+    return shapes.tower * frozen_tower_dtype(model, compute_dtype if spec.images else None).itemsize
 
 
-def image_bytes(spec: PhaseSpec, shapes: Shapes, size: int, ranks: int, tokens: int, recomputes: bool) -> ImageBytes:
-    """For a micro-batch of so many tokens, all of which may be images'."""
+def image_bytes(
+    spec: PhaseSpec, shapes: Shapes, itemsize: int, ranks: int, tokens: int, recomputes: bool
+) -> ImageBytes:
+    """Estimate the memory for the images of a micro-batch, in which up to `tokens` tokens belong to images.
+
+    `recomputes` says whether activation checkpointing is on.
+    """
     assert spec.images
-    vision, expansions = spec.model.architecture.vision_config, spec.images.expansions
-    largest = max(expansions, key=lambda expansion: expansion.pixels)
-    most = spec.images.most_in_a_prompt * spec.config.train.prompts_per_step
-    pixels = largest.pixels * max(1, min(most, tokens / largest.tokens))
-    # What a layer keeps of a patch: two norms' inputs, attention's tensors, and the MLP's.
-    in_a_layer = ((8 + 8 * size) * vision.hidden_size + 3 * size * vision.intermediate_size) / vision.patch_size**2
-    layers = getattr(vision, "depth", None) or vision.num_hidden_layers
-    read = 3 * 4 * getattr(vision, "temporal_patch_size", 1) * pixels
-    one_layer = largest.pixels * in_a_layer
-    teacher = spec.teacher.model if spec.teacher and spec.teacher.kind == "model" else None
-    kept = kept_bytes(spec.config, teacher.architecture, spec.images, ranks, size) if teacher else 0
+    vision = spec.model.architecture.vision_config
+    largest_image = max(spec.images.expansions, key=lambda expansion: expansion.pixels)
+    # For each patch, a layer keeps the inputs of two norms, attention's tensors and the MLP's.
+    layer_bytes_per_patch = (8 + 8 * itemsize) * vision.hidden_size + 3 * itemsize * vision.intermediate_size
+    layer_bytes_per_pixel = layer_bytes_per_patch / vision.patch_size**2
+    one_layer = largest_image.pixels * layer_bytes_per_pixel
+
+    cached_features = 0
+    if spec.teacher and spec.teacher.kind == "model":
+        cached_features += kept_bytes(spec.config, spec.teacher.model.architecture, spec.images, ranks, itemsize)
     if not (spec.config.model.train_vision or shapes.adapts_tower):
-        kept += kept_bytes(spec.config, spec.model.architecture, spec.images, ranks, size)
-        return ImageBytes(largest.tokens, kept, one_layer, one_layer)
-    held = size * vision.hidden_size / vision.patch_size**2 if recomputes else in_a_layer
-    return ImageBytes(largest.tokens, kept, read + layers * pixels * held + 2 * one_layer, one_layer)
+        cached_features += kept_bytes(spec.config, spec.model.architecture, spec.images, ranks, itemsize)
+        return ImageBytes(largest_image.tokens, cached_features, updating=one_layer, sampling=one_layer)
+
+    images_in_a_step = spec.images.most_in_a_prompt * spec.config.train.prompts_per_step
+    pixels = largest_image.pixels * max(1, min(images_in_a_step, tokens / largest_image.tokens))
+    pixel_bytes = 3 * 4 * getattr(vision, "temporal_patch_size", 1) * pixels
+    layers = getattr(vision, "depth", None) or vision.num_hidden_layers
+    kept_per_pixel = itemsize * vision.hidden_size / vision.patch_size**2 if recomputes else layer_bytes_per_pixel
+    updating = pixel_bytes + layers * pixels * kept_per_pixel + 2 * one_layer
+    return ImageBytes(largest_image.tokens, cached_features, updating=updating, sampling=one_layer)

@@ -1,1 +1,1 @@
-"""Whether and how a run continues from what its folder already holds."""
+"""Decides whether and how a run resumes from what its output folder already holds."""

@@ -1,6 +1,8 @@
-"""What a phase's folder says that it was run with. The folder and each checkpoint have a copy."""
+"""Reads the config and the checksums of inputs that a phase was last run with.
 
-import contextlib
+The phase's output folder has a copy of both, and so has each checkpoint. A damaged copy is skipped for the next one.
+"""
+
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,27 +19,36 @@ T = TypeVar("T")
 
 
 class InputChecksums(BaseModel):
-    """See inputs.py."""
+    """Checksums of the data, models and code that a config names. inputs.py computes them, and a resume compares them.
+
+    The dicts are keyed by config key. The fields' names are part of the stored format.
+    """
 
     data: dict[str, int]
-    weights: dict[str, int]
-    description: int
-    code: dict[str, int]
-    start: int  # 0: a hub model
-    best_metric: str
-    best_basis: int  # the set and the metric that choose `best/`, whatever the set is called
+    weights: dict[str, int]  # of frozen weights, which no checkpoint holds
+    description: int  # of the start model's config, tokenizer and chat template
+    code: dict[str, int]  # of the user's Python files
+    start: int  # of the files at `model.path`. It is 0 for a model on the hub.
+    best_metric: str  # the name of the metric that chooses `best/`
+    best_basis: int  # of the evaluation set and the metric that choose `best/`, whatever the set is called
     hidden: dict[str, str] = Field(default_factory=dict)  # fingerprints of secrets, and of what `${env:NAME}` gave
 
-    def following(self, earlier: "InputChecksums | None") -> "InputChecksums":
-        """What is out of sight at this start, a deleted start model or held-out data, is remembered."""
-        gone = {name for name in ("start", "best_metric", "best_basis") if not getattr(self, name)}
-        return self.model_copy(update=earlier.model_dump(include=gone)) if earlier else self
+    def with_gaps_filled_from(self, earlier: "InputChecksums | None") -> "InputChecksums":
+        """Return these checksums, with the earlier ones for a start model or evaluation set that is gone now."""
+        if earlier is None:
+            return self
+        missing = {name for name in ("start", "best_metric", "best_basis") if not getattr(self, name)}
+        return self.model_copy(update=earlier.model_dump(include=missing))
 
 
 def saved_settings(folder: PhaseFolder) -> dict[str, Any]:
-    """`config.yaml` comes last, since people edit it and run it."""
-    copies = [folder.config_as_run, *(path / "config.yaml" for path in reversed(folder.checkpoints())), folder.config]
-    if (settings := _first_whole(copies, _read_settings)) is None:
+    """Return the settings that the phase was last run with. Raise a UserError if no copy of them can be read.
+
+    The visible `config.yaml` is tried last, since people edit that file and then run it.
+    """
+    in_checkpoints = [path / "config.yaml" for path in reversed(folder.checkpoints())]
+    settings = _read_first_intact([folder.config_as_run, *in_checkpoints, folder.config], _read_settings)
+    if settings is None:
         raise UserError(
             f"{folder.config} is damaged or missing, so nothing says what this run was trained with. "
             "Choose another output_dir."
@@ -46,21 +57,32 @@ def saved_settings(folder: PhaseFolder) -> dict[str, Any]:
 
 
 def saved_inputs(folder: PhaseFolder) -> InputChecksums | None:
-    """None for a folder that has no checksums."""
-    copies = [folder.inputs, *(path / INPUTS for path in reversed(folder.checkpoints()))]
-    return _first_whole(copies, lambda file: InputChecksums(**json.loads(file.read_bytes())))
+    """Return the checksums of the inputs that the phase was last run with, or None if the folder has none."""
+    in_checkpoints = [path / INPUTS for path in reversed(folder.checkpoints())]
+    return _read_first_intact([folder.inputs, *in_checkpoints], _read_checksums)
 
 
 def _read_settings(file: Path) -> dict[str, Any]:
+    """Read a saved config, and raise a ValueError if it was cut short."""
     settings = yaml_text.read(file)
-    if not isinstance(log := settings.get("log"), dict) or not isinstance(log.get("wandb"), bool):
-        raise ValueError("it lacks the last key")  # half of a YAML file is YAML too
+    # Half of a YAML file is valid YAML too, so this looks for `log.wandb`, which is the last key.
+    log = settings.get("log")
+    if not isinstance(log, dict) or not isinstance(log.get("wandb"), bool):
+        raise ValueError("it lacks the last key")
     return settings
 
 
-def _first_whole(copies: Iterable[Path], read: Callable[[Path], T]) -> T | None:
-    for file in filter(Path.exists, copies):
-        with contextlib.suppress(ValueError, TypeError):
+def _read_checksums(file: Path) -> InputChecksums:
+    return InputChecksums(**json.loads(file.read_bytes()))
+
+
+def _read_first_intact(copies: Iterable[Path], read: Callable[[Path], T]) -> T | None:
+    """Return `read(file)` for the first of these files that exists and can be read. Warn of each damaged one."""
+    for file in copies:
+        if not file.exists():
+            continue
+        try:
             return read(file)
-        ranks.print0_once(f"warning: {file} is damaged, and is passed over.")
+        except (ValueError, TypeError):
+            ranks.print0_once(f"warning: {file} is damaged, and is passed over.")
     return None

@@ -1,11 +1,14 @@
-"""How a phase's config, and what it names, differ from those that its folder was trained with. Most may not."""
+"""Compares a phase's config, data, models and code with those that its output folder was trained with.
+
+A resume accepts only the changes that leave it the same run, such as more steps or a file that has moved.
+"""
 
 import fnmatch
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
@@ -18,7 +21,7 @@ from oneloop.settings import environment, secrets
 from oneloop.settings.load import flatten
 from oneloop.settings.schema import Config
 
-# Keys that say how long, how fast or how visibly a run trains, and what it does about a failure.
+# A resume may change these keys. They say how long, how fast or how visibly a run trains, and how it handles a failure.
 MAY_CHANGE = (
     "output_dir",
     "model.base",
@@ -50,180 +53,268 @@ MAY_CHANGE = (
     "eval.accuracy_reward",
     "eval.max_unmeasured_share",
 )
-# The same for keys at any depth, such as a reward's `args`, by their whole name. `timeout_penalty` is none of them.
+# It may also change a key at any depth, as in a reward's `args`, whose whole name matches. `timeout_penalty` does not.
 MAY_CHANGE_ANYWHERE = re.compile(
     r"((request|read|connect|http|client|api|tool)_)?timeout(_(seconds|secs?|s|ms))?|(max_)?concurrency|"
     r"(\w+_)?url"  # A grader may come back at another address.
 )
 DATA_KEYS = ("task.train_file", "task.eval_file", "task.contexts_file")
-EDITED = "(edited)"
-ANOTHER_VALUE = "(another value)"  # for one that was not saved
+# These two stand in for the old value in a `Change`.
+EDITED = "(edited)"  # The content of the file or data that the key names has changed.
+ANOTHER_VALUE = "(another value)"  # The old value was not saved, and its fingerprint differs from the new one's.
+MOST_LISTED = 5  # changes in one error message
 
 
 class Change(NamedTuple):
+    """A config key whose value, or whose file's content, differs from what the phase was trained with."""
+
     key: str
-    then: Any  # EDITED, if the content of what the key names has changed
+    then: Any  # the old value, or EDITED, or ANOTHER_VALUE
     now: Any
 
     def __str__(self) -> str:
         if self.then == EDITED:
-            return f"{self.key}: the content{f' of {self.now}' if self.now else ''} is not what it was"
+            content = f"the content of {self.now}" if self.now else "the content"
+            return f"{self.key}: {content} is not what it was"
         if self.then == ANOTHER_VALUE:
             return f"{self.key}: its value, which is not saved, is not what it was"
         return f"{self.key}: {self.then!r:.200} then, {self.now!r:.200} now"
 
 
 class Changes(NamedTuple):
+    """The changes since a phase last ran that its resume has accepted."""
+
     accepted: Sequence[Change] = ()
     keeps_best: bool = True  # whether `best/` was chosen on the same held-out data as now
 
     @property
     def has_new_grader(self) -> bool:
+        """Whether a Python file of the task, such as a reward function's, has been edited."""
         return any(
-            c.then == EDITED and c.key.startswith("task.") and inputs.is_code(c.key, c.now) for c in self.accepted
+            change.then == EDITED and change.key.startswith("task.") and inputs.is_code(change.key, change.now)
+            for change in self.accepted
         )
 
 
-def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later: bool) -> Changes:
-    """Raises at any other. Frozen weights are compared only if there is a `start`."""
-    folder, config = PhaseFolder(spec.config.output_dir), spec.config
-    saved, given = _settings_then_and_now(folder, config)
-    changes = _changed_settings(saved, given, config)
-    contents = None
-    if then := saved_inputs(folder):
-        changes += _changed_hidden_values(then, given, config)
-        contents = _Contents(then, inputs.of_phase(spec, start), start)
+def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later_phase: bool) -> Changes:
+    """Return what has changed since the phase last ran, and raise a UserError if a resume cannot accept all of it.
+
+    `start` is the model that the phase starts from. Without it, frozen weights are not compared.
+    """
+    config = spec.config
+    folder = PhaseFolder(config.output_dir)
+    old_settings, new_settings = _settings_then_and_now(folder, config)
+    changes = _changed_settings(old_settings, new_settings, config)
+    old_checksums = saved_inputs(folder)
+    checksums = None
+    data_keys: tuple[str, ...] = DATA_KEYS
+    if old_checksums:
+        changes += _changed_hidden_values(old_checksums, new_settings, config)
+        checksums = _ChecksumComparison(old_checksums, inputs.of_phase(spec, start), start)
+        data_keys += tuple(old_checksums.data)
     else:
         ranks.print0_once(f"note: {folder.path} has no checksums yet, so its data and models are compared by name.")
 
-    def is_harmless(change: Change) -> bool:
-        if change.key == "model.path" and is_later:  # NAME/final beside it, wherever the run has moved
-            return change.then == ANOTHER_VALUE or Path(change.then).parts[-2:] == Path(change.now).parts[-2:]
-        if change.then == ANOTHER_VALUE and environment.may_be_a_secret(config, tuple(change.key.split("."))):
-            return True
-        if contents and (verdict := contents.is_harmless(change)) is not None:
-            return verdict
-        return may_change(change.key) or _has_moved(change, saved["output_dir"], config.output_dir)
-
-    harmless = [change for change in changes if is_harmless(change)]
-    data_keys = (*DATA_KEYS, *(then.data if then else ()))
-    of_data = [change for change in changes if change not in harmless and change.key.startswith(data_keys)]
-    if others := [change for change in changes if change not in harmless + of_data]:
+    harmless: list[Change] = []
+    data_changes: list[Change] = []
+    refused: list[Change] = []
+    for change in changes:
+        if _is_harmless(change, config, old_settings, checksums, is_later_phase):
+            harmless.append(change)
+        elif change.key.startswith(data_keys):
+            data_changes.append(change)
+        else:
+            refused.append(change)
+    if refused:
         raise UserError(
-            f"{folder.path} holds a run with other settings:\n{_listed(others)}\n"
+            f"{folder.path} holds a run with other settings:\n{_listed(refused)}\n"
             "Choose another output_dir. To start from this run's weights, give model.path one of its checkpoints."
         )
-    if contents:
-        for key in contents.edited("weights"):
-            raise _other_weights(key, start.base if start and key == "model.path" else given[key], folder)
-        harmless += [Change(key, EDITED, given.get(key)) for key in contents.edited("code")]
-        of_data += [Change(key, EDITED, given.get(key)) for key in contents.edited("data")]
-        if contents.has_new_basis and contents.then.best_metric != contents.now.best_metric:  # another set comes first
-            of_data.append(Change("eval.metric", contents.then.best_metric, contents.now.best_metric))
-    if of_data and not config.checkpoint.allow_changed_data:
+
+    if checksums:
+        checksums.check_frozen_weights(new_settings, folder)
+        harmless += checksums.edited_code(new_settings)
+        data_changes += checksums.edited_data(new_settings)
+    if data_changes and not config.checkpoint.allow_changed_data:
         raise UserError(
-            f"{folder.path} holds a run on other data:\n{_listed(of_data)}\n"
+            f"{folder.path} holds a run on other data:\n{_listed(data_changes)}\n"
             "Put it back, choose another output_dir, or go on with checkpoint.allow_changed_data=true."
         )
-    is_new = contents.has_new_basis if contents else any(c.key.startswith("task.eval_file") for c in of_data)
-    return Changes(harmless + of_data, keeps_best=not (of_data and is_new))
 
-
-class _Contents(NamedTuple):
-    """The checksums of what the config names."""
-
-    then: InputChecksums
-    now: InputChecksums
-    start: ModelSpec | None
-
-    def edited(self, kind: Literal["data", "code", "weights"]) -> list[str]:
-        then, now = getattr(self.then, kind), getattr(self.now, kind)
-        return [key for key in then if now.get(key, then[key]) != then[key]]
-
-    @property
-    def has_new_basis(self) -> bool:
-        return 0 != self.then.best_basis != self.now.best_basis != 0
-
-    def is_harmless(self, change: Change) -> bool | None:
-        """None if the checksums do not settle it."""
-        key, (then, now) = change.key, (side.data | side.code | side.weights for side in (self.then, self.now))
-        is_same = key in then and then[key] == now.get(key)  # wherever it is now
-        if key == "model.path":
-            if is_same and self._is_bare_base:
-                return True
-            return self.then.start == self.now.start if self.now.start else None
-        if key.startswith("task.eval_file") and None in (change.then, change.now):  # a set more, or less
-            return True
-        if is_same and inputs.is_code(key, change.now):  # the file may hold another function
-            return change.then.rpartition(":")[2] == change.now.rpartition(":")[2]
-        return is_same or None
-
-    @property
-    def _is_bare_base(self) -> bool:
-        """The checksum under `model.path` covers the base's weights, and no adapter or tokenizer."""
-        is_trained = self.start and (self.start.adapter or self.start.checkpoint)
-        return not is_trained and self.then.description == self.now.description
-
-
-def _changed_settings(saved: dict[str, Any], given: dict[str, Any], config: Config) -> list[Change]:
-    """A secret is saved as `${env:NAME}`, which matches any value. So it may change, and is in no message."""
-    values, changes = _by_key(config.model_dump(mode="json")), []
-    for key in sorted(saved | given):
-        then, now = saved.get(key), given.get(key)
-        if then != now and not environment.could_be(then, values.get(key)):
-            changes.append(Change(key, then, now))
-    return changes
-
-
-def _changed_hidden_values(then: InputChecksums, given: dict[str, Any], config: Config) -> list[Change]:
-    """The secrets, and the values from the environment, that are others now."""
-    now = environment.fingerprints(config, (tuple(key.split(".")) for key in then.hidden))
-    changed = (key for key, fingerprint in then.hidden.items() if now.get(key, fingerprint) != fingerprint)
-    return [Change(key, ANOTHER_VALUE, given.get(key)) for key in changed]
-
-
-def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Keys that were added after the folder was written count as having had their defaults."""
-    saved = _by_key(secrets.without_secrets(saved_settings(folder)))  # Earlier releases saved them.
-    now, given = _by_key(config.as_written()), _by_key(config.model_dump(mode="json", exclude_defaults=True))
-    null_sections = tuple(f"{key}." for key, value in saved.items() if value is None)  # their keys were off, not new
-    return {key: now[key] for key in now if key not in given and not key.startswith(null_sections)} | saved, now
-
-
-def _other_weights(key: str, model: str, folder: PhaseFolder) -> UserError:
-    use = "on, and its adapter fits no others" if key == "model.path" else "with"
-    return UserError(
-        f"{key}: the weights of {model} are not those that {folder.path} was trained {use}. "
-        "Put them back, or choose another output_dir."
-    )
-
-
-def _by_key(settings: dict[str, Any]) -> dict[str, Any]:
-    """The files of a mix are `task.train_file.0.file` and so on."""
-    flat: dict[str, Any] = {}
-    for key, value in flatten(settings).items():
-        is_parts = isinstance(value, list) and value and all(isinstance(part, dict) for part in value)
-        flat |= _by_key({key: {str(n): part for n, part in enumerate(value)}}) if is_parts else {key: value}
-    return flat
-
-
-def _has_moved(change: Change, old_run: str, new_run: str) -> bool:
-    """The same name, and it has left its old place, or lies beside the run folder as it did before."""
-    then, now = change.then, change.now
-    if not (isinstance(then, str) and isinstance(now, str) and Path(then).name == Path(now).name):
-        return False
-    if not Path(then).is_absolute():  # where a start model was deleted, its relative path stays as it is
-        return Path(now).is_absolute() and change.key == "model.path"
-    file = Path(re.sub(r"(:[\w.-]+)*(\[[^/]*\])?$", "", then))  # without a function's name, a split or a slice
-    return not file.exists() or os.path.relpath(then, old_run) == os.path.relpath(now, new_run)
+    if checksums:
+        has_new_eval_data = bool(data_changes) and checksums.has_new_best_basis
+    else:
+        has_new_eval_data = any(change.key.startswith("task.eval_file") for change in data_changes)
+    return Changes(harmless + data_changes, keeps_best=not has_new_eval_data)
 
 
 def may_change(key: str) -> bool:
-    """Whether a run that has trained may resume with another value."""
+    """Whether a run that has trained may resume with another value for this dotted config key."""
     key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key)
     is_listed = any(fnmatch.fnmatch(key, pattern) for pattern in MAY_CHANGE)
     return is_listed or MAY_CHANGE_ANYWHERE.fullmatch(key.rpartition(".")[2]) is not None
 
 
+class _ChecksumComparison(NamedTuple):
+    """The saved and the current checksums of the data, models and code that the config names."""
+
+    then: InputChecksums
+    now: InputChecksums
+    start: ModelSpec | None
+
+    @property
+    def has_new_best_basis(self) -> bool:
+        """Whether `best/` is now chosen on other data or by another metric. A checksum of 0 means "unknown"."""
+        if not self.then.best_basis or not self.now.best_basis:
+            return False
+        return self.then.best_basis != self.now.best_basis
+
+    def check_frozen_weights(self, new_settings: dict[str, Any], folder: PhaseFolder) -> None:
+        """Raise a UserError if the weights of an adapter's base, a teacher or a reward model have changed."""
+        edited_keys = _edited_keys(self.then.weights, self.now.weights)
+        if not edited_keys:
+            return
+        key = edited_keys[0]
+        model = self.start.base if self.start and key == "model.path" else new_settings[key]
+        use = "on, and its adapter fits no others" if key == "model.path" else "with"
+        raise UserError(
+            f"{key}: the weights of {model} are not those that {folder.path} was trained {use}. "
+            "Put them back, or choose another output_dir."
+        )
+
+    def edited_code(self, new_settings: dict[str, Any]) -> list[Change]:
+        """Return a change for each key whose Python file has been edited."""
+        return [Change(key, EDITED, new_settings.get(key)) for key in _edited_keys(self.then.code, self.now.code)]
+
+    def edited_data(self, new_settings: dict[str, Any]) -> list[Change]:
+        """Return a change for each key whose data has been edited, and one if another set now chooses `best/`."""
+        changes = [Change(key, EDITED, new_settings.get(key)) for key in _edited_keys(self.then.data, self.now.data)]
+        if self.has_new_best_basis and self.then.best_metric != self.now.best_metric:  # Another set comes first.
+            changes.append(Change("eval.metric", self.then.best_metric, self.now.best_metric))
+        return changes
+
+    def is_harmless(self, change: Change) -> bool | None:
+        """Whether the key's new value names the same content as its old one. None if the checksums do not settle it."""
+        key = change.key
+        old = self.then.data | self.then.code | self.then.weights
+        new = self.now.data | self.now.code | self.now.weights
+        has_same_content = key in old and old[key] == new.get(key)
+        if key == "model.path":
+            if has_same_content and self._starts_from_the_base_itself:
+                return True
+            if not self.now.start:
+                return None
+            return self.then.start == self.now.start
+        if key.startswith("task.eval_file") and None in (change.then, change.now):  # A set was added or removed.
+            return True
+        if not has_same_content:
+            return None
+        if inputs.is_code(key, change.now):  # The file is the same, but the value may name another function in it.
+            return change.then.rpartition(":")[2] == change.now.rpartition(":")[2]
+        return True
+
+    @property
+    def _starts_from_the_base_itself(self) -> bool:
+        """Whether `model.path` is no adapter and no checkpoint, and its config and tokenizer are unchanged.
+
+        Only then is the checksum under `model.path` enough, since it covers just the base model's weights.
+        """
+        is_trained = self.start and (self.start.adapter or self.start.checkpoint)
+        return not is_trained and self.then.description == self.now.description
+
+
+def _edited_keys(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    """Return the keys that have a checksum on both sides, and not the same one."""
+    return [key for key in old if key in new and new[key] != old[key]]
+
+
+def _is_harmless(
+    change: Change,
+    config: Config,
+    old_settings: dict[str, Any],
+    checksums: _ChecksumComparison | None,
+    is_later_phase: bool,
+) -> bool:
+    """Whether a resume accepts this change of a setting without `checkpoint.allow_changed_data`."""
+    if change.key == "model.path" and is_later_phase:
+        # A later phase starts from NAME/final beside its own folder, wherever the run has moved.
+        return change.then == ANOTHER_VALUE or Path(change.then).parts[-2:] == Path(change.now).parts[-2:]
+    if change.then == ANOTHER_VALUE and environment.may_be_a_secret(config, tuple(change.key.split("."))):
+        return True
+    if checksums:
+        verdict = checksums.is_harmless(change)
+        if verdict is not None:
+            return verdict
+    return may_change(change.key) or _has_moved(change, old_settings["output_dir"], config.output_dir)
+
+
+def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the folder's saved settings and the config's current ones, both by dotted key and without secrets.
+
+    A key that was added to the schema after the folder was written counts as having had its default.
+    """
+    saved = _by_dotted_key(secrets.without_secrets(saved_settings(folder)))  # Earlier releases saved secrets.
+    current = _by_dotted_key(config.as_written())
+    not_default = _by_dotted_key(config.model_dump(mode="json", exclude_defaults=True))
+    # The keys of a section that was saved as null are not new to the schema. The section was switched off.
+    null_sections = tuple(f"{key}." for key, value in saved.items() if value is None)
+    defaults = {
+        key: value for key, value in current.items() if key not in not_default and not key.startswith(null_sections)
+    }
+    return defaults | saved, current
+
+
+def _changed_settings(old_settings: dict[str, Any], new_settings: dict[str, Any], config: Config) -> list[Change]:
+    """Return a change for each key whose value differs.
+
+    A secret is saved as `${env:NAME}`, which matches any value. So a secret may change, and appears in no message.
+    """
+    real_values = _by_dotted_key(config.model_dump(mode="json"))
+    changes = []
+    for key in sorted(old_settings | new_settings):
+        old_value = old_settings.get(key)
+        new_value = new_settings.get(key)
+        if old_value != new_value and not environment.could_be(old_value, real_values.get(key)):
+            changes.append(Change(key, old_value, new_value))
+    return changes
+
+
+def _changed_hidden_values(saved: InputChecksums, new_settings: dict[str, Any], config: Config) -> list[Change]:
+    """Return a change for each secret, and each value from the environment, whose fingerprint is not the saved one."""
+    fingerprints = environment.fingerprints(config, [tuple(key.split(".")) for key in saved.hidden])
+    return [Change(key, ANOTHER_VALUE, new_settings.get(key)) for key in _edited_keys(saved.hidden, fingerprints)]
+
+
+def _by_dotted_key(settings: dict[str, Any]) -> dict[str, Any]:
+    """Flatten nested settings, and lists of sections too. So a mix of files has `task.train_file.0.file` and so on."""
+    flat: dict[str, Any] = {}
+    for key, value in flatten(settings).items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            numbered = {str(number): item for number, item in enumerate(value)}
+            flat |= _by_dotted_key({key: numbered})
+        else:
+            flat[key] = value
+    return flat
+
+
+def _has_moved(change: Change, old_output_dir: str, new_output_dir: str) -> bool:
+    """Whether the change looks like the same file in another place, judging by the paths alone.
+
+    The file must have kept its name. It must also be gone from its old place, or have the same path as before relative
+    to the output folder.
+    """
+    old_path = change.then
+    new_path = change.now
+    if not (isinstance(old_path, str) and isinstance(new_path, str) and Path(old_path).name == Path(new_path).name):
+        return False
+    if not Path(old_path).is_absolute():  # A start model's path is saved as a relative one while the model is deleted.
+        return Path(new_path).is_absolute() and change.key == "model.path"
+    old_file = Path(re.sub(r"(:[\w.-]+)*(\[[^/]*\])?$", "", old_path))  # without a function's name, a split or a slice
+    if not old_file.exists():
+        return True
+    return os.path.relpath(old_path, old_output_dir) == os.path.relpath(new_path, new_output_dir)
+
+
 def _listed(changes: Sequence[Change]) -> str:
-    return "\n".join(f"  {change}" for change in changes[:5])
+    """Return the first few changes as indented lines of an error message."""
+    return "\n".join(f"  {change}" for change in changes[:MOST_LISTED])

@@ -1,13 +1,17 @@
-"""Checksums of what a config only names: data, frozen weights, a model's description and users' code."""
+"""Computes checksums of what a config only names: data, frozen weights, a model's config files and the user's code.
+
+They are saved with a run, so that a resume notices when a file has changed under the same name.
+"""
 
 import dataclasses
 import functools
 import json
+import weakref
 import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.prompts import reward_models
@@ -23,134 +27,184 @@ from oneloop.runtime.image_files import ImageFile
 from oneloop.settings import environment
 from oneloop.settings.load import flatten
 
-DESCRIPTION = (
+DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
 )
-OWN_EXAMPLES = {"train": "task (its training examples)", "eval": "task (its held-out examples)"}
-SAMPLED_BLOCKS, BLOCK_BYTES = 64, 1 << 14
+# These three stand in for a config key where none names the data. They are stored, and appear in messages.
+TRAIN_EXAMPLES_KEY = "task (its training examples)"
+EVAL_EXAMPLES_KEY = "task (its held-out examples)"
+IMAGE_PROCESSOR_KEY = "The model's image processor"
+SAMPLED_BLOCKS = 64  # Of each of the start model's files, about so many blocks are read.
+BLOCK_BYTES = 1 << 14
 Checksums = dict[str, int]  # by config key
 
 
+class _DataChecksums(NamedTuple):
+    """The fields of `InputChecksums` that take a pass over a phase's examples."""
+
+    data: Checksums
+    best_basis: int
+
+
+_DATA_CHECKSUMS: weakref.WeakKeyDictionary[PhaseSpec, _DataChecksums] = weakref.WeakKeyDictionary()
+
+
 def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> InputChecksums:
-    """Without a `start`, no model is read."""
-    spec.data_checksums = spec.data_checksums or _data_checksums(spec) | _processor_checksum(spec)
-    spec.best_basis = spec.best_basis or _best_basis(spec)
+    """Return the checksums of the data, models and code that a training phase reads.
+
+    `start` is the model that the phase starts from. Without it, the checksums of frozen weights and of the model's
+    config files are left out.
+    """
+    data_checksums = _cached_data_checksums(spec)
     return InputChecksums(
-        data=spec.data_checksums,
+        data=data_checksums.data,
         weights=_weight_checksums(spec, start) if start else {},
         description=description_checksum(start) if start else 0,
         code=_code_checksums(spec),
         start=_start_checksum(Path(spec.config.model.path)),
         best_metric=spec.best_metric[0] if spec.eval_sets else "",
-        best_basis=spec.best_basis,
+        best_basis=data_checksums.best_basis,
         hidden=environment.fingerprints(spec.config, spec.config.hidden_keys()),
     )
 
 
-def _data_checksums(spec: PhaseSpec) -> Checksums:
-    """Of the rows as they were read, so another encoding, or an edit outside a slice, changes nothing."""
-    if (contents := spec.task.contents_by_key()) is not None:
-        return {f"task.{key}": _of_items(items) for key, items in contents.items()}
+def _cached_data_checksums(spec: PhaseSpec) -> _DataChecksums:
+    """Return the checksums of the phase's data. They are computed once for each `PhaseSpec`."""
+    if spec not in _DATA_CHECKSUMS:
+        data = _example_checksums(spec)
+        if spec.images:
+            data[IMAGE_PROCESSOR_KEY] = _checksum_of_items(spec.model.processor_files.values())
+        _DATA_CHECKSUMS[spec] = _DataChecksums(data, _best_basis_checksum(spec))
+    return _DATA_CHECKSUMS[spec]
 
-    def of(examples: Sequence[Example]) -> int:
+
+def _example_checksums(spec: PhaseSpec) -> Checksums:
+    """Return checksums of the training and evaluation data.
+
+    They cover the rows as they were read, so another encoding of a file, or an edit outside a slice, changes nothing.
+    """
+    contents = spec.task.contents_by_key()
+    if contents is not None:
+        return {f"task.{key}": _checksum_of_items(items) for key, items in contents.items()}
+
+    def checksum_of(examples: Sequence[Example]) -> int:
         stride = 1 + len(examples) // UNIFORM_CHECKS if spec.task.uniform_prompts else 1
-        return _of_items([len(examples)], _of_items(examples[number] for number in range(0, len(examples), stride)))
+        checksum = _checksum_of_items(examples[number] for number in range(0, len(examples), stride))
+        return _checksum_of_items([len(examples)], checksum)
 
-    held_out = {f"{OWN_EXAMPLES['eval']}.{name}".rstrip("."): of(own) for name, own in spec.eval_sets.items()}
-    return {OWN_EXAMPLES["train"]: of(spec.train_examples)} | held_out
+    eval_checksums = {
+        f"{EVAL_EXAMPLES_KEY}.{name}".rstrip("."): checksum_of(examples) for name, examples in spec.eval_sets.items()
+    }
+    return {TRAIN_EXAMPLES_KEY: checksum_of(spec.train_examples)} | eval_checksums
 
 
-def _processor_checksum(spec: PhaseSpec) -> Checksums:
-    return {"The model's image processor": _of_items(spec.model.processor_files.values())} if spec.images else {}
-
-
-def _best_basis(spec: PhaseSpec) -> int:
+def _best_basis_checksum(spec: PhaseSpec) -> int:
+    """Return a checksum of the metric that chooses `best/` and of its evaluation set, or 0 if there is no such set."""
     for name, examples in spec.eval_sets.items():
-        if (metric := spec.best_metric[0].removeprefix(f"{eval_prefix(name)}/")) != spec.best_metric[0]:
-            return _of_items([metric], _of_items(examples))
+        metric = spec.best_metric[0]
+        prefix = f"{eval_prefix(name)}/"
+        if metric.startswith(prefix):
+            return _checksum_of_items([metric.removeprefix(prefix)], _checksum_of_items(examples))
     return 0
 
 
 def _start_checksum(path: Path) -> int:
-    """Enough to tell a model that has moved from another, without reading all of its weights."""
+    """Return a checksum of parts of a model's files. It tells a model that has moved from a different model."""
+    if path.is_file():
+        files = [path]
+    else:
+        patterns = (*DESCRIPTION_FILES, checkpoint.MANIFEST, "*.safetensors", "*model*.bin", "agent_*/*.safetensors")
+        files = sorted(file for pattern in patterns for file in path.glob(pattern))
+    return _checksum_of_items(_sampled_checksum(file) for file in files if file.is_file())
 
-    def sampled(file: Path) -> int:
-        size, checksum = file.stat().st_size, 0
-        with file.open("rb") as stream:
-            for place in range(0, size, max(BLOCK_BYTES, size // SAMPLED_BLOCKS)):
-                stream.seek(place)
-                checksum = zlib.crc32(stream.read(BLOCK_BYTES), checksum)
-        return checksum
 
-    patterns = (*DESCRIPTION, checkpoint.MANIFEST, "*.safetensors", "*model*.bin", "agent_*/*.safetensors")
-    files = [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern))
-    return _of_items(sampled(file) for file in files if file.is_file())
+def _sampled_checksum(file: Path) -> int:
+    """Return a checksum of evenly spaced blocks of the file, so that large weights need not be read in full."""
+    size = file.stat().st_size
+    checksum = 0
+    with file.open("rb") as stream:
+        for offset in range(0, size, max(BLOCK_BYTES, size // SAMPLED_BLOCKS)):
+            stream.seek(offset)
+            checksum = zlib.crc32(stream.read(BLOCK_BYTES), checksum)
+    return checksum
 
 
 def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
-    """Of the weights that no checkpoint holds: the base under an adapter, a teacher, and reward models."""
+    """Return checksums of the weights that no checkpoint holds: an adapter's base, a teacher, and reward models."""
     checksums: Checksums = {}
 
     def add(key: str, base: str | None, other_files: Sequence[Path] = ()) -> None:
-        if base and start.is_for_dry_run:  # which compares the weights that are on disk, and downloads none
+        if base and start.is_for_dry_run:  # A dry run compares the weights that are on disk, and downloads none.
             base = str(folders.local_folder(base))
             if folders.awaits_weights(Path(base)):
                 return
-        checksums[key] = _of_files([*other_files, *(weight_files(base) if base else [])])
+        base_files = weight_files(base) if base else []
+        checksums[key] = _checksum_of_files([*other_files, *base_files])
 
     if start.lora:
         add("model.path", start.base)
     if spec.teacher and spec.teacher.kind == "model":
         teacher = spec.teacher.model
-        files = [teacher.checkpoint / checkpoint.MANIFEST] if teacher.checkpoint else []  # it has the others' checksums
-        files += sorted(teacher.adapter.glob("adapter_model.*")) if teacher.adapter else []
-        add("objective.teacher.path", teacher.base if teacher.lora or not teacher.checkpoint else None, files)
+        files = []
+        if teacher.checkpoint:  # The manifest holds the checksums of the checkpoint's other files.
+            files.append(teacher.checkpoint / checkpoint.MANIFEST)
+        if teacher.adapter:
+            files += sorted(teacher.adapter.glob("adapter_model.*"))
+        reads_base_weights = teacher.lora or not teacher.checkpoint
+        add("objective.teacher.path", teacher.base if reads_base_weights else None, files)
     for key, model in reward_models(spec.task).items():
         add(f"{key}.path", model.config.path)
     return checksums
 
 
 def description_checksum(model: ModelSpec) -> int:
-    found = [
-        folders.local_folder(model.base),
-        *([Path(model.name)] if model.lora and Path(model.name).is_dir() else []),
-    ]
-    return _of_files(
-        [file for folder in dict.fromkeys(found) for name in DESCRIPTION if (file := folder / name).exists()]
-    )
+    """Return a checksum of the model's config, generation config, tokenizer and chat template."""
+    model_folders = [folders.local_folder(model.base)]
+    adapter_folder = Path(model.name)
+    if model.lora and adapter_folder.is_dir() and adapter_folder not in model_folders:
+        model_folders.append(adapter_folder)
+    files = [folder / name for folder in model_folders for name in DESCRIPTION_FILES]
+    return _checksum_of_files([file for file in files if file.exists()])
 
 
 def _code_checksums(spec: PhaseSpec) -> Checksums:
+    """Return a checksum of each Python file that the config names as `file.py:name`."""
     settings = flatten(spec.config.model_dump(mode="json"))
-    settings |= {f"task.tools.{n}.function": tool.function for n, tool in enumerate(spec.config.task.tools)}
+    for number, tool in enumerate(spec.config.task.tools):
+        settings[f"task.tools.{number}.function"] = tool.function
     files = {key: Path(value.rpartition(":")[0]) for key, value in settings.items() if is_code(key, value)}
-    return {key: _of_files([file]) for key, file in files.items() if file.is_file()}
+    return {key: _checksum_of_files([file]) for key, file in files.items() if file.is_file()}
 
 
 def is_code(key: str, value: Any) -> bool:
+    """Whether this config key and value name a function or class in a user's file, as `file.py:name`."""
     names_code = key.endswith((".name", ".function", ".optimizer")) or key.startswith("task.environment")
     return names_code and ".py:" in str(value)
 
 
-def _of_items(items: Iterable[Any], checksum: int = 0) -> int:
+def _checksum_of_items(items: Iterable[Any], checksum: int = 0) -> int:
+    """Return the CRC-32 of the items as JSON, continuing from `checksum`."""
     for item in items:
         try:
             text = _ENCODER.encode(item)
-        except (TypeError, ValueError):  # keys that are no text, or a cycle
+        except (TypeError, ValueError):  # The item has keys that JSON cannot write, or it contains itself.
             text = _ENCODER.encode([getattr(item, name, None) for name in ("prompt", "completion")])
         checksum = zlib.crc32(text.encode(), checksum)
     return checksum
 
 
-def _plain(value: Any) -> Any:
-    """The same in every process and every folder: no address, no order of a set, and no `origin`."""
+def _as_json_value(value: Any) -> Any:
+    """Convert a value that JSON cannot write to one that it can, and that is the same in every process and folder.
+
+    So the result depends on no memory address, on no order of a set, and on no example's `origin`.
+    """
     if dataclasses.is_dataclass(value):
-        own = ((name, getattr(value, name, None)) for name in value.__dataclass_fields__ if name != "origin")
-        return {name: item for name, item in own if item is not None}
+        fields = {name: getattr(value, name, None) for name in value.__dataclass_fields__ if name != "origin"}
+        return {name: item for name, item in fields.items() if item is not None}
     if isinstance(value, set | frozenset):
         return sorted(map(_ENCODER.encode, value))
     if isinstance(value, ImageFile):
@@ -159,17 +213,29 @@ def _plain(value: Any) -> Any:
         return zlib.crc32(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    return str(value) if type(value).__module__ in ("decimal", "fractions", "datetime") else type(value).__name__
+    if type(value).__module__ in ("decimal", "fractions", "datetime"):
+        return str(value)
+    return type(value).__name__
 
 
-_ENCODER = json.JSONEncoder(default=_plain)
+_ENCODER = json.JSONEncoder(default=_as_json_value)
 
 
-def _of_files(files: Sequence[Path]) -> int:
+def _checksum_of_files(files: Sequence[Path]) -> int:
+    """Return one checksum of the whole content of these files, which are read in parallel."""
+
+    def checksum_of(file: Path) -> int | None:
+        status = file.stat()
+        return _cached_file_checksum(file, status.st_size, status.st_ctime_ns)
+
     with ThreadPoolExecutor(8) as pool:
-        return _of_items(pool.map(lambda file: _of_file(file, file.stat().st_size, file.stat().st_ctime_ns), files))
+        return _checksum_of_items(pool.map(checksum_of, files))
 
 
-@functools.cache  # phases, and a sweep's variants, share a base
-def _of_file(file: Path, size: int, changed_at: int) -> int | None:
+@functools.cache
+def _cached_file_checksum(file: Path, size: int, changed_at: int) -> int | None:
+    """Return a file's checksum. It is cached, since a run's phases and a sweep's variants share their base model.
+
+    `size` and `changed_at` only serve as part of the cache's key.
+    """
     return checkpoint.crc(file)

@@ -1,4 +1,4 @@
-"""Whether a config may go on from what its run folder holds, and which phases are left."""
+"""Finds which phases of a run still have work to do, and checks that the config may resume from the run's folder."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from oneloop.plan.resume import inputs
 from oneloop.plan.resume.as_run import InputChecksums, saved_inputs
 from oneloop.plan.resume.changes import EDITED, Change, Changes, allowed_changes
 from oneloop.plan.resume.ownership import check_inputs, inputs_of
-from oneloop.plan.resume.start import start_of
+from oneloop.plan.resume.start import start_model_of_phase
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
@@ -19,77 +19,107 @@ from oneloop.runtime.progress import Progress
 
 
 class PhaseStart(NamedTuple):
+    """What a training phase starts or resumes with: its model, its inputs' checksums, and what has changed."""
+
     model: ModelSpec
     inputs: InputChecksums
     changes: Changes  # since the phase last ran
-    earlier: list[Path] | None  # the folders of the phases before it, if the run has phases
+    earlier: list[Path] | None  # the folders of the phases before this one. None if the run has no phases.
 
 
 def unfinished(specs: Sequence[PhaseSpec]) -> list[str | None]:
-    """The names of the phases that have work left. Refuses a config that contradicts what their folders hold."""
-    left: list[str | None] = []
-    goes_on: list[str | None] = []  # the others only have their export to write again
-    too_late: list[tuple[PhaseSpec, Change]] = []
-    for spec, later in zip(specs, [*specs[1:], None], strict=True):
+    """Return the names of the phases that must still train, or write their `final/` again.
+
+    A run without phases has the one name None. Raise a UserError if the config contradicts what the folders hold.
+    """
+    with_work_left: list[str | None] = []
+    still_training: list[PhaseSpec] = []
+    changes_to_complete_phases: list[tuple[PhaseSpec, Change]] = []
+    for spec, next_spec in zip(specs, [*specs[1:], None], strict=True):
         folder = PhaseFolder(spec.config.output_dir)
         finished = Progress.at_finish(folder.path)
         is_complete = finished and finished.is_complete(spec.steps, spec.has_gate)
         if folder.has_trained():
-            if goes_on:
+            if still_training:
                 raise UserError(
-                    f"{folder.path} was trained from the weights that {goes_on[0]} ended with, and that "
-                    "phase would now go on. Remove the later phases' folders, or choose another output_dir."
+                    f"{folder.path} was trained from the weights that {still_training[0].config.phase} ended with, "
+                    "and that phase would now go on. Remove the later phases' folders, or choose another output_dir."
                 )
-            changes = allowed_changes(spec, spec.model if spec is specs[0] else None, spec is not specs[0]).accepted
-            too_late += [(spec, change) for change in changes if is_complete]
+            is_later_phase = spec is not specs[0]
+            changes = allowed_changes(spec, None if is_later_phase else spec.model, is_later_phase)
+            if is_complete:
+                changes_to_complete_phases += [(spec, change) for change in changes.accepted]
         if finished and not is_complete and not folder.checkpoints():
             raise UserError(
                 f"{folder.path} finished at step {finished.step} and kept no checkpoint to go on from. "
                 "Choose another output_dir, with model.path set to its final/."
             )
-        goes_on += [] if is_complete else [spec.config.phase]
-        left += [spec.config.phase] if not is_complete or _must_export_again(spec, later) else []
-    check_inputs(inputs_of(specs), [Path(spec.config.output_dir) for spec in specs if spec.config.phase in goes_on])
-    for spec, change in too_late:
-        _pass_over(change, spec, bool(goes_on))
-    return left
+        if not is_complete:
+            still_training.append(spec)
+        if not is_complete or _must_export_again(spec, next_spec):
+            with_work_left.append(spec.config.phase)
+    check_inputs(inputs_of(specs), [Path(spec.config.output_dir) for spec in still_training])
+    for spec, change in changes_to_complete_phases:
+        _handle_change_to_complete_phase(change, spec, run_goes_on=bool(still_training))
+    return with_work_left
 
 
 def prepare_start(spec: PhaseSpec, specs: Sequence[PhaseSpec], has_phases: bool) -> PhaseStart:
-    """Collective."""
-    model, folder = start_of(spec, specs), PhaseFolder(spec.config.output_dir)
+    """Find the model that a phase starts from, and compare its inputs with the saved ones. All ranks must call this.
 
-    def compare() -> tuple[InputChecksums, Changes]:
-        now = inputs.of_phase(spec, model)
+    `specs` are all phases of the run. Raise a UserError if something has changed that a resume cannot accept.
+    """
+    model = start_model_of_phase(spec, specs)
+    folder = PhaseFolder(spec.config.output_dir)
+
+    def compare_inputs() -> tuple[InputChecksums, Changes]:
+        checksums = inputs.of_phase(spec, model)
         if not folder.has_trained():
-            return now, Changes()
-        return now.following(saved_inputs(folder)), allowed_changes(spec, model, spec is not specs[0])
+            return checksums, Changes()
+        checksums = checksums.with_gaps_filled_from(saved_inputs(folder))
+        return checksums, allowed_changes(spec, model, is_later_phase=spec is not specs[0])
 
-    folders = [Path(other.config.output_dir) for other in specs]
-    return PhaseStart(model, *ranks.on_rank0(compare), folders[: folders.index(folder.path)] if has_phases else None)
+    checksums, changes = ranks.on_rank0(compare_inputs)
+    earlier_folders = None
+    if has_phases:
+        folders = [Path(other.config.output_dir) for other in specs]
+        earlier_folders = folders[: folders.index(folder.path)]
+    return PhaseStart(model, checksums, changes, earlier_folders)
 
 
-def _pass_over(change: Change, spec: PhaseSpec, run_goes_on: bool) -> None:
-    """A change to a phase that is complete. Its config gets back the rate that it had, for the run's config.yaml."""
+def _handle_change_to_complete_phase(change: Change, spec: PhaseSpec, run_goes_on: bool) -> None:
+    """Tell the user that a new learning rate or an edited file comes too late for a phase that is complete.
+
+    The phase's config gets its old learning rate back, so that the run's config.yaml says what was trained. A new rate
+    is an error if no phase trains any more, since a sweep over rates would otherwise report one run's results for all.
+    """
     folder = spec.config.output_dir
     if change.key == "train.lr":
-        if not run_goes_on:  # or a sweep over rates would get one run's results
+        if not run_goes_on:
             raise UserError(f"{folder} has finished ({change}). Raise train.steps, or choose another output_dir.")
-        if isinstance(change.then, int | float):  # and not from the environment
+        if isinstance(change.then, int | float):  # A rate that came from the environment was not saved.
             spec.config.train.lr = change.then
     if change.key == "train.lr" or change.then == EDITED:
         ranks.print0(f"note: {folder} has finished, so this does not apply to it: {change}")
 
 
-def _must_export_again(spec: PhaseSpec, later: PhaseSpec | None) -> bool:
-    """Of a phase that is complete."""
-    folder, template = PhaseFolder(spec.config.output_dir), spec.model.tokenizer.chat_template
-    if not spec.config.checkpoint.save_final or not (damage := export_damage(folder.final, template)):
+def _must_export_again(spec: PhaseSpec, next_spec: PhaseSpec | None) -> bool:
+    """Whether a finished phase's `final/` is damaged, and must be exported again from its last checkpoint.
+
+    Without a checkpoint, this raises a UserError, unless the next phase no longer needs that export.
+    """
+    folder = PhaseFolder(spec.config.output_dir)
+    if not spec.config.checkpoint.save_final:
+        return False
+    damage = export_damage(folder.final, spec.model.tokenizer.chat_template)
+    if not damage:
         return False
     if folder.checkpoints():
         ranks.print0_once(f"warning: {damage}. It is written again from the last checkpoint.")
         return True
-    if later and ((following := PhaseFolder(later.config.output_dir)).checkpoints() or following.is_finished):
-        ranks.print0_once(f"warning: {damage}. The next phase has its own copy of what it trains.")
-        return False
+    if next_spec:
+        next_folder = PhaseFolder(next_spec.config.output_dir)
+        if next_folder.checkpoints() or next_folder.is_finished:
+            ranks.print0_once(f"warning: {damage}. The next phase has its own copy of what it trains.")
+            return False
     raise UserError(f"{damage}, and the run kept no checkpoint to write it from. Choose another output_dir.")

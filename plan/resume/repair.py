@@ -1,9 +1,10 @@
-"""Side files of a run folder that are damaged: rebuild those that others determine, and name the rest."""
+"""Rebuilds a run folder's small damaged files from its checkpoints and logs, and warns of what cannot be rebuilt."""
 
 import dataclasses
 import json
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from oneloop.models.hf.folders import export_damage
 from oneloop.plan.phase_spec import PhaseSpec
@@ -13,14 +14,25 @@ from oneloop.runtime.progress import BEST_SCORE, FINISHED, Progress, read_metric
 from oneloop.runtime.scores import valid_score
 
 
-def repair(specs: Sequence[PhaseSpec], left: Collection[str | None]) -> None:
-    """For rank 0 to call, while it holds the folder."""
+class _ScoreAtStep(NamedTuple):
+    """A value of the metric that chooses `best/`, and the step at which it was measured."""
+
+    value: float
+    step: int
+
+
+def repair(specs: Sequence[PhaseSpec], unfinished_phases: Collection[str | None]) -> None:
+    """Tidy each phase's folder, and rebuild a damaged record of its best score or of its having finished.
+
+    Only rank 0 calls this, while it holds the lock on the run's folder.
+    """
     for spec in specs:
         folder = PhaseFolder(spec.config.output_dir)
         folder.tidy()
         if folder.best.exists():
-            _repair_best(folder, spec, spec.config.phase in left)
-        if (finished := Progress.at_finish(folder.path)) and not Progress.read(folder.path / FINISHED):
+            _repair_best(folder, spec, is_unfinished=spec.config.phase in unfinished_phases)
+        finished = Progress.at_finish(folder.path)
+        if finished and not Progress.read(folder.path / FINISHED):
             best, best_step = folder.best_score() or (None, None)
             folder.mark_finished(dataclasses.replace(finished, best=best, best_step=best_step))
             ranks.print0(
@@ -28,27 +40,37 @@ def repair(specs: Sequence[PhaseSpec], left: Collection[str | None]) -> None:
             )
 
 
-def _repair_best(folder: PhaseFolder, spec: PhaseSpec, goes_on: bool) -> None:
+def _repair_best(folder: PhaseFolder, spec: PhaseSpec, is_unfinished: bool) -> None:
+    """Rebuild the score file in `best/` if it is damaged, and warn of any damage that remains.
+
+    An unfinished phase also moves a damaged `best/` aside, so that its next evaluation writes a new one.
+    """
+    score_file = folder.best / BEST_SCORE
     damage = export_damage(folder.best, spec.model.tokenizer.chat_template)
     if not damage and not folder.best_score():
-        if score := _best_on_record(folder, spec):
-            files.write_text(folder.best / BEST_SCORE, json.dumps({"best": score[0], "best_step": score[1]}))
-            ranks.print0(
-                f"warning: {folder.best / BEST_SCORE} was damaged, and is rebuilt from the checkpoints and logs."
-            )
+        score = _best_recorded_score(folder, spec)
+        if score:
+            files.write_text(score_file, json.dumps({"best": score.value, "best_step": score.step}))
+            ranks.print0(f"warning: {score_file} was damaged, and is rebuilt from the checkpoints and logs.")
         else:
-            damage = f"{folder.best / BEST_SCORE} is damaged, and nothing else has that score"
-    if damage and goes_on:
-        aside = folder.set_best_aside("damaged")
-        ranks.print0(f"warning: {damage}. That export is now {aside}, and the next evaluation writes a new best/.")
+            damage = f"{score_file} is damaged, and nothing else has that score"
+    if damage and is_unfinished:
+        moved_to = folder.set_best_aside("damaged")
+        ranks.print0(f"warning: {damage}. That export is now {moved_to}, and the next evaluation writes a new best/.")
     elif damage:
         ranks.print0(f"warning: {damage}.")
 
 
-def _best_on_record(folder: PhaseFolder, spec: PhaseSpec) -> tuple[float, int] | None:
-    (metric, minimize), tolerance = spec.best_metric, spec.config.eval.max_unmeasured_share
-    saved = filter(None, (Progress.read(path / checkpoint.MANIFEST, "progress") for path in folder.checkpoints()))
-    scores = [(progress.best, progress.best_step) for progress in saved]
-    scores += [(valid_score(line, metric, tolerance), line["step"]) for line in read_metrics(folder.metrics)]
-    known = [(value, step or 0) for value, step in scores if value is not None and not math.isnan(value)]
-    return min(known, key=lambda score: (score[0] if minimize else -score[0], score[1]), default=None)
+def _best_recorded_score(folder: PhaseFolder, spec: PhaseSpec) -> _ScoreAtStep | None:
+    """Return the best evaluation score in the checkpoints and the metrics log, or None. The earliest step wins ties."""
+    metric, is_lower_better = spec.best_metric
+    recorded = []
+    for path in folder.checkpoints():
+        progress = Progress.read(path / checkpoint.MANIFEST, "progress")
+        if progress:
+            recorded.append((progress.best, progress.best_step))
+    for line in read_metrics(folder.metrics):
+        recorded.append((valid_score(line, metric, spec.config.eval.max_unmeasured_share), line["step"]))
+    scores = [_ScoreAtStep(value, step or 0) for value, step in recorded if value is not None and not math.isnan(value)]
+    sign = 1 if is_lower_better else -1
+    return min(scores, key=lambda score: (sign * score.value, score.step), default=None)

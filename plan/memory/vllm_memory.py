@@ -1,0 +1,118 @@
+"""vLLM's part of the memory plan: what it needs, which share of each GPU it gets, and whether it sleeps."""
+
+import math
+from collections.abc import Sequence
+
+from oneloop.models.shapes import Shapes
+from oneloop.plan.memory.estimate import GIB, Estimator, Hardware, MemoryPlan
+from oneloop.plan.memory.recurrent_memory import recurrent_state_bytes
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.runtime.errors import UserError
+from oneloop.settings.choices import VllmChoices
+from oneloop.settings.schema import VllmConfig
+
+VLLM_WORKSPACE = 3 * GIB  # for vLLM's activations, sampler and CUDA graphs, which come out of its share
+VLLM_BLOCK = 16  # tokens in a page of vLLM's KV cache
+VLLM_SLOTS = 1024  # the most samples that vLLM runs at once
+EVALUATED_AT_ONCE = 64  # Each engine's cache has room for so many evaluation samples, however small a step's batch is.
+
+
+class VllmEstimator(Estimator):
+    """Estimates the memory of a training phase that samples with vLLM."""
+
+    uses_vllm = True
+
+    def _add_engine(self, plan: MemoryPlan) -> None:
+        """Fill in vLLM's weights, the KV cache that a step could use, and the buffers of the weight sync."""
+        model = self.model
+        config = self.spec.config.rollout.vllm
+        bytes_per_token = self.itemsize * sum(
+            layer.cached_per_rank(config.tensor_parallel) for layer in model.attention
+        )
+        if model.recurrent:
+            # vLLM then makes every layer's pages as large as a recurrent state, and each sample has two to itself.
+            largest_state = max(recurrent_state_bytes(layer, self.itemsize) for layer in model.recurrent)
+            bytes_per_token_and_layer = bytes_per_token / max(1, len(model.attention))
+            page = largest_state / config.tensor_parallel + VLLM_BLOCK * bytes_per_token_and_layer
+            plan.one_state = 2 * page * (len(model.recurrent) + len(model.windows))
+
+        def cache_bytes(samples: int, group_size: int) -> float:
+            return bytes_per_token * self._cache_tokens(samples, group_size) + plan.one_state * samples
+
+        engines = max(1, self.hardware.ranks // config.tensor_parallel)
+        for_training = cache_bytes(self._training_samples_per_engine(engines), self.spec.config.rollout.group_size)
+        for_evaluation = cache_bytes(self._evaluation_samples_per_engine(engines), 1)
+        plan.engine_weights = self.itemsize * model.total / config.tensor_parallel + VLLM_WORKSPACE
+        plan.one_sequence = bytes_per_token * self.spec.max_model_len + plan.one_state
+        plan.engine_cache = max(for_training, for_evaluation, 2 * plan.one_sequence, GIB)
+
+        largest_piece = model.largest_table
+        if model.has_experts:  # A layer with experts is converted to vLLM's names as a whole.
+            largest_piece = max(largest_piece, model.largest_layer)
+        # Three buckets exist at once: the current one, its copy in vLLM's layout, and the previous one, of which vLLM
+        # may still hold a tensor.
+        plan.syncing = 3 * max(config.sync_bucket_mib * 2**20, self.itemsize * largest_piece)
+
+    def _training_samples_per_engine(self, engines: int) -> int:
+        """Return the samples that one engine generates in a training step."""
+        spec = self.spec
+        if not spec.train_examples or "student" not in spec.objective.authors:
+            return 0
+        return math.ceil(spec.config.train.prompts_per_step * spec.config.rollout.group_size / engines)
+
+    def _evaluation_samples_per_engine(self, engines: int) -> int:
+        """Return the evaluation samples that one engine's cache should hold at once."""
+        spec = self.spec
+        largest_set = max(map(len, spec.eval_sets.values()), default=0)
+        samples = math.ceil(largest_set * spec.config.eval.samples / engines)
+        return min(samples, EVALUATED_AT_ONCE) if spec.train_examples else samples
+
+    def _cache_tokens(self, samples: int, group_size: int) -> int:
+        """Return the tokens in the KV cache, with room for one more prompt, and two more pages for each sample."""
+        return super()._cache_tokens(samples, group_size) + self.spec.prompt_limit + samples * 2 * VLLM_BLOCK
+
+
+def check_tensor_parallel(spec: PhaseSpec, model: Shapes) -> None:
+    """Raise a UserError if vLLM cannot split the model's attention heads over `rollout.vllm.tensor_parallel` ranks."""
+    size = spec.config.rollout.vllm.tensor_parallel
+    for layer in set(model.attention):
+        if not layer.splits_over(size):
+            raise UserError(
+                f"rollout.vllm.tensor_parallel: vLLM cannot split {layer.query_heads} attention heads and "
+                f"{layer.cached_heads} key-value heads over {size} ranks."
+            )
+
+
+def share_with_vllm(config: VllmConfig, plans: Sequence[MemoryPlan], hardware: Hardware, usable_share: float) -> None:
+    """Decide vLLM's share of each GPU, its cache size and whether it sleeps, and write these into all the plans.
+
+    `plans` are those of the first phase that samples and of all later phases. One engine serves them all, and stays in
+    memory during phases that do not sample. `usable_share` is the share of a device that a plan may fill.
+    """
+    memory = hardware.memory
+    sampling_plans = [plan for plan in plans if plan.engine_cache]
+    weights = max(plan.engine_weights for plan in sampling_plans)
+    wanted_cache = max(plan.engine_cache for plan in sampling_plans)
+    possible_cache = min(plan.room_for_cache for plan in sampling_plans)
+    wanted_percent = math.ceil(100 * (weights + wanted_cache) / memory)
+    possible_percent = math.floor(100 * (weights + possible_cache) / memory)
+    percent = min(wanted_percent, possible_percent)
+    share = config.gpu_memory_utilization or max(0.01, min(usable_share, percent / 100))
+    cache = config.args.get("kv_cache_memory_bytes") or max(0, share * memory - weights)
+
+    sleeps = config.sleep
+    if sleeps == "auto":
+        is_tight = any(plan.updating + weights + cache > usable_share * memory for plan in plans)
+        sleeps = config.args.get("enable_sleep_mode", is_tight and hardware.is_cuda)
+
+    # vLLM refuses to start without a recurrent state for each sample that it may run at once.
+    state_bytes = max(plan.one_state for plan in sampling_plans)
+    most_samples = max(1, min(VLLM_SLOTS, int(cache / state_bytes))) if state_bytes else None
+
+    cache_bytes = None  # vLLM then takes what it finds left of its share.
+    if not config.gpu_memory_utilization and int(cache):
+        cache_bytes = int(cache)
+    for plan in plans:
+        plan.engine_weights = weights
+        plan.engine_cache = cache
+        plan.vllm = VllmChoices(share, cache_bytes, bool(sleeps), most_samples)
