@@ -151,8 +151,8 @@ def this_machine() -> Hardware:
     per_node = min(ranks.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", world_size))))
     capability = lowest_capability()
     if capability:
-        memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        return Hardware(min(ranks.all_gather(memory)), world_size, ranks_per_node=per_node, capability=capability)
+        gpu_memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        return Hardware(min(ranks.all_gather(gpu_memory)), world_size, ranks_per_node=per_node, capability=capability)
     memory = min(ranks.all_gather(host_memory())) / per_node
     return Hardware(memory, world_size, is_cuda=False, ranks_per_node=per_node)
 

@@ -21,7 +21,7 @@ class _ScoreAtStep(NamedTuple):
     step: int
 
 
-def repair(specs: Sequence[PhaseSpec], unfinished_phases: Collection[str | None]) -> None:
+def repair(specs: Sequence[PhaseSpec], phases_left: Collection[str | None]) -> None:
     """Tidy each phase's folder, and rebuild a damaged record of its best score or of its having finished.
 
     Only rank 0 calls this, while it holds the lock on the run's folder.
@@ -30,7 +30,7 @@ def repair(specs: Sequence[PhaseSpec], unfinished_phases: Collection[str | None]
         folder = PhaseFolder(spec.config.output_dir)
         folder.tidy()
         if folder.best.exists():
-            _repair_best(folder, spec, is_unfinished=spec.config.phase in unfinished_phases)
+            _repair_best(folder, spec, is_unfinished=spec.config.phase in phases_left)
         finished = Progress.at_finish(folder.path)
         if finished and not Progress.read(folder.path / FINISHED):
             best, best_step = folder.best_score() or (None, None)
