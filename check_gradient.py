@@ -1,33 +1,32 @@
-"""Check an objective: one step's gradient against a plain computation of the same `token_losses`, row by row.
+"""Check an objective: compare train.py's gradient for one step with a plain computation, one row at a time.
 
 python check_gradient.py CONFIG [dotted.key=value ...]
 
 It runs in fp32, writes nothing, and exits with 1 if a comparison fails. Under torchrun it checks those ranks.
 """
 
-import copy
 import dataclasses
 import functools
 import math
 import random
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from oneloop import train
 from oneloop.engines.builtin.torch_engine import TorchEngine
-from oneloop.losses.objective import Objective
-from oneloop.losses.terms import denominators, micro_batch_loss, trained_losses
+from oneloop.losses.objective import denominators
 from oneloop.models.network import Network
-from oneloop.phase import draw_examples, load_learners
+from oneloop.phase import build_learners, draw_examples
 from oneloop.plan.memory.choosing import plan_memory
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.report import headline
-from oneloop.records import ON_REQUEST, TERMS, Group, Ids, Row, Tokens, samples_of
-from oneloop.rollout import Rollout
+from oneloop.records import TERMS, Group, Row, Tokens, samples_of
+from oneloop.rollout import Rollout, ready_to_train
 from oneloop.runtime import ranks
 from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.errors import UserError
@@ -35,243 +34,259 @@ from oneloop.runtime.faults.failure import run_ranks
 from oneloop.runtime.logs.metrics import MetricSums, Stopwatch
 from oneloop.runtime.progress import Progress
 from oneloop.settings.load import ArgumentParser, Run, load_run
-from oneloop.update import unpacked
+from oneloop.settings.schema import Config
+from oneloop.update import forward_backward, unpacked
 from oneloop.update.agents import Agents
 from oneloop.update.learner import Learner
+from oneloop.update.micro_batch import MicroBatch
+from oneloop.update.plain_loss import (
+    WITH_GRADIENT,
+    PlainLoss,
+    RowInputs,
+    gradient_of,
+    plain_inputs,
+    relative_distance,
+)
 from oneloop.update.unpacked import Unpacked
 
-WITH_GRADIENT = ("logp", "entropy", "untempered_logp", "divergence")
-FROM_MODELS = (*WITH_GRADIENT, "old_logp", "reference_logp", "teacher_logp")
-NUDGE = 0.02  # of a tensor's typical entry
-BATCHING_TOLERANCE = 1e-5  # both sides start from the same numbers
-Inputs = dict[str, Tensor]  # one row's part of `Tokens`
+FROM_MODELS = (*WITH_GRADIENT, "old_logp", "reference_logp", "teacher_logp")  # fields of `Tokens`
+WEIGHT_NOISE = 0.02  # as a share of a tensor's typical entry
+BATCHING_TOLERANCE = 1e-5  # It is tight, since both sides of that comparison start from the same numbers.
+
+
+class Comparison(NamedTuple):
+    """One of the check's three comparisons."""
+
+    label: str
+    distance: float
+    limit: float
+    problem: str  # what to tell the user if the distance is over the limit
 
 
 def check(run: Run, tolerance: float) -> int:
+    """Sample one step and check its gradient. Returns 0, or raises `UserError` with what is wrong."""
     check_gpus_are_used()
     (config,) = run.phases
-    config.train.precision, config.rollout.engine, config.eval.every, config.train.gate = "fp32", "torch", 0, None
-    if config.train.attention in ("flash-attn", "varlen"):  # they need bf16
+    _set_up_for_the_check(config)
+    (spec,) = prepare_run(run)
+    check_ranks(config)
+    choices = plan_memory(spec).choices
+    engine = TorchEngine.of(config)
+    agents = Agents(spec.model, config, choices, images=spec.images)
+    learners = build_learners(spec, agents, choices)
+    teachers = [learner.teacher for learner in learners if learner.teacher]
+    ranks.print0(headline(spec, agents.network, engine, teachers[0].network if teachers else None))
+
+    for agent in agents.each():  # Otherwise the reference and a teacher would equal the student, and prove nothing.
+        _add_noise_to_weights(agents.network, seed=agent)
+    step = 1 + math.ceil(spec.steps / 2)  # A loss with a schedule is past its warm-up in the middle of the run.
+    rollout = Rollout(spec, agents, engine, Stopwatch(), teachers)
+    groups, _ = rollout.sample_and_score(functools.partial(draw_examples, spec, Progress()), step)
+    _randomize_rewards_if_all_equal(groups)
+    _add_noise_to_sampler_logprobs(groups)
+    rows = ready_to_train(spec, spec.objective.rows(groups))
+    name = type(spec.objective).__name__
+    _check_ranks_have_equal_rows(name, rows)
+
+    problems = []
+    for agent in agents.each():
+        problems += _find_problems(spec, learners[agent], agents.rows_of(agent, rows), tolerance)
+    problems = ranks.on_rank0(lambda: problems)
+    if problems:
+        raise UserError(f"{name} fails the check.\n" + "\n".join(dict.fromkeys(problems)))
+    ranks.print0(f"{name} passes the check.")
+    return 0
+
+
+def _set_up_for_the_check(config: Config) -> None:
+    """Switch the config to fp32 and the built-in engine, without evaluation and the routers' balancing loss."""
+    config.train.precision = "fp32"
+    config.rollout.engine = "torch"
+    config.eval.every = 0
+    config.train.gate = None
+    if config.train.attention in ("flash-attn", "varlen"):  # These kernels need bf16.
         config.train.attention = "auto"
     if config.train.router_aux_loss_coef:
         ranks.print0("note: the routers' balancing loss is no part of the objective, so the check leaves it out.")
         config.train.router_aux_loss_coef = 0.0
-    (spec,) = prepare_run(run)
-    check_ranks(config)
-    choices, engine = plan_memory(spec).choices, TorchEngine.of(config)
-    agents = Agents(spec.model, config, choices, images=spec.images)
-    learners = load_learners(spec, agents, choices)
-    teachers = [learner.teacher for learner in learners if learner.teacher]
-    ranks.print0(headline(spec, agents.network, engine, teachers[0].network if teachers else None))
 
-    for agent, _ in agents.in_turn():  # or the reference and a teacher would equal the student, and prove nothing
-        _nudge(agents.network, agent)
-    draw, step = functools.partial(draw_examples, spec, Progress()), 1 + math.ceil(spec.steps / 2)  # past any warm-up
-    groups, _ = Rollout(spec, agents, engine, Stopwatch(), teachers).sample_and_score(draw, step)
-    _vary_equal_rewards(groups)
-    _skew_the_sampler(groups)
-    rows = spec.ready_to_train(spec.objective.rows(groups))
-    described = [
+
+def _check_ranks_have_equal_rows(objective_name: str, rows: Sequence[Row]) -> None:
+    contents = [
         (list(row.sample.stored.completion_ids), row.advantage, *(getattr(row, name) for name in TERMS)) for row in rows
     ]
-    if len(set(ranks.all_gather(zlib.crc32(repr(described).encode())))) > 1:
+    checksums = ranks.all_gather(zlib.crc32(repr(contents).encode()))
+    if len(set(checksums)) > 1:
         raise UserError(
-            f"{type(spec.objective).__name__}.rows gives the ranks different rows. Derive any random choice from "
+            f"{objective_name}.rows gives the ranks different rows. Derive any random choice from "
             "the samples, or from self.run.seed and sample.trainer_state.global_step."
         )
-    problems = [
-        problem for agent, own in agents.in_turn(rows) for problem in _compare(spec, learners[agent], own, tolerance)
-    ]
-    if problems := ranks.all_gather(problems)[0]:
-        raise UserError(f"{type(spec.objective).__name__} fails the check.\n" + "\n".join(dict.fromkeys(problems)))
-    ranks.print0(f"{type(spec.objective).__name__} passes the check.")
-    return 0
 
 
-def _compare(spec: PhaseSpec, learner: Learner, rows: Sequence[Row], tolerance: float) -> list[str]:
-    """What is wrong, on rank 0. Collective."""
-    counts, rows, network = denominators(rows), [row for row in rows if row.active], learner.network
+def _find_problems(spec: PhaseSpec, learner: Learner, all_rows: Sequence[Row], tolerance: float) -> list[str]:
+    """Make and print the three comparisons, and return on rank 0 what has failed. All ranks must call this."""
+    network = learner.network
+    rows = [row for row in all_rows if row.active]
     if not rows:
         raise UserError("No row of this step has a weight, so there is no gradient to check. Try another seed.")
+    plain_loss = PlainLoss(spec.objective, denominators(all_rows), network.device)
 
-    def logprobs(weights: Mapping[str, Tensor]) -> list[Tensor]:
-        model = Unpacked(network, weights)
-        return [model.logprobs(row, spec.temperature) for row in rows if ranks.is_rank0()]
+    # These come first, since train.py's side may add noise to the weights.
+    earlier_logprobs = {"old_logp": _plain_logprobs(learner, rows, {})}
+    if learner.reference:
+        earlier_logprobs["reference_logp"] = _plain_logprobs(learner, rows, learner.reference)
+    loop_inputs, micro_batch_count = _run_train_py(spec, learner, all_rows)
 
-    before = {"old_logp": logprobs({})} | ({"reference_logp": logprobs(learner.reference)} if learner.reference else {})
-    inputs, batches = _backward_in_the_loop(spec, learner, rows, counts)
-    model, teach = Unpacked(network), unpacked.unpacked_teacher(learner.teacher) if learner.teacher else None
-    apart = dict.fromkeys(FROM_MODELS, 0.0)
-    for number, row in enumerate(rows if ranks.is_rank0() else ()):
-        plain = _plain_inputs(spec, learner, row, model, teach) | {name: own[number] for name, own in before.items()}
-        loops = {name: inputs[number][name].to(network.device) for name in plain if name in inputs[number]}
-        apart |= {name: max(apart[name], _distance([(loops[name], plain[name])], floor=1)) for name in loops}
-        # At the loop's values, with the plain gradient: rounding must not move a token across a clip or a mask.
-        same = {name: loops[name] + (plain[name] - plain[name].detach()) for name in loops}
-        _loss(spec.objective, [row], [inputs[number] | same], counts, network.device).backward()
+    model = Unpacked(network)
+    teacher_logits = unpacked.unpacked_teacher(learner.teacher) if learner.teacher else None
+    input_distances = dict.fromkeys(FROM_MODELS, 0.0)
+    for index, row in enumerate(rows if ranks.is_rank0() else ()):
+        plain = plain_inputs(learner, row, model, teacher_logits)
+        plain |= {name: logprobs[index] for name, logprobs in earlier_logprobs.items()}
+        inputs = dict(loop_inputs[index])
+        for name in plain.keys() & inputs.keys():
+            from_loop = inputs[name].to(network.device)
+            distance = relative_distance([(from_loop, plain[name])], floor=1)
+            input_distances[name] = max(input_distances[name], distance)
+            # This has the loop's value and the plain gradient. Rounding must not move a token across a clip or a mask.
+            inputs[name] = from_loop + (plain[name] - plain[name].detach())
+        plain_loss([row], [inputs]).backward()
 
-    sharded = network.by_name({name: _gradient(weight) for name, weight in network.trained().items()})
-    gradients = ((ranks.whole(gradient), model.tensors.get(name)) for name, gradient in sharded.items())
-    pairs = [(ours.cpu(), _gradient(theirs).cpu()) for ours, theirs in gradients if theirs is not None]
+    gradient_pairs = _gradient_pairs(network, model)
     learner.optimizer.zero_grad()
     if not ranks.is_rank0():
         return []
-    if not any(theirs.any() for _, theirs in pairs):
+    if not any(plain_gradient.any() for _, plain_gradient in gradient_pairs):
         return ["Its gradient is zero, so it trains nothing."]
-    name, worst = f"{type(spec.objective).__name__}.token_losses", max(apart, key=apart.__getitem__)
-    results = {
-        "each row alone, against all in one call": (
-            _batching(spec.objective, rows, inputs, counts, network.device),
+
+    worst_input = max(input_distances, key=input_distances.__getitem__)
+    comparisons = [
+        Comparison(
+            "each row alone, against all in one call",
+            plain_loss.dependence_on_batching(rows, loop_inputs),
             BATCHING_TOLERANCE,
-            f"{name} depends on which rows share a call, and so on the ranks and on train.micro_batch_tokens. Look "
-            "for a mean, sum, deviation, sort or random draw over all of `tokens`. tokens.row_mean, row_sum and by_row "
-            "work within a row, and rows(groups) sees the whole step.",
+            f"{type(spec.objective).__name__}.token_losses depends on which rows share a call, and so on the ranks and "
+            "on train.micro_batch_tokens. Look for a mean, sum, deviation, sort or random draw over all of `tokens`. "
+            "tokens.row_mean, row_sum and by_row work within a row, and rows(groups) sees the whole step.",
         ),
-        "the loop's inputs, against the stock model's": (
-            apart[worst],
+        Comparison(
+            "the loop's inputs, against the stock model's",
+            input_distances[worst_input],
             tolerance,
-            f"tokens.{worst} is not the stock model's. A `divergence` must treat each token on its own. Otherwise try "
-            "train.attention=padded.",
+            f"tokens.{worst_input} is not the stock model's. A `divergence` must treat each token on its own. "
+            "Otherwise try train.attention=padded.",
         ),
-        "the loop's gradient, against the plain one": (
-            _distance(pairs),
+        Comparison(
+            "the loop's gradient, against the plain one",
+            relative_distance(gradient_pairs),
             tolerance,
             "The gradient is not that of the plain computation.",
         ),
-    }
-    print(f"{len(rows)} rows in {batches} micro-batch{'es' * (batches > 1)}. Relative distances:")
-    for label, (distance, limit, _) in results.items():
-        print(f"  {label:48}{distance:8.1e}  {'within' if distance <= limit else 'OVER'} {limit:g}", flush=True)
-    return [problem for distance, limit, problem in results.values() if not distance <= limit]
+    ]
+    micro_batches = "1 micro-batch" if micro_batch_count == 1 else f"{micro_batch_count} micro-batches"
+    print(f"{len(rows)} rows in {micro_batches}. Relative distances:")
+    problems = []
+    for label, distance, limit, problem in comparisons:
+        is_within = distance <= limit
+        print(f"  {label:48}{distance:8.1e}  {'within' if is_within else 'OVER'} {limit:g}", flush=True)
+        if not is_within:
+            problems.append(problem)
+    return problems
 
 
-def _backward_in_the_loop(
-    spec: PhaseSpec, learner: Learner, rows: Sequence[Row], counts: dict[str, float]
-) -> tuple[dict[int, Inputs], int]:
-    """As `update` in train.py does it. Returns each row's inputs, and the number of micro-batches. Collective."""
-    batches, train, sums = learner.micro_batches(rows), spec.config.train, MetricSums()
-    learner.add_reference_logprobs(batches)
-    if train.minibatches * train.passes > 1:  # a later update of the batch, whose ratios are not 1
+@dataclasses.dataclass
+class _RecordedMicroBatch(MicroBatch):
+    """A micro-batch that keeps a copy of what its forward pass hands to the loss."""
+
+    recorded: dict[Row, RowInputs] = dataclasses.field(default_factory=dict)
+
+    def forward(self, sums: MetricSums) -> Tokens:
+        """Run the usual forward pass, and record each row's part of the result."""
+        tokens = super().forward(sums)
+        for name in (*FROM_MODELS, "sampler_logp"):
+            values = getattr(tokens, name)
+            if self.rows and values is not None:
+                for row, row_values in zip(self.rows, tokens.by_row(values.detach().cpu()), strict=True):
+                    self.recorded.setdefault(row, {})[name] = row_values.clone()
+        return tokens
+
+
+def _run_train_py(spec: PhaseSpec, learner: Learner, rows: Sequence[Row]) -> tuple[list[RowInputs], int]:
+    """Leave train.py's gradient of these rows in the weights. All ranks must call this.
+
+    Returns the loss's inputs for each row that has weight, and the number of micro-batches on all ranks.
+    """
+    minibatch = forward_backward.make_minibatch(learner, rows)
+    micro_batches = [_RecordedMicroBatch(**vars(micro_batch)) for micro_batch in minibatch.micro_batches]
+    minibatch = minibatch._replace(micro_batches=list(micro_batches))
+    forward_backward.add_reference_logprobs(learner, [minibatch])
+    if spec.config.train.minibatches * spec.config.train.passes > 1:
+        # Stand in for a later optimizer step on the batch, in which the ratios are not 1.
         with learner.network.several_passes():
-            for batch in batches:
-                batch.old_logp_T = batch.logprobs()
-        _nudge(learner.network, -1)
-    numbers, inputs = {row: number for number, row in enumerate(rows)}, dict[int, Inputs]()
-    for batch in learner.one_by_one(batches):
-        tokens = batch.forward(sums)
-        for name in (*FROM_MODELS, "sampler_logp") if batch.rows else ():
-            if (values := getattr(tokens, name)) is not None:
-                for row, part in zip(batch.rows, tokens.by_row(values.detach().cpu()), strict=True):
-                    inputs.setdefault(numbers[row], {})[name] = part.clone()
-        (micro_batch_loss(spec.objective, tokens, counts, sums) * ranks.world_size()).backward()
-    everyones = ranks.all_gather((inputs, sum(bool(batch.rows) for batch in batches)))
-    return {n: own for table, _ in everyones for n, own in table.items()}, sum(count for _, count in everyones)
+            for micro_batch in micro_batches:
+                micro_batch.old_logp_T = micro_batch.logprobs()
+        _add_noise_to_weights(learner.network, seed=-1)
+    train.accumulate_gradients(learner, spec.objective, minibatch)
+
+    indices = {row: index for index, row in enumerate(row for row in rows if row.active)}
+    local_inputs = {indices[row]: inputs for batch in micro_batches for row, inputs in batch.recorded.items()}
+    all_inputs = {index: inputs for table in ranks.all_gather(local_inputs) for index, inputs in table.items()}
+    count = sum(ranks.all_gather(sum(bool(micro_batch.rows) for micro_batch in micro_batches)))
+    return [all_inputs[index] for index in sorted(all_inputs)], count
 
 
-def _plain_inputs(
-    spec: PhaseSpec, learner: Learner, row: Row, model: Unpacked, teach: Callable[[Ids], Tensor] | None
-) -> Inputs:
-    logits_LV, requested = model.logits(row.ids), learner.requested
-    logp_LV = (logits_LV / spec.temperature).log_softmax(-1)
-    inputs = {"logp": unpacked.chosen(logp_LV, row), "entropy": -(logp_LV.exp() * logp_LV).sum(-1)}
-    if row.cross_entropy or "untempered_logp" in requested or spec.temperature == 1:
-        inputs["untempered_logp"] = unpacked.chosen(logits_LV.log_softmax(-1), row)
-    if teach and learner.teacher and row.teacher_input and row.needs_teacher(requested):
-        teacher_logp_LV = (teach(row.teacher_input.ids) / spec.temperature).log_softmax(-1)
-        if "teacher_logp" in requested:
-            inputs["teacher_logp"] = unpacked.chosen(teacher_logp_LV, row)
-        if row.is_distilled or "divergence" in requested:
-            inputs["divergence"] = unpacked.divergence(learner.teacher, row, logp_LV, teacher_logp_LV)
-    return inputs
+def _plain_logprobs(learner: Learner, rows: Sequence[Row], other_weights: Mapping[str, Tensor]) -> list[Tensor]:
+    """Return, on rank 0, each row's log-probabilities from the stock model. All ranks must call this."""
+    model = Unpacked(learner.network, other_weights)
+    return [model.logprobs(row, learner.temperature) for row in rows] if ranks.is_rank0() else []
 
 
-def _loss(
-    objective: Objective, rows: Sequence[Row], inputs: Sequence[Inputs], counts: dict[str, float], device: torch.device
-) -> Tensor:
-    def per_token(values: Iterable, dtype: torch.dtype = torch.float32) -> Tensor:
-        pairs = zip(rows, values, strict=True)
-        return torch.cat([torch.tensor(own, dtype=dtype).expand(row.sample.length) for row, own in pairs]).to(device)
-
-    given: dict[str, Any] = dict.fromkeys(ON_REQUEST)
-    for name in {name for own in inputs for name in own}:  # a row has some only beside a row that needs them
-        given[name] = torch.cat([own.get(name, torch.zeros_like(own["logp"])).to(device) for own in inputs])
-    weights = {
-        name: per_token(term.scaled(row.sample.weight).weight if (term := getattr(row, name)) else 0 for row in rows)
-        for name in TERMS
-    }
-    tokens = Tokens(
-        **given,
-        rows=rows,
-        row=per_token(range(len(rows)), torch.long),
-        sampled=per_token((row.sample.stored.logprobs is not None for row in rows), torch.bool),
-        advantage=per_token(0 if row.advantage is None else row.advantage for row in rows),
-        weights=weights,
-        add_mean=lambda *_: None,
-    )
-    losses = trained_losses(objective, tokens)
-    return torch.stack(
-        [(tokens.weights[name] * loss).sum() / (counts[name] or 1) for name, loss in losses.items()]
-    ).sum()
-
-
-def _batching(
-    objective: Objective, rows: Sequence[Row], inputs: dict[int, Inputs], counts: dict[str, float], device: torch.device
-) -> float:
-    """Between the loss's gradients in its inputs. The step's own micro-batches may be too few or too small to tell."""
-    results = []
-    for calls in ([[number] for number in range(len(rows))], [range(len(rows))]):
-        fresh = copy.deepcopy(inputs)
-        leaves = [own[name].requires_grad_() for own in fresh.values() for name in WITH_GRADIENT if name in own]
-        for numbers in calls:
-            _loss(objective, [rows[n] for n in numbers], [fresh[n] for n in numbers], counts, device).backward()
-        results.append(list(map(_gradient, leaves)))
-    return _distance(list(zip(results[1], results[0], strict=True)))
-
-
-def _gradient(leaf: Tensor) -> Tensor:
-    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+def _gradient_pairs(network: Network, model: Unpacked) -> list[tuple[Tensor, Tensor]]:
+    """Return, on rank 0, the loop's and the plain gradient of each trained weight. All ranks must call this."""
+    pairs = []
+    for name, shard in network.by_name(
+        {name: gradient_of(weight) for name, weight in network.trained().items()}
+    ).items():
+        loop_gradient = ranks.whole(shard)
+        if name in model.tensors:
+            pairs.append((loop_gradient.cpu(), gradient_of(model.tensors[name]).cpu()))
+    return pairs
 
 
 @torch.no_grad()
-def _distance(pairs: Sequence[tuple[Tensor, Tensor]], floor: float = 1e-30) -> float:
-    """Relative to the second of each pair."""
-    apart = math.hypot(*(float((actual - expected).norm()) for actual, expected in pairs))
-    return math.inf if math.isnan(apart) else apart / max(floor, math.hypot(*(float(t.norm()) for _, t in pairs)))
-
-
-@torch.no_grad()
-def _nudge(network: Network, seed: int) -> None:
+def _add_noise_to_weights(network: Network, seed: int) -> None:
     generator = torch.Generator(network.device).manual_seed(seed)
     for weight in map(ranks.local, network.by_name(network.trained()).values()):
-        size = weight.square().mean().sqrt().nan_to_num().clamp(min=0.02)  # a new adapter has zeros
-        weight += NUDGE * size * torch.randn(weight.shape, generator=generator, device=weight.device)
+        typical_entry = weight.square().mean().sqrt().nan_to_num().clamp(min=0.02)  # A new adapter has zeros.
+        weight += WEIGHT_NOISE * typical_entry * torch.randn(weight.shape, generator=generator, device=weight.device)
     network.mark_changed()
 
 
-def _skew_the_sampler(groups: Sequence[Group]) -> None:
-    """In fp32 it agrees with the trainer, and vLLM in bf16 will not."""
+def _add_noise_to_sampler_logprobs(groups: Sequence[Group]) -> None:
+    """Make the engine's log-probabilities differ from the trainer's, as vLLM's will in bf16."""
     generator = random.Random(0)
-    for sample in (sample for sample in samples_of(groups) if sample.logprobs):
-        sample.logprobs = [logp + generator.gauss(0, sample.length**-0.5) for logp in sample.logprobs or ()]
+    for sample in samples_of(groups):
+        if sample.logprobs:
+            sample.logprobs = [logp + generator.gauss(0, sample.length**-0.5) for logp in sample.logprobs]
 
 
-def _vary_equal_rewards(groups: Sequence[Group]) -> None:
-    """A small model in place of the real one may earn nothing, and its advantages would all be 0."""
+def _randomize_rewards_if_all_equal(groups: Sequence[Group]) -> None:
+    """Draw random rewards if no group's differ. A small model in place of the real one may never earn any."""
     if not any(group.rewards for group in groups) or any(len(set(group.rewards)) > 1 for group in groups):
         return
     ranks.print0("note: no group's rewards differ, so the check draws them at random.")
     generator = random.Random(0)
     for sample in samples_of(groups):
-        if score := sample.score:
-            rewards: dict[str, Any] = {name: generator.random() for name in score.rewards}
-            sample.score = dataclasses.replace(
-                score, reward=sum(rewards.values()) or generator.random(), rewards=rewards
-            )
+        if sample.score:
+            rewards = {name: generator.random() for name in sample.score.rewards}
+            total = sum(rewards.values()) or generator.random()
+            sample.score = dataclasses.replace(sample.score, reward=total, rewards=dict(rewards))
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Parse the command line, run the check, and exit the process."""
     parser = ArgumentParser(description="Compare one step's gradient with a plain computation of its loss.")
-    parser.add_argument("config", help="a YAML file; of its phases the last counts, or start_phase=NAME")
+    parser.add_argument("config", help="a YAML file. Its last phase is used, unless you give start_phase=NAME")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as model.path=A_SMALL_MODEL")
     parser.add_argument("--tolerance", type=float, default=1e-3, help="relative to the plain result (default 1e-3)")
     args = parser.parse_intermixed_args(argv)

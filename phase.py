@@ -1,4 +1,4 @@
-"""One phase's state around the loop: resuming, evaluating, logging and saving."""
+"""The state of one phase around the training loop: loading or resuming, drawing examples, logging and saving."""
 
 import copy
 import dataclasses
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from oneloop.data import reports
-from oneloop.data.prompts import PromptsConfig
 from oneloop.data.sample_lines import sample_records
 from oneloop.engines.engine import Engine
-from oneloop.evaluation.held_out import HeldOut
+from oneloop.evaluation.during_training import Evaluator
 from oneloop.losses.distill.distill import span_divergence
 from oneloop.models.hf import layout
 from oneloop.models.loading import load_network
@@ -42,209 +41,266 @@ from oneloop.update.learner import Learner
 from oneloop.update.teachers import Teacher
 
 
-def load_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Learner]:
-    """One for each set of weights. Its KL reference and its teacher start as those weights."""
-    network, config, new_teacher = agents.network, spec.config, None
-    if inputs := spec.teacher:
-        teaching = load_network(inputs.model, config, choices, True, spec.images) if inputs.kind == "model" else network
-        divergence = functools.partial(span_divergence, spec.objective, inputs.vocabulary_match(network.device))
-        rate = inputs.options.teacher.update_rate
-        new_teacher = functools.partial(Teacher, inputs.kind, teaching, rate, inputs.swapped_ids, divergence)
-    return [
-        Learner(
-            network, config, spec.temperature, spec.objective.requested_inputs, new_teacher() if new_teacher else None
+def build_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Learner]:
+    """Build the optimizer, KL reference and teacher for each agent's weights. A teacher model is loaded once."""
+    network, config, teacher_inputs = agents.network, spec.config, spec.teacher
+    new_teacher = None
+    if teacher_inputs:
+        teacher_network = network
+        if teacher_inputs.kind == "model":
+            teacher_network = load_network(teacher_inputs.model, config, choices, True, spec.images)
+        divergence = functools.partial(span_divergence, spec.objective, teacher_inputs.vocabulary_match(network.device))
+        rate = teacher_inputs.options.teacher.update_rate
+        new_teacher = functools.partial(
+            Teacher, teacher_inputs.kind, teacher_network, rate, teacher_inputs.swapped_ids, divergence
         )
-        for _ in agents.in_turn()
-    ]
+    learners = []
+    for _ in agents.each():  # The reference and an EMA teacher start as copies of this agent's weights.
+        teacher = new_teacher() if new_teacher else None
+        learners.append(Learner(network, config, spec.temperature, spec.objective.requested_inputs, teacher))
+    return learners
 
 
 def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, Example]:
-    """By their place in an endless stream, of which a checkpoint needs only the position. Epochs are shuffled."""
-    examples, drawn = spec.train_examples, {}
+    """Return the next `count` training examples, by their positions in an endless stream of shuffled epochs.
+
+    This advances `progress.position`, which is all that a checkpoint needs to store of the stream.
+    """
+    examples = spec.train_examples
     seed = derive_seed(spec.config.seed, spec.config.phase, "order")
-    for place in range(progress.position, progress.position + count):
-        epoch, offset = divmod(place, len(examples))
-        example = examples[int(_order(len(examples), derive_seed(seed, epoch))[offset])]
-        drawn[place] = spec.task.in_epoch(example, epoch)
+    drawn = {}
+    for position in range(progress.position, progress.position + count):
+        epoch, offset = divmod(position, len(examples))
+        order = _permutation(len(examples), derive_seed(seed, epoch))
+        drawn[position] = spec.task.in_epoch(examples[int(order[offset])], epoch)
     progress.position += count
     return drawn
 
 
+@functools.lru_cache(maxsize=2)
+def _permutation(size: int, seed: int) -> Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed))
+
+
 class Phase:
-    """Loads the weights, and goes on from the newest intact checkpoint if there is one."""
+    """One phase while it trains. Building it loads the weights, and resumes from the newest intact checkpoint."""
 
     def __init__(self, spec: PhaseSpec, start: PhaseStart, engine: Engine, choices: Choices) -> None:
-        self.spec, self.config, self.folder = spec, spec.config, PhaseFolder(spec.config.output_dir)
-        saved, self.progress = self.folder.newest_intact() or (None, Progress())
+        self.spec = spec
+        self.config = spec.config
+        self.folder = PhaseFolder(spec.config.output_dir)
+        checkpoint_path, self.progress = self.folder.newest_intact() or (None, Progress())
+        self.timer = Stopwatch()
+
         self.agents = Agents(start.model.stopping_at(spec.chat.turn_end_ids), self.config, choices, images=spec.images)
-        self.clock = Stopwatch()
-        self.learners = load_learners(spec, self.agents, choices)
-        network, teachers = self.agents.network, [learner.teacher for learner in self.learners if learner.teacher]
-        self.rollout = Rollout(spec, self.agents, engine, self.clock, teachers)
-        engine.prepare(network)
-        ranks.print0(headline(spec, network, engine, teachers[0].network if teachers else None))
-        self.tensors = self._tensors()  # now, since FSDP puts others in their place during a pass
-        self.unlogged: Metrics | None = Metrics()  # of the present step, until it is evaluated and logged
-        if saved:
-            checkpoint.load_tensors(saved, self.tensors)
-            for agent, learner in enumerate(self.learners):
-                learner.optimizer.load(saved, checkpoint.agent_prefix(agent))
-            self.unlogged = json.loads((saved / UNLOGGED).read_bytes()) if (saved / UNLOGGED).exists() else None
-            self.progress.gated &= spec.has_gate
-            ranks.print0(f"Resuming from {saved}.")
-        # `best/` may be newer than the checkpoint, and a replayed step need not score the same.
+        self.learners = build_learners(spec, self.agents, choices)
+        teachers = [learner.teacher for learner in self.learners if learner.teacher]
+        self.rollout = Rollout(spec, self.agents, engine, self.timer, teachers)
+        engine.prepare(self.agents.network)
+        ranks.print0(headline(spec, self.agents.network, engine, teachers[0].network if teachers else None))
+
+        # These are collected now, since FSDP puts other tensors into the model during a pass.
+        self._tensors = self._checkpoint_tensors()
+        # The present step's metrics, from its update until it has been evaluated and logged. Otherwise None.
+        self._unlogged_metrics: Metrics | None = Metrics()
+        if checkpoint_path:
+            self._resume_from(checkpoint_path)
+        # `best/` may be newer than the checkpoint, and a step that runs again need not score the same.
         self.progress.best, self.progress.best_step = ranks.on_rank0(lambda: self._best_so_far(start)) or (None, None)
         self._open_logs(start)
-        self.held_out = HeldOut(self.rollout, self.learners, self.folder, self.logs)
+        self.health = Health(self.logs.kept, self.config.rollout.max_new_tokens, spec.task.max_failed_shares())
+        self.evaluator = Evaluator(self.rollout, self.learners, self.folder, self.logs)
 
     @property
-    def done(self) -> bool:
-        return self.progress.is_complete(self.spec.steps, self.spec.has_gate)
+    def is_done(self) -> bool:
+        """Whether the phase has trained all its steps, or has met its gate."""
+        return self.progress.step >= self.spec.steps or self.progress.gated
 
-    def due(self, every: int, at_the_end: bool = True) -> bool:
-        return every > 0 and (self.progress.step % every == 0 or (at_the_end and self.done))
+    def is_due(self, every: int) -> bool:
+        """Whether something that happens every so many steps, and after the last step, is due now. 0 means never."""
+        return every > 0 and (self.progress.step % every == 0 or self.is_done)
 
     def next_examples(self, count: int) -> dict[int, Example]:
+        """Return the next `count` training examples, by their positions in the stream of examples."""
         return draw_examples(self.spec, self.progress, count)
 
-    def catch_up(self) -> None:
-        if self.unlogged is None:
+    def catch_up_on_logs(self) -> None:
+        """Before the first step: run the evaluation at step 0, or evaluate and log a step that a failure cut short."""
+        if self._unlogged_metrics is None:
             return
-        if self.spec.eval_sets and self.due(self.config.eval.every):
-            self.unlogged |= self.held_out.evaluate(self.progress) | self.clock.take()
-        if self.unlogged:
-            self.logs.metrics(self.progress.step, self.unlogged)
-        self.unlogged = None
+        if self._evaluation_is_due:
+            self._unlogged_metrics |= self.evaluator.evaluate(self.progress) | self.timer.take()
+        if self._unlogged_metrics:
+            self.logs.metrics(self.progress.step, self._unlogged_metrics)
+        self._unlogged_metrics = None
 
     def finish_step(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
-        """The weights are those of the step now."""
-        self.unlogged = metrics | reports.step_metrics(groups, rows)
-        self._offer()
-        ranks.all_gather(None)  # no rank goes on to what may fail before all have the step on offer
-        self.unlogged |= self.spec.objective.metrics(groups, rows)
+        """After the update: collect the step's metrics, and make this the step that an emergency checkpoint saves."""
+        self._unlogged_metrics = metrics | reports.step_metrics(groups, rows)
+        self._prepare_emergency_checkpoint()
+        ranks.all_gather(None)  # Barrier: after it, every rank can write an emergency checkpoint of this step.
+        self._unlogged_metrics |= self.spec.objective.metrics(groups, rows)
 
     def evaluate_and_log(self, groups: Sequence[Group], rows: Sequence[Row]) -> None:
-        """After a step: its metrics, and its samples and an evaluation if they are due."""
-        step, every, samples = self.progress.step, self.config.log.rollouts_every, samples_of(groups)
-        evaluates = bool(self.spec.eval_sets) and self.due(self.config.eval.every)
-        if ranks.is_rank0() and every and (step == 1 or evaluates or self.due(every)):
+        """Log the step's metrics, save its samples and evaluate if those are due, and warn if training looks wrong."""
+        step = self.progress.step
+        samples_every = self.config.log.rollouts_every
+        if ranks.is_rank0() and samples_every and (step == 1 or self._evaluation_is_due or self.is_due(samples_every)):
             self.logs.samples(step, sample_records(groups, rows, self.spec.chat, self.config))
-        assert self.unlogged is not None
-        metrics = self.unlogged | (self.held_out.evaluate(self.progress) if evaluates else {}) | self.clock.take()
+
+        assert self._unlogged_metrics is not None
+        metrics = dict(self._unlogged_metrics)
+        if self._evaluation_is_due:
+            metrics |= self.evaluator.evaluate(self.progress)
+        metrics |= self.timer.take()
         self.logs.metrics(step, metrics | step_performance(metrics, self.rollout.engine.memory))
-        self.unlogged = None
-        self._offer()
-        requested = self.spec.objective.requested_inputs
-        is_taught = any(
-            row.trains("cross_entropy") or row.trains("entropy") or row.needs_teacher(requested) for row in rows
-        )
-        has_sampled = any(sample.author != "reference" for sample in samples)
-        self.health.watch(step, metrics, self.spec.objective.needs_rewards and not is_taught, has_sampled)
-        self.health.check_failures(reports.failures(samples))
+        self._unlogged_metrics = None
+        self._prepare_emergency_checkpoint()  # The step is logged now, so a resume must not log it again.
+        self._check_health(groups, rows, metrics)
 
     def save(self) -> None:
+        """Write a checkpoint of the present step. All ranks must call this."""
         rescue.withdraw()
-        self._save(self.progress, None, None, after_failure=False)
+        self._write_checkpoint(self.progress, unlogged_metrics=None, group=None, after_failure=False)
 
     def finish(self) -> None:
+        """After the last step: export the weights to `final/`, close the logs, and mark the phase as finished."""
         self.rollout.engine.sleep()
         self.spec.task.unload()
         history = read_metrics(self.folder.metrics) if ranks.is_rank0() else []
         self.health.at_the_end(history)
-        if problem := ranks.first_of_any(check_updates(history)):
-            rescue.withdraw()
-            self.logs.close()
-            raise UserError(problem)
-        if self.config.checkpoint.save_final:
+        problem = ranks.first_of_any(check_updates(history))
+        if not problem and self.config.checkpoint.save_final:
             ranks.on_rank0(self.folder.mark_exporting)
             files.publish(self.folder.final, self.agents.export)
         rescue.withdraw()
         self.logs.close()
+        if problem:
+            raise UserError(problem)
+
         ranks.on_rank0(lambda: self.folder.mark_finished(self.progress))
-        name, step = self.config.phase or "The run", self.progress.step
-        if missed := ranks.on_rank0(lambda: how_gate_was_missed(self.spec, self.progress)):
+        name = self.config.phase or "The run"
+        ending = "met its gate" if self.progress.gated else "finished"
+        shortfall = ranks.on_rank0(lambda: how_gate_was_missed(self.spec, self.progress))
+        if shortfall:
+            ending = "reached its step cap"
             ranks.print0(
-                f"warning: {name} missed its gate: {missed}. With train.gate.required=true, that stops the run."
+                f"warning: {name} missed its gate: {shortfall}. With train.gate.required=true, that stops the run."
             )
-        ending = "met its gate" if self.progress.gated else "reached its step cap" if missed else "finished"
-        ranks.print0(f"{name} {ending} at step {step}: {self.folder.path}")
+        ranks.print0(f"{name} {ending} at step {self.progress.step}: {self.folder.path}")
+
+    @property
+    def _evaluation_is_due(self) -> bool:
+        return bool(self.spec.eval_sets) and self.is_due(self.config.eval.every)
+
+    def _check_health(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
+        """Warn if the metrics suggest that nothing is learned, and stop if a reward fails too often."""
+        objective = self.spec.objective
+        samples = samples_of(groups)
+        has_other_signal = any(
+            row.trains("cross_entropy") or row.trains("entropy") or row.needs_teacher(objective.requested_inputs)
+            for row in rows
+        )
+        learns_only_from_rewards = objective.needs_rewards and not has_other_signal
+        has_sampled = any(sample.author != "reference" for sample in samples)
+        self.health.watch(self.progress.step, metrics, learns_only_from_rewards, has_sampled)
+        self.health.check_failures(reports.failures(samples))
+
+    def _resume_from(self, path: Path) -> None:
+        """Load the weights and the optimizer state of a checkpoint, and any metrics that it has not logged."""
+        checkpoint.load_tensors(path, self._tensors)
+        for agent, learner in enumerate(self.learners):
+            learner.optimizer.load(path, checkpoint.agent_prefix(agent))
+        self._unlogged_metrics = json.loads((path / UNLOGGED).read_bytes()) if (path / UNLOGGED).exists() else None
+        if not self.spec.has_gate:  # The user has removed the gate, in order to train further.
+            self.progress.gated = False
+        ranks.print0(f"Resuming from {path}.")
 
     def _best_so_far(self, start: PhaseStart) -> tuple[float, int] | None:
-        score = self.folder.best_score()
-        if not (score and math.isfinite(score[0]) and self.folder.has_trained()):
+        """Return the score and step of the existing `best/`. One chosen on other held-out data is moved aside."""
+        best = self.folder.best_score()
+        if not best or not self.folder.has_trained():
+            return None
+        score, step = best
+        if not math.isfinite(score):
             return None
         label = f"before-step-{self.progress.step}"
         if not start.changes.keeps_best:
-            ranks.print0(
-                f"note: best/ was chosen on other held-out data, and is now {self.folder.set_best_aside(label)}."
-            )
+            new_place = self.folder.set_best_aside(label)
+            ranks.print0(f"note: best/ was chosen on other held-out data, and is now {new_place}.")
             return None
-        if start.changes.has_new_grader and score[1]:
+        if start.changes.has_new_grader and step > 0:
+            copy_place = self.folder.copy_best(label)
             ranks.print0(
-                f"note: best/ scored {score[0]:.4g} before the edit, and {self.folder.copy_best(label)} keeps a copy. "
+                f"note: best/ scored {score:.4g} before the edit, and {copy_place} keeps a copy. "
                 "If scores are on another scale now, remove best/ and start the same command again."
             )
-        return score
+        return best
 
     def _open_logs(self, start: PhaseStart) -> None:
-        settings, step = self.config.as_written(), self.progress.step
-        self.config_text, self.inputs_text = yaml_text.dump(settings), start.inputs.model_dump_json()
+        """Write the phase's config to its folder, and open its logs at the present step."""
+        settings = self.config.as_written()
+        self._config_text = yaml_text.dump(settings)
+        self._inputs_text = start.inputs.model_dump_json()
         if ranks.is_rank0():
-            self.folder.begin(self.config_text, self.inputs_text, goes_on=not self.done)
-        first = step + (self.unlogged is None)
-        earlier = None if self.done and self.unlogged is None else start.earlier  # later phases may have added theirs
+            self.folder.begin(self._config_text, self._inputs_text, goes_on=not self.is_done)
+        step = self.progress.step
+        is_logged = self._unlogged_metrics is None
         self.logs = Logs(
             self.folder.path,
             settings,
             flatten(settings),
-            self.config_text,
+            self._config_text,
             step=step,
-            first=first,
+            first=step + 1 if is_logged else step,
             steps=self.spec.steps,
-            earlier=earlier,
+            # A phase with nothing left to log leaves the curve across phases alone, since later ones may be on it.
+            earlier=None if self.is_done and is_logged else start.earlier,
         )
         self.logs.changes(step, start.changes.accepted)
-        rewards = self.config.task.rewards if isinstance(self.config.task, PromptsConfig) else {}
-        caps = {name: reward.max_failed_share for name, reward in rewards.items() if reward}
-        self.health = Health(self.logs.kept, self.config.rollout.max_new_tokens, caps)
 
-    def _offer(self) -> None:
-        rescue.offer(self.progress.step, functools.partial(self._save, copy.copy(self.progress), self.unlogged))
+    def _prepare_emergency_checkpoint(self) -> None:
+        """Tell the rescue thread how to save the present step, in case a rank fails before the weights change again."""
+        save = functools.partial(self._write_checkpoint, copy.copy(self.progress), self._unlogged_metrics)
+        rescue.offer(self.progress.step, save)
 
-    def _save(
-        self, progress: Progress, unlogged: Metrics | None, group: ranks.ProcessGroup, after_failure: bool = True
+    def _write_checkpoint(
+        self,
+        progress: Progress,
+        unlogged_metrics: Metrics | None,
+        group: ranks.ProcessGroup,
+        after_failure: bool = True,
     ) -> Path:
-        """A rescue calls this from another thread, while the loop's own state may be in the next step."""
+        """Save weights, optimizer state and `progress`, delete old checkpoints, and return the new one's folder.
 
-        def describe(folder: Path) -> None:
+        After a failure another thread calls this, when `self.progress` may already be in the next step.
+        """
+
+        def write_side_files(folder: Path) -> None:
             self.agents.network.spec.describe_in(folder)
             layout.note_in(folder, self.agents.network.layout)
-            (folder / CONFIG).write_text(self.config_text, encoding="utf-8")
-            (folder / INPUTS).write_text(self.inputs_text, encoding="utf-8")
+            (folder / CONFIG).write_text(self._config_text, encoding="utf-8")
+            (folder / INPUTS).write_text(self._inputs_text, encoding="utf-8")
             if after_failure:
                 (folder / AFTER_FAILURE).touch()
-            if unlogged is not None:
-                (folder / UNLOGGED).write_text(json.dumps(unlogged, default=float))
+            if unlogged_metrics is not None:
+                (folder / UNLOGGED).write_text(json.dumps(unlogged_metrics, default=float))
 
         self.logs.flush()
-        path = self.folder.checkpoint(progress.step)
-        state = dict[str, object](self.tensors)
+        state = dict[str, object](self._tensors)
         for agent, learner in enumerate(self.learners):
-            state |= learner.optimizer.state(checkpoint.agent_prefix(agent))
-            state |= checkpoint.prefixed(f"{checkpoint.agent_prefix(agent)}weights", learner.tower)
-        checkpoint.save(path, state, dataclasses.asdict(progress), describe, group)
+            prefix = checkpoint.agent_prefix(agent)
+            state |= learner.optimizer.state(prefix)
+            state |= checkpoint.prefixed(f"{prefix}weights", learner.tower)
+        path = self.folder.checkpoint(progress.step)
+        checkpoint.save(path, state, dataclasses.asdict(progress), write_side_files, group)
         ranks.on_rank0(lambda: self.folder.prune(self.config.checkpoint.keep), group)
         return path
 
-    def _tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds beside the optimizers' state, to be read or filled in place."""
-        return {
-            checkpoint.agent_prefix(agent) + name: tensor
-            for agent, learner in enumerate(self.learners)
-            for name, tensor in learner.tensors(self.agents.snapshots.get(agent)).items()
-        }
-
-
-@functools.lru_cache(maxsize=2)
-def _order(size: int, seed: int) -> torch.Tensor:
-    return torch.randperm(size, generator=torch.Generator().manual_seed(seed))
+    def _checkpoint_tensors(self) -> dict[str, Tensor]:
+        """Return all agents' weights by their names in a checkpoint. Saving reads them, and loading fills them."""
+        tensors = {}
+        for agent, learner in enumerate(self.learners):
+            for name, tensor in learner.checkpoint_tensors(self.agents.snapshots.get(agent)).items():
+                tensors[checkpoint.agent_prefix(agent) + name] = tensor
+        return tensors

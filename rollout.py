@@ -1,179 +1,254 @@
-"""From examples to scored groups: turns, agents and tools. One agent and one turn is the plain case.
+"""The rollout: from examples to groups of scored samples.
 
-Ranks share the sampling and the scoring, and all end with every group. Each turn keeps the ids of the prompt
-that it was sampled behind, so every trained token has exactly that context.
+The plain case is one agent and one turn, and `Rollout._answer_once` has all of it. Several turns, several agents and
+tools are in turns/. The ranks share the sampling and the scoring, and every rank ends up with every group.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from oneloop.data import scoring
+from oneloop.data.chat.samples import decode_completions, encode_example_prompt, pending_sample
 from oneloop.engines.engine import Engine, Request, Sampling
+from oneloop.losses.rows import prepare_rows
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Author, Episode, Example, Group, Sample, groups_of, samples_of
+from oneloop.plan.screening import prompt_limit_message
+from oneloop.records import Episode, Example, Group, JointAction, Row, Sample, TrainerState, groups_of, samples_of
 from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch, mean_or_nan
 from oneloop.runtime.ranks import derive_seed
-from oneloop.turns import episodes as apart
 from oneloop.turns import teacher_turns
-from oneloop.turns.responder import Ready, Responder
-from oneloop.turns.task_turns import TaskTurns
-from oneloop.turns.tool_turns import ToolTurns
+from oneloop.turns.episodes import run_episodes, run_groups_of_episodes
+from oneloop.turns.task_turns import run_turns_in_groups
 from oneloop.update.agents import Agents
+from oneloop.update.episode_rows import fitted
 from oneloop.update.teachers import Teacher
-
-
-def play(episodes: Sequence[Episode], write: Callable[[Ready], Sequence[Episode]], world: Responder) -> None:
-    """Turns of every kind. The model writes, and the world responds: a task with rewards and prompts, or tools.
-
-    Either side may return only some of what it was given, and the rest later, so that neither waits for the other.
-    """
-    ready, writing = world.begin(episodes), 0
-    while ready or writing or world.is_busy:
-        answered = write(ready)
-        writing += len(ready) - len(answered)
-        ready = world.respond(answered, wait=not writing)
 
 
 @dataclass
 class Rollout:
+    """Samples completions with the engine, and has the task score them.
+
+    An `Episode` here is one example with its seed. The methods add groups of samples to it.
+    """
+
     spec: PhaseSpec
     agents: Agents
     engine: Engine
-    clock: Stopwatch
-    teachers: Sequence[Teacher] = ()  # one for each set of weights
+    timer: Stopwatch
+    teachers: Sequence[Teacher] = ()  # one for each agent's weights
 
     def sample_and_score(self, draw: Callable[[int], Mapping[int, Example]], step: int) -> tuple[list[Group], Metrics]:
-        """A batch. With dynamic sampling, new examples take the place of those whose rewards are all equal."""
-        config, prefilled = self.spec.config, self.engine.prefilled
-        episodes = self.for_training(draw(config.train.prompts_per_step), step, step - 1)
-        metrics = {}
+        """Return one training step's scored groups and rollout metrics. `draw(n)` gives the next n examples by id."""
+        config = self.spec.config
+        prefilled_before = self.engine.prefilled
+        episodes = self.run_for_training(draw(config.train.prompts_per_step), step, finished_steps=step - 1)
+        metrics = Metrics()
         if config.rollout.resample_rounds:
-            mean = mean_or_nan(reward for group in groups_of(episodes) for reward in group.rewards)
-            metrics = {"reward/mean_before_resampling": mean, "rollout/resampled": 0}
-        for _ in range(config.rollout.resample_rounds):
-            kept = [e for e in episodes if not all(map(scoring.needs_resampling, e.groups))]
-            if not (missing := len(episodes) - len(kept)):
-                break
-            episodes = kept + self.for_training(draw(missing), step, step - 1)
-            metrics["rollout/resampled"] += missing
+            episodes, metrics = self._resample_equal_groups(episodes, draw, step)
         if config.rollout.has_episodes:
-            metrics["tokens/prefilled"] = sum(ranks.all_gather(self.engine.prefilled - prefilled))
+            metrics["tokens/prefilled"] = sum(ranks.all_gather(self.engine.prefilled - prefilled_before))
         elif config.rollout.turns > 1:
             metrics["rollout/turns"] = fmean(len(episode.history) for episode in episodes)
             metrics["rollout/outgrown"] = fmean(episode.ended == "context" for episode in episodes)
-        return self.for_objective(episodes), metrics
+        return self.groups_for_objective(episodes), metrics
 
-    def for_training(self, examples: Mapping[int, Example], step: int, finished: int) -> list[Episode]:
-        """Each example's completions come from the author that the objective names. `step` seeds them."""
+    def run_for_training(self, examples: Mapping[int, Example], step: int, finished_steps: int) -> list[Episode]:
+        """Get each example's completions from the student, a teacher or its reference answer, as the objective says."""
         config, objective = self.spec.config, self.spec.objective
-        seed, state = derive_seed(config.seed, config.phase, step), self.spec.trainer_state(finished)
-        episodes = [Episode(number, example, derive_seed(seed, number), state) for number, example in examples.items()]
+        step_seed = derive_seed(config.seed, config.phase, step)
+        trainer_state = self._trainer_state(finished_steps)
+        episodes = [
+            Episode(example_id, example, derive_seed(step_seed, example_id), trainer_state)
+            for example_id, example in examples.items()
+        ]
         sampling = self._sampling(config.rollout.temperature)
-        for author in objective.authors:
-            own = [episode for episode in episodes if objective.author(derive_seed(episode.seed, "author")) == author]
-            if author == "student" and config.rollout.has_episodes:
-                self._apart(parts := apart.split(own, config.rollout.group_size), sampling)
-                apart.merge(own, parts)
+        for author in objective.authors:  # GRPO has only the student, and SFT only the reference.
+            chosen = [
+                episode for episode in episodes if objective.author(derive_seed(episode.seed, "author")) == author
+            ]
+            if author == "reference":
+                self._add_references(chosen)
+            elif author == "teacher":
+                self._add_teachers_samples(chosen, sampling)
+            elif config.rollout.has_episodes:
+                run_groups_of_episodes(self.spec, self.agents.network, self.engine, self.timer, chosen, sampling)
             else:
-                self._in_groups(own, author, 1 if author == "reference" else config.rollout.group_size, sampling)
-        for sample in samples_of(groups_of(episodes)):
-            scoring.penalize_length(sample, config.rollout)
+                self._answer(chosen, config.rollout.group_size, sampling)
+        if config.rollout.overlong_buffer:
+            for sample in samples_of(groups_of(episodes)):
+                scoring.add_overlong_penalty(sample, config.rollout)
         return episodes
 
-    def for_objective(self, episodes: Sequence[Episode]) -> list[Group]:
-        """The groups, with all that an objective needs of a tokenizer or a teacher. The engine goes to sleep."""
-        self.engine.sleep()
-        groups, objective = groups_of(episodes), self.spec.objective
-        if objective.needs_references:
-            for group, reference in zip(groups, self.spec.references([g.samples[0] for g in groups]), strict=True):
-                group.reference = reference
-        if teacher := self.spec.teacher:
-            teacher.align(samples_of(groups))
-            if probes := {row: group for group in groups if (row := objective.probe(group))}:
-                teacher.add_inputs(list(probes))
-                teacher_turns.measure_gains(self.spec, self.agents, self.teachers, probes)
-        return groups
-
-    def for_evaluation(
-        self, examples: Sequence[Example], samples: int, temperature: float, finished: int = 0
+    def run_for_evaluation(
+        self, examples: Sequence[Example], samples: int, temperature: float, finished_steps: int = 0
     ) -> list[Episode]:
-        """Each sample is an episode of its own, so that no handoff can choose among them by reward."""
-        config, state = self.spec.config, self.spec.trainer_state(finished)
+        """Sample and score each example `samples` times, and return one episode for each sample.
+
+        The samples go through their turns apart, so that no later turn can build on the best of several.
+        """
+        config = self.spec.config
+        trainer_state = self._trainer_state(finished_steps)
         episodes = [
-            Episode(number, example, derive_seed(config.seed, "eval", number, copy), state)
-            for number, example in enumerate(examples)
-            for copy in range(samples)
+            Episode(example_id, example, derive_seed(config.seed, "eval", example_id, index), trainer_state)
+            for example_id, example in enumerate(examples)
+            for index in range(samples)
         ]
         sampling = self._sampling(temperature, config.eval.top_p, config.eval.top_k)
         if config.rollout.has_episodes:
-            self._apart(episodes, sampling)
+            run_episodes(self.spec, self.agents.network, self.engine, self.timer, episodes, sampling)
         else:
-            self._in_groups(episodes, "student", 1, sampling)
+            self._answer(episodes, 1, sampling)
         return episodes
+
+    def _answer(self, episodes: Sequence[Episode], group_size: int, sampling: Sampling) -> None:
+        """Add the student's scored groups to the episodes: one group each, or one for each agent and turn."""
+        if not episodes:
+            return
+        if self.spec.config.rollout.is_plain:
+            self._answer_once(episodes, group_size, sampling)
+            return
+
+        def add_groups(episodes: Sequence[Episode], pending: Sequence[Sample]) -> None:
+            with self.agents.acting(pending[0].agent):
+                _add_groups(episodes, self._sample(episodes, pending, group_size, sampling))
+
+        run_turns_in_groups(self.spec, self.timer, episodes, add_groups)
+
+    def _answer_once(self, episodes: Sequence[Episode], group_size: int, sampling: Sampling) -> None:
+        """The plain rollout: tokenize each prompt, sample its completions, group them, and score them."""
+        pending = self._tokenize_prompts(episodes)
+        samples = self._sample(episodes, pending, group_size, sampling)
+        groups = _add_groups(episodes, samples)
+
+        # A task scores "joint actions", each of which has one sample from every agent. Here there is one agent.
+        actions = [[JointAction(group.example, [sample]) for sample in group.samples] for group in groups]
+        if self.spec.task.has_rewards:
+            with self.timer("score"):
+                scoring.score_actions(self.spec.task, actions)
+        for episode, group_actions in zip(episodes, actions, strict=True):
+            episode.history = (group_actions[0],)  # An evaluation has groups of one, and reads the score from here.
+
+    def _tokenize_prompts(self, episodes: Sequence[Episode]) -> list[Sample]:
+        """Return, for each episode, a sample that has the prompt's token ids and no completion yet."""
+        spec = self.spec
+        local_episodes = ranks.shard(episodes)  # Each rank tokenizes a share, and then all get the results.
+        local_prompts = []
+        for episode, (prompt,) in zip(local_episodes, scoring.get_prompts(spec.task, local_episodes, 1), strict=True):
+            local_prompts.append((prompt, encode_example_prompt(spec.chat, prompt, episode.example)))
+
+        pending = []
+        for episode, (prompt, prompt_ids) in zip(episodes, ranks.unshard(local_prompts), strict=True):
+            if not 0 < len(prompt_ids) <= spec.prompt_limit:
+                raise UserError(prompt_limit_message(spec, len(prompt_ids), episode.example))
+            pending.append(pending_sample(spec.chat, spec.config.rollout, episode, prompt, prompt_ids))
+        return pending
+
+    def _sample(
+        self, episodes: Sequence[Episode], pending: Sequence[Sample], group_size: int, sampling: Sampling
+    ) -> list[Sample]:
+        """Have the engine complete each pending sample `group_size` times, and return all the samples in that order."""
+        repeated, seeds = _repeat_with_seeds(episodes, pending, group_size)
+        requests = [Request(sample.stored.prompt_ids, seed) for sample, seed in zip(repeated, seeds, strict=True)]
+        with self.timer("sync"):  # This does nothing if the engine has the weights, as after the sync in train.py.
+            self.engine.sync(self.agents.network)
+        with self.timer("sample"):
+            completions = self.engine.sample(self.agents.network, requests, sampling)
+
+        samples = [
+            sample.with_completion(completion.ids, completion.logprobs, completion.truncated)
+            for sample, completion in zip(repeated, completions, strict=True)
+        ]
+        decode_completions(self.spec.chat, samples)
+        return samples
+
+    def _add_references(self, episodes: Sequence[Episode]) -> None:
+        """Add a group to each episode whose one sample is the example's reference answer."""
+        if episodes:
+            _add_groups(episodes, self.spec.reference_encoder.encode_all(self._tokenize_prompts(episodes)))
+
+    def _add_teachers_samples(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
+        """Add a group to each episode whose samples the teacher writes."""
+        if episodes:
+            pending = self._tokenize_prompts(episodes)
+            repeated, seeds = _repeat_with_seeds(episodes, pending, self.spec.config.rollout.group_size)
+            self.engine.sleep()
+            _add_groups(
+                episodes,
+                teacher_turns.sample_from_teacher(self.spec, self.teachers[0], self.timer, repeated, seeds, sampling),
+            )
+
+    def _resample_equal_groups(
+        self, episodes: list[Episode], draw: Callable[[int], Mapping[int, Example]], step: int
+    ) -> tuple[list[Episode], Metrics]:
+        """DAPO's dynamic sampling: replace the examples whose rewards are all equal by new ones, for a few rounds."""
+        rewards = [reward for group in groups_of(episodes) for reward in group.rewards]
+        metrics = {"reward/mean_before_resampling": mean_or_nan(rewards), "rollout/resampled": 0}
+        for _ in range(self.spec.config.rollout.resample_rounds):
+            kept = [episode for episode in episodes if not all(map(scoring.needs_resampling, episode.groups))]
+            missing = len(episodes) - len(kept)
+            if not missing:
+                break
+            episodes = kept + self.run_for_training(draw(missing), step, finished_steps=step - 1)
+            metrics["rollout/resampled"] += missing
+        return episodes, metrics
+
+    def groups_for_objective(self, episodes: Sequence[Episode]) -> list[Group]:
+        """End the rollout: free the engine's memory, and return the groups with any references and teacher's scores."""
+        self.engine.sleep()
+        spec = self.spec
+        groups = groups_of(episodes)
+        if spec.objective.needs_references:
+            references = spec.reference_encoder.encode_all([group.samples[0] for group in groups])
+            for group, reference in zip(groups, references, strict=True):
+                group.reference = reference
+        if spec.teacher:
+            spec.teacher.align(samples_of(groups))
+            teacher_turns.measure_gains(spec, self.agents, self.teachers, groups)
+        return groups
 
     def _sampling(self, temperature: float, top_p: float = 1.0, top_k: int | None = None) -> Sampling:
         config = self.spec.config
-        stops = self.spec.chat.stop_ids, tuple(config.task.stop)
-        return Sampling(config.rollout.max_new_tokens, temperature, *stops, top_p, top_k)
+        stop_strings = tuple(config.task.stop)
+        return Sampling(config.rollout.max_new_tokens, temperature, self.spec.chat.stop_ids, stop_strings, top_p, top_k)
 
-    def _in_groups(self, episodes: Sequence[Episode], author: Author, size: int, sampling: Sampling) -> None:
-        """All ranks take all episodes through each turn as one batch."""
-        options, is_student = self.spec.config.rollout, author == "student"
+    def _trainer_state(self, finished_steps: int) -> TrainerState:
+        spec = self.spec
+        epoch = finished_steps * spec.config.train.prompts_per_step / max(1, len(spec.train_examples))
+        return TrainerState(global_step=finished_steps, max_steps=max(1, spec.steps), epoch=epoch)
 
-        def write(ready: Ready) -> list[Episode]:
-            for agent in range(options.agents):
-                self._answer([(episode, blanks[agent]) for episode, blanks in ready], author, size, sampling)
-            return [episode for episode, _ in ready]
 
-        turns, is_scored = options.turns if is_student else 1, is_student and self.spec.task.has_rewards
-        play(episodes, write, TaskTurns(self.spec, self.clock, turns, is_scored))
+def _repeat_with_seeds(
+    episodes: Sequence[Episode], pending: Sequence[Sample], group_size: int
+) -> tuple[list[Sample], list[int]]:
+    """Repeat each pending sample `group_size` times, and give each repeat a seed that does not depend on the rank."""
+    repeated, seeds = [], []
+    for episode, sample in zip(episodes, pending, strict=True):
+        for index in range(group_size):
+            repeated.append(sample)
+            seeds.append(derive_seed(episode.seed, sample.turn, sample.agent, index))
+    return repeated, seeds
 
-    def _apart(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        """Without a handoff, each rank plays its own episodes, and waits for no other until all have ended."""
-        spec, options, own = self.spec, self.spec.config.rollout, list[Sample]()
-        with self.clock("sync"):
-            self.engine.sync(self.agents.network)
-        with self.engine.stream(self.agents.network, sampling) as stream:
-            for batch in apart.own_batches(episodes, self.engine):
-                write = apart.StreamWriter(spec, stream, self.clock, batch)
-                if spec.toolbox:
-                    with ToolTurns(spec, self.clock) as tools:
-                        play(batch, write, tools)
-                        with self.clock("score"):
-                            own += apart.scored_at_the_end(spec, tools.played)
-                else:
-                    play(batch, write, TaskTurns(spec, self.clock, options.turns, spec.has_rewards, shared=False))
-                    own += map(apart.with_turns_added_up, batch)
-        apart.exchange(episodes, own, spec.max_model_len)
 
-    def _answer(self, blanks: Sequence[tuple[Episode, Sample]], author: Author, size: int, sampling: Sampling) -> None:
-        """Add one agent's group to each episode."""
-        if author == "reference":
-            samples = self.spec.references([blank for _, blank in blanks])
-        else:
-            slots = [(episode, blank, number) for episode, blank in blanks for number in range(size)]
-            seeds = [derive_seed(episode.seed, blank.turn, blank.agent, number) for episode, blank, number in slots]
-            write = self._student_writes if author == "student" else self._teacher_writes
-            samples = list(write([blank for _, blank, _ in slots], seeds, sampling))
-        for place, (episode, _) in enumerate(blanks):
-            members = [sample for sample in samples[place * size : (place + 1) * size] if sample]
-            episode.groups.append(Group(episode.example_id, episode.example, members))
+def _add_groups(episodes: Sequence[Episode], samples: Sequence[Sample | None]) -> list[Group]:
+    """Cut the samples into equal groups, add one group to each episode, and return the new groups."""
+    group_size = len(samples) // len(episodes)
+    for index, episode in enumerate(episodes):
+        members = [sample for sample in samples[index * group_size : (index + 1) * group_size] if sample]
+        episode.groups.append(Group(episode.example_id, episode.example, members))
+    return [episode.groups[-1] for episode in episodes]
 
-    def _student_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
-        requests = [Request(blank.stored.prompt_ids, seed) for blank, seed in zip(blanks, seeds, strict=True)]
-        with self.agents.acting(blanks[0].agent):
-            with self.clock("sync"):  # for where train.py's does not reach: the first step, another agent, after sleep
-                self.engine.sync(self.agents.network)
-            with self.clock("sample"):
-                completions = self.engine.sample(self.agents.network, requests, sampling)
-        samples = [
-            replace(blank, completion_ids=ids, logprobs=logprobs, truncated=cut)
-            for blank, (ids, logprobs, cut) in zip(blanks, completions, strict=True)
-        ]
-        return self.spec.with_texts(samples)
 
-    def _teacher_writes(self, blanks: Sequence[Sample], seeds: Sequence[int], sampling: Sampling) -> list[Sample]:
-        self.engine.sleep()
-        return teacher_turns.write(self.spec, self.teachers[0], self.clock, blanks, seeds, sampling)
+def ready_to_train(spec: PhaseSpec, rows: Sequence[Row]) -> list[Row]:
+    """Check an objective's rows, split any episode that is too long, and add the teacher's token ids to each row.
+
+    All ranks must call this.
+    """
+    ready = []
+    for row in prepare_rows(spec.objective, rows):
+        ready += fitted(row, spec.max_model_len) if row.sample.turns else [row]
+    if spec.teacher:
+        spec.teacher.add_inputs(ready, spec.objective.requested_inputs)
+    return ready

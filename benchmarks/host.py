@@ -26,6 +26,7 @@ from oneloop.records import Pair
 from oneloop.runtime.faults.failure import run_ranks
 from oneloop.settings.load import load_run
 from oneloop.train import collect_batch
+from oneloop.update.forward_backward import split_into_minibatches
 
 from . import workloads
 from .runs import ROOT, RUNS, launcher, measure, write_rows
@@ -53,7 +54,7 @@ def one_batch(overrides: list[str]) -> int:
     (spec,) = prepare_run(load_run(FOLDER / "config.yaml", overrides))
     phase = Phase(spec, prepare_start(spec, [spec], False), Quoting(), plan_memory(spec).choices)
     groups, rows, metrics = collect_batch(phase)
-    assert phase.learners[0].minibatches(rows)[0].micro_batches
+    assert split_into_minibatches(phase.learners[0], rows)[0].micro_batches
     phase.finish_step(groups, rows, metrics | {"tokens/forwarded": 0, "time/update": 1})
     phase.evaluate_and_log(groups, rows)
     return 0

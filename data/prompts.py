@@ -1,4 +1,4 @@
-"""A user's own file of prompts, or a mix of files, scored by their own reward functions."""
+"""The task `prompts`: a user's own data file, or a mix of files, scored by the user's reward functions."""
 
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,10 +9,13 @@ from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_val
 from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
 from oneloop.data.examples import ExampleFile
 from oneloop.data.files.sources import DataSource
-from oneloop.data.image_rows import ImageExampleFile
+from oneloop.data.files.table_rows import column_name
+from oneloop.data.image_rows import COLUMNS, ImageExampleFile
+from oneloop.data.rewards.built_in import BUILT_IN
 from oneloop.data.rewards.numbers import in_doubt, may_be_negative
-from oneloop.data.rewards.reward_code import GIVEN
-from oneloop.data.rewards.reward_functions import RewardConfig, RewardFunction, score_samples
+from oneloop.data.rewards.reward_code import SAMPLE_ARGUMENTS
+from oneloop.data.rewards.reward_config import RewardConfig
+from oneloop.data.rewards.reward_functions import RewardFunction, score_samples
 from oneloop.data.rewards.reward_model import RewardModel
 from oneloop.data.task import Split, Task
 from oneloop.models.loading import compute_dtype
@@ -28,29 +31,34 @@ MAX_REPEATS = 10_000_000
 
 
 class MixPart(Shorthand):
+    """One file of a mix of training files."""
+
     file: DataSource
     """A file or data set of the mix. A bare string stands for this key alone."""
     weight: PositiveFactor | None = None
     """Its share of the training examples, relative to the others. Unset on all: each example once per epoch."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """Renaming for this file, over `task.columns`."""
+    """Renames this file's columns, in addition to `task.columns`."""
 
 
 class PromptsConfig(TaskConfig):
+    """The `task` section of the task `prompts`."""
+
     train_file: DataSource | list[MixPart] | None = None
     """Rows with a `prompt` or `messages`, a `completion` where one is needed, and any other columns. A list mixes.
     Required, unless an environment makes up the problems."""
     eval_file: EvalSources = None
     """Held-out rows, or several sets by name, such as `{easy: a.jsonl, hard: b.jsonl}`. Unset: no evaluation."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """Our name to the file's, such as `{prompt: question, completion: answer}`. `a.b` names a key within a column."""
+    """Renames columns, from oneloop's name to the file's, such as `{prompt: question, completion: answer}`.
+    `a.b` names a key within a column."""
     rewards: dict[str, RewardConfig | None] = Field(default_factory=dict)
     """Reward functions by name. The reward is their weighted sum. Null removes an inherited one."""
 
     @field_validator("train_file", mode="wrap")
     @classmethod
-    def _one_form(cls, value: Any, _: ValidatorFunctionWrapHandler) -> Any:
-        """Checks the form that was given, so that a message does not describe the other one too."""
+    def _check_file_or_list(cls, value: Any, _: ValidatorFunctionWrapHandler) -> Any:
+        """Check only the form that was given, so that an error does not describe the other form too."""
         if value is None:
             return None
         if isinstance(value, str):
@@ -64,116 +72,160 @@ class PromptsConfig(TaskConfig):
 
 
 class PromptsTask(Task):
+    """Reads examples from data files, and scores samples by the weighted sum of the configured rewards."""
+
     Config = PromptsConfig
     config: PromptsConfig
-    reader: type[ExampleFile] = ExampleFile
 
     @classmethod
-    def reading_images(cls) -> type["PromptsTask"]:
-        """The same task, for a model that has a vision tower."""
-        return type(cls.__name__, (cls,), {"reader": ImageExampleFile, "__module__": cls.__module__})
+    def for_vision_model(cls) -> type[Task]:
+        """Return a subclass that also loads the images in its rows."""
+        return type(cls.__name__, (cls,), {"loads_images_from_files": True, "__module__": cls.__module__})
 
     def __init__(self, config: PromptsConfig, seed: int) -> None:
         super().__init__(config, seed)
-        self._files: dict[str, ExampleFile] = {}  # by key
-        self._train = self._training_set()
-        self._eval = {name: self._read(key, file, config.columns) for name, key, file in each_set(config.eval_file)}
-        columns = {"task.train_file": _columns(self._train)}
-        columns |= {f"task.{key}": _columns(self._eval[name]) for name, key, _ in each_set(config.eval_file)}
-        columns = {key: names | ({"environments"} if config.environment else set()) for key, names in columns.items()}
-        self.columns = known = sorted(set().union(*columns.values()))
-        self.reward_names = [name for name, reward in config.rewards.items() if reward]
-        self.functions = [RewardFunction(name, reward, known) for name, reward in config.rewards.items() if reward]
-        if any(function.config.function in ("final_number", "math_answer") for function in self.functions):
-            for file in self._files.values():
-                _warn_of_doubtful_numbers(file.examples)
+        self._files: dict[str, ExampleFile] = {}  # by config key
+        self._train = self._read_training_set()
+        self._eval = {}
+        columns_by_key = {"task.train_file": self._columns_of(self._train)}
+        for name, key, file in each_set(config.eval_file):
+            self._eval[name] = self._read(key, file, config.columns)
+            columns_by_key[f"task.{key}"] = self._columns_of(self._eval[name])
+        self.columns = sorted(set().union(*columns_by_key.values()))
+
+        rewards = {name: reward for name, reward in config.rewards.items() if reward}
+        self.reward_names = list(rewards)
+        self.functions = [RewardFunction(name, reward, self.columns) for name, reward in rewards.items()]
+        if any(reward.function in ("final_number", "math_answer") for reward in rewards.values()):
+            for example_file in self._files.values():
+                _warn_of_doubtful_numbers(example_file.examples)
         for function in self.functions:
-            for key, names in columns.items():
-                function.require_columns(names, key)
+            for key, columns in columns_by_key.items():
+                function.require_columns(columns, key)
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
+        """Check that the number of steps is known, and give any reward models the run's precision."""
         if not (self.config.train_file or run.train.steps):
             raise UserError("train.steps: without task.train_file there are no epochs to count. Give the steps.")
-        for model in reward_models(self).values():
+        for model in self.reward_models_by_key().values():
             model.dtype = compute_dtype(run.train)
 
     def unload(self) -> None:
-        for model in reward_models(self).values():
+        """Free the memory of any reward models."""
+        for model in self.reward_models_by_key().values():
             model.unload()
 
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
+        """Return the examples of the training files, or of the held-out file or files."""
         return self._train if split == "train" else one_or_named(self._eval)
 
     def contents_by_key(self) -> Mapping[str, Sequence[Example]]:
+        """Return each data file's examples by the file's config key, so that a resume can detect edits."""
         return {key: file.examples for key, file in self._files.items()}
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
+        """Call each reward function on the samples, and return the weighted sums."""
         return score_samples(self.functions, samples)
 
     @property
     def has_rewards(self) -> bool:
+        """Whether the config names any reward."""
         return bool(self.functions)
 
     def unread_columns(self, read_elsewhere: Collection[str]) -> dict[str, list[str]]:
-        """By file, the columns that no prompt holds and that no reward function reads."""
-        read = {*read_elsewhere, *(name for function in self.functions for name in function.read)}
-        files = self._files.values()
-        return {file.source: [key for key, names in file.unread.items() if not names & read] for file in files}
+        """Return, for each data file, the columns that no prompt, no reward and no `read_elsewhere` names."""
+        read = set(read_elsewhere).union(*(function.parameters for function in self.functions))
+        return {
+            file.source: [column for column, names in file.unread.items() if not names & read]
+            for file in self._files.values()
+        }
 
-    def count_untrained_turns(self) -> int:
-        """The training examples in whose prompt a turn asks to be trained on."""
+    def unseen_image_columns(self) -> list[str]:
+        """Return the data's columns of images that are not loaded, leaving out those that the user has renamed away."""
+        if self.loads_images_from_files:
+            return []
+        renamed = set(map(column_name, self.config.columns.values())) - set(self.config.columns)
+        return [name for name in self.columns if column_name(name) in set(COLUMNS) - renamed]
+
+    def count_weighted_earlier_turns(self) -> int:
+        """Return the number of training examples in whose prompt an assistant turn has a `weight` other than 0."""
         chats = (example.prompt for example in self._train if not isinstance(example.prompt, str))
         return sum(any(turn.get("weight") and turn["role"] == "assistant" for turn in chat) for chat in chats)
 
+    def reward_models_by_key(self) -> dict[str, RewardModel]:
+        """Return the rewards that are models, by their config keys."""
+        return {function.model.key: function.model for function in self.functions if function.model}
+
+    def max_failed_shares(self) -> dict[str, float]:
+        """Return, for each reward, the share of samples on which its calls may fail before the run stops."""
+        return {function.name: function.config.max_failed_share for function in self.functions}
+
+    def scoring_is_cheap(self) -> bool:
+        """Whether all rewards are built-in functions, which cost next to nothing."""
+        return all(function.config.function in BUILT_IN for function in self.functions)
+
+    def rewards_a_reference_should_earn(self, score: Score) -> dict[str, float | None]:
+        """Return a reference answer's rewards of positive weight, except where a user's function does not apply."""
+        rewards = {}
+        for function in self.functions:
+            value = score.rewards.get(function.name)
+            does_not_apply = value is None and score.graded and not function.grades_answers
+            if function.config.weight > 0 and not does_not_apply:
+                rewards[f"the reward {function.name}"] = value
+        return rewards
+
     def _read(self, key: str, source: str, columns: Mapping[str, str]) -> list[Example]:
-        self._files[key] = self.reader(source, columns, needs_prompt=not self.config.environment)
+        reader = ImageExampleFile if self.loads_images_from_files else ExampleFile
+        self._files[key] = reader(source, columns, needs_prompt=not self.config.environment)
         return self._files[key].examples
 
-    def _training_set(self) -> list[Example]:
+    def _read_training_set(self) -> list[Example]:
         files, columns = self.config.train_file, self.config.columns
-        if files is None and not self.config.environment:
-            raise UserError("task.train_file: required.")
         if files is None:
-            return [Example("", origin="The empty row")]
+            if not self.config.environment:
+                raise UserError("task.train_file: required.")
+            return [Example("", origin="The empty row")]  # The environment makes up the problems.
         if isinstance(files, str):
             return self._read("train_file", files, columns)
-        parts = [self._read(f"train_file.{n}.file", part.file, columns | part.columns) for n, part in enumerate(files)]
-        return mix(parts, [part.weight or len(rows) for part, rows in zip(files, parts, strict=True)], self.seed)
+        parts, weights = [], []
+        for index, file in enumerate(files):
+            parts.append(self._read(f"train_file.{index}.file", file.file, columns | file.columns))
+            weights.append(file.weight or len(parts[-1]))
+        return mix(parts, weights, self.seed)
 
-
-def reward_models(task: Task) -> dict[str, RewardModel]:
-    """By config key."""
-    functions = task.functions if isinstance(task, PromptsTask) else []
-    return {model.key: model for function in functions if (model := function.model)}
+    def _columns_of(self, examples: Sequence[Example]) -> set[str]:
+        """Return the names under which a reward function can ask for these examples' values."""
+        columns = {name for example in examples for name in example.info} - set(SAMPLE_ARGUMENTS)
+        if any(example.completion is not None for example in examples):
+            columns.add("completion")
+        if self.config.environment:
+            columns.add("environments")
+        return columns
 
 
 def _warn_of_doubtful_numbers(examples: Sequence[Example]) -> None:
-    if bracketed := next((example for example in examples if may_be_negative(example.completion or "")), None):
+    """Warn of a reference that may mean another number than is read, such as `(5)` or `1,234`."""
+    bracketed = next((example for example in examples if may_be_negative(example.completion or "")), None)
+    if bracketed:
         ranks.print0_once(
             f"warning: {bracketed.origin}: {bracketed.completion} is not read as negative. If the brackets mean "
             "that, write a minus sign."
         )
-    if places := in_doubt([example.completion or "" for example in examples]):
-        comma, doubtful = (examples[place] for place in places)
+    indices = in_doubt([example.completion or "" for example in examples])
+    if indices:
+        with_comma, doubtful = (examples[index] for index in indices)
         ranks.print0_once(
             f"warning: {doubtful.origin}: {doubtful.completion} is read as in English, where a comma separates "
-            f"thousands, though {comma.origin} has the decimal comma {comma.completion}. If that is not what it "
-            "means, write the references with a decimal point and no separators."
+            f"thousands, though {with_comma.origin} has the decimal comma {with_comma.completion}. If that is not what "
+            "it means, write the references with a decimal point and no separators."
         )
 
 
-def _columns(examples: Sequence[Example]) -> set[str]:
-    """What a reward function can ask for by name."""
-    columns = {name for example in examples for name in example.info} - set(GIVEN)
-    if any(example.completion is not None for example in examples):
-        columns.add("completion")
-    return columns
-
-
 def mix(parts: Sequence[Sequence[Example]], weights: Sequence[float], seed: int) -> list[Example]:
-    """The shortest epoch that holds every item and gives each part its share. The loop shuffles it.
+    """Return one epoch of a weighted mix of data sets. It has every example at least once, and smaller sets repeat.
 
-    Within a part, items are repeated equally often, give or take one; the seed picks those that get one more.
+    A set's examples are repeated equally often, give or take one, and the seed picks those that get one more repeat.
+    The loop shuffles the epoch.
     """
     shares = [weight / max(weights) for weight in weights]
     scale = max(len(part) / share for part, share in zip(parts, shares, strict=True))
@@ -183,7 +235,8 @@ def mix(parts: Sequence[Sequence[Example]], weights: Sequence[float], seed: int)
             "Raise the weight of the largest file, or take a slice of it, such as [:10000]."
         )
     mixed: list[Example] = []
-    for number, (part, share) in enumerate(zip(parts, shares, strict=True)):
-        copies, rest = divmod(round(scale * share), len(part))
-        mixed += list(part) * copies + random.Random(derive_seed(seed, "mix", number)).sample(part, rest)
+    for index, (part, share) in enumerate(zip(parts, shares, strict=True)):
+        repeats, extra = divmod(round(scale * share), len(part))
+        mixed += list(part) * repeats
+        mixed += random.Random(derive_seed(seed, "mix", index)).sample(part, extra)
     return mixed

@@ -1,4 +1,4 @@
-"""A batch's or an evaluation's metrics."""
+"""The metrics that describe a training step's samples, or an evaluation's: rewards, lengths, endings and tool use."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,63 +9,102 @@ from oneloop.data.task import Task
 from oneloop.records import WHOLE_REWARD, Ending, Episode, Group, Row, Sample, Score, groups_of, samples_of
 from oneloop.runtime.logs.metrics import Metrics, mean_or_nan, means, under
 
-ENTROPY_SAMPLES = 256
+ENTROPY_SAMPLES = 256  # `rollout/entropy` is estimated from at most this many samples.
 
 
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
+    """Return the metrics of a training step's samples, such as their rewards and lengths."""
     samples = samples_of(groups)
     metrics = under("rollout", _lengths(samples) | _endings(samples)) | _tool_use(samples)
     if "tools/seconds" in metrics:
         metrics["time/in_tools"] = metrics.pop("tools/seconds")
-    metrics["tokens/sampled"] = sum(s.length for s in samples if s.author != "reference")
-    if sampled := [logprobs for sample in samples if (logprobs := sample.stored.logprobs)]:
-        some = sampled[:: 1 + len(sampled) // ENTROPY_SAMPLES]
-        metrics["rollout/entropy"] = -sum(map(sum, some)) / sum(map(len, some))
-    if scored := [group for group in groups if group.samples[0].score]:
-        rewards = [reward for group in scored for reward in group.rewards]
-        metrics["reward/mean"], metrics["reward/std"] = mean_or_nan(rewards), pstdev(rewards or [0.0])
-        metrics["reward/equal_groups"] = fmean(len(set(group.rewards)) < 2 for group in scored)
-        if len(turns := {group.samples[0].turn for group in scored}) > 1:
-            for turn in turns:
-                metrics[f"reward/turn_{turn}"] = mean_or_nan(s.reward for s in samples if s.graded and s.turn == turn)
-    if taught := [(row.sample, row.teacher_input.was_cut) for row in rows if row.teacher_input]:
-        aligned = sum(ends[-1] for sample, _ in taught if (ends := sample.for_teacher.ends))
-        metrics["distill/aligned_tokens"] = aligned / sum(sample.length for sample, _ in taught)
-        metrics["distill/cut_contexts"] = sum(was_cut for _, was_cut in taught)
+    metrics["tokens/sampled"] = sum(sample.length for sample in samples if sample.author != "reference")
+    metrics |= _sampled_entropy(samples) | _reward_statistics(groups) | _teacher_inputs(rows)
     scores = [sample.score for sample in samples if sample.score]
     return metrics | _named_rewards(scores) | under("task", means(score.metrics for score in scores))
 
 
 def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int, prefix: str = "eval") -> Metrics:
-    """Of each episode's last turn. Where there are several turns, also of each, over the episodes that reached it."""
+    """Return the metrics of one held-out set, from the score of each episode's last turn.
 
-    def of(scores: Sequence[Score]) -> Metrics:
-        own = dict(sorted(means(score.metrics for score in scores).items()))
-        return {"reward": mean_or_nan(score.reward for score in scores if score.graded)} | own | _named_rewards(scores)
+    Where the turns of a group build on each other, each turn also gets metrics, over the episodes that reached it.
+    """
+    last_actions = [episode.history[-1] for episode in episodes]
+    last_scores = [action.score for action in last_actions if action.score]
+    metrics = _mean_scores(last_scores) | _unmeasured(last_scores)
+    metrics |= task.summarize([action.samples[-1] for action in last_actions])
 
-    last = [episode.history[-1] for episode in episodes]
-    last_scores = [action.score for action in last if action.score]
-    metrics = of(last_scores) | _unmeasured(last_scores)
-    metrics |= task.summarize([action.samples[-1] for action in last])
     samples = samples_of(groups_of(episodes))
-    for turn in range(turns if turns > 1 and not samples[0].turns else 0):
-        scores = [action.score for episode in episodes for action in episode.history[turn : turn + 1] if action.score]
-        metrics |= under(f"turn_{turn}", {"reached": len(scores) / len(episodes)} | (of(scores) if scores else {}))
-    tools = {name: value for name, value in _tool_use(samples).items() if name != "tools/seconds"}
-    return under(prefix, _endings(samples) | tools | metrics | _lengths(samples))
+    if turns > 1 and not samples[0].turns:
+        for turn in range(turns):
+            actions = [episode.history[turn] for episode in episodes if turn < len(episode.history)]
+            scores = [action.score for action in actions if action.score]
+            metrics[f"turn_{turn}/reached"] = len(scores) / len(episodes)
+            if scores:
+                metrics |= under(f"turn_{turn}", _mean_scores(scores))
+    tool_use = _tool_use(samples)
+    tool_use.pop("tools/seconds", None)
+    return under(prefix, _endings(samples) | tool_use | metrics | _lengths(samples))
 
 
 def failures(samples: Sequence[Sample]) -> dict[str, str]:
-    """A cause for each reward that failed and left samples ungraded."""
+    """Return the error message of each reward whose call failed on any of these samples, by the reward's name."""
     tables = (sample.score.failures for sample in samples if sample.score and sample.score.failures)
     return {name: cause for table in tables for name, cause in table.items() if cause}
 
 
+def _sampled_entropy(samples: Sequence[Sample]) -> Metrics:
+    """Estimate the entropy as minus the mean log-probability of the sampled tokens."""
+    logprobs = [sample.stored.logprobs for sample in samples if sample.stored.logprobs]
+    if not logprobs:
+        return {}
+    subset = logprobs[:: 1 + len(logprobs) // ENTROPY_SAMPLES]
+    return {"rollout/entropy": -sum(map(sum, subset)) / sum(map(len, subset))}
+
+
+def _reward_statistics(groups: Sequence[Group]) -> Metrics:
+    """Return the rewards' mean and deviation, the share of groups whose rewards are equal, and each turn's mean."""
+    scored = [group for group in groups if group.samples[0].score]
+    if not scored:
+        return {}
+    rewards = [reward for group in scored for reward in group.rewards]
+    metrics = {
+        "reward/mean": mean_or_nan(rewards),
+        "reward/std": pstdev(rewards or [0.0]),
+        "reward/equal_groups": fmean(len(set(group.rewards)) < 2 for group in scored),
+    }
+    turns = {group.samples[0].turn for group in scored}
+    if len(turns) > 1:
+        graded = [sample for sample in samples_of(groups) if sample.graded]
+        for turn in turns:
+            metrics[f"reward/turn_{turn}"] = mean_or_nan(sample.reward for sample in graded if sample.turn == turn)
+    return metrics
+
+
+def _teacher_inputs(rows: Sequence[Row]) -> Metrics:
+    """Return the share of tokens that line up with the teacher's, and the number of contexts that were cut."""
+    samples = [row.sample for row in rows if row.teacher_input]
+    if not samples:
+        return {}
+    aligned_tokens = sum(sample.for_teacher.ends[-1] for sample in samples if sample.for_teacher.ends)
+    return {
+        "distill/aligned_tokens": aligned_tokens / sum(sample.length for sample in samples),
+        "distill/cut_contexts": sum(row.teacher_input.was_cut for row in rows if row.teacher_input),
+    }
+
+
+def _mean_scores(scores: Sequence[Score]) -> Metrics:
+    """Return the mean of the total reward, of each of the task's metrics and of each named reward."""
+    task_metrics = dict(sorted(means(score.metrics for score in scores).items()))
+    reward = mean_or_nan(score.reward for score in scores if score.graded)
+    return {"reward": reward} | task_metrics | _named_rewards(scores)
+
+
 def _unmeasured(scores: Sequence[Score]) -> Metrics:
-    """The share of samples that the whole reward, and each named one, should have graded and did not."""
+    """Return the share of samples that the total reward, and each named one, should have graded and did not."""
     counts = Counter[str]()
     for score in scores:
-        missing = {name for name, value in score.rewards.items() if value is None} - {*score.no_reference}
+        missing = {name for name, value in score.rewards.items() if value is None} - set(score.no_reference)
         counts.update(missing - {WHOLE_REWARD})
         if not score.graded and (missing or not score.no_reference):
             counts[WHOLE_REWARD] += 1
@@ -73,21 +112,24 @@ def _unmeasured(scores: Sequence[Score]) -> Metrics:
 
 
 def _named_rewards(scores: Sequence[Score]) -> Metrics:
-    ungraded = means({name: value is None for name, value in score.rewards.items()} for score in scores)
-    named = under("rewards", means(score.rewards for score in scores))
-    if left_out := sum(not score.graded for score in scores):
-        named["reward/ungraded"] = left_out / len(scores)
-    failed = means({name: bool(why) for name, why in (score.failures or {}).items()} for score in scores)
-    return (
-        named | under("failed", failed) | under("ungraded", {name: share for name, share in ungraded.items() if share})
-    )
+    """Return each named reward's mean, and the shares of samples on which it failed or gave None."""
+    metrics = under("rewards", means(score.rewards for score in scores))
+    ungraded_count = sum(not score.graded for score in scores)
+    if ungraded_count:
+        metrics["reward/ungraded"] = ungraded_count / len(scores)
+    failed = means({name: bool(cause) for name, cause in (score.failures or {}).items()} for score in scores)
+    gave_none = means({name: value is None for name, value in score.rewards.items()} for score in scores)
+    metrics |= under("failed", failed)
+    return metrics | under("ungraded", {name: share for name, share in gave_none.items() if share})
 
 
 def _endings(samples: Sequence[Sample]) -> Metrics:
-    if not (played := [sample for sample in samples if sample.ended]):
+    """Return, for whole episodes, the share that ended in each way and the mean number of turns."""
+    episodes = [sample for sample in samples if sample.ended]
+    if not episodes:
         return {}
-    shares = {f"ended/{ending}": fmean(sample.ended == ending for sample in played) for ending in get_args(Ending)}
-    return shares | {"turns": fmean(len(sample.turns) for sample in played), "outgrown": shares["ended/context"]}
+    shares = {f"ended/{ending}": fmean(sample.ended == ending for sample in episodes) for ending in get_args(Ending)}
+    return shares | {"turns": fmean(len(sample.turns) for sample in episodes), "outgrown": shares["ended/context"]}
 
 
 def _tool_use(samples: Sequence[Sample]) -> Metrics:

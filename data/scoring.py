@@ -1,4 +1,4 @@
-"""Have the task score joint actions, check what it returns, and credit each sample."""
+"""Call a task for its prompts and its scores, check what it returns, and give each sample its score."""
 
 import dataclasses
 import inspect
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from oneloop.data import reports
 from oneloop.data.task import Task
-from oneloop.records import Group, JointAction, Sample, Score
+from oneloop.records import Episode, Group, JointAction, Prompt, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within
@@ -21,57 +21,107 @@ from oneloop.settings.fields import FLOAT32
 from oneloop.settings.schema import RolloutConfig, TaskConfig
 
 T = TypeVar("T")
-WHAT_A_REWARD_IS = f"A reward is a finite number (not NaN) of at most {FLOAT32:g} in size"  # or no gradient holds it
+# A larger reward would overflow a gradient in fp32.
+WHAT_A_REWARD_IS = f"A reward is a finite number (not NaN) of at most {FLOAT32:g} in size"
 
 
-def score_actions(task: Task, tables: Sequence[Sequence[JointAction]], by_all_ranks: bool = True) -> None:
-    """Each rank scores whole examples. A sample gets the mean of the joint actions that it is part of."""
-    own = [action for table in (ranks.shard(tables) if by_all_ranks else tables) for action in table]
-    scores = checked_scores(task, own) if own else []
-    scores = ranks.unshard(scores) if by_all_ranks else scores
-    actions = [action for table in tables for action in table]
-    earned = defaultdict(list)
-    for action, score in zip(actions, scores, strict=True):
+def get_prompts(task: Task, episodes: Sequence[Episode], agents: int) -> list[list[Prompt]]:
+    """Ask the task for the next turn's prompts, and return for each episode a list with one prompt per agent."""
+    if not episodes:
+        return []
+    states = [(episode.example, episode.history) for episode in episodes]
+    return call_task(task, "prompt", lambda: list(task.prompts(states, agents)))
+
+
+def score_actions(task: Task, actions_by_example: Sequence[Sequence[JointAction]], by_all_ranks: bool = True) -> None:
+    """Have the task score each action, and set `score` on the actions and on their samples.
+
+    With `by_all_ranks`, each rank scores a share of the examples and all get the results, so all must call this.
+    """
+    local_examples = ranks.shard(actions_by_example) if by_all_ranks else actions_by_example
+    local_actions = [action for actions in local_examples for action in actions]
+    scores = checked_scores(task, local_actions) if local_actions else []
+    if by_all_ranks:
+        scores = ranks.unshard(scores)
+
+    all_actions = [action for actions in actions_by_example for action in actions]
+    for action, score in zip(all_actions, scores, strict=True):
         action.score = score
-    for table in tables:
-        # At the others' mean, an ungraded action stands out to no objective, a user's own included.
-        neutral = mean([action.reward for action in table if action.graded] or [0.0])
-        for action in table:
-            assert action.score
-            action.score = action.score if action.graded else dataclasses.replace(action.score, reward=neutral)
-            for sample in action.samples:
-                earned[id(sample)].append(action.score)
-    for sample in {id(sample): sample for action in actions for sample in action.samples}.values():
-        first, *others = parts = [score for score in earned[id(sample)] if score.graded] or earned[id(sample)][:1]
-        sample.score = first
-        if others:
-            rewards, metrics = means(part.rewards for part in parts), means(part.metrics for part in parts)
-            reward = fmean(part.reward for part in parts)
-            sample.score = dataclasses.replace(first, reward=reward, rewards=dict(rewards), metrics=metrics)
+    for actions in actions_by_example:
+        give_ungraded_the_mean_reward(actions)
+    _pass_scores_to_samples(all_actions)
+
+
+def give_ungraded_the_mean_reward(group: Sequence[JointAction] | Sequence[Sample]) -> None:
+    """Set the reward of each ungraded member of a group to the mean of the graded ones, or to 0 if there is none.
+
+    At the mean, it stands out to no objective, not even to a user's that does not look at `graded`.
+    """
+    graded_mean = mean([member.reward for member in group if member.graded] or [0.0])
+    for member in group:
+        if member.score and not member.graded:
+            member.score = dataclasses.replace(member.score, reward=graded_mean)
+
+
+def _pass_scores_to_samples(actions: Sequence[JointAction]) -> None:
+    """Give each sample its action's score. A sample in several actions, under `joint: cross`, gets their mean."""
+    scores_by_sample = defaultdict(list)
+    for action in actions:
+        assert action.score
+        for sample in action.samples:
+            scores_by_sample[id(sample)].append(action.score)
+    samples = {id(sample): sample for action in actions for sample in action.samples}
+    for key, scores in scores_by_sample.items():
+        graded = [score for score in scores if score.graded]
+        samples[key].score = _mean_score(graded) if graded else scores[0]
+
+
+def _mean_score(scores: Sequence[Score]) -> Score:
+    """Return the first score, with its rewards and metrics averaged over all the scores."""
+    if len(scores) == 1:
+        return scores[0]
+    return dataclasses.replace(
+        scores[0],
+        reward=fmean(score.reward for score in scores),
+        rewards=dict(means(score.rewards for score in scores)),
+        metrics=means(score.metrics for score in scores),
+    )
 
 
 def needs_resampling(group: Group) -> bool:
-    """Its rewards are all equal. One that a failed call left ungraded stays, so that the failure is counted."""
-    return len(set(group.rewards)) == 1 or not (group.rewards or reports.failures(group.samples))
+    """Whether dynamic sampling should replace the group, because its rewards are all equal or it has none.
+
+    A group that is ungraded because a reward's call failed is kept, so that the failure is counted.
+    """
+    if group.rewards:
+        return len(set(group.rewards)) == 1
+    return not reports.failures(group.samples)
 
 
-def penalize_length(sample: Sample, rollout: RolloutConfig) -> None:
-    """DAPO's soft penalty, which grows linearly over the last tokens below the completion limit."""
-    if rollout.overlong_buffer and sample.score and sample.graded:
-        excess = max(turn.length for turn in sample.turns or [sample]) - (
-            rollout.max_new_tokens - rollout.overlong_buffer
-        )
-        penalty = rollout.overlong_penalty * min(0, -excess) / rollout.overlong_buffer
-        rewards = sample.score.rewards | {"overlong": penalty}
-        sample.score = dataclasses.replace(sample.score, reward=sample.reward + penalty, rewards=rewards)
+def add_overlong_penalty(sample: Sample, rollout: RolloutConfig) -> None:
+    """Add DAPO's soft length penalty to a sample's reward. It grows linearly over the last tokens below the limit."""
+    if not (sample.score and sample.graded):
+        return
+    longest_turn = max(turn.length for turn in sample.turns or [sample])
+    excess = longest_turn - (rollout.max_new_tokens - rollout.overlong_buffer)
+    penalty = rollout.overlong_penalty * min(0, -excess) / rollout.overlong_buffer
+    rewards = sample.score.rewards | {"overlong": penalty}
+    sample.score = dataclasses.replace(sample.score, reward=sample.reward + penalty, rewards=rewards)
 
 
 def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
-    """Within `task.timeout_seconds`. A user's own task fails in a few lines, and a built-in one keeps its traceback."""
-    config, limit = getattr(task, "config", None), Limit()
-    if isinstance(config, TaskConfig) and (seconds := config.timeout_seconds):
-        late = f"{config.name}.{method} did not finish within {seconds:g} s."
-        limit = Limit(seconds, "task", f"{late} Raise task.timeout_seconds, or make it faster.")
+    """Run `call`, which calls the task's `method`, within `task.timeout_seconds`.
+
+    An exception in a user's task becomes a short message. One in a built-in task keeps its traceback.
+    """
+    config = getattr(task, "config", None)  # A user's __init__ may not have set it.
+    limit = Limit()
+    if isinstance(config, TaskConfig) and config.timeout_seconds:
+        message = (
+            f"{config.name}.{method} did not finish within {config.timeout_seconds:g} s. "
+            "Raise task.timeout_seconds, or make it faster."
+        )
+        limit = Limit(config.timeout_seconds, "task", message)
     try:
         return call_within(limit, call)
     except TimeLimit:
@@ -84,36 +134,46 @@ def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
 
 
 def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
-    def as_score(value: Score | float | None) -> Score:
-        return value if isinstance(value, Score) else Score(0.0, graded=False) if value is None else Score(float(value))
-
-    scores = call_task(task, "score", lambda: list(map(as_score, task.score_joint(actions))))
-    name = f"{type(task).__name__}.score"
+    """Have the task score the actions on this rank, and return one valid `Score` for each."""
+    scores = call_task(task, "score", lambda: [_as_score(value) for value in task.score_joint(actions)])
+    method = f"{type(task).__name__}.score"
     if len(scores) != len(actions):
-        raise UserError(f"{name} returned {len(scores)} scores, not {len(actions)}.")
+        raise UserError(f"{method} returned {len(scores)} scores, not {len(actions)}.")
     for action, score in zip(actions, scores, strict=True):
-        if flaw := _flaw_of(score):
-            raise UserError(f"{name} returned {flaw} for the completions {action.texts!r:.200}.")
+        invalid_part = _describe_invalid_part(score)
+        if invalid_part:
+            raise UserError(f"{method} returned {invalid_part} for the completions {action.texts!r:.200}.")
     return scores
 
 
+def _as_score(value: Score | float | None) -> Score:
+    if isinstance(value, Score):
+        return value
+    return Score(0.0, graded=False) if value is None else Score(float(value))
+
+
 def is_reward(value: Any) -> bool:
+    """Whether the value is one finite number that fits into fp32."""
     try:
         return abs(value) <= FLOAT32 and math.isfinite(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # text, or an array of several numbers
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # It is text, or an array of several numbers.
         return False
 
 
-def _flaw_of(score: Score) -> str | None:
-    """What in a task's score the loop could not add up or log."""
+def _describe_invalid_part(score: Score) -> str | None:
+    """Describe the part of a task's score that could not be added up or logged. Returns None if all is valid."""
     if not is_reward(score.reward):
         return f"{score.reward!r:.80}, which is no finite number of at most {FLOAT32:g} in size,"
-    for field, is_valid, rule in (
-        ("rewards", lambda value: value is None or is_reward(value), "a finite number or None"),
-        ("metrics", lambda value: value is None or isinstance(value, numbers.Real) or is_reward(value), "a number"),
-        ("failures", lambda value: isinstance(value, str | None), "text or None"),
-    ):
+    rules: list[tuple[str, Callable[[Any], bool], str]] = [
+        ("rewards", is_reward, "a finite number or None"),
+        ("metrics", lambda value: isinstance(value, numbers.Real) or is_reward(value), "a number"),
+        ("failures", lambda value: isinstance(value, str), "text or None"),
+    ]
+    for field, is_valid, expected in rules:
         table = getattr(score, field) or {}
-        if not isinstance(table, dict) or not all(isinstance(key, str) and is_valid(table[key]) for key in table):
-            return f"the {field} {table!r:.120}, which must be a dict from a name to {rule},"
+        is_well_formed = isinstance(table, dict) and all(
+            isinstance(name, str) and (value is None or is_valid(value)) for name, value in table.items()
+        )
+        if not is_well_formed:
+            return f"the {field} {table!r:.120}, which must be a dict from a name to {expected},"
     return None

@@ -1,20 +1,23 @@
-"""What the loop needs from a task."""
+"""The base class of all tasks. A task supplies the examples, and scores the model's completions."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from oneloop.records import Example, JointAction, Prompt, Sample, Score
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig
+
+if TYPE_CHECKING:  # It imports torch, which the public names do without.
+    from oneloop.data.rewards.reward_model import RewardModel
 
 Split = Literal["train", "eval"]
 History = tuple[JointAction, ...]
 
 
 class Task:
-    """Subclass this, and name the class in the config as `file.py:Class`.
+    """A data set with its rewards. Subclass this, and name the class in the config as `file.py:Class`.
 
-    Every rank builds the task, and must get the same examples: draw from `self.seed`.
+    Every rank builds the task and must get the same examples, so derive any randomness from `self.seed`.
     """
 
     Config: ClassVar[type[TaskConfig]] = TaskConfig
@@ -24,7 +27,7 @@ class Task:
     """The evaluation metric that chooses `best/`, without its `eval/`."""
 
     uniform_prompts = False
-    """True if prompts have about one length and all have references, so that start-up checks only a few."""
+    """True if all prompts have about one length and all have references, so that start-up checks only a few."""
 
     reward_names: Collection[str] = ()
     """The keys of its scores' `rewards`. `routed` needs one that says whether a sample is correct."""
@@ -34,46 +37,91 @@ class Task:
         self.seed = seed
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
-        """Called once, before `examples`. `fits` says whether a prompt is within the limit."""
+        """Set the task up, once, before `examples` is called. `fits(prompt)` says whether a prompt is short enough."""
 
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
-        """The split's examples. `eval` may be several sets by name, or empty, which means no evaluation."""
+        """Return the training or the held-out examples. Those of `eval` may be several sets by name, or none."""
         raise NotImplementedError(f"{type(self).__name__} must define examples(split)")
 
     def contents_by_key(self) -> Mapping[str, Iterable[Any]] | None:
-        """What was read for each config key that names data, such as `train_file`. A resume compares it.
+        """Return the data that was read for each config key, such as `train_file`, so that a resume can detect edits.
 
-        Items are plain data or dataclasses. With None, the examples themselves are compared.
+        Items are plain data or dataclasses. With None, a resume compares the examples themselves.
         """
         return None
 
     def in_epoch(self, example: Example, epoch: int) -> Example:
-        """A training example as this epoch sees it."""
+        """Return the version of a training example to use in this epoch. Override it to vary examples over epochs."""
         return example
 
     def prompt(self, example: Example, agent: int, history: History) -> Prompt:
-        """What an agent sees, given the action that each earlier turn handed off."""
+        """Return an agent's prompt for the next turn. `history` has the scored replies of the earlier turns."""
         return example.prompt
 
     def prompts(self, states: Sequence[tuple[Example, History]], agents: int) -> Sequence[list[Prompt]]:
-        """`prompt` for each agent of each state. Override this one to work on a whole turn at once."""
+        """Return each agent's `prompt` for each example. Override this one to work on a whole batch at once."""
         return [[self.prompt(example, agent, history) for agent in range(agents)] for example, history in states]
 
     def score(self, samples: Sequence[Sample]) -> Sequence[float | Score | None]:
-        """A reward for each sample, or None for one that cannot be graded. A call holds whole groups."""
+        """Return a reward for each sample, or None for one that cannot be graded. A call holds whole groups."""
         raise NotImplementedError(f"{type(self).__name__} must define score(samples)")
 
     def score_joint(self, actions: Sequence[JointAction]) -> Sequence[float | Score | None]:
-        """A reward that each action's agents share. Override this one, not `score`, to see agents and history."""
+        """Return a shared reward for each set of the agents' replies. Override it to see all agents and turns."""
         return self.score([action.samples[-1] for action in actions])
 
     def summarize(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Metrics of a whole evaluation that are no mean over its samples."""
+        """Return any metrics of a whole evaluation that are not a mean over its samples."""
         return {}
 
     def unload(self) -> None:
-        """Called when its phase has finished, to free any model that it holds."""
+        """Free any model that the task holds. It is called when the task's phase has finished."""
 
     @property
     def has_rewards(self) -> bool:
+        """Whether the task can score samples."""
         return type(self).score is not Task.score or type(self).score_joint is not Task.score_joint
+
+    # The remaining hooks let start-up and the dry run ask about a task's files and reward functions. The task
+    # `prompts` defines them, and your own task need not.
+
+    loads_images_from_files = False
+    """True if the task looks for images in the rows of its data files."""
+
+    @classmethod
+    def for_vision_model(cls) -> type["Task"]:
+        """Return the task class to use with a model that has a vision tower."""
+        return cls
+
+    def unread_columns(self, read_elsewhere: Collection[str]) -> dict[str, list[str]]:
+        """Return, for each data file, the columns that are in no prompt and that nothing is known to read."""
+        return {}
+
+    def unseen_image_columns(self) -> list[str]:
+        """Return the data's columns of images that the task does not load, since the model reads only text."""
+        return []
+
+    def count_weighted_earlier_turns(self) -> int:
+        """Return the number of training examples in whose prompt an assistant turn has a `weight` other than 0."""
+        return 0
+
+    def reward_models_by_key(self) -> dict[str, "RewardModel"]:
+        """Return the reward models that the task loads onto the GPU, by their config keys."""
+        return {}
+
+    def max_failed_shares(self) -> dict[str, float]:
+        """Return, for each reward, the share of samples on which its calls may fail before the run stops."""
+        return {}
+
+    def scoring_is_cheap(self) -> bool:
+        """Whether a dry run may score hundreds of references. A user's reward may cost a request for each."""
+        return False
+
+    def rewards_a_reference_should_earn(self, score: Score) -> dict[str, float | None]:
+        """Return those rewards in a reference answer's score that should be positive, by a label for messages."""
+        return {"the task's reward": score.rewards.get("accuracy", score.reward) if score.graded else None}
+
+
+def writes_own_prompts(task: Task) -> bool:
+    """Whether the task overrides `prompt` or `prompts`, and so can write the prompts of later turns."""
+    return type(task).prompt is not Task.prompt or type(task).prompts is not Task.prompts

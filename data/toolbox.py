@@ -3,13 +3,13 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers.utils import get_json_schema
 
 from oneloop.data.image_rows import opened
-from oneloop.data.rewards.reward_code import blamed, reads_its_kwargs
+from oneloop.data.rewards.errors import blamed
 from oneloop.data.tool_values import MEDIA, text_of_parts
 from oneloop.records import Example, Message, Prompt, Tools, as_messages
 from oneloop.runtime import ranks
@@ -45,7 +45,6 @@ class Environment:
                 raise UserError(f"{key}: {self.name} needs a method `reset(self, **row)`, which begins an episode.")
             self.signature = inspect.signature(probe.reset)
             self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
-            self.reads_any = self.takes_any and reads_its_kwargs(probe.reset)
             self.has_reward = callable(getattr(probe, "get_reward", None))
             self.schemas = [_schema(key, f"{self.name}.{n}", n, own) for n, own in self.methods(probe).items()]
 
@@ -75,9 +74,6 @@ class Environment:
             name for name in row if name != self.ignored and (self.takes_any or name in self.signature.parameters)
         )
         return {name: opened(row[name]) for name in wanted}
-
-    def reads(self, columns: Collection[str]) -> Collection[str]:
-        return columns if self.reads_any else self.signature.parameters
 
     def reset(self, instance: Any, example: Example) -> Any:
         return instance.reset(**copy.deepcopy(self.row(example)))
@@ -117,6 +113,16 @@ class Toolbox:
     @property
     def reward_names(self) -> list[str]:
         return list(dict.fromkeys(own.name for own in self.environments.values() if own.has_reward))
+
+    @property
+    def named_columns(self) -> set[str]:
+        """The columns that an environment's `reset` names as parameters, and the column that chooses an environment."""
+        columns: set[str] = set()
+        for environment in self.environments.values():
+            columns.update(environment.signature.parameters)
+            if environment.ignored:
+                columns.add(environment.ignored)
+        return columns
 
     def environment(self, example: Example) -> Environment | None:
         return self.environments.get("") or self.environments.get(str(example.info.get("environment")))

@@ -1,10 +1,7 @@
-"""Evaluation within a run: each held-out set's metrics, and what follows from them for `best/` and the gate."""
+"""Measure a model on one held-out set. Evaluation during training and evaluate.py both do it through this file."""
 
-import dataclasses
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,109 +10,72 @@ import torch
 from oneloop.data import reports
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.sample_lines import sample_records
-from oneloop.losses.terms import denominators, micro_batch_loss
-from oneloop.plan.gates import missed_bounds
-from oneloop.records import Example, Group, groups_of, samples_of
-from oneloop.rollout import Rollout
-from oneloop.runtime import files, ranks
-from oneloop.runtime.errors import UserError, nearest
-from oneloop.runtime.folder import PhaseFolder
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.records import Episode, Group, groups_of, samples_of
+from oneloop.rollout import Rollout, ready_to_train
 from oneloop.runtime.logs import health
-from oneloop.runtime.logs.logs import Logs
-from oneloop.runtime.logs.metrics import Metrics, MetricSums, Stopwatch
-from oneloop.runtime.progress import BEST_SCORE, Progress
-from oneloop.runtime.scores import ABOUT_UNMEASURED, unmeasured_share, why_invalid
+from oneloop.runtime.logs.metrics import Metrics, MetricSums
+from oneloop.update import forward_backward
 from oneloop.update.learner import Learner
 
 
-@dataclass
-class HeldOut:
-    rollout: Rollout
-    learners: Sequence[Learner]
-    folder: PhaseFolder
-    logs: Logs
+@dataclass(frozen=True)
+class ScoredSet:
+    """The samples of one held-out set, and their metrics."""
 
-    def __post_init__(self) -> None:
-        self.spec, self.config, self.agents = self.rollout.spec, self.rollout.spec.config, self.rollout.agents
+    name: str  # It is "" if the task has a single set.
+    episodes: list[Episode]  # one for each sample
+    metrics: Metrics
 
-    def evaluate(self, progress: Progress) -> Metrics:
-        """Also exports `best/` and opens the gate, as the metrics say. Collective."""
-        metrics, records, failures = Metrics(), list[dict[str, Any]](), dict[str, str]()
-        logs_samples = ranks.is_rank0() and self.config.log.rollouts_every
-        with self.rollout.clock("eval"):
-            for name, examples in self.spec.eval_sets.items():
-                own, groups = self._measure(examples, eval_prefix(name), progress.step)
-                metrics, failures = metrics | own, failures | reports.failures(samples_of(groups))
-                lines = sample_records(groups, [], self.spec.chat, self.config) if logs_samples else []
-                records += [({"set": name} if name else {}) | line for line in lines]
-        if records:
-            self.logs.samples(progress.step, records, held_out=True)
-        for cause in failures.values():
-            ranks.print0(f"warning: step {progress.step}: in the evaluation, {cause}")
-        self._keep_the_best(metrics, progress)
-        self._try_the_gate(metrics, progress)
-        return metrics
+    @property
+    def prefix(self) -> str:
+        """What the names of this set's metrics begin with: `eval`, or `eval/NAME`."""
+        return eval_prefix(self.name)
 
-    def _measure(self, examples: Sequence[Example], prefix: str, step: int) -> tuple[Metrics, list[Group]]:
-        spec, config, metrics, episodes = self.spec, self.config, Metrics(), []
-        rollout = dataclasses.replace(self.rollout, clock=Stopwatch())
-        if spec.has_rewards:
-            episodes = rollout.for_evaluation(examples, config.eval.samples, config.eval_temperature, step)
-            metrics |= reports.eval_metrics(spec.task, episodes, config.rollout.turns, prefix)
-            health.check_held_out(metrics, prefix)
-        if spec.reports_loss:
-            needs_reference = "reference" in spec.objective.authors
-            usable = (example for example in examples if not needs_reference or spec.targets(example.prompt, example))
-            if groups := rollout.for_objective(rollout.for_training(dict(enumerate(usable)), 0, step)):
-                metrics[f"{prefix}/loss"] = self._loss(groups)
-        return metrics, groups_of(episodes)
+    @property
+    def failures(self) -> dict[str, str]:
+        """The error message of each reward whose call failed on this set."""
+        return reports.failures(samples_of(groups_of(self.episodes)))
 
-    @torch.no_grad()
-    def _loss(self, groups: Sequence[Group]) -> float:
-        objective = self.spec.objective
-        rows, losses = self.spec.ready_to_train(objective.rows(groups)), []
-        for agent, own in self.agents.in_turn(rows):
-            counts, sums = denominators(own), MetricSums()
-            learner = self.learners[agent]
-            batches = learner.micro_batches([row for row in own if row.active])
-            if objective.has_own_loss:  # the built-in one is reported without its KL term
-                learner.add_reference_logprobs(batches)
-            for micro_batch in learner.one_by_one(batches):
-                micro_batch_loss(objective, micro_batch.forward(sums), counts, sums)
-            losses.append(sums.total()["loss"])
-        return fmean(losses)
+    def records(self, spec: PhaseSpec) -> list[dict[str, Any]]:
+        """Return the set's samples as lines for a JSONL file."""
+        label = {"set": self.name} if self.name else {}
+        return [label | line for line in sample_records(groups_of(self.episodes), [], spec.chat, spec.config)]
 
-    def _keep_the_best(self, metrics: Metrics, progress: Progress) -> None:
-        def export(folder: Path) -> None:
-            self.agents.export(folder)
-            score = {"best": progress.best, "best_step": progress.best_step}
-            ranks.on_rank0(lambda: (folder / BEST_SCORE).write_text(json.dumps(score)))
 
-        (name, minimize), best = self.spec.best_metric, progress.best
-        self._check_name(metrics, name, "eval.metric")
-        if reason := why_invalid(metrics, name, self.config.eval.max_unmeasured_share):
-            if not health.is_all_none(metrics, name.removesuffix("reward")):  # That has its own warning.
-                ranks.print0(f"warning: step {progress.step}: this evaluation cannot choose best/: {reason}.")
-            if unmeasured_share(metrics, name):
-                ranks.print0_once(f"note: {ABOUT_UNMEASURED}")
-            return
-        value = metrics[name]
-        if best is None or (value < best if minimize else value > best):
-            progress.best, progress.best_step = value, progress.step
-            files.publish(self.folder.best, export)
-        coverage = 1 - unmeasured_share(metrics, name)
-        ranks.print0(
-            f"step {progress.step}: {name} {value:.4g} (best {progress.best:.4g} at step {progress.best_step})"
-            + (f", on {coverage:.1%} of the held-out samples" if coverage < 1 else "")
-        )
+def score_held_out_set(rollout: Rollout, name: str, samples: int, temperature: float, step: int = 0) -> ScoredSet:
+    """Sample each example of the named set `samples` times, and score the samples. All ranks must call this."""
+    spec = rollout.spec
+    episodes = rollout.run_for_evaluation(spec.eval_sets[name], samples, temperature, step)
+    metrics = reports.eval_metrics(spec.task, episodes, spec.config.rollout.turns, eval_prefix(name))
+    health.check_held_out(metrics, eval_prefix(name))
+    return ScoredSet(name, episodes, metrics)
 
-    def _try_the_gate(self, metrics: Metrics, progress: Progress) -> None:
-        if gate := self.config.train.gate:
-            for name in gate.at_least | gate.at_most:
-                self._check_name(metrics, self.spec.eval_metric(name), "train.gate")
-            progress.gated = not missed_bounds(self.spec, metrics) and progress.step >= gate.min_steps
 
-    def _check_name(self, metrics: Metrics, name: str, key: str) -> None:
-        """A metric may also be missing because none of its samples was measured."""
-        if name not in metrics and not unmeasured_share(metrics, name):
-            raise UserError(f"{key}: evaluation reports no '{name}'. {nearest(name, metrics)}")
+def held_out_loss(rollout: Rollout, learners: Sequence[Learner], name: str, step: int) -> float | None:
+    """Return the objective's loss on the named set, or None if no example can be used. All ranks must call this."""
+    spec = rollout.spec
+    examples = spec.eval_sets[name]
+    if "reference" in spec.objective.authors:
+        examples = [example for example in examples if spec.reference_encoder.turns(example.prompt, example)]
+    # The samples get the seeds of step 0, so that every evaluation draws the same random numbers.
+    episodes = rollout.run_for_training(dict(enumerate(examples)), step=0, finished_steps=step)
+    groups = rollout.groups_for_objective(episodes)
+    return _loss_of_groups(rollout, learners, groups) if groups else None
+
+
+@torch.no_grad()
+def _loss_of_groups(rollout: Rollout, learners: Sequence[Learner], groups: Sequence[Group]) -> float:
+    spec, agents, objective = rollout.spec, rollout.agents, rollout.spec.objective
+    rows = ready_to_train(spec, objective.rows(groups))
+    losses = []
+    for agent in agents.each():
+        learner = learners[agent]
+        minibatch = forward_backward.make_minibatch(learner, agents.rows_of(agent, rows))
+        if objective.has_custom_loss:  # The built-in loss is reported without its KL penalty.
+            forward_backward.add_reference_logprobs(learner, [minibatch])
+        sums = MetricSums()
+        for _ in forward_backward.micro_batch_losses(learner, objective, minibatch, sums):
+            pass  # Each micro-batch adds its loss to `sums`.
+        losses.append(sums.total()["loss"])
+    return fmean(losses)

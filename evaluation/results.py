@@ -1,4 +1,4 @@
-"""What evaluate.py reports: each score with its interval, and the files that hold the scores and the samples."""
+"""What evaluate.py reports: each score with its confidence interval, and the files of scores and samples."""
 
 import json
 from collections.abc import Sequence
@@ -8,20 +8,22 @@ from typing import Any
 
 import torch
 
+from oneloop.evaluation.held_out import ScoredSet
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import WHOLE_REWARD, Episode, JointAction, Score
-from oneloop.runtime import files
+from oneloop.records import WHOLE_REWARD, JointAction, Score
+from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.logs.logs import write_records
+from oneloop.runtime.scores import unmeasured_share, why_invalid
 
-RESAMPLES = 2000
-RESULTS, SAMPLES, EARLIER = "results.json", "samples.jsonl", "earlier"
+BOOTSTRAP_RESAMPLES = 2000
+RESULTS_FILE, SAMPLES_FILE, EARLIER_FOLDER = "results.json", "samples.jsonl", "earlier"
 Estimate = dict[str, float]  # `mean`, `low`, `high`, and the number of `examples` that it covers
 
 
 def accuracy_reward(spec: PhaseSpec) -> str:
-    """The name of the reward that means right. If no score has a reward of that name, there is no accuracy."""
+    """Return the name of the reward that says whether an answer is right. Scores that lack it have no accuracy."""
     names = [*spec.task.reward_names, *(spec.toolbox.reward_names if spec.toolbox else ())]
     chosen = spec.config.eval.accuracy_reward
     if chosen and names and chosen not in (*names, WHOLE_REWARD):
@@ -29,84 +31,121 @@ def accuracy_reward(spec: PhaseSpec) -> str:
     return chosen or getattr(spec.config.objective, "accuracy_reward", "accuracy")
 
 
+def why_scores_are_invalid(spec: PhaseSpec, scored: ScoredSet) -> list[str]:
+    """Return the reasons why a set's scores must not be reported: its total reward or its accuracy misses samples."""
+    accuracy = accuracy_reward(spec)
+    names = [f"{scored.prefix}/reward"]
+    if scored.metrics.get(f"{scored.prefix}/failed/{accuracy}"):
+        names.append(f"{scored.prefix}/rewards/{accuracy}")
+    reasons = (why_invalid(scored.metrics, name, spec.config.eval.max_unmeasured_share) for name in names)
+    return [reason for reason in reasons if reason]
+
+
 def interval(values: Sequence[float]) -> Estimate:
-    """The mean, with a 95% percentile interval from a bootstrap over examples."""
-    data, generator = torch.tensor(values, dtype=torch.float64), torch.Generator().manual_seed(0)
-    resampled = [data[torch.randint(len(data), data.shape, generator=generator)].mean() for _ in range(RESAMPLES)]
-    low, high = torch.stack(resampled).quantile(data.new_tensor([0.025, 0.975])).tolist()
+    """Return the mean of per-example values, with a 95% percentile interval from a bootstrap over the examples."""
+    data = torch.tensor(values, dtype=torch.float64)
+    generator = torch.Generator().manual_seed(0)
+    means = [data[torch.randint(len(data), data.shape, generator=generator)].mean() for _ in range(BOOTSTRAP_RESAMPLES)]
+    low, high = torch.stack(means).quantile(data.new_tensor([0.025, 0.975])).tolist()
     return {"mean": float(data.mean()), "low": low, "high": high}
 
 
-def estimates(
-    episodes: Sequence[Episode], samples: int, label: str, spec: PhaseSpec, has_accuracy: bool
-) -> dict[str, Estimate]:
-    """Of the whole reward, of each named one, and of accuracy. Each example has `samples` episodes in a row."""
-    actions = [episode.history[-1] for episode in episodes]
+def estimates(spec: PhaseSpec, scored: ScoredSet, samples: int, label: str) -> dict[str, Estimate]:
+    """Return a set's total reward, named rewards, accuracy and pass@k, each with its confidence interval.
+
+    Each example has `samples` consecutive episodes. `label` names the way of decoding, such as `greedy`.
+    """
+    actions = [episode.history[-1] for episode in scored.episodes]
     scores = [action.score or Score(0.0, graded=False) for action in actions]
-    values = {f"{label}/reward": [score.value_of(WHOLE_REWARD) for score in scores]}
+    by_sample = {f"{label}/reward": [score.value_of(WHOLE_REWARD) for score in scores]}
     for name in dict.fromkeys(name for score in scores for name in score.rewards):
-        values[f"{label}/rewards/{name}"] = [score.rewards.get(name) for score in scores]
+        by_sample[f"{label}/rewards/{name}"] = [score.rewards.get(name) for score in scores]
+    is_right = [_is_right(spec, action) for action in actions] if _has_valid_accuracy(spec, scored) else []
+    by_sample[f"{label}/accuracy"] = is_right
 
-    verdicts = [_last_turns_score(action) or score for action, score in zip(actions, scores, strict=True)]
-    right, threshold = accuracy_reward(spec), spec.config.eval.pass_threshold
-    accuracies = [verdict.value_of(right) if has_accuracy else None for verdict in verdicts]
-    passes = [None if accuracy is None else float(accuracy >= threshold) for accuracy in accuracies]
-    values[f"{label}/accuracy"] = passes
-
-    by_example = {name: [fmean(tries) for tries in _measured_tries(own, samples)] for name, own in values.items()}
+    by_example = {name: list(map(fmean, _by_example(values, samples))) for name, values in by_sample.items()}
     if samples > 1:
-        by_example[f"pass@{samples}"] = [max(tries) for tries in _measured_tries(passes, samples)]
-    return {name: interval(own) | {"examples": len(own)} for name, own in by_example.items() if own}
+        by_example[f"pass@{samples}"] = list(map(max, _by_example(is_right, samples)))
+    return {name: interval(values) | {"examples": len(values)} for name, values in by_example.items() if values}
 
 
-def _last_turns_score(action: JointAction) -> Score | None:
-    """Where a task scores each turn, an episode has their sum. Only the last turn says whether it ended right."""
+def _has_valid_accuracy(spec: PhaseSpec, scored: ScoredSet) -> bool:
+    """Whether the accuracy reward has graded enough of the set. A reward may be None on purpose for some rows."""
+    name = accuracy_reward(spec)
+    share = unmeasured_share(scored.metrics, f"{scored.prefix}/rewards/{name}")
+    if share <= spec.config.eval.max_unmeasured_share:
+        return True
+    if not why_scores_are_invalid(spec, scored):  # Otherwise the whole evaluation fails, with its own message.
+        ranks.print0_once(
+            f"note: the reward {name} is None for {share:.1%} of the samples of {scored.prefix}, so there is "
+            "no accuracy or pass@k. Give its rows a held-out set of their own, or raise eval.max_unmeasured_share."
+        )
+    return False
+
+
+def _is_right(spec: PhaseSpec, action: JointAction) -> float | None:
+    """Return 1 if the accuracy reward reaches `eval.pass_threshold`, 0 if not, and None if it was not measured."""
+    # Where a task scores each turn, an episode's score is their sum. Only the last turn says whether it ended right.
     turns = action.samples[-1].turns
-    return turns[-1].score if turns else None
+    score = turns[-1].score if turns and turns[-1].score else action.score
+    accuracy = score.value_of(accuracy_reward(spec)) if score else None
+    return None if accuracy is None else float(accuracy >= spec.config.eval.pass_threshold)
 
 
-def _measured_tries(values: Sequence[float | None], samples: int) -> list[list[float]]:
-    """For each example that has any, the values of its tries."""
+def _by_example(values: Sequence[float | None], samples: int) -> list[list[float]]:
+    """Group per-sample values by example, without the values that are None and the examples that have no others."""
     examples = (values[start : start + samples] for start in range(0, len(values), samples))
-    measured = ([value for value in tries if value is not None] for tries in examples)
-    return [tries for tries in measured if tries]
+    measured = ([value for value in example if value is not None] for example in examples)
+    return [example for example in measured if example]
 
 
 class ResultsFolder:
+    """The folder to which evaluate.py writes its scores and samples."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def check(self, inputs: Sequence[tuple[str, Path]]) -> None:
-        """It may replace only what an earlier evaluation wrote, and none of the `inputs`: keys with their paths."""
-        for folder in (self.path, self.path / EARLIER):
-            for file, key in ((folder / RESULTS, "estimates"), (folder / SAMPLES, "decoding")):
-                readers = [name for name, read in inputs if file.exists() and file.samefile(read)]
-                if readers:
-                    raise UserError(f"--output: {file} is read as {readers[0]}, and would be replaced. Name another.")
-                if file.exists() and not _begins_with_key(file, key):
+    def check_safe_to_write(self, inputs: Sequence[tuple[str, Path]]) -> None:
+        """Refuse a folder in which writing would replace another program's file, or one of the evaluation's inputs.
+
+        `inputs` has each file that the evaluation reads, with its config key.
+        """
+        for folder in (self.path, self.path / EARLIER_FOLDER):
+            for file, telltale_key in ((folder / RESULTS_FILE, "estimates"), (folder / SAMPLES_FILE, "decoding")):
+                if not file.exists():
+                    continue
+                for key, input_file in inputs:
+                    if file.samefile(input_file):
+                        raise UserError(f"--output: {file} is read as {key}, and would be replaced. Name another.")
+                if not _first_object_has_key(file, telltale_key):
                     raise UserError(
                         f"--output: evaluate.py did not write {file}, and would replace it. Name another folder."
                     )
 
     def make(self) -> None:
+        """Create the folder if it does not exist."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"--output: cannot make the folder {self.path} ({error.strerror}).") from None
 
     def write(self, records: Sequence[dict[str, Any]], summary: dict[str, Any] | None) -> None:
-        """Without a summary, the last whole evaluation is set aside, so that nobody takes it for this one."""
-        if summary is None and (self.path / RESULTS).exists():
-            (self.path / EARLIER).mkdir(exist_ok=True)
-            for file in filter(Path.exists, (self.path / RESULTS, self.path / SAMPLES)):
-                file.replace(self.path / EARLIER / file.name)
-        (self.path / RESULTS).unlink(missing_ok=True)
-        write_records(self.path / SAMPLES, records)
+        """Write the samples and the summary of scores. A failed evaluation has no summary.
+
+        The last good evaluation then moves to `earlier/`, so that nobody takes its scores for this one's.
+        """
+        if summary is None and (self.path / RESULTS_FILE).exists():
+            (self.path / EARLIER_FOLDER).mkdir(exist_ok=True)
+            for file in (self.path / RESULTS_FILE, self.path / SAMPLES_FILE):
+                if file.exists():
+                    file.replace(self.path / EARLIER_FOLDER / file.name)
+        (self.path / RESULTS_FILE).unlink(missing_ok=True)
+        write_records(self.path / SAMPLES_FILE, records)
         if summary is not None:
-            files.write_text(self.path / RESULTS, to_json(summary, indent=1))
+            files.write_text(self.path / RESULTS_FILE, to_json(summary, indent=1))
 
 
-def _begins_with_key(file: Path, key: str) -> bool:
+def _first_object_has_key(file: Path, key: str) -> bool:
     """Whether the file is a JSON object that has the key, or is JSON Lines whose first object has it."""
     try:
         with file.open("rb") as stream:

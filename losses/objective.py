@@ -1,28 +1,39 @@
-"""What the loop needs from an objective: rows, and a loss for each of their tokens."""
+"""The base class of all objectives, and the sum of an objective's token losses into one number.
+
+An objective turns scored groups into rows, and gives a loss for each token of those rows. The step's loss has up to
+four terms (`TERMS`). Each term is  sum(weight * token loss) / denominator,  with weights and counts from the rows.
+"""
 
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
+from oneloop.losses.balancing import balancing_loss
+from oneloop.losses.custom_loss import call_custom_loss
 from oneloop.losses.distill.divergence import distill_loss, same_vocabulary_loss
+from oneloop.losses.named_inputs import inputs_named_by
 from oneloop.losses.options import DistillOptions, PolicyOptions
 from oneloop.losses.policy import policy_loss
-from oneloop.records import ON_REQUEST, TERMS, Author, Example, Group, Row, Tokens
-from oneloop.settings.own_code import is_own, names_in
+from oneloop.records import TERMS, Author, Example, Group, Row, Tokens
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.logs.metrics import MetricSums
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import ObjectiveConfig
 
 
 class TaskFacts(NamedTuple):
+    """What an objective is told about the task before training."""
+
     examples: Sequence[Example]
     has_rewards: bool
     reward_names: Collection[str]
 
 
 class Objective:
-    """Name a subclass in the config as `file.py:Class`.
+    """A training method, such as GRPO or SFT. To use your own, name a subclass in the config as `file.py:Class`.
 
     Every rank sees all of a step's groups, and must return the same rows.
     """
@@ -31,83 +42,161 @@ class Objective:
     """The keys of the `objective` section. Subclass `ObjectiveConfig` to add some."""
 
     authors: Sequence[Author] = ("student",)
-    """Who may write the completions. A `reference` group holds the example's own answer, once."""
+    """Who may write the completions. A `reference` group holds one sample, which is the example's own answer."""
 
     needs_rewards = True
-    """False if it can train on a task that has none. Evaluation can then report its loss."""
+    """False if the objective can train on a task without rewards. Evaluation can then report its loss."""
 
     needs_references = False
-    """True if it reads `group.reference`."""
+    """True if the objective reads `group.reference`."""
 
-    built_in_terms: ClassVar[Collection[str]] = ()  # that the inherited `rows` can give
+    built_in_terms: ClassVar[Collection[str]] = ()
+    """The loss terms to which a built-in objective's `rows` can give weight."""
 
     token_inputs: Collection[str] = ()
-    """Those of `ON_REQUEST` that `token_losses` reads without its code naming them, as through a library."""
+    """On-request fields of `Tokens` that `token_losses` reads although its code does not name them."""
 
     skips_zero_advantage = False
-    """True if its own `token_losses` gives such a row no policy gradient, so that the row need not be forwarded."""
+    """True if a custom `token_losses` has no policy gradient at advantage 0, so that such rows need no forward pass."""
 
     def __init__(self, run: RunConfig) -> None:
         self.run = run
         self.config: Any = run.objective
         self.policy_options = self.config if isinstance(self.config, PolicyOptions) else PolicyOptions()
         self.distill_options = self.config if isinstance(self.config, DistillOptions) else None
-        self.context_kind = "none"
+        self.context_kind = "none"  # what a built-in objective shows its teacher beyond the prompt
 
     def prepare(self, task: TaskFacts) -> None:
-        """Refuse a task that will not do, by raising `UserError`. No weights are loaded yet."""
+        """Check the task before any weights load, and raise `UserError` if the objective cannot train on it."""
 
     def author(self, seed: int) -> Author:
-        """Who writes one example's completions. `seed` is that example's own."""
+        """Choose who writes one example's completions: the student, a teacher, or the reference answer."""
         return self.authors[0]
 
     def probe(self, group: Group) -> Row | None:
-        """A row for the teacher to score before `rows` is called. The result is `group.teacher_gain`."""
+        """Return a row for the teacher to score before `rows` is called. The score becomes `group.teacher_gain`."""
         return None
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
+        """Turn a step's scored groups into training rows: samples with their weights in the loss terms."""
         raise NotImplementedError(f"{type(self).__name__} must define rows(groups)")
 
     def token_losses(self, tokens: Tokens) -> dict[str, Tensor]:
-        """A loss per token for each term. It may depend on the token's own row, and on no other."""
-        losses = {"policy": policy_loss(self.policy_options, tokens)}
-        losses["cross_entropy"] = -(tokens.logp if tokens.untempered_logp is None else tokens.untempered_logp)
-        if self.distill_options:
-            is_read = tokens.divergence is not None  # or no row here has the term
-            losses["distill"] = distill_loss(self.distill_options, tokens) if is_read else 0 * tokens.logp
-        if bonus := self.policy_options.entropy_bonus:
-            losses["entropy"] = -bonus * tokens.entropy
+        """Return each term's loss for every token of a micro-batch. A token's loss may depend only on its own row."""
+        losses = {}
+        if "policy" in self.possible_terms:
+            losses["policy"] = policy_loss(self.policy_options, tokens)
+        if "cross_entropy" in self.possible_terms:
+            losses["cross_entropy"] = -(tokens.logp if tokens.untempered_logp is None else tokens.untempered_logp)
+        if "distill" in self.possible_terms and self.distill_options:
+            if tokens.divergence is None:  # No row of this micro-batch is distilled.
+                losses["distill"] = 0 * tokens.logp
+            else:
+                losses["distill"] = distill_loss(self.distill_options, tokens)
+        if self.policy_options.entropy_bonus:
+            losses["entropy"] = -self.policy_options.entropy_bonus * tokens.entropy
         return losses
 
     def divergence(self, logp: Tensor, teacher_logp: Tensor, ids: Tensor) -> Tensor:
-        """`tokens.divergence` for a chunk of tokens, from both sides' log-probabilities over the whole vocabulary."""
+        """Return the student's divergence from the teacher at each token, from both full-vocabulary distributions."""
         assert self.distill_options
         return same_vocabulary_loss(self.distill_options, logp, teacher_logp, ids)
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        """Anything more to log for the step."""
+        """Return any further metrics to log for the step."""
         return {}
 
-    @functools.cached_property
-    def has_own_loss(self) -> bool:
-        return is_own(type(self), "token_losses")
+    @property
+    def trains_only_on_references(self) -> bool:
+        """Whether all completions are the examples' reference answers, as in SFT, so that training samples nothing."""
+        return set(self.authors) == {"reference"}
 
     @functools.cached_property
-    def idle_terms(self) -> frozenset[str]:
-        """Those that its own `token_losses` names, and that no row can have."""
-        named, possible = names_in(type(self)), {*self.built_in_terms, *names_in(type(self), but="token_losses")}
-        possible |= {"entropy"} if self.policy_options.entropy_bonus or "entropy_bonus" in named else set()
-        return named.intersection(TERMS) - possible
+    def has_custom_loss(self) -> bool:
+        """Whether a user's class overrides `token_losses`."""
+        return is_overridden(self, "token_losses")
+
+    @functools.cached_property
+    def possible_terms(self) -> frozenset[str]:
+        """The loss terms in which a row can have weight. If a user's class overrides `rows`, that is any term."""
+        if is_overridden(self, "rows"):
+            return frozenset(TERMS)
+        if self.policy_options.entropy_bonus:
+            return frozenset([*self.built_in_terms, "entropy"])
+        return frozenset(self.built_in_terms)
 
     @functools.cached_property
     def named_inputs(self) -> frozenset[str]:
-        return names_in(type(self), but="divergence").intersection(ON_REQUEST).union(self.token_inputs)
+        """The on-request fields of `Tokens` that a user's class names in its code or lists in `token_inputs`."""
+        return inputs_named_by(type(self)).union(self.token_inputs)
 
     @functools.cached_property
     def requested_inputs(self) -> frozenset[str]:
-        """What the loop computes for every row, beyond what the rows' terms call for."""
-        wanted = {"reference_logp"} if self.policy_options.kl_beta else set()
-        wanted |= {"entropy"} if self.policy_options.entropy_bonus else set()
-        if self.has_own_loss:  # left out, the first two would be wrong and not missing
-            wanted |= {"entropy", "old_logp", *self.named_inputs}
-        return frozenset(wanted if self.distill_options else wanted - {"teacher_logp", "divergence"})
+        """The costly fields of `Tokens` that the loop must compute for every row. `entropy` means its gradient."""
+        requested = set()
+        if self.policy_options.kl_beta:
+            requested.add("reference_logp")
+        if self.policy_options.entropy_bonus:
+            requested.add("entropy")
+        if self.has_custom_loss:
+            # A custom loss always gets the entropy's gradient and the true old log-probabilities.
+            requested |= {"entropy", "old_logp", *self.named_inputs}
+        if not self.distill_options:
+            requested -= {"teacher_logp", "divergence"}
+        return frozenset(requested)
+
+
+def is_built_in(cls: type) -> bool:
+    """Whether the class is oneloop's, and not a user's."""
+    return cls.__module__.startswith("oneloop.")
+
+
+def is_overridden(objective: Objective, method: str) -> bool:
+    """Whether a user's class defines this method of the objective."""
+    owner = next((base for base in type(objective).__mro__ if method in vars(base)), None)
+    return owner is not None and not is_built_in(owner)
+
+
+def denominators(rows: Sequence[Row]) -> dict[str, float]:
+    """Return each loss term's denominator, which is the sum of its counts over all rows of all ranks.
+
+    No micro-batch divides by its own size, so the gradient is the same however the rows are split up.
+    """
+    return {name: sum(getattr(row, name).count for row in rows if getattr(row, name)) for name in TERMS}
+
+
+def micro_batch_loss(objective: Objective, tokens: Tokens, counts: dict[str, float], sums: MetricSums) -> Tensor:
+    """Return one micro-batch's part of the step's loss, and add it to the metrics. `counts` are the `denominators`."""
+    logp = tokens.logp  # A custom loss may put another tensor into `tokens`.
+    terms = {}
+    if tokens.rows:
+        for name, token_losses in trained_token_losses(objective, tokens).items():
+            terms[name] = (tokens.weights[name] / (counts[name] or 1) * token_losses).sum()
+    # A rank without rows must still join FSDP's backward pass, so its loss is a zero that has a gradient.
+    loss = torch.stack(list(terms.values()) or [0 * logp.sum()]).sum()
+    if tokens.experts:
+        aux_loss = balancing_loss(tokens.experts)
+        sums.sum("aux_loss", aux_loss)
+        loss = loss + objective.run.train.router_aux_loss_coef * aux_loss
+
+    sums.sum("loss", loss)
+    for name in TERMS:
+        if counts[name]:
+            sums.sum(f"loss/{name}", terms.get(name, logp.new_zeros(())))
+    return loss
+
+
+def trained_token_losses(objective: Objective, tokens: Tokens) -> dict[str, Tensor]:
+    """Call the objective's `token_losses`, and keep the terms in which a row of this micro-batch has weight."""
+    trained_terms = [name for name in TERMS if any(row.trains(name) for row in tokens.rows)]
+    if objective.has_custom_loss:
+        losses = call_custom_loss(objective, tokens, trained_terms)
+    else:
+        losses = objective.token_losses(tokens)
+    for name in trained_terms:
+        if torch.is_grad_enabled() and not losses[name].requires_grad:
+            raise UserError(
+                f"The `{name}` loss of {type(objective).__name__} is without a gradient, and trains nothing. It must "
+                "depend on tokens.logp, entropy or divergence. To drop tokens, multiply it by a mask."
+            )
+    return {name: losses[name] for name in trained_terms}

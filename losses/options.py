@@ -1,6 +1,5 @@
-"""Settings of the loss terms, which several objectives share."""
+"""The config keys of the loss terms, which several objectives share. This module imports no torch."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
@@ -9,21 +8,13 @@ from oneloop.records import Placement
 from oneloop.settings.fields import FLOAT32, Factor, PositiveFactor, Section, Share, Shorthand
 from oneloop.settings.paths import ModelPath
 
-# (below, above): the papers' values, but for CISPO's cap, which is ours.
-CLIP_RANGES = {
-    "grpo": (0.2, 0.2),
-    "dapo": (0.2, 0.28),
-    "dr_grpo": (0.2, 0.2),
-    "gspo": (3e-4, 4e-4),
-    "cispo": (1.0, 4.0),
-    "dppo": (0.2, 0.2),
-}
-MASK_RANGES = {"token": (0.5, 5.0), "sequence": (0.0, 3.0)}  # IcePop's, and TRL's
 Aggregation = Literal["token_mean", "row_sum", "row_mean", "row_mean_with_masked", "sum_over_limit"]
 ContextKind = Literal["demonstration", "reference", "column", "goals", "none"]
 
 
 class SamplerOptions(Section):
+    """How the loss corrects for an engine whose probabilities differ slightly from the trainer's."""
+
     sampler_correction: Annotated[float, Field(ge=1, le=FLOAT32)] | None = 2.0
     """Cap on the per-token ratio of trainer to sampler probability. Null: no correction."""
     sampler_mask: Literal["token", "sequence"] | None = None
@@ -33,54 +24,51 @@ class SamplerOptions(Section):
 
     @field_validator("sampler_mask_range")
     @classmethod
-    def _holds_one(cls, value: list[float] | None) -> list[float] | None:
+    def _check_range_holds_one(cls, value: list[float] | None) -> list[float] | None:
         if value and not value[0] < 1 < value[1]:
             raise ValueError("give a ratio below 1 and then one above it")
         return value
 
-    @property
-    def mask_range(self) -> Sequence[float]:
-        return self.sampler_mask_range or MASK_RANGES[self.sampler_mask or "token"]
-
 
 class PolicyOptions(SamplerOptions):
+    """The keys of the policy-gradient loss."""
+
     loss: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "dppo"] = "dapo"
-    """The surrogate and its denominator. The default is the mean over all the step's tokens."""
+    """The surrogate loss, and how it is averaged. The default is the mean over all the step's tokens."""
     clip_low: Share | None = None
     """Ratios are clipped at 1 minus this. For `dppo`, how far a probability may fall. Unset: the loss's own."""
     clip_high: Factor | None = None
     """Ratios are clipped at 1 plus this. For `dppo`, how far a probability may rise. Unset: the loss's own."""
     sapo_temperatures: list[PositiveFactor] = Field([1.0, 1.05], min_length=2, max_length=2)
-    """Of `sapo`'s gate, for positive advantages and for the others."""
+    """The temperatures of `sapo`'s sigmoid: one for positive advantages, and one for the others."""
     kl_beta: Factor = 0.0
-    """Weight of the KL to the phase's start weights."""
+    """Weight of the KL penalty. The reference model has the weights that the phase started from."""
     kl_with_ratio: bool = False
     """Multiply the KL estimate by the ratio, with a gradient through both, as TRL does."""
     entropy_bonus: Annotated[float, Field(ge=-FLOAT32, le=FLOAT32)] = 0.0
     """Subtract this times the mean entropy per token from the loss."""
 
-    @property
-    def clips(self) -> tuple[float, float]:
-        low, high = CLIP_RANGES[self.loss]
-        return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
-
 
 class TeacherConfig(Shorthand):
+    """Which model is the teacher. A bare string stands for `kind`."""
+
     kind: Literal["ema", "trust_region", "frozen_base", "live", "model"] | None = None
     """Unset: `model` if there is a path, `frozen_base` for goal contexts under LoRA, else `ema`."""
     path: ModelPath | None = None
     """The `model` teacher: anything that `model.path` takes."""
     update_rate: Share = 0.05
-    """The student's share: in each update of `ema`, or in the logits of `trust_region`."""
+    """The student's share in each update of an `ema` teacher, or in the logits of a `trust_region` teacher."""
 
     @model_validator(mode="after")
-    def _path_goes_with_model(self) -> Self:
+    def _check_path_goes_with_kind(self) -> Self:
         if self.kind and (self.kind == "model") != (self.path is not None):
             raise ValueError("kind `model` needs a path, and no other kind takes one")
         return self
 
 
 class DistillOptions(SamplerOptions):
+    """The keys of distillation. An objective whose Config subclasses this gets a teacher."""
+
     teacher: TeacherConfig = Field(default_factory=TeacherConfig)
     alpha: Share = 0.5
     """0 is the forward KL, 1 the reverse KL, and between them the generalised Jensen-Shannon divergence."""
@@ -97,20 +85,23 @@ class DistillOptions(SamplerOptions):
     cross_tokenizer_loss: Literal["hybrid", "uld"] = "hybrid"
     """The loss where the teacher has another vocabulary."""
     hybrid_weights: Annotated[list[Factor], Field(min_length=2, max_length=2)] | None = None
-    """Of the matched and the unmatched term. Unset: the matched share of the teacher's vocabulary, and the rest."""
+    """The weights of the `hybrid` loss on tokens that both vocabularies have, and on the others.
+    Unset: the share of the teacher's vocabulary that is of each kind."""
     placement: Placement = "user"
-    """Where the context goes: behind the last user message, or in a system message."""
+    """Where the context goes: after the last user message, or in a system message."""
     max_teacher_prompt_tokens: PositiveInt = 10240
     """A longer teacher prompt loses the end of its context."""
 
     @model_validator(mode="after")
-    def _sampled_token_is_reverse(self) -> Self:
+    def _check_sampled_token_is_reverse_kl(self) -> Self:
         if self.sampled_token and self.alpha != 1:
             raise ValueError("sampled_token estimates the reverse KL, so it needs alpha: 1")
         return self
 
 
 class ContextOptions(Section):
+    """What a teacher is shown in self-distillation, beyond the student's prompt."""
+
     context: ContextKind | None = None
     """What the teacher sees beyond the prompt. Unset: the first that the task can supply, and the run says which."""
     context_column: str = "context"
@@ -125,13 +116,13 @@ class ContextOptions(Section):
     own_demonstration: bool = False
     """Let a sample be its own demonstration."""
     strip_thinking: bool = True
-    """Show only what stands behind a demonstration's thinking."""
+    """Show a demonstration without its thinking."""
     feedback: Literal["fallback", "always", "never"] = "fallback"
     """When `demonstration` shows a sample's feedback; `fallback` is when no sibling succeeded."""
 
     @field_validator("context_template")
     @classmethod
-    def _has_a_slot(cls, value: str | None) -> str | None:
+    def _check_template_has_slot(cls, value: str | None) -> str | None:
         if value is not None and "{context}" not in value:
             raise ValueError("it must hold {context}")
         return value

@@ -1,4 +1,4 @@
-"""From the rows that an objective returns to those that train. A row that can have no effect is an error."""
+"""Check the rows that an objective returns, and complete them for training."""
 
 import math
 from array import array
@@ -8,126 +8,141 @@ from typing import Any
 import numpy as np
 
 from oneloop.losses.grpo import Grpo
-from oneloop.losses.objective import Objective
-from oneloop.records import TERMS, Row, Sample, Term, is_nonzero
+from oneloop.losses.objective import Objective, is_overridden
+from oneloop.records import TERMS, Row, Term, is_nonzero
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.settings.own_code import is_own, names_in
 
 
-def checked_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
-    """Also adds the entropy bonus, and takes the weight off a policy term that can have no gradient."""
-    name, options = type(objective).__name__, objective.policy_options
+def prepare_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
+    """Validate an objective's rows, add the entropy bonus to them, and mark those that need no forward pass."""
     if not isinstance(rows, Sequence) or not all(isinstance(row, Row) for row in rows):
-        raise UserError(f"{name}.rows must return a list of oneloop.Row.")
-    skips_zeros = objective.skips_zero_advantage if objective.has_own_loss else isinstance(objective, Grpo)
-    skips_zeros &= not options.kl_beta
+        raise UserError(f"{type(objective).__name__}.rows must return a list of oneloop.Row.")
+    skips_zero_advantage = _may_skip_zero_advantage(objective)
     for row in rows:
-        _check_images(name, row.sample)
-        _make_plain(name, row)
-        if row.distill and row.distill.active and not objective.distill_options:
-            raise UserError(
-                f"{name}.rows gave a row a `distill` term, but there is no teacher. "
-                "Let the objective's Config subclass oneloop.DistillOptions."
-            )
+        _convert_numbers(type(objective).__name__, row)
+        _check_row(objective, row)
         if not row.policy:
             continue
-        if options.entropy_bonus and not row.entropy:
-            row.entropy = _mean_where_weighted(row.policy, row.sample.length)
-        if row.advantage is None and not objective.has_own_loss:
-            continue
-        if (weight if isinstance(weight := row.policy.weight, float) else np.min(weight)) < 0:
-            _move_the_sign(objective, row)
-        if skips_zeros and row.advantage is not None and not is_nonzero(row.advantage):
-            row.policy = Term(0.0, row.policy.count)
-    _check_some_term(objective, rows)
-    if not objective.has_own_loss:
-        _check_advantages(objective, [row for row in rows if row.trains("policy")])
+        if objective.policy_options.entropy_bonus and not row.entropy:
+            row.entropy = _entropy_term(row.policy, row.sample.length)
+        if skips_zero_advantage and row.advantage is not None and not is_nonzero(row.advantage):
+            row.policy = Term(0.0, row.policy.count)  # The row still counts in the denominator.
+
+    if not objective.has_custom_loss:
+        policy_rows = [row for row in rows if row.trains("policy")]
+        _report_missing_advantages(objective, policy_rows)
+        for row in policy_rows:
+            if row.advantage is None:
+                row.advantage = 0.0
+    _warn_if_nothing_is_taught(objective, rows)
     return list(rows)
 
 
-def _check_images(name: str, sample: Sample) -> None:
-    """Inside the loop an image's ids are negative, and users' code reads the processor's."""
+def _may_skip_zero_advantage(objective: Objective) -> bool:
+    """Whether the policy loss is sure to have no gradient where the advantage is 0."""
+    if objective.policy_options.kl_beta:
+        return False
+    return objective.skips_zero_advantage if objective.has_custom_loss else isinstance(objective, Grpo)
+
+
+def _check_row(objective: Objective, row: Row) -> None:
+    """Refuse a row that has lost its images, is distilled without a teacher, or has a negative policy weight."""
+    name = type(objective).__name__
+    sample = row.sample
+    # The stored ids of an image's tokens are negative. A list that a user's code has built has no such ids.
     if sample.example.images and not sample.turns and min(sample.stored.prompt_ids) >= 0:
         raise UserError(f"{name}.rows changed the `prompt_ids` of a sample with images, which loses the images.")
+    if row.distill and row.distill.active and not objective.distill_options:
+        raise UserError(
+            f"{name}.rows gave a row a `distill` term, but there is no teacher. "
+            "Let the objective's Config subclass oneloop.DistillOptions."
+        )
+    if row.policy and _smallest(row.policy.weight) < 0:
+        problem = f"{name} gave a row a negative `policy` weight, with which a clipped loss clips the wrong side."
+        if not objective.has_custom_loss:
+            raise UserError(f"{problem} Put the sign into the row's `advantage`.")
+        ranks.print0_once(f"warning: {problem} Signs belong in the row's `advantage`.")
 
 
-def _make_plain(name: str, row: Row) -> None:
+def _smallest(weight: Any) -> float:
+    return weight if isinstance(weight, float) else np.min(weight)
+
+
+def _convert_numbers(objective_name: str, row: Row) -> None:
+    """Turn the row's advantage, weights and counts into floats or arrays, and refuse any that are not valid."""
     length = row.sample.length
     if row.advantage is not None:
-        row.advantage = _plain(row.advantage, length, name, "an advantage")
-    for key in TERMS:
-        if (term := getattr(row, key)) is None:
+        row.advantage = _as_numbers(row.advantage, length, f"{objective_name} gave a row an advantage")
+    for name in TERMS:
+        term = getattr(row, name)
+        if term is None:
             continue
         if not isinstance(term, Term):
-            raise UserError(f"{name} gave a row {term!r:.80} as its `{key}`, and not a oneloop.Term(weight, count).")
-        weight, count = _plain(term.weight, length, name, f"a `{key}` weight"), float(term.count)
+            raise UserError(
+                f"{objective_name} gave a row {term!r:.80} as its `{name}`, and not a oneloop.Term(weight, count)."
+            )
+        weight = _as_numbers(term.weight, length, f"{objective_name} gave a row a `{name}` weight")
+        count = float(term.count)
         if not 0 <= count < math.inf:
-            raise UserError(f"{name} gave a row's `{key}` term the count {count}.")
+            raise UserError(f"{objective_name} gave a row's `{name}` term the count {count}.")
         if weight is not term.weight or not isinstance(term.count, int | float):
-            setattr(row, key, Term(weight, count))  # rows may share a term
+            setattr(row, name, Term(weight, count))  # The term is not changed in place, since rows may share one.
 
 
-def _plain(value: Any, length: int, name: str, what: str) -> Any:
-    """A float, or one for each token. A tensor becomes a numpy array."""
+def _as_numbers(value: Any, length: int, message_start: str) -> Any:
+    """Return `value` as a float, or as a sequence with one number for each token. A tensor becomes a numpy array."""
     if type(value) is float and math.isfinite(value):
         return value
     try:
         numbers = np.asarray(value.tolist() if hasattr(value, "detach") else value, np.float64)
     except (TypeError, ValueError):
-        raise UserError(f"{name} gave a row {what} of {value!r:.80}. Give a number, or one for each token.") from None
+        raise UserError(f"{message_start} of {value!r:.80}. Give a number, or one for each token.") from None
     if numbers.shape not in ((), (length,)):
-        raise UserError(f"{name} gave a row {what} of the shape {list(numbers.shape)}, for its {length} tokens.")
+        raise UserError(f"{message_start} of the shape {list(numbers.shape)}, for its {length} tokens.")
     if not np.isfinite(numbers).all():
         raise UserError(
-            f"{name} gave a row {what} that is not finite. A group of equal rewards has a deviation of 0, for example."
+            f"{message_start} that is not finite. One cause is to divide by the standard deviation of equal rewards."
         )
-    if not numbers.ndim:
+    if numbers.ndim == 0:
         return float(numbers)
     return value if isinstance(value, list | tuple | array | np.ndarray) else numbers.astype(np.float32)
 
 
-def _mean_where_weighted(policy: Term, length: int) -> Term:
-    """A mean over tokens, however the policy term is averaged."""
-    if not isinstance(policy.weight, float | int):
-        return Term(mask := array("f", map(bool, policy.weight)), count=sum(mask))
-    return Term(float(policy.active), count=length * policy.active)
+def _entropy_term(policy: Term, length: int) -> Term:
+    """Return the term for a mean over the tokens that have a policy weight, however the policy loss is averaged."""
+    if isinstance(policy.weight, float | int):
+        return Term(1.0, count=length) if policy.active else Term(0.0, count=0)
+    mask = array("f", map(bool, policy.weight))
+    return Term(mask, count=sum(mask))
 
 
-def _move_the_sign(objective: Objective, row: Row) -> None:
-    """A negative weight would flip the side that is clipped, and reward the KL."""
-    assert row.policy
-    said = f"warning: {type(objective).__name__} gave a row a negative `policy` weight. Signs belong in `advantage`"
-    if objective.has_own_loss:
-        ranks.print0_once(f"{said}: on a weight, they make a clipped loss clip the wrong side.")
+def _report_missing_advantages(objective: Objective, policy_rows: Sequence[Row]) -> None:
+    """Warn of policy rows without an advantage. If no row of the first step has one, stop the run."""
+    options = objective.policy_options
+    missing = sum(row.advantage is None for row in policy_rows)
+    if not missing or options.kl_beta or options.entropy_bonus:  # These two train without an advantage.
         return
-    ranks.print0_once(f"{said}, and are moved there, so that the right side is clipped.")
-    weight, length = np.asarray(row.policy.weight), row.sample.length
-    row.policy = Term(_plain(abs(weight), length, "", ""), row.policy.count)
-    row.advantage = _plain(np.where(weight < 0, -1, 1) * np.asarray(row.advantage), length, "", "")
+    problem = f"{type(objective).__name__}.rows gave a row a `policy` term and no `advantage`"
+    if missing == len(policy_rows) and policy_rows[0].sample.trainer_state.global_step == 0:
+        raise UserError(f"{problem}, so it trains nothing.")
+    ranks.print0_once(f"warning: {problem}. Such rows only add to the denominator, as with an advantage of 0.")
 
 
-def _check_advantages(objective: Objective, rows: Sequence[Row]) -> None:
-    """Of the rows with a policy term. An objective that mostly gives one may have a step in which it gives none."""
-    if not (lacking := [row for row in rows if row.advantage is None]):
-        return
-    options, cls = objective.policy_options, type(objective)
-    said = f"{cls.__name__}.rows gave a row a `policy` term and no `advantage`"
-    never_does = not rows[0].sample.trainer_state.global_step or "advantage" not in names_in(cls)
-    if not (options.kl_beta or options.entropy_bonus):
-        if len(lacking) == len(rows) and never_does:
-            raise UserError(f"{said}, so it trains nothing.")
-        ranks.print0_once(f"warning: {said}. Such rows only add to the denominator, as with an advantage of 0.")
-    for row in lacking:
-        row.advantage = 0.0
-
-
-def _check_some_term(objective: Objective, rows: Sequence[Row]) -> None:
-    """One step may have nothing to teach. Code that never makes a term has nothing in any."""
-    cls = type(objective)
-    if rows and not any(getattr(row, name) for row in rows for name in TERMS):
-        if is_own(cls, "rows") and not names_in(cls) & {"rows", "Term", *TERMS}:
-            raise UserError(
-                f"{cls.__name__}.rows gave no row a term, so nothing trains. "
-                "Give each one, such as policy=Term(1.0, count=sample.length)."
+def _warn_if_nothing_is_taught(objective: Objective, rows: Sequence[Row]) -> None:
+    """Warn if a user's objective gives no row a loss term, or has a teacher that knows no more than the student."""
+    name = type(objective).__name__
+    has_custom_rows = is_overridden(objective, "rows")
+    if has_custom_rows and rows and not any(getattr(row, term) for row in rows for term in TERMS):
+        ranks.print0_once(
+            f"warning: {name}.rows gave no row a term in this step, so nothing trains. A row that should train needs "
+            "one, such as policy=Term(1.0, count=sample.length)."
+        )
+    options = objective.distill_options
+    if options and not options.teacher.path and (has_custom_rows or objective.has_custom_loss):
+        taught_rows = [row for row in rows if row.needs_teacher(objective.requested_inputs)]
+        if taught_rows and all(row.context is None for row in taught_rows):
+            ranks.print0_once(
+                f"warning: the teacher of {name} is the model itself, with the same prompt, so it has nothing new to "
+                "teach. Set objective.teacher.path, or give rows a `context`."
             )

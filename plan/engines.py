@@ -22,7 +22,7 @@ class Engines:
     def __init__(self, specs: Sequence[PhaseSpec]) -> None:
         planner = Planner()
         self.plans = {spec.config.phase: plan for spec, plan in zip(specs, planner.plan(specs), strict=True)}
-        self.sampling = [spec for spec in specs if spec.samples]
+        self.sampling = [spec for spec in specs if spec.needs_engine]
         self.configs = [spec.config for spec in specs]
         self._vllm: VllmEngine | None = None
         for spec in (spec for spec in self.sampling if engine_kind(spec.config)[0] == "vllm"):
@@ -43,7 +43,7 @@ class Engines:
 
     def for_phase(self, spec: PhaseSpec) -> tuple[Engine, Choices]:
         config, plan = spec.config, self.plans[spec.config.phase]
-        if not spec.samples or engine_kind(config)[0] == "torch":
+        if not spec.needs_engine or engine_kind(config)[0] == "torch":
             return TorchEngine.of(config), plan.choices
         if self._vllm is None:
             assert plan.vllm

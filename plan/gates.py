@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.phase_spec import PhaseSpec, logged_metric_name
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
 from oneloop.runtime.progress import Progress, read_metrics
@@ -15,7 +15,7 @@ def missed_bounds(spec: PhaseSpec, metrics: Line) -> list[str]:
     assert gate
     for bounds, side, sign in ((gate.at_least, "below", 1), (gate.at_most, "above", -1)):
         for given_name, bound in bounds.items():
-            name = spec.eval_metric(given_name)
+            name = logged_metric_name(spec, given_name)
             value = metrics.get(name) or 0.0
             if reason := why_invalid(metrics, name, spec.config.eval.max_unmeasured_share):
                 missed.append(reason)

@@ -8,10 +8,8 @@ from typing import Any, TypeVar
 
 from oneloop.data.chat.control_tokens import BREAK
 from oneloop.data.chat.image_chat import ImageChat
-from oneloop.data.files.table_rows import column_name
-from oneloop.data.image_rows import COLUMNS, NO_IMAGES, ImageSources, check_places
+from oneloop.data.image_rows import NO_IMAGES, ImageSources, check_places
 from oneloop.data.messages import is_image_part, to_messages
-from oneloop.data.prompts import PromptsTask, reward_models
 from oneloop.engines.engine import engine_kind
 from oneloop.models.hf.model_spec import ModelSpec, has_tower
 from oneloop.models.shapes import Shapes
@@ -29,8 +27,8 @@ NAMED = 5  # of the images that cannot be used
 FAMILIES = "SmolVLM (not SmolVLM2), Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Gemma 3"
 
 
-def with_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[Any, Any]:
-    """Sets the spec's `images` and `chat`, if an example has any. Returns the examples in our form. Collective."""
+def with_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpec, Any, Any]:
+    """Returns the spec with `images` and their `chat`, if an example has any, and the examples in our form."""
     sources = ImageSources(Path.cwd(), repr((spec.config.phase, spec.config.task.name)))
     named = held_out if isinstance(held_out, Mapping) else {"": held_out}
     try:
@@ -39,22 +37,25 @@ def with_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[Any, Any]:
         sources.spill.unlink()
     showing = [example for examples, has_any in sets if has_any for example in examples if example.images]
     if not showing:
-        _say_what_is_idle(spec)
-        return train, held_out
+        for column in spec.task.unseen_image_columns():
+            ranks.print0_once(f"note: {spec.model.name} reads only text, so it does not see the images in `{column}`.")
+        return spec, train, held_out
 
     _check_model(spec, showing[0])
     processor = Processor(spec.model, spec.config.task.processor_kwargs)
-    spec.images = images = _numbered(showing, processor)
-    spec.chat = chat = ImageChat(
-        spec.model.tokenizer, spec.config.task, spec.model.stop_ids, spec.chat.tools, images, processor
-    )
+    images = _numbered(showing, processor)
+    chat = ImageChat(spec.model.tokenizer, spec.config.task, spec.model.stop_ids, spec.chat.tools, images, processor)
     with located(showing[0].origin):
         if BREAK not in chat.render(showing[0].prompt, showing[0]):  # which the processor could not keep as text
             chat.check_against_processor(showing[0].prompt, showing[0])
-    for key in reward_models(spec.task):
+    for key in spec.task.reward_models_by_key():
         ranks.print0_once(f"note: {key} reads the text alone, and does not see the images.")
     train, *others = (examples for examples, _ in sets)
-    return train, dict(zip(named, others, strict=True)) if named is held_out else others[0]
+    return (
+        dataclasses.replace(spec, images=images, chat=chat),
+        train,
+        dict(zip(named, others, strict=True)) if named is held_out else others[0],
+    )
 
 
 def _in_our_form(examples: Any, sources: ImageSources, spec: PhaseSpec) -> tuple[Any, bool]:
@@ -168,21 +169,6 @@ def _each(work: Callable[[T], R], items: Sequence[T], origins: Sequence[str]) ->
     return done
 
 
-def _say_what_is_idle(spec: PhaseSpec) -> None:
-    """Of a phase without images."""
-    config, model = spec.config, spec.model
-    keys = {
-        "model.train_vision": config.model.train_vision,
-        "task.processor_kwargs": config.task.processor_kwargs,
-    }
-    for key in (key for key, is_set in keys.items() if is_set):
-        ranks.print0_once(f"warning: {key} has no effect on {config.phase or 'this run'}, which has no images.")
-    if isinstance(spec.task, PromptsTask) and not has_tower(model):
-        renamed = set(map(column_name, spec.task.config.columns.values())) - set(spec.task.config.columns)
-        for name in (name for name in spec.task.columns if column_name(name) in {*COLUMNS} - renamed):
-            ranks.print0_once(f"note: {model.name} reads only text, so it does not see the images in `{name}`.")
-
-
 def check_phases(specs: Sequence[PhaseSpec]) -> None:
     configs, adapter = [spec.config for spec in specs], specs[0].model.lora
     adapting = [config for config in configs if adapter or config.model.lora]
@@ -194,7 +180,7 @@ def check_phases(specs: Sequence[PhaseSpec]) -> None:
                 f"model.train_vision: the adapter {specs[0].model.name} has no layer in the vision tower. "
                 "Merge it with evaluate.py --merge, and start a new one from that."
             )
-    seen = [spec for spec in specs if spec.images and spec.samples and engine_kind(spec.config)[0] == "vllm"]
+    seen = [spec for spec in specs if spec.images and spec.needs_engine and engine_kind(spec.config)[0] == "vllm"]
     if any(own.config.task.processor_kwargs != seen[0].config.task.processor_kwargs for own in seen):
         raise UserError("phases: they share one vLLM, so task.processor_kwargs must agree.")
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from oneloop.data.task import Task
+from oneloop.data.task import writes_own_prompts
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, as_messages
 from oneloop.runtime import ranks
@@ -48,6 +48,6 @@ def _problem(spec: PhaseSpec, example: Example) -> str:
         for message in spec.chat.messages(example.prompt, example)
     ]
     images = [image.digest.hex() for image in example.images or ()] if spec.images else []
-    writes_prompts = type(spec.task).prompt is not Task.prompt or type(spec.task).prompts is not Task.prompts
+    writes_prompts = writes_own_prompts(spec.task)
     reads_columns = writes_prompts or bool(spec.toolbox and spec.toolbox.environments)
     return json.dumps([turns, images, to_json(example.info) if reads_columns else ""])

@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from oneloop.data.chat.samples import encode_example_prompt
 from oneloop.data.chat.tool_calls import CallReader, result_message
-from oneloop.data.prompts import PromptsTask, reward_models
-from oneloop.data.rewards import built_in
-from oneloop.data.rewards.reward_code import blamed
+from oneloop.data.rewards.errors import blamed
 from oneloop.data.scoring import checked_scores
 from oneloop.data.toolbox import observed
 from oneloop.models.packed.packing import stretches
 from oneloop.models.vision.processor import Images
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Context, Example, JointAction, Sample, Score
+from oneloop.records import Context, Example, JointAction, Sample
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults.async_calls import call_to_the_end
 from oneloop.runtime.faults.time_limits import Limit
@@ -39,13 +38,13 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
     prompt = _shortened(spec.chat.spell(its_blank.stored.prompt_ids))
     if spec.images:
         yield from _about_images(spec.images, shown.example)
-    if set(spec.objective.authors) != {"reference"}:
+    if not spec.objective.trains_only_on_references:
         author = "model" if "student" in spec.objective.authors else "teacher"
         yield from _quoted(f"{prompt}{OPEN}what the {author} writes{CLOSE}")
     if references and spec.trains_on_references:
         yield from _with_reference(spec, shown)
-    if spec.calls:
-        yield from _with_a_call(spec, spec.calls, shown.example)
+    if spec.call_reader:
+        yield from _with_a_call(spec, spec.call_reader, shown.example)
     if spec.teacher and not spec.lacks_a_tokenizer:
         yield from _teachers_view(spec, its_blank)
     if spec.task.has_rewards:
@@ -80,8 +79,7 @@ def _with_a_call(spec: PhaseSpec, calls: CallReader, example: Example) -> Iterat
 def _chosen(spec: PhaseSpec) -> list[Example]:
     """From all over the training set, beginning with its first example."""
     task, examples = spec.task, spec.train_examples
-    are_free = isinstance(task, PromptsTask) and all(f.config.function in built_in.BUILT_IN for f in task.functions)
-    count = min(len(examples), REFERENCES_FOR_BUILT_INS if are_free else REFERENCES)
+    count = min(len(examples), REFERENCES_FOR_BUILT_INS if task.scoring_is_cheap() else REFERENCES)
     return [task.in_epoch(examples[number * len(examples) // count], 0) for number in range(count)]
 
 
@@ -91,7 +89,7 @@ def _blank(spec: PhaseSpec, example: Example) -> Sample:
         with kind.opened() as instance, blamed(kind.key, kind.reference):
             observation = call_to_the_end(Limit(), lambda: kind.reset(instance, example))
         prompt = observed(prompt, kind.observation(observation, prompt, example))
-    ids = spec.encode(prompt, example)
+    ids = encode_example_prompt(spec.chat, prompt, example)
     open_tag = spec.chat.open_tag(ids)
     return Sample(
         example,
@@ -107,7 +105,7 @@ def _blank(spec: PhaseSpec, example: Example) -> Sample:
 
 def _reference(spec: PhaseSpec, blank: Sample) -> Sample | None:
     try:
-        return spec.reference(blank)
+        return spec.reference_encoder.encode(blank)
     except UserError:  # if the phase trained on it, start-up would have refused it
         return None
 
@@ -131,7 +129,7 @@ def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
     if spec.toolbox:
         yield "The rewards are for whole episodes, so one reference cannot be scored."
         return
-    if reward_models(spec.task):
+    if spec.task.reward_models_by_key():
         yield "A dry run loads no reward model, so the references are not scored."
         return
     lasts = [(sample.turns or [sample])[-1] for sample in references]  # each as if the model had written it
@@ -146,7 +144,7 @@ def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
     yield f"Its reference gets the reward {total}" + (f": {parts}." if parts else ".")
     failures: dict[str, list[tuple[Sample, float | None]]] = defaultdict(list)
     for sample, score in zip(samples, scores, strict=True):
-        for name, value in _to_be_earned(spec, score).items():
+        for name, value in spec.task.rewards_a_reference_should_earn(score).items():
             failures[name] += [(sample, value)] * ((value or 0) <= 0)
     for name, failed in failures.items():
         for sample, value in failed[:1]:
@@ -156,18 +154,6 @@ def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
                 + " If it is a penalty, that is as it should be."
                 * ((value or 0) < 0)
             )
-
-
-def _to_be_earned(spec: PhaseSpec, score: Score) -> dict[str, float | None]:
-    """The rewards that a right answer should get something of. A user's function may say that it does not apply."""
-    if not isinstance(spec.task, PromptsTask):
-        return {"the task's reward": score.rewards.get("accuracy", score.reward) if score.graded else None}
-    return {
-        f"the reward {function.name}": value
-        for function in spec.task.functions
-        if (value := score.rewards.get(function.name)) is not None or function.grades_answers or not score.graded
-        if function.config.weight > 0
-    }
 
 
 def _number(value: float | None) -> str:

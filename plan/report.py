@@ -9,6 +9,7 @@ from pathlib import Path
 from torch.nn.attention import current_flash_attention_impl
 
 from oneloop.engines.engine import Engine, engine_kind
+from oneloop.losses.objective import is_overridden
 from oneloop.models import linear
 from oneloop.models.loading import shard_group_size
 from oneloop.models.network import Network
@@ -26,7 +27,6 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run
-from oneloop.settings.own_code import names_in
 
 DOES_NOT_FIT = 3  # a dry run's exit status. A mistake in the config gives 1, and one in the flags 2.
 
@@ -37,7 +37,7 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
     parts = [
         f"model {network.spec.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
         f"engine {engine.describe(network)}{f' ({why})' if why else ''}"
-        if spec.samples
+        if spec.needs_engine
         else "engine none (no sampling)",
         f"attention {_attention(network)}",
         f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
@@ -52,8 +52,8 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         )
     if config.rollout.agents > 1:
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
-    if config.rollout.has_episodes and spec.samples:
-        details = [f"calls read as {spec.calls.name}"] if spec.calls else []
+    if config.rollout.has_episodes and spec.needs_engine:
+        details = [f"calls read as {spec.call_reader.name}"] if spec.call_reader else []
         details += ["in lock step"] * spec.in_lock_step
         if spec.toolbox and config.rollout.tool_concurrency is None:
             details.append("plain calls one at a time")
@@ -62,7 +62,7 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         )
     if spec.teacher:
         other = teacher if spec.teacher.kind == "model" else None
-        is_own = spec.objective.context_kind == "none" and "Context" in names_in(type(spec.objective))
+        is_own = spec.objective.context_kind == "none" and is_overridden(spec.objective, "rows")
         details = [f"context {'from the objective' if is_own else spec.objective.context_kind}"]
         details += [f"attention {_attention(other)}"] if other else []
         details += ["aligned by bytes"] * bool(spec.teacher.aligner)

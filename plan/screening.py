@@ -48,7 +48,7 @@ def usable(examples: Any, split: str, spec: PhaseSpec, most: int | None = None) 
         if spec.toolbox:
             with located(example.origin):
                 spec.toolbox.check(example, plays="student" in spec.objective.authors or not needs_reference)
-        if needs_reference and not spec.targets(example.prompt, example):
+        if needs_reference and not spec.reference_encoder.turns(example.prompt, example):
             bare.append(number)
             continue
         if spec.model.lacks_tokenizer:
@@ -70,6 +70,23 @@ def usable(examples: Any, split: str, spec: PhaseSpec, most: int | None = None) 
             ranks.print0(f"note: dropped {len(dropped)} of {len(examples)} {split} examples that {reason}.")
     gone = {*bare, *(number for number, _ in long)}
     return [example for number, example in enumerate(examples) if number not in gone] if gone else examples
+
+
+def prompt_limit_message(spec: PhaseSpec, length: int, example: Example) -> str:
+    """Return the error message for a prompt of `length` tokens that is over the limit, with the keys to change."""
+    is_limited_by_context = spec.prompt_limit != spec.config.rollout.max_prompt_tokens
+    way_out = "rollout.max_prompt_tokens"
+    if is_limited_by_context:
+        way_out = "rollout.max_model_len, lower rollout.max_new_tokens"
+    message = (
+        f"{example.origin or 'An example'}: the prompt has {length} tokens, and the limit is {spec.prompt_limit}. "
+        f"Raise {way_out}, or set task.overlong_prompts=drop."
+    )
+    if is_limited_by_context and spec.max_model_len == spec.model.max_length:
+        message += f" {spec.model.about_max_length}"
+    if example.images:
+        message += " task.processor_kwargs can make fewer tokens of an image."
+    return message
 
 
 def check_for_teacher(spec: PhaseSpec, chat: ChatFormat, model: ModelSpec) -> None:
@@ -157,7 +174,9 @@ def _too_long(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader)
 
 def _over_a_token_limit(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader) -> str | None:
     """The last turn first. An earlier one can be longer, where the template drops its thinking from later prompts."""
-    turns: list[tuple[Prompt, Message | None]] = [*spec.targets(prompt, example)] if spec.trains_on_references else []
+    turns: list[tuple[Prompt, Message | None]] = (
+        [*spec.reference_encoder.turns(prompt, example)] if spec.trains_on_references else []
+    )
     turns += [(prompt, None)] * (not turns or turns[-1][0] is not prompt)
     last = ""
     for before, reply in reversed(turns):
@@ -183,7 +202,7 @@ def _measured(text: str, target: Target | None, example: Example, spec: PhaseSpe
     if sizes[0] <= spec.prompt_limit and sizes[1] <= window and BREAK not in whole:
         return None
     if (length := len(chat.encode(text))) > spec.prompt_limit:
-        return spec.over_the_limit(length, example)
+        return prompt_limit_message(spec, length, example)
     total = length + len(chat.encode_target(text, target)) if target else 0
     if total > window and "reference" in spec.objective.authors:
         return (

@@ -1,4 +1,8 @@
-"""Keys of the objective that are set and can have no effect. Each is named, with the reason, before weights load."""
+"""Warn, before weights load, of config keys that are set and have no effect.
+
+Whether a key is used follows from the other keys, and from which methods a user's class overrides. oneloop does not
+guess what the user's own code reads.
+"""
 
 import difflib
 import inspect
@@ -6,99 +10,90 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import BaseModel
 
-from oneloop.losses.grpo import Grpo, GrpoConfig
-from oneloop.losses.objective import Objective
+from oneloop.losses.grpo import GrpoConfig
+from oneloop.losses.objective import Objective, is_built_in, is_overridden
 from oneloop.losses.options import ContextOptions, DistillOptions, PolicyOptions, SamplerOptions
 from oneloop.losses.routed import Routed
+from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError
-from oneloop.settings.own_code import is_built_in, is_own, names_in, reaches_built_in
+from oneloop.update import optimizer
 
-# The others get a warning, since configs that set them in vain have run with a release.
-REFUSED = (
-    "advantage",
-    "entropy_bonus",
-    "kl_with_ratio",
-    "sapo_temperatures",
-    "sampler_mask",
-    "sampler_mask_range",
-    "mask",
-)
-OF_DIVERGENCE = ("alpha", "top_k", "add_tail", "sampled_token")
-NO_RATIO = "the ratio is always 1 while train.minibatches and train.passes are"
-WITHOUT_RATIO = {"gspo": "grpo", "sapo": "grpo", "cispo": "dapo", "dppo": "dapo"}
+Unused = Iterator[tuple[Iterable[str], str]]  # keys of one section, and why they have no effect
 
-
-def check_keys(objective: Objective) -> None:
-    config, said = objective.config, set(names_in(type(objective)))
-    if "config.advantage" not in said:  # rows and tokens have one too
-        said.discard("advantage")
-    for keys, why in _idle(objective):
-        for key in (key for key in keys if key not in said and _is_set(config, key)):
-            if key in REFUSED:
-                raise UserError(f"objective.{key}: it can have no effect, since {why}. Remove it.")
-            ranks.print0_once(f"warning: objective.{key} has no effect, since {why}.")
-            said.add(key)
-    for warning in _doubts(objective):
-        ranks.print0_once(f"warning: {warning}")
+HOOKS = ("rows", "advantages", "token_losses", "divergence", "metrics")
+DIVERGENCE_KEYS = ("alpha", "top_k", "add_tail", "sampled_token")
+# The objective's keys that each built-in method reads.
+KEYS_BY_METHOD = {
+    "token_losses": (*PolicyOptions.model_fields, "importance_clip"),
+    "rows": ("advantage", "scale_rewards", "mask_truncated"),
+    "advantages": ("advantage", "scale_rewards"),
+    "divergence": DIVERGENCE_KEYS,
+}
+# With a ratio of 1, or without the built-in surrogate, each of these losses is the same as a simpler one.
+SIMPLER_LOSS = {"gspo": "grpo", "sapo": "grpo", "cispo": "dapo", "dppo": "dapo"}
+RATIO_IS_ONE = "the ratio is always 1 while train.minibatches and train.passes are 1"
 
 
-def _doubts(objective: Objective) -> Iterator[str]:
-    cls, config, policy, run = type(objective), objective.config, objective.policy_options, objective.run
-    name, said, base = cls.__name__, names_in(cls), next(filter(is_built_in, cls.__mro__))
-    hooks = [hook for hook in ("rows", "advantages", "token_losses", "divergence", "metrics") if hasattr(base, hook)]
-    for own in sorted({own for own, member in vars(cls).items() if callable(member)} - said - {*dir(base)}):
-        for hook in difflib.get_close_matches(own, [h for h in hooks if not is_own(cls, h)], 1, cutoff=0.85):
-            yield f"nothing calls {name}.{own}. Did you mean `{hook}`?"
-    if twin := WITHOUT_RATIO.get(policy.loss):
-        if not reaches_built_in(cls, "token_losses"):
-            yield f"objective.loss={policy.loss} gives only the denominator of {twin}, since {name} has its own loss."
-        elif run.train.minibatches * run.train.passes == 1:
-            yield f"objective.loss={policy.loss} trains just as {twin} does, since {NO_RATIO}."
-    if getattr(config, "advantage", None) == "maxrl" and run.rollout.overlong_buffer:
-        yield "rollout.overlong_buffer subtracts from rewards, and `maxrl` stops the run at the first negative one."
-    is_taught = "teacher_logp" in objective.requested_inputs or "distill" in said
-    if (options := objective.distill_options) and is_taught and base in (Objective, Grpo):
-        if not options.teacher.path and not said & {"Context", "context"}:
-            yield (
-                f"the teacher of {name} is the model itself, behind the same prompt, so it has nothing new to teach. "
-                "Set objective.teacher.path, or give rows a `context`."
-            )
-    if not isinstance(config, PolicyOptions) and getattr(config, "kl_beta", None) and "kl_beta" not in said:
-        yield (
-            f"objective.kl_beta has no effect, since {name} declares it and never reads it. "
-            "For the built-in KL term, let its Config subclass oneloop.Grpo.Config."
-        )
+def warn_of_unused_keys(spec: PhaseSpec, training: bool) -> None:
+    """Print a warning, with the reason, for each key that differs from its default and has no effect on this phase."""
+    unused_by_section = {"model": _unused_model_keys(spec), "task": _unused_task_keys(spec, training)}
+    unused_by_section["rollout"] = _unused_rollout_keys(spec)
+    reported: set[str] = set()
+    if training:
+        unused_by_section["train"] = _unused_train_keys(spec)
+        unused_by_section["objective"] = _unused_objective_keys(spec.objective)
+        reported = _note_keys_of_overridden_methods(spec.objective)
+        _warn_of_a_loss_without_effect(spec.objective)
+        _warn_of_misspelt_methods(spec.objective)
+
+    for section, unused in unused_by_section.items():
+        for keys, reason in unused:
+            for key in keys:
+                if f"{section}.{key}" not in reported and _is_set(getattr(spec.config, section), key):
+                    reported.add(f"{section}.{key}")
+                    ranks.print0_once(f"warning: {section}.{key} has no effect, since {reason}.")
 
 
-def _idle(objective: Objective) -> Iterator[tuple[Iterable[str], str]]:
-    """Keys that the built-in code will not read, and why."""
-    cls, policy, train = type(objective), objective.policy_options, objective.run.train
-    name, names, base = cls.__name__, names_in(cls), next(filter(is_built_in, cls.__mro__))
-    of_policy, of_distill = (_keys(options, but=SamplerOptions) for options in (GrpoConfig, DistillOptions))
+def _unused_model_keys(spec: PhaseSpec) -> Unused:
+    if not spec.images:
+        yield ["train_vision"], f"{spec.config.phase or 'this run'} has no images"
+
+
+def _unused_task_keys(spec: PhaseSpec, training: bool) -> Unused:
+    if not spec.images:
+        yield ["processor_kwargs"], f"{spec.config.phase or 'this run'} has no images"
+    if training and not spec.trains_on_references:
+        yield ["train_turns"], f"{spec.config.objective.name} trains on no reference"
+
+
+def _unused_rollout_keys(spec: PhaseSpec) -> Unused:
+    if not spec.toolbox:
+        yield ["tool_timeout_seconds", "tool_concurrency", "max_tool_result_tokens"], "the task has no tools"
+
+
+def _unused_train_keys(spec: PhaseSpec) -> Unused:
+    train = spec.config.train
+    for key in optimizer.keys_not_taken(train):
+        yield [key], f"{train.optimizer} has no argument `{key}`"
+
+
+def _unused_objective_keys(objective: Objective) -> Unused:
+    name = type(objective).__name__
+    policy = objective.policy_options
     if isinstance(objective, Routed):
+        mode = objective.config.mode
         if "grpo" not in objective.routes:
-            yield of_policy, f"the mode {objective.config.mode} sends no sample to GRPO"
+            yield _keys_beyond_the_samplers(GrpoConfig), f"the mode {mode} sends no sample to GRPO"
         if "opsd" not in objective.routes:
-            keys = [*of_distill, *_keys(ContextOptions), "mask"]
-            yield [key for key in keys if key != "accuracy_reward"], f"the mode {objective.config.mode} never distils"
-    if not reaches_built_in(cls, "token_losses"):
-        keys = [*_keys(PolicyOptions), "importance_clip"]
-        yield [key for key in keys if key != "loss"], f"{name}.token_losses takes the place of the built-in loss"
-    if not (isinstance(objective, Grpo) and objective.compares_samples):
-        yield ["advantage", "scale_rewards"], f"{name} makes its own advantages"
-    if base is Objective:
-        if "policy" not in names:
-            yield of_policy, f"{name} gives no row a `policy` term"
-        yield ["mask_truncated"], f"{name} makes its own rows"
-    if base in (Objective, Grpo) and not names & {"distill", "divergence"}:
-        yield [*OF_DIVERGENCE, "importance_clip", "aggregation"], f"{name} gives no row a `distill` term"
-        if "teacher_logp" not in objective.requested_inputs and not is_own(cls, "probe"):
+            keys = [*_keys_beyond_the_samplers(DistillOptions), *ContextOptions.model_fields, "mask"]
+            keys.remove("accuracy_reward")  # The router reads it too.
+            yield keys, f"the mode {mode} never distils"
+    if "distill" not in objective.possible_terms and "divergence" not in objective.requested_inputs:
+        yield [*DIVERGENCE_KEYS, "importance_clip", "aggregation"], f"{name} gives no row a `distill` term"
+        if "teacher_logp" not in objective.requested_inputs and not is_overridden(objective, "probe"):
             yield ["teacher"], f"{name} gives no row a `distill` term, and does not read `tokens.teacher_logp`"
-    if not reaches_built_in(cls, "divergence"):
-        yield OF_DIVERGENCE, f"{name}.divergence takes the place of the built-in one"
     if "student" not in objective.authors:
-        yield _keys(SamplerOptions), "the student writes no sample"
+        yield SamplerOptions.model_fields, "the student writes no sample"
 
     if not policy.kl_beta:
         yield ["kl_with_ratio"], "objective.kl_beta is 0"
@@ -110,23 +105,70 @@ def _idle(objective: Objective) -> Iterator[tuple[Iterable[str], str]]:
         yield ["sampler_correction"], "objective.sampler_mask takes its place"
     else:
         yield ["sampler_mask_range"], "objective.sampler_mask is not set"
-    if train.minibatches * train.passes == 1:
-        yield ["clip_low", "clip_high", "sapo_temperatures", "importance_clip"], NO_RATIO
+    if objective.run.train.minibatches * objective.run.train.passes == 1:
+        yield ["clip_low", "clip_high", "sapo_temperatures", "importance_clip"], RATIO_IS_ONE
 
 
-def _keys(options: type[BaseModel], but: type[BaseModel] | None = None) -> list[str]:
-    return [key for key in options.model_fields if key != "name" and not (but and key in but.model_fields)]
+def _note_keys_of_overridden_methods(objective: Objective) -> set[str]:
+    """Name the keys that are set, and are read by a built-in method that a user's class overrides. Returns them."""
+    noted: set[str] = set()
+    for method, keys in KEYS_BY_METHOD.items():
+        if not is_overridden(objective, method):
+            continue
+        set_keys = [f"objective.{key}" for key in keys if _is_set(objective.config, key)]
+        if objective.policy_options.loss not in SIMPLER_LOSS:  # The other losses differ in the rows' denominator.
+            set_keys = [key for key in set_keys if key != "objective.loss"]
+        new_keys = [key for key in set_keys if key not in noted]
+        if new_keys:
+            ranks.print0_once(
+                f"note: {type(objective).__name__} overrides `{method}`, whose built-in version reads "
+                f"{', '.join(new_keys)}. Such a key acts only if your code reads it, or calls super().{method}()."
+            )
+        noted.update(new_keys)
+    return noted
 
 
-def _is_set(config: BaseModel, key: str) -> bool:
-    """To another value than its built-in default, as a run's config.yaml names every key.
+def _warn_of_a_loss_without_effect(objective: Objective) -> None:
+    """Warn of a loss that trains just as a simpler one does, and of `maxrl` beside a penalty that it cannot take."""
+    run = objective.run
+    loss = objective.policy_options.loss
+    if loss in SIMPLER_LOSS and not objective.has_custom_loss and run.train.minibatches * run.train.passes == 1:
+        ranks.print0_once(
+            f"warning: objective.loss={loss} trains just as {SIMPLER_LOSS[loss]} does, since {RATIO_IS_ONE}."
+        )
+    if getattr(objective.config, "advantage", None) == "maxrl" and run.rollout.overlong_buffer:
+        ranks.print0_once(
+            "warning: rollout.overlong_buffer subtracts from rewards, and `maxrl` stops the run at the first "
+            "negative one."
+        )
 
-    A key that the user's Config declares again, with another type, is theirs.
+
+def _warn_of_misspelt_methods(objective: Objective) -> None:
+    """Warn of a method in a user's class whose name is close to that of a hook which the class does not override."""
+    cls = type(objective)
+    built_in_base = next(filter(is_built_in, cls.__mro__))
+    inherited_hooks = [hook for hook in HOOKS if hasattr(built_in_base, hook) and not is_overridden(objective, hook)]
+    for name, member in vars(cls).items():
+        if callable(member) and not name.startswith("_") and not hasattr(built_in_base, name):
+            for hook in difflib.get_close_matches(name, inherited_hooks, n=1, cutoff=0.85):
+                ranks.print0_once(f"warning: oneloop does not call {cls.__name__}.{name}. Did you mean `{hook}`?")
+
+
+def _keys_beyond_the_samplers(options: type[BaseModel]) -> list[str]:
+    return [key for key in options.model_fields if key != "name" and key not in SamplerOptions.model_fields]
+
+
+def _is_set(section: BaseModel, key: str) -> bool:
+    """Whether a built-in key has another value than its default. A run's saved config.yaml names every key.
+
+    A key that a user's Config declares again with another type is the user's own, and never counts.
     """
-    declared = [own[key] for base in type(config).__mro__ if key in (own := inspect.get_annotations(base))]
-    if len(declared) > 1 and declared[0] != declared[-1] and not is_built_in(type(config)) and key in REFUSED:
+    bases = type(section).__mro__
+    types = [inspect.get_annotations(base)[key] for base in bases if key in inspect.get_annotations(base)]
+    if not is_built_in(type(section)) and types and types[0] != types[-1]:
         return False
-    owners = (base for base in type(config).__mro__ if is_built_in(base) and key in getattr(base, "model_fields", ()))
-    if not (owner := next(owners, None)):
-        return False
-    return getattr(config, key) != owner.model_fields[key].get_default(call_default_factory=True)  # type: ignore[attr-defined]
+    for base in bases:
+        fields = getattr(base, "model_fields", {})
+        if is_built_in(base) and key in fields:
+            return bool(getattr(section, key) != fields[key].get_default(call_default_factory=True))
+    return False

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from oneloop import check_gradient
+from oneloop import check_gradient, train
 from tests.support.pool import in_pool
 from tests.support.ranks import ROOT, Ranks
 from tests.support.runs import reward
@@ -88,3 +88,15 @@ def break_the_entropys_gradient():
 def test_a_fault_in_the_loops_backward_pass_fails(trial):
     outcome = fails(trial({"objective": {"entropy_bonus": 0.1}}), setup=[break_the_entropys_gradient])
     assert outcome.refused("The gradient is not that of the plain computation").output.count("OVER") == 1
+
+
+def flip_the_sign_in_train_py():
+    source = (ROOT / "train.py").read_text()
+    assert source.count("loss.backward()") == 1
+    exec(source.replace("loss.backward()", "(-loss).backward()"), vars(train))
+
+
+def test_a_flipped_sign_in_train_py_fails(trial):
+    outcome = fails(trial(), setup=[flip_the_sign_in_train_py])
+    assert outcome.refused("The gradient is not that of the plain computation").output.count("OVER") == 1
+    assert "2.0e+00  OVER" in outcome.output

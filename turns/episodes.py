@@ -1,16 +1,20 @@
-"""Episodes without a handoff. One rank plays and scores each, and then all ranks get it as one sample."""
+"""Whole episodes, as with tools or `rollout.handoff: none`, in which each sample goes through its turns on its own.
+
+One rank runs and scores an episode from start to end, since that rank has its KV cache and its environment. When all
+episodes have ended, the ranks exchange them, and each episode becomes one `Sample` that holds its turns.
+"""
 
 import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oneloop.data import scoring
-from oneloop.engines.engine import Engine, Request, Stream
+from oneloop.engines.engine import Engine, Request, Sampling, Stream
+from oneloop.models.network import Network
 from oneloop.models.packed.packing import stretches
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Episode, Group, JointAction, Sample, Score, join_turns, samples_of
@@ -18,149 +22,225 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Stopwatch, means
 from oneloop.runtime.ranks import derive_seed
-from oneloop.turns.responder import Ready
+from oneloop.turns.responder import Ready, run_turns
+from oneloop.turns.task_turns import TaskTurns
 from oneloop.turns.tool_results import about_threads
-from oneloop.turns.tool_turns import Played
+from oneloop.turns.tool_turns import Played, ToolTurns
 
-OF_AN_EPISODE = ("score", "ended", "messages", "tool_use")
+EPISODE_FIELDS = ("score", "ended", "messages", "tool_use")  # what an episode's sample has beyond its turns
 
 
-def split(episodes: Sequence[Episode], size: int) -> list[Episode]:
-    """One for each of a group's samples."""
-    return [
-        Episode(
-            episode.example_id, episode.example, derive_seed(episode.seed, "episode", number), episode.trainer_state
-        )
-        for episode in episodes
-        for number in range(size)
+def run_groups_of_episodes(
+    spec: PhaseSpec, network: Network, engine: Engine, timer: Stopwatch, examples: Sequence[Episode], sampling: Sampling
+) -> None:
+    """Run `rollout.group_size` episodes of each example, and give it a group of them. All ranks must call this."""
+    group_size = spec.config.rollout.group_size
+    episodes = [
+        Episode(example.example_id, example.example, derive_seed(example.seed, "episode", index), example.trainer_state)
+        for example in examples
+        for index in range(group_size)
     ]
+    run_episodes(spec, network, engine, timer, episodes, sampling)
+    for index, example in enumerate(examples):
+        samples = samples_of(episode.groups[0] for episode in episodes[index * group_size : (index + 1) * group_size])
+        scoring.give_ungraded_the_mean_reward(samples)
+        example.groups = [Group(example.example_id, example.example, samples)]
 
 
-def own_batches(episodes: Sequence[Episode], engine: Engine) -> Iterator[list[Episode]]:
-    """This rank's, as many at a time as its engine takes. Groups stay whole unless an engine would then have none."""
-    groups = [list(run) for _, run in itertools.groupby(episodes, lambda episode: episode.example_id)]
-    (copy, place), copies = divmod(ranks.rank(), engine.ranks_per_copy), ranks.world_size() // engine.ranks_per_copy
-    own = ranks.shard(groups, copy, copies) if len(groups) >= copies else [list(ranks.shard(episodes, copy, copies))]
+def run_episodes(
+    spec: PhaseSpec, network: Network, engine: Engine, timer: Stopwatch, episodes: Sequence[Episode], sampling: Sampling
+) -> None:
+    """Run each episode to its end and score it. It then has one group, of one sample. All ranks must call this."""
+    with timer("sync"):
+        engine.sync(network)
+    local_samples: list[Sample] = []
+    with engine.stream(network, sampling) as stream:
+        for batch in _local_batches(episodes, engine):
+            write = StreamWriter(spec, stream, timer, batch)
+            if spec.toolbox:
+                with ToolTurns(spec, timer) as tools:
+                    run_turns(batch, write, tools)
+                    with timer("score"):
+                        local_samples += _score_at_the_end(spec, tools.played)
+            else:
+                run_turns(batch, write, TaskTurns(spec, timer, is_scored=spec.has_rewards, on_all_ranks=False))
+                local_samples += map(_add_up_turn_scores, batch)
+    _exchange(episodes, local_samples, spec.max_model_len)
+
+
+def _local_batches(episodes: Sequence[Episode], engine: Engine) -> Iterator[list[Episode]]:
+    """Yield this rank's episodes, as many at a time as its engine can run.
+
+    An example's episodes stay together, so that they share their prompt, unless an engine would then have no work.
+    """
+    engine_index, rank_in_engine = divmod(ranks.rank(), engine.ranks_per_copy)
+    if rank_in_engine > 0:  # Under tensor parallelism, an engine's first rank runs the episodes.
+        return
+    engine_count = ranks.world_size() // engine.ranks_per_copy
+    groups = [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.example_id)]
+    if len(groups) >= engine_count:
+        local_groups = ranks.shard(groups, engine_index, engine_count)
+    else:
+        local_groups = [list(ranks.shard(episodes, engine_index, engine_count))]
+
     batch: list[Episode] = []
-    for group in own if place == 0 else ():
-        if len(batch) + len(group) > engine.most_episodes and batch:
+    for group in local_groups:
+        if batch and len(batch) + len(group) > engine.most_episodes:
             yield batch
             batch = []
         batch += group
         while len(batch) > engine.most_episodes:
             yield batch[: engine.most_episodes]
             batch = batch[engine.most_episodes :]
-    yield from [batch] * bool(batch)
+    if batch:
+        yield batch
 
 
 class StreamWriter:
-    """Has the student write turns. A call returns the episodes whose turn has finished: in lock step, all."""
+    """Has the engine write the turns of a batch of episodes. It is the `write` function of `run_turns`."""
 
-    def __init__(self, spec: PhaseSpec, stream: Stream, clock: Stopwatch, batch: Sequence[Episode]) -> None:
-        self.spec, self.stream, self.clock, self.batch = spec, stream, clock, batch
-        self.keys, self.blanks = {episode: key for key, episode in enumerate(batch)}, dict[int, Sample]()
+    def __init__(self, spec: PhaseSpec, stream: Stream, timer: Stopwatch, batch: Sequence[Episode]) -> None:
+        self.spec = spec
+        self.stream = stream
+        self.timer = timer
+        self.batch = batch
+        self.keys = {episode: key for key, episode in enumerate(batch)}
+        self.pending: dict[int, Sample] = {}  # the turns that the engine is writing, by their episodes' keys
 
     def __call__(self, ready: Ready) -> list[Episode]:
-        spec, requests = self.spec, {}
-        for episode, (blank,) in ready:
-            ids = np.asarray(blank.stored.prompt_ids, np.int32)
-            limit = min(spec.config.rollout.max_new_tokens, spec.max_model_len - len(ids))
-            requests[self.keys[episode]] = Request(ids.tolist(), derive_seed(episode.seed, blank.turn), limit)
-            self.blanks[self.keys[episode]], blank.prompt_ids = blank, ids
-        with self.clock("sample"):
+        """Submit the new prompts, and return the episodes whose turn has finished. In lock step, wait for all."""
+        spec = self.spec
+        requests = {}
+        for episode, (sample,) in ready:
+            key = self.keys[episode]
+            prompt_ids = np.asarray(sample.stored.prompt_ids, np.int32)
+            max_new_tokens = min(spec.config.rollout.max_new_tokens, spec.max_model_len - len(prompt_ids))
+            requests[key] = Request(prompt_ids.tolist(), derive_seed(episode.seed, sample.turn), max_new_tokens)
+            sample.prompt_ids = prompt_ids
+            self.pending[key] = sample
+        with self.timer("sample"):
             finished = self.stream(requests)
-            while spec.in_lock_step and len(finished) < len(self.blanks):
+            while spec.in_lock_step and len(finished) < len(self.pending):
                 finished |= self.stream({})
-        for key, (completion_ids, logprobs, truncated) in finished.items():
-            turn, episode = self.blanks.pop(key), self.batch[key]
-            turn.completion_ids, turn.logprobs, turn.truncated = completion_ids, logprobs, truncated
-            turn.text = spec.chat.decode(completion_ids)
+
+        for key, completion in finished.items():
+            turn = self.pending.pop(key).with_completion(completion.ids, completion.logprobs, completion.truncated)
+            turn.text = spec.chat.decode(completion.ids)
+            episode = self.batch[key]
             episode.groups.append(Group(episode.example_id, episode.example, [turn]))
         return [self.batch[key] for key in sorted(finished)]
 
 
-def with_turns_added_up(episode: Episode) -> Sample:
-    """A task has scored each turn. An earlier turn without a grade adds nothing, and the last one needs its own."""
-    whole = _whole(episode)
-    if scores := [turn.score for turn in whole.turns if turn.score]:
-        graded = [score for score in scores if score.graded]
-        names = dict.fromkeys(name for score in scores for name in score.rewards)
-        parts = {name: [value for s in scores if (value := s.rewards.get(name)) is not None] for name in names}
-        whole.score = dataclasses.replace(
-            scores[-1],
-            reward=sum(score.reward for score in graded),
-            rewards={name: sum(values) if values else None for name, values in parts.items()},
-            metrics=means(score.metrics for score in scores) | scores[-1].metrics,
-            feedback=next(filter(None, (score.feedback for score in reversed(scores))), None),
-        )
-    return whole
+def _as_one_sample(episode: Episode) -> Sample:
+    sample = join_turns(samples_of(episode.groups))
+    sample.ended = episode.ended
+    return sample
 
 
-def scored_at_the_end(spec: PhaseSpec, played: dict[Episode, Played]) -> list[Sample]:
-    """By the task's rewards, and the environment's own."""
-    wholes = list(map(_whole, played))
-    for whole, own in zip(wholes, played.values(), strict=True):
-        whole.messages, whole.environment, whole.tool_use = own.messages, own.environment, own.use
-    scores = [Score(0.0, graded=False) for _ in wholes]
+def _add_up_turn_scores(episode: Episode) -> Sample:
+    """Return the episode as one sample, whose reward is the sum of the rewards that the task gave its turns.
+
+    An earlier turn without a grade adds nothing. If the last turn has no grade, the episode has none.
+    """
+    sample = _as_one_sample(episode)
+    scores = [turn.score for turn in sample.turns if turn.score]
+    if not scores:
+        return sample
+    named_rewards: dict[str, float | None] = {}
+    for name in dict.fromkeys(name for score in scores for name in score.rewards):
+        values = [value for score in scores if (value := score.rewards.get(name)) is not None]
+        named_rewards[name] = sum(values) if values else None
+    sample.score = dataclasses.replace(
+        scores[-1],
+        reward=sum(score.reward for score in scores if score.graded),
+        rewards=named_rewards,
+        metrics=means(score.metrics for score in scores) | scores[-1].metrics,
+        feedback=next((score.feedback for score in reversed(scores) if score.feedback), None),
+    )
+    return sample
+
+
+def _score_at_the_end(spec: PhaseSpec, played: dict[Episode, Played]) -> list[Sample]:
+    """Return each episode with tools as one sample, scored by the task's rewards plus its environment's own reward."""
+    samples = [_as_one_sample(episode) for episode in played]
+    for sample, record in zip(samples, played.values(), strict=True):
+        sample.messages = record.messages
+        sample.environment = record.environment
+        sample.tool_use = record.use
+
+    task_scores = [Score(0.0, graded=False) for _ in samples]
     if spec.task.has_rewards:
         try:
-            scores = scoring.checked_scores(spec.task, [JointAction(whole.example, [whole]) for whole in wholes])
+            task_scores = scoring.checked_scores(
+                spec.task, [JointAction(sample.example, [sample]) for sample in samples]
+            )
         except UserError as error:
             raise UserError(f"{error}{about_threads(str(error), spec.config.rollout)}") from None
-    for whole, score, own in zip(wholes, scores if spec.has_rewards else (), played.values(), strict=False):
-        earned, is_whole = [r for r in own.rewards.values() if r is not None], not any((score.failures or {}).values())
-        whole.score = dataclasses.replace(
-            score,
-            reward=score.reward + sum(earned),
-            rewards=score.rewards | own.rewards,
-            graded=(score.graded or (bool(earned) and is_whole)) and not own.is_broken,
-        )
-    for whole in wholes:
-        whole.environment = None
-    _note_equal_problems(wholes)
-    return wholes
+    for sample, task_score, record in zip(samples, task_scores, played.values(), strict=True):
+        if spec.has_rewards:
+            sample.score = _with_environments_reward(task_score, record)
+        sample.environment = None
+    _note_if_all_prompts_are_equal(samples)
+    return samples
 
 
-def exchange(episodes: Sequence[Episode], own: Sequence[Sample], most_tokens: int) -> None:
-    """Leave each episode with its one sample, on every rank. Collective."""
-    sent = ranks.unshard(list(map(_to_send, own)), ranks.pieces_for(len(episodes) * most_tokens))
-    for episode, (turns, histories, attributes) in zip(episodes, sent, strict=True):
-        for turn, ids in zip(turns, histories, strict=True):
-            turn.example, turn.prompt_ids = episode.example, ids[: len(turn.stored.prompt_ids)]
-        vars(whole := join_turns(turns)).update(attributes)
-        episode.groups, episode.ended = [Group(episode.example_id, episode.example, [whole])], whole.ended
-        episode.history = (JointAction(episode.example, [whole], score=whole.score),)
+def _with_environments_reward(score: Score, played: Played) -> Score:
+    """Add the environment's reward to the task's score. That reward alone is a grade, unless a task's reward failed."""
+    earned = [reward for reward in played.rewards.values() if reward is not None]
+    has_failed = any((score.failures or {}).values())
+    is_graded = score.graded or (bool(earned) and not has_failed)
+    return dataclasses.replace(
+        score,
+        reward=score.reward + sum(earned),
+        rewards=score.rewards | played.rewards,
+        graded=is_graded and not played.is_broken,
+    )
 
 
-def merge(episodes: Sequence[Episode], parts: Sequence[Episode]) -> None:
-    """The inverse of `split`."""
-    for number, episode in enumerate(episodes):
-        samples = [part.groups[0].samples[0] for part in ranks.shard(parts, number, len(episodes))]
-        episode.groups = [group := Group(episode.example_id, episode.example, samples)]
-        for sample in samples:  # at the others' mean, an ungraded one stands out to no objective
-            if sample.score and not sample.graded:
-                sample.score = dataclasses.replace(sample.score, reward=mean(group.rewards or [0.0]))
-
-
-def _note_equal_problems(wholes: Sequence[Sample]) -> None:
-    has_rows = any(whole.example.prompt or whole.example.info for whole in wholes)
-    if wholes[1:] and not has_rows and all(whole.prompt == wholes[0].prompt for whole in wholes):
+def _note_if_all_prompts_are_equal(samples: Sequence[Sample]) -> None:
+    """Tell the user if an environment that makes up its own problems gave every episode the same one."""
+    has_data = any(sample.example.prompt or sample.example.info for sample in samples)
+    if len(samples) > 1 and not has_data and all(sample.prompt == samples[0].prompt for sample in samples):
         ranks.print0_once(
             "note: `reset` gave all episodes the same prompt. Each episode has a new instance, so a counter or a "
             "generator that __init__ sets up starts over every time. If problems should differ, keep it outside."
         )
 
 
-def _whole(episode: Episode) -> Sample:
-    whole = join_turns(samples_of(episode.groups))
-    whole.ended = episode.ended
-    return whole
+class _PackedEpisode(NamedTuple):
+    """An episode as it is sent between ranks. Turns that continue each other send the ids of their history once."""
+
+    turns: list[Sample]  # without their examples and prompt ids
+    prompt_lengths: list[int]
+    histories: list[Sequence[int]]  # for each turn, ids that begin with its prompt
+    fields: dict[str, Any]
 
 
-def _to_send(whole: Sample) -> tuple[list[Sample], list[Any], dict[str, Any]]:
-    """A history travels once, and each prompt as its length. Examples and environments stay where they are."""
-    turns: list[Any] = list(map(copy.copy, whole.turns))
+def _exchange(episodes: Sequence[Episode], local_samples: Sequence[Sample], max_tokens: int) -> None:
+    """Send each rank's finished episodes to all ranks, and leave every episode with one group of its one sample."""
+    pieces = ranks.pieces_for(len(episodes) * max_tokens)
+    all_packed = ranks.unshard([_pack(sample) for sample in local_samples], pieces)
+    for episode, packed in zip(episodes, all_packed, strict=True):
+        for turn, length, history in zip(packed.turns, packed.prompt_lengths, packed.histories, strict=True):
+            turn.example = episode.example
+            turn.prompt_ids = history[:length]
+        sample = join_turns(packed.turns)
+        for name, value in packed.fields.items():
+            setattr(sample, name, value)
+        episode.groups = [Group(episode.example_id, episode.example, [sample])]
+        episode.ended = sample.ended
+        episode.history = (JointAction(episode.example, [sample], score=sample.score),)
+
+
+def _pack(sample: Sample) -> _PackedEpisode:
+    pairs = [turn.stored.pair for turn in sample.turns]
+    histories = []
+    for continuing_turns in stretches(pairs):
+        last_prompt_ids, _ = continuing_turns[-1]
+        histories += [last_prompt_ids] * len(continuing_turns)  # pickle sends one object once.
+    turns: list[Any] = [copy.copy(turn) for turn in sample.turns]
     for turn in turns:
-        turn.example, turn.prompt_ids = None, range(len(turn.stored.prompt_ids))
-    histories = [run[-1][0] for run in stretches([turn.stored.pair for turn in whole.turns]) for _ in run]
-    return turns, histories, {name: getattr(whole, name) for name in OF_AN_EPISODE}
+        turn.example = None
+        turn.prompt_ids = ()
+    fields = {name: getattr(sample, name) for name in EPISODE_FIELDS}
+    return _PackedEpisode(turns, [len(prompt_ids) for prompt_ids, _ in pairs], histories, fields)

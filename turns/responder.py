@@ -1,45 +1,53 @@
-"""What the loop in rollout.py needs from whatever answers the model, and a turn before it is written."""
+"""The loop over turns, in which the model writes and something responds to it: a task, or tools."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Episode, Prompt, Sample
+from oneloop.records import Episode, Sample
 
-Ready = list[tuple[Episode, list[Sample]]]  # episodes, each with a sample per agent that has no completion yet
+# The episodes that wait for the model, each with one pending sample (a prompt without a completion) per agent.
+Ready = list[tuple[Episode, list[Sample]]]
 
 
 class Responder(Protocol):
+    """What reacts to each of the model's turns, and supplies the next prompt: `TaskTurns` or `ToolTurns`."""
+
     @property
     def is_busy(self) -> bool:
-        """Whether an episode is waiting for it."""
+        """Whether any episode is waiting for the responder, such as for a tool's result."""
 
-    def begin(self, episodes: Sequence[Episode]) -> Ready: ...
+    def begin(self, episodes: Sequence[Episode]) -> Ready:
+        """Start the episodes, and return those whose first prompt is ready."""
 
     def respond(self, answered: Sequence[Episode], wait: bool) -> Ready:
-        """Take the episodes that have a new turn. Returns any that can go on; with `wait` at least one, if any will."""
+        """React to the episodes that have a new turn, and return any whose next prompt is ready.
+
+        With `wait`, block until at least one is ready or all have ended.
+        """
 
 
-def pending_sample(
-    spec: PhaseSpec, episode: Episode, prompt: Prompt, ids: Sequence[int] | np.ndarray, agent: int = 0
-) -> Sample:
-    options = spec.config.rollout
-    turn = len(episode.groups) // options.agents
-    sample = Sample(episode.example, prompt, ids, [], "", agent=agent, turn=turn)
-    sample.weight, sample.open_tag = (options.turn_weights[turn:] or [1.0])[0], spec.chat.open_tag(ids)  # type: ignore[arg-type]
-    sample.opening = spec.chat.opening(ids, sample.open_tag)  # type: ignore[arg-type]
-    sample.example_id, sample.trainer_state = episode.example_id, episode.trainer_state
-    sample.image_token_id = spec.chat.image_token_id
-    return sample
+def run_turns(episodes: Sequence[Episode], write: Callable[[Ready], Sequence[Episode]], responder: Responder) -> None:
+    """Alternate between the model and the responder until every episode has ended.
+
+    `write` hands prompts to the model, and returns the episodes whose turn is finished. Either side may return only
+    some of the episodes that it was given, and the rest in a later call, so that neither waits for the other.
+    """
+    ready = responder.begin(episodes)
+    being_written = 0
+    while ready or being_written or responder.is_busy:
+        answered = write(ready)
+        being_written += len(ready) - len(answered)
+        ready = responder.respond(answered, wait=not being_written)
 
 
 def last_turn(episode: Episode) -> Sample:
+    """Return the sample that the model wrote last in this episode."""
     return episode.groups[-1].samples[0]
 
 
-def appended(turn: Sample, more: Sequence[int], keep: int | None = None) -> np.ndarray:
-    """The next prompt: this turn's prompt, its completion or the first `keep` ids of that, and more."""
-    prompt, completion = turn.stored.pair
-    return np.concatenate([np.asarray(part, np.int32) for part in (prompt, completion[:keep], more)])
+def next_prompt_ids(turn: Sample, new_ids: Sequence[int], keep: int | None = None) -> np.ndarray:
+    """Return this turn's prompt ids, then its completion ids (or the first `keep` of them), and then `new_ids`."""
+    parts = (turn.stored.prompt_ids, turn.stored.completion_ids[:keep], new_ids)
+    return np.concatenate([np.asarray(part, np.int32) for part in parts])

@@ -1,119 +1,169 @@
-"""Turns as a `Task` defines them: it writes each prompt and scores each joint action, a whole turn at a time."""
+"""Several turns or agents as a `Task` defines them. The task writes each turn's prompts, and scores the replies.
+
+After each turn comes the handoff: one of the scored replies is chosen, and the next turn's prompt builds on it.
+"""
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from oneloop.data import scoring
 from oneloop.data.chat.control_tokens import TooLong
+from oneloop.data.chat.samples import encode_example_prompt, pending_sample
 from oneloop.data.chat.targets import Target
-from oneloop.data.scoring import call_task
 from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.screening import prompt_limit_message
 from oneloop.records import Episode, JointAction, Prompt, Sample
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Stopwatch, mean_or_nan
 from oneloop.runtime.ranks import derive_seed
-from oneloop.turns.responder import Ready, appended, last_turn, pending_sample
+from oneloop.turns.responder import Ready, last_turn, next_prompt_ids, run_turns
+
+
+def run_turns_in_groups(
+    spec: PhaseSpec,
+    timer: Stopwatch,
+    episodes: Sequence[Episode],
+    add_groups: Callable[[Sequence[Episode], Sequence[Sample]], None],
+) -> None:
+    """Take all examples through each turn as one batch, with a group of samples per agent. All ranks must call this.
+
+    `add_groups(episodes, pending)` samples one agent's group for each episode, from that episode's pending sample.
+    """
+
+    def write(ready: Ready) -> list[Episode]:
+        waiting = [episode for episode, _ in ready]
+        for agent in range(spec.config.rollout.agents):
+            add_groups(waiting, [pending[agent] for _, pending in ready])
+        return waiting
+
+    run_turns(episodes, write, TaskTurns(spec, timer, is_scored=spec.task.has_rewards, on_all_ranks=True))
 
 
 @dataclass
 class TaskTurns:
-    """A `World`. If the episodes are `shared`, every rank has them all, and its calls are collective."""
+    """A `Responder` that has the task score each turn and write the next turn's prompts.
+
+    With `on_all_ranks`, every rank has the same episodes and they share the work, so all must make the same calls.
+    Otherwise the episodes are this rank's own, and each has one sample.
+    """
 
     spec: PhaseSpec
-    clock: Stopwatch
-    turns: int
+    timer: Stopwatch
     is_scored: bool
-    shared: bool = True
+    on_all_ranks: bool
     is_busy = False
 
     def begin(self, episodes: Sequence[Episode]) -> Ready:
-        return self._prompts(episodes)
+        """Return each episode with its first prompts."""
+        return self._next_prompts(episodes)
 
     def respond(self, answered: Sequence[Episode], wait: bool) -> Ready:
-        tables = [self._joint_actions(episode) for episode in answered]
+        """Score the episodes' new replies, choose one of each to build on, and return those that have a next turn."""
+        actions_by_episode = [self._joint_actions(episode) for episode in answered]
         if self.is_scored:
-            with self.clock("score"):
-                scoring.score_actions(self.spec.task, tables, self.shared)
-        for episode, table in zip(answered, tables, strict=True):
-            self._hand_off(episode, table)
-        return self._prompts([episode for episode in answered if not episode.ended])
+            with self.timer("score"):
+                scoring.score_actions(self.spec.task, actions_by_episode, self.on_all_ranks)
+        for episode, actions in zip(answered, actions_by_episode, strict=True):
+            self._hand_off(episode, actions)
+        return self._next_prompts([episode for episode in answered if not episode.ended])
 
-    def _prompts(self, episodes: Sequence[Episode]) -> Ready:
+    def _next_prompts(self, episodes: Sequence[Episode]) -> Ready:
+        """Get and tokenize each agent's next prompt. An episode whose prompt has grown too long ends here."""
         if not episodes:
             return []
-        spec, agents = self.spec, self.spec.config.rollout.agents
-        own = ranks.shard(episodes) if self.shared else episodes
-        states = [(episode.example, episode.history) for episode in own]
-        prompts = call_task(spec.task, "prompt", lambda: list(spec.task.prompts(states, agents))) if own else []
-        encoded = [[(p, self._encode(p, episode)) for p in row] for row, episode in zip(prompts, own, strict=True)]
+        spec, rollout = self.spec, self.spec.config.rollout
+        local_episodes = ranks.shard(episodes) if self.on_all_ranks else episodes
+        local_prompts = scoring.get_prompts(spec.task, local_episodes, rollout.agents)
+        encoded = [
+            [(prompt, self._tokenize(prompt, episode)) for prompt in prompts]
+            for prompts, episode in zip(local_prompts, local_episodes, strict=True)
+        ]
+        if self.on_all_ranks:
+            encoded = ranks.unshard(encoded)
+
         ready = []
-        for episode, row in zip(episodes, ranks.unshard(encoded) if self.shared else encoded, strict=True):
-            longest = max(len(ids) for _, ids in row)
+        for episode, by_agent in zip(episodes, encoded, strict=True):
+            longest = max(len(ids) for _, ids in by_agent)
             if not episode.history and not 0 < longest <= spec.prompt_limit:
-                raise UserError(spec.over_the_limit(longest, episode.example))
-            if longest > spec.later_prompt_limit:  # a model's own text made it so, which should not end the run
+                raise UserError(prompt_limit_message(spec, longest, episode.example))
+            if longest > spec.later_prompt_limit:  # The model's own text has done this, which must not end the run.
                 episode.ended = "context"
                 ranks.print0_once(
                     "warning: a later turn's prompt is over the limit, which ends its episode (rollout/outgrown)."
                 )
                 continue
-            ready.append((episode, [pending_sample(spec, episode, *pair, agent) for agent, pair in enumerate(row)]))
+            pending = [
+                pending_sample(spec.chat, rollout, episode, prompt, ids, agent)
+                for agent, (prompt, ids) in enumerate(by_agent)
+            ]
+            ready.append((episode, pending))
         return ready
 
-    def _encode(self, prompt: Prompt, episode: Episode) -> Any:
+    def _tokenize(self, prompt: Prompt, episode: Episode) -> Any:
+        """Return a prompt's token ids. In a whole episode they continue the last turn's ids where possible."""
         spec = self.spec
         if not episode.history:
-            return spec.encode(prompt, episode.example)
+            return encode_example_prompt(spec.chat, prompt, episode.example)
         try:
-            ids = None if self.shared else self._continued(last_turn(episode), prompt)
-            return spec.encode(prompt, episode.example) if ids is None else ids
-        except TooLong:
+            ids = None if self.on_all_ranks else self._continue_ids(last_turn(episode), prompt)
+            return encode_example_prompt(spec.chat, prompt, episode.example) if ids is None else ids
+        except TooLong:  # The text is too long to be tokenized at all, so any ids over the limit stand for it.
             return range(spec.later_prompt_limit + 1)
 
-    def _continued(self, turn: Sample, prompt: Prompt) -> Any:
-        """The turn's own ids and then what the prompt adds, if that is the last prompt and the reply as it was."""
+    def _continue_ids(self, turn: Sample, prompt: Prompt) -> np.ndarray | None:
+        """Return the last turn's exact ids plus those of what the new prompt adds, or None if it edits the history."""
         chat, example = self.spec.chat, turn.example
         if not chat.templated:
-            before, text = chat.render(turn.prompt, example) + turn.text, chat.render(prompt, example)
-            if not text.startswith(before):
+            old_text = chat.render(turn.prompt, example) + turn.text
+            new_text = chat.render(prompt, example)
+            if not new_text.startswith(old_text):
                 return None
-            ids = chat.encode_target(before, Target(text[len(before) :], chat.end_id))[:-1]
-            return appended(turn, ids, keep=turn.length - (turn.stored.completion_ids[-1] in chat.stop_ids))
-        before_reply, messages = chat.messages(turn.prompt, example), chat.messages(prompt, example)
-        reply, *following = messages[len(before_reply) :] or [{}]
-        said = (turn.open_tag + turn.text).strip(), turn.text.strip()
-        is_reply = reply.get("role") == "assistant" and str(reply.get("content")).strip() in said
-        if not (is_reply and messages[: len(before_reply)] == before_reply and not reply.get("tool_calls")):
+            new_ids = chat.encode_target(old_text, Target(new_text[len(old_text) :], chat.end_id))[:-1]
+            ends_in_stop_token = turn.stored.completion_ids[-1] in chat.stop_ids
+            return next_prompt_ids(turn, new_ids, keep=turn.length - 1 if ends_in_stop_token else turn.length)
+
+        old_messages = chat.messages(turn.prompt, example)
+        messages = chat.messages(prompt, example)
+        if messages[: len(old_messages)] != old_messages or len(messages) == len(old_messages):
             return None
-        more = chat.between_turns(turn.stored.completion_ids[-1], [], following, chat.tools(example))
-        if more is None:
+        reply, *following = messages[len(old_messages) :]
+        forms_of_reply = ((turn.open_tag + turn.text).strip(), turn.text.strip())
+        is_same_reply = reply.get("role") == "assistant" and str(reply.get("content")).strip() in forms_of_reply
+        if not is_same_reply or reply.get("tool_calls"):
+            return None
+        ids_between = chat.between_turns(turn.stored.completion_ids[-1], [], following, chat.tools(example))
+        if ids_between is None:
             ranks.print0_once(
                 "note: the chat template cannot write what follows a turn on its own. So each prompt is tokenized "
                 "whole, with the model's earlier replies."
             )
-        return None if more is None else appended(turn, more)
+            return None
+        return next_prompt_ids(turn, ids_between)
 
     def _joint_actions(self, episode: Episode) -> list[JointAction]:
-        options = self.spec.config.rollout
-        replies = [group.samples for group in episode.groups[-options.agents :]]
-        combinations = itertools.product(*replies) if options.joint == "cross" else zip(*replies, strict=True)
+        """Combine the agents' replies of this turn: the nth of each agent, or with `joint: cross` every combination."""
+        rollout = self.spec.config.rollout
+        replies = [group.samples for group in episode.groups[-rollout.agents :]]
+        combinations = itertools.product(*replies) if rollout.joint == "cross" else zip(*replies, strict=True)
         return [JointAction(episode.example, list(samples), episode.history) for samples in combinations]
 
     def _hand_off(self, episode: Episode, actions: Sequence[JointAction]) -> None:
-        """Choose the scored action that the next turn builds on, if there is a next turn."""
-        options = self.spec.config.rollout
-        if options.handoff == "best":
+        """Add the best action or a random one to the episode's history, and mark the episode if it has ended."""
+        rollout = self.spec.config.rollout
+        if rollout.handoff == "best":
             chosen = max(actions, key=lambda action: (action.graded, action.reward))
         else:
             chosen = random.Random(derive_seed(episode.seed, len(episode.history), "handoff")).choice(actions)
         episode.history += (chosen,)
-        mean = mean_or_nan(action.reward for action in actions if action.graded)
-        is_solved = options.stop_reward is not None and mean >= options.stop_reward
+        mean_reward = mean_or_nan(action.reward for action in actions if action.graded)
+        is_solved = rollout.stop_reward is not None and mean_reward >= rollout.stop_reward
         if is_solved or (chosen.score and chosen.score.done):
             episode.ended = "done"
-        elif len(episode.history) == self.turns:
+        elif len(episode.history) == rollout.turns:
             episode.ended = "turns"

@@ -1,8 +1,9 @@
-"""A teacher's part in a rollout: it writes completions for the student, or says how much it could help with one."""
+"""A teacher's part in a rollout. It writes completions for the student, or scores the student's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from oneloop.data.chat.samples import decode_completions
 from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.engines.engine import Request, Sampling
 from oneloop.plan.phase_spec import PhaseSpec
@@ -13,49 +14,72 @@ from oneloop.update.agents import Agents
 from oneloop.update.teachers import Teacher
 
 
-def write(
+def sample_from_teacher(
     spec: PhaseSpec,
     teacher: Teacher,
-    clock: Stopwatch,
-    blanks: Sequence[Sample],
+    timer: Stopwatch,
+    pending: Sequence[Sample],
     seeds: Sequence[int],
     sampling: Sampling,
 ) -> list[Sample]:
-    """Always with the built-in engine, since vLLM holds the student. The samples have the student's ids. Collective."""
+    """Have the teacher complete each pending sample, and return the completions in the student's token ids.
+
+    It samples with the built-in engine, since vLLM holds the student. All ranks must call this.
+    """
     assert spec.teacher, "only an objective with a teacher can have it write"
     chat, for_student = spec.teacher.chat, spec.teacher.for_student
-    distinct = {id(blank): blank for blank in blanks}
-    encoded = ranks.divided(lambda blank: chat.encode_prompt(blank.prompt, blank.example), list(distinct.values()))
-    prompts = dict(zip(distinct, encoded, strict=True))
-    requests = [Request(prompts[id(blank)], seed) for blank, seed in zip(blanks, seeds, strict=True)]
-    with clock("sample"):
+    distinct = {id(sample): sample for sample in pending}  # A group repeats one pending sample.
+    encoded = ranks.divided(lambda sample: chat.encode_prompt(sample.prompt, sample.example), list(distinct.values()))
+    teacher_prompts = dict(zip(distinct, encoded, strict=True))
+    requests = [Request(teacher_prompts[id(sample)], seed) for sample, seed in zip(pending, seeds, strict=True)]
+    with timer("sample"):
         sampling = replace(sampling, stop_ids=chat.stop_ids)
         completions = TorchEngine.of(spec.config).sample(teacher.network, requests, sampling)
 
-    written = [(b, prompts[id(b)], completion.ids) for b, completion in zip(blanks, completions, strict=True)]
-    pieces = ranks.pieces_for(len(blanks) * sampling.max_new_tokens)
-    translated = ranks.divided(lambda one: for_student(*one), written, pieces)
-    samples = spec.with_texts(
-        [
-            replace(blank, completion_ids=ids or [], truncated=completion.truncated, author="teacher")
-            for blank, ids, completion in zip(blanks, translated, completions, strict=True)
-        ]
-    )
-    for sample in (sample for sample in samples if not sample.length):
-        sample.completion_ids, sample.weight = [spec.chat.end_id], 0.0
-        ranks.print0_once(
-            "warning: the teacher was cut off before it wrote anything that the student's template takes. "
-            "Such samples are not trained on. Raise rollout.max_new_tokens."
-        )
+    def translate(index: int) -> Sequence[int] | None:
+        return for_student(pending[index], teacher_prompts[id(pending[index])], completions[index].ids)
+
+    pieces = ranks.pieces_for(len(pending) * sampling.max_new_tokens)
+    student_ids = ranks.divided(translate, range(len(pending)), pieces)
+    samples = [
+        sample.with_completion(ids or [], truncated=completion.truncated)
+        for sample, ids, completion in zip(pending, student_ids, completions, strict=True)
+    ]
+    decode_completions(spec.chat, samples)
+    for sample in samples:
+        sample.author = "teacher"
+        if not sample.length:
+            sample.completion_ids = [spec.chat.end_id]
+            sample.weight = 0.0
+            ranks.print0_once(
+                "warning: the teacher was cut off before it wrote anything that the student's template takes. "
+                "Such samples are not trained on. Raise rollout.max_new_tokens."
+            )
     return samples
 
 
-def measure_gains(spec: PhaseSpec, agents: Agents, teachers: Sequence[Teacher], probes: Mapping[Row, Group]) -> None:
-    """Set each group's `teacher_gain`, over the tokens that line up with the teacher's. Collective."""
-    for group in probes.values():
-        group.teacher_gain = 0.0
-    for agent, rows in agents.in_turn([row for row in probes if row.sample.for_teacher.ends]):
-        pairs = [row.teacher_input.ids for row in rows if row.teacher_input]
-        for row, total in zip(rows, teachers[agent].logprobs(pairs, spec.config.rollout.temperature), strict=True):
-            covered = row.sample.for_teacher.ends[-1]
-            probes[row].teacher_gain = (total - sum((row.sample.stored.logprobs or [])[:covered])) / covered
+def measure_gains(spec: PhaseSpec, agents: Agents, teachers: Sequence[Teacher], groups: Sequence[Group]) -> None:
+    """Set `teacher_gain` on each group for which the objective's `probe` names a row. All ranks must call this.
+
+    The gain is the teacher's mean log-probability of that row's tokens, minus the sampler's.
+    """
+    assert spec.teacher
+    group_by_row: dict[Row, Group] = {}
+    for group in groups:
+        probe = spec.objective.probe(group)
+        if probe:
+            group_by_row[probe] = group
+            group.teacher_gain = 0.0
+    if not group_by_row:
+        return
+    spec.teacher.add_inputs(list(group_by_row))
+
+    aligned_rows = [row for row in group_by_row if row.sample.for_teacher.ends]
+    for agent in agents.each():
+        rows = agents.rows_of(agent, aligned_rows)
+        teacher_ids = [row.teacher_input.ids for row in rows if row.teacher_input]
+        teacher_sums = teachers[agent].logprobs(teacher_ids, spec.config.rollout.temperature)
+        for row, teacher_sum in zip(rows, teacher_sums, strict=True):
+            aligned_tokens = row.sample.for_teacher.ends[-1]
+            sampler_sum = sum((row.sample.stored.logprobs or [])[:aligned_tokens])
+            group_by_row[row].teacher_gain = (teacher_sum - sampler_sum) / aligned_tokens

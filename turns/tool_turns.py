@@ -9,10 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from oneloop.data.chat.control_tokens import TooLong
+from oneloop.data.chat.samples import encode_example_prompt, pending_sample
 from oneloop.data.chat.tool_calls import ToolCall, result_message
-from oneloop.data.scoring import WHAT_A_REWARD_IS, call_task, is_reward
+from oneloop.data.scoring import WHAT_A_REWARD_IS, get_prompts, is_reward
 from oneloop.data.toolbox import Environment, observed
 from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.screening import prompt_limit_message
 from oneloop.records import Ending, Episode, Example, Message, Prompt, Sample
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError
@@ -21,7 +23,7 @@ from oneloop.runtime.faults.workers import Job, Outcome, Stranded, Workers
 from oneloop.runtime.logs.metrics import Stopwatch
 from oneloop.settings import plugins
 from oneloop.turns.open_environments import OpenEnvironments
-from oneloop.turns.responder import Ready, appended, last_turn, pending_sample
+from oneloop.turns.responder import Ready, last_turn, next_prompt_ids
 from oneloop.turns.tool_results import USE, Script, about_threads, result_of, shortened
 
 ENVIRONMENT_SECONDS = 600.0  # for making, resetting or scoring one, unless task.timeout_seconds is set
@@ -41,11 +43,11 @@ class Played:
 
 
 class ToolTurns:
-    """A `World` for this rank's own episodes. Leaving it as a context closes their environments."""
+    """A `Responder` for this rank's own episodes. Leaving it as a context closes their environments."""
 
-    def __init__(self, spec: PhaseSpec, clock: Stopwatch) -> None:
+    def __init__(self, spec: PhaseSpec, timer: Stopwatch) -> None:
         assert spec.toolbox
-        self.spec, self.toolbox, self.options, self.clock = spec, spec.toolbox, spec.config.rollout, clock
+        self.spec, self.toolbox, self.options, self.timer = spec, spec.toolbox, spec.config.rollout, timer
         self.workers = Workers[Episode](self.options.tool_concurrency)
         self.scripts: dict[Episode, Script] = {}
         self.played: dict[Episode, Played] = {}
@@ -64,8 +66,7 @@ class ToolTurns:
         return self.workers.is_busy
 
     def begin(self, episodes: Sequence[Episode]) -> Ready:
-        task, states = self.spec.task, [(episode.example, ()) for episode in episodes]
-        prompts = call_task(task, "prompt", lambda: list(task.prompts(states, 1)))
+        prompts = get_prompts(self.spec.task, episodes, agents=1)
         self.played = {episode: Played() for episode in episodes}
         self.scripts = {
             e: self._script(e, prompt, self.played[e]) for e, (prompt,) in zip(episodes, prompts, strict=True)
@@ -77,7 +78,7 @@ class ToolTurns:
             self._advance(episode, None)
         self._collect(wait=False)
         while self.workers.is_busy and (self.options.lock_step or (wait and not self.ready)):
-            with self.clock("tools"):
+            with self.timer("tools"):
                 self._collect(wait=True)
         return [
             (episode, [self.ready.pop(episode)]) for episode in self.scripts if self.ready and episode in self.ready
@@ -107,9 +108,9 @@ class ToolTurns:
             observation, functions = kind.observation(returned, given, example), functions | kind.methods(instance)
         prompt, ids = self._first_prompt(example, given, observation, played.use)
         while not episode.ended:
-            yield pending_sample(spec, episode, [*prompt, *played.messages], ids)
+            yield pending_sample(spec.chat, self.options, episode, [*prompt, *played.messages], ids)
             turn = last_turn(episode)
-            message, calls = spec.read_turn(turn)
+            message, calls = self._read_turn(turn)
             played.messages.append(message)
             if ending := self._ending(turn, calls):
                 episode.ended = ending
@@ -138,6 +139,12 @@ class ToolTurns:
                 ranks.print0_once(Note("an episode whose get_reward fails after a late call is ungraded.", str(error)))
             played.rewards[kind.name] = _number(reward, kind)
 
+    def _read_turn(self, turn: Sample) -> tuple[Message, list[ToolCall]]:
+        """Return what the model wrote as an assistant message, and the tool calls in it."""
+        if not self.spec.call_reader:
+            return {"role": "assistant", "content": turn.text}, []
+        return self.spec.call_reader.read(turn.open_tag + turn.text, self.spec.chat.tools(turn.example))
+
     def _ending(self, turn: Sample, calls: Sequence[ToolCall]) -> Ending | None:
         if turn.truncated:
             return "truncated" if turn.length == self.options.max_new_tokens else "context"
@@ -150,7 +157,7 @@ class ToolTurns:
 
         def encoded(text: str) -> tuple[list[Message], np.ndarray]:
             if (key := (id(example), repr(prompt := observed(given, text)))) not in self.first_ids:
-                self.first_ids[key] = np.array(self.spec.encode(prompt, example), np.int32)
+                self.first_ids[key] = np.array(encode_example_prompt(self.spec.chat, prompt, example), np.int32)
             return prompt, self.first_ids[key]
 
         room = self.spec.max_model_len - self.options.max_new_tokens - len(encoded("")[1])
@@ -159,7 +166,7 @@ class ToolTurns:
             ranks.print0_once(Note(said, example.origin))
         prompt, ids = encoded(shown)
         if len(ids) > self.spec.later_prompt_limit:
-            raise UserError(self.spec.over_the_limit(len(ids), example))
+            raise UserError(prompt_limit_message(self.spec, len(ids), example))
         return prompt, ids
 
     def _next_ids(self, turn: Sample, calls: Sequence[ToolCall], results: Sequence[Message]) -> Any:
@@ -175,7 +182,7 @@ class ToolTurns:
             return range(self.spec.max_model_len)
         if more is None:
             raise UserError(f"The chat template cannot write the results of {[call.name for call in calls]!r:.200}.")
-        return appended(turn, more)
+        return next_prompt_ids(turn, more)
 
     def _needed(self, kind: Environment, method: str, episode: Episode, function: Callable[[], Any]) -> Script:
         """A call without which there is no episode, or no reward. If it fails, the run stops."""

@@ -1,7 +1,7 @@
-"""Several agents' weights in one network.
+"""The network, with the weights of each agent that is trained. Most runs have one agent.
 
-The first agent's are in the network. Each other's are a sharded snapshot that trades places with them while that
-agent acts. A snapshot holds what is trained, so this one mechanism gives each agent an adapter or a whole model.
+The first agent's weights are in the network. Each other agent's are a sharded snapshot, which is swapped into the
+network while that agent acts. A snapshot holds only what is trained, which is an adapter or a whole model.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,8 @@ from oneloop.settings.schema import Config
 
 
 class Agents:
+    """Loads the model, and holds one set of trained weights for each agent. Agents that share weights count as one."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -29,21 +31,26 @@ class Agents:
         self.count = config.rollout.policies
         self.network = load_network(spec, config, choices, only_samples and self.count == 1, images)
         self.snapshots = {agent: self.network.snapshot() for agent in range(1, self.count)}
-        if spec.agents > 1:
+        if spec.agents > 1:  # The start model has weights of its own for each agent.
             for agent in self.snapshots:
                 with self.acting(agent):
                     fill(self.network, spec.of_agent(agent), config.seed)
 
     def acting(self, agent: int) -> AbstractContextManager:
+        """Return a context within which the network has this agent's weights."""
         return self.network.swapped_weights(self.snapshots[agent]) if agent in self.snapshots else nullcontext()
 
-    def in_turn(self, rows: Sequence[Row] = ()) -> Iterator[tuple[int, list[Row]]]:
-        """Each set of weights' number and its rows, while those weights are in the network."""
+    def each(self) -> Iterator[int]:
+        """Yield each agent's number, while that agent's weights are in the network."""
         for agent in range(self.count):
             with self.acting(agent):
-                yield agent, [row for row in rows if row.sample.agent == agent or self.count == 1]
+                yield agent
+
+    def rows_of(self, agent: int, rows: Sequence[Row]) -> list[Row]:
+        """Return the rows that train this agent's weights. With one set of weights, those are all rows."""
+        return [row for row in rows if self.count == 1 or row.sample.agent == agent]
 
     def export(self, folder: Path, merge: bool = False) -> None:
-        """Into `agent_N/` subfolders, if there are several sets of weights. Collective."""
-        for agent, _ in self.in_turn():
+        """Write the weights as a Hugging Face folder, or one `agent_N/` per agent. All ranks must call this."""
+        for agent in self.each():
             write_export(self.network, folder / f"agent_{agent}" if self.count > 1 else folder, merge)

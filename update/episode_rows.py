@@ -15,8 +15,6 @@ from oneloop.runtime.errors import UserError
 def fitted(row: Row, most_tokens: int) -> list[Row]:
     """Only a history that was rewritten can be over the context's size, and is then cut where it was."""
     turns = row.sample.turns
-    if not turns:
-        return [row]
     if not all(map(np.array_equal, row.sample.stored.pair, join_turns(turns).stored.pair)):
         raise UserError(
             "A row's sample is an episode, and has other ids than its turns. To leave tokens out, give them a weight "

@@ -1,185 +1,164 @@
-"""The forward pass of one micro-batch: from rows to what a loss needs of each token. Nothing here waits for the device.
+"""The forward pass of one micro-batch: from rows to the `Tokens` that a loss takes. Nothing here waits for the GPU.
 
-Shapes: T completion tokens of the micro-batch, C tokens of a chunk, S its distilled spans, V vocabulary, W width.
+Shapes: T completion tokens of the micro-batch, W model width, E experts.
 """
 
-import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from oneloop.models.head import ChosenLogprobs, Head, tempered_logprobs, to_slopes
+from oneloop.models.head import ChosenLogprobs, Head, to_slopes
 from oneloop.models.network import Network
 from oneloop.models.routing import Routing
-from oneloop.records import TERMS, ExpertUse, Ids, Row, Spans, Tokens
+from oneloop.records import TERMS, ExpertUse, Ids, Row, Tokens
 from oneloop.runtime.logs.metrics import MetricSums
 from oneloop.runtime.ranks import upload
-from oneloop.update.chunks import Chunk, chunks_of
 from oneloop.update.teachers import TeacherOutput
+from oneloop.update.whole_distributions import WholeDistributions
 
-GAP = "rollout/logprob_gap"
-
-
-class Extras(NamedTuple):
-    untempered: bool
-    entropy_gradient: bool
+LOGPROB_GAP = "rollout/logprob_gap"
 
 
 @dataclass
 class MicroBatch:
-    """One rank's rows in one round. With no rows, it holds one token of weight zero."""
+    """The rows that one rank takes through one forward pass. Without rows, it forwards one token of weight 0."""
 
     rows: Sequence[Row]
     network: Network
     temperature: float
-    requested: Collection[str] = ()  # the objective's `requested_inputs`
-    needs_teacher: bool = False  # on all ranks, if any of them does in this round
-    taught: TeacherOutput | None = None  # from the teacher's turn until this micro-batch's
-    old_logp_T: Tensor | None = None  # stays None if the weights have not moved since sampling
+    requested_inputs: Collection[str] = ()  # the objective's
+    needs_teacher: bool = False  # It is true on all ranks if any rank has a row for the teacher in this pass.
+    # forward_backward.py fills in the remaining fields before it calls `forward`.
+    teacher_output: TeacherOutput | None = None
+    old_logp_T: Tensor | None = None  # It stays None if the weights have not changed since sampling.
     reference_logp_T: Tensor | None = None
-    chosen_E: Tensor | None = None  # how often the whole optimizer step chooses each expert, for a balancing loss
+    chosen_E: Tensor | None = None  # how often the whole minibatch chooses each expert, for a balancing loss
 
     @property
-    def taught_rows(self) -> dict[Row, Ids]:
-        """With the teacher's input for each."""
-        return {
-            row: row.teacher_input.ids for row in self.rows if row.teacher_input and row.needs_teacher(self.requested)
-        }
+    def teacher_ids_by_row(self) -> dict[Row, Ids]:
+        """The rows on which the teacher must run, each with the token ids that the teacher reads."""
+        rows = (row for row in self.rows if row.needs_teacher(self.requested_inputs))
+        return {row: row.teacher_input.ids for row in rows if row.teacher_input}
 
     def forward(self, sums: MetricSums) -> Tokens:
-        """Collective."""
-        assert self.taught or not self.needs_teacher, "Learner.one_by_one gives the teacher its turn"
+        """Run the model on the rows, and return all that a loss needs for each completion token.
+
+        The mean entropy and the engine's log-probability gap are added to `sums`. All ranks must call this.
+        """
+        assert self.teacher_output or not self.needs_teacher, "`accumulate` runs the teacher first"
+        rows = self.rows
         routing = None if self.chosen_E is None else Routing(self.network.model)
-        rows, out, (sampler_logp_T, sampled_T) = self.rows, self._forward(self.taught, routing), self._from_sampler()
-        sums.mean("entropy", out["entropy"][: sum(row.sample.length for row in rows)])
-        if self.old_logp_T is None:
-            sums.mean(GAP, (out["logp"] - sampler_logp_T).abs(), where=sampled_T)
-        old_logp_T = out["logp"].detach() if self.old_logp_T is None else self.old_logp_T
-        advantages = [0.0 if row.advantage is None else row.advantage for row in rows]
-        lacks_one = any(row.advantage is None and row.trains("policy") for row in rows)
+        outputs = self._run_model(self.teacher_output, routing)
+        logp_T = outputs["logp"]
+        sampler_logp_T, sampled_T = self._sampler_logprobs()
+
+        token_count = sum(row.sample.length for row in rows)  # It is 0 if the one token is a filler.
+        sums.mean("entropy", outputs["entropy"][:token_count])
+        old_logp_T = self.old_logp_T
+        if old_logp_T is None:
+            old_logp_T = logp_T.detach()
+            sums.mean(LOGPROB_GAP, (logp_T - sampler_logp_T).abs(), where=sampled_T)
+
+        experts = None
+        if routing and self.chosen_E is not None:
+            experts = ExpertUse(routing.probability_E, self.chosen_E, routing.top_k)
         return Tokens(
             rows=rows,
             row=self._per_token(range(len(rows)), np.int64),
-            logp=out["logp"],
-            entropy=out["entropy"],
-            untempered_logp=out["logp"] if self.temperature == 1 else out.get("untempered_logp"),
-            divergence=out.get("divergence") if self._distils else None,
+            logp=logp_T,
+            entropy=outputs["entropy"],
+            untempered_logp=logp_T if self.temperature == 1 else outputs.get("untempered_logp"),
+            divergence=outputs.get("divergence") if self._needs_divergence else None,
             old_logp=old_logp_T,
             sampler_logp=sampler_logp_T.where(sampled_T, old_logp_T),
             reference_logp=self.reference_logp_T,
-            teacher_logp=out.get("teacher_logp"),
+            teacher_logp=outputs.get("teacher_logp"),
             sampled=sampled_T,
-            advantage=None if lacks_one else self._per_token(advantages),  # type: ignore[arg-type]
-            weights={name: self._per_token([_weights(row, name) for row in rows]) for name in TERMS},
+            advantage=self._advantages(),  # type: ignore[arg-type]
+            weights={name: self._per_token([_token_weights(row, name) for row in rows]) for name in TERMS},
             add_mean=sums.mean,
-            experts=routing and ExpertUse(routing.probability_E, self.chosen_E, routing.top_k),  # type: ignore[arg-type]
+            experts=experts,
         )
 
     @torch.no_grad()
-    def count_experts(self) -> Tensor:
-        """How often its rows choose each. Collective."""
+    def logprobs(self) -> Tensor:
+        """Return the log-probability of each completion token, without gradient. All ranks must call this."""
+        return self._run_model(teacher_output=None)["logp"]
+
+    @torch.no_grad()
+    def count_expert_choices(self) -> Tensor:
+        """Return how often the routers send these rows' tokens to each expert. All ranks must call this."""
         routing = Routing(self.network.model)
         self.network.forward_packed([row.ids for row in self.rows], lambda *_: None, routing)
         return routing.chosen_E
 
-    @torch.no_grad()
-    def logprobs(self) -> Tensor:
-        """Collective."""
-        return self._forward(None)["logp"]
+    def log_gap(self, sums: MetricSums, logp_T: Tensor) -> None:
+        """Add to `sums` the mean absolute difference between these log-probabilities and the engine's."""
+        sampler_logp_T, sampled_T = self._sampler_logprobs()
+        sums.mean(LOGPROB_GAP, (logp_T - sampler_logp_T).abs(), where=sampled_T)
 
-    def add_gap(self, sums: MetricSums, logp_T: Tensor) -> None:
-        sampler_logp_T, sampled_T = self._from_sampler()
-        sums.mean(GAP, (logp_T - sampler_logp_T).abs(), where=sampled_T)
+    def _run_model(self, teacher_output: TeacherOutput | None, routing: Routing | None = None) -> dict[str, Tensor]:
+        """Return `logp` and `entropy` for each completion token, and any other field of `Tokens` that needs logits."""
+        network = self.network
+        ids_T = self._per_token([row.sample.stored.completion_ids for row in self.rows], np.int64)
+        wants_teacher_logp = "teacher_logp" in self.requested_inputs
+        wants_untempered = "untempered_logp" in self.requested_inputs or any(row.cross_entropy for row in self.rows)
+        needs_untempered = wants_untempered and self.temperature != 1
+        # A teacher that only scores the sampled tokens does not need the student's whole distributions.
+        distils = teacher_output is not None and (self._needs_divergence or not wants_teacher_logp)
 
-    def _forward(self, taught: TeacherOutput | None, routing: Routing | None = None) -> dict[str, Tensor]:
-        network, ids_T = (
-            self.network,
-            self._per_token([row.sample.stored.completion_ids for row in self.rows], np.int64),
-        )
-        wanted = {*self.requested, *["untempered_logp"] * any(row.cross_entropy for row in self.rows)}
-        extras = Extras(self.temperature != 1 and "untempered_logp" in wanted, "entropy" in wanted)
-        # A teacher that is asked for the sampled tokens alone leaves the student on the faster path.
-        distils = taught and ("teacher_logp" not in wanted or self._distils)
-        distilled = self.taught_rows if distils else {}
+        def from_hidden_states(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
+            """The network calls this while FSDP has the weights of the language-model head gathered."""
+            outputs = {}
+            if teacher_output and wants_teacher_logp:
+                chunk_tokens = network.choices.distill_chunk_tokens
+                outputs["teacher_logp"] = teacher_output.logprobs(ids_T, head, self.temperature, chunk_tokens)
+            if distils or needs_untempered or network.attn_backend == "padded":
+                needs_entropy_gradient = "entropy" in self.requested_inputs
+                compute = WholeDistributions(
+                    network, self.temperature, needs_untempered, needs_entropy_gradient, teacher_output
+                )
+                return outputs | compute(self.rows, self.teacher_ids_by_row if distils else {}, states_TW, ids_T, head)
+            # This is the usual case, in which only the sampled tokens' log-probabilities are kept.
+            chosen = ChosenLogprobs(head, self.temperature, network.choices.chunk_tokens, network.compiled(to_slopes))
+            outputs["logp"], outputs["entropy"] = chosen(states_TW, ids_T)
+            return outputs
 
-        def chosen_only(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
-            work = ChosenLogprobs(head, self.temperature, network.choices.chunk_tokens, network.compiled(to_slopes))
-            return dict(zip(("logp", "entropy"), work(states_TW, ids_T), strict=True))
-
-        def whole_distributions(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
-            chunks = chunks_of(self.rows, distilled, network.choices.distill_chunk_tokens, network.device)
-            outputs, head, sizes = [], head.summing(), [chunk.size for chunk in chunks]
-            for chunk, *inputs in zip(chunks, states_TW.split(sizes), ids_T.split(sizes), strict=True):
-                compute = functools.partial(self._of_chunk, chunk, head, taught, extras)
-                # Logits are made again in the backward pass, but for the last chunk's, which it needs first.
-                if chunk is not chunks[-1] and torch.is_grad_enabled():
-                    compute = functools.partial(checkpoint, compute, use_reentrant=False, preserve_rng_state=False)
-                outputs.append(compute(*inputs))
-            return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
-
-        def consume(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
-            out = {}
-            if taught and "teacher_logp" in wanted:
-                size = network.choices.distill_chunk_tokens
-                out["teacher_logp"] = taught.logprobs(ids_T, head, self.temperature, size)
-            is_plain = not (distils or extras.untempered or network.attn_backend == "padded")
-            return out | (chosen_only if is_plain else whole_distributions)(states_TW, head)
-
-        return network.forward_packed([row.ids for row in self.rows], consume, routing)
+        return network.forward_packed([row.ids for row in self.rows], from_hidden_states, routing)
 
     @property
-    def _distils(self) -> bool:
-        return "divergence" in self.requested or any(row.is_distilled for row in self.rows)
+    def _needs_divergence(self) -> bool:
+        return "divergence" in self.requested_inputs or any(row.is_distilled for row in self.rows)
 
-    def _of_chunk(
-        self, chunk: Chunk, head: Head, taught: TeacherOutput | None, extras: Extras, states_CW: Tensor, ids_C: Tensor
-    ) -> dict[str, Tensor]:
-        teacher = None
-        if taught and len(chunk.teacher_ids):
-            teacher = taught.divergence, taught.logits(chunk.taught, head), chunk.teacher_ids, *chunk.spans_4S
-        return self.network.compiled(of_logits)(head(states_CW), ids_C, self.temperature, extras, teacher)
+    def _advantages(self) -> Tensor | None:
+        """Return each token's advantage, or None if a row with a policy term has no advantage."""
+        if any(row.advantage is None and row.trains("policy") for row in self.rows):
+            return None
+        return self._per_token([0.0 if row.advantage is None else row.advantage for row in self.rows])
 
-    def _from_sampler(self) -> tuple[Tensor, Tensor]:
-        """Each token's log-probability as the engine reported it, and whether the student wrote it."""
+    def _sampler_logprobs(self) -> tuple[Tensor, Tensor]:
+        """Return each token's log-probability as the engine reported it, and whether the engine sampled the token."""
         reported = [row.sample.stored.logprobs for row in self.rows]
-        sampled_T = self._per_token([values is not None for values in reported], np.bool_)
-        return self._per_token([0.0 if values is None else values for values in reported]), sampled_T
+        sampled_T = self._per_token([logprobs is not None for logprobs in reported], np.bool_)
+        return self._per_token([0.0 if logprobs is None else logprobs for logprobs in reported]), sampled_T
 
-    def _per_token(self, values: Sequence, dtype: type = np.float32) -> Tensor:
-        """From a number for each row, or a number for each of its tokens."""
+    def _per_token(self, row_values: Sequence, dtype: type = np.float32) -> Tensor:
+        """Return a tensor with a value for each token, given for each row one number or a number for each token."""
         lengths = [row.sample.length for row in self.rows]
-        if all(isinstance(own, int | float | np.number) for own in values):
-            whole: np.ndarray = np.array(values or [0], dtype).repeat(lengths or 1)
+        if not self.rows:
+            token_values: np.ndarray = np.zeros(1, dtype)  # for the filler token
+        elif all(isinstance(value, int | float | np.number) for value in row_values):
+            token_values = np.array(row_values, dtype).repeat(lengths)
         else:
-            whole = np.concatenate([np.full(n, own, dtype) for n, own in zip(lengths, values, strict=True)])
-        return upload(whole, self.network.device)
+            pairs = zip(lengths, row_values, strict=True)
+            token_values = np.concatenate([np.full(length, value, dtype) for length, value in pairs])
+        return upload(token_values, self.network.device)
 
 
-def of_logits(
-    logits_CV: Tensor, ids_C: Tensor, temperature: float, extras: Extras, teacher: tuple | None
-) -> dict[str, Tensor]:
-    logp_CV = tempered_logprobs(logits_CV, temperature)
-    out = {"logp": logp_CV.gather(1, ids_C[:, None])[:, 0], "divergence": torch.zeros_like(logp_CV[:, 0])}
-    if extras.untempered:
-        out["untempered_logp"] = logits_CV.log_softmax(-1).gather(1, ids_C[:, None])[:, 0]
-    if extras.entropy_gradient:
-        out["entropy"] = -(logp_CV.exp() * logp_CV).sum(-1)
-    else:
-        out["entropy"] = -logp_CV.detach().exp().mul_(logp_CV.detach()).sum(-1)
-    if teacher:
-        divergence: Callable[[Spans, Spans], Tensor] = teacher[0]
-        teacher_logits, teacher_ids, first_S, last_S, *teacher_bounds = teacher[1:]
-        theirs = Spans(tempered_logprobs(teacher_logits, temperature), teacher_ids, *teacher_bounds)
-        divergence_S = divergence(Spans(logp_CV, ids_C, first_S, last_S), theirs)
-        out["divergence"] = out["divergence"].index_copy(0, last_S, divergence_S)
-    return out
-
-
-def _weights(row: Row, name: str) -> np.ndarray | float:
-    term = getattr(row, name)
+def _token_weights(row: Row, term_name: str) -> np.ndarray | float:
+    """Return the row's weight in a loss term, times the weight of the sample's turn."""
+    term = getattr(row, term_name)
     return np.asarray(term.weight, np.float32) * np.float32(row.sample.weight) if term else 0.0

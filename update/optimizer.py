@@ -1,7 +1,7 @@
 """The optimizer that `train.optimizer` names, its learning rate, and its state in a checkpoint.
 
-The default's state is named `adam/PART/WEIGHT`. Any other is one or more torch optimizers, and the Nth has
-`optimizer/N/layout`, and `optimizer/N/` before the names of optimizer_state.py.
+In a checkpoint, AdamW's state is named `adam/PART/WEIGHT`. Any other choice is one or more torch optimizers. The Nth
+has `optimizer/N/layout`, and `optimizer/N/` before each of the names that optimizer_state.py gives.
 """
 
 import inspect
@@ -25,96 +25,139 @@ from oneloop.update import optimizer_state
 from oneloop.update.muon import Muon, hidden_matrices
 
 KEY = "train.optimizer"
-OWN_KEYS = ("lr", "betas", "weight_decay")  # of `train`, and so not of `optimizer_args`
+TRAIN_KEYS = ("lr", "betas", "weight_decay")  # These are set in `train`, and not in `train.optimizer_args`.
 BUILT_IN = {"adamw": "torch.optim:AdamW", "muon": "oneloop.update.muon:Muon"}
+MAX_SKIPS_IN_A_ROW = 5
+
+
+def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
+    """Return the schedule's learning rate for this step, counted from 1, in a phase of `steps` steps.
+
+    The first step after the warm-up has the peak rate, and a decay does not quite reach its floor in the last step.
+    """
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    progress = (step - 1 - train.warmup_steps) / (steps - train.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * factors[train.schedule])
 
 
 class Optimizer:
+    """One or more torch optimizers over the network's trained weights, which are stepped and saved together."""
+
     def __init__(self, network: Network, train: TrainConfig) -> None:
-        self.name, self.weights = train.optimizer, network.trained()
+        self.name = train.optimizer
+        self.weights = network.trained()
         self._network = network
         self._names = {weight: name for name, weight in self.weights.items()}
         matrices = hidden_matrices(network.model) if self.name == "muon" else set()
-        self.parts = build(train, self.weights, matrices)
-        self._rates = [[group["lr"] / train.lr if train.lr else 1.0 for group in p.param_groups] for p in self.parts]
-        self._is_checked = self.name in BUILT_IN or ranks.world_size() == 1
-        held = {weight for part in self.parts for group in part.param_groups for weight in group["params"]}
-        if not held <= {*self.weights.values()}:
+        self.parts = build_torch_optimizers(train, self.weights, matrices)
+        self._lr_ratios = [
+            [group["lr"] / train.lr if train.lr else 1.0 for group in part.param_groups] for part in self.parts
+        ]
+        self._must_check_state = self.name not in BUILT_IN and ranks.world_size() > 1
+        self._skips_in_a_row = 0
+
+        optimized = {weight for part in self.parts for group in part.param_groups for weight in group["params"]}
+        if not optimized <= set(self.weights.values()):
             raise UserError(f"{KEY}: {self.name} must train the very parameters that it is given, and not copies.")
-        if left := [name for name, weight in self.weights.items() if weight not in held]:
-            ranks.print0_once(f"note: {self.name} leaves {len(left)} tensors untrained, such as {left[0]}.")
+        untrained = [name for name, weight in self.weights.items() if weight not in optimized]
+        if untrained:
+            ranks.print0_once(f"note: {self.name} leaves {len(untrained)} tensors untrained, such as {untrained[0]}.")
 
     def set_lr(self, lr: float) -> None:
-        """Each group keeps its ratio to `train.lr`."""
-        for part, rates in zip(self.parts, self._rates, strict=True):
-            for group, rate in zip(part.param_groups, rates, strict=True):
-                group["lr"] = lr * rate
+        """Set the learning rate. Each parameter group keeps the ratio to `train.lr` that it was built with."""
+        for part, ratios in zip(self.parts, self._lr_ratios, strict=True):
+            for group, ratio in zip(part.param_groups, ratios, strict=True):
+                group["lr"] = lr * ratio
 
     def step(self) -> None:
-        """Collective."""
-        rescue.withdraw(for_update=True)
-        with _blamed(self.name, self.weights):
+        """Apply the gradients to the weights. All ranks must call this."""
+        rescue.withdraw(for_update=True)  # No emergency checkpoint may be written while the weights change.
+        with _reporting_users_errors(self.name, self.weights):
             for part in self.parts:
                 part.step()
                 if self.name not in BUILT_IN:
                     optimizer_state.add_up_partial_sums(part)
-        if not self._is_checked:
-            self._check_state_is_whole()
+        if self._must_check_state:
+            self._check_state_can_be_saved()
+        self._network.mark_changed()
+        self._skips_in_a_row = 0
+
+    def skip_step(self) -> None:
+        """Report that a step is left out because its gradient is not finite. Several in a row stop the run."""
+        self._skips_in_a_row += 1
+        ranks.print0("warning: the gradient is not finite, so this update is skipped.")
+        if self._skips_in_a_row == MAX_SKIPS_IN_A_ROW:
+            raise UserError(
+                f"The gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; none reached the weights. "
+                "Look at train.lr, train.precision and the size of the rewards."
+            )
 
     def zero_grad(self) -> None:
+        """Free the gradients of all trained weights."""
         for weight in self.weights.values():
             weight.grad = None
 
     def state(self, prefix: str = "") -> dict[str, Any]:
-        """By the names in a checkpoint."""
+        """Return the optimizer's state, such as Adam's moments, by its names in a checkpoint."""
         if self.name == "adamw":
             return checkpoint.prefixed(f"{prefix}adam", self._adam_state())
         state: dict[str, Any] = {}
-        for number, part in enumerate(self.parts):
-            own = optimizer_state.tensors(part, self._names) | {"layout": optimizer_state.layout(part, self._names)}
-            state |= {f"{prefix}optimizer/{number}/{name}": value for name, value in own.items()}
+        for index, part in enumerate(self.parts):
+            layout = optimizer_state.layout(part, self._names)
+            part_state = optimizer_state.tensors(part, self._names) | {"layout": layout}
+            state |= {f"{prefix}optimizer/{index}/{name}": value for name, value in part_state.items()}
         return state
 
     def load(self, folder: Path, prefix: str) -> None:
-        """Collective."""
-        if self.name not in BUILT_IN:  # those have all their state from the start
-            keys = [f"{prefix}optimizer/{number}/layout" for number in range(len(self.parts))]
+        """Load the optimizer's state from a checkpoint folder. All ranks must call this."""
+        if self.name not in BUILT_IN:  # A user's optimizer makes its state only in its first step.
+            keys = [f"{prefix}optimizer/{index}/layout" for index in range(len(self.parts))]
             layouts = checkpoint.load_tensors(folder, dict.fromkeys(keys, b""))
-            with _blamed(self.name, self.weights):
+            with _reporting_users_errors(self.name, self.weights):
                 for part, key in zip(self.parts, keys, strict=True):
                     optimizer_state.allocate(part, self._names, layouts[key])
         state = self.state(prefix)
         checkpoint.load_tensors(folder, state)
-        if self._network.flat:  # a weight that never had a gradient may have been saved with a step count of 0
+        if self._network.flat:
+            # A flat tensor has one step count. A weight that never had a gradient may have been saved with 0.
             steps = [state[f"{prefix}adam/step/{name}"] for name in self._network.flat.names]
             self.parts[0].state[self.weights[FLAT]]["step"].copy_(torch.stack(steps).max())
 
     def _adam_state(self) -> dict[str, Tensor]:
-        """As `PART/WEIGHT`. Each weight of a flat tensor has views of its moments, and a copy of its step count."""
-        state, flat = dict[str, Tensor](), self._network.flat
-        for weight, table in self.parts[0].state.items():
+        """Return AdamW's state by `PART/WEIGHT`. A weight in a flat tensor gets views of that tensor's moments."""
+        state: dict[str, Tensor] = {}
+        flat = self._network.flat
+        for weight, weight_state in self.parts[0].state.items():
             name = self._names[weight]
-            for part, tensor in table.items():
-                if flat and (name, part) == (FLAT, "step"):
-                    named = {member: tensor.clone() for member in sorted(flat.names)}
+            for part, tensor in weight_state.items():
+                if flat and name == FLAT and part == "step":
+                    by_weight = {member: tensor.clone() for member in sorted(flat.names)}
                 else:
-                    named = self._network.by_name({name: tensor})
-                state |= checkpoint.prefixed(part, named)
+                    by_weight = self._network.by_name({name: tensor})
+                state |= checkpoint.prefixed(part, by_weight)
         return state
 
-    def _check_state_is_whole(self) -> None:
-        """A checkpoint takes a plain tensor from one rank alone."""
-        plain = {k: v for k, v in self.state().items() if isinstance(v, Tensor) and not isinstance(v, DTensor)}
-        first, *others = ranks.all_gather({name: repr(float(value.double().sum())) for name, value in plain.items()})
-        for name in (name for other in others for name in first | other if first.get(name) != other.get(name)):
-            raise UserError(
-                f"{KEY}: {name} differs between ranks and is no DTensor, so no checkpoint could hold it. "
-                "Make state with torch.zeros_like(parameter), and not from a parameter's local shard."
-            )
-        self._is_checked = True
+    def _check_state_can_be_saved(self) -> None:
+        """Refuse state that differs between ranks and is no DTensor, since a checkpoint would keep one rank's alone."""
+        sums = {}
+        for name, value in self.state().items():
+            if isinstance(value, Tensor) and not isinstance(value, DTensor):
+                sums[name] = repr(float(value.double().sum()))
+        rank0_sums, *other_ranks_sums = ranks.all_gather(sums)
+        for other_sums in other_ranks_sums:
+            for name in rank0_sums | other_sums:
+                if rank0_sums.get(name) != other_sums.get(name):
+                    raise UserError(
+                        f"{KEY}: {name} differs between ranks and is no DTensor, so no checkpoint could hold it. "
+                        "Make state with torch.zeros_like(parameter), and not from a parameter's local shard."
+                    )
+        self._must_check_state = False
 
 
-def build(train: TrainConfig, weights: Weights, matrices: set[str]) -> list[torch.optim.Optimizer]:
+def build_torch_optimizers(train: TrainConfig, weights: Weights, matrices: set[str]) -> list[torch.optim.Optimizer]:
+    """Build the torch optimizers that `train.optimizer` names. Under `muon`, AdamW takes all but the `matrices`."""
     if train.optimizer == "adamw":
         return [_adamw(train, weights, train.optimizer_args)]
     if train.optimizer == "muon":
@@ -122,68 +165,77 @@ def build(train: TrainConfig, weights: Weights, matrices: set[str]) -> list[torc
         others = {name: weight for name, weight in weights.items() if name not in matrices}
         muon = Muon(hidden, train.lr, train.weight_decay, **train.optimizer_args)
         return [muon, _adamw(train, others, {})] if others else [muon]
+
     function = plugins.load(KEY, train.optimizer, BUILT_IN)
-    is_named = next(iter(inspect.signature(function).parameters)).startswith("named")
-    with _blamed(train.optimizer, weights):
-        made = function(list(weights.items() if is_named else weights.values()), **_arguments(train, function))
-    parts = list(made) if isinstance(made, list | tuple) else [made]
+    takes_names = next(iter(inspect.signature(function).parameters)).startswith("named")
+    with _reporting_users_errors(train.optimizer, weights):
+        result = function(list(weights.items() if takes_names else weights.values()), **_arguments(train, function))
+    parts = list(result) if isinstance(result, list | tuple) else [result]
     if not parts or not all(isinstance(part, torch.optim.Optimizer) for part in parts):
-        raise UserError(f"{KEY}: {train.optimizer} must return a torch optimizer or a list of them, not {made!r:.80}.")
+        raise UserError(
+            f"{KEY}: {train.optimizer} must return a torch optimizer or a list of them, not {result!r:.80}."
+        )
     return parts
 
 
-def check(train: TrainConfig) -> None:
-    """All that can be known before weights load."""
-    for key in train.optimizer_args.keys() & OWN_KEYS:
-        raise UserError(f"{KEY}_args.{key}: set train.{key} instead.")
+def check_arguments(train: TrainConfig) -> None:
+    """Refuse, before any weights load, an optimizer that cannot be called with the configured arguments."""
+    for key in TRAIN_KEYS:
+        if key in train.optimizer_args:
+            raise UserError(f"{KEY}_args.{key}: set train.{key} instead.")
     function = plugins.load(KEY, train.optimizer, BUILT_IN)
     try:
         if train.optimizer in BUILT_IN:
-            build(train, {"matrix": torch.nn.Parameter(torch.zeros(2, 2))}, {"matrix"})
-            return
-        inspect.signature(function).bind([], **(arguments := _arguments(train, function)))
+            build_torch_optimizers(train, {"matrix": torch.nn.Parameter(torch.zeros(2, 2))}, {"matrix"})
+        else:
+            inspect.signature(function).bind([], **_arguments(train, function))
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(
             f"{KEY}: {train.optimizer} cannot be called with the parameters and {KEY}_args={train.optimizer_args} "
             f"({error})."
         ) from None
-    for key in (key for key in OWN_KEYS if key not in arguments and getattr(train, key) != getattr(TrainConfig(), key)):
-        ranks.print0_once(f"warning: train.{key} has no effect, since {train.optimizer} has no argument `{key}`.")
+
+
+def keys_not_taken(train: TrainConfig) -> list[str]:
+    """Return those of `lr`, `betas` and `weight_decay` for which a user's optimizer has no argument."""
+    if train.optimizer in BUILT_IN:
+        return []
+    arguments = _arguments(train, plugins.load(KEY, train.optimizer, BUILT_IN))
+    return [key for key in TRAIN_KEYS if key not in arguments]
 
 
 def _arguments(train: TrainConfig, function: Callable[..., Any]) -> dict[str, Any]:
+    """Return the keyword arguments for a user's optimizer: those of `train` that it names, and `optimizer_args`."""
     parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    own = {"lr": train.lr, "betas": tuple(train.betas), "weight_decay": train.weight_decay}
-    return {k: v for k, v in own.items() if k in parameters or (k == "lr" and takes_any)} | train.optimizer_args
+    takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    offered = {"lr": train.lr, "betas": tuple(train.betas), "weight_decay": train.weight_decay}
+    taken = {key: value for key, value in offered.items() if key in parameters or (key == "lr" and takes_kwargs)}
+    return taken | train.optimizer_args
 
 
 def _adamw(train: TrainConfig, weights: Weights, arguments: dict[str, Any]) -> torch.optim.Optimizer:
-    """With the state that it would make at its first step, so that there is something to load into."""
-    betas, arguments = (train.betas[0], train.betas[1]), {"fused": True} | arguments
+    """Build AdamW with its state already allocated, so that a checkpoint can be loaded into it."""
+    arguments = {"fused": True} | arguments
+    betas = (train.betas[0], train.betas[1])
     optimizer = torch.optim.AdamW(weights.items(), train.lr, betas, weight_decay=train.weight_decay, **arguments)
-    parts = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(arguments.get("amsgrad"))]
+    moments = ["exp_avg", "exp_avg_sq"]
+    if arguments.get("amsgrad"):
+        moments.append("max_exp_avg_sq")
     for weight in weights.values():
         step = torch.zeros((), device=weight.device if arguments["fused"] else "cpu")
-        optimizer.state[weight] = {"step": step, **{name: torch.zeros_like(weight) for name in parts}}
+        optimizer.state[weight] = {"step": step, **{name: torch.zeros_like(weight) for name in moments}}
     return optimizer
 
 
 @contextmanager
-def _blamed(reference: str, weights: Weights) -> Iterator[None]:
+def _reporting_users_errors(reference: str, weights: Weights) -> Iterator[None]:
+    """Turn an exception in a user's optimizer into a short message that points to the user's line."""
     try:
         yield
     except Exception as error:
         if reference in BUILT_IN or isinstance(error, UserError | torch.OutOfMemoryError):
             raise
-        hint = "\nIts parameters are DTensors here." * any(isinstance(w, DTensor) for w in weights.values())
-        raise UserError(f"{KEY}: {reference} raised {plugins.blame(error, plugins.file_of(reference))}{hint}") from None
-
-
-def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
-    """Steps count from 1. The first step after warm-up has the peak rate, and the last one is not wasted on zero."""
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
-    done = (step - 1 - train.warmup_steps) / (steps - train.warmup_steps)
-    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]
-    return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * left)
+        message = f"{KEY}: {reference} raised {plugins.blame(error, plugins.file_of(reference))}"
+        if any(isinstance(weight, DTensor) for weight in weights.values()):
+            message += "\nIts parameters are DTensors here."
+        raise UserError(message) from None

@@ -1,110 +1,169 @@
-"""Call the configured reward functions, check what they return, and add it up."""
+"""Call the configured reward functions on a batch of samples, check what they return, and add it up."""
 
 import copy
 import functools
+import inspect
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
-from typing import Annotated, Any, Literal, NamedTuple, Self
-
-from pydantic import Field, PositiveFloat, model_validator
+from typing import Any, NamedTuple, Protocol
 
 from oneloop.data.image_rows import opened
-from oneloop.data.rewards import built_in, reward_code
-from oneloop.data.rewards.reward_code import GIVEN, OF_THE_RUN, ON_REQUEST, Logged, PendingCall, Returned, Source
-from oneloop.data.rewards.reward_model import RewardModel, RewardModelConfig
+from oneloop.data.rewards import built_in
+from oneloop.data.rewards.errors import ERRORS_OF_USERS_CODE, as_user_error
+from oneloop.data.rewards.reward_code import (
+    ANSWERS_ARGUMENT,
+    CALL_ARGUMENTS,
+    SAMPLE_ARGUMENTS,
+    Source,
+    load_reward_function,
+)
+from oneloop.data.rewards.reward_config import LONGEST_PAUSE, RewardConfig
+from oneloop.data.rewards.reward_model import RewardModel
 from oneloop.data.scoring import WHAT_A_REWARD_IS, is_reward
 from oneloop.records import Sample, Score, id_list
 from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.faults.async_calls import Background
 from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within
+from oneloop.runtime.logs.json_text import plain_data
 from oneloop.runtime.logs.metrics import mean_or_nan
-from oneloop.settings.fields import FLOAT32, Share, Shorthand
-from oneloop.settings.paths import CodeReference
 
-LONGEST_PAUSE = 60.0
-OUR_METRICS = ("reward", "loss", "length", "truncated")  # under `eval/`, where a function's own go too
+RESERVED_METRICS = ("reward", "loss", "length", "truncated")  # oneloop logs these under `eval/` itself.
 
 
-class RewardConfig(Shorthand):
-    function: CodeReference | None = None
-    """A built-in reward, `file.py:name` or `package.module.name`. A bare string stands for this key alone."""
-    model: RewardModelConfig | None = None
-    weight: Annotated[float, Field(ge=-FLOAT32, le=FLOAT32)] = 1.0
-    """Its factor in the sum."""
-    args: dict[str, Any] = Field(default_factory=dict)
-    """Further keyword arguments. A factory is called with them, and returns the function."""
-    timeout_seconds: PositiveFloat | None = 600.0
-    """Limit on one call, which scores a rank's share of a step or an evaluation. Past it the call fails. Null: none."""
-    retries: Annotated[int, Field(ge=0, le=1000)] = 0
-    """Further tries of a call that fails: it raises, is late, or returns what is no reward."""
-    retry_seconds: Annotated[float, Field(ge=0, le=LONGEST_PAUSE)] = 1.0
-    """The pause before the first retry. It doubles each time, up to a minute."""
-    on_error: Literal["stop", "ungraded"] = "stop"
-    """After the last try: save the last step and stop, or go on with that call's samples ungraded."""
-    max_failed_share: Share = 0.25
-    """With `ungraded`: the run stops once it has failed on more than this share of 20 steps' samples."""
-    isolated: bool = False
-    """Run it in a process of its own, which survives any hang or crash but shares no state with the trainer."""
+class CallLog:
+    """Collects what a reward function logs in one call, through the two functions that TRL passes."""
 
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.function is None) == (self.model is None):
-            raise ValueError("give either `function` or `model`")
-        for key in ("args", "isolated") if self.model else ():
-            if getattr(self, key):
-                raise ValueError(f"`{key}` is for a function, and can have no effect on a model")
-        return self
+    def __init__(self) -> None:
+        self.metrics = defaultdict[str, list[float]](list)
+        self.extra = defaultdict[str, list[Any]](list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        """Record one value of a metric, whose mean is logged."""
+        self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        """Record a value for each sample, for a further column in the files of samples."""
+        self.extra[str(column)].extend(map(plain_data, values.tolist() if hasattr(values, "tolist") else values))
 
 
-class Grades(NamedTuple):
-    values: list[tuple[float | None, str | None]]  # with any feedback
-    logged: Logged
-    failure: str | None = None
+class PendingCall(Protocol):
+    """A call of a reward function that has started, and may still be running."""
+
+    def result(self) -> Any:
+        """Wait for the call, and return what the function returned."""
+
+    def cancel(self) -> None:
+        """Stop the call if it is still running."""
+
+
+class FinishedCall(NamedTuple):
+    """A `PendingCall` that has already returned its value, or has failed with an error."""
+
+    value: Any
+    error: UserError | None = None
+
+    def result(self) -> Any:
+        """Return what the function returned, or raise its error."""
+        if self.error:
+            raise self.error
+        return self.value
+
+    def cancel(self) -> None:
+        """Do nothing, since the call is over."""
+
+
+class InProcess:
+    """A reward function that is loaded into this process. isolated.py has the same interface for another process."""
+
+    def __init__(self, source: Source) -> None:
+        self.function, self.signature = load_reward_function(source)
+
+    def start(self, arguments: dict[str, Any], log: CallLog, limit: Limit) -> PendingCall:
+        """Call the function under the time limit. An async function goes on running in the background."""
+        values = call_within(limit, lambda: self.function(**arguments))
+        return Background(limit, values) if inspect.isawaitable(values) else FinishedCall(values)
 
 
 class Started(NamedTuple):
-    call: PendingCall | UserError
-    logged: Logged
+    """A call that has started, and the log that it writes to."""
+
+    call: PendingCall
+    log: CallLog
+
+
+class Grade(NamedTuple):
+    """One function's verdict on one sample. A value of None means that the function does not apply."""
+
+    value: float | None
+    feedback: str | None
+
+
+class Outcome(NamedTuple):
+    """One function's grades for a batch. After a failure, all are None and `failure` has the error message."""
+
+    grades: list[Grade]
+    log: CallLog
+    failure: str | None = None
 
 
 class RewardFunction:
-    """One function with TRL's signature, `f(prompts, completions, **columns)`, which may be `async`. Or a model."""
+    """One configured reward: a plain or async function with TRL's signature, or else a reward model."""
 
     def __init__(self, name: str, config: RewardConfig, columns: Sequence[str]) -> None:
-        self.name, self.key, self.config = name, f"task.rewards.{name}", config
+        self.name = name
+        self.key = f"task.rewards.{name}"
+        self.config = config
         self.reference = config.model.path if config.model else config.function or ""
         self.model = RewardModel(f"{self.key}.model", config.model) if config.model else None
-        self.is_async = self.is_built_in = self.grades_answers = False
-        self.read, self._needed = list[str](), list[str]()
+        self.is_built_in = config.function in built_in.BUILT_IN
+        self.grades_answers = config.function in built_in.OF_ANSWERS  # It compares with the reference answer.
+        self.is_async = False
+        self.parameters: list[str] = []  # those that the function names
+        self._required_columns: list[str] = []
         if not self.model:
             self._load_function(columns)
 
     def _load_function(self, columns: Sequence[str]) -> None:
-        config, source = self.config, Source(self.key, self.reference, self.config.args, columns)
-        self.code = (reward_code.isolated if config.isolated else reward_code.InProcess)(source)
-        named, takes_any, reads_any, self.is_async, is_made, of_the_run = self.code.signature
-        is_built_in, self.args = self.reference in built_in.BUILT_IN, {} if is_made else config.args
-        for argument in self.args:
-            if argument not in named and (is_built_in or not takes_any):
-                raise UserError(f"{self.key}.args: the function takes no '{argument}'. {nearest(argument, named)}")
-        if is_built_in and (problem := built_in.setup_problem(self.reference, config.args)):
+        """Load the function, and work out from its signature which arguments each call passes."""
+        from oneloop.data.rewards import isolated  # That module builds on this one.
+
+        config = self.config
+        source = Source(self.key, self.reference, config.args, columns)
+        self.code = isolated.process_for(source) if config.isolated else InProcess(source)
+        signature = self.code.signature
+        self.is_async = signature.is_async
+        self.parameters = list(signature.is_required)
+        takes_everything = signature.takes_kwargs and not self.is_built_in
+
+        self._config_args = {} if signature.came_from_factory else config.args
+        for name in self._config_args:
+            if name not in self.parameters and not takes_everything:
+                raise UserError(f"{self.key}.args: the function takes no '{name}'. {nearest(name, self.parameters)}")
+        problem = built_in.setup_problem(self.reference, config.args) if self.is_built_in else None
+        if problem:
             raise UserError(f"{self.key}: {problem}")
-        self.wanted = [c for c in (*GIVEN, *columns) if c in named or (takes_any and not is_built_in)]
-        if config.isolated and "environments" not in named:  # they may not pickle
-            self.wanted = [c for c in self.wanted if c != "environments"]
-        self.is_built_in = is_built_in
-        self.wanted += [ON_REQUEST] * (ON_REQUEST in named)
-        self.wanted_of_run = [name for name in of_the_run if name not in columns]
-        self.read = self.wanted if reads_any else list(named)
-        self.grades_answers = config.function in built_in.OF_ANSWERS
-        supplied = (*GIVEN, ON_REQUEST, *self.wanted_of_run, *self.args)
-        self._needed = [name for name, is_required in named.items() if is_required and name not in supplied]
+
+        self._list_arguments = [
+            name for name in (*SAMPLE_ARGUMENTS, *columns) if takes_everything or name in self.parameters
+        ]
+        if config.isolated and "environments" not in self.parameters:  # Environments may not be picklable.
+            self._list_arguments = [name for name in self._list_arguments if name != "environments"]
+        if ANSWERS_ARGUMENT in self.parameters:
+            self._list_arguments.append(ANSWERS_ARGUMENT)
+        self._call_arguments = [
+            name for name in CALL_ARGUMENTS if (takes_everything or name in self.parameters) and name not in columns
+        ]
+        supplied = (*SAMPLE_ARGUMENTS, ANSWERS_ARGUMENT, *self._call_arguments, *self._config_args)
+        required = (name for name, is_required in signature.is_required.items() if is_required)
+        self._required_columns = [name for name in required if name not in supplied]
         self.require_columns(columns, "the data")
 
     def require_columns(self, columns: Collection[str], source: str) -> None:
-        for name in self._needed:
+        """Raise `UserError` if the function has a required parameter that is none of these columns of `source`."""
+        for name in self._required_columns:
             if name not in columns:
                 raise UserError(
                     f"{self.key}: the function needs '{name}', which is neither a column of {source} "
@@ -113,94 +172,99 @@ class RewardFunction:
                 )
 
     def start(self, samples: Sequence[Sample], is_alone: bool) -> Started:
-        """A plain function in this process has run by the time this returns. `is_alone`: no other call overlaps."""
-        config, key, logged = self.config, self.key, Logged()
+        """Start scoring the samples. A plain function has finished when this returns; an async or isolated one has not.
+
+        `is_alone` says that no other call runs in this process meanwhile, so any new child process is this call's.
+        """
+        log = CallLog()
         if self.model:
-            self.model.load()  # which is no part of the call
-        arguments = {} if self.model else self._arguments(samples, logged)
-        late = (
+            self.model.load()  # Loading does not count against the call's time limit.
+        arguments = {} if self.model else self._arguments(samples, log)
+        failure_ends_run = self.config.on_error == "stop" and not self.config.retries
+        limit = self._time_limit(owns_processes=is_alone or failure_ends_run)
+        try:
+            with self._reporting_errors():
+                if not self.model:
+                    return Started(self.code.start(arguments, log, limit), log)
+                values, were_cut = call_within(limit, functools.partial(self.model, samples))
+                log.log_metric(f"{self.name}/cut", fmean(were_cut))
+                return Started(FinishedCall(values), log)
+        except UserError as error:
+            if failure_ends_run:
+                raise
+            return Started(FinishedCall(None, error), log)
+
+    def finish(self, started: Started, samples: Sequence[Sample], is_alone: bool) -> Outcome:
+        """Wait for a started call and return its grades. A failed call is tried again as often as the config allows."""
+        config = self.config
+        tries = 1
+        while True:
+            try:
+                return Outcome(self._grades(started, samples), started.log)
+            except UserError as error:
+                failure = str(error)
+            if tries > config.retries:
+                break
+            print(f"warning: trying again, since {failure.splitlines()[0]}", flush=True)
+            time.sleep(min(config.retry_seconds * 2 ** min(tries - 1, 30), LONGEST_PAUSE))
+            started = self.start(samples, is_alone)
+            tries += 1
+        if tries > 1:
+            failure += f"\nThat was the last of {tries} tries."
+        if config.on_error == "stop":
+            raise UserError(failure)
+        return Outcome([Grade(None, None)] * len(samples), CallLog(), failure)
+
+    def _time_limit(self, owns_processes: bool) -> Limit:
+        """Return the time limit for one call, with the messages to show if it passes. It runs from now."""
+        config, key = self.config, self.key
+        message = (
             f"{key} did not finish within {config.timeout_seconds or 0:g} s, in {self.reference}. "
             f"Raise {key}.timeout_seconds, or make it faster."
-            + " A blocking call in one async function holds up all of them."
-            * (self.is_async and not config.isolated)
         )
-        is_fatal = config.on_error == "stop" and not config.retries
-        way_out = f"With {key}.isolated=true, such a call is killed alone." * (not self.model)
-        limit = Limit(config.timeout_seconds, key, late, way_out, owns_processes=is_alone or is_fatal)
-        try:
-            with self._blamed():
-                if self.model:
-                    values, were_cut = call_within(limit, functools.partial(self.model, samples))
-                    logged.log_metric(f"{self.name}/cut", fmean(were_cut))
-                    return Started(Returned(values), logged)
-                return Started(self.code.start(arguments, logged, limit), logged)
-        except UserError as error:
-            if is_fatal:
-                raise
-            return Started(error, logged)
+        if self.is_async and not config.isolated:
+            message += " A blocking call in one async function holds up all of them."
+        way_out = "" if self.model else f"With {key}.isolated=true, such a call is killed alone."
+        return Limit(config.timeout_seconds, key, message, way_out, owns_processes=owns_processes)
 
-    def _arguments(self, samples: Sequence[Sample], logged: Logged) -> dict[str, Any]:
-        arguments: dict[str, Any] = {name: [_argument(name, sample) for sample in samples] for name in self.wanted}
-        for name in arguments.keys() & {*self.read} - {*GIVEN, ON_REQUEST}:
-            distinct = {id(cell): cell for cell in arguments[name]}  # a group's samples have the same one
-            distinct = {key: _own_copy(opened(cell)) for key, cell in distinct.items()}
-            arguments[name] = [distinct[id(cell)] for cell in arguments[name]]
+    def _arguments(self, samples: Sequence[Sample], log: CallLog) -> dict[str, Any]:
+        """Return the keyword arguments for one call of the function."""
+        arguments: dict[str, Any] = {}
+        for name in self._list_arguments:
+            values = [_value_of_argument(name, sample) for sample in samples]
+            is_column = name not in (*SAMPLE_ARGUMENTS, ANSWERS_ARGUMENT)
+            arguments[name] = _private_copies(values) if is_column else values
         if self.grades_answers:  # In a plain-text prompt too, the text may begin inside a think block.
             arguments["completions"] = [sample.open_tag + sample.text for sample in samples]
         elif self.is_built_in:
             arguments["completions"] = [sample.whole_text for sample in samples]
-        of_run = dict(zip(OF_THE_RUN, (samples[0].trainer_state, logged.log_metric, logged.log_extra), strict=True))
-        return arguments | {name: of_run[name] for name in self.wanted_of_run} | self.args
+        per_call = {"trainer_state": samples[0].trainer_state, "log_metric": log.log_metric, "log_extra": log.log_extra}
+        return arguments | {name: per_call[name] for name in self._call_arguments} | self._config_args
 
-    def finish(self, started: Started, samples: Sequence[Sample], is_alone: bool) -> Grades:
-        config, tries = self.config, 1
-        while True:
-            try:
-                return Grades(self._values(started, samples), started.logged)
-            except UserError as error:
-                failure = str(error) + f"\nThat was the last of {tries} tries." * (tries > 1)
-                if tries > config.retries:
-                    break
-                print(f"warning: trying again, since {str(error).splitlines()[0]}", flush=True)
-            time.sleep(min(config.retry_seconds * 2 ** min(tries - 1, 30), LONGEST_PAUSE))
-            started, tries = self.start(samples, is_alone), tries + 1
-        if config.on_error == "stop":
-            raise UserError(failure)
-        return Grades([(None, None)] * len(samples), Logged(), failure)
-
-    def _values(self, started: Started, samples: Sequence[Sample]) -> list[tuple[float | None, str | None]]:
-        if isinstance(call := started.call, UserError):
-            raise call
-        with self._blamed():
-            values = call.result()
+    def _grades(self, started: Started, samples: Sequence[Sample]) -> list[Grade]:
+        """Wait for the call, and check that it has returned one valid reward for each sample."""
+        with self._reporting_errors():
+            values = started.call.result()
         if hasattr(values, "tolist"):
             values = values.tolist()
         if callable(values):
             raise UserError(
-                f"{self.key} returned a function. A factory is known by named parameters, and no use of **kwargs. "
+                f"{self.key} returned a function. A factory is known by having named parameters and no **kwargs. "
                 "Or call it in your file, `reward = factory()`, and name the result."
             )
-        for column, entries in started.logged.extra.items():
+        for column, entries in started.log.extra.items():
             if len(entries) != len(samples):
                 raise UserError(f"{self.key} gave log_extra {len(entries)} values of {column}, not {len(samples)}.")
         if not isinstance(values, list | tuple) or len(values) != len(samples):
             raise UserError(f"{self.key} must return a list of {len(samples)} values, not {values!r:.80}.")
-        return [self._checked(value, sample) for value, sample in zip(values, samples, strict=True)]
+        return [self._as_grade(value, sample) for value, sample in zip(values, samples, strict=True)]
 
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            with reward_code.blamed(self.key, self.reference):
-                yield
-        except TimeLimit as error:
-            if error.limit and error.limit.key != self.key:  # task.timeout_seconds, around all rewards
-                raise
-            raise UserError(error.limit.message if error.limit else f"{self.key} was interrupted.") from None
-
-    def _checked(self, value: Any, sample: Sample) -> tuple[float | None, str | None]:
+    def _as_grade(self, value: Any, sample: Sample) -> Grade:
+        """Read what the function returned for one sample: a number or None, alone or with feedback."""
         feedback = None
         if isinstance(value, dict) and "reward" in value:
-            value, feedback = value["reward"], value.get("feedback")
+            feedback = value.get("feedback")
+            value = value["reward"]
         elif isinstance(value, tuple) and len(value) == 2:
             value, feedback = value
         if value is not None and not is_reward(value):
@@ -210,75 +274,116 @@ class RewardFunction:
             )
         if not isinstance(feedback, str | None):
             raise UserError(f"{self.key} returned the feedback {feedback!r:.80}. Feedback is text.")
-        return None if value is None else float(value), feedback
+        return Grade(None if value is None else float(value), feedback)
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        """Turn an exception in the function, or the passing of its time limit, into a `UserError` that names it."""
+        try:
+            yield
+        except TimeLimit as error:
+            if error.limit and error.limit.key != self.key:  # This is task.timeout_seconds, which covers all rewards.
+                raise
+            raise UserError(error.limit.message if error.limit else f"{self.key} was interrupted.") from None
+        except ERRORS_OF_USERS_CODE as error:
+            raise as_user_error(error, self.key, self.reference) from None
 
 
 def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Score]:
-    """Async and isolated functions start first, and run while the others take their turns on this thread."""
-    started, is_alone = {}, len(functions) == 1 or not any(f.is_async and not f.config.isolated for f in functions)
-    try:
-        for function in sorted(functions, key=lambda function: not (function.is_async or function.config.isolated)):
-            started[function] = function.start(samples, is_alone)
-        results = [function.finish(started[function], samples, is_alone) for function in functions]
-    finally:
-        for call, _ in started.values():
-            if not isinstance(call, UserError):
-                call.cancel()
-    weights, metrics = {function.name: function.config.weight for function in functions}, _metrics(functions, results)
+    """Call all reward functions on the samples, and return each sample's `Score` with the weighted sum."""
+    outcomes = _call_all(functions, samples)
+    weights = {function.name: function.config.weight for function in functions}
+    # Every sample carries the means of the whole call, so that the step's mean weighs each rank by its samples.
+    metrics = _logged_means(functions, outcomes)
     scores = [Score(0.0, metrics=dict(metrics), weights=weights) for _ in samples]
-    for function, result in zip(functions, results, strict=True):
-        for column, entries in result.logged.extra.items():
+    failures = {}
+    for function, outcome in zip(functions, outcomes, strict=True):
+        if function.config.on_error == "ungraded":
+            failures[function.name] = outcome.failure
+        for column, entries in outcome.log.extra.items():
             for score, entry in zip(scores, entries, strict=True):
                 score.extra = (score.extra or {}) | {column: entry}
-        for score, (value, feedback) in zip(scores, result.values, strict=True):
-            score.rewards[function.name] = value
-            score.reward += function.config.weight * (value or 0.0)
-            score.feedback = "\n".join(filter(None, (score.feedback, feedback))) or None
-    counted = [function.name for function in functions if function.config.weight] or [f.name for f in functions]
-    failures = {f.name: r.failure for f, r in zip(functions, results, strict=True) if f.config.on_error == "ungraded"}
-    is_whole = not any(map(failures.get, counted))  # the sum of the others is not the reward that the user meant
-    can_read = functools.cache(built_in.can_read)
+        for score, grade in zip(scores, outcome.grades, strict=True):
+            score.rewards[function.name] = grade.value
+            score.reward += function.config.weight * (grade.value or 0.0)
+            score.feedback = "\n".join(filter(None, (score.feedback, grade.feedback))) or None
+
+    # A reward of weight 0 is only logged, unless all have that weight.
+    counted = [name for name, weight in weights.items() if weight] or list(weights)
+    # If one of the counted rewards has failed, the sum of the others is not the reward that the user meant.
+    has_failed = any(failures.get(name) for name in counted)
+    can_read_reference = functools.cache(built_in.can_read)
     for score, sample in zip(scores, samples, strict=True):
-        score.graded, score.failures = is_whole and any(score.rewards[name] is not None for name in counted), failures
-        unanswered = (f for f in functions if f.grades_answers and score.rewards[f.name] is None)
-        score.no_reference = [f.name for f in unanswered if not can_read(f.reference, sample.example.completion)]
+        score.graded = not has_failed and any(score.rewards[name] is not None for name in counted)
+        score.failures = failures
+        score.no_reference = [
+            function.name
+            for function in functions
+            if function.grades_answers
+            and score.rewards[function.name] is None
+            and not can_read_reference(function.reference, sample.example.completion)
+        ]
     return scores
 
 
-def _metrics(functions: Sequence[RewardFunction], results: Sequence[Grades]) -> dict[str, float]:
-    """Every sample of the call carries their means, so that the step's mean weights each rank by its samples."""
-    values = defaultdict[str, list[float]](list)
-    for function, result in zip(functions, results, strict=True):
-        for name, own in result.logged.metrics.items():
-            values[f"{function.name}/{name}" if name in OUR_METRICS else name] += own
-    return {name: mean_or_nan(own) for name, own in values.items()}
+def _call_all(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Outcome]:
+    """Call each function. Async and isolated ones start first, and run while the plain ones take turns."""
+    is_alone = len(functions) == 1 or not any(f.is_async and not f.config.isolated for f in functions)
+    in_background = [function for function in functions if function.is_async or function.config.isolated]
+    on_this_thread = [function for function in functions if function not in in_background]
+    started = {}
+    try:
+        for function in in_background + on_this_thread:
+            started[function] = function.start(samples, is_alone)
+        return [function.finish(started[function], samples, is_alone) for function in functions]
+    finally:
+        for call, _ in started.values():
+            call.cancel()
 
 
-def _own_copy(cell: Any) -> Any:
-    """A function that pops from a row's list must not change the row for the next epoch."""
+def _logged_means(functions: Sequence[RewardFunction], outcomes: Sequence[Outcome]) -> dict[str, float]:
+    """Return the mean of each metric that the functions have passed to `log_metric`."""
+    values_by_name = defaultdict[str, list[float]](list)
+    for function, outcome in zip(functions, outcomes, strict=True):
+        for name, values in outcome.log.metrics.items():
+            values_by_name[f"{function.name}/{name}" if name in RESERVED_METRICS else name] += values
+    return {name: mean_or_nan(values) for name, values in values_by_name.items()}
+
+
+def _private_copies(cells: Sequence[Any]) -> list[Any]:
+    """Copy a column's values and open their images. A function that edits a value must not change the next epoch's."""
+    copies = {}
+    for cell in cells:  # The samples of a group have the very same value, and share one copy.
+        if id(cell) not in copies:
+            copies[id(cell)] = cell if isinstance(cell, str | int | float | None) else _copy_containers(opened(cell))
+    return [copies[id(cell)] for cell in cells]
+
+
+def _copy_containers(cell: Any) -> Any:
     if isinstance(cell, dict):
-        return {key: _own_copy(value) for key, value in cell.items()}
-    return [_own_copy(item) for item in cell] if isinstance(cell, list) else cell
+        return {key: _copy_containers(value) for key, value in cell.items()}
+    return [_copy_containers(item) for item in cell] if isinstance(cell, list) else cell
 
 
-def _argument(name: str, sample: Sample) -> Any:
+def _value_of_argument(name: str, sample: Sample) -> Any:
+    """Return one sample's entry in the list that a reward function gets under this name."""
     match name:
         case "prompts":
-            return copy.deepcopy(sample.prompt)  # a judge may append to the messages
+            return copy.deepcopy(sample.prompt)  # A judge may append to the messages.
         case "completions" if sample.messages:
             return copy.deepcopy(sample.messages)
-        case "completion_ids" if sample.messages:  # as in TRL: with the tools' results
-            prompt, completion = sample.turns[-1].stored.pair
-            return id_list([*map(int, prompt[len(sample.stored.prompt_ids) :]), *completion])
-        case "environments" if sample.environment is not None:
-            return sample.environment
-        case "completions":  # as in TRL: messages for a prompt of messages
+        case "completions":  # As in TRL, a prompt of messages gets a completion of messages.
             text = sample.whole_text
             return text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": text}]
+        case "completion_ids" if sample.messages:  # As in TRL, these include the tools' results.
+            last_prompt_ids, last_completion_ids = sample.turns[-1].stored.pair
+            return id_list([*map(int, last_prompt_ids[len(sample.stored.prompt_ids) :]), *last_completion_ids])
         case "completion_ids":
             return id_list(sample.stored.completion_ids)
         case "completion_answers":
             return sample.answer.strip()
+        case "environments" if sample.environment is not None:
+            return sample.environment
         case "completion":
             return sample.example.completion
         case _:

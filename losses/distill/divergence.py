@@ -11,8 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from oneloop.losses.importance import importance_weight, sampler_weight
 from oneloop.losses.options import DistillOptions
+from oneloop.losses.policy import importance_weight, sampler_weight
 from oneloop.records import Tokens
 
 MAX_LOG_MASS = -1e-7  # keeps the tail's logarithm finite

@@ -54,8 +54,6 @@ class SelfDistill(Objective):
             "empty_target_batch": float(not any(row.active for row in rows)),
             "context_fraction": fmean(map(bool, shown)),
         }
-        if self.context_kind == "goals":
-            metrics["goal_context_available_fraction"] = metrics["context_fraction"]
         if self.context_kind == "demonstration":
             metrics |= {
                 "success_group_fraction": fmean(any(is_success(self.config, s) for s in g.samples) for g in groups),

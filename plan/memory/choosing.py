@@ -52,7 +52,7 @@ class Planner:
 
     def uses_vllm(self, spec: PhaseSpec) -> bool:
         """Whether the phase samples with vLLM. On another machine, `rollout.engine: auto` is taken to find vLLM."""
-        if not spec.samples:
+        if not spec.needs_engine:
             return False
         if self.is_for_this_machine:
             return engine_kind(spec.config)[0] == "vllm"

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 
-from oneloop.data.prompts import reward_models
 from oneloop.models import linear
 from oneloop.models.head import BLOCK_LOGITS
 from oneloop.models.packed.varlen import KEYS_PER_CALL, WIDEST_HEAD
@@ -178,7 +177,7 @@ class Estimator:
         shard_group_size = train.shard_group_size or hardware.ranks
         self.shards = hardware.node_size if shard_group_size == "node" else shard_group_size
 
-        self.group_size = 1 if set(spec.objective.authors) == {"reference"} else rollout.group_size
+        self.group_size = 1 if spec.objective.trains_only_on_references else rollout.group_size
         turns = 1 if rollout.has_episodes else rollout.turns  # An episode is one sequence, with all its turns.
         groups = train.prompts_per_step * turns * rollout.agents / rollout.policies
         self.groups_per_rank = math.ceil(groups / hardware.ranks)
@@ -200,9 +199,9 @@ class Estimator:
         plan = MemoryPlan(self.hardware, choices, self._weight_bytes(choices))
         if spec.train_examples:
             self._add_training(plan)
-        scorers = reward_models(spec.task).values()
+        scorers = spec.task.reward_models_by_key().values()
         plan.reward_models = self.itemsize * sum(scorer.elements(self.sequence_tokens) for scorer in scorers)
-        if spec.samples:
+        if spec.needs_engine:
             plan.samples = True
             self._add_engine(plan)
         if spec.images:
@@ -329,7 +328,7 @@ class Estimator:
         prompt_tokens = min(self.micro_batch_tokens(plan.choices), self.groups_per_rank * spec.prompt_limit)
         recomputes = bool(plan.choices.checkpointing)
         plan.images = image_bytes(spec, self.model, self.itemsize, self.hardware.ranks, prompt_tokens, recomputes)
-        if spec.samples:
+        if spec.needs_engine:
             tower_in_vllm = self.itemsize * self.model.tower if self.uses_vllm else 0
             plan.engine_weights += plan.images.sampling + tower_in_vllm
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oneloop.data.eval_sets import eval_prefix
-from oneloop.data.prompts import reward_models
 from oneloop.models.hf import folders
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.hf.stored_weights import weight_files
@@ -156,7 +155,7 @@ def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
             files += sorted(teacher.adapter.glob("adapter_model.*"))
         reads_base_weights = teacher.lora or not teacher.checkpoint
         add("objective.teacher.path", teacher.base if reads_base_weights else None, files)
-    for key, model in reward_models(spec.task).items():
+    for key, model in spec.task.reward_models_by_key().items():
         add(f"{key}.path", model.config.path)
     return checksums
 

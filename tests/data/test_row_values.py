@@ -12,7 +12,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from oneloop import Example, Sample, UserError
 from oneloop.data.chat.template import function_of
 from oneloop.data.examples import ExampleFile
-from oneloop.data.rewards.reward_functions import RewardConfig, RewardFunction, score_samples
+from oneloop.data.rewards.reward_config import RewardConfig
+from oneloop.data.rewards.reward_functions import RewardFunction, score_samples
 from oneloop.data.rewards.reward_model import RewardModel, RewardModelConfig
 from oneloop.plan.prepare import prepare_run
 from oneloop.runtime import ranks
@@ -44,7 +45,7 @@ def test_any_trainers_flag_keeps_a_turn_from_being_learned(tmp_path, trial, flag
     write_jsonl(run.data, [{"messages": [ASK, WOOD | flag, ASK, TIN | {"loss": True, "masked": False}]}])
     (spec,) = prepare_run(load_run(run.config))
     (example,) = spec.train_examples
-    assert [reply["content"] for _, reply in spec.targets(example.prompt, example)] == ["Tin."]
+    assert [reply["content"] for _, reply in spec.reference_encoder.turns(example.prompt, example)] == ["Tin."]
 
 
 def test_a_key_of_a_turn_that_nothing_reads_is_named(trial, tmp_path, capsys):

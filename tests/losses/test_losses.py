@@ -9,10 +9,9 @@ import torch
 from oneloop.losses.distill.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge, uld
 from oneloop.losses.distill.distill import add_distill_terms
 from oneloop.losses.distill.divergence import divergence, same_vocabulary_loss
-from oneloop.losses.importance import importance_weight
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import DistillOptions, PolicyOptions
-from oneloop.losses.policy import kl_estimate, policy_loss
+from oneloop.losses.policy import importance_weight, kl_estimate, policy_loss
 from oneloop.losses.routed import Routed
 from oneloop.records import Context, Example, Group, Row, Sample, Score
 from oneloop.settings.schema import TrainConfig

@@ -1,6 +1,7 @@
 """A row, a loss or a key that can have no effect is named."""
 
 import pytest
+import torch
 
 from oneloop import UserError
 from oneloop.plan.prepare import prepare_run
@@ -28,7 +29,10 @@ def own(trial, code, *layers):
     [
         (ROWS.format("Row(s, policy=Term(1.0, 1))"), ["Mine.rows", "no `advantage`"]),
         (ROWS.format("Row(s, policy=Term(1.0, 1))") + READS_ADVANTAGE, ["mine.py:5", "tokens.advantage is None"]),
-        (ROWS.format("Row(s, advantage=1.0)"), ["Mine.rows", "no row a term"]),
+        (
+            ROWS.format("Row(s, policy=Term(-1.0, 1), advantage=1.0)"),
+            ["Mine", "negative `policy` weight", "`advantage`"],
+        ),
         (ROWS.format("Row(s, policy=1.0, advantage=1.0)"), ["Mine", "oneloop.Term"]),
         (ROWS.format("Row(s, policy=Term(1.0, 1), advantage=[1.0] * 99)"), ["Mine", "advantage", "[99]"]),
         (ROWS.format("Row(s, policy=Term(1.0, 1), advantage=float('nan'))"), ["Mine", "not finite"]),
@@ -101,79 +105,114 @@ def test_some_rows_without_an_advantage_train_as_with_zero(trial):
     assert "no `advantage`" in lacking.output and "warning" not in zero.output
 
 
-@pytest.mark.parametrize(
-    ("code", "words"),
-    [
-        (LOSS.format("{'policy': t.logp}").replace("token_losses", "token_loss"), "Did you mean `token_losses`?"),
-        (
-            LOSS.format("{'policy': t.logp * t.teacher_logp}") + "\n  class Config(Grpo.Config, DistillOptions): pass",
-            "the model itself",
-        ),
-    ],
-)
-def test_a_class_that_cannot_do_what_it_seems_to_gets_a_warning(trial, capsys, code, words):
+def test_a_misspelt_method_gets_a_warning_at_start_up(trial, capsys):
     ranks.print0_once.cache_clear()
+    code = LOSS.format("{'policy': t.logp}").replace("token_losses", "token_loss")
     prepare_run(load_run(own(trial, code).config))
-    assert words in capsys.readouterr().out
+    assert "Did you mean `token_losses`?" in capsys.readouterr().out
+
+
+def test_a_teacher_that_knows_no_more_than_the_student_gets_a_warning(trial):
+    config = "\n  class Config(Grpo.Config, DistillOptions): pass"
+    assert "the model itself" in own(trial, LOSS.format("{'policy': t.logp * t.teacher_logp}") + config).run().output
+
+
+def test_rows_without_any_term_get_a_warning(trial):
+    assert "Mine.rows gave no row a term" in own(trial, ROWS.format("Row(s, advantage=1.0)")).run().output
+
+
+def test_an_entropy_loss_whose_factor_is_zero_is_no_mistake(trial):
+    code = LOSS.format("{'policy': t.logp, 'entropy': -self.config.entropy_bonus * t.entropy}")
+    assert own(trial, code).run().metrics()[0]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("loss", ["super().token_losses(tokens)", "{'policy': -tokens.advantage * tokens.logp}"])
+def test_a_line_that_logs_a_metric_changes_nothing_else(trial, loss):
+    """The line names `rows`. The class has its own advantages, so it may have groups of one."""
+    code = f"""
+class Mine(Grpo):
+    def advantages(self, groups):
+        return [[sample.reward for sample in group.samples] for group in groups]
+
+    def token_losses(self, tokens):
+        LINE
+        return {loss}
+"""
+    settings = {"objective": {"advantage": "rloo", "kl_beta": 0.1}, "rollout": {"group_size": 1}}
+    lines = ("pass", 'tokens.log_metric("batch", len(tokens.rows))')
+    silent, logging = (own(trial, code.replace("LINE", line), settings).run() for line in lines)
+
+    def results(run):
+        metrics = {name: value for name, value in run.metrics()[0].items() if not name.startswith(("time/", "perf/"))}
+        return metrics, [line for line in run.output.splitlines() if line.startswith(("note", "warning"))]
+
+    metrics, messages = results(logging)
+    assert metrics.pop("policy/batch") == 4
+    assert metrics == results(silent)[0] and metrics["grad_norm"] > 0
+    assert [line.replace(str(logging.folder), str(silent.folder)) for line in messages] == results(silent)[1]
+    assert any("objective.advantage" in line for line in messages)
+    torch.testing.assert_close(logging.gradient(), silent.gradient(), rtol=0, atol=0)
+
+
+def test_built_in_advantages_refuse_groups_of_one_also_when_an_override_calls_them(trial):
+    code = "class Mine(Grpo):\n  def advantages(self, groups): return super().advantages(groups)"
+    own(trial, code, {"rollout": {"group_size": 1}}).attempt().refused("rollout.group_size", "at least 2")
 
 
 @pytest.fixture
 def prepared(trial, capsys):
-    """What start-up prints."""
+    """Returns the phase's spec, and the lines about the objective's keys that start-up prints."""
 
     def prepare(objective, *overrides):
         ranks.print0_once.cache_clear()
         (spec,) = prepare_run(load_run(trial({"objective": objective}).config, overrides))
-        return spec, [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning")]
+        return spec, [line for line in capsys.readouterr().out.splitlines() if "objective." in line]
 
     return prepare
 
 
 @pytest.mark.parametrize(
-    ("key", "objective"),
-    [
-        ("kl_with_ratio", {"kl_with_ratio": True}),
-        ("sapo_temperatures", {"sapo_temperatures": [1, 2]}),
-        ("sapo_temperatures", {"sapo_temperatures": [1, 2], "loss": "sapo"}),  # with one update per batch
-        ("sampler_mask_range", {"sampler_mask_range": [0.5, 2]}),
-        ("sampler_mask", {"name": f"{OWN}:Reinforce", "sampler_mask": "token"}),
-        ("entropy_bonus", {"name": f"{OWN}:Reinforce", "entropy_bonus": 0.1}),
-        ("advantage", {"name": f"{OWN}:OwnAdvantages", "advantage": "rloo"}),
-        ("advantage", {"name": "routed", "mode": "opsd_only", "advantage": "rloo"}),
-        ("mask", {"name": "routed", "mask": "with_context"}),
-    ],
-)
-def test_a_new_key_without_effect_is_refused(prepared, key, objective):
-    with pytest.raises(UserError, match=f"objective.{key}: it can have no effect, since"):
-        prepared(objective)
-
-
-@pytest.mark.parametrize(
     ("key", "objective", "overrides"),
     [
+        ("kl_with_ratio", {"kl_with_ratio": True}, []),
+        ("sapo_temperatures", {"sapo_temperatures": [1, 2]}, []),
+        ("sapo_temperatures", {"sapo_temperatures": [1, 2], "loss": "sapo"}, []),  # with one update per batch
+        ("sampler_mask_range", {"sampler_mask_range": [0.5, 2]}, []),
+        ("advantage", {"name": "routed", "mode": "opsd_only", "advantage": "rloo"}, []),
+        ("mask", {"name": "routed", "mask": "with_context"}, []),
         ("clip_high", {"clip_high": 0.3}, []),
         ("clip_high", {"clip_high": 0.3, "loss": "sapo"}, ["train.passes=2"]),
         ("loss=dppo", {"loss": "dppo"}, []),
-        ("loss=cispo", {"name": f"{OWN}:Reinforce", "loss": "cispo"}, ["train.passes=2"]),
         ("sampler_correction", {"sampler_correction": 3, "sampler_mask": "token"}, []),
-        ("kl_beta", {"name": f"{OWN}:Reinforce", "kl_beta": 0.1}, []),
-        ("kl_beta", {"name": f"{OWN}:OwnBeta", "kl_beta": 0.1}, []),
         ("kl_beta", {"name": "routed", "mode": "trimode", "kl_beta": 0.1}, []),
         ("top_k", {"name": "routed", "top_k": 5}, []),
-        ("alpha", {"name": f"{ROOT}/examples/rlsd.py:Rlsd", "alpha": 1}, []),
     ],
 )
-def test_a_released_key_without_effect_gets_a_warning(prepared, key, objective, overrides):
-    (warning,) = prepared(objective, *overrides)[1]
-    assert warning.startswith(f"warning: objective.{key} ")
+def test_a_key_without_effect_gets_a_warning(prepared, key, objective, overrides):
+    assert prepared(objective, *overrides)[1][-1].startswith(f"warning: objective.{key} ")
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "key", "value"),
+    [
+        (f"{OWN}:Reinforce", "token_losses", "sampler_mask", "token"),
+        (f"{OWN}:Reinforce", "token_losses", "entropy_bonus", 0.1),
+        (f"{OWN}:Reinforce", "token_losses", "kl_beta", 0.1),
+        (f"{OWN}:Reinforce", "token_losses", "loss", "cispo"),
+        (f"{OWN}:Reinforce", "token_losses", "clip_high", 0.4),  # Its own code may read that, so there is no warning.
+        (f"{OWN}:OwnAdvantages", "advantages", "advantage", "rloo"),
+    ],
+)
+def test_a_key_of_an_overridden_method_gets_a_note(prepared, name, method, key, value):
+    (note,) = prepared({"name": name, key: value})[1]
+    assert note.startswith("note: ") and f"overrides `{method}`, whose built-in version reads objective.{key}." in note
 
 
 @pytest.mark.parametrize(
     "objective",
     [
         {"loss": "dppo", "clip_high": 0.3, "kl_beta": 0.1, "kl_with_ratio": True, "advantage": "gdpo"},
-        {"name": f"{ROOT}/examples/high_entropy.py:HighEntropy", "clip_high": 0.3, "entropy_bonus": 0.1},
-        {"name": f"{OWN}:PerToken", "form": "list", "advantage": "rloo"},
+        {"name": f"{OWN}:OwnAdvantages", "clip_high": 0.3, "entropy_bonus": 0.1},
         {"name": f"{OWN}:Reinforce", "loss": "dr_grpo", "mask_truncated": True},
         {"name": "routed", "mode": "rlsd", "per_completion_opsd": True, "top_k": 5, "kl_beta": 0.1},
         {"name": "self_distill", "sampler_mask": "sequence", "alpha": 1},
@@ -183,12 +222,6 @@ def test_keys_that_act_pass_in_silence_and_so_does_the_config_that_names_every_k
     spec, warnings = prepared(objective, "train.passes=2")
     every_key = yaml_text.parse(yaml_text.dump(spec.config.objective.model_dump(mode="json")), "")
     assert warnings == prepared(every_key, "train.passes=2")[1] == []
-
-
-def test_a_key_that_the_users_own_code_reads_is_theirs(trial, capsys):
-    run = own(trial, LOSS.format("{'policy': t.logp.clamp(max=self.config.clip_high)}"))
-    prepare_run(load_run(run.config, ["objective.clip_high=0.4"]))
-    assert "warning" not in capsys.readouterr().out
 
 
 def test_a_teacher_of_another_tokenizer_has_no_logp_for_the_students_tokens(prepared, tiny):

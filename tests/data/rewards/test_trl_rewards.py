@@ -25,9 +25,10 @@ class Constant:
     def __init__(self, value): self.value = value
     def __call__(self, prompts, **_): return [self.value] * len(prompts)
 
-def row_by_row(completions, **columns):
-    assert all(isinstance(text, str) for text in completions) and __import__("json").dumps(columns)
-    return [{name: column[n] for name, column in columns.items()}["number"] for n in range(len(completions))]
+def takes_everything(**kwargs):
+    columns = {"prompts", "completions", "completion_ids", "completion", "number"}
+    assert kwargs.keys() == columns | {"trainer_state", "log_metric", "log_extra"}
+    return kwargs["number"]
 
 def wrapped(completions, **kwargs):
     return by_step(completions, **kwargs)
@@ -37,7 +38,7 @@ def by_step(completions, trainer_state, **_):
 
 def forgot_to_return(limit): pass
 
-def bare_factory(): return row_by_row
+def bare_factory(): return takes_everything
 """
 
 
@@ -66,20 +67,20 @@ def test_the_state_and_both_ways_to_log_on_two_ranks(graded, isolated):
         assert sample["extra"] == {"shouted": sample["completion"].upper()}
 
 
-def test_factories_and_a_function_that_takes_all_its_kwargs_for_columns(graded):
+def test_factories_and_a_function_whose_kwargs_get_what_they_get_in_trl(graded):
     rewards = {
         "long": {"function": "my_package/graders.py:longer_than", "args": {"limit": 11}},
         "apart": {"function": "my_package.graders:longer_than", "args": {"limit": 11, "bonus": 2}, "isolated": True},
         "class": {"function": "my_package.graders.Constant", "args": {"value": 0.5}},
         "wrapped": "my_package.graders.wrapped",
-        "walking": "my_package.graders.row_by_row",
+        "all": "my_package.graders.takes_everything",
     }
     run = graded(rewards)
     run.attempt().succeeded()
     assert {sample["rewards"]["long"] for sample in run.samples()} == {0, 1}
     for sample in run.samples():
         is_long = len(sample["completion_ids"]) > 11
-        expected = {"long": is_long, "apart": 2 * is_long, "class": 0.5, "walking": sample["info"]["number"]}
+        expected = {"long": is_long, "apart": 2 * is_long, "class": 0.5, "all": sample["info"]["number"]}
         assert sample["rewards"] == expected | {"wrapped": 1}
 
 

@@ -159,7 +159,7 @@ def test_an_isolated_function_that_crashes_leaves_no_child_and_cannot_hang_in_lo
     """
     task = build(code, own={"isolated": True, "timeout_seconds": 0.5, "retries": 1, "retry_seconds": 0})
     with (
-        mock.patch("oneloop.data.rewards.reward_code.RELOAD_FACTOR", 1.5),
+        mock.patch("oneloop.data.rewards.isolated.RELOAD_FACTOR", 1.5),
         pytest.raises(UserError, match="did not load again"),
     ):
         score(task)

@@ -1,0 +1,164 @@
+"""Run a reward function in a process of its own, for `isolated: true`. A hang or a crash ends only that process."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Self
+
+from oneloop.data.rewards.errors import blamed
+from oneloop.data.rewards.reward_code import Signature, Source
+from oneloop.data.rewards.reward_functions import CallLog, InProcess
+from oneloop.runtime import ranks, redaction
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.faults import watchdog
+from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+
+RELOAD_FACTOR = 3  # A new process may take this many times as long to load as the first did, plus one call's limit.
+
+
+class Isolated:
+    """The rank's handle on a reward function's process, which lasts for the whole run.
+
+    A process that is late or has crashed is killed, and the next call starts a new one.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.is_busy = False
+        start_time = time.monotonic()
+        self._start_process(timeout_seconds=None)
+        self.load_seconds = time.monotonic() - start_time
+
+    def start(self, arguments: dict[str, Any], log: CallLog, limit: Limit) -> Self:
+        """Send one call's arguments to the process, and return without waiting for the result."""
+        if self.process.poll() is not None:
+            self._start_process(limit.left and limit.left + RELOAD_FACTOR * self.load_seconds)
+        self.limit = dataclasses.replace(limit)  # The copy runs from now, so loading a model again does not count.
+        self.is_busy = True
+        self.log = log
+        with contextlib.suppress(ConnectionError):  # If the process has died, `result` says how.
+            # They go in one pickle, so that `log_metric` among the arguments stays bound to this log.
+            self.connection.send((arguments, log))
+        return self
+
+    def result(self) -> Any:
+        """Wait for the call's return value. If the time limit passes first, kill the process and raise `TimeLimit`."""
+        if not self.connection.poll(self.limit.left):
+            self.cancel()
+            raise TimeLimit(self.limit)
+        values, (self.log.metrics, self.log.extra) = self._receive()
+        return values
+
+    def cancel(self) -> None:
+        """Kill the process if a call is still running in it."""
+        if self.is_busy:
+            self._kill()
+
+    def _kill(self) -> None:
+        if self.process.poll() is None:
+            watchdog.end_children(self.process.pid)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # The process group also has the orphans of a crash.
+        self.process.wait()
+        self.is_busy = False
+
+    def _start_process(self, timeout_seconds: float | None) -> None:
+        """Start the process, and wait until it has loaded the function."""
+        self.connection, child_end = Pipe()
+        code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve(*sys.argv[2:])"
+        import_root = str(Path(__file__).parents[3])
+        with child_end:
+            command = [sys.executable, "-P", "-u", "-c", code, import_root, str(child_end.fileno())]
+            self.process = subprocess.Popen(
+                command, pass_fds=[child_end.fileno()], env=_environment(), start_new_session=True
+            )
+        self.connection.send((self.source, redaction.registered()))
+        if not self.connection.poll(timeout_seconds):
+            self._kill()
+            raise UserError(
+                f"{self.source.key}: {self.source.reference} did not load again within {timeout_seconds:.0f} s. "
+                f"Raise {self.source.key}.timeout_seconds."
+            )
+        self.signature: Signature = self._receive()
+
+    def _receive(self) -> Any:
+        """Return the process's next reply. If that is an error message, or the process has died, raise `UserError`."""
+        try:
+            value, problem = self.connection.recv()
+        except (EOFError, ConnectionError):
+            status = self.process.wait()
+            self._kill()
+            cause = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+            raise UserError(f"{self.source.key}: the process of {self.source.reference} died ({cause}).") from None
+        self.is_busy = False
+        if problem:
+            raise UserError(problem)
+        return value
+
+
+_PROCESSES = defaultdict[tuple[str, str], list[Isolated]](list)  # by config key and function
+
+
+def process_for(source: Source) -> Isolated:
+    """Return the process that runs this reward function, and start one if there is none. Phases share it."""
+    candidates = _PROCESSES[source.key, source.reference]
+    for candidate in candidates:
+        # A function from a factory holds the `args` that it was made with.
+        if not candidate.signature.came_from_factory or candidate.source.args == source.args:
+            return candidate
+    candidates.append(Isolated(source))
+    return candidates[-1]
+
+
+def _environment() -> dict[str, str]:
+    """Return the process's environment, in which only this rank's GPU is visible."""
+    device = ranks.device()
+    if device.type != "cuda":
+        return dict(os.environ)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpu = visible.split(",")[device.index].strip() if visible else str(device.index)
+    return os.environ | {"CUDA_VISIBLE_DEVICES": gpu, "LOCAL_RANK": "0"}
+
+
+def serve(descriptor: str) -> None:
+    """The main function of the reward's process: load the function, then answer calls until the pipe closes."""
+    # These signals ask the trainer to stop after the present step, which still needs its rewards.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    watchdog.end_with_parent(signal.SIGKILL)  # A call that hangs would otherwise outlive a rank that is killed.
+    connection = Connection(int(descriptor))
+    os.set_inheritable(connection.fileno(), False)
+    with contextlib.suppress(EOFError, ConnectionError):
+        source, secrets = connection.recv()
+        for secret in secrets:
+            redaction.register(secret)
+        redaction.redact_standard_streams()
+        try:
+            with blamed(source.key, source.reference):
+                function = InProcess(source)
+                connection.send((function.signature, None))
+        except UserError as error:
+            connection.send((None, str(error)))
+            return
+        while True:
+            _answer_one_call(connection, source, function)
+
+
+def _answer_one_call(connection: Connection, source: Source, function: InProcess) -> None:
+    arguments, log = connection.recv()
+    try:
+        with blamed(source.key, source.reference):
+            values = function.start(arguments, log, Limit()).result()
+            if hasattr(values, "tolist"):
+                values = values.tolist()
+            connection.send(((values, (log.metrics, log.extra)), None))
+    except UserError as error:
+        connection.send((None, str(error)))

@@ -1,0 +1,84 @@
+"""Call a `token_losses` that a user wrote, and say plainly what is wrong if it fails or returns the wrong thing."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from oneloop.records import ON_REQUEST, TERMS, Tokens
+from oneloop.runtime.errors import UserError, nearest
+from oneloop.settings.plugins import blame
+
+if TYPE_CHECKING:
+    from oneloop.losses.objective import Objective
+
+TEACHER_INPUTS = ("teacher_logp", "divergence")
+
+
+def call_custom_loss(objective: "Objective", tokens: Tokens, trained_terms: Sequence[str]) -> Mapping[str, Tensor]:
+    """Call a user's `token_losses`, and check that it returns one loss per token for each of the trained terms."""
+    method = f"{type(objective).__name__}.token_losses"
+    shape = tokens.row.shape
+    about_missing_inputs = _explain_missing_inputs(objective, tokens)
+    # The user's code may change these in place, and later passes over the batch read them again.
+    tokens.old_logp = tokens.old_logp.clone()
+    if tokens.reference_logp is not None:
+        tokens.reference_logp = tokens.reference_logp.clone()
+
+    try:
+        losses = objective.token_losses(tokens)
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        file = inspect.unwrap(objective.token_losses).__code__.co_filename
+        hint = about_missing_inputs if "None" in str(error) else ""
+        raise UserError(f"{method} raised {blame(error, file)}{hint}") from None
+
+    if not isinstance(losses, Mapping):
+        raise UserError(f'{method} must return a dict such as {{"policy": loss}}, not a {type(losses).__name__}.')
+    for name, loss in losses.items():
+        if name not in TERMS:
+            raise UserError(f"{method} returned a loss for '{name}', which is no term. {nearest(str(name), TERMS)}")
+        # A loss of zeros is no mistake. An entropy loss is one, when a sweep sets its factor to 0.
+        if name not in objective.possible_terms and loss is not None and torch.as_tensor(loss).any():
+            raise UserError(
+                f"{method} returned a loss for `{name}`, a term that none of its rows has, so it trains nothing. "
+                f"Add it to the `{trained_terms[0]}` loss, or give rows that term."
+            )
+    for name in trained_terms:
+        _check_loss(method, name, losses.get(name), shape)
+    return losses
+
+
+def _check_loss(method: str, term: str, loss: Any, shape: torch.Size) -> None:
+    """Refuse a term's loss if it is missing, or is not a tensor with one value per token."""
+    if loss is None:
+        cause = "objective.entropy_bonus needs" if term == "entropy" else "its rows have a weight in"
+        raise UserError(
+            f"{method} returned no loss for `{term}`, which {cause}. `super().token_losses(tokens)` has them all."
+        )
+    if not isinstance(loss, Tensor) or loss.shape != shape:
+        found = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise UserError(
+            f"{method} returned {found} for `{term}`, and not a tensor with a loss for each of the {shape[0]} "
+            "tokens. The loop takes the mean, over the whole step and not over a micro-batch."
+        )
+
+
+def _explain_missing_inputs(objective: "Objective", tokens: Tokens) -> str:
+    """Return a line for each input that is None, which says how to get that input."""
+    hints = {}
+    if tokens.advantage is None:
+        hints["advantage"] = "a row with a policy term has none"
+    missing = [name for name in ON_REQUEST if getattr(tokens, name) is None]
+    # An input that the code names can be missing only for want of a teacher, and is then the likeliest cause.
+    named = sorted(objective.named_inputs.intersection(missing))
+    for name in named:
+        hints[name] = "let the objective's Config subclass oneloop.DistillOptions too"
+    if not named:
+        for name in missing:
+            if objective.distill_options or name not in TEACHER_INPUTS:
+                hints[name] = "add it to the class's `token_inputs`"
+    return "".join(f"\ntokens.{name} is None: {hint}." for name, hint in hints.items())

@@ -1,0 +1,163 @@
+"""Refuse settings that are each valid, and do not go together. prepare.py calls these before any weights load."""
+
+from collections.abc import Sequence
+
+from oneloop.data.task import Task, writes_own_prompts
+from oneloop.data.toolbox import Toolbox
+from oneloop.engines.engine import engine_kind
+from oneloop.losses.objective import Objective, is_overridden
+from oneloop.models import routing
+from oneloop.models.hf.model_spec import ModelSpec
+from oneloop.models.lora import check_targets, new_config
+from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.records import ON_REQUEST
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError, nearest
+from oneloop.settings.schema import MAX_EVALUATED, MAX_SAMPLES, Config
+from oneloop.update import optimizer
+
+
+def check_episodes(config: Config, task: Task, objective: Objective, toolbox: Toolbox | None, training: bool) -> None:
+    """Refuse settings that cannot work with whole episodes or with tools, and warn of doubtful ones."""
+    rollout = config.rollout
+    if rollout.has_episodes and rollout.agents > 1:
+        raise UserError("rollout.agents: an episode without a handoff, as with tools, has one agent.")
+    if rollout.has_episodes and training and "teacher" in objective.authors:
+        raise UserError("objective.seq_kd: only the student plays episodes. The teacher cannot write them.")
+    if not toolbox:
+        return
+    if not rollout.has_episodes:
+        raise UserError("rollout.handoff: with tools, each sample is an episode of its own. Remove the key.")
+    if rollout.stop_reward is not None:
+        raise UserError("rollout.stop_reward: with tools, there is no reward before an episode has ended. Remove it.")
+    if toolbox.has_tools and rollout.turns == 1:
+        ranks.print0_once("warning: rollout.turns is 1, and the calls of an episode's last turn are not run.")
+    if writes_own_prompts(task):
+        ranks.print0_once(
+            f"note: with tools, {type(task).__name__} writes only the first prompt, and scores at the end."
+        )
+    for name in toolbox.reward_names:
+        if name in task.reward_names:
+            raise UserError(f"task.rewards.{name}: the environment's own reward has that name. Choose another.")
+
+
+def check_rollout_suits_objective(config: Config, objective: Objective, has_rewards: bool) -> None:
+    """Refuse settings that need rewards where there are none, or the student's samples where others are trained on."""
+    rollout = config.rollout
+    needs_rewards = {
+        f"the objective {config.objective.name}": objective.needs_rewards,
+        "rollout.resample_rounds": rollout.resample_rounds,
+        "rollout.overlong_buffer": rollout.overlong_buffer,
+        "rollout.handoff=best": rollout.handoff == "best",
+        "eval.loss=false": config.eval.loss is False,
+    }
+    for setting, is_on in needs_rewards.items():
+        if is_on and not has_rewards:
+            raise UserError(f"task.rewards: {setting} needs at least one reward function.")
+    if tuple(objective.authors) != ("student",):
+        has_handoffs = rollout.turns > 1 and not rollout.has_episodes
+        if rollout.agents > 1 or has_handoffs or rollout.resample_rounds or rollout.handoff == "best":
+            raise UserError(
+                "rollout: agents, turns, handoff and resample_rounds work on the student's samples, and "
+                f"{config.objective.name} trains on other text. Leave them at their defaults here."
+            )
+
+
+def check_rollout_suits_task(config: Config, task: Task) -> None:
+    """Refuse several agents or several turns for a task that does not define them."""
+    name = config.task.name
+    if config.rollout.agents > 1 and task.has_rewards and type(task).score_joint is Task.score_joint:
+        raise UserError(f"rollout.agents: the task {name} scores one agent. It would need `score_joint`.")
+    if config.rollout.turns > 1 and not (config.task.plays_with_tools or writes_own_prompts(task)):
+        raise UserError(f"rollout.turns: the task {name} has one turn. It would need `prompt`, or tools.")
+
+
+def check_sharing(config: Config, lora: bool) -> None:
+    """Refuse an adapter for each agent without LoRA, and a whole model for each agent with LoRA."""
+    if config.rollout.sharing == ("separate" if lora else "adapters"):
+        raise UserError("rollout.sharing: `adapters` needs model.lora, and `separate` needs full weights.")
+
+
+def check_agent_count(config: Config, start_agents: int) -> None:
+    """Refuse start weights that are neither one agent's, nor those of as many agents as the phase has."""
+    if start_agents not in (1, config.rollout.policies):
+        raise UserError(
+            f"rollout.agents: the start weights are {start_agents} agents', and this needs 1 or "
+            f"{config.rollout.policies}. Make them match, or give model.path one agent's export, such as final/agent_0."
+        )
+
+
+def check_has_examples(spec: PhaseSpec) -> None:
+    """Refuse a phase without training examples, or with a gate and without held-out examples."""
+    if not spec.train_examples:
+        raise UserError("task: the training set is empty.")
+    if spec.has_gate and not spec.eval_sets:
+        raise UserError("train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0.")
+
+
+def check_update(spec: PhaseSpec) -> None:
+    """Refuse a loss input that cannot be computed, wrong optimizer arguments, or a balancing loss without routers."""
+    objective = spec.objective
+    name = type(objective).__name__
+    for requested in objective.token_inputs:
+        if requested not in ON_REQUEST:
+            raise UserError(
+                f"{name}.token_inputs: there is no '{requested}' to request. {nearest(requested, ON_REQUEST)}"
+            )
+    has_other_tokenizer = spec.teacher and spec.teacher.aligner
+    if has_other_tokenizer and ("teacher_logp" in objective.requested_inputs or is_overridden(objective, "divergence")):
+        raise UserError(
+            f"objective.teacher.path: {name} compares the teacher's probabilities token by token, so it needs "
+            "a teacher with the student's tokenizer."
+        )
+    optimizer.check_arguments(spec.config.train)
+    if spec.config.train.router_aux_loss_coef:
+        obstacle = routing.obstacle(spec.model.skeleton())
+        if obstacle:
+            raise UserError(f"train.router_aux_loss_coef: {spec.model.name} {obstacle}. Set it to 0.")
+
+
+def check_sample_counts(spec: PhaseSpec, training: bool) -> None:
+    """Refuse a step or an evaluation with more samples than a rank could hold in memory."""
+    config, rollout = spec.config, spec.config.rollout
+    if training and not spec.objective.trains_only_on_references:
+        if rollout.joint == "cross":
+            per_prompt = rollout.group_size**rollout.agents
+        else:
+            per_prompt = rollout.group_size * rollout.agents
+        if config.train.prompts_per_step * per_prompt > MAX_SAMPLES:
+            raise UserError(
+                f"rollout.group_size: a step may have {MAX_SAMPLES:,} samples or joint actions. "
+                "Lower it, or train.prompts_per_step."
+            )
+    held_out_examples = sum(map(len, spec.eval_sets.values()))
+    if spec.has_rewards and held_out_examples * config.eval.samples > MAX_EVALUATED:
+        raise UserError(
+            f"eval.samples: an evaluation may have {MAX_EVALUATED:,} samples. Lower it, or set eval.max_examples."
+        )
+
+
+def check_phases_can_share_vllm(specs: Sequence[PhaseSpec]) -> None:
+    """Refuse phases that would need vLLM with different settings. A process can start it only once."""
+    configs = [spec.config for spec in specs if spec.needs_engine]
+    settings = {
+        (config.rollout.engine, config.rollout.vllm.model_dump_json(), config.train.precision) for config in configs
+    }
+    if len(settings) > 1 and any(engine_kind(config)[0] == "vllm" for config in configs):
+        raise UserError("phases: they share one vLLM, so rollout.engine, rollout.vllm and train.precision must agree.")
+
+
+def check_phases_can_share_adapter(configs: Sequence[Config], model: ModelSpec) -> None:
+    """Refuse a phase whose LoRA settings do not match the adapter that an earlier phase will hand to it."""
+    adapters = [config.model.lora for config in configs if config.model.lora]
+    if len({(adapter.rank, adapter.alpha or 2 * adapter.rank) for adapter in adapters}) > 1:
+        raise UserError("phases: each goes on training the adapter before it, so model.lora must agree.")
+    if len(adapters) < 2:
+        return
+    first, *later = adapters
+    layer_names = model.adapted_kinds or first.targets
+    if not layer_names and any(adapter.targets for adapter in later):
+        default_targets = new_config(model.skeleton(), first, model.base).target_modules
+        layer_names = [name.rpartition(".")[2] for name in default_targets]
+    for adapter in later:
+        check_targets(adapter, set(layer_names or ()), "the adapter of an earlier phase")

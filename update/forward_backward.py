@@ -1,0 +1,188 @@
+"""Gradient accumulation: split a batch into micro-batches, and compute the loss of each in turn.
+
+Training, check_gradient.py and the held-out loss all go through `micro_batch_losses`. train.py calls `backward()` on
+each loss. Every rank has all rows, so all ranks work out the same split without talking to each other.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oneloop.losses.objective import Objective, denominators, micro_batch_loss
+from oneloop.records import Row
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
+from oneloop.runtime.logs.metrics import Metrics, MetricSums
+from oneloop.update.learner import Learner
+from oneloop.update.micro_batch import LOGPROB_GAP, MicroBatch
+
+DEFAULT_MAX_LOGPROB_GAP = {torch.float32: 0.01, torch.bfloat16: 0.15}
+
+
+class Minibatch(NamedTuple):
+    """What one optimizer step trains on. By default that is the whole batch."""
+
+    rows: Sequence[Row]  # of all ranks, including rows without weight, which count only in the denominators
+    micro_batches: list[MicroBatch]  # of this rank
+
+
+def split_into_minibatches(learner: Learner, rows: Sequence[Row]) -> list[Minibatch]:
+    """Split a batch into `train.minibatches` contiguous parts, keeping the rows of each group together."""
+    rows_by_group = defaultdict(list)
+    for row in rows:  # An example that is drawn twice in a step has two values of `example_id`.
+        rows_by_group[row.sample.example_id, id(row.sample.example)].append(row)
+    groups = list(rows_by_group.values())
+
+    count = learner.config.train.minibatches
+    minibatches = []
+    for index in range(count):
+        minibatch_rows = [row for group in ranks.shard(groups, index, count) for row in group]
+        if minibatch_rows:
+            minibatches.append(make_minibatch(learner, minibatch_rows))
+    return minibatches or [make_minibatch(learner, [])]
+
+
+def make_minibatch(learner: Learner, rows: Sequence[Row]) -> Minibatch:
+    """Return one minibatch of all these rows, with this rank's micro-batches of the rows that have weight."""
+    return Minibatch(rows, split_into_micro_batches(learner, [row for row in rows if row.active]))
+
+
+def split_into_micro_batches(learner: Learner, rows: Sequence[Row]) -> list[MicroBatch]:
+    """Divide rows among the ranks and their forward passes, and return this rank's micro-batches.
+
+    FSDP needs every rank in every pass. So all ranks get the same number of micro-batches, and at least one.
+    """
+    network = learner.network
+    micro_batches = []
+    for indices_by_rank in network.schedule([row.ids for row in rows]):
+        local_rows = [rows[index] for index in indices_by_rank[ranks.rank()]]
+        # The teacher's pass is sharded too, so all ranks run it if any rank needs it.
+        all_ranks_rows = (rows[index] for indices in indices_by_rank for index in indices)
+        needs_teacher = any(row.needs_teacher(learner.requested_inputs) for row in all_ranks_rows)
+        micro_batches.append(
+            MicroBatch(local_rows, network, learner.temperature, learner.requested_inputs, needs_teacher)
+        )
+    return micro_batches or [MicroBatch([], network, learner.temperature)]
+
+
+def micro_batch_losses(
+    learner: Learner, objective: Objective, minibatch: Minibatch, sums: MetricSums
+) -> Iterator[Tensor]:
+    """Run the forward pass of each of this rank's micro-batches, and yield its loss. All ranks must call this.
+
+    The losses of all micro-batches on all ranks add up to the minibatch's loss. Metrics are added to `sums`.
+    """
+    counts = denominators(minibatch.rows)
+    for micro_batch in accumulate(learner, minibatch.micro_batches):
+        tokens = micro_batch.forward(sums)
+        yield micro_batch_loss(objective, tokens, counts, sums)
+        del tokens  # Its autograd graph would keep the teacher's output in memory during the next pass.
+
+
+def accumulate(learner: Learner, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+    """Yield each micro-batch, with FSDP set up for gradient accumulation. All ranks must call this.
+
+    Where memory allows, the weights are all-gathered once, and the gradients are reduced over the ranks only in the
+    last micro-batch's backward pass. A teacher runs first, on as many micro-batches at a time as its output fits.
+    """
+    network = learner.network
+    if learner.config.train.router_aux_loss_coef and torch.is_grad_enabled():
+        _count_expert_choices(learner, micro_batches)
+    at_a_time = learner.teacher.batches_per_turn if learner.teacher else len(micro_batches)
+    for first in range(0, len(micro_batches), at_a_time):
+        next_micro_batches = micro_batches[first : first + at_a_time]
+        if learner.teacher:
+            _run_teacher(learner, next_micro_batches)
+        with network.several_passes():
+            for micro_batch in next_micro_batches:
+                network.reduce_gradients(now=micro_batch is micro_batches[-1])
+                yield micro_batch
+                micro_batch.teacher_output = None
+
+
+def _run_teacher(learner: Learner, micro_batches: Sequence[MicroBatch]) -> None:
+    """Run the teacher's forward pass on those micro-batches that need it, and store its output in each."""
+    assert learner.teacher
+    taught = [micro_batch for micro_batch in micro_batches if micro_batch.needs_teacher]
+    if taught:
+        outputs = learner.teacher.forward([list(micro_batch.teacher_ids_by_row.values()) for micro_batch in taught])
+        for micro_batch, output in zip(taught, outputs, strict=True):
+            micro_batch.teacher_output = output
+
+
+def _count_expert_choices(learner: Learner, micro_batches: Sequence[MicroBatch]) -> None:
+    """Count how often the whole minibatch chooses each expert, and store the counts in each micro-batch.
+
+    This takes an extra forward pass, since each micro-batch's balancing loss depends on the choices of all the others.
+    """
+    with learner.network.several_passes():
+        chosen_E = torch.stack([micro_batch.count_expert_choices() for micro_batch in micro_batches]).sum(0)
+    torch.distributed.all_reduce(chosen_E)
+    for micro_batch in micro_batches:
+        micro_batch.chosen_E = chosen_E
+
+
+def add_reference_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -> None:
+    """Store the KL reference's log-probabilities in each micro-batch, if there is one. All ranks must call this."""
+    if not learner.reference:
+        return
+    with learner.network.swapped_weights(learner.reference), learner.network.several_passes():
+        for minibatch in minibatches:
+            for micro_batch in minibatch.micro_batches:
+                micro_batch.reference_logp_T = micro_batch.logprobs()
+
+
+def add_old_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -> Metrics:
+    """Store the present weights' log-probabilities in each micro-batch, if later optimizer steps will need them.
+
+    With one optimizer step per batch, the old log-probabilities equal the current ones, and no pass is run.
+    Returns the engine's log-probability gap, if it was measured. All ranks must call this.
+    """
+    rows = [row for minibatch in minibatches for row in minibatch.rows]
+    has_several_steps = len(minibatches) * learner.config.train.passes > 1
+    trains_policy = any(row.trains("policy") for row in rows)
+    trains_sampled_text = any(row.active and row.sample.stored.logprobs is not None for row in rows)
+    if not has_several_steps or not (trains_policy or trains_sampled_text or "old_logp" in learner.requested_inputs):
+        return {}
+    sums = MetricSums()
+    with learner.network.several_passes():
+        for minibatch in minibatches:
+            for micro_batch in minibatch.micro_batches:
+                micro_batch.old_logp_T = micro_batch.logprobs()
+                micro_batch.log_gap(sums, micro_batch.old_logp_T)
+    metrics = sums.total()
+    check_logprob_gap(learner, metrics)
+    return metrics
+
+
+def check_gap_of_untrained_samples(learner: Learner, rows: Sequence[Row]) -> Metrics:
+    """If no sampled row has weight, measure and check the engine's log-probability gap on one of them all the same.
+
+    A broken engine's samples tend to earn equal rewards, so none would be forwarded and the fault would go unseen.
+    All ranks must call this.
+    """
+    sampled_rows = [row for row in rows if row.sample.stored.logprobs is not None]
+    if not sampled_rows or any(row.active for row in sampled_rows):
+        return {}
+    sums = MetricSums()
+    with learner.network.several_passes(), torch.compiler.set_stance("force_eager"):  # One row is not worth compiling.
+        for micro_batch in split_into_micro_batches(learner, sampled_rows[:1]):
+            micro_batch.log_gap(sums, micro_batch.logprobs())
+    metrics = sums.total()
+    check_logprob_gap(learner, metrics)
+    return metrics
+
+
+def check_logprob_gap(learner: Learner, metrics: Metrics) -> None:
+    """Stop the run if the engine's log-probabilities of its own samples are too far from the trainer's."""
+    limit = learner.config.rollout.max_logprob_gap or DEFAULT_MAX_LOGPROB_GAP[learner.network.dtype]
+    gap = metrics.get(LOGPROB_GAP, 0.0)
+    if gap > limit:
+        raise UserError(
+            f"The sampler and the trainer disagree: {LOGPROB_GAP} is {gap:.3g}, over the limit of {limit:g}. "
+            "The step was not applied.\nThe engine has stale weights, or computes this model differently. "
+            "Try rollout.engine=torch to tell which; rollout.max_logprob_gap sets the limit."
+        )

@@ -1,0 +1,115 @@
+"""The plain side of check_gradient.py: an objective's loss from the stock model's logits, without micro-batches.
+
+Shapes: L completion tokens of a row, V vocabulary.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oneloop.losses.objective import Objective, trained_token_losses
+from oneloop.records import ON_REQUEST, TERMS, Ids, Row, Tokens
+from oneloop.update import unpacked
+from oneloop.update.learner import Learner
+from oneloop.update.unpacked import Unpacked
+
+WITH_GRADIENT = ("logp", "entropy", "untempered_logp", "divergence")  # fields of `Tokens`
+RowInputs = dict[str, Tensor]  # one row's part of the fields of `Tokens`
+
+
+def plain_inputs(
+    learner: Learner, row: Row, model: Unpacked, teacher_logits: Callable[[Ids], Tensor] | None
+) -> RowInputs:
+    """Compute one row's log-probabilities, entropy and any teacher's inputs from the stock model's whole logits."""
+    requested, temperature = learner.requested_inputs, learner.temperature
+    logits_LV = model.logits(row.ids)
+    logp_LV = (logits_LV / temperature).log_softmax(-1)
+    inputs = {"logp": unpacked.chosen(logp_LV, row), "entropy": -(logp_LV.exp() * logp_LV).sum(-1)}
+    if row.cross_entropy or "untempered_logp" in requested or temperature == 1:
+        inputs["untempered_logp"] = unpacked.chosen(logits_LV.log_softmax(-1), row)
+    if teacher_logits and learner.teacher and row.teacher_input and row.needs_teacher(requested):
+        teacher_logp_LV = (teacher_logits(row.teacher_input.ids) / temperature).log_softmax(-1)
+        if "teacher_logp" in requested:
+            inputs["teacher_logp"] = unpacked.chosen(teacher_logp_LV, row)
+        if row.is_distilled or "divergence" in requested:
+            inputs["divergence"] = unpacked.divergence(learner.teacher, row, logp_LV, teacher_logp_LV)
+    return inputs
+
+
+@dataclass
+class PlainLoss:
+    """Computes any rows' part of a step's loss from given inputs. `counts` are the step's denominators."""
+
+    objective: Objective
+    counts: dict[str, float]
+    device: torch.device
+
+    def __call__(self, rows: Sequence[Row], inputs: Sequence[RowInputs]) -> Tensor:
+        """Call `token_losses` once on these rows, and return the weighted sum over their tokens."""
+
+        def per_token(row_values: Iterable, dtype: torch.dtype = torch.float32) -> Tensor:
+            pairs = zip(rows, row_values, strict=True)
+            parts = [torch.tensor(value, dtype=dtype).expand(row.sample.length) for row, value in pairs]
+            return torch.cat(parts).to(self.device)
+
+        fields: dict[str, Any] = dict.fromkeys(ON_REQUEST)
+        for name in set().union(*inputs):  # A row has some inputs only if it shared a pass with a row that needs them.
+            parts = [row_inputs.get(name, torch.zeros_like(row_inputs["logp"])) for row_inputs in inputs]
+            fields[name] = torch.cat([part.to(self.device) for part in parts])
+        tokens = Tokens(
+            **fields,
+            rows=rows,
+            row=per_token(range(len(rows)), torch.long),
+            sampled=per_token((row.sample.stored.logprobs is not None for row in rows), torch.bool),
+            advantage=per_token(0 if row.advantage is None else row.advantage for row in rows),
+            weights={name: per_token(_weight(row, name) for row in rows) for name in TERMS},
+            add_mean=lambda *_: None,
+        )
+        losses = trained_token_losses(self.objective, tokens)
+        terms = [(tokens.weights[name] * loss).sum() / (self.counts[name] or 1) for name, loss in losses.items()]
+        return torch.stack(terms).sum()
+
+    def dependence_on_batching(self, rows: Sequence[Row], inputs: Sequence[RowInputs]) -> float:
+        """Return how far the loss's gradient in its inputs differs between one call per row and one call for all.
+
+        The step's own micro-batches may be too few or too small to show such a difference.
+        """
+        inputs_apart, leaves_apart = _copies_with_gradient(inputs)
+        for row, row_inputs in zip(rows, inputs_apart, strict=True):
+            self([row], [row_inputs]).backward()
+        inputs_together, leaves_together = _copies_with_gradient(inputs)
+        self(rows, inputs_together).backward()
+        pairs = zip(leaves_together, leaves_apart, strict=True)
+        return relative_distance([(gradient_of(together), gradient_of(apart)) for together, apart in pairs])
+
+
+def _weight(row: Row, term_name: str) -> Any:
+    term = getattr(row, term_name)
+    return term.scaled(row.sample.weight).weight if term else 0
+
+
+def _copies_with_gradient(inputs: Sequence[RowInputs]) -> tuple[Sequence[RowInputs], list[Tensor]]:
+    """Return a copy of the inputs, and those of its tensors that now collect a gradient."""
+    copies = copy.deepcopy(inputs)
+    leaves = [
+        row_inputs[name].requires_grad_() for row_inputs in copies for name in WITH_GRADIENT if name in row_inputs
+    ]
+    return copies, leaves
+
+
+def gradient_of(leaf: Tensor) -> Tensor:
+    """Return the tensor's gradient, or zeros if it has none."""
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+
+
+@torch.no_grad()
+def relative_distance(pairs: Sequence[tuple[Tensor, Tensor]], floor: float = 1e-30) -> float:
+    """Return ||actual - expected|| / max(floor, ||expected||) over all pairs of (actual, expected). NaN gives inf."""
+    distance = math.hypot(*(float((actual - expected).norm()) for actual, expected in pairs))
+    size = math.hypot(*(float(expected.norm()) for _, expected in pairs))
+    return math.inf if math.isnan(distance) else distance / max(floor, size)

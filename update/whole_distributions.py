@@ -1,0 +1,154 @@
+"""Per-token outputs that need the distribution over the whole vocabulary, such as the divergence from a teacher.
+
+Autograd differentiates these, so they take more memory than the sampled tokens' log-probabilities alone (head.py).
+The logits are therefore computed a chunk of tokens at a time. A span is a run of the student's tokens together with
+the teacher's tokens for the same text. With one tokenizer each token is a span. No span crosses into another chunk.
+
+Shapes: T completion tokens of the micro-batch, C tokens of a chunk, S its distilled spans, V vocabulary, W width.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from oneloop.models.head import Head, tempered_logprobs
+from oneloop.models.network import Network
+from oneloop.records import Row, Spans
+from oneloop.runtime.ranks import upload
+from oneloop.update.teachers import TeacherOutput
+
+
+class Chunk(NamedTuple):
+    """Consecutive completion tokens of the student, with the teacher's tokens for the same text."""
+
+    size: int
+    teacher_positions: slice  # among all of the teacher's completion tokens
+    teacher_ids: Tensor
+    spans_4S: Tensor  # Each distilled span's first and last token within the chunk: the student's, then the teacher's.
+
+
+class TeacherChunk(NamedTuple):
+    """The teacher's side of a chunk, and where the spans lie on both sides."""
+
+    divergence: Callable[[Spans, Spans], Tensor]
+    logits: Tensor
+    ids: Tensor
+    student_first_S: Tensor
+    student_last_S: Tensor
+    first_S: Tensor
+    last_S: Tensor
+
+
+@dataclass
+class WholeDistributions:
+    """Computes `logp`, `entropy`, `divergence` and, if it is needed, `untempered_logp` from final hidden states."""
+
+    network: Network
+    temperature: float
+    needs_untempered: bool
+    needs_entropy_gradient: bool
+    teacher_output: TeacherOutput | None
+
+    def __call__(
+        self, rows: Sequence[Row], distilled_rows: Collection[Row], states_TW: Tensor, ids_T: Tensor, head: Head
+    ) -> dict[str, Tensor]:
+        """Return each of those outputs for all completion tokens of the rows."""
+        chunks = cut_into_chunks(rows, distilled_rows, self.network.choices.distill_chunk_tokens, self.network.device)
+        head = head.summing()
+        sizes = [chunk.size for chunk in chunks]
+        outputs = []
+        for chunk, states_CW, ids_C in zip(chunks, states_TW.split(sizes), ids_T.split(sizes), strict=True):
+            compute = functools.partial(self._compute_chunk, chunk, head)
+            # The backward pass computes the logits again. It needs the last chunk's first, so those are kept.
+            if chunk is not chunks[-1] and torch.is_grad_enabled():
+                compute = functools.partial(checkpoint, compute, use_reentrant=False, preserve_rng_state=False)
+            outputs.append(compute(states_CW, ids_C))
+        return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
+
+    def _compute_chunk(self, chunk: Chunk, head: Head, states_CW: Tensor, ids_C: Tensor) -> dict[str, Tensor]:
+        teacher = None
+        if self.teacher_output and len(chunk.teacher_ids):
+            teacher_logits = self.teacher_output.logits(chunk.teacher_positions, head)
+            teacher = TeacherChunk(self.teacher_output.divergence, teacher_logits, chunk.teacher_ids, *chunk.spans_4S)
+        return self.network.compiled(outputs_from_logits)(
+            head(states_CW), ids_C, self.temperature, self.needs_untempered, self.needs_entropy_gradient, teacher
+        )
+
+
+def outputs_from_logits(
+    logits_CV: Tensor,
+    ids_C: Tensor,
+    temperature: float,
+    needs_untempered: bool,
+    needs_entropy_gradient: bool,
+    teacher: TeacherChunk | None,
+) -> dict[str, Tensor]:
+    """Return each token's log-probability, entropy and divergence from the teacher, given a chunk of logits.
+
+    A span's divergence is put on its last token. All other tokens have the divergence 0.
+    """
+    logp_CV = tempered_logprobs(logits_CV, temperature)
+    outputs = {"logp": logp_CV.gather(1, ids_C[:, None])[:, 0], "divergence": torch.zeros_like(logp_CV[:, 0])}
+    if needs_untempered:
+        outputs["untempered_logp"] = logits_CV.log_softmax(-1).gather(1, ids_C[:, None])[:, 0]
+    if needs_entropy_gradient:
+        outputs["entropy"] = -(logp_CV.exp() * logp_CV).sum(-1)
+    else:
+        outputs["entropy"] = -logp_CV.detach().exp().mul_(logp_CV.detach()).sum(-1)
+    if teacher:
+        teacher_logp = tempered_logprobs(teacher.logits, temperature)
+        divergence_S = teacher.divergence(
+            Spans(logp_CV, ids_C, teacher.student_first_S, teacher.student_last_S),
+            Spans(teacher_logp, teacher.ids, teacher.first_S, teacher.last_S),
+        )
+        outputs["divergence"] = outputs["divergence"].index_copy(0, teacher.student_last_S, divergence_S)
+    return outputs
+
+
+def cut_into_chunks(
+    rows: Sequence[Row], distilled_rows: Collection[Row], max_tokens: int, device: torch.device
+) -> list[Chunk]:
+    """Cut the rows' completion tokens between spans, into chunks of at most `max_tokens` for student and teacher alike.
+
+    A span that is longer than that becomes a chunk of its own.
+    """
+    span_sizes, teacher_ids = _span_sizes_and_teacher_ids(rows, distilled_rows)
+    bounds = np.pad(span_sizes.cumsum(1), [(0, 0), (1, 0)])  # where each span starts, for student and teacher
+    teacher_ids_T = upload(teacher_ids, device)
+    chunks = []
+    first = 0
+    while first < span_sizes.shape[1]:
+        stop = min(int(side.searchsorted(side[first] + max_tokens, "right")) - 1 for side in bounds)
+        stop = max(stop, first + 1)
+        student, teacher = bounds[:, first : stop + 1] - bounds[:, [first]]
+        spans = np.stack([student[:-1], student[1:] - 1, teacher[:-1], teacher[1:] - 1])
+        distilled_spans = np.ascontiguousarray(spans[:, np.diff(teacher) > 0])
+        positions = slice(int(bounds[1, first]), int(bounds[1, stop]))
+        chunks.append(Chunk(int(student[-1]), positions, teacher_ids_T[positions], upload(distilled_spans, device)))
+        first = stop
+    return chunks
+
+
+def _span_sizes_and_teacher_ids(rows: Sequence[Row], distilled_rows: Collection[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """Return a [2, spans] array of each span's student and teacher token counts, and all of the teacher's ids.
+
+    A token that the teacher has not read counts as a span of 1 student token and 0 teacher tokens.
+    """
+    unread_token = np.array([[1], [0]])
+    sizes = [np.zeros((2, 0), int) if rows else unread_token]  # A micro-batch without rows has one filler token.
+    teacher_ids = [np.zeros(0, int)]
+    for row in rows:
+        covered_tokens = 0
+        if row in distilled_rows:
+            alignment = row.sample.for_teacher
+            sizes.append(np.diff(np.array([alignment.ends, alignment.teacher_ends], int), prepend=0))
+            teacher_ids.append(np.array(alignment.ids, int))
+            covered_tokens = alignment.ends[-1]
+        sizes.append(np.tile(unread_token, row.sample.length - covered_tokens))
+    return np.concatenate(sizes, 1), np.concatenate(teacher_ids)
