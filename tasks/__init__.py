@@ -1,4 +1,7 @@
-"""The tasks that ship. The trainer needs none of them: `task.name` finds one here as it finds a user's file."""
+"""The built-in tasks and tools, by the names that a config gives them.
+
+The trainer depends on none of them. It loads a built-in task by its import path, as it loads a user's task.
+"""
 
 BUILT_IN = {
     "sudoku": "oneloop.tasks.sudoku.task:SudokuTask",

@@ -1,55 +1,72 @@
-"""A joint action as one program, and all that is known about it."""
+"""Assemble the agents' replies in one turn into one program, which is their attempt at the problem."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oneloop.tasks.code import syntax
-from oneloop.tasks.code.cooperation import AUX, Use, use_of_aux
+from oneloop.tasks.code.cooperation import AUX, AuxUse, use_of_aux
 from oneloop.tasks.code.extraction import extract
 from oneloop.tasks.code.problems import Problem
 
 
 @dataclass(frozen=True)
-class Function:
-    """`Code` without its tree, which may be too deep to pickle for the other ranks."""
+class AgentFunction:
+    """One agent's function without its syntax tree, which may be too deep to pickle for the other ranks."""
 
     source: str
-    returns: bool
+    returns: bool  # whether the function has a `return` with a value
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """`failures` says for each test why it failed, and is empty until the tests have run."""
+    """The program that the agents wrote in one turn, with what parsing and testing it showed.
 
-    aux: Function | None
-    main: Function | None
+    `aux` and `main` are None if the reply has no such function. `failures` says for each test why it failed, or has
+    None if it passed. `failures` is empty until the tests have run.
+    """
+
+    aux: AgentFunction | None
+    main: AgentFunction | None
     program: str
     syntax_error: str | None
-    use: Use
+    aux_use: AuxUse
     failures: tuple[str | None, ...] = ()
 
     @property
     def can_run(self) -> bool:
+        """Whether the program is worth testing: it parses, and has a main function that returns a value."""
         return self.main is not None and self.main.returns and self.syntax_error is None
 
     @property
     def pass_rate(self) -> float:
+        """The share of the tests that passed. It is 0 if the tests have not run."""
         return self.failures.count(None) / len(self.failures) if self.failures else 0.0
 
 
 def assemble(problem: Problem, replies: Sequence[str]) -> Attempt:
-    """From the main agent's reply, behind the helper's if there is one."""
-    is_team = len(replies) > 1
-    aux = extract(replies[0], AUX, problem.entry_point, problem.given_names) if is_team else None
-    main = extract(replies[-1], problem.entry_point, AUX if is_team else None, problem.given_names)
-    sources = [code.source for code in (aux, main) if code]
+    """Build an untested attempt from the problem's own code and the function in each agent's reply.
+
+    The last reply is the main agent's. With two agents, the first is the helper's.
+    """
+    has_helper = len(replies) > 1
+    aux = extract(replies[0], AUX, problem.entry_point, problem.given_names) if has_helper else None
+    main = extract(replies[-1], problem.entry_point, AUX if has_helper else None, problem.given_names)
+    sources = [function.source for function in (aux, main) if function]
     program = "\n\n".join(filter(None, [problem.given, *sources]))
-    # Two halves that are both broken can parse as a whole.
-    errors = (tree for tree in map(syntax.parse, [program, *sources]) if isinstance(tree, SyntaxError))
     return Attempt(
-        aux=Function(aux.source, aux.returns) if aux else None,
-        main=Function(main.source, main.returns) if main else None,
+        aux=AgentFunction(aux.source, aux.returns) if aux else None,
+        main=AgentFunction(main.source, main.returns) if main else None,
         program=program,
-        syntax_error=next(map(syntax.describe, errors), None),
-        use=use_of_aux(main.tree) if main and main.tree else Use(),
+        # Each agent's code is also parsed alone, because two broken halves can parse as a whole.
+        syntax_error=_first_syntax_error([program, *sources]),
+        aux_use=use_of_aux(main.tree) if main and main.tree else AuxUse(),
     )
+
+
+def _first_syntax_error(sources: Sequence[str]) -> str | None:
+    """Return the error message of the first source that does not parse, or None if all do."""
+    for source in sources:
+        tree = syntax.parse(source)
+        if isinstance(tree, SyntaxError):
+            return syntax.describe_error(tree)
+    return None

@@ -1,4 +1,4 @@
-"""How the main function uses the helper, read off its syntax tree."""
+"""Find out from its syntax tree how the main agent's function uses `aux`, the function that the helper agent wrote."""
 
 import ast
 from dataclasses import dataclass
@@ -9,54 +9,73 @@ AUX = "aux"
 
 
 @dataclass(frozen=True)
-class Use:
+class AuxUse:
+    """How the main function uses the helper function `aux`."""
+
     calls: bool = False
-    is_wrapper: bool = False
-    misuses: tuple[str, ...] = ()  # one for each result that is discarded
+    is_wrapper: bool = False  # whether the main function is only a return, or returns the stored result of `aux`
+    misuses: tuple[str, ...] = ()  # one message for each result of `aux` that is discarded
 
 
-def use_of_aux(main: ast.FunctionDef | ast.AsyncFunctionDef) -> Use:
-    """Handing `aux` to another function, as in `map(aux, xs)`, counts as a call. A local `aux` is not the helper."""
+def use_of_aux(main: ast.FunctionDef | ast.AsyncFunctionDef) -> AuxUse:
+    """Return whether the function `main` calls `aux`, only wraps it, or discards its results.
+
+    Passing `aux` to another function, as in `map(aux, xs)`, counts as a call. A local name `aux` is not the helper.
+    """
     if AUX in syntax.names_bound(main) or not any(map(_calls_aux, main.body)):
-        return Use()
-    read, misuses = syntax.names_read(main), []
+        return AuxUse()
+    names_read = syntax.names_read(main)
+    misuses = []
     for node in ast.walk(main):
-        if isinstance(node, ast.Expr) and _is_bare_call(node.value):
+        if isinstance(node, ast.Expr) and _is_direct_call_of_aux(node.value):
             misuses.append("its result is thrown away")
-        elif (names := _assigned_from_aux(node)) and not names & read:
-            misuses.append(f"its result is stored in `{min(names)}`, which is never read")
-    return Use(True, _is_wrapper(main.body), tuple(misuses))
+            continue
+        assigned = _names_assigned_from_aux(node)
+        if assigned and assigned.isdisjoint(names_read):
+            misuses.append(f"its result is stored in `{min(assigned)}`, which is never read")
+    return AuxUse(calls=True, is_wrapper=_is_wrapper(main.body), misuses=tuple(misuses))
 
 
 def _is_wrapper(body: list[ast.stmt]) -> bool:
+    """Return whether a function's body is a single `return`, or stores the result of `aux` and returns that."""
     match [statement for statement in body if not _does_nothing(statement)]:
         case [ast.Return()]:
             return True
         case [first, ast.Return(value=ast.Name(id=name))]:
-            return name in _assigned_from_aux(first)
+            return name in _names_assigned_from_aux(first)
     return False
 
 
 def _does_nothing(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Pass) or (
-        isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-    )
+    """Return whether the statement is `pass` or a bare constant, such as a docstring."""
+    is_constant = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_constant or isinstance(statement, ast.Pass)
 
 
-def _assigned_from_aux(node: ast.AST) -> set[str]:
-    """Empty where the result also goes into an item or an attribute, whose reads cannot be followed."""
+def _names_assigned_from_aux(node: ast.AST) -> set[str]:
+    """Return the variables that `node` assigns, if it is an assignment whose value calls `aux`.
+
+    The set is empty if the value also goes into an item or an attribute, since reads of those cannot be followed.
+    """
     if not (isinstance(node, ast.Assign | ast.AnnAssign) and node.value and _calls_aux(node.value)):
         return set()
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-    return set() if any(map(syntax.names_read, targets)) else set().union(*map(syntax.names_bound, targets))
+    if any(syntax.names_read(target) for target in targets):
+        return set()
+    return {name for target in targets for name in syntax.names_bound(target)}
 
 
 def _calls_aux(node: ast.AST) -> bool:
-    calls = (part for part in ast.walk(node) if isinstance(part, ast.Call))
-    return any(_is_aux(part) for call in calls for part in (call.func, *call.args, *(k.value for k in call.keywords)))
+    """Return whether any call within the node has `aux` as its function or as an argument."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Call):
+            keyword_values = [keyword.value for keyword in part.keywords]
+            if any(map(_is_aux, [part.func, *part.args, *keyword_values])):
+                return True
+    return False
 
 
-def _is_bare_call(node: ast.expr) -> bool:
+def _is_direct_call_of_aux(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and _is_aux(node.func)
 
 

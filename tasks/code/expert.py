@@ -1,4 +1,4 @@
-"""Ask a stronger model for an edit to each agent's code. It sees the problem and the program, and no test."""
+"""Ask a stronger model, the expert, to suggest edits to the agents' code. The expert does not see the tests."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from oneloop.tasks.llm_client import LlmClient, ServerConfig
 
 KEY = "task.external.expert_model"
 TRIES = 3
-MAX_EDIT = 2000  # characters
+MAX_EDIT_CHARACTERS = 2000
 ROLES = {
     "aux": 'Under "aux", give the edit for the author of the helper `aux`.',
     "main": 'Under "main", give the edit for the author of `{entry_point}`.',
@@ -34,54 +34,67 @@ TEAMWORK = " The entry point should call `aux` and build on its result."
 
 
 class ExpertConfig(ServerConfig):
+    """The expert's server and sampling settings."""
+
     max_tokens: PositiveInt = 2048
-    """The limit of the expert's reply."""
+    """The maximum number of tokens in the expert's reply."""
     temperature: NonNegativeFloat | None = 0.3
-    """Null sends none, for servers that refuse one."""
+    """The expert's sampling temperature. Set it to null for a server that refuses this field."""
 
 
 class Expert:
+    """A model on a server that reads a problem and an attempt at it, and suggests an edit for each agent."""
+
     def __init__(self, config: ExpertConfig, agents: int) -> None:
-        self.config, self.client = config, LlmClient(config, KEY)
-        self.roles = list(ROLES)[-agents:]
+        self.config = config
+        self.client = LlmClient(config, KEY)
+        self.roles = list(ROLES)[-agents:]  # A single agent has the role "main".
 
     def check(self) -> None:
-        """One short request, so that a wrong address, key or model shows before any weights load."""
+        """Send one short request, so that a wrong address, key or model shows before any weights load."""
         self._ask("Reply with the word ready.")
 
     def edits(self, attempts: Sequence[tuple[Problem, Attempt]]) -> list[list[str]]:
-        """For each attempt, an edit per agent. A server that fails stops the run."""
+        """Return, for each attempt, the expert's suggested edit for each agent. If the server fails, this raises."""
         with ThreadPoolExecutor(self.config.concurrency) as pool:
-            return list(pool.map(lambda pair: self._edits(*pair), attempts))
+            return list(pool.map(lambda pair: self._request_edits(*pair), attempts))
 
-    def _edits(self, problem: Problem, attempt: Attempt) -> list[str]:
+    def _request_edits(self, problem: Problem, attempt: Attempt) -> list[str]:
+        """Return an edit for each agent. The edits are empty if none of `TRIES` replies can be parsed."""
         request = REQUEST.format(
             problem=problem.prompt,
             program=attempt.program if attempt.aux or attempt.main else "(no code)",
-            teamwork=TEAMWORK * (len(self.roles) > 1),
+            teamwork=TEAMWORK if len(self.roles) > 1 else "",
             roles=" ".join(ROLES[role].format(entry_point=problem.entry_point) for role in self.roles),
         )
         for _ in range(TRIES):
-            if edits := parse_edits(self._ask(request), self.roles):
+            edits = parse_edits(self._ask(request), self.roles)
+            if edits:
                 return edits
-        # Not `ranks.print0`: only this rank knows.
+        # Only this rank knows of the failure, so `ranks.print0` could lose the warning.
         print(f"warning: {KEY} gave no JSON in {TRIES} tries, so {problem.name} gets no edit.", file=sys.stderr)
         return [""] * len(self.roles)
 
     def _ask(self, request: str) -> str:
+        """Send one user message to the expert, and return the reply's text."""
         sampling = self.config.model_dump(include={"max_tokens", "temperature"}, exclude_none=True)
         return self.client.complete([{"role": "user", "content": request}], **sampling)
 
 
 def parse_edits(reply: str, roles: Sequence[str]) -> list[str] | None:
-    """From the first JSON object with a string for each role, whatever text stands around it."""
-    reply = answer_of(reply)  # reasoning holds drafts
-    decoder = json.JSONDecoder(strict=False)  # models put real line breaks into strings
+    """Return each role's edit from the first JSON object in the reply that has a string for every role.
+
+    Any text around the object is ignored. None means that the reply has no such object.
+    """
+    reply = answer_of(reply)  # The model's reasoning may hold drafts of the object.
+    decoder = json.JSONDecoder(strict=False)  # Models put unescaped line breaks into strings.
     for start in re.finditer(r'\{\s*"', reply):
         try:
             value = decoder.raw_decode(reply, start.start())[0]
         except (ValueError, RecursionError):
             continue
         if all(isinstance(value.get(role), str) for role in roles):
-            return [value[role].strip()[:MAX_EDIT].encode(errors="replace").decode() for role in roles]
+            edits = [value[role].strip()[:MAX_EDIT_CHARACTERS] for role in roles]
+            # JSON can spell a lone surrogate, which is not valid UTF-8. The round trip replaces it.
+            return [edit.encode(errors="replace").decode() for edit in edits]
     return None

@@ -1,4 +1,4 @@
-"""From a model's reply to the code in it, without fences, prose or example calls."""
+"""Extract a function from a model's reply, leaving out Markdown fences, prose and example calls."""
 
 import ast
 import builtins
@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from oneloop.tasks.code import syntax
 
@@ -14,80 +15,118 @@ HEADER = re.compile(r"(?:async +)?def +(\w+) *\(")
 STARTS_CODE = re.compile(r"(?:async +def|def|class|import|from) |@|\w+(?:, *\w+)* *(?::[^=]+)?=")
 TOP_LEVEL = re.compile(r"^(?=[^\s#)\]}])", re.MULTILINE)
 RETURN = re.compile(r"^[^#\n]*\breturn\b", re.MULTILINE)
-STILL_OPEN = ("unterminated triple-quoted", "never closed")
-MAX_JOINED = 50  # unindented lines within one statement. The bound keeps the work linear.
-HARMLESS = frozenset(vars(builtins)) - {"input", "print", "open", "exit", "quit"}
+UNFINISHED_ERRORS = ("unterminated triple-quoted", "never closed")  # Later lines may finish such a statement.
+MAX_UNINDENTED_LINES = 50  # One statement may have this many. The bound keeps the work linear in the reply's length.
+HARMLESS_BUILTINS = frozenset(vars(builtins)) - {"input", "print", "open", "exit", "quit"}
 
 
 @dataclass(frozen=True)
-class Code:
-    """One agent's function, with the imports, constants and helpers that came with it."""
+class ExtractedFunction:
+    """One agent's function. `source` includes the imports, constants and helpers that came with the function."""
 
     source: str
     tree: ast.FunctionDef | ast.AsyncFunctionDef | None  # None if the function does not parse
-    returns: bool
+    returns: bool  # whether the function has a `return` with a value
 
 
-def extract(reply: str, name: str, reserved: str | None = None, given: Iterable[str] = ()) -> Code | None:
-    """None if the reply has no function `name`. `reserved` is the other agent's name, and `given` the problem's."""
-    blocks = [block for part in _parts(reply) for block in _blocks(part)]
-    found = {place: code for place, block in enumerate(blocks) if (code := _as_function(*block, name))}
-    if not found:
+class _CodeBlock(NamedTuple):
+    """A stretch of a reply that looks like a top-level statement."""
+
+    text: str
+    statements: list[ast.stmt]  # empty if the text does not parse
+
+
+def extract(reply: str, name: str, reserved: str | None = None, given: Iterable[str] = ()) -> ExtractedFunction | None:
+    """Return the function called `name` from a reply, with its supporting code, or None if the reply has none.
+
+    Of several such functions, this takes the first that returns a value, or else the first. `reserved` names the other
+    agent's function, whose definition is dropped. `given` has the names that the problem's own code defines.
+    """
+    blocks = [block for part in _split_at_fences(reply) for block in _code_blocks(part)]
+    functions = {}
+    for index, block in enumerate(blocks):
+        function = _as_function(block, name)
+        if function:
+            functions[index] = function
+    if not functions:
         return None
-    chosen = next((place for place, code in found.items() if code.returns), min(found))
-    kept, known = [], {*HARMLESS, *given}
-    for place, (text, statements) in enumerate(blocks):
+    returning = [index for index, function in functions.items() if function.returns]
+    chosen = min(returning) if returning else min(functions)
+
+    kept_texts = []
+    known_names = {*HARMLESS_BUILTINS, *given}
+    for index, (text, statements) in enumerate(blocks):
         defined = syntax.names_defined(statements)
-        is_support = statements and all(_is_support(statement, known) for statement in statements)
-        if place == chosen or (is_support and not defined & {name, reserved}):
-            kept.append(text)
-            known |= defined - {name}
-    return Code("\n\n".join(kept), found[chosen].tree, found[chosen].returns)
+        is_support = bool(statements) and all(_is_support(statement, known_names) for statement in statements)
+        if index == chosen or (is_support and defined.isdisjoint({name, reserved})):
+            kept_texts.append(text)
+            known_names |= defined - {name}
+    return ExtractedFunction("\n\n".join(kept_texts), functions[chosen].tree, functions[chosen].returns)
 
 
-def _parts(reply: str) -> list[str]:
+def _split_at_fences(reply: str) -> list[str]:
+    """Split a reply at its Markdown code fences, and dedent each part. A reply that parses as Python stays whole."""
     reply = reply.replace("\r\n", "\n").replace("\r", "\n")
-    reply = re.sub(r"\A (?=\S)", "", reply)  # a base model's first token often starts with a space
+    reply = re.sub(r"\A (?=\S)", "", reply)  # A base model's first token often starts with a space.
     parts = FENCE.split(reply) if isinstance(syntax.parse(reply), SyntaxError) else [reply]
     return [textwrap.dedent(part).strip() for part in parts]
 
 
-def _blocks(text: str) -> Iterator[tuple[str, list[ast.stmt]]]:
-    """Each stretch that looks like a top-level statement, with its tree if it parses."""
-    pieces = TOP_LEVEL.split(text)
+def _code_blocks(text: str) -> Iterator[_CodeBlock]:
+    """Yield each stretch of the text that looks like a top-level statement, and skip the prose between them."""
+    pieces = TOP_LEVEL.split(text)  # Each piece is an unindented line with the indented lines that follow it.
     start = 0
     while start < len(pieces):
-        size, statements = 1, list[ast.stmt]()
-        if STARTS_CODE.match(pieces[start]):
-            for count in range(1, min(MAX_JOINED, len(pieces) - start) + 1):
-                tree = syntax.parse("".join(pieces[start : start + count]))
-                if isinstance(tree, ast.Module):
-                    size, statements = count, tree.body
-                    break
-                if not (pieces[start + count - 1].startswith("@") or any(words in tree.msg for words in STILL_OPEN)):
-                    break
-            yield "".join(pieces[start : start + size]).rstrip(), statements
-        start += size
+        if not STARTS_CODE.match(pieces[start]):
+            start += 1
+            continue
+        num_pieces, statements = _parse_first_statement(pieces[start : start + MAX_UNINDENTED_LINES])
+        yield _CodeBlock("".join(pieces[start : start + num_pieces]).rstrip(), statements)
+        start += num_pieces
 
 
-def _as_function(text: str, statements: list[ast.stmt], name: str) -> Code | None:
-    match statements:
+def _parse_first_statement(pieces: list[str]) -> tuple[int, list[ast.stmt]]:
+    """Join pieces from the front until they parse, and return how many that took and the parsed statements.
+
+    A further piece is joined only after a decorator, an open bracket or an open triple-quoted string. If nothing
+    parses, the result is one piece and no statements.
+    """
+    for count in range(1, len(pieces) + 1):
+        tree = syntax.parse("".join(pieces[:count]))
+        if isinstance(tree, ast.Module):
+            return count, tree.body
+        ends_with_decorator = pieces[count - 1].startswith("@")
+        is_unfinished = any(words in tree.msg for words in UNFINISHED_ERRORS)
+        if not (ends_with_decorator or is_unfinished):
+            break
+    return 1, []
+
+
+def _as_function(block: _CodeBlock, name: str) -> ExtractedFunction | None:
+    """Return the block as a function if it defines one called `name`, even with a syntax error, and otherwise None."""
+    match block.statements:
         case [ast.FunctionDef() | ast.AsyncFunctionDef() as function] if function.name == name:
-            return Code(text, function, _returns(function))
-        case [] if (header := HEADER.match(text)) and header[1] == name:
-            return Code(text, None, RETURN.search(text) is not None)
+            return ExtractedFunction(block.text, function, _returns_value(function))
+        case []:
+            header = HEADER.match(block.text)
+            if header and header[1] == name:
+                return ExtractedFunction(block.text, None, RETURN.search(block.text) is not None)
     return None
 
 
-def _returns(function: ast.AST) -> bool:
-    """With a value, and not from a nested function."""
-    return any(isinstance(node, ast.Return) and node.value for node in syntax.own_nodes(function))
+def _returns_value(function: ast.AST) -> bool:
+    """Return whether the function has a `return` with a value. One in a nested function does not count."""
+    nodes = syntax.walk_without_nested_functions(function)
+    return any(isinstance(node, ast.Return) and node.value for node in nodes)
 
 
-def _is_support(statement: ast.stmt, known: set[str]) -> bool:
-    """An assignment counts only if it needs nothing unknown, which leaves out `result = solve(3)`."""
+def _is_support(statement: ast.stmt, known_names: set[str]) -> bool:
+    """Return whether a statement is an import, a definition or a constant that the function may need.
+
+    An assignment counts only if it reads no unknown name, which leaves out an example such as `result = solve(3)`.
+    """
     if isinstance(statement, ast.Assign | ast.AnnAssign):
-        return syntax.names_read(statement) <= known | syntax.names_bound(statement)
+        return syntax.names_read(statement) <= known_names | syntax.names_bound(statement)
     if isinstance(statement, ast.ImportFrom):
-        return statement.module != "__future__"  # only the first line of a program may be one
+        return statement.module != "__future__"  # Such an import is valid only at the start of a program.
     return isinstance(statement, (*syntax.DEFINITIONS, ast.Import))

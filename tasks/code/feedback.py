@@ -1,37 +1,46 @@
-"""What an agent, or a teacher, is told about an attempt. Its size is bounded, so that the next prompt fits."""
+"""Write the feedback on an attempt for an agent or a teacher. Its size is bounded, so that the next prompt fits."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import field_validator, model_validator
 
 from oneloop.settings.fields import Section
-from oneloop.tasks.code.attempt import Attempt, Function
+from oneloop.tasks.code.attempt import AgentFunction, Attempt
 from oneloop.tasks.code.cooperation import AUX
 from oneloop.tasks.code.expert import ExpertConfig
 from oneloop.tasks.code.problems import Problem
 
 MAX_FAILURES = 5
-MAX_LINE = 240
+MAX_LINE_CHARACTERS = 240
 MAX_MISUSES = 2
-Results = list[tuple[str, str | None]]
+
+
+class CheckedTest(NamedTuple):
+    """The source of a test that has run, and why it failed, or None if it passed."""
+
+    source: str
+    failure: str | None
 
 
 class ExternalConfig(Section):
+    """What the agents are shown between turns."""
+
     mode: Literal["level_feedback", "level_passed", "passed", "plain", "expert_edits"] = "level_feedback"
-    """The feedback between turns."""
+    """The kind of feedback that the agents get between turns."""
     sandbox_slice: int | Literal["all"] | None = 1
-    """The tests that feedback covers: the first n, the last n for -n, or all for 0, null or `all`."""
+    """Which tests the feedback covers: n means the first n, -n the last n, and 0, null or `all` every test."""
     original_prompt: bool = True
-    """A later turn's prompt repeats the first."""
+    """Whether a later turn's prompt repeats the instructions and the problem from the first turn."""
     previous_response: bool = True
-    """A later turn's prompt holds the agent's own code from the turn before."""
+    """Whether a later turn's prompt shows the agent its own code from the turn before."""
     expert_model: ExpertConfig | None = None
-    """The OpenAI-compatible server that `expert_edits` asks."""
+    """The OpenAI-compatible server that suggests the edits in the mode `expert_edits`."""
 
     @field_validator("sandbox_slice", mode="before")
     @classmethod
-    def _a_count(cls, value: Any) -> Any:
+    def _parse_sandbox_slice(cls, value: Any) -> Any:
+        """Accept an integer, an integer as text, null or `all`."""
         if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]{1,9}", value):
             return int(value)
         if value is None or value == "all" or type(value) is int:
@@ -40,81 +49,122 @@ class ExternalConfig(Section):
 
     @field_validator("expert_model", mode="before")
     @classmethod
-    def _has_an_address(cls, value: Any) -> Any:
+    def _refuse_bare_model_name(cls, value: Any) -> Any:
         if isinstance(value, str):
             raise ValueError("must name the server too, as in {base_url: http://127.0.0.1:8000/v1, model: NAME}")
         return value
 
     @model_validator(mode="after")
-    def _has_an_expert(self) -> Self:
+    def _check_expert_is_set(self) -> Self:
         if self.mode == "expert_edits" and self.expert_model is None:
             raise ValueError("mode expert_edits needs task.external.expert_model, with a base_url and a model")
         return self
 
-    def visible(self, results: Results) -> Results:
+    def visible_tests(self, tests: list[CheckedTest]) -> list[CheckedTest]:
+        """Return the tests that an agent's feedback covers, as `sandbox_slice` selects them."""
         count = self.sandbox_slice if isinstance(self.sandbox_slice, int) else 0
-        return results[:count] if count > 0 else results[count:]
+        return tests[:count] if count > 0 else tests[count:]
 
 
 def for_agent(config: ExternalConfig, problem: Problem, attempt: Attempt, agent: int, agents: int) -> str:
-    """In the modes that need no expert."""
-    results, is_main = config.visible(_results(problem, attempt)), agent == agents - 1
-    passed = sum(failure is None for _, failure in results)
+    """Return the feedback text that one agent gets on an attempt, in any mode other than `expert_edits`."""
     if config.mode == "plain":
         return ""
+    tests = config.visible_tests(_checked_tests(problem, attempt))
     if config.mode == "passed":
-        return "The program passed the checks." if results and passed == len(results) else "The program failed a check."
-    functions = [_found(AUX, attempt.aux), _found(problem.entry_point, attempt.main)][-agents:]
+        all_passed = bool(tests) and all(test.failure is None for test in tests)
+        return "The program passed the checks." if all_passed else "The program failed a check."
+
+    function_lines = [_function_line(problem.entry_point, attempt.main)]  # The list has one line for each agent.
+    if agents > 1:
+        function_lines.insert(0, _function_line(AUX, attempt.aux))
     is_detailed = config.mode == "level_feedback"
     if is_detailed:
-        lines = [*functions, _syntax(attempt), *_tests(results)]
+        lines = [*function_lines, _syntax_line(attempt), *_test_lines(tests)]
     else:
-        count = {0: "none", len(results): "all"}.get(passed, f"{passed} of {len(results)}")
-        lines = [functions[agent], f"Syntax: {'error' if attempt.syntax_error else 'valid'}."]
-        lines.append(f"Tests: {count} passed." if results else "Tests: not run.")
-    if is_main and agents > 1:
-        lines += _cooperation(attempt, is_detailed)
+        syntax_state = "error" if attempt.syntax_error else "valid"
+        lines = [function_lines[agent], f"Syntax: {syntax_state}.", _test_count_line(tests)]
+    is_main_agent = agent == agents - 1
+    if is_main_agent and agents > 1:
+        lines += _cooperation_lines(attempt, is_detailed)
     return "\n".join(f"- {line}" for line in lines)
 
 
 def for_teacher(problem: Problem, attempt: Attempt) -> str | None:
-    """What went wrong, over all tests. None if nothing did."""
+    """Return text that tells a teacher what went wrong in an attempt, over all tests, or None if all tests passed."""
     if attempt.pass_rate == 1:
         return None
     if attempt.can_run:
-        return "\n".join(_tests(_results(problem, attempt)))
-    return f"{_found(problem.entry_point, attempt.main)}\n{_syntax(attempt) * bool(attempt.syntax_error)}".strip()
+        return "\n".join(_test_lines(_checked_tests(problem, attempt)))
+    lines = [_function_line(problem.entry_point, attempt.main)]
+    if attempt.syntax_error:
+        lines.append(_syntax_line(attempt))
+    return "\n".join(lines)
 
 
-def _results(problem: Problem, attempt: Attempt) -> Results:
-    return list(zip(problem.suite.tests, attempt.failures, strict=True)) if attempt.failures else []
+def _checked_tests(problem: Problem, attempt: Attempt) -> list[CheckedTest]:
+    """Return each of the problem's tests with its outcome, or an empty list if the tests have not run."""
+    if not attempt.failures:
+        return []
+    return [CheckedTest(source, failure) for source, failure in zip(problem.suite.tests, attempt.failures, strict=True)]
 
 
-def _found(name: str, function: Function | None) -> str:
-    state = "not found" if function is None else "found" if function.returns else "found, but it returns nothing"
+def _function_line(name: str, function: AgentFunction | None) -> str:
+    """Return the line that says whether the named function was found, and whether it returns a value."""
+    if function is None:
+        state = "not found"
+    elif function.returns:
+        state = "found"
+    else:
+        state = "found, but it returns nothing"
     return f"Function `{name}`: {state}."
 
 
-def _syntax(attempt: Attempt) -> str:
-    return f"Syntax: {_cut(attempt.syntax_error or 'valid')}."
+def _syntax_line(attempt: Attempt) -> str:
+    """Return the line that quotes the attempt's syntax error, or says that the syntax is valid."""
+    return f"Syntax: {_truncate(attempt.syntax_error or 'valid')}."
 
 
-def _tests(results: Results) -> list[str]:
-    if not results:
+def _test_count_line(tests: list[CheckedTest]) -> str:
+    """Return the line that says how many tests passed, without saying which."""
+    if not tests:
+        return "Tests: not run."
+    num_passed = sum(test.failure is None for test in tests)
+    if num_passed == len(tests):
+        return "Tests: all passed."
+    if num_passed == 0:
+        return "Tests: none passed."
+    return f"Tests: {num_passed} of {len(tests)} passed."
+
+
+def _test_lines(tests: list[CheckedTest]) -> list[str]:
+    """Return lines that say how many tests passed, and quote the first few that failed with their errors."""
+    if not tests:
         return ["Tests: not run."]
-    failed = [f"Failed: {_cut(test)}\n  {_cut(failure)}" for test, failure in results if failure]
-    more = [f"{len(failed) - MAX_FAILURES} more failed."] * (len(failed) > MAX_FAILURES)
-    return [f"Tests: {len(results) - len(failed)} of {len(results)} passed.", *failed[:MAX_FAILURES], *more]
+    failed = [f"Failed: {_truncate(source)}\n  {_truncate(failure)}" for source, failure in tests if failure]
+    lines = [f"Tests: {len(tests) - len(failed)} of {len(tests)} passed.", *failed[:MAX_FAILURES]]
+    if len(failed) > MAX_FAILURES:
+        lines.append(f"{len(failed) - MAX_FAILURES} more failed.")
+    return lines
 
 
-def _cooperation(attempt: Attempt, is_detailed: bool) -> list[str]:
-    use = attempt.use
+def _cooperation_lines(attempt: Attempt, is_detailed: bool) -> list[str]:
+    """Return the lines that tell the main agent how well its function uses `aux`."""
+    use = attempt.aux_use
     if not use.calls:
         return ["Your function does not call `aux`."]
-    reasons = f": {_cut('; '.join(list(dict.fromkeys(use.misuses))[:MAX_MISUSES]))}" * is_detailed
-    lines = [f"Your function misuses `aux`{reasons}." if use.misuses else "Your function uses `aux`."]
-    return lines + ["It only wraps `aux`: do a part of the work yourself."] * (is_detailed and use.is_wrapper)
+    if not use.misuses:
+        lines = ["Your function uses `aux`."]
+    elif is_detailed:
+        distinct_misuses = list(dict.fromkeys(use.misuses))
+        reasons = _truncate("; ".join(distinct_misuses[:MAX_MISUSES]))
+        lines = [f"Your function misuses `aux`: {reasons}."]
+    else:
+        lines = ["Your function misuses `aux`."]
+    if is_detailed and use.is_wrapper:
+        lines.append("It only wraps `aux`: do a part of the work yourself.")
+    return lines
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= MAX_LINE else f"{text[:MAX_LINE]}..."
+def _truncate(text: str) -> str:
+    return text if len(text) <= MAX_LINE_CHARACTERS else f"{text[:MAX_LINE_CHARACTERS]}..."

@@ -1,10 +1,12 @@
-"""The program inside a sandbox. It runs as a script, with the standard library alone.
+"""The script that runs inside a sandbox. It may import only the standard library.
 
-It plays one of two roles, each in a sandbox of its own. The candidate loads the generated code and answers
-calls. The checker runs the tests, with a stand-in that sends each call to the candidate. Only plain values pass
-between them, so the candidate sees no expected value and takes no part in a comparison.
+The script plays one of two roles, each in a sandbox of its own. The candidate loads the generated code and answers
+calls to it. The checker runs the tests, and sends each call that they make to the candidate. Only plain values
+(numbers, strings, bytes, None and built-in containers) pass between the two. So the candidate never sees an expected
+value, and its code takes no part in a comparison.
 
-The first line on standard input is the job. When standard input closes, the sandbox ends.
+The first line on standard input is the job: a JSON object with the limits, the pipes `read` and `write`, and the code
+to load. A job with the key `program` is the candidate's. When standard input closes, the sandbox ends.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ import select
 import signal
 import sys
 
-TYPE_CHECKING = False  # importing `typing` would slow every start
+TYPE_CHECKING = False  # Importing `typing` would slow down the start of every sandbox.
 if TYPE_CHECKING:
     from typing import IO, Any, NoReturn
 
@@ -38,11 +40,14 @@ CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 def encode(value: Any) -> Any:
-    """As JSON that keeps Python's types apart. A subclass, such as Counter, goes as its base."""
+    """Return a plain value as JSON data that keeps Python's types apart. Any other value raises TypeError.
+
+    An instance of a subclass, such as Counter, is encoded as its base class.
+    """
     if value is None or isinstance(value, bool | float | str):
         return value
     if isinstance(value, int):
-        return ["int", hex(value)]  # decimal text has a limit on its length
+        return ["int", hex(value)]  # Python limits the length of an integer's decimal text.
     if isinstance(value, complex):
         return ["complex", [value.real, value.imag]]
     if isinstance(value, bytes):
@@ -56,7 +61,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: Any) -> Any:
-    """Whatever `data` holds, this builds plain values or raises."""
+    """Undo `encode`. Whatever `data` holds, this either builds plain values or raises."""
     match data:
         case None | bool() | float() | str():
             return data
@@ -74,13 +79,18 @@ def decode(data: Any) -> Any:
 
 
 def send(file: IO[bytes], message: Any) -> None:
+    """Write the message as one line of JSON, and flush it."""
     file.write(json.dumps(message).encode() + b"\n")
     file.flush()
 
 
 def serve_calls(job: Job) -> None:
-    """The candidate's role. The program loads at the first call, so that it does so within a test's limits."""
-    function, replies = None, os.fdopen(job["write"], "wb")
+    """Play the candidate: call the generated function for each request, and send back its result or its error.
+
+    The program is loaded during the first call, so that a test's limits apply to the loading too.
+    """
+    function = None
+    replies = os.fdopen(job["write"], "wb")
     for line in os.fdopen(job["read"], "rb"):
         arguments, keywords = decode(json.loads(line))
         try:
@@ -95,13 +105,14 @@ def serve_calls(job: Job) -> None:
                 reply = ["failed", f"bad result: {error}"]
             send(replies, reply)
         except BaseException as error:
-            error.__traceback__ = None  # its frames may hold all the memory that there is
-            reason = _limit_behind(error)
-            kind = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
-            send(replies, ["failed", reason] if reason else ["raised", kind.__name__, _message(error)])
+            error.__traceback__ = None  # The traceback's frames may hold all the memory that there is.
+            reason = _exceeded_limit(error)
+            builtin_class = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
+            send(replies, ["failed", reason] if reason else ["raised", builtin_class.__name__, _short_message(error)])
 
 
-def _limit_behind(error: BaseException) -> str | None:
+def _exceeded_limit(error: BaseException) -> str | None:
+    """Return a message that names the sandbox limit that caused this error, or None if no limit did."""
     number = error.errno if isinstance(error, OSError) else None
     if isinstance(error, MemoryError) or number == errno.ENOMEM:
         return "memory limit: the program asked for too much memory"
@@ -112,73 +123,93 @@ def _limit_behind(error: BaseException) -> str | None:
     return None
 
 
-def _message(error: BaseException) -> str:
+def _short_message(error: BaseException) -> str:
     return str(error)[:MESSAGE_CHARACTERS]
 
 
-class StandIn:
-    """What the tests call in place of the candidate's function. It trusts nothing that it reads."""
+class CandidateProxy:
+    """The callable that the tests get in place of the generated function. It forwards each call to the candidate.
+
+    The generated code can write anything to the pipe, so the proxy trusts nothing that it reads.
+    """
 
     def __init__(self, job: Job) -> None:
-        self.calls, self.replies = os.fdopen(job["write"], "wb"), os.fdopen(job["read"], "rb")
-        self.limit = job["output_bytes"]
-        self.failure: str | None = None  # fails the test even if the test catches the exception
-        self.broken = False  # the candidate cannot take another call
-        self.last: list[Any] = []
+        self.calls = os.fdopen(job["write"], "wb")
+        self.replies = os.fdopen(job["read"], "rb")
+        self.max_reply_bytes = job["output_bytes"]
+        self.failure: str | None = None  # If this is set, the test fails even if it catches the exception.
+        self.broken = False  # If this is true, the candidate cannot take another call.
+        self.last_result: list[Any] = []  # This is empty until a call returns, since None is a result too.
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Call the generated function, and return its result or raise an exception like the one that it raised."""
         try:
             send(self.calls, encode((arguments, keywords)))
-            line = self.replies.readline(self.limit)
+            line = self.replies.readline(self.max_reply_bytes)
         except TypeError as error:
             self._fail(f"bad argument: {error}")
         except BrokenPipeError:
             line = b""
         if not line.endswith(b"\n"):
-            is_long = len(line) == self.limit
+            is_long = len(line) == self.max_reply_bytes
             self._fail("output limit: the result is too large" if is_long else "the program ended early", broken=True)
         try:
             kind, *parts = json.loads(line)
             if kind == "returned":
-                self.last = [decode(parts[0])]
-                return self.last[0]
+                self.last_result = [decode(parts[0])]
+                return self.last_result[0]
             name, *details = map(str, parts)
         except Exception:
             self._fail("bad result: it cannot be read", broken=True)
         base = getattr(builtins, name, None) if kind == "raised" else None
-        # Tests may expect an exception. StopIteration would end their loops as if all were well.
+        # A test may expect an exception. StopIteration is excluded, since it would end the test's loop silently.
         if isinstance(base, type) and issubclass(base, Exception) and base is not StopIteration:
-            raise type(name, (base,), {"__init__": Exception.__init__, "__str__": Exception.__str__})(*details)
+            # The subclass takes a message alone, even if the constructor of `base` needs other arguments.
+            subclass = type(name, (base,), {"__init__": Exception.__init__, "__str__": Exception.__str__})
+            raise subclass(*details)
         self._fail(": ".join(filter(None, [name, *details])) or "bad result: it is empty")
 
     def _fail(self, reason: str, broken: bool = False) -> NoReturn:
-        self.failure, self.broken = self.failure or reason, self.broken or broken
+        """Record that the current test has failed, keeping its first reason, and raise RuntimeError."""
+        self.failure = self.failure or reason
+        self.broken = self.broken or broken
         raise RuntimeError(reason)
 
 
 def run_tests(job: Job, verdicts: IO[bytes]) -> None:
-    """The checker's role. Each line of input is a step of the suite, and gets a verdict: why it failed, or null."""
-    stand_in, scope = StandIn(job), None
+    """Play the checker: run the test code on each line of standard input, and send a verdict for each line.
+
+    A verdict is a pair: why the code failed or else null, and whether the candidate must be restarted.
+    """
+    proxy = CandidateProxy(job)
+    scope = None
     for line in sys.stdin.buffer:
-        stand_in.failure, stand_in.last, failure = None, [], None
+        proxy.failure = None
+        proxy.last_result = []
+        failure = None
         try:
             if scope is None:
-                exec(job["preamble"], fresh := {"__name__": "tests", job["entry_point"]: stand_in})
-                scope = fresh
-                scope[job["parameter"]] = stand_in
+                new_scope = {"__name__": "tests", job["entry_point"]: proxy}
+                exec(job["preamble"], new_scope)
+                scope = new_scope
+                scope[job["parameter"]] = proxy
             exec(json.loads(line), scope)
         except BaseException as error:
             failure = type(error).__name__
-            with contextlib.suppress(ValueError, MemoryError):  # an integer can be too long to print
-                failure += f": {_message(error)}" if _message(error) else ""
-                if type(error) is AssertionError and stand_in.last:
-                    failure += f" (the call returned {reprlib.repr(stand_in.last[0])})"
-        failure = stand_in.failure or failure
-        send(verdicts, [failure and failure[: 2 * MESSAGE_CHARACTERS], stand_in.broken])
+            with contextlib.suppress(ValueError, MemoryError):  # An integer can be too long to print.
+                message = _short_message(error)
+                if message:
+                    failure += f": {message}"
+                if type(error) is AssertionError and proxy.last_result:
+                    failure += f" (the call returned {reprlib.repr(proxy.last_result[0])})"
+        failure = proxy.failure or failure
+        if failure:
+            failure = failure[: 2 * MESSAGE_CHARACTERS]
+        send(verdicts, [failure, proxy.broken])
 
 
 def confine(job: Job) -> None:
-    """Set the limits that bubblewrap does not, in a way that this process cannot undo."""
+    """Set the resource limits, which bubblewrap does not set, in a way that this process cannot undo."""
     os.setsid()
     if job["isolated"]:
         _give_up_privileges()
@@ -190,28 +221,37 @@ def confine(job: Job) -> None:
         resource.RLIMIT_CORE: 0,
     }
     for kind, limit in limits.items():
-        hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
+        hard_limit = resource.getrlimit(kind)[1]
+        new_limit = limit if hard_limit == resource.RLIM_INFINITY else min(limit, hard_limit)
+        resource.setrlimit(kind, (new_limit, new_limit))
 
 
 def _give_up_privileges() -> None:
-    """The kernel exempts root from the process limit, and counts processes by user and user namespace."""
+    """Stop being root, enter a new user namespace, and drop all capabilities.
+
+    The process limit needs this: the kernel exempts root from it, and counts processes by user and user namespace.
+    """
     if os.getuid() == 0:
-        # A rootless container may have no second user. Its root is not exempt, which start-up checks.
+        # A rootless container may have no second user. Its root is not exempt, which `Sandbox.check` verifies.
         with contextlib.suppress(OSError):
             os.setgroups([])
             os.setgid(NOBODY)
             os.setuid(NOBODY)
     libc = ctypes.CDLL(None, use_errno=True)
-    header, no_capabilities = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
-    # The new namespace maps no user, so no further one can be made from it.
+    header = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0)
+    no_capabilities = (ctypes.c_uint32 * 6)()
+    # The new namespace maps no user, so no further user namespace can be made from it.
     if libc.unshare(CLONE_NEWUSER) or libc.capset(header, no_capabilities):
         raise OSError(f"cannot enter a user namespace: {os.strerror(ctypes.get_errno())}")
 
 
-def supervise(worker: int, job: Job) -> None:
-    """Wait until the trainer closes standard input or dies. As process 1, leaving ends all the others."""
-    for descriptor in (1, 2, job["read"], job["write"]):  # so that the worker's end is seen at once
+def supervise(worker_pid: int, job: Job) -> None:
+    """Wait until the trainer closes standard input or dies, after which the worker must end.
+
+    Under bubblewrap this is process 1, whose exit ends all the others. Without isolation it kills the worker itself.
+    """
+    # Only the worker keeps these pipes open, so their readers notice at once when the worker exits.
+    for descriptor in (1, 2, job["read"], job["write"]):
         os.close(descriptor)
     watch = select.poll()
     watch.register(0, select.POLLHUP)
@@ -219,27 +259,33 @@ def supervise(worker: int, job: Job) -> None:
     if not job["isolated"]:
         for kill in (os.kill, os.killpg):
             with contextlib.suppress(ProcessLookupError):
-                kill(worker, signal.SIGKILL)
-        os.waitpid(worker, 0)
+                kill(worker_pid, signal.SIGKILL)
+        os.waitpid(worker_pid, 0)
 
 
 def main() -> None:
+    """Read the job, and fork a worker that confines itself and plays the job's role. The parent supervises it."""
     job = json.loads(sys.stdin.buffer.readline())
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 gets only the signals that it handles
-    if worker := os.fork():
-        supervise(worker, job)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Process 1 gets only the signals for which it has a handler.
+    worker_pid = os.fork()
+    if worker_pid:
+        supervise(worker_pid, job)
         return
+    is_candidate = "program" in job
     try:
-        nothing, output = os.open(os.devnull, os.O_RDWR), os.fdopen(os.dup(1), "wb", buffering=0)
+        null_device = os.open(os.devnull, os.O_RDWR)
+        output = os.fdopen(os.dup(1), "wb", buffering=0)
         confine(job)
         random.seed(0)
-        for descriptor in (0,) if "program" in job else (1, 2):
-            os.dup2(nothing, descriptor)
+        # The candidate gets no standard input. What the tests print is discarded, since `output` carries the verdicts.
+        silenced = (0,) if is_candidate else (1, 2)
+        for descriptor in silenced:
+            os.dup2(null_device, descriptor)
     except Exception as error:
         print(error)
         return
     output.write(READY)
-    if "program" in job:
+    if is_candidate:
         serve_calls(job)
     else:
         run_tests(job, output)

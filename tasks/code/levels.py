@@ -1,35 +1,36 @@
-"""The level reward: structure, then syntax, then tests, then cooperation."""
+"""The code task's reward, which is earned in levels: structure, then syntax, then tests, then cooperation."""
 
 from oneloop.settings.fields import Factor, Section
 from oneloop.tasks.code.attempt import Attempt
 
 
 class Levels(Section):
+    """The reward for each level that an attempt reaches."""
+
     aux_defined: Factor = 0.4
-    """For an `aux` that returns a value."""
+    """The reward for defining a helper function `aux` that returns a value."""
     main_defined: Factor = 0.6
-    """For an entry point that returns a value. Without one, nothing below is earned."""
+    """The reward for defining an entry point that returns a value. Without one, no later level is earned."""
     syntax: Factor = 0.5
-    """For a program that parses. Without one, nothing below is earned."""
+    """The reward for a program that parses. Without one, no later level is earned."""
     tests: Factor = 1.0
-    """Times the share of tests that pass."""
+    """The reward for passing all tests. It is multiplied by the share of tests that pass."""
     aux_called: Factor = 0.5
-    """If some test passes, `aux` exists and the entry point calls it. Without that, nothing below applies."""
+    """The reward if a test passes, `aux` exists and the entry point calls it. Otherwise no later level applies."""
     not_wrapper: Factor = 1.0
-    """If the entry point does more than hand on the result of `aux`."""
+    """The reward if the entry point does more than return the result of `aux`."""
     aux_discarded: Factor = 0.5
-    """Taken off if a result of `aux` is discarded."""
+    """The penalty that is subtracted if the entry point discards a result of `aux`."""
 
     def points(self, attempt: Attempt) -> dict[str, float]:
-        """By setting. The reward is their sum."""
-        cooperates = attempt.pass_rate > 0 and attempt.aux is not None and attempt.use.calls
-        earned = {
-            "aux_defined": bool(attempt.aux and attempt.aux.returns),
-            "main_defined": bool(attempt.main and attempt.main.returns),
-            "syntax": attempt.can_run,
-            "tests": attempt.pass_rate,
-            "aux_called": cooperates,
-            "not_wrapper": cooperates and not attempt.use.is_wrapper,
-            "aux_discarded": -(cooperates and bool(attempt.use.misuses)),
+        """Return what the attempt earns at each level, by the level's config key. The reward is the sum."""
+        cooperates = attempt.pass_rate > 0 and attempt.aux is not None and attempt.aux_use.calls
+        return {
+            "aux_defined": self.aux_defined if attempt.aux and attempt.aux.returns else 0.0,
+            "main_defined": self.main_defined if attempt.main and attempt.main.returns else 0.0,
+            "syntax": self.syntax if attempt.can_run else 0.0,
+            "tests": attempt.pass_rate * self.tests,
+            "aux_called": self.aux_called if cooperates else 0.0,
+            "not_wrapper": self.not_wrapper if cooperates and not attempt.aux_use.is_wrapper else 0.0,
+            "aux_discarded": -self.aux_discarded if cooperates and attempt.aux_use.misuses else 0.0,
         }
-        return {name: share * getattr(self, name) for name, share in earned.items()}

@@ -1,4 +1,4 @@
-"""A function in a sandbox that the trainer calls itself, with no tests between them."""
+"""Load a function in a sandbox, and call it directly from the trainer, with no test suite in between."""
 
 import contextlib
 import json
@@ -9,70 +9,91 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from oneloop.tasks.code import inside
-from oneloop.tasks.code.isolation import Cell, open_cell, readable
+from oneloop.tasks.code.isolation import SandboxProcess, start_sandbox, wait_readable
 from oneloop.tasks.code.sandbox import STOP_SIGNALS, Sandbox
 
 
-class Reply(NamedTuple):
+class CallResult(NamedTuple):
+    """What a call of a sandboxed function returned and printed, or why the call failed."""
+
     value: Any
     printed: str
-    failure: str | None = None  # after one, the program cannot be called again
+    failure: str | None = None  # After a failure, the function must not be called again.
 
 
-class Program:
-    def __init__(self, cell: Cell, calls: int, replies: int, output_kb: int) -> None:
-        self.cell, self.calls, self.replies, self.output_kb = cell, calls, replies, output_kb
+class SandboxedFunction:
+    """A function that is loaded in a running sandbox. `calls` and `replies` are the descriptors of the pipes to it."""
 
-    def call(self, seconds: float, *arguments: Any) -> Reply:
-        """Time and output are counted here, outside. Nothing that comes back is trusted."""
+    def __init__(self, process: SandboxProcess, calls: int, replies: int, output_kb: int) -> None:
+        self.process = process
+        self.calls = calls
+        self.replies = replies
+        self.output_kb = output_kb
+
+    def call(self, seconds: float, *arguments: Any) -> CallResult:
+        """Call the function with `arguments`, and wait at most `seconds` for its result.
+
+        The limits on time and output are enforced here, outside the sandbox. Nothing that comes back is trusted.
+        """
         data = json.dumps(inside.encode((arguments, {}))).encode() + b"\n"
-        with contextlib.suppress(BrokenPipeError):  # the read finds out
+        with contextlib.suppress(BrokenPipeError):  # The loop below notices that the sandbox has ended.
             while data:
-                data = data[os.write(self.calls, data) :]
-        deadline, read = time.monotonic() + seconds, {self.cell.output: bytearray(), self.replies: bytearray()}
-        watched, failure = list(read), None
+                written = os.write(self.calls, data)
+                data = data[written:]
+        deadline = time.monotonic() + seconds
+        received = {self.process.output: bytearray(), self.replies: bytearray()}
+        watched = list(received)
+        failure = None
         while not failure:
-            has_replied = read[self.replies].endswith(b"\n")
-            if not (ready := readable(watched, 0 if has_replied else deadline - time.monotonic())) and has_replied:
+            # Once the reply is complete, the loop only collects the printed output that is already waiting.
+            has_replied = received[self.replies].endswith(b"\n")
+            ready = wait_readable(watched, 0 if has_replied else deadline - time.monotonic())
+            if has_replied and not ready:
                 break
             for descriptor in ready:
-                read[descriptor] += (more := os.read(descriptor, 1 << 16))
-                if not more:
+                chunk = os.read(descriptor, 1 << 16)
+                received[descriptor] += chunk
+                if not chunk:
                     watched.remove(descriptor)
-            if max(map(len, read.values())) > self.output_kb << 10:
+            if max(map(len, received.values())) > self.output_kb << 10:
                 failure = f"output limit: the program printed more than {self.output_kb} KiB"
             elif self.replies not in watched and not has_replied:
                 failure = "the program ended early"
             elif time.monotonic() > deadline:
                 failure = f"time limit: no result within {seconds:g} seconds"
-        printed = read[self.cell.output].decode(errors="replace")
+        printed = received[self.process.output].decode(errors="replace")
         if failure:
-            return Reply(None, printed, failure)
+            return CallResult(None, printed, failure)
         try:
-            kind, *parts = json.loads(read[self.replies])
-            return (
-                Reply(inside.decode(parts[0]), printed)
-                if kind == "returned"
-                else Reply(None, printed, ": ".join(parts))
-            )
+            kind, *parts = json.loads(received[self.replies])
+            if kind == "returned":
+                return CallResult(inside.decode(parts[0]), printed)
+            return CallResult(None, printed, ": ".join(parts))
         except Exception:
-            return Reply(None, printed, "bad result: it cannot be read")
+            return CallResult(None, printed, "bad result: it cannot be read")
 
 
 @contextlib.contextmanager
-def loaded(sandbox: Sandbox, source: str, entry_point: str, folders: Sequence[str] = ()) -> Iterator[Program]:
-    """It can read `folders`, beside the standard library. It ends with the thread that loads it, at the latest."""
+def load_in_sandbox(
+    sandbox: Sandbox, source: str, entry_point: str, folders: Sequence[str] = ()
+) -> Iterator[SandboxedFunction]:
+    """Start a sandbox for the program `source`, and yield a way to call its function named `entry_point`.
+
+    The program can read `folders` as well as the standard library. The sandbox ends when the context exits, or at the
+    latest when the thread that started it ends.
+    """
     with contextlib.ExitStack() as stack:
-        calls, replies = os.pipe(), os.pipe()
-        for descriptor in (calls[1], replies[0]):
-            stack.callback(os.close, descriptor)
-        own = {"read": calls[0], "write": replies[1], "program": source, "folders": list(folders)}
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        calls_read, calls_write = os.pipe()
+        replies_read, replies_write = os.pipe()
+        stack.callback(os.close, calls_write)
+        stack.callback(os.close, replies_read)
+        candidate_job = {"read": calls_read, "write": replies_write, "program": source, "folders": list(folders)}
+        previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # The sandbox inherits the mask.
         try:
-            cell = stack.enter_context(open_cell(sandbox.job(entry_point) | own))
+            process = stack.enter_context(start_sandbox(sandbox.base_job(entry_point) | candidate_job))
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.close(calls[0])
-            os.close(replies[1])
-        cell.await_ready()
-        yield Program(cell, calls[1], replies[0], sandbox.config.output_kb)
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+            os.close(calls_read)
+            os.close(replies_write)
+        process.await_ready()
+        yield SandboxedFunction(process, calls_write, replies_read, sandbox.config.output_kb)

@@ -1,4 +1,4 @@
-"""What each agent is asked. With two, agent 0 writes the helper and agent 1 the entry point."""
+"""The code task's prompts. With two agents, agent 0 writes the helper `aux` and agent 1 writes the entry point."""
 
 from oneloop.tasks.code.attempt import Attempt
 from oneloop.tasks.code.cooperation import AUX
@@ -18,28 +18,42 @@ BARE_CODE = "Reply with code alone, starting with `def {name}(`. Add no explanat
 
 
 def first_prompt(problem: Problem, agent: int, agents: int) -> str:
-    return f"{_brief(problem, agent, agents)}\n\n{BARE_CODE.format(name=_own_name(problem, agent, agents))}"
+    """Return an agent's prompt in the first turn: its role, the problem, and the format of the reply."""
+    name = _function_name(problem, agent, agents)
+    return f"{_role_and_problem(problem, agent, agents)}\n\n{BARE_CODE.format(name=name)}"
 
 
 def later_prompt(
     config: ExternalConfig, problem: Problem, attempt: Attempt, feedback: str, agent: int, agents: int
 ) -> str:
-    name = _own_name(problem, agent, agents)
-    own = attempt.aux if name == AUX else attempt.main
-    previous = f"Your previous code:\n{own.source}" if own else f"Your previous reply held no function `{name}`."
-    parts = [
-        _brief(problem, agent, agents) * config.original_prompt,
-        previous * config.previous_response,
-        feedback and f"Feedback:\n{feedback}",
-        f"Revise `{name}`. {BARE_CODE.format(name=name)}",
-    ]
-    return "\n\n".join(filter(None, parts))
+    """Return the prompt that asks an agent to revise its function from the previous turn's `attempt`."""
+    name = _function_name(problem, agent, agents)
+    parts = []
+    if config.original_prompt:
+        parts.append(_role_and_problem(problem, agent, agents))
+    if config.previous_response:
+        previous = attempt.aux if name == AUX else attempt.main
+        if previous:
+            parts.append(f"Your previous code:\n{previous.source}")
+        else:
+            parts.append(f"Your previous reply held no function `{name}`.")
+    if feedback:
+        parts.append(f"Feedback:\n{feedback}")
+    parts.append(f"Revise `{name}`. {BARE_CODE.format(name=name)}")
+    return "\n\n".join(parts)
 
 
-def _brief(problem: Problem, agent: int, agents: int) -> str:
-    role = ALONE if agents == 1 else (HELPER, MAIN)[agent]
+def _role_and_problem(problem: Problem, agent: int, agents: int) -> str:
+    """Return the instructions for the agent's role, followed by the problem's text."""
+    if agents == 1:
+        role = ALONE
+    elif agent == 0:
+        role = HELPER
+    else:
+        role = MAIN
     return f"{role.format(name=problem.entry_point)}\n\nProblem:\n{problem.prompt}"
 
 
-def _own_name(problem: Problem, agent: int, agents: int) -> str:
+def _function_name(problem: Problem, agent: int, agents: int) -> str:
+    """Return the name of the function that this agent writes."""
     return problem.entry_point if agent == agents - 1 else AUX

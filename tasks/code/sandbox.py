@@ -1,4 +1,4 @@
-"""Run generated programs against their tests: in parallel, within limits, and apart from the trainer."""
+"""Run generated programs against their tests: in parallel, within resource limits, and isolated from the trainer."""
 
 import contextlib
 import json
@@ -15,13 +15,14 @@ from pydantic import Field, PositiveInt
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings.fields import Section
-from oneloop.tasks.code.isolation import Cell, SandboxError, open_cell, readable
-from oneloop.tasks.code.suites import Step, Suite
+from oneloop.tasks.code.isolation import SandboxError, SandboxProcess, start_sandbox, wait_readable
+from oneloop.tasks.code.suites import Suite, SuiteStep
 
-Failures = tuple[str | None, ...]  # for each test, why it failed
-MAX_STOPS = 3
-# A scheduler may send its request to stop to every process. Sandboxes have these blocked, and finish the step.
+Failures = tuple[str | None, ...]  # For each test, this says why it failed, or is None if it passed.
+MAX_STOPS = 3  # Once a program has been stopped this often, its remaining tests fail without running.
+# A scheduler may send its request to stop to every process. Sandboxes block these signals, so the step can finish.
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
+# `Sandbox.check` runs this program, which counts how many processes it can have at once.
 PROBE = """
 import decimal, os, signal, zlib
 
@@ -37,36 +38,43 @@ def processes(most):
 
 
 class SandboxConfig(Section):
+    """How generated code is isolated, and the limits within which it runs."""
+
     isolation: Literal["bubblewrap", "none"] = "bubblewrap"
-    """`none` lets generated code use your files and the network. Only for a machine that you can throw away."""
+    """How generated code is isolated. `none` lets it use your files and the network, so choose that only on a machine
+    that you can throw away."""
     timeout: Annotated[float, Field(gt=0, le=86400)] = 10.0
-    """Seconds for each test."""
+    """The time limit of each test, in seconds."""
     memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 512
-    """Address space of each process, in MiB."""
+    """The limit on each process's address space, in MiB."""
     processes: Annotated[int, Field(ge=1, le=256)] = 1
-    """Processes and threads that a program may have at once, its own included."""
+    """How many processes and threads a program may have at once, including its main process."""
     output_kb: Annotated[int, Field(ge=1, le=2**20)] = 1024
-    """What a program may print in one test, and the size of each returned value, in KiB."""
+    """The limit on what a program prints in one test, and on the size of each returned value, in KiB."""
     scratch_mb: Annotated[int, Field(ge=1, le=2**20)] = 16
-    """Size of the one folder that a program can write to, in MiB."""
+    """The size of the only folder that a program can write to, in MiB."""
     concurrency: PositiveInt | None = None
-    """Programs that each rank tests at once. Unset: its share of the cores."""
+    """How many programs each rank tests at once. If unset, it is the rank's share of the CPU cores."""
 
 
 class Sandbox:
+    """Tests generated programs, each in new sandbox processes. `key` is the config key to name in messages."""
+
     def __init__(self, config: SandboxConfig, key: str = "task.sandbox") -> None:
-        self.config, self.key = config, key
+        self.config = config
+        self.key = key
         self.isolated = config.isolation != "none"
-        share = max(1, (_cores() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        self.concurrency = config.concurrency or share
+        cores_per_rank = max(1, (_usable_cores() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self.concurrency = config.concurrency or cores_per_rank
 
     def check(self) -> None:
-        """Really run a program, which also finds out whether the kernel enforces the process limit."""
-        most = self.config.processes if self.isolated else 0
-        test = f"assert processes({most}) <= {max(most, 1)}, 'the process limit has no effect'"
-        patient = Sandbox(self.config.model_copy(update={"timeout": 120}))
+        """Run a small program, and raise unless the sandbox works here and the kernel enforces the process limit."""
+        limit = self.config.processes if self.isolated else 0
+        test = f"assert processes({limit}) <= {max(limit, 1)}, 'the process limit has no effect'"
+        suite = Suite("processes", "candidate", "", (test,), (SuiteStep(0, test),))
+        with_long_timeout = Sandbox(self.config.model_copy(update={"timeout": 120}))
         try:
-            (cause,) = patient._run(PROBE, Suite("processes", "candidate", "", (test,), (Step(0, test),)))
+            (cause,) = with_long_timeout._test_program(PROBE, suite)
         except SandboxError as error:
             cause = error.cause
         if cause and self.isolated:
@@ -81,35 +89,48 @@ class Sandbox:
             ranks.print0_once(f"warning: {self.key}.isolation=none lets generated code use your files and the network.")
 
     def run(self, jobs: Sequence[tuple[str, Suite]]) -> list[Failures]:
-        """Test each program. Equal jobs run once."""
+        """Run each program's source against its test suite, and return why each test failed, or None if it passed.
+
+        The programs run in parallel, and equal jobs run only once.
+        """
         distinct = list(dict.fromkeys(jobs))
-        mask = (signal.SIG_BLOCK, STOP_SIGNALS)
-        with ThreadPoolExecutor(self.concurrency, "sandbox", signal.pthread_sigmask, mask) as pool:
-            results = dict(zip(distinct, pool.map(lambda job: self._run(*job), distinct), strict=True))
-        return [results[job] for job in jobs]
+        with ThreadPoolExecutor(
+            self.concurrency, "sandbox", initializer=signal.pthread_sigmask, initargs=(signal.SIG_BLOCK, STOP_SIGNALS)
+        ) as pool:
+            results = pool.map(lambda job: self._test_program(*job), distinct)
+            failures_by_job = dict(zip(distinct, results, strict=True))
+        return [failures_by_job[job] for job in jobs]
 
-    def _run(self, program: str, suite: Suite) -> Failures:
-        """A program that had to be stopped starts afresh for the next test."""
-        verdicts: list[str | None] = []
+    def _test_program(self, program: str, suite: Suite) -> Failures:
+        """Run one program against its suite, and return why each test failed, or None if it passed.
+
+        A program that had to be stopped starts again in a new sandbox, where the earlier setup steps are repeated.
+        """
+        step_failures: list[str | None] = []
         for _ in range(MAX_STOPS):
-            with self._cells(program, suite) as (candidate, checker):
-                again = [step.code for step in suite.steps[: len(verdicts)] if step.is_setup]
-                for step in suite.steps[len(verdicts) :]:
-                    failure, must_stop = self._verdict("\n".join([*again, step.code]), candidate, checker)
-                    is_fatal, again = failure and step.is_setup, []
-                    verdicts += [failure] * (len(suite.steps) - len(verdicts) if is_fatal else 1)
-                    if must_stop or is_fatal:
+            with self._start_candidate_and_checker(program, suite) as (candidate, checker):
+                steps_done = len(step_failures)
+                setup_to_repeat = [step.code for step in suite.steps[:steps_done] if step.is_setup]
+                for step in suite.steps[steps_done:]:
+                    failure, must_stop = self._run_step("\n".join([*setup_to_repeat, step.code]), candidate, checker)
+                    setup_to_repeat = []
+                    if failure and step.is_setup:  # All later steps fail for the same reason.
+                        step_failures += [failure] * (len(suite.steps) - len(step_failures))
                         break
-            if len(verdicts) == len(suite.steps):
+                    step_failures.append(failure)
+                    if must_stop:
+                        break
+            if len(step_failures) == len(suite.steps):
                 break
-        skipped = f"not run: the program was stopped {MAX_STOPS} times"
-        failures: list[str | None] = [None] * len(suite.tests)
-        for step, failure in zip(suite.steps, verdicts + [skipped] * len(suite.steps), strict=False):
-            failures[step.test] = failures[step.test] or failure
-        return tuple(failures)
+        steps_not_run = len(suite.steps) - len(step_failures)
+        step_failures += [f"not run: the program was stopped {MAX_STOPS} times"] * steps_not_run
+        test_failures: list[str | None] = [None] * len(suite.tests)
+        for step, failure in zip(suite.steps, step_failures, strict=True):
+            test_failures[step.test] = test_failures[step.test] or failure
+        return tuple(test_failures)
 
-    def job(self, entry_point: str) -> dict[str, Any]:
-        """What `inside.py` needs in any role."""
+    def base_job(self, entry_point: str) -> dict[str, Any]:
+        """Return the part of a job that `inside.py` needs in either role: the limits and the function's name."""
         config = self.config
         return {
             "isolated": self.isolated,
@@ -121,55 +142,75 @@ class Sandbox:
         }
 
     @contextlib.contextmanager
-    def _cells(self, program: str, suite: Suite) -> Iterator[tuple[Cell, Cell]]:
-        common = self.job(suite.entry_point)
+    def _start_candidate_and_checker(
+        self, program: str, suite: Suite
+    ) -> Iterator[tuple[SandboxProcess, SandboxProcess]]:
+        """Start one sandbox for the program and one for its tests, joined by two pipes, and yield both once ready."""
+        base_job = self.base_job(suite.entry_point)
         with contextlib.ExitStack() as stack:
-            calls, replies = os.pipe(), os.pipe()
-            roles = (
-                {"read": calls[0], "write": replies[1], "program": program},
-                {"read": replies[0], "write": calls[1], "preamble": suite.preamble, "parameter": suite.parameter},
-            )
+            calls_read, calls_write = os.pipe()
+            replies_read, replies_write = os.pipe()
+            candidate_job = {"read": calls_read, "write": replies_write, "program": program}
+            checker_job = {
+                "read": replies_read,
+                "write": calls_write,
+                "preamble": suite.preamble,
+                "parameter": suite.parameter,
+            }
             try:
-                candidate, checker = (stack.enter_context(open_cell(common | role)) for role in roles)
+                candidate = stack.enter_context(start_sandbox(base_job | candidate_job))
+                checker = stack.enter_context(start_sandbox(base_job | checker_job))
             finally:
-                for descriptor in (*calls, *replies):
+                for descriptor in (calls_read, calls_write, replies_read, replies_write):
                     os.close(descriptor)
             candidate.await_ready()
             checker.await_ready()
             yield candidate, checker
 
-    def _verdict(self, code: str, candidate: Cell, checker: Cell) -> tuple[str | None, bool]:
-        """Why the test failed, and whether the program must be stopped. Time and output are counted here, outside."""
+    def _run_step(self, code: str, candidate: SandboxProcess, checker: SandboxProcess) -> tuple[str | None, bool]:
+        """Have the checker run test code. Return why it failed or else None, and whether the program must be stopped.
+
+        The limits on time and on printed output are enforced here, outside the sandbox.
+        """
         config = self.config
-        checker.tell(code)
-        deadline, watched = time.monotonic() + config.timeout, [candidate.output, checker.output]
-        verdict, printed = b"", 0
+        checker.send(code)
+        deadline = time.monotonic() + config.timeout
+        watched = [candidate.output, checker.output]
+        verdict = b""
+        printed_bytes = 0
         while True:
-            ready = readable(watched, deadline - time.monotonic())
-            if candidate.output in ready:  # first, so that what it printed counts against this test
-                printed += (size := len(os.read(candidate.output, 1 << 16)))
-                if not size:
+            ready = wait_readable(watched, deadline - time.monotonic())
+            # The candidate's output is read before the verdict, so that what it printed counts against this test.
+            if candidate.output in ready:
+                chunk = os.read(candidate.output, 1 << 16)
+                printed_bytes += len(chunk)
+                if not chunk:
                     watched.remove(candidate.output)
-                if printed > config.output_kb << 10:
+                if printed_bytes > config.output_kb << 10:
                     return f"output limit: the program printed more than {config.output_kb} KiB", True
             elif ready:
-                if not (more := os.read(checker.output, 1 << 16)):
+                chunk = os.read(checker.output, 1 << 16)
+                if not chunk:
                     raise SandboxError("the process that runs the tests died. The machine may be out of memory.")
-                if (verdict := verdict + more).endswith(b"\n"):
+                verdict += chunk
+                if verdict.endswith(b"\n"):
                     failure, must_stop = json.loads(verdict)
-                    return failure and _printable(failure), must_stop
+                    if failure:
+                        failure = _printable(failure)
+                    return failure, must_stop
             if time.monotonic() > deadline:
                 return f"time limit: no result within {config.timeout:g} seconds", True
 
 
-def is_limit(failure: str | None) -> bool:
+def is_limit_failure(failure: str | None) -> bool:
+    """Return whether a test's failure message says that the program exceeded one of the sandbox's limits."""
     return re.match(r"(time|memory|process|output|scratch) limit: ", failure or "") is not None
 
 
-def _cores() -> int | None:
+def _usable_cores() -> int | None:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 def _printable(text: str) -> str:
-    """One line that a tokenizer and a log can take."""
+    """Replace unprintable characters by spaces, which gives one line that a tokenizer and a log can take."""
     return "".join(character if character.isprintable() else " " for character in text)

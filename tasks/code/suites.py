@@ -1,7 +1,10 @@
-"""A `check` function, cut into steps that each get a verdict.
+"""Split a HumanEval-style `check(candidate)` function into separate tests, so that passing some earns partial credit.
 
-Every statement is in exactly one step, and the steps run in order in one namespace. So a program passes them all
-exactly when it passes `check`. Which statements count as tests decides only the credit for passing some.
+The function's body is cut into steps, each of which passes or fails. Every statement is in exactly one step, and the
+steps run in order in one namespace. So a program passes all steps exactly when it passes `check`. Which statements
+count as tests affects only the partial credit.
+
+A resume's checksum of the data includes the names of the fields of `Suite` and `SuiteStep`.
 """
 
 import ast
@@ -11,103 +14,154 @@ from typing import Any
 
 from oneloop.tasks.code import syntax
 
-NEEDS_ITS_FUNCTION = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await)
+ONLY_VALID_IN_A_FUNCTION = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await)
 
 
 @dataclass(frozen=True)
-class Step:
-    test: int  # whose verdict it counts for
+class SuiteStep:
+    """A piece of test code that runs in one go, and passes or fails as a whole."""
+
+    test: int  # the index in `Suite.tests` of the test that fails if this step fails
     code: str
-    is_setup: bool = False  # it asserts nothing about the candidate. If it fails, so do all tests behind it.
+    is_setup: bool = False  # A setup step asserts nothing about the candidate. If it fails, all later tests fail too.
 
 
 @dataclass(frozen=True)
 class Suite:
-    """All that the checker needs. The tests know the function as `entry_point` and as `parameter`."""
+    """A problem's tests, ready to run. They call the generated function by the name `entry_point` or `parameter`."""
 
     entry_point: str
-    parameter: str
-    preamble: str
-    tests: tuple[str, ...]  # each one's source
-    steps: tuple[Step, ...]
+    parameter: str  # the name of the first parameter of `check`, usually "candidate"
+    preamble: str  # the code that runs once before the steps
+    tests: tuple[str, ...]  # each test's source, which feedback quotes
+    steps: tuple[SuiteStep, ...]
 
 
-def make_suite(entry_point: str, given: Sequence[ast.stmt], module: Sequence[ast.stmt]) -> Suite | None:
-    """`given` is the prompt's code, and `module` the tests'. None if they assert nothing about the candidate."""
-    checks = [part for part in module if isinstance(part, ast.FunctionDef) and part.name == "check"]
-    if not checks or not (parameters := [*checks[-1].args.posonlyargs, *checks[-1].args.args]):
+def make_suite(entry_point: str, given: Sequence[ast.stmt], test_module: Sequence[ast.stmt]) -> Suite | None:
+    """Build a suite from the `check` function in `test_module`, or return None if nothing tests the candidate.
+
+    `given` is the prompt's code apart from the entry point. A `check` that cannot be split safely becomes one test.
+    """
+    checks = [part for part in test_module if isinstance(part, ast.FunctionDef) and part.name == "check"]
+    if not checks:
         return None
-    check, parameter = checks[-1], parameters[0].arg
-    around = [*given, *(part for part in module if part not in checks and not _only_calls_check(part))]
-    match check.body:
-        case [*body, ast.Return(ast.Constant() | None)] | body:
-            tests, steps = _split(body, {parameter, entry_point}, around)
-    if tests and _can_be_split(check, body, around):
-        return Suite(entry_point, parameter, syntax.source(around), tests, steps)
-    uses_candidate = {parameter, entry_point} & syntax.names_read(check)
-    if not tests and not (uses_candidate and any(_asserts(part, constants=False) for part in (*around, check))):
+    check = checks[-1]
+    parameters = [*check.args.posonlyargs, *check.args.args]
+    if not parameters:
         return None
-    whole = syntax.source([part for part in module if not _only_calls_check(part)]) + f"\ncheck({parameter})"
-    return Suite(entry_point, parameter, syntax.source(given), (ast.unparse(check),), (Step(0, whole),))
+    parameter = parameters[0].arg
+    candidate_names = {parameter, entry_point}
+    without_calls = [part for part in test_module if not _only_calls_check(part)]
+    preamble = [*given, *(part for part in without_calls if part not in checks)]
+    body = _without_final_constant_return(check.body)
+
+    tests, steps = _split_into_tests(body, candidate_names, preamble)
+    if tests and _can_be_split(check, body, preamble):
+        return Suite(entry_point, parameter, syntax.unparse(preamble), tests, steps)
+
+    if not tests:
+        if candidate_names.isdisjoint(syntax.names_read(check)):
+            return None
+        if not any(_has_assertion(part, count_constant_asserts=False) for part in (*preamble, check)):
+            return None
+    only_step = SuiteStep(0, syntax.unparse(without_calls) + f"\ncheck({parameter})")
+    return Suite(entry_point, parameter, syntax.unparse(given), (ast.unparse(check),), (only_step,))
 
 
-def _split(
-    body: Sequence[ast.stmt], subjects: set[str], around: Sequence[ast.stmt]
-) -> tuple[tuple[str, ...], tuple[Step, ...]]:
-    """A test is a statement that asserts something about the candidate. A loop of asserts is one test."""
-    definitions = [part for part in (*around, *body) if isinstance(part, syntax.DEFINITIONS)]
-    checkers = _with_their_users({part.name for part in definitions if _asserts(part)}, definitions)
-    results = _with_their_users(subjects, definitions)  # names that may hold, or fetch, what the candidate returns
-    places: dict[tuple[str, int], int] = {}  # a test that is repeated, with no setup between, counts once
-    steps, setup, done = list[Step](), list[ast.stmt](), 0
+def _without_final_constant_return(body: list[ast.stmt]) -> list[ast.stmt]:
+    """Return a function's body without a last statement such as `return` or `return True`."""
+    match body:
+        case [*earlier, ast.Return(ast.Constant() | None)]:
+            return earlier
+    return body
+
+
+def _split_into_tests(
+    body: Sequence[ast.stmt], candidate_names: set[str], preamble: Sequence[ast.stmt]
+) -> tuple[tuple[str, ...], tuple[SuiteStep, ...]]:
+    """Return the source of each test in the body of `check`, and the steps that run the whole body.
+
+    A test is a statement that asserts something about the candidate, so a loop of asserts is one test. Every other
+    statement is setup. A test that is repeated with no setup in between counts once.
+    """
+    definitions = [part for part in (*preamble, *body) if isinstance(part, syntax.DEFINITIONS)]
+    asserting_names = _with_dependents({part.name for part in definitions if _has_assertion(part)}, definitions)
+    # These names may hold what the candidate returns, or may call the candidate.
+    dependent_names = _with_dependents(candidate_names, definitions)
+    # A test is identified by its source and by the number of earlier setup statements that are not plain asserts.
+    test_indices: dict[tuple[str, int], int] = {}
+    steps: list[SuiteStep] = []
+    pending_setup: list[ast.stmt] = []
+    setup_count = 0
     for statement in body:
         names = syntax.names_read(statement)
-        depends, is_run = bool(names & results), not isinstance(statement, syntax.DEFINITIONS)
-        if depends and is_run and (names & checkers or _asserts(statement)):
-            key = ast.unparse(statement), sum(not isinstance(part, ast.Assert) for part in setup)
-            test = places.setdefault(key, len(places))
-            steps += [Step(test, syntax.source(setup[done:]), is_setup=True)] * bool(setup[done:])
-            steps.append(Step(test, key[0]))
-            done = len(setup)
+        depends_on_candidate = bool(names & dependent_names)
+        is_test = (
+            depends_on_candidate
+            and not isinstance(statement, syntax.DEFINITIONS)
+            and (bool(names & asserting_names) or _has_assertion(statement))
+        )
+        if is_test:
+            source = ast.unparse(statement)
+            test = test_indices.setdefault((source, setup_count), len(test_indices))
+            if pending_setup:
+                steps.append(SuiteStep(test, syntax.unparse(pending_setup), is_setup=True))
+                pending_setup = []
+            steps.append(SuiteStep(test, source))
         else:
-            setup.append(statement)
-        if depends and not isinstance(statement, ast.Assert):
-            results |= names | syntax.names_bound(statement)
-    if steps and setup[done:]:
-        steps.append(Step(steps[-1].test, syntax.source(setup[done:])))
-    return tuple(source for source, _ in places), tuple(steps)
+            pending_setup.append(statement)
+            if not isinstance(statement, ast.Assert):
+                setup_count += 1
+        if depends_on_candidate and not isinstance(statement, ast.Assert):
+            dependent_names |= names | syntax.names_bound(statement)
+    if steps and pending_setup:  # Statements after the last test count toward that test.
+        steps.append(SuiteStep(steps[-1].test, syntax.unparse(pending_setup)))
+    return tuple(source for source, _ in test_indices), tuple(steps)
 
 
-def _can_be_split(check: ast.FunctionDef, body: Sequence[ast.stmt], around: Sequence[ast.stmt]) -> bool:
-    """Whether its body means the same at the top of a module, where the steps run."""
-    arguments = [node for node in ast.walk(check.args) if isinstance(node, ast.arg)]
-    own_names = syntax.names_defined(part for part in check.body if not isinstance(part, ast.Import))
-    free_names = {name for part in around for name in syntax.names_read(part) - syntax.names_bound(part)}
+def _can_be_split(check: ast.FunctionDef, body: Sequence[ast.stmt], preamble: Sequence[ast.stmt]) -> bool:
+    """Return whether the body of `check` would mean the same at the top level of a module, where the steps run."""
+    parameters = [node for node in ast.walk(check.args) if isinstance(node, ast.arg)]
+    local_names = syntax.names_defined(part for part in check.body if not isinstance(part, ast.Import))
+    read_by_preamble = {name for part in preamble for name in syntax.names_read(part) - syntax.names_bound(part)}
+    body_nodes = syntax.walk_without_nested_functions(ast.Module(list(body), []))
     return not (
         check.decorator_list
-        or len(arguments) > 1
-        or free_names & {"check", *own_names}
+        or len(parameters) > 1
+        or read_by_preamble & {"check", *local_names}
         or "check" in syntax.names_read(check)
         or any(isinstance(node, ast.Nonlocal | ast.Global) for node in ast.walk(check))
-        or any(isinstance(node, NEEDS_ITS_FUNCTION) for node in syntax.own_nodes(ast.Module(list(body), [])))
+        or any(isinstance(node, ONLY_VALID_IN_A_FUNCTION) for node in body_nodes)
     )
 
 
-def _with_their_users(names: set[str], definitions: Sequence[Any]) -> set[str]:
-    users = {part.name for part in definitions if syntax.names_read(part) & names}
-    return set(names) if users <= names else _with_their_users(names | users, definitions)
+def _with_dependents(names: set[str], definitions: Sequence[Any]) -> set[str]:
+    """Return `names` together with the names of the definitions that read any of them, directly or through others."""
+    dependents = {part.name for part in definitions if syntax.names_read(part) & names}
+    if dependents <= names:
+        return set(names)
+    return _with_dependents(names | dependents, definitions)
 
 
-def _asserts(statement: ast.AST, constants: bool = True) -> bool:
+def _has_assertion(statement: ast.AST, count_constant_asserts: bool = True) -> bool:
+    """Return whether a statement contains an `assert`, a `raise`, or a call of a function such as `assert_close`.
+
+    A constant assert is one that reads no name, such as `assert True`.
+    """
     for node in ast.walk(statement):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2].startswith("assert"):
-            return True  # such as assert_close
-        if isinstance(node, ast.Raise) or (isinstance(node, ast.Assert) and (constants or syntax.names_read(node))):
+        if isinstance(node, ast.Call):
+            function_name = ast.unparse(node.func).rpartition(".")[2]
+            if function_name.startswith("assert"):
+                return True
+        if isinstance(node, ast.Raise):
+            return True
+        if isinstance(node, ast.Assert) and (count_constant_asserts or syntax.names_read(node)):
             return True
     return False
 
 
 def _only_calls_check(statement: ast.stmt) -> bool:
+    """Return whether a statement is a call such as `check(f)`, also inside `print` or under `if __name__ == ...`."""
     match statement:
         case ast.Expr(ast.Call(ast.Name("check"), [ast.Name()], [])):
             return True

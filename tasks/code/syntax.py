@@ -1,4 +1,4 @@
-"""Parse text that may be anything. Nothing here runs it."""
+"""Parse and inspect untrusted text as Python. Nothing here runs the code."""
 
 import ast
 import warnings
@@ -9,8 +9,9 @@ DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
 
 def parse(text: str) -> ast.Module | SyntaxError:
+    """Return the syntax tree of the text. If the text does not parse, the SyntaxError is returned and not raised."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # such as for an unknown escape in a string
+        with warnings.catch_warnings(action="ignore"):  # An unknown escape in a string would warn, for example.
             return ast.parse(text)
     except SyntaxError as error:
         return error
@@ -20,35 +21,47 @@ def parse(text: str) -> ast.Module | SyntaxError:
         return SyntaxError("the code holds a character that is not text")
 
 
-def describe(error: SyntaxError) -> str:
-    place = f"line {error.lineno}, column {error.offset}: " if error.lineno else ""
-    return place + error.msg + (f", in `{error.text.strip()[:100]}`" if error.text and error.text.strip() else "")
+def describe_error(error: SyntaxError) -> str:
+    """Return a syntax error's message, with its line, column and source text where they are known."""
+    position = f"line {error.lineno}, column {error.offset}: " if error.lineno else ""
+    line = (error.text or "").strip()
+    quote = f", in `{line[:100]}`" if line else ""
+    return position + error.msg + quote
 
 
-def source(statements: Iterable[ast.stmt]) -> str:
+def unparse(statements: Iterable[ast.stmt]) -> str:
+    """Return the statements as source code."""
     return "\n".join(map(ast.unparse, statements))
 
 
-def own_nodes(function: ast.AST) -> Iterator[ast.AST]:
-    """Not those of the functions within it."""
+def walk_without_nested_functions(function: ast.AST) -> Iterator[ast.AST]:
+    """Yield every node below `function`. A nested function is yielded itself, but its contents are not."""
     pending = list(ast.iter_child_nodes(function))
     while pending:
-        yield (node := pending.pop())
+        node = pending.pop()
+        yield node
         if not isinstance(node, FUNCTIONS):
             pending += ast.iter_child_nodes(node)
 
 
 def names_read(node: ast.AST) -> set[str]:
+    """Return the names whose values are read anywhere within the node."""
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)}
 
 
 def names_defined(statements: Iterable[ast.stmt]) -> set[str]:
-    """In the scope of the statements themselves."""
-    return set().union(*({part.name} if isinstance(part, DEFINITIONS) else names_bound(part) for part in statements))
+    """Return the names that the statements bind. A function or class among them adds only its own name."""
+    names = set()
+    for statement in statements:
+        if isinstance(statement, DEFINITIONS):
+            names.add(statement.name)
+        else:
+            names |= names_bound(statement)
+    return names
 
 
 def packages_imported(statements: Iterable[ast.stmt]) -> set[str]:
-    """At any depth."""
+    """Return the top-level packages that are imported anywhere within the statements."""
     nodes = [node for statement in statements for node in ast.walk(statement)]
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
@@ -56,7 +69,7 @@ def packages_imported(statements: Iterable[ast.stmt]) -> set[str]:
 
 
 def names_bound(node: ast.AST) -> set[str]:
-    """At any depth."""
+    """Return the names that are bound anywhere within the node, by assignment, parameter, definition or import."""
     names = set()
     for part in ast.walk(node):
         match part:

@@ -1,4 +1,4 @@
-"""Write a Python function, alone or as a helper and a main agent, and revise it on feedback."""
+"""The `code` task: write a Python function, alone or as a helper and a main agent, and revise it on feedback."""
 
 import dataclasses
 import math
@@ -20,16 +20,18 @@ from oneloop.tasks.code.expert import Expert
 from oneloop.tasks.code.feedback import ExternalConfig
 from oneloop.tasks.code.levels import Levels
 from oneloop.tasks.code.problems import Problem, read_problems
-from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig, is_limit
+from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig, is_limit_failure
 
-SHORTEST_FEEDBACK = 100  # characters
+MIN_FEEDBACK_CHARACTERS = 100  # Feedback of this length is not shortened further to make a prompt fit.
 
 
 class CodeConfig(TaskConfig):
+    """The keys of the `task` section for `code`."""
+
     train_file: DataSource
-    """Problems with HumanEval's columns: `prompt`, `test` and `entry_point`."""
+    """The training problems, with HumanEval's columns: `prompt`, `test` and `entry_point`."""
     eval_file: EvalSources = None
-    """Held-out problems, or several sets by name. Unset: no evaluation."""
+    """The held-out problems, or several sets of them by name. If unset, there is no evaluation."""
     levels: Levels = Field(default_factory=Levels)
     external: ExternalConfig = Field(default_factory=ExternalConfig)
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
@@ -37,12 +39,14 @@ class CodeConfig(TaskConfig):
 
 @dataclass(slots=True)
 class CodeExample(Example):
-    """The problem is not in `info`, which is logged with every sample."""
+    """An example with its coding problem. The problem is kept out of `info`, which is logged with every sample."""
 
     problem: Problem = field(kw_only=True)
 
 
 class CodeTask(Task):
+    """Has one or two agents write a Python program, tests it in a sandbox, and rewards it by `Levels`."""
+
     Config = CodeConfig
     config: CodeConfig
     headline = "pass_rate"
@@ -58,91 +62,121 @@ class CodeTask(Task):
         self.expert: Expert | None = None
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
-        self.agents, self.fits, external = run.rollout.agents, fits, self.config.external
+        """Take the number of agents from the run, and check that the sandbox and any expert's server work."""
+        self.agents = run.rollout.agents
+        self.fits = fits
         if self.agents > 2:
             raise UserError(f"rollout.agents: the code task has roles for 1 or 2 agents, not {self.agents}.")
         self.sandbox.check()
+        external = self.config.external
         if external.mode == "expert_edits" and external.expert_model and run.rollout.turns > 1:
             self.expert = Expert(external.expert_model, self.agents)
             self.expert.check()
 
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
+        """Return one example for each problem of the split. Evaluation may have several sets by name."""
         if split == "train":
-            return self._examples("train_file")
-        return one_or_named({name: self._examples(key) for name, key, _ in each_set(self.config.eval_file)})
+            return self._examples_of("train_file")
+        return one_or_named({name: self._examples_of(key) for name, key, _ in each_set(self.config.eval_file)})
 
     def contents_by_key(self) -> Mapping[str, Sequence[Problem]]:
+        """Return each file's problems under its config key, so that a resume can check that they are unchanged."""
         return self.problems
 
-    def _examples(self, key: str) -> list[Example]:
-        """A canonical solution is a reference only for an agent that works alone."""
+    def _examples_of(self, key: str) -> list[Example]:
+        """Return the examples of the file at this config key, each with the main agent's first prompt.
+
+        The canonical solution is the reference answer only when one agent works alone.
+        """
         return [
             CodeExample(
-                roles.first_prompt(problem, self.agents - 1, self.agents),
-                problem.solution if self.agents == 1 else None,
-                {"task_id": problem.name, "entry_point": problem.entry_point},
-                problem.origin,
+                prompt=roles.first_prompt(problem, self.agents - 1, self.agents),
+                completion=problem.solution if self.agents == 1 else None,
+                info={"task_id": problem.name, "entry_point": problem.entry_point},
+                origin=problem.origin,
                 problem=problem,
             )
             for problem in self.problems[key]
         ]
 
     def prompt(self, example: Example, agent: int, history: History) -> Prompt:
+        """Return one agent's prompt for the turn that follows `history`."""
         return self.prompts([(example, history)], self.agents)[0][agent]
 
     def prompts(self, states: Sequence[tuple[Example, History]], agents: int) -> Sequence[list[Prompt]]:
-        later = [(_problem(example), _attempt(history[-1])) for example, history in states if history]
-        revisions = iter(self._revisions(later))
-        return [
-            next(revisions) if history else [roles.first_prompt(_problem(example), a, agents) for a in range(agents)]
-            for example, history in states
-        ]
+        """Return each agent's next prompt for each episode. After the first turn, a prompt asks for a revision."""
+        last_attempts = [(_problem_of(example), _attempt_of(history[-1])) for example, history in states if history]
+        revision_prompts = iter(self._revision_prompts(last_attempts))
+        prompts: list[list[Prompt]] = []
+        for example, history in states:
+            if history:
+                prompts.append(next(revision_prompts))
+            else:
+                prompts.append([roles.first_prompt(_problem_of(example), agent, agents) for agent in range(agents)])
+        return prompts
 
     def score_joint(self, actions: Sequence[JointAction]) -> Sequence[Score]:
-        answers = [(_problem(action.example), [sample.answer for sample in action.samples]) for action in actions]
-        pairs = [(problem, assemble(problem, replies)) for problem, replies in answers]
-        results = iter(self.sandbox.run([(attempt.program, p.suite) for p, attempt in pairs if attempt.can_run]))
-        return [
-            self._score(problem, dataclasses.replace(attempt, failures=next(results) if attempt.can_run else ()))
-            for problem, attempt in pairs
-        ]
+        """Assemble each action's replies into a program, test the programs that can run, and score them all."""
+        attempts = []
+        for action in actions:
+            problem = _problem_of(action.example)
+            attempts.append((problem, assemble(problem, [sample.answer for sample in action.samples])))
+        jobs = [(attempt.program, problem.suite) for problem, attempt in attempts if attempt.can_run]
+        test_results = iter(self.sandbox.run(jobs))
+        scores = []
+        for problem, attempt in attempts:
+            failures = next(test_results) if attempt.can_run else ()
+            scores.append(self._score_attempt(problem, dataclasses.replace(attempt, failures=failures)))
+        return scores
 
-    def _revisions(self, attempts: Sequence[tuple[Problem, Attempt]]) -> list[list[Prompt]]:
-        external, agents = self.config.external, self.agents
+    def _revision_prompts(self, attempts: Sequence[tuple[Problem, Attempt]]) -> list[list[Prompt]]:
+        """Return, for each attempt, each agent's prompt to revise it, with feedback or with the expert's edits."""
         if self.expert:
-            notes = self.expert.edits(attempts)
+            feedback_by_attempt = self.expert.edits(attempts)
         else:
-            notes = [[feedback.for_agent(external, *pair, a, agents) for a in range(agents)] for pair in attempts]
+            feedback_by_attempt = [self._feedback_for_agents(problem, attempt) for problem, attempt in attempts]
         return [
-            [self._revision(*pair, note, agent) for agent, note in enumerate(row)]
-            for pair, row in zip(attempts, notes, strict=True)
+            [self._revision_prompt(problem, attempt, text, agent) for agent, text in enumerate(texts)]
+            for (problem, attempt), texts in zip(attempts, feedback_by_attempt, strict=True)
         ]
 
-    def _revision(self, problem: Problem, attempt: Attempt, note: str, agent: int) -> Prompt:
-        """A prompt over the limit would end the episode, so the feedback gives way first."""
-        while True:
-            prompt = roles.later_prompt(self.config.external, problem, attempt, note, agent, self.agents)
-            if len(note) <= SHORTEST_FEEDBACK or self.fits(prompt):
-                return prompt
-            note = f"{note[: len(note) * 3 // 4]}..."
+    def _feedback_for_agents(self, problem: Problem, attempt: Attempt) -> list[str]:
+        external = self.config.external
+        return [feedback.for_agent(external, problem, attempt, agent, self.agents) for agent in range(self.agents)]
 
-    def _score(self, problem: Problem, attempt: Attempt) -> Score:
+    def _revision_prompt(self, problem: Problem, attempt: Attempt, feedback_text: str, agent: int) -> Prompt:
+        """Return one agent's prompt to revise an attempt.
+
+        A prompt over the token limit would end the episode, so the feedback is shortened until the prompt fits.
+        """
+        while True:
+            prompt = roles.later_prompt(self.config.external, problem, attempt, feedback_text, agent, self.agents)
+            if len(feedback_text) <= MIN_FEEDBACK_CHARACTERS or self.fits(prompt):
+                return prompt
+            feedback_text = f"{feedback_text[: len(feedback_text) * 3 // 4]}..."
+
+    def _score_attempt(self, problem: Problem, attempt: Attempt) -> Score:
+        """Return the score of a tested attempt. Its `details` hold the attempt for the next turn's prompts."""
         points = self.config.levels.points(attempt)
-        metrics = {"pass_rate": attempt.pass_rate, "solved": float(attempt.pass_rate == 1)}
-        metrics["hit_limit"] = float(any(map(is_limit, attempt.failures)))
+        metrics = {
+            "pass_rate": attempt.pass_rate,
+            "solved": float(attempt.pass_rate == 1),
+            "hit_limit": float(any(map(is_limit_failure, attempt.failures))),
+        }
         if self.agents > 1:
-            cooperates = attempt.can_run and attempt.aux and attempt.use.calls and not attempt.use.misuses
-            metrics["cooperation"] = float(bool(cooperates))
+            uses_aux_well = attempt.aux_use.calls and not attempt.aux_use.misuses
+            metrics["cooperation"] = float(attempt.can_run and attempt.aux is not None and uses_aux_well)
         rewards: dict[str, float | None] = {**points, "accuracy": metrics["solved"], "format": float(attempt.can_run)}
-        reward = round(math.fsum(points.values()), 12)  # so that full marks reach `rollout.stop_reward`
+        reward = round(math.fsum(points.values()), 12)  # Rounding lets full marks reach `rollout.stop_reward`.
         return Score(reward, rewards, metrics, feedback.for_teacher(problem, attempt), details=attempt)
 
 
-def _problem(example: Example) -> Problem:
+def _problem_of(example: Example) -> Problem:
     assert isinstance(example, CodeExample)
     return example.problem
 
 
-def _attempt(action: JointAction) -> Attempt:
+def _attempt_of(action: JointAction) -> Attempt:
+    """Return the attempt that `score_joint` stored in the action's score."""
     assert action.score is not None
     return action.score.details

@@ -3,10 +3,11 @@
 from typing import Any
 
 from oneloop.settings.validate import validate
-from oneloop.tasks.code.program import loaded
+from oneloop.tasks.code.program import load_in_sandbox
 from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 
-# As in a notebook, a last expression shows its value. A traceback starts at the model's own code.
+# This program runs the model's code inside the sandbox. As in a notebook, it prints the value of a final expression.
+# A traceback starts at the model's own code.
 RUNNER = """
 import ast, linecache, sys, traceback, types
 
@@ -29,13 +30,15 @@ KEY = "task.tools.args"
 
 
 class PythonTool:
-    """Its `args` are the keys of the code task's `sandbox`."""
+    """A tool that runs the model's Python code in a new sandbox. Its `args` are the keys of `SandboxConfig`."""
 
     def __init__(self, **settings: Any) -> None:
         self.sandbox = Sandbox(validate(SandboxConfig, settings, KEY), KEY)
         self.sandbox.check()
-        self.safe_at_once = self.sandbox.concurrency  # Calls share nothing. A further one waits outside its time limit.
+        # Calls share no state, so this many may run at once. A further call waits before its time limit starts.
+        self.safe_at_once = self.sandbox.concurrency
 
+    # The model reads this method's docstring as the tool's description, so an edit to it changes the prompt.
     def __call__(self, code: str) -> str:
         """Runs Python code and returns what it prints. Only the standard library is there, and each call starts afresh.
 
@@ -44,8 +47,10 @@ class PythonTool:
         """
         if not isinstance(code, str):
             raise TypeError("code must be a string")
-        with loaded(self.sandbox, RUNNER, "run") as program:
-            _, printed, failure = program.call(self.sandbox.config.timeout, code)
-        if failure:
-            raise RuntimeError(failure + f". It printed:\n{printed}" * bool(printed))
-        return printed or "(nothing was printed)"
+        with load_in_sandbox(self.sandbox, RUNNER, "run") as runner:
+            result = runner.call(self.sandbox.config.timeout, code)
+        if result.failure and result.printed:
+            raise RuntimeError(f"{result.failure}. It printed:\n{result.printed}")
+        if result.failure:
+            raise RuntimeError(result.failure)
+        return result.printed or "(nothing was printed)"

@@ -1,4 +1,7 @@
-"""The turns that are judged, and what each arm's model is shown for them."""
+"""Choose the held-out turns to judge, and build each arm's prompts for them.
+
+An arm, as in an experiment, is one way to answer: the start model or the distilled one, with some goal context or none.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,76 +20,97 @@ from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.load import load_run
 from oneloop.settings.schema import ModelConfig
 from oneloop.tasks.goals.context_table import ContextTable
-from oneloop.tasks.goals.conversations import Conversation, read_conversations, shared, some
+from oneloop.tasks.goals.conversations import Conversation, overlapping_ids, quote_first_few, read_conversations
 from oneloop.tasks.goals.rendering import focus_only
 from oneloop.tasks.goals.settings import Arm, ChatConfig, GoalsConfig, LocalChatConfig
 from oneloop.tasks.goals.task import ConversationsConfig
 
-Writer = Literal["base", "distilled"]
+ModelRole = Literal["base", "distilled"]  # the model from before training, or the trained one
 
 
 @dataclass
 class Item:
-    """One turn of a held-out conversation."""
+    """One turn of a held-out conversation, which every arm answers, with that turn's goal context."""
 
     conversation: Conversation
     turn: int
     context: str
-    is_long: bool  # over the run's prompt limit, so of a kind that training never saw
+    is_long: bool  # whether the prompt is over the run's token limit, and so of a kind that training never saw
 
     @property
     def messages(self) -> list[Message]:
+        """The conversation up to and including the user's message in this turn."""
         return self.conversation.prefix(self.turn)
 
     @property
     def origin(self) -> str:
+        """The words that name this turn in error messages."""
         return self.conversation.origin(self.turn)
 
 
-def writer_of(arm: Arm) -> Writer:
+def model_role_of(arm: Arm) -> ModelRole:
+    """Return which of the two models writes this arm's replies."""
     return "distilled" if arm.startswith("distilled") else "base"
 
 
 class Arms:
-    """Prompts take their form from the training run's own config, so the `context` arm is the teacher."""
+    """The turns to judge (`items`), and each arm's model and prompts, for the training run in `run_folder`.
 
-    def __init__(self, config: GoalsConfig, folder: Path) -> None:
-        if not (folder / CONFIG).is_file():
-            raise UserError(f"judge.run: {folder} has no config.yaml. Name the output_dir of a training run.")
-        copies = (folder / PHASES_AS_RUN, PhaseFolder(folder).config_as_run, folder / CONFIG)
-        phases = load_run(next(filter(Path.exists, copies))).phases  # A user may have written or edited the last.
-        self.config, self.run = config, phases[-1]
-        task, objective = self.run.task, self.run.objective
+    Prompts are built with the training run's own config, so the `context` arm reads what the teacher read.
+    """
+
+    def __init__(self, config: GoalsConfig, run_folder: Path) -> None:
+        if not (run_folder / CONFIG).is_file():
+            raise UserError(f"judge.run: {run_folder} has no config.yaml. Name the output_dir of a training run.")
+        # config.yaml is the last choice, since a user may have written or edited it.
+        config_files = (run_folder / PHASES_AS_RUN, PhaseFolder(run_folder).config_as_run, run_folder / CONFIG)
+        config_file = next(file for file in config_files if file.exists())
+        phases = load_run(config_file).phases
+        self.config = config
+        self.last_phase = phases[-1]
+        task = self.last_phase.task
+        objective = self.last_phase.objective
         if not (isinstance(task, ConversationsConfig) and isinstance(objective, SelfDistillConfig)):
-            raise UserError(f"judge.run: {folder} was not trained with self_distill on the conversations task.")
-        self.task, self.placement, self.template = task, objective.placement, objective.context_template or "{context}"
-        self.paths = {"base": Path(phases[0].model.path), "distilled": folder / (self.run.phase or "") / "final"}
+            raise UserError(f"judge.run: {run_folder} was not trained with self_distill on the conversations task.")
+        self.task = task
+        self.placement = objective.placement
+        self.template = objective.context_template or "{context}"
+        self.model_paths = {
+            "base": Path(phases[0].model.path),
+            "distilled": run_folder / (self.last_phase.phase or "") / "final",
+        }
         spec = read_model_spec(ModelConfig(path=phases[0].model.path), key="judge.run: model.path")
         self.format = ChatFormat(spec.tokenizer, task, spec.stop_ids)
         self.table = ContextTable(config.table_file)
         self.split = "test" if config.split_file("test").exists() else "eval"
-        self.items = self._items(self._held_out())
-        self._by_length: dict[int, list[tuple[str, int]]] = defaultdict(list)
+        self.items = self._choose_items(self._read_held_out())
+        self._keys_by_context_length: dict[int, list[tuple[str, int]]] = defaultdict(list)
         for key, text in sorted(self.table.contexts.items()):
-            self._by_length[len(text)].append(key)
+            self._keys_by_context_length[len(text)].append(key)
 
-    def model(self, writer: Writer) -> ChatConfig:
-        if chosen := getattr(self.config.judge, writer):
-            return chosen
-        if writer == "distilled" and not self.paths[writer].is_dir():
-            raise UserError(f"judge.run: there is no {self.paths[writer]}. Finish training, or set judge.distilled.")
-        return ChatConfig(local=LocalChatConfig(path=str(self.paths[writer]), precision=self.run.train.precision))
+    def model_config(self, role: ModelRole) -> ChatConfig:
+        """Return `judge.base` or `judge.distilled`. If that is unset, return a config for the run's own model."""
+        configured = getattr(self.config.judge, role)
+        if configured:
+            return configured
+        path = self.model_paths[role]
+        if role == "distilled" and not path.is_dir():
+            raise UserError(f"judge.run: there is no {path}. Finish training, or set judge.distilled.")
+        return ChatConfig(local=LocalChatConfig(path=str(path), precision=self.last_phase.train.precision))
 
     def prompt(self, arm: Arm, item: Item) -> list[Message]:
-        context = self._context(arm, item).strip()
+        """Return the messages that this arm's model answers: the conversation, with the arm's goal context if any."""
+        context = self._context_for(arm, item).strip()
         text = self.template.replace("{context}", context) if context else None
         return teacher_messages(self.format.messages(item.messages), text, self.placement)
 
-    def _context(self, arm: Arm, item: Item) -> str:
+    def _context_for(self, arm: Arm, item: Item) -> str:
+        """Return the goal context that this arm is shown, which is empty for an arm without one."""
         if arm == "placebo":
-            return self._placebo(item)
+            return self._placebo_context(item)
         if arm == "focus":
-            if (focus := focus_only(item.context)) is None:
+            focus = focus_only(item.context)
+            if focus is None:
                 raise UserError(
                     f"{item.origin}: the context is not laid out as `precompute` does it, so its focus cannot be "
                     "told apart. Take `focus` out of judge.pairs."
@@ -94,42 +118,61 @@ class Arms:
             return focus
         return item.context if arm in ("context", "distilled_context") else ""
 
-    def _placebo(self, item: Item) -> str:
-        """Of the other conversations' contexts, one that is nearest in length."""
-        for length in sorted(self._by_length, key=lambda length: abs(length - len(item.context))):
-            others = [self.table.contexts[key] for key in self._by_length[length] if key[0] != item.conversation.id]
-            if others := [text for text in others if text != item.context]:
-                return others[derive_seed(self.config.seed, "placebo", item.conversation.id, item.turn) % len(others)]
+    def _placebo_context(self, item: Item) -> str:
+        """Return a different goal context from another conversation, as near in length to the item's as possible."""
+        for length in sorted(self._keys_by_context_length, key=lambda length: abs(length - len(item.context))):
+            choices = []
+            for conversation_id, turn in self._keys_by_context_length[length]:
+                text = self.table.contexts[conversation_id, turn]
+                if conversation_id != item.conversation.id and text != item.context:
+                    choices.append(text)
+            if choices:
+                return choices[derive_seed(self.config.seed, "placebo", item.conversation.id, item.turn) % len(choices)]
         raise UserError(f"{item.origin}: no other conversation has a different context to serve as a placebo.")
 
-    def _held_out(self) -> list[Conversation]:
+    def _read_held_out(self) -> list[Conversation]:
+        """Return the held-out conversations that have contexts, after checking that the run did not train on them.
+
+        Conversations of the test split must not have been in the run's evaluation set either.
+        """
         path = self.config.split_file(self.split)
         if not path.exists():
             raise UserError(f"output_dir: {path.parent} has no held-out conversations. Run `prepare` with some.")
         conversations = read_conversations(str(path))
-        seen = {"was trained on": self.task.train_file}
+        files_by_use = {"was trained on": self.task.train_file}
         if self.split == "test" and self.task.eval_file:
-            seen["was evaluated on"] = self.task.eval_file
-        for verb, file in seen.items():
-            if both := shared(conversations, read_conversations(file)):
-                raise UserError(f"judge.run: it {verb} {some(both)}, which {path} holds too. Judge on fresh ones.")
-        kept = self.table.covered(conversations, may_drop=self.task.missing_contexts == "drop")
-        if dropped := len(conversations) - len(kept):
+            files_by_use["was evaluated on"] = self.task.eval_file
+        for use, file in files_by_use.items():
+            seen_ids = overlapping_ids(conversations, read_conversations(file))
+            if seen_ids:
+                raise UserError(
+                    f"judge.run: it {use} {quote_first_few(seen_ids)}, which {path} holds too. Judge on fresh ones."
+                )
+        kept = self.table.select_covered(conversations, may_drop=self.task.missing_contexts == "drop")
+        dropped = len(conversations) - len(kept)
+        if dropped:
             ranks.print0(f"note: dropped {dropped} conversations of {path.name} that the table lacks.")
         return kept
 
-    def _items(self, conversations: list[Conversation]) -> list[Item]:
-        """Drawn in a fixed order, so raising `judge.items` only adds to them."""
-        options, items = self.config.judge, list[Item]()
-        turns = [(conversation, turn) for conversation in conversations for turn in conversation.turns]
-        for conversation, turn in sorted(turns, key=lambda t: derive_seed(self.config.seed, "item", t[0].id, t[1])):
+    def _choose_items(self, conversations: list[Conversation]) -> list[Item]:
+        """Draw up to `judge.items` turns to judge. The order is fixed, so raising that key only adds turns."""
+        options = self.config.judge
+
+        def draw_order(conversation_and_turn: tuple[Conversation, int]) -> int:
+            conversation, turn = conversation_and_turn
+            return derive_seed(self.config.seed, "item", conversation.id, turn)
+
+        all_turns = [(conversation, turn) for conversation in conversations for turn in conversation.turns]
+        items = []
+        for conversation, turn in sorted(all_turns, key=draw_order):
             try:
-                length = len(self.format.encode_prompt(conversation.prefix(turn)))
+                num_tokens = len(self.format.encode_prompt(conversation.prefix(turn)))
             except UserError as error:
                 raise UserError(f"{conversation.origin(turn)}: {error}") from None
-            if length <= (options.max_prompt_tokens or length):
+            if options.max_prompt_tokens is None or num_tokens <= options.max_prompt_tokens:
                 context = self.table.contexts[conversation.id, turn]
-                items.append(Item(conversation, turn, context, length > self.run.rollout.max_prompt_tokens))
+                is_long = num_tokens > self.last_phase.rollout.max_prompt_tokens
+                items.append(Item(conversation, turn, context, is_long))
             if len(items) == options.items:
                 break
         if not items:

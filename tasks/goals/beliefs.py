@@ -1,4 +1,8 @@
-"""What GOOD believes about one conversation: a pool of goals, and goal sets that compete. No model is called here."""
+"""The state of goal inference (GOOD) for one conversation. No model is called here.
+
+The state is a pool of single goals, and competing sets of goals from that pool. Each goal and each set has a Beta
+posterior of being right, which pairwise comparisons update. The leader is the set that ranks first.
+"""
 
 import heapq
 import itertools
@@ -15,64 +19,87 @@ from oneloop.tasks.goals.settings import GoodConfig
 
 @dataclass
 class Beta:
+    """A Beta(a, b) posterior of a goal or a goal set being right. Traces store these fields under their names."""
+
     a: float = 1.0
     b: float = 1.0
-    comparisons: int = 0
+    comparisons: int = 0  # how many comparisons have updated it
 
     @property
     def mean(self) -> float:
+        """The distribution's mean."""
         return self.a / (self.a + self.b)
 
     @property
     def deviation(self) -> float:
+        """The distribution's standard deviation."""
         total = self.a + self.b
         return math.sqrt(self.a * self.b / (total**2 * (total + 1)))
 
     def decay(self, factor: float) -> None:
-        self.a, self.b = 1 + factor * (self.a - 1), 1 + factor * (self.b - 1)
+        """Multiply the evidence so far by `factor`, which moves the posterior toward the prior Beta(1, 1)."""
+        self.a = 1 + factor * (self.a - 1)
+        self.b = 1 + factor * (self.b - 1)
 
     def __str__(self) -> str:
-        """Floored percentages. The margin keeps 0.29, which is stored as 0.28999..., at 29."""
+        """Return the mean and the standard deviation as percentages, rounded down.
+
+        The margin of 1e-9 keeps 0.29, which is stored as 0.28999..., at 29.
+        """
         return f"{math.floor(100 * self.mean + 1e-9)}% ± {math.floor(100 * self.deviation + 1e-9)}%"
 
 
 @dataclass(eq=False)
 class Goal:
+    """One thing that the user may want."""
+
     text: str
-    vector: np.ndarray  # of length 1
+    vector: np.ndarray  # the text's embedding, of length 1
     belief: Beta = field(default_factory=Beta)
 
 
 @dataclass(eq=False)
 class GoalSet:
+    """Goals that together may explain the user's messages."""
+
     goals: list[Goal]
     belief: Beta = field(default_factory=Beta)
 
     @property
     def texts(self) -> list[str]:
+        """The text of each goal."""
         return [goal.text for goal in self.goals]
 
 
 def update(first: Beta, second: Beta, verdict: int, options: GoodConfig) -> None:
-    """Verdicts: 1 the first wins, 2 the second wins, 3 both are plausible, 4 neither is."""
+    """Add the outcome of one comparison to both posteriors, in place.
+
+    The verdict is 1 if the first wins, 2 if the second wins, 3 if both are plausible, and 4 if neither is.
+    """
     evidence = options.win_evidence if verdict <= 2 else options.tie_evidence
     for belief, is_supported in ((first, verdict in (1, 3)), (second, verdict in (2, 3))):
-        belief.a += evidence * is_supported
-        belief.b += evidence * (not is_supported)
+        if is_supported:
+            belief.a += evidence
+        else:
+            belief.b += evidence
         belief.comparisons += 1
 
 
 def draw_pairs(beliefs: Sequence[Beta], count: int, leader_weight: float, rng: random.Random) -> list[tuple[int, int]]:
-    """Distinct pairs (i < j), drawn without replacement in proportion to the product of their weights."""
+    """Draw up to `count` different pairs of indices (i < j) to compare.
+
+    Pairs are drawn without replacement, in proportion to the product of their two weights. A weight is high for a
+    belief with little evidence, and `leader_weight` adds weight for a high mean.
+    """
     weights = [1 / (belief.a + belief.b - 1) + leader_weight * belief.mean for belief in beliefs]
     pairs = itertools.combinations(range(len(beliefs)), 2)
-    # The first to ring among exponential clocks is such a draw.
-    clocks = [(rng.expovariate(weights[i] * weights[j]), i, j) for i, j in pairs]
-    return [(i, j) for _, i, j in heapq.nsmallest(count, clocks)]
+    # Each pair draws an exponential waiting time at the rate of its weight. The shortest times are such a sample.
+    waiting_times = [(rng.expovariate(weights[i] * weights[j]), i, j) for i, j in pairs]
+    return [(i, j) for _, i, j in heapq.nsmallest(count, waiting_times)]
 
 
 class Beliefs:
-    """`pool` and `sets` are in order of age, oldest first."""
+    """The goals and goal sets that are held for one conversation. `pool` and `sets` both have the oldest first."""
 
     def __init__(self, options: GoodConfig) -> None:
         self.options = options
@@ -80,60 +107,91 @@ class Beliefs:
         self.sets: list[GoalSet] = []
 
     def decay(self) -> None:
-        for belief in [goal.belief for goal in self.pool] + [goal_set.belief for goal_set in self.sets]:
-            belief.decay(self.options.decay)
+        """Weaken the evidence of every goal and every set by the factor `decay`."""
+        for goal in self.pool:
+            goal.belief.decay(self.options.decay)
+        for goal_set in self.sets:
+            goal_set.belief.decay(self.options.decay)
 
     def add_goal(self, text: str, vector: np.ndarray) -> Goal:
-        """The pool's goal for this text. A duplicate keeps its evidence and takes the new wording."""
-        normalised = words(text)
-        twin = next((goal for goal in self.pool if words(goal.text) == normalised), None)
-        if twin is None and self.pool:
-            nearest = max(self.pool, key=lambda goal: float(goal.vector @ vector))
-            twin = nearest if nearest.vector @ vector >= self.options.duplicate_cosine else None
-        if twin is None:
-            self.pool.append(Goal(text, vector))
-            return self.pool[-1]
-        twin.text, twin.vector = text, vector
-        return twin
+        """Add a goal to the pool, and return the pool's entry for it.
+
+        If the pool has a duplicate, that entry keeps its evidence and takes the new text and embedding.
+        """
+        duplicate = self._find_duplicate(text, vector)
+        if duplicate is None:
+            goal = Goal(text, vector)
+            self.pool.append(goal)
+            return goal
+        duplicate.text = text
+        duplicate.vector = vector
+        return duplicate
+
+    def _find_duplicate(self, text: str, vector: np.ndarray) -> Goal | None:
+        """Return the pool's goal with the same words, or else its most similar goal if that is similar enough."""
+        if not self.pool:
+            return None
+        text_words = words(text)
+        for goal in self.pool:
+            if words(goal.text) == text_words:
+                return goal
+        nearest = max(self.pool, key=lambda goal: float(goal.vector @ vector))
+        return nearest if nearest.vector @ vector >= self.options.duplicate_cosine else None
 
     def add_set(self, goals: Sequence[Goal]) -> None:
+        """Add a set of the first `set_size` different goals, unless it would be empty or equal to an existing set."""
         members = list(dict.fromkeys(goals))[: self.options.set_size]
         if members and all(set(members) != set(other.goals) for other in self.sets):
             self.sets.append(GoalSet(members))
 
     def anchors(self, candidates: Sequence[Goal], count: int) -> list[Goal]:
-        """Goals to build fresh sets around: each as far as can be from the sets' goals and from those before it."""
-        taken = list(dict.fromkeys(goal for goal_set in self.sets for goal in goal_set.goals))
+        """Choose `count` of the candidates to build new goal sets around.
+
+        Each is the candidate that is least similar to the existing sets' goals and to the anchors chosen before it.
+        """
+        covered = list(dict.fromkeys(goal for goal_set in self.sets for goal in goal_set.goals))
         for _ in range(count):
-            taken.append(min(candidates, key=lambda goal: _closeness(goal, taken)))
-        return taken[-count:]
+            covered.append(min(candidates, key=lambda goal: _max_cosine(goal, covered)))
+        return covered[-count:]
 
     def ranked(self) -> list[GoalSet]:
-        """Best first by μ − σ. A set that was never compared cannot lead one that was."""
+        """Return the goal sets, best first by the posterior's mean minus its standard deviation.
+
+        A set that was never compared cannot be the leader, so the best set that was compared moves to the front.
+        """
         order = sorted(self.sets, key=lambda goal_set: goal_set.belief.deviation - goal_set.belief.mean)
-        leader = next((goal_set for goal_set in order if goal_set.belief.comparisons), None)
-        return sorted(order, key=lambda goal_set: goal_set is not leader)
+        for leader in order:
+            if leader.belief.comparisons:
+                return [leader, *(goal_set for goal_set in order if goal_set is not leader)]
+        return order
 
     def prune_pool(self) -> None:
-        """Keep the leader's goals, then greedily those that are likely and unlike the kept. Sets lose the rest."""
-        kept, weight = list(self.ranked()[0].goals), self.options.diversity_weight
-        closeness = {goal: _closeness(goal, kept) for goal in reversed(self.pool) if goal not in kept}
-        while closeness and len(kept) < self.options.max_goals:
-            best = max(closeness, key=lambda goal: goal.belief.mean - weight * closeness[goal])
+        """Cut the pool down to `max_goals`, and remove the dropped goals from every set.
+
+        The leader's goals stay. The rest are chosen greedily, for being likely and unlike the goals kept so far.
+        """
+        kept = list(self.ranked()[0].goals)
+        diversity_weight = self.options.diversity_weight
+        cosine_to_kept = {goal: _max_cosine(goal, kept) for goal in reversed(self.pool) if goal not in kept}
+        while cosine_to_kept and len(kept) < self.options.max_goals:
+            best = max(cosine_to_kept, key=lambda goal: goal.belief.mean - diversity_weight * cosine_to_kept[goal])
             kept.append(best)
-            closeness = {g: max(c, float(g.vector @ best.vector)) for g, c in closeness.items() if g is not best}
+            del cosine_to_kept[best]
+            for goal, cosine in cosine_to_kept.items():
+                cosine_to_kept[goal] = max(cosine, float(goal.vector @ best.vector))
         self.pool = [goal for goal in self.pool if goal in kept]
         for goal_set in self.sets:
             goal_set.goals = [goal for goal in goal_set.goals if goal in kept]
 
     def prune_sets(self) -> None:
-        """Drop empty sets, those that pruning made equal to a better one, and the worst beyond the cap."""
-        best: dict[frozenset[Goal], GoalSet] = {}
+        """Keep the best `max_sets` sets, dropping any that pruning the pool left empty or equal to a better set."""
+        best_by_goals: dict[frozenset[Goal], GoalSet] = {}
         for goal_set in self.ranked():
-            if goal_set.goals and len(best) < self.options.max_sets:
-                best.setdefault(frozenset(goal_set.goals), goal_set)
-        self.sets = [goal_set for goal_set in self.sets if goal_set in best.values()]
+            if goal_set.goals and len(best_by_goals) < self.options.max_sets:
+                best_by_goals.setdefault(frozenset(goal_set.goals), goal_set)
+        self.sets = [goal_set for goal_set in self.sets if goal_set in best_by_goals.values()]
 
 
-def _closeness(goal: Goal, others: Sequence[Goal]) -> float:
+def _max_cosine(goal: Goal, others: Sequence[Goal]) -> float:
+    """Return the goal's highest cosine similarity to any of the others, or 0 if there are none."""
     return max((float(goal.vector @ other.vector) for other in others), default=0.0)

@@ -1,8 +1,8 @@
 """The command line of goal_contexts.py."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
@@ -10,35 +10,44 @@ from oneloop.runtime.faults.failure import run_ranks
 from oneloop.settings.load import ArgumentParser
 from oneloop.tasks.goals.judge import judge
 from oneloop.tasks.goals.precompute import precompute
-from oneloop.tasks.goals.settings import load_settings
+from oneloop.tasks.goals.settings import GoalsConfig, load_settings
 from oneloop.tasks.goals.shards import merge
 from oneloop.tasks.goals.split import prepare
 
+
+class Subcommand(NamedTuple):
+    """One step of the command line: the function that does it, and its line in the help."""
+
+    run: Callable[[GoalsConfig], None]
+    summary: str
+
+
 STEPS = {
-    "prepare": (prepare, "filter conversations, and hold out whole ones"),
-    "precompute": (precompute, "infer a goal context for every turn"),
-    "merge": (merge, "make one table from the shards of precompute"),
-    "judge": (judge, "compare the trained model with the start model, and write a report"),
+    "prepare": Subcommand(prepare, "filter conversations, and hold out whole ones"),
+    "precompute": Subcommand(precompute, "infer a goal context for every turn"),
+    "merge": Subcommand(merge, "make one table from the shards of precompute"),
+    "judge": Subcommand(judge, "compare the trained model with the start model, and write a report"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Parse the command line, run the step that it names, and exit."""
     parser = ArgumentParser(description="Prepare, precompute and judge goal-context distillation.")
     commands = parser.add_subparsers(dest="step", required=True)
-    for name, (_, summary) in STEPS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
+    for name, step in STEPS.items():
+        command = commands.add_parser(name, help=step.summary, description=step.summary)
         command.add_argument("config", type=Path, help="a YAML file, such as those in configs/goals")
         command.add_argument("overrides", nargs="*", metavar="key=value", help="such as precompute.workers=32")
     args = parser.parse_args(argv)
 
-    def work() -> int:
+    def run_step() -> int:
         if ranks.world_size() > 1:
             raise UserError("Start this with python, not torchrun. precompute.num_shards spreads the work.")
         config = load_settings(args.config, args.overrides)
         try:
-            STEPS[args.step][0](config)
+            STEPS[args.step].run(config)
         except OSError as error:
             raise UserError(f"{args.step} stopped ({brief(error)}). The same command resumes.") from None
         return 0
 
-    run_ranks(work)
+    run_ranks(run_step)

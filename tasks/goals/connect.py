@@ -1,4 +1,4 @@
-"""From a provider's settings to the provider, and to what identifies its answers."""
+"""Open the chat or embedding model that a config names, and identify that model for checks of saved results."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,10 +12,12 @@ from oneloop.tasks.goals.providers import Chat, Embedder, ServerChat
 from oneloop.tasks.goals.settings import ChatConfig, EmbeddingConfig
 from oneloop.tasks.llm_client import LlmClient
 
-PROBES, PROBE_BYTES = 64, 4096
+HASHED_PIECES_PER_FILE = 64
+HASHED_PIECE_BYTES = 4096
 
 
 def open_chat(config: ChatConfig, key: str, task: TaskConfig | None = None) -> Chat:
+    """Load a local chat model, or create a client for its server. `task` sets how a local model's prompts are built."""
     if config.local:
         return LocalChat(config.local, f"{key}.local", task)
     assert config.server
@@ -23,6 +25,7 @@ def open_chat(config: ChatConfig, key: str, task: TaskConfig | None = None) -> C
 
 
 def open_embedder(config: EmbeddingConfig, key: str) -> Embedder:
+    """Load a local embedding model, or create a client for its server."""
     if config.local:
         return LocalEmbedder(config.local, f"{key}.local")
     assert config.server
@@ -30,29 +33,36 @@ def open_embedder(config: EmbeddingConfig, key: str) -> Embedder:
 
 
 def identity(config: ChatConfig | EmbeddingConfig) -> dict[str, Any]:
-    """The settings that decide what a provider answers. A server may move, and a folder may be written again."""
+    """Return the settings that decide what a model answers, as JSON data without secrets.
+
+    A server's address is left out, since the server may move. A local folder adds a hash of its weights, since the
+    folder may be overwritten with another model.
+    """
     if config.server:
         settings = config.server.model_dump(mode="json", include={"model", "extra_body"})
-        return {"server": settings | {"extra_body": plain_data(settings["extra_body"])}}  # without its secrets
+        return {"server": settings | {"extra_body": plain_data(settings["extra_body"])}}
     assert config.local
-    weights = sorted(Path(config.local.path).glob("*.safetensors"))
-    probe = {"weights": _probe(weights)} if weights else {}
-    return {"local": config.local.model_dump(mode="json", exclude={"batch_tokens"}) | probe}
+    settings = config.local.model_dump(mode="json", exclude={"batch_tokens"})
+    weight_files = sorted(Path(config.local.path).glob("*.safetensors"))
+    if weight_files:
+        settings["weights"] = _hash_weights(weight_files)
+    return {"local": settings}
 
 
 def model_name(config: ChatConfig) -> str:
+    """Return a local model's path, or the model's name on its server."""
     if config.local:
         return config.local.path
     assert config.server
     return config.server.model
 
 
-def _probe(weights: Sequence[Path]) -> str:
-    """A hash of evenly spaced pieces. Training changes nearly every number, so this tells two models apart."""
+def _hash_weights(weight_files: Sequence[Path]) -> str:
+    """Hash evenly spaced pieces of the files. Training changes nearly every weight, so that tells two models apart."""
     digest = hashlib.blake2b(digest_size=8)
-    for path in weights:
+    for path in weight_files:
         with path.open("rb") as file:
-            for place in range(PROBES):
-                file.seek(path.stat().st_size * place // PROBES)
-                digest.update(file.read(PROBE_BYTES))
+            for piece in range(HASHED_PIECES_PER_FILE):
+                file.seek(path.stat().st_size * piece // HASHED_PIECES_PER_FILE)
+                digest.update(file.read(HASHED_PIECE_BYTES))
     return digest.hexdigest()

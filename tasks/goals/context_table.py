@@ -1,7 +1,7 @@
-"""The table of goal contexts: flat JSON from `<id>:<turn>` to text.
+"""Read and write the table of goal contexts, which is one JSON object from `<id>:<turn>` to text.
 
-A file beside it, NAME.meta.json, says which conversations and settings it was made from. A table from elsewhere
-has none, and is taken on trust.
+A file beside the table, NAME.meta.json, says which conversations and settings the table was made from. A table that
+another program wrote has no such file, and is taken on trust.
 """
 
 import hashlib
@@ -12,23 +12,30 @@ from typing import Any
 
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
-from oneloop.tasks.goals.conversations import Conversation, read_json_object, some
+from oneloop.tasks.goals.conversations import Conversation, quote_first_few, read_json_object
 
 VERSION = 1
 
 
 class ContextTable:
+    """A table of goal contexts that was read from a file.
+
+    `contexts` maps a conversation's id and a turn to the text. `hashes` maps an id to the `Conversation.hashes` of the
+    messages that the contexts were made from. `hashes` is None if the table has no .meta.json.
+    """
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.contexts: dict[tuple[str, int], str] = {}
         stored = read_json_object(self.path)
         for key, text in stored.items():
-            name, colon, turn = key.rpartition(":")
+            conversation_id, colon, turn = key.rpartition(":")
             if not (colon and turn.isdecimal() and len(turn) < 10 and isinstance(text, str)):
                 raise UserError(f'{path}: an entry is "<id>:<turn>" with text, and {key!r:.80} holds {text!r:.40}.')
-            self.contexts[name, int(turn)] = text
+            self.contexts[conversation_id, int(turn)] = text
         self.hashes: dict[str, list[str]] | None = None
-        if (meta_path := _meta_path(self.path)).exists():
+        meta_path = _meta_path(self.path)
+        if meta_path.exists():
             meta = read_json_object(meta_path)
             if meta.get("version") != VERSION:
                 raise UserError(f"{meta_path} has format {meta.get('version')!r}, and this oneloop reads {VERSION}.")
@@ -39,52 +46,72 @@ class ContextTable:
                 )
             self.hashes = meta["prefix_hashes"]
 
-    def covered(self, conversations: Sequence[Conversation], may_drop: bool) -> list[Conversation]:
-        """Those that have a context for every turn. Refuses contexts that were made from other messages."""
-        kept, missing = [], []
+    def select_covered(self, conversations: Sequence[Conversation], may_drop: bool) -> list[Conversation]:
+        """Return the conversations that have a context for every turn.
+
+        A conversation that lacks one is an error, unless `may_drop` is true and some other conversation is covered. A
+        context that was made from different messages is always an error.
+        """
+        kept = []
+        missing = []
         for conversation in conversations:
-            then = (self.hashes or {}).get(conversation.id, [])
-            for turn, stored, now in zip(conversation.turns, then, conversation.hashes, strict=False):
-                if stored != now:
-                    raise UserError(
-                        f"{self.path} was made from other conversations: {conversation.origin(turn)} read "
-                        "differently then. Precompute the contexts again, into another output_dir."
-                    )
-            if gaps := [turn for turn in conversation.turns if (conversation.id, turn) not in self.contexts]:
-                missing.append(f"{conversation.id}:{gaps[0]}")
+            self._check_messages_unchanged(conversation)
+            missing_turns = [turn for turn in conversation.turns if (conversation.id, turn) not in self.contexts]
+            if missing_turns:
+                missing.append(f"{conversation.id}:{missing_turns[0]}")
             else:
                 kept.append(conversation)
         if missing and not (may_drop and kept):
+            other_way_out = ", or set task.missing_contexts=drop" if kept else ""
             raise UserError(
                 f"{self.path} lacks contexts for {len(missing):,} of {len(conversations):,} conversations: "
-                f"{some(missing)}.\nRun `goal_contexts.py precompute` for them"
-                + (", or set task.missing_contexts=drop." if kept else ".")
+                f"{quote_first_few(missing)}.\nRun `goal_contexts.py precompute` for them{other_way_out}."
             )
         return kept
 
+    def _check_messages_unchanged(self, conversation: Conversation) -> None:
+        """Raise if the conversation's messages differ from those that its contexts were made from."""
+        stored_hashes = (self.hashes or {}).get(conversation.id, [])
+        for turn, stored, current in zip(conversation.turns, stored_hashes, conversation.hashes, strict=False):
+            if stored != current:
+                raise UserError(
+                    f"{self.path} was made from other conversations: {conversation.origin(turn)} read "
+                    "differently then. Precompute the contexts again, into another output_dir."
+                )
+
 
 def check_may_write(path: Path) -> None:
-    """A table from elsewhere has no file beside it that describes it, and is never replaced."""
+    """Raise if writing a table to `path` would replace a file that `write_table` did not write.
+
+    A table counts as ours if a .meta.json with prefix hashes stands beside it.
+    """
     meta_path = _meta_path(path)
     if meta_path.exists() and "prefix_hashes" in read_json_object(meta_path):
         return
-    for file in filter(Path.exists, (path, meta_path)):
-        raise UserError(f"output_dir: this step did not write {file}, and would replace it. Move that away.")
+    for file in (path, meta_path):
+        if file.exists():
+            raise UserError(f"output_dir: this step did not write {file}, and would replace it. Move that away.")
 
 
 def write_table(
     path: Path, contexts: Mapping[str, Sequence[str]], hashes: Mapping[str, Sequence[str]], settings: Mapping[str, Any]
 ) -> None:
-    """`contexts` and `hashes` hold, by id, an entry for each turn."""
-    table = {f"{name}:{turn}": text for name in sorted(contexts) for turn, text in enumerate(contexts[name], 1)}
+    """Write a table of goal contexts and its .meta.json. `contexts` and `hashes` map an id to an entry per turn."""
+    table = {}
+    for conversation_id in sorted(contexts):
+        for turn, text in enumerate(contexts[conversation_id], 1):
+            table[f"{conversation_id}:{turn}"] = text
     meta = {"version": VERSION, "table": _digest(table), "settings": settings, "prefix_hashes": hashes}
-    files.write_text(_meta_path(path), json.dumps(meta, sort_keys=True) + "\n")  # first, so no table is left without
+    # The .meta.json is written first, so that an interruption never leaves a table without one.
+    files.write_text(_meta_path(path), json.dumps(meta, sort_keys=True) + "\n")
     files.write_text(path, json.dumps(table, indent=0) + "\n")
 
 
 def _meta_path(path: Path) -> Path:
+    """Return the path of the .meta.json that describes the table at `path`."""
     return path.with_name(path.name.removesuffix(".gz").removesuffix(".json") + ".meta.json")
 
 
 def _digest(table: Mapping[str, str]) -> str:
+    """Return a checksum of the table's entries, which does not depend on their order."""
     return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()

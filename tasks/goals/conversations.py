@@ -1,4 +1,7 @@
-"""Conversations in the formats that people have them: WildChat, OpenAI, ShareGPT, and turns keyed by id."""
+"""Read conversations in the formats of WildChat, OpenAI and ShareGPT, and read and write turns keyed by id.
+
+The last format is one JSON object that maps each conversation's id to a list of `{turn_index, messages}`.
+"""
 
 import functools
 import hashlib
@@ -20,34 +23,41 @@ from oneloop.runtime.errors import UserError, brief
 
 ID_COLUMNS = ("conversation_hash", "id", "conversation_id")
 MESSAGE_COLUMNS = ("conversation", "messages", "conversations")
-MAX_NAMED = 5
+MAX_NAMED = 5  # A message names at most this many conversations.
 _KEYED_BY_ID = re.compile(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\[\s*\{\s*"(?:turn_index|messages)"')
 
 
 @dataclass
 class Conversation:
-    """Perhaps a system message, then user and assistant in turn, ending with the user. Turns count from 1."""
+    """A chat that has an optional system message, then alternates user and assistant, and ends with the user.
+
+    Each user message is one turn, and turns count from 1. A resume's checksum includes the names of these fields.
+    """
 
     id: str
     messages: list[Message]
     language: str | None = None
-    is_flagged: bool = False  # as toxic or redacted
+    is_flagged: bool = False  # whether the data marks it as toxic or redacted
 
     @property
     def turns(self) -> range:
+        """The numbers of the turns, from 1 to the number of user messages."""
         return range(1, (len(self.messages) + 1) // 2 + 1)
 
     def prefix(self, turn: int) -> list[Message]:
-        """The messages up to the user's in that turn."""
-        return self.messages[: len(self.messages) - 2 * (len(self.turns) - turn)]
+        """Return the messages up to and including the user's message in this turn."""
+        later_turns = len(self.turns) - turn
+        return self.messages[: len(self.messages) - 2 * later_turns]
 
     def origin(self, turn: int) -> str:
+        """Return the words that name this turn in error messages."""
         return f"conversation {self.id!r}, turn {turn}"
 
     @functools.cached_property
     def hashes(self) -> list[str]:
-        """Of each turn's prefix."""
-        running, hashes = hashlib.blake2b(digest_size=12), []
+        """For each turn, a hash of the messages up to and including the user's message in that turn."""
+        running = hashlib.blake2b(digest_size=12)
+        hashes = []
         for message in self.messages:
             running.update(json.dumps([message["role"], message["content"]]).encode())
             if message["role"] == "user":
@@ -55,17 +65,23 @@ class Conversation:
         return hashes
 
 
-def scan(
-    source: str, on_malformed: Callable[[UserError], None] | None = None, held: bool = True
+def iter_conversations(
+    source: str, on_malformed: Callable[[UserError], None] | None = None, keeps_all: bool = True
 ) -> Iterator[Conversation]:
-    """Each conversation of a `DataSource`. A malformed one raises, unless `on_malformed` takes its error."""
+    """Yield each conversation of a file or data set.
+
+    A malformed conversation raises, unless `on_malformed` is given to take its error. `keeps_all` says that the caller
+    keeps every conversation, so the rows must fit in memory together.
+    """
     parse: Callable[[Any, Any], Conversation]
     entries: Iterable[tuple[str, Any]]
     file, bounds = cut_slice(source)
     if _is_keyed_by_id(Path(file)):
-        entries, parse = within(bounds, read_json_object(Path(file)).items), functools.partial(_from_turns, file)
+        entries = within(bounds, read_json_object(Path(file)).items)
+        parse = functools.partial(_from_turns, file)
     else:
-        entries, parse = read_rows(source, (*MESSAGE_COLUMNS, *ID_COLUMNS), held), _from_row
+        entries = read_rows(source, (*MESSAGE_COLUMNS, *ID_COLUMNS), keeps_all)
+        parse = _from_row
     for name, entry in entries:
         try:
             yield parse(name, entry)
@@ -76,35 +92,51 @@ def scan(
 
 
 def read_conversations(source: str) -> list[Conversation]:
-    conversations = list(scan(source))
+    """Return all conversations of a file or data set. There must be at least one, and their ids must differ."""
+    conversations = list(iter_conversations(source))
     if not conversations:
         raise UserError(f"{source} holds no conversation.")
-    if repeated := [name for name, count in Counter(c.id for c in conversations).items() if count > 1]:
-        raise UserError(f"{source}: several conversations have the id {some(repeated)}. Give each its own.")
+    id_counts = Counter(conversation.id for conversation in conversations)
+    repeated = [conversation_id for conversation_id, count in id_counts.items() if count > 1]
+    if repeated:
+        raise UserError(f"{source}: several conversations have the id {quote_first_few(repeated)}. Give each its own.")
     return conversations
 
 
-def keyed_by_id(conversations: Iterable[Conversation]) -> str:
-    """The text of a file that maps each id to its turns."""
-    turns = {c.id: [{"turn_index": turn, "messages": c.prefix(turn)} for turn in c.turns] for c in conversations}
-    return json.dumps(turns, ensure_ascii=False) + "\n"
+def to_json_keyed_by_id(conversations: Iterable[Conversation]) -> str:
+    """Return the text of a JSON file that maps each conversation's id to a list of its turns."""
+    turns_by_id = {
+        conversation.id: [{"turn_index": turn, "messages": conversation.prefix(turn)} for turn in conversation.turns]
+        for conversation in conversations
+    }
+    return json.dumps(turns_by_id, ensure_ascii=False) + "\n"
 
 
-def shared(ours: Sequence[Conversation], theirs: Sequence[Conversation]) -> list[str]:
-    """Those of ours that are among theirs: by id, by content, or as the beginning or the sequel of one."""
-    ids, ends = {c.id for c in theirs}, {c.hashes[-1] for c in theirs}
-    prefixes = {prefix for c in theirs for prefix in c.hashes}
-    return [c.id for c in ours if c.id in ids or c.hashes[-1] in prefixes or not ends.isdisjoint(c.hashes)]
+def overlapping_ids(conversations: Sequence[Conversation], others: Sequence[Conversation]) -> list[str]:
+    """Return the ids of the conversations that overlap with any of `others`.
+
+    Two conversations overlap if they have the same id or the same messages, or if one is the beginning of the other.
+    """
+    other_ids = {other.id for other in others}
+    other_full_hashes = {other.hashes[-1] for other in others}
+    other_prefix_hashes = {prefix_hash for other in others for prefix_hash in other.hashes}
+    overlapping = []
+    for conversation in conversations:
+        begins_another = conversation.hashes[-1] in other_prefix_hashes
+        continues_another = not other_full_hashes.isdisjoint(conversation.hashes)
+        if conversation.id in other_ids or begins_another or continues_another:
+            overlapping.append(conversation.id)
+    return overlapping
 
 
-def some(names: Sequence[str]) -> str:
-    """The first few, for a message."""
+def quote_first_few(names: Sequence[str]) -> str:
+    """Return the first few names in quotes, and how many more there are, for use in a message."""
     more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
     return ", ".join(map(repr, names[:MAX_NAMED])) + more
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """A file that is one JSON object of any size, perhaps gzipped."""
+    """Read a file that holds one JSON object of any size. The file may be gzipped."""
     try:
         value = json.loads(_read_bytes(path), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
@@ -115,6 +147,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def _read_bytes(path: Path, size: int = -1) -> bytes:
+    """Return the first `size` bytes of a file, or all of them, after any decompression."""
     try:
         with path.open("rb") as file:
             return unzipped(file).read(size)
@@ -123,6 +156,7 @@ def _read_bytes(path: Path, size: int = -1) -> bytes:
 
 
 def _is_keyed_by_id(path: Path) -> bool:
+    """Return whether the path is a JSON file that starts like one with turns keyed by id."""
     if not (path.name.lower().endswith((".json", ".json.gz")) and path.is_file()):
         return False
     head = _read_bytes(path, 4096)
@@ -130,25 +164,33 @@ def _is_keyed_by_id(path: Path) -> bool:
 
 
 def _from_row(origin: str, row: dict[str, Any]) -> Conversation:
-    name = next((str(row[column]) for column in ID_COLUMNS if row.get(column) not in (None, "")), None)
-    origin += f", conversation {name!r}" if name else ""
-    turns = next((row[column] for column in MESSAGE_COLUMNS if row.get(column) is not None), None)
-    if turns is None:
+    """Build a conversation from a WildChat, OpenAI or ShareGPT row, leaving out a final assistant message.
+
+    If the row has no id, the hash of its messages serves as one.
+    """
+    ids = [str(row[column]) for column in ID_COLUMNS if row.get(column) not in (None, "")]
+    row_id = ids[0] if ids else ""
+    if row_id:
+        origin += f", conversation {row_id!r}"
+    message_lists = [row[column] for column in MESSAGE_COLUMNS if row.get(column) is not None]
+    if not message_lists:
         raise UserError(f"{origin}: no column named {' or '.join(MESSAGE_COLUMNS)}. It has {', '.join(row):.200}.")
-    messages = to_messages(turns, origin)
+    messages = to_messages(message_lists[0], origin)
     is_flagged = any(
         part.get(flag) in (True, "True", "true") for part in (row, *messages) for flag in ("toxic", "redacted")
     )
     if messages[-1]["role"] == "assistant":
         messages.pop()
     language = str(row["language"]) if row.get("language") else None
-    conversation = Conversation(name or "", _alternating(messages, origin), language, is_flagged)
-    conversation.id = name or conversation.hashes[-1]
+    conversation = Conversation(row_id, _checked_messages(messages, origin), language, is_flagged)
+    if not row_id:
+        conversation.id = conversation.hashes[-1]
     return conversation
 
 
-def _from_turns(source: str, name: str, turns: Any) -> Conversation:
-    origin = f"{source}, conversation {name!r}"
+def _from_turns(source: str, conversation_id: str, turns: Any) -> Conversation:
+    """Build a conversation from its list of `{turn_index, messages}`, checking that each turn begins the last one."""
+    origin = f"{source}, conversation {conversation_id!r}"
     if not (turns and isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         raise UserError(f"{origin}: it must be a list of {{turn_index, messages}}, not {turns!r:.80}.")
     indices = [turn.get("turn_index") for turn in turns]
@@ -156,11 +198,12 @@ def _from_turns(source: str, name: str, turns: Any) -> Conversation:
         raise UserError(f"{origin}: turn_index must run from 1 to {len(turns)}, and it is {indices!r:.80}.")
     prefixes = {}
     for index, turn in zip(indices, turns, strict=True):
-        where = f"{origin}, turn_index {index}"
-        prefixes[index] = _alternating(to_messages(turn.get("messages"), where), where)
-    conversation = Conversation(name, prefixes[len(turns)])
+        turn_origin = f"{origin}, turn_index {index}"
+        prefixes[index] = _checked_messages(to_messages(turn.get("messages"), turn_origin), turn_origin)
+    conversation = Conversation(conversation_id, prefixes[len(turns)])
     for index, prefix in prefixes.items():
-        if (len(prefix) + 1) // 2 != index:
+        user_messages = (len(prefix) + 1) // 2
+        if user_messages != index:
             raise UserError(f"{origin}: turn_index {index} must end with the user's message number {index}.")
     for index, prefix in prefixes.items():
         if prefix != conversation.prefix(index):
@@ -168,13 +211,14 @@ def _from_turns(source: str, name: str, turns: Any) -> Conversation:
     return conversation
 
 
-def _alternating(messages: list[Message], origin: str) -> list[Message]:
-    """Only role and content, once the order is checked."""
-    start = int(bool(messages) and messages[0]["role"] == "system")
-    for place, message in enumerate(messages[start:]):
-        where, wanted = f"{origin}: message {start + place + 1}", "assistant" if place % 2 else "user"
-        if message["role"] != wanted:
-            raise UserError(f"{where} has the role {message['role']}, where {wanted} is due. The two must alternate.")
+def _checked_messages(messages: list[Message], origin: str) -> list[Message]:
+    """Check that user and assistant alternate with text, ending with the user, and return only role and content."""
+    start = 1 if messages and messages[0]["role"] == "system" else 0
+    for index, message in enumerate(messages[start:]):
+        where = f"{origin}: message {start + index + 1}"
+        expected = "assistant" if index % 2 else "user"
+        if message["role"] != expected:
+            raise UserError(f"{where} has the role {message['role']}, where {expected} is due. The two must alternate.")
         if not message["content"].strip():
             raise UserError(f"{where} is empty. Fill it in, or remove the conversation.")
     if not messages or messages[-1]["role"] != "user":

@@ -1,11 +1,12 @@
-"""Our reconstruction of GOOD (Ma, Qu, Bobu and Hadfield-Menell, 2025): one conversation's goals, turn by turn.
+"""Infer the goals of a conversation's user, turn by turn.
 
-A turn's work reads that turn's prefix and the beliefs from the turns before it, and nothing else.
+This is our reconstruction of GOOD (Ma, Qu, Bobu and Hadfield-Menell, 2025). The inference for a turn reads only the
+messages up to that turn and the beliefs from earlier turns, so a later message cannot change an earlier context.
 """
 
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,37 +21,52 @@ from oneloop.tasks.goals.rendering import render
 from oneloop.tasks.goals.settings import GoodConfig
 from oneloop.tasks.llm_client import ServerError
 
-Trace = dict[str, Any]
-Candidate = tuple[list[str], Beta]  # one side of a comparison
+Trace = dict[str, Any]  # A trace records one turn's proposals, comparisons, posteriors and goal context.
+
+
+class _Contender(NamedTuple):
+    """One side of a comparison: the texts of a goal set or of a single goal, and the posterior to update."""
+
+    texts: list[str]
+    belief: Beta
 
 
 def infer(conversation: Conversation, chat: Chat, embedder: Embedder, options: GoodConfig, seed: int) -> list[Trace]:
-    """Each turn's trace, with the rendered text under `context`."""
+    """Infer the user's goals at every turn, and return each turn's trace, which has the goal context at `context`."""
     beliefs = Beliefs(options)
-    return [_Turn(conversation, turn, beliefs, chat, embedder, seed).run() for turn in conversation.turns]
+    return [_TurnInference(conversation, turn, beliefs, chat, embedder, seed).run() for turn in conversation.turns]
 
 
-class _Turn:
+class _TurnInference:
+    """The inference for one user turn, which updates the conversation's `beliefs` in place."""
+
     def __init__(
         self, conversation: Conversation, turn: int, beliefs: Beliefs, chat: Chat, embedder: Embedder, seed: int
     ) -> None:
-        self.messages, self.origin = conversation.prefix(turn), conversation.origin(turn)
-        self.beliefs, self.options, self.chat, self.embedder = beliefs, beliefs.options, chat, embedder
+        self.messages = conversation.prefix(turn)
+        self.origin = conversation.origin(turn)
+        self.beliefs = beliefs
+        self.options = beliefs.options
+        self.chat = chat
+        self.embedder = embedder
         self.rng = random.Random(derive_seed(seed, conversation.id, turn))
         self.trace: Trace = {"turn": turn, "proposals": [], "comparisons": []}
 
     def run(self) -> Trace:
-        beliefs, options = self.beliefs, self.options
+        """Decay old evidence, propose goals and goal sets, compare them, prune them, and return the turn's trace."""
+        beliefs = self.beliefs
+        options = self.options
         beliefs.decay()
-        (goals,) = self._propose([prompts.propose_goals(self.messages, options.new_goals)], options.new_goals)
-        self._propose_sets(goals)
+        (new_goals,) = self._propose_goals([prompts.propose_goals(self.messages, options.new_goals)], options.new_goals)
+        self._propose_sets(new_goals)
 
-        sets = [(goal_set.texts, goal_set.belief) for goal_set in beliefs.sets]
-        if len(sets) == 1:  # it needs a rival, or it would be the focus untested
-            sets.append(([prompts.NO_SUCH_GOAL], Beta()))
+        sets = [_Contender(goal_set.texts, goal_set.belief) for goal_set in beliefs.sets]
+        if len(sets) == 1:  # A lone set needs a rival, or it would become the leader without any comparison.
+            sets.append(_Contender([prompts.NO_SUCH_GOAL], Beta()))
         self._compare("sets", sets, options.set_comparisons, options.comparison_leader_weight)
         if len(beliefs.pool) > options.max_goals:
-            self._compare("goals", [([goal.text], goal.belief) for goal in beliefs.pool], options.goal_comparisons, 0)
+            goals = [_Contender([goal.text], goal.belief) for goal in beliefs.pool]
+            self._compare("goals", goals, options.goal_comparisons, leader_weight=0)
             beliefs.prune_pool()
         beliefs.prune_sets()
 
@@ -61,34 +77,41 @@ class _Turn:
         }
 
     def _propose_sets(self, new_goals: Sequence[Goal]) -> None:
-        beliefs, size = self.beliefs, self.options.set_size
+        """Ask the model for goal sets around some of the new goals and for revisions of the best set, and add them."""
+        beliefs = self.beliefs
+        set_size = self.options.set_size
         anchors = beliefs.anchors(new_goals, self.options.fresh_sets)
-        asked = [prompts.propose_set(self.messages, anchor.text, size) for anchor in anchors]
+        set_prompts = [prompts.propose_set(self.messages, anchor.text, set_size) for anchor in anchors]
         if beliefs.sets:
-            asked += [prompts.mutate_set(self.messages, beliefs.ranked()[0].texts, size)] * self.options.mutated_sets
-        for goals in self._propose(asked, size):
+            revise_leader = prompts.mutate_set(self.messages, beliefs.ranked()[0].texts, set_size)
+            set_prompts += [revise_leader] * self.options.mutated_sets
+        for goals in self._propose_goals(set_prompts, set_size):
             beliefs.add_set(goals)
 
-    def _propose(self, asked: Sequence[list[Message]], count: int) -> list[list[Goal]]:
-        """For each prompt, up to `count` goals, which join the pool."""
+    def _propose_goals(self, goal_prompts: Sequence[list[Message]], count: int) -> list[list[Goal]]:
+        """Get up to `count` goals from the model for each prompt, add them to the pool, and return them by prompt.
+
+        A prompt whose reply lists no goal is sent again, up to `attempts` times in all.
+        """
         decoding = Decoding(self.options.max_tokens, self.options.temperature)
-        lists: list[list[str]] = [[] for _ in asked]
+        texts_by_prompt: list[list[str]] = [[] for _ in goal_prompts]
         for _ in range(self.options.attempts):
-            waiting = [place for place, texts in enumerate(lists) if not texts]
-            asks = [Ask(asked[place], self.origin, self.rng.getrandbits(63), prompts.LEAD) for place in waiting]
-            for place, reply in zip(waiting, self.chat.write(asks, decoding), strict=True):
-                lists[place] = prompts.read_goals(reply.text, reply.truncated, self.messages)[:count]
-                self.trace["proposals"].append({"reply": reply.text, "goals": lists[place]})
-            if all(lists):
-                vectors = iter(self._embed([text for texts in lists for text in texts]))
-                return [[self.beliefs.add_goal(text, next(vectors)) for text in texts] for texts in lists]
-        last = next(proposal for proposal in reversed(self.trace["proposals"]) if not proposal["goals"])
+            pending = [index for index, texts in enumerate(texts_by_prompt) if not texts]
+            asks = [Ask(goal_prompts[index], self.origin, self.rng.getrandbits(63), prompts.LEAD) for index in pending]
+            for index, reply in zip(pending, self.chat.write(asks, decoding), strict=True):
+                texts_by_prompt[index] = prompts.read_goals(reply.text, reply.truncated, self.messages)[:count]
+                self.trace["proposals"].append({"reply": reply.text, "goals": texts_by_prompt[index]})
+            if all(texts_by_prompt):
+                vectors = iter(self._embed([text for texts in texts_by_prompt for text in texts]))
+                return [[self.beliefs.add_goal(text, next(vectors)) for text in texts] for texts in texts_by_prompt]
+        unusable = [proposal["reply"] for proposal in self.trace["proposals"] if not proposal["goals"]]
         raise UserError(
-            f"{self.origin}: {self.options.attempts} replies held no list of goals. The last: {last['reply'][:80]!r}. "
+            f"{self.origin}: {self.options.attempts} replies held no list of goals. The last: {unusable[-1][:80]!r}. "
             "Turn the model's reasoning off, or raise precompute.good.attempts."
         )
 
     def _embed(self, texts: Sequence[str]) -> np.ndarray:
+        """Return the embeddings of the texts, scaled to length 1, as the rows of a matrix."""
         try:
             vectors = np.array(self.embedder.embed(texts), dtype=np.float64)
         except ServerError as error:
@@ -98,12 +121,18 @@ class _Turn:
             raise UserError(f"{self.origin}: precompute.embedding gave a vector that is zero or not finite.")
         return vectors / lengths
 
-    def _compare(self, kind: str, candidates: Sequence[Candidate], count: int, leader_weight: float) -> None:
+    def _compare(self, kind: str, contenders: Sequence[_Contender], count: int, leader_weight: float) -> None:
+        """Have the model compare up to `count` pairs of contenders, and update their posteriors with the verdicts.
+
+        `kind` labels the comparisons in the trace. An unreadable verdict is skipped, but at least one must be readable.
+        """
         pairs = []
-        for i, j in draw_pairs([belief for _, belief in candidates], count, leader_weight, self.rng):
+        for i, j in draw_pairs([contender.belief for contender in contenders], count, leader_weight, self.rng):
             is_swapped = self.options.randomize_comparison_order and self.rng.random() < 0.5
-            pairs.append((candidates[j], candidates[i]) if is_swapped else (candidates[i], candidates[j]))
-        asks = [Ask(prompts.compare_goals(self.messages, first[0], second[0]), self.origin) for first, second in pairs]
+            pairs.append((contenders[j], contenders[i]) if is_swapped else (contenders[i], contenders[j]))
+        asks = [
+            Ask(prompts.compare_goals(self.messages, first.texts, second.texts), self.origin) for first, second in pairs
+        ]
         verdicts = self.chat.choose(asks)
         if verdicts and not any(verdicts):
             raise UserError(
@@ -111,6 +140,7 @@ class _Turn:
                 "Turn the model's reasoning off."
             )
         for (first, second), verdict in zip(pairs, verdicts, strict=True):
-            self.trace["comparisons"].append({"of": kind, "first": first[0], "second": second[0], "verdict": verdict})
+            comparison = {"of": kind, "first": first.texts, "second": second.texts, "verdict": verdict}
+            self.trace["comparisons"].append(comparison)
             if verdict:
-                update(first[1], second[1], verdict, self.options)
+                update(first.belief, second.belief, verdict, self.options)

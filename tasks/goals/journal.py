@@ -1,4 +1,7 @@
-"""JSON Lines that only grow. A record counts once its line is whole, so a kill loses at most the one being written."""
+"""Append-only JSON Lines files, from which an interrupted step resumes.
+
+A record counts once its line is complete, so a killed process loses at most the record that it was writing.
+"""
 
 import json
 import os
@@ -9,11 +12,12 @@ from typing import Any
 from oneloop.runtime.errors import UserError
 
 VERSION = 1
-FIRST_BYTES = b'{"version": '
+FIRST_BYTES = b'{"version": '  # Every journal starts with these bytes.
 Record = dict[str, Any]
 
 
 def read_journal(path: Path) -> Iterator[Record]:
+    """Yield a journal's records, without an incomplete last line. A missing file has no records."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -31,19 +35,26 @@ def read_journal(path: Path) -> Iterator[Record]:
 
 
 class Journal:
-    """The one writer of a file. Its owner holds the folder's lock."""
+    """Appends records to a journal. The caller must hold the folder's lock, so that there is no other writer.
+
+    Opening a journal removes an incomplete last line, and refuses an existing file that is not a journal.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("a+b") as file:
             file.seek(0)
-            if not FIRST_BYTES.startswith(file.read(len(FIRST_BYTES)).rstrip(b"\0")):
+            head = file.read(len(FIRST_BYTES)).rstrip(b"\0")
+            if not FIRST_BYTES.startswith(head):
                 raise UserError(f"output_dir: this step did not write {path}, and would change it. Move that away.")
             file.seek(0)
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            complete_bytes = sum(len(line) for line in file if line.endswith(b"\n"))
+            file.truncate(complete_bytes)
 
     def append(self, records: Iterable[Record]) -> None:
+        """Append the records, and wait until they are on disk."""
+        lines = [json.dumps({"version": VERSION} | record) + "\n" for record in records]
         with self.path.open("ab") as file:
-            file.write("".join(json.dumps({"version": VERSION} | record) + "\n" for record in records).encode())
+            file.write("".join(lines).encode())
             file.flush()
             os.fsync(file.fileno())

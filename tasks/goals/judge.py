@@ -1,7 +1,8 @@
 """The `judge` step: each arm answers held-out turns, and a model compares the replies blind, in both orders.
 
-Replies and verdicts are saved under a hash of all that decides them. So a second run asks only for what is new,
-and never takes an answer that came from another model, prompt or setting.
+An arm is a model with or without a goal context. Replies and verdicts are saved under a hash of everything that
+decides them. So a second run asks only for what is new, and never reuses an answer that came from another model,
+prompt or setting.
 """
 
 import gc
@@ -21,118 +22,168 @@ from oneloop.runtime.ranks import derive_seed
 from oneloop.settings import paths
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.goals import prompts
-from oneloop.tasks.goals.arms import Arms, Writer, writer_of
+from oneloop.tasks.goals.arms import Arms, Item, ModelRole, model_role_of
 from oneloop.tasks.goals.connect import identity, model_name, open_chat
 from oneloop.tasks.goals.journal import Journal, read_journal
 from oneloop.tasks.goals.judge_report import REPORT_FILES, require_matplotlib, write_report
 from oneloop.tasks.goals.measures import Judged, pair_summary, reply_summary
 from oneloop.tasks.goals.providers import Ask, Chat, Decoding
-from oneloop.tasks.goals.settings import Arm, ChatConfig, GoalsConfig
+from oneloop.tasks.goals.settings import Arm, ChatConfig, GoalsConfig, JudgeConfig
 
-VERSION = 1  # of results.json
-Label = TypeVar("Label", bound=tuple)
+VERSION = 1  # the format of results.json
+ReplyKey = tuple[Arm, int]  # an arm, and the index of the item that it answers
+VerdictKey = tuple[Arm, Arm, int]  # the arm that is shown first, the arm that is shown second, and the item's index
+Key = TypeVar("Key", bound=tuple)
 
 
 def judge(config: GoalsConfig) -> None:
-    options, folder = config.judge, config.folder / "judge"
-    if not (options.run and options.chat):
-        raise UserError(f"judge.{'chat' if options.run else 'run'}: required.")
+    """Have each arm answer the held-out turns, have the judge model compare each pair of arms, and write a report."""
+    options = config.judge
+    folder = config.folder / "judge"
+    if not options.run:
+        raise UserError("judge.run: required. Name the output_dir of the training run.")
+    if not options.chat:
+        raise UserError("judge.chat: required. Give `local` or `server`.")
     require_matplotlib()
-    _check_folder(folder)
+    _check_may_write_report(folder)
     arms = Arms(config, Path(paths.find(options.run) or paths.absolute(options.run)))
-    items, names = arms.items, list(dict.fromkeys(arm for pair in options.pairs for arm in pair))
-    asks: dict[Writer, dict[tuple[Arm, int], Ask]] = {}
-    for arm in names:
-        for number, item in enumerate(items):
-            seed = derive_seed(config.seed, arm, item.conversation.id, item.turn)
-            asks.setdefault(writer_of(arm), {})[arm, number] = Ask(arms.prompt(arm, item), item.origin, seed)
-    models = {writer: arms.model(writer) for writer in asks}
+    items = arms.items
+    arm_names = list(dict.fromkeys(arm for pair in options.pairs for arm in pair))
+    asks_by_role = _reply_requests(arms, arm_names, config.seed)
+    models = {role: arms.model_config(role) for role in asks_by_role}
+    # Each server's client is created once now, so that a missing API key is reported before any reply is generated.
     for key, model in [("chat", options.chat), *models.items()]:
         if model.server:
-            open_chat(model, f"judge.{key}").close()  # a missing key should not come to light after the replies
+            open_chat(model, f"judge.{key}").close()
 
     with lock(folder):
         decoding = Decoding(options.max_new_tokens, options.temperature, options.top_p, options.top_k)
-        replies: dict[tuple[Arm, int], str] = {}
-        for writer, model in models.items():
-            saved = _Saved(folder / "replies.jsonl", model, f"judge.{writer}", options.batch_size, arms.task)
-            replies |= saved.answers(
-                asks[writer], lambda chat, batch: [reply.text for reply in chat.write(batch, decoding)], decoding
-            )
 
-        # Built from the original conversation and the two replies alone, so no context can reach the judge.
-        questions = {
-            (first, second, number): Ask(
-                prompts.compare_replies(item.messages, replies[first, number], replies[second, number]), item.origin
-            )
-            for number, item in enumerate(items)
-            for pair in options.pairs
-            for first, second in (pair, pair[::-1])
-        }
-        saved = _Saved(folder / "verdicts.jsonl", options.chat, "judge.chat", options.batch_size)
-        verdicts = saved.answers(questions, lambda chat, batch: chat.choose(batch))
+        def write_replies(chat: Chat, batch: Sequence[Ask]) -> list[str]:
+            return [reply.text for reply in chat.write(batch, decoding)]
 
-        pairs = []
+        replies: dict[ReplyKey, str] = {}
+        for role, model in models.items():
+            answerer = _CachedModel(folder / "replies.jsonl", model, f"judge.{role}", options.batch_size, arms.task)
+            replies |= answerer.answers(asks_by_role[role], write_replies, decoding)
+
+        judge_model = _CachedModel(folder / "verdicts.jsonl", options.chat, "judge.chat", options.batch_size)
+        verdicts = judge_model.answers(_verdict_requests(options, items, replies), lambda chat, asks: chat.choose(asks))
+
+        pair_summaries = []
         for first, second in options.pairs:
-            judged = [Judged(i, verdicts[first, second, n], verdicts[second, first, n]) for n, i in enumerate(items)]
-            pairs.append({"arms": [first, second]} | pair_summary(judged, options.resamples, config.seed))
+            judged = [
+                Judged(item, verdicts[first, second, index], verdicts[second, first, index])
+                for index, item in enumerate(items)
+            ]
+            pair_summaries.append({"arms": [first, second]} | pair_summary(judged, options.resamples, config.seed))
+        arm_summaries = {
+            arm: reply_summary(items, [replies[arm, index] for index in range(len(items))]) for arm in arm_names
+        }
         results = {
             "version": VERSION,
             "labels": "model-labelled",
             "judge": model_name(options.chat),
-            "models": {writer: model_name(model) for writer, model in models.items()},
+            "models": {role: model_name(model) for role, model in models.items()},
             "split": arms.split,
             "conversations": len({item.conversation.id for item in items}),
             "items": len(items),
-            "pairs": pairs,
-            "arms": {arm: reply_summary(items, [replies[arm, n] for n in range(len(items))]) for arm in names},
+            "pairs": pair_summaries,
+            "arms": arm_summaries,
         }
         ranks.print0(write_report(folder, results))
 
 
-def _check_folder(folder: Path) -> None:
-    """A report of ours stands beside the verdicts that it was made from."""
-    if not any(read_journal(folder / "verdicts.jsonl")):
-        for file in filter(Path.exists, (folder / name for name in REPORT_FILES)):
+def _reply_requests(arms: Arms, arm_names: Sequence[Arm], seed: int) -> dict[ModelRole, dict[ReplyKey, Ask]]:
+    """Return the request for each arm's reply to each item, grouped by the model that answers."""
+    asks_by_role: dict[ModelRole, dict[ReplyKey, Ask]] = {}
+    for arm in arm_names:
+        asks = asks_by_role.setdefault(model_role_of(arm), {})
+        for index, item in enumerate(arms.items):
+            reply_seed = derive_seed(seed, arm, item.conversation.id, item.turn)
+            asks[arm, index] = Ask(arms.prompt(arm, item), item.origin, reply_seed)
+    return asks_by_role
+
+
+def _verdict_requests(
+    options: JudgeConfig, items: Sequence[Item], replies: Mapping[ReplyKey, str]
+) -> dict[VerdictKey, Ask]:
+    """Return the requests that ask the judge to compare each pair's replies to each item, in both orders.
+
+    A request is built from the original conversation and the two replies alone, so no goal context reaches the judge.
+    """
+    asks = {}
+    for index, item in enumerate(items):
+        for pair in options.pairs:
+            for first, second in (pair, pair[::-1]):
+                messages = prompts.compare_replies(item.messages, replies[first, index], replies[second, index])
+                asks[first, second, index] = Ask(messages, item.origin)
+    return asks
+
+
+def _check_may_write_report(folder: Path) -> None:
+    """Raise if the folder has report files that the judge did not write. Its own have saved verdicts beside them."""
+    if any(read_journal(folder / "verdicts.jsonl")):
+        return
+    for name in REPORT_FILES:
+        file = folder / name
+        if file.exists():
             raise UserError(f"output_dir: the judge did not write {file}, and would replace it. Move that away.")
 
 
-class _Saved:
-    """One model's answers. It is loaded only if some are missing."""
+class _CachedModel:
+    """A chat model whose answers are cached in the journal at `path`. It is loaded only if an answer is missing."""
 
-    def __init__(self, path: Path, model: ChatConfig, key: str, batch: int, task: TaskConfig | None = None) -> None:
-        self.path, self.model, self.key, self.batch, self.task = path, model, key, batch, task
+    def __init__(
+        self, path: Path, model: ChatConfig, config_key: str, batch_size: int, task: TaskConfig | None = None
+    ) -> None:
+        self.path = path
+        self.model = model
+        self.config_key = config_key
+        self.batch_size = batch_size
+        self.task = task
 
     def answers(
-        self, asks: Mapping[Label, Ask], work: Callable[[Chat, Sequence[Ask]], Sequence[Any]], settings: Any = None
-    ) -> dict[Label, Any]:
-        """A label is the arms, then the item's number."""
-        form = self.task and self.task.model_dump(include={"chat_template", "chat_template_kwargs", "stop"})
-        common = [identity(self.model), form, settings]
-        hashes = {label: _hash([*common, ask.messages, ask.seed]) for label, ask in asks.items()}
-        known = {record["hash"]: record["answer"] for record in read_journal(self.path)}
-        left = list({name: label for label, name in hashes.items() if name not in known}.values())
-        if left:
+        self,
+        asks: Mapping[Key, Ask],
+        answer_batch: Callable[[Chat, Sequence[Ask]], Sequence[Any]],
+        decoding: Decoding | None = None,
+    ) -> dict[Key, Any]:
+        """Return the answer to each request, from the cache or else from `answer_batch(chat, requests)`.
+
+        Each key of `asks` is a `ReplyKey` or a `VerdictKey`. `decoding` is used only as a part of the cache's hash.
+        """
+        prompt_format = None
+        if self.task:
+            prompt_format = self.task.model_dump(include={"chat_template", "chat_template_kwargs", "stop"})
+        model_settings = [identity(self.model), prompt_format, decoding]
+        hashes = {key: _hash([*model_settings, ask.messages, ask.seed]) for key, ask in asks.items()}
+        answer_by_hash = {record["hash"]: record["answer"] for record in read_journal(self.path)}
+        # Equal requests have the same hash, so only one of them is sent.
+        missing_by_hash = {ask_hash: key for key, ask_hash in hashes.items() if ask_hash not in answer_by_hash}
+        missing_keys = list(missing_by_hash.values())
+        if missing_keys:
             journal = Journal(self.path)
             with (
-                closing(open_chat(self.model, self.key, self.task)) as chat,
-                tqdm(desc=self.key, total=len(left), mininterval=1) as bar,
+                closing(open_chat(self.model, self.config_key, self.task)) as chat,
+                tqdm(desc=self.config_key, total=len(missing_keys), mininterval=1) as bar,
             ):
-                for start in range(0, len(left), self.batch):
-                    labels = left[start : start + self.batch]
-                    answers = work(chat, [asks[label] for label in labels])
+                for start in range(0, len(missing_keys), self.batch_size):
+                    keys = missing_keys[start : start + self.batch_size]
+                    answers = answer_batch(chat, [asks[key] for key in keys])
                     records = [
-                        {"hash": hashes[label], "arms": label[:-1], "item": asks[label].origin, "answer": answer}
-                        for label, answer in zip(labels, answers, strict=True)
+                        {"hash": hashes[key], "arms": key[:-1], "item": asks[key].origin, "answer": answer}
+                        for key, answer in zip(keys, answers, strict=True)
                     ]
                     journal.append(records)
-                    known |= {record["hash"]: record["answer"] for record in records}
-                    bar.update(len(labels))
+                    answer_by_hash |= {record["hash"]: record["answer"] for record in records}
+                    bar.update(len(keys))
             if self.model.local:
                 del chat
-                gc.collect()  # FSDP's hooks tie its weights into cycles, and the next model needs the room
-        return {label: known[name] for label, name in hashes.items()}
+                gc.collect()  # FSDP's hooks tie the weights into reference cycles, and the next model needs the memory.
+        return {key: answer_by_hash[ask_hash] for key, ask_hash in hashes.items()}
 
 
 def _hash(value: Any) -> str:
+    """Return a hash of JSON data, which does not depend on the order of its keys."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()

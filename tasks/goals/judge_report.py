@@ -1,4 +1,4 @@
-"""The judge's results as JSON, as a page of Markdown, and as a plot."""
+"""Write the judge's results as JSON, as a page of Markdown, and as a plot."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
@@ -20,62 +20,95 @@ MIN_CONVERSATIONS = 30
 
 
 def require_matplotlib() -> None:
+    """Raise unless matplotlib, which draws the report's plot, is installed."""
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError("The judge's report has a plot, which needs `pip install matplotlib`.")
 
 
 def write_report(folder: Path, results: JudgeResults) -> str:
-    """Returns what to print."""
-    pairs = results["pairs"]
-    strata = [name for name in STRATA if any(name in pair["strata"] for pair in pairs)]
+    """Write report.md, report.png and results.json to the folder, and return a summary to print."""
     summary = [
-        f"Verdicts are model-labelled, by {_code(results['judge'])}, on {results['items']:,} turns of "
+        f"Verdicts are model-labelled, by {_as_code_span(results['judge'])}, on {results['items']:,} turns of "
         f"{results['conversations']:,} conversations from {results['split']}.json. A win rate is that of the first "
         "arm, a tie counts half, and intervals resample whole conversations.",
-        _table(
-            ["Pair", "Win rate (95% interval)", "Turns", "Ties", "Order flips", "Unreadable"],
-            [
-                [_name(p), _rate(p), p["items"], _share(p["ties"]), _share(p["order_flips"]), p["unreadable"]]
-                for p in pairs
-            ],
-        ),
-        _table(
-            ["Arm", "Mean words", "Goal echo", "Degenerate"],
-            [
-                [arm, f"{m['words']:.1f}", _share(m["goal_echo"]), _share(m["degenerate"])]
-                for arm, m in results["arms"].items()
-            ],
-        ),
+        _pairs_table(results["pairs"]),
+        _arms_table(results["arms"]),
         *(f"**Warning:** {text}" for text in _warnings(results)),
     ]
-    by_stratum = _table(["Pair", *strata], [[_name(p), *(_rate(p["strata"].get(s)) for s in strata)] for p in pairs])
-    page = ["# Goal contexts, judged", *summary, "![Win rates and reply lengths](report.png)", "## By turn", by_stratum]
+    page = [
+        "# Goal contexts, judged",
+        *summary,
+        "![Win rates and reply lengths](report.png)",
+        "## By turn",
+        _strata_table(results["pairs"]),
+    ]
     _plot(folder / "report.png", results)
     files.write_text(folder / "results.json", to_json(results, indent=1) + "\n")
     files.write_text(folder / "report.md", redact("\n\n".join(page)) + "\n")
     return "\n\n".join([*summary, f"The report: {folder / 'report.md'}"])
 
 
+def _pairs_table(pairs: Sequence[JudgeResults]) -> str:
+    """Return the Markdown table with each pair's overall win rate."""
+    rows = [
+        [
+            _pair_name(pair),
+            _format_win_rate(pair),
+            pair["items"],
+            _format_share(pair["ties"]),
+            _format_share(pair["order_flips"]),
+            pair["unreadable"],
+        ]
+        for pair in pairs
+    ]
+    return _markdown_table(["Pair", "Win rate (95% interval)", "Turns", "Ties", "Order flips", "Unreadable"], rows)
+
+
+def _arms_table(arms: JudgeResults) -> str:
+    """Return the Markdown table with the measures of each arm's replies."""
+    rows = [
+        [arm, f"{measures['words']:.1f}", _format_share(measures["goal_echo"]), _format_share(measures["degenerate"])]
+        for arm, measures in arms.items()
+    ]
+    return _markdown_table(["Arm", "Mean words", "Goal echo", "Degenerate"], rows)
+
+
+def _strata_table(pairs: Sequence[JudgeResults]) -> str:
+    """Return the Markdown table with each pair's win rate in each stratum of turns that has any items."""
+    strata = [name for name in STRATA if any(name in pair["strata"] for pair in pairs)]
+    rows = []
+    for pair in pairs:
+        win_rates = [_format_win_rate(pair["strata"].get(name)) for name in strata]
+        rows.append([_pair_name(pair), *win_rates])
+    return _markdown_table(["Pair", *strata], rows)
+
+
 def _warnings(results: JudgeResults) -> Iterator[str]:
+    """Yield a warning for each sign that the results cannot be trusted."""
     pairs = results["pairs"]
-    if unread := [_name(pair) for pair in pairs if not pair["items"]]:
-        yield f"no verdict could be read for {', '.join(unread)}. Turn the judge's reasoning off."
-    if flipping := [_name(pair) for pair in pairs if (pair["order_flips"] or 0) > MAX_FLIPS]:
+    unreadable = [_pair_name(pair) for pair in pairs if not pair["items"]]
+    if unreadable:
+        yield f"no verdict could be read for {', '.join(unreadable)}. Turn the judge's reasoning off."
+    flipping = [_pair_name(pair) for pair in pairs if (pair["order_flips"] or 0) > MAX_FLIPS]
+    if flipping:
         yield f"over {MAX_FLIPS:.0%} of verdicts change with the order for {', '.join(flipping)}. Use a stronger judge."
     if fmean(pair["ties"] or 0 for pair in pairs) > MAX_TIES:
         yield f"over {MAX_TIES:.0%} of verdicts are ties, so 0.5 does not show that the arms are equal."
     for pair in pairs:
         if set(pair["arms"]) == {"base", "base_again"} and pair["interval"]:
-            if not pair["interval"][0] <= 0.5 <= pair["interval"][1]:
+            low, high = pair["interval"]
+            if not low <= 0.5 <= high:
                 yield "the base model against itself does not cover 0.5, so the intervals may be too narrow."
     if results["conversations"] < MIN_CONVERSATIONS:
         yield f"with fewer than {MIN_CONVERSATIONS} conversations, bootstrap intervals are too narrow."
 
 
 def _plot(path: Path, results: JudgeResults) -> None:
+    """Save a figure with each pair's win rate and interval, and each arm's mean reply length."""
     from matplotlib.figure import Figure
 
-    pairs, arms = results["pairs"], results["arms"]
+    pairs = results["pairs"]
+    arms = results["arms"]
     figure = Figure(figsize=(9, 1.3 + 0.3 * max(len(pairs), len(arms))), layout="constrained")
     rates, lengths = figure.subplots(1, 2)
     rates.axvline(0.5, color="grey", linewidth=0.8)
@@ -84,7 +117,7 @@ def _plot(path: Path, results: JudgeResults) -> None:
             rates.plot(pair["interval"], [row, row], color="C0", marker="|")
         if pair["items"]:
             rates.plot([pair["win_rate"]], [row], color="C0", marker="o")
-    rates.set_yticks(range(len(pairs)), [_name(pair) for pair in pairs])
+    rates.set_yticks(range(len(pairs)), [_pair_name(pair) for pair in pairs])
     rates.set(xlim=(-0.02, 1.02), ylim=(len(pairs) - 0.5, -0.5), title="Win rate, 95% interval (model-labelled)")
     lengths.barh(list(arms), [measures["words"] for measures in arms.values()])
     lengths.invert_yaxis()
@@ -92,25 +125,31 @@ def _plot(path: Path, results: JudgeResults) -> None:
     figure.savefig(path, dpi=90)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    separator = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, separator, *rows))
 
 
-def _name(pair: JudgeResults) -> str:
+def _pair_name(pair: JudgeResults) -> str:
     return " vs ".join(pair["arms"])
 
 
-def _rate(estimate: JudgeResults | None) -> str:
+def _format_win_rate(estimate: JudgeResults | None) -> str:
+    """Return a win rate with any interval as text, or "none" if no item was scored."""
     if not (estimate and estimate["items"]):
         return "none"
-    interval = " ({:.3f} to {:.3f})".format(*estimate["interval"]) if estimate["interval"] else ""
-    return f"{estimate['win_rate']:.3f}{interval}"
+    text = f"{estimate['win_rate']:.3f}"
+    if estimate["interval"]:
+        low, high = estimate["interval"]
+        text += f" ({low:.3f} to {high:.3f})"
+    return text
 
 
-def _share(value: float | None) -> str:
+def _format_share(value: float | None) -> str:
     return "none" if value is None else f"{value:.1%}"
 
 
-def _code(text: str) -> str:
-    """A user's text, which Markdown must not act on."""
-    return f"`{' '.join(text.replace('`', ' ').split())}`"
+def _as_code_span(text: str) -> str:
+    """Return a user's text as a one-line Markdown code span, so that no markup in the text takes effect."""
+    one_line = " ".join(text.replace("`", " ").split())
+    return f"`{one_line}`"

@@ -1,7 +1,6 @@
-"""The `local` provider: a chat model on the built-in engine and a small embedding model, both in this process."""
+"""Models that run in this process: a chat model on the built-in engine, and a small embedding model."""
 
 import contextlib
-import itertools
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +12,7 @@ from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.engines.engine import Request, Sampling
 from oneloop.models.hf.model_spec import read_model_spec
 from oneloop.models.loading import load_network
+from oneloop.records import Pair
 from oneloop.records.thinking import answer_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
@@ -26,62 +26,95 @@ VERDICT_LEAD = "Answer: "
 
 
 class LocalChat:
-    """For one thread at a time, inside a process group of one. `task` replaces the config's way to write prompts."""
+    """A chat model that runs in this process. It needs a process group of one rank, and serves one thread at a time.
+
+    If `task` is given, its chat template and stop strings are used, in place of the config's `chat_template_kwargs`.
+    """
 
     def __init__(self, config: LocalChatConfig, key: str, task: TaskConfig | None = None) -> None:
         model = ModelConfig(path=config.path)
         task = task or TaskConfig(name="conversations", chat_template_kwargs=config.chat_template_kwargs)
-        self.config, self.key, self.usage = config, key, Usage()
+        self.config = config
+        self.key = key
+        self.usage = Usage()
         self.spec = read_model_spec(model, key=key)
         self.format = ChatFormat(self.spec.tokenizer, task, self.spec.stop_ids)
         train = TrainConfig(precision=config.precision, activation_checkpointing=False)
         run = Config(output_dir=".", model=model, task=task, objective=ObjectiveConfig(), train=train)
         self.network = load_network(self.spec, run, frozen=True)
         self.engine = TorchEngine(DECODED_AT_ONCE, config.batch_tokens)
-        self._held = contextlib.ExitStack()
-        self._held.enter_context(self.network.gathered())
+        self._exit_stack = contextlib.ExitStack()
+        self._exit_stack.enter_context(self.network.gathered())  # The weights stay all-gathered until `close`.
 
     def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
-        requests = [Request(self._encode(ask, self._ids(ask.lead), decoding.max_tokens), ask.seed) for ask in asks]
-        stops = self.format.stop_ids, tuple(self.format.config.stop)
-        sampling = Sampling(decoding.max_tokens, decoding.temperature, *stops, decoding.top_p, decoding.top_k)
+        """Generate a reply to each request, starting with its `lead`, and return the replies without reasoning."""
+        leads = [self._tokenize(ask.lead) for ask in asks]
+        requests = [
+            Request(self._encode_prompt(ask, lead, decoding.max_tokens), ask.seed)
+            for ask, lead in zip(asks, leads, strict=True)
+        ]
+        sampling = Sampling(
+            decoding.max_tokens,
+            decoding.temperature,
+            self.format.stop_ids,
+            tuple(self.format.config.stop),
+            decoding.top_p,
+            decoding.top_k,
+        )
         completions = self.engine.generate(self.network, requests, sampling)
         self.usage.completion_tokens += sum(len(completion.ids) for completion in completions)
-        texts = [
-            self.format.open_tag(request.prompt_ids) + self.format.decode([*self._ids(ask.lead), *completion.ids])
-            for ask, request, completion in zip(asks, requests, completions, strict=True)
-        ]
-        special = self.format.control.pattern_of(self.format.control.special)  # a server's reply has none either
-        answers = (special.sub("", answer_of(text)).strip() for text in texts)
-        return [
-            ServerReply(answer, completion.truncated) for answer, completion in zip(answers, completions, strict=True)
-        ]
+        # Special tokens are removed, since a server's reply has none either.
+        special_tokens = self.format.control.pattern_of(self.format.control.special)
+        replies = []
+        for lead, request, completion in zip(leads, requests, completions, strict=True):
+            text = self.format.open_tag(request.prompt_ids) + self.format.decode([*lead, *completion.ids])
+            answer = special_tokens.sub("", answer_of(text)).strip()
+            replies.append(ServerReply(answer, completion.truncated))
+        return replies
 
     @torch.no_grad()
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:
-        """The most probable of the four answers. What the prompts of a pass begin with is computed once."""
-        answers = [self._ids(f"{VERDICT_LEAD}{number}") for number in range(1, 5)]
-        lead = _common_start(answers)
-        digits = [answer[len(lead)] for answer in answers]
-        if len(set(digits)) < len(digits):
+        """Return, for each multiple-choice request, the answer from 1 to 4 that has the highest logit."""
+        answers = [self._tokenize(f"{VERDICT_LEAD}{number}") for number in range(1, 5)]
+        lead = _common_prefix(answers)
+        digit_ids = [answer[len(lead)] for answer in answers]
+        if len(set(digit_ids)) < len(digit_ids):
             raise UserError(f"{self.key}: its tokenizer does not tell the answers 1 to 4 apart in one token.")
+        prompts = [self._encode_prompt(ask, lead, reply_tokens=1) for ask in asks]
         verdicts: list[int | None] = []
-        for prompts in self._passes([self._encode(ask, lead, 1) for ask in asks]):
-            start = _common_start(prompts) or None
-            pairs = [(start, [*prompt[len(start) :], 0]) if start else (prompt, [0]) for prompt in prompts]
-            last = torch.tensor([len(completion) for _, completion in pairs]).cumsum(0) - 1
-            logits = self.network.forward_packed(pairs, lambda states, head: head(states[last]))  # noqa: B023
-            verdicts += (logits[:, digits].argmax(-1) + 1).tolist()
+        for batch in self._split_into_batches(prompts):
+            logits = self._next_token_logits(batch)
+            verdicts += (logits[:, digit_ids].argmax(-1) + 1).tolist()
         self.usage.completion_tokens += len(asks)
         return verdicts
 
     def close(self) -> None:
-        self._held.close()
+        """Stop keeping the model's weights all-gathered."""
+        self._exit_stack.close()
 
-    def _ids(self, text: str) -> list[int]:
+    def _next_token_logits(self, prompts: list[list[int]]) -> torch.Tensor:
+        """Return the logits of the token after each prompt, in one forward pass that computes their common prefix once.
+
+        The network gives the states that predict a completion's tokens. So the rest of each prompt is passed as a
+        completion, with a placeholder token at the end, whose state is the one that is wanted.
+        """
+        prefix = _common_prefix(prompts)
+        pairs: list[Pair]
+        if prefix:
+            pairs = [(prefix, [*prompt[len(prefix) :], 0]) for prompt in prompts]
+        else:
+            pairs = [(prompt, [0]) for prompt in prompts]
+        last_positions = torch.tensor([len(completion) for _, completion in pairs]).cumsum(0) - 1
+        return self.network.forward_packed(pairs, lambda states, head: head(states[last_positions]))
+
+    def _tokenize(self, text: str) -> list[int]:
         return self.spec.tokenizer.encode(text, add_special_tokens=False)
 
-    def _encode(self, ask: Ask, lead: list[int], reply_tokens: int) -> list[int]:
+    def _encode_prompt(self, ask: Ask, lead: list[int], reply_tokens: int) -> list[int]:
+        """Return a request's prompt ids followed by `lead`, and count them in `usage`.
+
+        This raises if the model's context length has no room for `reply_tokens` more.
+        """
         try:
             ids = self.format.encode_prompt(ask.messages) + lead
         except UserError as error:
@@ -95,7 +128,8 @@ class LocalChat:
         self.usage.prompt_tokens += len(ids)
         return ids
 
-    def _passes(self, prompts: list[list[int]]) -> Iterator[list[list[int]]]:
+    def _split_into_batches(self, prompts: list[list[int]]) -> Iterator[list[list[int]]]:
+        """Yield the prompts in order, in batches of at most `batch_tokens`. A longer prompt is a batch of its own."""
         batch: list[list[int]] = []
         for prompt in prompts:
             if batch and sum(map(len, batch)) + len(prompt) > self.config.batch_tokens:
@@ -106,14 +140,22 @@ class LocalChat:
             yield batch
 
 
-def _common_start(rows: list[list[int]]) -> list[int]:
-    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))
-    return [column[0] for column in columns]
+def _common_prefix(sequences: list[list[int]]) -> list[int]:
+    """Return the longest list of token ids with which all the sequences start."""
+    prefix = []
+    for tokens in zip(*sequences, strict=False):
+        if len(set(tokens)) > 1:
+            break
+        prefix.append(tokens[0])
+    return prefix
 
 
 class LocalEmbedder:
+    """A text embedding model that runs in this process, in float32. Threads may share it."""
+
     def __init__(self, config: LocalEmbeddingConfig, key: str) -> None:
-        self.pooling, self._lock = config.pooling, threading.Lock()
+        self.pooling = config.pooling
+        self._lock = threading.Lock()
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(config.path, padding_side="right")
             self.model = AutoModel.from_pretrained(config.path, dtype=torch.float32).to(ranks.device()).eval()
@@ -125,14 +167,20 @@ class LocalEmbedder:
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str]) -> list[list[float]]:
-        """Shapes: B texts, L tokens, W model width."""
+        """Return one embedding for each text, pooled from the last hidden states.
+
+        Shapes: B texts, L tokens, W model width.
+        """
         with self._lock:
             batch = self.tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt").to(ranks.device())
-            states_BLW, mask_BL = self.model(**batch).last_hidden_state, batch["attention_mask"]
+            states_BLW = self.model(**batch).last_hidden_state
+        mask_BL = batch["attention_mask"]
         if self.pooling == "mean":
             return ((states_BLW * mask_BL[..., None]).sum(1) / mask_BL.sum(1, keepdim=True)).tolist()
-        places_B = (mask_BL.sum(1) - 1) * (self.pooling == "last")
-        return states_BLW[torch.arange(len(texts)), places_B].tolist()
+        if self.pooling == "first":
+            return states_BLW[:, 0].tolist()
+        last_positions_B = mask_BL.sum(1) - 1
+        return states_BLW[torch.arange(len(texts)), last_positions_B].tolist()
 
     def close(self) -> None:
-        pass
+        """Do nothing. The `Embedder` interface has this method for clients that hold a connection."""

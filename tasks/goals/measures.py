@@ -1,4 +1,4 @@
-"""The judge's numbers: win rates with their intervals, and the measures that need no model."""
+"""Compute the judge's statistics: win rates with confidence intervals, and measures of replies that need no model."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,8 +13,11 @@ from oneloop.tasks.goals.prompts import words
 from oneloop.tasks.goals.rendering import goals_in
 
 ECHOED_SHARE = 0.8
-NGRAM, REPEATED_SHARE, MIN_WORDS = 8, 0.6, 80
-POINTS = {1: 1.0, 2: 0.0, 3: 0.5, 4: 0.5}  # of the reply that is shown first
+NGRAM_WORDS = 8
+REPEATED_SHARE = 0.6
+MIN_DEGENERATE_WORDS = 80
+POINTS = {1: 1.0, 2: 0.0, 3: 0.5, 4: 0.5}  # For each verdict, the reply that is shown first earns this.
+# The report also gives a win rate for each of these subsets of the items.
 STRATA: dict[str, Callable[[Item], bool]] = {
     "turns 1-2": lambda item: item.turn <= 2,
     "turns 3-4": lambda item: 3 <= item.turn <= 4,
@@ -25,44 +28,78 @@ STRATA: dict[str, Callable[[Item], bool]] = {
 
 
 class Judged(NamedTuple):
-    """An item's verdicts with the pair's first arm shown first, and shown second."""
+    """The judge's two verdicts on one item for a pair of arms. A verdict is from 1 to 4, or None if unreadable."""
 
     item: Item
-    forward: int | None
-    backward: int | None
+    forward: int | None  # with the pair's first arm shown first
+    backward: int | None  # with the pair's first arm shown second
+
+
+class _ItemPoints(NamedTuple):
+    """What a pair's first arm earned on one item in each order: 1 for a win, 0.5 for a tie and 0 for a loss."""
+
+    item: Item
+    forward: float
+    backward: float
 
 
 def pair_summary(judged: Sequence[Judged], resamples: int, seed: int) -> dict[str, Any]:
-    """An item with one unreadable verdict is left out whole, since the other would carry the judge's bias."""
-    scored = [(item, POINTS[there], 1 - POINTS[back]) for item, there, back in judged if there and back]
+    """Return the win rate of a pair's first arm, overall and by stratum, with the shares of ties and order flips.
 
-    def rate(belongs: Callable[[Item], bool]) -> dict[str, Any]:
-        points = [(item.conversation.id, (one + other) / 2) for item, one, other in scored if belongs(item)]
+    An item with one unreadable verdict is left out, since its other verdict would carry the judge's position bias.
+    """
+    scored = [
+        _ItemPoints(item, POINTS[forward], 1 - POINTS[backward])
+        for item, forward, backward in judged
+        if forward and backward
+    ]
+
+    def win_rate_over(subset: Sequence[_ItemPoints]) -> dict[str, Any]:
+        points = [(item.conversation.id, (forward + backward) / 2) for item, forward, backward in subset]
         return win_rate(points, resamples, seed)
 
-    return rate(lambda item: True) | {
+    strata = {}
+    for name, is_in_stratum in STRATA.items():
+        subset = [points for points in scored if is_in_stratum(points.item)]
+        if subset:
+            strata[name] = win_rate_over(subset)
+    is_flipped = [points.forward != points.backward for points in scored]
+    is_tie = [value == 0.5 for points in scored for value in (points.forward, points.backward)]
+    return win_rate_over(scored) | {
         "unreadable": len(judged) - len(scored),
-        "order_flips": fmean(one != other for _, one, other in scored) if scored else None,
-        "ties": fmean(points == 0.5 for _, *both in scored for points in both) if scored else None,
-        "strata": {name: stratum for name, belongs in STRATA.items() if (stratum := rate(belongs))["items"]},
+        "order_flips": fmean(is_flipped) if scored else None,
+        "ties": fmean(is_tie) if scored else None,
+        "strata": strata,
     }
 
 
 def win_rate(points: Sequence[tuple[str, float]], resamples: int, seed: int) -> dict[str, Any]:
-    """The mean over items, with a 95% percentile interval from resampling whole conversations, given two or more."""
+    """Return the mean of the items' points with its 95% interval. `points` has each item's conversation id and value.
+
+    The interval is a percentile bootstrap that resamples whole conversations. It is None with fewer than two of them.
+    """
     by_conversation = defaultdict(list)
-    for name, value in points:
-        by_conversation[name].append(value)
+    for conversation_id, value in points:
+        by_conversation[conversation_id].append(value)
+    num_conversations = len(by_conversation)
     interval = None
-    if (count := len(by_conversation)) > 1:
-        sums, sizes = np.array([(sum(values), len(values)) for values in by_conversation.values()]).T
-        draws = np.random.default_rng(derive_seed(seed, "bootstrap")).integers(count, size=(resamples, count))
-        interval = np.quantile(sums[draws].sum(1) / sizes[draws].sum(1), [0.025, 0.975]).tolist()
-    return {"win_rate": fmean(v for _, v in points) if points else None, "interval": interval, "items": len(points)}
+    if num_conversations > 1:
+        sums = np.array([sum(values) for values in by_conversation.values()], dtype=np.float64)
+        sizes = np.array([len(values) for values in by_conversation.values()], dtype=np.float64)
+        rng = np.random.default_rng(derive_seed(seed, "bootstrap"))
+        draws = rng.integers(num_conversations, size=(resamples, num_conversations))
+        resampled_means = sums[draws].sum(1) / sizes[draws].sum(1)
+        interval = np.quantile(resampled_means, [0.025, 0.975]).tolist()
+    mean = fmean(value for _, value in points) if points else None
+    return {"win_rate": mean, "interval": interval, "items": len(points)}
 
 
 def reply_summary(items: Sequence[Item], replies: Sequence[str]) -> dict[str, float | None]:
-    """Every arm's echo is of the real context, so the base arm shows how much of it is only the topic."""
+    """Return the mean length in words, the mean goal echo and the share of degenerate replies for one arm.
+
+    Echo is measured against the item's real context for every arm, even one that did not see it. So the base arm
+    shows how much echo comes from the topic alone.
+    """
     echoes = [goal_echo(item.context, reply) for item, reply in zip(items, replies, strict=True)]
     measurable = [echo for echo in echoes if echo is not None]
     return {
@@ -73,12 +110,21 @@ def reply_summary(items: Sequence[Item], replies: Sequence[str]) -> dict[str, fl
 
 
 def goal_echo(context: str, reply: str) -> float | None:
-    """The share of the context's bullets that have most of their words in the reply."""
-    said, goals = set(words(reply)), [set(parts) for parts in map(words, goals_in(context)) if parts]
-    return fmean(len(goal & said) / len(goal) >= ECHOED_SHARE for goal in goals) if goals else None
+    """Return the share of a context's goals that have most of their words in the reply, or None if it lists no goal."""
+    reply_words = set(words(reply))
+    is_echoed = []
+    for goal in goals_in(context):
+        goal_words = set(words(goal))
+        if goal_words:
+            is_echoed.append(len(goal_words & reply_words) / len(goal_words) >= ECHOED_SHARE)
+    return fmean(is_echoed) if is_echoed else None
 
 
 def is_degenerate(reply: str) -> bool:
-    parts = words(reply)
-    ngrams = [tuple(parts[start : start + NGRAM]) for start in range(len(parts) - NGRAM + 1)]
-    return len(parts) >= MIN_WORDS and 1 - len(set(ngrams)) / len(ngrams) > REPEATED_SHARE
+    """Return whether a reply is long and mostly repeats itself, as measured by its repeated word n-grams."""
+    reply_words = words(reply)
+    if len(reply_words) < MIN_DEGENERATE_WORDS:
+        return False
+    ngrams = [tuple(reply_words[start : start + NGRAM_WORDS]) for start in range(len(reply_words) - NGRAM_WORDS + 1)]
+    repeated_share = 1 - len(set(ngrams)) / len(ngrams)
+    return repeated_share > REPEATED_SHARE

@@ -1,4 +1,4 @@
-"""The `precompute` step: a context for every turn. Turns go in order, and conversations in parallel."""
+"""The `precompute` step: infer a goal context for every turn. Conversations run in parallel, their turns in order."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -22,95 +23,124 @@ from oneloop.tasks.goals.inference import Trace, infer
 from oneloop.tasks.goals.journal import Journal, Record
 from oneloop.tasks.goals.providers import Chat, Embedder
 from oneloop.tasks.goals.settings import GoalsConfig
-from oneloop.tasks.goals.split import prepared
+from oneloop.tasks.goals.split import read_all_splits
 from oneloop.tasks.llm_client import ServerUnavailable
 
 FAILURES_SHOWN = 4
 
 
 def precompute(config: GoalsConfig) -> None:
-    options, folder = config.precompute, shards.shard_folder(config)
-    if not (options.chat and options.embedding):
-        raise UserError(f"precompute.{'embedding' if options.chat else 'chat'}: required. Give `local` or `server`.")
+    """Infer goal contexts for this shard's unfinished conversations. With one shard, also write the table.
+
+    A conversation that fails does not stop the others. All failures are reported in one error at the end.
+    """
+    options = config.precompute
+    folder = shards.shard_folder(config)
+    if not options.chat:
+        raise UserError("precompute.chat: required. Give `local` or `server`.")
+    if not options.embedding:
+        raise UserError("precompute.embedding: required. Give `local` or `server`.")
     settings = {
         "seed": config.seed,
         "prompts": prompts.VERSION,
         "precompute": {
             "chat": identity(options.chat),
             "embedding": identity(options.embedding),
-            "good": options.good.model_dump(mode="json", exclude={"attempts"}),  # it only decides who fails
+            # `attempts` is left out, because it decides only which conversations fail.
+            "good": options.good.model_dump(mode="json", exclude={"attempts"}),
         },
     }
-    conversations = prepared(config)
+    conversations = read_all_splits(config)
     if options.num_shards == 1:
         check_may_write(config.table_file)
     with ExitStack() as stack:
         stack.enter_context(lock(folder))
-        records, _ = shards.finished(config, conversations, settings)
-        own = conversations[options.shard_index :: options.num_shards]
-        left = [conversation for conversation in own if conversation.id not in records]
-        ranks.print0(f"{len(own) - len(left):,} of {len(own):,} conversations are finished already.")
+        records, _ = shards.read_finished(config, conversations, settings)
+        assigned = conversations[options.shard_index :: options.num_shards]
+        unfinished = [conversation for conversation in assigned if conversation.id not in records]
+        ranks.print0(f"{len(assigned) - len(unfinished):,} of {len(assigned):,} conversations are finished already.")
         failures: dict[str, str] = {}
-        if left:
+        if unfinished:
             embedder = stack.enter_context(closing(open_embedder(options.embedding, "precompute.embedding")))
             chat = stack.enter_context(closing(open_chat(options.chat, "precompute.chat")))
-            shard = _Shard(config, chat, embedder)
-            shard.journal.append([{"settings": settings}])
+            runner = _ShardRunner(config, chat, embedder)
+            runner.journal.append([{"settings": settings}])
             # One conversation per batch keeps a local model's arithmetic the same however a run is interrupted.
-            shard.run(left, workers=1 if options.chat.local else options.workers)
-            records, failures = records | shard.records, shard.failures
+            runner.run(unfinished, workers=1 if options.chat.local else options.workers)
+            records |= runner.records
+            failures = runner.failures
         files.write_text(folder / "failed.json", to_json(failures, indent=1) + "\n")
         if options.num_shards == 1 and records:
-            shards.publish(config, records, settings)
+            shards.write_records_as_table(config, records, settings)
 
     if failures:
-        untried = sum(conversation.id not in records for conversation in own) - len(failures)
-        lines = [
-            f"{len(failures):,} of {len(own):,} conversations failed"
-            + (f", and {untried:,} were not tried:" if untried else ":"),
-            *(f"  {failures[name]}" for name in sorted(failures)[:FAILURES_SHOWN]),
-            f"{folder / 'failed.json'} lists them all. The same command tries them again. "
-            "To train without them, set task.missing_contexts=drop.",
-        ]
-        raise UserError("\n".join(lines))
+        num_untried = sum(conversation.id not in records for conversation in assigned) - len(failures)
+        raise UserError(_describe_failures(failures, len(assigned), num_untried, folder))
 
 
-class _Shard:
+def _describe_failures(failures: dict[str, str], num_assigned: int, num_untried: int, folder: Path) -> str:
+    """Return the error message that counts the failed conversations, quotes the first few, and says what to do."""
+    headline = f"{len(failures):,} of {num_assigned:,} conversations failed"
+    if num_untried:
+        headline += f", and {num_untried:,} were not tried"
+    lines = [
+        f"{headline}:",
+        *(f"  {failures[conversation_id]}" for conversation_id in sorted(failures)[:FAILURES_SHOWN]),
+        f"{folder / 'failed.json'} lists them all. The same command tries them again. "
+        "To train without them, set task.missing_contexts=drop.",
+    ]
+    return "\n".join(lines)
+
+
+class _ShardRunner:
+    """Runs goal inference on conversations, and saves each to the shard's journal as soon as it is finished.
+
+    `records` has the finished conversations by id, and `failures` has the error message of each that failed.
+    """
+
     def __init__(self, config: GoalsConfig, chat: Chat, embedder: Embedder) -> None:
-        self.config, self.chat, self.embedder = config, chat, embedder
+        self.config = config
+        self.chat = chat
+        self.embedder = embedder
         self.journal = Journal(shards.shard_folder(config) / shards.JOURNAL)
         self.records: dict[str, Record] = {}
         self.failures: dict[str, str] = {}
-        self.comparisons = self.unreadable = 0
-        self._lock, self._hopeless = threading.Lock(), threading.Event()
+        self.num_verdicts = 0
+        self.num_unreadable = 0
+        self._lock = threading.Lock()
+        self._server_unavailable = threading.Event()
 
     def run(self, conversations: Sequence[Conversation], workers: int) -> None:
+        """Process the conversations, `workers` at a time, with a progress bar, and then print the totals."""
         usage = self.chat.usage
         with tqdm(total=len(conversations), unit="conversation", mininterval=1) as bar:
-            for _ in self._work_through(conversations, workers):
+            for _ in self._process_all(conversations, workers):
                 tokens = f"{usage.prompt_tokens:,} tokens in, {usage.completion_tokens:,} out"
                 bar.set_postfix_str(f"{tokens}, {len(self.failures)} failed", refresh=False)
                 bar.update()
         ranks.print0(
             f"Finished {len(self.records):,} conversations with {usage.requests:,} chat requests "
             f"({usage.retries:,} retries), {usage.prompt_tokens:,} prompt and {usage.completion_tokens:,} completion "
-            f"tokens. {self.unreadable:,} of {self.comparisons:,} verdicts were unreadable, and skipped."
+            f"tokens. {self.num_unreadable:,} of {self.num_verdicts:,} verdicts were unreadable, and skipped."
         )
 
-    def _work_through(self, conversations: Sequence[Conversation], workers: int) -> Iterator[None]:
-        """Yields as each one ends."""
-        if workers == 1:  # in this thread, so that an interrupt cannot free a local model while it computes
-            yield from map(self._work_on, conversations)
+    def _process_all(self, conversations: Sequence[Conversation], workers: int) -> Iterator[None]:
+        """Process the conversations, and yield each time that one is done."""
+        if workers == 1:
+            # The work stays in this thread, so that an interrupt cannot free a local model while it computes.
+            yield from map(self._process, conversations)
             return
         pool = ThreadPoolExecutor(workers)
         try:
-            for future in as_completed([pool.submit(self._work_on, conversation) for conversation in conversations]):
+            futures = [pool.submit(self._process, conversation) for conversation in conversations]
+            for future in as_completed(futures):
                 yield future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _work_on(self, conversation: Conversation) -> None:
-        if self._hopeless.is_set():
+    def _process(self, conversation: Conversation) -> None:
+        """Infer and save one conversation's contexts, or note its failure. Skip it once the server is unavailable."""
+        if self._server_unavailable.is_set():
             return
         options = self.config.precompute
         try:
@@ -118,20 +148,24 @@ class _Shard:
         except UserError as error:
             self.failures[conversation.id] = str(error)
             if isinstance(error, ServerUnavailable):
-                self._hopeless.set()
+                self._server_unavailable.set()
             return
         if options.traces:
-            self._write_trace(conversation.id, traces)
-        record = {"id": conversation.id, "hashes": conversation.hashes, "contexts": [t["context"] for t in traces]}
+            self._write_traces(conversation.id, traces)
+        contexts = [trace["context"] for trace in traces]
+        record = {"id": conversation.id, "hashes": conversation.hashes, "contexts": contexts}
         verdicts = [comparison["verdict"] for trace in traces for comparison in trace["comparisons"]]
         with self._lock:
             self.journal.append([record])
             self.records[conversation.id] = record
-            self.comparisons += len(verdicts)
-            self.unreadable += verdicts.count(None)
+            self.num_verdicts += len(verdicts)
+            self.num_unreadable += verdicts.count(None)
 
-    def _write_trace(self, name: str, traces: list[Trace]) -> None:
+    def _write_traces(self, conversation_id: str, traces: list[Trace]) -> None:
+        """Write the traces of a conversation's turns to one file under traces/."""
         folder = self.config.folder / "traces"
         folder.mkdir(exist_ok=True)
-        stem = f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:64]}-{derive_seed(name):016x}"  # an id may be any text
-        files.write_text(folder / f"{stem}.json", json.dumps({"version": 1, "id": name, "turns": traces}) + "\n")
+        # An id may be any text, so the file's name has a cleaned part of the id and a hash of all of it.
+        cleaned_id = re.sub(r"[^A-Za-z0-9_-]", "_", conversation_id)[:64]
+        path = folder / f"{cleaned_id}-{derive_seed(conversation_id):016x}.json"
+        files.write_text(path, json.dumps({"version": 1, "id": conversation_id, "turns": traces}) + "\n")

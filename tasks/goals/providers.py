@@ -1,4 +1,4 @@
-"""What the steps need from a model, and the provider that gets it from a server."""
+"""The interfaces of the chat and embedding models that the steps use, and the chat model that calls a server."""
 
 import contextlib
 import re
@@ -14,15 +14,20 @@ _VERDICT = re.compile(r"(?<!\d)[1-4](?!\d)")
 
 
 class Ask(NamedTuple):
-    """One request. A provider that can prefill begins the reply with `lead`; the prompt must not rely on that."""
+    """One request to a chat model.
+
+    A model that can prefill its reply begins the reply with `lead`. Not all can, so the prompt must not rely on it.
+    """
 
     messages: list[Message]
-    origin: str  # names it in an error
+    origin: str  # names the request in error messages
     seed: int = 0
     lead: str = ""
 
 
 class Decoding(NamedTuple):
+    """The sampling settings of a chat request."""
+
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
@@ -30,37 +35,51 @@ class Decoding(NamedTuple):
 
 
 class Chat(Protocol):
+    """A chat model, in this process or on a server."""
+
     usage: Usage
 
     def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
-        """The replies, in order, without their reasoning."""
+        """Generate a reply to each request, and return the replies in order, without their reasoning."""
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:
-        """Each verdict, from 1 to 4, or None if the reply holds none."""
+        """Return the answer to each multiple-choice request: a number from 1 to 4, or None if the reply has none."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the model or the connection."""
 
 
 class Embedder(Protocol):
-    def embed(self, texts: Sequence[str]) -> list[list[float]]: ...
+    """A text embedding model, in this process or on a server."""
 
-    def close(self) -> None: ...
+    def embed(self, texts: Sequence[str]) -> list[list[float]]:
+        """Return one embedding vector for each text, in order."""
+
+    def close(self) -> None:
+        """Release the model or the connection."""
 
 
 class ServerChat:
+    """A chat model on an OpenAI-compatible server. `key` is the config key to name in error messages."""
+
     def __init__(self, config: ServerConfig, key: str) -> None:
         self.client = LlmClient(config, key)
         self.usage = self.client.usage
 
     def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
+        """Send all requests concurrently, and return the replies in order, without their reasoning.
+
+        If one request fails, those that were not yet sent are cancelled.
+        """
         fields: dict[str, Any] = decoding._asdict()
-        if top_k := fields.pop("top_k"):
+        top_k = fields.pop("top_k")
+        if top_k:
             fields["extra_body"] = {"top_k": top_k}
         replies = []
-        with contextlib.ExitStack() as unsent:
+        with contextlib.ExitStack() as cancel_on_exit:
             futures = [self.client.submit(ask.messages, seed=ask.seed % 2**31, **fields) for ask in asks]
             for future in futures:
-                unsent.callback(future.cancel)
+                cancel_on_exit.callback(future.cancel)
             for ask, future in zip(asks, futures, strict=True):
                 try:
                     text, truncated = future.result()
@@ -70,8 +89,10 @@ class ServerChat:
         return replies
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:
+        """Get a short greedy reply to each request, and return its first lone digit from 1 to 4, or None."""
         matches = (_VERDICT.search(reply.text) for reply in self.write(asks, Decoding(VERDICT_TOKENS)))
         return [int(match[0]) if match else None for match in matches]
 
     def close(self) -> None:
+        """Close the connection, and drop the requests that were not yet sent."""
         self.client.close()

@@ -1,4 +1,4 @@
-"""A context's Markdown: from beliefs to text, and the parts of a stored text."""
+"""Write the inferred goals as the Markdown text of a goal context, and read parts of such a text back."""
 
 import re
 
@@ -16,17 +16,22 @@ OTHERS = "\n\n### Less likely\n"
 
 
 def render(beliefs: Beliefs) -> str:
-    focus, *rest = beliefs.ranked()
-    likely = (goal for goal_set in rest if goal_set.belief.mean > 0.5 for goal in goal_set.goals)
-    others = [goal.text for goal in dict.fromkeys(likely) if goal not in focus.goals][: beliefs.options.other_goals]
+    """Return the goal context that the teacher sees: the best goal set, then other goals that are likely too."""
+    focus, *other_sets = beliefs.ranked()
     text = f"{PREAMBLE}{FOCUS} (confidence {focus.belief})\n{bullets(focus.texts)}"
-    return text + OTHERS + bullets(others) if others else text
+    likely_goals = [goal for goal_set in other_sets if goal_set.belief.mean > 0.5 for goal in goal_set.goals]
+    other_texts = [goal.text for goal in dict.fromkeys(likely_goals) if goal not in focus.goals]
+    shown_texts = other_texts[: beliefs.options.other_goals]
+    if shown_texts:
+        text += OTHERS + bullets(shown_texts)
+    return text
 
 
 def focus_only(context: str) -> str | None:
-    """The context without its less likely goals. None if `render` did not write it."""
+    """Return a goal context without its less likely goals, or None if it is not laid out as `render` writes it."""
     return context.partition(OTHERS)[0] if FOCUS in context else None
 
 
 def goals_in(context: str) -> list[str]:
+    """Return the text of each bullet point in a goal context."""
     return re.findall(r"^[ \t]*[-*•][ \t]+(.+)$", context, re.MULTILINE)

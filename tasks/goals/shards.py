@@ -1,4 +1,7 @@
-"""What the shards of `precompute` have finished, and the `merge` step, which makes one table of it."""
+"""Read what the shards of `precompute` have finished, and merge it into one table of goal contexts.
+
+A shard is one process's share of the conversations. Each shard saves its results in a journal of its own.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,67 +12,81 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.json_text import plain_data
 from oneloop.settings.load import flatten
 from oneloop.tasks.goals.context_table import check_may_write, write_table
-from oneloop.tasks.goals.conversations import Conversation, some
+from oneloop.tasks.goals.conversations import Conversation, quote_first_few
 from oneloop.tasks.goals.journal import Record, read_journal
 from oneloop.tasks.goals.settings import GoalsConfig
-from oneloop.tasks.goals.split import prepared
+from oneloop.tasks.goals.split import read_all_splits
 
-JOURNAL = "contexts.jsonl"  # a record of settings from each start, and one for each finished conversation
+# A shard's journal has a record of the settings from each start, and a record for each finished conversation.
+JOURNAL = "contexts.jsonl"
 ShardSettings = dict[str, Any]
 
 
 def shard_folder(config: GoalsConfig) -> Path:
+    """Return the folder of the shard that this process works on."""
     return config.folder / "shards" / f"{config.precompute.shard_index}-of-{config.precompute.num_shards}"
 
 
-def finished(
+def read_finished(
     config: GoalsConfig, conversations: Sequence[Conversation], settings: ShardSettings | None = None
 ) -> tuple[dict[str, Record], ShardSettings]:
-    """The records of all shards by id, and the settings that they share. So the number of shards may change."""
+    """Return the records of the finished conversations by id, and the settings that they were all made with.
+
+    Every record must match `settings`, which default to those of the first record. The journals of all shards are
+    read, so the number of shards may change between runs.
+    """
     by_id = {conversation.id: conversation for conversation in conversations}
     records: dict[str, Record] = {}
     for path in sorted(config.folder.glob(f"shards/*/{JOURNAL}")):
-        stored: ShardSettings = {}
+        stored_settings: ShardSettings = {}
         for record in read_journal(path):
             if "settings" in record:
-                stored = record["settings"]
-            elif conversation := by_id.get(record["id"]):
-                settings = settings or stored
-                _check(path, record, conversation, stored, settings)
+                stored_settings = record["settings"]
+            elif record["id"] in by_id:
+                conversation = by_id[record["id"]]
+                settings = settings or stored_settings
+                _check_record(path, record, conversation, stored_settings, settings)
                 records.setdefault(conversation.id, record)
     return records, settings or {}
 
 
 def merge(config: GoalsConfig) -> None:
+    """Write one table of goal contexts from all shards. If conversations are unfinished, raise after writing it."""
     check_may_write(config.table_file)
-    conversations = prepared(config)
-    records, settings = finished(config, conversations)
+    conversations = read_all_splits(config)
+    records, settings = read_finished(config, conversations)
     if records:
-        publish(config, records, settings)
-    if missing := [conversation.id for conversation in conversations if conversation.id not in records]:
+        write_records_as_table(config, records, settings)
+    missing = [conversation.id for conversation in conversations if conversation.id not in records]
+    if missing:
         raise UserError(
-            f"No shard has finished {len(missing):,} of the {len(conversations):,} conversations: {some(missing)}.\n"
+            f"No shard has finished {len(missing):,} of the {len(conversations):,} conversations: "
+            f"{quote_first_few(missing)}.\n"
             "Run `goal_contexts.py precompute` for every shard, then merge again."
         )
 
 
-def publish(config: GoalsConfig, records: dict[str, Record], settings: ShardSettings) -> None:
-    contexts = {name: record["contexts"] for name, record in records.items()}
-    write_table(config.table_file, contexts, {name: record["hashes"] for name, record in records.items()}, settings)
-    turns = sum(map(len, contexts.values()))
-    ranks.print0(f"{config.table_file}: contexts for {turns:,} turns of {len(contexts):,} conversations")
+def write_records_as_table(config: GoalsConfig, records: dict[str, Record], settings: ShardSettings) -> None:
+    """Write the contexts in the shards' records to contexts.json, and print how many there are."""
+    contexts = {conversation_id: record["contexts"] for conversation_id, record in records.items()}
+    hashes = {conversation_id: record["hashes"] for conversation_id, record in records.items()}
+    write_table(config.table_file, contexts, hashes, settings)
+    num_turns = sum(map(len, contexts.values()))
+    ranks.print0(f"{config.table_file}: contexts for {num_turns:,} turns of {len(contexts):,} conversations")
 
 
-def _check(
-    path: Path, record: Record, conversation: Conversation, stored: ShardSettings, settings: ShardSettings
+def _check_record(
+    path: Path, record: Record, conversation: Conversation, stored_settings: ShardSettings, settings: ShardSettings
 ) -> None:
+    """Raise if a record was made with other settings, or from other messages than the conversation has now."""
     way_out = f"Choose another output_dir, or remove {path.parents[1]} to start over."
-    then, now = flatten(plain_data(stored)), flatten(plain_data(settings))  # An earlier release saved secrets.
-    if then != now:
+    stored = flatten(plain_data(stored_settings))  # `plain_data` removes the secrets that an earlier release saved.
+    current = flatten(plain_data(settings))
+    if stored != current:
         changes = [
-            f"  {key}: {then.get(key)!r:.100} there, {now.get(key)!r:.100} here"
-            for key in sorted(then.keys() | now.keys())
-            if then.get(key) != now.get(key)
+            f"  {key}: {stored.get(key)!r:.100} there, {current.get(key)!r:.100} here"
+            for key in sorted(stored.keys() | current.keys())
+            if stored.get(key) != current.get(key)
         ]
         lines = [f"{path} holds conversation {conversation.id!r} from other settings:", *changes[:4], way_out]
         raise UserError("\n".join(lines))

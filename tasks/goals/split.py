@@ -1,4 +1,4 @@
-"""The `prepare` step: filter conversations, and hold out whole ones."""
+"""The `prepare` step: filter conversations, and split them into train, eval and test sets."""
 
 import random
 from collections import Counter
@@ -6,13 +6,23 @@ from collections import Counter
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import lock
-from oneloop.tasks.goals.conversations import MAX_NAMED, Conversation, keyed_by_id, read_conversations, scan
+from oneloop.tasks.goals.conversations import (
+    MAX_NAMED,
+    Conversation,
+    iter_conversations,
+    read_conversations,
+    to_json_keyed_by_id,
+)
 from oneloop.tasks.goals.settings import GoalsConfig, PrepareConfig
 
 SPLITS = ("train", "eval", "test")
 
 
 def prepare(config: GoalsConfig) -> None:
+    """Filter and shuffle the conversations of `prepare.source`, and write train.json, eval.json and test.json.
+
+    Whole conversations are held out, and an empty split gets no file.
+    """
     options = config.prepare
     if not options.source:
         raise UserError("prepare.source: required. Name the file or data set of conversations.")
@@ -27,35 +37,46 @@ def prepare(config: GoalsConfig) -> None:
         )
     kept.sort(key=lambda conversation: conversation.id)
     random.Random(config.seed).shuffle(kept)
-    parts = (kept[held_out:], kept[: options.eval_conversations], kept[options.eval_conversations : held_out])
-    splits = {config.split_file(name): part for name, part in zip(SPLITS, parts, strict=True)}
-    texts = {path: keyed_by_id(part) for path, part in splits.items()}
+    splits = {
+        config.split_file("train"): kept[held_out:],
+        config.split_file("eval"): kept[: options.eval_conversations],
+        config.split_file("test"): kept[options.eval_conversations : held_out],
+    }
+    texts = {path: to_json_keyed_by_id(conversations) for path, conversations in splits.items()}
 
     with lock(config.folder):
-        for path, text in texts.items():  # a model may have been trained on the split that is there
+        # A different split is never replaced, since a model may have been trained on it.
+        for path, text in texts.items():
             if path.exists() and path.read_bytes() != text.encode():
                 raise UserError(f"{path} holds another split. Choose another output_dir, or remove that folder.")
-        for path, part in reversed(splits.items()):  # train.json last: it shows that the step is done
-            if part:
+        # train.json is written last, because its presence shows that this step is done.
+        for path, conversations in reversed(splits.items()):
+            if conversations:
                 files.write_text(path, texts[path])
-                ranks.print0(f"{path}: {len(part):,} conversations, {sum(len(c.turns) for c in part):,} turns")
+                num_turns = sum(len(conversation.turns) for conversation in conversations)
+                ranks.print0(f"{path}: {len(conversations):,} conversations, {num_turns:,} turns")
 
 
-def prepared(config: GoalsConfig) -> list[Conversation]:
-    """The conversations of all splits, sorted by id."""
+def read_all_splits(config: GoalsConfig) -> list[Conversation]:
+    """Return the conversations of all the splits that `prepare` wrote, sorted by id."""
     if not config.split_file("train").exists():
         raise UserError(f"output_dir: {config.folder} has no train.json. Run `goal_contexts.py prepare` first.")
     by_id: dict[str, Conversation] = {}
-    for path in filter(lambda path: path.exists(), map(config.split_file, SPLITS)):
+    for split in SPLITS:
+        path = config.split_file(split)
+        if not path.exists():
+            continue
         for conversation in read_conversations(str(path)):
-            if by_id.setdefault(conversation.id, conversation) is not conversation:
+            if conversation.id in by_id:
                 raise UserError(f"{path}: conversation {conversation.id!r} is in another split too. Remove one.")
-    return [by_id[name] for name in sorted(by_id)]
+            by_id[conversation.id] = conversation
+    return [by_id[conversation_id] for conversation_id in sorted(by_id)]
 
 
 def _filtered(source: str, options: PrepareConfig) -> tuple[list[Conversation], Counter[str]]:
+    """Read a source, and return the conversations that pass the filters and a count of the others by reason."""
     kept: dict[str, Conversation] = {}
-    ends: set[str] = set()
+    kept_hashes: set[str] = set()
     dropped: Counter[str] = Counter()
 
     def on_malformed(error: UserError) -> None:
@@ -65,29 +86,38 @@ def _filtered(source: str, options: PrepareConfig) -> tuple[list[Conversation], 
         if dropped["malformed"] <= MAX_NAMED:
             ranks.print0(f"note: dropped {error}")
 
-    for conversation in scan(source, on_malformed, held=False):
-        if reason := _objection(conversation, options) or (conversation.hashes[-1] in ends and "repeated"):
+    for conversation in iter_conversations(source, on_malformed, keeps_all=False):
+        reason = _reason_to_drop(conversation, options)
+        if reason:
             dropped[reason] += 1
+        elif conversation.hashes[-1] in kept_hashes:
+            dropped["repeated"] += 1
         elif conversation.id in kept:
             on_malformed(UserError(f"{source}: two different conversations have the id {conversation.id!r}."))
         else:
             kept[conversation.id] = conversation
-            ends.add(conversation.hashes[-1])
+            kept_hashes.add(conversation.hashes[-1])
             if len(kept) == options.max_conversations:
                 break
-    # Logs often hold one conversation at several lengths, which must not land on both sides of the split.
-    continued = {prefix for conversation in kept.values() for prefix in conversation.hashes[:-1]}
-    whole = [conversation for conversation in kept.values() if conversation.hashes[-1] not in continued]
-    return whole, dropped + Counter({"that another continues": len(kept) - len(whole)})
+    # Logs often hold one conversation at several lengths, which must not land on both sides of the split. So only the
+    # longest is kept.
+    continued_hashes = {prefix_hash for conversation in kept.values() for prefix_hash in conversation.hashes[:-1]}
+    longest = [conversation for conversation in kept.values() if conversation.hashes[-1] not in continued_hashes]
+    if len(longest) < len(kept):
+        dropped["that another continues"] = len(kept) - len(longest)
+    return longest, dropped
 
 
-def _objection(conversation: Conversation, options: PrepareConfig) -> str | None:
-    if options.language and (conversation.language or options.language).casefold() != options.language.casefold():
+def _reason_to_drop(conversation: Conversation, options: PrepareConfig) -> str | None:
+    """Return the words for the first filter that the conversation fails, or None if it passes them all."""
+    if options.language and conversation.language and conversation.language.casefold() != options.language.casefold():
         return "in another language"
     if conversation.is_flagged and not options.keep_flagged:
         return "toxic or redacted"
     if len(conversation.turns) < options.min_turns:
         return "with too few turns"
-    if options.max_characters and sum(len(m["content"]) for m in conversation.messages) > options.max_characters:
-        return "too long"
+    if options.max_characters:
+        num_characters = sum(len(message["content"]) for message in conversation.messages)
+        if num_characters > options.max_characters:
+            return "too long"
     return None

@@ -1,7 +1,7 @@
-"""Real conversations, each chopped at one of its user turns. The teacher is shown that turn's goal context."""
+"""The `conversations` task: reply to a real conversation that is cut off at one of its user turns."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from oneloop.data.files.sources import DataSource
 from oneloop.data.task import Split, Task
@@ -13,21 +13,35 @@ from oneloop.settings.paths import InputFile
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.goals.context_table import ContextTable
-from oneloop.tasks.goals.conversations import Conversation, read_conversations, shared, some
+from oneloop.tasks.goals.conversations import Conversation, overlapping_ids, quote_first_few, read_conversations
 
 
 class ConversationsConfig(TaskConfig):
+    """The keys of the `task` section for `conversations`."""
+
     train_file: DataSource
-    """Conversations, such as the `train.json` of `goal_contexts.py prepare`."""
+    """The training conversations, such as the `train.json` that `goal_contexts.py prepare` writes."""
     eval_file: DataSource | None = None
-    """Held-out conversations, each chopped at one fixed turn. Unset: no evaluation."""
+    """The held-out conversations, each of which is cut off at one fixed turn. If unset, there is no evaluation."""
     contexts_file: InputFile | None = None
-    """The table of goal contexts, for `objective.context: goals`."""
+    """The table of goal contexts, which `objective.context: goals` shows to the teacher."""
     missing_contexts: Literal["error", "drop"] = "error"
-    """What to do at start-up with a conversation that the table does not cover."""
+    """What to do at start-up with a conversation for which the table lacks a context."""
+
+
+class _UsableConversation(NamedTuple):
+    """A conversation with those of its turns whose prompts are within the token limit."""
+
+    conversation: Conversation
+    turns: list[int]
 
 
 class ConversationsTask(Task):
+    """Makes one example of each conversation, cut off at a random user turn, with that turn's goal context.
+
+    The task has no reward. It is meant for self-distillation, in which only the teacher sees the goal context.
+    """
+
     Config = ConversationsConfig
     config: ConversationsConfig
 
@@ -37,71 +51,108 @@ class ConversationsTask(Task):
             "train": read_conversations(config.train_file),
             "eval": read_conversations(config.eval_file) if config.eval_file else [],
         }
-        if both := shared(self.splits["eval"], self.splits["train"]):
+        in_both = overlapping_ids(self.splits["eval"], self.splits["train"])
+        if in_both:
             raise UserError(
-                f"task.eval_file: task.train_file also holds {some(both)}, by id or by content. "
+                f"task.eval_file: task.train_file also holds {quote_first_few(in_both)}, by id or by content. "
                 "`goal_contexts.py prepare` holds out whole conversations."
             )
         self.table = ContextTable(config.contexts_file) if config.contexts_file else None
-        self.usable: dict[str, tuple[Conversation, list[int]]] = {}  # by id, with the turns that fit
+        self.usable_by_id: dict[str, _UsableConversation] = {}
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
+        """Check the table of contexts, and find the turns that fit the prompt limit. All ranks must call this."""
         if self.table and self.table.hashes is None:
             ranks.print0_once(f"note: {self.table.path} has no .meta.json, so only its keys can be checked.")
         for split, conversations in self.splits.items():
             if conversations:
-                self._choose_turns(self._covered(conversations, split), fits, split)
+                covered = self._select_covered(conversations, split)
+                self._record_usable_turns(covered, fits, split)
 
     def examples(self, split: Split) -> Sequence[Example]:
-        return [self._chop(c.id, 0 if split == "train" else "eval") for c in self.splits[split] if c.id in self.usable]
+        """Return one example for each usable conversation. A training example is cut off as in the first epoch."""
+        epoch: int | str = 0 if split == "train" else "eval"
+        ids = [conversation.id for conversation in self.splits[split] if conversation.id in self.usable_by_id]
+        return [self._example_at_random_turn(conversation_id, epoch) for conversation_id in ids]
 
     def contents_by_key(self) -> Mapping[str, Iterable[Any]]:
+        """Return the conversations and contexts by config key, so that a resume can check that they are unchanged."""
         contexts = sorted(self.table.contexts.items()) if self.table else []
         return {"train_file": self.splits["train"], "eval_file": self.splits["eval"], "contexts_file": contexts}
 
     def in_epoch(self, example: Example, epoch: int) -> Example:
-        return self._chop(example.info["conversation"], epoch)
+        """Return the example's conversation, cut off at the turn that is drawn for this epoch."""
+        return self._example_at_random_turn(example.info["conversation"], epoch)
 
-    def _chop(self, name: str, epoch: int | str) -> Example:
-        conversation, turns = self.usable[name]
-        turn = turns[derive_seed(self.seed, "chop", epoch, name) % len(turns)]
+    def _example_at_random_turn(self, conversation_id: str, epoch: int | str) -> Example:
+        """Return a conversation up to one of its usable turns, which depends only on the seed, the epoch and the id."""
+        conversation, turns = self.usable_by_id[conversation_id]
+        turn = turns[derive_seed(self.seed, "chop", epoch, conversation_id) % len(turns)]
         return Example(
             conversation.prefix(turn),
-            info={"conversation": name, "turn": turn},
+            info={"conversation": conversation_id, "turn": turn},
             origin=conversation.origin(turn),
-            goals=self.table.contexts[name, turn] if self.table else None,
+            goals=self.table.contexts[conversation_id, turn] if self.table else None,
         )
 
-    def _covered(self, conversations: list[Conversation], split: Split) -> list[Conversation]:
+    def _select_covered(self, conversations: list[Conversation], split: Split) -> list[Conversation]:
+        """Return the conversations that have a context for every turn, or all of them if there is no table."""
         if not self.table:
             return conversations
-        kept = self.table.covered(conversations, may_drop=self.config.missing_contexts == "drop")
-        if dropped := len(conversations) - len(kept):
+        kept = self.table.select_covered(conversations, may_drop=self.config.missing_contexts == "drop")
+        dropped = len(conversations) - len(kept)
+        if dropped:
             ranks.print0_once(f"note: dropped {dropped} conversations of task.{split}_file that the table lacks.")
-        if blank := [f"{c.id}:{turn}" for c in kept for turn in c.turns if not self.table.contexts[c.id, turn].strip()]:
-            ranks.print0_once(f"note: the context is empty for {some(blank)}, where the teacher sees the plain prompt.")
+        blank_keys = [
+            f"{conversation.id}:{turn}"
+            for conversation in kept
+            for turn in conversation.turns
+            if not self.table.contexts[conversation.id, turn].strip()
+        ]
+        if blank_keys:
+            ranks.print0_once(
+                f"note: the context is empty for {quote_first_few(blank_keys)}, "
+                "where the teacher sees the plain prompt."
+            )
         return kept
 
-    def _choose_turns(self, conversations: list[Conversation], fits: Callable[[Prompt], bool], split: Split) -> None:
-        """Collective."""
+    def _record_usable_turns(
+        self, conversations: list[Conversation], fits: Callable[[Prompt], bool], split: Split
+    ) -> None:
+        """Add to `usable_by_id` each conversation that has turns within the prompt limit.
 
-        def turn_fits(conversation: Conversation, turn: int) -> bool:
-            try:
-                return fits(conversation.prefix(turn))
-            except UserError as error:
-                raise UserError(f"{conversation.origin(turn)}: {error}") from None
-
-        fitting = ranks.unshard([[t for t in c.turns if turn_fits(c, t)] for c in ranks.shard(conversations)])
-        self.usable |= {c.id: (c, turns) for c, turns in zip(conversations, fitting, strict=True) if turns}
-        dropped = [c.id for c in conversations if c.id not in self.usable]
-        if len(dropped) == len(conversations):
+        All ranks must call this. Each rank checks a share of the conversations, and the results are all-gathered.
+        """
+        local_turns = [_turns_that_fit(conversation, fits) for conversation in ranks.shard(conversations)]
+        fitting_turns = ranks.unshard(local_turns)
+        for conversation, turns in zip(conversations, fitting_turns, strict=True):
+            if turns:
+                self.usable_by_id[conversation.id] = _UsableConversation(conversation, turns)
+        dropped_ids = [conversation.id for conversation in conversations if conversation.id not in self.usable_by_id]
+        if len(dropped_ids) == len(conversations):
             raise UserError(
-                f"task.{split}_file: no turn of {some(dropped)} is within the prompt limit. "
+                f"task.{split}_file: no turn of {quote_first_few(dropped_ids)} is within the prompt limit. "
                 "Raise rollout.max_prompt_tokens."
             )
-        total = sum(len(c.turns) for c in conversations)
-        if over := total - sum(map(len, fitting)):
-            ranks.print0_once(
-                f"note: {over} of {total} turns in task.{split}_file are over the prompt limit, and are never drawn."
-                + (f" That drops {some(dropped)}." if dropped else "")
+        num_turns = sum(len(conversation.turns) for conversation in conversations)
+        num_too_long = num_turns - sum(map(len, fitting_turns))
+        if num_too_long:
+            note = (
+                f"note: {num_too_long} of {num_turns} turns in task.{split}_file are over the prompt limit, "
+                "and are never drawn."
             )
+            if dropped_ids:
+                note += f" That drops {quote_first_few(dropped_ids)}."
+            ranks.print0_once(note)
+
+
+def _turns_that_fit(conversation: Conversation, fits: Callable[[Prompt], bool]) -> list[int]:
+    """Return the numbers of the conversation's turns whose prompts are within the token limit."""
+    turns = []
+    for turn in conversation.turns:
+        try:
+            if fits(conversation.prefix(turn)):
+                turns.append(turn)
+        except UserError as error:
+            raise UserError(f"{conversation.origin(turn)}: {error}") from None
+    return turns

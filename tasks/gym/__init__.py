@@ -1,1 +1,1 @@
-"""The task `reasoning_gym`."""
+"""The `reasoning_gym` task: problems that the reasoning-gym package generates and scores."""

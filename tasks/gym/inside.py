@@ -1,6 +1,9 @@
-"""What runs in the sandbox for the task `reasoning_gym`. It is loaded as text, and imports nothing of oneloop.
+"""The code that generates and scores reasoning-gym's problems inside the sandbox.
 
-Some scorers evaluate the model's answer as Python, so each answer is scored in a process of its own.
+The task sends this file to the sandbox as text, so it cannot import anything from oneloop. Some scorers evaluate the
+model's answer as Python, so each answer is scored in a process of its own.
+
+A `description` is the JSON text of the arguments of `reasoning_gym.create_dataset`.
 """
 
 import contextlib
@@ -14,12 +17,14 @@ import sys
 from typing import Any
 
 
-def serve(what: str, *arguments: Any) -> Any:
-    return {"start": start, "problems": problems, "score": score}[what](*arguments)  # type: ignore[operator]
+def serve(command: str, *arguments: Any) -> Any:
+    """Call the function that `command` names. Every call from the trainer arrives here."""
+    functions: dict[str, Any] = {"start": start, "problems": problems, "score": score}
+    return functions[command](*arguments)
 
 
 def start(folders: list[str]) -> list[str]:
-    """Returns the names of the data sets."""
+    """Import reasoning-gym from these folders, and return the names of its data sets."""
     sys.path += folders
     os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
     from reasoning_gym.factory import DATASETS
@@ -29,6 +34,7 @@ def start(folders: list[str]) -> list[str]:
 
 @functools.cache
 def dataset(description: str) -> Any:
+    """Return the reasoning-gym data set with this description."""
     from reasoning_gym import create_dataset
 
     random.seed(description)
@@ -37,35 +43,51 @@ def dataset(description: str) -> Any:
 
 @functools.cache
 def entry(description: str, number: int) -> dict[str, Any]:
+    """Return the problem with this number from the described data set, as reasoning-gym's dict."""
     generator = dataset(description)
-    random.seed(f"{description} {number}")  # some draw from the global generator
+    random.seed(f"{description} {number}")  # Some data sets draw from the global random generator.
     return generator[number]
 
 
 def problems(description: str, first: int, stop: int) -> list[tuple[str, str | None]]:
-    entries = (entry(description, number) for number in range(first, stop))
-    return [(str(own["question"]), None if own["answer"] is None else str(own["answer"])) for own in entries]
+    """Return the question and any reference answer of each problem with a number in `range(first, stop)`."""
+    pairs = []
+    for number in range(first, stop):
+        problem = entry(description, number)
+        answer = None if problem["answer"] is None else str(problem["answer"])
+        pairs.append((str(problem["question"]), answer))
+    return pairs
 
 
 def score(description: str, number: int, answer: str, seconds: float) -> float | None:
-    """None if the scorer raised, died or was late."""
-    generator, problem, (ours, theirs) = dataset(description), entry(description, number), os.pipe()
-    if not (child := os.fork()):
+    """Score an answer in a forked process, and return the score, which is from 0 to 1.
+
+    None means that the scorer raised, died, took longer than `seconds`, or gave a value outside that range.
+    """
+    generator = dataset(description)
+    problem = entry(description, number)
+    read_end, write_end = os.pipe()
+    child_pid = os.fork()
+    if child_pid == 0:
         try:
             os.setsid()
-            os.dup2(theirs, 0)
+            # The child keeps the pipe as descriptor 0, and closes the others, such as those that lead to the trainer.
+            os.dup2(write_end, 0)
             os.closerange(1, 1024)
             sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
             os.write(0, repr(float(generator.score_answer(answer, problem))).encode())
         finally:
             os._exit(0)
-    os.close(theirs)
-    written = os.read(ours, 64) if select.select([ours], [], [], seconds)[0] else b""
-    os.close(ours)
+    os.close(write_end)
+    is_readable = bool(select.select([read_end], [], [], seconds)[0])
+    written = os.read(read_end, 64) if is_readable else b""
+    os.close(read_end)
     for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError):
-            kill(child, signal.SIGKILL)
-    os.waitpid(child, 0)
-    with contextlib.suppress(ValueError):
-        return value if 0 <= (value := float(written)) <= 1 else None
-    return None
+            kill(child_pid, signal.SIGKILL)
+    os.waitpid(child_pid, 0)
+    try:
+        value = float(written)
+    except ValueError:
+        return None
+    return value if 0 <= value <= 1 else None

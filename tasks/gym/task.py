@@ -1,6 +1,6 @@
-"""Problems that reasoning-gym generates and scores (arXiv 2505.24760). The package runs only in the sandbox.
+"""The `reasoning_gym` task: problems that the reasoning-gym package generates and scores (arXiv 2505.24760).
 
-There, strings hash the same on every rank, so all ranks get the same problems.
+The package runs only in the sandbox. There, strings hash the same on every rank, so all ranks get the same problems.
 """
 
 import contextlib
@@ -22,38 +22,50 @@ from oneloop.runtime.errors import UserError, nearest
 from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig
-from oneloop.tasks.code.isolation import PATIENCE, SandboxError
-from oneloop.tasks.code.program import Program, Reply, loaded
+from oneloop.tasks.code.isolation import PATIENCE_SECONDS, SandboxError
+from oneloop.tasks.code.program import CallResult, SandboxedFunction, load_in_sandbox
 from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 
-PROBLEMS_PER_CALL, NONSENSE = 16, "a banana"
+PROBLEMS_PER_CALL = 16
+NONSENSE_ANSWER = "a banana"
 
 
 class GymSandboxConfig(SandboxConfig):
+    """The sandbox's limits, with the higher defaults that reasoning-gym needs."""
+
     memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 2048
-    """Address space of each process, in MiB."""
+    """The limit on each process's address space, in MiB."""
     processes: Annotated[int, Field(ge=2, le=256)] = 4
-    """Processes and threads that the package and a scorer may have at once."""
+    """How many processes and threads the package and a scorer may have at once."""
 
 
 class GymConfig(TaskConfig):
+    """The keys of the `task` section for `reasoning_gym`."""
+
     system_prompt: str | None = "End your reply with the final answer alone, between <answer> and </answer>."
     datasets: Annotated[dict[str, dict[str, Any] | None], Field(min_length=1)]
-    """By name, each with its own settings, such as `{chain_sum: {max_terms: 4}}`. A name or a list of names will do."""
+    """The data sets by name, each with its settings, such as `{chain_sum: {max_terms: 4}}`. One name or a list of
+    names works too."""
     train_size: Annotated[int, Field(gt=0, le=10**6)] = 1000
-    """Training problems of each data set. Any that is also held out is dropped."""
+    """The number of training problems from each data set. Any that is also held out is dropped."""
     eval_size: NonNegativeInt = 100
-    """Held-out problems of each. With several data sets, each is an evaluation set of its own."""
+    """The number of held-out problems from each data set. With several data sets, each is its own evaluation set."""
     sandbox: GymSandboxConfig = Field(default_factory=GymSandboxConfig)
 
     @field_validator("datasets", mode="before")
     @classmethod
-    def _from_names(cls, value: Any) -> Any:
-        names = [value] if isinstance(value, str) else value
-        return dict.fromkeys(map(str, names)) if isinstance(names, list) else value
+    def _accept_bare_names(cls, value: Any) -> Any:
+        """Turn a name or a list of names into a mapping from each name to None, which means default settings."""
+        if isinstance(value, str):
+            return {value: None}
+        if isinstance(value, list):
+            return dict.fromkeys(map(str, value))
+        return value
 
 
 class GymTask(Task):
+    """Trains on reasoning-gym's problems, and rewards each answer with the package's own score."""
+
     Config = GymConfig
     config: GymConfig
     headline = "rewards/accuracy"
@@ -61,84 +73,117 @@ class GymTask(Task):
 
     def __init__(self, config: GymConfig, seed: int) -> None:
         super().__init__(config, seed)
-        if not (found := importlib.util.find_spec("reasoning_gym")):
+        package = importlib.util.find_spec("reasoning_gym")
+        if not package:
             raise UserError("task.name: reasoning_gym needs `pip install reasoning-gym`.")
-        self.folders = list(dict.fromkeys([str(Path(found.origin or "").parents[1]), *site.getsitepackages()]))
-        self.sandbox, self.stack = Sandbox(config.sandbox), contextlib.ExitStack()
-        self.program: Program | None = None
-        own = {"seed": derive_seed(seed, "reasoning_gym") % 2**31, "size": config.eval_size + config.train_size}
+        install_folder = str(Path(package.origin or "").parents[1])
+        self.package_folders = list(dict.fromkeys([install_folder, *site.getsitepackages()]))
+        self.sandbox = Sandbox(config.sandbox)
+        self._exit_stack = contextlib.ExitStack()
+        self._serve: SandboxedFunction | None = None  # `inside.serve`, while a sandbox is running
+        defaults = {"seed": derive_seed(seed, "reasoning_gym") % 2**31, "size": config.eval_size + config.train_size}
+        # A description is the JSON text of the arguments of `reasoning_gym.create_dataset`.
         self.descriptions = {
-            name: json.dumps({"name": name} | own | (settings or {})) for name, settings in config.datasets.items()
+            name: json.dumps({"name": name} | defaults | (settings or {})) for name, settings in config.datasets.items()
         }
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
+        """Check the sandbox, load reasoning-gym in it, and check that the package has every configured data set."""
         self.sandbox.check()
-        known = self._start()
-        for name in (name for name in self.descriptions if name not in known):
-            raise UserError(f"task.datasets: reasoning-gym has no '{name}'. {nearest(name, known)}")
+        known_names = self._start_sandbox()
+        for name in self.descriptions:
+            if name not in known_names:
+                raise UserError(f"task.datasets: reasoning-gym has no '{name}'. {nearest(name, known_names)}")
 
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
-        first, size = self.config.eval_size, self.config.train_size
-        held_out = {name: self._generated(name, 0, first) for name in self.descriptions}
+        """Generate the split's problems. Each data set's first `eval_size` problems are held out for evaluation."""
+        eval_size = self.config.eval_size
+        held_out = {name: self._generate_examples(name, 0, eval_size) for name in self.descriptions}
         if split == "eval":
-            return one_or_named(held_out if len(held_out) > 1 else {"": next(iter(held_out.values()))}) if first else []
-        for name, description in self.descriptions.items():
-            if self._call("score", description, 0, NONSENSE, self.config.sandbox.timeout).value == 1:
-                ranks.print0_once(
-                    f"warning: the scorer of {name} gives full marks to {NONSENSE!r}, so it rewards nonsense."
-                )
-        seen = {example.prompt for own in held_out.values() for example in own}
-        examples = [example for name in self.descriptions for example in self._generated(name, first, first + size)]
-        if dropped := sum(example.prompt in seen for example in examples):
-            ranks.print0_once(f"note: dropped {dropped} of {len(examples)} training problems that are also held out.")
-        return [example for example in examples if example.prompt not in seen]
+            if eval_size == 0:
+                return []
+            if len(held_out) == 1:
+                return next(iter(held_out.values()))
+            return one_or_named(held_out)
+
+        self._warn_of_scorers_that_accept_nonsense()
+        generated = []
+        for name in self.descriptions:
+            generated += self._generate_examples(name, eval_size, eval_size + self.config.train_size)
+        held_out_prompts = {example.prompt for eval_set in held_out.values() for example in eval_set}
+        kept = [example for example in generated if example.prompt not in held_out_prompts]
+        dropped = len(generated) - len(kept)
+        if dropped:
+            ranks.print0_once(f"note: dropped {dropped} of {len(generated)} training problems that are also held out.")
+        return kept
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        """The package's own score, which may give a part for a near miss. An answer that breaks a scorer earns 0."""
-        asked = [
-            (s.example.info["dataset"], s.example.info["number"], within_answer_tags(s.answer).strip()) for s in samples
-        ]
-        seconds, values = self.config.sandbox.timeout, {}
-        for name, number, answer in dict.fromkeys(asked):
-            values[name, number, answer] = self._call("score", self.descriptions[name], number, answer, seconds).value
-        return [
-            Score(
-                value or 0.0,
-                {"score": value or 0.0, "accuracy": float(value == 1)},
-                {"scorer_failed": float(value is None)},
-                weights={"score": 1.0, "accuracy": 0.0},
-            )
-            for value in map(values.get, asked)
-        ]
+        """Reward each sample with reasoning-gym's score, which may give partial credit for a near miss.
+
+        An answer that makes the scorer fail earns 0. Equal answers to one problem are scored once.
+        """
+        values: dict[tuple[str, int, str], float | None] = {}
+        scores = []
+        for sample in samples:
+            info = sample.example.info
+            answer = within_answer_tags(sample.answer).strip()
+            key = (info["dataset"], info["number"], answer)
+            if key not in values:
+                values[key] = self._score_answer(*key)
+            value = values[key]
+            reward = value or 0.0
+            rewards: dict[str, float | None] = {"score": reward, "accuracy": float(value == 1)}
+            metrics = {"scorer_failed": float(value is None)}
+            scores.append(Score(reward, rewards, metrics, weights={"score": 1.0, "accuracy": 0.0}))
+        return scores
 
     def unload(self) -> None:
-        self.program = None
-        self.stack.close()
+        """Stop the sandbox."""
+        self._serve = None
+        self._exit_stack.close()
 
-    def _generated(self, name: str, first: int, stop: int) -> list[Example]:
+    def _warn_of_scorers_that_accept_nonsense(self) -> None:
+        for name in self.descriptions:
+            if self._score_answer(name, 0, NONSENSE_ANSWER) == 1:
+                ranks.print0_once(
+                    f"warning: the scorer of {name} gives full marks to {NONSENSE_ANSWER!r}, so it rewards nonsense."
+                )
+
+    def _score_answer(self, name: str, number: int, answer: str) -> float | None:
+        """Return the score of an answer to one problem of the named data set, or None if the scorer failed."""
+        return self._call("score", self.descriptions[name], number, answer, self.config.sandbox.timeout).value
+
+    def _generate_examples(self, name: str, first: int, stop: int) -> list[Example]:
+        """Return the problems of the named data set whose numbers are in `range(first, stop)`."""
         problems = []
         for start in range(first, stop, PROBLEMS_PER_CALL):
-            reply = self._call("problems", self.descriptions[name], start, min(stop, start + PROBLEMS_PER_CALL))
-            if reply.failure:
-                raise UserError(f"task.datasets.{name}: it cannot generate problems ({reply.failure}).")
-            problems += reply.value
-        return [
-            Example(question, answer and f"<answer>{answer}</answer>", {"dataset": name, "number": n}, f"{name} {n}")
-            for n, (question, answer) in enumerate(problems, first)
-        ]
+            result = self._call("problems", self.descriptions[name], start, min(stop, start + PROBLEMS_PER_CALL))
+            if result.failure:
+                raise UserError(f"task.datasets.{name}: it cannot generate problems ({result.failure}).")
+            problems += result.value
+        examples = []
+        for number, (question, answer) in enumerate(problems, first):
+            reference = f"<answer>{answer}</answer>" if answer else answer
+            examples.append(Example(question, reference, {"dataset": name, "number": number}, f"{name} {number}"))
+        return examples
 
-    def _start(self) -> list[str]:
+    def _start_sandbox(self) -> list[str]:
+        """Start a sandbox that runs `inside.py`, and return the names of reasoning-gym's data sets."""
         source = Path(__file__).with_name("inside.py").read_text(encoding="utf-8")
-        self.program = self.stack.enter_context(loaded(self.sandbox, source, "serve", self.folders))
-        if (reply := self.program.call(PATIENCE, "start", self.folders)).failure:
-            raise SandboxError(f"reasoning-gym does not load in it ({reply.failure}).")
-        return reply.value
+        self._serve = self._exit_stack.enter_context(
+            load_in_sandbox(self.sandbox, source, "serve", self.package_folders)
+        )
+        result = self._serve.call(PATIENCE_SECONDS, "start", self.package_folders)
+        if result.failure:
+            raise SandboxError(f"reasoning-gym does not load in it ({result.failure}).")
+        return result.value
 
-    def _call(self, *arguments: Any) -> Reply:
-        """After a failure, the next call starts a new sandbox."""
-        if not self.program:
-            self._start()
-        assert self.program
-        if (reply := self.program.call(PATIENCE + self.config.sandbox.timeout, *arguments)).failure:
+    def _call(self, command: str, *arguments: Any) -> CallResult:
+        """Call the function of `inside.py` that `command` names. After a failure, the next call gets a new sandbox."""
+        if not self._serve:
+            self._start_sandbox()
+        assert self._serve
+        result = self._serve.call(PATIENCE_SECONDS + self.config.sandbox.timeout, command, *arguments)
+        if result.failure:
             self.unload()
-        return reply
+        return result
