@@ -176,5 +176,5 @@ class Arms:
             if len(items) == options.items:
                 break
         if not items:
-            raise UserError("judge.max_prompt_tokens: no held-out turn is that short.")
+            raise UserError("judge.max_prompt_tokens: no held-out turn is that short. Raise the limit.")
         return sorted(items, key=lambda item: (item.conversation.id, item.turn))

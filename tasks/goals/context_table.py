@@ -75,8 +75,8 @@ class ContextTable:
         for turn, stored, current in zip(conversation.turns, stored_hashes, conversation.hashes, strict=False):
             if stored != current:
                 raise UserError(
-                    f"{self.path} was made from other conversations: {conversation.origin(turn)} read "
-                    "differently then. Precompute the contexts again, into another output_dir."
+                    f"{self.path} was made from other conversations: {conversation.origin(turn)} has "
+                    "changed since. Precompute the contexts again, into another output_dir."
                 )
 
 

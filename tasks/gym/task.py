@@ -159,7 +159,10 @@ class GymTask(Task):
         for start in range(first, stop, PROBLEMS_PER_CALL):
             result = self._call("problems", self.descriptions[name], start, min(stop, start + PROBLEMS_PER_CALL))
             if result.failure:
-                raise UserError(f"task.datasets.{name}: it cannot generate problems ({result.failure}).")
+                raise UserError(
+                    f"task.datasets.{name}: reasoning-gym cannot generate problems ({result.failure}). "
+                    "Check the data set's settings."
+                )
             problems += result.value
         examples = []
         for number, (question, answer) in enumerate(problems, first):
@@ -175,7 +178,7 @@ class GymTask(Task):
         )
         result = self._serve.call(PATIENCE_SECONDS, "start", self.package_folders)
         if result.failure:
-            raise SandboxError(f"reasoning-gym does not load in it ({result.failure}).")
+            raise SandboxError(f"reasoning-gym does not load in the sandbox ({result.failure}).")
         return result.value
 
     def _call(self, command: str, *arguments: Any) -> CallResult:

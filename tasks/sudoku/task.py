@@ -314,7 +314,7 @@ def _generate_puzzles(
         if repeats_in_a_row > 1000:
             raise UserError(
                 f"task.{split}_puzzles: found only {len(puzzles)} different {size}x{size} puzzles with "
-                f"{empties} empties, not {count}."
+                f"{empties} empties, not {count}. Ask for fewer puzzles."
             )
     return puzzles
 
