@@ -1,1 +1,1 @@
-"""Sweeps on one machine, and jobs on a Slurm cluster."""
+"""Ways to start training: sweeps on one machine, jobs on a Slurm cluster, and `oneloop.run` from Python."""

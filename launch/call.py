@@ -1,7 +1,8 @@
 """`oneloop.run`: train from a notebook or a script, and return.
 
-The ranks are processes of their own. vLLM cannot be torn down within a process, a failed rank ends its process, and
-only a new one sees a user's edited file. So each call starts afresh, and leaves the GPUs as it found them.
+The ranks are processes of their own, for three reasons: vLLM cannot be torn down within a process, a failed rank ends
+its process, and only a new process sees a user's edited file. So each call starts afresh, and leaves the GPUs as it
+found them.
 """
 
 import codecs
@@ -25,38 +26,53 @@ from oneloop.runtime.faults import watchdog
 from oneloop.settings import secrets, yaml_text
 from oneloop.settings.load import load_run
 
-STOPS = (signal.SIGTERM, signal.SIGUSR1)
-_CALLS = itertools.count(1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # At either, the ranks save and exit with 128 plus its number.
+# The ranks answer the caller through these files in a scratch folder.
+JOINED_FILE = "joined"  # It exists once the process group is up.
+RUN_FOLDER_FILE = "folder"  # It holds the path of the run folder.
+_CALL_NUMBERS = itertools.count(1)
 
 
 def run(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, ranks: int | None = None) -> Path:
     """Train as `train.py config key=value ...` does, and return the run folder. `config` is a file, or its settings.
 
-    `ranks` starts so many on this machine, as torchrun would. Under torchrun, every process makes the same call.
-    A mistake raises `UserError`, and any other failure `RuntimeError`.
+    `ranks` starts that many processes on this machine, as torchrun would. Under torchrun, every process must make the
+    same call. A mistake in the config or data raises `UserError`, and any other failure raises `RuntimeError`.
     """
-    for override in (override for override in overrides if not isinstance(override, str)):
-        raise UserError(f"An override is text such as 'train.lr=1e-5', and not {override!r:.80}.")
-    with tempfile.TemporaryDirectory(prefix="oneloop-") as name:
-        scratch = Path(name)
-        arguments = [str(scratch), _config_file(config, scratch), *overrides]
-        environments = _environments(ranks)
-        reports = [scratch / f"report-{number}.json" for number in range(len(environments))]
-        statuses = _wait_for(_start(arguments, environments, reports), (scratch / "joined").exists)
+    for override in overrides:
+        if not isinstance(override, str):
+            raise UserError(f"An override is text such as 'train.lr=1e-5', and not {override!r:.80}.")
+    with tempfile.TemporaryDirectory(prefix="oneloop-") as scratch_name:
+        scratch = Path(scratch_name)
+        arguments = [str(scratch), _as_config_file(config, scratch), *overrides]
+        environments = _rank_environments(ranks)
+        error_files = [scratch / f"report-{rank}.json" for rank in range(len(environments))]
+        processes = _start_ranks(arguments, environments, error_files)
+        statuses = _wait_for_ranks(processes, have_joined=(scratch / JOINED_FILE).exists)
         if not any(statuses):
-            return Path(os.fsdecode((scratch / "folder").read_bytes()))
-        causes = [json.loads(file.read_bytes())["message"]["message"] for file in reports if file.exists()]
-    if not causes and statuses[0] - 128 in STOPS:  # it has saved, and the script must not go on to its next run
-        raise SystemExit(statuses[0])
-    if causes and causes[0].startswith("error: ") and min(statuses) >= 0:
-        raise UserError(causes[0].removeprefix("error: "))
-    if causes and causes[0].startswith("Interrupted"):
-        raise KeyboardInterrupt
-    ends = (signal.strsignal(-status) if status < 0 else f"exit status {status}" for status in statuses)
-    raise RuntimeError(causes[0] if causes else f"The ranks ended with: {', '.join(map(str, ends))}.")
+            return Path(os.fsdecode((scratch / RUN_FOLDER_FILE).read_bytes()))
+        messages = [json.loads(file.read_bytes())["message"]["message"] for file in error_files if file.exists()]
+    raise _exception_for(statuses, messages)
 
 
-def _config_file(config: Any, scratch: Path) -> str:
+def _exception_for(statuses: list[int], error_messages: list[str]) -> BaseException:
+    """Return the exception that `run` raises when ranks have ended with these exit statuses and error messages."""
+    if error_messages:
+        message = error_messages[0]
+        was_any_killed = min(statuses) < 0
+        if message.startswith("error: ") and not was_any_killed:
+            return UserError(message.removeprefix("error: "))
+        if message.startswith("Interrupted"):
+            return KeyboardInterrupt()
+        return RuntimeError(message)
+    if statuses[0] - 128 in STOP_SIGNALS:
+        return SystemExit(statuses[0])  # The run has saved, and the script must not go on to its next run.
+    endings = [signal.strsignal(-status) if status < 0 else f"exit status {status}" for status in statuses]
+    return RuntimeError(f"The ranks ended with: {', '.join(map(str, endings))}.")
+
+
+def _as_config_file(config: Any, scratch: Path) -> str:
+    """Return the path of the config's file. A dict of settings is first written to `scratch`, without its secrets."""
     try:
         if not isinstance(config, Mapping):
             return os.fspath(config)
@@ -65,54 +81,76 @@ def _config_file(config: Any, scratch: Path) -> str:
         raise UserError(
             f"The config is a path, or a dict of plain values. Name code as 'file.py:name' ({error})."
         ) from None
-    (file := scratch / "run.yaml").write_text(yaml_text.dump(secrets.without_secrets(settings)), encoding="utf-8")
+    file = scratch / "run.yaml"
+    file.write_text(yaml_text.dump(secrets.without_secrets(settings)), encoding="utf-8")
     return str(file)
 
 
-def _environments(ranks: int | None) -> list[dict[str, str]]:
-    common = dict(os.environ) | secrets.variables() | {"ONELOOP_CALL": str(next(_CALLS))}
+def _rank_environments(ranks: int | None) -> list[dict[str, str]]:
+    """Return the environment variables of each process to start. With several ranks, they are those of torchrun."""
+    common = dict(os.environ) | secrets.variables() | {"ONELOOP_CALL": str(next(_CALL_NUMBERS))}
     if ranks is not None and (not isinstance(ranks, int) or ranks < 1 or "RANK" in os.environ):
         raise UserError("ranks: give a positive whole number, and none under torchrun, which has started the ranks.")
-    if not ranks or ranks == 1:
+    if ranks is None or ranks == 1:
         return [common]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    common = {"OMP_NUM_THREADS": "1"} | common | dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
-    return [common | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(ranks)]
+        free_port = probe.getsockname()[1]
+    common.setdefault("OMP_NUM_THREADS", "1")
+    common |= {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+    }
+    return [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
 
-def _start(arguments: list[str], environments: list[dict[str, str]], reports: list[Path]) -> list[Any]:
-    """In sessions of their own, so that Ctrl-C reaches them once, through this process."""
+def _start_ranks(
+    arguments: list[str], environments: list[dict[str, str]], error_files: list[Path]
+) -> list[subprocess.Popen]:
+    """Start one process for each environment, which calls `rank_main(*arguments)` with this process's import path.
+
+    Each process has a session of its own, so that Ctrl-C reaches it only once, through this process.
+    """
     code = (
-        f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import serve; serve(*sys.argv[2:])"
+        "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+        f"from {__name__} import rank_main; rank_main(*sys.argv[2:])"
     )
-    path = [os.path.abspath(entry) for entry in (*sys.path, str(Path(__file__).parents[2]))]  # noqa: PTH100
-    is_shown = sys.stdout is sys.__stdout__  # a notebook shows only what is written to its own `sys.stdout`
-    output: dict[str, Any] = {} if is_shown else {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    package_parent = str(Path(__file__).parents[2])
+    import_path = [os.path.abspath(entry) for entry in (*sys.path, package_parent)]  # noqa: PTH100
+    redirection: dict[str, Any] = {}
+    if sys.stdout is not sys.__stdout__:  # A notebook shows only what is written to its own `sys.stdout`.
+        redirection = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     sys.stdout.flush()
     return [
         subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", code, json.dumps(path), *arguments],
-            env=environment | {"TORCHELASTIC_ERROR_FILE": str(report)},
+            [sys.executable, "-P", "-u", "-c", code, json.dumps(import_path), *arguments],
+            env=environment | {"TORCHELASTIC_ERROR_FILE": str(error_file)},
             start_new_session=True,
-            **output,
+            **redirection,
         )
-        for environment, report in zip(environments, reports, strict=True)
+        for environment, error_file in zip(environments, error_files, strict=True)
     ]
 
 
-def _wait_for(processes: Sequence[subprocess.Popen], have_joined: Callable[[], bool]) -> list[int]:
-    """At Ctrl-C the ranks save their last step. A second one kills them."""
-    relays = [threading.Thread(target=_relay, args=(p.stdout,), daemon=True) for p in processes if p.stdout]
+def _wait_for_ranks(processes: Sequence[subprocess.Popen], have_joined: Callable[[], bool]) -> list[int]:
+    """Wait for the ranks and return their exit statuses, meanwhile relaying their output and forwarding signals.
+
+    At Ctrl-C the ranks save their last step, and a second Ctrl-C kills them. No rank outlives this function.
+    """
+    pipes = [process.stdout for process in processes if process.stdout]
+    relay_threads = [threading.Thread(target=_relay_to_stdout, args=(pipe,), daemon=True) for pipe in pipes]
     try:
-        for relay in relays:
-            relay.start()
-        with _passing_on_stops(processes):
+        for thread in relay_threads:
+            thread.start()
+        with _forwarding_stop_signals(processes):
             try:
-                while not have_joined():  # until then, the ranks would not notice that one of them has died
-                    if ended := [status for process in processes if (status := process.poll()) is not None]:
-                        return ended
+                # Until the process group is up, the ranks would not notice that one of them has died.
+                while not have_joined():
+                    early_statuses = [process.returncode for process in processes if process.poll() is not None]
+                    if early_statuses:
+                        return early_statuses
                     time.sleep(0.1)
                 return [process.wait() for process in processes]
             except KeyboardInterrupt:
@@ -125,41 +163,47 @@ def _wait_for(processes: Sequence[subprocess.Popen], have_joined: Callable[[], b
         for process in processes:
             process.kill()
             process.wait()
-        for relay in relays:
-            relay.join(2)  # a process that a reward left behind may hold the pipe open
+        for thread in relay_threads:
+            thread.join(2)  # A process that a reward has left behind may hold the pipe open.
 
 
-def _relay(pipe: Any) -> None:
+def _relay_to_stdout(pipe: Any) -> None:
+    """Print all that arrives through the pipe, as it arrives, until the pipe is closed."""
     with pipe:
-        for text in codecs.iterdecode(iter(pipe.read1, b""), "utf-8", "replace"):
+        chunks = iter(pipe.read1, b"")
+        for text in codecs.iterdecode(chunks, "utf-8", "replace"):
             print(text, end="", flush=True)
 
 
 @contextlib.contextmanager
-def _passing_on_stops(processes: Sequence[subprocess.Popen]) -> Iterator[None]:
-    def pass_on(number: int, _: object) -> None:
+def _forwarding_stop_signals(processes: Sequence[subprocess.Popen]) -> Iterator[None]:
+    """For the block, send SIGTERM and SIGUSR1 on to the ranks. Off the main thread, this does nothing."""
+
+    def forward(number: int, _frame: object) -> None:
         for process in processes:
             process.send_signal(number)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.signal(number, pass_on) for number in STOPS * is_main}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        previous_handlers = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
     try:
         yield
     finally:
-        for number, handler in handlers.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
-def serve(scratch: str, config: str, *overrides: str) -> NoReturn:
-    """One rank. If the caller is killed, it saves and stops."""
+def rank_main(scratch: str, config: str, *overrides: str) -> NoReturn:
+    """Train as one rank, in a process that `run` has started. If the caller is killed, the rank saves and stops."""
     watchdog.end_with_parent(signal.SIGTERM)
+    # These load torch, which the caller of `run` does without.
     from oneloop.runtime.faults.failure import run_ranks
     from oneloop.train import train
 
     def work() -> int:
-        Path(scratch, "joined").touch()
+        Path(scratch, JOINED_FILE).touch()
         settings = load_run(config, overrides)
-        Path(scratch, "folder").write_bytes(os.fsencode(settings.folder))
+        Path(scratch, RUN_FOLDER_FILE).write_bytes(os.fsencode(settings.folder))
         return train(settings)
 
     run_ranks(work)

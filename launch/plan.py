@@ -1,4 +1,4 @@
-"""Check every variant as the trainer would, and divide the machine into slots."""
+"""Plan a sweep: check every variant as the trainer would, and divide the machine's GPUs and cores into slots."""
 
 import os
 from collections import Counter, defaultdict
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, SweepPlan, Variant
-from oneloop.launch.variants import Sweep, SweepConfig, show
+from oneloop.launch.variants import Sweep, SweepConfig, format_value
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.resume.ownership import check_folders, check_inputs, inputs_of
@@ -18,82 +18,110 @@ from oneloop.settings import yaml_text
 from oneloop.settings.load import Run, flatten, read_settings, resolve
 from oneloop.settings.validate import PLUGGED
 
-MAX_PROBLEMS = 5
+MAX_PROBLEMS_SHOWN = 5
+
+FlatConfig = dict[str, str]  # a config's values as text, by dotted key
+ValueByVariant = dict[str, str]  # one key's values as text, by the variant's name
 
 
 def make_plan(sweep: Sweep) -> SweepPlan:
-    """Writes each variant's config, once all have passed."""
-    settings, overrides, ranks = read_settings(sweep.base_config()), sweep.variants(), sweep.options.gpus_per_variant
-    slots = make_slots(sweep.options, len(overrides))
-    runs: dict[str, Run] = {}
-    variants, inputs = list[Variant](), dict[str, list[tuple[str, Path]]]()
-    problems: dict[str, list[str]] = defaultdict(list)
-    for name, own in overrides.items():
-        try:
-            runs[name] = resolve(settings, own, own["output_dir"])
-            specs = prepare_run(runs[name])
-            variants.append(_check(name, runs[name], specs, ranks))
-            inputs[name] = list(inputs_of(specs))
-            _check_variant_config(runs[name].folder / VARIANT_CONFIG, sweep.base_config())
-        except UserError as error:
-            problems[str(error)].append(name)
-    # A variant may start from another variant's weights, unless that one is going to replace them.
-    busy = [(v.name, runs[v.name].folder / phase.name) for v in variants if v.has_work for phase in v.phases]
-    for name, own_inputs in inputs.items():
-        try:
-            check_inputs(own_inputs, [folder for owner, folder in busy if owner != name])
-        except UserError as error:
-            problems[str(error)].append(name)
-    if problems:
-        lines = [
-            f"variant {names[0]!r}{f' and {len(names) - 1} more' if names[1:] else ''}: {problem}"
-            for problem, names in list(problems.items())[:MAX_PROBLEMS]
-        ]
-        count = sum(map(len, problems.values()))
-        raise UserError("\n".join([f"{count} of {len(overrides)} variants cannot run, so none was started.", *lines]))
+    """Check all variants, write each one's resolved config to its folder, and return the plan for the supervisor.
 
-    usual = {}
-    for key, column in _differences(runs).items():
-        value, count = Counter(column.values()).most_common(1)[0]
-        if 2 * count > len(column) > 2:
-            usual[key] = value
-        for variant in variants:
-            if variant.name in column and column[variant.name] != usual.get(key):
-                variant.differences[key] = column[variant.name]
+    If any variant cannot run, this raises `UserError` and writes no config.
+    """
+    base_settings = read_settings(sweep.base_config())
+    overrides_by_variant = sweep.variants()
+    ranks = sweep.options.gpus_per_variant
+    slots = make_slots(sweep.options, len(overrides_by_variant))
+
+    runs: dict[str, Run] = {}
+    variants: list[Variant] = []
+    inputs_by_variant: dict[str, list[tuple[str, Path]]] = {}
+    variants_by_problem: dict[str, list[str]] = defaultdict(list)
+    for name, overrides in overrides_by_variant.items():
+        try:
+            runs[name] = resolve(base_settings, overrides, overrides["output_dir"])
+            specs = prepare_run(runs[name])
+            variants.append(_checked_variant(name, runs[name], specs, ranks))
+            inputs_by_variant[name] = list(inputs_of(specs))
+            _check_config_may_be_replaced(runs[name].folder / VARIANT_CONFIG, sweep.base_config())
+        except UserError as error:
+            variants_by_problem[str(error)].append(name)
+    # A variant may start from another variant's weights, unless that other variant is going to replace them.
+    for name, inputs in inputs_by_variant.items():
+        others = [variant for variant in variants if variant.has_work and variant.name != name]
+        folders_being_written = [runs[other.name].folder / phase.name for other in others for phase in other.phases]
+        try:
+            check_inputs(inputs, folders_being_written)
+        except UserError as error:
+            variants_by_problem[str(error)].append(name)
+    if variants_by_problem:
+        raise UserError(_describe_problems(variants_by_problem, len(overrides_by_variant)))
+
+    differing_settings = _differing_settings(runs)
+    usual = _majority_values(differing_settings)
+    for variant in variants:
+        for key, values in differing_settings.items():
+            if variant.name in values and values[variant.name] != usual.get(key):
+                variant.differences[key] = values[variant.name]
     for run in runs.values():
         run.folder.mkdir(exist_ok=True)
         files.write_text(run.folder / VARIANT_CONFIG, yaml_text.dump(run.resolved()))
     return SweepPlan(variants=variants, usual=usual, ranks=ranks, slots=slots, working_directory=str(Path.cwd()))
 
 
-def make_slots(options: SweepConfig, variants: int) -> list[dict[str, str]]:
-    """The environment of each slot: its own GPUs from among the caller's, and its share of the cores."""
-    ranks, gpus = options.gpus_per_variant, torch.cuda.device_count()
+def make_slots(options: SweepConfig, num_variants: int) -> list[dict[str, str]]:
+    """Divide the visible GPUs and the cores among the variants that will run at once.
+
+    Return one dict of environment variables for each such slot, which gives it its GPUs and its number of threads.
+    """
+    ranks = options.gpus_per_variant
+    gpus = torch.cuda.device_count()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if 0 < gpus < ranks:
         raise UserError(f"gpus_per_variant: {ranks} is more than the {gpus} visible. Lower it, or show more GPUs.")
     if gpus and options.slots and options.slots * ranks > gpus:
         raise UserError(f"slots: {options.slots} need {options.slots * ranks} GPUs, and {gpus} are visible. Lower it.")
-    count = min(variants, options.slots or max(1, (gpus or cores) // ranks))
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // (count * ranks)))}
-    if not gpus:
-        return [threads] * count
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    ids = [part.strip() for part in visible.split(",")] if visible else [str(index) for index in range(gpus)]
-    return [threads | {"CUDA_VISIBLE_DEVICES": ",".join(ids[n * ranks : (n + 1) * ranks])} for n in range(count)]
+    slots_that_fit = max(1, (gpus or cores) // ranks)
+    num_slots = min(num_variants, options.slots or slots_that_fit)
+    threads_per_rank = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // (num_slots * ranks)))
+    slots = [{"OMP_NUM_THREADS": threads_per_rank} for _ in range(num_slots)]
+    if gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpu_ids = [part.strip() for part in visible.split(",")] if visible else [str(index) for index in range(gpus)]
+        for index, slot in enumerate(slots):
+            slot["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids[index * ranks : (index + 1) * ranks])
+    return slots
 
 
-def _check_variant_config(file: Path, base_config: Path) -> None:
-    """The sweep writes this file, and what it wrote there earlier names the variant's folder."""
+def _describe_problems(variants_by_problem: dict[str, list[str]], num_variants: int) -> str:
+    """Return the error message for a sweep in which some variants cannot run, with a line for each problem."""
+    num_failed = sum(len(names) for names in variants_by_problem.values())
+    lines = [f"{num_failed} of {num_variants} variants cannot run, so none was started."]
+    for problem, names in list(variants_by_problem.items())[:MAX_PROBLEMS_SHOWN]:
+        and_more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        lines.append(f"variant {names[0]!r}{and_more}: {problem}")
+    return "\n".join(lines)
+
+
+def _check_config_may_be_replaced(file: Path, base_config: Path) -> None:
+    """Raise `UserError` if a variant.yaml exists and is the base config, or was not written by this sweep.
+
+    A file that the sweep wrote is known by its `output_dir`, which names the variant's folder.
+    """
     if not file.exists():
         return
     if file.samefile(base_config):
         raise UserError(f"config: the sweep would replace {file}. Copy it out of the sweep's folder.")
-    if file.stat().st_size and Path(str(yaml_text.read(file).get("output_dir"))).name != file.parent.name:
+    if file.stat().st_size == 0:
+        return
+    output_dir = Path(str(yaml_text.read(file).get("output_dir")))
+    if output_dir.name != file.parent.name:
         raise UserError(f"output_dir: this sweep did not write {file}, and would replace it. Choose another folder.")
 
 
-def _check(name: str, run: Run, specs: list[PhaseSpec], ranks: int) -> Variant:
+def _checked_variant(name: str, run: Run, specs: list[PhaseSpec], ranks: int) -> Variant:
+    """Check a variant's folders and its number of ranks, and return its entry for the plan."""
     check_folders(run, specs)
     for spec in specs:
         check_ranks(spec.config, ranks, "gpus_per_variant")
@@ -102,8 +130,10 @@ def _check(name: str, run: Run, specs: list[PhaseSpec], ranks: int) -> Variant:
 
 
 def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
+    """Return what `status` must know about this phase of the run."""
     metric, minimize = spec.best_metric
-    name = (spec.config.phase or "") if run.has_phases else ""  # one phase's config.yaml runs without a subfolder
+    # A phase's own config.yaml names its phase, but runs as a run without phases, and so without a subfolder.
+    name = (spec.config.phase or "") if run.has_phases else ""
     gate = spec.config.train.gate
     return PhasePlan(
         name=name,
@@ -116,37 +146,74 @@ def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
     )
 
 
-def _differences(runs: dict[str, Run]) -> dict[str, dict[str, str]]:
-    """Values by key and variant, for the resolved keys that differ. A phase is compared among those that run it."""
-    phases: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
+def _majority_values(settings: dict[str, ValueByVariant]) -> dict[str, str]:
+    """Return, for each key that at least three variants have, the value that over half of them share, if any."""
+    majority = {}
+    for key, values in settings.items():
+        value, count = Counter(values.values()).most_common(1)[0]
+        if len(values) > 2 and 2 * count > len(values):
+            majority[key] = value
+    return majority
+
+
+def _differing_settings(runs: dict[str, Run]) -> dict[str, ValueByVariant]:
+    """Return each variant's value for every key in which the variants' resolved configs differ.
+
+    A phase is compared among the variants that run it. A key gets the phase's name in front, unless it differs in the
+    same way in all phases.
+    """
+    configs_by_phase: dict[str, dict[str, FlatConfig]] = defaultdict(dict)
     for name, run in runs.items():
         for config in run.phases:
-            own = config.as_written()
-            del own["output_dir"], own["model"]["path"]
-            phases[config.phase or ""][name] = {key: show(value) for key, value in flatten(own).items()}
+            settings = config.as_written()
+            del settings["output_dir"]
+            del settings["model"]["path"]
+            flat_config = {key: format_value(value) for key, value in flatten(settings).items()}
+            configs_by_phase[config.phase or ""][name] = flat_config
 
-    by_key: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
-    for phase, members in phases.items():
-        # Two objectives have different keys, which says no more than that their names differ.
-        renamed = [section for section in PLUGGED if len({own[f"{section}.name"] for own in members.values()}) > 1]
-        for key in dict.fromkeys(key for own in members.values() for key in own):
-            column = {name: own[key] for name, own in members.items() if key in own}
-            is_partial = len(column) < len(members) and key.partition(".")[0] not in renamed
-            if len(set(column.values())) > 1 or is_partial:
-                by_key[key][phase] = {name: column.get(name, "unset") for name in (members if is_partial else column)}
+    values_by_key_and_phase: dict[str, dict[str, ValueByVariant]] = defaultdict(dict)
+    for phase, configs in configs_by_phase.items():
+        for key, values in _differences_in_phase(configs).items():
+            values_by_key_and_phase[key][phase] = values
 
-    starts = {
-        "start_phase": {name: run.phases[0].phase or "" for name, run in runs.items()},
-        "model.path": {
-            name: run.phases[0].as_written()["model"]["path"].removeprefix(f"{Path.cwd()}/")
-            for name, run in runs.items()
-        },
-    }
-    found = {key: column for key, column in starts.items() if len(set(column.values())) > 1}
-    for key, columns in by_key.items():
-        first, *others = columns.values()
-        if len(columns) == len(phases) and all(column == first for column in others):
-            found[key] = first
+    differences = _differing_starts(runs)
+    for key, values_by_phase in values_by_key_and_phase.items():
+        first_values, *other_values = values_by_phase.values()
+        differs_in_all_phases = len(values_by_phase) == len(configs_by_phase)
+        if differs_in_all_phases and all(values == first_values for values in other_values):
+            differences[key] = first_values
         else:
-            found |= {f"{phase}.{key}": column for phase, column in columns.items()}
-    return found
+            for phase, values in values_by_phase.items():
+                differences[f"{phase}.{key}"] = values
+    return differences
+
+
+def _differences_in_phase(configs: dict[str, FlatConfig]) -> dict[str, ValueByVariant]:
+    """Given each variant's config of one phase, return the variants' values for every key in which they differ."""
+    # Two objectives, or two tasks, have different keys. That says no more than that their names differ.
+    sections_of_several_kinds = []
+    for section in PLUGGED:
+        kinds = {config[f"{section}.name"] for config in configs.values()}
+        if len(kinds) > 1:
+            sections_of_several_kinds.append(section)
+
+    differences = {}
+    all_keys = dict.fromkeys(key for config in configs.values() for key in config)
+    for key in all_keys:
+        values = {name: config[key] for name, config in configs.items() if key in config}
+        section = key.partition(".")[0]
+        if len(values) < len(configs) and section not in sections_of_several_kinds:
+            differences[key] = {name: values.get(name, "unset") for name in configs}
+        elif len(set(values.values())) > 1:
+            differences[key] = values
+    return differences
+
+
+def _differing_starts(runs: dict[str, Run]) -> dict[str, ValueByVariant]:
+    """Return each variant's `start_phase` and `model.path`, for those of the two in which the variants differ."""
+    starts: dict[str, ValueByVariant] = {"start_phase": {}, "model.path": {}}
+    for name, run in runs.items():
+        first_phase = run.phases[0]
+        starts["start_phase"][name] = first_phase.phase or ""
+        starts["model.path"][name] = first_phase.as_written()["model"]["path"].removeprefix(f"{Path.cwd()}/")
+    return {key: values for key, values in starts.items() if len(set(values.values())) > 1}

@@ -1,6 +1,6 @@
-"""What a sweep's folder says about it: the plan, the processes and the lock.
+"""The files in which a sweep keeps its state: its plan (sweep.json), its processes (pids.json) and its lock.
 
-Nothing here imports torch, so that `status`, `stop` and the supervisor start at once and stay small.
+This module imports no torch, so that `status`, `stop` and the supervisor start at once and take little memory.
 """
 
 import contextlib
@@ -15,14 +15,19 @@ from pydantic import BaseModel, Field, ValidationError
 
 from oneloop.runtime.errors import UserError
 
-VARIANT_CONFIG, VARIANT_LOG, SUPERVISOR_LOG = "variant.yaml", "train.log", "sweep.log"
+VARIANT_CONFIG = "variant.yaml"  # in each variant's folder
+VARIANT_LOG = "train.log"  # in each variant's folder
+SUPERVISOR_LOG = "sweep.log"
 
 
-class Stored(BaseModel):
+class SweepFile(BaseModel):
+    """A record that is stored as JSON in the sweep's folder, under the name `FILE`."""
+
     FILE: ClassVar[str]
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
+        """Read the record from the sweep's folder. Return None if its file is missing, and raise if it is damaged."""
         try:
             return cls.model_validate_json((folder / cls.FILE).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
@@ -33,6 +38,7 @@ class Stored(BaseModel):
             ) from None
 
     def write(self, folder: Path) -> None:
+        """Write the record to its file in the sweep's folder, atomically."""
         draft = folder / f".{self.FILE}.{os.getpid()}"
         with draft.open("w", encoding="utf-8") as file:
             print(self.model_dump_json(indent=1), file=file, flush=True)
@@ -41,9 +47,11 @@ class Stored(BaseModel):
 
 
 class PhasePlan(BaseModel):
+    """What `status` must know about one phase of a variant: when it is complete, and by which metric it is ranked."""
+
     name: str  # empty in a run without phases
     steps: int
-    has_gate: bool
+    has_gate: bool  # whether the phase stops early at a held-out score, `train.gate`
     metric: str
     minimize: bool
     max_unmeasured_share: float = 0.0
@@ -51,35 +59,39 @@ class PhasePlan(BaseModel):
 
 
 class Variant(BaseModel):
+    """One run of a sweep, with one combination of settings."""
+
     name: str
-    folder: str  # inside the sweep's
+    folder: str  # relative to the sweep's folder
     phases: list[PhasePlan]
-    has_work: bool
-    differences: dict[str, str] = Field(default_factory=dict)
+    has_work: bool  # whether the run was unfinished when the sweep was last started
+    differences: dict[str, str] = Field(default_factory=dict)  # the settings that set it apart, by dotted key
 
 
-class SweepPlan(Stored):
-    """Written by each call that starts the sweep."""
+class SweepPlan(SweepFile):
+    """A sweep's variants, and how they share the machine. Each command that starts the sweep writes it anew."""
 
     FILE = "sweep.json"
     variants: list[Variant]
-    usual: dict[str, str]  # of the keys that differ, the values that most variants have
-    ranks: int
-    slots: list[dict[str, str]]  # the environment that confines a variant to each
+    usual: dict[str, str]  # for keys in which the variants differ, the value that most variants have
+    ranks: int  # of each variant
+    slots: list[dict[str, str]]  # for each slot, the environment variables that confine a variant to its GPUs and cores
     working_directory: str
 
 
 class Process(BaseModel):
-    """An id alone may since have gone to another process, so the start time goes with it."""
+    """Identifies a process by its pid and its start time, since the pid alone may later go to another process."""
 
     pid: int
-    started: float  # in seconds after boot, which setting the clock does not move
+    started: float  # in seconds after boot, so that setting the clock does not change it
 
     @classmethod
     def of(cls, process: psutil.Process) -> Self:
+        """Return the identity of a running process."""
         return cls(pid=process.pid, started=round(process.create_time() - psutil.boot_time(), 2))
 
     def find(self) -> psutil.Process | None:
+        """Return the process if it is still running on this machine, or else None."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if self.of(process) == self and process.status() != psutil.STATUS_ZOMBIE:
@@ -87,30 +99,38 @@ class Process(BaseModel):
         return None
 
     def send(self, signal: int) -> None:
-        if process := self.find():
+        """Send the process a signal, if it is still running."""
+        process = self.find()
+        if process:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(signal)
 
 
 class VariantAttempt(BaseModel):
-    """One start of one variant."""
+    """The processes and the exit status of one start of a variant."""
 
     processes: list[Process] = Field(default_factory=list)  # the trainer, or torchrun and then its ranks
-    exit_status: int | None = None  # negative for a signal
+    exit_status: int | None = None  # negative if a signal ended the process
     asked_to_stop: bool = False
 
-    def alive(self) -> list[Process]:
+    def live_processes(self) -> list[Process]:
+        """Return those of the attempt's processes that are still running."""
         return [process for process in self.processes if process.find()]
 
     def ask_to_stop(self, signal: int) -> None:
-        """Past torchrun where its ranks are known, so that no time limit of its own applies to their save."""
+        """Send the variant a signal that asks it to save and exit.
+
+        Where the ranks are known, they get the signal directly, so that no time limit of torchrun's cuts their save.
+        """
         self.asked_to_stop = True
-        for process in [rank for rank in self.processes[1:] if rank.find()] or self.processes[:1]:
+        live_ranks = [rank for rank in self.processes[1:] if rank.find()]
+        recipients = live_ranks or self.processes[:1]
+        for process in recipients:
             process.send(signal)
 
 
-class Pids(Stored):
-    """Kept up to date by the supervisor."""
+class Pids(SweepFile):
+    """The processes of a sweep's supervisor and of each started variant. The supervisor keeps the file up to date."""
 
     FILE = "pids.json"
     host: str
@@ -119,23 +139,31 @@ class Pids(Stored):
 
     @property
     def is_local(self) -> bool:
+        """Whether the sweep was started on this machine."""
         return self.host == socket.gethostname()
 
-    def supervised(self, folder: Path) -> bool:
+    def has_live_supervisor(self, folder: Path) -> bool:
+        """Whether the supervisor of the sweep in `folder` is still running, on this machine or another."""
         if self.is_local:
             return self.supervisor.find() is not None
-        file = try_lock(folder)  # another machine's processes show only through the lock
-        if file:
-            file.close()
-        return file is None
+        lock = try_lock(folder)  # A supervisor on another machine shows only through the lock that it holds.
+        if lock is None:
+            return True
+        lock.close()
+        return False
 
     def running(self) -> list[str]:
-        """The variants that have a process on this machine. They outlive a supervisor that is killed."""
-        return [name for name, attempt in self.variants.items() if self.is_local and attempt.alive()]
+        """Return the names of the variants that have a process on this machine. They outlive a killed supervisor."""
+        if not self.is_local:
+            return []
+        return [name for name, attempt in self.variants.items() if attempt.live_processes()]
 
 
 def try_lock(folder: Path) -> IO[str] | None:
-    """None if it is taken. The lock lasts until every process that holds the file has closed it or ended."""
+    """Lock the sweep's folder and return the open lock file, or return None if another process holds the lock.
+
+    The lock lasts until every process that has the file open has closed it or ended.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / "sweep.lock").open("a")
@@ -149,5 +177,6 @@ def try_lock(folder: Path) -> IO[str] | None:
 
 
 def is_live(folder: Path) -> bool:
+    """Whether the supervisor or any variant of the sweep in `folder` is still running."""
     pids = Pids.read(folder)
-    return pids is not None and (pids.supervised(folder) or bool(pids.running()))
+    return pids is not None and (pids.has_live_supervisor(folder) or bool(pids.running()))

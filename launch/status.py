@@ -1,144 +1,206 @@
-"""The table of a sweep. It is read afresh from the run folders and the live processes, so a kill cannot falsify it."""
+"""A sweep's status table, read afresh from the run folders and the live processes, so a kill cannot falsify it."""
 
 import math
 import signal
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from oneloop.launch.state import VARIANT_LOG, PhasePlan, Pids, SweepPlan, Variant, VariantAttempt
 from oneloop.runtime.progress import Progress, read_best_score, read_metrics
 from oneloop.runtime.scores import valid_score
 
+# A trainer exits with one of these statuses when a signal has made it save and stop.
 SAVED_AND_STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGUSR1)
+
+
+class RankingMetric(NamedTuple):
+    """A metric by which variants are ranked, and whether lower is better."""
+
+    name: str
+    minimize: bool
 
 
 @dataclass
 class Standing:
+    """One row of the status table: a variant's state, how far it has come, and its best held-out score."""
+
     variant: Variant
     state: str
-    phase: PhasePlan  # the furthest that has logged anything
+    phase: PhasePlan  # the furthest phase that has logged anything. The remaining fields are about this phase.
     step: int
     best: float | None
     best_step: int | None
 
     @property
-    def goal(self) -> tuple[str, bool] | None:
-        """What it competes on. Only the last phase counts, since an earlier one may train on an easier task."""
-        competes = self.best is not None and self.phase is self.variant.phases[-1]
-        return (self.phase.metric, self.phase.minimize) if competes else None
+    def ranking_metric(self) -> RankingMetric | None:
+        """The metric by which the variant is ranked, or None while its last phase has no valid score.
+
+        Only the last phase counts, since an earlier phase may train on an easier task.
+        """
+        if self.best is None or self.phase is not self.variant.phases[-1]:
+            return None
+        return RankingMetric(self.phase.metric, self.phase.minimize)
 
 
 def standings(folder: Path, plan: SweepPlan) -> list[Standing]:
-    """Best first."""
+    """Read the state, progress and best score of each variant of the sweep in `folder`. The best variant is first."""
     pids = Pids.read(folder)
-    supervised, running = (pids.supervised(folder), pids.running()) if pids else (False, [])
-    found = []
+    has_supervisor = pids is not None and pids.has_live_supervisor(folder)
+    running_names = pids.running() if pids else []
+    attempts = pids.variants if pids else {}
+    rows = []
     for variant in plan.variants:
-        own, attempt = folder / variant.folder, pids.variants.get(variant.name) if pids else None
-        phase, lines = _furthest(own, variant)
-        if variant.name in running or (supervised and attempt and attempt.exit_status is None):
+        run_folder = folder / variant.folder
+        attempt = attempts.get(variant.name)
+        phase, lines = _furthest_phase(run_folder, variant)
+        if variant.name in running_names or (has_supervisor and attempt and attempt.exit_status is None):
             state = "running"
-        elif supervised and variant.has_work and not attempt:
+        elif has_supervisor and variant.has_work and not attempt:
             state = "queued"
-        elif _has_missed_its_gate(own, phase):
+        elif _has_missed_its_gate(run_folder, phase):
             state = "missed its gate"
-        elif all(_is_finished(own, phase) for phase in variant.phases):
+        elif all(_is_finished(run_folder, planned_phase) for planned_phase in variant.phases):
             state = "finished"
+        elif attempt:
+            state = _state_after_early_exit(attempt)
+        elif lines:
+            state = "stopped"
         else:
-            state = _ending(attempt) if attempt else "stopped" if lines else "not started"
-        best = _best_score(own / phase.name, phase, lines) or (None, None)
-        found.append(Standing(variant, state, phase, int(lines[-1]["step"]) if lines else 0, *best))
-    return sorted(found, key=_order)
+            state = "not started"
+        step = int(lines[-1]["step"]) if lines else 0
+        best, best_step = _best_score(run_folder / phase.name, phase, lines) or (None, None)
+        rows.append(Standing(variant, state, phase, step, best, best_step))
+    return sorted(rows, key=_sort_key)
 
 
 def describe(folder: Path, plan: SweepPlan, rows: list[Standing]) -> str:
-    rivals: dict[tuple[str, bool], list[Standing]] = defaultdict(list)
-    for row in rows:
-        if row.goal:
-            rivals[row.goal].append(row)
-    leaders = [[row for row in group if row.best == group[0].best] for group in rivals.values()]
-    metrics = {row.phase.metric for row in rows}
+    """Return the text that `status` prints: the table, the logs of failed variants, and the winner.
 
-    cells = [["", "variant", "state", "step", f"best {min(metrics)}" if len(metrics) == 1 else "best", "differs in"]]
-    for row in rows:
-        label = f"{row.phase.metric} " if len(metrics) > 1 else ""
-        cells.append(
-            [
-                "*" if any(row in group for group in leaders) else " ",
-                _printable(row.variant.name),
-                row.state,
-                f"{row.phase.name} {row.step}/{row.phase.steps}".strip(),
-                "-" if row.best is None else f"{label}{row.best:.4g} at {row.best_step}",
-                _settings(row.variant.differences),
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    `rows` must be sorted with the best first, as `standings` returns them.
+    """
+    leader_groups = _leaders_by_metric(rows)
+    lines = _format_table(rows, leaders=[row for group in leader_groups for row in group])
     if plan.usual:
-        lines.append(f"Where not listed: {_settings(plan.usual)}")
+        lines.append(f"Where not listed: {_format_settings(plan.usual)}")
 
-    counts = Counter(row.state for row in rows)
-    lines += ["", ", ".join(f"{count} {state}" for state, count in counts.items()) + "."]
+    state_counts = Counter(row.state for row in rows)
+    lines.append("")
+    lines.append(", ".join(f"{count} {state}" for state, count in state_counts.items()) + ".")
     for row in rows:
         if row.state in ("failed", "killed"):
             lines.append(f"Log of {_printable(row.variant.name)}: {folder / row.variant.folder / VARIANT_LOG}")
-    title = "Winner" if counts["finished"] == len(rows) else "Best so far"
-    for first, *tied in leaders:
+
+    title = "Winner" if state_counts["finished"] == len(rows) else "Best so far"
+    for leader, *tied in leader_groups:
         ties = f" (tied with {', '.join(_printable(row.variant.name) for row in tied)})" if tied else ""
-        lines.append(f"{title}: {_printable(first.variant.name)}{ties}, with {first.phase.metric} {first.best:.4g}")
-        lines.append(f"Its weights: {folder / first.variant.folder / first.phase.name / 'best'}")
-    if not leaders:
+        lines.append(f"{title}: {_printable(leader.variant.name)}{ties}, with {leader.phase.metric} {leader.best:.4g}")
+        lines.append(f"Its weights: {folder / leader.variant.folder / leader.phase.name / 'best'}")
+    if not leader_groups:
         lines.append("No winner: no variant has a valid score in its last phase.")
     return "\n".join(lines)
 
 
-def _furthest(folder: Path, variant: Variant) -> tuple[PhasePlan, list[dict[str, float]]]:
+def _leaders_by_metric(rows: list[Standing]) -> list[list[Standing]]:
+    """Return, for each ranking metric, the rows that share the best score. `rows` must have the best first."""
+    rows_by_metric: dict[RankingMetric, list[Standing]] = defaultdict(list)
+    for row in rows:
+        if row.ranking_metric:
+            rows_by_metric[row.ranking_metric].append(row)
+    leader_groups = []
+    for rivals in rows_by_metric.values():
+        best_score = rivals[0].best
+        leader_groups.append([row for row in rivals if row.best == best_score])
+    return leader_groups
+
+
+def _format_table(rows: list[Standing], leaders: list[Standing]) -> list[str]:
+    """Return the lines of the table, in aligned columns and with a star before each of the `leaders`."""
+    metrics = {row.phase.metric for row in rows}
+    best_heading = f"best {rows[0].phase.metric}" if len(metrics) == 1 else "best"
+    table = [["", "variant", "state", "step", best_heading, "differs in"]]
+    for row in rows:
+        metric_label = f"{row.phase.metric} " if len(metrics) > 1 else ""
+        table.append(
+            [
+                "*" if row in leaders else " ",
+                _printable(row.variant.name),
+                row.state,
+                f"{row.phase.name} {row.step}/{row.phase.steps}".strip(),
+                "-" if row.best is None else f"{metric_label}{row.best:.4g} at {row.best_step}",
+                _format_settings(row.variant.differences),
+            ]
+        )
+    widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
+    lines = []
+    for cells in table:
+        padded_cells = [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)]
+        lines.append("  ".join(padded_cells).rstrip())
+    return lines
+
+
+def _furthest_phase(run_folder: Path, variant: Variant) -> tuple[PhasePlan, list[dict[str, float]]]:
+    """Return the variant's last phase that has logged metrics, with those lines, or else its first phase with none."""
     for phase in reversed(variant.phases):
-        if lines := read_metrics(folder / phase.name / "metrics.jsonl"):
+        lines = read_metrics(run_folder / phase.name / "metrics.jsonl")
+        if lines:
             return phase, lines
     return variant.phases[0], []
 
 
-def _best_score(folder: Path, phase: PhasePlan, lines: list[dict[str, float]]) -> tuple[float, int] | None:
-    """And its step. The score of `best/` comes first, since the logs may hold scores on earlier held-out data."""
-    exported = read_best_score(folder)
+def _best_score(phase_folder: Path, phase: PhasePlan, lines: list[dict[str, float]]) -> tuple[float, int] | None:
+    """Return a phase's best valid held-out score and its step, or None if it has none.
+
+    The score of `best/` is preferred to the logged `lines`, since those may hold scores on earlier held-out data.
+    """
+    exported = read_best_score(phase_folder)
     if exported and math.isfinite(exported[0]):
         return exported
-    scores = [(valid_score(line, phase.metric, phase.max_unmeasured_share), int(line["step"])) for line in lines]
-    valid = [(score, step) for score, step in scores if score is not None]
-    return (min if phase.minimize else max)(valid, key=lambda pair: pair[0], default=None)
+    scores_and_steps = []
+    for line in lines:
+        score = valid_score(line, phase.metric, phase.max_unmeasured_share)
+        if score is not None:
+            scores_and_steps.append((score, int(line["step"])))
+    choose_best = min if phase.minimize else max
+    return choose_best(scores_and_steps, key=lambda score_and_step: score_and_step[0], default=None)
 
 
-def _has_missed_its_gate(folder: Path, phase: PhasePlan) -> bool:
-    progress = Progress.at_finish(folder / phase.name)
+def _has_missed_its_gate(run_folder: Path, phase: PhasePlan) -> bool:
+    """Whether the phase has taken all its steps without reaching the held-out score that its `train.gate` requires."""
+    progress = Progress.at_finish(run_folder / phase.name)
     return phase.requires_gate and progress is not None and progress.step >= phase.steps and not progress.gated
 
 
-def _is_finished(folder: Path, phase: PhasePlan) -> bool:
-    progress = Progress.at_finish(folder / phase.name)
+def _is_finished(run_folder: Path, phase: PhasePlan) -> bool:
+    progress = Progress.at_finish(run_folder / phase.name)
     return progress is not None and progress.is_complete(phase.steps, phase.has_gate)
 
 
-def _ending(attempt: VariantAttempt) -> str:
+def _state_after_early_exit(attempt: VariantAttempt) -> str:
+    """Return "killed", "stopped" or "failed" for a variant whose processes ended before it had finished."""
     status = attempt.exit_status
     if status == -signal.SIGKILL:
         return "killed"
     if attempt.asked_to_stop or status in SAVED_AND_STOPPED:
         return "stopped"
-    return "killed" if status is None or status < 0 else "failed"
+    if status is None or status < 0:
+        return "killed"
+    return "failed"
 
 
-def _order(row: Standing) -> tuple[bool, tuple[str, bool], float]:
-    if row.goal is None or row.best is None:
-        return True, ("", False), 0.0
-    return False, row.goal, row.best if row.phase.minimize else -row.best
+def _sort_key(row: Standing) -> tuple[bool, RankingMetric, float]:
+    """Return a key that groups rows by their metric with the best score first, and puts unranked rows last."""
+    if row.ranking_metric is None or row.best is None:
+        return True, RankingMetric("", False), 0.0
+    cost = row.best if row.phase.minimize else -row.best
+    return False, row.ranking_metric, cost
 
 
-def _settings(values: dict[str, str]) -> str:
+def _format_settings(values: dict[str, str]) -> str:
     return _printable(" ".join(f"{key}={value}" for key, value in values.items()))
 
 
 def _printable(text: str) -> str:
-    """A line break or a terminal's escape code must not act."""
+    """Escape the characters that are not printable, so that a line break or a terminal's escape code has no effect."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

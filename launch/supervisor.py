@@ -1,4 +1,7 @@
-"""The background process that hands a sweep's variants to its slots, and records how each one ends."""
+"""A sweep's supervisor: the background process that starts each variant when a slot is free, and records its end.
+
+A slot is the share of the machine's GPUs and cores on which one variant runs.
+"""
 
 import contextlib
 import os
@@ -27,15 +30,15 @@ from oneloop.runtime.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
 POLL_SECONDS = 0.2
-SAVE_SECONDS = 3600  # how long a signalled torchrun waits for its ranks, in place of its own 30
-# A machine that is itself one rank of a job exports these, and every variant would try to join that job.
-OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+SAVE_SECONDS = 3600  # how long torchrun waits for its ranks after a signal, in place of its default of 30
+# A machine that is itself one rank of a job exports these variables, and every variant would try to join that job.
+OUTER_JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def detach(folder: Path, lock: IO[str], secret_variables: dict[str, str]) -> None:
-    """Start the supervisor without a terminal, hand it the lock, and return once it has recorded itself.
+def start_in_background(folder: Path, lock: IO[str], secret_variables: dict[str, str]) -> None:
+    """Start the supervisor without a terminal, hand it the sweep's lock, and return once it has written pids.json.
 
-    No variant's config holds a secret, so the variants inherit theirs in the environment.
+    No variant's config holds a secret, so the variants inherit `secret_variables` in their environment.
     """
     with (folder / SUPERVISOR_LOG).open("a") as log:
         child = subprocess.Popen(
@@ -55,43 +58,59 @@ def detach(folder: Path, lock: IO[str], secret_variables: dict[str, str]) -> Non
 
 
 @dataclass
-class Running:
+class RunningVariant:
+    """A variant that occupies a slot. `child` is its trainer, or its torchrun if it has several ranks."""
+
     name: str
     child: subprocess.Popen[bytes]
     attempt: VariantAttempt
 
 
 class Supervisor:
+    """Runs a sweep's unfinished variants, one in each slot at a time, and keeps pids.json up to date."""
+
     def __init__(self, folder: Path, plan: SweepPlan) -> None:
-        self.folder, self.plan = folder, plan
+        self.folder = folder
+        self.plan = plan
         self.queue = [variant for variant in plan.variants if variant.has_work]
-        self.busy: dict[int, Running] = {}  # by slot
+        self.running_by_slot: dict[int, RunningVariant] = {}
         self.pids = Pids(host=socket.gethostname(), supervisor=Process.of(psutil.Process()))
-        self.stopping = False
+        self.is_stopping = False
 
     def run(self) -> None:
+        """Run the variants until all have ended. After a stop signal, the running ones save and no other starts."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-            signal.signal(number, lambda *_: setattr(self, "stopping", True))
+            signal.signal(number, self._on_stop_signal)
         self.pids.write(self.folder)
-        written = self.pids.model_copy(deep=True)
-        while self.busy or (self.queue and not self.stopping):
-            self.busy = {slot: running for slot, running in self.busy.items() if self._tend(running)}
+        pids_on_disk = self.pids.model_copy(deep=True)
+        while self.running_by_slot or (self.queue and not self.is_stopping):
+            for slot, running in list(self.running_by_slot.items()):
+                self._poll(running)
+                if running.attempt.exit_status is not None and not running.attempt.live_processes():
+                    del self.running_by_slot[slot]
             for slot in range(len(self.plan.slots)):
-                if slot not in self.busy and self.queue and not self.stopping:
-                    self._start(self.queue.pop(0), slot)
-            if self.pids != written:
-                with contextlib.suppress(OSError):  # on a full disk the variants go on, and the next round tries again
+                if slot not in self.running_by_slot and self.queue and not self.is_stopping:
+                    self._start_variant(self.queue.pop(0), slot)
+            if self.pids != pids_on_disk:
+                # On a full disk the variants go on, and the next round tries to write the file again.
+                with contextlib.suppress(OSError):
                     self.pids.write(self.folder)
-                    written = self.pids.model_copy(deep=True)
+                    pids_on_disk = self.pids.model_copy(deep=True)
             time.sleep(POLL_SECONDS)
 
-    def _start(self, variant: Variant, slot: int) -> None:
+    def _on_stop_signal(self, _number: int, _frame: object) -> None:
+        self.is_stopping = True
+
+    def _start_variant(self, variant: Variant, slot: int) -> None:
+        """Start the variant's training in this slot. If its process cannot be started, record it as failed."""
         folder = self.folder / variant.folder
-        attempt = self.pids.variants[variant.name] = VariantAttempt()
+        attempt = VariantAttempt()
+        self.pids.variants[variant.name] = attempt
+        script = [str(ROOT / "train.py"), str(folder / VARIANT_CONFIG)]
         try:
             with (folder / VARIANT_LOG).open("a") as log:
                 child = subprocess.Popen(
-                    [sys.executable, "-u", *self._torchrun(), str(ROOT / "train.py"), str(folder / VARIANT_CONFIG)],
+                    [sys.executable, "-u", *self._torchrun_arguments(), *script],
                     cwd=self.plan.working_directory,
                     env=self._environment(slot),
                     stdout=log,
@@ -100,46 +119,56 @@ class Supervisor:
                 )
         except OSError as error:
             attempt.exit_status = 1
-            _note(f"{variant.name!r} could not start: {error}")
+            _log(f"{variant.name!r} could not start: {error}")
             return
         attempt.processes.append(Process.of(psutil.Process(child.pid)))
-        self.busy[slot] = Running(variant.name, child, attempt)
-        _note(f"{variant.name!r} started as process {child.pid} in slot {slot}: {self.plan.slots[slot]}")
+        self.running_by_slot[slot] = RunningVariant(variant.name, child, attempt)
+        _log(f"{variant.name!r} started as process {child.pid} in slot {slot}: {self.plan.slots[slot]}")
 
-    def _tend(self, running: Running) -> bool:
-        """Whether the variant still holds its slot."""
+    def _poll(self, running: RunningVariant) -> None:
+        """Record a variant's exit status or its ranks' processes, and ask it to stop if the sweep is stopping."""
         attempt = running.attempt
         if attempt.exit_status is None and running.child.poll() is not None:
             attempt.exit_status = running.child.returncode
-            _note(f"{running.name!r} exited with status {attempt.exit_status}")
-            for rank in attempt.alive():  # a killed torchrun leaves them behind, on the slot's GPUs
+            _log(f"{running.name!r} exited with status {attempt.exit_status}")
+            for rank in attempt.live_processes():  # A killed torchrun leaves its ranks behind, on the slot's GPUs.
                 rank.send(signal.SIGTERM)
         if attempt.exit_status is not None:
-            return bool(attempt.alive())
-        if self.plan.ranks > 1 and len(attempt.alive()) <= self.plan.ranks:
+            return
+        # With torchrun itself, a variant has one process more than it has ranks. With fewer, some ranks are not known.
+        if self.plan.ranks > 1 and len(attempt.live_processes()) <= self.plan.ranks:
             with contextlib.suppress(psutil.Error):
                 children = psutil.Process(running.child.pid).children()
-                attempt.processes[1:] = [Process.of(child) for child in children] or attempt.processes[1:]
-        if self.stopping and not attempt.asked_to_stop:
+                if children:
+                    attempt.processes[1:] = [Process.of(child) for child in children]
+        if self.is_stopping and not attempt.asked_to_stop:
             attempt.ask_to_stop(signal.SIGTERM)
-        return True
 
-    def _torchrun(self) -> list[str]:
+    def _torchrun_arguments(self) -> list[str]:
+        """Return Python's arguments for running a script under torchrun, or none if a variant has a single rank."""
         if self.plan.ranks == 1:
             return []
         return [
-            *("-m", "torch.distributed.run", f"--nproc-per-node={self.plan.ranks}"),
-            *("--standalone", "--local-addr=127.0.0.1"),  # binds a port that the system picks
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={self.plan.ranks}",
+            "--standalone",  # With this, torchrun binds a port that the system picks.
+            "--local-addr=127.0.0.1",
             "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
         ]
 
     def _environment(self, slot: int) -> dict[str, str]:
-        defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_SECONDS), "WANDB_RUN_GROUP": self.folder.name}
-        callers = {key: value for key, value in os.environ.items() if key not in OUTER_JOB and key[:4] != "PET_"}
-        return defaults | callers | self.plan.slots[slot]
+        """Return the environment variables of a variant in this slot."""
+        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_SECONDS), "WANDB_RUN_GROUP": self.folder.name}
+        for name, value in os.environ.items():
+            # torchrun reads its options from the variables that start with PET_.
+            if name not in OUTER_JOB_VARIABLES and not name.startswith("PET_"):
+                environment[name] = value
+        return environment | self.plan.slots[slot]
 
 
-def _note(line: str) -> None:
+def _log(line: str) -> None:
+    """Print a line with the time to the supervisor's log, and ignore any error in writing it."""
     with contextlib.suppress(OSError):
         print(time.strftime("%Y-%m-%d %H:%M:%S"), line)
 

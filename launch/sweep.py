@@ -1,4 +1,4 @@
-"""The sweep's command line: start or resume, status, stop. launch/sweep.sh runs it."""
+"""The command line of sweeps, which starts or resumes one, shows its status, or stops it. launch/sweep.sh runs it."""
 
 import argparse
 import shlex
@@ -17,42 +17,44 @@ from oneloop.runtime.errors import UserError
 from oneloop.settings import secrets
 from oneloop.settings.load import ArgumentParser
 
-VERBS = ("status", "stop")
+COMMANDS = ("status", "stop")  # Without either, the sweep is started.
 
 
 def start(sweep: Sweep) -> bool:
-    """Whether any variant had work left."""
+    """Check the variants, and start the unfinished ones in the background. Return False if all had finished."""
     folder = sweep.folder
     lock = try_lock(folder)
     if lock is None:
         raise UserError(f"The sweep in {folder} is already running. Add `status` to see it, or `stop` to end it.")
     with lock:
-        SweepPlan.read(folder)  # It refuses a file of that name that is no plan of ours.
-        if (pids := Pids.read(folder)) and (running := pids.running()):
+        SweepPlan.read(folder)  # This raises if the folder has a sweep.json that no sweep wrote.
+        pids = Pids.read(folder)
+        orphans = pids.running() if pids else []
+        if orphans:
             raise UserError(
-                f"The sweep in {folder} lost its supervisor, but {running[0]!r} is already running. "
+                f"The sweep in {folder} lost its supervisor, but {orphans[0]!r} is already running. "
                 "Add `stop` to have it save and exit, then start the sweep again."
             )
-        from oneloop.launch.plan import make_plan  # it loads torch, which `status` and `stop` do without
+        from oneloop.launch.plan import make_plan  # This loads torch, which `status` and `stop` do without.
 
         print("Checking each variant's config, data and start weights.", flush=True)
         plan = make_plan(sweep)
         (folder / Pids.FILE).unlink(missing_ok=True)
         plan.write(folder)
-        left = sum(variant.has_work for variant in plan.variants)
-        if not left:
+        num_unfinished = sum(variant.has_work for variant in plan.variants)
+        if num_unfinished == 0:
             return False
-        supervisor.detach(folder, lock, secrets.variables())
+        supervisor.start_in_background(folder, lock, secrets.variables())
     gpus = [slot["CUDA_VISIBLE_DEVICES"] for slot in plan.slots if "CUDA_VISIBLE_DEVICES" in slot]
     where = f"on GPUs {' | '.join(gpus)}" if gpus else "on the CPU, since no GPU is visible"
-    print(f"Running {left} of {len(plan.variants)} variants, up to {len(plan.slots)} at a time {where}.")
+    print(f"Running {num_unfinished} of {len(plan.variants)} variants, up to {len(plan.slots)} at a time {where}.")
     print("They go on in the background. Add `status` to this command to see them, or `stop` to end them.")
     print(f"For curves and hyperparameters: tensorboard --logdir {shlex.quote(str(folder))}", flush=True)
     return True
 
 
 def stop(folder: Path, force: bool) -> None:
-    """Returns when the sweep's last process has gone."""
+    """Ask the sweep's variants to save and exit, or with `force` kill them. Return when the last process has ended."""
     if not is_live(folder):
         print("Nothing is running.")
         return
@@ -60,37 +62,54 @@ def stop(folder: Path, force: bool) -> None:
     while is_live(folder) and (pids := Pids.read(folder)):
         if not pids.is_local:
             raise UserError(f"The sweep runs on {pids.host}. Stop it there.")
-        if pids.supervised(folder):
+        if pids.has_live_supervisor(folder):
             pids.supervisor.send(signal.SIGTERM)
-        elif orphans := [name for name in pids.running() if not pids.variants[name].asked_to_stop]:
-            for name in orphans:
-                pids.variants[name].ask_to_stop(signal.SIGTERM)
-            pids.write(folder)
-        for attempt in pids.variants.values() if force else ():
-            for process in attempt.processes:
-                process.send(signal.SIGKILL)
+        else:
+            _ask_orphans_to_stop(folder, pids)
+        if force:
+            for attempt in pids.variants.values():
+                for process in attempt.processes:
+                    process.send(signal.SIGKILL)
         time.sleep(supervisor.POLL_SECONDS)
 
 
-def run(sweep: Sweep, verb: str | None, wait: bool, force: bool) -> int:
+def _ask_orphans_to_stop(folder: Path, pids: Pids) -> None:
+    """Signal each variant that has outlived the supervisor, once, and record that in pids.json."""
+    orphans = [name for name in pids.running() if not pids.variants[name].asked_to_stop]
+    for name in orphans:
+        pids.variants[name].ask_to_stop(signal.SIGTERM)
+    if orphans:
+        pids.write(folder)
+
+
+def run_command(sweep: Sweep, command: str | None, wait: bool, force: bool) -> int:
+    """Carry out `status` or `stop`, or start the sweep if `command` is None, and return the exit status.
+
+    The status table is printed at the end, unless variants were just started and `wait` is false.
+    """
     folder = sweep.folder
-    if verb is None and start(sweep) and not wait:
-        return 0
+    if command is None:
+        has_started = start(sweep)
+        if has_started and not wait:
+            return 0
     plan = SweepPlan.read(folder)
     if plan is None:
         raise UserError(
             f"No sweep has been started in {folder}. Use the working directory and output_dir that started it."
         )
-    if verb == "stop":
+    if command == "stop":
         stop(folder, force)
     while wait and is_live(folder):
         time.sleep(1)
     rows = status.standings(folder, plan)
     print(status.describe(folder, plan, rows))
-    return int(wait and any(row.state != "finished" for row in rows))
+    if wait and any(row.state != "finished" for row in rows):
+        return 1
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Parse the arguments of launch/sweep.sh, carry out the command, and exit."""
     redaction.redact_standard_streams()
     parser = ArgumentParser(
         prog="sweep.sh",
@@ -102,13 +121,17 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser.add_argument("--wait", action="store_true", help="stay until the sweep ends; exit with 0 if all finished")
     parser.add_argument("--force", action="store_true", help="with `stop`: kill the variants without saving")
     args = parser.parse_intermixed_args(argv)
-    verbs, others = [w for w in args.words if w in VERBS], [w for w in args.words if w not in VERBS]
-    if len(verbs) > 1 or not others or any("=" not in word for word in others[1:]):
+    commands = [word for word in args.words if word in COMMANDS]
+    other_words = [word for word in args.words if word not in COMMANDS]
+    overrides = other_words[1:]
+    if len(commands) > 1 or not other_words or any("=" not in override for override in overrides):
         parser.error("give one sweep file, at most one of `status` and `stop`, and any key=value after the file")
-    if args.force and verbs != ["stop"]:
+    command = commands[0] if commands else None
+    if args.force and command != "stop":
         parser.error("--force goes with `stop`")
     try:
-        sys.exit(run(Sweep(Path(others[0]), others[1:]), verbs[0] if verbs else None, args.wait, args.force))
+        sweep = Sweep(Path(other_words[0]), overrides)
+        sys.exit(run_command(sweep, command, args.wait, args.force))
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""The sweep file: its keys, and the variants that it spells out."""
+"""Read a sweep file, and expand its `variants` and its `grid` into the settings of each run."""
 
 import itertools
 import json
@@ -18,14 +18,19 @@ from oneloop.settings.load import Settings, merge, parse_overrides
 from oneloop.settings.validate import PLUGGED, validate
 
 MAX_VARIANTS = 1000
-ON_THE_COMMAND_LINE = ("output_dir", "gpus_per_variant", "slots")  # every other key there goes to the variants
-PLAIN_NAME = re.compile(r"(?!sweep\.|pids\.)\w[\w=,.+-]{0,99}", re.ASCII)  # the sweep's own files take the two prefixes
-LENGTH_KEYS = {("train", "steps"), ("train", "epochs")}
+# On the command line, these keys go to the sweep itself. Every other key there goes to the variants.
+SWEEP_KEYS_ON_COMMAND_LINE = ("output_dir", "gpus_per_variant", "slots")
+# A variant's name that can be a folder's name as it is. The sweep's own files take the two excluded prefixes.
+PLAIN_NAME = re.compile(r"(?!sweep\.|pids\.)\w[\w=,.+-]{0,99}", re.ASCII)
+LENGTH_KEYS = {("train", "steps"), ("train", "epochs")}  # the two ways to say how long a phase trains
 
-Leaves = dict[tuple[str, ...], Any]
+KeyPath = tuple[str, ...]  # the keys that lead to a value in nested settings, such as ("train", "lr")
+Leaves = dict[KeyPath, Any]
 
 
 class SweepConfig(Section):
+    """The keys of a sweep file."""
+
     config: Text
     """The run config that every variant changes."""
     output_dir: Text
@@ -43,123 +48,174 @@ class SweepConfig(Section):
 
 
 class Sweep:
+    """A sweep file with the `key=value` arguments of the command line. `options` holds its validated keys."""
+
     def __init__(self, path: Path, arguments: Sequence[str] = ()) -> None:
-        self._command_line = parse_overrides(arguments)
-        own = {key: self._command_line.pop(key) for key in ON_THE_COMMAND_LINE if key in self._command_line}
-        # The checked copy loses the folder that each string came from, which relative paths need.
-        self._settings: Settings = {"output_dir": f"runs/sweeps/{path.stem}"} | yaml_text.read(path) | own
+        self._command_line_overrides = parse_overrides(arguments)
+        # The unvalidated settings are kept, since relative paths need the folder that each string came from, and the
+        # validated copy loses that.
+        self._settings: Settings = {"output_dir": f"runs/sweeps/{path.stem}"} | yaml_text.read(path)
+        for key in SWEEP_KEYS_ON_COMMAND_LINE:
+            if key in self._command_line_overrides:
+                self._settings[key] = self._command_line_overrides.pop(key)
         secrets.register_secrets(self._settings)
-        for key in ("config", *ON_THE_COMMAND_LINE):
+        for key in ("config", *SWEEP_KEYS_ON_COMMAND_LINE):
             if key in self._settings:
                 self._settings[key] = environment.expand(self._settings[key], (key,))
-        if unknown := [key for key in self._settings if key not in SweepConfig.model_fields]:
-            raise UserError(
-                f"{unknown[0]}: not a key of a sweep file. {nearest(unknown[0], SweepConfig.model_fields)}\n"
-                "A run's settings go under `overrides`, `variants` or `grid`."
-            )
+        for key in self._settings:
+            if key not in SweepConfig.model_fields:
+                raise UserError(
+                    f"{key}: not a key of a sweep file. {nearest(key, SweepConfig.model_fields)}\n"
+                    "A run's settings go under `overrides`, `variants` or `grid`."
+                )
         self.options = validate(SweepConfig, self._settings)
         self.folder = Path(paths.absolute(self.options.output_dir))
 
     def base_config(self) -> Path:
+        """Return the path of the run config that every variant changes. Raise `UserError` if it does not exist."""
         try:
             return Path(paths.require(self._settings["config"]))
         except ValueError as error:
             raise UserError(f"config: {error}.") from None
 
     def variants(self) -> dict[str, Settings]:
-        """Each variant's overrides, nested, with its `output_dir`."""
-        named, grid = self._settings.get("variants", {}), self._settings.get("grid", {})
-        if not named and not grid:
+        """Return each variant's overrides of the base config, by its name. They are nested, and include `output_dir`.
+
+        There is a variant for each combination of an entry of `variants` with a point of the `grid`.
+        """
+        named_variants = self._settings.get("variants", {})
+        grid = self._settings.get("grid", {})
+        if not named_variants and not grid:
             raise UserError("variants: a sweep needs `variants`, a `grid`, or both.")
-        if not all(name.strip() for name in named):
+        if not all(name.strip() for name in named_variants):
             raise UserError("variants: a name cannot be empty.")
-        if (count := max(1, len(named)) * math.prod(map(len, grid.values()))) > MAX_VARIANTS:
+        named_variants = named_variants or {"": None}
+        count = len(named_variants) * math.prod(len(values) for values in grid.values())
+        if count > MAX_VARIANTS:
             raise UserError(f"grid: this makes {count:,} variants, and the limit is {MAX_VARIANTS:,}. Split the sweep.")
 
-        found: dict[str, Settings] = {}
-        folders = set()
-        for (stem, own), *values in itertools.product((named or {"": None}).items(), *grid.values()):
-            point = dict(zip(grid, values, strict=True))
-            name = ",".join(filter(None, [stem, *(f"{key}={_label(key, value)}" for key, value in point.items())]))
-            settings: Settings = {}
-            for layer in (self._settings.get("overrides", {}), own or {}, point, self._command_line):
-                settings = _combine(settings, _undot(layer))
-            if reserved := [key for key in ("output_dir", "extends") if key in settings]:
-                raise UserError(f"variant {name!r}: cannot set {reserved[0]}. The sweep's own keys decide that.")
-            if (folder := folder_name(name)).casefold() in folders:
-                raise UserError(f"variants: two are named {name!r}, if case is ignored. Remove or rename one.")
-            folders.add(folder.casefold())
-            found[name] = settings | {"output_dir": str(self.folder / folder)}
-        return found
+        grid_points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+        overrides_by_name: dict[str, Settings] = {}
+        used_folders = set()
+        for base_name, variant_settings in named_variants.items():
+            for grid_point in grid_points:
+                name = _variant_name(base_name, grid_point)
+                overrides = self._merge_overrides(variant_settings or {}, grid_point)
+                for key in ("output_dir", "extends"):
+                    if key in overrides:
+                        raise UserError(f"variant {name!r}: cannot set {key}. The sweep's own keys decide that.")
+                folder = folder_name(name)
+                if folder.casefold() in used_folders:
+                    raise UserError(f"variants: two are named {name!r}, if case is ignored. Remove or rename one.")
+                used_folders.add(folder.casefold())
+                overrides_by_name[name] = overrides | {"output_dir": str(self.folder / folder)}
+        return overrides_by_name
+
+    def _merge_overrides(self, variant_settings: Settings, grid_point: Settings) -> Settings:
+        """Merge the sweep's `overrides`, a variant's settings, a grid point and the command line. A later one wins."""
+        layers = (self._settings.get("overrides", {}), variant_settings, grid_point, self._command_line_overrides)
+        merged: Settings = {}
+        for layer in layers:
+            merged = _merge_layers(merged, _expand_dotted_keys(layer))
+        return merged
 
 
 def folder_name(name: str) -> str:
-    """A plain name as it is. Any other is cut down to plain characters, and kept apart by its checksum."""
+    """Return the name of the folder for the variant `name`.
+
+    A plain name is used as it is. Any other is cut down to plain characters, with a checksum that keeps it distinct.
+    """
     if PLAIN_NAME.fullmatch(name):
         return name
     words = "-".join(re.findall(r"[A-Za-z0-9_]+", name))[:80] or "variant"
-    return f"{words}-{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
+    checksum = zlib.crc32(name.encode(errors="backslashreplace"))
+    return f"{words}-{checksum:08x}"
 
 
-def show(value: Any) -> str:
+def format_value(value: Any) -> str:
+    """Return a setting's value as text: a string as it is, and anything else as compact JSON."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
 
 
-def _label(key: str, value: Any) -> str:
-    """A grid's value in a variant's name. Another secret makes another variant, as any other value does."""
-    is_plain = secrets.without_secrets({key: value}) == {key: value}
-    return show(value) if is_plain else f"secret-{secrets.fingerprint(show(value))}"
+def _variant_name(base_name: str, grid_point: Settings) -> str:
+    """Join a variant's name in the sweep file with its grid values, as in `small,train.lr=1e-05,seed=0`.
+
+    A value that holds a secret is shown as a fingerprint, so that another secret makes another variant too.
+    """
+    parts = [base_name] if base_name else []
+    for key, value in grid_point.items():
+        is_free_of_secrets = secrets.without_secrets({key: value}) == {key: value}
+        text = format_value(value)
+        if not is_free_of_secrets:
+            text = f"secret-{secrets.fingerprint(text)}"
+        parts.append(f"{key}={text}")
+    return ",".join(parts)
 
 
-def _combine(earlier: Settings, later: Settings) -> Settings:
-    """Later wins, also where it sets for all phases a key that was set earlier for one."""
-    general = _leaves(later)
-    earlier = _nested({path: value for path, value in _leaves(earlier).items() if not _displaced(path, general)})
-    for section in PLUGGED:  # keys without a name are meant for whichever task or objective the variant takes
-        if (section, "name") in general and isinstance(earlier.get(section), dict):
-            earlier[section] = {"name": general[section, "name"]} | earlier[section]
+def _merge_layers(earlier: Settings, later: Settings) -> Settings:
+    """Merge two layers of overrides. `later` wins, also where it sets for all phases what `earlier` set for one."""
+    later_leaves = _leaves(later)
+    kept_leaves = {path: value for path, value in _leaves(earlier).items() if not _is_displaced(path, later_leaves)}
+    earlier = _nested(kept_leaves)
+    # Keys of a task or an objective that come without its `name` are meant for whichever one the variant chooses.
+    for section in PLUGGED:
+        if (section, "name") in later_leaves and isinstance(earlier.get(section), dict):
+            earlier[section] = {"name": later_leaves[section, "name"]} | earlier[section]
     return merge(earlier, later)
 
 
-def _displaced(path: tuple[str, ...], later: Leaves) -> bool:
-    """Whether `path` is a key of one phase, and gives way to a later one for that phase or for all."""
-    if path[0] != "phases" or not (key := path[2:]):
+def _is_displaced(path: KeyPath, later_leaves: Leaves) -> bool:
+    """Whether `path` is a setting of one phase that a later layer overrides, for that phase or for all phases."""
+    phase_prefix = path[:2]  # ("phases", NAME)
+    key = path[2:]
+    if path[0] != "phases" or not key:
         return False
-    for other, value in later.items():
-        other_key = other[2:] if other[:2] == path[:2] else other
-        if (value != {} and _overlap(key, other_key)) or (value and {key, other_key} == LENGTH_KEYS):
+    for later_path, value in later_leaves.items():
+        later_key = later_path[2:] if later_path[:2] == phase_prefix else later_path
+        sets_same_key = value != {} and _overlap(key, later_key)
+        sets_length_the_other_way = value and {key, later_key} == LENGTH_KEYS
+        if sets_same_key or sets_length_the_other_way:
             return True
     return False
 
 
-def _overlap(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
-    """Whether they are the same key, or one lies inside the other."""
-    return one[: len(other)] == other[: len(one)]
+def _overlap(first: KeyPath, second: KeyPath) -> bool:
+    """Whether two paths name the same setting, or one names a section that contains the other."""
+    return first[: len(second)] == second[: len(first)]
 
 
-def _undot(layer: Settings) -> Settings:
-    """Only the outermost keys are split, since deeper ones may be names of files or columns."""
+def _expand_dotted_keys(layer: Settings) -> Settings:
+    """Turn `{"train.lr": 1}` into `{"train": {"lr": 1}}`.
+
+    Only the outermost keys are split at their dots, since deeper keys may be names of files or columns.
+    """
     leaves: Leaves = {}
-    for (first, *rest), value in _leaves(layer).items():
-        path = (*first.split("."), *rest)
-        if any(_overlap(path, other) for other in leaves):
+    for (outermost_key, *inner_keys), value in _leaves(layer).items():
+        path = (*outermost_key.split("."), *inner_keys)
+        if any(_overlap(path, other_path) for other_path in leaves):
             raise UserError(f"{'.'.join(path)}: set twice in one variant, by a dotted and a nested key. Remove one.")
         leaves[path] = value
     return _nested(leaves)
 
 
-def _leaves(settings: Settings, above: tuple[str, ...] = ()) -> Leaves:
+def _leaves(settings: Settings, parent_path: KeyPath = ()) -> Leaves:
+    """Flatten nested settings into their values by path. An empty dict counts as a value."""
     leaves: Leaves = {}
     for key, value in settings.items():
-        leaves |= _leaves(value, (*above, key)) if isinstance(value, dict) and value else {(*above, key): value}
+        path = (*parent_path, key)
+        if isinstance(value, dict) and value:
+            leaves |= _leaves(value, path)
+        else:
+            leaves[path] = value
     return leaves
 
 
 def _nested(leaves: Leaves) -> Settings:
+    """Build nested settings from values by path, which undoes `_leaves`."""
     settings: Settings = {}
-    for (*above, key), value in leaves.items():
+    for (*parent_keys, key), value in leaves.items():
         section = settings
-        for part in above:
-            section = section.setdefault(part, {})
+        for parent_key in parent_keys:
+            section = section.setdefault(parent_key, {})
         section[key] = value
     return settings

@@ -1,1 +1,1 @@
-"""The process group, the run folder, checkpoints and logs."""
+"""What every run needs around its training: the process group, the run folder, checkpoints, logs and failures."""

@@ -1,4 +1,7 @@
-"""Checkpoints: a torch distributed checkpoint, beside a manifest with the loop's progress and checksums.
+"""Save, verify and load checkpoints.
+
+A checkpoint is a torch distributed checkpoint, beside a manifest that holds the loop's progress and a checksum of each
+file.
 
 Format 1 names tensors `weights/NAME`, `adam/{exp_avg,exp_avg_sq,step}/NAME`, `reference/NAME` and
 `teacher/NAME`, where NAME is a trained parameter of the stock model with peft's layers injected.
@@ -22,34 +25,44 @@ from oneloop.runtime.errors import UserError, brief
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+READ_BLOCK_BYTES = 1 << 22
 
 
 class Damaged(UserError):
-    pass
+    """A checkpoint's manifest is unreadable, or one of its files is missing or fails its checksum."""
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the same tensors with `prefix/` before each name."""
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 
 
 def agent_prefix(agent: int) -> str:
+    """Return what stands before the names of this agent's tensors in a checkpoint. For agent 0 that is nothing."""
     return f"agent_{agent}/" if agent else ""
 
 
 def count_agents(folder: Path) -> int:
-    return 1 + len({name.partition("/")[0] for name in tensor_names(folder) if name.startswith("agent_")})
+    """Return how many agents have their tensors in the checkpoint."""
+    later_agents = {name.partition("/")[0] for name in tensor_names(folder) if name.startswith("agent_")}
+    return 1 + len(later_agents)
 
 
 def tensor_names(folder: Path) -> set[str]:
+    """Return the names of all tensors in the checkpoint, reading only its metadata."""
     return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
 
 
 def text_name(name: str) -> str:
-    """A tensor's name without the wrapper that holds a vision tower. Checkpoints and adapters of either kind open."""
+    """Return a tensor's name as a text-only model has it, without a vision-language model's `language_model.`.
+
+    Matching by this name lets either kind of model open the checkpoints and adapters of the other.
+    """
     return name.replace("language_model.", "")
 
 
 def is_checkpoint(folder: Path) -> bool:
+    """Whether the folder holds a training checkpoint, intact or not."""
     return (folder / MANIFEST).exists() or (folder / ".metadata").exists()
 
 
@@ -60,72 +73,104 @@ def save(
     describe: Callable[[Path], None],
     group: ranks.ProcessGroup = None,
 ) -> None:
-    """`describe` adds the files that make the folder usable as a `model.path`. Collective."""
+    """Write a checkpoint of `tensors` and `progress` to `folder`, atomically. All ranks must call this.
+
+    Rank 0 calls `describe` with the draft folder, to add the files that make the checkpoint usable as a `model.path`.
+    """
 
     def write(draft: Path) -> None:
         dcp.save(dict(tensors), checkpoint_id=draft, process_group=group)
         ranks.on_rank0(lambda: describe(draft), group)
-        names = ranks.on_rank0(
-            lambda: sorted(str(p.relative_to(draft)) for p in draft.rglob("*") if p.is_file()), group
-        )
-        manifest = {"format": FORMAT, "progress": progress, "files": _checksums(draft, names, group)}
-        manifest["checksum"] = zlib.crc32(json.dumps(progress).encode())
+        names = ranks.on_rank0(lambda: _list_files(draft), group)
+        manifest = {
+            "format": FORMAT,
+            "progress": progress,
+            "files": _checksums(draft, names, group),
+            "checksum": _progress_checksum(progress),
+        }
         ranks.on_rank0(lambda: (draft / MANIFEST).write_text(json.dumps(manifest, indent=1)), group)
 
     if ranks.is_rank0() and folder.exists():
-        files.set_aside_additions(folder, file_names(folder))
+        files.set_aside_additions(folder, saved_file_names(folder))
     files.publish(folder, write, group, keeps_additions=False)
 
 
 def check(folder: Path) -> dict[str, Any]:
-    """The progress that an intact checkpoint holds. Collective, where there are ranks."""
+    """Verify a checkpoint's checksums, and return the progress in its manifest. Raise `Damaged` if any check fails.
+
+    All ranks must call this, if there is a process group.
+    """
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
-        is_newer = manifest["format"] > FORMAT
-        if not is_newer and manifest["checksum"] != zlib.crc32(json.dumps(manifest["progress"]).encode()):
-            raise ValueError("wrong checksum")
-        expected = {} if is_newer else dict(manifest["files"])
+        has_newer_format = manifest["format"] > FORMAT
+        if not has_newer_format:
+            if manifest["checksum"] != _progress_checksum(manifest["progress"]):
+                raise ValueError("wrong checksum")
+            expected_checksums = dict(manifest["files"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} is unreadable ({brief(error)}).") from None
-    if is_newer:
+    if has_newer_format:
         raise UserError(f"{folder} has format {manifest['format']}, and this oneloop reads up to {FORMAT}. Upgrade it.")
-    for name, checksum in _checksums(folder, list(expected)).items():
-        if checksum != expected[name]:
+    for name, checksum in _checksums(folder, list(expected_checksums)).items():
+        if checksum != expected_checksums[name]:
             raise Damaged(f"The checkpoint {folder} is damaged: {name} is missing or changed.")
     return manifest["progress"]
 
 
-def file_names(folder: Path) -> set[str]:
-    """The files and folders that were saved as this checkpoint. If its manifest is damaged, all that it holds."""
+def saved_file_names(folder: Path) -> set[str]:
+    """Return the names of the files and subfolders that were saved as this checkpoint, according to its manifest.
+
+    If the manifest is damaged, return the names of all that the folder holds.
+    """
     try:
-        return {MANIFEST, *(name.partition("/")[0] for name in json.loads((folder / MANIFEST).read_bytes())["files"])}
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        return {MANIFEST} | {name.partition("/")[0] for name in manifest["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         return {path.name for path in folder.iterdir()}
 
 
 def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill `tensors` in place, whatever the world size that saved them. Other values are in the result. Collective."""
-    stored = tensor_names(folder)
-    keys = {name: name if name in stored else text_name(name) for name in tensors}
-    if missing := [name for name, key in keys.items() if key not in stored]:
+    """Fill `tensors` in place from a checkpoint, whatever the world size that saved it. All ranks must call this.
+
+    Return the loaded values by name. A value that is no tensor cannot be filled in place, and is only in the result.
+    """
+    stored_names = tensor_names(folder)
+    stored_name_of = {name: name if name in stored_names else text_name(name) for name in tensors}
+    missing = [name for name in tensors if stored_name_of[name] not in stored_names]
+    if missing:
         raise UserError(f"The checkpoint {folder} holds no {min(missing)}.")
+    state = {stored_name_of[name]: tensors[name] for name in tensors}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        dcp.load(loaded := {key: tensors[name] for name, key in keys.items()}, checkpoint_id=folder)
-    return {name: loaded[key] for name, key in keys.items()}
-
-
-def _checksums(folder: Path, names: list[str], group: ranks.ProcessGroup = None) -> dict[str, int | None]:
-    """Each rank reads some of the files."""
-    own = [(name, crc(folder / name)) for name in names[ranks.rank() :: ranks.world_size()]]
-    return dict(sorted(pair for part in ranks.all_gather(own, group) for pair in part))
+        dcp.load(state, checkpoint_id=folder)
+    return {name: state[stored_name_of[name]] for name in tensors}
 
 
 def crc(path: Path) -> int | None:
-    value = 0
+    """Return the CRC-32 of a file's content, or None if there is no such file."""
+    checksum = 0
     try:
         with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                value = zlib.crc32(block, value)
+            while block := file.read(READ_BLOCK_BYTES):
+                checksum = zlib.crc32(block, checksum)
     except FileNotFoundError:
         return None
-    return value
+    return checksum
+
+
+def _checksums(folder: Path, names: list[str], group: ranks.ProcessGroup = None) -> dict[str, int | None]:
+    """Return the CRC-32 of each named file. Each rank reads some of the files, so all ranks must call this."""
+    local_names = names[ranks.rank() :: ranks.world_size()]
+    local_checksums = {name: crc(folder / name) for name in local_names}
+    checksums: dict[str, int | None] = {}
+    for rank_checksums in ranks.all_gather(local_checksums, group):
+        checksums |= rank_checksums
+    return dict(sorted(checksums.items()))
+
+
+def _progress_checksum(progress: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(progress).encode())
+
+
+def _list_files(folder: Path) -> list[str]:
+    """Return the sorted relative paths of all files in the folder and its subfolders."""
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())

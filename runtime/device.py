@@ -1,4 +1,4 @@
-"""The device: whether it is the one that the user meant, copies to it, and its memory."""
+"""The machine's hardware: check that its GPUs are used, select this rank's GPU, and find the size of host memory."""
 
 import contextlib
 import os
@@ -15,28 +15,32 @@ import torch
 
 from oneloop.runtime.errors import UserError
 
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
 
 def check_gpus_are_used() -> None:
-    """Refuse to run on the CPU beside GPUs, unless they were hidden on purpose."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
-    if torch.cuda.is_available() or is_hidden or not shutil.which("nvidia-smi"):
+    """Raise `UserError` if the machine has a GPU that torch cannot use, unless the user has hidden all GPUs."""
+    are_gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    if torch.cuda.is_available() or are_gpus_hidden or not shutil.which("nvidia-smi"):
         return
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True)
-    said = answer.stdout.strip().partition("\n")[0]
-    if not answer.returncode and said:
-        name, _, driver = said.rpartition(", ")
-        cause = f"torch {torch.__version__} is a build without CUDA. Install a CUDA build"
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    first_line = result.stdout.strip().partition("\n")[0]
+    if result.returncode == 0 and first_line:
+        gpu_name, _, driver = first_line.rpartition(", ")
         if torch.version.cuda:
             cause = (
                 f"torch, built for CUDA {torch.version.cuda}, finds none. Either the driver ({driver}) is too old "
                 f"for that, or CUDA_VISIBLE_DEVICES ({os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')}) is wrong"
             )
-        problem = f"This machine has a GPU ({name}), but {cause}."
-    elif "version mismatch" in said:
-        problem = f"This machine's GPU driver does not work, and may need a restart. nvidia-smi says: {said}"
+        else:
+            cause = f"torch {torch.__version__} is a build without CUDA. Install a CUDA build"
+        problem = f"This machine has a GPU ({gpu_name}), but {cause}."
+    elif "version mismatch" in first_line:
+        problem = f"This machine's GPU driver does not work, and may need a restart. nvidia-smi says: {first_line}"
     else:
-        return  # the tool is installed, as on a login node, and there is no GPU
+        return  # nvidia-smi is installed but there is no GPU, as on a login node.
     raise UserError(f'{problem}\nTo run on the CPU, set CUDA_VISIBLE_DEVICES="".')
 
 
@@ -46,18 +50,16 @@ def use_gpu_in_all_threads(gpu: torch.device) -> None:
     CUDA starts each new thread on GPU 0. Users' code runs on the rewards' event loop, on the tools' threads, in
     `asyncio.to_thread` and in thread pools that it makes itself. A profile function is the one hook into all of them.
     """
-    process, profiler = os.getpid(), threading.getprofile()
+    rank_pid = os.getpid()
+    previous_profiler = threading.getprofile()
 
     def on_first_call(*_: object) -> None:
-        sys.setprofile(profiler)  # so this runs once in a thread, and costs nothing after that
-        if os.getpid() == process:  # a forked child cannot use CUDA, and `set_device` would raise there
+        sys.setprofile(previous_profiler)  # So this hook runs once in each thread, and costs nothing after that.
+        if os.getpid() == rank_pid:  # A forked child cannot use CUDA, and `set_device` would raise there.
             torch.cuda.set_device(gpu)
 
     torch.cuda.set_device(gpu)
     threading.setprofile(on_first_call)
-
-
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def host_memory() -> int:
@@ -66,10 +68,10 @@ def host_memory() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Of this process's group and of those above it, in either version of cgroups."""
-    groups = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
-    for controller, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", groups):
+    """Yield the memory limits, in bytes, of this process's cgroup and of its ancestors, under cgroups v1 or v2."""
+    memberships = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
+    for controller, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", memberships):
+        file_name = "memory.limit_in_bytes" if controller else "memory.max"  # Version 2 names no controller.
         for folder in (Path(group), *Path(group).parents):
-            file = CGROUPS / controller / folder / ("memory.limit_in_bytes" if controller else "memory.max")
-            with contextlib.suppress(OSError, ValueError):  # not there, or "max"
-                yield int(file.read_text())
+            with contextlib.suppress(OSError, ValueError):  # The file may be missing, or say "max".
+                yield int((CGROUPS / controller / folder / file_name).read_text())

@@ -1,4 +1,4 @@
-"""The one exception that is shown without a traceback, and the parts of messages."""
+"""`UserError`, which is shown without a traceback, and helpers that build the text of errors and notes."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -9,23 +9,28 @@ from oneloop.runtime.redaction import redact
 
 
 class UserError(ValueError):
-    """A mistake in config or data. Its message names the cause and, where there is one, the way out."""
+    """A mistake in the user's config or data. Its message names the cause and, where there is one, the way out."""
 
 
 @dataclass(frozen=True)
 class Note:
-    """Equal to any note of the same text, so that `print0_once` says it for the first row alone."""
+    """A remark for the console about a row of the data. `origin` names that row.
+
+    Two notes with the same text are equal whatever their origins, so `print0_once` prints only the first row's note.
+    """
 
     text: str
     origin: str = field(compare=False)
 
     def __str__(self) -> str:
-        return f"note: {self.text}" + (f" (First: {self.origin}.)" if self.origin else "")
+        if self.origin:
+            return f"note: {self.text} (First: {self.origin}.)"
+        return f"note: {self.text}"
 
 
 @contextmanager
 def located(origin: str) -> Iterator[None]:
-    """Puts an example's file and row before a message."""
+    """Put `origin`, an example's file and row, before the message of any `UserError` that the block raises."""
     try:
         yield
     except UserError as error:
@@ -34,14 +39,16 @@ def located(origin: str) -> Iterator[None]:
 
 
 def nearest(wrong: str, known: Iterable[str]) -> str:
-    """A hint to append to a message about an unknown name."""
+    """Return a hint for a message about an unknown name: "Did you mean ...?", or else a list of the known names."""
     names = sorted(known)
-    close = difflib.get_close_matches(wrong, names, n=1)
-    return f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(names) or 'none'}."
+    close_matches = difflib.get_close_matches(wrong, names, n=1)
+    if close_matches:
+        return f"Did you mean '{close_matches[0]}'?"
+    return f"Known: {', '.join(names) or 'none'}."
 
 
 def text_of(value: object) -> str:
-    """`str(value)`, for a user's object or exception whose `__str__` may raise."""
+    """Return `str(value)`, or a placeholder if the value is a user's object or exception whose `__str__` raises."""
     try:
         return str(value)
     except Exception:
@@ -49,6 +56,8 @@ def text_of(value: object) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """A library's exception as one line."""
+    """Summarize an exception in one line: its type, and the first line of its message with secrets redacted."""
     lines = redact(text_of(error)).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return f"{type(error).__name__}: {lines[0][:300]}"

@@ -1,6 +1,5 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Write files and folders atomically, so that a kill or a full disk cannot leave one half written."""
 
-import itertools
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable
@@ -11,11 +10,13 @@ from oneloop.runtime.errors import UserError, brief
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file atomically with this text."""
     write_lines(path, [text])
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
-    draft = path.with_name(f".{path.name}.draft")
+    """Replace the file atomically with these lines, which must bring their own line ends."""
+    draft = _hidden_sibling(path, "draft")
     with draft.open("w", encoding="utf-8") as file:
         file.writelines(lines)
     _flush(draft)
@@ -25,17 +26,19 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 def publish(
     folder: Path, write: Callable[[Path], None], group: ranks.ProcessGroup = None, keeps_additions: bool = True
 ) -> None:
-    """Have all ranks fill a draft, which then takes the place of `folder`. Collective.
+    """Have every rank call `write` on a draft folder, then rename the draft to `folder`. All ranks must call this.
 
-    What `folder` holds and the draft does not is a user's, such as a model card, and is set aside.
+    A file that the old `folder` holds and the draft does not is a user's, such as a model card. With
+    `keeps_additions`, such files move to a folder beside it. Without, they are deleted with the old folder.
     """
-    draft, old = _beside(folder, "draft"), _beside(folder, "old")
+    draft = _hidden_sibling(folder, "draft")
+    old = _hidden_sibling(folder, "old")
 
-    def begin() -> None:
+    def create_draft() -> None:
         recover(folder)
         draft.mkdir(parents=True)
 
-    def finish() -> None:
+    def move_draft_into_place() -> None:
         for path in (*draft.rglob("*"), draft):
             _flush(path)
         if folder.exists():
@@ -47,45 +50,54 @@ def publish(
         shutil.rmtree(old, ignore_errors=True)
 
     try:
-        ranks.on_rank0(begin, group)
+        ranks.on_rank0(create_draft, group)
         write(draft)
-        ranks.all_gather(None, group)
-        ranks.on_rank0(finish, group)
-    except BaseException as error:  # torch's CheckpointException is no Exception
-        if cause := _disk_error(error):
+        ranks.all_gather(None, group)  # After this barrier, every rank has finished writing.
+        ranks.on_rank0(move_draft_into_place, group)
+    except BaseException as error:  # torch's CheckpointException does not derive from Exception.
+        cause = _describe_disk_error(error)
+        if cause:
             shutil.rmtree(draft, ignore_errors=True)
             raise UserError(f"Cannot write {folder} ({cause}). What was saved before is intact.") from None
         raise
 
 
 def set_aside_additions(folder: Path, our_names: Collection[str]) -> None:
-    """Before a folder is replaced or deleted, move what a user has put into it to a new folder beside it."""
+    """Move what a user has added to `folder` to a new folder beside it, before `folder` is replaced or deleted.
+
+    Every entry whose name is not in `our_names` counts as the user's.
+    """
     additions = sorted(path for path in folder.iterdir() if path.name not in our_names)
-    if additions:
-        names = (folder.with_name(f"added-to-{folder.name}-{number}") for number in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
-        aside.mkdir()
-        for path in additions:
-            path.rename(aside / path.name)
-        ranks.print0(
-            f"note: {folder} gives way, so what was added to it, such as {additions[0].name}, is now in {aside}."
-        )
+    if not additions:
+        return
+    number = 1
+    while folder.with_name(f"added-to-{folder.name}-{number}").exists():
+        number += 1
+    destination = folder.with_name(f"added-to-{folder.name}-{number}")
+    destination.mkdir()
+    for path in additions:
+        path.rename(destination / path.name)
+    ranks.print0(
+        f"note: {folder} is being replaced or deleted, so what was added to it, such as {additions[0].name}, "
+        f"is now in {destination}."
+    )
 
 
 def recover(folder: Path) -> None:
-    """Clear away what an interrupted `publish` left."""
-    old = _beside(folder, "old")
+    """Clean up after an interrupted `publish`: restore the old folder if `folder` is missing, and delete the draft."""
+    old = _hidden_sibling(folder, "old")
     if old.exists() and not folder.exists():
         old.rename(folder)
-    for leftover in (old, _beside(folder, "draft")):
+    for leftover in (old, _hidden_sibling(folder, "draft")):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _beside(folder: Path, kind: str) -> Path:
-    return folder.with_name(f".{folder.name}.{kind}")
+def _hidden_sibling(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
 
 
 def _flush(path: Path) -> None:
+    """Force a file or a folder's listing to the disk, with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -93,11 +105,16 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _disk_error(error: BaseException) -> str | None:
-    """Writers wrap the system's error in their own, some keeping only its text."""
-    for inner, _ in getattr(error, "failures", {}).values():
-        error = inner
+def _describe_disk_error(error: BaseException) -> str | None:
+    """Return one line about the file system error behind `error`, or None if `error` has another cause.
+
+    Libraries wrap the system's error in exceptions of their own, and some keep only its text.
+    """
+    for rank_error, _ in getattr(error, "failures", {}).values():  # torch's CheckpointException has one for each rank.
+        error = rank_error
     for candidate in (error, error.__context__):
         if candidate and (isinstance(candidate, OSError) or "os error" in str(candidate)):
             return brief(candidate)
-    return brief(error) if "enforce fail at inline_container" in str(error) else None
+    if "enforce fail at inline_container" in str(error):
+        return brief(error)
+    return None

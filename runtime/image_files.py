@@ -1,4 +1,4 @@
-"""An image by reference, and its pixels as a person sees them. None is held in memory between uses."""
+"""Read and decode the images that a data set refers to. No image is held in memory between uses."""
 
 import hashlib
 import io
@@ -13,125 +13,176 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from oneloop.runtime.errors import UserError, brief
 
-MAX_PIXELS, MAX_BYTES = 89_000_000, 1 << 28  # Pillow takes more pixels for an attack
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")  # some others would start a program
-_TURNS = "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"
-UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
-NO_IMAGE = {
+MAX_PIXELS = 89_000_000  # Pillow takes a larger image for a decompression bomb.
+MAX_BYTES = 1 << 28
+# Pillow starts an external program to decode some of its other formats.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+# For each value of the EXIF orientation tag, the operation that makes the image upright.
+TRANSPOSE_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Bytes near the start of a file that tell why Pillow cannot identify the file.
+PROBLEM_BY_SIGNATURE = {
     b"ftyphei": "is HEIC, which Pillow does not read. Save it as JPEG",
     b"version https://git-lfs": "is a Git LFS pointer, and not the file itself. Run `git lfs pull` there",
 }
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")  # such an image is refused
+# `ImageFile.open` refuses such an image with a message of its own.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
 class Spill:
-    """A temporary file for the images that data holds as bytes, since Parquet cannot be read a row at a time.
+    """A temporary file that holds the images which a data set embeds as bytes, end to end.
 
-    A node's ranks write the same bytes to the same places, so they share one for as long as it has a name.
+    The images are copied here because Parquet cannot be read one row at a time. All ranks of a node write the same
+    bytes to the same offsets, so they share one file until `unlink` removes its name.
     """
 
     def __init__(self, label: str) -> None:
         is_shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
-        owner = os.getppid() if is_shared else os.getpid(), os.environ.get("MASTER_PORT"), label
-        name = hashlib.blake2b(repr(owner).encode(), digest_size=12).hexdigest()
-        self.path, self.descriptor, self.size = Path(tempfile.gettempdir(), f"oneloop-images-{name}"), -1, 0
+        owner_pid = os.getppid() if is_shared else os.getpid()
+        identity = (owner_pid, os.environ.get("MASTER_PORT"), label)
+        name = hashlib.blake2b(repr(identity).encode(), digest_size=12).hexdigest()
+        self.path = Path(tempfile.gettempdir(), f"oneloop-images-{name}")
+        self.descriptor = -1  # The first call of `add` opens the file.
+        self.size = 0
 
     def add(self, content: bytes) -> range:
+        """Append an image's bytes to the file, and return the range of offsets at which they lie."""
         try:
             if self.descriptor < 0:
                 self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
                 weakref.finalize(self, os.close, self.descriptor)
             if os.fstat(self.descriptor).st_uid != os.geteuid():
                 raise PermissionError("it is another user's")
-            if os.pwrite(self.descriptor, content, self.size) < len(content):
+            bytes_written = os.pwrite(self.descriptor, content, self.size)
+            if bytes_written < len(content):
                 raise OSError("the disk is full")
         except OSError as error:
             raise UserError(
-                f"Cannot copy the data's images to {self.path} ({brief(error)}). TMPDIR names another folder."
+                f"Cannot copy the data's images to {self.path} ({brief(error)}). Set TMPDIR to another folder."
             ) from None
+        start = self.size
         self.size += len(content)
-        return range(self.size - len(content), self.size)
+        return range(start, self.size)
 
     def unlink(self) -> None:
-        """It stays readable, and goes with the last process that has it open."""
+        """Remove the file's name. The file stays readable, and is freed when the last process closes it."""
         if self.descriptor >= 0:
             self.path.unlink(missing_ok=True)
 
 
 class ImageFile:
-    """A file, or a part of a spill. `digest` is its content's, once start-up has read it."""
+    """A reference to an encoded image: either the file at the path `name`, or the byte range `part` of `spill`.
+
+    `digest` is the hash of the image's bytes. It is empty until the start-up checks have read the image.
+    """
 
     __slots__ = ("digest", "name", "part", "spill")
 
     def __init__(self, name: str, spill: Spill | None = None, part: range = range(0)) -> None:
-        self.name, self.spill, self.part, self.digest = name, spill, part, b""
+        self.name = name
+        self.spill = spill
+        self.part = part
+        self.digest = b""
 
     def __repr__(self) -> str:
         return self.name
 
     def read(self) -> bytes:
+        """Return the image's encoded bytes. Raise `UserError` if they are missing, unreadable or too many."""
         try:
             size = len(self.part) if self.spill else Path(self.name).stat().st_size
             if size > MAX_BYTES:
-                raise UserError(f"{self._said} has {size:,} bytes, and the limit is {MAX_BYTES:,}.")
+                raise UserError(f"{self._name_in_messages} has {size:,} bytes, and the limit is {MAX_BYTES:,}.")
             if self.spill:
                 return os.pread(self.spill.descriptor, size, self.part.start)
             if not Path(self.name).is_file():
-                raise UserError(f"{self._said} is not a file.")
+                raise UserError(f"{self._name_in_messages} is not a file.")
             return Path(self.name).read_bytes()
         except FileNotFoundError:
-            raise UserError(f"{self._said} is missing. A path is relative to the data file.") from None
+            raise UserError(f"{self._name_in_messages} is missing. A path is relative to the data file.") from None
         except OSError as error:
-            raise UserError(f"{self._said} cannot be read ({error.strerror}).") from None
+            raise UserError(f"{self._name_in_messages} cannot be read ({error.strerror}).") from None
 
     def open(self, content: bytes | None = None) -> Image.Image:
-        """In RGB. `content` is what `read` has just given."""
-        content = self.read() if content is None else content
+        """Decode the image to upright RGB. A caller that has just called `read` may pass its result as `content`."""
+        if content is None:
+            content = self.read()
         if self.digest and digest_of(content) != self.digest:
-            raise UserError(f"{self._said} has changed since the run started.")
+            raise UserError(f"{self._name_in_messages} has changed since the run started.")
         try:
             image = Image.open(io.BytesIO(content), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             return as_it_looks(image)
         except Image.DecompressionBombError:
-            raise UserError(f"{self._said} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
+            raise UserError(f"{self._name_in_messages} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
         except UnidentifiedImageError:
-            other = f"is damaged, or none of {', '.join(FORMATS)}" if content else "is empty"
-            cause = next((text for sign, text in NO_IMAGE.items() if sign in content[:32]), other)
-            raise UserError(f"{self._said} {cause}.") from None
+            raise UserError(f"{self._name_in_messages} {_why_unidentified(content)}.") from None
         except UserError as error:
-            raise UserError(f"{self._said} {error}") from None
-        except Exception as error:  # each decoder has its own
-            raise UserError(f"{self._said} is damaged or cut short ({brief(error)}).") from None
+            raise UserError(f"{self._name_in_messages} {error}") from None
+        except Exception as error:  # Each decoder raises its own types of exception.
+            raise UserError(f"{self._name_in_messages} is damaged or cut short ({brief(error)}).") from None
 
     @property
-    def _said(self) -> str:
-        return "the image in this row" if self.spill and not self.digest else f"the image {self.name:.300}"
+    def _name_in_messages(self) -> str:
+        if self.spill and not self.digest:
+            return "the image in this row"
+        return f"the image {self.name:.300}"
 
 
 def digest_of(content: bytes) -> bytes:
+    """Return a 16-byte hash of an image's encoded bytes."""
     return hashlib.sha256(content).digest()[:16]
 
 
 def as_it_looks(image: Image.Image) -> Image.Image:
-    """Upright, in RGB, and on white where it is transparent. An animation is its first frame."""
-    image.load()  # which turns a TIFF, and takes its tag off
+    """Convert an image to upright 8-bit RGB, with white behind any transparency. An animation gives its first frame."""
+    image.load()  # Loading a TIFF already makes it upright, and removes its orientation tag.
     has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
-    # `ImageOps.exif_transpose` writes all tags again, and fails on any that a camera gave the wrong type.
-    if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
-        image = image.transpose(turn)
-    if has_16_bits:  # Pillow would clip it at 255
+
+    # `ImageOps.exif_transpose` would write all tags again, and fail on any that a camera gave the wrong type.
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    if orientation in TRANSPOSE_BY_ORIENTATION:
+        image = image.transpose(TRANSPOSE_BY_ORIENTATION[orientation])
+
+    if has_16_bits:  # Pillow's own conversion would clip the values at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise UserError("has 32 bits a pixel, which leaves open what is white. Save it with 8 or 16.")
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if inks.profile.xcolor_space == "CMYK":  # some converters leave the profile of the RGB original in
-            image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+    if image.mode == "CMYK":
+        image = _apply_cmyk_profile(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     image = image.convert("RGB")
-    image.info.clear()  # or vLLM, or a reward, would turn it once more
+    image.info.clear()  # Otherwise vLLM or a reward would apply the orientation tag a second time.
     return image
+
+
+def _apply_cmyk_profile(image: Image.Image) -> Image.Image:
+    """Convert a CMYK image to sRGB through its ICC profile. Without a CMYK profile, return the image as it is."""
+    profile_bytes = image.info.get("icc_profile")
+    if not profile_bytes:
+        return image
+    profile = ImageCms.ImageCmsProfile(io.BytesIO(profile_bytes))
+    if profile.profile.xcolor_space != "CMYK":  # Some converters leave the profile of the RGB original in the file.
+        return image
+    return ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+
+
+def _why_unidentified(content: bytes) -> str:
+    """Explain why Pillow found no image in these bytes, in words that follow the image's name in a message."""
+    if not content:
+        return "is empty"
+    for signature, problem in PROBLEM_BY_SIGNATURE.items():
+        if signature in content[:32]:
+            return problem
+    return f"is damaged, or none of {', '.join(FORMATS)}"

@@ -12,50 +12,66 @@ import sys
 import psutil
 import torch.distributed as dist
 
-VARIABLE = "GLOO_SOCKET_IFNAME"
+INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def choose_for_gloo(store: dist.Store, rank: int, world_size: int) -> None:
-    """Set GLOO_SOCKET_IFNAME, unless the user has. Every gloo group reads it, vLLM's too. Collective."""
+    """Set GLOO_SOCKET_IFNAME to the interface that leads to the other nodes. All ranks must call this.
+
+    Every gloo group reads the variable, vLLM's too. Nothing is set on a single node, or if the user has set it.
+    """
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == world_size:
         return
     address = _local_address_towards(os.environ["MASTER_ADDR"])
-    store.set(f"address/{rank}", address)  # also if the user has chosen here, since another node may wait for it
-    if os.environ.get(VARIABLE):
+    # Another node may wait for this address, so it is stored even if the user has chosen this node's interface.
+    store.set(f"address/{rank}", address)
+    if os.environ.get(INTERFACE_VARIABLE):
         return
     if _is_loopback(address):
         # On the master node, MASTER_ADDR may itself resolve to loopback. The route to another node serves instead.
-        addresses = (store.get(f"address/{other}").decode() for other in range(world_size))
-        other_node = next((other for other in addresses if not _is_loopback(other)), None)
-        if other_node is None:  # all nodes are on this machine
+        remote_address = _first_remote_address(store, world_size)
+        if remote_address is None:  # All nodes are on this machine.
             return
-        address = _local_address_towards(other_node)
+        address = _local_address_towards(remote_address)
     interface = _interface_with(address)
     if interface:
-        os.environ[VARIABLE] = interface
+        os.environ[INTERFACE_VARIABLE] = interface
     else:
         print(
             f"warning: rank {rank} reaches the other nodes from {address}, which is on no interface that gloo can "
-            f"use. gloo will listen on the host name's address. If the ranks cannot connect, set {VARIABLE}.",
+            f"use. gloo will listen on the host name's address. If the ranks cannot connect, "
+            f"set {INTERFACE_VARIABLE}.",
             file=sys.stderr,
         )
 
 
+def _first_remote_address(store: dist.Store, world_size: int) -> str | None:
+    """Return the first address that a rank has put in the store and that is not a loopback address, or None."""
+    for rank in range(world_size):
+        address = store.get(f"address/{rank}").decode()
+        if not _is_loopback(address):
+            return address
+    return None
+
+
 def _local_address_towards(host: str) -> str:
-    """The source address of this machine's route to `host`. Connecting a UDP socket sends nothing."""
+    """Return the source address of this machine's route to `host`. Connecting a UDP socket sends nothing."""
     failures = []
     for family, kind, _, _, destination in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
         try:
             with socket.socket(family, kind) as probe:
                 probe.connect(destination)
                 return probe.getsockname()[0]
-        except OSError as error:  # such as an IPv6 address on a machine that routes only IPv4
+        except OSError as error:  # For example, the address is IPv6 and this machine routes only IPv4.
             failures.append(error)
     raise OSError(f"there is no route to {host}") from failures[0]
 
 
 def _interface_with(address: str) -> str | None:
-    """Some networks put a node's address on the loopback interface. Given that one, gloo would listen on 127.0.0.1."""
+    """Return the name of the network interface that has this address, or None if only the loopback interface has it.
+
+    Some networks put a node's address on the loopback interface. Given that interface, gloo would listen on 127.0.0.1.
+    """
     for name, entries in psutil.net_if_addrs().items():
         addresses = [entry.address.partition("%")[0] for entry in entries]
         if address in addresses and "127.0.0.1" not in addresses:

@@ -1,4 +1,7 @@
-"""How far a phase has come, and when it is complete. A sweep's `status` reads this without importing torch."""
+"""Read how far a phase of training has come, and whether it is complete.
+
+This module imports no torch, so that a sweep's `status` can use it.
+"""
 
 import contextlib
 import json
@@ -12,29 +15,41 @@ BEST_SCORE = "score.json"  # in `best/`
 
 @dataclass
 class Progress:
-    """All that the loop carries from step to step beside tensors. The rate follows from `step`."""
+    """The training loop's state apart from its tensors. The learning rate is not stored, as it follows from `step`."""
 
     step: int = 0
-    position: int = 0  # examples drawn from the stream
-    best: float | None = None
+    position: int = 0  # how many examples have been drawn from the stream
+    best: float | None = None  # the best held-out score so far
     best_step: int | None = None
-    gated: bool = False
+    gated: bool = False  # whether the phase has met `train.gate`, the held-out score at which it stops early
 
     @classmethod
     def at_finish(cls, folder: Path) -> Self | None:
-        """None unless the phase in `folder` has come to an end. A damaged file still says that it has."""
+        """Return the progress with which the phase in `folder` ended, or None if it has not ended.
+
+        A damaged finished.json still says that the phase has ended. The progress is then the furthest that the
+        checkpoints or metrics.jsonl show.
+        """
         if not (folder / FINISHED).exists():
             return None
-        if progress := cls.read(folder / FINISHED):
+        progress = cls.read(folder / FINISHED)
+        if progress:
             return progress
-        saved = filter(None, (cls.read(file, "progress") for file in folder.glob("checkpoints/step-*/checkpoint.json")))
-        # Without a checkpoint it cannot go on, so a gate may as well have ended it.
-        logged = [cls(line["step"], gated=True) for line in read_metrics(folder / "metrics.jsonl")[-1:]]
-        return max([*saved, *logged], key=lambda progress: progress.step, default=cls())
+
+        candidates = []
+        for manifest in folder.glob("checkpoints/step-*/checkpoint.json"):
+            saved = cls.read(manifest, "progress")
+            if saved:
+                candidates.append(saved)
+        lines = read_metrics(folder / "metrics.jsonl")
+        if lines:
+            # Without a checkpoint of its last step the phase cannot go on, so it may as well count as ended by a gate.
+            candidates.append(cls(lines[-1]["step"], gated=True))
+        return max(candidates, key=lambda candidate: candidate.step, default=cls())
 
     @classmethod
     def read(cls, file: Path, key: str | None = None) -> Self | None:
-        """None if the file is damaged."""
+        """Read the progress from a JSON file, or from the entry `key` in it. Return None if the file is damaged."""
         try:
             stored = json.loads(file.read_bytes())
             fields = stored[key] if key else stored
@@ -43,12 +58,15 @@ class Progress:
             return None
 
     def is_complete(self, steps: int, has_gate: bool) -> bool:
-        """Under the present settings, which may ask for more than those that it finished under."""
+        """Whether the phase has taken `steps` steps, or has stopped early at a gate that is still configured.
+
+        The arguments are the present settings, which may ask for more than the settings that the phase finished under.
+        """
         return self.step >= steps or (self.gated and has_gate)
 
 
 def read_best_score(folder: Path) -> tuple[float, int] | None:
-    """The score of a phase's `best/`, and its step. None if `best/` does not say."""
+    """Return the held-out score and the step of a phase's `best/`, or None if its score file cannot be read."""
     try:
         score = json.loads((folder / "best" / BEST_SCORE).read_bytes())
         return float(score["best"]), int(score["best_step"])
@@ -57,10 +75,16 @@ def read_best_score(folder: Path) -> tuple[float, int] | None:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a metrics.jsonl. A kill may have cut the last one short, and a crash may leave zeros."""
+    """Return the intact lines of a metrics.jsonl, parsed, or an empty list if there is no such file.
+
+    Damaged lines are skipped, since a kill may cut the last line short and a crash may leave zero bytes.
+    """
+    if not path.exists():
+        return []
     lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else []:
+    for text in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            if isinstance((line := json.loads(text))["step"], int):
+            line = json.loads(text)
+            if isinstance(line["step"], int):
                 lines.append(line)
     return lines

@@ -1,4 +1,7 @@
-"""The process group, and the few ways in which ranks share Python objects."""
+"""Start the process group, and share Python objects and work among its ranks.
+
+Two small helpers that nearly every step needs are here too: `derive_seed` and `upload`.
+"""
 
 import functools
 import hashlib
@@ -19,63 +22,75 @@ from oneloop.runtime.errors import UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
-ProcessGroup = dist.ProcessGroup | None  # all ranks, over other connections than the usual ones
+# None is the default group. Any other group also holds all ranks, but has connections of its own.
+ProcessGroup = dist.ProcessGroup | None
 
-# Dead ranks are noticed at once (see failure.py), so this only has to outlast a slow download or rollout.
+# faults/failure.py notices a dead rank at once, so this timeout only has to outlast a slow download or rollout.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
-TOKENS_PER_PIECE, MAX_PIECES = 2**17, 16
+TOKENS_PER_PIECE = 2**17
+MAX_PIECES = 16
 
 
 def start() -> dist.Store:
-    """Join the ranks that torchrun started, or form a group of one. Returns the group's store."""
+    """Initialize the default process group, and return its key-value store.
+
+    Under torchrun this process joins the other ranks. Otherwise it forms a group of one.
+    """
     if "RANK" in os.environ:
-        store, index, count = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
+        store, this_rank, num_ranks = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
         # torchrun keeps one store across restarts and calls of `oneloop.run`, and none must read another's keys.
-        attempt = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "ONELOOP_CALL"))
-        store = dist.PrefixStore("/".join(["oneloop", *attempt]), store)
-        network_interface.choose_for_gloo(store, index, count)
+        restart_number = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        call_number = os.environ.get("ONELOOP_CALL", "0")
+        store = dist.PrefixStore(f"oneloop/{restart_number}/{call_number}", store)
+        network_interface.choose_for_gloo(store, this_rank, num_ranks)
     else:
-        store, index, count = dist.HashStore(), 0, 1
+        store = dist.HashStore()
+        this_rank = 0
+        num_ranks = 1
     backend = "gloo"
     if torch.cuda.is_available():
         if device().index >= torch.cuda.device_count():
             raise UserError(f"--nproc_per_node is more than the {torch.cuda.device_count()} visible GPUs.")
         use_gpu_in_all_threads(device())
         backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=COLLECTIVE_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=this_rank, world_size=num_ranks, timeout=COLLECTIVE_TIMEOUT)
     return store
 
 
 def device() -> torch.device:
+    """Return this rank's GPU, or the CPU if CUDA is not available."""
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("cpu")
 
 
 def rank() -> int:
+    """Return this process's global rank, or 0 if there is no process group."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world_size() -> int:
+    """Return the number of ranks, or 1 if there is no process group."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def is_rank0() -> bool:
+    """Whether this process is global rank 0."""
     return rank() == 0
 
 
 def print0(line: object) -> None:
-    """Print once, above any progress bar."""
+    """Print a line on rank 0 only, above any progress bar."""
     if is_rank0():
         tqdm.write(str(line), file=sys.stdout)
         sys.stdout.flush()
 
 
-print0_once = functools.cache(print0)
+print0_once = functools.cache(print0)  # This skips a line that is equal to one which it has printed before.
 
 
 def all_gather(value: T, group: ProcessGroup = None) -> list[T]:
-    """Every rank's value, on every rank."""
+    """Return every rank's picklable `value`, in rank order. All ranks must call this, so it is also a barrier."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -84,58 +99,87 @@ def all_gather(value: T, group: ProcessGroup = None) -> list[T]:
 
 
 def first_of_any(problem: str | None) -> str | None:
-    """The problem of the lowest rank that has one, on every rank."""
-    return next(filter(None, all_gather(problem)), None)
+    """Return the error message of the lowest rank that has one, or None if no rank has. All ranks must call this."""
+    for rank_problem in all_gather(problem):
+        if rank_problem:
+            return rank_problem
+    return None
 
 
 def on_rank0(work: Callable[[], T], group: ProcessGroup = None) -> T:
-    """Run `work` on rank 0 alone. The others wait, and all get its result."""
+    """Run `work` on rank 0 while the other ranks wait, and return its result on all. All ranks must call this."""
     result: Any = work() if is_rank0() else None
     return all_gather(result, group)[0]
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's shard, or all of a tensor that is not sharded."""
+    """Return this rank's shard of a DTensor. A plain tensor is returned as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    """Collective."""
+    """All-gather a DTensor into a full tensor. A plain tensor is returned as it is. All ranks must call this."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def shard(items: Sequence[T], index: int | None = None, parts: int | None = None) -> Sequence[T]:
-    """This rank's contiguous slice of `items`. The slices of all ranks, in rank order, are `items`."""
-    index, parts = rank() if index is None else index, parts or world_size()
-    return items[len(items) * index // parts : len(items) * (index + 1) // parts]
+    """Cut `items` into `parts` contiguous slices of nearly equal length, and return the slice number `index`.
+
+    By default there is one slice for each rank, and the result is this rank's slice.
+    """
+    if index is None:
+        index = rank()
+    parts = parts or world_size()
+    begin = len(items) * index // parts
+    end = len(items) * (index + 1) // parts
+    return items[begin:end]
 
 
 def unshard(items: Sequence[T], pieces: int = 1) -> list[T]:
-    """The inverse of `shard`. While a piece travels, it takes three times its size."""
-    received = [all_gather(shard(items, piece, pieces)) for piece in range(pieces)]
-    return [item for parts in zip(*received, strict=True) for part in parts for item in part]
+    """Concatenate all ranks' `items` in rank order, which undoes `shard`. All ranks must call this.
+
+    The items are sent in `pieces` all-gathers. More pieces lower the peak memory, since a piece takes three times its
+    size while it is being sent.
+    """
+    gathered_pieces = [all_gather(shard(items, piece, pieces)) for piece in range(pieces)]
+    all_items: list[T] = []
+    for pieces_of_one_rank in zip(*gathered_pieces, strict=True):
+        for piece_items in pieces_of_one_rank:
+            all_items.extend(piece_items)
+    return all_items
 
 
 def pieces_for(tokens: int) -> int:
-    """In how many pieces to send what grows with so many tokens."""
+    """Return in how many all-gathers `unshard` should send data that covers this many tokens."""
     return min(MAX_PIECES, 1 + tokens // TOKENS_PER_PIECE)
 
 
 def divided(work: Callable[[T], R], items: Sequence[T], pieces: int = 1) -> list[R]:
-    """`work` on each item, by one rank. All ranks must have the same items, and all get all results."""
-    return unshard([work(item) for item in shard(items)], pieces) if items else []
+    """Return `[work(item) for item in items]` on every rank, with each rank computing only its share.
 
-
-# All randomness derives from the run's seed and a purpose, never from the rank or a global generator.
+    All ranks must call this with the same items. `pieces` is the number of all-gathers that exchange the results.
+    """
+    if not items:
+        return []
+    local_results = [work(item) for item in shard(items)]
+    return unshard(local_results, pieces)
 
 
 def derive_seed(*parts: int | str | None) -> int:
-    """A 63-bit seed. Neighbouring inputs give unrelated streams."""
+    """Hash `parts` into a 63-bit seed. Neighbouring inputs give unrelated seeds.
+
+    All randomness derives in this way from the run's seed and a purpose, never from the rank or a global generator.
+    """
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1
 
 
 def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Without a wait. A plain copy to a GPU first waits for all the work that is queued there."""
+    """Return a NumPy array as a tensor on `device`, without waiting for the GPU.
+
+    The copy goes through pinned memory, because a plain copy first waits for all the work that is queued on the GPU.
+    """
     tensor = torch.from_numpy(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)

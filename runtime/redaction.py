@@ -11,56 +11,77 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-SHORTEST_CREDENTIAL = 4  # A shorter one would match all over the logs.
-LONG = 8  # A secret of this length is also replaced inside a word.
-SHORTEST_PREFIX = 12  # Messages cut long values, so the start of a credential is replaced too.
+SHORTEST_CREDENTIAL = 4  # A shorter credential would match all over the logs.
+LONG = 8  # A secret of at least this length is also replaced inside a word.
+SHORTEST_PREFIX = 12  # Messages cut long values, so a credential's first characters are replaced too, from this many.
 
 
 class Secret(NamedTuple):
+    """A value that must not be printed, and the placeholder that is printed in its place."""
+
     value: str
     placeholder: str
-    is_credential: bool  # False for a value from the environment that looks like none, such as a folder
+    is_credential: bool  # False for a value from the environment that does not look like a credential, such as a folder
 
 
-_SECRETS: dict[str, Secret] = {}  # by each way to spell the value
+_SECRETS_BY_SPELLING: dict[str, Secret] = {}
 
 
 def register(secret: Secret) -> None:
+    """Have `redact` replace this secret from now on, also where it is escaped for JSON, `repr` or a URL.
+
+    A value that is too short to tell from ordinary text is ignored.
+    """
     value = secret.value
-    if len(value) < (SHORTEST_CREDENTIAL if secret.is_credential else LONG):
+    shortest_length = SHORTEST_CREDENTIAL if secret.is_credential else LONG
+    if len(value) < shortest_length:
         return
-    escaped = json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace"), unquote(value)
-    for spelling in (value, *escaped):
-        if spelling not in _SECRETS or secret.is_credential:
-            _SECRETS[spelling] = secret
-    _pattern.cache_clear()
+    spellings = (
+        value,
+        json.dumps(value)[1:-1],
+        repr(value)[1:-1],
+        quote(value, safe="", errors="replace"),
+        unquote(value),
+    )
+    for spelling in spellings:
+        if spelling not in _SECRETS_BY_SPELLING or secret.is_credential:
+            _SECRETS_BY_SPELLING[spelling] = secret
+    _pattern_and_placeholders.cache_clear()
 
 
 def registered() -> list[Secret]:
-    return list(dict.fromkeys(_SECRETS.values()))
+    """Return each registered secret once."""
+    return list(dict.fromkeys(_SECRETS_BY_SPELLING.values()))
 
 
 def forget_all() -> None:
-    _SECRETS.clear()
-    _pattern.cache_clear()
+    """Unregister all secrets, so that nothing is redacted any more."""
+    _SECRETS_BY_SPELLING.clear()
+    _pattern_and_placeholders.cache_clear()
 
 
 def redact(text: str) -> str:
-    """The text, with a placeholder for each secret in it."""
-    if not _SECRETS:
+    """Return the text with each registered secret replaced by its placeholder."""
+    if not _SECRETS_BY_SPELLING:
         return text
-    pattern, placeholders = _pattern()
-    return pattern.sub(lambda found: placeholders[found.lastindex or 0] or found[0], text)
+    pattern, placeholders = _pattern_and_placeholders()
+
+    def replacement(match: re.Match[str]) -> str:
+        placeholder = placeholders[match.lastindex or 0]
+        return placeholder or match[0]
+
+    return pattern.sub(replacement, text)
 
 
 def holds_secret(text: str) -> bool:
+    """Whether the text contains a registered secret."""
     return redact(text) != text
 
 
 def redact_standard_streams() -> None:
-    """Redact all that Python writes to stdout and stderr, including users' prints and libraries' loggers.
+    """Redact all that Python writes to stdout and stderr from now on, including users' prints and libraries' loggers.
 
-    The method is replaced, and not the stream, because loggers keep the stream that they were made with.
+    This replaces each stream's `write` method and not the stream, because a logger keeps the stream it was made with.
     """
 
     def write_redacted(write: Callable[[str], int], text: str) -> int:
@@ -72,20 +93,26 @@ def redact_standard_streams() -> None:
 
 
 @functools.cache
-def _pattern() -> tuple[re.Pattern[str], list[str]]:
-    """A regular expression with a group for each secret, and each group's placeholder. A placeholder stays as it is."""
-    groups, placeholders = [r"\$\{env:\w+\}"], [""]
-    for spelling in sorted(_SECRETS, key=len, reverse=True):
-        groups.append(f"({_whole(spelling)})")
-        placeholders.append(_SECRETS[spelling].placeholder)
-    for spelling, secret in _SECRETS.items():
+def _pattern_and_placeholders() -> tuple[re.Pattern[str], list[str]]:
+    """Return a regular expression with a group for each spelling of a secret, and the placeholders by group number.
+
+    The expression also matches a placeholder that is already in the text, outside any group, so that it stays as it is.
+    """
+    alternatives = [r"\$\{env:\w+\}"]
+    placeholders = [""]
+    for spelling in sorted(_SECRETS_BY_SPELLING, key=len, reverse=True):
+        alternatives.append(f"({_pattern_for(spelling)})")
+        placeholders.append(_SECRETS_BY_SPELLING[spelling].placeholder)
+    # The remaining groups match a credential whose end has been cut off.
+    for spelling, secret in _SECRETS_BY_SPELLING.items():
         if secret.is_credential and len(spelling) > SHORTEST_PREFIX and re.fullmatch(r"[\w+=.~-]+", spelling[:24]):
-            groups.append(rf"({re.escape(spelling[:SHORTEST_PREFIX])}[\w+/=.~-]*)")
+            alternatives.append(rf"({re.escape(spelling[:SHORTEST_PREFIX])}[\w+/=.~-]*)")
             placeholders.append(secret.placeholder)
-    return re.compile("|".join(groups)), placeholders
+    return re.compile("|".join(alternatives)), placeholders
 
 
-def _whole(spelling: str) -> str:
+def _pattern_for(spelling: str) -> str:
+    """Return a pattern that matches a long secret anywhere, and a short one only where no letter or digit adjoins."""
     if len(spelling) >= LONG:
         return re.escape(spelling)
     return rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])"

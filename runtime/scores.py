@@ -1,10 +1,10 @@
-"""The one definition of a valid score. `best/`, gates, sweeps and evaluate.py decide by no other.
+"""Decide whether a held-out score is valid. `best/`, gates, sweeps and evaluate.py all use this one definition.
 
 A score is valid if it is a finite number, and was measured on all of its held-out samples. A sample is unmeasured if
 its reward failed, was late or was None. Rows whose reference a built-in reward cannot read do not count, since they are
 left out whatever the model writes.
 
-This reads an evaluation's metrics alone, and imports no torch, so that a sweep's `status` can use it.
+This module reads only an evaluation's metrics, and imports no torch, so that a sweep's `status` can use it.
 """
 
 import math
@@ -18,14 +18,18 @@ ABOUT_UNMEASURED = (
 
 
 def valid_score(metrics: Line, name: str, max_unmeasured_share: float) -> float | None:
-    """The metric's value, or None if it may decide nothing."""
-    return None if why_invalid(metrics, name, max_unmeasured_share) else metrics[name]
+    """Return the held-out metric `name`, or None if it is not finite or misses too many of the held-out samples."""
+    if why_invalid(metrics, name, max_unmeasured_share):
+        return None
+    return metrics[name]
 
 
 def why_invalid(metrics: Line, name: str, max_unmeasured_share: float) -> str | None:
+    """Return the reason why the held-out metric `name` is not a valid score, or None if it is valid."""
     share = unmeasured_share(metrics, name)
     if share > max_unmeasured_share:
-        return f"{name} covers only {math.floor(round(1000 * (1 - share), 6)) / 10:g}% of the held-out samples"
+        covered_per_mille = math.floor(round(1000 * (1 - share), 6))
+        return f"{name} covers only {covered_per_mille / 10:g}% of the held-out samples"
     value = metrics.get(name)
     if value is None or not math.isfinite(value):
         return f"{name} is no finite number"
@@ -33,17 +37,23 @@ def why_invalid(metrics: Line, name: str, max_unmeasured_share: float) -> str | 
 
 
 def unmeasured_share(metrics: Line, name: str) -> float:
-    """The share of its held-out set's samples that a metric misses."""
+    """Return the share of held-out samples that the metric `name` misses, since a reward failed, was late or was None.
+
+    This is the largest of the metrics `SET/unmeasured/REWARD` and `SET/failed/REWARD` that affect `name`.
+    """
     shares = [0.0]
     for key, share in metrics.items():
         for kind in ("unmeasured", "failed"):
-            prefix, is_kind, reward = key.partition(f"/{kind}/")
-            if not (is_kind and share and name.startswith(f"{prefix}/")) or name == f"{prefix}/loss":
+            eval_set, separator, reward = key.partition(f"/{kind}/")
+            if not separator or not share:
+                continue
+            if not name.startswith(f"{eval_set}/") or name == f"{eval_set}/loss":
                 continue
             if kind == "unmeasured":
                 misses_whole_samples = reward == "reward"
             else:  # A failed reward without a weight leaves its samples graded.
-                misses_whole_samples = (metrics.get(f"{prefix}/reward/ungraded") or 0) >= share
-            if misses_whole_samples or name == f"{prefix}/rewards/{reward}":
+                ungraded_share = metrics.get(f"{eval_set}/reward/ungraded") or 0
+                misses_whole_samples = ungraded_share >= share
+            if misses_whole_samples or name == f"{eval_set}/rewards/{reward}":
                 shares.append(share)
     return max(shares)

@@ -7,79 +7,110 @@ import functools
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within, unwatch, watch
+from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within, start_watching, stop_watching
 
-LOOP_PATIENCE = 0.5
-_ONE_LOOP = threading.Lock()
+LOOP_RESPONSE_SECONDS = 0.5  # An event loop that runs no callback within this time counts as blocked.
+_LOOP_CREATION_LOCK = threading.Lock()  # It keeps two threads from each making a loop.
+
+
+class _LoopThread(NamedTuple):
+    """An event loop, and the thread that runs it."""
+
+    loop: asyncio.AbstractEventLoop
+    thread: threading.Thread
 
 
 def call_to_the_end(limit: Limit, function: Callable[[], Any]) -> Any:
-    """`call_within`, for a function that may be async."""
+    """Call a plain or async function and wait for its result, or raise `TimeLimit` if it passes the deadline."""
     value = call_within(limit, function)
-    return Background(limit, value).result() if inspect.isawaitable(value) else value
+    if inspect.isawaitable(value):
+        return Background(limit, value).result()
+    return value
 
 
 class Background:
-    """An awaitable that runs on the shared event loop while the caller goes on."""
+    """Runs an awaitable on the shared event loop, under a time limit, while the caller goes on. It starts at once."""
 
     def __init__(self, limit: Limit, awaitable: Awaitable[Any]) -> None:
-        with _ONE_LOOP:
-            self.limit, self._loop = limit, _event_loop()
-        watch(limit)
-        self._future = asyncio.run_coroutine_threadsafe(self._outcome(awaitable), self._loop[0])
-        self._future.add_done_callback(lambda _: unwatch(limit))
+        self.limit = limit
+        with _LOOP_CREATION_LOCK:
+            self._loop_thread = _shared_loop()
+        start_watching(limit)
+        self._future = asyncio.run_coroutine_threadsafe(self._value_and_error(awaitable), self._loop_thread.loop)
+        self._future.add_done_callback(lambda _: stop_watching(limit))
 
     def result(self) -> Any:
-        """The limit is kept from outside the loop, so it holds for a coroutine that blocks or ignores cancelling."""
+        """Wait for the awaitable and return its value. Raise its exception, or `TimeLimit` at the deadline.
+
+        The limit is enforced from outside the event loop, so it holds for a coroutine that blocks the loop or ignores
+        its cancellation.
+        """
         try:
             value, error = self._future.result(self.limit.left)
         except TimeoutError:
-            self.limit.end_processes()
+            self.limit.kill_processes()
             self.cancel()
-            self._replace_a_blocked_loop()
+            self._replace_loop_if_blocked()
             raise TimeLimit(self.limit) from None
         if error is not None:
             raise error
         return value
 
-    def is_stranded(self) -> bool:
-        """Wait until there is a result, the limit has passed, or its loop was given up since another call blocks it."""
+    def wait_while_loop_lives(self) -> bool:
+        """Wait until the awaitable has ended or its deadline has passed, and return True.
+
+        Return False as soon as its event loop has been abandoned, which happens when another call blocks the loop.
+        """
         while not (self._future.done() or self.limit.has_passed):
-            if self._loop is not _event_loop():
-                return True
-            concurrent.futures.wait([self._future], min(LOOP_PATIENCE, self.limit.left or LOOP_PATIENCE))
-        return False
+            if self._loop_thread is not _shared_loop():
+                return False
+            timeout = min(LOOP_RESPONSE_SECONDS, self.limit.left or LOOP_RESPONSE_SECONDS)
+            concurrent.futures.wait([self._future], timeout)
+        return True
 
     def cancel(self) -> None:
+        """Ask the event loop to cancel the awaitable, without waiting for that."""
         self._future.cancel()
 
-    async def _outcome(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    async def _value_and_error(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+        """Await the awaitable, and return its value with its exception or None. A late result gets a `TimeLimit`."""
         try:
-            with self.limit.processes.noting():
+            with self.limit.processes.tracking():
                 value = await awaitable
-        except BaseException as error:  # SystemExit would stop the loop for good
+        except BaseException as error:  # A SystemExit that got through would stop the event loop for good.
             return None, error
-        return value, TimeLimit(self.limit) if self.limit.has_passed else None
+        if self.limit.has_passed:
+            return value, TimeLimit(self.limit)
+        return value, None
 
-    def _replace_a_blocked_loop(self) -> None:
-        (loop, thread), answered = self._loop, threading.Event()
-        loop.call_soon_threadsafe(answered.set)
-        if not answered.wait(LOOP_PATIENCE) and self._loop is _event_loop():
-            _event_loop.cache_clear()
+    def _replace_loop_if_blocked(self) -> None:
+        """If the event loop no longer runs callbacks, abandon it, so that the next call gets a new one."""
+        loop, thread = self._loop_thread
+        responded = threading.Event()
+        loop.call_soon_threadsafe(responded.set)
+        if not responded.wait(LOOP_RESPONSE_SECONDS) and self._loop_thread is _shared_loop():
+            _shared_loop.cache_clear()
             loop.call_soon_threadsafe(loop.stop)
             interrupt(thread)
 
 
 def interrupt(thread: threading.Thread) -> None:
-    """Raise `TimeLimit` in a thread that is given up. A loop of Python code would take half of the GIL for good."""
+    """Raise `TimeLimit` in a thread that is being abandoned, through CPython's C API.
+
+    Otherwise an endless loop of Python code in that thread would take half of the GIL's time for the rest of the run.
+    """
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimit))
 
 
 @functools.cache
-def _event_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-    """One for the life of the process: a client's connections belong to the loop that opened them."""
+def _shared_loop() -> _LoopThread:
+    """Return the event loop that all users' coroutines share, and start it on first use.
+
+    One loop serves for the life of the process, because a client's connections belong to the loop that opened them.
+    """
     loop = asyncio.new_event_loop()
-    (thread := threading.Thread(target=loop.run_forever, name="rewards", daemon=True)).start()
-    return loop, thread
+    thread = threading.Thread(target=loop.run_forever, name="rewards", daemon=True)
+    thread.start()
+    return _LoopThread(loop, thread)

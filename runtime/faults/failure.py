@@ -1,4 +1,7 @@
-"""How a run ends: when one rank raises or dies, all save what they can and exit, and the cause is printed once."""
+"""Run a rank's main function and exit. If one rank raises or dies, all ranks save what they can and exit too.
+
+The cause of the failure is printed once, by the first rank to report it.
+"""
 
 import contextlib
 import multiprocessing
@@ -18,121 +21,158 @@ from oneloop.runtime import ranks, redaction
 from oneloop.runtime.errors import UserError, text_of
 from oneloop.runtime.faults import rescue, watchdog
 
-# torchrun reports the earliest failure, to the second. Survivors of a killed rank wait, so that it is that rank's.
+# torchrun reports the earliest failure, to the second. The rank that finds another rank killed waits for this many
+# seconds before it exits, so that torchrun reports the killed rank.
 SURVIVOR_DELAY = 2.0
-# Rank 0 may host the store, so it stays for up to this long, until the others have read the cause from it.
-HOST_PATIENCE = 10.0
-# It covers the write, and a rank that hears of the failure only when its own time limit frees the GIL.
+# Rank 0 may host the store, so it stays for up to this long, until the other ranks have read the cause from the store.
+STORE_HOST_WAIT_SECONDS = 10.0
+# This covers writing the emergency checkpoint, and waiting for a rank that hears of the failure only when its own time
+# limit frees the GIL.
 RESCUE_TIMEOUT = timedelta(minutes=30)
-FINISHED, FAILED = 0, 1
-# Older children are the shell's: a logger behind `> >(...)`, or a server that was started before `exec`.
-STARTED = watchdog.uptime()
-CLEAN_UPS: list[Callable[[], None]] = []  # to call if the run fails while the main thread is elsewhere
+# A rank sends one of these to the next rank when it ends.
+STATUS_FINISHED = 0
+STATUS_FAILED = 1
+# Child processes that are older than this are the shell's, and are never killed: a logger behind `> >(...)`, or a
+# server that was started before `exec`.
+RANK_START_TIME = time.clock_gettime(watchdog.PROCESS_CLOCK)
+CLEAN_UPS: list[Callable[[], None]] = []  # These are called if the run fails, wherever the main thread is then.
 CLEAN_UP_SECONDS = 10.0
-_WATCHES: list["_Watch"] = []  # the process's one, once its group is up
+
+_monitor: "_FailureMonitor | None" = None  # set once the process group is up
 
 
 def run_ranks(work: Callable[[], int]) -> NoReturn:
-    """Run `work` inside the process group, and exit with the status that it returns."""
+    """Start the process group, call `work`, and exit the process with the status that `work` returns.
+
+    If `work` raises on any rank, or a rank dies, the run ends on all ranks.
+    """
+    global _monitor
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     redaction.redact_standard_streams()
-    os.environ[watchdog.RANK_VARIABLE] = _rank_mark()
+    os.environ[watchdog.RANK_VARIABLE] = _rank_process_id()
     try:
-        _WATCHES.append(_Watch(ranks.start()))
+        _monitor = _FailureMonitor(ranks.start())
         status = work()
-        _WATCHES[-1].finish()
+        _monitor.finish()
     except BaseException as error:
-        abort(_describe(error), ours=isinstance(error, UserError))
+        abort(_describe(error), is_root_cause=isinstance(error, UserError))
     _exit(status)
 
 
-def abort(message: str, ours: bool = True) -> NoReturn:
-    """End the run on all ranks, from any thread."""
+def abort(message: str, is_root_cause: bool = True) -> NoReturn:
+    """End the run on all ranks with this error message, after an emergency checkpoint. Any thread may call this.
+
+    Pass `is_root_cause=False` for an error that another rank's failure may have caused, such as a broken collective.
+    """
     message = redaction.redact(message)
-    if not _WATCHES:
-        _say(message)
-        watchdog.tell_torchrun(message)
+    if _monitor is None:
+        _print_error(message)
+        watchdog.write_torchrun_error_file(message)
         _exit(1)
-    _WATCHES[-1].report(message, ours)
+    _monitor.report_failure(message, is_root_cause)
 
 
-class _Watch:
-    """Each rank waits on a word from its neighbour. The wait fails the moment that neighbour's process ends.
+class _FailureMonitor:
+    """Notices that another rank has failed or died, and passes the failure on until all ranks have ended.
 
-    This has a gloo group of its own, because a rank inside an NCCL collective notices nothing.
+    The ranks form a ring, in which a thread of each rank waits for a status from the previous rank. That wait fails the
+    moment the previous rank's process ends. The ring has a gloo group of its own, because a rank that is inside an NCCL
+    collective notices nothing.
     """
 
     def __init__(self, store: dist.Store) -> None:
-        self.store, self.world = store, ranks.world_size()
-        self.leaving, self.alarmed = threading.Lock(), threading.Event()
+        self.store = store
+        self.world_size = ranks.world_size()
+        self.previous_rank = (ranks.rank() - 1) % self.world_size
+        self.next_rank = (ranks.rank() + 1) % self.world_size
+        self.exit_lock = threading.Lock()
+        self.other_rank_failed = threading.Event()
         self.rescue_group: ranks.ProcessGroup = None
-        if self.world > 1:
-            self.group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        if self.world_size > 1:
+            self.ring_group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
             self.rescue_group = dist.new_group(backend="gloo", timeout=RESCUE_TIMEOUT)
-            self.thread = threading.Thread(target=self._listen, daemon=True)
-            self.thread.start()
+            self.listener = threading.Thread(target=self._listen_to_previous_rank, daemon=True)
+            self.listener.start()
 
     def finish(self) -> None:
-        if self.world > 1:
+        """Stop monitoring, once every rank has finished its work. All ranks must call this."""
+        if self.world_size > 1:
             ranks.all_gather(None)
-            dist.send(torch.tensor([FINISHED]), (ranks.rank() + 1) % self.world, group=self.group)
-            self.thread.join()
-            with contextlib.suppress(RuntimeError):  # a neighbour may leave before this rank reads its reply
+            dist.send(torch.tensor([STATUS_FINISHED]), self.next_rank, group=self.ring_group)
+            self.listener.join()
+            with contextlib.suppress(RuntimeError):  # A neighbour may exit before this rank has read its reply.
                 ranks.all_gather(None)
 
-    def report(self, message: str, ours: bool) -> NoReturn:
-        # A broken collective is only the echo of another rank's end, which the listener then reports.
-        if not ours and self.world > 1 and self.alarmed.wait(1.0):
-            threading.Event().wait()
-        self._fail(message)
+    def report_failure(self, message: str, is_root_cause: bool) -> NoReturn:
+        """End the run because of an error on this rank, unless that error only follows from another rank's failure."""
+        if not is_root_cause and self.world_size > 1 and self.other_rank_failed.wait(1.0):
+            threading.Event().wait()  # This blocks for ever. The listener thread reports the real cause and exits.
+        self._save_and_exit(message)
 
-    def _listen(self) -> None:
-        neighbour, word = (ranks.rank() - 1) % self.world, torch.tensor([FAILED])
+    def _listen_to_previous_rank(self) -> None:
+        """Wait for the previous rank's status, and end this rank if that one has failed or died."""
+        status = torch.tensor([STATUS_FAILED])  # The value stays if the connection breaks.
         with contextlib.suppress(RuntimeError):
-            dist.recv(word, neighbour, group=self.group)
-        if word.item() == FAILED:
-            self.alarmed.set()
-            self._fail(f"error: rank {neighbour} died (killed, or out of host memory).", killed=True)
+            dist.recv(status, self.previous_rank, group=self.ring_group)
+        if status.item() == STATUS_FAILED:
+            self.other_rank_failed.set()
+            # A rank that has failed but is alive has already stored its own message, which then wins over this one.
+            message = f"error: rank {self.previous_rank} died (killed, or out of host memory)."
+            self._save_and_exit(message, blames_previous_rank=True)
 
-    def _fail(self, message: str, killed: bool = False) -> NoReturn:
-        """The first message to reach the store is the run's cause."""
-        self.leaving.acquire()  # for good: one thread speaks for this rank
-        is_news = True
-        with contextlib.suppress(RuntimeError):  # the store goes away if its host is killed
-            is_news = self.store.add("failures", 1) == 1
-            if is_news:
-                self.store.add("informed", int(killed))  # the dead need no telling
+    def _save_and_exit(self, message: str, blames_previous_rank: bool = False) -> NoReturn:
+        """Pass the failure on to the next rank, write an emergency checkpoint if that is possible, and exit."""
+        self.exit_lock.acquire()  # The lock is never released, so that only one thread ends this rank.
+        message, is_first_report = self._agree_on_cause(message, blames_previous_rank)
+        if self.world_size > 1:
+            with contextlib.suppress(RuntimeError):
+                _pending_send = dist.isend(torch.tensor([STATUS_FAILED]), self.next_rank, group=self.ring_group)
+
+        previous_rank_is_dead = blames_previous_rank and is_first_report
+        if not previous_rank_is_dead:  # A dead rank's shards are gone, so no checkpoint could be written.
+            watchdog.write_torchrun_error_file(message)  # This rank may not live through the save.
+            report = _print_error if is_first_report else lambda _: None
+            rescue.save_emergency_checkpoint(self.rescue_group, _summarize(message), report)
+        _run_clean_ups()
+        if is_first_report:
+            _print_error(message)
+        if ranks.is_rank0() and self.world_size > 1:
+            self._wait_until_all_know_the_cause()
+        if previous_rank_is_dead:
+            time.sleep(SURVIVOR_DELAY)
+        watchdog.write_torchrun_error_file(message)
+        _exit(1)
+
+    def _agree_on_cause(self, message: str, blames_previous_rank: bool) -> tuple[str, bool]:
+        """Return the run's cause of failure, which is the first message to reach the store, and whether it is ours."""
+        is_first_report = True
+        with contextlib.suppress(RuntimeError):  # The store goes away if the rank that hosts it is killed.
+            is_first_report = self.store.add("failures", 1) == 1
+            if is_first_report:
+                if blames_previous_rank:
+                    self.store.add("informed", 1)  # The dead rank counts as informed, so that rank 0 does not wait.
                 self.store.set("cause", message)
             message = self.store.get("cause").decode()
             self.store.add("informed", 1)
-        if self.world > 1:
-            with contextlib.suppress(RuntimeError):
-                _pending = dist.isend(torch.tensor([FAILED]), (ranks.rank() + 1) % self.world, group=self.group)
-        if not (killed and is_news):  # a dead rank's shards are gone
-            watchdog.tell_torchrun(message)  # in case this rank does not live through the save
-            rescue.save(self.rescue_group, _gist(message), _say if is_news else lambda _: None)
-        _clean_up()
-        if is_news:
-            _say(message)
-        if ranks.is_rank0() and self.world > 1:
-            deadline = time.monotonic() + HOST_PATIENCE
-            with contextlib.suppress(RuntimeError):
-                while self.store.add("informed", 0) < self.world and time.monotonic() < deadline:
-                    time.sleep(0.02)
-        time.sleep(SURVIVOR_DELAY * (killed and is_news))
-        watchdog.tell_torchrun(message)
-        _exit(1)
+        return message, is_first_report
+
+    def _wait_until_all_know_the_cause(self) -> None:
+        deadline = time.monotonic() + STORE_HOST_WAIT_SECONDS
+        with contextlib.suppress(RuntimeError):
+            while self.store.add("informed", 0) < self.world_size and time.monotonic() < deadline:
+                time.sleep(0.02)
 
 
-def _clean_up() -> None:
-    """On another thread, since a user's code may hang."""
-    for work in list(CLEAN_UPS):
-        thread = threading.Thread(target=work, daemon=True)
+def _run_clean_ups() -> None:
+    """Call each of `CLEAN_UPS` on another thread and wait for it for a limited time, since a user's code may hang."""
+    for clean_up in list(CLEAN_UPS):
+        thread = threading.Thread(target=clean_up, daemon=True)
         thread.start()
         thread.join(CLEAN_UP_SECONDS)
 
 
 def _describe(error: BaseException) -> str:
+    """Return the text to print for an exception that ends the run. Only an unexpected one gets a traceback."""
     if isinstance(error, UserError):
         return f"error: {error}"
     if isinstance(error, KeyboardInterrupt):
@@ -148,27 +188,35 @@ def _describe(error: BaseException) -> str:
     return text
 
 
-def _gist(message: str) -> str:
-    """Of a traceback, its exception."""
+def _summarize(message: str) -> str:
+    """Shorten a failure's message to one line. Of a traceback, that keeps the rank and the exception."""
     lines = [line for line in message.splitlines() if not line.startswith((" ", "Traceback"))]
-    return " ".join(lines[: 1 + message.startswith("rank ")]).removeprefix("error: ")[:200]
+    has_traceback = message.startswith("rank ")
+    kept_lines = lines[:2] if has_traceback else lines[:1]
+    return " ".join(kept_lines).removeprefix("error: ")[:200]
 
 
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # the log may be on the disk that is full
+def _print_error(message: str) -> None:
+    with contextlib.suppress(OSError):  # The log may be on the disk that is full.
         print(f"\n{message}", file=sys.stderr, flush=True)
 
 
-def _rank_mark() -> str:
-    return f"{os.getpid()}-{STARTED}"
+def _rank_process_id() -> str:
+    """Return this rank's value of `watchdog.RANK_VARIABLE`: its pid and its start time."""
+    return f"{os.getpid()}-{RANK_START_TIME}"
 
 
 def _exit(status: int) -> NoReturn:
-    """Skip the interpreter's teardown, where process groups can hang and vLLM's raise."""
-    for worker in multiprocessing.active_children():  # a reward's pool would wait for work for ever
+    """Kill the processes that this rank has started, flush the output, and exit at once.
+
+    This skips the interpreter's teardown, in which process groups can hang and vLLM's groups can raise.
+    """
+    for worker in multiprocessing.active_children():  # The workers of a reward's pool would wait for work for ever.
         worker.kill()
-    watchdog.end_children(os.getpid(), STARTED)  # such as a tool's or a grader's, which nothing would end now
-    watchdog.end(watchdog.marked(watchdog.RANK_VARIABLE, _rank_mark(), STARTED))
+    # Nothing else would end the processes of a tool or a grader now.
+    watchdog.end_children(os.getpid(), RANK_START_TIME)
+    orphans = watchdog.processes_with_variable(watchdog.RANK_VARIABLE, _rank_process_id(), RANK_START_TIME)
+    watchdog.kill_with_descendants(orphans)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

@@ -1,8 +1,9 @@
-"""Save the last finished step when a run fails.
+"""Write an emergency checkpoint of the last finished step when a run fails, and notice requests to stop.
 
-The loop offers each step as it finishes, and withdraws it before the weights change again. When any rank fails, one
-thread on each rank saves what is on offer, over a process group of its own. So it does not matter where the main
-thread is: in a collective that the failed rank will never join, or in a user's function that will never return.
+The loop calls `offer` as each step finishes, to say that the step can be saved, and `withdraw` before the weights
+change again. When any rank fails, one thread on each rank saves the offered step, over a process group of its own. So
+it does not matter where the main thread is: in a collective that the failed rank will never join, or in a user's
+function that will never return.
 """
 
 import signal
@@ -19,97 +20,130 @@ import torch
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import brief
 
-DEVICE_PATIENCE = 30.0  # seconds. A GPU inside an NCCL collective that a rank has left never comes free.
+# The longest wait for the GPU. A GPU that is inside an NCCL collective which a rank has left never comes free.
+GPU_WAIT_SECONDS = 30.0
 
 
-class Offer(NamedTuple):
+class SavableStep(NamedTuple):
+    """A finished step, and the function that writes its checkpoint over a given process group and returns the path."""
+
     step: int
     save: Callable[[ranks.ProcessGroup], Path]
 
 
 @dataclass
-class _State:
-    offer: Offer | None = None
-    is_updating: bool = False
-    swaps: list[Callable[[], None]] = field(default_factory=list)
+class _RescueState:
+    """What the main thread has told the thread that would write an emergency checkpoint."""
+
+    savable: SavableStep | None = None
+    is_updating: bool = False  # whether the optimizer is changing the weights
+    active_swaps: list[Callable[[], None]] = field(default_factory=list)  # see `swapped`
 
 
-_STATE = _State()
-_LOCK = threading.Lock()  # a rescue takes it for good, which stops the main thread before it can change a tensor
+_STATE = _RescueState()
+# An emergency save takes this lock and never releases it, which stops the main thread before it can change a tensor.
+_LOCK = threading.Lock()
 
 
 def offer(step: int, save: Callable[[ranks.ProcessGroup], Path]) -> None:
+    """Declare that if the run fails from now on, calling `save` writes an emergency checkpoint of this step."""
     with _LOCK:
-        _STATE.offer, _STATE.is_updating = Offer(step, save), False
+        _STATE.savable = SavableStep(step, save)
+        _STATE.is_updating = False
 
 
 def withdraw(for_update: bool = False) -> None:
+    """Declare that no emergency checkpoint may be written until the next `offer`.
+
+    `for_update` says that the reason is an optimizer step, which a failure's message then mentions.
+    """
     with _LOCK:
-        _STATE.offer, _STATE.is_updating = None, for_update
+        _STATE.savable = None
+        _STATE.is_updating = for_update
 
 
-def wait_if_begun() -> None:
-    """Never returns once a rescue has begun."""
+def block_if_run_has_failed() -> None:
+    """Block for ever if another thread has begun the emergency save. Otherwise return at once."""
     with _LOCK:
         pass
 
 
 @contextmanager
 def swapped(swap: Callable[[], None]) -> Iterator[None]:
-    """Call `swap` now, and again to undo it. A rescue undoes it before it saves."""
+    """Put other weights in the model for the block: call `swap` before it, and again after it to swap them back.
+
+    If the run fails inside the block, the emergency save swaps the weights back before it writes them.
+    """
     with _LOCK:
-        _swap(swap)
-        _STATE.swaps.append(swap)
+        _run_swap(swap)
+        _STATE.active_swaps.append(swap)
     yield
     with _LOCK:
-        _swap(_STATE.swaps.pop())
+        _run_swap(_STATE.active_swaps.pop())
 
 
-def save(group: ranks.ProcessGroup, cause: str, say: Callable[[str], None]) -> None:
-    """A rank with nothing on offer returns at once. Its exit then breaks the others' collective."""
+def save_emergency_checkpoint(group: ranks.ProcessGroup, cause: str, report: Callable[[str], None]) -> None:
+    """Save the step that was last offered, and tell the user through `report`. The process must exit afterwards.
+
+    All ranks must call this. A rank that has no step to save returns at once, and its exit then breaks the collective
+    in which the other ranks wait.
+    """
     _LOCK.acquire()
-    if not (held := _STATE.offer):
+    savable = _STATE.savable
+    if savable is None:
         if _STATE.is_updating:
-            say("The weights were being updated, so the steps since the last checkpoint will run again.")
+            report("The weights were being updated, so the steps since the last checkpoint will run again.")
         return
-    say(f"The run has failed: {cause}\nSaving step {held.step}.")  # a scheduler may kill it before it can say more
-    sys.setswitchinterval(1e-4)  # user code may still be spinning, and would get 5 ms at each of this thread's pauses
+    # The cause comes first, since a scheduler may kill the process before the save ends.
+    report(f"The run has failed: {cause}\nSaving step {savable.step}.")
+    # A user's code may still be spinning, and by default would get the GIL for 5 ms whenever this thread releases it.
+    sys.setswitchinterval(1e-4)
     try:
-        _wait_for_device()
-        while _STATE.swaps:
-            _swap(_STATE.swaps.pop())
-        if len(set(ranks.all_gather(held.step, group))) > 1:
+        _wait_for_gpu()
+        while _STATE.active_swaps:
+            _run_swap(_STATE.active_swaps.pop())
+        steps_of_all_ranks = set(ranks.all_gather(savable.step, group))
+        if len(steps_of_all_ranks) > 1:
             raise RuntimeError("the ranks are at different steps")
-        say(f"Saved {held.save(group)}. The same command resumes.")
+        path = savable.save(group)
+        report(f"Saved {path}. The same command resumes.")
     except BaseException as error:
-        say(
-            f"Step {held.step} could not be saved ({brief(error)}). The steps since the last checkpoint will run again."
+        report(
+            f"Step {savable.step} could not be saved ({brief(error)}). "
+            "The steps since the last checkpoint will run again."
         )
 
 
-def _swap(swap: Callable[[], None]) -> None:
-    held, _STATE.offer = _STATE.offer, None  # a failure halfway leaves nothing that is fit to save
+def _run_swap(swap: Callable[[], None]) -> None:
+    """Call `swap` with the offer withdrawn, since a failure halfway leaves weights that are not fit to save."""
+    savable = _STATE.savable
+    _STATE.savable = None
     swap()
-    _STATE.offer = held
+    _STATE.savable = savable
 
 
-def _wait_for_device() -> None:
-    if torch.cuda.is_available():
-        waiting = threading.Thread(target=torch.cuda.synchronize, args=(ranks.device(),), daemon=True)
-        waiting.start()
-        waiting.join(DEVICE_PATIENCE)
-        if waiting.is_alive():
-            raise RuntimeError("the GPU is held by a collective that the failed rank left")
+def _wait_for_gpu() -> None:
+    """Wait until the GPU has finished its queued work, or raise after `GPU_WAIT_SECONDS`."""
+    if not torch.cuda.is_available():
+        return
+    thread = threading.Thread(target=torch.cuda.synchronize, args=(ranks.device(),), daemon=True)
+    thread.start()
+    thread.join(GPU_WAIT_SECONDS)
+    if thread.is_alive():
+        raise RuntimeError("the GPU is held by a collective that the failed rank left")
 
 
 class StopRequest:
-    """SIGTERM and SIGUSR1 ask the loop to save and exit after the step in hand."""
+    """Catches SIGTERM and SIGUSR1, which ask the loop to save a checkpoint and exit after the current step."""
 
     def __init__(self) -> None:
-        self._received = 0
+        self._received_signal = 0
         for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda received, _: setattr(self, "_received", received))
+            signal.signal(number, self._record)
 
     def agreed(self) -> int:
-        """The signal that any rank has received, or 0. Collective."""
-        return max(ranks.all_gather(self._received))
+        """Return the number of a stop signal that any rank has received, or 0 if none has. All ranks must call this."""
+        return max(ranks.all_gather(self._received_signal))
+
+    def _record(self, number: int, _frame: object) -> None:
+        self._received_signal = number

@@ -1,10 +1,14 @@
-"""Run a user's function or coroutine under a time limit, in this process, so that it keeps its state and its models.
+"""Run a user's function under a time limit, inside this process, so that the function keeps its state and its models.
 
-A late call is ended in the mildest way that works:
+A call that passes its deadline is ended in the mildest way that works:
 
-1. A signal raises `TimeLimit` in it. That stops Python code, sleeps, I/O, regular expressions and big integers.
-2. If it goes on, in native code or by catching everything, another thread saves the last step and ends the run.
-3. If no thread can run, because native code holds the GIL, watchdog.py kills the rank.
+1. A signal raises `TimeLimit` in the call. That stops Python code, sleeps, I/O, regular expressions and big integers.
+2. If the call goes on, in native code or by catching everything, another thread saves the last step and ends the run.
+3. If no thread can run, because native code holds the GIL, the watchdog process (watchdog.py) kills the rank.
+
+The processes that such a call has started are killed too. The system knows only which process started which, and
+several calls may run at once. So `subprocess.Popen`, which `subprocess.run` and asyncio use too, is wrapped to record
+which call it runs in.
 """
 
 import collections
@@ -24,7 +28,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -32,209 +36,278 @@ from oneloop.runtime.faults import failure, rescue, watchdog
 from oneloop.runtime.redaction import redact
 
 T = TypeVar("T")
-LEAST_GRACE, MOST_GRACE = 2.0, 30.0  # seconds. Between them it is a tenth of the limit.
-FOR_EVER = 2e6  # `poll` overflows a little above it, at 25 days
-MOST_WATCHED = 16  # of the limits that run at once, the earliest
-_NUMBERS = itertools.count()
+
+# An overdue call gets a grace period to react to the signal: a tenth of its limit, within these bounds in seconds.
+LEAST_GRACE = 2.0
+MOST_GRACE = 30.0
+UNLIMITED_SECONDS = 2e6  # A limit this long counts as none. `poll` overflows a little above it, at 25 days.
+MAX_WATCHED_LIMITS = 16  # The watchdog is told of this many active limits: those with the earliest deadlines.
+# This environment variable names the call that started a process. A process keeps it when its parent ends, as after
+# `command &` in a shell.
+CALL_VARIABLE = "ONELOOP_STARTED_BY_CALL"
+
+_LIMIT_NUMBERS = itertools.count()
+_CALL_NUMBERS = itertools.count()
+_CURRENT_CALLS = ContextVar[tuple["CallProcesses", ...]]("current calls", default=())  # outermost first
+_TRACKED_PROCESSES = collections.deque[psutil.Process](maxlen=4096)  # the latest processes that any call has started
+_POPEN_LOCK = threading.RLock()  # held from a process's start until its call has recorded it
 
 
 @dataclass(eq=False)
 class Limit:
-    """It runs from now."""
+    """The time limit of one call. Its clock starts when the object is made. With `seconds` None or 0, it never ends."""
 
     seconds: float | None = None
-    key: str = ""  # the config's section that set it
-    message: str = ""  # what is late
-    way_out: str = ""  # what to do if it cannot be interrupted
-    owns_processes: bool = True  # whether every process that starts meanwhile is its own, unless a call claims it
+    key: str = ""  # the section of the config that set the limit
+    message: str = ""  # the error message that says which call took too long
+    way_out: str = ""  # advice that is added to the message if the call cannot be interrupted
+    # Whether every child process that starts during the call counts as this call's, unless another call has tracked it.
+    owns_processes: bool = True
 
     def __post_init__(self) -> None:
-        seconds = self.seconds if self.seconds and self.seconds < FOR_EVER else math.inf
-        self.number, self.deadline, self.processes = next(_NUMBERS), time.monotonic() + seconds, CallProcesses()
-        self.grace = min(max(LEAST_GRACE, seconds / 10), MOST_GRACE)
+        seconds = self.seconds if self.seconds and self.seconds < UNLIMITED_SECONDS else math.inf
+        self.number = next(_LIMIT_NUMBERS)
+        self.deadline = time.monotonic() + seconds
+        self.processes = CallProcesses()
+        self.grace_seconds = min(max(LEAST_GRACE, seconds / 10), MOST_GRACE)
 
-    def end_processes(self) -> None:
-        self.processes.end(with_unclaimed=self.owns_processes)
+    def kill_processes(self) -> None:
+        """Kill the processes that the call under this limit has started."""
+        self.processes.kill(include_untracked=self.owns_processes)
 
     @property
     def is_set(self) -> bool:
+        """Whether there is a deadline at all."""
         return self.deadline < math.inf
 
     @property
     def has_passed(self) -> bool:
+        """Whether the deadline has passed."""
         return time.monotonic() >= self.deadline
 
     @property
     def left(self) -> float | None:
+        """The seconds that remain until the deadline, at least 0. None if there is no deadline."""
         return max(0, self.deadline - time.monotonic()) if self.is_set else None
 
 
 class TimeLimit(BaseException):
-    """No `Exception`, so that a grader's `except Exception: return 0` lets it pass. Limits nest, so it names one."""
+    """Raised when a call has passed its deadline. Limits nest, so `limit` says which one has passed.
+
+    It does not derive from `Exception`, so that a grader's `except Exception: return 0` does not swallow it.
+    """
 
     def __init__(self, limit: Limit | None = None) -> None:
         self.limit = limit
 
 
 def call_within(limit: Limit, function: Callable[[], T]) -> T:
-    """Call on this thread. Only the main thread can be interrupted. Processes that a late call started are killed."""
+    """Call `function` on this thread and return its result, or raise `TimeLimit` if it passes the limit's deadline.
+
+    Only a call on the main thread can be interrupted. The processes that an interrupted call has started are killed.
+    """
     if not limit.is_set:
         return function()
-    running, outer = True, signal.getsignal(watchdog.INTERRUPT)
+    may_interrupt = True
+    outer_handler = signal.getsignal(watchdog.INTERRUPT)
 
     def on_signal(*arguments: Any) -> None:
-        nonlocal running
-        if running and callable(outer):
-            outer(*arguments)
-        if running and limit.has_passed:
-            running = False  # or the next signal would cut this short
-            limit.end_processes()  # now, before a shell's death orphans its children
-            running = True
+        nonlocal may_interrupt
+        if may_interrupt and callable(outer_handler):
+            outer_handler(*arguments)
+        if may_interrupt and limit.has_passed:
+            may_interrupt = False  # Otherwise the watchdog's next signal would cut the killing short.
+            limit.kill_processes()  # This must happen now, before the death of a shell orphans the shell's children.
+            may_interrupt = True
             raise TimeLimit(limit)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main:
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if is_main_thread:
         signal.signal(watchdog.INTERRUPT, on_signal)
     try:
-        _keeper().add(limit, blocks=True)
-        with limit.processes.noting():
+        _watchdog_client().add(limit, blocks_caller=True)
+        with limit.processes.tracking():
             result = function()
     except Exception:
         if not limit.has_passed:
             raise
     finally:
-        running = False
-        if is_main:
-            signal.signal(watchdog.INTERRUPT, outer)
-        _keeper().remove(limit)
-        rescue.wait_if_begun()
+        may_interrupt = False
+        if is_main_thread:
+            signal.signal(watchdog.INTERRUPT, outer_handler)
+        _watchdog_client().remove(limit)
+        rescue.block_if_run_has_failed()
     if limit.has_passed:
         raise TimeLimit(limit)
     return result
 
 
-def watch(limit: Limit) -> None:
-    """For a call on another thread, of which only the last way above applies."""
+def start_watching(limit: Limit) -> None:
+    """Tell the watchdog of a call that runs on another thread, so that it kills the rank if the call holds the GIL.
+
+    In every other case the caller must enforce the limit itself.
+    """
     if limit.is_set:
-        _keeper().add(limit, blocks=False)
+        _watchdog_client().add(limit, blocks_caller=False)
 
 
-def unwatch(limit: Limit) -> None:
+def stop_watching(limit: Limit) -> None:
+    """Tell the watchdog that a call which was passed to `start_watching` has ended or has been given up."""
     if limit.is_set:
-        _keeper().remove(limit)
+        _watchdog_client().remove(limit)
 
 
-class _Keeper:
-    """This process's side of the watchdog."""
+class _ActiveLimit(NamedTuple):
+    """The limit of a call that is running."""
+
+    limit: Limit
+    blocks_caller: bool  # whether the call runs on its caller's thread, so that the run cannot go on without it
+
+
+class _WatchdogClient:
+    """Starts the watchdog process, keeps it informed of the active limits, and carries out its requests."""
 
     def __init__(self) -> None:
-        self.limits: dict[int, tuple[Limit, bool]] = {}  # with whether its call blocks a thread of ours
+        self.active: dict[int, _ActiveLimit] = {}  # by the limit's number
         self.lock = threading.RLock()
-        self._start()
-        threading.Thread(target=self._listen, name="time limits", daemon=True).start()
+        self._start_watchdog()
+        threading.Thread(target=self._serve_requests, name="time limits", daemon=True).start()
 
-    def add(self, limit: Limit, blocks: bool) -> None:
+    def add(self, limit: Limit, blocks_caller: bool) -> None:
+        """Have the watchdog enforce this limit."""
         with self.lock:
-            self.limits[limit.number] = limit, blocks
-            self._send()
+            self.active[limit.number] = _ActiveLimit(limit, blocks_caller)
+            self._send_limits()
 
     def remove(self, *limits: Limit) -> None:
+        """Have the watchdog stop enforcing these limits."""
         with self.lock:
             for limit in limits:
-                self.limits.pop(limit.number, None)
-            self._send()
+                self.active.pop(limit.number, None)
+            self._send_limits()
 
-    def _start(self) -> None:
-        pipe = subprocess.PIPE
-        command = [sys.executable, "-P", watchdog.__file__, str(os.getpid()), str(failure.STARTED)]
-        self.process: Any = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, start_new_session=True)
+    def _start_watchdog(self) -> None:
+        command = [sys.executable, "-P", watchdog.__file__, str(os.getpid()), str(failure.RANK_START_TIME)]
+        self.process: Any = subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
 
-    def _send(self) -> None:
-        killed = "It held Python's lock, so its rank is killed, and the steps since the last checkpoint will run again."
-        limits = [
-            (own.number, own.deadline, own.grace, redact(f"error: {own.message}\n{killed} {own.way_out}".strip()))
-            for own, _ in heapq.nsmallest(MOST_WATCHED, self.limits.values(), key=lambda entry: entry[0].deadline)
-        ]
+    def _send_limits(self) -> None:
+        """Write the active limits with the earliest deadlines to the watchdog, as one line of JSON."""
+        earliest = heapq.nsmallest(MAX_WATCHED_LIMITS, self.active.values(), key=lambda active: active.limit.deadline)
+        watched = []
+        for limit, _ in earliest:
+            kill_message = (
+                f"error: {limit.message}\nIt held Python's lock, so its rank is killed, and the steps since the last "
+                f"checkpoint will run again. {limit.way_out}"
+            )
+            # The watchdog knows no secrets, so its message is redacted here.
+            kill_message = redact(kill_message.strip())
+            watched.append(watchdog.WatchedLimit(limit.number, limit.deadline, limit.grace_seconds, kill_message))
         with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps(limits).encode() + b"\n")
+            self.process.stdin.write(json.dumps(watched).encode() + b"\n")
 
-    def _act_on(self, request: str, limit: Limit, blocks: bool) -> None:
+    def _serve_requests(self) -> None:
+        """Read and carry out the watchdog's requests for ever, and restart the watchdog if a signal has ended it."""
+        while True:
+            for line in self.process.stdout:
+                request, number = line.decode().split()
+                active = self.active.get(int(number))
+                if active is not None:
+                    self._carry_out(request, active.limit, active.blocks_caller)
+            if self.process.wait() > 0:
+                failure.abort("error: the process that keeps the time limits has failed.")
+            # A scheduler's signal to the whole job has ended the watchdog.
+            with self.lock:
+                self._start_watchdog()
+                self._send_limits()
+
+    def _carry_out(self, request: str, limit: Limit, blocks_caller: bool) -> None:
+        """Act on the watchdog's request about an overdue call: kill the call's processes, or end the run."""
         if request == watchdog.END_PROCESSES:
-            if blocks:  # No signal ends `os.system`, but the end of its process does. Finding that may take a while.
-                threading.Thread(target=limit.end_processes, daemon=True).start()
-        elif blocks:
-            self.remove(*(own for own, _ in list(self.limits.values())))
+            if blocks_caller:
+                # No signal interrupts `os.system`, but the death of its process does. Finding the process may take a
+                # while, so another thread does it.
+                threading.Thread(target=limit.kill_processes, daemon=True).start()
+        elif blocks_caller:
+            all_limits = [active.limit for active in list(self.active.values())]
+            self.remove(*all_limits)
             failure.abort(f"error: {limit.message}\nIt could not be interrupted. {limit.way_out}".strip())
         else:
             self.remove(limit)
 
-    def _listen(self) -> None:
-        while True:
-            for line in self.process.stdout:
-                request, number = line.decode().split()
-                limit, blocks = self.limits.get(int(number), (None, False))
-                if limit:
-                    self._act_on(request, limit, blocks)
-            if self.process.wait() > 0:
-                failure.abort("error: the process that keeps the time limits has failed.")
-            with self.lock:  # a scheduler's signal to the whole job has ended it
-                self._start()
-                self._send()
 
-
-_keeper = functools.cache(_Keeper)
-os.register_at_fork(after_in_child=_keeper.cache_clear)
-
-# Find the processes that one call of a user's function has started, while other calls run beside it.
-#
-# The system only knows which process started which. So `subprocess.Popen`, which `subprocess.run` and asyncio use too,
-# is wrapped to note the call that it runs in.
-
-VARIABLE = "ONELOOP_STARTED_BY_CALL"  # A process keeps it when its parent ends, as after `command &` in a shell.
-_CURRENT = ContextVar[tuple["CallProcesses", ...]]("current calls", default=())
-_CALL_NUMBERS = itertools.count()
-_CLAIMED = collections.deque[psutil.Process](maxlen=4096)  # the latest processes that any call has started
-_STARTING = threading.RLock()  # held from a process's start until its call has noted it
+@functools.cache
+def _watchdog_client() -> _WatchdogClient:
+    """Return this process's one client. The first call starts the watchdog."""
+    return _WatchdogClient()
 
 
 class CallProcesses:
-    """Made when the call begins."""
+    """Tracks the processes that one call of a user's function starts, so that they can be killed if it times out.
+
+    Make the object when the call begins.
+    """
 
     def __init__(self) -> None:
-        self.since, self.mark = watchdog.uptime(), f"{os.getpid()}-{next(_CALL_NUMBERS)}"
-        self.started: list[psutil.Process] = []
-        self.thread_id: int | None = None  # of a thread that runs nothing else
-        self.older_ids: Collection[int] = ()  # A start time is known only to a tick, and calls follow closer than that.
+        self.start_time = time.clock_gettime(watchdog.PROCESS_CLOCK)
+        self.call_id = f"{os.getpid()}-{next(_CALL_NUMBERS)}"  # the value of `CALL_VARIABLE` in the call's processes
+        self.tracked: list[psutil.Process] = []  # the processes that the call has started through `subprocess.Popen`
+        self.thread_id: int | None = None  # set if the call has a thread to itself
+        # A process's start time is known only to a kernel tick, and calls follow each other more closely than that.
+        # So the children of earlier calls on the same thread are told apart by their ids.
+        self.earlier_pids: Collection[int] = ()
 
-    def take_this_thread(self, older_ids: Collection[int]) -> None:
-        """For a call that has its thread to itself. `older_ids` are the children that the thread had before it."""
-        self.thread_id, self.older_ids = threading.get_native_id(), older_ids
+    def claim_current_thread(self, earlier_pids: Collection[int]) -> None:
+        """Count the children of the current thread as this call's, except `earlier_pids`, which it had before the call.
+
+        Use this only for a call that has its thread to itself.
+        """
+        self.thread_id = threading.get_native_id()
+        self.earlier_pids = earlier_pids
 
     @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
-        """Around the call, in the thread or coroutine that makes it. A task's call is around those of its rewards."""
+    def tracking(self) -> Iterator[None]:
+        """Record every process that the block starts through `subprocess.Popen` as this call's.
+
+        Enter the block in the thread or coroutine that makes the call. Blocks nest, as a task's call encloses the calls
+        of its rewards, and a process is then recorded for each enclosing call.
+        """
         _wrap_popen()
-        outer = _CURRENT.get()
-        _CURRENT.set((*outer, self))
+        outer_calls = _CURRENT_CALLS.get()
+        _CURRENT_CALLS.set((*outer_calls, self))
         try:
             yield
         finally:
-            _CURRENT.set(outer)
+            _CURRENT_CALLS.set(outer_calls)
 
-    def end(self, with_unclaimed: bool) -> None:
-        """Kill them. `with_unclaimed` adds all new child processes that no other call has started."""
-        with _STARTING:
-            new_ids = set(children_of_thread(self.thread_id) if self.thread_id else ()) - set(self.older_ids)
-            # To go through all processes is slow, most of all while a late call still competes for the GIL.
-            children = watchdog.children(os.getpid(), self.since) if with_unclaimed or new_ids else []
-            unclaimed = [child for child in children if child not in _CLAIMED and child.pid not in self.older_ids]
-        others = [child for child in unclaimed if with_unclaimed or child.pid in new_ids]
-        orphans = watchdog.marked(VARIABLE, self.mark, self.since) if self.started else []
-        watchdog.end([*self.started, *others, *orphans])
+    def kill(self, include_untracked: bool) -> None:
+        """Kill the processes that the call has started, and their descendants.
+
+        `include_untracked` adds every child process that has started since the call began and that no call has tracked.
+        """
+        with _POPEN_LOCK:
+            thread_pids = children_of_thread(self.thread_id) if self.thread_id else []
+            new_thread_pids = set(thread_pids) - set(self.earlier_pids)
+            untracked = []
+            # Going through all processes is slow, most of all while an overdue call still competes for the GIL.
+            if include_untracked or new_thread_pids:
+                for child in watchdog.children_started_since(os.getpid(), self.start_time):
+                    if child not in _TRACKED_PROCESSES and child.pid not in self.earlier_pids:
+                        untracked.append(child)
+        if not include_untracked:
+            untracked = [child for child in untracked if child.pid in new_thread_pids]
+        orphans = []
+        if self.tracked:
+            orphans = watchdog.processes_with_variable(CALL_VARIABLE, self.call_id, self.start_time)
+        watchdog.kill_with_descendants([*self.tracked, *untracked, *orphans])
 
 
 def children_of_thread(thread_id: int) -> list[int]:
-    """Their process ids, which include those of `os.system` and multiprocessing. Only Linux lists them."""
+    """Return the ids of the child processes that a thread has started. Only Linux lists them, so elsewhere it is [].
+
+    The list includes the processes of `os.system` and multiprocessing, which do not go through `subprocess.Popen`.
+    """
     try:
         return [int(word) for word in Path(f"/proc/self/task/{thread_id}/children").read_text().split()]
     except OSError:
@@ -243,29 +316,33 @@ def children_of_thread(thread_id: int) -> list[int]:
 
 @functools.cache
 def _wrap_popen() -> None:
-    start = subprocess.Popen.__init__
+    """Patch `subprocess.Popen`, once, to record each new process for the calls that are `tracking` at that moment."""
+    original_init = subprocess.Popen.__init__
 
-    @functools.wraps(start)
-    def start_and_note(popen: Any, *args: Any, **kwargs: Any) -> None:
-        calls = _CURRENT.get()
+    @functools.wraps(original_init)
+    def start_and_track(popen: Any, *args: Any, **kwargs: Any) -> None:
+        calls = _CURRENT_CALLS.get()
         if not calls:
-            return start(popen, *args, **kwargs)
-        if kwargs.get("env") is None and len(args) <= 10:  # An environment that the caller gives stays as it is.
-            kwargs["env"] = os.environ | {VARIABLE: calls[-1].mark}
-        with _STARTING:
-            start(popen, *args, **kwargs)
+            return original_init(popen, *args, **kwargs)
+        # An environment that the caller gives stays as it is. `env` is Popen's eleventh positional parameter.
+        if kwargs.get("env") is None and len(args) <= 10:
+            kwargs["env"] = os.environ | {CALL_VARIABLE: calls[-1].call_id}
+        with _POPEN_LOCK:
+            original_init(popen, *args, **kwargs)
             with contextlib.suppress(psutil.Error):
-                _CLAIMED.append(psutil.Process(popen.pid))
+                process = psutil.Process(popen.pid)
+                _TRACKED_PROCESSES.append(process)
                 for call in calls:
-                    call.started.append(_CLAIMED[-1])
+                    call.tracked.append(process)
 
-    subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign, assignment]
-
-
-def _forget_the_lock() -> None:
-    """In a forked child, where the thread that may have held it is gone."""
-    global _STARTING
-    _STARTING = threading.RLock()
+    subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign, assignment]
 
 
-os.register_at_fork(after_in_child=_forget_the_lock)
+def _reset_after_fork() -> None:
+    """Give a forked child its own watchdog, and a new lock, since the thread that may have held the old one is gone."""
+    global _POPEN_LOCK
+    _watchdog_client.cache_clear()
+    _POPEN_LOCK = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,9 +1,14 @@
-"""A small process beside each rank that keeps its time limits. No thread can, since native code may hold the GIL.
+"""The watchdog, a small process beside each rank that enforces its time limits, and helpers that kill processes.
 
-It reads the rank's present limits, as one line of JSON for each change. Past a deadline it interrupts the rank again
-and again. After half of the limit's grace it asks a thread of the rank to end the call's processes, and after all of
-it to end the run. After twice the grace it kills the rank. It runs as a script, without oneloop and torch, and ends
-with the rank.
+A thread could not enforce the limits, since native code may hold the GIL. The watchdog reads the rank's active limits
+from stdin, as one line of JSON for each change. Once a limit's deadline has passed, it escalates:
+
+1. It sends the rank the signal `INTERRUPT`, again and again.
+2. After half of the limit's grace period, it asks a thread of the rank to kill the processes that the call started.
+3. After the whole grace period, it asks that thread to end the run.
+4. After twice the grace period, it kills the rank.
+
+This file runs as a script, so it must import neither oneloop nor torch. The watchdog ends when its rank does.
 """
 
 import contextlib
@@ -16,103 +21,142 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-# math-verify uses SIGALRM, and the trainer SIGTERM and SIGUSR1. This one is ignored where it has no handler.
+# math-verify uses SIGALRM, and the trainer uses SIGTERM and SIGUSR1. SIGURG is ignored where it has no handler.
 INTERRUPT = signal.SIGURG
 PR_SET_PDEATHSIG = 1
-RANK_VARIABLE = "ONELOOP_STARTED_BY_RANK"  # All that a rank starts inherits it, so that it can be ended with the rank.
-TICK = 0.1  # seconds
-END_PROCESSES, END_RUN = "processes", "run"  # what it asks of the rank, in a line with the limit's number
-SELF_ENDING = ("wandb-core", "resource_tracker", __file__)  # these end with their parent, and have work to do then
+# Every process that a rank starts inherits this environment variable, so that it can be killed when the rank ends.
+RANK_VARIABLE = "ONELOOP_STARTED_BY_RANK"
+TICK_SECONDS = 0.1
+# The watchdog's two requests to the rank. It prints each to stdout, in a line with the limit's number.
+END_PROCESSES = "processes"
+END_RUN = "run"
+# A process with one of these in its command line is never killed. It exits with its parent, and has work to do then.
+SELF_ENDING = ("wandb-core", "resource_tracker", __file__)
+# The clock by which the system records when a process started. Every `since` below is a reading of this clock.
+PROCESS_CLOCK = time.CLOCK_BOOTTIME if sys.platform == "linux" else time.CLOCK_REALTIME
+
+
+class WatchedLimit(NamedTuple):
+    """One active time limit, as the rank sends it to the watchdog."""
+
+    number: int
+    deadline: float  # by `time.monotonic`
+    grace_seconds: float
+    kill_message: str  # what the watchdog prints if it has to kill the rank
 
 
 def end_children(parent: int, since: float = 0.0) -> None:
-    """Kill the processes that `parent` has started since that `uptime()`, and all below them."""
-    end(children(parent, since))
+    """Kill the child processes that the process `parent` has started since the time `since`, and their descendants."""
+    kill_with_descendants(children_started_since(parent, since))
 
 
-def children(parent: int, since: float) -> list[psutil.Process]:
+def children_started_since(parent: int, since: float) -> list[psutil.Process]:
+    """Return the direct children of the process `parent` that started at the time `since` or later."""
     return [child for child in psutil.Process(parent).children() if _has_started_since(child, since)]
 
 
-def marked(variable: str, value: str, since: float) -> list[psutil.Process]:
-    """The processes that have inherited this environment variable. That finds those whose parent has ended."""
-    found = []
+def processes_with_variable(variable: str, value: str, since: float) -> list[psutil.Process]:
+    """Return the other processes that have this value in this environment variable, and started at `since` or later.
+
+    Processes inherit their environment, so this also finds the descendants whose parent has ended.
+    """
+    matches = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if _has_started_since(process, since) and process.environ().get(variable) == value:
-                found.append(process)
-    return [process for process in found if process.pid != os.getpid()]
+                matches.append(process)
+    return [process for process in matches if process.pid != os.getpid()]
 
 
-def end(processes: list[psutil.Process]) -> None:
-    """Kill these, and all below them."""
-    doomed = []
+def kill_with_descendants(processes: list[psutil.Process]) -> None:
+    """Kill these processes and all their descendants, except those that `SELF_ENDING` names."""
+    targets = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            doomed += [process, *process.children(recursive=True)]
-    for process in doomed:
+            targets += [process, *process.children(recursive=True)]
+    for process in targets:
         with contextlib.suppress(psutil.Error):
-            if not any(name in " ".join(process.cmdline()) for name in SELF_ENDING):
+            command_line = " ".join(process.cmdline())
+            if not any(name in command_line for name in SELF_ENDING):
                 process.kill()
 
 
 def _has_started_since(process: psutil.Process, since: float) -> bool:
     try:
-        return process.create_time() - psutil.boot_time() >= since - 0.02  # the kernel counts in ticks
+        start_time = process.create_time()
+        if sys.platform == "linux":  # There, `PROCESS_CLOCK` counts from boot.
+            start_time -= psutil.boot_time()
     except psutil.Error:
         return False
+    return start_time >= since - 0.02  # The margin is there because the kernel counts start times in ticks.
 
 
 def end_with_parent(number: signal.Signals) -> None:
-    """Have Linux send this process that signal when its parent ends, however it ends."""
+    """Have Linux send this process the signal `number` when its parent ends, however it ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
 
 
-def uptime() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.time() - psutil.boot_time()
+def write_torchrun_error_file(message: str) -> None:
+    """Write the message to torchrun's error file, if there is one. torchrun quotes it as the failure's root cause."""
+    path = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not path:
+        return
+    details = {"py_callstack": message, "timestamp": str(int(time.time()))}
+    with contextlib.suppress(OSError):  # A full disk must not keep the rank alive.
+        draft = Path(f"{path}.draft")
+        draft.write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
+        draft.replace(path)
 
 
-def tell_torchrun(message: str) -> None:
-    """torchrun closes with a summary of its own, and quotes this file in it as the root cause."""
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        details = {"py_callstack": message, "timestamp": str(int(time.time()))}
-        with contextlib.suppress(OSError):  # a full disk must not keep the rank alive
-            draft = Path(f"{path}.draft")
-            draft.write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
-            draft.replace(path)
-
-
-def watch(rank: int, started: float) -> None:
-    received, late = b"\n", Counter[int]()  # in ticks, and not by the clock, which runs on while a job is suspended
-    limits: list[tuple[int, float, float, str]] = []
-    while os.getppid() == rank:
-        if select.select([0], [], [], TICK if limits else 1.0)[0]:
-            if not (more := os.read(0, 1 << 16)):
+def enforce_limits(rank_pid: int, rank_start_time: float) -> None:
+    """Run the watchdog's loop: read the rank's limits from stdin and act on overdue ones, until the rank has ended."""
+    stdin = 0
+    buffer = b"\n"  # the last complete line that was read, and then any start of the next line
+    limits: list[WatchedLimit] = []
+    # The delay is counted in ticks and not by the clock, because the clock runs on while a job is suspended.
+    ticks_overdue = Counter[int]()
+    while os.getppid() == rank_pid:
+        readable, _, _ = select.select([stdin], [], [], TICK_SECONDS if limits else 1.0)
+        if readable:
+            new_bytes = os.read(stdin, 1 << 16)
+            if not new_bytes:
                 return
-            *_, last, rest = (received + more).split(b"\n")
-            received, limits = last + b"\n" + rest, json.loads(last or "[]")
+            *_, last_line, partial_line = (buffer + new_bytes).split(b"\n")
+            buffer = last_line + b"\n" + partial_line
+            limits = [WatchedLimit(*fields) for fields in json.loads(last_line or "[]")]
             continue
-        for number, deadline, grace, message in limits:
-            if time.monotonic() >= deadline:
-                os.kill(rank, INTERRUPT)
-                late[number] += 1
-                if late[number] == round(grace / TICK) // 2:
-                    print(END_PROCESSES, number, flush=True)
-                if late[number] == round(grace / TICK):
-                    print(END_RUN, number, flush=True)
-                if late[number] == 2 * round(grace / TICK):
-                    print(f"\n{message}", file=sys.stderr, flush=True)
-                    tell_torchrun(message)
-                    end_children(rank, started)
-                    os.kill(rank, signal.SIGKILL)
-                    return
+
+        for limit in limits:
+            if time.monotonic() < limit.deadline:
+                continue
+            os.kill(rank_pid, INTERRUPT)
+            ticks_overdue[limit.number] += 1
+            grace_ticks = round(limit.grace_seconds / TICK_SECONDS)
+            if ticks_overdue[limit.number] == grace_ticks // 2:
+                print(END_PROCESSES, limit.number, flush=True)
+            if ticks_overdue[limit.number] == grace_ticks:
+                print(END_RUN, limit.number, flush=True)
+            if ticks_overdue[limit.number] == 2 * grace_ticks:
+                print(f"\n{limit.kill_message}", file=sys.stderr, flush=True)
+                write_torchrun_error_file(limit.kill_message)
+                end_children(rank_pid, rank_start_time)
+                os.kill(rank_pid, signal.SIGKILL)
+                return
+
+
+def main() -> None:
+    """Watch a rank, then kill the processes that it has left behind. The arguments are its pid and its start time."""
+    rank_pid = int(sys.argv[1])
+    rank_start_time = float(sys.argv[2])
+    enforce_limits(rank_pid, rank_start_time)
+    if RANK_VARIABLE in os.environ:  # A rank that was killed could not kill its own processes.
+        kill_with_descendants(processes_with_variable(RANK_VARIABLE, os.environ[RANK_VARIABLE], rank_start_time))
 
 
 if __name__ == "__main__":
-    watch(int(sys.argv[1]), float(sys.argv[2]))
-    if RANK_VARIABLE in os.environ:  # The rank has ended, and if it was killed, it could not do this itself.
-        end(marked(RANK_VARIABLE, os.environ[RANK_VARIABLE], float(sys.argv[2])))
+    main()

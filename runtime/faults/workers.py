@@ -1,8 +1,9 @@
-"""Run users' calls beside the loop, each within a time limit.
+"""Schedule the calls of users' tools and environments during a rollout, each under a time limit.
 
-A plain call may redirect `stdout`, change the working directory or set a global, so by default plain calls run one
-at a time, on the main thread. Where they may run at once, all calls of one owner run on one thread, since objects such
-as a database's connection keep to the thread that made them. Coroutines run on the event loop that rewards use too.
+A plain (not async) call may redirect `stdout`, change the working directory or set a global, so by default plain calls
+run one at a time, on the main thread. Where they may run concurrently, all calls of one owner, such as an episode, run
+on one thread, since objects such as a database connection work only on the thread that made them. Coroutines run on the
+event loop that rewards use too.
 """
 
 import collections
@@ -20,172 +21,213 @@ from oneloop.runtime.faults.async_calls import Background
 from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within, children_of_thread
 
 Owner = TypeVar("Owner", bound=Hashable)
-TICK = 0.05  # seconds between looks at the deadlines
+POLL_SECONDS = 0.05  # the time between two checks of the deadlines
 
 
 class Stranded(RuntimeError):
-    pass
+    """An async call can never finish, because another call blocked their event loop and the loop was abandoned."""
 
 
 class Job(NamedTuple):
-    function: Callable[[], Any]  # it may return an awaitable
-    limit: Limit  # it runs from when the job begins
-    then: Callable[[Any], Any] = lambda value: value  # is applied to the result, on the same thread
-    safe_at_once: int | None = None  # for a function that shares no state: how many of its calls may run at once
+    """A call of a user's function that `Workers` is to make."""
+
+    function: Callable[[], Any]  # It may return an awaitable, which is then awaited.
+    limit: Limit  # Its clock is restarted when the job begins, so time in the queue does not count.
+    then: Callable[[Any], Any] = lambda value: value  # This is applied to the result, on the same thread.
+    safe_at_once: int | None = None  # for a function that shares no state: how many of its calls may run concurrently
 
 
 class Outcome(NamedTuple):
+    """How a job ended: its value or its exception, and how long it took."""
+
     value: Any
-    error: BaseException | None  # a `TimeLimit` if it was late
+    error: BaseException | None  # a `TimeLimit` if the job passed its deadline
     seconds: float
 
 
 @dataclass(eq=False)
-class _Running:
+class _RunningJob:
+    """A job that has begun, with the limit whose clock started then."""
+
     job: Job
     limit: Limit
-    started: float
-    awaitable: Any = None  # Once it has one, its thread keeps the limit itself.
+    start_time: float
+    awaitable: Any = None  # Once the function has returned an awaitable, the job's thread enforces the limit itself.
 
     def call_on_main_thread(self) -> Outcome | None:
-        """None if the function has returned an awaitable, which `run_on_thread` then waits for."""
+        """Call the job's function and return the outcome, or None if it gave an awaitable for `run_on_thread`."""
         try:
-            self.limit.processes.take_this_thread(children_of_thread(threading.get_native_id()))
+            self.limit.processes.claim_current_thread(children_of_thread(threading.get_native_id()))
             value = call_within(self.limit, self.job.function)
             if inspect.isawaitable(value):
                 self.awaitable = value
                 return None
-            return self._outcome(self.job.then(value), None)
+            return self.outcome(self.job.then(value), None)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            return self._outcome(None, error)
+            return self.outcome(None, error)
 
-    def run_on_thread(self, older_ids: list[int]) -> Outcome:
+    def run_on_thread(self, earlier_pids: list[int]) -> Outcome:
+        """Run the job to its end on a worker thread. `earlier_pids` are the children that the thread already has."""
         try:
-            self.limit.processes.take_this_thread(older_ids)
-            with self.limit.processes.noting():
+            self.limit.processes.claim_current_thread(earlier_pids)
+            with self.limit.processes.tracking():
                 value = self.job.function() if self.awaitable is None else self.awaitable
             if inspect.isawaitable(value):
-                self.awaitable, call = value, Background(self.limit, value)
-                if call.is_stranded():
+                call = Background(self.limit, value)
+                self.awaitable = value
+                if not call.wait_while_loop_lives():
                     call.cancel()
                     raise Stranded("another call blocked the event loop")
                 value = call.result()
-            return self._outcome(self.job.then(value), None)
+            return self.outcome(self.job.then(value), None)
         except BaseException as error:
-            return self._outcome(None, error)
+            return self.outcome(None, error)
 
-    def _outcome(self, value: Any, error: BaseException | None) -> Outcome:
-        error = TimeLimit(self.limit) if self.limit.has_passed else error
-        return Outcome(value, error, time.monotonic() - self.started)
+    def outcome(self, value: Any, error: BaseException | None) -> Outcome:
+        """Return the outcome of the job if it ends now. Past the deadline, its error is always a `TimeLimit`."""
+        if self.limit.has_passed:
+            error = TimeLimit(self.limit)
+        return Outcome(value, error, time.monotonic() - self.start_time)
+
+
+class _WorkerThread(NamedTuple):
+    """The thread that runs one owner's jobs, and its queue. None in the queue ends the thread."""
+
+    thread: threading.Thread
+    jobs: queue.SimpleQueue[_RunningJob | None]
 
 
 class Workers(Generic[Owner]):
-    """An owner has one job at a time. `most` is rollout.tool_concurrency: above 1, plain calls run on threads too."""
+    """Runs jobs on the main thread or on one thread for each owner. An owner may have one job at a time.
 
-    def __init__(self, most: int | None) -> None:
-        self.most = most
+    `concurrency` is `rollout.tool_concurrency`, the most jobs that may run at once. Above 1, plain calls run on threads
+    too. With None, only async calls and jobs that are `safe_at_once` run concurrently.
+    """
+
+    def __init__(self, concurrency: int | None) -> None:
+        self.concurrency = concurrency
         self.waiting = collections.deque[tuple[Owner, Job]]()
-        self.running: dict[Owner, _Running] = {}  # on threads
-        self.threads: dict[Owner, tuple[threading.Thread, queue.SimpleQueue[_Running | None]]] = {}
-        self.done = queue.SimpleQueue[tuple[Owner, _Running, Outcome]]()
+        self.running: dict[Owner, _RunningJob] = {}  # only the jobs that run on worker threads
+        self.threads: dict[Owner, _WorkerThread] = {}
+        self.results = queue.SimpleQueue[tuple[Owner, _RunningJob, Outcome]]()  # The worker threads fill this.
 
     @property
     def is_busy(self) -> bool:
+        """Whether any job is waiting or running."""
         return bool(self.waiting or self.running)
 
     def submit(self, owner: Owner, job: Job) -> None:
-        self.waiting.append((owner, job))
+        """Start the job on its owner's thread if it can start now, and otherwise queue it for `finished` to start."""
         if not self._needs_main_thread(job) and self._has_room_for(job):
-            self._start_on_thread(owner, _begun(self.waiting.pop()[1], owns_processes=False))
+            self._start_on_thread(owner, _start_clock(job, owns_processes=False))
+        else:
+            self.waiting.append((owner, job))
 
     def finished(self, wait: bool) -> list[tuple[Owner, Outcome]]:
-        """Runs the jobs that need the main thread. If it may `wait`, it does so for a moment, until one has ended."""
-        outcomes = self._start_waiting()
-        on_threads: dict[Owner, Outcome] = {}
-        with contextlib.suppress(queue.Empty):
-            while self.running:
-                owner, running, outcome = self.done.get(wait and not (outcomes or on_threads), TICK)
-                if self.running.get(owner) is running:  # or it was given up
-                    on_threads[owner] = outcome
+        """Run or start the queued jobs, and return the outcomes of all jobs that have ended or timed out.
+
+        With `wait`, and no outcome so far, this blocks for up to `POLL_SECONDS` until a job ends.
+        """
+        main_thread_outcomes = self._start_waiting_jobs()
+        thread_outcomes = self._collect_from_threads(wait=wait and not main_thread_outcomes)
         for owner, running in self.running.items():
-            if owner not in on_threads and running.limit.has_passed and running.awaitable is None:
-                on_threads[owner] = Outcome(None, TimeLimit(running.limit), time.monotonic() - running.started)
-                self._abandon(owner)
-        for owner, outcome in on_threads.items():
+            if owner not in thread_outcomes and running.limit.has_passed and running.awaitable is None:
+                thread_outcomes[owner] = running.outcome(None, TimeLimit(running.limit))
+                self._abandon_thread(owner)
+        for owner, outcome in thread_outcomes.items():
             limit = self.running.pop(owner).limit
-            time_limits.unwatch(limit)
+            time_limits.stop_watching(limit)
             if isinstance(outcome.error, TimeLimit | Stranded):
-                limit.end_processes()
-        return list((outcomes | on_threads | self._start_waiting(on_main_thread=False)).items())
+                limit.kill_processes()
+        self._start_waiting_jobs(may_use_main_thread=False)  # The jobs that have ended have made room.
+        return list((main_thread_outcomes | thread_outcomes).items())
 
     def release(self, owner: Owner) -> None:
-        """Let its thread end."""
+        """Let the owner's thread end after its current job, if the owner has a thread."""
         if owner in self.threads:
-            self.threads.pop(owner)[1].put(None)
+            self.threads.pop(owner).jobs.put(None)
 
     def give_up(self) -> None:
-        """Forget all jobs, and interrupt those that are running."""
+        """Drop all waiting jobs, interrupt the running ones, and kill the processes that those have started."""
         self.waiting.clear()
         for owner in self.running:
-            self._abandon(owner)
+            self._abandon_thread(owner)
         while self.running:
-            limit = self.running.popitem()[1].limit
-            time_limits.unwatch(limit)
-            limit.end_processes()
+            _, running = self.running.popitem()
+            time_limits.stop_watching(running.limit)
+            running.limit.kill_processes()
 
-    def _abandon(self, owner: Owner) -> None:
-        async_calls.interrupt(self.threads[owner][0])  # in a system call, that waits until it returns
+    def _collect_from_threads(self, wait: bool) -> dict[Owner, Outcome]:
+        """Return the outcomes that worker threads have reported. With `wait`, block briefly for the first one."""
+        outcomes: dict[Owner, Outcome] = {}
+        with contextlib.suppress(queue.Empty):
+            while self.running:
+                owner, running, outcome = self.results.get(block=wait and not outcomes, timeout=POLL_SECONDS)
+                if self.running.get(owner) is running:  # Otherwise the job has been abandoned.
+                    outcomes[owner] = outcome
+        return outcomes
+
+    def _abandon_thread(self, owner: Owner) -> None:
+        """Interrupt the owner's thread and forget it. A thread in a system call is interrupted when that returns."""
+        async_calls.interrupt(self.threads[owner].thread)
         self.release(owner)
 
     def _needs_main_thread(self, job: Job) -> bool:
-        return self.most == 1 or (self.most is None and job.safe_at_once is None)
+        return self.concurrency == 1 or (self.concurrency is None and job.safe_at_once is None)
 
     def _has_room_for(self, job: Job) -> bool:
-        if self.most is not None and len(self.running) >= self.most:
+        """Whether the job may start now, within `concurrency` and within its own `safe_at_once`."""
+        if self.concurrency is not None and len(self.running) >= self.concurrency:
             return False
         if job.safe_at_once is None:
             return True
-        return sum(other.job.safe_at_once is not None for other in self.running.values()) < job.safe_at_once
+        num_running = sum(running.job.safe_at_once is not None for running in self.running.values())
+        return num_running < job.safe_at_once
 
-    def _start_waiting(self, on_main_thread: bool = True) -> dict[Owner, Outcome]:
-        """Returns the outcomes of the jobs that ran to their end on the main thread."""
+    def _start_waiting_jobs(self, may_use_main_thread: bool = True) -> dict[Owner, Outcome]:
+        """Start each waiting job that has room, and return the outcomes of those that ended on the main thread."""
         outcomes = {}
         for _ in range(len(self.waiting)):
             owner, job = self.waiting.popleft()
             needs_main_thread = self._needs_main_thread(job)
-            if not self._has_room_for(job) or (needs_main_thread and not on_main_thread):
+            if not self._has_room_for(job) or (needs_main_thread and not may_use_main_thread):
                 self.waiting.append((owner, job))
                 continue
-            running = _begun(job, owns_processes=needs_main_thread)
+            running = _start_clock(job, owns_processes=needs_main_thread)
             outcome = running.call_on_main_thread() if needs_main_thread else None
-            if outcome:
+            if outcome is not None:
                 outcomes[owner] = outcome
             else:
-                running.limit.owns_processes = False  # From now on, other calls run beside it.
+                running.limit.owns_processes = False  # From now on, other calls run beside this one.
                 self._start_on_thread(owner, running)
         return outcomes
 
-    def _start_on_thread(self, owner: Owner, running: _Running) -> None:
+    def _start_on_thread(self, owner: Owner, running: _RunningJob) -> None:
+        """Hand the job to its owner's thread, and start that thread if the owner has none."""
         if owner not in self.threads:
-            jobs = queue.SimpleQueue[_Running | None]()
-            (thread := threading.Thread(target=self._serve, args=(owner, jobs), name="tool", daemon=True)).start()
-            self.threads[owner] = thread, jobs
+            jobs = queue.SimpleQueue[_RunningJob | None]()
+            thread = threading.Thread(target=self._run_jobs, args=(owner, jobs), name="tool", daemon=True)
+            thread.start()
+            self.threads[owner] = _WorkerThread(thread, jobs)
         self.running[owner] = running
-        time_limits.watch(running.limit)
-        self.threads[owner][1].put(running)
+        time_limits.start_watching(running.limit)
+        self.threads[owner].jobs.put(running)
 
-    def _serve(self, owner: Owner, jobs: "queue.SimpleQueue[_Running | None]") -> None:
-        children: list[int] = []
+    def _run_jobs(self, owner: Owner, jobs: queue.SimpleQueue[_RunningJob | None]) -> None:
+        """Run one owner's jobs in turn on this worker thread, until the thread is released or interrupted."""
+        child_pids: list[int] = []
         with contextlib.suppress(TimeLimit):
             while running := jobs.get():
-                outcome = running.run_on_thread(older_ids=children)
-                self.done.put((owner, running, outcome))
+                outcome = running.run_on_thread(earlier_pids=child_pids)
+                self.results.put((owner, running, outcome))
                 if isinstance(outcome.error, TimeLimit):
-                    running.limit.end_processes()  # Once this thread has ended, nothing tells which they are.
-                children = children_of_thread(threading.get_native_id())
+                    # Once this thread has ended, nothing tells which processes it started.
+                    running.limit.kill_processes()
+                child_pids = children_of_thread(threading.get_native_id())
 
 
-def _begun(job: Job, owns_processes: bool) -> _Running:
-    return _Running(job, replace(job.limit, owns_processes=owns_processes), time.monotonic())
+def _start_clock(job: Job, owns_processes: bool) -> _RunningJob:
+    """Return the job as a running one, with a copy of its limit whose clock starts now."""
+    return _RunningJob(job, replace(job.limit, owns_processes=owns_processes), time.monotonic())

@@ -1,4 +1,4 @@
-"""What a colleague who watched the curves would say. Each warning comes once per phase and start."""
+"""Warn when the metrics show that training is going wrong, as a colleague who watched the curves would."""
 
 import re
 from collections import deque
@@ -9,110 +9,169 @@ from typing import Any
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 
+# Each of these is the number of recent steps that one check looks at.
 FAILURE_STEPS = 20
-EQUAL_STEPS = 10
-TRUNCATED_STEPS, TRUNCATED_SHARE = 5, 0.5
-ENTROPY_STEPS, LOW_ENTROPY, ENTROPY_LEFT = 5, 0.05, 0.1  # collapsed: below both this and that share of its start
-NO_ENTROPY = 0.002  # nats per token, whatever it started at
-WHY_NONE = (
+EQUAL_REWARD_STEPS = 10
+TRUNCATED_STEPS = 5
+ENTROPY_STEPS = 5
+
+MAX_TRUNCATED_SHARE = 0.5
+# Entropy has collapsed if it is below both LOW_ENTROPY and LOW_SHARE_OF_START of what it was at the start, or if it is
+# below NEAR_ZERO_ENTROPY, whatever it started at. Entropies are in nats per token.
+LOW_ENTROPY = 0.05
+LOW_SHARE_OF_START = 0.1
+NEAR_ZERO_ENTROPY = 0.002
+
+WHY_REWARDS_ARE_NONE = (
     "Most often the references are missing or unreadable (task.columns.completion), or no function of task.rewards "
     "applies to these rows. --dry-run tries the rewards on the references."
 )
 
 
 class Health:
-    """`history` are the lines that the phase has logged before this start."""
+    """Watches one phase's metrics, and prints each kind of warning once. After a restart it warns again.
 
-    def __init__(self, history: Iterable[Mapping[str, Any]], max_new_tokens: int, caps: Mapping[str, float]) -> None:
-        self.max_new_tokens, self.caps, self.said = max_new_tokens, caps, set[str]()
-        self.recent = deque[Mapping[str, float]](maxlen=FAILURE_STEPS)
-        self.first_entropies = [value for line in history if (value := line.get("rollout/entropy"))][:ENTROPY_STEPS]
-        self.idle_steps = 0
+    `history` holds the lines of metrics.jsonl that the phase logged before this start. `max_failed_shares` has the
+    `max_failed_share` of each reward, by the reward's name.
+    """
+
+    def __init__(
+        self, history: Iterable[Mapping[str, Any]], max_new_tokens: int, max_failed_shares: Mapping[str, float]
+    ) -> None:
+        self.max_new_tokens = max_new_tokens
+        self.max_failed_shares = max_failed_shares
+        self.kinds_warned_of: set[str] = set()
+        self.recent_metrics = deque[Mapping[str, float]](maxlen=FAILURE_STEPS)
+        logged_entropies = [line["rollout/entropy"] for line in history if line.get("rollout/entropy")]
+        self.first_entropies = logged_entropies[:ENTROPY_STEPS]
+        self.steps_with_equal_rewards = 0  # in a row, up to the latest step
 
     def watch(self, step: int, metrics: Mapping[str, float], needs_differences: bool, has_sampled: bool) -> None:
-        """`needs_differences`: whether all that this step could teach came from comparing rewards."""
-        self.recent.append(metrics)
+        """Record a step's metrics, and warn of missing or equal rewards, truncated samples or collapsed entropy.
+
+        `needs_differences` says that the step could learn only from differences between a group's rewards, as in plain
+        GRPO. `has_sampled` says that a model wrote some of the step's completions.
+        """
+        self.recent_metrics.append(metrics)
         if is_all_none(metrics):
-            self._warn(
-                "none", f"step {step}: every reward is None for a whole batch, so it teaches nothing. {WHY_NONE}"
+            self._warn_once(
+                "none",
+                f"step {step}: every reward is None for a whole batch, so it teaches nothing. {WHY_REWARDS_ARE_NONE}",
             )
-        is_idle = needs_differences and metrics.get("reward/equal_groups") == 1 and metrics.get("reward/ungraded") != 1
-        self.idle_steps = self.idle_steps + 1 if is_idle else 0
-        if self.idle_steps == EQUAL_STEPS:
-            self._warn(
+        self._warn_if_rewards_stay_equal(step, metrics, needs_differences)
+        if has_sampled:
+            self._warn_if_samples_are_truncated(step)
+        self._warn_if_entropy_has_collapsed(step, metrics)
+
+    def check_failures(self, causes: Mapping[str, str]) -> None:
+        """Warn of each reward that failed in the latest step. Raise `UserError` if one has failed too often of late.
+
+        `causes` has the error message of each such reward, by its name. A resume starts the count of failures afresh.
+        """
+        for name, cause in causes.items():
+            failed_share = sum(line.get(f"failed/{name}", 0) for line in self.recent_metrics) / FAILURE_STEPS
+            # A task's own scores may name failures too, and those have no `max_failed_share`.
+            max_failed_share = self.max_failed_shares.get(name, 1)
+            if failed_share > max_failed_share:
+                raise UserError(
+                    f"{cause}\nIt has failed on {failed_share:.0%} of {FAILURE_STEPS} steps' samples, and "
+                    f"task.rewards.{name}.max_failed_share is {max_failed_share:g}."
+                )
+            self._warn_once(
+                f"failed/{name}", f"{cause}\nThat call's samples are ungraded. failed/{name} counts all such."
+            )
+
+    def at_the_end(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """Warn if the gradient was 0 in every step of the finished phase, and no other warning has been printed.
+
+        A phase may be too short for any of the other warnings.
+        """
+        norms = [line["grad_norm"] for line in history if "grad_norm" in line]
+        if norms and all(norm == 0 for norm in norms) and not self.kinds_warned_of:
+            self._warn_once("zero", f"the gradient was 0 in all {len(norms)} steps, so the model has learned nothing.")
+
+    def _warn_if_rewards_stay_equal(self, step: int, metrics: Mapping[str, float], needs_differences: bool) -> None:
+        if needs_differences and metrics.get("reward/equal_groups") == 1 and metrics.get("reward/ungraded") != 1:
+            self.steps_with_equal_rewards += 1
+        else:
+            self.steps_with_equal_rewards = 0
+        if self.steps_with_equal_rewards == EQUAL_REWARD_STEPS:
+            self._warn_once(
                 "equal",
-                f"step {step}: no group has had differing rewards for {EQUAL_STEPS} steps (reward/equal_groups), so "
-                f"nothing is learned. The mean is {metrics['reward/mean']:.3g}. If that is failure, the task is too "
-                "hard or task.rewards cannot read the answers: look at rollouts/, start with SFT, or raise "
-                "rollout.group_size or rollout.temperature. If it is success, the examples are too easy.",
+                f"step {step}: no group has had differing rewards for {EQUAL_REWARD_STEPS} steps "
+                f"(reward/equal_groups), so nothing is learned. The mean is {metrics['reward/mean']:.3g}. If that is "
+                "failure, the task is too hard or task.rewards cannot read the answers: look at rollouts/, start with "
+                "SFT, or raise rollout.group_size or rollout.temperature. If it is success, the examples are too easy.",
             )
-        if has_sampled and (cut := self._mean("rollout/truncated", TRUNCATED_STEPS) or 0) > TRUNCATED_SHARE:
-            self._warn(
+
+    def _warn_if_samples_are_truncated(self, step: int) -> None:
+        share = self._recent_mean("rollout/truncated", TRUNCATED_STEPS)
+        if share is not None and share > MAX_TRUNCATED_SHARE:
+            self._warn_once(
                 "truncated",
-                f"step {step}: {cut:.0%} of the last {TRUNCATED_STEPS} steps' samples were cut off at "
+                f"step {step}: {share:.0%} of the last {TRUNCATED_STEPS} steps' samples were cut off at "
                 f"{self.max_new_tokens} tokens (rollout/truncated). Raise rollout.max_new_tokens. If they run on "
                 "past the answer, the model does not know where to end its turn: set task.stop, or start with SFT.",
             )
+
+    def _warn_if_entropy_has_collapsed(self, step: int, metrics: Mapping[str, float]) -> None:
         if "rollout/entropy" in metrics and len(self.first_entropies) < ENTROPY_STEPS:
             self.first_entropies.append(metrics["rollout/entropy"])
-        if (entropy := self._mean("rollout/entropy", ENTROPY_STEPS)) is not None:
-            if entropy < max(NO_ENTROPY, min(LOW_ENTROPY, ENTROPY_LEFT * (start := fmean(self.first_entropies)))):
-                self._warn(
-                    "entropy",
-                    f"step {step}: entropy has collapsed to {entropy:.2g} nats a token, from {start:.2g} at the start "
-                    "(rollout/entropy). Samples hardly differ, so little more can be learned. Unless the task is "
-                    "solved, lower train.lr, or raise rollout.temperature or objective.kl_beta.",
-                )
+        entropy = self._recent_mean("rollout/entropy", ENTROPY_STEPS)
+        if entropy is None:
+            return
+        start_entropy = fmean(self.first_entropies)
+        threshold = max(NEAR_ZERO_ENTROPY, min(LOW_ENTROPY, LOW_SHARE_OF_START * start_entropy))
+        if entropy < threshold:
+            self._warn_once(
+                "entropy",
+                f"step {step}: entropy has collapsed to {entropy:.2g} nats a token, from {start_entropy:.2g} at the "
+                "start (rollout/entropy). Samples hardly differ, so little more can be learned. Unless the task is "
+                "solved, lower train.lr, or raise rollout.temperature or objective.kl_beta.",
+            )
 
-    def check_failures(self, causes: Mapping[str, str]) -> None:
-        """`causes` are the latest step's, by reward. A resume starts the count afresh."""
-        for name, cause in causes.items():
-            share = sum(line.get(f"failed/{name}", 0) for line in self.recent) / FAILURE_STEPS
-            if share > self.caps.get(name, 1):  # A task's own scores may name failures too, and have no such key.
-                raise UserError(
-                    f"{cause}\nIt has failed on {share:.0%} of {FAILURE_STEPS} steps' samples, and "
-                    f"task.rewards.{name}.max_failed_share is {self.caps[name]:g}."
-                )
-            self._warn(f"failed/{name}", f"{cause}\nThat call's samples are ungraded. failed/{name} counts all such.")
-
-    def at_the_end(self, history: Sequence[Mapping[str, Any]]) -> None:
-        """A phase may be too short for any other warning."""
-        norms = [line["grad_norm"] for line in history if "grad_norm" in line]
-        if norms and all(norm == 0 for norm in norms) and not self.said:
-            self._warn("zero", f"the gradient was 0 in all {len(norms)} steps, so the model has learned nothing.")
-
-    def _mean(self, name: str, steps: int) -> float | None:
-        """None until there are that many."""
-        values = [line[name] for line in self.recent if name in line][-steps:]
+    def _recent_mean(self, name: str, steps: int) -> float | None:
+        """Return the mean of the metric's last `steps` values, or None while it has fewer values than that."""
+        values = [line[name] for line in self.recent_metrics if name in line][-steps:]
         return fmean(values) if len(values) == steps else None
 
-    def _warn(self, kind: str, text: str) -> None:
-        if kind not in self.said:
-            self.said.add(kind)
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self.kinds_warned_of:
+            self.kinds_warned_of.add(kind)
             ranks.print0(f"warning: {text}")
 
 
 def check_updates(history: Iterable[Mapping[str, Any]]) -> str | None:
-    """At the end of a phase, from all of its metrics: why it has failed, if no update reached some set of weights."""
-    steps = [line for line in history if "skipped" in line]
-    for name in sorted({name for line in steps for name in line if re.fullmatch(r"(agent_\d+/)?skipped", name)}):
-        if all(line.get(name) == 1 for line in steps):
+    """Return an error message if some agent skipped every optimizer step for a non-finite gradient, or else None.
+
+    `history` holds all lines of a finished phase's metrics.jsonl.
+    """
+    training_lines = [line for line in history if "skipped" in line]
+    all_names = {name for line in training_lines for name in line}
+    skip_metrics = sorted(name for name in all_names if re.fullmatch(r"(agent_\d+/)?skipped", name))
+    for name in skip_metrics:
+        if all(line.get(name) == 1 for line in training_lines):
             return (
-                f"The gradient was not finite in all {len(steps)} steps ({name}), so the weights are still the start "
-                "weights, and final/ is not written. Look at train.precision, the size of the rewards and the model's "
-                "files, and start again in another output_dir."
+                f"The gradient was not finite in all {len(training_lines)} steps ({name}), so the weights are still "
+                "the start weights, and final/ is not written. Look at train.precision, the size of the rewards and "
+                "the model's files, and start again in another output_dir."
             )
     return None
 
 
 def check_held_out(metrics: Mapping[str, float], prefix: str) -> None:
+    """Warn, once, if every reward was None on the held-out set whose metrics start with `prefix/`."""
     if is_all_none(metrics, f"{prefix}/"):
         ranks.print0_once(
             f"warning: every reward is None on held-out data, so {prefix}/reward is no number and can choose no "
-            f"best/. {WHY_NONE}"
+            f"best/. {WHY_REWARDS_ARE_NONE}"
         )
 
 
 def is_all_none(metrics: Mapping[str, float], prefix: str = "") -> bool:
+    """Whether no sample was graded although no reward failed, which means that every reward returned None.
+
+    `prefix` selects a held-out set's metrics, and ends with a slash.
+    """
     has_failed = any(share for name, share in metrics.items() if name.startswith(f"{prefix}failed/"))
     return metrics.get(f"{prefix}reward/ungraded") == 1 and not has_failed

@@ -1,4 +1,4 @@
-"""Valid JSON, without secrets, of whatever a user's code hands to the logs."""
+"""Turn whatever a user's code hands to the logs into valid JSON, with secrets redacted."""
 
 import json
 import math
@@ -9,37 +9,45 @@ from typing import Any
 from oneloop.runtime.errors import text_of
 from oneloop.runtime.redaction import redact
 
-MAX_DEPTH = 64  # which also ends a value that holds itself
+MAX_DEPTH = 64  # Deeper containers become "...", which also ends a value that contains itself.
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
+    """Return any value as valid JSON text with secrets redacted. `plain_data` says how values are converted."""
     return json.dumps(plain_data(value), indent=indent, allow_nan=False)
 
 
 def plain_data(value: Any, depth: int = 0) -> Any:
-    """Arrays become lists, a number that is not finite becomes None, and keys and other objects become text."""
+    """Convert any value to the types that JSON has, with secrets redacted.
+
+    Arrays and tensors become lists, a number that is no finite float becomes None, and keys and other objects become
+    text. `depth` is the number of containers around `value`.
+    """
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
+    if value is None:
+        return None
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if isinstance(value, int | None):
-        return value if abs(value or 0) < sys.float_info.max else None
+    if isinstance(value, int):
+        return value if abs(value) < sys.float_info.max else None
     if isinstance(value, Mapping | list | tuple) and depth == MAX_DEPTH:
         return "..."
     if isinstance(value, Mapping):
-        return {_key(key): plain_data(item, depth + 1) for key, item in value.items()}
+        return {_key_as_text(key): plain_data(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        if _is_finite_numbers(value):  # Token ids and log-probabilities are most of what is logged.
+        if _are_finite_numbers(value):  # This is a fast path, since most of what is logged is ids and log-probs.
             return list(value)
         return [plain_data(item, depth + 1) for item in value]
     return redact(text_of(value))
 
 
-def _key(key: Any) -> str:
-    plain = plain_data(key, MAX_DEPTH - 1)
-    return plain if isinstance(plain, str) else json.dumps(plain)
+def _key_as_text(key: Any) -> str:
+    plain_key = plain_data(key, MAX_DEPTH - 1)
+    return plain_key if isinstance(plain_key, str) else json.dumps(plain_key)
 
 
-def _is_finite_numbers(items: list | tuple) -> bool:
+def _are_finite_numbers(items: list | tuple) -> bool:
+    """Whether the items are all ints or all floats, and so small that even the sum of their sizes is a finite float."""
     types = set(map(type, items))
     return types in ({int}, {float}) and sum(map(abs, items)) < sys.float_info.max

@@ -1,67 +1,72 @@
-"""What a person sees: metrics.jsonl, TensorBoard, W&B, files of samples and the progress bar. Rank 0 writes them."""
+"""Write a phase's logs, on rank 0: metrics.jsonl, TensorBoard, W&B, the files of samples and the progress bar."""
 
 import json
 import math
-import os
-import re
-import struct
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from oneloop.runtime import files, ranks
-from oneloop.runtime.logs.image_views import beside, with_runs_counted
+from oneloop.runtime.logs import repair
+from oneloop.runtime.logs.image_views import draw_images_with_text, with_runs_counted
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.logs.metrics import Metrics
 from oneloop.runtime.logs.wandb_run import WandbRun
 from oneloop.runtime.progress import Progress, read_metrics
 from oneloop.runtime.redaction import redact
 
-SHOWN_SAMPLES = 4
-ON_THE_BAR = {"reward/mean": "reward", "loss": "loss"}
+MetricsLine = Mapping[str, Any]  # one line of a metrics.jsonl
+SAMPLES_IN_TENSORBOARD = 4
+PROGRESS_BAR_LABELS = {"reward/mean": "reward", "loss": "loss"}  # by the name of the metric
 
 
 class Logs:
+    """All logs of one phase. On other ranks than 0, the methods do nothing, except `samples`, which only rank 0 calls.
+
+    `kept` holds the lines of metrics.jsonl that remain from before this start.
+    """
+
     def __init__(
         self,
         folder: Path,
         config: dict[str, Any],
-        flat: dict[str, Any],
-        text: str,
+        flat_config: dict[str, Any],
+        config_text: str,
         *,
         step: int,
         first: int,
         steps: int,
         earlier: Sequence[Path] | None,
     ) -> None:
-        """W&B gets the config nested, and TensorBoard by dotted key and as text.
+        """Open the logs in `folder`, and log the config: nested to W&B, and by dotted key and as text to TensorBoard.
 
-        The phase stands at `step`. Metrics from `first` on are forgotten, since they will be logged again.
-        `earlier` are the folders of the phases before this one, if it adds to a curve across phases.
+        The phase has finished `step` of its `steps` steps. `first` is the first step whose metrics will be logged, and
+        metrics that an earlier start logged from that step on are dropped. `earlier` has the folders of the phases
+        before this one, or is None if this phase does not add to the curves that span all phases of the run.
         """
-        self.folder, self.enabled = folder, ranks.is_rank0()
+        self.folder = folder
+        self.enabled = ranks.is_rank0()
         self.kept: list[dict[str, Any]] = []
         if not self.enabled:
             return
-        self.kept = [line for line in read_metrics(folder / "metrics.jsonl") if line["step"] < first]
-        if lost := sorted(set(range(1, first)) - {line["step"] for line in self.kept}):
-            ranks.print0(f"warning: {folder / 'metrics.jsonl'} has lost {len(lost)} steps, from step {lost[0]} on.")
-        files.write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.kept))
-        _forget_samples(folder / "rollouts", step + 1)
-        _forget_samples(folder / "eval_rollouts", first)
-        self.board = Board(folder / "tensorboard", first, lambda: self.kept)
-        self.board.writer.add_text("config", verbatim(text), first)
-        self.board.hyperparameters(flat, config["output_dir"], first)
-        self.curve = None if earlier is None else Curve(folder, earlier, first)
-        self.wandb: WandbRun | None = WandbRun(folder, config) if flat["log.wandb"] else None
-        self.bar: tqdm = tqdm(
+        self.kept = repair.drop_metrics_from(folder / "metrics.jsonl", first)
+        repair.drop_samples_from(folder / "rollouts", step + 1)
+        repair.drop_samples_from(folder / "eval_rollouts", first)
+
+        self.phase_board = TensorBoardLog(folder / "tensorboard", first, lambda: self.kept)
+        self.phase_board.writer.add_text("config", _as_code_block(config_text), first)
+        self.phase_board.log_hyperparameters(flat_config, config["output_dir"], first)
+        self.boards = [self.phase_board]
+        if earlier is not None:
+            self.boards.append(AllPhasesTensorBoardLog(folder, earlier, first))
+        self.wandb: WandbRun | None = WandbRun(folder, config) if flat_config["log.wandb"] else None
+        self.progress_bar: tqdm = tqdm(
             desc=config["phase"] or "train",
             total=steps,
             initial=step,
@@ -71,157 +76,164 @@ class Logs:
         )
 
     def metrics(self, step: int, metrics: Metrics) -> None:
+        """Log a step's metrics to metrics.jsonl, TensorBoard and W&B, and advance the progress bar."""
         if not self.enabled:
             return
-        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        json_values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with (self.folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps({"step": step} | line) + "\n")
-        self.board.scalars(step, metrics)
-        if self.curve:
-            self.curve.scalars(step, metrics)
+            file.write(json.dumps({"step": step} | json_values) + "\n")
+        for board in self.boards:
+            board.log_scalars(step, metrics)
         if self.wandb:
             self.wandb.metrics(step, metrics)
-        shown = {label: f"{metrics[name]:.3g}" for name, label in ON_THE_BAR.items() if name in metrics}
-        self.bar.set_postfix(shown, refresh=False)
-        self.bar.update(step - self.bar.n)
+        postfix = {label: f"{metrics[name]:.3g}" for name, label in PROGRESS_BAR_LABELS.items() if name in metrics}
+        self.progress_bar.set_postfix(postfix, refresh=False)
+        self.progress_bar.update(step - self.progress_bar.n)
 
     def samples(self, step: int, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
-        """For rank 0 to call."""
-        (folder := self.folder / f"{'eval_' * held_out}rollouts").mkdir(exist_ok=True)
+        """Write a step's samples to a JSONL file, and show a few of them in TensorBoard. Only rank 0 may call this.
+
+        The file is in `rollouts/`, or in `eval_rollouts/` for samples of held-out examples.
+        """
+        prefix = "eval_" if held_out else ""
+        folder = self.folder / f"{prefix}rollouts"
+        folder.mkdir(exist_ok=True)
         write_records(folder / f"step-{step}.jsonl", records)
-        wholes = [record for record in records if "episode" not in record or "ended" in record]  # its last turn has all
-        shown = wholes[:: max(1, len(wholes) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]
-        tag, parts = "eval_" * held_out + "samples", []
-        for number, record in enumerate(shown, 1):
-            prompt, reward = record["prompt"], f"**reward {record['reward']}**{_ending(record)}"
-            if images := record.get("images"):
-                picture = beside(images, redact(f"reward {record['reward']}\n\n{record['completion']}"))
-                self.board.writer.add_image(f"{tag}/{number}", picture, step, dataformats="HWC")
-                prompt, reward = with_runs_counted(prompt), f"{reward}, with the image `{tag}/{number}`"
-            parts.append(f"{reward}\n\n{verbatim(prompt)}\n\nCompletion:\n\n{verbatim(record['completion'])}")
-        self.board.writer.add_text(tag, "\n\n---\n\n".join(parts), step)
+        self._show_samples_in_tensorboard(step, records, tag=f"{prefix}samples")
 
     def changes(self, step: int, changes: Sequence[tuple[str, Any, Any]]) -> None:
-        """Of the config and what it names. They count from the step after this one."""
-        if self.enabled and changes:
-            with (self.folder / "changes.jsonl").open("ab") as file:
-                file.write(b"\n" * (file.tell() > 0 and _is_cut_short(Path(file.name))))
-                for key, then, now in changes:
-                    file.write(to_json({"step": step, "key": key, "then": then, "now": now}).encode() + b"\n")
-            self.board.writer.add_text("changes", verbatim("\n".join(map(str, changes))), step + 1)
-            ranks.print0("\n".join(f"note: changed after step {step}: {change}" for change in changes))
+        """Log how the config, or a file that it names, has changed at a resume. The changes apply after `step`.
+
+        Each change is a key, its old value and its new value. They go to changes.jsonl, TensorBoard and the console.
+        """
+        if not self.enabled or not changes:
+            return
+        path = self.folder / "changes.jsonl"
+        with path.open("ab") as file:
+            if file.tell() > 0 and repair.is_cut_short(path):
+                file.write(b"\n")
+            for key, old_value, new_value in changes:
+                file.write(to_json({"step": step, "key": key, "then": old_value, "now": new_value}).encode() + b"\n")
+        self.phase_board.writer.add_text("changes", _as_code_block("\n".join(map(str, changes))), step + 1)
+        ranks.print0("\n".join(f"note: changed after step {step}: {change}" for change in changes))
 
     def flush(self) -> None:
+        """Write TensorBoard's buffered events to their files."""
         if self.enabled:
-            for board in filter(None, (self.board, self.curve)):
+            for board in self.boards:
                 board.writer.flush()
 
     def close(self) -> None:
+        """Close the progress bar and TensorBoard's files, and finish the W&B run."""
         if self.enabled:
-            self.bar.close()
-            for board in filter(None, (self.board, self.curve)):
+            self.progress_bar.close()
+            for board in self.boards:
                 board.writer.close()
             if self.wandb:
                 self.wandb.close()
 
-
-def _ending(record: dict[str, Any]) -> str:
-    return f", {record['turn'] + 1} turns, ended by: {record['ended']}" if record.get("ended") else ""
-
-
-def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
-    files.write_lines(path, (to_json(record) + "\n" for record in records))
-
-
-def _forget_samples(folder: Path, first: int) -> None:
-    for path in folder.glob("step-*.jsonl"):
-        if (found := re.fullmatch(r"step-(\d+)", path.stem)) and int(found[1]) >= first:
-            path.unlink()
-        elif found and _is_cut_short(path):
-            ranks.print0(f"warning: {path} is cut short. Training does not read it.")
-
-
-def _is_cut_short(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 1))
-        return file.read() != b"\n"
-
-
-# TensorBoard: a phase's own events, and one curve across the phases of a run.
-
-Line = Mapping[str, Any]  # of a metrics.jsonl
-HEADER, FOOTER = 12, 4  # bytes around each event: its length with a checksum, and its own checksum
+    def _show_samples_in_tensorboard(self, step: int, records: Sequence[dict[str, Any]], tag: str) -> None:
+        """Add a few evenly spaced samples to TensorBoard as text, with a picture for each sample that has images."""
+        # Of an episode, only the last turn is shown, since its record holds all that came before.
+        candidates = [record for record in records if "episode" not in record or "ended" in record]
+        stride = max(1, len(candidates) // SAMPLES_IN_TENSORBOARD)
+        sections = []
+        for number, record in enumerate(candidates[::stride][:SAMPLES_IN_TENSORBOARD], 1):
+            prompt = record["prompt"]
+            completion = record["completion"]
+            heading = f"**reward {record['reward']}**"
+            if record.get("ended"):
+                heading += f", {record['turn'] + 1} turns, ended by: {record['ended']}"
+            if record.get("images"):
+                caption = redact(f"reward {record['reward']}\n\n{completion}")
+                picture = draw_images_with_text(record["images"], caption)
+                self.phase_board.writer.add_image(f"{tag}/{number}", picture, step, dataformats="HWC")
+                prompt = with_runs_counted(prompt)
+                heading += f", with the image `{tag}/{number}`"
+            sections.append(f"{heading}\n\n{_as_code_block(prompt)}\n\nCompletion:\n\n{_as_code_block(completion)}")
+        self.phase_board.writer.add_text(tag, "\n\n---\n\n".join(sections), step)
 
 
-class Board:
-    """Forgets what was logged from step `first` on. Scalars before it that its files have lost come from `history`."""
+class TensorBoardLog:
+    """Writes TensorBoard events to one folder, going on from what an earlier start has written there.
 
-    def __init__(self, folder: Path, first: int, history: Callable[[], Iterable[Line]]) -> None:
-        found = sorted(folder.glob("events.out.tfevents.*"))
-        lost = min([first if found else 0, *(step for file in found if (step := _mend(file)) is not None)])
-        self.writer: Any = SummaryWriter(str(folder), purge_step=lost, flush_secs=10)
-        replayed = [line for line in history() if lost <= line["step"] < first] if lost < first else []
-        for line in replayed:
-            self._write(line["step"], {name: value for name, value in line.items() if name != "step"})
-        if replayed and found:
-            ranks.print0(f"warning: a file in {folder} was cut short. Its curves are rebuilt from metrics.jsonl.")
+    Events from `first_step` on are purged, since they will be logged again. If the event files have lost scalars from
+    before that step, those are written again from the lines of metrics.jsonl that `read_history` returns.
+    """
 
-    def scalars(self, step: int, metrics: Line) -> None:
-        self._write(step, metrics)
+    def __init__(self, folder: Path, first_step: int, read_history: Callable[[], Iterable[MetricsLine]]) -> None:
+        event_files = sorted(folder.glob("events.out.tfevents.*"))
+        purge_step = first_step if event_files else 0
+        for file in event_files:
+            last_intact_step = repair.truncate_damaged_events(file)
+            if last_intact_step is not None:
+                purge_step = min(purge_step, last_intact_step)
+        self.writer: Any = SummaryWriter(str(folder), purge_step=purge_step, flush_secs=10)
 
-    def hyperparameters(self, flat: Line, name: str, step: int) -> None:
-        """`add_hparams` would open a sub-run, and pin the tab's columns to those of one run."""
-        shown = {
-            key: value if isinstance(value, int | float | str) else json.dumps(value)  # all that the tab takes
-            for key, value in flat.items()
-            if value is not None and key != "output_dir"
-        }
-        self.writer.file_writer.add_summary(hparams_pb(shown, trial_id=name), step)
+        if purge_step < first_step:
+            lost_lines = [line for line in read_history() if purge_step <= line["step"] < first_step]
+            for line in lost_lines:
+                self._write_scalars(line["step"], {name: value for name, value in line.items() if name != "step"})
+            if lost_lines and event_files:
+                ranks.print0(f"warning: a file in {folder} was cut short. Its curves are rebuilt from metrics.jsonl.")
 
-    def _write(self, step: int, metrics: Line) -> None:
+    def log_scalars(self, step: int, metrics: MetricsLine) -> None:
+        """Write a step's metrics as scalars."""
+        self._write_scalars(step, metrics)
+
+    def log_hyperparameters(self, flat_config: Mapping[str, Any], run_name: str, step: int) -> None:
+        """Show the config, by dotted key, in TensorBoard's HParams tab.
+
+        `SummaryWriter.add_hparams` would open a sub-run, and pin the tab's columns to those of one run.
+        """
+        hyperparameters = {}
+        for key, value in flat_config.items():
+            if value is None or key == "output_dir":
+                continue
+            # The tab takes only numbers and text.
+            hyperparameters[key] = value if isinstance(value, int | float | str) else json.dumps(value)
+        self.writer.file_writer.add_summary(hparams_pb(hyperparameters, trial_id=run_name), step)
+
+    def _write_scalars(self, step: int, metrics: MetricsLine) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items() if value is not None]
         self.writer.file_writer.add_summary(Summary(value=values), step)
 
 
-class Curve(Board):
-    """In the run's own folder. Steps count on from phase to phase, and `phase` is the phase's number, from 0."""
+class AllPhasesTensorBoardLog(TensorBoardLog):
+    """Adds a phase's scalars to the curves that span all phases of the run, in the run's own folder.
 
-    def __init__(self, phase: Path, earlier: Sequence[Path], first: int) -> None:
-        lengths = [(Progress.at_finish(folder) or Progress()).step for folder in earlier]
-        self.number, self.offset = len(earlier), sum(lengths)
+    Steps count on from phase to phase, and the scalar `phase` is the phase's index, from 0. A later phase's step 0 is
+    left out, since it is the last step of the phase before.
+    """
 
-        def history() -> Iterable[Line]:
-            for number, folder in enumerate([*earlier, phase]):
-                lines = (line for line in read_metrics(folder / "metrics.jsonl") if line["step"] or not number)
-                yield from (line | {"step": sum(lengths[:number]) + line["step"], "phase": number} for line in lines)
+    def __init__(self, phase_folder: Path, earlier_folders: Sequence[Path], first_step: int) -> None:
+        earlier_lengths = [(Progress.at_finish(folder) or Progress()).step for folder in earlier_folders]
+        self.phase_index = len(earlier_folders)
+        self.step_offset = sum(earlier_lengths)
 
-        super().__init__(phase.parent / "tensorboard", self.offset + max(first, bool(earlier)), history)
+        def read_history() -> Iterator[MetricsLine]:
+            for phase_index, folder in enumerate([*earlier_folders, phase_folder]):
+                step_offset = sum(earlier_lengths[:phase_index])
+                for line in read_metrics(folder / "metrics.jsonl"):
+                    if line["step"] != 0 or phase_index == 0:
+                        yield line | {"step": step_offset + line["step"], "phase": phase_index}
 
-    def scalars(self, step: int, metrics: Line) -> None:
-        if step or not self.number:  # a later phase's step 0 is the last step of the one before it
-            self._write(self.offset + step, {**metrics, "phase": self.number})
+        if self.phase_index > 0:
+            first_step = max(first_step, 1)
+        super().__init__(phase_folder.parent / "tensorboard", self.step_offset + first_step, read_history)
+
+    def log_scalars(self, step: int, metrics: MetricsLine) -> None:
+        """Write the metrics of the phase's step `step` as scalars, at that step's place in the whole run."""
+        if step != 0 or self.phase_index == 0:
+            self._write_scalars(self.step_offset + step, {**metrics, "phase": self.phase_index})
 
 
-def verbatim(text: str) -> str:
-    """TensorBoard renders Markdown, in which an indented block stays text."""
-    return "\n".join(f"    {line}" for line in redact(text).encode(errors="replace").decode().splitlines())
+def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
+    """Write the records to a JSONL file, atomically and with secrets redacted."""
+    files.write_lines(path, (to_json(record) + "\n" for record in records))
 
 
-def _mend(path: Path) -> int | None:
-    """Cut a file back to its last whole event, and return that event's step. None if the file is whole."""
-    size, end, last = path.stat().st_size, 0, (0, 0)
-    with path.open("rb") as file:
-        while len(header := file.read(HEADER)) == HEADER:
-            (length,) = struct.unpack_from("<Q", header)
-            if not 0 < length <= size - end - HEADER - FOOTER:
-                break
-            last, end = (end + HEADER, length), file.seek(length + FOOTER, os.SEEK_CUR)
-        if 0 < end == size:
-            return None
-        file.seek(last[0])
-        event = file.read(last[1])
-    os.truncate(path, end) if end else path.unlink()
-    try:
-        return Event.FromString(event).step
-    except Exception:  # protobuf's own
-        return 0
+def _as_code_block(text: str) -> str:
+    """Redact the text and indent it as a Markdown code block, so that TensorBoard shows it as it is."""
+    encodable_text = redact(text).encode(errors="replace").decode()
+    return "\n".join(f"    {line}" for line in encodable_text.splitlines())

@@ -1,4 +1,4 @@
-"""Measuring a step: sums over micro-batches, ranks and agents, seconds, throughput, memory and profiler traces."""
+"""Measure a step: sum and average metrics over micro-batches, ranks and agents, and record time and memory."""
 
 import math
 import resource
@@ -15,47 +15,68 @@ import torch
 from oneloop.runtime import ranks
 
 Metrics = dict[str, float]
-# Dense bf16 TFLOP/s from the makers' data sheets. The first name that matches counts.
+GIB = 2**30
+# Dense bf16 TFLOP/s from the makers' data sheets. The first name that occurs in the GPU's name counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
 
 class MetricSums:
-    """Sums and means over all micro-batches of all ranks. They stay on the device until `total` reads them at once."""
+    """Accumulates metrics, as sums or means, over all micro-batches of all ranks.
+
+    The partial sums stay on the device until `total` reads them all at once, so adding to them never waits for the GPU.
+    """
 
     def __init__(self) -> None:
         self._sums: dict[str, list[torch.Tensor]] = defaultdict(list)
-        self._counts: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self._counts: dict[str, list[torch.Tensor]] = defaultdict(list)  # only for the metrics that are means
 
     def sum(self, name: str, values: torch.Tensor) -> None:
+        """Add all of `values` to the metric `name`, which is reported as a sum."""
         self._sums[name].append(values.detach().sum(dtype=torch.float64))
 
     def mean(self, name: str, values: torch.Tensor, where: torch.Tensor | None = None) -> None:
-        """Pass a mask as `where`: indexing by it would wait for the device."""
-        where = torch.ones_like(values, dtype=torch.bool) if where is None else where
+        """Add the `values` at which the mask `where` is true to the metric `name`, which is reported as a mean.
+
+        Pass a mask here and do not index by it, because boolean indexing waits for the GPU.
+        """
+        if where is None:
+            where = torch.ones_like(values, dtype=torch.bool)
         self.sum(name, values.detach().where(where, False))
         self._counts[name].append(where.sum(dtype=torch.float64))
 
     def total(self) -> Metrics:
-        """A mean of no values is left out. Collective."""
-        tables = self._sums, self._counts
-        read = iter(torch.stack([torch.stack(own).sum() for table in tables for own in table.values()]).tolist())
-        parts = ranks.all_gather([{name: next(read) for name in table} for table in tables])
+        """Return each metric's sum or mean over all ranks. A mean of no values is omitted. All ranks must call this."""
+        gathered = ranks.all_gather(self._read_from_device())
+        sums_by_rank = [sums for sums, _ in gathered]
+        counts_by_rank = [counts for _, counts in gathered]
+        names = dict.fromkeys(name for sums in sums_by_rank for name in sums)
         totals = {}
-        for name in dict.fromkeys(name for sums, _ in parts for name in sums):
-            counts = [counts[name] for _, counts in parts if name in counts]
-            if count := sum(counts) if counts else 1:
-                totals[name] = sum(sums.get(name, 0.0) for sums, _ in parts) / count
+        for name in names:
+            rank_counts = [counts[name] for counts in counts_by_rank if name in counts]
+            divisor = sum(rank_counts) if rank_counts else 1  # A metric without counts is a sum.
+            if divisor:
+                totals[name] = sum(sums.get(name, 0.0) for sums in sums_by_rank) / divisor
         return totals
+
+    def _read_from_device(self) -> tuple[Metrics, Metrics]:
+        """Return this rank's sums and its counts as floats, with a single copy from the device."""
+        tensor_lists = [*self._sums.values(), *self._counts.values()]
+        values = torch.stack([torch.stack(tensors).sum() for tensors in tensor_lists]).tolist()
+        num_sums = len(self._sums)
+        sums = dict(zip(self._sums, values[:num_sums], strict=True))
+        counts = dict(zip(self._counts, values[num_sums:], strict=True))
+        return sums, counts
 
 
 class Stopwatch:
-    """Seconds spent in each part of a step."""
+    """Adds up the seconds that are spent in each part of a step. Use it as `with stopwatch("update"): ...`."""
 
     def __init__(self) -> None:
         self._seconds: Metrics = defaultdict(float)
 
     @contextmanager
     def __call__(self, part: str) -> Iterator[None]:
+        """Add the block's duration to the metric `time/PART`. At the end of the block, this waits for the GPU."""
         start = time.perf_counter()
         with torch.profiler.record_function(f"time/{part}"):
             yield
@@ -64,11 +85,14 @@ class Stopwatch:
         self._seconds[f"time/{part}"] += time.perf_counter() - start
 
     def take(self) -> Metrics:
-        seconds, self._seconds = self._seconds, defaultdict(float)
+        """Return the `time/...` metrics that were measured since the last call, and reset them."""
+        seconds = self._seconds
+        self._seconds = defaultdict(float)
         return dict(seconds)
 
 
 def mean_or_nan(values: Iterable[float]) -> float:
+    """Return the mean of the values, or NaN if there are none or their sum cannot be computed."""
     try:
         return fmean(list(values) or [math.nan])
     except (OverflowError, ValueError):  # A user's metric may have both infinities, or a sum that no float holds.
@@ -76,53 +100,73 @@ def mean_or_nan(values: Iterable[float]) -> float:
 
 
 def means(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
-    """Each key's mean over the tables that have a value for it."""
-    values = defaultdict(list)
-    for name, value in (item for table in tables for item in table.items()):
-        if value is not None:
-            values[name].append(value)
-    return {name: mean_or_nan(column) for name, column in values.items()}
+    """Average several dicts of metrics key by key. A dict in which a key is missing or None does not count for it."""
+    values_by_name = defaultdict(list)
+    for table in tables:
+        for name, value in table.items():
+            if value is not None:
+                values_by_name[name].append(value)
+    return {name: mean_or_nan(values) for name, values in values_by_name.items()}
 
 
 def under(prefix: str, metrics: Metrics) -> Metrics:
+    """Return the same metrics with `prefix/` before each name."""
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
 def over_agents(results: Sequence[Metrics]) -> Metrics:
-    """The means of the agents' updates, and each one's own."""
+    """Merge the metrics of each agent's update into their means, with each agent's own values under `agent_N/`.
+
+    The counts of tokens and of FLOPs are summed and not averaged. A single agent's metrics are returned as they are.
+    """
     if len(results) == 1:
         return results[0]
-    metrics = means(results) | {
-        name: sum(own[name] for own in results) for name in ("tokens/forwarded", "perf/update_tflop")
-    }
+    metrics = means(results)
+    for name in ("tokens/forwarded", "perf/update_tflop"):
+        metrics[name] = sum(result[name] for result in results)
     for agent, result in enumerate(results):
         metrics |= under(f"agent_{agent}", result)
     return metrics
 
 
 def step_performance(metrics: Metrics, engine_memory: int) -> Metrics:
-    """Over all ranks. Collective."""
-    peaks = ranks.all_gather((peak_memory(), peak_memory() - engine_memory))
-    result = {
+    """Return a step's `perf/...` metrics: throughput, MFU, and the peak memory of any rank. All ranks must call this.
+
+    `engine_memory` is the bytes that the sampling engine holds, which do not count as the trainer's memory.
+    """
+    peak_bytes = peak_memory()
+    peaks_by_rank = ranks.all_gather((peak_bytes, peak_bytes - engine_memory))
+    performance = {
         "perf/update_tokens_per_second": metrics["tokens/forwarded"] / metrics["time/update"],
-        "perf/peak_memory_gib": max(whole for whole, _ in peaks) / 2**30,
-        "perf/trainer_memory_gib": max(own for _, own in peaks) / 2**30,
+        "perf/peak_memory_gib": max(total_bytes for total_bytes, _ in peaks_by_rank) / GIB,
+        "perf/trainer_memory_gib": max(trainer_bytes for _, trainer_bytes in peaks_by_rank) / GIB,
     }
-    if torch.cuda.is_available():  # between replays, a CUDA graph's activations are reserved but not allocated
-        result["perf/reserved_memory_gib"] = max(ranks.all_gather(torch.cuda.max_memory_reserved())) / 2**30
+    if torch.cuda.is_available():  # Between replays, a CUDA graph's activations are reserved but not allocated.
+        performance["perf/reserved_memory_gib"] = max(ranks.all_gather(torch.cuda.max_memory_reserved())) / GIB
     if metrics.get("time/sample"):
-        result["perf/sample_tokens_per_second"] = metrics["tokens/sampled"] / metrics["time/sample"]
+        performance["perf/sample_tokens_per_second"] = metrics["tokens/sampled"] / metrics["time/sample"]
     if torch.cuda.is_available():
-        result["perf/tflops_per_gpu"] = metrics["perf/update_tflop"] / metrics["time/update"] / ranks.world_size()
-        if peak := next((peak for name, peak in PEAK_TFLOPS.items() if name in torch.cuda.get_device_name()), None):
-            result["perf/mfu"] = result["perf/tflops_per_gpu"] / peak
-    return result
+        tflops_per_gpu = metrics["perf/update_tflop"] / metrics["time/update"] / ranks.world_size()
+        performance["perf/tflops_per_gpu"] = tflops_per_gpu
+        peak_tflops = _peak_tflops_of_gpu()
+        if peak_tflops:
+            performance["perf/mfu"] = tflops_per_gpu / peak_tflops
+    return performance
+
+
+def _peak_tflops_of_gpu() -> int | None:
+    """Return the current GPU's entry of `PEAK_TFLOPS`, or None if it has none."""
+    gpu_name = torch.cuda.get_device_name()
+    for name, tflops in PEAK_TFLOPS.items():
+        if name in gpu_name:
+            return tflops
+    return None
 
 
 @contextmanager
-def profiled(folder: Path, step: int, wanted: int | None) -> Iterator[None]:
-    """Write a trace for Perfetto of the wanted step, one per rank."""
-    if step != wanted:
+def profiled(folder: Path, step: int, step_to_profile: int | None) -> Iterator[None]:
+    """If this is the step to profile, run the block under torch's profiler. Each rank writes a trace for Perfetto."""
+    if step != step_to_profile:
         yield
         return
     with torch.profiler.profile(record_shapes=True) as profiler:
@@ -132,12 +176,12 @@ def profiled(folder: Path, step: int, wanted: int | None) -> Iterator[None]:
 
 
 def memory_in_use() -> int:
-    """torch's allocations on CUDA, else the process's resident memory."""
+    """Return the bytes that torch has allocated on the GPU, or without a GPU the process's resident memory."""
     return torch.cuda.memory_allocated() if torch.cuda.is_available() else psutil.Process().memory_info().rss
 
 
 def peak_memory() -> int:
-    """The most of `memory_in_use` so far."""
+    """Return the peak so far of the bytes that torch has allocated on the GPU, or without a GPU of resident memory."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

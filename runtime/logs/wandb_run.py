@@ -1,4 +1,4 @@
-"""Weights & Biases, as an optional second copy of the metrics: one W&B run per phase."""
+"""Log an optional second copy of the metrics to Weights & Biases, with one W&B run for each phase."""
 
 import importlib.metadata
 import importlib.util
@@ -16,81 +16,75 @@ from oneloop.runtime.errors import UserError, brief
 from oneloop.runtime.redaction import redact
 
 FINISH_SECONDS = 60.0  # the longest wait for the upload at the end of a phase, during which all GPUs are idle
+RUN_ID_LENGTH = 16  # hexadecimal digits
 
 
 def check_wandb() -> None:
+    """Raise `UserError` unless a recent enough wandb is installed."""
     spec = importlib.util.find_spec("wandb")
-    if spec is None or spec.origin is None:  # a folder of W&B's own logs on the path would pass for the package
+    # A folder of W&B's own logs on the import path would pass for the package, but it has no origin.
+    if spec is None or spec.origin is None:
         raise UserError("log.wandb: wandb is not installed. `pip install wandb`, or set log.wandb=false.")
     version = importlib.metadata.version("wandb")
-    if tuple(map(int, version.split(".")[:2])) < (0, 27):  # the first with `finish_timeout`
+    major_and_minor = tuple(map(int, version.split(".")[:2]))
+    if major_and_minor < (0, 27):  # 0.27 is the first version with `finish_timeout`.
         raise UserError(f"log.wandb: wandb {version} is too old. `pip install 'wandb>=0.27'`, or set log.wandb=false.")
 
 
 class WandbRun:
-    """Keeps its id in the run folder, so that a restart goes on with the same W&B run."""
+    """The W&B run of one phase. Its id is kept in the phase's folder, so that a restart resumes the same W&B run."""
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         import wandb
 
         wandb_folder = folder / "wandb"
-        id_file = wandb_folder / "id"
         wandb_folder.mkdir(exist_ok=True)
-        if id_file.exists() and len(id_file.read_bytes()) < 16:
-            ranks.print0(f"warning: {id_file} is damaged, so W&B gets a new run.")
-            id_file.unlink()
-        if not id_file.exists():
-            files.write_text(id_file, secrets.token_hex(8))
-        # The client's service reads these as it starts, and would otherwise write to the home folder.
-        unset = [name for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR") if name not in os.environ]
-        homes = dict.fromkeys(unset, str(wandb_folder / "cache"))
-        os.environ.update(homes)
-        command_line = sys.argv[:]
-        sys.argv[1:] = map(redact, command_line[1:])  # W&B records it.
+        run_id = _read_or_create_run_id(wandb_folder / "id")
+        name = f"{folder.parent.name}/{folder.name}" if config["phase"] else folder.name
         try:
-            self.run = wandb.init(
-                id=id_file.read_text(),
-                resume="allow",
-                dir=folder,
-                project=os.environ.get("WANDB_PROJECT") or "oneloop",
-                name=redact(f"{folder.parent.name}/{folder.name}" if config["phase"] else folder.name),
-                config=config,
-                allow_val_change=True,
-                settings=wandb.Settings(
-                    console="off",
-                    finish_timeout=os.environ.get("WANDB_FINISH_TIMEOUT") or FINISH_SECONDS,
-                    finish_timeout_raises=True,
-                ),
-            )
+            with _environment_for_init(wandb_folder / "cache"):
+                self.run = wandb.init(
+                    id=run_id,
+                    resume="allow",
+                    dir=folder,
+                    project=os.environ.get("WANDB_PROJECT") or "oneloop",
+                    name=redact(name),
+                    config=config,
+                    allow_val_change=True,
+                    settings=wandb.Settings(
+                        console="off",
+                        finish_timeout=os.environ.get("WANDB_FINISH_TIMEOUT") or FINISH_SECONDS,
+                        finish_timeout_raises=True,
+                    ),
+                )
         except (wandb.Error, ValueError) as error:
             raise UserError(
                 f"log.wandb: W&B did not start ({brief(error)}).\n"
                 "Run `wandb login`, set WANDB_MODE=offline, or set log.wandb=false."
             ) from None
-        finally:
-            sys.argv[:] = command_line
-            for name in homes:
-                del os.environ[name]
-        self.first_new_step = self.run.step  # W&B cannot forget the steps that ran after the last checkpoint
-        self.lost = False
+        self.first_new_step = self.run.step  # W&B cannot forget the steps that ran after the last checkpoint.
+        self.has_failed = False
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        if step >= self.first_new_step and not self.lost:
-            with self._dispensable():
+        """Log a step's metrics, unless W&B already has that step from before a restart, or has failed."""
+        if step >= self.first_new_step and not self.has_failed:
+            with self._tolerating_failure():
                 self.run.log(dict(metrics), step=step, commit=True)
 
     def close(self) -> None:
-        """The trainer exits without running the client's exit hooks."""
+        """Finish the W&B run and stop W&B's service. This is needed because the trainer runs no exit hooks."""
         import wandb
 
-        if not self.lost:
-            with self._dispensable():
-                self._finish()
-        with self._dispensable():
+        if not self.has_failed:
+            with self._tolerating_failure():
+                self._finish_upload()
+        with self._tolerating_failure():
             wandb.teardown()
 
-    def _finish(self) -> None:
-        seconds, folder = self.run.settings.finish_timeout, self.run.settings.sync_dir
+    def _finish_upload(self) -> None:
+        """Wait for the upload for a limited time, and say how to complete it if that time runs out."""
+        seconds = self.run.settings.finish_timeout
+        folder = self.run.settings.sync_dir
         try:
             self.run.finish()
         except TimeoutError:
@@ -100,11 +94,42 @@ class WandbRun:
             )
 
     @contextmanager
-    def _dispensable(self) -> Iterator[None]:
-        """A SIGTERM to the whole job also ends the client's service, and the trainer has yet to save."""
+    def _tolerating_failure(self) -> Iterator[None]:
+        """Turn an exception in the block into a single warning, and stop logging to W&B.
+
+        A SIGTERM to the whole job also ends W&B's service, at a time when the trainer has yet to save its checkpoint.
+        """
         try:
             yield
         except Exception as error:
-            if not self.lost:
+            if not self.has_failed:
                 ranks.print0(f"warning: W&B has stopped logging ({brief(error)}). metrics.jsonl still gets every step.")
-            self.lost = True
+            self.has_failed = True
+
+
+def _read_or_create_run_id(id_file: Path) -> str:
+    if id_file.exists() and len(id_file.read_bytes()) < RUN_ID_LENGTH:
+        ranks.print0(f"warning: {id_file} is damaged, so W&B gets a new run.")
+        id_file.unlink()
+    if not id_file.exists():
+        files.write_text(id_file, secrets.token_hex(RUN_ID_LENGTH // 2))
+    return id_file.read_text()
+
+
+@contextmanager
+def _environment_for_init(cache_folder: Path) -> Iterator[None]:
+    """For the block, point W&B's cache at `cache_folder`, and redact the command line, which W&B records.
+
+    W&B's service reads the two environment variables as it starts, and would otherwise write to the home folder.
+    """
+    added_variables = [name for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR") if name not in os.environ]
+    for name in added_variables:
+        os.environ[name] = str(cache_folder)
+    command_line = sys.argv[:]
+    sys.argv[1:] = map(redact, command_line[1:])
+    try:
+        yield
+    finally:
+        sys.argv[:] = command_line
+        for name in added_variables:
+            del os.environ[name]
