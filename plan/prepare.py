@@ -170,7 +170,7 @@ def _note_unread_columns(specs: Sequence[PhaseSpec]) -> None:
     for file, columns in unread_by_file.items():
         if columns:
             ranks.print0_once(
-                f"note: {file}: these columns reach neither the prompt nor the target, and no reward names them as a "
+                f"note: {file}: these columns reach neither the prompt nor the target, and no function names them as a "
                 f"parameter: {', '.join(columns):.500}. task.columns renames columns."
             )
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from oneloop.runtime.errors import UserError, nearest
 from oneloop.settings import environment, paths, secrets, yaml_text
+from oneloop.settings.migration import migrate_saved_config
 from oneloop.settings.schema import Config
 from oneloop.settings.validate import PLUGGED, build_config, section_name, section_schema
 
@@ -124,6 +125,7 @@ def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
     if path.resolve() in children:
         raise UserError(f"extends: {path} extends itself.")
     settings = yaml_text.read(path)
+    migrate_saved_config(settings)
     secrets.register_secrets(settings)
     parent = environment.expand(settings.pop("extends", None), ("extends",))
     if parent is None:

@@ -1,17 +1,23 @@
 """What docs/architecture.md says of the tree. The order of imports is held by `make lint`."""
 
+import ast
+import collections
 import importlib
 import os
 import pkgutil
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
 import traceback
+from pathlib import Path
 
+from oneloop import train
 from tests.support.ranks import ROOT, Ranks, run_from
 
 PARTS = sorted(path for path in (ROOT / "oneloop").iterdir() if path.is_symlink())
+SOURCES = [file for part in PARTS for file in (part.resolve().rglob("*.py") if part.is_dir() else [part.resolve()])]
 
 
 def test_links_are_relative_and_in_the_sdist_and_configs_holds_only_yaml():
@@ -73,3 +79,65 @@ def test_no_import_sets_an_environment_variable():
 def test_the_public_names_need_no_torch():
     code = "import sys, oneloop, oneloop.launch.sweep; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_each_folder_shows_its_subject_at_a_glance():
+    modules = collections.Counter(file.parent.relative_to(ROOT) for file in SOURCES)
+    assert modules.pop(Path()) == len(list(ROOT.glob("*.py"))) <= 7
+    assert {folder for folder, count in modules.items() if count > 14 and folder.parts[0] != "tasks"} == set()
+
+
+def test_no_test_or_benchmark_imports_a_test_module():
+    files = [*(ROOT / "tests").rglob("*.py"), *(ROOT / "benchmarks").glob("*.py")]
+    importing = re.compile(r"^\s*(from|import) (tests|\.)[\w.]*( import .*)?\btest_", re.MULTILINE)
+    assert importing.search("from tests.turns.test_agents import RELAY")
+    assert [file.name for file in files if importing.search(file.read_text())] == []
+
+
+def print_the_files_that_step_two_enters():
+    """Step 1 also writes its samples, and fills caches."""
+    train_step, files = train.train_step, set()
+
+    def note(frame, event, _):
+        if event == "call" and "/oneloop/" in frame.f_code.co_filename:
+            files.add(frame.f_code.co_filename.rpartition("/oneloop/")[2])
+
+    def traced(phase):
+        if phase.progress.step == 1:
+            sys.setprofile(note)
+        elif phase.progress.step == 2:
+            sys.setprofile(None)
+            print("\nentered:", *sorted(files))
+        train_step(phase)
+
+    train.train_step = traced
+
+
+def test_a_plain_grpo_step_enters_at_most_40_source_files(trial):
+    run = trial({"train": {"steps": 3, "max_grad_norm": 1.0}, "log": {"rollouts_every": 50}})
+    output = run.attempt(setup=[print_the_files_that_step_two_enters], record=False).succeeded().output
+    files = re.search(r"^entered: (.*)", output, re.MULTILINE)[1].split()
+    assert {"rollout.py", "losses/policy.py", "engines/builtin/decoding.py"} <= set(files)
+    assert len(files) <= 40, files
+    assert not [file for file in files if file.startswith(("turns/", "plan/", "settings/"))]
+
+
+def test_the_table_of_private_apis_has_every_private_name_that_the_source_takes_from_a_library():
+    used, defined = set(), {"_replace", "_asdict", "_fields", "_exit"}  # These four are public, despite their names.
+    for file in SOURCES:
+        for node in ast.walk(ast.parse(file.read_text())):
+            match node:
+                case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                    defined.add(name)
+                case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
+                    defined.add(name)
+                case ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
+                    used.add(name)
+                case ast.Call(func=ast.Name(id="getattr" | "hasattr"), args=[_, ast.Constant(value=name), *_]):
+                    used.add(name)
+                case ast.ImportFrom(module=str(name)) | ast.alias(name=name):
+                    used.update(name.split("."))
+    private = {name for name in used - defined if re.match(r"_[a-zA-Z]", name)}
+    table = (ROOT / "docs/private_apis.md").read_text()
+    assert "_linear_pointwise" in private
+    assert sorted(name for name in private if not re.search(rf"(?<!\w){name}\b", table)) == []

@@ -14,6 +14,7 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import INPUTS, PhaseFolder
 from oneloop.settings import yaml_text
+from oneloop.settings.migration import migrate_saved_config
 
 T = TypeVar("T")
 
@@ -69,6 +70,7 @@ def _read_settings(file: Path) -> dict[str, Any]:
     log = settings.get("log")
     if not isinstance(log, dict) or not isinstance(log.get("wandb"), bool):
         raise ValueError("it lacks the last key")
+    migrate_saved_config(settings)
     return settings
 
 

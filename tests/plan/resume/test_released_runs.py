@@ -1,0 +1,46 @@
+"""A run that commit 0177dda left after a failure: Muon, a trained vision tower, and `train.attention: plain`."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from oneloop import UserError, train
+from oneloop.settings import yaml_text
+from oneloop.settings.load import load_run
+from tests.support.pool import in_pool
+from tests.support.ranks import ROOT
+from tests.support.runs import read_jsonl
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A copy of the fixture, whose saved paths point into the copy."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1-rescue", tmp_path / "fixture")
+    for file in (folder / "out").glob("*config.yaml"):
+        file.write_text(file.read_text().replace("/tmp/fixture", str(folder)))
+    return folder
+
+
+def test_it_resumes_from_its_saved_config_on_two_ranks(released):
+    """`expected.json` has what that release itself went on to compute in steps 3 and 4."""
+    output = in_pool(train.main, ["out/config.yaml"], 2, released).succeeded().output
+    assert "Resuming from" in output and "attention padded" in output
+    assert "changed after step" not in output
+    expected = json.loads((released / "expected.json").read_text())
+    last_step = read_jsonl(released / "out/metrics.jsonl")[-1]
+    assert {name: last_step[name] for name in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-2)
+    start, end = (load_file(released / name / "model.safetensors") for name in ("model", "out/final"))
+    squares = [float((end[name] - start[name]).square().sum()) for name in start if "vision_model" in name]
+    assert sum(squares) ** 0.5 == pytest.approx(expected["tower_moved"], rel=1e-2)
+
+
+def test_the_old_value_is_migrated_in_each_saved_phase_and_refused_in_a_users_own_config(released):
+    saved = yaml_text.read(released / "out/config.yaml")
+    phases = [{"name": name, "train": dict(saved["train"])} for name in ("first", "second")]
+    del saved["train"], saved["phase"]
+    (released / "phases.yaml").write_text(json.dumps(saved | {"phases": phases}))
+    assert [phase.train.attention for phase in load_run(released / "phases.yaml").phases] == ["padded", "padded"]
+    with pytest.raises(UserError, match=r"train.attention: .*'padded', not 'plain'"):
+        load_run(released / "config.yaml")
