@@ -1,1 +1,1 @@
-"""What samples: vLLM, and the built-in engine."""
+"""The inference engines that sample completions: vLLM, and a built-in one in plain PyTorch."""

@@ -1,4 +1,8 @@
-"""The interface that both engines have, and which of them a config asks for."""
+"""The interface of an inference engine, which turns prompts into sampled completions.
+
+`TorchEngine` in builtin/torch_engine.py and `VllmEngine` in vllm/vllm_engine.py implement it. A single-turn rollout
+calls `Engine.sample`. Episodes that go on over several turns, such as those with tools, use `Engine.stream`.
+"""
 
 import importlib.util
 from array import array
@@ -17,78 +21,107 @@ from oneloop.settings.schema import Config
 
 
 class Request(NamedTuple):
-    """One sample. Neighbours with the same prompt share its prefill."""
+    """A request for one completion of a prompt. Consecutive requests with the same prompt share its prefill."""
 
     prompt_ids: Sequence[int]
     seed: int
-    max_new_tokens: int | None = None  # in a stream: in place of the usual limit
+    max_new_tokens: int | None = None  # In a stream, this overrides `Sampling.max_new_tokens`.
 
 
 class Completion(NamedTuple):
-    ids: "array[int]"  # with the stop token, if one ended it
+    """The tokens that an engine sampled for one request, with their log-probabilities."""
+
+    ids: "array[int]"  # includes the stop token, if one ended the completion
     logprobs: "array[float]"  # at the sampling temperature
-    truncated: bool
+    truncated: bool  # whether the completion reached the token limit without stopping
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling parameters and stop conditions that all requests of one call share."""
+
     max_new_tokens: int
-    temperature: float  # 0 is greedy
+    temperature: float  # 0 means greedy decoding.
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...] = ()
     top_p: float = 1.0
     top_k: int | None = None
 
 
-# Takes up new requests, does a little work, and returns what has finished. Each key is an episode's.
+# One step of continuous batching. A call adds new requests to the running batch, decodes a little further, and returns
+# the completions that have finished. The keys of both mappings identify episodes.
 Stream = Callable[[Mapping[int, Request]], dict[int, Completion]]
 
 
 class Engine:
+    """The base class of inference engines. A subclass implements `generate` and `stream`.
+
+    One copy of an engine runs on each rank, or on several consecutive ranks under vLLM's tensor parallelism.
+    """
+
     name: str
-    most_episodes = 1024  # that a rank plays at once
-    prefilled = 0  # prompt tokens that its streams had to compute
-    choices: VllmChoices | None = None
-    memory = 0  # bytes that it took at its start
-    ranks_per_copy = 1  # ranks that work on the same requests
+    most_episodes = 1024  # the most episodes that one rank runs at once
+    prefilled = 0  # a running count of the prompt tokens that streams did not find in a KV cache
+    choices: VllmChoices | None = None  # vLLM's memory settings
+    memory = 0  # the bytes that the engine allocated when it started
+    ranks_per_copy = 1  # the tensor-parallel size: this many ranks work on the same requests
 
     def sample(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Deal the requests out over the ranks. All ranks get all completions, in order. Collective."""
-        copy, place = divmod(ranks.rank(), self.ranks_per_copy)
-        own = ranks.shard(requests, copy, ranks.world_size() // self.ranks_per_copy)
-        completions = self.generate(network, own, sampling)
-        pieces = ranks.pieces_for(len(requests) * sampling.max_new_tokens)
-        return ranks.unshard(completions if place == 0 else [], pieces)
+        """Sample one completion for each request, with the work divided among the ranks.
+
+        All ranks must call this with the same requests. Each rank gets all completions, in the order of the requests.
+        """
+        num_copies = ranks.world_size() // self.ranks_per_copy
+        copy_index, rank_in_copy = divmod(ranks.rank(), self.ranks_per_copy)
+        local_requests = ranks.shard(requests, copy_index, num_copies)
+        local_completions = self.generate(network, local_requests, sampling)
+        if rank_in_copy != 0:
+            local_completions = []  # The first rank of this copy contributes the same completions.
+        # All-gather the completions. Many tokens are sent in several pieces, to limit the memory that this takes.
+        num_pieces = ranks.pieces_for(len(requests) * sampling.max_new_tokens)
+        return ranks.unshard(local_completions, num_pieces)
 
     def prepare(self, network: Network) -> None:
-        """Check that it can sample from this network, before the phase begins. Collective."""
+        """Check, before training starts, that the engine can sample from this network. All ranks must call this."""
 
     def sync(self, network: Network) -> None:
-        """Take the network's current weights, unless the engine has them. Collective."""
+        """Copy the network's current weights into the engine, unless it has them. All ranks must call this."""
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """This rank's requests, perhaps none. Collective."""
+        """Sample one completion for each of this rank's requests. All ranks must call this, even with no requests."""
         raise NotImplementedError
 
     def stream(self, network: Network, sampling: Sampling) -> AbstractContextManager[Stream]:
-        """For requests that come and go. Of the ranks that share a copy, only the first gives any. Collective."""
+        """Return a context manager that yields a `Stream`, to which requests can be added while others are running.
+
+        All ranks must call this. Among the ranks that share a copy of the engine, only the first submits requests.
+        """
         raise NotImplementedError
 
     def describe(self, network: Network) -> str:
-        """For a run's first line."""
+        """Return the engine's description for the first line that a run prints."""
         return self.name
 
     def sleep(self) -> None:
-        """Give memory back to the trainer until the next sync."""
+        """Release the engine's GPU memory to the trainer until the next `sync`."""
 
 
-def engine_kind(config: Config) -> tuple[str, str]:
-    """The engine's name, and why `auto` did not take vLLM."""
-    installed = importlib.util.find_spec("vllm") is not None
-    if config.rollout.engine == "vllm" and not installed:
+class EngineKind(NamedTuple):
+    """Which engine a config selects."""
+
+    name: str  # "vllm" or "torch"
+    fallback_reason: str = ""  # why `rollout.engine: auto` did not select vLLM
+
+
+def engine_kind(config: Config) -> EngineKind:
+    """Resolve `rollout.engine` to an engine's name. `auto` selects vLLM if it is installed and there is a GPU."""
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    if config.rollout.engine == "vllm" and not has_vllm:
         raise UserError("rollout.engine: vLLM is not installed. `pip install vllm`, or set rollout.engine=torch.")
     if config.rollout.engine != "auto":
-        return config.rollout.engine, ""
+        return EngineKind(config.rollout.engine)
     if not torch.cuda.is_available():
-        return "torch", "no GPU"
-    return ("vllm", "") if installed else ("torch", "vLLM is not installed")
+        return EngineKind("torch", "no GPU")
+    if not has_vllm:
+        return EngineKind("torch", "vLLM is not installed")
+    return EngineKind("vllm")

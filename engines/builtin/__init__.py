@@ -1,1 +1,1 @@
-"""The built-in engine, which samples from the trainer's own weights in plain PyTorch."""
+"""The built-in engine, which samples from the trainer's own weights in plain PyTorch. Start at torch_engine.py."""

@@ -1,11 +1,13 @@
-"""KV caches for the built-in engine. Each prefills a prompt once, however many samples continue it.
+"""Token-by-token decoding: drawing a token from logits, the stop conditions, and the decoder for groups of samples.
 
-Shapes: B live samples, P prompts, S most samples of a prompt, L longest prompt, G key-value heads,
-R query heads per key-value head, D head size, V vocabulary.
+The loop that calls all three is `_sample_batch` in torch_engine.py.
+
+Shapes: B unfinished samples, V vocabulary, P prompts, S most samples of one prompt, L tokens of the longest prompt,
+T completion tokens so far, H query heads, G key-value heads, R query heads per key-value head, D head size.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,205 +17,261 @@ from torch.nn.utils.rnn import pad_sequence
 from oneloop.engines.engine import Sampling
 from oneloop.models.network import Network
 from oneloop.models.packed import recurrence
-from oneloop.models.packed.attn_backend import MODEL_ERRORS, TOLERANCE
 from oneloop.models.packed.cascade import attend_on_cpu
 from oneloop.models.packed.packing import pack, places
 from oneloop.models.packed.varlen import AttentionArgs
-from oneloop.runtime.errors import brief
 
-CACHE_BLOCK = 64
-
-
-class SharedPromptDecoder:
-    """Holds one copy of each prompt's keys, which all of its samples read in one matmul. A recurrent layer's state is
-    copied for each sample.
-
-    Keys are held in fp32, for the reason that `AttentionArgs.scores` gives.
-    """
-
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self.prompt_cache: dict[int, list[Tensor]] = {}  # by layer: keys and values [P, G, L, D], right-aligned
-        self.own_cache: dict[int, list[Tensor]] = {}  # by layer: keys and values [B, G, capacity, D]
-        self.written = 0
-
-    def prefill(self, prompts: Sequence[Sequence[int]], owner_B: Tensor) -> Tensor:
-        """`owner_B` holds each sample's prompt number, in ascending order. Returns logits [B, V]."""
-        network = self.network
-        rows = pack([(prompt, [0]) for prompt in prompts], True, network.device)
-        self.length_P = torch.tensor([len(prompt) for prompt in prompts], device=network.device)
-        self.position_P = torch.tensor(list(map(network.next_position, prompts)), device=network.device)
-        self.age_L = torch.arange(max(map(len, prompts)), device=network.device).flip(0)
-        indices = [torch.from_numpy(places(path)) for path in rows.paths]
-        index_PL = pad_sequence(indices, batch_first=True, padding_side="left").to(network.device)
-
-        def remember(key: Tensor, value: Tensor, rule: AttentionArgs) -> None:
-            held = key.float(), value
-            self.prompt_cache[rule.layer] = [t[0][:, index_PL].transpose(0, 1).contiguous() for t in held]
-
-        over_prompts = recurrence.PackedRecurrence(rows, network.scan_kernel, remembers=True)
-        states = network.picked_states(rows, remember, over_prompts)
-        self.recur = recurrence.Stepping(over_prompts.windows, over_prompts.states)
-        self.recur.keep(owner_B)
-        self._assign(owner_B)
-        return network.head(states)[owner_B]
-
-    def keep(self, live: Tensor) -> None:
-        """Drop all other samples, and the prompts that they leave without one."""
-        self.own_cache = {layer: [t[live] for t in cache] for layer, cache in self.own_cache.items()}
-        self.recur.keep(live)
-        prompts, owner_B = self.owner_B[live].unique(return_inverse=True)
-        if len(prompts) < len(self.length_P):
-            self.prompt_cache = {layer: [t[prompts] for t in cache] for layer, cache in self.prompt_cache.items()}
-            self.length_P, self.position_P = self.length_P[prompts], self.position_P[prompts]
-        self._assign(owner_B)
-
-    @torch.inference_mode()
-    def step(self, tokens_B: Tensor) -> Tensor:
-        positions_B = self.position_P[self.owner_B] + self.written
-        self.written += 1
-        output = self.network.backbone(tokens_B[:, None], positions_B[:, None], self._attend, self.recur)
-        return self.network.head(output.last_hidden_state[:, 0])
-
-    def _assign(self, owner_B: Tensor) -> None:
-        self.owner_B = owner_B
-        self.slot_B = torch.arange(len(owner_B), device=owner_B.device) - torch.searchsorted(owner_B, owner_B)
-        self.slots = int(self.slot_B.max()) + 1
-        self.padding_P11L = torch.where(self.age_L >= self.length_P[:, None], -torch.inf, 0.0)[:, None, None]
-        self.padding_B11L = self.padding_P11L[owner_B]
-        self.is_even = len(owner_B) == len(self.length_P) * self.slots  # the prompts have equally many samples
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionArgs) -> Tensor:
-        own_keys, own_values = self._append(rule.layer, key.float(), value)
-        prompt_keys, prompt_values = self.prompt_cache[rule.layer]
-        query_BGRD = query[:, :, 0].float().unflatten(1, (key.shape[1], -1))
-        is_plain = not (rule.window or rule.softcap) and rule.sinks_H is None and key.shape == value.shape
-        if value.is_cpu and value.dtype == torch.float32 and is_plain:
-            return self._in_two_calls(query_BGRD, own_keys, own_values, rule).flatten(1, 2)[:, None]
-        scores = rule.scaled(
-            torch.cat([self._by_sample(self._by_prompt(query_BGRD) @ prompt_keys.mT), query_BGRD @ own_keys.mT], -1)
-        )
-        scores[..., : len(self.age_L)] += self.padding_B11L
-        if rule.window:
-            scores[..., : -rule.window] = -torch.inf
-        on_prompt, on_own = rule.weights(scores, 1).to(value.dtype).split([len(self.age_L), self.written], dim=-1)
-        output_BGRD = self._by_sample(self._by_prompt(on_prompt) @ prompt_values) + on_own @ own_values
-        return output_BGRD.flatten(1, 2)[:, None]
-
-    def _in_two_calls(self, query_BGRD: Tensor, own_keys: Tensor, own_values: Tensor, rule: AttentionArgs) -> Tensor:
-        """The same through the CPU's attention kernel, with the two results merged by their log-sum-exps."""
-        own, own_total = attend_on_cpu(query_BGRD, own_keys, own_values, scale=rule.scale)
-        inputs = self._by_prompt(query_BGRD), *self.prompt_cache[rule.layer]
-        shared, total = map(self._by_sample, attend_on_cpu(*inputs, attn_mask=self.padding_P11L, scale=rule.scale))
-        return own.lerp_(shared, (total - own_total).sigmoid_()[..., None])
-
-    def _by_prompt(self, values: Tensor) -> Tensor:
-        """[B, G, R, x] to [P, G, S * R, x], so that a prompt's samples meet its keys at once."""
-        if self.is_even:
-            return values.unflatten(0, (-1, self.slots)).transpose(1, 2).flatten(2, 3)
-        dense = values.new_zeros(len(self.length_P), values.shape[1], self.slots, *values.shape[2:])
-        dense[self.owner_B, :, self.slot_B] = values
-        return dense.flatten(2, 3)
-
-    def _by_sample(self, values: Tensor) -> Tensor:
-        dense = values.unflatten(2, (self.slots, -1))
-        return dense.transpose(1, 2).flatten(0, 1) if self.is_even else dense[self.owner_B, :, self.slot_B]
-
-    def _append(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        cache = self.own_cache.get(layer) or [key[:, :, :0], value[:, :, :0]]
-        if cache[0].shape[2] < self.written:
-            cache = self.own_cache[layer] = [F.pad(t, (0, 0, 0, CACHE_BLOCK)) for t in cache]
-        for held, new in zip(cache, (key, value), strict=True):
-            held[:, :, self.written - 1] = new[:, :, 0]
-        return [held[:, :, : self.written] for held in cache]
-
-
-class StockDecoder:
-    """For architectures on the padded path. It takes one prompt, so nothing is padded."""
-
-    def __init__(self, network: Network, uses_cache: bool) -> None:
-        self.network, self.uses_cache = network, uses_cache
-        self.cache: dict[str, Any] = {}  # the model's own
-        self.rows = torch.empty(1, 0, dtype=torch.long, device=network.device)  # in its place
-        self.read: list[int] = []  # the prompt, and a 0 for each token behind it
-
-    def prefill(self, prompts: Sequence[Sequence[int]], owner_B: Tensor) -> Tensor:
-        (prompt,) = prompts
-        logits = self._forward(torch.tensor([prompt], device=self.network.device))
-        self.keep(owner_B)
-        self.read = list(prompt)
-        return logits[owner_B]
-
-    def keep(self, live: Tensor) -> None:
-        for cache in self.cache.values():
-            cache.reorder_cache(live)
-        self.rows = self.rows if self.uses_cache else self.rows[live]
-
-    def step(self, tokens_B: Tensor) -> Tensor:
-        logits = self._forward(tokens_B[:, None])
-        self.read.append(0)
-        return logits
-
-    def _forward(self, tokens: Tensor) -> Tensor:
-        if not self.uses_cache:
-            self.rows = torch.cat([self.rows, tokens], 1)
-            inputs = self.network.stock_inputs(self.rows)
-            return self.network.head(self.network.model(**inputs, use_cache=False).logits[:, -1])
-        output = self.network.model(**self.network.stock_inputs(tokens, self.read), use_cache=True, **self.cache)
-        self.cache = {name: output[name] for name in ("cache", "past_key_values", "cache_params") if name in output}
-        if not self.cache:
-            raise NotImplementedError("it returns no cache")
-        return self.network.head(output.logits[:, -1])
-
-
-def cache_flaw(network: Network) -> str | None:
-    """Why the model's own cache cannot serve samples that fork from a prompt and end at different times."""
-
-    def logits(uses_cache: bool) -> Tensor:
-        decoder, ids = StockDecoder(network, uses_cache), torch.arange(1, 4, device=network.device)
-        decoder.prefill([range(4, 12)], torch.zeros_like(ids))
-        decoder.step(ids)
-        decoder.keep(ids[:2])
-        last_BV = decoder.step(ids[:2])
-        return last_BV - last_BV.mean(-1, keepdim=True)
-
-    expected = logits(uses_cache=False)
-    try:
-        distance = (logits(uses_cache=True) - expected).norm() / expected.norm()
-    except MODEL_ERRORS as error:
-        return brief(error)
-    return None if distance <= TOLERANCE[network.dtype] else f"its logits are {distance:.1%} off"
-
-
-# How the built-in engine draws a token, and when a sample ends.
-#
-# Shapes: B live samples, V vocabulary.
+CACHE_BLOCK = 64  # A full KV cache grows by at least this many tokens.
 
 
 def choose(logits_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting the cumulative distribution, and its log-probability."""
-    logits_BV = logits_BV / (sampling.temperature or 1.0)
-    if sampling.top_k and sampling.top_k < logits_BV.shape[1]:
-        logits_BV = logits_BV.masked_fill(logits_BV < logits_BV.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    """Sample one token from each row of logits, and return the tokens [B] and their log-probabilities [B].
+
+    `uniforms` has one random number in [0, 1) for each row. The log-probabilities are those after temperature, top-k
+    and top-p. Temperature 0 takes the most likely token, and computes its log-probability at temperature 1.
+    """
+    vocab_size = logits_BV.shape[1]
+    is_greedy = sampling.temperature == 0
+    logits_BV = logits_BV / (1.0 if is_greedy else sampling.temperature)
+    if sampling.top_k and sampling.top_k < vocab_size:
+        logits_BV = _mask_outside_top_k(logits_BV, sampling.top_k)
     if sampling.top_p < 1:
-        ranked, order = logits_BV.softmax(-1).sort(descending=True)
-        outside = ranked.cumsum(-1) - ranked >= sampling.top_p
-        logits_BV = logits_BV.masked_fill(outside.scatter(1, order, outside), -torch.inf)
+        logits_BV = _mask_outside_top_p(logits_BV, sampling.top_p)
     logp_BV = logits_BV.log_softmax(-1)
-    if sampling.temperature == 0:
+
+    if is_greedy:
         tokens_B1 = logp_BV.argmax(-1, keepdim=True)
     else:
-        total_BV = logp_BV.exp().cumsum(-1, dtype=torch.float64)
-        point_B1 = total_BV.new_tensor(uniforms)[:, None] * total_BV[:, -1:]
-        tokens_B1 = torch.searchsorted(total_BV, point_B1, right=True).clamp(max=logp_BV.shape[1] - 1)
-    return tokens_B1[:, 0], logp_BV.gather(1, tokens_B1)[:, 0]
+        # Inverse transform sampling: take the first token whose cumulative probability exceeds the random number.
+        cumulative_BV = logp_BV.exp().cumsum(-1, dtype=torch.float64)
+        total_B1 = cumulative_BV[:, -1:]  # This is 1, up to rounding.
+        threshold_B1 = cumulative_BV.new_tensor(uniforms)[:, None] * total_B1
+        tokens_B1 = torch.searchsorted(cumulative_BV, threshold_B1, right=True).clamp(max=vocab_size - 1)
+    logprob_B1 = logp_BV.gather(1, tokens_B1)
+    return tokens_B1[:, 0], logprob_B1[:, 0]
+
+
+def _mask_outside_top_k(logits_BV: Tensor, top_k: int) -> Tensor:
+    """Set each logit that is below its row's k-th largest to -inf."""
+    kth_largest_B1 = logits_BV.topk(top_k).values[:, -1:]
+    return logits_BV.masked_fill(logits_BV < kth_largest_B1, -torch.inf)
+
+
+def _mask_outside_top_p(logits_BV: Tensor, top_p: float) -> Tensor:
+    """Keep the fewest most likely tokens whose probabilities add up to `top_p`, and set the other logits to -inf."""
+    sorted_probs_BV, sorted_ids_BV = logits_BV.softmax(-1).sort(descending=True)
+    mass_before_BV = sorted_probs_BV.cumsum(-1) - sorted_probs_BV
+    sorted_mask_BV = mass_before_BV >= top_p
+    mask_BV = sorted_mask_BV.scatter(1, sorted_ids_BV, sorted_mask_BV)  # back in the order of the vocabulary
+    return logits_BV.masked_fill(mask_BV, -torch.inf)
 
 
 def has_stopped(ids: Sequence[int], network: Network, sampling: Sampling) -> bool:
+    """Whether a completion's newest token is a stop token, or completes a stop string."""
     if ids[-1] in sampling.stop_ids:
         return True
     if not sampling.stop_strings:
         return False
-    reach = max(len(stop.encode()) for stop in sampling.stop_strings) + 1  # a token is at least a byte
-    tail = network.spec.tokenizer.decode(list(ids[-reach:]), clean_up_tokenization_spaces=False)
+    # A token has at least one byte, so these last tokens cover any stop string that ends in the newest token.
+    tail_length = max(len(stop.encode()) for stop in sampling.stop_strings) + 1
+    tail = network.spec.tokenizer.decode(list(ids[-tail_length:]), clean_up_tokenization_spaces=False)
     return any(stop in tail for stop in sampling.stop_strings)
+
+
+class LayerCache(NamedTuple):
+    """One attention layer's KV cache.
+
+    The keys are in fp32, because in some models bf16 would round a query-key product by hundreds. See
+    `AttentionArgs.scores`.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+    def select(self, rows: Tensor) -> "LayerCache":
+        """Return a copy that has only these entries of the first dimension."""
+        return LayerCache(self.keys[rows], self.values[rows])
+
+
+class SharedPromptDecoder:
+    """Runs the model one token at a time for groups of samples, with one KV cache for each prompt that they share.
+
+    This decoder serves `TorchEngine.generate`, and so every single-turn rollout. All samples of a prompt attend to its
+    keys in one matmul, which makes it faster on groups than `EpisodeDecoder`, the decoder for multi-turn episodes. In
+    return, all samples must start together. Call `prefill` once, and then `step` for each further token.
+
+    Some models also have recurrent or convolution layers. Each sample gets its own copy of their states.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.prompt_cache: dict[int, LayerCache] = {}  # by layer: [P, G, L, D], padded on the left
+        self.completion_cache: dict[int, LayerCache] = {}  # by layer: [B, G, capacity, D], with T positions in use
+        self.completion_length = 0  # T
+
+    def prefill(self, prompts: Sequence[Sequence[int]], prompt_index_B: Tensor) -> Tensor:
+        """Run the model over each prompt once, fill the KV cache, and return each sample's first logits [B, V].
+
+        `prompt_index_B` says which prompt each sample continues. It must be in ascending order.
+        """
+        network = self.network
+        device = network.device
+        # `pack` lays the prompts end to end, without padding. The dummy completion [0] is never fed to the model. It
+        # only asks for the hidden state of the prompt's last token, which predicts the first completion token.
+        prompts_with_dummy = [(prompt, [0]) for prompt in prompts]
+        packed = pack(prompts_with_dummy, share_prefix=True, device=device)
+
+        prompt_lengths = [len(prompt) for prompt in prompts]
+        self.prompt_length_P = torch.tensor(prompt_lengths, device=device)
+        # The position id of the first completion token is the prompt's length, unless images shift it.
+        self.first_position_P = torch.tensor([network.next_position(prompt) for prompt in prompts], device=device)
+        self.distance_from_end_L = torch.arange(max(prompt_lengths), device=device).flip(0)
+
+        # This table says where each prompt's tokens are in the packed sequence. Attention masks its padding.
+        token_indices = [torch.from_numpy(places(path)) for path in packed.paths]
+        token_index_PL = pad_sequence(token_indices, batch_first=True, padding_side="left").to(device)
+
+        def one_row_per_prompt(packed_tensor: Tensor) -> Tensor:
+            """Rearrange keys or values from [1, G, packed tokens, D] to [P, G, L, D]."""
+            return packed_tensor[0][:, token_index_PL].transpose(0, 1).contiguous()
+
+        def save_to_cache(key: Tensor, value: Tensor, args: AttentionArgs) -> None:
+            """Store one layer's keys and values. Each attention layer calls this during the forward pass."""
+            self.prompt_cache[args.layer] = LayerCache(one_row_per_prompt(key.float()), one_row_per_prompt(value))
+
+        # In a model without recurrent or convolution layers, this and `recurrent_state` stay empty.
+        prompt_recurrence = recurrence.PackedRecurrence(packed, network.scan_kernel, remembers=True)
+        last_hidden_states = network.picked_states(packed, save_to_cache, prompt_recurrence)
+        self.recurrent_state = recurrence.Stepping(prompt_recurrence.windows, prompt_recurrence.states)
+        self.recurrent_state.keep(prompt_index_B)  # This copies each prompt's state for each of its samples.
+
+        self._assign_samples_to_prompts(prompt_index_B)
+        logits_PV = network.head(last_hidden_states)
+        return logits_PV[prompt_index_B]
+
+    @torch.inference_mode()
+    def step(self, tokens_B: Tensor) -> Tensor:
+        """Feed each sample's newest token to the model, and return the logits [B, V] for its next token."""
+        positions_B = self.first_position_P[self.prompt_index_B] + self.completion_length
+        self.completion_length += 1
+        # Each attention layer of the model calls `_attend` in place of its usual attention kernel.
+        output = self.network.backbone(tokens_B[:, None], positions_B[:, None], self._attend, self.recurrent_state)
+        return self.network.head(output.last_hidden_state[:, 0])
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """Shrink the batch to the samples in these rows, and drop each prompt that has no sample left."""
+        self.completion_cache = {layer: cache.select(rows) for layer, cache in self.completion_cache.items()}
+        self.recurrent_state.keep(rows)
+        kept_prompts, prompt_index_B = self.prompt_index_B[rows].unique(return_inverse=True)
+        if len(kept_prompts) < len(self.prompt_length_P):
+            self.prompt_cache = {layer: cache.select(kept_prompts) for layer, cache in self.prompt_cache.items()}
+            self.prompt_length_P = self.prompt_length_P[kept_prompts]
+            self.first_position_P = self.first_position_P[kept_prompts]
+        self._assign_samples_to_prompts(prompt_index_B)
+
+    def _assign_samples_to_prompts(self, prompt_index_B: Tensor) -> None:
+        """Record which prompt each sample continues, and compute the indices and masks that attention needs."""
+        num_samples = len(prompt_index_B)
+        num_prompts = len(self.prompt_length_P)
+        self.prompt_index_B = prompt_index_B
+        group_start_B = torch.searchsorted(prompt_index_B, prompt_index_B)
+        self.index_in_group_B = torch.arange(num_samples, device=prompt_index_B.device) - group_start_B
+        self.max_group_size = int(self.index_in_group_B.max()) + 1  # S
+        self.groups_are_equal = num_samples == num_prompts * self.max_group_size
+
+        is_padding_PL = self.distance_from_end_L >= self.prompt_length_P[:, None]
+        self.padding_mask_P11L = torch.where(is_padding_PL, -torch.inf, 0.0)[:, None, None]
+        self.padding_mask_B11L = self.padding_mask_P11L[prompt_index_B]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
+        """Compute one layer's attention from each sample's newest token to its prompt and its completion so far.
+
+        `query` is [B, H, 1, D], and `key` and `value` are [B, G, 1, D]. The result is [B, 1, H, D].
+        """
+        completion = self._append_to_completion_cache(args.layer, key.float(), value)
+        prompt = self.prompt_cache[args.layer]
+        num_kv_heads = key.shape[1]
+        query_BGRD = query[:, :, 0].float().unflatten(1, (num_kv_heads, -1))
+
+        is_plain_attention = not args.window and not args.softcap and args.sinks_H is None and key.shape == value.shape
+        if value.is_cpu and value.dtype == torch.float32 and is_plain_attention:
+            output_BGRD = self._attend_with_cpu_kernel(query_BGRD, prompt, completion, args)
+        else:
+            output_BGRD = self._attend_with_matmuls(query_BGRD, prompt, completion, args)
+        return output_BGRD.flatten(1, 2)[:, None]
+
+    def _append_to_completion_cache(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
+        """Write the newest token's key and value into the cache, and return a view [B, G, T, D] of the part in use."""
+        length = self.completion_length
+        if layer not in self.completion_cache:
+            self.completion_cache[layer] = LayerCache(key[:, :, :0], value[:, :, :0])  # with a capacity of 0
+        keys, values = self.completion_cache[layer]
+        if keys.shape[2] < length:
+            keys = F.pad(keys, (0, 0, 0, CACHE_BLOCK))
+            values = F.pad(values, (0, 0, 0, CACHE_BLOCK))
+            self.completion_cache[layer] = LayerCache(keys, values)
+        keys[:, :, length - 1] = key[:, :, 0]
+        values[:, :, length - 1] = value[:, :, 0]
+        return LayerCache(keys[:, :, :length], values[:, :, :length])
+
+    def _attend_with_cpu_kernel(
+        self, query_BGRD: Tensor, prompt: LayerCache, completion: LayerCache, args: AttentionArgs
+    ) -> Tensor:
+        """Attend to the completion and to the prompt in two calls of the CPU's fused kernel, and merge the outputs.
+
+        Each call also returns the log-sum-exp (lse) of its scores. In one softmax over both parts, the prompt would get
+        the share  exp(prompt_lse) / (exp(prompt_lse) + exp(completion_lse)) = sigmoid(prompt_lse - completion_lse).
+        """
+        completion_output_BGRD, completion_lse_BGR = attend_on_cpu(
+            query_BGRD, completion.keys, completion.values, scale=args.scale
+        )
+        grouped_query = self._group_by_prompt(query_BGRD)
+        grouped_output, grouped_lse = attend_on_cpu(
+            grouped_query, prompt.keys, prompt.values, attn_mask=self.padding_mask_P11L, scale=args.scale
+        )
+        prompt_output_BGRD = self._ungroup(grouped_output)
+        prompt_lse_BGR = self._ungroup(grouped_lse)
+        prompt_share_BGR = (prompt_lse_BGR - completion_lse_BGR).sigmoid_()
+        return completion_output_BGRD.lerp_(prompt_output_BGRD, prompt_share_BGR[..., None])
+
+    def _attend_with_matmuls(
+        self, query_BGRD: Tensor, prompt: LayerCache, completion: LayerCache, args: AttentionArgs
+    ) -> Tensor:
+        """Compute softmax(query @ keys) @ values over the prompt and the completion with explicit matmuls.
+
+        This works on any device and in any dtype, and with sliding windows, soft-capping and attention sinks.
+        """
+        longest_prompt = len(self.distance_from_end_L)
+        prompt_dots_BGRL = self._ungroup(self._group_by_prompt(query_BGRD) @ prompt.keys.mT)
+        completion_dots_BGRT = query_BGRD @ completion.keys.mT
+        scores = torch.cat([prompt_dots_BGRL, completion_dots_BGRT], -1)  # [B, G, R, L + T]
+        del prompt_dots_BGRL, completion_dots_BGRT  # Together they take as much memory as `scores`.
+        scores = args.scaled(scores)
+        scores[..., :longest_prompt] += self.padding_mask_B11L
+        if args.window:  # Prompts are padded on the left, so every sample's window is the last columns.
+            scores[..., : -args.window] = -torch.inf
+
+        weights = args.weights(scores, 1).to(completion.values.dtype)  # the softmax
+        prompt_weights_BGRL, completion_weights_BGRT = weights.split([longest_prompt, self.completion_length], dim=-1)
+        prompt_output_BGRD = self._ungroup(self._group_by_prompt(prompt_weights_BGRL) @ prompt.values)
+        return prompt_output_BGRD + completion_weights_BGRT @ completion.values
+
+    def _group_by_prompt(self, per_sample: Tensor) -> Tensor:
+        """Rearrange [B, G, R, x] to [P, G, S * R, x], so that one matmul serves all samples of a prompt.
+
+        A prompt that has fewer than S samples is filled up with zeros.
+        """
+        if self.groups_are_equal:
+            return per_sample.unflatten(0, (-1, self.max_group_size)).transpose(1, 2).flatten(2, 3)
+        num_prompts = len(self.prompt_length_P)
+        num_kv_heads = per_sample.shape[1]
+        grouped = per_sample.new_zeros(num_prompts, num_kv_heads, self.max_group_size, *per_sample.shape[2:])
+        grouped[self.prompt_index_B, :, self.index_in_group_B] = per_sample
+        return grouped.flatten(2, 3)
+
+    def _ungroup(self, per_prompt: Tensor) -> Tensor:
+        """Rearrange [P, G, S * R, ...] to [B, G, R, ...], which undoes `_group_by_prompt`."""
+        grouped = per_prompt.unflatten(2, (self.max_group_size, -1))
+        if self.groups_are_equal:
+            return grouped.transpose(1, 2).flatten(0, 1)
+        return grouped[self.prompt_index_B, :, self.index_in_group_B]

@@ -1,10 +1,12 @@
-"""The built-in engine's cache for episodes: each has a history of its own, which grows and is never read twice.
+"""The built-in engine's KV caches and decoder for multi-turn episodes.
 
-Shapes: B live samples, L tokens of a history, G key-value heads, R query heads per key-value head, D head size,
+An episode's history is all of its tokens so far. Each episode keeps the KV cache of its history, so a new turn
+prefills only the tokens that it adds.
+
+Shapes: B unfinished samples, L tokens of a history, G key-value heads, R query heads per key-value head, D head size,
 V vocabulary.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneloop.engines.builtin.decoding import CACHE_BLOCK
+from oneloop.engines.builtin.decoding import CACHE_BLOCK, LayerCache
 from oneloop.models.network import Network
 from oneloop.models.packed import recurrence, varlen
 from oneloop.models.packed.packing import Segment, pack
@@ -21,117 +23,197 @@ from oneloop.models.packed.recurrence import Stepping
 from oneloop.models.packed.varlen import AttentionArgs
 from oneloop.runtime.ranks import upload
 
-# By layer: keys and values. Keys are in fp32, for the reason that `AttentionArgs.scores` gives.
-Caches = dict[int, list[Tensor]]
-
 
 class CachedHistory(NamedTuple):
-    """What the model has computed of some ids. It is never changed, so several may go on from one."""
+    """A sequence of token ids with its KV cache. It is never modified, so several samples may continue from it."""
 
     ids: np.ndarray
-    caches: Caches  # [G, L, D]
-    recur: Stepping
-    logits_V: Tensor | None = None  # behind its last token
+    caches: dict[int, LayerCache]  # by layer: [G, L, D]
+    recurrent_state: Stepping  # of any recurrent and convolution layers
+    logits_V: Tensor | None = None  # for the token that follows `ids`
 
 
-def extended(network: Network, pasts: Sequence[CachedHistory], prompts: Sequence[np.ndarray]) -> list[CachedHistory]:
-    """One pass over what each prompt adds to its past. With no `pasts`, over all of each."""
-    starts = [len(past.ids) for past in pasts] or [0] * len(prompts)
-    sizes = [len(prompt) - start for prompt, start in zip(prompts, starts, strict=True)]
-    rows = pack([(p[start:].tolist(), [0]) for p, start in zip(prompts, starts, strict=True)], False, network.device)
-    calls = varlen.calls_for(
-        [Segment((range(len(prompt)),), size) for prompt, size in zip(prompts, sizes, strict=True)], network.device
-    )
-    caches = [defaultdict[int, list[Tensor]](list) for _ in prompts]
+def prefill_histories(
+    network: Network, prefixes: Sequence[CachedHistory], prompts: Sequence[np.ndarray]
+) -> list[CachedHistory]:
+    """Compute each prompt's KV cache and next-token logits, all in one forward pass.
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, rule: AttentionArgs) -> Tensor:
-        wholes = []
-        for side, new in enumerate((key[0].float(), value[0])):
-            for number, own in enumerate(new.split(sizes, 1)):
-                earlier = [pasts[number].caches[rule.layer][side]] if pasts else []
-                caches[number][rule.layer].append(torch.cat([*earlier, own], 1))
-            wholes.append(torch.cat([own[rule.layer][side].transpose(0, 1) for own in caches]).to(value.dtype))
+    `prefixes` is either empty, or has a cached prefix for each prompt. Only the tokens after a prefix are computed.
+    """
+    device = network.device
+    if prefixes:
+        new_ids = [prompt[len(prefix.ids) :] for prompt, prefix in zip(prompts, prefixes, strict=True)]
+        first_positions = [network.next_position(prefix.ids) for prefix in prefixes]
+        prefix_state = Stepping.joined([prefix.recurrent_state for prefix in prefixes])
+    else:
+        new_ids = list(prompts)
+        first_positions = [0] * len(prompts)
+        prefix_state = None
+    new_lengths = [len(ids) for ids in new_ids]
+
+    # The dummy completion [0] is never fed to the model. It only asks for the hidden state of the last token.
+    packed = pack([(ids.tolist(), [0]) for ids in new_ids], share_prefix=False, device=device)
+    packed.positions_N = upload(packed.positions + np.repeat(first_positions, new_lengths), device)
+    # In attention, the keys are those of a whole prompt, and the queries are those of its new tokens.
+    segments = [Segment((range(len(prompt)),), length) for prompt, length in zip(prompts, new_lengths, strict=True)]
+    kernel_calls = varlen.calls_for(segments, device)
+    caches: list[dict[int, LayerCache]] = [{} for _ in prompts]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
+        """Store one layer's keys and values in `caches`, after those of the prefixes, and attend to all of them."""
+        prefix_caches = [prefix.caches[args.layer] for prefix in prefixes]
+        keys = _append_new_tokens([cache.keys for cache in prefix_caches], key[0].float(), new_lengths)
+        values = _append_new_tokens([cache.values for cache in prefix_caches], value[0], new_lengths)
+        for cache, keys_GLD, values_GLD in zip(caches, keys, values, strict=True):
+            cache[args.layer] = LayerCache(keys_GLD, values_GLD)
+        all_keys = torch.cat([keys_GLD.transpose(0, 1) for keys_GLD in keys]).to(value.dtype)
+        all_values = torch.cat([values_GLD.transpose(0, 1) for values_GLD in values])
         kernel = varlen.kernel_for(network.attn_backend, query)
-        return varlen.attend(kernel, calls, query[0].transpose(0, 1), wholes[0], wholes[1], rule, lean=False)[None]
+        queries = query[0].transpose(0, 1)
+        return varlen.attend(kernel, kernel_calls, queries, all_keys, all_values, args, lean=False)[None]
 
-    before = Stepping.joined([past.recur for past in pasts]) if pasts else None
-    recur = recurrence.PackedRecurrence(rows, network.scan_kernel, remembers=True, before=before)
-    firsts = [network.next_position(past.ids) for past in pasts] or starts
-    rows.positions_N = upload(rows.positions + np.repeat(firsts, sizes), network.device)
-    output = network.over_pack(rows, attend, recur)
-    logits_BV, after = network.head(output.last_hidden_state[0, rows.picks_T]), Stepping(recur.windows, recur.states)
-    return [CachedHistory(ids, caches[n], after.row(n), logits_BV[n].clone()) for n, ids in enumerate(prompts)]
+    packed_recurrence = recurrence.PackedRecurrence(packed, network.scan_kernel, remembers=True, before=prefix_state)
+    output = network.over_pack(packed, attend, packed_recurrence)
+    logits_BV = network.head(output.last_hidden_state[0, packed.picks_T])
+    final_state = Stepping(packed_recurrence.windows, packed_recurrence.states)
+    return [
+        CachedHistory(prompt, caches[index], final_state.row(index), logits_BV[index].clone())
+        for index, prompt in enumerate(prompts)
+    ]
 
 
-class Slots:
-    """The histories that are being decoded, in the first rows of one cache. They join and leave at any step."""
+def _append_new_tokens(cached: Sequence[Tensor], packed_new: Tensor, new_lengths: list[int]) -> list[Tensor]:
+    """Split one layer's new keys or values by prompt, and return a copy of each part after any `cached` ones."""
+    new_parts = packed_new.split(new_lengths, 1)
+    if not cached:
+        return [torch.cat([new_GLD], 1) for new_GLD in new_parts]
+    return [torch.cat([cached_GLD, new_GLD], 1) for cached_GLD, new_GLD in zip(cached, new_parts, strict=True)]
+
+
+class EpisodeDecoder:
+    """Runs the model one token at a time for a batch that samples may join and leave at any step.
+
+    This decoder serves `TorchEngine.stream`, and so multi-turn episodes. Each sample has a copy of its whole history
+    in one row of the KV cache, and the B samples are always in the first B rows. `SharedPromptDecoder` is faster on
+    groups that share a prompt, but its samples must all start together, and it keeps no cache for a later turn.
+    """
 
     def __init__(self, network: Network) -> None:
-        self.network, self.lengths, self.recur = network, list[int](), Stepping([], [])
-        self.caches: Caches = {}  # [rows, G, capacity, D]
-        self.rows = self.capacity = 0
-        self.positions: list[int] = []  # of each one's next token
+        self.network = network
+        self.caches: dict[int, LayerCache] = {}  # by layer: [row_capacity, G, token_capacity, D]
+        self.row_capacity = 0
+        self.token_capacity = 0
+        self.recurrent_state = Stepping([], [])
+        self.lengths: list[int] = []  # how many tokens each row has in the cache
+        self.positions: list[int] = []  # the position id of each row's next token
 
-    def join(self, histories: Sequence[CachedHistory]) -> None:
-        first = len(self.lengths)
-        self.recur = Stepping.joined([self.recur] * bool(first) + [history.recur for history in histories])
+    def add_rows(self, histories: Sequence[CachedHistory]) -> None:
+        """Append one row to the batch for each history, and copy the history's KV cache into that row."""
+        first_new_row = len(self.lengths)
+        states = [history.recurrent_state for history in histories]
+        if first_new_row > 0:
+            states.insert(0, self.recurrent_state)
+        self.recurrent_state = Stepping.joined(states)
         self.lengths += [len(history.ids) for history in histories]
         self.positions += [self.network.next_position(history.ids) for history in histories]
-        self.caches = self.caches or {
-            layer: [own[None, :, :0][:0] for own in cache] for layer, cache in histories[0].caches.items()
+
+        if not self.caches:  # Start with tensors [0, G, 0, D] of each layer's sizes and dtypes.
+            for layer, (keys_GLD, values_GLD) in histories[0].caches.items():
+                self.caches[layer] = LayerCache(keys_GLD[None][:0, :, :0], values_GLD[None][:0, :, :0])
+        self._grow_caches()
+        for row, history in enumerate(histories, first_new_row):
+            length = len(history.ids)
+            for layer, (keys_GLD, values_GLD) in history.caches.items():
+                self.caches[layer].keys[row, :, :length] = keys_GLD
+                self.caches[layer].values[row, :, :length] = values_GLD
+
+    def copy_history(self, row: int, ids: np.ndarray) -> CachedHistory:
+        """Copy one row's KV cache out of the batch. `ids` are the tokens that the model has read in that row."""
+        length = len(ids)
+        caches = {
+            layer: LayerCache(keys[row, :, :length].clone(), values[row, :, :length].clone())
+            for layer, (keys, values) in self.caches.items()
         }
-        self._make_room()
-        for row, history in enumerate(histories, first):
-            for layer, cache in history.caches.items():
-                for held, own in zip(self.caches[layer], cache, strict=True):
-                    held[row, :, : own.shape[1]] = own
+        return CachedHistory(ids, caches, self.recurrent_state.row(row))
 
-    def history(self, row: int, ids: np.ndarray) -> CachedHistory:
-        caches = {layer: [held[row, :, : len(ids)].clone() for held in own] for layer, own in self.caches.items()}
-        return CachedHistory(ids, caches, self.recur.row(row))
+    def keep_rows(self, rows: Sequence[int]) -> list[int]:
+        """Shrink the batch to these rows, and return their old indices in their new order.
 
-    def keep(self, rows: Sequence[int]) -> list[int]:
-        """The last of them move into the others' places, so few are copied. Returns them in their new order."""
-        kept, moving = set(rows), (row for row in rows if row >= len(rows))
-        order = [place if place in kept else next(moving) for place in range(len(rows))]
-        for place, row in ((place, row) for place, row in enumerate(order) if place != row):
-            for held in (held for cache in self.caches.values() for held in cache):
-                held[place, :, : self.lengths[row]] = held[row, :, : self.lengths[row]]
-        self.lengths, self.positions = ([own[row] for row in order] for own in (self.lengths, self.positions))
-        self.recur.keep(upload(np.array(order, np.int64), self.network.device))
-        return order
+        To copy as little as possible, only the rows beyond the new batch size move. They fill the gaps.
+        """
+        batch_size = len(rows)
+        kept = set(rows)
+        rows_to_move = iter([row for row in rows if row >= batch_size])
+        old_rows = []
+        for new_row in range(batch_size):
+            if new_row in kept:
+                old_rows.append(new_row)
+                continue
+            old_row = next(rows_to_move)
+            old_rows.append(old_row)
+            length = self.lengths[old_row]
+            for keys, values in self.caches.values():
+                keys[new_row, :, :length] = keys[old_row, :, :length]
+                values[new_row, :, :length] = values[old_row, :, :length]
+        self.lengths = [self.lengths[row] for row in old_rows]
+        self.positions = [self.positions[row] for row in old_rows]
+        self.recurrent_state.keep(upload(np.array(old_rows, np.int64), self.network.device))
+        return old_rows
 
     def step(self, tokens_B: Tensor) -> Tensor:
+        """Feed each sample's newest token to the model, and return the logits [B, V] for its next token."""
         network = self.network
-        place_B, positions_B = upload(np.array([self.lengths, self.positions]), network.device)
-        self.lengths, self.positions = ([value + 1 for value in own] for own in (self.lengths, self.positions))
-        self._make_room()
-        count, longest = len(self.lengths), max(self.lengths)
-        row_B = torch.arange(count, device=network.device)
-        age_B11L = (place_B[:, None] - torch.arange(longest, device=network.device))[:, None, None]
-        masks: dict[int | None, Tensor] = {}  # by window
+        write_index_B, positions_B = upload(np.array([self.lengths, self.positions]), network.device)
+        self.lengths = [length + 1 for length in self.lengths]
+        self.positions = [position + 1 for position in self.positions]
+        self._grow_caches()
+        batch_size = len(self.lengths)
+        longest = max(self.lengths)
+        row_B = torch.arange(batch_size, device=network.device)
+        # This is how far each cache entry lies before its row's newest token. It is negative for unused entries.
+        distance_B11L = (write_index_B[:, None] - torch.arange(longest, device=network.device))[:, None, None]
+        masks: dict[int | None, Tensor] = {}  # by the size of the sliding window
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, rule: AttentionArgs) -> Tensor:
-            for held, new in zip(self.caches[rule.layer], (key.float(), value), strict=True):
-                held[row_B, :, place_B] = new[:, :, 0]
-            if rule.window not in masks:
-                masks[rule.window] = torch.where((age_B11L < 0) | (age_B11L >= (rule.window or longest)), -torch.inf, 0)
-            keys, values = (held[:count, :, :longest] for held in self.caches[rule.layer])
-            query_BGRD, mask_B11L = query[:, :, 0].float().unflatten(1, (key.shape[1], -1)), masks[rule.window]
-            if rule.softcap or rule.sinks_H is not None or values.dtype != torch.float32:
-                output_BGRD = rule.weights(rule.scores(query_BGRD, keys) + mask_B11L, 1).to(values.dtype) @ values
+        def attend(query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
+            """Write one layer's new key and value into the cache, and attend to each sample's whole history."""
+            cache = self.caches[args.layer]
+            cache.keys[row_B, :, write_index_B] = key.float()[:, :, 0]
+            cache.values[row_B, :, write_index_B] = value[:, :, 0]
+            keys = cache.keys[:batch_size, :, :longest]
+            values = cache.values[:batch_size, :, :longest]
+
+            if args.window not in masks:
+                is_hidden_B11L = (distance_B11L < 0) | (distance_B11L >= (args.window or longest))
+                masks[args.window] = torch.where(is_hidden_B11L, -torch.inf, 0)
+            mask_B11L = masks[args.window]
+
+            num_kv_heads = key.shape[1]
+            query_BGRD = query[:, :, 0].float().unflatten(1, (num_kv_heads, -1))
+            if args.softcap or args.sinks_H is not None or values.dtype != torch.float32:
+                scores_BGRL = args.scores(query_BGRD, keys) + mask_B11L
+                output_BGRD = args.weights(scores_BGRL, 1).to(values.dtype) @ values
             else:
-                output_BGRD = F.scaled_dot_product_attention(query_BGRD, keys, values, mask_B11L, scale=rule.scale)
+                output_BGRD = F.scaled_dot_product_attention(query_BGRD, keys, values, mask_B11L, scale=args.scale)
             return output_BGRD.flatten(1, 2)[:, None]
 
-        output = network.backbone(tokens_B[:, None], positions_B[:, None], attend, self.recur)
+        output = network.backbone(tokens_B[:, None], positions_B[:, None], attend, self.recurrent_state)
         return network.head(output.last_hidden_state[:, 0])
 
-    def _make_room(self) -> None:
-        rows, longest = len(self.lengths), max(self.lengths)
-        more_rows = max(rows - self.rows, self.rows // 4) * (rows > self.rows)
-        more_tokens = (longest - self.capacity + max(CACHE_BLOCK, longest // 8)) * (longest > self.capacity)
-        if more_rows or more_tokens:
-            for cache in self.caches.values():
-                cache[:] = [F.pad(held, (0, 0, 0, more_tokens, 0, 0, 0, more_rows)) for held in cache]
-            self.rows, self.capacity = self.rows + more_rows, self.capacity + more_tokens
+    def _grow_caches(self) -> None:
+        """Enlarge the KV caches if the batch has outgrown them, with room to spare so that this happens seldom."""
+        batch_size = len(self.lengths)
+        longest = max(self.lengths)
+        extra_rows = 0
+        if batch_size > self.row_capacity:
+            extra_rows = max(batch_size - self.row_capacity, self.row_capacity // 4)
+        extra_tokens = 0
+        if longest > self.token_capacity:
+            extra_tokens = longest - self.token_capacity + max(CACHE_BLOCK, longest // 8)
+        if not extra_rows and not extra_tokens:
+            return
+        padding = (0, 0, 0, extra_tokens, 0, 0, 0, extra_rows)
+        for layer in self.caches:  # One layer at a time, so that its old tensors are freed before the next grows.
+            keys, values = self.caches[layer]
+            self.caches[layer] = LayerCache(F.pad(keys, padding), F.pad(values, padding))
+        self.row_capacity += extra_rows
+        self.token_capacity += extra_tokens

@@ -1,6 +1,17 @@
-"""The built-in engine: batched sampling from the trainer's own weights, so there is nothing to sync.
+"""The built-in engine: batched sampling from the trainer's own weights, so there are no weights to sync.
 
-Shapes: B live samples, V vocabulary.
+A single-turn rollout goes from `TorchEngine.generate` to `_sample_batch`, which is the loop over tokens. The loop gets
+its logits from a decoder, which runs the model and holds the KV cache. The engine has two decoders of its own:
+
+- `SharedPromptDecoder` (decoding.py) serves `generate`, where a group of samples continues each prompt. It stores each
+  prompt's keys and values once for the whole group. On groups, it is about 1.4 times as fast as `EpisodeDecoder`.
+- `EpisodeDecoder` (histories.py) serves `stream`, where episodes join and leave the batch at any step. It stores a
+  whole KV cache for each episode, which the episode's next turn continues.
+
+Both replace the model's attention. A model that does not allow this runs on the `padded` attention backend, and
+`StockDecoder` (stock_decoder.py) then serves both methods through the unmodified transformers model.
+
+Shapes: B unfinished samples, V vocabulary.
 """
 
 import contextlib
@@ -13,7 +24,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from oneloop.engines.builtin.decoding import SharedPromptDecoder, StockDecoder, cache_flaw, choose, has_stopped
+from oneloop.engines.builtin.decoding import SharedPromptDecoder, choose, has_stopped
+from oneloop.engines.builtin.stock_decoder import StockDecoder, has_usable_cache
 from oneloop.engines.builtin.torch_stream import TorchStream
 from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
 from oneloop.models.linear import fixed_weights
@@ -22,34 +34,88 @@ from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
 from oneloop.settings.schema import Config
 
-PREFILL_MICRO_BATCHES = 4  # a pass without gradient holds one layer's activations, not all
+# A prefill may have as many tokens as this many training micro-batches. It needs no gradient, so it holds the
+# activations of only one layer at a time.
+PREFILL_MICRO_BATCHES = 4
+
+RequestGroup = list[Request]  # requests that have the same prompt
 
 
 class TorchEngine(Engine):
+    """The inference engine that samples from the trainer's own model, in plain PyTorch.
+
+    It decodes up to `batch_size` samples at once, and prefills about `prefill_tokens` prompt tokens in a forward pass.
+    """
+
     name = "torch"
 
     def __init__(self, batch_size: int, prefill_tokens: int) -> None:
-        self.batch_size, self.prefill_tokens, self.most_episodes = batch_size, prefill_tokens, batch_size
+        self.batch_size = batch_size
+        self.prefill_tokens = prefill_tokens
+        self.most_episodes = batch_size
 
     @staticmethod
     def of(config: Config) -> "TorchEngine":
-        tokens = (
-            Choices.micro_batch_tokens if config.train.micro_batch_tokens == "auto" else config.train.micro_batch_tokens
-        )
-        return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * tokens)
+        """Build the engine with the batch size and the prefill size that follow from the config."""
+        micro_batch_tokens = config.train.micro_batch_tokens
+        if micro_batch_tokens == "auto":
+            micro_batch_tokens = Choices.micro_batch_tokens  # the class's default
+        return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * micro_batch_tokens)
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Sample one completion for each of this rank's requests. All ranks must call this, even with no requests."""
+        # The weights are all-gathered once, so that ranks may then run different numbers of forward passes.
+        # `fixed_weights` lets the CPU's matmuls reuse a faster layout of each weight. Compiled layers run eagerly.
         with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"):
-            is_padded = network.attn_backend == "padded"
-            uses_cache = is_padded and _has_usable_cache(network)
+            if network.attn_backend == "padded":
+                return self._generate_with_stock_model(network, requests, sampling)
             completions = []
-            for batch in self._batches(requests, one_prompt=is_padded):
-                decoder = StockDecoder(network, uses_cache) if is_padded else SharedPromptDecoder(network)
-                completions += _decode(decoder, batch, sampling)
+            for groups in self._split_into_batches(requests):
+                completions += _sample_batch(SharedPromptDecoder(network), groups, sampling)
             return completions
+
+    def _split_into_batches(self, requests: Sequence[Request]) -> Iterator[list[RequestGroup]]:
+        """Yield batches of whole groups, each within `batch_size` samples and `prefill_tokens` prompt tokens.
+
+        A prompt counts once for its group. A prompt that is longer than `prefill_tokens` gets a batch to itself.
+        """
+        batch: list[RequestGroup] = []
+        num_samples = 0
+        num_prompt_tokens = 0
+        for group in self._group_by_prompt(requests):
+            prompt_length = len(group[0].prompt_ids)
+            too_many_samples = num_samples + len(group) > self.batch_size
+            too_many_tokens = num_prompt_tokens + prompt_length > self.prefill_tokens
+            if batch and (too_many_samples or too_many_tokens):
+                yield batch
+                batch = []
+                num_samples = 0
+                num_prompt_tokens = 0
+            batch.append(group)
+            num_samples += len(group)
+            num_prompt_tokens += prompt_length
+        if batch:
+            yield batch
+
+    def _group_by_prompt(self, requests: Sequence[Request]) -> Iterator[RequestGroup]:
+        """Yield each run of consecutive requests with the same prompt. A run longer than `batch_size` is split."""
+        for _, same_prompt in itertools.groupby(requests, key=lambda request: request.prompt_ids):
+            while group := list(itertools.islice(same_prompt, self.batch_size)):
+                yield group
+
+    def _generate_with_stock_model(
+        self, network: Network, requests: Sequence[Request], sampling: Sampling
+    ) -> list[Completion]:
+        """Do the work of `generate` on the `padded` attention backend, where each group is a batch of its own."""
+        uses_cache = has_usable_cache(network)
+        completions = []
+        for group in self._group_by_prompt(requests):
+            completions += _sample_batch(StockDecoder(network, uses_cache), [group], sampling)
+        return completions
 
     @contextlib.contextmanager
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
+        """Yield a `Stream` for multi-turn episodes, with the weights all-gathered. All ranks must call this."""
         stream = TorchStream(network, sampling, self.prefill_tokens)
         with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"):
             step: Stream = stream.step
@@ -57,66 +123,64 @@ class TorchEngine(Engine):
                 ranks.print0_once(
                     "warning: on the padded path, the built-in engine reads a history again in each turn."
                 )
-                step = functools.partial(self._whole_turns, network, _has_usable_cache(network), sampling)
-            with torch.enable_grad():  # users' code runs between its steps, and may want gradients
+                step = functools.partial(self._step_with_stock_model, network, has_usable_cache(network), sampling)
+            with torch.enable_grad():  # Users' code runs between the stream's steps, and may need gradients.
                 yield step
         self.prefilled += stream.prefilled
 
     @torch.no_grad()
-    def _whole_turns(
+    def _step_with_stock_model(
         self, network: Network, uses_cache: bool, sampling: Sampling, requests: Mapping[int, Request]
     ) -> dict[int, Completion]:
+        """Serve a stream's step on the `padded` attention backend: sample each request to its end, one at a time."""
         finished = {}
-        for key, request in requests.items():
-            own = dataclasses.replace(sampling, max_new_tokens=request.max_new_tokens or sampling.max_new_tokens)
-            (finished[key],) = _decode(StockDecoder(network, uses_cache), [[request]], own)
+        for episode_key, request in requests.items():
+            max_new_tokens = request.max_new_tokens or sampling.max_new_tokens
+            request_sampling = dataclasses.replace(sampling, max_new_tokens=max_new_tokens)
+            (completion,) = _sample_batch(StockDecoder(network, uses_cache), [[request]], request_sampling)
+            finished[episode_key] = completion
             self.prefilled += len(request.prompt_ids)
         return finished
 
-    def _batches(self, requests: Sequence[Request], one_prompt: bool) -> Iterator[list[list[Request]]]:
-        """Lists of groups. A group is split only if it alone is over the batch size."""
-        batch: list[list[Request]] = []
-        samples = tokens = 0
-        for prompt, run in itertools.groupby(requests, key=lambda request: request.prompt_ids):
-            while group := list(itertools.islice(run, self.batch_size)):
-                is_full = samples + len(group) > self.batch_size or tokens + len(prompt) > self.prefill_tokens
-                if batch and (is_full or one_prompt):
-                    yield batch
-                    batch, samples, tokens = [], 0, 0
-                batch.append(group)
-                samples, tokens = samples + len(group), tokens + len(prompt)
-        if batch:
-            yield batch
 
-
-def _has_usable_cache(network: Network) -> bool:
-    """On the padded path. Finding out takes a few passes."""
-    if flaw := cache_flaw(network):
-        ranks.print0_once(f"warning: sampling is slow, since {network.spec.name} has no usable cache ({flaw}).")
-    return not flaw
-
-
-def _decode(
-    decoder: SharedPromptDecoder | StockDecoder, groups: list[list[Request]], sampling: Sampling
+def _sample_batch(
+    decoder: SharedPromptDecoder | StockDecoder, groups: list[RequestGroup], sampling: Sampling
 ) -> list[Completion]:
+    """Prefill the groups' prompts, then sample token by token until each sample stops or reaches the token limit.
+
+    Return one completion for each request, in order.
+    """
     network = decoder.network
-    # Each sample has a random stream of its own, so its tokens do not depend on its batch or rank.
-    streams = [random.Random(request.seed) for group in groups for request in group]
-    ids, logprobs = [array("i") for _ in streams], [array("f") for _ in streams]
-    owner_B = torch.tensor([number for number, group in enumerate(groups) for _ in group], device=network.device)
-    logits_BV = decoder.prefill([group[0].prompt_ids for group in groups], owner_B)
-    live = list(range(len(streams)))
+    # Each sample has a random generator of its own, so its tokens do not depend on its batch or its rank.
+    generators = []
+    prompt_indices = []
+    for prompt_index, group in enumerate(groups):
+        for request in group:
+            generators.append(random.Random(request.seed))
+            prompt_indices.append(prompt_index)
+    num_samples = len(generators)
+    ids = [array("i") for _ in range(num_samples)]
+    logprobs = [array("f") for _ in range(num_samples)]
+
+    prompts = [group[0].prompt_ids for group in groups]
+    logits_BV = decoder.prefill(prompts, torch.tensor(prompt_indices, device=network.device))
+
+    unfinished = list(range(num_samples))  # Row i of the batch belongs to the sample unfinished[i].
     for length in range(1, sampling.max_new_tokens + 1):
-        tokens_B, logprob_B = choose(logits_BV, [streams[sample].random() for sample in live], sampling)
-        for sample, token, logprob in zip(live, tokens_B.tolist(), logprob_B.tolist(), strict=True):
+        uniforms = [generators[sample].random() for sample in unfinished]
+        tokens_B, logprob_B = choose(logits_BV, uniforms, sampling)
+        for sample, token, logprob in zip(unfinished, tokens_B.tolist(), logprob_B.tolist(), strict=True):
             ids[sample].append(token)
             logprobs[sample].append(logprob)
-        going = [place for place, sample in enumerate(live) if not has_stopped(ids[sample], network, sampling)]
-        dropped, live = len(going) < len(live), [live[place] for place in going]
-        if not live or length == sampling.max_new_tokens:
+
+        kept_rows = [row for row, sample in enumerate(unfinished) if not has_stopped(ids[sample], network, sampling)]
+        some_stopped = len(kept_rows) < len(unfinished)
+        unfinished = [unfinished[row] for row in kept_rows]
+        if not unfinished or length == sampling.max_new_tokens:
             break
-        if dropped:
-            decoder.keep(torch.tensor(going, device=network.device))
-            tokens_B = tokens_B[going]
+        if some_stopped:
+            decoder.keep_rows(torch.tensor(kept_rows, device=network.device))
+            tokens_B = tokens_B[kept_rows]
         logits_BV = decoder.step(tokens_B)
-    return [Completion(ids[sample], logprobs[sample], truncated=sample in live) for sample in range(len(streams))]
+
+    return [Completion(ids[sample], logprobs[sample], truncated=sample in unfinished) for sample in range(num_samples)]

@@ -1,110 +1,178 @@
-"""The built-in engine for episodes: a request joins the batch at any step, and goes on from its last turn's cache.
+"""Continuous batching in the built-in engine, for multi-turn episodes.
 
-Shapes: B live samples, V vocabulary.
+A request may join the batch at any step, and continues from the KV cache of its episode's previous turn.
+
+Shapes: B unfinished samples, V vocabulary.
 """
 
 import random
 from array import array
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from oneloop.engines.builtin.decoding import choose, has_stopped
-from oneloop.engines.builtin.histories import CachedHistory, Slots, extended
+from oneloop.engines.builtin.histories import CachedHistory, EpisodeDecoder, prefill_histories
 from oneloop.engines.engine import Completion, Request, Sampling
 from oneloop.models.network import Network
 from oneloop.models.packed.packing import MIN_COMMON_START, shared_length
 
-RECENT = 16  # first prompts and common starts that are kept for the episodes that come a moment later
+PREFIX_CACHE_SIZE = 16
 
 
-class _Live(NamedTuple):
-    key: int
+class _RunningSample(NamedTuple):
+    """A request that is being decoded, with the tokens that it has so far."""
+
+    episode_key: int
     prompt: np.ndarray
-    limit: int
-    uniforms: random.Random
+    max_new_tokens: int
+    generator: random.Random
     ids: "array[int]"
     logprobs: "array[float]"
 
 
+class _PendingPrefill(NamedTuple):
+    """A prompt that needs a forward pass, with its longest cached prefix if it has one."""
+
+    prompt: np.ndarray
+    prefix: CachedHistory | None
+
+
 class TorchStream:
+    """The running batch of `TorchEngine.stream`, and the KV caches of episodes that are between two turns."""
+
     def __init__(self, network: Network, sampling: Sampling, prefill_tokens: int) -> None:
-        self.network, self.sampling, self.prefill_tokens, self.prefilled = network, sampling, prefill_tokens, 0
-        self.slots, self.live, self.logits_BV = Slots(network), list[_Live](), torch.empty(0)
-        self.resting: dict[int, CachedHistory] = {}  # by episode, between its turns
-        self.recent = deque[CachedHistory](maxlen=RECENT)
+        self.network = network
+        self.sampling = sampling
+        self.prefill_tokens = prefill_tokens  # about how many prompt tokens one forward pass may take
+        self.prefilled = 0  # how many prompt tokens have been computed
+        self.decoder = EpisodeDecoder(network)
+        self.running: list[_RunningSample] = []  # in the order of the decoder's rows
+        self.logits_BV = torch.empty(0)  # for the next token of each running sample
+        self.between_turns: dict[int, CachedHistory] = {}  # by episode
+        # Recent first-turn prompts and their common prefixes are kept for the episodes that start a moment later.
+        self.prefix_cache = deque[CachedHistory](maxlen=PREFIX_CACHE_SIZE)
 
     @torch.inference_mode()
     def step(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
-        """One token for each live sample."""
+        """Add these requests to the batch, sample one token for each running sample, and return what has finished."""
         if requests:
-            self._admit(requests)
-        if not self.live:
+            self._add_requests(requests)
+        if not self.running:
             return {}
-        tokens_B, logprob_B = choose(self.logits_BV, [live.uniforms.random() for live in self.live], self.sampling)
-        finished, going = {}, []
-        for row, (live, token, logprob) in enumerate(
-            zip(self.live, tokens_B.tolist(), logprob_B.tolist(), strict=True)
-        ):
-            live.ids.append(token)
-            live.logprobs.append(logprob)
-            if (has_ended := has_stopped(live.ids, self.network, self.sampling)) or len(live.ids) == live.limit:
-                finished[live.key] = Completion(live.ids, live.logprobs, truncated=not has_ended)
-                self.resting[live.key] = self.slots.history(row, np.concatenate([live.prompt, live.ids])[:-1])
+        uniforms = [sample.generator.random() for sample in self.running]
+        tokens_B, logprob_B = choose(self.logits_BV, uniforms, self.sampling)
+        tokens = tokens_B.tolist()
+        logprobs = logprob_B.tolist()
+
+        finished = {}
+        kept_rows = []
+        for row, sample in enumerate(self.running):
+            sample.ids.append(tokens[row])
+            sample.logprobs.append(logprobs[row])
+            stopped = has_stopped(sample.ids, self.network, self.sampling)
+            if stopped or len(sample.ids) == sample.max_new_tokens:
+                finished[sample.episode_key] = Completion(sample.ids, sample.logprobs, truncated=not stopped)
+                cached_ids = np.concatenate([sample.prompt, sample.ids])[:-1]  # The model has not read the last token.
+                self.between_turns[sample.episode_key] = self.decoder.copy_history(row, cached_ids)
             else:
-                going.append(row)
+                kept_rows.append(row)
+
         if finished:
-            order = self.slots.keep(going)
-            self.live, tokens_B = [self.live[row] for row in order], tokens_B[order]
-        if self.live:
-            self.logits_BV = self.slots.step(tokens_B)
+            old_rows = self.decoder.keep_rows(kept_rows)
+            self.running = [self.running[row] for row in old_rows]
+            tokens_B = tokens_B[old_rows]
+        if self.running:
+            self.logits_BV = self.decoder.step(tokens_B)
         return finished
 
-    def _admit(self, requests: Mapping[int, Request]) -> None:
+    def _add_requests(self, requests: Mapping[int, Request]) -> None:
+        """Prefill the requests' prompts, and append them to the running batch."""
         prompts = [np.array(request.prompt_ids, np.int32) for request in requests.values()]
-        pasts = [_longest(prompt, [self.resting.pop(key, None)]) for key, prompt in zip(requests, prompts, strict=True)]
-        if fresh := [prompt for prompt, past in zip(prompts, pasts, strict=True) if not past]:
-            common = min(shared_length(fresh[0], prompt) for prompt in fresh)  # such as the tools' schemas
-            if common >= MIN_COMMON_START:
-                self.recent.extend(self._computed([fresh[0][:common]], [None]))
-        histories = self._computed(prompts, pasts)
-        firsts = {id(history): history for history, past in zip(histories, pasts, strict=True) if not past}
-        self.recent.extend(h for h in list(firsts.values())[1 - RECENT :] if not any(h is own for own in self.recent))
-        self.slots.join(histories)
-        logits = [self.logits_BV] * bool(self.live) + [h.logits_V[None] for h in histories if h.logits_V is not None]
+        previous_turns = [self._pop_previous_turn(key, prompt) for key, prompt in zip(requests, prompts, strict=True)]
+        starting = [index for index, previous in enumerate(previous_turns) if previous is None]
+        if starting:
+            self._cache_common_prefix([prompts[index] for index in starting])
+        histories = self._prefill(prompts, previous_turns)
+        self._add_to_prefix_cache([histories[index] for index in starting])
+
+        self.decoder.add_rows(histories)
+        logits = [history.logits_V[None] for history in histories if history.logits_V is not None]
+        if self.running:
+            logits.insert(0, self.logits_BV)
         self.logits_BV = torch.cat(logits)
-        for (key, request), prompt in zip(requests.items(), prompts, strict=True):
-            limit = request.max_new_tokens or self.sampling.max_new_tokens
-            self.live.append(_Live(key, prompt, limit, random.Random(request.seed), array("i"), array("f")))
+        for (episode_key, request), prompt in zip(requests.items(), prompts, strict=True):
+            max_new_tokens = request.max_new_tokens or self.sampling.max_new_tokens
+            generator = random.Random(request.seed)
+            self.running.append(_RunningSample(episode_key, prompt, max_new_tokens, generator, array("i"), array("f")))
 
-    def _computed(self, prompts: Sequence[np.ndarray], pasts: Sequence[CachedHistory | None]) -> list[CachedHistory]:
-        """Each distinct prompt once, from the longest history that it continues."""
-        done, passes = (
-            dict[bytes, CachedHistory](),
-            dict[tuple[bool, int], list[tuple[np.ndarray, CachedHistory | None]]](),
-        )
-        tokens = 0
-        for name, (prompt, own) in {p.tobytes(): (p, own) for p, own in zip(prompts, pasts, strict=True)}.items():
-            past = own or _longest(prompt, self.recent)
-            if past and len(past.ids) == len(prompt):
-                done[name] = past
+    def _pop_previous_turn(self, episode_key: int, prompt: np.ndarray) -> CachedHistory | None:
+        """Remove the KV cache of the episode's previous turn, and return it if the new prompt can continue from it."""
+        history = self.between_turns.pop(episode_key, None)
+        if history is not None and _is_usable_prefix(history, prompt):
+            return history
+        return None
+
+    def _cache_common_prefix(self, prompts: Sequence[np.ndarray]) -> None:
+        """Prefill and cache the tokens that all these prompts start with, such as tool schemas, if there are enough."""
+        length = min(shared_length(prompts[0], prompt) for prompt in prompts)
+        if length >= MIN_COMMON_START:
+            self.prefix_cache.extend(self._prefill([prompts[0][:length]], [None]))
+
+    def _add_to_prefix_cache(self, histories: Sequence[CachedHistory]) -> None:
+        """Cache the last few distinct histories. They leave room for one more entry, such as their common prefix."""
+        distinct = list({id(history): history for history in histories}.values())
+        for history in distinct[-(PREFIX_CACHE_SIZE - 1) :]:
+            if not any(history is cached for cached in self.prefix_cache):
+                self.prefix_cache.append(history)
+
+    def _prefill(
+        self, prompts: Sequence[np.ndarray], previous_turns: Sequence[CachedHistory | None]
+    ) -> list[CachedHistory]:
+        """Return each prompt's KV cache and next-token logits, computing each distinct prompt only once.
+
+        A prompt continues from its entry of `previous_turns`, or else from its longest prefix in the prefix cache.
+        """
+        distinct = {
+            prompt.tobytes(): (prompt, previous) for prompt, previous in zip(prompts, previous_turns, strict=True)
+        }
+        histories: dict[bytes, CachedHistory] = {}
+        passes: dict[tuple[bool, int], list[_PendingPrefill]] = {}
+        num_new_tokens = 0
+        for prompt_bytes, (prompt, previous_turn) in distinct.items():
+            prefix = previous_turn or _longest_usable_prefix(self.prefix_cache, prompt)
+            num_cached = len(prefix.ids) if prefix else 0
+            if prefix and num_cached == len(prompt):
+                histories[prompt_bytes] = prefix
                 continue
-            tokens += len(prompt) - (len(past.ids) if past else 0)
-            passes.setdefault((bool(past), tokens // self.prefill_tokens), []).append((prompt, past))
-        for members in passes.values():
-            histories = extended(self.network, [past for _, past in members if past], [ids for ids, _ in members])
-            done |= {history.ids.tobytes(): history for history in histories}
-        self.prefilled += tokens
-        return [done[prompt.tobytes()] for prompt in prompts]
+            num_new_tokens += len(prompt) - num_cached
+            # In one forward pass, either all prompts have a cached prefix or none has.
+            pass_key = (prefix is not None, num_new_tokens // self.prefill_tokens)
+            passes.setdefault(pass_key, []).append(_PendingPrefill(prompt, prefix))
+
+        for batch in passes.values():
+            prefixes = [pending.prefix for pending in batch if pending.prefix]
+            for history in prefill_histories(self.network, prefixes, [pending.prompt for pending in batch]):
+                histories[history.ids.tobytes()] = history
+        self.prefilled += num_new_tokens
+        return [histories[prompt.tobytes()] for prompt in prompts]
 
 
-def _longest(prompt: np.ndarray, histories: Sequence[CachedHistory | None]) -> CachedHistory | None:
-    def serves(history: CachedHistory) -> bool:
-        is_start = shared_length(history.ids, prompt) == len(history.ids)
-        is_start &= bool((prompt[len(history.ids) :] >= 0).all())  # an image is read in one pass with all before it
-        return is_start and (len(history.ids) < len(prompt) or history.logits_V is not None)
+def _longest_usable_prefix(histories: Iterable[CachedHistory], prompt: np.ndarray) -> CachedHistory | None:
+    """Return the longest of these histories that the prompt can continue from, or None if there is none."""
+    usable = [history for history in histories if _is_usable_prefix(history, prompt)]
+    return max(usable, key=lambda history: len(history.ids), default=None)
 
-    return max(filter(serves, filter(None, histories)), key=lambda history: len(history.ids), default=None)
+
+def _is_usable_prefix(history: CachedHistory, prompt: np.ndarray) -> bool:
+    """Whether the prompt starts with the history's ids, and its prefill can continue from the history's KV cache."""
+    length = len(history.ids)
+    if shared_length(history.ids, prompt) < length:
+        return False
+    if (prompt[length:] < 0).any():  # Negative ids are an image, which must be in one pass with all tokens before it.
+        return False
+    # The next token's logits must come from a pass over new tokens, or from the history.
+    return length < len(prompt) or history.logits_V is not None

@@ -1,13 +1,17 @@
-"""The start-up probe of vLLM's adapters: with a random adapter, its log-probabilities must be the trainer's.
+"""The start-up check of vLLM's LoRA support: with a random adapter, its log-probabilities must match the trainer's.
 
-vLLM passes over the adapter of some layers, or applies it wrongly, and says neither. A training step's gap does not
-show that while the adapter is still small. So each kind of layer is tried alone, with an adapter large enough to see.
+On some layers vLLM silently ignores an adapter, or applies it wrongly. The log-probability gap of a training step does
+not show this while the adapter is still small. So each kind of layer is tested alone, with an adapter that is large
+enough to have a clear effect.
+
+Shapes: T completion tokens, V vocabulary.
 """
 
 import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,70 +23,94 @@ from oneloop.models.network import Network
 from oneloop.runtime import ranks
 
 PROMPTS = ("The river ran low", "Two and two make", "def main(): return", "Once, in a town")
-PROMPT_TOKENS, NEW_TOKENS = 8, 8
-SCALES = (0.1, 0.5, 2.5)  # of the adapter's output over its input. The first whose effect can be seen decides.
-LEAST_EFFECT = 0.02  # nats a token
-NOISE_FACTOR = 3  # The gap may be this many times that of the base model,
-ERROR_SHARE = 0.1  # and this share of the adapter's effect on top.
+PROMPT_TOKENS = 8
+NEW_TOKENS = 8
+# These are the sizes of the adapter's output relative to its input. The first one with a clear effect decides.
+SCALES = (0.1, 0.5, 2.5)
+MIN_CLEAR_EFFECT = 0.02  # in nats per token
+# The gap may be NOISE_FACTOR times the base model's gap, plus ERROR_SHARE times the adapter's effect.
+NOISE_FACTOR = 3
+ERROR_SHARE = 0.1
 
-# Has vLLM sample with these factors as its adapter. Without any, it samples from the base.
+# A function that samples from vLLM with these LoRA matrices as its adapter. With none, it samples from the base model.
 Sampler = Callable[[Factors, Sequence[Request]], list[Completion]]
 
 
+class _Measurement(NamedTuple):
+    """Two differences between log-probabilities, with one adapter.
+
+    Both are medians over tokens, since in bf16 a router may choose other experts for a few tokens.
+    """
+
+    gap: float  # between vLLM and the trainer
+    effect: float  # between the trainer with the adapter and the trainer without it
+
+
 def first_unserved_layer(network: Network, sample: Sampler) -> str | None:
-    """A layer of the first kind whose adapter vLLM gets wrong. Collective."""
+    """Return the name of a layer on which vLLM gets a LoRA adapter wrong, or None. All ranks must call this.
+
+    All layers of one kind, such as `q_proj`, are tested together. The result is the first layer of a kind that fails.
+    """
     requests = [Request(network.spec.tokenizer.encode(text)[:PROMPT_TOKENS], seed) for seed, text in enumerate(PROMPTS)]
-    noise, _ = _gap_and_effect(network, {}, requests, sample)
-    by_kind = defaultdict[str, list[str]](list)
+    noise = _measure(network, {}, requests, sample).gap
+    layers_by_kind = defaultdict[str, list[str]](list)
     for layer in network.shapes.adapted:
-        by_kind[layer.rpartition(".")[2]].append(layer)
-    for layers in by_kind.values():
+        kind = layer.rpartition(".")[2]
+        layers_by_kind[kind].append(layer)
+
+    for layers in layers_by_kind.values():
         for scale in SCALES:
-            gap, effect = _gap_and_effect(network, _random_factors(network, layers, scale), requests, sample)
-            if effect > max(LEAST_EFFECT, 4 * NOISE_FACTOR * noise):
+            gap, effect = _measure(network, _random_factors(network, layers, scale), requests, sample)
+            if effect > max(MIN_CLEAR_EFFECT, 4 * NOISE_FACTOR * noise):
                 break
-        if not gap <= NOISE_FACTOR * noise + ERROR_SHARE * effect + 1e-4:
+        allowed_gap = NOISE_FACTOR * noise + ERROR_SHARE * effect + 1e-4
+        if not gap <= allowed_gap:  # A gap of NaN fails too.
             return layers[0]
     return None
 
 
 def zero_factors(network: Network) -> Factors:
-    """An adapter that has no effect."""
-    zeros, factors = functools.partial(torch.zeros, device=network.device, dtype=network.dtype), Factors()
+    """Return LoRA matrices of zeros for every adapted layer, which make an adapter that has no effect."""
+    zeros = functools.partial(torch.zeros, device=network.device, dtype=network.dtype)
+    rank = network.shapes.rank
+    factors: Factors = {}
     for layer in network.shapes.adapted:
-        module, rank = network.model.get_submodule(layer), network.shapes.rank
+        module = network.model.get_submodule(layer)
         factors[layer] = zeros(rank, module.in_features), zeros(module.out_features, rank)
     return factors
 
 
-def _gap_and_effect(
-    network: Network, factors: Factors, requests: Sequence[Request], sample: Sampler
-) -> tuple[float, float]:
-    """How far vLLM's log-probabilities are from the trainer's, and how far the adapter moves the trainer's.
+def _measure(network: Network, factors: Factors, requests: Sequence[Request], sample: Sampler) -> _Measurement:
+    """Sample from vLLM with this adapter, and compare its log-probabilities with the trainer's.
 
-    Both are medians over tokens, since in bf16 a router may choose other experts for a few. All ranks get the same.
+    All ranks must call this. All get the measurement of the rank with the largest gap.
     """
     completions = sample(factors, requests)
-    sampled_T = torch.tensor([value for completion in completions for value in completion.logprobs])
-    with _added(network.model, factors):
-        adapted_T = _logprobs(network, requests, completions)
-    base_T = _logprobs(network, requests, completions) if factors else adapted_T
-    gap, effect = ((other_T - adapted_T).abs().median().item() for other_T in (sampled_T, base_T))
-    return max(ranks.all_gather((gap, effect)))
+    vllm_logp_T = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+    with _adapter_as_hooks(network.model, factors):
+        adapted_logp_T = _trainer_logprobs(network, requests, completions)
+    base_logp_T = _trainer_logprobs(network, requests, completions) if factors else adapted_logp_T
+    gap = (vllm_logp_T - adapted_logp_T).abs().median().item()
+    effect = (base_logp_T - adapted_logp_T).abs().median().item()
+    return max(ranks.all_gather(_Measurement(gap, effect)))
 
 
 @torch.no_grad()
-def _logprobs(network: Network, requests: Sequence[Request], completions: Sequence[Completion]) -> Tensor:
-    """Of the base model with any hooks, on the host."""
+def _trainer_logprobs(network: Network, requests: Sequence[Request], completions: Sequence[Completion]) -> Tensor:
+    """Return the completions' log-probabilities [T] on the CPU, with the trained adapter off and any hooks on."""
     pairs = [(request.prompt_ids, completion.ids) for request, completion in zip(requests, completions, strict=True)]
     ids_T = torch.tensor([token for _, ids in pairs for token in ids], device=network.device)
     with network.without_adapter(), torch.compiler.set_stance("force_eager"):
         logits_TV = network.forward_packed(pairs, lambda states, head: head(states))
-    return tempered_logprobs(logits_TV, 1.0).gather(1, ids_T[:, None])[:, 0].float().cpu()
+    logp_TV = tempered_logprobs(logits_TV, 1.0)
+    return logp_TV.gather(1, ids_T[:, None])[:, 0].float().cpu()
 
 
 def _random_factors(network: Network, layers: Sequence[str], scale: float) -> Factors:
-    generator, rank, factors = torch.Generator().manual_seed(0), network.shapes.rank, Factors()
+    """Return random LoRA matrices for these layers, whose output is about `scale` times as large as their input."""
+    generator = torch.Generator().manual_seed(0)
+    rank = network.shapes.rank
+    factors: Factors = {}
     for layer in layers:
         module = network.model.get_submodule(layer)
         a = torch.randn(rank, module.in_features, generator=generator) / module.in_features**0.5
@@ -92,13 +120,15 @@ def _random_factors(network: Network, layers: Sequence[str], scale: float) -> Fa
 
 
 @contextlib.contextmanager
-def _added(model: nn.Module, factors: Factors) -> Iterator[None]:
-    """Add the adapter with hooks, so that the trained weights stay as they are."""
+def _adapter_as_hooks(model: nn.Module, factors: Factors) -> Iterator[None]:
+    """Apply a LoRA adapter through forward hooks within this context, so that the trained weights stay as they are."""
     with contextlib.ExitStack() as hooks:
         for layer, (a, b) in factors.items():
-
-            def add(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor, a: Tensor = a, b: Tensor = b) -> Tensor:
-                return output + (inputs[0].to(a.dtype) @ a.T @ b.T).to(output.dtype)
-
-            hooks.enter_context(model.get_submodule(layer).register_forward_hook(add))
+            hook = functools.partial(_add_lora_output, a, b)
+            hooks.enter_context(model.get_submodule(layer).register_forward_hook(hook))
         yield
+
+
+def _add_lora_output(a: Tensor, b: Tensor, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """Return a linear layer's output plus that of the LoRA matrices. With `a` and `b` bound, this is a forward hook."""
+    return output + (inputs[0].to(a.dtype) @ a.T @ b.T).to(output.dtype)

@@ -1,8 +1,8 @@
-"""Sync a flat adapter to vLLM with a few operators, however many layers it has.
+"""Sync a LoRA adapter to vLLM with a few tensor operations, however many layers it has.
 
-vLLM loads an adapter with several operators for each matrix, and only vLLM knows which slice of a matrix goes where.
-So the matrices are kept at fixed addresses, the copies that vLLM makes of them are noted at the first sync, and later
-syncs repeat those copies in one call.
+vLLM loads an adapter with several operations for each matrix, and only vLLM knows which slice of a matrix goes where.
+So the matrices are staged in buffers at fixed addresses. The first sync records the copies that vLLM makes from these
+buffers, and later syncs repeat all those copies in one call.
 
 Shapes: L matrices of one shape.
 """
@@ -19,64 +19,85 @@ from oneloop.models import lora
 from oneloop.models.network import FLAT, Network
 from oneloop.runtime import ranks
 
-Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A, and B times the scale
+Factors = dict[str, tuple[Tensor, Tensor]]  # by layer name: LoRA's matrix A, and its matrix B times the layer's scale
 
 
 class StagedAdapter:
-    """A whole copy of a network's adapter in vLLM's dtype. The adapter must be all in the network's flat tensor."""
+    """Buffers with an unsharded copy of a network's LoRA adapter in vLLM's dtype, from which vLLM loads the adapter.
+
+    All of the adapter's weights must be in the network's one flat parameter, `network.flat`.
+    """
 
     def __init__(self, network: Network) -> None:
         assert network.flat
-        self._stacks, self._scales, by_name = list[Tensor](), list[Tensor](), dict[str, Tensor]()
+        self._buffers: list[Tensor] = []  # one for each stack of L matrices
+        self._scales: list[Tensor] = []  # [L, 1, 1] for each stack
+        matrices_by_name: dict[str, Tensor] = {}
         for stack in network.flat.stacks:
-            matrices = torch.empty(len(stack.names), *stack.shape, dtype=network.dtype, device=network.device)
+            buffer = torch.empty(len(stack.names), *stack.shape, dtype=network.dtype, device=network.device)
             scales_L = torch.tensor([lora.scale_of(network.model, name) for name in stack.names], device=network.device)
-            self._stacks.append(matrices)
+            self._buffers.append(buffer)
             self._scales.append(scales_L[:, None, None])
-            by_name.update(zip(stack.names, matrices, strict=True))
-        self._factors = {layer: lora.matrices(layer, by_name) for layer in network.shapes.adapted}
-        self._noted: _NotedCopies | None = None
+            matrices_by_name.update(zip(stack.names, buffer, strict=True))
+        self._factors = {layer: lora.matrices(layer, matrices_by_name) for layer in network.shapes.adapted}
+        self._recorder: _NotedCopies | None = None
 
     @torch.no_grad()
     def sync(self, network: Network, load_into_vllm: Callable[[Factors], None]) -> None:
-        """Collective."""
+        """All-gather the adapter into the buffers, and copy it from there into vLLM. All ranks must call this.
+
+        The first sync calls `load_into_vllm`. Later ones do so only if repeating its copies would not be enough.
+        """
         assert network.flat
-        whole = network.flat.whole_stacks(ranks.whole(network.trained()[FLAT].detach()))
-        for (_, matrices), scales_L11, staged in zip(whole, self._scales, self._stacks, strict=True):
-            staged.copy_(matrices * scales_L11)
-        if self._noted is None:
-            self._noted = _NotedCopies(self._stacks)
-            with self._noted:
+        flat_weight = ranks.whole(network.trained()[FLAT].detach())
+        stacks = network.flat.whole_stacks(flat_weight)
+        for (_, matrices), scales_L11, buffer in zip(stacks, self._scales, self._buffers, strict=True):
+            buffer.copy_(matrices * scales_L11)
+
+        if self._recorder is None:
+            self._recorder = _NotedCopies(self._buffers)
+            with self._recorder:
                 load_into_vllm(self._factors)
-        elif self._noted.is_all_it_did and self._noted.targets:
-            with torch.inference_mode():  # vLLM made its tensors in that mode
-                torch._foreach_copy_(self._noted.targets, self._noted.sources)
+        elif self._recorder.saw_only_copies and self._recorder.targets:
+            with torch.inference_mode():  # vLLM created the target tensors in this mode.
+                torch._foreach_copy_(self._recorder.targets, self._recorder.sources)
         else:
             ranks.print0_once("note: vLLM does more than copy this adapter, so each sync takes vLLM's slower way.")
             load_into_vllm(self._factors)
 
 
 class _NotedCopies(TorchDispatchMode):
-    """Notes each copy out of the staged tensors, and whether anything else was computed from them or their copies."""
+    """A context manager that records the source and the target of each `copy_` out of the given buffers.
 
-    def __init__(self, staged: list[Tensor]) -> None:
+    `saw_only_copies` becomes false if any other operation, except a view, uses a buffer or a target.
+    """
+
+    def __init__(self, buffers: list[Tensor]) -> None:
         super().__init__()
-        self.targets, self.sources, self.is_all_it_did = list[Tensor](), list[Tensor](), True
-        self._staged, self._copied_to = set(map(_memory, staged)), set[int]()
+        self.targets: list[Tensor] = []
+        self.sources: list[Tensor] = []
+        self.saw_only_copies = True
+        self._buffer_addresses = {_storage_address(buffer) for buffer in buffers}
+        self._target_addresses: set[int] = set()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result = operator(*args, **kwargs or {})
-        inputs = [_memory(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        outputs = {_memory(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)}
-        if operator is torch.ops.aten.copy_.default and inputs[1:] and inputs[1] in self._staged:
-            self.targets.append(args[0])
-            self.sources.append(args[1].expand_as(args[0]))
-            self._copied_to.add(inputs[0])
-        elif not (self._staged | self._copied_to).isdisjoint(inputs):
+        """Run one tensor operation, and record what it does with the buffers."""
+        result = operator(*args, **(kwargs or {}))
+        inputs = [_storage_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        outputs = {_storage_address(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)}
+        is_tensor_copy = operator is torch.ops.aten.copy_.default and len(inputs) > 1
+        if is_tensor_copy and inputs[1] in self._buffer_addresses:
+            target, source = args[:2]
+            self.targets.append(target)
+            self.sources.append(source.expand_as(target))
+            self._target_addresses.add(inputs[0])
+        elif not (self._buffer_addresses | self._target_addresses).isdisjoint(inputs):
             is_view = not operator._schema.is_mutable and outputs and outputs <= set(inputs)
-            self.is_all_it_did &= bool(is_view)
+            if not is_view:
+                self.saw_only_copies = False
         return result
 
 
-def _memory(tensor: Tensor) -> int:
+def _storage_address(tensor: Tensor) -> int:
+    """Return the address of the tensor's storage, which all of its views share."""
     return tensor.untyped_storage().data_ptr()

@@ -1,6 +1,5 @@
-"""vLLM inside the trainer's process. Weights reach it as tensors, and never through the disk."""
+"""The engine that runs vLLM inside the trainer's process. Weights reach vLLM as tensors, and never through the disk."""
 
-import collections
 import contextlib
 import functools
 import os
@@ -28,19 +27,26 @@ from oneloop.runtime.logs.metrics import memory_in_use
 from oneloop.settings.choices import VllmChoices
 from oneloop.settings.schema import VllmConfig
 
-ENVIRONMENT = {
+DEFAULT_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
-    "VLLM_MAX_STOP_STRINGS": "1024",  # its default of 4 is meant for servers, and later versions apply it here too
-    # vLLM reads what torchrun would set, though it joins the process group that exists.
+    "VLLM_MAX_STOP_STRINGS": "1024",  # The default of 4 is meant for servers, but later versions apply it here too.
+    # vLLM reads the variables that torchrun would set, though it joins the existing process group.
     "RANK": "0",
     "LOCAL_RANK": "0",
     "WORLD_SIZE": "1",
 }
-_STARTED: list[Any] = []  # kept for good: an LLM that is collected destroys every process group, the trainer's too
+# Every `vllm.LLM` stays in this list. If one were garbage-collected, it would destroy the trainer's process groups too.
+_STARTED_LLMS: list[Any] = []
 
 
 class VllmEngine(Engine):
+    """The inference engine that samples with vLLM, and gets the trainer's weights in each `sync`.
+
+    Under LoRA, vLLM serves the adapter as an adapter if it can, and a sync then sends only the adapter. Otherwise a
+    sync sends all weights, with the adapter merged into them.
+    """
+
     name = "vllm"
 
     def __init__(
@@ -52,20 +58,74 @@ class VllmEngine(Engine):
         dtype: torch.dtype,
         max_model_len: int,
     ) -> None:
-        """`shapes` has the adapter that any phase will train."""
+        """Start vLLM with dummy weights. `shapes` must describe the LoRA adapter if any training phase has one."""
         set_environment()
-        from vllm import LLM, EngineArgs
+        from vllm import LLM
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
-        self.ranks_per_copy, self.dtype, self.choices = config.tensor_parallel, dtype, choices
-        self.bucket_bytes, self.can_sleep, self.asleep = config.sync_bucket_mib * 2**20, choices.sleeps, False
-        self.holds: object = None  # the version of the network's weights
-        self.holds_base: object = None  # and of the base under its adapter
-        self.keys: dict[int, int] = {}  # of the unfinished requests, by vLLM's numbers for them
-        defaults: dict[str, Any] = {"enable_prefix_caching": True, "seed": 0}
-        defaults["kv_cache_memory_bytes"] = choices.cache_bytes
-        if hasattr(EngineArgs, "enable_extensible_kv_cache"):  # it caps torch's allocator, and so the trainer too
-            defaults["enable_extensible_kv_cache"] = False
+        self.config = config
+        self.choices = choices
+        self.dtype = dtype
+        self.ranks_per_copy = config.tensor_parallel
+        self.bucket_bytes = config.sync_bucket_mib * 2**20
+        self.can_sleep = choices.sleeps
+        self.asleep = False
+        self.holds: object = None  # the `Network.version` of the weights that vLLM has
+        self.loaded_base: object = None  # the `ModelSpec` of the base weights that vLLM has under its adapter
+        self.pending_keys: dict[int, int] = {}  # the caller's key for each unfinished request, by vLLM's request id
+        self.has_probed = False
+        self.why_merged: str | None = "rollout.vllm.lora says so" if config.lora == "merged" else None
+
+        arguments = self._llm_arguments(spec, shapes, choices, max_model_len)
+        if shapes.adapted and not self.why_merged:
+            obstacle = vllm_lora.obstacle(arguments, shapes)
+            if obstacle:
+                self._fall_back_to_merging(obstacle)
+            else:
+                arguments |= vllm_lora.engine_arguments(shapes)
+
+        torch.cuda.empty_cache()
+        memory_before = memory_in_use()
+        if config.tensor_parallel > 1 and not torch.cuda.is_available():
+            vllm_quirks.keep_to_gloo()
+        skeleton = spec.skeleton()
+        stock_classes = vllm_quirks.StockClasses(skeleton)
+        devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+        # vLLM reseeds the global random generators as it starts, so torch's states are restored afterwards.
+        with torch.random.fork_rng(devices), vllm_lora.explain_unsupported_targets():
+            self.llm = LLM(**arguments)
+        _STARTED_LLMS.append(self.llm)
+        (self.model,) = self.llm.apply_model(lambda model: model)
+        stock_classes.take_back(self.model)
+        self.loads = WeightLoadTracker(self.model)
+        # A tied head is sent only if vLLM has a parameter for it. That layer may keep a copy in its kernel's layout.
+        self.skipped_weights = {name for name in tied(skeleton) if not self.loads.has_parameter(name)}
+        self.memory = memory_in_use() - memory_before
+
+        self.adapter_slot: vllm_lora.AdapterSlot | None = None
+        if shapes.adapted and not self.why_merged:
+            self.adapter_slot = vllm_lora.AdapterSlot(self.llm, self.model)
+        if spec.vocab_size < spec.architecture.get_text_config().vocab_size:
+            for module in self.model.modules():
+                if isinstance(module, LogitsProcessor):
+                    module.register_forward_hook(functools.partial(_mask_padding_logits, spec.vocab_size))
+
+    def _llm_arguments(
+        self, spec: ModelSpec, shapes: Shapes, choices: VllmChoices, max_model_len: int
+    ) -> dict[str, Any]:
+        """Return the arguments for `vllm.LLM`, except those for LoRA.
+
+        The user's `rollout.vllm.args` may override the defaults, but not the arguments that training depends on.
+        """
+        from vllm import EngineArgs
+
+        defaults: dict[str, Any] = {
+            "enable_prefix_caching": True,
+            "seed": 0,
+            "kv_cache_memory_bytes": choices.cache_bytes,
+        }
+        if hasattr(EngineArgs, "enable_extensible_kv_cache"):
+            defaults["enable_extensible_kv_cache"] = False  # It would cap torch's allocator, and so the trainer too.
         if not torch.cuda.is_available():
             defaults |= vllm_quirks.cpu_arguments()
         if choices.most_samples:
@@ -73,211 +133,264 @@ class VllmEngine(Engine):
         if shapes.tower:
             defaults |= self._tower_arguments()
         if spec.quantization or not spec.is_whole:
-            self.description = tempfile.TemporaryDirectory(prefix="oneloop-")
-            defaults["hf_config_path"] = _described(spec, self.description.name)
+            # The base's config.json describes a quantization or a vision tower that the trainer's model lacks.
+            self.config_folder = tempfile.TemporaryDirectory(prefix="oneloop-")
+            _write_trainer_config(spec, self.config_folder.name)
+            defaults["hf_config_path"] = self.config_folder.name
+
         fixed = {
             "model": spec.base,
-            "dtype": str(dtype).removeprefix("torch."),
+            "dtype": str(self.dtype).removeprefix("torch."),
             "max_model_len": max_model_len,
             "gpu_memory_utilization": choices.share,
-            "tensor_parallel_size": config.tensor_parallel,
+            "tensor_parallel_size": self.config.tensor_parallel,
             "distributed_executor_backend": "external_launcher",
-            "load_format": "dummy",  # the first sync fills it
-            "logprobs_mode": "processed_logprobs",  # after temperature, as the trainer computes them
-            "generation_config": "vllm",  # not the model's own top-p and penalties
+            "load_format": "dummy",  # The first sync fills in the weights.
+            "logprobs_mode": "processed_logprobs",  # These are after temperature, as the trainer computes them.
+            "generation_config": "vllm",  # The model's own top-p and penalties must not apply.
         }
-        if clash := sorted(fixed.keys() & config.args.keys()):
-            raise UserError(f"rollout.vllm.args.{clash[0]}: oneloop sets this itself, from other keys.")
-        if "rope" in repr(config.args.get("hf_overrides")):
+        user_arguments = self.config.args
+        conflicts = sorted(fixed.keys() & user_arguments.keys())
+        if conflicts:
+            raise UserError(f"rollout.vllm.args.{conflicts[0]}: oneloop sets this itself, from other keys. Remove it.")
+        if "rope" in repr(user_arguments.get("hf_overrides")):
             raise UserError(
                 "rollout.vllm.args.hf_overrides: the trainer would not get these RoPE settings, and so would train "
                 "another model than the one that samples. Put them into the model's config.json."
             )
-        arguments = defaults | config.args | fixed | {"enable_sleep_mode": choices.sleeps and torch.cuda.is_available()}
-        self.why_merged: str | None = "rollout.vllm.lora says so" if config.lora == "merged" else None
-        if shapes.adapted and not self._merges(self.why_merged or vllm_lora.obstacle(arguments, shapes), config):
-            arguments |= vllm_lora.engine_arguments(shapes)
-        torch.cuda.empty_cache()
-        before = memory_in_use()
-        if config.tensor_parallel > 1 and not torch.cuda.is_available():
-            vllm_quirks.keep_to_gloo()
-        stock_classes = vllm_quirks.StockClasses(skeleton := spec.skeleton())
-        devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
-        with torch.random.fork_rng(devices), vllm_lora.naming_the_way_out():
-            self.llm = LLM(**arguments)  # it reseeds the global generators
-        _STARTED.append(self.llm)
-        (self.model,) = self.llm.apply_model(lambda model: model)
-        stock_classes.take_back(self.model)
-        self.loads = WeightLoadTracker(self.model)
-        # A tied head is sent where vLLM has a layer for it, which may keep a copy in its kernel's layout.
-        self.unsent = {name for name in tied(skeleton) if not self.loads.has_place_for(name)}
-        self.memory = memory_in_use() - before
-        self.slot = vllm_lora.AdapterSlot(self.llm, self.model) if shapes.adapted and not self.why_merged else None
-        self.config, self.has_probed = config, False
-
-        def hide_padding_rows(module: Any, inputs: Any, logits: Tensor | None) -> None:
-            if logits is not None:
-                logits[..., spec.vocab_size :] = -torch.inf
-
-        if spec.vocab_size < spec.architecture.get_text_config().vocab_size:
-            for module in (module for module in self.model.modules() if isinstance(module, LogitsProcessor)):
-                module.register_forward_hook(hide_padding_rows)
+        return defaults | user_arguments | fixed | {"enable_sleep_mode": choices.sleeps and torch.cuda.is_available()}
 
     def _tower_arguments(self) -> dict[str, Any]:
-        return {"language_model_only": True}  # vLLM then builds no tower, and needs no processor
+        """Return the arguments for `vllm.LLM` that leave out the model's vision tower, and so need no processor."""
+        return {"language_model_only": True}
 
-    def _merges(self, reason: str | None, config: VllmConfig) -> bool:
-        if reason and config.lora == "adapter":
+    def _fall_back_to_merging(self, reason: str) -> None:
+        """Merge the LoRA adapter into the weights in all later syncs. Raise if `rollout.vllm.lora` forbids that."""
+        if self.config.lora == "adapter":
             raise UserError(f"rollout.vllm.lora: {reason}. Use auto or merged.")
         self.why_merged = reason
-        return reason is not None
 
-    def _slot_for(self, network: Network) -> vllm_lora.AdapterSlot | None:
-        return self.slot if network.spec.lora and not self.why_merged else None
+    def _adapter_slot_for(self, network: Network) -> vllm_lora.AdapterSlot | None:
+        """Return vLLM's slot for the network's LoRA adapter, or None if there is no adapter or it is merged."""
+        if network.spec.lora and not self.why_merged:
+            return self.adapter_slot
+        return None
 
     def describe(self, network: Network) -> str:
-        how = "LoRA as an adapter" if self._slot_for(network) else f"LoRA merged: {self.why_merged}"
-        return f"{self.name} ({how})" if network.spec.lora else self.name
+        """Return the engine's name and how it serves any LoRA adapter, for the first line that a run prints."""
+        if not network.spec.lora:
+            return self.name
+        if self._adapter_slot_for(network):
+            return f"{self.name} (LoRA as an adapter)"
+        return f"{self.name} (LoRA merged: {self.why_merged})"
 
     def prepare(self, network: Network) -> None:
-        """Find out whether vLLM serves this network's adapter correctly. If it does not, it gets merged weights."""
-        slot = self._slot_for(network)
+        """Test once whether vLLM applies the network's LoRA adapter correctly, and fall back to merging if not.
+
+        All ranks must call this.
+        """
+        slot = self._adapter_slot_for(network)
         if self.has_probed or not slot:
             return
-        self._wake_up_around(lambda: self._load_stock_weights(network, merge=False))
-        self.has_probed, self.holds, self.holds_base = True, None, network.spec
-        where = ranks.first_of_any(slot.refusal_of(adapter_probe.zero_factors(network), network))
-        where = where or adapter_probe.first_unserved_layer(
-            network, functools.partial(self._sample_with, network, slot)
-        )
-        if where:
-            slot.unload()
-            self._merges(f"vLLM cannot serve an adapter on {where}", self.config)
+        self._wake_up_and_load(lambda: self._load_model_weights(network, merge=False))
+        self.has_probed = True
+        self.holds = None
+        self.loaded_base = network.spec
 
-    def _sample_with(
+        load_failure = slot.try_activate(adapter_probe.zero_factors(network), network)
+        unsupported_layers = ranks.first_of_any(load_failure)
+        if not unsupported_layers:
+            sample = functools.partial(self._sample_with_adapter, network, slot)
+            unsupported_layers = adapter_probe.first_unserved_layer(network, sample)
+        if unsupported_layers:
+            slot.unload()
+            self._fall_back_to_merging(f"vLLM cannot serve an adapter on {unsupported_layers}")
+
+    def _sample_with_adapter(
         self, network: Network, slot: vllm_lora.AdapterSlot, factors: Factors, requests: Sequence[Request]
     ) -> list[Completion]:
+        """Sample a few tokens for the start-up check, with these LoRA matrices as vLLM's adapter."""
         # The other layers get zeros, since vLLM fills the parts of a fused layer together.
         slot.activate(adapter_probe.zero_factors(network) | factors, network)
         self.llm.reset_prefix_cache()
-        return self.generate(network, requests, Sampling(adapter_probe.NEW_TOKENS, 1.0, frozenset()))
+        sampling = Sampling(max_new_tokens=adapter_probe.NEW_TOKENS, temperature=1.0, stop_ids=frozenset())
+        return self.generate(network, requests, sampling)
 
     def sync(self, network: Network) -> None:
+        """Wake vLLM, load the network's current weights, and reset the prefix cache. All ranks must call this.
+
+        Nothing happens if vLLM already has this version of the weights.
+        """
         if self.holds is network.version:
             return
-        self._wake_up_around(lambda: self._load(network))
+        self._wake_up_and_load(lambda: self._load(network))
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which the new weights make stale")
         self.holds = network.version
 
-    def _wake_up_around(self, load: Callable[[], None]) -> None:
-        """The weights get their memory back first, and the KV cache only once they are loaded."""
+    def _wake_up_and_load(self, load_weights: Callable[[], None]) -> None:
+        """Call `load_weights`. If vLLM is asleep, allocate its weights before that call, and its KV cache after it."""
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
-            ranks.all_gather(None)  # if that ran out of memory on one rank, no GPU may be left waiting for it
-        load()
+            # Barrier: if one rank ran out of memory just now, no GPU may be left waiting for it in an all-gather.
+            ranks.all_gather(None)
+        load_weights()
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up()
         self.asleep = False
 
     def _load(self, network: Network) -> None:
-        """Under an adapter that is served as one, the base is sent once, and again only after sleep."""
-        slot = self._slot_for(network)
-        if not slot or self.holds_base is not network.spec:
-            self._load_stock_weights(network, merge=not slot)
-        if slot:
-            slot.load(network, self.bucket_bytes, is_new_base=self.holds_base is not network.spec)
-        self.holds_base = network.spec if slot else None
+        """Send vLLM the weights that may have changed: all of them, or only a LoRA adapter that it serves unmerged.
 
-    def _load_stock_weights(self, network: Network, merge: bool) -> None:
-        def weights() -> Iterator[tuple[str, Tensor]]:
-            whole = stock_weights(network.model, self.dtype, merge, self.bucket_bytes)
-            return as_saved(network.model, (pair for pair in whole if pair[0] not in self.unsent))
+        The base weights under such an adapter are sent once, and again only after sleep.
+        """
+        slot = self._adapter_slot_for(network)
+        if not slot:
+            self._load_model_weights(network, merge=True)
+            self.loaded_base = None
+            return
+        is_new_base = self.loaded_base is not network.spec
+        if is_new_base:
+            self._load_model_weights(network, merge=False)
+        slot.load(network, self.bucket_bytes, is_new_base)
+        self.loaded_base = network.spec
 
-        self._reload(weights())
-        if self.loads.lost_some:  # only ever in the first sync, and on all ranks alike
-            self._reload(weights())
+    def _load_model_weights(self, network: Network, merge: bool) -> None:
+        """All-gather the model's weights in buckets, and load them into vLLM. `merge` adds any LoRA adapter to them."""
+
+        def named_weights() -> Iterator[tuple[str, Tensor]]:
+            """Return a new iterator over the tensors, named and laid out as in a checkpoint."""
+            gathered = stock_weights(network.model, self.dtype, merge, self.bucket_bytes)
+            wanted = ((name, tensor) for name, tensor in gathered if name not in self.skipped_weights)
+            return as_saved(network.model, wanted)
+
+        self._reload(named_weights())
+        if self.loads.must_reload_again:  # This happens only in the first sync, and on all ranks alike.
+            self._reload(named_weights())
 
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        """Pass these named tensors to vLLM's `reload_weights`, and raise if any of its parameters is left unwritten."""
         self.loads.written.clear()
         if not torch.cuda.is_available():
             vllm_quirks.forget_expert_kernels(self.model)
         try:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         except Exception:
-            collections.deque(weights, maxlen=0)  # the other ranks' GPUs must get through their gathers, to save
+            # The iterator all-gathers as it goes. The other ranks' GPUs must finish that, or no checkpoint can be saved.
+            for _ in weights:
+                pass
             raise
-        if missing := self.loads.missing():
+        missing = self.loads.missing()
+        if missing:
             raise RuntimeError(
                 f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}. "
                 "rollout.engine=torch needs no sync."
             )
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Sample one completion for each of this rank's requests. All ranks must call this, even with no requests."""
+        # `LLM.generate` runs the same loop, but would keep each of vLLM's full result objects until the end.
         finished = self._step(network, sampling, dict(enumerate(requests)))
-        while self.keys:  # as vLLM's own `generate` does, which would keep every result whole
+        while self.pending_keys:
             finished |= self._step(network, sampling, {})
-        return [finished[number] for number in range(len(requests))]
+        return [finished[index] for index in range(len(requests))]
 
     @contextlib.contextmanager
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
-        """Its prefix cache holds each episode's history. The ranks of a copy follow their first, step by step."""
-        from vllm.distributed import get_tp_group
+        """Yield a `Stream` for multi-turn episodes, whose earlier turns stay in vLLM's prefix cache.
 
-        def shared(message: Any) -> Any:
-            if self.ranks_per_copy > 1:
-                torch.distributed.broadcast_object_list(box := [message], group=get_tp_group().cpu_group, group_src=0)
-                return box[0]
-            return message
+        All ranks must call this. Under tensor parallelism, only the first rank of a group calls the stream. The other
+        ranks leave the `with` block, and there repeat each of the first rank's steps.
+        """
 
-        yield lambda requests: self._step(network, sampling, shared(requests))
-        while (requests := shared(None)) is not None:
+        def step(requests: Mapping[int, Request]) -> dict[int, Completion]:
+            return self._step(network, sampling, self._broadcast_from_first_rank(requests))
+
+        yield step
+        # When the first rank gets here, it broadcasts None, which ends this loop on all ranks of its group.
+        while (requests := self._broadcast_from_first_rank(None)) is not None:
             self._step(network, sampling, requests)
 
+    def _broadcast_from_first_rank(self, message: Any) -> Any:
+        """Return the `message` that the first rank of this tensor-parallel group passed."""
+        if self.ranks_per_copy <= 1:
+            return message
+        from vllm.distributed import get_tp_group
+
+        messages = [message]
+        torch.distributed.broadcast_object_list(messages, group=get_tp_group().cpu_group, group_src=0)
+        return messages[0]
+
     def _step(self, network: Network, sampling: Sampling, requests: Mapping[int, Request]) -> dict[int, Completion]:
+        """Submit these requests, run one step of vLLM, and return the completions that finished, by their keys."""
         if requests:
             prompts = [request.prompt_ids for request in requests.values()]
-            settings, slot = [_settings(request, sampling) for request in requests.values()], self._slot_for(network)
-            self.keys |= dict(enumerate(requests, self.llm.request_counter.counter))
-            self._enqueue(network, prompts, settings, slot and slot.request)
+            sampling_params = [_sampling_params(request, sampling) for request in requests.values()]
+            slot = self._adapter_slot_for(network)
+            first_request_id = self.llm.request_counter.counter  # vLLM numbers its requests consecutively.
+            for request_id, key in enumerate(requests, first_request_id):
+                self.pending_keys[request_id] = key
+            self._enqueue(network, prompts, sampling_params, slot.request if slot else None)
+        if not self.pending_keys:
+            return {}
+
         finished = {}
-        for result in (result for result in (self.llm.llm_engine.step() if self.keys else ()) if result.finished):
+        for result in self.llm.llm_engine.step():
+            if not result.finished:
+                continue
             (output,) = result.outputs
-            ids, logprobs = array("i", output.token_ids), array("f", output.logprobs.logprobs)
+            ids = array("i", output.token_ids)
+            logprobs = array("f", output.logprobs.logprobs)
             assert output.logprobs.token_ids == list(ids), "vLLM gave other tokens' log-probabilities"
-            finished[self.keys.pop(int(result.request_id))] = Completion(
-                ids, logprobs, output.finish_reason == "length"
-            )
-            if ranks.rank() % self.ranks_per_copy == 0:
+            key = self.pending_keys.pop(int(result.request_id))
+            finished[key] = Completion(ids, logprobs, truncated=output.finish_reason == "length")
+            if ranks.rank() % self.ranks_per_copy == 0:  # A tensor-parallel group counts each prompt once.
                 self.prefilled += len(result.prompt_token_ids) - (result.num_cached_tokens or 0)
         return finished
 
-    def _enqueue(self, network: Network, prompts: Sequence[Sequence[int]], settings: Sequence[Any], lora: Any) -> None:
-        self.llm.enqueue([{"prompt_token_ids": ids} for ids in prompts], settings, lora_request=lora, use_tqdm=False)
+    def _enqueue(
+        self, network: Network, prompts: Sequence[Sequence[int]], sampling_params: Sequence[Any], lora_request: Any
+    ) -> None:
+        """Add one request to vLLM's queue for each prompt."""
+        inputs = [{"prompt_token_ids": ids} for ids in prompts]
+        self.llm.enqueue(inputs, sampling_params, lora_request=lora_request, use_tqdm=False)
 
     def sleep(self) -> None:
+        """Free vLLM's weights and KV cache until the next `sync`, if this engine was set up to sleep."""
         if self.can_sleep and not self.asleep:
-            self.llm.sleep(level=2)  # discards the weights too, which the trainer has
-            self.holds, self.holds_base, self.asleep = None, None, True
+            self.llm.sleep(level=2)  # Level 2 discards the weights too. The trainer still has them.
+            self.holds = None
+            self.loaded_base = None
+            self.asleep = True
 
 
 def set_environment() -> None:
-    """vLLM takes these settings from the environment alone, some of them as it is imported."""
-    os.environ.update(ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    """Set the environment variables that vLLM needs. Call this before importing vLLM, which reads some on import."""
+    for name, value in DEFAULT_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     # FlashInfer runs `ninja`, which pip put beside this Python. Only an activated environment has it on the PATH.
-    scripts, path = sysconfig.get_path("scripts"), os.get_exec_path()
-    if scripts not in path:
-        os.environ["PATH"] = os.pathsep.join([*path, scripts])
+    scripts_folder = sysconfig.get_path("scripts")
+    search_path = os.get_exec_path()
+    if scripts_folder not in search_path:
+        os.environ["PATH"] = os.pathsep.join([*search_path, scripts_folder])
     require_layerwise_reload()
 
 
-def _settings(request: Request, sampling: Sampling) -> Any:
+def _mask_padding_logits(vocab_size: int, module: Any, inputs: Any, logits: Tensor | None) -> None:
+    """Set the logits of ids that the tokenizer lacks to -inf. With `vocab_size` bound, this is a forward hook."""
+    if logits is not None:
+        logits[..., vocab_size:] = -torch.inf
+
+
+def _sampling_params(request: Request, sampling: Sampling) -> Any:
+    """Build vLLM's `SamplingParams` for one request."""
     from vllm import SamplingParams
 
     return SamplingParams(
-        seed=request.seed,  # one request per sample: with n > 1, neighbouring seeds share streams
+        seed=request.seed,  # Each sample is its own request. With n > 1, neighbouring seeds would share random streams.
         max_tokens=request.max_new_tokens or sampling.max_new_tokens,
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -287,14 +400,13 @@ def _settings(request: Request, sampling: Sampling) -> Any:
         stop=list(sampling.stop_strings),
         detokenize=bool(sampling.stop_strings),
         skip_special_tokens=False,
-        logprobs=0,  # the sampled token's alone
+        logprobs=0,  # This asks for the log-probability of the sampled token only.
         flat_logprobs=True,
     )
 
 
-def _described(spec: ModelSpec, folder: str) -> str:
-    """The model as the trainer has it, where the base's own config.json says otherwise."""
+def _write_trainer_config(spec: ModelSpec, folder: str) -> None:
+    """Write a config.json into `folder` that describes the model as the trainer builds it."""
     model = spec.skeleton()
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    return folder

@@ -1,4 +1,4 @@
-"""An adapter served by vLLM as an adapter, from tensors. Its own way to load one reads a folder."""
+"""Serve a LoRA adapter in vLLM without merging it, and load it from tensors. vLLM's public way reads a folder."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +14,20 @@ from oneloop.models.whole_weights import adapter_weights
 from oneloop.runtime.errors import UserError, brief
 
 ADAPTER_ID = 1
+# These arguments of `vllm.LLM` are enough for vLLM to find the model's class.
+MODEL_ARGUMENTS = (
+    "model",
+    "dtype",
+    "max_model_len",
+    "model_impl",
+    "hf_config_path",
+    "hf_overrides",
+    "language_model_only",
+)
 
 
 def obstacle(arguments: dict[str, Any], shapes: Shapes) -> str | None:
-    """Why an engine with these arguments cannot have such an adapter."""
+    """Return why `vllm.LLM(**arguments)` could not serve the adapter that `shapes` describes, or None if it could."""
     from vllm import EngineArgs
     from vllm.model_executor.model_loader.utils import get_model_cls
     from vllm.model_executor.models import supports_lora
@@ -28,25 +38,32 @@ def obstacle(arguments: dict[str, Any], shapes: Shapes) -> str | None:
         return "vLLM's CPU build has no adapters beside experts"
     if shapes.adapts_tower:
         return "it has layers in the vision tower"
-    if shapes.rank > max(_ranks()):
-        return f"vLLM's adapters end at rank {max(_ranks())}"
-    keys = "model", "dtype", "max_model_len", "model_impl", "hf_config_path", "hf_overrides", "language_model_only"
-    own = {key: arguments[key] for key in keys if key in arguments}
-    model = get_model_cls(EngineArgs(**own).create_model_config())
-    return None if supports_lora(model) else f"vLLM's {model.__name__} takes no adapter"
+    max_rank = max(_supported_lora_ranks())
+    if shapes.rank > max_rank:
+        return f"vLLM's adapters end at rank {max_rank}"
+    model_arguments = {key: arguments[key] for key in MODEL_ARGUMENTS if key in arguments}
+    model_class = get_model_cls(EngineArgs(**model_arguments).create_model_config())
+    if not supports_lora(model_class):
+        return f"vLLM's {model_class.__name__} takes no adapter"
+    return None
 
 
 def engine_arguments(shapes: Shapes) -> dict[str, Any]:
+    """Return the arguments for `vllm.LLM` that make room for an adapter of this rank on these kinds of layers."""
     return {
         "enable_lora": True,
-        "max_lora_rank": min(rank for rank in _ranks() if rank >= shapes.rank),
+        "max_lora_rank": min(rank for rank in _supported_lora_ranks() if rank >= shapes.rank),
         "lora_target_modules": sorted({name.rpartition(".")[2] for name in shapes.adapted}),
     }
 
 
 @contextmanager
-def naming_the_way_out() -> Iterator[None]:
-    """Of some layers vLLM finds only as it starts that it cannot adapt them, and it starts once in a process."""
+def explain_unsupported_targets() -> Iterator[None]:
+    """Turn vLLM's start-up error about a LoRA target module into a `UserError` that says to merge the adapter.
+
+    For some layers, vLLM finds out only as it starts that it cannot adapt them. It can start only once in a process,
+    so the run cannot fall back to merging by itself.
+    """
     try:
         yield
     except ValueError as error:
@@ -55,25 +72,31 @@ def naming_the_way_out() -> Iterator[None]:
         raise UserError(f"vLLM cannot serve this adapter ({brief(error)}). Set rollout.vllm.lora=merged.") from None
 
 
-def _ranks() -> Sequence[int]:
+def _supported_lora_ranks() -> Sequence[int]:
+    """Return the values that vLLM allows for `max_lora_rank`."""
     from vllm.config.lora import MaxLoRARanks
 
     return get_args(MaxLoRARanks)
 
 
 class AdapterSlot:
+    """The one LoRA adapter that vLLM serves, whose weights are replaced through vLLM's private adapter manager."""
+
     def __init__(self, llm: Any, model: Any) -> None:
         from vllm.lora.request import LoRARequest
 
         (self.manager,) = llm.collective_rpc(lambda worker: worker.model_runner.lora_manager._adapter_manager)
-        mapper = getattr(model, "hf_to_vllm_mapper", None)
-        self.mapper = mapper and mapper.get_rename_mapper()
-        # vLLM looks for the folder only if it lacks the adapter. A relative path would be taken for a hub name.
+        weights_mapper = getattr(model, "hf_to_vllm_mapper", None)
+        self.name_mapper = weights_mapper.get_rename_mapper() if weights_mapper else None
+        # vLLM looks for the folder only if it lacks the adapter. It would take a relative path for a hub name.
         self.request = LoRARequest("oneloop", ADAPTER_ID, "/dev/null/adapter")
         self.staged: StagedAdapter | None = None
 
-    def refusal_of(self, factors: Factors, network: Network) -> str | None:
-        """Why vLLM cannot even load an adapter on these layers, as with one that it holds in parts."""
+    def try_activate(self, factors: Factors, network: Network) -> str | None:
+        """Load these LoRA matrices as `activate` does. Return None, or a phrase with the error if vLLM refuses them.
+
+        vLLM refuses, for example, an adapter on a layer that it holds in several parts.
+        """
         try:
             self.activate(factors, network)
         except torch.OutOfMemoryError:
@@ -83,35 +106,44 @@ class AdapterSlot:
         return None
 
     def unload(self) -> None:
+        """Remove the adapter from vLLM."""
         with torch.inference_mode():
             self.manager.remove_adapter(ADAPTER_ID)
 
     def load(self, network: Network, bucket_bytes: int, is_new_base: bool) -> None:
-        """With a new base, the network or vLLM's memory may be others than at the last call. Collective."""
-        if list(network.trained()) != [FLAT]:
-            whole = dict(adapter_weights(network.model, bucket_bytes))
-            self.activate(
-                {layer: lora.factors(network.model, layer, whole) for layer in network.shapes.adapted}, network
-            )
-            return
-        if is_new_base or self.staged is None:
-            self.staged = StagedAdapter(network)
-        self.staged.sync(network, lambda factors: self.activate(factors, network))
+        """All-gather the network's current adapter, and load it into vLLM. All ranks must call this.
+
+        `is_new_base` says that the base weights were just loaded. The network or vLLM's memory may then differ from
+        those of the last call, so the copies that `StagedAdapter` recorded cannot be repeated.
+        """
+        is_one_flat_tensor = list(network.trained()) == [FLAT]
+        if is_one_flat_tensor:
+            if is_new_base or self.staged is None:
+                self.staged = StagedAdapter(network)
+            self.staged.sync(network, lambda factors: self.activate(factors, network))
+        else:
+            weights = dict(adapter_weights(network.model, bucket_bytes))
+            factors = {layer: lora.factors(network.model, layer, weights) for layer in network.shapes.adapted}
+            self.activate(factors, network)
 
     def activate(self, factors: Factors, network: Network) -> None:
+        """Replace vLLM's adapter by one with these LoRA matrices."""
         from vllm.lora.lora_model import LoRAModel
         from vllm.lora.lora_weights import LoRALayerWeights
 
         layers = {}
-        for layer, pair in factors.items():
-            a, b = (factor.to(network.dtype) for factor in pair)
-            layers[self._renamed(layer)] = LoRALayerWeights(self._renamed(layer), len(a), len(a), a, b)  # at scale 1
+        for layer, (a, b) in factors.items():
+            name = self._name_in_vllm(layer)
+            rank = len(a)
+            alpha = rank  # This makes vLLM's scale 1, since B already includes the layer's scale.
+            layers[name] = LoRALayerWeights(name, rank, alpha, a.to(network.dtype), b.to(network.dtype))
         with torch.inference_mode():
             self.manager.remove_adapter(ADAPTER_ID)
             self.manager.add_adapter(LoRAModel(ADAPTER_ID, network.shapes.rank, layers))
             self.manager.activate_adapter(ADAPTER_ID)
 
-    def _renamed(self, layer: str) -> str:
+    def _name_in_vllm(self, layer: str) -> str:
+        """Translate a layer's name in the transformers model to its name in vLLM's model."""
         from vllm.lora.utils import parse_fine_tuned_lora_name
 
-        return parse_fine_tuned_lora_name(lora.peft_name(f"{layer}.lora_A.weight"), self.mapper)[0]
+        return parse_fine_tuned_lora_name(lora.peft_name(f"{layer}.lora_A.weight"), self.name_mapper)[0]

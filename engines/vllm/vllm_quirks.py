@@ -1,6 +1,6 @@
-"""What vLLM does that it could not do to a trainer in another process, and what its kernels leave undone."""
+"""Workarounds for vLLM's side effects on a trainer in the same process, and for gaps in its kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,7 +10,10 @@ from oneloop.runtime.errors import UserError
 
 
 def check_precision(spec: ModelSpec, dtype: torch.dtype) -> None:
-    """Its kernels assert this, on any device, but only once they sample."""
+    """Raise a `UserError` if the model has DeltaNet layers and would run in fp32.
+
+    vLLM's kernels assert the same on any device, but only once they sample.
+    """
     if dtype == torch.float32 and any("DeltaNet" in type(module).__name__ for module in spec.skeleton().modules()):
         raise UserError(
             f"train.precision: {spec.name} has the delta rule, which vLLM does not run in fp32. "
@@ -18,51 +21,72 @@ def check_precision(spec: ModelSpec, dtype: torch.dtype) -> None:
         )
 
 
-class StockClasses:
-    """To run a model that it has no code for, such as OLMo, vLLM rewrites transformers' class for its own compiler.
+class _ClassSnapshot(NamedTuple):
+    """A class's bases and attributes at one moment."""
 
-    The trainer could then not build or call one. So vLLM's changes move to a subclass, which only its modules have.
+    bases: tuple[type, ...]
+    attributes: dict[str, Any]
+
+
+class StockClasses:
+    """A snapshot of a model's transformers classes, from which they are restored after vLLM has modified them.
+
+    To run a model that it has no code for, such as OLMo, vLLM rewrites transformers' class for its own compiler. The
+    trainer could then neither build nor call that class. Take the snapshot before vLLM starts.
     """
 
     def __init__(self, skeleton: nn.Module) -> None:
-        """Before vLLM starts."""
         classes = {type(module) for module in skeleton.modules() if type(module).__module__.startswith("transformers.")}
-        self.before = {cls: (cls.__bases__, dict(vars(cls))) for cls in classes}
+        self.snapshots = {cls: _ClassSnapshot(cls.__bases__, dict(vars(cls))) for cls in classes}
 
     def take_back(self, vllm_model: nn.Module) -> None:
-        for cls, (bases, members) in self.before.items():
-            if cls.__bases__ == bases:
+        """Restore each class that vLLM modified, and move the changes to a subclass that only vLLM's modules use."""
+        for cls, original in self.snapshots.items():
+            if cls.__bases__ == original.bases:
                 continue
-            changed = {name: new for name, new in vars(cls).items() if name not in members or members[name] is not new}
+            changed = {
+                name: value
+                for name, value in vars(cls).items()
+                if name not in original.attributes or original.attributes[name] is not value
+            }
             # The `__new__` that vLLM 0.36 adds is harmless. If it were deleted, CPython could not build the class.
             changed.pop("__new__", None)
-            added, cls.__bases__ = cls.__bases__[len(bases) :], bases
+            added_bases = cls.__bases__[len(original.bases) :]
+            cls.__bases__ = original.bases
             for name in changed:
-                if name in members:
-                    setattr(cls, name, members[name])
+                if name in original.attributes:
+                    setattr(cls, name, original.attributes[name])
                 else:
                     delattr(cls, name)
-            subclass = type(cls.__name__, (cls, *added), changed | {"__module__": cls.__module__})
-            for module in (module for module in vllm_model.modules() if type(module) is cls):
-                module.__class__ = subclass
+            subclass = type(cls.__name__, (cls, *added_bases), changed | {"__module__": cls.__module__})
+            for module in vllm_model.modules():
+                if type(module) is cls:
+                    module.__class__ = subclass
 
 
 def forget_expert_kernels(model: nn.Module) -> None:
-    """Before a reload on the CPU, where vLLM lays experts out for its kernel only as it makes that kernel."""
+    """Drop the kernel of each mixture-of-experts layer, so that the next weight reload builds a new one.
+
+    On the CPU, vLLM converts the experts' weights to the kernel's layout only when it builds the kernel.
+    """
     for layer in model.modules():
         if hasattr(layer, "w13_weight"):
             layer.quant_method.moe_kernel = None  # type: ignore[union-attr]
 
 
 def cpu_arguments() -> dict[str, Any]:
-    """Its CPU kernel for rotary embeddings misreads queries that are already split into heads, as LFM2's are."""
+    """Return the arguments for `vllm.LLM` that turn off its CPU kernel for rotary embeddings.
+
+    That kernel misreads queries that are already split into heads, as LFM2's are.
+    """
     return {"compilation_config": {"custom_ops": ["-rotary_embedding"]}}
 
 
 def keep_to_gloo() -> None:
-    """Left alone, vLLM's CPU ranks talk through files in /dev/shm whose names are the same in every run.
+    """Make vLLM's tensor-parallel CPU ranks communicate over gloo, and not through shared memory.
 
-    They outlive the run, and no later or concurrent one could then start. vLLM has no setting for it.
+    They would otherwise use files in /dev/shm whose names are the same in every run. The files outlive the run, and no
+    later or concurrent run could then start. vLLM has no setting for this.
     """
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 

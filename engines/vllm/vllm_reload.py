@@ -1,8 +1,8 @@
-"""Make vLLM's `reload_weights` write every parameter, or raise.
+"""Track which parameters vLLM's `reload_weights` writes, so that an incomplete weight sync can raise an error.
 
-A reload puts empty tensors in place of the parameters, calls the model's `load_weights`, and builds each layer again
-from what its parameters' loaders were given. It returns nothing, and only logs a warning about a layer that got
-nothing. Its steps differ between versions, so they cannot be taken here. That leaves wrapping `load_weights`.
+A reload replaces the parameters by empty tensors and calls the model's `load_weights`. It then rebuilds each layer from
+the tensors that its parameters' loaders were given. It returns nothing, and only logs a warning about a layer that got
+no tensors. Its steps differ between versions of vLLM, so we cannot run them ourselves, and wrap `load_weights` instead.
 """
 
 import logging
@@ -18,19 +18,21 @@ from torch import Tensor, nn
 from oneloop.models.lora import stock_name
 from oneloop.runtime.errors import UserError, brief
 
-COPIED = 2**22  # A tensor may be the trainer's own, and some loaders change a bias or a norm's weight in place.
+# vLLM gets a clone of each tensor with at most this many elements. A tensor may be the trainer's own, and some of
+# vLLM's loaders change a bias or a norm's weight in place.
+MAX_CLONED_ELEMENTS = 2**22
 
 
 def require_layerwise_reload() -> None:
-    """Choose the reload that this file is written for. Call it before vLLM builds the model.
+    """Select vLLM's layerwise reload, which this module is written for. Call this before vLLM builds the model.
 
-    From 0.35 on, vLLM prefers a "direct" reload, which writes into the parameters in place. this file could not tell a
-    computed parameter from a forgotten one there.
+    From 0.35 on, vLLM prefers a "direct" reload, which writes into the parameters in place. In that mode, this module
+    could not tell a parameter that vLLM computes from one that the sync forgot.
     """
     from vllm import envs
 
-    if "VLLM_RELOAD_MODE" not in envs.environment_variables:  # before 0.34. vLLM warns of variables it does not know.
-        return
+    if "VLLM_RELOAD_MODE" not in envs.environment_variables:
+        return  # Before 0.34, vLLM does not know this variable, and would warn about it.
     mode = os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
     if mode != "layerwise":
         raise UserError(
@@ -40,87 +42,127 @@ def require_layerwise_reload() -> None:
 
 
 class WeightLoadTracker:
-    """Takes the place of the model's `load_weights`, and adds the parameters that it loads to `written`."""
+    """Replaces the `load_weights` method of vLLM's model, and records in `written` which parameters it loads."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.load_weights, model.load_weights = model, model.load_weights, self
+        self.model = model
+        self.original_load_weights = model.load_weights
+        model.load_weights = self
         self.expected = {stock_name(name) for name, _ in model.named_parameters()}
-        self.aliases = defaultdict[int, set[str]](set)  # a router or a shared expert may have two names
+        # These are the names of each parameter, by its `id`. A router or a shared expert may have two.
+        self.aliases = defaultdict[int, set[str]](set)
         for name, weight in model.named_parameters(remove_duplicate=False):
             self.aliases[id(weight)].add(stock_name(name))
-        self.computed: set[str] = set()  # from others after loading, as latent attention's absorbed matrices are
+        # vLLM computes these parameters from others after loading, such as latent attention's absorbed matrices.
+        self.computed: set[str] = set()
         self.written: set[str] = set()
-        # Parameters that the model writes to itself, past their loaders, as gpt-oss does with its experts.
-        self.direct: list[tuple[nn.Module, str]] = []
-        self.lost_some = False  # whether the last reload came upon such parameters, and so must be repeated
+        # The model writes these parameters directly and not through their loaders, as gpt-oss does with its experts.
+        # A reload loses such a write unless the parameter is given memory first. Each entry is a layer and a name.
+        self.directly_written: list[tuple[nn.Module, str]] = []
+        self.must_reload_again = False  # whether the last reload found new parameters of that kind, and lost them
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_about_weights)
 
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        for layer, name in self.direct:
-            _give_memory(layer, name)
-        with _without_adapters(self.model):
-            # In a reload the model has only the parameters that a checkpoint fills.
+        """Load these named tensors with the model's own `load_weights`, and record which parameters it wrote.
+
+        The result names all parameters, so that vLLM logs no warning. The engine raises for those that are `missing`.
+        """
+        for layer, name in self.directly_written:
+            _materialize_parameter(layer, name)
+        with _without_lora_wrappers(self.model):
+            # During a reload, the model has only the parameters that a checkpoint fills.
             self.computed = self.expected - dict(self.model.named_parameters(remove_duplicate=False)).keys()
             try:
-                names = self.load_weights((name, t.clone() if t.numel() <= COPIED else t) for name, t in weights)
+                loaded_names = self.original_load_weights(_clone_small_tensors(weights))
             except (ValueError, KeyError) as error:
                 raise UserError(
                     f"vLLM does not take this architecture's tensors under the names of its checkpoint "
                     f"({brief(error)}). Set rollout.engine=torch."
                 ) from None
-            self.written.update(self.expected if names is None else names)  # a few models do not say; the gap does
-            lost = list(self._written_to_nothing())
-        self.direct, self.lost_some = self.direct + lost, bool(lost)
-        return self.written | self.expected  # which spares a warning: the engine raises for what is `missing`
+            if loaded_names is None:  # A few models report no names. The log-probability gap then shows an omission.
+                loaded_names = self.expected
+            self.written.update(loaded_names)
+            lost = self._find_lost_writes()
+        self.directly_written += lost
+        self.must_reload_again = bool(lost)
+        return self.written | self.expected
 
-    def has_place_for(self, name: str) -> bool:
-        return any(own.endswith(name) for names in self.aliases.values() for own in names)
+    def has_parameter(self, suffix: str) -> bool:
+        """Whether vLLM's model has a parameter whose name ends with `suffix`."""
+        return any(name.endswith(suffix) for names in self.aliases.values() for name in names)
 
     def missing(self) -> list[str]:
+        """Return the sorted names of the parameters that were neither loaded nor computed by vLLM."""
         filled = self.written | self.computed
         return sorted(min(names) for names in self.aliases.values() if names.isdisjoint(filled))
 
-    def _written_to_nothing(self) -> Iterator[tuple[nn.Module, str]]:
-        for whole, weight in self.model.named_parameters():
-            if weight.is_meta and whole in self.written:
-                owner, _, name = whole.rpartition(".")
-                layer = self.model.get_submodule(owner)
-                if name not in dict(_progress(layer).loaded_weights):
-                    yield layer, name
+    def _find_lost_writes(self) -> list[tuple[nn.Module, str]]:
+        """Return the layer and name of each parameter that was written without its loader while it had no memory."""
+        lost = []
+        for full_name, weight in self.model.named_parameters():
+            if weight.is_meta and full_name in self.written:
+                layer_name, _, name = full_name.rpartition(".")
+                layer = self.model.get_submodule(layer_name)
+                if name not in dict(_reload_state(layer).loaded_weights):
+                    lost.append((layer, name))
+        return lost
 
 
-def _progress(layer: nn.Module) -> Any:
+def _clone_small_tensors(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the named tensors, with a clone in place of each that has at most `MAX_CLONED_ELEMENTS` elements."""
+    for name, tensor in weights:
+        if tensor.numel() <= MAX_CLONED_ELEMENTS:
+            yield name, tensor.clone()
+        else:
+            yield name, tensor
+
+
+def _reload_state(layer: nn.Module) -> Any:
+    """Return vLLM's record of how far the reload of this layer has got."""
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
     return get_layerwise_info(layer)
 
 
-def _give_memory(layer: nn.Module, name: str) -> None:
-    """The old parameter's, where that has the shape. A layer that is partly loaded is built again at the end."""
-    empty, progress = getattr(layer, name), _progress(layer)
-    old = progress.kernel_tensors[0][name].data
-    memory = old if (old.shape, old.dtype) == (empty.shape, empty.dtype) else torch.zeros_like(empty, device=old.device)
+def _materialize_parameter(layer: nn.Module, name: str) -> None:
+    """Give memory to a parameter that a reload has put on the meta device, so that a direct write to it is kept.
+
+    The parameter reuses the memory that it had before the reload, if the shape and the dtype are the same.
+    """
+    placeholder = getattr(layer, name)
+    state = _reload_state(layer)
+    previous = state.kernel_tensors[0][name].data
+    if previous.shape == placeholder.shape and previous.dtype == placeholder.dtype:
+        memory = previous
+    else:
+        memory = torch.zeros_like(placeholder, device=previous.device)
     weight = nn.Parameter(memory, requires_grad=False)
-    vars(weight).update(vars(empty))
+    vars(weight).update(vars(placeholder))
     setattr(layer, name, weight)
-    progress.load_numel = 1
+    state.load_numel = 1  # At the end of the reload, vLLM rebuilds each layer that counts as partly loaded.
 
 
 @contextmanager
-def _without_adapters(model: nn.Module) -> Iterator[None]:
-    """Not every model's `load_weights` looks for a layer inside the one that holds its adapters."""
+def _without_lora_wrappers(model: nn.Module) -> Iterator[None]:
+    """Replace each of vLLM's LoRA wrapper layers by the base layer inside it, within this context.
+
+    Not every model's `load_weights` looks for a layer inside its wrapper.
+    """
     from vllm.lora.layers import BaseLayerWithLoRA
 
-    holders = [(name, module) for name, module in model.named_modules() if isinstance(module, BaseLayerWithLoRA)]
-    for name, holder in holders:
-        model.set_submodule(name, holder.base_layer)
+    wrappers = [(name, module) for name, module in model.named_modules() if isinstance(module, BaseLayerWithLoRA)]
+    for name, wrapper in wrappers:
+        model.set_submodule(name, wrapper.base_layer)
     try:
         yield
     finally:
-        for name, holder in holders:
-            model.set_submodule(name, holder)
+        for name, wrapper in wrappers:
+            model.set_submodule(name, wrapper)
 
 
 def _is_about_weights(record: logging.LogRecord) -> bool:
-    """A reload also warns of modules that hold only computed tables. The engine raises if a parameter is left."""
+    """Whether to keep a log record of vLLM's reload. This filter drops its "Failed to load weights" warnings.
+
+    vLLM also warns so about modules that hold only computed tables. The engine raises if a parameter is unwritten.
+    """
     return not record.getMessage().endswith(": Failed to load weights")
