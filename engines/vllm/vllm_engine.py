@@ -278,7 +278,7 @@ class VllmEngine(Engine):
         try:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         except Exception:
-            # The iterator all-gathers as it goes. The other ranks' GPUs must finish that, or no checkpoint can be saved.
+            # The iterator all-gathers as it goes. The other ranks' GPUs must finish that to save a checkpoint.
             for _ in weights:
                 pass
             raise

@@ -1,4 +1,4 @@
-"""What is wrong with a model's folder, as far as its file names and the headers of its weight files tell."""
+"""Find a model's files, and diagnose a broken model folder from its file names and its safetensors headers alone."""
 
 import contextlib
 import json
@@ -16,181 +16,273 @@ from oneloop.models.hf import layout
 from oneloop.runtime import ranks
 from oneloop.runtime.progress import BEST_SCORE
 
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # or shards, which NAME.index.json lists
-ADAPTER_WEIGHTS = (lora.WEIGHTS_FILE, "adapter_model.bin")
-TOKENIZERS = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
-OTHER_FORMS = {
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # For a sharded model, NAME.index.json lists the shards.
+ADAPTER_WEIGHT_FILES = (lora.WEIGHTS_FILE, "adapter_model.bin")
+TOKENIZER_PATTERNS = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
+# For each glob pattern, this says what such files are and what the user can do about them.
+UNSUPPORTED_FORMATS = {
     "*.gguf": "GGUF, which cannot be trained. Use the model that it was converted from",
     "model_world_size_*_rank_*.pt": "verl's shards. Merge them with `python -m verl.model_merger`",
     "zero_to_fp32.py": "DeepSpeed's shards. Merge them with the zero_to_fp32.py beside them",
     "*.distcp": "FSDP's shards. Merge them with `accelerate merge-weights`",
     "consolidated*": "weights in Meta's or Mistral's own layout. Use the version for transformers",
 }
-WRAPPERS = {
+# Each of these tools leaves its pattern in the tensors' names if a model is saved while the tool wraps it.
+WRAPPER_PATTERNS = {
     r"_orig_mod\.": "torch.compile",
     r"^module\.": "DistributedDataParallel",
     r"^base_model\.model\.|\.base_layer\.": "peft",
     r"_(checkpoint|fsdp)_wrapped_module\.": "FSDP",
 }
-LFS = "is a Git LFS pointer, and not the file itself. Run `git lfs pull` there."
-INSIDE = ("final", "best", "*/final", "snapshots/*", "checkpoint-*", "*", "*/*/huggingface")
+LFS_POINTER_START = b"version https://git-lfs"
+LFS_POINTER_MESSAGE = "is a Git LFS pointer, and not the file itself. Run `git lfs pull` there."
+# If the user names a folder that holds no model, the first of these subfolders that holds one is suggested.
+LIKELY_SUBFOLDERS = ("final", "best", "*/final", "snapshots/*", "checkpoint-*", "*", "*/*/huggingface")
 
-
-def with_indexes(names: Iterable[str] = WEIGHTS) -> list[str]:
-    """The names of the files that may hold the weights or list their shards, in the order that they are looked for."""
-    return [f"{name}{index}" for name in names for index in ("", ".index.json")]
-
-
-def shard_names(index: Path) -> list[str]:
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-
-
-def no_model(path: Path) -> str:
-    """Of a path that has neither a config.json nor an adapter's config."""
-    if path.is_file():
-        form = next((form for pattern, form in OTHER_FORMS.items() if path.match(pattern)), None)
-        return f"{path} is {form}." if form else f"{path} is a file. Name the model's folder."
-    if (path / "config.json").is_symlink():
-        return f"the files of {path} are links that lead nowhere. Copy a hub snapshot with `cp -L`."
-    configs = (file for pattern in INSIDE for file in _newest_first(path.glob(f"{pattern}/*config.json")))
-    inside = next((file.parent for file in configs if file.name in ("config.json", "adapter_config.json")), None)
-    if (form := _other_form(path)) and (not inside or any(path.glob("*.pt"))):
-        return f"{path} holds {form}."
-    return f"{path} holds no model: it has no config.json." + (f" Did you mean {inside}?" if inside else "")
-
-
-def weights_problem(folder: Path, skeleton: Any, names: tuple[str, ...] = WEIGHTS) -> str | None:
-    is_adapter, own_name = names is ADAPTER_WEIGHTS, getattr(skeleton.config, "transformers_weights", None)
-    names = (own_name,) if own_name and not is_adapter else names
-    listed = (folder / name for name in with_indexes(names))
-    if not (first := next((file for file in listed if file.exists()), None)):
-        others = ", ".join(sorted(file.name for file in folder.glob("*.safetensors")))
-        what = f"{others:.200}, but" if others else "no weights: there is"
-        return f"{folder} holds {_other_form(folder) or f'{what} no {names[0]}, nor an index of shards'}."
-    try:
-        files = shard_names(first) if first.suffix == ".json" else [first.name]
-    except (ValueError, KeyError) as error:
-        return f"{first} does not list the shards ({error})."
-    shapes: dict[str, list[int]] = {}
-    for file in (folder / name for name in files):
-        if not file.exists():
-            return f"{file} is missing, though {first.name} lists it. Copy or download the model again."
-        if not file.stat().st_size:
-            ranks.print0_once(f"warning: {file} is empty. That will do for --dry-run, but not to train.")
-            continue
-        if is_lfs_pointer(file):
-            return f"{file} {LFS}"
-        if file.suffix == ".safetensors":
-            try:
-                shapes |= _shapes(file)
-            except SafetensorError as error:
-                return f"{file} is damaged or cut short ({error}). Copy or download it again."
-    return (_adapter_mismatch if is_adapter else _mismatch)(folder, shapes, skeleton) if shapes else None
-
-
-def awaits_weights(folder: Path) -> bool:
-    """Whether some weight files have yet to be downloaded. Weights in a wrong form are for `weights_problem`."""
-    files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
-    if not files:
-        return not _other_form(folder)
-    index = next(filter(Path.exists, (folder / f"{name}.index.json" for name in WEIGHTS)), None)
-    if index:
-        with contextlib.suppress(ValueError, KeyError):  # `weights_problem` names a damaged index
-            files = [folder / shard for shard in shard_names(index)]
-    return any(not file.exists() or not file.stat().st_size or is_lfs_pointer(file) for file in files)
-
-
-def awaits_tokenizer(folder: Path) -> bool:
-    """Whether the tokenizer's files have yet to be downloaded."""
-    files = tokenizer_files(folder)
-    return not files or any(map(is_lfs_pointer, files))
+TensorShapes = dict[str, list[int]]  # by the tensor's name
 
 
 def local_folder(model: str) -> Path:
-    """The model's folder. For a hub name, that is its snapshot in the cache, with whatever has been downloaded."""
+    """Return the model's folder. For a hub name, that is its snapshot in the cache, which may be incomplete."""
     if Path(model).is_dir():
         return Path(model)
-    cached = try_to_load_from_cache(model, "config.json")
-    return Path(cached if isinstance(cached, str) else cached_file(model, "config.json")).parent
+    config_file = try_to_load_from_cache(model, "config.json")
+    if not isinstance(config_file, str):
+        return Path(cached_file(model, "config.json")).parent
+    return Path(config_file).parent
 
 
-def whole_model_file(folder: Path) -> str | None:
-    return next((name for name in with_indexes() if (folder / name).exists()), None)
+def with_index_files(names: Iterable[str] = WEIGHT_FILES) -> list[str]:
+    """Return each weight file's name followed by the name of its index of shards, in the order to look for them."""
+    return [f"{name}{suffix}" for name in names for suffix in ("", ".index.json")]
 
 
-def stored_shapes(folder: Path) -> dict[str, list[int]]:
-    """Of the safetensors files that can be read. `weights_problem` names the others."""
-    shapes: dict[str, list[int]] = {}
-    for file in folder.glob("*.safetensors"):
-        with contextlib.suppress(SafetensorError, OSError):
-            shapes |= _shapes(file)
-    return shapes
+def shard_names(index: Path) -> list[str]:
+    """Return the sorted names of the weight files that an index.json lists."""
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
 
-def _shapes(file: Path) -> dict[str, list[int]]:
-    with safe_open(file, "pt") as tensors:
-        return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+def full_model_file(folder: Path) -> str | None:
+    """Return the name of the folder's weight file or index of shards, or None. An adapter's file does not count."""
+    file = _first_existing(folder, with_index_files())
+    return file.name if file else None
 
 
-def export_damage(folder: Path, chat_template: Any) -> str | None:
-    """The first file of one of our exports that is missing or cut short. A user's own edits are no damage."""
-    for own in sorted(folder.glob("agent_*")) or [folder]:
-        if not (any(own.glob("*.safetensors")) and any(own.glob("*config.json"))):
-            return f"{own} is missing, or has no weights"
-        for file in sorted(own.iterdir()):
-            try:
-                if file.suffix == ".json" and file.name != BEST_SCORE:
-                    json.loads(file.read_bytes())
-                elif file.suffix == ".safetensors":
-                    safe_open(file, "pt")
-                elif file.name == "chat_template.jinja" and isinstance(chat_template, str):
-                    whole, text = chat_template.encode(), file.read_bytes()
-                    if whole.startswith(text) and whole[len(text) :].strip():
-                        raise ValueError
-            except (ValueError, SafetensorError):
-                return f"{file} is damaged or cut short"
+def _first_existing(folder: Path, names: Iterable[str]) -> Path | None:
+    for name in names:
+        if (folder / name).exists():
+            return folder / name
     return None
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return [file for pattern in TOKENIZERS for file in folder.glob(pattern)]
+    """Return the files in the folder that hold a tokenizer's vocabulary."""
+    return [file for pattern in TOKENIZER_PATTERNS for file in folder.glob(pattern)]
 
 
 def is_lfs_pointer(file: Path) -> bool:
+    """Whether the file is a Git LFS pointer, which stands in for content that has not been pulled."""
     with file.open("rb") as stream:
-        return stream.read(23) == b"version https://git-lfs"
+        return stream.read(len(LFS_POINTER_START)) == LFS_POINTER_START
 
 
-def _mismatch(folder: Path, shapes: dict[str, list[int]], skeleton: Any) -> str | None:
-    for pattern, tool in WRAPPERS.items():
-        if name := next(filter(re.compile(pattern).search, shapes), None):
-            return f"{folder} names tensors as {tool} wraps them, such as {name}. Save the model that is inside."
-    either_way = layout.transposable(skeleton)
+def stored_shapes(folder: Path) -> TensorShapes:
+    """Return the shape of each tensor in the folder's safetensors files, by name.
+
+    Files that cannot be read are skipped. `weights_problem` reports those.
+    """
+    shapes: TensorShapes = {}
+    for file in folder.glob("*.safetensors"):
+        with contextlib.suppress(SafetensorError, OSError):
+            shapes |= _read_shapes(file)
+    return shapes
+
+
+def _read_shapes(file: Path) -> TensorShapes:
+    with safe_open(file, "pt") as tensors:
+        return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+
+
+def awaits_weights(folder: Path) -> bool:
+    """Whether some of the model's weight files have not been downloaded yet.
+
+    Weights in an unsupported format count as downloaded. `weights_problem` reports those.
+    """
+    files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    if not files:
+        return not _describe_unsupported_format(folder)
+    index = _first_existing(folder, [f"{name}.index.json" for name in WEIGHT_FILES])
+    if index:
+        with contextlib.suppress(ValueError, KeyError):  # `weights_problem` reports a damaged index.
+            files = [folder / shard for shard in shard_names(index)]
+    return any(not file.exists() or file.stat().st_size == 0 or is_lfs_pointer(file) for file in files)
+
+
+def awaits_tokenizer(folder: Path) -> bool:
+    """Whether the tokenizer's files have not been downloaded yet."""
+    files = tokenizer_files(folder)
+    return not files or any(is_lfs_pointer(file) for file in files)
+
+
+def explain_missing_config(path: Path) -> str:
+    """Return the error message for a model path that has neither a config.json nor an adapter_config.json."""
+    if path.is_file():
+        for pattern, description in UNSUPPORTED_FORMATS.items():
+            if path.match(pattern):
+                return f"{path} is {description}."
+        return f"{path} is a file. Name the model's folder."
+    if (path / "config.json").is_symlink():
+        return f"the files of {path} are links that lead nowhere. Copy a hub snapshot with `cp -L`."
+    subfolder = _find_model_subfolder(path)
+    unsupported = _describe_unsupported_format(path)
+    if unsupported and (not subfolder or any(path.glob("*.pt"))):
+        return f"{path} holds {unsupported}."
+    message = f"{path} holds no model: it has no config.json."
+    if subfolder:
+        message += f" Did you mean {subfolder}?"
+    return message
+
+
+def _find_model_subfolder(folder: Path) -> Path | None:
+    """Return the subfolder with a model or an adapter that the user most likely meant, or None."""
+    for pattern in LIKELY_SUBFOLDERS:
+        for file in _newest_first(folder.glob(f"{pattern}/*config.json")):
+            if file.name in ("config.json", "adapter_config.json"):
+                return file.parent
+    return None
+
+
+def _newest_first(files: Iterable[Path]) -> list[Path]:
+    """Sort files by their folders' names, so that checkpoint-100 comes before checkpoint-90."""
+    return sorted(files, key=lambda file: (len(file.parent.name), file.parent.name), reverse=True)
+
+
+def _describe_unsupported_format(folder: Path) -> str | None:
+    """Describe any weights in an unsupported format that the folder or one of its direct subfolders holds."""
+    for pattern, description in UNSUPPORTED_FORMATS.items():
+        if any(folder.glob(pattern)) or any(folder.glob(f"*/{pattern}")):
+            return description
+    return None
+
+
+def weights_problem(folder: Path, skeleton: Any, is_adapter: bool = False) -> str | None:
+    """Return an error message if the folder's weight files are missing, damaged, or not those of this model.
+
+    `skeleton` is the transformers model without weights. With `is_adapter`, the folder holds a LoRA adapter for it.
+    """
+    name_in_config = getattr(skeleton.config, "transformers_weights", None)
+    names: tuple[str, ...]
+    if is_adapter:
+        names = ADAPTER_WEIGHT_FILES
+    elif name_in_config:
+        names = (name_in_config,)
+    else:
+        names = WEIGHT_FILES
+    main_file = _first_existing(folder, with_index_files(names))
+    if not main_file:
+        return _explain_missing_weights(folder, names[0])
+    try:
+        file_names = shard_names(main_file) if main_file.suffix == ".json" else [main_file.name]
+    except (ValueError, KeyError) as error:
+        return f"{main_file} does not list the shards ({error})."
+
+    shapes: TensorShapes = {}
+    for name in file_names:
+        file = folder / name
+        if not file.exists():
+            return f"{file} is missing, though {main_file.name} lists it. Copy or download the model again."
+        if file.stat().st_size == 0:
+            ranks.print0_once(f"warning: {file} is empty. That will do for --dry-run, but not to train.")
+            continue
+        if is_lfs_pointer(file):
+            return f"{file} {LFS_POINTER_MESSAGE}"
+        if file.suffix == ".safetensors":
+            try:
+                shapes |= _read_shapes(file)
+            except SafetensorError as error:
+                return f"{file} is damaged or cut short ({error}). Copy or download it again."
+    if not shapes:
+        return None
+    if is_adapter:
+        return _adapter_mismatch(folder, shapes, skeleton)
+    return _model_mismatch(folder, shapes, skeleton)
+
+
+def _explain_missing_weights(folder: Path, expected_name: str) -> str:
+    """Return the error message for a folder that has neither the expected weight file nor an index of shards."""
+    unsupported = _describe_unsupported_format(folder)
+    if unsupported:
+        return f"{folder} holds {unsupported}."
+    other_files = ", ".join(sorted(file.name for file in folder.glob("*.safetensors")))
+    if other_files:
+        return f"{folder} holds {other_files:.200}, but no {expected_name}, nor an index of shards."
+    return f"{folder} holds no weights: there is no {expected_name}, nor an index of shards."
+
+
+def _model_mismatch(folder: Path, shapes: TensorShapes, skeleton: Any) -> str | None:
+    """Return an error message if the stored tensors' names or shapes do not fit the model."""
+    for pattern, tool in WRAPPER_PATTERNS.items():
+        for name in shapes:
+            if re.search(pattern, name):
+                return f"{folder} names tensors as {tool} wraps them, such as {name}. Save the model that is inside."
+
+    transposable_dims = layout.transposable(skeleton)
     for name, tensor in skeleton.state_dict().items():
-        wanted, turned = list(tensor.shape), tensor.transpose(*either_way[name]) if name in either_way else tensor
-        if shapes.get(name, wanted) not in (wanted, list(turned.shape)):
-            return f"{name} in {folder} has the shape {shapes[name]}, and its config.json says {wanted}."
-    head, embedding = skeleton.get_output_embeddings().weight, skeleton.get_input_embeddings().weight
-    if head is not embedding and head.shape == embedding.shape and list(shapes.values()).count(list(head.shape)) == 1:
+        allowed_shapes = [list(tensor.shape)]
+        if name in transposable_dims:
+            allowed_shapes.append(list(tensor.transpose(*transposable_dims[name]).shape))
+        if name in shapes and shapes[name] not in allowed_shapes:
+            return f"{name} in {folder} has the shape {shapes[name]}, and its config.json says {list(tensor.shape)}."
+
+    head = skeleton.get_output_embeddings().weight
+    embedding = skeleton.get_input_embeddings().weight
+    needs_two_matrices = head is not embedding and head.shape == embedding.shape
+    if needs_two_matrices and list(shapes.values()).count(list(head.shape)) == 1:
         return f"{folder} has no language-model head. Was it saved from AutoModel, or from a classifier?"
     return None
 
 
-def _adapter_mismatch(folder: Path, shapes: dict[str, list[int]], skeleton: Any) -> str | None:
-    base = {name: list(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+def _adapter_mismatch(folder: Path, shapes: TensorShapes, skeleton: Any) -> str | None:
+    """Return an error message if the shapes of a LoRA adapter's tensors do not fit the base model."""
+    base_shapes = {name: list(tensor.shape) for name, tensor in skeleton.state_dict().items()}
     for name, shape in shapes.items():
-        stock = re.sub(r"^base_model\.model\.|\.lora_[AB]|\.base_layer", "", name)
-        if ".lora_" not in name and base.get(stock, shape) != shape:
-            return f"{folder} also has a resized {stock}. Merge it into its base with peft first."
-        if ".lora_" in name and stock in base and shape[".lora_A" in name] not in base[stock]:
-            return f"{folder} is an adapter for a model of another size: see {stock}. model.base names its own."
+        base_name = re.sub(r"^base_model\.model\.|\.lora_[AB]|\.base_layer", "", name)
+        if base_name not in base_shapes:
+            continue
+        if ".lora_" in name:
+            num_features = shape[1] if ".lora_A" in name else shape[0]  # A is [rank, in], and B is [out, rank].
+            if num_features not in base_shapes[base_name]:
+                return f"{folder} is an adapter for a model of another size: see {base_name}. model.base names its own."
+        elif shape != base_shapes[base_name]:
+            return f"{folder} also has a resized {base_name}. Merge it into its base with peft first."
     return None
 
 
-def _other_form(folder: Path) -> str | None:
-    return next((form for name, form in OTHER_FORMS.items() if [*folder.glob(name), *folder.glob(f"*/{name}")]), None)
+def export_damage(folder: Path, chat_template: Any) -> str | None:
+    """Return a message about the first missing or truncated file in a model that oneloop exported, or None.
+
+    `chat_template` is the template that was exported. A user's own edits to the files do not count as damage.
+    """
+    for model_folder in sorted(folder.glob("agent_*")) or [folder]:
+        if not (any(model_folder.glob("*.safetensors")) and any(model_folder.glob("*config.json"))):
+            return f"{model_folder} is missing, or has no weights"
+        for file in sorted(model_folder.iterdir()):
+            if _is_damaged(file, chat_template):
+                return f"{file} is damaged or cut short"
+    return None
 
 
-def _newest_first(files: Iterable[Path]) -> list[Path]:
-    """checkpoint-100 before checkpoint-90."""
-    return sorted(files, key=lambda file: (len(file.parent.name), file.parent.name), reverse=True)
+def _is_damaged(file: Path, chat_template: Any) -> bool:
+    """Whether an exported file cannot be parsed, or is a chat template that has only the start of `chat_template`."""
+    try:
+        if file.suffix == ".json" and file.name != BEST_SCORE:
+            json.loads(file.read_bytes())
+        elif file.suffix == ".safetensors":
+            safe_open(file, "pt")
+        elif file.name == "chat_template.jinja" and isinstance(chat_template, str):
+            expected = chat_template.encode()
+            actual = file.read_bytes()
+            return expected.startswith(actual) and bool(expected[len(actual) :].strip())
+    except (ValueError, SafetensorError):
+        return True
+    return False

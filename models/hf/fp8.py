@@ -1,7 +1,7 @@
-"""Dequantize FP8 weights: each is its code times the scale of its block, of its row, or of the whole tensor.
+"""Dequantize FP8 weights: multiply each stored value by the scale of its block, of its row, or of the whole tensor.
 
-transformers takes the block size from the number of scales, which is wrong where the last block is short. It also
-passes over scales whose names it does not know, and leaves the bare codes as weights.
+We do not use transformers for this. It derives the block size from the number of scales, which is wrong where the last
+block is short. It also ignores scales whose names it does not know, and then uses the unscaled values as weights.
 """
 
 import math
@@ -12,46 +12,57 @@ from torch import Tensor
 
 from oneloop.runtime.errors import UserError
 
-SCALE_SUFFIXES = ("_scale_inv", "_scale")  # Despite the first name, both are multiplied by.
-OF_ACTIVATIONS = ("input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale")
+SCALE_SUFFIXES = ("_scale_inv", "_scale")  # Despite the first name, the weight is multiplied by either kind of scale.
+ACTIVATION_SCALES = ("input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale")
 
 
 def is_fp8(tensor: Tensor) -> bool:
+    """Whether the tensor has any of the 8-bit floating-point dtypes."""
     return tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
 
 
 def dequantize(stored: Mapping[str, Tensor], block: Sequence[int] | None, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The tensors without their scales. `block` is the config's `weight_block_size`."""
-    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(OF_ACTIVATIONS)}
-    scale_names = {name + suffix for name in stored for suffix in SCALE_SUFFIXES}
-    for name in [name for name in tensors if name not in scale_names]:
-        found = [name + suffix for suffix in SCALE_SUFFIXES if name + suffix in tensors]
-        if is_fp8(tensors[name]) and len(found) != 1:
-            raise UserError(f"{name} is quantized to FP8, and has {len(found)} scales beside it, not one.")
-        if found and not is_fp8(tensors[name]):
-            raise UserError(f"{name} has a scale of quantization, but is {tensors[name].dtype} and not FP8.")
-        if found:
-            codes = tensors[name]
-            tensors[name] = (codes.float() * _scale_of_each_code(tensors.pop(found[0]), codes, block, name)).to(dtype)
+    """Return a state dict in which each FP8 weight is scaled and cast to `dtype`, and from which the scales are gone.
+
+    `block` is the `weight_block_size` of the model's quantization config.
+    """
+    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(ACTIVATION_SCALES)}
+    possible_scale_names = {name + suffix for name in stored for suffix in SCALE_SUFFIXES}
+    weight_names = [name for name in tensors if name not in possible_scale_names]
+    for name in weight_names:
+        weight = tensors[name]
+        scale_names = [name + suffix for suffix in SCALE_SUFFIXES if name + suffix in tensors]
+        if not is_fp8(weight):
+            if scale_names:
+                raise UserError(f"{name} has a scale of quantization, but is {weight.dtype} and not FP8.")
+            continue
+        if len(scale_names) != 1:
+            raise UserError(f"{name} is quantized to FP8, and has {len(scale_names)} scales beside it, not one.")
+        scales = tensors.pop(scale_names[0])
+        tensors[name] = (weight.float() * _expand_scales(scales, weight, block, name)).to(dtype)
     return tensors
 
 
-def _scale_of_each_code(scales: Tensor, codes: Tensor, block: Sequence[int] | None, name: str) -> Tensor:
-    """A tensor that broadcasts to the codes. Fused experts have a leading dimension, and so have their scales."""
-    if scales.dtype == torch.uint8:  # exponents, with a bias of 127
+def _expand_scales(scales: Tensor, weight: Tensor, block: Sequence[int] | None, name: str) -> Tensor:
+    """Return the scales in fp32, in a shape that broadcasts to the weight.
+
+    The weights of fused experts have a leading dimension, and so do their scales.
+    """
+    if scales.dtype == torch.uint8:  # These are exponents of 2, with a bias of 127.
         scales = (scales.float() - 127).exp2()
     if not scales.dtype.is_floating_point:
         raise UserError(f"the scales of the quantized {name} are {scales.dtype}, which is no known form.")
     scales = scales.float()
-    if block and codes.dim() >= 2:
-        *experts, rows, columns = codes.shape
+    if block and weight.dim() >= 2:
+        *experts, rows, columns = weight.shape
         if list(scales.shape) == [*experts, math.ceil(rows / block[0]), math.ceil(columns / block[1])]:
             return scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns]
     elif scales.numel() == 1:
         return scales.reshape(())
-    elif scales.dim() == codes.dim() and all(n in (1, size) for n, size in zip(scales.shape, codes.shape, strict=True)):
-        return scales
+    elif scales.dim() == weight.dim():
+        if all(num_scales in (1, size) for num_scales, size in zip(scales.shape, weight.shape, strict=True)):
+            return scales
     raise UserError(
-        f"the quantized {name} has the shape {list(codes.shape)} and scales of the shape {list(scales.shape)}, which "
+        f"the quantized {name} has the shape {list(weight.shape)} and scales of the shape {list(scales.shape)}, which "
         f"do not fit the weight_block_size {block} of its config.json."
     )

@@ -1,7 +1,7 @@
-"""A hub model's optional files. transformers takes any failure to fetch one for its absence, and goes on without it.
+"""Fetch a hub model's optional files, without mistaking a failed download for a missing file.
 
-Without generation_config.json the stop tokens change, and without the chat template all prompts do. So only the hub's
-answer that there is no such file counts as absence.
+transformers makes that mistake, and goes on without the file. Without generation_config.json the stop tokens change,
+and without the chat template all prompts do. So a file counts as missing only if the hub says that it does not exist.
 """
 
 import functools
@@ -17,7 +17,7 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 
 T = TypeVar("T")
-OF_THE_TOKENIZER = (
+TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "special_tokens_map.json",
@@ -27,24 +27,30 @@ OF_THE_TOKENIZER = (
 
 
 def read_once(source: str, read: Callable[[], T]) -> T:
-    """For a hub model, rank 0 alone calls `read`, and all ranks get its result or its error. Collective."""
+    """Return `read()`. If `source` is a hub name and not a folder, only rank 0 runs it, and all ranks must call this.
+
+    All ranks then get rank 0's result, or raise its `UserError`.
+    """
     if Path(source).is_dir():
         return read()
 
-    def attempt() -> T | UserError:
+    def result_or_error() -> T | UserError:
         try:
             return read()
         except UserError as error:
             return error
 
-    result = ranks.on_rank0(attempt)
+    result = ranks.on_rank0(result_or_error)
     if isinstance(result, UserError):
         raise result
     return result
 
 
 def optional_file(source: str, name: str) -> Path | None:
-    """A file of a model's folder or of a hub model, which is then in the cache. None if there is no such file."""
+    """Return the local path of a file of a model's folder or of a hub model, or None if the model has no such file.
+
+    A hub model's file is downloaded into the cache.
+    """
     if Path(source).is_dir():
         return Path(source, name) if os.path.lexists(Path(source, name)) else None
     return _download(source, name)
@@ -52,15 +58,17 @@ def optional_file(source: str, name: str) -> Path | None:
 
 @functools.cache
 def _download(repository: str, name: str) -> Path | None:
+    """Download a file from the hub, or return None if it does not exist. If the hub gives no answer, ask the cache."""
     try:
         return Path(huggingface_hub.hf_hub_download(repository, name))
     except Exception as error:
-        causes = (error, error.__cause__)
-        if any(getattr(getattr(cause, "response", None), "status_code", None) == 404 for cause in causes):
+        if _is_http_404(error) or _is_http_404(error.__cause__):
             return None
         cached = huggingface_hub.try_to_load_from_cache(repository, name)
-        if cached is not None:  # The cache also remembers that a file was absent.
-            return Path(cached) if isinstance(cached, str) else None
+        if isinstance(cached, str):
+            return Path(cached)
+        if cached is not None:  # The cache remembers that the file does not exist.
+            return None
         if isinstance(error, LocalEntryNotFoundError) and huggingface_hub.is_offline_mode():
             if name == "generation_config.json":
                 ranks.print0(
@@ -71,3 +79,8 @@ def _download(repository: str, name: str) -> Path | None:
             f"the hub did not say whether {repository} has a {name} ({brief(error.__cause__ or error)}). "
             "Start the same command again, or download the model and name its folder."
         ) from None
+
+
+def _is_http_404(error: BaseException | None) -> bool:
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None) == 404

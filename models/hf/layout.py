@@ -1,4 +1,8 @@
-"""The names and shapes of a model's tensors in files, which transformers converts from as it loads them."""
+"""The layout of a model's weight files: the names and shapes that its tensors have on disk.
+
+transformers may rename, fuse or transpose tensors as it loads them. An export is written in the layout of the files
+that the run started from, and a weight sync sends the layout that vLLM reads.
+"""
 
 import itertools
 import re
@@ -11,79 +15,109 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 # "converted" is what `save_pretrained` writes by default. It splits Qwen3.5's experts, which are published fused.
-# "nested" is the same, but with a level in a vision tower's names that transformers drops on loading.
-FLATTENED = ("SiglipVisionModel", "Siglip2VisionModel", "CLIPVisionModel")
+# "in memory" has the names and shapes of the loaded model's parameters.
+# "transposed" is like "in memory", but the tensors that `transposable` lists are transposed.
+# "nested" is like "converted", but a vision tower's names have a level `vision_model` that transformers drops.
 Layout = Literal["converted", "in memory", "transposed", "nested"]
-FILE = "source_layout.txt"  # in a checkpoint, unless the layout is "converted"
+FILE = "source_layout.txt"  # A checkpoint has this file unless its layout is "converted".
+FLATTENED_TOWER_CLASSES = ("SiglipVisionModel", "Siglip2VisionModel", "CLIPVisionModel")  # These lose that level.
 
 
 def conversions(model: Any) -> list[Any]:
+    """Return the renamings and conversions that transformers applies to this model's tensors as it loads them."""
     return get_model_conversion_mapping(model, add_legacy=False)
 
 
 def tied(model: Any) -> set[str]:
-    """The further names of tensors that have several, such as a tied head. Files leave them out."""
+    """Return the state dict's names that are aliases of another tensor, such as a tied head. Files leave them out."""
     return model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
 
 
 def transposable(model: Any) -> dict[str, tuple[int, int]]:
-    """The tensors that transformers takes either way round and saves as they are, with the two dimensions.
+    """Return the parameters that transformers loads whether or not they are transposed, each with the two dimensions.
 
-    They are published transposed, and vLLM takes them only so. Qwen3-VL's experts are such.
+    transformers saves them as they are in memory. But they are published transposed, and vLLM takes them only in that
+    form. Qwen3-VL's experts are an example.
     """
-    return {
-        name: (step.dim0, step.dim1)
-        for conversion in conversions(model)
-        for step in getattr(conversion, "operations", ())
-        if getattr(step, "check_dims", False)
-        for name, _ in model.named_parameters()
-        if name.endswith(tuple(conversion.target_patterns))
-    }
+    dims = {}
+    for conversion in conversions(model):
+        for operation in getattr(conversion, "operations", ()):
+            if not getattr(operation, "check_dims", False):
+                continue
+            for name, _ in model.named_parameters():
+                if name.endswith(tuple(conversion.target_patterns)):
+                    dims[name] = (operation.dim0, operation.dim1)
+    return dims
 
 
-def layout_of(model: Any, stored: Mapping[str, list[int]]) -> Layout:
-    """Of files with these shapes, for a model that has `conversions`."""
-    if _flattened(model) and any(".vision_model." in name for name in stored):
+def layout_of(model: Any, stored_shapes: Mapping[str, list[int]]) -> Layout:
+    """Infer the layout of weight files from their tensors' names and shapes, for a model that has `conversions`."""
+    if _flattened_tower_prefixes(model) and any(".vision_model." in name for name in stored_shapes):
         return "nested"
-    others = {name for name, weight in model.named_parameters() if stored.get(name) != list(weight.shape)}
-    if not others <= stored.keys():
-        return "converted"
-    return "in memory" if not others else "transposed" if others <= transposable(model).keys() else "converted"
+    differing = {name for name, weight in model.named_parameters() if stored_shapes.get(name) != list(weight.shape)}
+    if not differing:
+        return "in memory"
+    if differing <= stored_shapes.keys() and differing <= transposable(model).keys():
+        return "transposed"
+    return "converted"
 
 
 def note_in(checkpoint: Path, layout: Layout) -> None:
-    """So that a run which starts from it exports as its source would."""
+    """Record the layout in a checkpoint's folder, so that a run that starts from there exports in the same layout."""
     if layout != "converted":
         (checkpoint / FILE).write_text(layout, encoding="utf-8")
 
 
 def transposed(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the named tensors, and transpose those that `transposable` lists."""
     dims = transposable(model)
-    return ((name, t.transpose(*dims[name]).contiguous() if name in dims else t) for name, t in weights)
+    for name, tensor in weights:
+        if name in dims:
+            yield name, tensor.transpose(*dims[name]).contiguous()
+        else:
+            yield name, tensor
 
 
 def nested(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """As Gemma 3's tower is published, and as vLLM takes it."""
-    towers = _flattened(model)
+    """Yield the named tensors, with the level `vision_model` put back into the names of a vision tower's tensors.
+
+    Gemma 3's tower is published with those names, and vLLM expects them.
+    """
+    tower_prefixes = _flattened_tower_prefixes(model)
     for name, tensor in weights:
-        tower = next((tower for tower in towers if name.startswith(tower)), None)
-        yield f"{tower}vision_model.{name.removeprefix(tower)}" if tower else name, tensor
+        for prefix in tower_prefixes:
+            if name.startswith(prefix):
+                name = f"{prefix}vision_model.{name.removeprefix(prefix)}"
+                break
+        yield name, tensor
 
 
-def _flattened(model: Any) -> list[str]:
-    modules = ((name, module) for name, module in model.named_modules() if type(module).__name__ in FLATTENED)
-    return [f"{name}." for name, module in modules if not hasattr(module, "vision_model")]
+def _flattened_tower_prefixes(model: Any) -> list[str]:
+    """Return the name prefix of each vision tower from which transformers has dropped the level `vision_model`."""
+    return [
+        f"{name}."
+        for name, module in model.named_modules()
+        if type(module).__name__ in FLATTENED_TOWER_CLASSES and not hasattr(module, "vision_model")
+    ]
 
 
 def as_saved(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Under the names, and in the layout, that `save_pretrained` gives them. Those are what vLLM reads.
-
-    A conversion may join several tensors, so it is given a layer at a time.
-    """
+    """Convert the model's named tensors to the names and shapes that they have in files, which is what vLLM reads."""
     if not conversions(model):
         yield from weights
         return
-    layers = itertools.groupby(nested(model, weights), lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0]))
-    yield from transposed(
-        model, (pair for _, layer in layers for pair in revert_weight_conversion(model, dict(layer)).items())
-    )
+    yield from transposed(model, _revert_conversions(model, nested(model, weights)))
+
+
+def _revert_conversions(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Undo the conversions that transformers applied on loading, as `save_pretrained` does.
+
+    A conversion may join several tensors, so the tensors of each layer are converted together.
+    """
+    for _, layer_weights in itertools.groupby(weights, lambda named_tensor: _layer_name(named_tensor[0])):
+        yield from revert_weight_conversion(model, dict(layer_weights)).items()
+
+
+def _layer_name(tensor_name: str) -> str:
+    """Cut a tensor's name after its first number, so that `model.layers.3.mlp.weight` becomes `model.layers.3`."""
+    return re.sub(r"(\.\d+)\..*", r"\1", tensor_name)

@@ -1,4 +1,7 @@
-"""The form in which a model is published, which its exports keep. layout.py has the same for its tensors."""
+"""The class, processor files and quantization with which a model is published.
+
+An export keeps the model's class and processor files. layout.py does the same for its tensors' names and shapes.
+"""
 
 import functools
 from collections.abc import Collection
@@ -15,36 +18,46 @@ PROCESSOR_FILES = (
     "audio_tokenizer_config.json",
     "chat_template.json",
 )
-DEQUANTIZED = ("mxfp4", "fp8")  # what publishers ship in place of bf16
+DEQUANTIZED_METHODS = ("mxfp4", "fp8")  # Publishers ship these in place of bf16, so they are dequantized on loading.
 
 
-def model_class(architecture: Any, stored: Collection[str]) -> Any:
-    """The Auto class that builds the whole model. `stored` are its tensors' names, where they are known.
+def model_class(architecture: Any, stored_names: Collection[str]) -> Any:
+    """Return the transformers Auto class that builds the model with any vision tower that its files hold.
 
-    For Qwen3.5, AutoModelForCausalLM builds the text model alone. That is right only if the files hold nothing else.
+    `stored_names` are the names of the tensors in the files, or empty if they are not known. For Qwen3.5,
+    AutoModelForCausalLM builds only the text model, which is right only if the files hold nothing else.
     """
-    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(architecture), None)
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
-    if not whole or whole is causal or architecture.is_encoder_decoder:
+    vision_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(architecture), None)
+    text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
+    if not vision_class or vision_class is text_class or architecture.is_encoder_decoder:
         return transformers.AutoModelForCausalLM
-    is_named = causal and causal.__name__ in (architecture.architectures or ())
-    lacks_tower = causal and stored and not any("visual" in name or "vision" in name for name in stored)
-    return transformers.AutoModelForCausalLM if is_named or lacks_tower else transformers.AutoModelForImageTextToText
+    if text_class:
+        config_names_text_class = text_class.__name__ in (architecture.architectures or ())
+        files_lack_tower = stored_names and not any("visual" in name or "vision" in name for name in stored_names)
+        if config_names_text_class or files_lack_tower:
+            return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
 
 
 def processor_files(*sources: str) -> dict[str, bytes]:
-    """From the first that has any. They are copied unread: building a processor may need torchvision."""
+    """Return the contents of the processor's config files by name, from the first folder or hub model that has any.
+
+    The files are not parsed, because building a processor may need torchvision.
+    """
     for source in sources:
-        if found := hub.read_once(source, functools.partial(_processor_files, source)):
-            return found
+        contents = hub.read_once(source, functools.partial(_read_processor_files, source))
+        if contents:
+            return contents
     return {}
 
 
-def _processor_files(source: str) -> dict[str, bytes]:
+def _read_processor_files(source: str) -> dict[str, bytes]:
     files = (hub.optional_file(source, name) for name in PROCESSOR_FILES)
     return {file.name: file.read_bytes() for file in files if file}
 
 
-def dequantizing(method: str | None) -> dict[str, Any]:
-    """Arguments of `from_pretrained`. FP8 does not go this way: see fp8.py."""
-    return {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if method == "mxfp4" else {}
+def dequantization_arguments(method: str | None) -> dict[str, Any]:
+    """Return the arguments that make `from_pretrained` dequantize MXFP4 weights. fp8.py dequantizes FP8 weights."""
+    if method == "mxfp4":
+        return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    return {}

@@ -1,25 +1,28 @@
-"""The settings of rotary position embeddings (RoPE) in a model's config.json, and the context that they allow."""
+"""Check the rotary position embedding (RoPE) settings in a model's config.json, and find its context length."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-SETTINGS = ("rope_theta", "factor")
+CHECKED_SETTINGS = ("rope_theta", "factor")
 LEGACY_KEYS = ("rope_scaling", "rope_theta")
 
 
-def passed_over(written: dict[str, Any], architecture: Any) -> str | None:
-    """Names a setting of config.json that transformers leaves without effect. `written` is that file's content.
+def describe_ignored_setting(config_json: dict[str, Any], architecture: Any) -> str | None:
+    """Return an error message if config.json has a RoPE setting that the loaded config `architecture` does not use.
 
-    It takes `rope_scaling` in place of all of `rope_parameters`, and reads neither outside a `text_config`.
+    transformers lets `rope_scaling` replace all of `rope_parameters`. If there is a `text_config`, it reads neither
+    key outside of that.
     """
-    sections = [written, written.get("text_config") or {}]
-    has_both_forms = any(own.get("rope_parameters") for own in sections) or bool(written.get("text_config"))
-    in_effect = set(_settings(getattr(architecture.get_text_config(), "rope_parameters", None)))
-    if not (in_effect and has_both_forms and any(own.get(key) for own in sections for key in LEGACY_KEYS)):
+    sections = [config_json, config_json.get("text_config") or {}]
+    has_new_form = any(section.get("rope_parameters") for section in sections) or bool(config_json.get("text_config"))
+    has_legacy_form = any(section.get(key) for section in sections for key in LEGACY_KEYS)
+    in_effect = _numeric_settings(getattr(architecture.get_text_config(), "rope_parameters", None))
+    if not (in_effect and has_new_form and has_legacy_form):
         return None
     for section in sections:
         for key in ("rope_parameters", *LEGACY_KEYS):
-            for name, value in set(_settings({key: section.get(key)})) - in_effect:
+            ignored = _numeric_settings({key: section.get(key)}) - in_effect
+            if ignored:
+                name, value = next(iter(ignored))
                 return (
                     f"its config.json gives the {name} {value:g} under `{key}`, and transformers would not use it. "
                     "Put all RoPE settings into `rope_parameters`, within `text_config` if there is one, and remove "
@@ -28,35 +31,50 @@ def passed_over(written: dict[str, Any], architecture: Any) -> str | None:
     return None
 
 
-def context_length(architecture: Any) -> tuple[int | None, str]:
-    """The most tokens that the model takes, and where that limit comes from."""
+class ContextLength(NamedTuple):
+    """The most tokens that a model takes in one sequence."""
+
+    tokens: int | None  # None if its config gives no limit
+    reason: str  # for error messages: where the limit comes from, and how to raise it
+
+
+def context_length(architecture: Any) -> ContextLength:
+    """Return the model's context length: `max_position_embeddings`, or the original length for a LongRoPE model."""
     config = architecture.get_text_config()
-    limit, reason = getattr(config, "max_position_embeddings", None), "`max_position_embeddings` in its config.json"
-    for rope in _blocks(getattr(config, "rope_parameters", None)):
-        original = rope.get("original_max_position_embeddings") or limit
-        if not (limit and original):
-            continue
-        if rope.get("rope_type") == "yarn" and (rope.get("factor") or 1) * original > limit:
-            reason += f". Its YaRN settings reach {int(rope['factor'] * original)} tokens, so raise that key to match"
-        if (
-            rope.get("rope_type") == "longrope"
-            and rope.get("short_factor") != rope.get("long_factor")
-            and original < limit
-        ):
-            return original, (
+    limit = getattr(config, "max_position_embeddings", None)
+    reason = "`max_position_embeddings` in its config.json"
+    if not limit:
+        return ContextLength(limit, reason)
+    for rope in _nested_dicts(getattr(config, "rope_parameters", None)):
+        original_limit = rope.get("original_max_position_embeddings") or limit
+        if rope.get("rope_type") == "yarn" and (rope.get("factor") or 1) * original_limit > limit:
+            yarn_limit = int(rope["factor"] * original_limit)
+            reason += f". Its YaRN settings reach {yarn_limit} tokens, so raise that key to match"
+        switches_factors = rope.get("rope_type") == "longrope" and rope.get("short_factor") != rope.get("long_factor")
+        if switches_factors and original_limit < limit:
+            return ContextLength(
+                original_limit,
                 "past it, LongRoPE would encode each row by the longest one in its batch. For longer rows, set "
-                "`short_factor` to `long_factor` in its config.json"
+                "`short_factor` to `long_factor` in its config.json",
             )
-    return limit, reason
+    return ContextLength(limit, reason)
 
 
-def _blocks(parameters: Any) -> list[dict[str, Any]]:
-    """A model may have one block of settings for each type of layer."""
+def _nested_dicts(parameters: Any) -> list[dict[str, Any]]:
+    """Return `parameters` and every dict inside it. A model may have a dict of settings for each type of layer."""
     if not isinstance(parameters, dict):
         return []
-    return [parameters, *(block for value in parameters.values() for block in _blocks(value))]
+    dicts = [parameters]
+    for value in parameters.values():
+        dicts += _nested_dicts(value)
+    return dicts
 
 
-def _settings(parameters: Any) -> Iterator[tuple[str, float]]:
-    for block in _blocks(parameters):
-        yield from ((name, float(block[name])) for name in SETTINGS if isinstance(block.get(name), int | float))
+def _numeric_settings(parameters: Any) -> set[tuple[str, float]]:
+    """Return the name and the value of each of the `CHECKED_SETTINGS` that is a number, at any depth."""
+    settings = set()
+    for rope in _nested_dicts(parameters):
+        for name in CHECKED_SETTINGS:
+            if isinstance(rope.get(name), int | float):
+                settings.add((name, float(rope[name])))
+    return settings

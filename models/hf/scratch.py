@@ -1,4 +1,4 @@
-"""A model with random weights and a byte-level tokenizer, from a few lines of YAML. Nothing is downloaded."""
+"""Build a model with random weights and a byte-level tokenizer from a few lines of YAML. Nothing is downloaded."""
 
 import copy
 from pathlib import Path
@@ -27,6 +27,8 @@ CHAT_TEMPLATE = (
 
 
 class ScratchModel(Section):
+    """The YAML file that describes a model with random weights."""
+
     model_type: Text
     """An architecture of transformers, such as `qwen3`."""
     settings: dict[str, Any] = Field(default_factory=dict)
@@ -36,6 +38,7 @@ class ScratchModel(Section):
 
 
 def byte_tokenizer(words: list[str]) -> Any:
+    """Build a tokenizer with a simple chat template, and one token for each byte, chat marker and entry of `words`."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -46,25 +49,36 @@ def byte_tokenizer(words: list[str]) -> Any:
 
 
 def write_model(description: Path, seed: int, folder: Path) -> None:
-    wanted = validate(ScratchModel, yaml_text.read(description), f"model.path ({description.name})")
-    tokenizer = byte_tokenizer(wanted.words)
-    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    """Save the model that the YAML file `description` describes to `folder`, with random weights and a tokenizer."""
+    scratch = validate(ScratchModel, yaml_text.read(description), f"model.path ({description.name})")
+    tokenizer = byte_tokenizer(scratch.words)
+    settings = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id} | scratch.settings
     with torch.random.fork_rng(devices=[]):
         try:
-            if any("layer" in key and isinstance(n, int) and n > MAX_LAYERS for key, n in wanted.settings.items()):
-                raise ValueError(f"it may have {MAX_LAYERS} layers")
-            config = AutoConfig.for_model(
-                wanted.model_type, bos_token_id=None, pad_token_id=None, **(ids | wanted.settings)
-            )
-            with torch.device("meta"):
-                size = 4 * AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
-            if size > psutil.virtual_memory().total:
-                raise ValueError(f"its weights would take {size / 2**30:,.0f} GiB, more than this machine has")
+            _check_number_of_layers(scratch.settings)
+            config = AutoConfig.for_model(scratch.model_type, bos_token_id=None, pad_token_id=None, **settings)
+            _check_fits_in_memory(config)
             torch.manual_seed(derive_seed(seed, "weights"))
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         except Exception as error:
             raise UserError(f"model.path: cannot build the model of {description} ({brief(error)}).") from None
     config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)  # the model's own save_pretrained writes on rank 0 alone
+    config.save_pretrained(folder)  # The model's own `save_pretrained` would write on rank 0 only.
     save_model(model, str(folder / "model.safetensors"), metadata={"format": "pt"})
     tokenizer.save_pretrained(folder)
+
+
+def _check_number_of_layers(settings: dict[str, Any]) -> None:
+    """Raise a ValueError if a setting asks for more than `MAX_LAYERS` layers."""
+    for key, value in settings.items():
+        if "layer" in key and isinstance(value, int) and value > MAX_LAYERS:
+            raise ValueError(f"it may have {MAX_LAYERS} layers")
+
+
+def _check_fits_in_memory(config: Any) -> None:
+    """Raise a ValueError if the model's fp32 weights would take more memory than the machine has."""
+    with torch.device("meta"):
+        num_parameters = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+    num_bytes = torch.float32.itemsize * num_parameters
+    if num_bytes > psutil.virtual_memory().total:
+        raise ValueError(f"its weights would take {num_bytes / 2**30:,.0f} GiB, more than this machine has")

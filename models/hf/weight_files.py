@@ -1,6 +1,7 @@
-"""Between a sharded network and weight files, one tensor at a time. Exports load in transformers, peft and vLLM.
+"""Load weight files into a sharded network, and export a network to files that transformers, peft and vLLM can load.
 
-Only rank 0 opens the files, so host memory does not grow with the number of ranks.
+Tensors travel between the ranks one at a time. Only rank 0 opens the files, so host memory does not grow with the
+number of ranks.
 """
 
 import dataclasses
@@ -28,36 +29,39 @@ from oneloop.runtime.errors import UserError, brief
 
 @torch.no_grad()
 def fill(network: Network, spec: ModelSpec, seed: int) -> None:
-    """Give the network the spec's weights. Collective."""
+    """Load the weights that `spec` names into the sharded network. All ranks must call this.
+
+    The trained weights come from the spec's checkpoint if it has one. All others come from the files of the base model
+    and of any adapter. A new LoRA adapter is initialized from `seed`.
+    """
     parameters = dict(network.model.named_parameters())
-    tensors = parameters | stored_buffers(network.model)
+    targets = parameters | stored_buffers(network.model)
     if spec.checkpoint:
-        saved = {name: t for name, t in tensors.items() if lora.is_adapter(name) or not spec.lora}
+        # Under LoRA, a checkpoint has only the adapter.
+        in_checkpoint = {name: tensor for name, tensor in targets.items() if lora.is_adapter(name) or not spec.lora}
         prefix = f"{checkpoint.agent_prefix(spec.agent)}weights"
-        checkpoint.load_tensors(spec.checkpoint, checkpoint.prefixed(prefix, saved))
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in saved}
-    if not tensors:
+        checkpoint.load_tensors(spec.checkpoint, checkpoint.prefixed(prefix, in_checkpoint))
+        targets = {name: tensor for name, tensor in targets.items() if name not in in_checkpoint}
+    if not targets:
         return
 
     stored: dict[str, Tensor] = {}
     if ranks.is_rank0():
-        is_fp32 = any(parameters[name].dtype == torch.float32 for name in parameters if not lora.is_adapter(name))
-        stored = _by_text_name(read_base_weights(spec, torch.float32 if is_fp32 else network.dtype))
-        stored |= _read_adapter(spec, stored) if spec.adapter else {}
-    for name, tensor in tensors.items():
-        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=network.device)
+        base_is_fp32 = any(parameters[name].dtype == torch.float32 for name in parameters if not lora.is_adapter(name))
+        stored = _by_text_name(read_base_weights(spec, torch.float32 if base_is_fp32 else network.dtype))
+        if spec.adapter:
+            stored |= _read_adapter(spec, stored)
+    for name, target in targets.items():
+        value = torch.empty(target.shape, dtype=target.dtype, device=network.device)
         if ranks.is_rank0():
-            key = lora.peft_name(name) if lora.is_adapter(name) else lora.stock_name(name)
-            is_new = lora.is_adapter(name) and not spec.adapter
-            value = lora.initial_value(name, tensor.shape, seed) if is_new else stored.pop(text_name(key), None)
-            if value is None or value.shape != tensor.shape:
-                raise UserError(f"{spec.name} has no tensor {key} of shape {list(tensor.shape)}.")
-            whole.copy_(value)
-        dist.broadcast(whole, 0)
-        if isinstance(tensor, DTensor):
-            whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
-        tensor.copy_(whole)
-    if unused := sorted(filter(lora.is_adapter, stored)):
+            value.copy_(_pop_initial_value(stored, name, target.shape, spec, seed))
+        dist.broadcast(value, 0)
+        if isinstance(target, DTensor):  # Each rank keeps only its shard.
+            value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+        target.copy_(value)
+
+    unused = sorted(name for name in stored if lora.is_adapter(name))
+    if unused:
         raise UserError(
             f"{spec.name} has {len(unused)} tensors for layers that cannot be adapted here, or that its "
             f"target_modules leave out, such as {unused[0]}. Routed experts are such layers. Merge the adapter into "
@@ -65,22 +69,37 @@ def fill(network: Network, spec: ModelSpec, seed: int) -> None:
         )
 
 
+def _pop_initial_value(stored: dict[str, Tensor], name: str, shape: torch.Size, spec: ModelSpec, seed: int) -> Tensor:
+    """Remove and return the stored tensor for the network's tensor `name`, or initialize one for a new LoRA adapter."""
+    stored_name = lora.peft_name(name) if lora.is_adapter(name) else lora.stock_name(name)
+    value: Tensor | None
+    if lora.is_adapter(name) and not spec.adapter:
+        value = lora.initial_value(name, shape, seed)
+    else:
+        value = stored.pop(text_name(stored_name), None)
+    if value is None or value.shape != shape:
+        raise UserError(f"{spec.name} has no tensor {stored_name} of shape {list(shape)}.")
+    return value
+
+
 def source_layout(spec: ModelSpec) -> layout.Layout:
-    """Once the base has been downloaded."""
-    folder = Path(spec.base) if Path(spec.base).is_dir() else Path(cached_file(spec.base, "config.json")).parent
+    """Return how the base model's files name and shape their tensors. Call this after the files are downloaded."""
+    folder = Path(spec.base)
+    if not folder.is_dir():
+        folder = Path(cached_file(spec.base, "config.json")).parent
     if (folder / layout.FILE).exists():
         return cast(layout.Layout, (folder / layout.FILE).read_text(encoding="utf-8"))
     return layout.layout_of(spec.skeleton(), folders.stored_shapes(folder))
 
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that weight files hold, such as a router's bias."""
+    """Return the model's persistent buffers by name. Weight files hold these too, such as a router's bias."""
     persistent = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 
 
-def _read_adapter(spec: ModelSpec, base: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Its A and B matrices. `base` are the base model's tensors."""
+def _read_adapter(spec: ModelSpec, base_weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Read the A and B matrices of the spec's LoRA adapter. Refuse an adapter that also changes `base_weights`."""
     try:
         stored = load_peft_weights(str(spec.adapter), "cpu")
     except Exception as error:
@@ -88,61 +107,78 @@ def _read_adapter(spec: ModelSpec, base: dict[str, Tensor]) -> dict[str, Tensor]
     adapter: dict[str, Tensor] = {}
     for stored_name, tensor in stored.items():
         name = text_name(stored_name)
-        if not lora.is_adapter(name):  # peft may save the embeddings beside an adapter
-            own = base.get(name.removeprefix(lora.peft_name("")))
-            if own is None or not own.float().equal(tensor.float()):
+        if not lora.is_adapter(name):  # peft may save the embeddings beside an adapter.
+            base_weight = base_weights.get(name.removeprefix(lora.peft_name("")))
+            if base_weight is None or not base_weight.float().equal(tensor.float()):
                 raise UserError(f"{spec.name} also changes {name}. Merge it into its base with peft first.")
-        elif not tensor.is_floating_point() or fp8.is_fp8(tensor):
+            continue
+        if not tensor.is_floating_point() or fp8.is_fp8(tensor):
             raise UserError(f"{spec.name} has {stored_name} as {tensor.dtype}. A quantized adapter cannot be read.")
-        elif adapter.setdefault(name, tensor) is not tensor:
+        if name in adapter and adapter[name] is not tensor:
             raise UserError(f"{spec.name} has {name} twice, with and without `language_model` in its name.")
+        adapter[name] = tensor
     return adapter
 
 
 def _by_text_name(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors under their names without the `language_model.` that a vision-language model adds."""
     return {text_name(name): tensor for name, tensor in tensors.items()}
-
-
-def _merged_on_rank0(network: Network) -> dict[str, Tensor]:
-    """The base comes from its files, since the network may hold it rounded to bf16. Collective."""
-    adapter = dict(adapter_weights(network.model))
-    if not ranks.is_rank0():
-        return {}
-    base, merged = _by_text_name(read_base_weights(network.spec, torch.float32)), {}
-    for name, tensor in network.model.state_dict(keep_vars=True).items():
-        if not lora.is_adapter(name):
-            dtype = torch.float32 if isinstance(tensor, nn.Parameter) else tensor.dtype
-            weight = base[text_name(lora.stock_name(name))].to(dtype, copy=True)
-            if name.endswith(".base_layer.weight"):
-                weight += lora.delta(network.model, name.removesuffix(".base_layer.weight"), adapter).cpu()
-            merged[lora.stock_name(name)] = weight
-    return merged
 
 
 @torch.no_grad()
 def write_export(network: Network, folder: Path, merge: bool = False) -> None:
-    """In fp32, so that a run loses nothing by starting from it. Under LoRA, the adapter unless `merge`. Collective."""
-    spec, is_adapter = network.spec, network.spec.lora and not merge
+    """Save the network to `folder` as a Hugging Face model. All ranks must call this, and rank 0 writes the files.
+
+    Under LoRA this saves a peft adapter, or with `merge` a full model with the adapter merged in. The weights are in
+    fp32, so that a run loses nothing by starting from them.
+    """
+    spec = network.spec
+    exports_adapter = spec.lora and not merge
     if spec.lora and merge:
-        tensors = _merged_on_rank0(network)
+        tensors = _merge_adapter_on_rank0(network)
     else:
-        stream = adapter_weights(network.model) if is_adapter else stock_weights(network.model, torch.float32)
-        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in stream if ranks.is_rank0()}
+        gathered = adapter_weights(network.model) if exports_adapter else stock_weights(network.model, torch.float32)
+        # Every rank must iterate to the end, since the iterator all-gathers as it goes.
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if ranks.is_rank0()}
     if not ranks.is_rank0():
         return
-    if is_adapter:
+    if exports_adapter:
         spec.describe_in(folder)
         tensors = {lora.peft_name(name): tensor for name, tensor in tensors.items()}
         save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
-    else:
-        model = spec.skeleton()
-        tied = layout.tied(model)
-        model.generation_config = type(spec.generation)()  # saving validates it, and many hub files fail that
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
-        if network.layout == "transposed":
-            tensors = dict(layout.transposed(model, ((name, tensors.pop(name)) for name in list(tensors))))
-        if network.layout == "nested":
-            tensors = dict(layout.nested(model, tensors.items()))
-        is_converted = network.layout in ("converted", "nested")
-        model.save_pretrained(folder, state_dict=tensors, save_original_format=is_converted)
-        dataclasses.replace(spec, lora=None, architecture=model.config).describe_in(folder)
+        return
+
+    model = spec.skeleton()
+    # Saving validates the generation config, and many on the hub fail that. `describe_in` writes the real one below.
+    model.generation_config = type(spec.generation)()
+    tied_names = layout.tied(model)
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in tied_names}
+    if network.layout == "transposed":
+        popped = ((name, tensors.pop(name)) for name in list(tensors))  # This frees each tensor once it is copied.
+        tensors = dict(layout.transposed(model, popped))
+    if network.layout == "nested":
+        tensors = dict(layout.nested(model, tensors.items()))
+    is_converted = network.layout in ("converted", "nested")
+    model.save_pretrained(folder, state_dict=tensors, save_original_format=is_converted)
+    dataclasses.replace(spec, lora=None, architecture=model.config).describe_in(folder)
+
+
+def _merge_adapter_on_rank0(network: Network) -> dict[str, Tensor]:
+    """Return the base weights plus the LoRA adapter in fp32 on rank 0, and {} elsewhere. All ranks must call this.
+
+    The base weights are read from their files again, since the network may hold them rounded to bf16.
+    """
+    adapter = dict(adapter_weights(network.model))
+    if not ranks.is_rank0():
+        return {}
+    base_weights = _by_text_name(read_base_weights(network.spec, torch.float32))
+    merged = {}
+    for name, tensor in network.model.state_dict(keep_vars=True).items():
+        if lora.is_adapter(name):
+            continue
+        dtype = torch.float32 if isinstance(tensor, nn.Parameter) else tensor.dtype
+        weight = base_weights[text_name(lora.stock_name(name))].to(dtype, copy=True)
+        if name.endswith(".base_layer.weight"):
+            weight += lora.delta(network.model, name.removesuffix(".base_layer.weight"), adapter).cpu()
+        merged[lora.stock_name(name)] = weight
+    return merged

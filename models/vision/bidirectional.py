@@ -1,6 +1,9 @@
-"""In Gemma 3 an image's tokens see each other, later ones too. Their attention is done again, behind any causal kernel.
+"""Bidirectional attention among the tokens of one image, as in Gemma 3.
 
-Shapes: N packed tokens, K of an image, S that they see, H query heads, G key-value heads, D head size.
+Any causal attention kernel runs first. The output at each image's tokens is then computed again, without causality.
+
+Shapes: N packed tokens, K tokens of an image, S tokens that they attend to, H query heads, G key-value heads,
+D head size.
 """
 
 from collections.abc import Sequence
@@ -19,43 +22,74 @@ from oneloop.runtime.ranks import upload
 
 
 class ImageBlock(NamedTuple):
-    size: int
-    seen_S: Tensor  # places in the pack, which end with its own
+    """One image's run of tokens in a packed sequence."""
+
+    num_tokens: int  # K
+    visible_S: Tensor  # the indices of all tokens that the image attends to. The last K are the image's own.
 
 
 @dataclass
 class BidirectionalImageAttention(PackedAttention):
+    """A `PackedAttention` in which each image's tokens also attend to the later tokens of the same image."""
+
     blocks: Sequence[ImageBlock] = ()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionArgs) -> Tensor:
-        output = super().__call__(query, key, value, rule)
-        return output if self.inner else _mended(output, query, key, value, rule, self.blocks)  # see last_layer.py
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
+        """Compute one layer's attention output [1, N, H, D]."""
+        output = super().__call__(query, key, value, args)
+        if self.inner:  # In the last layer, only the tokens that predict a completion token have queries.
+            return output
+        return _recompute_image_tokens(output, query, key, value, args, self.blocks)
 
 
-def within_images(attend: Attend, rows: Pack) -> Attend:
+def with_bidirectional_images(attend: Attend, packed: Pack) -> Attend:
+    """Wrap a causal attention function for this packed sequence, so that it is bidirectional within each image."""
+    blocks = _find_image_blocks(packed)
+    if isinstance(attend, PackedAttention):  # The last layer skips tokens only for an instance of this class.
+        field_values = {field.name: getattr(attend, field.name) for field in fields(attend)}
+        return BidirectionalImageAttention(**field_values, blocks=blocks)
+
+    def attend_bidirectionally(query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
+        return _recompute_image_tokens(attend(query, key, value, args), query, key, value, args, blocks)
+
+    return attend_bidirectionally
+
+
+def _find_image_blocks(packed: Pack) -> list[ImageBlock]:
+    """Return a block for each run of negative ids in the packed sequence."""
     blocks = []
-    for (*ancestors, own), _ in rows.segments:
-        edges = np.flatnonzero(np.diff(rows.tokens[own.start : own.stop] < 0, prepend=False, append=False))
+    for segment in packed.segments:
+        *ancestors, span = segment.path
+        is_image = packed.tokens[span.start : span.stop] < 0
+        edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))  # Starts and stops alternate.
         for start, stop in edges.reshape(-1, 2).tolist():
-            blocks.append(ImageBlock(stop - start, upload(places([*ancestors, own[:stop]]), rows.tokens_N.device)))
-    if isinstance(attend, PackedAttention):
-        return BidirectionalImageAttention(
-            **{own.name: getattr(attend, own.name) for own in fields(attend)}, blocks=blocks
-        )
-    return lambda query, key, value, rule: _mended(attend(query, key, value, rule), query, key, value, rule, blocks)
+            visible = places([*ancestors, span[:stop]])
+            blocks.append(ImageBlock(stop - start, upload(visible, packed.tokens_N.device)))
+    return blocks
 
 
-def _mended(
-    output: Tensor, query: Tensor, key: Tensor, value: Tensor, rule: AttentionArgs, blocks: Sequence[ImageBlock]
+def _recompute_image_tokens(
+    output: Tensor, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs, blocks: Sequence[ImageBlock]
 ) -> Tensor:
-    """`output` is [1, N, H, D], and the others are [1, H or G, N, D]. A window limits only how far back they see."""
-    parts, repeats = [], query.shape[1] // key.shape[1]
-    for size, seen_S in blocks:
+    """Return the causal attention's `output` with each image's tokens replaced by their bidirectional attention.
+
+    `output` is [1, N, H, D], `query` is [1, H, N, D], and `key` and `value` are [1, G, N, D]. A sliding window limits
+    only how far back a token attends.
+    """
+    queries_per_kv_head = query.shape[1] // key.shape[1]
+    image_indices = []
+    image_outputs = []
+    for num_tokens, visible_S in blocks:
         mask_KS = None
-        if rule.window and rule.window < len(seen_S):
-            seen_S = seen_S[-(rule.window + size - 1) :]
-            mask_KS = query.new_ones(size, len(seen_S), dtype=torch.bool).triu(len(seen_S) - size - rule.window + 1)
-        keys, values = (tensor.index_select(2, seen_S).repeat_interleave(repeats, 1) for tensor in (key, value))
-        queries = query.index_select(2, seen_S[-size:])
-        parts.append(F.scaled_dot_product_attention(queries, keys, values, mask_KS, scale=rule.scale).transpose(1, 2))
-    return output.index_copy(1, torch.cat([seen_S[-size:] for size, seen_S in blocks]), torch.cat(parts, 1))
+        if args.window and args.window < len(visible_S):
+            visible_S = visible_S[-(args.window + num_tokens - 1) :]
+            first_visible = len(visible_S) - num_tokens - args.window + 1  # for the image's first token
+            mask_KS = query.new_ones(num_tokens, len(visible_S), dtype=torch.bool).triu(first_visible)
+        image_K = visible_S[-num_tokens:]
+        keys = key.index_select(2, visible_S).repeat_interleave(queries_per_kv_head, 1)
+        values = value.index_select(2, visible_S).repeat_interleave(queries_per_kv_head, 1)
+        queries = query.index_select(2, image_K)
+        image_output = F.scaled_dot_product_attention(queries, keys, values, mask_KS, scale=args.scale)
+        image_indices.append(image_K)
+        image_outputs.append(image_output.transpose(1, 2))
+    return output.index_copy(1, torch.cat(image_indices), torch.cat(image_outputs, 1))

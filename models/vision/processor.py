@@ -1,7 +1,7 @@
-"""A vision-language model's own processor, and a phase's images by number.
+"""A wrapper of a vision-language model's transformers processor, and a numbered list of the images in the data.
 
-In a prompt's ids, each token that image number N fills is ~N, which is negative. Whatever shares or caches by ids
-therefore tells two images apart, and knows nothing of them. Only numbers travel between ranks.
+In a prompt's token ids, each token of image number N is ~N, which is negative. So all code that shares or caches by
+token ids tells two images apart, without knowing about images. Ranks exchange only the images' numbers.
 """
 
 import tempfile
@@ -21,132 +21,180 @@ from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.runtime.errors import UserError, brief, nearest
 from oneloop.runtime.image_files import ImageFile
 
-# Those whose gradient a test holds to the stock model's.
+# These model types are supported with images. For each, a test compares our gradient with the transformers model's.
 MODEL_TYPES = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3")
-OF_TEXT = ("input_ids", "attention_mask")
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-AT_CONSTRUCTION = ("min_pixels", "max_pixels")  # Qwen's processor takes these only there
-OURS = ("return_tensors", "data_format", "input_data_format", "device", "return_row_col_info")
-THREADS, SOME_SIZE = 8, (640, 480)
-KEY = "task.processor_kwargs"
+TEXT_INPUTS = ("input_ids", "attention_mask")
+TOKEN_TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
+CONSTRUCTOR_OPTIONS = ("min_pixels", "max_pixels")  # Qwen's processor takes these only when it is built.
+# Users may not set these options of the image processor.
+RESERVED_OPTIONS = (
+    "return_tensors",
+    "data_format",
+    "input_data_format",
+    "device",
+    "return_row_col_info",
+    "image_seq_length",
+)
+THREADS = 8  # for reading image files
+TEST_IMAGE_SIZE = (640, 480)  # Two processors are compared on an image of this size.
+OPTIONS_KEY = "task.processor_kwargs"
 
 
 class Expansion(NamedTuple):
-    """What the processor makes of an image. It depends on the image's size alone."""
+    """What the processor expands one image's placeholder token to. This depends only on the image's size."""
 
-    text: str  # in place of the template's one token
-    tokens: int  # of it, those that the tower's features fill
-    pixels: int  # that the tower reads
-    grid: tuple[int, ...]  # of Qwen's patches
+    text: str  # replaces the chat template's placeholder
+    tokens: int  # how many tokens of `text` get the vision tower's features
+    pixels: int  # how many pixels the tower reads
+    grid: tuple[int, ...]  # Qwen's `image_grid_thw`. It is empty for other models.
 
 
 class Processor:
+    """A vision-language model's transformers processor, with the user's `task.processor_kwargs` as `options`."""
+
     def __init__(self, spec: ModelSpec, options: dict[str, Any]) -> None:
         self.token_id: int = spec.architecture.image_token_id
-        self.options, self.stock = options, _load(spec, options)
-        known = {*self.stock.image_processor.valid_kwargs.__annotations__} - {*OURS, "image_seq_length"}
-        for wrong in options.keys() - known:
-            raise UserError(f"{KEY}: the image processor of {spec.name} takes no '{wrong}'. {nearest(wrong, known)}")
+        self.options = options
+        self.stock = _load(spec, options)  # the transformers processor
+        known_options = set(self.stock.image_processor.valid_kwargs.__annotations__) - set(RESERVED_OPTIONS)
+        for name in options:
+            if name not in known_options:
+                raise UserError(
+                    f"{OPTIONS_KEY}: the image processor of {spec.name} takes no '{name}'. "
+                    f"{nearest(name, known_options)}"
+                )
         self.placeholder: str = self.stock.image_token
         self.token: str = self.stock.tokenizer.convert_ids_to_tokens(self.token_id)
 
     def __call__(self, images: Sequence[Image.Image], text: str | None = None) -> dict[str, Tensor]:
-        """Some processors have defaults for a call that overrule those that they were built with."""
-        options = {key: value for key, value in self.options.items() if key not in AT_CONSTRUCTION}
-        text = self.placeholder * len(images) if text is None else text
-        return dict(
-            self.stock(images=[list(images)], text=[text], add_special_tokens=False, return_tensors="pt", **options)
+        """Return the model's inputs for one prompt with these images. By default, its text is only placeholders."""
+        # The options are passed again, since some processors' defaults for a call override their own settings.
+        options = {key: value for key, value in self.options.items() if key not in CONSTRUCTOR_OPTIONS}
+        if text is None:
+            text = self.placeholder * len(images)
+        inputs = self.stock(
+            images=[list(images)], text=[text], add_special_tokens=False, return_tensors="pt", **options
         )
+        return dict(inputs)
 
     def expansion(self, size: tuple[int, int]) -> Expansion:
+        """Process a blank image of this width and height, and return the text and the number of tokens that it gets."""
         try:
-            made = self([Image.new("RGB", size)])
+            inputs = self([Image.new("RGB", size)])
         except Exception as error:
-            blamed = f", with {KEY}={self.options}" if self.options else ""
-            raise UserError(f"the processor refuses {size[0]} by {size[1]} pixels{blamed} ({brief(error)}).") from None
-        ids, grid = (
-            made["input_ids"][0].tolist(),
-            made["image_grid_thw"][0].tolist() if "image_grid_thw" in made else (),
-        )
+            raise UserError(
+                f"the processor refuses {size[0]} by {size[1]} pixels{_mention_options(self.options)} ({brief(error)})."
+            ) from None
+        ids = inputs["input_ids"][0].tolist()
         text = self.stock.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        frames = getattr(self.stock.image_processor, "temporal_patch_size", 1)
-        return Expansion(text, ids.count(self.token_id), made["pixel_values"].numel() // (3 * frames), tuple(grid))
+        num_frames = getattr(self.stock.image_processor, "temporal_patch_size", 1)
+        num_pixels = inputs["pixel_values"].numel() // (3 * num_frames)  # Each pixel has three colour channels.
+        grid = tuple(inputs["image_grid_thw"][0].tolist()) if "image_grid_thw" in inputs else ()
+        return Expansion(text, ids.count(self.token_id), num_pixels, grid)
 
     def is_like(self, other: "Processor") -> bool:
-        def described(own: Processor) -> tuple:
-            settings = own.stock.image_processor.to_dict() | {"processor_class": None}
-            return settings, own.expansion(SOME_SIZE)
+        """Whether the two processors have the same image settings, and expand a test image in the same way."""
+        return self._behaviour() == other._behaviour()
 
-        return described(self) == described(other)
+    def _behaviour(self) -> tuple[dict[str, Any], Expansion]:
+        """Return the image processor's settings without the class's name, and its expansion of a test image."""
+        settings = self.stock.image_processor.to_dict() | {"processor_class": None}
+        return settings, self.expansion(TEST_IMAGE_SIZE)
+
+
+class ImageOccurrence(NamedTuple):
+    """One appearance of an image in a sequence of token ids."""
+
+    number: int
+    token_indices: np.ndarray  # where the image's tokens are in the sequence
 
 
 @dataclass(eq=False)
 class Images:
-    """The same on every rank. Files with the same content are one image."""
+    """All images in a training phase's data, numbered alike on every rank. Files with equal content are one image."""
 
     processor: Processor
-    files: list[ImageFile] = field(default_factory=list)
-    expansions: list[Expansion] = field(default_factory=list)
-    numbers: dict[bytes, int] = field(default_factory=dict)  # by digest
+    files: list[ImageFile] = field(default_factory=list)  # by number
+    expansions: list[Expansion] = field(default_factory=list)  # by number
+    numbers: dict[bytes, int] = field(default_factory=dict)  # by the digest of the file's content
     most_in_a_prompt: int = 0
 
     def add(self, file: ImageFile, expansion: Expansion) -> None:
-        if self.numbers.setdefault(file.digest, len(self.files)) == len(self.files):
+        """Give the image the next number, unless a file with the same content already has one."""
+        if file.digest not in self.numbers:
+            self.numbers[file.digest] = len(self.files)
             self.files.append(file)
             self.expansions.append(expansion)
 
-    def places(self, ids: Sequence[int] | np.ndarray) -> list[tuple[int, np.ndarray]]:
-        """Each time that an image is shown: its number, and where its tokens are. Nothing ever cuts one in two."""
-        ids, found = np.asarray(ids), []
-        left = np.flatnonzero(ids < 0)
-        while len(left):
-            number = ~int(ids[left[0]])
-            own, left = np.split(left, [self.expansions[number].tokens])
-            if len(own) < self.expansions[number].tokens or (ids[own] != ~number).any():
+    def places(self, ids: Sequence[int] | np.ndarray) -> list[ImageOccurrence]:
+        """Return each appearance of an image in these token ids, in order. Each must have all of its tokens."""
+        ids = np.asarray(ids)
+        occurrences = []
+        remaining_indices = np.flatnonzero(ids < 0)
+        while len(remaining_indices) > 0:
+            number = ~int(ids[remaining_indices[0]])
+            num_tokens = self.expansions[number].tokens
+            token_indices, remaining_indices = np.split(remaining_indices, [num_tokens])
+            if len(token_indices) < num_tokens or (ids[token_indices] != ~number).any():
                 raise UserError(f"A prompt's ids hold only a part of the image {self.files[number]}.")
-            found.append((number, own))
-        return found
+            occurrences.append(ImageOccurrence(number, token_indices))
+        return occurrences
 
     def pixels(self, numbers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
-        """What the tower takes of each. Threads read a few files ahead of it."""
+        """Yield the vision tower's inputs for each image with these numbers. Threads read a few files ahead."""
 
         def read(number: int) -> dict[str, Tensor]:
-            made = self.processor([self.files[number].open()])
-            return {name: value for name, value in made.items() if name not in (*OF_TEXT, *TOKEN_TYPES)}
+            inputs = self.processor([self.files[number].open()])
+            return {name: value for name, value in inputs.items() if name not in (*TEXT_INPUTS, *TOKEN_TYPE_INPUTS)}
 
         with ThreadPoolExecutor(THREADS) as pool:
-            ahead = deque[Future]()
+            pending = deque[Future]()
             for number in numbers:
-                ahead.append(pool.submit(read, number))
-                if len(ahead) > THREADS:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+                pending.append(pool.submit(read, number))
+                if len(pending) > THREADS:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
 
     def stock_inputs(self, ids: np.ndarray) -> dict[str, Tensor]:
-        """What the processor gives the stock model for one row. A sampled image token is no image, and becomes 0."""
-        made = self.processor([self.files[number].open() for number, _ in self.places(ids)])
-        own = made["input_ids"].new_tensor(
-            np.where(ids < 0, self.processor.token_id, ids * (ids != self.processor.token_id))
-        )
-        types = {name: own.new_tensor(ids < 0)[None] for name in TOKEN_TYPES if name in made}
-        return {name: value for name, value in made.items() if name not in OF_TEXT} | types | {"input_ids": own[None]}
+        """Return the inputs, with pixel values, that the unmodified transformers model takes for one sequence of ids.
+
+        If the model has sampled its image token, no image belongs to that token, so its id is replaced by 0.
+        """
+        processed = self.processor([self.files[number].open() for number, _ in self.places(ids)])
+        image_token_id = self.processor.token_id
+        is_image = ids < 0
+        text_ids = np.where(ids == image_token_id, 0, ids)
+        input_ids = processed["input_ids"].new_tensor(np.where(is_image, image_token_id, text_ids))
+        inputs = {name: value for name, value in processed.items() if name not in TEXT_INPUTS}
+        for name in TOKEN_TYPE_INPUTS:
+            if name in processed:
+                inputs[name] = input_ids.new_tensor(is_image)[None]
+        inputs["input_ids"] = input_ids[None]
+        return inputs
 
 
 def _load(spec: ModelSpec, options: dict[str, Any]) -> Any:
-    """Without its part for videos, which needs torchvision."""
-    whole = transformers.PROCESSOR_MAPPING[type(spec.architecture)]
-    names = [name for name in whole.get_attributes() if name != "video_processor"]
-    stills = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: names)})
-    with tempfile.TemporaryDirectory(prefix="oneloop-") as folder:  # an adapter has these files in two places
+    """Build the model's transformers processor without its video processor, which needs torchvision."""
+    full_class = transformers.PROCESSOR_MAPPING[type(spec.architecture)]
+    attributes = [name for name in full_class.get_attributes() if name != "video_processor"]
+    image_only_class = type(full_class.__name__, (full_class,), {"get_attributes": classmethod(lambda _: attributes)})
+    # For an adapter, these files come from two folders, so they are first collected in one.
+    with tempfile.TemporaryDirectory(prefix="oneloop-") as folder:
         spec.tokenizer.save_pretrained(folder)
         spec.architecture.save_pretrained(folder)
         for name, content in spec.processor_files.items():
             Path(folder, name).write_bytes(content)
         try:
-            stock = stills.from_pretrained(folder, trust_remote_code=False)  # type: ignore[attr-defined]
-            stock.image_processor = type(stock.image_processor).from_pretrained(folder, **options)
+            processor = image_only_class.from_pretrained(folder, trust_remote_code=False)  # type: ignore[attr-defined]
+            processor.image_processor = type(processor.image_processor).from_pretrained(folder, **options)
         except Exception as error:
-            blamed = f", with {KEY}={options}" if options else ""
-            raise UserError(f"Cannot build the processor of {spec.name}{blamed} ({brief(error)}).") from None
-    return stock
+            raise UserError(
+                f"Cannot build the processor of {spec.name}{_mention_options(options)} ({brief(error)})."
+            ) from None
+    return processor
+
+
+def _mention_options(options: dict[str, Any]) -> str:
+    """Return a clause for an error message that names the user's processor options, if there are any."""
+    return f", with {OPTIONS_KEY}={options}" if options else ""

@@ -1,4 +1,4 @@
-"""From images to the features that take their tokens' places, through the stock vision tower.
+"""Run a model's vision tower, which turns an image into the features that replace its tokens' embeddings.
 
 Shapes: K tokens of an image, W the language model's width, F layers that get features (more than one in Qwen3-VL).
 """
@@ -17,64 +17,106 @@ from oneloop.models.recompute import recomputed
 from oneloop.models.vision.processor import Images
 from oneloop.settings.schema import Config
 
-MAX_KEPT_BYTES = 1 << 30
-FEW_IMAGES = 256  # are kept where there is room, even if a step has fewer
+MAX_CACHE_BYTES = 1 << 30
+MIN_CACHED_IMAGES = 256  # Within the limits on its size, the cache holds this many images even if a step has fewer.
 
 
-def kept_bytes(config: Config, architecture: Any, images: Images, ranks: int, size: int) -> int:
-    """Room for the features of the prompts that a rank samples in a step, and of as many that it trains on."""
-    prompts = 2 * math.ceil(config.train.prompts_per_step / ranks)
-    count = max(FEW_IMAGES, prompts * images.most_in_a_prompt)
-    tokens = min(prompts * config.rollout.max_prompt_tokens, count * max(own.tokens for own in images.expansions))
-    fed = 1 + len(getattr(architecture.vision_config, "deepstack_visual_indexes", None) or ())
-    return min(MAX_KEPT_BYTES, tokens * fed * architecture.get_text_config().hidden_size * size)
+def kept_bytes(config: Config, architecture: Any, images: Images, num_ranks: int, itemsize: int) -> int:
+    """Return the size in bytes of one rank's cache of image features, whose numbers take `itemsize` bytes each.
+
+    The cache has room for the prompts that the rank samples in one step, and for as many again that it trains on.
+    """
+    num_prompts = 2 * math.ceil(config.train.prompts_per_step / num_ranks)
+    num_images = max(MIN_CACHED_IMAGES, num_prompts * images.most_in_a_prompt)
+    max_image_tokens = max(expansion.tokens for expansion in images.expansions)
+    num_tokens = min(num_prompts * config.rollout.max_prompt_tokens, num_images * max_image_tokens)
+    deepstack_layers = getattr(architecture.vision_config, "deepstack_visual_indexes", None) or ()
+    bytes_per_token = (1 + len(deepstack_layers)) * architecture.get_text_config().hidden_size * itemsize
+    return min(MAX_CACHE_BYTES, num_tokens * bytes_per_token)
 
 
 class Tower:
-    """Each image goes through alone, so its features do not depend on its batch, or on whether they were kept."""
+    """A model's vision tower and projector, with a cache of recent images' features if they are frozen.
 
-    def __init__(self, model: Any, images: Images, dtype: torch.dtype, device: torch.device, room: int) -> None:
-        self.model, self.images, self.dtype, self.device, self.room = model, images, dtype, device, room
+    Each image has a forward pass of its own, so its features depend neither on its batch nor on the cache.
+    """
+
+    def __init__(self, model: Any, images: Images, dtype: torch.dtype, device: torch.device, cache_bytes: int) -> None:
+        self.model = model
+        self.images = images
+        self.dtype = dtype
+        self.device = device
+        self.cache_bytes = cache_bytes
         self.modules = [model.get_submodule(name) for name in parts.tower(model)]
-        self.is_trained, self.passes = bool(self._trained()), 0
-        self._kept: dict[int, Tensor] = {}  # of a frozen tower, the last used last
+        self.is_trained = bool(self._trained_weights())
+        self.num_encoded = 0  # how many images have gone through the tower since this count was last reset
+        self._cache: dict[int, Tensor] = {}  # by image number, from the least recently used to the most
 
     def features(self, numbers: Sequence[int]) -> list[Tensor]:
-        """[F, K, W] of each. An image that is named twice is computed once."""
-        known = {number: self._kept.pop(number) for number in numbers if number in self._kept}
-        missing = [number for number in dict.fromkeys(numbers) if number not in known]
-        known |= zip(missing, map(self._computed, self.images.pixels(missing)), strict=True)
+        """Return the features [F, K, W] of each image with these numbers. A repeated image is computed once."""
+        features = {}
+        uncached = []
+        for number in dict.fromkeys(numbers):
+            if number in self._cache:
+                features[number] = self._cache.pop(number)
+            else:
+                uncached.append(number)
+        for number, pixel_inputs in zip(uncached, self.images.pixels(uncached), strict=True):
+            features[number] = self._encode(pixel_inputs)
         if not self.is_trained:
-            self._kept |= known
-            excess = sum(kept.nbytes for kept in self._kept.values()) - self.room
-            while excess > 0:
-                excess -= self._kept.pop(next(iter(self._kept))).nbytes
-        return [known[number] for number in numbers]
+            self._cache |= features
+            self._evict_least_recently_used()
+        return [features[number] for number in numbers]
 
-    def touch(self) -> Tensor | float:
-        """Zero, with a gradient for each trained weight. FSDP needs the same ones on a rank that has no image."""
+    def _evict_least_recently_used(self) -> None:
+        excess_bytes = sum(features.nbytes for features in self._cache.values()) - self.cache_bytes
+        while excess_bytes > 0:
+            oldest = next(iter(self._cache))
+            excess_bytes -= self._cache.pop(oldest).nbytes
+
+    def zero_with_gradient(self) -> Tensor | float:
+        """Return a zero that depends on each trained weight of the tower, so that adding it gives each a gradient.
+
+        FSDP needs gradients for the same weights on all ranks, including a rank whose micro-batch has no image.
+        """
         if not (self.is_trained and torch.is_grad_enabled()):
             return 0.0
-        return torch.stack([weight.flatten()[0].to(self.dtype) for weight in self._trained()]).sum() * 0
+        first_elements = [weight.flatten()[0].to(self.dtype) for weight in self._trained_weights()]
+        return torch.stack(first_elements).sum() * 0
 
-    def casting(self) -> AbstractContextManager:
-        """A frozen tower that is stored in fp32 is held so, and a full export then has it unchanged."""
-        is_wider = next(self.modules[0].parameters()).dtype != self.dtype
-        return torch.autocast(self.device.type, self.dtype, cache_enabled=False) if is_wider else nullcontext()
+    def autocast(self) -> AbstractContextManager:
+        """Return a context in which the tower computes in the network's dtype, even if its weights have another.
+
+        A frozen tower that is stored in fp32 stays in fp32, so that an export of the full model has it unchanged.
+        """
+        weight_dtype = next(self.modules[0].parameters()).dtype
+        if weight_dtype == self.dtype:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def recompute_layers(self) -> None:
-        lists = [own for module in self.modules for own in module.modules() if isinstance(own, nn.ModuleList)]
-        for layer in max(lists, key=len) if self.is_trained else ():
+        """Turn on activation checkpointing for the tower's layers, if the tower is trained."""
+        if not self.is_trained:
+            return
+        module_lists = [
+            child for module in self.modules for child in module.modules() if isinstance(child, nn.ModuleList)
+        ]
+        layers = max(module_lists, key=len)
+        for layer in layers:
             layer.forward = recomputed(layer.forward, selective=False)
 
-    def _trained(self) -> list[Tensor]:
+    def _trained_weights(self) -> list[Tensor]:
         return [weight for module in self.modules for weight in module.parameters() if weight.requires_grad]
 
-    def _computed(self, pixels: dict[str, Tensor]) -> Tensor:
-        self.passes += 1
-        has_gradient = self.is_trained and torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(has_gradient), fixed_weights(False), self.casting():
-            inputs = {name: value.to(self.device) for name, value in pixels.items()}
+    def _encode(self, pixel_inputs: dict[str, Tensor]) -> Tensor:
+        """Run the tower on one image, and return its features [F, K, W]."""
+        self.num_encoded += 1
+        needs_gradient = self.is_trained and torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(needs_gradient), fixed_weights(False), self.autocast():
+            inputs = {name: value.to(self.device) for name, value in pixel_inputs.items()}
             output = self.model.base_model.get_image_features(**inputs, return_dict=True)
-            layers = [output.pooler_output, *(output.get("deepstack_features") or ())]
-            return torch.stack([torch.cat(list(own)) if own[0].dim() > 1 else own for own in layers]).to(self.dtype)
+            features_by_layer = []
+            for features in [output.pooler_output, *(output.get("deepstack_features") or ())]:
+                is_in_parts = features[0].dim() > 1  # A model gives either [K, W], or several parts [some of K, W].
+                features_by_layer.append(torch.cat(list(features)) if is_in_parts else features)
+            return torch.stack(features_by_layer).to(self.dtype)

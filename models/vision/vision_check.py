@@ -1,4 +1,4 @@
-"""The start-up check with an image: our pass against the stock model, given its processor's output."""
+"""The start-up check with an image, which compares our logits with those of the unmodified transformers model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,48 +11,65 @@ from torch import Tensor
 from oneloop.models.packed import attn_backend
 from oneloop.models.vision.processor import Images
 from oneloop.models.vision.vision_network import VisionNetwork
+from oneloop.records import Pair
 from oneloop.runtime.errors import UserError
 
 
 @torch.no_grad()
 def choose_backend(network: VisionNetwork, wanted: str) -> None:
-    """As for text, and then on the padded path if only that is right with the smallest image. Collective."""
-    config, images = network.model.config, network.images
-    own = config.vision_config._attn_implementation
+    """Set the network's attention backend as for a text model, and check its logits on a prompt with an image.
 
-    def choose(name: str) -> None:
+    If they differ from the transformers model's and `wanted` is `auto`, fall back to the `padded` backend. If they
+    still differ, raise a `UserError`. All ranks must call this.
+    """
+    vision_config = network.model.config.vision_config
+    tower_attention = vision_config._attn_implementation
+    prompt, completion = _test_sample(network.images)
+    tolerance = attn_backend.TOLERANCE[network.dtype]
+
+    def set_backend(name: str) -> None:
         attn_backend.choose_backend(network, name)
-        config.vision_config._attn_implementation = own  # the outer config hands its choice down
+        vision_config._attn_implementation = tower_attention  # The outer config has passed its new choice down.
 
-    def distance() -> float:
+    def relative_error(expected: Tensor) -> float:
         actual = network.forward_packed([(prompt, completion)], lambda states, head: head(states))
         return attn_backend.relative(actual - actual.mean(-1, keepdim=True), expected)
 
-    number = min(range(len(images.files)), key=lambda own: images.expansions[own].pixels)
-    shown = images.processor.stock.tokenizer.encode(images.expansions[number].text, add_special_tokens=False)
-    words = [own for own in range(40, 50) if own != images.processor.token_id]
-    prompt = [*words[:2], *(~number if own == images.processor.token_id else own for own in shown), *words[2:4]]
-    completion, tolerance = words[4:], attn_backend.TOLERANCE[network.dtype]
-    choose("padded")
-    expected = network(lambda: _stock_logits(network, np.array(prompt + completion[:-1]), len(completion)))
-    choose(wanted)
-    if (apart := distance()) > tolerance and wanted == "auto" and network.attn_backend != "padded":
-        choose("padded")
-        network.attn_note, apart = f"with an image, packed logits are {apart:.1%} off the stock model's", distance()
-    if apart > tolerance:
+    set_backend("padded")
+    input_ids = np.array([*prompt, *completion[:-1]])
+    expected = network(lambda: _stock_logits(network, input_ids, len(completion)))
+    set_backend(wanted)
+    error = relative_error(expected)
+    if error > tolerance and wanted == "auto" and network.attn_backend != "padded":
+        set_backend("padded")
+        network.attn_note = f"with an image, packed logits are {error:.1%} off the stock model's"
+        error = relative_error(expected)
+    if error > tolerance:
         raise UserError(
-            f"With an image, the logits of {network.spec.name} are {apart:.1%} off the stock model's. "
+            f"With an image, the logits of {network.spec.name} are {error:.1%} off the stock model's. "
             "Use train.attention=auto, and the version of transformers that constraints.txt names."
         )
-    network.tower.passes = 0
+    network.tower.num_encoded = 0
+
+
+def _test_sample(images: Images) -> Pair:
+    """Return the ids of a prompt with the smallest image between a few text tokens, and of a short completion."""
+    image_token_id = images.processor.token_id
+    smallest = min(range(len(images.files)), key=lambda number: images.expansions[number].pixels)
+    expanded_ids = images.processor.stock.tokenizer.encode(images.expansions[smallest].text, add_special_tokens=False)
+    image_ids = [~smallest if token == image_token_id else token for token in expanded_ids]
+    text_ids = [token for token in range(40, 50) if token != image_token_id]
+    return text_ids[:2] + image_ids + text_ids[2:4], text_ids[4:]
 
 
 @contextmanager
 def as_the_stock_model_takes_it(
     model: Any, images: Images | None, ids: np.ndarray, device: torch.device
 ) -> Iterator[dict[str, Any]]:
-    """One row's arguments. The stock model would take a sampled image token for an image, so only its embedding
-    is shown that id.
+    """Yield the unmodified transformers model's keyword arguments for one sequence of ids, which may hold images.
+
+    Call the model within this context. It would mistake a sampled image token for an image, so `input_ids` hides such
+    a token, and a hook gives the true ids to the embedding layer alone.
     """
     true_ids = torch.tensor(ids, dtype=torch.long, device=device)[None]
     if not images or ids.min() >= 0:
@@ -62,12 +79,14 @@ def as_the_stock_model_takes_it(
         yield {name: value.to(device) for name, value in images.stock_inputs(ids).items()}
 
 
-def _stock_logits(network: VisionNetwork, ids: np.ndarray, last: int) -> Tensor:
+def _stock_logits(network: VisionNetwork, ids: np.ndarray, num_positions: int) -> Tensor:
+    """Return the unmodified transformers model's logits at the last `num_positions` of `ids`, minus their means."""
     model = network.model
     with (
         as_the_stock_model_takes_it(model, network.images, ids, network.device) as inputs,
-        network.tower.casting(),
+        network.tower.autocast(),
         network.unflattened(),
     ):
-        logits = model(**inputs, use_cache=False, logits_to_keep=last).logits[0, :, : network.spec.vocab_size].float()
+        output = model(**inputs, use_cache=False, logits_to_keep=num_positions)
+        logits = output.logits[0, :, : network.spec.vocab_size].float()
     return logits - logits.mean(-1, keepdim=True)

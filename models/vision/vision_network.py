@@ -1,6 +1,9 @@
-"""The network of a phase that has images. It gives the stock language model embeddings in place of ids.
+"""The network for prompts with images. It passes embeddings, with the images' features in them, in place of token ids.
 
-Shapes: B rows, L their length, N all their tokens, K tokens of an image, W model width.
+Qwen's models use multimodal RoPE (M-RoPE): a token has a position on each of three axes, which are time, height and
+width. Here these positions are computed as offsets from the token's plain index in its sequence.
+
+Shapes: B sequences, L their length, N all their tokens, K tokens of an image, W model width.
 """
 
 import functools
@@ -15,7 +18,7 @@ from oneloop.models import parts
 from oneloop.models.network import Network
 from oneloop.models.packed import attention, recurrence
 from oneloop.models.packed.packing import Pack, Path
-from oneloop.models.vision.bidirectional import within_images
+from oneloop.models.vision.bidirectional import with_bidirectional_images
 from oneloop.models.vision.processor import Images
 from oneloop.models.vision.tower import Tower, kept_bytes
 from oneloop.runtime import ranks
@@ -25,78 +28,118 @@ from oneloop.settings.schema import Config
 
 
 class VisionNetwork(Network):
+    """A `Network` whose token ids may hold images. Each token of image number N has the negative id ~N."""
+
     images: Images
 
     def __init__(self, *arguments: Any, images: Images, config: Config) -> None:
         super().__init__(*arguments)
-        room = kept_bytes(config, self.spec.architecture, images, ranks.world_size(), self.dtype.itemsize)
-        self.images, self.tower = images, Tower(self.model, images, self.dtype, self.device, room)
-        self.sees_both_ways = self.model.config.model_type == "gemma3"
-        self.has_three_axes = hasattr(self.model.base_model, "get_rope_index")
-        self._offsets_for = functools.cache(self._offsets)
+        self.images = images
+        cache_bytes = kept_bytes(config, self.spec.architecture, images, ranks.world_size(), self.dtype.itemsize)
+        self.tower = Tower(self.model, images, self.dtype, self.device, cache_bytes)
+        self.has_bidirectional_images = self.model.config.model_type == "gemma3"
+        self.uses_mrope = hasattr(self.model.base_model, "get_rope_index")
+        self._grid_offsets = functools.cache(self._compute_grid_offsets)
         parts.language_model(self.model).register_forward_pre_hook(_with_deepstack, with_kwargs=True)
 
     def over_pack(self, rows: Pack, attend: attention.Attend, recur: recurrence.Recur, **options: Any) -> Any:
-        inputs, positions = self._embedded(rows.tokens_N[None], rows.tokens), rows.positions_N[None]
-        if rows.tokens.min() < 0:
-            attend = within_images(attend, rows) if self.sees_both_ways else attend
-            if self.has_three_axes:
-                positions = positions + self._off_the_line(rows.tokens, [path for path, _ in rows.segments])[:, None]
+        """Run the model without its head over packed sequences, with any images' features, attention and positions."""
+        inputs = self._embed(rows.tokens_N[None], rows.tokens)
+        positions = rows.positions_N[None]
+        has_images = rows.tokens.min() < 0
+        if has_images and self.has_bidirectional_images:
+            attend = with_bidirectional_images(attend, rows)
+        if has_images and self.uses_mrope:
+            paths = [segment.path for segment in rows.segments]
+            positions = positions + self._mrope_offsets(rows.tokens, paths)[:, None]
         return self.backbone(None, positions, attend, recur, **inputs, **options)
 
     def stock_inputs(self, tokens_BL: Tensor, behind: Sequence[int] = ()) -> dict[str, Any]:
-        (count, length), tokens = tokens_BL.shape, tokens_BL.flatten().cpu().numpy()
-        inputs = self._embedded(tokens_BL, tokens)
-        if self.sees_both_ways and tokens.min() < 0:
+        """Return the transformers model's keyword arguments for a padded batch, with embeddings in place of the ids.
+
+        `behind` are the ids that the model's KV cache already holds.
+        """
+        batch_size, length = tokens_BL.shape
+        tokens_N = tokens_BL.flatten().cpu().numpy()
+        inputs = self._embed(tokens_BL, tokens_N)
+        if self.has_bidirectional_images and tokens_N.min() < 0:
             inputs["token_type_ids"] = (tokens_BL < 0).long()
-        if self.has_three_axes:
-            paths = [(range(row * length, (row + 1) * length),) for row in range(count)]
-            line_L = torch.arange(length, device=self.device) + self.next_position(behind)
-            inputs["position_ids"] = line_L + self._off_the_line(tokens, paths).view(3, count, length)
+        if self.uses_mrope:
+            paths = [(range(row * length, (row + 1) * length),) for row in range(batch_size)]
+            plain_positions_L = torch.arange(length, device=self.device) + self.next_position(behind)
+            offsets_3BL = self._mrope_offsets(tokens_N, paths).view(3, batch_size, length)
+            inputs["position_ids"] = plain_positions_L + offsets_3BL
         return inputs
 
     def next_position(self, ids: Sequence[int] | np.ndarray) -> int:
-        places = self.images.places(ids) if self.has_three_axes else ()
-        return len(ids) + sum(int(self._offsets_for(self.images.expansions[n].grid)[0, -1]) for n, _ in places)
+        """Return the position id of the token that follows `ids`. Under M-RoPE, each image shifts that position."""
+        position = len(ids)
+        if self.uses_mrope:
+            for number, _ in self.images.places(ids):
+                offsets = self._grid_offsets(self.images.expansions[number].grid)
+                position += int(offsets[0, -1])
+        return position
 
     def take_counts(self) -> Metrics:
-        passes, self.tower.passes = sum(ranks.all_gather(self.tower.passes)), 0
-        return super().take_counts() | {"perf/images_encoded": passes}
+        """Return and reset the network's counts, with the number of images encoded. All ranks must call this."""
+        num_encoded = sum(ranks.all_gather(self.tower.num_encoded))
+        self.tower.num_encoded = 0
+        return super().take_counts() | {"perf/images_encoded": num_encoded}
 
-    def _embedded(self, tokens_BL: Tensor, tokens: np.ndarray) -> dict[str, Any]:
-        """`tokens` are the same on the host, end to end. An image token that the model sampled is a token like any."""
-        embeddings_BLW = self.model.get_input_embeddings()(tokens_BL.clamp(min=0)) + self.tower.touch()
-        if not (places := self.images.places(tokens)):
+    def _embed(self, tokens_BL: Tensor, tokens_N: np.ndarray) -> dict[str, Any]:
+        """Return the model's `inputs_embeds`, with the vision tower's features at the negative ids.
+
+        `tokens_N` are the same ids on the host, flattened. If the model has sampled its image token, that token is
+        embedded like any other. For Qwen3-VL, the result also has the features for deeper layers, under `deepstack`.
+        """
+        embeddings_BLW = self.model.get_input_embeddings()(tokens_BL.clamp(min=0)) + self.tower.zero_with_gradient()
+        occurrences = self.images.places(tokens_N)
+        if not occurrences:
             return {"inputs_embeds": embeddings_BLW}
-        first, *deeper = torch.cat(self.tower.features([number for number, _ in places]), 1)
-        index = upload(np.concatenate([own for _, own in places]), self.device)
-        inputs = {"inputs_embeds": embeddings_BLW.flatten(0, 1).index_copy(0, index, first).view_as(embeddings_BLW)}
-        if not deeper:
-            return inputs
-        return inputs | {"deepstack": {"visual_pos_masks": tokens_BL < 0, "deepstack_visual_embeds": deeper}}
+        features = self.tower.features([occurrence.number for occurrence in occurrences])
+        input_features, *deepstack_features = torch.cat(features, 1)
+        image_indices = upload(np.concatenate([occurrence.token_indices for occurrence in occurrences]), self.device)
+        embeddings_NW = embeddings_BLW.flatten(0, 1).index_copy(0, image_indices, input_features)
+        inputs: dict[str, Any] = {"inputs_embeds": embeddings_NW.view_as(embeddings_BLW)}
+        if deepstack_features:
+            inputs["deepstack"] = {"visual_pos_masks": tokens_BL < 0, "deepstack_visual_embeds": deepstack_features}
+        return inputs
 
-    def _off_the_line(self, tokens: np.ndarray, paths: Sequence[Path]) -> Tensor:
-        """[3, N]: how far Qwen's positions are from a token's count along its path. Each path ends in one segment."""
-        offsets_3N, steps_N = np.zeros((3, len(tokens)), np.int64), np.zeros(len(tokens) + 1, np.int64)
-        for number, place_K in self.images.places(tokens):
-            offsets = self._offsets_for(self.images.expansions[number].grid)
-            offsets_3N[:, place_K], steps_N[place_K[-1] + 1] = offsets[:, :-1], offsets[0, -1]
-        before = steps_N.cumsum()  # the sum over all images that end before a place
-        for *ancestors, own in paths:
-            inherited = sum(before[part.stop] - before[part.start] for part in ancestors)
-            offsets_3N[:, own.start : own.stop] += before[own.start : own.stop] - before[own.start] + inherited
+    def _mrope_offsets(self, tokens_N: np.ndarray, paths: Sequence[Path]) -> Tensor:
+        """Return [3, N]: each token's M-RoPE positions minus its index in its own sequence.
+
+        The last range of each path is a run of tokens. The ranges before it are the earlier tokens of its sequence.
+        """
+        offsets_3N = np.zeros((3, len(tokens_N)), np.int64)
+        # An image shifts the positions of all later tokens. Its shift is noted at the index after its last token.
+        shifts = np.zeros(len(tokens_N) + 1, np.int64)
+        for number, index_K in self.images.places(tokens_N):
+            image_offsets = self._grid_offsets(self.images.expansions[number].grid)
+            offsets_3N[:, index_K] = image_offsets[:, :-1]
+            shifts[index_K[-1] + 1] = image_offsets[0, -1]
+        total_shift = shifts.cumsum()  # at each index, the sum over all images that end before it
+        for *ancestors, span in paths:
+            shift_from_ancestors = sum(total_shift[part.stop] - total_shift[part.start] for part in ancestors)
+            shift_within_span = total_shift[span.start : span.stop] - total_shift[span.start]
+            offsets_3N[:, span.start : span.stop] += shift_within_span + shift_from_ancestors
         return upload(offsets_3N, self.device)
 
-    def _offsets(self, grid: tuple[int, ...]) -> np.ndarray:
-        """[3, K + 1]: the same for an image at the start of a row, and for the token behind it."""
-        tokens = int(np.prod(grid)) // self.model.config.vision_config.spatial_merge_size**2
-        types = torch.tensor([[1] * tokens + [0]])
+    def _compute_grid_offsets(self, grid: tuple[int, ...]) -> np.ndarray:
+        """Return [3, K + 1]: the M-RoPE offsets of an image that starts a sequence, and of the token after it."""
+        num_tokens = int(np.prod(grid)) // self.model.config.vision_config.spatial_merge_size**2
+        token_types = torch.tensor([[1] * num_tokens + [0]])  # 1 is an image's token, and 0 is text.
+        input_ids = torch.tensor([[self.images.processor.token_id] * num_tokens + [0]])
         positions, _ = self.model.base_model.get_rope_index(
-            types * self.images.processor.token_id, mm_token_type_ids=types, image_grid_thw=torch.tensor([grid])
+            input_ids, mm_token_type_ids=token_types, image_grid_thw=torch.tensor([grid])
         )
-        return positions[:, 0].numpy() - np.arange(tokens + 1)
+        return positions[:, 0].numpy() - np.arange(num_tokens + 1)
 
 
 def _with_deepstack(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """Qwen3-VL adds features in its first layers too. Its wrapper sets these arguments itself, and passes on others."""
-    return args, {name: value for name, value in kwargs.items() if name != "deepstack"} | kwargs.get("deepstack", {})
+    """Unpack the keyword argument `deepstack` into the language model's arguments. This is a forward pre-hook.
+
+    Qwen3-VL also adds image features in its first layers. Its outer model sets the arguments for that itself, but
+    passes on those that it does not know. So ours travel under another name, and replace the outer model's here.
+    """
+    other_kwargs = {name: value for name, value in kwargs.items() if name != "deepstack"}
+    return args, other_kwargs | kwargs.get("deepstack", {})
