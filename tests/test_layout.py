@@ -127,7 +127,9 @@ def test_the_table_of_private_apis_has_every_private_name_that_the_source_takes_
     for file in SOURCES:
         for node in ast.walk(ast.parse(file.read_text())):
             match node:
-                case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+                    defined.add(name)
+                case ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
                     defined.add(name)
                 case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
                     defined.add(name)
