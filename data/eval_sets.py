@@ -1,50 +1,64 @@
-"""`task.eval_file` as one file, or as several held-out sets by name."""
+"""Handles `task.eval_file`, which is either one file or a mapping from the names of evaluation sets to files."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator
 
 from oneloop.data.files.sources import DataSource
 from oneloop.records import Example
 
-# With one of these names, `eval/NAME/...` would be read as another metric.
-TAKEN = re.compile(r"loss|rewards?|ungraded|failed|unmeasured|turn_\d+|eval")
+# If a set had one of these names, its metrics `eval/NAME/...` would be mistaken for other metrics.
+RESERVED_NAMES = re.compile(r"loss|rewards?|ungraded|failed|unmeasured|turn_\d+|eval")
+
+
+class EvalSet(NamedTuple):
+    """One evaluation set of the config."""
+
+    name: str  # empty if `task.eval_file` is a single file
+    config_key: str  # within the `task` section
+    source: str
 
 
 def name_problem(name: object) -> str | None:
-    if isinstance(name, str) and re.fullmatch(r"\w[\w-]*", name) and not TAKEN.fullmatch(name):
+    """Return an error message if `name` cannot be the name of an evaluation set, or else None."""
+    if isinstance(name, str) and re.fullmatch(r"\w[\w-]*", name) and not RESERVED_NAMES.fullmatch(name):
         return None
     return f"{name!r} cannot name an evaluation set. Use letters, digits, _ and -, and no metric's name, such as reward"
 
 
-def _one_form(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
-    """Checks the form that was given, so that a message does not describe the other one too."""
+def _validate_eval_sources(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
+    """Validate only the form that was given, a file or a mapping, so that an error does not describe both forms."""
     if isinstance(value, str | None):
         return TypeAdapter(DataSource | None).validate_python(value)
     if not isinstance(value, dict):
         raise ValueError("give a file, or sets by name, such as {easy: a.jsonl, hard: b.jsonl}")
-    if problem := next(filter(None, map(name_problem, value)), None):
-        raise ValueError(problem)
-    sets = {name: file for name, file in value.items() if file is not None}  # null removes an inherited one
+    for name in value:
+        problem = name_problem(name)
+        if problem:
+            raise ValueError(problem)
+    sets = {name: file for name, file in value.items() if file is not None}  # A null removes an inherited set.
     return TypeAdapter(dict[str, DataSource]).validate_python(sets) or None
 
 
-EvalSources = Annotated[str | dict[str, str] | None, WrapValidator(_one_form)]
+EvalSources = Annotated[str | dict[str, str] | None, WrapValidator(_validate_eval_sources)]
 
 
-def each_set(sources: str | Mapping[str, str] | None) -> list[tuple[str, str, str]]:
-    """Each set's name, its key in the `task` section, and its file. A single file has an empty name."""
+def each_set(sources: str | Mapping[str, str] | None) -> list[EvalSet]:
+    """List the evaluation sets that a value of `task.eval_file` names."""
     if isinstance(sources, str):
-        return [("", "eval_file", sources)]
-    return [(name, f"eval_file.{name}", file) for name, file in (sources or {}).items()]
+        return [EvalSet("", "eval_file", sources)]
+    return [EvalSet(name, f"eval_file.{name}", source) for name, source in (sources or {}).items()]
 
 
 def one_or_named(sets: Mapping[str, Sequence[Example]]) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
-    """What `Task.examples("eval")` returns."""
-    return sets.get("", sets or [])
+    """Convert examples by set name to what `Task.examples("eval")` returns: one list, or the mapping of named sets."""
+    if "" in sets:
+        return sets[""]
+    return sets or []
 
 
 def eval_prefix(name: str) -> str:
+    """Return the prefix of the metrics of the evaluation set with this name."""
     return f"eval/{name}" if name else "eval"

@@ -1,205 +1,316 @@
-"""From the rows of a data file to examples: plain prompts, OpenAI's messages, ShareGPT, Alpaca and verl's columns."""
+"""Turns the rows of a data file into examples. It reads plain prompts, OpenAI's messages, ShareGPT, Alpaca and verl.
+
+A "field" is one of our own names for a part of an example, such as `prompt` or `completion`. A "column" is a name in
+the user's file. `task.columns` maps fields to columns, and by default a field is read from the column of its name.
+"""
 
 import functools
 import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from oneloop.data.files.sources import read_rows
 from oneloop.data.files.table_rows import column_name
-from oneloop.data.messages import from_text, spells_messages, to_messages, to_tools
+from oneloop.data.messages import parse_cell, spells_messages, to_messages, to_tools
 from oneloop.records import Example, Message, Prompt
 from oneloop.runtime.errors import UserError
 
-PROMPT_COLUMNS = ("prompt", "messages", "conversations")
-ALPACA = {"prompt": "instruction", "completion": "output"}
-OVERRULED = "the last turn of the messages (`completion` stands in for it)"
-NO_PROMPT: Any = object()
-_plain = functools.lru_cache(maxsize=1024)(column_name)
+CHAT_COLUMNS = ("messages", "conversations")
+PROMPT_COLUMNS = ("prompt", *CHAT_COLUMNS)
+ALPACA_COLUMNS = {"prompt": "instruction", "completion": "output"}
+# This is reported among the unread columns if a `completion` column differs from the answer in a row's messages.
+OVERRULED_ANSWER = "the last turn of the messages (`completion` stands in for it)"
+NO_PROMPT: Any = object()  # the prompt's cell in a row whose prompt an environment will write
+_normalized = functools.lru_cache(maxsize=1024)(column_name)
 
 
-class ExampleFile:
-    """`columns` maps our names to the file's. Names match whatever their case and spacing."""
+class PromptCell(NamedTuple):
+    """A row's prompt as the file has it, before it is parsed."""
 
-    def __init__(self, source: str, columns: Mapping[str, str], needs_prompt: bool = True) -> None:
-        self.source, self.columns, self.needs_prompt = source, columns, needs_prompt
-        self.missing, self.seen = dict(columns), dict[str, None]()
-        self.unread: dict[str, set[str]] = {}  # columns that no prompt took, with the names that they go by
-        headers = [*columns.values(), *PROMPT_COLUMNS, *ALPACA.values(), "completion"]
-        self.examples = [self._example(origin, row) for origin, row in self._rows(headers)]
-        if not self.examples:
-            raise UserError(f"{source} is empty: it holds no example.")
-        for ours in self.missing:
-            raise self._no_column(source, ours)
-
-    def _rows(self, headers: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        return read_rows(self.source, headers)
-
-    def _parse(
-        self, value: Any, is_chat: bool, may_cut: bool, row: "Cells", origin: str
-    ) -> tuple[Example, Message | None]:
-        """The example without an answer, and the turn that its messages end in, if that is one."""
-        prompt, last_turn = ("", None) if value is NO_PROMPT else _prompt(value, is_chat, may_cut, origin)
-        return Example(prompt, None, row.values, origin), last_turn
-
-    def _example(self, origin: str, given: dict[str, Any]) -> Example:
-        row = Cells(given, self.columns)
-        if not row.keys.keys() & PROMPT_COLUMNS and "instruction" in row.keys:
-            row = Cells(given, {ours: t for ours, t in ALPACA.items() if ours not in row.keys} | dict(self.columns))
-        if self.missing:
-            self.missing = {ours: theirs for ours, theirs in self.missing.items() if ours not in row.sources}
-            self._remember_names(given)
-        wanted = [name for name in PROMPT_COLUMNS if name in self.columns] or PROMPT_COLUMNS
-        present = [name for name in wanted if name in row.keys and name not in self.missing]
-        if not (self.needs_prompt or any(row.peek(name) for name in present)):  # an environment's `reset` writes it
-            value, is_chat, completion = NO_PROMPT, False, row.pop("completion")
-        elif present:
-            name = next((name for name in present if row.values[row.keys[name]] is not None), present[0])
-            source = _plain(row.sources.get(name, name))
-            value = _alpaca(row, name) if source == "instruction" else row.pop(name)
-            row.read.add(row.keys[name])
-            completion, is_chat = row.pop("completion"), name != "prompt" or source in PROMPT_COLUMNS[1:]
-        else:
-            self._remember_names(given)
-            raise self._no_column(origin, wanted[0])
-
-        example, last_turn = self._parse(value, is_chat, completion is None, row, origin)
-        is_turn = not isinstance(example.prompt, str) and spells_messages(completion)
-        if (turn := _completion(from_text(completion) if is_turn else completion, origin)) and last_turn:
-            if turn["content"] != last_turn["content"]:
-                self.unread[OVERRULED] = set()
-            else:
-                turn = last_turn | turn
-        if turn := turn or last_turn:
-            self._add_answer(example, turn, row)
-        self._add_system_and_tools(example, row)
-        for key, value in given.items():
-            if key not in self.unread and value not in (None, "", []) and not (names := row.names_of(key)) & row.read:
-                self.unread[key] = names
-        return example
-
-    def _add_answer(self, example: Example, turn: Message, row: "Cells") -> None:
-        reply = {key: value for key, value in turn.items() if key not in ("role", "content")}
-        if isinstance(reasoning := row.peek("reasoning_content"), str):
-            reply = {"reasoning_content": reasoning} | reply
-        example.completion = None if reply.get("tool_calls") and not turn["content"] else turn["content"]
-        example.reply = reply or None
-
-    def _add_system_and_tools(self, example: Example, row: "Cells") -> None:
-        first = {} if isinstance(example.prompt, str) else example.prompt[0]
-        if isinstance(system := row.peek("system"), str) and system.strip():
-            if first.get("role") != "system" or first["content"] == system:
-                example.system = row.take("system")
-        for name in ("tools", "functions"):  # OpenAI's key, and its older one
-            if not example.tools and (tools := to_tools(row.peek(name), example.origin)) is not None:
-                example.tools = tools or None
-                row.take(name)
-
-    def _remember_names(self, row: dict[str, Any]) -> None:
-        for key, value in row.items():
-            inner = value if isinstance(value, dict) else {}
-            self.seen |= dict.fromkeys([key, *(f"{key}.{name}" for name in inner)])
-
-    def _no_column(self, origin: str, ours: str) -> UserError:
-        theirs, names = self.columns.get(ours, ours), ", ".join(self.seen)
-        return UserError(
-            f"{origin}: no column '{theirs}'. It has {names:.300}. Set task.columns.{ours} to one of them."
-        )
+    value: Any
+    is_chat: bool  # whether its column's name says that it holds messages
 
 
-class Cells:
-    """One row, with our names added to the file's, and a record of what has been read."""
+class RowFields:
+    """One row of a data file, in which values are looked up by field. It records which values have been read."""
 
-    def __init__(self, given: dict[str, Any], columns: Mapping[str, str]) -> None:
-        self.values, self.keys = dict(given), {_plain(key): key for key in given}
-        self.sources: dict[str, str] = {}  # by our name, the file's column that holds it
-        self.read: set[str] = set()
-        for ours, theirs in columns.items():
-            key, self.values[ours] = _look_up(given, theirs)
-            if key is not None:
-                self.sources[ours] = key
-        self.keys |= {name: name for name in columns}
+    def __init__(self, row: dict[str, Any], columns: Mapping[str, str]) -> None:
+        """`columns` maps fields to the file's columns."""
+        self.values = dict(row)  # What remains here at the end becomes the example's `info`.
+        self.key_by_name = {_normalized(column): column for column in row}  # leads to a key of `values`
+        self.column_by_field: dict[str, str] = {}  # for the fields of `columns` that this row has
+        self.read_keys: set[str] = set()
+        for field, column_path in columns.items():
+            column, value = _look_up(row, column_path)
+            self.values[field] = value
+            self.key_by_name[field] = field
+            if column is not None:
+                self.column_by_field[field] = column
 
     def peek(self, name: str) -> Any:
-        """A column that task.columns gives another name loses the meaning of its own."""
-        key = self.keys.get(name)
-        return None if key is None or (name not in self.sources and key in self.sources.values()) else self.values[key]
+        """Return a field's value or None, without marking it as read.
 
-    def take(self, name: str) -> Any:
-        if (value := self.peek(name)) is not None:
-            self.read.add(self.keys[name])
+        A column that `task.columns` maps to another field no longer stands for the field of its own name.
+        """
+        key = self.key_by_name.get(name)
+        if key is None:
+            return None
+        is_renamed = name not in self.column_by_field and key in self.column_by_field.values()
+        return None if is_renamed else self.values[key]
+
+    def read(self, name: str) -> Any:
+        """Return a field's value or None, and mark the value as read."""
+        value = self.peek(name)
+        if value is not None:
+            self.read_keys.add(self.key_by_name[name])
         return value
 
     def pop(self, name: str) -> Any:
-        return self.values.pop(self.keys.get(name, name), None)
+        """Remove a field's value from the row and return it, or return None."""
+        return self.values.pop(self.key_by_name.get(name, name), None)
 
-    def names_of(self, key: str) -> set[str]:
-        """As which the file's column is known."""
-        names = {ours for ours, theirs in self.sources.items() if theirs == key}
-        names |= set() if _plain(key) in self.sources else {key}
-        is_answer = {"completion", "reasoning_content"} & set(map(_plain, names))
-        return names | {"completion"} if is_answer else names
+    def names_of(self, column: str) -> set[str]:
+        """Return all the names under which one of the file's columns can be read."""
+        names = {field for field, source in self.column_by_field.items() if source == column}
+        if _normalized(column) not in self.column_by_field:
+            names.add(column)
+        if any(_normalized(name) in ("completion", "reasoning_content") for name in names):
+            names.add("completion")
+        return names
 
 
-def _look_up(row: dict[str, Any], name: str) -> tuple[str | None, Any]:
-    """The column and its value. `a.b` is a column of that name, or else the key `b` within the column `a`."""
-    if (key := name if name in row else next((k for k in row if _plain(str(k)) == _plain(name)), None)) is not None:
-        return key, row[key]
-    outer, dot, inner = name.partition(".")
-    key, value = _look_up(row, outer) if dot else (None, None)
-    if isinstance(value := from_text(value), dict) and (found := _look_up(value, inner))[0] is not None:
-        return key, found[1]
+class ExampleFile:
+    """Reads a data source into `examples`, and notes in `unread` which of its columns no example's prompt uses."""
+
+    def __init__(self, source: str, columns: Mapping[str, str], needs_prompt: bool = True) -> None:
+        """`columns` maps fields to the file's columns, whose names match whatever their case and spacing."""
+        self.source = source
+        self.columns = columns
+        self.needs_prompt = needs_prompt
+        self.unread: dict[str, set[str]] = {}  # For each such column, it holds the names under which it can be read.
+        self._missing_fields = list(columns)  # the fields of `columns` that no row has had so far
+        self._seen_columns: dict[str, None] = {}  # an ordered set, for an error message
+
+        expected_columns = [*columns.values(), *PROMPT_COLUMNS, *ALPACA_COLUMNS.values(), "completion"]
+        self.examples = [self._make_example(origin, row) for origin, row in self._read_rows(expected_columns)]
+        if not self.examples:
+            raise UserError(f"{source} is empty: it holds no example.")
+        if self._missing_fields:
+            raise self._no_column_error(source, self._missing_fields[0])
+
+    def _read_rows(self, expected_columns: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        return read_rows(self.source, expected_columns)
+
+    def _make_example(self, origin: str, row: dict[str, Any]) -> Example:
+        fields = self._fields_of(row)
+        if self._missing_fields:
+            self._missing_fields = [field for field in self._missing_fields if field not in fields.column_by_field]
+            self._remember_columns(row)
+
+        prompt_cell = self._pop_prompt(fields, row, origin)
+        completion_cell = fields.pop("completion")
+        example, answer_in_messages = self._parse_prompt(prompt_cell, completion_cell is not None, fields, origin)
+
+        if not isinstance(example.prompt, str) and spells_messages(completion_cell):
+            completion_cell = parse_cell(completion_cell)
+        answer = self._choose_answer(_parse_completion(completion_cell, origin), answer_in_messages)
+        if answer:
+            _add_answer(example, answer, fields)
+        _add_system_and_tools(example, fields)
+        self._note_unread_columns(row, fields)
+        return example
+
+    def _fields_of(self, row: dict[str, Any]) -> RowFields:
+        """Map the row's columns to fields. A row with an `instruction` and no prompt is read in Alpaca's format."""
+        fields = RowFields(row, self.columns)
+        names = fields.key_by_name.keys()
+        if "instruction" in names and not names & PROMPT_COLUMNS:
+            alpaca_columns = {field: column for field, column in ALPACA_COLUMNS.items() if field not in names}
+            return RowFields(row, alpaca_columns | dict(self.columns))
+        return fields
+
+    def _pop_prompt(self, fields: RowFields, row: dict[str, Any], origin: str) -> PromptCell:
+        """Find the field that holds the row's prompt, and take the prompt out of it."""
+        candidates = [name for name in PROMPT_COLUMNS if name in self.columns] or PROMPT_COLUMNS
+        present = [name for name in candidates if name in fields.key_by_name and name not in self._missing_fields]
+        if not self.needs_prompt and not any(fields.peek(name) for name in present):
+            return PromptCell(NO_PROMPT, is_chat=False)  # An environment's `reset` will write the prompt.
+        if not present:
+            self._remember_columns(row)
+            raise self._no_column_error(origin, candidates[0])
+
+        filled = [name for name in present if fields.values[fields.key_by_name[name]] is not None]
+        name = filled[0] if filled else present[0]
+        column = _normalized(fields.column_by_field.get(name, name))
+        value = _pop_alpaca_prompt(fields, name) if column == "instruction" else fields.pop(name)
+        fields.read_keys.add(fields.key_by_name[name])
+        return PromptCell(value, is_chat=name in CHAT_COLUMNS or column in CHAT_COLUMNS)
+
+    def _parse_prompt(
+        self, cell: PromptCell, has_completion: bool, fields: RowFields, origin: str
+    ) -> tuple[Example, Message | None]:
+        """Return an example that has only its prompt and `info`, and any answer that the row's messages end in."""
+        if cell.value is NO_PROMPT:
+            return Example("", None, fields.values, origin), None
+        prompt, answer = _split_prompt_and_answer(cell, has_completion, origin)
+        return Example(prompt, None, fields.values, origin), answer
+
+    def _choose_answer(self, completion: Message | None, answer_in_messages: Message | None) -> Message | None:
+        """Return the row's reference answer. The `completion` column wins over the last turn of the messages."""
+        if not completion or not answer_in_messages:
+            return completion or answer_in_messages
+        if completion["content"] == answer_in_messages["content"]:
+            return answer_in_messages | completion
+        self.unread[OVERRULED_ANSWER] = set()
+        return completion
+
+    def _note_unread_columns(self, row: dict[str, Any], fields: RowFields) -> None:
+        for column, value in row.items():
+            if column in self.unread or value in (None, "", []):
+                continue
+            names = fields.names_of(column)
+            if not names & fields.read_keys:
+                self.unread[column] = names
+
+    def _remember_columns(self, row: dict[str, Any]) -> None:
+        """Record the row's columns, and the keys within them, for the error about a missing column."""
+        for column, value in row.items():
+            self._seen_columns[column] = None
+            if isinstance(value, dict):
+                for key in value:
+                    self._seen_columns[f"{column}.{key}"] = None
+
+    def _no_column_error(self, origin: str, field: str) -> UserError:
+        column = self.columns.get(field, field)
+        seen = ", ".join(self._seen_columns)
+        return UserError(
+            f"{origin}: no column '{column}'. It has {seen:.300}. Set task.columns.{field} to one of them."
+        )
+
+
+def _add_answer(example: Example, answer: Message, fields: RowFields) -> None:
+    """Store the answer's text in `example.completion`, and its other keys, such as reasoning, in `example.reply`."""
+    reply = {key: value for key, value in answer.items() if key not in ("role", "content")}
+    reasoning = fields.peek("reasoning_content")
+    if isinstance(reasoning, str):
+        reply = {"reasoning_content": reasoning} | reply
+    has_only_calls = reply.get("tool_calls") and not answer["content"]
+    example.completion = None if has_only_calls else answer["content"]
+    example.reply = reply or None
+
+
+def _add_system_and_tools(example: Example, fields: RowFields) -> None:
+    """Give the example the row's tools, and its `system` text unless the prompt has another system message."""
+    first_message = {} if isinstance(example.prompt, str) else example.prompt[0]
+    system = fields.peek("system")
+    if isinstance(system, str) and system.strip():
+        if first_message.get("role") != "system" or first_message["content"] == system:
+            example.system = fields.read("system")
+    for name in ("tools", "functions"):  # `functions` is OpenAI's older key.
+        if example.tools:
+            break
+        tools = to_tools(fields.peek(name), example.origin)
+        if tools is not None:
+            example.tools = tools or None
+            fields.read(name)
+
+
+def _look_up(row: dict[str, Any], path: str) -> tuple[str | None, Any]:
+    """Return the column that `path` names and the value there, or `(None, None)`.
+
+    `a.b` is a column of that name, or else the key `b` within the column `a`.
+    """
+    if path in row:
+        return path, row[path]
+    for column, value in row.items():
+        if _normalized(str(column)) == _normalized(path):
+            return column, value
+
+    outer_name, dot, inner_path = path.partition(".")
+    if dot:
+        outer_column, outer_cell = _look_up(row, outer_name)
+        nested = parse_cell(outer_cell)
+        if isinstance(nested, dict):
+            inner_key, value = _look_up(nested, inner_path)
+            if inner_key is not None:
+                return outer_column, value
     return None, None
 
 
-def _alpaca(row: Cells, name: str) -> Any:
-    """The instruction, with the input behind it, and any `history` of [question, answer] pairs before it."""
-    instruction = row.pop(name)
+def _pop_alpaca_prompt(fields: RowFields, name: str) -> Any:
+    """Build an Alpaca prompt from any `history` of [question, answer] pairs, the instruction, and its `input`."""
+    instruction = fields.pop(name)
     if not isinstance(instruction, str | None):
         return instruction
-    extra = _as_text(row.take("input")) if isinstance(row.peek("input"), str | int | float) else None
-    text = "\n\n".join(part for part in (instruction, extra) if part and part.strip())
-    history = from_text(row.peek("history"))
+    input_text = None
+    if isinstance(fields.peek("input"), str | int | float):
+        input_text = _scalar_as_text(fields.read("input"))
+    text = "\n\n".join(part for part in (instruction, input_text) if part and part.strip())
+
+    history = parse_cell(fields.peek("history"))
     if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         return text
-    row.take("history")
-    turns = [turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True)]
-    return [{"role": role, "content": said} for role, said in (*turns, ("user", text))] if turns and text else text
+    fields.read("history")
+    if not history or not text:
+        return text
+    messages = []
+    for question, answer in history:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
+    return [*messages, {"role": "user", "content": text}]
 
 
-def _prompt(value: Any, is_chat: bool, may_cut: bool, origin: str) -> tuple[Prompt, Message | None]:
-    """The prompt, and the answer where its messages end in one. An answer whose `weight` is 0 is none."""
+def _split_prompt_and_answer(cell: PromptCell, has_completion: bool, origin: str) -> tuple[Prompt, Message | None]:
+    """Parse a prompt's cell. If its messages end in an assistant's turn, split that off as the reference answer.
+
+    A turn whose `weight` is 0 is never the answer. Unless the row `has_completion` in a column of its own, the
+    conversation is then cut at the last assistant turn that has a weight.
+    """
+    value = cell.value
     if value is None or (isinstance(value, str) and not value.strip()):
         raise UserError(f"{origin}: the prompt is empty. Fill it in, or remove the row.")
-    if not (is_chat or isinstance(value, list) or spells_messages(value)):
+    if not (cell.is_chat or isinstance(value, list) or spells_messages(value)):
         if not isinstance(value, str):
             raise UserError(f"{origin}: the prompt must be text or a list of messages, not {value!r:.80}.")
         return value, None
-    messages, answer = to_messages(value, origin), None
+
+    messages = to_messages(value, origin)
+    answer = None
     if messages[-1]["role"] == "assistant":
-        wanted = [n for n, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
-        place = wanted[-1] if may_cut and wanted and wanted[-1] > 0 else len(messages) - 1
-        messages, answer = messages[:place], messages[place] if messages[place].get("weight", 1) else None
+        trainable_indices = [
+            index for index, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)
+        ]
+        answer_index = len(messages) - 1
+        if not has_completion and trainable_indices and trainable_indices[-1] > 0:
+            answer_index = trainable_indices[-1]
+        if answer_index in trainable_indices:
+            answer = messages[answer_index]
+        messages = messages[:answer_index]
     if all(message["role"] == "assistant" for message in messages):
         raise UserError(f"{origin}: the messages hold no turn for the assistant to answer.")
     return messages, answer
 
 
-def _as_text(value: str | float | Decimal | None) -> str | None:
+def _scalar_as_text(value: str | float | Decimal | None) -> str | None:
+    """Return a cell's value as text, with no exponent in a number. A missing value is None."""
     if isinstance(value, str | None):
         return value
-    if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing value
+    if isinstance(value, float) and math.isnan(value):  # pandas writes a missing value in this way.
         return None
-    return str(value).lower() if isinstance(value, bool) else format(Decimal(str(value)), "f")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return format(Decimal(str(value)), "f")
 
 
-def _completion(value: Any, origin: str) -> Message | None:
+def _parse_completion(value: Any, origin: str) -> Message | None:
+    """Return a `completion` cell as a message with a `content`, or None if it is missing or its `weight` is 0."""
     match value:
         case None | str() | int() | float() | Decimal():
-            return None if (text := _as_text(value)) is None else {"content": text}
-        case [str() | int() | float() as only]:  # verl's ground truth can be a list
-            return _completion(only, origin)
+            text = _scalar_as_text(value)
+            return None if text is None else {"content": text}
+        case [str() | int() | float() as only_item]:  # verl's ground truth can be a list.
+            return _parse_completion(only_item, origin)
         case [dict() as turn] | ({"role": _} as turn):
             (message,) = to_messages([turn], origin)
             if message["role"] == "assistant":

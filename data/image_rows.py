@@ -1,6 +1,7 @@
-"""The images of a row, from its `image` or `images` column or from parts of its messages.
+"""Reads the images of a data file's row, from its `image` or `images` column or from parts of its messages.
 
-They become `Example.images`. A prompt stays text, with `<image>` where each goes, or with none if all go first.
+The images become `Example.images`. The prompt stays text. It has the placeholder `<image>` where each image goes, or no
+placeholder if all images go first.
 """
 
 import base64
@@ -17,192 +18,262 @@ from urllib.parse import unquote
 from PIL import Image
 
 from oneloop.data.chat.control_tokens import BREAK
-from oneloop.data.examples import PROMPT_COLUMNS, Cells, ExampleFile
-from oneloop.data.files.sources import folder_of, read_rows
+from oneloop.data.examples import PROMPT_COLUMNS, ExampleFile, PromptCell, RowFields
+from oneloop.data.files.sources import ImageColumns, folder_of, read_rows
 from oneloop.data.files.table_rows import column_name
-from oneloop.data.messages import ROLES, from_text, is_image_part, spells_messages
+from oneloop.data.messages import ROLES, is_image_part, parse_cell, spells_messages
 from oneloop.records import Example, Message, Prompt, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, located
 from oneloop.runtime.image_files import ImageFile, Spill, as_it_looks
 
-PLACE = "<image>"
+PLACEHOLDER = "<image>"
 COLUMNS = ("image", "images")
-SHOWING = ("user", "tool")  # the roles whose turns may hold images
-SOURCE_KEYS = ("bytes", "image", "image_url", "path", "url", "base64")  # of a part, or of a data set's cell
-PLAIN = ("type", "index", "text")  # a part's other keys that ask for nothing
+ROLES_WITH_IMAGES = ("user", "tool")
+# An image part of a message, or a data set's cell, holds its image under one of these keys.
+SOURCE_KEYS = ("bytes", "image", "image_url", "path", "url", "base64")
+HARMLESS_KEYS = ("type", "index", "text")  # An image part may have these too. Any other key is noted as ignored.
 NO_IMAGES = "If the column holds no images, give it another name, as in task.columns: {other: image}."
 _DATA_URL = re.compile(r"\s*data:[\w/+.-]*;base64,")
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 
 
 class ImageSources:
-    """Turns the ways in which data gives an image into `ImageFile`s. Paths are relative to `folder`."""
+    """Turns every form in which data gives an image, such as a path, bytes or base64, into an `ImageFile`."""
 
     def __init__(self, folder: Path, label: str) -> None:
-        self.folder, self.spill, self._by_path = folder, Spill(label), dict[str, ImageFile]()
+        """Paths are relative to `folder`. `label` identifies the spill file, which takes images that have no file."""
+        self.folder = folder
+        self.spill = Spill(label)
+        self._by_path: dict[str, ImageFile] = {}
 
-    def set_aside(self, value: Any, origin: str, reads_urls: bool = True) -> Any:
-        """A copy, in which each image that the value itself holds is on disk."""
+    def move_to_disk(self, value: Any, origin: str, decode_data_urls: bool = True) -> Any:
+        """Return a copy of a nested value in which each embedded image is an `ImageFile` within the spill file.
+
+        Without `decode_data_urls`, a `data:` URL counts as an image only inside an image part of a message.
+        """
         if isinstance(value, dict):
             if isinstance(value.get("bytes"), bytes):
-                return self.set_aside(value["bytes"], origin)
-            reads_urls = reads_urls or is_image_part(value)
-            return type(value)({key: self.set_aside(item, origin, reads_urls) for key, item in value.items()})
+                return self.move_to_disk(value["bytes"], origin)
+            decode_data_urls = decode_data_urls or is_image_part(value)
+            return type(value)({key: self.move_to_disk(item, origin, decode_data_urls) for key, item in value.items()})
         if isinstance(value, list | tuple):
-            return [self.set_aside(item, origin, reads_urls) for item in value]
-        if reads_urls and isinstance(value, str) and (found := _DATA_URL.match(value)):
+            return [self.move_to_disk(item, origin, decode_data_urls) for item in value]
+
+        data_url = _DATA_URL.match(value) if decode_data_urls and isinstance(value, str) else None
+        if data_url:
             try:
-                value = base64.b64decode(value[found.end() :])
+                content = base64.b64decode(value[data_url.end() :])
             except ValueError:
                 raise UserError("an image's base64 text is damaged or cut short.") from None
-        if isinstance(value, Image.Image):
-            as_it_looks(value).save(buffer := io.BytesIO(), "PNG", compress_level=1)
-            value = buffer.getvalue()
-        return ImageFile(origin, self.spill, self.spill.add(value)) if isinstance(value, bytes) else value
+        elif isinstance(value, Image.Image):
+            buffer = io.BytesIO()
+            as_it_looks(value).save(buffer, "PNG", compress_level=1)
+            content = buffer.getvalue()
+        elif isinstance(value, bytes):
+            content = value
+        else:
+            return value
+        return ImageFile(origin, self.spill, self.spill.add(content))
 
     def files(self, value: Any, origin: str) -> list[ImageFile]:
-        """Of a cell or a part. An empty one has none."""
-        match value := self.set_aside(from_text(value), origin):
+        """Return the images that a cell, or an image part of a message, holds or names. An empty one has none."""
+        value = self.move_to_disk(parse_cell(value), origin)
+        match value:
             case ImageFile():
                 return [value]
             case list():
                 return [file for item in value for file in self.files(item, origin)]
             case dict() if value.keys() & {*SOURCE_KEYS, "type"}:
                 key = next((key for key in SOURCE_KEYS if value.get(key)), "")
-                return self.files(f"data:;base64,{value[key]}" if key == "base64" else value.get(key), origin)
+                source = f"data:;base64,{value[key]}" if key == "base64" else value.get(key)
+                return self.files(source, origin)
             case str() | Path():
-                return [self._named(str(value).strip())] if str(value).strip() else []
+                path = str(value).strip()
+                return [self._file_at(path)] if path else []
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return []
         raise UserError(f"an image is a path or bytes, not {value!r:.80}. {NO_IMAGES}")
 
-    def placed(self, prompt: Any, given: list[ImageFile], origin: str) -> tuple[Any, list[ImageFile]]:
-        """The prompt with `<image>` for its image parts, and the images in order. A bare part takes one of `given`."""
-        turns = prompt if isinstance(prompt, list) else []
-        contents = (turn[key] for turn in turns if (key := _content_key(turn)) and isinstance(turn[key], list))
-        if not (parts := [part for content in contents for part in content if is_image_part(part)]):
-            return prompt, given
-        for key in {key for part in parts for key, value in part.items() if value is not None} - {*SOURCE_KEYS, *PLAIN}:
+    def placed(self, prompt: Any, row_images: list[ImageFile], origin: str) -> tuple[Any, list[ImageFile]]:
+        """Replace the prompt's image parts by `<image>`, and return the new prompt with all its images in order.
+
+        An image part that names no image takes the next of `row_images`.
+        """
+        image_parts = _image_parts_of(prompt)
+        if not image_parts:
+            return prompt, row_images
+        used_keys = {key for part in image_parts for key, value in part.items() if value is not None}
+        for key in used_keys - {*SOURCE_KEYS, *HARMLESS_KEYS}:
             ranks.print0_once(
                 Note(f"an image part's `{key}` has no effect. task.processor_kwargs sizes images.", origin)
             )
-        own = [self.files(part, origin) for part in parts]
-        if (bare := own.count([])) != len(given):
+        files_by_part = [self.files(part, origin) for part in image_parts]
+        empty_part_count = files_by_part.count([])
+        if empty_part_count != len(row_images):
             raise UserError(
-                f"the messages have {bare} image parts that name no image, and the row has {len(given)} beside them."
+                f"the messages have {empty_part_count} image parts that name no image, and the row has "
+                f"{len(row_images)} beside them."
             )
-        left = iter(given)
-        return list(map(with_places, turns)), [files[0] if files else next(left) for files in own]
+        unused_images = iter(row_images)
+        images = [files[0] if files else next(unused_images) for files in files_by_part]
+        return [with_placeholders(turn) for turn in prompt], images
 
-    def _named(self, text: str) -> ImageFile:
-        if text.startswith("file://"):
-            text = unquote(text.removeprefix("file://"))
-        elif _URL.match(text):
-            raise UserError(f"the image {text:.200} is a URL, and nothing is fetched. Download it, and give its path.")
-        path = str(self.folder / text)
-        if "\\" in text and not os.path.exists(path):  # noqa: PTH110, since Path.exists raises for a long name
-            path = str(self.folder / text.replace("\\", "/"))  # as Windows writes it
+    def _file_at(self, location: str) -> ImageFile:
+        """Return the image at a path or a `file://` URL. The same path always gives the same object."""
+        if location.startswith("file://"):
+            location = unquote(location.removeprefix("file://"))
+        elif _URL.match(location):
+            raise UserError(
+                f"the image {location:.200} is a URL, and nothing is fetched. Download it, and give its path."
+            )
+        path = str(self.folder / location)
+        if "\\" in location and not os.path.exists(path):  # noqa: PTH110, since Path.exists raises for a long name
+            path = str(self.folder / location.replace("\\", "/"))  # The path was written on Windows.
         return self._by_path.setdefault(path, ImageFile(path))
 
 
 class ImageExampleFile(ExampleFile):
-    """For a model that has a vision tower."""
+    """Reads a data source into examples that may have images, for a vision-language model."""
 
-    def _rows(self, headers: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _read_rows(self, expected_columns: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield `(origin, row)` for each row, with the images that it embeds moved to disk."""
         self.sources = ImageSources(folder_of(self.source), repr((self.source, self.columns)))
-        of_images, plain = self._files_names(COLUMNS), functools.cache(column_name)
-        holding = of_images | self._files_names(PROMPT_COLUMNS)
+        image_columns = self._columns_for(COLUMNS)
+        image_and_prompt_columns = image_columns | self._columns_for(PROMPT_COLUMNS)
+        normalized = functools.cache(column_name)
 
-        def set_aside(origin: str, row: dict[str, Any]) -> dict[str, Any]:
+        def move_to_disk(origin: str, row: dict[str, Any]) -> dict[str, Any]:
+            new_row = dict(row)
             with located(origin):
-                own = (key for key in row if plain(key) in holding)
-                return row | {key: self.sources.set_aside(row[key], origin, plain(key) in of_images) for key in own}
+                for column, value in row.items():
+                    if normalized(column) in image_and_prompt_columns:
+                        new_row[column] = self.sources.move_to_disk(value, origin, normalized(column) in image_columns)
+            return new_row
 
+        images = ImageColumns(image_and_prompt_columns, move_to_disk)
         try:
-            yield from read_rows(self.source, [*headers, *COLUMNS], images=(holding, set_aside))
+            yield from read_rows(self.source, [*expected_columns, *COLUMNS], images=images)
         finally:
             self.sources.spill.unlink()
 
-    def _files_names(self, ours: Collection[str]) -> set[str]:
-        theirs = [name for our, name in self.columns.items() if our in ours]
-        kept = {*ours} - set(map(column_name, self.columns.values()))
-        return kept | {column_name(part) for name in theirs for part in (name, name.partition(".")[0])}
+    def _columns_for(self, field_names: Collection[str]) -> set[str]:
+        """Return the normalized names of the file's columns from which these fields may be read."""
+        renamed_columns = {column_name(column) for column in self.columns.values()}
+        names = set(field_names) - renamed_columns
+        for field, column in self.columns.items():
+            if field in field_names:
+                names.add(column_name(column))
+                names.add(column_name(column.partition(".")[0]))
+        return names
 
-    def _parse(
-        self, value: Any, is_chat: bool, may_cut: bool, row: Cells, origin: str
+    def _parse_prompt(
+        self, cell: PromptCell, has_completion: bool, fields: RowFields, origin: str
     ) -> tuple[Example, Message | None]:
+        """Parse the prompt as the base class does, and give the example the row's images."""
         with located(origin):
-            one, several = (self.sources.files(row.take(name), origin) for name in COLUMNS)
-            if one and several:
+            from_image_column = self.sources.files(fields.read("image"), origin)
+            from_images_column = self.sources.files(fields.read("images"), origin)
+            if from_image_column and from_images_column:
                 raise UserError("the row has both `image` and `images`. task.columns gives one another name.")
-            whole = from_text(value) if is_chat or spells_messages(value) else value
-            whole, images = self.sources.placed(whole, one or several, origin)
+            prompt = parse_cell(cell.value) if cell.is_chat or spells_messages(cell.value) else cell.value
+            prompt, images = self.sources.placed(prompt, from_image_column or from_images_column, origin)
         if not images:
-            if row.keys.keys() & COLUMNS and PLACE in str(whole):
-                ranks.print0_once(Note(f"a prompt has {PLACE} and its row has no image, so it stays text.", origin))
-            return super()._parse(value, is_chat, may_cut, row, origin)
-        is_bare = not is_chat and (whole is None or (isinstance(whole, str) and not whole.strip()))
-        example, last_turn = super()._parse(PLACE * len(images) if is_bare else whole, is_chat, may_cut, row, origin)
+            if fields.key_by_name.keys() & COLUMNS and PLACEHOLDER in str(prompt):
+                note = f"a prompt has {PLACEHOLDER} and its row has no image, so it stays text."
+                ranks.print0_once(Note(note, origin))
+            return super()._parse_prompt(cell, has_completion, fields, origin)
+
+        has_only_images = not cell.is_chat and (prompt is None or (isinstance(prompt, str) and not prompt.strip()))
+        cell = PromptCell(PLACEHOLDER * len(images) if has_only_images else prompt, cell.is_chat)
+        example, answer = super()._parse_prompt(cell, has_completion, fields, origin)
         with located(origin):
-            places = check_places(whole, len(images))
-        example.images = images[: count_places(example.prompt)] or None if places else images  # turns may be cut off
-        return example, last_turn
+            placeholder_count = check_places(prompt, len(images))
+        if placeholder_count:  # Later turns may have been cut off, and their images go with them.
+            images = images[: count_placeholders(example.prompt)]
+        example.images = images or None
+        return example, answer
 
 
-def count_places(prompt: Prompt) -> int:
-    return sum(_text(message).count(PLACE) for message in as_messages(prompt) if message["role"] in SHOWING)
+def count_placeholders(prompt: Prompt) -> int:
+    """Count the `<image>` placeholders in a prompt's user and tool turns."""
+    turns = [message for message in as_messages(prompt) if message["role"] in ROLES_WITH_IMAGES]
+    return sum(_text_of(turn).count(PLACEHOLDER) for turn in turns)
 
 
-def check_places(prompt: Any, images: int) -> int:
-    """How many a prompt has, in any form in which it may be given."""
-    places = 0
-    for turn in prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]:
-        places += (own := _text(turn).count(PLACE))
-        if own and ROLES.get(str(turn.get("role") or turn.get("from")).strip().lower()) not in SHOWING:
-            raise UserError(f"only a user's or a tool's turn can hold an image, and another has one, or {PLACE}.")
-    if places not in (0, images):
-        raise UserError(f"the prompt has {PLACE} {places} times, for {images} image{'s' * (images > 1)}.")
-    return places
+def check_places(prompt: Any, image_count: int) -> int:
+    """Count the `<image>` placeholders in a prompt, which may still be in any form that a data file can have.
+
+    Raises `UserError` unless there are none or `image_count` of them, all in user or tool turns.
+    """
+    turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+    total = 0
+    for turn in turns:
+        count = _text_of(turn).count(PLACEHOLDER)
+        role = ROLES.get(str(turn.get("role") or turn.get("from")).strip().lower())
+        if count and role not in ROLES_WITH_IMAGES:
+            raise UserError(f"only a user's or a tool's turn can hold an image, and another has one, or {PLACEHOLDER}.")
+        total += count
+    if total not in (0, image_count):
+        noun = "images" if image_count > 1 else "image"
+        raise UserError(f"the prompt has {PLACEHOLDER} {total} times, for {image_count} {noun}.")
+    return total
 
 
 def opened(value: Any) -> Any:
-    """A cell for a user's code: an image that it held as bytes becomes Pillow's."""
+    """Return a cell's value for a user's code, with each `ImageFile` in it opened as a Pillow image."""
     if isinstance(value, ImageFile):
         return value.open()
-    is_held = isinstance(value, list) and any(isinstance(item, ImageFile) for item in value)
-    return list(map(opened, value)) if is_held else value
+    if isinstance(value, list) and any(isinstance(item, ImageFile) for item in value):
+        return [opened(item) for item in value]
+    return value
 
 
-def with_places(turn: Any) -> Any:
-    return turn | {key: _with_places(turn[key])} if (key := _content_key(turn)) else turn
+def with_placeholders(turn: Any) -> Any:
+    """Return a turn with `<image>` in place of each image part. An `<image>` that was in its text is escaped."""
+    key = _content_key(turn)
+    return turn | {key: _content_with_placeholders(turn[key])} if key else turn
 
 
-def as_words(text: str) -> str:
-    """In which `<image>` is no place."""
-    return text.replace(PLACE, f"<{BREAK}{PLACE[1:]}")
+def escape_placeholders(text: str) -> str:
+    """Change each `<image>` in the text so that it reaches the model as text, and does not stand for an image."""
+    return text.replace(PLACEHOLDER, f"<{BREAK}{PLACEHOLDER[1:]}")
+
+
+def _content_with_placeholders(content: Any) -> Any:
+    if isinstance(content, list):
+        return [
+            {"type": "text", "text": PLACEHOLDER} if is_image_part(part) else _content_with_placeholders(part)
+            for part in content
+        ]
+    if isinstance(content, dict) and "text" in content:
+        return content | {"text": _content_with_placeholders(content["text"])}
+    return escape_placeholders(content) if isinstance(content, str) else content
 
 
 def _content_key(turn: Any) -> str:
-    keys = ("content", "value") if isinstance(turn, dict) else ()
-    return next((key for key in keys if turn.get(key) is not None), "")
+    """Return the key that holds a turn's content, `content` or ShareGPT's `value`, or an empty string."""
+    if isinstance(turn, dict):
+        for key in ("content", "value"):
+            if turn.get(key) is not None:
+                return key
+    return ""
 
 
-def _parts(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [content]
+def _image_parts_of(prompt: Any) -> list[dict[str, Any]]:
+    if not isinstance(prompt, list):
+        return []
+    image_parts = []
+    for turn in prompt:
+        key = _content_key(turn)
+        if key and isinstance(turn[key], list):
+            image_parts += [part for part in turn[key] if is_image_part(part)]
+    return image_parts
 
 
-def _text(turn: Mapping[str, Any]) -> str:
-    parts = _parts(turn.get(_content_key(turn)))
-    return "".join(
-        text for part in parts if isinstance(text := part.get("text") if isinstance(part, dict) else part, str)
-    )
-
-
-def _with_places(content: Any) -> Any:
-    """Beside image parts, `<image>` in the text is text."""
-    if isinstance(content, list):
-        return [{"type": "text", "text": PLACE} if is_image_part(part) else _with_places(part) for part in content]
-    if isinstance(content, dict) and "text" in content:
-        return content | {"text": _with_places(content["text"])}
-    return as_words(content) if isinstance(content, str) else content
+def _text_of(turn: Mapping[str, Any]) -> str:
+    """Return all the text of a turn whose content is a string or a list of parts."""
+    content = turn.get(_content_key(turn))
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    return "".join(text for text in texts if isinstance(text, str))

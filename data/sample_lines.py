@@ -1,7 +1,6 @@
-"""The lines of a file of samples: one for each turn."""
+"""Builds the records that a run logs to its files of samples. Each turn of each sample becomes one line."""
 
-import itertools
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,76 +10,104 @@ from oneloop.runtime import redaction
 from oneloop.settings.schema import Config
 
 
-class _Trained(NamedTuple):
-    """A turn's part of its row."""
+class _TurnTraining(NamedTuple):
+    """How one turn was trained on, according to its `Row`. All fields are None for a turn that has no row."""
 
     advantage: Any = None
     route: str | None = None
-    for_teacher: Pair | None = None
+    teacher_ids: Pair | None = None
 
 
 def sample_records(
     groups: Sequence[Group], rows: Sequence[Row], chat: ChatFormat, config: Config
 ) -> list[dict[str, Any]]:
-    trained = {id(turn): own for row in rows for turn, own in _by_turn(row)}
-    is_team = config.rollout.agents * config.rollout.turns > 1
-    records, spelled = [], dict[int, str]()  # a group's samples share their prompt's ids, and so its text
-    numbers = defaultdict[int, Iterator[int]](itertools.count)  # in an evaluation each episode is a group of its own
-    for group, sample in ((owner, member) for owner in groups for member in owner.samples):
-        number = next(numbers[group.example_id])
-        for turn in sample.turns or [sample]:
-            own, score, (prompt_ids, ids) = trained.get(id(turn), _Trained()), sample.score, turn.stored.pair
-            if id(prompt_ids) not in spelled:
-                spelled[id(prompt_ids)] = chat.tokenizer.decode(chat.stock_ids(prompt_ids))
-            where_they_apply = {
-                "agent": turn.agent if is_team and not sample.turns else None,
-                "episode": number if sample.turns else None,
-                "turn": turn.turn if is_team or sample.turns else None,
-                "turn_reward": turn.reward if sample.turns and turn.graded else None,
-                "images": group.example.images,
-                "route": own.route,
-                "feedback": score and score.feedback,
-                "extra": score and score.extra,
-                "teacher_prompt_ids": own.for_teacher and chat.stock_ids(own.for_teacher[0]),
-                "teacher_completion_ids": own.for_teacher and turn.alignment and turn.alignment.ids,
-            }
-            record = {
-                "example_id": group.example_id,
-                "prompt": spelled[id(prompt_ids)],
-                "completion": turn.text,
-                "reward": sample.reward if sample.graded else None,
-                "rewards": score.rewards if score else {},
-                "advantage": own.advantage,
-                "truncated": turn.truncated,
-                "author": sample.author,
-                "info": group.example.info,
-                "prompt_ids": chat.stock_ids(prompt_ids),
-                "completion_ids": ids,
-                "logprobs": turn.stored.logprobs,
-            }
-            record |= {key: value for key, value in where_they_apply.items() if value is not None}
-            records.append(_without_ids_of_secrets(record, chat) if redaction.registered() else record)
-        if sample.turns:
-            records[-1] |= {"ended": sample.ended} | ({"messages": sample.messages} if sample.messages else {})
+    """Return one record to log for each turn of each sample in `groups`.
+
+    `rows` are what the objective made of these samples, and supply the advantages. An evaluation has none.
+    """
+    training_by_turn = {id(turn): training for row in rows for turn, training in _split_by_turn(row)}
+    has_several_agents_or_turns = config.rollout.agents * config.rollout.turns > 1
+    prompt_texts: dict[int, str] = {}  # A group's samples share their prompt's ids, so these are decoded only once.
+    # Episodes are numbered by example and not by group, since in an evaluation each episode is a group of its own.
+    episode_counts: Counter[int] = Counter()
+    records = []
+    for group in groups:
+        for sample in group.samples:
+            episode_number = episode_counts[group.example_id]
+            episode_counts[group.example_id] += 1
+            for turn in sample.turns or [sample]:
+                prompt_ids = turn.stored.prompt_ids
+                if id(prompt_ids) not in prompt_texts:
+                    prompt_texts[id(prompt_ids)] = chat.tokenizer.decode(chat.stock_ids(prompt_ids))
+                training = training_by_turn.get(id(turn), _TurnTraining())
+
+                record = {
+                    "example_id": group.example_id,
+                    "prompt": prompt_texts[id(prompt_ids)],
+                    "completion": turn.text,
+                    "reward": sample.reward if sample.graded else None,
+                    "rewards": sample.score.rewards if sample.score else {},
+                    "advantage": training.advantage,
+                    "truncated": turn.truncated,
+                    "author": sample.author,
+                    "info": group.example.info,
+                    "prompt_ids": chat.stock_ids(prompt_ids),
+                    "completion_ids": turn.stored.completion_ids,
+                    "logprobs": turn.stored.logprobs,
+                }
+                if sample.turns:
+                    record["episode"] = episode_number
+                    record["turn"] = turn.turn
+                    if turn.graded:
+                        record["turn_reward"] = turn.reward
+                elif has_several_agents_or_turns:
+                    record["agent"] = turn.agent
+                    record["turn"] = turn.turn
+                record |= _optional_columns(group, sample, turn, training, chat)
+                records.append(_without_ids_of_secrets(record, chat) if redaction.registered() else record)
+
+            if sample.turns:
+                records[-1]["ended"] = sample.ended
+                if sample.messages:
+                    records[-1]["messages"] = sample.messages
     return records
 
 
+def _optional_columns(
+    group: Group, sample: Sample, turn: Sample, training: _TurnTraining, chat: ChatFormat
+) -> dict[str, Any]:
+    """Return the columns that a record has only where they apply: images, route, feedback and the teacher's ids."""
+    columns: dict[str, Any] = {"images": group.example.images, "route": training.route}
+    if sample.score:
+        columns["feedback"] = sample.score.feedback
+        columns["extra"] = sample.score.extra
+    if training.teacher_ids:
+        teacher_prompt_ids, _ = training.teacher_ids
+        columns["teacher_prompt_ids"] = chat.stock_ids(teacher_prompt_ids)
+        if turn.alignment:
+            columns["teacher_completion_ids"] = turn.alignment.ids
+    return {key: value for key, value in columns.items() if value is not None}
+
+
 def _without_ids_of_secrets(record: dict[str, Any], chat: ChatFormat) -> dict[str, Any]:
-    """The logs redact text, and token ids would spell the secret all the same."""
+    """Return the record with None for any token ids that spell a secret. The logs redact only text."""
     texts = {"prompt_ids": record["prompt"], "completion_ids": record["completion"]}
     if "teacher_completion_ids" in record:
         texts["teacher_completion_ids"] = record["completion"]
-    if "teacher_prompt_ids" in record:  # The teacher may have a larger vocabulary.
-        vocabulary = len(chat.tokenizer)
-        known_ids = [token for token in record["teacher_prompt_ids"] if token < vocabulary]
+    if "teacher_prompt_ids" in record:
+        vocabulary_size = len(chat.tokenizer)  # The teacher may have a larger vocabulary.
+        known_ids = [token for token in record["teacher_prompt_ids"] if token < vocabulary_size]
         texts["teacher_prompt_ids"] = record["prompt"] + chat.spell(known_ids)
     return record | {key: None for key, text in texts.items() if redaction.holds_secret(text)}
 
 
-def _by_turn(row: Row) -> Iterator[tuple[Sample, _Trained]]:
-    start, advantage = 0, row.advantage
-    pairs = iter(pairs_of(row.teacher_input.ids) if row.teacher_input else ())
+def _split_by_turn(row: Row) -> Iterator[tuple[Sample, _TurnTraining]]:
+    """Yield each turn of the row's sample, with that turn's part of the advantages and of the teacher's input."""
+    teacher_pairs = iter(pairs_of(row.teacher_input.ids) if row.teacher_input else ())
+    start = 0
     for turn in row.sample.turns or [row.sample]:
-        own = advantage if advantage is None or isinstance(advantage, float) else advantage[start : start + turn.length]
-        yield turn, _Trained(own, row.route, next(pairs, None))
+        advantage = row.advantage
+        if advantage is not None and not isinstance(advantage, float):  # There is one for each token.
+            advantage = advantage[start : start + turn.length]
+        yield turn, _TurnTraining(advantage, row.route, next(teacher_pairs, None))
         start += turn.length

@@ -1,10 +1,15 @@
-"""Build what a teacher reads: a sample's prompt with a context in it, and its completion in the teacher's tokens."""
+"""Builds the token ids that a distillation teacher reads.
+
+These are the sample's prompt in the teacher's chat format, with any context such as feedback or a demonstration added,
+and the sample's completion in the teacher's tokens.
+"""
 
 import bisect
+import itertools
 import math
 from array import array
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +28,36 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, located
 from oneloop.settings.schema import Config, ModelConfig
 
+MAX_CONTEXT_CHARACTERS = MAX_TEXT_BYTES // 5  # A character has up to 4 bytes, so this leaves room for the prompt.
+
+
+class TeacherPrompt(NamedTuple):
+    """The token ids of a teacher's prompt."""
+
+    ids: Sequence[int]
+    was_cut: bool  # whether the context lost its end
+
+
+class _PromptRequest(NamedTuple):
+    """The arguments of one call to `TeacherInputBuilder.prompt`."""
+
+    sample: Sample
+    context: Context
+    max_tokens: float
+
+
+class _Chain(NamedTuple):
+    """Consecutive turns that the teacher reads after a single prompt, and the key under which that prompt is built."""
+
+    turns: Sequence[Sample]
+    prompt_key: tuple[Any, ...]
+
 
 class TeacherInputBuilder:
-    """Made before weights load, so that a teacher that will not do is refused early."""
+    """Builds the teacher's prompts, and converts completions between the student's tokens and the teacher's.
+
+    It is created before any weights load, so that an unsuitable teacher is refused early.
+    """
 
     def __init__(
         self,
@@ -36,24 +68,36 @@ class TeacherInputBuilder:
         chat: ChatFormat,
         chat_for: Callable[[ModelSpec], ChatFormat] | None = None,
     ) -> None:
-        """`chat_for` makes another model's format, if not from its tokenizer alone."""
-        self.kind, self.options, self.student, self.student_chat = kind, options, student, chat
+        """Read the teacher's config and tokenizer, if it is a separate model, and compare them with the student's.
+
+        `chat` is the student's chat format. `chat_for` builds the teacher's, if its tokenizer alone is not enough.
+        """
+        self.kind = kind
+        self.options = options
+        self.student = student
+        self.student_chat = chat
         self.max_new_tokens = config.rollout.max_new_tokens
-        self.model, self.chat = student, chat
-        self.aligner: Aligner | None = None
-        self.templates: TwoTemplates | None = None
-        self.swapped_ids: list[int] = []
+        # These two describe the teacher. In self-distillation they are the student's own.
+        self.model = student
+        self.chat = chat
+        self.aligner: Aligner | None = None  # set if the teacher has another vocabulary
+        self.templates: TwoTemplates | None = None  # set if its chat template begins an answer differently
+        self.swapped_ids: list[int] = []  # the two models' end-of-turn tokens, if only these differ in one vocabulary
         if not options.teacher.path:
             return
-        teacher = ModelConfig(path=options.teacher.path)
-        self.model = read_model_spec(teacher, config.seed, "objective.teacher.path", student.is_for_dry_run)
-        if student.lacks_tokenizer or self.model.lacks_tokenizer:  # the dry run says that it could not compare them
+
+        teacher_config = ModelConfig(path=options.teacher.path)
+        self.model = read_model_spec(teacher_config, config.seed, "objective.teacher.path", student.is_for_dry_run)
+        if student.lacks_tokenizer or self.model.lacks_tokenizer:  # The dry run says that it could not compare them.
             return
-        chat_for = chat_for or (lambda model: ChatFormat(model.tokenizer, config.task, model.stop_ids, chat.tools))
-        self.chat = chat_for(self.model)
+        if chat_for:
+            self.chat = chat_for(self.model)
+        else:
+            self.chat = ChatFormat(self.model.tokenizer, config.task, self.model.stop_ids, chat.tools)
         self.templates = TwoTemplates.where_they_differ(chat, self.chat)
-        ours, theirs = ((model.vocab_size, model.tokenizer.get_vocab()) for model in (student, self.model))
-        if ours != theirs:
+        if student.vocab_size != self.model.vocab_size or (
+            student.tokenizer.get_vocab() != self.model.tokenizer.get_vocab()
+        ):
             self.aligner = Aligner(ByteView(chat, student.name), ByteView(self.chat, self.model.name))
             if options.sampled_token:
                 raise UserError("objective.sampled_token: it needs a teacher with the student's tokenizer.")
@@ -61,146 +105,220 @@ class TeacherInputBuilder:
             self.swapped_ids = [chat.end_id, self.chat.end_id]
 
     def vocabulary_match(self, device: torch.device) -> VocabularyMatch | None:
+        """Return which student tokens equal which teacher tokens, or None if both models have the same vocabulary."""
         if not self.aligner:
             return None
-        sizes = self.student.vocab_size, self.model.vocab_size
-        pairs = {s: t for s, t in self.aligner.matched_ids().items() if s < sizes[0] and t < sizes[1]}
-        return VocabularyMatch.of(pairs, *sizes, device)
+        student_size = self.student.vocab_size
+        teacher_size = self.model.vocab_size
+        matches = {
+            student_id: teacher_id
+            for student_id, teacher_id in self.aligner.matched_ids().items()
+            if student_id < student_size and teacher_id < teacher_size
+        }
+        return VocabularyMatch.of(matches, student_size, teacher_size, device)
 
     def align(self, samples: Sequence[Sample]) -> None:
-        """Give each sample its `alignment`, if the teacher has another vocabulary. Collective."""
-
-        def translate(sample: Sample) -> Alignment:
-            assert self.aligner
-            ids, ends = self.aligner.translate(sample.stored.completion_ids)
-            code = "H" if max(sample.length, len(ids)) < 2**16 else "i"
-            return Alignment(array("i", ids), *(array(code, [end[side] for end in ends]) for side in (0, 1)))
-
-        samples = [sample for sample in samples if self.aligner and not sample.alignment]
-        left = [turn for sample in samples for turn in sample.turns or [sample] if not turn.alignment]
-        pieces = ranks.pieces_for(sum(turn.length for turn in left))
-        for turn, alignment in zip(left, ranks.divided(translate, left, pieces), strict=True):
+        """Set each sample's `alignment`, if the teacher has another vocabulary. All ranks must call this."""
+        if not self.aligner:
+            return
+        samples = [sample for sample in samples if not sample.alignment]
+        turns = [turn for sample in samples for turn in sample.turns or [sample] if not turn.alignment]
+        pieces = ranks.pieces_for(sum(turn.length for turn in turns))
+        for turn, alignment in zip(turns, ranks.divided(self._align_turn, turns, pieces), strict=True):
             turn.alignment = alignment
-        for sample in (sample for sample in samples if sample.turns):
-            sample.alignment = _end_to_end(_aligned_turns(sample))
+        for sample in samples:
+            if sample.turns:
+                sample.alignment = _join_alignments(_aligned_turns(sample))
 
-    def add_inputs(self, rows: Sequence[Row], requested: Collection[str] = ()) -> None:
-        """Fill in `teacher_input` for the rows that have a context, or that are taught without one. Collective."""
-        rows = [row for row in rows if row.context or row.needs_teacher(requested)]
+    def _align_turn(self, turn: Sample) -> Alignment:
+        assert self.aligner
+        teacher_ids, span_ends = self.aligner.translate(turn.stored.completion_ids)
+        typecode = "H" if max(turn.length, len(teacher_ids)) < 2**16 else "i"  # 2 bytes an entry where that is enough
+        student_ends = array(typecode, [end.student_tokens for end in span_ends])
+        teacher_ends = array(typecode, [end.teacher_tokens for end in span_ends])
+        return Alignment(array("i", teacher_ids), student_ends, teacher_ends)
+
+    def add_inputs(self, rows: Sequence[Row], requested_inputs: Collection[str] = ()) -> None:
+        """Set `teacher_input` on each row that has a context or that needs the teacher. All ranks must call this.
+
+        Each distinct prompt is tokenized once, by one rank.
+        """
+        rows = [row for row in rows if row.context or row.needs_teacher(requested_inputs)]
         self.align([row.sample for row in rows])
-        distinct, runs = dict[tuple, tuple[Sample, Context, float]](), list[list[tuple[tuple, Sequence[Sample]]]]()
+
+        requests: dict[tuple[Any, ...], _PromptRequest] = {}
+        chains_by_row = []
         for row in rows:
             if not isinstance(row.context, Context | None):
                 raise UserError(f"A row's context must be a oneloop.Context, not {row.context!r:.80}.")
-            runs.append([])
-            for run in self._runs(row.sample):
-                first, limit = run[0], self._limit(run, row.sample)
-                start = self.templates.start_of(first) if self.templates else None
-                prompt = np.asarray(first.stored.prompt_ids, np.int32).tobytes()  # by content, so that ranks agree
-                key = id(first.example), prompt, start, row.context, limit
-                distinct.setdefault(key, (first, row.context or Context(), limit))
-                runs[-1].append((key, run))
-        built = dict(zip(distinct, ranks.divided(lambda one: self.prompt(*one), list(distinct.values())), strict=True))
-        for row, own in zip(rows, runs, strict=True):
-            pairs = [pair for key, run in own for pair in self._behind(built[key][0], run)]
-            row.teacher_input = TeacherInput(pairs if row.sample.turns else pairs[0], any(built[k][1] for k, _ in own))
+            chains = []
+            for turns in self._split_into_chains(row.sample):
+                first_turn = turns[0]
+                max_tokens = self._max_prompt_tokens(turns, row.sample)
+                completion_start = self.templates.completion_start(first_turn) if self.templates else None
+                # Prompts are compared by content, so that all ranks agree on which of them are the same.
+                prompt_bytes = np.asarray(first_turn.stored.prompt_ids, np.int32).tobytes()
+                key = (id(first_turn.example), prompt_bytes, completion_start, row.context, max_tokens)
+                requests.setdefault(key, _PromptRequest(first_turn, row.context or Context(), max_tokens))
+                chains.append(_Chain(turns, key))
+            chains_by_row.append(chains)
 
-    def _runs(self, sample: Sample) -> list[Sequence[Sample]]:
-        """Turns that the teacher reads behind one prompt of its own: all that only append, if it writes as we do."""
+        built = ranks.divided(lambda request: self.prompt(*request), list(requests.values()))
+        prompts = dict(zip(requests, built, strict=True))
+        for row, chains in zip(rows, chains_by_row, strict=True):
+            pairs = []
+            for chain in chains:
+                pairs += self._teacher_pairs(prompts[chain.prompt_key].ids, chain.turns)
+            was_cut = any(prompts[chain.prompt_key].was_cut for chain in chains)
+            row.teacher_input = TeacherInput(pairs if row.sample.turns else pairs[0], was_cut)
+
+    def _split_into_chains(self, sample: Sample) -> list[Sequence[Sample]]:
+        """Split a sample's turns into lists that the teacher can each read after a single prompt.
+
+        If the teacher has the student's vocabulary and chat template, turns stay together as long as each prompt only
+        appends to the turn before it. Otherwise every turn needs a prompt of its own.
+        """
         if not sample.turns:
             return [[sample]]
         if self.aligner or self.templates or self.chat.tokenizer.chat_template != self.student.tokenizer.chat_template:
             return [[turn] for turn in _aligned_turns(sample) or sample.turns[:1]]
-        turns = iter(sample.turns)
-        return [[next(turns) for _ in run] for run in stretches([turn.stored.pair for turn in sample.turns])]
+        chain_lengths = [len(pairs) for pairs in stretches([turn.stored.pair for turn in sample.turns])]
+        remaining_turns = iter(sample.turns)
+        return [list(itertools.islice(remaining_turns, length)) for length in chain_lengths]
 
-    def _behind(self, prompt_ids: Sequence[int], run: Sequence[Sample]) -> list[Pair]:
-        """The turns behind the teacher's prompt for the first of them."""
-        first, window = len(run[0].stored.prompt_ids), self.model.max_length or math.inf
-        whole: Any = np.concatenate([prompt_ids, run[-1].stored.prompt_ids[first:]]) if run[1:] else prompt_ids
-        if (length := len(whole) + len(run[-1].for_teacher.ids)) > window:
+    def _teacher_pairs(self, teacher_prompt_ids: Sequence[int], turns: Sequence[Sample]) -> list[Pair]:
+        """Return the teacher's prompt ids and completion ids for each turn of a chain, given its first turn's prompt.
+
+        A later turn's prompt is `teacher_prompt_ids`, followed by what the student's prompt has gained since then.
+        """
+        first_prompt_length = len(turns[0].stored.prompt_ids)
+        last_prompt: Any = teacher_prompt_ids
+        if len(turns) > 1:
+            last_prompt = np.concatenate([teacher_prompt_ids, turns[-1].stored.prompt_ids[first_prompt_length:]])
+
+        length = len(last_prompt) + len(turns[-1].for_teacher.ids)
+        max_length = self.model.max_length or math.inf
+        if length > max_length:
             raise UserError(
-                f"{run[0].example.origin or 'An example'}: prompt and completion take {length} of the teacher's "
-                f"tokens, over its limit of {window}. Lower rollout.max_prompt_tokens or rollout.max_new_tokens."
+                f"{turns[0].example.origin or 'An example'}: prompt and completion take {length} of the teacher's "
+                f"tokens, over its limit of {max_length}. Lower rollout.max_prompt_tokens or rollout.max_new_tokens."
             )
-        later = [whole[: len(prompt_ids) + len(turn.stored.prompt_ids) - first] for turn in run[1:]]
-        return [(prompt, turn.for_teacher.ids) for prompt, turn in zip([prompt_ids, *later], run, strict=True)]
 
-    def for_student(self, blank: Sample, prompt_ids: list[int], ids: Sequence[int]) -> Sequence[int] | None:
-        """What the teacher wrote behind `prompt_ids`, in the student's form and tokens. None if that is nothing."""
-        chat, has_stopped = self.student_chat, ids[-1] in self.chat.stop_ids
-        if self.templates or self.aligner:
-            text = self.chat.decode(ids)
-            if self.templates:
-                text = self.templates.for_student(blank, self.chat.open_tag(prompt_ids) + text)
-            target = Target(text if self.templates else chat.control.as_text(text), chat.end_id)
-            ids = chat.encode_target(chat.render(blank.prompt, blank.example), target)
-            ids = ids if has_stopped else ids[:-1]
-        elif has_stopped and self.swapped_ids:
-            ids = [*ids[:-1], chat.end_id]
-        return array("i", ids) or None
+        pairs: list[Pair] = [(teacher_prompt_ids, turns[0].for_teacher.ids)]
+        for turn in turns[1:]:
+            history_length = len(turn.stored.prompt_ids) - first_prompt_length
+            pairs.append((last_prompt[: len(teacher_prompt_ids) + history_length], turn.for_teacher.ids))
+        return pairs
 
-    def _limit(self, run: Sequence[Sample], whole: Sample) -> float:
-        """The same room for all of a group's samples, so that they go on sharing a prompt. A history comes on top."""
-        start, first, last = (len(sample.stored.prompt_ids) for sample in (whole, run[0], run[-1]))
-        behind = last - first + max(len(run[-1].for_teacher.ids), self.max_new_tokens)
-        room = (self.model.max_length or math.inf) - behind
-        return min(room, self.options.max_teacher_prompt_tokens + max(0, first - start))
+    def _max_prompt_tokens(self, turns: Sequence[Sample], sample: Sample) -> float:
+        """Return how many tokens the teacher's prompt may have for this chain of the sample's turns.
 
-    def prompt(self, sample: Sample, context: Context, limit: float | None = None) -> tuple[Sequence[int], bool]:
-        """The teacher's prompt ids, with as much of the context's text as fits, and whether any was cut."""
+        Room is left for a completion of full length, so that a group's samples get the same limit and still share a
+        prompt. The history before the chain does not count against `max_teacher_prompt_tokens`.
+        """
+        first_prompt_length = len(turns[0].stored.prompt_ids)
+        history_before = max(0, first_prompt_length - len(sample.stored.prompt_ids))
+        history_within = len(turns[-1].stored.prompt_ids) - first_prompt_length
+        completion_room = max(len(turns[-1].for_teacher.ids), self.max_new_tokens)
+        room_in_model = (self.model.max_length or math.inf) - (history_within + completion_room)
+        return min(room_in_model, self.options.max_teacher_prompt_tokens + history_before)
+
+    def prompt(self, sample: Sample, context: Context, max_tokens: float | None = None) -> TeacherPrompt:
+        """Tokenize the teacher's prompt for a sample, with as much of the context's text as fits in `max_tokens`."""
 
         @located(sample.example.origin)
-        def encode(characters: int) -> Sequence[int]:
+        def encode(context_characters: int) -> Sequence[int]:
             messages = self.chat.messages(sample.prompt, sample.example)
-            if characters:
-                shown = context.template.replace("{context}", context.text[:characters])
-                messages = teacher_messages(messages, self.chat.as_words(shown), self.options.placement)
+            if context_characters:
+                context_text = context.template.replace("{context}", context.text[:context_characters])
+                context_text = self.chat.escape_image_placeholders(context_text)
+                messages = teacher_messages(messages, context_text, self.options.placement)
             if sample.turn:
                 messages = list(self.chat.template.acceptable(messages, self.chat.tools(sample.example)))
             text = self.chat.render(messages, sample.example)
-            return array("i", self.chat.encode(self.templates.for_teacher(text, sample) if self.templates else text))
+            if self.templates:
+                text = self.templates.for_teacher(text, sample)
+            return array("i", self.chat.encode(text))
 
-        whole, limit = len(context.text), self._limit([sample], sample) if limit is None else limit
-        most = min(whole, MAX_TEXT_BYTES // 5)  # of up to 4 bytes each, which leaves room for the prompt
-        if len(ids := encode(most)) <= limit or not whole:
-            return ids, most < whole
-        kept = max(0, bisect.bisect_right(range(most), limit, key=lambda count: len(encode(count))) - 1)
-        return encode(kept), True
+        if max_tokens is None:
+            max_tokens = self._max_prompt_tokens([sample], sample)
+        max_characters = min(len(context.text), MAX_CONTEXT_CHARACTERS)
+        ids = encode(max_characters)
+        if len(ids) <= max_tokens or not context.text:
+            return TeacherPrompt(ids, was_cut=max_characters < len(context.text))
+        # A binary search finds the longest start of the context that fits.
+        first_too_long = bisect.bisect_right(range(max_characters), max_tokens, key=lambda count: len(encode(count)))
+        return TeacherPrompt(encode(max(0, first_too_long - 1)), was_cut=True)
+
+    def for_student(
+        self, pending_sample: Sample, teacher_prompt_ids: list[int], ids: Sequence[int]
+    ) -> Sequence[int] | None:
+        """Convert a completion that the teacher sampled, `ids`, to the student's chat format and token ids.
+
+        `pending_sample` has the student's prompt. Returns None if nothing is left of the completion.
+        """
+        student_chat = self.student_chat
+        has_stopped = ids[-1] in self.chat.stop_ids
+        if self.templates or self.aligner:
+            text = self.chat.decode(ids)
+            if self.templates:
+                text = self.templates.for_student(pending_sample, self.chat.open_tag(teacher_prompt_ids) + text)
+            else:
+                text = student_chat.control.as_text(text)
+            prompt_text = student_chat.render(pending_sample.prompt, pending_sample.example)
+            ids = student_chat.encode_target(prompt_text, Target(text, student_chat.end_id))
+            if not has_stopped:
+                ids = ids[:-1]
+        elif has_stopped and self.swapped_ids:
+            ids = [*ids[:-1], student_chat.end_id]
+        return array("i", ids) or None
 
 
 def _aligned_turns(episode: Sample) -> list[Sample]:
-    """Spans leave no gap, so they end with the first turn that does not line up to its end."""
+    """Return an episode's turns that have aligned spans, up to the first turn that is not aligned to its very end.
+
+    Later turns are dropped because an `Alignment` cannot have a gap between its spans.
+    """
     turns = []
     for turn in episode.turns:
-        turns += [turn] * bool(ends := turn.for_teacher.ends)
-        if not ends or ends[-1] < turn.length:
+        span_ends = turn.for_teacher.ends
+        if not span_ends:
+            break
+        turns.append(turn)
+        if span_ends[-1] < turn.length:
             break
     return turns
 
 
-def _end_to_end(turns: Sequence[Sample]) -> Alignment:
-    ids, ends, teacher_ends, start = array("i"), array("i"), array("i"), 0
+def _join_alignments(turns: Sequence[Sample]) -> Alignment:
+    """Concatenate the alignments of an episode's turns into one."""
+    teacher_ids = array("i")
+    student_ends = array("i")
+    teacher_ends = array("i")
+    student_offset = 0
     for turn in turns:
-        ends.extend(start + end for end in turn.for_teacher.ends)
-        teacher_ends.extend(len(ids) + end for end in turn.for_teacher.teacher_ends)
-        ids.extend(turn.for_teacher.ids)
-        start += turn.length
-    return Alignment(ids, ends, teacher_ends)
+        student_ends.extend(student_offset + end for end in turn.for_teacher.ends)
+        teacher_ends.extend(len(teacher_ids) + end for end in turn.for_teacher.teacher_ends)
+        teacher_ids.extend(turn.for_teacher.ids)
+        student_offset += turn.length
+    return Alignment(teacher_ids, student_ends, teacher_ends)
 
 
 def teacher_messages(messages: Sequence[Message], context: str | None, placement: Placement = "user") -> list[Message]:
-    """A copy of `messages` with the context in it. An empty context changes nothing."""
-    users = [place for place, message in enumerate(messages) if message["role"] == "user"]
-    if not users:
+    """Return a copy of `messages` with the context added where `placement` says. An empty context adds nothing."""
+    user_indices = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not user_indices:
         raise UserError("A teacher's prompt needs a user message to put the context by.")
-    result, last = [dict(message) for message in messages], users[-1]
+    result = [dict(message) for message in messages]
     if not context or not context.strip():
         return result
-    if placement == "user" or (placement == "system_first" and result[0]["role"] == "system"):
-        host = result[last if placement == "user" else 0]
-        host["content"] = f"{host['content']}\n\n{context}"
+
+    last_user = user_indices[-1]
+    if placement == "user":
+        result[last_user]["content"] = f"{result[last_user]['content']}\n\n{context}"
+    elif placement == "system_first" and result[0]["role"] == "system":
+        result[0]["content"] = f"{result[0]['content']}\n\n{context}"
     else:
-        place = {"system_first": 0, "system_before_user": last, "system_after_user": last + 1}[placement]
-        result.insert(place, {"role": "system", "content": context})
+        index = {"system_first": 0, "system_before_user": last_user, "system_after_user": last_user + 1}[placement]
+        result.insert(index, {"role": "system", "content": context})
     return result

@@ -1,4 +1,4 @@
-"""From what a tool returns to the text that the model reads."""
+"""Converts the value that a tool returns to the text that the model reads."""
 
 import math
 import re
@@ -8,34 +8,35 @@ from PIL import Image
 
 from oneloop.runtime.errors import UserError
 
-MEDIA = re.compile(r"(input_|output_)?(image|audio|video|file)(_url)?")  # as the `type` of a part
-# What `str` makes of an object that has no text.
-AN_ADDRESS = re.compile(r"<([\w.]+)[^\n]{0,200}? at 0x[\da-fA-F]+>")
-LARGEST_ARRAY = 1000  # NumPy and torch print a larger one with its middle left out.
+MEDIA = re.compile(r"(input_|output_)?(image|audio|video|file)(_url)?")  # matches the `type` of a content part
+DEFAULT_REPR = re.compile(r"<([\w.]+)[^\n]{0,200}? at 0x[\da-fA-F]+>")  # what `str` gives for an object without text
+MAX_ARRAY_ELEMENTS = 1000  # NumPy and torch print a larger array with its middle left out.
 MAX_DEPTH = 32
 
 
-def as_text(value: Any, tool: str) -> str:
-    """Text, numbers and plain data go through `str`. Refuses a value of which that would give no usable text."""
+def as_text(value: Any, tool_name: str) -> str:
+    """Convert a tool's result to text with `str`. Raises `UserError` if that would be useless, as for an image."""
     value = text_of_parts(value)
-    if what := not_text(value):
+    description = describe_non_text(value)
+    if description:
         raise UserError(
-            f"task.tools: the tool {tool} returned {what}, and a tool's result must be text. Images, sound and files "
-            "cannot be shown to the model. Return a string that says what the model should know."
+            f"task.tools: the tool {tool_name} returned {description}, and a tool's result must be text. Images, sound "
+            "and files cannot be shown to the model. Return a string that says what the model should know."
         )
     return str(value)
 
 
 def text_of_parts(value: Any) -> Any:
-    """A list of text parts, as TRL takes it, is their text. Any other value stays as it is."""
-    parts = value if isinstance(value, list) else []
-    if parts and all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts):
-        return "".join(str(part["text"]) for part in parts)
+    """Join a list of `{"type": "text", "text": ...}` parts, as TRL takes it. Return any other value unchanged."""
+    if not isinstance(value, list) or not value:
+        return value
+    if all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in value):
+        return "".join(str(part["text"]) for part in value)
     return value
 
 
-def not_text(value: Any, depth: int = 0) -> str | None:
-    """Names the first thing within the value that has no form as text."""
+def describe_non_text(value: Any, depth: int = 0) -> str | None:
+    """Describe the first thing within a nested value that has no form as text, such as "an image", or return None."""
     if isinstance(value, str):
         return "an image or a file as a data: URL" if re.match(r"data:[\w/+.-]+;base64,", value) else None
     if isinstance(value, int | float | None) or depth > MAX_DEPTH:
@@ -44,20 +45,34 @@ def not_text(value: Any, depth: int = 0) -> str | None:
         return "an image"
     if isinstance(value, bytes | bytearray | memoryview):
         return "bytes"
+
     fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})  # MCP's parts are objects.
-    kind = fields.get("type")
-    if isinstance(kind, str) and MEDIA.fullmatch(kind) and _holds_media(fields, kind):
-        return f"a part of the type `{kind}`"
+    part_type = fields.get("type")
+    if isinstance(part_type, str) and MEDIA.fullmatch(part_type) and _holds_media(fields, part_type):
+        return f"a part of the type `{part_type}`"
+
     if isinstance(value, dict | list | tuple | set | frozenset):
         items = value.values() if isinstance(value, dict) else value
-        return next(filter(None, (not_text(item, depth + 1) for item in items)), None)
-    if hasattr(value, "__array_priority__") and hasattr(value, "flatten") and hasattr(value, "shape"):
-        if len(value.shape) > 2 or math.prod(value.shape) > LARGEST_ARRAY:
-            return f"an array of the shape {tuple(value.shape)}"
-    address = AN_ADDRESS.search(repr(value) if depth else str(value))
-    return f"an object of the class {address[1].rpartition('.')[2]}" if address else None
+        for item in items:
+            description = describe_non_text(item, depth + 1)
+            if description:
+                return description
+        return None
+
+    is_array = hasattr(value, "__array_priority__") and hasattr(value, "flatten") and hasattr(value, "shape")
+    if is_array and (len(value.shape) > 2 or math.prod(value.shape) > MAX_ARRAY_ELEMENTS):
+        return f"an array of the shape {tuple(value.shape)}"
+
+    default_repr = DEFAULT_REPR.search(repr(value) if depth else str(value))  # A container prints its items' `repr`.
+    if default_repr:
+        class_name = default_repr[1].rpartition(".")[2]
+        return f"an object of the class {class_name}"
+    return None
 
 
-def _holds_media(part: dict[str, Any], kind: str) -> bool:
-    """As TRL's, OpenAI's, MCP's or Anthropic's parts do. A search result of the type `video` does not."""
-    return kind in part or isinstance(part.get("data"), str | bytes) or isinstance(part.get("source"), dict)
+def _holds_media(part: dict[str, Any], part_type: str) -> bool:
+    """Whether a part carries the media itself, in TRL's, OpenAI's, MCP's or Anthropic's form.
+
+    A search result whose `type` is `video` does not.
+    """
+    return part_type in part or isinstance(part.get("data"), str | bytes) or isinstance(part.get("source"), dict)

@@ -1,9 +1,9 @@
-"""Where a model's thinking ends and its answer begins. Every task, reward and template goes by this definition."""
+"""Finds where a model's thinking ends and its answer begins. Every task, reward and template uses this definition."""
 
 import re
 from collections.abc import Iterable
 
-# What opens thinking, and what closes it. A generation prompt may end in one of these.
+# These map the tag that opens a think block to the tag that closes it. A generation prompt may end in such tags.
 TAGS = {
     "<think>": "</think>",
     "[THINK]": "[/THINK]",
@@ -12,79 +12,118 @@ TAGS = {
     "◁think▷": "◁/think▷",
     "<|START_THINKING|>": "<|END_THINKING|>",
 }
-# Templates in which thinking is a message of its own within the turn.
+# In some chat templates, thinking is a message of its own within the turn. These map its start to its end.
 CHANNELS = {
     "<|channel|>analysis<|message|>": "<|end|><|start|>assistant",
     " to=self<|message|>": "<|eom|><|start|>assistant",
     "<|content_thinking|>": "<|end_message|><|message_model|>",
 }
-# No template knows these. Prompts ask for them.
-ASKED_FOR = {"<thinking>": "</thinking>", "<reasoning>": "</reasoning>"}
-CLOSERS = TAGS | CHANNELS | ASKED_FOR
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which a message may hold its thinking
+# No chat template knows these tags. A model writes them because a prompt asks it to.
+PROMPTED_TAGS = {"<thinking>": "</thinking>", "<reasoning>": "</reasoning>"}
+CLOSERS = TAGS | CHANNELS | PROMPTED_TAGS
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # A message may hold its thinking under any of these.
 
 
 def any_of(spellings: Iterable[str]) -> str:
-    """A regular expression. The longest spelling wins, and an empty list matches nothing."""
-    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+    """Return a regular expression that matches any of these strings, the longest first. With none, it never matches."""
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
-# What a template with channels writes around the answer itself.
+# Some chat templates write this frame around the answer itself.
 _FRAME_START = re.compile(
     r"\A\s*(?:(?:<\|channel\|>final|to=user)<\|message\|>|<\|content_text\|>|<\|START_RESPONSE\|>)"
 )
 _FRAME_END = re.compile(r"(?:<\|end_message\|>|<\|END_RESPONSE\|>)\s*\Z")
-_MARKER = re.compile(any_of([*CLOSERS, *CLOSERS.values()]))
-_TAG = re.compile(any_of([*TAGS, *TAGS.values()]))
-_TRAILING_TAGS = re.compile(rf"(?:(?:{_TAG.pattern})\s*)+\Z")
-_LEADING_TAGS = re.compile(rf"\A(?:\s*(?:{_TAG.pattern}))+\n*")
-_LAST_CHARACTERS = 200  # in which to look for the tags that end a prompt
+_ANY_OPENER_OR_CLOSER = re.compile(any_of([*CLOSERS, *CLOSERS.values()]))
+_TEMPLATE_TAG = re.compile(any_of([*TAGS, *TAGS.values()]))
+_TRAILING_TAGS = re.compile(rf"(?:(?:{_TEMPLATE_TAG.pattern})\s*)+\Z")
+_LEADING_TAGS = re.compile(rf"\A(?:\s*(?:{_TEMPLATE_TAG.pattern}))+\n*")
+_PROMPT_TAIL_CHARACTERS = 200  # how much of a prompt's end is searched for think tags
 
 
 def answer_of(text: str) -> str:
-    """What stands behind the last closing tag, or, if nothing does, before the thinking. Open thinking holds none."""
-    awaited, start, end, before = None, 0, len(text), ""
-    for marker in _MARKER.finditer(text):
-        if awaited is None and marker[0] in CLOSERS:
-            awaited, end = CLOSERS[marker[0]], marker.start()
-        elif awaited in (None, marker[0]):  # with none awaited, the prompt opened it
-            before = (text[start:end].strip() or before) if awaited else ""
-            awaited, start, end = None, marker.end(), len(text)
-    answer = _FRAME_END.sub("", _FRAME_START.sub("", text[start:end]))
-    return (answer.lstrip("\n") if answer.strip() else before) if start else answer
+    """Return a completion's answer, which is its text after the last think block.
 
-
-def leading_block(text: str) -> tuple[str, str] | None:
-    """A turn's reasoning and the rest of it, if it begins with a template's tags or channels.
-
-    This is for writing the turn again, so a tag that the text only speaks of, or that a prompt asked for, stays in it.
+    If nothing follows that block, the answer is the text before it. A think block that never closes is not part of the
+    answer.
     """
+    expected_closer = None  # This is set while we are inside a think block.
+    # `text[start:end]` is the latest stretch outside any think block.
+    start = 0
+    end = len(text)
+    earlier_answer = ""
+    for match in _ANY_OPENER_OR_CLOSER.finditer(text):
+        tag = match[0]
+        if expected_closer is None and tag in CLOSERS:
+            expected_closer = CLOSERS[tag]
+            end = match.start()
+            continue
+        if expected_closer is None:  # The prompt opened this block, so all the text so far was thinking.
+            earlier_answer = ""
+        elif tag == expected_closer:
+            earlier_answer = text[start:end].strip() or earlier_answer
+        else:
+            continue
+        expected_closer = None
+        start = match.end()
+        end = len(text)
+
+    answer = _strip_frame(text[start:end])
+    if start == 0:  # No think block has closed.
+        return answer
+    return answer.lstrip("\n") if answer.strip() else earlier_answer
+
+
+def split_leading_block(text: str) -> tuple[str, str] | None:
+    """Split a turn into its reasoning and the rest. Return None unless it begins with a template's tag or channel.
+
+    The result is for rendering the turn again. So a tag that the text only mentions stays in the text, and so does any
+    of the `PROMPTED_TAGS`.
+    """
+    stripped = text.lstrip()
     for opener, closer in (TAGS | CHANNELS).items():
-        if text.lstrip().startswith(opener.lstrip()):
-            thought, _, rest = text.lstrip().removeprefix(opener.lstrip()).partition(closer)
-            return thought.strip(), _unframed(rest).lstrip("\n")
-    if (tag := _TAG.search(text)) and tag[0] in TAGS.values():  # its prompt had opened the block
-        thought, rest = text[: tag.start()], text[tag.end() :]
-        if rest.startswith("\n") or not thought.endswith(tuple(" `'\"(")):
-            return thought.strip(), rest.lstrip("\n")
-    return ("", _unframed(text)) if _FRAME_START.match(text) else None
+        if stripped.startswith(opener.lstrip()):
+            reasoning, _, rest = stripped.removeprefix(opener.lstrip()).partition(closer)
+            if _FRAME_START.match(rest):
+                rest = _strip_frame(rest)
+            return reasoning.strip(), rest.lstrip("\n")
+
+    first_tag = _TEMPLATE_TAG.search(text)
+    if first_tag and first_tag[0] in TAGS.values():  # The turn's prompt had opened the block.
+        reasoning = text[: first_tag.start()]
+        rest = text[first_tag.end() :]
+        is_only_mentioned = reasoning.endswith((" ", "`", "'", '"', "(")) and not rest.startswith("\n")
+        if not is_only_mentioned:
+            return reasoning.strip(), rest.lstrip("\n")
+
+    if _FRAME_START.match(text):
+        return "", _strip_frame(text)
+    return None
 
 
-def _unframed(text: str) -> str:
-    return _FRAME_END.sub("", _FRAME_START.sub("", text)) if _FRAME_START.match(text) else text
+def _strip_frame(text: str) -> str:
+    """Remove the tokens that some chat templates write before and after an answer."""
+    return _FRAME_END.sub("", _FRAME_START.sub("", text))
 
 
-def cut_tags(prompt: str) -> tuple[str, str]:
-    """A prompt without the tags that it ends in, and those tags: an open block, an empty one, or nothing."""
-    found = _TRAILING_TAGS.search(prompt, max(0, len(prompt) - _LAST_CHARACTERS))
-    return (prompt[: found.start()], found[0]) if found else (prompt, "")
+def split_trailing_tags(prompt: str) -> tuple[str, str]:
+    """Split a rendered prompt before the think tags that end it. They are an open block, an empty block, or nothing."""
+    tags = _TRAILING_TAGS.search(prompt, max(0, len(prompt) - _PROMPT_TAIL_CHARACTERS))
+    if not tags:
+        return prompt, ""
+    return prompt[: tags.start()], tags[0]
 
 
 def open_tag(prompt: str) -> str:
-    """The tag of the block that a prompt leaves open, if it does."""
-    tags = cut_tags(prompt)[1].rstrip()
-    return next((tag for tag in TAGS if tags.endswith(tag)), "")
+    """Return the opening tag, such as `<think>`, if the prompt ends in an open think block. Otherwise return ""."""
+    _, trailing_tags = split_trailing_tags(prompt)
+    for tag in TAGS:
+        if trailing_tags.rstrip().endswith(tag):
+            return tag
+    return ""
 
 
-def without_empty_block(text: str) -> str:
+def strip_leading_tags(text: str) -> str:
+    """Remove the think tags that a text begins with, such as an empty think block, and the line breaks after them."""
     return _LEADING_TAGS.sub("", text)

@@ -1,1 +1,1 @@
-"""Between messages and token ids: chat templates, SFT targets and tool calls."""
+"""Conversion between chat messages and token ids: chat templates, SFT targets and tool calls."""

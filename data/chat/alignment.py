@@ -1,4 +1,7 @@
-"""Line up two tokenizers' views of a completion by the bytes that their tokens cover."""
+"""Aligns a completion's tokens under two tokenizers by the bytes that they cover, for cross-tokenizer distillation.
+
+The completion is cut into spans. A span ends wherever a student token and a teacher token end at the same byte.
+"""
 
 import codecs
 import itertools
@@ -6,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -13,25 +17,35 @@ from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.records.thinking import any_of
 from oneloop.runtime.errors import UserError
 
-Ends = list[tuple[int, int]]
-PROBE = "Two  spaces, 12345;\n\tnaïve 数字 🙂 ok"
+ROUND_TRIP_PROBE = "Two  spaces, 12345;\n\tnaïve 数字 🙂 ok"
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 
 
-def align(student_ends: Sequence[int], teacher_ends: Sequence[int]) -> Ends:
-    """Given each token's end offset, how many tokens each side has used wherever both end together."""
-    teacher_used = {end: used for used, end in enumerate(teacher_ends, 1)}
-    student_used = {end: used for used, end in enumerate(student_ends, 1)}
-    return [(used, teacher_used[end]) for end, used in student_used.items() if end in teacher_used]
+class SpanEnd(NamedTuple):
+    """How many of the student's and of the teacher's tokens are used up at the end of one span."""
+
+    student_tokens: int
+    teacher_tokens: int
+
+
+def align(student_offsets: Sequence[int], teacher_offsets: Sequence[int]) -> list[SpanEnd]:
+    """Return the end of each span, given the byte offset at which each student token and each teacher token ends."""
+    teacher_counts = {offset: count for count, offset in enumerate(teacher_offsets, 1)}
+    student_counts = {offset: count for count, offset in enumerate(student_offsets, 1)}
+    return [
+        SpanEnd(count, teacher_counts[offset]) for offset, count in student_counts.items() if offset in teacher_counts
+    ]
 
 
 class ByteView:
-    """A tokenizer whose every token stands for known bytes. Special tokens stand for their spelling."""
+    """A tokenizer with the bytes that each of its tokens stands for. A special token stands for its spelling."""
 
-    def __init__(self, chat: ChatFormat, name: str) -> None:
-        self.chat, tokenizer = chat, chat.tokenizer
+    def __init__(self, chat: ChatFormat, model_name: str) -> None:
+        """Raise `UserError` unless the tokenizer is a byte-level or a byte-fallback BPE."""
+        self.chat = chat
+        tokenizer = chat.tokenizer
         refusal = UserError(
-            f"The tokenizer of {name} cannot be aligned by bytes: that takes byte-level or byte-fallback BPE. "
+            f"The tokenizer of {model_name} cannot be aligned by bytes: that takes byte-level or byte-fallback BPE. "
             "Choose a teacher with the student's tokenizer, or train with `sft` on the teacher's text."
         )
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -40,66 +54,102 @@ class ByteView:
         is_byte_level = "ByteLevel" in json.dumps(description["decoder"])
         if not is_byte_level and not description["model"].get("byte_fallback"):
             raise refusal
-        added = tokenizer.added_tokens_decoder
-        self.special = (chat.control.special - chat.control.of_thinking) | chat.stop_ids
+
         # Think tags are part of a completion's text, whether or not they are marked as special.
-        self.tags = {chat.control.spellings[number]: number for number in chat.control.special - self.special}
-        self.runs = re.compile(f"([\udc80-\udcff]|{any_of(self.tags)})")
-        self.bytes: dict[int, bytes] = {}
-        for piece, number in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
-            if not is_byte_level:
-                fallback = re.fullmatch(r"<0x([0-9A-F]{2})>", piece)
-                self.bytes[number] = bytes.fromhex(fallback[1]) if fallback else piece.replace("▁", " ").encode()
-            elif number in added or not set(piece) <= _BYTE_OF.keys():
-                self.bytes[number] = piece.encode()
-            else:
-                self.bytes[number] = bytes(_BYTE_OF[character] for character in piece)
-        # Of two ids for the same bytes the later wins, which is the piece rather than its byte fallback.
-        self.id_of = {piece: number for number, piece in self.bytes.items() if number not in self.special}
-        if b"".join(self.encode(PROBE.encode())[1]) != PROBE.encode():
+        control = chat.control
+        non_text_ids = (control.special - control.of_thinking) | chat.stop_ids
+        self._think_tag_ids = {control.spellings[token_id]: token_id for token_id in control.special - non_text_ids}
+        # This pattern splits a text at think tags, and at the surrogates that stand for invalid bytes.
+        self._splitter = re.compile(f"([\udc80-\udcff]|{any_of(self._think_tag_ids)})")
+
+        added_tokens = tokenizer.added_tokens_decoder
+        self.bytes_by_id: dict[int, bytes] = {}
+        for token, token_id in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
+            self.bytes_by_id[token_id] = _token_bytes(token, is_byte_level, is_added=token_id in added_tokens)
+        # Of two ids for the same bytes the later wins, which is the ordinary token rather than its byte fallback.
+        self.id_by_bytes = {
+            token_bytes: token_id for token_id, token_bytes in self.bytes_by_id.items() if token_id not in non_text_ids
+        }
+
+        _, probe_pieces = self.encode(ROUND_TRIP_PROBE.encode())
+        if b"".join(probe_pieces) != ROUND_TRIP_PROBE.encode():
             raise refusal
 
     def encode(self, content: bytes) -> tuple[list[int], list[bytes]]:
-        """Ids and their bytes. A model can sample bytes that are no UTF-8; each of those takes its own token."""
-        ids, pieces = list[int](), list[bytes]()
-        for run in filter(None, self.runs.split(codecs.decode(content, errors="surrogateescape"))):
-            wanted = run.encode(errors="surrogateescape")
-            if "\udc80" <= run[0] <= "\udcff":
-                run_ids = [self.id_of[wanted]] if wanted in self.id_of else []
-            elif run in self.tags:
-                run_ids = [self.tags[run]]
+        """Tokenize bytes, and return the ids and each token's bytes.
+
+        A model can sample bytes that are not valid UTF-8. Each such byte gets a token of its own.
+        """
+        ids: list[int] = []
+        pieces: list[bytes] = []
+        for chunk in self._splitter.split(codecs.decode(content, errors="surrogateescape")):
+            if not chunk:
+                continue
+            chunk_bytes = chunk.encode(errors="surrogateescape")
+            is_invalid_byte = "\udc80" <= chunk[0] <= "\udcff"
+            if is_invalid_byte:
+                chunk_ids = [self.id_by_bytes[chunk_bytes]] if chunk_bytes in self.id_by_bytes else []
+            elif chunk in self._think_tag_ids:
+                chunk_ids = [self._think_tag_ids[chunk]]
             else:
-                run_ids = self.chat.tokenizer.encode(run, add_special_tokens=False, split_special_tokens=True)
-            run_pieces = [self.bytes[number] for number in run_ids]
-            if b"".join(run_pieces) == b" " + wanted:  # SentencePiece's leading space covers nothing
-                run_pieces[0] = run_pieces[0][1:]
-            ids, pieces = ids + run_ids, pieces + run_pieces
+                chunk_ids = self.chat.tokenizer.encode(chunk, add_special_tokens=False, split_special_tokens=True)
+            chunk_pieces = [self.bytes_by_id[token_id] for token_id in chunk_ids]
+            if b"".join(chunk_pieces) == b" " + chunk_bytes:  # SentencePiece's leading space covers none of the text.
+                chunk_pieces[0] = chunk_pieces[0][1:]
+            ids += chunk_ids
+            pieces += chunk_pieces
         return ids, pieces
 
 
+def _token_bytes(token: str, is_byte_level: bool, is_added: bool) -> bytes:
+    """Return the bytes that an entry of a byte-level or a byte-fallback vocabulary stands for."""
+    if not is_byte_level:
+        fallback = re.fullmatch(r"<0x([0-9A-F]{2})>", token)
+        return bytes.fromhex(fallback[1]) if fallback else token.replace("▁", " ").encode()
+    if is_added or not set(token) <= _BYTE_OF.keys():
+        return token.encode()
+    return bytes(_BYTE_OF[character] for character in token)
+
+
 class Aligner:
+    """Translates a student's completions into the tokens of a teacher that has another tokenizer."""
+
     def __init__(self, student: ByteView, teacher: ByteView) -> None:
-        self.student, self.teacher = student, teacher
+        self.student = student
+        self.teacher = teacher
 
     def matched_ids(self) -> dict[int, int]:
-        """Student id to teacher id, for tokens of the same bytes, and for the two tokens that end a turn."""
-        theirs = self.teacher.id_of
-        pairs = {number: theirs[piece] for piece, number in self.student.id_of.items() if piece in theirs}
-        return pairs | {self.student.chat.end_id: self.teacher.chat.end_id}
+        """Map student ids to teacher ids, for tokens with the same bytes and for the token that ends a turn."""
+        teacher_ids = self.teacher.id_by_bytes
+        matches = {
+            student_id: teacher_ids[token_bytes]
+            for token_bytes, student_id in self.student.id_by_bytes.items()
+            if token_bytes in teacher_ids
+        }
+        return matches | {self.student.chat.end_id: self.teacher.chat.end_id}
 
-    def translate(self, ids: Sequence[int]) -> tuple[list[int], Ends]:
-        """The teacher's ids for the student's, and the spans' ends. Offsets come from the ids that were sampled.
+    def translate(self, ids: Sequence[int]) -> tuple[list[int], list[SpanEnd]]:
+        """Tokenize a student's completion for the teacher, and return the teacher's ids and the end of each span.
 
-        Where the teacher's tokenizer alters or lacks a byte, the spans stop short of it.
+        The student's byte offsets come from the ids that it sampled. If the teacher's tokenizer alters or lacks a byte,
+        the ids and the spans stop before that byte.
         """
         has_stopped = ids[-1] in self.student.chat.stop_ids
-        ours = [self.student.bytes.get(number, b"") for number in (ids[:-1] if has_stopped else ids)]
-        teacher_ids, theirs = self.teacher.encode(b"".join(ours))
-        contents = [b"".join(ours), b"".join(theirs)]
-        agreed = len(os.path.commonprefix(contents))  # noqa: RUF071
-        offsets = ([end for end in itertools.accumulate(map(len, side)) if end <= agreed] for side in (ours, theirs))
-        ends = align(*offsets)
-        if has_stopped and contents[0] == contents[1]:
+        text_ids = ids[:-1] if has_stopped else ids
+        student_pieces = [self.student.bytes_by_id.get(token_id, b"") for token_id in text_ids]
+        student_bytes = b"".join(student_pieces)
+        teacher_ids, teacher_pieces = self.teacher.encode(student_bytes)
+        teacher_bytes = b"".join(teacher_pieces)
+
+        common_length = len(os.path.commonprefix([student_bytes, teacher_bytes]))  # noqa: RUF071
+        span_ends = align(_end_offsets(student_pieces, common_length), _end_offsets(teacher_pieces, common_length))
+        if has_stopped and student_bytes == teacher_bytes:
             teacher_ids.append(self.teacher.chat.end_id)
-            ends.append((len(ids), len(teacher_ids)))
-        return teacher_ids[: ends[-1][1] if ends else 0], ends
+            span_ends.append(SpanEnd(len(ids), len(teacher_ids)))
+        aligned_count = span_ends[-1].teacher_tokens if span_ends else 0
+        return teacher_ids[:aligned_count], span_ends
+
+
+def _end_offsets(pieces: Sequence[bytes], limit: int) -> list[int]:
+    """Return the byte offset at which each token ends, for the tokens that end within the first `limit` bytes."""
+    return [offset for offset in itertools.accumulate(map(len, pieces)) if offset <= limit]

@@ -1,4 +1,8 @@
-"""The ways in which chat templates have a model write a tool call, and how each is read."""
+"""Parsers for the formats in which chat templates have a model write a tool call. `FORMS` lists them.
+
+Each parser takes the text and the position after the format's opener. It returns the calls that it found and the
+position at which it stopped, or raises one of `PARSE_ERRORS`. The model reads these errors' messages as a tool result.
+"""
 
 import ast
 import json
@@ -8,148 +12,206 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-UNREADABLE = ValueError, TypeError, SyntaxError, RecursionError, MemoryError, ArithmeticError
-_JSON = json.JSONDecoder(strict=False)  # models put line breaks into strings
-_CONSTANTS = {"true": True, "false": False, "null": None}
-_QUOTE = '<|"|>'
+PARSE_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, ArithmeticError)
+_JSON = json.JSONDecoder(strict=False)  # Models put raw line breaks into strings.
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+_BEFORE_NEXT_OBJECT = re.compile(r"\s*[;,]?\s*(?=\{)")
+_GEMMA_QUOTE = '<|"|>'
 
-Written = list[tuple[Any, Any]]  # names and arguments
+
+class RawCall(NamedTuple):
+    """A tool call as a parser found it, before its name and arguments are validated."""
+
+    name: Any
+    arguments: Any
 
 
-class Form(NamedTuple):
+class CallFormat(NamedTuple):
+    """One format of tool calls: how to find a call in a text, and how to parse it."""
+
     opener: str  # a regular expression. What follows it is a call, or a failed attempt at one.
-    read: Callable[[str, int], tuple[Written, int]]  # from that place in the text. Also gives where it stopped.
-    is_typed: bool = True  # or all values are text, and only the tool's schema says what they mean
+    parse: Callable[[str, int], tuple[list[RawCall], int]]
+    is_typed: bool = True  # If false, all values are text, and only the tool's schema says which types they have.
 
 
-def _expect(pattern: str, text: str, start: int, what: str) -> re.Match[str]:
-    if not (found := re.compile(pattern, re.DOTALL).match(text, start)):
-        raise ValueError(f"expected {what} at {text[start : start + 40]!r}")
-    return found
+def _expect(pattern: str, text: str, start: int, description: str) -> re.Match[str]:
+    """Match the pattern at `start`, or raise a `ValueError` that says that `description` was expected there."""
+    match = re.compile(pattern, re.DOTALL).match(text, start)
+    if not match:
+        raise ValueError(f"expected {description} at {text[start : start + 40]!r}")
+    return match
 
 
-def _json_at(text: str, start: int) -> tuple[Any, int]:
-    return _JSON.raw_decode(text, _expect(r"\s*", text, start, "").end())
+def _parse_json_at(text: str, start: int) -> tuple[Any, int]:
+    """Parse one JSON value after any white space, and return the value and the position at which it ends."""
+    space = _expect(r"\s*", text, start, "")
+    return _JSON.raw_decode(text, space.end())
 
 
-def _objects(text: str, start: int) -> tuple[Written, int]:
-    calls: Written = []
+def _parse_json_objects(text: str, start: int) -> tuple[list[RawCall], int]:
+    """Parse one or more calls of the form `{"name": ..., "arguments": ...}`."""
+    calls = []
     while True:
-        call, start = _json_at(text, start)
+        call, end = _parse_json_at(text, start)
         if not isinstance(call, dict):
             raise ValueError("expected a JSON object")
-        arguments: Any = next(filter(None, map(call.get, ("arguments", "parameters", "args"))), {})
-        calls.append((call.get("name"), _JSON.decode(arguments) if isinstance(arguments, str) else arguments))
-        if not (another := re.compile(r"\s*[;,]?\s*(?=\{)").match(text, start)):
-            return calls, start
-        start = another.end()
+        arguments = call.get("arguments") or call.get("parameters") or call.get("args") or {}
+        if isinstance(arguments, str):
+            arguments = _JSON.decode(arguments)
+        calls.append(RawCall(call.get("name"), arguments))
+        separator = _BEFORE_NEXT_OBJECT.match(text, end)
+        if not separator:
+            return calls, end
+        start = separator.end()
 
 
-def _name_and_json(head: str, text: str, start: int) -> tuple[Written, int]:
-    name = _expect(head, text, start, "the tool's name")
-    arguments, end = _json_at(text, name.end())
-    return [(name[1], arguments)], end
+def _parse_name_and_json(text: str, start: int, *, name_pattern: str) -> tuple[list[RawCall], int]:
+    """Parse a call that is the tool's name, which `name_pattern` captures, followed by its arguments as JSON."""
+    name = _expect(name_pattern, text, start, "the tool's name")
+    arguments, end = _parse_json_at(text, name.end())
+    return [RawCall(name[1], arguments)], end
 
 
-def _tagged(head: str, key: str, end_of_value: str, closer: str, text: str, start: int) -> tuple[Written, int]:
-    """A value may spell its own closing tag, unless the next key or the call's end follows that."""
-    found = name = _expect(head, text, start, "the tool's name")
-    arguments, next_key = dict[str, str](), key.partition("(")[0]
-    while not (end := re.compile(rf"\s*{closer}").match(text, found.end())):
-        pattern = rf"\s*{key}(.*?){end_of_value}(?=\s*(?:{next_key}|{closer}))"
-        found = _expect(pattern, text, found.end(), "an argument or the end of the call")
-        arguments[found[1].strip()] = found[2]
-    return [(name[1].strip(), arguments)], end.end()
+def _parse_tagged(
+    text: str, start: int, *, name_pattern: str, key_pattern: str, value_end: str, call_end: str
+) -> tuple[list[RawCall], int]:
+    """Parse a call whose arguments stand in XML-like tags. The four keyword arguments are regular expressions.
+
+    A value may contain its own closing tag, unless the next key or the end of the call follows that tag.
+    """
+    name = _expect(name_pattern, text, start, "the tool's name")
+    key_start = key_pattern.partition("(")[0]
+    argument_pattern = rf"\s*{key_pattern}(.*?){value_end}(?=\s*(?:{key_start}|{call_end}))"
+    end_pattern = re.compile(rf"\s*{call_end}")
+    arguments = {}
+    position = name.end()
+    while not (end := end_pattern.match(text, position)):
+        argument = _expect(argument_pattern, text, position, "an argument or the end of the call")
+        arguments[argument[1].strip()] = argument[2]
+        position = argument.end()
+    return [RawCall(name[1].strip(), arguments)], end.end()
 
 
-def _python(closer: str, text: str, start: int) -> tuple[Written, int]:
-    found = _expect(rf"(.*?){closer}", text, start, "calls and their closing tag")
+def _parse_python_calls(text: str, start: int, *, closer: str) -> tuple[list[RawCall], int]:
+    """Parse calls of the form `name(key=value)`, in a list or one to a line, up to the closing tag."""
+    block = _expect(rf"(.*?){closer}", text, start, "calls and their closing tag")
     try:
-        body = _parsed(found[1]).body
-    except SyntaxError:  # some templates leave the line breaks in a string as they are
-        body = _parsed(found[1].strip().replace("\n", "\\n")).body
-    nodes = [getattr(statement, "value", None) for statement in body]
+        statements = _parse_python(block[1]).body
+    except SyntaxError:  # Some templates do not escape the line breaks in a string.
+        statements = _parse_python(block[1].strip().replace("\n", "\\n")).body
     calls = []
-    for call in (call for node in nodes for call in getattr(node, "elts", [node])):
-        if not isinstance(call, ast.Call) or call.args or not all(word.arg for word in call.keywords):
-            raise ValueError("expected name(key=value, ...)")
-        calls.append((ast.unparse(call.func), {word.arg: _literal(word.value) for word in call.keywords}))
-    return calls, found.end()
+    for statement in statements:
+        expression = getattr(statement, "value", None)
+        for node in getattr(expression, "elts", [expression]):
+            if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
+                raise ValueError("expected name(key=value, ...)")
+            name = ast.unparse(node.func)
+            arguments = {keyword.arg: _evaluate_literal(keyword.value) for keyword in node.keywords}
+            calls.append(RawCall(name, arguments))
+    return calls, block.end()
 
 
-def _parsed(source: str) -> ast.Module:
+def _parse_python(source: str) -> ast.Module:
     with warnings.catch_warnings(action="ignore"):
         return ast.parse(source.strip())
 
 
 class _JsonConstants(ast.NodeTransformer):
+    """Replaces the names `true`, `false` and `null` in a Python syntax tree by their values."""
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
+        """Return the constant that the name stands for in JSON, or else the name itself."""
+        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
 
 
-def _literal(node: ast.expr) -> Any:
+def _evaluate_literal(node: ast.expr) -> Any:
     try:
         return ast.literal_eval(_JsonConstants().visit(node))
-    except ValueError:  # its message holds an address, which would differ from run to run
+    except ValueError:  # Python's own message holds a memory address, which would differ from run to run.
         raise ValueError(f"{ast.unparse(node)[:40]} is not a literal") from None
 
 
-def value_of(text: str) -> Any:
-    """What JSON or a Python literal spells."""
-    match _parsed(text).body:
+def parse_literal(text: str) -> Any:
+    """Return the value of a Python literal, in which JSON's `true`, `false` and `null` are allowed too."""
+    match _parse_python(text).body:
         case [ast.Expr(value)]:
-            return _literal(value)
+            return _evaluate_literal(value)
     raise ValueError("expected a value")
 
 
-def _gemma(text: str, start: int) -> tuple[Written, int]:
-    """JSON, but that keys are bare and strings stand between two of one token."""
-    found = _expect(r"call:([^{\s]+)(.*?)<tool_call\|>", text, start, "call:NAME{...} and its closing tag")
-    parts = found[2].split(_QUOTE)
-    parts[1::2] = map(json.dumps, parts[1::2])
-    parts[::2] = (re.sub(r"([{,]\s*)([^\s{}\[\],:\"]+):", r'\1"\2":', part) for part in parts[::2])
-    parts[::2] = (re.sub(r"\bNone\b(?!\")", "null", part) for part in parts[::2])
-    return [(found[1], _JSON.decode("".join(parts)))], found.end()
+def _parse_gemma_call(text: str, start: int) -> tuple[list[RawCall], int]:
+    """Parse Gemma's `call:NAME{...}`. It is JSON, except that keys have no quotes and strings have a quote token."""
+    call = _expect(r"call:([^{\s]+)(.*?)<tool_call\|>", text, start, "call:NAME{...} and its closing tag")
+    json_parts = []
+    for index, part in enumerate(call[2].split(_GEMMA_QUOTE)):
+        is_inside_string = index % 2 == 1
+        if is_inside_string:
+            json_parts.append(json.dumps(part))
+        else:
+            with_quoted_keys = re.sub(r"([{,]\s*)([^\s{}\[\],:\"]+):", r'\1"\2":', part)
+            json_parts.append(re.sub(r"\bNone\b(?!\")", "null", with_quoted_keys))
+    return [RawCall(call[1], _JSON.decode("".join(json_parts)))], call.end()
 
 
-def _invoke(prefix: str, block: str) -> Form:
-    head, key = r'name="([^"]*)">', rf'<{prefix}parameter name="([^"]*)"[^>]*>'
-    read = partial(_tagged, head, key, f"</{prefix}parameter>", f"</{prefix}invoke>")
-    return Form(rf"(?:(?:\s?to=[^\s<]+<\|message\|>)?<{prefix}{block}>\s*)?<{prefix}invoke ", read, is_typed=False)
+def _invoke_format(prefix: str, block_tag: str) -> CallFormat:
+    """Return the format of calls in `invoke` and `parameter` tags, whose names all start with `prefix`."""
+    parse = partial(
+        _parse_tagged,
+        name_pattern=r'name="([^"]*)">',
+        key_pattern=rf'<{prefix}parameter name="([^"]*)"[^>]*>',
+        value_end=f"</{prefix}parameter>",
+        call_end=f"</{prefix}invoke>",
+    )
+    opener = rf"(?:(?:\s?to=[^\s<]+<\|message\|>)?<{prefix}{block_tag}>\s*)?<{prefix}invoke "
+    return CallFormat(opener, parse, is_typed=False)
 
 
 FORMS = {
-    "JSON in <tool_call>": Form("<tool_call>", _objects),
-    "<function=NAME>": Form(
+    "JSON in <tool_call>": CallFormat("<tool_call>", _parse_json_objects),
+    "<function=NAME>": CallFormat(
         "<tool_call>",
         partial(
-            _tagged,
-            r"\s*<function=([^>]*)>",
-            r"<parameter=([^>]*)>\n?",
-            r"\n?</parameter>",
-            "</(?:function|tool_call)>",
+            _parse_tagged,
+            name_pattern=r"\s*<function=([^>]*)>",
+            key_pattern=r"<parameter=([^>]*)>\n?",
+            value_end=r"\n?</parameter>",
+            call_end="</(?:function|tool_call)>",
         ),
         is_typed=False,
     ),
-    "<arg_key>": Form(
+    "<arg_key>": CallFormat(
         "<tool_call>",
-        partial(_tagged, r"([^<]*)", r"<arg_key>([^<]*)</arg_key>\s*<arg_value>", "</arg_value>", "</tool_call>"),
+        partial(
+            _parse_tagged,
+            name_pattern=r"([^<]*)",
+            key_pattern=r"<arg_key>([^<]*)</arg_key>\s*<arg_value>",
+            value_end="</arg_value>",
+            call_end="</tool_call>",
+        ),
         is_typed=False,
     ),
-    "bare JSON": Form(
+    "bare JSON": CallFormat(
         r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)")',
-        _objects,
+        _parse_json_objects,
     ),
-    "[TOOL_CALLS]": Form(r"\[TOOL_CALLS\]", partial(_name_and_json, r"([^\[]*)(?:\[CALL_ID\]\w*)?\[ARGS\]")),
-    "to=functions": Form(
-        r"(?:<\|channel\|>\w+)?\s?to=functions\.", partial(_name_and_json, r"([^\s<]+).{0,80}?<\|message\|>")
+    "[TOOL_CALLS]": CallFormat(
+        r"\[TOOL_CALLS\]", partial(_parse_name_and_json, name_pattern=r"([^\[]*)(?:\[CALL_ID\]\w*)?\[ARGS\]")
     ),
-    "call:NAME": Form(r"<\|tool_call>", _gemma),
-    "Python in <|tool_call_start|>": Form(r"<\|tool_call_start\|>", partial(_python, r"<\|tool_call_end\|>")),
-    "Python in <function_calls>": Form("<function_calls>", partial(_python, "</function_calls>")),
-    "DSML": _invoke("｜DSML｜ ?", r"\w*calls"),
-    "atem": _invoke("atem:", "function_calls"),
-    "<|content_invoke_tool_json|>": Form(
-        r"(?:(?:<\|end_message\|>)?<\|message_model\|>)?[\w.-]{0,64}<\|content_invoke_tool_json\|>", _objects
+    "to=functions": CallFormat(
+        r"(?:<\|channel\|>\w+)?\s?to=functions\.",
+        partial(_parse_name_and_json, name_pattern=r"([^\s<]+).{0,80}?<\|message\|>"),
+    ),
+    "call:NAME": CallFormat(r"<\|tool_call>", _parse_gemma_call),
+    "Python in <|tool_call_start|>": CallFormat(
+        r"<\|tool_call_start\|>", partial(_parse_python_calls, closer=r"<\|tool_call_end\|>")
+    ),
+    "Python in <function_calls>": CallFormat(
+        "<function_calls>", partial(_parse_python_calls, closer="</function_calls>")
+    ),
+    "DSML": _invoke_format("｜DSML｜ ?", r"\w*calls"),
+    "atem": _invoke_format("atem:", "function_calls"),
+    "<|content_invoke_tool_json|>": CallFormat(
+        r"(?:(?:<\|end_message\|>)?<\|message_model\|>)?[\w.-]{0,64}<\|content_invoke_tool_json\|>",
+        _parse_json_objects,
     ),
 }

@@ -1,25 +1,49 @@
-"""Between text and token ids. Every prompt and every reference answer is tokenized here and nowhere else."""
+"""Converts between chat messages, text and token ids. Every prompt and every reference answer is tokenized here.
+
+A plain GRPO step needs two things from this file: `encode_prompt`, which is `render` and then `encode`, and `decode`.
+`target` and `encode_target` are for reference answers, and `between_turns` is for episodes of several turns.
+"""
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oneloop.data.chat.control_tokens import BREAK, ControlTokens
 from oneloop.data.chat.targets import Target, TargetWriter
-from oneloop.data.chat.template import ANSWER, ARGUMENT, CALLING, REPLY, USER, ChatTemplate, PlainText
+from oneloop.data.chat.template import (
+    ANSWER_MARKER,
+    ARGUMENT_MARKER,
+    PROBE_ANSWER,
+    PROBE_CALL_TURN,
+    PROBE_QUESTION,
+    ChatTemplate,
+    PlainText,
+    Template,
+)
 from oneloop.records import Example, Message, Prompt, Tools, as_messages, thinking
 from oneloop.settings.schema import TaskConfig
 
-BARE = Example("")  # adds no system message and no tools to a prompt
-PROMPT_END = 32  # tokens in which to look for the think tags that end a prompt
+EMPTY_EXAMPLE = Example("")  # It has no system message and no tools of its own to add to a prompt.
+PROMPT_TAIL_TOKENS = 32  # how many of a prompt's last tokens are searched for think tags
+
+
+class RenderedPrompt(NamedTuple):
+    """A prompt's text, with the escaped messages and tool schemas that the template rendered it from."""
+
+    text: str
+    messages: list[Message]
+    tools: Tools
 
 
 class ChatFormat:
-    """One model's way to write a conversation and to end a turn."""
+    """Encodes prompts and decodes completions for one model, with its tokenizer, chat template and stop tokens.
 
-    image_token_id: int | None = None  # see image_chat.py
+    The subclass `ImageChat` does the same for prompts with images.
+    """
+
+    image_token_id: int | None = None  # `ImageChat` sets it.
 
     def __init__(
         self,
@@ -28,126 +52,226 @@ class ChatFormat:
         declared_stop_ids: Iterable[int] = (),
         tools: Callable[[Example], Tools] | None = None,
     ) -> None:
-        """`tools` gives the schemas in an example's prompt, if they are not just its own."""
-        self.tokenizer, self.config, self.tools = tokenizer, config, tools or (lambda example: example.tools)
+        """Probe the chat template, and find the tokens that end a turn.
+
+        `declared_stop_ids` are the model's EOS ids beside the tokenizer's. `tools` returns the tool schemas for an
+        example's prompt. By default these are `example.tools`.
+        """
+        self.tokenizer = tokenizer
+        self.config = config
+        self.tools = tools or (lambda example: example.tools)
         self.templated = config.chat_template and tokenizer.chat_template is not None
-        self.template = ChatTemplate(tokenizer, config.chat_template_kwargs) if self.templated else PlainText()
-        declared = [end for end in (tokenizer.eos_token_id, *declared_stop_ids) if end is not None]
-        self.control = ControlTokens(tokenizer, self.template, declared)
-        self.end_id, self.call_end = self.control.end_id, self.control.call_end_id
-        self.turn_end_ids = list(dict.fromkeys([self.end_id, self.call_end]))
-        self.stop_ids = frozenset([*self.turn_end_ids, *declared])
+        self.template: Template = (
+            ChatTemplate(tokenizer, config.chat_template_kwargs) if self.templated else PlainText()
+        )
+
+        eos_ids = [token_id for token_id in (tokenizer.eos_token_id, *declared_stop_ids) if token_id is not None]
+        self.control = ControlTokens(tokenizer, self.template, eos_ids)
+        self.end_id = self.control.end_id  # the token that ends an assistant's turn
+        self.call_end = self.control.call_end_id  # the token that ends a turn with tool calls
+        self.turn_end_ids = [self.end_id] if self.call_end == self.end_id else [self.end_id, self.call_end]
+        self.stop_ids = frozenset([*self.turn_end_ids, *eos_ids])  # Sampling stops at any of these tokens.
         self._stop_pattern = self.control.pattern_of(set(self.stop_ids))
-        self._targets = TargetWriter(self.control)
+        self._target_writer = TargetWriter(self.control)
 
-    def messages(self, prompt: Prompt, example: Example = BARE) -> list[Message]:
-        """The prompt as a fresh list of messages, with the example's system message or else the task's."""
-        messages = as_messages(prompt)
-        if (system := example.system or self.config.system_prompt) and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
-        return messages
+    # These methods turn a prompt into token ids.
 
-    def render(self, prompt: Prompt, example: Example = BARE) -> str:
-        return self._rendered(prompt, example)[0]
-
-    def target(self, prompt: Prompt, example: Example, reply: Message) -> tuple[str, Target]:
-        """The prompt's text, and what `reply` becomes behind it."""
-        text, messages, tools = self._rendered(prompt, example)
-        return text, self._targets.write(text, messages, tools, reply)
-
-    def encode(self, prompt_text: str) -> list[int]:
-        return self.control.encode(prompt_text, add_special_tokens=not self.templated)  # a template writes its own BOS
-
-    def encode_again(self, text: str, before: str, ids: np.ndarray) -> tuple[int, list[int]]:
-        """`encode(text)`, as so many of the `ids` of an earlier text and then more. No token spans a control token."""
-        starts = [found.start() for found in self.control.pattern.finditer(before)] if self.templated else []
-        places = np.flatnonzero(np.isin(ids, list(self.control.structure)))
-        shared = bisect.bisect(starts, False, key=lambda start: not text.startswith(before[: start + 1]))
-        if shared and len(starts) == len(places) and self.control.pattern.match(text, starts[shared - 1]):
-            more = self.control.encode(text[starts[shared - 1] :])
-            if more[0] == ids[places[shared - 1]]:
-                return int(places[shared - 1]), more
-        return 0, self.encode(text)
-
-    def encode_prompt(self, prompt: Prompt, example: Example = BARE) -> list[int]:
+    def encode_prompt(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> list[int]:
+        """Return the token ids of a prompt, ready for the model to continue."""
         return self.encode(self.render(prompt, example))
 
-    def encode_target(self, prompt_text: str, target: Target) -> list[int]:
-        """With the token that ends the turn. The prompt keeps the ids that it has when the model is used.
+    def render(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> str:
+        """Apply the chat template to a prompt, with the example's system message and tools and a generation prompt."""
+        return self._render_prompt(prompt, example).text
 
-        Alone, a text may get a leading space that it does not have behind the prompt. And where one token would cover
-        the prompt's end and the target's start, the target is tokenized behind something that it cannot join.
+    def _render_prompt(self, prompt: Prompt, example: Example) -> RenderedPrompt:
+        """Escape any control tokens that the messages and tools spell, and then apply the chat template."""
+        messages = self.control.as_text(self.messages(prompt, example))
+        tools = self.control.as_text(self.tools(example))
+        text = self.template.render(messages, tools, generation_prompt=True)
+        return RenderedPrompt(text, messages, tools)
+
+    def messages(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> list[Message]:
+        """Return the prompt as a new list of messages, with a system message in front if one applies.
+
+        The prompt's own system message wins, then the example's, and then `task.system_prompt`.
         """
-        starts = [found.start() for found in self.control.pattern.finditer(prompt_text)]
-        anchors = prompt_text[max(starts, default=0) :], self.control.spelling(self.end_id), "\n", "\N{SNOWMAN}"
-        attempts = []
-        for anchor in anchors:
-            head, whole = self.control.encode(anchor), self.control.encode(anchor + target.text)
-            if whole[: len(head)] == head:
-                attempts.append(ids := whole[len(head) :])
-                is_exact = self.spell([self.end_id, *ids]).endswith(anchors[1] + target.text.replace(BREAK, ""))
-                if is_exact or anchor is anchors[0]:
-                    return [*ids, target.end_id]
-        return [*(attempts or [self.control.encode(target.text)])[0], target.end_id]  # the tokenizer alters the text
+        messages = as_messages(prompt)
+        system_prompt = example.system or self.config.system_prompt
+        if system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system_prompt})
+        return messages
 
-    def between_turns(
-        self, last_id: int, called: Sequence[str], following: Sequence[Message], tools: Tools
-    ) -> list[int] | None:
-        """What the template puts from the end of the model's turn to its next.
+    def encode(self, prompt_text: str) -> list[int]:
+        """Tokenize a prompt that `render` has returned."""
+        # A chat template writes its own BOS token, so the tokenizer must not add a second one.
+        return self.control.encode(prompt_text, add_special_tokens=not self.templated)
 
-        None if it refuses, or if nothing would stop the model behind a call.
-        The turn ended with `last_id`, and `called` these tools. A stand-in takes its place, so its own text is never
-        rendered or tokenized again, and the cost does not grow with the history.
+    def open_tag(self, prompt_ids: Sequence[int]) -> str:
+        """Return the opening tag, such as `<think>`, if the prompt ends in an open think block. Otherwise return ""."""
+        return thinking.open_tag(self._decode_prompt_tail(prompt_ids))
+
+    def opening(self, prompt_ids: Sequence[int], open_tag: str) -> str:
+        """Return the start of the assistant's turn that the chat template has already written into the prompt.
+
+        That is `open_tag` and the white space after it. It is empty if there is no open tag or no chat template.
         """
-        wholly, ids = bool(called), [f"call{number:05}" for number in range(len(called))]
-        called, following = self.control.as_text([list(called), list(following)], wholly)
-        functions = ({"name": name, "arguments": {"x": ARGUMENT}} for name in called)
-        calls = [{"id": own, "type": "function", "function": f} for own, f in zip(ids, functions, strict=True)]
-        reply, marker = (CALLING | {"tool_calls": calls}, ARGUMENT) if called else (REPLY, ANSWER)
-        following[: len(ids)] = (m | {"tool_call_id": own} for m, own in zip(following, ids, strict=False))
-        closed = self.template.attempt([USER, reply], tools).partition(marker)[2]
-        text = self.template.attempt([USER, reply, *following], tools, generation_prompt=True).partition(marker)[2]
-        stop = self._stop_pattern.search(closed)
-        start = stop.start() if stop else len(closed.rstrip())
-        if not text[start:] or text[:start] != closed[:start]:
-            return None
-        end, *rest = self.control.encode(text[start:], wholly=wholly)
-        if called and not (stop or end in self.stop_ids):
-            return None
-        # The model's stop token takes the place of the template's, unless that one begins what follows.
-        is_an_end = stop and end in self.control.spellings and (end == self.end_id or end != self.call_end)
-        return rest if last_id == end or (last_id in self.stop_ids and is_an_end) else [end, *rest]
+        if not open_tag or not self.templated:
+            return ""
+        space_after_tag = self._decode_prompt_tail(prompt_ids).rpartition(open_tag)[2]
+        return open_tag + space_after_tag
+
+    def _decode_prompt_tail(self, prompt_ids: Sequence[int]) -> str:
+        return self.spell([int(token_id) for token_id in prompt_ids[-PROMPT_TAIL_TOKENS:]])
+
+    # These methods turn token ids into text.
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return a completion's text as reward functions see it.
+
+        The final stop token is dropped, other special tokens are kept, and the text ends with its first `task.stop`
+        string.
+        """
+        if ids and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        text = self.spell(ids)
+        stop_string_ends = [text.index(stop) + len(stop) for stop in self.config.stop if stop in text]
+        return text[: min(stop_string_ends)] if stop_string_ends else text
 
     def spell(self, ids: Sequence[int]) -> str:
+        """Decode token ids verbatim, with all special tokens and with no clean-up of spaces."""
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def as_words(self, text: str) -> str:
-        """Text to add to a prompt, in which nothing marks an image's place."""
+    # These methods turn a reference answer into token ids.
+
+    def target(self, prompt: Prompt, example: Example, reply: Message) -> tuple[str, Target]:
+        """Render a prompt and the assistant message `reply`. Return the prompt's text, and the target that follows."""
+        rendered = self._render_prompt(prompt, example)
+        return rendered.text, self._target_writer.write(rendered.text, rendered.messages, rendered.tools, reply)
+
+    def encode_target(self, prompt_text: str, target: Target) -> list[int]:
+        """Tokenize an SFT target as the continuation of its prompt, and append the token that ends the turn.
+
+        The prompt must keep the ids that it has at inference time, so the two are not tokenized as one text. Nor is the
+        target tokenized alone, since the tokenizer might then give it a leading space. Instead the target is tokenized
+        after a prefix, whose ids are then dropped.
+        """
+        control_starts = [match.start() for match in self.control.pattern.finditer(prompt_text)]
+        prompt_tail = prompt_text[max(control_starts, default=0) :]
+        ids = self._encode_after(prompt_tail, target.text)
+        if ids is None:
+            ids = self._encode_after_neutral_prefix(target.text)
+        return [*ids, target.end_id]
+
+    def _encode_after(self, prefix: str, text: str) -> list[int] | None:
+        """Return the ids that `text` has after `prefix`, or None if the text changes how the prefix is tokenized."""
+        prefix_ids = self.control.encode(prefix)
+        all_ids = self.control.encode(prefix + text)
+        if all_ids[: len(prefix_ids)] != prefix_ids:
+            return None
+        return all_ids[len(prefix_ids) :]
+
+    def _encode_after_neutral_prefix(self, text: str) -> list[int]:
+        """Tokenize a target whose start would merge with its prompt's end, after a prefix that it cannot merge with."""
+        end_token = self.control.spelling(self.end_id)
+        inexact_attempts = []
+        for prefix in (end_token, "\n", "\N{SNOWMAN}"):
+            ids = self._encode_after(prefix, text)
+            if ids is None:
+                continue
+            if self.spell([self.end_id, *ids]).endswith(end_token + text.replace(BREAK, "")):
+                return ids
+            inexact_attempts.append(ids)
+        # No attempt decodes to the same text, so this tokenizer alters the text.
+        return inexact_attempts[0] if inexact_attempts else self.control.encode(text)
+
+    # These methods are for conversations of several turns.
+
+    def encode_again(self, text: str, earlier_text: str, earlier_ids: np.ndarray) -> tuple[int, list[int]]:
+        """Tokenize a rendered prompt, reusing the ids of an earlier text that starts in the same way.
+
+        Returns `(reused_count, new_ids)`, where `earlier_ids[:reused_count]` followed by `new_ids` is `encode(text)`.
+        No token spans a control token, so tokenizing can resume at the last control token that the two texts share.
+        """
+        if not self.templated:
+            return 0, self.encode(text)
+        # These two lists locate the earlier text's control tokens, by character and by token.
+        text_offsets = [match.start() for match in self.control.pattern.finditer(earlier_text)]
+        token_positions = np.flatnonzero(np.isin(earlier_ids, list(self.control.structure)))
+
+        def texts_differ_by(offset: int) -> bool:
+            return not text.startswith(earlier_text[: offset + 1])
+
+        shared_count = bisect.bisect(text_offsets, False, key=texts_differ_by)
+        if shared_count and len(text_offsets) == len(token_positions):
+            resume_offset = text_offsets[shared_count - 1]
+            reused_count = int(token_positions[shared_count - 1])
+            if self.control.pattern.match(text, resume_offset):
+                new_ids = self.control.encode(text[resume_offset:])
+                if new_ids[0] == earlier_ids[reused_count]:
+                    return reused_count, new_ids
+        return 0, self.encode(text)
+
+    def between_turns(
+        self, last_id: int, called_tools: Sequence[str], next_messages: Sequence[Message], tools: Tools
+    ) -> list[int] | None:
+        """Return the token ids to append after the model's turn: `next_messages`, and the next generation prompt.
+
+        The turn ended with the token `last_id`, and called the tools that `called_tools` names. The template renders a
+        stand-in for that turn, so the model's own text is never rendered or tokenized again, and the cost does not grow
+        with the history. Returns None if the template refuses, or if no token would stop the model after a tool call.
+        """
+        has_calls = bool(called_tools)
+        # In a tool's name and its result, every tag token is escaped, and not only the control tokens.
+        tool_names = self.control.as_text(list(called_tools), wholly=has_calls)
+        following = self.control.as_text(list(next_messages), wholly=has_calls)
+        if has_calls:
+            stand_in, following = _stand_in_for_calls(tool_names, following)
+            marker = ARGUMENT_MARKER
+        else:
+            stand_in = PROBE_ANSWER
+            marker = ANSWER_MARKER
+
+        # Both texts begin after the stand-in's marker. The first has just the end of the turn, and the second goes on.
+        turn_end = self.template.attempt([PROBE_QUESTION, stand_in], tools).partition(marker)[2]
+        conversation = self.template.attempt([PROBE_QUESTION, stand_in, *following], tools, generation_prompt=True)
+        continuation = conversation.partition(marker)[2]
+
+        # The model has itself written everything up to the stop token.
+        stop_match = self._stop_pattern.search(turn_end)
+        start = stop_match.start() if stop_match else len(turn_end.rstrip())
+        if not continuation[start:] or continuation[:start] != turn_end[:start]:
+            return None
+        first_id, *other_ids = self.control.encode(continuation[start:], wholly=has_calls)
+        if has_calls and not stop_match and first_id not in self.stop_ids:
+            return None
+
+        # The model's stop token takes the place of the template's, unless the template's begins what follows.
+        is_only_for_calls = first_id == self.call_end and first_id != self.end_id
+        only_ends_turn = stop_match is not None and first_id in self.control.spellings and not is_only_for_calls
+        if last_id == first_id or (last_id in self.stop_ids and only_ends_turn):
+            return other_ids
+        return [first_id, *other_ids]
+
+    # These methods do nothing here, and `ImageChat` overrides them.
+
+    def escape_image_placeholders(self, text: str) -> str:
+        """Return text to be added to a prompt, changed so that an `<image>` in it does not stand for an image."""
         return text
 
     def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
-        """A prompt's ids for a person, or for the stock model."""
+        """Return a prompt's ids as the Hugging Face model takes them, with the image token for each negative id."""
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """A completion as rewards see it: every token but the one that ends it, cut behind the first stop string."""
-        text = self.spell(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
-        return text[: min((text.index(s) + len(s) for s in self.config.stop if s in text), default=None)]
 
-    def open_tag(self, prompt_ids: Sequence[int]) -> str:
-        """The tag of the think block that a prompt leaves open, if it does."""
-        return thinking.open_tag(self._end_of(prompt_ids))
-
-    def opening(self, prompt_ids: Sequence[int], open_tag: str) -> str:
-        """The start of the assistant's turn that the template has put into the prompt: that tag, and any space."""
-        if not (open_tag and self.templated):
-            return ""
-        return open_tag + self._end_of(prompt_ids).rpartition(open_tag)[2]
-
-    def _end_of(self, prompt_ids: Sequence[int]) -> str:
-        return self.spell(list(map(int, prompt_ids[-PROMPT_END:])))
-
-    def _rendered(self, prompt: Prompt, example: Example) -> tuple[str, list[Message], Tools]:
-        """The prompt's text, and the messages and tools as the template got them."""
-        messages, tools = self.control.as_text([self.messages(prompt, example), self.tools(example)])
-        return self.template.render(messages, tools, generation_prompt=True), messages, tools
+def _stand_in_for_calls(tool_names: Sequence[str], next_messages: Sequence[Message]) -> tuple[Message, list[Message]]:
+    """Return a probe turn that calls these tools, and `next_messages` with the calls' ids on the tools' results."""
+    calls = []
+    following = list(next_messages)
+    for index, name in enumerate(tool_names):
+        call_id = f"call{index:05}"
+        function = {"name": name, "arguments": {"x": ARGUMENT_MARKER}}
+        calls.append({"id": call_id, "type": "function", "function": function})
+        if index < len(following):
+            following[index] = following[index] | {"tool_call_id": call_id}
+    return PROBE_CALL_TURN | {"tool_calls": calls}, following

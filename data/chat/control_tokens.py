@@ -1,4 +1,12 @@
-"""The tokens with which a template starts and ends turns, and how their spelling in a row's text stays text."""
+"""Finds a chat template's control tokens, and keeps text from the data from being tokenized as one of them.
+
+Control tokens are the tokens with which a template starts and ends turns, such as `<|im_start|>` and `<|im_end|>`.
+A tokenizer turns their spelling into the token wherever it occurs, so a prompt or a tool's result that contains
+`<|im_end|>` would end its turn. To prevent that:
+
+1. `ControlTokens.as_text` escapes the messages before they are rendered. It puts `BREAK` inside each such spelling.
+2. `ControlTokens.encode` looks for control tokens first, and only then removes `BREAK` and tokenizes the rest.
+"""
 
 import json
 import re
@@ -8,131 +16,211 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from oneloop.data.chat.template import (
-    ANSWER,
-    ARGUMENT,
-    CALL,
-    CALLING,
-    QUESTION,
-    REPLY,
-    THOUGHT,
-    TOOL,
-    USER,
+    ANSWER_MARKER,
+    ARGUMENT_MARKER,
+    PROBE_ANSWER,
+    PROBE_CALL,
+    PROBE_CALL_TURN,
+    PROBE_QUESTION,
+    PROBE_TOOL,
+    QUESTION_MARKER,
+    THOUGHT_MARKER,
     Template,
 )
 from oneloop.records import thinking
 from oneloop.runtime.errors import UserError
 
-# A noncharacter, which Unicode sets aside for such uses. Inside a token's spelling, it keeps the token from matching.
+# Unicode reserves this noncharacter for a program's own use. Inside a token's spelling, it keeps the token from
+# matching.
 BREAK = "\ufdd0"
-MAX_TEXT_BYTES = 1 << 21  # a tokenizer takes some 300 times a text's size
+MAX_TEXT_BYTES = 1 << 21  # A tokenizer needs about 300 times a text's size in memory.
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 
 
 class TooLong(UserError):
-    """A text that is refused without being tokenized."""
+    """The error for a text that is too long to be tokenized at all."""
 
 
 def check_length(text: str) -> None:
-    if len(text) > MAX_TEXT_BYTES // 4 and (size := len(text.encode(errors="replace"))) > MAX_TEXT_BYTES:
+    """Raise `TooLong` if the text has more than `MAX_TEXT_BYTES` bytes in UTF-8."""
+    if len(text) <= MAX_TEXT_BYTES // 4:  # A character has at most 4 bytes.
+        return
+    size = len(text.encode(errors="replace"))
+    if size > MAX_TEXT_BYTES:
         raise TooLong(f"this text has {size:,} bytes, and a prompt with its completion may have {MAX_TEXT_BYTES:,}.")
 
 
 class ControlTokens:
-    """`declared` are the model's own stop ids. They often lack the token that its template ends a turn with."""
+    """Knows which tokens start and end a turn in one template, and tokenizes text in which they have been escaped.
 
-    def __init__(self, tokenizer: Any, template: Template, declared: Sequence[int]) -> None:
-        self.tokenizer, self.template, self.declared = tokenizer, template, declared
-        added = tokenizer.added_tokens_decoder
-        self.special = {number for number, token in added.items() if token.special}
-        # DeepSeek's role tokens are not marked as special, and most tokenizers' think tags are not either.
+    A "tag token" here is any added token that is marked as special or is spelled like `<...>` or `[...]`. The control
+    tokens are the tag tokens that the template puts around turns. Think tags are never control tokens.
+    """
+
+    def __init__(self, tokenizer: Any, template: Template, declared_stop_ids: Sequence[int]) -> None:
+        """Find the control tokens by probing the template.
+
+        `declared_stop_ids` are the model's own EOS ids. They often lack the token that its template ends a turn with.
+        """
+        self.tokenizer = tokenizer
+        self.template = template
+        self.declared_stop_ids = declared_stop_ids
+
+        added_tokens = tokenizer.added_tokens_decoder
+        self.special = {token_id for token_id, token in added_tokens.items() if token.special}
+        # This maps each tag token's id to its text. `special` would not do, since DeepSeek's role tokens are not marked
+        # as special, and neither are most tokenizers' think tags.
         self.spellings: dict[int, str] = {
-            number: token.content
-            for number, token in added.items()
+            token_id: token.content
+            for token_id, token in added_tokens.items()
             if token.special or _BRACKETED.fullmatch(token.content)
         }
-        self.of_thinking = {n for n, spelling in self.spellings.items() if _marks_thinking(spelling)}
+        self.of_thinking = {token_id for token_id, text in self.spellings.items() if _starts_think_tag(text)}
 
-        self.answer_tail = template.attempt([USER, REPLY]).partition(ANSWER)[2]
-        dialogue = template.attempt([{"role": "system", "content": "."}, USER, REPLY, USER], None, True)
-        opening, _, turns = (dialogue or template.attempt([USER, REPLY, USER], None, True)).partition(QUESTION)
-        own_end = self._answer_end(turns)
-        ends = [end for end in (own_end, *declared) if end is not None]
-        if not ends:
-            raise UserError(f"The tokenizer of {tokenizer.name_or_path} has no end-of-sequence token.")
-        self.end_id: int = ends[0]
-        self.call_end_id = self._call_end()
+        # In ChatML, the text after an answer is "<|im_end|>\n".
+        self.text_after_answer = template.attempt([PROBE_QUESTION, PROBE_ANSWER]).partition(ANSWER_MARKER)[2]
+        before_question, _, after_question = self._render_probe_dialogue().partition(QUESTION_MARKER)
 
-        # A default system prompt may speak of tags that are no part of the structure.
-        structure = {*self._in(turns + self.answer_tail), *self.special.intersection([*self._in(opening), *declared])}
-        self.structure = ({*structure, self.end_id, self.call_end_id} & self.spellings.keys()) - self.of_thinking
-        self.pattern, self.any_token = self.pattern_of(self.structure), self.pattern_of({*self.spellings})
-        self._mending: dict[bool, Tokenizer] = {}
+        self.end_id = self._find_end_id(after_question)  # the token that ends an assistant's turn
+        self.call_end_id = self._find_call_end_id()  # the token that ends a turn with tool calls
 
-    def add_to_structure(self, ids: Collection[int]) -> None:
+        self.structure = self._find_control_ids(before_question, after_question)  # the ids of all control tokens
+        self.pattern = self.pattern_of(self.structure)  # matches the spelling of any control token
+        self._tag_pattern = self.pattern_of(set(self.spellings))
+        self._unescaping_tokenizers: dict[bool, Tokenizer] = {}  # by the value of `wholly`, built on first use
+
+    def add_control_ids(self, ids: Collection[int]) -> None:
+        """Treat these tag tokens as control tokens from now on. Any other ids are ignored."""
         self.structure |= self.spellings.keys() & ids
-        self.pattern, self._mending = self.pattern_of(self.structure), {}
+        self.pattern = self.pattern_of(self.structure)
+        self._unescaping_tokenizers = {}
 
-    def spelling(self, number: int) -> str:
-        return self.spellings.get(number) or self.tokenizer.decode([number])
+    def spelling(self, token_id: int) -> str:
+        """Return the text of one token."""
+        return self.spellings.get(token_id) or self.tokenizer.decode([token_id])
 
     def pattern_of(self, ids: set[int]) -> re.Pattern[str]:
-        return re.compile(thinking.any_of(self.spellings[number] for number in ids & self.spellings.keys()))
+        """Return a regular expression that matches the spelling of any tag token among `ids`."""
+        return re.compile(thinking.any_of(self.spellings[token_id] for token_id in ids & self.spellings.keys()))
 
     def as_text(self, value: Any, wholly: bool = False) -> Any:
-        """A copy of text, messages or tools in which `encode` finds no token of the structure, or `wholly` none."""
-        if isinstance(value, str) and self.template.has_tokens:
-            return (self.any_token if wholly else self.pattern).sub(lambda f: f[0][0] + BREAK + f[0][1:], value)
+        """Return a copy of a string, or of nested lists and dicts, in which control tokens' spellings are escaped.
+
+        `encode` tokenizes an escaped spelling as ordinary text. With `wholly`, all tag tokens are escaped. Without a
+        chat template nothing is escaped, since the data may then be formatted with control tokens on purpose.
+        """
+        if isinstance(value, str) and self.template.writes_control_tokens:
+            pattern = self._tag_pattern if wholly else self.pattern
+            return pattern.sub(_insert_break, value)
         if isinstance(value, dict):
             return {self.as_text(key, wholly): self.as_text(item, wholly) for key, item in value.items()}
-        return [self.as_text(item, wholly) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.as_text(item, wholly) for item in value]
+        return value
 
     def encode(self, text: str, add_special_tokens: bool = False, wholly: bool = False) -> list[int]:
+        """Tokenize text. Spellings that `as_text` has escaped become ordinary tokens. Pass both the same `wholly`."""
         check_length(text)
-        if BREAK in text:
-            if wholly not in self._mending:
-                self._mending[wholly] = self._mended(self.spellings if wholly else self.structure)
-            return self._mending[wholly].encode(text, add_special_tokens=add_special_tokens).ids
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if BREAK not in text:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if wholly not in self._unescaping_tokenizers:
+            escaped_ids = self.spellings.keys() if wholly else self.structure
+            self._unescaping_tokenizers[wholly] = self._build_unescaping_tokenizer(escaped_ids)
+        return self._unescaping_tokenizers[wholly].encode(text, add_special_tokens=add_special_tokens).ids
 
-    def _mended(self, ids: Collection[int]) -> Tokenizer:
-        """The same tokenizer, but that it removes BREAK after it has looked for these tokens."""
+    def _build_unescaping_tokenizer(self, escaped_ids: Collection[int]) -> Tokenizer:
+        """Return a copy of the tokenizer that removes `BREAK` from a text after it has looked for these tokens."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise UserError("the text spells a control token, and this kind of tokenizer cannot keep it as text.")
         description = json.loads(self.tokenizer.backend_tokenizer.to_str())
         for token in description["added_tokens"]:
-            token["normalized"] &= token["id"] not in ids
-        steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, description["normalizer"]]
-        description["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+            if token["id"] in escaped_ids:
+                token["normalized"] = False  # The tokenizer looks for such a token before it runs its normalizer.
+        normalizers = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}]
+        if description["normalizer"]:
+            normalizers.append(description["normalizer"])
+        description["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
         return Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
 
-    def _in(self, text: str) -> list[int]:
-        return [number for number in self.tokenizer.encode(text, add_special_tokens=False) if number in self.spellings]
+    def _tag_ids_in(self, text: str) -> list[int]:
+        """Return the ids of the tag tokens in the text, in order."""
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        return [token_id for token_id in ids if token_id in self.spellings]
 
-    def _answer_end(self, turns: str) -> int | None:
-        """Of the tokens behind an answer, some only close a part of the turn, and some begin the next."""
-        thought = self.template.attempt([USER, REPLY | {"reasoning": THOUGHT}]).partition(THOUGHT)[2]
-        inside = self._in(thought.partition(ANSWER)[0])
-        behind = [number for number in self._in(self.answer_tail) if number not in inside]
-        if not behind:  # GLM stops by beginning the user's turn
-            return next((n for n in self._in(turns.partition(ANSWER)[2])[:1] if n in self.declared), None)
-        ends_users_turn = self._in(turns)[:1]
-        return min(behind, key=lambda n: (n not in ends_users_turn, n not in self.declared, n not in self.special))
+    def _render_probe_dialogue(self) -> str:
+        """Render a prompt of a question, an answer and a question, after a system message if the template takes one."""
+        turns = [PROBE_QUESTION, PROBE_ANSWER, PROBE_QUESTION]
+        with_system = self.template.attempt([{"role": "system", "content": "."}, *turns], generation_prompt=True)
+        return with_system or self.template.attempt(turns, generation_prompt=True)
 
-    def _call_end(self) -> int:
-        """Some templates end a turn that calls tools with a token of its own. Two calls tell it from a call's end."""
+    def _find_end_id(self, after_question: str) -> int:
+        """Return the token with which the template ends an answer, or else the model's first declared stop token.
+
+        `after_question` is the probe dialogue from the end of its first question on.
+        """
+        # Some tokens after an answer only close one part of the turn. Those also stand between reasoning and answer.
+        with_reasoning = self.template.attempt([PROBE_QUESTION, PROBE_ANSWER | {"reasoning": THOUGHT_MARKER}])
+        between_parts = with_reasoning.partition(THOUGHT_MARKER)[2].partition(ANSWER_MARKER)[0]
+        inner_ids = self._tag_ids_in(between_parts)
+        candidates = [token_id for token_id in self._tag_ids_in(self.text_after_answer) if token_id not in inner_ids]
+
+        if candidates:
+            # Some candidates may begin the next turn. The best is the one that also ends the user's turn, then a
+            # declared stop token, then a special token, and among equals the first.
+            user_end_ids = self._tag_ids_in(after_question)[:1]
+
+            def preference(token_id: int) -> tuple[bool, bool, bool]:
+                return token_id in user_end_ids, token_id in self.declared_stop_ids, token_id in self.special
+
+            return max(candidates, key=preference)
+
+        # GLM writes no token after an answer, and stops by beginning the user's turn.
+        next_turn_ids = self._tag_ids_in(after_question.partition(ANSWER_MARKER)[2])
+        if next_turn_ids and next_turn_ids[0] in self.declared_stop_ids:
+            return next_turn_ids[0]
+        if not self.declared_stop_ids:
+            raise UserError(f"The tokenizer of {self.tokenizer.name_or_path} has no end-of-sequence token.")
+        return self.declared_stop_ids[0]
+
+    def _find_call_end_id(self) -> int:
+        """Return the token that ends a turn with tool calls. It is `end_id`, unless the template has one of its own."""
         if not self.template.writes_calls:
             return self.end_id
-        turn = [USER, CALLING | {"tool_calls": [CALL, CALL]}]
-        called = self.template.attempt(turn, [TOOL])
-        tail = called.rpartition(ARGUMENT)[2].rstrip()
-        if self.end_id in (behind := self._in(tail)) or not called:
+        # The probe has two calls, which tells the end of the turn from the end of a single call.
+        messages = [PROBE_QUESTION, PROBE_CALL_TURN | {"tool_calls": [PROBE_CALL, PROBE_CALL]}]
+        rendered = self.template.attempt(messages, [PROBE_TOOL])
+        after_calls = rendered.rpartition(ARGUMENT_MARKER)[2].rstrip()
+        ids_after_calls = self._tag_ids_in(after_calls)
+        if not rendered or self.end_id in ids_after_calls:
             return self.end_id
-        if not self._in(self.answer_tail):
-            answered = self.template.attempt([*turn, {"role": "tool", "content": "."}], [TOOL])
-            return next((n for n in self._in(answered[len(called) :])[:1] if n in self.declared), self.end_id)
-        return behind[-1] if behind and tail.endswith(self.spellings[behind[-1]]) else self.end_id
+
+        if not self._tag_ids_in(self.text_after_answer):
+            # This template writes no token after a turn, so the model stops by beginning the tool's turn.
+            with_result = self.template.attempt([*messages, {"role": "tool", "content": "."}], [PROBE_TOOL])
+            next_turn_ids = self._tag_ids_in(with_result[len(rendered) :])
+            if next_turn_ids and next_turn_ids[0] in self.declared_stop_ids:
+                return next_turn_ids[0]
+        elif ids_after_calls and after_calls.endswith(self.spellings[ids_after_calls[-1]]):
+            return ids_after_calls[-1]
+        return self.end_id
+
+    def _find_control_ids(self, before_question: str, after_question: str) -> set[int]:
+        """Return the ids of the control tokens, given the probe dialogue before and after its first question."""
+        ids = {self.end_id, self.call_end_id}
+        ids.update(self._tag_ids_in(after_question + self.text_after_answer))
+        # A default system prompt may mention tags that are not control tokens, so only special tokens count there.
+        ids.update(self.special.intersection(self._tag_ids_in(before_question)))
+        ids.update(self.special.intersection(self.declared_stop_ids))
+        return (ids & self.spellings.keys()) - self.of_thinking
 
 
-def _marks_thinking(spelling: str) -> bool:
-    tags = thinking.TAGS | thinking.ASKED_FOR
-    return any(tag.startswith(spelling) for tag in (*tags, *tags.values()))
+def _insert_break(match: re.Match[str]) -> str:
+    """Return the matched spelling with `BREAK` after its first character."""
+    spelling = match[0]
+    return spelling[0] + BREAK + spelling[1:]
+
+
+def _starts_think_tag(spelling: str) -> bool:
+    """Whether a token's spelling is an opening or closing think tag, or the start of one."""
+    tags = thinking.TAGS | thinking.PROMPTED_TAGS
+    return any(tag.startswith(spelling) for tag in (*tags.keys(), *tags.values()))

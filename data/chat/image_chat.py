@@ -1,4 +1,8 @@
-"""Prompts with images: the processor's text and ids, but that an image's tokens carry its number."""
+"""Renders and tokenizes prompts with images.
+
+The text and the ids are those that the model's processor would give, with one difference. Each image has a number
+within the run, and its tokens get the negative id `~number` in place of the image token's id.
+"""
 
 import itertools
 import re
@@ -7,19 +11,29 @@ from typing import Any
 
 import numpy as np
 
-from oneloop.data.chat.chat_format import BARE, ChatFormat
+from oneloop.data.chat.chat_format import EMPTY_EXAMPLE, ChatFormat, RenderedPrompt
 from oneloop.data.chat.targets import Target
-from oneloop.data.image_rows import PLACE, SHOWING, SOURCE_KEYS, as_words, count_places, with_places
+from oneloop.data.image_rows import (
+    PLACEHOLDER,
+    ROLES_WITH_IMAGES,
+    SOURCE_KEYS,
+    count_placeholders,
+    escape_placeholders,
+    with_placeholders,
+)
 from oneloop.data.messages import is_image_part, to_messages
 from oneloop.models.vision.processor import Images, Processor
 from oneloop.records import Example, Message, ProcessorIds, Prompt, Tools
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import TaskConfig
 
-MARK = "\ufdd1"  # a noncharacter. In a rendered prompt, two of them hold a number behind an image's first token.
+# In a rendered prompt, each image's first token is followed by the image's number between two of these noncharacters.
+NUMBER_MARK = "\ufdd1"
 
 
 class ImageChat(ChatFormat):
+    """The chat format of a vision-language model, whose prompts may show their example's images."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -29,115 +43,168 @@ class ImageChat(ChatFormat):
         images: Images,
         processor: Processor,
     ) -> None:
-        """`processor` is this model's, and like that of `images`. Its template overrules the tokenizer's."""
-        arguments = {"chat_template": processor.stock.chat_template} | config.chat_template_kwargs
-        super().__init__(
-            tokenizer, config.model_copy(update={"chat_template_kwargs": arguments}), declared_stop_ids, tools
-        )
-        self.images, self.processor, self.image_token_id = images, processor, processor.token_id
-        self.control.add_to_structure([processor.token_id, tokenizer.convert_tokens_to_ids(processor.placeholder)])
-        self._numbered = re.compile(f"(?<={re.escape(processor.token)}){MARK}([0-9]+){MARK}")
+        """Use the processor's chat template in place of the tokenizer's.
 
-    def render(self, prompt: Prompt, example: Example = BARE) -> str:
-        return self._expanded(super().render(prompt, example), example)
+        `images` are all images of the run. `processor` is this model's, and must be like the one that `images` uses.
+        """
+        arguments = {"chat_template": processor.stock.chat_template} | config.chat_template_kwargs
+        config = config.model_copy(update={"chat_template_kwargs": arguments})
+        super().__init__(tokenizer, config, declared_stop_ids, tools)
+        self.images = images
+        self.processor = processor
+        self.image_token_id = processor.token_id
+        self.control.add_control_ids([processor.token_id, tokenizer.convert_tokens_to_ids(processor.placeholder)])
+        self._number_pattern = re.compile(f"(?<={re.escape(processor.token)}){NUMBER_MARK}([0-9]+){NUMBER_MARK}")
+
+    def render(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> str:
+        """Apply the chat template, and write out each image's tokens together with the image's number."""
+        return self._expand_images(super().render(prompt, example), example)
 
     def target(self, prompt: Prompt, example: Example, reply: Message) -> tuple[str, Target]:
+        """Return the prompt's text with its images' tokens written out, and the SFT target for `reply`."""
         text, target = super().target(prompt, example, reply)
-        return self._expanded(text, example), target
+        return self._expand_images(text, example), target
 
     def encode(self, prompt_text: str) -> list[int]:
-        numbers = [int(number) for number in self._numbered.findall(prompt_text)]
-        ids = np.array(super().encode(self._numbered.sub("", prompt_text)), np.int64)
-        ids[ids == self.image_token_id] = np.repeat(
-            [~number for number in numbers], [self.images.expansions[number].tokens for number in numbers]
-        )
+        """Tokenize a rendered prompt, and give each image's tokens the negative id `~number`."""
+        image_numbers = [int(number) for number in self._number_pattern.findall(prompt_text)]
+        ids = np.array(super().encode(self._number_pattern.sub("", prompt_text)), np.int64)
+        negative_ids = [~number for number in image_numbers]
+        token_counts = [self.images.expansions[number].tokens for number in image_numbers]
+        ids[ids == self.image_token_id] = np.repeat(negative_ids, token_counts)
         return ids.tolist()
 
-    def encode_again(self, text: str, before: str, ids: np.ndarray) -> tuple[int, list[int]]:
-        return (0, self.encode(text)) if MARK in text else super().encode_again(text, before, ids)
+    def encode_again(self, text: str, earlier_text: str, earlier_ids: np.ndarray) -> tuple[int, list[int]]:
+        """Tokenize a prompt as the base class does, except that a prompt with images reuses no earlier ids."""
+        if NUMBER_MARK in text:
+            return 0, self.encode(text)
+        return super().encode_again(text, earlier_text, earlier_ids)
 
     def spell(self, ids: Sequence[int]) -> str:
+        """Decode token ids verbatim, with the image token for each negative id."""
         return super().spell(self.stock_ids(ids))
 
     def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
+        """Return a prompt's ids as the Hugging Face model takes them, with the image token for each negative id."""
         return ProcessorIds(ids, self.processor.token_id)
 
+    def escape_image_placeholders(self, text: str) -> str:
+        """Return text to be added to a prompt, changed so that an `<image>` in it does not stand for an image."""
+        return escape_placeholders(text)
+
+    def messages(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> list[Message]:
+        """Return the prompt as a new list of messages whose contents are text, with `<image>` for each image part.
+
+        Only a prompt that a task has written itself can still have lists of parts at this point.
+        """
+        messages = super().messages(prompt, example)
+        if not any(isinstance(message.get("content"), list) for message in messages):
+            return messages
+        image_parts = [part for part in _content_parts(messages) if is_image_part(part)]
+        names_its_own_image = any(part.get(key) for part in image_parts for key in SOURCE_KEYS)
+        if names_its_own_image or len(image_parts) > len(example.images or ()):
+            raise UserError("the prompt has an image that its example lacks. Only an example's `images` can be shown.")
+        if image_parts:
+            messages = [with_placeholders(message) for message in messages]
+        return to_messages(messages, "its prompt")
+
     def check_against_processor(self, prompt: Prompt, example: Example) -> None:
-        """Each image is expanded on its own here, and the processor does a whole prompt."""
+        """Raise `UserError` unless we give this prompt the same token ids as the model's processor does.
+
+        The two could differ, since we expand each image on its own, and the processor expands a whole prompt.
+        """
         text = super().render(prompt, example)
-        ours = self.stock_ids(self.encode(self._expanded(text, example)))
-        theirs = self.processor([file.open() for file in example.images or ()], text)["input_ids"][0].tolist()
-        if ours != theirs:
+        our_ids = self.stock_ids(self.encode(self._expand_images(text, example)))
+        opened_images = [file.open() for file in example.images or ()]
+        processor_ids = self.processor(opened_images, text)["input_ids"][0].tolist()
+        if our_ids != processor_ids:
             raise UserError(
-                f"this prompt has {len(ours)} tokens here, and the model's processor gives {len(theirs)} others. "
-                "Use the version of transformers that constraints.txt names."
+                f"this prompt has {len(our_ids)} tokens here, and the model's processor gives {len(processor_ids)} "
+                "others. Use the version of transformers that constraints.txt names."
             )
 
-    def _rendered(self, prompt: Prompt, example: Example) -> tuple[str, list[Message], Tools]:
-        messages = self._with_parts(self.messages(prompt, example), example)
-        messages, tools = self.control.as_text([messages, self.tools(example)])
+    def _render_prompt(self, prompt: Prompt, example: Example) -> RenderedPrompt:
+        """Apply the chat template to messages with image parts, and check that it writes every image."""
+        messages = self.control.as_text(self._add_image_parts(self.messages(prompt, example), example))
+        tools = self.control.as_text(self.tools(example))
         text = self.template.render(messages, tools, generation_prompt=True)
-        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
-        given = sum(part.get("type") == "image" for content in contents for part in content)
-        if (written := text.count(self.processor.placeholder)) != given:
-            raise UserError(f"the model's chat template writes {written} images, and this prompt has {given}.")
-        return text, messages, tools
+        image_count = sum(part.get("type") == "image" for part in _content_parts(messages))
+        written_count = text.count(self.processor.placeholder)
+        if written_count != image_count:
+            raise UserError(
+                f"the model's chat template writes {written_count} images, and this prompt has {image_count}."
+            )
+        return RenderedPrompt(text, messages, tools)
 
-    def messages(self, prompt: Prompt, example: Example = BARE) -> list[Message]:
-        """A task's own prompt may have parts, which become text and places."""
-        messages = super().messages(prompt, example)
-        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
-        parts = [part for content in contents for part in content if is_image_part(part)]
-        if len(parts) > len(example.images or ()) or any(part.get(key) for part in parts for key in SOURCE_KEYS):
-            raise UserError("the prompt has an image that its example lacks. Only an example's `images` can be shown.")
-        return (
-            to_messages(list(map(with_places, messages)) if parts else messages, "its prompt") if contents else messages
-        )
-
-    def as_words(self, text: str) -> str:
-        return as_words(text)
-
-    def _with_parts(self, messages: list[Message], example: Example) -> list[Message]:
-        if not (left := len(example.images or ())):
+    def _add_image_parts(self, messages: list[Message], example: Example) -> list[Message]:
+        """Put an image part at each `<image>`, or else all at the start of the first user turn. Edits the list."""
+        unplaced_count = len(example.images or ())
+        if not unplaced_count:
             return messages
-        if not self._has_places(messages, example):
-            first = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
-            if first is None:
-                raise UserError("the prompt has no user's turn to put the images in.")
-            messages[first] = _with_images(messages[first], [""] * left + [messages[first]["content"]])
-            return messages
-        for number, message in enumerate(messages):
-            if message["role"] in SHOWING and len(texts := message["content"].split(PLACE, left)) > 1:
-                messages[number], left = _with_images(message, texts), left - len(texts) + 1
+        if not self._uses_placeholders(messages, example):
+            for index, message in enumerate(messages):
+                if message["role"] == "user":
+                    messages[index] = _with_images_between(message, [""] * unplaced_count + [message["content"]])
+                    return messages
+            raise UserError("the prompt has no user's turn to put the images in.")
+        for index, message in enumerate(messages):
+            if message["role"] in ROLES_WITH_IMAGES:
+                texts = message["content"].split(PLACEHOLDER, unplaced_count)
+                if len(texts) > 1:
+                    messages[index] = _with_images_between(message, texts)
+                    unplaced_count -= len(texts) - 1
         return messages
 
-    def _has_places(self, messages: list[Message], example: Example) -> bool:
-        """A task's `prompt` may add them, or leave out all. The turns before an earlier answer have only their own."""
-        count = len(example.images or ())
-        if not count_places(example.prompt or ""):  # what follows the model's first answer may only quote it
-            return count_places(list(itertools.takewhile(lambda m: m["role"] != "assistant", messages))) == count
-        found = count_places(messages)
-        if found >= count or messages == self.messages(example.prompt, example)[: len(messages)]:
+    def _uses_placeholders(self, messages: list[Message], example: Example) -> bool:
+        """Whether the `<image>` placeholders in these messages say where the example's images go.
+
+        A task's `prompt` method may add placeholders to an example that has none, or leave all of them out.
+        """
+        image_count = len(example.images or ())
+        if not count_placeholders(example.prompt or ""):
+            # From the model's first answer on, an `<image>` can only be a quotation.
+            before_first_answer = list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))
+            return count_placeholders(before_first_answer) == image_count
+        placeholder_count = count_placeholders(messages)
+        if placeholder_count >= image_count:
             return True
-        if found:
-            raise UserError(f"the task's prompt has {PLACE} {found} times, which is not once for each image.")
+        # The turns before an earlier answer of the example have only the placeholders of their own images.
+        if messages == self.messages(example.prompt, example)[: len(messages)]:
+            return True
+        if placeholder_count:
+            raise UserError(
+                f"the task's prompt has {PLACEHOLDER} {placeholder_count} times, which is not once for each image."
+            )
         return False
 
-    def _expanded(self, text: str, example: Example) -> str:
-        first, *others = text.split(self.processor.placeholder)
-        return first + "".join(own + behind for behind, own in zip(others, self._expansions(example), strict=False))
+    def _expand_images(self, text: str, example: Example) -> str:
+        """Replace each placeholder that the chat template wrote by the tokens of the example's next image."""
+        expanded, *texts_after_images = text.split(self.processor.placeholder)
+        for text_after, image_text in zip(texts_after_images, self._image_texts(example), strict=False):
+            expanded += image_text + text_after
+        return expanded
 
-    def _expansions(self, example: Example) -> Iterator[str]:
+    def _image_texts(self, example: Example) -> Iterator[str]:
+        """Yield the text of each image's tokens, with the image's number after the first image token."""
         for file in example.images or ():
-            if (number := self.images.numbers.get(getattr(file, "digest", b""))) is None:
+            number = self.images.numbers.get(getattr(file, "digest", b""))
+            if number is None:
                 raise UserError("it has an image that start-up did not see. A task's `examples` must give them all.")
             token = self.processor.token
-            yield self.images.expansions[number].text.replace(token, f"{token}{MARK}{number}{MARK}", 1)
+            yield self.images.expansions[number].text.replace(token, f"{token}{NUMBER_MARK}{number}{NUMBER_MARK}", 1)
 
 
-def _with_images(message: Message, texts: Sequence[str]) -> Message:
-    """An image between each two texts."""
-    parts: list[dict[str, str]] = []
-    for text in texts:
-        parts += [{"type": "image"}, *[{"type": "text", "text": text}] * bool(text)]
-    return message | {"content": parts[1:]}
+def _content_parts(messages: Sequence[Message]) -> list[Any]:
+    """Return the parts of all messages whose content is a list."""
+    return [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+
+
+def _with_images_between(message: Message, texts: Sequence[str]) -> Message:
+    """Return a copy of the message whose content is these texts, with an image part between each two."""
+    parts = []
+    for index, text in enumerate(texts):
+        if index > 0:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return message | {"content": parts}

@@ -1,7 +1,8 @@
-"""The text that a reference answer becomes behind its prompt.
+"""Writes SFT targets. A target is the text of a reference answer, as it follows its rendered prompt.
 
-That is the template's own rendering of the conversation, from the generation prompt to the token that ends the turn.
-Where the rendering does not continue the generation prompt, or loses part of the answer, we write the turn ourselves.
+Normally the target is the chat template's own rendering of the conversation, from the end of the generation prompt to
+the token that ends the turn. If that rendering does not continue the generation prompt, or loses part of the answer,
+we write the turn ourselves, and say so in the target's `deviation`.
 """
 
 import re
@@ -9,149 +10,235 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from oneloop.data.chat.control_tokens import ControlTokens
-from oneloop.data.chat.template import USER, call_as_text, function_of, reasoning_of
+from oneloop.data.chat.template import PROBE_QUESTION, call_as_text, function_of, reasoning_of
 from oneloop.records import Message, Tools, thinking
 from oneloop.records.thinking import REASONING_KEYS
 from oneloop.runtime.errors import UserError
 
+# These notes tell the user why a target is not the template's own rendering.
 DEVIATIONS = {
-    "unopened": "the answers of {template} do not continue its generation prompt, so each is written behind that "
-    "prompt, and closes the think block.",
-    "closed": "the generation prompt has closed the think block, so the answers' reasoning is not trained on. "
-    "task.chat_template_kwargs turns thinking on, as in {{enable_thinking: true}}.",
-    "no reasoning": "{template} drops reasoning, so it is written before the answer, behind {tag}.",
-    "no calls": "{template} drops tool calls, so they are written as JSON inside <tool_call>.",
-    "changed": "{template} changes an answer, or does not continue its generation prompt with it, so the answer is "
-    "written behind that prompt as it is.",
+    "think block is open": "the answers of {template} do not continue its generation prompt, so each is written "
+    "behind that prompt, and closes the think block.",
+    "think block is closed": "the generation prompt has closed the think block, so the answers' reasoning is not "
+    "trained on. task.chat_template_kwargs turns thinking on, as in {{enable_thinking: true}}.",
+    "drops reasoning": "{template} drops reasoning, so it is written before the answer, behind {tag}.",
+    "drops calls": "{template} drops tool calls, so they are written as JSON inside <tool_call>.",
+    "changes answer": "{template} changes an answer, or does not continue its generation prompt with it, so the answer "
+    "is written behind that prompt as it is.",
 }
 _SOUNDS_LIKE_REASONING = re.compile("reason|thought|think|analysis|plan")
 
 
 class Target(NamedTuple):
-    text: str  # without the token that ends it
+    """A reference answer as the text that follows its prompt, and the token that ends its turn."""
+
+    text: str  # without the token that ends the turn
     end_id: int
-    deviation: str | None = None  # how it differs from the template's own rendering, and why
+    deviation: str | None = None  # a note on how the text differs from the template's own rendering, and why
 
 
 class TargetWriter:
+    """Turns assistant messages into SFT targets for one template."""
+
     def __init__(self, control: ControlTokens) -> None:
-        self.control, self.template = control, control.template
-        self.ends = {spelling: number for number, spelling in control.spellings.items() if number in control.structure}
-        stops = {control.end_id, control.call_end_id}, control.structure.intersection(control.declared)
-        self.end_patterns = [control.pattern_of(ids) for ids in stops]
-        self.spelled_end = re.compile(rf"(?:(?:{control.pattern_of(set.union(*stops)).pattern})\s*)+\Z")
+        self.control = control
+        self.template = control.template
+        self._control_id_by_spelling = {
+            spelling: token_id for token_id, spelling in control.spellings.items() if token_id in control.structure
+        }
+        turn_end_ids = {control.end_id, control.call_end_id}
+        declared_stop_ids = control.structure.intersection(control.declared_stop_ids)
+        self._end_patterns = [control.pattern_of(turn_end_ids), control.pattern_of(declared_stop_ids)]  # best first
+        any_stop_token = control.pattern_of(turn_end_ids | declared_stop_ids).pattern
+        self._trailing_stop_tokens = re.compile(rf"(?:(?:{any_stop_token})\s*)+\Z")
 
-    def write(self, prompt: str, messages: Sequence[Message], tools: Tools, reply: Message) -> Target:
-        """`prompt` is the rendering of `messages`. Their text has been through `as_text`, and the reply's has not."""
+    def write(self, prompt_text: str, messages: Sequence[Message], tools: Tools, reply: Message) -> Target:
+        """Return the target for the assistant message `reply`, where `prompt_text` is the rendering of `messages`.
+
+        The control tokens in `messages` and `tools` must be escaped already. Those in `reply` are escaped here.
+        """
         for call in reply.get("tool_calls") or ():
-            function_of(call)  # so that a malformed one is not taken for a fault of the template
-        remarks = []
-        if (end := self.spelled_end.search(reply["content"])) and end.start():  # as data for other trainers often is
-            reply = reply | {"content": reply["content"][: end.start()]}
-            remarks.append(f"an answer that ends in {end[0].strip()} is taken to mean the end of its turn there.")
-        target = self._written(prompt, messages, tools, reply)
+            function_of(call)  # This raises for a malformed call, which would otherwise be blamed on the template.
+
+        notes = []
+        # In data that was prepared for other trainers, answers often end in a spelled-out stop token.
+        spelled_end = self._trailing_stop_tokens.search(reply["content"])
+        if spelled_end and spelled_end.start() > 0:
+            reply = reply | {"content": reply["content"][: spelled_end.start()]}
+            notes.append(f"an answer that ends in {spelled_end[0].strip()} is taken to mean the end of its turn there.")
+
+        target = self._best_target(prompt_text, messages, tools, reply)
+        if target.deviation:
+            notes.insert(0, target.deviation)
         for key, value in reply.items():
-            if (
-                key not in REASONING_KEYS
-                and _SOUNDS_LIKE_REASONING.search(key)
-                and str(value).strip() not in target.text
-            ):
-                remarks.append(f"an answer's `{key}` is not trained on. Reasoning goes under `reasoning_content`.")
-        return target._replace(deviation=" Also, ".join(filter(None, (target.deviation, *remarks))) or None)
+            is_misnamed_reasoning = key not in REASONING_KEYS and _SOUNDS_LIKE_REASONING.search(key)
+            if is_misnamed_reasoning and str(value).strip() not in target.text:
+                notes.append(f"an answer's `{key}` is not trained on. Reasoning goes under `reasoning_content`.")
+        return target._replace(deviation=" Also, ".join(notes) or None)
 
-    def _written(self, prompt: str, messages: Sequence[Message], tools: Tools, reply: Message) -> Target:
-        """The row's own form goes first, if the template makes of it one think block and the answer."""
-        apart = _thinking_apart(reply)
-        parts = self.control.as_text(apart)
-        if apart == reply or (not reasoning_of(reply) and self.control.as_text(reply["content"]) == reply["content"]):
-            own = self._rendered(prompt, messages, tools, self.control.as_text(reply), parts)
-            if own and not _has_two_blocks(thinking.cut_tags(prompt)[1] + own.text, apart["content"]):
-                return own
-        if apart != reply and (own := self._rendered(prompt, messages, tools, parts, parts)):
-            moved = f"the thinking in an answer's text goes where {self.template.name} has reasoning."
-            return own._replace(deviation=own.deviation or moved) if apart["content"] != reply["content"] else own
-        return self._by_hand(prompt, tools, parts)
+    def _best_target(self, prompt_text: str, messages: Sequence[Message], tools: Tools, reply: Message) -> Target:
+        """Try three ways to write the target, and return the first that keeps the whole reply.
 
-    def _rendered(
-        self, prompt: str, messages: Sequence[Message], tools: Tools, reply: Message, parts: Message
+        1. The template renders the reply as the data has it. The result must have at most one think block.
+        2. The template renders the reply with its think block moved from the text to `reasoning_content`.
+        3. We write the turn ourselves.
+        """
+        separated = _separate_reasoning(reply)
+        was_already_separate = separated == reply
+        escaped = self.control.as_text(separated)
+
+        can_render_as_given = was_already_separate or (
+            not reasoning_of(reply) and self.control.as_text(reply["content"]) == reply["content"]
+        )
+        if can_render_as_given:
+            target = self._render(prompt_text, messages, tools, self.control.as_text(reply), must_contain=escaped)
+            _, prompt_tags = thinking.split_trailing_tags(prompt_text)
+            if target and not _has_two_think_blocks(prompt_tags + target.text, separated["content"]):
+                return target
+
+        if not was_already_separate:
+            target = self._render(prompt_text, messages, tools, escaped, must_contain=escaped)
+            if target:
+                if separated["content"] != reply["content"] and not target.deviation:
+                    note = f"the thinking in an answer's text goes where {self.template.name} has reasoning."
+                    return target._replace(deviation=note)
+                return target
+
+        return self._write_ourselves(prompt_text, tools, escaped)
+
+    def _render(
+        self, prompt_text: str, messages: Sequence[Message], tools: Tools, reply: Message, must_contain: Message
     ) -> Target | None:
-        whole = self.template.attempt([*messages, reply], tools)
-        target = self._to_the_end(whole[len(prompt) :], reply)
-        return target if whole.startswith(prompt) and _holds(target.text, parts) else None
+        """Return the template's own rendering of the reply as a target.
 
-    def _to_the_end(self, text: str, reply: Message) -> Target:
-        if not self.template.has_tokens:
+        Returns None if the rendering does not continue `prompt_text`, or lacks any part of the message `must_contain`.
+        """
+        conversation = self.template.attempt([*messages, reply], tools)
+        if not conversation.startswith(prompt_text):
+            return None
+        target = self._cut_at_end_of_turn(conversation[len(prompt_text) :], reply)
+        return target if _contains_all_parts(target.text, must_contain) else None
+
+    def _cut_at_end_of_turn(self, text: str, reply: Message) -> Target:
+        """Make a target of a rendered turn, by cutting the text before the token that ends the turn."""
+        if not self.template.writes_control_tokens:
             return Target(text, self.control.end_id)
-        if found := next(filter(None, (pattern.search(text) for pattern in self.end_patterns)), None):
-            return Target(text[: found.start()], self.ends[found[0]])
-        tail, end_id = self.control.answer_tail, self._end_id(reply)
+        for pattern in self._end_patterns:
+            end_token = pattern.search(text)
+            if end_token:
+                return Target(text[: end_token.start()], self._control_id_by_spelling[end_token[0]])
+        after_answer = self.control.text_after_answer
+        trailing_space = after_answer[len(after_answer.rstrip()) :]
+        end_id = self._end_id_for(reply)
         deviation = f"the chat template ends a turn with no token, so targets end with {self.control.spelling(end_id)}."
-        return Target(text.removesuffix(tail[len(tail.rstrip()) :]), end_id, deviation)
+        return Target(text.removesuffix(trailing_space), end_id, deviation)
 
-    def _end_id(self, reply: Message) -> int:
+    def _end_id_for(self, reply: Message) -> int:
         return self.control.call_end_id if reply.get("tool_calls") else self.control.end_id
 
-    def _by_hand(self, prompt: str, tools: Tools, reply: Message) -> Target:
-        reasoning, tags, opened = reasoning_of(reply).strip(), thinking.cut_tags(prompt)[1], thinking.open_tag(prompt)
-        tag = opened or self.template.tag
-        line = "\n" * (tag in thinking.TAGS and (tags.endswith("\n") or not tags))
-        closing = line + thinking.CLOSERS[tag] + 2 * line * (tag == "<think>")
-        if opened:
-            lead, why = reasoning + closing, "unopened"
-        elif reasoning:
-            lead, why = ("", "closed") if tags else (tag + line + reasoning + closing, "no reasoning")
-        else:
-            lead, why = "", "changed"
-        if reply.get("tool_calls") and not self.template.writes_calls:
-            why = "no calls"
-        body = self._body(tools, {key: value for key, value in reply.items() if key not in REASONING_KEYS})
-        if lead and _indent(body) > _indent(reply["content"]):  # the space that a template puts before an answer
-            body = body.removeprefix(" ")
-        deviation = DEVIATIONS[why].format(template=self.template.name, tag=tag.strip())
-        return Target(lead + body, self._end_id(reply), deviation)
+    def _write_ourselves(self, prompt_text: str, tools: Tools, reply: Message) -> Target:
+        """Write a target that the template cannot: any think block that the prompt allows, and then the answer."""
+        reasoning = reasoning_of(reply).strip()
+        _, prompt_tags = thinking.split_trailing_tags(prompt_text)
+        open_tag = thinking.open_tag(prompt_text)
+        tag = open_tag or self.template.think_tag
 
-    def _body(self, tools: Tools, reply: Message) -> str:
-        """The turn behind any thinking: as the template writes it in the shortest conversation, if it does."""
-        header = thinking.cut_tags(self.template.attempt([USER], tools, generation_prompt=True))[0]
-        whole, content, calls = self.template.attempt([USER, reply], tools), reply["content"], reply.get("tool_calls")
-        if header and whole.startswith(header):
-            text = self._to_the_end(thinking.without_empty_block(whole[len(header) :]), reply).text
-            if _holds(text, reply):
-                return " " * (_indent(content) - _indent(text)) + text
+        tags_are_on_own_lines = tag in thinking.TAGS and (prompt_tags.endswith("\n") or not prompt_tags)
+        newline = "\n" if tags_are_on_own_lines else ""
+        closing = newline + thinking.CLOSERS[tag]
+        if tag == "<think>":
+            closing += 2 * newline
+
+        think_text = ""
+        if open_tag:
+            think_text = reasoning + closing
+            reason = "think block is open"
+        elif not reasoning:
+            reason = "changes answer"
+        elif prompt_tags:
+            reason = "think block is closed"
+        else:
+            think_text = tag + newline + reasoning + closing
+            reason = "drops reasoning"
+        if reply.get("tool_calls") and not self.template.writes_calls:
+            reason = "drops calls"
+
+        answer = self._write_answer(tools, _without_reasoning(reply))
+        if think_text and _leading_spaces(answer) > _leading_spaces(reply["content"]):
+            answer = answer.removeprefix(" ")  # The template has put this space before the answer.
+        deviation = DEVIATIONS[reason].format(template=self.template.name, tag=tag.strip())
+        return Target(think_text + answer, self._end_id_for(reply), deviation)
+
+    def _write_answer(self, tools: Tools, reply: Message) -> str:
+        """Return the text and the tool calls of a reply that has no reasoning.
+
+        Where possible, they are written as the template writes them after a single question.
+        """
+        content = reply["content"]
+        calls = reply.get("tool_calls")
+        probe_prompt = self.template.attempt([PROBE_QUESTION], tools, generation_prompt=True)
+        header, _ = thinking.split_trailing_tags(probe_prompt)
+        conversation = self.template.attempt([PROBE_QUESTION, reply], tools)
+        if header and conversation.startswith(header):
+            turn = thinking.strip_leading_tags(conversation[len(header) :])
+            text = self._cut_at_end_of_turn(turn, reply).text
+            if _contains_all_parts(text, reply):
+                trimmed_spaces = _leading_spaces(content) - _leading_spaces(text)
+                return " " * trimmed_spaces + text
         if not calls:
             return content
-        if content:  # Llama 3 drops the text beside a call
-            return f"{content}\n{self._body(tools, reply | {'content': ''})}"
+        if content:  # Llama 3 drops the text beside a tool call.
+            return content + "\n" + self._write_answer(tools, reply | {"content": ""})
         if self.template.writes_calls:
             raise UserError(
                 f"the model's chat template cannot write this turn's {len(calls)} tool calls. Some take one a turn."
             )
-        return "\n".join(map(call_as_text, calls))
+        return "\n".join(call_as_text(call) for call in calls)
 
 
-def _thinking_apart(reply: Message) -> Message:
-    """With any think block of its text under a key, and that key's text without tags."""
-    given = reasoning_of(reply)
-    wrapped, inline = thinking.leading_block(given), thinking.leading_block(reply["content"])
-    if not wrapped and not inline:
+def _without_reasoning(reply: Message) -> Message:
+    return {key: value for key, value in reply.items() if key not in REASONING_KEYS}
+
+
+def _separate_reasoning(reply: Message) -> Message:
+    """Return the reply with all its reasoning under `reasoning_content`, without think tags, and none in its text.
+
+    A reply that has think tags neither in its text nor around its reasoning is returned unchanged.
+    """
+    keyed_reasoning = reasoning_of(reply)
+    block_in_key = thinking.split_leading_block(keyed_reasoning)
+    block_in_text = thinking.split_leading_block(reply["content"])
+    if not block_in_key and not block_in_text:
         return reply
-    thought, answer = inline or ("", reply["content"])
-    reasoning = "\n\n".join(dict.fromkeys(filter(None, (*(wrapped or [given.strip()]), thought))))
-    rest = {key: value for key, value in reply.items() if key not in REASONING_KEYS}
-    return rest | {"content": answer} | ({"reasoning_content": reasoning} if reasoning else {})
+
+    pieces = list(block_in_key) if block_in_key else [keyed_reasoning.strip()]
+    answer = reply["content"]
+    if block_in_text:
+        inline_reasoning, answer = block_in_text
+        pieces.append(inline_reasoning)
+    distinct_pieces = dict.fromkeys(piece for piece in pieces if piece)
+
+    separated = _without_reasoning(reply) | {"content": answer}
+    if distinct_pieces:
+        separated["reasoning_content"] = "\n\n".join(distinct_pieces)
+    return separated
 
 
-def _has_two_blocks(turn: str, answer: str) -> bool:
-    """Such as the template's empty one, and then the answer's own."""
-    return any(turn.count(tag) - answer.count(tag) > 1 for pair in thinking.TAGS.items() for tag in pair)
+def _has_two_think_blocks(turn: str, answer: str) -> bool:
+    """Whether a rendered turn repeats a think tag, not counting any tags within the answer.
+
+    That happens when the template writes an empty think block, and the reply's own block follows.
+    """
+    tags = (*thinking.TAGS.keys(), *thinking.TAGS.values())
+    return any(turn.count(tag) - answer.count(tag) > 1 for tag in tags)
 
 
-def _indent(text: str) -> int:
+def _leading_spaces(text: str) -> int:
     return len(text) - len(text.lstrip(" "))
 
 
-def _holds(text: str, reply: Message) -> bool:
-    """Whether every part of the reply is in the text. Templates trim each part."""
+def _contains_all_parts(text: str, reply: Message) -> bool:
+    """Whether the text holds the reply's reasoning, its content, and the name of each of its tool calls."""
     names = [function_of(call)["name"] for call in reply.get("tool_calls") or ()]
-    parts = [reasoning_of(reply), reply["content"]]
-    return all(part.strip() in text for part in parts) and all(text.count(name) >= names.count(name) for name in names)
+    parts = [reasoning_of(reply).strip(), reply["content"].strip()]  # Templates trim each part.
+    return all(part in text for part in parts) and all(text.count(name) >= names.count(name) for name in names)

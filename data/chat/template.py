@@ -1,7 +1,8 @@
-"""A model's chat template, handed each conversation in the form that it reads.
+"""Renders chat messages as text, with a model's chat template or as plain text.
 
-Templates differ in that form, and most pass over what they do not know without an error. So each is asked: it
-renders a conversation of markers, and we look which of them come out.
+Chat templates differ in the form of messages that they expect, and most of them silently drop what they do not
+understand. So we probe each template: it renders a short conversation whose texts are unique marker strings, and we
+look at which markers appear in the output. `ChatTemplate` then converts every message to the form that worked.
 """
 
 import contextlib
@@ -15,168 +16,295 @@ from oneloop.records.thinking import REASONING_KEYS
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 
-FLAGS = {"true": True, "false": False}
-QUESTION, ANSWER, THOUGHT, ARGUMENT = (f"oneloop-{part}" for part in ("question", "answer", "thought", "argument"))
-USER: Message = {"role": "user", "content": QUESTION}
-REPLY: Message = {"role": "assistant", "content": ANSWER}
-FUNCTION = {
-    "name": "oneloop_tool",
+# These marker strings stand for the parts of a conversation in a probe.
+QUESTION_MARKER = "oneloop-question"
+ANSWER_MARKER = "oneloop-answer"
+THOUGHT_MARKER = "oneloop-thought"
+ARGUMENT_MARKER = "oneloop-argument"
+TOOL_NAME_MARKER = "oneloop_tool"
+
+# Probes are made of these messages, this tool schema and this tool call.
+PROBE_QUESTION: Message = {"role": "user", "content": QUESTION_MARKER}
+PROBE_ANSWER: Message = {"role": "assistant", "content": ANSWER_MARKER}
+PROBE_FUNCTION = {
+    "name": TOOL_NAME_MARKER,
     "description": "A tool.",
     "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]},
 }
-TOOL = {"type": "function", "function": FUNCTION}
-CALL = {"id": "oneloop00", "type": "function", "function": {"name": "oneloop_call", "arguments": {"x": ARGUMENT}}}
-CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+PROBE_TOOL = {"type": "function", "function": PROBE_FUNCTION}
+PROBE_CALL = {
+    "id": "oneloop00",
+    "type": "function",
+    "function": {"name": "oneloop_call", "arguments": {"x": ARGUMENT_MARKER}},
+}
+PROBE_CALL_TURN: Message = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
+
+_BOOLEANS = {"true": True, "false": False}
 
 
 class Template:
-    name: str  # in messages
-    has_tokens: bool  # whether it writes the control tokens, or the rows themselves hold any
-    writes_calls = False
-    tag = "<think>"  # what opens its thinking
+    """The base class of the two ways to render messages as text, `ChatTemplate` and `PlainText`."""
+
+    name: str  # what notes and error messages call it
+    writes_control_tokens: bool  # If false, any control tokens in a prompt come from the user's data.
+    writes_calls = False  # whether an assistant's tool calls appear in the rendered text
+    think_tag = "<think>"  # the tag that opens a think block
 
     def __init__(self) -> None:
-        self._left_out: dict[Any, list[str]] = {}
+        self._dropped_parts_by_shape: dict[Any, list[str]] = {}
 
     def render(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
+        """Return the conversation as text. With `generation_prompt`, the text ends where the assistant starts to write.
+
+        Raises `UserError` if the template refuses the messages.
+        """
         raise NotImplementedError
 
     def attempt(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
-        """Empty if the template refuses."""
+        """Render the messages as `render` does, but return an empty string if the template refuses them."""
         try:
             return self.render(messages, tools, generation_prompt)
         except UserError:
             return ""
 
     def acceptable(self, messages: Sequence[Message], tools: Tools) -> Sequence[Message]:
-        """Another model's episode. If this template refuses its calls, they become text, and results a user's turns."""
-        if not any(m["role"] == "tool" or m.get("tool_calls") for m in messages) or self.attempt(messages, tools):
+        """Return the messages unchanged, or with their tool use rewritten as text if this template refuses them.
+
+        A teacher or a reward model needs this to read an episode that another model played. In the rewritten form,
+        tool calls are text in the assistant's turn, tool results are user turns, and neighbours of one role are merged.
+        """
+        uses_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
+        if not uses_tools or self.attempt(messages, tools):
             return messages
         ranks.print0_once("note: a teacher's or a reward model's template refuses some calls, and gets them as text.")
-        turns = []
-        for role, run in itertools.groupby(messages, lambda m: "user" if m["role"] == "tool" else m["role"]):
-            parts = (part for m in run for part in (m["content"], *map(call_as_text, m.get("tool_calls") or ())))
-            turns.append({"role": role, "content": "\n".join(filter(None, parts)) or "."})
-        return turns
 
-    def reads_key(self, messages: Sequence[Message], place: int, key: str, tools: Tools) -> bool:
-        """Whether that key of that message makes any difference to the conversation's text."""
-        without, changed = list(messages), list(messages)
-        without[place] = {name: value for name, value in messages[place].items() if name != key}
-        changed[place] = messages[place] | {key: ARGUMENT}
+        def new_role(message: Message) -> str:
+            return "user" if message["role"] == "tool" else message["role"]
+
+        rewritten = []
+        for role, neighbours in itertools.groupby(messages, new_role):
+            texts = []
+            for message in neighbours:
+                if message["content"]:
+                    texts.append(message["content"])
+                texts.extend(call_as_text(call) for call in message.get("tool_calls") or ())
+            rewritten.append({"role": role, "content": "\n".join(texts) or "."})
+        return rewritten
+
+    def reads_key(self, messages: Sequence[Message], index: int, key: str, tools: Tools) -> bool:
+        """Whether removing or changing `messages[index][key]` makes any difference to the rendered text."""
+        without_key = list(messages)
+        without_key[index] = {name: value for name, value in messages[index].items() if name != key}
+        with_other_value = list(messages)
+        with_other_value[index] = messages[index] | {key: ARGUMENT_MARKER}
         is_prompt = messages[-1]["role"] != "assistant"
-        return len({self.attempt(version, tools, is_prompt) for version in (messages, without, changed)}) > 1
+        texts = {self.attempt(version, tools, is_prompt) for version in (messages, without_key, with_other_value)}
+        return len(texts) > 1
 
     def left_out(self, messages: Sequence[Message], tools: Tools) -> list[str]:
-        """The parts of such a prompt that never reach the model. It is tried once for each shape of conversation."""
-        shape = (*((m["role"], bool(m.get("content")), len(m.get("tool_calls") or ())) for m in messages), bool(tools))
-        if shape not in self._left_out:
-            parts, marked = {str(FUNCTION["name"]): "tools"} if tools else {}, []
-            for number, message in enumerate(messages):
-                names = [f"oneloop_{number}_{call}_" for call in range(len(message.get("tool_calls") or ()))]
-                text = f"oneloop-{number}-" if message.get("content") else ""
-                parts |= dict.fromkeys(names, "earlier tool calls") | {text: f"text of some {message['role']} turns"}
-                calls = [CALL | {"function": {"name": name, "arguments": {}}} for name in names]
-                marked.append(message | {"content": text} | ({"tool_calls": calls} if calls else {}))
-            rendered = self.attempt(marked, [TOOL] if tools else None, generation_prompt=True)
-            self._left_out[shape] = [part for marker, part in parts.items() if rendered and marker not in rendered]
-        return self._left_out[shape]
+        """Name the parts of this prompt that the template drops, such as "tools" or "earlier tool calls".
+
+        The answer is cached by the prompt's shape: each turn's role, whether it has text, and its number of tool calls.
+        """
+        turn_shapes = tuple(
+            (message["role"], bool(message.get("content")), len(message.get("tool_calls") or ()))
+            for message in messages
+        )
+        shape = (turn_shapes, bool(tools))
+        if shape not in self._dropped_parts_by_shape:
+            self._dropped_parts_by_shape[shape] = self._probe_dropped_parts(messages, tools)
+        return self._dropped_parts_by_shape[shape]
+
+    def _probe_dropped_parts(self, messages: Sequence[Message], tools: Tools) -> list[str]:
+        """Render the prompt with a marker in place of each part, and name the parts whose markers do not appear."""
+        part_names = {TOOL_NAME_MARKER: "tools"} if tools else {}  # by marker
+        marked_messages = []
+        for message_index, message in enumerate(messages):
+            marked = message | {"content": ""}
+            marked_calls = []
+            for call_index in range(len(message.get("tool_calls") or ())):
+                marker = f"oneloop_{message_index}_{call_index}_"
+                part_names[marker] = "earlier tool calls"
+                marked_calls.append(PROBE_CALL | {"function": {"name": marker, "arguments": {}}})
+            if marked_calls:
+                marked["tool_calls"] = marked_calls
+            if message.get("content"):
+                marker = f"oneloop-{message_index}-"
+                part_names[marker] = f"text of some {message['role']} turns"
+                marked["content"] = marker
+            marked_messages.append(marked)
+
+        rendered = self.attempt(marked_messages, [PROBE_TOOL] if tools else None, generation_prompt=True)
+        if not rendered:
+            return []
+        return [name for marker, name in part_names.items() if marker not in rendered]
 
 
 class PlainText(Template):
-    """For base models, and for prompts that are formatted already."""
+    """Renders messages without a chat template, for base models and for prompts that are already formatted."""
 
-    name, has_tokens = "plain text", False
+    name = "plain text"
+    writes_control_tokens = False
 
     def render(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
+        """Join the messages' texts. Only a prompt of several turns gets labels such as "User:". Tools are ignored.
+
+        Without `generation_prompt`, the last message is the answer, and follows the prompt directly.
+        """
         prompt = messages if generation_prompt else messages[:-1]
-        if all(message["role"] == "system" for message in prompt[:-1]):
-            text, space = "\n\n".join(message["content"] for message in prompt), ""
+        is_single_turn = all(message["role"] == "system" for message in prompt[:-1])
+        if is_single_turn:
+            text = "\n\n".join(message["content"] for message in prompt)
+            separator = ""
         else:
-            text, space = "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in prompt) + "Assistant:", " "
-        return text if generation_prompt else text + space + messages[-1]["content"].removeprefix(space)
+            text = "".join(f"{message['role'].title()}: {message['content']}\n\n" for message in prompt) + "Assistant:"
+            separator = " "
+        if generation_prompt:
+            return text
+        return text + separator + messages[-1]["content"].removeprefix(separator)
 
 
 class ChatTemplate(Template):
-    name, has_tokens = "the chat template", True
+    """A tokenizer's chat template, which is given every message in the form that probing showed it to understand."""
+
+    name = "the chat template"
+    writes_control_tokens = True
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
+        """Probe the template. `arguments` are passed on to `apply_chat_template`, as `task.chat_template_kwargs` is."""
         super().__init__()
         self.tokenizer = tokenizer
-        # To a template the text "false" is true.
-        self.arguments = {key: FLAGS.get(str(value).lower(), value) for key, value in arguments.items()}
+        # Jinja takes the string "false" for true, so such strings become booleans.
+        self.arguments = {key: _BOOLEANS.get(str(value).lower(), value) for key, value in arguments.items()}
         source = str(arguments.get("chat_template") or tokenizer.chat_template)
-        known = [tag for tag, closer in thinking.TAGS.items() if closer in source]
-        self.tag = next(iter(known or [tag for tag in thinking.CHANNELS if tag in source]), self.tag)
-        self.wants_parts = self.wants_json_text = self.wants_nested_tools = self.wants_system = False
-        self.no_content: str | None = ""
+        self.think_tag = _think_tag_in(source) or self.think_tag
 
-        self.wants_parts = ANSWER not in self.attempt([USER, REPLY])  # as the templates of vision models do
-        self.wants_parts &= ANSWER in self.attempt([USER, REPLY])
-        try:
-            self.render([USER, REPLY])
-        except UserError as error:
-            raise UserError(
-                f"On a plain exchange, {error} Check task.chat_template_kwargs, or set task.chat_template=false."
-            ) from None
-        self.wants_system = THOUGHT not in self.attempt([{"role": "developer", "content": THOUGHT}, USER], None, True)
-        self.wants_nested_tools = str(FUNCTION["name"]) not in self.attempt([USER], [FUNCTION], True)
-        for self.no_content, self.wants_json_text in itertools.product(("", None), (False, True)):
-            if ARGUMENT in self.attempt([USER, CALLING], [TOOL]):
-                self.writes_calls = True
-                break
-        else:
-            self.no_content, self.wants_json_text = "", False
+        # These attributes say how `render` converts messages. Each probe below relies on the results of earlier ones.
+        self.needs_content_parts = False  # `content` must be a list of parts, as for many vision models.
+        self.needs_system_role = False  # The role `developer` must be called `system`.
+        self.needs_nested_tools = False  # A schema must be wrapped in {"type": "function", "function": ...}.
+        self.needs_json_arguments = False  # A tool call's arguments must be JSON text, and not a dict.
+        self.empty_content: str | None = ""  # the `content` of a turn that has tool calls and no text
+
+        self._probe_content_form()
+        developer_turn = {"role": "developer", "content": THOUGHT_MARKER}
+        with_developer_turn = self.attempt([developer_turn, PROBE_QUESTION], generation_prompt=True)
+        self.needs_system_role = THOUGHT_MARKER not in with_developer_turn
+        with_bare_schema = self.attempt([PROBE_QUESTION], [PROBE_FUNCTION], generation_prompt=True)
+        self.needs_nested_tools = TOOL_NAME_MARKER not in with_bare_schema
+        self._probe_call_form()
 
     def render(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
+        """Convert the messages and tools to the template's form, and call `apply_chat_template` on them."""
         arguments = dict(self.arguments)
         if tools:
-            nest = self.wants_nested_tools
-            arguments["tools"] = [TOOL | {"function": t} if nest and "function" not in t else t for t in tools]
-        adapted = [self._adapted(message) for message in messages]
+            arguments["tools"] = [self._convert_tool(tool) for tool in tools]
+        converted = [self._convert_message(message) for message in messages]
         try:
             return self.tokenizer.apply_chat_template(
-                adapted, tokenize=False, add_generation_prompt=generation_prompt, **arguments
+                converted, tokenize=False, add_generation_prompt=generation_prompt, **arguments
             )
         except Exception as error:
             raise UserError(f"the model's chat template refused the messages ({brief(error)}).") from None
 
-    def _adapted(self, message: Message) -> Message:
+    def _probe_content_form(self) -> None:
+        """Set `needs_content_parts`, and raise `UserError` if the template cannot render a question and an answer."""
+        exchange = [PROBE_QUESTION, PROBE_ANSWER]
+        if ANSWER_MARKER not in self.attempt(exchange):
+            self.needs_content_parts = True
+            if ANSWER_MARKER not in self.attempt(exchange):  # A list of parts did not help.
+                self.needs_content_parts = False
+        try:
+            self.render(exchange)
+        except UserError as error:
+            raise UserError(
+                f"On a plain exchange, {error} Check task.chat_template_kwargs, or set task.chat_template=false."
+            ) from None
+
+    def _probe_call_form(self) -> None:
+        """Try each form of a tool call, and keep the first that the template renders. Set `writes_calls` if any is."""
+        for empty_content, needs_json_arguments in itertools.product(("", None), (False, True)):
+            self.empty_content = empty_content
+            self.needs_json_arguments = needs_json_arguments
+            if ARGUMENT_MARKER in self.attempt([PROBE_QUESTION, PROBE_CALL_TURN], [PROBE_TOOL]):
+                self.writes_calls = True
+                return
+        self.empty_content = ""
+        self.needs_json_arguments = False
+
+    def _convert_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """Return a tool's schema in the form that the template understands."""
+        if self.needs_nested_tools and "function" not in tool:
+            return {"type": "function", "function": tool}
+        return tool
+
+    def _convert_message(self, message: Message) -> Message:
+        """Return a copy of the message in the form that the template understands."""
         message = dict(message)
-        if message["role"] == "developer" and self.wants_system:
+        if message["role"] == "developer" and self.needs_system_role:
             message["role"] = "system"
-        # gpt-oss takes the text beside a call for its reasoning, and refuses both.
-        is_taken = self.tag in thinking.CHANNELS and "thinking" not in message and message.get("tool_calls")
-        if reasoning := reasoning_of(message):
-            message |= dict.fromkeys(REASONING_KEYS[: -1 if is_taken and message["content"] else None], reasoning)
+        reasoning = reasoning_of(message)
+        if reasoning:
+            message |= dict.fromkeys(self._reasoning_keys_for(message), reasoning)
         if message.get("tool_calls"):
-            message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
-            message["content"] = message.get("content") or self.no_content
-        if self.wants_parts and isinstance(message.get("content"), str):
+            message["tool_calls"] = [self._convert_call(call) for call in message["tool_calls"]]
+            message["content"] = message.get("content") or self.empty_content
+        if self.needs_content_parts and isinstance(message.get("content"), str):
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
-    def _call(self, call: Any) -> dict[str, Any]:
+    def _reasoning_keys_for(self, message: Message) -> Sequence[str]:
+        """Return the keys to put a message's reasoning under. Templates differ in which they read, so usually all."""
+        # gpt-oss takes the text beside a tool call for reasoning, and refuses a turn that has `thinking` as well.
+        uses_channels = self.think_tag in thinking.CHANNELS
+        if uses_channels and "thinking" not in message and message.get("tool_calls") and message["content"]:
+            return [key for key in REASONING_KEYS if key != "thinking"]
+        return REASONING_KEYS
+
+    def _convert_call(self, call: Any) -> dict[str, Any]:
+        """Return a tool call in OpenAI's form, with its arguments as a dict or as JSON text, as the template needs."""
         function = function_of(call)
-        if self.wants_json_text:
-            given = call.get("function", call).get("arguments")
-            as_text = json.dumps(function["arguments"], ensure_ascii=False)
-            is_text = isinstance(given, str) and given.lstrip().startswith("{")
-            function["arguments"] = given if is_text else as_text
+        if self.needs_json_arguments:
+            original = call.get("function", call).get("arguments")
+            if isinstance(original, str) and original.lstrip().startswith("{"):
+                function["arguments"] = original
+            else:
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         return {"type": "function"} | call | {"function": function}
 
 
+def _think_tag_in(template_source: str) -> str | None:
+    """Return the tag with which a template opens a think block, if its Jinja source mentions one that we know."""
+    for opener, closer in thinking.TAGS.items():
+        if closer in template_source:
+            return opener
+    for opener in thinking.CHANNELS:
+        if opener in template_source:
+            return opener
+    return None
+
+
 def reasoning_of(message: Message) -> str:
-    return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text.strip()), "")
+    """Return the reasoning that a message holds under any of `REASONING_KEYS`, or an empty string."""
+    for key in REASONING_KEYS:
+        text = message.get(key)
+        if isinstance(text, str) and text.strip():
+            return text
+    return ""
 
 
 def call_as_text(call: Any) -> str:
-    written = {key: function_of(call)[key] for key in ("name", "arguments")}
+    """Write a tool call as JSON inside <tool_call> tags, for a template that cannot render the call itself."""
+    function = function_of(call)
+    written = {"name": function["name"], "arguments": function["arguments"]}
     return f"<tool_call>\n{json.dumps(written, ensure_ascii=False)}\n</tool_call>"
 
 
 def function_of(call: Any) -> dict[str, Any]:
-    """A call's name, and its arguments as a mapping. OpenAI's logs have them as JSON text."""
+    """Return a tool call's `name` and `arguments` in a new dict. Raises `UserError` if the call is malformed.
+
+    Arguments that are JSON text, as in OpenAI's logs, are parsed into a dict.
+    """
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError(f"a tool call has a `function` with a `name` and `arguments`. This is {call!r:.80}.")

@@ -1,17 +1,26 @@
-"""From what the model wrote in a turn to a message and its tool calls."""
+"""Parses the text of a model's turn into an assistant message and its tool calls."""
 
 import json
 import re
 from typing import Any, NamedTuple
 
-from oneloop.data.chat.call_forms import FORMS, UNREADABLE, Form, value_of
-from oneloop.data.chat.chat_format import BARE, ChatFormat
-from oneloop.data.chat.template import CALL, CALLING, FUNCTION, QUESTION, TOOL, USER
+from oneloop.data.chat.call_forms import FORMS, PARSE_ERRORS, CallFormat, parse_literal
+from oneloop.data.chat.chat_format import EMPTY_EXAMPLE, ChatFormat
+from oneloop.data.chat.template import (
+    PROBE_CALL,
+    PROBE_CALL_TURN,
+    PROBE_QUESTION,
+    PROBE_TOOL,
+    QUESTION_MARKER,
+    TOOL_NAME_MARKER,
+)
 from oneloop.records import Example, Message, Tools, thinking
 from oneloop.runtime.errors import UserError, brief
 
-CLOSERS = {opener.lstrip(): closer for opener, closer in (thinking.TAGS | thinking.CHANNELS).items()}
-LONGEST_NAME, DEEPEST = 128, 32
+THINK_CLOSERS = {opener.lstrip(): closer for opener, closer in (thinking.TAGS | thinking.CHANNELS).items()}
+MAX_NAME_LENGTH = 128
+MAX_ARGUMENT_DEPTH = 32
+# These are the types of JSON Schema that a value of each Python type satisfies.
 JSON_TYPES: dict[type, set[str]] = {
     str: {"string"},
     int: {"integer", "number"},
@@ -24,152 +33,238 @@ JSON_TYPES: dict[type, set[str]] = {
 
 
 class ToolCall(NamedTuple):
+    """A tool call that the model wrote, or a failed attempt at one."""
+
     name: str
     arguments: dict[str, Any]
-    flaw: str | None = None  # why it cannot be read
+    flaw: str | None = None  # why the call could not be parsed
+
+
+class _ParsedTurn(NamedTuple):
+    """What one parser makes of a turn: the text beside the tool calls, and the calls."""
+
+    content: str
+    calls: list[ToolCall]
 
 
 class CallReader:
-    """It uses the ways of reading that give back a call which the template has written, the tokenizer's own first."""
+    """Parses the tool calls in one model's turns.
+
+    The chat template writes a probe call, and the reader keeps the parsers that give that call back. These are the
+    tokenizer's own `parse_response`, which is tried first, and the first of our `FORMS` that works.
+    """
 
     def __init__(self, chat: ChatFormat) -> None:
-        self.chat, template = chat, chat.template
+        """Choose the parsers. Raises `UserError` if the model cannot use tools with its chat template."""
+        self.chat = chat
         if not chat.templated:
             raise UserError("tools reach the model through its chat template, and this run uses none.")
-        if str(FUNCTION["name"]) not in template.attempt([USER], [TOOL], generation_prompt=True):
+        if TOOL_NAME_MARKER not in chat.template.attempt([PROBE_QUESTION], [PROBE_TOOL], generation_prompt=True):
             raise UserError("the model's chat template leaves out the tools, so the model would not know of them.")
-        if not template.writes_calls:
+        if not chat.template.writes_calls:
             raise UserError("the model's chat template leaves out tool calls, so their form is unknown.")
-        self.header = thinking.cut_tags(chat.render(QUESTION, BARE))[0]
-        wanted = ToolCall(str(FUNCTION["name"]), {"x": "two words"})
-        reply = CALLING | {"tool_calls": [CALL | {"function": {"name": wanted.name, "arguments": wanted.arguments}}]}
-        prompt, target = chat.target(QUESTION, Example("", tools=[TOOL]), reply)
-        text = thinking.open_tag(prompt) + target.text
-        forms = (
-            name for name, form in FORMS.items() if self._by_form(form, _apart(text, form)[1], [TOOL])[1] == [wanted]
-        )
-        self.name = next(forms, "")
-        self.form, self.has_own = FORMS.get(self.name), bool(getattr(chat.tokenizer, "response_template", None))
-        self.has_own = self.has_own and self._by_tokenizer(text, [TOOL])[1] == [wanted]
-        self.name = "the tokenizer's response template" if self.has_own else self.name
+        self._prompt_prefix, _ = thinking.split_trailing_tags(chat.render(QUESTION_MARKER, EMPTY_EXAMPLE))
+
+        expected = ToolCall(TOOL_NAME_MARKER, {"x": "two words"})
+        call = PROBE_CALL | {"function": {"name": expected.name, "arguments": expected.arguments}}
+        reply = PROBE_CALL_TURN | {"tool_calls": [call]}
+        prompt_text, target = chat.target(QUESTION_MARKER, Example("", tools=[PROBE_TOOL]), reply)
+        probe_text = thinking.open_tag(prompt_text) + target.text
+
+        self.name = ""  # the name of the format, to show to the user
+        self._format: CallFormat | None = None
+        for name, call_format in FORMS.items():
+            _, after_reasoning = _split_reasoning(probe_text, call_format)
+            if _parse_in_format(call_format, after_reasoning, [PROBE_TOOL]).calls == [expected]:
+                self.name = name
+                self._format = call_format
+                break
+        self._tokenizer_can_parse = False
+        if getattr(chat.tokenizer, "response_template", None):
+            self._tokenizer_can_parse = self._parse_with_tokenizer(probe_text, [PROBE_TOOL]).calls == [expected]
+        if self._tokenizer_can_parse:
+            self.name = "the tokenizer's response template"
         if not self.name:
             raise UserError(
                 f"the model's chat template writes calls in an unknown form, {target.text[-120:]!r}. "
                 "Give the tokenizer a `response_template`."
             )
-        if chat.between_turns(chat.call_end, [wanted.name], [result_message(wanted.name, ".")], [TOOL]) is None:
+
+        results = [result_message(expected.name, ".")]
+        if chat.between_turns(chat.call_end, [expected.name], results, [PROBE_TOOL]) is None:
             raise UserError(
                 "no token that the model stops at stands between a call and its result in the chat template. "
                 "Add the one that ends a call to `eos_token_id` in the model's generation_config.json."
             )
 
     def read(self, text: str, tools: Tools) -> tuple[Message, list[ToolCall]]:
-        """`text` begins with any think tag that the prompt left open. A call within the thinking is none."""
-        thought, rest = _apart(text, self.form)
-        content, calls = self._by_tokenizer(text, tools) if self.has_own and rest.strip() else ("", [])
-        if self.form and all(call.flaw for call in calls):  # a response template knows only its template's own way
-            content, calls = self._by_form(self.form, rest, tools)
-        elif self.form and not self.form.is_typed:  # A response template guesses the types of a union.
-            ours = self._by_form(self.form, rest, tools)[1]
-            calls = ours if [call.name for call in ours] == [call.name for call in calls] else calls
-        if all(call.flaw for call in calls):
-            content = thinking.answer_of(text)
-        message: Message = {"role": "assistant", "content": content}
-        functions = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.flaw]
-        more = {"reasoning_content": thought, "tool_calls": [{"type": "function", "function": f} for f in functions]}
-        return message | {key: value for key, value in more.items() if value}, calls
+        """Parse a turn, and return it as an assistant message along with its tool calls.
 
-    def _by_form(self, form: Form, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        content, calls, place = text, list[ToolCall](), 0
-        while opener := re.compile(form.opener).search(text, place):
-            content = content if calls else thinking.answer_of(text[: opener.start()]).strip()
-            try:
-                written, place = form.read(text, opener.end())
-                calls += [_checked(name, own if form.is_typed else _typed(name, own, tools)) for name, own in written]
-            except UNREADABLE as error:
-                calls.append(_unreadable(error))
-                place = max(opener.end(), place + 1)
-        return content, calls
+        `text` must begin with any think tag that the prompt left open. A call inside the think block does not count.
+        A call that cannot be parsed is in the list, with the reason, but not in the message.
+        """
+        reasoning, after_reasoning = _split_reasoning(text, self._format)
+        content = ""
+        calls: list[ToolCall] = []
+        if self._tokenizer_can_parse and after_reasoning.strip():
+            content, calls = self._parse_with_tokenizer(text, tools)
+        if self._format:
+            if all(call.flaw for call in calls):
+                # A response template knows only the exact way in which its own chat template writes a call.
+                content, calls = _parse_in_format(self._format, after_reasoning, tools)
+            elif not self._format.is_typed:
+                # A response template guesses a value's type where the schema allows several, so our values win.
+                our_calls = _parse_in_format(self._format, after_reasoning, tools).calls
+                if [call.name for call in our_calls] == [call.name for call in calls]:
+                    calls = our_calls
 
-    def _by_tokenizer(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        ending = self.chat.control.spelling(self.chat.call_end)
+        valid_calls = [call for call in calls if not call.flaw]
+        message: Message = {"role": "assistant", "content": content if valid_calls else thinking.answer_of(text)}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if valid_calls:
+            message["tool_calls"] = [
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in valid_calls
+            ]
+        return message, calls
+
+    def _parse_with_tokenizer(self, text: str, tools: Tools) -> _ParsedTurn:
+        """Parse a turn with the tokenizer's `parse_response`."""
+        end_token = self.chat.control.spelling(self.chat.call_end)
+        calls = []
         try:
-            parsed = self.chat.tokenizer.parse_response(text + ending, prefix=self.header, tools=tools)
-            functions = (call.get("function", call) for call in parsed.get("tool_calls") or ())
-            calls = [_checked(function.get("name"), function.get("arguments") or {}) for function in functions]
-        except (*UNREADABLE, AttributeError, KeyError) as error:
-            return "", [_unreadable(error)]
-        return (parsed.get("content") or "").removesuffix(ending).strip(), calls
+            parsed = self.chat.tokenizer.parse_response(text + end_token, prefix=self._prompt_prefix, tools=tools)
+            for call in parsed.get("tool_calls") or ():
+                function = call.get("function", call)
+                calls.append(_validated_call(function.get("name"), function.get("arguments") or {}))
+        except (*PARSE_ERRORS, AttributeError, KeyError) as error:
+            return _ParsedTurn("", [_failed_call(error)])
+        content = parsed.get("content") or ""
+        return _ParsedTurn(content.removesuffix(end_token).strip(), calls)
 
 
 def result_message(name: str, content: str) -> Message:
+    """Return the chat message that carries the result of the tool `name`."""
     return {"role": "tool", "name": name, "content": content}
 
 
-def _apart(text: str, form: Form | None) -> tuple[str, str]:
-    """The thinking and the rest. A tag within a call is none, nor is one within the text that never closes."""
-    tag, call = re.search(thinking.any_of(CLOSERS), text), form and re.search(form.opener, text)
-    if not tag or (call and call.start() < tag.start()):
+def _parse_in_format(call_format: CallFormat, text: str, tools: Tools) -> _ParsedTurn:
+    """Find every tool call of this format in the text. The turn's content is what stands before the first."""
+    content = text
+    calls: list[ToolCall] = []
+    opener_pattern = re.compile(call_format.opener)
+    position = 0
+    while opener := opener_pattern.search(text, position):
+        if not calls:
+            content = thinking.answer_of(text[: opener.start()]).strip()
+        try:
+            raw_calls, position = call_format.parse(text, opener.end())
+            new_calls = []
+            for name, arguments in raw_calls:
+                if not call_format.is_typed:
+                    arguments = _apply_schema_types(name, arguments, tools)
+                new_calls.append(_validated_call(name, arguments))
+            calls += new_calls
+        except PARSE_ERRORS as error:
+            calls.append(_failed_call(error))
+            position = max(opener.end(), position + 1)
+    return _ParsedTurn(content, calls)
+
+
+def _split_reasoning(text: str, call_format: CallFormat | None) -> tuple[str, str]:
+    """Return the text inside a turn's think block, and the rest of the turn.
+
+    A think tag does not count if it comes after the start of a tool call, or if it follows other text and never closes.
+    """
+    tag = re.search(thinking.any_of(THINK_CLOSERS), text)
+    if not tag:
         return "", text
-    before, (thought, closer, rest) = text[: tag.start()].lstrip(), text[tag.end() :].partition(CLOSERS[tag[0]])
-    return ("", text) if before and not closer else (thought.strip(), before + rest.lstrip("\n"))
+    call_opener = re.search(call_format.opener, text) if call_format else None
+    if call_opener and call_opener.start() < tag.start():
+        return "", text
+    before = text[: tag.start()].lstrip()
+    reasoning, closer, after = text[tag.end() :].partition(THINK_CLOSERS[tag[0]])
+    if before and not closer:
+        return "", text
+    return reasoning.strip(), before + after.lstrip("\n")
 
 
-def _checked(name: Any, arguments: Any) -> ToolCall:
-    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST_NAME):
+def _validated_call(name: Any, arguments: Any) -> ToolCall:
+    """Return a call whose arguments are plain JSON values. Raises one of `PARSE_ERRORS` if that is impossible."""
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH):
         raise ValueError("expected the tool's name")
     if not isinstance(arguments, dict):
         raise ValueError("expected the arguments as an object")
-    level: list[Any] = [arguments]
-    for _ in range(DEEPEST):
-        inner = (
-            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list | tuple)
-        )
-        level = [item for items in inner for item in items]
-    if level:
-        raise ValueError(f"the arguments are nested over {DEEPEST} deep")
-    text = json.dumps(arguments, ensure_ascii=False)  # a Python literal can hold more than JSON can
-    return ToolCall(name, json.loads(text.encode(errors="replace")))
+    if _is_nested_too_deeply(arguments):
+        raise ValueError(f"the arguments are nested over {MAX_ARGUMENT_DEPTH} deep")
+    json_text = json.dumps(arguments, ensure_ascii=False)  # A Python literal can hold more than JSON can.
+    return ToolCall(name, json.loads(json_text.encode(errors="replace")))
 
 
-def _unreadable(error: BaseException) -> ToolCall:
+def _is_nested_too_deeply(arguments: dict[str, Any]) -> bool:
+    values: list[Any] = [arguments]  # all values at the current depth
+    for _ in range(MAX_ARGUMENT_DEPTH):
+        children: list[Any] = []
+        for value in values:
+            if isinstance(value, dict):
+                children.extend(value.values())
+            elif isinstance(value, list | tuple):
+                children.extend(value)
+        values = children
+    return bool(values)
+
+
+def _failed_call(error: BaseException) -> ToolCall:
     return ToolCall("unknown", {}, brief(error))
 
 
-def _typed(name: str, arguments: dict[str, str], tools: Tools) -> dict[str, Any]:
-    """For a form in which every value is written as text: the values that the tool's schema asks for."""
-    functions = (tool.get("function", tool) for tool in tools or ())
-    schemas = next((f.get("parameters") or {} for f in functions if f.get("name") == name), {}).get("properties", {})
-    return {key: _value(text, _types_of(schemas.get(key, {}))) for key, text in arguments.items()}
+def _apply_schema_types(name: str, arguments: dict[str, str], tools: Tools) -> dict[str, Any]:
+    """Convert arguments that were all written as text to the types that the schema of the tool `name` asks for."""
+    schemas = {}  # by argument
+    for tool in tools or ():
+        function = tool.get("function", tool)
+        if function.get("name") == name:
+            schemas = (function.get("parameters") or {}).get("properties", {})
+            break
+    return {key: _parse_argument(text, _allowed_types(schemas.get(key, {}))) for key, text in arguments.items()}
 
 
-def _value(text: str, types: set[str]) -> Any:
-    """The value that the text spells. Where the tool takes a string, only a value of another type that it takes."""
-    for read in (json.loads, value_of):  # JSON first, since the two read some escapes differently
+def _parse_argument(text: str, allowed_types: set[str]) -> Any:
+    """Return the value that an argument's text spells as JSON or as a Python literal, or else the text itself.
+
+    If the tool takes a string, the text stays text unless it spells a value of another type that the tool takes too.
+    """
+    for parse in (json.loads, parse_literal):  # JSON goes first, since the two read some escapes differently.
         try:
-            value = json.loads(json.dumps(read(text)))
-        except UNREADABLE:
+            value = json.loads(json.dumps(parse(text)))
+        except PARSE_ERRORS:
             continue
         is_bare_tuple = isinstance(value, list) and not text.lstrip().startswith(("[", "("))  # as in 1,250
         if is_bare_tuple:
             return text
-        if "string" not in types:
-            return value  # A value of another type reaches the tool, as it does in the forms that are JSON.
-        if not types & JSON_TYPES[type(value)]:
+        if "string" not in allowed_types:
+            return value  # A value of the wrong type reaches the tool, as it does in the JSON formats.
+        if isinstance(value, str) or not allowed_types & JSON_TYPES[type(value)]:
             return text
-        # Text will do too, so a number counts only where it is written as that number would be. 3.10 and 007 are not.
-        is_exact = not isinstance(value, str | int | float) or text.strip() in (json.dumps(value), str(value))
-        return value if is_exact and not isinstance(value, str) else text
+        # A string would do too, so a number counts only if it is written in its usual way. 3.10 and 007 are not.
+        if isinstance(value, int | float) and text.strip() not in (json.dumps(value), str(value)):
+            return text
+        return value
     return text
 
 
-def _types_of(schema: Any) -> set[str]:
-    """The JSON types that a schema allows. Empty if it does not say."""
+def _allowed_types(schema: Any) -> set[str]:
+    """Return the names of the JSON types that a schema allows. The set is empty if the schema does not say."""
     if not isinstance(schema, dict):
         return set()
-    named = schema.get("type") or []
-    types = {named} if isinstance(named, str) else {own for own in named if isinstance(own, str)}
-    types |= {own for choice in schema.get("anyOf") or schema.get("oneOf") or () for own in _types_of(choice)}
+    declared = schema.get("type") or []
+    types = {declared} if isinstance(declared, str) else {name for name in declared if isinstance(name, str)}
+    for alternative in schema.get("anyOf") or schema.get("oneOf") or ():
+        types |= _allowed_types(alternative)
     if not types:
-        types = {own for choice in schema.get("enum") or () for own in JSON_TYPES.get(type(choice), ())}
-    return types | {"null"} if types and schema.get("nullable") else types
+        for choice in schema.get("enum") or ():
+            types.update(JSON_TYPES.get(type(choice), ()))
+    if types and schema.get("nullable"):
+        types.add("null")
+    return types

@@ -1,70 +1,88 @@
-"""A completion between a student and a teacher whose templates begin an answer differently.
+"""Moves a completion between a student and a teacher whose chat templates begin an answer differently.
 
-One may open a think block in its generation prompt, write an empty one, or name a channel, where the other does not.
+One template may open a think block in its generation prompt, write an empty think block, or name a channel, where the
+other does not.
 """
 
 from typing import Literal, NamedTuple
 
-from oneloop.data.chat.chat_format import BARE, ChatFormat
-from oneloop.data.chat.template import ANSWER, QUESTION, REPLY
+from oneloop.data.chat.chat_format import EMPTY_EXAMPLE, ChatFormat
+from oneloop.data.chat.template import ANSWER_MARKER, PROBE_ANSWER, QUESTION_MARKER
 from oneloop.records import Sample, thinking
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note
 
-Start = Literal["inside_thinking", "opens_thinking", "answer"]
-OPENERS = tuple(opener.lstrip() for opener in thinking.TAGS | thinking.CHANNELS)
+CompletionStart = Literal["inside_thinking", "opens_thinking", "answer"]
+THINK_OPENERS = tuple(opener.lstrip() for opener in thinking.TAGS | thinking.CHANNELS)
 
 
-class Opening(NamedTuple):
-    tags: str  # that the generation prompt ends in
-    lead: str  # what stands between it and an answer without reasoning
-    tag: str  # what opens thinking
+class TurnOpening(NamedTuple):
+    """How one chat template begins the assistant's turn."""
+
+    prompt_tags: str  # the think tags at the end of the generation prompt
+    before_answer: str  # the text between the generation prompt and an answer that has no reasoning
+    think_tag: str  # the tag that opens a think block
 
     @classmethod
-    def of(cls, chat: ChatFormat) -> "Opening":
-        prompt, target = chat.target(QUESTION, BARE, REPLY)
-        lead = target.text.partition(ANSWER)[0].rstrip(" ")  # a space belongs to the word behind it
-        return cls(thinking.cut_tags(prompt)[1], lead, chat.template.tag)
+    def probe(cls, chat: ChatFormat) -> "TurnOpening":
+        """Find out how the template begins a turn, by rendering a question and an answer."""
+        prompt_text, target = chat.target(QUESTION_MARKER, EMPTY_EXAMPLE, PROBE_ANSWER)
+        _, prompt_tags = thinking.split_trailing_tags(prompt_text)
+        before_answer = target.text.partition(ANSWER_MARKER)[0].rstrip(" ")  # A space belongs to the word after it.
+        return cls(prompt_tags, before_answer, chat.template.think_tag)
 
 
 class TwoTemplates(NamedTuple):
+    """Adapts prompts and completions between a student and a teacher whose templates begin an answer differently."""
+
     student: ChatFormat
-    teacher: Opening
+    teacher_opening: TurnOpening
 
     @classmethod
     def where_they_differ(cls, student: ChatFormat, teacher: ChatFormat) -> "TwoTemplates | None":
-        ours, theirs = Opening.of(student), Opening.of(teacher)
-        if ours.tag != theirs.tag:
+        """Return an adapter for the two chat formats, or None if they begin an answer in the same way."""
+        student_opening = TurnOpening.probe(student)
+        teacher_opening = TurnOpening.probe(teacher)
+        if student_opening.think_tag != teacher_opening.think_tag:
             ranks.print0_once(
-                f"note: the student's thinking starts with {ours.tag.strip()}, and the teacher's with "
-                f"{theirs.tag.strip()}. The teacher reads the student's tags as text."
+                f"note: the student's thinking starts with {student_opening.think_tag.strip()}, and the teacher's with "
+                f"{teacher_opening.think_tag.strip()}. The teacher reads the student's tags as text."
             )
-        return None if ours == theirs else cls(student, theirs)
+        return None if student_opening == teacher_opening else cls(student, teacher_opening)
 
-    def start_of(self, sample: Sample) -> Start:
+    def completion_start(self, sample: Sample) -> CompletionStart:
+        """Return whether the completion starts inside a think block, opens one itself, or starts with the answer."""
         if sample.open_tag:
             return "inside_thinking"
-        return "opens_thinking" if sample.text.lstrip().startswith(OPENERS) else "answer"
+        return "opens_thinking" if sample.text.lstrip().startswith(THINK_OPENERS) else "answer"
 
-    def for_teacher(self, prompt: str, sample: Sample) -> str:
-        """The teacher's prompt, taken to the place in its own turn at which the student's completion begins."""
-        header = thinking.cut_tags(prompt)[0]
-        match self.start_of(sample):
+    def for_teacher(self, prompt_text: str, sample: Sample) -> str:
+        """Change the end of the teacher's rendered prompt so that the student's completion can follow it."""
+        without_tags, _ = thinking.split_trailing_tags(prompt_text)
+        match self.completion_start(sample):
             case "inside_thinking":
-                return prompt if thinking.open_tag(prompt) else f"{header}{self.teacher.tag}\n"
+                if thinking.open_tag(prompt_text):
+                    return prompt_text
+                return f"{without_tags}{self.teacher_opening.think_tag}\n"
             case "opens_thinking":
-                return header
+                return without_tags
             case _:
-                return prompt + self.teacher.lead
+                return prompt_text + self.teacher_opening.before_answer
 
-    def for_student(self, blank: Sample, text: str) -> str:
-        """What the teacher wrote, as the student's template writes it, without the token that ends the turn."""
-        reasoning, answer = thinking.leading_block(text) or ("", text)
-        # The marker shows where the text ends, if the teacher was cut off and the template would close it.
-        if blank.truncated:
-            reasoning, answer = (reasoning, answer + ANSWER) if answer else (reasoning + ANSWER, ".")
-        reply = {"role": "assistant", "content": answer} | ({"reasoning_content": reasoning} if reasoning else {})
-        target = self.student.target(blank.prompt, blank.example, reply)[1]
+    def for_student(self, pending_sample: Sample, teacher_text: str) -> str:
+        """Rewrite a turn that the teacher wrote as the student's template would, without the token that ends it."""
+        reasoning, answer = thinking.split_leading_block(teacher_text) or ("", teacher_text)
+        if pending_sample.truncated:
+            # The teacher was cut off, and the template would close its turn. A marker shows where to cut again.
+            if answer:
+                answer += ANSWER_MARKER
+            else:
+                reasoning += ANSWER_MARKER
+                answer = "."
+        reply = {"role": "assistant", "content": answer}
+        if reasoning:
+            reply["reasoning_content"] = reasoning
+        _, target = self.student.target(pending_sample.prompt, pending_sample.example, reply)
         if target.deviation:
-            ranks.print0_once(Note(target.deviation, blank.example.origin))
-        return target.text.rpartition(ANSWER)[0] if blank.truncated else target.text
+            ranks.print0_once(Note(target.deviation, pending_sample.example.origin))
+        return target.text.rpartition(ANSWER_MARKER)[0] if pending_sample.truncated else target.text

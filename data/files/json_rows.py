@@ -1,4 +1,4 @@
-"""Rows of JSON: an object per line, objects spread over several lines, or one array of objects."""
+"""Reads the rows of a JSON file: one object on each line, objects that span several lines, or one array of objects."""
 
 import itertools
 import json
@@ -7,120 +7,195 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from oneloop.data.files.text_lines import MAX_ROW_CHARACTERS, opens_document, read_lines, too_blank, too_large
+from oneloop.data.files.text_lines import (
+    MAX_ROW_CHARACTERS,
+    read_lines,
+    row_too_large,
+    starts_multiline_json,
+    too_much_space,
+)
 from oneloop.runtime.errors import UserError
 
 MAX_DEPTH = 32
-_WINDOW = MAX_ROW_CHARACTERS + 16  # a row that is cut here fails to parse beyond the limit, even within `-Infinity`
+# The most characters to buffer for one row. With the margin, a row that is cut here fails to parse at a position beyond
+# the limit, even if the cut is within `-Infinity`.
+_WINDOW = MAX_ROW_CHARACTERS + 16
 _SPACE = re.compile(r"\s*")
 
 
 def read_json(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The first line tells the layout, since `.json` and `.jsonl` are used for either."""
-    lines = read_lines(path, documents=True)
-    number, line = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), (0, ""))
-    rest = itertools.chain([line], lines)
-    if opens_document(line):
-        yield from _document(path, rest, number)
+    """Yield `(origin, row)` for each object in a JSON file, where `origin` names the row in error messages.
+
+    The first line tells the layout, since people use both `.json` and `.jsonl` for each of them.
+    """
+    lines = read_lines(path, json_in_blocks=True)
+    first_number = 1
+    for first_line in lines:
+        if first_line.strip():
+            break
+        first_number += 1
+    else:
         return
-    for place, line in enumerate(rest, number):
-        if line := line.strip():
-            origin = f"{path}, line {place}"
-            row, end = _decode(line, 0, origin)
-            if end < len(line):
-                raise UserError(f"{origin}: text follows the object, at column {end + 1}. Put one object on each line.")
-            yield origin, row
+    remaining = itertools.chain([first_line], lines)
+    if starts_multiline_json(first_line):
+        yield from _read_multiline_json(_Buffer(path, remaining, first_number))
+    else:
+        yield from _read_json_lines(path, remaining, first_number)
 
 
-def too_deep(origin: str) -> UserError:
-    return UserError(f"{origin}: a row may nest {MAX_DEPTH} levels deep. Flatten or remove this one.")
+def _read_json_lines(path: str, lines: Iterator[str], first_number: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield `(origin, row)` for each line that is not blank."""
+    for number, line in enumerate(lines, first_number):
+        text = line.strip()
+        if not text:
+            continue
+        origin = f"{path}, line {number}"
+        row, end = _parse_row(text, 0, origin)
+        if end < len(text):
+            raise UserError(f"{origin}: text follows the object, at column {end + 1}. Put one object on each line.")
+        yield origin, row
 
 
-def _document(path: str, blocks: Iterator[str], first_line: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`text` is a window on the file, which starts behind `column` characters of a line."""
-    text, position, column = "", 0, 0
-    line, counted = first_line, 0
+class _Buffer:
+    """A sliding window on a file that is read in blocks, with a cursor whose line number is known."""
 
-    def here() -> str:
-        nonlocal line, counted
-        line, counted = line + text.count("\n", counted, position), position
-        return f"{path}, line {line}"
+    def __init__(self, path: str, blocks: Iterator[str], first_line: int) -> None:
+        self.path = path
+        self.blocks = blocks
+        self.first_line = first_line
+        self.text = ""
+        self.position = 0  # the cursor, as an index into `text`
+        self.column_offset = 0  # how many characters of its first line `text` lacks
+        self.line = first_line  # the line number at `_counted_until`
+        self._counted_until = 0
 
-    def read_on() -> bool:
-        """Move the window to `position` and widen it fourfold, so that a long row is parsed only a few times."""
-        nonlocal text, position, column, counted
-        here()
-        newline = text.rfind("\n", 0, position)
-        column = position - newline - 1 + (column if newline < 0 else 0)
-        parts = [text[position:]]
-        size = kept = len(parts[0])
-        while size <= min(4 * kept, _WINDOW) and (block := next(blocks, None)) is not None:
+    @property
+    def next_character(self) -> str:
+        """The character at the cursor. It is empty at the end of the buffered text."""
+        return self.text[self.position : self.position + 1]
+
+    def location(self) -> str:
+        """Return the file and the cursor's line number, for an error message."""
+        self._count_lines()
+        return f"{self.path}, line {self.line}"
+
+    def read_more(self) -> bool:
+        """Drop the text before the cursor, and read on. Return whether any text was added.
+
+        The text grows fourfold, up to `_WINDOW`, so that a long row is parsed only a few times.
+        """
+        self._count_lines()
+        last_newline = self.text.rfind("\n", 0, self.position)
+        if last_newline < 0:
+            self.column_offset += self.position
+        else:
+            self.column_offset = self.position - last_newline - 1
+
+        parts = [self.text[self.position :]]
+        kept_size = len(parts[0])
+        size = kept_size
+        while size <= min(4 * kept_size, _WINDOW) and (block := next(self.blocks, None)) is not None:
             parts.append(block)
             size += len(block)
-        text, position, counted = "".join(parts), 0, 0
-        return size > kept
+        self.text = "".join(parts)
+        self.position = 0
+        self._counted_until = 0
+        return size > kept_size
 
-    def skip_space(start: int) -> None:
-        nonlocal position
+    def skip_space_from(self, start: int) -> None:
+        """Move the cursor to the first character from `start` on that is not white space, or to the end of the file."""
         skipped = 0
-        while (position := _SPACE.match(text, start).end()) == len(text):  # type: ignore[union-attr]
-            start, skipped = 0, skipped + position - start
+        while True:
+            space = _SPACE.match(self.text, start)
+            assert space is not None
+            self.position = space.end()
+            if self.position < len(self.text):
+                return
+            skipped += self.position - start
             if skipped > MAX_ROW_CHARACTERS:
-                raise too_blank(here())
-            if not read_on():
-                break
+                raise too_much_space(self.location())
+            if not self.read_more():
+                return
+            start = 0
 
-    skip_space(0)
-    if is_array := text.startswith("[", position):
-        skip_space(position + 1)
+    def consume(self, character: str) -> bool:
+        """If this character is at the cursor, move past it and any white space after it. Return whether it was."""
+        if self.next_character != character:
+            return False
+        self.skip_space_from(self.position + 1)
+        return True
+
+    def _count_lines(self) -> None:
+        self.line += self.text.count("\n", self._counted_until, self.position)
+        self._counted_until = self.position
+
+
+def _read_multiline_json(buffer: _Buffer) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield `(origin, row)` for each object of an array, or of a series of objects, without loading the whole file."""
+    buffer.skip_space_from(0)
+    is_array = buffer.consume("[")
     number = 1
-    while position < len(text) and not (is_array and text[position] == "]"):
-        origin = f"{here()} (row {number})"
+    while buffer.next_character and not (is_array and buffer.next_character == "]"):
+        origin = f"{buffer.location()} (row {number})"
+        follows_other_lines = buffer.line > buffer.first_line
         try:
-            row, end = _decode(text, position, origin, column, line > first_line)
+            row, end = _parse_row(buffer.text, buffer.position, origin, buffer.column_offset, follows_other_lines)
         except UserError:
-            if read_on():  # the window may have cut the row
+            if buffer.read_more():  # The buffer may have ended within the row.
                 continue
             raise
         yield origin, row
         number += 1
-        skip_space(end)
-        if text.startswith(",", position):
-            skip_space(position + 1)
+        buffer.skip_space_from(end)
+        buffer.consume(",")
     if is_array:
-        origin = here()
-        if is_closed := text.startswith("]", position):
-            skip_space(position + 1)
-        if not is_closed or position < len(text):
+        origin = buffer.location()
+        is_closed = buffer.consume("]")
+        if not is_closed or buffer.next_character:
             raise UserError(f"{origin}: the array must end with ], and nothing may follow it.")
 
 
-def _decode(text: str, start: int, origin: str, column: int = 0, has_lines: bool = False) -> tuple[dict[str, Any], int]:
-    """`column` and `has_lines` tell of what came before `text`."""
+def _parse_row(
+    text: str, start: int, origin: str, column_offset: int = 0, follows_other_lines: bool = False
+) -> tuple[dict[str, Any], int]:
+    """Parse the JSON object at `start`, and return it with the position at which it ends.
+
+    The last two arguments say what came before `text` in the file, so that an error names the right place.
+    """
     try:
         row, end = _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
-        if (len(text) if error.msg.startswith("Unterminated") else error.pos) - start > MAX_ROW_CHARACTERS:
-            raise too_large(origin) from None
-        place = f"line {text.count(chr(10), start, error.pos) + 1} of the row, " if has_lines or "\n" in text else ""
-        column = error.colno + (column if error.lineno == 1 else 0)
-        raise UserError(f"{origin}: not JSON ({error.msg.removesuffix(' at')} at {place}column {column}).") from None
+        reached = len(text) if error.msg.startswith("Unterminated") else error.pos
+        if reached - start > MAX_ROW_CHARACTERS:
+            raise row_too_large(origin) from None
+        column = error.colno + (column_offset if error.lineno == 1 else 0)
+        place = f"column {column}"
+        if follows_other_lines or "\n" in text:
+            line_in_row = text.count("\n", start, error.pos) + 1
+            place = f"line {line_in_row} of the row, {place}"
+        raise UserError(f"{origin}: not JSON ({error.msg.removesuffix(' at')} at {place}).") from None
     except ValueError as error:
         raise UserError(f"{origin}: {error}.") from None
     except RecursionError:
-        raise too_deep(origin) from None
+        raise row_too_deep(origin) from None
     if end - start > MAX_ROW_CHARACTERS:
-        raise too_large(origin)
+        raise row_too_large(origin)
     if not isinstance(row, dict):
         raise UserError(f'{origin}: a row must be a JSON object, such as {{"prompt": "..."}}.')
     return row, end
 
 
+def row_too_deep(origin: str) -> UserError:
+    """Return the error for a row that is nested more than `MAX_DEPTH` levels deep."""
+    return UserError(f"{origin}: a row may nest {MAX_DEPTH} levels deep. Flatten or remove this one.")
+
+
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a dict, and raise `ValueError` if a key appears twice. This is an `object_pairs_hook` for `json`."""
     result = dict(pairs)
     if len(result) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r:.80} appears twice. Remove one")
+        repeated_key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the key {repeated_key!r:.80} appears twice. Remove one")
     return result
 
 

@@ -1,141 +1,181 @@
-"""Rows of a user's data: a file or a hub data set, whole or a slice of it."""
+"""Reads the rows of a user's data source, which is a file or a Hugging Face data set, with an optional slice."""
 
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BeforeValidator
 
 from oneloop.data.files.arrow_rows import read_data_set, read_parquet
-from oneloop.data.files.json_rows import MAX_DEPTH, read_json, too_deep
-from oneloop.data.files.sizes import Budget, check_text_file
+from oneloop.data.files.json_rows import MAX_DEPTH, read_json, row_too_deep
+from oneloop.data.files.sizes import MemoryBudget, check_text_file
 from oneloop.data.files.table_rows import read_table
-from oneloop.data.files.text_lines import MAX_ROW_CHARACTERS, NOT_TEXT, too_large
+from oneloop.data.files.text_lines import MAX_ROW_CHARACTERS, NOT_TEXT, row_too_large
 from oneloop.runtime.errors import UserError
 from oneloop.settings import paths
 
 T = TypeVar("T")
-READERS: dict[str, Callable[[str], Iterator[tuple[str, dict[str, Any]]]]] = {
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".json": read_json,
-    ".csv": read_table,
-    ".tsv": read_table,
-    ".parquet": read_parquet,
+FORMATS = {  # by suffix
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "table",
+    ".tsv": "table",
+    ".parquet": "parquet",
 }
-# The columns that may hold images, and what takes those out of a row, given its origin.
-ImageColumns = tuple[Collection[str], Callable[[str, dict[str, Any]], dict[str, Any]]]
 _SLICE = re.compile(r"\[ *(-?\d{1,18}%?)? *: *(-?\d{1,18}%?)? *\]$")
 _DATA_SET = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?:(?P<split>[\w.]+)")
 
 
-def read_rows(
-    source: str, expected: Sequence[str] = (), held: bool = True, images: ImageColumns | None = None
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row of a `DataSource`, behind the words that name it in a message. `expected` columns find a header.
+class ImageColumns(NamedTuple):
+    """The columns that may hold images, and a function of `(origin, row)` that moves a row's images to disk."""
 
-    Rows that the caller keeps are `held`, and must fit in memory together, once their `images` are set aside.
+    names: Collection[str]
+    move_to_disk: Callable[[str, dict[str, Any]], dict[str, Any]]
+
+
+def read_rows(
+    source: str, expected_columns: Sequence[str] = (), keeps_rows: bool = True, images: ImageColumns | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield `(origin, row)` for each row of a `DataSource`. `origin`, such as "a.csv, line 3", is for error messages.
+
+    `expected_columns` help to find a CSV file's header. `keeps_rows` says that the caller keeps all rows in memory. In
+    that case the source is refused unless they fit there, not counting their `images`.
     """
     name, bounds = cut_slice(source)
-    budget, (bulky, set_aside) = Budget(source) if held else None, images or ((), lambda _, row: row)
-    for origin, row in within(bounds, lambda: _all_rows(name, expected, None if bounds else budget, bulky)):
-        row = set_aside(origin, row)
-        if (size := _checked_size(row, origin)) > MAX_ROW_CHARACTERS:
-            raise too_large(origin)
+    budget = MemoryBudget(source) if keeps_rows else None
+    whole_file_budget = None if bounds else budget  # A slice may fit even if the whole file does not.
+    image_columns = images.names if images else ()
+    for origin, row in within(bounds, lambda: _read_all_rows(name, expected_columns, whole_file_budget, image_columns)):
+        if images:
+            row = images.move_to_disk(origin, row)
+        size = _check_and_measure(row, origin)
+        if size > MAX_ROW_CHARACTERS:
+            raise row_too_large(origin)
         if budget:
             budget.add_row(size)
         yield origin, row
 
 
 def folder_of(source: str) -> Path:
-    """To which the paths in its rows are relative: a file's folder, a data set's own, or else the working one."""
-    name = cut_slice(source)[0]
+    """Return the folder to which paths in a source's rows are relative.
+
+    That is a file's folder, a local data set's own folder, or for a hub data set the working directory.
+    """
+    name, _ = cut_slice(source)
     data_set = None if Path(name).exists() else _DATA_SET.fullmatch(name)
     if not data_set:
         return Path(name).parent
     return Path(data_set["name"]) if Path(data_set["name"]).is_dir() else Path.cwd()
 
 
-def _resolve(value: Any) -> Any:
+def _resolve_source(value: Any) -> Any:
+    """Check that a config value names a file or a data set, and make any path in it absolute."""
     if not isinstance(value, str):
         return value
     name, bounds = cut_slice(value)
-    if found := paths.find(name, value):
-        if Path(found).is_dir():
+    path = paths.find(name, value)
+    if path:
+        if Path(path).is_dir():
             raise ValueError(f"'{name}' is a folder. Name a file in it, or a split as in {name}:train")
-        return found + (bounds[0] if bounds else "")
-    if data_set := _DATA_SET.fullmatch(name):
+        return path + (bounds[0] if bounds else "")
+
+    data_set = _DATA_SET.fullmatch(name)
+    if data_set:
         folder = paths.find(data_set["name"], value)
         if folder and not Path(folder).is_dir():
             raise ValueError(f"'{data_set['name']}' is a file, and has no splits. A slice is written [33:163]")
         if folder or paths.HUB_NAME.fullmatch(data_set["name"]):
-            return (folder or data_set["name"]) + value[data_set.end("name") :]
+            split_and_slice = value[data_set.end("name") :]
+            return (folder or data_set["name"]) + split_and_slice
+
     hint = ""
     if name.endswith("]"):
         hint = ". A slice is written [33:163], [-100:] or [:90%]"
-    elif paths.HUB_NAME.fullmatch(name) and _suffix(name) not in READERS:
+    elif paths.HUB_NAME.fullmatch(name) and _suffix(name) not in FORMATS:
         hint = f". A hub data set needs its split, as in {name}:train"
     raise ValueError(f"'{name}' is not in the working directory or beside the config{hint}")
 
 
-DataSource = Annotated[str, BeforeValidator(_resolve)]
+DataSource = Annotated[str, BeforeValidator(_resolve_source)]
 """A file, made absolute, or a data set as `NAME:SPLIT` or `NAME:SUBSET:SPLIT`. Either may end in a slice."""
 
 
 def cut_slice(source: str) -> tuple[str, re.Match[str] | None]:
+    """Split a source such as `a.jsonl[:100]` into its name and the match of its slice, which is None without one."""
     bounds = _SLICE.search(source)
-    return source[: bounds.start() if bounds else None], bounds
+    name = source[: bounds.start()] if bounds else source
+    return name, bounds
 
 
 def within(bounds: re.Match[str] | None, read: Callable[[], Iterable[T]]) -> Iterable[T]:
-    """Slice as Python does. Only a bound from the end or in percent needs a first pass, to count."""
+    """Return the items of `read()` that lie within the slice `bounds`. Bounds work as in Python, or as percentages.
+
+    If a bound is negative or a percentage, `read` is called twice, since the items must be counted first.
+    """
     if not bounds:
         return read()
-    total = sum(1 for _ in read()) if re.search("[-%]", bounds[0]) else 0
+    needs_total = re.search("[-%]", bounds[0])
+    total = sum(1 for _ in read()) if needs_total else 0
 
-    def position(bound: str) -> int:
+    def index_of(bound: str) -> int:
         number = int(bound.removesuffix("%"))
         if bound.endswith("%"):
-            return max(0, number + 100 if number < 0 else number) * total // 100
+            percent = number + 100 if number < 0 else number
+            return max(0, percent) * total // 100
         return max(0, number + total if number < 0 else number)
 
-    return itertools.islice(read(), position(bounds[1] or "0"), position(bounds[2]) if bounds[2] else None)
+    start = index_of(bounds[1] or "0")
+    stop = index_of(bounds[2]) if bounds[2] else None
+    return itertools.islice(read(), start, stop)
 
 
 def _suffix(name: str) -> str:
+    """Return a file name's suffix in lower case, ignoring a final `.gz`."""
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _all_rows(
-    name: str, expected: Sequence[str], budget: Budget | None, bulky: Collection[str]
+def _read_all_rows(
+    name: str, expected_columns: Sequence[str], budget: MemoryBudget | None, image_columns: Collection[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A file that is sure to pass `budget` is refused before its first row."""
-    if (data_set := _DATA_SET.fullmatch(name)) and not Path(name).exists():
-        return read_data_set(data_set["name"], data_set["subset"], data_set["split"], bulky)
-    if _suffix(name) not in READERS:
-        raise UserError(f"{name}: a data file's name must end in one of {', '.join(READERS)}. Text may add .gz.")
-    if (reader := READERS[_suffix(name)]) is read_parquet:
-        return read_parquet(name, budget, bulky)
+    """Start the reader for this kind of source. A file that is sure to exceed `budget` is refused before any row."""
+    data_set = _DATA_SET.fullmatch(name)
+    if data_set and not Path(name).exists():
+        return read_data_set(data_set["name"], data_set["subset"], data_set["split"], image_columns)
+    file_format = FORMATS.get(_suffix(name))
+    if file_format is None:
+        raise UserError(f"{name}: a data file's name must end in one of {', '.join(FORMATS)}. Text may add .gz.")
+    if file_format == "parquet":
+        return read_parquet(name, budget, image_columns)
+    is_table = file_format == "table"
     if budget:
-        check_text_file(name, reader is read_table, budget)
-    return read_table(name, expected) if reader is read_table else reader(name)
+        check_text_file(name, is_table, budget)
+    return read_table(name, expected_columns) if is_table else read_json(name)
 
 
-def _checked_size(value: Any, origin: str, depth: int = 1) -> int:
-    """The characters in a value. Refuses deep nesting, and text that a tokenizer would fail on."""
+def _check_and_measure(value: Any, origin: str, depth: int = 1) -> int:
+    """Return the number of characters in a value. Refuses deep nesting, and text that a tokenizer would fail on."""
     if isinstance(value, str):
-        if ("\0" in value or not value.isascii()) and (found := NOT_TEXT.search(value)):
-            what = "a NUL character" if found[0] == "\0" else "half of a surrogate pair"
-            near = value[max(0, found.start() - 20) : found.end() + 20]
-            raise UserError(f"{origin}: the text {near!r} holds {what}, {found[0]!r}. Remove it.")
+        if "\0" in value or not value.isascii():
+            _check_characters(value, origin)
         return len(value)
     if not isinstance(value, dict | list | tuple):
         return len(value) if isinstance(value, bytes) else 1
     if depth > MAX_DEPTH:
-        raise too_deep(origin)
+        raise row_too_deep(origin)
+    items = (*value.keys(), *value.values()) if isinstance(value, dict) else value
     size = 0
-    for item in (*value, *value.values()) if isinstance(value, dict) else value:
-        size += _checked_size(item, origin, depth + 1)
+    for item in items:
+        size += _check_and_measure(item, origin, depth + 1)
     return size
+
+
+def _check_characters(text: str, origin: str) -> None:
+    """Raise `UserError` if the text holds a NUL character or a lone surrogate."""
+    match = NOT_TEXT.search(text)
+    if match:
+        description = "a NUL character" if match[0] == "\0" else "half of a surrogate pair"
+        excerpt = text[max(0, match.start() - 20) : match.end() + 20]
+        raise UserError(f"{origin}: the text {excerpt!r} holds {description}, {match[0]!r}. Remove it.")

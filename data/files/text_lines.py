@@ -1,4 +1,4 @@
-"""The lines of a text file as people save it: gzipped or not, in UTF-8, -16 or -32, with any line ending."""
+"""Reads the lines of a text file as people save it: gzipped or not, in UTF-8, -16 or -32, with any line ending."""
 
 import gzip
 import io
@@ -12,73 +12,89 @@ from oneloop.runtime.errors import UserError, brief
 
 MAX_ROW_CHARACTERS = 1 << 24
 BLOCK_CHARACTERS = 1 << 16
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL and surrogates
 BOM = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
-def read_lines(path: str, documents: bool = False) -> Iterator[str]:
-    """Every line, with `\\n` for its ending. A file in any other encoding is refused, not guessed at.
+def read_lines(path: str, json_in_blocks: bool = False) -> Iterator[str]:
+    """Yield each line of a text file, with `\\n` as its ending. An unknown encoding is refused, and not guessed at.
 
-    With `documents`, a file whose first text `opens_document` comes in blocks from there on, which end anywhere.
+    With `json_in_blocks`, a file whose first text `starts_multiline_json` is yielded in blocks from there on. A block
+    may end anywhere, so a JSON array on one huge line is never in memory all at once.
     """
-    number = 0
+    line_count = 0
+    may_switch_to_blocks = json_in_blocks
     try:
         with Path(path).open("rb") as file:
-            text = decoded(file)
-            while line := text.readline(BLOCK_CHARACTERS):
-                if line[-1] != "\n" and not (documents and re.match(rf"{BOM}*\s*\[", line)):
-                    line += text.readline(MAX_ROW_CHARACTERS + 2 - len(line))
-                if documents and line.lstrip(BOM).strip():
-                    if opens_document(line.lstrip(BOM)):
+            stream = open_as_text(file)
+            while line := stream.readline(BLOCK_CHARACTERS):
+                starts_array = may_switch_to_blocks and re.match(rf"{BOM}*\s*\[", line)
+                if line[-1] != "\n" and not starts_array:  # Read the rest of a long line.
+                    line += stream.readline(MAX_ROW_CHARACTERS + 2 - len(line))
+                if may_switch_to_blocks and line.lstrip(BOM).strip():
+                    if starts_multiline_json(line.lstrip(BOM)):
                         break
-                    documents = False
-                number += 1
+                    may_switch_to_blocks = False
+                line_count += 1
                 if len(line) > MAX_ROW_CHARACTERS + 1:
-                    raise too_large(f"{path}, line {number}")
+                    raise row_too_large(f"{path}, line {line_count}")
                 if "\0" in line or not line.isascii():
-                    _check_text(line, path, number)
-                yield line.lstrip(BOM)  # files joined with `cat` have several
-            block, last = line, "\n"
+                    _check_encoding(line, path, line_count)
+                yield line.lstrip(BOM)  # Files that were joined with `cat` have several byte order marks.
+
+            # `line` is empty at the end of the file. After the `break` above, it is the first block.
+            block = line
+            previous_character = "\n"
             while block:
                 if "\0" in block or not block.isascii():
-                    _check_text(block, path, number + 1)
-                    block = re.sub(f"\n{BOM}+", "\n", last + block)[1:]
+                    _check_encoding(block, path, line_count + 1)
+                    block = re.sub(f"\n{BOM}+", "\n", previous_character + block)[1:]
                 yield block
-                number, last = number + block.count("\n"), block[-1:] or last
-                block = text.read(BLOCK_CHARACTERS)
+                line_count += block.count("\n")
+                if block:
+                    previous_character = block[-1]
+                block = stream.read(BLOCK_CHARACTERS)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise UserError(f"{path} is damaged or cut short, after line {number} ({brief(error)}).") from None
+        raise UserError(f"{path} is damaged or cut short, after line {line_count} ({brief(error)}).") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def opens_document(line: str) -> bool:
+def starts_multiline_json(line: str) -> bool:
     """Whether JSON that starts with this line is an array, or spreads its objects over several lines."""
     return line.lstrip().startswith("[") or line.rstrip().endswith(("{", "[", ","))
 
 
-def decoded(file: io.BufferedReader) -> io.TextIOWrapper:
+def open_as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    """Wrap a binary file in a text stream, which unzips it if need be and detects which UTF encoding it has."""
     stream = unzipped(file)
     encoding = json.detect_encoding(stream.peek(4)[:4])
-    # Undecodable bytes become surrogates, so that they are found on their own line.
-    return io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass")
+    # Undecodable bytes become surrogates, so that the error can name the line that they are on.
+    error_handler = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    return io.TextIOWrapper(stream, encoding, error_handler)
 
 
 def unzipped(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
-    """The content tells whether it is gzipped, whatever the name."""
+    """Return a decompressing reader if the file's content is gzipped, whatever its name, or else the file itself."""
     return gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
 
 
-def too_large(origin: str) -> UserError:
+def row_too_large(origin: str) -> UserError:
+    """Return the error for a row of more than `MAX_ROW_CHARACTERS` characters."""
     return UserError(f"{origin}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Shorten or remove this one.")
 
 
-def too_blank(origin: str) -> UserError:
+def too_much_space(origin: str) -> UserError:
+    """Return the error for a run of white space that is longer than a row may be."""
     return UserError(f"{origin}: white space goes on for over {MAX_ROW_CHARACTERS:,} characters. Remove it.")
 
 
-def _check_text(text: str, path: str, first_line: int) -> None:
-    if found := NOT_TEXT.search(text):
-        number = first_line + text.count("\n", 0, found.start())
-        problem = "holds a NUL byte" if "\0" in text[found.start() :].partition("\n")[0] else "is not UTF-8 or UTF-16"
-        raise UserError(f"{path}, line {number}: this line {problem}. Save the file as UTF-8 text.")
+def _check_encoding(text: str, path: str, first_line: int) -> None:
+    """Raise `UserError` with the line number if the text holds a NUL, or a byte that could not be decoded."""
+    match = NOT_TEXT.search(text)
+    if not match:
+        return
+    line_number = first_line + text.count("\n", 0, match.start())
+    rest_of_line = text[match.start() :].partition("\n")[0]
+    problem = "holds a NUL byte" if "\0" in rest_of_line else "is not UTF-8 or UTF-16"
+    raise UserError(f"{path}, line {line_number}: this line {problem}. Save the file as UTF-8 text.")

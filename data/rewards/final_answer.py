@@ -1,126 +1,198 @@
-"""Which part of a worked solution is its result."""
+"""Finds the final result in a worked solution."""
 
 import re
+from typing import NamedTuple
 
-from oneloop.data.rewards.numbers import CURRENCY, Number, numbers_in, only_number, plain_spelling
+from oneloop.data.rewards.numbers import CURRENCY, Number, normalize_notation, numbers_in, sole_number
 
-NO_NUMBER = Number(0, 0)  # a result was given, and it is something else
-LOOKED_AT = 100  # markers, from the end
+NOT_A_NUMBER = Number(0, 0)  # This means that the text gives a result, but one that is not a plain number.
+MAX_MARKERS = 100  # Only so many of a text's last `####` marks and boxes are looked at.
+
 _MARKUP = rf"(?:[\s*_`:=≈~]|\\[(\[]|{CURRENCY})*+"
+# A label such as "Final answer:" or "x =" may come before a result, and a unit of up to three words after it.
 _LABEL = re.compile(rf"{_MARKUP}(?:(?:the )?(?:final )?(?:answer|result)(?: is)?\b|[a-z] ?=)?{_MARKUP}", re.IGNORECASE)
 _UNIT = re.compile(r"[^\w\n]*+(?:(?P<words>[^\W\d]++(?: [^\W\d]++){0,2})[^\w\n]*+)?")
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _NUMBERED_HEADING = re.compile(r"^ *#+[ *]*(?:(?:step|part|case) \d+|\d+[.)](?=[ *]+\w))", re.IGNORECASE | re.MULTILINE)
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+_BRACE = re.compile("[{}]")
 _BETWEEN_BOXES = re.compile(r"[$ ]*(?:,|,? ?and|or)[$ ]*(?:[a-z] ?= ?)?")
-_SAID = re.compile(
+_ANSWER_PHRASE = re.compile(
     rf"\banswer(?:(?P<verb> is\b| would be\b)|[*\"]*:){_MARKUP}(?:about |approximately )?", re.IGNORECASE
 )
+_FINAL_ANSWER_IS = re.compile(r"\bfinal (?=answer is \W*\d)")
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s+(?=[A-Z(])")
 _CORRECTION = re.compile(r"\b(?:wait|actually|rather|instead|correction|wrong|mistake|no,)", re.IGNORECASE)
 _BOLD = re.compile(r"\*\*([^*\n]++)\*\*(?!:)")
-_ONE_OF_SEVERAL = re.compile(
+# After a number, this shows that the number is only a part of the result, as in `7 or 8`, `2x` or `2 hours 30`.
+_RESULT_GOES_ON = re.compile(
     rf"(?:[a-z](?:\^\d)?)?[$* ]*(?:[-+*×÷/,]|\\div|\\pm|±|\b(?:or|and|to)\b)[$* ]*(?:{CURRENCY}?-?\d|\\[a-z]|[a-z]\b)"
     r"|[a-cinxyz]\b|\.?\\overline|\^| +(?:hours?|minutes?|feet) +(?:and )?\d"
 )
-_BEHIND_AN_OPERATOR = re.compile(r"[\w)] ?(?:[+×÷]|\\div|(?<=[\d ])\*|[<>≤≥]|\\[lg]eq?| not) ?\$?\Z")
-_ASIDE = re.compile(r"(?<=\w) \([^()]*\)\W*\Z")
+_ENDS_IN_OPERATOR = re.compile(r"[\w)] ?(?:[+×÷]|\\div|(?<=[\d ])\*|[<>≤≥]|\\[lg]eq?| not) ?\$?\Z")
+_EXPLANATION = re.compile(r"[$*]*,? *(?:\(|since|because|as\b)")
+_TRAILING_ASIDE = re.compile(r"(?<=\w) \([^()]*\)\W*\Z")
 
 
-def marked_part(text: str) -> str | None:
-    """What the last `####` or `\\boxed{}` sets apart, unless the text goes on to correct it."""
-    start, part = max(_behind_hashes(text), _boxed(text))
-    turn = _CORRECTION.search(text, start) or re.compile(r"\bfinal (?=answer is \W*\d)").search(text, start)
-    return None if start < 0 or (turn and _SAID.search(text, turn.end())) else part
+class _Marked(NamedTuple):
+    """A result that `####` or `\\boxed{}` marks, and the position of that marker in the text."""
 
-
-def within_answer_tags(text: str) -> str:
-    """What the last `<answer>` holds, else the whole text."""
-    _, tag, rest = text.rpartition("<answer>")
-    content = rest.partition("</answer>")[0]
-    return content if tag and content.strip() else text
+    start: int
+    content: str
 
 
 def final_number_of(text: str) -> Number | None:
-    """The marked one, else the one that is called the answer, else the one that the last sentence comes to."""
-    if number := only_number(text):
+    """Return the number that a worked solution gives as its result, or None if it has no number.
+
+    That is the number in `\\boxed{}` or after `####`, or else the one that the text calls its answer, or else the one
+    that its last sentence with a number comes to. A result such as `2x + 1` gives `NOT_A_NUMBER`.
+    """
+    number = sole_number(text)
+    if number:
         return number
-    text = plain_spelling(text)
-    if (part := marked_part(text)) is not None:
-        return _result_in(part)
+    text = normalize_notation(text)
+    marked = marked_result(text)
+    if marked is not None:
+        return _result_in(marked)
     text = _NUMBERED_HEADING.sub("", text)
-    if said := list(_SAID.finditer(text))[-1:]:
-        if number := _called_the_answer(text[said[0].end() :], is_label=not said[0]["verb"]):
-            return number
-    last = next((sentence for sentence in reversed(_SENTENCE_END.split(text)) if next(numbers_in(sentence), None)), "")
-    if any(numbers_in(without_aside := _ASIDE.sub("", last))):  # 90 minutes (1.5 hours)
-        last = without_aside
-    bold = [number for span in _BOLD.findall(last) if (number := only_number(span))]
-    if len(bold) == 1 and "=" not in last and not re.match(r"\W*\d+[.):]", last):
-        return bold[0]
-    numbers = list(numbers_in(last))
-    is_unfinished = numbers and _BEHIND_AN_OPERATOR.search(last[: numbers[-1].start][-8:])
-    return NO_NUMBER if is_unfinished else numbers[-1] if numbers else None
+    return _number_called_the_answer(text) or _number_in_last_sentence(text)
 
 
-def _called_the_answer(rest: str, is_label: bool) -> Number | None:
-    """`Answer:` also heads whole solutions. So where more numbers follow, it must be just a number and a unit."""
-    number = next(numbers_in(rest), None)
-    if not number or number.start or _CORRECTION.search(rest):
+def marked_result(text: str) -> str | None:
+    """Return the text that the last `####` or `\\boxed{}` marks, or None if there is none or it is corrected later."""
+    candidates = [marked for marked in (_last_after_hashes(text), _last_boxed(text)) if marked]
+    if not candidates:
         return None
-    sentence, *later = _SENTENCE_END.split(rest, maxsplit=1)
-    if not any(numbers_in("".join(later))):
+    last = max(candidates)
+    correction = _CORRECTION.search(text, last.start) or _FINAL_ANSWER_IS.search(text, last.start)
+    if correction and _ANSWER_PHRASE.search(text, correction.end()):
+        return None
+    return last.content
+
+
+def within_answer_tags(text: str) -> str:
+    """Return the content of the last `<answer>` tag, or the whole text if there is none or it is empty."""
+    _, tag, after_tag = text.rpartition("<answer>")
+    content = after_tag.partition("</answer>")[0]
+    return content if tag and content.strip() else text
+
+
+def _first_number(text: str) -> Number | None:
+    return next(numbers_in(text), None)
+
+
+def _follows_operator(number: Number, text: str) -> bool:
+    """Whether an operator, a comparison or "not" stands just before the number, which then is not a result."""
+    return bool(_ENDS_IN_OPERATOR.search(text[: number.start][-8:]))
+
+
+def _number_called_the_answer(text: str) -> Number | None:
+    """Return the number directly after the last "answer is" or "Answer:", unless the text goes on to correct it.
+
+    "Answer:" can also head a whole solution. So if more numbers follow, the statement must be just a number and a unit.
+    """
+    phrases = list(_ANSWER_PHRASE.finditer(text))
+    if not phrases:
+        return None
+    phrase = phrases[-1]
+    after_phrase = text[phrase.end() :]
+    number = _first_number(after_phrase)
+    if not number or number.start > 0 or _CORRECTION.search(after_phrase):
+        return None
+    sentence, *later_text = _SENTENCE_END.split(after_phrase, maxsplit=1)
+    if not _first_number("".join(later_text)):
         return _result_in(sentence)
-    statement = rest.partition("\n")[0] if is_label else sentence
+    statement = sentence if phrase["verb"] else after_phrase.partition("\n")[0]
     is_list_item = re.match(r"1[.)]\W+\w", statement)
     return number if _UNIT.fullmatch(statement, number.end) and not is_list_item else None
 
 
-def _result_in(part: str) -> Number:
-    """What a calculation comes to, else the first number. `7 or 8` and `2x + 1` are none."""
-    if (first := next(numbers_in(part), None)) and re.match(r"[$*]*,? *(?:\(|since|because|as\b)", part[first.end :]):
-        part = part[: first.end]  # what follows explains it
-    part = re.sub(r"\A(\W*)- ", r"\1-", re.split("[=≈]", part.rstrip("= "))[-1])
-    number = next(numbers_in(part), None)
-    if not number or _ONE_OF_SEVERAL.match(part, number.end) or _BEHIND_AN_OPERATOR.search(part[: number.start][-8:]):
-        return NO_NUMBER
+def _number_in_last_sentence(text: str) -> Number | None:
+    """Return the result of the last sentence that has a number. It is its only bold number, or else its last number."""
+    sentences = _SENTENCE_END.split(text)
+    sentence = next((sentence for sentence in reversed(sentences) if _first_number(sentence)), "")
+    without_aside = _TRAILING_ASIDE.sub("", sentence)  # In "90 minutes (1.5 hours)", the result is 90.
+    if _first_number(without_aside):
+        sentence = without_aside
+
+    bold_numbers = [number for span in _BOLD.findall(sentence) if (number := sole_number(span))]
+    is_list_item = re.match(r"\W*\d+[.):]", sentence)
+    if len(bold_numbers) == 1 and "=" not in sentence and not is_list_item:
+        return bold_numbers[0]
+
+    numbers = list(numbers_in(sentence))
+    if not numbers:
+        return None
+    return NOT_A_NUMBER if _follows_operator(numbers[-1], sentence) else numbers[-1]
+
+
+def _result_in(statement: str) -> Number:
+    """Return the number after a statement's last `=`, or else its first. `7 or 8` and `2x + 1` give `NOT_A_NUMBER`."""
+    first = _first_number(statement)
+    if first and _EXPLANATION.match(statement[first.end :]):
+        statement = statement[: first.end]  # The rest only explains that number.
+    right_side = re.split("[=≈]", statement.rstrip("= "))[-1]
+    right_side = re.sub(r"\A(\W*)- ", r"\1-", right_side)  # `- 5` is -5.
+    number = _first_number(right_side)
+    if not number or _RESULT_GOES_ON.match(right_side, number.end) or _follows_operator(number, right_side):
+        return NOT_A_NUMBER
     return number
 
 
-def _behind_hashes(text: str) -> tuple[int, str]:
-    """GSM8K's marker is also a Markdown heading. Where more lines follow, it must hold just a number and a unit."""
+def _last_after_hashes(text: str) -> _Marked | None:
+    """Return the last result that GSM8K's `####` marks.
+
+    `####` is also a Markdown heading. So if more lines follow, its line must hold just a number and a unit.
+    """
     text = text.rstrip()
-    for found in reversed(marks := list(_HASHES.finditer(text))[-LOOKED_AT:]):
-        line, _, below = text[found.end() :].lstrip().partition("\n")
+    markers = list(_HASHES.finditer(text))[-MAX_MARKERS:]
+    for marker in reversed(markers):
+        line, _, text_below = text[marker.end() :].lstrip().partition("\n")
         if _NUMBERED_HEADING.match(f"# {line}") or not re.search(r"\d|\\[a-z]", line):
             continue
-        if not below:
-            return found.start(), line.rstrip("# ")
-        number, label = next(numbers_in(line), None), _LABEL.match(line)
-        if number and label and number.start <= label.end() and (unit := _UNIT.fullmatch(line, number.end)):
-            if not (unit["words"] and ("=" in below or len(marks) > 1)):  # `#### 10% discount`, above its calculation
-                return found.start(), line
-    return -1, ""
+        if not text_below:
+            return _Marked(marker.start(), line.rstrip("# "))
+        number = _first_number(line)
+        label = _LABEL.match(line)
+        if not number or not label or number.start > label.end():
+            continue
+        unit = _UNIT.fullmatch(line, number.end)
+        if not unit:
+            continue
+        # `#### 10% discount` is a heading if a calculation follows it, or if there are other such lines.
+        is_heading = unit["words"] and ("=" in text_below or len(markers) > 1)
+        if not is_heading:
+            return _Marked(marker.start(), line)
+    return None
 
 
-def _boxed(text: str) -> tuple[int, str]:
-    """Boxes side by side are one result. An empty one is the instruction, repeated. An open one was cut off."""
-    start, contents = -1, list[str]()
-    for box in reversed(list(_BOX.finditer(text))[-LOOKED_AT:]):
+def _last_boxed(text: str) -> _Marked | None:
+    """Return the content of the last `\\boxed{}`. Boxes side by side are one result, and are joined by commas.
+
+    An empty box only repeats the instruction, and is skipped. A box that was cut off gives an empty result.
+    """
+    start = 0  # of the earliest box in `contents`
+    contents: list[str] = []
+    for box in reversed(list(_BOX.finditer(text))[-MAX_MARKERS:]):
         end = _closing_brace(text, box.end())
         if end is None:
             if not contents and "\n" not in text[box.end() :].rstrip():
-                return box.start(), ""
-        elif contents and not _BETWEEN_BOXES.fullmatch(text, end + 1, start):
+                return _Marked(box.start(), "")
+            continue
+        if contents and not _BETWEEN_BOXES.fullmatch(text, end + 1, start):
             break
-        elif content := text[box.end() : end].strip():
-            start, contents = box.start(), [content, *contents]
-    return start, ", ".join(dict.fromkeys(contents))
+        content = text[box.end() : end].strip()
+        if content:
+            start = box.start()
+            contents.insert(0, content)
+    return _Marked(start, ", ".join(dict.fromkeys(contents))) if contents else None
 
 
 def _closing_brace(text: str, start: int) -> int | None:
+    """Return the position of the brace that closes one that was opened just before `start`, or None."""
     depth = 1
-    for brace in re.compile("[{}]").finditer(text, start):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+    for brace in _BRACE.finditer(text, start):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
             return brace.start()
     return None

@@ -1,4 +1,4 @@
-"""Numbers as models, people and spreadsheets write them, read exactly."""
+"""Parses numbers as models, people and spreadsheets write them, into exact fractions."""
 
 import re
 import unicodedata
@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-MAX_DIGITS = 1000  # of a number, and of the power of ten that it stands for
-ROUNDED_FROM = 6  # significant decimal places from which a decimal counts as rounded
+MAX_DIGITS = 1000  # the limit on the length of a number, and on its exponent
+MIN_ROUNDED_PLACES = 6  # A decimal with so many places, and so many significant digits, counts as rounded.
 SCALES = {"k": 10**3, " thousand": 10**3, " million": 10**6, " billion": 10**9, " trillion": 10**12}
 
-_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-")
-_SPELLINGS = [
-    (re.compile(pattern), plain)
-    for pattern, plain in {
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-")
+# `normalize_notation` makes these replacements, in this order.
+_REPLACEMENTS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in {
         r"(?<=\d)(?:\{,\}|,\\!) ?": ",",
         r"\\[,;: ]|(?<=\d)~": " ",
         r"(?<=[A-Za-z]\})(?=\d)": " ",
@@ -44,127 +45,167 @@ _DECIMAL = "|".join(
         r"(?<![.\w])\.\d++",
     ]
 )
-_SIMPLE = rf"(?:{_DECIMAL})(?:[eE][-+]?\d++| ?[×x*] ?10 ?{_POWER}|{_POWER})?"
+_SCIENTIFIC = rf"(?:{_DECIMAL})(?:[eE][-+]?\d++| ?[×x*] ?10 ?{_POWER}|{_POWER})?"
+# A number is a sign and a currency, then a LaTeX fraction, a mixed number, or a decimal with any divisor, and then a
+# percent sign or a scale.
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![A-Za-z\d)\]}}%-])-)?(?:{CURRENCY} ?(?P<inner_sign>-)?)?(?:"
-    rf"(?P<whole>\d++ ?)?\\frac ?(?:\{{ ?(?P<top>-?{_SIMPLE}) ?\}}|(?P<top_digit>\d))"
-    rf" ?(?:\{{ ?(?P<bottom>-?{_SIMPLE}) ?\}}|(?P<bottom_digit>\d))"
+    rf"(?P<whole>\d++ ?)?\\frac ?(?:\{{ ?(?P<top>-?{_SCIENTIFIC}) ?\}}|(?P<top_digit>\d))"
+    rf" ?(?:\{{ ?(?P<bottom>-?{_SCIENTIFIC}) ?\}}|(?P<bottom_digit>\d))"
     r"|(?P<mixed>\d++) (?P<mixed_top>\d{1,2})/(?P<mixed_bottom>\d{1,3})(?![\d/]|\.\d)"
-    rf"|(?P<first>{_SIMPLE})(?: ?/ ?(?P<second>{_SIMPLE}))?"
+    rf"|(?P<first>{_SCIENTIFIC})(?: ?/ ?(?P<second>{_SCIENTIFIC}))?"
     rf")(?: ?(?P<percent>%|per ?cent\b)|(?P<scale>(?i:{'|'.join(SCALES)}))\b)?"
 )
-# Digits that are part of a word or a unit: x_1, H2O, cm^2.
-_NO_NUMBER_BEHIND = re.compile(r"(?:[A-Za-z]|[A-Za-z_}]_\{?|[A-Za-z})]\^[{(]?-?)\Z")
-# Digits that are part of a larger value: \sqrt{2}, \frac{x}{2}, 2\pi, 3:45, 1/2/2024, #DIV/0!.
-_GOES_ON_BEFORE = re.compile(
+# After this, digits are part of a word or a unit, as in x_1, H2O and cm^2.
+_WORD_BEFORE = re.compile(r"(?:[A-Za-z]|[A-Za-z_}]_\{?|[A-Za-z})]\^[{(]?-?)\Z")
+# Beside these two, digits are part of a larger value, as in \sqrt{2}, \frac{x}{2}, 2\pi, 3:45, 1/2/2024 and #DIV/0!.
+_EXPRESSION_BEFORE = re.compile(
     r"(?:(?:\\sqrt(?:\[\d\])?|sqrt|√|\\frac|\\(?:log|ln|sin|cos|tan)) ?[{(]?|\}\{|\d[:/]|#DIV/|(?:pi|π) ?/ ?)\Z"
 )
-_GOES_ON_BEHIND = re.compile(r" ?(?:\\?pi\b|π|\\sqrt|√|\\frac)|[:/]\d")
-_DRESSING = re.compile(rf"(?:[\s*`~≈.+]|{CURRENCY}|\b[A-Z]{{3}}\b|\\[()\[\]])*+")
-_ACCOUNTING = re.compile(rf"\s*{CURRENCY}?\s*\((?=.*(?:{CURRENCY}|,\d{{3}}|\.\d))([^()-]+)\)\s*")
+_EXPRESSION_AFTER = re.compile(r" ?(?:\\?pi\b|π|\\sqrt|√|\\frac)|[:/]\d")
+_MARKUP_AND_CURRENCY = re.compile(rf"(?:[\s*`~≈.+]|{CURRENCY}|\b[A-Z]{{3}}\b|\\[()\[\]])*+")
+_ACCOUNTING_BRACKETS = re.compile(rf"\s*{CURRENCY}?\s*\((?=.*(?:{CURRENCY}|,\d{{3}}|\.\d))([^()-]+)\)\s*")
 _TRAILING_MINUS = re.compile(r"([^()-]*\d)[-−]\s*")
+_DECIMAL_COMMA = re.compile(r"\W{0,3}\d[\d.]*,(?:\d\d?|\d{4,})\W{0,3}")  # 0,5
+_AMBIGUOUS_SEPARATOR = re.compile(r"\W{0,3}[1-9]\d{0,2}[.,]\d{3}\W{0,3}")  # 12.000 and 1,250
 
 
 class Number(NamedTuple):
-    """`values` is empty for what is no plain number. `50%` has two: 0.5, and 50 where the unit goes without saying."""
+    """A number that was found at `text[start:end]`.
+
+    `values` usually has one entry. With a percent sign or a scale it has two: `50%` is 0.5, and also 50 for comparing
+    with a number that leaves the unit out. It is empty for digits that are not a plain number, as in `\\sqrt{2}`.
+    """
 
     start: int
     end: int
     values: tuple[Fraction, ...] = ()
-    slack: Fraction = Fraction(0)  # half a unit of the last place, if it looks rounded
+    tolerance: Fraction = Fraction(0)  # half a unit of the last decimal place, if the number looks rounded
 
     def equals(self, other: "Number") -> bool:
+        """Whether two numbers are equal within the larger tolerance. If only one has a unit, it may be ignored."""
         count = 1 if len(self.values) == len(other.values) else 2
-        return any(
-            abs(a - b) <= max(self.slack, other.slack) for a in self.values[:count] for b in other.values[:count]
-        )
+        tolerance = max(self.tolerance, other.tolerance)
+        return any(abs(a - b) <= tolerance for a in self.values[:count] for b in other.values[:count])
 
 
-def plain_spelling(text: str) -> str:
-    """One spelling for each sign that LaTeX and Unicode have several of. `numbers_in` takes such a text."""
+def normalize_notation(text: str) -> str:
+    """Rewrite each mathematical sign that LaTeX and Unicode can spell in several ways, to one plain spelling."""
     if not text.isascii():
-        text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+", lambda found: f"^{{{found[0].translate(_RAISED)}}}", text)
+        text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+", lambda match: "^{" + match[0].translate(_SUPERSCRIPTS) + "}", text)
         text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)
-        text = unicodedata.normalize("NFKC", re.sub("[₀-₉]", "", text))
-    for pattern, plain in _SPELLINGS:
-        text = pattern.sub(plain, text)
+        text = re.sub("[₀-₉]", "", text)
+        text = unicodedata.normalize("NFKC", text)
+    for pattern, replacement in _REPLACEMENTS:
+        text = pattern.sub(replacement, text)
     return text
 
 
 def numbers_in(text: str) -> Iterator[Number]:
-    for found in _NUMBER.finditer(text):
-        before = text[max(0, found.start() - 12) : found.start()]
-        if _GOES_ON_BEFORE.search(before) or _GOES_ON_BEHIND.match(text, found.end()):
-            yield Number(*found.span())
-        elif not (found[0][0].isdigit() and _NO_NUMBER_BEHIND.search(before)):
-            try:
-                yield _number(found)
-            except (ZeroDivisionError, OverflowError):
-                yield Number(*found.span())
+    """Yield the numbers in a text that has been through `normalize_notation`. Digits within a word are skipped."""
+    for match in _NUMBER.finditer(text):
+        before = text[max(0, match.start() - 12) : match.start()]
+        if _EXPRESSION_BEFORE.search(before) or _EXPRESSION_AFTER.match(text, match.end()):
+            yield Number(match.start(), match.end())
+            continue
+        if match[0][0].isdigit() and _WORD_BEFORE.search(before):
+            continue
+        try:
+            yield _parse_number(match)
+        except (ZeroDivisionError, OverflowError):
+            yield Number(match.start(), match.end())
 
 
-def only_number(text: str) -> Number | None:
-    """The number that a text consists of, with any currency and markup."""
-    text = plain_spelling(text)
+def sole_number(text: str) -> Number | None:
+    """Return the number if the text is nothing but one number, with any currency and markup. Otherwise return None."""
+    text = normalize_notation(text)
     number = next(numbers_in(text), None)
-    if number and number.values and _DRESSING.fullmatch(f"{text[: number.start]} {text[number.end :]}"):
-        return number
-    return None
+    if number is None or not number.values:
+        return None
+    surroundings = f"{text[: number.start]} {text[number.end :]}"
+    return number if _MARKUP_AND_CURRENCY.fullmatch(surroundings) else None
 
 
 def with_minus_sign(cell: str) -> str:
-    """`($1,200)` and `1200-` are an accountant's -1200."""
-    owed = (_ACCOUNTING.fullmatch(cell) or _TRAILING_MINUS.fullmatch(cell)) if len(cell) < 100 else None
-    return f"-{owed[1].strip()}" if owed and only_number(owed[1]) else cell
+    """Rewrite an accountant's negative, `($1,200)` or `1200-`, with a leading minus. Return other text unchanged."""
+    if len(cell) >= 100:
+        return cell
+    negative = _ACCOUNTING_BRACKETS.fullmatch(cell) or _TRAILING_MINUS.fullmatch(cell)
+    if negative and sole_number(negative[1]):
+        return f"-{negative[1].strip()}"
+    return cell
 
 
 def may_be_negative(cell: str) -> bool:
-    """`(5)` may be an accountant's -5, or the fifth choice."""
+    """Whether the text is an integer in brackets. `(5)` may be an accountant's -5, or the fifth choice."""
     return bool(re.fullmatch(r"\s*\(\d+\)\s*", cell))
 
 
 def in_doubt(texts: Sequence[str]) -> tuple[int, int] | None:
-    """Beside `0,5`, the numbers `12.000` and `1,250` may not be meant as in English. The places of such a pair."""
-    forms = r"\d[\d.]*,(?:\d\d?|\d{4,})", r"[1-9]\d{0,2}[.,]\d{3}"
-    patterns = [re.compile(rf"\W{{0,3}}{form}\W{{0,3}}") for form in forms]
-    comma, doubtful = (next((n for n, text in enumerate(texts) if p.fullmatch(text)), None) for p in patterns)
-    return None if comma is None or doubtful is None else (comma, doubtful)
+    """Find a sign that these numbers do not use English separators: one like `0,5`, and one like `12.000` or `1,250`.
+
+    Returns the index of the first text of each kind, or None unless both kinds occur.
+    """
+    comma_index = next((index for index, text in enumerate(texts) if _DECIMAL_COMMA.fullmatch(text)), None)
+    ambiguous_index = next((index for index, text in enumerate(texts) if _AMBIGUOUS_SEPARATOR.fullmatch(text)), None)
+    if comma_index is None or ambiguous_index is None:
+        return None
+    return comma_index, ambiguous_index
 
 
-def _number(found: re.Match[str]) -> Number:
-    if len(found[0]) > MAX_DIGITS:
+def _parse_number(match: re.Match[str]) -> Number:
+    """Evaluate a match of `_NUMBER`. Raises `OverflowError` or `ZeroDivisionError` if it has no usable value."""
+    if len(match[0]) > MAX_DIGITS:
         raise OverflowError
-    top = found["top"] or found["top_digit"] or found["mixed_top"] or found["first"]
-    bottom = found["bottom"] or found["bottom_digit"] or found["mixed_bottom"] or found["second"]
-    value, slack = _simple(top)
-    if bottom:
-        value, slack = int(found["whole"] or found["mixed"] or 0) + value / _simple(bottom)[0], Fraction(0)
-    value *= -1 if found["sign"] or found["inner_sign"] else 1
-    unit = Fraction(1, 100) if found["percent"] else SCALES.get((found["scale"] or "").lower(), 1)
-    return Number(*found.span(), (value * unit, value) if unit != 1 else (value,), slack * min(unit, 1))
+    numerator = match["top"] or match["top_digit"] or match["mixed_top"] or match["first"]
+    denominator = match["bottom"] or match["bottom_digit"] or match["mixed_bottom"] or match["second"]
+    value, tolerance = _parse_scientific(numerator)
+    if denominator:
+        integer_part = int(match["whole"] or match["mixed"] or 0)
+        divisor, _ = _parse_scientific(denominator)
+        value = integer_part + value / divisor
+        tolerance = Fraction(0)
+    if match["sign"] or match["inner_sign"]:
+        value = -value
+
+    unit = Fraction(1, 100) if match["percent"] else SCALES.get((match["scale"] or "").lower(), 1)
+    values = (value,) if unit == 1 else (value * unit, value)
+    return Number(match.start(), match.end(), values, tolerance * min(unit, 1))
 
 
-def _simple(text: str) -> tuple[Fraction, Fraction]:
-    """A decimal with any power, and its slack."""
-    digits, *rest = re.split(r"([eE]| ?[×x*] ?10 ?\^|\^)", text)
-    power = int(re.sub(r"[ {}()]", "", rest[1])) if rest else 0
-    if abs(power) > MAX_DIGITS:
+def _parse_scientific(text: str) -> tuple[Fraction, Fraction]:
+    """Return the value and the tolerance of a decimal with an optional power, as in `1.5e3`, `1.5×10^3` or `2^3`."""
+    digits, *power = re.split(r"([eE]| ?[×x*] ?10 ?\^|\^)", text)
+    operator = ""
+    exponent = 0
+    if power:
+        operator = power[0]
+        exponent = int(re.sub(r"[ {}()]", "", power[1]))
+    if abs(exponent) > MAX_DIGITS:
         raise OverflowError
-    digits = re.sub("[ '’_]", "", digits) if re.search("[ '’_]", digits) else _without_groups(digits)
-    digits = digits.replace(",", ".")
-    value, places = Fraction(digits), len(digits.partition(".")[2])
-    if rest and rest[0] == "^":
-        return (abs(value) ** power) * (-1 if value < 0 else 1), Fraction(0)
-    is_rounded = len(digits.replace(".", "").lstrip("-0")) >= ROUNDED_FROM and places - power >= ROUNDED_FROM
-    # A float has 15 good digits, whatever is printed of it.
-    slack = (
-        max(Fraction(1, 2 * 10**places), min(abs(value) / 10**14, Fraction(1, 10**6))) if is_rounded else Fraction(0)
-    )
-    return value * Fraction(10) ** power, slack * Fraction(10) ** power
+    digits = _without_thousands_separators(digits).replace(",", ".")
+    value = Fraction(digits)
+    if operator == "^":
+        magnitude = abs(value) ** exponent
+        return (-magnitude if value < 0 else magnitude), Fraction(0)
+
+    decimal_places = len(digits.partition(".")[2])
+    significant_digits = len(digits.replace(".", "").lstrip("-0"))
+    tolerance = Fraction(0)
+    if significant_digits >= MIN_ROUNDED_PLACES and decimal_places - exponent >= MIN_ROUNDED_PLACES:
+        half_of_last_place = Fraction(1, 2 * 10**decimal_places)
+        float_error = min(abs(value) / 10**14, Fraction(1, 10**6))  # A float has 15 good digits, however it is printed.
+        tolerance = max(half_of_last_place, float_error)
+    scale = Fraction(10) ** exponent
+    return value * scale, tolerance * scale
 
 
-def _without_groups(digits: str) -> str:
-    """One comma before three digits separates thousands, and one point never does."""
+def _without_thousands_separators(digits: str) -> str:
+    """Remove the separators of thousands. A single comma before three digits is one, and a single point never is."""
+    if re.search("[ '’_]", digits):
+        return re.sub("[ '’_]", "", digits)
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d+)?", digits):
         return digits.replace(",", "")
-    return digits.replace(".", "") if "," in digits or digits.count(".") > 1 else digits
+    if "," in digits or digits.count(".") > 1:
+        return digits.replace(".", "")
+    return digits

@@ -1,4 +1,4 @@
-"""A sequence classifier as a reward. Each rank holds all of it, and scores its own share of the samples."""
+"""Uses a sequence classifier as a reward. Each rank holds the whole model, and scores its own share of the samples."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -13,82 +13,108 @@ from oneloop.data.chat.control_tokens import ControlTokens
 from oneloop.data.chat.template import ChatTemplate
 from oneloop.models.hf.model_spec import read_architecture, read_tokenizer
 from oneloop.models.hf.stored_weights import check_tensors_of
-from oneloop.records import Sample, as_messages
+from oneloop.records import Message, Sample, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief, located, nearest
 from oneloop.settings.fields import Shorthand
 from oneloop.settings.paths import ModelPath
 
-Encoded = dict[str, list[int]]
-ACTIVATIONS = 24  # values for each token and unit of width that a pass without gradient holds at once
+ModelInputs = dict[str, list[int]]  # one sample's `input_ids`, and any other lists that the tokenizer returns
+# A forward pass without gradients holds about so many values at once, for each token and each unit of hidden size.
+ACTIVATION_FACTOR = 24
 
 
 class RewardModelConfig(Shorthand):
+    """The config of a reward that a sequence classifier computes."""
+
     path: ModelPath
-    """A sequence classifier's hub name or folder. A bare string stands for this key alone."""
+    """The hub name or folder of a sequence classifier. A string in place of this section sets just this key."""
     label: str | NonNegativeInt | None = None
-    """Of a model with several outputs, the one whose probability is the reward. A single output is taken as it is."""
+    """For a model with several outputs, the name or index of the one whose probability is the reward.
+    With a single output, the logit itself is the reward."""
     input: Literal["auto", "chat", "text", "pair", "completion"] = "auto"
-    """Its chat template, prompt and completion as one text or as a pair, or the completion alone.
-    `auto`: `chat` if it has a template, else `text`."""
+    """What the model reads. `chat` applies its chat template, `text` joins prompt and completion, `pair` passes them
+    as a sentence pair, and `completion` omits the prompt. `auto` is `chat` if it has a template, or else `text`."""
     batch_tokens: Annotated[int, Field(gt=0, le=1 << 24)] = 8192
-    """Tokens in one of its passes, padding included. A memory knob."""
+    """The most tokens in one forward pass of the reward model, including padding. Lower it to save memory."""
 
 
 class RewardModel:
-    """Building one reads no weights. The first call does."""
+    """A sequence classifier that gives samples their rewards. Its weights are loaded at the first call."""
 
     def __init__(self, key: str, config: RewardModelConfig) -> None:
-        self.key, self.config, self.dtype = key, config, torch.float32
-        if Path(config.path, "adapter_config.json").exists():
-            raise UserError(
-                f"{key}: {config.path} is an adapter, and a reward model must be whole. Merge it into its base with "
-                "peft's merge_and_unload, and save that."
-            )
-        self.architecture = read_architecture(config.path, key)
-        if not any(name.endswith("ForSequenceClassification") for name in self.architecture.architectures or ()):
-            kind = ", ".join(self.architecture.architectures or ["a model of no stated class"])
-            raise UserError(f"{key}: {config.path} is {kind}, and a reward needs a trained sequence classifier.")
-        if (getattr(self.architecture, "quantization_config", None) or {}).get("quant_method") == "fp8":
-            raise UserError(
-                f"{key}: {config.path} is quantized to FP8, whose scales transformers can misread. "
-                "Use the unquantized model."
-            )
-        self.tokenizer, self.label = read_tokenizer(Path(config.path), config.path, key), self._label()
+        """Read and check the model's config and tokenizer. `key` is its config key, for error messages."""
+        self.key = key
+        self.config = config
+        self.dtype = torch.float32
+        self.architecture = self._read_and_check_architecture()
+        self.tokenizer = read_tokenizer(Path(config.path), config.path, key)
         self.tokenizer.truncation_side = "left"
-        self.input = config.input if config.input != "auto" else "chat" if self.tokenizer.chat_template else "text"
-        if self.input == "chat":
+        self.label_index = self._find_label_index()
+
+        self.input_form = config.input
+        if self.input_form == "auto":
+            self.input_form = "chat" if self.tokenizer.chat_template else "text"
+        if self.input_form == "chat":
             if not self.tokenizer.chat_template:
                 raise UserError(f"{key}.input: {config.path} has no chat template. Use text, pair or completion.")
-            ends = [end for end in [self.tokenizer.eos_token_id] if end is not None]
-            self.control = ControlTokens(self.tokenizer, ChatTemplate(self.tokenizer, {}), ends)
-        own_limit = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
-        self.limit = int(min(self.tokenizer.model_max_length, own_limit or 1 << 30))
+            eos_ids = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+            self.control = ControlTokens(self.tokenizer, ChatTemplate(self.tokenizer, {}), eos_ids)
+
+        max_positions = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+        self.max_length = int(min(self.tokenizer.model_max_length, max_positions or 1 << 30))
         self._model: Any = None
 
-    def _label(self) -> int | None:
-        wanted, names = self.config.label, {name: number for number, name in self.architecture.id2label.items()}
+    def _read_and_check_architecture(self) -> Any:
+        """Return the model's Hugging Face config. Refuses an adapter, an FP8 model, and any that is no classifier."""
+        path = self.config.path
+        if Path(path, "adapter_config.json").exists():
+            raise UserError(
+                f"{self.key}: {path} is an adapter, and a reward model must be whole. Merge it into its base with "
+                "peft's merge_and_unload, and save that."
+            )
+        architecture = read_architecture(path, self.key)
+        if not any(name.endswith("ForSequenceClassification") for name in architecture.architectures or ()):
+            classes = ", ".join(architecture.architectures or ["a model of no stated class"])
+            raise UserError(f"{self.key}: {path} is {classes}, and a reward needs a trained sequence classifier.")
+        quantization = getattr(architecture, "quantization_config", None) or {}
+        if quantization.get("quant_method") == "fp8":
+            raise UserError(
+                f"{self.key}: {path} is quantized to FP8, whose scales transformers can misread. "
+                "Use the unquantized model."
+            )
+        return architecture
+
+    def _find_label_index(self) -> int | None:
+        """Return the index of the output that the config's `label` names, or None if the model has a single output."""
+        label = self.config.label
+        index_by_name = {name: index for index, name in self.architecture.id2label.items()}
         if self.architecture.num_labels == 1:
-            if wanted is not None:
+            if label is not None:
                 raise UserError(f"{self.key}.label: it can have no effect, since {self.config.path} has one output.")
             return None
-        if wanted is None:
-            raise UserError(f"{self.key}.label: say which is the good one of its outputs: {', '.join(names):.300}.")
-        if (number := names.get(str(wanted), wanted)) not in names.values():
-            raise UserError(f"{self.key}.label: {self.config.path} has no '{wanted}'. {nearest(str(wanted), names)}")
-        return int(number)
+        if label is None:
+            names = ", ".join(index_by_name)
+            raise UserError(f"{self.key}.label: say which is the good one of its outputs: {names:.300}.")
+        index = index_by_name.get(str(label), label)
+        if index not in index_by_name.values():
+            suggestion = nearest(str(label), index_by_name)
+            raise UserError(f"{self.key}.label: {self.config.path} has no '{label}'. {suggestion}")
+        return int(index)
 
     @functools.cached_property
     def weight_count(self) -> int:
+        """The number of the model's parameters, counted without loading them."""
         with torch.device("meta"):
             return AutoModelForSequenceClassification.from_config(self.architecture).num_parameters()
 
-    def elements(self, longest: int) -> int:
-        """Of its weights and one pass, for the memory plan."""
-        tokens = max(self.config.batch_tokens, min(longest, self.limit))
-        return self.weight_count + ACTIVATIONS * tokens * self.architecture.get_text_config().hidden_size
+    def elements(self, longest_sample: int) -> int:
+        """Estimate how many values the weights and one forward pass hold, if no sample has more tokens than this."""
+        tokens = max(self.config.batch_tokens, min(longest_sample, self.max_length))
+        return self.weight_count + ACTIVATION_FACTOR * tokens * self.architecture.get_text_config().hidden_size
 
     def load(self) -> None:
+        """Load the weights onto this rank's device, unless they are there already."""
         if self._model is not None:
             return
         options = {"dtype": self.dtype, "output_loading_info": True, "trust_remote_code": False}
@@ -96,7 +122,8 @@ class RewardModel:
             model, report = AutoModelForSequenceClassification.from_pretrained(self.config.path, **options)
         except Exception as error:
             raise UserError(f"{self.key}: cannot read the weights of {self.config.path} ({brief(error)}).") from None
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise UserError(f"{self.key}: {self.config.path} lacks {missing[0]}, so its scores would be random.")
         if not getattr(self.architecture, "quantization_config", None):
             with located(f"{self.key}: {self.config.path}"):
@@ -105,70 +132,102 @@ class RewardModel:
         self._model = model.to(ranks.device()).eval()
 
     def unload(self) -> None:
+        """Free the weights. The next call loads them again."""
         self._model = None
 
     @torch.no_grad()
     def __call__(self, samples: Sequence[Sample]) -> tuple[list[float], list[bool]]:
-        """Each sample's reward, and whether it lost its start to the model's limit."""
+        """Return each sample's reward, and whether each was truncated from the left to fit the model."""
         self.load()
         inputs, were_cut = zip(*map(self._encode, samples), strict=True)
         if any(were_cut):
             ranks.print0_once(
-                f"warning: {self.key} reads {self.limit} tokens, so longer samples lose their start (task/…/cut)."
+                f"warning: {self.key} reads {self.max_length} tokens, so longer samples lose their start (task/…/cut)."
             )
+        lengths = [len(sample_inputs["input_ids"]) for sample_inputs in inputs]
         rewards = [0.0] * len(samples)
-        for batch in self._batches([len(own["input_ids"]) for own in inputs]):
-            for number, reward in zip(batch, self._score([inputs[number] for number in batch]), strict=True):
-                rewards[number] = reward
+        for indices in self._batch_indices(lengths):
+            batch_rewards = self._score_batch([inputs[index] for index in indices])
+            for index, reward in zip(indices, batch_rewards, strict=True):
+                rewards[index] = reward
         return rewards, list(were_cut)
 
-    def _encode(self, sample: Sample) -> tuple[Encoded, bool]:
-        """The spelling of a special token stays text, or a policy could learn to write one."""
-        turns, completion = as_messages(sample.prompt), sample.whole_text
-        if sample.example.system and turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": sample.example.system})
-        if self.input == "chat":
-            messages = [*turns, *(sample.messages or [{"role": "assistant", "content": completion}])]
-            if sample.messages:
-                messages = list(self.control.template.acceptable(messages, sample.example.tools))
-            ids = self.control.encode(
-                self.control.template.render(*self.control.as_text([messages, sample.example.tools]))
-            )
-            return {"input_ids": ids[-self.limit :]}, len(ids) > self.limit
-        is_text = isinstance(sample.prompt, str)
-        prompt = "\n\n".join(message["content"] for message in turns)
-        texts = {
-            "text": [prompt + "\n\n" * (not is_text) + completion],
-            "pair": [prompt, completion],
-            "completion": [completion],
-        }[self.input]
-        encode = functools.partial(
-            self.tokenizer, *([text] for text in texts), split_special_tokens=True, return_attention_mask=False
+    def _encode(self, sample: Sample) -> tuple[ModelInputs, bool]:
+        """Tokenize a sample for the reward model, and say whether it was truncated.
+
+        The spelling of a special token stays ordinary text. Otherwise the policy could learn to write such tokens.
+        """
+        prompt_messages = as_messages(sample.prompt)
+        if sample.example.system and prompt_messages[0]["role"] != "system":
+            prompt_messages.insert(0, {"role": "system", "content": sample.example.system})
+        if self.input_form == "chat":
+            return self._encode_as_chat(sample, prompt_messages)
+        return self._encode_as_text(sample, prompt_messages)
+
+    def _encode_as_chat(self, sample: Sample, prompt_messages: list[Message]) -> tuple[ModelInputs, bool]:
+        template = self.control.template
+        tools = sample.example.tools
+        if sample.messages:
+            messages = list(template.acceptable([*prompt_messages, *sample.messages], tools))
+        else:
+            messages = [*prompt_messages, {"role": "assistant", "content": sample.whole_text}]
+        text = template.render(self.control.as_text(messages), self.control.as_text(tools))
+        ids = self.control.encode(text)
+        return {"input_ids": ids[-self.max_length :]}, len(ids) > self.max_length
+
+    def _encode_as_text(self, sample: Sample, prompt_messages: list[Message]) -> tuple[ModelInputs, bool]:
+        prompt = "\n\n".join(message["content"] for message in prompt_messages)
+        if self.input_form == "text":
+            separator = "" if isinstance(sample.prompt, str) else "\n\n"
+            texts = [prompt + separator + sample.whole_text]
+        elif self.input_form == "pair":
+            texts = [prompt, sample.whole_text]
+        else:
+            texts = [sample.whole_text]
+
+        batches_of_one = [[text] for text in texts]
+        tokenize = functools.partial(
+            self.tokenizer, *batches_of_one, split_special_tokens=True, return_attention_mask=False
         )
-        is_cut = len((batch := encode(verbose=False))["input_ids"][0]) > self.limit
-        batch = encode(truncation=True, max_length=self.limit) if is_cut else batch
-        return {name: rows[0] or [self.tokenizer.eos_token_id or 0] for name, rows in batch.items()}, is_cut
+        encoded = tokenize(verbose=False)
+        is_cut = len(encoded["input_ids"][0]) > self.max_length
+        if is_cut:
+            encoded = tokenize(truncation=True, max_length=self.max_length)
+        instead_of_nothing = [self.tokenizer.eos_token_id or 0]  # An empty text still needs one token.
+        return {name: values[0] or instead_of_nothing for name, values in encoded.items()}, is_cut
 
-    def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
-        """Longest first, so that little of a batch is padding."""
-        order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
-        while order:
-            size = max(1, self.config.batch_tokens // lengths[order[0]])
-            yield order[:size]
-            order = order[size:]
+    def _batch_indices(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+        """Yield the indices of each batch's samples. They are sorted longest first, so that little is padding."""
+        remaining = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        while remaining:
+            batch_size = max(1, self.config.batch_tokens // lengths[remaining[0]])
+            yield remaining[:batch_size]
+            remaining = remaining[batch_size:]
 
-    def _score(self, inputs: Sequence[Encoded]) -> list[float]:
-        # A decoder reads the last token that is not padding. Where it has no such id, any that ends no row will do.
-        ends = {own["input_ids"][-1] for own in inputs}
-        if (padding := getattr(self.architecture.get_text_config(), "pad_token_id", None)) is None:
-            padding = self._model.config.get_text_config().pad_token_id = min({*range(len(ends) + 1)} - ends)
-        width, inputs = len(inputs[0]["input_ids"]), [i | {"attention_mask": [1] * len(i["input_ids"])} for i in inputs]
-        batch = {
-            name: [own[name] + [padding * (name == "input_ids")] * (width - len(own[name])) for own in inputs]
-            for name in inputs[0]
-        }
-        logits = self._model(**{name: torch.tensor(rows, device=ranks.device()) for name, rows in batch.items()}).logits
-        if self.label is None:
-            return logits[:, 0].float().tolist()
-        is_independent = self.architecture.problem_type == "multi_label_classification"
-        return (logits.float().sigmoid() if is_independent else logits.float().softmax(-1))[:, self.label].tolist()
+    def _score_batch(self, inputs: Sequence[ModelInputs]) -> list[float]:
+        """Run one forward pass, and return each sample's reward. The longest sample must come first."""
+        pad_id = getattr(self.architecture.get_text_config(), "pad_token_id", None)
+        if pad_id is None:
+            # A decoder classifies at the last token that is not padding, so any id that ends no sample can be padding.
+            last_ids = {sample_inputs["input_ids"][-1] for sample_inputs in inputs}
+            pad_id = min(set(range(len(last_ids) + 1)) - last_ids)
+            self._model.config.get_text_config().pad_token_id = pad_id
+
+        logits = self._model(**_pad_right(inputs, pad_id)).logits.float()
+        if self.label_index is None:
+            return logits[:, 0].tolist()
+        is_multi_label = self.architecture.problem_type == "multi_label_classification"
+        probabilities = logits.sigmoid() if is_multi_label else logits.softmax(-1)
+        return probabilities[:, self.label_index].tolist()
+
+
+def _pad_right(inputs: Sequence[ModelInputs], pad_id: int) -> dict[str, torch.Tensor]:
+    """Pad all samples to the length of the first, and return them as tensors on the device, with an attention mask."""
+    width = len(inputs[0]["input_ids"])
+    masked = [sample_inputs | {"attention_mask": [1] * len(sample_inputs["input_ids"])} for sample_inputs in inputs]
+    batch = {}
+    for name in masked[0]:
+        fill = pad_id if name == "input_ids" else 0
+        padded = [sample_inputs[name] + [fill] * (width - len(sample_inputs[name])) for sample_inputs in masked]
+        batch[name] = torch.tensor(padded, device=ranks.device())
+    return batch
