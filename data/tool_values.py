@@ -14,13 +14,13 @@ MAX_ARRAY_ELEMENTS = 1000  # NumPy and torch print a larger array with its middl
 MAX_DEPTH = 32
 
 
-def as_text(value: Any, tool_name: str) -> str:
-    """Convert a tool's result to text with `str`. Raises `UserError` if that would be useless, as for an image."""
+def as_text(value: Any, tool: str) -> str:
+    """Convert the result of the tool named `tool` to text. Raises `UserError` if it has no text, as for an image."""
     value = text_of_parts(value)
     description = describe_non_text(value)
     if description:
         raise UserError(
-            f"task.tools: the tool {tool_name} returned {description}, and a tool's result must be text. Images, sound "
+            f"task.tools: the tool {tool} returned {description}, and a tool's result must be text. Images, sound "
             "and files cannot be shown to the model. Return a string that says what the model should know."
         )
     return str(value)
