@@ -1,1 +1,1 @@
-"""Loading, FSDP2, LoRA, the packed forward pass and teachers."""
+"""The model that is trained: loading, sharding with FSDP2, LoRA and the forward pass. Start at network.py."""

@@ -1,11 +1,11 @@
-"""The decoder layers' trained weights as one flat tensor, so that FSDP and AdamW handle one tensor and not hundreds.
+"""Store the decoder layers' trained weights in one flat tensor, so that FSDP and AdamW handle one and not hundreds.
 
 Row r of the flat tensor is what rank r would hold if FSDP sharded each weight by itself, end to end. So FSDP shards
 the flat tensor by rows, and each weight's usual shard is a view of this rank's row. Between passes the model's
 parameters are those views, and checkpoints, exports and syncs find them under their names. During a pass they are
 cut from the gathered flat tensor, and autograd carries their gradients back to it.
 
-Shapes: R ranks that share a copy, S elements in a rank's shard, L weights of one shape.
+Shapes: R ranks that the weights are sharded over, S elements in a rank's shard, L weights of one shape.
 """
 
 import math
@@ -20,45 +20,58 @@ from torch.distributed.tensor import DTensor
 
 from oneloop.runtime import ranks
 
-ALIGNMENT = 128  # elements. Stacks whose size is a multiple of it come first, so that odd ones do not shift them.
+# Weights whose shards have a multiple of this many elements come first, so that odd sizes do not misalign them.
+ALIGNMENT = 128
+
+
+class _Slot(NamedTuple):
+    """One place where a module holds a parameter. A tied parameter has several."""
+
+    parameters: dict[str, Any]  # the module's own table of parameters
+    attribute: str  # the key in that table
+    name: str  # the parameter's name in the whole model
 
 
 class ParameterSlots:
-    """The places where a model holds the named parameters. A tied parameter has several."""
+    """Reads and replaces the tensors that a model uses as the named parameters, in every module that shares them."""
 
     def __init__(self, model: nn.Module, names: Collection[str]) -> None:
         name_of = {model.get_parameter(name): name for name in names}
-        self._slots: list[tuple[dict[str, Any], str, str]] = [
-            (module._parameters, attribute, name_of[weight])
+        self._slots = [
+            _Slot(module._parameters, attribute, name_of[weight])
             for module in model.modules()
             for attribute, weight in module.named_parameters(recurse=False)
             if weight in name_of
         ]
 
     def read(self) -> dict[str, Tensor]:
+        """Return the tensors that the model has now, by name."""
         return {name: parameters[attribute] for parameters, attribute, name in self._slots}
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
-        """As `torch.func.functional_call` does, past the module's check that each is an nn.Parameter."""
+        """Put these tensors into the model. As with `torch.func.functional_call`, they need not be nn.Parameters."""
         for parameters, attribute, name in self._slots:
             parameters[attribute] = tensors[name]
 
 
 class Stack(NamedTuple):
-    """Weights of one shape. They lie side by side, so that one copy moves them all."""
+    """All weights of one shape. They lie side by side in the flat tensor, so that one copy moves them all."""
 
     names: list[str]
     shape: torch.Size
-    shard_shape: tuple[int, ...]  # padded, where the ranks do not divide the rows
+    shard_shape: tuple[int, ...]  # It is padded if the number of ranks does not divide the rows.
 
     @property
     def shard_size(self) -> int:
+        """The number of elements that the stack takes in one rank's row of the flat tensor."""
         return len(self.names) * math.prod(self.shard_shape)
 
 
 class FlatWeights(nn.Module):
+    """One parameter, `weight` [R, S], that holds the values of many of a model's parameters."""
+
     def __init__(self, model: nn.Module, names: Collection[str], shards: int) -> None:
-        """Takes over the named parameters of a model on the meta device. They stay empty until `lend_to_model`."""
+        """Take over the named parameters of a model on the meta device. They stay empty until `lend_to_model`."""
         super().__init__()
         names_by_shape = defaultdict(list)
         for name in names:
@@ -70,18 +83,19 @@ class FlatWeights(nn.Module):
         ]
         self.stacks.sort(key=lambda stack: -math.gcd(math.prod(stack.shard_shape), ALIGNMENT))
         self.weight = nn.Parameter(torch.empty(shards, sum(stack.shard_size for stack in self.stacks), device="meta"))
-        self.names, self._slots = frozenset(names), ParameterSlots(model, names)
+        self.names = frozenset(names)
+        self._slots = ParameterSlots(model, names)
         self._sharded: dict[str, Tensor] = {}
 
     @torch.no_grad()
     def lend_to_model(self) -> None:
-        """Make the model's parameters views of the flat tensor, once that is sharded and has memory."""
-        ranks.local(self.weight).zero_()  # nothing else ever writes the padding
+        """Make the model's parameters views of the flat tensor, once that is sharded and allocated."""
+        ranks.local(self.weight).zero_()  # Nothing else ever writes the padding.
         self._sharded = {name: nn.Parameter(view) for name, view in self.shards_by_name(self.weight).items()}
         self._slots.write(self._sharded)
 
     def shards_by_name(self, sharded: Tensor) -> dict[str, Tensor]:
-        """Views of a tensor that is laid out and sharded as `self.weight` is, such as its gradient."""
+        """Split `self.weight`, or a tensor like it such as its gradient, into a sharded view for each parameter."""
         shards_S = ranks.local(sharded.detach())[0]
         shard_number = sharded.device_mesh.get_coordinate()[-1] if isinstance(sharded, DTensor) else 0  # type: ignore[index]
         views = {}
@@ -92,23 +106,25 @@ class FlatWeights(nn.Module):
         return views
 
     def whole_stacks(self, flat_RS: Tensor) -> Iterator[tuple[Stack, Tensor]]:
-        """Each stack with its whole weights, [L, *shape], out of the gathered flat tensor."""
+        """Yield each stack with its unsharded weights [L, *shape], cut from the all-gathered flat tensor."""
         parts = flat_RS.split([stack.shard_size for stack in self.stacks], dim=1)
         for stack, part in zip(self.stacks, parts, strict=True):
             by_rank = part.unflatten(1, (-1, *stack.shard_shape))
             padded = by_rank.transpose(0, 1).flatten(1, 2).contiguous()
-            yield stack, padded if padded.shape[1] == stack.shape[0] else padded[:, : stack.shape[0]]
+            rows = stack.shape[0]
+            yield stack, (padded if padded.shape[1] == rows else padded[:, :rows])
 
     @contextmanager
     def unflattened(self) -> Iterator[None]:
-        """Give the model whole weights for a pass, during which FSDP must hold `self.weight` gathered.
+        """Give the model unsharded weights for a forward pass, during which FSDP must hold `self.weight` all-gathered.
 
-        With gradient they stay until the backward pass is over, since it may compute layers again.
+        With gradient they stay until the backward pass is over, since activation checkpointing runs layers again.
         """
-        flat_RS, whole = self.weight.view_as(self.weight), dict[str, Tensor]()
+        flat_RS = self.weight.view_as(self.weight)
+        full_weights: dict[str, Tensor] = {}
         for stack, weights in self.whole_stacks(flat_RS):
-            whole.update(zip(stack.names, weights.unbind(), strict=True))
-        self._slots.write(whole)
+            full_weights.update(zip(stack.names, weights.unbind(), strict=True))
+        self._slots.write(full_weights)
         try:
             yield
         except BaseException:
@@ -120,11 +136,12 @@ class FlatWeights(nn.Module):
             self.put_shards_back()
 
     def put_shards_back(self) -> None:
+        """Make the model's parameters the sharded views again, as they are between passes."""
         self._slots.write(self._sharded)
 
 
 def _sharded_like(flat: Tensor, shard: Tensor, shape: torch.Size) -> Tensor:
-    """A DTensor of this whole shape on the mesh of `flat`. Without FSDP the shard is the whole."""
+    """Wrap `shard` as a DTensor of the full `shape`, on the mesh of `flat`. Without FSDP, return it as it is."""
     if not isinstance(flat, DTensor):
         return shard
     stride = torch.empty(shape, device="meta").stride()

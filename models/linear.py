@@ -1,6 +1,7 @@
-"""Large fp32 matmuls on the CPU go through oneDNN where it is faster than MKL, which torch would use.
+"""A faster `F.linear` for large fp32 weights on the CPU. On a GPU, nothing here changes anything.
 
-That is always so on AMD's cores, and on Intel's for the few rows of a decoding step.
+torch runs these matmuls through MKL. oneDNN is always faster on AMD's cores, and on Intel's it is faster for the few
+rows of a decoding step.
 
 Shapes: N rows, I inputs, O outputs.
 """
@@ -18,83 +19,93 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-MIN_WEIGHTS = 2**16  # with fewer, the call costs more than it saves
-LAYOUT_ROWS = 16  # the number of rows that a reordered weight is laid out for; it serves any other as well
-FEW_ROWS = 256
+MIN_WEIGHT_ELEMENTS = 2**16  # For a smaller weight, calling oneDNN costs more than it saves.
+LAYOUT_ROWS = 16  # A reordered weight is laid out for this many input rows. It serves any other number as well.
+MAX_ROWS_ON_INTEL = 256
 IS_INTEL = sys.platform == "linux" and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
-HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # MKL and oneDNN
 
-_reordered: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("reordered", default=None)
+# Within `fixed_weights`, this holds a cached function that returns a weight in oneDNN's own memory layout.
+_reorder_weight: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("reorder_weight", default=None)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The same as `F.linear`."""
-    if torch.compiler.is_compiling() or not _suits(weight) or (IS_INTEL and not _has_few_rows(inputs)):
-        return F.linear(inputs, weight, bias)
-    if torch.is_autocast_enabled("cpu"):
+    """Compute `F.linear(inputs, weight, bias)`, through oneDNN where that is faster."""
+    if not _should_use_onednn(inputs, weight):
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
-        outputs = _Matmul.apply(inputs, weight)
+        outputs = _OneDnnMatmul.apply(inputs, weight)
     else:
-        reorder = _reordered.get()
+        reorder = _reorder_weight.get()
         outputs = _matmul(inputs, reorder(weight) if reorder else weight)
     return outputs if bias is None else outputs + bias
 
 
 @contextmanager
 def fixed_weights(is_on: bool = True) -> Iterator[None]:
-    """For many passes without gradient, during which no weight may change.
+    """Speed up the passes without gradient in this block, during which no weight may change.
 
     Each weight is copied once into oneDNN's own layout, which is faster to read when there are few rows.
     """
     reorder = functools.cache(lambda weight: torch.ops.mkldnn._reorder_linear_weight(weight, LAYOUT_ROWS))
-    token = _reordered.set(reorder if is_on else None)
+    token = _reorder_weight.set(reorder if is_on else None)
     try:
         yield
     finally:
-        _reordered.reset(token)
+        _reorder_weight.reset(token)
 
 
 def speed_up(model: nn.Module) -> None:
-    """Send the model's plain linear layers through `linear`, where that can help."""
+    """Make the model's plain `nn.Linear` layers call `linear`, if their weights suit oneDNN."""
     # oneDNN's and torch's caches keep code for each number of rows, which differs in every step. At their default
     # size that adds 1 GiB. torch has no call that sizes them; each reads its variable when it is first used.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     for module in model.modules():
-        if type(module) is nn.Linear and _suits(module.weight):
-            module.forward = functools.partial(_forward, module)  # type: ignore[method-assign]
+        if type(module) is nn.Linear and _suits_onednn(module.weight):
+            module.forward = functools.partial(_linear_layer_forward, module)  # type: ignore[method-assign]
 
 
-def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
+def _linear_layer_forward(module: nn.Linear, inputs: Tensor) -> Tensor:
     return linear(inputs, module.weight, module.bias)
 
 
-def _suits(weight: Tensor) -> bool:
-    return HAS_BOTH and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+def _should_use_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not _suits_onednn(weight) or torch.is_autocast_enabled("cpu"):
+        return False
+    if IS_INTEL:
+        has_fixed_weights = _reorder_weight.get() is not None
+        return has_fixed_weights and inputs.numel() <= MAX_ROWS_ON_INTEL * inputs.shape[-1]
+    return True
 
 
-def _has_few_rows(inputs: Tensor) -> bool:
-    return _reordered.get() is not None and inputs.numel() <= FEW_ROWS * inputs.shape[-1]
+def _suits_onednn(weight: Tensor) -> bool:
+    return HAS_BOTH and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHT_ELEMENTS
 
 
 def _matmul(inputs: Tensor, weight_OI: Tensor) -> Tensor:
+    """Compute `inputs @ weight_OI.T` through oneDNN, without gradient."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight_OI, None, "none", [], "")
 
 
-class _Matmul(torch.autograd.Function):
-    """torch has no gradient for oneDNN's matmul. For the weight's, MKL is as fast."""
+class _OneDnnMatmul(torch.autograd.Function):
+    """oneDNN's matmul with a backward pass, which torch does not have for it."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight_OI: Tensor) -> Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight_OI)
+        """Return `inputs @ weight_OI.T`. The inputs are saved only if the weight is trained."""
+        is_weight_trained = ctx.needs_input_grad[1]
+        ctx.save_for_backward(inputs if is_weight_trained else None, weight_OI)
         return _matmul(inputs, weight_OI)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (inputs, weight_OI), (gradient,) = ctx.saved_tensors, gradients
-        of_inputs = _matmul(gradient, weight_OI.T) if ctx.needs_input_grad[0] else None
+        """Return the gradients of the inputs and the weight. For the weight's, MKL is as fast as oneDNN."""
+        inputs, weight_OI = ctx.saved_tensors
+        (grad_outputs,) = gradients
+        grad_inputs = _matmul(grad_outputs, weight_OI.T) if ctx.needs_input_grad[0] else None
         if inputs is None:
-            return of_inputs, None
-        gradient_NO, inputs_NI = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (gradient, inputs))
-        return of_inputs, gradient_NO.T @ inputs_NI
+            return grad_inputs, None
+        grad_outputs_NO = grad_outputs.reshape(-1, grad_outputs.shape[-1])
+        inputs_NI = inputs.reshape(-1, inputs.shape[-1])
+        return grad_inputs, grad_outputs_NO.T @ inputs_NI

@@ -1,4 +1,4 @@
-"""Build the model empty, and shard it with FSDP2, layer by layer and with any activation checkpointing."""
+"""Load a model for training: build it on the meta device, shard it with FSDP2, and then fill in its weights."""
 
 import functools
 import os
@@ -36,28 +36,26 @@ from oneloop.settings.schema import Config, TrainConfig
 
 
 def compute_dtype(train: TrainConfig) -> torch.dtype:
+    """Return the dtype that forward passes compute in. All ranks must make the first call."""
     return choose_precision(train.precision, lowest_capability()).dtype
 
 
 def load_network(
     spec: ModelSpec, config: Config, choices: Choices | None = None, frozen: bool = False, images: Images | None = None
 ) -> Network:
-    dtype, model = compute_dtype(config.train), spec.skeleton()
+    """Load and shard the model that `spec` describes, and choose its attention backend. All ranks must call this.
+
+    A `frozen` network, such as a teacher, has no trained weights. With `images`, the result is a `VisionNetwork`.
+    """
+    dtype = compute_dtype(config.train)
+    model = spec.skeleton()
     if spec.lora:
         lora.inject(model, spec.lora)
-    is_tower_trained = images and config.model.train_vision and not (frozen or spec.lora)
-    tower = {} if is_tower_trained else parts.tower_weights(model)
-    if tower and not (frozen or spec.lora or spec.checkpoint):
-        _declare_stored_tower_dtype(spec)
-    for name, weight in model.named_parameters():
-        weight.requires_grad_(not frozen and name not in tower and (not spec.lora or lora.is_adapter(name)))
-        if name in tower:
-            weight.data = weight.data.to(frozen_tower_dtype(spec, dtype if images else None))
-        elif not weight.requires_grad and not lora.is_adapter(name):
-            weight.data = weight.data.to(dtype)
+    _freeze_and_cast(model, spec, config, dtype, frozen, images)
     arguments = model, spec, dtype, choices or Choices(), config.train.share_prefix
     network = VisionNetwork(*arguments, images=images, config=config) if images else Network(*arguments)
-    network.eval()  # no dropout or router noise of any kind
+    network.eval()  # This turns off dropout and router noise of any kind.
+
     shards = shard_group_size(config.train)
     if network.choices.flat:
         _flatten(network, shards)
@@ -65,57 +63,106 @@ def load_network(
     _allocate(network)
     network.list_trained_weights()
     fill(network, spec, config.seed)
-    if ranks.is_rank0() and layout.conversions(model):  # now, since the source may be gone by the time of an export
-        network.layout = source_layout(spec)
+    if ranks.is_rank0() and layout.conversions(model):
+        network.layout = source_layout(spec)  # It is read now, since the source may be gone by the time of an export.
     speed_up(model)
-
-    layers = parts.decoder_layers(model)
-    stock = [layer.forward for layer in layers]
-    _wrap(network, layers, stock, checkpointing=False)
-    (vision_check.choose_backend if images else choose_backend)(network, config.train.attention)  # type: ignore[arg-type]
-    if network.device.type == "cuda" and config.train.activation_checkpointing == "auto" and not _as_planned(network):
-        usual = network.choices.micro_batch_tokens
-        network.choices = replace(network.choices, checkpointing=True, most_micro_batch_tokens=usual)
-    network.compiles = config.train.compile
-    _wrap(network, layers, stock, network.choices.checkpointing)
-    if isinstance(network, VisionNetwork) and network.choices.checkpointing:
-        network.tower.recompute_layers()
-    if network.flat and network.choices.replay_tokens:
-        start_replay(network, is_forced=config.train.cuda_graph is True)
+    _set_up_forward_pass(network, config.train)
     return network
 
 
+def _freeze_and_cast(
+    model: Any, spec: ModelSpec, config: Config, dtype: torch.dtype, frozen: bool, images: Images | None
+) -> None:
+    """Set which parameters are trained, and cast the frozen ones to the dtype that they are kept in."""
+    trains_base_model = not frozen and not spec.lora
+    is_tower_trained = trains_base_model and images and config.model.train_vision
+    frozen_tower = {} if is_tower_trained else parts.tower_weights(model)
+    if frozen_tower and trains_base_model and not spec.checkpoint:
+        _declare_stored_tower_dtype(spec)
+    for name, weight in model.named_parameters():
+        if name in frozen_tower:
+            weight.requires_grad_(False)
+            weight.data = weight.data.to(frozen_tower_dtype(spec, dtype if images else None))
+        elif lora.is_adapter(name):
+            weight.requires_grad_(not frozen)
+        else:
+            weight.requires_grad_(trains_base_model)
+            if not trains_base_model:
+                weight.data = weight.data.to(dtype)
+
+
+def _set_up_forward_pass(network: Network, train: TrainConfig) -> None:
+    """Choose the attention backend, and then turn on any compilation, activation checkpointing and CUDA graphs."""
+    layers = parts.decoder_layers(network.model)
+    stock_forwards = [layer.forward for layer in layers]
+    _wrap_layers(network, layers, stock_forwards, checkpointing=False)
+    if isinstance(network, VisionNetwork):
+        vision_check.choose_backend(network, train.attention)
+    else:
+        choose_backend(network, train.attention)
+    if network.device.type == "cuda" and train.activation_checkpointing == "auto" and not _has_planned_kernels(network):
+        usual_tokens = network.choices.micro_batch_tokens
+        network.choices = replace(network.choices, checkpointing=True, most_micro_batch_tokens=usual_tokens)
+    network.compiles = train.compile
+    _wrap_layers(network, layers, stock_forwards, network.choices.checkpointing)
+    if isinstance(network, VisionNetwork) and network.choices.checkpointing:
+        network.tower.recompute_layers()
+    if network.flat and network.choices.replay_tokens:
+        start_replay(network, is_forced=train.cuda_graph is True)
+
+
 def frozen_tower_dtype(spec: ModelSpec, computing: torch.dtype | None) -> torch.dtype:
-    """It reaches a full export unchanged. Without images, that is all that it does."""
-    stored = spec.architecture.dtype or (computing and spec.architecture.get_text_config().dtype) or torch.float32
+    """Return the dtype to keep a frozen vision tower in. It is wide enough for a full export to get it unchanged.
+
+    `computing` is the dtype that the tower computes in, or None if there are no images and it is only exported.
+    """
+    stored = spec.architecture.dtype
+    if not stored and computing:
+        stored = spec.architecture.get_text_config().dtype
+    stored = stored or torch.float32
     return torch.promote_types(stored, computing or stored)
 
 
 def _declare_stored_tower_dtype(spec: ModelSpec) -> None:
-    """A config may say bf16 of files in fp32. The exports would then have a rounded tower. Collective."""
-    stored, declared = ranks.on_rank0(lambda: stored_tower_dtype(spec)), frozen_tower_dtype(spec, None)
+    """Set the config's dtype to fp32 if the tower's files are wider than it says. All ranks must call this.
+
+    A config may say bf16 of files in fp32. The exports would then have a rounded tower.
+    """
+    stored = ranks.on_rank0(lambda: stored_tower_dtype(spec))
+    declared = frozen_tower_dtype(spec, None)
     if stored and torch.promote_types(stored, declared) != declared:
         spec.architecture.dtype = torch.float32
 
 
-def _as_planned(network: Network) -> bool:
-    """For a GPU the memory plan counts on FlashAttention, and on flash-linear-attention if that is installed."""
+def _has_planned_kernels(network: Network) -> bool:
+    """Whether the network got the kernels that the memory plan for a GPU counts on.
+
+    Those are FlashAttention, and for recurrent layers flash-linear-attention if that is installed.
+    """
     has_flash = network.attn_backend in ("flash-attn", "varlen")
-    scans = any(layer.heads for layer in network.shapes.recurrent)
-    counted_on_fla = scans and not scan.why_not_fla(True, network.dtype == torch.bfloat16)
+    has_recurrence = any(layer.heads for layer in network.shapes.recurrent)
+    counted_on_fla = has_recurrence and not scan.why_not_fla(True, network.dtype == torch.bfloat16)
     return has_flash and (network.scan_kernel == "fla" or not counted_on_fla)
 
 
-def _wrap(network: Network, layers: nn.ModuleList, stock: list[Callable[..., Any]], checkpointing: bool | str) -> None:
-    for layer, forward in zip(layers, stock, strict=True):
-        forward = for_any_length(forward, length_dim=1) if network.compiles else forward
-        forward = taking_recur(forward) if network.recurs else forward
-        forward = skipping_inner_tokens(forward) if layer is layers[-1] else forward
-        layer.forward = recomputed(forward, selective=checkpointing == "selective") if checkpointing else forward
+def _wrap_layers(
+    network: Network, layers: nn.ModuleList, stock_forwards: list[Callable[..., Any]], checkpointing: bool | str
+) -> None:
+    """Set each decoder layer's `forward` to its original one, within the wrappers that the network needs now."""
+    for layer, forward in zip(layers, stock_forwards, strict=True):
+        if network.compiles:
+            forward = for_any_length(forward, length_dim=1)
+        if network.may_recur:
+            forward = taking_recur(forward)
+        if layer is layers[-1]:
+            forward = skipping_inner_tokens(forward)
+        if checkpointing:
+            forward = recomputed(forward, selective=checkpointing == "selective")
+        layer.forward = forward
 
 
 def _flatten(network: Network, shards: int) -> None:
-    """Make the layers' trained weights one tensor. The others may be tied, or go unused in a pass, and stay apart."""
+    """Put the layers' trained weights into one tensor. Other weights may be tied or go unused, and stay separate."""
     in_layers = {weight for weight in parts.decoder_layers(network.model).parameters() if weight.requires_grad}
     names = [name for name, weight in network.model.named_parameters() if weight in in_layers]
     if names:
@@ -123,57 +170,67 @@ def _flatten(network: Network, shards: int) -> None:
 
 
 def _shard(network: Network, mesh: DeviceMesh) -> None:
-    """Where weights are gathered once, those that never change are simply whole, and an adapter is one unit.
-    So is a model with flat weights.
+    """Apply FSDP2, with each decoder layer as one unit and the rest in the root unit.
 
-    A frozen vision tower is always whole, so that no pass gathers it. A trained one is in the root unit, since
+    With `sharding: gathered`, frozen weights are not sharded at all, and a LoRA adapter is all in the root unit. A
+    model with flat weights also has only the root unit.
+
+    A frozen vision tower is never sharded, so that no pass all-gathers it. A trained one is in the root unit, since
     ranks have different numbers of images.
     """
-    tower = {name: weight for name, weight in parts.tower_weights(network.model).items() if not weight.requires_grad}
-    weights = {name: weight for name, weight in network.model.named_parameters() if name not in tower}
-    frozen = {weight for name, weight in weights.items() if not (weight.requires_grad or lora.is_adapter(name))}
-    whole = frozen if network.choices.sharding == "gathered" else set()
-    is_alone = ranks.world_size() == 1 and network.dtype == torch.float32  # so FSDP would only copy them back and forth
-    if len(whole) == len(weights) or (is_alone and network.choices.sharding == "gathered"):
+    tower = parts.tower_weights(network.model)
+    frozen_tower = {name: weight for name, weight in tower.items() if not weight.requires_grad}
+    weights = {name: weight for name, weight in network.model.named_parameters() if name not in frozen_tower}
+    unsharded = set()
+    if network.choices.sharding == "gathered":
+        if ranks.world_size() == 1 and network.dtype == torch.float32:  # FSDP would only copy weights back and forth.
+            return
+        unsharded = {weight for name, weight in weights.items() if not (weight.requires_grad or lora.is_adapter(name))}
+    if len(unsharded) == len(weights):
         return
-    # The root reshards too: left gathered after a pass without gradient, it would hide its own updates.
     policy = MixedPrecisionPolicy(network.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # The root reshards too. If it stayed all-gathered after a pass without gradient, it would hide its own updates.
     shard = functools.partial(fully_shard, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-    layers: list[Any] = [] if whole or network.flat else list(parts.decoder_layers(network.model))
+    layers: list[Any] = [] if unsharded or network.flat else list(parts.decoder_layers(network.model))
     for layer in layers:
         shard(layer)
-    in_flat = [weights[name] for name in network.flat.names] if network.flat else []
-    shard(network, ignored_params={*whole, *tower.values(), *in_flat})
+    in_flat_tensor = [weights[name] for name in network.flat.names] if network.flat else []
+    shard(network, ignored_params={*unsharded, *frozen_tower.values(), *in_flat_tensor})
     # Left alone, the first layer would prefetch whatever ran before it, which differs on a rank that did not decode.
-    for layer in layers[:1]:
-        layer.set_modules_to_backward_prefetch([network])
+    if layers:
+        layers[0].set_modules_to_backward_prefetch([network])
 
 
 def _allocate(network: Network) -> None:
-    """Give the weights memory on the device. Computed buffers keep their values, and tied weights stay tied."""
+    """Allocate empty weights on the device. Computed buffers keep their values, and tied weights stay tied."""
     model = network.model
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    first: dict[nn.Parameter, str] = {}
-    twins = {name: first.setdefault(weight, name) for name, weight in model.named_parameters(remove_duplicate=False)}
+    first_names: dict[nn.Parameter, str] = {}
+    tied_to = {}  # for each parameter name, the first name of the same parameter
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        tied_to[name] = first_names.setdefault(weight, name)
     network.to_empty(device=network.device)
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
-    for name, twin in twins.items():
+    for name, first_name in tied_to.items():
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, model.get_parameter(twin))
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(first_name))
     if network.flat:
         network.flat.lend_to_model()
 
 
 def shard_group_size(train: TrainConfig) -> int:
+    """Return the number of ranks that one copy of the weights is sharded over."""
     world = ranks.world_size()
     size = train.shard_group_size or world
     return int(os.environ.get("LOCAL_WORLD_SIZE", world)) if size == "node" else size
 
 
-@functools.cache  # each mesh makes process groups
+@functools.cache  # Each new mesh would create process groups.
 def _mesh(shards: int) -> DeviceMesh:
-    kind, replicas = ranks.device().type, ranks.world_size() // shards
+    """Return FSDP's device mesh. With fewer `shards` than ranks, it has a second dimension of replicas (HSDP)."""
+    device_type = ranks.device().type
+    replicas = ranks.world_size() // shards
     if replicas == 1:
-        return init_device_mesh(kind, (shards,))
-    return init_device_mesh(kind, (replicas, shards), mesh_dim_names=("replicate", "shard"))
+        return init_device_mesh(device_type, (shards,))
+    return init_device_mesh(device_type, (replicas, shards), mesh_dim_names=("replicate", "shard"))

@@ -1,10 +1,14 @@
-"""The sharded model, and its pass from rows to the logits of their completion positions.
+"""The sharded model, and its forward pass from token ids to the hidden states that predict completion tokens.
 
-Shapes: T completion tokens, N packed tokens, W model width.
+A row is one sample's prompt and completion. `Network.schedule` divides a step's rows into micro-batches.
+`Network.forward_packed` lays one micro-batch out as a single sequence without padding, which is called a pack
+(packed/packing.py), and runs the unmodified transformers model on it with our attention (packed/attention.py).
+
+Shapes: T completion tokens, N packed tokens, W model width, B batch, L length.
 """
 
 import functools
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,26 +18,26 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from oneloop.models import gathering, lora
+from oneloop.models import lora
 from oneloop.models.flat_weights import FlatWeights
 from oneloop.models.graphs.compiling import once_for_any_length
 from oneloop.models.head import Head
 from oneloop.models.hf.layout import Layout
 from oneloop.models.hf.model_spec import ModelSpec
-from oneloop.models.packed import attention, recurrence
-from oneloop.models.packed.attention import can_skip
+from oneloop.models.packed import recurrence
+from oneloop.models.packed.attention import Attend, PackedAttention, Watch, is_worth_skipping
 from oneloop.models.packed.logit_rule import LogitRule
-from oneloop.models.packed.packing import Pack, pack, places, stretches
-from oneloop.models.packed.schedule import schedule
+from oneloop.models.packed.packing import FILLER, Pack, pack
+from oneloop.models.packed.padded import padded_logits
+from oneloop.models.packed.schedule import schedule, token_budget
 from oneloop.models.recompute import gate_recipe, kept_as_recipes
 from oneloop.models.routing import Routing
 from oneloop.models.shapes import Shapes
 from oneloop.models.vision.processor import Images
-from oneloop.records import Ids, Pair, pairs_of
+from oneloop.records import Ids, pairs_of
 from oneloop.runtime import ranks
 from oneloop.runtime.faults import rescue
 from oneloop.runtime.logs.metrics import Metrics
-from oneloop.runtime.ranks import upload
 from oneloop.settings.choices import Choices
 
 if TYPE_CHECKING:
@@ -42,242 +46,360 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Weights = dict[str, Tensor]
 
-# FSDP's collectives need every rank in every pass, so a rank without rows runs this one at weight zero.
-FILLER: Pair = ([0, 0], [0])
-FLAT = "flat.weight"  # the name of the flat tensor among the trained weights
+FLAT = "flat.weight"  # the name of the flat tensor (see flat_weights.py) among the trained weights
 
 
 class Network(nn.Module):
-    """FSDP's root unit. It holds the embedding and the head, so a tied pair stays one parameter and ranks may
-    call the head different numbers of times. `loading.py` builds it.
+    """A transformers model, wrapped for training. `load_network` in loading.py builds it.
+
+    This module is FSDP's root unit, and holds the embedding and the head. So a tied pair stays one parameter, and
+    ranks may call the head different numbers of times.
     """
 
     def __init__(self, model: Any, spec: ModelSpec, dtype: torch.dtype, choices: Choices, share_prefix: bool):
         super().__init__()
         self.model: Any = model
-        self.spec, self.dtype, self.choices, self.share_prefix = spec, dtype, choices, share_prefix
-        self.device, self.shapes = ranks.device(), Shapes.of_model(model)
+        self.spec = spec
+        self.dtype = dtype
+        self.choices = choices
+        self.share_prefix = share_prefix
+        self.device = ranks.device()
+        self.shapes = Shapes.of_model(model)
+        self.may_recur = recurrence.plug_into(model)  # whether the model may have convolutions or recurrent layers
+        self.version = object()  # It is replaced whenever the weights change, so that an engine knows when to sync.
+
+        # The start-up check in packed/attn_backend.py sets these.
         self.attn_backend = "padded"
-        self.attn_note = ""  # why this is not the fastest backend
-        self.skips_inner = False  # see last_layer.py
-        self.recurs = recurrence.plug_into(model)  # whether it may have convolutions or recurrent layers
+        self.attn_note = ""  # why faster backends were passed over
+        self.skips_inner = False  # whether the last layer skips the tokens whose hidden states nobody reads
         self.scan_kernel = "torch"
         self.logit_rule = LogitRule()
+
+        # `load_network` sets these.
         self.compiles = False
         self.flat: FlatWeights | None = None
-        self.replay: Replay | None = None
-        self.images: Images | None = None  # see vision.py
-        self.layout: Layout = "converted"  # of its source's files, and so of its exports. Only rank 0 knows it.
-        self.version = object()  # replaced whenever the weights change, so that an engine knows when to sync
+        self.replay: Replay | None = None  # set if passes are replayed as CUDA graphs
+        self.images: Images | None = None  # set in a `VisionNetwork`
+        self.layout: Layout = "converted"  # of the source's weight files, and so of exports. Only rank 0 knows it.
+
         self._trained: Weights = {}
         self._counts = Counter[str]()
         self._is_gathered = False
         self._is_adapter_off = False
 
-    def forward(self, work: Callable[[], T]) -> T:
-        return work()
+    # The forward pass
+
+    def schedule(self, ids: Sequence[Ids]) -> list[list[list[int]]]:
+        """Divide rows into micro-batches. `result[i][rank]` has the indices in `ids` of a rank's i-th micro-batch."""
+        is_padded = self.attn_backend == "padded"
+        first_prompts = [pairs_of(row)[0][0] for row in ids]
+        mean_prompt_tokens = sum(map(len, first_prompts)) // max(1, len(ids))
+        budget = token_budget(self.choices, mean_prompt_tokens)
+        return schedule(ids, ranks.world_size(), budget, self.share_prefix and not is_padded, is_padded)
 
     def forward_packed(
         self, ids: Sequence[Ids], consume: Callable[[Tensor, Head], T], routing: Routing | None = None
     ) -> T:
-        """Call `consume(states_TW, head)` while the head's weights are gathered, and fill any `routing`. Collective."""
-        states_of = self._padded if self.attn_backend == "padded" else self._packed
-        return self(lambda: consume(states_of(ids, routing), self.head))
+        """Run the model on one micro-batch, and return `consume(states_TW, head)`. All ranks must call this.
 
-    def schedule(self, ids: Sequence[Ids]) -> list[list[list[int]]]:
-        padded = self.attn_backend == "padded"
-        budget = self.choices.budget(sum(len(pairs_of(row)[0][0]) for row in ids) // max(1, len(ids)))
-        return schedule(ids, ranks.world_size(), budget, self.share_prefix and not padded, padded)
+        `states_TW` has the final hidden state that predicts each completion token, and `head` turns states into
+        logits. `consume` is a callback because the head's weights are only all-gathered during this call. If
+        `routing` is given, the pass records in it which experts the tokens were sent to.
+        """
+
+        def forward_and_consume() -> T:
+            if self.attn_backend == "padded":
+                return consume(padded_logits(self, ids, routing), self.head)
+            return consume(self._packed_states(ids, routing), self.head)
+
+        return self(forward_and_consume)
+
+    def forward(self, work: Callable[[], T]) -> T:
+        """Return `work()`. Calling `network(work)` runs it between FSDP's hooks, which all-gather the root unit."""
+        return work()
+
+    def _packed_states(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
+        """Pack the rows, run the model on them, and return the hidden states that predict completion tokens."""
+        packed = pack(ids or [FILLER], self.share_prefix, self.device)
+        is_training = bool(ids) and torch.is_grad_enabled()
+        if routing:
+            if is_training:
+                self.count_pass(packed.positions, len(packed.picks_T))
+            return routing.packed_states(self, ids, packed)
+        if self.replay and not self._is_adapter_off:
+            graph_size = self.replay.size_for(packed, may_capture=is_training)
+            if graph_size:
+                if is_training:
+                    self.count_pass(packed.positions, len(packed.picks_T))
+                    self._counts.update(replayed=1, padding=graph_size.tokens - len(packed.tokens))
+                return self.replay.picked_states(packed, graph_size)
+        if is_training:
+            skips_inner = self.skips_inner and is_worth_skipping(packed)
+            last_layer_positions = packed.positions[packed.is_picked_N] if skips_inner else None
+            self.count_pass(packed.positions, len(packed.picks_T), last_layer_positions)
+        return self.picked_states(packed)
+
+    def picked_states(
+        self, packed: Pack, watch: Watch | None = None, recur: recurrence.PackedRecurrence | None = None
+    ) -> Tensor:
+        """Run the model on a pack, and return the final hidden states [T, W] that predict its completion tokens."""
+        output = self.run_pack(packed, self.skips_inner, watch, recur)
+        return output.last_hidden_state.squeeze(0).index_select(0, packed.picks_T)
+
+    def run_pack(
+        self,
+        packed: Pack,
+        skips_inner: bool,
+        watch: Watch | None = None,
+        recur: recurrence.PackedRecurrence | None = None,
+        **options: Any,
+    ) -> Any:
+        """Set up attention for a pack, run the decoder on it, and return transformers' output for all N tokens.
+
+        `watch` is called with each layer's keys and values. An engine passes `watch` and `recur` to fill its caches.
+        """
+        checkpointing = self.choices.checkpointing
+        attend = PackedAttention(packed, self.attn_backend, not checkpointing, skips_inner, watch)
+        if self.may_recur and recur is None:
+            recur = recurrence.PackedRecurrence(packed, self.scan_kernel)
+        # On a CPU, recomputing the MLPs' gates costs less than the smaller micro-batches that would save as much.
+        recomputes_gates = self.device.type == "cpu" and not (checkpointing or self.compiles)
+        saving_memory = kept_as_recipes(gate_recipe) if recomputes_gates else nullcontext()
+        with self.unflattened(), saving_memory:
+            return self.over_pack(packed, attend, recur, **options)
+
+    def over_pack(self, packed: Pack, attend: Attend, recur: recurrence.Recur | None, **options: Any) -> Any:
+        """Call `backbone` with a pack's tokens as a batch of one. `VisionNetwork` overrides this to embed images."""
+        return self.backbone(packed.tokens_N[None], packed.positions_N[None], attend, recur, **options)
+
+    def backbone(
+        self, tokens: Tensor | None, positions: Tensor, attend: Attend, recur: recurrence.Recur | None, **options: Any
+    ) -> Any:
+        """Run the transformers model without its head, and return its output.
+
+        `attend` computes each layer's attention, and `recur` any convolutions and recurrences. If the model scales its
+        logits, that factor is applied to `last_hidden_state` here.
+        """
+        options["attend"] = attend
+        if self.may_recur:
+            options["recur"] = recur
+        output = self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, **options)
+        if self.logit_rule.scale != 1:
+            output.last_hidden_state = output.last_hidden_state * self.logit_rule.scale
+        return output
+
+    @property
+    def head(self) -> Head:
+        """The function from hidden states to logits. It has no weight on the padded path, whose states are logits."""
+        if self.attn_backend == "padded":
+            return Head(self.spec.vocab_size)
+        layer = self.model.get_output_embeddings()
+        return Head(self.spec.vocab_size, layer.weight, layer.bias, self.logit_rule.softcap)
 
     def compiled(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Return `function` under `torch.compile` if `train.compile` is set, and otherwise unchanged."""
         return once_for_any_length(function) if self.compiles else function
 
+    def stock_inputs(self, tokens_BL: Tensor, behind: Sequence[int] = ()) -> dict[str, Any]:
+        """Return the model's keyword arguments for a padded batch. `behind` are the ids already in its KV cache."""
+        return {"input_ids": tokens_BL}
+
+    def next_position(self, ids: Sequence[int] | np.ndarray) -> int:
+        """Return the position id of the token that follows `ids`. Only images make that differ from `len(ids)`."""
+        return len(ids)
+
+    # All-gathering the weights
+
+    @functools.cached_property
+    def fsdp_units(self) -> list[Any]:
+        """The modules that FSDP all-gathers as one, with the root first. It is empty if nothing is sharded."""
+        return [module for module in self.modules() if isinstance(module, FSDPModule)]
+
+    @contextmanager
+    def several_passes(self) -> Iterator[None]:
+        """All-gather the weights once for all passes in this block, unless `train.sharding` is `full`."""
+        units = self.fsdp_units if self.choices.sharding == "gathered" else []
+        with _without_resharding(units):
+            yield
+
+    def reduce_gradients(self, now: bool) -> None:
+        """Set whether the next backward pass reduces the gradients across ranks. With `sharding: full` each does."""
+        if self.choices.sharding == "gathered":
+            for unit in self.fsdp_units:
+                unit.set_requires_gradient_sync(now, recurse=False)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """All-gather all weights and turn gradients off, for this block. All ranks must call this.
+
+        Within the block, ranks may run different numbers of passes, as they do when they sample. Blocks may nest.
+        """
+        was_gathered = self._is_gathered
+        units = [] if was_gathered else self.fsdp_units
+        with _without_resharding(units), torch.no_grad(), without_fsdp_hooks(units):
+            for unit in units:
+                unit.unshard()
+            with self.unflattened():
+                self._is_gathered = True
+                yield
+                self._is_gathered = was_gathered
+
+    def unflattened(self) -> AbstractContextManager:
+        """Return a context in which the model can be called: it cuts the parameters out of any flat tensor."""
+        if self.flat and not self._is_gathered:  # `gathered` has done so already.
+            return self.flat.unflattened()
+        return nullcontext()
+
+    # Counting tokens and FLOPs
+
+    def count_pass(self, positions: np.ndarray, logits: int, last_layer_positions: np.ndarray | None = None) -> None:
+        """Add a forward and backward pass to the step's counts. `count_flops` explains the arguments."""
+        if last_layer_positions is None:
+            last_layer_positions = positions
+        flops = count_flops(self.shapes, positions, last_layer_positions, logits)
+        self._counts.update(passes=1, tokens=len(positions), flops=round(flops))
+
     def take_counts(self) -> Metrics:
-        """Of all ranks' passes with gradient since the last call. Collective."""
-        counts, self._counts = sum(ranks.all_gather(self._counts), Counter[str]()), Counter()
+        """Return the tokens and FLOPs of all ranks' training passes since the last call. All ranks must call this."""
+        counts = sum(ranks.all_gather(self._counts), Counter[str]())
+        self._counts = Counter()
         metrics = {"tokens/forwarded": counts["tokens"], "perf/update_tflop": counts["flops"] / 1e12}
         if self.replay and counts["passes"]:
             metrics["perf/replayed_share"] = counts["replayed"] / counts["passes"]
             metrics["perf/padding_share"] = counts["padding"] / counts["tokens"]
         return metrics
 
-    def _count(self, positions: np.ndarray, in_last_layer: np.ndarray, logits: int) -> None:
-        flops = self.shapes.flops(positions, in_last_layer, logits)
-        self._counts.update(passes=1, tokens=len(positions), flops=round(flops))
+    # The trained weights
+
+    def trained(self) -> Weights:
+        """Return the sharded parameters that the optimizer updates. A flat tensor stands for all the weights in it."""
+        return self._trained
+
+    def list_trained_weights(self) -> None:
+        """Find the parameters that `trained` returns. Call this once they are sharded and allocated.
+
+        They are listed once, because walking all modules in each step would take longer than replaying a CUDA graph.
+        """
+        self._trained = {FLAT: self.flat.weight} if self.flat else {}
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad and not (self.flat and name in self.flat.names):
+                self._trained[name] = weight
 
     def mark_changed(self) -> None:
+        """Record that the weights have changed, so that engines sync before they sample again."""
         self.version = object()
 
-    @property
-    def head(self) -> Head:
-        if self.attn_backend == "padded":
-            return Head(self.spec.vocab_size)
-        layer = self.model.get_output_embeddings()
-        return Head(self.spec.vocab_size, layer.weight, layer.bias, self.logit_rule.softcap)
+    def by_name(self, tensors: Weights) -> Weights:
+        """Key weights, gradients or a snapshot by the model's parameter names, splitting any flat tensor into views."""
+        named = {name: tensor for name, tensor in tensors.items() if name != FLAT}
+        if self.flat and FLAT in tensors:
+            named |= self.flat.shards_by_name(tensors[FLAT])
+        return named
 
-    def backbone(
-        self,
-        tokens: Tensor | None,
-        positions: Tensor,
-        attend: attention.Attend,
-        recur: recurrence.Recur | None,
-        **options: Any,
-    ) -> Any:
-        """The stock model's output, whose `last_hidden_state` is what the head's matmul takes."""
-        options |= {"attend": attend, "recur": recur} if self.recurs else {"attend": attend}
-        output = self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, **options)
-        if self.logit_rule.scale != 1:
-            output.last_hidden_state = output.last_hidden_state * self.logit_rule.scale
-        return output
+    def gradients(self) -> Weights:
+        """Return the sharded gradients by parameter name. A weight that no pass has used is left out."""
+        return self.by_name({name: weight.grad for name, weight in self.trained().items() if weight.grad is not None})
 
-    def over_pack(self, rows: Pack, attend: attention.Attend, recur: recurrence.Recur, **options: Any) -> Any:
-        return self.backbone(rows.tokens_N[None], rows.positions_N[None], attend, recur, **options)
-
-    def stock_inputs(self, tokens_BL: Tensor, behind: Sequence[int] = ()) -> dict[str, Any]:
-        """On the padded path. `behind` are the ids that the model's cache holds."""
-        return {"input_ids": tokens_BL}
-
-    def next_position(self, ids: Sequence[int] | np.ndarray) -> int:
-        return len(ids)
-
-    def _packed(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
-        rows = pack(ids or [FILLER], self.share_prefix, self.device)
-        replay = None if routing or self._is_adapter_off else self.replay
-        is_training = bool(ids) and torch.is_grad_enabled()
-        size = replay.size_for(rows, may_capture=is_training) if replay else None
-        if is_training:
-            skips = self.skips_inner and not routing and not size and can_skip(rows)
-            self._count(rows.positions, rows.positions[rows.is_picked_N | (not skips)], len(rows.picks_T))
-            if size:
-                self._counts.update(replayed=1, padding=size.tokens - len(rows.tokens))
-        if replay and size:
-            return replay.picked_states(rows, size)
-        if not routing:
-            return self.picked_states(rows)
-        output = self._whole_pack(rows, skips_inner=False, output_router_logits=True)
-        lasts = np.cumsum([len(run) for row in ids or [FILLER] for run in stretches(pairs_of(row))]) - 1
-        rows_N = np.bincount(places([part for last in lasts for part in rows.paths[last]])) * bool(ids)
-        routing.add_up(output.router_logits, upload(rows_N, self.device))
-        return output.last_hidden_state.squeeze(0).index_select(0, rows.picks_T)
-
-    def picked_states(
-        self, rows: Pack, watch: attention.Watch | None = None, recur: recurrence.PackedRecurrence | None = None
-    ) -> Tensor:
-        output = self._whole_pack(rows, self.skips_inner, watch, recur)
-        return output.last_hidden_state.squeeze(0).index_select(0, rows.picks_T)
-
-    def _whole_pack(
-        self,
-        rows: Pack,
-        skips_inner: bool,
-        watch: attention.Watch | None = None,
-        recur: recurrence.PackedRecurrence | None = None,
-        **options: Any,
-    ) -> Any:
-        attend = attention.PackedAttention(rows, self.attn_backend, not self.choices.checkpointing, skips_inner, watch)
-        recur = recur or recurrence.PackedRecurrence(rows, self.scan_kernel)
-        # On a CPU, computing the gates again costs less than the smaller micro-batches that would save as much memory.
-        saves_gates = self.device.type == "cpu" and not (self.choices.checkpointing or self.compiles)
-        with self.unflattened(), kept_as_recipes(gate_recipe) if saves_gates else nullcontext():
-            return self.over_pack(rows, attend, recur, **options)
-
-    def _padded(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
-        """The stock model. Padding is on the right, where a causal model never looks, so there is no mask."""
-        has_rows, runs = bool(ids), [run for row in ids or [FILLER] for run in stretches(pairs_of(row))]
-        rows = [[*map(int, prompt), *completion[:-1]] for *_, (prompt, completion) in runs]
-        width = max(map(len, rows))
-        tokens = upload(np.array([row + [0] * (width - len(row)) for row in rows]), self.device)
-        firsts = [(n * width + len(prompt) - 1, len(own)) for n, run in enumerate(runs) for prompt, own in run]
-        picks = places([range(first, first + count) for first, count in firsts])
-        if has_rows and torch.is_grad_enabled():
-            self._count(positions := np.tile(np.arange(width), len(rows)), positions, len(picks))
-        options: dict[str, Any] = {"output_router_logits": True} if routing else {}
-        options |= self.stock_inputs(tokens)
-        with self.unflattened():
-            output = self.model(attention_mask=torch.ones_like(tokens), use_cache=False, **options)
-        if routing:
-            is_real = np.arange(width) < np.array([len(row) * has_rows for row in rows])[:, None]
-            routing.add_up(output.router_logits, upload(is_real.flatten(), self.device))
-        return output.logits.flatten(0, 1).index_select(0, upload(picks, self.device))
+    @torch.no_grad()
+    def snapshot(self) -> Weights:
+        """Return a sharded copy of the trained weights. Under LoRA that is the adapter alone."""
+        return {name: weight.detach().clone() for name, weight in self.trained().items()}
 
     @contextmanager
-    def several_passes(self) -> Iterator[None]:
-        """Where the memory plan has room, the first pass gathers the weights, and they stay for the others."""
-        with gathering.staying_whole(self._units if self.choices.sharding == "gathered" else []):
+    def swapped_weights(self, snapshot: Weights) -> Iterator[None]:
+        """Swap the trained weights with a snapshot for this block. Updates made in the block end up in the snapshot."""
+        version = self.version
+        self.mark_changed()
+        with rescue.swapped(functools.partial(self._swap, self.trained(), snapshot)):
             yield
+        self.version = version
 
-    def reduce_gradients(self, now: bool) -> None:
-        """Whether the next backward pass reduces them over the ranks. Fully sharded, each one does."""
-        for unit in self._units if self.choices.sharding == "gathered" else []:
-            unit.set_requires_gradient_sync(now, recurse=False)
-
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Hold all weights whole, so that ranks may run different numbers of passes without gradient. It nests."""
-        with gathering.all_at_once([] if self._is_gathered else self._units), self.unflattened():
-            was_gathered, self._is_gathered = self._is_gathered, True
-            yield
-            self._is_gathered = was_gathered
-
-    def unflattened(self) -> AbstractContextManager:
-        """Around each call of the model within a pass, which needs any flat weights under their names."""
-        return self.flat.unflattened() if self.flat and not self._is_gathered else nullcontext()
+    @torch.no_grad()
+    def _swap(self, weights: Weights, snapshot: Weights) -> None:
+        """Exchange the values of this rank's shards, in place."""
+        for name, weight in weights.items():
+            weight_shard = ranks.local(weight)
+            snapshot_shard = ranks.local(snapshot[name])
+            old_values = weight_shard.clone()
+            weight_shard.copy_(snapshot_shard)
+            snapshot_shard.copy_(old_values)
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        """These passes are not replayed, since a graph holds the adapter's scale as a constant."""
+        """Turn the LoRA adapter off for this block. CUDA graphs go unused, since they hold its scale as a constant."""
         self._is_adapter_off = True
         with lora.switched_off(self.model):
             yield
         self._is_adapter_off = False
 
-    def for_a_probe(self) -> AbstractContextManager:
-        """For one pass without gradient that may raise. It holds no more whole weights than training does."""
-        if self.choices.sharding == "gathered":
-            return self.gathered()
-        root, *layers = self._units
-        return gathering.layer_by_layer(root, layers)
 
-    @functools.cached_property
-    def _units(self) -> list[Any]:
-        return [module for module in self.modules() if isinstance(module, FSDPModule)]
+@contextmanager
+def _without_resharding(units: Sequence[FSDPModule]) -> Iterator[None]:
+    """Keep FSDP from freeing all-gathered weights after each pass. They are freed when the block ends."""
 
-    def trained(self) -> Weights:
-        """The sharded weights as FSDP and the optimizer have them: any flat tensor stands for all that it holds."""
-        return self._trained
+    def set_resharding(is_on: bool) -> None:
+        for unit in units:
+            unit.set_reshard_after_forward(is_on, recurse=False)
+            unit.set_reshard_after_backward(is_on, recurse=False)
 
-    def list_trained_weights(self) -> None:
-        """Once they are sharded and have memory. A walk over all modules in each step would outlast a replay."""
-        weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        self._trained = {FLAT: self.flat.weight} if self.flat else {}
-        self._trained |= {name: weights[name] for name in weights if not (self.flat and name in self.flat.names)}
+    set_resharding(False)
+    yield
+    set_resharding(True)
+    for unit in units:
+        unit.reshard()
 
-    def by_name(self, tensors: Weights) -> Weights:
-        """Views under the model's names, of tensors like `trained()`: those, their gradients or a snapshot."""
-        named = {name: tensor for name, tensor in tensors.items() if name != FLAT}
-        return named | self.flat.shards_by_name(tensors[FLAT]) if self.flat and FLAT in tensors else named
 
-    def gradients(self) -> Weights:
-        """Sharded, under the model's names. A weight that no pass has used has none."""
-        return self.by_name({name: weight.grad for name, weight in self.trained().items() if weight.grad is not None})
+@contextmanager
+def without_fsdp_hooks(units: Sequence[nn.Module]) -> Iterator[None]:
+    """Remove FSDP's forward hooks from these modules for this block. Other hooks stay.
 
-    @torch.no_grad()
-    def snapshot(self) -> Weights:
-        """A sharded copy of the trained weights. Under LoRA that is the adapter alone."""
-        return {name: weight.detach().clone() for name, weight in self.trained().items()}
+    On all-gathered weights FSDP's hooks have nothing to do, yet they take a tenth of a decoding step. FSDP has no
+    switch for them, so this is the one place that reaches into torch's tables of hooks.
+    """
+    original_tables = []
+    for unit in units:
+        for attribute in ("_forward_pre_hooks", "_forward_hooks"):
+            hooks = getattr(unit, attribute)
+            original_tables.append((unit, attribute, hooks))
+            other_hooks = OrderedDict(
+                (key, hook) for key, hook in hooks.items() if ".fsdp." not in str(hook.__module__)
+            )
+            setattr(unit, attribute, other_hooks)
+    try:
+        yield
+    finally:
+        for unit, attribute, hooks in original_tables:
+            setattr(unit, attribute, hooks)
 
-    @contextmanager
-    def swapped_weights(self, other: Weights) -> Iterator[None]:
-        """Trade places with a snapshot for a while. Changes made meanwhile end up in the snapshot."""
-        version, self.version = self.version, object()
-        with rescue.swapped(functools.partial(self._swap, self.trained(), other)):
-            yield
-        self.version = version
 
-    @torch.no_grad()
-    def _swap(self, own: Weights, other: Weights) -> None:
-        for name, weight in own.items():
-            ours, theirs = ranks.local(weight), ranks.local(other[name])
-            held = ours.clone()
-            ours.copy_(theirs)
-            theirs.copy_(held)
+def count_flops(shapes: Shapes, positions: np.ndarray, last_layer_positions: np.ndarray, logits: int) -> float:
+    """Return the FLOPs of one forward and backward pass, without any recomputation.
+
+    `positions` has each token's position in its sequence, and `last_layer_positions` those of the tokens that go
+    through all of the last layer. `logits` is the number of tokens that go through the head.
+    """
+    # For each token, a weight costs 2 in the forward pass, 2 for its input's gradient, and if trained 2 for its own.
+    per_weight = 4 if shapes.adapted else 6
+    matmuls_per_token = per_weight * shapes.active
+    if shapes.adapted:
+        matmuls_per_token += 6 * shapes.trained
+    head = per_weight * logits * shapes.vocabulary * shapes.width
+
+    # A token that the last layer skips still has its key and value computed there.
+    saved_per_skipped_token = matmuls_per_token / shapes.layers - per_weight * 2 * shapes.width * shapes.keys
+    saved = (len(positions) - len(last_layer_positions)) * saved_per_skipped_token
+
+    # A query and a key that it attends to cost 4 for each element, and twice that in the backward pass.
+    pairs_by_window = {window: _count_query_key_pairs(positions, window) for window in set(shapes.windows)}
+    pairs = sum(pairs_by_window[window] for window in shapes.windows[:-1])
+    if shapes.windows:
+        pairs += _count_query_key_pairs(last_layer_positions, shapes.windows[-1])
+    attention = 12 * shapes.queries * pairs
+
+    # A recurrent state is written and read, which costs the same 12. The delta rule reads it twice.
+    recurrence_per_token = sum((18 if layer.is_delta_rule else 12) * layer.state for layer in shapes.recurrent)
+    return float(len(positions) * (matmuls_per_token + recurrence_per_token) - saved + head + attention)
+
+
+def _count_query_key_pairs(positions: np.ndarray, window: int | None) -> float:
+    return np.minimum(positions + 1, window or np.inf).sum()

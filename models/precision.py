@@ -1,4 +1,4 @@
-"""What `train.precision` comes to. The trainer, vLLM and the memory plan all follow this one rule."""
+"""Turn `train.precision` into a dtype. The trainer, vLLM and the memory plan all follow this one rule."""
 
 import functools
 from typing import NamedTuple
@@ -7,11 +7,13 @@ import torch
 
 from oneloop.runtime import ranks
 
-Capability = tuple[int, int]
+Capability = tuple[int, int]  # a GPU's compute capability: major, minor
 BF16_CAPABILITY = (8, 0)  # Ampere. Older GPUs only emulate bf16, and vLLM refuses it on them.
 
 
 class Precision(NamedTuple):
+    """The dtype that the model computes in, and why it was chosen."""
+
     dtype: torch.dtype
     reason: str
 
@@ -20,7 +22,7 @@ class Precision(NamedTuple):
 
 
 def choose_precision(setting: str, capability: Capability | None) -> Precision:
-    """`capability` is the compute capability of the oldest GPU in the run, or None on the CPU."""
+    """Choose the dtype for a value of `train.precision`. `capability` is the oldest GPU's, or None on the CPU."""
     if setting != "auto":
         return Precision(torch.bfloat16 if setting == "bf16" else torch.float32, "set by train.precision")
     if capability is None:
@@ -33,7 +35,7 @@ def choose_precision(setting: str, capability: Capability | None) -> Precision:
 
 @functools.cache
 def lowest_capability() -> Capability | None:
-    """The lowest compute capability among all ranks' GPUs, so that they agree. The first call is collective."""
+    """Return the lowest compute capability of any rank's GPU, or None on the CPU. All ranks make the first call."""
     if not torch.cuda.is_available():
         return None
     return min(ranks.all_gather(torch.cuda.get_device_capability(ranks.device())))

@@ -1,9 +1,9 @@
-"""Ways to keep less of a pass for its backward pass, and to compute it again there."""
+"""Save memory by recomputing activations in the backward pass: single tensors, or whole layers (checkpointing)."""
 
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,53 +12,75 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 MATMULS = {"aten::mm", "aten::addmm", "aten::_grouped_mm", "mkldnn::_linear_pointwise"}
 
-Recipe = Callable[[], Tensor]
+Recipe = Callable[[], Tensor]  # a function that computes a tensor again
+
+
+class _SavedRecipe(NamedTuple):
+    """What autograd saves in place of a tensor: how to compute its storage, and how the tensor views that."""
+
+    recipe: Recipe
+    shape: torch.Size
+    stride: tuple[int, ...]
+    storage_offset: Any
 
 
 def kept_as_recipes(recipe_for: Callable[[Tensor], Recipe | None]) -> AbstractContextManager:
-    """In place of a tensor that has a recipe, or a view of one, autograd keeps the recipe."""
+    """Return a context in which autograd recomputes some tensors in the backward pass, instead of saving them.
 
-    def keep(tensor: Tensor) -> Any:
-        recipe = recipe_for(tensor if tensor._base is None else tensor._base)
-        return (recipe, tensor.shape, tensor.stride(), tensor.storage_offset()) if recipe else tensor.detach()
+    `recipe_for` gets each tensor that autograd would save, or the base of a view. It returns a function that computes
+    the tensor again, or None to have the tensor saved as usual.
+    """
 
-    def restore(kept: Any) -> Tensor:
-        if isinstance(kept, Tensor):
-            return kept
+    def save(tensor: Tensor) -> Tensor | _SavedRecipe:
+        base = tensor if tensor._base is None else tensor._base
+        recipe = recipe_for(base)
+        if recipe is None:
+            return tensor.detach()
+        return _SavedRecipe(recipe, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def restore(saved: Tensor | _SavedRecipe) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
         with torch.no_grad():
-            return kept[0]().as_strided(*kept[1:])
+            return saved.recipe().as_strided(saved.shape, saved.stride, saved.storage_offset)
 
-    return torch.autograd.graph.saved_tensors_hooks(keep, restore)
+    return torch.autograd.graph.saved_tensors_hooks(save, restore)
 
 
 def gate_recipe(tensor: Tensor) -> Recipe | None:
-    """For silu(gate) and its product, which are half of what a gated MLP keeps. Their inputs are kept in any case."""
+    """Return a function that recomputes `tensor` if it is a gated MLP's `silu(gate)` or `silu(gate) * up`, else None.
+
+    These two are half of what such an MLP saves for the backward pass. Autograd saves their inputs in any case.
+    """
     node: Any = tensor.grad_fn
     if node is None or not tensor.is_contiguous():
         return None
     if node.name() == "SiluBackward0":
         return lambda: F.silu(node._saved_self).contiguous()
-    inputs = [before and before.name() for before, _ in node.next_functions]
-    if node.name() == "MulBackward0" and all(inputs) and "SiluBackward0" in inputs:
-        return lambda: (node._saved_self * node._saved_other).contiguous()
+    if node.name() == "MulBackward0":
+        input_nodes = [input_node for input_node, _ in node.next_functions]
+        # Autograd saves both factors only if both need a gradient.
+        if all(input_nodes) and any(input_node.name() == "SiluBackward0" for input_node in input_nodes):
+            return lambda: (node._saved_self * node._saved_other).contiguous()
     return None
 
 
 def recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
-    """Runs again in the backward pass. If `selective`, the results of matmuls and attention are kept."""
+    """Wrap `forward` in activation checkpointing. If `selective`, the results of matmuls and attention are saved."""
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     if selective:
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_if_costly)
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _save_if_costly)
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def checkpointed_forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         return checkpoint(forward, *args, **options, **kwargs)
 
-    return wrapped
+    return checkpointed_forward
 
 
-def _keep_if_costly(context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+def _save_if_costly(context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+    """The policy of selective checkpointing: save what matmuls and attention return, and recompute the rest."""
     name = operator.name()
     is_costly = name in MATMULS or "attention" in name or "attn" in name
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE

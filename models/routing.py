@@ -1,43 +1,70 @@
-"""Where a mixture of experts sends a pass's tokens, for the balancing loss.
+"""Record which experts a mixture-of-experts model sends its tokens to, for the load-balancing loss.
 
-Shapes: N forwarded tokens, E experts.
+Shapes: N tokens in the forward pass, E experts.
 """
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from oneloop.models import parts
+from oneloop.models.packed.packing import Pack, places, stretches
+from oneloop.records import Ids, pairs_of
+from oneloop.runtime.ranks import upload
+
+if TYPE_CHECKING:
+    from oneloop.models.network import Network
 
 
 def obstacle(model: Any) -> str | None:
-    """Why this model has no balancing loss."""
-    text = parts.language_model(model)
+    """Return why this model cannot have a load-balancing loss, in words that follow its name. None means it can."""
+    text_model = parts.language_model(model)
     if not parts.experts(model):
         return "has no experts"
-    if not hasattr(sys.modules[type(text).__module__], "load_balancing_loss_func"):
+    if not hasattr(sys.modules[type(text_model).__module__], "load_balancing_loss_func"):
         return "has no such loss in transformers. Its router is balanced in another way, such as by a bias"
     return None
 
 
 class Routing:
-    """Sums over the tokens of one pass, and over the layers. A token that rows share counts once for each."""
+    """How much the routers use each expert in one forward pass, summed over tokens and layers.
 
-    probability_E: Tensor  # with gradient
-    chosen_E: Tensor
+    A token that several rows share, as in a prompt, counts once for each of them.
+    """
+
+    probability_E: Tensor  # the sum of the routers' probabilities, with gradient
+    chosen_E: Tensor  # how often the expert was among a token's top k
 
     def __init__(self, model: Any) -> None:
         self.top_k = parts.experts_per_token(model)
 
+    def packed_states(self, network: "Network", ids: Sequence[Ids], packed: Pack) -> Tensor:
+        """Do what `Network.picked_states` does, and record the routing. `packed` is the pack of the rows `ids`."""
+        output = network.run_pack(packed, skips_inner=False, output_router_logits=True)
+        self.add_up(output.router_logits, upload(_count_rows_per_token(ids, packed), network.device))
+        return output.last_hidden_state.squeeze(0).index_select(0, packed.picks_T)
+
     def add_up(self, router_logits: Sequence[Tensor], rows_N: Tensor) -> None:
-        """`rows_N` is the number of rows that have each token."""
+        """Set the two sums from each layer's router logits. `rows_N` is the number of rows that have each token."""
         probabilities, counts = [], []
         for logits in router_logits:
             p_NE = logits.reshape(len(rows_N), -1).softmax(-1, dtype=torch.float32)
             chosen_NE = torch.zeros_like(p_NE).scatter_(1, p_NE.topk(self.top_k).indices, 1.0)
             probabilities.append((rows_N[:, None] * p_NE).sum(0))
             counts.append((rows_N[:, None] * chosen_NE).sum(0))
-        self.probability_E, self.chosen_E = torch.stack(probabilities).sum(0), torch.stack(counts).sum(0)
+        self.probability_E = torch.stack(probabilities).sum(0)
+        self.chosen_E = torch.stack(counts).sum(0)
+
+
+def _count_rows_per_token(ids: Sequence[Ids], packed: Pack) -> np.ndarray:
+    """Return, for each token of the pack, how many sequences of a padded batch would hold it."""
+    if not ids:  # The pack holds only the filler row.
+        return np.zeros(len(packed.tokens), np.int64)
+    # In a run of turns that continue each other, the last turn's path holds all the tokens.
+    run_lengths = [len(run) for row in ids for run in stretches(pairs_of(row))]
+    last_turns = np.cumsum(run_lengths) - 1
+    return np.bincount(places([span for turn in last_turns for span in packed.paths[turn]]))

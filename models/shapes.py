@@ -1,10 +1,9 @@
-"""A model's sizes, for the memory plan and for counting FLOPs."""
+"""Measure a model's sizes without loading its weights, for the memory plan and for counting FLOPs."""
 
 import re
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import nn
 
 from oneloop.models import lora, parts
@@ -12,16 +11,16 @@ from oneloop.models.hf.model_spec import ModelSpec, has_tower
 from oneloop.models.packed.varlen import WIDEST_HEAD
 from oneloop.settings.schema import ModelConfig
 
-ACROSS_TOKENS = re.compile("Attention|MLA$|DeltaNet|Mixer|Mamba|ShortConv")  # in the class names of a layer's parts
-GATED = re.compile(r"gate_proj|gate_up|\bw3\b|input_linear")
-WITHOUT_ATTENTION = ("linear_attention", "conv", "recurrent", "mlp", "moe")
+TOKEN_MIXERS = re.compile("Attention|MLA$|DeltaNet|Mixer|Mamba|ShortConv")  # matches class names of a layer's parts
+GATED_MLP = re.compile(r"gate_proj|gate_up|\bw3\b|input_linear")  # matches the name of a gated MLP's weight
+WITHOUT_ATTENTION = ("linear_attention", "conv", "recurrent", "mlp", "moe")  # layer types
 
 
 class Recurrent(NamedTuple):
-    """A layer with a convolution, a recurrence or both. In elements."""
+    """The sizes of a layer that has a convolution, a recurrence or both."""
 
-    channels: int
-    taps: int
+    channels: int  # of the convolution
+    taps: int  # the convolution's kernel size
     heads: int  # 0 without a recurrence
     key_size: int
     value_size: int
@@ -29,27 +28,37 @@ class Recurrent(NamedTuple):
 
     @property
     def state(self) -> int:
+        """The number of elements in one sequence's recurrent state."""
         return self.heads * self.key_size * self.value_size
 
     @property
     def window(self) -> int:
+        """The number of elements of earlier inputs that the convolution keeps for one sequence."""
         return self.channels * (self.taps - 1)
 
     @staticmethod
     def of(module: nn.Module) -> "Recurrent | None":
-        def size(*names: str) -> int:
+        """Read the sizes from a module's attributes. Return None unless it has a Conv1d as a direct child."""
+
+        def first_attribute(*names: str) -> int:
             return next((getattr(module, name) for name in names if hasattr(module, name)), 0)
 
-        if not (filters := [own for own in module.children() if isinstance(own, nn.Conv1d)]):
+        convolutions = [child for child in module.children() if isinstance(child, nn.Conv1d)]
+        if not convolutions:
             return None
-        key_size, value_size = size("head_k_dim", "ssm_state_size", "head_dim"), size("head_v_dim", "head_dim") or 1
-        heads = size("num_v_heads", "num_heads", "intermediate_size") * bool(key_size)
-        channels, taps = sum(own.in_channels for own in filters), filters[0].kernel_size[0]
-        return Recurrent(channels, taps, heads, key_size, value_size, not size("ssm_state_size"))
+        key_size = first_attribute("head_k_dim", "ssm_state_size", "head_dim")
+        return Recurrent(
+            channels=sum(convolution.in_channels for convolution in convolutions),
+            taps=convolutions[0].kernel_size[0],
+            heads=first_attribute("num_v_heads", "num_heads", "intermediate_size") if key_size else 0,
+            key_size=key_size,
+            value_size=first_attribute("head_v_dim", "head_dim") or 1,
+            is_delta_rule=not first_attribute("ssm_state_size"),
+        )
 
 
 class Attention(NamedTuple):
-    """A layer's heads, as vLLM splits them over a tensor-parallel group and keeps them in its KV cache."""
+    """A layer's attention heads, as vLLM splits them over a tensor-parallel group and keeps them in its KV cache."""
 
     query_heads: int
     cached_heads: int
@@ -57,134 +66,151 @@ class Attention(NamedTuple):
 
     @staticmethod
     def of(config: Any) -> "Attention":
+        """Read the heads from a layer's config."""
         heads = config.num_attention_heads
-        if config.model_type == "minicpm3":  # vLLM expands its latent vector, and pads the values to the keys' size
+        if config.model_type == "minicpm3":  # vLLM expands its latent vector, and pads the values to the keys' size.
             return Attention(heads, heads, 2 * (config.qk_nope_head_dim + config.qk_rope_head_dim))
-        if getattr(config, "kv_lora_rank", None):  # latent attention caches one vector for all heads' keys and values
+        if getattr(config, "kv_lora_rank", None):  # Latent attention caches one vector for all keys and values.
             return Attention(heads, 1, config.kv_lora_rank + config.qk_rope_head_dim)
         return Attention(heads, _key_heads(config), 2 * parts.head_size(config))
 
     def cached_per_rank(self, tensor_parallel: int) -> float:
-        """Elements for each token. Where there are more ranks than key-value heads, vLLM replicates the heads."""
+        """Return the elements for each token in one rank's KV cache. With more ranks than heads, vLLM copies heads."""
         return self.cached_heads * self.cached_per_head / min(tensor_parallel, self.cached_heads)
 
     def splits_over(self, tensor_parallel: int) -> bool:
+        """Whether vLLM can divide the heads among this many tensor-parallel ranks."""
         fewer, more = sorted((self.cached_heads, tensor_parallel))
         return self.query_heads % tensor_parallel == 0 and more % fewer == 0
 
 
 class Shapes(NamedTuple):
-    """In elements. A vision tower is counted in `tower` alone."""
+    """A model's parameter counts and dimensions, in elements. A vision tower is counted in `tower` alone."""
 
-    total: int
+    total: int  # parameters
     trained: int
     tower: int
-    embeddings: int
+    embeddings: int  # parameters of the embeddings and the head
     layers: int
-    largest_table: int
+    largest_table: int  # parameters of the largest embedding or the head
     largest_layer: int
-    width: int
-    mlp: float  # per token, and on average over the layers. Each expert's copy of the token counts too.
+    width: int  # the hidden size
+    mlp: float  # the MLP's inner size for a token, as a mean over layers. Each expert's copy of the token counts too.
     has_experts: bool
-    has_head_norms: bool
-    gates: float  # of a dense MLP, what goes through a SiLU
-    norms: int  # of the whole width, in each layer
-    queries: float  # these two on average over the layers that have attention
-    keys: float
-    has_wide_heads: bool  # too wide for FlashAttention, in some layers
+    has_head_norms: bool  # whether attention normalizes its queries
+    gates: float  # the size of what goes through a SiLU in a dense MLP, as a mean over layers
+    norms: int  # the number of norms over the whole width, in each layer
+    queries: float  # heads times head size, as a mean over the layers that have attention
+    keys: float  # likewise
+    has_wide_heads: bool  # whether some layers' heads are too wide for FlashAttention
     vocabulary: int
-    active: float  # of the layers' matrices, those that one token meets
-    windows: tuple[int | None, ...]  # of each layer that has attention
-    attention: tuple[Attention, ...]  # likewise
+    active: float  # the parameters of the layers' matrices that one token is multiplied by
+    windows: tuple[int | None, ...]  # the sliding window of each layer that has attention
+    attention: tuple[Attention, ...]  # the heads of each layer that has attention
     recurrent: tuple[Recurrent, ...]
-    adapted: tuple[str, ...]  # the names of the layers that have an adapter
-    rank: int  # the largest of theirs
+    adapted: tuple[str, ...]  # the names of the layers that have a LoRA adapter
+    rank: int  # the largest LoRA rank
     adapts_tower: bool
 
     @staticmethod
     def of(spec: ModelSpec, later: ModelConfig | None = None) -> "Shapes":
-        """A `later` phase may put an adapter on the model."""
+        """Measure the model that `spec` describes, with its own adapter or one that a `later` phase's config adds."""
         model = spec.skeleton()
-        if adapter := spec.lora or (
-            later
-            and later.lora
-            and lora.new_config(model, later.lora, spec.base, later.train_vision and has_tower(spec))
-        ):
-            lora.inject(model, adapter)
+        adapter_config = spec.lora
+        if not adapter_config and later and later.lora:
+            adapter_config = lora.new_config(model, later.lora, spec.base, later.train_vision and has_tower(spec))
+        if adapter_config:
+            lora.inject(model, adapter_config)
         return Shapes.of_model(model)
 
     @staticmethod
     def of_model(model: Any) -> "Shapes":
-        config, layers, tower = model.config.get_text_config(), parts.decoder_layers(model), parts.tower_weights(model)
-        weights = {name: weight for name, weight in model.named_parameters() if name not in tower}
-        adapter = {name: weight for name, weight in weights.items() if lora.is_adapter(name)}
-        tables, experts, routed = parts.embedding_weights(model), parts.experts(model), parts.experts_per_token(model)
+        """Measure a model that is not sharded yet. It may be on the meta device."""
+        layers = parts.decoder_layers(model)
         width = model.get_input_embeddings().embedding_dim
-        active = {
-            name: weight.numel() * (routed / experts[weight] if weight in experts else 1)
-            for name, weight in weights.items()
-            if weight.dim() > 1 and weight not in tables and name not in adapter
-        }
-        across = [module for module in layers.modules() if ACROSS_TOKENS.search(type(module).__name__)]
-        in_mlps = {*layers.parameters()} - {weight for module in across for weight in module.parameters()}
-        is_gated = any(map(GATED.search, active))
-        mlp = sum(size for name, size in active.items() if weights[name] in in_mlps) / ((2 + is_gated) * width)
-        is_silu = is_gated and not experts and getattr(config, "hidden_act", None) == "silu"
-        copies = routed * width / 2 * sum(not experts.keys().isdisjoint(layer.parameters()) for layer in layers)
-        attending = [
-            (own, getattr(own, "sliding_window", None) if "sliding" in kind else None)
-            for own, kind in zip(parts.layer_configs(model), parts.layer_types(model), strict=False)
-            if kind not in WITHOUT_ATTENTION and hasattr(own, "num_attention_heads")
-        ]
-        queries = [own.num_attention_heads * parts.head_size(own) for own, _ in attending]
-        keys = [_key_heads(own) * parts.head_size(own) for own, _ in attending]
-        outside = parts.tower(model)
+        tower_weights = parts.tower_weights(model)
+        tower_modules = parts.tower(model)
+        weights = {name: weight for name, weight in model.named_parameters() if name not in tower_weights}
+        adapter = {name: weight for name, weight in weights.items() if lora.is_adapter(name)}
+        lora_a = {name: weight for name, weight in adapter.items() if ".lora_A." in name}
+        tables = parts.embedding_weights(model)
+        active_sizes = _active_sizes(model, weights)
+        mlp_size, gate_size = _mlp_and_gate_sizes(model, weights, active_sizes)
         norms = sum(weight.shape == (width,) and "norm" in name for name, weight in weights.items())
+        attention_configs, windows = _attention_configs_and_windows(model)
+        query_sizes = [config.num_attention_heads * parts.head_size(config) for config in attention_configs]
+        key_sizes = [_key_heads(config) * parts.head_size(config) for config in attention_configs]
         return Shapes(
             total=sum(weight.numel() for weight in weights.values()),
             trained=sum(weight.numel() for weight in (adapter or weights).values()),
-            tower=sum(weight.numel() for weight in tower.values()),
+            tower=sum(weight.numel() for weight in tower_weights.values()),
             embeddings=sum(weight.numel() for weight in tables),
             layers=len(layers),
             largest_table=max(weight.numel() for weight in tables),
             largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
             width=width,
-            mlp=(mlp + copies) / len(layers),
-            has_experts=bool(experts),
+            mlp=mlp_size,
+            has_experts=bool(parts.experts(model)),
             has_head_norms=any(re.search(r"\.q_(layer)?norm\.", name) for name in weights),
-            gates=mlp / len(layers) * is_silu,
+            gates=gate_size,
             norms=max(1, norms // len(layers)),
-            queries=fmean(queries or [0]),
-            keys=fmean(keys or [0]),
-            has_wide_heads=any(parts.head_size(own) > WIDEST_HEAD for own, _ in attending),
+            queries=fmean(query_sizes or [0]),
+            keys=fmean(key_sizes or [0]),
+            has_wide_heads=any(parts.head_size(config) > WIDEST_HEAD for config in attention_configs),
             vocabulary=len(model.get_output_embeddings().weight),
-            active=sum(active.values()),
-            windows=tuple(window for _, window in attending),
-            attention=tuple(Attention.of(layer_config) for layer_config, _ in attending),
+            active=sum(active_sizes.values()),
+            windows=tuple(windows),
+            attention=tuple(Attention.of(config) for config in attention_configs),
             recurrent=tuple(filter(None, map(Recurrent.of, layers.modules()))),
-            adapted=tuple(name.partition(".lora_A.")[0] for name in adapter if ".lora_A." in name),
-            rank=max((len(weight) for name, weight in adapter.items() if ".lora_A." in name), default=0),
-            adapts_tower=any(parts.is_inside(name, outside) for name in adapter),
+            adapted=tuple(name.partition(".lora_A.")[0] for name in lora_a),
+            rank=max(map(len, lora_a.values()), default=0),
+            adapts_tower=any(parts.is_inside(name, tower_modules) for name in adapter),
         )
 
-    def flops(self, positions: np.ndarray, in_last_layer: np.ndarray, logits: int) -> float:
-        """Of a pass with gradient, over tokens at these positions. Recomputation is not counted.
 
-        A weight costs a token 2 in the forward pass, 2 for its input's gradient, and if trained 2 for its own. A
-        query and a key that it sees cost 4 for each element, and twice that in the backward pass. So does a recurrent
-        state, which is written and read; the delta rule reads it twice.
-        """
-        per_weight = 4 if self.adapted else 6
-        per_token = per_weight * self.active + 6 * self.trained * bool(self.adapted)
-        skipped = (len(positions) - len(in_last_layer)) * (
-            per_token / self.layers - per_weight * 2 * self.width * self.keys
-        )
-        pairs = {window: np.minimum(positions + 1, window or np.inf).sum() for window in set(self.windows)}
-        seen = sum(pairs[window] for window in self.windows[:-1])
-        seen += sum(np.minimum(in_last_layer + 1, window or np.inf).sum() for window in self.windows[-1:])
-        states = sum(6 * (2 + layer.is_delta_rule) * layer.state for layer in self.recurrent)
-        head = per_weight * logits * self.vocabulary * self.width
-        return float(len(positions) * (per_token + states) - skipped + head + 12 * self.queries * seen)
+def _active_sizes(model: Any, weights: dict[str, nn.Parameter]) -> dict[str, float]:
+    """Return how many elements of each matrix one token is multiplied by. Embeddings and adapters are left out."""
+    tables = parts.embedding_weights(model)
+    experts = parts.experts(model)
+    top_k = parts.experts_per_token(model)
+    sizes = {}
+    for name, weight in weights.items():
+        if weight.dim() > 1 and weight not in tables and not lora.is_adapter(name):
+            used_share = top_k / experts[weight] if weight in experts else 1
+            sizes[name] = weight.numel() * used_share
+    return sizes
+
+
+def _mlp_and_gate_sizes(
+    model: Any, weights: dict[str, nn.Parameter], active_sizes: dict[str, float]
+) -> tuple[float, float]:
+    """Return `Shapes.mlp` and `Shapes.gates`. They are inferred from the weights that do not mix tokens."""
+    layers = parts.decoder_layers(model)
+    width = model.get_input_embeddings().embedding_dim
+    experts = parts.experts(model)
+    mixers = [module for module in layers.modules() if TOKEN_MIXERS.search(type(module).__name__)]
+    mlp_weights = {*layers.parameters()} - {weight for module in mixers for weight in module.parameters()}
+    is_gated = any(map(GATED_MLP.search, active_sizes))
+    matrices_per_mlp = 3 if is_gated else 2
+    mlp_parameters = sum(size for name, size in active_sizes.items() if weights[name] in mlp_weights)
+    total_inner_size = mlp_parameters / (matrices_per_mlp * width)
+
+    layers_with_experts = sum(not experts.keys().isdisjoint(layer.parameters()) for layer in layers)
+    token_copies = parts.experts_per_token(model) * width / 2 * layers_with_experts
+    activation = getattr(model.config.get_text_config(), "hidden_act", None)
+    has_dense_silu = is_gated and not experts and activation == "silu"
+    gate_size = total_inner_size / len(layers) if has_dense_silu else 0.0
+    return (total_inner_size + token_copies) / len(layers), gate_size
+
+
+def _attention_configs_and_windows(model: Any) -> tuple[list[Any], list[int | None]]:
+    """Return the config and the sliding window of each layer that has attention."""
+    configs, windows = [], []
+    for config, layer_type in zip(parts.layer_configs(model), parts.layer_types(model), strict=False):
+        if layer_type not in WITHOUT_ATTENTION and hasattr(config, "num_attention_heads"):
+            configs.append(config)
+            windows.append(getattr(config, "sliding_window", None) if "sliding" in layer_type else None)
+    return configs, windows
 
 
 def _key_heads(config: Any) -> int:

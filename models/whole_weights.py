@@ -1,4 +1,7 @@
-"""Whole tensors out of a sharded model, for the engine and for exports. Shards travel in buckets of bounded size."""
+"""All-gather a sharded model's weights one after another, for syncing an engine and for exports.
+
+Shards travel in buckets of bounded size, so that there are few collectives and no rank holds the whole model.
+"""
 
 import math
 from collections import defaultdict
@@ -14,64 +17,84 @@ from oneloop.models import lora
 from oneloop.runtime import ranks
 
 BUCKET_BYTES = 2**29
-Named = Iterator[tuple[str, Tensor]]
+NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 @torch.no_grad()
-def stock_weights(model: Any, dtype: torch.dtype, merge: bool = True, bucket_bytes: int = BUCKET_BYTES) -> Named:
-    """The stock model's tensors, one at a time. If `merge`, any adapter is added, out of place. Collective.
+def stock_weights(model: Any, dtype: torch.dtype, merge: bool = True, bucket_bytes: int = BUCKET_BYTES) -> NamedTensors:
+    """Yield the model's unsharded state dict, under the names that it has without LoRA. All ranks must call this.
 
-    `state_dict` lists a tied head, which `named_parameters` leaves out. It is gathered once.
+    If `merge`, any adapter is added to the weights that are yielded, and the model stays as it is. A tied weight is
+    all-gathered once, and yielded under each of its names.
     """
     adapter = dict(adapter_weights(model, bucket_bytes)) if merge else {}
-    names, tensors = defaultdict(list), {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    names_by_id = defaultdict(list)
+    tensors = {}  # each under its first name
+    for name, tensor in model.state_dict(keep_vars=True).items():  # `named_parameters` would leave out a tied head.
         if not lora.is_adapter(name):
-            names[id(tensor)].append(name)
-            tensors[names[id(tensor)][0]] = tensor
-    for first, whole in gathered(tensors, dtype, bucket_bytes):
-        if adapter and first.endswith(".base_layer.weight"):
-            whole = whole + lora.delta(model, first.removesuffix(".base_layer.weight"), adapter)
-        whole = whole.to(dtype) if isinstance(tensors[first], nn.Parameter) else whole
-        yield from ((lora.stock_name(name), whole) for name in names[id(tensors[first])])
+            names = names_by_id[id(tensor)]
+            names.append(name)
+            tensors[names[0]] = tensor
+    for first_name, full_tensor in _gather_in_buckets(tensors, dtype, bucket_bytes):
+        if adapter and first_name.endswith(".base_layer.weight"):
+            full_tensor = full_tensor + lora.delta(model, first_name.removesuffix(".base_layer.weight"), adapter)
+        if isinstance(tensors[first_name], nn.Parameter):  # Buffers keep their dtype.
+            full_tensor = full_tensor.to(dtype)
+        for name in names_by_id[id(tensors[first_name])]:
+            yield lora.stock_name(name), full_tensor
 
 
-def adapter_weights(model: Any, bucket_bytes: int = BUCKET_BYTES) -> Named:
-    """In fp32. Collective."""
+def adapter_weights(model: Any, bucket_bytes: int = BUCKET_BYTES) -> NamedTensors:
+    """Yield the LoRA adapter's unsharded tensors in fp32, with their names. All ranks must call this."""
     tensors = {name: weight for name, weight in model.named_parameters() if lora.is_adapter(name)}
-    return gathered(tensors, torch.float32, bucket_bytes)
+    return _gather_in_buckets(tensors, torch.float32, bucket_bytes)
 
 
-def gathered(tensors: Mapping[str, Tensor], dtype: torch.dtype, bucket_bytes: int) -> Named:
-    """In order. Shards travel in `dtype`, and what this rank has whole comes as it is, not copied. Collective."""
-    bucket, size = dict[str, Tensor](), 0
+def _gather_in_buckets(tensors: Mapping[str, Tensor], dtype: torch.dtype, bucket_bytes: int) -> NamedTensors:
+    """Yield these tensors unsharded and in order, with one all-gather for every `bucket_bytes`.
+
+    Shards travel in `dtype`. A tensor that is not sharded is yielded as it is, without a copy.
+    """
+    bucket: dict[str, Tensor] = {}
+    filled_bytes = 0
     for name, tensor in tensors.items():
-        own = tensor.numel() * dtype.itemsize if _is_sharded(tensor) else 0
-        if size and size + own > bucket_bytes:
-            yield from _gather(bucket, dtype)
-            bucket, size = {}, 0
-        bucket[name], size = tensor.detach(), size + own
-    yield from _gather(bucket, dtype)
+        tensor_bytes = tensor.numel() * dtype.itemsize if _is_sharded(tensor) else 0
+        if filled_bytes and filled_bytes + tensor_bytes > bucket_bytes:
+            yield from _gather_bucket(bucket, dtype)
+            bucket = {}
+            filled_bytes = 0
+        bucket[name] = tensor.detach()
+        filled_bytes += tensor_bytes
+    yield from _gather_bucket(bucket, dtype)
 
 
 def _is_sharded(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and tensor.device_mesh.size(-1) > 1
 
 
-def _gather(bucket: Mapping[str, Any], dtype: torch.dtype) -> Named:
-    """FSDP cuts a tensor's rows into equal shards, of which the last are short or empty."""
-    columns = {}
-    if sharded := {name: tensor for name, tensor in bucket.items() if _is_sharded(tensor)}:
-        mesh = next(iter(sharded.values())).device_mesh
-        sizes = [math.ceil(len(tensor) / mesh.size(-1)) * math.prod(tensor.shape[1:]) for tensor in sharded.values()]
-        shards = [tensor.to_local().flatten() for tensor in sharded.values()]
-        own = shards[0].new_empty(sum(sizes), dtype=dtype)
-        torch._foreach_copy_([room[: len(s)] for room, s in zip(own.split(sizes), shards, strict=True)], shards)
-        everyone = own.new_empty(mesh.size(-1), len(own))
-        dist.all_gather(list(everyone), own, group=mesh.get_group(mesh.ndim - 1))
-        columns = dict(zip(sharded, everyone.split(sizes, dim=1), strict=True))
+def _gather_bucket(bucket: Mapping[str, Any], dtype: torch.dtype) -> NamedTensors:
+    """Yield a bucket's tensors unsharded, after at most one all-gather."""
+    sharded = {name: tensor for name, tensor in bucket.items() if _is_sharded(tensor)}
+    gathered_shards = _all_gather_shards(sharded, dtype) if sharded else {}
     for name, tensor in bucket.items():
-        if name in columns:
-            yield name, columns[name].flatten()[: tensor.numel()].view(tensor.shape)
+        if name in gathered_shards:
+            yield name, gathered_shards[name].flatten()[: tensor.numel()].view(tensor.shape)
         else:
             yield name, ranks.local(tensor)
+
+
+def _all_gather_shards(sharded: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return all ranks' shards of each tensor, as [ranks, elements of a shard].
+
+    FSDP cuts a tensor's rows into equal shards, of which the last are short or empty. Those are padded here.
+    """
+    mesh = next(iter(sharded.values())).device_mesh
+    num_ranks = mesh.size(-1)
+    padded_sizes = [math.ceil(len(tensor) / num_ranks) * math.prod(tensor.shape[1:]) for tensor in sharded.values()]
+    shards = [tensor.to_local().flatten() for tensor in sharded.values()]
+    send_buffer = shards[0].new_empty(sum(padded_sizes), dtype=dtype)
+    targets = [slot[: len(shard)] for slot, shard in zip(send_buffer.split(padded_sizes), shards, strict=True)]
+    torch._foreach_copy_(targets, shards)
+    receive_buffer = send_buffer.new_empty(num_ranks, len(send_buffer))
+    dist.all_gather(list(receive_buffer), send_buffer, group=mesh.get_group(mesh.ndim - 1))
+    return dict(zip(sharded, receive_buffer.split(padded_sizes, dim=1), strict=True))

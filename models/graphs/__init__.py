@@ -1,1 +1,1 @@
-"""Compiled layers, and passes that are replayed as CUDA graphs."""
+"""Optional speed-ups of the forward and backward pass: `torch.compile` and CUDA graphs."""

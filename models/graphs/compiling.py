@@ -1,4 +1,4 @@
-"""`train.compile`: functions compiled once for all lengths."""
+"""`train.compile`: apply `torch.compile` so that one compilation serves all sequence lengths."""
 
 import functools
 from collections.abc import Callable
@@ -9,30 +9,34 @@ import torch.fx.experimental._config
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# All layers share their code, which is compiled with and without gradient, for the first layer, for a teacher...
+# All layers share their code. It is compiled separately with and without gradient, for the first layer, for a
+# teacher, and so on.
 RECOMPILE_LIMIT = 64
 
 
 def for_any_length(function: Callable[..., Any], length_dim: int = 0) -> Callable[..., Any]:
-    """A call with a length of 1 stays eager: torch would compile it apart."""
+    """Compile `function` with dynamic shapes. `length_dim` is the dimension of its tensors that counts tokens.
+
+    A call with a length of 1 runs uncompiled, since torch would compile that case separately.
+    """
     compiled = torch.compile(function, dynamic=True)
     torch._dynamo.config.recompile_limit = max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
-    torch._dynamo.config.specialize_float = True  # scales and epsilons stay as they are
-    # Or a length that happens to equal a width would be taken to be that width.
+    torch._dynamo.config.specialize_float = True  # Scales and epsilons are compiled in as constants.
+    # With duck shapes, torch would assume that a length which happens to equal a width always does.
     torch.fx.experimental._config.use_duck_shape = False
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        lengths = (leaf.shape[length_dim] for leaf in tree_leaves(args) if _has(leaf, length_dim))
-        if any(length < 2 for length in lengths):
-            return function(*args, **kwargs)
-        # It would also compile a view apart, by where in its base that begins.
-        return compiled(*tree_map_only(Tensor, lambda t: t if t._base is None else t.clone(), args), **kwargs)
+    def compiled_function(*args: Any, **kwargs: Any) -> Any:
+        for leaf in tree_leaves(args):
+            if isinstance(leaf, Tensor) and leaf.dim() > length_dim and leaf.shape[length_dim] < 2:
+                return function(*args, **kwargs)
+        return compiled(*tree_map_only(Tensor, _clone_if_view, args), **kwargs)
 
-    return wrapped
-
-
-def _has(leaf: object, dim: int) -> bool:
-    return isinstance(leaf, Tensor) and leaf.dim() > dim
+    return compiled_function
 
 
-once_for_any_length = functools.cache(for_any_length)
+def _clone_if_view(tensor: Tensor) -> Tensor:
+    """Copy a view, since torch would compile separately for where in its base the view begins."""
+    return tensor if tensor._base is None else tensor.clone()
+
+
+once_for_any_length = functools.cache(for_any_length)  # It returns the same compiled function on every call.

@@ -1,8 +1,10 @@
-"""Pad a pack to one of a few sizes, so that a pass takes all that it needs to know from tensors of fixed shapes.
+"""Pad a packed micro-batch to one of a few sizes, since a CUDA graph needs tensors of fixed shapes.
 
-The padding is segments like any other, which no real token attends to and whose states nobody reads. It must lie
+packed/packing.py explains packs and segments.
+
+The padding consists of extra segments, which no real token attends to and whose states nobody reads. It must lie
 inside segments, since FlashAttention leaves the gradient of keys beyond the last bound unwritten. It is spread evenly
-over the spare segments, since the longest segment sets the kernel's grid for all.
+over the extra segments, since the longest segment sets the kernel's grid for all.
 
 Shapes: N tokens, K gathered keys, S segments. All three include the padding.
 """
@@ -21,26 +23,29 @@ from oneloop.models.packed.packing import Pack, places
 from oneloop.models.packed.varlen import AttentionArgs
 from oneloop.runtime.ranks import upload
 
-MOST_SIZES = 4  # at a time, on each rank
-HEADROOM = 1.04  # a new size's tokens, over those of the pack that calls for it
-LAST_HEADROOM = 1.25  # once the sizes are used up, growing packs should seldom call for another
-WORTH_A_SIZE = 1.3  # a pack that would be padded to more than so many times its tokens gets a smaller size
-TOKEN_MULTIPLE = 64  # a tile of the matmuls
+MOST_SIZES = 4  # A rank keeps graphs for at most this many sizes.
+HEADROOM = 1.04  # A new size has this many times the tokens of the pack that it is made for.
+LAST_HEADROOM = 1.25  # The last size gets more, so that growing packs seldom need another.
+WORTH_A_SIZE = 1.3  # A pack that would be padded to more than this many times its tokens gets a smaller size.
+TOKEN_MULTIPLE = 64  # the size of a matmul's tile
 
 
 class PackSize(NamedTuple):
+    """The dimensions of a pack, or those that a CUDA graph pads packs to."""
+
     tokens: int
-    keys: int  # each segment's ancestors and itself, summed over the segments
+    keys: int  # the tokens of each segment and its ancestors, summed over the segments
     segments: int
-    longest: int  # no segment has more keys
+    longest: int  # the most keys that any segment has
 
     @staticmethod
     def of(pack: Pack) -> "PackSize":
-        keys = [segment.seen for segment in pack.segments]
+        """Measure a pack."""
+        keys = [segment.num_keys for segment in pack.segments]
         return PackSize(len(pack.tokens), sum(keys), len(keys), max(keys))
 
     def with_room(self, headroom: float) -> "PackSize":
-        """A size for this pack and others like it. Spare keys and segments cost little, so those get more room."""
+        """Return a size that holds this pack and similar ones. Keys and segments cost little, and get more room."""
         spare_segments = 8 + self.segments // 2
         tokens = _round_up(max(headroom * self.tokens, self.tokens + spare_segments), TOKEN_MULTIPLE)
         keys = _round_up(1.5 * self.keys * tokens / self.tokens, TOKEN_MULTIPLE)
@@ -48,25 +53,29 @@ class PackSize(NamedTuple):
         return PackSize(tokens, keys, self.segments + spare_segments, longest)
 
     def holds(self, pack: "PackSize") -> bool:
-        """Each spare segment needs a query, and at least as many keys as queries."""
+        """Whether a pack of the given size can be padded to this size."""
         spare_segments = self.segments - pack.segments
-        spare_tokens, spare_keys = self.tokens - pack.tokens, self.keys - pack.keys
+        spare_tokens = self.tokens - pack.tokens
+        spare_keys = self.keys - pack.keys
+        # Each segment of padding needs a query, at least as many keys as queries, and at most `longest` keys.
         can_spread = 0 < spare_segments <= spare_tokens <= spare_keys <= spare_segments * self.longest
         return can_spread and pack.longest <= self.longest
 
 
 def smallest_for(pack: PackSize, sizes: Iterable[PackSize]) -> PackSize | None:
+    """Return the smallest of `sizes` that holds the pack, or None if none does."""
     return min((size for size in sizes if size.holds(pack)), default=None)
 
 
 class Sizes:
-    """The sizes of a phase. They follow the packs as those come, since nobody knows how long samples will be."""
+    """Chooses the sizes to capture graphs for. It adds them as packs arrive, since samples' lengths are not known."""
 
     def __init__(self, most_tokens: int) -> None:
-        self.most_tokens, self.known = most_tokens, list[PackSize]()
+        self.most_tokens = most_tokens
+        self.known: list[PackSize] = []
 
     def choose(self, pack: PackSize) -> PackSize | None:
-        """A known size if it wastes little, or else a new one. None if the pack cannot have a size."""
+        """Return the size to pad a pack to: a known one if it wastes little, a new one, or None to use no graph."""
         best = smallest_for(pack, self.known)
         if pack.tokens > self.most_tokens or pack.keys > varlen.KEYS_PER_CALL:
             return best
@@ -85,7 +94,7 @@ class Sizes:
 
 
 class Padded(NamedTuple):
-    """All that differs between two packs of one size."""
+    """A padded pack as the input tensors of a CUDA graph. Nothing else differs between two packs of one size."""
 
     tokens_N: Tensor
     positions_N: Tensor
@@ -95,42 +104,47 @@ class Padded(NamedTuple):
 
 
 def pad(pack: Pack | None, size: PackSize, device: torch.device) -> Padded:
-    """The pack's tokens keep their places. Without a pack, all is padding."""
-    segments = pack.segments if pack else []
-    nothing = np.zeros(0, np.int64)
-    tokens, positions = (pack.tokens, pack.positions) if pack else (nothing, nothing)
-    key_index = places([part for segment in segments for part in segment.path]) if pack else nothing
+    """Append padding to a pack until it has this size. Without a pack, the result is all padding."""
+    if pack:
+        segments, tokens, positions = pack.segments, pack.tokens, pack.positions
+        key_index = places([span for segment in segments for span in segment.path])
+    else:
+        segments = []
+        tokens = positions = key_index = np.zeros(0, np.int64)
     spare_segments = size.segments - len(segments)
-    spare_tokens, spare_keys = size.tokens - len(tokens), size.keys - len(key_index)
+    spare_tokens = size.tokens - len(tokens)
+    spare_keys = size.keys - len(key_index)
 
-    def bounds(lengths: list[int], spare: int) -> np.ndarray:
-        spread = spare // spare_segments + (np.arange(spare_segments) < spare % spare_segments)
-        return np.cumsum([0, *lengths, *spread], dtype=np.int32)
+    def padded_bounds(lengths: list[int], spare: int) -> np.ndarray:
+        padding_lengths = np.full(spare_segments, spare // spare_segments)
+        padding_lengths[: spare % spare_segments] += 1
+        return np.cumsum([0, *lengths, *padding_lengths], dtype=np.int32)
 
-    arrays = (
-        np.pad(tokens, (0, spare_tokens)),
-        np.pad(positions, (0, spare_tokens)),
-        np.concatenate([key_index, len(tokens) + np.arange(spare_keys) % spare_tokens]),
-        bounds([segment.queries for segment in segments], spare_tokens),
-        bounds([segment.seen for segment in segments], spare_keys),
+    padding_keys = len(tokens) + np.arange(spare_keys) % spare_tokens  # They cycle through the padding tokens.
+    return Padded(
+        tokens_N=upload(np.pad(tokens, (0, spare_tokens)), device),
+        positions_N=upload(np.pad(positions, (0, spare_tokens)), device),
+        key_index_K=upload(np.concatenate([key_index, padding_keys]), device),
+        query_bounds=upload(padded_bounds([segment.queries for segment in segments], spare_tokens), device),
+        key_bounds=upload(padded_bounds([segment.num_keys for segment in segments], spare_keys), device),
     )
-    return Padded(*(upload(array, device) for array in arrays))
 
 
 @dataclass
 class FixedShapeAttention:
-    """An `Attend` that reads nothing on the host, so that it can be compiled with its layer, and captured."""
+    """Attention over a padded pack. It reads nothing on the host, so it can be compiled and captured with its layer."""
 
-    call: varlen.VarlenBatch
+    batch: varlen.VarlenBatch
     backend: str
-    lean: bool  # see `varlen.attend`
+    lean: bool  # whether the backward pass gathers keys and values again: see `varlen.attend`
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionArgs) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
+        """Return one layer's attention output [1, N, heads, head size], from inputs [1, heads, N, head size]."""
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         kernel = varlen.kernel_for(self.backend, query)
-        if kernel is varlen.sdpa:  # it cuts the pack by lengths that it has from the host
+        if kernel is varlen.sdpa:  # That kernel splits the pack by lengths that it has from the host.
             kernel = varlen.sdpa_under_one_mask
-        return varlen.attend(kernel, [self.call], query, key, value, rule, self.lean).unsqueeze(0)
+        return varlen.attend(kernel, [self.batch], query, key, value, args, self.lean).unsqueeze(0)
 
 
 def _round_up(value: float, multiple: int) -> int:

@@ -1,11 +1,13 @@
 """`train.cuda_graph`: capture the model's forward and backward pass once for each size of pack, and replay them.
 
+A pack is a micro-batch as one sequence: see packed/packing.py. fixed_shapes.py pads it to one of a few sizes.
+
 A small micro-batch takes Python far longer to launch than the GPU to compute. A replay launches it in one call. The
 graphs reach from token ids to final states. The head and the loss stay outside, so every objective works as it is, and
 so do FSDP's collectives, so each rank captures and replays on its own.
 
-No graph is trusted untried. It is captured on a pack that is all padding, and must then give the eager gradient on a
-real one. If it does not, or cannot be captured, this rank runs eagerly from then on and says why.
+Each graph is checked before it is used. It is captured on a pack that is all padding, and must then give the eager
+gradient on a real one. If it does not, or cannot be captured, this rank runs eagerly from then on and says why.
 
 Shapes: N padded tokens, T completion tokens, W model width.
 """
@@ -34,32 +36,37 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import brief
 
 T = TypeVar("T")
-# Reasons for running without graphs. The plan foresees them where it can.
+# Reasons for running without graphs. The memory plan foresees them where it can.
 ON_PADDED_ROWS = "the stock model on padded rows has no fixed shapes"
 WITHOUT_FLASH = "without FlashAttention, a pass of fixed shapes would score every key"
 
 
 def start_replay(network: Network, is_forced: bool) -> None:
-    """Set `network.replay` if a trial graph gives the eager gradient on all ranks. Or else note why not. Collective."""
+    """Turn on CUDA graphs if a trial graph gives the eager gradient on all ranks. All ranks must call this.
+
+    It sets `network.replay`, or else `network.choices.why_no_replay`. If `is_forced`, graphs are used even without
+    FlashAttention.
+    """
     replay = None
     if network.attn_backend == "padded":
-        flaw: str | None = ON_PADDED_ROWS
+        problem: str | None = ON_PADDED_ROWS
     elif (network.attn_backend == "sdpa" or network.shapes.has_wide_heads) and not is_forced:
-        flaw = WITHOUT_FLASH
+        problem = WITHOUT_FLASH
     else:
-        replay, rows = Replay(network), pack(probe_rows(network), True, network.device)
-        trial = functools.partial(replay.capture, rows, PackSize.of(rows).with_room(HEADROOM))
-        flaw = ranks.first_of_any(network(trial))
+        replay = Replay(network)
+        packed = pack(probe_rows(network), True, network.device)
+        trial = functools.partial(replay.capture, packed, PackSize.of(packed).with_room(HEADROOM))
+        problem = ranks.first_of_any(network(trial))
         replay.drop_graphs()
-    if flaw:
-        network.choices = replace(network.choices, replay_tokens=0, why_no_replay=flaw)
+    if problem:
+        network.choices = replace(network.choices, replay_tokens=0, why_no_replay=problem)
     else:
         network.replay = replay
 
 
 @dataclass(frozen=True)
 class Graphs:
-    """Those of one size, with the tensors that they read and write."""
+    """The forward and the backward graph for one size of pack, with the tensors that they read and write."""
 
     inputs: Padded
     forward: Callable[[], None]
@@ -69,12 +76,16 @@ class Graphs:
 
 
 class Replay:
-    """Its methods run within a pass of the network, while FSDP holds the trained weights gathered."""
+    """Captures and replays a network's CUDA graphs.
+
+    Call its methods within a forward pass of the network, while FSDP holds the trained weights all-gathered.
+    """
 
     def __init__(self, network: Network) -> None:
-        self.network, self.sizes = network, Sizes(network.choices.replay_tokens)
+        self.network = network
+        self.sizes = Sizes(network.choices.replay_tokens)
         self._slots = ParameterSlots(network, _trained_below_the_head(network))
-        # FSDP gathers to a new address each time, so the graphs of all sizes read and write these copies.
+        # FSDP all-gathers to a new address each time, so the graphs of all sizes read and write these copies.
         self._weights = {
             name: torch.empty(weight.shape, dtype=network.dtype, device=network.device)
             for name, weight in self._slots.read().items()
@@ -85,61 +96,68 @@ class Replay:
         self._has_failed = False
         self.forward_passes = 0
 
-    def size_for(self, rows: Pack, may_capture: bool) -> PackSize | None:
-        """The size whose graphs serve this pack, or None if it has to run eagerly."""
+    def size_for(self, packed: Pack, may_capture: bool) -> PackSize | None:
+        """Return the size of the graphs for this pack, or None to run eagerly. If allowed, it captures new graphs."""
         if self._has_failed:
             return None
         if not may_capture:
-            return smallest_for(PackSize.of(rows), self._graphs)
-        size = self.sizes.choose(PackSize.of(rows))
-        flaw = self.capture(rows, size) if size and size not in self._graphs else None
-        if flaw:
-            tqdm.write(f"warning: rank {ranks.rank()} runs without CUDA graphs from now on, since {flaw}.")
+            return smallest_for(PackSize.of(packed), self._graphs)
+        size = self.sizes.choose(PackSize.of(packed))
+        if size is None or size in self._graphs:
+            return size
+        problem = self.capture(packed, size)
+        if problem:
+            tqdm.write(f"warning: rank {ranks.rank()} runs without CUDA graphs from now on, since {problem}.")
             self._has_failed = True
             self.drop_graphs()
             return None
         return size
 
-    def picked_states(self, rows: Pack, size: PackSize) -> Tensor:
-        """As `Network.picked_states`, with a gradient."""
-        return self._replay(rows, size, list(self._slots.read().values()))
+    def picked_states(self, packed: Pack, size: PackSize) -> Tensor:
+        """Replay the forward graph, and return the hidden states [T, W] that predict the pack's completion tokens."""
+        return self._replay(packed, size, list(self._slots.read().values()))
 
     @torch.enable_grad()
-    def capture(self, rows: Pack, size: PackSize) -> str | None:
-        """Capture the graphs of a size, and try them on this pack. Returns what is wrong with them.
+    def capture(self, packed: Pack, size: PackSize) -> str | None:
+        """Capture the graphs of a size, and check them on this pack. Return what is wrong with them, or None.
 
-        The states are held to the usual pass. The gradient is held to an eager pass over the same padding, since in
-        bf16 other shapes alone move a pretrained model's gradient by 5%, which is too near the limit.
+        The states are compared with the usual pass. The gradient is compared with an eager pass over the same padding,
+        since in bf16 other shapes alone move a pretrained model's gradient by 5%, which is too near the tolerance.
         """
         if self._graphs and size.tokens > max(self._graphs).tokens:
-            self.drop_graphs()  # smaller graphs fit into a larger one's memory, but only if they are captured after it
+            self.drop_graphs()  # Smaller graphs fit into a larger one's memory, but only if they are captured after it.
         weights = {name: weight.detach().requires_grad_() for name, weight in self._slots.read().items()}
         leaves = list(weights.values())
         try:
             with self._using(weights):
                 with torch.no_grad():
-                    usual_states_TW = self.network.picked_states(rows)
-                padded_states_NW = fixed_pass(self.network, pad(rows, size, self.network.device), size.longest)
-                expected = [usual_states_TW, *_gradients(padded_states_NW.index_select(0, rows.picks_T), leaves)]
+                    usual_states_TW = self.network.picked_states(packed)
+                padded_states_NW = fixed_pass(self.network, pad(packed, size, self.network.device), size.longest)
+                expected = [usual_states_TW, *_gradients(padded_states_NW.index_select(0, packed.picks_T), leaves)]
             self._graphs[size] = self._capture_on_padding(size, leaves)
-            states_TW = self._replay(rows, size, leaves)
+            states_TW = self._replay(packed, size, leaves)
             actual = [states_TW.detach(), *_gradients(states_TW, leaves)]
-            distance = float(torch.stack(list(map(_relative, actual, expected))).max())
+            errors = list(map(_relative_error, actual, expected))
+            distance = float(torch.stack(errors).max())
         except Exception as error:
             assert self.network.flat
-            self.network.flat.put_shards_back()  # as the backward pass would have
+            self.network.flat.put_shards_back()  # The backward pass would have done this.
             return f"the pass cannot be captured ({brief(error)})"
         if distance <= TOLERANCE[self.network.dtype]:
             return None
         return f"a replay differs from the eager pass by {distance:.1%}, as it would if the model read the host"
 
     def drop_graphs(self) -> None:
-        self._graphs, self._recorder = {}, None
+        """Free all captured graphs and their memory."""
+        self._graphs = {}
+        self._recorder = None
         torch.cuda.empty_cache()
 
     def _capture_on_padding(self, size: PackSize, weights: Sequence[Tensor]) -> Graphs:
+        """Capture the forward and the backward graph, on inputs that are all padding."""
         device = self.network.device
-        self._recorder = self._recorder or (CudaGraphs() if device.type == "cuda" else RecordedGraphs())
+        if self._recorder is None:
+            self._recorder = CudaGraphs() if device.type == "cuda" else RecordedGraphs()
         inputs = pad(None, size, device)
         self.load_weights(weights)
 
@@ -149,7 +167,8 @@ class Replay:
                 return fixed_pass(self.network, inputs, size.longest), list(leaves.values())
 
         def backward(states_NW: Tensor, leaves: list[Tensor], gradient_NW: Tensor | None = None) -> None:
-            gradient_NW = torch.zeros_like(states_NW) if gradient_NW is None else gradient_NW
+            if gradient_NW is None:
+                gradient_NW = torch.zeros_like(states_NW)
             torch._foreach_copy_(self._gradients, torch.autograd.grad(states_NW, leaves, gradient_NW))
 
         self._recorder.warm_up(lambda: backward(*forward()))
@@ -160,7 +179,7 @@ class Replay:
 
     @contextmanager
     def _using(self, weights: dict[str, Tensor]) -> Iterator[None]:
-        """Let the model compute with these tensors, whose gradients FSDP does not see."""
+        """Make these tensors the model's weights for this block. FSDP does not see their gradients."""
         gathered = self._slots.read()
         self._slots.write(weights)
         try:
@@ -168,81 +187,95 @@ class Replay:
         finally:
             self._slots.write(gathered)
 
-    def _replay(self, rows: Pack, size: PackSize, weights: Sequence[Tensor]) -> Tensor:
+    def _replay(self, packed: Pack, size: PackSize, weights: Sequence[Tensor]) -> Tensor:
+        """Copy the padded pack into the graph's inputs, replay the forward graph, and return the picked states."""
         graphs = self._graphs[size]
-        for graphs_input, tensor in zip(graphs.inputs, pad(rows, size, self.network.device), strict=True):
+        for graphs_input, tensor in zip(graphs.inputs, pad(packed, size, self.network.device), strict=True):
             graphs_input.copy_(tensor)
-        return _Replayed.apply(self, graphs, *weights).index_select(0, rows.picks_T)
+        return _Replayed.apply(self, graphs, *weights).index_select(0, packed.picks_T)
 
     @torch.no_grad()
     def load_weights(self, weights: Sequence[Tensor]) -> None:
+        """Copy the all-gathered weights into the tensors that the graphs read."""
         torch._foreach_copy_(list(self._weights.values()), list(weights))
 
     def copy_gradients(self) -> list[Tensor]:
+        """Return copies of the weights' gradients, which the next replay of a backward graph overwrites."""
         return [gradient.clone() for gradient in self._gradients]
 
 
 def _trained_below_the_head(network: Network) -> list[str]:
-    """The names, within the network, of the trained weights that the graphs read. A tied embedding is one of them."""
-    below = {*parts.language_model(network.model).base_model.parameters()}
-    others = [f"model.{name}" for name, weight in network.trained().items() if weight in below]
-    return [FLAT, *others]
+    """Return the names in the network of the trained weights that the graphs read, including a tied embedding."""
+    decoder_weights = {*parts.language_model(network.model).base_model.parameters()}
+    outside_flat = [f"model.{name}" for name, weight in network.trained().items() if weight in decoder_weights]
+    return [FLAT, *outside_flat]
 
 
 def fixed_pass(network: Network, inputs: Padded, longest: int) -> Tensor:
-    """The final states of all N tokens. Nothing in it depends on the values of `inputs`, unless the model does."""
-    call = varlen.VarlenBatch([(longest, longest)], inputs.query_bounds, inputs.key_bounds, inputs.key_index_K)
-    attend = FixedShapeAttention(
-        call, network.attn_backend, lean=not (network.compiles or network.choices.checkpointing)
-    )
+    """Run the model on a padded pack, and return the final hidden states [N, W]. This is the pass that is captured.
+
+    Which operators it runs does not depend on the values of `inputs`, unless the model's own code does.
+    """
+    batch = varlen.VarlenBatch([(longest, longest)], inputs.query_bounds, inputs.key_bounds, inputs.key_index_K)
+    lean = not (network.compiles or network.choices.checkpointing)
+    attend = FixedShapeAttention(batch, network.attn_backend, lean)
     with network.unflattened():
         output = network.backbone(inputs.tokens_N[None], inputs.positions_N[None], attend, recur=None)
     return output.last_hidden_state.squeeze(0)
 
 
 class _Replayed(torch.autograd.Function):
-    """The two graphs as one node of autograd, from the gathered weights to the final states.
+    """The forward and the backward graph as one node of autograd, from the all-gathered weights to the final states.
 
-    It holds them weakly. Or a loss that a user's code keeps would keep all of their memory, also beyond the phase.
+    The node has only weak references to the graphs. Otherwise a loss that a user's code keeps would keep all their
+    memory alive, even after the phase of training has ended.
     """
 
     @staticmethod
     def forward(ctx: Any, replay: Replay, graphs: Graphs, *weights: Tensor) -> Tensor:
+        """Replay the forward graph with these weights."""
         replay.load_weights(weights)
         graphs.forward()
         replay.forward_passes += 1
-        ctx.replay, ctx.graphs, ctx.number = weakref.ref(replay), weakref.ref(graphs), replay.forward_passes
+        ctx.replay = weakref.ref(replay)
+        ctx.graphs = weakref.ref(graphs)
+        ctx.pass_number = replay.forward_passes
         return graphs.states_NW.detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        replay, graphs = ctx.replay(), ctx.graphs()
-        if replay is None or graphs is None or ctx.number != replay.forward_passes:
+        """Replay the backward graph, and return the weights' gradients."""
+        replay = ctx.replay()
+        graphs = ctx.graphs()
+        if replay is None or graphs is None or ctx.pass_number != replay.forward_passes:
             raise RuntimeError(
                 "A CUDA graph keeps one pass's activations for one backward pass, and these are gone. "
                 "Call backward once, before the model's next pass, or set train.cuda_graph=false."
             )
-        ctx.number = None
+        ctx.pass_number = None
         graphs.states_gradient_NW.copy_(gradients[0])
         graphs.backward()
         return None, None, *replay.copy_gradients()
 
 
 class CudaGraphs:
-    """Graphs that share one pool of memory. recorded_graphs.py has its twin for the CPU.
+    """Captures CUDA graphs that share one memory pool. recorded_graphs.py emulates this class on the CPU.
 
     Destroying a graph frees cuBLAS's workspace for the stream that it was captured on. So these graphs must all be
     dropped together, and later ones get another stream.
     """
 
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
     def warm_up(self, work: Callable[[], None]) -> None:
-        """The first call compiles, tunes and loads kernels. The second raises if the work waits for the GPU, which
-        would break off a capture and leave CUDA's state in doubt.
+        """Run `work` twice on the stream that will capture it.
+
+        The first run compiles, tunes and loads kernels. The second raises if the work waits for the GPU, which would
+        break off a capture and leave CUDA's state in doubt.
         """
-        torch.cuda.empty_cache()  # another stream cannot use what torch has cached for this one
+        torch.cuda.empty_cache()  # The capture's stream cannot use memory that torch has cached for the current one.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream), warnings.catch_warnings(action="ignore"):
             work()
@@ -255,7 +288,7 @@ class CudaGraphs:
                 self._stream.synchronize()
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """Returns the call that replays the work, and the work's result, which each replay overwrites."""
+        """Capture `work`. Return a function that replays it, and its result, which each replay overwrites."""
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, go on calling CUDA. A failed capture does not restore the stream.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
@@ -265,12 +298,12 @@ class CudaGraphs:
 
 
 def _gradients(states_TW: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Of the states' sum under fixed random factors."""
+    """Return the weights' gradients for a test loss: the sum of the states times fixed random factors."""
     generator = torch.Generator(states_TW.device).manual_seed(0)
     factors_TW = torch.randn(states_TW.shape, generator=generator, dtype=states_TW.dtype, device=states_TW.device)
     return torch.autograd.grad(states_TW, weights, factors_TW)
 
 
-def _relative(actual: Tensor, expected: Tensor) -> Tensor:
-    apart, size = (torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in (actual - expected, expected))
-    return apart / size.clamp(min=1e-12)
+def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    error = torch.linalg.vector_norm(actual - expected, dtype=torch.float32)
+    return error / torch.linalg.vector_norm(expected, dtype=torch.float32).clamp(min=1e-12)

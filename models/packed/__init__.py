@@ -1,1 +1,1 @@
-"""The forward pass over packed rows, in which a shared prompt is computed once."""
+"""The forward pass over packed sequences, which has no padding and computes a shared prompt once. See packing.py."""

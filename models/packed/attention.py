@@ -1,8 +1,10 @@
-"""Attention over a pack, plugged into stock models through transformers' attention interface.
+"""Attention over a packed sequence, plugged into unmodified models through transformers' attention interface.
 
-A model call carries an `attend` keyword argument, and every layer hands its queries, keys and values to it.
+The model is called with an extra keyword argument, `attend`, which transformers hands down to each attention layer.
+There `_dispatch` calls it with the layer's queries, keys and values. In training, `attend` is a `PackedAttention`.
+packing.py explains packs and segments, and which tokens are "picked" and "inner".
 
-Shapes: B batch, H query heads, G key-value heads, D head size.
+Shapes: B batch, N packed tokens, Q queries, H query heads, G key-value heads, D head size.
 """
 
 import contextlib
@@ -22,42 +24,56 @@ from oneloop.models.packed import cascade, varlen
 from oneloop.models.packed.packing import Pack, Segment
 from oneloop.models.packed.varlen import AttentionArgs
 
-IMPLEMENTATION, EAGER = "oneloop", "oneloop_eager"
-KNOWN_TENSORS = ("position_ids", "s_aux")  # the latter holds the sinks
+# The values of transformers' `attn_implementation` that this file registers.
+IMPLEMENTATION = "oneloop"
+EAGER = "oneloop_eager"
+# The further tensors that a layer may pass to its attention. `s_aux` holds attention sinks.
+KNOWN_TENSORS = ("position_ids", "s_aux")
 
-Attend = Callable[[Tensor, Tensor, Tensor, AttentionArgs], Tensor]  # [B, H or G, length, D] to [B, length, H, D]
-Watch = Callable[[Tensor, Tensor, AttentionArgs], None]
+# It takes queries [B, H, length, D], and keys and values [B, G, length, D]. It returns [B, length, H, D].
+Attend = Callable[[Tensor, Tensor, Tensor, AttentionArgs], Tensor]
+Watch = Callable[[Tensor, Tensor, AttentionArgs], None]  # a callback that gets a layer's keys and values
 
 
 def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if isinstance(
-        kwargs.get("attend"), FixedShapeAttention
-    ):  # it needs no layer's identity, so all layers compile as one
-        return kwargs["attend"](query, key, value, _rule(0, query, kwargs)), None
-    return _attend_eagerly(module, query, key, value, kwargs | {"attention_mask": attention_mask}), None
+    """Compute one layer's attention with the `attend` that the model was called with. transformers calls this."""
+    attend = kwargs.get("attend")
+    if isinstance(attend, FixedShapeAttention):
+        # This one can be compiled. It gets no layer id, so that all layers share one compiled function.
+        return attend(query, key, value, _read_attention_args(0, query, kwargs)), None
+    return _attend_uncompiled(module, query, key, value, kwargs | {"attention_mask": attention_mask}), None
 
 
-@torch.compiler.disable  # a pack's shapes differ every time, so compiled code ends here and begins again behind it
-def _attend_eagerly(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, asked: dict[str, Any]) -> Tensor:
-    if "attend" not in asked:
+@torch.compiler.disable
+def _attend_uncompiled(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """Call `kwargs["attend"]` outside any compiled graph, since a pack's shapes differ every time."""
+    if "attend" not in kwargs:
         raise NotImplementedError("its layers keep keyword arguments from their attention")
-    return asked["attend"](query, key, value, _rule(id(module), query, asked))
+    return kwargs["attend"](query, key, value, _read_attention_args(id(module), query, kwargs))
 
 
-def _rule(layer: int, query: Tensor, asked: dict[str, Any]) -> AttentionArgs:
-    scale = asked.get("scaling") or query.shape[-1] ** -0.5
-    unknown = tuple(name for name, value in asked.items() if isinstance(value, Tensor) and name not in KNOWN_TENSORS)
-    return AttentionArgs(layer, scale, asked.get("sliding_window"), asked.get("softcap"), asked.get("s_aux"), unknown)
+def _read_attention_args(layer_id: int, query: Tensor, kwargs: dict[str, Any]) -> AttentionArgs:
+    """Collect the scale, the window and so on from the keyword arguments that a layer passes to its attention."""
+    unknown = tuple(name for name, value in kwargs.items() if isinstance(value, Tensor) and name not in KNOWN_TENSORS)
+    return AttentionArgs(
+        layer=layer_id,
+        scale=kwargs.get("scaling") or query.shape[-1] ** -0.5,
+        window=kwargs.get("sliding_window"),
+        softcap=kwargs.get("softcap"),
+        sinks_H=kwargs.get("s_aux"),
+        unknown=unknown,
+    )
 
 
 def _eager_in_fp32(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """The stock model's own attention, without the rounding that `AttentionArgs.scores` warns of."""
-    eager = sys.modules[type(module).__module__].eager_attention_forward
-    return eager(module, query.float(), key.float(), value.float(), attention_mask, **kwargs)[0].to(query.dtype), None
+    """Run the model's own eager attention in fp32, since bf16 rounds large scores badly. The padded path uses this."""
+    eager_attention = sys.modules[type(module).__module__].eager_attention_forward
+    output = eager_attention(module, query.float(), key.float(), value.float(), attention_mask, **kwargs)[0]
+    return output.to(query.dtype), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
@@ -67,80 +83,106 @@ AttentionMaskInterface.register(EAGER, AttentionMaskInterface()["eager"])
 
 @dataclass
 class PackedAttention:
-    """An `Attend`. What a kernel needs to know of the pack is worked out once, for all layers."""
+    """Computes attention over one pack. All layers call the same object, so the kernels' indices are built once."""
 
     pack: Pack
     backend: str
-    lean: bool = False  # see `varlen.attend`. Under activation checkpointing nothing is kept in any case.
-    skips_inner: bool = False  # see last_layer.py
-    watch: Watch | None = None  # is shown each layer's keys and values
-    inner: Sequence[Tensor] = ()  # keys and values at the inner tokens, if the call brings only the picked ones
+    # Whether the backward pass gathers keys and values again, so that they need not be saved: see `varlen.attend`.
+    # Under activation checkpointing nothing is saved in any case.
+    lean: bool = False
+    skips_inner: bool = False  # whether the last layer skips the inner tokens: see `skipping_inner_tokens`
+    watch: Watch | None = None
+    inner: Sequence[Tensor] = ()  # the inner tokens' keys and values, if the layer runs on the picked tokens only
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionArgs) -> Tensor:
-        if self.inner and key.shape[2] < len(self.pack.positions):  # Gemma 4's may be an earlier layer's, and whole
-            pairs = zip(self.inner, (key, value), strict=True)
-            key, value = (torch.cat(pair, 2).index_select(2, self.pack.picked.order_N) for pair in pairs)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
+        """Return one layer's attention output [1, Q, H, D], from its queries, keys and values [1, heads, tokens, D]."""
+        # In Gemma 4, a layer may reuse an earlier layer's keys and values, and those cover all tokens already.
+        if self.inner and key.shape[2] < len(self.pack.positions):
+            inner_key, inner_value = self.inner
+            order_N = self.pack.picked.order_N
+            key = torch.cat([inner_key, key], 2).index_select(2, order_N)
+            value = torch.cat([inner_value, value], 2).index_select(2, order_N)
         if self.watch:
-            self.watch(key, value, rule)
-        query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-        is_plain = not rule.softcap and (rule.window or self._longest) >= self._longest
-        if self.backend == "sdpa" and query.is_cpu and is_plain and query.shape[-1] == value.shape[-1]:
-            return cascade.Cascade.apply(query, key, value, self._blocks, rule.scale, rule.sinks_H).unsqueeze(0)
-        kernel = varlen.kernel_for(self.backend, query)
-        return varlen.attend(kernel, self._calls, query, key, value, rule, self.lean).unsqueeze(0)
+            self.watch(key, value, args)
+        query_QHD = query.squeeze(0).transpose(0, 1)
+        key_NGD = key.squeeze(0).transpose(0, 1)
+        value_NGD = value.squeeze(0).transpose(0, 1)
+        if self._can_use_cascade(query, value, args):
+            blocks = self._cascade_blocks
+            output_QHD = cascade.Cascade.apply(query_QHD, key_NGD, value_NGD, blocks, args.scale, args.sinks_H)
+        else:
+            kernel = varlen.kernel_for(self.backend, query_QHD)
+            output_QHD = varlen.attend(kernel, self._varlen_batches, query_QHD, key_NGD, value_NGD, args, self.lean)
+        return output_QHD.unsqueeze(0)
+
+    def _can_use_cascade(self, query: Tensor, value: Tensor, args: AttentionArgs) -> bool:
+        """Whether the CPU's fast path serves this layer. It has no soft cap, no window, and only one head size."""
+        if self.backend != "sdpa" or not query.is_cpu:
+            return False
+        window_hides_keys = args.window and args.window < self._longest_sequence
+        return not args.softcap and not window_hides_keys and query.shape[-1] == value.shape[-1]
 
     @property
     def _segments(self) -> Sequence[Segment]:
         return self.pack.picked.segments if self.inner else self.pack.segments
 
     @functools.cached_property
-    def _longest(self) -> int:
-        return max(segment.seen for segment in self._segments)
+    def _longest_sequence(self) -> int:
+        return max(segment.num_keys for segment in self._segments)
 
     @functools.cached_property
-    def _blocks(self) -> list[cascade.KeyBlock]:
+    def _cascade_blocks(self) -> list[cascade.KeyBlock]:
         return cascade.blocks_for(self._segments)
 
     @functools.cached_property
-    def _calls(self) -> list[varlen.VarlenBatch]:
+    def _varlen_batches(self) -> list[varlen.VarlenBatch]:
         return varlen.calls_for(self._segments, self.pack.tokens_N.device)
 
 
-# Nobody reads the last layer's output at a prompt's inner positions, so there it stops at keys and values.
-#
-# The stock layer is called twice: on the inner tokens, until it reaches its attention, and on the picked ones.
+class _StopLayer(Exception):
+    """Ends a call of a layer early, once its keys and values are known."""
 
 
-class _HasKeys(Exception):
-    pass
+def is_worth_skipping(pack: Pack) -> bool:
+    """Whether the last layer should skip this pack's inner tokens.
 
-
-def can_skip(pack: Pack) -> bool:
-    """A single token on either side would save nothing, and be compiled apart."""
+    It takes two picked tokens and two inner ones. A single token would save nothing, and be compiled separately.
+    """
     return 2 <= pack.is_picked_N.sum() <= len(pack.is_picked_N) - 2
 
 
 def skipping_inner_tokens(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """At the inner tokens, the output is the input."""
+    """Wrap the last decoder layer's `forward`, so that it computes only keys and values for the inner tokens.
 
-    def wrapped(*args: Any, attend: Attend | None = None, **kwargs: Any) -> Any:
-        if not (isinstance(attend, PackedAttention) and attend.skips_inner and can_skip(attend.pack)):
-            return forward(*args, **kwargs, **({"attend": attend} if attend else {}))
-        states, picked, inner = args[0], attend.pack.picked, list[Tensor]()
+    The inner tokens are those whose final hidden states nobody reads, which is most of a prompt. The unmodified layer
+    is called twice: on the inner tokens until it reaches its attention, and then in full on the picked tokens. At the
+    inner tokens, the wrapper returns its input.
+    """
 
-        def run(index: Tensor, attend: Attend) -> Tensor:
-            def cut(tensor: Tensor) -> Tensor:
-                return tensor.index_select(1, index) if tensor.shape[:2] == states.shape[:2] else tensor
+    def skipping_forward(*args: Any, attend: Attend | None = None, **kwargs: Any) -> Any:
+        if attend is None:  # This is the padded path.
+            return forward(*args, **kwargs)
+        if not (isinstance(attend, PackedAttention) and attend.skips_inner and is_worth_skipping(attend.pack)):
+            return forward(*args, **kwargs, attend=attend)
+        states = args[0]
+        picked = attend.pack.picked
+        inner_keys_and_values: list[Tensor] = []
 
-            own_args, own_kwargs = tree_map_only(Tensor, cut, (args, kwargs))
-            return forward(*own_args, **own_kwargs, attend=attend)
+        def forward_on(token_indices: Tensor, attend: Attend) -> Tensor:
+            def select_tokens(tensor: Tensor) -> Tensor:
+                is_per_token = tensor.shape[:2] == states.shape[:2]
+                return tensor.index_select(1, token_indices) if is_per_token else tensor
 
-        def stop(key: Tensor, value: Tensor, rule: AttentionArgs) -> None:
-            inner.extend((key, value))
-            raise _HasKeys
+            selected_args, selected_kwargs = tree_map_only(Tensor, select_tokens, (args, kwargs))
+            return forward(*selected_args, **selected_kwargs, attend=attend)
 
-        with contextlib.suppress(_HasKeys):
-            run(picked.inner_I, replace(attend, watch=stop))
-        return states.index_copy(1, picked.picked_P, run(picked.picked_P, replace(attend, inner=inner)))
+        def save_and_stop(key: Tensor, value: Tensor, _: AttentionArgs) -> None:
+            inner_keys_and_values.extend((key, value))
+            raise _StopLayer
 
-    return wrapped
+        with contextlib.suppress(_StopLayer):
+            forward_on(picked.inner_I, replace(attend, watch=save_and_stop))
+        picked_states = forward_on(picked.picked_P, replace(attend, inner=inner_keys_and_values))
+        return states.index_copy(1, picked.picked_P, picked_states)
+
+    return skipping_forward

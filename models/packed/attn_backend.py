@@ -1,100 +1,103 @@
-"""Choose the fastest pass that computes this model correctly, and check it against the stock model.
+"""The start-up check: choose the fastest attention backend that gives the same logits as plain transformers.
 
-A probe may fail on some ranks only. So none holds a collective that its failure would skip, and after each one the
-ranks agree on its outcome.
+A probe is a forward pass on a few short rows. "The stock model" is the transformers model on a padded batch, with its
+own attention. Most functions here return a problem in words, or None if there is none.
+
+A probe may fail on some ranks only. So no probe contains a collective that its failure would skip, and after each one
+the ranks agree on its outcome.
 """
 
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.utils import logging
 
 from oneloop.models import parts
-from oneloop.models.network import FILLER, Network
+from oneloop.models.gathering import gathered_for_probe
+from oneloop.models.network import Network
 from oneloop.models.packed import attention, packable, scan, varlen
 from oneloop.models.packed.logit_rule import read_logit_rule
 from oneloop.models.packed.packable import ProbeResult
-from oneloop.models.packed.packing import pack
+from oneloop.models.packed.packing import FILLER, pack
 from oneloop.records import Pair
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, brief
 
-# Each one's module, and the major compute capabilities that torch runs it on.
-NEWER_KERNELS = {"FA3": ("flash_attn_interface", (9,)), "FA4": ("flash_attn.cute", (9, 10))}
-# The logits' distance from the stock model's, relative to their spread.
+
+class NewerKernel(NamedTuple):
+    """A later version of FlashAttention, which torch's `varlen_attn` can be told to use."""
+
+    module: str
+    major_capabilities: tuple[int, ...]  # of the GPUs that torch runs it on
+
+
+NEWER_KERNELS = {"FA3": NewerKernel("flash_attn_interface", (9,)), "FA4": NewerKernel("flash_attn.cute", (9, 10))}
+# How far the logits may be from the stock model's, relative to their spread.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-MODEL_ERRORS = (
-    AttributeError,
-    IndexError,
-    KeyError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)  # of a call that it cannot take
+# A model raises one of these when it cannot take a call.
+MODEL_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 
 
 @torch.no_grad()
 def choose_backend(network: Network, wanted: str) -> None:
-    """Set `network.attn_backend` and `scan_kernel`, and `attn_note` to why faster ones were passed over. Collective."""
-    config = network.model.config
-    text, asked, notes = config.get_text_config(), ProbeResult([], 0, []), list[str]()
-    # transformers' SDPA leaves out soft-capping.
-    stock = attention.EAGER if getattr(text, "attn_logit_softcapping", None) else text._attn_implementation
+    """Set up the fastest forward pass that is correct for this model. All ranks must call this.
 
-    def use(backend: str) -> None:
-        network.attn_backend = backend
-        config._attn_implementation = stock if backend == "padded" else attention.IMPLEMENTATION
+    `wanted` is `train.attention`. This sets the network's `attn_backend`, `logit_rule`, `scan_kernel` and
+    `skips_inner`. It sets `attn_note` to the reasons why anything faster was passed over.
+    """
+    text_config = network.model.config.get_text_config()
+    stock_implementation = text_config._attn_implementation
+    if getattr(text_config, "attn_logit_softcapping", None):  # transformers' SDPA leaves out soft-capping.
+        stock_implementation = attention.EAGER
 
-    def read_head() -> None:
-        network.logit_rule = read_logit_rule(network.model, network.device)
-
-    def watch_layers() -> str | None:
-        nonlocal asked
-        asked = packable.watch_a_pass(network)
-        return packable.by_its_pass(network.model, asked)
-
-    def why_not_packed() -> str | None:
-        flaw = packable.by_its_config(network.model) or _attempt(network, read_head)
-        if flaw:
-            return flaw
-        use("sdpa")
-        return _attempt(network, watch_layers) or _distance(network, expected)
-
-    use("padded")
+    _use_padded(network, stock_implementation)
     with _without_advice_on_kernels():
-        expected, packs = _stock_logits(network), wanted != "padded"
-        flaw = why_not_packed() if packs else None
-    if packs:
-        notes += [flaw] if flaw else []
-        for backend in [] if flaw else _candidates(network, wanted, notes):
-            use(backend)
-            if backend == "varlen" and _try_newer_kernels(network, expected, asked, notes):
-                flaw = None
-                break
-            if backend == "sdpa" or not (flaw := _mismatch(network, expected, asked)):
-                flaw = None
-                break
-            notes.append(f"{backend}: {flaw}")
-        if flaw and wanted != "auto":
-            raise UserError(f"train.attention: {wanted} cannot serve {network.spec.name}: {flaw}. Use auto.")
-        if flaw:
-            use("padded")
-    if network.attn_backend != "padded":
+        expected = _stock_logits(network)
+        if wanted == "padded":
+            network.attn_note = ""
+            return
+        problem, layer_calls = _try_packing(network, expected)
+
+    notes: list[str] = []
+    if problem:
+        notes.append(problem)
+    else:
+        problem = _choose_kernel(network, wanted, expected, layer_calls, notes)
+    if problem and wanted != "auto":
+        raise UserError(
+            f"train.attention: {wanted} cannot serve {network.spec.name}: {problem}. Set train.attention=auto."
+        )
+    if problem:
+        _use_padded(network, stock_implementation)
+    else:
         if network.shapes.has_wide_heads and network.attn_backend != "sdpa":
             notes.append(f"sdpa in the layers with heads of over {varlen.WIDEST_HEAD}")
-        notes += [_try_fla(network, expected, asked)] if asked.states else []
-        if flaw := _try_skipping(network, expected):
-            notes.append(f"the last layer computes every position, since {flaw}")
+        if layer_calls.states:
+            notes.append(_choose_scan_kernel(network, expected, layer_calls))
+        why_no_skipping = _try_skipping(network, expected)
+        if why_no_skipping:
+            notes.append(f"the last layer computes every position, since {why_no_skipping}")
     network.attn_note = "; ".join(notes)
+
+
+def _use_padded(network: Network, stock_implementation: str) -> None:
+    network.attn_backend = "padded"
+    network.model.config._attn_implementation = stock_implementation
+
+
+def _use_packed(network: Network, backend: str) -> None:
+    network.attn_backend = backend
+    network.model.config._attn_implementation = attention.IMPLEMENTATION
 
 
 @contextmanager
 def _without_advice_on_kernels() -> Iterator[None]:
-    """transformers says once that its recurrent layers are slow. That is true only if the run goes on to use them."""
+    """Silence transformers' warning that its recurrent layers are slow. That matters only if the run uses them."""
     logger = logging.get_logger("transformers.integrations.hub_kernels")
     logger.disabled = True
     yield
@@ -103,70 +106,73 @@ def _without_advice_on_kernels() -> Iterator[None]:
 
 
 def _stock_logits(network: Network) -> Tensor:
+    """Return the stock model's logits for the probe. Raise a UserError if it fails on text or is not causal."""
     try:
-        logits, cut_short = _probe(network), _probe(network, first_tokens=3)
+        logits = _probe_logits(network)
+        first_logits = _probe_logits(network, first_tokens=3)
     except MODEL_ERRORS as error:
         if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
             raise
         raise UserError(f"{network.spec.name} does not run on text alone in transformers ({brief(error)}).") from None
-    is_noisy = network.shapes.has_experts and network.dtype != torch.float32  # rounding may pick other experts
-    if not is_noisy and relative(cut_short, logits[:3]) > TOLERANCE[network.dtype]:
-        raise UserError(f"{network.spec.name} is not causal: its logits depend on what follows, or are random.")
+    is_noisy = network.shapes.has_experts and network.dtype != torch.float32  # Rounding may pick other experts.
+    if not is_noisy and relative(first_logits, logits[:3]) > TOLERANCE[network.dtype]:
+        raise UserError(f"{network.spec.name} is not causal: its logits depend on later tokens, or are random.")
     return logits
 
 
-def _attempt(network: Network, one_pass: Callable[[], str | None]) -> str | None:
-    """Run one pass of the model, and return the flaw that it found or raised on any rank. Collective."""
-    with network.for_a_probe():
+def _try_packing(network: Network, expected: Tensor) -> tuple[str | None, ProbeResult]:
+    """Try the packed pass with SDPA. Return any problem, and what the layers passed to the kernels."""
+    layer_calls = ProbeResult([], 0, [])
+
+    def read_head() -> None:
+        network.logit_rule = read_logit_rule(network.model, network.device)
+
+    def check_layers() -> str | None:
+        nonlocal layer_calls
+        layer_calls = packable.record_layer_calls(network)
+        return packable.problem_in_layer_calls(network.model, layer_calls)
+
+    problem = packable.problem_in_config(network.model) or _run_probe(network, read_head)
+    if not problem:
+        _use_packed(network, "sdpa")
+        problem = _run_probe(network, check_layers) or _distance(network, expected)
+    return problem, layer_calls
+
+
+def _run_probe(network: Network, one_pass: Callable[[], str | None]) -> str | None:
+    """Run one pass of the model, and return the problem that it found or raised on any rank. All ranks must call it."""
+    with gathered_for_probe(network):
         try:
-            flaw = one_pass()
+            problem = one_pass()
         except NotImplementedError as error:
-            flaw = str(error)
+            problem = str(error)
         except MODEL_ERRORS as error:
             if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                 raise
-            flaw = f"the packed pass raises {brief(error)}"
-    return ranks.first_of_any(flaw)
+            problem = f"the packed pass raises {brief(error)}"
+    return ranks.first_of_any(problem)
 
 
-def _try_skipping(network: Network, expected: Tensor) -> str | None:
-    """Turn on what last_layer.py does, or say why not."""
-    if parts.layer_types(network.model)[-1] not in ("full_attention", "sliding_attention"):
-        return "it is no attention layer"
-    network.skips_inner = True
-    flaw = _distance(network, expected)
-    network.skips_inner = not flaw
-    return flaw and f"otherwise {flaw}"
-
-
-def _try_fla(network: Network, expected: Tensor, asked: ProbeResult) -> str:
-    """Turn on flash-linear-attention, or say why not."""
-    flaw = ranks.first_of_any(scan.why_not_fla(network.device.type == "cuda", network.dtype == torch.bfloat16))
-    if not flaw:
-        network.scan_kernel = "fla"
-        flaw = ranks.first_of_any(_fla_fails_alone(network, asked)) or _distance(network, expected)
-    network.scan_kernel = "torch" if flaw else "fla"
-    return f"recurrence in plain torch: {flaw}" if flaw else "recurrence through flash-linear-attention"
-
-
-def _fla_fails_alone(network: Network, asked: ProbeResult) -> str | None:
-    """With a backward pass, and a state that one segment hands to another."""
-    rows, (heads, key_size, value_size) = pack([([0], [1, 0]), ([0], [2, 0])], True, network.device), asked.states[0]
-    key, value, gate = (
-        torch.zeros(3, heads, *size, dtype=network.dtype, device=network.device, requires_grad=True)
-        for size in ([key_size], [value_size], [])
-    )
-    is_delta_rule = any(layer.is_delta_rule for layer in network.shapes.recurrent)
-    try:
-        with torch.enable_grad():
-            inputs = scan.ScanInputs(key, key, value, gate.float(), gate if is_delta_rule else None, 1.0, is_delta_rule)
-            scan.Fla(rows.segments, network.device)(inputs, [])[0].sum().backward()
-    except Exception as error:
-        return brief(error)
-    return None
+def _choose_kernel(
+    network: Network, wanted: str, expected: Tensor, layer_calls: ProbeResult, notes: list[str]
+) -> str | None:
+    """Switch to the first attention kernel that works, and note why others do not. If none does, return the problem."""
+    problem = None
+    for backend in _candidates(network, wanted, notes):
+        _use_packed(network, backend)
+        if backend == "sdpa":  # `_try_packing` has checked it.
+            return None
+        if backend == "varlen" and _try_newer_kernels(network, expected, layer_calls, notes):
+            return None
+        problem = _kernel_problem(network, expected, layer_calls)
+        if not problem:
+            return None
+        notes.append(f"{backend}: {problem}")
+    return problem
 
 
 def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
+    """Return the attention backends to try, fastest first."""
     if wanted != "auto":
         return [wanted]
     if network.device.type != "cuda":
@@ -181,37 +187,47 @@ def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
 
 
 def _on_all_ranks(kernels: list[str]) -> list[str]:
-    """Nodes may differ in their GPUs and in what is installed. Collective."""
-    of_each_rank = ranks.all_gather(kernels)
-    return [name for name in kernels if all(name in of_a_rank for of_a_rank in of_each_rank)]
+    """Return those of this rank's kernels that every rank has. Nodes may differ. All ranks must call this."""
+    kernels_by_rank = ranks.all_gather(kernels)
+    return [name for name in kernels if all(name in rank_kernels for rank_kernels in kernels_by_rank)]
 
 
 def _newer_kernels(device: torch.device) -> list[str]:
-    """Those that are installed and serve this GPU. torch's varlen_attn uses one only once it is activated."""
+    """Return the names in `NEWER_KERNELS` that are installed and run on this GPU."""
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return [name for name, (module, majors) in NEWER_KERNELS.items() if major in majors and _is_installed(module)]
+    return [
+        name
+        for name, kernel in NEWER_KERNELS.items()
+        if major in kernel.major_capabilities and _is_installed(kernel.module)
+    ]
 
 
 def _is_installed(module: str) -> bool:
-    """Without importing its package, which may fail."""
-    package, _, part = module.partition(".")
+    """Whether a module is installed. This does not import its package, which may fail."""
+    package, _, subpackage = module.partition(".")
     spec = importlib.util.find_spec(package)
-    return bool(spec and (not part or any(Path(path, part).is_dir() for path in spec.submodule_search_locations or ())))
+    if spec is None:
+        return False
+    if not subpackage:
+        return True
+    return any(Path(folder, subpackage).is_dir() for folder in spec.submodule_search_locations or ())
 
 
-def _try_newer_kernels(network: Network, expected: Tensor, asked: ProbeResult, notes: list[str]) -> bool:
+def _try_newer_kernels(network: Network, expected: Tensor, layer_calls: ProbeResult, notes: list[str]) -> bool:
+    """Make torch's `varlen_attn` use the first newer FlashAttention that works, and return whether there is one."""
     for name in _on_all_ranks(_newer_kernels(network.device)):
-        error_here = _activation_error(name)
-        flaw = ranks.first_of_any(error_here) or _mismatch(network, expected, asked)
-        if not flaw:
+        local_error = _activate_kernel(name)
+        problem = ranks.first_of_any(local_error) or _kernel_problem(network, expected, layer_calls)
+        if not problem:
             return True
-        notes.append(f"{name}: {flaw}")
-        if not error_here:
+        notes.append(f"{name}: {problem}")
+        if not local_error:
             torch.nn.attention.restore_flash_attention_impl()
     return False
 
 
-def _activation_error(name: str) -> str | None:
+def _activate_kernel(name: str) -> str | None:
+    """Activate a newer FlashAttention in torch on this rank, and return the error if that fails."""
     try:
         torch.nn.attention.activate_flash_attention_impl(name)
     except Exception as error:
@@ -219,14 +235,97 @@ def _activation_error(name: str) -> str | None:
     return None
 
 
+def _kernel_problem(network: Network, expected: Tensor, layer_calls: ProbeResult) -> str | None:
+    """Return why the current attention kernel cannot serve this model, or None. All ranks must call this."""
+    return ranks.first_of_any(_try_kernel_alone(network, layer_calls)) or _distance(network, expected)
+
+
+def _try_kernel_alone(network: Network, layer_calls: ProbeResult) -> str | None:
+    """Run the attention kernel outside the model, once for each kind of layer, and return any error.
+
+    The trial has grouped heads and a backward pass, since some releases have only a forward pass for some GPUs.
+    """
+    (batch,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
+    layer_kinds = {
+        (call.args.softcap, call.args.sinks_H is not None, call.key_size, call.value_size)
+        for call in layer_calls.attention
+    }
+    for softcap, has_sinks, key_size, value_size in layer_kinds:
+        if key_size > varlen.WIDEST_HEAD:  # Such layers run through SDPA.
+            continue
+        query = _zeros_with_gradient(network, 2, 2, key_size)
+        key = _zeros_with_gradient(network, 2, 1, key_size)
+        value = _zeros_with_gradient(network, 2, 1, value_size)
+        sinks_H = _zeros_with_gradient(network, 2) if has_sinks else None
+        args = varlen.AttentionArgs(layer=0, scale=1.0, window=None, softcap=softcap, sinks_H=sinks_H)
+        try:
+            with torch.enable_grad():
+                output = varlen.KERNELS[network.attn_backend](query, key, value, batch, args)
+                output.backward(torch.ones_like(output))
+        except Exception as error:
+            return brief(error)
+    return None
+
+
+def _choose_scan_kernel(network: Network, expected: Tensor, layer_calls: ProbeResult) -> str:
+    """Run recurrent layers through flash-linear-attention if that works. Return a note that says which kernel runs."""
+    problem = ranks.first_of_any(scan.why_not_fla(network.device.type == "cuda", network.dtype == torch.bfloat16))
+    if not problem:
+        network.scan_kernel = "fla"
+        problem = ranks.first_of_any(_try_fla_alone(network, layer_calls)) or _distance(network, expected)
+    if problem:
+        network.scan_kernel = "torch"
+        return f"recurrence in plain torch: {problem}"
+    return "recurrence through flash-linear-attention"
+
+
+def _try_fla_alone(network: Network, layer_calls: ProbeResult) -> str | None:
+    """Run flash-linear-attention outside the model, and return any error.
+
+    The trial has a backward pass, and a state that a prompt hands to its two completions.
+    """
+    packed = pack([([0], [1, 0]), ([0], [2, 0])], True, network.device)
+    tokens = len(packed.tokens)
+    heads, key_size, value_size = layer_calls.states[0]
+    key = _zeros_with_gradient(network, tokens, heads, key_size)
+    value = _zeros_with_gradient(network, tokens, heads, value_size)
+    gate = _zeros_with_gradient(network, tokens, heads)
+    is_delta_rule = any(layer.is_delta_rule for layer in network.shapes.recurrent)
+    beta = gate if is_delta_rule else None
+    try:
+        with torch.enable_grad():
+            inputs = scan.ScanInputs(key, key, value, gate.float(), beta, scale=1.0, normalizes=is_delta_rule)
+            output, _ = scan.FlaScan(packed.segments, network.device)(inputs, [])
+            output.sum().backward()
+    except Exception as error:
+        return brief(error)
+    return None
+
+
+def _zeros_with_gradient(network: Network, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=network.dtype, device=network.device, requires_grad=True)
+
+
+def _try_skipping(network: Network, expected: Tensor) -> str | None:
+    """Let the last layer skip the tokens whose hidden states nobody reads, or return why it cannot."""
+    if parts.layer_types(network.model)[-1] not in ("full_attention", "sliding_attention"):
+        return "it is no attention layer"
+    network.skips_inner = True
+    problem = _distance(network, expected)
+    if problem:
+        network.skips_inner = False
+        return f"otherwise {problem}"
+    return None
+
+
 def probe_rows(network: Network) -> list[Pair]:
-    """A few rows of random tokens, two of which share a prompt."""
+    """Return three fixed pairs of prompt and completion, made of random tokens. Two of them share a prompt."""
     ids = torch.randint(network.spec.vocab_size, (32,), generator=torch.Generator().manual_seed(0)).tolist()
     return [(ids[:9], ids[9:15]), (ids[:9], ids[15:19]), (ids[19:26], ids[26:])]
 
 
-def _probe(network: Network, first_tokens: int = 0) -> Tensor:
-    """The centred logits of the probe's rows. Or only the first row's first."""
+def _probe_logits(network: Network, first_tokens: int = 0) -> Tensor:
+    """Return the centred logits of `probe_rows`. With `first_tokens`, only so much of the first completion is run."""
     pairs = probe_rows(network)
     if first_tokens:
         prompt, completion = pairs[0]
@@ -235,46 +334,22 @@ def _probe(network: Network, first_tokens: int = 0) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
-def _mismatch(network: Network, expected: Tensor, asked: ProbeResult) -> str | None:
-    """Why the attention kernel cannot serve this model. Collective."""
-    return ranks.first_of_any(_kernel_fails_alone(network, asked)) or _distance(network, expected)
-
-
-def _kernel_fails_alone(network: Network, asked: ProbeResult) -> str | None:
-    """With grouped heads and a backward pass: some releases have only a forward pass for a GPU."""
-    (call,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
-    kinds = {(rule.softcap, rule.sinks_H is not None, keys, values) for rule, keys, values in asked.attention}
-    for softcap, has_sinks, key_size, value_size in (kind for kind in kinds if kind[2] <= varlen.WIDEST_HEAD):
-        query, key, value, sinks = (
-            torch.zeros(shape, dtype=network.dtype, device=network.device, requires_grad=True)
-            for shape in ((2, 2, key_size), (2, 1, key_size), (2, 1, value_size), (2,))
-        )
-        rule = varlen.AttentionArgs(0, 1.0, None, softcap, sinks if has_sinks else None)
-        try:
-            with torch.enable_grad():
-                output = varlen.KERNELS[network.attn_backend](query, key, value, call, rule)
-                output.backward(torch.ones_like(output))
-        except Exception as error:
-            return brief(error)
-    return None
-
-
 def _distance(network: Network, expected: Tensor) -> str | None:
-    """Say so if the packed pass, as it is set up now, does not give the stock model's logits. Collective."""
+    """Return a problem if the pass, as it is set up now, does not give the expected logits. All ranks must call it."""
 
     def compare() -> str | None:
-        distance = _relative_here(_probe(network), expected)
-        if distance <= TOLERANCE[network.dtype]:
+        error = _local_relative_error(_probe_logits(network), expected)
+        if error <= TOLERANCE[network.dtype]:
             return None
-        return f"packed logits differ from the stock model's by {distance:.1%}"
+        return f"packed logits differ from the stock model's by {error:.1%}"
 
-    return _attempt(network, compare)
+    return _run_probe(network, compare)
 
 
 def relative(actual: Tensor, expected: Tensor) -> float:
-    """Rank 0's, so that all ranks decide alike."""
-    return ranks.all_gather(_relative_here(actual, expected))[0]
+    """Return |actual - expected| / |expected| as on rank 0, so that ranks decide alike. All ranks must call this."""
+    return ranks.all_gather(_local_relative_error(actual, expected))[0]
 
 
-def _relative_here(actual: Tensor, expected: Tensor) -> float:
+def _local_relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))

@@ -1,12 +1,12 @@
-"""Attention over a tree of segments on the CPU, with no key copied: all who see a segment's keys read them at once.
+"""Cascade attention over a packed sequence on the CPU: all completions of a prompt read its keys in one call.
 
-Each block of keys gives a partial result, and these are merged by their log-sum-exps. Given the merged ones, the
-kernel's backward pass is exact for each block. It all runs in fp32.
+No key is copied. Attention is computed for one block of keys at a time, and the partial results are merged by their
+log-sum-exps, as in FlashAttention. Given the merged output and log-sum-exp, the kernel's backward pass is exact for
+each block. It all runs in fp32. packing.py explains packs and segments.
 
 Shapes: Q queries, N packed tokens, H query heads, G key-value heads, D head size.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,44 +15,84 @@ from torch import Tensor
 
 from oneloop.models.packed.packing import Segment
 
-attend_on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # gives the log-sum-exps too
+# The kernels behind SDPA on the CPU. Unlike SDPA, the first also returns the log-sum-exp of each query's scores.
+attend_on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_attend_on_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class KeyBlock(NamedTuple):
-    """`repeats` neighbours of one shape. A causal one aligns top-left, so the queries past its keys see them all."""
+    """One call of the kernel: consecutive keys, and all the queries that attend to them.
+
+    The causal mask is aligned top-left, so the queries beyond the number of keys see all keys. If `batch_size` is over
+    1, further blocks of the same shape follow directly behind `queries` and `keys`, and run in the same call.
+    """
 
     queries: range
     keys: range
     is_causal: bool
-    repeats: int = 1
+    batch_size: int = 1
 
-    def cut(self, tensor: Tensor, span: range) -> Tensor:
-        """[tokens, heads, ...] to [repeats, heads, length, ...]"""
-        rows = tensor[span.start : span.start + self.repeats * len(span)]
-        return rows.unflatten(0, (self.repeats, -1)).transpose(1, 2)
+    def at_queries(self, tensor: Tensor) -> Tensor:
+        """Return the block's part of a tensor [Q, heads, ...], as a view [batch, heads, queries, ...]."""
+        return self._batched_view(tensor, self.queries)
 
-    def is_followed_by(self, other: "KeyBlock") -> bool:
-        spans = (self.queries, other.queries), (self.keys, other.keys)
-        is_next = all(len(a) == len(b) and a.start + self.repeats * len(a) == b.start for a, b in spans)
-        return is_next and self.is_causal == other.is_causal
+    def at_keys(self, tensor: Tensor) -> Tensor:
+        """Return the block's part of a tensor [N, heads, ...], as a view [batch, heads, keys, ...]."""
+        return self._batched_view(tensor, self.keys)
+
+    def can_batch_with(self, other: "KeyBlock") -> bool:
+        """Whether `other` has the same shape and mask, and begins where this block's batch ends."""
+        return (
+            self.is_causal == other.is_causal
+            and len(self.queries) == len(other.queries)
+            and len(self.keys) == len(other.keys)
+            and self.queries.start + self.batch_size * len(self.queries) == other.queries.start
+            and self.keys.start + self.batch_size * len(self.keys) == other.keys.start
+        )
+
+    def _batched_view(self, tensor: Tensor, span: range) -> Tensor:
+        tokens = tensor[span.start : span.start + self.batch_size * len(span)]
+        return tokens.unflatten(0, (self.batch_size, -1)).transpose(1, 2)
 
 
 def blocks_for(segments: Sequence[Segment]) -> list[KeyBlock]:
-    bounds = [0, *itertools.accumulate(segment.queries for segment in segments)]
-    ends = {part: end for segment, end in zip(segments, bounds[1:], strict=True) for part in segment.path}
+    """Return the kernel calls that together compute attention over these segments."""
+    # A segment's keys are read by its own queries and its descendants', which follow directly in depth-first order.
+    first_query: dict[range, int] = {}
+    end_of_queries: dict[range, int] = {}
+    num_queries = 0
+    for segment in segments:
+        first_query[segment.span] = num_queries
+        num_queries += segment.queries
+        for span in segment.path:
+            end_of_queries[span] = num_queries
+
     blocks: list[KeyBlock] = []
-    for ((*_, own), count), start in zip(segments, bounds, strict=False):
-        queries, before = range(start, ends[own]), len(own) - count  # its descendants' queries follow its own
-        parts = [(own, False)] if count == 1 and before else [(own[:before], False), (own[before:], True)]
-        for block in (KeyBlock(queries, keys, is_causal) for keys, is_causal in parts if keys and queries):
-            if blocks and blocks[-1].is_followed_by(block):
-                blocks[-1] = blocks[-1]._replace(repeats=blocks[-1].repeats + 1)
+    for segment in segments:
+        span = segment.span
+        queries = range(first_query[span], end_of_queries[span])
+        for block in _blocks_of_segment(segment, queries):
+            if not block.keys or not block.queries:
+                continue
+            if blocks and blocks[-1].can_batch_with(block):
+                blocks[-1] = blocks[-1]._replace(batch_size=blocks[-1].batch_size + 1)
             else:
                 blocks.append(block)
     return blocks
 
 
+def _blocks_of_segment(segment: Segment, queries: range) -> list[KeyBlock]:
+    """Split a segment's keys into those that all of `queries` see, and those that need a causal mask."""
+    span = segment.span
+    skipped = len(span) - segment.queries  # Only in the last layer do a segment's first tokens have no query.
+    if skipped and segment.queries == 1:  # The segment's last token sees all of its keys.
+        return [KeyBlock(queries, span, is_causal=False)]
+    return [KeyBlock(queries, span[:skipped], is_causal=False), KeyBlock(queries, span[skipped:], is_causal=True)]
+
+
 class Cascade(torch.autograd.Function):
+    """Attention over the blocks that `blocks_for` returns, with its backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -63,32 +103,53 @@ class Cascade(torch.autograd.Function):
         scale: float,
         sinks_H: Tensor | None = None,
     ) -> Tensor:
+        """Return the attention output [Q, H, D]."""
         query, key, value = query_QHD.float(), key_NGD.float(), value_NGD.float()
-        output_QHD, total_QH = query.new_zeros(query.shape), query.new_full(query.shape[:2], -torch.inf)
-        if sinks_H is not None:  # a first partial result, whose output is zero
-            total_QH[:] = sinks_H
+        output_QHD = query.new_zeros(query.shape)
+        logsumexp_QH = query.new_full(query.shape[:2], -torch.inf)
+        if sinks_H is not None:  # An attention sink is a first partial result, whose output is zero.
+            logsumexp_QH[:] = sinks_H
         for block in blocks:
-            inputs = block.cut(query, block.queries), block.cut(key, block.keys), block.cut(value, block.keys)
-            part, own = attend_on_cpu(*inputs, is_causal=block.is_causal, scale=scale)
-            total = block.cut(total_QH, block.queries)
-            block.cut(output_QHD, block.queries).lerp_(part, (own - total).sigmoid()[..., None])
-            total.copy_(torch.logaddexp(total, own))
-        ctx.save_for_backward(query_QHD, key_NGD, value_NGD, output_QHD, total_QH)
-        ctx.blocks, ctx.scale, ctx.sinks_H = blocks, scale, None if sinks_H is None else sinks_H.float().clone()
+            block_output, block_logsumexp = attend_on_cpu(
+                block.at_queries(query),
+                block.at_keys(key),
+                block.at_keys(value),
+                is_causal=block.is_causal,
+                scale=scale,
+            )
+            logsumexp_so_far = block.at_queries(logsumexp_QH)
+            block_share = (block_logsumexp - logsumexp_so_far).sigmoid()  # of the softmax over the keys so far
+            block.at_queries(output_QHD).lerp_(block_output, block_share[..., None])
+            logsumexp_so_far.copy_(torch.logaddexp(logsumexp_so_far, block_logsumexp))
+        ctx.save_for_backward(query_QHD, key_NGD, value_NGD, output_QHD, logsumexp_QH)
+        ctx.blocks = blocks
+        ctx.scale = scale
+        ctx.sinks_H = None if sinks_H is None else sinks_H.float().clone()
         return output_QHD.to(query_QHD.dtype)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, query, key, value, output, total = (tensor.float() for tensor in (*gradients, *ctx.saved_tensors))
-        sums = [torch.zeros_like(tensor) for tensor in (query, key, value)]
+        """Return the gradients of the queries, keys, values and any sinks, summed over the blocks."""
+        grad_output = gradients[0].float()
+        query, key, value, output, logsumexp = (tensor.float() for tensor in ctx.saved_tensors)
+        grad_query, grad_key, grad_value = torch.zeros_like(query), torch.zeros_like(key), torch.zeros_like(value)
         for block in ctx.blocks:
-            spans = block.queries, block.queries, block.keys, block.keys, block.queries, block.queries
-            inputs = map(block.cut, (gradient, query, key, value, output, total), spans)
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, 0.0, block.is_causal, scale=ctx.scale
+            block_grad_query, block_grad_key, block_grad_value = _attend_on_cpu_backward(
+                block.at_queries(grad_output),
+                block.at_queries(query),
+                block.at_keys(key),
+                block.at_keys(value),
+                block.at_queries(output),
+                block.at_queries(logsumexp),
+                dropout_p=0.0,
+                is_causal=block.is_causal,
+                scale=ctx.scale,
             )
-            for whole, span, part in zip(sums, spans[1:4], parts, strict=True):
-                block.cut(whole, span).add_(part)
-        if ctx.sinks_H is None:
-            return *sums, None, None, None
-        return *sums, None, None, -((ctx.sinks_H - total).exp() * torch.linalg.vecdot(gradient, output)).sum(0)
+            block.at_queries(grad_query).add_(block_grad_query)
+            block.at_keys(grad_key).add_(block_grad_key)
+            block.at_keys(grad_value).add_(block_grad_value)
+        grad_sinks_H = None
+        if ctx.sinks_H is not None:
+            sink_share_QH = (ctx.sinks_H - logsumexp).exp()
+            grad_sinks_H = -(sink_share_QH * torch.linalg.vecdot(grad_output, output)).sum(0)
+        return grad_query, grad_key, grad_value, None, None, grad_sinks_H

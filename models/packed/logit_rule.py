@@ -1,7 +1,7 @@
-"""What a model does around its head's matmul: a factor before or behind it, and a soft cap.
+"""Find out how a model scales and soft-caps its logits, so that our own head can do the same.
 
-Each family has its own config keys for these, and some keys go unused. So they are read off the stock forward pass,
-which is fed known numbers.
+Each model family has its own config keys for these, and some keys go unused. So they are measured instead: hooks feed
+known numbers through the model's own forward pass.
 """
 
 from typing import Any, NamedTuple
@@ -11,41 +11,51 @@ from torch import Tensor, nn
 
 from oneloop.models import parts
 
-TINY, HUGE = 2.0**-30, 2.0**60  # under a soft cap, one is still on the straight part and the other at the cap
+# Two test logits. Under a soft cap, the first is still on the linear part of tanh, and the second is at the cap.
+TINY = 2.0**-30
+HUGE = 2.0**60
 
 
 class LogitRule(NamedTuple):
-    scale: float = 1.0  # of the final states
+    """What a model does around its head's matmul: it multiplies the hidden states by `scale`, and caps the logits."""
+
+    scale: float = 1.0
     softcap: float | None = None
 
 
 def read_logit_rule(model: Any, device: torch.device) -> LogitRule:
-    """The head's weights must be whole. A rule that has another form is misread, and then fails the start-up check."""
-    head, factors = model.get_output_embeddings(), list[float]()
-    outside = {*model.modules()} - {*model.base_model.modules(), *head.modules()}
-    if any(isinstance(module, nn.Linear) for module in outside) and parts.language_model(model) is model:
-        raise NotImplementedError("its head has several layers")
+    """Measure the model's logit scale and soft cap in one forward pass. The head's weights must be all-gathered.
 
-    def ones(module: Any, inputs: Any, output: Any) -> None:
+    If the model does anything else to its logits, the result is wrong, and the start-up check then fails.
+    """
+    head = model.get_output_embeddings()
+    other_modules = {*model.modules()} - {*model.base_model.modules(), *head.modules()}
+    if any(isinstance(module, nn.Linear) for module in other_modules) and parts.language_model(model) is model:
+        raise NotImplementedError("its head has several layers")
+    scales_before_head: list[float] = []
+
+    def set_states_to_one(module: Any, inputs: Any, output: Any) -> None:
         output.last_hidden_state = torch.ones_like(output.last_hidden_state, dtype=torch.float64)
 
-    def note_factor(module: Any, inputs: tuple[Tensor]) -> Tensor:
-        factors.append(float(inputs[0].flatten()[0]) if inputs[0].dtype == torch.float64 else 1.0)
-        return inputs[0].to(head.weight.dtype)
+    def record_scale(module: Any, inputs: tuple[Tensor]) -> Tensor:
+        states = inputs[0]
+        scales_before_head.append(float(states.flatten()[0]) if states.dtype == torch.float64 else 1.0)
+        return states.to(head.weight.dtype)
 
-    def marks(module: Any, inputs: Any, output: Tensor) -> Tensor:
+    def set_test_logits(module: Any, inputs: Any, output: Tensor) -> Tensor:
         logits = torch.full_like(output, TINY, dtype=torch.float64)
         logits[..., 1] = HUGE
         return logits
 
     with (
-        model.base_model.register_forward_hook(ones),
-        head.register_forward_pre_hook(note_factor),
-        head.register_forward_hook(marks),
+        model.base_model.register_forward_hook(set_states_to_one),
+        head.register_forward_pre_hook(record_scale),
+        head.register_forward_hook(set_test_logits),
     ):
         logits = model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False).logits
     tiny, huge = logits[0, 0, :2].tolist()
-    behind = float(f"{tiny / TINY:.7g}")  # some models return fp32
-    if behind != 1 and head.bias is not None:
+    scale_after_head = float(f"{tiny / TINY:.7g}")  # It is rounded, since some models return fp32.
+    if scale_after_head != 1 and head.bias is not None:
         raise NotImplementedError("it scales the logits of a head that has a bias")
-    return LogitRule(factors[0] * behind, huge if huge < HUGE**0.5 else None)
+    is_capped = huge < HUGE**0.5
+    return LogitRule(scales_before_head[0] * scale_after_head, huge if is_capped else None)

@@ -1,5 +1,6 @@
-"""What keeps a model off the packed pass, and a few short rows would not show: rules that act on long sequences, or
-that leak too little to stand out from bf16's rounding.
+"""Find reasons why a model cannot run on packed sequences, which comparing logits on a few short rows would miss.
+
+Some features act only on long sequences. Others leak too little between rows to stand out from bf16's rounding.
 """
 
 import inspect
@@ -7,15 +8,15 @@ import sys
 from collections import Counter
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from oneloop.models import parts
-from oneloop.models.network import FILLER, Network
+from oneloop.models.network import Network
 from oneloop.models.packed import recurrence
-from oneloop.models.packed.packing import pack
+from oneloop.models.packed.packing import FILLER, pack
 from oneloop.models.packed.varlen import AttentionArgs
 
-# What each of transformers' layer types does across tokens. Convolutions are counted by their modules.
+# How each of transformers' layer types mixes tokens. Convolutions are counted by their modules instead.
 LAYER_TYPES = {
     "full_attention": ("attention",),
     "sliding_attention": ("attention", "window"),
@@ -27,20 +28,30 @@ LAYER_TYPES = {
 }
 
 
-class ProbeResult(NamedTuple):
-    """What the layers handed to the kernels in one pass."""
+class AttentionCall(NamedTuple):
+    """What one layer passed to its attention."""
 
-    attention: list[tuple[AttentionArgs, int, int]]  # with the size of a key and of a value
+    args: AttentionArgs
+    key_size: int
+    value_size: int
+
+
+class ProbeResult(NamedTuple):
+    """What the model's layers passed to our attention, convolution and recurrence in one forward pass."""
+
+    attention: list[AttentionCall]
     convolutions: int
     states: list[tuple[int, ...]]  # each recurrence's heads, key size and value size
 
 
-def by_its_config(model: Any) -> str | None:
-    kinds = set(parts.layer_types(model))
-    if others := kinds - LAYER_TYPES.keys():
-        return f"it has {max(others)} layers"
+def problem_in_config(model: Any) -> str | None:
+    """Return why the model's layer types or code rule out packing, or None. This runs no forward pass."""
+    layer_types = set(parts.layer_types(model))
+    unknown_types = layer_types - LAYER_TYPES.keys()
+    if unknown_types:
+        return f"it has {max(unknown_types)} layers"
     sources = {sys.modules[type(module).__module__] for module in parts.decoder_layers(model).modules()}
-    if any("attention" in LAYER_TYPES[kind] for kind in kinds):
+    if any("attention" in LAYER_TYPES[layer_type] for layer_type in layer_types):
         if not any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources):
             return "it does not use transformers' attention interface"
         if "position_ids" not in inspect.signature(model.get_decoder().forward).parameters:
@@ -48,26 +59,39 @@ def by_its_config(model: Any) -> str | None:
     return None
 
 
-def watch_a_pass(network: Network) -> ProbeResult:
-    """Within `network.for_a_probe`."""
-    rows, attention = pack([FILLER], False, network.device), list[tuple[AttentionArgs, int, int]]()
-    recur = recurrence.PackedRecurrence(rows, "torch", remembers=True)
-    network.picked_states(rows, lambda k, v, rule: attention.append((rule, k.shape[-1], v.shape[-1])), recur)
-    return ProbeResult(attention, len(recur.windows), [tuple(state.shape[1:]) for state in recur.states])
+def record_layer_calls(network: Network) -> ProbeResult:
+    """Run one packed pass, and return what the layers passed to our kernels. Call this within `gathered_for_probe`."""
+    attention_calls = []
+
+    def record_attention(key: Tensor, value: Tensor, args: AttentionArgs) -> None:
+        attention_calls.append(AttentionCall(args, key.shape[-1], value.shape[-1]))
+
+    packed = pack([FILLER], False, network.device)
+    recur = recurrence.PackedRecurrence(packed, "torch", remembers=True)
+    network.picked_states(packed, record_attention, recur)
+    return ProbeResult(attention_calls, len(recur.windows), [tuple(state.shape[1:]) for state in recur.states])
 
 
-def by_its_pass(model: Any, asked: ProbeResult) -> str | None:
-    rules, config = [rule for rule, *_ in asked.attention], model.config.get_text_config()
-    expected = Counter(kind for name in parts.layer_types(model) for kind in LAYER_TYPES[name])
-    if unknown := [name for rule in rules for name in rule.unknown]:
-        return f"its attention takes `{unknown[0]}`"
-    if len(asked.states) < expected["recurrence"]:
+def problem_in_layer_calls(model: Any, layer_calls: ProbeResult) -> str | None:
+    """Return a problem if the layers mix tokens in any way that did not reach our kernels, or None."""
+    all_args = [call.args for call in layer_calls.attention]
+    expected = Counter(mixing for layer_type in parts.layer_types(model) for mixing in LAYER_TYPES[layer_type])
+
+    unknown_tensors = [name for args in all_args for name in args.unknown]
+    if unknown_tensors:
+        return f"its attention takes `{unknown_tensors[0]}`"
+    if len(layer_calls.states) < expected["recurrence"]:
         return "its recurrence is neither the gated delta rule nor Mamba-2's"
-    if asked.convolutions != sum(isinstance(module, nn.Conv1d) for module in parts.decoder_layers(model).modules()):
+    convolutions = sum(isinstance(module, nn.Conv1d) for module in parts.decoder_layers(model).modules())
+    if layer_calls.convolutions != convolutions:
         return "it has a convolution of its own making"
-    if not len({rule.layer for rule in rules}) == len(rules) >= expected["attention"]:
+    reuses_attention = len({args.layer for args in all_args}) < len(all_args)
+    if reuses_attention or len(all_args) < expected["attention"]:
         return "not every layer has an attention of its own"
-    windows = sum(bool(rule.window) for rule in rules)
-    if windows < (expected["window"] if getattr(config, "layer_types", None) else min(1, expected["window"])):
+
+    expected_windows = expected["window"]
+    if not getattr(model.config.get_text_config(), "layer_types", None):  # It is not known which layers have one.
+        expected_windows = min(1, expected_windows)
+    if sum(bool(args.window) for args in all_args) < expected_windows:
         return "its sliding window lives in its masks"
     return None

@@ -1,14 +1,20 @@
-"""Lay rows end to end without padding, with each distinct prompt once, and the start that all prompts share once.
+"""Pack a micro-batch into one sequence without padding, in which tokens that rows share appear only once.
 
-A pack is a tree of segments, each right before its descendants. A token attends to all of its segment's ancestors,
-and causally to its own segment. An episode's turns lie on one path, which branches where a history was rewritten.
+A row is one sample's prompt and completion. The packed sequence, or pack, is a prefix tree in depth-first order. Each
+node of the tree is a run of tokens, called a segment. With a system prompt and two completions for each of two prompts:
+
+    [system] [prompt A] [completion A1] [completion A2] [prompt B] [completion B1] [completion B2]
+
+A token attends to all tokens of its segment's ancestors, and causally to its own segment. So A2 sees the system prompt
+and prompt A, but not A1. An episode's turns lie on one path of the tree, which branches where a history was rewritten.
+
+A token is "picked" if its hidden state is read, because it predicts a completion token. The others are "inner".
 """
 
 import functools
 import itertools
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,148 +25,245 @@ from torch import Tensor
 from oneloop.records import Ids, Pair, pairs_of
 from oneloop.runtime.ranks import upload
 
-Path = tuple[range, ...]  # places in the pack
-Extend = Callable[[Path, Sequence[int]], Path]  # adds a segment of these ids behind a path
-MIN_COMMON_START = 16
+Path = tuple[range, ...]  # the indices in the pack of one sequence's tokens: a range for each segment from the root on
+MIN_COMMON_START = 16  # A shorter prefix of all prompts is not worth a segment of its own.
+# FSDP's collectives need every rank in every pass, so a rank without rows runs this one, with a loss weight of zero.
+FILLER: Pair = ([0, 0], [0])
 
 
 class Segment(NamedTuple):
-    path: Path  # where its ancestors' tokens are in the pack, and then its own
-    queries: int  # so many of its last tokens attend
+    """A node of the prefix tree: consecutive tokens of the pack that have the same ancestors."""
+
+    path: Path  # the indices of its ancestors' tokens, and then of its own
+    queries: int  # Attention is computed for this many of its last tokens.
 
     @property
-    def seen(self) -> int:
+    def span(self) -> range:
+        """The indices in the pack of the segment's own tokens."""
+        return self.path[-1]
+
+    @property
+    def num_keys(self) -> int:
+        """The number of keys that the segment's last token attends to: all ancestors' tokens, and its own."""
         return sum(map(len, self.path))
 
 
 class Picked(NamedTuple):
-    """The pack as its last layer needs it. Shapes: P tokens whose states are read, I inner ones, N all."""
+    """A pack's tokens, split into the P picked ones and the I inner ones, which the last layer skips."""
 
     picked_P: Tensor
     inner_I: Tensor
-    order_N: Tensor  # from the inner tokens and then the picked ones, to the pack's order
-    segments: list[Segment]  # with queries at picked tokens only
+    order_N: Tensor  # Indexing `cat([inner, picked])` with this restores the pack's order.
+    segments: list[Segment]  # with queries at the picked tokens only
 
 
 @dataclass
 class Pack:
-    """Shapes: N packed tokens, T completion tokens."""
+    """A micro-batch as one sequence of N tokens, of which T predict a completion token."""
 
     tokens_N: Tensor
-    positions_N: Tensor
-    picks_T: Tensor  # where each completion token is predicted
+    positions_N: Tensor  # each token's position in its own row
+    picks_T: Tensor  # for each completion token, the index of the token that predicts it
     segments: list[Segment]
-    paths: list[Path]  # where each pair's tokens are
-    tokens: np.ndarray  # these three are on the host
+    paths: list[Path]  # for each pair of prompt and completion, the indices of its tokens
+    # These three are on the host, so reading them does not wait for the GPU.
+    tokens: np.ndarray
     positions: np.ndarray
     is_picked_N: np.ndarray
 
     @functools.cached_property
     def picked(self) -> Picked:
-        """In each segment the picked tokens are the last ones, so attention stays causal, aligned bottom-right."""
-        picked, inner = np.flatnonzero(self.is_picked_N), np.flatnonzero(~self.is_picked_N)
-        indices = (upload(index, self.tokens_N.device) for index in (picked, inner, np.argsort(np.r_[inner, picked])))
-        segments = [
-            Segment(path, int(self.is_picked_N[path[-1].start : path[-1].stop].sum())) for path, _ in self.segments
-        ]
-        return Picked(next(indices), next(indices), next(indices), segments)
+        """The indices of the picked tokens and of the inner ones.
+
+        The picked tokens of a segment are its last ones, so their attention is still causal, aligned bottom-right.
+        """
+        device = self.tokens_N.device
+        picked = np.flatnonzero(self.is_picked_N)
+        inner = np.flatnonzero(~self.is_picked_N)
+        order = np.argsort(np.concatenate([inner, picked]))
+        segments = []
+        for segment in self.segments:
+            span = segment.span
+            segments.append(Segment(segment.path, queries=int(self.is_picked_N[span.start : span.stop].sum())))
+        return Picked(upload(picked, device), upload(inner, device), upload(order, device), segments)
 
 
 def pack(rows: Sequence[Ids], share_prefix: bool, device: torch.device) -> Pack:
-    """A completion's last token predicts nothing, so it is left out."""
-    tokens, segments, pairs = list[int](), list[Segment](), [pair for row in rows for pair in pairs_of(row)]
+    """Pack these rows' token ids into one sequence. If `share_prefix`, tokens that rows share appear once.
 
-    def extend(path: Path, ids: Sequence[int]) -> Path:
-        if ids:
-            path += (range(len(tokens), len(tokens) + len(ids)),)
-            tokens.extend(ids)
-            segments.append(Segment(path, len(ids)))
+    A completion's last token predicts nothing, so it is left out.
+    """
+    pairs = [pair for row in rows for pair in pairs_of(row)]
+    has_episodes = any(isinstance(row, list) for row in rows)
+    tree = _Tree()
+    if not has_episodes:
+        paths = _add_by_prompt(tree, pairs, share_prefix)
+    elif share_prefix:
+        paths = _add_as_trie(tree, pairs)
+    else:
+        paths = [path for row in rows for path in _add_as_trie(tree, pairs_of(row))]
+
+    # The prompt's last token predicts the completion's first, and so on to the end of the path.
+    picks = np.concatenate([places(path)[len(prompt) - 1 :] for path, (prompt, _) in zip(paths, pairs, strict=True)])
+    is_picked = np.zeros(len(tree.tokens), bool)
+    is_picked[picks] = True
+    if has_episodes:
+        # `Pack.picked` needs a segment's picked tokens to be its last, so the tokens between two turns are picked too.
+        for segment in tree.segments:
+            in_segment = is_picked[segment.span.start : segment.span.stop]
+            np.logical_or.accumulate(in_segment, out=in_segment)
+
+    tokens = np.array(tree.tokens)
+    positions = np.concatenate(
+        [np.arange(segment.num_keys - segment.queries, segment.num_keys) for segment in tree.segments]
+    )
+    return Pack(
+        tokens_N=upload(tokens, device),
+        positions_N=upload(positions, device),
+        picks_T=upload(picks, device),
+        segments=tree.segments,
+        paths=paths,
+        tokens=tokens,
+        positions=positions,
+        is_picked_N=is_picked,
+    )
+
+
+class _Tree:
+    """The tokens and segments of a pack while it is being built."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.segments: list[Segment] = []
+
+    def add_segment(self, parent: Path, ids: Sequence[int]) -> Path:
+        """Append `ids` as a child of the segment at the end of `parent`, and return its path. No ids add nothing."""
+        if not ids:
+            return parent
+        start = len(self.tokens)
+        path = (*parent, range(start, start + len(ids)))
+        self.tokens.extend(ids)
+        self.segments.append(Segment(path, queries=len(ids)))
         return path
 
-    if has_turns := any(isinstance(row, list) for row in rows):
-        paths = [path for own in ([pairs] if share_prefix else map(pairs_of, rows)) for path in _as_trie(own, extend)]
-    else:
-        paths = _by_prompt(pairs, share_prefix, extend)
-    picks = np.concatenate([places(path)[len(prompt) - 1 :] for path, (prompt, _) in zip(paths, pairs, strict=True)])
-    is_picked = np.bincount(picks, minlength=len(tokens)) > 0
-    for (*_, own), _ in segments if has_turns else ():  # see `Pack.picked`: what lies between two turns goes along
-        np.logical_or.accumulate(is_picked[own.start : own.stop], out=is_picked[own.start : own.stop])
-    positions = np.concatenate([np.arange(segment.seen - segment.queries, segment.seen) for segment in segments])
-    ids = np.array(tokens)
-    tokens_N, positions_N, picks_T = (upload(values, device) for values in (ids, positions, picks))
-    return Pack(tokens_N, positions_N, picks_T, segments, paths, ids, positions, is_picked)
 
+def _add_by_prompt(tree: _Tree, pairs: Sequence[Pair], share_prefix: bool) -> list[Path]:
+    """Add single-turn rows in three levels: the prefix of all prompts, each prompt, and each distinct completion.
 
-def _by_prompt(pairs: Sequence[Pair], share_prefix: bool, extend: Extend) -> list[Path]:
-    """Three levels: the common start, the prompts, the completions."""
-    families: dict[object, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
-    for number, (prompt, completion) in enumerate(pairs):
-        families[tuple(prompt) if share_prefix else number][tuple(completion[:-1])].append(number)
-    prompts = [pairs[next(iter(family.values()))[0]][0] for family in families.values()]
-    common = common_start(prompts) if share_prefix and len(prompts) > 1 else 0
-    root, paths = extend((), prompts[0][:common]), [Path()] * len(pairs)
-    for prompt, family in zip(prompts, families.values(), strict=True):
-        shared, own = (prompt[common:], ()) if len(family) > 1 else ((), prompt[common:])
-        stem = extend(root, shared)
-        for completion in sorted(family, key=len):  # kernels take neighbours of one shape together
-            path = extend(stem, (*own, *completion))
-            for number in family[completion]:
-                paths[number] = path
+    Returns each pair's path.
+    """
+    indices_by_prompt: dict[object, list[int]] = defaultdict(list)
+    for index, (prompt, _) in enumerate(pairs):
+        indices_by_prompt[tuple(prompt) if share_prefix else index].append(index)
+    prompts = [pairs[indices[0]][0] for indices in indices_by_prompt.values()]
+    prefix_length = common_start(prompts) if share_prefix and len(prompts) > 1 else 0
+    root = tree.add_segment((), prompts[0][:prefix_length])
+
+    paths = [Path()] * len(pairs)
+    for prompt, indices in zip(prompts, indices_by_prompt.values(), strict=True):
+        indices_by_completion: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for index in indices:
+            _, completion = pairs[index]
+            indices_by_completion[tuple(completion[:-1])].append(index)
+        if len(indices_by_completion) > 1:
+            parent = tree.add_segment(root, prompt[prefix_length:])
+            unshared_prompt: Sequence[int] = ()
+        else:  # A prompt and its only completion make one segment.
+            parent = root
+            unshared_prompt = prompt[prefix_length:]
+        # Sorting lets the attention kernels take neighbours of equal length in one call.
+        for completion in sorted(indices_by_completion, key=len):
+            path = tree.add_segment(parent, (*unshared_prompt, *completion))
+            for index in indices_by_completion[completion]:
+                paths[index] = path
     return paths
 
 
-def _as_trie(pairs: Sequence[Pair], extend: Extend) -> list[Path]:
-    """A segment ends only where pairs part ways, so a turn that a later one continues ends within a segment."""
-    ids, paths = list(map(forwarded, pairs)), [Path()] * len(pairs)
-    left = [(Path(), 0, list(range(len(pairs))))]
-    while left:
-        stem, start, members = left.pop()
-        longest = max((ids[number] for number in members), key=len)
-        agreed = [(start + shared_length(ids[n][start:], longest[start:]), len(ids[n])) for n in members]
-        stop = min((length for length, whole in agreed if length < whole), default=len(longest))
-        path, branches = extend(stem, longest[start:stop].tolist()), defaultdict[int, list[int]](list)
-        for number in members:
-            if len(ids[number]) > stop:
-                branches[ids[number][stop]].append(number)
+def _add_as_trie(tree: _Tree, pairs: Sequence[Pair]) -> list[Path]:
+    """Add the turns of episodes as a compressed trie (radix tree), and return each pair's path.
+
+    A segment ends only where sequences diverge. So a turn that a later turn continues ends inside a segment.
+    """
+    sequences = [_input_ids(pair) for pair in pairs]
+    paths = [Path()] * len(pairs)
+    # Each entry is a parent's path, its length in tokens, and the sequences that continue it with one same token.
+    stack = [(Path(), 0, list(range(len(pairs))))]
+    while stack:
+        parent, start, indices = stack.pop()
+        longest = max((sequences[index] for index in indices), key=len)
+        stop = len(longest)
+        for index in indices:
+            agrees_until = start + shared_length(sequences[index][start:], longest[start:])
+            if agrees_until < len(sequences[index]):
+                stop = min(stop, agrees_until)
+        path = tree.add_segment(parent, longest[start:stop].tolist())
+
+        indices_by_next_token: dict[int, list[int]] = defaultdict(list)
+        for index in indices:
+            sequence = sequences[index]
+            if len(sequence) > stop:
+                indices_by_next_token[sequence[stop]].append(index)
             else:
-                paths[number] = (*stem, path[-1][: len(ids[number]) - start])
-        left += [(path, stop, branch) for branch in branches.values()]
+                paths[index] = (*parent, path[-1][: len(sequence) - start])
+        stack += [(path, stop, branch) for branch in indices_by_next_token.values()]
     return paths
 
 
-def forwarded(pair: Pair) -> np.ndarray:
-    return np.concatenate([np.asarray(part, np.int32) for part in pair])[:-1]
+def common_start(prompts: Sequence[Sequence[int]]) -> int:
+    """Return the length of the prefix that all prompts share, such as a system prompt, or 0 if it is short."""
+    prefix = prompts[0]
+    for prompt in prompts:
+        if prompt[: len(prefix)] == prefix:
+            continue
+        length = 0
+        for prefix_token, token in zip(prefix, prompt, strict=False):
+            if prefix_token != token:
+                break
+            length += 1
+        prefix = prefix[:length]
+    return len(prefix) if len(prefix) >= MIN_COMMON_START else 0
 
 
-def shared_length(one: np.ndarray, other: np.ndarray) -> int:
-    differs = one[: len(other)] != other[: len(one)]
+def places(ranges: Sequence[range]) -> np.ndarray:
+    """Return the indices in these ranges as one array."""
+    return np.concatenate([np.arange(span.start, span.stop) for span in ranges])
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Return the length of the longest common prefix of two arrays."""
+    differs = first[: len(second)] != second[: len(first)]
     return int(differs.argmax()) if differs.any() else len(differs)
 
 
 def added_tokens(pairs: Sequence[Pair]) -> list[int]:
-    """How many each turn adds to the one before it. A pack holds no more than their sum."""
-    ids = itertools.chain([np.zeros(0)], map(forwarded, pairs))
-    return [len(own) - shared_length(before, own) for before, own in itertools.pairwise(ids)]
+    """Return, for each turn of an episode, how many of its input tokens the previous turn does not have as a prefix.
+
+    The episode's pack has no more tokens than the sum of these counts.
+    """
+    counts = []
+    previous = np.zeros(0)
+    for pair in pairs:
+        sequence = _input_ids(pair)
+        counts.append(len(sequence) - shared_length(previous, sequence))
+        previous = sequence
+    return counts
 
 
 def stretches(pairs: Sequence[Pair]) -> list[list[Pair]]:
-    """The runs of turns in which each prompt goes on from the whole turn before it."""
+    """Split an episode's turns into runs, in which each prompt starts with the previous turn's prompt and completion.
+
+    A new run begins wherever the history was rewritten.
+    """
     runs = [[pairs[0]]]
-    for before, pair in itertools.pairwise(pairs):
-        if shared_length(written := np.concatenate(before), np.asarray(pair[0])) < len(written):
+    for previous, pair in itertools.pairwise(pairs):
+        history = np.concatenate(previous)
+        prompt, _ = pair
+        if shared_length(history, np.asarray(prompt)) < len(history):
             runs.append([])
         runs[-1].append(pair)
     return runs
 
 
-def places(ranges: Sequence[range]) -> np.ndarray:
-    return np.concatenate([np.arange(part.start, part.stop) for part in ranges])
-
-
-def common_start(prompts: Sequence[Sequence[int]]) -> int:
-    """The length of a system prompt or instructions that all have, if that is worth a segment."""
-    start = prompts[0]
-    for prompt in prompts:
-        if prompt[: len(start)] != start:
-            start = start[: sum(1 for _ in itertools.takewhile(bool, map(operator.eq, start, prompt)))]
-    return len(start) if len(start) >= MIN_COMMON_START else 0
+def _input_ids(pair: Pair) -> np.ndarray:
+    """Return the ids that the model reads for a pair: the prompt, and the completion without its last token."""
+    return np.concatenate([np.asarray(ids, np.int32) for ids in pair])[:-1]

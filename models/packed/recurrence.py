@@ -1,15 +1,16 @@
-"""Convolutions and recurrences over a pack, plugged into stock models.
+"""Convolutions and recurrent layers (gated delta rule, Mamba-2) over a packed sequence, in unmodified models.
 
-transformers has no interface for them as it has for attention. But its models all call a few functions of the same
-names, which it swaps for CUDA kernels itself. Each gets a stand-in, which is the original unless the layer that is
-running was called with a `recur` keyword argument. Projections, gates and norms stay the stock layer's.
+transformers has no interface for these as it has for attention. But its models all call a few functions of the same
+names, which it swaps for CUDA kernels itself. `plug_into` replaces each with a function that calls the original, unless
+the running layer was called with a `recur` keyword argument. Projections, gates and norms stay the layer's own.
+packing.py explains packs and segments.
 
-Shapes: B batch, L length, N packed tokens, P rows, X channels, R tokens that a convolution reaches back.
+Shapes: B batch, L length, N packed tokens, P rows, X channels, R earlier tokens that a convolution reads, H heads,
+K key size, V value size.
 """
 
 import functools
 import inspect
-import itertools
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -27,26 +28,29 @@ from oneloop.runtime.ranks import upload
 
 
 class Filter(NamedTuple):
-    """A causal convolution of each channel on its own."""
+    """The parameters of a causal depthwise convolution."""
 
-    weight: Tensor  # [X, taps]
+    weight: Tensor  # [X, kernel size]
     bias: Tensor | None
     dilation: int
 
     @property
     def reach(self) -> int:
+        """The number of earlier tokens that the convolution spans."""
         return (self.weight.shape[1] - 1) * self.dilation
 
 
 class Recur(Protocol):
-    """Both take the tokens of all of a batch end to end."""
+    """Computes a model's convolutions and recurrences. Both methods take all tokens of a batch end to end."""
 
-    def convolve(self, inputs_NX: Tensor, filter: Filter) -> Tensor: ...
+    def convolve(self, inputs_NX: Tensor, filter: Filter) -> Tensor:
+        """Return the output [N, X] of a causal depthwise convolution."""
 
-    def scan(self, inputs: scan.ScanInputs) -> Tensor: ...
+    def scan(self, inputs: scan.ScanInputs) -> Tensor:
+        """Return the output [N, H, V] of a linear recurrence."""
 
 
-_running: ContextVar[Recur | None] = ContextVar("recur", default=None)
+_current_recur: ContextVar[Recur | None] = ContextVar("recur", default=None)  # that of the layer that is running
 
 
 def _convolution(
@@ -58,9 +62,11 @@ def _convolution(
     dilation: int = 1,
     **_: Any,
 ) -> Tensor:
+    """Compute transformers' `causal_conv1d_fn` through `recur`."""
     inputs_BLX = hidden_states.mT
     output_NX = recur.convolve(inputs_BLX.flatten(0, 1).to(weight.dtype), Filter(weight, bias, dilation))
-    output_NX = ACT2FN[activation](output_NX) if activation else output_NX
+    if activation:
+        output_NX = ACT2FN[activation](output_NX)
     return output_NX.view(inputs_BLX.shape).mT.to(hidden_states.dtype)
 
 
@@ -74,9 +80,15 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    query_NHK, key_NHK, value_NHV, g_NH, beta_NH = (tensor.flatten(0, 1) for tensor in (query, key, value, g, beta))
+    """Compute transformers' `torch_chunk_gated_delta_rule` through `recur`."""
     inputs = scan.ScanInputs(
-        query_NHK, key_NHK, value_NHV, g_NH, beta_NH, key.shape[-1] ** -0.5, use_qk_l2norm_in_kernel
+        query_NHK=query.flatten(0, 1),
+        key_NHK=key.flatten(0, 1),
+        value_NHV=value.flatten(0, 1),
+        g_NH=g.flatten(0, 1),
+        beta_NH=beta.flatten(0, 1),
+        scale=key.shape[-1] ** -0.5,
+        normalizes=use_qk_l2norm_in_kernel,
     )
     return recur.scan(inputs).reshape(value.shape), None
 
@@ -94,144 +106,205 @@ def _mamba2(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **_: Any,
 ) -> Tensor:
-    """As linear attention: C is the query, B the key, and the step `dt` scales both the value and the decay."""
-    dt = dt.float() if dt_bias is None else dt.float() + dt_bias
-    dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
-    query_NHK, key_NHK, value_NHV, g_NH = (t.flatten(0, 1) for t in (C, B, hidden_states * dt[..., None], A * dt))
-    output = recur.scan(scan.ScanInputs(query_NHK, key_NHK, value_NHV, g_NH, None, 1.0, False)).reshape(
-        hidden_states.shape
-    )
+    """Compute transformers' `mamba2_chunk_scan` through `recur`.
+
+    It is linear attention in which C is the query, B is the key, and the step `dt` scales the value and the decay.
+    """
+    dt = dt.float()
+    if dt_bias is not None:
+        dt = dt + dt_bias
+    if dt_softplus:
+        dt = F.softplus(dt)
+    dt = dt.clamp(*dt_limit)
+    value = hidden_states * dt[..., None]
+    log_decay = A * dt
+    query_NHK, key_NHK, value_NHV, g_NH = (tensor.flatten(0, 1) for tensor in (C, B, value, log_decay))
+    inputs = scan.ScanInputs(query_NHK, key_NHK, value_NHV, g_NH, beta_NH=None, scale=1.0, normalizes=False)
+    output = recur.scan(inputs).reshape(hidden_states.shape)
     return output if D is None else output + D[:, None] * hidden_states
 
 
-STAND_INS: dict[str, Callable[..., Any]] = {
+REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _convolution,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "mamba2_chunk_scan": _mamba2,
 }
 
 
-def plug_into(layers: nn.Module) -> bool:
-    """Whether these layers' code has any such function."""
-    sources = {type(module).__module__ for module in layers.modules()}
-    found = [(source, name) for source in sources for name in STAND_INS if hasattr(sys.modules[source], name)]
+def plug_into(model: nn.Module) -> bool:
+    """Patch the functions of `REPLACEMENTS` in the Python modules that define this model. Return whether it has any."""
+    sources = {type(module).__module__ for module in model.modules()}
+    found = [(source, name) for source in sources for name in REPLACEMENTS if hasattr(sys.modules[source], name)]
     for source, name in found:
-        _replace(source, name)
+        _patch_once(source, name)
     return bool(found)
 
 
 @functools.cache
-def _replace(source: str, name: str) -> None:
+def _patch_once(source: str, name: str) -> None:
+    """Replace the function `name` in the Python module `source` with one that uses the running layer's `recur`."""
     original = getattr(sys.modules[source], name)
 
-    @torch.compiler.disable  # as attention is
+    @torch.compiler.disable  # As for attention, a pack's shapes differ every time.
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        if (recur := _running.get()) is not None:
-            return STAND_INS[name](recur, *args, **kwargs)
-        # transformers takes any kernel that is installed. Those need a GPU, and there round fp32 to TF32.
-        first = next(iter((*args, *kwargs.values())))
-        suits_kernels = first.is_cuda and first.dtype != torch.float32
-        return (original if suits_kernels else inspect.unwrap(original))(*args, **kwargs)
+        recur = _current_recur.get()
+        if recur is not None:
+            return REPLACEMENTS[name](recur, *args, **kwargs)
+        # transformers takes any kernel that is installed. Those kernels need a GPU, and there round fp32 to TF32.
+        first_tensor = (*args, *kwargs.values())[0]
+        if first_tensor.is_cuda and first_tensor.dtype != torch.float32:
+            return original(*args, **kwargs)
+        return inspect.unwrap(original)(*args, **kwargs)
 
     setattr(sys.modules[source], name, dispatch)
 
 
 def taking_recur(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer's `forward`. LFM2's would not hand the argument on."""
+    """Wrap a layer's `forward` to take a `recur` keyword argument, which the patched functions then use.
 
-    def wrapped(*args: Any, recur: Recur | None = None, **kwargs: Any) -> Any:
-        token = _running.set(recur)
+    It travels in a context variable, since some layers, such as LFM2's, would not pass the argument on.
+    """
+
+    def forward_with_recur(*args: Any, recur: Recur | None = None, **kwargs: Any) -> Any:
+        token = _current_recur.set(recur)
         try:
             return forward(*args, **kwargs)
         finally:
-            _running.reset(token)
+            _current_recur.reset(token)
 
-    return wrapped
+    return forward_with_recur
+
+
+class _ConvolutionLayout(NamedTuple):
+    """Indices for convolving a pack as one longer sequence, in which each segment follows its R preceding tokens."""
+
+    sources: Tensor  # for each token of that sequence, its index in the pack. Indices from N on precede a root.
+    outputs_N: Tensor  # for each token of the pack, its index in the convolution's output
+    last_PR: Tensor  # for each row, the indices in that sequence of its last R tokens
 
 
 class PackedRecurrence:
-    """A `Recur`. If it `remembers`, it lists where each row ends, in the order of the calls.
+    """Computes convolutions and recurrences over one pack. Each segment continues from its parent's last state.
 
-    With `before`, the pack's roots go on from those windows and states.
+    If it `remembers`, it collects in `windows` and `states` what decoding needs to continue each row, in the order in
+    which the layers call. With `before`, the pack's roots continue from those windows and states, and not from zeros.
     """
 
     def __init__(self, pack: Pack, kernel: str, remembers: bool = False, before: "Stepping | None" = None) -> None:
-        self.pack, self.kernel, self.remembers, self.before = pack, kernel, remembers, before
+        self.pack = pack
+        self.kernel = kernel
+        self.remembers = remembers
+        self.before = before
         self.windows: list[Tensor] = []  # each convolution's last inputs, [P, R, X]
-        self.states: list[Tensor] = []  # each scan's, [P, heads, key size, value size]
-        self._layouts: dict[int, list[Tensor]] = {}
+        self.states: list[Tensor] = []  # each recurrence's last states, [P, H, K, V]
+        self._layouts_by_reach: dict[int, _ConvolutionLayout] = {}
 
     def convolve(self, inputs_NX: Tensor, filter: Filter) -> Tensor:
-        if filter.reach not in self._layouts:
-            self._layouts[filter.reach] = self._layout(filter.reach)
-        spread, own_N, last_PR = self._layouts[filter.reach]
-        earlier = self.before.windows[len(self.windows)].flatten(0, 1) if self.before else None
-        inputs = F.pad(inputs_NX, (0, 0, 0, 1)) if earlier is None else torch.cat([inputs_NX, earlier])
-        inputs = inputs.index_select(0, spread)
+        """Return the output [N, X] of a causal depthwise convolution along each row."""
+        if filter.reach not in self._layouts_by_reach:
+            self._layouts_by_reach[filter.reach] = self._build_layout(filter.reach)
+        layout = self._layouts_by_reach[filter.reach]
+        if self.before:
+            inputs = torch.cat([inputs_NX, self.before.windows[len(self.windows)].flatten(0, 1)])
+        else:
+            inputs = F.pad(inputs_NX, (0, 0, 0, 1))  # This appends one token of zeros.
+        inputs = inputs.index_select(0, layout.sources)
         if self.remembers:
-            self.windows.append(inputs[last_PR])
-        # As an image of one row with its channels last, which is how they lie in memory.
-        image, weight = inputs[None, None].permute(0, 3, 1, 2), filter.weight[:, None, None]
+            self.windows.append(inputs[layout.last_PR])
+        # The inputs are convolved as a channels-last image of height 1, which is how they lie in memory.
+        image = inputs[None, None].permute(0, 3, 1, 2)
+        weight = filter.weight[:, None, None]
         output = F.conv2d(image, weight, filter.bias, dilation=(1, filter.dilation), groups=len(weight))
-        return output.squeeze(0).squeeze(1).T.index_select(0, own_N)
+        return output.squeeze(0).squeeze(1).T.index_select(0, layout.outputs_N)
 
     def scan(self, inputs: scan.ScanInputs) -> Tensor:
-        wanted = [path[-1] for path in self.pack.paths if self.remembers]
-        output, last = self._scan(inputs, wanted, self.before and self.before.states[len(self.states)])
+        """Return the output [N, H, V] of a linear recurrence along each row."""
+        initial_states = self.before.states[len(self.states)] if self.before else None
+        last_spans = self._last_spans()
+        output, last_states = self._scan_kernel(inputs, last_spans, initial_states)
         if self.remembers:
-            self.states.append(torch.stack([last[segment] for segment in wanted]))
+            self.states.append(torch.stack([last_states[span] for span in last_spans]))
         return output
 
+    def _last_spans(self) -> list[range]:
+        """Return the indices of each row's last segment, or nothing if no states are to be remembered."""
+        return [path[-1] for path in self.pack.paths] if self.remembers else []
+
     @functools.cached_property
-    def _scan(self) -> Any:
+    def _scan_kernel(self) -> Any:
         return scan.KERNELS[self.kernel](self.pack.segments, self.pack.tokens_N.device)
 
-    def _layout(self, reach: int) -> list[Tensor]:
-        """One sequence in which each segment follows the R tokens before it on its path, or zeros.
-
-        Returns that sequence's tokens, where the pack's are in its convolution, and where each row's last R are in it.
-        """
-        zeros, runs, ends = np.full(reach, len(self.pack.positions)), dict[range, np.ndarray](), dict[range, int]()
-        own, length = [], 0
-        roots = (zeros + (root * reach + np.arange(reach)) * bool(self.before) for root in itertools.count())
-        for (*ancestors, segment), _ in self.pack.segments:
-            before = runs[ancestors[-1]] if ancestors else next(roots)
-            runs[segment] = np.concatenate([before[len(before) - reach :], np.arange(segment.start, segment.stop)])
-            own.append(np.arange(length, length + len(segment)))
-            length = ends[segment] = length + len(runs[segment])
-        last = np.array([ends[path[-1]] for path in self.pack.paths if self.remembers], int)[:, None] + np.arange(
-            -reach, 0
+    def _build_layout(self, reach: int) -> _ConvolutionLayout:
+        """Work out the indices for a convolution that reads `reach` earlier tokens."""
+        num_tokens = len(self.pack.positions)
+        sources: dict[range, np.ndarray] = {}  # for each segment, the R tokens before it and then its own
+        ends: dict[range, int] = {}  # where each segment ends in the longer sequence
+        outputs = []
+        length = 0
+        num_roots = 0
+        for (*ancestors, span), _ in self.pack.segments:
+            if ancestors:
+                parent_sources = sources[ancestors[-1]]
+                preceding = parent_sources[len(parent_sources) - reach :]
+            elif self.before:  # `convolve` appends each root's window behind the pack's tokens.
+                preceding = num_tokens + num_roots * reach + np.arange(reach)
+                num_roots += 1
+            else:  # `convolve` appends one token of zeros.
+                preceding = np.full(reach, num_tokens)
+            sources[span] = np.concatenate([preceding, np.arange(span.start, span.stop)])
+            outputs.append(np.arange(length, length + len(span)))
+            length += len(sources[span])
+            ends[span] = length
+        row_ends_P = np.array([ends[span] for span in self._last_spans()], int)
+        device = self.pack.tokens_N.device
+        return _ConvolutionLayout(
+            sources=upload(np.concatenate(list(sources.values())), device),
+            outputs_N=upload(np.concatenate(outputs), device),
+            last_PR=upload(row_ends_P[:, None] + np.arange(-reach, 0), device),
         )
-        indices = np.concatenate(list(runs.values())), np.concatenate(own), last
-        return [upload(index, self.pack.tokens_N.device) for index in indices]
 
 
 class Stepping:
-    """A `Recur` for one token of each sample, which goes on from its prompt's windows and states."""
+    """The recurrent layers' cache during decoding. It computes their output for one new token of each sample.
+
+    The layers call in the same order in every step. So each call takes the first entry of `windows` or `states`, and
+    moves it to the end.
+    """
 
     def __init__(self, windows: list[Tensor], states: list[Tensor]) -> None:
-        self.windows, self.states = windows, states
+        self.windows = windows  # each convolution's last inputs, [B, R, X]
+        self.states = states  # each recurrence's states, [B, H, K, V]
 
     @staticmethod
-    def joined(parts: Sequence["Stepping"]) -> "Stepping":
-        sides = [part.windows for part in parts], [part.states for part in parts]
-        return Stepping(*([torch.cat(own) for own in zip(*side, strict=True)] for side in sides))
+    def joined(caches: Sequence["Stepping"]) -> "Stepping":
+        """Concatenate several caches along the batch."""
+        windows = [torch.cat(layer) for layer in zip(*(cache.windows for cache in caches), strict=True)]
+        states = [torch.cat(layer) for layer in zip(*(cache.states for cache in caches), strict=True)]
+        return Stepping(windows, states)
 
-    def row(self, number: int) -> "Stepping":
-        return Stepping(*([own[number, None].clone() for own in held] for held in (self.windows, self.states)))
+    def row(self, index: int) -> "Stepping":
+        """Return a copy of one sample's cache, as a batch of one."""
+        windows = [window[index, None].clone() for window in self.windows]
+        states = [state[index, None].clone() for state in self.states]
+        return Stepping(windows, states)
 
     def keep(self, rows_B: Tensor) -> None:
-        """Each of these rows gets a copy of its own."""
-        for held in (self.windows, self.states):
-            for number, tensor in enumerate(held):
-                held[number] = tensor.index_select(0, rows_B)
+        """Keep only the samples at these indices. An index that is repeated gets a copy for each time."""
+        for tensors in (self.windows, self.states):
+            for layer, tensor in enumerate(tensors):
+                tensors[layer] = tensor.index_select(0, rows_B)
 
     def convolve(self, inputs_NX: Tensor, filter: Filter) -> Tensor:
+        """Return a convolution's output for each sample's new token, and move its window on."""
         window = torch.cat([self.windows.pop(0), inputs_NX[:, None]], 1)
-        self.windows.append(window[:, 1:])  # layers call in the same order in every step
+        self.windows.append(window[:, 1:])
         output = (window[:, :: filter.dilation].float() * filter.weight.T.contiguous()).sum(1)
-        return (output if filter.bias is None else output + filter.bias).to(inputs_NX.dtype)
+        if filter.bias is not None:
+            output = output + filter.bias
+        return output.to(inputs_NX.dtype)
 
     def scan(self, inputs: scan.ScanInputs) -> Tensor:
-        self.states.append(self.states.pop(0))
-        return scan.step(self.states[-1], inputs)
+        """Return a recurrence's output for each sample's new token, and update its state."""
+        state = self.states.pop(0)
+        self.states.append(state)
+        return scan.step(state, inputs)

@@ -1,7 +1,7 @@
-"""Linear recurrences over a tree of segments. Each segment starts from a copy of its parent's last state.
+"""Linear recurrences over a packed sequence. Each segment (see packing.py) starts from its parent's last state.
 
-For each head and token,  S = exp(g) S + k u^T  and the output is  S^T q.  In Mamba-2, u is the value. Under the delta
-rule it is  beta (v - S^T k),  with S already decayed.
+For each head and token, the state becomes  S = exp(g) S + k u^T,  and the output is  S^T q.  In Mamba-2, u is the
+value. Under the delta rule it is  beta (v - S^T k),  with S already decayed.
 
 Shapes: N tokens, n chunks, C tokens of a chunk, B samples, H heads, K key size, V value size.
 """
@@ -9,7 +9,7 @@ Shapes: N tokens, n chunks, C tokens of a chunk, B samples, H heads, K key size,
 import importlib.util
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,143 +19,203 @@ from torch import Tensor
 from oneloop.models.packed.packing import Segment, places
 from oneloop.runtime.ranks import upload
 
-Scanned = tuple[Tensor, dict[range, Tensor]]  # the outputs, and the last state of each wanted segment
-CHUNKS = (16, 32, 64)
-STATE_COST = 32  # moving a chunk's state takes about as long as so many of its tokens
+Scanned = tuple[Tensor, dict[range, Tensor]]  # the outputs, and the last state of each segment that was asked for
+CHUNKS = (16, 32, 64)  # the chunk sizes to choose from
+STATE_COST = 32  # Updating a chunk's state takes about as long as this many of its tokens.
 
 
 class ScanInputs(NamedTuple):
-    query_NHK: Tensor  # this and the key may have fewer heads
+    """What a recurrent layer passes to its recurrence."""
+
+    query_NHK: Tensor  # The queries and keys may have fewer heads than the values.
     key_NHK: Tensor
     value_NHV: Tensor
-    g_NH: Tensor
+    g_NH: Tensor  # the logarithm of the decay
     beta_NH: Tensor | None  # None without the delta rule
     scale: float  # of the output
-    normalizes: bool  # queries and keys, to unit length
+    normalizes: bool  # whether queries and keys are scaled to unit length
 
-    def repeated(self, tensor: Tensor) -> Tensor:
+    def repeat_heads(self, tensor: Tensor) -> Tensor:
+        """Repeat the heads of the queries or keys until there are as many as the values have."""
         repeats = self.value_NHV.shape[1] // tensor.shape[1]
         return tensor.repeat_interleave(repeats, 1) if repeats > 1 else tensor
 
-    def in_fp32(self) -> Iterator[Tensor]:
-        """The queries and keys, as the recurrence uses them."""
+    def queries_and_keys(self) -> list[Tensor]:
+        """Return the queries and the keys in fp32, normalized if need be, and with as many heads as the values."""
+        results = []
         for tensor in (self.query_NHK.float(), self.key_NHK.float()):
-            unit = tensor * torch.rsqrt(tensor.square().sum(-1, keepdim=True) + 1e-6) if self.normalizes else tensor
-            yield self.repeated(unit)
+            if self.normalizes:
+                tensor = tensor * torch.rsqrt(tensor.square().sum(-1, keepdim=True) + 1e-6)
+            results.append(self.repeat_heads(tensor))
+        return results
+
+
+class _ChunkAddress(NamedTuple):
+    """Where a chunk is in `ScanSchedule.chunks`."""
+
+    wave: int
+    slot: int
 
 
 class ScanSchedule:
-    """The segments, cut into pieces of at most `size` tokens. A piece continues one of the wave before its own."""
+    """Cuts segments into chunks of at most `size` tokens, and groups the chunks into waves that can run in parallel.
+
+    A chunk of the first wave starts a sequence. Any other continues from the state of a chunk in the previous wave.
+    """
 
     def __init__(self, segments: Sequence[Segment], size: int, device: torch.device) -> None:
-        self.pieces: list[list[range]] = []
-        self.ends: dict[range, tuple[int, int]] = {}  # the wave and place of each segment's last piece
-        parents: list[list[int]] = []
-        for (*ancestors, own), _ in segments:
-            wave, place = self.ends[ancestors[-1]] if ancestors else (-1, 0)
-            for start in range(0, len(own), size):
-                if (wave := wave + 1) == len(self.pieces):
-                    self.pieces.append([])
+        self.chunks: list[list[range]] = []  # for each wave, its chunks' indices in the pack
+        self._last_chunks: dict[range, _ChunkAddress] = {}  # of each segment
+        parents: list[list[int]] = []  # for each wave, the slots in the previous wave that its chunks continue
+        for (*ancestors, span), _ in segments:
+            wave, slot = self._last_chunks[ancestors[-1]] if ancestors else (-1, 0)
+            for start in range(0, len(span), size):
+                wave += 1
+                if wave == len(self.chunks):
+                    self.chunks.append([])
                     parents.append([])
-                parents[wave].append(place)
-                place = len(self.pieces[wave])
-                self.pieces[wave].append(own[start : start + size])
-            self.ends[own] = wave, place
-        self._parents = [
-            None if own == list(range(len(before))) else upload(np.array(own), device)
-            for before, own in zip(self.pieces, parents[1:], strict=False)
-        ]
+                parents[wave].append(slot)
+                slot = len(self.chunks[wave])
+                self.chunks[wave].append(span[start : start + size])
+            self._last_chunks[span] = _ChunkAddress(wave, slot)
 
-    def inherited(self, wave: int, states: Tensor) -> Tensor:
-        """What a wave starts from, given the states that the one before it left."""
-        parents = self._parents[wave - 1]
-        return states if parents is None else states.index_select(0, parents)
+        self._parents: dict[int, Tensor] = {}  # only for the waves that need the previous states in another order
+        for wave in range(1, len(self.chunks)):
+            if parents[wave] != list(range(len(self.chunks[wave - 1]))):
+                self._parents[wave] = upload(np.array(parents[wave]), device)
+
+    def initial_states(self, wave: int, previous_states: Tensor) -> Tensor:
+        """Return the states that a wave's chunks start from, given those that the previous wave ended with."""
+        if wave not in self._parents:
+            return previous_states
+        return previous_states.index_select(0, self._parents[wave])
 
     def last_states(self, wave: int, states: Tensor, wanted: Sequence[range]) -> dict[range, Tensor]:
-        return {own: states[self.ends[own][1]] for own in wanted if self.ends[own][0] == wave}
+        """Return the last state of each `wanted` segment that ends in this wave, out of the wave's `states`."""
+        return {span: states[self._last_chunks[span].slot] for span in wanted if self._last_chunks[span].wave == wave}
 
 
-class Chunked:
-    """In plain torch and fp32. Within a chunk the recurrence is a few matmuls, so only the waves are a loop."""
-
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        lengths = [len(segment.path[-1]) for segment in segments]
-        self.size = min(CHUNKS, key=lambda size: (size + STATE_COST) * sum(math.ceil(n / size) for n in lengths))
-        self.waves = ScanSchedule(segments, self.size, device)
-        pieces = list(itertools.chain(*self.waves.pieces))
-        slots = places([range(n * self.size, n * self.size + len(piece)) for n, piece in enumerate(pieces)])
-        self.count, self.slot_N = len(pieces), upload(slots[np.argsort(places(pieces))], device)
-
-    def __call__(self, inputs: ScanInputs, wanted: Sequence[range], first: Tensor | None = None) -> Scanned:
-        """`first` holds the state that each root starts from, in place of zeros."""
-        query_nHCK, key_nHCK, value_nHCV = map(self._cut, (*inputs.in_fp32(), inputs.value_NHV))
-        total_nHC1 = self._cut(inputs.g_NH[..., None]).cumsum(2)
-        is_later = torch.ones(self.size, self.size, dtype=torch.bool, device=total_nHC1.device).triu(1)
-        decay_nHCC = (total_nHC1 - total_nHC1.mT).masked_fill(is_later, -torch.inf).exp()
-        parts = [query_nHCK, key_nHCK, value_nHCV, total_nHC1, query_nHCK @ key_nHCK.mT * decay_nHCC]
-        if inputs.beta_NH is not None:  # each u depends on the earlier ones of its chunk: a triangular system
-            beta_nHC1 = self._cut(inputs.beta_NH[..., None])
-            system, sides = key_nHCK @ key_nHCK.mT * decay_nHCC * beta_nHC1, beta_nHC1[..., 0].diag_embed()
-            parts.append(torch.linalg.solve_triangular(system, sides, upper=False, unitriangular=True))
-
-        counts, outputs, last = [len(pieces) for pieces in self.waves.pieces], [], dict[range, Tensor]()
-        state = query_nHCK.new_zeros(counts[0], *key_nHCK.shape[1::2], value_nHCV.shape[3]) if first is None else first
-        for wave, (query, key, value, total, scores, *solved) in enumerate(
-            zip(*(part.split(counts) for part in parts), strict=True)
-        ):
-            state, left = self.waves.inherited(wave, state) if wave else state, total.exp()
-            written = solved[0] @ (value - key @ state * left) if solved else value
-            outputs.append(query @ state * left + scores @ written)
-            if wanted or wave < len(counts) - 1:
-                state = state * left[:, :, -1:] + key.mT @ (written * (total[:, :, -1:] - total).exp())
-                last |= self.waves.last_states(wave, state, wanted)
-        output_NHV = torch.cat([own.transpose(1, 2) for own in outputs]).flatten(0, 1).index_select(0, self.slot_N)
-        return (output_NHV * inputs.scale).to(inputs.value_NHV.dtype), last
-
-    def _cut(self, tensor: Tensor) -> Tensor:
-        """[N, H, x] to [n, H, C, x]. The zeros that fill a chunk leave the state as it is."""
-        padded = tensor.new_zeros(self.count * self.size, *tensor.shape[1:], dtype=torch.float32)
-        padded = padded.index_put_((self.slot_N,), tensor.float())
-        return padded.unflatten(0, (self.count, self.size)).transpose(1, 2).contiguous()
-
-
-class Fla:
-    """Through flash-linear-attention: one varlen call for each depth of the tree."""
+class ChunkedScan:
+    """The chunkwise-parallel recurrence in plain torch and fp32. A chunk takes a few matmuls, and only waves loop."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self.waves = ScanSchedule(segments, max(segment.seen for segment in segments), device)
-        order = places(list(itertools.chain(*self.waves.pieces)))
-        self.order_N, self.back_N = upload(order, device), upload(np.argsort(order), device)
-        bounds = [np.cumsum([0, *map(len, pieces)]) for pieces in self.waves.pieces]
-        self.counts = [int(own[-1]) for own in bounds]
-        self.bounds = [{"cu_seqlens": upload(own, device), "cu_seqlens_cpu": torch.from_numpy(own)} for own in bounds]
+        lengths = [len(segment.span) for segment in segments]
 
-    def __call__(self, inputs: ScanInputs, wanted: Sequence[range], first: Tensor | None = None) -> Scanned:
+        def cost(size: int) -> int:
+            return (size + STATE_COST) * sum(math.ceil(length / size) for length in lengths)
+
+        self.size = min(CHUNKS, key=cost)
+        self.schedule = ScanSchedule(segments, self.size, device)
+        chunks = list(itertools.chain(*self.schedule.chunks))
+        self.num_chunks = len(chunks)
+        # Each chunk is padded to the full size. `padded_index_N` says where each token of the pack then is.
+        padded_spans = [range(index * self.size, index * self.size + len(chunk)) for index, chunk in enumerate(chunks)]
+        self.padded_index_N = upload(places(padded_spans)[np.argsort(places(chunks))], device)
+
+    def __call__(self, inputs: ScanInputs, wanted: Sequence[range], initial_states: Tensor | None = None) -> Scanned:
+        """Return the outputs [N, H, V], and the last state of each `wanted` segment.
+
+        `initial_states` has the state that each root segment starts from, in place of zeros.
+        """
+        query_nHCK, key_nHCK = map(self._to_chunks, inputs.queries_and_keys())
+        value_nHCV = self._to_chunks(inputs.value_NHV)
+        log_decay_nHC1 = self._to_chunks(inputs.g_NH[..., None]).cumsum(2)  # from the start of the chunk
+        is_later_CC = torch.ones(self.size, self.size, dtype=torch.bool, device=log_decay_nHC1.device).triu(1)
+        decay_nHCC = (log_decay_nHC1 - log_decay_nHC1.mT).masked_fill(is_later_CC, -torch.inf).exp()
+        scores_nHCC = query_nHCK @ key_nHCK.mT * decay_nHCC
+        solution_nHCC = None
+        if inputs.beta_NH is not None:  # Each u depends on the earlier ones of its chunk, which is a triangular system.
+            beta_nHC1 = self._to_chunks(inputs.beta_NH[..., None])
+            system_nHCC = key_nHCK @ key_nHCK.mT * decay_nHCC * beta_nHC1
+            right_side_nHCC = beta_nHC1[..., 0].diag_embed()
+            solution_nHCC = torch.linalg.solve_triangular(system_nHCC, right_side_nHCC, upper=False, unitriangular=True)
+
+        wave_sizes = [len(chunks) for chunks in self.schedule.chunks]
+        state = initial_states
+        if state is None:
+            _, heads, _, key_size = key_nHCK.shape
+            state = query_nHCK.new_zeros(wave_sizes[0], heads, key_size, value_nHCV.shape[3])
+        by_wave = [
+            tensor.split(wave_sizes) for tensor in (query_nHCK, key_nHCK, value_nHCV, log_decay_nHC1, scores_nHCC)
+        ]
+        solutions = None if solution_nHCC is None else solution_nHCC.split(wave_sizes)
+        outputs = []
+        last_states: dict[range, Tensor] = {}
+        for wave, (query, key, value, log_decay, scores) in enumerate(zip(*by_wave, strict=True)):
+            if wave > 0:
+                state = self.schedule.initial_states(wave, state)
+            decay = log_decay.exp()
+            update = value if solutions is None else solutions[wave] @ (value - key @ state * decay)  # u
+            outputs.append(query @ state * decay + scores @ update)
+            if wanted or wave < len(wave_sizes) - 1:
+                decayed_state = state * decay[:, :, -1:]
+                state = decayed_state + key.mT @ (update * (log_decay[:, :, -1:] - log_decay).exp())
+                last_states |= self.schedule.last_states(wave, state, wanted)
+        padded_output = torch.cat([output.transpose(1, 2) for output in outputs]).flatten(0, 1)
+        output_NHV = padded_output.index_select(0, self.padded_index_N)
+        return (output_NHV * inputs.scale).to(inputs.value_NHV.dtype), last_states
+
+    def _to_chunks(self, tensor: Tensor) -> Tensor:
+        """Rearrange [N, H, x] as [n, H, C, x] in fp32. The zeros that pad a chunk leave the state as it is."""
+        padded = tensor.new_zeros(self.num_chunks * self.size, *tensor.shape[1:], dtype=torch.float32)
+        padded = padded.index_put_((self.padded_index_N,), tensor.float())
+        return padded.unflatten(0, (self.num_chunks, self.size)).transpose(1, 2).contiguous()
+
+
+class FlaScan:
+    """The recurrence through flash-linear-attention, with one varlen call for each level of the tree of segments."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        longest = max(segment.num_keys for segment in segments)  # With this size, each segment is one chunk.
+        self.schedule = ScanSchedule(segments, longest, device)
+        order = places(list(itertools.chain(*self.schedule.chunks)))
+        self.order_N = upload(order, device)
+        self.inverse_order_N = upload(np.argsort(order), device)
+        self.tokens_by_wave = []
+        self.bounds_by_wave = []
+        for chunks in self.schedule.chunks:
+            bounds = np.cumsum([0, *map(len, chunks)])
+            self.tokens_by_wave.append(int(bounds[-1]))
+            self.bounds_by_wave.append(
+                {"cu_seqlens": upload(bounds, device), "cu_seqlens_cpu": torch.from_numpy(bounds)}
+            )
+
+    def __call__(self, inputs: ScanInputs, wanted: Sequence[range], initial_states: Tensor | None = None) -> Scanned:
+        """Return the outputs [N, H, V], and the last state of each `wanted` segment, as `ChunkedScan` does."""
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
         from fla.ops.simple_gla import chunk_simple_gla
 
-        query, key = map(inputs.repeated, (inputs.query_NHK, inputs.key_NHK))
+        query = inputs.repeat_heads(inputs.query_NHK)
+        key = inputs.repeat_heads(inputs.key_NHK)
         tensors = {"q": query, "k": key, "v": inputs.value_NHV.to(key.dtype), "g": inputs.g_NH}
-        kernel, options = chunk_simple_gla, {"scale": inputs.scale}
+        options = {"scale": inputs.scale}
+        kernel = chunk_simple_gla
         if inputs.beta_NH is not None:
-            kernel, tensors["beta"] = chunk_gated_delta_rule, inputs.beta_NH
+            kernel = chunk_gated_delta_rule
+            tensors["beta"] = inputs.beta_NH
             options["use_qk_l2norm_in_kernel"] = inputs.normalizes
-        parts = {name: tensor.index_select(0, self.order_N).split(self.counts) for name, tensor in tensors.items()}
-        outputs, last, state = [], dict[range, Tensor](), first
-        for wave, bounds in enumerate(self.bounds):
+        by_wave = {
+            name: tensor.index_select(0, self.order_N).split(self.tokens_by_wave) for name, tensor in tensors.items()
+        }
+
+        outputs = []
+        last_states: dict[range, Tensor] = {}
+        state = initial_states
+        for wave, bounds in enumerate(self.bounds_by_wave):
+            wave_inputs = {name: parts[wave][None] for name, parts in by_wave.items()}
+            if wave > 0 and state is not None:
+                state = self.schedule.initial_states(wave, state)
+            needs_state = bool(wanted) or wave < len(self.bounds_by_wave) - 1
             output, state = kernel(
-                **{name: own[wave][None] for name, own in parts.items()},
-                initial_state=self.waves.inherited(wave, state) if wave and state is not None else state,
-                output_final_state=bool(wanted) or wave < len(self.bounds) - 1,
-                **bounds,
-                **options,
+                **wave_inputs, initial_state=state, output_final_state=needs_state, **bounds, **options
             )
             outputs.append(output[0])
-            last |= self.waves.last_states(wave, state, wanted)
-        return torch.cat(outputs).index_select(0, self.back_N).to(inputs.value_NHV.dtype), last
+            last_states |= self.schedule.last_states(wave, state, wanted)
+        return torch.cat(outputs).index_select(0, self.inverse_order_N).to(inputs.value_NHV.dtype), last_states
 
 
 def why_not_fla(is_cuda: bool, is_bf16: bool) -> str | None:
+    """Return why flash-linear-attention cannot be used, or None if it can be tried."""
     if not is_cuda:
         return "no GPU"
     if not is_bf16:
@@ -164,15 +224,20 @@ def why_not_fla(is_cuda: bool, is_bf16: bool) -> str | None:
 
 
 def step(state_BHKV: Tensor, inputs: ScanInputs) -> Tensor:
-    """One token of each sample. It changes the state in place, and reads it only once."""
-    query_BHK, key_BHK = inputs.in_fp32()
-    decay_BH1, written_BHV = inputs.g_NH.float().exp()[..., None], inputs.value_NHV.float()
-    by_query, by_key = (torch.stack([query_BHK, key_BHK], 2) @ state_BHKV * decay_BH1[..., None]).unbind(2)
+    """Advance the recurrence by one token of each sample, and return the outputs [B, H, V].
+
+    The state is updated in place. One matmul reads it for both the query and the key.
+    """
+    query_BHK, key_BHK = inputs.queries_and_keys()
+    decay_BH1 = inputs.g_NH.float().exp()[..., None]
+    update_BHV = inputs.value_NHV.float()
+    reads_BH2V = torch.stack([query_BHK, key_BHK], 2) @ state_BHKV * decay_BH1[..., None]
+    query_read_BHV, key_read_BHV = reads_BH2V.unbind(2)
     if inputs.beta_NH is not None:
-        written_BHV = inputs.beta_NH[..., None] * (written_BHV - by_key)
-    state_BHKV.mul_(decay_BH1[..., None]).addcmul_(key_BHK[..., None], written_BHV[:, :, None])
-    output_BHV = by_query + torch.linalg.vecdot(query_BHK, key_BHK)[..., None] * written_BHV
+        update_BHV = inputs.beta_NH[..., None] * (update_BHV - key_read_BHV)
+    state_BHKV.mul_(decay_BH1[..., None]).addcmul_(key_BHK[..., None], update_BHV[:, :, None])
+    output_BHV = query_read_BHV + torch.linalg.vecdot(query_BHK, key_BHK)[..., None] * update_BHV
     return (output_BHV * inputs.scale).to(inputs.value_NHV.dtype)
 
 
-KERNELS = {"torch": Chunked, "fla": Fla}
+KERNELS = {"torch": ChunkedScan, "fla": FlaScan}

@@ -1,6 +1,14 @@
-"""Divide a step's rows among ranks and micro-batches, by the tokens that each would forward.
+"""Divide a step's rows among ranks and micro-batches, so that all ranks compute about equally many tokens.
 
-A family is the rows of one prompt. A bundle is all or part of one, and pays for that prompt once.
+A row is one sample's prompt and completion. A bundle is a set of rows that share a prompt. The prompt's tokens count
+once, since packing computes them once. There are three stages:
+
+1. The rows of each prompt make one bundle. It is split only if it is too large, or if ranks would wait for it.
+2. The bundles are assigned to ranks.
+3. Each rank's bundles are assigned to micro-batches.
+
+All three use the same greedy algorithm, longest processing time first (LPT). It is deterministic, so all ranks work
+out the same schedule without communicating.
 """
 
 import heapq
@@ -14,122 +22,196 @@ import numpy as np
 
 from oneloop.models.packed.packing import added_tokens, common_start, stretches
 from oneloop.records import Ids, Pair
+from oneloop.settings.choices import Choices
 
-WORTH_A_SPLIT = 0.95  # of the busiest rank's load, once no rank is idle
+PROMPTS_PER_MICRO_BATCH = 4
+# Once no rank is idle, further splits must bring the busiest rank's load below this share of what it was.
+WORTH_A_SPLIT = 0.95
+FINGERPRINT_STRIDE = 64  # Prompts are first compared by their length and one token in this many.
 
 
 class Family(NamedTuple):
-    prompt: int  # tokens behind the start that all prompts share
+    """All rows that have one prompt."""
+
+    prompt_tokens: int  # without the prefix that all prompts share
     rows: list[int]
-    lengths: list[int]
+    completion_tokens: list[int]  # for each row, without the last token, which the model does not read
 
 
 class Bundle(NamedTuple):
+    """Rows that share a prompt and go into one micro-batch. `tokens` counts the prompt once."""
+
     tokens: int
     rows: list[int]
 
 
-def schedule(ids: Sequence[Ids], ranks: int, budget: int, share_prefix: bool, padded: bool) -> list[list[list[int]]]:
-    """Deal rows out as [round][rank][row numbers], with about equal tokens on each rank.
+def token_budget(choices: Choices, prompt_tokens: int) -> int:
+    """Return how many tokens a micro-batch may have, if prompts have about `prompt_tokens`.
 
-    A micro-batch stays within `budget` tokens unless one row alone is over it. A prompt's rows stay together unless
-    they are over it, or a rank would have to wait for them. Every rank has every round, some perhaps empty.
+    A small budget grows with the prompts, so that several completions still share one copy of a long prompt.
+    """
+    wanted = PROMPTS_PER_MICRO_BATCH * prompt_tokens
+    return max(choices.micro_batch_tokens, min(choices.most_micro_batch_tokens, wanted))
+
+
+def schedule(ids: Sequence[Ids], ranks: int, budget: int, share_prefix: bool, padded: bool) -> list[list[list[int]]]:
+    """Divide rows into micro-batches. `result[i][rank]` has the indices in `ids` of a rank's i-th micro-batch.
+
+    A micro-batch stays within `budget` tokens, unless one row alone is longer. All ranks get the same number of
+    micro-batches, of which some may be empty.
     """
     if not ids:
         return []
-    pairs = [_of_its_size(row, budget, padded) if isinstance(row, list) else row for row in ids]
-    members = _by_prompt([prompt for prompt, _ in pairs]) if share_prefix else [[row] for row in range(len(pairs))]
-    start = common_start([pairs[rows[0]][0] for rows in members]) if share_prefix else 0
+    pairs = [_episode_as_pair(row, budget, padded) if isinstance(row, list) else row for row in ids]
+    prompts = [prompt for prompt, _ in pairs]
+    if share_prefix:
+        rows_by_prompt = _group_by_prompt(prompts)
+        prefix_tokens = common_start([prompts[rows[0]] for rows in rows_by_prompt])
+    else:
+        rows_by_prompt = [[row] for row in range(len(pairs))]
+        prefix_tokens = 0
+    completion_tokens = [len(completion) - 1 for _, completion in pairs]
     families = [
-        Family(len(pairs[rows[0]][0]) - start, rows, [len(pairs[row][1]) - 1 for row in rows]) for rows in members
+        Family(len(prompts[rows[0]]) - prefix_tokens, rows, [completion_tokens[row] for row in rows])
+        for rows in rows_by_prompt
     ]
-    room = budget - start  # each micro-batch pays for the common start once
-    batches = [_padded(own, room) if padded else _packed(own, room) for own in _per_rank(families, ranks, room)]
-    batches += [[]] * (ranks - len(batches))
-    return [[batch or [] for batch in one_round] for one_round in itertools.zip_longest(*batches)]
+
+    capacity = budget - prefix_tokens  # Each micro-batch holds the prefix of all prompts once.
+    to_micro_batches = _padded_micro_batches if padded else _packed_micro_batches
+    batches_by_rank = [to_micro_batches(bundles, capacity) for bundles in _assign_to_ranks(families, ranks, capacity)]
+    while len(batches_by_rank) < ranks:  # There are fewer rows than ranks.
+        batches_by_rank.append([])
+    return [[batch or [] for batch in batches] for batches in itertools.zip_longest(*batches_by_rank)]
 
 
-def _of_its_size(turns: list[Pair], budget: int, padded: bool) -> Pair:
-    """A stand-in for an episode, with its first prompt. One that takes several padded rows fills a micro-batch."""
-    prompt, tokens = np.asarray(turns[0][0]).tolist(), sum(added_tokens(turns))
+def _episode_as_pair(turns: list[Pair], budget: int, padded: bool) -> Pair:
+    """Return an episode's first prompt with a dummy completion, which together take as many tokens as the episode.
+
+    An episode that needs several sequences of a padded batch gets a micro-batch to itself.
+    """
+    first_prompt = np.asarray(turns[0][0]).tolist()
+    tokens = sum(added_tokens(turns))
     if padded and len(stretches(turns)) > 1:
         tokens = max(tokens, budget)
-    return prompt, range(tokens - len(prompt) + 1)
+    return first_prompt, range(tokens - len(first_prompt) + 1)
 
 
-def _by_prompt(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
-    """A prompt is read whole once for neighbours that share it, and not at all if a few tokens set it apart."""
+def _group_by_prompt(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Return, for each distinct prompt, the indices at which it occurs.
+
+    Two shortcuts avoid hashing every token. Neighbours that hold the same prompt object are taken together. And a
+    prompt is hashed in full only if another has the same fingerprint, which is its length and a few of its tokens.
+    """
     runs = [list(run) for _, run in itertools.groupby(range(len(prompts)), key=lambda row: id(prompts[row]))]
-    sketches = [(len(prompts[rows[0]]), *prompts[rows[0]][::-64]) for rows in runs]
-    counts, members = Counter(sketches), defaultdict[object, list[int]](list)
-    for rows, sketch in zip(runs, sketches, strict=True):
-        members[tuple(prompts[rows[0]]) if counts[sketch] > 1 else rows[0]] += rows
-    return list(members.values())
+    run_prompts = [prompts[rows[0]] for rows in runs]
+    fingerprints = [(len(prompt), *prompt[::-FINGERPRINT_STRIDE]) for prompt in run_prompts]
+    fingerprint_counts = Counter(fingerprints)
+    rows_by_prompt: dict[object, list[int]] = defaultdict(list)
+    for rows, prompt, fingerprint in zip(runs, run_prompts, fingerprints, strict=True):
+        is_unique = fingerprint_counts[fingerprint] == 1
+        rows_by_prompt[rows[0] if is_unique else tuple(prompt)] += rows
+    return list(rows_by_prompt.values())
 
 
-def _per_rank(families: Sequence[Family], ranks: int, room: int) -> list[list[Bundle]]:
-    """Families are split as the budget demands, then until no rank is idle, then while that evens the loads."""
-    split = [_split(family, 1, room) for family in families]
-    best, least = list[list[Bundle]](), math.inf
-    count = sum(map(len, split))
-    for wanted in (ranks, *(ranks * (count // ranks + more) for more in (1, 2))):
-        _split_largest(families, split, wanted, room)
-        bundles = [bundle for parts in split for bundle in parts]
-        dealt = [[bundles[n] for n in own] for own in _deal([bundle.tokens for bundle in bundles], ranks, math.inf)]
-        loads = [sum(bundle.tokens for bundle in own) for own in dealt]
-        if max(loads) < WORTH_A_SPLIT * least:
-            best, least = dealt, max(loads)
-        if sum(loads) / ranks >= WORTH_A_SPLIT * least:  # splitting only adds to the sum
+def _assign_to_ranks(families: Sequence[Family], ranks: int, capacity: int) -> list[list[Bundle]]:
+    """Split the families into bundles of at most `capacity` tokens, and return each rank's bundles, largest first.
+
+    More bundles can be balanced better, but each computes its prompt again. So up to three numbers of bundles are
+    tried: enough that no rank is idle, and then the next two multiples of the number of ranks.
+    """
+    bundles_by_family = [_split_family(family, 1, capacity) for family in families]
+    bundles_per_rank = sum(map(len, bundles_by_family)) // ranks
+    best_assignment: list[list[Bundle]] = []
+    best_max_load = math.inf
+    for wanted_bundles in (ranks, ranks * (bundles_per_rank + 1), ranks * (bundles_per_rank + 2)):
+        _split_largest_bundles(families, bundles_by_family, wanted_bundles, capacity)
+        bundles = list(itertools.chain.from_iterable(bundles_by_family))
+        indices_by_rank = _longest_first([bundle.tokens for bundle in bundles], min_bins=ranks, capacity=math.inf)
+        assignment = [[bundles[index] for index in indices] for indices in indices_by_rank]
+        loads = [sum(bundle.tokens for bundle in rank_bundles) for rank_bundles in assignment]
+        if max(loads) < WORTH_A_SPLIT * best_max_load:
+            best_assignment = assignment
+            best_max_load = max(loads)
+        # No assignment beats the mean load, and further splits only raise the mean.
+        if sum(loads) / ranks >= WORTH_A_SPLIT * best_max_load:
             break
-    return best
+    return best_assignment
 
 
-def _split_largest(families: Sequence[Family], split: list[list[Bundle]], wanted: int, room: int) -> None:
-    """Cut the family with the largest bundle into one more, in place, until there are `wanted` bundles."""
-    count = sum(map(len, split))
-    largest = [(-max(parts).tokens, number) for number, parts in enumerate(split) if count < wanted]
-    heapq.heapify(largest)
-    while largest and count < wanted:
-        _, number = heapq.heappop(largest)
-        if (had := len(split[number])) < len(families[number].rows):
-            split[number] = _split(families[number], had + 1, room)
-            count += len(split[number]) - had
-            heapq.heappush(largest, (-max(split[number]).tokens, number))
+def _split_largest_bundles(
+    families: Sequence[Family], bundles_by_family: list[list[Bundle]], wanted_bundles: int, capacity: int
+) -> None:
+    """Split families further until there are `wanted_bundles`, or each has one row. It edits `bundles_by_family`.
+
+    Each time, the family that has the largest bundle is split anew, into one more bundle than it had.
+    """
+    num_bundles = sum(map(len, bundles_by_family))
+    if num_bundles >= wanted_bundles:
+        return
+
+    def heap_entry(index: int) -> tuple[int, int]:
+        return -max(bundle.tokens for bundle in bundles_by_family[index]), index
+
+    largest_first = [heap_entry(index) for index in range(len(families))]
+    heapq.heapify(largest_first)
+    while largest_first and num_bundles < wanted_bundles:
+        _, index = heapq.heappop(largest_first)
+        old_count = len(bundles_by_family[index])
+        if old_count < len(families[index].rows):
+            bundles_by_family[index] = _split_family(families[index], old_count + 1, capacity)
+            num_bundles += len(bundles_by_family[index]) - old_count
+            heapq.heappush(largest_first, heap_entry(index))
 
 
-def _split(family: Family, parts: int, room: int) -> list[Bundle]:
-    if parts == 1 and (tokens := family.prompt + sum(family.lengths)) <= room:
-        return [Bundle(tokens, family.rows)]
-    return [
-        Bundle(family.prompt + sum(family.lengths[n] for n in own), [family.rows[n] for n in sorted(own)])
-        for own in _deal(family.lengths, parts, room - family.prompt)
-    ]
+def _split_family(family: Family, min_bundles: int, capacity: int) -> list[Bundle]:
+    """Split a family into `min_bundles` bundles of about equal size, or into more if they would exceed `capacity`."""
+    all_tokens = family.prompt_tokens + sum(family.completion_tokens)
+    if min_bundles == 1 and all_tokens <= capacity:
+        return [Bundle(all_tokens, family.rows)]
+    bundles = []
+    for indices in _longest_first(family.completion_tokens, min_bundles, capacity - family.prompt_tokens):
+        tokens = family.prompt_tokens + sum(family.completion_tokens[index] for index in indices)
+        bundles.append(Bundle(tokens, [family.rows[index] for index in sorted(indices)]))
+    return bundles
 
 
-def _packed(bundles: Sequence[Bundle], room: int) -> list[list[int]]:
-    batches = _deal([bundle.tokens for bundle in bundles], 1, room)
-    return [[row for number in batch for row in bundles[number].rows] for batch in batches]
+def _packed_micro_batches(bundles: Sequence[Bundle], capacity: int) -> list[list[int]]:
+    """Divide one rank's bundles into micro-batches of about equal size, and return each micro-batch's rows."""
+    indices_by_batch = _longest_first([bundle.tokens for bundle in bundles], min_bins=1, capacity=capacity)
+    return [[row for index in indices for row in bundles[index].rows] for indices in indices_by_batch]
 
 
-def _padded(bundles: Sequence[Bundle], room: int) -> list[list[int]]:
-    """Each bundle is one row. They come longest first, and every row is as wide as its micro-batch's first."""
-    batches, left = [], iter(bundles)
-    for first in left:
-        others = itertools.islice(left, max(0, room // first.tokens - 1))
-        batches.append([row for bundle in (first, *others) for row in bundle.rows])
+def _padded_micro_batches(bundles: Sequence[Bundle], capacity: int) -> list[list[int]]:
+    """Divide one rank's rows into padded micro-batches by next-fit decreasing, and return each micro-batch's rows.
+
+    Here each bundle is one row. They come longest first, so a micro-batch is padded to the length of its first.
+    """
+    batches = []
+    start = 0
+    while start < len(bundles):
+        batch_size = max(1, capacity // bundles[start].tokens)
+        batches.append([row for bundle in bundles[start : start + batch_size] for row in bundle.rows])
+        start += batch_size
     return batches
 
 
-def _deal(sizes: Sequence[int], least: int, capacity: float) -> list[list[int]]:
-    """Largest first, each to the emptiest of at least so many bins, or to a new one. No bin stays empty."""
-    bins: list[list[int]] = [[] for _ in range(min(len(sizes), max(least, math.ceil(sum(sizes) / max(capacity, 1)))))]
-    emptiest = [(0, 0, place) for place in range(len(bins))]  # load, items, place
-    for number in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-        load, items, place = emptiest[0]
-        if items and load + sizes[number] > capacity:
-            heapq.heappush(emptiest, (sizes[number], 1, len(bins)))
-            bins.append([number])
+def _longest_first(sizes: Sequence[int], min_bins: int, capacity: float) -> list[list[int]]:
+    """Divide items among bins by longest processing time first (LPT), and return the items' indices for each bin.
+
+    Each item, from the largest down, goes to the bin with the least load. If it does not fit there it opens a new bin,
+    as in worst-fit decreasing. No bin stays empty, so with few items there are fewer than `min_bins`.
+    """
+    bins_for_capacity = math.ceil(sum(sizes) / max(capacity, 1))
+    num_bins = min(len(sizes), max(min_bins, bins_for_capacity))
+    bins: list[list[int]] = [[] for _ in range(num_bins)]
+    # A min-heap of (load, number of items, index in `bins`). The number of items spreads items of size 0.
+    heap = [(0, 0, bin_index) for bin_index in range(num_bins)]
+    for item in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        load, num_items, bin_index = heap[0]
+        if num_items > 0 and load + sizes[item] > capacity:
+            heapq.heappush(heap, (sizes[item], 1, len(bins)))
+            bins.append([item])
         else:
-            heapq.heapreplace(emptiest, (load + sizes[number], items + 1, place))
-            bins[place].append(number)
+            heapq.heapreplace(heap, (load + sizes[item], num_items + 1, bin_index))
+            bins[bin_index].append(item)
     return bins
