@@ -28,7 +28,7 @@ def stock_weights(model: Any, dtype: torch.dtype, merge: bool = True, bucket_byt
     all-gathered once, and yielded under each of its names.
     """
     adapter = dict(adapter_weights(model, bucket_bytes)) if merge else {}
-    names_by_id = defaultdict(list)
+    names_by_id: dict[int, list[str]] = defaultdict(list)
     tensors = {}  # each under its first name
     for name, tensor in model.state_dict(keep_vars=True).items():  # `named_parameters` would leave out a tied head.
         if not lora.is_adapter(name):

@@ -198,7 +198,7 @@ def varlen(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, batch: VarlenB
 
     def run(query: Tensor, key: Tensor, value: Tensor, with_logsumexp: bool) -> Any:
         extra: dict[str, Any] = {"return_aux": torch_varlen.AuxRequest(lse=True)} if with_logsumexp else {}
-        return torch_varlen.varlen_attn(query, key, value, *_bounds_and_maxima(batch), **options, **extra)
+        return torch_varlen.varlen_attn(query, key, value, *_bounds_and_maxima(batch), **(options | extra))
 
     return _run_with_sinks(run, query_QHD.contiguous(), key_KGD.contiguous(), value_KGD.contiguous(), args)
 
