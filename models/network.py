@@ -168,9 +168,9 @@ class Network(nn.Module):
         with self.unflattened(), saving_memory:
             return self.over_pack(packed, attend, recur, **options)
 
-    def over_pack(self, packed: Pack, attend: Attend, recur: recurrence.Recur | None, /, **options: Any) -> Any:
+    def over_pack(self, rows: Pack, attend: Attend, recur: recurrence.Recur | None, **options: Any) -> Any:
         """Call `backbone` with a pack's tokens as a batch of one. `VisionNetwork` overrides this to embed images."""
-        return self.backbone(packed.tokens_N[None], packed.positions_N[None], attend, recur, **options)
+        return self.backbone(rows.tokens_N[None], rows.positions_N[None], attend, recur, **options)
 
     def backbone(
         self, tokens: Tensor | None, positions: Tensor, attend: Attend, recur: recurrence.Recur | None, **options: Any
