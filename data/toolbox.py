@@ -1,4 +1,8 @@
-"""A task's tools and environments, with TRL's contract: loaded, described and checked before any weights load."""
+"""Load, describe and check a task's tools and environments before any weights load. They follow TRL's contract.
+
+A tool is a function with type hints and a docstring. An environment is an object of which each episode gets its own.
+Its `reset` begins the episode, it may have `get_reward` and `close`, and its other public methods are tools.
+"""
 
 import contextlib
 import copy
@@ -19,12 +23,15 @@ from oneloop.runtime.faults.time_limits import Limit, TimeLimit
 from oneloop.settings import plugins
 from oneloop.settings.schema import TaskConfig, ToolConfig
 
-Functions = dict[str, Callable[..., Any]]
-CLOSE_SECONDS = 60.0
+ToolFunctions = dict[str, Callable[..., Any]]  # by the name under which the model calls each
+CLOSE_SECONDS = 60.0  # the time limit of an environment's `close`
 
 
 def close_method(instance: Any) -> Callable[[], Any] | None:
-    """An environment's `close()`. One that needs or describes arguments, as in `close(door)`, is a tool instead."""
+    """Return the `close()` method that cleans up this environment instance, or None if it has none.
+
+    A `close` that needs arguments or documents any, as in `close(door)`, is a tool for the model instead.
+    """
     close = getattr(instance, "close", None)
     try:
         inspect.signature(close).bind()  # type: ignore[arg-type]
@@ -33,170 +40,249 @@ def close_method(instance: Any) -> Callable[[], Any] | None:
     return None if "Args:" in (inspect.getdoc(close) or "") else close
 
 
-class Environment:
-    """A class, or any function that makes an instance. One is made here, to look at."""
+class EnvironmentFactory:
+    """One entry of `task.environment`: a class or function that makes instances, and what is known about those.
 
-    def __init__(self, key: str, reference: str, ignored: str | None) -> None:
-        self.key, self.reference, self.ignored = key, reference, ignored
+    `key` is the config key, for messages, and `reference` is its value, such as `file.py:Class`. If the task has
+    several environments, `selector_column` is the column that chooses one, and `reset` does not get that column.
+    The constructor makes one instance, to inspect its methods.
+    """
+
+    def __init__(self, key: str, reference: str, selector_column: str | None) -> None:
+        self.key = key
+        self.reference = reference
+        self.selector_column = selector_column
         self.make = plugins.load(key, reference, {})
-        with self.opened() as probe:
-            self.name = type(probe).__name__
-            if not callable(getattr(probe, "reset", None)):
+        with self.temporary_instance() as instance:
+            self.name = type(instance).__name__
+            if not callable(getattr(instance, "reset", None)):
                 raise UserError(f"{key}: {self.name} needs a method `reset(self, **row)`, which begins an episode.")
-            self.signature = inspect.signature(probe.reset)
-            self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
-            self.has_reward = callable(getattr(probe, "get_reward", None))
-            self.schemas = [_schema(key, f"{self.name}.{n}", n, own) for n, own in self.methods(probe).items()]
+            self.reset_signature = inspect.signature(instance.reset)
+            self.reset_takes_kwargs = any(
+                parameter.kind is parameter.VAR_KEYWORD for parameter in self.reset_signature.parameters.values()
+            )
+            self.has_reward = callable(getattr(instance, "get_reward", None))
+            self.schemas = [
+                _json_schema(key, f"{self.name}.{name}", name, method)
+                for name, method in self.tool_methods(instance).items()
+            ]
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Any]:
-        """An instance outside any episode. Its `close` may count on a `reset` that never came, so it may fail."""
+    def temporary_instance(self) -> Iterator[Any]:
+        """Make an instance for use outside any episode, and close it afterwards.
+
+        Errors in `close` are ignored, since it may rely on a `reset` that was never called.
+        """
         with blamed(self.key, self.reference):
             instance = self.make()
         try:
             yield instance
         finally:
             with contextlib.suppress(Exception, TimeLimit):
-                if close := close_method(instance):
+                close = close_method(instance)
+                if close:
                     call_to_the_end(Limit(CLOSE_SECONDS), close)
 
     @staticmethod
-    def methods(instance: Any) -> Functions:
-        hooks = ("reset", "get_reward", "close") if close_method(instance) else ("reset", "get_reward")
-        names = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
+    def tool_methods(instance: Any) -> ToolFunctions:
+        """Return the instance's methods that are tools: all public ones but `reset`, `get_reward` and `close()`."""
+        hooks = ["reset", "get_reward"]
+        if close_method(instance):
+            hooks.append("close")
+        names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]
         return {name: getattr(instance, name) for name in names if not name.startswith("_") and name not in hooks}
 
-    def row(self, example: Example) -> dict[str, Any]:
-        """The arguments of `reset`."""
-        own = {"prompt": example.prompt and as_messages(example.prompt), "completion": example.completion}
-        row = {name: value for name, value in own.items() if value not in (None, "")} | example.info
-        wanted = (
-            name for name in row if name != self.ignored and (self.takes_any or name in self.signature.parameters)
-        )
-        return {name: opened(row[name]) for name in wanted}
+    def reset_arguments(self, example: Example) -> dict[str, Any]:
+        """Return the keyword arguments for `reset`: those of the example's columns that its signature accepts."""
+        columns: dict[str, Any] = {}
+        prompt = as_messages(example.prompt) if example.prompt else example.prompt
+        for name, value in (("prompt", prompt), ("completion", example.completion)):
+            if value not in (None, ""):
+                columns[name] = value
+        columns |= example.info
+
+        arguments = {}
+        for name, value in columns.items():
+            is_accepted = self.reset_takes_kwargs or name in self.reset_signature.parameters
+            if is_accepted and name != self.selector_column:
+                arguments[name] = opened(value)
+        return arguments
 
     def reset(self, instance: Any, example: Example) -> Any:
-        return instance.reset(**copy.deepcopy(self.row(example)))
+        """Call the instance's `reset` with a deep copy of the example's columns, and return what it returns."""
+        return instance.reset(**copy.deepcopy(self.reset_arguments(example)))
 
-    def observation(self, value: Any, prompt: Prompt, example: Example) -> str:
-        """What `reset` returned, as text."""
-        if not isinstance(text := "" if value is None else text_of_parts(value), str):
-            raise UserError(f"{self.key}: {self.name}.reset must return text or None, not {value!r:.80}.")
+    def observation_text(self, reset_result: Any, prompt: Prompt, example: Example) -> str:
+        """Return what `reset` returned as text. Raises `UserError` if it is no text, or if the model would get none."""
+        text = "" if reset_result is None else text_of_parts(reset_result)
+        if not isinstance(text, str):
+            raise UserError(f"{self.key}: {self.name}.reset must return text or None, not {reset_result!r:.80}.")
         if not (prompt or text.strip()):
             raise UserError(
                 f"{example.origin or 'An example'} has no prompt, and {self.name}.reset returned none. It has "
                 f"{', '.join(example.info) or 'no columns':.300}. task.columns.prompt names the prompt's column."
             )
-        return valid_text(text)
+        return replace_lone_surrogates(text)
 
 
 class Toolbox:
+    """The tools in `task.tools` with their JSON schemas, and the environments in `task.environment`."""
+
     def __init__(self, config: TaskConfig) -> None:
-        self.functions, self.schemas = Functions(), list[dict[str, Any]]()
+        self.functions: ToolFunctions = {}
+        self.schemas: list[dict[str, Any]] = []
         for tool in config.tools:
-            name, function = _function(tool)
+            name, function = _load_tool(tool)
             self.functions[name] = function
-            self.schemas.append(_schema("task.tools", name, name, function))
-        given, self.environments = config.environment or {}, dict[str, Environment]()
-        for name, reference in given.items() if isinstance(given, dict) else [("", given)]:
+            self.schemas.append(_json_schema("task.tools", name, name, function))
+
+        references = config.environment or {}
+        if not isinstance(references, dict):
+            references = {"": references}
+        self.environments: dict[str, EnvironmentFactory] = {}  # A single environment has the name "".
+        for name, reference in references.items():
             key = f"task.environment.{name}".rstrip(".")
-            self.environments[name] = Environment(key, reference, ignored="environment" if name else None)
-        for schemas in [own.schemas for own in self.environments.values()] or [[]]:
-            names = [schema["function"]["name"] for schema in self.schemas + schemas]
-            for name in (name for name in names if names.count(name) > 1):
-                raise UserError(f"task.tools: two tools are named {name}.")
+            self.environments[name] = EnvironmentFactory(key, reference, "environment" if name else None)
+
+        if not self.environments:
+            _check_names_are_unique(self.schemas)
+        for environment in self.environments.values():
+            _check_names_are_unique(self.schemas + environment.schemas)
 
     @property
     def has_tools(self) -> bool:
+        """Whether there is anything for the model to call: a function, or a method of an environment."""
         return bool(self.schemas) or any(environment.schemas for environment in self.environments.values())
 
     @property
     def reward_names(self) -> list[str]:
-        return list(dict.fromkeys(own.name for own in self.environments.values() if own.has_reward))
+        """The names of the environments' rewards, which are the names of the classes that have `get_reward`."""
+        names = [environment.name for environment in self.environments.values() if environment.has_reward]
+        return list(dict.fromkeys(names))
 
     @property
     def named_columns(self) -> set[str]:
         """The columns that an environment's `reset` names as parameters, and the column that chooses an environment."""
         columns: set[str] = set()
         for environment in self.environments.values():
-            columns.update(environment.signature.parameters)
-            if environment.ignored:
-                columns.add(environment.ignored)
+            columns.update(environment.reset_signature.parameters)
+            if environment.selector_column:
+                columns.add(environment.selector_column)
         return columns
 
-    def environment(self, example: Example) -> Environment | None:
+    def environment(self, example: Example) -> EnvironmentFactory | None:
+        """Return the task's single environment, or the one that the example's column `environment` names, or None."""
         return self.environments.get("") or self.environments.get(str(example.info.get("environment")))
 
     def tools(self, example: Example) -> Tools:
-        """The schemas in an example's prompt: ours, and then any others that its row has."""
-        environment = self.environment(example)
-        ours = self.schemas + (environment.schemas if environment else [])
-        names = {schema["function"]["name"] for schema in ours}
-        return ours + [tool for tool in example.tools or () if _name(tool) not in names] or None
+        """Return the JSON schemas for the example's prompt: the callable tools, and then any others that it lists."""
+        schemas = self._callable_schemas(example) + self._schemas_without_function(example)
+        return schemas or None
 
-    def check(self, example: Example, plays: bool) -> None:
-        """`plays`: whether the model will answer it, or only be trained on its reference."""
-        if not (environment := self.environment(example)) and self.environments:
+    def check_example(self, example: Example, is_played: bool) -> None:
+        """Raise `UserError` if the example does not suit the environments, and note a tool that has no function.
+
+        `is_played` is true if the model will answer the example, and false if it is only trained on its reference.
+        """
+        environment = self.environment(example)
+        if self.environments and not environment:
             name = str(example.info.get("environment"))
             raise UserError(f"its `environment` is {name:.80}. {nearest(name, self.environments)}")
-        if not (plays or example.prompt):
-            raise UserError("it has no prompt, and a reference gets none from `reset`. See task.columns.prompt.")
-        if plays and environment:
+        if not is_played:
+            if not example.prompt:
+                raise UserError("it has no prompt, and a reference gets none from `reset`. See task.columns.prompt.")
+            return
+        if environment:
             try:
-                environment.signature.bind(**environment.row(example))
+                environment.reset_signature.bind(**environment.reset_arguments(example))
             except TypeError as error:
                 raise UserError(
                     f"{environment.name}.reset cannot take this row ({error}). It has "
                     f"{', '.join(['prompt', *example.info]):.300}. task.columns renames columns."
                 ) from None
-        known = len(self.schemas) + len(environment.schemas if environment else ())
-        for tool in (self.tools(example) or [])[known:][:plays]:
-            said = f"a row has the schema of {_name(tool)}, and no function has that name, so a call gets an error."
-            ranks.print0_once(Note(said, example.origin))
+        uncallable = self._schemas_without_function(example)
+        if uncallable:
+            name = _tool_name(uncallable[0])
+            text = f"a row has the schema of {name}, and no function has that name, so a call gets an error."
+            ranks.print0_once(Note(text, example.origin))
+
+    def _callable_schemas(self, example: Example) -> list[dict[str, Any]]:
+        """Return the schemas of `task.tools`, and then those of the methods of the example's environment."""
+        environment = self.environment(example)
+        return self.schemas + (environment.schemas if environment else [])
+
+    def _schemas_without_function(self, example: Example) -> list[dict[str, Any]]:
+        """Return the schemas in the example's own `tools` for which there is no function or method to call."""
+        callable_names = {schema["function"]["name"] for schema in self._callable_schemas(example)}
+        return [schema for schema in example.tools or () if _tool_name(schema) not in callable_names]
 
 
-def observed(prompt: Prompt, observation: str) -> list[Message]:
-    """The prompt, with the text behind its last user message."""
+def with_observation(prompt: Prompt, observation: str) -> list[Message]:
+    """Return the prompt as messages, with the text from an environment's `reset` appended to the last user message.
+
+    If the prompt has no user message, the text becomes one.
+    """
     messages = as_messages(prompt)
-    if (last := max((n for n, m in enumerate(messages) if m["role"] == "user"), default=None)) is None:
-        return messages + [{"role": "user", "content": observation}] * bool(observation)
-    messages[last] = messages[last] | {"content": messages[last]["content"] + observation}
+    user_indices = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if user_indices:
+        last = user_indices[-1]
+        messages[last] = messages[last] | {"content": messages[last]["content"] + observation}
+    elif observation:
+        messages.append({"role": "user", "content": observation})
     return messages
 
 
-def valid_text(text: str) -> str:
-    """Without the lone surrogates that no tokenizer takes."""
+def replace_lone_surrogates(text: str) -> str:
+    """Return the text with a question mark in place of each lone surrogate, which no tokenizer accepts."""
     return text.encode(errors="replace").decode()
 
 
-def _function(tool: ToolConfig) -> tuple[str, Callable[..., Any]]:
+def _load_tool(tool: ToolConfig) -> tuple[str, Callable[..., Any]]:
+    """Import one entry of `task.tools`, and return its name and function. A class is instantiated with its `args`."""
     function = plugins.load("task.tools", tool.function, plugins.TOOLS)
     name = tool.function.replace(":", ".").rpartition(".")[2]
     if inspect.isclass(function):
         with blamed("task.tools", tool.function):
             function = function(**tool.args)
     elif tool.args:
-        raise UserError(f"task.tools: `args` are for a class, and {name} is none. The model gives a call's arguments.")
+        raise UserError(
+            f"task.tools: `args` are for a class, and {name} is not a class. The model gives a call's arguments."
+        )
     if not callable(function):
-        raise UserError(f"task.tools: {name} cannot be called. A class whose methods are tools is task.environment.")
-    return (function.__name__, function) if hasattr(function, "__name__") else (name, function.__call__)
+        raise UserError(
+            f"task.tools: {name} cannot be called. A class whose methods are tools belongs in task.environment."
+        )
+    if hasattr(function, "__name__"):
+        return function.__name__, function
+    return name, function.__call__
 
 
-def _schema(key: str, label: str, name: str, function: Callable[..., Any]) -> dict[str, Any]:
+def _json_schema(key: str, label: str, name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    """Return a tool's JSON schema under `name`, from its type hints and docstring. Errors cite `key` and `label`."""
     try:
         schema = get_json_schema(function)
-    except Exception as error:  # its own two, and whatever evaluating a type hint raises
-        raise UserError(
+    except Exception as error:  # transformers has two exceptions for this, and evaluating a type hint may raise any.
+        message = (
             f"{key}: the tool {label} cannot be described: {error!s:.300}\n"
             "A tool needs type hints, and a docstring with a line under `Args:` for each argument."
-            + " A method whose name starts with _ is no tool."
-            * ("." in label)
-        ) from None
-    returned = schema["function"].get("return", {}).get("type")
-    if isinstance(returned, str) and MEDIA.fullmatch(returned):
-        raise UserError(f"{key}: the tool {label} returns an {returned}, and a tool's result must be text.")
+        )
+        if "." in label:  # The tool is a method of an environment.
+            message += " A method whose name starts with _ is no tool."
+        raise UserError(message) from None
+    return_type = schema["function"].get("return", {}).get("type")
+    if isinstance(return_type, str) and MEDIA.fullmatch(return_type):
+        raise UserError(f"{key}: the tool {label} returns an {return_type}, and a tool's result must be text.")
     return schema | {"function": schema["function"] | {"name": name}}
 
 
-def _name(tool: dict[str, Any]) -> Any:
-    return tool.get("function", tool).get("name")
+def _check_names_are_unique(schemas: list[dict[str, Any]]) -> None:
+    """Raise `UserError` if two of these tools, which one prompt offers together, have the same name."""
+    names = [schema["function"]["name"] for schema in schemas]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"task.tools: two tools are named {name}.")
+
+
+def _tool_name(schema: dict[str, Any]) -> Any:
+    """Return the name in a tool's JSON schema, with or without the `function` wrapper around it."""
+    return schema.get("function", schema).get("name")

@@ -1,4 +1,4 @@
-"""A task whose answer is a set: the digits that a string lacks. That is sudoku's first stage, for one cell's peers."""
+"""A task whose answer is a set: the digits that a string lacks. Sudoku's first stage asks this of a cell's peers."""
 
 import random
 import re
@@ -8,8 +8,8 @@ from oneloop import Example, Sample, Score, SetReward, Task, TaskConfig
 
 class MissingDigits(Task):
     class Config(TaskConfig, SetReward):
-        size_weights: list[float] = [1, 1, 1, 1]  # of training targets with 1 to 4 digits  # noqa: RUF012
-        held_out: str = "test"  # another name draws other examples
+        size_weights: list[float] = [1, 1, 1, 1]  # how often a training target has 1, 2, 3 or 4 digits  # noqa: RUF012
+        held_out: str = "test"  # seeds the held-out examples, so another name draws others
 
     def examples(self, split: str) -> list[Example]:
         rng, sizes = random.Random(self.config.held_out), [1, 2, 3, 4]
@@ -32,7 +32,7 @@ class MissingDigits(Task):
 
 
 def draw(size: int, rng: random.Random) -> Example:
-    """Nine digits, of which some repeat, so that the string's length does not give the target's size away."""
+    """Return an example that lacks `size` digits. Others repeat, so that the string's length gives nothing away."""
     digits = rng.sample("123456789", 9)
     missing, present = sorted(digits[:size]), digits[size:]
     shown = rng.sample(present + rng.choices(present, k=size), 9)

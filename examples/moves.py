@@ -1,7 +1,5 @@
 """A task with short answers: three things move twice each, and the model says where one of them is now.
-
-`python examples/moves.py` writes its files to runs/data/moves.
-"""
+`python examples/moves.py` writes its data files to runs/data/moves."""
 
 import json
 import random
@@ -15,7 +13,7 @@ HELD_OUT_THINGS = ["rope", "bell", "box", "coat", "knife", "clock", "bag", "chai
 
 
 def right_place(completions: list[list[dict[str, str]]], completion: list[str], **_: Any) -> list[float]:
-    """1 if the reply names the reference's place and no other, in whatever words."""
+    """Give a reward of 1 to each reply that names the reference's place and no other, in whatever words."""
 
     def places(text: str) -> set[str]:
         return set(re.findall("[a-z]+", text.lower())).intersection(PLACES)
@@ -25,6 +23,7 @@ def right_place(completions: list[list[dict[str, str]]], completion: list[str], 
 
 
 def draw(things: list[str], rng: random.Random) -> dict[str, Any]:
+    """Return one random row of data: a story about three of these things with a question, and the answer."""
     asked, *others = rng.sample(things, 3)
     moves = list(zip(rng.sample([asked, *others] * 2, 6), rng.sample(PLACES, 6), strict=True))
     story = " ".join(f"The {thing} is put in the {place}." for thing, place in moves)

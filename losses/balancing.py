@@ -1,7 +1,8 @@
-"""The routers' balancing loss of a mixture of experts (Fedus et al., 2021), as transformers computes it for one batch.
+"""The routers' load-balancing loss of a mixture of experts (Fedus et al., 2021), as transformers computes it.
 
-It is  experts * sum(f * P),  where f is how often a token chooses each expert and P is each one's mean probability.
-Both are taken over all layers, and over every token of the rows of one optimizer step. Even use gives `top_k`.
+It is  experts * sum(f * P),  where f is how often a token chooses each expert and P is each expert's mean probability.
+Both are taken over all layers, and over every token of the rows of one optimizer step, as if those rows
+were one batch. If all experts are used equally, the loss is `top_k`.
 """
 
 from torch import Tensor
@@ -10,6 +11,9 @@ from oneloop.records import ExpertUse
 
 
 def balancing_loss(use: ExpertUse) -> Tensor:
-    """One micro-batch's part. With f known, the loss is a plain sum over tokens, so the parts add up."""
-    tokens = (use.chosen_E.sum() / use.top_k).clamp(min=1)  # once for each layer
-    return len(use.chosen_E) * (use.chosen_E / tokens * use.probability_E / tokens).sum()
+    """Return one micro-batch's part of the optimizer step's load-balancing loss.
+
+    f was counted beforehand for the whole step. The loss is then a plain sum over tokens, so the parts add up to it.
+    """
+    token_count = (use.chosen_E.sum() / use.top_k).clamp(min=1)  # Each token counts once for each layer.
+    return len(use.chosen_E) * (use.chosen_E / token_count * use.probability_E / token_count).sum()

@@ -1,16 +1,16 @@
-"""GRPO, self-distillation (OPSD) and SFT rows in one step. A truth table sends each sample to one of them.
+"""The `routed` objective, which trains with GRPO, on-policy self-distillation (OPSD) and SFT in one step.
 
-The route is what trains: no later rule overrides it. SFT is a term of its own, and each term has one denominator
-over the whole step.
+A truth table gives each sample one of these three routes. The route alone decides how the sample is trained, and no
+later rule overrides it. SFT is a loss term of its own, and each term has one denominator over the whole step.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
-from oneloop.losses.distill.contexts import choose_kind, contexts
+from oneloop.losses.distill.contexts import choose_context_kind, contexts
 from oneloop.losses.distill.distill import add_distill_terms
 from oneloop.losses.grpo import Grpo, GrpoConfig
 from oneloop.losses.objective import TaskFacts
@@ -24,20 +24,30 @@ from oneloop.settings.fields import Factor, Section
 Route = Literal["grpo", "opsd", "sft"]
 Mode = Literal["dyme", "opsd_only", "replace_sft", "opsd_on_wrong", "grpo_opsd_joint", "trimode", "rlsd", "copsd_opd"]
 
-# For a group with a correct sample; with none, but recoverable; with none, and not recoverable.
-PER_PROMPT: dict[Mode, tuple[Route, Route, Route]] = {
-    "dyme": ("grpo", "sft", "sft"),
-    "opsd_only": ("opsd", "opsd", "opsd"),
-    "replace_sft": ("grpo", "opsd", "opsd"),
-    "opsd_on_wrong": ("grpo", "opsd", "sft"),
-    "grpo_opsd_joint": ("grpo", "opsd", "sft"),
-    "rlsd": ("grpo", "opsd", "sft"),
-    "copsd_opd": ("grpo", "opsd", "sft"),
-    "trimode": ("opsd", "sft", "sft"),
+
+class GroupRoutes(NamedTuple):
+    """The route that a whole group takes in each of three cases. A prompt is recoverable if the teacher can help."""
+
+    any_correct: Route
+    all_wrong_and_recoverable: Route
+    all_wrong_and_unrecoverable: Route
+
+
+GROUP_ROUTES: dict[Mode, GroupRoutes] = {
+    "dyme": GroupRoutes("grpo", "sft", "sft"),
+    "opsd_only": GroupRoutes("opsd", "opsd", "opsd"),
+    "replace_sft": GroupRoutes("grpo", "opsd", "opsd"),
+    "opsd_on_wrong": GroupRoutes("grpo", "opsd", "sft"),
+    "grpo_opsd_joint": GroupRoutes("grpo", "opsd", "sft"),
+    "rlsd": GroupRoutes("grpo", "opsd", "sft"),
+    "copsd_opd": GroupRoutes("grpo", "opsd", "sft"),
+    "trimode": GroupRoutes("opsd", "sft", "sft"),
 }
-BARE_ANSWER_WORDS, BARE_ANSWER_CHARACTERS = 5, 60  # as in `The answer is 18 dollars.`
-SHORTEST_REASONING = 16  # tokens
-ABOUT_BARE_ANSWERS = (
+# A reference up to this long is a bare answer, without reasoning, as in `The answer is 18 dollars.`
+BARE_ANSWER_WORDS = 5
+BARE_ANSWER_CHARACTERS = 60
+MIN_REASONING_TOKENS = 16
+BARE_ANSWERS_NOTE = (
     "a reference that is only an answer is not trained on while the model's replies are far longer, since the model "
     "would learn to stop reasoning (route/sft_without_reference). Give worked solutions as references, or set "
     "objective.teach_bare_answers=true if short answers are what you want."
@@ -45,34 +55,46 @@ ABOUT_BARE_ANSWERS = (
 
 
 class RouterOptions(Section):
+    """The keys that decide which route each sample takes."""
+
     mode: Mode = "dyme"
-    """The row of the truth table."""
+    """The row of the truth table that gives each sample its route."""
     correct_threshold: float = 0.5
     """A sample is correct if its accuracy reward is strictly above this."""
     per_completion_opsd: bool = False
     """In `trimode`, `rlsd` and `copsd_opd`, route each sample on its own."""
     require_format_for_opsd: bool = False
-    """Per completion, a correct sample whose format reward is not above 0 goes to SFT."""
+    """With `per_completion_opsd`, a correct sample whose format reward is not above 0 goes to SFT."""
     online_sft_on_all_wrong: bool = True
-    """Per completion in `rlsd` and `copsd_opd`, the first sample of an all-wrong group goes to SFT."""
+    """With `per_completion_opsd` in `rlsd` and `copsd_opd`, the first sample of an all-wrong group goes to SFT."""
 
 
-def route(
-    options: RouterOptions, accuracies: Sequence[float], formats: Sequence[float | None], recoverable: bool
+def choose_routes(
+    options: RouterOptions, accuracies: Sequence[float], format_rewards: Sequence[float | None], recoverable: bool
 ) -> list[Route]:
-    """One group's routes. A format reward of None was not supplied."""
+    """Return `grpo`, `opsd` or `sft` for each sample of one group, from the samples' rewards.
+
+    `recoverable` says whether the teacher can help with this prompt. A format reward of None counts as well formatted.
+    """
     correct = [accuracy > options.correct_threshold for accuracy in accuracies]
     if not (options.per_completion_opsd and options.mode in ("trimode", "rlsd", "copsd_opd")):
-        return [PER_PROMPT[options.mode][0 if any(correct) else 1 if recoverable else 2]] * len(correct)
+        cases = GROUP_ROUTES[options.mode]
+        if any(correct):
+            group_route = cases.any_correct
+        elif recoverable:
+            group_route = cases.all_wrong_and_recoverable
+        else:
+            group_route = cases.all_wrong_and_unrecoverable
+        return [group_route] * len(correct)
 
     routes: list[Route] = []
-    for number, (is_correct, format_reward) in enumerate(zip(correct, formats, strict=True)):
+    for index, (is_correct, format_reward) in enumerate(zip(correct, format_rewards, strict=True)):
         is_formatted = not options.require_format_for_opsd or format_reward is None or format_reward > 0
         if options.mode == "trimode":
             routes.append("opsd" if is_correct and is_formatted else "sft")
         elif is_correct:
             routes.append("grpo" if is_formatted else "sft")
-        elif number == 0 and not any(correct) and options.online_sft_on_all_wrong:
+        elif index == 0 and not any(correct) and options.online_sft_on_all_wrong:
             routes.append("sft")
         else:
             routes.append("opsd" if recoverable else "sft")
@@ -80,18 +102,20 @@ def route(
 
 
 class RoutedConfig(GrpoConfig, RouterOptions, DistillOptions, ContextOptions):
+    """The keys of the `routed` objective."""
+
     format_reward: str = "format"
-    """The named reward that says whether it is formatted."""
+    """The named reward that says whether a sample is well formatted."""
     recoverable: Literal["context", "always", "logprob_gain"] = "context"
     """The test for whether the teacher can help with a prompt."""
     recoverable_tau: float = 0.5
     """`logprob_gain` needs the teacher's mean log-probability to be more than this above the student's."""
     grpo_weight: Factor = 1.0
-    """Of the policy term."""
+    """Weight of the policy term."""
     opsd_weight: Factor = 1.0
-    """Of the distillation term."""
+    """Weight of the distillation term."""
     sft_weight: Factor = 1.0
-    """Of the cross-entropy term."""
+    """Weight of the cross-entropy term."""
     teach_bare_answers: bool = False
     """Train on a reference that is only an answer, such as `18`, even while the model's replies are far longer."""
     acc_gate: bool = False
@@ -101,6 +125,8 @@ class RoutedConfig(GrpoConfig, RouterOptions, DistillOptions, ContextOptions):
 
 
 class Routed(Grpo):
+    """Trains each sample with GRPO or self-distillation, or replaces it with SFT on the reference, by its rewards."""
+
     Config = RoutedConfig
     config: RoutedConfig
     context_kind: ContextKind
@@ -109,88 +135,136 @@ class Routed(Grpo):
 
     @property
     def routes(self) -> set[Route]:
-        """Those that the mode can give, as a right and a wrong sample show."""
-        cases = itertools.product(([math.inf, -math.inf], [-math.inf] * 2), (True, False))
-        return {taken for rewards, helps in cases for taken in route(self.config, rewards, [None] * 2, helps)}
+        """The routes that any sample can take under this config. They are found by routing made-up groups."""
+        one_correct = [math.inf, -math.inf]
+        all_wrong = [-math.inf, -math.inf]
+        routes: set[Route] = set()
+        for accuracies, recoverable in itertools.product((one_correct, all_wrong), (True, False)):
+            routes.update(choose_routes(self.config, accuracies, [None, None], recoverable))
+        return routes
 
     def prepare(self, task: TaskFacts) -> None:
+        """Check that the task has the accuracy reward, and choose which kind of context the teacher is shown."""
         config = self.config
         if config.accuracy_reward not in task.reward_names:
             raise UserError(
                 f"objective.accuracy_reward: `routed` needs a reward named '{config.accuracy_reward}', and the task "
                 f"has {', '.join(task.reward_names) or 'none'}. Add task.rewards.accuracy, or name another here."
             )
-        if config.mode == "dyme":  # it never distils
+        if config.mode == "dyme":  # This mode never distils, so it needs no teacher.
             self.distill_options = None
-        elif config.mode in ("rlsd", "copsd_opd"):  # the reference would leak
-            self.context_kind = choose_kind(config, task, ["demonstration"])
+        elif config.mode in ("rlsd", "copsd_opd"):  # The reference answer would leak from the teacher to the student.
+            self.context_kind = choose_context_kind(config, task, ["demonstration"])
         else:
-            self.context_kind = choose_kind(config, task, ["reference", "demonstration"])
+            self.context_kind = choose_context_kind(config, task, ["reference", "demonstration"])
 
     def probe(self, group: Group) -> Row | None:
-        """For `logprob_gain`, the first sample that has a context."""
-        shown = contexts(self.context_kind, self.config, group) if self.config.recoverable == "logprob_gain" else None
-        if shown is None or not self._has_help(shown):
+        """With `recoverable: logprob_gain`, return the row on which to measure how much the teacher helps.
+
+        That is the group's first sample that has a context, or its first sample if none has and the teacher is
+        another model. In all other cases there is nothing to measure, and the result is None.
+        """
+        if self.config.recoverable != "logprob_gain":
             return None
-        first = next((place for place, context in enumerate(shown) if context), 0)
-        return Row(group.samples[first], context=shown[first] or Context())
+        group_contexts = contexts(self.context_kind, self.config, group)
+        if not self._teacher_knows_more(group_contexts):
+            return None
+        for sample, context in zip(group.samples, group_contexts, strict=True):
+            if context:
+                return Row(sample, context=context)
+        return Row(group.samples[0], context=Context())
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
+        """Return a training row for each sample, weighted as its route says, and then the references' rows for SFT."""
         config = self.config
-        rows = super().rows(groups)  # advantages come from whole groups, before any sample leaves its own
-        pending, references = iter(rows), list[Row]()
+        # GRPO's advantages are computed over whole groups, before any sample is routed elsewhere.
+        rows = super().rows(groups)
         mean_length = fmean([row.sample.length for row in rows] or [0])
+        remaining_rows = iter(rows)
+        reference_rows = []
         for group in groups:
-            members, shown = [next(pending) for _ in group.samples], contexts(self.context_kind, config, group)
-            # An ungraded sample takes no route, and has no say in the others'.
-            graded = [(row, context) for row, context in zip(members, shown, strict=True) if row.sample.graded]
-            accuracies = [self._reward(row, config.accuracy_reward) or 0.0 for row, _ in graded]
-            formats = [self._reward(row, config.format_reward) for row, _ in graded]
-            routes = route(config, accuracies, formats, self._is_recoverable(group, shown))
-            for row in members:
-                row.policy = row.policy if row.sample.graded else None
-            for (row, context), taken in zip(graded, routes, strict=True):
-                row.route = taken
-                row.policy = row.policy.scaled(config.grpo_weight) if row.policy and row.route == "grpo" else None
-                if row.route == "opsd" or (row.route == "grpo" and config.mode == "grpo_opsd_joint"):
-                    row.context = context or (Context() if config.mask == "all" else None)
-            copies, reference = routes.count("sft"), group.reference
-            if copies and reference and self._would_replace_reasoning(reference, mean_length):
-                ranks.print0_once(Note(ABOUT_BARE_ANSWERS, group.example.origin))
-            elif copies and reference:
-                term = Term(copies * config.sft_weight, count=copies * reference.length)
-                references.append(Row(reference, cross_entropy=term))
+            group_rows = [next(remaining_rows) for _ in group.samples]
+            routes = self._route_group(group, group_rows)
+            reference_row = self._reference_row(group, routes.count("sft"), mean_length)
+            if reference_row is not None:
+                reference_rows.append(reference_row)
 
-        gates = [max(0, 1 - (self._reward(row, config.accuracy_reward) or 0)) for row in rows]
-        weights = [config.opsd_weight * (gate if config.acc_gate else 1) for gate in gates]
+        weights = [self._distill_weight(row) for row in rows]
         add_distill_terms(rows, weights, config.aggregation, self.run.rollout.max_new_tokens)
-        return rows + references
+        return rows + reference_rows
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        routed = [row for row in rows if row.sample.author == "student"]
-        taught = {row.sample.example_id for row in rows if row.sample.author == "reference"}
-        skipped = [row.route == "sft" and row.sample.example_id not in taught for row in routed]
-        shares = {f"route/{name}": fmean(row.route == name for row in routed) for name in get_args(Route)}
-        return shares | {"route/sft_without_reference": fmean(skipped)}
+        """Return the share of samples on each route, and the share that went to SFT with no reference to train on."""
+        sample_rows = [row for row in rows if row.sample.author == "student"]
+        ids_with_reference = {row.sample.example_id for row in rows if row.sample.author == "reference"}
+        metrics = {f"route/{name}": fmean(row.route == name for row in sample_rows) for name in get_args(Route)}
+        metrics["route/sft_without_reference"] = fmean(
+            row.route == "sft" and row.sample.example_id not in ids_with_reference for row in sample_rows
+        )
+        return metrics
+
+    def _route_group(self, group: Group, rows: Sequence[Row]) -> list[Route]:
+        """Set the route, policy term and context of one group's rows in place. Returns the graded samples' routes."""
+        config = self.config
+        group_contexts = contexts(self.context_kind, config, group)
+        graded = []
+        for row, context in zip(rows, group_contexts, strict=True):
+            if row.sample.graded:
+                graded.append((row, context))
+            else:  # An ungraded sample takes no route, and has no influence on the other samples' routes.
+                row.policy = None
+
+        accuracies = [self._named_reward(row, config.accuracy_reward) or 0.0 for row, _ in graded]
+        format_rewards = [self._named_reward(row, config.format_reward) for row, _ in graded]
+        routes = choose_routes(config, accuracies, format_rewards, self._is_recoverable(group, group_contexts))
+        fallback_context = Context() if config.mask == "all" else None
+        for (row, context), route in zip(graded, routes, strict=True):
+            row.route = route
+            row.policy = row.policy.scaled(config.grpo_weight) if row.policy and route == "grpo" else None
+            if route == "opsd" or (route == "grpo" and config.mode == "grpo_opsd_joint"):
+                row.context = context or fallback_context
+        return routes
+
+    def _reference_row(self, group: Group, sft_count: int, mean_length: float) -> Row | None:
+        """Return the SFT row of the group's reference answer, weighted by the `sft_count` samples that it replaces."""
+        reference = group.reference
+        if not (sft_count and reference):
+            return None
+        if self._would_replace_reasoning(reference, mean_length):
+            ranks.print0_once(Note(BARE_ANSWERS_NOTE, group.example.origin))
+            return None
+        term = Term(sft_count * self.config.sft_weight, count=sft_count * reference.length)
+        return Row(reference, cross_entropy=term)
+
+    def _distill_weight(self, row: Row) -> float:
+        """Return the factor on the row's distillation loss. With `acc_gate`, it falls as the accuracy rises."""
+        if not self.config.acc_gate:
+            return self.config.opsd_weight
+        accuracy = self._named_reward(row, self.config.accuracy_reward) or 0
+        return self.config.opsd_weight * max(0, 1 - accuracy)
 
     def _would_replace_reasoning(self, reference: Sample, mean_length: float) -> bool:
-        """Whether the reference is only an answer, while the step's samples work their way to one."""
-        turn = reference.example.reference or {}
-        has_more = any(turn.get(key) for key in (*REASONING_KEYS, "tool_calls"))
-        text = turn.get("content", "").strip()
-        is_bare = len(text.split()) <= BARE_ANSWER_WORDS and len(text) <= BARE_ANSWER_CHARACTERS and not has_more
-        is_far_shorter = mean_length >= max(2 * reference.length, reference.length + SHORTEST_REASONING)
-        return is_bare and is_far_shorter and not self.config.teach_bare_answers
+        """Whether to skip SFT on this reference, because it is a bare answer and the step's samples are far longer."""
+        message = reference.example.reference or {}
+        has_reasoning_or_calls = any(message.get(key) for key in (*REASONING_KEYS, "tool_calls"))
+        text = message.get("content", "").strip()
+        is_short = len(text.split()) <= BARE_ANSWER_WORDS and len(text) <= BARE_ANSWER_CHARACTERS
+        is_bare = is_short and not has_reasoning_or_calls
+        samples_are_far_longer = mean_length >= max(2 * reference.length, reference.length + MIN_REASONING_TOKENS)
+        return is_bare and samples_are_far_longer and not self.config.teach_bare_answers
 
-    def _reward(self, row: Row, name: str) -> float | None:
+    def _named_reward(self, row: Row, name: str) -> float | None:
+        """Return the reward of this name that the row's sample got, or None if it got none."""
         return row.sample.score.rewards.get(name) if row.sample.score else None
 
-    def _has_help(self, shown: Sequence[Context | None]) -> bool:
-        return any(shown) or self.config.teacher.path is not None
+    def _teacher_knows_more(self, group_contexts: Sequence[Context | None]) -> bool:
+        """Whether the teacher has a context for any of a group's samples, or is another model than the student."""
+        return any(group_contexts) or self.config.teacher.path is not None
 
-    def _is_recoverable(self, group: Group, shown: Sequence[Context | None]) -> bool:
+    def _is_recoverable(self, group: Group, group_contexts: Sequence[Context | None]) -> bool:
+        """Whether the teacher can help with the group's prompt, by the test that `objective.recoverable` names."""
         if self.config.recoverable == "always" or not self.distill_options:
             return True
         if self.config.recoverable == "context":
-            return self._has_help(shown)
+            return self._teacher_knows_more(group_contexts)
         return group.teacher_gain is not None and group.teacher_gain > self.config.recoverable_tau

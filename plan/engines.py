@@ -1,4 +1,4 @@
-"""Which engine a phase gets, beside what the memory plan chose for it."""
+"""Make the memory plan of a run's phases, and build the sampling engine of each: vLLM or the built-in torch engine."""
 
 import functools
 from collections.abc import Sequence
@@ -17,23 +17,27 @@ from oneloop.settings.choices import Choices
 
 
 class Engines:
-    """Builds each phase's engine. vLLM cannot be torn down within a process, so the phases share one."""
+    """Builds each phase's sampling engine. vLLM cannot be torn down within a process, so the phases share one.
+
+    The constructor plans the memory of all phases, and warns if any does not fit. All ranks must call it.
+    """
 
     def __init__(self, specs: Sequence[PhaseSpec]) -> None:
         planner = Planner()
         self.plans = {spec.config.phase: plan for spec, plan in zip(specs, planner.plan(specs), strict=True)}
-        self.sampling = [spec for spec in specs if spec.needs_engine]
+        self.sampling_specs = [spec for spec in specs if spec.needs_engine]
         self.configs = [spec.config for spec in specs]
         self._vllm: VllmEngine | None = None
-        for spec in (spec for spec in self.sampling if engine_kind(spec.config)[0] == "vllm"):
-            vllm_quirks.check_precision(spec.model, compute_dtype(spec.config.train))
-            if spec.images:
-                vllm_images.check_device(spec.model)
+        for spec in self.sampling_specs:
+            if _uses_vllm(spec):
+                vllm_quirks.check_precision(spec.model, compute_dtype(spec.config.train))
+                if spec.images:
+                    vllm_images.check_device(spec.model)
         if planner.hardware.is_cuda and any(plan.problems() for plan in self.plans.values()):
-            self._warn(specs, planner)
+            self._warn_that_run_does_not_fit(specs, planner)
 
-    def _warn(self, specs: Sequence[PhaseSpec], planner: Planner) -> None:
-        """The plan is an estimate, so the run goes on."""
+    def _warn_that_run_does_not_fit(self, specs: Sequence[PhaseSpec], planner: Planner) -> None:
+        """Print why the run may not fit in memory, and what would help. The plan is an estimate, so the run goes on."""
         for phase, plan in self.plans.items():
             where = f"phase {phase}" if phase else "the run"
             for problem in plan.problems():
@@ -42,15 +46,30 @@ class Engines:
             ranks.print0(line)
 
     def for_phase(self, spec: PhaseSpec) -> tuple[Engine, Choices]:
-        config, plan = spec.config, self.plans[spec.config.phase]
-        if not spec.needs_engine or engine_kind(config)[0] == "torch":
-            return TorchEngine.of(config), plan.choices
+        """Return the phase's engine, and the settings that the memory plan chose for it. vLLM starts on first use."""
+        choices = self.plans[spec.config.phase].choices
+        if not _uses_vllm(spec):
+            return TorchEngine.of(spec.config), choices
         if self._vllm is None:
-            assert plan.vllm
-            length = max(other.max_model_len for other in self.sampling)
-            shapes = Shapes.of(spec.model, next((c.model for c in self.configs if c.model.lora), None))
-            images = [other.images for other in self.sampling if other.images]
-            build = functools.partial(vllm_images.VllmImageEngine, images=images) if images else VllmEngine
-            self._vllm = build(spec.model, shapes, config.rollout.vllm, plan.vllm, compute_dtype(config.train), length)
+            self._vllm = self._start_vllm(spec)
             self._vllm.sleep()
-        return self._vllm, plan.choices
+        return self._vllm, choices
+
+    def _start_vllm(self, spec: PhaseSpec) -> VllmEngine:
+        """Start a vLLM engine that can serve all phases: with their longest context, their images and their adapter."""
+        config = spec.config
+        vllm_choices = self.plans[config.phase].vllm
+        assert vllm_choices
+        max_model_len = max(other.max_model_len for other in self.sampling_specs)
+        lora_model_config = next((other.model for other in self.configs if other.model.lora), None)
+        shapes = Shapes.of(spec.model, lora_model_config)
+        images = [other.images for other in self.sampling_specs if other.images]
+        build = functools.partial(vllm_images.VllmImageEngine, images=images) if images else VllmEngine
+        return build(spec.model, shapes, config.rollout.vllm, vllm_choices, compute_dtype(config.train), max_model_len)
+
+
+def _uses_vllm(spec: PhaseSpec) -> bool:
+    if not spec.needs_engine:
+        return False
+    engine_name, _ = engine_kind(spec.config)
+    return engine_name == "vllm"

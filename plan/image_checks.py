@@ -1,10 +1,13 @@
-"""Read every image once before weights load, to refuse a bad one by file and row, and to number the others."""
+"""Prepare and check a run's images before any weights load.
+
+Every image is read once. A bad one is refused with its file and row, and each of the others gets a number.
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from oneloop.data.chat.control_tokens import BREAK
 from oneloop.data.chat.image_chat import ImageChat
@@ -23,177 +26,249 @@ from oneloop.runtime.image_files import ImageFile, digest_of
 
 T = TypeVar("T")
 R = TypeVar("R")
-NAMED = 5  # of the images that cannot be used
-FAMILIES = "SmolVLM (not SmolVLM2), Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Gemma 3"
+MAX_LISTED_PROBLEMS = 5  # how many unusable images an error message names
+ITEMS_PER_BATCH = 32 * THREADS  # how many items the thread pool is given at a time
+SUPPORTED_FAMILIES = "SmolVLM (not SmolVLM2), Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Gemma 3"
+
+
+class _ExampleSet(NamedTuple):
+    """The examples of a training set or an evaluation set, and whether any of them has an image."""
+
+    examples: Any
+    has_images: bool
 
 
 def with_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpec, Any, Any]:
-    """Returns the spec with `images` and their `chat`, if an example has any, and the examples in our form."""
+    """Read and check the examples' images, and return the spec, the training examples and the held-out examples.
+
+    If any example has an image, the new spec has `images` and a chat format that places them, and the new examples
+    hold their images as `ImageFile`s. Otherwise all three are returned unchanged. All ranks must call this.
+    """
     sources = ImageSources(Path.cwd(), repr((spec.config.phase, spec.config.task.name)))
-    named = held_out if isinstance(held_out, Mapping) else {"": held_out}
+    held_out_by_name = held_out if isinstance(held_out, Mapping) else {"": held_out}
     try:
-        sets = [_in_our_form(examples, sources, spec) for examples in (train, *named.values())]
+        train_set = _convert_images(train, sources, spec)
+        eval_sets = {name: _convert_images(examples, sources, spec) for name, examples in held_out_by_name.items()}
     finally:
         sources.spill.unlink()
-    showing = [example for examples, has_any in sets if has_any for example in examples if example.images]
-    if not showing:
+    image_examples = []
+    for example_set in (train_set, *eval_sets.values()):
+        if example_set.has_images:
+            image_examples += [example for example in example_set.examples if example.images]
+    if not image_examples:
         for column in spec.task.unseen_image_columns():
             ranks.print0_once(f"note: {spec.model.name} reads only text, so it does not see the images in `{column}`.")
         return spec, train, held_out
 
-    _check_model(spec, showing[0])
+    first = image_examples[0]
+    _check_model_takes_images(spec, first)
     processor = Processor(spec.model, spec.config.task.processor_kwargs)
-    images = _numbered(showing, processor)
+    images = _read_images(image_examples, processor)
     chat = ImageChat(spec.model.tokenizer, spec.config.task, spec.model.stop_ids, spec.chat.tools, images, processor)
-    with located(showing[0].origin):
-        if BREAK not in chat.render(showing[0].prompt, showing[0]):  # which the processor could not keep as text
-            chat.check_against_processor(showing[0].prompt, showing[0])
+    with located(first.origin):
+        # BREAK marks a control token that has to stay text, which the stock processor cannot do.
+        if BREAK not in chat.render(first.prompt, first):
+            chat.check_against_processor(first.prompt, first)
     for key in spec.task.reward_models_by_key():
         ranks.print0_once(f"note: {key} reads the text alone, and does not see the images.")
-    train, *others = (examples for examples, _ in sets)
-    return (
-        dataclasses.replace(spec, images=images, chat=chat),
-        train,
-        dict(zip(named, others, strict=True)) if named is held_out else others[0],
-    )
+
+    held_out_by_name = {name: example_set.examples for name, example_set in eval_sets.items()}
+    held_out = held_out_by_name if isinstance(held_out, Mapping) else held_out_by_name[""]
+    return dataclasses.replace(spec, images=images, chat=chat), train_set.examples, held_out
 
 
-def _in_our_form(examples: Any, sources: ImageSources, spec: PhaseSpec) -> tuple[Any, bool]:
-    """And whether they have images. A task's own may be paths, bytes or Pillow's, in `images` or in message parts."""
+def _convert_images(examples: Any, sources: ImageSources, spec: PhaseSpec) -> _ExampleSet:
+    """Return the examples with all their images as `ImageFile`s, and whether they have any.
 
-    def has_images(example: Any) -> bool:
-        if not isinstance(example, Example):  # screening.py says so
-            return False
-        turns = example.prompt if isinstance(example.prompt, list) else ()
-        contents = (turn.get("content") for turn in turns if isinstance(turn, dict))
-        parts = (part for content in contents if isinstance(content, list) for part in content)
-        return bool(example.images) or (has_tower(spec.model) and any(map(is_image_part, parts)))
-
-    def converted(example: Example) -> Example:
-        origin = example.origin or "an example"
-        with located(example.origin):
-            prompt, images = sources.placed(example.prompt, sources.files(example.images, origin), origin)
-            prompt = to_messages(prompt, "its prompt") if isinstance(prompt, list) else prompt
-            check_places(prompt, len(images))
-        return dataclasses.replace(example, prompt=prompt, images=images)
-
+    A user's task may give paths, bytes or Pillow images, either in `Example.images` or as parts of messages.
+    """
     count = len(examples) if isinstance(examples, Sequence) else 0
-    if not any(
-        has_images(examples[n]) for n in range(min(count, UNIFORM_CHECKS) if spec.task.uniform_prompts else count)
-    ):
-        return examples, False
-    return [converted(own) if has_images(own) and not _is_ours(own) else own for own in examples], True
+    if spec.task.uniform_prompts:
+        count = min(count, UNIFORM_CHECKS)
+    if not any(_has_images(examples[index], spec.model) for index in range(count)):
+        return _ExampleSet(examples, has_images=False)
+    converted = []
+    for example in examples:
+        needs_converting = _has_images(example, spec.model) and not _has_only_image_files(example)
+        converted.append(_with_image_files(example, sources) if needs_converting else example)
+    return _ExampleSet(converted, has_images=True)
 
 
-def _is_ours(example: Example) -> bool:
-    return isinstance(example.images, list) and all(isinstance(file, ImageFile) for file in example.images or [None])
+def _has_images(example: Any, model: ModelSpec) -> bool:
+    """Whether the example has `images`, or, for a model with a vision tower, an image as a part of a message."""
+    if not isinstance(example, Example):  # screening.py reports this mistake.
+        return False
+    if example.images:
+        return True
+    if not (has_tower(model) and isinstance(example.prompt, list)):
+        return False
+    for message in example.prompt:
+        content = message.get("content") if isinstance(message, dict) else None
+        if isinstance(content, list) and any(is_image_part(part) for part in content):
+            return True
+    return False
 
 
-def _check_model(spec: PhaseSpec, example: Example) -> None:
-    model, said = spec.model, f"{example.origin or 'An example'} has an image"
+def _has_only_image_files(example: Example) -> bool:
+    """Whether the example's images are converted already, to a list of one or more `ImageFile`s."""
+    if not (isinstance(example.images, list) and example.images):
+        return False
+    return all(isinstance(image, ImageFile) for image in example.images)
+
+
+def _with_image_files(example: Example, sources: ImageSources) -> Example:
+    """Return a copy of the example in which all images, also those in its messages, are `ImageFile`s in `images`."""
+    origin = example.origin or "an example"
+    with located(example.origin):
+        prompt, images = sources.placed(example.prompt, sources.files(example.images, origin), origin)
+        if isinstance(prompt, list):
+            prompt = to_messages(prompt, "its prompt")
+        check_places(prompt, len(images))
+    return dataclasses.replace(example, prompt=prompt, images=images)
+
+
+def _check_model_takes_images(spec: PhaseSpec, example: Example) -> None:
+    """Raise `UserError` if this model or config cannot take images. The message names `example`, which has one."""
+    model = spec.model
+    config = spec.config
+    opening = f"{example.origin or 'An example'} has an image"
     if not has_tower(model):
-        raise UserError(f"{said}, and {model.name} reads only text.")
+        raise UserError(f"{opening}, and {model.name} reads only text.")
     if model.architecture.model_type not in MODEL_TYPES:
         raise UserError(
-            f"{said}, and {model.name} is a {model.architecture.model_type}. Images work with {FAMILIES}. "
+            f"{opening}, and {model.name} is a {model.architecture.model_type}. Images work with {SUPPORTED_FAMILIES}. "
             "To train on the text alone, give the column another name, as in task.columns: {other: image}."
         )
     if model.lacks_tokenizer:
         raise UserError(
-            f"{said}, and {model.name} has no tokenizer files. To plan a run with images, download the model's "
+            f"{opening}, and {model.name} has no tokenizer files. To plan a run with images, download the model's "
             "tokenizer and processor too."
         )
     if not any("processor_config" in name for name in model.processor_files):
         raise UserError(
-            f"{said}, and {model.name} has no processor. Copy preprocessor_config.json and processor_config.json "
+            f"{opening}, and {model.name} has no processor. Copy preprocessor_config.json and processor_config.json "
             "from the model that it was trained from."
         )
-    if (
-        spec.config.model.train_vision
-        and spec.config.rollout.policies > 1
-        and not (spec.config.model.lora or model.lora)
-    ):
+    has_lora = config.model.lora or model.lora
+    if config.model.train_vision and config.rollout.policies > 1 and not has_lora:
         raise UserError(
-            "model.train_vision: agents with whole models share one tower. Set model.lora, or leave it frozen."
+            "model.train_vision: agents with whole models share one tower. Set model.lora, or leave the tower frozen."
         )
     if not spec.chat.templated:
-        raise UserError(f"{said}, which only a chat template can place. The model needs one, and task.chat_template.")
+        raise UserError(
+            f"{opening}, which only a chat template can place. Use a model that has one, with task.chat_template=true."
+        )
 
 
-def _numbered(showing: Sequence[Example], processor: Processor) -> Images:
-    """Each rank decodes its share of the files, and asks the processor about its share of their sizes."""
-    origins: dict[ImageFile, str] = {}
-    for example in showing:
-        origins |= {file: example.origin or "An example" for file in example.images or () if file not in origins}
+def _read_images(examples: Sequence[Example], processor: Processor) -> Images:
+    """Decode every image once, set its digest, and return the table of all images. All ranks must call this.
 
-    def measured(file: ImageFile) -> tuple[bytes, tuple[int, int]]:
+    Each rank decodes a share of the files. What the processor makes of an image depends only on the image's size, so
+    each rank then asks the processor about a share of the distinct sizes.
+    """
+    origin_by_file: dict[ImageFile, str] = {}
+    for example in examples:
+        origin = example.origin or "An example"
+        origin_by_file |= {file: origin for file in example.images or () if file not in origin_by_file}
+
+    def digest_and_size(file: ImageFile) -> tuple[bytes, tuple[int, int]]:
         content = file.read()
         return digest_of(content), file.open(content).size
 
-    sizes = {}
-    for file, (digest, size) in zip(origins, _each(measured, list(origins), list(origins.values())), strict=True):
-        file.digest, sizes[file] = digest, size
-    firsts = {size: origins[file] for file, size in reversed(sizes.items())}
-    expansions = dict(zip(firsts, _each(processor.expansion, list(firsts), list(firsts.values())), strict=True))
-    images, texts = Images(processor, most_in_a_prompt=max(len(own.images or ()) for own in showing)), dict[str, str]()
-    expansions = {size: own._replace(text=texts.setdefault(own.text, own.text)) for size, own in expansions.items()}
-    for file, size in sizes.items():
-        images.add(file, expansions[size])
+    size_by_file = {}
+    for file, (digest, size) in zip(origin_by_file, _map_on_all_ranks(digest_and_size, origin_by_file), strict=True):
+        file.digest = digest
+        size_by_file[file] = size
+
+    # In reverse order, the first example with an image of each size is the one that remains.
+    origin_by_size = {size: origin_by_file[file] for file, size in reversed(size_by_file.items())}
+    expansion_by_size = {}
+    shared_texts: dict[str, str] = {}  # Expansions with equal texts share one string.
+    for size, expansion in zip(origin_by_size, _map_on_all_ranks(processor.expansion, origin_by_size), strict=True):
+        expansion_by_size[size] = expansion._replace(text=shared_texts.setdefault(expansion.text, expansion.text))
+
+    images = Images(processor, most_in_a_prompt=max(len(example.images or ()) for example in examples))
+    for file, size in size_by_file.items():
+        images.add(file, expansion_by_size[size])
     return images
 
 
-def _each(work: Callable[[T], R], items: Sequence[T], origins: Sequence[str]) -> list[R]:
-    """If any fails, all ranks name the first few, and say how many do. Collective."""
+def _map_on_all_ranks(function: Callable[[T], R], origin_by_item: Mapping[T, str]) -> list[R]:
+    """Apply the function to each key, spread over ranks and threads, and return all results. All ranks must call this.
 
-    def attempt(item: T) -> R | str:
+    If any call raises `UserError`, all ranks raise one that names the first few by their origins and counts them all.
+    """
+
+    def result_or_error(item: T) -> R | str:
         try:
-            return work(item)
+            return function(item)
         except UserError as error:
             return str(error)
 
-    def results() -> Iterator[R | str]:
-        own = ranks.shard(items)
-        yield from map(attempt, own[:1])  # a tokenizer sets itself up in its first call, which is not for threads
-        with ThreadPoolExecutor(THREADS) as pool:
-            for first in range(1, len(own), 32 * THREADS):
-                yield from pool.map(attempt, own[first : first + 32 * THREADS])
+    local_items = ranks.shard(list(origin_by_item))
+    # The first item runs alone, since a tokenizer sets itself up in its first call, which is not thread-safe.
+    local_results = [result_or_error(item) for item in local_items[:1]]
+    with ThreadPoolExecutor(THREADS) as pool:
+        for first in range(1, len(local_items), ITEMS_PER_BATCH):
+            local_results += pool.map(result_or_error, local_items[first : first + ITEMS_PER_BATCH])
+    results: list[Any] = ranks.unshard(local_results)
 
-    done: list[Any] = ranks.unshard(list(results()))
-    if problems := [f"{origin}: {own}" for origin, own in zip(origins, done, strict=True) if isinstance(own, str)]:
-        more = f"\nIn all, {len(problems)} of {len(items)} cannot be used." * (len(problems) > 1)
-        raise UserError(
-            "\n".join(problems[:NAMED])
-            + more
-            + f" {NO_IMAGES}" * (len(problems) == len(items) and "missing" in problems[0])
-        )
-    return done
+    problems = [
+        f"{origin}: {result}"
+        for origin, result in zip(origin_by_item.values(), results, strict=True)
+        if isinstance(result, str)
+    ]
+    if problems:
+        message = "\n".join(problems[:MAX_LISTED_PROBLEMS])
+        if len(problems) > 1:
+            message += f"\nIn all, {len(problems)} of {len(results)} cannot be used."
+        if len(problems) == len(results) and "missing" in problems[0]:
+            message += f" {NO_IMAGES}"
+        raise UserError(message)
+    return results
 
 
 def check_phases(specs: Sequence[PhaseSpec]) -> None:
-    configs, adapter = [spec.config for spec in specs], specs[0].model.lora
-    adapting = [config for config in configs if adapter or config.model.lora]
-    if len({config.model.train_vision for config in adapting}) > 1:
-        raise UserError("phases: each goes on training the adapter before it, so model.train_vision must agree.")
-    if adapter and configs[0].model.train_vision and any(spec.images for spec in specs):
-        if not Shapes.of(specs[0].model).adapts_tower:
-            raise UserError(
-                f"model.train_vision: the adapter {specs[0].model.name} has no layer in the vision tower. "
-                "Merge it with evaluate.py --merge, and start a new one from that."
-            )
-    seen = [spec for spec in specs if spec.images and spec.needs_engine and engine_kind(spec.config)[0] == "vllm"]
-    if any(own.config.task.processor_kwargs != seen[0].config.task.processor_kwargs for own in seen):
+    """Raise `UserError` if the phases' image settings conflict with the LoRA adapter or the vLLM that they share."""
+    start_model = specs[0].model
+    lora_configs = [spec.config for spec in specs if start_model.lora or spec.config.model.lora]
+    if len({config.model.train_vision for config in lora_configs}) > 1:
+        raise UserError(
+            "phases: each phase goes on training the adapter of the phase before it, so model.train_vision must agree."
+        )
+    trains_tower = specs[0].config.model.train_vision and any(spec.images for spec in specs)
+    if start_model.lora and trains_tower and not Shapes.of(start_model).adapts_tower:
+        raise UserError(
+            f"model.train_vision: the adapter {start_model.name} has no layer in the vision tower. "
+            "Merge it with evaluate.py --merge, and start a new one from that."
+        )
+    vllm_processor_kwargs = [
+        spec.config.task.processor_kwargs
+        for spec in specs
+        if spec.images and spec.needs_engine and engine_kind(spec.config)[0] == "vllm"
+    ]
+    if any(kwargs != vllm_processor_kwargs[0] for kwargs in vllm_processor_kwargs):
         raise UserError("phases: they share one vLLM, so task.processor_kwargs must agree.")
 
 
 def for_teacher(spec: PhaseSpec, teacher: ModelSpec) -> ImageChat:
-    """Its prompts hold the student's image tokens, so the two must make the same of an image."""
+    """Return the chat format of a teacher model in a run with images.
+
+    The teacher's prompts hold the student's image tokens. So this raises `UserError` unless both models have the same
+    tokenizer, and turn an image into the same tokens and pixels.
+    """
     assert spec.images
-    said, ours = "objective.teacher.path: with images, a teacher needs the student's processor", spec.images.processor
+    opening = "objective.teacher.path: with images, a teacher needs the student's processor"
     if not (has_tower(teacher) and teacher.architecture.model_type in MODEL_TYPES and teacher.processor_files):
-        raise UserError(f"{said}, and {teacher.name} is none of {FAMILIES}, or has no processor.")
+        raise UserError(f"{opening}, and {teacher.name} is none of {SUPPORTED_FAMILIES}, or has no processor.")
     if teacher.tokenizer.get_vocab() != spec.model.tokenizer.get_vocab():
-        raise UserError(f"{said}, and {teacher.name} has another tokenizer.")
-    is_alike = teacher.architecture.image_token_id == ours.token_id
-    if not (is_alike and ours.is_like(theirs := Processor(teacher, ours.options))):
-        raise UserError(f"{said}, and that of {teacher.name} makes other tokens or pixels of an image.")
-    return ImageChat(teacher.tokenizer, spec.config.task, teacher.stop_ids, spec.chat.tools, spec.images, theirs)
+        raise UserError(f"{opening}, and {teacher.name} has another tokenizer.")
+
+    mismatch_message = f"{opening}, and that of {teacher.name} makes other tokens or pixels of an image."
+    student_processor = spec.images.processor
+    if teacher.architecture.image_token_id != student_processor.token_id:
+        raise UserError(mismatch_message)
+    processor = Processor(teacher, student_processor.options)
+    if not student_processor.is_like(processor):
+        raise UserError(mismatch_message)
+    return ImageChat(teacher.tokenizer, spec.config.task, teacher.stop_ids, spec.chat.tools, spec.images, processor)

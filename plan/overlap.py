@@ -1,4 +1,4 @@
-"""Warn of held-out prompts that are also trained on. Their scores measure memory, and not what was learned."""
+"""Warn of held-out prompts that are also trained on. Their scores measure memorisation, and not generalisation."""
 
 import json
 from collections.abc import Sequence
@@ -11,43 +11,55 @@ from oneloop.runtime.logs.json_text import to_json
 
 
 def warn_of_shared_prompts(specs: Sequence[PhaseSpec]) -> None:
-    """A phase's held-out sets are compared with its training set, and with those of the phases before it."""
-    for place, spec in enumerate(specs):
+    """Warn of each held-out set that shares prompts with the training data of its own phase or an earlier phase."""
+    for index, spec in enumerate(specs):
         for name, examples in spec.eval_sets.items():
-            shared = _shared(spec, examples, specs[: place + 1])
-            if shared:
+            leaked = _examples_also_trained_on(spec, examples, specs[: index + 1])
+            if leaked:
                 label = f"held-out examples of the set `{name}`" if name else "held-out examples"
-                first = f" (first: {shared[0].origin})" if shared[0].origin else ""
+                first = f" (first: {leaked[0].origin})" if leaked[0].origin else ""
                 ranks.print0_once(
-                    f"warning: {len(shared)} of the {len(examples)} {label} have a prompt that is also in the "
+                    f"warning: {len(leaked)} of the {len(examples)} {label} have a prompt that is also in the "
                     f"training data{first}, so their scores will be too high. Keep the two sets apart, as with "
                     "the slices [:90%] and [90%:]."
                 )
 
 
-def _shared(spec: PhaseSpec, held_out: Sequence[Example], trained: Sequence[PhaseSpec]) -> list[Example]:
+def _examples_also_trained_on(
+    spec: PhaseSpec, held_out: Sequence[Example], training_specs: Sequence[PhaseSpec]
+) -> list[Example]:
+    """Return the held-out examples of `spec` that pose the same problem as a training example of `training_specs`.
+
+    Only lists are compared, since any other sequence makes its examples on demand.
+    """
     if not isinstance(held_out, list):
         return []
-    endings = set(map(_last_message, held_out))  # a quick test, which nearly all training examples fail
-    problems = set[str]()
-    for phase in trained:
-        if isinstance(phase.train_examples, list):  # Any other sequence makes its examples on demand.
-            alike = (example for example in phase.train_examples if _last_message(example) in endings)
-            problems |= {_problem(phase, example) for example in alike}
-    return [example for example in held_out if problems and _problem(spec, example) in problems]
+    held_out_last_messages = {_last_message_text(example) for example in held_out}
+    trained_keys = set()
+    for training_spec in training_specs:
+        if not isinstance(training_spec.train_examples, list):
+            continue
+        for example in training_spec.train_examples:
+            if _last_message_text(example) in held_out_last_messages:  # This cheap test rules out nearly all examples.
+                trained_keys.add(_problem_key(training_spec, example))
+    if not trained_keys:
+        return []
+    return [example for example in held_out if _problem_key(spec, example) in trained_keys]
 
 
-def _last_message(example: Example) -> str:
+def _last_message_text(example: Example) -> str:
     return str(as_messages(example.prompt)[-1].get("content")).strip()
 
 
-def _problem(spec: PhaseSpec, example: Example) -> str:
-    """All that sets the problem. An environment, or a task that writes its own prompts, reads the other columns."""
+def _problem_key(spec: PhaseSpec, example: Example) -> str:
+    """Return a string that is equal for two examples if they pose the same problem: the same messages and images.
+
+    The other columns count too if an environment, or a task that writes its own prompts, may read them.
+    """
     turns = [
         (message["role"], str(message.get("content")).strip())
         for message in spec.chat.messages(example.prompt, example)
     ]
     images = [image.digest.hex() for image in example.images or ()] if spec.images else []
-    writes_prompts = writes_own_prompts(spec.task)
-    reads_columns = writes_prompts or bool(spec.toolbox and spec.toolbox.environments)
+    reads_columns = writes_own_prompts(spec.task) or bool(spec.toolbox and spec.toolbox.environments)
     return json.dumps([turns, images, to_json(example.info) if reads_columns else ""])

@@ -1,6 +1,5 @@
-"""For --dry-run: an example as the model gets it, and what the rewards make of the reference answers."""
+"""The part of --dry-run that shows an example as the model gets it, and tries the rewards on the reference answers."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -9,108 +8,130 @@ from oneloop.data.chat.samples import encode_example_prompt
 from oneloop.data.chat.tool_calls import CallReader, result_message
 from oneloop.data.rewards.errors import blamed
 from oneloop.data.scoring import checked_scores
-from oneloop.data.toolbox import observed
+from oneloop.data.toolbox import with_observation
 from oneloop.models.packed.packing import stretches
 from oneloop.models.vision.processor import Images
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Context, Example, JointAction, Sample
+from oneloop.records import Context, Example, JointAction, Sample, Score
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults.async_calls import call_to_the_end
 from oneloop.runtime.faults.time_limits import Limit
 from oneloop.runtime.logs.image_views import with_runs_counted
 
-OPEN, CLOSE = "⟦", "⟧"
-REFERENCES = 16  # that a user's own rewards are tried on. Each may cost a request.
-REFERENCES_FOR_BUILT_INS = 256
-SHOWN_RUNS = 3  # of a conversation whose template rewrites its earlier turns
-LONGEST = 4000  # characters of a prompt or a target that are shown
+TRAINED_START = "⟦"
+TRAINED_END = "⟧"
+REFERENCES_FOR_COSTLY_REWARDS = 16  # A user's own reward may make a request for each reference that it is tried on.
+REFERENCES_FOR_CHEAP_REWARDS = 256
+MAX_SHOWN_SEQUENCES = 3  # A conversation becomes several sequences if the chat template rewrites its earlier turns.
+MAX_SHOWN_CHARACTERS = 4000  # of one prompt or target
 
 
 def preview(spec: PhaseSpec) -> Iterator[str]:
+    """Yield the lines that show one training example as the model gets it, and how the reference answers score."""
     if spec.model.lacks_tokenizer:
         yield "Without the model's tokenizer, no example can be shown."
         return
-    blanks = [_blank(spec, example) for example in _chosen(spec)]
-    references = [reference for blank in blanks if (reference := _reference(spec, blank))]
-    shown = max(references or blanks, key=lambda sample: bool(sample.example.images))  # the first, or with an image
-    its_blank = next(blank for blank in blanks if blank.example is shown.example)
-    yield f"{shown.example.origin or 'An example'}, as the model gets it. {OPEN} {CLOSE} marks the trained tokens."
-    prompt = _shortened(spec.chat.spell(its_blank.stored.prompt_ids))
+    pending_samples = [_pending_sample(spec, example) for example in _spread_of_examples(spec)]
+    references = [reference for pending in pending_samples if (reference := _encode_reference(spec, pending))]
+    candidates = references or pending_samples
+    shown = next((sample for sample in candidates if sample.example.images), candidates[0])
+    shown_pending = next(pending for pending in pending_samples if pending.example is shown.example)
+
+    origin = shown.example.origin or "An example"
+    yield f"{origin}, as the model gets it. {TRAINED_START} {TRAINED_END} marks the trained tokens."
+    prompt = _shorten(spec.chat.spell(shown_pending.stored.prompt_ids))
     if spec.images:
-        yield from _about_images(spec.images, shown.example)
+        yield from _describe_images(spec.images, shown.example)
     if not spec.objective.trains_only_on_references:
         author = "model" if "student" in spec.objective.authors else "teacher"
-        yield from _quoted(f"{prompt}{OPEN}what the {author} writes{CLOSE}")
+        yield from _quote(f"{prompt}{TRAINED_START}what the {author} writes{TRAINED_END}")
     if references and spec.trains_on_references:
-        yield from _with_reference(spec, shown)
+        yield from _show_reference(spec, shown)
     if spec.call_reader:
-        yield from _with_a_call(spec, spec.call_reader, shown.example)
+        yield from _show_tool_result(spec, spec.call_reader, shown.example)
     if spec.teacher and not spec.lacks_a_tokenizer:
-        yield from _teachers_view(spec, its_blank)
+        yield from _show_teacher_prompt(spec, shown_pending)
     if spec.task.has_rewards:
-        yield from _rewards(spec, references) if references else ["It has no reference to try the rewards on."]
+        yield from _try_rewards(spec, references)
 
 
-def _about_images(images: Images, example: Example) -> Iterator[str]:
-    for file in example.images or ():
-        yield f"Its image {file} takes {images.expansions[images.numbers[file.digest]].tokens} tokens."
-    tokens = [expansion.tokens for expansion in images.expansions]
-    yield f"The {len(tokens)} images take {min(tokens)} to {max(tokens)} tokens, on average {fmean(tokens):.0f}."
+def _spread_of_examples(spec: PhaseSpec) -> list[Example]:
+    """Return evenly spaced examples from all over the training set, beginning with its first."""
+    examples = spec.train_examples
+    max_count = REFERENCES_FOR_CHEAP_REWARDS if spec.task.scoring_is_cheap() else REFERENCES_FOR_COSTLY_REWARDS
+    count = min(len(examples), max_count)
+    return [spec.task.in_epoch(examples[index * len(examples) // count], 0) for index in range(count)]
 
 
-def _with_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
-    for run in stretches([turn.stored.pair for turn in reference.turns or [reference]])[:SHOWN_RUNS]:
-        yield f"With its reference, {len(run[0][0])} tokens and then {sum(len(ids) for _, ids in run)} trained ones:"
-        text, seen = "", 0
-        for prompt_ids, ids in run:
-            prompt, whole = (spec.chat.spell([*map(int, prompt_ids), *more]) for more in ((), ids))
-            text += f"{_shortened(prompt[seen:])}{OPEN}{_shortened(whole[len(prompt) :])}{CLOSE}"
-            seen = len(whole)
-        yield from _quoted(text)
+def _pending_sample(spec: PhaseSpec, example: Example) -> Sample:
+    """Return a sample with the example's first prompt, including any text from its environment's `reset`.
 
-
-def _with_a_call(spec: PhaseSpec, calls: CallReader, example: Example) -> Iterator[str]:
-    chat = spec.chat
-    ids = chat.between_turns(chat.call_end, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example))
-    yield f"Calls are read as: {calls.name}. Behind one, the model gets:"
-    yield from _quoted(chat.spell(ids or ()))
-
-
-def _chosen(spec: PhaseSpec) -> list[Example]:
-    """From all over the training set, beginning with its first example."""
-    task, examples = spec.task, spec.train_examples
-    count = min(len(examples), REFERENCES_FOR_BUILT_INS if task.scoring_is_cheap() else REFERENCES)
-    return [task.in_epoch(examples[number * len(examples) // count], 0) for number in range(count)]
-
-
-def _blank(spec: PhaseSpec, example: Example) -> Sample:
+    An end token stands in for the completion.
+    """
     prompt = spec.task.prompt(example, 0, ())
-    if spec.toolbox and "student" in spec.objective.authors and (kind := spec.toolbox.environment(example)):
-        with kind.opened() as instance, blamed(kind.key, kind.reference):
-            observation = call_to_the_end(Limit(), lambda: kind.reset(instance, example))
-        prompt = observed(prompt, kind.observation(observation, prompt, example))
+    factory = spec.toolbox.environment(example) if spec.toolbox and "student" in spec.objective.authors else None
+    if factory:
+        with factory.temporary_instance() as instance, blamed(factory.key, factory.reference):
+            reset_result = call_to_the_end(Limit(), lambda: factory.reset(instance, example))
+        prompt = with_observation(prompt, factory.observation_text(reset_result, prompt, example))
     ids = encode_example_prompt(spec.chat, prompt, example)
     open_tag = spec.chat.open_tag(ids)
     return Sample(
         example,
         prompt,
-        ids,
-        [spec.chat.end_id],
-        "",
+        prompt_ids=ids,
+        completion_ids=[spec.chat.end_id],
         open_tag=open_tag,
         opening=spec.chat.opening(ids, open_tag),
         image_token_id=spec.chat.image_token_id,
     )
 
 
-def _reference(spec: PhaseSpec, blank: Sample) -> Sample | None:
+def _encode_reference(spec: PhaseSpec, pending: Sample) -> Sample | None:
+    """Return the pending sample with its reference answer as the completion, or None if it has no usable reference."""
     try:
-        return spec.reference_encoder.encode(blank)
-    except UserError:  # if the phase trained on it, start-up would have refused it
+        return spec.reference_encoder.encode(pending)
+    except UserError:  # If the phase trained on this reference, the checks at start-up would have refused it.
         return None
 
 
-def _teachers_view(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
+def _describe_images(images: Images, example: Example) -> Iterator[str]:
+    """Yield how many tokens each of the example's images takes, and the range over all of the phase's images."""
+    for file in example.images or ():
+        yield f"Its image {file} takes {images.expansions[images.numbers[file.digest]].tokens} tokens."
+    tokens = [expansion.tokens for expansion in images.expansions]
+    yield f"The {len(tokens)} images take {min(tokens)} to {max(tokens)} tokens, on average {fmean(tokens):.0f}."
+
+
+def _show_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
+    """Yield the text of a prompt and its reference answer, with marks around the tokens that are trained on."""
+    pairs = [turn.stored.pair for turn in reference.turns or [reference]]
+    for sequence in stretches(pairs)[:MAX_SHOWN_SEQUENCES]:
+        first_prompt_ids, _ = sequence[0]
+        trained_count = sum(len(completion_ids) for _, completion_ids in sequence)
+        yield f"With its reference, {len(first_prompt_ids)} tokens and then {trained_count} trained ones:"
+        text = ""
+        shown_length = 0  # Each turn's prompt repeats the turns before it, which are shown only once.
+        for prompt_ids, completion_ids in sequence:
+            prompt_ids = [int(token) for token in prompt_ids]
+            prompt_text = spec.chat.spell(prompt_ids)
+            full_text = spec.chat.spell([*prompt_ids, *completion_ids])
+            text += _shorten(prompt_text[shown_length:])
+            text += TRAINED_START + _shorten(full_text[len(prompt_text) :]) + TRAINED_END
+            shown_length = len(full_text)
+        yield from _quote(text)
+
+
+def _show_tool_result(spec: PhaseSpec, call_reader: CallReader, example: Example) -> Iterator[str]:
+    """Yield the format in which tool calls are parsed, and the text that the chat template puts around a result."""
+    chat = spec.chat
+    ids = chat.between_turns(chat.call_end, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example))
+    yield f"Calls are read as: {call_reader.name}. After a call, the model gets:"
+    yield from _quote(chat.spell(ids or ()))
+
+
+def _show_teacher_prompt(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
+    """Yield the teacher's prompt for this sample, with a placeholder where the teacher's context goes."""
     assert spec.teacher
     kind = spec.objective.context_kind
     try:
@@ -119,51 +140,77 @@ def _teachers_view(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
         yield f"warning: {error}"
         return
     yield "The teacher's prompt:"
-    yield from _quoted(_shortened(spec.teacher.chat.spell(ids)))
+    yield from _quote(_shorten(spec.teacher.chat.spell(ids)))
 
 
-def _rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
-    if spec.config.rollout.agents > 1:
-        yield "The rewards are for several agents, so one reference cannot be scored."
+def _try_rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
+    """Score the reference answers as if the model had written them. Yield the first one's rewards, and any warnings."""
+    reason = _why_references_cannot_be_scored(spec, references)
+    if reason:
+        yield reason
         return
-    if spec.toolbox:
-        yield "The rewards are for whole episodes, so one reference cannot be scored."
-        return
-    if spec.task.reward_models_by_key():
-        yield "A dry run loads no reward model, so the references are not scored."
-        return
-    lasts = [(sample.turns or [sample])[-1] for sample in references]  # each as if the model had written it
-    samples = [replace(sample, text=spec.chat.decode(sample.completion_ids)) for sample in lasts]
+    last_turns = [(reference.turns or [reference])[-1] for reference in references]
+    samples = [replace(turn, text=spec.chat.decode(turn.completion_ids)) for turn in last_turns]
     try:
         scores = checked_scores(spec.task, [JointAction(sample.example, [sample]) for sample in samples])
-    except UserError as error:  # a judge's server need not be up for a dry run
+    except UserError as error:  # A judge's server need not be up for a dry run.
         yield f"warning: the references could not be scored: {error}"
         return
-    parts = ", ".join(f"{name} {_number(value)}" for name, value in scores[0].rewards.items())
-    total = _number(scores[0].reward if scores[0].graded else None)
-    yield f"Its reference gets the reward {total}" + (f": {parts}." if parts else ".")
-    failures: dict[str, list[tuple[Sample, float | None]]] = defaultdict(list)
+    named_rewards = ", ".join(f"{name} {_format_reward(value)}" for name, value in scores[0].rewards.items())
+    total = _format_reward(scores[0].reward if scores[0].graded else None)
+    yield f"Its reference gets the reward {total}" + (f": {named_rewards}." if named_rewards else ".")
+    yield from _warn_of_failing_references(spec, samples, scores)
+
+
+def _why_references_cannot_be_scored(spec: PhaseSpec, references: Sequence[Sample]) -> str | None:
+    """Return the line that says why a dry run cannot try the rewards, or None if it can."""
+    if not references:
+        return "It has no reference to try the rewards on."
+    if spec.config.rollout.agents > 1:
+        return "The rewards are for several agents, so one reference cannot be scored."
+    if spec.toolbox:
+        return "The rewards are for whole episodes, so one reference cannot be scored."
+    if spec.task.reward_models_by_key():
+        return "A dry run loads no reward model, so the references are not scored."
+    return None
+
+
+def _warn_of_failing_references(spec: PhaseSpec, samples: Sequence[Sample], scores: Sequence[Score]) -> Iterator[str]:
+    """Yield a warning for each reward that should be positive for a reference answer, and for some is not."""
+    failures_by_reward: dict[str, list[tuple[Sample, float | None]]] = {}
     for sample, score in zip(samples, scores, strict=True):
         for name, value in spec.task.rewards_a_reference_should_earn(score).items():
-            failures[name] += [(sample, value)] * ((value or 0) <= 0)
-    for name, failed in failures.items():
-        for sample, value in failed[:1]:
-            yield (
-                f"warning: {len(failed)} of the {len(samples)} references tried fail {name}. It gives {_number(value)} "
-                f"to that of {sample.example.origin or 'an example'}, which ends {sample.text[-80:]!r}."
-                + " If it is a penalty, that is as it should be."
-                * ((value or 0) < 0)
-            )
+            failures = failures_by_reward.setdefault(name, [])
+            if value is None or value <= 0:
+                failures.append((sample, value))
+
+    for name, failures in failures_by_reward.items():
+        if not failures:
+            continue
+        sample, value = failures[0]
+        warning = (
+            f"warning: {len(failures)} of the {len(samples)} references tried fail {name}. "
+            f"It gives {_format_reward(value)} to that of {sample.example.origin or 'an example'}, "
+            f"which ends {sample.text[-80:]!r}."
+        )
+        if value is not None and value < 0:
+            warning += " If it is a penalty, that is as it should be."
+        yield warning
 
 
-def _number(value: float | None) -> str:
+def _format_reward(value: float | None) -> str:
     return "None (ungraded)" if value is None else f"{value:g}"
 
 
-def _shortened(text: str) -> str:
-    text, half = with_runs_counted(text), LONGEST // 2
-    return text if len(text) <= LONGEST else f"{text[:half]}[{len(text) - LONGEST:,} more characters]{text[-half:]}"
+def _shorten(text: str) -> str:
+    """Collapse each run of image tokens, and cut the middle out of a text that is still too long to show."""
+    text = with_runs_counted(text)
+    if len(text) <= MAX_SHOWN_CHARACTERS:
+        return text
+    half = MAX_SHOWN_CHARACTERS // 2
+    return f"{text[:half]}[{len(text) - MAX_SHOWN_CHARACTERS:,} more characters]{text[-half:]}"
 
 
-def _quoted(text: str) -> Iterator[str]:
+def _quote(text: str) -> Iterator[str]:
+    """Yield each line of the text, indented behind a bar."""
     return (f"  | {line}" for line in text.split("\n"))

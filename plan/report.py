@@ -1,4 +1,4 @@
-"""What a run says of its choices: a phase's first line, and the output of --dry-run."""
+"""Describe a run's setup to the user: the two lines that open each phase, and the output of --dry-run."""
 
 import contextlib
 import functools
@@ -28,100 +28,157 @@ from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run
 
-DOES_NOT_FIT = 3  # a dry run's exit status. A mistake in the config gives 1, and one in the flags 2.
+DOES_NOT_FIT = 3  # a dry run's exit status. A mistake in the config gives 1, and a mistake in the flags gives 2.
 
 
 def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network | None = None) -> str:
-    config, why = spec.config, engine_kind(spec.config)[1]
+    """Return a phase's first two console lines: its model, engine, attention and ranks, and its memory settings."""
+    config = spec.config
     weights = f"LoRA rank {network.spec.lora.r}" if network.spec.lora else "full weights"
     parts = [
         f"model {network.spec.name} ({weights}, {str(network.dtype).removeprefix('torch.')})",
-        f"engine {engine.describe(network)}{f' ({why})' if why else ''}"
-        if spec.needs_engine
-        else "engine none (no sampling)",
-        f"attention {_attention(network)}",
-        f"{ranks.world_size()} rank{'s' * (ranks.world_size() > 1)} on {network.device.type}",
+        f"engine {_describe_engine(spec, network, engine)}",
+        f"attention {_describe_attention(network)}",
+        _describe_ranks(spec, network),
     ]
-    if network.device.type == "cpu" and not linear.HAS_BOTH:
-        parts[-1] += " (no oneDNN matmuls: this torch lacks MKL or oneDNN)"
-    if (shards := shard_group_size(config.train)) < ranks.world_size():
-        parts[-1] += f", sharded in groups of {shards}"
     if isinstance(network, VisionNetwork):
-        parts.append(
-            f"{len(network.images.files)} images (tower {'trained' if network.tower.is_trained else 'frozen'})"
-        )
+        tower_state = "trained" if network.tower.is_trained else "frozen"
+        parts.append(f"{len(network.images.files)} images (tower {tower_state})")
     if config.rollout.agents > 1:
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
     if config.rollout.has_episodes and spec.needs_engine:
-        details = [f"calls read as {spec.call_reader.name}"] if spec.call_reader else []
-        details += ["in lock step"] * spec.in_lock_step
-        if spec.toolbox and config.rollout.tool_concurrency is None:
-            details.append("plain calls one at a time")
-        parts.append(
-            f"episodes ({'; '.join([f'{config.rollout.turns} turns, {spec.max_model_len} tokens', *details])})"
-        )
+        parts.append(f"episodes ({_describe_episodes(spec)})")
     if spec.teacher:
-        other = teacher if spec.teacher.kind == "model" else None
-        is_own = spec.objective.context_kind == "none" and is_overridden(spec.objective, "rows")
-        details = [f"context {'from the objective' if is_own else spec.objective.context_kind}"]
-        details += [f"attention {_attention(other)}"] if other else []
-        details += ["aligned by bytes"] * bool(spec.teacher.aligner)
-        details += ["writes with the torch engine"] * ("teacher" in spec.objective.authors)
-        parts.append(f"teacher {other.spec.name if other else spec.teacher.kind} ({'; '.join(details)})")
-    parts += [f"optimizer {config.train.optimizer}"] * (config.train.optimizer != "adamw" and bool(spec.train_examples))
-    parts += ["compiled"] * network.compiles
+        parts.append(f"teacher {_describe_teacher(spec, teacher)}")
+    if config.train.optimizer != "adamw" and spec.train_examples:
+        parts.append(f"optimizer {config.train.optimizer}")
+    if network.compiles:
+        parts.append("compiled")
     precision = choose_precision(config.train.precision, lowest_capability())
     choices = describe_choices(spec, network.choices, engine.choices, precision)
     return f"{config.phase or 'oneloop'}: {' | '.join(parts)}\n{choices}"
 
 
-def dry_run(run: Run, hardware: Hardware | None) -> int:
-    """Prints the resolved config, and all else as comments behind it, so that the whole is a config too.
+def _describe_engine(spec: PhaseSpec, network: Network, engine: Engine) -> str:
+    """Name the sampling engine, and say why if `rollout.engine: auto` did not choose vLLM."""
+    _, why_not_vllm = engine_kind(spec.config)
+    if not spec.needs_engine:
+        return "none (no sampling)"
+    description = engine.describe(network)
+    return f"{description} ({why_not_vllm})" if why_not_vllm else description
 
-    Returns the exit status, which agrees with the verdict on the last line.
+
+def _describe_attention(network: Network) -> str:
+    """Name the attention backend and its kernel, and say whether sequences are packed and share their prompts."""
+    description: str = network.attn_backend
+    kernel = current_flash_attention_impl() if network.attn_backend == "varlen" else None
+    if kernel:
+        description += f" ({kernel})"
+    if network.attn_backend != "padded":
+        description += ", shared prompts" if network.share_prefix else ", packed"
+    if network.attn_note:
+        description += f" ({network.attn_note})"
+    return description
+
+
+def _describe_ranks(spec: PhaseSpec, network: Network) -> str:
+    """Say how many ranks there are, on which device, and over how many of them the weights are sharded."""
+    world_size = ranks.world_size()
+    description = f"{world_size} {'ranks' if world_size > 1 else 'rank'} on {network.device.type}"
+    if network.device.type == "cpu" and not linear.HAS_BOTH:
+        description += " (no oneDNN matmuls: this torch lacks MKL or oneDNN)"
+    group_size = shard_group_size(spec.config.train)
+    if group_size < world_size:
+        description += f", sharded in groups of {group_size}"
+    return description
+
+
+def _describe_episodes(spec: PhaseSpec) -> str:
+    """Give an episode's limits, and say how tool calls are parsed and run."""
+    rollout = spec.config.rollout
+    details = [f"{rollout.turns} turns, {spec.max_model_len} tokens"]
+    if spec.call_reader:
+        details.append(f"calls read as {spec.call_reader.name}")
+    if spec.in_lock_step:
+        details.append("in lock step")
+    if spec.toolbox and rollout.tool_concurrency is None:
+        details.append("plain calls one at a time")
+    return "; ".join(details)
+
+
+def _describe_teacher(spec: PhaseSpec, teacher_network: Network | None) -> str:
+    """Name the teacher's model or kind, and say which context it is shown and how it is run."""
+    assert spec.teacher
+    objective = spec.objective
+    has_custom_context = objective.context_kind == "none" and is_overridden(objective, "rows")
+    details = [f"context {'from the objective' if has_custom_context else objective.context_kind}"]
+    name = spec.teacher.kind
+    if spec.teacher.kind == "model" and teacher_network:
+        name = teacher_network.spec.name
+        details.append(f"attention {_describe_attention(teacher_network)}")
+    if spec.teacher.aligner:
+        details.append("aligned by bytes")
+    if "teacher" in objective.authors:
+        details.append("writes with the torch engine")
+    return f"{name} ({'; '.join(details)})"
+
+
+def dry_run(run: Run, hardware: Hardware | None) -> int:
+    """Check a run and plan its memory without loading weights, and print the results. Returns the exit status.
+
+    The resolved config comes first and everything else follows as YAML comments, so the output is a valid config too.
+    The exit status agrees with the verdict on the last line. `hardware` is what to plan for, or None for this machine.
     """
-    # Start-up's notes, and whatever a user's code prints. That code may treat it as a real file.
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="\n") as said:
+    # This file captures the notes of start-up, and whatever a user's code prints. That code may need a real file.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="\n") as captured:
         try:
-            with contextlib.redirect_stdout(said):
+            with contextlib.redirect_stdout(captured):
                 specs = prepare_run(run, dry_run=True)
                 check_folders(run, specs)
                 fits = _print_plans(specs, hardware)
             ranks.print0(yaml_text.dump(run.resolved()))
         finally:
-            said.seek(0)
-            ranks.print0("\n".join(f"# {_visible(line)}" if line else "" for line in said.read().strip().split("\n")))
+            captured.seek(0)
+            lines = captured.read().strip().split("\n")
+            ranks.print0("\n".join(f"# {_escape_unprintable(line)}" if line else "" for line in lines))
     return 0 if fits else DOES_NOT_FIT
 
 
 def _print_plans(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> bool:
-    """Returns whether every phase fits. Collective."""
-    left = unfinished(specs)
-    for spec in specs if hardware else ():
-        check_ranks(spec.config, hardware and hardware.ranks, "--gpus")
-        if hardware and spec.config.train.shard_group_size == "node" and hardware.ranks % hardware.node_size:
-            raise UserError(
-                f"train.shard_group_size: nodes of {hardware.node_size} GPUs do not divide --gpus, which is "
-                f"{hardware.ranks}. Give --gpus-per-node."
-            )
+    """Print each phase's memory plan and preview, and a verdict. Returns whether all fit. All ranks must call this."""
+    unfinished_names = unfinished(specs)
+    if hardware:
+        for spec in specs:
+            _check_gpu_count(spec, hardware)
     planner = Planner(hardware)
     plans = planner.plan(specs)
-    for line in _described(specs, plans, left):
-        ranks.print0(line)
+    for spec, plan in zip(specs, plans, strict=True):
+        for line in _describe_phase(spec, plan, is_finished=spec.config.phase not in unfinished_names):
+            ranks.print0(line)
 
-    unchecked = list(_unchecked(specs))
+    skipped_checks = list(_describe_skipped_checks(specs))
     too_large = [spec.config.phase for spec, plan in zip(specs, plans, strict=True) if plan.problems()]
     advice = ranks.on_rank0(lambda: advise(specs, planner)) if too_large else []
     verdict = f"Verdict: the run {'does not fit' if too_large else 'should fit'} on {planner.hardware.describe()}"
     if too_large and len(specs) > 1:
         verdict += f" (in {', '.join(map(str, too_large))})"
-    verdict += ". Some checks were left out, as said above." if unchecked else "."
-    ranks.print0("\n".join(["", *unchecked, *advice, verdict]))
+    verdict += ". Some checks were left out, as said above." if skipped_checks else "."
+    ranks.print0("\n".join(["", *skipped_checks, *advice, verdict]))
     return not too_large
 
 
-def _unchecked(specs: Sequence[PhaseSpec]) -> Iterator[str]:
-    """What the dry run could not check, for lack of a model's files."""
+def _check_gpu_count(spec: PhaseSpec, hardware: Hardware) -> None:
+    """Raise `UserError` if the phase's shard groups or tensor parallelism do not divide the GPUs of `--gpus`."""
+    check_ranks(spec.config, hardware.ranks, "--gpus")
+    if spec.config.train.shard_group_size == "node" and hardware.ranks % hardware.node_size:
+        raise UserError(
+            f"train.shard_group_size: nodes of {hardware.node_size} GPUs do not divide --gpus, which is "
+            f"{hardware.ranks}. Give --gpus-per-node."
+        )
+
+
+def _describe_skipped_checks(specs: Sequence[PhaseSpec]) -> Iterator[str]:
+    """Yield a line for each thing that the dry run could not check, because a model's files are not on disk."""
     student = specs[0].model
     teachers = {spec.teacher.model.name: spec.teacher.model for spec in specs if spec.teacher}
     for model in (teachers | {student.name: student}).values():
@@ -133,42 +190,49 @@ def _unchecked(specs: Sequence[PhaseSpec]) -> Iterator[str]:
             yield f"Not checked: {what} and all else that needs the tokenizer of {model.base}, which is not on disk."
 
 
-def _described(specs: Sequence[PhaseSpec], plans: Sequence[MemoryPlan], left: Sequence[str | None]) -> Iterator[str]:
-    for spec, plan in zip(specs, plans, strict=True):
-        held_out = " + ".join(f"{len(own)} {name}".strip() for name, own in spec.eval_sets.items()) or 0
-        counts = f"{len(spec.train_examples)} training and {held_out} held-out examples"
-        state = "" if spec.config.phase in left else " (finished)"
-        yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"
-        yield from memory_table(plan)
-        yield describe_choices(spec, plan.choices, plan.vllm, plan.hardware.precision(spec.config.train.precision))
-        yield " ".join(["It does not fit.", *plan.problems()]) if plan.problems() else "It should fit."
-        yield ""
-        yield from ranks.on_rank0(functools.partial(list, preview(spec)))
+def _describe_phase(spec: PhaseSpec, plan: MemoryPlan, is_finished: bool) -> Iterator[str]:
+    """Yield a dry run's lines about one phase: its size, its memory plan and a preview. All ranks must call this."""
+    held_out = " + ".join(f"{len(examples)} {name}".strip() for name, examples in spec.eval_sets.items()) or "0"
+    counts = f"{len(spec.train_examples)} training and {held_out} held-out examples"
+    state = " (finished)" if is_finished else ""
+    yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"
+    yield from memory_table(plan)
+    yield describe_choices(spec, plan.choices, plan.vllm, plan.hardware.precision(spec.config.train.precision))
+    yield " ".join(["It does not fit.", *plan.problems()]) if plan.problems() else "It should fit."
+    yield ""
+    yield from ranks.on_rank0(functools.partial(list, preview(spec)))
 
 
 def memory_table(plan: MemoryPlan) -> list[str]:
+    """Return the lines of a table of the estimated memory on each device, in GiB, by what it is used for."""
     has_images = bool(plan.images.most_tokens)
-    rows = {
+    sizes: dict[str, float] = {
         "weights": plan.weights,
         "optimizer": plan.optimizer,
         "teacher and KL reference": plan.teacher,
-        **({"reward models": plan.reward_models} if plan.reward_models else {}),
-        **({"images: kept features": plan.images.kept} if has_images else {}),
-        **({"CUDA graphs": plan.graphs} if plan.graphs else {}),
-        "overhead": plan.hardware.overhead,
-        "update: gradients": plan.gradients,
-        "update: gathered weights": plan.gathered,
-        "update: activations": plan.activations,
-        **({"update: vision tower": plan.images.updating} if has_images else {}),
-        **({"teacher's sampling": plan.teacher_writing} if plan.teacher_writing else {}),
-        "sampling: engine's weights": plan.engine_weights,
-        "sampling: engine's cache": plan.engine_cache,
-        "sampling: room to sync": plan.syncing,
-        "peak while updating": plan.updating,
-        "peak while sampling": plan.sampling,
     }
+    if plan.reward_models:
+        sizes["reward models"] = plan.reward_models
+    if has_images:
+        sizes["images: kept features"] = plan.images.kept
+    if plan.graphs:
+        sizes["CUDA graphs"] = plan.graphs
+    sizes["overhead"] = plan.hardware.overhead
+    sizes["update: gradients"] = plan.gradients
+    sizes["update: gathered weights"] = plan.gathered
+    sizes["update: activations"] = plan.activations
+    if has_images:
+        sizes["update: vision tower"] = plan.images.updating
+    if plan.teacher_writing:
+        sizes["teacher's sampling"] = plan.teacher_writing
+    sizes["sampling: engine's weights"] = plan.engine_weights
+    sizes["sampling: engine's cache"] = plan.engine_cache
+    sizes["sampling: room to sync"] = plan.syncing
+    sizes["peak while updating"] = plan.updating
+    sizes["peak while sampling"] = plan.sampling
+
     lines = [f"estimated GiB on each of {plan.hardware.describe()}:"]
-    lines += [f"  {name:28}{size / GIB:8.2f}" for name, size in rows.items()]
+    lines += [f"  {name:28}{size / GIB:8.2f}" for name, size in sizes.items()]
     if has_images:
         lines.append(f"  An image takes up to {plan.images.most_tokens} tokens of a prompt.")
     if plan.vllm:
@@ -176,13 +240,6 @@ def memory_table(plan: MemoryPlan) -> list[str]:
     return lines
 
 
-def _visible(line: str) -> str:
-    """A row's control characters would steer the terminal, or end the comment."""
-    return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in line)
-
-
-def _attention(network: Network) -> str:
-    layout = "" if network.attn_backend == "padded" else ", shared prompts" if network.share_prefix else ", packed"
-    kernel = current_flash_attention_impl() if network.attn_backend == "varlen" else None
-    layout = (f" ({kernel})" if kernel else "") + layout
-    return network.attn_backend + layout + (f" ({network.attn_note})" if network.attn_note else "")
+def _escape_unprintable(line: str) -> str:
+    """Write unprintable characters as escapes. Those in a user's data could steer the terminal, or end the comment."""
+    return "".join(char if char.isprintable() or char == "\t" else repr(char)[1:-1] for char in line)

@@ -1,9 +1,13 @@
-"""Check every example at start-up, so that none stops a run hours in, and none is changed without a word."""
+"""Check the examples at start-up, so that none stops a run hours in, and none is changed without the user being told.
+
+The ranks share the work. The checks find examples that are too long, that lack a reference answer, or of which the
+chat template leaves something out.
+"""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.data.chat.control_tokens import BREAK, TooLong, check_length
@@ -16,18 +20,33 @@ from oneloop.records import Example, Message, Prompt, thinking
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, located
 
-UNIFORM_CHECKS = 200
-KEYS_THAT_WE_READ = {
+UNIFORM_CHECKS = 200  # how many examples are checked if the task has `uniform_prompts`
+ADDED_TOKENS_MARGIN = 8  # allows for the special tokens that a tokenizer adds to a text
+# Besides `role` and `content`, a message of each role may have these keys even if the chat template ignores them.
+KNOWN_MESSAGE_KEYS = {
     "assistant": ("tool_calls", *thinking.REASONING_KEYS, *FLAGS),
     "tool": ("tool_call_id", "name"),  # These only tie a result to its call.
 }
 
 
-def usable_sets(given: Any, spec: PhaseSpec) -> dict[str, Sequence[Example]]:
-    """The held-out sets by name. Collective."""
+class _Overlong(NamedTuple):
+    """An example that is too long. Only each rank's first has a message, since only the very first is shown."""
+
+    position: int
+    message: str
+
+
+def usable_sets(held_out: Any, spec: PhaseSpec) -> dict[str, Sequence[Example]]:
+    """Check a task's held-out examples, and return the usable ones by evaluation set. All ranks must call this.
+
+    `held_out` is a list of examples, which becomes the set with the name "", or a mapping from names to such lists.
+    """
+    has_names = isinstance(held_out, Mapping)
+    examples_by_name = held_out if has_names else {"": held_out}
     sets = {}
-    for name, examples in given.items() if isinstance(given, Mapping) else [("", given)]:
-        if isinstance(given, Mapping) and (problem := name_problem(name)):
+    for name, examples in examples_by_name.items():
+        problem = name_problem(name) if has_names else None
+        if problem:
             raise UserError(f"task.name: {type(spec.task).__name__}.examples: {problem}.")
         sets[name] = usable(examples, f"{name} evaluation".strip(), spec, spec.config.eval.max_examples)
         if name and not sets[name]:
@@ -35,41 +54,63 @@ def usable_sets(given: Any, spec: PhaseSpec) -> dict[str, Sequence[Example]]:
     return {name: examples for name, examples in sets.items() if len(examples)}
 
 
-def usable(examples: Any, split: str, spec: PhaseSpec, most: int | None = None) -> Sequence[Example]:
-    """Without the examples that lack a needed reference, or that are too long and may be dropped. Collective."""
+def usable(examples: Any, split: str, spec: PhaseSpec, max_examples: int | None = None) -> Sequence[Example]:
+    """Check a list of examples, and return those that can be used. All ranks must call this.
+
+    An example is dropped if it lacks a reference answer that the objective needs. One that is too long is dropped with
+    `task.overlong_prompts: drop`, and otherwise raises `UserError`. `split` is "training" or names an evaluation set.
+    """
     if not isinstance(examples, Sequence) or (len(examples) and not isinstance(examples[0], Example)):
         raise UserError(f"task.name: {type(spec.task).__name__}.examples must return a list of oneloop.Example.")
-    examples = examples[:most] if most else examples
+    if max_examples:
+        examples = examples[:max_examples]
     may_drop = spec.config.task.overlong_prompts == "drop"
     needs_reference = "reference" in spec.objective.authors and (split == "training" or not spec.has_rewards)
-    bare, long, reader = list[int](), list[tuple[int, str]](), Reader(spec.chat, spec.model)
-    for number in ranks.shard(range(len(examples))) if may_drop else _own_share(examples, spec):
-        example = examples[number]
-        if spec.toolbox:
-            with located(example.origin):
-                spec.toolbox.check(example, plays="student" in spec.objective.authors or not needs_reference)
-        if needs_reference and not spec.reference_encoder.turns(example.prompt, example):
-            bare.append(number)
-            continue
-        if spec.model.lacks_tokenizer:
-            continue
-        prompts = (spec.task.prompt(example, agent, ()) for agent in range(spec.config.rollout.agents))
-        if problem := next(filter(None, (_too_long(prompt, example, spec, reader) for prompt in prompts)), None):
-            long.append((number, "" if long else problem))
-    reader.say_notes()
-    bare, long = ranks.unshard(bare), ranks.unshard(long)
-    if long and not may_drop:
-        raise UserError(f"{long[0][1]}\nIn all, {len(long)} {split} examples are too long.")
-    if bare and len(bare) == len(examples):
+    positions = ranks.shard(range(len(examples))) if may_drop else _positions_to_check(examples, spec)
+    without_reference, overlong = _find_unusable(examples, positions, spec, needs_reference)
+
+    if overlong and not may_drop:
+        raise UserError(f"{overlong[0].message}\nIn all, {len(overlong)} {split} examples are too long.")
+    if without_reference and len(without_reference) == len(examples):
         raise UserError(
             f"task: no {split} example has a completion, which {spec.config.objective.name} needs. "
             "task.columns.completion names its column."
         )
-    for dropped, reason in ((bare, "have no completion"), (long, "are too long")):
-        if dropped:
-            ranks.print0(f"note: dropped {len(dropped)} of {len(examples)} {split} examples that {reason}.")
-    gone = {*bare, *(number for number, _ in long)}
-    return [example for number, example in enumerate(examples) if number not in gone] if gone else examples
+    for count, reason in ((len(without_reference), "have no completion"), (len(overlong), "are too long")):
+        if count:
+            ranks.print0(f"note: dropped {count} of {len(examples)} {split} examples that {reason}.")
+    dropped = set(without_reference) | {example.position for example in overlong}
+    if not dropped:
+        return examples
+    return [example for position, example in enumerate(examples) if position not in dropped]
+
+
+def _find_unusable(
+    examples: Sequence[Example], positions: Sequence[int], spec: PhaseSpec, needs_reference: bool
+) -> tuple[list[int], list[_Overlong]]:
+    """Check the examples at this rank's `positions`, and print any notes about them. All ranks must call this.
+
+    Returns what all ranks found: the positions of the examples that lack a reference, and the overlong examples.
+    """
+    inspector = PromptInspector(spec.chat, spec.model)
+    without_reference: list[int] = []
+    overlong: list[_Overlong] = []
+    for position in positions:
+        example = examples[position]
+        if spec.toolbox:
+            is_played = "student" in spec.objective.authors or not needs_reference
+            with located(example.origin):
+                spec.toolbox.check_example(example, is_played)
+        if needs_reference and not spec.reference_encoder.turns(example.prompt, example):
+            without_reference.append(position)
+            continue
+        if spec.model.lacks_tokenizer:
+            continue
+        problem = _why_too_long(example, spec, inspector)
+        if problem:
+            overlong.append(_Overlong(position, "" if overlong else problem))
+    inspector.print_notes()
+    return ranks.unshard(without_reference), ranks.unshard(overlong)
 
 
 def prompt_limit_message(spec: PhaseSpec, length: int, example: Example) -> str:
@@ -90,123 +131,186 @@ def prompt_limit_message(spec: PhaseSpec, length: int, example: Example) -> str:
 
 
 def check_for_teacher(spec: PhaseSpec, chat: ChatFormat, model: ModelSpec) -> None:
-    """Another model's template may refuse a prompt, or leave out a part of it. Collective."""
-    reader = Reader(chat, model, "teacher")
-    for number in _own_share(spec.train_examples, spec):
-        example = spec.train_examples[number]
+    """Render the training prompts with a teacher model's chat template. All ranks must call this.
+
+    That template may refuse a prompt, which raises `UserError`, or leave out a part of it, which gives a warning.
+    """
+    inspector = PromptInspector(chat, model, "teacher")
+    for position in _positions_to_check(spec.train_examples, spec):
+        example = spec.train_examples[position]
         prompt = spec.task.prompt(example, 0, ())
         with located(f"{example.origin or 'An example'}, for the teacher"):
-            reader.read(prompt, example, chat.render(prompt, example))
-    reader.say_notes()
+            inspector.inspect(prompt, example, chat.render(prompt, example))
+    inspector.print_notes()
 
 
-def _own_share(examples: Sequence[Example], spec: PhaseSpec) -> Sequence[int]:
-    return ranks.shard(range(min(len(examples), UNIFORM_CHECKS) if spec.task.uniform_prompts else len(examples)))
+def _positions_to_check(examples: Sequence[Example], spec: PhaseSpec) -> Sequence[int]:
+    """Return this rank's share of the examples' positions. With `uniform_prompts`, only the first few are checked."""
+    count = min(len(examples), UNIFORM_CHECKS) if spec.task.uniform_prompts else len(examples)
+    return ranks.shard(range(count))
 
 
-class Reader:
-    """Looks at examples as one model gets them, and keeps what the user should be told."""
+class PromptInspector:
+    """Looks for surprises in how one model's chat template and tokenizer treat examples, and collects notes on them.
+
+    `role` is "model" for the student, or "teacher".
+    """
 
     def __init__(self, chat: ChatFormat, model: ModelSpec, role: str = "model") -> None:
-        self.chat, self.model, self.role, control = chat, model, role, chat.control
-        self.special = control.pattern_of((control.special | control.structure) - control.of_thinking)
-        self.unembedded = re.compile(thinking.any_of(tokens)) if (tokens := model.unembedded_tokens) else None
-        self.notes: dict[object, object] = {}  # one of each kind
-        self.tried_keys: set[tuple[str, str]] = set()  # by role
-        self.refuse_unembedded("".join(map(control.spelling, chat.turn_end_ids)), "ends a turn")
+        self.chat = chat
+        self.model = model
+        self.role = role
+        control = chat.control
+        self.special_token_pattern = control.pattern_of((control.special | control.structure) - control.of_thinking)
+        unembedded_tokens = model.unembedded_tokens
+        self.unembedded_pattern = re.compile(thinking.any_of(unembedded_tokens)) if unembedded_tokens else None
+        self.notes: dict[object, object] = {}  # the first note of each kind
+        self.tried_keys: set[tuple[str, str]] = set()  # pairs of a message's role and one of its keys
+        self._refuse_unembedded_tokens("".join(map(control.spelling, chat.turn_end_ids)), "ends a turn")
 
-    def read(self, prompt: Prompt, example: Example, rendered: str) -> None:
+    def inspect(self, prompt: Prompt, example: Example, rendered: str) -> None:
+        """Check one example, whose text after the chat template is `rendered`.
+
+        Raises `UserError` for a token that has no embedding. Adds notes on parts of the example that the template
+        leaves out, and on special tokens that its text spells.
+        """
         messages = self.chat.messages(prompt, example)
-        self.refuse_unembedded(rendered, "is in this example, or in the chat template")
+        self._refuse_unembedded_tokens(rendered, "is in this example, or in the chat template")
         for part in self.chat.template.left_out(messages, self.chat.tools(example)):
-            what = f"the {self.role}'s chat template" if self.chat.templated else "a prompt in plain text"
-            self.note(f"warning: {what} leaves out the {part}.")
+            subject = f"the {self.role}'s chat template" if self.chat.templated else "a prompt in plain text"
+            self.add_note(f"warning: {subject} leaves out the {part}.")
         if self.role == "model":
-            self._look_for_unread_keys(messages, example)
-        if self.chat.config.chat_template and self.role == "model":  # or the rows are formatted, and mean them
-            self._look_for_tokens(messages, example, rendered)
+            self._note_ignored_keys(messages, example)
+            if self.chat.config.chat_template:  # Otherwise the data is formatted already, and means its special tokens.
+                self._note_spelled_tokens(messages, example, rendered)
 
-    def note(self, text: object, kind: str | None = None) -> None:
-        self.notes.setdefault(kind or text, text)
+    def add_note(self, note: object, kind: str | None = None) -> None:
+        """Keep a note for `print_notes`, unless there is an equal one already, or one of the same `kind`."""
+        self.notes.setdefault(kind or note, note)
 
-    def say_notes(self) -> None:
-        """Collective."""
-        for text in reversed(dict(reversed(ranks.unshard(list(self.notes.items())))).values()):
-            ranks.print0_once(text)
+    def print_notes(self) -> None:
+        """Gather the notes of all ranks, and print the first of each kind. All ranks must call this."""
+        kinds_and_notes = ranks.unshard(list(self.notes.items()))
+        first_note_by_kind = dict(reversed(kinds_and_notes))  # In reverse order, an earlier note overwrites a later.
+        for note in reversed(first_note_by_kind.values()):
+            ranks.print0_once(note)
 
-    def refuse_unembedded(self, text: str, use: str) -> None:
-        if self.unembedded and (found := self.unembedded.search(text)):
+    def _refuse_unembedded_tokens(self, text: str, where: str) -> None:
+        """Raise `UserError` if the text holds a token that the tokenizer has and the model's embedding lacks."""
+        found = self.unembedded_pattern.search(text) if self.unembedded_pattern else None
+        if found:
             raise UserError(
-                f"the token {found[0]} {use}, and the embedding of {self.model.name} has no row for it. "
+                f"the token {found[0]} {where}, and the embedding of {self.model.name} has no row for it. "
                 "Call resize_token_embeddings(len(tokenizer)) and save the model again, or use its own tokenizer."
             )
 
-    def _look_for_unread_keys(self, messages: Sequence[Message], example: Example) -> None:
-        """Each key is tried on the first turn of each role that has it."""
+    def _note_ignored_keys(self, messages: Sequence[Message], example: Example) -> None:
+        """Add a note for each key of a message that the chat template ignores. A key is tried once for each role."""
         turns = [*messages, example.reference] if example.reference else messages
-        for place, turn in enumerate(turns):
-            known = ("role", "content", *KEYS_THAT_WE_READ.get(turn["role"], ()))
-            for key in (key for key in turn if key not in known and (turn["role"], key) not in self.tried_keys):
-                self.tried_keys.add((turn["role"], key))
-                if not self.chat.template.reads_key(turns, place, key, self.chat.tools(example)):
-                    text = f"the key `{key}` of a turn by the {turn['role']} reaches neither the prompt nor the target."
-                    self.note(Note(text, example.origin))
+        for index, turn in enumerate(turns):
+            role = turn["role"]
+            known_keys = ("role", "content", *KNOWN_MESSAGE_KEYS.get(role, ()))
+            for key in turn:
+                if key in known_keys or (role, key) in self.tried_keys:
+                    continue
+                self.tried_keys.add((role, key))
+                if not self.chat.template.reads_key(turns, index, key, self.chat.tools(example)):
+                    text = f"the key `{key}` of a turn by the {role} reaches neither the prompt nor the target."
+                    self.add_note(Note(text, example.origin))
 
-    def _look_for_tokens(self, messages: Sequence[Message], example: Example, rendered: str) -> None:
-        where, control = example.origin or "an example", self.chat.control
-        if BREAK in rendered and (found := control.pattern.search(str([messages, example.tools, example.reference]))):
-            self.note(
-                f"note: {where} spells the control token {found[0]}. Here and in any other row, it stays text. "
-                "For prompts that are formatted already, set task.chat_template=false.",
-                "as text",
-            )
-        for found in self.special.finditer("\n".join(str(m.get("content")) for m in messages)):
-            if not (self.chat.templated and control.pattern.fullmatch(found[0])):
-                self.note(f"note: {where} spells {found[0]}, which the model gets as that special token.", "as token")
+    def _note_spelled_tokens(self, messages: Sequence[Message], example: Example, rendered: str) -> None:
+        """If the example's text spells a special token, add a note on whether the model gets that token or text."""
+        where = example.origin or "an example"
+        control = self.chat.control
+        if BREAK in rendered:  # BREAK is put inside a token's spelling to keep it as text.
+            found = control.pattern.search(str([messages, example.tools, example.reference]))
+            if found:
+                self.add_note(
+                    f"note: {where} spells the control token {found[0]}. Here and in any other row, it stays text. "
+                    "For prompts that are formatted already, set task.chat_template=false.",
+                    kind="as text",
+                )
+        contents = "\n".join(str(message.get("content")) for message in messages)
+        for found in self.special_token_pattern.finditer(contents):
+            stays_text = self.chat.templated and control.pattern.fullmatch(found[0])
+            if not stays_text:
+                note = f"note: {where} spells {found[0]}, which the model gets as that special token."
+                self.add_note(note, kind="as token")
 
 
-def _too_long(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader) -> str | None:
-    try:
-        return _over_a_token_limit(prompt, example, spec, reader)
-    except TooLong as error:
-        return f"{error} Shorten it, or set task.overlong_prompts=drop."
+def _why_too_long(example: Example, spec: PhaseSpec, inspector: PromptInspector) -> str | None:
+    """Return an error message if the example is too long for any agent, or else None. It inspects each prompt too."""
+    for agent in range(spec.config.rollout.agents):
+        prompt = spec.task.prompt(example, agent, ())
+        try:
+            problem = _why_any_turn_is_too_long(prompt, example, spec, inspector)
+        except TooLong as error:  # The text is too long to be tokenized at all.
+            return f"{error} Shorten it, or set task.overlong_prompts=drop."
+        if problem:
+            return problem
+    return None
 
 
-def _over_a_token_limit(prompt: Prompt, example: Example, spec: PhaseSpec, reader: Reader) -> str | None:
-    """The last turn first. An earlier one can be longer, where the template drops its thinking from later prompts."""
-    turns: list[tuple[Prompt, Message | None]] = (
-        [*spec.reference_encoder.turns(prompt, example)] if spec.trains_on_references else []
-    )
-    turns += [(prompt, None)] * (not turns or turns[-1][0] is not prompt)
-    last = ""
-    for before, reply in reversed(turns):
+def _why_any_turn_is_too_long(
+    prompt: Prompt, example: Example, spec: PhaseSpec, inspector: PromptInspector
+) -> str | None:
+    """Return an error message if the prompt, or any reference turn that is trained on, is over a token limit.
+
+    The last turn is measured first, and is also given to the `inspector`. An earlier turn can be longer than the last,
+    if the chat template drops that turn's thinking from later prompts.
+    """
+    turns: list[tuple[Prompt, Message | None]] = []
+    if spec.trains_on_references:
+        turns += spec.reference_encoder.turns(prompt, example)
+    if not turns or turns[-1][0] is not prompt:
+        turns.append((prompt, None))
+
+    last_turn_text = ""
+    for turn_prompt, reply in reversed(turns):
         with located(example.origin):
-            text, target = (
-                spec.chat.target(before, example, reply) if reply else (spec.chat.render(before, example), None)
-            )
-            check_length(whole := text + (target.text if target else ""))
-            if before is prompt:
-                reader.read(prompt, example, last := whole)
+            target = None
+            if reply:
+                prompt_text, target = spec.chat.target(turn_prompt, example, reply)
+            else:
+                prompt_text = spec.chat.render(turn_prompt, example)
+            full_text = prompt_text + (target.text if target else "")
+            check_length(full_text)
+            is_last_turn = turn_prompt is prompt
+            if is_last_turn:
+                last_turn_text = full_text
+                inspector.inspect(prompt, example, full_text)
             if target and target.deviation:
-                reader.note(Note(target.deviation, example.origin))
-            is_within = before is not prompt and last.startswith(whole)
-            if not is_within and (problem := _measured(text, target, example, spec)):
+                inspector.add_note(Note(target.deviation, example.origin))
+            if not is_last_turn and last_turn_text.startswith(full_text):
+                continue  # This turn is a prefix of the last turn, which fits.
+            problem = _why_turn_is_too_long(prompt_text, target, example, spec)
+            if problem:
                 return problem
     return None
 
 
-def _measured(text: str, target: Target | None, example: Example, spec: PhaseSpec) -> str | None:
-    chat, whole, window = spec.chat, text + (target.text if target else ""), spec.model.max_length or math.inf
-    # A token covers at least a byte, so most examples need no tokenizing. 8 allows for added special tokens.
-    sizes = [len(part.encode(errors="replace")) + 8 for part in (text, whole)]
-    if sizes[0] <= spec.prompt_limit and sizes[1] <= window and BREAK not in whole:
+def _why_turn_is_too_long(prompt_text: str, target: Target | None, example: Example, spec: PhaseSpec) -> str | None:
+    """Return an error message if a rendered prompt is over its limit, or with its target over the model's context."""
+    full_text = prompt_text + (target.text if target else "")
+    context_length = spec.model.max_length or math.inf
+    surely_fits = _max_token_count(prompt_text) <= spec.prompt_limit and _max_token_count(full_text) <= context_length
+    if surely_fits and BREAK not in full_text:  # So most examples need no tokenizing.
         return None
-    if (length := len(chat.encode(text))) > spec.prompt_limit:
-        return prompt_limit_message(spec, length, example)
-    total = length + len(chat.encode_target(text, target)) if target else 0
-    if total > window and "reference" in spec.objective.authors:
+
+    prompt_length = len(spec.chat.encode(prompt_text))
+    if prompt_length > spec.prompt_limit:
+        return prompt_limit_message(spec, prompt_length, example)
+    if not target:
+        return None
+    total_length = prompt_length + len(spec.chat.encode_target(prompt_text, target))
+    if total_length > context_length and "reference" in spec.objective.authors:
         return (
-            f"{example.origin or 'An example'}: prompt and completion have {total} tokens, and the model takes "
-            f"{window}. Set task.overlong_prompts=drop. {spec.model.about_max_length}"
+            f"{example.origin or 'An example'}: prompt and completion have {total_length} tokens, and the model takes "
+            f"{context_length}. Set task.overlong_prompts=drop. {spec.model.about_max_length}"
         )
     return None
+
+
+def _max_token_count(text: str) -> int:
+    """Return an upper bound on the text's number of tokens, without tokenizing. A token covers at least one byte."""
+    return len(text.encode(errors="replace")) + ADDED_TOKENS_MARGIN

@@ -1,11 +1,11 @@
-"""Close each episode's environment once its rewards have seen it, or when the run fails."""
+"""Close each episode's environment after the reward functions have seen it, or when the run fails."""
 
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from oneloop.data.toolbox import CLOSE_SECONDS, Environment, close_method
+from oneloop.data.toolbox import CLOSE_SECONDS, EnvironmentFactory, close_method
 from oneloop.records import Episode
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note
@@ -16,48 +16,66 @@ from oneloop.runtime.faults.workers import Job, Workers
 from oneloop.settings import plugins
 
 
+class _Unclosed(NamedTuple):
+    """An environment instance that is still open: what made it, and its `close` method."""
+
+    factory: EnvironmentFactory
+    close: Callable[[], Any]
+
+
 class OpenEnvironments:
+    """Makes each episode's environment instance, and keeps track of those that still have to be closed."""
+
     def __init__(self, workers: Workers[Episode]) -> None:
         self.workers = workers
-        self.unclosed: dict[Episode, tuple[Environment, Callable[[], Any]]] = {}  # with each instance's `close`
+        self.unclosed: dict[Episode, _Unclosed] = {}
         failure.CLEAN_UPS.append(self._close_after_a_failure)
 
-    def open(self, kind: Environment, episode: Episode) -> Any:
-        """A new instance."""
-        instance = kind.make()
-        if close := close_method(instance):
-            self.unclosed[episode] = kind, close
+    def open(self, factory: EnvironmentFactory, episode: Episode) -> Any:
+        """Make and return a new environment instance for the episode, and remember to close it."""
+        instance = factory.make()
+        close = close_method(instance)
+        if close:
+            self.unclosed[episode] = _Unclosed(factory, close)
         return instance
 
     def close_all(self) -> None:
-        """Each on the thread that made it. One that fails to close gets a note, since its episode is whole."""
-        self.workers.give_up()  # Calls are left only if something has failed.
-        kinds = {episode: kind for episode, (kind, _) in list(self.unclosed.items())}
-        for episode in kinds:
+        """Close every open environment on the thread that made it, and let the worker threads end.
+
+        If an environment fails to close, the user only gets a note, since its episode is complete.
+        """
+        self.workers.give_up()  # Calls are still running only if something has failed.
+        factories = {episode: unclosed.factory for episode, unclosed in list(self.unclosed.items())}
+        for episode in factories:
             self.workers.submit(episode, Job(functools.partial(self._close, episode), Limit(CLOSE_SECONDS)))
         while self.workers.is_busy:
             for episode, outcome in self.workers.finished(wait=True):
                 if outcome.error:
-                    _warn(kinds[episode], outcome.error)
+                    _note_failed_close(factories[episode], outcome.error)
         for episode in list(self.workers.threads):
             self.workers.release(episode)
         failure.CLEAN_UPS.remove(self._close_after_a_failure)
 
     def _close(self, episode: Episode) -> Any:
-        """At most once, whichever thread comes first."""
-        _, close = self.unclosed.pop(episode, (None, None))
-        return close() if close else None
+        """Call `close` on the episode's environment, unless another thread has done so. It may return an awaitable."""
+        unclosed = self.unclosed.pop(episode, None)
+        return unclosed.close() if unclosed else None
 
     def _close_after_a_failure(self) -> None:
-        """When another rank fails, this one's main thread is still within its episodes."""
+        """Close all open environments from the calling thread, and ignore their errors.
+
+        When another rank fails, this rank's main thread is still running its episodes, and does not reach `close_all`.
+        """
         for episode in list(self.unclosed):
             with contextlib.suppress(Exception):
                 call_to_the_end(Limit(), functools.partial(self._close, episode))
 
 
-def _warn(kind: Environment, error: BaseException) -> None:
+def _note_failed_close(factory: EnvironmentFactory, error: BaseException) -> None:
+    """Tell the user, once, that an environment's `close` raised an error or timed out."""
     if isinstance(error, TimeLimit):
         cause = f"did not finish within {CLOSE_SECONDS:g} s"
     else:
-        cause = f"raised {plugins.blame(error, plugins.file_of(kind.reference))}"
-    ranks.print0_once(Note(f"{kind.key}: {kind.name}.close has failed, so what it holds may stay open.", f"it {cause}"))
+        cause = f"raised {plugins.blame(error, plugins.file_of(factory.reference))}"
+    text = f"{factory.key}: {factory.name}.close has failed, so what it holds may stay open."
+    ranks.print0_once(Note(text, f"it {cause}"))

@@ -1,8 +1,16 @@
-"""Turns with tools: each episode's calls run beside the engine, and it goes on as soon as its own have returned."""
+"""Episodes in which the model calls tools. The calls run while the engine generates for other episodes.
+
+Each episode is a generator, `ToolTurns._play`, which reads from top to bottom as if it ran alone. Wherever it would
+have to wait, it yields one of two things:
+- a `Job`, which is a call into the user's code. The generator is resumed with the job's outcome.
+- a pending sample, which is a prompt without a completion. The generator is resumed when the model has answered it.
+
+So an episode goes on as soon as its own calls have returned, unless `rollout.lock_step` is set.
+"""
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,7 +20,7 @@ from oneloop.data.chat.control_tokens import TooLong
 from oneloop.data.chat.samples import encode_example_prompt, pending_sample
 from oneloop.data.chat.tool_calls import ToolCall, result_message
 from oneloop.data.scoring import WHAT_A_REWARD_IS, get_prompts, is_reward
-from oneloop.data.toolbox import Environment, observed
+from oneloop.data.toolbox import EnvironmentFactory, ToolFunctions, with_observation
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import prompt_limit_message
 from oneloop.records import Ending, Episode, Example, Message, Prompt, Sample
@@ -24,35 +32,43 @@ from oneloop.runtime.logs.metrics import Stopwatch
 from oneloop.settings import plugins
 from oneloop.turns.open_environments import OpenEnvironments
 from oneloop.turns.responder import Ready, last_turn, next_prompt_ids
-from oneloop.turns.tool_results import USE, Script, about_threads, result_of, shortened
+from oneloop.turns.tool_results import TOOL_USE_KEYS, about_threads, run_tool_call, truncate_middle
 
-ENVIRONMENT_SECONDS = 600.0  # for making, resetting or scoring one, unless task.timeout_seconds is set
-TRIES_ON_A_BLOCKED_LOOP = 8
-SHORTEST_RESULT = 64  # tokens to which a result may be cut
+ENVIRONMENT_SECONDS = 600.0  # the time to make, reset or score an environment, unless task.timeout_seconds is set
+TRIES_ON_A_BLOCKED_LOOP = 8  # how often an environment's method is tried if other calls block the event loop
+MIN_RESULT_TOKENS = 64  # The limit on a tool result's length is never lower than this.
+
+EpisodeGenerator = Generator[Job | Sample, Any, None]
 
 
 @dataclass
 class Played:
-    """What an episode leaves beside its turns."""
+    """What an episode with tools produces besides the model's samples: messages, environment, rewards and counts."""
 
-    messages: list[Message] = field(default_factory=list)  # behind the prompt
-    environment: Any = None
-    is_broken: bool = False  # it could not be asked for its reward
-    rewards: dict[str, float | None] = field(default_factory=dict)  # the environment's own
-    use: dict[str, float] = field(default_factory=lambda: dict.fromkeys(USE, 0.0))
+    messages: list[Message] = field(default_factory=list)  # the model's replies and the tools' results, in order
+    environment: Any = None  # the episode's instance of the user's environment
+    is_broken: bool = False  # whether the environment's `get_reward` failed after a tool call had timed out
+    rewards: dict[str, float | None] = field(default_factory=dict)  # from the environment's `get_reward`
+    use: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOOL_USE_KEYS, 0.0))
 
 
 class ToolTurns:
-    """A `Responder` for this rank's own episodes. Leaving it as a context closes their environments."""
+    """A `Responder` that runs the tool calls in each of the model's turns, and puts their results in the next prompt.
+
+    It handles this rank's own episodes. Use it in a `with` statement, whose end closes the episodes' environments.
+    """
 
     def __init__(self, spec: PhaseSpec, timer: Stopwatch) -> None:
         assert spec.toolbox
-        self.spec, self.toolbox, self.options, self.timer = spec, spec.toolbox, spec.config.rollout, timer
+        self.spec = spec
+        self.toolbox = spec.toolbox
+        self.options = spec.config.rollout
+        self.timer = timer
         self.workers = Workers[Episode](self.options.tool_concurrency)
-        self.scripts: dict[Episode, Script] = {}
+        self.generators: dict[Episode, EpisodeGenerator] = {}
         self.played: dict[Episode, Played] = {}
-        self.ready: dict[Episode, Sample] = {}
-        self.first_ids: dict[tuple[int, str], np.ndarray] = {}
+        self.pending_samples: dict[Episode, Sample] = {}  # of the episodes that wait for the model
+        self.first_prompt_cache: dict[tuple[int, str], np.ndarray] = {}  # token ids, by example and prompt
         self.environments = OpenEnvironments(self.workers)
 
     def __enter__(self) -> Self:
@@ -63,81 +79,123 @@ class ToolTurns:
 
     @property
     def is_busy(self) -> bool:
+        """Whether any call to a tool or an environment is waiting or running."""
         return self.workers.is_busy
 
     def begin(self, episodes: Sequence[Episode]) -> Ready:
+        """Start the episodes, which makes and resets their environments. Returns those whose first prompt is ready."""
         prompts = get_prompts(self.spec.task, episodes, agents=1)
         self.played = {episode: Played() for episode in episodes}
-        self.scripts = {
-            e: self._script(e, prompt, self.played[e]) for e, (prompt,) in zip(episodes, prompts, strict=True)
+        self.generators = {
+            episode: self._play(episode, prompt, self.played[episode])
+            for episode, (prompt,) in zip(episodes, prompts, strict=True)
         }
         return self.respond(episodes, wait=True)
 
     def respond(self, answered: Sequence[Episode], wait: bool) -> Ready:
+        """Start the tool calls in these episodes' new turns, and return all episodes whose next prompt is ready.
+
+        With `wait`, block until at least one is ready or no call is left. In lock step, always wait for all calls.
+        """
         for episode in answered:
-            self._advance(episode, None)
-        self._collect(wait=False)
-        while self.workers.is_busy and (self.options.lock_step or (wait and not self.ready)):
+            self._resume(episode, None)
+        self._resume_after_finished_jobs(wait=False)
+        while self.workers.is_busy and (self.options.lock_step or (wait and not self.pending_samples)):
             with self.timer("tools"):
-                self._collect(wait=True)
-        return [
-            (episode, [self.ready.pop(episode)]) for episode in self.scripts if self.ready and episode in self.ready
-        ]
+                self._resume_after_finished_jobs(wait=True)
+        if not self.pending_samples:
+            return []
+        # The episodes are returned in their original order, and not in the order in which they became ready.
+        ready_episodes = [episode for episode in self.generators if episode in self.pending_samples]
+        return [(episode, [self.pending_samples.pop(episode)]) for episode in ready_episodes]
 
-    def _collect(self, wait: bool) -> None:
+    def _resume_after_finished_jobs(self, wait: bool) -> None:
+        """Resume each episode whose job has finished, with that job's outcome."""
         for episode, outcome in self.workers.finished(wait):
-            self._advance(episode, outcome)
+            self._resume(episode, outcome)
 
-    def _advance(self, episode: Episode, outcome: Outcome | None) -> None:
+    def _resume(self, episode: Episode, outcome: Outcome | None) -> None:
+        """Run the episode's generator up to its next `yield`, and queue the job or pending sample that it yields."""
         try:
-            wanted = self.scripts[episode].send(outcome)
+            request = self.generators[episode].send(outcome)
         except StopIteration:
             return
-        if isinstance(wanted, Job):
-            self.workers.submit(episode, wanted)
+        if isinstance(request, Job):
+            self.workers.submit(episode, request)
         else:
-            self.ready[episode] = wanted
+            self.pending_samples[episode] = request
 
-    def _script(self, episode: Episode, given: Prompt, played: Played) -> Script:
-        """One episode from its start to its end."""
-        spec, example, functions, observation = self.spec, episode.example, self.toolbox.functions, ""
-        if kind := self.toolbox.environment(example):
-            make = functools.partial(self.environments.open, kind, episode)
-            played.environment = instance = yield from self._needed(kind, "__init__", episode, make)
-            returned = yield from self._needed(kind, "reset", episode, lambda: kind.reset(instance, example))
-            observation, functions = kind.observation(returned, given, example), functions | kind.methods(instance)
-        prompt, ids = self._first_prompt(example, given, observation, played.use)
+    def _play(self, episode: Episode, task_prompt: Prompt, played: Played) -> EpisodeGenerator:
+        """Play one episode: reset its environment, alternate between the model and the tools, and get the reward."""
+        spec = self.spec
+        example = episode.example
+        functions = self.toolbox.functions
+        observation = ""
+        factory = self.toolbox.environment(example)
+        if factory:
+            make = functools.partial(self.environments.open, factory, episode)
+            played.environment = yield from self._call_environment(factory, "__init__", episode, make)
+            reset = functools.partial(factory.reset, played.environment, example)
+            reset_result = yield from self._call_environment(factory, "reset", episode, reset)
+            observation = factory.observation_text(reset_result, task_prompt, example)
+            functions = functions | factory.tool_methods(played.environment)
+
+        prompt, prompt_ids = self._first_prompt(example, task_prompt, observation, played.use)
         while not episode.ended:
-            yield pending_sample(spec.chat, self.options, episode, [*prompt, *played.messages], ids)
+            yield pending_sample(spec.chat, self.options, episode, [*prompt, *played.messages], prompt_ids)
             turn = last_turn(episode)
             message, calls = self._read_turn(turn)
             played.messages.append(message)
-            if ending := self._ending(turn, calls):
+            ending = self._why_episode_ends(turn, calls)
+            if ending:
                 episode.ended = ending
                 break
-            results, room = [], spec.max_model_len - len(ids) - turn.length
-            most = max(SHORTEST_RESULT, min(self.options.max_tool_result_tokens, room // (2 * len(calls))))
-            for call in calls:
-                error, text = yield from result_of(call, functions, self.options, played.use)
-                text = shortened(self.spec.chat.control, text, most, played.use)
-                for name in ("calls", "errors", f"errors/{error}") if error else ("calls",):
-                    played.use[name] += 1
-                results.append(
-                    result_message(call.name, json.dumps({"error": text}, ensure_ascii=False) if error else text)
-                )
-            if len(ids := self._next_ids(turn, calls, results)) > spec.later_prompt_limit:
+            free_tokens = spec.max_model_len - len(prompt_ids) - turn.length
+            results = yield from self._run_calls(calls, functions, free_tokens, played.use)
+            prompt_ids = self._prompt_ids_with_results(turn, calls, results)
+            if len(prompt_ids) > spec.later_prompt_limit:
                 episode.ended = "context"
             else:
                 played.messages += results
-        if kind and kind.has_reward:
-            try:
-                reward = yield from self._needed(kind, "get_reward", episode, instance.get_reward)
-            except UserError as error:
-                if not played.use["errors/timeout"]:
-                    raise
-                reward, played.is_broken = None, True  # the late call may still be running in it
-                ranks.print0_once(Note("an episode whose get_reward fails after a late call is ungraded.", str(error)))
-            played.rewards[kind.name] = _number(reward, kind)
+
+        if factory and factory.has_reward:
+            yield from self._record_environment_reward(factory, episode, played)
+
+    def _run_calls(
+        self, calls: Sequence[ToolCall], functions: ToolFunctions, free_tokens: int, tool_use: dict[str, float]
+    ) -> Generator[Job, Any, list[Message]]:
+        """Run one turn's tool calls one after another, count them in `tool_use`, and return a message for each result.
+
+        Long results are truncated, so that together they take about half of the context's `free_tokens` at most.
+        """
+        fair_share = free_tokens // (2 * len(calls))
+        max_tokens = max(MIN_RESULT_TOKENS, min(self.options.max_tool_result_tokens, fair_share))
+        messages = []
+        for call in calls:
+            result = yield from run_tool_call(call, functions, self.options, tool_use)
+            text = truncate_middle(self.spec.chat.control, result.text, max_tokens, tool_use)
+            tool_use["calls"] += 1
+            if result.error_kind:
+                tool_use["errors"] += 1
+                tool_use[f"errors/{result.error_kind}"] += 1
+                text = json.dumps({"error": text}, ensure_ascii=False)
+            messages.append(result_message(call.name, text))
+        return messages
+
+    def _record_environment_reward(
+        self, factory: EnvironmentFactory, episode: Episode, played: Played
+    ) -> Generator[Job, Any, None]:
+        """Call the environment's `get_reward`, and store the reward in `played`."""
+        try:
+            reward = yield from self._call_environment(factory, "get_reward", episode, played.environment.get_reward)
+        except UserError as error:
+            if not played.use["errors/timeout"]:
+                raise
+            # The tool call that timed out may still be running in the environment, so this must not stop the run.
+            reward = None
+            played.is_broken = True
+            ranks.print0_once(Note("an episode whose get_reward fails after a late call is ungraded.", str(error)))
+        played.rewards[factory.name] = _checked_reward(reward, factory)
 
     def _read_turn(self, turn: Sample) -> tuple[Message, list[ToolCall]]:
         """Return what the model wrote as an assistant message, and the tool calls in it."""
@@ -145,63 +203,85 @@ class ToolTurns:
             return {"role": "assistant", "content": turn.text}, []
         return self.spec.call_reader.read(turn.open_tag + turn.text, self.spec.chat.tools(turn.example))
 
-    def _ending(self, turn: Sample, calls: Sequence[ToolCall]) -> Ending | None:
+    def _why_episode_ends(self, turn: Sample, calls: Sequence[ToolCall]) -> Ending | None:
+        """Return why the episode ends with this turn, or None if the turn's tool calls are to be run."""
         if turn.truncated:
             return "truncated" if turn.length == self.options.max_new_tokens else "context"
-        return "reply" if not calls else "turns" if turn.turn + 1 == self.options.turns else None
+        if not calls:
+            return "reply"
+        if turn.turn + 1 == self.options.turns:
+            return "turns"
+        return None
 
     def _first_prompt(
-        self, example: Example, given: Prompt, observation: str, use: dict[str, float]
+        self, example: Example, task_prompt: Prompt, observation: str, tool_use: dict[str, float]
     ) -> tuple[list[Message], np.ndarray]:
-        """Start-up has measured the row. The text from `reset` gives way if it leaves no room for a turn."""
+        """Return an episode's first messages and their token ids: the task's prompt, plus the text from `reset`.
 
-        def encoded(text: str) -> tuple[list[Message], np.ndarray]:
-            if (key := (id(example), repr(prompt := observed(given, text)))) not in self.first_ids:
-                self.first_ids[key] = np.array(encode_example_prompt(self.spec.chat, prompt, example), np.int32)
-            return prompt, self.first_ids[key]
-
-        room = self.spec.max_model_len - self.options.max_new_tokens - len(encoded("")[1])
-        if (shown := shortened(self.spec.chat.control, observation, max(0, room), use)) != observation:
-            said = "the text from `reset` is too long for rollout.max_model_len, and loses its middle (tools/cut)."
-            ranks.print0_once(Note(said, example.origin))
-        prompt, ids = encoded(shown)
+        The task's prompt was measured at start-up. The text from `reset` is truncated if it leaves no room for a reply.
+        """
+        ids_without_observation = self._encode_first_prompt(with_observation(task_prompt, ""), example)
+        free_tokens = self.spec.max_model_len - self.options.max_new_tokens - len(ids_without_observation)
+        shortened = truncate_middle(self.spec.chat.control, observation, max(0, free_tokens), tool_use)
+        if shortened != observation:
+            text = "the text from `reset` is too long for rollout.max_model_len, and loses its middle (tools/cut)."
+            ranks.print0_once(Note(text, example.origin))
+        prompt = with_observation(task_prompt, shortened)
+        ids = self._encode_first_prompt(prompt, example)
         if len(ids) > self.spec.later_prompt_limit:
             raise UserError(prompt_limit_message(self.spec, len(ids), example))
         return prompt, ids
 
-    def _next_ids(self, turn: Sample, calls: Sequence[ToolCall], results: Sequence[Message]) -> Any:
-        chat = self.spec.chat
-        try:
-            between = functools.partial(
-                chat.between_turns, turn.stored.completion_ids[-1], tools=chat.tools(turn.example)
-            )
-            if (more := between([call.name for call in calls], results)) is None:  # some take one call a turn
-                together = "\n".join(result["content"] for result in results)
-                more = between([calls[0].name], [result_message(calls[0].name, together)])
-        except TooLong:
-            return range(self.spec.max_model_len)
-        if more is None:
-            raise UserError(f"The chat template cannot write the results of {[call.name for call in calls]!r:.200}.")
-        return next_prompt_ids(turn, more)
+    def _encode_first_prompt(self, prompt: list[Message], example: Example) -> np.ndarray:
+        """Tokenize a first prompt. Episodes with the same example and the same prompt share one array of ids."""
+        key = (id(example), repr(prompt))
+        if key not in self.first_prompt_cache:
+            self.first_prompt_cache[key] = np.array(encode_example_prompt(self.spec.chat, prompt, example), np.int32)
+        return self.first_prompt_cache[key]
 
-    def _needed(self, kind: Environment, method: str, episode: Episode, function: Callable[[], Any]) -> Script:
-        """A call without which there is no episode, or no reward. If it fails, the run stops."""
+    def _prompt_ids_with_results(self, turn: Sample, calls: Sequence[ToolCall], results: Sequence[Message]) -> Any:
+        """Return the next prompt's token ids: this turn's exact prompt and completion, and then the tools' results."""
+        chat = self.spec.chat
+        last_id = turn.stored.completion_ids[-1]
+        names = [call.name for call in calls]
+        try:
+            tools = chat.tools(turn.example)
+            result_ids = chat.between_turns(last_id, names, results, tools)
+            if result_ids is None:  # Some chat templates take only one call a turn, so the results are joined into one.
+                joined_text = "\n".join(result["content"] for result in results)
+                result_ids = chat.between_turns(last_id, names[:1], [result_message(names[0], joined_text)], tools)
+        except TooLong:  # The text is too long to be tokenized at all, so any ids over the limit stand for it.
+            return range(self.spec.max_model_len)
+        if result_ids is None:
+            raise UserError(f"The chat template cannot write the results of {names!r:.200}.")
+        return next_prompt_ids(turn, result_ids)
+
+    def _call_environment(
+        self, factory: EnvironmentFactory, method_name: str, episode: Episode, function: Callable[[], Any]
+    ) -> Generator[Job, Any, Any]:
+        """Run an environment's `__init__`, `reset` or `get_reward` under a time limit, and return its result.
+
+        An episode or its reward depends on these calls. So unlike a tool's failure, a failure here raises `UserError`.
+        """
         seconds = self.spec.config.task.timeout_seconds or ENVIRONMENT_SECONDS
-        where = f"{kind.key}: for {episode.example.origin or 'an example'}, {kind.name}.{method}"
-        late = f"{where} did not finish within {seconds:g} s. Raise task.timeout_seconds, or make it faster."
+        where = f"{factory.key}: for {episode.example.origin or 'an example'}, {factory.name}.{method_name}"
+        timeout_message = f"{where} did not finish within {seconds:g} s. Raise task.timeout_seconds, or make it faster."
         for _ in range(TRIES_ON_A_BLOCKED_LOOP):
-            outcome = yield Job(function, Limit(seconds, "task", late))
+            outcome = yield Job(function, Limit(seconds, "task", timeout_message))
             if not isinstance(outcome.error, Stranded):
                 break
         if isinstance(outcome.error, TimeLimit):
-            raise UserError(late)
+            raise UserError(timeout_message)
         if outcome.error is not None:
-            cause = plugins.blame(outcome.error, plugins.file_of(kind.reference))
+            cause = plugins.blame(outcome.error, plugins.file_of(factory.reference))
             raise UserError(f"{where} raised {cause}{about_threads(cause, self.options)}")
         return outcome.value
 
 
-def _number(reward: Any, kind: Environment) -> float | None:
-    if reward is None or is_reward(reward):
-        return None if reward is None else float(reward)
-    raise UserError(f"{kind.key}: {kind.name}.get_reward returned {reward!r:.80}. {WHAT_A_REWARD_IS}, or None.")
+def _checked_reward(reward: Any, factory: EnvironmentFactory) -> float | None:
+    """Return what `get_reward` returned as a float or None, and raise `UserError` if it is no valid reward."""
+    if reward is None:
+        return None
+    if is_reward(reward):
+        return float(reward)
+    raise UserError(f"{factory.key}: {factory.name}.get_reward returned {reward!r:.80}. {WHAT_A_REWARD_IS}, or None.")

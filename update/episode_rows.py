@@ -1,19 +1,27 @@
-"""An episode is one row, and so stays in one micro-batch. Here it takes its turns' weights, and is cut if too large."""
+"""Prepare the training row of a whole episode: apply its turns' weights, and split it if it is too large.
+
+An episode is one row, and a row always stays in one micro-batch.
+"""
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from oneloop.models.packed.packing import added_tokens, stretches
-from oneloop.records import TERMS, Row, Term, join_turns
+from oneloop.records import TERMS, Row, Sample, Term, join_turns
 from oneloop.runtime.errors import UserError
 
 
-def fitted(row: Row, most_tokens: int) -> list[Row]:
-    """Only a history that was rewritten can be over the context's size, and is then cut where it was."""
+def fitted(row: Row, max_tokens: int) -> list[Row]:
+    """Multiply an episode's loss weights by its turns' weights, and split its row if it has over `max_tokens` tokens.
+
+    An episode can outgrow the context only if its history was rewritten, so that a turn's prompt does not continue
+    the turn before it. The row is split only at such turns. The weights are changed in place.
+    """
     turns = row.sample.turns
     if not all(map(np.array_equal, row.sample.stored.pair, join_turns(turns).stored.pair)):
         raise UserError(
@@ -21,32 +29,63 @@ def fitted(row: Row, most_tokens: int) -> list[Row]:
             "of 0. To change ids, make rows of the samples in its `turns`."
         )
     if any(turn.weight != 1 for turn in turns):
-        weights = np.repeat([turn.weight for turn in turns], [turn.length for turn in turns])
-        for name, term in _terms(row):
-            setattr(row, name, Term(np.asarray(term.weight) * weights, term.count))
-    pairs, starts, size, first = [turn.stored.pair for turn in turns], [0], 0, 0
-    added = added_tokens(pairs)
-    for run in stretches(pairs):
-        size, alone = size + sum(added[first : first + len(run)]), sum(map(len, run[-1])) - 1
-        if size > max(most_tokens, alone):
-            starts, size = [*starts, first], alone
-        first += len(run)
-    return [_part(row, *ends) for ends in zip(starts, [*starts[1:], len(turns)], strict=True)] if starts[1:] else [row]
+        token_weights = np.repeat([turn.weight for turn in turns], [turn.length for turn in turns])
+        for name, term in _terms_of(row).items():
+            setattr(row, name, Term(np.asarray(term.weight) * token_weights, term.count))
+
+    starts = _first_turn_of_each_part(turns, max_tokens)
+    if len(starts) == 1:
+        return [row]
+    return [_row_of_turns(row, first, stop) for first, stop in itertools.pairwise([*starts, len(turns)])]
 
 
-def _part(row: Row, first: int, stop: int) -> Row:
-    """The first part has the whole row's counts."""
-    whole, own = row.sample, join_turns(row.sample.turns[first:stop])
-    sample, start = copy.copy(whole), sum(turn.length for turn in whole.turns[:first])
-    sample.turns, sample.alignment = own.turns, own.alignment
-    sample.completion_ids, sample.logprobs = own.stored.completion_ids, own.stored.logprobs
+def _first_turn_of_each_part(turns: Sequence[Sample], max_tokens: int) -> list[int]:
+    """Divide the turns into consecutive parts of up to `max_tokens` tokens, and return where each part starts.
 
-    def cut(value: Any) -> Any:
-        return value if value is None or isinstance(value, float | int) else value[start : start + own.length]
+    A stretch of turns in which each prompt continues the turn before it is never divided, however long it is.
+    """
+    pairs = [turn.stored.pair for turn in turns]
+    new_tokens_by_turn = added_tokens(pairs)
+    starts = [0]
+    part_tokens = 0
+    first_turn = 0
+    for stretch in stretches(pairs):
+        part_tokens += sum(new_tokens_by_turn[first_turn : first_turn + len(stretch)])
+        last_prompt_ids, last_completion_ids = stretch[-1]
+        stretch_tokens = len(last_prompt_ids) + len(last_completion_ids) - 1  # The last token is not forwarded.
+        if part_tokens > max(max_tokens, stretch_tokens):
+            starts.append(first_turn)
+            part_tokens = stretch_tokens
+        first_turn += len(stretch)
+    return starts
 
-    terms: dict[str, Any] = {name: Term(cut(term.weight), term.count * (first == 0)) for name, term in _terms(row)}
-    return dataclasses.replace(row, sample=sample, advantage=cut(row.advantage), **terms)
+
+def _row_of_turns(row: Row, first: int, stop: int) -> Row:
+    """Return a row with only the turns from `first` up to `stop`, and their slice of the weights and advantages.
+
+    The episode's first part keeps the row's counts and the others count 0, so the loss's denominators stay the same.
+    """
+    episode = row.sample
+    joined = join_turns(episode.turns[first:stop])
+    sample = copy.copy(episode)
+    sample.turns = joined.turns
+    sample.alignment = joined.alignment
+    sample.completion_ids = joined.stored.completion_ids
+    sample.logprobs = joined.stored.logprobs
+    first_token = sum(turn.length for turn in episode.turns[:first])
+
+    def slice_per_token(value: Any) -> Any:
+        if value is None or isinstance(value, float | int):
+            return value
+        return value[first_token : first_token + joined.length]
+
+    terms: dict[str, Any] = {
+        name: Term(slice_per_token(term.weight), term.count if first == 0 else 0)
+        for name, term in _terms_of(row).items()
+    }
+    return dataclasses.replace(row, sample=sample, advantage=slice_per_token(row.advantage), **terms)
 
 
-def _terms(row: Row) -> Iterator[tuple[str, Term]]:
-    return ((name, term) for name in TERMS if (term := getattr(row, name)))
+def _terms_of(row: Row) -> dict[str, Term]:
+    """Return the loss terms that the row has, by name."""
+    return {name: getattr(row, name) for name in TERMS if getattr(row, name)}

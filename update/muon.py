@@ -1,10 +1,10 @@
-"""torch's Muon on sharded weights. It orthogonalises whole matrices, which no rank holds.
+"""torch's Muon optimizer for weights that FSDP has sharded. Muon orthogonalises whole matrices, which no rank holds.
 
-The momentum stays sharded. The ranks then take the matrices in turn, one each, so that none is orthogonalised twice
-and the result does not depend on their number.
+The momentum stays sharded. The ranks then share out the matrices, one each at a time, and broadcast the results. So no
+matrix is orthogonalised twice, and the result does not depend on the number of ranks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,16 +17,26 @@ from oneloop.runtime import ranks
 
 
 def hidden_matrices(model: Any) -> set[str]:
-    """The names of all matrices but embeddings and the head. Fused experts are a stack of them."""
-    tables = embedding_weights(model) | {own.weight for own in model.modules() if isinstance(own, torch.nn.Embedding)}
-    return {
-        name
-        for name, weight in model.named_parameters()
-        if weight not in tables and weight.dim() == (3 if ".experts." in name and ".weight" not in name else 2)
-    }
+    """Return the names of the weights that Muon is for: all matrices except the embeddings and the LM head.
+
+    The fused weight of a layer's experts has three dimensions, and counts as a stack of matrices.
+    """
+    embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    embeddings |= embedding_weights(model)
+    names = set()
+    for name, weight in model.named_parameters():
+        is_fused_experts = ".experts." in name and ".weight" not in name
+        if weight not in embeddings and weight.dim() == (3 if is_fused_experts else 2):
+            names.add(name)
+    return names
 
 
 class Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon` for sharded weights. `options` are passed on to that class.
+
+    Unlike in torch, updates have the size of AdamW's by default, so that one learning rate serves both optimizers.
+    """
+
     def __init__(
         self,
         named_parameters: Iterable[tuple[str, Tensor]],
@@ -36,9 +46,8 @@ class Muon(torch.optim.Optimizer):
         nesterov: bool = True,
         **options: Any,
     ) -> None:
-        """`options` are torch's. Unlike there, updates have AdamW's size by default, so one rate serves both."""
         self.options: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw"} | options
-        torch.optim.Muon([torch.zeros(1, 1)], momentum=momentum, **self.options)  # it checks them
+        torch.optim.Muon([torch.zeros(1, 1)], momentum=momentum, **self.options)  # This only validates the options.
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         super().__init__(named_parameters, defaults)
         for weight in self.param_groups[0]["params"]:
@@ -46,34 +55,48 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        """Collective."""
-        (group,), world = self.param_groups, ranks.world_size()
-        weights = sorted((w for w in group["params"] if w.grad is not None), key=lambda weight: tuple(weight.shape))
-        for turn in (weights[first : first + world] for first in range(0, len(weights), world)):
-            own = None
-            for owner, weight in enumerate(turn):
-                direction = ranks.whole(self._direction(weight, group).bfloat16())  # as torch would cast it
-                own = direction if owner == ranks.rank() else own
-            own = None if own is None else self._change(own, group["lr"])
-            for owner, weight in enumerate(turn):
-                change = own if owner == ranks.rank() else torch.empty(weight.shape, device=weight.device)
-                assert change is not None
-                if world > 1:
-                    dist.broadcast(change, owner)
-                if isinstance(weight, DTensor):
-                    change = distribute_tensor(change, weight.device_mesh, weight.placements, src_data_rank=None)
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(change)
+        """Update every weight that has a gradient. All ranks must call this."""
+        (group,) = self.param_groups
+        world_size = ranks.world_size()
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        weights.sort(key=lambda weight: tuple(weight.shape))
+        for first in range(0, len(weights), world_size):
+            self._update_one_per_rank(weights[first : first + world_size], group)
 
-    def _direction(self, weight: Any, group: dict[str, Any]) -> Tensor:
+    def _update_one_per_rank(self, weights: Sequence[Tensor], group: dict[str, Any]) -> None:
+        """Update up to one weight per rank. Rank n computes the update of the nth weight, and broadcasts it."""
+        local_direction = None
+        for owner, weight in enumerate(weights):
+            # torch's Muon would cast to bf16 too, so the cast can come before the all-gather.
+            direction = ranks.whole(self._apply_momentum(weight, group).bfloat16())
+            if owner == ranks.rank():
+                local_direction = direction
+        local_update = None if local_direction is None else self._orthogonalised_update(local_direction, group["lr"])
+        del local_direction  # This frees the gathered matrix before the broadcasts.
+
+        for owner, weight in enumerate(weights):
+            update = local_update if owner == ranks.rank() else torch.empty(weight.shape, device=weight.device)
+            assert update is not None
+            if ranks.world_size() > 1:
+                dist.broadcast(update, owner)
+            if isinstance(weight, DTensor):
+                update = distribute_tensor(update, weight.device_mesh, weight.placements, src_data_rank=None)
+            weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update)
+
+    def _apply_momentum(self, weight: Any, group: dict[str, Any]) -> Tensor:
+        """Add the gradient to the weight's momentum buffer, and return the direction that is to be orthogonalised."""
         buffer = self.state[weight]["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
         return weight.grad.lerp(buffer, group["momentum"]) if group["nesterov"] else buffer
 
-    def _change(self, direction: Tensor, lr: float) -> Tensor:
-        """What torch's Muon, without momentum, makes of a weight of zeros with this gradient."""
-        change = torch.zeros(direction.shape, device=direction.device)
-        stacks = (tensor.reshape(-1, *change.shape[-2:]) for tensor in (change, direction))
-        for matrix, gradient in zip(*stacks, strict=True):
+    def _orthogonalised_update(self, direction: Tensor, lr: float) -> Tensor:
+        """Return what to add to the weight: the direction, orthogonalised and scaled by the negative learning rate.
+
+        It is computed by one step of torch's Muon, without momentum, on a weight of zeros with this gradient.
+        """
+        update = torch.zeros(direction.shape, device=direction.device)
+        stack_shape = (-1, *update.shape[-2:])
+        for matrix, gradient in zip(update.reshape(stack_shape), direction.reshape(stack_shape), strict=True):
             matrix.grad = gradient.float()
             torch.optim.Muon([matrix], lr, weight_decay=0, momentum=0, nesterov=False, **self.options).step()
             matrix.grad = None
-        return change
+        return update

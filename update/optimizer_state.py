@@ -1,7 +1,7 @@
-"""A torch optimizer's state as named tensors for a checkpoint, and back, on any number of ranks.
+"""Turn any torch optimizer's state into named tensors for a checkpoint, and restore it on any number of ranks.
 
-An optimizer makes its state as it goes, so a new one has nothing to load into. Its layout is therefore saved too:
-the state and the groups' values as they are, with an empty tensor in the place of each real one.
+An optimizer creates its state during its steps, so a new one has no tensors to load into. A checkpoint therefore also
+holds the state's layout: the state and the parameter groups' values, with a meta tensor in place of each real tensor.
 """
 
 import pickle
@@ -15,72 +15,105 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only, t
 
 from oneloop.runtime.checkpoint import text_name
 
-NOT_SAVED = ("params", "param_names", "lr")  # of a group
-Names = Mapping[Any, str]  # by weight
+UNSAVED_GROUP_KEYS = ("params", "param_names", "lr")
+WeightNames = Mapping[Any, str]  # from each weight to its name
 
 
-def tensors(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, Tensor]:
-    """As `state/WEIGHT/PART` and `group/NUMBER/KEY`."""
-    leaves = tree_flatten_with_path(_tree(optimizer, names))[0]
-    return {_name(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+def tensors(optimizer: torch.optim.Optimizer, names: WeightNames) -> dict[str, Tensor]:
+    """Return all tensors of the optimizer's state, under the names `state/WEIGHT/PART` and `group/NUMBER/KEY`."""
+    leaves, _ = tree_flatten_with_path(_state_tree(optimizer, names))
+    return {_path_name(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
-def layout(optimizer: torch.optim.Optimizer, names: Names) -> bytes:
-    """With each tensor's device type and, if it is a DTensor, the dimension that each axis of its mesh cuts."""
-    places = {
-        name: (tensor.device.type, [getattr(p, "dim", None) for p in getattr(tensor, "placements", ())])
-        for name, tensor in tensors(optimizer, names).items()
-    }
-    tree = tree_map_only(Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), _tree(optimizer, names))
-    return pickle.dumps({"tree": tree, "places": places, "sharded": isinstance(next(iter(names)), DTensor)})
+def layout(optimizer: torch.optim.Optimizer, names: WeightNames) -> bytes:
+    """Pickle the structure of the optimizer's state, without its tensors' values, for `allocate` to rebuild.
+
+    The entry `places` has each tensor's device type and, for a DTensor, the dimension that each mesh axis shards.
+    """
+    places = {}
+    for name, tensor in tensors(optimizer, names).items():
+        shard_dims = [getattr(placement, "dim", None) for placement in getattr(tensor, "placements", ())]
+        places[name] = (tensor.device.type, shard_dims)
+
+    def to_meta(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    tree = tree_map_only(Tensor, to_meta, _state_tree(optimizer, names))
+    first_weight = next(iter(names))
+    return pickle.dumps({"tree": tree, "places": places, "sharded": isinstance(first_weight, DTensor)})
 
 
-def allocate(optimizer: torch.optim.Optimizer, names: Names, saved_layout: bytes) -> None:
-    """Give the optimizer that layout, with tensors that are yet to be filled."""
-    saved, weights = pickle.loads(saved_layout), {name: weight for weight, name in names.items()}
-    first, weights = next(iter(names)), {text_name(name): weight for name, weight in weights.items()} | weights
+def allocate(optimizer: torch.optim.Optimizer, names: WeightNames, saved_layout: bytes) -> None:
+    """Replace the optimizer's state with one of the saved layout, whose tensors are zeros for a checkpoint to fill."""
+    saved = pickle.loads(saved_layout)
+    was_sharded = saved["sharded"]
+    first_weight = next(iter(names))
+    # A checkpoint may name a weight with or without the wrapper of a vision model.
+    weights = {text_name(name): weight for weight, name in names.items()}
+    weights |= {name: weight for weight, name in names.items()}
 
-    def new(path: Any, leaf: Any) -> Any:
+    def to_zeros(path: Any, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        (device, cuts), weight = saved["places"][_name(path)], weights.get(path[1].key)
-        if weight is not None and leaf.shape == weight.shape and (cuts or not saved["sharded"]):
-            return torch.zeros_like(weight, dtype=leaf.dtype)
-        whole = torch.zeros(
-            leaf.shape, dtype=leaf.dtype, device=first.device if device != "cpu" or leaf.ndim else "cpu"
-        )
-        if not isinstance(first, DTensor) or not (cuts or (leaf.ndim and not saved["sharded"])):
-            return whole
-        cuts = cuts if len(cuts) == first.device_mesh.ndim else [None] * first.device_mesh.ndim
-        placements = [Replicate() if cut is None else Shard(cut) for cut in cuts]
-        return distribute_tensor(whole, first.device_mesh, placements, src_data_rank=None)
+        device_type, shard_dims = saved["places"][_path_name(path)]
+        was_dtensor = bool(shard_dims)
+        weight = weights.get(path[1].key)
+        if weight is not None and leaf.shape == weight.shape and (was_dtensor or not was_sharded):
+            return torch.zeros_like(weight, dtype=leaf.dtype)  # It is sharded as its weight is now.
 
-    tree = tree_map_with_path(new, saved["tree"])
+        is_cpu_scalar = device_type == "cpu" and leaf.ndim == 0
+        zeros = torch.zeros(leaf.shape, dtype=leaf.dtype, device="cpu" if is_cpu_scalar else first_weight.device)
+        needs_dtensor = was_dtensor or (leaf.ndim > 0 and not was_sharded)
+        if not (isinstance(first_weight, DTensor) and needs_dtensor):
+            return zeros
+        mesh = first_weight.device_mesh
+        if len(shard_dims) != mesh.ndim:  # It was saved on another kind of mesh, or on none, so it is replicated.
+            shard_dims = [None] * mesh.ndim
+        placements = [Replicate() if dim is None else Shard(dim) for dim in shard_dims]
+        return distribute_tensor(zeros, mesh, placements, src_data_rank=None)
+
+    tree = tree_map_with_path(to_zeros, saved["tree"])
     optimizer.state.clear()
-    optimizer.state.update({weights.get(name, name): table for name, table in tree["state"].items()})
+    optimizer.state.update({weights.get(name, name): state for name, state in tree["state"].items()})
     for group, values in zip(optimizer.param_groups, tree["group"], strict=True):
         group.update(values)
 
 
 def add_up_partial_sums(optimizer: torch.optim.Optimizer) -> None:
-    """Such as a gradient's squared norm, of which each rank has a part. No checkpoint takes those. Collective."""
+    """All-reduce each DTensor in the optimizer's state that is a partial sum. All ranks must call this.
 
-    def whole(tensor: DTensor) -> DTensor:
-        return tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+    One example is a gradient's squared norm, of which each rank has a part. A checkpoint cannot store such a tensor.
+    """
+
+    def all_reduce(tensor: DTensor) -> DTensor:
+        placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
+        return tensor.redistribute(placements=placements)
 
     for table in (*optimizer.state.values(), *optimizer.param_groups):
-        for key in [key for key in table if key != "params"] if isinstance(table, dict) else ():
-            leaves = (leaf for _, leaf in tree_flatten_with_path(table[key])[0])
-            if any(p.is_partial() for leaf in leaves for p in getattr(leaf, "placements", ())):
-                table[key] = tree_map_only(DTensor, whole, table[key])
+        if not isinstance(table, dict):
+            continue
+        for key in list(table):
+            if key != "params" and _holds_partial_sum(table[key]):
+                table[key] = tree_map_only(DTensor, all_reduce, table[key])
 
 
-def _tree(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, Any]:
+def _holds_partial_sum(value: Any) -> bool:
+    """Whether the value, or anything nested in it, is a DTensor with a `Partial` placement."""
+    leaves, _ = tree_flatten_with_path(value)
+    return any(placement.is_partial() for _, leaf in leaves for placement in getattr(leaf, "placements", ()))
+
+
+def _state_tree(optimizer: torch.optim.Optimizer, names: WeightNames) -> dict[str, Any]:
+    """Return all that is saved of the optimizer: its state by weight name, and the values of its parameter groups."""
     return {
-        "state": {names.get(weight, weight): table for weight, table in optimizer.state.items()},
-        "group": [{k: v for k, v in group.items() if k not in NOT_SAVED} for group in optimizer.param_groups],
+        "state": {names.get(weight, weight): state for weight, state in optimizer.state.items()},
+        "group": [
+            {key: value for key, value in group.items() if key not in UNSAVED_GROUP_KEYS}
+            for group in optimizer.param_groups
+        ],
     }
 
 
-def _name(path: Any) -> str:
+def _path_name(path: Any) -> str:
+    """Join the keys of a pytree path with slashes."""
     return "/".join(keystr((step,)).strip("[]'.") for step in path)

@@ -1,6 +1,14 @@
-"""Every kind of teacher behind one interface. Their passes are packed and share prompts, like the student's.
+"""Run the teacher's forward pass for distillation, with one interface for every kind of teacher.
 
-A pass keeps final states only. Logits are made from them later, a chunk at a time.
+The kinds are:
+- `model`: another model.
+- `ema`: an exponential moving average of the student's weights.
+- `trust_region`: a weighted sum of the logits of the start weights and of the current weights.
+- `frozen_base`: the student with its LoRA adapter switched off.
+- `live`: the student's current weights.
+
+A teacher's passes pack sequences and share prompts, as the student's do. A pass keeps only the final hidden states.
+Logits are computed from those later, a chunk of tokens at a time.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,103 +26,150 @@ from oneloop.records import Ids, Spans, pairs_of
 from oneloop.runtime import ranks
 from oneloop.runtime.ranks import upload
 
-Pass = tuple[float, Tensor, Head | None]  # share of the logits, final states, head unless the student's
+
+class TeacherPass(NamedTuple):
+    """The result of one forward pass over a micro-batch. A `trust_region` teacher makes two, and all others one."""
+
+    logit_weight: float  # the factor on this pass's logits in the teacher's logits
+    states: Tensor  # the final hidden states
+    head: Head | None  # a copy of the LM head, or None if the student's head is to be used
+
+    def weighted_logits(self, positions: slice, student_head: Head) -> Tensor:
+        """Return this pass's part of the teacher's logits at these positions."""
+        head = self.head or student_head
+        return head(self.states[positions]).mul(self.logit_weight)
 
 
 class TeacherOutput(NamedTuple):
-    passes: Sequence[Pass]
+    """The teacher's hidden states for one micro-batch, from which its logits are computed on request."""
+
+    passes: Sequence[TeacherPass]
     swapped_ids: list[int]
     divergence: Callable[[Spans, Spans], Tensor]
 
     @torch.no_grad()
     def logits(self, positions: slice, student_head: Head) -> Tensor:
-        first, *others = ((head or student_head)(states[positions]).mul(share) for share, states, head in self.passes)
-        logits = sum(others, first)
+        """Return the teacher's logits for this slice of the micro-batch's completion tokens."""
+        logits = self.passes[0].weighted_logits(positions, student_head)
+        for other_pass in self.passes[1:]:
+            logits = logits + other_pass.weighted_logits(positions, student_head)
         if self.swapped_ids:
-            one, other = self.swapped_ids
-            logits[:, one], logits[:, other] = logits[:, other].clone(), logits[:, one].clone()
+            first_id, second_id = self.swapped_ids
+            logits[:, first_id], logits[:, second_id] = logits[:, second_id].clone(), logits[:, first_id].clone()
         return logits
 
     def logprobs(
         self, ids_T: Tensor, student_head: Head, temperature: float, chunk_tokens: int, start: int = 0
     ) -> Tensor:
-        """Of the tokens `ids_T`, which stand at `start` of those that it read."""
-        parts = []
+        """Return the teacher's log-probability of each token in `ids_T`, computing `chunk_tokens` logits at a time.
+
+        `start` is the position of the first of these tokens among the micro-batch's completion tokens.
+        """
+        chunks = []
         for ids in ids_T.split(chunk_tokens):
-            logits = self.logits(slice(start, start := start + len(ids)), student_head)
-            parts.append(tempered_logprobs(logits, temperature).gather(1, ids[:, None])[:, 0])
-        return torch.cat(parts)
+            logits = self.logits(slice(start, start + len(ids)), student_head)
+            chunks.append(tempered_logprobs(logits, temperature).gather(1, ids[:, None])[:, 0])
+            start += len(ids)
+        return torch.cat(chunks)
 
 
 @dataclass
 class Teacher:
+    """The model that the student is distilled from: another model, or the student's own network with other weights."""
+
     kind: str
-    network: Network  # the student's own, but for the kind `model`. Under LoRA no kind holds a second base.
-    rate: float
-    swapped_ids: list[int]  # two end tokens whose logits trade places, where the models end turns differently
-    divergence: Callable[[Spans, Spans], Tensor]  # of the student from it, for each span of a chunk
+    network: Network  # the student's, unless the kind is `model`. So under LoRA there is no second copy of the base.
+    rate: float  # `objective.teacher.update_rate`
+    swapped_ids: list[int]  # two end tokens whose logits are swapped, if the two models end their turns differently
+    divergence: Callable[[Spans, Spans], Tensor]  # of the student from the teacher, for each span of a chunk
 
     def __post_init__(self) -> None:
         self.weights = self.network.snapshot() if self.kind in ("ema", "trust_region") else {}
 
     @torch.no_grad()
     def forward(self, batches: Sequence[Sequence[Ids]], keep_head: bool = False) -> list[TeacherOutput]:
-        """Several micro-batches in one turn, so that its weights are swapped in and gathered once. Collective.
+        """Run the teacher on several micro-batches, and return an output for each. All ranks must call this.
 
-        Without `keep_head`, logits may only be asked for during a pass of the student.
+        Taking several at once means that the teacher's weights are swapped in and all-gathered only once.
+        Without `keep_head`, an output may need the student's LM head, whose weights are gathered only during the
+        student's forward pass. Its logits may then be asked for only during that pass.
         """
         network = self.network
 
-        def run(share: float, weights: AbstractContextManager, own_head: bool) -> list[Pass]:
-            heads: list[Head | None] = [] if own_head or keep_head else [None]
-
-            def consume(states: Tensor, head: Head) -> Tensor:
-                heads.extend([] if heads else [head.kept()])
-                return states
-
-            with weights, network.several_passes():
-                return [(share, network.forward_packed(pairs, consume), heads[0]) for pairs in batches]
+        def run(logit_weight: float, weights: AbstractContextManager, has_own_head: bool) -> list[TeacherPass]:
+            with weights:
+                return self._run_passes(batches, logit_weight, copy_head=has_own_head or keep_head)
 
         match self.kind:
-            case "ema" | "trust_region":
-                share = 1.0 if self.kind == "ema" else 1 - self.rate
-                runs = [run(share, network.swapped_weights(self.weights), own_head=not network.spec.lora)]
-                runs += [run(self.rate, nullcontext(), own_head=False)] if self.kind == "trust_region" else []
+            case "ema":
+                runs = [run(1.0, network.swapped_weights(self.weights), has_own_head=not network.spec.lora)]
+            case "trust_region":
+                runs = [
+                    run(1 - self.rate, network.swapped_weights(self.weights), has_own_head=not network.spec.lora),
+                    run(self.rate, nullcontext(), has_own_head=False),
+                ]
             case "frozen_base":
-                runs = [run(1.0, network.without_adapter(), own_head=False)]
+                runs = [run(1.0, network.without_adapter(), has_own_head=False)]
             case _:
-                runs = [run(1.0, nullcontext(), own_head=self.kind == "model")]
+                runs = [run(1.0, nullcontext(), has_own_head=self.kind == "model")]
         return [TeacherOutput(passes, self.swapped_ids, self.divergence) for passes in zip(*runs, strict=True)]
+
+    def _run_passes(self, batches: Sequence[Sequence[Ids]], logit_weight: float, copy_head: bool) -> list[TeacherPass]:
+        """Run the network, with the weights that it has now, on each micro-batch. All share one copy of the head."""
+        head_copy: Head | None = None
+
+        def keep_states(states: Tensor, head: Head) -> Tensor:
+            nonlocal head_copy
+            if copy_head and head_copy is None:
+                head_copy = head.kept()
+            return states
+
+        passes = []
+        with self.network.several_passes():
+            for batch in batches:
+                states = self.network.forward_packed(batch, keep_states)
+                passes.append(TeacherPass(logit_weight, states, head_copy))
+        return passes
 
     @property
     def batches_per_turn(self) -> int:
-        """On the padded path its states are whole logits, so fewer fit."""
-        network, shapes = self.network, self.network.shapes
-        share = shapes.width / shapes.vocabulary if network.attn_backend == "padded" else 1
-        return max(1, int(share * network.choices.teacher_batches))
+        """How many micro-batches one call of `forward` may take, so that their outputs fit in memory.
 
-    def logprobs(self, pairs: Sequence[Ids], temperature: float) -> list[float]:
-        """Of each whole completion, on all ranks. Collective."""
-        network, totals = self.network, torch.zeros(len(pairs), dtype=torch.float64, device=self.network.device)
-        size = network.choices.distill_chunk_tokens
-        batches = [one_round[ranks.rank()] for one_round in network.schedule(pairs)]
-        for first in range(0, len(batches), self.batches_per_turn):
-            turn = batches[first : first + self.batches_per_turn]
-            outputs = self.forward([[pairs[number] for number in own] for own in turn], keep_head=True)
-            for own, output in zip(turn, outputs, strict=True):
+        With padded attention the outputs are whole logits instead of hidden states, so fewer fit.
+        """
+        network = self.network
+        shapes = network.shapes
+        size_ratio = shapes.width / shapes.vocabulary if network.attn_backend == "padded" else 1
+        return max(1, int(size_ratio * network.choices.teacher_batches))
+
+    def logprobs(self, sequences: Sequence[Ids], temperature: float) -> list[float]:
+        """Return the teacher's summed log-probability of each sequence's completion. All ranks must call this.
+
+        All ranks pass the same sequences, share the work, and get all results.
+        """
+        network = self.network
+        chunk_tokens = network.choices.distill_chunk_tokens
+        totals = torch.zeros(len(sequences), dtype=torch.float64, device=network.device)
+        # Each of this rank's micro-batches is a list of indices into `sequences`.
+        local_batches = [indices_by_rank[ranks.rank()] for indices_by_rank in network.schedule(sequences)]
+        for first in range(0, len(local_batches), self.batches_per_turn):
+            batches = local_batches[first : first + self.batches_per_turn]
+            outputs = self.forward([[sequences[index] for index in batch] for batch in batches], keep_head=True)
+            for batch, output in zip(batches, outputs, strict=True):
                 start = 0
-                for number in own:
-                    completion = upload(
-                        np.array([t for _, ids in pairs_of(pairs[number]) for t in ids]), network.device
-                    )
-                    logp = output.logprobs(completion, network.head, temperature, size, start)
-                    totals[number] += logp.sum(dtype=torch.float64)
-                    start += len(completion)
-        return [sum(parts) for parts in zip(*ranks.all_gather(totals.tolist()), strict=True)]
+                for index in batch:
+                    completion_ids = [token for _, ids in pairs_of(sequences[index]) for token in ids]
+                    ids_T = upload(np.array(completion_ids), network.device)
+                    logp_T = output.logprobs(ids_T, network.head, temperature, chunk_tokens, start)
+                    totals[index] += logp_T.sum(dtype=torch.float64)
+                    start += len(ids_T)
+        totals_by_rank = ranks.all_gather(totals.tolist())
+        return [sum(parts) for parts in zip(*totals_by_rank, strict=True)]
 
     @torch.no_grad()
     def update_ema(self) -> None:
-        """Once per batch."""
+        """Move an `ema` teacher's weights toward the student's by `rate`. The loop calls this once per batch."""
         if self.kind == "ema":
-            ours, students = (list(map(ranks.local, side.values())) for side in (self.weights, self.network.trained()))
-            torch._foreach_lerp_(ours, students, self.rate)
+            teacher_shards = [ranks.local(weight) for weight in self.weights.values()]
+            student_shards = [ranks.local(weight) for weight in self.network.trained().values()]
+            torch._foreach_lerp_(teacher_shards, student_shards, self.rate)

@@ -1,12 +1,13 @@
-"""The stock model on one row at a time, with whole weights in one process. `check_gradient.py` holds the loop to it.
+"""The plain forward pass that check_gradient.py compares the training loop with.
 
-It uses nothing of the packing, the attention kernels, the chunks or FSDP.
+It runs the stock transformers model on one sequence at a time, with unsharded weights in one process. It uses none of
+the loop's packing, attention kernels, chunked logits or FSDP.
 
 Shapes: L completion tokens of the row, V vocabulary.
 """
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -21,51 +22,70 @@ from oneloop.update.teachers import Teacher
 
 
 class Unpacked:
-    def __init__(self, network: Network, others: Mapping[str, Tensor] | None = None) -> None:
-        """A copy of the network as it is now, but for the weights in `others`. Only rank 0 may call it. Collective."""
-        self.vocab_size, self.device, self.model = network.spec.vocab_size, network.device, network.spec.skeleton()
+    """An unsharded copy of a network as it is now, which runs as the stock transformers model.
+
+    `replaced_weights` take the place of the network's weights of the same names. All ranks must construct it, since
+    that all-gathers the weights. Only rank 0 keeps them, so only rank 0 may call the methods.
+    """
+
+    def __init__(self, network: Network, replaced_weights: Mapping[str, Tensor] | None = None) -> None:
+        self.vocab_size = network.spec.vocab_size
+        self.device = network.device
+        self.images = network.images
+        self.model = network.spec.skeleton()
         if network.spec.lora:
             lora.inject(self.model, network.spec.lora)
-        if getattr(self.model.config, "attn_logit_softcapping", None):  # which SDPA leaves out
+        if getattr(self.model.config, "attn_logit_softcapping", None):  # SDPA would leave the soft-capping out.
             self.model.set_attn_implementation("eager")
         self.model.eval()
-        self.tensors, self.images, others = {}, network.images, network.by_name(dict(others or {}))
-        for name, own in itertools.chain(network.model.named_parameters(), network.model.named_buffers()):
-            whole = ranks.whole(others.get(name, own).detach())
+
+        replacements = network.by_name(dict(replaced_weights or {}))
+        self.tensors = {}
+        for name, tensor in itertools.chain(network.model.named_parameters(), network.model.named_buffers()):
+            gathered = ranks.whole(replacements.get(name, tensor).detach())
             if ranks.is_rank0():
-                self.tensors[name] = whole.clone().requires_grad_() if own.requires_grad else whole
+                self.tensors[name] = gathered.clone().requires_grad_() if tensor.requires_grad else gathered
 
     def logits(self, ids: Ids) -> Tensor:
-        return torch.cat(list(map(self._of_turn, pairs_of(ids))))
+        """Return the fp32 logits that predict each completion token of a row, with one forward pass for each turn."""
+        return torch.cat([self._turn_logits(pair) for pair in pairs_of(ids)])
 
-    def _of_turn(self, pair: Pair) -> Tensor:
-        with as_the_stock_model_takes_it(
-            self.model, self.images, np.array([*pair[0], *pair[1]]), self.device
-        ) as inputs:
+    def _turn_logits(self, pair: Pair) -> Tensor:
+        """Return the fp32 logits that predict the completion tokens of one pair of prompt and completion."""
+        prompt_ids, completion_ids = pair
+        ids = np.array([*prompt_ids, *completion_ids])
+        with as_the_stock_model_takes_it(self.model, self.images, ids, self.device) as inputs:
             output = torch.func.functional_call(self.model, self.tensors, (), inputs | {"use_cache": False})
-        return output.logits[0, len(pair[0]) - 1 : -1, : self.vocab_size].float()
+        return output.logits[0, len(prompt_ids) - 1 : -1, : self.vocab_size].float()
 
     @torch.no_grad()
     def logprobs(self, row: Row, temperature: float) -> Tensor:
+        """Return the log-probability of each of the row's completion tokens at this temperature, without gradient."""
         return chosen((self.logits(row.ids) / temperature).log_softmax(-1), row)
 
 
 def chosen(logp_LV: Tensor, row: Row) -> Tensor:
+    """Pick the log-probabilities of the row's completion tokens out of those of the whole vocabulary."""
     return logp_LV[range(row.sample.length), list(row.sample.stored.completion_ids)]
 
 
 def unpacked_teacher(teacher: Teacher) -> Callable[[Ids], Tensor]:
-    """Its logits for a row's ids. Collective."""
+    """Return a function that computes the teacher's logits for a row's ids with the stock model.
+
+    All ranks must call this, and only rank 0 may call the function that it returns.
+    """
     network = teacher.network
-    others = teacher.weights
-    if teacher.kind == "frozen_base":
-        others = {name: torch.zeros_like(weight) for name, weight in network.trained().items()}
-    mixed = [(1 - teacher.rate if teacher.kind == "trust_region" else 1.0, Unpacked(network, others))]
-    mixed += [(teacher.rate, Unpacked(network))] if teacher.kind == "trust_region" else []
+    if teacher.kind == "trust_region":
+        weighted_models = [(1 - teacher.rate, Unpacked(network, teacher.weights)), (teacher.rate, Unpacked(network))]
+    elif teacher.kind == "frozen_base":
+        zero_adapter = {name: torch.zeros_like(weight) for name, weight in network.trained().items()}
+        weighted_models = [(1.0, Unpacked(network, zero_adapter))]
+    else:
+        weighted_models = [(1.0, Unpacked(network, teacher.weights))]
 
     @torch.no_grad()
     def logits(ids: Ids) -> Tensor:
-        logits_LV = torch.stack([share * model.logits(ids) for share, model in mixed]).sum(0)
+        logits_LV = torch.stack([weight * model.logits(ids) for weight, model in weighted_models]).sum(0)
         logits_LV[:, teacher.swapped_ids] = logits_LV[:, teacher.swapped_ids[::-1]]
         return logits_LV
 
@@ -73,13 +93,23 @@ def unpacked_teacher(teacher: Teacher) -> Callable[[Ids], Tensor]:
 
 
 def divergence(teacher: Teacher, row: Row, logp_LV: Tensor, teacher_logp_LV: Tensor) -> Tensor:
-    """Of a whole row at once."""
+    """Return the student's divergence from the teacher at each completion token, for the whole row at once.
 
-    def spans(logp: Tensor, ids: object, ends: object) -> Spans:
-        bounds = np.array(ids), np.r_[0, np.array(ends)[:-1]], np.array(ends) - 1
-        return Spans(logp, *(torch.tensor(part, dtype=torch.long, device=logp.device) for part in bounds))
+    If the tokenizers differ, a span's divergence is on its last token, and its other tokens get 0.
+    """
+    alignment = row.sample.for_teacher
+    student_spans = _spans(logp_LV, row.sample.stored.completion_ids, alignment.ends)
+    teacher_spans = _spans(teacher_logp_LV, alignment.ids, alignment.teacher_ends)
+    divergence_by_span = teacher.divergence(student_spans, teacher_spans)
+    return logp_LV.new_zeros(row.sample.length).index_copy(0, student_spans.last_S, divergence_by_span)
 
-    teacher_ids, ends, teacher_ends = row.sample.for_teacher
-    student = spans(logp_LV, row.sample.stored.completion_ids, ends)
-    values = teacher.divergence(student, spans(teacher_logp_LV, teacher_ids, teacher_ends))
-    return logp_LV.new_zeros(row.sample.length).index_copy(0, student.last_S, values)
+
+def _spans(logp_LV: Tensor, ids: Sequence[int], span_ends: Sequence[int]) -> Spans:
+    """Build the `Spans` of one model's whole completion. `span_ends` has the position after each span's last token."""
+
+    def to_tensor(values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=logp_LV.device)
+
+    ends = np.array(span_ends)
+    starts = np.r_[0, ends[:-1]]
+    return Spans(logp_LV, ids_C=to_tensor(np.array(ids)), first_S=to_tensor(starts), last_S=to_tensor(ends - 1))

@@ -1,7 +1,16 @@
-"""Choose what a teacher is shown beyond the student's prompt."""
+"""Choose a teacher's context: the text that the teacher is shown in addition to the student's prompt.
+
+The kinds of context are:
+- `demonstration`: a correct sample from the same group, or the task's feedback on the sample, or both.
+- `reference`: the example's reference answer.
+- `column`: a column of the data.
+- `goals`: the example's `goals`, which the conversations task supplies.
+- `none`: no text.
+"""
 
 import json
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions
@@ -16,40 +25,43 @@ TEMPLATES = {
 }
 
 
-def choose_kind(options: ContextOptions, task: TaskFacts, defaults: Sequence[ContextKind]) -> ContextKind:
-    """The configured kind, else the first of `defaults` that the task can supply."""
-    kinds = [options.context] if options.context else defaults
-    for kind in kinds:
-        if not _obstacle(kind, options, task):
+def choose_context_kind(options: ContextOptions, task: TaskFacts, defaults: Sequence[ContextKind]) -> ContextKind:
+    """Return `objective.context` if it is set, or else the first of `defaults` that the task can supply.
+
+    Raises `UserError` if the task cannot supply the configured kind, or any of the defaults.
+    """
+    candidates = [options.context] if options.context else defaults
+    for kind in candidates:
+        if not _why_unavailable(kind, options, task):
             if kind == "demonstration":
                 _check_accuracy_reward(options.accuracy_reward, task.reward_names)
             return kind
     if options.context:
-        raise UserError(f"objective.context: {_obstacle(options.context, options, task)}")
+        raise UserError(f"objective.context: {_why_unavailable(options.context, options, task)}")
     raise UserError(
         "objective.context: the task supplies nothing to show the teacher. Give it task.rewards (`demonstration`), "
         "a completion column (`reference`), or a column of your own (`column`, with objective.context_column)."
     )
 
 
-def _check_accuracy_reward(name: str, names: Collection[str]) -> None:
-    if names and name not in (*names, "accuracy", WHOLE_REWARD):
-        raise UserError(f"objective.accuracy_reward: the task has no reward '{name}'. {nearest(name, names)}")
-    if len(names) > 1 and name not in (*names, WHOLE_REWARD):
+def _check_accuracy_reward(name: str, reward_names: Collection[str]) -> None:
+    """Refuse an `objective.accuracy_reward` that leaves it unclear which reward says that a sample is correct."""
+    if reward_names and name not in (*reward_names, "accuracy", WHOLE_REWARD):
+        raise UserError(f"objective.accuracy_reward: the task has no reward '{name}'. {nearest(name, reward_names)}")
+    if len(reward_names) > 1 and name not in (*reward_names, WHOLE_REWARD):
         raise UserError(
             f"objective.accuracy_reward: the teacher is shown correct samples, and no reward is named {name}. Name the "
-            f"one of {', '.join(names)} that means correct, or `{WHOLE_REWARD}` for their weighted sum."
+            f"one of {', '.join(reward_names)} that means correct, or `{WHOLE_REWARD}` for their weighted sum."
         )
 
 
-def _obstacle(kind: ContextKind, options: ContextOptions, task: TaskFacts) -> str | None:
+def _why_unavailable(kind: ContextKind, options: ContextOptions, task: TaskFacts) -> str | None:
+    """Return why the task cannot supply this kind of context, or None if it can."""
     if kind == "demonstration":
-        return (
-            None
-            if task.has_rewards
-            else "`demonstration` needs task.rewards. Without them, use `reference` or `column`."
-        )
-    if kind == "none" or any(_own_text(kind, options, example) for example in task.examples):
+        if task.has_rewards:
+            return None
+        return "`demonstration` needs task.rewards. Without them, use `reference` or `column`."
+    if kind == "none" or any(_text_from_example(kind, options, example) for example in task.examples):
         return None
     if kind == "column":
         hint = nearest(options.context_column, task.examples[0].info)
@@ -60,44 +72,83 @@ def _obstacle(kind: ContextKind, options: ContextOptions, task: TaskFacts) -> st
 
 
 def contexts(kind: ContextKind, options: ContextOptions, group: Group) -> list[Context | None]:
-    """One for each of the group's samples."""
+    """Return the teacher's context for each of the group's samples, or None where there is no text to show."""
     if kind == "demonstration":
-        return [_demonstration(options, sample, group) for sample in group.samples]
-    return [_context(options, (kind,), _own_text(kind, options, group.example))] * len(group.samples)
+        return [_demonstration_context(options, sample, group) for sample in group.samples]
+    context = _make_context(options, (kind,), _text_from_example(kind, options, group.example))
+    return [context] * len(group.samples)
 
 
 def is_success(options: ContextOptions, sample: Sample) -> bool:
+    """Whether the sample scored well enough to be shown to the teacher as a correct answer.
+
+    Its accuracy reward must reach `success_threshold`. If no reward has that name, the total reward stands in for it.
+    A threshold above 1 asks for an accuracy of 1, and for a total reward that reaches the threshold.
+    """
     if not (sample.score and sample.graded):
         return False
-    bar, accuracy = options.success_threshold, sample.score.rewards.get(options.accuracy_reward, sample.reward)
-    return accuracy is not None and accuracy >= min(bar, 1) and (bar <= 1 or sample.reward >= bar)
+    accuracy = sample.score.rewards.get(options.accuracy_reward, sample.reward)
+    if accuracy is None:
+        return False
+    threshold = options.success_threshold
+    if threshold <= 1:
+        return accuracy >= threshold
+    return accuracy >= 1 and sample.reward >= threshold
 
 
 def feedback_of(sample: Sample) -> str:
-    return ((sample.score and sample.score.feedback) or "").strip()
+    """Return the task's feedback on the sample, or an empty string if there is none."""
+    if sample.score and sample.score.feedback:
+        return sample.score.feedback.strip()
+    return ""
 
 
-def _own_text(kind: ContextKind, options: ContextOptions, example: Example) -> str:
-    calls = (example.reply or {}).get("tool_calls")
-    values = {
-        "reference": example.completion or (calls and json.dumps(calls, ensure_ascii=False)),
-        "column": example.info.get(options.context_column),
-        "goals": example.goals,
-    }
-    return "" if values.get(kind) is None else str(values[kind]).strip()
+def _text_from_example(kind: ContextKind, options: ContextOptions, example: Example) -> str:
+    """Return the text of a context that the example itself holds, or an empty string if it holds none of this kind."""
+    value: Any = None
+    if kind == "reference" and example.completion:
+        value = example.completion
+    elif kind == "reference":
+        tool_calls = (example.reply or {}).get("tool_calls")
+        value = json.dumps(tool_calls, ensure_ascii=False) if tool_calls else tool_calls
+    elif kind == "column":
+        value = example.info.get(options.context_column)
+    elif kind == "goals":
+        value = example.goals
+    return "" if value is None else str(value).strip()
 
 
-def _demonstration(options: ContextOptions, sample: Sample, group: Group) -> Context | None:
-    siblings = (other for other in group.samples if other is not sample or options.own_demonstration)
-    turns = (s.turns or [s] for s in siblings if is_success(options, s))
-    answers = ("\n".join(turn.answer if options.strip_thinking else turn.text for turn in own) for own in turns)
-    answer = next(filter(None, map(str.strip, answers)), "")
+def _demonstration_context(options: ContextOptions, sample: Sample, group: Group) -> Context | None:
+    """Return a correct answer from the group, the sample's feedback, or both, as `objective.feedback` says."""
+    answer = _first_correct_answer(options, sample, group)
     feedback = feedback_of(sample) if options.feedback != "never" else ""
-    if answer and feedback and options.feedback == "always":
-        both = f"{answer}\n\n{TEMPLATES['feedback'].removesuffix(CLOSING).replace('{context}', feedback)}"
-        return _context(options, ("demonstration", "feedback"), both)
-    return _context(options, ("demonstration",), answer) or _context(options, ("feedback",), feedback)
+    if not answer:
+        return _make_context(options, ("feedback",), feedback)
+    if feedback and options.feedback == "always":
+        feedback_paragraph = TEMPLATES["feedback"].removesuffix(CLOSING).replace("{context}", feedback)
+        return _make_context(options, ("demonstration", "feedback"), f"{answer}\n\n{feedback_paragraph}")
+    return _make_context(options, ("demonstration",), answer)
 
 
-def _context(options: ContextOptions, kinds: tuple[str, ...], text: str) -> Context | None:
-    return Context(text, options.context_template or TEMPLATES.get(kinds[0], "{context}"), kinds) if text else None
+def _first_correct_answer(options: ContextOptions, sample: Sample, group: Group) -> str:
+    """Return the text of the group's first successful sample that has any, or an empty string.
+
+    `sample` itself counts only with `own_demonstration`. An episode's text is that of all its turns.
+    """
+    for candidate in group.samples:
+        if candidate is sample and not options.own_demonstration:
+            continue
+        if is_success(options, candidate):
+            turns = candidate.turns or [candidate]
+            answer = "\n".join(turn.answer if options.strip_thinking else turn.text for turn in turns).strip()
+            if answer:
+                return answer
+    return ""
+
+
+def _make_context(options: ContextOptions, kinds: tuple[str, ...], text: str) -> Context | None:
+    """Pair the text with the configured template, or else that of its first kind. Returns None if the text is empty."""
+    if not text:
+        return None
+    template = options.context_template or TEMPLATES.get(kinds[0], "{context}")
+    return Context(text, template, kinds)

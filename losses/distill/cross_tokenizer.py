@@ -1,9 +1,11 @@
-"""Distillation between two vocabularies, over spans of tokens that cover the same bytes (GOLD and ULD).
+"""Distillation from a teacher with another tokenizer, by universal logit distillation (ULD) or GOLD's hybrid loss.
 
-Unlike TRL's GOLD: merging is Bayesian only, stop tokens are matched and trained, and the matched term has a
-bucket for the remaining mass, so it is never negative.
+The two models are compared span by span. A span is a run of tokens that covers the same bytes in both tokenizations.
 
-Shapes: C tokens of one side, S spans, V that side's vocabulary, M matched entries.
+Unlike in TRL's GOLD, a span's tokens are merged only in the Bayesian way, and stop tokens are matched and trained.
+The term over shared tokens also has a bucket for the remaining probability, so that it is never negative.
+
+Shapes: C tokens of one model, S spans, V that model's vocabulary, M tokens that both vocabularies have.
 """
 
 import math
@@ -16,47 +18,71 @@ from torch import Tensor
 from oneloop.losses.distill.divergence import divergence, with_tail
 from oneloop.losses.options import DistillOptions
 
-LOG_FLOOR = math.log(1e-8)
+MIN_LOGPROB = math.log(1e-8)
 
 
 @dataclass(frozen=True)
 class VocabularyMatch:
-    """The ids that mean the same on both sides, pair by pair, and those that are left on each."""
+    """Which tokens two vocabularies share. `student_M[i]` and `teacher_M[i]` are the two ids of the same token."""
 
     student_M: Tensor
     teacher_M: Tensor
-    student_rest: Tensor
-    teacher_rest: Tensor
+    student_unmatched: Tensor  # the ids of tokens that the teacher's vocabulary lacks
+    teacher_unmatched: Tensor
 
     @staticmethod
     def of(pairs: dict[int, int], student_size: int, teacher_size: int, device: torch.device) -> "VocabularyMatch":
-        rests = sorted({*range(student_size)} - {*pairs}), sorted({*range(teacher_size)} - {*pairs.values()})
-        columns = (list(pairs), list(pairs.values()), *rests)
-        return VocabularyMatch(*(torch.tensor(ids, dtype=torch.long, device=device) for ids in columns))
+        """Build the match from `pairs`, which maps student ids to teacher ids, and from both vocabularies' sizes."""
+
+        def to_tensor(ids: list[int]) -> Tensor:
+            return torch.tensor(ids, dtype=torch.long, device=device)
+
+        return VocabularyMatch(
+            student_M=to_tensor(list(pairs)),
+            teacher_M=to_tensor(list(pairs.values())),
+            student_unmatched=to_tensor(sorted(set(range(student_size)) - set(pairs))),
+            teacher_unmatched=to_tensor(sorted(set(range(teacher_size)) - set(pairs.values()))),
+        )
 
 
 def merge(logp_CV: Tensor, tokens_C: Tensor, first_S: Tensor, last_S: Tensor) -> Tensor:
-    """Each span's last distribution, times the probabilities of its earlier tokens. In logs, and unnormalised."""
-    own_C = logp_CV.gather(1, tokens_C[:, None])[:, 0].clamp(min=LOG_FLOOR).double()
-    before_C = own_C.cumsum(0) - own_C
-    return logp_CV[last_S] + (before_C[last_S] - before_C[first_S]).to(logp_CV.dtype)[:, None]
+    """Merge the distributions at each span's tokens into one, and return its unnormalised log-probabilities.
+
+    It is the distribution at the span's last token, times the probabilities of the span's earlier tokens.
+    `first_S` and `last_S` are the positions of each span's first and last token.
+    """
+    token_logp_C = logp_CV.gather(1, tokens_C[:, None])[:, 0].clamp(min=MIN_LOGPROB).double()
+    sum_before_C = token_logp_C.cumsum(0) - token_logp_C
+    earlier_tokens_logp_S = sum_before_C[last_S] - sum_before_C[first_S]
+    return logp_CV[last_S] + earlier_tokens_logp_S.to(logp_CV.dtype)[:, None]
 
 
 def uld(logp: Tensor, logq: Tensor) -> Tensor:
-    """The distance between the sorted probabilities. It sees their shape, not which token has which."""
+    """Return the ULD loss: the L1 distance between two distributions, each sorted by probability.
+
+    It compares their shapes, and ignores which token has which probability. The shorter one is padded with zeros.
+    """
     width = max(logp.shape[1], logq.shape[1])
-    p, q = (F.pad(side.exp().sort(descending=True).values, (0, width - side.shape[1])) for side in (logp, logq))
-    return (p - q).abs().sum(-1)
+
+    def sorted_probabilities(logprobs: Tensor) -> Tensor:
+        return F.pad(logprobs.exp().sort(descending=True).values, (0, width - logprobs.shape[1]))
+
+    return (sorted_probabilities(logp) - sorted_probabilities(logq)).abs().sum(-1)
 
 
 def cross_tokenizer_loss(options: DistillOptions, match: VocabularyMatch, logp_SV: Tensor, logq_SV: Tensor) -> Tensor:
-    """Of merged distributions."""
+    """Return each span's loss, from the student's (p) and the teacher's (q) merged log-probabilities.
+
+    The `hybrid` loss is a weighted sum of the divergence over the shared tokens and of ULD over all other tokens.
+    """
     if options.cross_tokenizer_loss == "uld":
         return uld(logp_SV, logq_SV)
-    share = len(match.teacher_M) / logq_SV.shape[1]
-    matched_weight, unmatched_weight = options.hybrid_weights or (share, 1 - share)
-    matched = with_tail(logp_SV[:, match.student_M]), with_tail(logq_SV[:, match.teacher_M])
-    loss_S = matched_weight * divergence(*matched, options.alpha)
-    if len(match.student_rest) and len(match.teacher_rest):
-        loss_S = loss_S + unmatched_weight * uld(logp_SV[:, match.student_rest], logq_SV[:, match.teacher_rest])
+    matched_share = len(match.teacher_M) / logq_SV.shape[1]
+    matched_weight, unmatched_weight = options.hybrid_weights or (matched_share, 1 - matched_share)
+    matched_logp = with_tail(logp_SV[:, match.student_M])
+    matched_logq = with_tail(logq_SV[:, match.teacher_M])
+    loss_S = matched_weight * divergence(matched_logp, matched_logq, options.alpha)
+    if len(match.student_unmatched) and len(match.teacher_unmatched):
+        unmatched_loss_S = uld(logp_SV[:, match.student_unmatched], logq_SV[:, match.teacher_unmatched])
+        loss_S = loss_S + unmatched_weight * unmatched_loss_S
     return loss_S

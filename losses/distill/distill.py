@@ -1,8 +1,8 @@
-"""The distillation term's weights, and the objective that trains it alone with another model as teacher.
+"""The `distill` objective, whose teacher is another model, and the helpers that all distillation objectives share.
 
-That works on any mix of student samples, data-set answers and the teacher's own.
-Unlike TRL's GOLD trainer, the author is drawn per example, and the denominator counts the tokens that
-were really trained on, over the whole step.
+The objective trains on any mix of the student's samples, the data set's answers and the teacher's samples.
+Unlike in TRL's GOLD trainer, who writes the completions is drawn for each example, and the denominator counts the
+tokens that were really trained on, over the whole step.
 """
 
 import random
@@ -23,13 +23,18 @@ from oneloop.settings.schema import ObjectiveConfig
 
 
 class DistillConfig(ObjectiveConfig, DistillOptions):
+    """The keys of the `distill` objective."""
+
     on_policy_fraction: Share = 0.5
     """Chance that the student writes an example's completions."""
     seq_kd: bool | Share = False
-    """Whether the teacher writes the others, in place of the data set. A number is the chance of that."""
+    """Whether the teacher writes the other examples' completions, in place of the data set's answers.
+    A number is the chance of that."""
 
 
 class Distill(Objective):
+    """Knowledge distillation from another model, on completions by the student, the teacher or the data set."""
+
     Config = DistillConfig
     needs_rewards = False
     built_in_terms = ("distill",)
@@ -37,54 +42,75 @@ class Distill(Objective):
     def __init__(self, run: RunConfig) -> None:
         super().__init__(run)
         if not self.config.teacher.path:
-            raise UserError("objective.teacher.path: `distill` needs a teacher. For the model's own, use self_distill.")
-        own, taught = self.config.on_policy_fraction, float(self.config.seq_kd)
-        self.chances: dict[Author, float] = {
-            "student": own,
-            "teacher": (1 - own) * taught,
-            "reference": (1 - own) * (1 - taught),
+            raise UserError(
+                "objective.teacher.path: `distill` needs a teacher. If the model is to teach itself, use self_distill."
+            )
+        on_policy_chance = self.config.on_policy_fraction
+        seq_kd_chance = float(self.config.seq_kd)
+        self.author_chances: dict[Author, float] = {
+            "student": on_policy_chance,
+            "teacher": (1 - on_policy_chance) * seq_kd_chance,
+            "reference": (1 - on_policy_chance) * (1 - seq_kd_chance),
         }
-        self.authors = [author for author, chance in self.chances.items() if chance]
+        self.authors = [author for author, chance in self.author_chances.items() if chance]
 
     def author(self, seed: int) -> Author:
-        return random.Random(seed).choices(list(self.chances), list(self.chances.values()))[0]
+        """Draw who writes one example's completions, with the chances from `on_policy_fraction` and `seq_kd`."""
+        return random.Random(seed).choices(list(self.author_chances), list(self.author_chances.values()))[0]
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
+        """Make one training row of each sample, to be distilled from a teacher that sees the student's prompt."""
         rows = [Row(sample, context=Context()) for sample in samples_of(groups)]
         add_distill_terms(rows, [1.0] * len(rows), self.config.aggregation, self.run.rollout.max_new_tokens)
         return rows
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        authors = [group.samples[0].author for group in groups]
-        return {f"distill/by_{author}": fmean(a == author for a in authors) for author in self.chances}
+        """Return the shares of the step's examples whose completions came from student, teacher and data set."""
+        group_authors = [group.samples[0].author for group in groups]
+        return {
+            f"distill/by_{author}": fmean(group_author == author for group_author in group_authors)
+            for author in self.author_chances
+        }
 
 
 def add_distill_terms(rows: Sequence[Row], weights: Sequence[float], aggregation: Aggregation, limit: int) -> None:
-    """Give each row that has a context its term. Across tokenizers, a span's loss sits on its last token."""
-    span_ends = [row.sample.for_teacher.ends if row.context else () for row in rows]
-    taught = sum(map(bool, span_ends))
-    for row, weight, ends in zip(rows, weights, span_ends, strict=True):
-        if not ends:
+    """Set `row.distill`, the weights in the distillation loss, on each row. Only rows with a `context` get any weight.
+
+    `weights` has a factor for each row, and `aggregation` says how token losses are averaged over the step. With
+    `sum_over_limit`, their sum is divided by `limit`.
+
+    If the teacher has another tokenizer, there is one loss for each span of tokens that cover the same bytes in both
+    tokenizations. That loss sits on the span's last token. With the same tokenizer, each token is a span.
+    """
+    span_ends_by_row = [row.sample.for_teacher.ends if row.context else () for row in rows]
+    distilled_row_count = sum(1 for span_ends in span_ends_by_row if span_ends)
+    for row, weight, span_ends in zip(rows, weights, span_ends_by_row, strict=True):
+        if not span_ends:
             row.distill = Term(0.0, count=1) if aggregation == "row_mean_with_masked" else None
             continue
+        span_count = len(span_ends)
         scale, count = {
-            "token_mean": (1, len(ends)),
+            "token_mean": (1, span_count),
             "row_sum": (1, 1),
-            "row_mean": (1 / len(ends), 1),
-            "row_mean_with_masked": (1 / len(ends), 1),
-            "sum_over_limit": (1, limit / taught),
+            "row_mean": (1 / span_count, 1),
+            "row_mean_with_masked": (1 / span_count, 1),
+            "sum_over_limit": (1, limit / distilled_row_count),
         }[aggregation]
-        if len(ends) == row.sample.length:
+        if span_count == row.sample.length:
             row.distill = Term(weight * scale, count)
             continue
         token_weights = array("f", [0.0]) * row.sample.length
-        for end in ends:
+        for end in span_ends:
             token_weights[end - 1] = weight * scale
         row.distill = Term(token_weights, count)
 
 
 def span_divergence(objective: Objective, match: VocabularyMatch | None, student: Spans, teacher: Spans) -> Tensor:
-    """The part of the loss that needs whole distributions, and so sees a chunk at a time: `tokens.divergence`."""
+    """Return the student's divergence from the teacher for each span of a chunk. It becomes `tokens.divergence`.
+
+    This part of the loss needs full-vocabulary distributions, so it is computed for a chunk of tokens at a time.
+    `match` is None if both models have the same vocabulary, and each span is then a single token.
+    """
     if match and objective.distill_options:
         return cross_tokenizer_loss(objective.distill_options, match, merge(*student), merge(*teacher))
     logp_CV, ids_C, _, last_S = student

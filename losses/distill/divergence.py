@@ -1,9 +1,10 @@
-"""The one divergence that self-distillation, teacher distillation and routing share.
+"""The divergence between student and teacher that all distillation objectives use: KL or generalised Jensen-Shannon.
 
 p is the student and q the teacher. alpha 0 is KL(q || p), alpha 1 is KL(p || q), and in between it is
-(1 - alpha) KL(p || m) + alpha KL(q || m) with m = (1 - alpha) p + alpha q. The ends are special cases, not limits.
+(1 - alpha) KL(p || m) + alpha KL(q || m) with m = (1 - alpha) p + alpha q. The values at 0 and 1 are special cases,
+and not the limits of that formula.
 
-Shapes: C positions, V vocabulary, K kept entries.
+Shapes: C positions, V vocabulary, K vocabulary entries that are kept.
 """
 
 import math
@@ -15,18 +16,24 @@ from oneloop.losses.options import DistillOptions
 from oneloop.losses.policy import importance_weight, sampler_weight
 from oneloop.records import Tokens
 
-MAX_LOG_MASS = -1e-7  # keeps the tail's logarithm finite
+MAX_LOG_MASS = -1e-7  # The kept entries' probabilities must sum to less than 1, or the tail's logarithm is infinite.
 
 
 def distill_loss(options: DistillOptions, tokens: Tokens) -> Tensor:
-    """The divergence, corrected for weights that have moved since sampling, and for the sampler."""
+    """Return each token's distillation loss: its divergence from the teacher, times two importance weights.
+
+    One corrects for optimizer steps since the sample was drawn, and one for the gap between engine and trainer.
+    """
     assert tokens.divergence is not None
-    moved = importance_weight(options.importance_clip, tokens.logp, tokens.old_logp, tokens.sampled)
-    return tokens.divergence * moved * sampler_weight(options, tokens)
+    off_policy_weight = importance_weight(options.importance_clip, tokens.logp, tokens.old_logp, tokens.sampled)
+    return tokens.divergence * off_policy_weight * sampler_weight(options, tokens)
 
 
 def divergence(logp: Tensor, logq: Tensor, alpha: float) -> Tensor:
-    """Summed over the last dimension."""
+    """Return the divergence between the student's (p) and the teacher's (q) distributions over the last dimension.
+
+    `alpha` 0 gives the forward KL, 1 the reverse KL, and any other value the generalised Jensen-Shannon divergence.
+    """
     if alpha == 0:
         return _kl(logq, logp)
     if alpha == 1:
@@ -36,14 +43,20 @@ def divergence(logp: Tensor, logq: Tensor, alpha: float) -> Tensor:
 
 
 def with_tail(logp_CK: Tensor) -> Tensor:
-    """Add a bucket for the mass that the entries leave."""
+    """Append the log-probability of all tokens other than these K, so that the probabilities sum to 1."""
     log_mass = logp_CK.logsumexp(-1, keepdim=True).clamp(max=MAX_LOG_MASS)
     return torch.cat([logp_CK, (-log_mass.expm1()).log()], dim=-1)
 
 
 def same_vocabulary_loss(options: DistillOptions, logp_CV: Tensor, logq_CV: Tensor, tokens_C: Tensor) -> Tensor:
-    if options.sampled_token:  # its gradient is the reverse KL's in expectation; its value is no divergence
-        logp_C, logq_C = (side.gather(1, tokens_C[:, None])[:, 0] for side in (logp_CV, logq_CV))
+    """Return each position's divergence between a student (p) and a teacher (q) that share a vocabulary.
+
+    It is taken over the whole vocabulary, over the student's `top_k` tokens, or at the sampled token alone.
+    """
+    if options.sampled_token:
+        # In expectation this has the gradient of the reverse KL. Its value is not a divergence.
+        logp_C = logp_CV.gather(1, tokens_C[:, None])[:, 0]
+        logq_C = logq_CV.gather(1, tokens_C[:, None])[:, 0]
         return (logp_C - logq_C).detach() * logp_C
     if options.top_k is None or options.top_k >= logp_CV.shape[1]:
         return divergence(logp_CV, logq_CV, options.alpha)
@@ -54,5 +67,6 @@ def same_vocabulary_loss(options: DistillOptions, logp_CV: Tensor, logq_CV: Tens
     return divergence(logp_CK.log_softmax(-1), logq_CK.log_softmax(-1), options.alpha)
 
 
-def _kl(left: Tensor, right: Tensor) -> Tensor:
-    return (left.exp() * (left - right)).sum(-1)
+def _kl(log_a: Tensor, log_b: Tensor) -> Tensor:
+    """Return KL(a || b) over the last dimension."""
+    return (log_a.exp() * (log_a - log_b)).sum(-1)

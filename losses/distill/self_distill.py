@@ -1,7 +1,7 @@
-"""Self-distillation (SDPO): the student follows itself behind a prompt that holds more.
+"""Self-distillation (SDPO): the teacher is the model itself, with more information in its prompt than the student has.
 
-Unlike in lasgroup/SDPO, every sample is distilled by default, denominators cover the whole step, and a teacher
-prompt that is too long loses context, never the question.
+Unlike in lasgroup/SDPO, every sample is distilled by default, and denominators cover the whole step. A teacher's
+prompt that is too long loses part of its context, and never the question.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from oneloop.losses.distill.contexts import choose_kind, contexts, feedback_of, is_success
+from oneloop.losses.distill.contexts import choose_context_kind, contexts, feedback_of, is_success
 from oneloop.losses.distill.distill import add_distill_terms
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
@@ -19,6 +19,8 @@ from oneloop.settings.schema import ObjectiveConfig
 
 
 class SelfDistillConfig(ObjectiveConfig, DistillOptions, ContextOptions):
+    """The keys of the `self_distill` objective."""
+
     top_k: PositiveInt | None = 100
     """Compare only the student's most likely tokens. Null: the whole vocabulary."""
     mask: Literal["all", "with_context"] = "all"
@@ -26,39 +28,47 @@ class SelfDistillConfig(ObjectiveConfig, DistillOptions, ContextOptions):
 
 
 class SelfDistill(Objective):
+    """Distillation on the student's samples, from a teacher whose prompt has extra text, such as a correct answer."""
+
     Config = SelfDistillConfig
     needs_rewards = False
     built_in_terms = ("distill",)
     context_kind: ContextKind
 
     def prepare(self, task: TaskFacts) -> None:
+        """Choose which kind of context the teacher is shown. A teacher that is another model can do without any."""
         defaults: list[ContextKind] = ["goals", "demonstration", "reference", "column"]
-        self.context_kind = choose_kind(
-            self.config, task, [*defaults, "none"] if self.config.teacher.path else defaults
-        )
+        if self.config.teacher.path:
+            defaults.append("none")
+        self.context_kind = choose_context_kind(self.config, task, defaults)
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        otherwise = Context() if self.config.mask == "all" else None
-        rows = [
-            Row(sample, context=context or otherwise)
-            for group in groups
-            for sample, context in zip(group.samples, contexts(self.context_kind, self.config, group), strict=True)
-        ]
+        """Make one training row of each sample, with the context that the teacher is shown for it.
+
+        A sample for which there is no context is distilled only with `mask: all`, on the student's own prompt.
+        """
+        fallback = Context() if self.config.mask == "all" else None
+        rows = []
+        for group in groups:
+            for sample, context in zip(group.samples, contexts(self.context_kind, self.config, group), strict=True):
+                rows.append(Row(sample, context=context or fallback))
         add_distill_terms(rows, [1.0] * len(rows), self.config.aggregation, self.run.rollout.max_new_tokens)
         return rows
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        shown = [row.context.kinds if row.context else () for row in rows]
+        """Return the shares of samples that were distilled, and for which the teacher saw each kind of context."""
+        kinds_by_row = [row.context.kinds if row.context else () for row in rows]
         metrics = {
             "reprompt_sample_fraction": fmean(row.context is not None for row in rows),
             "empty_target_batch": float(not any(row.active for row in rows)),
-            "context_fraction": fmean(map(bool, shown)),
+            "context_fraction": fmean(bool(kinds) for kinds in kinds_by_row),
         }
         if self.context_kind == "demonstration":
+            has_success = [any(is_success(self.config, sample) for sample in group.samples) for group in groups]
             metrics |= {
-                "success_group_fraction": fmean(any(is_success(self.config, s) for s in g.samples) for g in groups),
-                "success_sample_fraction": fmean("demonstration" in kinds for kinds in shown),
+                "success_group_fraction": fmean(has_success),
+                "success_sample_fraction": fmean("demonstration" in kinds for kinds in kinds_by_row),
                 "feedback_available_fraction": fmean(bool(feedback_of(row.sample)) for row in rows),
-                "feedback_used_fraction": fmean("feedback" in kinds for kinds in shown),
+                "feedback_used_fraction": fmean("feedback" in kinds for kinds in kinds_by_row),
             }
         return {f"self_distillation/{name}": value for name, value in metrics.items()}
