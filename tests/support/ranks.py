@@ -53,6 +53,14 @@ def free_port():
             return probe.getsockname()[1]
 
 
+def _never_preempt_on_waking():
+    """gloo's socket thread spins while another thread holds its lock. With more ranks than cores, it would take the
+    core from that very thread at each message. Threads and processes that start later inherit the policy.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy, and a container may refuse it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _rank(environment, log, cwd, setup, function, arguments):
     os.environ.clear()
     os.environ.update(environment)
@@ -63,6 +71,7 @@ def _rank(environment, log, cwd, setup, function, arguments):
     sys.stdout.reconfigure(line_buffering=True)
     faulthandler.enable(2)  # a crash in native code then shows where each thread was
     torch.set_num_threads(1)
+    _never_preempt_on_waking()
     for prepare in setup:
         prepare()
     function(*arguments)
