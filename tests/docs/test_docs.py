@@ -10,10 +10,10 @@ from docs.reference import reference
 from oneloop.settings import yaml_text
 from oneloop.settings.load import flatten, load_run
 from tests.support import plain
+from tests.support.pages import PAGES
 from tests.support.ranks import ROOT
 from tests.support.runs import reward
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = re.findall(
     r"```python\n# (\S+)\n(.*?)```\s+```yaml\n(.*?)```",
     "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "objectives", "episodes")),

@@ -5,10 +5,10 @@ import json
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 from tests.support import plain
+from tests.support.adapters import as_checkpointed
 from tests.support.families import FAMILIES, PROCESSOR, write_family
 from tests.support.family_table import documented
 from tests.support.runs import NO_EXPORT, ROWS, write_jsonl
@@ -17,17 +17,6 @@ pytestmark = pytest.mark.families
 FIVE = [*ROWS, {"prompt": "Which of the planets is the largest?", "completion": "Jupiter", "number": 4}]
 FIVE = [row | {"prompt": f"{row['prompt']} Think it over, and then answer in a word."} for row in FIVE]
 SHORT = {"train": {"prompts_per_step": 5, "steps": 2}, "rollout": {"max_new_tokens": 8}, "checkpoint": {"every": 1}}
-
-
-def as_checkpointed(run, step):
-    """The stock model with the weights, or the adapter, that the trainer had after a step."""
-    model, folder = plain.load(run.model), run.out / "checkpoints" / f"step-{step}"
-    weights = run.checkpoint_weights(step)
-    if (folder / "adapter_config.json").exists():
-        model = get_peft_model(model, LoraConfig.from_pretrained(folder)).eval()
-        weights = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
-    assert not model.load_state_dict(weights, strict=False).unexpected_keys
-    return model
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])

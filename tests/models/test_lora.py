@@ -5,8 +5,6 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig as PeftLoraConfig
-from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -17,16 +15,11 @@ from oneloop.models.loading import load_network
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config, LoraConfig, ModelConfig, ObjectiveConfig, TaskConfig
 from tests.support import plain
+from tests.support.adapters import made_by_peft
 from tests.support.models import write_model
 from tests.support.ranks import in_group
 
 IDS = torch.tensor([[1, 2, 3, 4, 5]])
-
-
-def made_by_peft(folder, base, save_embedding_layers=False, **settings):
-    config = PeftLoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | settings)
-    get_peft_model(plain.load(base), config).save_pretrained(folder, save_embedding_layers=save_embedding_layers)
-    return folder
 
 
 def edited(adapter, folder, **fields):

@@ -13,6 +13,10 @@ from tests.support import plain
 from tests.support.models import write_model
 
 ENVIRONMENTS = Path(__file__).with_name("environments.py")
+BOX = {"task": {"environment": f"{ENVIRONMENTS}:Box", "rewards": {"accuracy": f"{ENVIRONMENTS}:of_transcript"}}}
+BOX |= {"rollout": {"turns": 4, "max_new_tokens": 8, "max_model_len": 400}}
+TALK = {"task": {"name": f"{ENVIRONMENTS}:Talk"}, "rollout": {"turns": 6, "handoff": "none", "max_new_tokens": 8}}
+SUMMARISING = {"task": {"keeps": 2}}
 # Qwen's form of a call, with little else.
 TEMPLATE = (
     "{% if tools %}<|system|>{% for t in tools %}{{ t.function.name }} {% endfor %}<|end|>{% endif %}"

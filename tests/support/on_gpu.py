@@ -5,9 +5,11 @@ conftest.py reads this module before torch is imported.
 """
 
 import os
+from pathlib import Path
 
 import pytest
 
+TESTS = Path(__file__).parents[1]
 DEVICE = os.environ.get("ONELOOP_TEST_DEVICE", "cpu")
 DEVICES = ("cpu", "cuda", "rehearsal")
 ON_CUDA = DEVICE == "cuda"
@@ -15,23 +17,23 @@ IS_GPU_SUITE = DEVICE in ("cuda", "rehearsal")
 
 # What these files test is computed on the device. The others mostly test the host.
 FILES = (
-    "test_agents.py",
-    "test_all_turns.py",
-    "test_balancing.py",
+    "data/rewards/test_reward_model.py",
+    "engines/builtin/test_histories.py",
+    "losses/distill/test_contexts.py",
+    "losses/distill/test_distill_gradients.py",
+    "losses/test_balancing.py",
+    "losses/test_objectives.py",
+    "models/graphs/test_replay.py",
+    "models/test_families.py",
+    "models/test_recompute.py",
+    "models/vision/test_image_gradients.py",
     "test_check_gradient.py",
-    "test_contexts.py",
-    "test_distill_gradients.py",
-    "test_episodes.py",
-    "test_families.py",
-    "test_gradients.py",
-    "test_histories.py",
-    "test_image_gradients.py",
     "test_learning.py",
-    "test_objectives.py",
-    "test_optimizers.py",
-    "test_recompute.py",
-    "test_replay.py",
-    "test_reward_model.py",
+    "turns/test_agents.py",
+    "turns/test_all_turns.py",
+    "turns/test_episodes.py",
+    "update/test_gradients.py",
+    "update/test_optimizers.py",
 )
 BIT_FOR_BIT = (
     "test_agents_resume_bit_for_bit",
@@ -55,7 +57,7 @@ def select(items):
     """Split the tests into those that start the trainer and belong to the GPU suite, and the others."""
     selected, others = [], []
     for item in items:
-        if item.path.parent.name == "tests" and item.path.name in FILES and "trial" in item.fixturenames:
+        if item.path.relative_to(TESTS).as_posix() in FILES and "trial" in item.fixturenames:
             selected.append(item)
         else:
             others.append(item)

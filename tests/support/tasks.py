@@ -4,6 +4,13 @@ import zlib
 
 from oneloop import Example, Score, Task
 
+RELAY = {
+    "task": {"name": f"{__file__}:Relay"},
+    "rollout": {"agents": 2, "turns": 2, "stop_reward": 1.0, "max_new_tokens": 6},
+    "train": {"prompts_per_step": 2},
+    "eval": {"every": 0},
+}
+
 
 def joint_reward(number, replies):
     """Example 0 is solved at once, so it leaves the batch before the others."""

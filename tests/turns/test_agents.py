@@ -10,15 +10,8 @@ import pytest
 from oneloop import evaluate
 from tests.support import kills, plain
 from tests.support.pool import in_pool
-from tests.support.ranks import ROOT
-from tests.support.tasks import joint_reward
+from tests.support.tasks import RELAY, joint_reward
 
-RELAY = {
-    "task": {"name": f"{ROOT / 'tests/support/tasks.py'}:Relay"},
-    "rollout": {"agents": 2, "turns": 2, "stop_reward": 1.0, "max_new_tokens": 6},
-    "train": {"prompts_per_step": 2},
-    "eval": {"every": 0},
-}
 NO_SAVING = ("checkpoint.every=0", "checkpoint.save_final=false")
 
 

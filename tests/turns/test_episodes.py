@@ -10,17 +10,13 @@ from transformers import AutoTokenizer
 
 from oneloop import check_gradient, evaluate
 from tests.support import callers, plain
-from tests.support.callers import ENVIRONMENTS, continues, episodes
+from tests.support.callers import BOX, ENVIRONMENTS, SUMMARISING, TALK, continues, episodes
 from tests.support.kills import die_at
 from tests.support.models import write_model
 from tests.support.pool import in_pool
 from tests.support.runs import NO_EXPORT, read_jsonl
 from tests.support.templates import tokenizer_for
 
-BOX = {"task": {"environment": f"{ENVIRONMENTS}:Box", "rewards": {"accuracy": f"{ENVIRONMENTS}:of_transcript"}}}
-BOX |= {"rollout": {"turns": 4, "max_new_tokens": 8, "max_model_len": 400}}
-TALK = {"task": {"name": f"{ENVIRONMENTS}:Talk"}, "rollout": {"turns": 6, "handoff": "none", "max_new_tokens": 8}}
-SUMMARISING = {"task": {"keeps": 2}}
 SELF_DISTILL = {"objective": {"name": "self_distill", "context": "reference", "top_k": None}}
 KINDS = {
     "tools": [BOX],

@@ -15,9 +15,8 @@ from oneloop.plan.prepare import prepare_run
 from oneloop.runtime.faults.time_limits import Limit, TimeLimit
 from oneloop.runtime.faults.workers import Job, Workers
 from oneloop.settings.load import load_run
-from tests.support.callers import ENVIRONMENTS, TEMPLATE, call, episodes
+from tests.support.callers import BOX, ENVIRONMENTS, TEMPLATE, call, episodes
 from tests.support.runs import NO_EXPORT, ROWS, read_jsonl, write_jsonl
-from tests.turns.test_episodes import BOX
 
 BAD = ("fails", "exits", "sleeps", "spins", "waits", "floods", "spells")
 CALLS = (*map(call, BAD), call("counts", up_to=2), call("counts", to=2), call("reset"), "<tool_call>{oops </tool_call>")

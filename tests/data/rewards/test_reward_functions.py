@@ -1,49 +1,24 @@
 """The built-in rewards, and how a user's own are called."""
 
+import functools
 import signal
 import socketserver
 import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from oneloop import Sample, UserError
-from oneloop.data.prompts import PromptsConfig, PromptsTask
 from oneloop.data.rewards import built_in
-from oneloop.settings.validate import validate
-from tests.support.runs import write_jsonl
+from tests.support.reward_tasks import CHAT, score, totals, write_task
 
-CHAT = [{"role": "user", "content": "Hi"}]
-ROWS = [{"prompt": "2+2?", "completion": "4", "level": 1}, {"prompt": CHAT, "completion": "Yes", "level": 2}]
 OWN = {"timeout_seconds": 20}
 
 
 @pytest.fixture
 def build(tmp_path):
-    """`build(code, name=settings)`: a reward's function is the one of its name in `code`, unless given."""
-
-    def task(code="", held_out=None, **functions):
-        (file := tmp_path / "mine.py").write_text("import asyncio, threading, time\n" + textwrap.dedent(code))
-        settings = {
-            "name": "prompts",
-            "train_file": str(write_jsonl(tmp_path / "train.jsonl", ROWS)),
-            "eval_file": held_out and str(write_jsonl(tmp_path / "eval.jsonl", held_out)),
-            "rewards": {name: own and {"function": f"{file}:{name}"} | own for name, own in functions.items()},
-        }
-        return PromptsTask(validate(PromptsConfig, settings, "task"), 0)
-
-    return task
-
-
-def score(task, texts=("It is 4", "yes")):
-    pairs = zip(task.examples("train"), texts, strict=True)
-    return task.score([Sample(example, example.prompt, [1], [5, 6], text) for example, text in pairs])
-
-
-def totals(task):
-    return [result.reward for result in score(task)]
+    return functools.partial(write_task, tmp_path)
 
 
 def test_format_pattern():

@@ -8,11 +8,11 @@ import torch
 from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.engines.engine import Request, Sampling
 from tests.support import callers, plain
+from tests.support.callers import SUMMARISING, TALK
 from tests.support.families import FAMILIES
 from tests.support.networks import network_of
 from tests.support.ranks import in_group
 from tests.support.runs import NO_EXPORT
-from tests.turns.test_episodes import SUMMARISING, TALK
 
 
 def episodes_come_and_go(file, folder):

@@ -8,5 +8,3 @@ os.environ |= {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
-VLLM = {"rollout": {"engine": "vllm", "vllm": {"args": {"enforce_eager": True}}}}
-EAGER = {"TORCHDYNAMO_DISABLE": "1"}

@@ -3,9 +3,8 @@ import time
 
 import pytest
 
-from tests.engines.vllm.conftest import EAGER, VLLM
-from tests.engines.vllm.test_engine import SMOLLM
 from tests.support import code_task
+from tests.support.on_vllm import EAGER, SMOLLM, VLLM
 from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.vllm

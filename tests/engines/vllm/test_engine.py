@@ -9,19 +9,14 @@ import torch
 from transformers import AutoTokenizer
 
 import oneloop
-from tests.engines.vllm.conftest import EAGER, VLLM
-from tests.models.test_lora import made_by_peft
 from tests.support import plain
+from tests.support.adapters import made_by_peft
 from tests.support.models import write_model
+from tests.support.on_vllm import EAGER, SMOLLM, VLLM, gaps
 from tests.support.ranks import ROOT
 from tests.support.runs import REWARDS
 
 pytestmark = pytest.mark.vllm
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def gaps(run, phase=""):
-    return [line["rollout/logprob_gap"] for line in run.metrics(phase) if line["step"]]
 
 
 def test_smollm_on_gsm8k_with_two_ranks(trial, public_data):

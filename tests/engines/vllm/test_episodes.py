@@ -1,13 +1,12 @@
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.engines.vllm.conftest import EAGER, VLLM
-from tests.engines.vllm.test_engine import SMOLLM, gaps
 from tests.support import callers, plain
+from tests.support.callers import BOX
+from tests.support.on_vllm import EAGER, SMOLLM, VLLM, gaps
 from tests.support.ranks import ROOT
 from tests.support.runs import NO_EXPORT, write_jsonl
 from tests.support.templates import FOLDER
-from tests.turns.test_episodes import BOX
 
 pytestmark = pytest.mark.vllm
 

@@ -1,19 +1,16 @@
 """Each family as published, in the real vLLM."""
 
 import functools
-import itertools
 import os
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from tests.engines.vllm.conftest import EAGER, VLLM
-from tests.engines.vllm.test_engine import gaps
 from tests.support import plain
 from tests.support.families import DELTA_RULE, DENSE, FAMILIES, quantized_twins, write_family
 from tests.support.family_table import documented
 from tests.support.models import write_model
+from tests.support.on_vllm import EAGER, VLLM, delta_rule_in_plain_torch, gaps
 from tests.support.ranks import Ranks
 
 pytestmark = pytest.mark.vllm
@@ -57,41 +54,6 @@ def test_the_delta_rule_in_bf16(trial, published, name):
         assert max(gaps(run, phase)) < min(0.03, stale / 5)
     assert ("LoRA as an adapter" in run.output) == (name == "Qwen3.5")
     documented(name, vllm=f"Names, and the gap in bf16; {how_lora_is_served(run)}")
-
-
-def delta_rule_in_plain_torch():
-    """A token at a time, in fp32. The weights, their layout, the gates and the states' slots are vLLM's."""
-    from vllm import _custom_ops
-    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention as gdn
-
-    from oneloop.engines.vllm import vllm_quirks
-
-    def core(mixed_qkv, b, a, core_attn_out, layer_name):
-        context = gdn.get_forward_context()
-        layer = context.no_compile_layers[gdn._resolve_layer_name(layer_name)]
-        if context.attn_metadata is None:
-            return
-        batch = context.attn_metadata[layer.prefix]
-        bounds, taps = batch.non_spec_query_start_loc.tolist(), layer.conv1d.weight.flatten(1)
-        for row, (start, stop) in enumerate(itertools.pairwise(bounds)):
-            window, state = (cache[batch.non_spec_state_indices_tensor[row]] for cache in layer.kv_cache)
-            window = window.view(len(taps), -1)
-            if row >= batch.num_decodes and not batch.has_initial_state[row]:
-                window.zero_(), state.zero_()
-            for t in range(start, stop):
-                recent = torch.cat([window, mixed_qkv[t, :, None]], 1)
-                window.copy_(recent[:, 1:])
-                q, k, v = (x[0, 0] for x in layer.rearrange_mixed_qkv(F.silu((recent * taps).sum(1))[None]))
-                q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-                q, k = (x.repeat_interleave(len(v) // len(x), 0) for x in (q, k))
-                state *= (-layer.A_log.exp() * F.softplus(a[t] + layer.dt_bias)).exp()[:, None, None]
-                missing = (v - torch.einsum("hvk,hk->hv", state, k)) * b[t].sigmoid()[:, None]
-                state += missing[:, :, None] * k[:, None]
-                core_attn_out[t] = torch.einsum("hvk,hk->hv", state, q) * q.shape[1] ** -0.5
-
-    gdn.register_cpu_gdn_attention_ops, torch.ops.vllm.cpu_gdn_attention_core = lambda: None, core
-    del _custom_ops.causal_conv1d_weight_pack
-    vllm_quirks.check_precision = lambda *_: None
 
 
 @pytest.mark.parametrize("name", DELTA_RULE)

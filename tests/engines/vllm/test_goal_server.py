@@ -12,9 +12,9 @@ import pytest
 from oneloop.models.hf.scratch import byte_tokenizer
 from oneloop.runtime.errors import UserError
 from oneloop.tasks.goals.rendering import goals_in
-from tests.engines.vllm.conftest import EAGER
 from tests.support.goals import Pipeline, rows
 from tests.support.models import write_model
+from tests.support.on_vllm import EAGER
 from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.vllm

@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-from tests.engines.vllm.conftest import EAGER, VLLM
-from tests.engines.vllm.test_engine import gaps
-from tests.engines.vllm.test_families import delta_rule_in_plain_torch
 from tests.support import plain
+from tests.support.on_vllm import EAGER, VLLM, delta_rule_in_plain_torch, gaps
 from tests.support.runs import NO_EXPORT
 from tests.support.vision import ROWS, Stock, with_pictures
 

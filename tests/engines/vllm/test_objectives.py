@@ -4,13 +4,12 @@ import pytest
 
 from oneloop import evaluate
 from oneloop.models.hf.scratch import byte_tokenizer
-from tests.engines.vllm.conftest import EAGER, VLLM
-from tests.engines.vllm.test_engine import gaps
 from tests.support import plain
 from tests.support.models import write_model
+from tests.support.on_vllm import EAGER, VLLM, gaps
 from tests.support.ranks import Ranks
 from tests.support.runs import read_jsonl, reward
-from tests.turns.test_agents import RELAY
+from tests.support.tasks import RELAY
 
 pytestmark = pytest.mark.vllm
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from oneloop import check_gradient, evaluate
-from tests.models.test_families import as_checkpointed
 from tests.support import plain
+from tests.support.adapters import as_checkpointed
 from tests.support.pool import in_pool
 from tests.support.runs import NO_EXPORT, read_jsonl, reward
 from tests.support.vision import FIVE, ROWS, VISION, Stock, stock_processor, with_pictures, write_vision_model

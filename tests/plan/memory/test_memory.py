@@ -31,7 +31,7 @@ from tests.support import plain
 from tests.support.families import write_family
 from tests.support.models import write_model
 from tests.support.ranks import ROOT, in_group
-from tests.turns.test_agents import RELAY
+from tests.support.tasks import RELAY
 
 pytestmark = pytest.mark.plan
 

@@ -13,7 +13,7 @@ from oneloop import evaluate
 from tests.support import kills, plain
 from tests.support.ranks import Ranks
 from tests.support.runs import REWARDS, read_jsonl, reward
-from tests.turns.test_agents import RELAY
+from tests.support.tasks import RELAY
 
 pytestmark = pytest.mark.processes
 

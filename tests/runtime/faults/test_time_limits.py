@@ -14,12 +14,17 @@ import pytest
 import torch
 
 from oneloop import UserError
-from tests.data.rewards.test_reward_functions import build, score, totals  # noqa: F401
 from tests.support.ranks import ROOT
+from tests.support.reward_tasks import score, totals, write_task
 
 pytestmark = pytest.mark.processes
 HANGS = ROOT / "tests/support" / "hangs.py"
 TWO_STEPS = {"train": {"steps": 2}}
+
+
+@pytest.fixture
+def build(tmp_path):
+    return functools.partial(write_task, tmp_path)
 
 
 def hanging(name, **settings):
@@ -75,7 +80,7 @@ def test_an_isolated_function_is_killed_alone_and_starts_anew(trial):
     assert [line["reward/mean"] for line in run.metrics()] == [0.5, 0.5]
 
 
-def test_an_isolated_function_keeps_its_state_and_its_crash_is_an_error(build):  # noqa: F811
+def test_an_isolated_function_keeps_its_state_and_its_crash_is_an_error(build):
     code = """
         import os
         calls = []
@@ -91,7 +96,7 @@ def test_an_isolated_function_keeps_its_state_and_its_crash_is_an_error(build): 
         score(task)
 
 
-def test_a_blocked_coroutine_does_not_hold_up_the_next_try(build):  # noqa: F811
+def test_a_blocked_coroutine_does_not_hold_up_the_next_try(build):
     code = """
         pauses = [0, 1000]
 
@@ -102,7 +107,7 @@ def test_a_blocked_coroutine_does_not_hold_up_the_next_try(build):  # noqa: F811
     assert totals(build(code, own={"timeout_seconds": 0.5, "retries": 1, "retry_seconds": 0})) == [1, 2]
 
 
-def test_the_pause_between_tries_doubles_up_to_a_minute(build, monkeypatch):  # noqa: F811
+def test_the_pause_between_tries_doubles_up_to_a_minute(build, monkeypatch):
     task, pauses = build("def own(): 1 / 0", own={"retries": 4, "retry_seconds": 10}), []
     monkeypatch.setattr(time, "sleep", functools.partial(list.append, pauses))
     with pytest.raises(UserError, match="the last of 5 tries"):
@@ -126,7 +131,7 @@ def test_a_failed_run_spares_what_its_shell_had_started(tmp_path):
 
 
 @pytest.mark.parametrize("late", ["plain", "waiting"])
-def test_a_late_call_spares_another_rewards_process(build, late):  # noqa: F811
+def test_a_late_call_spares_another_rewards_process(build, late):
     code = f"""
         import subprocess
         pauses = {{"plain": [0, 0], "waiting": [0, 0]}} | {{"{late}": [0, 1000]}}
@@ -147,7 +152,7 @@ def test_a_late_call_spares_another_rewards_process(build, late):  # noqa: F811
     assert totals(build(code, **settings)) == [0, 0]  # its exit status
 
 
-def test_an_isolated_function_that_crashes_leaves_no_child_and_cannot_hang_in_loading_again(build, tmp_path):  # noqa: F811
+def test_an_isolated_function_that_crashes_leaves_no_child_and_cannot_hang_in_loading_again(build, tmp_path):
     code = f"""
         import os, pathlib, subprocess
         if (mark := pathlib.Path("{tmp_path}/child")).exists():
@@ -166,7 +171,7 @@ def test_an_isolated_function_that_crashes_leaves_no_child_and_cannot_hang_in_lo
     assert has_ended(int((tmp_path / "child").read_text()))
 
 
-def test_an_isolated_function_sees_its_ranks_gpu_alone(build, monkeypatch):  # noqa: F811
+def test_an_isolated_function_sees_its_ranks_gpu_alone(build, monkeypatch):
     monkeypatch.setattr("oneloop.runtime.ranks.device", lambda: torch.device("cuda", 1))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     monkeypatch.setenv("LOCAL_RANK", "1")
