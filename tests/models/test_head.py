@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from oneloop.models import head
-from oneloop.models.head import Head
+from oneloop.models.head import BLOCK_LOGITS, ChosenLogprobs, Head
 from oneloop.models.linear import HAS_BOTH, fixed_weights, speed_up
 from tests.support import plain
 from tests.support.models import write_model
@@ -40,7 +39,7 @@ def test_chunks_add_to_one_gradient(has_bias, softcap):
 @pytest.mark.parametrize(("has_bias", "softcap", "temperature"), [(False, None, 1.0), (True, 3.0, 0.7)])
 def test_logprobs_and_their_gradient_take_one_pass(monkeypatch, frozen, chunk, matmuls, has_bias, softcap, temperature):
     """Only a trained head of several chunks makes any logits twice."""
-    monkeypatch.setitem(head.BLOCK_LOGITS, "cpu", 30)
+    monkeypatch.setitem(BLOCK_LOGITS, "cpu", 30)
     torch.manual_seed(0)
     weight, bias = (torch.randn(*shape, requires_grad=not frozen) for shape in ((12, 5), (12,)))
     states, ids, gradient = torch.randn(9, 5, requires_grad=True), torch.randint(10, (9,)), torch.randn(9)
@@ -50,7 +49,7 @@ def test_logprobs_and_their_gradient_take_one_pass(monkeypatch, frozen, chunk, m
 
     def ours():
         head = Head(10, weight, bias if has_bias else None, softcap)
-        logp, entropy = head.ChosenLogprobs(head, temperature, chunk)(states, ids)
+        logp, entropy = ChosenLogprobs(head, temperature, chunk)(states, ids)
         return logp, entropy, torch.autograd.grad(logp, leaves, gradient)
 
     actual, seen = calls(ours)

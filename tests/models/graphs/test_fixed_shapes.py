@@ -49,7 +49,7 @@ def test_a_long_pack_of_one_segment_and_a_pack_of_one_token_fit_their_own_sizes(
 @pytest.mark.parametrize(("window", "softcap", "has_sinks"), [(None, None, 0), (3, None, 1), (4, 0.7, 0)])
 def test_attention_over_a_padded_pack_is_that_over_the_pack(window, softcap, has_sinks):
     """test_packing.py holds the latter to each row alone."""
-    rule = attention.Rule(0, 0.6, window, softcap, torch.arange(4.0) if has_sinks else None)
+    rule = varlen.AttentionArgs(0, 0.6, window, softcap, torch.arange(4.0) if has_sinks else None)
     for rows in random_packs(8, seed=1):
         size, count = PackSize.of(rows).with_room(1.1), len(rows.tokens)
         _, _, key_index, *bounds = pad(rows, size, CPU)

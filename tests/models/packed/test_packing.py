@@ -157,7 +157,7 @@ def plain_kernels(monkeypatch):
 def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch, kernel, window, softcap, has_sinks):
     """Queries, keys and values depend on token and position, as a first layer's do. Gradients are compared too."""
     sinks = torch.tensor([-1.0, 0.0, 1.0, 3.0], requires_grad=True) if has_sinks else None
-    rng, rule = random.Random(2), attention.Rule(0, 0.6, window, softcap, sinks)
+    rng, rule = random.Random(2), varlen.AttentionArgs(0, 0.6, window, softcap, sinks)
     table = torch.randn(3, 48, 8, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
     for number in range(12):
         monkeypatch.setattr(varlen, "KEYS_PER_CALL", 30 if number % 3 else 1000)
@@ -192,7 +192,9 @@ def test_a_torch_without_the_flag_gets_grouped_heads_as_they_are(monkeypatch):
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", torch_2_11)
     monkeypatch.setattr(varlen, "HAS_GQA_FLAG", False)
     heads_seen, heads = [], torch.zeros(1, 8, 3, 5).split([4, 2, 2], dim=1)
-    attention.PackedAttention(pack([([1, 2], [3, 4])], True, CPU), "varlen")(*heads, attention.Rule(0, 1.0, None, None))
+    attention.PackedAttention(pack([([1, 2], [3, 4])], True, CPU), "varlen")(
+        *heads, varlen.AttentionArgs(0, 1.0, None, None)
+    )
     assert heads_seen == [(4, 2, 2)]
 
 
@@ -202,7 +204,7 @@ def test_the_installed_varlen_attn_takes_our_arguments():
     query, key = (torch.empty(n, h, 64, device="meta", dtype=torch.bfloat16) for n, h in ((6, 4), (12, 2)))
     (call,) = varlen.calls_for(rows.segments, query.device)
     for sinks in (None, torch.empty(4, device="meta")):
-        assert varlen.varlen(query, key, key, call, attention.Rule(0, 0.1, 2, None, sinks)).shape == query.shape
+        assert varlen.varlen(query, key, key, call, varlen.AttentionArgs(0, 0.1, 2, None, sinks)).shape == query.shape
 
 
 def shared_key_gradients(dtype, window, lean=False):
@@ -212,7 +214,9 @@ def shared_key_gradients(dtype, window, lean=False):
     heads = torch.randn(3, 1, 2, len(rows.tokens_N), 16, generator=torch.Generator().manual_seed(0)).bfloat16()
     query, key, value = (side.to(dtype).requires_grad_() for side in heads)
     with torch.profiler.profile(profile_memory=True) as trace:
-        output = attention.PackedAttention(rows, "sdpa", lean)(query, key, value, attention.Rule(0, 0.25, window, None))
+        output = attention.PackedAttention(rows, "sdpa", lean)(
+            query, key, value, varlen.AttentionArgs(0, 0.25, window, None)
+        )
     kept = sum(event.nbytes() for event in trace.profiler.kineto_results.events())
     return [gradient[:, :, :40].float() for gradient in torch.autograd.grad(output.sum(), (key, value))], kept
 
@@ -231,7 +235,7 @@ def test_gathered_keys_are_not_kept_for_the_backward_pass():
 
 def test_soft_capped_scores_are_not_rounded_to_bf16():
     """Large biases add some 67,000 to every product, where bf16 counts in steps of 512."""
-    rows, rule = pack([([0] * 30, [0, 0])], True, CPU), attention.Rule(0, 0.125, None, 1e6)
+    rows, rule = pack([([0] * 30, [0, 0])], True, CPU), varlen.AttentionArgs(0, 0.125, None, 1e6)
     query, key, value = torch.randn(3, 1, 1, 31, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     query[..., :6], key[..., :6] = 66, 170
     actual = attention.PackedAttention(rows, "sdpa")(query, key, value, rule)[0, -1]
