@@ -33,6 +33,10 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=others)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # What the test modules have imported stays, so no collection needs to walk it.
+
+
 # Fixtures import torch themselves, since the process that only hands out the tests reads this file too.
 
 
@@ -53,11 +57,14 @@ def own_import_path(monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(name)` is the folder of a random model from tests/support/models.py."""
+    from tests.support import plain
     from tests.support.models import write_model
 
     @functools.cache
     def folder(name="llama", seed=0):
-        return write_model(tmp_path_factory.mktemp(name), name, seed)
+        written = write_model(tmp_path_factory.mktemp(name), name, seed)
+        plain.UNCHANGING.add(written)
+        return written
 
     return folder
 

@@ -1,5 +1,6 @@
 """Every config key that a page names is one of the schema's."""
 
+import functools
 import re
 
 import pytest
@@ -18,17 +19,21 @@ SECTIONS = {key.partition(".")[0] for key, _ in KEYS if "." in key} | {"phases"}
 FILES_AND_METHODS = r".*\.(py|json|jsonl|yaml|log|csv|safetensors)|task\.(score|examples)|objective\.token_losses"
 
 
-def exists(name, whole=True):
-    """As a key, a section or an entry of a free mapping. Unless it is `whole`, it may lack the sections in front."""
-    name = re.sub(r"^phases\.\w+\.", "", name)
+@functools.cache
+def key_pattern(whole):
+    forms = []
     for key, kind in [*KEYS, *((key, "") for key in OF_THE_LOADER + OF_A_SWEEP)]:
         parts = [r"\w+" if part == "NAME" else part for part in key.split(".")]
         for start in (n for n in range(1 if whole else len(parts)) if parts[n].isidentifier()):
             spans = [r"\.".join(parts[start:end]) for end in range(start + 1, len(parts) + 1)]
             entries = [rf"{spans[-1]}\..+"] * ("mapping" in kind and f"{key}.NAME." not in NAMES)
-            if re.fullmatch("|".join(spans + entries), name):
-                return True
-    return False
+            forms += spans + entries
+    return re.compile("|".join(forms))
+
+
+def exists(name, whole=True):
+    """As a key, a section or an entry of a free mapping. Unless it is `whole`, it may lack the sections in front."""
+    return bool(key_pattern(whole).fullmatch(re.sub(r"^phases\.\w+\.", "", name)))
 
 
 def unknown_keys(page):

@@ -12,7 +12,7 @@ from oneloop.settings.load import flatten, load_run
 from tests.support import plain
 from tests.support.pages import PAGES
 from tests.support.ranks import ROOT
-from tests.support.runs import reward
+from tests.support.runs import NO_EXPORT, reward
 
 EXAMPLES = re.findall(
     r"```python\n# (\S+)\n(.*?)```\s+```yaml\n(.*?)```",
@@ -23,13 +23,13 @@ EXAMPLES = re.findall(
 
 def run_example(trial, name, *layers, **options):
     ((code, settings),) = [(code, settings) for file, code, settings in EXAMPLES if file == name]
-    run = trial(yaml_text.parse(settings, name), *layers)
+    run = trial(NO_EXPORT, yaml_text.parse(settings, name), *layers)
     (run.folder / name).write_text(code)
-    return run.run(world=2, **options)
+    return run.run(**options)
 
 
 def test_own_task(trial):
-    run = run_example(trial, "divisors.py")
+    run = run_example(trial, "divisors.py", world=2)
     assert "eval/exact" in run.metrics()[0] and run.metrics()[1]["grad_norm"] > 0
     assert all(sample["info"]["n"] < 50 for sample in run.samples())
 
@@ -71,7 +71,7 @@ def test_own_advantage(trial):
 
 
 def test_own_loss(trial):
-    run = run_example(trial, "mine.py", reward("only_first_prompt"))
+    run = run_example(trial, "mine.py", reward("only_first_prompt"), world=2)
     model, samples = plain.load(run.model), run.samples()
     logits = torch.cat([plain.logits(model, sample["prompt_ids"], sample["completion_ids"]) for sample in samples])
     loss = plain.grpo_loss(model, samples) - 0.1 * torch.distributions.Categorical(logits=logits).entropy().mean()
@@ -88,12 +88,12 @@ def test_own_divergence(trial, tiny):
 
 def test_own_optimizer(trial):
     """B starts at 0, and Adam's first step moves it by its rate."""
-    weights = run_example(trial, "two_rates.py", record=False).weights()
+    weights = run_example(trial, "two_rates.py", {"checkpoint": {"save_final": True}}, world=2, record=False).weights()
     assert max(w.abs().max() for name, w in weights.items() if "lora_B" in name) == pytest.approx(0.16, rel=1e-3)
 
 
 def test_own_distilling_objective(trial):
-    run = run_example(trial, "follow_the_best.py")
+    run = run_example(trial, "follow_the_best.py", world=2)
     model, tokenizer, samples, worse = (
         plain.load(run.model),
         AutoTokenizer.from_pretrained(run.model),

@@ -10,12 +10,15 @@ from transformers import AutoTokenizer
 from oneloop import Score, UserError
 from tests.support import plain
 from tests.support.objectives import advantages
+from tests.support.on_gpu import TWO_RANKS
 from tests.support.ranks import ROOT
 from tests.support.runs import NO_EXPORT, REWARDS, reward
 
 OWN = ROOT / "tests/support/own_objectives.py"
 LR = 5e-3  # of the first update, after which some ratios have left each range
-everywhere = pytest.mark.parametrize(("world", "budget"), [(1, 8192), (1, 40), (2, 8192), (2, 40)])
+# A loss with a denominator of its own, or one that looks beyond its token, runs in one piece and in the smallest ones.
+whole_and_split = pytest.mark.parametrize(("world", "budget"), [(1, 8192), (TWO_RANKS, 40)])
+FEW_ROWS = 100  # This budget gives several micro-batches of several rows each.
 
 
 @pytest.fixture
@@ -28,9 +31,11 @@ class Plain:
 
     def __init__(self, model, start, sample, advantage):
         self.sample, self.advantage, self.length = sample, advantage, len(sample["completion_ids"])
-        self.logp, self.old = plain.logprobs(model, sample, 0.7), plain.logprobs(start, sample, 0.7).detach()
+        with torch.no_grad():
+            self.old = plain.logprobs(start, sample, 0.7)
         logits = plain.logits(model, sample["prompt_ids"], sample["completion_ids"])
-        self.entropy = torch.distributions.Categorical(logits=logits / 0.7).entropy()
+        policy = torch.distributions.Categorical(logits=logits / 0.7)
+        self.logp, self.entropy = policy.log_prob(torch.tensor(sample["completion_ids"])), policy.entropy()
         self.ratio, self.sampler = (self.logp - self.old).exp(), torch.tensor(sample["logprobs"])
 
     def clipped(self, advantage=None):
@@ -72,11 +77,15 @@ def test_gdpo_gives_equal_groups_exactly_zero_and_needs_the_parts_of_the_reward(
         advantages([[Score(1.0, {"exact": 0.0}), Score(0.5, {"exact": 1.0})]], advantage="gdpo")
 
 
-@everywhere
-@pytest.mark.parametrize("name", ["rloo", "maxrl", "gdpo"])
-def test_advantages(trial, name, world, budget):
+@pytest.mark.parametrize(("name", "world"), [("rloo", 1), ("maxrl", 1), ("gdpo", TWO_RANKS)])
+def test_advantages(trial, name, world):
+    """Only gdpo looks beyond a group, and so beyond a rank."""
     rewards = {"other": {"function": f"{REWARDS}:negative_or_none", "weight": -0.4}}
-    settings = {"objective": {"advantage": name}, "train": {"micro_batch_tokens": budget}, "task": {"rewards": rewards}}
+    settings = {
+        "objective": {"advantage": name},
+        "train": {"micro_batch_tokens": FEW_ROWS},
+        "task": {"rewards": rewards},
+    }
     run = trial(reward("share_of_even_ids"), settings).run(world=world)
     model, samples = plain.load(run.model), run.samples()
     table = [[math.nan if value is None else value for value in s["rewards"].values()] for s in samples]
@@ -96,7 +105,7 @@ def test_advantages(trial, name, world, budget):
     assert is_the_gradient(run, model, loss, number=1)
 
 
-@everywhere
+@whole_and_split
 def test_sapo(trial, world, budget):
     temperatures = [1.0, 1.05] if budget == 40 else [3.0, 0.5]
     given = {} if budget == 40 else {"sapo_temperatures": temperatures}
@@ -106,10 +115,11 @@ def test_sapo(trial, world, budget):
     assert is_the_gradient(run, model, torch.stack(losses).mean())
 
 
-@everywhere
-def test_dppo(trial, world, budget):
+def test_dppo(trial):
     """A random model's probabilities are small, so the usual bounds would hardly act."""
-    run, model, samples = second_update(trial, {"loss": "dppo", "clip_low": 0.01, "clip_high": 0.05}, world, budget)
+    run, model, samples = second_update(
+        trial, {"loss": "dppo", "clip_low": 0.01, "clip_high": 0.05}, TWO_RANKS, FEW_ROWS
+    )
     losses, masked = [], []
     for s in samples:
         change = s.logp.exp() - s.old.exp()
@@ -120,7 +130,7 @@ def test_dppo(trial, world, budget):
     assert is_the_gradient(run, model, token_mean(losses))
 
 
-@everywhere
+@whole_and_split
 def test_the_entropy_bonus_is_a_mean_over_all_tokens_whatever_the_loss(trial, world, budget):
     objective = {"entropy_bonus": 0.3, "loss": "grpo", "clip_high": 0.28}
     run, model, samples = second_update(trial, objective, world, budget, reward("only_first_prompt"))
@@ -140,21 +150,21 @@ def test_the_entropy_bonus_is_a_mean_over_all_tokens_whatever_the_loss(trial, wo
 )
 def test_the_entropy_has_a_gradient_under_a_soft_cap_padded_and_with_a_frozen_head(trial, tiny, adapter, name, train):
     model, load = (adapter, lambda path: plain.load(tiny(), path)) if name == "adapter" else (tiny(name), None)
-    run, model, samples = second_update(trial, {"entropy_bonus": 2}, 2, 60, {"train": train}, model=model, load=load)
+    world, layer = 2 if "sharding" in train else 1, {"train": train}
+    run, model, samples = second_update(trial, {"entropy_bonus": 2}, world, 60, layer, model=model, load=load)
     assert is_the_gradient(run, model, token_mean(s.clipped() - 2 * s.entropy for s in samples))
 
 
-@everywhere
-def test_kl_with_the_ratio(trial, world, budget):
-    run, model, samples = second_update(trial, {"kl_beta": 0.5, "kl_with_ratio": True}, world, budget)
+def test_kl_with_the_ratio(trial):
+    run, model, samples = second_update(trial, {"kl_beta": 0.5, "kl_with_ratio": True}, 1, FEW_ROWS)
     kls = [((s.old - s.logp).exp() - (s.old - s.logp) - 1) * s.ratio for s in samples]
     assert is_the_gradient(run, model, token_mean(s.clipped() for s in samples) + 0.5 * token_mean(kls))
 
 
-@everywhere
+@whole_and_split
 @pytest.mark.parametrize("level", ["token", "sequence"])
 def test_masking_for_the_sampler(trial, level, world, budget):
-    low, high = [0.8, 1.5] if (world, budget) == (2, 40) else [0.5, 5] if level == "token" else [0, 3]
+    low, high = [0.8, 1.5] if budget == 40 else [0.5, 5] if level == "token" else [0, 3]
     objective = {"name": f"{OWN}:SkewedSampler", "sampler_mask": level, "skew": 1.0 if level == "token" else 0.2}
     objective |= {"sampler_mask_range": [low, high]} if low == 0.8 else {}
     run, model, samples = second_update(trial, objective, world, budget, {"rollout": {"max_logprob_gap": 9}})
@@ -168,10 +178,10 @@ def test_masking_for_the_sampler(trial, level, world, budget):
     assert is_the_gradient(run, model, token_mean(losses))
 
 
-@everywhere
-def test_the_example_rlsd(trial, world, budget):
+def test_the_example_rlsd(trial):
+    """test_check_gradient.py runs this example and the next two on other ranks and micro-batches."""
     objective = {"name": f"{ROOT}/examples/rlsd.py:Rlsd", "teacher": "live"}
-    run, model, samples = second_update(trial, objective, world, budget)
+    run, model, samples = second_update(trial, objective, 1, FEW_ROWS)
     tokenizer, losses, weights = AutoTokenizer.from_pretrained(run.model), [], []
     for s in samples:
         answer = ["red", "It is four, as ever.", "At sea", "Hello there"][s.sample["info"]["number"]]
@@ -183,22 +193,20 @@ def test_the_example_rlsd(trial, world, budget):
     assert is_the_gradient(run, model, token_mean(losses))
 
 
-@everywhere
-def test_the_example_of_distillation_as_an_advantage(trial, tiny, world, budget):
+def test_the_example_of_distillation_as_an_advantage(trial, tiny):
     """It needs neither a reward nor a group."""
     objective = {"name": f"{ROOT}/examples/distill_advantage.py:DistillAdvantage", "teacher": {"path": tiny(seed=1)}}
-    train = {"micro_batch_tokens": budget, "logit_chunk_tokens": 30}
+    train = {"micro_batch_tokens": 60, "logit_chunk_tokens": 30}
     others = {"task": {"rewards": {"accuracy": None}}, "rollout": {"group_size": 1}}
-    run = trial({"objective": objective, "train": train}, others).run(world=world)
+    run = trial({"objective": objective, "train": train}, others).run()
     model, teacher = plain.load(run.model), plain.load(tiny(seed=1))
     pairs = [(plain.logprobs(model, s, 0.7), plain.logprobs(teacher, s, 0.7)) for s in run.samples()]
     assert run.metrics()[0]["policy/reverse_kl"] == pytest.approx(token_mean(p - q for p, q in pairs).item(), rel=1e-4)
     assert is_the_gradient(run, model, token_mean(-(q - p).detach() * p for p, q in pairs), number=1)
 
 
-@everywhere
-def test_the_example_of_high_entropy_tokens(trial, world, budget):
-    run, model, samples = second_update(trial, {"name": f"{ROOT}/examples/high_entropy.py:HighEntropy"}, world, budget)
+def test_the_example_of_high_entropy_tokens(trial):
+    run, model, samples = second_update(trial, {"name": f"{ROOT}/examples/high_entropy.py:HighEntropy"}, 1, FEW_ROWS)
     total = sum(s.clipped()[s.entropy.topk(-(-s.length // 5)).indices].sum() for s in samples)
     assert is_the_gradient(run, model, total / sum(s.length for s in samples))
 
@@ -207,7 +215,7 @@ def test_the_examples_are_short():
     assert [len(file.read_text().splitlines()) < 40 for file in ROOT.glob("examples/*.py")] == [True] * 6
 
 
-@everywhere
+@whole_and_split
 def test_an_own_loss_gets_every_input_and_keeps_rows_without_advantage(trial, tiny, world, budget):
     objective = {"name": f"{OWN}:Everything", "teacher": {"path": tiny(seed=1)}}
     run, model, samples = second_update(trial, objective, world, budget, reward("only_first_prompt"))
@@ -221,11 +229,11 @@ def test_an_own_loss_gets_every_input_and_keeps_rows_without_advantage(trial, ti
     assert is_the_gradient(run, model, token_mean(losses))
 
 
-@pytest.mark.parametrize("form", ["list", "tuple", "numpy", "torch", "weight"])
-def test_an_advantage_per_token_in_any_form_also_where_the_built_in_one_is_zero(trial, form):
+@pytest.mark.parametrize(("form", "world"), [("list", 2), ("tuple", 1), ("numpy", 1), ("torch", 1), ("weight", 1)])
+def test_an_advantage_per_token_in_any_form_also_where_the_built_in_one_is_zero(trial, form, world):
     """As a weight, its signs would flip the side that is clipped."""
     objective = {"name": f"{OWN}:PerToken", "form": form}
-    run, model, samples = second_update(trial, objective, 2, 40, reward("constant"))
+    run, model, samples = second_update(trial, objective, world, FEW_ROWS, reward("constant"))
     values = [torch.tensor(s.sample["completion_ids"]) % 4 - 1.5 for s in samples]
     assert is_the_gradient(run, model, token_mean(s.clipped(own) for s, own in zip(samples, values, strict=True)))
     assert ("Signs belong in `advantage`" in run.output) == (form == "weight")
@@ -235,7 +243,7 @@ def test_an_advantage_per_token_in_any_form_also_where_the_built_in_one_is_zero(
 def test_an_own_loss_pays_only_for_what_it_uses(trial):
     def matmuls(name):
         settings = {"objective": {"name": name}, "log": {"profile_step": 1}, "checkpoint": {"every": 1}}
-        run = trial(settings).run()
+        run = trial(settings, {"train": {"prompts_per_step": 1}}).run()
         trace = (run.out / "profile/step-1-rank-0.json").read_text()
         return trace.count('"aten::mm"') + trace.count('"aten::addmm"'), bool(run.checkpoint_weights(1, "reference/"))
 

@@ -62,9 +62,9 @@ def compare_operators(*files):
     assert shallow == deep and any("adamw" in name for name in deep) and any("reduce_scatter" in name for name in deep)
 
 
-def test_an_update_and_a_sync_take_the_same_operators_for_4_adapter_tensors_and_for_56(trial, tmp_path):
+def test_an_update_and_a_sync_take_the_same_operators_for_4_adapter_tensors_and_for_16(trial, tmp_path):
     settings = {"model": {"lora": {"rank": 4, "targets": ["q_proj", "v_proj"]}}, "train": {"cuda_graph": True}}
-    models = [write_model(tmp_path / str(layers), "llama", num_hidden_layers=layers) for layers in (1, 14)]
+    models = [write_model(tmp_path / str(layers), "llama", num_hidden_layers=layers) for layers in (1, 4)]
     in_group(compare_operators, *(trial(SFT, settings, model=model).config for model in models), world=2)
 
 

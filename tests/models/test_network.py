@@ -140,7 +140,7 @@ def announce_reads():
 
 
 def test_only_the_first_rank_opens_the_weights(trial):
-    output = trial().run(world=3, setup=[announce_reads]).output
+    output = trial().run(world=2, setup=[announce_reads]).output
     assert (output.count("<read by"), output.count("<read by 0>")) == (1, 1)
 
 

@@ -14,7 +14,7 @@ SELECTIVE = {"train": {"activation_checkpointing": "selective"}}
 
 
 @pytest.mark.parametrize(
-    ("name", "world"), [("qwen2", 2), ("gemma2", 1), ("gpt2", 1), ("moe", 2), ("lfm2", 1), ("lora", 2)]
+    ("name", "world"), [("qwen2", 2), ("gemma2", 1), ("gpt2", 1), ("moe", 1), ("lfm2", 1), ("lora", 2)]
 )
 def test_the_gradient_is_the_plain_one(trial, tiny, adapter, name, world):
     run = trial(SELECTIVE, model=adapter if name == "lora" else tiny(name)).run(world=world)

@@ -141,10 +141,10 @@ def test_a_run_that_goes_on_past_its_gate_is_no_longer_gated(trial):
     assert "finished at step 2" in run.run("train.gate=null").output
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 3}])
-def test_a_checkpoint_serves_as_start_weights(trial, lora):
+@pytest.mark.parametrize(("lora", "world"), [(None, 3), ({"rank": 3}, 1)])
+def test_a_checkpoint_serves_as_start_weights(trial, lora, world):
     first = trial(SAVING, {"model": {"lora": lora}}).run("checkpoint.every=2", world=2)
-    second = trial({"train": {"lr": 0}}, model=first.out / "checkpoints/step-2").run(world=3)
+    second = trial({"train": {"lr": 0}}, model=first.out / "checkpoints/step-2").run(world=world)
     assert plain.distance(second.weights(), first.weights()) == 0
 
 

@@ -14,6 +14,7 @@ DEVICE = os.environ.get("ONELOOP_TEST_DEVICE", "cpu")
 DEVICES = ("cpu", "cuda", "rehearsal")
 ON_CUDA = DEVICE == "cuda"
 IS_GPU_SUITE = DEVICE in ("cuda", "rehearsal")
+TWO_RANKS = 1 if IS_GPU_SUITE else 2  # For a case that the GPU suite should run on its one rank, and not skip.
 
 # What these files test is computed on the device. The others mostly test the host.
 FILES = (

@@ -1,5 +1,7 @@
 """The plain computation that the trainer is held to: stock models, one row at a time, nothing of oneloop."""
 
+import copy
+import functools
 import itertools
 from pathlib import Path
 
@@ -8,15 +10,25 @@ import transformers
 from peft import PeftModel
 from transformers import AutoConfig, AutoTokenizer
 
+UNCHANGING = set()  # The folders of the session's tiny models, which no test writes to.
+
 
 def load(folder, adapter=None):
-    """As the class that its config.json names."""
+    """As the class that its config.json names. The caller may change the result."""
+    stock = copy.deepcopy(_read_once(folder)) if folder in UNCHANGING else _read(folder)
+    model = PeftModel.from_pretrained(stock, Path(adapter), is_trainable=True) if adapter else stock
+    model.tokens = stock.tokens
+    return model.eval()
+
+
+def _read(folder):
     (name,) = AutoConfig.from_pretrained(folder).architectures
     model = getattr(transformers, name).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
-    if adapter:
-        model = PeftModel.from_pretrained(model, Path(adapter), is_trainable=True)
     model.tokens = len(AutoTokenizer.from_pretrained(folder))
-    return model.eval()
+    return model
+
+
+_read_once = functools.cache(_read)
 
 
 def logits(model, prompt_ids, completion_ids):
@@ -93,10 +105,9 @@ def divergence(p, q, alpha):
     return {0: kl(q, p), 1: kl(p, q)}.get(alpha, (1 - alpha) * kl(p, mixture) + alpha * kl(q, mixture))
 
 
+@torch.no_grad()
 def teacher_logits(model, sample):
-    return logits(
-        model, sample["teacher_prompt_ids"], sample.get("teacher_completion_ids", sample["completion_ids"])
-    ).detach()
+    return logits(model, sample["teacher_prompt_ids"], sample.get("teacher_completion_ids", sample["completion_ids"]))
 
 
 def token_divergences(model, teach, sample, alpha=0.5, top_k=None, temperature=1.0):

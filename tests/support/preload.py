@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import inspect
 import os
 import threading
 
@@ -14,13 +15,15 @@ import oneloop.check_gradient
 import oneloop.evaluate
 import oneloop.train  # noqa: F401
 from oneloop.settings import plugins
-from oneloop.settings.schema import Config
+from oneloop.settings.schema import Config, TaskConfig
 from tests.support import on_gpu
 
 for name in ("llama", "qwen2", "qwen3", "gemma2", "gpt2", "qwen3_moe"):
     importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 get_checkpoint_conversion_mapping("llama")
 Config.model_rebuild()
+TaskConfig.model_rebuild()
+inspect.getmodule(inspect.currentframe())  # This lists the files of all modules, as pydantic does for a user's Config.
 for table in (plugins.TASKS, plugins.OBJECTIVES):
     for name in table:
         plugins.load("", name, table).Config.model_rebuild()

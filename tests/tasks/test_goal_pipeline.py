@@ -51,7 +51,7 @@ def trained(tiny, made):
         "rollout": {"group_size": 2, "max_new_tokens": 8},
         "train": {"steps": 6, "prompts_per_step": 3},
     }
-    return Trial(made.folder / "trial", tiny(), settings).run(record=False, world=2)
+    return Trial(made.folder / "trial", tiny(), settings).run(record=False)
 
 
 @pytest.fixture

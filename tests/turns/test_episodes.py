@@ -13,6 +13,7 @@ from tests.support import callers, plain
 from tests.support.callers import BOX, ENVIRONMENTS, SUMMARISING, TALK, continues, episodes
 from tests.support.kills import die_at
 from tests.support.models import write_model
+from tests.support.on_gpu import TWO_RANKS
 from tests.support.pool import in_pool
 from tests.support.runs import NO_EXPORT, read_jsonl
 from tests.support.templates import tokenizer_for
@@ -29,9 +30,17 @@ def transcript(turns):
     return len(turns[-1]["prompt_ids"]) + len(turns[-1]["completion_ids"])
 
 
-@pytest.mark.parametrize("world", [1, 2])
-@pytest.mark.parametrize("objective", ["grpo", "self_distill"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "objective", "world"),
+    [
+        ("tools", "grpo", TWO_RANKS),
+        ("tools", "self_distill", 1),
+        ("rewriting", "grpo", 1),
+        ("rewriting", "self_distill", TWO_RANKS),
+        ("rewriting past the context", "grpo", TWO_RANKS),
+        ("rewriting past the context", "self_distill", 1),
+    ],
+)
 def test_the_gradient_is_that_of_whole_transcripts(trial, caller, kind, objective, world):
     budget = {"train": {"micro_batch_tokens": 200 * world}}
     run = trial(NO_EXPORT, budget, *KINDS[kind], *[SELF_DISTILL] * (objective != "grpo"), model=caller()).run(
@@ -134,8 +143,8 @@ def test_distillation_from_another_model(trial, caller, tmp_path, teacher):
     if teacher == "another tokenizer":
         path = write_model(tmp_path / "teacher", "qwen3", 1, tokenizer_for("qwen2_5"), max_position_embeddings=4096)
     objective = {"name": "distill", "on_policy_fraction": 1, "teacher": {"path": path}, "alpha": 0.5}
-    run = trial(NO_EXPORT, BOX, {"objective": objective, "train": {"prompts_per_step": 2}}, model=caller()).run(world=2)
-    model, lines = plain.load(run.model), run.samples()
+    run = trial(NO_EXPORT, BOX, {"objective": objective, "train": {"prompts_per_step": 2}}, model=caller())
+    model, lines = plain.load(run.model), run.run(world=2 if teacher == "another tokenizer" else 1).samples()
     theirs = AutoTokenizer.from_pretrained(path)
     assert all(("top: " in line["prompt"]) == ("top: " in theirs.decode(line["teacher_prompt_ids"])) for line in lines)
     if teacher == "another tokenizer":

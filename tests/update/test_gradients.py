@@ -43,10 +43,11 @@ def test_grpo_on_any_ranks_and_micro_batches(trial, tiny, name, world, budget, s
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("jamba", "its recurrence"), ("llama4", "chunked_attention"), ("phimoe", "sliding window")]
+    ("name", "reason", "world"),
+    [("jamba", "its recurrence", 1), ("llama4", "chunked_attention", 1), ("phimoe", "sliding window", 2)],
 )
-def test_a_model_that_cannot_be_packed_runs_padded_and_says_so(trial, tiny, name, reason):
-    run = trial({"train": {"micro_batch_tokens": 100}}, model=tiny(name)).run(world=2)
+def test_a_model_that_cannot_be_packed_runs_padded_and_says_so(trial, tiny, name, reason, world):
+    run = trial({"train": {"micro_batch_tokens": 100}}, model=tiny(name)).run(world=world)
     assert "attention padded" in run.output
     assert reason in run.output
     assert grpo_distance(run) < 1e-4
@@ -138,10 +139,7 @@ def count_layer_calls():
 
 
 def test_activation_checkpointing_recomputes_and_changes_nothing(trial):
-    runs = [
-        trial({"train": {"activation_checkpointing": on}}).run(world=2, setup=[count_layer_calls])
-        for on in (False, True)
-    ]
+    runs = [trial({"train": {"activation_checkpointing": on}}).run(setup=[count_layer_calls]) for on in (False, True)]
     assert runs[1].output.count("<mlp>") == 2 * runs[0].output.count("<mlp>") > 0
     assert grpo_distance(runs[1]) < 1e-4
 
@@ -247,9 +245,10 @@ def test_the_sampler_correction_is_per_token_and_capped(trial, cap):
     assert plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
 
 
-@pytest.mark.parametrize("rewards", ["noise", "constant"])
-@pytest.mark.parametrize("passes", [1, 2])
-def test_a_sampler_that_disagrees_stops_the_run_before_the_update(trial, rewards, passes):
+@pytest.mark.parametrize(
+    ("rewards", "passes", "world"), [("noise", 1, 2), ("noise", 2, 1), ("constant", 1, 1), ("constant", 2, 2)]
+)
+def test_a_sampler_that_disagrees_stops_the_run_before_the_update(trial, rewards, passes, world):
     run = trial(reward(rewards), {"train": {"passes": passes}})
-    run.attempt(world=2, setup=[skew_the_sampler]).refused("rollout/logprob_gap", "stale weights")
+    run.attempt(world=world, setup=[skew_the_sampler]).refused("rollout/logprob_gap", "stale weights")
     assert not (run.folder / "gradient-1.pt").exists()

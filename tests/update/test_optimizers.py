@@ -1,5 +1,8 @@
 """Each optimizer against torch's own on whole weights, and across a resume."""
 
+import copy
+import shutil
+
 import pytest
 import torch
 
@@ -7,8 +10,10 @@ from oneloop import UserError
 from oneloop.plan.prepare import prepare_run
 from oneloop.settings.load import load_run
 from tests.support import plain
+from tests.support.runs import NO_EXPORT
 
-SFT = {"objective": {"name": "sft"}, "train": {"lr": 3e-3, "weight_decay": 0.1}, "checkpoint": {"every": 1, "keep": 3}}
+SFT = {"objective": {"name": "sft"}, "train": {"lr": 3e-3, "weight_decay": 0.1}, "checkpoint": {"every": 2}}
+THREE_STEPS = ("train.steps=3", "checkpoint.keep=2")
 OWN = """
 import torch
 
@@ -47,7 +52,8 @@ def nothing(parameters): pass
 @pytest.fixture
 def trial(trial):
     def with_own_file(optimizer, *layers, args=None, model=None):
-        run = trial(SFT, {"train": {"optimizer": optimizer, "optimizer_args": args or {}}}, *layers, model=model)
+        chosen = {"train": {"optimizer": optimizer, "optimizer_args": args or {}}}
+        run = trial(SFT, NO_EXPORT, chosen, *layers, model=model)
         (run.folder / "own.py").write_text(OWN)
         return run
 
@@ -128,6 +134,15 @@ def test_an_own_optimizers_groups_follow_the_schedule(trial, world):
     assert "train.weight_decay has no effect" in run.output
 
 
+def third_step_again(unbroken, world):
+    """Resume a copy of the run, as it was before it saved its third step."""
+    run, later = copy.copy(unbroken), shutil.ignore_patterns("step-3", "finished.json")
+    run.out = shutil.copytree(unbroken.out, unbroken.folder / f"resumed-on-{world}", ignore=later)
+    run.run(*THREE_STEPS, f"output_dir={run.out}", world=world, record=False)
+    assert "Resuming from" in run.output
+    return run
+
+
 @pytest.mark.parametrize(
     ("optimizer", "args", "model", "tolerance"),
     [
@@ -140,20 +155,16 @@ def test_an_own_optimizers_groups_follow_the_schedule(trial, world):
     ],
 )
 def test_a_resume_is_exact_and_goes_from_two_ranks_to_one(trial, tiny, optimizer, args, model, tolerance):
-    unbroken, same, fewer = (trial(optimizer, args=args, model=tiny(model)) for _ in range(3))
-    unbroken.run("train.steps=3", world=2, record=False)
-    for run, world in ((same, 2), (fewer, 1)):
-        run.run("train.steps=2", world=2, record=False).run("train.steps=3", world=world, record=False)
-        assert "Resuming from" in run.output
+    unbroken = trial(optimizer, args=args, model=tiny(model)).run(*THREE_STEPS, world=2, record=False)
     start = unbroken.checkpoint_weights(2)
-    assert plain.distance(change(same, 3, start), change(unbroken, 3, start)) == 0
-    assert plain.distance(change(fewer, 3, start), change(unbroken, 3, start)) < tolerance
+    expected = change(unbroken, 3, start)
+    assert plain.distance(change(third_step_again(unbroken, world=2), 3, start), expected) == 0
+    assert plain.distance(change(third_step_again(unbroken, world=1), 3, start), expected) < tolerance
 
 
 def test_an_own_optimizer_goes_from_one_rank_to_two(trial):
-    unbroken, more = trial("own.py:Counting").run("train.steps=3", record=False), trial("own.py:Counting")
-    more.run("train.steps=2", record=False).run("train.steps=3", world=2, record=False)
-    start = unbroken.checkpoint_weights(2)
+    unbroken = trial("own.py:Counting").run(*THREE_STEPS, record=False)
+    start, more = unbroken.checkpoint_weights(2), third_step_again(unbroken, world=2)
     assert plain.distance(change(more, 3, start), change(unbroken, 3, start)) < 1e-4
 
 

@@ -47,6 +47,7 @@ def counts_of_update(run, budget):
     rows = [{"prompt": f"{n} " * 50, "completion": "Yes.", "number": n % 2} for n in range(10)]
     write_jsonl(run.data, rows)
     settings = [f"train={{prompts_per_step: 10, micro_batch_tokens: {budget}}}", f"output_dir={run.out / str(budget)}"]
+    settings.append("rollout={group_size: 2, max_new_tokens: 3}")  # The profiler's cost grows with each operator.
     in_pool(train.main, [str(run.config), "log.profile_step=1", *settings], 2, run.folder, tracing_more).succeeded()
     events = json.loads((run.out / f"{budget}/profile/step-1-rank-0.json").read_text())["traceEvents"]
     (update,) = (event for event in events if event.get("name") == "time/update")

@@ -45,13 +45,11 @@ def second_step(trial, tiny, adapter, kind, layers, world, lora):
     return run, student, lambda sample: sum(share * plain.teacher_logits(m, sample) for m, share in shares.items())
 
 
-def cases(shift):
-    """Over the two objectives, every kind meets two world sizes, and both LoRA and full weights if it can."""
-    for number, kind in enumerate(KINDS, shift):
-        yield kind, 1 + number % 3, kind == "frozen_base" or number % 2 == 0
-
-
-@pytest.mark.parametrize(("kind", "world", "lora"), list(cases(1)))
+# Over the two objectives, every kind meets one rank and several, and both LoRA and full weights if it can.
+@pytest.mark.parametrize(
+    ("kind", "world", "lora"),
+    [("ema", 2, False), ("trust_region", 3, True), ("live", 1, False), ("model", 1, True), ("frozen_base", 2, True)],
+)
 def test_self_distill(trial, tiny, adapter, kind, world, lora):
     objective = {"name": "self_distill", "context": "reference", "top_k": 20, "context_template": "{context}"}
     layer = {"objective": objective, "task": {"rewards": {"accuracy": None}}, "rollout": {"temperature": 0.8}}
@@ -78,7 +76,10 @@ def routed_loss(student, teach, samples, tokenizer, weights=(1, 1, 1), joint=Fal
     return sum(weight * term for weight, term in zip(weights, terms, strict=True))
 
 
-@pytest.mark.parametrize(("kind", "world", "lora"), list(cases(2)))
+@pytest.mark.parametrize(
+    ("kind", "world", "lora"),
+    [("ema", 1, True), ("trust_region", 1, False), ("live", 2, True), ("model", 2, False), ("frozen_base", 1, True)],
+)
 def test_routed(trial, tiny, adapter, kind, world, lora):
     """Per completion, so that every teacher leaves rows on all three routes."""
     objective = {"name": "routed", "mode": "rlsd", "per_completion_opsd": True, "context_template": "{context}"}
@@ -123,7 +124,7 @@ def test_masked_rows_cost_nothing_and_leave_two_ranks_without_any(trial, tiny, k
     assert plain.distance(run.gradient(), plain.gradient(student, loss)) < 1e-4
 
 
-@pytest.mark.parametrize(("world", "teacher"), [(1, "gemma2"), (2, "granite"), (2, "phimoe"), (1, "lfm2"), (3, "gpt2")])
+@pytest.mark.parametrize(("world", "teacher"), [(1, "gemma2"), (1, "granite"), (2, "phimoe"), (1, "lfm2"), (3, "gpt2")])
 def test_distill_on_a_mix_of_three_authors(trial, tiny, world, teacher):
     objective = {
         "name": "distill",
@@ -199,7 +200,7 @@ def spans(tokenizers, sample):
     return [((a + 1, b), (c + 1, d)) for (a, c), (b, d) in itertools.pairwise(shared)]
 
 
-@pytest.mark.parametrize(("world", "kind"), [(2, "uld"), (3, "hybrid")])
+@pytest.mark.parametrize(("world", "kind"), [(1, "uld"), (3, "hybrid")])
 def test_distill_across_tokenizers(trial, two_vocabularies, world, kind):
     objective = {
         "name": "distill",

@@ -48,7 +48,7 @@ def twenty_packs_on_one_capture(file, base, adapter):
     rng, calls = random.Random(0), []
     backward(network, random_pairs(rng))
     network.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append("Python ran"))
-    for number in range(20):
+    for number in range(20 // ranks.world_size()):  # Each rank takes one pack a round.
         rows = [(random_episodes if number % 2 else random_pairs)(rng) for _ in range(ranks.world_size())]
         gradient = backward(network, rows[ranks.rank()])
         if number % ranks.world_size() == ranks.rank():

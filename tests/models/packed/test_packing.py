@@ -150,11 +150,19 @@ def plain_kernels(monkeypatch):
     monkeypatch.setattr(varlen, "HAS_GQA_FLAG", True)
 
 
-@pytest.mark.parametrize("kernel", list(varlen.KERNELS))
+def at_the_picks(attend, rows, table, rule, as_last_layer):
+    heads, picks = table[rows.tokens_N, rows.positions_N].transpose(0, 1)[None].split([4, 2, 2], dim=1), rows.picks_T
+    if as_last_layer:
+        picked, inner = rows.picked.picked_P, [side[:, :, rows.picked.inner_I] for side in heads[1:]]
+        attend, picks = dataclasses.replace(attend, inner=inner), torch.searchsorted(picked, picks)
+        heads = [side[:, :, picked] for side in heads]
+    return attend(*heads, rule)[0, picks]
+
+
 @pytest.mark.parametrize(
     ("window", "softcap", "has_sinks"), [(None, None, 0), (3, None, 0), (4, 0.7, 0), (None, None, 1), (3, None, 1)]
 )
-def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch, kernel, window, softcap, has_sinks):
+def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch, window, softcap, has_sinks):
     """Queries, keys and values depend on token and position, as a first layer's do. Gradients are compared too."""
     sinks = torch.tensor([-1.0, 0.0, 1.0, 3.0], requires_grad=True) if has_sinks else None
     rng, rule = random.Random(2), varlen.AttentionArgs(0, 0.6, window, softcap, sinks)
@@ -163,25 +171,22 @@ def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch,
         monkeypatch.setattr(varlen, "KEYS_PER_CALL", 30 if number % 3 else 1000)
         ids = random_pairs(rng) if number < 8 else random_episodes(rng)
         rows, pairs = pack(ids, rng.random() < 0.8, CPU), flat(ids)
-        heads = table[rows.tokens_N, rows.positions_N].transpose(0, 1)[None].split([4, 2, 2], dim=1)
-        attend, picks = attention.PackedAttention(rows, kernel, lean=rng.random() < 0.5), rows.picks_T
-        if number % 2:  # as the last layer asks
-            picked, inner = rows.picked.picked_P, [side[:, :, rows.picked.inner_I] for side in heads[1:]]
-            attend, picks = dataclasses.replace(attend, inner=inner), torch.searchsorted(picked, picks)
-            heads = [side[:, :, picked] for side in heads]
-        if kernel == "varlen" and softcap:
-            with pytest.raises(NotImplementedError):
-                attend(*heads, rule)
-            return
-        actual, expected = attend(*heads, rule)[0, picks], []
+        lean, expected = rng.random() < 0.5, []
         for context in (prompt + completion[:i] for prompt, completion in pairs for i in range(len(completion))):
             q, k, v = table[context, range(len(context))][-(window or 99) :].split([4, 2, 2], dim=1)
             expected.append(attend_one(q[-1], *(t.repeat_interleave(2, 1) for t in (k, v)), 0.6, softcap, sinks))
-        expected = torch.stack(expected)
-        torch.testing.assert_close(actual, expected)
-        leaves = [table, sinks] if has_sinks else [table]
-        gradients = [torch.autograd.grad(side.square().sum(), leaves) for side in (actual, expected)]
-        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+        expected, leaves = torch.stack(expected), [table, sinks] if has_sinks else [table]
+        expected_gradient = torch.autograd.grad(expected.square().sum(), leaves)
+        for kernel in varlen.KERNELS:
+            attend = attention.PackedAttention(rows, kernel, lean=lean)
+            if kernel == "varlen" and softcap:
+                with pytest.raises(NotImplementedError):
+                    at_the_picks(attend, rows, table, rule, as_last_layer=number % 2)
+                continue
+            actual = at_the_picks(attend, rows, table, rule, as_last_layer=number % 2)
+            torch.testing.assert_close(actual, expected)
+            gradient = torch.autograd.grad(actual.square().sum(), leaves)
+            torch.testing.assert_close(gradient, expected_gradient, atol=1e-4, rtol=1e-4)
 
 
 def test_a_torch_without_the_flag_gets_grouped_heads_as_they_are(monkeypatch):
