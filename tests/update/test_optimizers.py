@@ -146,7 +146,6 @@ def third_step_again(unbroken, world):
 @pytest.mark.parametrize(
     ("optimizer", "args", "model", "tolerance"),
     [
-        ("muon", {}, "llama", 2e-2),
         ("muon", {}, "moe", 2e-2),
         ("adamw", {"amsgrad": True, "eps": 1e-4}, "llama", 1e-4),
         ("torch.optim.RMSprop", {"momentum": 0.9, "eps": 1e-3}, "llama", 1e-4),

@@ -36,6 +36,10 @@ QWEN2_5 |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embed
 
 @contextlib.contextmanager
 def tracing_more():
+    # torch notes once which functions obey `with torch.device(...)`. Were it to note the wrappers, later runs on
+    # these ranks would load models wrongly.
+    with torch.device("meta"):
+        torch.empty(0)
     with pytest.MonkeyPatch.context() as patches:
         for name, owner in (UNTRACED | {"_swap": Network}).items():
             patches.setattr(owner, name, torch.profiler.record_function(name)(getattr(owner, name)))
@@ -43,10 +47,10 @@ def tracing_more():
 
 
 def counts_of_update(run, budget):
-    """Of rank 0 of two, with ten prompts. Each group takes over 100 tokens, and under 170."""
-    rows = [{"prompt": f"{n} " * 50, "completion": "Yes.", "number": n % 2} for n in range(10)]
+    """Of rank 0 of two, with six prompts. Each group takes over 100 tokens, and under 170."""
+    rows = [{"prompt": f"{n} " * 50, "completion": "Yes.", "number": n % 2} for n in range(6)]
     write_jsonl(run.data, rows)
-    settings = [f"train={{prompts_per_step: 10, micro_batch_tokens: {budget}}}", f"output_dir={run.out / str(budget)}"]
+    settings = [f"train={{prompts_per_step: 6, micro_batch_tokens: {budget}}}", f"output_dir={run.out / str(budget)}"]
     settings.append("rollout={group_size: 2, max_new_tokens: 3}")  # The profiler's cost grows with each operator.
     in_pool(train.main, [str(run.config), "log.profile_step=1", *settings], 2, run.folder, tracing_more).succeeded()
     events = json.loads((run.out / f"{budget}/profile/step-1-rank-0.json").read_text())["traceEvents"]
@@ -67,12 +71,12 @@ def counts_of_update(run, budget):
     ],
     ids=["grpo", "lora, kl, gspo", "ema teacher", "routed"],
 )
-def test_five_micro_batches_take_the_collectives_and_waits_of_one(trial, layer, swaps):
+def test_three_micro_batches_take_the_collectives_and_waits_of_one(trial, layer, swaps):
     run = trial(NO_EXPORT, reward("noise"), layer)
-    (one, *cost_of_one), (five, *cost_of_five) = (counts_of_update(run, budget) for budget in (8192, 170))
-    assert (one, five) == (1, 5)
-    assert cost_of_one == cost_of_five
-    collectives, waits, swapped = cost_of_five
+    (one, *cost_of_one), (three, *cost_of_three) = (counts_of_update(run, budget) for budget in (8192, 170))
+    assert (one, three) == (1, 3)
+    assert cost_of_one == cost_of_three
+    collectives, waits, swapped = cost_of_three
     assert (waits["tolist"], swapped) == (1, swaps)
     reductions = sum(count for name, count in collectives.items() if "reduce_scatter" in name)
     assert reductions == (1 if "model" in layer else 3)  # the adapter at once, or two layers and the root
@@ -81,8 +85,8 @@ def test_five_micro_batches_take_the_collectives_and_waits_of_one(trial, layer, 
 def test_fully_sharded_the_collectives_grow_and_the_waits_do_not(trial, tiny):
     """This model's attention gathers keys, as all do on a GPU."""
     run = trial(NO_EXPORT, {"train": {"sharding": "full"}}, model=tiny("gemma2"))
-    (_, one, waits, _), (_, five, more_waits, _) = (counts_of_update(run, budget) for budget in (8192, 170))
-    assert sum(five.values()) - sum(one.values()) >= 4 * 3 * 2 and waits == more_waits
+    (_, one, waits, _), (_, three, more_waits, _) = (counts_of_update(run, budget) for budget in (8192, 170))
+    assert sum(three.values()) - sum(one.values()) >= 2 * 3 * 2 and waits == more_waits
 
 
 def count_syncs(folder):

@@ -1,5 +1,6 @@
 """A sequence classifier as the reward, against the stock model on one sample at a time."""
 
+import functools
 import shutil
 
 import pytest
@@ -37,9 +38,14 @@ def sample_of(prompt, text):
     return Sample(Example(prompt), prompt, [], [], text)
 
 
+@functools.cache
+def stock_classifier(path):
+    return AutoTokenizer.from_pretrained(path), AutoModelForSequenceClassification.from_pretrained(path)
+
+
 @torch.no_grad()
 def stock_logits(path, encode):
-    tokenizer, model = AutoTokenizer.from_pretrained(path), AutoModelForSequenceClassification.from_pretrained(path)
+    tokenizer, model = stock_classifier(path)
     return [model(**{name: torch.tensor([ids]) for name, ids in one.items()}).logits[0] for one in encode(tokenizer)]
 
 
