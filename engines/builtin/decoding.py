@@ -108,6 +108,7 @@ class SharedPromptDecoder:
         self.prompt_cache: dict[int, LayerCache] = {}  # by layer: [P, G, L, D], padded on the left
         self.completion_cache: dict[int, LayerCache] = {}  # by layer: [B, G, capacity, D], with T positions in use
         self.completion_length = 0  # T
+        self.recurrent_state: recurrence.Stepping | None = None  # None in a model with only attention layers
 
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_index_B: Tensor) -> Tensor:
         """Run the model over each prompt once, fill the KV cache, and return each sample's first logits [B, V].
@@ -139,11 +140,13 @@ class SharedPromptDecoder:
             """Store one layer's keys and values. Each attention layer calls this during the forward pass."""
             self.prompt_cache[args.layer] = LayerCache(one_row_per_prompt(key.float()), one_row_per_prompt(value))
 
-        # In a model without recurrent or convolution layers, this and `recurrent_state` stay empty.
-        prompt_recurrence = recurrence.PackedRecurrence(packed, network.scan_kernel, remembers=True)
-        last_hidden_states = network.picked_states(packed, save_to_cache, prompt_recurrence)
-        self.recurrent_state = recurrence.Stepping(prompt_recurrence.windows, prompt_recurrence.states)
-        self.recurrent_state.keep(prompt_index_B)  # This copies each prompt's state for each of its samples.
+        if network.may_recur:
+            prompt_recurrence = recurrence.PackedRecurrence(packed, network.scan_kernel, remembers=True)
+            last_hidden_states = network.picked_states(packed, save_to_cache, prompt_recurrence)
+            self.recurrent_state = recurrence.Stepping(prompt_recurrence.windows, prompt_recurrence.states)
+            self.recurrent_state.keep(prompt_index_B)  # This copies each prompt's state for each of its samples.
+        else:
+            last_hidden_states = network.picked_states(packed, save_to_cache, None)
 
         self._assign_samples_to_prompts(prompt_index_B)
         logits_PV = network.head(last_hidden_states)
@@ -161,7 +164,8 @@ class SharedPromptDecoder:
     def keep_rows(self, rows: Tensor) -> None:
         """Shrink the batch to the samples in these rows, and drop each prompt that has no sample left."""
         self.completion_cache = {layer: cache.select(rows) for layer, cache in self.completion_cache.items()}
-        self.recurrent_state.keep(rows)
+        if self.recurrent_state is not None:
+            self.recurrent_state.keep(rows)
         kept_prompts, prompt_index_B = self.prompt_index_B[rows].unique(return_inverse=True)
         if len(kept_prompts) < len(self.prompt_length_P):
             self.prompt_cache = {layer: cache.select(kept_prompts) for layer, cache in self.prompt_cache.items()}

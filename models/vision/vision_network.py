@@ -42,7 +42,7 @@ class VisionNetwork(Network):
         self._grid_offsets = functools.cache(self._compute_grid_offsets)
         parts.language_model(self.model).register_forward_pre_hook(_with_deepstack, with_kwargs=True)
 
-    def over_pack(self, rows: Pack, attend: attention.Attend, recur: recurrence.Recur, **options: Any) -> Any:
+    def over_pack(self, rows: Pack, attend: attention.Attend, recur: recurrence.Recur | None, **options: Any) -> Any:
         """Run the model without its head over packed sequences, with any images' features, attention and positions."""
         inputs = self._embed(rows.tokens_N[None], rows.tokens)
         positions = rows.positions_N[None]

@@ -10,6 +10,7 @@ from typing import Any
 
 from oneloop.engines.engine import engine_kind
 from oneloop.models.hf.model_spec import ModelSpec
+from oneloop.models.packed.schedule import token_budget
 from oneloop.models.precision import Precision
 from oneloop.models.shapes import Shapes
 from oneloop.plan.memory.estimate import DISTILL_TENSORS, GIB, Estimator, Hardware, MemoryPlan, this_machine
@@ -182,7 +183,7 @@ def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None
     parts = [f"sharding {choices.sharding}"]
     if spec.train_examples:
         micro_batch = str(choices.micro_batch_tokens)
-        largest_micro_batch = choices.budget(spec.prompt_limit)
+        largest_micro_batch = token_budget(choices, spec.prompt_limit)
         if largest_micro_batch != choices.micro_batch_tokens:
             micro_batch += f" to {largest_micro_batch}"
         parts += [

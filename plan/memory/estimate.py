@@ -13,6 +13,7 @@ import torch
 
 from oneloop.models import linear
 from oneloop.models.head import BLOCK_LOGITS
+from oneloop.models.packed.schedule import token_budget
 from oneloop.models.packed.varlen import KEYS_PER_CALL, WIDEST_HEAD
 from oneloop.models.precision import BF16_CAPABILITY, Capability, Precision, choose_precision, lowest_capability
 from oneloop.models.shapes import Shapes
@@ -210,7 +211,7 @@ class Estimator:
 
     def micro_batch_tokens(self, choices: Choices) -> int:
         """Return the number of tokens in the largest micro-batch."""
-        budget = choices.budget(self.spec.prompt_limit)
+        budget = token_budget(choices, self.spec.prompt_limit)
         return max(min(budget, self._step_tokens_per_rank()), self.sequence_tokens)
 
     def teacher_state_bytes(self, choices: Choices) -> float:

@@ -16,6 +16,7 @@ from oneloop.models import precision
 from oneloop.models.hf.model_spec import read_model_spec
 from oneloop.models.hf.scratch import byte_tokenizer
 from oneloop.models.loading import compute_dtype, load_network
+from oneloop.models.packed.schedule import token_budget
 from oneloop.phase import Phase
 from oneloop.plan.memory.advice import advise
 from oneloop.plan.memory.choosing import Planner, plan_memory, plan_run
@@ -129,7 +130,7 @@ def test_larger_runs_give_up_speed_step_by_step_and_a_key_overrides_each_choice(
     tokens = 4 * (4096 + 8 * 8192)
     roomy = plan("1.5b", long)
     assert 1 < roomy.vllm.cache_bytes / (tokens * 28 * 2 * 256 * 2) < 1.15
-    assert roomy.choices.budget(4096) == 16384 and roomy.choices.budget(300) == 8192
+    assert token_budget(roomy.choices, 4096) == 16384 and token_budget(roomy.choices, 300) == 8192
     tight, tighter = plan("7b", "rollout.max_new_tokens=4096", "model.lora=null"), plan("32b")
     assert (tight.choices.sharding, tight.choices.checkpointing, tight.vllm.sleeps) == ("gathered", True, True)
     assert (tighter.choices.sharding, tighter.vllm.sleeps) == ("full", True)
