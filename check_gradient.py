@@ -47,7 +47,7 @@ from oneloop.update.plain_loss import (
     plain_inputs,
     relative_distance,
 )
-from oneloop.update.unpacked import Unpacked
+from oneloop.update.unpacked import UnpackedModel
 
 FROM_MODELS = (*WITH_GRADIENT, "old_logp", "reference_logp", "teacher_logp")  # fields of `Tokens`
 WEIGHT_NOISE = 0.02  # as a share of a tensor's typical entry
@@ -71,7 +71,7 @@ def check(run: Run, tolerance: float) -> int:
     (spec,) = prepare_run(run)
     check_ranks(config)
     choices = plan_memory(spec).choices
-    engine = TorchEngine.of(config)
+    engine = TorchEngine.from_config(config)
     agents = Agents(spec.model, config, choices, images=spec.images)
     learners = build_learners(spec, agents, choices)
     teachers = [learner.teacher for learner in learners if learner.teacher]
@@ -137,7 +137,7 @@ def _find_problems(spec: PhaseSpec, learner: Learner, all_rows: Sequence[Row], t
         earlier_logprobs["reference_logp"] = _plain_logprobs(learner, rows, learner.reference)
     loop_inputs, micro_batch_count = _run_train_py(spec, learner, all_rows)
 
-    model = Unpacked(network)
+    model = UnpackedModel(network)
     teacher_logits = unpacked.unpacked_teacher(learner.teacher) if learner.teacher else None
     input_distances = dict.fromkeys(FROM_MODELS, 0.0)
     for index, row in enumerate(rows if ranks.is_rank0() else ()):
@@ -222,7 +222,7 @@ def _run_train_py(spec: PhaseSpec, learner: Learner, rows: Sequence[Row]) -> tup
     forward_backward.add_reference_logprobs(learner, [minibatch])
     if spec.config.train.minibatches * spec.config.train.passes > 1:
         # Stand in for a later optimizer step on the batch, in which the ratios are not 1.
-        with learner.network.several_passes():
+        with learner.network.gathering_once():
             for micro_batch in micro_batches:
                 micro_batch.old_logp_T = micro_batch.logprobs()
         _add_noise_to_weights(learner.network, seed=-1)
@@ -237,17 +237,17 @@ def _run_train_py(spec: PhaseSpec, learner: Learner, rows: Sequence[Row]) -> tup
 
 def _plain_logprobs(learner: Learner, rows: Sequence[Row], other_weights: Mapping[str, Tensor]) -> list[Tensor]:
     """Return, on rank 0, each row's log-probabilities from the stock model. All ranks must call this."""
-    model = Unpacked(learner.network, other_weights)
+    model = UnpackedModel(learner.network, other_weights)
     return [model.logprobs(row, learner.temperature) for row in rows] if ranks.is_rank0() else []
 
 
-def _gradient_pairs(network: Network, model: Unpacked) -> list[tuple[Tensor, Tensor]]:
+def _gradient_pairs(network: Network, model: UnpackedModel) -> list[tuple[Tensor, Tensor]]:
     """Return, on rank 0, the loop's and the plain gradient of each trained weight. All ranks must call this."""
     pairs = []
     for name, shard in network.by_name(
         {name: gradient_of(weight) for name, weight in network.trained().items()}
     ).items():
-        loop_gradient = ranks.whole(shard)
+        loop_gradient = ranks.full_tensor(shard)
         if name in model.tensors:
             pairs.append((loop_gradient.cpu(), gradient_of(model.tensors[name]).cpu()))
     return pairs
@@ -256,7 +256,7 @@ def _gradient_pairs(network: Network, model: Unpacked) -> list[tuple[Tensor, Ten
 @torch.no_grad()
 def _add_noise_to_weights(network: Network, seed: int) -> None:
     generator = torch.Generator(network.device).manual_seed(seed)
-    for weight in map(ranks.local, network.by_name(network.trained()).values()):
+    for weight in map(ranks.local_shard, network.by_name(network.trained()).values()):
         typical_entry = weight.square().mean().sqrt().nan_to_num().clamp(min=0.02)  # A new adapter has zeros.
         weight += WEIGHT_NOISE * typical_entry * torch.randn(weight.shape, generator=generator, device=weight.device)
     network.mark_changed()

@@ -17,7 +17,7 @@ from oneloop.plan.engines import Engines
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_phase
 from oneloop.plan.report import headline
-from oneloop.plan.resume.ownership import inputs_of
+from oneloop.plan.resume.ownership import input_paths
 from oneloop.rollout import Rollout
 from oneloop.runtime import files, ranks
 from oneloop.runtime.device import check_gpus_are_used
@@ -48,10 +48,10 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
 
     folder = ResultsFolder(output)
     if can_score:
-        folder.check_safe_to_write(list(inputs_of([spec])))
+        folder.check_safe_to_write(list(input_paths([spec])))
         accuracy_reward(spec)  # It raises for an unknown name, which should happen before any weights load.
     if merge:
-        with_stop_ids = model.stopping_at(spec.chat.turn_end_ids)
+        with_stop_ids = model.with_stop_ids(spec.chat.turn_end_ids)
         files.publish(merge.absolute(), functools.partial(Agents(with_stop_ids, config).export, merge=True))
         gc.collect()
         ranks.print0(f"Wrote a plain model to {merge}.")

@@ -28,7 +28,7 @@ from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults import rescue
 from oneloop.runtime.folder import AFTER_FAILURE, CONFIG, INPUTS, UNLOGGED, PhaseFolder
-from oneloop.runtime.logs.health import Health, check_updates
+from oneloop.runtime.logs.health import Health, why_no_update_succeeded
 from oneloop.runtime.logs.logs import Logs
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch, step_performance
 from oneloop.runtime.progress import Progress, read_metrics
@@ -92,7 +92,9 @@ class Phase:
         checkpoint_path, self.progress = self.folder.newest_intact() or (None, Progress())
         self.timer = Stopwatch()
 
-        self.agents = Agents(start.model.stopping_at(spec.chat.turn_end_ids), self.config, choices, images=spec.images)
+        self.agents = Agents(
+            start.model.with_stop_ids(spec.chat.turn_end_ids), self.config, choices, images=spec.images
+        )
         self.learners = build_learners(spec, self.agents, choices)
         teachers = [learner.teacher for learner in self.learners if learner.teacher]
         self.rollout = Rollout(spec, self.agents, engine, self.timer, teachers)
@@ -108,7 +110,9 @@ class Phase:
         # `best/` may be newer than the checkpoint, and a step that runs again need not score the same.
         self.progress.best, self.progress.best_step = ranks.on_rank0(lambda: self._best_so_far(start)) or (None, None)
         self._open_logs(start)
-        self.health = Health(self.logs.kept, self.config.rollout.max_new_tokens, spec.task.max_failed_shares())
+        self.health = Health(
+            self.logs.earlier_metrics, self.config.rollout.max_new_tokens, spec.task.max_failed_shares()
+        )
         self.evaluator = Evaluator(self.rollout, self.learners, self.folder, self.logs)
 
     @property
@@ -146,7 +150,7 @@ class Phase:
         step = self.progress.step
         samples_every = self.config.log.rollouts_every
         if ranks.is_rank0() and samples_every and (step == 1 or self._evaluation_is_due or self.is_due(samples_every)):
-            self.logs.samples(step, sample_records(groups, rows, self.spec.chat, self.config))
+            self.logs.log_samples(step, sample_records(groups, rows, self.spec.chat, self.config))
 
         assert self._unlogged_metrics is not None
         metrics = dict(self._unlogged_metrics)
@@ -168,8 +172,8 @@ class Phase:
         self.rollout.engine.sleep()
         self.spec.task.unload()
         history = read_metrics(self.folder.metrics) if ranks.is_rank0() else []
-        self.health.at_the_end(history)
-        problem = ranks.first_of_any(check_updates(history))
+        self.health.warn_if_gradient_was_zero(history)
+        problem = ranks.first_problem_of_any_rank(why_no_update_succeeded(history))
         if not problem and self.config.checkpoint.save_final:
             ranks.on_rank0(self.folder.mark_exporting)
             files.publish(self.folder.final, self.agents.export)
@@ -255,9 +259,9 @@ class Phase:
             first=step + 1 if is_logged else step,
             steps=self.spec.steps,
             # A phase with nothing left to log leaves the curve across phases alone, since later ones may be on it.
-            earlier=None if self.is_done and is_logged else start.earlier,
+            earlier=None if self.is_done and is_logged else start.earlier_folders,
         )
-        self.logs.changes(step, start.changes.accepted)
+        self.logs.log_changes(step, start.changes.accepted)
 
     def _prepare_emergency_checkpoint(self) -> None:
         """Tell the rescue thread how to save the present step, in case a rank fails before the weights change again."""
@@ -277,8 +281,8 @@ class Phase:
         """
 
         def write_side_files(folder: Path) -> None:
-            self.agents.network.spec.describe_in(folder)
-            layout.note_in(folder, self.agents.network.layout)
+            self.agents.network.spec.save_config_and_tokenizer(folder)
+            layout.record_layout(folder, self.agents.network.layout)
             (folder / CONFIG).write_text(self._config_text, encoding="utf-8")
             (folder / INPUTS).write_text(self._inputs_text, encoding="utf-8")
             if after_failure:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from oneloop.data import scoring
-from oneloop.data.chat.samples import decode_completions, encode_example_prompt, pending_sample
+from oneloop.data.chat.chat_format import decode_completions, encode_example_prompt, pending_sample
 from oneloop.engines.engine import Engine, Request, Sampling
 from oneloop.losses.rows import prepare_rows
 from oneloop.plan.phase_spec import PhaseSpec
@@ -23,7 +23,7 @@ from oneloop.turns import teacher_turns
 from oneloop.turns.episodes import run_episodes, run_groups_of_episodes
 from oneloop.turns.task_turns import run_turns_in_groups
 from oneloop.update.agents import Agents
-from oneloop.update.episode_rows import fitted
+from oneloop.update.episode_rows import prepare_episode_row
 from oneloop.update.teachers import Teacher
 
 
@@ -248,7 +248,7 @@ def ready_to_train(spec: PhaseSpec, rows: Sequence[Row]) -> list[Row]:
     """
     ready = []
     for row in prepare_rows(spec.objective, rows):
-        ready += fitted(row, spec.max_model_len) if row.sample.turns else [row]
+        ready += prepare_episode_row(row, spec.max_model_len) if row.sample.turns else [row]
     if spec.teacher:
         spec.teacher.add_inputs(ready, spec.objective.requested_inputs)
     return ready

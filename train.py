@@ -22,16 +22,16 @@ from oneloop.plan.gates import stop_at_a_missed_gate
 from oneloop.plan.memory.estimate import GIB, USUAL_NODE, Hardware
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.resume.ownership import check_folders, write_run_config
-from oneloop.plan.resume.phases_left import prepare_start, unfinished
-from oneloop.plan.resume.repair import repair
+from oneloop.plan.resume.phases_left import prepare_start, unfinished_phases
+from oneloop.plan.resume.repair import repair_folders
 from oneloop.records import Group, Row
 from oneloop.rollout import ready_to_train
 from oneloop.runtime import ranks
 from oneloop.runtime.device import check_gpus_are_used
 from oneloop.runtime.faults.failure import run_ranks
 from oneloop.runtime.faults.rescue import StopRequest
-from oneloop.runtime.folder import claimed
-from oneloop.runtime.logs.metrics import Metrics, MetricSums, means, over_agents, profiled
+from oneloop.runtime.folder import locked_run_folder
+from oneloop.runtime.logs.metrics import Metrics, MetricSums, mean_by_key, merge_agent_metrics, profiled
 from oneloop.settings.load import ArgumentParser, Run, load_run
 from oneloop.update import forward_backward
 from oneloop.update.forward_backward import Minibatch
@@ -60,7 +60,7 @@ def optimizer_step(learner: Learner, objective: Objective, minibatch: Minibatch)
     """Compute the minibatch's gradient, clip it, and apply it to the weights. Returns the step's metrics."""
     sums = accumulate_gradients(learner, objective, minibatch)
     gradients = [weight.grad for weight in learner.network.trained().values() if weight.grad is not None]
-    sums.mean("grad_norm", ranks.whole(torch.nn.utils.get_total_norm(gradients)))
+    sums.mean("grad_norm", ranks.full_tensor(torch.nn.utils.get_total_norm(gradients)))
     metrics = sums.total()  # This is the only point at which the update waits for the GPU.
     forward_backward.check_logprob_gap(learner, metrics)
 
@@ -92,7 +92,7 @@ def update(learner: Learner, objective: Objective, rows: Sequence[Row], lr: floa
 
     if learner.teacher and not all(metrics["skipped"] for metrics in step_metrics):
         learner.teacher.update_ema()
-    return means(step_metrics) | gap_metrics | learner.network.take_counts() | {"lr": lr}
+    return mean_by_key(step_metrics) | gap_metrics | learner.network.take_step_counts() | {"lr": lr}
 
 
 def train_step(phase: Phase) -> None:
@@ -108,7 +108,7 @@ def train_step(phase: Phase) -> None:
             agent_metrics = []
             for agent in agents.each():  # There is one, unless several agents have weights of their own.
                 agent_metrics.append(update(phase.learners[agent], objective, agents.rows_of(agent, rows), lr))
-            metrics |= over_agents(agent_metrics)
+            metrics |= merge_agent_metrics(agent_metrics)
         phase.finish_step(groups, rows, metrics)  # From here on, a failure saves this step in an emergency checkpoint.
         if "student" in objective.authors and not phase.is_done:
             with timer("sync"):
@@ -122,7 +122,7 @@ def train_phase(phase: Phase, stop_request: StopRequest) -> int:
     phase.catch_up_on_logs()
     while not phase.is_done:
         train_step(phase)
-        signal = stop_request.agreed()
+        signal = stop_request.signal_on_any_rank()
         if signal or phase.is_due(phase.config.checkpoint.every):
             phase.save()
         if signal and not phase.is_done:
@@ -142,9 +142,9 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
     for spec in specs:
         check_ranks(spec.config)
     ranks.on_rank0(lambda: check_folders(run, specs))  # This comes before anything is written.
-    with claimed(run.folder):
-        phases_left = ranks.on_rank0(lambda: unfinished(specs))
-        ranks.on_rank0(lambda: repair(specs, phases_left))
+    with locked_run_folder(run.folder):
+        phases_left = ranks.on_rank0(lambda: unfinished_phases(specs))
+        ranks.on_rank0(lambda: repair_folders(specs, phases_left))
         ranks.on_rank0(lambda: stop_at_a_missed_gate(specs))
         if not phases_left:
             ranks.print0(f"The run in {run.folder} is already finished. To go on, raise train.steps and drop any gate.")
@@ -158,7 +158,7 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
             if spec.config.phase not in phases_left:
                 continue
             start = prepare_start(spec, specs, run.has_phases)
-            signal = stop_request.agreed()
+            signal = stop_request.signal_on_any_rank()
             if not signal:
                 signal = train_phase(Phase(spec, start, *engines.for_phase(spec)), stop_request)
             if signal:

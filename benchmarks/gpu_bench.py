@@ -294,7 +294,7 @@ class Bench:
             (spec,) = prepare_run(load_run(job.folder / "config.yaml", list(overrides)))
             plan = plan_memory(spec, this_machine()._replace(ranks=job.ranks))
             trained_weights = Shapes.of(spec.model, spec.config.model).trained
-        peak = max(plan.updating, plan.sampling)
+        peak = max(plan.update_peak, plan.sampling_peak)
         if torch.cuda.is_available():  # the measured peak is that of torch's allocator, which has no overhead in it
             peak -= plan.hardware.overhead
         return peak / GIB, trained_weights

@@ -65,7 +65,7 @@ def main() -> int:
         parts = logp.detach().cpu().split([row.sample.length for row in batch.rows] or [1])
         local_logps |= dict(zip(map(rows.index, batch.rows), parts, strict=False))
     by_row = {number: part for table in ranks.all_gather(local_logps) for number, part in table.items()}
-    gradients = {name: ranks.whole(shard) for name, shard in network.gradients().items()}
+    gradients = {name: ranks.full_tensor(shard) for name, shard in network.gradients().items()}
     ours = torch.cat([by_row[number] for number in range(len(rows))]).to(network.device), gradients
 
     has_cap = getattr(spec.model.architecture, "attn_logit_softcapping", None)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from oneloop.models.graphs.fixed_shapes import PackSize, Sizes
+from oneloop.models.graphs.fixed_shapes import GraphSizes, PackSize
 from oneloop.models.packed.packing import pack
 from oneloop.models.packed.schedule import schedule
 from oneloop.plan.memory.choosing import MICRO_BATCHES
@@ -65,7 +65,7 @@ def right_or_wrong(example: Pair, chance: float, generator: random.Random) -> li
 
 
 def measure(examples: Sequence[Pair], prompts_per_step: int, draw: Draw, steps: int = STEPS) -> Padding:
-    generator, sizes_by_rank = random.Random(0), [Sizes(BUDGET) for _ in range(RANKS)]
+    generator, sizes_by_rank = random.Random(0), [GraphSizes(BUDGET) for _ in range(RANKS)]
     tokens, padded, eager = list[int](), 0, 0
     used_by_rank = [set[PackSize | None]() for _ in range(RANKS)]
     for step in range(steps):

@@ -82,7 +82,7 @@ def use_a_stand_in_kernel() -> None:
         return query + key.mean(0)[:1] * 0 + value.mean(0)[:1] * 0
 
     varlen.KERNELS["varlen"] = kernel
-    attn_backend._distance = lambda network, expected: None
+    attn_backend._logits_problem = lambda network, expected: None
 
 
 def batch(seed: int, shorter: int = 1) -> list[Row]:

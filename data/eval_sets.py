@@ -45,14 +45,14 @@ def _validate_eval_sources(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
 EvalSources = Annotated[str | dict[str, str] | None, WrapValidator(_validate_eval_sources)]
 
 
-def each_set(sources: str | Mapping[str, str] | None) -> list[EvalSet]:
+def list_eval_sets(sources: str | Mapping[str, str] | None) -> list[EvalSet]:
     """List the evaluation sets that a value of `task.eval_file` names."""
     if isinstance(sources, str):
         return [EvalSet("", "eval_file", sources)]
     return [EvalSet(name, f"eval_file.{name}", source) for name, source in (sources or {}).items()]
 
 
-def one_or_named(sets: Mapping[str, Sequence[Example]]) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
+def as_eval_examples(sets: Mapping[str, Sequence[Example]]) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
     """Convert examples by set name to what `Task.examples("eval")` returns: one list, or the mapping of named sets."""
     if "" in sets:
         return sets[""]

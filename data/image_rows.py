@@ -24,16 +24,16 @@ from oneloop.data.files.table_rows import column_name
 from oneloop.data.messages import ROLES, is_image_part, parse_cell, spells_messages
 from oneloop.records import Example, Message, Prompt, as_messages
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import Note, UserError, located
-from oneloop.runtime.image_files import ImageFile, Spill, as_it_looks
+from oneloop.runtime.errors import Note, UserError, prefix_errors_with
+from oneloop.runtime.image_files import ImageFile, ImageTempFile, to_upright_rgb
 
 PLACEHOLDER = "<image>"
-COLUMNS = ("image", "images")
+IMAGE_COLUMNS = ("image", "images")
 ROLES_WITH_IMAGES = ("user", "tool")
 # An image part of a message, or a data set's cell, holds its image under one of these keys.
 SOURCE_KEYS = ("bytes", "image", "image_url", "path", "url", "base64")
 HARMLESS_KEYS = ("type", "index", "text")  # An image part may have these too. Any other key is noted as ignored.
-NO_IMAGES = "If the column holds no images, give it another name, as in task.columns: {other: image}."
+NO_IMAGES_HINT = "If the column holds no images, give it another name, as in task.columns: {other: image}."
 _DATA_URL = re.compile(r"\s*data:[\w/+.-]*;base64,")
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 
@@ -44,7 +44,7 @@ class ImageSources:
     def __init__(self, folder: Path, label: str) -> None:
         """Paths are relative to `folder`. `label` identifies the spill file, which takes images that have no file."""
         self.folder = folder
-        self.spill = Spill(label)
+        self.spill = ImageTempFile(label)
         self._by_path: dict[str, ImageFile] = {}
 
     def move_to_disk(self, value: Any, origin: str, decode_data_urls: bool = True) -> Any:
@@ -68,7 +68,7 @@ class ImageSources:
                 raise UserError("an image's base64 text is damaged or cut short.") from None
         elif isinstance(value, Image.Image):
             buffer = io.BytesIO()
-            as_it_looks(value).save(buffer, "PNG", compress_level=1)
+            to_upright_rgb(value).save(buffer, "PNG", compress_level=1)
             content = buffer.getvalue()
         elif isinstance(value, bytes):
             content = value
@@ -93,9 +93,9 @@ class ImageSources:
                 return [self._file_at(path)] if path else []
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return []
-        raise UserError(f"an image is a path or bytes, not {value!r:.80}. {NO_IMAGES}")
+        raise UserError(f"an image is a path or bytes, not {value!r:.80}. {NO_IMAGES_HINT}")
 
-    def placed(self, prompt: Any, row_images: list[ImageFile], origin: str) -> tuple[Any, list[ImageFile]]:
+    def extract_images(self, prompt: Any, row_images: list[ImageFile], origin: str) -> tuple[Any, list[ImageFile]]:
         """Replace the prompt's image parts by `<image>`, and return the new prompt with all its images in order.
 
         An image part that names no image takes the next of `row_images`.
@@ -139,13 +139,13 @@ class ImageExampleFile(ExampleFile):
     def _read_rows(self, expected_columns: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield `(origin, row)` for each row, with the images that it embeds moved to disk."""
         self.sources = ImageSources(folder_of(self.source), repr((self.source, self.columns)))
-        image_columns = self._columns_for(COLUMNS)
+        image_columns = self._columns_for(IMAGE_COLUMNS)
         image_and_prompt_columns = image_columns | self._columns_for(PROMPT_COLUMNS)
         normalized = functools.cache(column_name)
 
         def move_to_disk(origin: str, row: dict[str, Any]) -> dict[str, Any]:
             new_row = dict(row)
-            with located(origin):
+            with prefix_errors_with(origin):
                 for column, value in row.items():
                     if normalized(column) in image_and_prompt_columns:
                         new_row[column] = self.sources.move_to_disk(value, origin, normalized(column) in image_columns)
@@ -153,7 +153,7 @@ class ImageExampleFile(ExampleFile):
 
         images = ImageColumns(image_and_prompt_columns, move_to_disk)
         try:
-            yield from read_rows(self.source, [*expected_columns, *COLUMNS], images=images)
+            yield from read_rows(self.source, [*expected_columns, *IMAGE_COLUMNS], images=images)
         finally:
             self.sources.spill.unlink()
 
@@ -171,15 +171,15 @@ class ImageExampleFile(ExampleFile):
         self, cell: PromptCell, has_completion: bool, fields: RowFields, origin: str
     ) -> tuple[Example, Message | None]:
         """Parse the prompt as the base class does, and give the example the row's images."""
-        with located(origin):
+        with prefix_errors_with(origin):
             from_image_column = self.sources.files(fields.read("image"), origin)
             from_images_column = self.sources.files(fields.read("images"), origin)
             if from_image_column and from_images_column:
                 raise UserError("the row has both `image` and `images`. task.columns gives one another name.")
             prompt = parse_cell(cell.value) if cell.is_chat or spells_messages(cell.value) else cell.value
-            prompt, images = self.sources.placed(prompt, from_image_column or from_images_column, origin)
+            prompt, images = self.sources.extract_images(prompt, from_image_column or from_images_column, origin)
         if not images:
-            if fields.key_by_name.keys() & COLUMNS and PLACEHOLDER in str(prompt):
+            if fields.key_by_name.keys() & IMAGE_COLUMNS and PLACEHOLDER in str(prompt):
                 note = f"a prompt has {PLACEHOLDER} and its row has no image, so it stays text."
                 ranks.print0_once(Note(note, origin))
             return super()._parse_prompt(cell, has_completion, fields, origin)
@@ -187,8 +187,8 @@ class ImageExampleFile(ExampleFile):
         has_only_images = not cell.is_chat and (prompt is None or (isinstance(prompt, str) and not prompt.strip()))
         cell = PromptCell(PLACEHOLDER * len(images) if has_only_images else prompt, cell.is_chat)
         example, answer = super()._parse_prompt(cell, has_completion, fields, origin)
-        with located(origin):
-            placeholder_count = check_places(prompt, len(images))
+        with prefix_errors_with(origin):
+            placeholder_count = check_placeholders(prompt, len(images))
         if placeholder_count:  # Later turns may have been cut off, and their images go with them.
             images = images[: count_placeholders(example.prompt)]
         example.images = images or None
@@ -201,7 +201,7 @@ def count_placeholders(prompt: Prompt) -> int:
     return sum(_text_of(turn).count(PLACEHOLDER) for turn in turns)
 
 
-def check_places(prompt: Any, image_count: int) -> int:
+def check_placeholders(prompt: Any, image_count: int) -> int:
     """Count the `<image>` placeholders in a prompt, which may still be in any form that a data file can have.
 
     Raises `UserError` unless there are none or `image_count` of them, all in user or tool turns.
@@ -220,12 +220,12 @@ def check_places(prompt: Any, image_count: int) -> int:
     return total
 
 
-def opened(value: Any) -> Any:
+def open_images(value: Any) -> Any:
     """Return a cell's value for a user's code, with each `ImageFile` in it opened as a Pillow image."""
     if isinstance(value, ImageFile):
         return value.open()
     if isinstance(value, list) and any(isinstance(item, ImageFile) for item in value):
-        return [opened(item) for item in value]
+        return [open_images(item) for item in value]
     return value
 
 

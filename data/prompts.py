@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
 
-from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
+from oneloop.data.eval_sets import EvalSources, as_eval_examples, list_eval_sets
 from oneloop.data.examples import ExampleFile
 from oneloop.data.files.sources import DataSource
 from oneloop.data.files.table_rows import column_name
-from oneloop.data.image_rows import COLUMNS, ImageExampleFile
+from oneloop.data.image_rows import IMAGE_COLUMNS, ImageExampleFile
 from oneloop.data.rewards.built_in import BUILT_IN
-from oneloop.data.rewards.numbers import in_doubt, may_be_negative
+from oneloop.data.rewards.numbers import find_ambiguous_separators, may_be_negative
 from oneloop.data.rewards.reward_code import SAMPLE_ARGUMENTS
 from oneloop.data.rewards.reward_config import RewardConfig
 from oneloop.data.rewards.reward_functions import RewardFunction, score_samples
@@ -88,7 +88,7 @@ class PromptsTask(Task):
         self._train = self._read_training_set()
         self._eval = {}
         columns_by_key = {"task.train_file": self._columns_of(self._train)}
-        for name, key, file in each_set(config.eval_file):
+        for name, key, file in list_eval_sets(config.eval_file):
             self._eval[name] = self._read(key, file, config.columns)
             columns_by_key[f"task.{key}"] = self._columns_of(self._eval[name])
         self.columns = sorted(set().union(*columns_by_key.values()))
@@ -117,7 +117,7 @@ class PromptsTask(Task):
 
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
         """Return the examples of the training files, or of the held-out file or files."""
-        return self._train if split == "train" else one_or_named(self._eval)
+        return self._train if split == "train" else as_eval_examples(self._eval)
 
     def contents_by_key(self) -> Mapping[str, Sequence[Example]]:
         """Return each data file's examples by the file's config key, so that a resume can detect edits."""
@@ -145,7 +145,7 @@ class PromptsTask(Task):
         if self.loads_images_from_files:
             return []
         renamed = set(map(column_name, self.config.columns.values())) - set(self.config.columns)
-        return [name for name in self.columns if column_name(name) in set(COLUMNS) - renamed]
+        return [name for name in self.columns if column_name(name) in set(IMAGE_COLUMNS) - renamed]
 
     def count_weighted_earlier_turns(self) -> int:
         """Return the number of training examples in whose prompt an assistant turn has a `weight` other than 0."""
@@ -211,7 +211,7 @@ def _warn_of_doubtful_numbers(examples: Sequence[Example]) -> None:
             f"warning: {bracketed.origin}: {bracketed.completion} is not read as negative. If the brackets mean "
             "that, write a minus sign."
         )
-    indices = in_doubt([example.completion or "" for example in examples])
+    indices = find_ambiguous_separators([example.completion or "" for example in examples])
     if indices:
         with_comma, doubtful = (examples[index] for index in indices)
         ranks.print0_once(

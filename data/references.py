@@ -11,7 +11,7 @@ import numpy as np
 from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.records import Example, Message, Prompt, Sample, join_turns
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import Note, located
+from oneloop.runtime.errors import Note, prefix_errors_with
 
 NO_IDS = np.zeros(0, np.int32)
 
@@ -62,7 +62,7 @@ class ReferenceEncoder:
 
     def encode_all(self, samples: Sequence[Sample]) -> list[Sample | None]:
         """Return `encode` of each sample. The ranks share the tokenizing, so all must call this."""
-        encoded = ranks.divided(self._tokenize, samples)
+        encoded = ranks.map_across_ranks(self._tokenize, samples)
         return [self._as_sample(sample, turns) for sample, turns in zip(samples, encoded, strict=True)]
 
     def _tokenize(self, sample: Sample) -> list[_EncodedTurn]:
@@ -70,16 +70,18 @@ class ReferenceEncoder:
         encoded = []
         previous_text, previous_ids = "", NO_IDS
         for prompt, reply in self.turns(sample.prompt, sample.example):
-            with located(sample.example.origin):
+            with prefix_errors_with(sample.example.origin):
                 prompt_text, target = chat.target(prompt, sample.example, reply)
             ids = chat.encode_target(prompt_text, target)
             earlier_prompt = None
             if prompt is not sample.prompt:
-                kept, new_ids = chat.encode_again(prompt_text, previous_text, previous_ids)
+                kept, new_ids = chat.encode_incrementally(prompt_text, previous_text, previous_ids)
                 earlier_prompt = _EarlierPrompt(len(prompt), kept, np.array(new_ids, np.int32))
                 previous_text = prompt_text
                 previous_ids = np.concatenate([previous_ids[:kept], earlier_prompt.new_ids])
-            encoded.append(_EncodedTurn(earlier_prompt, array("i", ids), chat.spell(ids[:-1]), target.deviation))
+            encoded.append(
+                _EncodedTurn(earlier_prompt, array("i", ids), chat.decode_verbatim(ids[:-1]), target.deviation)
+            )
         return encoded
 
     def _as_sample(self, sample: Sample, encoded_turns: Sequence[_EncodedTurn]) -> Sample | None:

@@ -7,7 +7,7 @@ from typing import get_args
 
 from oneloop.data.task import Task
 from oneloop.records import WHOLE_REWARD, Ending, Episode, Group, Row, Sample, Score, groups_of, samples_of
-from oneloop.runtime.logs.metrics import Metrics, mean_or_nan, means, under
+from oneloop.runtime.logs.metrics import Metrics, mean_by_key, mean_or_nan, with_prefix
 
 ENTROPY_SAMPLES = 256  # `rollout/entropy` is estimated from at most this many samples.
 
@@ -15,13 +15,13 @@ ENTROPY_SAMPLES = 256  # `rollout/entropy` is estimated from at most this many s
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     """Return the metrics of a training step's samples, such as their rewards and lengths."""
     samples = samples_of(groups)
-    metrics = under("rollout", _lengths(samples) | _endings(samples)) | _tool_use(samples)
+    metrics = with_prefix("rollout", _lengths(samples) | _endings(samples)) | _tool_use(samples)
     if "tools/seconds" in metrics:
         metrics["time/in_tools"] = metrics.pop("tools/seconds")
     metrics["tokens/sampled"] = sum(sample.length for sample in samples if sample.author != "reference")
     metrics |= _sampled_entropy(samples) | _reward_statistics(groups) | _teacher_inputs(rows)
     scores = [sample.score for sample in samples if sample.score]
-    return metrics | _named_rewards(scores) | under("task", means(score.metrics for score in scores))
+    return metrics | _named_rewards(scores) | with_prefix("task", mean_by_key(score.metrics for score in scores))
 
 
 def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int, prefix: str = "eval") -> Metrics:
@@ -41,10 +41,10 @@ def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int, prefix: st
             scores = [action.score for action in actions if action.score]
             metrics[f"turn_{turn}/reached"] = len(scores) / len(episodes)
             if scores:
-                metrics |= under(f"turn_{turn}", _mean_scores(scores))
+                metrics |= with_prefix(f"turn_{turn}", _mean_scores(scores))
     tool_use = _tool_use(samples)
     tool_use.pop("tools/seconds", None)
-    return under(prefix, _endings(samples) | tool_use | metrics | _lengths(samples))
+    return with_prefix(prefix, _endings(samples) | tool_use | metrics | _lengths(samples))
 
 
 def failures(samples: Sequence[Sample]) -> dict[str, str]:
@@ -95,7 +95,7 @@ def _teacher_inputs(rows: Sequence[Row]) -> Metrics:
 
 def _mean_scores(scores: Sequence[Score]) -> Metrics:
     """Return the mean of the total reward, of each of the task's metrics and of each named reward."""
-    task_metrics = dict(sorted(means(score.metrics for score in scores).items()))
+    task_metrics = dict(sorted(mean_by_key(score.metrics for score in scores).items()))
     reward = mean_or_nan(score.reward for score in scores if score.graded)
     return {"reward": reward} | task_metrics | _named_rewards(scores)
 
@@ -108,19 +108,19 @@ def _unmeasured(scores: Sequence[Score]) -> Metrics:
         counts.update(missing - {WHOLE_REWARD})
         if not score.graded and (missing or not score.no_reference):
             counts[WHOLE_REWARD] += 1
-    return under("unmeasured", {name: count / len(scores) for name, count in sorted(counts.items())})
+    return with_prefix("unmeasured", {name: count / len(scores) for name, count in sorted(counts.items())})
 
 
 def _named_rewards(scores: Sequence[Score]) -> Metrics:
     """Return each named reward's mean, and the shares of samples on which it failed or gave None."""
-    metrics = under("rewards", means(score.rewards for score in scores))
+    metrics = with_prefix("rewards", mean_by_key(score.rewards for score in scores))
     ungraded_count = sum(not score.graded for score in scores)
     if ungraded_count:
         metrics["reward/ungraded"] = ungraded_count / len(scores)
-    failed = means({name: bool(cause) for name, cause in (score.failures or {}).items()} for score in scores)
-    gave_none = means({name: value is None for name, value in score.rewards.items()} for score in scores)
-    metrics |= under("failed", failed)
-    return metrics | under("ungraded", {name: share for name, share in gave_none.items() if share})
+    failed = mean_by_key({name: bool(cause) for name, cause in (score.failures or {}).items()} for score in scores)
+    gave_none = mean_by_key({name: value is None for name, value in score.rewards.items()} for score in scores)
+    metrics |= with_prefix("failed", failed)
+    return metrics | with_prefix("ungraded", {name: share for name, share in gave_none.items() if share})
 
 
 def _endings(samples: Sequence[Sample]) -> Metrics:
@@ -133,7 +133,7 @@ def _endings(samples: Sequence[Sample]) -> Metrics:
 
 
 def _tool_use(samples: Sequence[Sample]) -> Metrics:
-    return under("tools", means(sample.tool_use for sample in samples if sample.tool_use))
+    return with_prefix("tools", mean_by_key(sample.tool_use for sample in samples if sample.tool_use))
 
 
 def _lengths(samples: Sequence[Sample]) -> Metrics:

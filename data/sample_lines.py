@@ -97,7 +97,7 @@ def _without_ids_of_secrets(record: dict[str, Any], chat: ChatFormat) -> dict[st
     if "teacher_prompt_ids" in record:
         vocabulary_size = len(chat.tokenizer)  # The teacher may have a larger vocabulary.
         known_ids = [token for token in record["teacher_prompt_ids"] if token < vocabulary_size]
-        texts["teacher_prompt_ids"] = record["prompt"] + chat.spell(known_ids)
+        texts["teacher_prompt_ids"] = record["prompt"] + chat.decode_verbatim(known_ids)
     return record | {key: None for key, text in texts.items() if redaction.holds_secret(text)}
 
 

@@ -14,8 +14,8 @@ from oneloop.data.task import Task
 from oneloop.records import Episode, Group, JointAction, Prompt, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within
-from oneloop.runtime.logs.metrics import means
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within
+from oneloop.runtime.logs.metrics import mean_by_key
 from oneloop.settings import plugins
 from oneloop.settings.fields import FLOAT32
 from oneloop.settings.schema import RolloutConfig, TaskConfig
@@ -83,8 +83,8 @@ def _mean_score(scores: Sequence[Score]) -> Score:
     return dataclasses.replace(
         scores[0],
         reward=fmean(score.reward for score in scores),
-        rewards=dict(means(score.rewards for score in scores)),
-        metrics=means(score.metrics for score in scores),
+        rewards=dict(mean_by_key(score.rewards for score in scores)),
+        metrics=mean_by_key(score.metrics for score in scores),
     )
 
 
@@ -124,13 +124,13 @@ def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
         limit = Limit(config.timeout_seconds, "task", message)
     try:
         return call_within(limit, call)
-    except TimeLimit:
+    except TimeLimitExceeded:
         raise UserError(limit.message) from None
     except (Exception, SystemExit) as error:
         if isinstance(error, UserError) or type(task).__module__.startswith("oneloop."):
             raise
         file = inspect.getfile(type(task))
-        raise UserError(f"{type(task).__name__}.{method} failed: {plugins.blame(error, file)}") from None
+        raise UserError(f"{type(task).__name__}.{method} failed: {plugins.describe_error(error, file)}") from None
 
 
 def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:

@@ -18,14 +18,14 @@ from oneloop.data.chat.alignment import Aligner, ByteView
 from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.data.chat.control_tokens import MAX_TEXT_BYTES
 from oneloop.data.chat.targets import Target
-from oneloop.data.chat.two_templates import TwoTemplates
+from oneloop.data.chat.two_templates import TemplateAdapter
 from oneloop.losses.distill.cross_tokenizer import VocabularyMatch
 from oneloop.losses.options import DistillOptions
 from oneloop.models.hf.model_spec import ModelSpec, read_model_spec
-from oneloop.models.packed.packing import stretches
+from oneloop.models.packed.packing import runs_of_turns
 from oneloop.records import Alignment, Context, Message, Pair, Placement, Row, Sample, TeacherInput
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, located
+from oneloop.runtime.errors import UserError, prefix_errors_with
 from oneloop.settings.schema import Config, ModelConfig
 
 MAX_CONTEXT_CHARACTERS = MAX_TEXT_BYTES // 5  # A character has up to 4 bytes, so this leaves room for the prompt.
@@ -81,7 +81,7 @@ class TeacherInputBuilder:
         self.model = student
         self.chat = chat
         self.aligner: Aligner | None = None  # set if the teacher has another vocabulary
-        self.templates: TwoTemplates | None = None  # set if its chat template begins an answer differently
+        self.templates: TemplateAdapter | None = None  # set if its chat template begins an answer differently
         self.swapped_ids: list[int] = []  # the two models' end-of-turn tokens, if only these differ in one vocabulary
         if not options.teacher.path:
             return
@@ -94,7 +94,7 @@ class TeacherInputBuilder:
             self.chat = chat_for(self.model)
         else:
             self.chat = ChatFormat(self.model.tokenizer, config.task, self.model.stop_ids, chat.tools)
-        self.templates = TwoTemplates.where_they_differ(chat, self.chat)
+        self.templates = TemplateAdapter.if_needed(chat, self.chat)
         if student.vocab_size != self.model.vocab_size or (
             student.tokenizer.get_vocab() != self.model.tokenizer.get_vocab()
         ):
@@ -115,7 +115,7 @@ class TeacherInputBuilder:
             for student_id, teacher_id in self.aligner.matched_ids().items()
             if student_id < student_size and teacher_id < teacher_size
         }
-        return VocabularyMatch.of(matches, student_size, teacher_size, device)
+        return VocabularyMatch.from_pairs(matches, student_size, teacher_size, device)
 
     def align(self, samples: Sequence[Sample]) -> None:
         """Set each sample's `alignment`, if the teacher has another vocabulary. All ranks must call this."""
@@ -124,7 +124,7 @@ class TeacherInputBuilder:
         samples = [sample for sample in samples if not sample.alignment]
         turns = [turn for sample in samples for turn in sample.turns or [sample] if not turn.alignment]
         pieces = ranks.pieces_for(sum(turn.length for turn in turns))
-        for turn, alignment in zip(turns, ranks.divided(self._align_turn, turns, pieces), strict=True):
+        for turn, alignment in zip(turns, ranks.map_across_ranks(self._align_turn, turns, pieces), strict=True):
             turn.alignment = alignment
         for sample in samples:
             if sample.turns:
@@ -163,7 +163,7 @@ class TeacherInputBuilder:
                 chains.append(_Chain(turns, key))
             chains_by_row.append(chains)
 
-        built = ranks.divided(lambda request: self.prompt(*request), list(requests.values()))
+        built = ranks.map_across_ranks(lambda request: self.prompt(*request), list(requests.values()))
         prompts = dict(zip(requests, built, strict=True))
         for row, chains in zip(rows, chains_by_row, strict=True):
             pairs = []
@@ -182,7 +182,7 @@ class TeacherInputBuilder:
             return [[sample]]
         if self.aligner or self.templates or self.chat.tokenizer.chat_template != self.student.tokenizer.chat_template:
             return [[turn] for turn in _aligned_turns(sample) or sample.turns[:1]]
-        chain_lengths = [len(pairs) for pairs in stretches([turn.stored.pair for turn in sample.turns])]
+        chain_lengths = [len(pairs) for pairs in runs_of_turns([turn.stored.pair for turn in sample.turns])]
         remaining_turns = iter(sample.turns)
         return [list(itertools.islice(remaining_turns, length)) for length in chain_lengths]
 
@@ -226,7 +226,7 @@ class TeacherInputBuilder:
     def prompt(self, sample: Sample, context: Context, max_tokens: float | None = None) -> TeacherPrompt:
         """Tokenize the teacher's prompt for a sample, with as much of the context's text as fits in `max_tokens`."""
 
-        @located(sample.example.origin)
+        @prefix_errors_with(sample.example.origin)
         def encode(context_characters: int) -> Sequence[int]:
             messages = self.chat.messages(sample.prompt, sample.example)
             if context_characters:
@@ -234,7 +234,7 @@ class TeacherInputBuilder:
                 context_text = self.chat.escape_image_placeholders(context_text)
                 messages = teacher_messages(messages, context_text, self.options.placement)
             if sample.turn:
-                messages = list(self.chat.template.acceptable(messages, self.chat.tools(sample.example)))
+                messages = list(self.chat.template.with_renderable_calls(messages, self.chat.tools(sample.example)))
             text = self.chat.render(messages, sample.example)
             if self.templates:
                 text = self.templates.for_teacher(text, sample)
@@ -264,7 +264,7 @@ class TeacherInputBuilder:
             if self.templates:
                 text = self.templates.for_student(pending_sample, self.chat.open_tag(teacher_prompt_ids) + text)
             else:
-                text = student_chat.control.as_text(text)
+                text = student_chat.control.escape(text)
             prompt_text = student_chat.render(pending_sample.prompt, pending_sample.example)
             ids = student_chat.encode_target(prompt_text, Target(text, student_chat.end_id))
             if not has_stopped:

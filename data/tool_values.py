@@ -14,7 +14,7 @@ MAX_ARRAY_ELEMENTS = 1000  # NumPy and torch print a larger array with its middl
 MAX_DEPTH = 32
 
 
-def as_text(value: Any, tool: str) -> str:
+def tool_result_text(value: Any, tool: str) -> str:
     """Convert the result of the tool named `tool` to text. Raises `UserError` if it has no text, as for an image."""
     value = text_of_parts(value)
     description = describe_non_text(value)

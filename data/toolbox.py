@@ -12,14 +12,14 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from oneloop.data.image_rows import opened
+from oneloop.data.image_rows import open_images
 from oneloop.data.rewards.errors import blamed
 from oneloop.data.tool_values import MEDIA, text_of_parts
 from oneloop.records import Example, Message, Prompt, Tools, as_messages
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import Note, UserError, nearest
-from oneloop.runtime.faults.async_calls import call_to_the_end
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+from oneloop.runtime.errors import Note, UserError, did_you_mean
+from oneloop.runtime.faults.async_calls import call_and_await
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
 from oneloop.settings import plugins
 from oneloop.settings.schema import TaskConfig, ToolConfig
 
@@ -78,10 +78,10 @@ class EnvironmentFactory:
         try:
             yield instance
         finally:
-            with contextlib.suppress(Exception, TimeLimit):
+            with contextlib.suppress(Exception, TimeLimitExceeded):
                 close = close_method(instance)
                 if close:
-                    call_to_the_end(Limit(CLOSE_SECONDS), close)
+                    call_and_await(Limit(CLOSE_SECONDS), close)
 
     @staticmethod
     def tool_methods(instance: Any) -> ToolFunctions:
@@ -105,7 +105,7 @@ class EnvironmentFactory:
         for name, value in columns.items():
             is_accepted = self.reset_takes_kwargs or name in self.reset_signature.parameters
             if is_accepted and name != self.selector_column:
-                arguments[name] = opened(value)
+                arguments[name] = open_images(value)
         return arguments
 
     def reset(self, instance: Any, example: Example) -> Any:
@@ -187,7 +187,7 @@ class Toolbox:
         environment = self.environment(example)
         if self.environments and not environment:
             name = str(example.info.get("environment"))
-            raise UserError(f"its `environment` is {name:.80}. {nearest(name, self.environments)}")
+            raise UserError(f"its `environment` is {name:.80}. {did_you_mean(name, self.environments)}")
         if not is_played:
             if not example.prompt:
                 raise UserError("it has no prompt, and a reference gets none from `reset`. See task.columns.prompt.")

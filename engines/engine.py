@@ -60,7 +60,7 @@ class Engine:
     """
 
     name: str
-    most_episodes = 1024  # the most episodes that one rank runs at once
+    max_concurrent_episodes = 1024  # the most episodes that one rank runs at once
     prefilled = 0  # a running count of the prompt tokens that streams did not find in a KV cache
     choices: VllmChoices | None = None  # vLLM's memory settings
     memory = 0  # the bytes that the engine allocated when it started

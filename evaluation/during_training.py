@@ -11,7 +11,7 @@ from oneloop.plan.gates import missed_bounds
 from oneloop.plan.phase_spec import logged_metric_name
 from oneloop.rollout import Rollout
 from oneloop.runtime import files, ranks
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.runtime.folder import PhaseFolder
 from oneloop.runtime.logs import health
 from oneloop.runtime.logs.logs import Logs
@@ -55,7 +55,7 @@ class Evaluator:
                 if loss is not None:
                     metrics[f"{eval_prefix(name)}/loss"] = loss
         if records:
-            self.logs.samples(step, records, held_out=True)
+            self.logs.log_samples(step, records, held_out=True)
         for cause in failures.values():
             ranks.print0(f"warning: step {step}: in the evaluation, {cause}")
         self._export_if_best(metrics, progress)
@@ -68,7 +68,9 @@ class Evaluator:
         _require_metric(metrics, name, "eval.metric")
         reason = why_invalid(metrics, name, self.config.eval.max_unmeasured_share)
         if reason:
-            if not health.is_all_none(metrics, name.removesuffix("reward")):  # That case has a warning of its own.
+            if not health.are_all_rewards_none(
+                metrics, name.removesuffix("reward")
+            ):  # That case has a warning of its own.
                 ranks.print0(f"warning: step {progress.step}: this evaluation cannot choose best/: {reason}.")
             if unmeasured_share(metrics, name):
                 ranks.print0_once(f"note: {ABOUT_UNMEASURED}")
@@ -100,4 +102,4 @@ class Evaluator:
 def _require_metric(metrics: Metrics, name: str, key: str) -> None:
     """Refuse a name that the evaluation does not report, unless the cause is that none of its samples was measured."""
     if name not in metrics and not unmeasured_share(metrics, name):
-        raise UserError(f"{key}: evaluation reports no '{name}'. {nearest(name, metrics)}")
+        raise UserError(f"{key}: evaluation reports no '{name}'. {did_you_mean(name, metrics)}")

@@ -48,7 +48,7 @@ def score_held_out_set(rollout: Rollout, name: str, samples: int, temperature: f
     spec = rollout.spec
     episodes = rollout.run_for_evaluation(spec.eval_sets[name], samples, temperature, step)
     metrics = reports.eval_metrics(spec.task, episodes, spec.config.rollout.turns, eval_prefix(name))
-    health.check_held_out(metrics, eval_prefix(name))
+    health.warn_if_held_out_is_ungraded(metrics, eval_prefix(name))
     return ScoredSet(name, episodes, metrics)
 
 

@@ -12,7 +12,7 @@ from oneloop.evaluation.held_out import ScoredSet
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import WHOLE_REWARD, JointAction, Score
 from oneloop.runtime import files, ranks
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.logs.logs import write_records
 from oneloop.runtime.scores import unmeasured_share, why_invalid
@@ -27,7 +27,7 @@ def accuracy_reward(spec: PhaseSpec) -> str:
     names = [*spec.task.reward_names, *(spec.toolbox.reward_names if spec.toolbox else ())]
     chosen = spec.config.eval.accuracy_reward
     if chosen and names and chosen not in (*names, WHOLE_REWARD):
-        raise UserError(f"eval.accuracy_reward: the task has no reward '{chosen}'. {nearest(chosen, names)}")
+        raise UserError(f"eval.accuracy_reward: the task has no reward '{chosen}'. {did_you_mean(chosen, names)}")
     return chosen or getattr(spec.config.objective, "accuracy_reward", "accuracy")
 
 

@@ -10,13 +10,13 @@ from oneloop.launch.state import VARIANT_CONFIG, PhasePlan, SweepPlan, Variant
 from oneloop.launch.variants import Sweep, SweepConfig, format_value
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
-from oneloop.plan.resume.ownership import check_folders, check_inputs, inputs_of
-from oneloop.plan.resume.phases_left import unfinished
+from oneloop.plan.resume.ownership import check_folders, check_inputs, input_paths
+from oneloop.plan.resume.phases_left import unfinished_phases
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run, flatten, read_settings, resolve
-from oneloop.settings.validate import PLUGGED
+from oneloop.settings.validate import PLUGIN_SECTIONS
 
 MAX_PROBLEMS_SHOWN = 5
 
@@ -43,7 +43,7 @@ def make_plan(sweep: Sweep) -> SweepPlan:
             runs[name] = resolve(base_settings, overrides, overrides["output_dir"])
             specs = prepare_run(runs[name])
             variants.append(_checked_variant(name, runs[name], specs, ranks))
-            inputs_by_variant[name] = list(inputs_of(specs))
+            inputs_by_variant[name] = list(input_paths(specs))
             _check_config_may_be_replaced(runs[name].folder / VARIANT_CONFIG, sweep.base_config())
         except UserError as error:
             variants_by_problem[str(error)].append(name)
@@ -126,7 +126,7 @@ def _checked_variant(name: str, run: Run, specs: list[PhaseSpec], ranks: int) ->
     for spec in specs:
         check_ranks(spec.config, ranks, "gpus_per_variant")
     phases = [_phase_plan(spec, run) for spec in specs]
-    return Variant(name=name, folder=run.folder.name, phases=phases, has_work=bool(unfinished(specs)))
+    return Variant(name=name, folder=run.folder.name, phases=phases, has_work=bool(unfinished_phases(specs)))
 
 
 def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
@@ -192,7 +192,7 @@ def _differences_in_phase(configs: dict[str, FlatConfig]) -> dict[str, ValueByVa
     """Given each variant's config of one phase, return the variants' values for every key in which they differ."""
     # Two objectives, or two tasks, have different keys. That says no more than that their names differ.
     sections_of_several_kinds = []
-    for section in PLUGGED:
+    for section in PLUGIN_SECTIONS:
         kinds = {config[f"{section}.name"] for config in configs.values()}
         if len(kinds) > 1:
             sections_of_several_kinds.append(section)

@@ -79,7 +79,7 @@ class SweepPlan(SweepFile):
     working_directory: str
 
 
-class Process(BaseModel):
+class ProcessIdentity(BaseModel):
     """Identifies a process by its pid and its start time, since the pid alone may later go to another process."""
 
     pid: int
@@ -109,11 +109,11 @@ class Process(BaseModel):
 class VariantAttempt(BaseModel):
     """The processes and the exit status of one start of a variant."""
 
-    processes: list[Process] = Field(default_factory=list)  # the trainer, or torchrun and then its ranks
+    processes: list[ProcessIdentity] = Field(default_factory=list)  # the trainer, or torchrun and then its ranks
     exit_status: int | None = None  # negative if a signal ended the process
     asked_to_stop: bool = False
 
-    def live_processes(self) -> list[Process]:
+    def live_processes(self) -> list[ProcessIdentity]:
         """Return those of the attempt's processes that are still running."""
         return [process for process in self.processes if process.find()]
 
@@ -134,7 +134,7 @@ class Pids(SweepFile):
 
     FILE = "pids.json"
     host: str
-    supervisor: Process
+    supervisor: ProcessIdentity
     variants: dict[str, VariantAttempt] = Field(default_factory=dict)
 
     @property

@@ -75,7 +75,7 @@ def standings(folder: Path, plan: SweepPlan) -> list[Standing]:
     return sorted(rows, key=_sort_key)
 
 
-def describe(folder: Path, plan: SweepPlan, rows: list[Standing]) -> str:
+def format_status(folder: Path, plan: SweepPlan, rows: list[Standing]) -> str:
     """Return the text that `status` prints: the table, the logs of failed variants, and the winner.
 
     `rows` must be sorted with the best first, as `standings` returns them.

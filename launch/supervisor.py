@@ -21,7 +21,7 @@ from oneloop.launch.state import (
     VARIANT_CONFIG,
     VARIANT_LOG,
     Pids,
-    Process,
+    ProcessIdentity,
     SweepPlan,
     Variant,
     VariantAttempt,
@@ -74,7 +74,7 @@ class Supervisor:
         self.plan = plan
         self.queue = [variant for variant in plan.variants if variant.has_work]
         self.running_by_slot: dict[int, RunningVariant] = {}
-        self.pids = Pids(host=socket.gethostname(), supervisor=Process.of(psutil.Process()))
+        self.pids = Pids(host=socket.gethostname(), supervisor=ProcessIdentity.of(psutil.Process()))
         self.is_stopping = False
 
     def run(self) -> None:
@@ -121,7 +121,7 @@ class Supervisor:
             attempt.exit_status = 1
             _log(f"{variant.name!r} could not start: {error}")
             return
-        attempt.processes.append(Process.of(psutil.Process(child.pid)))
+        attempt.processes.append(ProcessIdentity.of(psutil.Process(child.pid)))
         self.running_by_slot[slot] = RunningVariant(variant.name, child, attempt)
         _log(f"{variant.name!r} started as process {child.pid} in slot {slot}: {self.plan.slots[slot]}")
 
@@ -140,7 +140,7 @@ class Supervisor:
             with contextlib.suppress(psutil.Error):
                 children = psutil.Process(running.child.pid).children()
                 if children:
-                    attempt.processes[1:] = [Process.of(child) for child in children]
+                    attempt.processes[1:] = [ProcessIdentity.of(child) for child in children]
         if self.is_stopping and not attempt.asked_to_stop:
             attempt.ask_to_stop(signal.SIGTERM)
 

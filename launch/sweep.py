@@ -102,7 +102,7 @@ def run_command(sweep: Sweep, command: str | None, wait: bool, force: bool) -> i
     while wait and is_live(folder):
         time.sleep(1)
     rows = status.standings(folder, plan)
-    print(status.describe(folder, plan, rows))
+    print(status.format_status(folder, plan, rows))
     if wait and any(row.state != "finished" for row in rows):
         return 1
     return 0

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.settings import environment, paths, secrets, yaml_text
 from oneloop.settings.fields import Section, Text
 from oneloop.settings.load import Settings, merge, parse_overrides
-from oneloop.settings.validate import PLUGGED, validate
+from oneloop.settings.validate import PLUGIN_SECTIONS, validate
 
 MAX_VARIANTS = 1000
 # On the command line, these keys go to the sweep itself. Every other key there goes to the variants.
@@ -65,7 +65,7 @@ class Sweep:
         for key in self._settings:
             if key not in SweepConfig.model_fields:
                 raise UserError(
-                    f"{key}: not a key of a sweep file. {nearest(key, SweepConfig.model_fields)}\n"
+                    f"{key}: not a key of a sweep file. {did_you_mean(key, SweepConfig.model_fields)}\n"
                     "A run's settings go under `overrides`, `variants` or `grid`."
                 )
         self.options = validate(SweepConfig, self._settings)
@@ -158,7 +158,7 @@ def _merge_layers(earlier: Settings, later: Settings) -> Settings:
     kept_leaves = {path: value for path, value in _leaves(earlier).items() if not _is_displaced(path, later_leaves)}
     earlier = _nested(kept_leaves)
     # Keys of a task or an objective that come without its `name` are meant for whichever one the variant chooses.
-    for section in PLUGGED:
+    for section in PLUGIN_SECTIONS:
         if (section, "name") in later_leaves and isinstance(earlier.get(section), dict):
             earlier[section] = {"name": later_leaves[section, "name"]} | earlier[section]
     return merge(earlier, later)

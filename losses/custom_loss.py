@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from oneloop.records import ON_REQUEST, TERMS, Tokens
-from oneloop.runtime.errors import UserError, nearest
-from oneloop.settings.plugins import blame
+from oneloop.runtime.errors import UserError, did_you_mean
+from oneloop.settings.plugins import describe_error
 
 if TYPE_CHECKING:
     from oneloop.losses.objective import Objective
@@ -34,13 +34,15 @@ def call_custom_loss(objective: "Objective", tokens: Tokens, trained_terms: Sequ
     except Exception as error:
         file = inspect.unwrap(objective.token_losses).__code__.co_filename
         hint = about_missing_inputs if "None" in str(error) else ""
-        raise UserError(f"{method} raised {blame(error, file)}{hint}") from None
+        raise UserError(f"{method} raised {describe_error(error, file)}{hint}") from None
 
     if not isinstance(losses, Mapping):
         raise UserError(f'{method} must return a dict such as {{"policy": loss}}, not a {type(losses).__name__}.')
     for name, loss in losses.items():
         if name not in TERMS:
-            raise UserError(f"{method} returned a loss for '{name}', which is no term. {nearest(str(name), TERMS)}")
+            raise UserError(
+                f"{method} returned a loss for '{name}', which is no term. {did_you_mean(str(name), TERMS)}"
+            )
         # A loss of zeros is no mistake. An entropy loss is one, when a sweep sets its factor to 0.
         if name not in objective.possible_terms and loss is not None and torch.as_tensor(loss).any():
             raise UserError(

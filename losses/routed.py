@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple, get_args
 
-from oneloop.losses.distill.contexts import choose_context_kind, contexts
+from oneloop.losses.distill.contexts import choose_context_kind, contexts_for_group
 from oneloop.losses.distill.distill import add_distill_terms
 from oneloop.losses.grpo import Grpo, GrpoConfig
 from oneloop.losses.objective import TaskFacts
@@ -134,7 +134,7 @@ class Routed(Grpo):
     built_in_terms = ("policy", "cross_entropy", "distill")
 
     @property
-    def routes(self) -> set[Route]:
+    def possible_routes(self) -> set[Route]:
         """The routes that any sample can take under this config. They are found by routing made-up groups."""
         one_correct = [math.inf, -math.inf]
         all_wrong = [-math.inf, -math.inf]
@@ -166,7 +166,7 @@ class Routed(Grpo):
         """
         if self.config.recoverable != "logprob_gain":
             return None
-        group_contexts = contexts(self.context_kind, self.config, group)
+        group_contexts = contexts_for_group(self.context_kind, self.config, group)
         if not self._teacher_knows_more(group_contexts):
             return None
         for sample, context in zip(group.samples, group_contexts, strict=True):
@@ -206,7 +206,7 @@ class Routed(Grpo):
     def _route_group(self, group: Group, rows: Sequence[Row]) -> list[Route]:
         """Set the route, policy term and context of one group's rows in place. Returns the graded samples' routes."""
         config = self.config
-        group_contexts = contexts(self.context_kind, config, group)
+        group_contexts = contexts_for_group(self.context_kind, config, group)
         graded = []
         for row, context in zip(rows, group_contexts, strict=True):
             if row.sample.graded:

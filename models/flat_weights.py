@@ -90,13 +90,13 @@ class FlatWeights(nn.Module):
     @torch.no_grad()
     def lend_to_model(self) -> None:
         """Make the model's parameters views of the flat tensor, once that is sharded and allocated."""
-        ranks.local(self.weight).zero_()  # Nothing else ever writes the padding.
+        ranks.local_shard(self.weight).zero_()  # Nothing else ever writes the padding.
         self._sharded = {name: nn.Parameter(view) for name, view in self.shards_by_name(self.weight).items()}
         self._slots.write(self._sharded)
 
     def shards_by_name(self, sharded: Tensor) -> dict[str, Tensor]:
         """Split `self.weight`, or a tensor like it such as its gradient, into a sharded view for each parameter."""
-        shards_S = ranks.local(sharded.detach())[0]
+        shards_S = ranks.local_shard(sharded.detach())[0]
         shard_number = sharded.device_mesh.get_coordinate()[-1] if isinstance(sharded, DTensor) else 0  # type: ignore[index]
         views = {}
         for stack, part in zip(self.stacks, shards_S.split([stack.shard_size for stack in self.stacks]), strict=True):

@@ -30,7 +30,9 @@ class Head(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     softcap: float | None = None
-    total: list[Tensor] | None = None  # Set by `summing`. In the backward pass it holds the weight's gradient so far.
+    total: list[Tensor] | None = (
+        None  # Set by `with_summed_gradient`. In the backward pass it holds the weight's gradient so far.
+    )
 
     def __call__(self, states: Tensor) -> Tensor:
         """Return the logits for these hidden states."""
@@ -49,7 +51,7 @@ class Head(NamedTuple):
             return torch.tanh(logits / self.softcap) * self.softcap
         return logits
 
-    def summing(self) -> "Head":
+    def with_summed_gradient(self) -> "Head":
         """Return a head to be called on many chunks, whose weight gradients are accumulated in one tensor in place.
 
         Left to autograd, each chunk would allocate, fill and add a gradient as large as the weight.
@@ -59,7 +61,7 @@ class Head(NamedTuple):
         total: list[Tensor] = []
         return self._replace(weight=_TotalAsGradient.apply(self.weight, total), total=total)
 
-    def kept(self) -> "Head":
+    def detached_copy(self) -> "Head":
         """Return a detached copy that stays valid after the forward pass, when FSDP frees the all-gathered weights."""
         weight = None if self.weight is None else self.weight.detach().clone()
         bias = None if self.bias is None else self.bias.detach().clone()
@@ -73,7 +75,9 @@ def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
     return logits.log_softmax(-1)
 
 
-def to_slopes(logits_BV: Tensor, ids_B: Tensor, temperature: float, softcap: float | None) -> tuple[Tensor, ...]:
+def logprobs_and_slopes(
+    logits_BV: Tensor, ids_B: Tensor, temperature: float, softcap: float | None
+) -> tuple[Tensor, ...]:
     """Return the log-probability of each token in `ids_B`, each distribution's entropy, and d logp / d logits.
 
     That derivative is called the slopes in this file. It is (onehot - softmax) / temperature, times the derivative of
@@ -92,7 +96,7 @@ def to_slopes(logits_BV: Tensor, ids_B: Tensor, temperature: float, softcap: flo
     return logp_B, entropy_B, slopes_BV.to(logits_BV.dtype)
 
 
-def to_gradient(
+def loss_gradient_in_logits(
     logits_BV: Tensor,
     ids_B: Tensor,
     temperature: float,
@@ -123,7 +127,7 @@ class ChosenLogprobs(NamedTuple):
     head: Head
     temperature: float
     chunk_tokens: int
-    block_function: Callable[..., tuple[Tensor, ...]] = to_slopes  # The caller may pass a compiled version.
+    block_function: Callable[..., tuple[Tensor, ...]] = logprobs_and_slopes  # The caller may pass a compiled version.
 
     def __call__(self, states_TW: Tensor, ids_T: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log-probability of each token in `ids_T` and each position's entropy, both with gradient."""
@@ -150,7 +154,9 @@ class ChosenLogprobs(NamedTuple):
         for block in self._blocks(logits_CV):
             logits_BV = logits_CV[block, : self.head.vocab_size]
             gradients = grad_logp_C[block], grad_entropy_C[block]
-            logits_BV.copy_(to_gradient(logits_BV, ids_C[block], self.temperature, self.head.softcap, *gradients))
+            logits_BV.copy_(
+                loss_gradient_in_logits(logits_BV, ids_C[block], self.temperature, self.head.softcap, *gradients)
+            )
         return logits_CV
 
     def _raw_logits(self, states_CW: Tensor) -> Tensor:
@@ -259,7 +265,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 
 class _MatmulIntoTotal(torch.autograd.Function):
-    """The matmul of `Head.summing`. Its backward pass adds the weight's gradient to `total`, and not to autograd's."""
+    """The matmul of `Head.with_summed_gradient`. Its backward pass adds the weight's gradient to `total`."""
 
     @staticmethod
     def forward(ctx: Any, states_CW: Tensor, weight_VW: Tensor, total: list[Tensor]) -> Tensor:

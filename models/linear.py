@@ -23,7 +23,7 @@ MIN_WEIGHT_ELEMENTS = 2**16  # For a smaller weight, calling oneDNN costs more t
 LAYOUT_ROWS = 16  # A reordered weight is laid out for this many input rows. It serves any other number as well.
 MAX_ROWS_ON_INTEL = 256
 IS_INTEL = sys.platform == "linux" and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
-HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # MKL and oneDNN
+HAS_MKL_AND_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # MKL and oneDNN
 
 # Within `fixed_weights`, this holds a cached function that returns a weight in oneDNN's own memory layout.
 _reorder_weight: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("reorder_weight", default=None)
@@ -55,7 +55,7 @@ def fixed_weights(is_on: bool = True) -> Iterator[None]:
         _reorder_weight.reset(token)
 
 
-def speed_up(model: nn.Module) -> None:
+def route_linears_to_onednn(model: nn.Module) -> None:
     """Make the model's plain `nn.Linear` layers call `linear`, if their weights suit oneDNN."""
     # oneDNN's and torch's caches keep code for each number of rows, which differs in every step. At their default
     # size that adds 1 GiB. torch has no call that sizes them; each reads its variable when it is first used.
@@ -80,7 +80,9 @@ def _should_use_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    return HAS_BOTH and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHT_ELEMENTS
+    return (
+        HAS_MKL_AND_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHT_ELEMENTS
+    )
 
 
 def _matmul(inputs: Tensor, weight_OI: Tensor) -> Tensor:

@@ -13,20 +13,20 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from oneloop.models import lora, parts
 from oneloop.models.flat_weights import FlatWeights
-from oneloop.models.graphs.compiling import for_any_length
+from oneloop.models.graphs.compiling import compile_for_any_length
 from oneloop.models.graphs.replay import start_replay
 from oneloop.models.hf import layout
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.hf.stored_weights import stored_tower_dtype
-from oneloop.models.hf.weight_files import fill, source_layout
-from oneloop.models.linear import speed_up
+from oneloop.models.hf.weight_files import load_weights_into, source_layout
+from oneloop.models.linear import route_linears_to_onednn
 from oneloop.models.network import Network
 from oneloop.models.packed import scan
 from oneloop.models.packed.attention import skipping_inner_tokens
 from oneloop.models.packed.attn_backend import choose_backend
 from oneloop.models.packed.recurrence import taking_recur
 from oneloop.models.precision import choose_precision, lowest_capability
-from oneloop.models.recompute import recomputed
+from oneloop.models.recompute import with_activation_checkpointing
 from oneloop.models.vision import vision_check
 from oneloop.models.vision.processor import Images
 from oneloop.models.vision.vision_network import VisionNetwork
@@ -62,10 +62,10 @@ def load_network(
     _shard(network, _mesh(shards))
     _allocate(network)
     network.list_trained_weights()
-    fill(network, spec, config.seed)
+    load_weights_into(network, spec, config.seed)
     if ranks.is_rank0() and layout.conversions(model):
         network.layout = source_layout(spec)  # It is read now, since the source may be gone by the time of an export.
-    speed_up(model)
+    route_linears_to_onednn(model)
     _set_up_forward_pass(network, config.train)
     return network
 
@@ -106,7 +106,7 @@ def _set_up_forward_pass(network: Network, train: TrainConfig) -> None:
     network.compiles = train.compile
     _wrap_layers(network, layers, stock_forwards, network.choices.checkpointing)
     if isinstance(network, VisionNetwork) and network.choices.checkpointing:
-        network.tower.recompute_layers()
+        network.tower.enable_activation_checkpointing()
     if network.flat and network.choices.replay_tokens:
         start_replay(network, is_forced=train.cuda_graph is True)
 
@@ -151,13 +151,13 @@ def _wrap_layers(
     """Set each decoder layer's `forward` to its original one, within the wrappers that the network needs now."""
     for layer, forward in zip(layers, stock_forwards, strict=True):
         if network.compiles:
-            forward = for_any_length(forward, length_dim=1)
+            forward = compile_for_any_length(forward, length_dim=1)
         if network.may_recur:
             forward = taking_recur(forward)
         if layer is layers[-1]:
             forward = skipping_inner_tokens(forward)
         if checkpointing:
-            forward = recomputed(forward, selective=checkpointing == "selective")
+            forward = with_activation_checkpointing(forward, selective=checkpointing == "selective")
         layer.forward = forward
 
 

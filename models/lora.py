@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from oneloop.models import parts
-from oneloop.runtime.checkpoint import text_name
-from oneloop.runtime.errors import UserError, brief, nearest
+from oneloop.runtime.checkpoint import text_only_name
+from oneloop.runtime.errors import UserError, did_you_mean, summarize_error
 from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.schema import LoraConfig
 
@@ -66,7 +66,7 @@ def _choose_targets(model: Any, config: LoraConfig, linear_layers: Collection[st
         for target in config.targets:
             if target not in kinds:
                 raise UserError(
-                    f"model.lora.targets: the model has no linear layer '{target}'. {nearest(target, kinds)}"
+                    f"model.lora.targets: the model has no linear layer '{target}'. {did_you_mean(target, kinds)}"
                 )
         targets = set(config.targets)
     else:
@@ -113,16 +113,16 @@ def _is_mamba(model: Any) -> bool:
     return model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def aim_into_wrapper(config: Any, model: Any, stored: Collection[str]) -> None:
+def retarget_to_multimodal_model(config: Any, model: Any, stored: Collection[str]) -> None:
     """If an adapter was made on a multimodal model's text decoder alone, rename its targets to fit the whole model.
 
     `stored` has the names of the adapter's tensors. `config` is changed in place.
     """
     adapted = {re.sub(r"^.*(/|base_model\.model\.)|\.lora_A\..*", "", name) for name in stored if ".lora_A." in name}
-    module_by_text_name = {text_name(name): name for name, _ in model.named_modules()}
+    module_by_text_name = {text_only_name(name): name for name, _ in model.named_modules()}
     fits_already = adapted <= set(module_by_text_name.values())
-    if not fits_already and all(text_name(name) in module_by_text_name for name in adapted):
-        config.target_modules = {module_by_text_name[text_name(name)] for name in adapted}
+    if not fits_already and all(text_only_name(name) in module_by_text_name for name in adapted):
+        config.target_modules = {module_by_text_name[text_only_name(name)] for name in adapted}
 
 
 def read_config(folder: Path, wanted: LoraConfig | None, key: str) -> Any:
@@ -134,7 +134,7 @@ def read_config(folder: Path, wanted: LoraConfig | None, key: str) -> Any:
         config = peft.PeftConfig.from_pretrained(str(folder))
         unsupported = _find_unsupported_feature(config)
     except Exception as error:
-        raise UserError(f"{key}: cannot read the adapter in {folder} ({brief(error)}).") from None
+        raise UserError(f"{key}: cannot read the adapter in {folder} ({summarize_error(error)}).") from None
     if unsupported:
         raise UserError(
             f"{key}: {folder} is not a plain LoRA adapter: it {unsupported}. Merge it into its base with peft first."
@@ -187,7 +187,7 @@ def inject(model: Any, config: Any) -> None:
         peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
     except ValueError as error:
         raise UserError(
-            f"model.lora: peft cannot adapt these layers ({brief(error)}). "
+            f"model.lora: peft cannot adapt these layers ({summarize_error(error)}). "
             "For a new adapter, choose other layers with model.lora.targets."
         ) from None
     for name, module in model.named_modules():

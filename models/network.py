@@ -65,7 +65,9 @@ class Network(nn.Module):
         self.share_prefix = share_prefix
         self.device = ranks.device()
         self.shapes = Shapes.of_model(model)
-        self.may_recur = recurrence.plug_into(model)  # whether the model may have convolutions or recurrent layers
+        self.may_recur = recurrence.patch_recurrent_functions(
+            model
+        )  # whether the model may have convolutions or recurrent layers
         self.version = object()  # It is replaced whenever the weights change, so that an engine knows when to sync.
 
         # The start-up check in packed/attn_backend.py sets these.
@@ -166,9 +168,9 @@ class Network(nn.Module):
         recomputes_gates = self.device.type == "cpu" and not (checkpointing or self.compiles)
         saving_memory = kept_as_recipes(gate_recipe) if recomputes_gates else nullcontext()
         with self.unflattened(), saving_memory:
-            return self.over_pack(packed, attend, recur, **options)
+            return self.backbone_on_pack(packed, attend, recur, **options)
 
-    def over_pack(self, rows: Pack, attend: Attend, recur: recurrence.Recur | None, **options: Any) -> Any:
+    def backbone_on_pack(self, rows: Pack, attend: Attend, recur: recurrence.Recur | None, **options: Any) -> Any:
         """Call `backbone` with a pack's tokens as a batch of one. `VisionNetwork` overrides this to embed images."""
         return self.backbone(rows.tokens_N[None], rows.positions_N[None], attend, recur, **options)
 
@@ -216,13 +218,13 @@ class Network(nn.Module):
         return [module for module in self.modules() if isinstance(module, FSDPModule)]
 
     @contextmanager
-    def several_passes(self) -> Iterator[None]:
+    def gathering_once(self) -> Iterator[None]:
         """All-gather the weights once for all passes in this block, unless `train.sharding` is `full`."""
         units = self.fsdp_units if self.choices.sharding == "gathered" else []
         with _without_resharding(units):
             yield
 
-    def reduce_gradients(self, now: bool) -> None:
+    def set_gradient_sync(self, now: bool) -> None:
         """Set whether the next backward pass reduces the gradients across ranks. With `sharding: full` each does."""
         if self.choices.sharding == "gathered":
             for unit in self.fsdp_units:
@@ -259,7 +261,7 @@ class Network(nn.Module):
         flops = count_flops(self.shapes, positions, last_layer_positions, logits)
         self._counts.update(passes=1, tokens=len(positions), flops=round(flops))
 
-    def take_counts(self) -> Metrics:
+    def take_step_counts(self) -> Metrics:
         """Return the tokens and FLOPs of all ranks' training passes since the last call. All ranks must call this."""
         counts = sum(ranks.all_gather(self._counts), Counter[str]())
         self._counts = Counter()
@@ -318,8 +320,8 @@ class Network(nn.Module):
     def _swap(self, weights: Weights, snapshot: Weights) -> None:
         """Exchange the values of this rank's shards, in place."""
         for name, weight in weights.items():
-            weight_shard = ranks.local(weight)
-            snapshot_shard = ranks.local(snapshot[name])
+            weight_shard = ranks.local_shard(weight)
+            snapshot_shard = ranks.local_shard(snapshot[name])
             old_values = weight_shard.clone()
             weight_shard.copy_(snapshot_shard)
             snapshot_shard.copy_(old_values)

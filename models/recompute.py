@@ -65,7 +65,7 @@ def gate_recipe(tensor: Tensor) -> Recipe | None:
     return None
 
 
-def recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
+def with_activation_checkpointing(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
     """Wrap `forward` in activation checkpointing. If `selective`, the results of matmuls and attention are saved."""
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     if selective:

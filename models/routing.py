@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oneloop.models import parts
-from oneloop.models.packed.packing import Pack, places, stretches
+from oneloop.models.packed.packing import Pack, indices_in, runs_of_turns
 from oneloop.records import Ids, pairs_of
 from oneloop.runtime.ranks import upload
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from oneloop.models.network import Network
 
 
-def obstacle(model: Any) -> str | None:
+def why_no_balancing_loss(model: Any) -> str | None:
     """Return why this model cannot have a load-balancing loss, in words that follow its name. None means it can."""
     text_model = parts.language_model(model)
     if not parts.experts(model):
@@ -65,6 +65,6 @@ def _count_rows_per_token(ids: Sequence[Ids], packed: Pack) -> np.ndarray:
     if not ids:  # The pack holds only the filler row.
         return np.zeros(len(packed.tokens), np.int64)
     # In a run of turns that continue each other, the last turn's path holds all the tokens.
-    run_lengths = [len(run) for row in ids for run in stretches(pairs_of(row))]
+    run_lengths = [len(run) for row in ids for run in runs_of_turns(pairs_of(row))]
     last_turns = np.cumsum(run_lengths) - 1
-    return np.bincount(places([span for turn in last_turns for span in packed.paths[turn]]))
+    return np.bincount(indices_in([span for turn in last_turns for span in packed.paths[turn]]))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from oneloop.models import lora, parts
-from oneloop.models.hf.model_spec import ModelSpec, has_tower
+from oneloop.models.hf.model_spec import ModelSpec, has_vision_tower
 from oneloop.models.packed.varlen import WIDEST_HEAD
 from oneloop.settings.schema import ModelConfig
 
@@ -118,7 +118,9 @@ class Shapes(NamedTuple):
         model = spec.skeleton()
         adapter_config = spec.lora
         if not adapter_config and later and later.lora:
-            adapter_config = lora.new_config(model, later.lora, spec.base, later.train_vision and has_tower(spec))
+            adapter_config = lora.new_config(
+                model, later.lora, spec.base, later.train_vision and has_vision_tower(spec)
+            )
         if adapter_config:
             lora.inject(model, adapter_config)
         return Shapes.of_model(model)

@@ -80,7 +80,7 @@ def _gather_bucket(bucket: Mapping[str, Any], dtype: torch.dtype) -> NamedTensor
         if name in gathered_shards:
             yield name, gathered_shards[name].flatten()[: tensor.numel()].view(tensor.shape)
         else:
-            yield name, ranks.local(tensor)
+            yield name, ranks.local_shard(tensor)
 
 
 def _all_gather_shards(sharded: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:

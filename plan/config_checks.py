@@ -12,7 +12,7 @@ from oneloop.models.lora import check_targets, new_config
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import ON_REQUEST
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.settings.schema import MAX_EVALUATED, MAX_SAMPLES, Config
 from oneloop.update import optimizer
 
@@ -102,7 +102,7 @@ def check_update(spec: PhaseSpec) -> None:
     for requested in objective.token_inputs:
         if requested not in ON_REQUEST:
             raise UserError(
-                f"{name}.token_inputs: there is no '{requested}' to request. {nearest(requested, ON_REQUEST)}"
+                f"{name}.token_inputs: there is no '{requested}' to request. {did_you_mean(requested, ON_REQUEST)}"
             )
     has_other_tokenizer = spec.teacher and spec.teacher.aligner
     if has_other_tokenizer and ("teacher_logp" in objective.requested_inputs or is_overridden(objective, "divergence")):
@@ -112,7 +112,7 @@ def check_update(spec: PhaseSpec) -> None:
         )
     optimizer.check_arguments(spec.config.train)
     if spec.config.train.router_aux_loss_coef:
-        obstacle = routing.obstacle(spec.model.skeleton())
+        obstacle = routing.why_no_balancing_loss(spec.model.skeleton())
         if obstacle:
             raise UserError(f"train.router_aux_loss_coef: {spec.model.name} {obstacle}. Set it to 0.")
 

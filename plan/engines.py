@@ -49,7 +49,7 @@ class Engines:
         """Return the phase's engine, and the settings that the memory plan chose for it. vLLM starts on first use."""
         choices = self.plans[spec.config.phase].choices
         if not _uses_vllm(spec):
-            return TorchEngine.of(spec.config), choices
+            return TorchEngine.from_config(spec.config), choices
         if self._vllm is None:
             self._vllm = self._start_vllm(spec)
             self._vllm.sleep()

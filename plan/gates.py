@@ -6,10 +6,10 @@ from oneloop.plan.phase_spec import PhaseSpec, logged_metric_name
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
 from oneloop.runtime.progress import Progress, read_metrics
-from oneloop.runtime.scores import Line, why_invalid
+from oneloop.runtime.scores import EvalMetrics, why_invalid
 
 
-def missed_bounds(spec: PhaseSpec, metrics: Line) -> list[str]:
+def missed_bounds(spec: PhaseSpec, metrics: EvalMetrics) -> list[str]:
     """Return a description of each bound in `train.gate` that these evaluation metrics miss. Empty means all are met.
 
     A metric also misses its bound if it is not finite, or was measured on too few of the held-out samples.

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple, TypeVar
 
 from oneloop.data.chat.control_tokens import BREAK
 from oneloop.data.chat.image_chat import ImageChat
-from oneloop.data.image_rows import NO_IMAGES, ImageSources, check_places
+from oneloop.data.image_rows import NO_IMAGES_HINT, ImageSources, check_placeholders
 from oneloop.data.messages import is_image_part, to_messages
 from oneloop.engines.engine import engine_kind
-from oneloop.models.hf.model_spec import ModelSpec, has_tower
+from oneloop.models.hf.model_spec import ModelSpec, has_vision_tower
 from oneloop.models.shapes import Shapes
 from oneloop.models.vision.processor import MODEL_TYPES, THREADS, Images, Processor
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import UNIFORM_CHECKS
 from oneloop.records import Example
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, located
+from oneloop.runtime.errors import UserError, prefix_errors_with
 from oneloop.runtime.image_files import ImageFile, digest_of
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class _ExampleSet(NamedTuple):
     has_images: bool
 
 
-def with_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpec, Any, Any]:
+def prepare_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpec, Any, Any]:
     """Read and check the examples' images, and return the spec, the training examples and the held-out examples.
 
     If any example has an image, the new spec has `images` and a chat format that places them, and the new examples
@@ -65,7 +65,7 @@ def with_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpec, 
     processor = Processor(spec.model, spec.config.task.processor_kwargs)
     images = _read_images(image_examples, processor)
     chat = ImageChat(spec.model.tokenizer, spec.config.task, spec.model.stop_ids, spec.chat.tools, images, processor)
-    with located(first.origin):
+    with prefix_errors_with(first.origin):
         # BREAK marks a control token that has to stay text, which the stock processor cannot do.
         if BREAK not in chat.render(first.prompt, first):
             chat.check_against_processor(first.prompt, first)
@@ -100,7 +100,7 @@ def _has_images(example: Any, model: ModelSpec) -> bool:
         return False
     if example.images:
         return True
-    if not (has_tower(model) and isinstance(example.prompt, list)):
+    if not (has_vision_tower(model) and isinstance(example.prompt, list)):
         return False
     for message in example.prompt:
         content = message.get("content") if isinstance(message, dict) else None
@@ -119,11 +119,11 @@ def _has_only_image_files(example: Example) -> bool:
 def _with_image_files(example: Example, sources: ImageSources) -> Example:
     """Return a copy of the example in which all images, also those in its messages, are `ImageFile`s in `images`."""
     origin = example.origin or "an example"
-    with located(example.origin):
-        prompt, images = sources.placed(example.prompt, sources.files(example.images, origin), origin)
+    with prefix_errors_with(example.origin):
+        prompt, images = sources.extract_images(example.prompt, sources.files(example.images, origin), origin)
         if isinstance(prompt, list):
             prompt = to_messages(prompt, "its prompt")
-        check_places(prompt, len(images))
+        check_placeholders(prompt, len(images))
     return dataclasses.replace(example, prompt=prompt, images=images)
 
 
@@ -132,7 +132,7 @@ def _check_model_takes_images(spec: PhaseSpec, example: Example) -> None:
     model = spec.model
     config = spec.config
     opening = f"{example.origin or 'An example'} has an image"
-    if not has_tower(model):
+    if not has_vision_tower(model):
         raise UserError(f"{opening}, and {model.name} reads only text.")
     if model.architecture.model_type not in MODEL_TYPES:
         raise UserError(
@@ -154,7 +154,7 @@ def _check_model_takes_images(spec: PhaseSpec, example: Example) -> None:
         raise UserError(
             "model.train_vision: agents with whole models share one tower. Set model.lora, or leave the tower frozen."
         )
-    if not spec.chat.templated:
+    if not spec.chat.uses_chat_template:
         raise UserError(
             f"{opening}, which only a chat template can place. Use a model that has one, with task.chat_template=true."
         )
@@ -187,7 +187,7 @@ def _read_images(examples: Sequence[Example], processor: Processor) -> Images:
     for size, expansion in zip(origin_by_size, _map_on_all_ranks(processor.expansion, origin_by_size), strict=True):
         expansion_by_size[size] = expansion._replace(text=shared_texts.setdefault(expansion.text, expansion.text))
 
-    images = Images(processor, most_in_a_prompt=max(len(example.images or ()) for example in examples))
+    images = Images(processor, max_per_prompt=max(len(example.images or ()) for example in examples))
     for file, size in size_by_file.items():
         images.add(file, expansion_by_size[size])
     return images
@@ -223,7 +223,7 @@ def _map_on_all_ranks(function: Callable[[T], R], origin_by_item: Mapping[T, str
         if len(problems) > 1:
             message += f"\nIn all, {len(problems)} of {len(results)} cannot be used."
         if len(problems) == len(results) and "missing" in problems[0]:
-            message += f" {NO_IMAGES}"
+            message += f" {NO_IMAGES_HINT}"
         raise UserError(message)
     return results
 
@@ -251,7 +251,7 @@ def check_phases(specs: Sequence[PhaseSpec]) -> None:
         raise UserError("phases: they share one vLLM, so task.processor_kwargs must agree.")
 
 
-def for_teacher(spec: PhaseSpec, teacher: ModelSpec) -> ImageChat:
+def teacher_image_chat(spec: PhaseSpec, teacher: ModelSpec) -> ImageChat:
     """Return the chat format of a teacher model in a run with images.
 
     The teacher's prompts hold the student's image tokens. So this raises `UserError` unless both models have the same
@@ -259,7 +259,7 @@ def for_teacher(spec: PhaseSpec, teacher: ModelSpec) -> ImageChat:
     """
     assert spec.images
     opening = "objective.teacher.path: with images, a teacher needs the student's processor"
-    if not (has_tower(teacher) and teacher.architecture.model_type in MODEL_TYPES and teacher.processor_files):
+    if not (has_vision_tower(teacher) and teacher.architecture.model_type in MODEL_TYPES and teacher.processor_files):
         raise UserError(f"{opening}, and {teacher.name} is none of {SUPPORTED_FAMILIES}, or has no processor.")
     if teacher.tokenizer.get_vocab() != spec.model.tokenizer.get_vocab():
         raise UserError(f"{opening}, and {teacher.name} has another tokenizer.")
@@ -269,6 +269,6 @@ def for_teacher(spec: PhaseSpec, teacher: ModelSpec) -> ImageChat:
     if teacher.architecture.image_token_id != student_processor.token_id:
         raise UserError(mismatch_message)
     processor = Processor(teacher, student_processor.options)
-    if not student_processor.is_like(processor):
+    if not student_processor.is_equivalent_to(processor):
         raise UserError(mismatch_message)
     return ImageChat(teacher.tokenizer, spec.config.task, teacher.stop_ids, spec.chat.tools, spec.images, processor)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from oneloop.data.chat.chat_format import ChatFormat
-from oneloop.data.chat.tool_calls import CallReader
+from oneloop.data.chat.tool_calls import ToolCallParser
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.references import ReferenceEncoder
 from oneloop.data.task import Task
@@ -31,7 +31,7 @@ class PhaseSpec:
     max_model_len: int
     prompt_limit: int
     toolbox: Toolbox | None = None  # set if the task has tools or an environment
-    call_reader: CallReader | None = None  # set if the model can call a tool in this phase
+    call_reader: ToolCallParser | None = None  # set if the model can call a tool in this phase
     train_examples: Sequence[Example] = ()
     eval_sets: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # A single set has the name "".
     teacher: TeacherInputBuilder | None = None

@@ -5,25 +5,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from oneloop.data.chat.chat_format import ChatFormat
-from oneloop.data.chat.control_tokens import TooLong
-from oneloop.data.chat.tool_calls import CallReader
+from oneloop.data.chat.control_tokens import TextTooLong
+from oneloop.data.chat.tool_calls import ToolCallParser
 from oneloop.data.task import Task
 from oneloop.data.teacher_inputs import TeacherInputBuilder
 from oneloop.data.toolbox import Toolbox
 from oneloop.engines.engine import engine_kind
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import TeacherConfig
-from oneloop.models.hf.model_spec import ModelSpec, has_tower
+from oneloop.models.hf.model_spec import ModelSpec, has_vision_tower
 from oneloop.models.loading import shard_group_size
 from oneloop.plan import config_checks, image_checks
 from oneloop.plan.overlap import warn_of_shared_prompts
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.resume.start import start_model
-from oneloop.plan.screening import check_for_teacher, usable, usable_sets
+from oneloop.plan.screening import check_for_teacher, usable_eval_sets, usable_examples
 from oneloop.plan.unused_keys import warn_of_unused_keys
 from oneloop.records import Prompt
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, located
+from oneloop.runtime.errors import UserError, prefix_errors_with
 from oneloop.runtime.logs.wandb_run import check_wandb
 from oneloop.settings import plugins
 from oneloop.settings.load import Run
@@ -83,7 +83,7 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     chat = ChatFormat(model.tokenizer, config.task, model.stop_ids, toolbox.tools if toolbox else None)
     max_model_len, prompt_limit = length_limits(config, model, may_sample)
     spec = PhaseSpec(config, model, task, objective, chat, max_model_len, prompt_limit, toolbox)
-    if config.task.chat_template and not chat.templated:
+    if config.task.chat_template and not chat.uses_chat_template:
         ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
 
     # The task may call this at any later time. It then gets the newest spec, whose chat format knows the images.
@@ -91,14 +91,14 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     # A resume compares the images of all data files, also if nothing is evaluated.
     held_out = task.examples("eval") if evaluates or task.loads_images_from_files else ()
     train_examples = task.examples("train") if training else ()
-    spec, train_examples, held_out = image_checks.with_images(spec, train_examples, held_out)
+    spec, train_examples, held_out = image_checks.prepare_images(spec, train_examples, held_out)
     if toolbox and toolbox.has_tools and may_sample and not model.lacks_tokenizer:
-        with located("task.tools" if toolbox.functions else "task.environment"):
-            spec = replace(spec, call_reader=CallReader(spec.chat))
+        with prefix_errors_with("task.tools" if toolbox.functions else "task.environment"):
+            spec = replace(spec, call_reader=ToolCallParser(spec.chat))
     if evaluates:
-        spec = replace(spec, eval_sets=usable_sets(held_out, spec))
+        spec = replace(spec, eval_sets=usable_eval_sets(held_out, spec))
     if training:
-        spec = replace(spec, train_examples=usable(train_examples, "training", spec))
+        spec = replace(spec, train_examples=usable_examples(train_examples, "training", spec))
         config_checks.check_has_examples(spec)
         objective.prepare(TaskFacts(spec.train_examples, has_rewards, [*task.reward_names, *environment_rewards]))
         spec = replace(spec, teacher=_build_teacher_inputs(spec, lora))
@@ -113,7 +113,7 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
 
 def _build_task(config: Config, model: ModelSpec) -> Task:
     task_class = plugins.load("task.name", config.task.name, plugins.TASKS)
-    if has_tower(model):
+    if has_vision_tower(model):
         task_class = task_class.for_vision_model()
     return task_class(config.task, config.seed)
 
@@ -124,7 +124,7 @@ def _build_teacher_inputs(spec: PhaseSpec, lora: bool) -> TeacherInputBuilder | 
     if not options:
         return None
     kind = _teacher_kind(options.teacher, spec.objective.context_kind, lora)
-    image_chat_for = functools.partial(image_checks.for_teacher, spec) if spec.images else None
+    image_chat_for = functools.partial(image_checks.teacher_image_chat, spec) if spec.images else None
     teacher = TeacherInputBuilder(kind, options, spec.config, spec.model, spec.chat, image_chat_for)
     if options.teacher.path and not (spec.model.lacks_tokenizer or teacher.model.lacks_tokenizer):
         check_for_teacher(spec, teacher.chat, teacher.model)
@@ -150,7 +150,7 @@ def _fits_prompt_limit(prompt: Prompt, spec: PhaseSpec) -> bool:
         return True
     try:
         return len(spec.chat.encode_prompt(prompt)) <= spec.prompt_limit
-    except TooLong:
+    except TextTooLong:
         return False
 
 
@@ -214,7 +214,7 @@ def length_limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int,
         if rollout.max_model_len:
             ranks.print0_once(
                 f"warning: rollout.max_model_len={context} is clamped to the model's {model.max_length}. "
-                + model.about_max_length
+                + model.max_length_explanation
             )
         context = model.max_length
     room_for_prompt = context - (rollout.max_new_tokens if samples else 1)
@@ -223,5 +223,5 @@ def length_limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int,
             f"rollout.max_new_tokens: {rollout.max_new_tokens} leaves no room for a prompt in a context of {context} "
             "(rollout.max_model_len, or the model's own limit)."
         )
-        raise UserError(f"{message} {model.about_max_length}" if context == model.max_length else message)
+        raise UserError(f"{message} {model.max_length_explanation}" if context == model.max_length else message)
     return context, min(rollout.max_prompt_tokens, room_for_prompt)

@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from oneloop.data.chat.samples import encode_example_prompt
-from oneloop.data.chat.tool_calls import CallReader, result_message
+from oneloop.data.chat.chat_format import encode_example_prompt
+from oneloop.data.chat.tool_calls import ToolCallParser, result_message
 from oneloop.data.rewards.errors import blamed
 from oneloop.data.scoring import checked_scores
 from oneloop.data.toolbox import with_observation
-from oneloop.models.packed.packing import stretches
+from oneloop.models.packed.packing import runs_of_turns
 from oneloop.models.vision.processor import Images
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Context, Example, JointAction, Sample, Score
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.faults.async_calls import call_to_the_end
+from oneloop.runtime.faults.async_calls import call_and_await
 from oneloop.runtime.faults.time_limits import Limit
-from oneloop.runtime.logs.image_views import with_runs_counted
+from oneloop.runtime.logs.image_views import collapse_image_tokens
 
 TRAINED_START = "⟦"
 TRAINED_END = "⟧"
@@ -39,7 +39,7 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
 
     origin = shown.example.origin or "An example"
     yield f"{origin}, as the model gets it. {TRAINED_START} {TRAINED_END} marks the trained tokens."
-    prompt = _shorten(spec.chat.spell(shown_pending.stored.prompt_ids))
+    prompt = _shorten(spec.chat.decode_verbatim(shown_pending.stored.prompt_ids))
     if spec.images:
         yield from _describe_images(spec.images, shown.example)
     if not spec.objective.trains_only_on_references:
@@ -72,7 +72,7 @@ def _pending_sample(spec: PhaseSpec, example: Example) -> Sample:
     factory = spec.toolbox.environment(example) if spec.toolbox and "student" in spec.objective.authors else None
     if factory:
         with factory.temporary_instance() as instance, blamed(factory.key, factory.reference):
-            reset_result = call_to_the_end(Limit(), lambda: factory.reset(instance, example))
+            reset_result = call_and_await(Limit(), lambda: factory.reset(instance, example))
         prompt = with_observation(prompt, factory.observation_text(reset_result, prompt, example))
     ids = encode_example_prompt(spec.chat, prompt, example)
     open_tag = spec.chat.open_tag(ids)
@@ -106,7 +106,7 @@ def _describe_images(images: Images, example: Example) -> Iterator[str]:
 def _show_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
     """Yield the text of a prompt and its reference answer, with marks around the tokens that are trained on."""
     pairs = [turn.stored.pair for turn in reference.turns or [reference]]
-    for sequence in stretches(pairs)[:MAX_SHOWN_SEQUENCES]:
+    for sequence in runs_of_turns(pairs)[:MAX_SHOWN_SEQUENCES]:
         first_prompt_ids, _ = sequence[0]
         trained_count = sum(len(completion_ids) for _, completion_ids in sequence)
         yield f"With its reference, {len(first_prompt_ids)} tokens and then {trained_count} trained ones:"
@@ -114,20 +114,22 @@ def _show_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
         shown_length = 0  # Each turn's prompt repeats the turns before it, which are shown only once.
         for prompt_ids, completion_ids in sequence:
             prompt_ids = [int(token) for token in prompt_ids]
-            prompt_text = spec.chat.spell(prompt_ids)
-            full_text = spec.chat.spell([*prompt_ids, *completion_ids])
+            prompt_text = spec.chat.decode_verbatim(prompt_ids)
+            full_text = spec.chat.decode_verbatim([*prompt_ids, *completion_ids])
             text += _shorten(prompt_text[shown_length:])
             text += TRAINED_START + _shorten(full_text[len(prompt_text) :]) + TRAINED_END
             shown_length = len(full_text)
         yield from _quote(text)
 
 
-def _show_tool_result(spec: PhaseSpec, call_reader: CallReader, example: Example) -> Iterator[str]:
+def _show_tool_result(spec: PhaseSpec, call_reader: ToolCallParser, example: Example) -> Iterator[str]:
     """Yield the format in which tool calls are parsed, and the text that the chat template puts around a result."""
     chat = spec.chat
-    ids = chat.between_turns(chat.call_end, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example))
+    ids = chat.ids_between_turns(
+        chat.call_end_id, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example)
+    )
     yield f"Calls are read as: {call_reader.name}. After a call, the model gets:"
-    yield from _quote(chat.spell(ids or ()))
+    yield from _quote(chat.decode_verbatim(ids or ()))
 
 
 def _show_teacher_prompt(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
@@ -140,7 +142,7 @@ def _show_teacher_prompt(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
         yield f"warning: {error}"
         return
     yield "The teacher's prompt:"
-    yield from _quote(_shorten(spec.teacher.chat.spell(ids)))
+    yield from _quote(_shorten(spec.teacher.chat.decode_verbatim(ids)))
 
 
 def _try_rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
@@ -204,7 +206,7 @@ def _format_reward(value: float | None) -> str:
 
 def _shorten(text: str) -> str:
     """Collapse each run of image tokens, and cut the middle out of a text that is still too long to show."""
-    text = with_runs_counted(text)
+    text = collapse_image_tokens(text)
     if len(text) <= MAX_SHOWN_CHARACTERS:
         return text
     half = MAX_SHOWN_CHARACTERS // 2

@@ -22,7 +22,7 @@ from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.preview import preview
 from oneloop.plan.resume.ownership import check_folders
-from oneloop.plan.resume.phases_left import unfinished
+from oneloop.plan.resume.phases_left import unfinished_phases
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
@@ -85,7 +85,7 @@ def _describe_ranks(spec: PhaseSpec, network: Network) -> str:
     """Say how many ranks there are, on which device, and over how many of them the weights are sharded."""
     world_size = ranks.world_size()
     description = f"{world_size} {'ranks' if world_size > 1 else 'rank'} on {network.device.type}"
-    if network.device.type == "cpu" and not linear.HAS_BOTH:
+    if network.device.type == "cpu" and not linear.HAS_MKL_AND_ONEDNN:
         description += " (no oneDNN matmuls: this torch lacks MKL or oneDNN)"
     group_size = shard_group_size(spec.config.train)
     if group_size < world_size:
@@ -146,7 +146,7 @@ def dry_run(run: Run, hardware: Hardware | None) -> int:
 
 def _print_plans(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> bool:
     """Print each phase's memory plan and preview, and a verdict. Returns whether all fit. All ranks must call this."""
-    unfinished_names = unfinished(specs)
+    unfinished_names = unfinished_phases(specs)
     if hardware:
         for spec in specs:
             _check_gpu_count(spec, hardware)
@@ -223,13 +223,13 @@ def memory_table(plan: MemoryPlan) -> list[str]:
     sizes["update: activations"] = plan.activations
     if has_images:
         sizes["update: vision tower"] = plan.images.updating
-    if plan.teacher_writing:
-        sizes["teacher's sampling"] = plan.teacher_writing
+    if plan.teacher_sampling:
+        sizes["teacher's sampling"] = plan.teacher_sampling
     sizes["sampling: engine's weights"] = plan.engine_weights
     sizes["sampling: engine's cache"] = plan.engine_cache
     sizes["sampling: room to sync"] = plan.syncing
-    sizes["peak while updating"] = plan.updating
-    sizes["peak while sampling"] = plan.sampling
+    sizes["peak while updating"] = plan.update_peak
+    sizes["peak while sampling"] = plan.sampling_peak
 
     lines = [f"estimated GiB on each of {plan.hardware.describe()}:"]
     lines += [f"  {name:28}{size / GIB:8.2f}" for name, size in sizes.items()]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oneloop.data.chat.chat_format import ChatFormat
-from oneloop.data.chat.control_tokens import BREAK, TooLong, check_length
+from oneloop.data.chat.control_tokens import BREAK, TextTooLong, check_length
 from oneloop.data.chat.targets import Target
 from oneloop.data.eval_sets import name_problem
 from oneloop.data.messages import FLAGS
@@ -18,7 +18,7 @@ from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, Message, Prompt, thinking
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import Note, UserError, located
+from oneloop.runtime.errors import Note, UserError, prefix_errors_with
 
 UNIFORM_CHECKS = 200  # how many examples are checked if the task has `uniform_prompts`
 ADDED_TOKENS_MARGIN = 8  # allows for the special tokens that a tokenizer adds to a text
@@ -36,7 +36,7 @@ class _Overlong(NamedTuple):
     message: str
 
 
-def usable_sets(held_out: Any, spec: PhaseSpec) -> dict[str, Sequence[Example]]:
+def usable_eval_sets(held_out: Any, spec: PhaseSpec) -> dict[str, Sequence[Example]]:
     """Check a task's held-out examples, and return the usable ones by evaluation set. All ranks must call this.
 
     `held_out` is a list of examples, which becomes the set with the name "", or a mapping from names to such lists.
@@ -48,13 +48,13 @@ def usable_sets(held_out: Any, spec: PhaseSpec) -> dict[str, Sequence[Example]]:
         problem = name_problem(name) if has_names else None
         if problem:
             raise UserError(f"task.name: {type(spec.task).__name__}.examples: {problem}.")
-        sets[name] = usable(examples, f"{name} evaluation".strip(), spec, spec.config.eval.max_examples)
+        sets[name] = usable_examples(examples, f"{name} evaluation".strip(), spec, spec.config.eval.max_examples)
         if name and not sets[name]:
             raise UserError(f"task: the evaluation set '{name}' has no example that can be used.")
     return {name: examples for name, examples in sets.items() if len(examples)}
 
 
-def usable(examples: Any, split: str, spec: PhaseSpec, max_examples: int | None = None) -> Sequence[Example]:
+def usable_examples(examples: Any, split: str, spec: PhaseSpec, max_examples: int | None = None) -> Sequence[Example]:
     """Check a list of examples, and return those that can be used. All ranks must call this.
 
     An example is dropped if it lacks a reference answer that the objective needs. One that is too long is dropped with
@@ -99,7 +99,7 @@ def _find_unusable(
         example = examples[position]
         if spec.toolbox:
             is_played = "student" in spec.objective.authors or not needs_reference
-            with located(example.origin):
+            with prefix_errors_with(example.origin):
                 spec.toolbox.check_example(example, is_played)
         if needs_reference and not spec.reference_encoder.turns(example.prompt, example):
             without_reference.append(position)
@@ -124,7 +124,7 @@ def prompt_limit_message(spec: PhaseSpec, length: int, example: Example) -> str:
         f"Raise {way_out}, or set task.overlong_prompts=drop."
     )
     if is_limited_by_context and spec.max_model_len == spec.model.max_length:
-        message += f" {spec.model.about_max_length}"
+        message += f" {spec.model.max_length_explanation}"
     if example.images:
         message += " task.processor_kwargs can make fewer tokens of an image."
     return message
@@ -139,7 +139,7 @@ def check_for_teacher(spec: PhaseSpec, chat: ChatFormat, model: ModelSpec) -> No
     for position in _positions_to_check(spec.train_examples, spec):
         example = spec.train_examples[position]
         prompt = spec.task.prompt(example, 0, ())
-        with located(f"{example.origin or 'An example'}, for the teacher"):
+        with prefix_errors_with(f"{example.origin or 'An example'}, for the teacher"):
             inspector.inspect(prompt, example, chat.render(prompt, example))
     inspector.print_notes()
 
@@ -161,7 +161,9 @@ class PromptInspector:
         self.model = model
         self.role = role
         control = chat.control
-        self.special_token_pattern = control.pattern_of((control.special | control.structure) - control.of_thinking)
+        self.special_token_pattern = control.pattern_of(
+            (control.special_ids | control.control_ids) - control.think_tag_ids
+        )
         unembedded_tokens = model.unembedded_tokens
         self.unembedded_pattern = re.compile(thinking.any_of(unembedded_tokens)) if unembedded_tokens else None
         self.notes: dict[object, object] = {}  # the first note of each kind
@@ -176,8 +178,8 @@ class PromptInspector:
         """
         messages = self.chat.messages(prompt, example)
         self._refuse_unembedded_tokens(rendered, "is in this example, or in the chat template")
-        for part in self.chat.template.left_out(messages, self.chat.tools(example)):
-            subject = f"the {self.role}'s chat template" if self.chat.templated else "a prompt in plain text"
+        for part in self.chat.template.dropped_parts(messages, self.chat.tools(example)):
+            subject = f"the {self.role}'s chat template" if self.chat.uses_chat_template else "a prompt in plain text"
             self.add_note(f"warning: {subject} leaves out the {part}.")
         if self.role == "model":
             self._note_ignored_keys(messages, example)
@@ -232,7 +234,7 @@ class PromptInspector:
                 )
         contents = "\n".join(str(message.get("content")) for message in messages)
         for found in self.special_token_pattern.finditer(contents):
-            stays_text = self.chat.templated and control.pattern.fullmatch(found[0])
+            stays_text = self.chat.uses_chat_template and control.pattern.fullmatch(found[0])
             if not stays_text:
                 note = f"note: {where} spells {found[0]}, which the model gets as that special token."
                 self.add_note(note, kind="as token")
@@ -244,7 +246,7 @@ def _why_too_long(example: Example, spec: PhaseSpec, inspector: PromptInspector)
         prompt = spec.task.prompt(example, agent, ())
         try:
             problem = _why_any_turn_is_too_long(prompt, example, spec, inspector)
-        except TooLong as error:  # The text is too long to be tokenized at all.
+        except TextTooLong as error:  # The text is too long to be tokenized at all.
             return f"{error} Shorten it, or set task.overlong_prompts=drop."
         if problem:
             return problem
@@ -267,7 +269,7 @@ def _why_any_turn_is_too_long(
 
     last_turn_text = ""
     for turn_prompt, reply in reversed(turns):
-        with located(example.origin):
+        with prefix_errors_with(example.origin):
             target = None
             if reply:
                 prompt_text, target = spec.chat.target(turn_prompt, example, reply)
@@ -306,7 +308,7 @@ def _why_turn_is_too_long(prompt_text: str, target: Target | None, example: Exam
     if total_length > context_length and "reference" in spec.objective.authors:
         return (
             f"{example.origin or 'An example'}: prompt and completion have {total_length} tokens, and the model takes "
-            f"{context_length}. Set task.overlong_prompts=drop. {spec.model.about_max_length}"
+            f"{context_length}. Set task.overlong_prompts=drop. {spec.model.max_length_explanation}"
         )
     return None
 

@@ -82,9 +82,9 @@ def _unused_objective_keys(objective: Objective) -> Unused:
     policy = objective.policy_options
     if isinstance(objective, Routed):
         mode = objective.config.mode
-        if "grpo" not in objective.routes:
+        if "grpo" not in objective.possible_routes:
             yield _keys_beyond_the_samplers(GrpoConfig), f"the mode {mode} sends no sample to GRPO"
-        if "opsd" not in objective.routes:
+        if "opsd" not in objective.possible_routes:
             keys = [*_keys_beyond_the_samplers(DistillOptions), *ContextOptions.model_fields, "mask"]
             keys.remove("accuracy_reward")  # The router reads it too.
             yield keys, f"the mode {mode} never distils"

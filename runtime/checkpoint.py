@@ -21,14 +21,14 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from oneloop.runtime import files, ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 READ_BLOCK_BYTES = 1 << 22
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """A checkpoint's manifest is unreadable, or one of its files is missing or fails its checksum."""
 
 
@@ -53,7 +53,7 @@ def tensor_names(folder: Path) -> set[str]:
     return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
 
 
-def text_name(name: str) -> str:
+def text_only_name(name: str) -> str:
     """Return a tensor's name as a text-only model has it, without a vision-language model's `language_model.`.
 
     Matching by this name lets either kind of model open the checkpoints and adapters of the other.
@@ -96,7 +96,7 @@ def save(
 
 
 def check(folder: Path) -> dict[str, Any]:
-    """Verify a checkpoint's checksums, and return the progress in its manifest. Raise `Damaged` if any check fails.
+    """Verify a checkpoint's checksums, and return the progress in its manifest. A failure raises `DamagedCheckpoint`.
 
     All ranks must call this, if there is a process group.
     """
@@ -108,12 +108,14 @@ def check(folder: Path) -> dict[str, Any]:
                 raise ValueError("wrong checksum")
             expected_checksums = dict(manifest["files"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} is unreadable ({brief(error)}).") from None
+        raise DamagedCheckpoint(
+            f"The checkpoint {folder} is damaged: {MANIFEST} is unreadable ({summarize_error(error)})."
+        ) from None
     if has_newer_format:
         raise UserError(f"{folder} has format {manifest['format']}, and this oneloop reads up to {FORMAT}. Upgrade it.")
     for name, checksum in _checksums(folder, list(expected_checksums)).items():
         if checksum != expected_checksums[name]:
-            raise Damaged(f"The checkpoint {folder} is damaged: {name} is missing or changed.")
+            raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {name} is missing or changed.")
     return manifest["progress"]
 
 
@@ -135,7 +137,7 @@ def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
     Return the loaded values by name. A value that is no tensor cannot be filled in place, and is only in the result.
     """
     stored_names = tensor_names(folder)
-    stored_name_of = {name: name if name in stored_names else text_name(name) for name in tensors}
+    stored_name_of = {name: name if name in stored_names else text_only_name(name) for name in tensors}
     missing = [name for name in tensors if stored_name_of[name] not in stored_names]
     if missing:
         raise UserError(f"The checkpoint {folder} holds no {min(missing)}.")
@@ -145,7 +147,7 @@ def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {name: state[stored_name_of[name]] for name in tensors}
 
 
-def crc(path: Path) -> int | None:
+def file_crc32(path: Path) -> int | None:
     """Return the CRC-32 of a file's content, or None if there is no such file."""
     checksum = 0
     try:
@@ -160,7 +162,7 @@ def crc(path: Path) -> int | None:
 def _checksums(folder: Path, names: list[str], group: ranks.ProcessGroup = None) -> dict[str, int | None]:
     """Return the CRC-32 of each named file. Each rank reads some of the files, so all ranks must call this."""
     local_names = names[ranks.rank() :: ranks.world_size()]
-    local_checksums = {name: crc(folder / name) for name in local_names}
+    local_checksums = {name: file_crc32(folder / name) for name in local_names}
     checksums: dict[str, int | None] = {}
     for rank_checksums in ranks.all_gather(local_checksums, group):
         checksums |= rank_checksums

@@ -29,7 +29,7 @@ class Note:
 
 
 @contextmanager
-def located(origin: str) -> Iterator[None]:
+def prefix_errors_with(origin: str) -> Iterator[None]:
     """Put `origin`, an example's file and row, before the message of any `UserError` that the block raises."""
     try:
         yield
@@ -38,7 +38,7 @@ def located(origin: str) -> Iterator[None]:
         raise
 
 
-def nearest(wrong: str, known: Iterable[str]) -> str:
+def did_you_mean(wrong: str, known: Iterable[str]) -> str:
     """Return a hint for a message about an unknown name: "Did you mean ...?", or else a list of the known names."""
     names = sorted(known)
     close_matches = difflib.get_close_matches(wrong, names, n=1)
@@ -47,7 +47,7 @@ def nearest(wrong: str, known: Iterable[str]) -> str:
     return f"Known: {', '.join(names) or 'none'}."
 
 
-def text_of(value: object) -> str:
+def safe_str(value: object) -> str:
     """Return `str(value)`, or a placeholder if the value is a user's object or exception whose `__str__` raises."""
     try:
         return str(value)
@@ -55,9 +55,9 @@ def text_of(value: object) -> str:
         return f"({type(value).__name__}, whose __str__ raises)"
 
 
-def brief(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """Summarize an exception in one line: its type, and the first line of its message with secrets redacted."""
-    lines = redact(text_of(error)).strip().splitlines()
+    lines = redact(safe_str(error)).strip().splitlines()
     if not lines:
         return type(error).__name__
     return f"{type(error).__name__}: {lines[0][:300]}"

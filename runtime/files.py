@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 
 def write_text(path: Path, text: str) -> None:
@@ -114,7 +114,7 @@ def _describe_disk_error(error: BaseException) -> str | None:
         error = rank_error
     for candidate in (error, error.__context__):
         if candidate and (isinstance(candidate, OSError) or "os error" in str(candidate)):
-            return brief(candidate)
+            return summarize_error(candidate)
     if "enforce fail at inline_container" in str(error):
-        return brief(error)
+        return summarize_error(error)
     return None

@@ -24,7 +24,7 @@ AFTER_FAILURE = "after_failure"  # an empty file that marks an emergency checkpo
 CONFIG = "config.yaml"
 PHASES_AS_RUN = ".phases.yaml"  # in the folder of a run with phases: its config.yaml as the run wrote it
 # These glob patterns cover all that a phase may replace, cut short or delete in its folder.
-WRITTEN = (
+WRITTEN_PATTERNS = (
     CONFIG,
     "final/*",
     "best/*",
@@ -68,7 +68,7 @@ def lock(folder: Path) -> IO[str]:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def locked_run_folder(folder: Path) -> Iterator[None]:
     """Lock the run folder for the block, and check that all nodes share it. All ranks must call this."""
     with lock(folder) if ranks.is_rank0() else nullcontext():
         _check_all_ranks_share(folder)
@@ -220,7 +220,7 @@ class PhaseFolder:
         for candidate in reversed(candidates):
             try:
                 progress = Progress(**checkpoint.check(candidate))
-            except checkpoint.Damaged as error:
+            except checkpoint.DamagedCheckpoint as error:
                 ranks.print0(f"warning: {error}")
                 damaged_paths.append(candidate)
                 continue
@@ -234,7 +234,7 @@ class PhaseFolder:
             raise UserError(f"Every checkpoint in {candidates[0].parent} is damaged. Remove them to start over.")
         return None
 
-    def tidy(self) -> None:
+    def clean_up_interrupted_writes(self) -> None:
         """Clean up after any export, checkpoint or deletion of a checkpoint that was interrupted."""
         for export in (self.best, self.final):
             files.recover(export)

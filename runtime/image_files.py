@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 MAX_PIXELS = 89_000_000  # Pillow takes a larger image for a decompression bomb.
 MAX_BYTES = 1 << 28
@@ -37,7 +37,7 @@ PROBLEM_BY_SIGNATURE = {
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
-class Spill:
+class ImageTempFile:
     """A temporary file that holds the images which a data set embeds as bytes, end to end.
 
     The images are copied here because Parquet cannot be read one row at a time. All ranks of a node write the same
@@ -66,7 +66,8 @@ class Spill:
                 raise OSError("the disk is full")
         except OSError as error:
             raise UserError(
-                f"Cannot copy the data's images to {self.path} ({brief(error)}). Set TMPDIR to another folder."
+                f"Cannot copy the data's images to {self.path} ({summarize_error(error)}). "
+                "Set TMPDIR to another folder."
             ) from None
         start = self.size
         self.size += len(content)
@@ -86,7 +87,7 @@ class ImageFile:
 
     __slots__ = ("digest", "name", "part", "spill")
 
-    def __init__(self, name: str, spill: Spill | None = None, part: range = range(0)) -> None:
+    def __init__(self, name: str, spill: ImageTempFile | None = None, part: range = range(0)) -> None:
         self.name = name
         self.spill = spill
         self.part = part
@@ -121,7 +122,7 @@ class ImageFile:
             image = Image.open(io.BytesIO(content), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return as_it_looks(image)
+            return to_upright_rgb(image)
         except Image.DecompressionBombError:
             raise UserError(f"{self._name_in_messages} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
         except UnidentifiedImageError:
@@ -129,7 +130,7 @@ class ImageFile:
         except UserError as error:
             raise UserError(f"{self._name_in_messages} {error}") from None
         except Exception as error:  # Each decoder raises its own types of exception.
-            raise UserError(f"{self._name_in_messages} is damaged or cut short ({brief(error)}).") from None
+            raise UserError(f"{self._name_in_messages} is damaged or cut short ({summarize_error(error)}).") from None
 
     @property
     def _name_in_messages(self) -> str:
@@ -143,7 +144,7 @@ def digest_of(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
-def as_it_looks(image: Image.Image) -> Image.Image:
+def to_upright_rgb(image: Image.Image) -> Image.Image:
     """Convert an image to upright 8-bit RGB, with white behind any transparency. An animation gives its first frame."""
     image.load()  # Loading a TIFF already makes it upright, and removes its orientation tag.
     has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")

@@ -98,7 +98,7 @@ def all_gather(value: T, group: ProcessGroup = None) -> list[T]:
     return values
 
 
-def first_of_any(problem: str | None) -> str | None:
+def first_problem_of_any_rank(problem: str | None) -> str | None:
     """Return the error message of the lowest rank that has one, or None if no rank has. All ranks must call this."""
     for rank_problem in all_gather(problem):
         if rank_problem:
@@ -112,12 +112,12 @@ def on_rank0(work: Callable[[], T], group: ProcessGroup = None) -> T:
     return all_gather(result, group)[0]
 
 
-def local(tensor: Any) -> torch.Tensor:
+def local_shard(tensor: Any) -> torch.Tensor:
     """Return this rank's shard of a DTensor. A plain tensor is returned as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def whole(tensor: Any) -> torch.Tensor:
+def full_tensor(tensor: Any) -> torch.Tensor:
     """All-gather a DTensor into a full tensor. A plain tensor is returned as it is. All ranks must call this."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
@@ -154,7 +154,7 @@ def pieces_for(tokens: int) -> int:
     return min(MAX_PIECES, 1 + tokens // TOKENS_PER_PIECE)
 
 
-def divided(work: Callable[[T], R], items: Sequence[T], pieces: int = 1) -> list[R]:
+def map_across_ranks(work: Callable[[T], R], items: Sequence[T], pieces: int = 1) -> list[R]:
     """Return `[work(item) for item in items]` on every rank, with each rank computing only its share.
 
     All ranks must call this with the same items. `pieces` is the number of all-gathers that exchange the results.

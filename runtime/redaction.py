@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 SHORTEST_CREDENTIAL = 4  # A shorter credential would match all over the logs.
-LONG = 8  # A secret of at least this length is also replaced inside a word.
+LONG_SECRET_LENGTH = 8  # A secret of at least this length is also replaced inside a word.
 SHORTEST_PREFIX = 12  # Messages cut long values, so a credential's first characters are replaced too, from this many.
 
 
@@ -33,7 +33,7 @@ def register(secret: Secret) -> None:
     A value that is too short to tell from ordinary text is ignored.
     """
     value = secret.value
-    shortest_length = SHORTEST_CREDENTIAL if secret.is_credential else LONG
+    shortest_length = SHORTEST_CREDENTIAL if secret.is_credential else LONG_SECRET_LENGTH
     if len(value) < shortest_length:
         return
     spellings = (
@@ -113,6 +113,6 @@ def _pattern_and_placeholders() -> tuple[re.Pattern[str], list[str]]:
 
 def _pattern_for(spelling: str) -> str:
     """Return a pattern that matches a long secret anywhere, and a short one only where no letter or digit adjoins."""
-    if len(spelling) >= LONG:
+    if len(spelling) >= LONG_SECRET_LENGTH:
         return re.escape(spelling)
     return rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])"

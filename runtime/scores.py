@@ -10,21 +10,21 @@ This module reads only an evaluation's metrics, and imports no torch, so that a 
 import math
 from collections.abc import Mapping
 
-Line = Mapping[str, float | None]  # an evaluation's metrics, or a line of metrics.jsonl
+EvalMetrics = Mapping[str, float | None]  # an evaluation's metrics, or a line of metrics.jsonl
 ABOUT_UNMEASURED = (
     "The other samples' rewards failed, were late or were None. Mend the reward, take those rows out of the held-out "
     "set, or accept such scores with eval.max_unmeasured_share."
 )
 
 
-def valid_score(metrics: Line, name: str, max_unmeasured_share: float) -> float | None:
+def valid_score(metrics: EvalMetrics, name: str, max_unmeasured_share: float) -> float | None:
     """Return the held-out metric `name`, or None if it is not finite or misses too many of the held-out samples."""
     if why_invalid(metrics, name, max_unmeasured_share):
         return None
     return metrics[name]
 
 
-def why_invalid(metrics: Line, name: str, max_unmeasured_share: float) -> str | None:
+def why_invalid(metrics: EvalMetrics, name: str, max_unmeasured_share: float) -> str | None:
     """Return the reason why the held-out metric `name` is not a valid score, or None if it is valid."""
     share = unmeasured_share(metrics, name)
     if share > max_unmeasured_share:
@@ -36,7 +36,7 @@ def why_invalid(metrics: Line, name: str, max_unmeasured_share: float) -> str | 
     return None
 
 
-def unmeasured_share(metrics: Line, name: str) -> float:
+def unmeasured_share(metrics: EvalMetrics, name: str) -> float:
     """Return the share of held-out samples that the metric `name` misses, since a reward failed, was late or was None.
 
     This is the largest of the metrics `SET/unmeasured/REWARD` and `SET/failed/REWARD` that affect `name`.

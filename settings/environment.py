@@ -174,6 +174,6 @@ def _without_copies_of_secrets(value: Any) -> Any:
     """Replace known credentials in a value, since one may also stand under a key that does not look like a secret's."""
     if isinstance(value, str):
         for secret in redaction.registered():
-            if secret.is_credential and len(secret.value) >= redaction.LONG:
+            if secret.is_credential and len(secret.value) >= redaction.LONG_SECRET_LENGTH:
                 value = secrets.replace_secret(value, secret.value, secret.placeholder)
     return value

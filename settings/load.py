@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.settings import environment, paths, secrets, yaml_text
 from oneloop.settings.migration import migrate_saved_config
 from oneloop.settings.schema import Config
-from oneloop.settings.validate import PLUGGED, build_config, section_name, section_schema
+from oneloop.settings.validate import PLUGIN_SECTIONS, build_config, section_name, section_schema
 
 Settings = dict[str, Any]  # nested, as in a YAML file, and not yet validated
 PHASE_NAME = re.compile(r"\w[\w-]*")
@@ -177,7 +177,7 @@ def merge(earlier: Settings, later: Settings) -> Settings:
     or `train.epochs`, the earlier values of both are dropped.
     """
     earlier = dict(earlier)
-    for section in PLUGGED:
+    for section in PLUGIN_SECTIONS:
         if _names_another_plugin(section, earlier.get(section), later.get(section)):
             del earlier[section]
     old_train = earlier.get("train")
@@ -256,7 +256,7 @@ def _with_changed_phases(phases: Any, changes_by_name: Settings) -> list[Setting
     names = _checked_phase_names(phases)
     for name, changes in changes_by_name.items():
         if name not in names or not isinstance(changes, dict):
-            raise UserError(f"phases.{name}: must hold settings of an inherited phase. {nearest(name, names)}")
+            raise UserError(f"phases.{name}: must hold settings of an inherited phase. {did_you_mean(name, names)}")
     return [merge(phase, changes_by_name.get(phase["name"], {})) for phase in phases]
 
 
@@ -294,7 +294,7 @@ def _checked_phase_names(phases: Any) -> list[str]:
 def _check_phase_exists(key: str, name: Any, names: list[str]) -> None:
     """Raise a UserError if the config key `key` names a phase that the run does not have."""
     if name not in names:
-        raise UserError(f"{key}: there is no phase '{name}'. {nearest(str(name), names)}")
+        raise UserError(f"{key}: there is no phase '{name}'. {did_you_mean(str(name), names)}")
 
 
 def _check_phase_keys(name: str, phase: Settings, is_first: bool) -> None:
@@ -313,7 +313,7 @@ def _overrides_that_apply(overrides: Settings, phase_name: str, phases: dict[str
     So `objective.kl_beta=0.01` skips an SFT phase. A key that no phase has is kept, so that validation reports it.
     """
     overrides = dict(overrides)
-    for section in PLUGGED:
+    for section in PLUGIN_SECTIONS:
         section_overrides = overrides.get(section)
         if not isinstance(section_overrides, dict) or "name" in section_overrides:
             continue

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from oneloop.runtime.errors import UserError, brief, nearest
+from oneloop.runtime.errors import UserError, did_you_mean, summarize_error
 from oneloop.settings.paths import ROOT
 
 TASKS = {"prompts": "oneloop.data.prompts:PromptsTask"}
@@ -45,15 +45,15 @@ def load(key: str, reference: str, built_in: Mapping[str, str]) -> Any:
         return _load_from_module(key, reference)
     looks_like_a_model = key.startswith("task.rewards.") and "/" in reference and not is_a_python_file
     other_form = "a reward model as {model: NAME}" if looks_like_a_model else "file.py:name"
-    raise UserError(f"{key}: unknown name '{reference}'. {nearest(reference, built_in)} Or give {other_form}.")
+    raise UserError(f"{key}: unknown name '{reference}'. {did_you_mean(reference, built_in)} Or give {other_form}.")
 
 
-def blame(error: BaseException, file: str) -> str:
+def describe_error(error: BaseException, file: str) -> str:
     """Describe an exception in one line, followed by the last line of the user's `file` that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     if not frames:
-        return brief(error)
-    return f"{brief(error)}\n  at {file}:{frames[-1].lineno}: {frames[-1].line}"
+        return summarize_error(error)
+    return f"{summarize_error(error)}\n  at {file}:{frames[-1].lineno}: {frames[-1].line}"
 
 
 def file_of(reference: str) -> str:
@@ -70,7 +70,7 @@ def _load_from_file(key: str, reference: str) -> Any:
     try:
         module = _import_file(Path(file))
     except Exception as error:
-        raise UserError(f"{key}: importing {file} raised {blame(error, file)}") from None
+        raise UserError(f"{key}: importing {file} raised {describe_error(error, file)}") from None
     return _get_member(key, module, file, name)
 
 
@@ -86,7 +86,7 @@ def _load_from_module(key: str, reference: str) -> Any:
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        raise UserError(f"{key}: importing {module_name} raised {blame(error, '')}") from None
+        raise UserError(f"{key}: importing {module_name} raised {describe_error(error, '')}") from None
     return _get_member(key, module, module_name, name)
 
 
@@ -94,7 +94,7 @@ def _get_member(key: str, module: ModuleType, source: str, name: str) -> Any:
     """Return the module's attribute `name`, or raise a UserError that calls the module `source` and suggests a name."""
     if not hasattr(module, name):
         public_names = [member for member, value in vars(module).items() if callable(value) and member[0] != "_"]
-        raise UserError(f"{key}: {source} defines no '{name}'. {nearest(name, public_names)}")
+        raise UserError(f"{key}: {source} defines no '{name}'. {did_you_mean(name, public_names)}")
     return getattr(module, name)
 
 

@@ -89,7 +89,7 @@ def fingerprint(secret: str) -> str:
 
 def replace_secret(text: str, secret: str, placeholder: str) -> str:
     """Return the text with `placeholder` in place of the secret. Any `${env:NAME}` in the text stays as it is."""
-    if len(secret) < redaction.LONG and f":{secret}@" in text:
+    if len(secret) < redaction.LONG_SECRET_LENGTH and f":{secret}@" in text:
         # A short password in a URL may be a part of the host's name too, so only the password is replaced.
         return text.replace(f":{secret}@", f":{placeholder}@")
     reference_or_secret = rf"\$\{{env:\w+\}}|(?P<secret>{re.escape(secret)})"

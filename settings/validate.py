@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.settings import environment, paths, plugins, yaml_text
 from oneloop.settings.schema import Config, ObjectiveConfig, TaskConfig
 
@@ -19,7 +19,7 @@ class PluginSection(NamedTuple):
 
 M = TypeVar("M", bound=BaseModel)
 MAX_PROBLEMS = 5  # in one error message
-PLUGGED = {
+PLUGIN_SECTIONS = {
     "task": PluginSection(plugins.TASKS, TaskConfig),
     "objective": PluginSection(plugins.OBJECTIVES, ObjectiveConfig),
 }
@@ -36,7 +36,7 @@ def section_name(section: str, settings: dict[str, Any]) -> Any:
 
 def section_schema(section: str, settings: Any) -> type[BaseModel]:
     """Import the task or objective that this section's settings name, and return its `Config` class."""
-    built_in, base = PLUGGED[section]
+    built_in, base = PLUGIN_SECTIONS[section]
     name = section_name(section, settings) if isinstance(settings, dict) else None
     if not isinstance(name, str):
         raise UserError(f"{section}.name: required. One of {', '.join(built_in)}, or file.py:Class.")
@@ -56,10 +56,10 @@ def build_config(settings: dict[str, Any]) -> Config:
     """Expand each `${env:NAME}` in one phase's merged settings, validate them, and return the typed config."""
     for key in settings:
         if key not in Config.model_fields:
-            raise UserError(f"{key}: unknown key. {nearest(key, [*Config.model_fields, *RUN_KEYS])}")
+            raise UserError(f"{key}: unknown key. {did_you_mean(key, [*Config.model_fields, *RUN_KEYS])}")
     references = environment.references_in(settings)
     settings = {"model": {}, "task": {}, "objective": {}} | environment.expand(settings)
-    for section in PLUGGED:
+    for section in PLUGIN_SECTIONS:
         settings[section] = validate(section_schema(section, settings[section]), settings[section], section)
     _check_inherited_keys(settings["task"])
     config = validate(Config, settings)
@@ -157,7 +157,7 @@ def _unknown_key_hint(key: str, section: type[BaseModel], root: type[BaseModel])
     for other_section, field in root.model_fields.items():
         if key != "name" and any(key in model.model_fields for model in sections_in(field.annotation)):
             return f"Did you mean '{other_section}.{key}'?"
-    return nearest(key, section.model_fields)
+    return did_you_mean(key, section.model_fields)
 
 
 def _with_one_value_respelled(schema: type[BaseModel], settings: Any, error: ValidationError) -> Any:

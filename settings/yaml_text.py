@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 MAX_BYTES = 1 << 20
 MAX_NODES = 100_000  # after aliases are expanded
@@ -94,7 +94,7 @@ def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
         problem = re.sub(r"(alias|tag) '.*", r"\1. Put a value that begins with * or ! in quotes", str(error.problem))
         raise UserError(f"{where}{line}: {problem}.{_whitespace_hint(text, error)}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{where} is not YAML in UTF-8 or UTF-16 ({brief(error)}).") from None
+        raise UserError(f"{where} is not YAML in UTF-8 or UTF-16 ({summarize_error(error)}).") from None
     except OverflowError:
         raise UserError(f"{where} holds a whole number of over 300 digits.") from None
     except RecursionError:

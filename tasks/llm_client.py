@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from oneloop.records import Message
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 from oneloop.settings.fields import Section, Text
 
 T = TypeVar("T")
@@ -225,7 +225,7 @@ class LlmClient:
             except _BadReply as error:
                 problem = self._redact(str(error))
             except ValueError as error:  # For example, the body is not JSON.
-                problem = f"gave no readable reply ({self._redact(brief(error))})"
+                problem = f"gave no readable reply ({self._redact(summarize_error(error))})"
             if attempt == self.config.retries:
                 break
             was_closed = self._closed.wait(min(wait_seconds, MAX_WAIT_SECONDS))

@@ -81,8 +81,8 @@ def test_rows_that_differ_between_ranks_fail(trial):
 def break_the_entropys_gradient():
     from oneloop.models import head
 
-    right = head.to_gradient
-    head.to_gradient = lambda *arguments: right(*arguments[:-1], 0 * arguments[-1])
+    right = head.loss_gradient_in_logits
+    head.loss_gradient_in_logits = lambda *arguments: right(*arguments[:-1], 0 * arguments[-1])
 
 
 def test_a_fault_in_the_loops_backward_pass_fails(trial):

@@ -15,17 +15,17 @@ import numpy as np
 from oneloop.data import scoring
 from oneloop.engines.engine import Engine, Request, Sampling, Stream
 from oneloop.models.network import Network
-from oneloop.models.packed.packing import stretches
+from oneloop.models.packed.packing import runs_of_turns
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Episode, Group, JointAction, Sample, Score, join_turns, samples_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.logs.metrics import Stopwatch, means
+from oneloop.runtime.logs.metrics import Stopwatch, mean_by_key
 from oneloop.runtime.ranks import derive_seed
 from oneloop.turns.responder import Ready, run_turns
 from oneloop.turns.task_turns import TaskTurns
-from oneloop.turns.tool_results import about_threads
-from oneloop.turns.tool_turns import Played, ToolTurns
+from oneloop.turns.tool_results import hint_about_threads
+from oneloop.turns.tool_turns import ToolEpisodeRecord, ToolTurns
 
 EPISODE_FIELDS = ("score", "ended", "messages", "tool_use")  # what an episode's sample has beyond its turns
 
@@ -85,13 +85,13 @@ def _local_batches(episodes: Sequence[Episode], engine: Engine) -> Iterator[list
 
     batch: list[Episode] = []
     for group in local_groups:
-        if batch and len(batch) + len(group) > engine.most_episodes:
+        if batch and len(batch) + len(group) > engine.max_concurrent_episodes:
             yield batch
             batch = []
         batch += group
-        while len(batch) > engine.most_episodes:
-            yield batch[: engine.most_episodes]
-            batch = batch[engine.most_episodes :]
+        while len(batch) > engine.max_concurrent_episodes:
+            yield batch[: engine.max_concurrent_episodes]
+            batch = batch[engine.max_concurrent_episodes :]
     if batch:
         yield batch
 
@@ -154,19 +154,19 @@ def _add_up_turn_scores(episode: Episode) -> Sample:
         scores[-1],
         reward=sum(score.reward for score in scores if score.graded),
         rewards=named_rewards,
-        metrics=means(score.metrics for score in scores) | scores[-1].metrics,
+        metrics=mean_by_key(score.metrics for score in scores) | scores[-1].metrics,
         feedback=next((score.feedback for score in reversed(scores) if score.feedback), None),
     )
     return sample
 
 
-def _score_at_the_end(spec: PhaseSpec, played: dict[Episode, Played]) -> list[Sample]:
+def _score_at_the_end(spec: PhaseSpec, played: dict[Episode, ToolEpisodeRecord]) -> list[Sample]:
     """Return each episode with tools as one sample, scored by the task's rewards plus its environment's own reward."""
     samples = [_as_one_sample(episode) for episode in played]
     for sample, record in zip(samples, played.values(), strict=True):
         sample.messages = record.messages
         sample.environment = record.environment
-        sample.tool_use = record.use
+        sample.tool_use = record.tool_use
 
     task_scores = [Score(0.0, graded=False) for _ in samples]
     if spec.task.has_rewards:
@@ -175,7 +175,7 @@ def _score_at_the_end(spec: PhaseSpec, played: dict[Episode, Played]) -> list[Sa
                 spec.task, [JointAction(sample.example, [sample]) for sample in samples]
             )
         except UserError as error:
-            raise UserError(f"{error}{about_threads(str(error), spec.config.rollout)}") from None
+            raise UserError(f"{error}{hint_about_threads(str(error), spec.config.rollout)}") from None
     for sample, task_score, record in zip(samples, task_scores, played.values(), strict=True):
         if spec.has_rewards:
             sample.score = _with_environments_reward(task_score, record)
@@ -184,7 +184,7 @@ def _score_at_the_end(spec: PhaseSpec, played: dict[Episode, Played]) -> list[Sa
     return samples
 
 
-def _with_environments_reward(score: Score, played: Played) -> Score:
+def _with_environments_reward(score: Score, played: ToolEpisodeRecord) -> Score:
     """Add the environment's reward to the task's score. That reward alone is a grade, unless a task's reward failed."""
     earned = [reward for reward in played.rewards.values() if reward is not None]
     has_failed = any((score.failures or {}).values())
@@ -193,7 +193,7 @@ def _with_environments_reward(score: Score, played: Played) -> Score:
         score,
         reward=score.reward + sum(earned),
         rewards=score.rewards | played.rewards,
-        graded=is_graded and not played.is_broken,
+        graded=is_graded and not played.reward_failed,
     )
 
 
@@ -235,7 +235,7 @@ def _exchange(episodes: Sequence[Episode], local_samples: Sequence[Sample], max_
 def _pack(sample: Sample) -> _PackedEpisode:
     pairs = [turn.stored.pair for turn in sample.turns]
     histories = []
-    for continuing_turns in stretches(pairs):
+    for continuing_turns in runs_of_turns(pairs):
         last_prompt_ids, _ = continuing_turns[-1]
         histories += [last_prompt_ids] * len(continuing_turns)  # pickle sends one object once.
     turns: list[Any] = [copy.copy(turn) for turn in sample.turns]

@@ -10,8 +10,8 @@ from oneloop.records import Episode
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note
 from oneloop.runtime.faults import failure
-from oneloop.runtime.faults.async_calls import call_to_the_end
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+from oneloop.runtime.faults.async_calls import call_and_await
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
 from oneloop.runtime.faults.workers import Job, Workers
 from oneloop.settings import plugins
 
@@ -49,7 +49,7 @@ class OpenEnvironments:
         for episode in factories:
             self.workers.submit(episode, Job(functools.partial(self._close, episode), Limit(CLOSE_SECONDS)))
         while self.workers.is_busy:
-            for episode, outcome in self.workers.finished(wait=True):
+            for episode, outcome in self.workers.poll(wait=True):
                 if outcome.error:
                     _note_failed_close(factories[episode], outcome.error)
         for episode in list(self.workers.threads):
@@ -68,14 +68,14 @@ class OpenEnvironments:
         """
         for episode in list(self.unclosed):
             with contextlib.suppress(Exception):
-                call_to_the_end(Limit(), functools.partial(self._close, episode))
+                call_and_await(Limit(), functools.partial(self._close, episode))
 
 
 def _note_failed_close(factory: EnvironmentFactory, error: BaseException) -> None:
     """Tell the user, once, that an environment's `close` raised an error or timed out."""
-    if isinstance(error, TimeLimit):
+    if isinstance(error, TimeLimitExceeded):
         cause = f"did not finish within {CLOSE_SECONDS:g} s"
     else:
-        cause = f"raised {plugins.blame(error, plugins.file_of(factory.reference))}"
+        cause = f"raised {plugins.describe_error(error, plugins.file_of(factory.reference))}"
     text = f"{factory.key}: {factory.name}.close has failed, so what it holds may stay open."
     ranks.print0_once(Note(text, f"it {cause}"))

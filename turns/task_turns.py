@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from oneloop.data import scoring
-from oneloop.data.chat.control_tokens import TooLong
-from oneloop.data.chat.samples import encode_example_prompt, pending_sample
+from oneloop.data.chat.chat_format import encode_example_prompt, pending_sample
+from oneloop.data.chat.control_tokens import TextTooLong
 from oneloop.data.chat.targets import Target
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import prompt_limit_message
@@ -113,13 +113,13 @@ class TaskTurns:
         try:
             ids = None if self.on_all_ranks else self._continue_ids(last_turn(episode), prompt)
             return encode_example_prompt(spec.chat, prompt, episode.example) if ids is None else ids
-        except TooLong:  # The text is too long to be tokenized at all, so any ids over the limit stand for it.
+        except TextTooLong:  # The text is too long to be tokenized at all, so any ids over the limit stand for it.
             return range(spec.later_prompt_limit + 1)
 
     def _continue_ids(self, turn: Sample, prompt: Prompt) -> np.ndarray | None:
         """Return the last turn's exact ids plus those of what the new prompt adds, or None if it edits the history."""
         chat, example = self.spec.chat, turn.example
-        if not chat.templated:
+        if not chat.uses_chat_template:
             old_text = chat.render(turn.prompt, example) + turn.text
             new_text = chat.render(prompt, example)
             if not new_text.startswith(old_text):
@@ -137,7 +137,7 @@ class TaskTurns:
         is_same_reply = reply.get("role") == "assistant" and str(reply.get("content")).strip() in forms_of_reply
         if not is_same_reply or reply.get("tool_calls"):
             return None
-        ids_between = chat.between_turns(turn.stored.completion_ids[-1], [], following, chat.tools(example))
+        ids_between = chat.ids_between_turns(turn.stored.completion_ids[-1], [], following, chat.tools(example))
         if ids_between is None:
             ranks.print0_once(
                 "note: the chat template cannot write what follows a turn on its own. So each prompt is tokenized "

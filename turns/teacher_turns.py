@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from oneloop.data.chat.samples import decode_completions
+from oneloop.data.chat.chat_format import decode_completions
 from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.engines.engine import Request, Sampling
 from oneloop.plan.phase_spec import PhaseSpec
@@ -29,18 +29,20 @@ def sample_from_teacher(
     assert spec.teacher, "only an objective with a teacher can have it write"
     chat, for_student = spec.teacher.chat, spec.teacher.for_student
     distinct = {id(sample): sample for sample in pending}  # A group repeats one pending sample.
-    encoded = ranks.divided(lambda sample: chat.encode_prompt(sample.prompt, sample.example), list(distinct.values()))
+    encoded = ranks.map_across_ranks(
+        lambda sample: chat.encode_prompt(sample.prompt, sample.example), list(distinct.values())
+    )
     teacher_prompts = dict(zip(distinct, encoded, strict=True))
     requests = [Request(teacher_prompts[id(sample)], seed) for sample, seed in zip(pending, seeds, strict=True)]
     with timer("sample"):
         sampling = replace(sampling, stop_ids=chat.stop_ids)
-        completions = TorchEngine.of(spec.config).sample(teacher.network, requests, sampling)
+        completions = TorchEngine.from_config(spec.config).sample(teacher.network, requests, sampling)
 
     def translate(index: int) -> Sequence[int] | None:
         return for_student(pending[index], teacher_prompts[id(pending[index])], completions[index].ids)
 
     pieces = ranks.pieces_for(len(pending) * sampling.max_new_tokens)
-    student_ids = ranks.divided(translate, range(len(pending)), pieces)
+    student_ids = ranks.map_across_ranks(translate, range(len(pending)), pieces)
     samples = [
         sample.with_completion(ids or [], truncated=completion.truncated)
         for sample, ids, completion in zip(pending, student_ids, completions, strict=True)
@@ -78,7 +80,7 @@ def measure_gains(spec: PhaseSpec, agents: Agents, teachers: Sequence[Teacher], 
     for agent in agents.each():
         rows = agents.rows_of(agent, aligned_rows)
         teacher_ids = [row.teacher_input.ids for row in rows if row.teacher_input]
-        teacher_sums = teachers[agent].logprobs(teacher_ids, spec.config.rollout.temperature)
+        teacher_sums = teachers[agent].summed_logprobs(teacher_ids, spec.config.rollout.temperature)
         for row, teacher_sum in zip(rows, teacher_sums, strict=True):
             aligned_tokens = row.sample.for_teacher.ends[-1]
             sampler_sum = sum((row.sample.stored.logprobs or [])[:aligned_tokens])

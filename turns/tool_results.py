@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from oneloop.data.chat.control_tokens import MAX_TEXT_BYTES, ControlTokens
 from oneloop.data.chat.tool_calls import ToolCall
-from oneloop.data.tool_values import as_text
+from oneloop.data.tool_values import tool_result_text
 from oneloop.data.toolbox import ToolFunctions, replace_lone_surrogates
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, nearest, text_of
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+from oneloop.runtime.errors import UserError, did_you_mean, safe_str
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
 from oneloop.runtime.faults.workers import Job
 from oneloop.runtime.redaction import redact
 from oneloop.settings import plugins
@@ -59,11 +59,11 @@ def run_tool_call(
     The generator yields the `Job` that calls the tool, and must be sent the job's outcome. The call's duration is added
     to `tool_use`. A failure affects this call alone, except that a `UserError` stops the run.
     """
-    if call.flaw:
-        return ToolResult(f"The call cannot be read ({call.flaw}).", "unreadable")
+    if call.parse_error:
+        return ToolResult(f"The call cannot be read ({call.parse_error}).", "unreadable")
     function = functions.get(call.name)
     if not function:
-        return ToolResult(f"There is no tool {call.name}. {nearest(call.name, functions)}", "unknown_tool")
+        return ToolResult(f"There is no tool {call.name}. {did_you_mean(call.name, functions)}", "unknown_tool")
     try:
         inspect.signature(function).bind(**call.arguments)
     except TypeError as error:
@@ -79,7 +79,7 @@ def run_tool_call(
     outcome = yield Job(
         functools.partial(function, **copy.deepcopy(call.arguments)),
         Limit(seconds, "rollout", timeout_message, way_out),
-        then=functools.partial(as_text, tool=call.name),
+        then=functools.partial(tool_result_text, tool=call.name),
         safe_at_once=getattr(tool_object, "safe_at_once", None),
     )
     tool_use["seconds"] += outcome.seconds
@@ -87,18 +87,18 @@ def run_tool_call(
         return ToolResult(outcome.value)
     if isinstance(outcome.error, UserError):  # This is how a tool stops the run on purpose.
         raise outcome.error
-    if isinstance(outcome.error, TimeLimit):
+    if isinstance(outcome.error, TimeLimitExceeded):
         _warn_of_failure(call.name, timeout_message, options, timed_out=True)
         return ToolResult(timeout_message, "timeout")
     source_file = getattr(getattr(function, "__code__", None), "co_filename", "")
-    cause = plugins.blame(outcome.error, source_file)
+    cause = plugins.describe_error(outcome.error, source_file)
     _warn_of_failure(call.name, f"{call.name} raised {cause}", options, timed_out=False)
-    return ToolResult(redact(text_of(outcome.error)) or type(outcome.error).__name__, "raised")
+    return ToolResult(redact(safe_str(outcome.error)) or type(outcome.error).__name__, "raised")
 
 
 def _warn_of_failure(tool: str, text: str, options: RolloutConfig, timed_out: bool) -> None:
     """Print a warning for a tool's first error, and for its first timeout."""
-    ranks.print0_once(_ToolFailureWarning(tool, timed_out, text + about_threads(text, options)))
+    ranks.print0_once(_ToolFailureWarning(tool, timed_out, text + hint_about_threads(text, options)))
 
 
 def truncate_middle(control: ControlTokens, text: str, max_tokens: int, tool_use: dict[str, float]) -> str:
@@ -115,7 +115,7 @@ def truncate_middle(control: ControlTokens, text: str, max_tokens: int, tool_use
         shortened = replace_lone_surrogates(text[:head_length] + marker + text[len(text) - tail_length :])
         if len(shortened.encode()) <= max_tokens:  # A token covers at least one byte, so there is no need to tokenize.
             break
-        token_count = len(control.encode(control.as_text(shortened, True), wholly=True))
+        token_count = len(control.encode(control.escape(shortened, True), all_tags=True))
         if token_count <= max_tokens or not kept_characters:
             break
         kept_characters = min(kept_characters - 1, kept_characters * max_tokens // token_count)
@@ -124,7 +124,7 @@ def truncate_middle(control: ControlTokens, text: str, max_tokens: int, tool_use
     return shortened
 
 
-def about_threads(message: str, options: RolloutConfig) -> str:
+def hint_about_threads(message: str, options: RolloutConfig) -> str:
     """Return a hint to append to an error message that mentions threads, if tools run on threads, or else nothing."""
     if "thread" in message.lower() and _calls_run_on_threads(options):
         return "\nWith rollout.tool_concurrency unset, all plain calls run on the main thread."

@@ -16,8 +16,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from oneloop.data.chat.control_tokens import TooLong
-from oneloop.data.chat.samples import encode_example_prompt, pending_sample
+from oneloop.data.chat.chat_format import encode_example_prompt, pending_sample
+from oneloop.data.chat.control_tokens import TextTooLong
 from oneloop.data.chat.tool_calls import ToolCall, result_message
 from oneloop.data.scoring import WHAT_A_REWARD_IS, get_prompts, is_reward
 from oneloop.data.toolbox import EnvironmentFactory, ToolFunctions, with_observation
@@ -26,13 +26,13 @@ from oneloop.plan.screening import prompt_limit_message
 from oneloop.records import Ending, Episode, Example, Message, Prompt, Sample
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit
-from oneloop.runtime.faults.workers import Job, Outcome, Stranded, Workers
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
+from oneloop.runtime.faults.workers import EventLoopAbandoned, Job, JobOutcome, Workers
 from oneloop.runtime.logs.metrics import Stopwatch
 from oneloop.settings import plugins
 from oneloop.turns.open_environments import OpenEnvironments
 from oneloop.turns.responder import Ready, last_turn, next_prompt_ids
-from oneloop.turns.tool_results import TOOL_USE_KEYS, about_threads, run_tool_call, truncate_middle
+from oneloop.turns.tool_results import TOOL_USE_KEYS, hint_about_threads, run_tool_call, truncate_middle
 
 ENVIRONMENT_SECONDS = 600.0  # the time to make, reset or score an environment, unless task.timeout_seconds is set
 TRIES_ON_A_BLOCKED_LOOP = 8  # how often an environment's method is tried if other calls block the event loop
@@ -42,14 +42,14 @@ EpisodeGenerator = Generator[Job | Sample, Any, None]
 
 
 @dataclass
-class Played:
+class ToolEpisodeRecord:
     """What an episode with tools produces besides the model's samples: messages, environment, rewards and counts."""
 
     messages: list[Message] = field(default_factory=list)  # the model's replies and the tools' results, in order
     environment: Any = None  # the episode's instance of the user's environment
-    is_broken: bool = False  # whether the environment's `get_reward` failed after a tool call had timed out
+    reward_failed: bool = False  # whether the environment's `get_reward` failed after a tool call had timed out
     rewards: dict[str, float | None] = field(default_factory=dict)  # from the environment's `get_reward`
-    use: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOOL_USE_KEYS, 0.0))
+    tool_use: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOOL_USE_KEYS, 0.0))
 
 
 class ToolTurns:
@@ -66,7 +66,7 @@ class ToolTurns:
         self.timer = timer
         self.workers = Workers[Episode](self.options.tool_concurrency)
         self.generators: dict[Episode, EpisodeGenerator] = {}
-        self.played: dict[Episode, Played] = {}
+        self.played: dict[Episode, ToolEpisodeRecord] = {}
         self.pending_samples: dict[Episode, Sample] = {}  # of the episodes that wait for the model
         self.first_prompt_cache: dict[tuple[int, str], np.ndarray] = {}  # token ids, by example and prompt
         self.environments = OpenEnvironments(self.workers)
@@ -85,7 +85,7 @@ class ToolTurns:
     def begin(self, episodes: Sequence[Episode]) -> Ready:
         """Start the episodes, which makes and resets their environments. Returns those whose first prompt is ready."""
         prompts = get_prompts(self.spec.task, episodes, agents=1)
-        self.played = {episode: Played() for episode in episodes}
+        self.played = {episode: ToolEpisodeRecord() for episode in episodes}
         self.generators = {
             episode: self._play(episode, prompt, self.played[episode])
             for episode, (prompt,) in zip(episodes, prompts, strict=True)
@@ -111,10 +111,10 @@ class ToolTurns:
 
     def _resume_after_finished_jobs(self, wait: bool) -> None:
         """Resume each episode whose job has finished, with that job's outcome."""
-        for episode, outcome in self.workers.finished(wait):
+        for episode, outcome in self.workers.poll(wait):
             self._resume(episode, outcome)
 
-    def _resume(self, episode: Episode, outcome: Outcome | None) -> None:
+    def _resume(self, episode: Episode, outcome: JobOutcome | None) -> None:
         """Run the episode's generator up to its next `yield`, and queue the job or pending sample that it yields."""
         try:
             request = self.generators[episode].send(outcome)
@@ -125,7 +125,7 @@ class ToolTurns:
         else:
             self.pending_samples[episode] = request
 
-    def _play(self, episode: Episode, task_prompt: Prompt, played: Played) -> EpisodeGenerator:
+    def _play(self, episode: Episode, task_prompt: Prompt, played: ToolEpisodeRecord) -> EpisodeGenerator:
         """Play one episode: reset its environment, alternate between the model and the tools, and get the reward."""
         spec = self.spec
         example = episode.example
@@ -140,7 +140,7 @@ class ToolTurns:
             observation = factory.observation_text(reset_result, task_prompt, example)
             functions = functions | factory.tool_methods(played.environment)
 
-        prompt, prompt_ids = self._first_prompt(example, task_prompt, observation, played.use)
+        prompt, prompt_ids = self._first_prompt(example, task_prompt, observation, played.tool_use)
         while not episode.ended:
             yield pending_sample(spec.chat, self.options, episode, [*prompt, *played.messages], prompt_ids)
             turn = last_turn(episode)
@@ -151,7 +151,7 @@ class ToolTurns:
                 episode.ended = ending
                 break
             free_tokens = spec.max_model_len - len(prompt_ids) - turn.length
-            results = yield from self._run_calls(calls, functions, free_tokens, played.use)
+            results = yield from self._run_calls(calls, functions, free_tokens, played.tool_use)
             prompt_ids = self._prompt_ids_with_results(turn, calls, results)
             if len(prompt_ids) > spec.later_prompt_limit:
                 episode.ended = "context"
@@ -183,17 +183,17 @@ class ToolTurns:
         return messages
 
     def _record_environment_reward(
-        self, factory: EnvironmentFactory, episode: Episode, played: Played
+        self, factory: EnvironmentFactory, episode: Episode, played: ToolEpisodeRecord
     ) -> Generator[Job, Any, None]:
         """Call the environment's `get_reward`, and store the reward in `played`."""
         try:
             reward = yield from self._call_environment(factory, "get_reward", episode, played.environment.get_reward)
         except UserError as error:
-            if not played.use["errors/timeout"]:
+            if not played.tool_use["errors/timeout"]:
                 raise
             # The tool call that timed out may still be running in the environment, so this must not stop the run.
             reward = None
-            played.is_broken = True
+            played.reward_failed = True
             ranks.print0_once(Note("an episode whose get_reward fails after a late call is ungraded.", str(error)))
         played.rewards[factory.name] = _checked_reward(reward, factory)
 
@@ -246,11 +246,11 @@ class ToolTurns:
         names = [call.name for call in calls]
         try:
             tools = chat.tools(turn.example)
-            result_ids = chat.between_turns(last_id, names, results, tools)
+            result_ids = chat.ids_between_turns(last_id, names, results, tools)
             if result_ids is None:  # Some chat templates take only one call a turn, so the results are joined into one.
                 joined_text = "\n".join(result["content"] for result in results)
-                result_ids = chat.between_turns(last_id, names[:1], [result_message(names[0], joined_text)], tools)
-        except TooLong:  # The text is too long to be tokenized at all, so any ids over the limit stand for it.
+                result_ids = chat.ids_between_turns(last_id, names[:1], [result_message(names[0], joined_text)], tools)
+        except TextTooLong:  # The text is too long to be tokenized at all, so any ids over the limit stand for it.
             return range(self.spec.max_model_len)
         if result_ids is None:
             raise UserError(f"The chat template cannot write the results of {names!r:.200}.")
@@ -268,13 +268,13 @@ class ToolTurns:
         timeout_message = f"{where} did not finish within {seconds:g} s. Raise task.timeout_seconds, or make it faster."
         for _ in range(TRIES_ON_A_BLOCKED_LOOP):
             outcome = yield Job(function, Limit(seconds, "task", timeout_message))
-            if not isinstance(outcome.error, Stranded):
+            if not isinstance(outcome.error, EventLoopAbandoned):
                 break
-        if isinstance(outcome.error, TimeLimit):
+        if isinstance(outcome.error, TimeLimitExceeded):
             raise UserError(timeout_message)
         if outcome.error is not None:
-            cause = plugins.blame(outcome.error, plugins.file_of(factory.reference))
-            raise UserError(f"{where} raised {cause}{about_threads(cause, self.options)}")
+            cause = plugins.describe_error(outcome.error, plugins.file_of(factory.reference))
+            raise UserError(f"{where} raised {cause}{hint_about_threads(cause, self.options)}")
         return outcome.value
 
 

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from oneloop.models.hf.model_spec import ModelSpec
-from oneloop.models.hf.weight_files import fill, write_export
+from oneloop.models.hf.weight_files import load_weights_into, write_export
 from oneloop.models.loading import load_network
 from oneloop.models.vision.processor import Images
 from oneloop.records import Row
@@ -34,7 +34,7 @@ class Agents:
         if spec.agents > 1:  # The start model has weights of its own for each agent.
             for agent in self.snapshots:
                 with self.acting(agent):
-                    fill(self.network, spec.of_agent(agent), config.seed)
+                    load_weights_into(self.network, spec.for_agent(agent), config.seed)
 
     def acting(self, agent: int) -> AbstractContextManager:
         """Return a context within which the network has this agent's weights."""

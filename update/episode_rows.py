@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from oneloop.models.packed.packing import added_tokens, stretches
+from oneloop.models.packed.packing import added_tokens, runs_of_turns
 from oneloop.records import TERMS, Row, Sample, Term, join_turns
 from oneloop.runtime.errors import UserError
 
 
-def fitted(row: Row, max_tokens: int) -> list[Row]:
+def prepare_episode_row(row: Row, max_tokens: int) -> list[Row]:
     """Multiply an episode's loss weights by its turns' weights, and split its row if it has over `max_tokens` tokens.
 
     An episode can outgrow the context only if its history was rewritten, so that a turn's prompt does not continue
@@ -49,7 +49,7 @@ def _first_turn_of_each_part(turns: Sequence[Sample], max_tokens: int) -> list[i
     starts = [0]
     part_tokens = 0
     first_turn = 0
-    for stretch in stretches(pairs):
+    for stretch in runs_of_turns(pairs):
         part_tokens += sum(new_tokens_by_turn[first_turn : first_turn + len(stretch)])
         last_prompt_ids, last_completion_ids = stretch[-1]
         stretch_tokens = len(last_prompt_ids) + len(last_completion_ids) - 1  # The last token is not forwarded.

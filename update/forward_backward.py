@@ -91,14 +91,14 @@ def accumulate(learner: Learner, micro_batches: Sequence[MicroBatch]) -> Iterato
     network = learner.network
     if learner.config.train.router_aux_loss_coef and torch.is_grad_enabled():
         _count_expert_choices(learner, micro_batches)
-    at_a_time = learner.teacher.batches_per_turn if learner.teacher else len(micro_batches)
+    at_a_time = learner.teacher.max_batches_per_forward if learner.teacher else len(micro_batches)
     for first in range(0, len(micro_batches), at_a_time):
         next_micro_batches = micro_batches[first : first + at_a_time]
         if learner.teacher:
             _run_teacher(learner, next_micro_batches)
-        with network.several_passes():
+        with network.gathering_once():
             for micro_batch in next_micro_batches:
-                network.reduce_gradients(now=micro_batch is micro_batches[-1])
+                network.set_gradient_sync(now=micro_batch is micro_batches[-1])
                 yield micro_batch
                 micro_batch.teacher_output = None
 
@@ -118,7 +118,7 @@ def _count_expert_choices(learner: Learner, micro_batches: Sequence[MicroBatch])
 
     This takes an extra forward pass, since each micro-batch's balancing loss depends on the choices of all the others.
     """
-    with learner.network.several_passes():
+    with learner.network.gathering_once():
         chosen_E = torch.stack([micro_batch.count_expert_choices() for micro_batch in micro_batches]).sum(0)
     torch.distributed.all_reduce(chosen_E)
     for micro_batch in micro_batches:
@@ -129,7 +129,7 @@ def add_reference_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -
     """Store the KL reference's log-probabilities in each micro-batch, if there is one. All ranks must call this."""
     if not learner.reference:
         return
-    with learner.network.swapped_weights(learner.reference), learner.network.several_passes():
+    with learner.network.swapped_weights(learner.reference), learner.network.gathering_once():
         for minibatch in minibatches:
             for micro_batch in minibatch.micro_batches:
                 micro_batch.reference_logp_T = micro_batch.logprobs()
@@ -148,7 +148,7 @@ def add_old_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -> Metr
     if not has_several_steps or not (trains_policy or trains_sampled_text or "old_logp" in learner.requested_inputs):
         return {}
     sums = MetricSums()
-    with learner.network.several_passes():
+    with learner.network.gathering_once():
         for minibatch in minibatches:
             for micro_batch in minibatch.micro_batches:
                 micro_batch.old_logp_T = micro_batch.logprobs()
@@ -168,7 +168,7 @@ def check_gap_of_untrained_samples(learner: Learner, rows: Sequence[Row]) -> Met
     if not sampled_rows or any(row.active for row in sampled_rows):
         return {}
     sums = MetricSums()
-    with learner.network.several_passes(), torch.compiler.set_stance("force_eager"):  # One row is not worth compiling.
+    with learner.network.gathering_once(), torch.compiler.set_stance("force_eager"):  # One row is not worth compiling.
         for micro_batch in split_into_micro_batches(learner, sampled_rows[:1]):
             micro_batch.log_gap(sums, micro_batch.logprobs())
     metrics = sums.total()

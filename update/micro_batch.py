@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneloop.models.head import ChosenLogprobs, Head, to_slopes
+from oneloop.models.head import ChosenLogprobs, Head, logprobs_and_slopes
 from oneloop.models.network import Network
 from oneloop.models.routing import Routing
 from oneloop.records import TERMS, ExpertUse, Ids, Row, Tokens
@@ -123,7 +123,9 @@ class MicroBatch:
                 )
                 return outputs | compute(self.rows, self.teacher_ids_by_row if distils else {}, states_TW, ids_T, head)
             # This is the usual case, in which only the sampled tokens' log-probabilities are kept.
-            chosen = ChosenLogprobs(head, self.temperature, network.choices.chunk_tokens, network.compiled(to_slopes))
+            chosen = ChosenLogprobs(
+                head, self.temperature, network.choices.chunk_tokens, network.compiled(logprobs_and_slopes)
+            )
             outputs["logp"], outputs["entropy"] = chosen(states_TW, ids_T)
             return outputs
 

@@ -16,7 +16,7 @@ from oneloop.models.parts import embedding_weights
 from oneloop.runtime import ranks
 
 
-def hidden_matrices(model: Any) -> set[str]:
+def hidden_matrix_names(model: Any) -> set[str]:
     """Return the names of the weights that Muon is for: all matrices except the embeddings and the LM head.
 
     The fused weight of a layer's experts has three dimensions, and counts as a stack of matrices.
@@ -68,7 +68,7 @@ class Muon(torch.optim.Optimizer):
         local_direction = None
         for owner, weight in enumerate(weights):
             # torch's Muon would cast to bf16 too, so the cast can come before the all-gather.
-            direction = ranks.whole(self._apply_momentum(weight, group).bfloat16())
+            direction = ranks.full_tensor(self._apply_momentum(weight, group).bfloat16())
             if owner == ranks.rank():
                 local_direction = direction
         local_update = None if local_direction is None else self._orthogonalised_update(local_direction, group["lr"])

@@ -22,7 +22,7 @@ from oneloop.runtime.faults import rescue
 from oneloop.settings import plugins
 from oneloop.settings.schema import TrainConfig
 from oneloop.update import optimizer_state
-from oneloop.update.muon import Muon, hidden_matrices
+from oneloop.update.muon import Muon, hidden_matrix_names
 
 KEY = "train.optimizer"
 TRAIN_KEYS = ("lr", "betas", "weight_decay")  # These are set in `train`, and not in `train.optimizer_args`.
@@ -50,7 +50,7 @@ class Optimizer:
         self.weights = network.trained()
         self._network = network
         self._names = {weight: name for name, weight in self.weights.items()}
-        matrices = hidden_matrices(network.model) if self.name == "muon" else set()
+        matrices = hidden_matrix_names(network.model) if self.name == "muon" else set()
         self.parts = build_torch_optimizers(train, self.weights, matrices)
         self._lr_ratios = [
             [group["lr"] / train.lr if train.lr else 1.0 for group in part.param_groups] for part in self.parts
@@ -105,8 +105,8 @@ class Optimizer:
             return checkpoint.prefixed(f"{prefix}adam", self._adam_state())
         state: dict[str, Any] = {}
         for index, part in enumerate(self.parts):
-            layout = optimizer_state.layout(part, self._names)
-            part_state = optimizer_state.tensors(part, self._names) | {"layout": layout}
+            layout = optimizer_state.pickle_layout(part, self._names)
+            part_state = optimizer_state.named_tensors(part, self._names) | {"layout": layout}
             state |= {f"{prefix}optimizer/{index}/{name}": value for name, value in part_state.items()}
         return state
 
@@ -235,7 +235,7 @@ def _reporting_users_errors(reference: str, weights: Weights) -> Iterator[None]:
     except Exception as error:
         if reference in BUILT_IN or isinstance(error, UserError | torch.OutOfMemoryError):
             raise
-        message = f"{KEY}: {reference} raised {plugins.blame(error, plugins.file_of(reference))}"
+        message = f"{KEY}: {reference} raised {plugins.describe_error(error, plugins.file_of(reference))}"
         if any(isinstance(weight, DTensor) for weight in weights.values()):
             message += "\nIts parameters are DTensors here."
         raise UserError(message) from None

@@ -13,25 +13,25 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only, tree_map_with_path
 
-from oneloop.runtime.checkpoint import text_name
+from oneloop.runtime.checkpoint import text_only_name
 
 UNSAVED_GROUP_KEYS = ("params", "param_names", "lr")
 WeightNames = Mapping[Any, str]  # from each weight to its name
 
 
-def tensors(optimizer: torch.optim.Optimizer, names: WeightNames) -> dict[str, Tensor]:
+def named_tensors(optimizer: torch.optim.Optimizer, names: WeightNames) -> dict[str, Tensor]:
     """Return all tensors of the optimizer's state, under the names `state/WEIGHT/PART` and `group/NUMBER/KEY`."""
     leaves, _ = tree_flatten_with_path(_state_tree(optimizer, names))
     return {_path_name(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
-def layout(optimizer: torch.optim.Optimizer, names: WeightNames) -> bytes:
+def pickle_layout(optimizer: torch.optim.Optimizer, names: WeightNames) -> bytes:
     """Pickle the structure of the optimizer's state, without its tensors' values, for `allocate` to rebuild.
 
     The entry `places` has each tensor's device type and, for a DTensor, the dimension that each mesh axis shards.
     """
     places = {}
-    for name, tensor in tensors(optimizer, names).items():
+    for name, tensor in named_tensors(optimizer, names).items():
         shard_dims = [getattr(placement, "dim", None) for placement in getattr(tensor, "placements", ())]
         places[name] = (tensor.device.type, shard_dims)
 
@@ -49,7 +49,7 @@ def allocate(optimizer: torch.optim.Optimizer, names: WeightNames, saved_layout:
     was_sharded = saved["sharded"]
     first_weight = next(iter(names))
     # A checkpoint may name a weight with or without the wrapper of a vision model.
-    weights = {text_name(name): weight for weight, name in names.items()}
+    weights = {text_only_name(name): weight for weight, name in names.items()}
     weights |= {name: weight for weight, name in names.items()}
 
     def to_zeros(path: Any, leaf: Any) -> Any:

@@ -16,26 +16,26 @@ from oneloop.losses.objective import Objective, trained_token_losses
 from oneloop.records import ON_REQUEST, TERMS, Ids, Row, Tokens
 from oneloop.update import unpacked
 from oneloop.update.learner import Learner
-from oneloop.update.unpacked import Unpacked
+from oneloop.update.unpacked import UnpackedModel
 
 WITH_GRADIENT = ("logp", "entropy", "untempered_logp", "divergence")  # fields of `Tokens`
 RowInputs = dict[str, Tensor]  # one row's part of the fields of `Tokens`
 
 
 def plain_inputs(
-    learner: Learner, row: Row, model: Unpacked, teacher_logits: Callable[[Ids], Tensor] | None
+    learner: Learner, row: Row, model: UnpackedModel, teacher_logits: Callable[[Ids], Tensor] | None
 ) -> RowInputs:
     """Compute one row's log-probabilities, entropy and any teacher's inputs from the stock model's whole logits."""
     requested, temperature = learner.requested_inputs, learner.temperature
     logits_LV = model.logits(row.ids)
     logp_LV = (logits_LV / temperature).log_softmax(-1)
-    inputs = {"logp": unpacked.chosen(logp_LV, row), "entropy": -(logp_LV.exp() * logp_LV).sum(-1)}
+    inputs = {"logp": unpacked.completion_logprobs(logp_LV, row), "entropy": -(logp_LV.exp() * logp_LV).sum(-1)}
     if row.cross_entropy or "untempered_logp" in requested or temperature == 1:
-        inputs["untempered_logp"] = unpacked.chosen(logits_LV.log_softmax(-1), row)
+        inputs["untempered_logp"] = unpacked.completion_logprobs(logits_LV.log_softmax(-1), row)
     if teacher_logits and learner.teacher and row.teacher_input and row.needs_teacher(requested):
         teacher_logp_LV = (teacher_logits(row.teacher_input.ids) / temperature).log_softmax(-1)
         if "teacher_logp" in requested:
-            inputs["teacher_logp"] = unpacked.chosen(teacher_logp_LV, row)
+            inputs["teacher_logp"] = unpacked.completion_logprobs(teacher_logp_LV, row)
         if row.is_distilled or "divergence" in requested:
             inputs["divergence"] = unpacked.divergence(learner.teacher, row, logp_LV, teacher_logp_LV)
     return inputs

@@ -121,18 +121,18 @@ class Teacher:
         def keep_states(states: Tensor, head: Head) -> Tensor:
             nonlocal head_copy
             if copy_head and head_copy is None:
-                head_copy = head.kept()
+                head_copy = head.detached_copy()
             return states
 
         passes = []
-        with self.network.several_passes():
+        with self.network.gathering_once():
             for batch in batches:
                 states = self.network.forward_packed(batch, keep_states)
                 passes.append(TeacherPass(logit_weight, states, head_copy))
         return passes
 
     @property
-    def batches_per_turn(self) -> int:
+    def max_batches_per_forward(self) -> int:
         """How many micro-batches one call of `forward` may take, so that their outputs fit in memory.
 
         With padded attention the outputs are whole logits instead of hidden states, so fewer fit.
@@ -142,7 +142,7 @@ class Teacher:
         size_ratio = shapes.width / shapes.vocabulary if network.attn_backend == "padded" else 1
         return max(1, int(size_ratio * network.choices.teacher_batches))
 
-    def logprobs(self, sequences: Sequence[Ids], temperature: float) -> list[float]:
+    def summed_logprobs(self, sequences: Sequence[Ids], temperature: float) -> list[float]:
         """Return the teacher's summed log-probability of each sequence's completion. All ranks must call this.
 
         All ranks pass the same sequences, share the work, and get all results.
@@ -152,8 +152,8 @@ class Teacher:
         totals = torch.zeros(len(sequences), dtype=torch.float64, device=network.device)
         # Each of this rank's micro-batches is a list of indices into `sequences`.
         local_batches = [indices_by_rank[ranks.rank()] for indices_by_rank in network.schedule(sequences)]
-        for first in range(0, len(local_batches), self.batches_per_turn):
-            batches = local_batches[first : first + self.batches_per_turn]
+        for first in range(0, len(local_batches), self.max_batches_per_forward):
+            batches = local_batches[first : first + self.max_batches_per_forward]
             outputs = self.forward([[sequences[index] for index in batch] for batch in batches], keep_head=True)
             for batch, output in zip(batches, outputs, strict=True):
                 start = 0
@@ -170,6 +170,6 @@ class Teacher:
     def update_ema(self) -> None:
         """Move an `ema` teacher's weights toward the student's by `rate`. The loop calls this once per batch."""
         if self.kind == "ema":
-            teacher_shards = [ranks.local(weight) for weight in self.weights.values()]
-            student_shards = [ranks.local(weight) for weight in self.network.trained().values()]
+            teacher_shards = [ranks.local_shard(weight) for weight in self.weights.values()]
+            student_shards = [ranks.local_shard(weight) for weight in self.network.trained().values()]
             torch._foreach_lerp_(teacher_shards, student_shards, self.rate)

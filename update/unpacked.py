@@ -15,13 +15,13 @@ from torch import Tensor
 
 from oneloop.models import lora
 from oneloop.models.network import Network
-from oneloop.models.vision.vision_check import as_the_stock_model_takes_it
+from oneloop.models.vision.vision_check import stock_model_inputs
 from oneloop.records import Ids, Pair, Row, Spans, pairs_of
 from oneloop.runtime import ranks
 from oneloop.update.teachers import Teacher
 
 
-class Unpacked:
+class UnpackedModel:
     """An unsharded copy of a network as it is now, which runs as the stock transformers model.
 
     `replaced_weights` take the place of the network's weights of the same names. All ranks must construct it, since
@@ -42,7 +42,7 @@ class Unpacked:
         replacements = network.by_name(dict(replaced_weights or {}))
         self.tensors = {}
         for name, tensor in itertools.chain(network.model.named_parameters(), network.model.named_buffers()):
-            gathered = ranks.whole(replacements.get(name, tensor).detach())
+            gathered = ranks.full_tensor(replacements.get(name, tensor).detach())
             if ranks.is_rank0():
                 self.tensors[name] = gathered.clone().requires_grad_() if tensor.requires_grad else gathered
 
@@ -54,17 +54,17 @@ class Unpacked:
         """Return the fp32 logits that predict the completion tokens of one pair of prompt and completion."""
         prompt_ids, completion_ids = pair
         ids = np.array([*prompt_ids, *completion_ids])
-        with as_the_stock_model_takes_it(self.model, self.images, ids, self.device) as inputs:
+        with stock_model_inputs(self.model, self.images, ids, self.device) as inputs:
             output = torch.func.functional_call(self.model, self.tensors, (), inputs | {"use_cache": False})
         return output.logits[0, len(prompt_ids) - 1 : -1, : self.vocab_size].float()
 
     @torch.no_grad()
     def logprobs(self, row: Row, temperature: float) -> Tensor:
         """Return the log-probability of each of the row's completion tokens at this temperature, without gradient."""
-        return chosen((self.logits(row.ids) / temperature).log_softmax(-1), row)
+        return completion_logprobs((self.logits(row.ids) / temperature).log_softmax(-1), row)
 
 
-def chosen(logp_LV: Tensor, row: Row) -> Tensor:
+def completion_logprobs(logp_LV: Tensor, row: Row) -> Tensor:
     """Pick the log-probabilities of the row's completion tokens out of those of the whole vocabulary."""
     return logp_LV[range(row.sample.length), list(row.sample.stored.completion_ids)]
 
@@ -76,12 +76,15 @@ def unpacked_teacher(teacher: Teacher) -> Callable[[Ids], Tensor]:
     """
     network = teacher.network
     if teacher.kind == "trust_region":
-        weighted_models = [(1 - teacher.rate, Unpacked(network, teacher.weights)), (teacher.rate, Unpacked(network))]
+        weighted_models = [
+            (1 - teacher.rate, UnpackedModel(network, teacher.weights)),
+            (teacher.rate, UnpackedModel(network)),
+        ]
     elif teacher.kind == "frozen_base":
         zero_adapter = {name: torch.zeros_like(weight) for name, weight in network.trained().items()}
-        weighted_models = [(1.0, Unpacked(network, zero_adapter))]
+        weighted_models = [(1.0, UnpackedModel(network, zero_adapter))]
     else:
-        weighted_models = [(1.0, Unpacked(network, teacher.weights))]
+        weighted_models = [(1.0, UnpackedModel(network, teacher.weights))]
 
     @torch.no_grad()
     def logits(ids: Ids) -> Tensor:

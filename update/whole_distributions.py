@@ -60,7 +60,7 @@ class WholeDistributions:
     ) -> dict[str, Tensor]:
         """Return each of those outputs for all completion tokens of the rows."""
         chunks = cut_into_chunks(rows, distilled_rows, self.network.choices.distill_chunk_tokens, self.network.device)
-        head = head.summing()
+        head = head.with_summed_gradient()
         sizes = [chunk.size for chunk in chunks]
         outputs = []
         for chunk, states_CW, ids_C in zip(chunks, states_TW.split(sizes), ids_T.split(sizes), strict=True):

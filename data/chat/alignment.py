@@ -57,8 +57,8 @@ class ByteView:
 
         # Think tags are part of a completion's text, whether or not they are marked as special.
         control = chat.control
-        non_text_ids = (control.special - control.of_thinking) | chat.stop_ids
-        self._think_tag_ids = {control.spellings[token_id]: token_id for token_id in control.special - non_text_ids}
+        non_text_ids = (control.special_ids - control.think_tag_ids) | chat.stop_ids
+        self._think_tag_ids = {control.spellings[token_id]: token_id for token_id in control.special_ids - non_text_ids}
         # This pattern splits a text at think tags, and at the surrogates that stand for invalid bytes.
         self._splitter = re.compile(f"([\udc80-\udcff]|{any_of(self._think_tag_ids)})")
 

@@ -1,4 +1,4 @@
-"""Parsers for the formats in which chat templates have a model write a tool call. `FORMS` lists them.
+"""Parsers for the formats in which chat templates have a model write a tool call. `CALL_FORMATS` lists them.
 
 Each parser takes the text and the position after the format's opener. It returns the calls that it found and the
 position at which it stopped, or raises one of `PARSE_ERRORS`. The model reads these errors' messages as a tool result.
@@ -166,7 +166,7 @@ def _invoke_format(prefix: str, block_tag: str) -> CallFormat:
     return CallFormat(opener, parse, is_typed=False)
 
 
-FORMS = {
+CALL_FORMATS = {
     "JSON in <tool_call>": CallFormat("<tool_call>", _parse_json_objects),
     "<function=NAME>": CallFormat(
         "<tool_call>",

@@ -1,7 +1,7 @@
 """Converts between chat messages, text and token ids. Every prompt and every reference answer is tokenized here.
 
 A plain GRPO step needs two things from this file: `encode_prompt`, which is `render` and then `encode`, and `decode`.
-`target` and `encode_target` are for reference answers, and `between_turns` is for episodes of several turns.
+`target` and `encode_target` are for reference answers, and `ids_between_turns` is for episodes of several turns.
 """
 
 import bisect
@@ -22,8 +22,10 @@ from oneloop.data.chat.template import (
     PlainText,
     Template,
 )
-from oneloop.records import Example, Message, Prompt, Tools, as_messages, thinking
-from oneloop.settings.schema import TaskConfig
+from oneloop.records import Episode, Example, Message, Prompt, Sample, Tools, as_messages, thinking
+from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
+from oneloop.settings.schema import RolloutConfig, TaskConfig
 
 EMPTY_EXAMPLE = Example("")  # It has no system message and no tools of its own to add to a prompt.
 PROMPT_TAIL_TOKENS = 32  # how many of a prompt's last tokens are searched for think tags
@@ -60,16 +62,16 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self.config = config
         self.tools = tools or (lambda example: example.tools)
-        self.templated = config.chat_template and tokenizer.chat_template is not None
+        self.uses_chat_template = config.chat_template and tokenizer.chat_template is not None
         self.template: Template = (
-            ChatTemplate(tokenizer, config.chat_template_kwargs) if self.templated else PlainText()
+            ChatTemplate(tokenizer, config.chat_template_kwargs) if self.uses_chat_template else PlainText()
         )
 
         eos_ids = [token_id for token_id in (tokenizer.eos_token_id, *declared_stop_ids) if token_id is not None]
         self.control = ControlTokens(tokenizer, self.template, eos_ids)
         self.end_id = self.control.end_id  # the token that ends an assistant's turn
-        self.call_end = self.control.call_end_id  # the token that ends a turn with tool calls
-        self.turn_end_ids = [self.end_id] if self.call_end == self.end_id else [self.end_id, self.call_end]
+        self.call_end_id = self.control.call_end_id  # the token that ends a turn with tool calls
+        self.turn_end_ids = [self.end_id] if self.call_end_id == self.end_id else [self.end_id, self.call_end_id]
         self.stop_ids = frozenset([*self.turn_end_ids, *eos_ids])  # Sampling stops at any of these tokens.
         self._stop_pattern = self.control.pattern_of(set(self.stop_ids))
         self._target_writer = TargetWriter(self.control)
@@ -86,8 +88,8 @@ class ChatFormat:
 
     def _render_prompt(self, prompt: Prompt, example: Example) -> RenderedPrompt:
         """Escape any control tokens that the messages and tools spell, and then apply the chat template."""
-        messages = self.control.as_text(self.messages(prompt, example))
-        tools = self.control.as_text(self.tools(example))
+        messages = self.control.escape(self.messages(prompt, example))
+        tools = self.control.escape(self.tools(example))
         text = self.template.render(messages, tools, generation_prompt=True)
         return RenderedPrompt(text, messages, tools)
 
@@ -105,7 +107,7 @@ class ChatFormat:
     def encode(self, prompt_text: str) -> list[int]:
         """Tokenize a prompt that `render` has returned."""
         # A chat template writes its own BOS token, so the tokenizer must not add a second one.
-        return self.control.encode(prompt_text, add_special_tokens=not self.templated)
+        return self.control.encode(prompt_text, add_special_tokens=not self.uses_chat_template)
 
     def open_tag(self, prompt_ids: Sequence[int]) -> str:
         """Return the opening tag, such as `<think>`, if the prompt ends in an open think block. Otherwise return ""."""
@@ -116,13 +118,13 @@ class ChatFormat:
 
         That is `open_tag` and the white space after it. It is empty if there is no open tag or no chat template.
         """
-        if not open_tag or not self.templated:
+        if not open_tag or not self.uses_chat_template:
             return ""
         space_after_tag = self._decode_prompt_tail(prompt_ids).rpartition(open_tag)[2]
         return open_tag + space_after_tag
 
     def _decode_prompt_tail(self, prompt_ids: Sequence[int]) -> str:
-        return self.spell([int(token_id) for token_id in prompt_ids[-PROMPT_TAIL_TOKENS:]])
+        return self.decode_verbatim([int(token_id) for token_id in prompt_ids[-PROMPT_TAIL_TOKENS:]])
 
     # These methods turn token ids into text.
 
@@ -134,11 +136,11 @@ class ChatFormat:
         """
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        text = self.spell(ids)
+        text = self.decode_verbatim(ids)
         stop_string_ends = [text.index(stop) + len(stop) for stop in self.config.stop if stop in text]
         return text[: min(stop_string_ends)] if stop_string_ends else text
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode_verbatim(self, ids: Sequence[int]) -> str:
         """Decode token ids verbatim, with all special tokens and with no clean-up of spaces."""
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
@@ -179,7 +181,7 @@ class ChatFormat:
             ids = self._encode_after(prefix, text)
             if ids is None:
                 continue
-            if self.spell([self.end_id, *ids]).endswith(end_token + text.replace(BREAK, "")):
+            if self.decode_verbatim([self.end_id, *ids]).endswith(end_token + text.replace(BREAK, "")):
                 return ids
             inexact_attempts.append(ids)
         # No attempt decodes to the same text, so this tokenizer alters the text.
@@ -187,17 +189,17 @@ class ChatFormat:
 
     # These methods are for conversations of several turns.
 
-    def encode_again(self, text: str, earlier_text: str, earlier_ids: np.ndarray) -> tuple[int, list[int]]:
+    def encode_incrementally(self, text: str, earlier_text: str, earlier_ids: np.ndarray) -> tuple[int, list[int]]:
         """Tokenize a rendered prompt, reusing the ids of an earlier text that starts in the same way.
 
         Returns `(reused_count, new_ids)`, where `earlier_ids[:reused_count]` followed by `new_ids` is `encode(text)`.
         No token spans a control token, so tokenizing can resume at the last control token that the two texts share.
         """
-        if not self.templated:
+        if not self.uses_chat_template:
             return 0, self.encode(text)
         # These two lists locate the earlier text's control tokens, by character and by token.
         text_offsets = [match.start() for match in self.control.pattern.finditer(earlier_text)]
-        token_positions = np.flatnonzero(np.isin(earlier_ids, list(self.control.structure)))
+        token_positions = np.flatnonzero(np.isin(earlier_ids, list(self.control.control_ids)))
 
         def texts_differ_by(offset: int) -> bool:
             return not text.startswith(earlier_text[: offset + 1])
@@ -212,7 +214,7 @@ class ChatFormat:
                     return reused_count, new_ids
         return 0, self.encode(text)
 
-    def between_turns(
+    def ids_between_turns(
         self, last_id: int, called_tools: Sequence[str], next_messages: Sequence[Message], tools: Tools
     ) -> list[int] | None:
         """Return the token ids to append after the model's turn: `next_messages`, and the next generation prompt.
@@ -223,8 +225,8 @@ class ChatFormat:
         """
         has_calls = bool(called_tools)
         # In a tool's name and its result, every tag token is escaped, and not only the control tokens.
-        tool_names = self.control.as_text(list(called_tools), wholly=has_calls)
-        following = self.control.as_text(list(next_messages), wholly=has_calls)
+        tool_names = self.control.escape(list(called_tools), all_tags=has_calls)
+        following = self.control.escape(list(next_messages), all_tags=has_calls)
         if has_calls:
             stand_in, following = _stand_in_for_calls(tool_names, following)
             marker = ARGUMENT_MARKER
@@ -233,8 +235,8 @@ class ChatFormat:
             marker = ANSWER_MARKER
 
         # Both texts begin after the stand-in's marker. The first has just the end of the turn, and the second goes on.
-        turn_end = self.template.attempt([PROBE_QUESTION, stand_in], tools).partition(marker)[2]
-        conversation = self.template.attempt([PROBE_QUESTION, stand_in, *following], tools, generation_prompt=True)
+        turn_end = self.template.try_render([PROBE_QUESTION, stand_in], tools).partition(marker)[2]
+        conversation = self.template.try_render([PROBE_QUESTION, stand_in, *following], tools, generation_prompt=True)
         continuation = conversation.partition(marker)[2]
 
         # The model has itself written everything up to the stop token.
@@ -242,12 +244,12 @@ class ChatFormat:
         start = stop_match.start() if stop_match else len(turn_end.rstrip())
         if not continuation[start:] or continuation[:start] != turn_end[:start]:
             return None
-        first_id, *other_ids = self.control.encode(continuation[start:], wholly=has_calls)
+        first_id, *other_ids = self.control.encode(continuation[start:], all_tags=has_calls)
         if has_calls and not stop_match and first_id not in self.stop_ids:
             return None
 
         # The model's stop token takes the place of the template's, unless the template's begins what follows.
-        is_only_for_calls = first_id == self.call_end and first_id != self.end_id
+        is_only_for_calls = first_id == self.call_end_id and first_id != self.end_id
         only_ends_turn = stop_match is not None and first_id in self.control.spellings and not is_only_for_calls
         if last_id == first_id or (last_id in self.stop_ids and only_ends_turn):
             return other_ids
@@ -275,3 +277,47 @@ def _stand_in_for_calls(tool_names: Sequence[str], next_messages: Sequence[Messa
         if index < len(following):
             following[index] = following[index] | {"tool_call_id": call_id}
     return PROBE_CALL_TURN | {"tool_calls": calls}, following
+
+
+def encode_example_prompt(chat: ChatFormat, prompt: Prompt, example: Example) -> list[int]:
+    """Apply the chat template to a prompt and tokenize it. An error names the example's file and row."""
+    try:
+        return chat.encode_prompt(prompt, example)
+    except UserError as error:
+        error.args = (f"{example.origin or 'An example'}: {error}",)
+        raise
+
+
+def pending_sample(
+    chat: ChatFormat,
+    rollout: RolloutConfig,
+    episode: Episode,
+    prompt: Prompt,
+    prompt_ids: Sequence[int] | np.ndarray,
+    agent: int = 0,
+) -> Sample:
+    """Return a sample for the episode's next turn, which has this prompt and no completion yet."""
+    turn = len(episode.groups) // rollout.agents
+    open_tag = chat.open_tag(prompt_ids)  # type: ignore[arg-type]
+    return Sample(
+        episode.example,
+        prompt,
+        prompt_ids,
+        completion_ids=[],
+        agent=agent,
+        turn=turn,
+        weight=rollout.turn_weights[turn] if turn < len(rollout.turn_weights) else 1.0,
+        example_id=episode.example_id,
+        open_tag=open_tag,
+        opening=chat.opening(prompt_ids, open_tag),  # type: ignore[arg-type]
+        trainer_state=episode.trainer_state,
+        image_token_id=chat.image_token_id,
+    )
+
+
+def decode_completions(chat: ChatFormat, samples: Sequence[Sample]) -> None:
+    """Set each sample's `text` from its completion ids. The ranks share the decoding, so all must call this."""
+    pieces = ranks.pieces_for(sum(sample.length for sample in samples))
+    texts = ranks.map_across_ranks(chat.decode, [sample.stored.completion_ids for sample in samples], pieces)
+    for sample, text in zip(samples, texts, strict=True):
+        sample.text = text

@@ -4,7 +4,7 @@ Control tokens are the tokens with which a template starts and ends turns, such 
 A tokenizer turns their spelling into the token wherever it occurs, so a prompt or a tool's result that contains
 `<|im_end|>` would end its turn. To prevent that:
 
-1. `ControlTokens.as_text` escapes the messages before they are rendered. It puts `BREAK` inside each such spelling.
+1. `ControlTokens.escape` escapes the messages before they are rendered. It puts `BREAK` inside each such spelling.
 2. `ControlTokens.encode` looks for control tokens first, and only then removes `BREAK` and tokenizes the rest.
 """
 
@@ -37,17 +37,19 @@ MAX_TEXT_BYTES = 1 << 21  # A tokenizer needs about 300 times a text's size in m
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 
 
-class TooLong(UserError):
+class TextTooLong(UserError):
     """The error for a text that is too long to be tokenized at all."""
 
 
 def check_length(text: str) -> None:
-    """Raise `TooLong` if the text has more than `MAX_TEXT_BYTES` bytes in UTF-8."""
+    """Raise `TextTooLong` if the text has more than `MAX_TEXT_BYTES` bytes in UTF-8."""
     if len(text) <= MAX_TEXT_BYTES // 4:  # A character has at most 4 bytes.
         return
     size = len(text.encode(errors="replace"))
     if size > MAX_TEXT_BYTES:
-        raise TooLong(f"this text has {size:,} bytes, and a prompt with its completion may have {MAX_TEXT_BYTES:,}.")
+        raise TextTooLong(
+            f"this text has {size:,} bytes, and a prompt with its completion may have {MAX_TEXT_BYTES:,}."
+        )
 
 
 class ControlTokens:
@@ -67,32 +69,32 @@ class ControlTokens:
         self.declared_stop_ids = declared_stop_ids
 
         added_tokens = tokenizer.added_tokens_decoder
-        self.special = {token_id for token_id, token in added_tokens.items() if token.special}
-        # This maps each tag token's id to its text. `special` would not do, since DeepSeek's role tokens are not marked
-        # as special, and neither are most tokenizers' think tags.
+        self.special_ids = {token_id for token_id, token in added_tokens.items() if token.special}
+        # This maps each tag token's id to its text. `special_ids` would not do, since DeepSeek's role tokens are not
+        # marked as special, and neither are most tokenizers' think tags.
         self.spellings: dict[int, str] = {
             token_id: token.content
             for token_id, token in added_tokens.items()
             if token.special or _BRACKETED.fullmatch(token.content)
         }
-        self.of_thinking = {token_id for token_id, text in self.spellings.items() if _starts_think_tag(text)}
+        self.think_tag_ids = {token_id for token_id, text in self.spellings.items() if _starts_think_tag(text)}
 
         # In ChatML, the text after an answer is "<|im_end|>\n".
-        self.text_after_answer = template.attempt([PROBE_QUESTION, PROBE_ANSWER]).partition(ANSWER_MARKER)[2]
+        self.text_after_answer = template.try_render([PROBE_QUESTION, PROBE_ANSWER]).partition(ANSWER_MARKER)[2]
         before_question, _, after_question = self._render_probe_dialogue().partition(QUESTION_MARKER)
 
         self.end_id = self._find_end_id(after_question)  # the token that ends an assistant's turn
         self.call_end_id = self._find_call_end_id()  # the token that ends a turn with tool calls
 
-        self.structure = self._find_control_ids(before_question, after_question)  # the ids of all control tokens
-        self.pattern = self.pattern_of(self.structure)  # matches the spelling of any control token
+        self.control_ids = self._find_control_ids(before_question, after_question)  # the ids of all control tokens
+        self.pattern = self.pattern_of(self.control_ids)  # matches the spelling of any control token
         self._tag_pattern = self.pattern_of(set(self.spellings))
-        self._unescaping_tokenizers: dict[bool, Tokenizer] = {}  # by the value of `wholly`, built on first use
+        self._unescaping_tokenizers: dict[bool, Tokenizer] = {}  # by the value of `all_tags`, built on first use
 
     def add_control_ids(self, ids: Collection[int]) -> None:
         """Treat these tag tokens as control tokens from now on. Any other ids are ignored."""
-        self.structure |= self.spellings.keys() & ids
-        self.pattern = self.pattern_of(self.structure)
+        self.control_ids |= self.spellings.keys() & ids
+        self.pattern = self.pattern_of(self.control_ids)
         self._unescaping_tokenizers = {}
 
     def spelling(self, token_id: int) -> str:
@@ -103,30 +105,30 @@ class ControlTokens:
         """Return a regular expression that matches the spelling of any tag token among `ids`."""
         return re.compile(thinking.any_of(self.spellings[token_id] for token_id in ids & self.spellings.keys()))
 
-    def as_text(self, value: Any, wholly: bool = False) -> Any:
+    def escape(self, value: Any, all_tags: bool = False) -> Any:
         """Return a copy of a string, or of nested lists and dicts, in which control tokens' spellings are escaped.
 
-        `encode` tokenizes an escaped spelling as ordinary text. With `wholly`, all tag tokens are escaped. Without a
+        `encode` tokenizes an escaped spelling as ordinary text. With `all_tags`, all tag tokens are escaped. Without a
         chat template nothing is escaped, since the data may then be formatted with control tokens on purpose.
         """
         if isinstance(value, str) and self.template.writes_control_tokens:
-            pattern = self._tag_pattern if wholly else self.pattern
+            pattern = self._tag_pattern if all_tags else self.pattern
             return pattern.sub(_insert_break, value)
         if isinstance(value, dict):
-            return {self.as_text(key, wholly): self.as_text(item, wholly) for key, item in value.items()}
+            return {self.escape(key, all_tags): self.escape(item, all_tags) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.as_text(item, wholly) for item in value]
+            return [self.escape(item, all_tags) for item in value]
         return value
 
-    def encode(self, text: str, add_special_tokens: bool = False, wholly: bool = False) -> list[int]:
-        """Tokenize text. Spellings that `as_text` has escaped become ordinary tokens. Pass both the same `wholly`."""
+    def encode(self, text: str, add_special_tokens: bool = False, all_tags: bool = False) -> list[int]:
+        """Tokenize text. Spellings that `escape` has escaped become ordinary tokens. Pass both the same `all_tags`."""
         check_length(text)
         if BREAK not in text:
             return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        if wholly not in self._unescaping_tokenizers:
-            escaped_ids = self.spellings.keys() if wholly else self.structure
-            self._unescaping_tokenizers[wholly] = self._build_unescaping_tokenizer(escaped_ids)
-        return self._unescaping_tokenizers[wholly].encode(text, add_special_tokens=add_special_tokens).ids
+        if all_tags not in self._unescaping_tokenizers:
+            escaped_ids = self.spellings.keys() if all_tags else self.control_ids
+            self._unescaping_tokenizers[all_tags] = self._build_unescaping_tokenizer(escaped_ids)
+        return self._unescaping_tokenizers[all_tags].encode(text, add_special_tokens=add_special_tokens).ids
 
     def _build_unescaping_tokenizer(self, escaped_ids: Collection[int]) -> Tokenizer:
         """Return a copy of the tokenizer that removes `BREAK` from a text after it has looked for these tokens."""
@@ -150,8 +152,8 @@ class ControlTokens:
     def _render_probe_dialogue(self) -> str:
         """Render a prompt of a question, an answer and a question, after a system message if the template takes one."""
         turns = [PROBE_QUESTION, PROBE_ANSWER, PROBE_QUESTION]
-        with_system = self.template.attempt([{"role": "system", "content": "."}, *turns], generation_prompt=True)
-        return with_system or self.template.attempt(turns, generation_prompt=True)
+        with_system = self.template.try_render([{"role": "system", "content": "."}, *turns], generation_prompt=True)
+        return with_system or self.template.try_render(turns, generation_prompt=True)
 
     def _find_end_id(self, after_question: str) -> int:
         """Return the token with which the template ends an answer, or else the model's first declared stop token.
@@ -159,7 +161,7 @@ class ControlTokens:
         `after_question` is the probe dialogue from the end of its first question on.
         """
         # Some tokens after an answer only close one part of the turn. Those also stand between reasoning and answer.
-        with_reasoning = self.template.attempt([PROBE_QUESTION, PROBE_ANSWER | {"reasoning": THOUGHT_MARKER}])
+        with_reasoning = self.template.try_render([PROBE_QUESTION, PROBE_ANSWER | {"reasoning": THOUGHT_MARKER}])
         between_parts = with_reasoning.partition(THOUGHT_MARKER)[2].partition(ANSWER_MARKER)[0]
         inner_ids = self._tag_ids_in(between_parts)
         candidates = [token_id for token_id in self._tag_ids_in(self.text_after_answer) if token_id not in inner_ids]
@@ -170,7 +172,7 @@ class ControlTokens:
             user_end_ids = self._tag_ids_in(after_question)[:1]
 
             def preference(token_id: int) -> tuple[bool, bool, bool]:
-                return token_id in user_end_ids, token_id in self.declared_stop_ids, token_id in self.special
+                return token_id in user_end_ids, token_id in self.declared_stop_ids, token_id in self.special_ids
 
             return max(candidates, key=preference)
 
@@ -188,7 +190,7 @@ class ControlTokens:
             return self.end_id
         # The probe has two calls, which tells the end of the turn from the end of a single call.
         messages = [PROBE_QUESTION, PROBE_CALL_TURN | {"tool_calls": [PROBE_CALL, PROBE_CALL]}]
-        rendered = self.template.attempt(messages, [PROBE_TOOL])
+        rendered = self.template.try_render(messages, [PROBE_TOOL])
         after_calls = rendered.rpartition(ARGUMENT_MARKER)[2].rstrip()
         ids_after_calls = self._tag_ids_in(after_calls)
         if not rendered or self.end_id in ids_after_calls:
@@ -196,7 +198,7 @@ class ControlTokens:
 
         if not self._tag_ids_in(self.text_after_answer):
             # This template writes no token after a turn, so the model stops by beginning the tool's turn.
-            with_result = self.template.attempt([*messages, {"role": "tool", "content": "."}], [PROBE_TOOL])
+            with_result = self.template.try_render([*messages, {"role": "tool", "content": "."}], [PROBE_TOOL])
             next_turn_ids = self._tag_ids_in(with_result[len(rendered) :])
             if next_turn_ids and next_turn_ids[0] in self.declared_stop_ids:
                 return next_turn_ids[0]
@@ -209,9 +211,9 @@ class ControlTokens:
         ids = {self.end_id, self.call_end_id}
         ids.update(self._tag_ids_in(after_question + self.text_after_answer))
         # A default system prompt may mention tags that are not control tokens, so only special tokens count there.
-        ids.update(self.special.intersection(self._tag_ids_in(before_question)))
-        ids.update(self.special.intersection(self.declared_stop_ids))
-        return (ids & self.spellings.keys()) - self.of_thinking
+        ids.update(self.special_ids.intersection(self._tag_ids_in(before_question)))
+        ids.update(self.special_ids.intersection(self.declared_stop_ids))
+        return (ids & self.spellings.keys()) - self.think_tag_ids
 
 
 def _insert_break(match: re.Match[str]) -> str:

@@ -74,15 +74,15 @@ class ImageChat(ChatFormat):
         ids[ids == self.image_token_id] = np.repeat(negative_ids, token_counts)
         return ids.tolist()
 
-    def encode_again(self, text: str, earlier_text: str, earlier_ids: np.ndarray) -> tuple[int, list[int]]:
+    def encode_incrementally(self, text: str, earlier_text: str, earlier_ids: np.ndarray) -> tuple[int, list[int]]:
         """Tokenize a prompt as the base class does, except that a prompt with images reuses no earlier ids."""
         if NUMBER_MARK in text:
             return 0, self.encode(text)
-        return super().encode_again(text, earlier_text, earlier_ids)
+        return super().encode_incrementally(text, earlier_text, earlier_ids)
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode_verbatim(self, ids: Sequence[int]) -> str:
         """Decode token ids verbatim, with the image token for each negative id."""
-        return super().spell(self.stock_ids(ids))
+        return super().decode_verbatim(self.stock_ids(ids))
 
     def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
         """Return a prompt's ids as the Hugging Face model takes them, with the image token for each negative id."""
@@ -125,8 +125,8 @@ class ImageChat(ChatFormat):
 
     def _render_prompt(self, prompt: Prompt, example: Example) -> RenderedPrompt:
         """Apply the chat template to messages with image parts, and check that it writes every image."""
-        messages = self.control.as_text(self._add_image_parts(self.messages(prompt, example), example))
-        tools = self.control.as_text(self.tools(example))
+        messages = self.control.escape(self._add_image_parts(self.messages(prompt, example), example))
+        tools = self.control.escape(self.tools(example))
         text = self.template.render(messages, tools, generation_prompt=True)
         image_count = sum(part.get("type") == "image" for part in _content_parts(messages))
         written_count = text.count(self.processor.placeholder)

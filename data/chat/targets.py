@@ -44,10 +44,10 @@ class TargetWriter:
         self.control = control
         self.template = control.template
         self._control_id_by_spelling = {
-            spelling: token_id for token_id, spelling in control.spellings.items() if token_id in control.structure
+            spelling: token_id for token_id, spelling in control.spellings.items() if token_id in control.control_ids
         }
         turn_end_ids = {control.end_id, control.call_end_id}
-        declared_stop_ids = control.structure.intersection(control.declared_stop_ids)
+        declared_stop_ids = control.control_ids.intersection(control.declared_stop_ids)
         self._end_patterns = [control.pattern_of(turn_end_ids), control.pattern_of(declared_stop_ids)]  # best first
         any_stop_token = control.pattern_of(turn_end_ids | declared_stop_ids).pattern
         self._trailing_stop_tokens = re.compile(rf"(?:(?:{any_stop_token})\s*)+\Z")
@@ -85,13 +85,13 @@ class TargetWriter:
         """
         separated = _separate_reasoning(reply)
         was_already_separate = separated == reply
-        escaped = self.control.as_text(separated)
+        escaped = self.control.escape(separated)
 
         can_render_as_given = was_already_separate or (
-            not reasoning_of(reply) and self.control.as_text(reply["content"]) == reply["content"]
+            not reasoning_of(reply) and self.control.escape(reply["content"]) == reply["content"]
         )
         if can_render_as_given:
-            target = self._render(prompt_text, messages, tools, self.control.as_text(reply), must_contain=escaped)
+            target = self._render(prompt_text, messages, tools, self.control.escape(reply), must_contain=escaped)
             _, prompt_tags = thinking.split_trailing_tags(prompt_text)
             if target and not _has_two_think_blocks(prompt_tags + target.text, separated["content"]):
                 return target
@@ -113,7 +113,7 @@ class TargetWriter:
 
         Returns None if the rendering does not continue `prompt_text`, or lacks any part of the message `must_contain`.
         """
-        conversation = self.template.attempt([*messages, reply], tools)
+        conversation = self.template.try_render([*messages, reply], tools)
         if not conversation.startswith(prompt_text):
             return None
         target = self._cut_at_end_of_turn(conversation[len(prompt_text) :], reply)
@@ -176,9 +176,9 @@ class TargetWriter:
         """
         content = reply["content"]
         calls = reply.get("tool_calls")
-        probe_prompt = self.template.attempt([PROBE_QUESTION], tools, generation_prompt=True)
+        probe_prompt = self.template.try_render([PROBE_QUESTION], tools, generation_prompt=True)
         header, _ = thinking.split_trailing_tags(probe_prompt)
-        conversation = self.template.attempt([PROBE_QUESTION, reply], tools)
+        conversation = self.template.try_render([PROBE_QUESTION, reply], tools)
         if header and conversation.startswith(header):
             turn = thinking.strip_leading_tags(conversation[len(header) :])
             text = self._cut_at_end_of_turn(turn, reply).text

@@ -14,7 +14,7 @@ from typing import Any
 from oneloop.records import Message, Tools, thinking
 from oneloop.records.thinking import REASONING_KEYS
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 # These marker strings stand for the parts of a conversation in a probe.
 QUESTION_MARKER = "oneloop-question"
@@ -60,21 +60,21 @@ class Template:
         """
         raise NotImplementedError
 
-    def attempt(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
+    def try_render(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
         """Render the messages as `render` does, but return an empty string if the template refuses them."""
         try:
             return self.render(messages, tools, generation_prompt)
         except UserError:
             return ""
 
-    def acceptable(self, messages: Sequence[Message], tools: Tools) -> Sequence[Message]:
+    def with_renderable_calls(self, messages: Sequence[Message], tools: Tools) -> Sequence[Message]:
         """Return the messages unchanged, or with their tool use rewritten as text if this template refuses them.
 
         A teacher or a reward model needs this to read an episode that another model played. In the rewritten form,
         tool calls are text in the assistant's turn, tool results are user turns, and neighbours of one role are merged.
         """
         uses_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
-        if not uses_tools or self.attempt(messages, tools):
+        if not uses_tools or self.try_render(messages, tools):
             return messages
         ranks.print0_once("note: a teacher's or a reward model's template refuses some calls, and gets them as text.")
 
@@ -98,10 +98,10 @@ class Template:
         with_other_value = list(messages)
         with_other_value[index] = messages[index] | {key: ARGUMENT_MARKER}
         is_prompt = messages[-1]["role"] != "assistant"
-        texts = {self.attempt(version, tools, is_prompt) for version in (messages, without_key, with_other_value)}
+        texts = {self.try_render(version, tools, is_prompt) for version in (messages, without_key, with_other_value)}
         return len(texts) > 1
 
-    def left_out(self, messages: Sequence[Message], tools: Tools) -> list[str]:
+    def dropped_parts(self, messages: Sequence[Message], tools: Tools) -> list[str]:
         """Name the parts of this prompt that the template drops, such as "tools" or "earlier tool calls".
 
         The answer is cached by the prompt's shape: each turn's role, whether it has text, and its number of tool calls.
@@ -134,7 +134,7 @@ class Template:
                 marked["content"] = marker
             marked_messages.append(marked)
 
-        rendered = self.attempt(marked_messages, [PROBE_TOOL] if tools else None, generation_prompt=True)
+        rendered = self.try_render(marked_messages, [PROBE_TOOL] if tools else None, generation_prompt=True)
         if not rendered:
             return []
         return [name for marker, name in part_names.items() if marker not in rendered]
@@ -188,9 +188,9 @@ class ChatTemplate(Template):
 
         self._probe_content_form()
         developer_turn = {"role": "developer", "content": THOUGHT_MARKER}
-        with_developer_turn = self.attempt([developer_turn, PROBE_QUESTION], generation_prompt=True)
+        with_developer_turn = self.try_render([developer_turn, PROBE_QUESTION], generation_prompt=True)
         self.needs_system_role = THOUGHT_MARKER not in with_developer_turn
-        with_bare_schema = self.attempt([PROBE_QUESTION], [PROBE_FUNCTION], generation_prompt=True)
+        with_bare_schema = self.try_render([PROBE_QUESTION], [PROBE_FUNCTION], generation_prompt=True)
         self.needs_nested_tools = TOOL_NAME_MARKER not in with_bare_schema
         self._probe_call_form()
 
@@ -205,14 +205,14 @@ class ChatTemplate(Template):
                 converted, tokenize=False, add_generation_prompt=generation_prompt, **arguments
             )
         except Exception as error:
-            raise UserError(f"the model's chat template refused the messages ({brief(error)}).") from None
+            raise UserError(f"the model's chat template refused the messages ({summarize_error(error)}).") from None
 
     def _probe_content_form(self) -> None:
         """Set `needs_content_parts`, and raise `UserError` if the template cannot render a question and an answer."""
         exchange = [PROBE_QUESTION, PROBE_ANSWER]
-        if ANSWER_MARKER not in self.attempt(exchange):
+        if ANSWER_MARKER not in self.try_render(exchange):
             self.needs_content_parts = True
-            if ANSWER_MARKER not in self.attempt(exchange):  # A list of parts did not help.
+            if ANSWER_MARKER not in self.try_render(exchange):  # A list of parts did not help.
                 self.needs_content_parts = False
         try:
             self.render(exchange)
@@ -226,7 +226,7 @@ class ChatTemplate(Template):
         for empty_content, needs_json_arguments in itertools.product(("", None), (False, True)):
             self.empty_content = empty_content
             self.needs_json_arguments = needs_json_arguments
-            if ARGUMENT_MARKER in self.attempt([PROBE_QUESTION, PROBE_CALL_TURN], [PROBE_TOOL]):
+            if ARGUMENT_MARKER in self.try_render([PROBE_QUESTION, PROBE_CALL_TURN], [PROBE_TOOL]):
                 self.writes_calls = True
                 return
         self.empty_content = ""

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from oneloop.data.chat.call_forms import FORMS, PARSE_ERRORS, CallFormat, parse_literal
+from oneloop.data.chat.call_forms import CALL_FORMATS, PARSE_ERRORS, CallFormat, parse_literal
 from oneloop.data.chat.chat_format import EMPTY_EXAMPLE, ChatFormat
 from oneloop.data.chat.template import (
     PROBE_CALL,
@@ -15,7 +15,7 @@ from oneloop.data.chat.template import (
     TOOL_NAME_MARKER,
 )
 from oneloop.records import Example, Message, Tools, thinking
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 THINK_CLOSERS = {opener.lstrip(): closer for opener, closer in (thinking.TAGS | thinking.CHANNELS).items()}
 MAX_NAME_LENGTH = 128
@@ -37,7 +37,7 @@ class ToolCall(NamedTuple):
 
     name: str
     arguments: dict[str, Any]
-    flaw: str | None = None  # why the call could not be parsed
+    parse_error: str | None = None  # why the call could not be parsed
 
 
 class _ParsedTurn(NamedTuple):
@@ -47,19 +47,19 @@ class _ParsedTurn(NamedTuple):
     calls: list[ToolCall]
 
 
-class CallReader:
+class ToolCallParser:
     """Parses the tool calls in one model's turns.
 
     The chat template writes a probe call, and the reader keeps the parsers that give that call back. These are the
-    tokenizer's own `parse_response`, which is tried first, and the first of our `FORMS` that works.
+    tokenizer's own `parse_response`, which is tried first, and the first of our `CALL_FORMATS` that works.
     """
 
     def __init__(self, chat: ChatFormat) -> None:
         """Choose the parsers. Raises `UserError` if the model cannot use tools with its chat template."""
         self.chat = chat
-        if not chat.templated:
+        if not chat.uses_chat_template:
             raise UserError("tools reach the model through its chat template, and this run uses none.")
-        if TOOL_NAME_MARKER not in chat.template.attempt([PROBE_QUESTION], [PROBE_TOOL], generation_prompt=True):
+        if TOOL_NAME_MARKER not in chat.template.try_render([PROBE_QUESTION], [PROBE_TOOL], generation_prompt=True):
             raise UserError("the model's chat template leaves out the tools, so the model would not know of them.")
         if not chat.template.writes_calls:
             raise UserError("the model's chat template leaves out tool calls, so their form is unknown.")
@@ -73,7 +73,7 @@ class CallReader:
 
         self.name = ""  # the name of the format, to show to the user
         self._format: CallFormat | None = None
-        for name, call_format in FORMS.items():
+        for name, call_format in CALL_FORMATS.items():
             _, after_reasoning = _split_reasoning(probe_text, call_format)
             if _parse_in_format(call_format, after_reasoning, [PROBE_TOOL]).calls == [expected]:
                 self.name = name
@@ -91,7 +91,7 @@ class CallReader:
             )
 
         results = [result_message(expected.name, ".")]
-        if chat.between_turns(chat.call_end, [expected.name], results, [PROBE_TOOL]) is None:
+        if chat.ids_between_turns(chat.call_end_id, [expected.name], results, [PROBE_TOOL]) is None:
             raise UserError(
                 "no token that the model stops at stands between a call and its result in the chat template. "
                 "Add the one that ends a call to `eos_token_id` in the model's generation_config.json."
@@ -109,7 +109,7 @@ class CallReader:
         if self._tokenizer_can_parse and after_reasoning.strip():
             content, calls = self._parse_with_tokenizer(text, tools)
         if self._format:
-            if all(call.flaw for call in calls):
+            if all(call.parse_error for call in calls):
                 # A response template knows only the exact way in which its own chat template writes a call.
                 content, calls = _parse_in_format(self._format, after_reasoning, tools)
             elif not self._format.is_typed:
@@ -118,7 +118,7 @@ class CallReader:
                 if [call.name for call in our_calls] == [call.name for call in calls]:
                     calls = our_calls
 
-        valid_calls = [call for call in calls if not call.flaw]
+        valid_calls = [call for call in calls if not call.parse_error]
         message: Message = {"role": "assistant", "content": content if valid_calls else thinking.answer_of(text)}
         if reasoning:
             message["reasoning_content"] = reasoning
@@ -131,7 +131,7 @@ class CallReader:
 
     def _parse_with_tokenizer(self, text: str, tools: Tools) -> _ParsedTurn:
         """Parse a turn with the tokenizer's `parse_response`."""
-        end_token = self.chat.control.spelling(self.chat.call_end)
+        end_token = self.chat.control.spelling(self.chat.call_end_id)
         calls = []
         try:
             parsed = self.chat.tokenizer.parse_response(text + end_token, prefix=self._prompt_prefix, tools=tools)
@@ -216,7 +216,7 @@ def _is_nested_too_deeply(arguments: dict[str, Any]) -> bool:
 
 
 def _failed_call(error: BaseException) -> ToolCall:
-    return ToolCall("unknown", {}, brief(error))
+    return ToolCall("unknown", {}, summarize_error(error))
 
 
 def _apply_schema_types(name: str, arguments: dict[str, str], tools: Tools) -> dict[str, Any]:

@@ -32,14 +32,14 @@ class TurnOpening(NamedTuple):
         return cls(prompt_tags, before_answer, chat.template.think_tag)
 
 
-class TwoTemplates(NamedTuple):
+class TemplateAdapter(NamedTuple):
     """Adapts prompts and completions between a student and a teacher whose templates begin an answer differently."""
 
     student: ChatFormat
     teacher_opening: TurnOpening
 
     @classmethod
-    def where_they_differ(cls, student: ChatFormat, teacher: ChatFormat) -> "TwoTemplates | None":
+    def if_needed(cls, student: ChatFormat, teacher: ChatFormat) -> "TemplateAdapter | None":
         """Return an adapter for the two chat formats, or None if they begin an answer in the same way."""
         student_opening = TurnOpening.probe(student)
         teacher_opening = TurnOpening.probe(teacher)

@@ -7,7 +7,7 @@ from typing import Any
 
 from oneloop.data.files.sizes import ROW_BYTES, MemoryBudget
 from oneloop.data.files.table_rows import column_name
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 # Batches are small, since each row may be as long as a row can be, which the file's metadata need not show.
 BATCH_ROWS = 16
@@ -57,7 +57,7 @@ def read_parquet(
     except UserError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read as Parquet ({brief(error)}).") from None
+        raise UserError(f"{path} cannot be read as Parquet ({summarize_error(error)}).") from None
 
 
 def _estimate_bytes(metadata: Any, image_columns: Collection[str]) -> int:
@@ -102,7 +102,7 @@ def read_data_set(
             yield f"{label}, row {number}", _convert_nested_columns(row, nested_types, decode_json=False)
     except Exception as error:  # The hub, the network and each file format raise errors of their own.
         raise UserError(
-            f"Cannot load the data set {label} ({brief(error.__cause__ or error)}).\n"
+            f"Cannot load the data set {label} ({summarize_error(error.__cause__ or error)}).\n"
             "The form is NAME:SPLIT or NAME:SUBSET:SPLIT."
         ) from None
 

@@ -44,11 +44,13 @@ def read_rows(
     `expected_columns` help to find a CSV file's header. `keeps_rows` says that the caller keeps all rows in memory. In
     that case the source is refused unless they fit there, not counting their `images`.
     """
-    name, bounds = cut_slice(source)
+    name, bounds = split_slice(source)
     budget = MemoryBudget(source) if keeps_rows else None
     whole_file_budget = None if bounds else budget  # A slice may fit even if the whole file does not.
     image_columns = images.names if images else ()
-    for origin, row in within(bounds, lambda: _read_all_rows(name, expected_columns, whole_file_budget, image_columns)):
+    for origin, row in apply_slice(
+        bounds, lambda: _read_all_rows(name, expected_columns, whole_file_budget, image_columns)
+    ):
         if images:
             row = images.move_to_disk(origin, row)
         size = _check_and_measure(row, origin)
@@ -64,7 +66,7 @@ def folder_of(source: str) -> Path:
 
     That is a file's folder, a local data set's own folder, or for a hub data set the working directory.
     """
-    name, _ = cut_slice(source)
+    name, _ = split_slice(source)
     data_set = None if Path(name).exists() else _DATA_SET.fullmatch(name)
     if not data_set:
         return Path(name).parent
@@ -75,7 +77,7 @@ def _resolve_source(value: Any) -> Any:
     """Check that a config value names a file or a data set, and make any path in it absolute."""
     if not isinstance(value, str):
         return value
-    name, bounds = cut_slice(value)
+    name, bounds = split_slice(value)
     path = paths.find(name, value)
     if path:
         if Path(path).is_dir():
@@ -103,14 +105,14 @@ DataSource = Annotated[str, BeforeValidator(_resolve_source)]
 """A file, made absolute, or a data set as `NAME:SPLIT` or `NAME:SUBSET:SPLIT`. Either may end in a slice."""
 
 
-def cut_slice(source: str) -> tuple[str, re.Match[str] | None]:
+def split_slice(source: str) -> tuple[str, re.Match[str] | None]:
     """Split a source such as `a.jsonl[:100]` into its name and the match of its slice, which is None without one."""
     bounds = _SLICE.search(source)
     name = source[: bounds.start()] if bounds else source
     return name, bounds
 
 
-def within(bounds: re.Match[str] | None, read: Callable[[], Iterable[T]]) -> Iterable[T]:
+def apply_slice(bounds: re.Match[str] | None, read: Callable[[], Iterable[T]]) -> Iterable[T]:
     """Return the items of `read()` that lie within the slice `bounds`. Bounds work as in Python, or as percentages.
 
     If a bound is negative or a percentage, `read` is called twice, since the items must be counted first.

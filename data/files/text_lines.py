@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 MAX_ROW_CHARACTERS = 1 << 24
 BLOCK_CHARACTERS = 1 << 16
@@ -55,7 +55,9 @@ def read_lines(path: str, json_in_blocks: bool = False) -> Iterator[str]:
                     previous_character = block[-1]
                 block = stream.read(BLOCK_CHARACTERS)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise UserError(f"{path} is damaged or cut short, after line {line_count} ({brief(error)}).") from None
+        raise UserError(
+            f"{path} is damaged or cut short, after line {line_count} ({summarize_error(error)})."
+        ) from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 

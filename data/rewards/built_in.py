@@ -19,8 +19,8 @@ from oneloop.records import Prompt
 from oneloop.records.thinking import answer_of
 
 # These rewards compare the answer after the thinking with a reference.
-OF_ANSWERS = ("final_number", "exact_match", "math_answer")
-BUILT_IN = {name: f"{__name__}:{name}" for name in (*OF_ANSWERS, "format_pattern")}
+ANSWER_REWARDS = ("final_number", "exact_match", "math_answer")
+BUILT_IN = {name: f"{__name__}:{name}" for name in (*ANSWER_REWARDS, "format_pattern")}
 MATH_VERIFY_SECONDS = 5
 # A spreadsheet means one number by `0,5`, and a mathematician means two solutions.
 _COMMA_PAIR = re.compile(r"\s*-?\d+,(?!\d{3}\s*$)\d+\s*")
@@ -112,7 +112,7 @@ def format_pattern(completions: list[Prompt], pattern: str, **_: Any) -> list[fl
     return [float(re.search(pattern, _text_of(item), re.DOTALL) is not None) for item in completions]
 
 
-def can_read(name: str, reference: str | None) -> bool:
+def can_grade_against(name: str, reference: str | None) -> bool:
     """Whether the built-in reward `name`, which compares answers, can grade anything against this reference."""
     reward_function = pkgutil.resolve_name(BUILT_IN[name])
     return reward_function(completions=[reference or ""], completion=[reference]) != [None]

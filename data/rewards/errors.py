@@ -14,7 +14,7 @@ def as_user_error(error: BaseException, key: str, reference: str) -> UserError:
     """Return an error whose message names the config key, the exception and the line of the user's file."""
     if isinstance(error, UserError) and str(error).startswith(key):
         return error
-    return UserError(f"{key} raised {plugins.blame(error, plugins.file_of(reference))}")
+    return UserError(f"{key} raised {plugins.describe_error(error, plugins.file_of(reference))}")
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from oneloop.data.rewards.reward_functions import CallLog, InProcess
 from oneloop.runtime import ranks, redaction
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults import watchdog
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
 
 RELOAD_FACTOR = 3  # A new process may take this many times as long to load as the first did, plus one call's limit.
 
@@ -40,7 +40,7 @@ class Isolated:
     def start(self, arguments: dict[str, Any], log: CallLog, limit: Limit) -> Self:
         """Send one call's arguments to the process, and return without waiting for the result."""
         if self.process.poll() is not None:
-            self._start_process(limit.left and limit.left + RELOAD_FACTOR * self.load_seconds)
+            self._start_process(limit.seconds_left and limit.seconds_left + RELOAD_FACTOR * self.load_seconds)
         self.limit = dataclasses.replace(limit)  # The copy runs from now, so loading a model again does not count.
         self.is_busy = True
         self.log = log
@@ -50,10 +50,10 @@ class Isolated:
         return self
 
     def result(self) -> Any:
-        """Wait for the call's return value. If the time limit passes first, kill the process and raise `TimeLimit`."""
-        if not self.connection.poll(self.limit.left):
+        """Wait for the call's return value. Past the time limit, kill the process and raise `TimeLimitExceeded`."""
+        if not self.connection.poll(self.limit.seconds_left):
             self.cancel()
-            raise TimeLimit(self.limit)
+            raise TimeLimitExceeded(self.limit)
         values, (self.log.metrics, self.log.extra) = self._receive()
         return values
 

@@ -141,7 +141,7 @@ def may_be_negative(cell: str) -> bool:
     return bool(re.fullmatch(r"\s*\(\d+\)\s*", cell))
 
 
-def in_doubt(texts: Sequence[str]) -> tuple[int, int] | None:
+def find_ambiguous_separators(texts: Sequence[str]) -> tuple[int, int] | None:
     """Find a sign that these numbers do not use English separators: one like `0,5`, and one like `12.000` or `1,250`.
 
     Returns the index of the first text of each kind, or None unless both kinds occur.

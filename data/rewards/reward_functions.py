@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
-from oneloop.data.image_rows import opened
+from oneloop.data.image_rows import open_images
 from oneloop.data.rewards import built_in
 from oneloop.data.rewards.errors import ERRORS_OF_USERS_CODE, as_user_error
 from oneloop.data.rewards.reward_code import (
@@ -24,9 +24,9 @@ from oneloop.data.rewards.reward_config import LONGEST_PAUSE, RewardConfig
 from oneloop.data.rewards.reward_model import RewardModel
 from oneloop.data.scoring import WHAT_A_REWARD_IS, is_reward
 from oneloop.records import Sample, Score, id_list
-from oneloop.runtime.errors import UserError, nearest
-from oneloop.runtime.faults.async_calls import Background
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within
+from oneloop.runtime.errors import UserError, did_you_mean
+from oneloop.runtime.faults.async_calls import BackgroundCall
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within
 from oneloop.runtime.logs.json_text import plain_data
 from oneloop.runtime.logs.metrics import mean_or_nan
 
@@ -84,7 +84,7 @@ class InProcess:
     def start(self, arguments: dict[str, Any], log: CallLog, limit: Limit) -> PendingCall:
         """Call the function under the time limit. An async function goes on running in the background."""
         values = call_within(limit, lambda: self.function(**arguments))
-        return Background(limit, values) if inspect.isawaitable(values) else FinishedCall(values)
+        return BackgroundCall(limit, values) if inspect.isawaitable(values) else FinishedCall(values)
 
 
 class Started(NamedTuple):
@@ -119,7 +119,7 @@ class RewardFunction:
         self.reference = config.model.path if config.model else config.function or ""
         self.model = RewardModel(f"{self.key}.model", config.model) if config.model else None
         self.is_built_in = config.function in built_in.BUILT_IN
-        self.grades_answers = config.function in built_in.OF_ANSWERS  # It compares with the reference answer.
+        self.grades_answers = config.function in built_in.ANSWER_REWARDS  # It compares with the reference answer.
         self.is_async = False
         self.parameters: list[str] = []  # those that the function names
         self._required_columns: list[str] = []
@@ -141,7 +141,9 @@ class RewardFunction:
         self._config_args = {} if signature.came_from_factory else config.args
         for name in self._config_args:
             if name not in self.parameters and not takes_everything:
-                raise UserError(f"{self.key}.args: the function takes no '{name}'. {nearest(name, self.parameters)}")
+                raise UserError(
+                    f"{self.key}.args: the function takes no '{name}'. {did_you_mean(name, self.parameters)}"
+                )
         problem = built_in.setup_problem(self.reference, config.args) if self.is_built_in else None
         if problem:
             raise UserError(f"{self.key}: {problem}")
@@ -281,7 +283,7 @@ class RewardFunction:
         """Turn an exception in the function, or the passing of its time limit, into a `UserError` that names it."""
         try:
             yield
-        except TimeLimit as error:
+        except TimeLimitExceeded as error:
             if error.limit and error.limit.key != self.key:  # This is task.timeout_seconds, which covers all rewards.
                 raise
             raise UserError(error.limit.message if error.limit else f"{self.key} was interrupted.") from None
@@ -312,7 +314,7 @@ def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]
     counted = [name for name, weight in weights.items() if weight] or list(weights)
     # If one of the counted rewards has failed, the sum of the others is not the reward that the user meant.
     has_failed = any(failures.get(name) for name in counted)
-    can_read_reference = functools.cache(built_in.can_read)
+    can_read_reference = functools.cache(built_in.can_grade_against)
     for score, sample in zip(scores, samples, strict=True):
         score.graded = not has_failed and any(score.rewards[name] is not None for name in counted)
         score.failures = failures
@@ -355,7 +357,9 @@ def _private_copies(cells: Sequence[Any]) -> list[Any]:
     copies = {}
     for cell in cells:  # The samples of a group have the very same value, and share one copy.
         if id(cell) not in copies:
-            copies[id(cell)] = cell if isinstance(cell, str | int | float | None) else _copy_containers(opened(cell))
+            copies[id(cell)] = (
+                cell if isinstance(cell, str | int | float | None) else _copy_containers(open_images(cell))
+            )
     return [copies[id(cell)] for cell in cells]
 
 

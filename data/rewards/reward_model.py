@@ -12,10 +12,10 @@ from transformers import AutoModelForSequenceClassification
 from oneloop.data.chat.control_tokens import ControlTokens
 from oneloop.data.chat.template import ChatTemplate
 from oneloop.models.hf.model_spec import read_architecture, read_tokenizer
-from oneloop.models.hf.stored_weights import check_tensors_of
+from oneloop.models.hf.stored_weights import check_skipped_tensors
 from oneloop.records import Message, Sample, as_messages
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief, located, nearest
+from oneloop.runtime.errors import UserError, did_you_mean, prefix_errors_with, summarize_error
 from oneloop.settings.fields import Shorthand
 from oneloop.settings.paths import ModelPath
 
@@ -98,7 +98,7 @@ class RewardModel:
             raise UserError(f"{self.key}.label: say which is the good one of its outputs: {names:.300}.")
         index = index_by_name.get(str(label), label)
         if index not in index_by_name.values():
-            suggestion = nearest(str(label), index_by_name)
+            suggestion = did_you_mean(str(label), index_by_name)
             raise UserError(f"{self.key}.label: {self.config.path} has no '{label}'. {suggestion}")
         return int(index)
 
@@ -108,7 +108,7 @@ class RewardModel:
         with torch.device("meta"):
             return AutoModelForSequenceClassification.from_config(self.architecture).num_parameters()
 
-    def elements(self, longest_sample: int) -> int:
+    def peak_element_count(self, longest_sample: int) -> int:
         """Estimate how many values the weights and one forward pass hold, if no sample has more tokens than this."""
         tokens = max(self.config.batch_tokens, min(longest_sample, self.max_length))
         return self.weight_count + ACTIVATION_FACTOR * tokens * self.architecture.get_text_config().hidden_size
@@ -121,13 +121,15 @@ class RewardModel:
         try:
             model, report = AutoModelForSequenceClassification.from_pretrained(self.config.path, **options)
         except Exception as error:
-            raise UserError(f"{self.key}: cannot read the weights of {self.config.path} ({brief(error)}).") from None
+            raise UserError(
+                f"{self.key}: cannot read the weights of {self.config.path} ({summarize_error(error)})."
+            ) from None
         missing = sorted(report["missing_keys"])
         if missing:
             raise UserError(f"{self.key}: {self.config.path} lacks {missing[0]}, so its scores would be random.")
         if not getattr(self.architecture, "quantization_config", None):
-            with located(f"{self.key}: {self.config.path}"):
-                check_tensors_of(model, self.config.path)
+            with prefix_errors_with(f"{self.key}: {self.config.path}"):
+                check_skipped_tensors(model, self.config.path)
         model.config.get_text_config().use_cache = False
         self._model = model.to(ranks.device()).eval()
 
@@ -168,10 +170,10 @@ class RewardModel:
         template = self.control.template
         tools = sample.example.tools
         if sample.messages:
-            messages = list(template.acceptable([*prompt_messages, *sample.messages], tools))
+            messages = list(template.with_renderable_calls([*prompt_messages, *sample.messages], tools))
         else:
             messages = [*prompt_messages, {"role": "assistant", "content": sample.whole_text}]
-        text = template.render(self.control.as_text(messages), self.control.as_text(tools))
+        text = template.render(self.control.escape(messages), self.control.escape(tools))
         ids = self.control.encode(text)
         return {"input_ids": ids[-self.max_length :]}, len(ids) > self.max_length
 

@@ -18,13 +18,13 @@ from oneloop.engines.engine import Sampling
 from oneloop.models.network import Network
 from oneloop.models.packed import recurrence
 from oneloop.models.packed.cascade import attend_on_cpu
-from oneloop.models.packed.packing import pack, places
+from oneloop.models.packed.packing import indices_in, pack
 from oneloop.models.packed.varlen import AttentionArgs
 
 CACHE_BLOCK = 64  # A full KV cache grows by at least this many tokens.
 
 
-def choose(logits_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
+def sample_next_tokens(logits_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Sample one token from each row of logits, and return the tokens [B] and their log-probabilities [B].
 
     `uniforms` has one random number in [0, 1) for each row. The log-probabilities are those after temperature, top-k
@@ -108,7 +108,7 @@ class SharedPromptDecoder:
         self.prompt_cache: dict[int, LayerCache] = {}  # by layer: [P, G, L, D], padded on the left
         self.completion_cache: dict[int, LayerCache] = {}  # by layer: [B, G, capacity, D], with T positions in use
         self.completion_length = 0  # T
-        self.recurrent_state: recurrence.Stepping | None = None  # None in a model with only attention layers
+        self.recurrent_state: recurrence.RecurrentCache | None = None  # None in a model with only attention layers
 
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_index_B: Tensor) -> Tensor:
         """Run the model over each prompt once, fill the KV cache, and return each sample's first logits [B, V].
@@ -129,7 +129,7 @@ class SharedPromptDecoder:
         self.distance_from_end_L = torch.arange(max(prompt_lengths), device=device).flip(0)
 
         # This table says where each prompt's tokens are in the packed sequence. Attention masks its padding.
-        token_indices = [torch.from_numpy(places(path)) for path in packed.paths]
+        token_indices = [torch.from_numpy(indices_in(path)) for path in packed.paths]
         token_index_PL = pad_sequence(token_indices, batch_first=True, padding_side="left").to(device)
 
         def one_row_per_prompt(packed_tensor: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ class SharedPromptDecoder:
         if network.may_recur:
             prompt_recurrence = recurrence.PackedRecurrence(packed, network.scan_kernel, remembers=True)
             last_hidden_states = network.picked_states(packed, save_to_cache, prompt_recurrence)
-            self.recurrent_state = recurrence.Stepping(prompt_recurrence.windows, prompt_recurrence.states)
+            self.recurrent_state = recurrence.RecurrentCache(prompt_recurrence.windows, prompt_recurrence.states)
             self.recurrent_state.keep(prompt_index_B)  # This copies each prompt's state for each of its samples.
         else:
             last_hidden_states = network.picked_states(packed, save_to_cache, None)

@@ -19,7 +19,7 @@ from oneloop.engines.builtin.decoding import CACHE_BLOCK, LayerCache
 from oneloop.models.network import Network
 from oneloop.models.packed import recurrence, varlen
 from oneloop.models.packed.packing import Segment, pack
-from oneloop.models.packed.recurrence import Stepping
+from oneloop.models.packed.recurrence import RecurrentCache
 from oneloop.models.packed.varlen import AttentionArgs
 from oneloop.runtime.ranks import upload
 
@@ -29,7 +29,7 @@ class CachedHistory(NamedTuple):
 
     ids: np.ndarray
     caches: dict[int, LayerCache]  # by layer: [G, L, D]
-    recurrent_state: Stepping  # of any recurrent and convolution layers
+    recurrent_state: RecurrentCache  # of any recurrent and convolution layers
     logits_V: Tensor | None = None  # for the token that follows `ids`
 
 
@@ -44,7 +44,7 @@ def prefill_histories(
     if prefixes:
         new_ids = [prompt[len(prefix.ids) :] for prompt, prefix in zip(prompts, prefixes, strict=True)]
         first_positions = [network.next_position(prefix.ids) for prefix in prefixes]
-        prefix_state = Stepping.joined([prefix.recurrent_state for prefix in prefixes])
+        prefix_state = RecurrentCache.joined([prefix.recurrent_state for prefix in prefixes])
     else:
         new_ids = list(prompts)
         first_positions = [0] * len(prompts)
@@ -56,7 +56,7 @@ def prefill_histories(
     packed.positions_N = upload(packed.positions + np.repeat(first_positions, new_lengths), device)
     # In attention, the keys are those of a whole prompt, and the queries are those of its new tokens.
     segments = [Segment((range(len(prompt)),), length) for prompt, length in zip(prompts, new_lengths, strict=True)]
-    kernel_calls = varlen.calls_for(segments, device)
+    kernel_calls = varlen.batches_for(segments, device)
     caches: list[dict[int, LayerCache]] = [{} for _ in prompts]
 
     def attend(query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
@@ -73,9 +73,9 @@ def prefill_histories(
         return varlen.attend(kernel, kernel_calls, queries, all_keys, all_values, args, lean=False)[None]
 
     packed_recurrence = recurrence.PackedRecurrence(packed, network.scan_kernel, remembers=True, before=prefix_state)
-    output = network.over_pack(packed, attend, packed_recurrence)
+    output = network.backbone_on_pack(packed, attend, packed_recurrence)
     logits_BV = network.head(output.last_hidden_state[0, packed.picks_T])
-    final_state = Stepping(packed_recurrence.windows, packed_recurrence.states)
+    final_state = RecurrentCache(packed_recurrence.windows, packed_recurrence.states)
     return [
         CachedHistory(prompt, caches[index], final_state.row(index), logits_BV[index].clone())
         for index, prompt in enumerate(prompts)
@@ -103,7 +103,7 @@ class EpisodeDecoder:
         self.caches: dict[int, LayerCache] = {}  # by layer: [row_capacity, G, token_capacity, D]
         self.row_capacity = 0
         self.token_capacity = 0
-        self.recurrent_state = Stepping([], [])
+        self.recurrent_state = RecurrentCache([], [])
         self.lengths: list[int] = []  # how many tokens each row has in the cache
         self.positions: list[int] = []  # the position id of each row's next token
 
@@ -113,7 +113,7 @@ class EpisodeDecoder:
         states = [history.recurrent_state for history in histories]
         if first_new_row > 0:
             states.insert(0, self.recurrent_state)
-        self.recurrent_state = Stepping.joined(states)
+        self.recurrent_state = RecurrentCache.joined(states)
         self.lengths += [len(history.ids) for history in histories]
         self.positions += [self.network.next_position(history.ids) for history in histories]
 

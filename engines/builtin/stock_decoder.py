@@ -12,7 +12,7 @@ from torch import Tensor
 from oneloop.models.network import Network
 from oneloop.models.packed.attn_backend import MODEL_ERRORS, TOLERANCE
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import brief
+from oneloop.runtime.errors import summarize_error
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # what models call the cache that they take and return
 
@@ -85,7 +85,7 @@ def _find_cache_problem(network: Network) -> str | None:
         actual_BV = _trial_logits(network, uses_cache=True)
         relative_error = (actual_BV - expected_BV).norm() / expected_BV.norm()
     except MODEL_ERRORS as error:
-        return brief(error)
+        return summarize_error(error)
     if relative_error <= TOLERANCE[network.dtype]:
         return None
     return f"its logits are {relative_error:.1%} off"

@@ -24,7 +24,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from oneloop.engines.builtin.decoding import SharedPromptDecoder, choose, has_stopped
+from oneloop.engines.builtin.decoding import SharedPromptDecoder, has_stopped, sample_next_tokens
 from oneloop.engines.builtin.stock_decoder import StockDecoder, has_usable_cache
 from oneloop.engines.builtin.torch_stream import TorchStream
 from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
@@ -52,10 +52,10 @@ class TorchEngine(Engine):
     def __init__(self, batch_size: int, prefill_tokens: int) -> None:
         self.batch_size = batch_size
         self.prefill_tokens = prefill_tokens
-        self.most_episodes = batch_size
+        self.max_concurrent_episodes = batch_size
 
     @staticmethod
-    def of(config: Config) -> "TorchEngine":
+    def from_config(config: Config) -> "TorchEngine":
         """Build the engine with the batch size and the prefill size that follow from the config."""
         micro_batch_tokens = config.train.micro_batch_tokens
         if micro_batch_tokens == "auto":
@@ -168,7 +168,7 @@ def _sample_batch(
     unfinished = list(range(num_samples))  # Row i of the batch belongs to the sample unfinished[i].
     for length in range(1, sampling.max_new_tokens + 1):
         uniforms = [generators[sample].random() for sample in unfinished]
-        tokens_B, logprob_B = choose(logits_BV, uniforms, sampling)
+        tokens_B, logprob_B = sample_next_tokens(logits_BV, uniforms, sampling)
         for sample, token, logprob in zip(unfinished, tokens_B.tolist(), logprob_B.tolist(), strict=True):
             ids[sample].append(token)
             logprobs[sample].append(logprob)

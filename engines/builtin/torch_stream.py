@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from oneloop.engines.builtin.decoding import choose, has_stopped
+from oneloop.engines.builtin.decoding import has_stopped, sample_next_tokens
 from oneloop.engines.builtin.histories import CachedHistory, EpisodeDecoder, prefill_histories
 from oneloop.engines.engine import Completion, Request, Sampling
 from oneloop.models.network import Network
-from oneloop.models.packed.packing import MIN_COMMON_START, shared_length
+from oneloop.models.packed.packing import MIN_COMMON_START, common_prefix_length
 
 PREFIX_CACHE_SIZE = 16
 
@@ -64,7 +64,7 @@ class TorchStream:
         if not self.running:
             return {}
         uniforms = [sample.generator.random() for sample in self.running]
-        tokens_B, logprob_B = choose(self.logits_BV, uniforms, self.sampling)
+        tokens_B, logprob_B = sample_next_tokens(self.logits_BV, uniforms, self.sampling)
         tokens = tokens_B.tolist()
         logprobs = logprob_B.tolist()
 
@@ -118,7 +118,7 @@ class TorchStream:
 
     def _cache_common_prefix(self, prompts: Sequence[np.ndarray]) -> None:
         """Prefill and cache the tokens that all these prompts start with, such as tool schemas, if there are enough."""
-        length = min(shared_length(prompts[0], prompt) for prompt in prompts)
+        length = min(common_prefix_length(prompts[0], prompt) for prompt in prompts)
         if length >= MIN_COMMON_START:
             self.prefix_cache.extend(self._prefill([prompts[0][:length]], [None]))
 
@@ -170,7 +170,7 @@ def _longest_usable_prefix(histories: Iterable[CachedHistory], prompt: np.ndarra
 def _is_usable_prefix(history: CachedHistory, prompt: np.ndarray) -> bool:
     """Whether the prompt starts with the history's ids, and its prefill can continue from the history's KV cache."""
     length = len(history.ids)
-    if shared_length(history.ids, prompt) < length:
+    if common_prefix_length(history.ids, prompt) < length:
         return False
     if (prompt[length:] < 0).any():  # Negative ids are an image, which must be in one pass with all tokens before it.
         return False

@@ -40,7 +40,7 @@ class StagedAdapter:
             self._scales.append(scales_L[:, None, None])
             matrices_by_name.update(zip(stack.names, buffer, strict=True))
         self._factors = {layer: lora.matrices(layer, matrices_by_name) for layer in network.shapes.adapted}
-        self._recorder: _NotedCopies | None = None
+        self._recorder: _CopyRecorder | None = None
 
     @torch.no_grad()
     def sync(self, network: Network, load_into_vllm: Callable[[Factors], None]) -> None:
@@ -49,13 +49,13 @@ class StagedAdapter:
         The first sync calls `load_into_vllm`. Later ones do so only if repeating its copies would not be enough.
         """
         assert network.flat
-        flat_weight = ranks.whole(network.trained()[FLAT].detach())
+        flat_weight = ranks.full_tensor(network.trained()[FLAT].detach())
         stacks = network.flat.whole_stacks(flat_weight)
         for (_, matrices), scales_L11, buffer in zip(stacks, self._scales, self._buffers, strict=True):
             buffer.copy_(matrices * scales_L11)
 
         if self._recorder is None:
-            self._recorder = _NotedCopies(self._buffers)
+            self._recorder = _CopyRecorder(self._buffers)
             with self._recorder:
                 load_into_vllm(self._factors)
         elif self._recorder.saw_only_copies and self._recorder.targets:
@@ -66,7 +66,7 @@ class StagedAdapter:
             load_into_vllm(self._factors)
 
 
-class _NotedCopies(TorchDispatchMode):
+class _CopyRecorder(TorchDispatchMode):
     """A context manager that records the source and the target of each `copy_` out of the given buffers.
 
     `saw_only_copies` becomes false if any other operation, except a view, uses a buffer or a target.

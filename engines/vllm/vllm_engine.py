@@ -16,7 +16,7 @@ from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
 from oneloop.engines.vllm import adapter_probe, vllm_lora, vllm_quirks
 from oneloop.engines.vllm.staged_adapter import Factors
 from oneloop.engines.vllm.vllm_reload import WeightLoadTracker, require_layerwise_reload
-from oneloop.models.hf.layout import as_saved, tied
+from oneloop.models.hf.layout import as_saved, tied_weight_names
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.network import Network
 from oneloop.models.shapes import Shapes
@@ -70,7 +70,7 @@ class VllmEngine(Engine):
         self.bucket_bytes = config.sync_bucket_mib * 2**20
         self.can_sleep = choices.sleeps
         self.asleep = False
-        self.holds: object = None  # the `Network.version` of the weights that vLLM has
+        self.loaded_version: object = None  # the `Network.version` of the weights that vLLM has
         self.loaded_base: object = None  # the `ModelSpec` of the base weights that vLLM has under its adapter
         self.pending_keys: dict[int, int] = {}  # the caller's key for each unfinished request, by vLLM's request id
         self.has_probed = False
@@ -78,7 +78,7 @@ class VllmEngine(Engine):
 
         arguments = self._llm_arguments(spec, shapes, choices, max_model_len)
         if shapes.adapted and not self.why_merged:
-            obstacle = vllm_lora.obstacle(arguments, shapes)
+            obstacle = vllm_lora.why_adapter_unsupported(arguments, shapes)
             if obstacle:
                 self._fall_back_to_merging(obstacle)
             else:
@@ -87,7 +87,7 @@ class VllmEngine(Engine):
         torch.cuda.empty_cache()
         memory_before = memory_in_use()
         if config.tensor_parallel > 1 and not torch.cuda.is_available():
-            vllm_quirks.keep_to_gloo()
+            vllm_quirks.disable_shared_memory()
         skeleton = spec.skeleton()
         stock_classes = vllm_quirks.StockClasses(skeleton)
         devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
@@ -96,10 +96,12 @@ class VllmEngine(Engine):
             self.llm = LLM(**arguments)
         _STARTED_LLMS.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
-        stock_classes.take_back(self.model)
-        self.loads = WeightLoadTracker(self.model)
+        stock_classes.restore(self.model)
+        self.load_tracker = WeightLoadTracker(self.model)
         # A tied head is sent only if vLLM has a parameter for it. That layer may keep a copy in its kernel's layout.
-        self.skipped_weights = {name for name in tied(skeleton) if not self.loads.has_parameter(name)}
+        self.skipped_weights = {
+            name for name in tied_weight_names(skeleton) if not self.load_tracker.has_parameter(name)
+        }
         self.memory = memory_in_use() - memory_before
 
         self.adapter_slot: vllm_lora.AdapterSlot | None = None
@@ -194,11 +196,11 @@ class VllmEngine(Engine):
             return
         self._wake_up_and_load(lambda: self._load_model_weights(network, merge=False))
         self.has_probed = True
-        self.holds = None
+        self.loaded_version = None
         self.loaded_base = network.spec
 
         load_failure = slot.try_activate(adapter_probe.zero_factors(network), network)
-        unsupported_layers = ranks.first_of_any(load_failure)
+        unsupported_layers = ranks.first_problem_of_any_rank(load_failure)
         if not unsupported_layers:
             sample = functools.partial(self._sample_with_adapter, network, slot)
             unsupported_layers = adapter_probe.first_unserved_layer(network, sample)
@@ -221,12 +223,12 @@ class VllmEngine(Engine):
 
         Nothing happens if vLLM already has this version of the weights.
         """
-        if self.holds is network.version:
+        if self.loaded_version is network.version:
             return
         self._wake_up_and_load(lambda: self._load(network))
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which the new weights make stale")
-        self.holds = network.version
+        self.loaded_version = network.version
 
     def _wake_up_and_load(self, load_weights: Callable[[], None]) -> None:
         """Call `load_weights`. If vLLM is asleep, allocate its weights before that call, and its KV cache after it."""
@@ -267,12 +269,12 @@ class VllmEngine(Engine):
             return as_saved(network.model, wanted)
 
         self._reload(named_weights())
-        if self.loads.must_reload_again:  # This happens only in the first sync, and on all ranks alike.
+        if self.load_tracker.must_reload_again:  # This happens only in the first sync, and on all ranks alike.
             self._reload(named_weights())
 
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         """Pass these named tensors to vLLM's `reload_weights`, and raise if any of its parameters is left unwritten."""
-        self.loads.written.clear()
+        self.load_tracker.written.clear()
         if not torch.cuda.is_available():
             vllm_quirks.forget_expert_kernels(self.model)
         try:
@@ -282,7 +284,7 @@ class VllmEngine(Engine):
             for _ in weights:
                 pass
             raise
-        missing = self.loads.missing()
+        missing = self.load_tracker.missing()
         if missing:
             raise RuntimeError(
                 f"the sync left {len(missing)} of vLLM's parameters unwritten, such as {missing[0]}. "
@@ -361,7 +363,7 @@ class VllmEngine(Engine):
         """Free vLLM's weights and KV cache until the next `sync`, if this engine was set up to sleep."""
         if self.can_sleep and not self.asleep:
             self.llm.sleep(level=2)  # Level 2 discards the weights too. The trainer still has them.
-            self.holds = None
+            self.loaded_version = None
             self.loaded_base = None
             self.asleep = True
 

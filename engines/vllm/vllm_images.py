@@ -36,7 +36,7 @@ class VllmImageEngine(VllmEngine):
     def __init__(self, *arguments: Any, images: Sequence[Images]) -> None:
         """Start vLLM. `images` has the images of each training phase. All phases' processors have the same options."""
         self.processor_options = images[0].processor.options
-        self.max_images_per_prompt = max(phase_images.most_in_a_prompt for phase_images in images)
+        self.max_images_per_prompt = max(phase_images.max_per_prompt for phase_images in images)
         # All samples of a group, and all turns of an episode, show the same images.
         self._process_image_cached = functools.lru_cache(PROMPTS_AT_ONCE)(self._process_image)
         super().__init__(*arguments)
@@ -55,7 +55,7 @@ class VllmImageEngine(VllmEngine):
 
     def sync(self, network: Network) -> None:
         """Sync the weights as `VllmEngine` does, and then clear vLLM's image features. All ranks must call this."""
-        is_stale = self.holds is not network.version
+        is_stale = self.loaded_version is not network.version
         super().sync(network)
         if is_stale:
             # The vision tower may have been trained, or may now be another agent's.

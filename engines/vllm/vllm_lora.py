@@ -11,7 +11,7 @@ from oneloop.models import lora
 from oneloop.models.network import FLAT, Network
 from oneloop.models.shapes import Shapes
 from oneloop.models.whole_weights import adapter_weights
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 ADAPTER_ID = 1
 # These arguments of `vllm.LLM` are enough for vLLM to find the model's class.
@@ -26,7 +26,7 @@ MODEL_ARGUMENTS = (
 )
 
 
-def obstacle(arguments: dict[str, Any], shapes: Shapes) -> str | None:
+def why_adapter_unsupported(arguments: dict[str, Any], shapes: Shapes) -> str | None:
     """Return why `vllm.LLM(**arguments)` could not serve the adapter that `shapes` describes, or None if it could."""
     from vllm import EngineArgs
     from vllm.model_executor.model_loader.utils import get_model_cls
@@ -69,7 +69,9 @@ def explain_unsupported_targets() -> Iterator[None]:
     except ValueError as error:
         if "LoRA target module" not in str(error):
             raise
-        raise UserError(f"vLLM cannot serve this adapter ({brief(error)}). Set rollout.vllm.lora=merged.") from None
+        raise UserError(
+            f"vLLM cannot serve this adapter ({summarize_error(error)}). Set rollout.vllm.lora=merged."
+        ) from None
 
 
 def _supported_lora_ranks() -> Sequence[int]:
@@ -102,7 +104,7 @@ class AdapterSlot:
         except torch.OutOfMemoryError:
             raise
         except (IndexError, ValueError, RuntimeError, AssertionError) as error:
-            return f"these layers ({brief(error)})"
+            return f"these layers ({summarize_error(error)})"
         return None
 
     def unload(self) -> None:

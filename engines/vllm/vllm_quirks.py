@@ -39,7 +39,7 @@ class StockClasses:
         classes = {type(module) for module in skeleton.modules() if type(module).__module__.startswith("transformers.")}
         self.snapshots = {cls: _ClassSnapshot(cls.__bases__, dict(vars(cls))) for cls in classes}
 
-    def take_back(self, vllm_model: nn.Module) -> None:
+    def restore(self, vllm_model: nn.Module) -> None:
         """Restore each class that vLLM modified, and move the changes to a subclass that only vLLM's modules use."""
         for cls, original in self.snapshots.items():
             if cls.__bases__ == original.bases:
@@ -82,7 +82,7 @@ def cpu_arguments() -> dict[str, Any]:
     return {"compilation_config": {"custom_ops": ["-rotary_embedding"]}}
 
 
-def keep_to_gloo() -> None:
+def disable_shared_memory() -> None:
     """Make vLLM's tensor-parallel CPU ranks communicate over gloo, and not through shared memory.
 
     They would otherwise use files in /dev/shm whose names are the same in every run. The files outlive the run, and no

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from oneloop.models.lora import stock_name
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 # vLLM gets a clone of each tensor with at most this many elements. A tensor may be the trainer's own, and some of
 # vLLM's loaders change a bias or a norm's weight in place.
@@ -77,7 +77,7 @@ class WeightLoadTracker:
             except (ValueError, KeyError) as error:
                 raise UserError(
                     f"vLLM does not take this architecture's tensors under the names of its checkpoint "
-                    f"({brief(error)}). Set rollout.engine=torch."
+                    f"({summarize_error(error)}). Set rollout.engine=torch."
                 ) from None
             if loaded_names is None:  # A few models report no names. The log-probability gap then shows an omission.
                 loaded_names = self.expected

@@ -15,7 +15,7 @@ from typing import Any
 from oneloop.losses.objective import TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions
 from oneloop.records import WHOLE_REWARD, Context, Example, Group, Sample
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, did_you_mean
 
 CLOSING = "\n\nWith that in mind, answer the request above in your own words."
 TEMPLATES = {
@@ -47,7 +47,9 @@ def choose_context_kind(options: ContextOptions, task: TaskFacts, defaults: Sequ
 def _check_accuracy_reward(name: str, reward_names: Collection[str]) -> None:
     """Refuse an `objective.accuracy_reward` that leaves it unclear which reward says that a sample is correct."""
     if reward_names and name not in (*reward_names, "accuracy", WHOLE_REWARD):
-        raise UserError(f"objective.accuracy_reward: the task has no reward '{name}'. {nearest(name, reward_names)}")
+        raise UserError(
+            f"objective.accuracy_reward: the task has no reward '{name}'. {did_you_mean(name, reward_names)}"
+        )
     if len(reward_names) > 1 and name not in (*reward_names, WHOLE_REWARD):
         raise UserError(
             f"objective.accuracy_reward: the teacher is shown correct samples, and no reward is named {name}. Name the "
@@ -64,14 +66,14 @@ def _why_unavailable(kind: ContextKind, options: ContextOptions, task: TaskFacts
     if kind == "none" or any(_text_from_example(kind, options, example) for example in task.examples):
         return None
     if kind == "column":
-        hint = nearest(options.context_column, task.examples[0].info)
+        hint = did_you_mean(options.context_column, task.examples[0].info)
         return f"no example has text in '{options.context_column}' (objective.context_column). {hint}"
     if kind == "reference":
         return "`reference` needs examples with a completion. task.columns.completion names its column."
     return "`goals` needs the conversations task, with task.contexts_file."
 
 
-def contexts(kind: ContextKind, options: ContextOptions, group: Group) -> list[Context | None]:
+def contexts_for_group(kind: ContextKind, options: ContextOptions, group: Group) -> list[Context | None]:
     """Return the teacher's context for each of the group's samples, or None where there is no text to show."""
     if kind == "demonstration":
         return [_demonstration_context(options, sample, group) for sample in group.samples]

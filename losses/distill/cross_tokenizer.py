@@ -31,7 +31,9 @@ class VocabularyMatch:
     teacher_unmatched: Tensor
 
     @staticmethod
-    def of(pairs: dict[int, int], student_size: int, teacher_size: int, device: torch.device) -> "VocabularyMatch":
+    def from_pairs(
+        pairs: dict[int, int], student_size: int, teacher_size: int, device: torch.device
+    ) -> "VocabularyMatch":
         """Build the match from `pairs`, which maps student ids to teacher ids, and from both vocabularies' sizes."""
 
         def to_tensor(ids: list[int]) -> Tensor:
@@ -45,7 +47,7 @@ class VocabularyMatch:
         )
 
 
-def merge(logp_CV: Tensor, tokens_C: Tensor, first_S: Tensor, last_S: Tensor) -> Tensor:
+def merge_spans(logp_CV: Tensor, tokens_C: Tensor, first_S: Tensor, last_S: Tensor) -> Tensor:
     """Merge the distributions at each span's tokens into one, and return its unnormalised log-probabilities.
 
     It is the distribution at the span's last token, times the probabilities of the span's earlier tokens.

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from torch import Tensor
 
-from oneloop.losses.distill.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge
+from oneloop.losses.distill.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge_spans
 from oneloop.losses.objective import Objective
 from oneloop.losses.options import Aggregation, DistillOptions
 from oneloop.records import Author, Context, Group, Row, Spans, Term, samples_of
@@ -112,7 +112,7 @@ def span_divergence(objective: Objective, match: VocabularyMatch | None, student
     `match` is None if both models have the same vocabulary, and each span is then a single token.
     """
     if match and objective.distill_options:
-        return cross_tokenizer_loss(objective.distill_options, match, merge(*student), merge(*teacher))
+        return cross_tokenizer_loss(objective.distill_options, match, merge_spans(*student), merge_spans(*teacher))
     logp_CV, ids_C, _, last_S = student
     logp_SV = logp_CV if len(last_S) == len(ids_C) else logp_CV[last_S]
     divergence_S = objective.divergence(logp_SV, teacher.logp_CV, ids_C[last_S])

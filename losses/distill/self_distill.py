@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from oneloop.losses.distill.contexts import choose_context_kind, contexts, feedback_of, is_success
+from oneloop.losses.distill.contexts import choose_context_kind, contexts_for_group, feedback_of, is_success
 from oneloop.losses.distill.distill import add_distill_terms
 from oneloop.losses.objective import Objective, TaskFacts
 from oneloop.losses.options import ContextKind, ContextOptions, DistillOptions
@@ -50,7 +50,9 @@ class SelfDistill(Objective):
         fallback = Context() if self.config.mask == "all" else None
         rows = []
         for group in groups:
-            for sample, context in zip(group.samples, contexts(self.context_kind, self.config, group), strict=True):
+            for sample, context in zip(
+                group.samples, contexts_for_group(self.context_kind, self.config, group), strict=True
+            ):
                 rows.append(Row(sample, context=context or fallback))
         add_distill_terms(rows, [1.0] * len(rows), self.config.aggregation, self.run.rollout.max_new_tokens)
         return rows

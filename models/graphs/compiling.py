@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 RECOMPILE_LIMIT = 64
 
 
-def for_any_length(function: Callable[..., Any], length_dim: int = 0) -> Callable[..., Any]:
+def compile_for_any_length(function: Callable[..., Any], length_dim: int = 0) -> Callable[..., Any]:
     """Compile `function` with dynamic shapes. `length_dim` is the dimension of its tensors that counts tokens.
 
     A call with a length of 1 runs uncompiled, since torch would compile that case separately.
@@ -39,4 +39,4 @@ def _clone_if_view(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor.clone()
 
 
-once_for_any_length = functools.cache(for_any_length)  # It returns the same compiled function on every call.
+once_for_any_length = functools.cache(compile_for_any_length)  # It returns the same compiled function on every call.

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from oneloop.models.packed import varlen
-from oneloop.models.packed.packing import Pack, places
+from oneloop.models.packed.packing import Pack, indices_in
 from oneloop.models.packed.varlen import AttentionArgs
 from oneloop.runtime.ranks import upload
 
@@ -67,7 +67,7 @@ def smallest_for(pack: PackSize, sizes: Iterable[PackSize]) -> PackSize | None:
     return min((size for size in sizes if size.holds(pack)), default=None)
 
 
-class Sizes:
+class GraphSizes:
     """Chooses the sizes to capture graphs for. It adds them as packs arrive, since samples' lengths are not known."""
 
     def __init__(self, most_tokens: int) -> None:
@@ -93,7 +93,7 @@ class Sizes:
         return new
 
 
-class Padded(NamedTuple):
+class PaddedPack(NamedTuple):
     """A padded pack as the input tensors of a CUDA graph. Nothing else differs between two packs of one size."""
 
     tokens_N: Tensor
@@ -103,11 +103,11 @@ class Padded(NamedTuple):
     key_bounds: Tensor
 
 
-def pad(pack: Pack | None, size: PackSize, device: torch.device) -> Padded:
+def pad(pack: Pack | None, size: PackSize, device: torch.device) -> PaddedPack:
     """Append padding to a pack until it has this size. Without a pack, the result is all padding."""
     if pack:
         segments, tokens, positions = pack.segments, pack.tokens, pack.positions
-        key_index = places([span for segment in segments for span in segment.path])
+        key_index = indices_in([span for segment in segments for span in segment.path])
     else:
         segments = []
         tokens = positions = key_index = np.zeros(0, np.int64)
@@ -121,7 +121,7 @@ def pad(pack: Pack | None, size: PackSize, device: torch.device) -> Padded:
         return np.cumsum([0, *lengths, *padding_lengths], dtype=np.int32)
 
     padding_keys = len(tokens) + np.arange(spare_keys) % spare_tokens  # They cycle through the padding tokens.
-    return Padded(
+    return PaddedPack(
         tokens_N=upload(np.pad(tokens, (0, spare_tokens)), device),
         positions_N=upload(np.pad(positions, (0, spare_tokens)), device),
         key_index_K=upload(np.concatenate([key_index, padding_keys]), device),

@@ -26,14 +26,22 @@ from tqdm import tqdm
 
 from oneloop.models import parts
 from oneloop.models.flat_weights import ParameterSlots
-from oneloop.models.graphs.fixed_shapes import HEADROOM, FixedShapeAttention, PackSize, Padded, Sizes, pad, smallest_for
+from oneloop.models.graphs.fixed_shapes import (
+    HEADROOM,
+    FixedShapeAttention,
+    GraphSizes,
+    PackSize,
+    PaddedPack,
+    pad,
+    smallest_for,
+)
 from oneloop.models.graphs.recorded_graphs import RecordedGraphs
 from oneloop.models.network import FLAT, Network
 from oneloop.models.packed import varlen
 from oneloop.models.packed.attn_backend import TOLERANCE, probe_rows
 from oneloop.models.packed.packing import Pack, pack
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import brief
+from oneloop.runtime.errors import summarize_error
 
 T = TypeVar("T")
 # Reasons for running without graphs. The memory plan foresees them where it can.
@@ -56,7 +64,7 @@ def start_replay(network: Network, is_forced: bool) -> None:
         replay = Replay(network)
         packed = pack(probe_rows(network), True, network.device)
         trial = functools.partial(replay.capture, packed, PackSize.of(packed).with_room(HEADROOM))
-        problem = ranks.first_of_any(network(trial))
+        problem = ranks.first_problem_of_any_rank(network(trial))
         replay.drop_graphs()
     if problem:
         network.choices = replace(network.choices, replay_tokens=0, why_no_replay=problem)
@@ -68,7 +76,7 @@ def start_replay(network: Network, is_forced: bool) -> None:
 class Graphs:
     """The forward and the backward graph for one size of pack, with the tensors that they read and write."""
 
-    inputs: Padded
+    inputs: PaddedPack
     forward: Callable[[], None]
     states_NW: Tensor
     states_gradient_NW: Tensor
@@ -83,7 +91,7 @@ class Replay:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.sizes = Sizes(network.choices.replay_tokens)
+        self.sizes = GraphSizes(network.choices.replay_tokens)
         self._slots = ParameterSlots(network, _trained_below_the_head(network))
         # FSDP all-gathers to a new address each time, so the graphs of all sizes read and write these copies.
         self._weights = {
@@ -142,7 +150,7 @@ class Replay:
         except Exception as error:
             assert self.network.flat
             self.network.flat.put_shards_back()  # The backward pass would have done this.
-            return f"the pass cannot be captured ({brief(error)})"
+            return f"the pass cannot be captured ({summarize_error(error)})"
         if distance <= TOLERANCE[self.network.dtype]:
             return None
         return f"a replay differs from the eager pass by {distance:.1%}, as it would if the model read the host"
@@ -211,7 +219,7 @@ def _trained_below_the_head(network: Network) -> list[str]:
     return [FLAT, *outside_flat]
 
 
-def fixed_pass(network: Network, inputs: Padded, longest: int) -> Tensor:
+def fixed_pass(network: Network, inputs: PaddedPack, longest: int) -> Tensor:
     """Run the model on a padded pack, and return the final hidden states [N, W]. This is the pass that is captured.
 
     Which operators it runs does not depend on the values of `inputs`, unless the model's own code does.

@@ -103,7 +103,7 @@ def _read_shapes(file: Path) -> TensorShapes:
         return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
 
 
-def awaits_weights(folder: Path) -> bool:
+def weights_not_downloaded(folder: Path) -> bool:
     """Whether some of the model's weight files have not been downloaded yet.
 
     Weights in an unsupported format count as downloaded. `weights_problem` reports those.
@@ -258,7 +258,7 @@ def _adapter_mismatch(folder: Path, shapes: TensorShapes, skeleton: Any) -> str 
     return None
 
 
-def export_damage(folder: Path, chat_template: Any) -> str | None:
+def describe_export_damage(folder: Path, chat_template: Any) -> str | None:
     """Return a message about the first missing or truncated file in a model that oneloop exported, or None.
 
     `chat_template` is the template that was exported. A user's own edits to the files do not count as damage.

@@ -14,7 +14,7 @@ import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 T = TypeVar("T")
 TOKENIZER_FILES = (
@@ -76,7 +76,7 @@ def _download(repository: str, name: str) -> Path | None:
                 )
             return None
         raise UserError(
-            f"the hub did not say whether {repository} has a {name} ({brief(error.__cause__ or error)}). "
+            f"the hub did not say whether {repository} has a {name} ({summarize_error(error.__cause__ or error)}). "
             "Start the same command again, or download the model and name its folder."
         ) from None
 

@@ -28,7 +28,7 @@ def conversions(model: Any) -> list[Any]:
     return get_model_conversion_mapping(model, add_legacy=False)
 
 
-def tied(model: Any) -> set[str]:
+def tied_weight_names(model: Any) -> set[str]:
     """Return the state dict's names that are aliases of another tensor, such as a tied head. Files leave them out."""
     return model.state_dict().keys() - dict(model.named_parameters()).keys() - dict(model.named_buffers()).keys()
 
@@ -62,7 +62,7 @@ def layout_of(model: Any, stored_shapes: Mapping[str, list[int]]) -> Layout:
     return "converted"
 
 
-def note_in(checkpoint: Path, layout: Layout) -> None:
+def record_layout(checkpoint: Path, layout: Layout) -> None:
     """Record the layout in a checkpoint's folder, so that a run that starts from there exports in the same layout."""
     if layout != "converted":
         (checkpoint / FILE).write_text(layout, encoding="utf-8")

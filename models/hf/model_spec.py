@@ -18,7 +18,7 @@ from transformers.utils import logging
 from oneloop.models import lora
 from oneloop.models.hf import folders, hub, published, rope, scratch
 from oneloop.runtime import checkpoint, ranks
-from oneloop.runtime.errors import UserError, brief, located
+from oneloop.runtime.errors import UserError, prefix_errors_with, summarize_error
 from oneloop.settings.schema import ModelConfig
 
 GENERATION_FILE = "generation_config.json"
@@ -50,14 +50,14 @@ class ModelSpec:
     lacks_weights: bool = False  # The base's weights have not been downloaded.
     lacks_tokenizer: bool = False  # `tokenizer` is a stand-in with a token for each byte, so its lengths mean nothing.
 
-    def of_agent(self, agent: int) -> "ModelSpec":
+    def for_agent(self, agent: int) -> "ModelSpec":
         """Return the spec for one agent's weights within a multi-agent checkpoint or export."""
         if self.checkpoint:
             return dataclasses.replace(self, agent=agent)
         path = str(Path(self.name, f"agent_{agent}"))
         return read_model_spec(ModelConfig(path=path, base=self.base if self.adapter else None))
 
-    def stopping_at(self, ids: Sequence[int]) -> "ModelSpec":
+    def with_stop_ids(self, ids: Sequence[int]) -> "ModelSpec":
         """Return a spec whose generation config has these ids among its end-of-sequence tokens.
 
         An exported model then stops at the tokens at which it was trained to stop.
@@ -87,7 +87,7 @@ class ModelSpec:
         return rope.context_length(self.architecture).tokens
 
     @property
-    def about_max_length(self) -> str:
+    def max_length_explanation(self) -> str:
         """A sentence for error messages that says where `max_length` comes from."""
         return f"The model's limit: {rope.context_length(self.architecture).reason}."
 
@@ -100,7 +100,7 @@ class ModelSpec:
         model.generation_config = self.generation
         return model
 
-    def describe_in(self, folder: Path) -> None:
+    def save_config_and_tokenizer(self, folder: Path) -> None:
         """Save the tokenizer and the config files to `folder`. With weights added, it can serve as a `model.path`."""
         self.tokenizer.save_pretrained(folder)
         for name, content in self.processor_files.items():
@@ -116,7 +116,7 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def has_tower(spec: ModelSpec) -> bool:
+def has_vision_tower(spec: ModelSpec) -> bool:
     """Whether the model has a vision tower, both in its config and in its weights."""
     return spec.is_whole and getattr(spec.architecture, "vision_config", None) is not None
 
@@ -167,7 +167,7 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path", 
     spec.quantization = _pop_quantization_config(architecture, base, key, is_adapter)
 
     reads_base_weights = is_adapter or not is_checkpoint
-    spec.lacks_weights = dry_run and reads_base_weights and folders.awaits_weights(folders.local_folder(base))
+    spec.lacks_weights = dry_run and reads_base_weights and folders.weights_not_downloaded(folders.local_folder(base))
     stored_names = folders.stored_shapes(Path(base)) if reads_base_weights else checkpoint.tensor_names(path)
     spec.auto_class = published.model_class(architecture, () if spec.lacks_weights else stored_names)
     skeleton = _build_supported_skeleton(spec, key)
@@ -179,10 +179,10 @@ def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path", 
     _check_weight_files(spec, skeleton, reads_base_weights, key)
     _limit_vocabulary_to_embedding(spec, skeleton, key)
 
-    trains_tower = model.train_vision and has_tower(spec)
+    trains_tower = model.train_vision and has_vision_tower(spec)
     if is_adapter:
         adapter_names = checkpoint.tensor_names(path) if is_checkpoint else folders.stored_shapes(path)
-        lora.aim_into_wrapper(adapter_config, skeleton, adapter_names)
+        lora.retarget_to_multimodal_model(adapter_config, skeleton, adapter_names)
         spec.adapted_kinds = lora.adapted_kinds(adapter_names)
         lora.check_targets(model.lora, spec.adapted_kinds, f"the adapter in {path}")
         spec.lora = adapter_config
@@ -255,7 +255,7 @@ def _build_supported_skeleton(spec: ModelSpec, key: str) -> Any:
         skeleton = spec.skeleton()
     except (ValueError, ImportError) as error:
         problem = "needs another library" if isinstance(error, ImportError) else "is not a causal language model"
-        raise UserError(f"{key}: '{spec.base}' {problem} ({brief(error)}).") from None
+        raise UserError(f"{key}: '{spec.base}' {problem} ({summarize_error(error)}).") from None
     if spec.architecture.model_type == "reformer":
         raise UserError(
             f"{key}: a Reformer has a backward pass only in training mode, and models run in eval mode here."
@@ -305,7 +305,7 @@ def _read_architecture(base: str, key: str, adapter: Path | None) -> Any:
         if adapter and not Path(base, "config.json").exists() and "trust_remote_code" not in str(error):
             setting = "model.base" if key == "model.path" else "base_model_name_or_path in its adapter_config.json"
             raise UserError(
-                f"{key}: {adapter} is an adapter for '{base}', which cannot be opened ({brief(error)}). "
+                f"{key}: {adapter} is an adapter for '{base}', which cannot be opened ({summarize_error(error)}). "
                 f"Set {setting} to that model's folder or hub name."
             ) from None
         raise _cannot_open_error(base, key, error) from None
@@ -326,7 +326,7 @@ def read_tokenizer(path: Path, base: str, key: str) -> Any:
 
 def _read_tokenizer(path: Path, source: str, key: str) -> Any:
     """Load the tokenizer of `source` on this rank, with the chat template in `path` if there is one."""
-    with located(key):
+    with prefix_errors_with(key):
         for name in hub.TOKENIZER_FILES:  # Once these files are in the cache, transformers cannot miss one.
             hub.optional_file(source, name)
     files = folders.tokenizer_files(Path(source))
@@ -358,14 +358,14 @@ def _read_tokenizer(path: Path, source: str, key: str) -> Any:
 
 def _read_generation(source: str, architecture: Any, key: str) -> Any:
     """Load the model's generation config, or derive one from the model's config if it has no such file."""
-    with located(key):
+    with prefix_errors_with(key):
         file = hub.optional_file(source, GENERATION_FILE)
     if not file:
         return GenerationConfig.from_model_config(architecture)
     try:
         return GenerationConfig.from_pretrained(file.parent)
     except Exception as error:
-        raise UserError(f"{key}: cannot read the {GENERATION_FILE} of {source} ({brief(error)}).") from None
+        raise UserError(f"{key}: cannot read the {GENERATION_FILE} of {source} ({summarize_error(error)}).") from None
 
 
 def _cannot_open_error(source: str, key: str, error: Exception, part: str = "") -> UserError:
@@ -375,4 +375,4 @@ def _cannot_open_error(source: str, key: str, error: Exception, part: str = "") 
             f"{key}: {part}'{source}' needs remote code (its `auto_map`), which is never run here. "
             "Use a version of the model that transformers has built in."
         )
-    return UserError(f"{key}: cannot open {part}'{source}' as a folder or a hub model ({brief(error)}).")
+    return UserError(f"{key}: cannot open {part}'{source}' as a folder or a hub model ({summarize_error(error)}).")

@@ -11,7 +11,7 @@ from safetensors.torch import save_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 from oneloop.runtime.ranks import derive_seed
 from oneloop.settings import yaml_text
 from oneloop.settings.fields import Section, Text
@@ -61,7 +61,9 @@ def write_model(description: Path, seed: int, folder: Path) -> None:
             torch.manual_seed(derive_seed(seed, "weights"))
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         except Exception as error:
-            raise UserError(f"model.path: cannot build the model of {description} ({brief(error)}).") from None
+            raise UserError(
+                f"model.path: cannot build the model of {description} ({summarize_error(error)})."
+            ) from None
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)  # The model's own `save_pretrained` would write on rank 0 only.
     save_model(model, str(folder / "model.safetensors"), metadata={"format": "pt"})

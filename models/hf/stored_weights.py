@@ -22,7 +22,7 @@ from oneloop.models import parts
 from oneloop.models.hf import folders, fp8, published
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 # Older versions of transformers saved these buffers, which the model computes from its config.
 COMPUTED_BUFFERS = re.compile(r"(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$")
@@ -46,7 +46,7 @@ def read_base_weights(spec: ModelSpec, needed_dtype: torch.dtype) -> dict[str, T
     except UserError as error:
         raise UserError(f"{spec.base}: {error}") from None
     except Exception as error:
-        raise UserError(f"Cannot read the weights of {spec.name} ({brief(error)}).") from None
+        raise UserError(f"Cannot read the weights of {spec.name} ({summarize_error(error)}).") from None
     head = model.get_output_embeddings().weight
     embedding = model.get_input_embeddings().weight
     if getattr(model.config, "tie_word_embeddings", False) and head is not embedding and not head.equal(embedding):
@@ -74,7 +74,7 @@ def stored_tower_dtype(spec: ModelSpec) -> torch.dtype | None:
     return functools.reduce(torch.promote_types, dtypes)
 
 
-def check_tensors_of(model: Any, base: str) -> None:
+def check_skipped_tensors(model: Any, base: str) -> None:
     """Check the weight files of a model that `from_pretrained` has loaded from `base` for tensors that it skipped.
 
     Raise a `UserError` if such a tensor belongs to the model, and print a note about any other.
@@ -93,7 +93,7 @@ def weight_files(base: str) -> list[Path]:
         # No file has a usual name, so the model's config names the file.
         return sorted(folders.local_folder(base).glob("*.safetensors"))
     except OSError as error:
-        raise UserError(f"Cannot read the weights of {base} ({brief(error)}).") from None
+        raise UserError(f"Cannot read the weights of {base} ({summarize_error(error)}).") from None
 
 
 def _resolve_shards(base: str, file: str) -> list[Path]:

@@ -23,12 +23,12 @@ from oneloop.models.hf.stored_weights import read_base_weights
 from oneloop.models.network import Network
 from oneloop.models.whole_weights import adapter_weights, stock_weights
 from oneloop.runtime import checkpoint, ranks
-from oneloop.runtime.checkpoint import text_name
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.checkpoint import text_only_name
+from oneloop.runtime.errors import UserError, summarize_error
 
 
 @torch.no_grad()
-def fill(network: Network, spec: ModelSpec, seed: int) -> None:
+def load_weights_into(network: Network, spec: ModelSpec, seed: int) -> None:
     """Load the weights that `spec` names into the sharded network. All ranks must call this.
 
     The trained weights come from the spec's checkpoint if it has one. All others come from the files of the base model
@@ -76,7 +76,7 @@ def _pop_initial_value(stored: dict[str, Tensor], name: str, shape: torch.Size, 
     if lora.is_adapter(name) and not spec.adapter:
         value = lora.initial_value(name, shape, seed)
     else:
-        value = stored.pop(text_name(stored_name), None)
+        value = stored.pop(text_only_name(stored_name), None)
     if value is None or value.shape != shape:
         raise UserError(f"{spec.name} has no tensor {stored_name} of shape {list(shape)}.")
     return value
@@ -103,10 +103,10 @@ def _read_adapter(spec: ModelSpec, base_weights: dict[str, Tensor]) -> dict[str,
     try:
         stored = load_peft_weights(str(spec.adapter), "cpu")
     except Exception as error:
-        raise UserError(f"Cannot read the weights of {spec.name} ({brief(error)}).") from None
+        raise UserError(f"Cannot read the weights of {spec.name} ({summarize_error(error)}).") from None
     adapter: dict[str, Tensor] = {}
     for stored_name, tensor in stored.items():
-        name = text_name(stored_name)
+        name = text_only_name(stored_name)
         if not lora.is_adapter(name):  # peft may save the embeddings beside an adapter.
             base_weight = base_weights.get(name.removeprefix(lora.peft_name("")))
             if base_weight is None or not base_weight.float().equal(tensor.float()):
@@ -122,7 +122,7 @@ def _read_adapter(spec: ModelSpec, base_weights: dict[str, Tensor]) -> dict[str,
 
 def _by_text_name(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors under their names without the `language_model.` that a vision-language model adds."""
-    return {text_name(name): tensor for name, tensor in tensors.items()}
+    return {text_only_name(name): tensor for name, tensor in tensors.items()}
 
 
 @torch.no_grad()
@@ -143,15 +143,16 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
     if not ranks.is_rank0():
         return
     if exports_adapter:
-        spec.describe_in(folder)
+        spec.save_config_and_tokenizer(folder)
         tensors = {lora.peft_name(name): tensor for name, tensor in tensors.items()}
         save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
         return
 
     model = spec.skeleton()
-    # Saving validates the generation config, and many on the hub fail that. `describe_in` writes the real one below.
+    # Saving validates the generation config, and many on the hub fail that. `save_config_and_tokenizer` writes the real
+    # one below.
     model.generation_config = type(spec.generation)()
-    tied_names = layout.tied(model)
+    tied_names = layout.tied_weight_names(model)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in tied_names}
     if network.layout == "transposed":
         popped = ((name, tensors.pop(name)) for name in list(tensors))  # This frees each tensor once it is copied.
@@ -160,7 +161,7 @@ def write_export(network: Network, folder: Path, merge: bool = False) -> None:
         tensors = dict(layout.nested(model, tensors.items()))
     is_converted = network.layout in ("converted", "nested")
     model.save_pretrained(folder, state_dict=tensors, save_original_format=is_converted)
-    dataclasses.replace(spec, lora=None, architecture=model.config).describe_in(folder)
+    dataclasses.replace(spec, lora=None, architecture=model.config).save_config_and_tokenizer(folder)
 
 
 def _merge_adapter_on_rank0(network: Network) -> dict[str, Tensor]:
@@ -177,7 +178,7 @@ def _merge_adapter_on_rank0(network: Network) -> dict[str, Tensor]:
         if lora.is_adapter(name):
             continue
         dtype = torch.float32 if isinstance(tensor, nn.Parameter) else tensor.dtype
-        weight = base_weights[text_name(lora.stock_name(name))].to(dtype, copy=True)
+        weight = base_weights[text_only_name(lora.stock_name(name))].to(dtype, copy=True)
         if name.endswith(".base_layer.weight"):
             weight += lora.delta(network.model, name.removesuffix(".base_layer.weight"), adapter).cpu()
         merged[lora.stock_name(name)] = weight

@@ -92,13 +92,15 @@ class PackedAttention:
     lean: bool = False
     skips_inner: bool = False  # whether the last layer skips the inner tokens: see `skipping_inner_tokens`
     watch: Watch | None = None
-    inner: Sequence[Tensor] = ()  # the inner tokens' keys and values, if the layer runs on the picked tokens only
+    inner_keys_and_values: Sequence[
+        Tensor
+    ] = ()  # the inner tokens' keys and values, if the layer runs on the picked tokens only
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
         """Return one layer's attention output [1, Q, H, D], from its queries, keys and values [1, heads, tokens, D]."""
         # In Gemma 4, a layer may reuse an earlier layer's keys and values, and those cover all tokens already.
-        if self.inner and key.shape[2] < len(self.pack.positions):
-            inner_key, inner_value = self.inner
+        if self.inner_keys_and_values and key.shape[2] < len(self.pack.positions):
+            inner_key, inner_value = self.inner_keys_and_values
             order_N = self.pack.picked.order_N
             key = torch.cat([inner_key, key], 2).index_select(2, order_N)
             value = torch.cat([inner_value, value], 2).index_select(2, order_N)
@@ -124,7 +126,7 @@ class PackedAttention:
 
     @property
     def _segments(self) -> Sequence[Segment]:
-        return self.pack.picked.segments if self.inner else self.pack.segments
+        return self.pack.picked.segments if self.inner_keys_and_values else self.pack.segments
 
     @functools.cached_property
     def _longest_sequence(self) -> int:
@@ -136,7 +138,7 @@ class PackedAttention:
 
     @functools.cached_property
     def _varlen_batches(self) -> list[varlen.VarlenBatch]:
-        return varlen.calls_for(self._segments, self.pack.tokens_N.device)
+        return varlen.batches_for(self._segments, self.pack.tokens_N.device)
 
 
 class _StopLayer(Exception):
@@ -182,7 +184,7 @@ def skipping_inner_tokens(forward: Callable[..., Any]) -> Callable[..., Any]:
 
         with contextlib.suppress(_StopLayer):
             forward_on(picked.inner_I, replace(attend, watch=save_and_stop))
-        picked_states = forward_on(picked.picked_P, replace(attend, inner=inner_keys_and_values))
+        picked_states = forward_on(picked.picked_P, replace(attend, inner_keys_and_values=inner_keys_and_values))
         return states.index_copy(1, picked.picked_P, picked_states)
 
     return skipping_forward

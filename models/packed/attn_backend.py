@@ -26,7 +26,7 @@ from oneloop.models.packed.packable import ProbeResult
 from oneloop.models.packed.packing import FILLER, pack
 from oneloop.records import Pair
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 
 class NewerKernel(NamedTuple):
@@ -113,9 +113,11 @@ def _stock_logits(network: Network) -> Tensor:
     except MODEL_ERRORS as error:
         if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
             raise
-        raise UserError(f"{network.spec.name} does not run on text alone in transformers ({brief(error)}).") from None
+        raise UserError(
+            f"{network.spec.name} does not run on text alone in transformers ({summarize_error(error)})."
+        ) from None
     is_noisy = network.shapes.has_experts and network.dtype != torch.float32  # Rounding may pick other experts.
-    if not is_noisy and relative(first_logits, logits[:3]) > TOLERANCE[network.dtype]:
+    if not is_noisy and relative_error_on_rank0(first_logits, logits[:3]) > TOLERANCE[network.dtype]:
         raise UserError(f"{network.spec.name} is not causal: its logits depend on later tokens, or are random.")
     return logits
 
@@ -135,7 +137,7 @@ def _try_packing(network: Network, expected: Tensor) -> tuple[str | None, ProbeR
     problem = packable.problem_in_config(network.model) or _run_probe(network, read_head)
     if not problem:
         _use_packed(network, "sdpa")
-        problem = _run_probe(network, check_layers) or _distance(network, expected)
+        problem = _run_probe(network, check_layers) or _logits_problem(network, expected)
     return problem, layer_calls
 
 
@@ -149,8 +151,8 @@ def _run_probe(network: Network, one_pass: Callable[[], str | None]) -> str | No
         except MODEL_ERRORS as error:
             if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                 raise
-            problem = f"the packed pass raises {brief(error)}"
-    return ranks.first_of_any(problem)
+            problem = f"the packed pass raises {summarize_error(error)}"
+    return ranks.first_problem_of_any_rank(problem)
 
 
 def _choose_kernel(
@@ -217,7 +219,7 @@ def _try_newer_kernels(network: Network, expected: Tensor, layer_calls: ProbeRes
     """Make torch's `varlen_attn` use the first newer FlashAttention that works, and return whether there is one."""
     for name in _on_all_ranks(_newer_kernels(network.device)):
         local_error = _activate_kernel(name)
-        problem = ranks.first_of_any(local_error) or _kernel_problem(network, expected, layer_calls)
+        problem = ranks.first_problem_of_any_rank(local_error) or _kernel_problem(network, expected, layer_calls)
         if not problem:
             return True
         notes.append(f"{name}: {problem}")
@@ -231,13 +233,15 @@ def _activate_kernel(name: str) -> str | None:
     try:
         torch.nn.attention.activate_flash_attention_impl(name)
     except Exception as error:
-        return brief(error)
+        return summarize_error(error)
     return None
 
 
 def _kernel_problem(network: Network, expected: Tensor, layer_calls: ProbeResult) -> str | None:
     """Return why the current attention kernel cannot serve this model, or None. All ranks must call this."""
-    return ranks.first_of_any(_try_kernel_alone(network, layer_calls)) or _distance(network, expected)
+    return ranks.first_problem_of_any_rank(_try_kernel_alone(network, layer_calls)) or _logits_problem(
+        network, expected
+    )
 
 
 def _try_kernel_alone(network: Network, layer_calls: ProbeResult) -> str | None:
@@ -245,7 +249,7 @@ def _try_kernel_alone(network: Network, layer_calls: ProbeResult) -> str | None:
 
     The trial has grouped heads and a backward pass, since some releases have only a forward pass for some GPUs.
     """
-    (batch,) = varlen.calls_for(pack([FILLER], False, network.device).segments, network.device)
+    (batch,) = varlen.batches_for(pack([FILLER], False, network.device).segments, network.device)
     layer_kinds = {
         (call.args.softcap, call.args.sinks_H is not None, call.key_size, call.value_size)
         for call in layer_calls.attention
@@ -263,16 +267,20 @@ def _try_kernel_alone(network: Network, layer_calls: ProbeResult) -> str | None:
                 output = varlen.KERNELS[network.attn_backend](query, key, value, batch, args)
                 output.backward(torch.ones_like(output))
         except Exception as error:
-            return brief(error)
+            return summarize_error(error)
     return None
 
 
 def _choose_scan_kernel(network: Network, expected: Tensor, layer_calls: ProbeResult) -> str:
     """Run recurrent layers through flash-linear-attention if that works. Return a note that says which kernel runs."""
-    problem = ranks.first_of_any(scan.why_not_fla(network.device.type == "cuda", network.dtype == torch.bfloat16))
+    problem = ranks.first_problem_of_any_rank(
+        scan.why_not_fla(network.device.type == "cuda", network.dtype == torch.bfloat16)
+    )
     if not problem:
         network.scan_kernel = "fla"
-        problem = ranks.first_of_any(_try_fla_alone(network, layer_calls)) or _distance(network, expected)
+        problem = ranks.first_problem_of_any_rank(_try_fla_alone(network, layer_calls)) or _logits_problem(
+            network, expected
+        )
     if problem:
         network.scan_kernel = "torch"
         return f"recurrence in plain torch: {problem}"
@@ -298,7 +306,7 @@ def _try_fla_alone(network: Network, layer_calls: ProbeResult) -> str | None:
             output, _ = scan.FlaScan(packed.segments, network.device)(inputs, [])
             output.sum().backward()
     except Exception as error:
-        return brief(error)
+        return summarize_error(error)
     return None
 
 
@@ -311,7 +319,7 @@ def _try_skipping(network: Network, expected: Tensor) -> str | None:
     if parts.layer_types(network.model)[-1] not in ("full_attention", "sliding_attention"):
         return "it is no attention layer"
     network.skips_inner = True
-    problem = _distance(network, expected)
+    problem = _logits_problem(network, expected)
     if problem:
         network.skips_inner = False
         return f"otherwise {problem}"
@@ -334,7 +342,7 @@ def _probe_logits(network: Network, first_tokens: int = 0) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
-def _distance(network: Network, expected: Tensor) -> str | None:
+def _logits_problem(network: Network, expected: Tensor) -> str | None:
     """Return a problem if the pass, as it is set up now, does not give the expected logits. All ranks must call it."""
 
     def compare() -> str | None:
@@ -346,7 +354,7 @@ def _distance(network: Network, expected: Tensor) -> str | None:
     return _run_probe(network, compare)
 
 
-def relative(actual: Tensor, expected: Tensor) -> float:
+def relative_error_on_rank0(actual: Tensor, expected: Tensor) -> float:
     """Return |actual - expected| / |expected| as on rank 0, so that ranks decide alike. All ranks must call this."""
     return ranks.all_gather(_local_relative_error(actual, expected))[0]
 

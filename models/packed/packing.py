@@ -104,7 +104,9 @@ def pack(rows: Sequence[Ids], share_prefix: bool, device: torch.device) -> Pack:
         paths = [path for row in rows for path in _add_as_trie(tree, pairs_of(row))]
 
     # The prompt's last token predicts the completion's first, and so on to the end of the path.
-    picks = np.concatenate([places(path)[len(prompt) - 1 :] for path, (prompt, _) in zip(paths, pairs, strict=True)])
+    picks = np.concatenate(
+        [indices_in(path)[len(prompt) - 1 :] for path, (prompt, _) in zip(paths, pairs, strict=True)]
+    )
     is_picked = np.zeros(len(tree.tokens), bool)
     is_picked[picks] = True
     if has_episodes:
@@ -193,7 +195,7 @@ def _add_as_trie(tree: _Tree, pairs: Sequence[Pair]) -> list[Path]:
         longest = max((sequences[index] for index in indices), key=len)
         stop = len(longest)
         for index in indices:
-            agrees_until = start + shared_length(sequences[index][start:], longest[start:])
+            agrees_until = start + common_prefix_length(sequences[index][start:], longest[start:])
             if agrees_until < len(sequences[index]):
                 stop = min(stop, agrees_until)
         path = tree.add_segment(parent, longest[start:stop].tolist())
@@ -224,12 +226,12 @@ def common_start(prompts: Sequence[Sequence[int]]) -> int:
     return len(prefix) if len(prefix) >= MIN_COMMON_START else 0
 
 
-def places(ranges: Sequence[range]) -> np.ndarray:
+def indices_in(ranges: Sequence[range]) -> np.ndarray:
     """Return the indices in these ranges as one array."""
     return np.concatenate([np.arange(span.start, span.stop) for span in ranges])
 
 
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
     """Return the length of the longest common prefix of two arrays."""
     differs = first[: len(second)] != second[: len(first)]
     return int(differs.argmax()) if differs.any() else len(differs)
@@ -244,12 +246,12 @@ def added_tokens(pairs: Sequence[Pair]) -> list[int]:
     previous = np.zeros(0)
     for pair in pairs:
         sequence = _input_ids(pair)
-        counts.append(len(sequence) - shared_length(previous, sequence))
+        counts.append(len(sequence) - common_prefix_length(previous, sequence))
         previous = sequence
     return counts
 
 
-def stretches(pairs: Sequence[Pair]) -> list[list[Pair]]:
+def runs_of_turns(pairs: Sequence[Pair]) -> list[list[Pair]]:
     """Split an episode's turns into runs, in which each prompt starts with the previous turn's prompt and completion.
 
     A new run begins wherever the history was rewritten.
@@ -258,7 +260,7 @@ def stretches(pairs: Sequence[Pair]) -> list[list[Pair]]:
     for previous, pair in itertools.pairwise(pairs):
         history = np.concatenate(previous)
         prompt, _ = pair
-        if shared_length(history, np.asarray(prompt)) < len(history):
+        if common_prefix_length(history, np.asarray(prompt)) < len(history):
             runs.append([])
         runs[-1].append(pair)
     return runs

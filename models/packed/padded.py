@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneloop.models.packed.packing import FILLER, places, stretches
+from oneloop.models.packed.packing import FILLER, indices_in, runs_of_turns
 from oneloop.models.routing import Routing
 from oneloop.records import Ids, pairs_of
 from oneloop.runtime.ranks import upload
@@ -25,7 +25,7 @@ def padded_logits(network: "Network", ids: Sequence[Ids], routing: Routing | Non
     The padding is on the right, where a causal model never looks, so the attention mask is all ones. An episode
     takes one sequence for each run of turns that continue each other.
     """
-    runs = [run for row in ids or [FILLER] for run in stretches(pairs_of(row))]
+    runs = [run for row in ids or [FILLER] for run in runs_of_turns(pairs_of(row))]
     sequences = []
     for run in runs:
         prompt, completion = run[-1]  # The last turn's prompt holds the run's earlier turns.
@@ -38,7 +38,7 @@ def padded_logits(network: "Network", ids: Sequence[Ids], routing: Routing | Non
         for prompt, completion in run:
             start = index * width + len(prompt) - 1
             predicting_spans.append(range(start, start + len(completion)))
-    picks_T = places(predicting_spans)
+    picks_T = indices_in(predicting_spans)
     if ids and torch.is_grad_enabled():
         network.count_pass(np.tile(np.arange(width), len(sequences)), len(picks_T))
 

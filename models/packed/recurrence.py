@@ -1,9 +1,9 @@
 """Convolutions and recurrent layers (gated delta rule, Mamba-2) over a packed sequence, in unmodified models.
 
 transformers has no interface for these as it has for attention. But its models all call a few functions of the same
-names, which it swaps for CUDA kernels itself. `plug_into` replaces each with a function that calls the original, unless
-the running layer was called with a `recur` keyword argument. Projections, gates and norms stay the layer's own.
-packing.py explains packs and segments.
+names, which it swaps for CUDA kernels itself. `patch_recurrent_functions` replaces each with a function that calls the
+original, unless the running layer was called with a `recur` keyword argument. Projections, gates and norms stay the
+layer's own. packing.py explains packs and segments.
 
 Shapes: B batch, L length, N packed tokens, P rows, X channels, R earlier tokens that a convolution reads, H heads,
 K key size, V value size.
@@ -131,7 +131,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def plug_into(model: nn.Module) -> bool:
+def patch_recurrent_functions(model: nn.Module) -> bool:
     """Patch the functions of `REPLACEMENTS` in the Python modules that define this model. Return whether it has any."""
     sources = {type(module).__module__ for module in model.modules()}
     found = [(source, name) for source in sources for name in REPLACEMENTS if hasattr(sys.modules[source], name)]
@@ -190,7 +190,9 @@ class PackedRecurrence:
     which the layers call. With `before`, the pack's roots continue from those windows and states, and not from zeros.
     """
 
-    def __init__(self, pack: Pack, kernel: str, remembers: bool = False, before: "Stepping | None" = None) -> None:
+    def __init__(
+        self, pack: Pack, kernel: str, remembers: bool = False, before: "RecurrentCache | None" = None
+    ) -> None:
         self.pack = pack
         self.kernel = kernel
         self.remembers = remembers
@@ -264,7 +266,7 @@ class PackedRecurrence:
         )
 
 
-class Stepping:
+class RecurrentCache:
     """The recurrent layers' cache during decoding. It computes their output for one new token of each sample.
 
     The layers call in the same order in every step. So each call takes the first entry of `windows` or `states`, and
@@ -276,17 +278,17 @@ class Stepping:
         self.states = states  # each recurrence's states, [B, H, K, V]
 
     @staticmethod
-    def joined(caches: Sequence["Stepping"]) -> "Stepping":
+    def joined(caches: Sequence["RecurrentCache"]) -> "RecurrentCache":
         """Concatenate several caches along the batch."""
         windows = [torch.cat(layer) for layer in zip(*(cache.windows for cache in caches), strict=True)]
         states = [torch.cat(layer) for layer in zip(*(cache.states for cache in caches), strict=True)]
-        return Stepping(windows, states)
+        return RecurrentCache(windows, states)
 
-    def row(self, index: int) -> "Stepping":
+    def row(self, index: int) -> "RecurrentCache":
         """Return a copy of one sample's cache, as a batch of one."""
         windows = [window[index, None].clone() for window in self.windows]
         states = [state[index, None].clone() for state in self.states]
-        return Stepping(windows, states)
+        return RecurrentCache(windows, states)
 
     def keep(self, rows_B: Tensor) -> None:
         """Keep only the samples at these indices. An index that is repeated gets a copy for each time."""

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneloop.models.packed.packing import Segment, places
+from oneloop.models.packed.packing import Segment, indices_in
 from oneloop.runtime.ranks import upload
 
 Scanned = tuple[Tensor, dict[range, Tensor]]  # the outputs, and the last state of each segment that was asked for
@@ -110,7 +110,7 @@ class ChunkedScan:
         self.num_chunks = len(chunks)
         # Each chunk is padded to the full size. `padded_index_N` says where each token of the pack then is.
         padded_spans = [range(index * self.size, index * self.size + len(chunk)) for index, chunk in enumerate(chunks)]
-        self.padded_index_N = upload(places(padded_spans)[np.argsort(places(chunks))], device)
+        self.padded_index_N = upload(indices_in(padded_spans)[np.argsort(indices_in(chunks))], device)
 
     def __call__(self, inputs: ScanInputs, wanted: Sequence[range], initial_states: Tensor | None = None) -> Scanned:
         """Return the outputs [N, H, V], and the last state of each `wanted` segment.
@@ -168,7 +168,7 @@ class FlaScan:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         longest = max(segment.num_keys for segment in segments)  # With this size, each segment is one chunk.
         self.schedule = ScanSchedule(segments, longest, device)
-        order = places(list(itertools.chain(*self.schedule.chunks)))
+        order = indices_in(list(itertools.chain(*self.schedule.chunks)))
         self.order_N = upload(order, device)
         self.inverse_order_N = upload(np.argsort(order), device)
         self.tokens_by_wave = []

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oneloop.models.packed.packing import added_tokens, common_start, stretches
+from oneloop.models.packed.packing import added_tokens, common_start, runs_of_turns
 from oneloop.records import Ids, Pair
 from oneloop.settings.choices import Choices
 
@@ -91,7 +91,7 @@ def _episode_as_pair(turns: list[Pair], budget: int, padded: bool) -> Pair:
     """
     first_prompt = np.asarray(turns[0][0]).tolist()
     tokens = sum(added_tokens(turns))
-    if padded and len(stretches(turns)) > 1:
+    if padded and len(runs_of_turns(turns)) > 1:
         tokens = max(tokens, budget)
     return first_prompt, range(tokens - len(first_prompt) + 1)
 

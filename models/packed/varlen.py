@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen as torch_varlen
 
-from oneloop.models.packed.packing import Segment, places
+from oneloop.models.packed.packing import Segment, indices_in
 from oneloop.models.recompute import Recipe, kept_as_recipes
 from oneloop.runtime.ranks import upload
 
@@ -80,7 +80,7 @@ def kernel_for(backend: str, query: Tensor) -> Kernel:
     return KERNELS[backend if query.shape[-1] <= WIDEST_HEAD else "sdpa"]
 
 
-def calls_for(segments: Sequence[Segment], device: torch.device) -> list[VarlenBatch]:
+def batches_for(segments: Sequence[Segment], device: torch.device) -> list[VarlenBatch]:
     """Divide the segments among kernel calls, each of which gathers about `KEYS_PER_CALL` keys at most."""
     needs_gather = any(len(segment.path) > 1 or not segment.queries for segment in segments)
     segments_by_call: dict[int, list[Segment]] = {}
@@ -97,7 +97,7 @@ def calls_for(segments: Sequence[Segment], device: torch.device) -> list[VarlenB
         key_counts = [segment.num_keys for segment in call_segments]
         key_index_K = None
         if needs_gather:
-            key_index_K = upload(places([span for segment in call_segments for span in segment.path]), device)
+            key_index_K = upload(indices_in([span for segment in call_segments for span in segment.path]), device)
         query_bounds = upload(np.cumsum([0, *query_counts], dtype=np.int32), device)
         key_bounds = upload(np.cumsum([0, *key_counts], dtype=np.int32), device)
         shapes = list(zip(query_counts, key_counts, strict=True))

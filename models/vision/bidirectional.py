@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oneloop.models.packed.attention import Attend, PackedAttention
-from oneloop.models.packed.packing import Pack, places
+from oneloop.models.packed.packing import Pack, indices_in
 from oneloop.models.packed.varlen import AttentionArgs
 from oneloop.runtime.ranks import upload
 
@@ -37,7 +37,9 @@ class BidirectionalImageAttention(PackedAttention):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
         """Compute one layer's attention output [1, N, H, D]."""
         output = super().__call__(query, key, value, args)
-        if self.inner:  # In the last layer, only the tokens that predict a completion token have queries.
+        if (
+            self.inner_keys_and_values
+        ):  # In the last layer, only the tokens that predict a completion token have queries.
             return output
         return _recompute_image_tokens(output, query, key, value, args, self.blocks)
 
@@ -63,7 +65,7 @@ def _find_image_blocks(packed: Pack) -> list[ImageBlock]:
         is_image = packed.tokens[span.start : span.stop] < 0
         edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))  # Starts and stops alternate.
         for start, stop in edges.reshape(-1, 2).tolist():
-            visible = places([*ancestors, span[:stop]])
+            visible = indices_in([*ancestors, span[:stop]])
             blocks.append(ImageBlock(stop - start, upload(visible, packed.tokens_N.device)))
     return blocks
 

@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from oneloop.models.hf.model_spec import ModelSpec
-from oneloop.runtime.errors import UserError, brief, nearest
+from oneloop.runtime.errors import UserError, did_you_mean, summarize_error
 from oneloop.runtime.image_files import ImageFile
 
 # These model types are supported with images. For each, a test compares our gradient with the transformers model's.
@@ -61,7 +61,7 @@ class Processor:
             if name not in known_options:
                 raise UserError(
                     f"{OPTIONS_KEY}: the image processor of {spec.name} takes no '{name}'. "
-                    f"{nearest(name, known_options)}"
+                    f"{did_you_mean(name, known_options)}"
                 )
         self.placeholder: str = self.stock.image_token
         self.token: str = self.stock.tokenizer.convert_ids_to_tokens(self.token_id)
@@ -83,7 +83,8 @@ class Processor:
             inputs = self([Image.new("RGB", size)])
         except Exception as error:
             raise UserError(
-                f"the processor refuses {size[0]} by {size[1]} pixels{_mention_options(self.options)} ({brief(error)})."
+                f"the processor refuses {size[0]} by {size[1]} pixels{_mention_options(self.options)} "
+                f"({summarize_error(error)})."
             ) from None
         ids = inputs["input_ids"][0].tolist()
         text = self.stock.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -92,7 +93,7 @@ class Processor:
         grid = tuple(inputs["image_grid_thw"][0].tolist()) if "image_grid_thw" in inputs else ()
         return Expansion(text, ids.count(self.token_id), num_pixels, grid)
 
-    def is_like(self, other: "Processor") -> bool:
+    def is_equivalent_to(self, other: "Processor") -> bool:
         """Whether the two processors have the same image settings, and expand a test image in the same way."""
         return self._behaviour() == other._behaviour()
 
@@ -117,7 +118,7 @@ class Images:
     files: list[ImageFile] = field(default_factory=list)  # by number
     expansions: list[Expansion] = field(default_factory=list)  # by number
     numbers: dict[bytes, int] = field(default_factory=dict)  # by the digest of the file's content
-    most_in_a_prompt: int = 0
+    max_per_prompt: int = 0
 
     def add(self, file: ImageFile, expansion: Expansion) -> None:
         """Give the image the next number, unless a file with the same content already has one."""
@@ -190,7 +191,7 @@ def _load(spec: ModelSpec, options: dict[str, Any]) -> Any:
             processor.image_processor = type(processor.image_processor).from_pretrained(folder, **options)
         except Exception as error:
             raise UserError(
-                f"Cannot build the processor of {spec.name}{_mention_options(options)} ({brief(error)})."
+                f"Cannot build the processor of {spec.name}{_mention_options(options)} ({summarize_error(error)})."
             ) from None
     return processor
 

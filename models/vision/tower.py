@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from oneloop.models import parts
 from oneloop.models.linear import fixed_weights
-from oneloop.models.recompute import recomputed
+from oneloop.models.recompute import with_activation_checkpointing
 from oneloop.models.vision.processor import Images
 from oneloop.settings.schema import Config
 
@@ -21,13 +21,13 @@ MAX_CACHE_BYTES = 1 << 30
 MIN_CACHED_IMAGES = 256  # Within the limits on its size, the cache holds this many images even if a step has fewer.
 
 
-def kept_bytes(config: Config, architecture: Any, images: Images, num_ranks: int, itemsize: int) -> int:
+def feature_cache_bytes(config: Config, architecture: Any, images: Images, num_ranks: int, itemsize: int) -> int:
     """Return the size in bytes of one rank's cache of image features, whose numbers take `itemsize` bytes each.
 
     The cache has room for the prompts that the rank samples in one step, and for as many again that it trains on.
     """
     num_prompts = 2 * math.ceil(config.train.prompts_per_step / num_ranks)
-    num_images = max(MIN_CACHED_IMAGES, num_prompts * images.most_in_a_prompt)
+    num_images = max(MIN_CACHED_IMAGES, num_prompts * images.max_per_prompt)
     max_image_tokens = max(expansion.tokens for expansion in images.expansions)
     num_tokens = min(num_prompts * config.rollout.max_prompt_tokens, num_images * max_image_tokens)
     deepstack_layers = getattr(architecture.vision_config, "deepstack_visual_indexes", None) or ()
@@ -94,7 +94,7 @@ class Tower:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
-    def recompute_layers(self) -> None:
+    def enable_activation_checkpointing(self) -> None:
         """Turn on activation checkpointing for the tower's layers, if the tower is trained."""
         if not self.is_trained:
             return
@@ -103,7 +103,7 @@ class Tower:
         ]
         layers = max(module_lists, key=len)
         for layer in layers:
-            layer.forward = recomputed(layer.forward, selective=False)
+            layer.forward = with_activation_checkpointing(layer.forward, selective=False)
 
     def _trained_weights(self) -> list[Tensor]:
         return [weight for module in self.modules for weight in module.parameters() if weight.requires_grad]

@@ -33,7 +33,7 @@ def choose_backend(network: VisionNetwork, wanted: str) -> None:
 
     def relative_error(expected: Tensor) -> float:
         actual = network.forward_packed([(prompt, completion)], lambda states, head: head(states))
-        return attn_backend.relative(actual - actual.mean(-1, keepdim=True), expected)
+        return attn_backend.relative_error_on_rank0(actual - actual.mean(-1, keepdim=True), expected)
 
     set_backend("padded")
     input_ids = np.array([*prompt, *completion[:-1]])
@@ -63,7 +63,7 @@ def _test_sample(images: Images) -> Pair:
 
 
 @contextmanager
-def as_the_stock_model_takes_it(
+def stock_model_inputs(
     model: Any, images: Images | None, ids: np.ndarray, device: torch.device
 ) -> Iterator[dict[str, Any]]:
     """Yield the unmodified transformers model's keyword arguments for one sequence of ids, which may hold images.
@@ -83,7 +83,7 @@ def _stock_logits(network: VisionNetwork, ids: np.ndarray, num_positions: int) -
     """Return the unmodified transformers model's logits at the last `num_positions` of `ids`, minus their means."""
     model = network.model
     with (
-        as_the_stock_model_takes_it(model, network.images, ids, network.device) as inputs,
+        stock_model_inputs(model, network.images, ids, network.device) as inputs,
         network.tower.autocast(),
         network.unflattened(),
     ):

@@ -20,7 +20,7 @@ from oneloop.models.packed import attention, recurrence
 from oneloop.models.packed.packing import Pack, Path
 from oneloop.models.vision.bidirectional import with_bidirectional_images
 from oneloop.models.vision.processor import Images
-from oneloop.models.vision.tower import Tower, kept_bytes
+from oneloop.models.vision.tower import Tower, feature_cache_bytes
 from oneloop.runtime import ranks
 from oneloop.runtime.logs.metrics import Metrics
 from oneloop.runtime.ranks import upload
@@ -35,14 +35,18 @@ class VisionNetwork(Network):
     def __init__(self, *arguments: Any, images: Images, config: Config) -> None:
         super().__init__(*arguments)
         self.images = images
-        cache_bytes = kept_bytes(config, self.spec.architecture, images, ranks.world_size(), self.dtype.itemsize)
+        cache_bytes = feature_cache_bytes(
+            config, self.spec.architecture, images, ranks.world_size(), self.dtype.itemsize
+        )
         self.tower = Tower(self.model, images, self.dtype, self.device, cache_bytes)
         self.has_bidirectional_images = self.model.config.model_type == "gemma3"
         self.uses_mrope = hasattr(self.model.base_model, "get_rope_index")
         self._grid_offsets = functools.cache(self._compute_grid_offsets)
         parts.language_model(self.model).register_forward_pre_hook(_with_deepstack, with_kwargs=True)
 
-    def over_pack(self, rows: Pack, attend: attention.Attend, recur: recurrence.Recur | None, **options: Any) -> Any:
+    def backbone_on_pack(
+        self, rows: Pack, attend: attention.Attend, recur: recurrence.Recur | None, **options: Any
+    ) -> Any:
         """Run the model without its head over packed sequences, with any images' features, attention and positions."""
         inputs = self._embed(rows.tokens_N[None], rows.tokens)
         positions = rows.positions_N[None]
@@ -80,11 +84,11 @@ class VisionNetwork(Network):
                 position += int(offsets[0, -1])
         return position
 
-    def take_counts(self) -> Metrics:
+    def take_step_counts(self) -> Metrics:
         """Return and reset the network's counts, with the number of images encoded. All ranks must call this."""
         num_encoded = sum(ranks.all_gather(self.tower.num_encoded))
         self.tower.num_encoded = 0
-        return super().take_counts() | {"perf/images_encoded": num_encoded}
+        return super().take_step_counts() | {"perf/images_encoded": num_encoded}
 
     def _embed(self, tokens_BL: Tensor, tokens_N: np.ndarray) -> dict[str, Any]:
         """Return the model's `inputs_embeds`, with the vision tower's features at the negative ids.

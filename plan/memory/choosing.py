@@ -93,8 +93,8 @@ def _fastest_plan(estimator: Estimator) -> MemoryPlan:
     plans = [estimator.plan(choices) for choices in _candidate_choices(estimator)]
 
     def is_possible(plan: MemoryPlan) -> bool:
-        least_cache = plan.one_sequence if estimator.uses_vllm else plan.engine_cache  # Only vLLM queues samples.
-        return plan.updating <= plan.hardware.memory and plan.room_for_cache >= least_cache
+        least_cache = plan.cache_per_sequence if estimator.uses_vllm else plan.engine_cache  # Only vLLM queues samples.
+        return plan.update_peak <= plan.hardware.memory and plan.room_for_cache >= least_cache
 
     possible_plans = [plan for plan in plans if is_possible(plan)]
     if not possible_plans:
@@ -102,8 +102,8 @@ def _fastest_plan(estimator: Estimator) -> MemoryPlan:
     most_frugal = possible_plans[-1]
     wanted_cache = min(most_frugal.engine_cache, ENOUGH_CACHE * most_frugal.room_for_cache)
     for plan in possible_plans:
-        can_sample = not plan.engine_cache or plan.room_for_cache >= max(wanted_cache, plan.one_sequence)
-        if can_sample and plan.updating <= USABLE_SHARE * plan.hardware.memory:
+        can_sample = not plan.engine_cache or plan.room_for_cache >= max(wanted_cache, plan.cache_per_sequence)
+        if can_sample and plan.update_peak <= USABLE_SHARE * plan.hardware.memory:
             return plan
     return most_frugal
 

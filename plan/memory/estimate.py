@@ -78,11 +78,11 @@ class MemoryPlan:
     gradients: float = 0.0  # this rank's shard
     gathered: float = 0.0  # all-gathered weights and their gradients, of all layers or only of the running ones
     activations: float = 0.0  # including a chunk of logits, and the teacher's final hidden states
-    teacher_writing: float = 0.0  # a teacher's unsharded weights and KV cache while it samples, in the update's room
+    teacher_sampling: float = 0.0  # a teacher's unsharded weights and KV cache while it samples, in the update's room
     engine_weights: float = 0.0
     engine_cache: float = 0.0  # the engine's KV cache
-    one_sequence: float = 0.0  # vLLM's cache for one sample of the longest length
-    one_state: float = 0.0  # vLLM's cache for the recurrent layers of one sample, however short the sample is
+    cache_per_sequence: float = 0.0  # vLLM's cache for one sample of the longest length
+    state_per_sample: float = 0.0  # vLLM's cache for the recurrent layers of one sample, however short the sample is
     syncing: float = 0.0  # the buffers for copying new weights into vLLM
     vllm: VllmChoices | None = None
     images: ImageBytes = NO_IMAGES
@@ -95,18 +95,18 @@ class MemoryPlan:
         return self.hardware.overhead + tensors
 
     @property
-    def updating(self) -> float:
+    def update_peak(self) -> float:
         """The peak bytes during the update, including vLLM's unless it sleeps."""
         awake_vllm = self.engine_weights + self.engine_cache if self.vllm and not self.vllm.sleeps else 0
         working = self.gradients + self.gathered + self.activations + self.images.updating
-        return self.resident + max(working, self.teacher_writing) + awake_vllm
+        return self.resident + max(working, self.teacher_sampling) + awake_vllm
 
     @property
-    def sampling(self) -> float:
+    def sampling_peak(self) -> float:
         """The peak bytes while sampling."""
         if not self.samples:
             return self.resident
-        return self.resident + self.syncing + self.engine_weights + max(self.engine_cache, self.one_sequence)
+        return self.resident + self.syncing + self.engine_weights + max(self.engine_cache, self.cache_per_sequence)
 
     @property
     def room_for_cache(self) -> float:
@@ -117,7 +117,7 @@ class MemoryPlan:
     def shortfall(self) -> float:
         """The bytes that are lacking, summed over all that does not fit. The search in advice.py minimises this."""
         memory = self.hardware.memory
-        lacking = (self.updating - memory, self.sampling - memory, self.one_sequence - self.engine_cache)
+        lacking = (self.update_peak - memory, self.sampling_peak - memory, self.cache_per_sequence - self.engine_cache)
         return sum(size for size in lacking if size > 1)  # One byte may be a rounding error.
 
     def problems(self) -> list[str]:
@@ -130,14 +130,14 @@ class MemoryPlan:
         if self.resident + self.gradients > memory:
             return [too_large("The weights and their training state alone", self.resident + self.gradients)]
         problems = []
-        if self.updating > memory:
-            problems.append(too_large("The update", self.updating))
-        if self.sampling > memory + 1:
-            problems.append(too_large("Sampling", self.sampling))
-        elif self.engine_cache < self.one_sequence:
+        if self.update_peak > memory:
+            problems.append(too_large("The update", self.update_peak))
+        if self.sampling_peak > memory + 1:
+            problems.append(too_large("Sampling", self.sampling_peak))
+        elif self.engine_cache < self.cache_per_sequence:
             problems.append(
                 f"vLLM's cache would be {self.engine_cache / GIB:.2f} GiB, and one sequence needs "
-                f"{self.one_sequence / GIB:.2f}."
+                f"{self.cache_per_sequence / GIB:.2f}."
             )
         return problems
 
@@ -201,7 +201,7 @@ class Estimator:
         if spec.train_examples:
             self._add_training(plan)
         scorers = spec.task.reward_models_by_key().values()
-        plan.reward_models = self.itemsize * sum(scorer.elements(self.sequence_tokens) for scorer in scorers)
+        plan.reward_models = self.itemsize * sum(scorer.peak_element_count(self.sequence_tokens) for scorer in scorers)
         if spec.needs_engine:
             plan.samples = True
             self._add_engine(plan)
@@ -321,7 +321,7 @@ class Estimator:
             plan.teacher += frozen_tower_bytes(spec, spec.teacher.model, teacher, self.itemsize)
             if "teacher" in spec.objective.authors:
                 gathered = self.itemsize * teacher.total if plan.choices.sharding == "full" else 0
-                plan.teacher_writing = gathered + self._built_in_cache_bytes(teacher)
+                plan.teacher_sampling = gathered + self._built_in_cache_bytes(teacher)
 
     def _add_images(self, plan: MemoryPlan) -> None:
         """Fill in what the vision tower takes, in the trainer and in the engine."""
@@ -390,7 +390,7 @@ class Estimator:
             gathered = model.trained
         else:
             gathered = 0
-        uses_onednn = self.itemsize == 4 and not self.hardware.is_cuda and linear.HAS_BOTH
+        uses_onednn = self.itemsize == 4 and not self.hardware.is_cuda and linear.HAS_MKL_AND_ONEDNN
         reordered = model.total if uses_onednn else 0
         plan.engine_weights = self.itemsize * (gathered + reordered)
         plan.engine_cache = self._built_in_cache_bytes(model)

@@ -38,7 +38,7 @@ def with_graphs(estimator: Estimator, plan: MemoryPlan, usable_memory: float) ->
         return _without_graphs(plan, "the micro-batches are large enough to keep the GPU busy")
     while tokens >= fewest_tokens:
         candidate = _with_graphs_up_to(estimator, plan, tokens)
-        if max(candidate.updating, candidate.sampling) <= usable_memory:
+        if max(candidate.update_peak, candidate.sampling_peak) <= usable_memory:
             return candidate
         tokens //= 2
     return _without_graphs(plan, "they do not fit")

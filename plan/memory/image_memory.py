@@ -7,7 +7,7 @@ import torch
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.loading import frozen_tower_dtype
 from oneloop.models.shapes import Shapes
-from oneloop.models.vision.tower import kept_bytes
+from oneloop.models.vision.tower import feature_cache_bytes
 from oneloop.plan.phase_spec import PhaseSpec
 
 
@@ -54,12 +54,14 @@ def image_bytes(
 
     cached_features = 0
     if spec.teacher and spec.teacher.kind == "model":
-        cached_features += kept_bytes(spec.config, spec.teacher.model.architecture, spec.images, ranks, itemsize)
+        cached_features += feature_cache_bytes(
+            spec.config, spec.teacher.model.architecture, spec.images, ranks, itemsize
+        )
     if not (spec.config.model.train_vision or shapes.adapts_tower):
-        cached_features += kept_bytes(spec.config, spec.model.architecture, spec.images, ranks, itemsize)
+        cached_features += feature_cache_bytes(spec.config, spec.model.architecture, spec.images, ranks, itemsize)
         return ImageBytes(largest_image.tokens, cached_features, updating=one_layer, sampling=one_layer)
 
-    images_in_a_step = spec.images.most_in_a_prompt * spec.config.train.prompts_per_step
+    images_in_a_step = spec.images.max_per_prompt * spec.config.train.prompts_per_step
     pixels = largest_image.pixels * max(1, min(images_in_a_step, tokens / largest_image.tokens))
     pixel_bytes = 3 * 4 * getattr(vision, "temporal_patch_size", 1) * pixels
     layers = getattr(vision, "depth", None) or vision.num_hidden_layers

@@ -34,17 +34,17 @@ class VllmEstimator(Estimator):
             largest_state = max(recurrent_state_bytes(layer, self.itemsize) for layer in model.recurrent)
             bytes_per_token_and_layer = bytes_per_token / max(1, len(model.attention))
             page = largest_state / config.tensor_parallel + VLLM_BLOCK * bytes_per_token_and_layer
-            plan.one_state = 2 * page * (len(model.recurrent) + len(model.windows))
+            plan.state_per_sample = 2 * page * (len(model.recurrent) + len(model.windows))
 
         def cache_bytes(samples: int, group_size: int) -> float:
-            return bytes_per_token * self._cache_tokens(samples, group_size) + plan.one_state * samples
+            return bytes_per_token * self._cache_tokens(samples, group_size) + plan.state_per_sample * samples
 
         engines = max(1, self.hardware.ranks // config.tensor_parallel)
         for_training = cache_bytes(self._training_samples_per_engine(engines), self.spec.config.rollout.group_size)
         for_evaluation = cache_bytes(self._evaluation_samples_per_engine(engines), 1)
         plan.engine_weights = self.itemsize * model.total / config.tensor_parallel + VLLM_WORKSPACE
-        plan.one_sequence = bytes_per_token * self.spec.max_model_len + plan.one_state
-        plan.engine_cache = max(for_training, for_evaluation, 2 * plan.one_sequence, GIB)
+        plan.cache_per_sequence = bytes_per_token * self.spec.max_model_len + plan.state_per_sample
+        plan.engine_cache = max(for_training, for_evaluation, 2 * plan.cache_per_sequence, GIB)
 
         largest_piece = model.largest_table
         if model.has_experts:  # A layer with experts is converted to vLLM's names as a whole.
@@ -102,11 +102,11 @@ def share_with_vllm(config: VllmConfig, plans: Sequence[MemoryPlan], hardware: H
 
     sleeps = config.sleep
     if sleeps == "auto":
-        is_tight = any(plan.updating + weights + cache > usable_share * memory for plan in plans)
+        is_tight = any(plan.update_peak + weights + cache > usable_share * memory for plan in plans)
         sleeps = config.args.get("enable_sleep_mode", is_tight and hardware.is_cuda)
 
     # vLLM refuses to start without a recurrent state for each sample that it may run at once.
-    state_bytes = max(plan.one_state for plan in sampling_plans)
+    state_bytes = max(plan.state_per_sample for plan in sampling_plans)
     most_samples = max(1, min(VLLM_SLOTS, int(cache / state_bytes))) if state_bytes else None
 
     cache_bytes = None  # vLLM then takes what it finds left of its share.

@@ -110,7 +110,7 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later_phase: bo
     data_keys: tuple[str, ...] = DATA_KEYS
     if old_checksums:
         changes += _changed_hidden_values(old_checksums, new_settings, config)
-        checksums = _ChecksumComparison(old_checksums, inputs.of_phase(spec, start), start)
+        checksums = _ChecksumComparison(old_checksums, inputs.phase_checksums(spec, start), start)
         data_keys += tuple(old_checksums.data)
     else:
         ranks.print0_once(f"note: {folder.path} has no checksums yet, so its data and models are compared by name.")

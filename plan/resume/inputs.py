@@ -52,7 +52,7 @@ class _DataChecksums(NamedTuple):
 _DATA_CHECKSUMS: weakref.WeakKeyDictionary[PhaseSpec, _DataChecksums] = weakref.WeakKeyDictionary()
 
 
-def of_phase(spec: PhaseSpec, start: ModelSpec | None) -> InputChecksums:
+def phase_checksums(spec: PhaseSpec, start: ModelSpec | None) -> InputChecksums:
     """Return the checksums of the data, models and code that a training phase reads.
 
     `start` is the model that the phase starts from. Without it, the checksums of frozen weights and of the model's
@@ -139,7 +139,7 @@ def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
     def add(key: str, base: str | None, other_files: Sequence[Path] = ()) -> None:
         if base and start.is_for_dry_run:  # A dry run compares the weights that are on disk, and downloads none.
             base = str(folders.local_folder(base))
-            if folders.awaits_weights(Path(base)):
+            if folders.weights_not_downloaded(Path(base)):
                 return
         base_files = weight_files(base) if base else []
         checksums[key] = _checksum_of_files([*other_files, *base_files])
@@ -237,4 +237,4 @@ def _cached_file_checksum(file: Path, size: int, changed_at: int) -> int | None:
 
     `size` and `changed_at` only serve as part of the cache's key.
     """
-    return checkpoint.crc(file)
+    return checkpoint.file_crc32(file)

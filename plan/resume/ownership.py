@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from oneloop.data.files.sources import cut_slice
+from oneloop.data.files.sources import split_slice
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.folder import CONFIG, PHASES_AS_RUN, WRITTEN, PhaseFolder, write_config
+from oneloop.runtime.folder import CONFIG, PHASES_AS_RUN, WRITTEN_PATTERNS, PhaseFolder, write_config
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run
 from oneloop.settings.secrets import values_by_path
@@ -25,7 +25,7 @@ def check_folders(run: Run, specs: Sequence[PhaseSpec]) -> None:
     for number, spec in enumerate(specs):
         # A phase may read what an earlier phase has finished, so its folder is checked only against the inputs up to
         # its own. phases_left.py checks the folders of unfinished phases against all inputs.
-        check_inputs(inputs_of(specs[: number + 1]), [Path(spec.config.output_dir)])
+        check_inputs(input_paths(specs[: number + 1]), [Path(spec.config.output_dir)])
     for spec in specs:
         _check_phase_folder(PhaseFolder(spec.config.output_dir), run)
     if run.has_phases and not (run.folder / PHASES_AS_RUN).exists() and not _holds_started_phases(run.folder):
@@ -47,7 +47,7 @@ def check_inputs(inputs: Iterable[tuple[str, Path]], folders: Iterable[Path]) ->
 
     Each input is a config key and the path of the model or file that the key names.
     """
-    written_names = {pattern.partition("/")[0] for pattern in WRITTEN}
+    written_names = {pattern.partition("/")[0] for pattern in WRITTEN_PATTERNS}
     real_folders = {folder.resolve() for folder in folders}
     for key, path in inputs:
         targets = [path, path.resolve()]
@@ -62,7 +62,7 @@ def check_inputs(inputs: Iterable[tuple[str, Path]], folders: Iterable[Path]) ->
                     )
 
 
-def inputs_of(specs: Sequence[PhaseSpec]) -> Iterator[tuple[str, Path]]:
+def input_paths(specs: Sequence[PhaseSpec]) -> Iterator[tuple[str, Path]]:
     """Yield the config key and the path of each local model and file that these phases read.
 
     Validation has made every path absolute. The `args` of a user's code are skipped, since their meaning is unknown.
@@ -84,7 +84,7 @@ def inputs_of(specs: Sequence[PhaseSpec]) -> Iterator[tuple[str, Path]]:
 
 def _existing_path(value: str) -> Path | None:
     """Return the path in a config value, without any slice, split or function name. None if there is no such path."""
-    name = cut_slice(value)[0]
+    name = split_slice(value)[0]
     for candidate in (name, name.rpartition(":")[0], name.rsplit(":", 2)[0]):
         if candidate and os.path.exists(candidate):  # noqa: PTH110, since Path.exists raises for a long text
             return Path(candidate)
@@ -103,7 +103,7 @@ def _holds_started_phases(folder: Path) -> bool:
 def _check_phase_folder(folder: PhaseFolder, run: Run) -> None:
     """Raise a UserError if the phase would replace somebody else's files, or the `final/` of an earlier run."""
     if not folder.is_ours:
-        _refuse_existing_files(folder.path, WRITTEN, run)
+        _refuse_existing_files(folder.path, WRITTEN_PATTERNS, run)
     elif any(folder.final.glob("*")) and not (folder.is_finished or folder.is_exporting or folder.checkpoints()):
         raise UserError(
             f"output_dir: {folder.final} is left from an earlier run that cannot be resumed, and a new run would "

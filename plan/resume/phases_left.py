@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from oneloop.models.hf.folders import export_damage
+from oneloop.models.hf.folders import describe_export_damage
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.resume import inputs
 from oneloop.plan.resume.as_run import InputChecksums, saved_inputs
 from oneloop.plan.resume.changes import EDITED, Change, Changes, allowed_changes
-from oneloop.plan.resume.ownership import check_inputs, inputs_of
+from oneloop.plan.resume.ownership import check_inputs, input_paths
 from oneloop.plan.resume.start import start_model_of_phase
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
@@ -24,10 +24,10 @@ class PhaseStart(NamedTuple):
     model: ModelSpec
     inputs: InputChecksums
     changes: Changes  # since the phase last ran
-    earlier: list[Path] | None  # the folders of the phases before this one. None if the run has no phases.
+    earlier_folders: list[Path] | None  # the folders of the phases before this one. None if the run has no phases.
 
 
-def unfinished(specs: Sequence[PhaseSpec]) -> list[str | None]:
+def unfinished_phases(specs: Sequence[PhaseSpec]) -> list[str | None]:
     """Return the names of the phases that must still train, or write their `final/` again.
 
     A run without phases has the one name None. Raise a UserError if the config contradicts what the folders hold.
@@ -58,7 +58,7 @@ def unfinished(specs: Sequence[PhaseSpec]) -> list[str | None]:
             still_training.append(spec)
         if not is_complete or _must_export_again(spec, next_spec):
             with_work_left.append(spec.config.phase)
-    check_inputs(inputs_of(specs), [Path(spec.config.output_dir) for spec in still_training])
+    check_inputs(input_paths(specs), [Path(spec.config.output_dir) for spec in still_training])
     for spec, change in changes_to_complete_phases:
         _handle_change_to_complete_phase(change, spec, run_goes_on=bool(still_training))
     return with_work_left
@@ -73,7 +73,7 @@ def prepare_start(spec: PhaseSpec, specs: Sequence[PhaseSpec], has_phases: bool)
     folder = PhaseFolder(spec.config.output_dir)
 
     def compare_inputs() -> tuple[InputChecksums, Changes]:
-        checksums = inputs.of_phase(spec, model)
+        checksums = inputs.phase_checksums(spec, model)
         if not folder.has_trained():
             return checksums, Changes()
         checksums = checksums.with_gaps_filled_from(saved_inputs(folder))
@@ -111,7 +111,7 @@ def _must_export_again(spec: PhaseSpec, next_spec: PhaseSpec | None) -> bool:
     folder = PhaseFolder(spec.config.output_dir)
     if not spec.config.checkpoint.save_final:
         return False
-    damage = export_damage(folder.final, spec.model.tokenizer.chat_template)
+    damage = describe_export_damage(folder.final, spec.model.tokenizer.chat_template)
     if not damage:
         return False
     if folder.checkpoints():

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from oneloop.models.hf.folders import export_damage
+from oneloop.models.hf.folders import describe_export_damage
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.folder import PhaseFolder
@@ -21,14 +21,14 @@ class _ScoreAtStep(NamedTuple):
     step: int
 
 
-def repair(specs: Sequence[PhaseSpec], phases_left: Collection[str | None]) -> None:
+def repair_folders(specs: Sequence[PhaseSpec], phases_left: Collection[str | None]) -> None:
     """Tidy each phase's folder, and rebuild a damaged record of its best score or of its having finished.
 
     Only rank 0 calls this, while it holds the lock on the run's folder.
     """
     for spec in specs:
         folder = PhaseFolder(spec.config.output_dir)
-        folder.tidy()
+        folder.clean_up_interrupted_writes()
         if folder.best.exists():
             _repair_best(folder, spec, is_unfinished=spec.config.phase in phases_left)
         finished = Progress.at_finish(folder.path)
@@ -46,7 +46,7 @@ def _repair_best(folder: PhaseFolder, spec: PhaseSpec, is_unfinished: bool) -> N
     An unfinished phase also moves a damaged `best/` aside, so that its next evaluation writes a new one.
     """
     score_file = folder.best / BEST_SCORE
-    damage = export_damage(folder.best, spec.model.tokenizer.chat_template)
+    damage = describe_export_damage(folder.best, spec.model.tokenizer.chat_template)
     if not damage and not folder.best_score():
         score = _best_recorded_score(folder, spec)
         if score:

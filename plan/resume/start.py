@@ -93,7 +93,7 @@ def _open_saved_copy(copies: Sequence[Path], base: str | None, reason: str, dry_
                 # tokenizer are copied to a temporary folder.
                 model.temporary = tempfile.TemporaryDirectory(prefix="oneloop-")
                 model.base = model.temporary.name
-                model.describe_in(Path(model.base))
+                model.save_config_and_tokenizer(Path(model.base))
             ranks.print0_once(f"note: {reason}. The run goes on with its own copy, in {path}.")
             return model
     return None

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within, start_watching, stop_watching
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within, start_watching, stop_watching
 
 LOOP_RESPONSE_SECONDS = 0.5  # An event loop that runs no callback within this time counts as blocked.
 _LOOP_CREATION_LOCK = threading.Lock()  # It keeps two threads from each making a loop.
@@ -22,15 +22,15 @@ class _LoopThread(NamedTuple):
     thread: threading.Thread
 
 
-def call_to_the_end(limit: Limit, function: Callable[[], Any]) -> Any:
-    """Call a plain or async function and wait for its result, or raise `TimeLimit` if it passes the deadline."""
+def call_and_await(limit: Limit, function: Callable[[], Any]) -> Any:
+    """Call a plain or async function and wait for its result, or raise `TimeLimitExceeded` at the deadline."""
     value = call_within(limit, function)
     if inspect.isawaitable(value):
-        return Background(limit, value).result()
+        return BackgroundCall(limit, value).result()
     return value
 
 
-class Background:
+class BackgroundCall:
     """Runs an awaitable on the shared event loop, under a time limit, while the caller goes on. It starts at once."""
 
     def __init__(self, limit: Limit, awaitable: Awaitable[Any]) -> None:
@@ -42,18 +42,18 @@ class Background:
         self._future.add_done_callback(lambda _: stop_watching(limit))
 
     def result(self) -> Any:
-        """Wait for the awaitable and return its value. Raise its exception, or `TimeLimit` at the deadline.
+        """Wait for the awaitable and return its value. Raise its exception, or `TimeLimitExceeded` at the deadline.
 
         The limit is enforced from outside the event loop, so it holds for a coroutine that blocks the loop or ignores
         its cancellation.
         """
         try:
-            value, error = self._future.result(self.limit.left)
+            value, error = self._future.result(self.limit.seconds_left)
         except TimeoutError:
             self.limit.kill_processes()
             self.cancel()
             self._replace_loop_if_blocked()
-            raise TimeLimit(self.limit) from None
+            raise TimeLimitExceeded(self.limit) from None
         if error is not None:
             raise error
         return value
@@ -66,7 +66,7 @@ class Background:
         while not (self._future.done() or self.limit.has_passed):
             if self._loop_thread is not _shared_loop():
                 return False
-            timeout = min(LOOP_RESPONSE_SECONDS, self.limit.left or LOOP_RESPONSE_SECONDS)
+            timeout = min(LOOP_RESPONSE_SECONDS, self.limit.seconds_left or LOOP_RESPONSE_SECONDS)
             concurrent.futures.wait([self._future], timeout)
         return True
 
@@ -75,14 +75,14 @@ class Background:
         self._future.cancel()
 
     async def _value_and_error(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
-        """Await the awaitable, and return its value with its exception or None. A late result gets a `TimeLimit`."""
+        """Await the awaitable, and return its value and exception. A late result gets a `TimeLimitExceeded`."""
         try:
             with self.limit.processes.tracking():
                 value = await awaitable
         except BaseException as error:  # A SystemExit that got through would stop the event loop for good.
             return None, error
         if self.limit.has_passed:
-            return value, TimeLimit(self.limit)
+            return value, TimeLimitExceeded(self.limit)
         return value, None
 
     def _replace_loop_if_blocked(self) -> None:
@@ -97,11 +97,11 @@ class Background:
 
 
 def interrupt(thread: threading.Thread) -> None:
-    """Raise `TimeLimit` in a thread that is being abandoned, through CPython's C API.
+    """Raise `TimeLimitExceeded` in a thread that is being abandoned, through CPython's C API.
 
     Otherwise an endless loop of Python code in that thread would take half of the GIL's time for the rest of the run.
     """
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimit))
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimitExceeded))
 
 
 @functools.cache

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from oneloop.runtime import ranks, redaction
-from oneloop.runtime.errors import UserError, text_of
+from oneloop.runtime.errors import UserError, safe_str
 from oneloop.runtime.faults import rescue, watchdog
 
 # torchrun reports the earliest failure, to the second. The rank that finds another rank killed waits for this many
@@ -178,7 +178,7 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted. The same command resumes."
     text = f"rank {ranks.rank()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text_of(error):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in safe_str(error):
         text += (
             "\nOut of memory. Lower train.micro_batch_tokens (it never changes the result), "
             "train.logit_chunk_tokens, rollout.batch_size or rollout.vllm.gpu_memory_utilization; set "

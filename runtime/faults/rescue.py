@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import brief
+from oneloop.runtime.errors import summarize_error
 
 # The longest wait for the GPU. A GPU that is inside an NCCL collective which a rank has left never comes free.
 GPU_WAIT_SECONDS = 30.0
@@ -109,7 +109,7 @@ def save_emergency_checkpoint(group: ranks.ProcessGroup, cause: str, report: Cal
         report(f"Saved {path}. The same command resumes.")
     except BaseException as error:
         report(
-            f"Step {savable.step} could not be saved ({brief(error)}). "
+            f"Step {savable.step} could not be saved ({summarize_error(error)}). "
             "The steps since the last checkpoint will run again."
         )
 
@@ -141,7 +141,7 @@ class StopRequest:
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._record)
 
-    def agreed(self) -> int:
+    def signal_on_any_rank(self) -> int:
         """Return the number of a stop signal that any rank has received, or 0 if none has. All ranks must call this."""
         return max(ranks.all_gather(self._received_signal))
 

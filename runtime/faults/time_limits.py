@@ -2,7 +2,8 @@
 
 A call that passes its deadline is ended in the mildest way that works:
 
-1. A signal raises `TimeLimit` in the call. That stops Python code, sleeps, I/O, regular expressions and big integers.
+1. A signal raises `TimeLimitExceeded` in the call. That stops Python code, sleeps, I/O, regular expressions and
+   big integers.
 2. If the call goes on, in native code or by catching everything, another thread saves the last step and ends the run.
 3. If no thread can run, because native code holds the GIL, the watchdog process (watchdog.py) kills the rank.
 
@@ -86,12 +87,12 @@ class Limit:
         return time.monotonic() >= self.deadline
 
     @property
-    def left(self) -> float | None:
+    def seconds_left(self) -> float | None:
         """The seconds that remain until the deadline, at least 0. None if there is no deadline."""
         return max(0, self.deadline - time.monotonic()) if self.is_set else None
 
 
-class TimeLimit(BaseException):
+class TimeLimitExceeded(BaseException):
     """Raised when a call has passed its deadline. Limits nest, so `limit` says which one has passed.
 
     It does not derive from `Exception`, so that a grader's `except Exception: return 0` does not swallow it.
@@ -102,7 +103,7 @@ class TimeLimit(BaseException):
 
 
 def call_within(limit: Limit, function: Callable[[], T]) -> T:
-    """Call `function` on this thread and return its result, or raise `TimeLimit` if it passes the limit's deadline.
+    """Call `function` on this thread and return its result, or raise `TimeLimitExceeded` at the deadline.
 
     Only a call on the main thread can be interrupted. The processes that an interrupted call has started are killed.
     """
@@ -119,7 +120,7 @@ def call_within(limit: Limit, function: Callable[[], T]) -> T:
             may_interrupt = False  # Otherwise the watchdog's next signal would cut the killing short.
             limit.kill_processes()  # This must happen now, before the death of a shell orphans the shell's children.
             may_interrupt = True
-            raise TimeLimit(limit)
+            raise TimeLimitExceeded(limit)
 
     is_main_thread = threading.current_thread() is threading.main_thread()
     if is_main_thread:
@@ -138,7 +139,7 @@ def call_within(limit: Limit, function: Callable[[], T]) -> T:
         _watchdog_client().remove(limit)
         rescue.block_if_run_has_failed()
     if limit.has_passed:
-        raise TimeLimit(limit)
+        raise TimeLimitExceeded(limit)
     return result
 
 

@@ -17,14 +17,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from oneloop.runtime.faults import async_calls, time_limits
-from oneloop.runtime.faults.async_calls import Background
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit, call_within, children_of_thread
+from oneloop.runtime.faults.async_calls import BackgroundCall
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within, children_of_thread
 
 Owner = TypeVar("Owner", bound=Hashable)
 POLL_SECONDS = 0.05  # the time between two checks of the deadlines
 
 
-class Stranded(RuntimeError):
+class EventLoopAbandoned(RuntimeError):
     """An async call can never finish, because another call blocked their event loop and the loop was abandoned."""
 
 
@@ -37,11 +37,11 @@ class Job(NamedTuple):
     safe_at_once: int | None = None  # for a function that shares no state: how many of its calls may run concurrently
 
 
-class Outcome(NamedTuple):
+class JobOutcome(NamedTuple):
     """How a job ended: its value or its exception, and how long it took."""
 
     value: Any
-    error: BaseException | None  # a `TimeLimit` if the job passed its deadline
+    error: BaseException | None  # a `TimeLimitExceeded` if the job passed its deadline
     seconds: float
 
 
@@ -54,7 +54,7 @@ class _RunningJob:
     start_time: float
     awaitable: Any = None  # Once the function has returned an awaitable, the job's thread enforces the limit itself.
 
-    def call_on_main_thread(self) -> Outcome | None:
+    def call_on_main_thread(self) -> JobOutcome | None:
         """Call the job's function and return the outcome, or None if it gave an awaitable for `run_on_thread`."""
         try:
             self.limit.processes.claim_current_thread(children_of_thread(threading.get_native_id()))
@@ -68,28 +68,28 @@ class _RunningJob:
         except BaseException as error:
             return self.outcome(None, error)
 
-    def run_on_thread(self, earlier_pids: list[int]) -> Outcome:
+    def run_on_thread(self, earlier_pids: list[int]) -> JobOutcome:
         """Run the job to its end on a worker thread. `earlier_pids` are the children that the thread already has."""
         try:
             self.limit.processes.claim_current_thread(earlier_pids)
             with self.limit.processes.tracking():
                 value = self.job.function() if self.awaitable is None else self.awaitable
             if inspect.isawaitable(value):
-                call = Background(self.limit, value)
+                call = BackgroundCall(self.limit, value)
                 self.awaitable = value
                 if not call.wait_while_loop_lives():
                     call.cancel()
-                    raise Stranded("another call blocked the event loop")
+                    raise EventLoopAbandoned("another call blocked the event loop")
                 value = call.result()
             return self.outcome(self.job.then(value), None)
         except BaseException as error:
             return self.outcome(None, error)
 
-    def outcome(self, value: Any, error: BaseException | None) -> Outcome:
-        """Return the outcome of the job if it ends now. Past the deadline, its error is always a `TimeLimit`."""
+    def outcome(self, value: Any, error: BaseException | None) -> JobOutcome:
+        """Return the outcome of the job if it ends now. Past the deadline, its error is always `TimeLimitExceeded`."""
         if self.limit.has_passed:
-            error = TimeLimit(self.limit)
-        return Outcome(value, error, time.monotonic() - self.start_time)
+            error = TimeLimitExceeded(self.limit)
+        return JobOutcome(value, error, time.monotonic() - self.start_time)
 
 
 class _WorkerThread(NamedTuple):
@@ -111,7 +111,7 @@ class Workers(Generic[Owner]):
         self.waiting = collections.deque[tuple[Owner, Job]]()
         self.running: dict[Owner, _RunningJob] = {}  # only the jobs that run on worker threads
         self.threads: dict[Owner, _WorkerThread] = {}
-        self.results = queue.SimpleQueue[tuple[Owner, _RunningJob, Outcome]]()  # The worker threads fill this.
+        self.results = queue.SimpleQueue[tuple[Owner, _RunningJob, JobOutcome]]()  # The worker threads fill this.
 
     @property
     def is_busy(self) -> bool:
@@ -119,13 +119,13 @@ class Workers(Generic[Owner]):
         return bool(self.waiting or self.running)
 
     def submit(self, owner: Owner, job: Job) -> None:
-        """Start the job on its owner's thread if it can start now, and otherwise queue it for `finished` to start."""
+        """Start the job on its owner's thread if it can start now, and otherwise queue it for `poll` to start."""
         if not self._needs_main_thread(job) and self._has_room_for(job):
             self._start_on_thread(owner, _start_clock(job, owns_processes=False))
         else:
             self.waiting.append((owner, job))
 
-    def finished(self, wait: bool) -> list[tuple[Owner, Outcome]]:
+    def poll(self, wait: bool) -> list[tuple[Owner, JobOutcome]]:
         """Run or start the queued jobs, and return the outcomes of all jobs that have ended or timed out.
 
         With `wait`, and no outcome so far, this blocks for up to `POLL_SECONDS` until a job ends.
@@ -134,12 +134,12 @@ class Workers(Generic[Owner]):
         thread_outcomes = self._collect_from_threads(wait=wait and not main_thread_outcomes)
         for owner, running in self.running.items():
             if owner not in thread_outcomes and running.limit.has_passed and running.awaitable is None:
-                thread_outcomes[owner] = running.outcome(None, TimeLimit(running.limit))
+                thread_outcomes[owner] = running.outcome(None, TimeLimitExceeded(running.limit))
                 self._abandon_thread(owner)
         for owner, outcome in thread_outcomes.items():
             limit = self.running.pop(owner).limit
             time_limits.stop_watching(limit)
-            if isinstance(outcome.error, TimeLimit | Stranded):
+            if isinstance(outcome.error, TimeLimitExceeded | EventLoopAbandoned):
                 limit.kill_processes()
         self._start_waiting_jobs(may_use_main_thread=False)  # The jobs that have ended have made room.
         return list((main_thread_outcomes | thread_outcomes).items())
@@ -159,9 +159,9 @@ class Workers(Generic[Owner]):
             time_limits.stop_watching(running.limit)
             running.limit.kill_processes()
 
-    def _collect_from_threads(self, wait: bool) -> dict[Owner, Outcome]:
+    def _collect_from_threads(self, wait: bool) -> dict[Owner, JobOutcome]:
         """Return the outcomes that worker threads have reported. With `wait`, block briefly for the first one."""
-        outcomes: dict[Owner, Outcome] = {}
+        outcomes: dict[Owner, JobOutcome] = {}
         with contextlib.suppress(queue.Empty):
             while self.running:
                 owner, running, outcome = self.results.get(block=wait and not outcomes, timeout=POLL_SECONDS)
@@ -186,7 +186,7 @@ class Workers(Generic[Owner]):
         num_running = sum(running.job.safe_at_once is not None for running in self.running.values())
         return num_running < job.safe_at_once
 
-    def _start_waiting_jobs(self, may_use_main_thread: bool = True) -> dict[Owner, Outcome]:
+    def _start_waiting_jobs(self, may_use_main_thread: bool = True) -> dict[Owner, JobOutcome]:
         """Start each waiting job that has room, and return the outcomes of those that ended on the main thread."""
         outcomes = {}
         for _ in range(len(self.waiting)):
@@ -218,11 +218,11 @@ class Workers(Generic[Owner]):
     def _run_jobs(self, owner: Owner, jobs: queue.SimpleQueue[_RunningJob | None]) -> None:
         """Run one owner's jobs in turn on this worker thread, until the thread is released or interrupted."""
         child_pids: list[int] = []
-        with contextlib.suppress(TimeLimit):
+        with contextlib.suppress(TimeLimitExceeded):
             while running := jobs.get():
                 outcome = running.run_on_thread(earlier_pids=child_pids)
                 self.results.put((owner, running, outcome))
-                if isinstance(outcome.error, TimeLimit):
+                if isinstance(outcome.error, TimeLimitExceeded):
                     # Once this thread has ended, nothing tells which processes it started.
                     running.limit.kill_processes()
                 child_pids = children_of_thread(threading.get_native_id())

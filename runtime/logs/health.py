@@ -53,7 +53,7 @@ class Health:
         GRPO. `has_sampled` says that a model wrote some of the step's completions.
         """
         self.recent_metrics.append(metrics)
-        if is_all_none(metrics):
+        if are_all_rewards_none(metrics):
             self._warn_once(
                 "none",
                 f"step {step}: every reward is None for a whole batch, so it teaches nothing. {WHY_REWARDS_ARE_NONE}",
@@ -81,7 +81,7 @@ class Health:
                 f"failed/{name}", f"{cause}\nThat call's samples are ungraded. failed/{name} counts all such."
             )
 
-    def at_the_end(self, history: Sequence[Mapping[str, Any]]) -> None:
+    def warn_if_gradient_was_zero(self, history: Sequence[Mapping[str, Any]]) -> None:
         """Warn if the gradient was 0 in every step of the finished phase, and no other warning has been printed.
 
         A phase may be too short for any of the other warnings.
@@ -141,7 +141,7 @@ class Health:
             ranks.print0(f"warning: {text}")
 
 
-def check_updates(history: Iterable[Mapping[str, Any]]) -> str | None:
+def why_no_update_succeeded(history: Iterable[Mapping[str, Any]]) -> str | None:
     """Return an error message if some agent skipped every optimizer step for a non-finite gradient, or else None.
 
     `history` holds all lines of a finished phase's metrics.jsonl.
@@ -159,16 +159,16 @@ def check_updates(history: Iterable[Mapping[str, Any]]) -> str | None:
     return None
 
 
-def check_held_out(metrics: Mapping[str, float], prefix: str) -> None:
+def warn_if_held_out_is_ungraded(metrics: Mapping[str, float], prefix: str) -> None:
     """Warn, once, if every reward was None on the held-out set whose metrics start with `prefix/`."""
-    if is_all_none(metrics, f"{prefix}/"):
+    if are_all_rewards_none(metrics, f"{prefix}/"):
         ranks.print0_once(
             f"warning: every reward is None on held-out data, so {prefix}/reward is no number and can choose no "
             f"best/. {WHY_REWARDS_ARE_NONE}"
         )
 
 
-def is_all_none(metrics: Mapping[str, float], prefix: str = "") -> bool:
+def are_all_rewards_none(metrics: Mapping[str, float], prefix: str = "") -> bool:
     """Whether no sample was graded although no reward failed, which means that every reward returned None.
 
     `prefix` selects a held-out set's metrics, and ends with a slash.

@@ -17,7 +17,7 @@ TEXT_LINES = 14
 _REPEATED_IMAGE_TOKEN = re.compile(r"(<[^<>\s]*image[^<>\s]*>)\1{2,}")
 
 
-def with_runs_counted(text: str) -> str:
+def collapse_image_tokens(text: str) -> str:
     """Shorten each run of repeated image tokens in the text to the token and a count, such as `<image>×64`."""
 
     def token_and_count(match: re.Match[str]) -> str:

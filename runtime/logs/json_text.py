@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from oneloop.runtime.errors import text_of
+from oneloop.runtime.errors import safe_str
 from oneloop.runtime.redaction import redact
 
 MAX_DEPTH = 64  # Deeper containers become "...", which also ends a value that contains itself.
@@ -39,7 +39,7 @@ def plain_data(value: Any, depth: int = 0) -> Any:
         if _are_finite_numbers(value):  # This is a fast path, since most of what is logged is ids and log-probs.
             return list(value)
         return [plain_data(item, depth + 1) for item in value]
-    return redact(text_of(value))
+    return redact(safe_str(value))
 
 
 def _key_as_text(key: Any) -> str:

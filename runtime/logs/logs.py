@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from oneloop.runtime import files, ranks
 from oneloop.runtime.logs import repair
-from oneloop.runtime.logs.image_views import draw_images_with_text, with_runs_counted
+from oneloop.runtime.logs.image_views import collapse_image_tokens, draw_images_with_text
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.logs.metrics import Metrics
 from oneloop.runtime.logs.wandb_run import WandbRun
@@ -52,14 +52,14 @@ class Logs:
         """
         self.folder = folder
         self.enabled = ranks.is_rank0()
-        self.kept: list[dict[str, Any]] = []
+        self.earlier_metrics: list[dict[str, Any]] = []
         if not self.enabled:
             return
-        self.kept = repair.drop_metrics_from(folder / "metrics.jsonl", first)
+        self.earlier_metrics = repair.drop_metrics_from(folder / "metrics.jsonl", first)
         repair.drop_samples_from(folder / "rollouts", step + 1)
         repair.drop_samples_from(folder / "eval_rollouts", first)
 
-        self.phase_board = TensorBoardLog(folder / "tensorboard", first, lambda: self.kept)
+        self.phase_board = TensorBoardLog(folder / "tensorboard", first, lambda: self.earlier_metrics)
         self.phase_board.writer.add_text("config", _as_code_block(config_text), first)
         self.phase_board.log_hyperparameters(flat_config, config["output_dir"], first)
         self.boards = [self.phase_board]
@@ -90,7 +90,7 @@ class Logs:
         self.progress_bar.set_postfix(postfix, refresh=False)
         self.progress_bar.update(step - self.progress_bar.n)
 
-    def samples(self, step: int, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
+    def log_samples(self, step: int, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
         """Write a step's samples to a JSONL file, and show a few of them in TensorBoard. Only rank 0 may call this.
 
         The file is in `rollouts/`, or in `eval_rollouts/` for samples of held-out examples.
@@ -101,7 +101,7 @@ class Logs:
         write_records(folder / f"step-{step}.jsonl", records)
         self._show_samples_in_tensorboard(step, records, tag=f"{prefix}samples")
 
-    def changes(self, step: int, changes: Sequence[tuple[str, Any, Any]]) -> None:
+    def log_changes(self, step: int, changes: Sequence[tuple[str, Any, Any]]) -> None:
         """Log how the config, or a file that it names, has changed at a resume. The changes apply after `step`.
 
         Each change is a key, its old value and its new value. They go to changes.jsonl, TensorBoard and the console.
@@ -148,7 +148,7 @@ class Logs:
                 caption = redact(f"reward {record['reward']}\n\n{completion}")
                 picture = draw_images_with_text(record["images"], caption)
                 self.phase_board.writer.add_image(f"{tag}/{number}", picture, step, dataformats="HWC")
-                prompt = with_runs_counted(prompt)
+                prompt = collapse_image_tokens(prompt)
                 heading += f", with the image `{tag}/{number}`"
             sections.append(f"{heading}\n\n{_as_code_block(prompt)}\n\nCompletion:\n\n{_as_code_block(completion)}")
         self.phase_board.writer.add_text(tag, "\n\n---\n\n".join(sections), step)

@@ -99,7 +99,7 @@ def mean_or_nan(values: Iterable[float]) -> float:
         return math.nan
 
 
-def means(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
+def mean_by_key(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
     """Average several dicts of metrics key by key. A dict in which a key is missing or None does not count for it."""
     values_by_name = defaultdict(list)
     for table in tables:
@@ -109,23 +109,23 @@ def means(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
     return {name: mean_or_nan(values) for name, values in values_by_name.items()}
 
 
-def under(prefix: str, metrics: Metrics) -> Metrics:
+def with_prefix(prefix: str, metrics: Metrics) -> Metrics:
     """Return the same metrics with `prefix/` before each name."""
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def over_agents(results: Sequence[Metrics]) -> Metrics:
+def merge_agent_metrics(results: Sequence[Metrics]) -> Metrics:
     """Merge the metrics of each agent's update into their means, with each agent's own values under `agent_N/`.
 
     The counts of tokens and of FLOPs are summed and not averaged. A single agent's metrics are returned as they are.
     """
     if len(results) == 1:
         return results[0]
-    metrics = means(results)
+    metrics = mean_by_key(results)
     for name in ("tokens/forwarded", "perf/update_tflop"):
         metrics[name] = sum(result[name] for result in results)
     for agent, result in enumerate(results):
-        metrics |= under(f"agent_{agent}", result)
+        metrics |= with_prefix(f"agent_{agent}", result)
     return metrics
 
 

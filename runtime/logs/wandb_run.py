@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from oneloop.runtime import files, ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 from oneloop.runtime.redaction import redact
 
 FINISH_SECONDS = 60.0  # the longest wait for the upload at the end of a phase, during which all GPUs are idle
@@ -59,7 +59,7 @@ class WandbRun:
                 )
         except (wandb.Error, ValueError) as error:
             raise UserError(
-                f"log.wandb: W&B did not start ({brief(error)}).\n"
+                f"log.wandb: W&B did not start ({summarize_error(error)}).\n"
                 "Run `wandb login`, set WANDB_MODE=offline, or set log.wandb=false."
             ) from None
         self.first_new_step = self.run.step  # W&B cannot forget the steps that ran after the last checkpoint.
@@ -103,7 +103,9 @@ class WandbRun:
             yield
         except Exception as error:
             if not self.has_failed:
-                ranks.print0(f"warning: W&B has stopped logging ({brief(error)}). metrics.jsonl still gets every step.")
+                ranks.print0(
+                    f"warning: W&B has stopped logging ({summarize_error(error)}). metrics.jsonl still gets every step."
+                )
             self.has_failed = True
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from oneloop.tasks.code import syntax
 from oneloop.tasks.code.cooperation import AUX, AuxUse, use_of_aux
-from oneloop.tasks.code.extraction import extract
+from oneloop.tasks.code.extraction import extract_function
 from oneloop.tasks.code.problems import Problem
 
 
@@ -43,14 +43,14 @@ class Attempt:
         return self.failures.count(None) / len(self.failures) if self.failures else 0.0
 
 
-def assemble(problem: Problem, replies: Sequence[str]) -> Attempt:
+def assemble_attempt(problem: Problem, replies: Sequence[str]) -> Attempt:
     """Build an untested attempt from the problem's own code and the function in each agent's reply.
 
     The last reply is the main agent's. With two agents, the first is the helper's.
     """
     has_helper = len(replies) > 1
-    aux = extract(replies[0], AUX, problem.entry_point, problem.given_names) if has_helper else None
-    main = extract(replies[-1], problem.entry_point, AUX if has_helper else None, problem.given_names)
+    aux = extract_function(replies[0], AUX, problem.entry_point, problem.given_names) if has_helper else None
+    main = extract_function(replies[-1], problem.entry_point, AUX if has_helper else None, problem.given_names)
     sources = [function.source for function in (aux, main) if function]
     program = "\n\n".join(filter(None, [problem.given, *sources]))
     return Attempt(

@@ -36,7 +36,9 @@ class _CodeBlock(NamedTuple):
     statements: list[ast.stmt]  # empty if the text does not parse
 
 
-def extract(reply: str, name: str, reserved: str | None = None, given: Iterable[str] = ()) -> ExtractedFunction | None:
+def extract_function(
+    reply: str, name: str, reserved: str | None = None, given: Iterable[str] = ()
+) -> ExtractedFunction | None:
     """Return the function called `name` from a reply, with its supporting code, or None if the reply has none.
 
     Of several such functions, this takes the first that returns a value, or else the first. `reserved` names the other

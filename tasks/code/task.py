@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pydantic import Field
 
-from oneloop.data.eval_sets import EvalSources, each_set, one_or_named
+from oneloop.data.eval_sets import EvalSources, as_eval_examples, list_eval_sets
 from oneloop.data.files.sources import DataSource
 from oneloop.data.task import History, Split, Task
 from oneloop.records import Example, JointAction, Prompt, Score
@@ -15,7 +15,7 @@ from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.code import feedback, roles
-from oneloop.tasks.code.attempt import Attempt, assemble
+from oneloop.tasks.code.attempt import Attempt, assemble_attempt
 from oneloop.tasks.code.expert import Expert
 from oneloop.tasks.code.feedback import ExternalConfig
 from oneloop.tasks.code.levels import Levels
@@ -54,7 +54,7 @@ class CodeTask(Task):
 
     def __init__(self, config: CodeConfig, seed: int) -> None:
         super().__init__(config, seed)
-        files = {"train_file": config.train_file} | {key: file for _, key, file in each_set(config.eval_file)}
+        files = {"train_file": config.train_file} | {key: file for _, key, file in list_eval_sets(config.eval_file)}
         self.problems = {key: read_problems(f"task.{key}", file) for key, file in files.items()}
         self.sandbox = Sandbox(config.sandbox)
         self.agents = 1
@@ -77,7 +77,9 @@ class CodeTask(Task):
         """Return one example for each problem of the split. Evaluation may have several sets by name."""
         if split == "train":
             return self._examples_of("train_file")
-        return one_or_named({name: self._examples_of(key) for name, key, _ in each_set(self.config.eval_file)})
+        return as_eval_examples(
+            {name: self._examples_of(key) for name, key, _ in list_eval_sets(self.config.eval_file)}
+        )
 
     def contents_by_key(self) -> Mapping[str, Sequence[Problem]]:
         """Return each file's problems under its config key, so that a resume can check that they are unchanged."""
@@ -120,7 +122,7 @@ class CodeTask(Task):
         attempts = []
         for action in actions:
             problem = _problem_of(action.example)
-            attempts.append((problem, assemble(problem, [sample.answer for sample in action.samples])))
+            attempts.append((problem, assemble_attempt(problem, [sample.answer for sample in action.samples])))
         jobs = [(attempt.program, problem.suite) for problem, attempt in attempts if attempt.can_run]
         test_results = iter(self.sandbox.run(jobs))
         scores = []

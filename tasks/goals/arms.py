@@ -29,7 +29,7 @@ ModelRole = Literal["base", "distilled"]  # the model from before training, or t
 
 
 @dataclass
-class Item:
+class JudgeItem:
     """One turn of a held-out conversation, which every arm answers, with that turn's goal context."""
 
     conversation: Conversation
@@ -98,13 +98,13 @@ class Arms:
             raise UserError(f"judge.run: there is no {path}. Finish training, or set judge.distilled.")
         return ChatConfig(local=LocalChatConfig(path=str(path), precision=self.last_phase.train.precision))
 
-    def prompt(self, arm: Arm, item: Item) -> list[Message]:
+    def prompt(self, arm: Arm, item: JudgeItem) -> list[Message]:
         """Return the messages that this arm's model answers: the conversation, with the arm's goal context if any."""
         context = self._context_for(arm, item).strip()
         text = self.template.replace("{context}", context) if context else None
         return teacher_messages(self.format.messages(item.messages), text, self.placement)
 
-    def _context_for(self, arm: Arm, item: Item) -> str:
+    def _context_for(self, arm: Arm, item: JudgeItem) -> str:
         """Return the goal context that this arm is shown, which is empty for an arm without one."""
         if arm == "placebo":
             return self._placebo_context(item)
@@ -118,7 +118,7 @@ class Arms:
             return focus
         return item.context if arm in ("context", "distilled_context") else ""
 
-    def _placebo_context(self, item: Item) -> str:
+    def _placebo_context(self, item: JudgeItem) -> str:
         """Return a different goal context from another conversation, as near in length to the item's as possible."""
         for length in sorted(self._keys_by_context_length, key=lambda length: abs(length - len(item.context))):
             choices = []
@@ -154,7 +154,7 @@ class Arms:
             ranks.print0(f"note: dropped {dropped} conversations of {path.name} that the table lacks.")
         return kept
 
-    def _choose_items(self, conversations: list[Conversation]) -> list[Item]:
+    def _choose_items(self, conversations: list[Conversation]) -> list[JudgeItem]:
         """Draw up to `judge.items` turns to judge. The order is fixed, so raising that key only adds turns."""
         options = self.config.judge
 
@@ -172,7 +172,7 @@ class Arms:
             if options.max_prompt_tokens is None or num_tokens <= options.max_prompt_tokens:
                 context = self.table.contexts[conversation.id, turn]
                 is_long = num_tokens > self.last_phase.rollout.max_prompt_tokens
-                items.append(Item(conversation, turn, context, is_long))
+                items.append(JudgeItem(conversation, turn, context, is_long))
             if len(items) == options.items:
                 break
         if not items:

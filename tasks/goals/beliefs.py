@@ -71,7 +71,7 @@ class GoalSet:
         return [goal.text for goal in self.goals]
 
 
-def update(first: Beta, second: Beta, verdict: int, options: GoodConfig) -> None:
+def update_posteriors(first: Beta, second: Beta, verdict: int, options: GoodConfig) -> None:
     """Add the outcome of one comparison to both posteriors, in place.
 
     The verdict is 1 if the first wins, 2 if the second wins, 3 if both are plausible, and 4 if neither is.
@@ -144,7 +144,7 @@ class Beliefs:
         if members and all(set(members) != set(other.goals) for other in self.sets):
             self.sets.append(GoalSet(members))
 
-    def anchors(self, candidates: Sequence[Goal], count: int) -> list[Goal]:
+    def choose_anchors(self, candidates: Sequence[Goal], count: int) -> list[Goal]:
         """Choose `count` of the candidates to build new goal sets around.
 
         Each is the candidate that is least similar to the existing sets' goals and to the anchors chosen before it.

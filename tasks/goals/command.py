@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 from oneloop.runtime.faults.failure import run_ranks
 from oneloop.settings.load import ArgumentParser
 from oneloop.tasks.goals.judge import judge
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         try:
             STEPS[args.step].run(config)
         except OSError as error:
-            raise UserError(f"{args.step} stopped ({brief(error)}). The same command resumes.") from None
+            raise UserError(f"{args.step} stopped ({summarize_error(error)}). The same command resumes.") from None
         return 0
 
     run_ranks(run_step)

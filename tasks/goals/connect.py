@@ -32,7 +32,7 @@ def open_embedder(config: EmbeddingConfig, key: str) -> Embedder:
     return LlmClient(config.server, f"{key}.server")
 
 
-def identity(config: ChatConfig | EmbeddingConfig) -> dict[str, Any]:
+def model_identity(config: ChatConfig | EmbeddingConfig) -> dict[str, Any]:
     """Return the settings that decide what a model answers, as JSON data without secrets.
 
     A server's address is left out, since the server may move. A local folder adds a hash of its weights, since the

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from oneloop.data.files.json_rows import unique_keys
-from oneloop.data.files.sources import cut_slice, read_rows, within
+from oneloop.data.files.sources import apply_slice, read_rows, split_slice
 from oneloop.data.files.text_lines import unzipped
 from oneloop.data.messages import to_messages
 from oneloop.records import Message
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 
 ID_COLUMNS = ("conversation_hash", "id", "conversation_id")
 MESSAGE_COLUMNS = ("conversation", "messages", "conversations")
@@ -75,9 +75,9 @@ def iter_conversations(
     """
     parse: Callable[[Any, Any], Conversation]
     entries: Iterable[tuple[str, Any]]
-    file, bounds = cut_slice(source)
+    file, bounds = split_slice(source)
     if _is_keyed_by_id(Path(file)):
-        entries = within(bounds, read_json_object(Path(file)).items)
+        entries = apply_slice(bounds, read_json_object(Path(file)).items)
         parse = functools.partial(_from_turns, file)
     else:
         entries = read_rows(source, (*MESSAGE_COLUMNS, *ID_COLUMNS), keeps_all)
@@ -140,7 +140,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(_read_bytes(path), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not one JSON object ({brief(error)}).") from None
+        raise UserError(f"{path} is not one JSON object ({summarize_error(error)}).") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} is not one JSON object.")
     return value
@@ -152,7 +152,7 @@ def _read_bytes(path: Path, size: int = -1) -> bytes:
         with path.open("rb") as file:
             return unzipped(file).read(size)
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path} ({brief(error)}).") from None
+        raise UserError(f"Cannot read {path} ({summarize_error(error)}).") from None
 
 
 def _is_keyed_by_id(path: Path) -> bool:

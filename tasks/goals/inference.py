@@ -14,10 +14,10 @@ from oneloop.records import Message
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.ranks import derive_seed
 from oneloop.tasks.goals import prompts
-from oneloop.tasks.goals.beliefs import Beliefs, Beta, Goal, draw_pairs, update
+from oneloop.tasks.goals.beliefs import Beliefs, Beta, Goal, draw_pairs, update_posteriors
 from oneloop.tasks.goals.conversations import Conversation
 from oneloop.tasks.goals.providers import Ask, Chat, Decoding, Embedder
-from oneloop.tasks.goals.rendering import render
+from oneloop.tasks.goals.rendering import render_context
 from oneloop.tasks.goals.settings import GoodConfig
 from oneloop.tasks.llm_client import ServerError
 
@@ -31,7 +31,9 @@ class _Contender(NamedTuple):
     belief: Beta
 
 
-def infer(conversation: Conversation, chat: Chat, embedder: Embedder, options: GoodConfig, seed: int) -> list[Trace]:
+def infer_goals(
+    conversation: Conversation, chat: Chat, embedder: Embedder, options: GoodConfig, seed: int
+) -> list[Trace]:
     """Infer the user's goals at every turn, and return each turn's trace, which has the goal context at `context`."""
     beliefs = Beliefs(options)
     return [_TurnInference(conversation, turn, beliefs, chat, embedder, seed).run() for turn in conversation.turns]
@@ -73,14 +75,14 @@ class _TurnInference:
         return self.trace | {
             "pool": [{"goal": goal.text, **vars(goal.belief)} for goal in beliefs.pool],
             "sets": [{"goals": goal_set.texts, **vars(goal_set.belief)} for goal_set in beliefs.ranked()],
-            "context": render(beliefs),
+            "context": render_context(beliefs),
         }
 
     def _propose_sets(self, new_goals: Sequence[Goal]) -> None:
         """Ask the model for goal sets around some of the new goals and for revisions of the best set, and add them."""
         beliefs = self.beliefs
         set_size = self.options.set_size
-        anchors = beliefs.anchors(new_goals, self.options.fresh_sets)
+        anchors = beliefs.choose_anchors(new_goals, self.options.fresh_sets)
         set_prompts = [prompts.propose_set(self.messages, anchor.text, set_size) for anchor in anchors]
         if beliefs.sets:
             revise_leader = prompts.mutate_set(self.messages, beliefs.ranked()[0].texts, set_size)
@@ -143,4 +145,4 @@ class _TurnInference:
             comparison = {"of": kind, "first": first.texts, "second": second.texts, "verdict": verdict}
             self.trace["comparisons"].append(comparison)
             if verdict:
-                update(first.belief, second.belief, verdict, self.options)
+                update_posteriors(first.belief, second.belief, verdict, self.options)

@@ -22,11 +22,11 @@ from oneloop.runtime.ranks import derive_seed
 from oneloop.settings import paths
 from oneloop.settings.schema import TaskConfig
 from oneloop.tasks.goals import prompts
-from oneloop.tasks.goals.arms import Arms, Item, ModelRole, model_role_of
-from oneloop.tasks.goals.connect import identity, model_name, open_chat
+from oneloop.tasks.goals.arms import Arms, JudgeItem, ModelRole, model_role_of
+from oneloop.tasks.goals.connect import model_identity, model_name, open_chat
 from oneloop.tasks.goals.journal import Journal, read_journal
 from oneloop.tasks.goals.judge_report import REPORT_FILES, require_matplotlib, write_report
-from oneloop.tasks.goals.measures import Judged, pair_summary, reply_summary
+from oneloop.tasks.goals.measures import ItemVerdicts, pair_summary, reply_summary
 from oneloop.tasks.goals.providers import Ask, Chat, Decoding
 from oneloop.tasks.goals.settings import Arm, ChatConfig, GoalsConfig, JudgeConfig
 
@@ -73,7 +73,7 @@ def judge(config: GoalsConfig) -> None:
         pair_summaries = []
         for first, second in options.pairs:
             judged = [
-                Judged(item, verdicts[first, second, index], verdicts[second, first, index])
+                ItemVerdicts(item, verdicts[first, second, index], verdicts[second, first, index])
                 for index, item in enumerate(items)
             ]
             pair_summaries.append({"arms": [first, second]} | pair_summary(judged, options.resamples, config.seed))
@@ -106,7 +106,7 @@ def _reply_requests(arms: Arms, arm_names: Sequence[Arm], seed: int) -> dict[Mod
 
 
 def _verdict_requests(
-    options: JudgeConfig, items: Sequence[Item], replies: Mapping[ReplyKey, str]
+    options: JudgeConfig, items: Sequence[JudgeItem], replies: Mapping[ReplyKey, str]
 ) -> dict[VerdictKey, Ask]:
     """Return the requests that ask the judge to compare each pair's replies to each item, in both orders.
 
@@ -156,7 +156,7 @@ class _CachedModel:
         prompt_format = None
         if self.task:
             prompt_format = self.task.model_dump(include={"chat_template", "chat_template_kwargs", "stop"})
-        model_settings = [identity(self.model), prompt_format, decoding]
+        model_settings = [model_identity(self.model), prompt_format, decoding]
         hashes = {key: _hash([*model_settings, ask.messages, ask.seed]) for key, ask in asks.items()}
         answer_by_hash = {record["hash"]: record["answer"] for record in read_journal(self.path)}
         # Equal requests have the same hash, so only one of them is sent.

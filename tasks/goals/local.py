@@ -15,7 +15,7 @@ from oneloop.models.loading import load_network
 from oneloop.records import Pair
 from oneloop.records.thinking import answer_of
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, brief
+from oneloop.runtime.errors import UserError, summarize_error
 from oneloop.settings.schema import Config, ModelConfig, ObjectiveConfig, TaskConfig, TrainConfig
 from oneloop.tasks.goals.providers import Ask, Decoding
 from oneloop.tasks.goals.settings import LocalChatConfig, LocalEmbeddingConfig
@@ -64,7 +64,7 @@ class LocalChat:
         completions = self.engine.generate(self.network, requests, sampling)
         self.usage.completion_tokens += sum(len(completion.ids) for completion in completions)
         # Special tokens are removed, since a server's reply has none either.
-        special_tokens = self.format.control.pattern_of(self.format.control.special)
+        special_tokens = self.format.control.pattern_of(self.format.control.special_ids)
         replies = []
         for lead, request, completion in zip(leads, requests, completions, strict=True):
             text = self.format.open_tag(request.prompt_ids) + self.format.decode([*lead, *completion.ids])
@@ -161,7 +161,7 @@ class LocalEmbedder:
             self.model = AutoModel.from_pretrained(config.path, dtype=torch.float32).to(ranks.device()).eval()
         except Exception as error:
             raise UserError(
-                f"{key}: cannot open '{config.path}' as a folder or a hub model ({brief(error)})."
+                f"{key}: cannot open '{config.path}' as a folder or a hub model ({summarize_error(error)})."
             ) from None
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 

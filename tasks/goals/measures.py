@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oneloop.runtime.ranks import derive_seed
-from oneloop.tasks.goals.arms import Item
+from oneloop.tasks.goals.arms import JudgeItem
 from oneloop.tasks.goals.prompts import words
 from oneloop.tasks.goals.rendering import goals_in
 
@@ -18,7 +18,7 @@ REPEATED_SHARE = 0.6
 MIN_DEGENERATE_WORDS = 80
 POINTS = {1: 1.0, 2: 0.0, 3: 0.5, 4: 0.5}  # For each verdict, the reply that is shown first earns this.
 # The report also gives a win rate for each of these subsets of the items.
-STRATA: dict[str, Callable[[Item], bool]] = {
+STRATA: dict[str, Callable[[JudgeItem], bool]] = {
     "turns 1-2": lambda item: item.turn <= 2,
     "turns 3-4": lambda item: 3 <= item.turn <= 4,
     "turns 5+": lambda item: item.turn >= 5,
@@ -27,10 +27,10 @@ STRATA: dict[str, Callable[[Item], bool]] = {
 }
 
 
-class Judged(NamedTuple):
+class ItemVerdicts(NamedTuple):
     """The judge's two verdicts on one item for a pair of arms. A verdict is from 1 to 4, or None if unreadable."""
 
-    item: Item
+    item: JudgeItem
     forward: int | None  # with the pair's first arm shown first
     backward: int | None  # with the pair's first arm shown second
 
@@ -38,12 +38,12 @@ class Judged(NamedTuple):
 class _ItemPoints(NamedTuple):
     """What a pair's first arm earned on one item in each order: 1 for a win, 0.5 for a tie and 0 for a loss."""
 
-    item: Item
+    item: JudgeItem
     forward: float
     backward: float
 
 
-def pair_summary(judged: Sequence[Judged], resamples: int, seed: int) -> dict[str, Any]:
+def pair_summary(judged: Sequence[ItemVerdicts], resamples: int, seed: int) -> dict[str, Any]:
     """Return the win rate of a pair's first arm, overall and by stratum, with the shares of ties and order flips.
 
     An item with one unreadable verdict is left out, since its other verdict would carry the judge's position bias.
@@ -94,7 +94,7 @@ def win_rate(points: Sequence[tuple[str, float]], resamples: int, seed: int) -> 
     return {"win_rate": mean, "interval": interval, "items": len(points)}
 
 
-def reply_summary(items: Sequence[Item], replies: Sequence[str]) -> dict[str, float | None]:
+def reply_summary(items: Sequence[JudgeItem], replies: Sequence[str]) -> dict[str, float | None]:
     """Return the mean length in words, the mean goal echo and the share of degenerate replies for one arm.
 
     Echo is measured against the item's real context for every arm, even one that did not see it. So the base arm

@@ -16,10 +16,10 @@ from oneloop.runtime.folder import lock
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.ranks import derive_seed
 from oneloop.tasks.goals import prompts, shards
-from oneloop.tasks.goals.connect import identity, open_chat, open_embedder
+from oneloop.tasks.goals.connect import model_identity, open_chat, open_embedder
 from oneloop.tasks.goals.context_table import check_may_write
 from oneloop.tasks.goals.conversations import Conversation
-from oneloop.tasks.goals.inference import Trace, infer
+from oneloop.tasks.goals.inference import Trace, infer_goals
 from oneloop.tasks.goals.journal import Journal, Record
 from oneloop.tasks.goals.providers import Chat, Embedder
 from oneloop.tasks.goals.settings import GoalsConfig
@@ -44,8 +44,8 @@ def precompute(config: GoalsConfig) -> None:
         "seed": config.seed,
         "prompts": prompts.VERSION,
         "precompute": {
-            "chat": identity(options.chat),
-            "embedding": identity(options.embedding),
+            "chat": model_identity(options.chat),
+            "embedding": model_identity(options.embedding),
             # `attempts` is left out, because it decides only which conversations fail.
             "good": options.good.model_dump(mode="json", exclude={"attempts"}),
         },
@@ -144,7 +144,7 @@ class _ShardRunner:
             return
         options = self.config.precompute
         try:
-            traces = infer(conversation, self.chat, self.embedder, options.good, self.config.seed)
+            traces = infer_goals(conversation, self.chat, self.embedder, options.good, self.config.seed)
         except UserError as error:
             self.failures[conversation.id] = str(error)
             if isinstance(error, ServerUnavailable):

@@ -15,7 +15,7 @@ FOCUS = "\n\n### Most likely"
 OTHERS = "\n\n### Less likely\n"
 
 
-def render(beliefs: Beliefs) -> str:
+def render_context(beliefs: Beliefs) -> str:
     """Return the goal context that the teacher sees: the best goal set, then other goals that are likely too."""
     focus, *other_sets = beliefs.ranked()
     text = f"{PREAMBLE}{FOCUS} (confidence {focus.belief})\n{bullets(focus.texts)}"
@@ -28,7 +28,7 @@ def render(beliefs: Beliefs) -> str:
 
 
 def focus_only(context: str) -> str | None:
-    """Return a goal context without its less likely goals, or None if it is not laid out as `render` writes it."""
+    """Return a goal context without its less likely goals, or None if its layout is not `render_context`'s."""
     return context.partition(OTHERS)[0] if FOCUS in context else None
 
 

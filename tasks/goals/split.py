@@ -26,7 +26,7 @@ def prepare(config: GoalsConfig) -> None:
     options = config.prepare
     if not options.source:
         raise UserError("prepare.source: required. Name the file or data set of conversations.")
-    kept, dropped = _filtered(options.source, options)
+    kept, dropped = _filter_conversations(options.source, options)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.most_common())
     ranks.print0(f"Kept {len(kept):,} conversations. Left out: {reasons or 'none'}.")
     held_out = options.eval_conversations + options.test_conversations
@@ -73,7 +73,7 @@ def read_all_splits(config: GoalsConfig) -> list[Conversation]:
     return [by_id[conversation_id] for conversation_id in sorted(by_id)]
 
 
-def _filtered(source: str, options: PrepareConfig) -> tuple[list[Conversation], Counter[str]]:
+def _filter_conversations(source: str, options: PrepareConfig) -> tuple[list[Conversation], Counter[str]]:
     """Read a source, and return the conversations that pass the filters and a count of the others by reason."""
     kept: dict[str, Conversation] = {}
     kept_hashes: set[str] = set()

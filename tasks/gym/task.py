@@ -13,12 +13,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from oneloop.data.eval_sets import one_or_named
+from oneloop.data.eval_sets import as_eval_examples
 from oneloop.data.rewards.final_answer import within_answer_tags
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Prompt, Sample, Score
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, nearest
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig
@@ -93,7 +93,7 @@ class GymTask(Task):
         known_names = self._start_sandbox()
         for name in self.descriptions:
             if name not in known_names:
-                raise UserError(f"task.datasets: reasoning-gym has no '{name}'. {nearest(name, known_names)}")
+                raise UserError(f"task.datasets: reasoning-gym has no '{name}'. {did_you_mean(name, known_names)}")
 
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
         """Generate the split's problems. Each data set's first `eval_size` problems are held out for evaluation."""
@@ -104,7 +104,7 @@ class GymTask(Task):
                 return []
             if len(held_out) == 1:
                 return next(iter(held_out.values()))
-            return one_or_named(held_out)
+            return as_eval_examples(held_out)
 
         self._warn_of_scorers_that_accept_nonsense()
         generated = []

@@ -13,7 +13,7 @@ import random
 CandidateMasks = dict[int, int]
 
 
-def targets(grid: str, stage: int, solution: str | None = None) -> dict[int, tuple[int, ...]]:
+def candidate_sets(grid: str, stage: int, solution: str | None = None) -> dict[int, tuple[int, ...]]:
     """Return the candidate digits of every empty cell at this stage, by the cell's index.
 
     A `solution` saves time, since its digits are candidates at every stage and need no search.

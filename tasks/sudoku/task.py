@@ -340,4 +340,4 @@ def _read_puzzles(file: str, size: int) -> Puzzles:
     return puzzles
 
 
-_cached_targets = functools.cache(rules.targets)
+_cached_targets = functools.cache(rules.candidate_sets)

@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw, ImageOps
 from oneloop import UserError
 from oneloop.data.image_rows import ImageExampleFile
 from oneloop.runtime import ranks
-from oneloop.runtime.image_files import ImageFile, Spill
+from oneloop.runtime.image_files import ImageFile, ImageTempFile
 from tests.support.runs import write_jsonl
 from tests.support.vision import picture
 
@@ -144,7 +144,7 @@ def test_a_data_set_gives_its_bytes_undecoded(folder):
 
 def test_a_nodes_ranks_share_one_spill(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    first, second = Spill(label := str(random.random())), Spill(label)
+    first, second = ImageTempFile(label := str(random.random())), ImageTempFile(label)
     files = [ImageFile("", spill, spill.add(own)) for own in (ONE, TWO) for spill in (first, second)]
     first.unlink()
     assert os.fstat(first.descriptor).st_ino == os.fstat(second.descriptor).st_ino and not first.path.exists()

@@ -6,7 +6,7 @@ import pytest
 
 from oneloop import Example, Group, JointAction, Sample, Score, Task
 from oneloop.data.scoring import score_actions
-from oneloop.losses.distill.contexts import contexts
+from oneloop.losses.distill.contexts import contexts_for_group
 from oneloop.losses.options import ContextOptions
 from tests.support import plain
 from tests.support.objectives import advantages
@@ -75,5 +75,5 @@ def test_a_task_may_return_none_and_its_own_objective_sees_the_groups_mean(monke
 )
 def test_accuracy_says_what_a_teacher_is_shown_as_correct(score, options, is_shown):
     group = Group(0, example := Example("Q"), [Sample(example, "Q", [0], [0], "A", score=score)])
-    (context,) = contexts("demonstration", ContextOptions(own_demonstration=True, **options), group)
+    (context,) = contexts_for_group("demonstration", ContextOptions(own_demonstration=True, **options), group)
     assert (context is not None) == is_shown

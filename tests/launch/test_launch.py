@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from oneloop.launch import sweep
-from oneloop.launch.state import Pids, Process, VariantAttempt, is_live, try_lock
+from oneloop.launch.state import Pids, ProcessIdentity, VariantAttempt, is_live, try_lock
 from oneloop.launch.variants import folder_name
 from oneloop.runtime.progress import read_metrics
 from oneloop.settings import yaml_text
@@ -199,7 +199,9 @@ def test_stop_spares_a_process_that_took_over_an_id(launcher):
     launcher.shell("stop", "--force", launcher.file)
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
-        earlier = Process(pid=bystander.pid, started=Process.of(psutil.Process(bystander.pid)).started - 60)
+        earlier = ProcessIdentity(
+            pid=bystander.pid, started=ProcessIdentity.of(psutil.Process(bystander.pid)).started - 60
+        )
         pids = Pids(host=socket.gethostname(), supervisor=earlier, variants={"a": VariantAttempt(processes=[earlier])})
         pids.write(launcher.folder)
         assert launcher.table(launcher.shell("stop", "--force", launcher.file).stdout)["a"][0] == "killed"

@@ -148,7 +148,7 @@ def test_the_winner_has_the_least_loss_in_the_last_phase(trial):
     base = trial({"objective": {"name": "sft"}, "phases": [{"name": "easy"}, {"name": "hard"}]})
     sweep = write_sweep(base, "eval.metric=loss", grid={"seed": [1, 2, 3, 4]})
     plan = make_plan(sweep)
-    assert "No winner" in status.describe(sweep.folder, plan, status.standings(sweep.folder, plan))
+    assert "No winner" in status.format_status(sweep.folder, plan, status.standings(sweep.folder, plan))
     for seed, phase, losses in ((1, "easy", [0.1]), (2, "hard", [3, 2]), (3, "hard", [3, 1, None]), (4, "hard", [1])):
         folder = sweep.folder / f"seed={seed}" / phase
         folder.mkdir()
@@ -161,7 +161,7 @@ def test_the_winner_has_the_least_loss_in_the_last_phase(trial):
         ("2", 2, 1),
         ("1", 0.1, 0),
     ]
-    assert "Best so far: seed=3 (tied with seed=4), with eval/loss 1" in status.describe(sweep.folder, plan, rows)
+    assert "Best so far: seed=3 (tied with seed=4), with eval/loss 1" in status.format_status(sweep.folder, plan, rows)
 
 
 def test_status_finds_the_runs_of_a_sweep_over_the_config_of_one_phase(trial):

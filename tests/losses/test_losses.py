@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from oneloop.losses.distill.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge, uld
+from oneloop.losses.distill.cross_tokenizer import VocabularyMatch, cross_tokenizer_loss, merge_spans, uld
 from oneloop.losses.distill.distill import add_distill_terms
 from oneloop.losses.distill.divergence import divergence, same_vocabulary_loss
 from oneloop.losses.objective import TaskFacts
@@ -105,8 +105,8 @@ def test_jensen_shannon_examples(alpha, temperature, expected):
 def test_merged_uld_example():
     student = logs([0.5, 0.3, 0.2], [0.1, 0.7, 0.2], [0.2, 0.2, 0.6])
     teacher = logs([0.2, 0.1, 0.6, 0.1], [0.1, 0.05, 0.05, 0.8])
-    ours = merge(student, *map(torch.tensor, ([0, 1, 2], [0, 2], [1, 2])))
-    theirs = merge(teacher, *map(torch.tensor, ([2, 3], [0, 1], [0, 1])))
+    ours = merge_spans(student, *map(torch.tensor, ([0, 1, 2], [0, 2], [1, 2])))
+    theirs = merge_spans(teacher, *map(torch.tensor, ([2, 3], [0, 1], [0, 1])))
     assert uld(ours, theirs).tolist() == near([0.5, 0.5])
 
 
@@ -120,7 +120,7 @@ def test_merged_uld_example():
 )
 def test_hybrid_example_plus_our_bucket(alpha, matched, total, bucket):
     student, teacher = logs([0.5, 0.3, 0.2]), logs([0.1, 0.4, 0.3, 0.15, 0.05])
-    match = VocabularyMatch.of({0: 1, 1: 0}, 3, 5, torch.device("cpu"))
+    match = VocabularyMatch.from_pairs({0: 1, 1: 0}, 3, 5, torch.device("cpu"))
     assert cross_tokenizer_loss(DistillOptions(alpha=alpha), match, student, teacher).item() == near(
         total + 0.4 * bucket
     )

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from oneloop.models.head import BLOCK_LOGITS, ChosenLogprobs, Head
-from oneloop.models.linear import HAS_BOTH, fixed_weights, speed_up
+from oneloop.models.linear import HAS_MKL_AND_ONEDNN, fixed_weights, route_linears_to_onednn
 from tests.support import plain
 from tests.support.models import write_model
 
@@ -27,7 +27,7 @@ def test_chunks_add_to_one_gradient(has_bias, softcap):
     logits = (weight[ids] @ weight.T + bias * has_bias)[:, :10]
     expected = torch.autograd.grad((3 * (logits / 3).tanh() if softcap else logits).square().sum(), leaves)
 
-    head = Head(10, weight, bias if has_bias else None, softcap).summing()
+    head = Head(10, weight, bias if has_bias else None, softcap).with_summed_gradient()
     chunks = [checkpoint(head, states, use_reentrant=False) for states in weight[ids].split(3)]
     actual, seen = calls(lambda: torch.autograd.grad(torch.cat(chunks).square().sum(), leaves))
     torch.testing.assert_close(actual, expected)
@@ -59,7 +59,7 @@ def test_logprobs_and_their_gradient_take_one_pass(monkeypatch, frozen, chunk, m
     assert len(with_weight) == matmuls
 
 
-needs_onednn = pytest.mark.skipif(not HAS_BOTH, reason="this torch lacks MKL or oneDNN")
+needs_onednn = pytest.mark.skipif(not HAS_MKL_AND_ONEDNN, reason="this torch lacks MKL or oneDNN")
 
 
 @needs_onednn
@@ -72,7 +72,7 @@ def test_large_layers_go_through_onednn(rows, outputs, frozen, monkeypatch):
     inputs = torch.randn(*rows, 512, requires_grad=True)  # every other one is used, so they are not contiguous
     leaves = [inputs] if frozen else [inputs, layer.weight, layer.bias]
     expected = F.linear(inputs[..., ::2], layer.weight, layer.bias)
-    speed_up(layer)
+    route_linears_to_onednn(layer)
     actual, seen = calls(lambda: layer(inputs[..., ::2]))
     assert any(name.startswith("mkldnn::") for name, _ in seen) == (outputs >= 256)
     torch.testing.assert_close(actual, expected)
@@ -86,7 +86,7 @@ def test_large_layers_go_through_onednn(rows, outputs, frozen, monkeypatch):
 def test_fixed_weights_are_reordered_once_and_forgotten_afterwards():
     torch.manual_seed(0)
     layer, batches = torch.nn.Linear(256, 301), [torch.randn(rows, 1, 256) for rows in (1, 7, 16, 130)]
-    speed_up(layer)
+    route_linears_to_onednn(layer)
     for _ in range(2):
         expected = [F.linear(inputs, layer.weight, layer.bias) for inputs in batches]
         torch.testing.assert_close(layer(batches[0]), expected[0])
@@ -101,7 +101,7 @@ def test_fixed_weights_are_reordered_once_and_forgotten_afterwards():
 @torch.no_grad()
 def test_on_intel_only_the_few_rows_of_decoding_go_through_onednn(monkeypatch):
     monkeypatch.setattr("oneloop.models.linear.IS_INTEL", True)
-    speed_up(layer := torch.nn.Linear(256, 256))
+    route_linears_to_onednn(layer := torch.nn.Linear(256, 256))
 
     def uses_onednn(rows):
         return any(name.startswith("mkldnn::") for name, _ in calls(lambda: layer(torch.ones(rows, 256)))[1])
@@ -135,7 +135,7 @@ def test_a_wide_model_samples_and_learns_through_onednn(trial, tmp_path, recompu
 def take_onednn_away():
     from oneloop.models import linear
 
-    linear.HAS_BOTH = False
+    linear.HAS_MKL_AND_ONEDNN = False
 
 
 @needs_onednn

@@ -52,13 +52,13 @@ def syncs_leave_the_base_alone(file, base, adapter, sharding):
         if "lora_" not in name:
             weight.data = weight.data.bfloat16().float()  # as the trainer holds it
     expected = model.merge_and_unload().state_dict()  # with the tied head
-    before = {name: ranks.local(weight).clone() for name, weight in network.named_parameters()}
+    before = {name: ranks.local_shard(weight).clone() for name, weight in network.named_parameters()}
     assert {weight.dtype for weight in before.values()} == {torch.bfloat16, torch.float32}
     for _ in range(3):
         torch.testing.assert_close(
             dict(stock_weights(network.model, torch.float32, bucket_bytes=9000)), dict(expected), atol=1e-6, rtol=0
         )
-        assert all(ranks.local(weight).equal(before[name]) for name, weight in network.named_parameters())
+        assert all(ranks.local_shard(weight).equal(before[name]) for name, weight in network.named_parameters())
 
 
 @pytest.mark.parametrize("sharding", ["gathered", "full"])

@@ -126,7 +126,7 @@ def test_a_dry_run_compares_a_hub_models_weights_only_if_they_are_in_the_cache(t
 
     def checksums(dry_run):
         (spec,) = prepare_run(run, dry_run)
-        return inputs.of_phase(spec, spec.model).weights
+        return inputs.phase_checksums(spec, spec.model).weights
 
     assert checksums(dry_run=True) == checksums(dry_run=False) != {}
     (snapshot / "model.safetensors").unlink()

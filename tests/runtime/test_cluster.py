@@ -16,7 +16,7 @@ import torch.distributed as dist
 from oneloop import UserError
 from oneloop.engines.vllm import vllm_engine, vllm_quirks
 from oneloop.runtime import network_interface, ranks
-from oneloop.runtime.faults.async_calls import Background
+from oneloop.runtime.faults.async_calls import BackgroundCall
 from oneloop.runtime.faults.time_limits import Limit
 from oneloop.runtime.faults.workers import Job, Workers
 from tests.support.ranks import Ranks, in_group
@@ -107,11 +107,11 @@ def look_at_the_gpu_from_each_thread():
     ranks.start()
 
     assert gpu() == 3
-    assert Background(Limit(), async_reward()).result() == (3, 3)
+    assert BackgroundCall(Limit(), async_reward()).result() == (3, 3)
     workers, outcomes = Workers(2), []
     workers.submit("episode", Job(gpu, Limit()))
     while workers.is_busy:
-        outcomes += workers.finished(wait=True)
+        outcomes += workers.poll(wait=True)
     assert [outcome.value for _, outcome in outcomes] == [3]
     assert ThreadPoolExecutor(1).submit(lambda: (gpu(), sys.getprofile())).result() == (3, None)
 
@@ -162,7 +162,7 @@ def test_a_class_that_vllm_rewrote_can_still_be_built():
     Decoder.__call__ = lambda self: "compiled"
     Decoder.__new__ = lambda cls, *_: object.__new__(cls)
     in_vllm = Decoder("config")
-    stock_classes.take_back(in_vllm)
+    stock_classes.restore(in_vllm)
     assert (Decoder("config")(), in_vllm()) == ("stock", "compiled")
 
 

@@ -3,7 +3,7 @@
 import json
 
 from oneloop import Example, UserError
-from oneloop.data.chat.tool_calls import CallReader, ToolCall, result_message
+from oneloop.data.chat.tool_calls import ToolCall, ToolCallParser, result_message
 from tests.support.templates import ASK, chat_for, own_renderings, tokenizer_for
 
 TYPES = {"text": "string", "digits": "string", "count": "integer", "share": "number", "on": "boolean"}
@@ -42,10 +42,10 @@ def read(reader, reply):
 def outcome(chat):
     """The form in which its calls are read, or why it is refused. Whatever is wrong fails an assertion."""
     try:
-        reader = CallReader(chat)
+        reader = ToolCallParser(chat)
     except UserError as error:
         return f"refused: {error}"
-    takes_two = chat.template.attempt([ASK, calling({"text": "ONE"}, {"text": "TWO"})], TOOLS).count("TWO")
+    takes_two = chat.template.try_render([ASK, calling({"text": "ONE"}, {"text": "TWO"})], TOOLS).count("TWO")
     for arguments in [[ARGUMENTS], [{}], *[[{"text": "a"}, {"count": 2}]] * takes_two]:
         for more in ({}, {"reasoning_content": "I might write <tool_call> here."}):
             message, calls = read(reader, reply := calling(*arguments, **more))
@@ -57,13 +57,13 @@ def outcome(chat):
 
         results = [result_message("send", f"Result {n}") for n in range(len(arguments))]
         last_id = written(chat, reply := calling(*arguments))[1][-1]
-        between = chat.between_turns(last_id, ["send"] * len(results), results, TOOLS)
-        behind = chat.spell([last_id, *between])
+        between = chat.ids_between_turns(last_id, ["send"] * len(results), results, TOOLS)
+        behind = chat.decode_verbatim([last_id, *between])
         assert all(behind.count(result["content"]) == 1 for result in results) and between[0] != last_id, behind
         answered = [result | {"tool_call_id": f"call{n:05}"} for n, result in enumerate(results)]
         own = [p for p, _ in own_renderings(chat.tokenizer, [ASK, reply, *answered, ASK], TOOLS) if "Result 0" in p]
         # OLMo 3 ends its last turn with another token than an earlier one.
-        tails = {behind, behind.replace(chat.spell([last_id]), "<|im_end|>", 1)}
+        tails = {behind, behind.replace(chat.decode_verbatim([last_id]), "<|im_end|>", 1)}
         assert any(whole.endswith(tail) for whole in own for tail in tails), (behind, own)
         # Nothing is left out between the call and that.
         call_text = chat.decode(written(chat, reply)[1]).rstrip()[-8:]

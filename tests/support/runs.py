@@ -47,7 +47,9 @@ def record_gradients(folder):
     numbers, step = itertools.count(1), Optimizer.step
 
     def record_and_step(optimizer):
-        gradient = {name: ranks.whole(shard).cpu().clone() for name, shard in optimizer._network.gradients().items()}
+        gradient = {
+            name: ranks.full_tensor(shard).cpu().clone() for name, shard in optimizer._network.gradients().items()
+        }
         path = folder / f"gradient-{next(numbers)}.pt"
         if torch.distributed.get_rank() == 0:
             torch.save(gradient, path)

@@ -44,7 +44,7 @@ def test_a_call_that_waits_for_a_free_sandbox_keeps_its_whole_time_limit():
         workers.submit(code, Job(functools.partial(python, code), Limit(seconds), safe_at_once=python.safe_at_once))
     assert len(workers.running) == 1
     while workers.is_busy:
-        outcomes |= dict(workers.finished(wait=True))
+        outcomes |= dict(workers.poll(wait=True))
     assert outcomes["1"].value == "1\n"
 
 

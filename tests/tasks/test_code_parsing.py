@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from oneloop.tasks.code.attempt import assemble
+from oneloop.tasks.code.attempt import assemble_attempt
 from oneloop.tasks.code.cooperation import use_of_aux
 from oneloop.tasks.code.expert import parse_edits
-from oneloop.tasks.code.extraction import extract
+from oneloop.tasks.code.extraction import extract_function
 from oneloop.tasks.code.problems import make_problem
 from oneloop.tasks.code.sandbox import Sandbox, SandboxConfig
 from tests.support.code_task import ADDS_ONE, ALONE, SQUARE, SQUARES
@@ -49,7 +49,7 @@ def test_code_is_kept_and_all_else_is_dropped():
         pieces = [piece for code in kept for piece in (*rng.sample(NOISE, rng.randrange(3)), code)]
         pieces = [rng.choice(["{}", "{}", "```python\n{}\n```", "```\n{}```"]).format(piece) for piece in pieces]
         reply = rng.choice(["\n", "\n\n"]).join(pieces + rng.sample(NOISE, rng.randrange(3)))
-        code = extract(reply.replace("\n", rng.choice(["\n", "\r\n"])), "f", reserved="aux")
+        code = extract_function(reply.replace("\n", rng.choice(["\n", "\r\n"])), "f", reserved="aux")
         assert ast.dump(ast.parse(code.source)) == ast.dump(ast.parse("\n".join(kept))), reply
         assert code.returns
 
@@ -61,7 +61,7 @@ def test_no_text_makes_a_parser_raise():
     texts += [f"def f(x):\n    return {deep}" for deep in ("(" * 9999, "-" * 9999 + "1", "aux(x)+" * 900 + "1")]
     runnable = 0
     for aux, main in zip(texts[::-1], texts, strict=True):
-        if (attempt := assemble(problem, [aux, main])).can_run and len(main) < 999:
+        if (attempt := assemble_attempt(problem, [aux, main])).can_run and len(main) < 999:
             assert "f" in [getattr(node, "name", None) for node in ast.parse(attempt.program).body]
             runnable += 1
         assert parse_edits(main, ["aux", "main"]) is None or '"main"' in main
@@ -81,15 +81,17 @@ def test_no_text_makes_a_parser_raise():
     ],
 )
 def test_which_function_is_taken(reply, source, returns):
-    code = extract(reply, "f")
+    code = extract_function(reply, "f")
     assert (code.source, code.returns) == (source or reply, returns)
 
 
 def test_each_agent_defines_only_its_own_function():
     problem = make_problem("here", SQUARE | {"prompt": "import math\ndef given():\n    return 1\ndef f(x):"})
-    attempt = assemble(problem, [f"{SQUARES}\n{ALONE}", f"TAU = math.pi * 2\ndef aux(x):\n    return 0\n{ADDS_ONE}"])
+    attempt = assemble_attempt(
+        problem, [f"{SQUARES}\n{ALONE}", f"TAU = math.pi * 2\ndef aux(x):\n    return 0\n{ADDS_ONE}"]
+    )
     assert attempt.program == f"import math\ndef given():\n    return 1\n\n{SQUARES}\n\nTAU = math.pi * 2\n\n{ADDS_ONE}"
-    assert assemble(problem, [f"{SQUARES}\n{ADDS_ONE}"]).program.endswith(f"{SQUARES}\n\n{ADDS_ONE}")
+    assert assemble_attempt(problem, [f"{SQUARES}\n{ADDS_ONE}"]).program.endswith(f"{SQUARES}\n\n{ADDS_ONE}")
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,7 @@ def test_a_program_cannot_replace_a_helper_that_the_tests_use():
     row = {"prompt": "def truth(x):\n    return 5\ndef f(x):", "test": "def check(c):\n    assert c(2) == truth(2)"}
     problem = make_problem("here", SQUARE | row)
     replies = ["def f(x):\n    return truth(x)", "def truth(x):\n    return 0\ndef f(x):\n    return 0"]
-    jobs = [(assemble(problem, [reply]).program, problem.suite) for reply in replies]
+    jobs = [(assemble_attempt(problem, [reply]).program, problem.suite) for reply in replies]
     assert Sandbox(SandboxConfig(timeout=120)).run(jobs) == [(None,), ("AssertionError (the call returned 0)",)]
 
 

@@ -9,10 +9,10 @@ import pytest
 
 from oneloop.runtime.errors import UserError
 from oneloop.tasks.goals import prompts
-from oneloop.tasks.goals.beliefs import Beliefs, Beta, draw_pairs, update
+from oneloop.tasks.goals.beliefs import Beliefs, Beta, draw_pairs, update_posteriors
 from oneloop.tasks.goals.conversations import Conversation
-from oneloop.tasks.goals.inference import infer
-from oneloop.tasks.goals.rendering import focus_only, goals_in, render
+from oneloop.tasks.goals.inference import infer_goals
+from oneloop.tasks.goals.rendering import focus_only, goals_in, render_context
 from oneloop.tasks.goals.settings import GoodConfig
 from tests.support.goals import TOPICS, Scripted, erratic, messages, numbered
 
@@ -22,7 +22,7 @@ TRUE = ["Fly home", "Pay little"]
 def traces(provider=None, turns=3, seed=0, history=None, **options):
     provider = provider or Scripted()
     conversation = Conversation("c", history or messages("c", turns)[:-1])
-    return infer(conversation, provider, provider, GoodConfig(**options), seed)
+    return infer_goals(conversation, provider, provider, GoodConfig(**options), seed)
 
 
 def sides(prompt):
@@ -66,9 +66,9 @@ def test_the_five_stored_posteriors(verdicts, posterior, shown):
     beliefs.add_set([beliefs.add_goal("Fly", unit(1))])
     belief = beliefs.sets[0].belief
     for verdict in verdicts:
-        update(belief, Beta(), int(verdict), GoodConfig())
+        update_posteriors(belief, Beta(), int(verdict), GoodConfig())
     assert (belief.a, belief.b) == posterior
-    assert f"(confidence {shown})\n- Fly" in render(beliefs)
+    assert f"(confidence {shown})\n- Fly" in render_context(beliefs)
 
 
 def test_posteriors_follow_from_the_verdicts_in_the_trace():
@@ -180,7 +180,7 @@ def test_fresh_sets_start_far_from_the_others():
     beliefs = Beliefs(GoodConfig())
     goals = list(map(beliefs.add_goal, "abcd", (unit(1, 0, 0), unit(3, 0, 4), unit(0, 1, 0), unit(0, 4, 3))))
     beliefs.add_set(goals[:1])
-    assert [goal.text for goal in beliefs.anchors(goals, 2)] == ["c", "b"]  # d is as far from a, but near c
+    assert [goal.text for goal in beliefs.choose_anchors(goals, 2)] == ["c", "b"]  # d is as far from a, but near c
 
 
 @pytest.mark.parametrize(("other_goals", "shown"), [(6, ["b", "c", "a"]), (1, ["b", "c"]), (0, ["b"])])
@@ -195,8 +195,8 @@ def test_the_focus_is_by_mean_minus_deviation_and_the_rest_are_likely(other_goal
     ):
         beliefs.add_set(members)
         beliefs.sets[-1].belief = belief
-    assert goals_in(render(beliefs)) == shown
-    assert goals_in(focus_only(render(beliefs))) == ["b"]
+    assert goals_in(render_context(beliefs)) == shown
+    assert goals_in(focus_only(render_context(beliefs))) == ["b"]
 
 
 def test_an_untested_set_is_never_the_focus():

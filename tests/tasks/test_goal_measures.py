@@ -4,19 +4,19 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from oneloop.tasks.goals.arms import Item
+from oneloop.tasks.goals.arms import JudgeItem
 from oneloop.tasks.goals.conversations import Conversation
 from oneloop.tasks.goals.judge_report import write_report
-from oneloop.tasks.goals.measures import Judged, goal_echo, is_degenerate, pair_summary, reply_summary, win_rate
+from oneloop.tasks.goals.measures import ItemVerdicts, goal_echo, is_degenerate, pair_summary, reply_summary, win_rate
 
 
 def item(name="a", turn=1, is_long=False, context=""):
-    return Item(Conversation(name, []), turn, context, is_long)
+    return JudgeItem(Conversation(name, []), turn, context, is_long)
 
 
 def test_both_orders_count_and_an_unreadable_item_does_not():
     verdicts = [(1, 2), (1, 1), (3, 4), (2, 3), (1, None)]  # 1, 0.5 by position alone, 0.5, 0.25, left out
-    judged = [Judged(item("ab"[n % 2], 2 * n + 1, n == 3), *both) for n, both in enumerate(verdicts)]
+    judged = [ItemVerdicts(item("ab"[n % 2], 2 * n + 1, n == 3), *both) for n, both in enumerate(verdicts)]
     summary = pair_summary(judged, 100, 0)
     assert [summary[key] for key in ("win_rate", "items", "unreadable")] == [2.25 / 4, 4, 1]
     assert (summary["order_flips"], summary["ties"]) == (2 / 4, 3 / 8)
@@ -70,7 +70,7 @@ def test_an_arms_summary():
 )
 def test_the_report_warns(tmp_path, monkeypatch, verdicts, count, warning):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-    judged = [Judged(item(str(n)), *verdicts[n % len(verdicts)]) for n in range(count)]
+    judged = [ItemVerdicts(item(str(n)), *verdicts[n % len(verdicts)]) for n in range(count)]
     pairs = [{"arms": ["base_again", "base"]} | pair_summary(judged, 200, 0)]
     results = {"judge": "a`b", "split": "eval", "items": count, "conversations": count, "pairs": pairs, "arms": {}}
     text = write_report(tmp_path, results)

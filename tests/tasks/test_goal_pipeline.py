@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from oneloop.runtime.errors import UserError
 from oneloop.settings.load import load_run
 from oneloop.tasks.goals import judge_report
-from oneloop.tasks.goals.connect import identity
+from oneloop.tasks.goals.connect import model_identity
 from oneloop.tasks.goals.journal import Journal
 from oneloop.tasks.goals.local import LocalChat, LocalEmbedder
 from oneloop.tasks.goals.providers import Ask, Decoding
@@ -135,11 +135,11 @@ def test_local_verdicts_are_the_stock_models_most_probable_digit(tiny, tmp_path)
 
 def test_new_weights_in_one_folder_are_another_model(tiny, tmp_path):
     config = ChatConfig(local=LocalChatConfig(path=str(shutil.copytree(tiny(), tmp_path / "model"))))
-    before = identity(config)
+    before = model_identity(config)
     shutil.copy(tiny(seed=1) / "model.safetensors", tmp_path / "model")
-    assert identity(config) != before
+    assert model_identity(config) != before
     shutil.copy(tiny() / "model.safetensors", tmp_path / "model")
-    assert identity(config) == before
+    assert model_identity(config) == before
 
 
 @pytest.mark.parametrize("pooling", ["mean", "first", "last"])

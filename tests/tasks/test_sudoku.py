@@ -35,7 +35,7 @@ def test_vectors():
     for case in cases:
         grid, (row, column) = case["grid"], case["cell"]
         for solution in (None, rules.solve(grid, random.Random(0))):
-            found = rules.targets(grid, case["stage"], solution).get(row * case["size"] + column, ())
+            found = rules.candidate_sets(grid, case["stage"], solution).get(row * case["size"] + column, ())
             assert list(found) == case["target"], case
 
 

@@ -72,7 +72,7 @@ def test_a_prompt_that_is_tokenized_from_an_earlier_one_has_its_own_ids(name):
         for _ in range(4):
             said = "".join(rng.choices(["a", " ", "\n", "<|im_end|>", "é"], k=4)) + "."
             messages = [*messages[: rng.choice([0, 2, 99, 99])], ASK | {"content": said}]
-            kept, more = chat.encode_again(text := chat.render(messages), before, ids)
+            kept, more = chat.encode_incrementally(text := chat.render(messages), before, ids)
             before, ids, kept_any = text, np.array([*ids[:kept], *more]), kept_any + bool(kept)
             assert ids.tolist() == chat.encode(text)
             messages.append(TIN | {"reasoning_content": said})

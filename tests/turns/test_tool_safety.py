@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from oneloop import UserError
-from oneloop.data.chat.tool_calls import CallReader, ToolCall
-from oneloop.data.tool_values import as_text
+from oneloop.data.chat.tool_calls import ToolCall, ToolCallParser
+from oneloop.data.tool_values import tool_result_text
 from oneloop.plan.prepare import prepare_run
 from oneloop.settings.load import load_run
 from tests.support.callers import call, episodes
@@ -233,7 +233,7 @@ PICTURE = Image.new("RGB", (2, 2))
 )
 def test_a_result_that_is_not_text_is_refused_by_name(value, words):
     with pytest.raises(UserError, match=f"the tool look returned .*{words}"):
-        as_text(value, "look")
+        tool_result_text(value, "look")
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def test_a_result_that_is_not_text_is_refused_by_name(value, words):
     ],
 )
 def test_plain_data_goes_through_str(value):
-    assert as_text(value, "look") == str(value)
+    assert tool_result_text(value, "look") == str(value)
 
 
 def test_a_tool_that_is_declared_to_return_an_image_is_refused_before_weights_load(own):
@@ -290,4 +290,4 @@ def test_an_argument_that_is_written_as_text_reaches_the_tool_as_its_schema_says
 
 @pytest.fixture(scope="module")
 def reader():
-    return CallReader(chat_of("qwen3_5_nothink"))
+    return ToolCallParser(chat_of("qwen3_5_nothink"))

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from oneloop import UserError
 from oneloop.plan.prepare import prepare_run
-from oneloop.runtime.faults.time_limits import Limit, TimeLimit
+from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
 from oneloop.runtime.faults.workers import Job, Workers
 from oneloop.settings.load import load_run
 from tests.support.callers import BOX, ENVIRONMENTS, TEMPLATE, call, episodes
@@ -335,7 +335,7 @@ def test_a_dry_run_shows_tools_and_a_resume_notes_an_edited_environment(own):
 def outcomes_of(workers):
     outcomes = {}
     while workers.is_busy:
-        outcomes |= dict(workers.finished(wait=True))
+        outcomes |= dict(workers.poll(wait=True))
     return outcomes
 
 
@@ -365,7 +365,7 @@ def test_a_late_thread_is_ended_and_its_owner_gets_another():
             time.sleep(0.001)
 
     workers.submit(0, Job(spin, Limit(0.2)))
-    assert isinstance(outcomes_of(workers)[0].error, TimeLimit)
+    assert isinstance(outcomes_of(workers)[0].error, TimeLimitExceeded)
     workers.submit(0, Job(lambda: 7, Limit()))
     threads[0].join(20)
     assert outcomes_of(workers)[0].value == 7 and not threads[0].is_alive()

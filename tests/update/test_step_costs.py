@@ -129,7 +129,7 @@ def counted_flops(file):
     for network.skips_inner in (False, True):
         with FlopCounterMode(display=False) as counter:
             network.forward_packed(pairs, lambda states, head: head(states)).sum().backward()
-        counts.append((counter.get_total_flops(), 1e12 * network.take_counts()["perf/update_tflop"]))
+        counts.append((counter.get_total_flops(), 1e12 * network.take_step_counts()["perf/update_tflop"]))
     (whole, reported), (skipping, reported_skipping) = counts
     attention, skipped = (12 * 32 * pairs for pairs in (2 * 300 * 301 / 2, 200 * 201 / 2))
     assert reported == pytest.approx(whole + attention, rel=0.01)
@@ -152,7 +152,7 @@ def counted_flops_of_a_hybrid(file):
     counts = counter.get_flop_counts()["Global"]
     linear = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
     expected = linear + 12 * 128 * 300 * 301 / 2 + 300 * 3 * 6 * 4 * 64 * 64
-    assert 1e12 * network.take_counts()["perf/update_tflop"] == pytest.approx(expected, rel=0.01)
+    assert 1e12 * network.take_step_counts()["perf/update_tflop"] == pytest.approx(expected, rel=0.01)
 
 
 def test_flops_count_a_recurrence_and_shared_experts_and_no_vision_tower(trial, published):

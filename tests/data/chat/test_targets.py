@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from oneloop import Example, Sample, UserError
-from oneloop.data.chat.two_templates import TwoTemplates
+from oneloop.data.chat.two_templates import TemplateAdapter
 from tests.support import plain
 from tests.support.models import write_model
 from tests.support.runs import NO_EXPORT, write_jsonl
@@ -279,7 +279,7 @@ def test_a_teacher_reads_a_completion_in_the_place_that_its_template_gives_it(
 ):
     ours, theirs = chat_for(student), chat_for(teacher)
     sample = Sample(Example("?"), "?", [], [], text, open_tag=ours.open_tag(ours.encode_prompt("?")))
-    prompt = TwoTemplates.where_they_differ(ours, theirs).for_teacher(theirs.render("?"), sample)
+    prompt = TemplateAdapter.if_needed(ours, theirs).for_teacher(theirs.render("?"), sample)
     assert prompt.endswith(teacher_prompt_ends)
 
 
@@ -297,7 +297,7 @@ def test_a_teacher_reads_a_completion_in_the_place_that_its_template_gives_it(
     ],
 )
 def test_what_a_teacher_writes_takes_the_students_form(text, truncated, expected):
-    templates = TwoTemplates.where_they_differ(chat_for("gptoss"), chat_for("qwen3"))
+    templates = TemplateAdapter.if_needed(chat_for("gptoss"), chat_for("qwen3"))
     assert templates.for_student(Sample(Example("?"), "?", [], [], "", truncated=truncated), text) == expected
 
 

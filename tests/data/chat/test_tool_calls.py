@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from oneloop.data.chat.call_forms import FORMS
-from oneloop.data.chat.tool_calls import CallReader, ToolCall, result_message
+from oneloop.data.chat.call_forms import CALL_FORMATS
+from oneloop.data.chat.tool_calls import ToolCall, ToolCallParser, result_message
 from tests.support.calls import ARGUMENTS, TOOLS, calling, chat_of, outcome, read, written
 from tests.support.templates import ASK, NAMES, tokenizer_for
 
@@ -21,7 +21,7 @@ ONE_OF_EACH = [
 def test_a_template_with_tools_is_read_or_refused_for_what_it_leaves_out(name):
     """benchmarks/templates.py adds TRL's variants for training."""
     chat = chat_of(name)
-    if (result := outcome(chat)) not in FORMS:
+    if (result := outcome(chat)) not in CALL_FORMATS:
         whole = ""
         with contextlib.suppress(Exception):
             whole = chat.tokenizer.apply_chat_template([ASK, calling({"text": "VALUE"})], tools=TOOLS, tokenize=False)
@@ -32,7 +32,7 @@ def test_a_template_with_tools_is_read_or_refused_for_what_it_leaves_out(name):
 def test_a_tokenizers_own_response_template_goes_first(name):
     from trl.chat_template_utils import add_response_schema
 
-    reader = CallReader(chat_of(name, add_response_schema(tokenizer_for(name))))
+    reader = ToolCallParser(chat_of(name, add_response_schema(tokenizer_for(name))))
     arguments = ARGUMENTS | {"text": "two words"}
     assert reader.name == "the tokenizer's response template"
     assert read(reader, calling(arguments))[1] == [ToolCall("send", arguments)]
@@ -42,7 +42,7 @@ def test_a_tokenizers_own_response_template_goes_first(name):
 def test_what_a_response_template_misses_is_still_read_and_it_alone_will_do():
     from trl.chat_template_utils import add_response_schema
 
-    reader = CallReader(chat_of("gptoss", add_response_schema(tokenizer_for("gptoss"))))
+    reader = ToolCallParser(chat_of("gptoss", add_response_schema(tokenizer_for("gptoss"))))
     text = "<|channel|>commentary to=functions.send <|constrain|>json<|message|>{}"
     assert reader.read(text, TOOLS)[1] == [ToolCall("send", {})]
     tokenizer = add_response_schema(tokenizer_for("qwen3"))
@@ -60,16 +60,16 @@ def test_what_a_response_template_misses_is_still_read_and_it_alone_will_do():
     ids=["deep", "overflow"],
 )
 def test_a_value_that_nothing_can_hold_is_an_unreadable_call(name, text):
-    message, (call,) = CallReader(chat_of(name)).read(text, TOOLS)
-    assert call.flaw and message == {"role": "assistant", "content": text}
+    message, (call,) = ToolCallParser(chat_of(name)).read(text, TOOLS)
+    assert call.parse_error and message == {"role": "assistant", "content": text}
 
 
 def test_calls_that_another_models_template_refuses_reach_it_as_text():
     template, two = chat_of("llama3_1").template, calling({"text": "ONE"}, {"text": "TWO"})
     for messages in ([ASK, two], [ASK, two, result_message("send", "A"), result_message("send", "B")]):
-        text = template.render(template.acceptable(messages, TOOLS), TOOLS)
-        assert not template.attempt(messages, TOOLS) and "ONE" in text and "TWO" in text
-    assert "A\nB" in text and template.acceptable(one := [ASK, calling({})], TOOLS) is one
+        text = template.render(template.with_renderable_calls(messages, TOOLS), TOOLS)
+        assert not template.try_render(messages, TOOLS) and "ONE" in text and "TWO" in text
+    assert "A\nB" in text and template.with_renderable_calls(one := [ASK, calling({})], TOOLS) is one
 
 
 def test_an_unknown_form_and_a_missing_stop_token_are_refused():
@@ -82,21 +82,21 @@ def test_an_unknown_form_and_a_missing_stop_token_are_refused():
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_damaged_call_never_raises_and_a_result_holds_no_token(name):
     chat, rng = chat_of(name), random.Random(0)
-    reader, (tag, ids) = CallReader(chat), written(chat, calling(ARGUMENTS))
+    reader, (tag, ids) = ToolCallParser(chat), written(chat, calling(ARGUMENTS))
     text, flaws = chat.decode(ids), 0
     for _ in range(150):
         cut = rng.randrange(len(text))
         more = rng.choice(["", "[" * 2000, "\\ud800", text, "'", "9" * 5000, "{(1,): 2}"])
         message, calls = reader.read(tag + text[:cut] + more + text[cut + rng.randrange(9) :], TOOLS)
-        flaws += any(call.flaw for call in calls)
-        assert len(message.get("tool_calls", ())) == sum(not call.flaw for call in calls)
-        results = [result_message(call.name, call.flaw or str(call.arguments)) for call in calls]
-        assert not calls or chat.between_turns(ids[-1], [call.name for call in calls], results, TOOLS)
+        flaws += any(call.parse_error for call in calls)
+        assert len(message.get("tool_calls", ())) == sum(not call.parse_error for call in calls)
+        results = [result_message(call.name, call.parse_error or str(call.arguments)) for call in calls]
+        assert not calls or chat.ids_between_turns(ids[-1], [call.name for call in calls], results, TOOLS)
     assert flaws > 10
 
     def tokens(content):
-        between = chat.between_turns(ids[-1], ["send"], [result_message("send", content)], TOOLS)
-        return [number for number in between if number in chat.control.spellings], chat.spell(between)
+        between = chat.ids_between_turns(ids[-1], ["send"], [result_message("send", content)], TOOLS)
+        return [number for number in between if number in chat.control.spellings], chat.decode_verbatim(between)
 
     every_token = " ".join(spelling for spelling in chat.control.spellings.values() if '"' not in spelling)
     assert tokens(every_token)[0] == tokens("plain")[0] and every_token in tokens(every_token)[1]
@@ -129,4 +129,4 @@ def test_a_damaged_call_never_raises_and_a_result_holds_no_token(name):
     ],
 )
 def test_calls_as_models_write_them(name, text, expected):
-    assert CallReader(chat_of(name)).read(text, TOOLS)[1] == [ToolCall("send", arguments) for arguments in expected]
+    assert ToolCallParser(chat_of(name)).read(text, TOOLS)[1] == [ToolCall("send", arguments) for arguments in expected]

@@ -224,7 +224,7 @@ def test_rows_that_take_more_than_their_text_are_refused(write, small_budget, mo
 def test_prepare_streams_a_source_that_could_not_be_held(write, small_budget):
     rows = ({"id": str(n), "messages": [{"role": "user", "content": str(n)}]} for n in range(1000))
     file = write("a.jsonl", "\n".join(map(json.dumps, rows)))
-    assert split._filtered(file, split.PrepareConfig(min_turns=2))[1]["with too few turns"] == 1000
+    assert split._filter_conversations(file, split.PrepareConfig(min_turns=2))[1]["with too few turns"] == 1000
     with pytest.raises(UserError, match=TOO_MANY):
         read_conversations(file)
 

@@ -90,7 +90,7 @@ def test_the_plan_counts_it_without_loading_it(trial):
         return plan_memory(spec, Hardware(80 * GIB, 8))
 
     with_it = plan(with_model({"path": SENTIMENT, "label": 1, "batch_tokens": 1}))
-    assert 2 * 66_955_010 < with_it.updating - plan().updating < 2 * 80e6  # whole on each GPU, in bf16
+    assert 2 * 66_955_010 < with_it.update_peak - plan().update_peak < 2 * 80e6  # whole on each GPU, in bf16
     assert any("reward models" in line for line in memory_table(with_it))
 
 

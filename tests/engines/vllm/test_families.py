@@ -100,7 +100,7 @@ def sync_as_on_a_gpu_and_stop():
         print(f"<{self.describe(network)}: {len(self.loads.written)} of {len(self.loads.expected)}>", flush=True)
         os._exit(0)
 
-    vllm_lora.obstacle, VllmEngine.generate = lambda *_: None, stop
+    vllm_lora.why_adapter_unsupported, VllmEngine.generate = lambda *_: None, stop
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "Qwen3.5-MoE"])

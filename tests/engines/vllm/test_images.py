@@ -68,7 +68,7 @@ def forgetting_in_sleep():
         with torch.inference_mode():
             for features in engine.model.deepstack_input_embeds:
                 features.normal_()
-        engine.holds = None
+        engine.loaded_version = None
 
     vllm_images.VllmImageEngine.sleep, vllm_images.PROMPTS_AT_ONCE = sleep, 1
 

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from oneloop import Example, Group, Sample, Score
 from oneloop.data.teacher_inputs import teacher_messages
-from oneloop.losses.distill.contexts import contexts
+from oneloop.losses.distill.contexts import contexts_for_group
 from oneloop.losses.options import ContextOptions
 from oneloop.models.hf.scratch import byte_tokenizer
 from tests.support import plain
@@ -16,7 +16,9 @@ from tests.support.runs import ROWS, reward, write_jsonl
 def shown(answers, **options):
     example = Example("Q")
     samples = [Sample(example, "Q", [0], [0], text, score=Score(value, feedback=note)) for text, value, note in answers]
-    return [c and c.text for c in contexts("demonstration", ContextOptions(**options), Group(0, example, samples))]
+    return [
+        c and c.text for c in contexts_for_group("demonstration", ContextOptions(**options), Group(0, example, samples))
+    ]
 
 
 def test_a_successful_sibling_else_feedback():

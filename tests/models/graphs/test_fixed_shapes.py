@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import padding
-from oneloop.models.graphs.fixed_shapes import FixedShapeAttention, PackSize, Padded, Sizes, pad
+from oneloop.models.graphs.fixed_shapes import FixedShapeAttention, GraphSizes, PackSize, PaddedPack, pad
 from oneloop.models.packed import attention, varlen
 from oneloop.models.packed.packing import pack
 from tests.support.packs import random_episodes, random_pairs
@@ -28,7 +28,7 @@ def test_all_padding_lies_inside_segments_that_flash_attention_takes():
         assert size.holds(PackSize.of(first))
         held += size.holds(PackSize.of(rows))
         for candidate in (None, first, *([rows] if size.holds(PackSize.of(rows)) else [])):
-            padded = Padded(*(tensor.numpy() for tensor in pad(candidate, size, CPU)))
+            padded = PaddedPack(*(tensor.numpy() for tensor in pad(candidate, size, CPU)))
             assert list(map(len, padded)) == [size.tokens, size.tokens, size.keys, *[size.segments + 1] * 2]
             assert (padded.query_bounds[-1], padded.key_bounds[-1]) == (size.tokens, size.keys)
             queries, keys = np.diff(padded.query_bounds), np.diff(padded.key_bounds)
@@ -62,7 +62,7 @@ def test_attention_over_a_padded_pack_is_that_over_the_pack(window, softcap, has
 
 
 def test_there_are_four_sizes_at_most_and_none_over_the_plans_limit():
-    sizes = Sizes(most_tokens=4000)
+    sizes = GraphSizes(most_tokens=4000)
     assert sizes.choose(PackSize(4001, 4001, 10, 500)) is None
     chosen = [sizes.choose(PackSize(tokens, tokens, 10, tokens // 10)) for tokens in (500, 1000, 505, 2000, 2900, 3900)]
     assert [size and size.tokens for size in chosen] == [576, 1088, 576, 2112, 3648, 4032]

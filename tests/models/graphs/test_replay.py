@@ -33,7 +33,7 @@ def loss_of(logits):
 def backward(network, rows):
     network.zero_grad()
     network.forward_packed(rows, lambda states, head: loss_of(head(states))).backward()
-    return {name: ranks.whole(gradient).cpu() for name, gradient in network.gradients().items()}
+    return {name: ranks.full_tensor(gradient).cpu() for name, gradient in network.gradients().items()}
 
 
 def plain_gradient(model, rows_of_each_rank):
@@ -53,7 +53,7 @@ def twenty_packs_on_one_capture(file, base, adapter):
         gradient = backward(network, rows[ranks.rank()])
         if number % ranks.world_size() == ranks.rank():
             assert plain.distance(gradient, plain_gradient(model, rows)) < 1e-4
-    assert not calls and network.take_counts()["perf/replayed_share"] == 1
+    assert not calls and network.take_step_counts()["perf/replayed_share"] == 1
 
 
 def twenty_packs_with_each(cases):
@@ -201,8 +201,8 @@ def test_the_plan_replays_small_steps_that_fit_and_says_why_not_otherwise(trial,
     assert replayed.choices.replay_tokens == 4 * (1024 + 8 * 24) and replayed.vllm == eager.vllm
     kept_by_the_mlps = replayed.choices.replay_tokens * 28 * 3 * 8960 * 2
     assert kept_by_the_mlps < replayed.graphs < eager.activations + GIB and eager.graphs == 0
-    assert replayed.sampling - eager.sampling == pytest.approx(replayed.graphs)
-    assert replayed.updating - eager.updating == pytest.approx(replayed.graphs)
+    assert replayed.sampling_peak - eager.sampling_peak == pytest.approx(replayed.graphs)
+    assert replayed.update_peak - eager.update_peak == pytest.approx(replayed.graphs)
     tight = plan(gib=44)
     assert 0 < tight.choices.replay_tokens < replayed.choices.replay_tokens and not tight.problems()
     reasons = {

@@ -207,7 +207,7 @@ def test_the_installed_varlen_attn_takes_our_arguments():
     """Its real schema and shape function, on the meta device."""
     rows = pack([([1, 2, 3], [4, 5, 6]), ([1, 2, 3], [7, 8])], True, torch.device("meta"))
     query, key = (torch.empty(n, h, 64, device="meta", dtype=torch.bfloat16) for n, h in ((6, 4), (12, 2)))
-    (call,) = varlen.calls_for(rows.segments, query.device)
+    (call,) = varlen.batches_for(rows.segments, query.device)
     for sinks in (None, torch.empty(4, device="meta")):
         assert varlen.varlen(query, key, key, call, varlen.AttentionArgs(0, 0.1, 2, None, sinks)).shape == query.shape
 

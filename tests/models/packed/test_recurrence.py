@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from oneloop.models.packed import recurrence, scan
-from oneloop.models.packed.packing import pack, places
+from oneloop.models.packed.packing import indices_in, pack
 from tests.support import plain
 from tests.support.networks import network_of
 from tests.support.ranks import in_group
@@ -79,17 +79,17 @@ def test_a_scan_and_its_next_step_equal_each_row_alone(monkeypatch, kernel, is_d
     for _ in range(6):
         pairs = random_rows(rng)
         rows, whole = pack(pairs, rng.random() < 0.8, CPU), [prompt + completion for prompt, completion in pairs]
-        over_pack = recurrence.PackedRecurrence(rows, kernel, remembers=rng.random() < 0.7)
-        output = over_pack.scan(scan.ScanInputs(*inputs(rows.tokens_N, rows.positions_N)))
+        backbone_on_pack = recurrence.PackedRecurrence(rows, kernel, remembers=rng.random() < 0.7)
+        output = backbone_on_pack.scan(scan.ScanInputs(*inputs(rows.tokens_N, rows.positions_N)))
         alone = [token_by_token(*inputs(ids, range(len(ids))))[0] for ids in whole]
-        sides = torch.cat([output[places(path)] for path in rows.paths]), torch.cat([own[:-1] for own in alone])
+        sides = torch.cat([output[indices_in(path)] for path in rows.paths]), torch.cat([own[:-1] for own in alone])
         torch.testing.assert_close(*sides, atol=1e-4, rtol=1e-4)
         gradients = [{"": torch.autograd.grad(side.square().sum(), table)[0]} for side in sides]
         assert plain.distance(*gradients) < 1e-5
-        if over_pack.remembers:
+        if backbone_on_pack.remembers:
             last = scan.ScanInputs(*inputs([ids[-1] for ids in whole], [len(ids) - 1 for ids in whole]))
             with torch.no_grad():
-                stepped = recurrence.Stepping([], over_pack.states).scan(last)
+                stepped = recurrence.RecurrentCache([], backbone_on_pack.states).scan(last)
             torch.testing.assert_close(stepped, torch.stack([own[-1] for own in alone]), atol=1e-4, rtol=1e-4)
         with torch.no_grad():  # as an episode goes on: the prompts first, and the completions from their states
             prompts, rests = (pack([(pair[side], [0]) for pair in pairs], False, CPU) for side in (0, 1))
@@ -97,7 +97,7 @@ def test_a_scan_and_its_next_step_equal_each_row_alone(monkeypatch, kernel, is_d
                 scan.ScanInputs(*inputs(prompts.tokens_N, prompts.positions_N))
             )
             positions = [place for prompt, rest in pairs for place in range(len(prompt), len(prompt + rest))]
-            second = recurrence.PackedRecurrence(rests, kernel, True, recurrence.Stepping([], first.states))
+            second = recurrence.PackedRecurrence(rests, kernel, True, recurrence.RecurrentCache([], first.states))
             expected = torch.cat([own[len(prompt) :] for own, (prompt, _) in zip(alone, pairs, strict=True)])
             output = second.scan(scan.ScanInputs(*inputs(rests.tokens_N, positions)))
         torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-4)
@@ -116,10 +116,10 @@ def test_a_convolution_and_its_next_step_equal_each_row_alone(taps, dilation):
     for _ in range(8):
         pairs, kept = random_rows(rng), recurrence.Filter(weight, bias, dilation)
         rows, whole = pack(pairs, True, CPU), [prompt + completion for prompt, completion in pairs]
-        over_pack = recurrence.PackedRecurrence(rows, "torch", remembers=True)
-        output = over_pack.convolve(table[rows.tokens_N], kept)
-        last = recurrence.Stepping(over_pack.windows, []).convolve(table[[ids[-1] for ids in whole]], kept)
-        actual = torch.cat([*(output[places(path)] for path in rows.paths), last])
+        backbone_on_pack = recurrence.PackedRecurrence(rows, "torch", remembers=True)
+        output = backbone_on_pack.convolve(table[rows.tokens_N], kept)
+        last = recurrence.RecurrentCache(backbone_on_pack.windows, []).convolve(table[[ids[-1] for ids in whole]], kept)
+        actual = torch.cat([*(output[indices_in(path)] for path in rows.paths), last])
         expected = [at(ids, t) for ids in whole for t in range(len(ids) - 1)] + [at(ids, len(ids) - 1) for ids in whole]
         torch.testing.assert_close(actual, expected := torch.stack(expected))
         gradients = (dict(enumerate(torch.autograd.grad(side.square().sum(), leaves))) for side in (actual, expected))

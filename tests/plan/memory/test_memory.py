@@ -153,7 +153,7 @@ def test_the_plan_counts_shared_agents_and_a_teacher_that_writes(trial, large):
     assert pair > 1.9 * alone
     objective = {"name": "distill", "teacher": {"path": large}, "seq_kd": True}
     writing = planned({"objective": objective, "train": {"sharding": "full"}})
-    assert writing.teacher_writing > 2 * PARAMETERS and writing.vllm.sleeps
+    assert writing.teacher_sampling > 2 * PARAMETERS and writing.vllm.sleeps
     assert planned({"train": {"compile": True, "activation_checkpointing": "selective"}}).choices.checkpointing is False
 
 
@@ -213,8 +213,8 @@ def test_a_hybrid_is_planned_a_state_for_each_sample_keys_for_few_layers_and_a_w
     (folder / "model.safetensors").touch()
     state, plan = 4 * 32 * 128 * 128 + 2 * 3 * 8192, planned("rollout.max_model_len=4096")
     longer = planned("rollout.max_model_len=8192")
-    assert longer.one_sequence - plan.one_sequence == 4096 * 8 * 2 * 4 * 256 * 2
-    assert 24 * state < plan.one_state < 3 * 24 * state
+    assert longer.cache_per_sequence - plan.cache_per_sequence == 4096 * 8 * 2 * 4 * 256 * 2
+    assert 24 * state < plan.state_per_sample < 3 * 24 * state
     assert 32 <= plan.vllm.most_samples <= plan.vllm.cache_bytes / (24 * state)
     few, many = (planned(f"rollout={{engine: torch, batch_size: {size}}}").engine_cache for size in (1, 4))
     assert (many - few) / 3 == 24 * state + 12 * 8 * 4 * 256 * (4 + 2)
@@ -260,7 +260,7 @@ def measure_update(file, overrides):
     def size(tensors):
         """Views of a flat tensor count once."""
         return sum(
-            storage.nbytes() for storage in {ranks.local(tensor.detach()).untyped_storage() for tensor in tensors}
+            storage.nbytes() for storage in {ranks.local_shard(tensor.detach()).untyped_storage() for tensor in tensors}
         )
 
     held = {
@@ -335,7 +335,7 @@ def test_each_rank_of_vllm_caches_at_least_one_whole_head(trial, tmp_path, archi
     (spec,) = prepare_run(load_run(trial({"rollout": {"max_model_len": 1000}}, model=folder).config))
     for size, expected in elements.items():
         spec.config.rollout.vllm.tensor_parallel = size
-        assert plan_memory(spec, Hardware(80 * GIB, 8)).one_sequence == 1000 * 2 * expected * 2
+        assert plan_memory(spec, Hardware(80 * GIB, 8)).cache_per_sequence == 1000 * 2 * expected * 2
 
 
 @pytest.mark.parametrize(
@@ -403,7 +403,7 @@ def test_a_teacher_that_writes_fills_whole_groups_as_the_student_does(trial, tin
 
 def test_without_onednn_the_engine_is_planned_one_copy_of_the_weights(trial, monkeypatch):
     (spec,) = prepare_run(load_run(trial({"train": {"sharding": "full"}}).config))
-    monkeypatch.setattr("oneloop.models.linear.HAS_BOTH", False)
+    monkeypatch.setattr("oneloop.models.linear.HAS_MKL_AND_ONEDNN", False)
     assert plan_memory(spec).engine_weights == sum(weight.nbytes for weight in plain.load(spec.model.base).parameters())
 
 
