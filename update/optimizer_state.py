@@ -57,7 +57,7 @@ def allocate(optimizer: torch.optim.Optimizer, names: WeightNames, saved_layout:
             return leaf
         device_type, shard_dims = saved["places"][_path_name(path)]
         was_dtensor = bool(shard_dims)
-        weight = weights.get(path[1].key)
+        weight = weights.get(path[1].key) if path[0].key == "state" else None  # A parameter group has no weight.
         if weight is not None and leaf.shape == weight.shape and (was_dtensor or not was_sharded):
             return torch.zeros_like(weight, dtype=leaf.dtype)  # It is sharded as its weight is now.
 

@@ -22,7 +22,7 @@ def two_rates(named_parameters, lr, momentum):
     return torch.optim.SGD([{"params": groups[0]}, {"params": groups[1], "lr": 10 * lr}], lr, momentum, dampening=0.5)
 
 class Counting(torch.optim.Optimizer):
-    '''Its state has a number, a list that grows, sums over shards, and a count that its group gains.'''
+    '''Its state has a number, a list that grows, sums over shards, and a tensor that its group gains.'''
 
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr})
@@ -30,7 +30,7 @@ class Counting(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         (group,) = self.param_groups
-        group["calls"] = group.get("calls", 0) + 1
+        group["calls"] = group.get("calls", torch.zeros(())) + 1
         for weight in group["params"]:
             state = self.state[weight]
             state["steps"], state["last"] = state.get("steps", 0) + 1, state.get("last", [torch.zeros_like(weight)])
