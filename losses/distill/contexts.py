@@ -112,7 +112,7 @@ def _text_from_example(kind: ContextKind, options: ContextOptions, example: Exam
         value = example.completion
     elif kind == "reference":
         tool_calls = (example.reply or {}).get("tool_calls")
-        value = json.dumps(tool_calls, ensure_ascii=False) if tool_calls else tool_calls
+        value = json.dumps(tool_calls, ensure_ascii=False) if tool_calls else None
     elif kind == "column":
         value = example.info.get(options.context_column)
     elif kind == "goals":

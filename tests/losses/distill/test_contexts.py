@@ -34,6 +34,13 @@ def test_a_successful_sibling_else_feedback():
     assert shown([("<think>never closed", 1, None), ("hm</think>b", 1, None), ("c", 0, None)]) == ["b", None, "b"]
 
 
+@pytest.mark.parametrize(("calls", "expected"), [([], None), (None, None), ([{"name": "a"}], '[{"name": "a"}]')])
+def test_a_reference_without_text_is_its_tool_calls_if_it_has_any(calls, expected):
+    example = Example("Q", reply={"tool_calls": calls})
+    (context,) = contexts_for_group("reference", ContextOptions(), Group(0, example, [Sample(example, "Q", [0], [0])]))
+    assert (context and context.text) == expected
+
+
 @pytest.mark.parametrize(
     ("placement", "expected"),
     [
