@@ -255,6 +255,7 @@ def _gradient_pairs(network: Network, model: UnpackedModel) -> list[tuple[Tensor
 
 @torch.no_grad()
 def _add_noise_to_weights(network: Network, seed: int) -> None:
+    """Add seeded noise to the trained weights in place, so that they differ from those that drew the samples."""
     generator = torch.Generator(network.device).manual_seed(seed)
     for weight in map(ranks.local_shard, network.by_name(network.trained()).values()):
         typical_entry = weight.square().mean().sqrt().nan_to_num().clamp(min=0.02)  # A new adapter has zeros.

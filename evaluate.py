@@ -103,6 +103,7 @@ def score_and_report(spec: PhaseSpec, folder: ResultsFolder) -> None:
 
 
 def _print_results(spec: PhaseSpec, greedy: Metrics, results: dict[str, Estimate], set_sizes: dict[str, int]) -> None:
+    """Print the greedy metrics, and each sampled metric's mean with its 95% interval."""
     for name, value in greedy.items():
         ranks.print0(f"{name:40} {value:8.4f}")
     for name, estimate in results.items():

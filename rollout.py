@@ -48,7 +48,7 @@ class Rollout:
         metrics = Metrics()
         if config.rollout.resample_rounds:
             episodes, metrics = self._resample_equal_groups(episodes, draw, step)
-        if config.rollout.has_episodes:
+        if self.spec.mode == "episodes":
             metrics["tokens/prefilled"] = sum(ranks.all_gather(self.engine.prefilled - prefilled_before))
         elif config.rollout.turns > 1:
             metrics["rollout/turns"] = fmean(len(episode.history) for episode in episodes)
@@ -73,7 +73,7 @@ class Rollout:
                 self._add_references(chosen)
             elif author == "teacher":
                 self._add_teachers_samples(chosen, sampling)
-            elif config.rollout.has_episodes:
+            elif self.spec.mode == "episodes":
                 run_groups_of_episodes(self.spec, self.agents.network, self.engine, self.timer, chosen, sampling)
             else:
                 self._answer(chosen, config.rollout.group_size, sampling)
@@ -97,7 +97,7 @@ class Rollout:
             for index in range(samples)
         ]
         sampling = self._sampling(temperature, config.eval.top_p, config.eval.top_k)
-        if config.rollout.has_episodes:
+        if self.spec.mode == "episodes":
             run_episodes(self.spec, self.agents.network, self.engine, self.timer, episodes, sampling)
         else:
             self._answer(episodes, 1, sampling)
@@ -107,7 +107,7 @@ class Rollout:
         """Add the student's scored groups to the episodes: one group each, or one for each agent and turn."""
         if not episodes:
             return
-        if self.spec.config.rollout.is_plain:
+        if self.spec.mode == "plain":
             self._answer_once(episodes, group_size, sampling)
             return
 
@@ -210,11 +210,13 @@ class Rollout:
         return groups
 
     def _sampling(self, temperature: float, top_p: float = 1.0, top_k: int | None = None) -> Sampling:
+        """Return the engine's sampling settings: these, with the run's length limit and its stop tokens and strings."""
         config = self.spec.config
         stop_strings = tuple(config.task.stop)
         return Sampling(config.rollout.max_new_tokens, temperature, self.spec.chat.stop_ids, stop_strings, top_p, top_k)
 
     def _trainer_state(self, finished_steps: int) -> TrainerState:
+        """Return the `trainer_state` that reward functions get, as in TRL, after this many steps."""
         spec = self.spec
         epoch = finished_steps * spec.config.train.prompts_per_step / max(1, len(spec.train_examples))
         return TrainerState(global_step=finished_steps, max_steps=max(1, spec.steps), epoch=epoch)

@@ -103,6 +103,7 @@ class ExampleFile:
         return read_rows(self.source, expected_columns)
 
     def _make_example(self, origin: str, row: dict[str, Any]) -> Example:
+        """Turn one row of the file into an example: its prompt, reference answer, system message and tools."""
         fields = self._fields_of(row)
         if self._missing_fields:
             self._missing_fields = [field for field in self._missing_fields if field not in fields.column_by_field]
@@ -166,6 +167,7 @@ class ExampleFile:
         return completion
 
     def _note_unread_columns(self, row: dict[str, Any], fields: RowFields) -> None:
+        """Add the row's filled columns that no part of its example came from to `self.unread`."""
         for column, value in row.items():
             if column in self.unread or value in (None, "", []):
                 continue
@@ -182,6 +184,7 @@ class ExampleFile:
                     self._seen_columns[f"{column}.{key}"] = None
 
     def _no_column_error(self, origin: str, field: str) -> UserError:
+        """Return the error for a field that no column supplies. It lists the columns that the file does have."""
         column = self.columns.get(field, field)
         seen = ", ".join(self._seen_columns)
         return UserError(

@@ -42,13 +42,13 @@ class ImageSources:
     """Turns every form in which data gives an image, such as a path, bytes or base64, into an `ImageFile`."""
 
     def __init__(self, folder: Path, label: str) -> None:
-        """Paths are relative to `folder`. `label` identifies the spill file, which takes images that have no file."""
+        """Paths are relative to `folder`. `label` identifies the temporary file for images that have no file."""
         self.folder = folder
-        self.spill = ImageTempFile(label)
+        self.temp_file = ImageTempFile(label)
         self._by_path: dict[str, ImageFile] = {}
 
     def move_to_disk(self, value: Any, origin: str, decode_data_urls: bool = True) -> Any:
-        """Return a copy of a nested value in which each embedded image is an `ImageFile` within the spill file.
+        """Return a copy of a nested value in which each embedded image is an `ImageFile` within the temporary file.
 
         Without `decode_data_urls`, a `data:` URL counts as an image only inside an image part of a message.
         """
@@ -74,7 +74,7 @@ class ImageSources:
             content = value
         else:
             return value
-        return ImageFile(origin, self.spill, self.spill.add(content))
+        return ImageFile(origin, self.temp_file, self.temp_file.add(content))
 
     def files(self, value: Any, origin: str) -> list[ImageFile]:
         """Return the images that a cell, or an image part of a message, holds or names. An empty one has none."""
@@ -155,7 +155,7 @@ class ImageExampleFile(ExampleFile):
         try:
             yield from read_rows(self.source, [*expected_columns, *IMAGE_COLUMNS], images=images)
         finally:
-            self.sources.spill.unlink()
+            self.sources.temp_file.unlink()
 
     def _columns_for(self, field_names: Collection[str]) -> set[str]:
         """Return the normalized names of the file's columns from which these fields may be read."""
@@ -241,6 +241,7 @@ def escape_placeholders(text: str) -> str:
 
 
 def _content_with_placeholders(content: Any) -> Any:
+    """Return a message's content with `<image>` in place of each image part, and any other `<image>` escaped."""
     if isinstance(content, list):
         return [
             {"type": "text", "text": PLACEHOLDER} if is_image_part(part) else _content_with_placeholders(part)
@@ -261,6 +262,7 @@ def _content_key(turn: Any) -> str:
 
 
 def _image_parts_of(prompt: Any) -> list[dict[str, Any]]:
+    """Return the image parts in all of the prompt's messages, in order."""
     if not isinstance(prompt, list):
         return []
     image_parts = []

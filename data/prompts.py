@@ -175,11 +175,13 @@ class PromptsTask(Task):
         return rewards
 
     def _read(self, key: str, source: str, columns: Mapping[str, str]) -> list[Example]:
+        """Read a data source into examples, and remember the file under its config key."""
         reader = ImageExampleFile if self.loads_images_from_files else ExampleFile
         self._files[key] = reader(source, columns, needs_prompt=not self.config.environment)
         return self._files[key].examples
 
     def _read_training_set(self) -> list[Example]:
+        """Read `task.train_file`, which is one file or a weighted mix. An environment may do without any."""
         files, columns = self.config.train_file, self.config.columns
         if files is None:
             if not self.config.environment:

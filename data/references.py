@@ -66,6 +66,7 @@ class ReferenceEncoder:
         return [self._as_sample(sample, turns) for sample, turns in zip(samples, encoded, strict=True)]
 
     def _tokenize(self, sample: Sample) -> list[_EncodedTurn]:
+        """Tokenize each assistant turn of the example's reference answer, together with that turn's prompt."""
         chat = self.chat
         encoded = []
         previous_text, previous_ids = "", NO_IDS
@@ -85,6 +86,7 @@ class ReferenceEncoder:
         return encoded
 
     def _as_sample(self, sample: Sample, encoded_turns: Sequence[_EncodedTurn]) -> Sample | None:
+        """Build a sample whose completion is the tokenized reference answer, or return None if it has no turns."""
         turns: list[Sample] = []
         previous_ids = NO_IDS
         for encoded in encoded_turns:

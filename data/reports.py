@@ -133,10 +133,12 @@ def _endings(samples: Sequence[Sample]) -> Metrics:
 
 
 def _tool_use(samples: Sequence[Sample]) -> Metrics:
+    """Return the `tools/` metrics: the mean counts of calls and errors over the samples that had tools."""
     return with_prefix("tools", mean_by_key(sample.tool_use for sample in samples if sample.tool_use))
 
 
 def _lengths(samples: Sequence[Sample]) -> Metrics:
+    """Return the completions' mean length in tokens, and the share of them that were truncated."""
     return {
         "length": fmean(sample.length for sample in samples),
         "truncated": fmean(sample.truncated for sample in samples),

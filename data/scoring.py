@@ -147,6 +147,7 @@ def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
 
 
 def _as_score(value: Score | float | None) -> Score:
+    """Turn what a task returned for one sample into a `Score`. None means that the sample is ungraded."""
     if isinstance(value, Score):
         return value
     return Score(0.0, graded=False) if value is None else Score(float(value))

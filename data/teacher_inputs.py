@@ -131,6 +131,7 @@ class TeacherInputBuilder:
                 sample.alignment = _join_alignments(_aligned_turns(sample))
 
     def _align_turn(self, turn: Sample) -> Alignment:
+        """Tokenize a turn's completion for the teacher, and find the spans at whose ends both tokenizations agree."""
         assert self.aligner
         teacher_ids, span_ends = self.aligner.translate(turn.stored.completion_ids)
         typecode = "H" if max(turn.length, len(teacher_ids)) < 2**16 else "i"  # 2 bytes an entry where that is enough

@@ -66,6 +66,7 @@ def held_out_loss(rollout: Rollout, learners: Sequence[Learner], name: str, step
 
 @torch.no_grad()
 def _loss_of_groups(rollout: Rollout, learners: Sequence[Learner], groups: Sequence[Group]) -> float:
+    """Return the objective's loss on these held-out groups, without training on them. All ranks must call this."""
     spec, agents, objective = rollout.spec, rollout.agents, rollout.spec.objective
     rows = ready_to_train(spec, objective.rows(groups))
     losses = []

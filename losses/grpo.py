@@ -37,6 +37,7 @@ class GrpoConfig(ObjectiveConfig, PolicyOptions):
     @field_validator("scale_rewards", mode="before")
     @classmethod
     def _accept_trls_booleans(cls, value: Any) -> Any:
+        """Accept TRL's booleans for `scale_rewards`: true means `group`, and false means `none`."""
         if isinstance(value, bool):
             return "group" if value else "none"
         return value
@@ -145,6 +146,7 @@ def divide_by_std(advantages: Sequence[Sequence[float]], rewards: Sequence[Rewar
 
 
 def _std(rewards: Rewards) -> float:
+    """Return the sample standard deviation of the rewards that are not None, or 0 if they are all equal."""
     graded = [reward for reward in rewards if reward is not None]
     return stdev(graded) if len(set(graded)) > 1 else 0.0
 

@@ -66,6 +66,7 @@ def _check_row(objective: Objective, row: Row) -> None:
 
 
 def _smallest(weight: Any) -> float:
+    """Return the smallest of a row's per-token weights, or its one weight."""
     return weight if isinstance(weight, float) else np.min(weight)
 
 

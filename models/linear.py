@@ -71,6 +71,7 @@ def _linear_layer_forward(module: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def _should_use_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    """Whether oneDNN can compute this matmul, and is faster at it than torch's default."""
     if torch.compiler.is_compiling() or not _suits_onednn(weight) or torch.is_autocast_enabled("cpu"):
         return False
     if IS_INTEL:
@@ -80,6 +81,7 @@ def _should_use_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _suits_onednn(weight: Tensor) -> bool:
+    """Whether the weight is a large fp32 tensor on the CPU, and this torch has oneDNN."""
     return (
         HAS_MKL_AND_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHT_ELEMENTS
     )

@@ -404,4 +404,5 @@ def count_flops(shapes: Shapes, positions: np.ndarray, last_layer_positions: np.
 
 
 def _count_query_key_pairs(positions: np.ndarray, window: int | None) -> float:
+    """Count the pairs of query and key in causal attention, for queries at these positions and any sliding window."""
     return np.minimum(positions + 1, window or np.inf).sum()

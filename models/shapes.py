@@ -216,4 +216,5 @@ def _attention_configs_and_windows(model: Any) -> tuple[list[Any], list[int | No
 
 
 def _key_heads(config: Any) -> int:
+    """Return the number of key-value heads, which without grouped-query attention is that of the query heads."""
     return getattr(config, "num_key_value_heads", None) or config.num_attention_heads

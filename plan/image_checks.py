@@ -50,7 +50,7 @@ def prepare_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpe
         train_set = _convert_images(train, sources, spec)
         eval_sets = {name: _convert_images(examples, sources, spec) for name, examples in held_out_by_name.items()}
     finally:
-        sources.spill.unlink()
+        sources.temp_file.unlink()
     image_examples = []
     for example_set in (train_set, *eval_sets.values()):
         if example_set.has_images:

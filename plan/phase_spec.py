@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.data.chat.tool_calls import ToolCallParser
@@ -31,7 +32,7 @@ class PhaseSpec:
     max_model_len: int
     prompt_limit: int
     toolbox: Toolbox | None = None  # set if the task has tools or an environment
-    call_reader: ToolCallParser | None = None  # set if the model can call a tool in this phase
+    call_parser: ToolCallParser | None = None  # set if the model can call a tool in this phase
     train_examples: Sequence[Example] = ()
     eval_sets: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # A single set has the name "".
     teacher: TeacherInputBuilder | None = None
@@ -42,6 +43,19 @@ class PhaseSpec:
         """The number of steps that the phase trains for, unless its gate ends it sooner."""
         train = self.config.train
         return train.steps or math.ceil((train.epochs or 1) * len(self.train_examples) / train.prompts_per_step)
+
+    @functools.cached_property
+    def mode(self) -> Literal["plain", "turns", "episodes"]:
+        """The kind of rollout that this phase has.
+
+        - `plain`: one agent answers each prompt once.
+        - `turns`: there are several turns or agents, and a group's samples share the history of the earlier turns.
+        - `episodes`: each sample goes through all of its turns on its own, as it does with tools.
+        """
+        rollout = self.config.rollout
+        if rollout.has_episodes:
+            return "episodes"
+        return "plain" if rollout.agents == 1 and rollout.turns == 1 else "turns"
 
     @property
     def has_gate(self) -> bool:
@@ -76,7 +90,7 @@ class PhaseSpec:
     @property
     def later_prompt_limit(self) -> int:
         """The most tokens that a prompt may have after the first turn. An episode may fill the whole context."""
-        return self.max_model_len - 1 if self.config.rollout.has_episodes else self.prompt_limit
+        return self.max_model_len - 1 if self.mode == "episodes" else self.prompt_limit
 
     @property
     def in_lock_step(self) -> bool:

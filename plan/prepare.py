@@ -94,7 +94,7 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     spec, train_examples, held_out = image_checks.prepare_images(spec, train_examples, held_out)
     if toolbox and toolbox.has_tools and may_sample and not model.lacks_tokenizer:
         with prefix_errors_with("task.tools" if toolbox.functions else "task.environment"):
-            spec = replace(spec, call_reader=ToolCallParser(spec.chat))
+            spec = replace(spec, call_parser=ToolCallParser(spec.chat))
     if evaluates:
         spec = replace(spec, eval_sets=usable_eval_sets(held_out, spec))
     if training:
@@ -112,6 +112,7 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
 
 
 def _build_task(config: Config, model: ModelSpec) -> Task:
+    """Import and construct the task that the config names, in its variant with images if the model can see them."""
     task_class = plugins.load("task.name", config.task.name, plugins.TASKS)
     if has_vision_tower(model):
         task_class = task_class.for_vision_model()

@@ -47,8 +47,8 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
         yield from _quote(f"{prompt}{TRAINED_START}what the {author} writes{TRAINED_END}")
     if references and spec.trains_on_references:
         yield from _show_reference(spec, shown)
-    if spec.call_reader:
-        yield from _show_tool_result(spec, spec.call_reader, shown.example)
+    if spec.call_parser:
+        yield from _show_tool_result(spec, spec.call_parser, shown.example)
     if spec.teacher and not spec.lacks_a_tokenizer:
         yield from _show_teacher_prompt(spec, shown_pending)
     if spec.task.has_rewards:
@@ -122,13 +122,13 @@ def _show_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
         yield from _quote(text)
 
 
-def _show_tool_result(spec: PhaseSpec, call_reader: ToolCallParser, example: Example) -> Iterator[str]:
+def _show_tool_result(spec: PhaseSpec, call_parser: ToolCallParser, example: Example) -> Iterator[str]:
     """Yield the format in which tool calls are parsed, and the text that the chat template puts around a result."""
     chat = spec.chat
     ids = chat.ids_between_turns(
         chat.call_end_id, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example)
     )
-    yield f"Calls are read as: {call_reader.name}. After a call, the model gets:"
+    yield f"Calls are read as: {call_parser.name}. After a call, the model gets:"
     yield from _quote(chat.decode_verbatim(ids or ()))
 
 

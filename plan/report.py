@@ -97,8 +97,8 @@ def _describe_episodes(spec: PhaseSpec) -> str:
     """Give an episode's limits, and say how tool calls are parsed and run."""
     rollout = spec.config.rollout
     details = [f"{rollout.turns} turns, {spec.max_model_len} tokens"]
-    if spec.call_reader:
-        details.append(f"calls read as {spec.call_reader.name}")
+    if spec.call_parser:
+        details.append(f"calls read as {spec.call_parser.name}")
     if spec.in_lock_step:
         details.append("in lock step")
     if spec.toolbox and rollout.tool_concurrency is None:

@@ -155,6 +155,7 @@ def _warn_of_misspelt_methods(objective: Objective) -> None:
 
 
 def _keys_beyond_the_samplers(options: type[BaseModel]) -> list[str]:
+    """Return the keys of an objective's options, apart from `name` and those that correct for the sampler."""
     return [key for key in options.model_fields if key != "name" and key not in SamplerOptions.model_fields]
 
 

@@ -93,6 +93,7 @@ def recover(folder: Path) -> None:
 
 
 def _hidden_sibling(path: Path, suffix: str) -> Path:
+    """Return the path `.NAME.SUFFIX` in the same folder as `path`."""
     return path.with_name(f".{path.name}.{suffix}")
 
 

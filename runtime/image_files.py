@@ -80,16 +80,16 @@ class ImageTempFile:
 
 
 class ImageFile:
-    """A reference to an encoded image: either the file at the path `name`, or the byte range `part` of `spill`.
+    """A reference to an encoded image: either the file at the path `name`, or the byte range `part` of `temp_file`.
 
     `digest` is the hash of the image's bytes. It is empty until the start-up checks have read the image.
     """
 
-    __slots__ = ("digest", "name", "part", "spill")
+    __slots__ = ("digest", "name", "part", "temp_file")
 
-    def __init__(self, name: str, spill: ImageTempFile | None = None, part: range = range(0)) -> None:
+    def __init__(self, name: str, temp_file: ImageTempFile | None = None, part: range = range(0)) -> None:
         self.name = name
-        self.spill = spill
+        self.temp_file = temp_file
         self.part = part
         self.digest = b""
 
@@ -99,11 +99,11 @@ class ImageFile:
     def read(self) -> bytes:
         """Return the image's encoded bytes. Raise `UserError` if they are missing, unreadable or too many."""
         try:
-            size = len(self.part) if self.spill else Path(self.name).stat().st_size
+            size = len(self.part) if self.temp_file else Path(self.name).stat().st_size
             if size > MAX_BYTES:
                 raise UserError(f"{self._name_in_messages} has {size:,} bytes, and the limit is {MAX_BYTES:,}.")
-            if self.spill:
-                return os.pread(self.spill.descriptor, size, self.part.start)
+            if self.temp_file:
+                return os.pread(self.temp_file.descriptor, size, self.part.start)
             if not Path(self.name).is_file():
                 raise UserError(f"{self._name_in_messages} is not a file.")
             return Path(self.name).read_bytes()
@@ -134,7 +134,8 @@ class ImageFile:
 
     @property
     def _name_in_messages(self) -> str:
-        if self.spill and not self.digest:
+        """The words by which error messages refer to this image."""
+        if self.temp_file and not self.digest:
             return "the image in this row"
         return f"the image {self.name:.300}"
 

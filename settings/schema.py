@@ -211,11 +211,6 @@ class RolloutConfig(Section):
         return self.handoff == "none"
 
     @property
-    def is_plain(self) -> bool:
-        """Whether one agent answers each prompt in one turn, without tools."""
-        return self.agents == 1 and self.turns == 1 and not self.has_episodes
-
-    @property
     def policies(self) -> int:
         """The number of separately trained models or adapters: one for each agent, or one that all agents share."""
         return 1 if self.sharing == "shared" else self.agents

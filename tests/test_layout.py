@@ -118,7 +118,7 @@ def test_a_plain_grpo_step_enters_at_most_40_source_files(trial):
     output = run.attempt(setup=[print_the_files_that_step_two_enters], record=False).succeeded().output
     files = re.search(r"^entered: (.*)", output, re.MULTILINE)[1].split()
     assert {"rollout.py", "losses/policy.py", "engines/builtin/decoding.py"} <= set(files)
-    assert len(files) <= 40, files
+    assert len(files) <= 40, " ".join(files)
     assert not [file for file in files if file.startswith(("turns/", "plan/", "settings/"))]
 
 

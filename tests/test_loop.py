@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from oneloop import train
 from oneloop.settings import yaml_text
+from oneloop.update import forward_backward
 from tests.support import plain
 from tests.support.pool import in_pool
 from tests.support.ranks import Ranks, free_port
@@ -113,8 +114,8 @@ def test_best_holds_the_best_weights(trial, goal):
 
 
 def poison(steps):
-    loss, calls = train.micro_batch_loss, iter(range(1, 99))
-    train.micro_batch_loss = lambda *a: (
+    loss, calls = forward_backward.micro_batch_loss, iter(range(1, 99))
+    forward_backward.micro_batch_loss = lambda *a: (
         loss(*a) * (torch.nan if next(calls) in steps and torch.distributed.get_rank() else 1)
     )
 
@@ -152,7 +153,8 @@ def test_the_soft_length_penalty(trial):
 def forbid_weights():
     from oneloop.models.hf import weight_files
 
-    weight_files._read_weights = None
+    assert weight_files.read_base_weights
+    weight_files.read_base_weights = None
 
 
 def test_a_dry_run_loads_no_weights_and_writes_nothing(trial):

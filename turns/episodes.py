@@ -132,6 +132,7 @@ class StreamWriter:
 
 
 def _as_one_sample(episode: Episode) -> Sample:
+    """Join the turns of a finished episode into one sample."""
     sample = join_turns(samples_of(episode.groups))
     sample.ended = episode.ended
     return sample
@@ -233,6 +234,7 @@ def _exchange(episodes: Sequence[Episode], local_samples: Sequence[Sample], max_
 
 
 def _pack(sample: Sample) -> _PackedEpisode:
+    """Compact an episode for sending to other ranks, so that the history that its turns share is sent only once."""
     pairs = [turn.stored.pair for turn in sample.turns]
     histories = []
     for continuing_turns in runs_of_turns(pairs):

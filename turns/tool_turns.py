@@ -199,9 +199,9 @@ class ToolTurns:
 
     def _read_turn(self, turn: Sample) -> tuple[Message, list[ToolCall]]:
         """Return what the model wrote as an assistant message, and the tool calls in it."""
-        if not self.spec.call_reader:
+        if not self.spec.call_parser:
             return {"role": "assistant", "content": turn.text}, []
-        return self.spec.call_reader.read(turn.open_tag + turn.text, self.spec.chat.tools(turn.example))
+        return self.spec.call_parser.read(turn.open_tag + turn.text, self.spec.chat.tools(turn.example))
 
     def _why_episode_ends(self, turn: Sample, calls: Sequence[ToolCall]) -> Ending | None:
         """Return why the episode ends with this turn, or None if the turn's tool calls are to be run."""

@@ -133,6 +133,7 @@ class MicroBatch:
 
     @property
     def _needs_divergence(self) -> bool:
+        """Whether the loss needs each token's divergence between the student and the teacher."""
         return "divergence" in self.requested_inputs or any(row.is_distilled for row in self.rows)
 
     def _advantages(self) -> Tensor | None:

@@ -89,6 +89,7 @@ class PlainLoss:
 
 
 def _weight(row: Row, term_name: str) -> Any:
+    """Return the row's weight in a loss term, times the weight of its turn. It is 0 if the row lacks the term."""
     term = getattr(row, term_name)
     return term.scaled(row.sample.weight).weight if term else 0
 

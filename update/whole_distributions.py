@@ -72,6 +72,7 @@ class WholeDistributions:
         return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
 
     def _compute_chunk(self, chunk: Chunk, head: Head, states_CW: Tensor, ids_C: Tensor) -> dict[str, Tensor]:
+        """Return one chunk's log-probabilities, entropies and any divergence from the teacher."""
         teacher = None
         if self.teacher_output and len(chunk.teacher_ids):
             teacher_logits = self.teacher_output.logits(chunk.teacher_positions, head)

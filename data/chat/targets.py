@@ -134,6 +134,7 @@ class TargetWriter:
         return Target(text.removesuffix(trailing_space), end_id, deviation)
 
     def _end_id_for(self, reply: Message) -> int:
+        """Return the id of the token that ends this assistant message. A message with tool calls may have its own."""
         return self.control.call_end_id if reply.get("tool_calls") else self.control.end_id
 
     def _write_ourselves(self, prompt_text: str, tools: Tools, reply: Message) -> Target:
@@ -234,6 +235,7 @@ def _has_two_think_blocks(turn: str, answer: str) -> bool:
 
 
 def _leading_spaces(text: str) -> int:
+    """Count the spaces at the start of the text."""
     return len(text) - len(text.lstrip(" "))
 
 

@@ -50,7 +50,7 @@ class _ParsedTurn(NamedTuple):
 class ToolCallParser:
     """Parses the tool calls in one model's turns.
 
-    The chat template writes a probe call, and the reader keeps the parsers that give that call back. These are the
+    The chat template writes a probe call, and this class keeps the parsers that give that call back. These are the
     tokenizer's own `parse_response`, which is tried first, and the first of our `CALL_FORMATS` that works.
     """
 
@@ -216,6 +216,7 @@ def _is_nested_too_deeply(arguments: dict[str, Any]) -> bool:
 
 
 def _failed_call(error: BaseException) -> ToolCall:
+    """Return the record of a tool call that could not be parsed, with the parser's error."""
     return ToolCall("unknown", {}, summarize_error(error))
 
 

@@ -126,6 +126,7 @@ class _Buffer:
         return True
 
     def _count_lines(self) -> None:
+        """Advance `self.line` to the line that the cursor is on."""
         self.line += self.text.count("\n", self._counted_until, self.position)
         self._counted_until = self.position
 

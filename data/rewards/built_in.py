@@ -136,6 +136,7 @@ def setup_problem(name: str, args: dict[str, Any]) -> str | None:
 
 
 def _text_of(completion: Prompt) -> str:
+    """Return a completion's text. If it is a list of messages, that is the last message's content."""
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 

@@ -63,6 +63,7 @@ class Isolated:
             self._kill()
 
     def _kill(self) -> None:
+        """Kill the reward function's process and all processes that it started."""
         if self.process.poll() is None:
             watchdog.end_children(self.process.pid)
         with contextlib.suppress(ProcessLookupError):
@@ -153,6 +154,7 @@ def serve(descriptor: str) -> None:
 
 
 def _answer_one_call(connection: Connection, source: Source, function: InProcess) -> None:
+    """Receive one call's arguments from the trainer, run the reward function, and send back its values or its error."""
     arguments, log = connection.recv()
     try:
         with blamed(source.key, source.reference):

@@ -51,6 +51,7 @@ def load_reward_function(source: Source) -> tuple[Callable[..., Any], Signature]
 
 
 def _signature(function: Any, came_from_factory: bool = False) -> Signature:
+    """Describe a reward function: which parameters it requires, whether it takes **kwargs, and whether it is async."""
     is_required = {}
     takes_kwargs = False
     for parameter in inspect.signature(function).parameters.values():

@@ -364,6 +364,7 @@ def _private_copies(cells: Sequence[Any]) -> list[Any]:
 
 
 def _copy_containers(cell: Any) -> Any:
+    """Copy nested lists and dicts, but not their other values, so that a reward function cannot change the data."""
     if isinstance(cell, dict):
         return {key: _copy_containers(value) for key, value in cell.items()}
     return [_copy_containers(item) for item in cell] if isinstance(cell, list) else cell

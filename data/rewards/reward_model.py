@@ -167,6 +167,7 @@ class RewardModel:
         return self._encode_as_text(sample, prompt_messages)
 
     def _encode_as_chat(self, sample: Sample, prompt_messages: list[Message]) -> tuple[ModelInputs, bool]:
+        """Tokenize prompt and completion with the reward model's chat template. Also return whether they were cut."""
         template = self.control.template
         tools = sample.example.tools
         if sample.messages:
@@ -178,6 +179,7 @@ class RewardModel:
         return {"input_ids": ids[-self.max_length :]}, len(ids) > self.max_length
 
     def _encode_as_text(self, sample: Sample, prompt_messages: list[Message]) -> tuple[ModelInputs, bool]:
+        """Tokenize the sample as plain text, in the form that `input` names. Also return whether it was cut."""
         prompt = "\n\n".join(message["content"] for message in prompt_messages)
         if self.input_form == "text":
             separator = "" if isinstance(sample.prompt, str) else "\n\n"

@@ -99,6 +99,7 @@ def stored_shapes(folder: Path) -> TensorShapes:
 
 
 def _read_shapes(file: Path) -> TensorShapes:
+    """Return the shape of each tensor in a safetensors file, without reading the tensors."""
     with safe_open(file, "pt") as tensors:
         return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
 

@@ -52,6 +52,7 @@ def processor_files(*sources: str) -> dict[str, bytes]:
 
 
 def _read_processor_files(source: str) -> dict[str, bytes]:
+    """Return the content of each image processor file that the model has, by file name."""
     files = (hub.optional_file(source, name) for name in PROCESSOR_FILES)
     return {file.name: file.read_bytes() for file in files if file}
 

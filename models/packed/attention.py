@@ -126,6 +126,7 @@ class PackedAttention:
 
     @property
     def _segments(self) -> Sequence[Segment]:
+        """The segments for which this layer computes attention. In the last layer, some tokens have no query."""
         return self.pack.picked.segments if self.inner_keys_and_values else self.pack.segments
 
     @functools.cached_property
@@ -134,10 +135,12 @@ class PackedAttention:
 
     @functools.cached_property
     def _cascade_blocks(self) -> list[cascade.KeyBlock]:
+        """The calls of the CPU's attention kernel that cover this pack. They are worked out once for all layers."""
         return cascade.blocks_for(self._segments)
 
     @functools.cached_property
     def _varlen_batches(self) -> list[varlen.VarlenBatch]:
+        """The calls of a variable-length attention kernel that cover this pack. All layers share them."""
         return varlen.batches_for(self._segments, self.pack.tokens_N.device)
 
 

@@ -86,11 +86,13 @@ def choose_backend(network: Network, wanted: str) -> None:
 
 
 def _use_padded(network: Network, stock_implementation: str) -> None:
+    """Switch the network to padded batches, with the model's own attention."""
     network.attn_backend = "padded"
     network.model.config._attn_implementation = stock_implementation
 
 
 def _use_packed(network: Network, backend: str) -> None:
+    """Switch the network to packed sequences, with this attention backend."""
     network.attn_backend = backend
     network.model.config._attn_implementation = attention.IMPLEMENTATION
 
@@ -360,4 +362,5 @@ def relative_error_on_rank0(actual: Tensor, expected: Tensor) -> float:
 
 
 def _local_relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Return |actual - expected| / |expected| on this rank."""
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))

@@ -51,6 +51,7 @@ class KeyBlock(NamedTuple):
         )
 
     def _batched_view(self, tensor: Tensor, span: range) -> Tensor:
+        """View `batch_size` consecutive runs of tokens, from `span` on, as [batch, heads, tokens, ...]."""
         tokens = tensor[span.start : span.start + self.batch_size * len(span)]
         return tokens.unflatten(0, (self.batch_size, -1)).transpose(1, 2)
 

@@ -234,6 +234,7 @@ class PackedRecurrence:
 
     @functools.cached_property
     def _scan_kernel(self) -> Any:
+        """The kernel that computes a linear recurrence over this pack: plain torch, or flash-linear-attention."""
         return scan.KERNELS[self.kernel](self.pack.segments, self.pack.tokens_N.device)
 
     def _build_layout(self, reach: int) -> _ConvolutionLayout:

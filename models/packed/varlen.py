@@ -168,6 +168,7 @@ def _gather_recipe(source: Tensor, batch: VarlenBatch) -> Recipe:
 
 
 def _find_recipe(recipes_by_address: dict[int, Recipe], tensor: Tensor) -> Recipe | None:
+    """Return the function that recomputes this tensor in the backward pass, or None if autograd should save it."""
     return recipes_by_address.get(tensor.data_ptr())
 
 

@@ -69,6 +69,7 @@ class Tower:
         return [features[number] for number in numbers]
 
     def _evict_least_recently_used(self) -> None:
+        """Drop the least recently used images' features until the cache is within its size limit."""
         excess_bytes = sum(features.nbytes for features in self._cache.values()) - self.cache_bytes
         while excess_bytes > 0:
             oldest = next(iter(self._cache))

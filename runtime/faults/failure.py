@@ -157,6 +157,7 @@ class _FailureMonitor:
         return message, is_first_report
 
     def _wait_until_all_know_the_cause(self) -> None:
+        """Wait, for a limited time, until every rank has read why the run failed."""
         deadline = time.monotonic() + STORE_HOST_WAIT_SECONDS
         with contextlib.suppress(RuntimeError):
             while self.store.add("informed", 0) < self.world_size and time.monotonic() < deadline:

@@ -146,4 +146,5 @@ class StopRequest:
         return max(ranks.all_gather(self._received_signal))
 
     def _record(self, number: int, _frame: object) -> None:
+        """Handle a signal by noting its number, so that the loop can stop after the current step."""
         self._received_signal = number

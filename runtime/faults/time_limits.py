@@ -188,6 +188,7 @@ class _WatchdogClient:
             self._send_limits()
 
     def _start_watchdog(self) -> None:
+        """Start the process that ends this rank if a call hangs beyond the reach of a signal."""
         command = [sys.executable, "-P", watchdog.__file__, str(os.getpid()), str(failure.RANK_START_TIME)]
         self.process: Any = subprocess.Popen(
             command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True

@@ -86,6 +86,7 @@ def kill_with_descendants(processes: list[psutil.Process]) -> None:
 
 
 def _has_started_since(process: psutil.Process, since: float) -> bool:
+    """Whether the process started at or after the time `since`."""
     try:
         start_time = process.create_time()
         if sys.platform == "linux":  # There, `PROCESS_CLOCK` counts from boot.

@@ -175,6 +175,7 @@ class Workers(Generic[Owner]):
         self.release(owner)
 
     def _needs_main_thread(self, job: Job) -> bool:
+        """Whether the job must run on the main thread, because calls are not known to be safe to run at once."""
         return self.concurrency == 1 or (self.concurrency is None and job.safe_at_once is None)
 
     def _has_room_for(self, job: Job) -> bool:

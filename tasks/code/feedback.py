@@ -167,4 +167,5 @@ def _cooperation_lines(attempt: Attempt, is_detailed: bool) -> list[str]:
 
 
 def _truncate(text: str) -> str:
+    """Cut a line of feedback to `MAX_LINE_CHARACTERS`, and mark the cut with three dots."""
     return text if len(text) <= MAX_LINE_CHARACTERS else f"{text[:MAX_LINE_CHARACTERS]}..."

@@ -131,6 +131,7 @@ def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str
 
 
 def _pair_name(pair: JudgeResults) -> str:
+    """Return the label of a comparison between two arms, such as `distilled vs base`."""
     return " vs ".join(pair["arms"])
 
 

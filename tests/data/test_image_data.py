@@ -142,10 +142,10 @@ def test_a_data_set_gives_its_bytes_undecoded(folder):
     assert read(f"{folder / 'set'}:train") == [("A", [ONE, b"damaged"])]
 
 
-def test_a_nodes_ranks_share_one_spill(monkeypatch):
+def test_a_nodes_ranks_share_one_temporary_file(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     first, second = ImageTempFile(label := str(random.random())), ImageTempFile(label)
-    files = [ImageFile("", spill, spill.add(own)) for own in (ONE, TWO) for spill in (first, second)]
+    files = [ImageFile("", temp_file, temp_file.add(own)) for own in (ONE, TWO) for temp_file in (first, second)]
     first.unlink()
     assert os.fstat(first.descriptor).st_ino == os.fstat(second.descriptor).st_ino and not first.path.exists()
     assert [file.read() for file in files] == [ONE, ONE, TWO, TWO]

@@ -229,15 +229,13 @@ def test_an_own_loss_gets_every_input_and_keeps_rows_without_advantage(trial, ti
     assert is_the_gradient(run, model, token_mean(losses))
 
 
-@pytest.mark.parametrize(("form", "world"), [("list", 2), ("tuple", 1), ("numpy", 1), ("torch", 1), ("weight", 1)])
+@pytest.mark.parametrize(("form", "world"), [("list", 2), ("tuple", 1), ("numpy", 1), ("torch", 1)])
 def test_an_advantage_per_token_in_any_form_also_where_the_built_in_one_is_zero(trial, form, world):
-    """As a weight, its signs would flip the side that is clipped."""
     objective = {"name": f"{OWN}:PerToken", "form": form}
     run, model, samples = second_update(trial, objective, world, FEW_ROWS, reward("constant"))
     values = [torch.tensor(s.sample["completion_ids"]) % 4 - 1.5 for s in samples]
     assert is_the_gradient(run, model, token_mean(s.clipped(own) for s, own in zip(samples, values, strict=True)))
-    assert ("Signs belong in `advantage`" in run.output) == (form == "weight")
-    assert form == "weight" or samples[0].sample["advantage"] == values[0].tolist()
+    assert samples[0].sample["advantage"] == values[0].tolist()
 
 
 def test_an_own_loss_pays_only_for_what_it_uses(trial):

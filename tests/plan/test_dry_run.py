@@ -58,7 +58,7 @@ def test_each_phase_shows_an_example_and_what_its_reference_earns(run, tmp_path)
         assert "Its reference gets the reward 2.25: accuracy 1, tags 1, penalty 0, judge 0.25." in part
         assert part.count("warning:") == 1 and "1 of the 2 references tried fail the reward accuracy" in part
         assert "None (ungraded) to that of " in part and "train.jsonl, line 2" in part
-    assert output.count("reach neither the prompt, the target nor a reward: source.") == 1
+    assert output.count("no function names them as a parameter: source.") == 1
     assert (tmp_path / "calls").read_text() == "2\n2\n"
     (tmp_path / "again.yaml").write_text(output)
     assert (
@@ -68,20 +68,20 @@ def test_each_phase_shows_an_example_and_what_its_reference_earns(run, tmp_path)
 
 
 def test_a_real_run_makes_no_extra_call(run, tmp_path):
-    assert "nor a reward: source, hint." in run.run().output and "⟦" not in run.output
+    assert "as a parameter: source, hint." in run.run().output and "⟦" not in run.output
     assert (tmp_path / "calls").read_text() == "16\n"
 
 
-def test_a_grader_that_is_down_is_a_warning_and_one_that_reads_its_kwargs_reads_all_columns(run, tmp_path):
+def test_a_grader_that_is_down_is_a_warning_and_kwargs_name_no_column(run, tmp_path):
     output = run.run(
         "--dry-run", f"task.rewards={{a: '{tmp_path}/grader.py:down', b: '{tmp_path}/grader.py:reads_all'}}"
     ).output
     assert "warning: the references could not be scored: task.rewards.a raised ConnectionError" in output
-    assert "reach neither" not in output
+    assert "no function names them as a parameter: source, hint." in output
 
 
 def test_a_reference_that_nothing_reads_is_named(run):
-    assert "nor a reward: completion, source, hint." in run.run("--dry-run", "task.rewards.accuracy=null").output
+    assert "as a parameter: completion, source, hint." in run.run("--dry-run", "task.rewards.accuracy=null").output
 
 
 @pytest.fixture

@@ -59,11 +59,8 @@ class PerToken(Grpo):
         rows = super().rows(groups)
         for row in rows:
             values = [token % 4 - 1.5 for token in row.sample.completion_ids]
-            if self.config.form == "weight":
-                row.advantage, row.policy.weight = np.float32(1), np.array(values)
-            else:
-                forms = {"list": list, "tuple": tuple, "numpy": np.array, "torch": torch.tensor}
-                row.advantage = forms[self.config.form](values)
+            forms = {"list": list, "tuple": tuple, "numpy": np.array, "torch": torch.tensor}
+            row.advantage = forms[self.config.form](values)
         return rows
 
 

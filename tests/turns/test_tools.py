@@ -204,7 +204,7 @@ def test_rewards_get_what_they_get_in_trl_and_each_row_its_environment(own):
         assert messages == last["messages"] and [m["role"] for m in messages].count("assistant") == len(turns)
         assert all(m["tool_calls"][0]["function"]["name"] == "look" for m in messages[:-1] if m["role"] == "assistant")
         assert last["reward"] == (looks or 0) / 8 and ("Box" in last["rewards"]) == (looks is not None)
-    assert "reach neither" not in run.output  # `reset` reads the columns
+    assert "as a parameter: completion." in run.output  # `reset` names `number`, and `environment` chooses one.
 
 
 def test_a_template_for_one_call_a_turn_gets_the_results_of_several_as_one(own, caller):

@@ -224,13 +224,13 @@ def test_masking_truncated_samples_keeps_their_reward_in_the_baseline(trial):
 def skew_the_sampler():
     from oneloop.engines.builtin import torch_engine
 
-    choose = torch_engine.choose
+    choose = torch_engine.sample_next_tokens
 
     def skewed(*arguments):
         tokens, logprobs = choose(*arguments)
         return tokens, logprobs + (tokens % 3 - 1)
 
-    torch_engine.choose = skewed
+    torch_engine.sample_next_tokens = skewed
 
 
 @pytest.mark.parametrize("cap", [2.0, None])

@@ -71,6 +71,8 @@ def test_a_reward_of_weight_0_grades_nothing(build):
 def test_functions_get_trls_arguments_and_may_give_feedback(build):
     code = """
         def everything(**given):
+            assert callable(given.pop("log_metric")) and callable(given.pop("log_extra"))
+            del given["trainer_state"]
             text = repr(sorted(given.items()))
             given["prompts"][1].append("changed")
             return [(1, text), None]

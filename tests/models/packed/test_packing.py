@@ -154,7 +154,7 @@ def at_the_picks(attend, rows, table, rule, as_last_layer):
     heads, picks = table[rows.tokens_N, rows.positions_N].transpose(0, 1)[None].split([4, 2, 2], dim=1), rows.picks_T
     if as_last_layer:
         picked, inner = rows.picked.picked_P, [side[:, :, rows.picked.inner_I] for side in heads[1:]]
-        attend, picks = dataclasses.replace(attend, inner=inner), torch.searchsorted(picked, picks)
+        attend, picks = dataclasses.replace(attend, inner_keys_and_values=inner), torch.searchsorted(picked, picks)
         heads = [side[:, :, picked] for side in heads]
     return attend(*heads, rule)[0, picks]
 

@@ -28,6 +28,7 @@ from oneloop.runtime import ranks
 from oneloop.runtime.logs.metrics import MetricSums
 from oneloop.settings.choices import Choices, VllmChoices
 from oneloop.settings.load import load_run
+from oneloop.update.forward_backward import accumulate, split_into_micro_batches
 from tests.support import plain
 from tests.support.families import write_family
 from tests.support.models import write_model
@@ -251,9 +252,9 @@ def measure_update(file, overrides):
     rows = [Row(sample, distill=Term(1.0, 12)) for sample in samples]
     for row in rows:
         row.teacher_input = TeacherInput(row.ids, False)
-    batches = learner.micro_batches(rows)
+    batches = split_into_micro_batches(learner, rows)
     with torch.profiler.profile(profile_memory=True) as trace:
-        for batch in learner.one_by_one(batches):
+        for batch in accumulate(learner, batches):
             batch.forward(MetricSums()).divergence.sum().backward()
     changes = sorted((e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.nbytes())
 

@@ -97,7 +97,9 @@ def test_a_failure_in_the_second_agents_turn_saves_each_agents_own_weights(trial
 
 def test_weights_between_two_minibatches_are_no_step_and_are_not_saved(trial):
     run = trial({"train": {"steps": 2, "minibatches": 2}})
-    output = run.attempt(setup=[functools.partial(fail_at, "oneloop.train", "denominators", 4, 0)]).output
+    output = run.attempt(
+        setup=[functools.partial(fail_at, "oneloop.update.forward_backward", "denominators", 4, 0)]
+    ).output
     assert "The weights were being updated" in output and saved(run) == []
 
 
