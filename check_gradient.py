@@ -77,7 +77,8 @@ def check(run: Run, tolerance: float) -> int:
     teachers = [learner.teacher for learner in learners if learner.teacher]
     ranks.print0(headline(spec, agents.network, engine, teachers[0].network if teachers else None))
 
-    for agent in agents.each():  # Otherwise the reference and a teacher would equal the student, and prove nothing.
+    # Without noise, the reference and a teacher would equal the student, and prove nothing.
+    for agent in agents.each_swapped_in():
         _add_noise_to_weights(agents.network, seed=agent)
     step = 1 + math.ceil(spec.steps / 2)  # A loss with a schedule is past its warm-up in the middle of the run.
     rollout = Rollout(spec, agents, engine, Stopwatch(), teachers)
@@ -89,7 +90,7 @@ def check(run: Run, tolerance: float) -> int:
     _check_ranks_have_equal_rows(name, rows)
 
     problems = []
-    for agent in agents.each():
+    for agent in agents.each_swapped_in():
         problems += _find_problems(spec, learners[agent], agents.rows_of(agent, rows), tolerance)
     problems = ranks.on_rank0(lambda: problems)
     if problems:

@@ -55,7 +55,7 @@ def build_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Le
             Teacher, teacher_inputs.kind, teacher_network, rate, teacher_inputs.swapped_ids, divergence
         )
     learners = []
-    for _ in agents.each():  # The reference and an EMA teacher start as copies of this agent's weights.
+    for _ in agents.each_swapped_in():  # The reference and an EMA teacher start as copies of its weights.
         teacher = new_teacher() if new_teacher else None
         learners.append(Learner(network, config, spec.temperature, spec.objective.requested_inputs, teacher))
     return learners

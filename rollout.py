@@ -14,7 +14,7 @@ from oneloop.engines.engine import Engine, Request, Sampling
 from oneloop.losses.rows import prepare_rows
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import prompt_limit_message
-from oneloop.records import Episode, Example, Group, JointAction, Row, Sample, TrainerState, groups_of, samples_of
+from oneloop.records import Example, ExampleState, Group, JointAction, Row, Sample, TrainerState, groups_of, samples_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch, mean_or_nan
@@ -31,7 +31,7 @@ from oneloop.update.teachers import Teacher
 class Rollout:
     """Samples completions with the engine, and has the task score them.
 
-    An `Episode` here is one example with its seed. The methods add groups of samples to it.
+    Each example gets an `ExampleState`, to which the methods add groups of samples.
     """
 
     spec: PhaseSpec
@@ -44,31 +44,30 @@ class Rollout:
         """Return one training step's scored groups and rollout metrics. `draw(n)` gives the next n examples by id."""
         config = self.spec.config
         prefilled_before = self.engine.prefilled
-        episodes = self.run_for_training(draw(config.train.prompts_per_step), step, finished_steps=step - 1)
+        states = self.run_for_training(draw(config.train.prompts_per_step), step, finished_steps=step - 1)
         metrics = Metrics()
         if config.rollout.resample_rounds:
-            episodes, metrics = self._resample_equal_groups(episodes, draw, step)
+            states, metrics = self._resample_equal_groups(states, draw, step)
         if self.spec.mode == "episodes":
             metrics["tokens/prefilled"] = sum(ranks.all_gather(self.engine.prefilled - prefilled_before))
         elif config.rollout.turns > 1:
-            metrics["rollout/turns"] = fmean(len(episode.history) for episode in episodes)
-            metrics["rollout/outgrown"] = fmean(episode.ended == "context" for episode in episodes)
-        return self.groups_for_objective(episodes), metrics
+            metrics["rollout/turns"] = fmean(len(state.history) for state in states)
+            metrics["rollout/outgrown"] = fmean(state.ended == "context" for state in states)
+        return self.groups_for_objective(states), metrics
 
-    def run_for_training(self, examples: Mapping[int, Example], step: int, finished_steps: int) -> list[Episode]:
+    def run_for_training(self, examples: Mapping[int, Example], step: int, finished_steps: int) -> list[ExampleState]:
         """Get each example's completions from the student, a teacher or its reference answer, as the objective says."""
         config, objective = self.spec.config, self.spec.objective
         step_seed = derive_seed(config.seed, config.phase, step)
         trainer_state = self._trainer_state(finished_steps)
-        episodes = [
-            Episode(example_id, example, derive_seed(step_seed, example_id), trainer_state)
+        states = [
+            ExampleState(example_id, example, derive_seed(step_seed, example_id), trainer_state)
             for example_id, example in examples.items()
         ]
         sampling = self._sampling(config.rollout.temperature)
-        for author in objective.authors:  # GRPO has only the student, and SFT only the reference.
-            chosen = [
-                episode for episode in episodes if objective.author(derive_seed(episode.seed, "author")) == author
-            ]
+        # GRPO's only author is the student, and SFT's is the reference. With one author, all examples are chosen.
+        for author in objective.authors:
+            chosen = [state for state in states if objective.author(derive_seed(state.seed, "author")) == author]
             if author == "reference":
                 self._add_references(chosen)
             elif author == "teacher":
@@ -78,79 +77,81 @@ class Rollout:
             else:
                 self._answer(chosen, config.rollout.group_size, sampling)
         if config.rollout.overlong_buffer:
-            for sample in samples_of(groups_of(episodes)):
+            for sample in samples_of(groups_of(states)):
                 scoring.add_overlong_penalty(sample, config.rollout)
-        return episodes
+        return states
 
     def run_for_evaluation(
         self, examples: Sequence[Example], samples: int, temperature: float, finished_steps: int = 0
-    ) -> list[Episode]:
-        """Sample and score each example `samples` times, and return one episode for each sample.
+    ) -> list[ExampleState]:
+        """Sample and score each example `samples` times, and return one state for each sample.
 
         The samples go through their turns apart, so that no later turn can build on the best of several.
         """
         config = self.spec.config
         trainer_state = self._trainer_state(finished_steps)
-        episodes = [
-            Episode(example_id, example, derive_seed(config.seed, "eval", example_id, index), trainer_state)
+        states = [
+            ExampleState(example_id, example, derive_seed(config.seed, "eval", example_id, index), trainer_state)
             for example_id, example in enumerate(examples)
             for index in range(samples)
         ]
         sampling = self._sampling(temperature, config.eval.top_p, config.eval.top_k)
         if self.spec.mode == "episodes":
-            run_episodes(self.spec, self.agents.network, self.engine, self.timer, episodes, sampling)
+            run_episodes(self.spec, self.agents.network, self.engine, self.timer, states, sampling)
         else:
-            self._answer(episodes, 1, sampling)
-        return episodes
+            self._answer(states, 1, sampling)
+        return states
 
-    def _answer(self, episodes: Sequence[Episode], group_size: int, sampling: Sampling) -> None:
-        """Add the student's scored groups to the episodes: one group each, or one for each agent and turn."""
-        if not episodes:
+    def _answer(self, states: Sequence[ExampleState], group_size: int, sampling: Sampling) -> None:
+        """Add the student's scored groups to the examples: one group each, or one for each agent and turn."""
+        if not states:
             return
         if self.spec.mode == "plain":
-            self._answer_once(episodes, group_size, sampling)
+            self._answer_once(states, group_size, sampling)
             return
 
-        def add_groups(episodes: Sequence[Episode], pending: Sequence[Sample]) -> None:
+        def add_groups(states: Sequence[ExampleState], pending: Sequence[Sample]) -> None:
             with self.agents.acting(pending[0].agent):
-                _add_groups(episodes, self._sample(episodes, pending, group_size, sampling))
+                _add_groups(states, self._sample(states, pending, group_size, sampling))
 
-        run_turns_in_groups(self.spec, self.timer, episodes, add_groups)
+        run_turns_in_groups(self.spec, self.timer, states, add_groups)
 
-    def _answer_once(self, episodes: Sequence[Episode], group_size: int, sampling: Sampling) -> None:
+    def _answer_once(self, states: Sequence[ExampleState], group_size: int, sampling: Sampling) -> None:
         """The plain rollout: tokenize each prompt, sample its completions, group them, and score them."""
-        pending = self._tokenize_prompts(episodes)
-        samples = self._sample(episodes, pending, group_size, sampling)
-        groups = _add_groups(episodes, samples)
+        pending = self._tokenize_prompts(states)
+        samples = self._sample(states, pending, group_size, sampling)
+        groups = _add_groups(states, samples)
 
         # A task scores "joint actions", each of which has one sample from every agent. Here there is one agent.
         actions = [[JointAction(group.example, [sample]) for sample in group.samples] for group in groups]
         if self.spec.task.has_rewards:
             with self.timer("score"):
                 scoring.score_actions(self.spec.task, actions)
-        for episode, group_actions in zip(episodes, actions, strict=True):
-            episode.history = (group_actions[0],)  # An evaluation has groups of one, and reads the score from here.
+        for state, group_actions in zip(states, actions, strict=True):
+            state.history = (group_actions[0],)  # An evaluation has groups of one, and reads the score from here.
 
-    def _tokenize_prompts(self, episodes: Sequence[Episode]) -> list[Sample]:
-        """Return, for each episode, a sample that has the prompt's token ids and no completion yet."""
+    def _tokenize_prompts(self, states: Sequence[ExampleState]) -> list[Sample]:
+        """Return, for each example, a sample that has the prompt's token ids and no completion yet."""
         spec = self.spec
-        local_episodes = ranks.shard(episodes)  # Each rank tokenizes a share, and then all get the results.
+        local_states = ranks.shard(states)  # Each rank tokenizes a share, and then all get the results.
         local_prompts = []
-        for episode, (prompt,) in zip(local_episodes, scoring.get_prompts(spec.task, local_episodes, 1), strict=True):
-            local_prompts.append((prompt, encode_example_prompt(spec.chat, prompt, episode.example)))
+        task_prompts = scoring.get_prompts(spec.task, local_states, agents=1)  # This calls the task's `prompt`.
+        for state, prompts in zip(local_states, task_prompts, strict=True):
+            prompt = prompts[0]  # There is one for each agent.
+            local_prompts.append((prompt, encode_example_prompt(spec.chat, prompt, state.example)))
 
         pending = []
-        for episode, (prompt, prompt_ids) in zip(episodes, ranks.unshard(local_prompts), strict=True):
+        for state, (prompt, prompt_ids) in zip(states, ranks.unshard(local_prompts), strict=True):
             if not 0 < len(prompt_ids) <= spec.prompt_limit:
-                raise UserError(prompt_limit_message(spec, len(prompt_ids), episode.example))
-            pending.append(pending_sample(spec.chat, spec.config.rollout, episode, prompt, prompt_ids))
+                raise UserError(prompt_limit_message(spec, len(prompt_ids), state.example))
+            pending.append(pending_sample(spec.chat, spec.config.rollout, state, prompt, prompt_ids))
         return pending
 
     def _sample(
-        self, episodes: Sequence[Episode], pending: Sequence[Sample], group_size: int, sampling: Sampling
+        self, states: Sequence[ExampleState], pending: Sequence[Sample], group_size: int, sampling: Sampling
     ) -> list[Sample]:
         """Have the engine complete each pending sample `group_size` times, and return all the samples in that order."""
-        repeated, seeds = _repeat_with_seeds(episodes, pending, group_size)
+        repeated, seeds = _repeat_with_seeds(states, pending, group_size)
         requests = [Request(sample.stored.prompt_ids, seed) for sample, seed in zip(repeated, seeds, strict=True)]
         with self.timer("sync"):  # This does nothing if the engine has the weights, as after the sync in train.py.
             self.engine.sync(self.agents.network)
@@ -164,42 +165,42 @@ class Rollout:
         decode_completions(self.spec.chat, samples)
         return samples
 
-    def _add_references(self, episodes: Sequence[Episode]) -> None:
-        """Add a group to each episode whose one sample is the example's reference answer."""
-        if episodes:
-            _add_groups(episodes, self.spec.reference_encoder.encode_all(self._tokenize_prompts(episodes)))
+    def _add_references(self, states: Sequence[ExampleState]) -> None:
+        """Give each example a group with one sample, which is its reference answer."""
+        if states:
+            _add_groups(states, self.spec.reference_encoder.encode_all(self._tokenize_prompts(states)))
 
-    def _add_teachers_samples(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        """Add a group to each episode whose samples the teacher writes."""
-        if episodes:
-            pending = self._tokenize_prompts(episodes)
-            repeated, seeds = _repeat_with_seeds(episodes, pending, self.spec.config.rollout.group_size)
+    def _add_teachers_samples(self, states: Sequence[ExampleState], sampling: Sampling) -> None:
+        """Give each example a group of samples that the teacher writes."""
+        if states:
+            pending = self._tokenize_prompts(states)
+            repeated, seeds = _repeat_with_seeds(states, pending, self.spec.config.rollout.group_size)
             self.engine.sleep()
             _add_groups(
-                episodes,
+                states,
                 teacher_turns.sample_from_teacher(self.spec, self.teachers[0], self.timer, repeated, seeds, sampling),
             )
 
     def _resample_equal_groups(
-        self, episodes: list[Episode], draw: Callable[[int], Mapping[int, Example]], step: int
-    ) -> tuple[list[Episode], Metrics]:
+        self, states: list[ExampleState], draw: Callable[[int], Mapping[int, Example]], step: int
+    ) -> tuple[list[ExampleState], Metrics]:
         """DAPO's dynamic sampling: replace the examples whose rewards are all equal by new ones, for a few rounds."""
-        rewards = [reward for group in groups_of(episodes) for reward in group.rewards]
+        rewards = [reward for group in groups_of(states) for reward in group.rewards]
         metrics = {"reward/mean_before_resampling": mean_or_nan(rewards), "rollout/resampled": 0}
         for _ in range(self.spec.config.rollout.resample_rounds):
-            kept = [episode for episode in episodes if not all(map(scoring.needs_resampling, episode.groups))]
-            missing = len(episodes) - len(kept)
+            kept = [state for state in states if not all(map(scoring.needs_resampling, state.groups))]
+            missing = len(states) - len(kept)
             if not missing:
                 break
-            episodes = kept + self.run_for_training(draw(missing), step, finished_steps=step - 1)
+            states = kept + self.run_for_training(draw(missing), step, finished_steps=step - 1)
             metrics["rollout/resampled"] += missing
-        return episodes, metrics
+        return states, metrics
 
-    def groups_for_objective(self, episodes: Sequence[Episode]) -> list[Group]:
+    def groups_for_objective(self, states: Sequence[ExampleState]) -> list[Group]:
         """End the rollout: free the engine's memory, and return the groups with any references and teacher's scores."""
         self.engine.sleep()
         spec = self.spec
-        groups = groups_of(episodes)
+        groups = groups_of(states)
         if spec.objective.needs_references:
             references = spec.reference_encoder.encode_all([group.samples[0] for group in groups])
             for group, reference in zip(groups, references, strict=True):
@@ -223,30 +224,33 @@ class Rollout:
 
 
 def _repeat_with_seeds(
-    episodes: Sequence[Episode], pending: Sequence[Sample], group_size: int
+    states: Sequence[ExampleState], pending: Sequence[Sample], group_size: int
 ) -> tuple[list[Sample], list[int]]:
     """Repeat each pending sample `group_size` times, and give each repeat a seed that does not depend on the rank."""
     repeated, seeds = [], []
-    for episode, sample in zip(episodes, pending, strict=True):
+    for state, sample in zip(states, pending, strict=True):
         for index in range(group_size):
             repeated.append(sample)
-            seeds.append(derive_seed(episode.seed, sample.turn, sample.agent, index))
+            seeds.append(derive_seed(state.seed, sample.turn, sample.agent, index))
     return repeated, seeds
 
 
-def _add_groups(episodes: Sequence[Episode], samples: Sequence[Sample | None]) -> list[Group]:
-    """Cut the samples into equal groups, add one group to each episode, and return the new groups."""
-    group_size = len(samples) // len(episodes)
-    for index, episode in enumerate(episodes):
+def _add_groups(states: Sequence[ExampleState], samples: Sequence[Sample | None]) -> list[Group]:
+    """Cut the samples into equal groups, add one group to each example, and return the new groups.
+
+    A sample is None, and is left out, if its example has no reference answer or a teacher wrote nothing.
+    """
+    group_size = len(samples) // len(states)
+    for index, state in enumerate(states):
         members = [sample for sample in samples[index * group_size : (index + 1) * group_size] if sample]
-        episode.groups.append(Group(episode.example_id, episode.example, members))
-    return [episode.groups[-1] for episode in episodes]
+        state.groups.append(Group(state.example_id, state.example, members))
+    return [state.groups[-1] for state in states]
 
 
 def ready_to_train(spec: PhaseSpec, rows: Sequence[Row]) -> list[Row]:
-    """Check an objective's rows, split any episode that is too long, and add the teacher's token ids to each row.
+    """Check an objective's rows, and give those with an advantage of 0 no weight, so that no pass forwards them.
 
-    All ranks must call this.
+    This also splits any episode that is too long, and adds a teacher's token ids. All ranks must call this.
     """
     ready = []
     for row in prepare_rows(spec.objective, rows):

@@ -49,6 +49,7 @@ def collect_batch(phase: Phase) -> tuple[list[Group], list[Row], Metrics]:
 def accumulate_gradients(learner: Learner, objective: Objective, minibatch: Minibatch) -> MetricSums:
     """Run the forward and backward pass of each micro-batch, so that the weights hold the minibatch's gradient."""
     sums = MetricSums()
+    # The generator runs one forward pass at a time, and tells FSDP which backward pass must reduce the gradients.
     for loss in forward_backward.micro_batch_losses(learner, objective, minibatch, sums):
         loss = loss * ranks.world_size()  # FSDP averages the ranks' gradients, and they must be summed.
         loss.backward()
@@ -60,13 +61,14 @@ def optimizer_step(learner: Learner, objective: Objective, minibatch: Minibatch)
     """Compute the minibatch's gradient, clip it, and apply it to the weights. Returns the step's metrics."""
     sums = accumulate_gradients(learner, objective, minibatch)
     gradients = [weight.grad for weight in learner.network.trained().values() if weight.grad is not None]
+    # All ranks have the same norm. It goes through `sums` so that one copy from the GPU reads it with the metrics.
     sums.mean("grad_norm", ranks.full_tensor(torch.nn.utils.get_total_norm(gradients)))
     metrics = sums.total()  # This is the only point at which the update waits for the GPU.
     forward_backward.check_logprob_gap(learner, metrics)
 
     grad_norm = metrics["grad_norm"]
     max_grad_norm = learner.config.train.max_grad_norm
-    if max_grad_norm and grad_norm > max_grad_norm:
+    if max_grad_norm and grad_norm > max_grad_norm:  # This is what `clip_grad_norm_` does.
         torch._foreach_mul_(gradients, max_grad_norm / (grad_norm + 1e-6))
     is_finite = math.isfinite(grad_norm)
     if is_finite:
@@ -106,12 +108,12 @@ def train_step(phase: Phase) -> None:
         groups, rows, metrics = collect_batch(phase)
         with timer("update"):
             agent_metrics = []
-            for agent in agents.each():  # There is one, unless several agents have weights of their own.
+            for agent in agents.each_swapped_in():  # There is one, unless several agents have their own weights.
                 agent_metrics.append(update(phase.learners[agent], objective, agents.rows_of(agent, rows), lr))
             metrics |= merge_agent_metrics(agent_metrics)
         phase.finish_step(groups, rows, metrics)  # From here on, a failure saves this step in an emergency checkpoint.
         if "student" in objective.authors and not phase.is_done:
-            with timer("sync"):
+            with timer("sync"):  # The built-in engine samples from the network itself, and has nothing to sync.
                 phase.rollout.engine.sync(agents.network)  # vLLM's side is in engines/vllm/vllm_engine.py.
 
     phase.evaluate_and_log(groups, rows)

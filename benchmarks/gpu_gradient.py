@@ -20,7 +20,7 @@ from oneloop.runtime import ranks
 from oneloop.runtime.faults.failure import run_ranks
 from oneloop.runtime.logs.metrics import MetricSums
 from oneloop.settings.load import load_run
-from oneloop.update.forward_backward import accumulate, split_into_micro_batches
+from oneloop.update.forward_backward import set_up_for_accumulation, split_into_micro_batches
 from oneloop.update.learner import Learner
 
 Result = tuple[Tensor, dict[str, Tensor]]  # the log-probabilities, and the gradient of their sum
@@ -58,7 +58,7 @@ def main() -> int:
     learner = Learner(network, spec.config, 1.0, (), None)
     local_logps: dict[int, Tensor] = {}  # by the row's number
     learner.optimizer.parts.clear()
-    for batch in accumulate(learner, split_into_micro_batches(learner, rows)):
+    for batch in set_up_for_accumulation(learner, split_into_micro_batches(learner, rows)):
         logp = batch.forward(MetricSums()).logp
         scale = ranks.world_size() if batch.rows else 0  # FSDP averages, and a rank without rows forwards a filler
         (scale * logp.sum()).backward()

@@ -6,7 +6,7 @@ from statistics import fmean, pstdev
 from typing import get_args
 
 from oneloop.data.task import Task
-from oneloop.records import WHOLE_REWARD, Ending, Episode, Group, Row, Sample, Score, groups_of, samples_of
+from oneloop.records import WHOLE_REWARD, Ending, ExampleState, Group, Row, Sample, Score, groups_of, samples_of
 from oneloop.runtime.logs.metrics import Metrics, mean_by_key, mean_or_nan, with_prefix
 
 ENTROPY_SAMPLES = 256  # `rollout/entropy` is estimated from at most this many samples.
@@ -24,7 +24,7 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     return metrics | _named_rewards(scores) | with_prefix("task", mean_by_key(score.metrics for score in scores))
 
 
-def eval_metrics(task: Task, episodes: Sequence[Episode], turns: int, prefix: str = "eval") -> Metrics:
+def eval_metrics(task: Task, episodes: Sequence[ExampleState], turns: int, prefix: str = "eval") -> Metrics:
     """Return the metrics of one held-out set, from the score of each episode's last turn.
 
     Where the turns of a group build on each other, each turn also gets metrics, over the episodes that reached it.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from oneloop.data import reports
 from oneloop.data.task import Task
-from oneloop.records import Episode, Group, JointAction, Prompt, Sample, Score
+from oneloop.records import ExampleState, Group, JointAction, Prompt, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within
@@ -25,12 +25,12 @@ T = TypeVar("T")
 WHAT_A_REWARD_IS = f"A reward is a finite number (not NaN) of at most {FLOAT32:g} in size"
 
 
-def get_prompts(task: Task, episodes: Sequence[Episode], agents: int) -> list[list[Prompt]]:
-    """Ask the task for the next turn's prompts, and return for each episode a list with one prompt per agent."""
-    if not episodes:
+def get_prompts(task: Task, states: Sequence[ExampleState], agents: int) -> list[list[Prompt]]:
+    """Ask the task for the next turn's prompts, and return for each example a list with one prompt per agent."""
+    if not states:
         return []
-    states = [(episode.example, episode.history) for episode in episodes]
-    return call_task(task, "prompt", lambda: list(task.prompts(states, agents)))
+    examples_and_histories = [(state.example, state.history) for state in states]
+    return call_task(task, "prompt", lambda: list(task.prompts(examples_and_histories, agents)))
 
 
 def score_actions(task: Task, actions_by_example: Sequence[Sequence[JointAction]], by_all_ranks: bool = True) -> None:
@@ -38,8 +38,8 @@ def score_actions(task: Task, actions_by_example: Sequence[Sequence[JointAction]
 
     With `by_all_ranks`, each rank scores a share of the examples and all get the results, so all must call this.
     """
-    local_examples = ranks.shard(actions_by_example) if by_all_ranks else actions_by_example
-    local_actions = [action for actions in local_examples for action in actions]
+    local_groups = ranks.shard(actions_by_example) if by_all_ranks else actions_by_example
+    local_actions = [action for actions in local_groups for action in actions]
     scores = checked_scores(task, local_actions) if local_actions else []
     if by_all_ranks:
         scores = ranks.unshard(scores)

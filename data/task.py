@@ -68,7 +68,7 @@ class Task:
 
     def score_joint(self, actions: Sequence[JointAction]) -> Sequence[float | Score | None]:
         """Return a shared reward for each set of the agents' replies. Override it to see all agents and turns."""
-        return self.score([action.samples[-1] for action in actions])
+        return self.score([action.samples[-1] for action in actions])  # With one agent, that is the only sample.
 
     def summarize(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Return any metrics of a whole evaluation that are not a mean over its samples."""

@@ -85,7 +85,10 @@ class Engine:
         """Check, before training starts, that the engine can sample from this network. All ranks must call this."""
 
     def sync(self, network: Network) -> None:
-        """Copy the network's current weights into the engine, unless it has them. All ranks must call this."""
+        """Copy the network's current weights into the engine, unless it has them. All ranks must call this.
+
+        The built-in engine has no weights of its own, and does nothing here.
+        """
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Sample one completion for each of this rank's requests. All ranks must call this, even with no requests."""
@@ -103,7 +106,7 @@ class Engine:
         return self.name
 
     def sleep(self) -> None:
-        """Release the engine's GPU memory to the trainer until the next `sync`."""
+        """Release the engine's GPU memory to the trainer until the next `sync`. The built-in engine holds none."""
 
 
 class EngineKind(NamedTuple):

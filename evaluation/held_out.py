@@ -11,7 +11,7 @@ from oneloop.data import reports
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.sample_lines import sample_records
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Episode, Group, groups_of, samples_of
+from oneloop.records import ExampleState, Group, groups_of, samples_of
 from oneloop.rollout import Rollout, ready_to_train
 from oneloop.runtime.logs import health
 from oneloop.runtime.logs.metrics import Metrics, MetricSums
@@ -24,7 +24,7 @@ class ScoredSet:
     """The samples of one held-out set, and their metrics."""
 
     name: str  # It is "" if the task has a single set.
-    episodes: list[Episode]  # one for each sample
+    episodes: list[ExampleState]  # one for each sample
     metrics: Metrics
 
     @property
@@ -70,7 +70,7 @@ def _loss_of_groups(rollout: Rollout, learners: Sequence[Learner], groups: Seque
     spec, agents, objective = rollout.spec, rollout.agents, rollout.spec.objective
     rows = ready_to_train(spec, objective.rows(groups))
     losses = []
-    for agent in agents.each():
+    for agent in agents.each_swapped_in():
         learner = learners[agent]
         minibatch = forward_backward.make_minibatch(learner, agents.rows_of(agent, rows))
         if objective.has_custom_loss:  # The built-in loss is reported without its KL penalty.

@@ -101,7 +101,7 @@ class Grpo(Objective):
                 return Term(weight=1 / sample.length, count=1)
             case "dr_grpo":  # The denominator does not depend on the samples' lengths.
                 return Term(weight=1.0, count=self.run.rollout.max_new_tokens)
-            case _:  # The mean over all tokens of the step, as in DAPO.
+            case _:  # dapo (the default), cispo and dppo take the mean over all tokens of the step.
                 return Term(weight=1.0, count=sample.length)
 
     def _check_group_size(self) -> None:

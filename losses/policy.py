@@ -28,6 +28,7 @@ MASK_RANGES = {"token": (0.5, 5.0), "sequence": (0.0, 3.0)}  # IcePop's default,
 
 def policy_loss(options: PolicyOptions, tokens: Tokens) -> Tensor:
     """Return each token's policy loss: the configured surrogate times the sampler correction, plus any KL penalty."""
+    # dapo (the default), grpo, dr_grpo and gspo all use `clipped_loss`.
     surrogate = {"cispo": cispo_loss, "sapo": sapo_loss, "dppo": dppo_loss}.get(options.loss, clipped_loss)
     loss_T, is_clipped_T = surrogate(options, tokens)
     loss_T = loss_T * sampler_weight(options, tokens)

@@ -15,7 +15,7 @@ def gathered_for_probe(network: Network) -> AbstractContextManager:
     It holds no more all-gathered weights at a time than training does.
     """
     if network.choices.sharding == "gathered":
-        return network.gathered()
+        return network.gathered_no_grad()
     root, *layers = network.fsdp_units
     return _gathered_layer_by_layer(root, layers)
 

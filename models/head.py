@@ -30,9 +30,8 @@ class Head(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     softcap: float | None = None
-    total: list[Tensor] | None = (
-        None  # Set by `with_summed_gradient`. In the backward pass it holds the weight's gradient so far.
-    )
+    # `with_summed_gradient` sets this. In the backward pass it holds the weight's gradient so far.
+    total: list[Tensor] | None = None
 
     def __call__(self, states: Tensor) -> Tensor:
         """Return the logits for these hidden states."""

@@ -65,15 +65,14 @@ class Network(nn.Module):
         self.share_prefix = share_prefix
         self.device = ranks.device()
         self.shapes = Shapes.of_model(model)
-        self.may_recur = recurrence.patch_recurrent_functions(
-            model
-        )  # whether the model may have convolutions or recurrent layers
+        # This says whether the model may have convolutions or recurrent layers.
+        self.may_recur = recurrence.patch_recurrent_functions(model)
         self.version = object()  # It is replaced whenever the weights change, so that an engine knows when to sync.
 
         # The start-up check in packed/attn_backend.py sets these.
         self.attn_backend = "padded"
         self.attn_note = ""  # why faster backends were passed over
-        self.skips_inner = False  # whether the last layer skips the tokens whose hidden states nobody reads
+        self.last_layer_skips_inner = False  # whether the last layer skips the tokens whose hidden states nobody reads
         self.scan_kernel = "torch"
         self.logit_rule = LogitRule()
 
@@ -114,6 +113,7 @@ class Network(nn.Module):
                 return consume(padded_logits(self, ids, routing), self.head)
             return consume(self._packed_states(ids, routing), self.head)
 
+        # This is `nn.Module.__call__`: FSDP's hooks all-gather the root unit, and `forward` then calls the closure.
         return self(forward_and_consume)
 
     def forward(self, work: Callable[[], T]) -> T:
@@ -136,8 +136,8 @@ class Network(nn.Module):
                     self._counts.update(replayed=1, padding=graph_size.tokens - len(packed.tokens))
                 return self.replay.picked_states(packed, graph_size)
         if is_training:
-            skips_inner = self.skips_inner and is_worth_skipping(packed)
-            last_layer_positions = packed.positions[packed.is_picked_N] if skips_inner else None
+            last_layer_skips_inner = self.last_layer_skips_inner and is_worth_skipping(packed)
+            last_layer_positions = packed.positions[packed.is_picked_N] if last_layer_skips_inner else None
             self.count_pass(packed.positions, len(packed.picks_T), last_layer_positions)
         return self.picked_states(packed)
 
@@ -145,13 +145,13 @@ class Network(nn.Module):
         self, packed: Pack, watch: Watch | None = None, recur: recurrence.PackedRecurrence | None = None
     ) -> Tensor:
         """Run the model on a pack, and return the final hidden states [T, W] that predict its completion tokens."""
-        output = self.run_pack(packed, self.skips_inner, watch, recur)
+        output = self.run_pack(packed, self.last_layer_skips_inner, watch, recur)
         return output.last_hidden_state.squeeze(0).index_select(0, packed.picks_T)
 
     def run_pack(
         self,
         packed: Pack,
-        skips_inner: bool,
+        last_layer_skips_inner: bool,
         watch: Watch | None = None,
         recur: recurrence.PackedRecurrence | None = None,
         **options: Any,
@@ -161,7 +161,13 @@ class Network(nn.Module):
         `watch` is called with each layer's keys and values. An engine passes `watch` and `recur` to fill its caches.
         """
         checkpointing = self.choices.checkpointing
-        attend = PackedAttention(packed, self.attn_backend, not checkpointing, skips_inner, watch)
+        attend = PackedAttention(
+            packed,
+            self.attn_backend,
+            regathers_keys=not checkpointing,
+            last_layer_skips_inner=last_layer_skips_inner,
+            watch=watch,
+        )
         if self.may_recur and recur is None:
             recur = recurrence.PackedRecurrence(packed, self.scan_kernel)
         # On a CPU, recomputing the MLPs' gates costs less than the smaller micro-batches that would save as much.
@@ -185,6 +191,8 @@ class Network(nn.Module):
         options["attend"] = attend
         if self.may_recur:
             options["recur"] = recur
+        # Each layer's attention reaches `attend` through `_dispatch` in packed/attention.py. `_wrap_layers` in
+        # loading.py has wrapped the layers' `forward`, so that the last layer skips tokens whose output nobody reads.
         output = self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, **options)
         if self.logit_rule.scale != 1:
             output.last_hidden_state = output.last_hidden_state * self.logit_rule.scale
@@ -231,7 +239,7 @@ class Network(nn.Module):
                 unit.set_requires_gradient_sync(now, recurse=False)
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
+    def gathered_no_grad(self) -> Iterator[None]:
         """All-gather all weights and turn gradients off, for this block. All ranks must call this.
 
         Within the block, ranks may run different numbers of passes, as they do when they sample. Blocks may nest.
@@ -248,7 +256,7 @@ class Network(nn.Module):
 
     def unflattened(self) -> AbstractContextManager:
         """Return a context in which the model can be called: it cuts the parameters out of any flat tensor."""
-        if self.flat and not self._is_gathered:  # `gathered` has done so already.
+        if self.flat and not self._is_gathered:  # `gathered_no_grad` has done so already.
             return self.flat.unflattened()
         return nullcontext()
 

@@ -44,7 +44,7 @@ class Routing:
 
     def packed_states(self, network: "Network", ids: Sequence[Ids], packed: Pack) -> Tensor:
         """Do what `Network.picked_states` does, and record the routing. `packed` is the pack of the rows `ids`."""
-        output = network.run_pack(packed, skips_inner=False, output_router_logits=True)
+        output = network.run_pack(packed, last_layer_skips_inner=False, output_router_logits=True)
         self.add_up(output.router_logits, upload(_count_rows_per_token(ids, packed), network.device))
         return output.last_hidden_state.squeeze(0).index_select(0, packed.picks_T)
 

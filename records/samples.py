@@ -166,6 +166,7 @@ class Sample:
 
     example: Example
     prompt: Prompt
+    # Each `_ListField` is a descriptor. It puts the constructor's value into `stored`, and makes a list when read.
     prompt_ids: _ListField = _ListField()
     completion_ids: _ListField = _ListField()
     text: str = ""
@@ -302,8 +303,11 @@ class Group:
 
 
 @dataclass(eq=False)
-class Episode:
-    """One example on its way through a rollout, with the groups that its turns have given so far."""
+class ExampleState:
+    """One example on its way through a rollout, with the groups that its turns have given so far.
+
+    If the samples are episodes, as with tools, each episode has a state of its own.
+    """
 
     example_id: int
     example: Example
@@ -314,9 +318,9 @@ class Episode:
     ended: Ending | None = None
 
 
-def groups_of(episodes: Iterable[Episode]) -> list[Group]:
-    """Return the groups of all these episodes in one list."""
-    return [group for episode in episodes for group in episode.groups]
+def groups_of(states: Iterable[ExampleState]) -> list[Group]:
+    """Return the groups of all these examples in one list."""
+    return [group for state in states for group in state.groups]
 
 
 def samples_of(groups: Iterable[Group]) -> list[Sample]:

@@ -17,7 +17,7 @@ from oneloop.engines.engine import Engine, Request, Sampling, Stream
 from oneloop.models.network import Network
 from oneloop.models.packed.packing import runs_of_turns
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Episode, Group, JointAction, Sample, Score, join_turns, samples_of
+from oneloop.records import ExampleState, Group, JointAction, Sample, Score, join_turns, samples_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Stopwatch, mean_by_key
@@ -31,12 +31,19 @@ EPISODE_FIELDS = ("score", "ended", "messages", "tool_use")  # what an episode's
 
 
 def run_groups_of_episodes(
-    spec: PhaseSpec, network: Network, engine: Engine, timer: Stopwatch, examples: Sequence[Episode], sampling: Sampling
+    spec: PhaseSpec,
+    network: Network,
+    engine: Engine,
+    timer: Stopwatch,
+    examples: Sequence[ExampleState],
+    sampling: Sampling,
 ) -> None:
     """Run `rollout.group_size` episodes of each example, and give it a group of them. All ranks must call this."""
     group_size = spec.config.rollout.group_size
     episodes = [
-        Episode(example.example_id, example.example, derive_seed(example.seed, "episode", index), example.trainer_state)
+        ExampleState(
+            example.example_id, example.example, derive_seed(example.seed, "episode", index), example.trainer_state
+        )
         for example in examples
         for index in range(group_size)
     ]
@@ -48,7 +55,12 @@ def run_groups_of_episodes(
 
 
 def run_episodes(
-    spec: PhaseSpec, network: Network, engine: Engine, timer: Stopwatch, episodes: Sequence[Episode], sampling: Sampling
+    spec: PhaseSpec,
+    network: Network,
+    engine: Engine,
+    timer: Stopwatch,
+    episodes: Sequence[ExampleState],
+    sampling: Sampling,
 ) -> None:
     """Run each episode to its end and score it. It then has one group, of one sample. All ranks must call this."""
     with timer("sync"):
@@ -68,7 +80,7 @@ def run_episodes(
     _exchange(episodes, local_samples, spec.max_model_len)
 
 
-def _local_batches(episodes: Sequence[Episode], engine: Engine) -> Iterator[list[Episode]]:
+def _local_batches(episodes: Sequence[ExampleState], engine: Engine) -> Iterator[list[ExampleState]]:
     """Yield this rank's episodes, as many at a time as its engine can run.
 
     An example's episodes stay together, so that they share their prompt, unless an engine would then have no work.
@@ -83,7 +95,7 @@ def _local_batches(episodes: Sequence[Episode], engine: Engine) -> Iterator[list
     else:
         local_groups = [list(ranks.shard(episodes, engine_index, engine_count))]
 
-    batch: list[Episode] = []
+    batch: list[ExampleState] = []
     for group in local_groups:
         if batch and len(batch) + len(group) > engine.max_concurrent_episodes:
             yield batch
@@ -99,7 +111,7 @@ def _local_batches(episodes: Sequence[Episode], engine: Engine) -> Iterator[list
 class StreamWriter:
     """Has the engine write the turns of a batch of episodes. It is the `write` function of `run_turns`."""
 
-    def __init__(self, spec: PhaseSpec, stream: Stream, timer: Stopwatch, batch: Sequence[Episode]) -> None:
+    def __init__(self, spec: PhaseSpec, stream: Stream, timer: Stopwatch, batch: Sequence[ExampleState]) -> None:
         self.spec = spec
         self.stream = stream
         self.timer = timer
@@ -107,7 +119,7 @@ class StreamWriter:
         self.keys = {episode: key for key, episode in enumerate(batch)}
         self.pending: dict[int, Sample] = {}  # the turns that the engine is writing, by their episodes' keys
 
-    def __call__(self, ready: Ready) -> list[Episode]:
+    def __call__(self, ready: Ready) -> list[ExampleState]:
         """Submit the new prompts, and return the episodes whose turn has finished. In lock step, wait for all."""
         spec = self.spec
         requests = {}
@@ -131,14 +143,14 @@ class StreamWriter:
         return [self.batch[key] for key in sorted(finished)]
 
 
-def _as_one_sample(episode: Episode) -> Sample:
+def _as_one_sample(episode: ExampleState) -> Sample:
     """Join the turns of a finished episode into one sample."""
     sample = join_turns(samples_of(episode.groups))
     sample.ended = episode.ended
     return sample
 
 
-def _add_up_turn_scores(episode: Episode) -> Sample:
+def _add_up_turn_scores(episode: ExampleState) -> Sample:
     """Return the episode as one sample, whose reward is the sum of the rewards that the task gave its turns.
 
     An earlier turn without a grade adds nothing. If the last turn has no grade, the episode has none.
@@ -161,7 +173,7 @@ def _add_up_turn_scores(episode: Episode) -> Sample:
     return sample
 
 
-def _score_at_the_end(spec: PhaseSpec, played: dict[Episode, ToolEpisodeRecord]) -> list[Sample]:
+def _score_at_the_end(spec: PhaseSpec, played: dict[ExampleState, ToolEpisodeRecord]) -> list[Sample]:
     """Return each episode with tools as one sample, scored by the task's rewards plus its environment's own reward."""
     samples = [_as_one_sample(episode) for episode in played]
     for sample, record in zip(samples, played.values(), strict=True):
@@ -217,7 +229,7 @@ class _PackedEpisode(NamedTuple):
     fields: dict[str, Any]
 
 
-def _exchange(episodes: Sequence[Episode], local_samples: Sequence[Sample], max_tokens: int) -> None:
+def _exchange(episodes: Sequence[ExampleState], local_samples: Sequence[Sample], max_tokens: int) -> None:
     """Send each rank's finished episodes to all ranks, and leave every episode with one group of its one sample."""
     pieces = ranks.pieces_for(len(episodes) * max_tokens)
     all_packed = ranks.unshard([_pack(sample) for sample in local_samples], pieces)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from oneloop.data.toolbox import CLOSE_SECONDS, EnvironmentFactory, close_method
-from oneloop.records import Episode
+from oneloop.records import ExampleState
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note
 from oneloop.runtime.faults import failure
@@ -26,12 +26,12 @@ class _Unclosed(NamedTuple):
 class OpenEnvironments:
     """Makes each episode's environment instance, and keeps track of those that still have to be closed."""
 
-    def __init__(self, workers: Workers[Episode]) -> None:
+    def __init__(self, workers: Workers[ExampleState]) -> None:
         self.workers = workers
-        self.unclosed: dict[Episode, _Unclosed] = {}
+        self.unclosed: dict[ExampleState, _Unclosed] = {}
         failure.CLEAN_UPS.append(self._close_after_a_failure)
 
-    def open(self, factory: EnvironmentFactory, episode: Episode) -> Any:
+    def open(self, factory: EnvironmentFactory, episode: ExampleState) -> Any:
         """Make and return a new environment instance for the episode, and remember to close it."""
         instance = factory.make()
         close = close_method(instance)
@@ -56,7 +56,7 @@ class OpenEnvironments:
             self.workers.release(episode)
         failure.CLEAN_UPS.remove(self._close_after_a_failure)
 
-    def _close(self, episode: Episode) -> Any:
+    def _close(self, episode: ExampleState) -> Any:
         """Call `close` on the episode's environment, unless another thread has done so. It may return an awaitable."""
         unclosed = self.unclosed.pop(episode, None)
         return unclosed.close() if unclosed else None

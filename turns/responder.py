@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from oneloop.records import Episode, Sample
+from oneloop.records import ExampleState, Sample
 
 # The episodes that wait for the model, each with one pending sample (a prompt without a completion) per agent.
-Ready = list[tuple[Episode, list[Sample]]]
+Ready = list[tuple[ExampleState, list[Sample]]]
 
 
 class Responder(Protocol):
@@ -18,17 +18,19 @@ class Responder(Protocol):
     def is_busy(self) -> bool:
         """Whether any episode is waiting for the responder, such as for a tool's result."""
 
-    def begin(self, episodes: Sequence[Episode]) -> Ready:
+    def begin(self, episodes: Sequence[ExampleState]) -> Ready:
         """Start the episodes, and return those whose first prompt is ready."""
 
-    def respond(self, answered: Sequence[Episode], wait: bool) -> Ready:
+    def respond(self, answered: Sequence[ExampleState], wait: bool) -> Ready:
         """React to the episodes that have a new turn, and return any whose next prompt is ready.
 
         With `wait`, block until at least one is ready or all have ended.
         """
 
 
-def run_turns(episodes: Sequence[Episode], write: Callable[[Ready], Sequence[Episode]], responder: Responder) -> None:
+def run_turns(
+    episodes: Sequence[ExampleState], write: Callable[[Ready], Sequence[ExampleState]], responder: Responder
+) -> None:
     """Alternate between the model and the responder until every episode has ended.
 
     `write` hands prompts to the model, and returns the episodes whose turn is finished. Either side may return only
@@ -42,7 +44,7 @@ def run_turns(episodes: Sequence[Episode], write: Callable[[Ready], Sequence[Epi
         ready = responder.respond(answered, wait=not being_written)
 
 
-def last_turn(episode: Episode) -> Sample:
+def last_turn(episode: ExampleState) -> Sample:
     """Return the sample that the model wrote last in this episode."""
     return episode.groups[-1].samples[0]
 

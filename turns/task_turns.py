@@ -17,7 +17,7 @@ from oneloop.data.chat.control_tokens import TextTooLong
 from oneloop.data.chat.targets import Target
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import prompt_limit_message
-from oneloop.records import Episode, JointAction, Prompt, Sample
+from oneloop.records import ExampleState, JointAction, Prompt, Sample
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Stopwatch, mean_or_nan
@@ -28,15 +28,15 @@ from oneloop.turns.responder import Ready, last_turn, next_prompt_ids, run_turns
 def run_turns_in_groups(
     spec: PhaseSpec,
     timer: Stopwatch,
-    episodes: Sequence[Episode],
-    add_groups: Callable[[Sequence[Episode], Sequence[Sample]], None],
+    episodes: Sequence[ExampleState],
+    add_groups: Callable[[Sequence[ExampleState], Sequence[Sample]], None],
 ) -> None:
     """Take all examples through each turn as one batch, with a group of samples per agent. All ranks must call this.
 
     `add_groups(episodes, pending)` samples one agent's group for each episode, from that episode's pending sample.
     """
 
-    def write(ready: Ready) -> list[Episode]:
+    def write(ready: Ready) -> list[ExampleState]:
         waiting = [episode for episode, _ in ready]
         for agent in range(spec.config.rollout.agents):
             add_groups(waiting, [pending[agent] for _, pending in ready])
@@ -59,11 +59,11 @@ class TaskTurns:
     on_all_ranks: bool
     is_busy = False
 
-    def begin(self, episodes: Sequence[Episode]) -> Ready:
+    def begin(self, episodes: Sequence[ExampleState]) -> Ready:
         """Return each episode with its first prompts."""
         return self._next_prompts(episodes)
 
-    def respond(self, answered: Sequence[Episode], wait: bool) -> Ready:
+    def respond(self, answered: Sequence[ExampleState], wait: bool) -> Ready:
         """Score the episodes' new replies, choose one of each to build on, and return those that have a next turn."""
         actions_by_episode = [self._joint_actions(episode) for episode in answered]
         if self.is_scored:
@@ -73,7 +73,7 @@ class TaskTurns:
             self._hand_off(episode, actions)
         return self._next_prompts([episode for episode in answered if not episode.ended])
 
-    def _next_prompts(self, episodes: Sequence[Episode]) -> Ready:
+    def _next_prompts(self, episodes: Sequence[ExampleState]) -> Ready:
         """Get and tokenize each agent's next prompt. An episode whose prompt has grown too long ends here."""
         if not episodes:
             return []
@@ -105,7 +105,7 @@ class TaskTurns:
             ready.append((episode, pending))
         return ready
 
-    def _tokenize(self, prompt: Prompt, episode: Episode) -> Any:
+    def _tokenize(self, prompt: Prompt, episode: ExampleState) -> Any:
         """Return a prompt's token ids. In a whole episode they continue the last turn's ids where possible."""
         spec = self.spec
         if not episode.history:
@@ -146,14 +146,14 @@ class TaskTurns:
             return None
         return next_prompt_ids(turn, ids_between)
 
-    def _joint_actions(self, episode: Episode) -> list[JointAction]:
+    def _joint_actions(self, episode: ExampleState) -> list[JointAction]:
         """Combine the agents' replies of this turn: the nth of each agent, or with `joint: cross` every combination."""
         rollout = self.spec.config.rollout
         replies = [group.samples for group in episode.groups[-rollout.agents :]]
         combinations = itertools.product(*replies) if rollout.joint == "cross" else zip(*replies, strict=True)
         return [JointAction(episode.example, list(samples), episode.history) for samples in combinations]
 
-    def _hand_off(self, episode: Episode, actions: Sequence[JointAction]) -> None:
+    def _hand_off(self, episode: ExampleState, actions: Sequence[JointAction]) -> None:
         """Add the best action or a random one to the episode's history, and mark the episode if it has ended."""
         rollout = self.spec.config.rollout
         if rollout.handoff == "best":

@@ -77,7 +77,7 @@ def measure_gains(spec: PhaseSpec, agents: Agents, teachers: Sequence[Teacher], 
     spec.teacher.add_inputs(list(group_by_row))
 
     aligned_rows = [row for row in group_by_row if row.sample.for_teacher.ends]
-    for agent in agents.each():
+    for agent in agents.each_swapped_in():
         rows = agents.rows_of(agent, aligned_rows)
         teacher_ids = [row.teacher_input.ids for row in rows if row.teacher_input]
         teacher_sums = teachers[agent].summed_logprobs(teacher_ids, spec.config.rollout.temperature)

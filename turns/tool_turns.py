@@ -23,7 +23,7 @@ from oneloop.data.scoring import WHAT_A_REWARD_IS, get_prompts, is_reward
 from oneloop.data.toolbox import EnvironmentFactory, ToolFunctions, with_observation
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.screening import prompt_limit_message
-from oneloop.records import Ending, Episode, Example, Message, Prompt, Sample
+from oneloop.records import Ending, Example, ExampleState, Message, Prompt, Sample
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
@@ -64,10 +64,10 @@ class ToolTurns:
         self.toolbox = spec.toolbox
         self.options = spec.config.rollout
         self.timer = timer
-        self.workers = Workers[Episode](self.options.tool_concurrency)
-        self.generators: dict[Episode, EpisodeGenerator] = {}
-        self.played: dict[Episode, ToolEpisodeRecord] = {}
-        self.pending_samples: dict[Episode, Sample] = {}  # of the episodes that wait for the model
+        self.workers = Workers[ExampleState](self.options.tool_concurrency)
+        self.generators: dict[ExampleState, EpisodeGenerator] = {}
+        self.played: dict[ExampleState, ToolEpisodeRecord] = {}
+        self.pending_samples: dict[ExampleState, Sample] = {}  # of the episodes that wait for the model
         self.first_prompt_cache: dict[tuple[int, str], np.ndarray] = {}  # token ids, by example and prompt
         self.environments = OpenEnvironments(self.workers)
 
@@ -82,7 +82,7 @@ class ToolTurns:
         """Whether any call to a tool or an environment is waiting or running."""
         return self.workers.is_busy
 
-    def begin(self, episodes: Sequence[Episode]) -> Ready:
+    def begin(self, episodes: Sequence[ExampleState]) -> Ready:
         """Start the episodes, which makes and resets their environments. Returns those whose first prompt is ready."""
         prompts = get_prompts(self.spec.task, episodes, agents=1)
         self.played = {episode: ToolEpisodeRecord() for episode in episodes}
@@ -92,7 +92,7 @@ class ToolTurns:
         }
         return self.respond(episodes, wait=True)
 
-    def respond(self, answered: Sequence[Episode], wait: bool) -> Ready:
+    def respond(self, answered: Sequence[ExampleState], wait: bool) -> Ready:
         """Start the tool calls in these episodes' new turns, and return all episodes whose next prompt is ready.
 
         With `wait`, block until at least one is ready or no call is left. In lock step, always wait for all calls.
@@ -114,7 +114,7 @@ class ToolTurns:
         for episode, outcome in self.workers.poll(wait):
             self._resume(episode, outcome)
 
-    def _resume(self, episode: Episode, outcome: JobOutcome | None) -> None:
+    def _resume(self, episode: ExampleState, outcome: JobOutcome | None) -> None:
         """Run the episode's generator up to its next `yield`, and queue the job or pending sample that it yields."""
         try:
             request = self.generators[episode].send(outcome)
@@ -125,7 +125,7 @@ class ToolTurns:
         else:
             self.pending_samples[episode] = request
 
-    def _play(self, episode: Episode, task_prompt: Prompt, played: ToolEpisodeRecord) -> EpisodeGenerator:
+    def _play(self, episode: ExampleState, task_prompt: Prompt, played: ToolEpisodeRecord) -> EpisodeGenerator:
         """Play one episode: reset its environment, alternate between the model and the tools, and get the reward."""
         spec = self.spec
         example = episode.example
@@ -183,7 +183,7 @@ class ToolTurns:
         return messages
 
     def _record_environment_reward(
-        self, factory: EnvironmentFactory, episode: Episode, played: ToolEpisodeRecord
+        self, factory: EnvironmentFactory, episode: ExampleState, played: ToolEpisodeRecord
     ) -> Generator[Job, Any, None]:
         """Call the environment's `get_reward`, and store the reward in `played`."""
         try:
@@ -257,7 +257,7 @@ class ToolTurns:
         return next_prompt_ids(turn, result_ids)
 
     def _call_environment(
-        self, factory: EnvironmentFactory, method_name: str, episode: Episode, function: Callable[[], Any]
+        self, factory: EnvironmentFactory, method_name: str, episode: ExampleState, function: Callable[[], Any]
     ) -> Generator[Job, Any, Any]:
         """Run an environment's `__init__`, `reset` or `get_reward` under a time limit, and return its result.
 

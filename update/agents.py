@@ -40,8 +40,8 @@ class Agents:
         """Return a context within which the network has this agent's weights."""
         return self.network.swapped_weights(self.snapshots[agent]) if agent in self.snapshots else nullcontext()
 
-    def each(self) -> Iterator[int]:
-        """Yield each agent's number, while that agent's weights are in the network."""
+    def each_swapped_in(self) -> Iterator[int]:
+        """Yield each agent's number, while that agent's weights are swapped into the network that all share."""
         for agent in range(self.count):
             with self.acting(agent):
                 yield agent
@@ -52,5 +52,5 @@ class Agents:
 
     def export(self, folder: Path, merge: bool = False) -> None:
         """Write the weights as a Hugging Face folder, or one `agent_N/` per agent. All ranks must call this."""
-        for agent in self.each():
+        for agent in self.each_swapped_in():
             write_export(self.network, folder / f"agent_{agent}" if self.count > 1 else folder, merge)

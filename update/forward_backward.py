@@ -32,14 +32,17 @@ class Minibatch(NamedTuple):
 def split_into_minibatches(learner: Learner, rows: Sequence[Row]) -> list[Minibatch]:
     """Split a batch into `train.minibatches` contiguous parts, keeping the rows of each group together."""
     rows_by_group = defaultdict(list)
-    for row in rows:  # An example that is drawn twice in a step has two values of `example_id`.
+    for row in rows:
+        # `example_id` tells two draws of one example apart. It is not enough alone, since a sample that a user's
+        # objective builds itself has the default id 0.
         rows_by_group[row.sample.example_id, id(row.sample.example)].append(row)
     groups = list(rows_by_group.values())
 
     count = learner.config.train.minibatches
     minibatches = []
     for index in range(count):
-        minibatch_rows = [row for group in ranks.shard(groups, index, count) for row in group]
+        minibatch_groups = ranks.shard(groups, index, count)  # part `index` of `count`, the same on every rank
+        minibatch_rows = [row for group in minibatch_groups for row in group]
         if minibatch_rows:
             minibatches.append(make_minibatch(learner, minibatch_rows))
     return minibatches or [make_minibatch(learner, [])]
@@ -54,6 +57,7 @@ def split_into_micro_batches(learner: Learner, rows: Sequence[Row]) -> list[Micr
     """Divide rows among the ranks and their forward passes, and return this rank's micro-batches.
 
     FSDP needs every rank in every pass. So all ranks get the same number of micro-batches, and at least one.
+    Without any rows that one gives a gradient of 0, and as in TRL the optimizer still steps on its momentum.
     """
     network = learner.network
     micro_batches = []
@@ -76,13 +80,13 @@ def micro_batch_losses(
     The losses of all micro-batches on all ranks add up to the minibatch's loss. Metrics are added to `sums`.
     """
     counts = denominators(minibatch.rows)
-    for micro_batch in accumulate(learner, minibatch.micro_batches):
+    for micro_batch in set_up_for_accumulation(learner, minibatch.micro_batches):
         tokens = micro_batch.forward(sums)
         yield micro_batch_loss(objective, tokens, counts, sums)
         del tokens  # Its autograd graph would keep the teacher's output in memory during the next pass.
 
 
-def accumulate(learner: Learner, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+def set_up_for_accumulation(learner: Learner, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
     """Yield each micro-batch, with FSDP set up for gradient accumulation. All ranks must call this.
 
     Where memory allows, the weights are all-gathered once, and the gradients are reduced over the ranks only in the
@@ -99,7 +103,7 @@ def accumulate(learner: Learner, micro_batches: Sequence[MicroBatch]) -> Iterato
         with network.gathering_once():
             for micro_batch in next_micro_batches:
                 network.set_gradient_sync(now=micro_batch is micro_batches[-1])
-                yield micro_batch
+                yield micro_batch  # The caller runs the forward and the backward pass here, inside this block.
                 micro_batch.teacher_output = None
 
 
@@ -184,5 +188,5 @@ def check_logprob_gap(learner: Learner, metrics: Metrics) -> None:
         raise UserError(
             f"The sampler and the trainer disagree: {LOGPROB_GAP} is {gap:.3g}, over the limit of {limit:g}. "
             "The step was not applied.\nThe engine has stale weights, or computes this model differently. "
-            "Try rollout.engine=torch to tell which; rollout.max_logprob_gap sets the limit."
+            "If it is vLLM, try rollout.engine=torch to tell which; rollout.max_logprob_gap sets the limit."
         )

@@ -48,7 +48,7 @@ class MicroBatch:
 
         The mean entropy and the engine's log-probability gap are added to `sums`. All ranks must call this.
         """
-        assert self.teacher_output or not self.needs_teacher, "`accumulate` runs the teacher first"
+        assert self.teacher_output or not self.needs_teacher, "`set_up_for_accumulation` runs the teacher first"
         rows = self.rows
         routing = None if self.chosen_E is None else Routing(self.network.model)
         outputs = self._run_model(self.teacher_output, routing)
@@ -56,11 +56,12 @@ class MicroBatch:
         sampler_logp_T, sampled_T = self._sampler_logprobs()
 
         token_count = sum(row.sample.length for row in rows)  # It is 0 if the one token is a filler.
+        # Unlike in TRL, this leaves out the rows that are not forwarded. `rollout/entropy` includes them.
         sums.mean("entropy", outputs["entropy"][:token_count])
         old_logp_T = self.old_logp_T
         if old_logp_T is None:
             old_logp_T = logp_T.detach()
-            sums.mean(LOGPROB_GAP, (logp_T - sampler_logp_T).abs(), where=sampled_T)
+            sums.mean(LOGPROB_GAP, _gap(logp_T, sampler_logp_T), where=sampled_T)
 
         experts = None
         if routing and self.chosen_E is not None:
@@ -98,17 +99,18 @@ class MicroBatch:
     def log_gap(self, sums: MetricSums, logp_T: Tensor) -> None:
         """Add to `sums` the mean absolute difference between these log-probabilities and the engine's."""
         sampler_logp_T, sampled_T = self._sampler_logprobs()
-        sums.mean(LOGPROB_GAP, (logp_T - sampler_logp_T).abs(), where=sampled_T)
+        sums.mean(LOGPROB_GAP, _gap(logp_T, sampler_logp_T), where=sampled_T)
 
     def _run_model(self, teacher_output: TeacherOutput | None, routing: Routing | None = None) -> dict[str, Tensor]:
         """Return `logp` and `entropy` for each completion token, and any other field of `Tokens` that needs logits."""
         network = self.network
         ids_T = self._per_token([row.sample.stored.completion_ids for row in self.rows], np.int64)
+        # All four of these flags are false in plain GRPO.
         wants_teacher_logp = "teacher_logp" in self.requested_inputs
-        wants_untempered = "untempered_logp" in self.requested_inputs or any(row.cross_entropy for row in self.rows)
-        needs_untempered = wants_untempered and self.temperature != 1
         # A teacher that only scores the sampled tokens does not need the student's whole distributions.
         distils = teacher_output is not None and (self._needs_divergence or not wants_teacher_logp)
+        needs_untempered = self._needs_separate_untempered_logp
+        needs_whole_distributions = distils or needs_untempered or network.attn_backend == "padded"
 
         def from_hidden_states(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
             """The network calls this while FSDP has the weights of the language-model head gathered."""
@@ -116,7 +118,7 @@ class MicroBatch:
             if teacher_output and wants_teacher_logp:
                 chunk_tokens = network.choices.distill_chunk_tokens
                 outputs["teacher_logp"] = teacher_output.logprobs(ids_T, head, self.temperature, chunk_tokens)
-            if distils or needs_untempered or network.attn_backend == "padded":
+            if needs_whole_distributions:
                 needs_entropy_gradient = "entropy" in self.requested_inputs
                 compute = WholeDistributions(
                     network, self.temperature, needs_untempered, needs_entropy_gradient, teacher_output
@@ -135,6 +137,12 @@ class MicroBatch:
     def _needs_divergence(self) -> bool:
         """Whether the loss needs each token's divergence between the student and the teacher."""
         return "divergence" in self.requested_inputs or any(row.is_distilled for row in self.rows)
+
+    @property
+    def _needs_separate_untempered_logp(self) -> bool:
+        """Whether the loss needs log-probabilities at temperature 1, as SFT does, while the temperature is another."""
+        is_wanted = "untempered_logp" in self.requested_inputs or any(row.cross_entropy for row in self.rows)
+        return is_wanted and self.temperature != 1
 
     def _advantages(self) -> Tensor | None:
         """Return each token's advantage, or None if a row with a policy term has no advantage."""
@@ -159,6 +167,11 @@ class MicroBatch:
             pairs = zip(lengths, row_values, strict=True)
             token_values = np.concatenate([np.full(length, value, dtype) for length, value in pairs])
         return upload(token_values, self.network.device)
+
+
+def _gap(logp_T: Tensor, sampler_logp_T: Tensor) -> Tensor:
+    """Return how far each of the engine's log-probabilities is from the trainer's. A NaN of the engine's is far off."""
+    return (logp_T - sampler_logp_T.nan_to_num(nan=-torch.inf)).abs()
 
 
 def _token_weights(row: Row, term_name: str) -> np.ndarray | float:

@@ -22,7 +22,7 @@ from oneloop.data.chat.template import (
     PlainText,
     Template,
 )
-from oneloop.records import Episode, Example, Message, Prompt, Sample, Tools, as_messages, thinking
+from oneloop.records import Example, ExampleState, Message, Prompt, Sample, Tools, as_messages, thinking
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings.schema import RolloutConfig, TaskConfig
@@ -291,26 +291,26 @@ def encode_example_prompt(chat: ChatFormat, prompt: Prompt, example: Example) ->
 def pending_sample(
     chat: ChatFormat,
     rollout: RolloutConfig,
-    episode: Episode,
+    state: ExampleState,
     prompt: Prompt,
     prompt_ids: Sequence[int] | np.ndarray,
     agent: int = 0,
 ) -> Sample:
-    """Return a sample for the episode's next turn, which has this prompt and no completion yet."""
-    turn = len(episode.groups) // rollout.agents
+    """Return a sample for the example's next turn, which has this prompt and no completion yet."""
+    turn = len(state.groups) // rollout.agents
     open_tag = chat.open_tag(prompt_ids)  # type: ignore[arg-type]
     return Sample(
-        episode.example,
+        state.example,
         prompt,
         prompt_ids,
         completion_ids=[],
         agent=agent,
         turn=turn,
         weight=rollout.turn_weights[turn] if turn < len(rollout.turn_weights) else 1.0,
-        example_id=episode.example_id,
+        example_id=state.example_id,
         open_tag=open_tag,
         opening=chat.opening(prompt_ids, open_tag),  # type: ignore[arg-type]
-        trainer_state=episode.trainer_state,
+        trainer_state=state.trainer_state,
         image_token_id=chat.image_token_id,
     )
 

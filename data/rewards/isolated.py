@@ -85,7 +85,7 @@ class Isolated:
         if not self.connection.poll(timeout_seconds):
             self._kill()
             raise UserError(
-                f"{self.source.key}: {self.source.reference} did not load again within {timeout_seconds:.0f} s. "
+                f"{self.source.key}: {self.source.import_path} did not load again within {timeout_seconds:.0f} s. "
                 f"Raise {self.source.key}.timeout_seconds."
             )
         self.signature: Signature = self._receive()
@@ -98,7 +98,7 @@ class Isolated:
             status = self.process.wait()
             self._kill()
             cause = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-            raise UserError(f"{self.source.key}: the process of {self.source.reference} died ({cause}).") from None
+            raise UserError(f"{self.source.key}: the process of {self.source.import_path} died ({cause}).") from None
         self.is_busy = False
         if problem:
             raise UserError(problem)
@@ -110,7 +110,7 @@ _PROCESSES = defaultdict[tuple[str, str], list[Isolated]](list)  # by config key
 
 def process_for(source: Source) -> Isolated:
     """Return the process that runs this reward function, and start one if there is none. Phases share it."""
-    candidates = _PROCESSES[source.key, source.reference]
+    candidates = _PROCESSES[source.key, source.import_path]
     for candidate in candidates:
         # A function from a factory holds the `args` that it was made with.
         if not candidate.signature.came_from_factory or candidate.source.args == source.args:
@@ -143,7 +143,7 @@ def serve(descriptor: str) -> None:
             redaction.register(secret)
         redaction.redact_standard_streams()
         try:
-            with blamed(source.key, source.reference):
+            with blamed(source.key, source.import_path):
                 function = InProcess(source)
                 connection.send((function.signature, None))
         except UserError as error:
@@ -157,7 +157,7 @@ def _answer_one_call(connection: Connection, source: Source, function: InProcess
     """Receive one call's arguments from the trainer, run the reward function, and send back its values or its error."""
     arguments, log = connection.recv()
     try:
-        with blamed(source.key, source.reference):
+        with blamed(source.key, source.import_path):
             values = function.start(arguments, log, Limit()).result()
             if hasattr(values, "tolist"):
                 values = values.tolist()

@@ -19,7 +19,7 @@ class Source(NamedTuple):
     """All that is needed to load a reward function, also in another process."""
 
     key: str  # its place in the config
-    reference: str  # such as `file.py:name`
+    import_path: str  # such as `file.py:name`
     args: dict[str, Any]
     columns: Sequence[str]  # of the data
 
@@ -35,16 +35,16 @@ class Signature(NamedTuple):
 
 def load_reward_function(source: Source) -> tuple[Callable[..., Any], Signature]:
     """Import the function that the config names, and return it with its signature. A factory is called to make it."""
-    function = plugins.load(source.key, source.reference, built_in.BUILT_IN)
+    function = plugins.load(source.key, source.import_path, built_in.BUILT_IN)
     if not callable(function):
-        raise UserError(f"{source.key}: {source.reference} is not a function.")
+        raise UserError(f"{source.key}: {source.import_path} is not a function.")
     is_factory = _is_factory(function, source)
     if is_factory:
-        with blamed(source.key, source.reference):
+        with blamed(source.key, source.import_path):
             function = function(**source.args)
         if not callable(function):
             raise UserError(
-                f"{source.key}: {source.reference} takes no `completions`, so it was called with its args to make a "
+                f"{source.key}: {source.import_path} takes no `completions`, so it was called with its args to make a "
                 f"reward function. It returned {function!r:.80}."
             )
     return function, _signature(function, is_factory)

@@ -1,4 +1,8 @@
-"""Call the configured reward functions on a batch of samples, check what they return, and add it up."""
+"""Call the configured reward functions on a batch of samples, check what they return, and add it up.
+
+`score_samples` is the entry. A call has two halves, `RewardFunction.start` and `finish`, so that async functions can
+run at the same time. The user's function itself is called in `InProcess.start`.
+"""
 
 import copy
 import functools
@@ -116,7 +120,7 @@ class RewardFunction:
         self.name = name
         self.key = f"task.rewards.{name}"
         self.config = config
-        self.reference = config.model.path if config.model else config.function or ""
+        self.import_path = config.model.path if config.model else config.function or ""
         self.model = RewardModel(f"{self.key}.model", config.model) if config.model else None
         self.is_built_in = config.function in built_in.BUILT_IN
         self.grades_answers = config.function in built_in.ANSWER_REWARDS  # It compares with the reference answer.
@@ -131,9 +135,10 @@ class RewardFunction:
         from oneloop.data.rewards import isolated  # That module builds on this one.
 
         config = self.config
-        source = Source(self.key, self.reference, config.args, columns)
-        self.code = isolated.process_for(source) if config.isolated else InProcess(source)
-        signature = self.code.signature
+        source = Source(self.key, self.import_path, config.args, columns)
+        # The runner calls the function, in this process or in one of its own.
+        self.runner = isolated.process_for(source) if config.isolated else InProcess(source)
+        signature = self.runner.signature
         self.is_async = signature.is_async
         self.parameters = list(signature.is_required)
         takes_everything = signature.takes_kwargs and not self.is_built_in
@@ -144,7 +149,7 @@ class RewardFunction:
                 raise UserError(
                     f"{self.key}.args: the function takes no '{name}'. {did_you_mean(name, self.parameters)}"
                 )
-        problem = built_in.setup_problem(self.reference, config.args) if self.is_built_in else None
+        problem = built_in.setup_problem(self.import_path, config.args) if self.is_built_in else None
         if problem:
             raise UserError(f"{self.key}: {problem}")
 
@@ -173,21 +178,21 @@ class RewardFunction:
                     "task.columns renames columns."
                 )
 
-    def start(self, samples: Sequence[Sample], is_alone: bool) -> Started:
+    def start(self, samples: Sequence[Sample], no_concurrent_calls: bool) -> Started:
         """Start scoring the samples. A plain function has finished when this returns; an async or isolated one has not.
 
-        `is_alone` says that no other call runs in this process meanwhile, so any new child process is this call's.
+        `no_concurrent_calls` says that no other call runs in this process, so a new child process is this call's.
         """
         log = CallLog()
         if self.model:
             self.model.load()  # Loading does not count against the call's time limit.
         arguments = {} if self.model else self._arguments(samples, log)
         failure_ends_run = self.config.on_error == "stop" and not self.config.retries
-        limit = self._time_limit(owns_processes=is_alone or failure_ends_run)
+        limit = self._time_limit(owns_processes=no_concurrent_calls or failure_ends_run)
         try:
             with self._reporting_errors():
                 if not self.model:
-                    return Started(self.code.start(arguments, log, limit), log)
+                    return Started(self.runner.start(arguments, log, limit), log)
                 values, were_cut = call_within(limit, functools.partial(self.model, samples))
                 log.log_metric(f"{self.name}/cut", fmean(were_cut))
                 return Started(FinishedCall(values), log)
@@ -196,7 +201,7 @@ class RewardFunction:
                 raise
             return Started(FinishedCall(None, error), log)
 
-    def finish(self, started: Started, samples: Sequence[Sample], is_alone: bool) -> Outcome:
+    def finish(self, started: Started, samples: Sequence[Sample], no_concurrent_calls: bool) -> Outcome:
         """Wait for a started call and return its grades. A failed call is tried again as often as the config allows."""
         config = self.config
         tries = 1
@@ -209,7 +214,7 @@ class RewardFunction:
                 break
             print(f"warning: trying again, since {failure.splitlines()[0]}", flush=True)
             time.sleep(min(config.retry_seconds * 2 ** min(tries - 1, 30), LONGEST_PAUSE))
-            started = self.start(samples, is_alone)
+            started = self.start(samples, no_concurrent_calls)
             tries += 1
         if tries > 1:
             failure += f"\nThat was the last of {tries} tries."
@@ -221,7 +226,7 @@ class RewardFunction:
         """Return the time limit for one call, with the messages to show if it passes. It runs from now."""
         config, key = self.config, self.key
         message = (
-            f"{key} did not finish within {config.timeout_seconds or 0:g} s, in {self.reference}. "
+            f"{key} did not finish within {config.timeout_seconds or 0:g} s, in {self.import_path}. "
             f"Raise {key}.timeout_seconds, or make it faster."
         )
         if self.is_async and not config.isolated:
@@ -288,7 +293,7 @@ class RewardFunction:
                 raise
             raise UserError(error.limit.message if error.limit else f"{self.key} was interrupted.") from None
         except ERRORS_OF_USERS_CODE as error:
-            raise as_user_error(error, self.key, self.reference) from None
+            raise as_user_error(error, self.key, self.import_path) from None
 
 
 def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Score]:
@@ -323,21 +328,22 @@ def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]
             for function in functions
             if function.grades_answers
             and score.rewards[function.name] is None
-            and not can_read_reference(function.reference, sample.example.completion)
+            and not can_read_reference(function.import_path, sample.example.completion)
         ]
     return scores
 
 
 def _call_all(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Outcome]:
     """Call each function. Async and isolated ones start first, and run while the plain ones take turns."""
-    is_alone = len(functions) == 1 or not any(f.is_async and not f.config.isolated for f in functions)
+    has_async_calls_here = any(function.is_async and not function.config.isolated for function in functions)
+    no_concurrent_calls = len(functions) == 1 or not has_async_calls_here
     in_background = [function for function in functions if function.is_async or function.config.isolated]
     on_this_thread = [function for function in functions if function not in in_background]
     started = {}
     try:
         for function in in_background + on_this_thread:
-            started[function] = function.start(samples, is_alone)
-        return [function.finish(started[function], samples, is_alone) for function in functions]
+            started[function] = function.start(samples, no_concurrent_calls)
+        return [function.finish(started[function], samples, no_concurrent_calls) for function in functions]
     finally:
         for call, _ in started.values():
             call.cancel()
@@ -389,7 +395,7 @@ def _value_of_argument(name: str, sample: Sample) -> Any:
             return sample.answer.strip()
         case "environments" if sample.environment is not None:
             return sample.environment
-        case "completion":
+        case "completion":  # This is the data's column of reference answers, and not what the model wrote.
             return sample.example.completion
         case _:
             return sample.example.info.get(name)

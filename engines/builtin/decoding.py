@@ -138,7 +138,7 @@ class SharedPromptDecoder:
 
         def save_to_cache(key: Tensor, value: Tensor, args: AttentionArgs) -> None:
             """Store one layer's keys and values. Each attention layer calls this during the forward pass."""
-            self.prompt_cache[args.layer] = LayerCache(one_row_per_prompt(key.float()), one_row_per_prompt(value))
+            self.prompt_cache[args.layer_id] = LayerCache(one_row_per_prompt(key.float()), one_row_per_prompt(value))
 
         if network.may_recur:
             prompt_recurrence = recurrence.PackedRecurrence(packed, network.scan_kernel, remembers=True)
@@ -192,8 +192,8 @@ class SharedPromptDecoder:
 
         `query` is [B, H, 1, D], and `key` and `value` are [B, G, 1, D]. The result is [B, 1, H, D].
         """
-        completion = self._append_to_completion_cache(args.layer, key.float(), value)
-        prompt = self.prompt_cache[args.layer]
+        completion = self._append_to_completion_cache(args.layer_id, key.float(), value)
+        prompt = self.prompt_cache[args.layer_id]
         num_kv_heads = key.shape[1]
         query_BGRD = query[:, :, 0].float().unflatten(1, (num_kv_heads, -1))
 

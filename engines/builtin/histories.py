@@ -61,16 +61,16 @@ def prefill_histories(
 
     def attend(query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
         """Store one layer's keys and values in `caches`, after those of the prefixes, and attend to all of them."""
-        prefix_caches = [prefix.caches[args.layer] for prefix in prefixes]
+        prefix_caches = [prefix.caches[args.layer_id] for prefix in prefixes]
         keys = _append_new_tokens([cache.keys for cache in prefix_caches], key[0].float(), new_lengths)
         values = _append_new_tokens([cache.values for cache in prefix_caches], value[0], new_lengths)
         for cache, keys_GLD, values_GLD in zip(caches, keys, values, strict=True):
-            cache[args.layer] = LayerCache(keys_GLD, values_GLD)
+            cache[args.layer_id] = LayerCache(keys_GLD, values_GLD)
         all_keys = torch.cat([keys_GLD.transpose(0, 1) for keys_GLD in keys]).to(value.dtype)
         all_values = torch.cat([values_GLD.transpose(0, 1) for values_GLD in values])
         kernel = varlen.kernel_for(network.attn_backend, query)
         queries = query[0].transpose(0, 1)
-        return varlen.attend(kernel, kernel_calls, queries, all_keys, all_values, args, lean=False)[None]
+        return varlen.attend(kernel, kernel_calls, queries, all_keys, all_values, args, regathers_keys=False)[None]
 
     packed_recurrence = recurrence.PackedRecurrence(packed, network.scan_kernel, remembers=True, before=prefix_state)
     output = network.backbone_on_pack(packed, attend, packed_recurrence)
@@ -176,7 +176,7 @@ class EpisodeDecoder:
 
         def attend(query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
             """Write one layer's new key and value into the cache, and attend to each sample's whole history."""
-            cache = self.caches[args.layer]
+            cache = self.caches[args.layer_id]
             cache.keys[row_B, :, write_index_B] = key.float()[:, :, 0]
             cache.values[row_B, :, write_index_B] = value[:, :, 0]
             keys = cache.keys[:batch_size, :, :longest]

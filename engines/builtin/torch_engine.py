@@ -66,7 +66,7 @@ class TorchEngine(Engine):
         """Sample one completion for each of this rank's requests. All ranks must call this, even with no requests."""
         # The weights are all-gathered once, so that ranks may then run different numbers of forward passes.
         # `fixed_weights` lets the CPU's matmuls reuse a faster layout of each weight. Compiled layers run eagerly.
-        with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"):
+        with network.gathered_no_grad(), fixed_weights(), torch.compiler.set_stance("force_eager"):
             if network.attn_backend == "padded":
                 return self._generate_with_stock_model(network, requests, sampling)
             completions = []
@@ -117,7 +117,7 @@ class TorchEngine(Engine):
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
         """Yield a `Stream` for multi-turn episodes, with the weights all-gathered. All ranks must call this."""
         stream = TorchStream(network, sampling, self.prefill_tokens)
-        with network.gathered(), fixed_weights(), torch.compiler.set_stance("force_eager"):
+        with network.gathered_no_grad(), fixed_weights(), torch.compiler.set_stance("force_eager"):
             step: Stream = stream.step
             if network.attn_backend == "padded":
                 ranks.print0_once(

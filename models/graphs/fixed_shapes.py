@@ -136,7 +136,7 @@ class FixedShapeAttention:
 
     batch: varlen.VarlenBatch
     backend: str
-    lean: bool  # whether the backward pass gathers keys and values again: see `varlen.attend`
+    regathers_keys: bool  # whether the backward pass gathers keys and values again: see `varlen.attend`
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
         """Return one layer's attention output [1, N, heads, head size], from inputs [1, heads, N, head size]."""
@@ -144,7 +144,7 @@ class FixedShapeAttention:
         kernel = varlen.kernel_for(self.backend, query)
         if kernel is varlen.sdpa:  # That kernel splits the pack by lengths that it has from the host.
             kernel = varlen.sdpa_under_one_mask
-        return varlen.attend(kernel, [self.batch], query, key, value, args, self.lean).unsqueeze(0)
+        return varlen.attend(kernel, [self.batch], query, key, value, args, self.regathers_keys).unsqueeze(0)
 
 
 def _round_up(value: float, multiple: int) -> int:

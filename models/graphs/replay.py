@@ -225,8 +225,8 @@ def fixed_pass(network: Network, inputs: PaddedPack, longest: int) -> Tensor:
     Which operators it runs does not depend on the values of `inputs`, unless the model's own code does.
     """
     batch = varlen.VarlenBatch([(longest, longest)], inputs.query_bounds, inputs.key_bounds, inputs.key_index_K)
-    lean = not (network.compiles or network.choices.checkpointing)
-    attend = FixedShapeAttention(batch, network.attn_backend, lean)
+    regathers_keys = not (network.compiles or network.choices.checkpointing)
+    attend = FixedShapeAttention(batch, network.attn_backend, regathers_keys)
     with network.unflattened():
         output = network.backbone(inputs.tokens_N[None], inputs.positions_N[None], attend, recur=None)
     return output.last_hidden_state.squeeze(0)

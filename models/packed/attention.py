@@ -58,7 +58,7 @@ def _read_attention_args(layer_id: int, query: Tensor, kwargs: dict[str, Any]) -
     """Collect the scale, the window and so on from the keyword arguments that a layer passes to its attention."""
     unknown = tuple(name for name, value in kwargs.items() if isinstance(value, Tensor) and name not in KNOWN_TENSORS)
     return AttentionArgs(
-        layer=layer_id,
+        layer_id=layer_id,
         scale=kwargs.get("scaling") or query.shape[-1] ** -0.5,
         window=kwargs.get("sliding_window"),
         softcap=kwargs.get("softcap"),
@@ -89,12 +89,11 @@ class PackedAttention:
     backend: str
     # Whether the backward pass gathers keys and values again, so that they need not be saved: see `varlen.attend`.
     # Under activation checkpointing nothing is saved in any case.
-    lean: bool = False
-    skips_inner: bool = False  # whether the last layer skips the inner tokens: see `skipping_inner_tokens`
+    regathers_keys: bool = False
+    last_layer_skips_inner: bool = False  # See `skipping_inner_tokens`, which loading.py installs.
     watch: Watch | None = None
-    inner_keys_and_values: Sequence[
-        Tensor
-    ] = ()  # the inner tokens' keys and values, if the layer runs on the picked tokens only
+    # `skipping_inner_tokens` sets this, when the last layer runs on the picked tokens only.
+    inner_keys_and_values: Sequence[Tensor] = ()
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
         """Return one layer's attention output [1, Q, H, D], from its queries, keys and values [1, heads, tokens, D]."""
@@ -114,7 +113,9 @@ class PackedAttention:
             output_QHD = cascade.Cascade.apply(query_QHD, key_NGD, value_NGD, blocks, args.scale, args.sinks_H)
         else:
             kernel = varlen.kernel_for(self.backend, query_QHD)
-            output_QHD = varlen.attend(kernel, self._varlen_batches, query_QHD, key_NGD, value_NGD, args, self.lean)
+            output_QHD = varlen.attend(
+                kernel, self._varlen_batches, query_QHD, key_NGD, value_NGD, args, self.regathers_keys
+            )
         return output_QHD.unsqueeze(0)
 
     def _can_use_cascade(self, query: Tensor, value: Tensor, args: AttentionArgs) -> bool:
@@ -167,7 +168,9 @@ def skipping_inner_tokens(forward: Callable[..., Any]) -> Callable[..., Any]:
     def skipping_forward(*args: Any, attend: Attend | None = None, **kwargs: Any) -> Any:
         if attend is None:  # This is the padded path.
             return forward(*args, **kwargs)
-        if not (isinstance(attend, PackedAttention) and attend.skips_inner and is_worth_skipping(attend.pack)):
+        if not (
+            isinstance(attend, PackedAttention) and attend.last_layer_skips_inner and is_worth_skipping(attend.pack)
+        ):
             return forward(*args, **kwargs, attend=attend)
         states = args[0]
         picked = attend.pack.picked

@@ -48,7 +48,7 @@ def choose_backend(network: Network, wanted: str) -> None:
     """Set up the fastest forward pass that is correct for this model. All ranks must call this.
 
     `wanted` is `train.attention`. This sets the network's `attn_backend`, `logit_rule`, `scan_kernel` and
-    `skips_inner`. It sets `attn_note` to the reasons why anything faster was passed over.
+    `last_layer_skips_inner`. It sets `attn_note` to the reasons why anything faster was passed over.
     """
     text_config = network.model.config.get_text_config()
     stock_implementation = text_config._attn_implementation
@@ -263,7 +263,7 @@ def _try_kernel_alone(network: Network, layer_calls: ProbeResult) -> str | None:
         key = _zeros_with_gradient(network, 2, 1, key_size)
         value = _zeros_with_gradient(network, 2, 1, value_size)
         sinks_H = _zeros_with_gradient(network, 2) if has_sinks else None
-        args = varlen.AttentionArgs(layer=0, scale=1.0, window=None, softcap=softcap, sinks_H=sinks_H)
+        args = varlen.AttentionArgs(layer_id=0, scale=1.0, window=None, softcap=softcap, sinks_H=sinks_H)
         try:
             with torch.enable_grad():
                 output = varlen.KERNELS[network.attn_backend](query, key, value, batch, args)
@@ -320,10 +320,10 @@ def _try_skipping(network: Network, expected: Tensor) -> str | None:
     """Let the last layer skip the tokens whose hidden states nobody reads, or return why it cannot."""
     if parts.layer_types(network.model)[-1] not in ("full_attention", "sliding_attention"):
         return "it is no attention layer"
-    network.skips_inner = True
+    network.last_layer_skips_inner = True
     problem = _logits_problem(network, expected)
     if problem:
-        network.skips_inner = False
+        network.last_layer_skips_inner = False
         return f"otherwise {problem}"
     return None
 

@@ -85,7 +85,7 @@ def problem_in_layer_calls(model: Any, layer_calls: ProbeResult) -> str | None:
     convolutions = sum(isinstance(module, nn.Conv1d) for module in parts.decoder_layers(model).modules())
     if layer_calls.convolutions != convolutions:
         return "it has a convolution of its own making"
-    reuses_attention = len({args.layer for args in all_args}) < len(all_args)
+    reuses_attention = len({args.layer_id for args in all_args}) < len(all_args)
     if reuses_attention or len(all_args) < expected["attention"]:
         return "not every layer has an attention of its own"
 

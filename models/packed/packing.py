@@ -59,17 +59,20 @@ class Picked(NamedTuple):
 
 @dataclass
 class Pack:
-    """A micro-batch as one sequence of N tokens, of which T predict a completion token."""
+    """A micro-batch as one sequence of N tokens, which predict the rows' T completion tokens.
+
+    T can exceed N, since a shared prompt's last token predicts the first token of each of its completions.
+    """
 
     tokens_N: Tensor
     positions_N: Tensor  # each token's position in its own row
-    picks_T: Tensor  # for each completion token, the index of the token that predicts it
+    picks_T: Tensor  # for each completion token in row order, the index of the token that predicts it
     segments: list[Segment]
     paths: list[Path]  # for each pair of prompt and completion, the indices of its tokens
     # These three are on the host, so reading them does not wait for the GPU.
     tokens: np.ndarray
     positions: np.ndarray
-    is_picked_N: np.ndarray
+    is_picked_N: np.ndarray  # whether a token's index is in `picks_T`
 
     @functools.cached_property
     def picked(self) -> Picked:

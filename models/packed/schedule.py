@@ -3,7 +3,7 @@
 A row is one sample's prompt and completion. A bundle is a set of rows that share a prompt. The prompt's tokens count
 once, since packing computes them once. There are three stages:
 
-1. The rows of each prompt make one bundle. It is split only if it is too large, or if ranks would wait for it.
+1. All rows of one prompt are a family. It stays one bundle, unless it is too large or ranks would wait for it.
 2. The bundles are assigned to ranks.
 3. Each rank's bundles are assigned to micro-batches.
 

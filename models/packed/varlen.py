@@ -31,7 +31,7 @@ HAS_GQA_FLAG = "enable_gqa" in inspect.signature(torch_varlen.varlen_attn).param
 class AttentionArgs(NamedTuple):
     """The settings of one layer's attention, beside its queries, keys and values."""
 
-    layer: int  # an id that tells the layers apart
+    layer_id: int  # It tells the layers apart, and is not the layer's index.
     scale: float
     window: int | None  # the size of a sliding window, which includes the token itself
     softcap: float | None
@@ -112,11 +112,11 @@ def attend(
     key_NGD: Tensor,
     value_NGD: Tensor,
     args: AttentionArgs,
-    lean: bool,
+    regathers_keys: bool,
 ) -> Tensor:
     """Gather each batch's keys and values, run `kernel` on them, and return the attention output [Q, H, D].
 
-    If `lean`, the gathered keys and values are not saved for the backward pass, which gathers them again.
+    If `regathers_keys`, the gathered keys and values are not saved for the backward pass, which gathers them again.
     """
     if batches[0].key_index_K is None:
         return kernel(query_QHD, key_NGD, value_NGD, batches[0], args)
@@ -131,7 +131,7 @@ def attend(
     for batch, query in zip(batches, queries, strict=True):
         key = _Gather.apply(key_fp32, key_source, batch.key_index_K)
         value = _Gather.apply(value_fp32, value_source, batch.key_index_K)
-        if not lean:
+        if not regathers_keys:
             outputs.append(kernel(query, key, value, batch, args))
             continue
         recipes = {

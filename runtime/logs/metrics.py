@@ -41,7 +41,7 @@ class MetricSums:
         """
         if where is None:
             where = torch.ones_like(values, dtype=torch.bool)
-        self.sum(name, values.detach().where(where, False))
+        self.sum(name, values.detach().where(where, False))  # False is a 0 that fits any dtype.
         self._counts[name].append(where.sum(dtype=torch.float64))
 
     def total(self) -> Metrics:

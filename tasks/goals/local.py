@@ -44,7 +44,7 @@ class LocalChat:
         self.network = load_network(self.spec, run, frozen=True)
         self.engine = TorchEngine(DECODED_AT_ONCE, config.batch_tokens)
         self._exit_stack = contextlib.ExitStack()
-        self._exit_stack.enter_context(self.network.gathered())  # The weights stay all-gathered until `close`.
+        self._exit_stack.enter_context(self.network.gathered_no_grad())  # The weights stay all-gathered until `close`.
 
     def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
         """Generate a reply to each request, starting with its `lead`, and return the replies without reasoning."""

@@ -233,6 +233,23 @@ def skew_the_sampler():
     torch_engine.sample_next_tokens = skewed
 
 
+def make_the_sampler_report_nan():
+    from oneloop.engines.builtin import torch_engine
+
+    sample = torch_engine.sample_next_tokens
+
+    def broken(*arguments):
+        tokens, logprobs = sample(*arguments)
+        return tokens, logprobs * torch.nan
+
+    torch_engine.sample_next_tokens = broken
+
+
+@pytest.mark.parametrize("rewards", ["noise", "constant"])
+def test_a_sampler_that_reports_nan_stops_the_run(trial, rewards):
+    trial(reward(rewards)).attempt(setup=[make_the_sampler_report_nan]).refused("rollout/logprob_gap")
+
+
 @pytest.mark.parametrize("cap", [2.0, None])
 def test_the_sampler_correction_is_per_token_and_capped(trial, cap):
     run = trial({"objective": {"sampler_correction": cap}, "rollout": {"max_logprob_gap": 5}})

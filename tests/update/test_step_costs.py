@@ -126,7 +126,7 @@ def counted_flops(file):
     """One row of 300 tokens, of which 100 predict. torch counts the matmuls, and a triangle's area is the attention."""
     network, pairs = network_of(file), [([1] * 201, [2] * 100)]
     counts, config = [], network.model.config
-    for network.skips_inner in (False, True):
+    for network.last_layer_skips_inner in (False, True):
         with FlopCounterMode(display=False) as counter:
             network.forward_packed(pairs, lambda states, head: head(states)).sum().backward()
         counts.append((counter.get_total_flops(), 1e12 * network.take_step_counts()["perf/update_tflop"]))
@@ -146,7 +146,7 @@ def test_flops_count_attention_and_only_the_experts_at_work_and_the_last_layer_s
 def counted_flops_of_a_hybrid(file):
     """torch counts the linear layers. A state of 4 heads of 64 x 64 is read twice and written once for each token."""
     network = network_of(file)
-    network.skips_inner = False
+    network.last_layer_skips_inner = False
     with FlopCounterMode(display=False) as counter:
         network.forward_packed([([1] * 201, [2] * 100)], lambda states, head: head(states)).sum().backward()
     counts = counter.get_flop_counts()["Global"]

@@ -54,7 +54,9 @@ def test_attention_over_a_padded_pack_is_that_over_the_pack(window, softcap, has
         size, count = PackSize.of(rows).with_room(1.1), len(rows.tokens)
         _, _, key_index, *bounds = pad(rows, size, CPU)
         heads = torch.randn(1, 8, size.tokens, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
-        attend = FixedShapeAttention(varlen.VarlenBatch([(size.longest,) * 2], *bounds, key_index), "sdpa", lean=True)
+        attend = FixedShapeAttention(
+            varlen.VarlenBatch([(size.longest,) * 2], *bounds, key_index), "sdpa", regathers_keys=True
+        )
         actual = attend(*heads.split([4, 2, 2], 1), rule)[:, :count]
         expected = attention.PackedAttention(rows, "sdpa")(*heads[:, :, :count].split([4, 2, 2], 1), rule)
         torch.testing.assert_close(actual, expected)

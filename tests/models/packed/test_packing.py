@@ -171,14 +171,14 @@ def test_kernels_equal_attention_over_each_row_alone(plain_kernels, monkeypatch,
         monkeypatch.setattr(varlen, "KEYS_PER_CALL", 30 if number % 3 else 1000)
         ids = random_pairs(rng) if number < 8 else random_episodes(rng)
         rows, pairs = pack(ids, rng.random() < 0.8, CPU), flat(ids)
-        lean, expected = rng.random() < 0.5, []
+        regathers_keys, expected = rng.random() < 0.5, []
         for context in (prompt + completion[:i] for prompt, completion in pairs for i in range(len(completion))):
             q, k, v = table[context, range(len(context))][-(window or 99) :].split([4, 2, 2], dim=1)
             expected.append(attend_one(q[-1], *(t.repeat_interleave(2, 1) for t in (k, v)), 0.6, softcap, sinks))
         expected, leaves = torch.stack(expected), [table, sinks] if has_sinks else [table]
         expected_gradient = torch.autograd.grad(expected.square().sum(), leaves)
         for kernel in varlen.KERNELS:
-            attend = attention.PackedAttention(rows, kernel, lean=lean)
+            attend = attention.PackedAttention(rows, kernel, regathers_keys=regathers_keys)
             if kernel == "varlen" and softcap:
                 with pytest.raises(NotImplementedError):
                     at_the_picks(attend, rows, table, rule, as_last_layer=number % 2)
@@ -212,14 +212,14 @@ def test_the_installed_varlen_attn_takes_our_arguments():
         assert varlen.varlen(query, key, key, call, varlen.AttentionArgs(0, 0.1, 2, None, sinks)).shape == query.shape
 
 
-def shared_key_gradients(dtype, window, lean=False):
+def shared_key_gradients(dtype, window, regathers_keys=False):
     """Of a prompt with 1,024 completions, and the bytes that the pass kept for its backward."""
     rows = pack([([0] * 40, [number, 0]) for number in range(1024)], True, CPU)
     assert len(rows.segments) == 1025
     heads = torch.randn(3, 1, 2, len(rows.tokens_N), 16, generator=torch.Generator().manual_seed(0)).bfloat16()
     query, key, value = (side.to(dtype).requires_grad_() for side in heads)
     with torch.profiler.profile(profile_memory=True) as trace:
-        output = attention.PackedAttention(rows, "sdpa", lean)(
+        output = attention.PackedAttention(rows, "sdpa", regathers_keys)(
             query, key, value, varlen.AttentionArgs(0, 0.25, window, None)
         )
     kept = sum(event.nbytes() for event in trace.profiler.kineto_results.events())
@@ -233,8 +233,10 @@ def test_in_bf16_a_segment_that_1024_share_gets_its_gradient_to_one_percent(wind
 
 
 def test_gathered_keys_are_not_kept_for_the_backward_pass():
-    (lean, kept), (plain, all_kept) = (shared_key_gradients(torch.float32, 40, lean) for lean in (True, False))
-    torch.testing.assert_close(lean, plain)
+    (regathers_keys, kept), (plain, all_kept) = (
+        shared_key_gradients(torch.float32, 40, regathers_keys) for regathers_keys in (True, False)
+    )
+    torch.testing.assert_close(regathers_keys, plain)
     assert kept < all_kept / 10
 
 

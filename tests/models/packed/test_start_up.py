@@ -36,7 +36,7 @@ def start_up_stays_within_the_plan(file):
     spec = prepare_phase(config, read_model_spec(config.model))
     plan, totals = plan_memory(spec), watch_whole_weights()
     network = load_network(spec.model, config, plan.choices)
-    assert (network.attn_backend, network.skips_inner) == ("sdpa", True)
+    assert (network.attn_backend, network.last_layer_skips_inner) == ("sdpa", True)
     whole_model = sum(weight.nbytes for weight in network.parameters())
     assert 0 < max(totals) <= plan.gathered < whole_model / 2
 

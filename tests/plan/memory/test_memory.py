@@ -28,7 +28,7 @@ from oneloop.runtime import ranks
 from oneloop.runtime.logs.metrics import MetricSums
 from oneloop.settings.choices import Choices, VllmChoices
 from oneloop.settings.load import load_run
-from oneloop.update.forward_backward import accumulate, split_into_micro_batches
+from oneloop.update.forward_backward import set_up_for_accumulation, split_into_micro_batches
 from tests.support import plain
 from tests.support.families import write_family
 from tests.support.models import write_model
@@ -165,7 +165,7 @@ def kept_per_token(file):
         (spec,) = prepare_run(load_run(file, [f"rollout={{max_prompt_tokens: {length}, max_new_tokens: 1}}"]))
         plan = plan_memory(spec)
         network = load_network(spec.model, spec.config, plan.choices)
-        network.skips_inner = False
+        network.last_layer_skips_inner = False
         with torch.profiler.profile(profile_memory=True) as trace:
             states = network.forward_packed([([1] * length, [2])], lambda states, head: states)
         figures.append((sum(event.nbytes() for event in trace.profiler.kineto_results.events()), plan.activations))
@@ -254,7 +254,7 @@ def measure_update(file, overrides):
         row.teacher_input = TeacherInput(row.ids, False)
     batches = split_into_micro_batches(learner, rows)
     with torch.profiler.profile(profile_memory=True) as trace:
-        for batch in accumulate(learner, batches):
+        for batch in set_up_for_accumulation(learner, batches):
             batch.forward(MetricSums()).divergence.sum().backward()
     changes = sorted((e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.nbytes())
 
