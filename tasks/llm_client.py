@@ -52,7 +52,7 @@ class ServerConfig(Section):
     @field_validator("base_url")
     @classmethod
     def _check_base_url(cls, value: str) -> str:
-        """Require an HTTP address that has no place for a secret."""
+        """Raise unless the value is an HTTP(S) URL with no user name, password or query, which could leak a key."""
         parts = urlsplit(value)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must be an address such as http://127.0.0.1:8000/v1")
@@ -63,6 +63,7 @@ class ServerConfig(Section):
     @field_validator("api_key_env")
     @classmethod
     def _check_is_variable_name(cls, value: str | None) -> str | None:
+        """Raise unless `api_key_env` is None or a variable's name in capitals, and so not the API key itself."""
         if value is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", value):
             raise ValueError("must be the NAME of an environment variable, in capitals, and not the key itself")
         return value
@@ -104,6 +105,11 @@ class LlmClient:
     """
 
     def __init__(self, config: ServerConfig, key: str) -> None:
+        """Read the API key from the environment, and create an `openai` client and a thread pool. Nothing is sent yet.
+
+        This raises if the `openai` package or the configured API key is missing. `key` is not the API key, but the
+        config key that error messages name.
+        """
         try:
             import openai
         except ImportError:
@@ -129,14 +135,15 @@ class LlmClient:
         return self.submit(messages, **sampling).result().text
 
     def submit(self, messages: Sequence[Message], **sampling: Any) -> Future[ServerReply]:
-        """Queue a chat request, and return a future of its reply. The arguments are those of `complete`.
+        """Queue a chat request, and return a future of the reply's text and whether the reply was cut off.
 
-        A truncated reply may be empty, as when the model's reasoning used up every token.
+        `sampling` holds fields of the request, such as `max_tokens` and `temperature`. A reply that was cut off may be
+        empty, as when the model's reasoning used up every token.
         """
         return self._pool.submit(self._request_completion, messages, sampling)
 
     def embed(self, texts: Sequence[str]) -> list[list[float]]:
-        """Return one embedding vector for each text, in order."""
+        """Request the texts' embeddings from the server in parallel batches, and return the vectors in order."""
         starts = range(0, len(texts), EMBEDDINGS_PER_REQUEST)
         batches = [list(texts[start : start + EMBEDDINGS_PER_REQUEST]) for start in starts]
         return [vector for vectors in self._pool.map(self._request_embeddings, batches) for vector in vectors]
@@ -148,12 +155,16 @@ class LlmClient:
         self._client.close()
 
     def _request_completion(self, messages: Sequence[Message], sampling: dict[str, Any]) -> ServerReply:
-        """Send one chat request with retries. Switch to `max_completion_tokens` if the server asks for that field."""
+        """Send one chat request with retries, add its token counts to `self.usage`, and return the reply.
+
+        If the server asks for `max_completion_tokens` in place of `max_tokens`, this and all later requests use it.
+        """
         import openai
 
         fields = sampling | {"extra_body": self.config.extra_body | sampling.get("extra_body", {})}
 
         def request() -> ServerReply:
+            """Send the chat request and count its tokens. Resend it if the server wants `max_completion_tokens`."""
             limit_field = self._token_limit_field
             sent = {limit_field if name == "max_tokens" else name: value for name, value in fields.items()}
             try:
@@ -169,9 +180,10 @@ class LlmClient:
         return self._call_with_retries(request)
 
     def _request_embeddings(self, texts: list[str]) -> list[list[float]]:
-        """Send one embedding request with retries, and return the vectors in the order of `texts`."""
+        """Send one embedding request with retries, add it to `self.usage`, and return the vectors in order."""
 
         def request() -> list[list[float]]:
+            """Send the request, count its tokens, and return the embeddings in order. Raise if one is missing."""
             reply = self._client.embeddings.create(
                 model=self.config.model, input=texts, encoding_format="float", extra_body=self.config.extra_body
             )
@@ -192,7 +204,11 @@ class LlmClient:
             self.usage.completion_tokens += getattr(usage, "completion_tokens", None) or 0
 
     def _call_with_retries(self, request: Callable[[], T]) -> T:
-        """Return `request()`, retrying with exponential back-off. Raise `ServerError` if it fails for good."""
+        """Return `request()`, retrying failures with exponential back-off, and counting the retries in `self.usage`.
+
+        A 4xx other than 408, 409 and 429 is not retried, and `close` ends the retries. The final failure raises
+        `ServerError`, as a `ServerUnavailable` if the server is out of reach or refuses the key, credit or model.
+        """
         import openai
 
         for attempt in range(self.config.retries + 1):
@@ -244,9 +260,10 @@ class LlmClient:
 
 
 def _read_reply(reply: Any) -> ServerReply:
-    """Return the text of a chat completion, or raise `_BadReply`.
+    """Return a chat completion's text, or its refusal, and whether the token limit or a content filter cut it off.
 
-    The `openai` package does not validate replies, so any field may be missing.
+    This raises `_BadReply` if the reply reports an error, or has no text although it was not cut off. The `openai`
+    package does not validate replies, so any field may be missing.
     """
     choices = getattr(reply, "choices", None)
     choice = choices[0] if choices else None
@@ -269,7 +286,11 @@ def _bad_reply_error(reply_or_choice: Any) -> _BadReply:
 
 
 def _read_api_key(config: ServerConfig, key: str) -> str | None:
-    """Return the API key from the environment variable that `api_key_env` names, or None if it names none."""
+    """Return the API key from the environment variable that `api_key_env` names, or None if it names none.
+
+    This raises if the variable is empty, or holds a space or a character that is not printable ASCII. `key` is the
+    config key that the error names.
+    """
     if config.api_key_env is None:
         return None
     api_key = os.environ.get(config.api_key_env, "").strip()

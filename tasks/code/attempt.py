@@ -44,9 +44,10 @@ class Attempt:
 
 
 def assemble_attempt(problem: Problem, replies: Sequence[str]) -> Attempt:
-    """Build an untested attempt from the problem's own code and the function in each agent's reply.
+    """Extract the Python function from each agent's reply, and join them after the problem's imports and helpers.
 
-    The last reply is the main agent's. With two agents, the first is the helper's.
+    The last reply should define the function that the problem asks for. With two replies, the first should define the
+    helper function `aux`. The result also has any syntax error and how the main function uses `aux`. No test is run.
     """
     has_helper = len(replies) > 1
     aux = extract_function(replies[0], AUX, problem.entry_point, problem.given_names) if has_helper else None

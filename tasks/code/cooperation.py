@@ -18,9 +18,10 @@ class AuxUse:
 
 
 def use_of_aux(main: ast.FunctionDef | ast.AsyncFunctionDef) -> AuxUse:
-    """Return whether the function `main` calls `aux`, only wraps it, or discards its results.
+    """Return whether the function `main` calls the helper function named `aux`, only wraps it, or discards its results.
 
-    Passing `aux` to another function, as in `map(aux, xs)`, counts as a call. A local name `aux` is not the helper.
+    Passing `aux` to another function, as in `map(aux, xs)`, counts as a call. If `main` never calls `aux`, or binds
+    that name itself, nothing is reported.
     """
     if AUX in syntax.names_bound(main) or not any(map(_calls_aux, main.body)):
         return AuxUse()
@@ -37,7 +38,10 @@ def use_of_aux(main: ast.FunctionDef | ast.AsyncFunctionDef) -> AuxUse:
 
 
 def _is_wrapper(body: list[ast.stmt]) -> bool:
-    """Return whether a function's body is a single `return`, or stores the result of `aux` and returns that."""
+    """Return whether a function's body is any single `return`, or only stores a result of `aux` and returns it.
+
+    `aux` is the name of the helper function that another agent wrote. A docstring or a `pass` in the body is ignored.
+    """
     match [statement for statement in body if not _does_nothing(statement)]:
         case [ast.Return()]:
             return True
@@ -53,9 +57,10 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 
 def _names_assigned_from_aux(node: ast.AST) -> set[str]:
-    """Return the variables that `node` assigns, if it is an assignment whose value calls `aux`.
+    """Return the variables that `node` assigns, if it is an assignment whose value calls the function named `aux`.
 
-    The set is empty if the value also goes into an item or an attribute, since reads of those cannot be followed.
+    The set is empty for any other node. It is also empty if the value goes into an item or an attribute too, since
+    reads of those cannot be followed.
     """
     if not (isinstance(node, ast.Assign | ast.AnnAssign) and node.value and _calls_aux(node.value)):
         return set()
@@ -66,7 +71,7 @@ def _names_assigned_from_aux(node: ast.AST) -> set[str]:
 
 
 def _calls_aux(node: ast.AST) -> bool:
-    """Return whether any call within the node has `aux` as its function or as an argument."""
+    """Return whether the node contains a call of the function named `aux`, or a call with `aux` as an argument."""
     for part in ast.walk(node):
         if isinstance(part, ast.Call):
             keyword_values = [keyword.value for keyword in part.keywords]
@@ -76,8 +81,13 @@ def _calls_aux(node: ast.AST) -> bool:
 
 
 def _is_direct_call_of_aux(node: ast.expr) -> bool:
+    """Return whether the expression itself is a call `aux(...)`. A call nested in it does not count."""
     return isinstance(node, ast.Call) and _is_aux(node.func)
 
 
 def _is_aux(node: ast.expr) -> bool:
+    """Return whether the expression is the bare name `aux`, which names the helper function that another agent wrote.
+
+    An attribute such as `x.aux` or a call such as `aux()` does not match.
+    """
     return isinstance(node, ast.Name) and node.id == AUX

@@ -46,6 +46,10 @@ class Expert:
     """A model on a server that reads a problem and an attempt at it, and suggests an edit for each agent."""
 
     def __init__(self, config: ExpertConfig, agents: int) -> None:
+        """Create a client for the server of the model that suggests code edits.
+
+        `agents` is the number of agents that write code: 1 for a main function alone, or 2 for a helper function too.
+        """
         self.config = config
         self.client = LlmClient(config, KEY)
         self.roles = list(ROLES)[-agents:]  # A single agent has the role "main".
@@ -55,12 +59,19 @@ class Expert:
         self._ask("Reply with the word ready.")
 
     def edits(self, attempts: Sequence[tuple[Problem, Attempt]]) -> list[list[str]]:
-        """Return, for each attempt, the expert's suggested edit for each agent. If the server fails, this raises."""
+        """Ask the expert model, in parallel, how to fix each attempted program. Return one suggested edit per agent.
+
+        The result is indexed by attempt, then by agent. If the expert's replies on an attempt cannot be parsed, a
+        warning is printed and those edits are empty. If the server fails, this raises.
+        """
         with ThreadPoolExecutor(self.config.concurrency) as pool:
             return list(pool.map(lambda pair: self._request_edits(*pair), attempts))
 
     def _request_edits(self, problem: Problem, attempt: Attempt) -> list[str]:
-        """Return an edit for each agent. The edits are empty if none of `TRIES` replies can be parsed."""
+        """Show the expert model a problem and an attempted program, and return its suggested edit for each agent.
+
+        It is asked up to `TRIES` times. If no reply can be parsed, this prints a warning and returns empty strings.
+        """
         request = REQUEST.format(
             problem=problem.prompt,
             program=attempt.program if attempt.aux or attempt.main else "(no code)",
@@ -82,9 +93,10 @@ class Expert:
 
 
 def parse_edits(reply: str, roles: Sequence[str]) -> list[str] | None:
-    """Return each role's edit from the first JSON object in the reply that has a string for every role.
+    """Find the first JSON object in a model's reply with a string under every key in `roles`, and return those strings.
 
-    Any text around the object is ignored. None means that the reply has no such object.
+    Each string is a suggested code edit, and is stripped and cut to `MAX_EDIT_CHARACTERS`. The model's reasoning and
+    any text around the object are ignored. None means that the reply has no such object.
     """
     reply = answer_of(reply)  # The model's reasoning may hold drafts of the object.
     decoder = json.JSONDecoder(strict=False)  # Models put unescaped line breaks into strings.

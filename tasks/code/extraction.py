@@ -39,10 +39,11 @@ class _CodeBlock(NamedTuple):
 def extract_function(
     reply: str, name: str, reserved: str | None = None, given: Iterable[str] = ()
 ) -> ExtractedFunction | None:
-    """Return the function called `name` from a reply, with its supporting code, or None if the reply has none.
+    """Return the Python function called `name` from a model's reply, or None if the reply has none.
 
-    Of several such functions, this takes the first that returns a value, or else the first. `reserved` names the other
-    agent's function, whose definition is dropped. `given` has the names that the problem's own code defines.
+    Its source includes the reply's imports, constants and other definitions, except a definition named `reserved` (the
+    other agent's function). Of several functions called `name`, this takes the first that returns a value, or else the
+    first. `given` has the names that the problem's own code defines, which a kept constant may read.
     """
     blocks = [block for part in _split_at_fences(reply) for block in _code_blocks(part)]
     functions = {}
@@ -67,7 +68,10 @@ def extract_function(
 
 
 def _split_at_fences(reply: str) -> list[str]:
-    """Split a reply at its Markdown code fences, and dedent each part. A reply that parses as Python stays whole."""
+    """Split a reply at its Markdown code fences, and return all parts, prose too, each dedented and stripped.
+
+    A reply that parses as Python stays one part. Line endings are normalized, and a single leading space is dropped.
+    """
     reply = reply.replace("\r\n", "\n").replace("\r", "\n")
     reply = re.sub(r"\A (?=\S)", "", reply)  # A base model's first token often starts with a space.
     parts = FENCE.split(reply) if isinstance(syntax.parse(reply), SyntaxError) else [reply]
@@ -75,7 +79,10 @@ def _split_at_fences(reply: str) -> list[str]:
 
 
 def _code_blocks(text: str) -> Iterator[_CodeBlock]:
-    """Yield each stretch of the text that looks like a top-level statement, and skip the prose between them."""
+    """Yield the text and parsed statements of each stretch that looks like top-level Python, skipping any prose.
+
+    Only definitions, imports and assignments count. A stretch that does not parse is yielded with no statements.
+    """
     pieces = TOP_LEVEL.split(text)  # Each piece is an unindented line with the indented lines that follow it.
     start = 0
     while start < len(pieces):
@@ -88,10 +95,10 @@ def _code_blocks(text: str) -> Iterator[_CodeBlock]:
 
 
 def _parse_first_statement(pieces: list[str]) -> tuple[int, list[ast.stmt]]:
-    """Join pieces from the front until they parse, and return how many that took and the parsed statements.
+    """Join pieces of source from the front until they parse. Return how many that took, and the parsed statements.
 
-    A further piece is joined only after a decorator, an open bracket or an open triple-quoted string. If nothing
-    parses, the result is one piece and no statements.
+    A piece is an unindented line with the indented lines that follow it. A further piece is joined only after a
+    decorator, an open bracket or an open triple-quoted string. If nothing parses, the result is `(1, [])`.
     """
     for count in range(1, len(pieces) + 1):
         tree = syntax.parse("".join(pieces[:count]))
@@ -123,9 +130,10 @@ def _returns_value(function: ast.AST) -> bool:
 
 
 def _is_support(statement: ast.stmt, known_names: set[str]) -> bool:
-    """Return whether a statement is an import, a definition or a constant that the function may need.
+    """Return whether a statement is an import, a definition or a constant, which an extracted function may need.
 
-    An assignment counts only if it reads no unknown name, which leaves out an example such as `result = solve(3)`.
+    An assignment counts only if it reads no names but `known_names` and those that it binds, which leaves out an
+    example such as `result = solve(3)`. A `__future__` import does not count.
     """
     if isinstance(statement, ast.Assign | ast.AnnAssign):
         return syntax.names_read(statement) <= known_names | syntax.names_bound(statement)

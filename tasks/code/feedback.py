@@ -40,7 +40,10 @@ class ExternalConfig(Section):
     @field_validator("sandbox_slice", mode="before")
     @classmethod
     def _parse_sandbox_slice(cls, value: Any) -> Any:
-        """Accept an integer, an integer as text, null or `all`."""
+        """Validate the setting that selects which tests the feedback covers: an integer, None or "all".
+
+        An integer that is given as text is converted. Any other value raises.
+        """
         if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]{1,9}", value):
             return int(value)
         if value is None or value == "all" or type(value) is int:
@@ -50,24 +53,33 @@ class ExternalConfig(Section):
     @field_validator("expert_model", mode="before")
     @classmethod
     def _refuse_bare_model_name(cls, value: Any) -> Any:
+        """Raise if `expert_model` is a plain string, since it must give the server's address as well as the model."""
         if isinstance(value, str):
             raise ValueError("must name the server too, as in {base_url: http://127.0.0.1:8000/v1, model: NAME}")
         return value
 
     @model_validator(mode="after")
     def _check_expert_is_set(self) -> Self:
+        """Raise if the feedback mode is `expert_edits` and no `expert_model` is set to suggest the edits."""
         if self.mode == "expert_edits" and self.expert_model is None:
             raise ValueError("mode expert_edits needs task.external.expert_model, with a base_url and a model")
         return self
 
     def visible_tests(self, tests: list[CheckedTest]) -> list[CheckedTest]:
-        """Return the tests that an agent's feedback covers, as `sandbox_slice` selects them."""
+        """Return the tests that feedback covers: the first n if `sandbox_slice` is n, the last n if -n, or else all."""
         count = self.sandbox_slice if isinstance(self.sandbox_slice, int) else 0
         return tests[:count] if count > 0 else tests[count:]
 
 
 def for_agent(config: ExternalConfig, problem: Problem, attempt: Attempt, agent: int, agents: int) -> str:
-    """Return the feedback text that one agent gets on an attempt, in any mode other than `expert_edits`."""
+    """Return the feedback on an attempted program for agent number `agent` of `agents`, as `config.mode` says.
+
+    - `plain` gives an empty string, and `passed` says only whether the tests that the config selects all passed.
+    - `level_passed` lists whether the agent's function was found, whether the code parses, and how many tests passed.
+    - `level_feedback` also covers the other agent's function, and quotes the syntax error and the failed tests.
+
+    In the last two modes, the second of two agents is also told how its function uses the helper function `aux`.
+    """
     if config.mode == "plain":
         return ""
     tests = config.visible_tests(_checked_tests(problem, attempt))
@@ -91,7 +103,11 @@ def for_agent(config: ExternalConfig, problem: Problem, attempt: Attempt, agent:
 
 
 def for_teacher(problem: Problem, attempt: Attempt) -> str | None:
-    """Return text that tells a teacher what went wrong in an attempt, over all tests, or None if all tests passed."""
+    """Return text that tells a distillation teacher what is wrong with an attempted program, or None if it passed.
+
+    The text quotes the first few failed tests, including tests that are hidden from the agents. For a program that
+    could not be tested, it gives the state of the main function and any syntax error.
+    """
     if attempt.pass_rate == 1:
         return None
     if attempt.can_run:
@@ -149,7 +165,10 @@ def _test_lines(tests: list[CheckedTest]) -> list[str]:
 
 
 def _cooperation_lines(attempt: Attempt, is_detailed: bool) -> list[str]:
-    """Return the lines that tell the main agent how well its function uses `aux`."""
+    """Return feedback lines on whether the main function calls the helper function `aux`, and discards its results.
+
+    With `is_detailed`, the lines also say how a result is discarded, and whether the function only wraps `aux`.
+    """
     use = attempt.aux_use
     if not use.calls:
         return ["Your function does not call `aux`."]

@@ -40,9 +40,10 @@ CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 def encode(value: Any) -> Any:
-    """Return a plain value as JSON data that keeps Python's types apart. Any other value raises TypeError.
+    """Return a number, string, bytes, None or built-in container as JSON data. Any other value raises TypeError.
 
-    An instance of a subclass, such as Counter, is encoded as its base class.
+    A type that JSON would lose is tagged, as in `["tuple", [...]]`, and so is an int. An instance of a subclass, such
+    as Counter, is encoded as its base class.
     """
     if value is None or isinstance(value, bool | float | str):
         return value
@@ -61,7 +62,10 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: Any) -> Any:
-    """Undo `encode`. Whatever `data` holds, this either builds plain values or raises."""
+    """Rebuild a Python value from the type-tagged JSON data that `encode` made, such as `["tuple", [...]]`.
+
+    This is safe on untrusted data: it builds only numbers, strings, bytes, None and built-in containers, or raises.
+    """
     match data:
         case None | bool() | float() | str():
             return data
@@ -85,9 +89,10 @@ def send(file: IO[bytes], message: Any) -> None:
 
 
 def serve_calls(job: Job) -> None:
-    """Play the candidate: call the generated function for each request, and send back its result or its error.
+    """In a sandbox, call the function under test for each request on the job's `read` pipe, until that pipe closes.
 
-    The program is loaded during the first call, so that a test's limits apply to the loading too.
+    Each result or error is sent to the job's `write` pipe. The job's `program`, which defines the function, is executed
+    during the first call, so that a test's limits apply to the loading too.
     """
     function = None
     replies = os.fdopen(job["write"], "wb")
@@ -124,6 +129,7 @@ def _exceeded_limit(error: BaseException) -> str | None:
 
 
 def _short_message(error: BaseException) -> str:
+    """Return the exception's message, cut to `MESSAGE_CHARACTERS`."""
     return str(error)[:MESSAGE_CHARACTERS]
 
 
@@ -134,6 +140,7 @@ class CandidateProxy:
     """
 
     def __init__(self, job: Job) -> None:
+        """Open the pipes to and from the sandbox that runs the function under test. `job` has their descriptors."""
         self.calls = os.fdopen(job["write"], "wb")
         self.replies = os.fdopen(job["read"], "rb")
         self.max_reply_bytes = job["output_bytes"]
@@ -142,7 +149,11 @@ class CandidateProxy:
         self.last_result: list[Any] = []  # This is empty until a call returns, since None is a result too.
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """Call the generated function, and return its result or raise an exception like the one that it raised."""
+        """Call the model-written function in its own sandbox, and return its result, which `last_result` also keeps.
+
+        If the function raised an ordinary exception, this raises one of the same built-in type. Any other failure, such
+        as an exceeded limit or an unreadable reply, marks the current test as failed and raises RuntimeError.
+        """
         try:
             send(self.calls, encode((arguments, keywords)))
             line = self.replies.readline(self.max_reply_bytes)
@@ -170,16 +181,21 @@ class CandidateProxy:
         self._fail(": ".join(filter(None, [name, *details])) or "bad result: it is empty")
 
     def _fail(self, reason: str, broken: bool = False) -> NoReturn:
-        """Record that the current test has failed, keeping its first reason, and raise RuntimeError."""
+        """Record that the current test has failed, keeping its first reason, and raise RuntimeError.
+
+        `broken` also records that the sandbox with the function under test cannot take another call.
+        """
         self.failure = self.failure or reason
         self.broken = self.broken or broken
         raise RuntimeError(reason)
 
 
 def run_tests(job: Job, verdicts: IO[bytes]) -> None:
-    """Play the checker: run the test code on each line of standard input, and send a verdict for each line.
+    """Execute the test code on each JSON line of standard input, and write one JSON line to `verdicts` for each.
 
-    A verdict is a pair: why the code failed or else null, and whether the candidate must be restarted.
+    All test code shares a namespace, in which the job's `preamble` runs first and a proxy forwards calls to the
+    function under test in another sandbox. An output line is a pair: why the code failed or else null, and whether that
+    other sandbox must be restarted.
     """
     proxy = CandidateProxy(job)
     scope = None
@@ -209,7 +225,10 @@ def run_tests(job: Job, verdicts: IO[bytes]) -> None:
 
 
 def confine(job: Job) -> None:
-    """Set the resource limits, which bubblewrap does not set, in a way that this process cannot undo."""
+    """Irreversibly limit this process's memory, processes, file size, open files and core dumps, with `setrlimit`.
+
+    The process first starts a new session. If `job["isolated"]` is true, it also gives up root and all capabilities.
+    """
     os.setsid()
     if job["isolated"]:
         _give_up_privileges()
@@ -246,9 +265,10 @@ def _give_up_privileges() -> None:
 
 
 def supervise(worker_pid: int, job: Job) -> None:
-    """Wait until the trainer closes standard input or dies, after which the worker must end.
+    """In a sandbox's parent process, wait until the trainer closes standard input or dies, and then end the worker.
 
-    Under bubblewrap this is process 1, whose exit ends all the others. Without isolation it kills the worker itself.
+    This first closes its own copies of the output streams and the job's pipes. Without isolation it kills the worker's
+    process group. Under bubblewrap it only returns, since it is process 1, whose exit ends all the others.
     """
     # Only the worker keeps these pipes open, so their readers notice at once when the worker exits.
     for descriptor in (1, 2, job["read"], job["write"]):
@@ -264,7 +284,11 @@ def supervise(worker_pid: int, job: Job) -> None:
 
 
 def main() -> None:
-    """Read the job, and fork a worker that confines itself and plays the job's role. The parent supervises it."""
+    """Run a sandbox: read a JSON job from standard input, fork a worker to do it, and wait until that input closes.
+
+    The worker sets its resource limits, seeds `random` and reports that it is ready. It then answers calls to the job's
+    `program`, or runs tests if the job has no program.
+    """
     job = json.loads(sys.stdin.buffer.readline())
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Process 1 gets only the signals for which it has a handler.
     worker_pid = os.fork()

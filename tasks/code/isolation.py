@@ -52,7 +52,7 @@ class SandboxProcess:
         self.output = process.stdout.fileno()
 
     def send(self, message: Any) -> None:
-        """Write the message to the sandbox's standard input as one line of JSON."""
+        """Write the message to the sandbox's standard input as one line of JSON. A broken pipe is ignored."""
         data = json.dumps(message).encode() + b"\n"
         with contextlib.suppress(BrokenPipeError):  # The next read finds out why the sandbox has ended.
             while data:
@@ -85,7 +85,12 @@ def wait_readable(descriptors: list[int], seconds: float) -> list[int]:
 
 @contextlib.contextmanager
 def start_sandbox(job: dict[str, Any]) -> Iterator[SandboxProcess]:
-    """Start a sandbox and send it `job`, which `inside.py` reads. All its processes are gone when the context exits."""
+    """Start a Python subprocess to run untrusted code, send it `job`, and yield it. On exit, end all its processes.
+
+    `job` has the code to load, the resource limits and the descriptors of two pipes. If `job["isolated"]` is true, the
+    subprocess runs under bubblewrap with a seccomp filter. This raises `SandboxError` if the subprocess cannot start,
+    or on exit if its status is not 0.
+    """
     with contextlib.ExitStack() as stack:
         descriptors = [job["read"], job["write"]]
         try:
@@ -168,7 +173,8 @@ def _bubblewrap_command(scratch_bytes: int, filter_descriptor: int, folders: Seq
 def _system_call_filter() -> bytes:
     """Return a seccomp filter, in classic BPF, that makes the forbidden system calls fail with EPERM.
 
-    The filter also refuses every call of another ABI, since the calls have other numbers there.
+    Those are the calls for System V IPC, memfd, keyrings and io_uring, and every call of another ABI. On a processor
+    other than x86_64 and aarch64, this raises `SandboxError`.
     """
     if platform.machine() not in FORBIDDEN_CALLS:
         raise SandboxError(f"it runs on {' and '.join(FORBIDDEN_CALLS)}, not {platform.machine()}.")

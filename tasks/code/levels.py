@@ -23,7 +23,12 @@ class Levels(Section):
     """The penalty that is subtracted if the entry point discards a result of `aux`."""
 
     def points(self, attempt: Attempt) -> dict[str, float]:
-        """Return what the attempt earns at each level, by the level's config key. The reward is the sum."""
+        """Return the parts of an attempted program's reward, by config key. The reward is their sum.
+
+        The parts are for defining each function, valid syntax, the share of tests passed, and how the main function
+        uses the helper function `aux`. The use of `aux` counts only if a test passes, and discarding its result is a
+        penalty.
+        """
         cooperates = attempt.pass_rate > 0 and attempt.aux is not None and attempt.aux_use.calls
         return {
             "aux_defined": self.aux_defined if attempt.aux and attempt.aux.returns else 0.0,

@@ -35,9 +35,10 @@ class Problem:
 
 
 def read_problems(key: str, source: str) -> list[Problem]:
-    """Read the problems in a file or data set, and warn of columns and imports that the task cannot use.
+    """Read the HumanEval-style coding problems in a file or data set. Raise if one is invalid, or there are none.
 
-    `key` is the config key that holds `source`. Messages start with it.
+    This warns of unused columns, and of imports from outside the standard library. `key` is the config key that holds
+    `source`, for messages.
     """
     problems = []
     filled_columns: dict[str, None] = {}  # The dict serves as an ordered set.
@@ -63,7 +64,12 @@ def read_problems(key: str, source: str) -> list[Problem]:
 
 
 def make_problem(origin: str, row: dict[str, Any]) -> Problem:
-    """Check one row of a data file, and build its problem. `origin` names the row in error messages."""
+    """Build a coding problem from a HumanEval-style row, splitting its `check` function into separate tests.
+
+    This raises if a required column is missing or does not parse, if the prompt lacks the entry point, if that is named
+    `aux` (the helper function's name), or if there is no test. `origin` says where the row is, for error messages, and
+    is the problem's name if the row has no `task_id`.
+    """
     name = str(row.get("task_id") or origin)
     if name != origin:
         origin = f"{origin} ({name})"
@@ -99,7 +105,7 @@ def make_problem(origin: str, row: dict[str, Any]) -> Problem:
 
 
 def _parse_column(origin: str, column: str, text: str) -> list[ast.stmt]:
-    """Return the statements in a column's text, or raise an error that names the row and the column."""
+    """Parse a data column's text as Python and return its statements, or raise naming the row (`origin`) and column."""
     tree = syntax.parse(text)
     if isinstance(tree, SyntaxError):
         raise UserError(f"{origin}: the column '{column}' is not valid Python: {syntax.describe_error(tree)}.")

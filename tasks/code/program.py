@@ -31,9 +31,10 @@ class SandboxedFunction:
         self.output_kb = output_kb
 
     def call(self, seconds: float, *arguments: Any) -> CallResult:
-        """Call the function with `arguments`, and wait at most `seconds` for its result.
+        """Call the function in the sandbox with `arguments`, and return its result and what it printed.
 
-        The limits on time and output are enforced here, outside the sandbox. Nothing that comes back is trusted.
+        An exception, a crash, too much output or no result within `seconds` is not raised, but described in the
+        result's `failure`. The limits on time and output are enforced here, outside the sandbox.
         """
         data = json.dumps(inside.encode((arguments, {}))).encode() + b"\n"
         with contextlib.suppress(BrokenPipeError):  # The loop below notices that the sandbox has ended.

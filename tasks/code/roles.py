@@ -18,7 +18,7 @@ BARE_CODE = "Reply with code alone, starting with `def {name}(`. Add no explanat
 
 
 def first_prompt(problem: Problem, agent: int, agents: int) -> str:
-    """Return an agent's prompt in the first turn: its role, the problem, and the format of the reply."""
+    """Return the first prompt of agent number `agent` of `agents`: its role, the problem and the reply's format."""
     name = _function_name(problem, agent, agents)
     return f"{_role_and_problem(problem, agent, agents)}\n\n{BARE_CODE.format(name=name)}"
 
@@ -26,7 +26,10 @@ def first_prompt(problem: Problem, agent: int, agents: int) -> str:
 def later_prompt(
     config: ExternalConfig, problem: Problem, attempt: Attempt, feedback: str, agent: int, agents: int
 ) -> str:
-    """Return the prompt that asks an agent to revise its function from the previous turn's `attempt`."""
+    """Return the prompt that asks agent number `agent` of `agents` to revise its function from the last `attempt`.
+
+    The prompt has any `feedback`. `config` says whether it also repeats the problem and the agent's previous code.
+    """
     name = _function_name(problem, agent, agents)
     parts = []
     if config.original_prompt:
@@ -44,7 +47,10 @@ def later_prompt(
 
 
 def _role_and_problem(problem: Problem, agent: int, agents: int) -> str:
-    """Return the instructions for the agent's role, followed by the problem's text."""
+    """Return the instructions that tell an agent which function to write, followed by the problem's text.
+
+    Of two agents, agent 0 writes a helper function and agent 1 the main function. A lone agent writes the solution.
+    """
     if agents == 1:
         role = ALONE
     elif agent == 0:
@@ -55,5 +61,5 @@ def _role_and_problem(problem: Problem, agent: int, agents: int) -> str:
 
 
 def _function_name(problem: Problem, agent: int, agents: int) -> str:
-    """Return the name of the function that this agent writes."""
+    """Return the name of the function that an agent writes: the entry point for the last agent, or else "aux"."""
     return problem.entry_point if agent == agents - 1 else AUX

@@ -61,6 +61,10 @@ class Sandbox:
     """Tests generated programs, each in new sandbox processes. `key` is the config key to name in messages."""
 
     def __init__(self, config: SandboxConfig, key: str = "task.sandbox") -> None:
+        """Store the settings, and choose how many programs to test at once: by default, this rank's share of the cores.
+
+        No process is started. `key` is the config key to name in messages.
+        """
         self.config = config
         self.key = key
         self.isolated = config.isolation != "none"
@@ -68,7 +72,10 @@ class Sandbox:
         self.concurrency = config.concurrency or cores_per_rank
 
     def check(self) -> None:
-        """Run a small program, and raise unless the sandbox works here and the kernel enforces the process limit."""
+        """Run a small program, and raise unless the sandbox works here and the kernel enforces the process limit.
+
+        With isolation turned off, the limit is not checked, and a warning is printed.
+        """
         limit = self.config.processes if self.isolated else 0
         test = f"assert processes({limit}) <= {max(limit, 1)}, 'the process limit has no effect'"
         suite = Suite("processes", "candidate", "", (test,), (SuiteStep(0, test),))
@@ -102,9 +109,11 @@ class Sandbox:
         return [failures_by_job[job] for job in jobs]
 
     def _test_program(self, program: str, suite: Suite) -> Failures:
-        """Run one program against its suite, and return why each test failed, or None if it passed.
+        """Run one program against its tests in a sandbox, and return for each test why it failed, or None if it passed.
 
-        A program that had to be stopped starts again in a new sandbox, where the earlier setup steps are repeated.
+        A program that crashes or exceeds the time or output limit starts again for the remaining tests, after the
+        tests' earlier setup code is repeated. After `MAX_STOPS` such stops, or if setup code fails, the remaining tests
+        fail.
         """
         step_failures: list[str | None] = []
         for _ in range(MAX_STOPS):
@@ -130,7 +139,10 @@ class Sandbox:
         return tuple(test_failures)
 
     def base_job(self, entry_point: str) -> dict[str, Any]:
-        """Return the part of a job that `inside.py` needs in either role: the limits and the function's name."""
+        """Return the settings that every sandbox process is sent: whether it is isolated, its limits and `entry_point`.
+
+        `entry_point` is the name of the function to call in the sandboxed program.
+        """
         config = self.config
         return {
             "isolated": self.isolated,
@@ -168,9 +180,10 @@ class Sandbox:
             yield candidate, checker
 
     def _run_step(self, code: str, candidate: SandboxProcess, checker: SandboxProcess) -> tuple[str | None, bool]:
-        """Have the checker run test code. Return why it failed or else None, and whether the program must be stopped.
+        """Run test code in the `checker` sandbox, which calls the program under test in the `candidate` sandbox.
 
-        The limits on time and on printed output are enforced here, outside the sandbox.
+        Return why the code failed or else None, and whether the program must be stopped. The limits on time and printed
+        output are enforced here. If the checker dies, this raises `SandboxError`.
         """
         config = self.config
         checker.send(code)
@@ -208,6 +221,7 @@ def is_limit_failure(failure: str | None) -> bool:
 
 
 def _usable_cores() -> int | None:
+    """Return the number of CPU cores that this process may run on, or None if that is unknown."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 

@@ -38,9 +38,11 @@ class Suite:
 
 
 def make_suite(entry_point: str, given: Sequence[ast.stmt], test_module: Sequence[ast.stmt]) -> Suite | None:
-    """Build a suite from the `check` function in `test_module`, or return None if nothing tests the candidate.
+    """Split the HumanEval-style `check(candidate)` function in `test_module` into tests that pass or fail separately.
 
-    `given` is the prompt's code apart from the entry point. A `check` that cannot be split safely becomes one test.
+    A `check` that cannot be split safely becomes one test. None means that there is no `check`, or that it asserts
+    nothing about the function under test, which `entry_point` names. `given` is the rest of the problem's code, such as
+    imports and helpers, which runs before the tests.
     """
     checks = [part for part in test_module if isinstance(part, ast.FunctionDef) and part.name == "check"]
     if not checks:
@@ -79,10 +81,13 @@ def _without_final_constant_return(body: list[ast.stmt]) -> list[ast.stmt]:
 def _split_into_tests(
     body: Sequence[ast.stmt], candidate_names: set[str], preamble: Sequence[ast.stmt]
 ) -> tuple[tuple[str, ...], tuple[SuiteStep, ...]]:
-    """Return the source of each test in the body of `check`, and the steps that run the whole body.
+    """Split the body of a `check(candidate)` test function. Return each test's source, and the code pieces to run.
 
-    A test is a statement that asserts something about the candidate, so a loop of asserts is one test. Every other
-    statement is setup. A test that is repeated with no setup in between counts once.
+    A test is a statement that asserts something about the function under test, so a loop of asserts is one test. Every
+    other statement is setup. The pieces cover the body in order, each with the index of the test that it counts toward.
+    A test that is repeated with no setup in between counts once.
+
+    `candidate_names` are the names of the function under test. `preamble` is the module-level code that runs first.
     """
     definitions = [part for part in (*preamble, *body) if isinstance(part, syntax.DEFINITIONS)]
     asserting_names = _with_dependents({part.name for part in definitions if _has_assertion(part)}, definitions)
@@ -120,7 +125,12 @@ def _split_into_tests(
 
 
 def _can_be_split(check: ast.FunctionDef, body: Sequence[ast.stmt], preamble: Sequence[ast.stmt]) -> bool:
-    """Return whether the body of `check` would mean the same at the top level of a module, where the steps run."""
+    """Return whether `body`, the statements of the test function `check`, can run one by one as module-level code.
+
+    They cannot if `check` has a decorator or several parameters, calls itself, or uses `global` or `nonlocal`, or if
+    `body` returns, yields or awaits. Nor can they if `preamble`, the module-level code that runs before them, reads the
+    name `check` or one of its local variables.
+    """
     parameters = [node for node in ast.walk(check.args) if isinstance(node, ast.arg)]
     local_names = syntax.names_defined(part for part in check.body if not isinstance(part, ast.Import))
     read_by_preamble = {name for part in preamble for name in syntax.names_read(part) - syntax.names_bound(part)}
@@ -136,7 +146,7 @@ def _can_be_split(check: ast.FunctionDef, body: Sequence[ast.stmt], preamble: Se
 
 
 def _with_dependents(names: set[str], definitions: Sequence[Any]) -> set[str]:
-    """Return `names` together with the names of the definitions that read any of them, directly or through others."""
+    """Return `names` plus the name of each function or class in `definitions` that reads one, even indirectly."""
     dependents = {part.name for part in definitions if syntax.names_read(part) & names}
     if dependents <= names:
         return set(names)
@@ -144,9 +154,9 @@ def _with_dependents(names: set[str], definitions: Sequence[Any]) -> set[str]:
 
 
 def _has_assertion(statement: ast.AST, count_constant_asserts: bool = True) -> bool:
-    """Return whether a statement contains an `assert`, a `raise`, or a call of a function such as `assert_close`.
+    """Return whether a statement contains an `assert`, a `raise`, or a call of a function named `assert...`.
 
-    A constant assert is one that reads no name, such as `assert True`.
+    If `count_constant_asserts` is false, an `assert` that reads no name, such as `assert True`, does not count.
     """
     for node in ast.walk(statement):
         if isinstance(node, ast.Call):

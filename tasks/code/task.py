@@ -53,6 +53,7 @@ class CodeTask(Task):
     reward_names = (*Levels.model_fields, "accuracy", "format")
 
     def __init__(self, config: CodeConfig, seed: int) -> None:
+        """Read the training and evaluation problems from their files, and configure the sandbox that tests programs."""
         super().__init__(config, seed)
         files = {"train_file": config.train_file} | {key: file for _, key, file in list_eval_sets(config.eval_file)}
         self.problems = {key: read_problems(f"task.{key}", file) for key, file in files.items()}
@@ -62,7 +63,11 @@ class CodeTask(Task):
         self.expert: Expert | None = None
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
-        """Take the number of agents from the run, and check that the sandbox and any expert's server work."""
+        """Store the number of agents, raising if it is over 2, and check that the sandbox works.
+
+        If an expert model is to suggest edits between turns, this connects to its server and sends a test request.
+        `fits`, which is kept for later, says whether a prompt is within the token limit.
+        """
         self.agents = run.rollout.agents
         self.fits = fits
         if self.agents > 2:
@@ -86,9 +91,10 @@ class CodeTask(Task):
         return self.problems
 
     def _examples_of(self, key: str) -> list[Example]:
-        """Return the examples of the file at this config key, each with the main agent's first prompt.
+        """Return an example for each coding problem in the file that this config key names, such as `train_file`.
 
-        The canonical solution is the reference answer only when one agent works alone.
+        Its prompt is the first prompt of the agent that writes the main function. Its reference completion is the
+        problem's canonical solution if one agent works alone, and otherwise None.
         """
         return [
             CodeExample(
@@ -102,11 +108,15 @@ class CodeTask(Task):
         ]
 
     def prompt(self, example: Example, agent: int, history: History) -> Prompt:
-        """Return one agent's prompt for the turn that follows `history`."""
+        """Return one agent's next prompt: the coding problem, or after the turns in `history`, a request to revise."""
         return self.prompts([(example, history)], self.agents)[0][agent]
 
     def prompts(self, states: Sequence[tuple[Example, History]], agents: int) -> Sequence[list[Prompt]]:
-        """Return each agent's next prompt for each episode. After the first turn, a prompt asks for a revision."""
+        """Return each agent's next prompt for each episode, which is given as an example and its earlier turns.
+
+        The first prompt states the coding problem. A later one asks to revise the last program, with feedback on it. If
+        an expert model is configured, its server is asked for that feedback.
+        """
         last_attempts = [(_problem_of(example), _attempt_of(history[-1])) for example, history in states if history]
         revision_prompts = iter(self._revision_prompts(last_attempts))
         prompts: list[list[Prompt]] = []
@@ -118,7 +128,10 @@ class CodeTask(Task):
         return prompts
 
     def score_joint(self, actions: Sequence[JointAction]) -> Sequence[Score]:
-        """Assemble each action's replies into a program, test the programs that can run, and score them all."""
+        """Join the agents' replies in each action into one program, test it in the sandbox, and return its score.
+
+        A program is scored without tests if it does not parse, or has no main function that returns a value.
+        """
         attempts = []
         for action in actions:
             problem = _problem_of(action.example)
@@ -132,7 +145,11 @@ class CodeTask(Task):
         return scores
 
     def _revision_prompts(self, attempts: Sequence[tuple[Problem, Attempt]]) -> list[list[Prompt]]:
-        """Return, for each attempt, each agent's prompt to revise it, with feedback or with the expert's edits."""
+        """Return, for each attempted program, each agent's prompt to revise it.
+
+        The prompts hold the feedback on the program. If an expert model is configured, its server is asked for
+        suggested edits, which take the feedback's place.
+        """
         if self.expert:
             feedback_by_attempt = self.expert.edits(attempts)
         else:
@@ -143,13 +160,15 @@ class CodeTask(Task):
         ]
 
     def _feedback_for_agents(self, problem: Problem, attempt: Attempt) -> list[str]:
+        """Return the feedback text on an attempted program for each agent, in the configured feedback mode."""
         external = self.config.external
         return [feedback.for_agent(external, problem, attempt, agent, self.agents) for agent in range(self.agents)]
 
     def _revision_prompt(self, problem: Problem, attempt: Attempt, feedback_text: str, agent: int) -> Prompt:
-        """Return one agent's prompt to revise an attempt.
+        """Return one agent's prompt to revise its code, shortening the feedback until the prompt fits the token limit.
 
-        A prompt over the token limit would end the episode, so the feedback is shortened until the prompt fits.
+        Feedback of `MIN_FEEDBACK_CHARACTERS` or fewer is not shortened further, so the prompt may still be too long,
+        which ends the episode.
         """
         while True:
             prompt = roles.later_prompt(self.config.external, problem, attempt, feedback_text, agent, self.agents)
@@ -158,7 +177,10 @@ class CodeTask(Task):
             feedback_text = f"{feedback_text[: len(feedback_text) * 3 // 4]}..."
 
     def _score_attempt(self, problem: Problem, attempt: Attempt) -> Score:
-        """Return the score of a tested attempt. Its `details` hold the attempt for the next turn's prompts."""
+        """Return a tested program's score: the reward and its parts, metrics such as `pass_rate`, and teacher feedback.
+
+        The score's `details` hold the attempt itself, for the next turn's prompts.
+        """
         points = self.config.levels.points(attempt)
         metrics = {
             "pass_rate": attempt.pass_rate,
@@ -174,11 +196,12 @@ class CodeTask(Task):
 
 
 def _problem_of(example: Example) -> Problem:
+    """Return the coding problem that the example carries. The example must be a `CodeExample`."""
     assert isinstance(example, CodeExample)
     return example.problem
 
 
 def _attempt_of(action: JointAction) -> Attempt:
-    """Return the attempt that `score_joint` stored in the action's score."""
+    """Return the program and test results of an already scored turn, which its score holds in `details`."""
     assert action.score is not None
     return action.score.details

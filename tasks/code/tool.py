@@ -33,6 +33,10 @@ class PythonTool:
     """A tool that runs the model's Python code in a new sandbox. Its `args` are the keys of `SandboxConfig`."""
 
     def __init__(self, **settings: Any) -> None:
+        """Configure a sandbox from `settings`, the keys of `SandboxConfig`, and run a small program to check it works.
+
+        This also sets `safe_at_once`, the number of tool calls that may run in parallel.
+        """
         self.sandbox = Sandbox(validate(SandboxConfig, settings, KEY), KEY)
         self.sandbox.check()
         # Calls share no state, so this many may run at once. A further call waits before its time limit starts.

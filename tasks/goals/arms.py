@@ -44,12 +44,12 @@ class JudgeItem:
 
     @property
     def origin(self) -> str:
-        """The words that name this turn in error messages."""
+        """A label for error messages, such as `conversation 'abc', turn 2`."""
         return self.conversation.origin(self.turn)
 
 
 def model_role_of(arm: Arm) -> ModelRole:
-    """Return which of the two models writes this arm's replies."""
+    """Return which model answers in this experimental condition: "distilled" if its name starts so, or else "base"."""
     return "distilled" if arm.startswith("distilled") else "base"
 
 
@@ -60,6 +60,11 @@ class Arms:
     """
 
     def __init__(self, config: GoalsConfig, run_folder: Path) -> None:
+        """Load a training run's config, tokenizer and inferred user goals, and choose the held-out user turns to judge.
+
+        The turns come from the test split if there is one, and otherwise from the eval split. This raises unless the
+        run in `run_folder` did self-distillation on the conversations task, without training on those conversations.
+        """
         if not (run_folder / CONFIG).is_file():
             raise UserError(f"judge.run: {run_folder} has no config.yaml. Name the output_dir of a training run.")
         # config.yaml is the last choice, since a user may have written or edited it.
@@ -89,7 +94,11 @@ class Arms:
             self._keys_by_context_length[len(text)].append(key)
 
     def model_config(self, role: ModelRole) -> ChatConfig:
-        """Return `judge.base` or `judge.distilled`. If that is unset, return a config for the run's own model."""
+        """Return the config of the model from before training ("base") or after it ("distilled"), for the judge step.
+
+        That is `judge.base` or `judge.distilled` if set, and otherwise the training run's start model or final model,
+        to be loaded locally. If the final model is needed and does not exist, this raises.
+        """
         configured = getattr(self.config.judge, role)
         if configured:
             return configured
@@ -99,13 +108,21 @@ class Arms:
         return ChatConfig(local=LocalChatConfig(path=str(path), precision=self.last_phase.train.precision))
 
     def prompt(self, arm: Arm, item: JudgeItem) -> list[Message]:
-        """Return the messages that this arm's model answers: the conversation, with the arm's goal context if any."""
+        """Return the chat messages that the model answers for one held-out turn, in the experimental condition `arm`.
+
+        If the condition shows notes on the user's goals, they are added with the template and in the place that the
+        teacher had in training.
+        """
         context = self._context_for(arm, item).strip()
         text = self.template.replace("{context}", context) if context else None
         return teacher_messages(self.format.messages(item.messages), text, self.placement)
 
     def _context_for(self, arm: Arm, item: JudgeItem) -> str:
-        """Return the goal context that this arm is shown, which is empty for an arm without one."""
+        """Return the notes on the user's goals that the model is shown in the experimental condition `arm`.
+
+        `context` and `distilled_context` get the item's own notes, and `placebo` another conversation's. `focus` gets
+        only the most likely goals, and raises if the notes do not mark them. Any other condition gets an empty string.
+        """
         if arm == "placebo":
             return self._placebo_context(item)
         if arm == "focus":
@@ -119,7 +136,10 @@ class Arms:
         return item.context if arm in ("context", "distilled_context") else ""
 
     def _placebo_context(self, item: JudgeItem) -> str:
-        """Return a different goal context from another conversation, as near in length to the item's as possible."""
+        """Return another conversation's notes on its user's goals, as near in length to the item's notes as possible.
+
+        The text must differ from the item's, and this raises if none does. The seed breaks ties.
+        """
         for length in sorted(self._keys_by_context_length, key=lambda length: abs(length - len(item.context))):
             choices = []
             for conversation_id, turn in self._keys_by_context_length[length]:
@@ -131,9 +151,10 @@ class Arms:
         raise UserError(f"{item.origin}: no other conversation has a different context to serve as a placebo.")
 
     def _read_held_out(self) -> list[Conversation]:
-        """Return the held-out conversations that have contexts, after checking that the run did not train on them.
+        """Return the held-out conversations, and raise if the run trained on any, or was evaluated on a test one.
 
-        Conversations of the test split must not have been in the run's evaluation set either.
+        A conversation without inferred user goals for every turn raises too, or is dropped with a printed note if the
+        run had `missing_contexts: drop`.
         """
         path = self.config.split_file(self.split)
         if not path.exists():
@@ -155,10 +176,15 @@ class Arms:
         return kept
 
     def _choose_items(self, conversations: list[Conversation]) -> list[JudgeItem]:
-        """Draw up to `judge.items` turns to judge. The order is fixed, so raising that key only adds turns."""
+        """Draw up to `judge.items` random user turns to judge, each with its inferred goals, sorted by id and turn.
+
+        Turns over `judge.max_prompt_tokens` are skipped, and this raises if none is left. The seed fixes the order of
+        the draw, so raising `judge.items` only adds turns.
+        """
         options = self.config.judge
 
         def draw_order(conversation_and_turn: tuple[Conversation, int]) -> int:
+            """Return a pseudo-random sort key that depends only on the seed, the conversation's id and the turn."""
             conversation, turn = conversation_and_turn
             return derive_seed(self.config.seed, "item", conversation.id, turn)
 

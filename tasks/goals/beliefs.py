@@ -42,7 +42,7 @@ class Beta:
         self.b = 1 + factor * (self.b - 1)
 
     def __str__(self) -> str:
-        """Return the mean and the standard deviation as percentages, rounded down.
+        """Return the mean and the standard deviation as percentages that are rounded down, such as `75% ± 19%`.
 
         The margin of 1e-9 keeps 0.29, which is stored as 0.28999..., at 29.
         """
@@ -72,9 +72,10 @@ class GoalSet:
 
 
 def update_posteriors(first: Beta, second: Beta, verdict: int, options: GoodConfig) -> None:
-    """Add the outcome of one comparison to both posteriors, in place.
+    """Add the outcome of one pairwise comparison to two Beta(a, b) posteriors in place, and count it in each.
 
-    The verdict is 1 if the first wins, 2 if the second wins, 3 if both are plausible, and 4 if neither is.
+    `verdict` is 1 if the first wins, 2 if the second wins, 3 if both are plausible, and 4 if neither is. A winning or
+    plausible side's `a` grows, and any other side's `b`, by `options.win_evidence` or for a tie `options.tie_evidence`.
     """
     evidence = options.win_evidence if verdict <= 2 else options.tie_evidence
     for belief, is_supported in ((first, verdict in (1, 3)), (second, verdict in (2, 3))):
@@ -107,16 +108,17 @@ class Beliefs:
         self.sets: list[GoalSet] = []
 
     def decay(self) -> None:
-        """Weaken the evidence of every goal and every set by the factor `decay`."""
+        """Move the Beta posterior of every goal and goal set toward Beta(1, 1), keeping the share `options.decay`."""
         for goal in self.pool:
             goal.belief.decay(self.options.decay)
         for goal_set in self.sets:
             goal_set.belief.decay(self.options.decay)
 
     def add_goal(self, text: str, vector: np.ndarray) -> Goal:
-        """Add a goal to the pool, and return the pool's entry for it.
+        """Add a guess at the user's goal, with its embedding `vector`, to the known goals, and return its entry.
 
-        If the pool has a duplicate, that entry keeps its evidence and takes the new text and embedding.
+        If a known goal has the same words or a close enough embedding, nothing is added. That goal takes the new text
+        and embedding, keeps its posterior, and is returned.
         """
         duplicate = self._find_duplicate(text, vector)
         if duplicate is None:
@@ -128,7 +130,10 @@ class Beliefs:
         return duplicate
 
     def _find_duplicate(self, text: str, vector: np.ndarray) -> Goal | None:
-        """Return the pool's goal with the same words, or else its most similar goal if that is similar enough."""
+        """Return the known goal with the same words as `text`, or else the one whose embedding is nearest to `vector`.
+
+        None means that the nearest has a cosine similarity below `duplicate_cosine`, or that there are no goals.
+        """
         if not self.pool:
             return None
         text_words = words(text)
@@ -139,15 +144,19 @@ class Beliefs:
         return nearest if nearest.vector @ vector >= self.options.duplicate_cosine else None
 
     def add_set(self, goals: Sequence[Goal]) -> None:
-        """Add a set of the first `set_size` different goals, unless it would be empty or equal to an existing set."""
+        """Add a hypothesis of what the user wants: a set of the first `set_size` different goals, with a uniform prior.
+
+        Nothing is added if the set would be empty or equal to an existing one.
+        """
         members = list(dict.fromkeys(goals))[: self.options.set_size]
         if members and all(set(members) != set(other.goals) for other in self.sets):
             self.sets.append(GoalSet(members))
 
     def choose_anchors(self, candidates: Sequence[Goal], count: int) -> list[Goal]:
-        """Choose `count` of the candidates to build new goal sets around.
+        """Choose `count` varied goals from `candidates`, each to start a new set of goals from.
 
-        Each is the candidate that is least similar to the existing sets' goals and to the anchors chosen before it.
+        Each is the candidate whose embedding is least similar to the goals in existing sets and those chosen before it.
+        A goal may be chosen more than once.
         """
         covered = list(dict.fromkeys(goal for goal_set in self.sets for goal in goal_set.goals))
         for _ in range(count):
@@ -155,9 +164,9 @@ class Beliefs:
         return covered[-count:]
 
     def ranked(self) -> list[GoalSet]:
-        """Return the goal sets, best first by the posterior's mean minus its standard deviation.
+        """Return the competing sets of user goals, best first by the posterior's mean minus its standard deviation.
 
-        A set that was never compared cannot be the leader, so the best set that was compared moves to the front.
+        The best set that has been in a pairwise comparison moves to the front, ahead of any that never was.
         """
         order = sorted(self.sets, key=lambda goal_set: goal_set.belief.deviation - goal_set.belief.mean)
         for leader in order:
@@ -166,9 +175,10 @@ class Beliefs:
         return order
 
     def prune_pool(self) -> None:
-        """Cut the pool down to `max_goals`, and remove the dropped goals from every set.
+        """Cut the list of known user goals down to `max_goals`, and remove the dropped goals from every goal set.
 
-        The leader's goals stay. The rest are chosen greedily, for being likely and unlike the goals kept so far.
+        The goals of the best-ranked set stay. The rest are chosen greedily, for a high posterior mean and a low cosine
+        similarity to the goals kept so far.
         """
         kept = list(self.ranked()[0].goals)
         diversity_weight = self.options.diversity_weight
@@ -184,7 +194,7 @@ class Beliefs:
             goal_set.goals = [goal for goal in goal_set.goals if goal in kept]
 
     def prune_sets(self) -> None:
-        """Keep the best `max_sets` sets, dropping any that pruning the pool left empty or equal to a better set."""
+        """Keep only the best `max_sets` sets of user goals, dropping any that is empty or equal to a better one."""
         best_by_goals: dict[frozenset[Goal], GoalSet] = {}
         for goal_set in self.ranked():
             if goal_set.goals and len(best_by_goals) < self.options.max_sets:

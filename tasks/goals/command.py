@@ -31,7 +31,10 @@ STEPS = {
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    """Parse the command line, run the step that it names, and exit."""
+    """Run the subcommand of goal_contexts.py that `argv` names (prepare, precompute, merge or judge), and exit.
+
+    The other arguments are a YAML config and `key=value` overrides. A start with several ranks is an error.
+    """
     parser = ArgumentParser(description="Prepare, precompute and judge goal-context distillation.")
     commands = parser.add_subparsers(dest="step", required=True)
     for name, step in STEPS.items():
@@ -41,6 +44,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     args = parser.parse_args(argv)
 
     def run_step() -> int:
+        """Load the config, run the chosen subcommand, and return exit status 0. Raise if there are several ranks.
+
+        An OSError becomes a `UserError` that says how to resume.
+        """
         if ranks.world_size() > 1:
             raise UserError("Start this with python, not torchrun. precompute.num_shards spreads the work.")
         config = load_settings(args.config, args.overrides)

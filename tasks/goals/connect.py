@@ -17,7 +17,10 @@ HASHED_PIECE_BYTES = 4096
 
 
 def open_chat(config: ChatConfig, key: str, task: TaskConfig | None = None) -> Chat:
-    """Load a local chat model, or create a client for its server. `task` sets how a local model's prompts are built."""
+    """Load a local chat model, or create a client for its server. `key` is the config key that errors name.
+
+    `task`, if given, supplies a local model's chat template and stop strings.
+    """
     if config.local:
         return LocalChat(config.local, f"{key}.local", task)
     assert config.server
@@ -25,7 +28,7 @@ def open_chat(config: ChatConfig, key: str, task: TaskConfig | None = None) -> C
 
 
 def open_embedder(config: EmbeddingConfig, key: str) -> Embedder:
-    """Load a local embedding model, or create a client for its server."""
+    """Load a local embedding model, or create a client for its server. `key` is the config key that errors name."""
     if config.local:
         return LocalEmbedder(config.local, f"{key}.local")
     assert config.server

@@ -25,6 +25,11 @@ class ContextTable:
     """
 
     def __init__(self, path: str | Path) -> None:
+        """Read a JSON file that maps `<conversation id>:<turn>` to notes on the user's goals. Raise if it is malformed.
+
+        If a .meta.json is beside the file, its version and checksum must match, and its hashes of the conversations'
+        messages are loaded into `hashes`.
+        """
         self.path = Path(path)
         self.contexts: dict[tuple[str, int], str] = {}
         stored = read_json_object(self.path)
@@ -47,10 +52,10 @@ class ContextTable:
             self.hashes = meta["prefix_hashes"]
 
     def select_covered(self, conversations: Sequence[Conversation], may_drop: bool) -> list[Conversation]:
-        """Return the conversations that have a context for every turn.
+        """Return the conversations for which this table has notes on the user's goals at every user turn.
 
-        A conversation that lacks one is an error, unless `may_drop` is true and some other conversation is covered. A
-        context that was made from different messages is always an error.
+        Any other conversation raises, unless `may_drop` is true and at least one is kept. Notes that were inferred from
+        different messages than the conversation has always raise.
         """
         kept = []
         missing = []
@@ -70,7 +75,10 @@ class ContextTable:
         return kept
 
     def _check_messages_unchanged(self, conversation: Conversation) -> None:
-        """Raise if the conversation's messages differ from those that its contexts were made from."""
+        """Raise if the conversation's messages differ, by hash, from those from which its user's goals were inferred.
+
+        Turns without a stored hash are not checked.
+        """
         stored_hashes = (self.hashes or {}).get(conversation.id, [])
         for turn, stored, current in zip(conversation.turns, stored_hashes, conversation.hashes, strict=False):
             if stored != current:
@@ -81,9 +89,9 @@ class ContextTable:
 
 
 def check_may_write(path: Path) -> None:
-    """Raise if writing a table to `path` would replace a file that `write_table` did not write.
+    """Raise if the table of inferred goals at `path`, or its .meta.json, exists and was not written by this program.
 
-    A table counts as ours if a .meta.json with prefix hashes stands beside it.
+    The files count as this program's if the .meta.json has the key `prefix_hashes`.
     """
     meta_path = _meta_path(path)
     if meta_path.exists() and "prefix_hashes" in read_json_object(meta_path):
@@ -96,7 +104,11 @@ def check_may_write(path: Path) -> None:
 def write_table(
     path: Path, contexts: Mapping[str, Sequence[str]], hashes: Mapping[str, Sequence[str]], settings: Mapping[str, Any]
 ) -> None:
-    """Write a table of goal contexts and its .meta.json. `contexts` and `hashes` map an id to an entry per turn."""
+    """Write a JSON file that maps `<conversation id>:<turn>` to notes on the user's goals, and a .meta.json beside it.
+
+    `contexts` has each conversation's notes by id, one text per turn, and `hashes` the matching hashes of its messages.
+    The .meta.json holds `hashes`, `settings` and a checksum of the table.
+    """
     table = {}
     for conversation_id in sorted(contexts):
         for turn, text in enumerate(contexts[conversation_id], 1):

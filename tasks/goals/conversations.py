@@ -45,12 +45,12 @@ class Conversation:
         return range(1, (len(self.messages) + 1) // 2 + 1)
 
     def prefix(self, turn: int) -> list[Message]:
-        """Return the messages up to and including the user's message in this turn."""
+        """Return the messages up to and including the user's message number `turn`, counted from 1."""
         later_turns = len(self.turns) - turn
         return self.messages[: len(self.messages) - 2 * later_turns]
 
     def origin(self, turn: int) -> str:
-        """Return the words that name this turn in error messages."""
+        """Return a label for error messages, such as `conversation 'abc', turn 2`."""
         return f"conversation {self.id!r}, turn {turn}"
 
     @functools.cached_property
@@ -68,10 +68,11 @@ class Conversation:
 def iter_conversations(
     source: str, on_malformed: Callable[[UserError], None] | None = None, keeps_all: bool = True
 ) -> Iterator[Conversation]:
-    """Yield each conversation of a file or data set.
+    """Yield each conversation of a file or data set: WildChat, OpenAI or ShareGPT rows, or JSON keyed by id.
 
-    A malformed conversation raises, unless `on_malformed` is given to take its error. `keeps_all` says that the caller
-    keeps every conversation, so the rows must fit in memory together.
+    A malformed conversation raises. If `on_malformed` is given, it is called with the error instead, and the
+    conversation is skipped. `keeps_all` says that the caller keeps every conversation, so the rows must fit in memory
+    together.
     """
     parse: Callable[[Any, Any], Conversation]
     entries: Iterable[tuple[str, Any]]
@@ -104,7 +105,11 @@ def read_conversations(source: str) -> list[Conversation]:
 
 
 def to_json_keyed_by_id(conversations: Iterable[Conversation]) -> str:
-    """Return the text of a JSON file that maps each conversation's id to a list of its turns."""
+    """Return JSON text that maps each conversation's id to a list with one `{turn_index, messages}` per user message.
+
+    `turn_index` counts from 1. `messages` is the whole conversation up to and including that user message, so each
+    entry repeats the messages of the entry before it.
+    """
     turns_by_id = {
         conversation.id: [{"turn_index": turn, "messages": conversation.prefix(turn)} for turn in conversation.turns]
         for conversation in conversations
@@ -136,7 +141,7 @@ def quote_first_few(names: Sequence[str]) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """Read a file that holds one JSON object of any size. The file may be gzipped."""
+    """Read a file, gzipped or not, that holds one JSON object. Anything else raises, and so does a repeated key."""
     try:
         value = json.loads(_read_bytes(path), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
@@ -147,7 +152,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def _read_bytes(path: Path, size: int = -1) -> bytes:
-    """Return the first `size` bytes of a file, or all of them, after any decompression."""
+    """Return the first `size` bytes of a file after any gzip decompression, or all for -1. Errors become UserError."""
     try:
         with path.open("rb") as file:
             return unzipped(file).read(size)
@@ -156,7 +161,10 @@ def _read_bytes(path: Path, size: int = -1) -> bytes:
 
 
 def _is_keyed_by_id(path: Path) -> bool:
-    """Return whether the path is a JSON file that starts like one with turns keyed by id."""
+    """Return whether the path is a .json or .json.gz file that starts like `{"<id>": [{"turn_index" or "messages"`.
+
+    That is the format that maps each conversation's id to a list of its turns. Only the first 4 KiB are read.
+    """
     if not (path.name.lower().endswith((".json", ".json.gz")) and path.is_file()):
         return False
     head = _read_bytes(path, 4096)
@@ -166,7 +174,8 @@ def _is_keyed_by_id(path: Path) -> bool:
 def _from_row(origin: str, row: dict[str, Any]) -> Conversation:
     """Build a conversation from a WildChat, OpenAI or ShareGPT row, leaving out a final assistant message.
 
-    If the row has no id, the hash of its messages serves as one.
+    The conversation records the row's language, and whether it is marked toxic or redacted. Without an id, the hash of
+    the messages serves as one. A malformed row raises an error that starts with `origin`.
     """
     ids = [str(row[column]) for column in ID_COLUMNS if row.get(column) not in (None, "")]
     row_id = ids[0] if ids else ""
@@ -189,7 +198,11 @@ def _from_row(origin: str, row: dict[str, Any]) -> Conversation:
 
 
 def _from_turns(source: str, conversation_id: str, turns: Any) -> Conversation:
-    """Build a conversation from its list of `{turn_index, messages}`, checking that each turn begins the last one."""
+    """Build a conversation from a list of `{turn_index, messages}`, each with all messages up to that user message.
+
+    This raises unless the indices run from 1 without gaps, and each entry's messages are the matching prefix of the
+    last turn's. `source` names the file in errors.
+    """
     origin = f"{source}, conversation {conversation_id!r}"
     if not (turns and isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         raise UserError(f"{origin}: it must be a list of {{turn_index, messages}}, not {turns!r:.80}.")
@@ -212,7 +225,11 @@ def _from_turns(source: str, conversation_id: str, turns: Any) -> Conversation:
 
 
 def _checked_messages(messages: list[Message], origin: str) -> list[Message]:
-    """Check that user and assistant alternate with text, ending with the user, and return only role and content."""
+    """Return copies of the messages with only role and content, after checking that they form a valid chat.
+
+    After an optional system message, user and assistant must alternate, starting and ending with the user, and none of
+    their messages may be blank. Otherwise this raises an error that starts with `origin`.
+    """
     start = 1 if messages and messages[0]["role"] == "system" else 0
     for index, message in enumerate(messages[start:]):
         where = f"{origin}: message {start + index + 1}"

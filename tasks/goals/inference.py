@@ -34,7 +34,11 @@ class _Contender(NamedTuple):
 def infer_goals(
     conversation: Conversation, chat: Chat, embedder: Embedder, options: GoodConfig, seed: int
 ) -> list[Trace]:
-    """Infer the user's goals at every turn, and return each turn's trace, which has the goal context at `context`."""
+    """Have a chat model infer the user's goals after each user message in order, and return one dict per message.
+
+    A dict has the proposed goals, their pairwise comparisons and their posteriors. Its `context` is the resulting
+    Markdown notes on the user's goals, for a distillation teacher's prompt. No result depends on a later message.
+    """
     beliefs = Beliefs(options)
     return [_TurnInference(conversation, turn, beliefs, chat, embedder, seed).run() for turn in conversation.turns]
 
@@ -45,6 +49,10 @@ class _TurnInference:
     def __init__(
         self, conversation: Conversation, turn: int, beliefs: Beliefs, chat: Chat, embedder: Embedder, seed: int
     ) -> None:
+        """Prepare to infer the user's goals from the conversation up to user message number `turn`.
+
+        `beliefs` holds the goals inferred from the earlier messages, and `run` updates it in place.
+        """
         self.messages = conversation.prefix(turn)
         self.origin = conversation.origin(turn)
         self.beliefs = beliefs
@@ -55,7 +63,12 @@ class _TurnInference:
         self.trace: Trace = {"turn": turn, "proposals": [], "comparisons": []}
 
     def run(self) -> Trace:
-        """Decay old evidence, propose goals and goal sets, compare them, prune them, and return the turn's trace."""
+        """Update the beliefs about the user's goals in place for one more user message, and return a log of the work.
+
+        Old evidence decays. The chat model then proposes goals and sets of goals and compares them in pairs, and the
+        weakest are pruned. The log has the proposals, comparisons and posteriors, and at `context` the resulting
+        Markdown notes on the user's goals.
+        """
         beliefs = self.beliefs
         options = self.options
         beliefs.decay()
@@ -79,7 +92,11 @@ class _TurnInference:
         }
 
     def _propose_sets(self, new_goals: Sequence[Goal]) -> None:
-        """Ask the model for goal sets around some of the new goals and for revisions of the best set, and add them."""
+        """Ask the chat model for sets of goals that together explain the user's messages, and add them to the beliefs.
+
+        Some sets are built around one of `new_goals` each, and others are revisions of the best set so far. Their goals
+        also join the list of known goals.
+        """
         beliefs = self.beliefs
         set_size = self.options.set_size
         anchors = beliefs.choose_anchors(new_goals, self.options.fresh_sets)
@@ -91,9 +108,10 @@ class _TurnInference:
             beliefs.add_set(goals)
 
     def _propose_goals(self, goal_prompts: Sequence[list[Message]], count: int) -> list[list[Goal]]:
-        """Get up to `count` goals from the model for each prompt, add them to the pool, and return them by prompt.
+        """Get up to `count` user goals from the chat model for each prompt, and return them in one list per prompt.
 
-        A prompt whose reply lists no goal is sent again, up to `attempts` times in all.
+        The goals are embedded and added to the beliefs, and the replies are logged in `self.trace`. A prompt whose
+        reply lists no goal is sent again. After `attempts` tries, this raises.
         """
         decoding = Decoding(self.options.max_tokens, self.options.temperature)
         texts_by_prompt: list[list[str]] = [[] for _ in goal_prompts]
@@ -113,7 +131,7 @@ class _TurnInference:
         )
 
     def _embed(self, texts: Sequence[str]) -> np.ndarray:
-        """Return the embeddings of the texts, scaled to length 1, as the rows of a matrix."""
+        """Return the texts' embeddings, scaled to length 1, as a matrix's rows. Raise if one is zero or not finite."""
         try:
             vectors = np.array(self.embedder.embed(texts), dtype=np.float64)
         except ServerError as error:
@@ -124,9 +142,11 @@ class _TurnInference:
         return vectors / lengths
 
     def _compare(self, kind: str, contenders: Sequence[_Contender], count: int, leader_weight: float) -> None:
-        """Have the model compare up to `count` pairs of contenders, and update their posteriors with the verdicts.
+        """Ask the chat model which of two guesses at the user's goals fits better, and update both Beta posteriors.
 
-        `kind` labels the comparisons in the trace. An unreadable verdict is skipped, but at least one must be readable.
+        Up to `count` pairs of contenders are drawn, and `leader_weight` favours those with a high posterior mean. Each
+        comparison is logged in `self.trace` with the label `kind`. An unreadable answer updates nothing, and this
+        raises if all are unreadable.
         """
         pairs = []
         for i, j in draw_pairs([contender.belief for contender in contenders], count, leader_weight, self.rng):

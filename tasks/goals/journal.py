@@ -17,7 +17,10 @@ Record = dict[str, Any]
 
 
 def read_journal(path: Path) -> Iterator[Record]:
-    """Yield a journal's records, without an incomplete last line. A missing file has no records."""
+    """Yield the records of an append-only JSON Lines file, skipping an incomplete last line. A missing file has none.
+
+    A damaged line, or a record with another format version, raises.
+    """
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -41,6 +44,10 @@ class Journal:
     """
 
     def __init__(self, path: Path) -> None:
+        """Create a JSON Lines file to append to, or cut an incomplete last line off the existing one.
+
+        This raises if an existing file does not start as this class's records do.
+        """
         self.path = path
         with path.open("a+b") as file:
             file.seek(0)
@@ -52,7 +59,7 @@ class Journal:
             file.truncate(complete_bytes)
 
     def append(self, records: Iterable[Record]) -> None:
-        """Append the records, and wait until they are on disk."""
+        """Append each record to the file as a line of JSON with a `version` key added, and fsync the file."""
         lines = [json.dumps({"version": VERSION} | record) + "\n" for record in records]
         with self.path.open("ab") as file:
             file.write("".join(lines).encode())

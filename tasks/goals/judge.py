@@ -37,7 +37,12 @@ Key = TypeVar("Key", bound=tuple)
 
 
 def judge(config: GoalsConfig) -> None:
-    """Have each arm answer the held-out turns, have the judge model compare each pair of arms, and write a report."""
+    """Evaluate a distillation run with an LLM judge on held-out conversations, write a report, and print its summary.
+
+    Replies are generated in each condition of `judge.pairs`: the base or distilled model, with or without notes on the
+    user's goals. The judge compares each pair's replies in both orders, which gives win rates. Replies and judgements
+    are cached in `output_dir/judge`, so a second call requests only what is missing.
+    """
     options = config.judge
     folder = config.folder / "judge"
     if not options.run:
@@ -95,7 +100,10 @@ def judge(config: GoalsConfig) -> None:
 
 
 def _reply_requests(arms: Arms, arm_names: Sequence[Arm], seed: int) -> dict[ModelRole, dict[ReplyKey, Ask]]:
-    """Return the request for each arm's reply to each item, grouped by the model that answers."""
+    """Build a seeded chat request for each held-out turn in each experimental condition of `arm_names`.
+
+    The result is keyed by the model that answers, "base" or "distilled", and then by (condition, index of the turn).
+    """
     asks_by_role: dict[ModelRole, dict[ReplyKey, Ask]] = {}
     for arm in arm_names:
         asks = asks_by_role.setdefault(model_role_of(arm), {})
@@ -108,9 +116,10 @@ def _reply_requests(arms: Arms, arm_names: Sequence[Arm], seed: int) -> dict[Mod
 def _verdict_requests(
     options: JudgeConfig, items: Sequence[JudgeItem], replies: Mapping[ReplyKey, str]
 ) -> dict[VerdictKey, Ask]:
-    """Return the requests that ask the judge to compare each pair's replies to each item, in both orders.
+    """Build the requests that ask an LLM judge which of two replies is better, for each item and pair, in both orders.
 
-    A request is built from the original conversation and the two replies alone, so no goal context reaches the judge.
+    A pair in `options.pairs` names two experimental conditions. The keys are (condition shown first, condition shown
+    second, item's index). The judge sees the conversation and the two replies, and no notes on the user's goals.
     """
     asks = {}
     for index, item in enumerate(items):
@@ -122,7 +131,7 @@ def _verdict_requests(
 
 
 def _check_may_write_report(folder: Path) -> None:
-    """Raise if the folder has report files that the judge did not write. Its own have saved verdicts beside them."""
+    """Raise if the folder has report files that the judge did not write, as shown by no records in verdicts.jsonl."""
     if any(read_journal(folder / "verdicts.jsonl")):
         return
     for name in REPORT_FILES:
@@ -137,6 +146,10 @@ class _CachedModel:
     def __init__(
         self, path: Path, model: ChatConfig, config_key: str, batch_size: int, task: TaskConfig | None = None
     ) -> None:
+        """Store the settings of a chat model whose answers are cached in the JSON Lines file `path`. Nothing is loaded.
+
+        `config_key` names the model in messages. `task` supplies a local model's chat template and stop strings.
+        """
         self.path = path
         self.model = model
         self.config_key = config_key
@@ -149,9 +162,11 @@ class _CachedModel:
         answer_batch: Callable[[Chat, Sequence[Ask]], Sequence[Any]],
         decoding: Decoding | None = None,
     ) -> dict[Key, Any]:
-        """Return the answer to each request, from the cache or else from `answer_batch(chat, requests)`.
+        """Return the answer to each request under its key, from the cache file or else from `answer_batch(chat, asks)`.
 
-        Each key of `asks` is a `ReplyKey` or a `VerdictKey`. `decoding` is used only as a part of the cache's hash.
+        If any is missing, the model is opened, asked in batches with a progress bar, and released. Each batch's answers
+        are appended to the cache, under a hash of the request, the model and the sampling settings `decoding`, which
+        have no other use here.
         """
         prompt_format = None
         if self.task:

@@ -26,7 +26,7 @@ def require_matplotlib() -> None:
 
 
 def write_report(folder: Path, results: JudgeResults) -> str:
-    """Write report.md, report.png and results.json to the folder, and return a summary to print."""
+    """Write an LLM judge's results to report.md, report.png and results.json, and return a summary to print."""
     summary = [
         f"Verdicts are model-labelled, by {_as_code_span(results['judge'])}, on {results['items']:,} turns of "
         f"{results['conversations']:,} conversations from {results['split']}.json. A win rate is that of the first "
@@ -49,7 +49,11 @@ def write_report(folder: Path, results: JudgeResults) -> str:
 
 
 def _pairs_table(pairs: Sequence[JudgeResults]) -> str:
-    """Return the Markdown table with each pair's overall win rate."""
+    """Return a Markdown table with a row for each pair of conditions that an LLM judge compared.
+
+    A row has the first condition's win rate, the number of turns, the shares of ties and of judgements that change with
+    the order of the replies, and the number of turns with an unreadable judgement.
+    """
     rows = [
         [
             _pair_name(pair),
@@ -65,7 +69,11 @@ def _pairs_table(pairs: Sequence[JudgeResults]) -> str:
 
 
 def _arms_table(arms: JudgeResults) -> str:
-    """Return the Markdown table with the measures of each arm's replies."""
+    """Return a Markdown table of statistics on the replies, with a row for each experimental condition in `arms`.
+
+    A row has the mean number of words, the share of the inferred user goals that a reply echoes, and the share of
+    replies that mostly repeat themselves.
+    """
     rows = [
         [arm, f"{measures['words']:.1f}", _format_share(measures["goal_echo"]), _format_share(measures["degenerate"])]
         for arm, measures in arms.items()
@@ -74,7 +82,10 @@ def _arms_table(arms: JudgeResults) -> str:
 
 
 def _strata_table(pairs: Sequence[JudgeResults]) -> str:
-    """Return the Markdown table with each pair's win rate in each stratum of turns that has any items."""
+    """Return a Markdown table of win rates, with a row per compared pair and a column per non-empty subset of turns.
+
+    The subsets are by position in the conversation, and by whether the prompt is within training's token limit.
+    """
     strata = [name for name in STRATA if any(name in pair["strata"] for pair in pairs)]
     rows = []
     for pair in pairs:
@@ -84,7 +95,11 @@ def _strata_table(pairs: Sequence[JudgeResults]) -> str:
 
 
 def _warnings(results: JudgeResults) -> Iterator[str]:
-    """Yield a warning for each sign that the results cannot be trusted."""
+    """Yield a warning text for each sign that an LLM judge's results cannot be trusted.
+
+    The signs are a pair with no readable judgement, many judgements that change with the order, nearly all ties, a base
+    model whose interval against itself misses 0.5, and too few conversations.
+    """
     pairs = results["pairs"]
     unreadable = [_pair_name(pair) for pair in pairs if not pair["items"]]
     if unreadable:
@@ -104,7 +119,7 @@ def _warnings(results: JudgeResults) -> Iterator[str]:
 
 
 def _plot(path: Path, results: JudgeResults) -> None:
-    """Save a figure with each pair's win rate and interval, and each arm's mean reply length."""
+    """Save a figure of each compared pair's win rate and interval, and each experimental condition's reply length."""
     from matplotlib.figure import Figure
 
     pairs = results["pairs"]
@@ -131,7 +146,7 @@ def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str
 
 
 def _pair_name(pair: JudgeResults) -> str:
-    """Return the label of a comparison between two arms, such as `distilled vs base`."""
+    """Return the label of a comparison between two experimental conditions, such as `distilled vs base`."""
     return " vs ".join(pair["arms"])
 
 
@@ -147,6 +162,7 @@ def _format_win_rate(estimate: JudgeResults | None) -> str:
 
 
 def _format_share(value: float | None) -> str:
+    """Return a fraction as a percentage with one decimal, or "none" for None."""
     return "none" if value is None else f"{value:.1%}"
 
 

@@ -32,6 +32,11 @@ class LocalChat:
     """
 
     def __init__(self, config: LocalChatConfig, key: str, task: TaskConfig | None = None) -> None:
+        """Load a frozen chat model with its tokenizer and a sampling engine.
+
+        Until `close`, the weights stay all-gathered and gradients are off in this thread. `task`, if given, supplies
+        the chat template and stop strings. `key` is the config key that errors name.
+        """
         model = ModelConfig(path=config.path)
         task = task or TaskConfig(name="conversations", chat_template_kwargs=config.chat_template_kwargs)
         self.config = config
@@ -44,10 +49,13 @@ class LocalChat:
         self.network = load_network(self.spec, run, frozen=True)
         self.engine = TorchEngine(DECODED_AT_ONCE, config.batch_tokens)
         self._exit_stack = contextlib.ExitStack()
-        self._exit_stack.enter_context(self.network.gathered_no_grad())  # The weights stay all-gathered until `close`.
+        self._exit_stack.enter_context(self.network.gathered_no_grad())
 
     def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
-        """Generate a reply to each request, starting with its `lead`, and return the replies without reasoning."""
+        """Generate a reply to each request, prefilled with the request's `lead` text, and count the tokens in `usage`.
+
+        A returned reply includes that text, has no reasoning or special tokens, and says whether it was cut off.
+        """
         leads = [self._tokenize(ask.lead) for ask in asks]
         requests = [
             Request(self._encode_prompt(ask, lead, decoding.max_tokens), ask.seed)
@@ -74,7 +82,11 @@ class LocalChat:
 
     @torch.no_grad()
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:
-        """Return, for each multiple-choice request, the answer from 1 to 4 that has the highest logit."""
+        """Return, for each multiple-choice request, the digit from 1 to 4 with the highest logit after "Answer: ".
+
+        Nothing is sampled, and no result is None. The tokens are counted in `usage`. This raises if the tokenizer does
+        not tell the four digits apart in one token.
+        """
         answers = [self._tokenize(f"{VERDICT_LEAD}{number}") for number in range(1, 5)]
         lead = _common_prefix(answers)
         digit_ids = [answer[len(lead)] for answer in answers]
@@ -89,7 +101,7 @@ class LocalChat:
         return verdicts
 
     def close(self) -> None:
-        """Stop keeping the model's weights all-gathered."""
+        """Stop keeping the model's weights all-gathered, and restore the gradient mode from before it was loaded."""
         self._exit_stack.close()
 
     def _next_token_logits(self, prompts: list[list[int]]) -> torch.Tensor:
@@ -108,12 +120,14 @@ class LocalChat:
         return self.network.forward_packed(pairs, lambda states, head: head(states[last_positions]))
 
     def _tokenize(self, text: str) -> list[int]:
+        """Return the text's token ids, without adding special tokens."""
         return self.spec.tokenizer.encode(text, add_special_tokens=False)
 
     def _encode_prompt(self, ask: Ask, lead: list[int], reply_tokens: int) -> list[int]:
-        """Return a request's prompt ids followed by `lead`, and count them in `usage`.
+        """Return the token ids of a request's chat prompt, followed by `lead`, the prefilled start of the reply.
 
-        This raises if the model's context length has no room for `reply_tokens` more.
+        The request and its tokens are counted in `usage`. This raises if the model's context length has no room for
+        `reply_tokens` more.
         """
         try:
             ids = self.format.encode_prompt(ask.messages) + lead
@@ -154,6 +168,10 @@ class LocalEmbedder:
     """A text embedding model that runs in this process, in float32. Threads may share it."""
 
     def __init__(self, config: LocalEmbeddingConfig, key: str) -> None:
+        """Load a Hugging Face embedding model in float32 onto this process's device, with its tokenizer, or raise.
+
+        A tokenizer without a pad token pads with EOS. `key` is the config key that the error names.
+        """
         self.pooling = config.pooling
         self._lock = threading.Lock()
         try:
@@ -167,9 +185,9 @@ class LocalEmbedder:
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str]) -> list[list[float]]:
-        """Return one embedding for each text, pooled from the last hidden states.
+        """Return each text's unnormalized embedding: the mean, first or last of its final hidden states, as configured.
 
-        Shapes: B texts, L tokens, W model width.
+        A text over the tokenizer's length limit is truncated. Shapes: B texts, L tokens, W model width.
         """
         with self._lock:
             batch = self.tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt").to(ranks.device())

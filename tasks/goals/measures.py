@@ -44,9 +44,11 @@ class _ItemPoints(NamedTuple):
 
 
 def pair_summary(judged: Sequence[ItemVerdicts], resamples: int, seed: int) -> dict[str, Any]:
-    """Return the win rate of a pair's first arm, overall and by stratum, with the shares of ties and order flips.
+    """Summarize an LLM judge's comparisons of two conditions, in which each item was judged in both orders.
 
-    An item with one unreadable verdict is left out, since its other verdict would carry the judge's position bias.
+    The result has the first condition's win rate with a bootstrap interval, overall and under `strata` for subsets of
+    the items. A tie counts half. It also has the shares of ties and of items whose outcome changes with the order. An
+    item with an unreadable judgement is only counted, since its other one would carry the judge's position bias.
     """
     scored = [
         _ItemPoints(item, POINTS[forward], 1 - POINTS[backward])
@@ -55,6 +57,7 @@ def pair_summary(judged: Sequence[ItemVerdicts], resamples: int, seed: int) -> d
     ]
 
     def win_rate_over(subset: Sequence[_ItemPoints]) -> dict[str, Any]:
+        """Return the win rate and bootstrap interval of these items, averaging each item's two orders of judging."""
         points = [(item.conversation.id, (forward + backward) / 2) for item, forward, backward in subset]
         return win_rate(points, resamples, seed)
 
@@ -74,9 +77,10 @@ def pair_summary(judged: Sequence[ItemVerdicts], resamples: int, seed: int) -> d
 
 
 def win_rate(points: Sequence[tuple[str, float]], resamples: int, seed: int) -> dict[str, Any]:
-    """Return the mean of the items' points with its 95% interval. `points` has each item's conversation id and value.
+    """Return a dict of the mean score (`win_rate`), its 95% `interval` and the number of `items`.
 
-    The interval is a percentile bootstrap that resamples whole conversations. It is None with fewer than two of them.
+    `points` has each item's conversation id and score. The interval is a percentile bootstrap that resamples whole
+    conversations, and is None with fewer than two of them. The mean is None without items.
     """
     by_conversation = defaultdict(list)
     for conversation_id, value in points:
@@ -95,10 +99,10 @@ def win_rate(points: Sequence[tuple[str, float]], resamples: int, seed: int) -> 
 
 
 def reply_summary(items: Sequence[JudgeItem], replies: Sequence[str]) -> dict[str, float | None]:
-    """Return the mean length in words, the mean goal echo and the share of degenerate replies for one arm.
+    """Return the replies' mean length in words, their mean goal echo, and the share that mostly repeat themselves.
 
-    Echo is measured against the item's real context for every arm, even one that did not see it. So the base arm
-    shows how much echo comes from the topic alone.
+    Goal echo is the share of an item's inferred user goals whose words mostly appear in its reply, or None if no item
+    lists a goal. It is measured even if the model was not shown the goals, which tells how much comes from the topic.
     """
     echoes = [goal_echo(item.context, reply) for item, reply in zip(items, replies, strict=True)]
     measurable = [echo for echo in echoes if echo is not None]
@@ -110,7 +114,10 @@ def reply_summary(items: Sequence[JudgeItem], replies: Sequence[str]) -> dict[st
 
 
 def goal_echo(context: str, reply: str) -> float | None:
-    """Return the share of a context's goals that have most of their words in the reply, or None if it lists no goal."""
+    """Return the share of the user goals listed in `context` that have most of their words in the reply.
+
+    Each bullet point in `context` is a goal, and "most" is `ECHOED_SHARE`. None means that no goal is listed.
+    """
     reply_words = set(words(reply))
     is_echoed = []
     for goal in goals_in(context):

@@ -30,9 +30,11 @@ FAILURES_SHOWN = 4
 
 
 def precompute(config: GoalsConfig) -> None:
-    """Infer goal contexts for this shard's unfinished conversations. With one shard, also write the table.
+    """Have a chat model infer the user's goals at every turn of the prepared conversations, and save them to disk.
 
-    A conversation that fails does not stop the others. All failures are reported in one error at the end.
+    This process takes only its shard of the conversations, and skips those that are finished already. If there is only
+    one shard, it also writes the final contexts.json. A conversation that fails does not stop the others, unless the
+    server is unavailable. Failures are written to failed.json, and raised as one error at the end.
     """
     options = config.precompute
     folder = shards.shard_folder(config)
@@ -99,6 +101,7 @@ class _ShardRunner:
     """
 
     def __init__(self, config: GoalsConfig, chat: Chat, embedder: Embedder) -> None:
+        """Store the models for goal inference, and create or reopen the JSON Lines file for this process's results."""
         self.config = config
         self.chat = chat
         self.embedder = embedder
@@ -111,7 +114,10 @@ class _ShardRunner:
         self._server_unavailable = threading.Event()
 
     def run(self, conversations: Sequence[Conversation], workers: int) -> None:
-        """Process the conversations, `workers` at a time, with a progress bar, and then print the totals."""
+        """Infer and save the user's goals for each conversation, `workers` at a time, and print progress and totals.
+
+        Results are collected in `self.records`, and error messages in `self.failures`.
+        """
         usage = self.chat.usage
         with tqdm(total=len(conversations), unit="conversation", mininterval=1) as bar:
             for _ in self._process_all(conversations, workers):
@@ -125,7 +131,11 @@ class _ShardRunner:
         )
 
     def _process_all(self, conversations: Sequence[Conversation], workers: int) -> Iterator[None]:
-        """Process the conversations, and yield each time that one is done."""
+        """Infer and save the user's goals for each conversation in `workers` threads, and yield None as each one ends.
+
+        One worker runs in the calling thread. If iteration stops early, conversations that have not begun are
+        cancelled.
+        """
         if workers == 1:
             # The work stays in this thread, so that an interrupt cannot free a local model while it computes.
             yield from map(self._process, conversations)
@@ -139,7 +149,12 @@ class _ShardRunner:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _process(self, conversation: Conversation) -> None:
-        """Infer and save one conversation's contexts, or note its failure. Skip it once the server is unavailable."""
+        """Infer the user's goals at each turn of a conversation, and add them to the results file and `self.records`.
+
+        This also counts the model's comparisons, and writes a detailed log if `precompute.traces` is set. A `UserError`
+        from the inference goes into `self.failures`. Once one says that the server is unavailable, later calls do
+        nothing.
+        """
         if self._server_unavailable.is_set():
             return
         options = self.config.precompute
@@ -162,7 +177,7 @@ class _ShardRunner:
             self.num_unreadable += verdicts.count(None)
 
     def _write_traces(self, conversation_id: str, traces: list[Trace]) -> None:
-        """Write the traces of a conversation's turns to one file under traces/."""
+        """Write a conversation's goal-inference logs, one per turn, to its own JSON file in `output_dir/traces`."""
         folder = self.config.folder / "traces"
         folder.mkdir(exist_ok=True)
         # An id may be any text, so the file's name has a cleaned part of the id and a hash of all of it.

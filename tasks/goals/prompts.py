@@ -72,8 +72,9 @@ def words(text: str) -> list[str]:
 def read_goals(reply: str, truncated: bool, messages: Sequence[Message]) -> list[str]:
     """Return the goals in a reply's numbered or bulleted list, without openings such as "The user wants to".
 
-    This drops a last item that was cut off, and items that are empty or too long. It also drops an item that copies
-    a phrase from our instructions, unless the conversation's `messages` contain such a phrase too.
+    Each is capitalized, and loses its bold marks and final period. Empty and overlong items are dropped, and so is the
+    last line of a `truncated` reply that does not end with a period. An item that copies a phrase from the prompt's
+    instructions is dropped too, unless the conversation's `messages` contain such a phrase.
     """
     lines = reply.splitlines()
     if truncated and not reply.endswith("."):

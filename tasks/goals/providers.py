@@ -63,13 +63,14 @@ class ServerChat:
     """A chat model on an OpenAI-compatible server. `key` is the config key to name in error messages."""
 
     def __init__(self, config: ServerConfig, key: str) -> None:
+        """Create a client for the server, and expose its `usage` counts. `key` is the config key that errors name."""
         self.client = LlmClient(config, key)
         self.usage = self.client.usage
 
     def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
-        """Send all requests concurrently, and return the replies in order, without their reasoning.
+        """Send all chat requests to the server concurrently, and return the replies in order, without their reasoning.
 
-        If one request fails, those that were not yet sent are cancelled.
+        If one request fails, its error is raised, and those that were not yet sent are cancelled.
         """
         fields: dict[str, Any] = decoding._asdict()
         top_k = fields.pop("top_k")

@@ -16,7 +16,11 @@ OTHERS = "\n\n### Less likely\n"
 
 
 def render_context(beliefs: Beliefs) -> str:
-    """Return the goal context that the teacher sees: the best goal set, then other goals that are likely too."""
+    """Return Markdown notes on the user's inferred goals, for a distillation teacher's prompt.
+
+    After a fixed caution, the notes list the best-ranked set of goals with its confidence. Under "Less likely" follow
+    up to `other_goals` further goals, from the sets whose posterior mean is above 0.5.
+    """
     focus, *other_sets = beliefs.ranked()
     text = f"{PREAMBLE}{FOCUS} (confidence {focus.belief})\n{bullets(focus.texts)}"
     likely_goals = [goal for goal_set in other_sets if goal_set.belief.mean > 0.5 for goal in goal_set.goals]
@@ -28,10 +32,10 @@ def render_context(beliefs: Beliefs) -> str:
 
 
 def focus_only(context: str) -> str | None:
-    """Return a goal context without its less likely goals, or None if its layout is not `render_context`'s."""
+    """Return Markdown notes on a user's goals without the "Less likely" section, or None if "Most likely" is absent."""
     return context.partition(OTHERS)[0] if FOCUS in context else None
 
 
 def goals_in(context: str) -> list[str]:
-    """Return the text of each bullet point in a goal context."""
+    """Return the text of each bullet point in `context`, which is Markdown notes that list a user's goals."""
     return re.findall(r"^[ \t]*[-*•][ \t]+(.+)$", context, re.MULTILINE)

@@ -61,6 +61,7 @@ class _Provider(Section):
 
     @model_validator(mode="after")
     def _check_local_or_server(self) -> Self:
+        """Raise unless exactly one of `local` and `server` is set."""
         if (self.local is None) == (self.server is None):
             raise ValueError("give `local` or `server`, and set the other to null")
         return self
@@ -153,6 +154,7 @@ class GoodConfig(Section):
 
     @model_validator(mode="after")
     def _check_set_fits_in_pool(self) -> Self:
+        """Raise if `set_size`, the most goals in one set, exceeds `max_goals`, the most goals that are kept in all."""
         if self.set_size > self.max_goals:
             raise ValueError("set_size cannot exceed max_goals")
         return self
@@ -177,6 +179,7 @@ class PrecomputeConfig(Section):
 
     @model_validator(mode="after")
     def _check_shard_exists(self) -> Self:
+        """Raise unless `shard_index` is below `num_shards`."""
         if self.shard_index >= self.num_shards:
             raise ValueError("shard_index must be below num_shards")
         return self
@@ -215,6 +218,7 @@ class JudgeConfig(Section):
 
     @model_validator(mode="after")
     def _check_arms_differ(self) -> Self:
+        """Raise if an entry of `pairs` would compare an experimental condition with itself."""
         if any(first == second for first, second in self.pairs):
             raise ValueError("a pair needs two arms. `base_again` is the base model with other seeds")
         return self
@@ -239,7 +243,7 @@ class GoalsConfig(Section):
 
     @property
     def table_file(self) -> Path:
-        """The path of the table of goal contexts."""
+        """The path of contexts.json, which holds the notes on the user's inferred goals for every conversation turn."""
         return self.folder / "contexts.json"
 
     def split_file(self, split: str) -> Path:
@@ -248,7 +252,10 @@ class GoalsConfig(Section):
 
 
 def load_settings(path: Path, overrides: Sequence[str] = ()) -> GoalsConfig:
-    """Read a YAML config, apply the `key=value` overrides, expand environment variables, and validate the result."""
+    """Read a YAML config, apply the `key=value` overrides, expand environment variables, and validate the result.
+
+    `output_dir` defaults to `runs/goals/` plus the file's name without its suffix.
+    """
     from_file = {"output_dir": f"runs/goals/{path.stem}"} | read_settings(path)
     settings = merge(from_file, parse_overrides(overrides))
     return validate(GoalsConfig, environment.expand(settings), root=GoalsConfig)

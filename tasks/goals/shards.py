@@ -23,17 +23,17 @@ ShardSettings = dict[str, Any]
 
 
 def shard_folder(config: GoalsConfig) -> Path:
-    """Return the folder of the shard that this process works on."""
+    """Return the path `output_dir/shards/<index>-of-<count>`, where this process saves its inferred goals."""
     return config.folder / "shards" / f"{config.precompute.shard_index}-of-{config.precompute.num_shards}"
 
 
 def read_finished(
     config: GoalsConfig, conversations: Sequence[Conversation], settings: ShardSettings | None = None
 ) -> tuple[dict[str, Record], ShardSettings]:
-    """Return the records of the finished conversations by id, and the settings that they were all made with.
+    """Return the saved goal-inference results for `conversations` by id, and the settings that they were made with.
 
-    Every record must match `settings`, which default to those of the first record. The journals of all shards are
-    read, so the number of shards may change between runs.
+    The files of all shards are read, so the number of shards may change between runs. This raises if a result was made
+    from other messages, or with other settings than `settings`, which default to those of the first result.
     """
     by_id = {conversation.id: conversation for conversation in conversations}
     records: dict[str, Record] = {}
@@ -51,7 +51,11 @@ def read_finished(
 
 
 def merge(config: GoalsConfig) -> None:
-    """Write one table of goal contexts from all shards. If conversations are unfinished, raise after writing it."""
+    """Merge the user goals that all shards of `precompute` have inferred into contexts.json and its .meta.json.
+
+    If some conversations are unfinished, this raises after writing the others. It also raises, before writing, if the
+    shards' settings differ or it would replace another program's file.
+    """
     check_may_write(config.table_file)
     conversations = read_all_splits(config)
     records, settings = read_finished(config, conversations)
@@ -67,7 +71,10 @@ def merge(config: GoalsConfig) -> None:
 
 
 def write_records_as_table(config: GoalsConfig, records: dict[str, Record], settings: ShardSettings) -> None:
-    """Write the contexts in the shards' records to contexts.json, and print how many there are."""
+    """Write each conversation's per-turn notes on the user's goals to contexts.json, and print how many there are.
+
+    `records` has the saved results by conversation id. Their message hashes and `settings` go to contexts.meta.json.
+    """
     contexts = {conversation_id: record["contexts"] for conversation_id, record in records.items()}
     hashes = {conversation_id: record["hashes"] for conversation_id, record in records.items()}
     write_table(config.table_file, contexts, hashes, settings)
@@ -78,7 +85,10 @@ def write_records_as_table(config: GoalsConfig, records: dict[str, Record], sett
 def _check_record(
     path: Path, record: Record, conversation: Conversation, stored_settings: ShardSettings, settings: ShardSettings
 ) -> None:
-    """Raise if a record was made with other settings, or from other messages than the conversation has now."""
+    """Raise if a saved goal-inference result is stale: its settings or its conversation's messages have changed.
+
+    `record` was read from `path` and made with `stored_settings`, which must equal the current `settings`.
+    """
     way_out = f"Choose another output_dir, or remove {path.parents[1]} to start over."
     stored = flatten(plain_data(stored_settings))  # `plain_data` removes the secrets that an earlier release saved.
     current = flatten(plain_data(settings))

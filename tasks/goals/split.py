@@ -21,7 +21,8 @@ SPLITS = ("train", "eval", "test")
 def prepare(config: GoalsConfig) -> None:
     """Filter and shuffle the conversations of `prepare.source`, and write train.json, eval.json and test.json.
 
-    Whole conversations are held out, and an empty split gets no file.
+    Whole conversations are held out, an empty split gets no file, and the counts are printed. This raises if no
+    conversation would be left for training, or if one of the files exists with other contents.
     """
     options = config.prepare
     if not options.source:
@@ -58,7 +59,10 @@ def prepare(config: GoalsConfig) -> None:
 
 
 def read_all_splits(config: GoalsConfig) -> list[Conversation]:
-    """Return the conversations of all the splits that `prepare` wrote, sorted by id."""
+    """Return the conversations of train.json, eval.json and test.json in `output_dir` as one list, sorted by id.
+
+    This raises if train.json is missing, or if an id is in two of the files.
+    """
     if not config.split_file("train").exists():
         raise UserError(f"output_dir: {config.folder} has no train.json. Run `goal_contexts.py prepare` first.")
     by_id: dict[str, Conversation] = {}
@@ -74,12 +78,17 @@ def read_all_splits(config: GoalsConfig) -> list[Conversation]:
 
 
 def _filter_conversations(source: str, options: PrepareConfig) -> tuple[list[Conversation], Counter[str]]:
-    """Read a source, and return the conversations that pass the filters and a count of the others by reason."""
+    """Read a source, and return the conversations that pass the filters and a count of the others by reason.
+
+    Duplicates are dropped too, and so is a conversation that is the beginning of a longer one. A malformed conversation
+    or a reused id raises, unless `options.malformed` is "drop". Reading stops once `max_conversations` have passed.
+    """
     kept: dict[str, Conversation] = {}
     kept_hashes: set[str] = set()
     dropped: Counter[str] = Counter()
 
     def on_malformed(error: UserError) -> None:
+        """Raise a malformed conversation's error, or if those are to be dropped, count it and print the first few."""
         if options.malformed == "error":
             raise UserError(f"{error}\nSet prepare.malformed=drop to leave such conversations out.") from None
         dropped["malformed"] += 1
@@ -109,7 +118,10 @@ def _filter_conversations(source: str, options: PrepareConfig) -> tuple[list[Con
 
 
 def _reason_to_drop(conversation: Conversation, options: PrepareConfig) -> str | None:
-    """Return the words for the first filter that the conversation fails, or None if it passes them all."""
+    """Return why a conversation is filtered out, as a short phrase, or None if it is kept.
+
+    The filters, in order, are its language, a toxic or redacted flag, too few turns, and too many characters.
+    """
     if options.language and conversation.language and conversation.language.casefold() != options.language.casefold():
         return "in another language"
     if conversation.is_flagged and not options.keep_flagged:

@@ -46,6 +46,10 @@ class ConversationsTask(Task):
     config: ConversationsConfig
 
     def __init__(self, config: ConversationsConfig, seed: int) -> None:
+        """Read the training and evaluation conversations, and any file of inferred user goals.
+
+        This raises if the two splits share a conversation, by id or by content.
+        """
         super().__init__(config, seed)
         self.splits: dict[Split, list[Conversation]] = {
             "train": read_conversations(config.train_file),
@@ -61,7 +65,11 @@ class ConversationsTask(Task):
         self.usable_by_id: dict[str, _UsableConversation] = {}
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
-        """Check the table of contexts, and find the turns that fit the prompt limit. All ranks must call this."""
+        """Record which user turns of each conversation fit the prompt limit, as `fits` says. All ranks must call this.
+
+        If there is a file of inferred user goals, a conversation that it does not cover raises or is dropped, as
+        `missing_contexts` says. Notes are printed on what is left out.
+        """
         if self.table and self.table.hashes is None:
             ranks.print0_once(f"note: {self.table.path} has no .meta.json, so only its keys can be checked.")
         for split, conversations in self.splits.items():
@@ -70,22 +78,28 @@ class ConversationsTask(Task):
                 self._record_usable_turns(covered, fits, split)
 
     def examples(self, split: Split) -> Sequence[Example]:
-        """Return one example for each usable conversation. A training example is cut off as in the first epoch."""
+        """Return an example for each conversation that `prepare` kept: its messages up to a random user turn.
+
+        The turn is fixed for evaluation. For training it is the one drawn for epoch 0, and `in_epoch` draws others.
+        """
         epoch: int | str = 0 if split == "train" else "eval"
         ids = [conversation.id for conversation in self.splits[split] if conversation.id in self.usable_by_id]
         return [self._example_at_random_turn(conversation_id, epoch) for conversation_id in ids]
 
     def contents_by_key(self) -> Mapping[str, Iterable[Any]]:
-        """Return the conversations and contexts by config key, so that a resume can check that they are unchanged."""
+        """Return the conversations and inferred goals by config key, so a resume can check that they are unchanged."""
         contexts = sorted(self.table.contexts.items()) if self.table else []
         return {"train_file": self.splits["train"], "eval_file": self.splits["eval"], "contexts_file": contexts}
 
     def in_epoch(self, example: Example, epoch: int) -> Example:
-        """Return the example's conversation, cut off at the turn that is drawn for this epoch."""
+        """Return a new example of the same conversation, cut off at the random user turn drawn for this epoch."""
         return self._example_at_random_turn(example.info["conversation"], epoch)
 
     def _example_at_random_turn(self, conversation_id: str, epoch: int | str) -> Example:
-        """Return a conversation up to one of its usable turns, which depends only on the seed, the epoch and the id."""
+        """Return an example whose prompt is the conversation up to a random user turn that fits the prompt limit.
+
+        The turn depends only on the seed, the epoch and the id. The example has any goals inferred for that turn.
+        """
         conversation, turns = self.usable_by_id[conversation_id]
         turn = turns[derive_seed(self.seed, "chop", epoch, conversation_id) % len(turns)]
         return Example(
@@ -96,7 +110,11 @@ class ConversationsTask(Task):
         )
 
     def _select_covered(self, conversations: list[Conversation], split: Split) -> list[Conversation]:
-        """Return the conversations that have a context for every turn, or all of them if there is no table."""
+        """Return the conversations that have inferred user goals for every turn, or all if there is no `contexts_file`.
+
+        Any other conversation raises, unless `missing_contexts` is "drop". Notes are printed on dropped conversations,
+        and on turns whose text of goals is blank.
+        """
         if not self.table:
             return conversations
         kept = self.table.select_covered(conversations, may_drop=self.config.missing_contexts == "drop")
@@ -119,9 +137,10 @@ class ConversationsTask(Task):
     def _record_usable_turns(
         self, conversations: list[Conversation], fits: Callable[[Prompt], bool], split: Split
     ) -> None:
-        """Add to `usable_by_id` each conversation that has turns within the prompt limit.
+        """Store in `usable_by_id` each conversation with its user turns that fit the prompt limit, if it has any.
 
-        All ranks must call this. Each rank checks a share of the conversations, and the results are all-gathered.
+        This prints how many turns are too long, and raises if all are. All ranks must call this: each checks a share of
+        the conversations, and the results are all-gathered.
         """
         local_turns = [_turns_that_fit(conversation, fits) for conversation in ranks.shard(conversations)]
         fitting_turns = ranks.unshard(local_turns)

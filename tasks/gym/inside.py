@@ -18,13 +18,16 @@ from typing import Any
 
 
 def serve(command: str, *arguments: Any) -> Any:
-    """Call the function that `command` names. Every call from the trainer arrives here."""
+    """Call this module's function `start`, `problems` or `score`, as `command` says, and return its result."""
     functions: dict[str, Any] = {"start": start, "problems": problems, "score": score}
     return functions[command](*arguments)
 
 
 def start(folders: list[str]) -> list[str]:
-    """Import reasoning-gym from these folders, and return the names of its data sets."""
+    """Add `folders` to `sys.path`, import reasoning-gym, and return the names of its data sets.
+
+    This also limits OpenBLAS and OpenMP to one thread.
+    """
     sys.path += folders
     os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
     from reasoning_gym.factory import DATASETS
@@ -34,7 +37,10 @@ def start(folders: list[str]) -> list[str]:
 
 @functools.cache
 def dataset(description: str) -> Any:
-    """Return the reasoning-gym data set with this description."""
+    """Create and cache a reasoning-gym data set. `description` is the JSON text of `create_dataset`'s arguments.
+
+    The global `random` generator is first seeded with that text.
+    """
     from reasoning_gym import create_dataset
 
     random.seed(description)
@@ -43,14 +49,21 @@ def dataset(description: str) -> Any:
 
 @functools.cache
 def entry(description: str, number: int) -> dict[str, Any]:
-    """Return the problem with this number from the described data set, as reasoning-gym's dict."""
+    """Generate and cache the problem at index `number` of a reasoning-gym data set, as the package's dict.
+
+    `description` is the JSON text of `create_dataset`'s arguments. The global `random` generator is seeded first, since
+    some data sets draw from it.
+    """
     generator = dataset(description)
-    random.seed(f"{description} {number}")  # Some data sets draw from the global random generator.
+    random.seed(f"{description} {number}")
     return generator[number]
 
 
 def problems(description: str, first: int, stop: int) -> list[tuple[str, str | None]]:
-    """Return the question and any reference answer of each problem with a number in `range(first, stop)`."""
+    """Return the question and reference answer (or None) of each reasoning-gym problem in `range(first, stop)`.
+
+    `description` is the JSON text of the arguments that create the data set.
+    """
     pairs = []
     for number in range(first, stop):
         problem = entry(description, number)
@@ -60,9 +73,10 @@ def problems(description: str, first: int, stop: int) -> list[tuple[str, str | N
 
 
 def score(description: str, number: int, answer: str, seconds: float) -> float | None:
-    """Score an answer in a forked process, and return the score, which is from 0 to 1.
+    """Score an answer to problem `number` of a reasoning-gym data set in a forked process, which is then killed.
 
-    None means that the scorer raised, died, took longer than `seconds`, or gave a value outside that range.
+    The score is from 0 to 1. None means that the scorer raised, died, took longer than `seconds`, or gave a value
+    outside that range. `description` is the JSON text of the arguments that create the data set.
     """
     generator = dataset(description)
     problem = entry(description, number)

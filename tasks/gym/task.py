@@ -72,6 +72,10 @@ class GymTask(Task):
     reward_names = ("score", "accuracy")
 
     def __init__(self, config: GymConfig, seed: int) -> None:
+        """Find the installed reasoning-gym package or raise, and work out each data set's arguments, seed and size.
+
+        The package is not imported, and its sandbox is not started yet.
+        """
         super().__init__(config, seed)
         package = importlib.util.find_spec("reasoning_gym")
         if not package:
@@ -96,7 +100,11 @@ class GymTask(Task):
                 raise UserError(f"task.datasets: reasoning-gym has no '{name}'. {did_you_mean(name, known_names)}")
 
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
-        """Generate the split's problems. Each data set's first `eval_size` problems are held out for evaluation."""
+        """Generate the split's problems. Each data set's first `eval_size` problems are held out for evaluation.
+
+        With several data sets, evaluation gets a mapping by name. For training, this drops problems whose prompt is
+        also held out and prints how many, and warns of any scorer that gives full marks to a nonsense answer.
+        """
         eval_size = self.config.eval_size
         held_out = {name: self._generate_examples(name, 0, eval_size) for name in self.descriptions}
         if split == "eval":
@@ -118,9 +126,10 @@ class GymTask(Task):
         return kept
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        """Reward each sample with reasoning-gym's score, which may give partial credit for a near miss.
+        """Reward the text in each sample's `<answer>` tags with reasoning-gym's score, which may give partial credit.
 
-        An answer that makes the scorer fail earns 0. Equal answers to one problem are scored once.
+        Without tags, the whole answer is scored. An answer that makes the scorer fail earns 0, and counts in the metric
+        `scorer_failed`. Equal answers to one problem are scored once.
         """
         values: dict[tuple[str, int, str], float | None] = {}
         scores = []
@@ -143,6 +152,7 @@ class GymTask(Task):
         self._exit_stack.close()
 
     def _warn_of_scorers_that_accept_nonsense(self) -> None:
+        """Score a nonsense answer to each data set's first problem, and print a warning if it gets full marks."""
         for name in self.descriptions:
             if self._score_answer(name, 0, NONSENSE_ANSWER) == 1:
                 ranks.print0_once(
@@ -154,7 +164,10 @@ class GymTask(Task):
         return self._call("score", self.descriptions[name], number, answer, self.config.sandbox.timeout).value
 
     def _generate_examples(self, name: str, first: int, stop: int) -> list[Example]:
-        """Return the problems of the named data set whose numbers are in `range(first, stop)`."""
+        """Generate the named data set's problems in `range(first, stop)` in the sandbox, and return them as examples.
+
+        A reference answer is wrapped in `<answer>` tags. If generation fails, this raises.
+        """
         problems = []
         for start in range(first, stop, PROBLEMS_PER_CALL):
             result = self._call("problems", self.descriptions[name], start, min(stop, start + PROBLEMS_PER_CALL))
@@ -171,7 +184,10 @@ class GymTask(Task):
         return examples
 
     def _start_sandbox(self) -> list[str]:
-        """Start a sandbox that runs `inside.py`, and return the names of reasoning-gym's data sets."""
+        """Start a sandbox, import reasoning-gym in it, and return the names of the package's data sets.
+
+        The sandbox keeps running for later calls. If the import fails, this raises `SandboxError`.
+        """
         source = Path(__file__).with_name("inside.py").read_text(encoding="utf-8")
         self._serve = self._exit_stack.enter_context(
             load_in_sandbox(self.sandbox, source, "serve", self.package_folders)
@@ -182,7 +198,11 @@ class GymTask(Task):
         return result.value
 
     def _call(self, command: str, *arguments: Any) -> CallResult:
-        """Call the function of `inside.py` that `command` names. After a failure, the next call gets a new sandbox."""
+        """Run the command "problems" or "score" in the reasoning-gym sandbox, starting the sandbox if none is running.
+
+        A failed call is reported in the result's `failure`, and stops the sandbox, so that the next call gets a new
+        one.
+        """
         if not self._serve:
             self._start_sandbox()
         assert self._serve

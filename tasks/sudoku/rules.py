@@ -14,9 +14,11 @@ CandidateMasks = dict[int, int]
 
 
 def candidate_sets(grid: str, stage: int, solution: str | None = None) -> dict[int, tuple[int, ...]]:
-    """Return the candidate digits of every empty cell at this stage, by the cell's index.
+    """Return the digits that each empty cell of a sudoku can still take, by the cell's index. `grid` has 0 for empty.
 
-    A `solution` saves time, since its digits are candidates at every stage and need no search.
+    `stage` is the depth of look-ahead. At 1, a digit must be absent from the cell's row, column and box. At n, placing
+    it must also leave every other empty cell a digit that passes at n-1. A known `solution` only saves time, since its
+    digits always pass.
     """
     masks = _candidate_masks(grid)
     return {
@@ -30,7 +32,10 @@ def candidate_sets(grid: str, stage: int, solution: str | None = None) -> dict[i
 
 
 def solve(grid: str, rng: random.Random) -> str | None:
-    """Return a random solution of the grid, or None if it has none. It backtracks on the most constrained cell."""
+    """Return a random solution of a sudoku, found by backtracking, or None if it has none.
+
+    Both grids are row-major strings of digits, with 0 for an empty cell.
+    """
     peers = _peers(len(grid))
     for cell, digit in enumerate(grid):
         if digit != "0" and any(grid[peer] == digit for peer in peers[cell]):
@@ -38,7 +43,10 @@ def solve(grid: str, rng: random.Random) -> str | None:
     filled = list(grid)
 
     def fill(masks: CandidateMasks) -> bool:
-        """Write digits into the remaining cells of `filled`, and return whether that solved the grid."""
+        """Fill the empty cells of `filled` in place by backtracking, and return whether that solved the sudoku.
+
+        `masks` maps each empty cell to a bit mask of the digits that it can still take.
+        """
         if not masks:
             return True
         cell = min(masks, key=lambda empty_cell: masks[empty_cell].bit_count())
@@ -54,7 +62,10 @@ def solve(grid: str, rng: random.Random) -> str | None:
 
 
 def random_puzzle(size: int, empties: int, rng: random.Random) -> tuple[str, str]:
-    """Return a random puzzle and the solved grid that it was made from. The puzzle may have other solutions too."""
+    """Return a random `size`×`size` sudoku with `empties` empty cells, and the solved grid that it was made from.
+
+    Both are row-major strings of digits, with 0 for an empty cell. The puzzle may have other solutions too.
+    """
     solution = solve("0" * size**2, rng)
     assert solution is not None
     empty_cells = set(rng.sample(range(size**2), empties))
@@ -64,7 +75,7 @@ def random_puzzle(size: int, empties: int, rng: random.Random) -> tuple[str, str
 
 @functools.cache
 def _peers(num_cells: int) -> tuple[tuple[int, ...], ...]:
-    """Return, for each cell, the other cells in its row, column and box."""
+    """Return, for each cell of a sudoku, the row-major indices of the other cells in its row, column and box."""
     size = math.isqrt(num_cells)
     box_size = math.isqrt(size)
     units = []
@@ -78,7 +89,10 @@ def _peers(num_cells: int) -> tuple[tuple[int, ...], ...]:
 
 
 def _candidate_masks(grid: str) -> CandidateMasks:
-    """Return the stage 1 candidates of each empty cell as a bit mask."""
+    """Map each empty sudoku cell's index to a bit mask of the digits that are not yet in its row, column or box.
+
+    Bit d stands for digit d. `grid` is a row-major string of digits, with 0 for an empty cell.
+    """
     peers = _peers(len(grid))
     all_digits = (2 << math.isqrt(len(grid))) - 2  # Bits 1 to the grid's size are set.
     masks = {}
@@ -91,12 +105,15 @@ def _candidate_masks(grid: str) -> CandidateMasks:
 
 @functools.cache
 def _digits_in(mask: int) -> tuple[int, ...]:
-    """Return the digits whose bits are set in the mask, in ascending order."""
+    """Return each digit d from 1 to 9 for which bit d of the mask is set, in ascending order."""
     return tuple(digit for digit in range(1, 10) if mask >> digit & 1)
 
 
 def _masks_after_placing(num_cells: int, masks: CandidateMasks, cell: int, digit: int) -> CandidateMasks:
-    """Return the masks of the cells that are still empty once `digit` is placed in `cell`."""
+    """Return a copy of `masks` without `cell`, and with `digit` cleared for the cells in its row, column and box.
+
+    `masks` maps each empty sudoku cell to a bit mask of the digits that it can still take.
+    """
     remaining = dict(masks)
     del remaining[cell]
     for peer in _peers(num_cells)[cell]:
@@ -106,7 +123,11 @@ def _masks_after_placing(num_cells: int, masks: CandidateMasks, cell: int, digit
 
 
 def _is_candidate(num_cells: int, masks: CandidateMasks, cell: int, digit: int, stage: int) -> bool:
-    """Return whether `digit`, which is a stage 1 candidate of `cell`, is also a candidate at this stage."""
+    """Return whether `digit`, which is legal in the sudoku cell `cell`, survives a look-ahead of depth `stage`.
+
+    At depth 1 it always does. At depth n, placing it must leave every other empty cell a digit that survives at depth
+    n-1. `masks` maps each empty cell to a bit mask of the digits that are not yet in its row, column or box.
+    """
     if stage == 1:
         return True
     remaining = _masks_after_placing(num_cells, masks, cell, digit)

@@ -78,14 +78,16 @@ class SudokuConfig(TaskConfig, SetReward):
 
     @model_validator(mode="after")
     def _check_empties_fit_grid(self) -> Self:
+        """Raise unless `empties`, the number of empty cells in a puzzle, is below the number of cells in the grid."""
         if self.empties and self.empties >= self.size**2:
             raise ValueError(f"empties must be below {self.size**2} on this grid")
         return self
 
     def malformed_beats_empty(self, largest_target: int) -> int | None:
-        """Return the smallest target size at which a malformed answer earns more than an empty list does.
+        """Return the smallest number of correct digits for which a malformed answer earns more than an empty list does.
 
-        None means that this happens at no size up to `largest_target`.
+        An empty list is penalized for each digit that it misses. None means that no number up to `largest_target` has
+        this flaw.
         """
         for target_size in range(1, largest_target + 1):
             if self.reward(set(), set(range(target_size))) < -self.penalty_malformed:
@@ -103,13 +105,17 @@ class SudokuTask(Task):
     reward_names = ("set", "accuracy")
 
     def __init__(self, config: SudokuConfig, seed: int) -> None:
+        """Read or generate the puzzles, and select the empty cells to ask about, with the digits that each can take.
+
+        This warns if the reward would rank a malformed answer above an empty list on some training cells.
+        """
         super().__init__(config, seed)
         self.puzzles = _load_puzzles(config)
         self._cells = {split: self._select_cells(split) for split in self.puzzles}
         self._warn_if_malformed_beats_empty()
 
     def examples(self, split: Split) -> Sequence[Example]:
-        """Return one example for each selected empty cell of the split's puzzles."""
+        """Return a lazy sequence with an example for each selected empty cell, which asks what digits it can take."""
         return _LazyExamples(self.config, self.puzzles[split], self._cells[split])
 
     def contents_by_key(self) -> dict[str, Puzzles]:
@@ -117,7 +123,7 @@ class SudokuTask(Task):
         return {f"{split}_file": puzzles for split, puzzles in self.puzzles.items()}
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        """Score each sample by comparing the digits that it names with the cell's candidates."""
+        """Score each sample by comparing the set of digits that it names with those that its cell can still take."""
         return [self._score_answer(sample.answer, sample.example.info) for sample in samples]
 
     def summarize(self, samples: Sequence[Sample]) -> dict[str, float]:
@@ -158,7 +164,11 @@ class SudokuTask(Task):
         )
 
     def _score_answer(self, text: str, info: dict[str, Any]) -> Score:
-        """Return the reward and the metrics of one answer. `info` is its example's."""
+        """Return the reward and metrics for the digits that an answer names, against the correct set `info["target"]`.
+
+        Besides the set metrics, `compact_rate` says whether the text is sorted JSON without spaces, and `solution_rate`
+        whether it names the cell's digit in the solved grid.
+        """
         predicted = parse_answer(text, self.config.size)
         target = set(info["target"])
         reward = self.config.reward(predicted, target, punish_singleton=self.config.stage == 1)
@@ -168,7 +178,11 @@ class SudokuTask(Task):
         return Score(reward, {"set": reward, "accuracy": metrics["exact_match"]}, metrics)
 
     def _select_cells(self, split: Split) -> list[_EmptyCell]:
-        """Return the split's empty cells whose number of candidates is within the bounds, with any oversampling."""
+        """Return the split's empty cells whose number of possible digits is within the configured bounds.
+
+        Each comes with its grid and those digits. A training cell with several is repeated `oversample` times. If the
+        bounds leave no cell, this raises.
+        """
         config = self.config
         if split == "eval":
             min_size = config.eval_min_target_size
@@ -201,6 +215,10 @@ class _LazyExamples(Sequence[Example]):
         return len(self.cells)
 
     def __getitem__(self, index: Any) -> Any:
+        """Build the example for one empty sudoku cell: its prompt, its correct answer and its `info`.
+
+        A slice gives another lazy sequence.
+        """
         if isinstance(index, slice):
             return _LazyExamples(self.config, self.puzzles, self.cells[index])
         grid, cell, target = self.cells[index]
@@ -216,7 +234,10 @@ class _LazyExamples(Sequence[Example]):
 
 
 def set_metrics(predicted: Set[object] | None, target: Set[object]) -> dict[str, float]:
-    """Return exact match, precision, recall and counts for a predicted set. For a malformed answer (None) all are 0."""
+    """Return exact match, precision, recall and counts for a predicted set. For a malformed answer (None) all are 0.
+
+    Exact match is also given under a key that names the target's size, and `parse_rate` is 1 for a well-formed answer.
+    """
     answer = predicted or set()
     hits = len(answer & target)
     parsed = predicted is not None
@@ -262,7 +283,10 @@ def parse_answer(text: str, size: int) -> set[int] | None:
 
 
 def _build_prompt(config: SudokuConfig, grid: str, cell: int) -> str:
-    """Return the prompt that asks for the candidates of one cell, in the config's `prompt_style`."""
+    """Return the prompt that shows a sudoku with `cell` marked "?", and asks which digits that cell can still take.
+
+    With `prompt_style: compact`, it has only the look-ahead depth, the grid and two letters for the cell's position.
+    """
     size = config.size
     row, column = divmod(cell, size)
     marked = f"{grid[:cell]}?{grid[cell + 1 :]}".replace("0", ".")
@@ -279,7 +303,10 @@ def _build_prompt(config: SudokuConfig, grid: str, cell: int) -> str:
 
 
 def _load_puzzles(config: SudokuConfig) -> dict[Split, Puzzles]:
-    """Read or generate the puzzles of both splits. No puzzle is in both."""
+    """Read or generate the training and evaluation sudokus, and return each split's map from puzzle to solution.
+
+    No puzzle is in both splits. If the two files share one, this raises.
+    """
     size = config.size
     default_empties = 11 if size == 4 else 20
     empties = config.empties or default_empties
@@ -300,7 +327,11 @@ def _load_puzzles(config: SudokuConfig) -> dict[Split, Puzzles]:
 def _generate_puzzles(
     size: int, empties: int, count: int, seed: int, split: Split, excluded: frozenset[str]
 ) -> Puzzles:
-    """Return `count` different random puzzles, none of which is in `excluded`."""
+    """Return a cached map from `count` different random sudokus, none of them in `excluded`, to their solutions.
+
+    Each has `empties` empty cells. `seed` and `split` together seed the generator. If too few different puzzles are
+    found, this raises.
+    """
     rng = random.Random(derive_seed(seed, split))
     puzzles = Puzzles()
     repeats_in_a_row = 0
@@ -320,7 +351,11 @@ def _generate_puzzles(
 
 
 def _read_puzzles(file: str, size: int) -> Puzzles:
-    """Read a file with one puzzle on each line, and solve each. Blank lines and lines that start with # are skipped."""
+    """Read a file with one sudoku on each line, and return a map from each puzzle to a solution.
+
+    Blank lines and lines that start with # are skipped. A malformed, unsolvable or already full puzzle raises, and so
+    does a file without puzzles.
+    """
     puzzles = Puzzles()
     valid_digits = set("0123456789"[: size + 1])
     for number, line in enumerate(read_lines(file), 1):
