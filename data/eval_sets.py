@@ -29,7 +29,11 @@ def name_problem(name: object) -> str | None:
 
 
 def _validate_eval_sources(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
-    """Validate only the form that was given, a file or a mapping, so that an error does not describe both forms."""
+    """Validate `task.eval_file`, which is None, one data source, or a mapping from evaluation sets' names to sources.
+
+    Returns it with absolute paths and without null entries. Only the form that was given is validated, so that an error
+    does not describe both forms.
+    """
     if isinstance(value, str | None):
         return TypeAdapter(DataSource | None).validate_python(value)
     if not isinstance(value, dict):
@@ -46,19 +50,19 @@ EvalSources = Annotated[str | dict[str, str] | None, WrapValidator(_validate_eva
 
 
 def list_eval_sets(sources: str | Mapping[str, str] | None) -> list[EvalSet]:
-    """List the evaluation sets that a value of `task.eval_file` names."""
+    """Return `(name, config key, source)` for each evaluation set in `task.eval_file`. A lone file has the name ""."""
     if isinstance(sources, str):
         return [EvalSet("", "eval_file", sources)]
     return [EvalSet(name, f"eval_file.{name}", source) for name, source in (sources or {}).items()]
 
 
 def as_eval_examples(sets: Mapping[str, Sequence[Example]]) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
-    """Convert examples by set name to what `Task.examples("eval")` returns: one list, or the mapping of named sets."""
+    """Return the examples of the set named "" if there is one, or else the mapping of sets, or [] if it is empty."""
     if "" in sets:
         return sets[""]
     return sets or []
 
 
 def eval_prefix(name: str) -> str:
-    """Return the prefix of the metrics of the evaluation set with this name."""
+    """Return the prefix of an evaluation set's metrics: `eval/NAME`, or `eval` if the name is empty."""
     return f"eval/{name}" if name else "eval"

@@ -36,7 +36,10 @@ class RowFields:
     """One row of a data file, in which values are looked up by field. It records which values have been read."""
 
     def __init__(self, row: dict[str, Any], columns: Mapping[str, str]) -> None:
-        """`columns` maps fields to the file's columns."""
+        """Copy a data file's row, so that its values can be looked up by standard field names such as `prompt`.
+
+        `columns` maps such fields to the file's columns, where `a.b` may name a key within a column.
+        """
         self.values = dict(row)  # What remains here at the end becomes the example's `info`.
         self.key_by_name = {_normalized(column): column for column in row}  # leads to a key of `values`
         self.column_by_field: dict[str, str] = {}  # for the fields of `columns` that this row has
@@ -49,7 +52,7 @@ class RowFields:
                 self.column_by_field[field] = column
 
     def peek(self, name: str) -> Any:
-        """Return a field's value or None, without marking it as read.
+        """Return the row's value for a field such as `prompt`, or None, without marking the value as used.
 
         A column that `task.columns` maps to another field no longer stands for the field of its own name.
         """
@@ -60,7 +63,7 @@ class RowFields:
         return None if is_renamed else self.values[key]
 
     def read(self, name: str) -> Any:
-        """Return a field's value or None, and mark the value as read."""
+        """Return the row's value for a field, or None. Marks the value as used, for the report of unused columns."""
         value = self.peek(name)
         if value is not None:
             self.read_keys.add(self.key_by_name[name])
@@ -71,7 +74,10 @@ class RowFields:
         return self.values.pop(self.key_by_name.get(name, name), None)
 
     def names_of(self, column: str) -> set[str]:
-        """Return all the names under which one of the file's columns can be read."""
+        """Return the names by which a file's column can be asked for: its own, and the fields that are mapped to it.
+
+        Its own name is left out if that is a mapped field. A `reasoning_content` column also counts as `completion`.
+        """
         names = {field for field, source in self.column_by_field.items() if source == column}
         if _normalized(column) not in self.column_by_field:
             names.add(column)
@@ -84,7 +90,11 @@ class ExampleFile:
     """Reads a data source into `examples`, and notes in `unread` which of its columns no example's prompt uses."""
 
     def __init__(self, source: str, columns: Mapping[str, str], needs_prompt: bool = True) -> None:
-        """`columns` maps fields to the file's columns, whose names match whatever their case and spacing."""
+        """Read all rows of a data source into `self.examples`, and record the columns that go unused in `self.unread`.
+
+        `columns` maps fields such as `prompt` to the file's columns, whatever their case and spacing. Without
+        `needs_prompt`, a row may lack a prompt. Raises `UserError` if the source is empty or lacks a mapped column.
+        """
         self.source = source
         self.columns = columns
         self.needs_prompt = needs_prompt
@@ -100,10 +110,15 @@ class ExampleFile:
             raise self._no_column_error(source, self._missing_fields[0])
 
     def _read_rows(self, expected_columns: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Return an iterator of `(location, row)` over the data source. `expected_columns` help find a CSV header."""
         return read_rows(self.source, expected_columns)
 
     def _make_example(self, origin: str, row: dict[str, Any]) -> Example:
-        """Turn one row of the file into an example: its prompt, reference answer, system message and tools."""
+        """Turn one row of the file into an example: its prompt, reference answer, system message and tools.
+
+        The remaining columns become the example's `info`. It also records which columns go unused, and which mapped
+        columns no row has had yet. `origin` names the row in error messages.
+        """
         fields = self._fields_of(row)
         if self._missing_fields:
             self._missing_fields = [field for field in self._missing_fields if field not in fields.column_by_field]
@@ -123,7 +138,10 @@ class ExampleFile:
         return example
 
     def _fields_of(self, row: dict[str, Any]) -> RowFields:
-        """Map the row's columns to fields. A row with an `instruction` and no prompt is read in Alpaca's format."""
+        """Wrap a data row so that its values can be looked up by standard names such as `prompt` and `completion`.
+
+        A row with an `instruction` column and no prompt is read in Alpaca's format.
+        """
         fields = RowFields(row, self.columns)
         names = fields.key_by_name.keys()
         if "instruction" in names and not names & PROMPT_COLUMNS:
@@ -132,11 +150,15 @@ class ExampleFile:
         return fields
 
     def _pop_prompt(self, fields: RowFields, row: dict[str, Any], origin: str) -> PromptCell:
-        """Find the field that holds the row's prompt, and take the prompt out of it."""
+        """Remove the prompt from `fields`, and return its raw value and whether its column holds chat messages.
+
+        An Alpaca instruction is joined with its `input` and `history`. A row without a prompt gives `NO_PROMPT` if an
+        environment will write the prompt. Otherwise a missing column raises `UserError`.
+        """
         candidates = [name for name in PROMPT_COLUMNS if name in self.columns] or PROMPT_COLUMNS
         present = [name for name in candidates if name in fields.key_by_name and name not in self._missing_fields]
         if not self.needs_prompt and not any(fields.peek(name) for name in present):
-            return PromptCell(NO_PROMPT, is_chat=False)  # An environment's `reset` will write the prompt.
+            return PromptCell(NO_PROMPT, is_chat=False)
         if not present:
             self._remember_columns(row)
             raise self._no_column_error(origin, candidates[0])
@@ -151,14 +173,21 @@ class ExampleFile:
     def _parse_prompt(
         self, cell: PromptCell, has_completion: bool, fields: RowFields, origin: str
     ) -> tuple[Example, Message | None]:
-        """Return an example that has only its prompt and `info`, and any answer that the row's messages end in."""
+        """Parse a row's raw prompt. Return an example with no answer, and the messages' final assistant turn or None.
+
+        That turn is split off the prompt as the reference answer. The row's other values become the example's `info`.
+        `has_completion` says that the row also has a `completion` column.
+        """
         if cell.value is NO_PROMPT:
             return Example("", None, fields.values, origin), None
         prompt, answer = _split_prompt_and_answer(cell, has_completion, origin)
         return Example(prompt, None, fields.values, origin), answer
 
     def _choose_answer(self, completion: Message | None, answer_in_messages: Message | None) -> Message | None:
-        """Return the row's reference answer. The `completion` column wins over the last turn of the messages."""
+        """Return the row's reference answer: its `completion` column, or else the last turn of its messages.
+
+        If both have the same text, their keys are merged. If they differ, `self.unread` records the overruled turn.
+        """
         if not completion or not answer_in_messages:
             return completion or answer_in_messages
         if completion["content"] == answer_in_messages["content"]:
@@ -167,7 +196,7 @@ class ExampleFile:
         return completion
 
     def _note_unread_columns(self, row: dict[str, Any], fields: RowFields) -> None:
-        """Add the row's filled columns that no part of its example came from to `self.unread`."""
+        """Add the row's non-empty columns that were not marked as used to `self.unread`, to be reported later."""
         for column, value in row.items():
             if column in self.unread or value in (None, "", []):
                 continue
@@ -193,7 +222,11 @@ class ExampleFile:
 
 
 def _add_answer(example: Example, answer: Message, fields: RowFields) -> None:
-    """Store the answer's text in `example.completion`, and its other keys, such as reasoning, in `example.reply`."""
+    """Store the answer's text in `example.completion`, and its other keys, such as reasoning, in `example.reply`.
+
+    The row's `reasoning_content` column is used if the answer has no such key. An answer that has only tool calls
+    leaves `completion` None.
+    """
     reply = {key: value for key, value in answer.items() if key not in ("role", "content")}
     reasoning = fields.peek("reasoning_content")
     if isinstance(reasoning, str):
@@ -204,7 +237,11 @@ def _add_answer(example: Example, answer: Message, fields: RowFields) -> None:
 
 
 def _add_system_and_tools(example: Example, fields: RowFields) -> None:
-    """Give the example the row's tools, and its `system` text unless the prompt has another system message."""
+    """Set `example.tools` and `example.system` from the row's `tools` (or `functions`) and `system` columns.
+
+    The `system` text is skipped if the prompt has a different system message. The columns that are used are marked as
+    used in `fields`.
+    """
     first_message = {} if isinstance(example.prompt, str) else example.prompt[0]
     system = fields.peek("system")
     if isinstance(system, str) and system.strip():
@@ -242,7 +279,11 @@ def _look_up(row: dict[str, Any], path: str) -> tuple[str | None, Any]:
 
 
 def _pop_alpaca_prompt(fields: RowFields, name: str) -> Any:
-    """Build an Alpaca prompt from any `history` of [question, answer] pairs, the instruction, and its `input`."""
+    """Remove the Alpaca instruction, which is the field `name`, from the row, and return it joined with its `input`.
+
+    If the row has a `history` of [question, answer] pairs, the result is a list of messages that ends in that text.
+    `input` and `history` are marked as used.
+    """
     instruction = fields.pop(name)
     if not isinstance(instruction, str | None):
         return instruction
@@ -265,10 +306,11 @@ def _pop_alpaca_prompt(fields: RowFields, name: str) -> Any:
 
 
 def _split_prompt_and_answer(cell: PromptCell, has_completion: bool, origin: str) -> tuple[Prompt, Message | None]:
-    """Parse a prompt's cell. If its messages end in an assistant's turn, split that off as the reference answer.
+    """Parse a row's raw prompt into `(prompt, answer)`. The answer is the messages' final assistant turn, or else None.
 
-    A turn whose `weight` is 0 is never the answer. Unless the row `has_completion` in a column of its own, the
-    conversation is then cut at the last assistant turn that has a weight.
+    A turn whose `weight` is 0 is dropped from the end, and is never the answer. Unless the row `has_completion` in a
+    column of its own, the last assistant turn that has a weight is then the answer, and the prompt ends before it.
+    Raises `UserError` for an empty or malformed prompt.
     """
     value = cell.value
     if value is None or (isinstance(value, str) and not value.strip()):
@@ -296,7 +338,7 @@ def _split_prompt_and_answer(cell: PromptCell, has_completion: bool, origin: str
 
 
 def _scalar_as_text(value: str | float | Decimal | None) -> str | None:
-    """Return a cell's value as text, with no exponent in a number. A missing value is None."""
+    """Return a data value as text: a number has no exponent, and a bool is in lower case. None and NaN give None."""
     if isinstance(value, str | None):
         return value
     if isinstance(value, float) and math.isnan(value):  # pandas writes a missing value in this way.
@@ -307,7 +349,10 @@ def _scalar_as_text(value: str | float | Decimal | None) -> str | None:
 
 
 def _parse_completion(value: Any, origin: str) -> Message | None:
-    """Return a `completion` cell as a message with a `content`, or None if it is missing or its `weight` is 0."""
+    """Convert a row's `completion` value to a message with a `content`, or None if it is missing or its `weight` is 0.
+
+    Raises `UserError` unless the value is text, a number or one assistant turn, alone or in a list of one.
+    """
     match value:
         case None | str() | int() | float() | Decimal():
             text = _scalar_as_text(value)

@@ -48,9 +48,10 @@ class ImageSources:
         self._by_path: dict[str, ImageFile] = {}
 
     def move_to_disk(self, value: Any, origin: str, decode_data_urls: bool = True) -> Any:
-        """Return a copy of a nested value in which each embedded image is an `ImageFile` within the temporary file.
+        """Write each image embedded in a nested value to a temporary file, and return a copy with `ImageFile` handles.
 
-        Without `decode_data_urls`, a `data:` URL counts as an image only inside an image part of a message.
+        An embedded image is bytes, a Pillow image or a base64 `data:` URL. Without `decode_data_urls`, such a URL
+        counts only inside an image part of a message. `origin` becomes the image's name in error messages.
         """
         if isinstance(value, dict):
             if isinstance(value.get("bytes"), bytes):
@@ -77,7 +78,11 @@ class ImageSources:
         return ImageFile(origin, self.temp_file, self.temp_file.add(content))
 
     def files(self, value: Any, origin: str) -> list[ImageFile]:
-        """Return the images that a cell, or an image part of a message, holds or names. An empty one has none."""
+        """Return an `ImageFile` for each image that a data value holds or names, as a path, bytes, base64 or a list.
+
+        Embedded images are written to a temporary file. An empty value gives []. Raises `UserError` for a web URL, or
+        for a value that is no image.
+        """
         value = self.move_to_disk(parse_cell(value), origin)
         match value:
             case ImageFile():
@@ -98,7 +103,9 @@ class ImageSources:
     def extract_images(self, prompt: Any, row_images: list[ImageFile], origin: str) -> tuple[Any, list[ImageFile]]:
         """Replace the prompt's image parts by `<image>`, and return the new prompt with all its images in order.
 
-        An image part that names no image takes the next of `row_images`.
+        `row_images` come from the row's image column. Each image part that names no image takes the next of them, and
+        `UserError` is raised if the counts differ. A prompt without image parts is returned with `row_images`. Prints a
+        note about keys of an image part that are ignored.
         """
         image_parts = _image_parts_of(prompt)
         if not image_parts:
@@ -120,7 +127,10 @@ class ImageSources:
         return [with_placeholders(turn) for turn in prompt], images
 
     def _file_at(self, location: str) -> ImageFile:
-        """Return the image at a path or a `file://` URL. The same path always gives the same object."""
+        """Return a cached `ImageFile` for a path or a `file://` URL, without reading it. Other URLs raise `UserError`.
+
+        A relative path starts at `self.folder`.
+        """
         if location.startswith("file://"):
             location = unquote(location.removeprefix("file://"))
         elif _URL.match(location):
@@ -137,13 +147,17 @@ class ImageExampleFile(ExampleFile):
     """Reads a data source into examples that may have images, for a vision-language model."""
 
     def _read_rows(self, expected_columns: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Yield `(origin, row)` for each row, with the images that it embeds moved to disk."""
+        """Yield `(location, row)` for each row of the data source, with its embedded images moved to a temporary file.
+
+        It sets `self.sources`, which owns that file. At the end the file is unlinked, and stays open for reading.
+        """
         self.sources = ImageSources(folder_of(self.source), repr((self.source, self.columns)))
         image_columns = self._columns_for(IMAGE_COLUMNS)
         image_and_prompt_columns = image_columns | self._columns_for(PROMPT_COLUMNS)
         normalized = functools.cache(column_name)
 
         def move_to_disk(origin: str, row: dict[str, Any]) -> dict[str, Any]:
+            """Write the row's embedded images to a temporary file, and return a row that refers to them there."""
             new_row = dict(row)
             with prefix_errors_with(origin):
                 for column, value in row.items():
@@ -170,7 +184,12 @@ class ImageExampleFile(ExampleFile):
     def _parse_prompt(
         self, cell: PromptCell, has_completion: bool, fields: RowFields, origin: str
     ) -> tuple[Example, Message | None]:
-        """Parse the prompt as the base class does, and give the example the row's images."""
+        """Parse a row's raw prompt. Return an example with its images, and the messages' final assistant turn or None.
+
+        The images come from the `image` or `images` column, or from image parts, which become `<image>` in the prompt.
+        Raises `UserError` if images and placeholders do not match. Prints a note if a row without images has an
+        `<image>`.
+        """
         with prefix_errors_with(origin):
             from_image_column = self.sources.files(fields.read("image"), origin)
             from_images_column = self.sources.files(fields.read("images"), origin)

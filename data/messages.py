@@ -78,7 +78,10 @@ def to_messages(turns: Any, origin: str) -> list[Message]:
 
 
 def to_tools(value: Any, origin: str) -> Tools:
-    """Return the tool schemas in a cell, or None if it holds something else, as a column named `tools` well may."""
+    """Parse a data row's value into a list of tool schemas, or return None if it holds something other than schemas.
+
+    Raises `UserError`, naming the row `origin`, for text that starts like a schema and cannot be parsed.
+    """
     value = parse_cell(value)
     if isinstance(value, str) and _START_OF_SCHEMA.match(value):
         raise UserError(f"{origin}: the tools must be a JSON list of schemas, not {value!r:.80}.")
@@ -88,6 +91,7 @@ def to_tools(value: Any, origin: str) -> Tools:
 
 
 def _is_schema(tool: Any) -> bool:
+    """Whether the value looks like a tool's JSON schema: a dict with a function or parameters, or little but a name."""
     if not isinstance(tool, dict):
         return False
     has_only_a_name = "name" in tool and tool.keys() <= {"name", "description", "type"}
@@ -100,7 +104,11 @@ def is_image_part(part: Any) -> bool:
 
 
 def _to_message(turn: Any, origin: str) -> Message:
-    """Convert one turn of a data file to a message."""
+    """Convert one turn in OpenAI's or ShareGPT's form to a message with a standard `role` and text as `content`.
+
+    Calls go under `tool_calls`, thinking parts go under `reasoning_content`, and null keys are dropped. An assistant
+    turn that is flagged as not for training gets `weight` 0. Raises `UserError`, naming `origin`, for a malformed turn.
+    """
     # Parquet gives every turn the keys of all turns, and templates test whether a key is there, so nulls are dropped.
     extras = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
     role_key, content_key = ("role", "content") if "role" in extras else ("from", "value")
@@ -137,7 +145,10 @@ def _to_message(turn: Any, origin: str) -> Message:
 
 
 def _content_as_text(content: Any, role: str, content_key: str, origin: str) -> tuple[str, str]:
-    """Return a turn's content as a string, and the text of any thinking parts in it. A tool's data becomes JSON."""
+    """Return a message's content as a string, and the text of any thinking parts in it. A tool's data becomes JSON.
+
+    Raises `UserError` for an image or other content that is not text. `content_key` and `origin` are for that error.
+    """
     if isinstance(content, str):
         return content, ""
     if isinstance(content, list):
@@ -157,7 +168,7 @@ def _content_as_text(content: Any, role: str, content_key: str, origin: str) -> 
 
 
 def _note_dropped_null_arguments(calls: list[Any], origin: str) -> None:
-    """Tell the user if a tool call has null arguments that cannot be told from Arrow's padding."""
+    """Print a note if a tool call's arguments are an Arrow struct with nulls, since those nulls will be dropped."""
     for call in calls:
         if not isinstance(call, dict):
             continue
@@ -172,6 +183,7 @@ def _note_dropped_null_arguments(calls: list[Any], origin: str) -> None:
 
 
 def _is_text_part(part: Any) -> bool:
+    """Whether an item of a message's content list holds text, which may be thinking."""
     return isinstance(part, dict) and _text_key(part) is not None
 
 
@@ -188,7 +200,11 @@ def _text_key(part: dict[str, Any]) -> str | None:
 
 
 def _join_parts(parts: list[dict[str, Any]], origin: str) -> tuple[str, str]:
-    """Return the joined text of a turn's ordinary parts, and that of its thinking parts."""
+    """Return the joined text of a message's ordinary content parts, and the joined text of its thinking parts.
+
+    Raises `UserError` if a part has a training flag such as `weight`. Prints a note about any other key that is
+    ignored.
+    """
     texts = []
     thoughts = []
     for part in parts:
@@ -210,7 +226,11 @@ def _join_parts(parts: list[dict[str, Any]], origin: str) -> tuple[str, str]:
 
 
 def _normalize_weight(turn: Message, origin: str) -> None:
-    """Set an assistant turn's `weight` to 0 if any of the `FLAGS` says not to train on the turn."""
+    """Set an assistant turn's `weight` to 0 in place if a key such as `loss` or `masked` says not to train on it.
+
+    A `weight` that spells true as text becomes 1. A flag that is neither true nor false counts as 1 and prints a note,
+    except that such a `masked` raises `UserError`.
+    """
     for key, value in list(turn.items()):
         if key not in FLAGS:
             continue

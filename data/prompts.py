@@ -58,7 +58,11 @@ class PromptsConfig(TaskConfig):
     @field_validator("train_file", mode="wrap")
     @classmethod
     def _check_file_or_list(cls, value: Any, _: ValidatorFunctionWrapHandler) -> Any:
-        """Check only the form that was given, so that an error does not describe the other form too."""
+        """Validate `train_file` as None, one data source, or a list of files to mix, and make its paths absolute.
+
+        In a list, all files have a weight or none has. Only the form that was given is validated, so that an error does
+        not describe the other form too.
+        """
         if value is None:
             return None
         if isinstance(value, str):
@@ -79,10 +83,15 @@ class PromptsTask(Task):
 
     @classmethod
     def for_vision_model(cls) -> type[Task]:
-        """Return a subclass that also loads the images in its rows."""
+        """Return a subclass of this task that also loads the images in its data files."""
         return type(cls.__name__, (cls,), {"loads_images_from_files": True, "__module__": cls.__module__})
 
     def __init__(self, config: PromptsConfig, seed: int) -> None:
+        """Read the training and evaluation files, and load the reward functions.
+
+        Raises `UserError` if a file lacks a column that a reward function requires. If a built-in reward compares
+        numbers, it warns of reference answers that may be misread.
+        """
         super().__init__(config, seed)
         self._files: dict[str, ExampleFile] = {}  # by config key
         self._train = self._read_training_set()
@@ -104,7 +113,7 @@ class PromptsTask(Task):
                 function.require_columns(columns, key)
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
-        """Check that the number of steps is known, and give any reward models the run's precision."""
+        """Give any reward models the training dtype. Raises `UserError` if `train_file` and `train.steps` are unset."""
         if not (self.config.train_file or run.train.steps):
             raise UserError("train.steps: without task.train_file there are no epochs to count. Give the steps.")
         for model in self.reward_models_by_key().values():
@@ -124,7 +133,7 @@ class PromptsTask(Task):
         return {key: file.examples for key, file in self._files.items()}
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        """Call each reward function on the samples, and return the weighted sums."""
+        """Call each reward function on the samples, and return a `Score` with the weighted sum for each sample."""
         return score_samples(self.functions, samples)
 
     @property
@@ -133,7 +142,7 @@ class PromptsTask(Task):
         return bool(self.functions)
 
     def unread_columns(self, read_elsewhere: Collection[str]) -> dict[str, list[str]]:
-        """Return, for each data file, the columns that no prompt, no reward and no `read_elsewhere` names."""
+        """Return, by data file, the columns that no prompt or reward uses and that are not in `read_elsewhere`."""
         read = set(read_elsewhere).union(*(function.parameters for function in self.functions))
         return {
             file.source: [column for column, names in file.unread.items() if not names & read]
@@ -141,14 +150,17 @@ class PromptsTask(Task):
         }
 
     def unseen_image_columns(self) -> list[str]:
-        """Return the data's columns of images that are not loaded, leaving out those that the user has renamed away."""
+        """Return the data's `image` and `images` columns if images are not loaded, since the model reads only text.
+
+        A column that `task.columns` has given another name is left out.
+        """
         if self.loads_images_from_files:
             return []
         renamed = set(map(column_name, self.config.columns.values())) - set(self.config.columns)
         return [name for name in self.columns if column_name(name) in set(IMAGE_COLUMNS) - renamed]
 
     def count_weighted_earlier_turns(self) -> int:
-        """Return the number of training examples in whose prompt an assistant turn has a `weight` other than 0."""
+        """Count the training examples whose prompt has an assistant turn with an explicit `weight` other than 0."""
         chats = (example.prompt for example in self._train if not isinstance(example.prompt, str))
         return sum(any(turn.get("weight") and turn["role"] == "assistant" for turn in chat) for chat in chats)
 
@@ -165,7 +177,11 @@ class PromptsTask(Task):
         return all(function.config.function in BUILT_IN for function in self.functions)
 
     def rewards_a_reference_should_earn(self, score: Score) -> dict[str, float | None]:
-        """Return a reference answer's rewards of positive weight, except where a user's function does not apply."""
+        """Given the score of a data set's reference answer, return the rewards that should be positive, by a label.
+
+        These are the rewards of positive weight. One that gave None is left out if another reward graded the answer,
+        unless it is a built-in one that compares answers.
+        """
         rewards = {}
         for function in self.functions:
             value = score.rewards.get(function.name)
@@ -175,18 +191,25 @@ class PromptsTask(Task):
         return rewards
 
     def _read(self, key: str, source: str, columns: Mapping[str, str]) -> list[Example]:
-        """Read a data source into examples, and remember the file under its config key."""
+        """Read a data source and return its examples. The parsed file is kept in `self._files` under its config key.
+
+        `columns` maps fields such as `prompt` to the file's columns.
+        """
         reader = ImageExampleFile if self.loads_images_from_files else ExampleFile
         self._files[key] = reader(source, columns, needs_prompt=not self.config.environment)
         return self._files[key].examples
 
     def _read_training_set(self) -> list[Example]:
-        """Read `task.train_file`, which is one file or a weighted mix. An environment may do without any."""
+        """Read `task.train_file`, which is one file or a weighted mix of files, and return one epoch's examples.
+
+        Without a file, it returns a single empty example if an environment makes up the problems, and raises
+        `UserError` otherwise.
+        """
         files, columns = self.config.train_file, self.config.columns
         if files is None:
             if not self.config.environment:
                 raise UserError("task.train_file: required.")
-            return [Example("", origin="The empty row")]  # The environment makes up the problems.
+            return [Example("", origin="The empty row")]
         if isinstance(files, str):
             return self._read("train_file", files, columns)
         parts, weights = [], []
@@ -196,7 +219,11 @@ class PromptsTask(Task):
         return mix(parts, weights, self.seed)
 
     def _columns_of(self, examples: Sequence[Example]) -> set[str]:
-        """Return the names under which a reward function can ask for these examples' values."""
+        """Return the names of these examples' data columns, which a reward function can take as keyword arguments.
+
+        They include `completion` if an example has a reference answer, and `environments` if the task has an
+        environment.
+        """
         columns = {name for example in examples for name in example.info} - set(SAMPLE_ARGUMENTS)
         if any(example.completion is not None for example in examples):
             columns.add("completion")
@@ -206,7 +233,7 @@ class PromptsTask(Task):
 
 
 def _warn_of_doubtful_numbers(examples: Sequence[Example]) -> None:
-    """Warn of a reference that may mean another number than is read, such as `(5)` or `1,234`."""
+    """Warn if a reference answer's number may be misread: `(5)` as positive, or `1,234` among decimal commas."""
     bracketed = next((example for example in examples if may_be_negative(example.completion or "")), None)
     if bracketed:
         ranks.print0_once(
@@ -224,10 +251,10 @@ def _warn_of_doubtful_numbers(examples: Sequence[Example]) -> None:
 
 
 def mix(parts: Sequence[Sequence[Example]], weights: Sequence[float], seed: int) -> list[Example]:
-    """Return one epoch of a weighted mix of data sets. It has every example at least once, and smaller sets repeat.
+    """Return one epoch of a weighted mix of data sets, unshuffled. Each set's share is proportional to its weight.
 
-    A set's examples are repeated equally often, give or take one, and the seed picks those that get one more repeat.
-    The loop shuffles the epoch.
+    Every example appears at least once. A set's examples are repeated equally often, give or take one, and the seed
+    picks those that get one more repeat. Raises `UserError` if that takes over `MAX_REPEATS` repeats.
     """
     shares = [weight / max(weights) for weight in weights]
     scale = max(len(part) / share for part, share in zip(parts, shares, strict=True))

@@ -42,7 +42,11 @@ class ReferenceEncoder:
     is_trained_on: bool  # If so, the user is told where a reference differs from the chat template's text.
 
     def turns(self, prompt: Prompt, example: Example) -> list[tuple[Prompt, Message]]:
-        """Return the assistant messages that make up the example's reference, each with the prompt that it answers."""
+        """Return `(prompt, assistant message)` for each SFT target of the example. The last is its reference answer.
+
+        With `all_turns`, the assistant messages within the prompt come first, except those that are empty, have
+        `weight` 0 or precede the first user message.
+        """
         turns: list[tuple[Prompt, Message]] = []
         if self.all_turns and not isinstance(prompt, str):
             user_has_spoken = False
@@ -57,16 +61,25 @@ class ReferenceEncoder:
         return turns
 
     def encode(self, sample: Sample) -> Sample | None:
-        """Return a sample with the same prompt and the example's reference as its completion, if it has one."""
+        """Return a copy of the sample whose completion is the data's reference answer, tokenized, or None without one.
+
+        With `all_turns`, the result also holds the assistant turns within the prompt.
+        """
         return self._as_sample(sample, self._tokenize(sample))
 
     def encode_all(self, samples: Sequence[Sample]) -> list[Sample | None]:
-        """Return `encode` of each sample. The ranks share the tokenizing, so all must call this."""
+        """Return for each sample a copy whose completion is the data's reference answer, or None if it has none.
+
+        The ranks share the tokenizing, so all must call this.
+        """
         encoded = ranks.map_across_ranks(self._tokenize, samples)
         return [self._as_sample(sample, turns) for sample, turns in zip(samples, encoded, strict=True)]
 
     def _tokenize(self, sample: Sample) -> list[_EncodedTurn]:
-        """Tokenize each assistant turn of the example's reference answer, together with that turn's prompt."""
+        """Tokenize each assistant turn of the example that is an SFT target, and return each turn's ids and text.
+
+        A turn within the prompt also gets its own prompt's ids, stored as a change to the previous turn's prompt.
+        """
         chat = self.chat
         encoded = []
         previous_text, previous_ids = "", NO_IDS
@@ -86,7 +99,11 @@ class ReferenceEncoder:
         return encoded
 
     def _as_sample(self, sample: Sample, encoded_turns: Sequence[_EncodedTurn]) -> Sample | None:
-        """Build a sample whose completion is the tokenized reference answer, or return None if it has no turns."""
+        """Return a copy of the sample whose completion is these tokenized reference turns, or None if there are none.
+
+        The copy has no score. If references are trained on, a note is printed where a turn differs from the chat
+        template's own rendering.
+        """
         turns: list[Sample] = []
         previous_ids = NO_IDS
         for encoded in encoded_turns:
@@ -108,7 +125,7 @@ class ReferenceEncoder:
 
 
 def _without_rollout(sample: Sample) -> Sample:
-    """Return a copy of the sample without its score, and without what its episode recorded."""
+    """Return a shallow copy of the sample with its score, turns, ending, messages and tool counts cleared."""
     sample = copy.copy(sample)
     sample.turns = ()
     sample.score = sample.ended = sample.messages = sample.tool_use = None

@@ -13,7 +13,10 @@ ENTROPY_SAMPLES = 256  # `rollout/entropy` is estimated from at most this many s
 
 
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
-    """Return the metrics of a training step's samples, such as their rewards and lengths."""
+    """Return the metrics of a training step's samples: rewards, lengths, entropy, tool use and how episodes ended.
+
+    `rows` are the samples with their loss weights, and supply the metrics of a distillation teacher's inputs.
+    """
     samples = samples_of(groups)
     metrics = with_prefix("rollout", _lengths(samples) | _endings(samples)) | _tool_use(samples)
     if "tools/seconds" in metrics:
@@ -25,9 +28,10 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
 
 
 def eval_metrics(task: Task, episodes: Sequence[ExampleState], turns: int, prefix: str = "eval") -> Metrics:
-    """Return the metrics of one held-out set, from the score of each episode's last turn.
+    """Return the metrics of one evaluation set under `prefix`: rewards, task metrics, lengths, endings and tool use.
 
-    Where the turns of a group build on each other, each turn also gets metrics, over the episodes that reached it.
+    Rewards come from each episode's last turn. If there are several `turns` and each is a sample of its own, each turn
+    also gets metrics, over the episodes that reached it.
     """
     last_actions = [episode.history[-1] for episode in episodes]
     last_scores = [action.score for action in last_actions if action.score]
@@ -54,7 +58,10 @@ def failures(samples: Sequence[Sample]) -> dict[str, str]:
 
 
 def _sampled_entropy(samples: Sequence[Sample]) -> Metrics:
-    """Estimate the entropy as minus the mean log-probability of the sampled tokens."""
+    """Return the metric `rollout/entropy`: minus the mean log-probability of the sampled tokens, or {} without any.
+
+    It is estimated from at most `ENTROPY_SAMPLES` evenly spaced samples.
+    """
     logprobs = [sample.stored.logprobs for sample in samples if sample.stored.logprobs]
     if not logprobs:
         return {}
@@ -63,7 +70,10 @@ def _sampled_entropy(samples: Sequence[Sample]) -> Metrics:
 
 
 def _reward_statistics(groups: Sequence[Group]) -> Metrics:
-    """Return the rewards' mean and deviation, the share of groups whose rewards are equal, and each turn's mean."""
+    """Return the rewards' mean and standard deviation, and the share of groups whose rewards are all equal.
+
+    If the groups are from several conversation turns, each turn gets a mean too. Ungraded samples do not count.
+    """
     scored = [group for group in groups if group.samples[0].score]
     if not scored:
         return {}
@@ -82,7 +92,11 @@ def _reward_statistics(groups: Sequence[Group]) -> Metrics:
 
 
 def _teacher_inputs(rows: Sequence[Row]) -> Metrics:
-    """Return the share of tokens that line up with the teacher's, and the number of contexts that were cut."""
+    """Return two distillation metrics, or {} if the teacher read none of these training samples.
+
+    They are the share of completion tokens that are aligned with the teacher's tokens, and the number of samples for
+    which the extra text in the teacher's prompt was truncated.
+    """
     samples = [row.sample for row in rows if row.teacher_input]
     if not samples:
         return {}
@@ -94,14 +108,20 @@ def _teacher_inputs(rows: Sequence[Row]) -> Metrics:
 
 
 def _mean_scores(scores: Sequence[Score]) -> Metrics:
-    """Return the mean of the total reward, of each of the task's metrics and of each named reward."""
+    """Return the mean of the total reward, of each of the task's metrics and of each named reward.
+
+    The shares of samples that were ungraded, or on which a reward failed, are included.
+    """
     task_metrics = dict(sorted(mean_by_key(score.metrics for score in scores).items()))
     reward = mean_or_nan(score.reward for score in scores if score.graded)
     return {"reward": reward} | task_metrics | _named_rewards(scores)
 
 
 def _unmeasured(scores: Sequence[Score]) -> Metrics:
-    """Return the share of samples that the total reward, and each named one, should have graded and did not."""
+    """Return the metrics `unmeasured/NAME`: the share of samples on which each reward, or the total, gave no value.
+
+    A sample does not count against a reward for which it has no usable reference answer.
+    """
     counts = Counter[str]()
     for score in scores:
         missing = {name for name, value in score.rewards.items() if value is None} - set(score.no_reference)
@@ -112,7 +132,7 @@ def _unmeasured(scores: Sequence[Score]) -> Metrics:
 
 
 def _named_rewards(scores: Sequence[Score]) -> Metrics:
-    """Return each named reward's mean, and the shares of samples on which it failed or gave None."""
+    """Return each named reward's mean, the shares of samples where it failed or gave None, and the ungraded share."""
     metrics = with_prefix("rewards", mean_by_key(score.rewards for score in scores))
     ungraded_count = sum(not score.graded for score in scores)
     if ungraded_count:
@@ -124,7 +144,10 @@ def _named_rewards(scores: Sequence[Score]) -> Metrics:
 
 
 def _endings(samples: Sequence[Sample]) -> Metrics:
-    """Return, for whole episodes, the share that ended in each way and the mean number of turns."""
+    """Return the share of multi-turn episodes that ended for each reason, and their mean number of turns.
+
+    `outgrown` repeats the share that ran out of context length. Without episodes the result is empty.
+    """
     episodes = [sample for sample in samples if sample.ended]
     if not episodes:
         return {}
@@ -133,7 +156,7 @@ def _endings(samples: Sequence[Sample]) -> Metrics:
 
 
 def _tool_use(samples: Sequence[Sample]) -> Metrics:
-    """Return the `tools/` metrics: the mean counts of calls and errors over the samples that had tools."""
+    """Return the `tools/` metrics: the means of tool calls, errors and seconds over the samples that had tools."""
     return with_prefix("tools", mean_by_key(sample.tool_use for sample in samples if sample.tool_use))
 
 

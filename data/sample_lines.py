@@ -21,9 +21,10 @@ class _TurnTraining(NamedTuple):
 def sample_records(
     groups: Sequence[Group], rows: Sequence[Row], chat: ChatFormat, config: Config
 ) -> list[dict[str, Any]]:
-    """Return one record to log for each turn of each sample in `groups`.
+    """Return a dict to log for each conversation turn of each sample: its texts, token ids, rewards and advantage.
 
-    `rows` are what the objective made of these samples, and supply the advantages. An evaluation has none.
+    `rows` are the samples as the objective weighted them for the loss, and supply the advantages. An evaluation has
+    none. Token ids that spell a secret are replaced by None.
     """
     training_by_turn = {id(turn): training for row in rows for turn, training in _split_by_turn(row)}
     has_several_agents_or_turns = config.rollout.agents * config.rollout.turns > 1
@@ -76,7 +77,11 @@ def sample_records(
 def _optional_columns(
     group: Group, sample: Sample, turn: Sample, training: _TurnTraining, chat: ChatFormat
 ) -> dict[str, Any]:
-    """Return the columns that a record has only where they apply: images, route, feedback and the teacher's ids."""
+    """Return those optional keys of a logged sample that are not None.
+
+    They are its images, the `route` by which the objective trained on it, its rewards' feedback and extra columns, and
+    the token ids that the teacher read.
+    """
     columns: dict[str, Any] = {"images": group.example.images, "route": training.route}
     if sample.score:
         columns["feedback"] = sample.score.feedback
@@ -90,7 +95,10 @@ def _optional_columns(
 
 
 def _without_ids_of_secrets(record: dict[str, Any], chat: ChatFormat) -> dict[str, Any]:
-    """Return the record with None for any token ids that spell a secret. The logs redact only text."""
+    """Return a copy of a logged sample with None in place of each list of token ids whose text holds a secret.
+
+    The logs redact only text, and the ids would give the secret away.
+    """
     texts = {"prompt_ids": record["prompt"], "completion_ids": record["completion"]}
     if "teacher_completion_ids" in record:
         texts["teacher_completion_ids"] = record["completion"]
@@ -102,7 +110,10 @@ def _without_ids_of_secrets(record: dict[str, Any], chat: ChatFormat) -> dict[st
 
 
 def _split_by_turn(row: Row) -> Iterator[tuple[Sample, _TurnTraining]]:
-    """Yield each turn of the row's sample, with that turn's part of the advantages and of the teacher's input."""
+    """Yield `(turn, (advantage, route, teacher's ids))` for each conversation turn of a training sample.
+
+    Per-token advantages are sliced to the turn's own tokens. A sample of a single turn is yielded itself.
+    """
     teacher_pairs = iter(pairs_of(row.teacher_input.ids) if row.teacher_input else ())
     start = 0
     for turn in row.sample.turns or [row.sample]:

@@ -34,9 +34,10 @@ def get_prompts(task: Task, states: Sequence[ExampleState], agents: int) -> list
 
 
 def score_actions(task: Task, actions_by_example: Sequence[Sequence[JointAction]], by_all_ranks: bool = True) -> None:
-    """Have the task score each action, and set `score` on the actions and on their samples.
+    """Have the task score each action, which is one completion from each agent, and set `score` on it and its samples.
 
-    With `by_all_ranks`, each rank scores a share of the examples and all get the results, so all must call this.
+    An action that cannot be graded gets the mean reward of its example's graded actions. With `by_all_ranks`, each rank
+    scores a share of the examples and all get the results, so all must call this.
     """
     local_groups = ranks.shard(actions_by_example) if by_all_ranks else actions_by_example
     local_actions = [action for actions in local_groups for action in actions]
@@ -64,7 +65,10 @@ def give_ungraded_the_mean_reward(group: Sequence[JointAction] | Sequence[Sample
 
 
 def _pass_scores_to_samples(actions: Sequence[JointAction]) -> None:
-    """Give each sample its action's score. A sample in several actions, under `joint: cross`, gets their mean."""
+    """Set each sample's `score` to that of its joint action, which is one completion from each agent, scored together.
+
+    A sample that is in several joint actions gets the mean of those that were graded.
+    """
     scores_by_sample = defaultdict(list)
     for action in actions:
         assert action.score
@@ -77,7 +81,7 @@ def _pass_scores_to_samples(actions: Sequence[JointAction]) -> None:
 
 
 def _mean_score(scores: Sequence[Score]) -> Score:
-    """Return the first score, with its rewards and metrics averaged over all the scores."""
+    """Return the first score, with its total reward, named rewards and metrics averaged over all the scores."""
     if len(scores) == 1:
         return scores[0]
     return dataclasses.replace(
@@ -99,7 +103,11 @@ def needs_resampling(group: Group) -> bool:
 
 
 def add_overlong_penalty(sample: Sample, rollout: RolloutConfig) -> None:
-    """Add DAPO's soft length penalty to a sample's reward. It grows linearly over the last tokens below the limit."""
+    """Add DAPO's soft length penalty to a graded sample's reward in place, and record it as the reward `overlong`.
+
+    The penalty grows linearly over the last `overlong_buffer` tokens below `max_new_tokens`. In a sample of several
+    turns, the longest turn counts.
+    """
     if not (sample.score and sample.graded):
         return
     longest_turn = max(turn.length for turn in sample.turns or [sample])
@@ -110,9 +118,9 @@ def add_overlong_penalty(sample: Sample, rollout: RolloutConfig) -> None:
 
 
 def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
-    """Run `call`, which calls the task's `method`, within `task.timeout_seconds`.
+    """Return `call()`, which calls the task's method named `method`. Raises `UserError` after `task.timeout_seconds`.
 
-    An exception in a user's task becomes a short message. One in a built-in task keeps its traceback.
+    An exception in a user's task becomes a short `UserError`. One in a built-in task keeps its traceback.
     """
     config = getattr(task, "config", None)  # A user's __init__ may not have set it.
     limit = Limit()
@@ -134,7 +142,10 @@ def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
 
 
 def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
-    """Have the task score the actions on this rank, and return one valid `Score` for each."""
+    """Have the task score each action (one completion from each agent) on this rank, and return a `Score` for each.
+
+    Raises `UserError` if the task returns the wrong number of scores, or an invalid one such as NaN.
+    """
     scores = call_task(task, "score", lambda: [_as_score(value) for value in task.score_joint(actions)])
     method = f"{type(task).__name__}.score"
     if len(scores) != len(actions):
@@ -147,7 +158,7 @@ def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
 
 
 def _as_score(value: Score | float | None) -> Score:
-    """Turn what a task returned for one sample into a `Score`. None means that the sample is ungraded."""
+    """Turn a task's reward for one sample into a `Score`. None gives a score of 0 that is marked as not `graded`."""
     if isinstance(value, Score):
         return value
     return Score(0.0, graded=False) if value is None else Score(float(value))
@@ -162,7 +173,7 @@ def is_reward(value: Any) -> bool:
 
 
 def _describe_invalid_part(score: Score) -> str | None:
-    """Describe the part of a task's score that could not be added up or logged. Returns None if all is valid."""
+    """Return a phrase for an error message about a score's first invalid field, such as a NaN reward, or else None."""
     if not is_reward(score.reward):
         return f"{score.reward!r:.80}, which is no finite number of at most {FLOAT32:g} in size,"
     rules: list[tuple[str, Callable[[Any], bool], str]] = [

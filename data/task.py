@@ -37,7 +37,10 @@ class Task:
         self.seed = seed
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
-        """Set the task up, once, before `examples` is called. `fits(prompt)` says whether a prompt is short enough."""
+        """Override this to set the task up, once, before `examples` is called. By default it does nothing.
+
+        `run` is the whole training config. `fits(prompt)` says whether a prompt is within the token limit.
+        """
 
     def examples(self, split: Split) -> Sequence[Example] | Mapping[str, Sequence[Example]]:
         """Return the training or the held-out examples. Those of `eval` may be several sets by name, or none."""
@@ -59,27 +62,36 @@ class Task:
         return example.prompt
 
     def prompts(self, states: Sequence[tuple[Example, History]], agents: int) -> Sequence[list[Prompt]]:
-        """Return each agent's `prompt` for each example. Override this one to work on a whole batch at once."""
+        """Return, for each `(example, history)` pair, a list with each agent's prompt for the next conversation turn.
+
+        By default it calls `prompt` for each. Override it to work on a whole batch at once.
+        """
         return [[self.prompt(example, agent, history) for agent in range(agents)] for example, history in states]
 
     def score(self, samples: Sequence[Sample]) -> Sequence[float | Score | None]:
-        """Return a reward for each sample, or None for one that cannot be graded. A call holds whole groups."""
+        """Return a reward for each sample, or None for one that cannot be graded. Subclasses implement this.
+
+        All of a prompt's completions come in the same call.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define score(samples)")
 
     def score_joint(self, actions: Sequence[JointAction]) -> Sequence[float | Score | None]:
-        """Return a shared reward for each set of the agents' replies. Override it to see all agents and turns."""
+        """Return one shared reward for each joint action, which is one completion from each agent in one turn.
+
+        By default it calls `score` on the last agent's samples. Override it to see all agents and earlier turns.
+        """
         return self.score([action.samples[-1] for action in actions])  # With one agent, that is the only sample.
 
     def summarize(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Return any metrics of a whole evaluation that are not a mean over its samples."""
+        """Override this to return metrics of a whole evaluation that are not means over samples. The default is {}."""
         return {}
 
     def unload(self) -> None:
-        """Free any model that the task holds. It is called when the task's phase has finished."""
+        """Override this to free any model that the task holds. It is called when the task's training phase ends."""
 
     @property
     def has_rewards(self) -> bool:
-        """Whether the task can score samples."""
+        """Whether the task can score samples, which it can if it overrides `score` or `score_joint`."""
         return type(self).score is not Task.score or type(self).score_joint is not Task.score_joint
 
     # The remaining hooks let start-up and the dry run ask about a task's files and reward functions. The task
@@ -90,35 +102,41 @@ class Task:
 
     @classmethod
     def for_vision_model(cls) -> type["Task"]:
-        """Return the task class to use with a model that has a vision tower."""
+        """Return the task class to use with a vision-language model. By default that is this class."""
         return cls
 
     def unread_columns(self, read_elsewhere: Collection[str]) -> dict[str, list[str]]:
-        """Return, for each data file, the columns that are in no prompt and that nothing is known to read."""
+        """Return each data file's unused columns, apart from those in `read_elsewhere`. By default there are none."""
         return {}
 
     def unseen_image_columns(self) -> list[str]:
-        """Return the data's columns of images that the task does not load, since the model reads only text."""
+        """Return the data's image columns that go unloaded, since the model reads only text. The default is []."""
         return []
 
     def count_weighted_earlier_turns(self) -> int:
-        """Return the number of training examples in whose prompt an assistant turn has a `weight` other than 0."""
+        """Count the training examples whose prompt has an assistant turn with an explicit `weight` other than 0.
+
+        The base class returns 0.
+        """
         return 0
 
     def reward_models_by_key(self) -> dict[str, "RewardModel"]:
-        """Return the reward models that the task loads onto the GPU, by their config keys."""
+        """Return the reward models that the task loads onto the GPU, by their config keys. The default is {}."""
         return {}
 
     def max_failed_shares(self) -> dict[str, float]:
-        """Return, for each reward, the share of samples on which its calls may fail before the run stops."""
+        """Return, by reward, the share of samples on which it may fail before training stops. The default is {}."""
         return {}
 
     def scoring_is_cheap(self) -> bool:
-        """Whether a dry run may score hundreds of references. A user's reward may cost a request for each."""
+        """Whether scoring is cheap enough for a dry run to score hundreds of reference answers. False by default."""
         return False
 
     def rewards_a_reference_should_earn(self, score: Score) -> dict[str, float | None]:
-        """Return those rewards in a reference answer's score that should be positive, by a label for messages."""
+        """Given the score of a data set's reference answer, return the rewards that should be positive, by a label.
+
+        By default that is the `accuracy` reward, or else the total. The value is None if the answer was not graded.
+        """
         return {"the task's reward": score.rewards.get("accuracy", score.reward) if score.graded else None}
 
 

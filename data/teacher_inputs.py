@@ -68,9 +68,11 @@ class TeacherInputBuilder:
         chat: ChatFormat,
         chat_for: Callable[[ModelSpec], ChatFormat] | None = None,
     ) -> None:
-        """Read the teacher's config and tokenizer, if it is a separate model, and compare them with the student's.
+        """Read a separate teacher's config and tokenizer, and set up conversion from the student's tokens and template.
 
-        `chat` is the student's chat format. `chat_for` builds the teacher's, if its tokenizer alone is not enough.
+        Without a separate teacher, the student's are used. `kind` is `objective.teacher.kind`, such as `model` or
+        `ema`. `chat` is the student's chat format. `chat_for` builds the teacher's, if its tokenizer alone is not
+        enough. Raises `UserError` if the tokenizers differ and cannot be aligned, or differ under `sampled_token`.
         """
         self.kind = kind
         self.options = options
@@ -118,7 +120,11 @@ class TeacherInputBuilder:
         return VocabularyMatch.from_pairs(matches, student_size, teacher_size, device)
 
     def align(self, samples: Sequence[Sample]) -> None:
-        """Set each sample's `alignment`, if the teacher has another vocabulary. All ranks must call this."""
+        """If the teacher has another vocabulary, retokenize each completion for it, and set the sample's `alignment`.
+
+        An alignment has the teacher's ids, and the points at which both tokenizations end a token. Each turn of a
+        sample gets one too. The ranks share the work, so all must call this.
+        """
         if not self.aligner:
             return
         samples = [sample for sample in samples if not sample.alignment]
@@ -131,7 +137,10 @@ class TeacherInputBuilder:
                 sample.alignment = _join_alignments(_aligned_turns(sample))
 
     def _align_turn(self, turn: Sample) -> Alignment:
-        """Tokenize a turn's completion for the teacher, and find the spans at whose ends both tokenizations agree."""
+        """Retokenize a completion for the teacher. Return its ids, and where both tokenizations end a token together.
+
+        Each such point is given as a count of the student's tokens and a count of the teacher's.
+        """
         assert self.aligner
         teacher_ids, span_ends = self.aligner.translate(turn.stored.completion_ids)
         typecode = "H" if max(turn.length, len(teacher_ids)) < 2**16 else "i"  # 2 bytes an entry where that is enough
@@ -140,9 +149,11 @@ class TeacherInputBuilder:
         return Alignment(array("i", teacher_ids), student_ends, teacher_ends)
 
     def add_inputs(self, rows: Sequence[Row], requested_inputs: Collection[str] = ()) -> None:
-        """Set `teacher_input` on each row that has a context or that needs the teacher. All ranks must call this.
+        """Set `teacher_input`, the prompt and completion ids for the teacher, on each training row that needs it.
 
-        Each distinct prompt is tokenized once, by one rank.
+        A row is a sample with its loss weights. It needs the input if it is distilled, if it has extra text (`context`)
+        for the teacher's prompt, or if the loss's `requested_inputs` include a teacher's output. With another
+        vocabulary, the samples' `alignment` is set too. The ranks share the tokenizing, so all must call this.
         """
         rows = [row for row in rows if row.context or row.needs_teacher(requested_inputs)]
         self.align([row.sample for row in rows])
@@ -174,10 +185,11 @@ class TeacherInputBuilder:
             row.teacher_input = TeacherInput(pairs if row.sample.turns else pairs[0], was_cut)
 
     def _split_into_chains(self, sample: Sample) -> list[Sequence[Sample]]:
-        """Split a sample's turns into lists that the teacher can each read after a single prompt.
+        """Split a sample's conversation turns into lists that the teacher can each read as one sequence.
 
         If the teacher has the student's vocabulary and chat template, turns stay together as long as each prompt only
-        appends to the turn before it. Otherwise every turn needs a prompt of its own.
+        appends to the turn before it. Otherwise every turn is a list of its own, and turns after a gap in the token
+        alignment are dropped.
         """
         if not sample.turns:
             return [[sample]]
@@ -188,9 +200,10 @@ class TeacherInputBuilder:
         return [list(itertools.islice(remaining_turns, length)) for length in chain_lengths]
 
     def _teacher_pairs(self, teacher_prompt_ids: Sequence[int], turns: Sequence[Sample]) -> list[Pair]:
-        """Return the teacher's prompt ids and completion ids for each turn of a chain, given its first turn's prompt.
+        """Return the teacher's `(prompt ids, completion ids)` for each of these consecutive conversation turns.
 
-        A later turn's prompt is `teacher_prompt_ids`, followed by what the student's prompt has gained since then.
+        The first turn's prompt is `teacher_prompt_ids`. A later turn's adds what the student's prompt has gained since
+        then. Raises `UserError` if the last turn exceeds the teacher's maximum length.
         """
         first_prompt_length = len(turns[0].stored.prompt_ids)
         last_prompt: Any = teacher_prompt_ids
@@ -212,10 +225,10 @@ class TeacherInputBuilder:
         return pairs
 
     def _max_prompt_tokens(self, turns: Sequence[Sample], sample: Sample) -> float:
-        """Return how many tokens the teacher's prompt may have for this chain of the sample's turns.
+        """Return how many tokens the teacher's prompt may have before `turns`, which are consecutive turns of `sample`.
 
-        Room is left for a completion of full length, so that a group's samples get the same limit and still share a
-        prompt. The history before the chain does not count against `max_teacher_prompt_tokens`.
+        That is `max_teacher_prompt_tokens` plus the conversation before these turns, or less if the teacher's maximum
+        length requires it. Room is left for a completion of full length, so that a group's samples get the same limit.
         """
         first_prompt_length = len(turns[0].stored.prompt_ids)
         history_before = max(0, first_prompt_length - len(sample.stored.prompt_ids))
@@ -225,10 +238,15 @@ class TeacherInputBuilder:
         return min(room_in_model, self.options.max_teacher_prompt_tokens + history_before)
 
     def prompt(self, sample: Sample, context: Context, max_tokens: float | None = None) -> TeacherPrompt:
-        """Tokenize the teacher's prompt for a sample, with as much of the context's text as fits in `max_tokens`."""
+        """Return the token ids of the teacher's prompt for a sample, and whether `context` was truncated.
+
+        `context` is extra text that only the teacher sees, such as feedback or a demonstration. It loses its end until
+        the prompt fits in `max_tokens`, which by default is the configured limit. The sample's own prompt is never cut.
+        """
 
         @prefix_errors_with(sample.example.origin)
         def encode(context_characters: int) -> Sequence[int]:
+            """Tokenize the teacher's prompt, with the first `context_characters` characters of the extra text added."""
             messages = self.chat.messages(sample.prompt, sample.example)
             if context_characters:
                 context_text = context.template.replace("{context}", context.text[:context_characters])
@@ -276,9 +294,10 @@ class TeacherInputBuilder:
 
 
 def _aligned_turns(episode: Sample) -> list[Sample]:
-    """Return an episode's turns that have aligned spans, up to the first turn that is not aligned to its very end.
+    """Return an episode's leading turns whose tokens are aligned with the teacher's tokens.
 
-    Later turns are dropped because an `Alignment` cannot have a gap between its spans.
+    The list ends before a turn with no aligned token, or with the first turn that is only partly aligned, because an
+    `Alignment` cannot have a gap.
     """
     turns = []
     for turn in episode.turns:
@@ -292,7 +311,7 @@ def _aligned_turns(episode: Sample) -> list[Sample]:
 
 
 def _join_alignments(turns: Sequence[Sample]) -> Alignment:
-    """Concatenate the alignments of an episode's turns into one."""
+    """Concatenate the turns' student-to-teacher token alignments, shifting each turn's positions past earlier turns."""
     teacher_ids = array("i")
     student_ends = array("i")
     teacher_ends = array("i")
@@ -306,7 +325,11 @@ def _join_alignments(turns: Sequence[Sample]) -> Alignment:
 
 
 def teacher_messages(messages: Sequence[Message], context: str | None, placement: Placement = "user") -> list[Message]:
-    """Return a copy of `messages` with the context added where `placement` says. An empty context adds nothing."""
+    """Return a copy of `messages` with `context`, extra text for the teacher, added. An empty context adds nothing.
+
+    `placement` appends it to the last user message, or makes it a system message: first, or before or after that user
+    message. A system message that is first already is appended to. Raises `UserError` without a user message.
+    """
     user_indices = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not user_indices:
         raise UserError("A teacher's prompt needs a user message to put the context by.")

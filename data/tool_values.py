@@ -71,8 +71,8 @@ def describe_non_text(value: Any, depth: int = 0) -> str | None:
 
 
 def _holds_media(part: dict[str, Any], part_type: str) -> bool:
-    """Whether a part carries the media itself, in TRL's, OpenAI's, MCP's or Anthropic's form.
+    """Whether a content part of type image, audio, video or file holds the media, in a form that TRL or an API uses.
 
-    A search result whose `type` is `video` does not.
+    The forms are TRL's, OpenAI's, MCP's and Anthropic's. A search result whose `type` is `video` does not count.
     """
     return part_type in part or isinstance(part.get("data"), str | bytes) or isinstance(part.get("source"), dict)

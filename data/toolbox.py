@@ -49,6 +49,12 @@ class EnvironmentFactory:
     """
 
     def __init__(self, key: str, reference: str, selector_column: str | None) -> None:
+        """Import an RL environment's class or factory, and inspect a temporary instance for its tools and its reward.
+
+        `key` is the config key, for errors, and `reference` is the import path, such as `file.py:Class`.
+        `selector_column` is the data column that chooses among several environments. Raises `UserError` if the instance
+        has no `reset`, or if a tool's JSON schema cannot be built.
+        """
         self.key = key
         self.reference = reference
         self.selector_column = selector_column
@@ -69,7 +75,7 @@ class EnvironmentFactory:
 
     @contextlib.contextmanager
     def temporary_instance(self) -> Iterator[Any]:
-        """Make an instance for use outside any episode, and close it afterwards.
+        """Make an instance of the environment for use outside any episode, and close it when the context ends.
 
         Errors in `close` are ignored, since it may rely on a `reset` that was never called.
         """
@@ -93,7 +99,10 @@ class EnvironmentFactory:
         return {name: getattr(instance, name) for name in names if not name.startswith("_") and name not in hooks}
 
     def reset_arguments(self, example: Example) -> dict[str, Any]:
-        """Return the keyword arguments for `reset`: those of the example's columns that its signature accepts."""
+        """Return the keyword arguments for the environment's `reset`: the example's columns that its signature accepts.
+
+        `prompt` is given as messages, and images are opened. The column that chooses the environment is left out.
+        """
         columns: dict[str, Any] = {}
         prompt = as_messages(example.prompt) if example.prompt else example.prompt
         for name, value in (("prompt", prompt), ("completion", example.completion)):
@@ -113,7 +122,10 @@ class EnvironmentFactory:
         return instance.reset(**copy.deepcopy(self.reset_arguments(example)))
 
     def observation_text(self, reset_result: Any, prompt: Prompt, example: Example) -> str:
-        """Return what `reset` returned as text. Raises `UserError` if it is no text, or if the model would get none."""
+        """Return the result of an environment's `reset` as text, with "" for None and "?" for each lone surrogate.
+
+        Raises `UserError` if the result is not text, or if it is blank and the prompt is empty too.
+        """
         text = "" if reset_result is None else text_of_parts(reset_result)
         if not isinstance(text, str):
             raise UserError(f"{self.key}: {self.name}.reset must return text or None, not {reset_result!r:.80}.")
@@ -129,6 +141,10 @@ class Toolbox:
     """The tools in `task.tools` with their JSON schemas, and the environments in `task.environment`."""
 
     def __init__(self, config: TaskConfig) -> None:
+        """Import the configured tools and environments, and build the tools' JSON schemas.
+
+        Raises `UserError` if two tools that one prompt offers have the same name.
+        """
         self.functions: ToolFunctions = {}
         self.schemas: list[dict[str, Any]] = []
         for tool in config.tools:
@@ -175,14 +191,18 @@ class Toolbox:
         return self.environments.get("") or self.environments.get(str(example.info.get("environment")))
 
     def tools(self, example: Example) -> Tools:
-        """Return the JSON schemas for the example's prompt: the callable tools, and then any others that it lists."""
+        """Return the tool schemas for the example's prompt, or None if there are none.
+
+        The configured tools and the environment's methods come first, and then any others in `example.tools`.
+        """
         schemas = self._callable_schemas(example) + self._schemas_without_function(example)
         return schemas or None
 
     def check_example(self, example: Example, is_played: bool) -> None:
-        """Raise `UserError` if the example does not suit the environments, and note a tool that has no function.
+        """Raise `UserError` if the example names no known environment, or if its columns do not fit that `reset`.
 
-        `is_played` is true if the model will answer the example, and false if it is only trained on its reference.
+        Prints a note if the example lists a tool that has no function. `is_played` is false if the example is only
+        trained on its reference answer. Then it must have a prompt, and `reset` and the tools are not checked.
         """
         environment = self.environment(example)
         if self.environments and not environment:
@@ -258,7 +278,11 @@ def _load_tool(tool: ToolConfig) -> tuple[str, Callable[..., Any]]:
 
 
 def _json_schema(key: str, label: str, name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """Return a tool's JSON schema under `name`, from its type hints and docstring. Errors cite `key` and `label`."""
+    """Return a tool's JSON schema under `name`, built from its type hints and docstring.
+
+    Raises `UserError` if that fails, or if the tool's return type is media such as an image. The error cites the config
+    key `key`, and calls the tool `label`.
+    """
     try:
         schema = get_json_schema(function)
     except Exception as error:  # transformers has two exceptions for this, and evaluating a type hint may raise any.

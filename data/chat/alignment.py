@@ -29,7 +29,10 @@ class SpanEnd(NamedTuple):
 
 
 def align(student_offsets: Sequence[int], teacher_offsets: Sequence[int]) -> list[SpanEnd]:
-    """Return the end of each span, given the byte offset at which each student token and each teacher token ends."""
+    """Return `(student token count, teacher token count)` at each byte where both tokenizations end a token.
+
+    The arguments are the byte offsets at which each student token and each teacher token ends in one shared text.
+    """
     teacher_counts = {offset: count for count, offset in enumerate(teacher_offsets, 1)}
     student_counts = {offset: count for count, offset in enumerate(student_offsets, 1)}
     return [
@@ -41,7 +44,11 @@ class ByteView:
     """A tokenizer with the bytes that each of its tokens stands for. A special token stands for its spelling."""
 
     def __init__(self, chat: ChatFormat, model_name: str) -> None:
-        """Raise `UserError` unless the tokenizer is a byte-level or a byte-fallback BPE."""
+        """Build the maps between a tokenizer's ids and the bytes that they stand for.
+
+        Raises `UserError` unless the tokenizer is a byte-level or byte-fallback BPE that keeps a test text's bytes
+        intact.
+        """
         self.chat = chat
         tokenizer = chat.tokenizer
         refusal = UserError(
@@ -78,7 +85,8 @@ class ByteView:
     def encode(self, content: bytes) -> tuple[list[int], list[bytes]]:
         """Tokenize bytes, and return the ids and each token's bytes.
 
-        A model can sample bytes that are not valid UTF-8. Each such byte gets a token of its own.
+        Each byte that is not valid UTF-8 gets a token of its own, or is dropped if the vocabulary has none. A special
+        token's spelling is tokenized as ordinary text, except for think tags.
         """
         ids: list[int] = []
         pieces: list[bytes] = []
@@ -119,7 +127,7 @@ class Aligner:
         self.teacher = teacher
 
     def matched_ids(self) -> dict[int, int]:
-        """Map student ids to teacher ids, for tokens with the same bytes and for the token that ends a turn."""
+        """Map student ids to teacher ids, for tokens with the same bytes and for the end-of-turn token."""
         teacher_ids = self.teacher.id_by_bytes
         matches = {
             student_id: teacher_ids[token_bytes]
@@ -129,10 +137,11 @@ class Aligner:
         return matches | {self.student.chat.end_id: self.teacher.chat.end_id}
 
     def translate(self, ids: Sequence[int]) -> tuple[list[int], list[SpanEnd]]:
-        """Tokenize a student's completion for the teacher, and return the teacher's ids and the end of each span.
+        """Retokenize a student's completion for the teacher, and return the teacher's ids and an alignment.
 
-        The student's byte offsets come from the ids that it sampled. If the teacher's tokenizer alters or lacks a byte,
-        the ids and the spans stop before that byte.
+        The alignment has `(student token count, teacher token count)` at each byte where both end a token. A final stop
+        token becomes the teacher's end-of-turn token. If the teacher's tokenizer alters or lacks a byte, the ids and
+        the alignment stop before that byte.
         """
         has_stopped = ids[-1] in self.student.chat.stop_ids
         text_ids = ids[:-1] if has_stopped else ids
@@ -151,5 +160,5 @@ class Aligner:
 
 
 def _end_offsets(pieces: Sequence[bytes], limit: int) -> list[int]:
-    """Return the byte offset at which each token ends, for the tokens that end within the first `limit` bytes."""
+    """Given each token's bytes, return the byte offset at which each token ends, leaving out offsets above `limit`."""
     return [offset for offset in itertools.accumulate(map(len, pieces)) if offset <= limit]

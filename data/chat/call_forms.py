@@ -49,7 +49,7 @@ def _parse_json_at(text: str, start: int) -> tuple[Any, int]:
 
 
 def _parse_json_objects(text: str, start: int) -> tuple[list[RawCall], int]:
-    """Parse one or more calls of the form `{"name": ..., "arguments": ...}`."""
+    """Parse consecutive JSON tool calls, `{"name": ..., "arguments": ...}`. Return the calls and their end position."""
     calls = []
     while True:
         call, end = _parse_json_at(text, start)
@@ -66,7 +66,10 @@ def _parse_json_objects(text: str, start: int) -> tuple[list[RawCall], int]:
 
 
 def _parse_name_and_json(text: str, start: int, *, name_pattern: str) -> tuple[list[RawCall], int]:
-    """Parse a call that is the tool's name, which `name_pattern` captures, followed by its arguments as JSON."""
+    """Parse a tool call written as a name and then JSON arguments. Return `([call], end position)`.
+
+    `name_pattern` is a regular expression whose first group captures the tool's name.
+    """
     name = _expect(name_pattern, text, start, "the tool's name")
     arguments, end = _parse_json_at(text, name.end())
     return [RawCall(name[1], arguments)], end
@@ -75,9 +78,10 @@ def _parse_name_and_json(text: str, start: int, *, name_pattern: str) -> tuple[l
 def _parse_tagged(
     text: str, start: int, *, name_pattern: str, key_pattern: str, value_end: str, call_end: str
 ) -> tuple[list[RawCall], int]:
-    """Parse a call whose arguments stand in XML-like tags. The four keyword arguments are regular expressions.
+    """Parse a tool call whose arguments stand in XML-like tags. Return `([call], end position)`, with values as text.
 
-    A value may contain its own closing tag, unless the next key or the end of the call follows that tag.
+    The four keyword arguments are regular expressions. A value may contain its own closing tag, unless the next key or
+    the end of the call follows that tag.
     """
     name = _expect(name_pattern, text, start, "the tool's name")
     key_start = key_pattern.partition("(")[0]
@@ -93,7 +97,10 @@ def _parse_tagged(
 
 
 def _parse_python_calls(text: str, start: int, *, closer: str) -> tuple[list[RawCall], int]:
-    """Parse calls of the form `name(key=value)`, in a list or one to a line, up to the closing tag."""
+    """Parse tool calls written as Python, `name(key=literal)`, in a list or one to a line, up to the tag `closer`.
+
+    Returns the calls and the position after that tag.
+    """
     block = _expect(rf"(.*?){closer}", text, start, "calls and their closing tag")
     try:
         statements = _parse_python(block[1]).body
@@ -112,6 +119,7 @@ def _parse_python_calls(text: str, start: int, *, closer: str) -> tuple[list[Raw
 
 
 def _parse_python(source: str) -> ast.Module:
+    """Return the syntax tree of the stripped Python source, with the parser's warnings suppressed."""
     with warnings.catch_warnings(action="ignore"):
         return ast.parse(source.strip())
 
@@ -120,11 +128,12 @@ class _JsonConstants(ast.NodeTransformer):
     """Replaces the names `true`, `false` and `null` in a Python syntax tree by their values."""
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        """Return the constant that the name stands for in JSON, or else the name itself."""
+        """Replace a `true`, `false` or `null` name node by a constant node. Return any other name node unchanged."""
         return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
 
 
 def _evaluate_literal(node: ast.expr) -> Any:
+    """Evaluate a syntax tree as a literal, allowing JSON's `true`, `false` and `null`, or raise `ValueError`."""
     try:
         return ast.literal_eval(_JsonConstants().visit(node))
     except ValueError:  # Python's own message holds a memory address, which would differ from run to run.
@@ -140,7 +149,10 @@ def parse_literal(text: str) -> Any:
 
 
 def _parse_gemma_call(text: str, start: int) -> tuple[list[RawCall], int]:
-    """Parse Gemma's `call:NAME{...}`. It is JSON, except that keys have no quotes and strings have a quote token."""
+    """Parse a tool call in Gemma's format, `call:NAME{...}<tool_call|>`. Return `([call], end position)`.
+
+    The arguments are JSON, except that keys have no quotes and strings are quoted with a special token.
+    """
     call = _expect(r"call:([^{\s]+)(.*?)<tool_call\|>", text, start, "call:NAME{...} and its closing tag")
     json_parts = []
     for index, part in enumerate(call[2].split(_GEMMA_QUOTE)):
@@ -154,7 +166,11 @@ def _parse_gemma_call(text: str, start: int) -> tuple[list[RawCall], int]:
 
 
 def _invoke_format(prefix: str, block_tag: str) -> CallFormat:
-    """Return the format of calls in `invoke` and `parameter` tags, whose names all start with `prefix`."""
+    """Return the opening pattern and the parser for tool calls in `<invoke name=...>` and `<parameter name=...>` tags.
+
+    `prefix` starts every tag's name, and `block_tag` names the optional tag around the calls. Both are regular
+    expressions.
+    """
     parse = partial(
         _parse_tagged,
         name_pattern=r'name="([^"]*)">',

@@ -54,10 +54,10 @@ class ChatFormat:
         declared_stop_ids: Iterable[int] = (),
         tools: Callable[[Example], Tools] | None = None,
     ) -> None:
-        """Probe the chat template, and find the tokens that end a turn.
+        """Render test conversations to learn the chat template's format, its control tokens and the stop token ids.
 
-        `declared_stop_ids` are the model's EOS ids beside the tokenizer's. `tools` returns the tool schemas for an
-        example's prompt. By default these are `example.tools`.
+        Without a chat template, prompts are rendered as plain text. `declared_stop_ids` are the model's EOS ids beside
+        the tokenizer's. `tools` returns the tool schemas for an example's prompt. By default these are `example.tools`.
         """
         self.tokenizer = tokenizer
         self.config = config
@@ -79,15 +79,25 @@ class ChatFormat:
     # These methods turn a prompt into token ids.
 
     def encode_prompt(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> list[int]:
-        """Return the token ids of a prompt, ready for the model to continue."""
+        """Apply the chat template to a prompt, with the example's system message and tools, and return the token ids.
+
+        The ids end in the generation prompt, ready for the model to continue.
+        """
         return self.encode(self.render(prompt, example))
 
     def render(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> str:
-        """Apply the chat template to a prompt, with the example's system message and tools and a generation prompt."""
+        """Apply the chat template to a prompt, with the example's system message and tools and a generation prompt.
+
+        Control tokens such as `<|im_end|>` in the messages are escaped, so that `encode` tokenizes them as text.
+        """
         return self._render_prompt(prompt, example).text
 
     def _render_prompt(self, prompt: Prompt, example: Example) -> RenderedPrompt:
-        """Escape any control tokens that the messages and tools spell, and then apply the chat template."""
+        """Apply the chat template with a generation prompt. Return the text, and the messages and tools that went in.
+
+        Control tokens such as `<|im_end|>` in the messages and tools are escaped first, so that they stay ordinary
+        text.
+        """
         messages = self.control.escape(self.messages(prompt, example))
         tools = self.control.escape(self.tools(example))
         text = self.template.render(messages, tools, generation_prompt=True)
@@ -105,7 +115,7 @@ class ChatFormat:
         return messages
 
     def encode(self, prompt_text: str) -> list[int]:
-        """Tokenize a prompt that `render` has returned."""
+        """Tokenize a prompt that `render` has returned. Tokens such as BOS are added only without a chat template."""
         # A chat template writes its own BOS token, so the tokenizer must not add a second one.
         return self.control.encode(prompt_text, add_special_tokens=not self.uses_chat_template)
 
@@ -124,6 +134,7 @@ class ChatFormat:
         return open_tag + space_after_tag
 
     def _decode_prompt_tail(self, prompt_ids: Sequence[int]) -> str:
+        """Decode the prompt's last `PROMPT_TAIL_TOKENS` tokens, keeping special tokens."""
         return self.decode_verbatim([int(token_id) for token_id in prompt_ids[-PROMPT_TAIL_TOKENS:]])
 
     # These methods turn token ids into text.
@@ -147,7 +158,10 @@ class ChatFormat:
     # These methods turn a reference answer into token ids.
 
     def target(self, prompt: Prompt, example: Example, reply: Message) -> tuple[str, Target]:
-        """Render a prompt and the assistant message `reply`. Return the prompt's text, and the target that follows."""
+        """Render a prompt and the assistant's `reply` for SFT. Return the prompt's text and the target.
+
+        The target holds the text that follows the prompt, and the id of the token that ends the turn.
+        """
         rendered = self._render_prompt(prompt, example)
         return rendered.text, self._target_writer.write(rendered.text, rendered.messages, rendered.tools, reply)
 
@@ -166,7 +180,7 @@ class ChatFormat:
         return [*ids, target.end_id]
 
     def _encode_after(self, prefix: str, text: str) -> list[int] | None:
-        """Return the ids that `text` has after `prefix`, or None if the text changes how the prefix is tokenized."""
+        """Tokenize `prefix + text`, and return the ids after the prefix's own, or None if the prefix's ids change."""
         prefix_ids = self.control.encode(prefix)
         all_ids = self.control.encode(prefix + text)
         if all_ids[: len(prefix_ids)] != prefix_ids:
@@ -174,7 +188,11 @@ class ChatFormat:
         return all_ids[len(prefix_ids) :]
 
     def _encode_after_neutral_prefix(self, text: str) -> list[int]:
-        """Tokenize a target whose start would merge with its prompt's end, after a prefix that it cannot merge with."""
+        """Tokenize text as a continuation, without the leading space that a tokenizer may add at the start of a text.
+
+        It tokenizes the text after each of a few dummy prefixes, drops the prefix's ids, and returns the first result
+        that decodes to the same text. If none does, it returns an inexact result.
+        """
         end_token = self.control.spelling(self.end_id)
         inexact_attempts = []
         for prefix in (end_token, "\n", "\N{SNOWMAN}"):
@@ -219,9 +237,10 @@ class ChatFormat:
     ) -> list[int] | None:
         """Return the token ids to append after the model's turn: `next_messages`, and the next generation prompt.
 
-        The turn ended with the token `last_id`, and called the tools that `called_tools` names. The template renders a
-        stand-in for that turn, so the model's own text is never rendered or tokenized again, and the cost does not grow
-        with the history. Returns None if the template refuses, or if no token would stop the model after a tool call.
+        The turn ended with the token `last_id`, and called the tools that `called_tools` names. The ids start with the
+        end-of-turn token if the model has not written one. The template renders a dummy in place of the turn, so the
+        model's own text is never tokenized again, and the cost does not grow with the history. Returns None if the
+        template refuses, or if no token would stop the model after a tool call.
         """
         has_calls = bool(called_tools)
         # In a tool's name and its result, every tag token is escaped, and not only the control tokens.
@@ -258,16 +277,19 @@ class ChatFormat:
     # These methods do nothing here, and `ImageChat` overrides them.
 
     def escape_image_placeholders(self, text: str) -> str:
-        """Return text to be added to a prompt, changed so that an `<image>` in it does not stand for an image."""
+        """Return the text unchanged. The subclass for vision models escapes each `<image>`, so that it stays text."""
         return text
 
     def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
-        """Return a prompt's ids as the Hugging Face model takes them, with the image token for each negative id."""
+        """Return the ids unchanged. The subclass for vision models replaces negative ids by the image token's id."""
         return ids
 
 
 def _stand_in_for_calls(tool_names: Sequence[str], next_messages: Sequence[Message]) -> tuple[Message, list[Message]]:
-    """Return a probe turn that calls these tools, and `next_messages` with the calls' ids on the tools' results."""
+    """Return a dummy assistant message that calls these tools, and a copy of `next_messages` that answers the calls.
+
+    In the copy, the first messages, which are the tools' results, get the dummy calls' ids as `tool_call_id`.
+    """
     calls = []
     following = list(next_messages)
     for index, name in enumerate(tool_names):
@@ -296,7 +318,10 @@ def pending_sample(
     prompt_ids: Sequence[int] | np.ndarray,
     agent: int = 0,
 ) -> Sample:
-    """Return a sample for the example's next turn, which has this prompt and no completion yet."""
+    """Return a `Sample` with this prompt and an empty completion, for the next conversation turn of `state`'s example.
+
+    The sample records the turn's index and loss weight, and any think tag that the prompt leaves open.
+    """
     turn = len(state.groups) // rollout.agents
     open_tag = chat.open_tag(prompt_ids)  # type: ignore[arg-type]
     return Sample(

@@ -60,8 +60,9 @@ class ControlTokens:
     """
 
     def __init__(self, tokenizer: Any, template: Template, declared_stop_ids: Sequence[int]) -> None:
-        """Find the control tokens by probing the template.
+        """Render test conversations to find the tokens that start and end turns, such as `<|im_start|>`.
 
+        It also picks the token that ends an assistant's turn, and the token that ends a turn with tool calls.
         `declared_stop_ids` are the model's own EOS ids. They often lack the token that its template ends a turn with.
         """
         self.tokenizer = tokenizer
@@ -92,7 +93,10 @@ class ControlTokens:
         self._unescaping_tokenizers: dict[bool, Tokenizer] = {}  # by the value of `all_tags`, built on first use
 
     def add_control_ids(self, ids: Collection[int]) -> None:
-        """Treat these tag tokens as control tokens from now on. Any other ids are ignored."""
+        """Add these ids to the control tokens, whose spellings `escape` keeps from being tokenized as those tokens.
+
+        An id is ignored unless it is an added token that is special or is spelled like `<...>` or `[...]`.
+        """
         self.control_ids |= self.spellings.keys() & ids
         self.pattern = self.pattern_of(self.control_ids)
         self._unescaping_tokenizers = {}
@@ -102,14 +106,15 @@ class ControlTokens:
         return self.spellings.get(token_id) or self.tokenizer.decode([token_id])
 
     def pattern_of(self, ids: set[int]) -> re.Pattern[str]:
-        """Return a regular expression that matches the spelling of any tag token among `ids`."""
+        """Return a regular expression that matches the text of any special or `<tag>`-like added token among `ids`."""
         return re.compile(thinking.any_of(self.spellings[token_id] for token_id in ids & self.spellings.keys()))
 
     def escape(self, value: Any, all_tags: bool = False) -> Any:
-        """Return a copy of a string, or of nested lists and dicts, in which control tokens' spellings are escaped.
+        """Return a copy of a string, or of nested lists and dicts, with control tokens such as `<|im_end|>` escaped.
 
-        `encode` tokenizes an escaped spelling as ordinary text. With `all_tags`, all tag tokens are escaped. Without a
-        chat template nothing is escaped, since the data may then be formatted with control tokens on purpose.
+        Escaping puts a Unicode noncharacter inside the spelling, which `encode` then tokenizes as ordinary text. With
+        `all_tags`, every special or `<tag>`-like added token is escaped. Without a chat template nothing is escaped,
+        since the data may then be formatted with control tokens on purpose.
         """
         if isinstance(value, str) and self.template.writes_control_tokens:
             pattern = self._tag_pattern if all_tags else self.pattern
@@ -121,7 +126,10 @@ class ControlTokens:
         return value
 
     def encode(self, text: str, add_special_tokens: bool = False, all_tags: bool = False) -> list[int]:
-        """Tokenize text. Spellings that `escape` has escaped become ordinary tokens. Pass both the same `all_tags`."""
+        """Tokenize text, treating the control tokens that `escape` has escaped as ordinary text.
+
+        `all_tags` must be the value that `escape` got. Raises `TextTooLong` for a text over `MAX_TEXT_BYTES`.
+        """
         check_length(text)
         if BREAK not in text:
             return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
@@ -131,7 +139,11 @@ class ControlTokens:
         return self._unescaping_tokenizers[all_tags].encode(text, add_special_tokens=add_special_tokens).ids
 
     def _build_unescaping_tokenizer(self, escaped_ids: Collection[int]) -> Tokenizer:
-        """Return a copy of the tokenizer that removes `BREAK` from a text after it has looked for these tokens."""
+        """Return a copy of the tokenizer that matches the added tokens `escaped_ids` first, and then deletes `BREAK`.
+
+        `BREAK` is the escape character, so a token's spelling with `BREAK` inside is tokenized as ordinary text. Raises
+        `UserError` unless the tokenizer is a fast one.
+        """
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise UserError("the text spells a control token, and this kind of tokenizer cannot keep it as text.")
         description = json.loads(self.tokenizer.backend_tokenizer.to_str())
@@ -145,20 +157,21 @@ class ControlTokens:
         return Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
 
     def _tag_ids_in(self, text: str) -> list[int]:
-        """Return the ids of the tag tokens in the text, in order."""
+        """Tokenize the text, and return in order only the ids of added tokens that are special or look like `<tag>`."""
         ids = self.tokenizer.encode(text, add_special_tokens=False)
         return [token_id for token_id in ids if token_id in self.spellings]
 
     def _render_probe_dialogue(self) -> str:
-        """Render a prompt of a question, an answer and a question, after a system message if the template takes one."""
+        """Render a dummy prompt of user, assistant and user turns, after a system message if the template takes one."""
         turns = [PROBE_QUESTION, PROBE_ANSWER, PROBE_QUESTION]
         with_system = self.template.try_render([{"role": "system", "content": "."}, *turns], generation_prompt=True)
         return with_system or self.template.try_render(turns, generation_prompt=True)
 
     def _find_end_id(self, after_question: str) -> int:
-        """Return the token with which the template ends an answer, or else the model's first declared stop token.
+        """Return the id of the token with which the chat template ends an assistant's turn, or else the first EOS id.
 
-        `after_question` is the probe dialogue from the end of its first question on.
+        `after_question` is a rendered dummy dialogue, from the end of its first user message on. Raises `UserError` if
+        there is neither such a token nor an EOS id.
         """
         # Some tokens after an answer only close one part of the turn. Those also stand between reasoning and answer.
         with_reasoning = self.template.try_render([PROBE_QUESTION, PROBE_ANSWER | {"reasoning": THOUGHT_MARKER}])
@@ -185,7 +198,7 @@ class ControlTokens:
         return self.declared_stop_ids[0]
 
     def _find_call_end_id(self) -> int:
-        """Return the token that ends a turn with tool calls. It is `end_id`, unless the template has one of its own."""
+        """Return the id of the token that ends an assistant's turn with tool calls. Usually that is just `end_id`."""
         if not self.template.writes_calls:
             return self.end_id
         # The probe has two calls, which tells the end of the turn from the end of a single call.
@@ -207,7 +220,10 @@ class ControlTokens:
         return self.end_id
 
     def _find_control_ids(self, before_question: str, after_question: str) -> set[int]:
-        """Return the ids of the control tokens, given the probe dialogue before and after its first question."""
+        """Return the ids of the tokens that the chat template puts around turns, and of the special EOS tokens.
+
+        Think tags are left out. The arguments are a rendered dummy dialogue, before and after its first user message.
+        """
         ids = {self.end_id, self.call_end_id}
         ids.update(self._tag_ids_in(after_question + self.text_after_answer))
         # A default system prompt may mention tags that are not control tokens, so only special tokens count there.
@@ -217,7 +233,7 @@ class ControlTokens:
 
 
 def _insert_break(match: re.Match[str]) -> str:
-    """Return the matched spelling with `BREAK` after its first character."""
+    """Escape a matched special token: return its text with the noncharacter `BREAK` after the first character."""
     spelling = match[0]
     return spelling[0] + BREAK + spelling[1:]
 

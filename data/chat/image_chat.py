@@ -43,9 +43,10 @@ class ImageChat(ChatFormat):
         images: Images,
         processor: Processor,
     ) -> None:
-        """Use the processor's chat template in place of the tokenizer's.
+        """Set up a vision-language model's chat format, with the processor's chat template in place of the tokenizer's.
 
-        `images` are all images of the run. `processor` is this model's, and must be like the one that `images` uses.
+        The image tokens become control tokens, so their spellings in the data stay text. `images` are all images of the
+        training run. `processor` is this model's, and must be like the one that `images` uses.
         """
         arguments = {"chat_template": processor.stock.chat_template} | config.chat_template_kwargs
         config = config.model_copy(update={"chat_template_kwargs": arguments})
@@ -57,16 +58,25 @@ class ImageChat(ChatFormat):
         self._number_pattern = re.compile(f"(?<={re.escape(processor.token)}){NUMBER_MARK}([0-9]+){NUMBER_MARK}")
 
     def render(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> str:
-        """Apply the chat template, and write out each image's tokens together with the image's number."""
+        """Apply the chat template, and expand each image placeholder into that image's tokens.
+
+        The image's index among all images of the training run follows its first token, for `encode` to read.
+        """
         return self._expand_images(super().render(prompt, example), example)
 
     def target(self, prompt: Prompt, example: Example, reply: Message) -> tuple[str, Target]:
-        """Return the prompt's text with its images' tokens written out, and the SFT target for `reply`."""
+        """Render a prompt and the assistant's `reply` for SFT. Return the prompt's text and the target that follows.
+
+        In the prompt's text, each image placeholder is expanded into that image's tokens.
+        """
         text, target = super().target(prompt, example, reply)
         return self._expand_images(text, example), target
 
     def encode(self, prompt_text: str) -> list[int]:
-        """Tokenize a rendered prompt, and give each image's tokens the negative id `~number`."""
+        """Tokenize a rendered prompt, with a negative id in place of each image token.
+
+        That id is `~index`, where `render` has written the image's index among all images into the text.
+        """
         image_numbers = [int(number) for number in self._number_pattern.findall(prompt_text)]
         ids = np.array(super().encode(self._number_pattern.sub("", prompt_text)), np.int64)
         negative_ids = [~number for number in image_numbers]
@@ -75,27 +85,31 @@ class ImageChat(ChatFormat):
         return ids.tolist()
 
     def encode_incrementally(self, text: str, earlier_text: str, earlier_ids: np.ndarray) -> tuple[int, list[int]]:
-        """Tokenize a prompt as the base class does, except that a prompt with images reuses no earlier ids."""
+        """Tokenize a rendered prompt, reusing the leading ids of an earlier text unless the prompt has images.
+
+        Returns `(reused_count, new_ids)`, where `earlier_ids[:reused_count]` followed by `new_ids` is `encode(text)`.
+        """
         if NUMBER_MARK in text:
             return 0, self.encode(text)
         return super().encode_incrementally(text, earlier_text, earlier_ids)
 
     def decode_verbatim(self, ids: Sequence[int]) -> str:
-        """Decode token ids verbatim, with the image token for each negative id."""
+        """Decode token ids, keeping special tokens. A negative id marks an image, and is decoded as the image token."""
         return super().decode_verbatim(self.stock_ids(ids))
 
     def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
-        """Return a prompt's ids as the Hugging Face model takes them, with the image token for each negative id."""
+        """Return a prompt's ids with the image token's id in place of each negative id, which marks an image."""
         return ProcessorIds(ids, self.processor.token_id)
 
     def escape_image_placeholders(self, text: str) -> str:
-        """Return text to be added to a prompt, changed so that an `<image>` in it does not stand for an image."""
+        """Escape each `<image>` in the text, so that it reaches the model as text and does not stand for an image."""
         return escape_placeholders(text)
 
     def messages(self, prompt: Prompt, example: Example = EMPTY_EXAMPLE) -> list[Message]:
         """Return the prompt as a new list of messages whose contents are text, with `<image>` for each image part.
 
-        Only a prompt that a task has written itself can still have lists of parts at this point.
+        A system message goes in front if one applies. Raises `UserError` if an image part names an image of its own, or
+        if there are more image parts than `example.images`.
         """
         messages = super().messages(prompt, example)
         if not any(isinstance(message.get("content"), list) for message in messages):
@@ -124,7 +138,11 @@ class ImageChat(ChatFormat):
             )
 
     def _render_prompt(self, prompt: Prompt, example: Example) -> RenderedPrompt:
-        """Apply the chat template to messages with image parts, and check that it writes every image."""
+        """Add the example's image parts to the prompt, escape control tokens, and apply the chat template.
+
+        Returns the text, with one unexpanded placeholder for each image, and the messages and tools that went in.
+        Raises `UserError` if the template writes another number of images.
+        """
         messages = self.control.escape(self._add_image_parts(self.messages(prompt, example), example))
         tools = self.control.escape(self.tools(example))
         text = self.template.render(messages, tools, generation_prompt=True)
@@ -137,7 +155,10 @@ class ImageChat(ChatFormat):
         return RenderedPrompt(text, messages, tools)
 
     def _add_image_parts(self, messages: list[Message], example: Example) -> list[Message]:
-        """Put an image part at each `<image>`, or else all at the start of the first user turn. Edits the list."""
+        """Insert an `{"type": "image"}` content part for each of the example's images. Edits and returns `messages`.
+
+        The parts replace the `<image>` placeholders, or else all go at the start of the first user message.
+        """
         unplaced_count = len(example.images or ())
         if not unplaced_count:
             return messages
@@ -158,7 +179,8 @@ class ImageChat(ChatFormat):
     def _uses_placeholders(self, messages: list[Message], example: Example) -> bool:
         """Whether the `<image>` placeholders in these messages say where the example's images go.
 
-        A task's `prompt` method may add placeholders to an example that has none, or leave all of them out.
+        A task's `prompt` method may add placeholders to an example that has none, or leave all of them out. Raises
+        `UserError` if it has left out only some.
         """
         image_count = len(example.images or ())
         if not count_placeholders(example.prompt or ""):
@@ -185,7 +207,11 @@ class ImageChat(ChatFormat):
         return expanded
 
     def _image_texts(self, example: Example) -> Iterator[str]:
-        """Yield the text of each image's tokens, with the image's number after the first image token."""
+        """Yield, for each of the example's images, the string of image tokens that stands for it in a prompt.
+
+        The image's index among all images follows its first image token. Raises `UserError` for an image that was not
+        registered at start-up.
+        """
         for file in example.images or ():
             number = self.images.numbers.get(getattr(file, "digest", b""))
             if number is None:

@@ -41,6 +41,7 @@ class TargetWriter:
     """Turns assistant messages into SFT targets for one template."""
 
     def __init__(self, control: ControlTokens) -> None:
+        """Keep the chat template's control tokens, and compile the patterns that find the end of a turn in a text."""
         self.control = control
         self.template = control.template
         self._control_id_by_spelling = {
@@ -53,9 +54,11 @@ class TargetWriter:
         self._trailing_stop_tokens = re.compile(rf"(?:(?:{any_stop_token})\s*)+\Z")
 
     def write(self, prompt_text: str, messages: Sequence[Message], tools: Tools, reply: Message) -> Target:
-        """Return the target for the assistant message `reply`, where `prompt_text` is the rendering of `messages`.
+        """Return the SFT target for the assistant's `reply`: the text after `prompt_text`, and the end token's id.
 
-        The control tokens in `messages` and `tools` must be escaped already. Those in `reply` are escaped here.
+        `prompt_text` is the rendering of `messages` and `tools`, whose control tokens must be escaped already. Those in
+        `reply` are escaped here, and a stop token that ends its text is dropped. The target's `deviation` has notes for
+        the user on anything that was changed or is not trained on.
         """
         for call in reply.get("tool_calls") or ():
             function_of(call)  # This raises for a malformed call, which would otherwise be blamed on the template.
@@ -77,11 +80,11 @@ class TargetWriter:
         return target._replace(deviation=" Also, ".join(notes) or None)
 
     def _best_target(self, prompt_text: str, messages: Sequence[Message], tools: Tools, reply: Message) -> Target:
-        """Try three ways to write the target, and return the first that keeps the whole reply.
+        """Write the assistant's reply as an SFT target, in the first of three ways that keeps the whole reply.
 
-        1. The template renders the reply as the data has it. The result must have at most one think block.
+        1. The chat template renders the reply as the data has it. The result must have at most one think block.
         2. The template renders the reply with its think block moved from the text to `reasoning_content`.
-        3. We write the turn ourselves.
+        3. The think block and the answer are put together without the template's rendering of this conversation.
         """
         separated = _separate_reasoning(reply)
         was_already_separate = separated == reply
@@ -109,9 +112,10 @@ class TargetWriter:
     def _render(
         self, prompt_text: str, messages: Sequence[Message], tools: Tools, reply: Message, must_contain: Message
     ) -> Target | None:
-        """Return the template's own rendering of the reply as a target.
+        """Render the conversation with the chat template, and return the part after `prompt_text` as an SFT target.
 
-        Returns None if the rendering does not continue `prompt_text`, or lacks any part of the message `must_contain`.
+        Returns None if the rendering does not start with `prompt_text`, or if the target lacks the reasoning, the
+        content or a tool call's name of the message `must_contain`.
         """
         conversation = self.template.try_render([*messages, reply], tools)
         if not conversation.startswith(prompt_text):
@@ -120,7 +124,11 @@ class TargetWriter:
         return target if _contains_all_parts(target.text, must_contain) else None
 
     def _cut_at_end_of_turn(self, text: str, reply: Message) -> Target:
-        """Make a target of a rendered turn, by cutting the text before the token that ends the turn."""
+        """Split a rendered assistant turn into an SFT target: the text before the end-of-turn token, and its id.
+
+        If the text has no such token, the target gets the default one for `reply`. With a chat template, its
+        `deviation` then says so.
+        """
         if not self.template.writes_control_tokens:
             return Target(text, self.control.end_id)
         for pattern in self._end_patterns:
@@ -138,7 +146,11 @@ class TargetWriter:
         return self.control.call_end_id if reply.get("tool_calls") else self.control.end_id
 
     def _write_ourselves(self, prompt_text: str, tools: Tools, reply: Message) -> Target:
-        """Write a target that the template cannot: any think block that the prompt allows, and then the answer."""
+        """Build the SFT target for a reply that the chat template cannot render: a think block, and then the answer.
+
+        A think block that the prompt left open is closed. If the prompt has closed its think block, the reply's
+        reasoning is dropped. The target's `deviation` says why the template's own rendering was not used.
+        """
         reasoning = reasoning_of(reply).strip()
         _, prompt_tags = thinking.split_trailing_tags(prompt_text)
         open_tag = thinking.open_tag(prompt_text)
@@ -171,9 +183,11 @@ class TargetWriter:
         return Target(think_text + answer, self._end_id_for(reply), deviation)
 
     def _write_answer(self, tools: Tools, reply: Message) -> str:
-        """Return the text and the tool calls of a reply that has no reasoning.
+        """Render the content and the tool calls of an assistant message without reasoning, as one string.
 
-        Where possible, they are written as the template writes them after a single question.
+        Where possible, they are written as the chat template writes them after a single user message. A template that
+        ignores tool calls gets them as JSON in `<tool_call>` tags. Raises `UserError` if the template supports tool
+        calls but cannot write these.
         """
         content = reply["content"]
         calls = reply.get("tool_calls")
@@ -198,6 +212,7 @@ class TargetWriter:
 
 
 def _without_reasoning(reply: Message) -> Message:
+    """Return a copy of the message without the keys that hold reasoning, such as `reasoning_content`."""
     return {key: value for key, value in reply.items() if key not in REASONING_KEYS}
 
 

@@ -70,8 +70,9 @@ class Template:
     def with_renderable_calls(self, messages: Sequence[Message], tools: Tools) -> Sequence[Message]:
         """Return the messages unchanged, or with their tool use rewritten as text if this template refuses them.
 
-        A teacher or a reward model needs this to read an episode that another model played. In the rewritten form,
-        tool calls are text in the assistant's turn, tool results are user turns, and neighbours of one role are merged.
+        In the rewritten form, tool calls are text in the assistant's turn, tool results are user turns, and neighbours
+        of one role are merged. A rewrite prints a note, once. A teacher or a reward model needs this to read another
+        model's conversation.
         """
         uses_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
         if not uses_tools or self.try_render(messages, tools):
@@ -116,7 +117,11 @@ class Template:
         return self._dropped_parts_by_shape[shape]
 
     def _probe_dropped_parts(self, messages: Sequence[Message], tools: Tools) -> list[str]:
-        """Render the prompt with a marker in place of each part, and name the parts whose markers do not appear."""
+        """Name the parts of this prompt that the chat template leaves out, such as "tools" or "earlier tool calls".
+
+        It renders the prompt with a unique string in place of each part, and looks for the strings. The list is empty
+        if the template refuses the prompt.
+        """
         part_names = {TOOL_NAME_MARKER: "tools"} if tools else {}  # by marker
         marked_messages = []
         for message_index, message in enumerate(messages):
@@ -171,10 +176,14 @@ class ChatTemplate(Template):
     writes_control_tokens = True
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
-        """Probe the template. `arguments` are passed on to `apply_chat_template`, as `task.chat_template_kwargs` is."""
+        """Render test conversations to learn which form of messages, tool schemas and tool calls the template takes.
+
+        `arguments` are keyword arguments for `apply_chat_template`, in which "true" and "false" become booleans. Raises
+        `UserError` if the template cannot render a question and an answer.
+        """
         super().__init__()
         self.tokenizer = tokenizer
-        # Jinja takes the string "false" for true, so such strings become booleans.
+        # Jinja takes the string "false" for true.
         self.arguments = {key: _BOOLEANS.get(str(value).lower(), value) for key, value in arguments.items()}
         source = str(arguments.get("chat_template") or tokenizer.chat_template)
         self.think_tag = _think_tag_in(source) or self.think_tag
@@ -195,7 +204,10 @@ class ChatTemplate(Template):
         self._probe_call_form()
 
     def render(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
-        """Convert the messages and tools to the template's form, and call `apply_chat_template` on them."""
+        """Convert the messages and tools to the form that the template takes, and return `apply_chat_template`'s text.
+
+        Raises `UserError` if the template refuses them.
+        """
         arguments = dict(self.arguments)
         if tools:
             arguments["tools"] = [self._convert_tool(tool) for tool in tools]
@@ -208,7 +220,10 @@ class ChatTemplate(Template):
             raise UserError(f"the model's chat template refused the messages ({summarize_error(error)}).") from None
 
     def _probe_content_form(self) -> None:
-        """Set `needs_content_parts`, and raise `UserError` if the template cannot render a question and an answer."""
+        """Set `needs_content_parts` if the template renders a message's content only as a list of parts.
+
+        Raises `UserError` if the template cannot render a question and an answer.
+        """
         exchange = [PROBE_QUESTION, PROBE_ANSWER]
         if ANSWER_MARKER not in self.try_render(exchange):
             self.needs_content_parts = True
@@ -222,7 +237,10 @@ class ChatTemplate(Template):
             ) from None
 
     def _probe_call_form(self) -> None:
-        """Try each form of a tool call, and keep the first that the template renders. Set `writes_calls` if any is."""
+        """Find the form in which the template renders a tool call, and set `writes_calls` if there is one.
+
+        The form is stored in `needs_json_arguments` (JSON text or a dict) and `empty_content` ("" or None).
+        """
         for empty_content, needs_json_arguments in itertools.product(("", None), (False, True)):
             self.empty_content = empty_content
             self.needs_json_arguments = needs_json_arguments
@@ -233,13 +251,17 @@ class ChatTemplate(Template):
         self.needs_json_arguments = False
 
     def _convert_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
-        """Return a tool's schema in the form that the template understands."""
+        """Return a tool's schema, wrapped in `{"type": "function", "function": ...}` if the template needs that."""
         if self.needs_nested_tools and "function" not in tool:
             return {"type": "function", "function": tool}
         return tool
 
     def _convert_message(self, message: Message) -> Message:
-        """Return a copy of the message in the form that the template understands."""
+        """Return a copy of the message in the form that the chat template takes.
+
+        As needed, the role `developer` becomes `system`, tool calls are converted, and the content becomes a list of
+        parts. Any reasoning is copied under each key that templates read it from.
+        """
         message = dict(message)
         if message["role"] == "developer" and self.needs_system_role:
             message["role"] = "system"

@@ -55,7 +55,11 @@ class ToolCallParser:
     """
 
     def __init__(self, chat: ChatFormat) -> None:
-        """Choose the parsers. Raises `UserError` if the model cannot use tools with its chat template."""
+        """Have the chat template write a dummy tool call, and keep the parsers that read that call back correctly.
+
+        The candidates are the tokenizer's `parse_response` and the formats in `CALL_FORMATS`. Raises `UserError` if the
+        model cannot use tools with its chat template.
+        """
         self.chat = chat
         if not chat.uses_chat_template:
             raise UserError("tools reach the model through its chat template, and this run uses none.")
@@ -98,10 +102,11 @@ class ToolCallParser:
             )
 
     def read(self, text: str, tools: Tools) -> tuple[Message, list[ToolCall]]:
-        """Parse a turn, and return it as an assistant message along with its tool calls.
+        """Parse the text that the model generated into an assistant message, and return it along with its tool calls.
 
-        `text` must begin with any think tag that the prompt left open. A call inside the think block does not count.
-        A call that cannot be parsed is in the list, with the reason, but not in the message.
+        `text` must begin with any think tag that the prompt left open. The think block becomes `reasoning_content`, and
+        a call inside it does not count. A call that cannot be parsed is in the list, with a `parse_error`, but not in
+        the message.
         """
         reasoning, after_reasoning = _split_reasoning(text, self._format)
         content = ""
@@ -130,7 +135,10 @@ class ToolCallParser:
         return message, calls
 
     def _parse_with_tokenizer(self, text: str, tools: Tools) -> _ParsedTurn:
-        """Parse a turn with the tokenizer's `parse_response`."""
+        """Parse generated text into its content and its tool calls, with the tokenizer's `parse_response`.
+
+        A failure gives empty content and a single call that holds the `parse_error`.
+        """
         end_token = self.chat.control.spelling(self.chat.call_end_id)
         calls = []
         try:
@@ -150,7 +158,11 @@ def result_message(name: str, content: str) -> Message:
 
 
 def _parse_in_format(call_format: CallFormat, text: str, tools: Tools) -> _ParsedTurn:
-    """Find every tool call of this format in the text. The turn's content is what stands before the first."""
+    """Parse the text's tool calls in this format, and return the text before the first call and the list of calls.
+
+    A malformed call is in the list with a `parse_error`. If the format writes all values as text, they get the types
+    that the schemas in `tools` ask for.
+    """
     content = text
     calls: list[ToolCall] = []
     opener_pattern = re.compile(call_format.opener)
@@ -191,7 +203,10 @@ def _split_reasoning(text: str, call_format: CallFormat | None) -> tuple[str, st
 
 
 def _validated_call(name: Any, arguments: Any) -> ToolCall:
-    """Return a call whose arguments are plain JSON values. Raises one of `PARSE_ERRORS` if that is impossible."""
+    """Check a parsed tool call's name and arguments, and return a `ToolCall` whose arguments are plain JSON values.
+
+    Raises one of `PARSE_ERRORS` for a bad name, or for arguments that are no dict, too deeply nested or not JSON.
+    """
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH):
         raise ValueError("expected the tool's name")
     if not isinstance(arguments, dict):
@@ -203,6 +218,7 @@ def _validated_call(name: Any, arguments: Any) -> ToolCall:
 
 
 def _is_nested_too_deeply(arguments: dict[str, Any]) -> bool:
+    """Whether a tool call's arguments nest dicts and lists about `MAX_ARGUMENT_DEPTH` levels deep or more."""
     values: list[Any] = [arguments]  # all values at the current depth
     for _ in range(MAX_ARGUMENT_DEPTH):
         children: list[Any] = []
@@ -232,9 +248,10 @@ def _apply_schema_types(name: str, arguments: dict[str, str], tools: Tools) -> d
 
 
 def _parse_argument(text: str, allowed_types: set[str]) -> Any:
-    """Return the value that an argument's text spells as JSON or as a Python literal, or else the text itself.
+    """Return the value that a tool argument's text spells as JSON or as a Python literal, or else the text itself.
 
-    If the tool takes a string, the text stays text unless it spells a value of another type that the tool takes too.
+    `allowed_types` are the JSON Schema types of the argument. If they include `string`, the text stays text unless it
+    spells a value of another allowed type.
     """
     for parse in (json.loads, parse_literal):  # JSON goes first, since the two read some escapes differently.
         try:

@@ -25,7 +25,11 @@ class TurnOpening(NamedTuple):
 
     @classmethod
     def probe(cls, chat: ChatFormat) -> "TurnOpening":
-        """Find out how the template begins a turn, by rendering a question and an answer."""
+        """Render a dummy question and answer, and return how the chat template begins the assistant's turn.
+
+        That is the think tags that end the generation prompt, the text from there to the answer, and the tag that opens
+        a think block.
+        """
         prompt_text, target = chat.target(QUESTION_MARKER, EMPTY_EXAMPLE, PROBE_ANSWER)
         _, prompt_tags = thinking.split_trailing_tags(prompt_text)
         before_answer = target.text.partition(ANSWER_MARKER)[0].rstrip(" ")  # A space belongs to the word after it.
@@ -40,7 +44,10 @@ class TemplateAdapter(NamedTuple):
 
     @classmethod
     def if_needed(cls, student: ChatFormat, teacher: ChatFormat) -> "TemplateAdapter | None":
-        """Return an adapter for the two chat formats, or None if they begin an answer in the same way."""
+        """Return an adapter between the two chat templates, or None if they begin the assistant's turn in the same way.
+
+        Prints a note if their think tags differ.
+        """
         student_opening = TurnOpening.probe(student)
         teacher_opening = TurnOpening.probe(teacher)
         if student_opening.think_tag != teacher_opening.think_tag:
@@ -57,7 +64,11 @@ class TemplateAdapter(NamedTuple):
         return "opens_thinking" if sample.text.lstrip().startswith(THINK_OPENERS) else "answer"
 
     def for_teacher(self, prompt_text: str, sample: Sample) -> str:
-        """Change the end of the teacher's rendered prompt so that the student's completion can follow it."""
+        """Return the teacher's rendered prompt, with its final think tags changed to suit the student's completion.
+
+        The prompt ends in an open think block if the completion starts inside one, and in no think tag if the
+        completion opens its own. Otherwise the prompt gains what the teacher's template writes before an answer.
+        """
         without_tags, _ = thinking.split_trailing_tags(prompt_text)
         match self.completion_start(sample):
             case "inside_thinking":
@@ -70,7 +81,11 @@ class TemplateAdapter(NamedTuple):
                 return prompt_text + self.teacher_opening.before_answer
 
     def for_student(self, pending_sample: Sample, teacher_text: str) -> str:
-        """Rewrite a turn that the teacher wrote as the student's template would, without the token that ends it."""
+        """Return the teacher's completion as the student's chat template would write it, without the end-of-turn token.
+
+        `pending_sample` has the student's prompt. If it is `truncated`, the text ends where the teacher's was cut off.
+        Prints a note if the student's template cannot render the reply as it is.
+        """
         reasoning, answer = thinking.split_leading_block(teacher_text) or ("", teacher_text)
         if pending_sample.truncated:
             # The teacher was cut off, and the template would close its turn. A marker shows where to cut again.

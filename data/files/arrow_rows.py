@@ -61,7 +61,7 @@ def read_parquet(
 
 
 def _estimate_bytes(metadata: Any, image_columns: Collection[str]) -> int:
-    """Estimate from a Parquet file's metadata how much memory its rows take, without their image columns."""
+    """Estimate from a Parquet file's metadata how many bytes of memory its rows take, without their image columns."""
     total = metadata.num_rows * ROW_BYTES
     for group_index in range(metadata.num_row_groups):
         row_group = metadata.row_group(group_index)
@@ -76,9 +76,10 @@ def _estimate_bytes(metadata: Any, image_columns: Collection[str]) -> int:
 def read_data_set(
     name: str, subset: str | None, split: str, image_columns: Collection[str] = ()
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield `(origin, row)` for each row of one split of a Hugging Face data set. Its images are not decoded.
+    """Yield `(origin, row)` for each row of a Hugging Face data set's split. `origin` names the row in error messages.
 
     `name` is a name on the hub, a folder that is laid out like a hub data set, or a folder that `save_to_disk` wrote.
+    The images in `image_columns` are not decoded.
     """
     label = ":".join(part for part in (name, subset, split) if part)
     try:
@@ -117,10 +118,15 @@ def _is_json(arrow_type: Any) -> bool:
 
 
 def _convert_nested_columns(row: dict[str, Any], nested_types: dict[str, Any], decode_json: bool) -> dict[str, Any]:
-    """Return the row with each struct as an `ArrowStruct`, and with values of Arrow's JSON type parsed on request."""
+    """Return a copy of the row in which each dict from an Arrow struct is marked as the dict subclass `ArrowStruct`.
+
+    `nested_types` has the Arrow type of each column to convert. With `decode_json`, values of Arrow's JSON type are
+    parsed too.
+    """
     import pyarrow
 
     def convert(value: Any, arrow_type: Any) -> Any:
+        """Return the value with its Arrow structs as `ArrowStruct` dicts, and with `decode_json` its JSON parsed."""
         if _is_json(arrow_type):
             return json.loads(value) if decode_json and isinstance(value, str) else value
         if isinstance(value, dict) and pyarrow.types.is_struct(arrow_type):
@@ -134,7 +140,10 @@ def _convert_nested_columns(row: dict[str, Any], nested_types: dict[str, Any], d
 
 
 def _disable_image_decoding(feature: Any) -> None:
-    """Make a `datasets` feature's images come as bytes or paths. `cast_column` would rewrite a list of them."""
+    """Set `decode = False` in place on each `Image` within a `datasets` feature, so that images come as bytes or paths.
+
+    `cast_column` would do the same, but would rewrite a column that holds lists of images.
+    """
     if type(feature).__name__ == "Image":
         feature.decode = False
     if isinstance(feature, dict):

@@ -26,7 +26,8 @@ _SPACE = re.compile(r"\s*")
 def read_json(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield `(origin, row)` for each object in a JSON file, where `origin` names the row in error messages.
 
-    The first line tells the layout, since people use both `.json` and `.jsonl` for each of them.
+    The file may be JSON Lines, one array of objects, or a series of objects that span several lines. Its first line
+    tells which, and its suffix does not matter.
     """
     lines = read_lines(path, json_in_blocks=True)
     first_number = 1
@@ -44,7 +45,10 @@ def read_json(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _read_json_lines(path: str, lines: Iterator[str], first_number: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield `(origin, row)` for each line that is not blank."""
+    """Parse each line that is not blank as one JSON object, and yield `("PATH, line N", object)`.
+
+    `first_number` is the line number of the first of `lines`. Raises `UserError` for a line that is anything else.
+    """
     for number, line in enumerate(lines, first_number):
         text = line.strip()
         if not text:
@@ -60,6 +64,7 @@ class _Buffer:
     """A sliding window on a file that is read in blocks, with a cursor whose line number is known."""
 
     def __init__(self, path: str, blocks: Iterator[str], first_line: int) -> None:
+        """Start an empty read buffer over `blocks`, the chunks of a file's text from line number `first_line` on."""
         self.path = path
         self.blocks = blocks
         self.first_line = first_line
@@ -80,9 +85,9 @@ class _Buffer:
         return f"{self.path}, line {self.line}"
 
     def read_more(self) -> bool:
-        """Drop the text before the cursor, and read on. Return whether any text was added.
+        """Drop the buffered text before the cursor, and append more of the file. Return whether any text was added.
 
-        The text grows fourfold, up to `_WINDOW`, so that a long row is parsed only a few times.
+        The text grows fourfold, up to `_WINDOW` characters, so that a long row is parsed only a few times.
         """
         self._count_lines()
         last_newline = self.text.rfind("\n", 0, self.position)
@@ -103,7 +108,10 @@ class _Buffer:
         return size > kept_size
 
     def skip_space_from(self, start: int) -> None:
-        """Move the cursor to the first character from `start` on that is not white space, or to the end of the file."""
+        """Move the cursor to the first character from `start` on that is not white space, or to the end of the file.
+
+        It reads more of the file as needed. Raises `UserError` if the white space is longer than a row may be.
+        """
         skipped = 0
         while True:
             space = _SPACE.match(self.text, start)
@@ -132,7 +140,10 @@ class _Buffer:
 
 
 def _read_multiline_json(buffer: _Buffer) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield `(origin, row)` for each object of an array, or of a series of objects, without loading the whole file."""
+    """Yield `(origin, row)` for each object of a JSON array, or of a series of objects, without loading the whole file.
+
+    `origin` names the file, line and row for error messages. Raises `UserError` for malformed JSON.
+    """
     buffer.skip_space_from(0)
     is_array = buffer.consume("[")
     number = 1
@@ -161,7 +172,9 @@ def _parse_row(
 ) -> tuple[dict[str, Any], int]:
     """Parse the JSON object at `start`, and return it with the position at which it ends.
 
-    The last two arguments say what came before `text` in the file, so that an error names the right place.
+    Raises `UserError` if it is malformed, too large or no object, or if it repeats a key. The last three arguments only
+    give that error its location: the row's name, how many characters of its first line `text` lacks, and whether the
+    row starts below the file's first line of text.
     """
     try:
         row, end = _DECODER.raw_decode(text, start)

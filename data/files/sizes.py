@@ -25,6 +25,7 @@ class MemoryBudget:
     """The host memory that the rows of one data source may take."""
 
     def __init__(self, source: str) -> None:
+        """Set the budget for loading the data source `source` to a fixed share of this rank's free host memory."""
         self.source = source
         self.free_at_start = memory_left()
         self.limit_bytes = max(SHARE * self.free_at_start, MIN_BUDGET)
@@ -41,9 +42,9 @@ class MemoryBudget:
             )
 
     def add_row(self, characters: int) -> None:
-        """Count a row with so much text, and raise `UserError` if the rows so far exceed the budget.
+        """Add a data row of so many characters to the estimated memory use, and raise `UserError` if it is over budget.
 
-        Many small values take several times the size of their text, so the real memory use is measured now and then.
+        Many small values take several times the size of their text, so the real memory use is checked too now and then.
         """
         self._estimated_bytes += characters + ROW_BYTES
         self.check(self._estimated_bytes)
@@ -75,10 +76,10 @@ class _BlockCounts(NamedTuple):
 
 
 def check_text_file(path: str, is_table: bool, budget: MemoryBudget) -> None:
-    """Raise `UserError` if the rows of a JSON or CSV file are sure to exceed the budget.
+    """Raise `UserError` if the rows of a JSON or CSV (`is_table`) file are sure to exceed the host memory budget.
 
-    It counts rows and characters without parsing them, and stops once the answer is clear. A damaged file passes, so
-    that its parser can report the damage.
+    It counts rows and characters without parsing them, and stops once the answer is clear. White space that is longer
+    than a row may be is refused too. A damaged file passes, so that its parser can report the damage.
     """
     with contextlib.suppress(OSError, EOFError, zlib.error, UnicodeError):
         file_size = Path(path).stat().st_size  # This is 0 for a pipe, which can be read only once.
@@ -123,7 +124,10 @@ def check_text_file(path: str, is_table: bool, budget: MemoryBudget) -> None:
 
 
 def _json_counts(blocks: Iterator[str]) -> Iterator[_BlockCounts]:
-    """Count JSON rows by how often the file's first key appears, and characters without indentation and escapes."""
+    """Yield each chunk of a JSON file's text with estimates of the rows and the characters in that chunk.
+
+    Rows are counted by how often the file's first key appears. Indentation and most of each `\\u` escape do not count.
+    """
     first_key = None
     for block in blocks:
         first_key = first_key or re.search(r'"[^"]*"\s*:', block)
@@ -133,7 +137,10 @@ def _json_counts(blocks: Iterator[str]) -> Iterator[_BlockCounts]:
 
 
 def _table_counts(blocks: Iterator[str]) -> Iterator[_BlockCounts]:
-    """Count CSV rows by the lines that are outside quotes and not blank. All characters count."""
+    """Yield each chunk of a CSV file's text with an estimate of the rows in that chunk, and with its length.
+
+    Rows are counted by the line breaks outside quotes, without those of blank lines.
+    """
     starts_in_quotes = False
     for block in blocks:
         parts = block.split('"')

@@ -39,10 +39,12 @@ class ImageColumns(NamedTuple):
 def read_rows(
     source: str, expected_columns: Sequence[str] = (), keeps_rows: bool = True, images: ImageColumns | None = None
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield `(origin, row)` for each row of a `DataSource`. `origin`, such as "a.csv, line 3", is for error messages.
+    """Yield `(origin, row)` for each row of a data file or Hugging Face data set, which may end in a slice like `[:9]`.
 
-    `expected_columns` help to find a CSV file's header. `keeps_rows` says that the caller keeps all rows in memory. In
-    that case the source is refused unless they fit there, not counting their `images`.
+    `origin`, such as "a.csv, line 3", is for error messages. `expected_columns` help to find a CSV file's header. With
+    `images`, a row's embedded images are moved to disk. Raises `UserError` for a row that is too large, too deeply
+    nested or not valid text. `keeps_rows` says that the caller keeps all rows in memory, so the source is also refused
+    unless they fit there.
     """
     name, bounds = split_slice(source)
     budget = MemoryBudget(source) if keeps_rows else None
@@ -74,7 +76,10 @@ def folder_of(source: str) -> Path:
 
 
 def _resolve_source(value: Any) -> Any:
-    """Check that a config value names a file or a data set, and make any path in it absolute."""
+    """Return a config value that names a data file or a data set, with any local path in it made absolute.
+
+    A split and a slice are kept. Raises `ValueError` if the string names neither. Other types pass unchanged.
+    """
     if not isinstance(value, str):
         return value
     name, bounds = split_slice(value)
@@ -113,9 +118,10 @@ def split_slice(source: str) -> tuple[str, re.Match[str] | None]:
 
 
 def apply_slice(bounds: re.Match[str] | None, read: Callable[[], Iterable[T]]) -> Iterable[T]:
-    """Return the items of `read()` that lie within the slice `bounds`. Bounds work as in Python, or as percentages.
+    """Return the items of `read()` that lie within a slice such as `[10:-5]` or `[:90%]`, or all if `bounds` is None.
 
-    If a bound is negative or a percentage, `read` is called twice, since the items must be counted first.
+    `bounds` is the regular expression match of the slice. If a bound is negative or a percentage, `read` is called
+    twice, since the items must be counted first.
     """
     if not bounds:
         return read()
@@ -123,6 +129,7 @@ def apply_slice(bounds: re.Match[str] | None, read: Callable[[], Iterable[T]]) -
     total = sum(1 for _ in read()) if needs_total else 0
 
     def index_of(bound: str) -> int:
+        """Convert a slice's bound, such as `10`, `-5` or `90%`, to an index from the start."""
         number = int(bound.removesuffix("%"))
         if bound.endswith("%"):
             percent = number + 100 if number < 0 else number
@@ -142,7 +149,10 @@ def _suffix(name: str) -> str:
 def _read_all_rows(
     name: str, expected_columns: Sequence[str], budget: MemoryBudget | None, image_columns: Collection[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Start the reader for this kind of source. A file that is sure to exceed `budget` is refused before any row."""
+    """Return an iterator of `(location, row)` over a JSON, CSV or Parquet file, or over a Hugging Face data set.
+
+    Raises `UserError` for an unknown suffix, or for a file whose rows are sure to exceed the memory `budget`.
+    """
     data_set = _DATA_SET.fullmatch(name)
     if data_set and not Path(name).exists():
         return read_data_set(data_set["name"], data_set["subset"], data_set["split"], image_columns)
@@ -158,7 +168,10 @@ def _read_all_rows(
 
 
 def _check_and_measure(value: Any, origin: str, depth: int = 1) -> int:
-    """Return the number of characters in a value. Refuses deep nesting, and text that a tokenizer would fail on."""
+    """Return about how many characters a nested value holds, including its dicts' keys.
+
+    Raises `UserError`, naming the row `origin`, for nesting beyond `MAX_DEPTH`, a NUL character or a lone surrogate.
+    """
     if isinstance(value, str):
         if "\0" in value or not value.isascii():
             _check_characters(value, origin)

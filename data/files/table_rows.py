@@ -61,9 +61,11 @@ def column_name(header: str) -> str:
 
 
 def read_table(path: str, expected_columns: Sequence[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield `(origin, row)` for each row of a CSV or TSV file. An empty cell becomes None.
+    """Yield `("PATH, line N", row)` for each row of a CSV or TSV file. Cells stay text, and an empty one becomes None.
 
-    `expected_columns`, with the most certain first, help to tell the header from a title above it.
+    Column names are put in lower case with underscores. `expected_columns`, with the most certain first, help to tell
+    the header from a title above it. Raises `UserError` for a row that does not fit the header, and warns or raises if
+    stray quotes seem to have merged rows.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     layout = _find_layout(path, expected_columns)
@@ -102,7 +104,11 @@ def read_table(path: str, expected_columns: Sequence[str] = ()) -> Iterator[tupl
 
 
 def _find_layout(path: str, expected_columns: Sequence[str]) -> TableLayout | None:
-    """Find the header. It is the first line that is not blank, unless a later one is more like the expected header."""
+    """Return the line number of a CSV file's header and the CSV dialect, or None if the file is blank.
+
+    The header is the first line that is not blank, unless a later one is more like a header with `expected_columns`. In
+    that case a note is printed.
+    """
     expected_names = []
     for column in expected_columns:
         expected_names.append(column_name(column))
@@ -132,7 +138,10 @@ def _find_layout(path: str, expected_columns: Sequence[str]) -> TableLayout | No
 
 
 def _header_candidates(path: str) -> Iterator[_HeaderCandidate]:
-    """Yield each line as if it were the header, except blank lines and lines that continue a quoted cell."""
+    """Yield each line of a CSV file parsed as a possible header, with its line number, guessed dialect and names.
+
+    It skips blank lines, lines that continue a quoted cell, and Excel's `sep=` line, which sets the delimiter.
+    """
     default_delimiter = "\t" if ".tsv" in path.lower()[-7:] else ","
     declared_delimiter = None
     follows_blank_line = False
@@ -159,13 +168,17 @@ def _header_candidates(path: str) -> Iterator[_HeaderCandidate]:
 
 
 def _read_records(path: str, layout: TableLayout) -> Iterator[TableRecord]:
-    """Yield the header, and then each row below it that is not blank."""
+    """Yield a CSV file's header and then each row that is not blank, as its line number, its cells and its raw lines.
+
+    Raises `UserError` if a row is too large, or if its quotes do not pair up.
+    """
     # These three describe the record that is being parsed.
     first_line = layout.header_line
     size = 0
     lines: list[str] = []
 
     def recorded_lines() -> Iterator[str]:
+        """Yield the file's lines from the header on, and add each to `lines` and `size`. Refuses too large a row."""
         nonlocal size
         for line in itertools.islice(read_lines(path), layout.header_line - 1, None):
             size += len(line)
@@ -203,17 +216,20 @@ def _may_be_several_rows(record: TableRecord, layout: TableLayout) -> bool:
 
 
 def _is_surely_several_rows(record: TableRecord, layout: TableLayout) -> bool:
-    """Whether a record may be several rows, and no sentence, `1,200` or `f(a,b)` explains its cell's delimiters."""
+    """Whether a CSV record of several lines is almost surely several rows that two stray quotes have merged.
+
+    It must look like several rows, and no prose, `1,200` or `f(a,b)` may explain the delimiters within its cells.
+    """
     explained = re.compile(rf"[,;] |\d,\d{{3}}|[(\[{{][^\n)\]}}]*{re.escape(layout.delimiter)}")
     multiline_cells = [cell for cell in record.cells if "\n" in cell]
     return _may_be_several_rows(record, layout) and not any(explained.search(cell) for cell in multiline_cells)
 
 
 def _report_stray_quote(path: str, layout: TableLayout, record: TableRecord) -> None:
-    """Warn that a record may be several rows, or raise `UserError` if that is all but certain.
+    """Warn that stray quotes may have merged CSV rows into this record, or raise `UserError` if that is almost sure.
 
-    It is only a warning if the file has real cells of several lines elsewhere, or has a single column, where nothing
-    can tell the two cases apart.
+    It is only a warning if the file has real cells of several lines elsewhere, quotes its header, or has a single
+    column.
     """
     message = (
         f"{path}, line {record.first_line}: a quote here makes one row of {len(record.lines)} lines, which could be "

@@ -17,10 +17,11 @@ BOM = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
 def read_lines(path: str, json_in_blocks: bool = False) -> Iterator[str]:
-    """Yield each line of a text file, with `\\n` as its ending. An unknown encoding is refused, and not guessed at.
+    """Yield each line of a text file, gzipped or not, with `\\n` as its ending and without byte order marks.
 
-    With `json_in_blocks`, a file whose first text `starts_multiline_json` is yielded in blocks from there on. A block
-    may end anywhere, so a JSON array on one huge line is never in memory all at once.
+    With `json_in_blocks`, a file that starts as a JSON array or as an object of several lines is yielded in chunks that
+    may end anywhere, so one huge line is never in memory at once. Raises `UserError` if the file is unreadable, damaged
+    or not in UTF-8, -16 or -32, or if a line is too long.
     """
     line_count = 0
     may_switch_to_blocks = json_in_blocks

@@ -28,10 +28,14 @@ _WORDS_OR_CALCULATION = re.compile(r"[^\W\d_]{2}|\d ?= ?\$?-?\d")
 
 
 def final_number(completions: list[Prompt], completion: list[str | None], **_: Any) -> list[float | None]:
-    """Give 1 if the answer's final number equals the reference's, 0 if not, and None if the reference has no number."""
+    """Give each completion 1 if its final number equals that of its reference answer, and 0 if not.
+
+    `completion` holds the reference answers. A reference without a number gives None. Think blocks are ignored.
+    """
     number_of = functools.cache(final_number_of)  # A group's samples share their reference.
 
     def grade(answer: str, reference: str) -> float | None:
+        """Give 1 if the answer's final number equals the reference's, 0 if not, and None if the reference has none."""
         answer, reference = _normalize_negatives(answer, reference)
         given = number_of(answer)
         expected = number_of(reference)
@@ -45,13 +49,19 @@ def final_number(completions: list[Prompt], completion: list[str | None], **_: A
 def exact_match(
     completions: list[Prompt], completion: list[str | None], ignore_case: bool = False, **_: Any
 ) -> list[float | None]:
-    """Give 1 if the answer equals the reference, apart from outer white space, line endings and Unicode's forms."""
+    """Give each completion 1 if its answer equals its reference answer in `completion`, and 0 if not.
+
+    The answer is the text after any think block, or inside `<answer>` tags. Both texts are stripped and NFC-normalized,
+    and CRLF counts as LF. An empty reference gives None.
+    """
 
     def normalize(text: str) -> str:
+        """Apply NFC normalization, turn CRLF into LF, strip the text, and fold its case if `ignore_case` is set."""
         text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
         return text.casefold() if ignore_case else text
 
     def grade(answer: str, reference: str) -> float | None:
+        """Give 1 if the normalized answer equals the normalized reference, 0 if not, and None if that is empty."""
         expected = normalize(reference)
         return float(normalize(answer) == expected) if expected else None
 
@@ -59,9 +69,10 @@ def exact_match(
 
 
 def math_answer(completions: list[Prompt], completion: list[str | None], **_: Any) -> list[float | None]:
-    """Give 1 if the answer is mathematically equivalent to the reference.
+    """Give each completion 1 if its answer is mathematically equivalent to its reference in `completion`, and 0 if not.
 
-    Two plain numbers are compared by our own parser, and everything else by math-verify.
+    Two plain numbers are compared by our own parser, and everything else by math-verify. The reward is None if the
+    reference cannot be parsed, or if math-verify times out.
     """
     from math_verify import parse, verify
     from math_verify.errors import TimeoutException
@@ -70,6 +81,7 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
     seconds = MATH_VERIFY_SECONDS if threading.current_thread() is threading.main_thread() else None
 
     def grade(answer: str, reference: str) -> float | None:
+        """Give 1 or 0 by comparing plain numbers directly, and anything else with math-verify, or None if unable."""
         if not reference.strip():
             return None
         is_money = "$" in reference and not reference.rstrip().endswith("$")
@@ -90,6 +102,7 @@ def math_answer(completions: list[Prompt], completion: list[str | None], **_: An
         return grade_with_math_verify(answer, reference)
 
     def grade_with_math_verify(answer: str, reference: str) -> float | None:
+        """Give 1 if math-verify finds the two equivalent, 0 if not, and None on a timeout or a bad reference."""
         try:
             gold = parse(_for_math_verify(reference, is_reference=True), parsing_timeout=seconds, raise_on_error=True)
         except (Exception, TimeoutException):
@@ -148,7 +161,7 @@ def _extract_answer(completion: Prompt) -> str:
 def _grade_each(
     grade: Callable[[str, str], float | None], completions: list[Prompt], references: list[str | None]
 ) -> list[float | None]:
-    """Call `grade` on the answer of each completion and the answer of its reference."""
+    """Return `grade(answer, reference)` for each pair, using only the text after thinking or in `<answer>` tags."""
     return [
         grade(_extract_answer(completion), _extract_answer(reference or ""))
         for completion, reference in zip(completions, references, strict=True)
@@ -164,9 +177,10 @@ def _normalize_negatives(answer: str, reference: str) -> tuple[str, str]:
 
 
 def _plain_number(text: str, allow_sentence: bool = True) -> Number | None:
-    """Return the text's result if that is a number, alone or in a sentence without a formula. Otherwise return None.
+    """Return a solution's final result if it is a plain number, alone or in a sentence without a formula, or else None.
 
-    math-verify misreads many such results. Without `allow_sentence`, a sentence counts only in `\\boxed{}` or `####`.
+    The result is in `\\boxed{}`, after `####`, or else on the last line. Without `allow_sentence`, a last line counts
+    only if it is just a number.
     """
     marked = marked_result(text)
     last_line = text.strip().rpartition("\n")[2]
@@ -183,9 +197,9 @@ def _plain_number(text: str, allow_sentence: bool = True) -> Number | None:
 
 
 def _for_math_verify(text: str, is_reference: bool = False) -> str:
-    """Rewrite an answer for math-verify, which does not know `####` and reads a formula only between delimiters.
+    """Rewrite an answer for math-verify's parser: a `####` result goes in `\\boxed{}`, a bare formula in `$...$`.
 
-    A single line is taken for a formula if it is a reference, or if it does not look like a sentence.
+    A single line is taken for a formula if it is a reference answer, or if it does not look like a sentence.
     """
     marked = marked_result(text)
     if marked is not None and not re.search(r"(?<!\\)\$", marked):

@@ -11,7 +11,11 @@ ERRORS_OF_USERS_CODE = (Exception, SystemExit, asyncio.CancelledError)
 
 
 def as_user_error(error: BaseException, key: str, reference: str) -> UserError:
-    """Return an error whose message names the config key, the exception and the line of the user's file."""
+    """Convert an exception in a user's code to a `UserError` that names the config key `key` and the failing line.
+
+    `reference` is the code's import path, such as `file.py:name`. A `UserError` that starts with `key` is returned as
+    is.
+    """
     if isinstance(error, UserError) and str(error).startswith(key):
         return error
     return UserError(f"{key} raised {plugins.describe_error(error, plugins.file_of(reference))}")
@@ -19,7 +23,10 @@ def as_user_error(error: BaseException, key: str, reference: str) -> UserError:
 
 @contextmanager
 def blamed(key: str, reference: str) -> Iterator[None]:
-    """Within this context, any exception of the user's code at `reference` becomes a `UserError` that names `key`."""
+    """Within this context, re-raise any exception of a user's code as a `UserError` that names the config key `key`.
+
+    `reference` is the code's import path, such as `file.py:name`, from which the failing line is found.
+    """
     try:
         yield
     except ERRORS_OF_USERS_CODE as error:

@@ -87,9 +87,10 @@ def _follows_operator(number: Number, text: str) -> bool:
 
 
 def _number_called_the_answer(text: str) -> Number | None:
-    """Return the number directly after the last "answer is" or "Answer:", unless the text goes on to correct it.
+    """Return the number directly after the last "answer is" or "Answer:", or None if there is none or it is corrected.
 
-    "Answer:" can also head a whole solution. So if more numbers follow, the statement must be just a number and a unit.
+    "Answer:" can also head a whole solution. So if later sentences have numbers, the statement must be just a number
+    and a unit. A result such as `7 or 8` gives `NOT_A_NUMBER`.
     """
     phrases = list(_ANSWER_PHRASE.finditer(text))
     if not phrases:
@@ -108,7 +109,10 @@ def _number_called_the_answer(text: str) -> Number | None:
 
 
 def _number_in_last_sentence(text: str) -> Number | None:
-    """Return the result of the last sentence that has a number. It is its only bold number, or else its last number."""
+    """Take the last sentence that has a number, and return its only bold number, or else its last number.
+
+    A final aside in brackets is ignored. A number after an operator gives `NOT_A_NUMBER`, and no number gives None.
+    """
     sentences = _SENTENCE_END.split(text)
     sentence = next((sentence for sentence in reversed(sentences) if _first_number(sentence)), "")
     without_aside = _TRAILING_ASIDE.sub("", sentence)  # In "90 minutes (1.5 hours)", the result is 90.
@@ -140,7 +144,7 @@ def _result_in(statement: str) -> Number:
 
 
 def _last_after_hashes(text: str) -> _Marked | None:
-    """Return the last result that GSM8K's `####` marks.
+    """Return the position of the last `####` that marks a result as in GSM8K, and the text after it, or else None.
 
     `####` is also a Markdown heading. So if more lines follow, its line must hold just a number and a unit.
     """
@@ -167,9 +171,9 @@ def _last_after_hashes(text: str) -> _Marked | None:
 
 
 def _last_boxed(text: str) -> _Marked | None:
-    """Return the content of the last `\\boxed{}`. Boxes side by side are one result, and are joined by commas.
+    """Return the position and the content of the last `\\boxed{}`, or None. Boxes side by side are joined by commas.
 
-    An empty box only repeats the instruction, and is skipped. A box that was cut off gives an empty result.
+    An empty box only repeats the instruction, and is skipped. A box that was cut off gives empty content.
     """
     start = 0  # of the earliest box in `contents`
     contents: list[str] = []

@@ -31,6 +31,7 @@ class Isolated:
     """
 
     def __init__(self, source: Source) -> None:
+        """Start a subprocess for the reward function, wait until it has loaded the function, and time that."""
         self.source = source
         self.is_busy = False
         start_time = time.monotonic()
@@ -38,7 +39,11 @@ class Isolated:
         self.load_seconds = time.monotonic() - start_time
 
     def start(self, arguments: dict[str, Any], log: CallLog, limit: Limit) -> Self:
-        """Send one call's arguments to the process, and return without waiting for the result."""
+        """Send one call's arguments to the reward function's subprocess, and return `self` without waiting.
+
+        A subprocess that has ended is restarted first, and the time limit counts from after that. `log` will receive
+        what the function logs.
+        """
         if self.process.poll() is not None:
             self._start_process(limit.seconds_left and limit.seconds_left + RELOAD_FACTOR * self.load_seconds)
         self.limit = dataclasses.replace(limit)  # The copy runs from now, so loading a model again does not count.
@@ -50,7 +55,11 @@ class Isolated:
         return self
 
     def result(self) -> Any:
-        """Wait for the call's return value. Past the time limit, kill the process and raise `TimeLimitExceeded`."""
+        """Wait for the reward function's subprocess, copy what it logged into the call's log, and return its value.
+
+        Past the time limit, it kills the subprocess and raises `TimeLimitExceeded`. An exception or a crash in the
+        subprocess raises `UserError`.
+        """
         if not self.connection.poll(self.limit.seconds_left):
             self.cancel()
             raise TimeLimitExceeded(self.limit)
@@ -58,7 +67,7 @@ class Isolated:
         return values
 
     def cancel(self) -> None:
-        """Kill the process if a call is still running in it."""
+        """Kill the reward function's subprocess and its children if a call is still running there."""
         if self.is_busy:
             self._kill()
 
@@ -72,7 +81,11 @@ class Isolated:
         self.is_busy = False
 
     def _start_process(self, timeout_seconds: float | None) -> None:
-        """Start the process, and wait until it has loaded the function."""
+        """Start the reward function's subprocess, wait until it has loaded the function, and store its `signature`.
+
+        The subprocess also gets the secrets to redact. Raises `UserError` if loading fails, or kills the subprocess and
+        raises if loading takes over `timeout_seconds`.
+        """
         self.connection, child_end = Pipe()
         code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve(*sys.argv[2:])"
         import_root = str(Path(__file__).parents[3])
@@ -91,7 +104,11 @@ class Isolated:
         self.signature: Signature = self._receive()
 
     def _receive(self) -> Any:
-        """Return the process's next reply. If that is an error message, or the process has died, raise `UserError`."""
+        """Wait for the reward subprocess's next reply, mark the subprocess as idle, and return the reply's value.
+
+        Raises `UserError` if the reply is an error message, or if the subprocess has died. Any children that a dead
+        subprocess left are killed.
+        """
         try:
             value, problem = self.connection.recv()
         except (EOFError, ConnectionError):
@@ -109,7 +126,7 @@ _PROCESSES = defaultdict[tuple[str, str], list[Isolated]](list)  # by config key
 
 
 def process_for(source: Source) -> Isolated:
-    """Return the process that runs this reward function, and start one if there is none. Phases share it."""
+    """Return the cached subprocess that runs this reward function, or start and cache one. Training phases share it."""
     candidates = _PROCESSES[source.key, source.import_path]
     for candidate in candidates:
         # A function from a factory holds the `args` that it was made with.
@@ -120,7 +137,7 @@ def process_for(source: Source) -> Isolated:
 
 
 def _environment() -> dict[str, str]:
-    """Return the process's environment, in which only this rank's GPU is visible."""
+    """Return the environment variables for a reward's subprocess: this process's, with only this rank's GPU visible."""
     device = ranks.device()
     if device.type != "cuda":
         return dict(os.environ)
@@ -130,7 +147,11 @@ def _environment() -> dict[str, str]:
 
 
 def serve(descriptor: str) -> None:
-    """The main function of the reward's process: load the function, then answer calls until the pipe closes."""
+    """Run a reward function's subprocess: load the function, and then answer the trainer's calls until the pipe closes.
+
+    `descriptor` is the pipe's file descriptor. The subprocess ignores SIGTERM and SIGUSR1, is killed when its parent
+    ends, and redacts secrets from its output.
+    """
     # These signals ask the trainer to stop after the present step, which still needs its rewards.
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
@@ -154,7 +175,7 @@ def serve(descriptor: str) -> None:
 
 
 def _answer_one_call(connection: Connection, source: Source, function: InProcess) -> None:
-    """Receive one call's arguments from the trainer, run the reward function, and send back its values or its error."""
+    """Receive one call's arguments, run the reward function, and send back its values and logs, or its error."""
     arguments, log = connection.recv()
     try:
         with blamed(source.key, source.import_path):

@@ -83,14 +83,20 @@ class Number(NamedTuple):
     tolerance: Fraction = Fraction(0)  # half a unit of the last decimal place, if the number looks rounded
 
     def equals(self, other: "Number") -> bool:
-        """Whether two numbers are equal within the larger tolerance. If only one has a unit, it may be ignored."""
+        """Whether two parsed numbers are equal within the larger of their rounding tolerances.
+
+        If only one has a percent sign or a scale such as "million", it may be ignored: `50%` equals both 0.5 and 50.
+        """
         count = 1 if len(self.values) == len(other.values) else 2
         tolerance = max(self.tolerance, other.tolerance)
         return any(abs(a - b) <= tolerance for a in self.values[:count] for b in other.values[:count])
 
 
 def normalize_notation(text: str) -> str:
-    """Rewrite each mathematical sign that LaTeX and Unicode can spell in several ways, to one plain spelling."""
+    """Rewrite LaTeX and Unicode math to one plain spelling, such as `\\dfrac` to `\\frac` and `\\cdot` to `×`.
+
+    It also unwraps `\\text{}`, drops LaTeX spacing and Unicode subscripts, and applies NFKC normalization.
+    """
     if not text.isascii():
         text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+", lambda match: "^{" + match[0].translate(_SUPERSCRIPTS) + "}", text)
         text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)
@@ -102,7 +108,11 @@ def normalize_notation(text: str) -> str:
 
 
 def numbers_in(text: str) -> Iterator[Number]:
-    """Yield the numbers in a text that has been through `normalize_notation`. Digits within a word are skipped."""
+    """Yield the position and the exact value of each number in a text that has been through `normalize_notation`.
+
+    Digits within a word are skipped. Digits within a larger expression, as in `\\sqrt{2}`, give a `Number` without
+    values.
+    """
     for match in _NUMBER.finditer(text):
         before = text[max(0, match.start() - 12) : match.start()]
         if _EXPRESSION_BEFORE.search(before) or _EXPRESSION_AFTER.match(text, match.end()):
@@ -154,7 +164,11 @@ def find_ambiguous_separators(texts: Sequence[str]) -> tuple[int, int] | None:
 
 
 def _parse_number(match: re.Match[str]) -> Number:
-    """Evaluate a match of `_NUMBER`. Raises `OverflowError` or `ZeroDivisionError` if it has no usable value."""
+    """Convert a regular expression match of a decimal, a fraction or a mixed number to a `Number` with its exact value.
+
+    With a percent sign or a scale such as "million", it has two values: scaled, and as written. Raises `OverflowError`
+    or `ZeroDivisionError` if it has no usable value.
+    """
     if len(match[0]) > MAX_DIGITS:
         raise OverflowError
     numerator = match["top"] or match["top_digit"] or match["mixed_top"] or match["first"]
@@ -174,7 +188,10 @@ def _parse_number(match: re.Match[str]) -> Number:
 
 
 def _parse_scientific(text: str) -> tuple[Fraction, Fraction]:
-    """Return the value and the tolerance of a decimal with an optional power, as in `1.5e3`, `1.5×10^3` or `2^3`."""
+    """Return the exact value and the tolerance of a decimal with an optional power, as in `1.5e3`, `1.5×10^3` or `2^3`.
+
+    The tolerance is about half a unit of the last place if the decimal is long enough to look rounded, and otherwise 0.
+    """
     digits, *power = re.split(r"([eE]| ?[×x*] ?10 ?\^|\^)", text)
     operator = ""
     exponent = 0

@@ -34,7 +34,10 @@ class Signature(NamedTuple):
 
 
 def load_reward_function(source: Source) -> tuple[Callable[..., Any], Signature]:
-    """Import the function that the config names, and return it with its signature. A factory is called to make it."""
+    """Import the reward function that the config names, and return it with a description of its signature.
+
+    If the config names a class or a factory function, that is called with the config's `args` to make the function.
+    """
     function = plugins.load(source.key, source.import_path, built_in.BUILT_IN)
     if not callable(function):
         raise UserError(f"{source.key}: {source.import_path} is not a function.")
@@ -64,7 +67,11 @@ def _signature(function: Any, came_from_factory: bool = False) -> Signature:
 
 
 def _is_factory(function: Any, source: Source) -> bool:
-    """Whether this is a class, or a function whose parameters the config's `args` fill and that sees no sample."""
+    """Whether `function` makes a reward function and is not one itself.
+
+    That is a class, or a plain function that takes no data about samples and whose required parameters are all in the
+    config's `args`.
+    """
     if inspect.isclass(function):
         return True
     signature = _signature(function)

@@ -36,6 +36,7 @@ class RewardConfig(Shorthand):
 
     @model_validator(mode="after")
     def _check_function_or_model(self) -> Self:
+        """Require exactly one of `function` and `model`, and refuse `args` and `isolated` beside a model."""
         if (self.function is None) == (self.model is None):
             raise ValueError("give either `function` or `model`")
         for key in ("args", "isolated"):

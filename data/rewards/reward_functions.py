@@ -49,7 +49,7 @@ class CallLog:
         self.metrics[str(name)].append(float(value))
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        """Record a value for each sample, for a further column in the files of samples."""
+        """Record one value for each sample, which becomes the extra column `column` in the logged completions."""
         self.extra[str(column)].extend(map(plain_data, values.tolist() if hasattr(values, "tolist") else values))
 
 
@@ -83,10 +83,14 @@ class InProcess:
     """A reward function that is loaded into this process. isolated.py has the same interface for another process."""
 
     def __init__(self, source: Source) -> None:
+        """Import the reward function into this process, calling its factory if it has one, and read its signature."""
         self.function, self.signature = load_reward_function(source)
 
     def start(self, arguments: dict[str, Any], log: CallLog, limit: Limit) -> PendingCall:
-        """Call the function under the time limit. An async function goes on running in the background."""
+        """Call the reward function under the time limit, and return a handle whose `result()` gives its return value.
+
+        An async function goes on running in the background. `log` is not used here, since `arguments` hold its methods.
+        """
         values = call_within(limit, lambda: self.function(**arguments))
         return BackgroundCall(limit, values) if inspect.isawaitable(values) else FinishedCall(values)
 
@@ -117,6 +121,10 @@ class RewardFunction:
     """One configured reward: a plain or async function with TRL's signature, or else a reward model."""
 
     def __init__(self, name: str, config: RewardConfig, columns: Sequence[str]) -> None:
+        """Load one configured reward function and check its parameters, or set up a reward model without its weights.
+
+        `columns` are the data's columns, which the function may take as arguments.
+        """
         self.name = name
         self.key = f"task.rewards.{name}"
         self.config = config
@@ -131,7 +139,10 @@ class RewardFunction:
             self._load_function(columns)
 
     def _load_function(self, columns: Sequence[str]) -> None:
-        """Load the function, and work out from its signature which arguments each call passes."""
+        """Load the reward function, in a subprocess if it is `isolated`, and work out which arguments each call passes.
+
+        Raises `UserError` if the config's `args` do not suit it, or if it requires a column that is not in `columns`.
+        """
         from oneloop.data.rewards import isolated  # That module builds on this one.
 
         config = self.config
@@ -169,7 +180,10 @@ class RewardFunction:
         self.require_columns(columns, "the data")
 
     def require_columns(self, columns: Collection[str], source: str) -> None:
-        """Raise `UserError` if the function has a required parameter that is none of these columns of `source`."""
+        """Raise `UserError` if the reward function requires a data column that is not in `columns`.
+
+        `source` names the data in the error message.
+        """
         for name in self._required_columns:
             if name not in columns:
                 raise UserError(
@@ -179,9 +193,12 @@ class RewardFunction:
                 )
 
     def start(self, samples: Sequence[Sample], no_concurrent_calls: bool) -> Started:
-        """Start scoring the samples. A plain function has finished when this returns; an async or isolated one has not.
+        """Start scoring the samples, and return the call's handle and log, for `finish`.
 
-        `no_concurrent_calls` says that no other call runs in this process, so a new child process is this call's.
+        A plain function or a reward model has finished by then, and an async or isolated function has not. An error is
+        raised here only if it ends training, and is otherwise kept for `finish`. A reward model is loaded first, and
+        logs the share of samples that it truncated. `no_concurrent_calls` says that no other call runs in this process,
+        so a timeout may kill any new child process.
         """
         log = CallLog()
         if self.model:
@@ -202,7 +219,12 @@ class RewardFunction:
             return Started(FinishedCall(None, error), log)
 
     def finish(self, started: Started, samples: Sequence[Sample], no_concurrent_calls: bool) -> Outcome:
-        """Wait for a started call and return its grades. A failed call is tried again as often as the config allows."""
+        """Wait for a started reward call, and return each sample's reward and feedback, with what the function logged.
+
+        A failed call is retried with a warning and a growing pause, as often as the config allows. After the last
+        failure it raises `UserError`, or with `on_error: ungraded` returns None for each reward and the error message.
+        `no_concurrent_calls` is passed on to `start`.
+        """
         config = self.config
         tries = 1
         while True:
@@ -223,7 +245,10 @@ class RewardFunction:
         return Outcome([Grade(None, None)] * len(samples), CallLog(), failure)
 
     def _time_limit(self, owns_processes: bool) -> Limit:
-        """Return the time limit for one call, with the messages to show if it passes. It runs from now."""
+        """Return the time limit for one reward call, with the messages to show if it passes. Its clock starts at once.
+
+        With `owns_processes`, a timeout may kill any child process that started during the call.
+        """
         config, key = self.config, self.key
         message = (
             f"{key} did not finish within {config.timeout_seconds or 0:g} s, in {self.import_path}. "
@@ -235,7 +260,11 @@ class RewardFunction:
         return Limit(config.timeout_seconds, key, message, way_out, owns_processes=owns_processes)
 
     def _arguments(self, samples: Sequence[Sample], log: CallLog) -> dict[str, Any]:
-        """Return the keyword arguments for one call of the function."""
+        """Return the keyword arguments for one call of the reward function, in TRL's form.
+
+        These are lists with an entry for each sample, such as `completions` and copies of the data's columns, and the
+        config's `args`, `trainer_state` and the two logging functions of `log`. The function gets only what it takes.
+        """
         arguments: dict[str, Any] = {}
         for name in self._list_arguments:
             values = [_value_of_argument(name, sample) for sample in samples]
@@ -249,7 +278,10 @@ class RewardFunction:
         return arguments | {name: per_call[name] for name in self._call_arguments} | self._config_args
 
     def _grades(self, started: Started, samples: Sequence[Sample]) -> list[Grade]:
-        """Wait for the call, and check that it has returned one valid reward for each sample."""
+        """Wait for the reward call, and return each sample's reward and feedback.
+
+        Raises `UserError` if the call failed, or did not give one valid reward and `log_extra` value for each sample.
+        """
         with self._reporting_errors():
             values = started.call.result()
         if hasattr(values, "tolist"):
@@ -267,7 +299,10 @@ class RewardFunction:
         return [self._as_grade(value, sample) for value, sample in zip(values, samples, strict=True)]
 
     def _as_grade(self, value: Any, sample: Sample) -> Grade:
-        """Read what the function returned for one sample: a number or None, alone or with feedback."""
+        """Convert what a reward function returned for one sample to a `(reward, feedback)` pair, or raise `UserError`.
+
+        It may return a finite number, None, a tuple `(reward, feedback)`, or a dict with those two keys.
+        """
         feedback = None
         if isinstance(value, dict) and "reward" in value:
             feedback = value.get("feedback")
@@ -285,7 +320,10 @@ class RewardFunction:
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:
-        """Turn an exception in the function, or the passing of its time limit, into a `UserError` that names it."""
+        """Within this context, turn the reward function's exception or timeout into a `UserError` that names it.
+
+        A timeout of another limit, such as `task.timeout_seconds`, passes through.
+        """
         try:
             yield
         except TimeLimitExceeded as error:
@@ -297,7 +335,11 @@ class RewardFunction:
 
 
 def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Score]:
-    """Call all reward functions on the samples, and return each sample's `Score` with the weighted sum."""
+    """Call all reward functions, and return a `Score` for each sample with the weighted sum and each reward by name.
+
+    A reward of None adds 0. A `Score` also has the feedback, logged metrics and failures. It is marked as not `graded`
+    if all rewards that have a weight gave None, or if the call of one failed.
+    """
     outcomes = _call_all(functions, samples)
     weights = {function.name: function.config.weight for function in functions}
     # Every sample carries the means of the whole call, so that the step's mean weighs each rank by its samples.
@@ -334,7 +376,11 @@ def score_samples(functions: Sequence[RewardFunction], samples: Sequence[Sample]
 
 
 def _call_all(functions: Sequence[RewardFunction], samples: Sequence[Sample]) -> list[Outcome]:
-    """Call each function. Async and isolated ones start first, and run while the plain ones take turns."""
+    """Run each reward function on the samples, and return each function's rewards, log and any failure.
+
+    Async and isolated functions start first, and run while the plain ones take turns. After an error, any calls that
+    still run are cancelled.
+    """
     has_async_calls_here = any(function.is_async and not function.config.isolated for function in functions)
     no_concurrent_calls = len(functions) == 1 or not has_async_calls_here
     in_background = [function for function in functions if function.is_async or function.config.isolated]
@@ -350,7 +396,10 @@ def _call_all(functions: Sequence[RewardFunction], samples: Sequence[Sample]) ->
 
 
 def _logged_means(functions: Sequence[RewardFunction], outcomes: Sequence[Outcome]) -> dict[str, float]:
-    """Return the mean of each metric that the functions have passed to `log_metric`."""
+    """Return the mean of each metric that the reward functions have passed to `log_metric`.
+
+    A name that the trainer logs itself, such as `reward` or `loss`, gets the function's name as a prefix.
+    """
     values_by_name = defaultdict[str, list[float]](list)
     for function, outcome in zip(functions, outcomes, strict=True):
         for name, values in outcome.log.metrics.items():
@@ -359,7 +408,10 @@ def _logged_means(functions: Sequence[RewardFunction], outcomes: Sequence[Outcom
 
 
 def _private_copies(cells: Sequence[Any]) -> list[Any]:
-    """Copy a column's values and open their images. A function that edits a value must not change the next epoch's."""
+    """Return copies of a data column's values for a reward function, with images opened as Pillow images.
+
+    A function that edits a copy does not change the data. Entries that are the same object share one copy.
+    """
     copies = {}
     for cell in cells:  # The samples of a group have the very same value, and share one copy.
         if id(cell) not in copies:
@@ -377,7 +429,10 @@ def _copy_containers(cell: Any) -> Any:
 
 
 def _value_of_argument(name: str, sample: Sample) -> Any:
-    """Return one sample's entry in the list that a reward function gets under this name."""
+    """Return one sample's entry in the reward function's argument `name`, such as `prompts`, `completions` or a column.
+
+    `completion` is the data's reference answer. A column that the example lacks gives None.
+    """
     match name:
         case "prompts":
             return copy.deepcopy(sample.prompt)  # A judge may append to the messages.

@@ -43,7 +43,10 @@ class RewardModel:
     """A sequence classifier that gives samples their rewards. Its weights are loaded at the first call."""
 
     def __init__(self, key: str, config: RewardModelConfig) -> None:
-        """Read and check the model's config and tokenizer. `key` is its config key, for error messages."""
+        """Read and check the reward model's config and tokenizer, without loading its weights.
+
+        It also chooses the input form, the output label and the maximum length. `key` is its config key, for errors.
+        """
         self.key = key
         self.config = config
         self.dtype = torch.float32
@@ -86,7 +89,10 @@ class RewardModel:
         return architecture
 
     def _find_label_index(self) -> int | None:
-        """Return the index of the output that the config's `label` names, or None if the model has a single output."""
+        """Return the index of the output that the config's `label` names, or None if the model has a single output.
+
+        Raises `UserError` if `label` is unknown, is missing for several outputs, or is set for a single output.
+        """
         label = self.config.label
         index_by_name = {name: index for index, name in self.architecture.id2label.items()}
         if self.architecture.num_labels == 1:
@@ -109,12 +115,19 @@ class RewardModel:
             return AutoModelForSequenceClassification.from_config(self.architecture).num_parameters()
 
     def peak_element_count(self, longest_sample: int) -> int:
-        """Estimate how many values the weights and one forward pass hold, if no sample has more tokens than this."""
+        """Estimate the peak memory in tensor elements: the weights, and the activations of one forward pass.
+
+        `longest_sample` is the length of the longest sample in tokens.
+        """
         tokens = max(self.config.batch_tokens, min(longest_sample, self.max_length))
         return self.weight_count + ACTIVATION_FACTOR * tokens * self.architecture.get_text_config().hidden_size
 
     def load(self) -> None:
-        """Load the weights onto this rank's device, unless they are there already."""
+        """Load the reward model onto this rank's device in eval mode, unless it is loaded already.
+
+        Raises `UserError` if the weights cannot be read, or do not match the architecture. Prints a note about stored
+        tensors that are not the model's.
+        """
         if self._model is not None:
             return
         options = {"dtype": self.dtype, "output_loading_info": True, "trust_remote_code": False}
@@ -139,7 +152,10 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, samples: Sequence[Sample]) -> tuple[list[float], list[bool]]:
-        """Return each sample's reward, and whether each was truncated from the left to fit the model."""
+        """Score the samples in batches. Return the list of rewards, and a list that says which samples were truncated.
+
+        The model is loaded if need be. A sample that is too long loses its start, and a warning is printed once.
+        """
         self.load()
         inputs, were_cut = zip(*map(self._encode, samples), strict=True)
         if any(were_cut):
@@ -155,9 +171,10 @@ class RewardModel:
         return rewards, list(were_cut)
 
     def _encode(self, sample: Sample) -> tuple[ModelInputs, bool]:
-        """Tokenize a sample for the reward model, and say whether it was truncated.
+        """Tokenize a sample for the reward model, and return the model's inputs and whether they were truncated.
 
-        The spelling of a special token stays ordinary text. Otherwise the policy could learn to write such tokens.
+        The example's system message goes before the prompt. The spelling of a special token stays ordinary text, since
+        the policy could otherwise learn to write such tokens.
         """
         prompt_messages = as_messages(sample.prompt)
         if sample.example.system and prompt_messages[0]["role"] != "system":
@@ -167,7 +184,10 @@ class RewardModel:
         return self._encode_as_text(sample, prompt_messages)
 
     def _encode_as_chat(self, sample: Sample, prompt_messages: list[Message]) -> tuple[ModelInputs, bool]:
-        """Tokenize prompt and completion with the reward model's chat template. Also return whether they were cut."""
+        """Tokenize prompt and completion with the reward model's chat template, truncating from the left to fit.
+
+        Returns the model's inputs, and whether they were truncated.
+        """
         template = self.control.template
         tools = sample.example.tools
         if sample.messages:
@@ -179,7 +199,10 @@ class RewardModel:
         return {"input_ids": ids[-self.max_length :]}, len(ids) > self.max_length
 
     def _encode_as_text(self, sample: Sample, prompt_messages: list[Message]) -> tuple[ModelInputs, bool]:
-        """Tokenize the sample as plain text, in the form that `input` names. Also return whether it was cut."""
+        """Tokenize a sample without a chat template. Return the model's inputs, and whether they were truncated.
+
+        The config's `input` chooses prompt and completion as one text, as a sentence pair, or the completion alone.
+        """
         prompt = "\n\n".join(message["content"] for message in prompt_messages)
         if self.input_form == "text":
             separator = "" if isinstance(sample.prompt, str) else "\n\n"
@@ -201,7 +224,7 @@ class RewardModel:
         return {name: values[0] or instead_of_nothing for name, values in encoded.items()}, is_cut
 
     def _batch_indices(self, lengths: Sequence[int]) -> Iterator[list[int]]:
-        """Yield the indices of each batch's samples. They are sorted longest first, so that little is padding."""
+        """Yield batches of sample indices, longest first. A padded batch fits `batch_tokens`, or has one sample."""
         remaining = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         while remaining:
             batch_size = max(1, self.config.batch_tokens // lengths[remaining[0]])
@@ -209,7 +232,10 @@ class RewardModel:
             remaining = remaining[batch_size:]
 
     def _score_batch(self, inputs: Sequence[ModelInputs]) -> list[float]:
-        """Run one forward pass, and return each sample's reward. The longest sample must come first."""
+        """Run one forward pass, and return each sample's reward: the single logit, or the chosen label's probability.
+
+        The longest sample must come first. If the model has no pad token, an id is chosen and set in its config.
+        """
         pad_id = getattr(self.architecture.get_text_config(), "pad_token_id", None)
         if pad_id is None:
             # A decoder classifies at the last token that is not padding, so any id that ends no sample can be padding.

@@ -37,7 +37,12 @@ class SetReward(Section):
     """`flat` applies `cardinality_mismatch_penalty` once. `gap` multiplies it by the difference in size."""
 
     def reward(self, predicted: Set[object] | None, target: Set[object], punish_singleton: bool = True) -> float:
-        """Return the reward for a predicted set. Pass None for an answer that could not be parsed."""
+        """Score a predicted set against the target set. None stands for an unparsable answer, and gets a fixed penalty.
+
+        The k-th correct element earns k times `reward_good`, and an exact match earns a bonus. There are penalties for
+        wrong and missing elements, a wrong size, an empty set, and, with `punish_singleton`, a single element where the
+        target has several.
+        """
         if predicted is None:
             return -self.penalty_malformed
         correct_count = len(predicted & target)
