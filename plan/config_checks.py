@@ -18,7 +18,11 @@ from oneloop.update import optimizer
 
 
 def check_episodes(config: Config, task: Task, objective: Objective, toolbox: Toolbox | None, training: bool) -> None:
-    """Refuse settings that cannot work with whole episodes or with tools, and warn of doubtful ones."""
+    """Raise `UserError` for settings that cannot work with tools, or with samples that are multi-turn episodes.
+
+    It also prints a warning if tools have only one turn, and a note if tools bypass the task's own prompts for later
+    turns. `toolbox` is None if the task has neither tools nor an environment.
+    """
     rollout = config.rollout
     if rollout.has_episodes and rollout.agents > 1:
         raise UserError("rollout.agents: an episode without a handoff, as with tools, has one agent.")
@@ -42,7 +46,11 @@ def check_episodes(config: Config, task: Task, objective: Objective, toolbox: To
 
 
 def check_rollout_suits_objective(config: Config, objective: Objective, has_rewards: bool) -> None:
-    """Refuse settings that need rewards where there are none, or the student's samples where others are trained on."""
+    """Raise `UserError` if the objective or a setting needs rewards, and there is no reward function.
+
+    It also refuses multi-agent, multi-turn and resampling settings if the objective trains on any text that the model
+    did not sample itself, as SFT does.
+    """
     rollout = config.rollout
     needs_rewards = {
         f"the objective {config.objective.name}": objective.needs_rewards,
@@ -64,7 +72,7 @@ def check_rollout_suits_objective(config: Config, objective: Objective, has_rewa
 
 
 def check_rollout_suits_task(config: Config, task: Task) -> None:
-    """Refuse several agents or several turns for a task that does not define them."""
+    """Raise `UserError` if the config asks for several agents or several turns, and the task does not support that."""
     name = config.task.name
     if config.rollout.agents > 1 and task.has_rewards and type(task).score_joint is Task.score_joint:
         raise UserError(f"rollout.agents: the task {name} scores one agent. It would need `score_joint`.")
@@ -73,13 +81,16 @@ def check_rollout_suits_task(config: Config, task: Task) -> None:
 
 
 def check_sharing(config: Config, lora: bool) -> None:
-    """Refuse an adapter for each agent without LoRA, and a whole model for each agent with LoRA."""
+    """Raise `UserError` if `rollout.sharing` is `adapters` without LoRA, or `separate` (a model each) with LoRA."""
     if config.rollout.sharing == ("separate" if lora else "adapters"):
         raise UserError("rollout.sharing: `adapters` needs model.lora, and `separate` needs full weights.")
 
 
 def check_agent_count(config: Config, start_agents: int) -> None:
-    """Refuse start weights that are neither one agent's, nor those of as many agents as the phase has."""
+    """Raise `UserError` unless the start weights hold one policy, or as many policies as this config trains.
+
+    `start_agents` is the number of agents that have their own weights in the model that training starts from.
+    """
     if start_agents not in (1, config.rollout.policies):
         raise UserError(
             f"rollout.agents: the start weights are {start_agents} agents', and this needs 1 or "
@@ -88,7 +99,7 @@ def check_agent_count(config: Config, start_agents: int) -> None:
 
 
 def check_has_examples(spec: PhaseSpec) -> None:
-    """Refuse a phase without training examples, or with a gate and without held-out examples."""
+    """Raise `UserError` if the training set is empty, or if `train.gate` (early stopping) has no held-out examples."""
     if not spec.train_examples:
         raise UserError("task: the training set is empty.")
     if spec.has_gate and not spec.eval_sets:
@@ -96,7 +107,11 @@ def check_has_examples(spec: PhaseSpec) -> None:
 
 
 def check_update(spec: PhaseSpec) -> None:
-    """Refuse a loss input that cannot be computed, wrong optimizer arguments, or a balancing loss without routers."""
+    """Raise `UserError` if the loss or the optimizer is set up in a way that cannot work.
+
+    These are refused: an unknown name in the objective's `token_inputs`, a token-by-token comparison with a teacher
+    that has another tokenizer, wrong optimizer arguments, and a MoE load-balancing loss that the model cannot give.
+    """
     objective = spec.objective
     name = type(objective).__name__
     for requested in objective.token_inputs:
@@ -118,7 +133,7 @@ def check_update(spec: PhaseSpec) -> None:
 
 
 def check_sample_counts(spec: PhaseSpec, training: bool) -> None:
-    """Refuse a step or an evaluation with more samples than a rank could hold in memory."""
+    """Raise `UserError` if one training step or one evaluation would generate more samples than a fixed limit."""
     config, rollout = spec.config, spec.config.rollout
     if training and not spec.objective.trains_only_on_references:
         if rollout.joint == "cross":
@@ -138,7 +153,10 @@ def check_sample_counts(spec: PhaseSpec, training: bool) -> None:
 
 
 def check_phases_can_share_vllm(specs: Sequence[PhaseSpec]) -> None:
-    """Refuse phases that would need vLLM with different settings. A process can start it only once."""
+    """Raise `UserError` if a training phase uses vLLM, and the phases that sample differ in engine or precision.
+
+    Their `rollout.engine`, `rollout.vllm` and `train.precision` must agree, since a process can start vLLM only once.
+    """
     configs = [spec.config for spec in specs if spec.needs_engine]
     settings = {
         (config.rollout.engine, config.rollout.vllm.model_dump_json(), config.train.precision) for config in configs
@@ -148,7 +166,10 @@ def check_phases_can_share_vllm(specs: Sequence[PhaseSpec]) -> None:
 
 
 def check_phases_can_share_adapter(configs: Sequence[Config], model: ModelSpec) -> None:
-    """Refuse a phase whose LoRA settings do not match the adapter that an earlier phase will hand to it."""
+    """Raise `UserError` if the training phases that use LoRA differ in its rank, its alpha or its target layers.
+
+    Each phase goes on training the adapter of the phase before it. `model` is the model that the run starts from.
+    """
     adapters = [config.model.lora for config in configs if config.model.lora]
     if len({(adapter.rank, adapter.alpha or 2 * adapter.rank) for adapter in adapters}) > 1:
         raise UserError("phases: each goes on training the adapter before it, so model.lora must agree.")

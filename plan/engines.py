@@ -23,6 +23,11 @@ class Engines:
     """
 
     def __init__(self, specs: Sequence[PhaseSpec]) -> None:
+        """Plan the GPU memory of every training phase, and warn if one does not fit. All ranks must call this.
+
+        No sampling engine starts yet. Raises `UserError` if vLLM cannot run the model in this precision or on this
+        device.
+        """
         planner = Planner()
         self.plans = {spec.config.phase: plan for spec, plan in zip(specs, planner.plan(specs), strict=True)}
         self.sampling_specs = [spec for spec in specs if spec.needs_engine]
@@ -46,7 +51,11 @@ class Engines:
             ranks.print0(line)
 
     def for_phase(self, spec: PhaseSpec) -> tuple[Engine, Choices]:
-        """Return the phase's engine, and the settings that the memory plan chose for it. vLLM starts on first use."""
+        """Return a training phase's sampling engine, and the trainer's memory settings, such as the micro-batch size.
+
+        The built-in torch engine is made anew on each call. vLLM is started on first use, put to sleep if it is set up
+        to sleep, and then shared by all phases.
+        """
         choices = self.plans[spec.config.phase].choices
         if not _uses_vllm(spec):
             return TorchEngine.from_config(spec.config), choices
@@ -56,7 +65,10 @@ class Engines:
         return self._vllm, choices
 
     def _start_vllm(self, spec: PhaseSpec) -> VllmEngine:
-        """Start a vLLM engine that can serve all phases: with their longest context, their images and their adapter."""
+        """Start and return one vLLM engine that can serve all of the run's training phases.
+
+        It is sized for their longest context, their images and their LoRA adapter. Its other settings come from `spec`.
+        """
         config = spec.config
         vllm_choices = self.plans[config.phase].vllm
         assert vllm_choices
@@ -69,6 +81,7 @@ class Engines:
 
 
 def _uses_vllm(spec: PhaseSpec) -> bool:
+    """Whether this training phase generates any samples, and does so with vLLM."""
     if not spec.needs_engine:
         return False
     engine_name, _ = engine_kind(spec.config)

@@ -10,9 +10,10 @@ from oneloop.runtime.scores import EvalMetrics, why_invalid
 
 
 def missed_bounds(spec: PhaseSpec, metrics: EvalMetrics) -> list[str]:
-    """Return a description of each bound in `train.gate` that these evaluation metrics miss. Empty means all are met.
+    """Return a description of each early-stopping threshold in `train.gate` that these evaluation metrics miss.
 
-    A metric also misses its bound if it is not finite, or was measured on too few of the held-out samples.
+    An empty list means that all are met. A metric also misses its threshold if it is absent or not finite, or was
+    measured on too few of the held-out samples.
     """
     gate = spec.config.train.gate
     assert gate
@@ -32,7 +33,11 @@ def missed_bounds(spec: PhaseSpec, metrics: EvalMetrics) -> list[str]:
 
 
 def how_gate_was_missed(spec: PhaseSpec, progress: Progress) -> str | None:
-    """Describe why a phase that has ended did not meet `train.gate`. Returns None if it has no gate, or has met it."""
+    """Return why a training phase that has ended did not meet its early-stopping thresholds, `train.gate`.
+
+    The reason is too few steps, or else the thresholds that the last evaluation in the metrics log missed. Returns None
+    if the phase has no thresholds, or has met them.
+    """
     gate = spec.config.train.gate
     if not gate or progress.gated:
         return None
@@ -45,7 +50,11 @@ def how_gate_was_missed(spec: PhaseSpec, progress: Progress) -> str | None:
 
 
 def stop_at_a_missed_gate(specs: Sequence[PhaseSpec]) -> None:
-    """Raise `UserError` for the first of these phases that has finished without meeting a gate that is `required`."""
+    """Raise `UserError` if one of these training phases has finished without meeting its evaluation thresholds.
+
+    The thresholds are `train.gate`, and count only with `train.gate.required`. Progress is read from the output
+    folders.
+    """
     for spec in specs:
         gate = spec.config.train.gate
         progress = Progress.at_finish(PhaseFolder(spec.config.output_dir).path)

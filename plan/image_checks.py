@@ -41,8 +41,12 @@ class _ExampleSet(NamedTuple):
 def prepare_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpec, Any, Any]:
     """Read and check the examples' images, and return the spec, the training examples and the held-out examples.
 
-    If any example has an image, the new spec has `images` and a chat format that places them, and the new examples
-    hold their images as `ImageFile`s. Otherwise all three are returned unchanged. All ranks must call this.
+    If any example has an image, the new spec has `images` and a chat format that places them, and the new examples hold
+    their images as `ImageFile`s. Otherwise all three are returned unchanged. `held_out` is a list, or lists by set
+    name.
+
+    Raises `UserError` for an unreadable image, or a model that cannot take images. Prints a note if the model or a
+    reward model will not see the images. All ranks must call this.
     """
     sources = ImageSources(Path.cwd(), repr((spec.config.phase, spec.config.task.name)))
     held_out_by_name = held_out if isinstance(held_out, Mapping) else {"": held_out}
@@ -78,9 +82,10 @@ def prepare_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpe
 
 
 def _convert_images(examples: Any, sources: ImageSources, spec: PhaseSpec) -> _ExampleSet:
-    """Return the examples with all their images as `ImageFile`s, and whether they have any.
+    """Return the examples with all their images as `ImageFile`s, and whether they have any images.
 
-    A user's task may give paths, bytes or Pillow images, either in `Example.images` or as parts of messages.
+    A user's task may give paths, bytes or Pillow images, either in `Example.images` or as parts of messages. `sources`
+    makes the `ImageFile`s. If the task has `uniform_prompts`, only the first examples decide whether there are images.
     """
     count = len(examples) if isinstance(examples, Sequence) else 0
     if spec.task.uniform_prompts:
@@ -117,7 +122,11 @@ def _has_only_image_files(example: Example) -> bool:
 
 
 def _with_image_files(example: Example, sources: ImageSources) -> Example:
-    """Return a copy of the example in which all images, also those in its messages, are `ImageFile`s in `images`."""
+    """Return a copy of the example with all its images as `ImageFile`s in `images`, also those from its messages.
+
+    A chat prompt is normalized to standard messages too. Raises `UserError` if the prompt's `<image>` placeholders do
+    not match its images.
+    """
     origin = example.origin or "an example"
     with prefix_errors_with(example.origin):
         prompt, images = sources.extract_images(example.prompt, sources.files(example.images, origin), origin)
@@ -161,10 +170,11 @@ def _check_model_takes_images(spec: PhaseSpec, example: Example) -> None:
 
 
 def _read_images(examples: Sequence[Example], processor: Processor) -> Images:
-    """Decode every image once, set its digest, and return the table of all images. All ranks must call this.
+    """Decode each of the examples' images once, and return a table that numbers them and holds each one's tokens.
 
-    Each rank decodes a share of the files. What the processor makes of an image depends only on the image's size, so
-    each rank then asks the processor about a share of the distinct sizes.
+    Each `ImageFile` also gets the hash of its content as `digest`. An unusable image raises `UserError`. The ranks
+    share the work, so all must call this. The processor runs once for each distinct size, since the tokens depend only
+    on that.
     """
     origin_by_file: dict[ImageFile, str] = {}
     for example in examples:
@@ -172,6 +182,7 @@ def _read_images(examples: Sequence[Example], processor: Processor) -> Images:
         origin_by_file |= {file: origin for file in example.images or () if file not in origin_by_file}
 
     def digest_and_size(file: ImageFile) -> tuple[bytes, tuple[int, int]]:
+        """Read and decode an image file, and return the hash of its bytes and its (width, height)."""
         content = file.read()
         return digest_of(content), file.open(content).size
 
@@ -194,12 +205,14 @@ def _read_images(examples: Sequence[Example], processor: Processor) -> Images:
 
 
 def _map_on_all_ranks(function: Callable[[T], R], origin_by_item: Mapping[T, str]) -> list[R]:
-    """Apply the function to each key, spread over ranks and threads, and return all results. All ranks must call this.
+    """Apply the function to each key of the mapping, spread over ranks and threads, and return all results in order.
 
-    If any call raises `UserError`, all ranks raise one that names the first few by their origins and counts them all.
+    Each key's value says where it came from, such as a file and line. If any call raises `UserError`, all ranks raise
+    one that names the first few failures in that way and counts them all. All ranks must call this.
     """
 
     def result_or_error(item: T) -> R | str:
+        """Return the mapped function's result for this item, or the message of the `UserError` that it raises."""
         try:
             return function(item)
         except UserError as error:
@@ -252,7 +265,7 @@ def check_phases(specs: Sequence[PhaseSpec]) -> None:
 
 
 def teacher_image_chat(spec: PhaseSpec, teacher: ModelSpec) -> ImageChat:
-    """Return the chat format of a teacher model in a run with images.
+    """Return the object that renders and tokenizes prompts with images for a separate teacher model in distillation.
 
     The teacher's prompts hold the student's image tokens. So this raises `UserError` unless both models have the same
     tokenizer, and turn an image into the same tokens and pixels.

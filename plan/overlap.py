@@ -28,9 +28,10 @@ def warn_of_shared_prompts(specs: Sequence[PhaseSpec]) -> None:
 def _examples_also_trained_on(
     spec: PhaseSpec, held_out: Sequence[Example], training_specs: Sequence[PhaseSpec]
 ) -> list[Example]:
-    """Return the held-out examples of `spec` that pose the same problem as a training example of `training_specs`.
+    """Return those of the `held_out` examples that have the same prompt as a training example of any `training_specs`.
 
-    Only lists are compared, since any other sequence makes its examples on demand.
+    `spec` is the training phase that `held_out` belongs to. A dataset that is not a list is skipped, since it makes its
+    examples on demand.
     """
     if not isinstance(held_out, list):
         return []
@@ -48,6 +49,7 @@ def _examples_also_trained_on(
 
 
 def _last_message_text(example: Example) -> str:
+    """Return the content of the last message in the example's prompt, as a string without surrounding whitespace."""
     return str(as_messages(example.prompt)[-1].get("content")).strip()
 
 

@@ -40,7 +40,10 @@ class PhaseSpec:
 
     @functools.cached_property
     def steps(self) -> int:
-        """The number of steps that the phase trains for, unless its gate ends it sooner."""
+        """The number of training steps: `train.steps`, or else as many as `train.epochs` (by default 1) take.
+
+        Early stopping by `train.gate` may end training sooner.
+        """
         train = self.config.train
         return train.steps or math.ceil((train.epochs or 1) * len(self.train_examples) / train.prompts_per_step)
 
@@ -64,17 +67,17 @@ class PhaseSpec:
 
     @property
     def has_rewards(self) -> bool:
-        """Whether the task or an environment can score samples."""
+        """Whether there is any reward function, either the task's or that of a tool environment."""
         return self.task.has_rewards or bool(self.toolbox and self.toolbox.reward_names)
 
     @property
     def needs_engine(self) -> bool:
-        """Whether the student ever samples in this phase, for training or for evaluation."""
+        """Whether the model being trained ever generates text in this phase, for training or for evaluation."""
         return "student" in self.objective.authors or (self.has_rewards and bool(self.eval_sets))
 
     @property
     def trains_on_references(self) -> bool:
-        """Whether the objective uses the examples' reference answers."""
+        """Whether the objective uses the dataset's reference answers (gold completions), as SFT does."""
         return "reference" in self.objective.authors or self.objective.needs_references
 
     @property
@@ -89,7 +92,11 @@ class PhaseSpec:
 
     @property
     def later_prompt_limit(self) -> int:
-        """The most tokens that a prompt may have after the first turn. An episode may fill the whole context."""
+        """The most tokens that a prompt may have after the first turn of a multi-turn rollout.
+
+        It is the context length minus 1 if each sample is an episode of its own, as with tools. Otherwise it is the
+        same as the first turn's limit.
+        """
         return self.max_model_len - 1 if self.mode == "episodes" else self.prompt_limit
 
     @property
@@ -106,13 +113,13 @@ class PhaseSpec:
 
     @property
     def temperature(self) -> float:
-        """The temperature at which the trainer computes log-probabilities. It is 1 in plain SFT."""
+        """The temperature at which the trainer computes log-probabilities: `rollout.temperature`, or 1 in plain SFT."""
         is_plain_sft = self.objective.trains_only_on_references and not self.teacher
         return 1.0 if is_plain_sft else self.config.rollout.temperature
 
     @property
     def best_metric(self) -> tuple[str, bool]:
-        """The name of the evaluation metric that chooses the export `best/`, and whether lower is better."""
+        """The logged name of the evaluation metric that picks the best model (`best/`), and whether lower is better."""
         options = self.config.eval
         default_name = self.task.headline if self.has_rewards else "loss"
         name = logged_metric_name(self, options.metric or default_name)
@@ -121,7 +128,10 @@ class PhaseSpec:
 
 
 def logged_metric_name(spec: PhaseSpec, name: str) -> str:
-    """Expand a metric's name in a config to its name in the logs. Without a set's name, it means the first set."""
+    """Expand an evaluation metric's name in a config, such as `accuracy`, to its name in the logs: `eval/accuracy`.
+
+    With named evaluation sets, the result is `eval/SET/accuracy`. A name that gives no set means the first set.
+    """
     name = name.removeprefix("eval/")
     names_a_set = name.partition("/")[0] in spec.eval_sets
     set_name = "" if names_a_set else next(iter(spec.eval_sets), "")

@@ -31,7 +31,12 @@ from oneloop.settings.schema import Config
 
 
 def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
-    """Build and check the spec of every phase. In a `dry_run`, models need no weights or tokenizer on disk."""
+    """Load and check the config and data of each training phase, and return their specs. No weights are loaded.
+
+    Raises `UserError` for a mistake in a phase or a conflict between phases. Prints warnings, as of unused data columns
+    and of held-out prompts that are also trained on. In a `dry_run`, models need no weights or tokenizer on disk. All
+    ranks must call this.
+    """
     model = start_model(run.phases[0], dry_run=dry_run)
     # These two describe the weights that the next phase starts from.
     agent_count = model.agents
@@ -58,9 +63,11 @@ def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
 
 
 def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training: bool = True) -> PhaseSpec:
-    """Build one phase's task and objective, load and check its examples, and return its spec.
+    """Build one training phase's task and objective, load and check its examples, and return all that as its spec.
 
-    `lora` says whether the phase trains an adapter. evaluate.py passes `training=False`, and needs no training set.
+    Unusable examples may be dropped, a mistake raises `UserError`, and config keys without effect get a warning. `lora`
+    says whether the phase trains an adapter. With `training=False`, only evaluation is prepared. All ranks must call
+    this.
     """
     task = _build_task(config, model)
     objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
@@ -120,7 +127,11 @@ def _build_task(config: Config, model: ModelSpec) -> Task:
 
 
 def _build_teacher_inputs(spec: PhaseSpec, lora: bool) -> TeacherInputBuilder | None:
-    """Return what builds the teacher's token ids, or None if the objective has no teacher."""
+    """Return the object that builds a distillation teacher's input ids, or None if the objective has no teacher.
+
+    For a separate teacher model, it also checks the training prompts against that model's chat template, so all ranks
+    must call this. `lora` says whether the student trains an adapter.
+    """
     options = spec.objective.distill_options
     if not options:
         return None
@@ -133,7 +144,12 @@ def _build_teacher_inputs(spec: PhaseSpec, lora: bool) -> TeacherInputBuilder | 
 
 
 def _teacher_kind(teacher: TeacherConfig, context_kind: str, lora: bool) -> str:
-    """Return `objective.teacher.kind`, or its default for this phase."""
+    """Return which teacher distillation uses: `teacher.kind` if it is set, or else a default.
+
+    The default is "model" (a separate model) if `teacher.path` is set. It is "frozen_base" (the student with its
+    adapter off) with LoRA if `context_kind`, the extra text that the teacher is shown, is "goals". Otherwise it is
+    "ema". Asking for "frozen_base" without LoRA raises `UserError`.
+    """
     if teacher.kind == "frozen_base" and not lora:
         raise UserError(
             "objective.teacher.kind: `frozen_base` is the model with its adapter off, so it needs model.lora. "
@@ -147,6 +163,7 @@ def _teacher_kind(teacher: TeacherConfig, context_kind: str, lora: bool) -> str:
 
 
 def _fits_prompt_limit(prompt: Prompt, spec: PhaseSpec) -> bool:
+    """Whether the tokenized prompt has at most `spec.prompt_limit` tokens. It is true if there is no tokenizer."""
     if spec.model.lacks_tokenizer:
         return True
     try:
@@ -156,7 +173,10 @@ def _fits_prompt_limit(prompt: Prompt, spec: PhaseSpec) -> bool:
 
 
 def _note_unread_columns(specs: Sequence[PhaseSpec]) -> None:
-    """Name the columns of each data file for which no phase has a known use."""
+    """Print a note for each data file that lists the columns which no training phase is known to use.
+
+    Another note is printed if examples give an earlier assistant turn a weight of 1, but only the last is trained on.
+    """
     unread_by_file: dict[str, list[str]] = {}
     for spec in specs:
         for file, columns in spec.task.unread_columns(_columns_read_outside_the_task(spec)).items():
@@ -177,7 +197,7 @@ def _note_unread_columns(specs: Sequence[PhaseSpec]) -> None:
 
 
 def _columns_read_outside_the_task(spec: PhaseSpec) -> set[str]:
-    """Return the names of the columns that the objective or an environment reads."""
+    """Return the names of the dataset columns that the objective or a tool environment reads."""
     columns = set()
     if spec.trains_on_references or spec.objective.context_kind == "reference":
         columns.add("completion")
@@ -189,9 +209,10 @@ def _columns_read_outside_the_task(spec: PhaseSpec) -> set[str]:
 
 
 def check_ranks(config: Config, planned: int | None = None, planned_by: str = "") -> None:
-    """Refuse a shard group or a tensor-parallel size that does not divide the number of ranks.
+    """Raise `UserError` if the FSDP shard group size or vLLM's tensor-parallel size does not divide the world size.
 
-    That number is this run's, or else `planned`, which the key or flag `planned_by` has given.
+    `planned` is a world size to check in place of this process's. `planned_by` is the flag or key that gave it, for the
+    message. If that is "--gpus", `rollout.engine: auto` is taken to mean vLLM.
     """
     count = planned or ranks.world_size()
     # On the GPUs that a dry run plans for, the engine `auto` means vLLM.
@@ -207,7 +228,11 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
 
 
 def length_limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int, int]:
-    """Return the context length and the longest allowed prompt, in tokens. `samples` reserves room for a completion."""
+    """Return the context length and the longest allowed prompt, both in tokens.
+
+    The context is clamped to the model's own, with a warning if `rollout.max_model_len` asked for more. `samples` says
+    that the model generates, so the prompt must leave room for `max_new_tokens`. Raises `UserError` if no prompt fits.
+    """
     rollout = config.rollout
     turns = rollout.turns if rollout.has_episodes and samples else 1
     context = rollout.max_model_len or turns * (rollout.max_prompt_tokens + rollout.max_new_tokens)

@@ -27,7 +27,11 @@ MAX_SHOWN_CHARACTERS = 4000  # of one prompt or target
 
 
 def preview(spec: PhaseSpec) -> Iterator[str]:
-    """Yield the lines that show one training example as the model gets it, and how the reference answers score."""
+    """Yield a dry run's lines that show one training example as the model gets it, with the trained tokens marked.
+
+    Its images, the tool-call format and the teacher's prompt are shown where they apply. It then runs the reward
+    functions on some of the dataset's reference answers, and reports how these score.
+    """
     if spec.model.lacks_tokenizer:
         yield "Without the model's tokenizer, no example can be shown."
         return
@@ -56,7 +60,7 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
 
 
 def _spread_of_examples(spec: PhaseSpec) -> list[Example]:
-    """Return evenly spaced examples from all over the training set, beginning with its first."""
+    """Return up to 16 evenly spaced training examples, or 256 if the rewards are cheap, in their first epoch's form."""
     examples = spec.train_examples
     max_count = REFERENCES_FOR_CHEAP_REWARDS if spec.task.scoring_is_cheap() else REFERENCES_FOR_COSTLY_REWARDS
     count = min(len(examples), max_count)
@@ -64,9 +68,10 @@ def _spread_of_examples(spec: PhaseSpec) -> list[Example]:
 
 
 def _pending_sample(spec: PhaseSpec, example: Example) -> Sample:
-    """Return a sample with the example's first prompt, including any text from its environment's `reset`.
+    """Return a `Sample` with the example's tokenized first prompt, and one end token as a stand-in completion.
 
-    An end token stands in for the completion.
+    If the model is to act in a tool environment, a temporary one is made and reset, and the text that its `reset`
+    returns is added to the prompt.
     """
     prompt = spec.task.prompt(example, 0, ())
     factory = spec.toolbox.environment(example) if spec.toolbox and "student" in spec.objective.authors else None
@@ -88,7 +93,10 @@ def _pending_sample(spec: PhaseSpec, example: Example) -> Sample:
 
 
 def _encode_reference(spec: PhaseSpec, pending: Sample) -> Sample | None:
-    """Return the pending sample with its reference answer as the completion, or None if it has no usable reference."""
+    """Return a copy of the sample `pending` with its example's tokenized reference answer as the completion.
+
+    Returns None if the example has no reference answer, or one that cannot be tokenized.
+    """
     try:
         return spec.reference_encoder.encode(pending)
     except UserError:  # If the phase trained on this reference, the checks at start-up would have refused it.
@@ -96,7 +104,7 @@ def _encode_reference(spec: PhaseSpec, pending: Sample) -> Sample | None:
 
 
 def _describe_images(images: Images, example: Example) -> Iterator[str]:
-    """Yield how many tokens each of the example's images takes, and the range over all of the phase's images."""
+    """Yield a line for each of the example's images with its token count, then the range and mean over all `images`."""
     for file in example.images or ():
         yield f"Its image {file} takes {images.expansions[images.numbers[file.digest]].tokens} tokens."
     tokens = [expansion.tokens for expansion in images.expansions]
@@ -104,7 +112,11 @@ def _describe_images(images: Images, example: Example) -> Iterator[str]:
 
 
 def _show_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
-    """Yield the text of a prompt and its reference answer, with marks around the tokens that are trained on."""
+    """Yield lines to print with a prompt and its reference answer: their token counts, and their decoded text.
+
+    Marks surround the tokens that are trained on, and long text is shortened. If a conversation is trained on as
+    several sequences, only the first few are shown.
+    """
     pairs = [turn.stored.pair for turn in reference.turns or [reference]]
     for sequence in runs_of_turns(pairs)[:MAX_SHOWN_SEQUENCES]:
         first_prompt_ids, _ = sequence[0]
@@ -123,7 +135,7 @@ def _show_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
 
 
 def _show_tool_result(spec: PhaseSpec, call_parser: ToolCallParser, example: Example) -> Iterator[str]:
-    """Yield the format in which tool calls are parsed, and the text that the chat template puts around a result."""
+    """Yield lines to print that name the tool-call format, and show a dummy tool result in the chat template."""
     chat = spec.chat
     ids = chat.ids_between_turns(
         chat.call_end_id, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example)
@@ -133,7 +145,10 @@ def _show_tool_result(spec: PhaseSpec, call_parser: ToolCallParser, example: Exa
 
 
 def _show_teacher_prompt(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
-    """Yield the teacher's prompt for this sample, with a placeholder where the teacher's context goes."""
+    """Yield lines to print with the distillation teacher's prompt for this sample, or a warning if that fails.
+
+    A placeholder stands for the extra text that only the teacher is shown, such as a demonstration.
+    """
     assert spec.teacher
     kind = spec.objective.context_kind
     try:
@@ -146,7 +161,11 @@ def _show_teacher_prompt(spec: PhaseSpec, sample: Sample) -> Iterator[str]:
 
 
 def _try_rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]:
-    """Score the reference answers as if the model had written them. Yield the first one's rewards, and any warnings."""
+    """Run the reward functions on reference answers as if the model had written them, and yield lines to print.
+
+    The lines give the first answer's rewards, and warn of rewards that some answers fail. If the answers cannot be
+    scored, one line says why.
+    """
     reason = _why_references_cannot_be_scored(spec, references)
     if reason:
         yield reason
@@ -165,7 +184,7 @@ def _try_rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]
 
 
 def _why_references_cannot_be_scored(spec: PhaseSpec, references: Sequence[Sample]) -> str | None:
-    """Return the line that says why a dry run cannot try the rewards, or None if it can."""
+    """Return a sentence on why a dry run cannot run the rewards on these reference answers, or None if it can."""
     if not references:
         return "It has no reference to try the rewards on."
     if spec.config.rollout.agents > 1:
@@ -201,11 +220,12 @@ def _warn_of_failing_references(spec: PhaseSpec, samples: Sequence[Sample], scor
 
 
 def _format_reward(value: float | None) -> str:
+    """Format a reward for printing. None becomes "None (ungraded)"."""
     return "None (ungraded)" if value is None else f"{value:g}"
 
 
 def _shorten(text: str) -> str:
-    """Collapse each run of image tokens, and cut the middle out of a text that is still too long to show."""
+    """Return the text for display, with each run of image tokens collapsed, and its middle cut if it is too long."""
     text = collapse_image_tokens(text)
     if len(text) <= MAX_SHOWN_CHARACTERS:
         return text

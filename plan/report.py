@@ -32,7 +32,11 @@ DOES_NOT_FIT = 3  # a dry run's exit status. A mistake in the config gives 1, an
 
 
 def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network | None = None) -> str:
-    """Return a phase's first two console lines: its model, engine, attention and ranks, and its memory settings."""
+    """Return the two console lines that open a training phase, as one string.
+
+    The first sums up the setup: the model, sampling engine, attention backend and ranks, and any extras such as a
+    teacher. The second lists the memory settings, such as sharding and the micro-batch size.
+    """
     config = spec.config
     weights = f"LoRA rank {network.spec.lora.r}" if network.spec.lora else "full weights"
     parts = [
@@ -60,7 +64,7 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
 
 
 def _describe_engine(spec: PhaseSpec, network: Network, engine: Engine) -> str:
-    """Name the sampling engine, and say why if `rollout.engine: auto` did not choose vLLM."""
+    """Return a phrase that names the sampling engine, and says why if `rollout.engine: auto` did not choose vLLM."""
     _, why_not_vllm = engine_kind(spec.config)
     if not spec.needs_engine:
         return "none (no sampling)"
@@ -82,7 +86,10 @@ def _describe_attention(network: Network) -> str:
 
 
 def _describe_ranks(spec: PhaseSpec, network: Network) -> str:
-    """Say how many ranks there are, on which device, and over how many of them the weights are sharded."""
+    """Return a phrase such as `8 ranks on cuda`, with the FSDP shard group size if that is below the world size.
+
+    On a CPU, the phrase also says if torch lacks oneDNN matmuls.
+    """
     world_size = ranks.world_size()
     description = f"{world_size} {'ranks' if world_size > 1 else 'rank'} on {network.device.type}"
     if network.device.type == "cpu" and not linear.HAS_MKL_AND_ONEDNN:
@@ -94,7 +101,7 @@ def _describe_ranks(spec: PhaseSpec, network: Network) -> str:
 
 
 def _describe_episodes(spec: PhaseSpec) -> str:
-    """Give an episode's limits, and say how tool calls are parsed and run."""
+    """Return a phrase with a multi-turn episode's limits on turns and tokens, and how tool calls are parsed and run."""
     rollout = spec.config.rollout
     details = [f"{rollout.turns} turns, {spec.max_model_len} tokens"]
     if spec.call_parser:
@@ -107,7 +114,10 @@ def _describe_episodes(spec: PhaseSpec) -> str:
 
 
 def _describe_teacher(spec: PhaseSpec, teacher_network: Network | None) -> str:
-    """Name the teacher's model or kind, and say which context it is shown and how it is run."""
+    """Return a phrase that names the distillation teacher's model or kind, such as `ema`, with details in brackets.
+
+    The details say what extra text the teacher is shown beyond the prompt, and how the teacher is run.
+    """
     assert spec.teacher
     objective = spec.objective
     has_custom_context = objective.context_kind == "none" and is_overridden(objective, "rows")
@@ -124,10 +134,11 @@ def _describe_teacher(spec: PhaseSpec, teacher_network: Network | None) -> str:
 
 
 def dry_run(run: Run, hardware: Hardware | None) -> int:
-    """Check a run and plan its memory without loading weights, and print the results. Returns the exit status.
+    """Check a training run's config and data and plan its memory, without loading weights, and print the results.
 
     The resolved config comes first and everything else follows as YAML comments, so the output is a valid config too.
-    The exit status agrees with the verdict on the last line. `hardware` is what to plan for, or None for this machine.
+    `hardware` is what to plan for, or None for this machine. Returns the exit status: 0 if the run should fit in
+    memory, and 3 if not. A mistake in the config or data raises `UserError`.
     """
     # This file captures the notes of start-up, and whatever a user's code prints. That code may need a real file.
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="\n") as captured:
@@ -145,7 +156,11 @@ def dry_run(run: Run, hardware: Hardware | None) -> int:
 
 
 def _print_plans(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> bool:
-    """Print each phase's memory plan and preview, and a verdict. Returns whether all fit. All ranks must call this."""
+    """Print each training phase's memory estimate and an example prompt, and return whether all phases fit in memory.
+
+    The output ends with the checks that were skipped, advice if a phase does not fit, and a verdict. Raises `UserError`
+    if the config cannot resume from its output folder, or does not suit the GPU count. All ranks must call this.
+    """
     unfinished_names = unfinished_phases(specs)
     if hardware:
         for spec in specs:
@@ -191,7 +206,11 @@ def _describe_skipped_checks(specs: Sequence[PhaseSpec]) -> Iterator[str]:
 
 
 def _describe_phase(spec: PhaseSpec, plan: MemoryPlan, is_finished: bool) -> Iterator[str]:
-    """Yield a dry run's lines about one phase: its size, its memory plan and a preview. All ranks must call this."""
+    """Yield a dry run's lines about one training phase. All ranks must call this.
+
+    They give its numbers of steps and examples, its memory table and settings, and whether it fits. A preview follows,
+    which shows one example and runs the reward functions on reference answers.
+    """
     held_out = " + ".join(f"{len(examples)} {name}".strip() for name, examples in spec.eval_sets.items()) or "0"
     counts = f"{len(spec.train_examples)} training and {held_out} held-out examples"
     state = " (finished)" if is_finished else ""
@@ -241,5 +260,8 @@ def memory_table(plan: MemoryPlan) -> list[str]:
 
 
 def _escape_unprintable(line: str) -> str:
-    """Write unprintable characters as escapes. Those in a user's data could steer the terminal, or end the comment."""
+    """Return the line with each unprintable character except a tab written as a Python escape.
+
+    Such characters in a user's data could steer the terminal, or end the YAML comment that the line is printed in.
+    """
     return "".join(char if char.isprintable() or char == "\t" else repr(char)[1:-1] for char in line)

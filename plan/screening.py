@@ -40,6 +40,8 @@ def usable_eval_sets(held_out: Any, spec: PhaseSpec) -> dict[str, Sequence[Examp
     """Check a task's held-out examples, and return the usable ones by evaluation set. All ranks must call this.
 
     `held_out` is a list of examples, which becomes the set with the name "", or a mapping from names to such lists.
+    Each set is cut to `eval.max_examples`. Raises `UserError` for an invalid name, or a named set without a usable
+    example.
     """
     has_names = isinstance(held_out, Mapping)
     examples_by_name = held_out if has_names else {"": held_out}
@@ -55,10 +57,11 @@ def usable_eval_sets(held_out: Any, spec: PhaseSpec) -> dict[str, Sequence[Examp
 
 
 def usable_examples(examples: Any, split: str, spec: PhaseSpec, max_examples: int | None = None) -> Sequence[Example]:
-    """Check a list of examples, and return those that can be used. All ranks must call this.
+    """Check the first `max_examples` examples, or all, and return those that can be used. All ranks must call this.
 
-    An example is dropped if it lacks a reference answer that the objective needs. One that is too long is dropped with
-    `task.overlong_prompts: drop`, and otherwise raises `UserError`. `split` is "training" or names an evaluation set.
+    An example is dropped if it lacks a reference answer that the objective needs, and `UserError` is raised if all do.
+    One that is too long is dropped with `task.overlong_prompts: drop`, and otherwise raises `UserError`. A note counts
+    the dropped examples. `split` is "training" or names an evaluation set.
     """
     if not isinstance(examples, Sequence) or (len(examples) and not isinstance(examples[0], Example)):
         raise UserError(f"task.name: {type(spec.task).__name__}.examples must return a list of oneloop.Example.")
@@ -88,9 +91,11 @@ def usable_examples(examples: Any, split: str, spec: PhaseSpec, max_examples: in
 def _find_unusable(
     examples: Sequence[Example], positions: Sequence[int], spec: PhaseSpec, needs_reference: bool
 ) -> tuple[list[int], list[_Overlong]]:
-    """Check the examples at this rank's `positions`, and print any notes about them. All ranks must call this.
+    """Return the indices of the examples that lack a needed reference answer, and records of those that are too long.
 
-    Returns what all ranks found: the positions of the examples that lack a reference, and the overlong examples.
+    Each rank checks the examples at its own `positions`, and gets all ranks' results, so all must call this. It also
+    prints notes on how the chat template treats the examples, and raises `UserError` for an example that the template,
+    the model or the tool environment cannot take.
     """
     inspector = PromptInspector(spec.chat, spec.model)
     without_reference: list[int] = []
@@ -131,9 +136,10 @@ def prompt_limit_message(spec: PhaseSpec, length: int, example: Example) -> str:
 
 
 def check_for_teacher(spec: PhaseSpec, chat: ChatFormat, model: ModelSpec) -> None:
-    """Render the training prompts with a teacher model's chat template. All ranks must call this.
+    """Check that a teacher model's chat template can render the training prompts. All ranks must call this.
 
-    That template may refuse a prompt, which raises `UserError`, or leave out a part of it, which gives a warning.
+    `chat` and `model` are the teacher's. Raises `UserError` if the template refuses a prompt, or if a token has no
+    embedding. Prints a warning if the template leaves out a part of a prompt.
     """
     inspector = PromptInspector(chat, model, "teacher")
     for position in _positions_to_check(spec.train_examples, spec):
@@ -145,7 +151,10 @@ def check_for_teacher(spec: PhaseSpec, chat: ChatFormat, model: ModelSpec) -> No
 
 
 def _positions_to_check(examples: Sequence[Example], spec: PhaseSpec) -> Sequence[int]:
-    """Return this rank's share of the examples' positions. With `uniform_prompts`, only the first few are checked."""
+    """Return the indices of the examples that this rank checks at start-up. The ranks split them among themselves.
+
+    If the task declares its prompts to be all alike (`uniform_prompts`), only the first 200 examples are split.
+    """
     count = min(len(examples), UNIFORM_CHECKS) if spec.task.uniform_prompts else len(examples)
     return ranks.shard(range(count))
 
@@ -157,6 +166,11 @@ class PromptInspector:
     """
 
     def __init__(self, chat: ChatFormat, model: ModelSpec, role: str = "model") -> None:
+        """Set up to check examples against one model's chat template and tokenizer, and to collect notes on them.
+
+        `role` is "model" for the model being trained, or "teacher". Raises `UserError` if a token that ends a chat turn
+        has no row in the model's embedding.
+        """
         self.chat = chat
         self.model = model
         self.role = role
@@ -171,10 +185,10 @@ class PromptInspector:
         self._refuse_unembedded_tokens("".join(map(control.spelling, chat.turn_end_ids)), "ends a turn")
 
     def inspect(self, prompt: Prompt, example: Example, rendered: str) -> None:
-        """Check one example, whose text after the chat template is `rendered`.
+        """Check one example, whose text after the chat template is `rendered`, and keep notes to print later.
 
-        Raises `UserError` for a token that has no embedding. Adds notes on parts of the example that the template
-        leaves out, and on special tokens that its text spells.
+        Raises `UserError` for a token that has no embedding. The notes are on parts of the example and keys of its
+        messages that the template leaves out, and on special tokens that appear literally in its text.
         """
         messages = self.chat.messages(prompt, example)
         self._refuse_unembedded_tokens(rendered, "is in this example, or in the chat template")
@@ -198,7 +212,10 @@ class PromptInspector:
             ranks.print0_once(note)
 
     def _refuse_unembedded_tokens(self, text: str, where: str) -> None:
-        """Raise `UserError` if the text holds a token that the tokenizer has and the model's embedding lacks."""
+        """Raise `UserError` if the text holds a token that the tokenizer has and the model's embedding lacks.
+
+        `where` is a phrase for the message that says where the token is, such as "ends a turn".
+        """
         found = self.unembedded_pattern.search(text) if self.unembedded_pattern else None
         if found:
             raise UserError(
@@ -221,7 +238,11 @@ class PromptInspector:
                     self.add_note(Note(text, example.origin))
 
     def _note_spelled_tokens(self, messages: Sequence[Message], example: Example, rendered: str) -> None:
-        """If the example's text spells a special token, add a note on whether the model gets that token or text."""
+        """If a special token such as `<|im_end|>` appears literally in the example's text, keep a note to print later.
+
+        The note says whether it is tokenized as that special token or as plain text. `rendered` is the example's text
+        after the chat template.
+        """
         where = example.origin or "an example"
         control = self.chat.control
         if BREAK in rendered:  # BREAK is put inside a token's spelling to keep it as text.
@@ -241,7 +262,10 @@ class PromptInspector:
 
 
 def _why_too_long(example: Example, spec: PhaseSpec, inspector: PromptInspector) -> str | None:
-    """Return an error message if the example is too long for any agent, or else None. It inspects each prompt too."""
+    """Return an error message if the example is over a token limit with any agent's prompt, or else None.
+
+    Each prompt also goes to `inspector`, which collects notes on the chat template and may raise `UserError`.
+    """
     for agent in range(spec.config.rollout.agents):
         prompt = spec.task.prompt(example, agent, ())
         try:
@@ -256,10 +280,11 @@ def _why_too_long(example: Example, spec: PhaseSpec, inspector: PromptInspector)
 def _why_any_turn_is_too_long(
     prompt: Prompt, example: Example, spec: PhaseSpec, inspector: PromptInspector
 ) -> str | None:
-    """Return an error message if the prompt, or any reference turn that is trained on, is over a token limit.
+    """Return an error message if the prompt, or any assistant turn that is trained on, is over a token limit, or None.
 
-    The last turn is measured first, and is also given to the `inspector`. An earlier turn can be longer than the last,
-    if the chat template drops that turn's thinking from later prompts.
+    The last turn is measured first, and is also given to `inspector`, which collects notes on the chat template and may
+    raise `UserError`. An earlier turn can be longer than the last, if the template drops that turn's thinking from
+    later prompts. A text that is too large to tokenize raises `TextTooLong`.
     """
     turns: list[tuple[Prompt, Message | None]] = []
     if spec.trains_on_references:
@@ -292,7 +317,10 @@ def _why_any_turn_is_too_long(
 
 
 def _why_turn_is_too_long(prompt_text: str, target: Target | None, example: Example, spec: PhaseSpec) -> str | None:
-    """Return an error message if a rendered prompt is over its limit, or with its target over the model's context."""
+    """Return an error message if a rendered prompt has more tokens than `spec.prompt_limit`, or else None.
+
+    If the objective trains on `target`, the reference answer, then the two together must fit the model's context too.
+    """
     full_text = prompt_text + (target.text if target else "")
     context_length = spec.model.max_length or math.inf
     surely_fits = _max_token_count(prompt_text) <= spec.prompt_limit and _max_token_count(full_text) <= context_length

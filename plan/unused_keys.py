@@ -35,7 +35,11 @@ RATIO_IS_ONE = "the ratio is always 1 while train.minibatches and train.passes a
 
 
 def warn_of_unused_keys(spec: PhaseSpec, training: bool) -> None:
-    """Print a warning, with the reason, for each key that differs from its default and has no effect on this phase."""
+    """Print a warning, with the reason, for each config key that differs from its default and has no effect.
+
+    The `train` and `objective` sections are checked only with `training`. It then also warns of a loss that acts like a
+    simpler one, of keys that a user's overriding method may ignore, and of misspelt method names in a user's objective.
+    """
     unused_by_section = {"model": _unused_model_keys(spec), "task": _unused_task_keys(spec, training)}
     unused_by_section["rollout"] = _unused_rollout_keys(spec)
     reported: set[str] = set()
@@ -55,11 +59,13 @@ def warn_of_unused_keys(spec: PhaseSpec, training: bool) -> None:
 
 
 def _unused_model_keys(spec: PhaseSpec) -> Unused:
+    """Yield pairs of (keys of the config's `model` section that can have no effect in this phase, the reason)."""
     if not spec.images:
         yield ["train_vision"], f"{spec.config.phase or 'this run'} has no images"
 
 
 def _unused_task_keys(spec: PhaseSpec, training: bool) -> Unused:
+    """Yield pairs of (keys of the config's `task` section that can have no effect in this phase, the reason)."""
     if not spec.images:
         yield ["processor_kwargs"], f"{spec.config.phase or 'this run'} has no images"
     if training and not spec.trains_on_references:
@@ -67,17 +73,24 @@ def _unused_task_keys(spec: PhaseSpec, training: bool) -> Unused:
 
 
 def _unused_rollout_keys(spec: PhaseSpec) -> Unused:
+    """Yield the keys of the config's `rollout` section that are about tools, with a reason, if there are no tools."""
     if not spec.toolbox:
         yield ["tool_timeout_seconds", "tool_concurrency", "max_tool_result_tokens"], "the task has no tools"
 
 
 def _unused_train_keys(spec: PhaseSpec) -> Unused:
+    """Yield ([key], reason) for each of `lr`, `betas` and `weight_decay` that a user's optimizer does not take."""
     train = spec.config.train
     for key in optimizer.keys_not_taken(train):
         yield [key], f"{train.optimizer} has no argument `{key}`"
 
 
 def _unused_objective_keys(objective: Objective) -> Unused:
+    """Yield pairs of (keys of the config's `objective` section that can have no effect, the reason).
+
+    Examples are distillation keys without a distillation loss, and clipping keys if the importance ratio is always 1.
+    Keys are yielded whether or not the user has set them.
+    """
     name = type(objective).__name__
     policy = objective.policy_options
     if isinstance(objective, Routed):
@@ -110,7 +123,10 @@ def _unused_objective_keys(objective: Objective) -> Unused:
 
 
 def _note_keys_of_overridden_methods(objective: Objective) -> set[str]:
-    """Name the keys that are set, and are read by a built-in method that a user's class overrides. Returns them."""
+    """If a user's objective overrides a built-in method, print a note that the method's config keys may be ignored.
+
+    Only keys that differ from their defaults are named. Returns those keys, as `objective.KEY`.
+    """
     noted: set[str] = set()
     for method, keys in KEYS_BY_METHOD.items():
         if not is_overridden(objective, method):
@@ -129,7 +145,10 @@ def _note_keys_of_overridden_methods(objective: Objective) -> set[str]:
 
 
 def _warn_of_a_loss_without_effect(objective: Objective) -> None:
-    """Warn of a loss that trains just as a simpler one does, and of `maxrl` beside a penalty that it cannot take."""
+    """Warn if the policy loss, such as GSPO, trains just as a simpler one does, because its ratio is always 1.
+
+    It also warns if `maxrl` advantages, which refuse negative rewards, are combined with the penalty on length.
+    """
     run = objective.run
     loss = objective.policy_options.loss
     if loss in SIMPLER_LOSS and not objective.has_custom_loss and run.train.minibatches * run.train.passes == 1:
@@ -155,14 +174,18 @@ def _warn_of_misspelt_methods(objective: Objective) -> None:
 
 
 def _keys_beyond_the_samplers(options: type[BaseModel]) -> list[str]:
-    """Return the keys of an objective's options, apart from `name` and those that correct for the sampler."""
+    """Return the field names of an objective's config class, apart from `name` and the fields of `SamplerOptions`.
+
+    Those fields set the importance-sampling correction between the sampling engine and the trainer.
+    """
     return [key for key in options.model_fields if key != "name" and key not in SamplerOptions.model_fields]
 
 
 def _is_set(section: BaseModel, key: str) -> bool:
-    """Whether a built-in key has another value than its default. A run's saved config.yaml names every key.
+    """Whether one of oneloop's own keys in this config section has another value than oneloop's default for it.
 
-    A key that a user's Config declares again with another type is the user's own, and never counts.
+    It is false for a key that a user's subclass adds, or declares again with another type. Whether the key was given
+    explicitly does not matter, since a run's saved config.yaml names every key.
     """
     bases = type(section).__mro__
     types = [inspect.get_annotations(base)[key] for base in bases if key in inspect.get_annotations(base)]

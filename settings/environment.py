@@ -22,7 +22,7 @@ DECIMAL_FRACTION = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+)?")
 
 
 def references_in(settings: Any) -> dict[KeyPath, str]:
-    """Return the unexpanded values in nested settings that contain a `${env:NAME}`, by their key path."""
+    """Return the string values in nested settings that contain a `${env:NAME}`, each by the tuple of keys to it."""
     return {path: str(value) for path, value in values_by_path(settings).items() if has_reference(value)}
 
 
@@ -32,17 +32,19 @@ def has_reference(value: Any) -> bool:
 
 
 def expand(settings: Any, path: KeyPath = ()) -> Any:
-    """Return a copy of the settings with each variable's value in place of its `${env:NAME}`.
+    """Return a copy of nested settings with each `${env:NAME}` replaced by that environment variable's value.
 
-    `path` is the key under which `settings` stands in the config. A variable that is not set raises a UserError.
+    The variables' values are also registered to be redacted from all output. A variable that is not set raises a
+    UserError. `path` is the tuple of keys under which `settings` stands in the config.
     """
     return map_values(settings, _expand_value, path)
 
 
 def as_written(dump: Any, references: Mapping[KeyPath, str]) -> Any:
-    """Return a validated config's values as they may be saved and shown: with `${env:NAME}` back, and no secrets.
+    """Return a copy of a dumped config that is safe to save and show: with `${env:NAME}` back, and without secrets.
 
-    `references` is what `references_in` found in the settings before they were expanded.
+    `references` holds the unexpanded text of each value that had a `${env:NAME}`, by its tuple of keys. A secret that
+    was written out gets a `${env:NAME}` too, and is registered to be redacted from all output.
     """
     values = values_by_path(dump)
     references = dict(references)
@@ -51,6 +53,7 @@ def as_written(dump: Any, references: Mapping[KeyPath, str]) -> Any:
         references[first_key] = references[path]
 
     def restore(path: KeyPath, value: Any) -> Any:
+        """Return the config value at `path` with its `${env:NAME}` back, if it was written with one."""
         return _with_references(value, references[path]) if path in references else value
 
     safe_settings = secrets.without_secrets(map_values(dump, restore))
@@ -58,9 +61,9 @@ def as_written(dump: Any, references: Mapping[KeyPath, str]) -> Any:
 
 
 def fingerprints(config: BaseModel, paths: Iterable[KeyPath]) -> dict[str, str]:
-    """Return a short hash of the config's value at each of these key paths, by dotted key.
+    """Return a short hash of the config's value at each of these key paths, by dotted key. None values are left out.
 
-    A resume compares these hashes for the values that the saved config does not hold.
+    A resume compares these hashes for the values that the saved config does not hold, such as secrets.
     """
     values = {".".join(path): _look_up(config, path).value for path in paths}
     return {key: secrets.fingerprint(str(value)) for key, value in values.items() if value is not None}
@@ -108,7 +111,10 @@ class _TypedValue(NamedTuple):
 
 
 def _look_up(config: BaseModel, path: KeyPath) -> _TypedValue:
-    """Follow a key path through a config's sections, dicts and lists. The value is None if there is no such key."""
+    """Return the config's value at this path of keys, and the type annotation of the innermost pydantic field on it.
+
+    The path may lead through sections, dicts and lists. The value is None if there is no such key.
+    """
     value: Any = config
     annotation = None
     for key in path:
@@ -123,12 +129,16 @@ def _look_up(config: BaseModel, path: KeyPath) -> _TypedValue:
 
 
 def _substitute(text: str, value_of: Callable[[str], str]) -> str:
-    """Replace each `${env:NAME}` by `value_of(NAME)`, and take the extra dollar sign off each escaped one."""
+    """Return the text with each `${env:NAME}` replaced by `value_of(NAME)`. `$${env:NAME}` becomes `${env:NAME}`."""
     return REFERENCE.sub(lambda match: match[0][1:] if match["escape"] else value_of(match["name"]), text)
 
 
 def _expand_value(path: KeyPath, value: Any) -> Any:
-    """Return one value of a config with its `${env:NAME}` expanded."""
+    """Return one config value with each `${env:NAME}` replaced by that variable's value. A str subclass is kept.
+
+    The variables' values are also registered to be redacted from output, and one that is not set raises a UserError.
+    `path` is the tuple of keys that leads to the value.
+    """
     if not has_reference(value):
         return value
     text = _substitute(value, lambda name: _read_variable(name, path))
@@ -139,7 +149,10 @@ def _expand_value(path: KeyPath, value: Any) -> Any:
 
 
 def _read_variable(name: str, path: KeyPath) -> str:
-    """Return the environment variable that the config key at `path` names, and have its value redacted from output."""
+    """Return an environment variable's value, and register it, and any secret in it, to be redacted from all output.
+
+    A decimal fraction is not redacted. If the variable is not set, a UserError names the config key at `path`.
+    """
     if name not in os.environ:
         key = ".".join(path)
         if name.startswith(secrets.PREFIX):
@@ -157,9 +170,10 @@ def _read_variable(name: str, path: KeyPath) -> str:
 
 
 def _with_references(value: Any, written: str) -> str:
-    """Return a validated value with its unexpanded text, `written`, back in place of the expansion.
+    """Undo the expansion of `${env:NAME}` in a validated config value. `written` is the value's text before expansion.
 
-    Validation may have added to the expansion, as when it makes a path absolute. What it added is kept.
+    What validation added around the expansion is kept, as when it made a path absolute. If the value is no string or
+    does not contain the expansion, `written` itself is returned.
     """
     if not isinstance(value, str):
         return written
@@ -171,7 +185,10 @@ def _with_references(value: Any, written: str) -> str:
 
 
 def _without_copies_of_secrets(value: Any) -> Any:
-    """Replace known credentials in a value, since one may also stand under a key that does not look like a secret's."""
+    """Return a string with each registered credential of 8 or more characters replaced by its `${env:NAME}`.
+
+    This catches a secret that is repeated under a harmless-looking key. Any other type of value is returned as it is.
+    """
     if isinstance(value, str):
         for secret in redaction.registered():
             if secret.is_credential and len(secret.value) >= redaction.LONG_SECRET_LENGTH:

@@ -31,7 +31,7 @@ class Shorthand(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_string(cls, value: Any) -> Any:
-        """Turn a bare string into a mapping with the section's first key."""
+        """Before validation, turn a bare string into {the class's first field: string}. Other values pass unchanged."""
         if not isinstance(value, str):
             return value
         first_key = next(iter(cls.model_fields))

@@ -27,7 +27,11 @@ class ArgumentParser(argparse.ArgumentParser):
     """An argument parser whose error messages contain no secrets."""
 
     def error(self, message: str) -> NoReturn:
-        """Print the error and exit. argparse repeats the arguments that it does not know, and one may be a secret."""
+        """Redact any secrets, such as API keys, from the error message, then print it with the usage and exit.
+
+        argparse repeats the arguments that it does not know, and one may be a secret. It is redacted from later output
+        too.
+        """
         super().error(secrets.without_secrets(message))
 
 
@@ -41,9 +45,10 @@ class Run:
     config_file: Path | None = field(default=None, compare=False)  # the file that the run was loaded from
 
     def resolved(self) -> Settings:
-        """Return complete settings that reproduce the run, with `${env:NAME}` in place of any secret.
+        """Return the run's complete config as nested dicts, ready to save, with `${env:NAME}` in place of any secret.
 
-        Sections that all phases agree on stand at the top level, and the others in each phase.
+        If the run has several training phases, the sections that they all agree on stand at the top level, and the
+        others in each entry of `phases`.
         """
         dumps = [phase.as_written() for phase in self.phases]
         if not self.has_phases:
@@ -63,14 +68,15 @@ class Run:
 
 
 def load_run(path: str | Path, overrides: Sequence[str] = (), only_one_phase: bool = False) -> Run:
-    """Read a YAML config, apply `dotted.key=value` overrides, and return the validated run.
+    """Read a YAML config, apply `dotted.key=value` overrides, and return the run: a validated config for each phase.
 
-    With `only_one_phase`, the run keeps only the phase that the overrides name as `start_phase`, or else its last
-    phase. That phase then starts from `model.path` itself.
+    A path in `configs/` is also looked for among oneloop's own configs. With `only_one_phase`, the run keeps only the
+    training phase that the overrides name as `start_phase`, or else its last. That phase starts from `model.path`
+    itself.
     """
     path = Path(path)
     if not path.exists() and path.parts[:1] == ("configs",) and (paths.ROOT / path).exists():
-        path = paths.ROOT / path  # This is one of oneloop's own recipes, named from outside the checkout.
+        path = paths.ROOT / path
     settings = read_settings(path)
     override_settings = parse_overrides(overrides)
     default_folder = f"runs/{path.stem}"
@@ -83,10 +89,10 @@ def load_run(path: str | Path, overrides: Sequence[str] = (), only_one_phase: bo
 
 
 def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run:
-    """Merge and validate the settings of each phase, and return the run.
+    """Merge a config file's `settings` with `overrides`, and return the run: a validated config for each phase.
 
-    `overrides` are nested settings that win over all others, as the command line's do. `default_folder` is the
-    `output_dir` if none is set.
+    Training phases before `start_phase` are left out. `overrides` are nested settings that win over all others, and
+    `default_folder` is the `output_dir` if none is set. Secrets in both are registered to be redacted from all output.
     """
     settings = {"output_dir": default_folder} | settings
     overrides = dict(overrides)
@@ -118,9 +124,10 @@ def resolve(settings: Settings, overrides: Settings, default_folder: str) -> Run
 
 
 def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
-    """Read a YAML config, and merge its settings over those of the file that it `extends`.
+    """Read a YAML config, and return its settings merged over those of the file that it `extends`, not yet validated.
 
-    `children` are the files that extend this one and are being read. They serve to detect a cycle.
+    Outdated values in a saved config are renamed, and secrets are registered to be redacted from all output. `children`
+    are the files that extend this one and are being read. They serve to detect a cycle.
     """
     if path.resolve() in children:
         raise UserError(f"extends: {path} extends itself.")
@@ -140,7 +147,11 @@ def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Settings:
 
 
 def parse_overrides(overrides: Sequence[str]) -> Settings:
-    """Turn `dotted.key=value` arguments into nested settings. Each value is read as YAML."""
+    """Turn `dotted.key=value` arguments into nested dicts. Each value is read as YAML, except that of `output_dir`.
+
+    Secrets in them are registered to be redacted from all output. A malformed argument, or `extends`, raises a
+    UserError.
+    """
     settings: Settings = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -197,7 +208,10 @@ def _names_another_plugin(section: str, old: Any, new: Any) -> bool:
 
 
 def _overlay(earlier: Any, later: Any) -> Any:
-    """Return `later` merged into `earlier` at every depth. Any value other than a dict replaces the earlier one."""
+    """Return `later` merged into `earlier` at every depth of nested dicts. Any other value replaces the earlier one.
+
+    A dict whose keys are all indices of an earlier list, such as {"0": ...}, changes just those items of the list.
+    """
     if isinstance(earlier, dict) and isinstance(later, dict):
         return earlier | {key: _overlay(earlier.get(key), value) for key, value in later.items()}
     if isinstance(earlier, list) and isinstance(later, dict) and later:
@@ -215,10 +229,11 @@ def _phase_configs(
     overrides_by_phase: Settings,
     first_phase: str,
 ) -> list[Config]:
-    """Return the validated config of `first_phase` and of each phase after it.
+    """Return the validated config of the training phase `first_phase` and of each phase after it.
 
-    `settings` are the file's top-level settings, and `entries` holds each phase's entry in `phases`, by name.
-    `overrides` apply to all phases, and `overrides_by_phase` holds those given as `phases.NAME.KEY=VALUE`.
+    Each writes to `output_dir/NAME`, and each later one starts from the `final/` model of the one before it. `settings`
+    are the file's top-level settings, and `entries` holds each phase's own, by name. `overrides` apply to all phases,
+    and `overrides_by_phase` holds those given as `phases.NAME.KEY=VALUE`.
     """
     from_file = {name: merge(settings, entry) for name, entry in entries.items()}
     names = list(entries)
@@ -242,7 +257,11 @@ def _phase_configs(
 
 
 def _start_from_previous_phase(config: Config, previous: Config) -> None:
-    """Make a phase start from the `final/` of the phase before it, and make that phase write its `final/`."""
+    """Point a training phase's `model.path` at the previous phase's `final/`, and turn on that phase's `save_final`.
+
+    Both configs are changed in place. When saved, the new path keeps any `${env:NAME}` that `output_dir` was written
+    with.
+    """
     previous.checkpoint.save_final = True
     config.model.path = str(Path(previous.output_dir, "final"))
     # The model's path now lies in `output_dir`, so it is saved with any `${env:NAME}` of that key, and not its own.
@@ -252,7 +271,10 @@ def _start_from_previous_phase(config: Config, previous: Config) -> None:
 
 
 def _with_changed_phases(phases: Any, changes_by_name: Settings) -> list[Settings]:
-    """Return an inherited list of phases with each one's changes merged in."""
+    """Return a config's list of training phases, with `changes_by_name[name]` merged into the phase of each name.
+
+    Raises a UserError for an unknown or invalid name, or for changes that are not a dict.
+    """
     names = _checked_phase_names(phases)
     for name, changes in changes_by_name.items():
         if name not in names or not isinstance(changes, dict):
@@ -261,9 +283,10 @@ def _with_changed_phases(phases: Any, changes_by_name: Settings) -> list[Setting
 
 
 def _allow_deleted_start_model(settings: Settings, first_phase: str) -> Settings:
-    """Return settings in which a missing `model.path` passes validation, if the first phase has saved a model.
+    """Return the settings with a missing `model.path` marked to pass validation, if the run has saved its own model.
 
-    The run then resumes from its own files. See plan/resume/start.py.
+    That is so if `output_dir/first_phase` holds a checkpoint or `final/`, from which the run can resume. Otherwise the
+    settings are returned as they are. `first_phase` is "" for a run without phases.
     """
     model = settings.get("model")
     if not (isinstance(model, dict) and isinstance(model.get("path"), str)):
@@ -292,7 +315,7 @@ def _checked_phase_names(phases: Any) -> list[str]:
 
 
 def _check_phase_exists(key: str, name: Any, names: list[str]) -> None:
-    """Raise a UserError if the config key `key` names a phase that the run does not have."""
+    """Raise a UserError if `name` is not among the training phases' `names`. `key` is the config key that gave it."""
     if name not in names:
         raise UserError(f"{key}: there is no phase '{name}'. {did_you_mean(str(name), names)}")
 
@@ -308,9 +331,10 @@ def _check_phase_keys(name: str, phase: Settings, is_first: bool) -> None:
 
 
 def _overrides_that_apply(overrides: Settings, phase_name: str, phases: dict[str, Settings]) -> Settings:
-    """Return the overrides for one phase, without the keys that only other phases' tasks or objectives have.
+    """Return the overrides for one training phase, without the keys that only other phases' tasks or objectives have.
 
     So `objective.kl_beta=0.01` skips an SFT phase. A key that no phase has is kept, so that validation reports it.
+    `phases` holds each phase's settings by name.
     """
     overrides = dict(overrides)
     for section in PLUGIN_SECTIONS:

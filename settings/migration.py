@@ -9,7 +9,10 @@ LAST_SAVED_KEYS = {"rollouts_every", "profile_step", "wandb"}
 
 
 def migrate_saved_config(settings: dict[str, Any]) -> None:
-    """If oneloop wrote these settings, replace their outdated values in place, in all phases."""
+    """In a config that oneloop saved, replace in place the values that have been renamed since, in all its phases.
+
+    For example, `train.attention: plain` becomes `padded`. A config that a person wrote is left as it is.
+    """
     phases = settings.get("phases")
     layers = [settings, *(phases if isinstance(phases, list) else ())]
     layers = [layer for layer in layers if isinstance(layer, dict)]

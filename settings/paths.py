@@ -32,10 +32,10 @@ def _expand_home(path: str | Path) -> str:
 
 
 def find(name: str, named_by: str | None = None) -> str | None:
-    """Return the absolute path of a file or folder in the working directory or beside the config, or else None.
+    """Return the absolute path of `name` in the working directory, or else beside its YAML config, or else None.
 
-    A string that was read from YAML knows its file's folder, but a part cut from that string does not. So if `name` is
-    such a part, pass the whole string as `named_by`.
+    A string that was read from YAML carries its file's folder as an attribute, but a part cut from that string does
+    not. So if `name` is such a part, pass the whole string as `named_by`.
     """
     config_folder = getattr(name if named_by is None else named_by, "folder", None)
     folders = [Path.cwd()]
@@ -49,7 +49,11 @@ def find(name: str, named_by: str | None = None) -> str | None:
 
 
 def require(name: str, named_by: str | None = None) -> str:
-    """Return the absolute path of a file or folder as `find` does, but raise a ValueError if there is none."""
+    """Return the absolute path of `name` in the working directory, or else beside its YAML config.
+
+    Raises a ValueError if it is in neither. If `name` was cut from a longer config string, pass that string as
+    `named_by`, since only it carries the config's folder.
+    """
     path = find(name, named_by)
     if path is None:
         raise ValueError(f"'{name}' is not in the working directory or beside the config")
@@ -57,12 +61,18 @@ def require(name: str, named_by: str | None = None) -> str:
 
 
 def _input_file(value: Any) -> Any:
-    """Validate the path of a file that must exist, and make it absolute."""
+    """Return a config's path as an absolute one, or raise a ValueError if it does not exist. Other types pass through.
+
+    It is looked for in the working directory, and then beside the config.
+    """
     return require(value) if isinstance(value, str) else value
 
 
 def _model_path(value: Any) -> Any:
-    """Validate a model's name. A local path is made absolute, and a name that may be on the hub need not exist."""
+    """Return a config's model name as an absolute path if it exists locally, or unchanged if it could be a hub name.
+
+    Any other string raises a ValueError, except a `DeletedModelPath`, which is returned as it is.
+    """
     if isinstance(value, DeletedModelPath):
         return value
     if isinstance(value, str) and HUB_NAME.fullmatch(value) and not value.endswith((".yaml", ".yml")):
@@ -71,7 +81,11 @@ def _model_path(value: Any) -> Any:
 
 
 def code_reference(value: Any) -> Any:
-    """Validate the name of a function or class. `file.py:name` gets an absolute path, and a built-in lower case."""
+    """Return a config's name for a function or class in normal form. Nothing is imported.
+
+    In `file.py:name`, the file's path is made absolute, and a missing file raises a ValueError. A built-in's short name
+    is put in lower case. An import path stays as it is.
+    """
     if isinstance(value, str) and ".py:" in value:
         file, _, name = value.rpartition(":")
         return f"{require(file, value)}:{name}"
@@ -79,7 +93,7 @@ def code_reference(value: Any) -> Any:
 
 
 def built_in_name(value: Any) -> Any:
-    """Return a built-in's name in lower case, so that `GRPO` is `grpo`. A file's or an import path stays as it is."""
+    """Return a short name such as `GRPO` stripped and in lower case. A value with a dot or a slash stays as it is."""
     if isinstance(value, str) and "." not in value and "/" not in value:
         return value.strip().lower()
     return value

@@ -34,7 +34,8 @@ IMPORT_PATH = re.compile(r"\w+(\.\w+)*[.:]\w+")
 def load(key: str, reference: str, built_in: Mapping[str, str]) -> Any:
     """Import and return the class or function that `reference` names. Raise a UserError if that fails.
 
-    `key` is the config key that holds `reference`, for error messages. `built_in` maps short names to import paths.
+    `reference` is `file.py:name`, `package.module.name`, or a short name that `built_in` maps to an import path. The
+    file's folder, or the working directory, is added to `sys.path`. `key` is the config key, for error messages.
     """
     if reference in built_in:
         return pkgutil.resolve_name(built_in[reference])
@@ -65,7 +66,10 @@ def file_of(reference: str) -> str:
 
 
 def _load_from_file(key: str, reference: str) -> Any:
-    """Return what `file.py:name` names."""
+    """Import the file in `file.py:name`, with its folder added to `sys.path`, and return its attribute `name`.
+
+    A failure raises a UserError that names the config key `key`.
+    """
     file, _, name = reference.rpartition(":")
     try:
         module = _import_file(Path(file))
@@ -75,7 +79,10 @@ def _load_from_file(key: str, reference: str) -> Any:
 
 
 def _load_from_module(key: str, reference: str) -> Any:
-    """Return what `package.module.name` names. The package may be installed, or be in the working directory."""
+    """Import the module in `package.module.name`, with the working directory added to `sys.path`, and return `name`.
+
+    A failure, or the module `__main__`, raises a UserError that names the config key `key`.
+    """
     module_name, _, name = reference.replace(":", ".").rpartition(".")
     if module_name.partition(".")[0] == "__main__":
         raise UserError(
@@ -91,7 +98,10 @@ def _load_from_module(key: str, reference: str) -> Any:
 
 
 def _get_member(key: str, module: ModuleType, source: str, name: str) -> Any:
-    """Return the module's attribute `name`, or raise a UserError that calls the module `source` and suggests a name."""
+    """Return the module's attribute `name`, or raise a UserError that suggests a similar name.
+
+    The message begins with the config key `key`, and calls the module `source`.
+    """
     if not hasattr(module, name):
         public_names = [member for member, value in vars(module).items() if callable(value) and member[0] != "_"]
         raise UserError(f"{key}: {source} defines no '{name}'. {did_you_mean(name, public_names)}")
@@ -100,7 +110,10 @@ def _get_member(key: str, module: ModuleType, source: str, name: str) -> Any:
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
-    """Import a user's Python file under a unique module name. Each file is imported only once."""
+    """Import a user's Python file under a unique module name, and return the module. Each file is imported only once.
+
+    The file's folder is added to `sys.path`, so that it can import the files beside it.
+    """
     name = f"oneloop_user_{len(sys.modules)}_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
@@ -112,16 +125,16 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _add_to_import_path(folder: Path) -> None:
-    """Add a folder to `sys.path`, so that a user's file can import the files beside it.
+    """Append a folder to `sys.path`, and move oneloop's own checkout behind it, so that the user's modules win.
 
-    The folder comes after the libraries, so that its files shadow none of them. The checkout comes last, so that its
-    own folders, such as `tasks/`, do not shadow the user's.
+    The folder comes after the libraries, so that it shadows none of them. A user's folder without an `__init__.py` that
+    has the name of one of oneloop's packages, such as `tasks/`, is also entered in `sys.modules`.
     """
     sys.path.append(str(folder))
     outside_checkout = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
     sys.path.sort(key=lambda entry: entry not in outside_checkout)
     # A user's folder without an __init__.py would lose to the checkout's package of the same name, whatever the order
-    # of `sys.path`. So such a folder is registered as a module now.
+    # of `sys.path`.
     for init_file in ROOT.glob("oneloop/*/__init__.py"):
         spec = importlib.machinery.PathFinder.find_spec(init_file.parent.name, outside_checkout)
         if spec and not spec.origin:

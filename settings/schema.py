@@ -195,19 +195,24 @@ class RolloutConfig(Section):
     @field_validator("top_p")
     @classmethod
     def _check_top_p_is_one(cls, value: float) -> float:
+        """Raise a ValueError unless `top_p` is 1, since nucleus sampling in training would bias the gradient."""
         if value != 1:
             raise ValueError("training needs 1.0, since a cut-off sampler biases the gradient (see eval.top_p)")
         return value
 
     @model_validator(mode="after")
     def _check_overlong_buffer(self) -> Self:
+        """Raise a ValueError if `overlong_buffer`, the length penalty's ramp in tokens, exceeds `max_new_tokens`."""
         if self.overlong_buffer > self.max_new_tokens:
             raise ValueError("overlong_buffer cannot exceed max_new_tokens")
         return self
 
     @property
     def has_episodes(self) -> bool:
-        """Whether each sample is a whole episode, which goes through all of its turns apart from its group."""
+        """Whether each sample goes through all turns as an independent episode, as with tools (`handoff: none`).
+
+        Otherwise the samples for one prompt all continue from one chosen reply after each turn.
+        """
         return self.handoff == "none"
 
     @property
@@ -230,6 +235,7 @@ class GateConfig(Section):
 
     @model_validator(mode="after")
     def _check_has_a_bound(self) -> Self:
+        """Raise a ValueError unless `at_least` or `at_most` gives an early-stopping threshold for some metric."""
         if not self.at_least and not self.at_most:
             raise ValueError("a gate needs at_least or at_most")
         return self
@@ -304,6 +310,7 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _check_steps_and_minibatches(self) -> Self:
+        """Raise a ValueError if both `steps` and `epochs` are set, or if `minibatches` exceeds `prompts_per_step`."""
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
         if self.minibatches > self.prompts_per_step:
@@ -396,7 +403,10 @@ class Config(Section):
     _references: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
 
     def as_written(self) -> dict[str, Any]:
-        """Return the settings in the form to save or show: with each `${env:NAME}` unexpanded, and without secrets."""
+        """Return the config as nested dicts that are safe to save or show, with each `${env:NAME}` unexpanded.
+
+        A secret that was written out is replaced by a `${env:NAME}` too, and is registered to be redacted from output.
+        """
         return environment.as_written(self.model_dump(mode="json"), self._references)
 
     def hidden_keys(self) -> list[tuple[str, ...]]:
@@ -407,7 +417,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _tools_imply_episodes(self) -> Self:
-        """Give a task with tools its own defaults for `rollout.turns` and `rollout.handoff`."""
+        """If the task has tools, default `rollout.turns` to 8, and change `rollout.handoff` from `random` to `none`.
+
+        With `none`, each sample goes through all turns as an independent episode.
+        """
         if self.task.plays_with_tools:
             if "turns" not in self.rollout.model_fields_set:
                 self.rollout.turns = TOOL_TURNS
@@ -417,7 +430,11 @@ class Config(Section):
 
     @property
     def eval_temperature(self) -> float:
-        """The sampling temperature in evaluation, where 0 means greedy decoding."""
+        """The sampling temperature in evaluation, where 0 means greedy decoding.
+
+        It is `eval.temperature`. If that is unset, it is 0 for one sample per prompt, and otherwise
+        `rollout.temperature`.
+        """
         temperature = self.eval.temperature
         if temperature is None:
             return 0.0 if self.eval.samples == 1 else self.rollout.temperature

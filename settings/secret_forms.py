@@ -66,7 +66,11 @@ MIXED_CHARACTERS = re.compile(
 
 
 def secrets_in(keys: Sequence[str], value: str | int) -> list[str]:
-    """Return the secrets in a value, longest first. `keys` are those of the sections around it, and then its own."""
+    """Return the parts of a config value that look like secrets, such as API keys or passwords, longest first.
+
+    They are found by the key's name or by their own shape. `keys` are the config keys that lead to the value, outermost
+    first.
+    """
     text = str(value)
     candidates = []
     if _is_under_a_secret_key(keys, value):
@@ -84,7 +88,11 @@ def secrets_in(keys: Sequence[str], value: str | int) -> list[str]:
 
 
 def _is_under_a_secret_key(keys: Sequence[str], value: str | int) -> bool:
-    """Whether the value's key, or the key of a section around it, marks the whole value as a secret."""
+    """Whether the config keys that lead to a value mark all of it as a secret, as `api_key` or an HTTP header does.
+
+    `keys` are outermost first. A last key that only describes a secret, such as `api_key_env`, does not count. An
+    integer counts only if it has six digits or more, and its own key names a credential.
+    """
     if not keys:
         return False
     if isinstance(value, int):
@@ -98,7 +106,10 @@ def _is_under_a_secret_key(keys: Sequence[str], value: str | int) -> bool:
 
 
 def _names_a_secret(name: str, value: str) -> bool:
-    """Whether this name marks its value as a secret. For a doubtful name, the look of the value decides."""
+    """Whether a key's name, such as `password` or `api_key`, marks its value as a secret.
+
+    For an ambiguous name, such as `score_key`, the value must also look like a credential.
+    """
     words = _words(name)
     if ABOUT_A_SECRET.fullmatch(words[-1]):
         return False

@@ -27,7 +27,10 @@ _VARIABLE_BY_SECRET: dict[str, str] = {}
 
 
 def map_values(settings: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
-    """Return a copy of nested dicts and lists, with `change(path, value)` in place of each innermost value."""
+    """Return a copy of nested dicts and lists, with `change(path, value)` in place of each innermost value.
+
+    A path is the tuple of keys, and of list indices as strings, that leads to the value. It begins with `path`.
+    """
     if isinstance(settings, dict):
         return {key: map_values(value, change, (*path, str(key))) for key, value in settings.items()}
     if isinstance(settings, list):
@@ -50,6 +53,7 @@ def without_secrets(settings: Any) -> Any:
     flags = _flags_before_values(settings)
 
     def hide(path: KeyPath, value: Any) -> Any:
+        """Return one config value with `${env:NAME}` in place of each secret, and register those for redaction."""
         if not isinstance(value, str | int) or isinstance(value, bool):
             return value
         naming_keys = (*path, flags[path]) if path in flags else path
@@ -67,17 +71,24 @@ def without_secrets(settings: Any) -> Any:
 
 
 def register_secrets(settings: Any) -> None:
-    """Have these settings' secrets redacted from all output, starting with any message about a mistake in them."""
+    """Find the secrets, such as API keys, in nested settings, and have them redacted from all later output."""
     without_secrets(settings)
 
 
 def variables() -> dict[str, str]:
-    """Return the environment variables with which another process can expand what `without_secrets` has returned."""
+    """Return each secret found so far, by the name of the environment variable that stands for it in a saved config.
+
+    Another process needs these variables to expand that config's `${env:NAME}` placeholders.
+    """
     return {variable: secret for secret, variable in _VARIABLE_BY_SECRET.items()}
 
 
 def secrets_in(path: KeyPath, value: str | int) -> list[str]:
-    """Return the secrets in the config's value at this key path, longest first."""
+    """Return the parts of a config value that look like secrets, such as API keys or passwords, longest first.
+
+    `path` is the tuple of keys that leads to the value. The keys' names count as evidence, except those that a user
+    chose.
+    """
     return secret_forms.secrets_in(_descriptive_keys(path), value)
 
 
@@ -88,16 +99,21 @@ def fingerprint(secret: str) -> str:
 
 
 def replace_secret(text: str, secret: str, placeholder: str) -> str:
-    """Return the text with `placeholder` in place of the secret. Any `${env:NAME}` in the text stays as it is."""
+    """Return the text with `placeholder` in place of the secret. Any `${env:NAME}` in the text stays as it is.
+
+    A short secret that is a URL's password is replaced only there, since it may be a part of the host's name too.
+    """
     if len(secret) < redaction.LONG_SECRET_LENGTH and f":{secret}@" in text:
-        # A short password in a URL may be a part of the host's name too, so only the password is replaced.
         return text.replace(f":{secret}@", f":{placeholder}@")
     reference_or_secret = rf"\$\{{env:\w+\}}|(?P<secret>{re.escape(secret)})"
     return re.sub(reference_or_secret, lambda match: placeholder if match["secret"] else match[0], text)
 
 
 def _descriptive_keys(path: KeyPath) -> list[str]:
-    """Return the keys of a path that say what its value is, without list indices and names that the user chose."""
+    """Return the keys in a config path, without list indices and without names that the user chose, such as a reward's.
+
+    The keys that are left say what kind of value it is, and so whether it may be a secret. Dotted keys are split.
+    """
     keys = [key for part in path for key in part.split(".")]  # A sweep's keys may be dotted.
     descriptive = []
     is_in_arguments = False
@@ -125,7 +141,11 @@ def _flags_before_values(settings: Any) -> dict[KeyPath, str]:
 
 
 def _variable_for(secret: str, path: KeyPath) -> str:
-    """Return the environment variable that stands for a secret. It is named after the key: ONELOOP_JUDGE_API_KEY."""
+    """Return the name of the environment variable that stands for a secret in a saved config, and remember it.
+
+    A new name is made from the last two keys of `path`, as in ONELOOP_JUDGE_API_KEY, with a number if it is taken. The
+    same secret always gets the same name. The variable itself is not set.
+    """
     if secret not in _VARIABLE_BY_SECRET:
         keys = [key for part in path for key in part.split(".") if key != "args" and not key.isdigit()]
         stem = PREFIX + re.sub(r"[^A-Z\d]+", "_", "_".join(keys[-2:]).upper())

@@ -29,13 +29,19 @@ RUN_KEYS = ("extends", "phases", "start_phase")  # load.py removes these keys be
 
 
 def section_name(section: str, settings: dict[str, Any]) -> Any:
-    """Return the `name` in the settings of the `task` or `objective` section. The default objective is `grpo`."""
+    """Return the `name` in the settings of the `task` or `objective` section, with any `${env:NAME}` expanded.
+
+    A built-in's name is put in lower case. Without a `name`, it is `grpo` for the objective and None for the task.
+    """
     name = settings.get("name", "grpo" if section == "objective" else None)
     return paths.built_in_name(environment.expand(name, (section, "name")))
 
 
 def section_schema(section: str, settings: Any) -> type[BaseModel]:
-    """Import the task or objective that this section's settings name, and return its `Config` class."""
+    """Import the task or objective class that `settings["name"]` names, and return its pydantic `Config` class.
+
+    `section` is "task" or "objective". Raises a UserError if the name is missing, or names no suitable class.
+    """
     built_in, base = PLUGIN_SECTIONS[section]
     name = section_name(section, settings) if isinstance(settings, dict) else None
     if not isinstance(name, str):
@@ -53,7 +59,11 @@ def section_schema(section: str, settings: Any) -> type[BaseModel]:
 
 
 def build_config(settings: dict[str, Any]) -> Config:
-    """Expand each `${env:NAME}` in one phase's merged settings, validate them, and return the typed config."""
+    """Expand each `${env:NAME}` in one training phase's nested settings, validate them, and return the typed config.
+
+    This imports the task and the objective, and registers secrets to be redacted from output. The config remembers the
+    unexpanded values, for saving. A mistake raises a UserError.
+    """
     for key in settings:
         if key not in Config.model_fields:
             raise UserError(f"{key}: unknown key. {did_you_mean(key, [*Config.model_fields, *RUN_KEYS])}")
@@ -98,7 +108,10 @@ def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _check_inherited_keys(task: TaskConfig) -> None:
-    """Refuse a task whose Config declares a key of `TaskConfig` again, with a value that oneloop cannot use."""
+    """Raise a UserError if a subclass of `TaskConfig` redeclares a field, and holds a value that the base refuses.
+
+    A value that the base class would convert to something else is refused too.
+    """
     for key in TaskConfig.model_fields:
         value = getattr(task, key)
         try:
@@ -120,9 +133,10 @@ class _Location(NamedTuple):
 
 
 def _locate(schema: type[BaseModel], settings: Any, error_location: Sequence[int | str], is_missing: bool) -> _Location:
-    """Translate the location of a pydantic error to config keys, leaving out its labels for the members of a union.
+    """Return the config keys that lead to a pydantic error, and the pydantic model that the last key belongs to.
 
-    With `is_missing`, the last key is kept although the settings lack it.
+    `error_location` is the error's `loc`, whose labels for the members of a union are left out. With `is_missing`, the
+    last key is kept although the settings lack it.
     """
     path = []
     section = schema
@@ -141,7 +155,10 @@ def _locate(schema: type[BaseModel], settings: Any, error_location: Sequence[int
 
 
 def _describe_problem(problem: Mapping[str, Any], location: _Location, root: type[BaseModel]) -> str:
-    """Return the text that follows the key in the message about one of pydantic's errors."""
+    """Reword one of pydantic's validation errors for the user, as "required." or "unknown key." with a suggestion.
+
+    The text does not name the config key. `location` is where the error is, and `root` is the whole config's schema.
+    """
     if problem["type"] == "extra_forbidden":
         return f"unknown key. {_unknown_key_hint(location.path[-1], location.section, root)}"
     if problem["type"] == "missing":
@@ -153,7 +170,10 @@ def _describe_problem(problem: Mapping[str, Any], location: _Location, root: typ
 
 
 def _unknown_key_hint(key: str, section: type[BaseModel], root: type[BaseModel]) -> str:
-    """Suggest what an unknown key may have meant: the same key in another section, or else a similar key in its own."""
+    """Return a hint for an unknown config key: the same key in another section, or else a similar key in `section`.
+
+    If neither exists, the hint lists the keys of `section`. `root` is the whole config's schema.
+    """
     for other_section, field in root.model_fields.items():
         if key != "name" and any(key in model.model_fields for model in sections_in(field.annotation)):
             return f"Did you mean '{other_section}.{key}'?"
@@ -161,7 +181,10 @@ def _unknown_key_hint(key: str, section: type[BaseModel], root: type[BaseModel])
 
 
 def _with_one_value_respelled(schema: type[BaseModel], settings: Any, error: ValidationError) -> Any:
-    """Return the settings with the first refused value corrected whose meaning is clear, or None if there is none."""
+    """Return a copy of the settings with one value corrected that pydantic refused only for its spelling, or None.
+
+    Examples are `"1e-5"` in quotes, `1e3` for an integer, and a choice in capitals. The first such value is corrected.
+    """
     for problem in error.errors():
         intended = _intended_value(problem)
         if intended is not None:
@@ -173,7 +196,7 @@ def _with_one_value_respelled(schema: type[BaseModel], settings: Any, error: Val
 
 
 def _intended_value(problem: Mapping[str, Any]) -> Any:
-    """Return what a refused value clearly meant, or None.
+    """Return the value that the user clearly meant, given one of pydantic's validation errors, or None if unclear.
 
     This covers a choice in capitals (`LINEAR`), a number or flag in quotes (`"1e-5"`, `"true"`), and a whole number
     written as a float (`1e3`).

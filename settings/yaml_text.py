@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
     """A safe YAML loader that refuses duplicate keys."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Read a mapping, and raise if it has a key twice. This runs before `<<` adds inherited keys."""
+        """Return a YAML mapping's node, and raise a YAML error if it has a key twice. Keys from `<<` do not count."""
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
@@ -62,13 +62,18 @@ for _class in (_Loader, _Dumper):
 
 
 def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:
-    """Parse YAML text and return its value. Raise a UserError, which calls the text `where`, if it is not valid.
+    """Parse YAML text and return its value. Raise a UserError if it is invalid, too large, or has a duplicate key.
 
-    All keys become strings, and each string value becomes a `Located` that remembers `folder`.
+    `where` names the text in that message. All keys become strings. Each string value becomes a `Located`, a str that
+    remembers `folder` for resolving relative paths. Unlike in plain PyYAML, `2e-6` is a number.
     """
     nodes_left = MAX_NODES
 
     def convert(value: Any, depth: int) -> Any:
+        """Return a copy of a parsed YAML value with string keys, and strings that remember the config's folder.
+
+        Raises `RecursionError` for too deep or too many values, and `OverflowError` for a huge integer.
+        """
         nonlocal nodes_left
         nodes_left -= 1
         if nodes_left < 0 or depth > MAX_DEPTH:
@@ -114,7 +119,10 @@ def _whitespace_hint(text: str | bytes, error: yaml.MarkedYAMLError) -> str:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Read a YAML file and return the mapping that it holds. Raise a UserError if it holds anything else."""
+    """Return the mapping in a YAML file, with each string value remembering the file's folder for relative paths.
+
+    Raises a UserError if the file is unreadable, over 1 MiB, invalid, or holds anything but a mapping.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

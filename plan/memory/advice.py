@@ -51,9 +51,9 @@ BUILT_IN_ENGINE = Remedy("rollout.engine", ["torch"], "The built-in engine sampl
 
 
 def _harmless_remedies(specs: Sequence[PhaseSpec], hardware: Hardware) -> list[Remedy]:
-    """Return the remedies that do not change what the run trains, cheapest first.
+    """Return the config keys, with values to try, that may save memory without changing what the run trains.
 
-    The values `auto` and `null` hand a setting that the config has fixed back to the planner.
+    The cheapest come first. The values `auto` and `null` hand a setting that the config has fixed back to the planner.
     """
     return [
         Remedy("rollout.vllm.gpu_memory_utilization", ["null"]),
@@ -72,7 +72,11 @@ def _harmless_remedies(specs: Sequence[PhaseSpec], hardware: Hardware) -> list[R
 
 
 def _costly_remedies(specs: Sequence[PhaseSpec]) -> list[Remedy]:
-    """Return the remedies that change the run's results. A run that has trained gets only those that it can resume."""
+    """Return the config keys, with values to try, that may save memory but change the results of training.
+
+    They switch to bf16, to LoRA, or to shorter length limits. If the output folder has been trained in already, only
+    keys that a resume may change are returned.
+    """
     remedies = [Remedy("train.precision", ["auto"], "The run then computes in bf16.")]
     if all(map(_can_take_a_new_adapter, specs)):
         cost = "The run then trains a LoRA adapter, which usually needs a higher train.lr."
@@ -89,7 +93,10 @@ def _costly_remedies(specs: Sequence[PhaseSpec]) -> list[Remedy]:
 
 
 def advise(specs: Sequence[PhaseSpec], planner: Planner) -> list[str]:
-    """Return lines to print that give one or two ways to make all phases fit in memory, or say that there is none."""
+    """Return lines to print that say how to make a run fit in memory: by command-line overrides, or on more GPUs.
+
+    Overrides that do not change the results are preferred. If nothing helps, one line says so.
+    """
     search = _Search(specs, planner, planner.hardware)
     harmless = search.harmless_remedies
     costly = _costly_remedies(specs)
@@ -119,7 +126,11 @@ def advise(specs: Sequence[PhaseSpec], planner: Planner) -> list[str]:
 
 
 def _advise_more_gpus(specs: Sequence[PhaseSpec], planner: Planner, costly: list[Remedy]) -> list[str]:
-    """Return the advice for the smallest larger cluster on which the run fits, or no lines if there is none."""
+    """Return lines to print that name the smallest larger GPU cluster on which the run fits, or [] if there is none.
+
+    The lines include any config overrides that are needed too. `costly` lists overrides that may be used although they
+    change the results of training.
+    """
     for hardware in _larger_clusters(planner):
         search = _Search(specs, planner, hardware)
         overrides = search.find_combination(search.harmless_remedies + costly)
@@ -129,7 +140,10 @@ def _advise_more_gpus(specs: Sequence[PhaseSpec], planner: Planner, costly: list
 
 
 def _larger_clusters(planner: Planner) -> Iterator[Hardware]:
-    """Yield more and more GPUs of the same kind: powers of two within one node, then twice as many nodes each time."""
+    """Yield ever larger sets of the planner's kind of GPU, up to 512 GPUs. It yields nothing for CPUs.
+
+    The counts are powers of two within one node, and then twice as many nodes each time.
+    """
     hardware = planner.hardware
     if not hardware.is_cuda:
         return
@@ -148,6 +162,7 @@ class _Search:
     """Looks for overrides with which the run fits on one set of GPUs, by planning it again with each candidate."""
 
     def __init__(self, specs: Sequence[PhaseSpec], planner: Planner, hardware: Hardware) -> None:
+        """Set up a search for config overrides with which all training phases, `specs`, fit in memory on `hardware`."""
         self.specs = specs
         self.planner = planner
         self.hardware = hardware
@@ -156,7 +171,10 @@ class _Search:
         self._shortfalls: dict[frozenset[tuple[str, str]], float] = {}
 
     def find_single(self, remedies: Sequence[Remedy]) -> Overrides | None:
-        """Return the first override that makes the run fit by itself, or None."""
+        """Return the first config override, as {key: value}, that by itself makes the run fit in memory, or None.
+
+        Each of the `remedies` is a config key with the values to try for it.
+        """
         for remedy in remedies:
             for value in self._new_values(remedy):
                 if self._fits({remedy.key: value}):
@@ -164,10 +182,11 @@ class _Search:
         return None
 
     def find_combination(self, remedies: Sequence[Remedy], built_in_engine: bool = False) -> Overrides | None:
-        """Return a set of overrides with which the run fits, or None. The set is empty if the run fits without any.
+        """Return config overrides with which the run fits in memory, or None. They are empty if it fits without any.
 
-        The search is greedy. It takes each value that does not add to the shortfall until the run fits, and then drops
-        what was not needed. With `built_in_engine`, it begins by replacing vLLM with the built-in engine.
+        Each of the `remedies` is a config key with values to try. The search greedily takes each value that does not
+        need more memory until the run fits, and then drops what was not needed. With `built_in_engine`, it begins by
+        replacing vLLM with the built-in engine, and returns None if no phase uses vLLM.
         """
         if built_in_engine and not any(map(self.planner.uses_vllm, self.specs)):
             return None
@@ -185,7 +204,11 @@ class _Search:
         return overrides
 
     def describe(self, overrides: Overrides, costly: Sequence[Remedy]) -> list[str]:
-        """Return the advice as lines to print: a sentence, and under it the arguments to paste."""
+        """Return lines to print: that the run fits in memory with these overrides, and the arguments to paste.
+
+        The first line names the number of GPUs if that has changed, and the drawback of each override that is in
+        `costly` or replaces vLLM.
+        """
         arguments = [f"{key}={value}" for key, value in overrides.items()]
         where = ""
         if self.hardware.ranks != self.planner.hardware.ranks:
@@ -199,13 +222,16 @@ class _Search:
         return [f"Advice: the run fits{where} if you add these arguments. {cost}", f"  {' '.join(arguments)}"]
 
     def _with_mildest_value(self, overrides: dict[str, str], remedy: Remedy) -> dict[str, str]:
-        """Return the overrides without this remedy if the run still fits, or else with its mildest value that fits."""
+        """Return the config overrides without `remedy.key`, if the run still fits in memory without that key.
+
+        Otherwise the key gets the first of `remedy.values`, which are ordered mildest first, with which the run fits.
+        """
         candidates = [{key: value for key, value in overrides.items() if key != remedy.key}]
         candidates += [overrides | {remedy.key: value} for value in self._new_values(remedy)]
         return next(candidate for candidate in candidates if self._fits(candidate))
 
     def _new_values(self, remedy: Remedy) -> list[str]:
-        """Return the remedy's values as text, except for a value that every phase has already."""
+        """Return `remedy.values` as strings, without any that the config key `remedy.key` has in all phases."""
         texts = []
         for text in map(str, remedy.values):
             value = flatten(parse_overrides([f"{remedy.key}={text}"]))[remedy.key]
@@ -218,7 +244,10 @@ class _Search:
         return self._shortfall(overrides) == 0
 
     def _shortfall(self, overrides: Overrides) -> float:
-        """Return the bytes that all phases lack with these overrides. It is infinite if start-up would refuse them."""
+        """Return by how many bytes the run exceeds a device's memory with these config overrides, over all phases.
+
+        It is 0 if the run fits, and infinite if the overrides are invalid. Results are cached.
+        """
         key = frozenset(overrides.items())
         if key not in self._shortfalls:
             changes = parse_overrides([f"{name}={value}" for name, value in overrides.items()])
@@ -234,7 +263,11 @@ class _Search:
 
 
 def _with_settings(spec: PhaseSpec, changes: dict[str, Any]) -> PhaseSpec:
-    """Return the phase as start-up would prepare it with these changes to its config, without reading data again."""
+    """Return a copy of a training phase's spec with these nested changes to its config, without reading data again.
+
+    The length limits are recomputed if the changes affect them. Raises `UserError` if a change is invalid, or lowers
+    the prompt limit that the examples were checked against. Of the `model` section, only `lora` can be changed.
+    """
     sections: dict[str, Any] = {}
     for name, settings in changes.items():
         section = getattr(spec.config, name)
@@ -264,7 +297,7 @@ def _tensor_parallel_sizes(specs: Sequence[PhaseSpec], hardware: Hardware) -> li
 
 
 def _can_take_a_new_adapter(spec: PhaseSpec) -> bool:
-    """Whether the phase trains full weights, and start-up would accept `model.lora` for it."""
+    """Whether this training phase trains full weights, and could be switched to LoRA by setting `model.lora`."""
     model = spec.model
     rollout = spec.config.rollout
     if model.lora or spec.config.model.lora or not spec.train_examples:

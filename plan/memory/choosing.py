@@ -34,13 +34,17 @@ class Planner:
     """Makes the memory plans of a run. It caches the models' shapes, which are slow to find, so replanning is quick."""
 
     def __init__(self, hardware: Hardware | None = None) -> None:
-        """Without `hardware`, the planner is for this machine, and all ranks must call this."""
+        """Make a memory planner for `hardware`. With None it measures this machine, and all ranks must call this."""
         self.is_for_this_machine = hardware is None
         self.hardware = hardware or this_machine()
         self._shapes: dict[tuple[str, str], Shapes] = {}
 
     def plan(self, specs: Sequence[PhaseSpec], hardware: Hardware | None = None) -> list[MemoryPlan]:
-        """Return a memory plan for each phase of the run. Pass `hardware` to try more GPUs of the same kind."""
+        """Return a plan for each training phase: the fastest settings that fit in memory, and their estimated bytes.
+
+        The settings include sharding, the micro-batch size, vLLM's share of the GPU and CUDA graphs. A phase that
+        cannot fit gets the most frugal settings. `hardware` replaces the planner's own, as to try more GPUs.
+        """
         hardware = hardware or self.hardware
         estimators = [self._estimator(spec, hardware) for spec in specs]
         plans = [_fastest_plan(estimator) for estimator in estimators]
@@ -52,7 +56,7 @@ class Planner:
         return [with_graphs(estimator, plan, usable_memory) for estimator, plan in zip(estimators, plans, strict=True)]
 
     def uses_vllm(self, spec: PhaseSpec) -> bool:
-        """Whether the phase samples with vLLM. On another machine, `rollout.engine: auto` is taken to find vLLM."""
+        """Whether the phase samples with vLLM. In a plan for another machine, the engine `auto` counts as vLLM."""
         if not spec.needs_engine:
             return False
         if self.is_for_this_machine:
@@ -60,7 +64,10 @@ class Planner:
         return spec.config.rollout.engine != "torch"
 
     def _estimator(self, spec: PhaseSpec, hardware: Hardware) -> Estimator:
-        """Return the memory estimator for this phase and its engine."""
+        """Return the memory estimator for this training phase and its sampling engine, vLLM or the built-in one.
+
+        Raises `UserError` if vLLM cannot split the model's attention heads over its tensor-parallel size.
+        """
         model = self._shapes_of(spec.model, spec.config.model)
         uses_vllm = self.uses_vllm(spec)
         teacher = self._shapes_of(spec.teacher.model) if spec.teacher and spec.teacher.kind == "model" else None
@@ -70,7 +77,7 @@ class Planner:
         return VllmEstimator(spec, hardware, model, teacher)
 
     def _shapes_of(self, model: ModelSpec, config: ModelConfig | None = None) -> Shapes:
-        """Return the model's sizes, with any LoRA adapter that `config` adds. The result is cached."""
+        """Return the model's parameter counts and dimensions, with any LoRA adapter that `config` adds (cached)."""
         adapter_settings = config.model_dump_json(include={"lora", "train_vision"}) if config else ""
         key = (model.name, adapter_settings)
         if key not in self._shapes:
@@ -79,20 +86,31 @@ class Planner:
 
 
 def plan_run(specs: Sequence[PhaseSpec], hardware: Hardware | None = None) -> list[MemoryPlan]:
-    """Return a memory plan for each phase of a run. Without `hardware`, all ranks must call this."""
+    """Return a plan for each training phase: the fastest settings that fit in memory, and their estimated bytes.
+
+    Without `hardware`, the plans are for this machine, and all ranks must call this.
+    """
     return Planner(hardware).plan(specs)
 
 
 def plan_memory(spec: PhaseSpec, hardware: Hardware | None = None) -> MemoryPlan:
-    """Return the memory plan of a run with one phase. Without `hardware`, all ranks must call this."""
+    """Return the fastest settings with which a single training phase fits in memory, and their estimated bytes.
+
+    Without `hardware`, the plan is for this machine, and all ranks must call this.
+    """
     return plan_run([spec], hardware)[0]
 
 
 def _fastest_plan(estimator: Estimator) -> MemoryPlan:
-    """Return the fastest plan that fits with a safety margin. If there is none, return the most frugal one."""
+    """Return the memory plan with the fastest trainer settings that fit with a safety margin, and leave a KV cache.
+
+    The settings are sharding, activation checkpointing, and the sizes of micro-batches and logit chunks. If none
+    qualify, it returns the most frugal plan, which may not fit.
+    """
     plans = [estimator.plan(choices) for choices in _candidate_choices(estimator)]
 
     def is_possible(plan: MemoryPlan) -> bool:
+        """Whether the training update and the smallest usable KV cache each fit on a device, with no safety margin."""
         least_cache = plan.cache_per_sequence if estimator.uses_vllm else plan.engine_cache  # Only vLLM queues samples.
         return plan.update_peak <= plan.hardware.memory and plan.room_for_cache >= least_cache
 
@@ -109,10 +127,11 @@ def _fastest_plan(estimator: Estimator) -> MemoryPlan:
 
 
 def _candidate_choices(estimator: Estimator) -> Iterator[Choices]:
-    """Yield every combination of the settings that the config leaves open, fastest first.
+    """Yield every combination of the trainer's memory settings that the config leaves on `auto`, fastest first.
 
-    Large logit chunks are given up first. Then comes activation checkpointing, then full sharding, and smaller
-    micro-batches come last.
+    To save memory, chunks of logits shrink first. Then comes activation checkpointing, then full sharding, and smaller
+    micro-batches come last. Each combination also says whether LoRA weights are joined in one flat tensor, and how many
+    micro-batches a teacher reads ahead.
     """
     train = estimator.spec.config.train
     hardware = estimator.hardware
@@ -158,12 +177,17 @@ def _checkpointing_options(estimator: Estimator) -> Sequence[Any]:
 
 
 def _logit_chunk_tokens(estimator: Estimator, logit_bytes: float) -> tuple[int, int]:
-    """Return the tokens in a chunk of logits, and in a chunk for distillation, so that each fits in `logit_bytes`."""
+    """Return for how many tokens logits are computed at once: for log-probabilities, and for distillation.
+
+    Each is the largest power of two from 128 to 8192 whose tensors fit in `logit_bytes`, or else 128. If
+    `train.logit_chunk_tokens` is a number, they are that number and a quarter of it.
+    """
     setting = estimator.spec.config.train.logit_chunk_tokens
     if setting != "auto":
         return setting, max(1, setting // 4)
 
     def largest_chunk(bytes_per_token: int) -> int:
+        """Return the most tokens in `LOGIT_CHUNKS` whose logits fit the byte budget, or else the fewest."""
         return next((tokens for tokens in LOGIT_CHUNKS if tokens * bytes_per_token <= logit_bytes), LOGIT_CHUNKS[-1])
 
     vocabulary = estimator.largest_vocabulary
@@ -171,7 +195,10 @@ def _logit_chunk_tokens(estimator: Estimator, logit_bytes: float) -> tuple[int, 
 
 
 def _teacher_batches(estimator: Estimator, choices: Choices) -> int:
-    """Return for how many micro-batches at a time the teacher's hidden states can be kept."""
+    """Return how many micro-batches of the teacher's final hidden states fit in 5% of a device's memory, at least 1.
+
+    It is 1 without a teacher.
+    """
     bytes_per_batch = estimator.teacher_state_bytes(choices)
     if not bytes_per_batch:
         return 1
@@ -179,7 +206,11 @@ def _teacher_batches(estimator: Estimator, choices: Choices) -> int:
 
 
 def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None, precision: Precision) -> str:
-    """Return the console line that begins with `plan:` and lists the chosen settings."""
+    """Return the console line that begins with `plan:` and lists the settings that were chosen to fit in memory.
+
+    They are sharding, activation checkpointing, micro-batch and logit chunk sizes, CUDA graphs, vLLM's memory and the
+    precision.
+    """
     parts = [f"sharding {choices.sharding}"]
     if spec.train_examples:
         micro_batch = str(choices.micro_batch_tokens)

@@ -90,20 +90,20 @@ class MemoryPlan:
 
     @property
     def resident(self) -> float:
-        """The bytes that stay allocated both while sampling and during the update."""
+        """The estimated bytes on each rank that stay allocated both while sampling and during the training update."""
         tensors = self.weights + self.optimizer + self.teacher + self.reward_models + self.images.kept + self.graphs
         return self.hardware.overhead + tensors
 
     @property
     def update_peak(self) -> float:
-        """The peak bytes during the update, including vLLM's unless it sleeps."""
+        """The estimated peak bytes on each rank during the training update, including vLLM's unless it sleeps."""
         awake_vllm = self.engine_weights + self.engine_cache if self.vllm and not self.vllm.sleeps else 0
         working = self.gradients + self.gathered + self.activations + self.images.updating
         return self.resident + max(working, self.teacher_sampling) + awake_vllm
 
     @property
     def sampling_peak(self) -> float:
-        """The peak bytes while sampling."""
+        """The estimated peak bytes on each rank while generating, or just `resident` if the phase never generates."""
         if not self.samples:
             return self.resident
         return self.resident + self.syncing + self.engine_weights + max(self.engine_cache, self.cache_per_sequence)
@@ -115,7 +115,11 @@ class MemoryPlan:
 
     @property
     def shortfall(self) -> float:
-        """The bytes that are lacking, summed over all that does not fit. The search in advice.py minimises this."""
+        """The bytes by which this plan does not fit on a device, or 0 if it fits.
+
+        It sums the excess of the training update, the excess of sampling, and what the KV cache lacks to hold one
+        sequence.
+        """
         memory = self.hardware.memory
         lacking = (self.update_peak - memory, self.sampling_peak - memory, self.cache_per_sequence - self.engine_cache)
         return sum(size for size in lacking if size > 1)  # One byte may be a rounding error.
@@ -125,6 +129,7 @@ class MemoryPlan:
         memory = self.hardware.memory
 
         def too_large(what: str, size: float) -> str:
+            """Return a sentence that `what` would take `size` bytes, beside the device's memory, both in GiB."""
             return f"{what} would take {size / GIB:.2f} GiB of {memory / GIB:.2f}."
 
         if self.resident + self.gradients > memory:
@@ -143,9 +148,10 @@ class MemoryPlan:
 
 
 def this_machine() -> Hardware:
-    """Return the hardware that this run is on. All ranks must call this.
+    """Return this run's hardware: the memory per rank, the number of ranks, and the GPUs' compute capability.
 
-    Each figure is the smallest among the ranks, since all ranks must make the same choices.
+    Each figure is the smallest among the ranks, since all must make the same choices. On CPUs, a node's RAM is divided
+    among its ranks. All ranks must call this.
     """
     world_size = ranks.world_size()
     per_node = min(ranks.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", world_size))))
@@ -166,7 +172,11 @@ class Estimator:
     uses_vllm = False
 
     def __init__(self, spec: PhaseSpec, hardware: Hardware, model: Shapes, teacher: Shapes | None) -> None:
-        """`model` includes the phase's LoRA adapter. `teacher` is None unless the teacher is a separate model."""
+        """Work out the sizes that a training phase's memory estimate needs, such as its longest sequence in tokens.
+
+        `model` holds the parameter counts and dimensions of the policy, with any LoRA adapter. `teacher` holds those of
+        a distillation teacher, and is None unless that is a separate model.
+        """
         train = spec.config.train
         rollout = spec.config.rollout
         self.spec = spec
@@ -191,10 +201,10 @@ class Estimator:
             self.sequence_tokens = max(self.sequence_tokens, spec.max_model_len)
 
     def plan(self, choices: Choices) -> MemoryPlan:
-        """Return the memory that the phase takes with these choices.
+        """Return the estimated bytes on each rank for each use of memory, with these settings for sharding and so on.
 
-        For vLLM, `engine_cache` is the KV cache that a step could use. `share_with_vllm` later sets the real size,
-        for all phases together.
+        For vLLM, `engine_cache` is the KV cache that a training step could use. `share_with_vllm` later sets the real
+        size, for all phases together.
         """
         spec = self.spec
         plan = MemoryPlan(self.hardware, choices, self._weight_bytes(choices))
@@ -210,12 +220,18 @@ class Estimator:
         return plan
 
     def micro_batch_tokens(self, choices: Choices) -> int:
-        """Return the number of tokens in the largest micro-batch."""
+        """Return the number of tokens in the largest micro-batch that a rank can get with these settings.
+
+        It is the token budget, capped at a rank's tokens in one training step, but at least one whole sequence.
+        """
         budget = token_budget(choices, self.spec.prompt_limit)
         return max(min(budget, self._step_tokens_per_rank()), self.sequence_tokens)
 
     def teacher_state_bytes(self, choices: Choices) -> float:
-        """Return the bytes of the teacher's final hidden states for one micro-batch."""
+        """Return the bytes of a distillation teacher's final hidden states for one micro-batch, or 0 without a teacher.
+
+        A `trust_region` teacher makes two forward passes, and so takes twice as much.
+        """
         if not self.spec.teacher:
             return 0
         passes = 2 if self.spec.teacher.kind == "trust_region" else 1
@@ -265,13 +281,19 @@ class Estimator:
         return kept + self._attention_workspace_bytes(tokens)
 
     def _step_tokens_per_rank(self) -> int:
-        """Return the tokens that one rank trains on in a step. With prefix sharing, a group's prompt counts once."""
+        """Return the most tokens that one rank trains on in a training step.
+
+        With `train.share_prefix`, a prompt counts once for all of its completions.
+        """
         shared_tokens = self.spec.prompt_limit if self.spec.config.train.share_prefix else 0
         tokens_per_group = shared_tokens + self.group_size * (self.sequence_tokens - shared_tokens)
         return self.groups_per_rank * tokens_per_group
 
     def _computes_on_stored_weights(self, choices: Choices) -> bool:
-        """Whether there is no all-gather, as for a single rank that computes in fp32."""
+        """Whether the forward pass uses the fp32 master weights directly, with no all-gathered or cast copy.
+
+        That is so only for a single rank that computes in fp32, with `gathered` sharding.
+        """
         return choices.sharding == "gathered" and self.hardware.ranks == 1 and self.itemsize == 4
 
     def _trained_shard_bytes(self) -> float:
@@ -279,11 +301,15 @@ class Estimator:
         return 4 * self.model.trained / self.shards
 
     def _frozen_shards(self, choices: Choices) -> int:
-        """Return the number of ranks over which frozen weights are sharded."""
+        """Return the number of ranks over which frozen weights are sharded. It is 1 with `gathered` sharding."""
         return 1 if choices.sharding == "gathered" else self.shards
 
     def _weight_bytes(self, choices: Choices) -> float:
-        """Return the bytes of the policy's stored weights, trained and frozen, for all agents."""
+        """Return the bytes of the policy's stored weights on one rank, including a frozen vision tower.
+
+        Trained weights are sharded fp32 copies, one for each separately trained agent. Frozen weights are in the
+        compute dtype, and so are all weights if a single policy is only evaluated.
+        """
         spec = self.spec
         model = self.model
         policies = spec.config.rollout.policies
@@ -295,7 +321,11 @@ class Estimator:
         return weights + frozen_tower_bytes(spec, spec.model, model, self.itemsize)
 
     def _add_training(self, plan: MemoryPlan) -> None:
-        """Fill in the plan's optimizer state, gradients, activations, KL reference and teacher."""
+        """Write into `plan` the estimated bytes that training takes on each rank, beside the policy's stored weights.
+
+        They cover the optimizer state, gradients, all-gathered weights, activations, the KL reference model and any
+        teacher, including what a teacher needs to generate.
+        """
         spec = self.spec
         policies = spec.config.rollout.policies
         shard_bytes = self._trained_shard_bytes()
@@ -324,7 +354,11 @@ class Estimator:
                 plan.teacher_sampling = gathered + self._built_in_cache_bytes(teacher)
 
     def _add_images(self, plan: MemoryPlan) -> None:
-        """Fill in what the vision tower takes, in the trainer and in the engine."""
+        """Set `plan.images` to the estimated bytes of image features, pixels and the vision tower's activations.
+
+        If the phase generates, the tower's activations, and vLLM's copy of the tower, are added to
+        `plan.engine_weights`.
+        """
         spec = self.spec
         prompt_tokens = min(self.micro_batch_tokens(plan.choices), self.groups_per_rank * spec.prompt_limit)
         recomputes = bool(plan.choices.checkpointing)
@@ -382,7 +416,7 @@ class Estimator:
         return peak
 
     def _add_engine(self, plan: MemoryPlan) -> None:
-        """Fill in the built-in engine's copies of the weights, and its KV cache."""
+        """Write into `plan` the estimated bytes of the built-in sampling engine's weight copies and KV cache."""
         model = self.model
         if plan.choices.sharding == "full":
             gathered = model.total
@@ -396,7 +430,7 @@ class Estimator:
         plan.engine_cache = self._built_in_cache_bytes(model)
 
     def _built_in_cache_bytes(self, model: Shapes) -> float:
-        """Return the bytes of the built-in engine's KV cache and recurrent states for this model."""
+        """Return the bytes on one rank of the KV cache and recurrent states, if this model samples without vLLM."""
         rollout = self.spec.config.rollout
         samples = math.ceil(self.spec.config.train.prompts_per_step * rollout.group_size / self.hardware.ranks)
         samples = min(rollout.batch_size, samples)
@@ -410,6 +444,6 @@ class Estimator:
         return keys_and_values + samples * states_per_sample
 
     def _cache_tokens(self, samples: int, group_size: int) -> int:
-        """Return the tokens in the KV cache for so many samples, of which each group shares its prompt."""
+        """Return the most tokens in the KV cache for `samples` completions, with one prompt for each group."""
         prompts = math.ceil(samples / group_size)
         return prompts * self.spec.prompt_limit + samples * self.completion_tokens

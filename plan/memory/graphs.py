@@ -17,7 +17,12 @@ FEWEST_TOKENS = 512  # Hardly any micro-batch is smaller.
 
 
 def with_graphs(estimator: Estimator, plan: MemoryPlan, usable_memory: float) -> MemoryPlan:
-    """Return the plan with CUDA graphs added if they help and fit, or else with the reason why it has none."""
+    """Return the memory plan with CUDA graphs turned on for training micro-batches, or with the reason why not.
+
+    With `train.cuda_graph: auto`, graphs cover only micro-batches so small that kernel launches dominate, and must keep
+    the peak within `usable_memory` bytes. With `true`, they cover every size, whether or not they fit. The plan is
+    returned as it is if the phase does not train, or is on a CPU with `auto`.
+    """
     setting = estimator.spec.config.train.cuda_graph
     if not estimator.spec.train_examples or (setting == "auto" and not estimator.hardware.is_cuda):
         return plan
@@ -45,7 +50,7 @@ def with_graphs(estimator: Estimator, plan: MemoryPlan, usable_memory: float) ->
 
 
 def _obstacle(estimator: Estimator, plan: MemoryPlan) -> str | None:
-    """Return the first reason why the phase cannot use CUDA graphs, or None if it can."""
+    """Return the first reason why this training phase cannot use CUDA graphs, or None if it can."""
     train = estimator.spec.config.train
     if train.cuda_graph is False:
         return "train.cuda_graph is false"
@@ -73,10 +78,11 @@ def _without_graphs(plan: MemoryPlan, reason: str) -> MemoryPlan:
 
 
 def _with_graphs_up_to(estimator: Estimator, plan: MemoryPlan, tokens: int) -> MemoryPlan:
-    """Return a copy of the plan that replays micro-batches of up to so many tokens as CUDA graphs.
+    """Return a copy of the memory plan with CUDA graphs for micro-batches of up to `tokens` tokens, and their cost.
 
-    The graphs never free their activations. The plan keeps its own room for activations too, since an eager pass, such
-    as the check of a new graph, runs beside the graphs.
+    It also turns on flat weights (the layers' trained weights in one tensor), which graphs need, and estimates the
+    all-gathered weights again for that. The graphs' cost is five copies of the trained weights, plus activations that
+    are never freed. The plan keeps its own room for activations too, since eager passes run beside the graphs.
     """
     choices = replace(plan.choices, flat=True, replay_tokens=tokens)
     weight_copies = COPIES_OF_THE_WEIGHTS * estimator.itemsize * estimator.model.trained

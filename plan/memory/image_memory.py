@@ -21,9 +21,10 @@ class ImageBytes(NamedTuple):
 
 
 def with_trained_tower(spec: PhaseSpec, shapes: Shapes) -> Shapes:
-    """Return the shapes with the vision tower counted among the trained weights, if all its weights are trained.
+    """Return the model's parameter counts with the vision tower among the trained weights, if it is fully fine-tuned.
 
-    The tower then counts as part of the embeddings, because it is all-gathered together with them.
+    The tower's count then moves from `tower` to `embeddings`, because it is all-gathered together with them. With LoRA,
+    a frozen tower or no images, `shapes` is returned as it is.
     """
     if not (spec.images and spec.config.model.train_vision) or shapes.adapted:
         return shapes
@@ -32,7 +33,11 @@ def with_trained_tower(spec: PhaseSpec, shapes: Shapes) -> Shapes:
 
 
 def frozen_tower_bytes(spec: PhaseSpec, model: ModelSpec, shapes: Shapes, itemsize: int) -> int:
-    """Return the bytes of a frozen vision tower's weights, which every rank holds unsharded."""
+    """Return the bytes of a frozen vision tower's weights, which every rank holds unsharded. It is 0 without one.
+
+    The tower is counted in the dtype that the model's files store it in, or in the compute dtype if that is wider and
+    the data has images. `itemsize` only names the compute dtype: 2 means bf16, and 4 means fp32.
+    """
     compute_dtype = torch.bfloat16 if itemsize == 2 else torch.float32
     return shapes.tower * frozen_tower_dtype(model, compute_dtype if spec.images else None).itemsize
 
@@ -40,9 +45,11 @@ def frozen_tower_bytes(spec: PhaseSpec, model: ModelSpec, shapes: Shapes, itemsi
 def image_bytes(
     spec: PhaseSpec, shapes: Shapes, itemsize: int, ranks: int, tokens: int, recomputes: bool
 ) -> ImageBytes:
-    """Estimate the memory for the images of a micro-batch, in which up to `tokens` tokens belong to images.
+    """Estimate the bytes on each rank that images take, beside the vision tower's weights.
 
-    `recomputes` says whether activation checkpointing is on.
+    The result has the largest image's token count, the bytes of frozen towers' cached features, and the tower's working
+    bytes in training and in generation. `itemsize` is the bytes of a number in the compute dtype, `tokens` the most
+    image tokens in a micro-batch, and `recomputes` says whether activation checkpointing is on.
     """
     assert spec.images
     vision = spec.model.architecture.vision_config

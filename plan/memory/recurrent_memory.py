@@ -27,5 +27,8 @@ def recurrent_activation_bytes(layer: Recurrent, tokens: int, segments: int, ite
 
 
 def recurrent_state_bytes(layer: Recurrent, itemsize: int) -> int:
-    """Return the bytes that one layer keeps for one sample while decoding: its fp32 state and convolution window."""
+    """Return the bytes that one recurrent layer, such as Mamba's, keeps for one sequence while decoding.
+
+    They are its fp32 state, and its convolution window at `itemsize` bytes a number.
+    """
     return 4 * layer.state + itemsize * layer.window

@@ -23,7 +23,11 @@ class VllmEstimator(Estimator):
     uses_vllm = True
 
     def _add_engine(self, plan: MemoryPlan) -> None:
-        """Fill in vLLM's weights, the KV cache that a step could use, and the buffers of the weight sync."""
+        """Write into `plan` the estimated bytes of vLLM's weights and workspace, its KV cache, and weight-sync buffers.
+
+        The cache is as large as a training step or an evaluation could use. The cache for one sequence of the longest
+        length, and for one sample's recurrent state, are recorded too.
+        """
         model = self.model
         config = self.spec.config.rollout.vllm
         bytes_per_token = self.itemsize * sum(
@@ -37,6 +41,7 @@ class VllmEstimator(Estimator):
             plan.state_per_sample = 2 * page * (len(model.recurrent) + len(model.windows))
 
         def cache_bytes(samples: int, group_size: int) -> float:
+            """Return the bytes of vLLM's cache for `samples` completions, with one prompt for each group."""
             return bytes_per_token * self._cache_tokens(samples, group_size) + plan.state_per_sample * samples
 
         engines = max(1, self.hardware.ranks // config.tensor_parallel)
@@ -54,21 +59,27 @@ class VllmEstimator(Estimator):
         plan.syncing = 3 * max(config.sync_bucket_mib * 2**20, self.itemsize * largest_piece)
 
     def _training_samples_per_engine(self, engines: int) -> int:
-        """Return the samples that one engine generates in a training step."""
+        """Return how many completions each of `engines` vLLM engines generates in a training step, which may be 0."""
         spec = self.spec
         if not spec.train_examples or "student" not in spec.objective.authors:
             return 0
         return math.ceil(spec.config.train.prompts_per_step * spec.config.rollout.group_size / engines)
 
     def _evaluation_samples_per_engine(self, engines: int) -> int:
-        """Return the evaluation samples that one engine's cache should hold at once."""
+        """Return how many evaluation completions the KV cache of each of `engines` vLLM engines should hold at once.
+
+        It is one engine's share of the largest held-out set, and at most 64 if the phase also trains.
+        """
         spec = self.spec
         largest_set = max(map(len, spec.eval_sets.values()), default=0)
         samples = math.ceil(largest_set * spec.config.eval.samples / engines)
         return min(samples, EVALUATED_AT_ONCE) if spec.train_examples else samples
 
     def _cache_tokens(self, samples: int, group_size: int) -> int:
-        """Return the tokens in the KV cache, with room for one more prompt, and two more pages for each sample."""
+        """Return the most tokens in vLLM's KV cache for `samples` completions, if each `group_size` share a prompt.
+
+        This includes room for one more prompt, and for two more cache pages for each completion.
+        """
         return super()._cache_tokens(samples, group_size) + self.spec.prompt_limit + samples * 2 * VLLM_BLOCK
 
 
@@ -84,10 +95,11 @@ def check_tensor_parallel(spec: PhaseSpec, model: Shapes) -> None:
 
 
 def share_with_vllm(config: VllmConfig, plans: Sequence[MemoryPlan], hardware: Hardware, usable_share: float) -> None:
-    """Decide vLLM's share of each GPU, its cache size and whether it sleeps, and write these into all the plans.
+    """Decide vLLM's share of each GPU, its KV cache size and whether it sleeps, and write these into all the plans.
 
-    `plans` are those of the first phase that samples and of all later phases. One engine serves them all, and stays in
-    memory during phases that do not sample. `usable_share` is the share of a device that a plan may fill.
+    Values that `config` sets are kept. For a model with recurrent layers, it also caps the samples that run at once.
+    `plans` are the memory plans of the first training phase that samples and of all later ones, since one engine stays
+    in memory for them all. `usable_share` is the share of a device that a plan may fill.
     """
     memory = hardware.memory
     sampling_plans = [plan for plan in plans if plan.engine_cache]

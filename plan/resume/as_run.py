@@ -35,7 +35,10 @@ class InputChecksums(BaseModel):
     hidden: dict[str, str] = Field(default_factory=dict)  # fingerprints of secrets, and of what `${env:NAME}` gave
 
     def with_gaps_filled_from(self, earlier: "InputChecksums | None") -> "InputChecksums":
-        """Return these checksums, with the earlier ones for a start model or evaluation set that is gone now."""
+        """Return these checksums, with the values from `earlier` for a start model or evaluation set that is gone.
+
+        Only `start`, `best_metric` and `best_basis` are filled in, and only if they are 0 or empty.
+        """
         if earlier is None:
             return self
         missing = {name for name in ("start", "best_metric", "best_basis") if not getattr(self, name)}
@@ -43,9 +46,10 @@ class InputChecksums(BaseModel):
 
 
 def saved_settings(folder: PhaseFolder) -> dict[str, Any]:
-    """Return the settings that the phase was last run with. Raise a UserError if no copy of them can be read.
+    """Return the config that this output folder was last trained with, as nested dicts, from its first intact copy.
 
-    The visible `config.yaml` is tried last, since people edit that file and then run it.
+    The folder's hidden copy is tried first, then the checkpoints' from the newest, and last the visible `config.yaml`,
+    which people edit. A damaged copy gets a warning. Raises `UserError` if no copy can be read.
     """
     in_checkpoints = [path / "config.yaml" for path in reversed(folder.checkpoints())]
     settings = _read_first_intact([folder.config_as_run, *in_checkpoints, folder.config], _read_settings)
@@ -58,13 +62,19 @@ def saved_settings(folder: PhaseFolder) -> dict[str, Any]:
 
 
 def saved_inputs(folder: PhaseFolder) -> InputChecksums | None:
-    """Return the checksums of the inputs that the phase was last run with, or None if the folder has none."""
+    """Return the saved checksums of the data, models and code that this output folder was last trained with, or None.
+
+    If the folder's own copy is missing or damaged, the checkpoints' copies are tried. A damaged copy gets a warning.
+    """
     in_checkpoints = [path / INPUTS for path in reversed(folder.checkpoints())]
     return _read_first_intact([folder.inputs, *in_checkpoints], _read_checksums)
 
 
 def _read_settings(file: Path) -> dict[str, Any]:
-    """Read a saved config, and raise a ValueError if it was cut short."""
+    """Return a saved YAML config as nested dicts, with an earlier release's outdated values replaced.
+
+    Raises `ValueError` if the file was cut short.
+    """
     settings = yaml_text.read(file)
     # Half of a YAML file is valid YAML too, so this looks for `log.wandb`, which is the last key.
     log = settings.get("log")
@@ -75,11 +85,15 @@ def _read_settings(file: Path) -> dict[str, Any]:
 
 
 def _read_checksums(file: Path) -> InputChecksums:
+    """Read the checksums of a run's data, models and code from a JSON file."""
     return InputChecksums(**json.loads(file.read_bytes()))
 
 
 def _read_first_intact(copies: Iterable[Path], read: Callable[[Path], T]) -> T | None:
-    """Return `read(file)` for the first of these files that exists and can be read. Warn of each damaged one."""
+    """Return `read(file)` for the first of these files that exists and can be read, or None if there is none.
+
+    A file for which `read` raises `ValueError` or `TypeError` is skipped with a warning that it is damaged.
+    """
     for file in copies:
         if not file.exists():
             continue

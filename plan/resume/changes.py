@@ -73,6 +73,7 @@ class Change(NamedTuple):
     now: Any
 
     def __str__(self) -> str:
+        """Return a line for the user with the config key and its old and new value, or that its content has changed."""
         if self.then == EDITED:
             content = f"the content of {self.now}" if self.now else "the content"
             return f"{self.key}: {content} is not what it was"
@@ -89,7 +90,7 @@ class Changes(NamedTuple):
 
     @property
     def has_new_grader(self) -> bool:
-        """Whether a Python file of the task, such as a reward function's, has been edited."""
+        """Whether a Python file of the task, such as a reward function's, was edited since the run last started."""
         return any(
             change.then == EDITED and change.key.startswith("task.") and inputs.is_code(change.key, change.now)
             for change in self.accepted
@@ -97,9 +98,13 @@ class Changes(NamedTuple):
 
 
 def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later_phase: bool) -> Changes:
-    """Return what has changed since the phase last ran, and raise a UserError if a resume cannot accept all of it.
+    """Compare a training phase's config, data, models and code with those that its output folder was trained with.
 
-    `start` is the model that the phase starts from. Without it, frozen weights are not compared.
+    Returns the changes, and whether the score of `best/` is still comparable. Raises a UserError for a setting that a
+    resume may not change, for changed frozen weights, and for changed data without `checkpoint.allow_changed_data`.
+
+    `start` is the model that the phase starts from. Without it, frozen weights are not compared. `is_later_phase` says
+    that this model is an earlier phase's export.
     """
     config = spec.config
     folder = PhaseFolder(config.output_dir)
@@ -164,13 +169,19 @@ class _ChecksumComparison(NamedTuple):
 
     @property
     def has_new_best_basis(self) -> bool:
-        """Whether `best/` is now chosen on other data or by another metric. A checksum of 0 means "unknown"."""
+        """Whether the metric or the held-out data that picks the best model has changed since the run last started.
+
+        It is false if either checksum is 0, which means unknown.
+        """
         if not self.then.best_basis or not self.now.best_basis:
             return False
         return self.then.best_basis != self.now.best_basis
 
     def check_frozen_weights(self, new_settings: dict[str, Any], folder: PhaseFolder) -> None:
-        """Raise a UserError if the weights of an adapter's base, a teacher or a reward model have changed."""
+        """Raise a UserError if a LoRA base model, a teacher or a reward model has other weights than at the last start.
+
+        `new_settings`, the current config by dotted key, and `folder` serve only for the message.
+        """
         edited_keys = _edited_keys(self.then.weights, self.now.weights)
         if not edited_keys:
             return
@@ -183,18 +194,29 @@ class _ChecksumComparison(NamedTuple):
         )
 
     def edited_code(self, new_settings: dict[str, Any]) -> list[Change]:
-        """Return a change for each key whose Python file has been edited."""
+        """Return a `Change` for each config key that names a Python file which was edited since the run last started.
+
+        `new_settings` is the current config by dotted key.
+        """
         return [Change(key, EDITED, new_settings.get(key)) for key in _edited_keys(self.then.code, self.now.code)]
 
     def edited_data(self, new_settings: dict[str, Any]) -> list[Change]:
-        """Return a change for each key whose data has been edited, and one if another set now chooses `best/`."""
+        """Return a `Change` for each config key that names data which was edited since the run last started.
+
+        One for `eval.metric` is added if another evaluation set or metric picks the best model. `new_settings` is the
+        current config by dotted key.
+        """
         changes = [Change(key, EDITED, new_settings.get(key)) for key in _edited_keys(self.then.data, self.now.data)]
         if self.has_new_best_basis and self.then.best_metric != self.now.best_metric:  # Another set comes first.
             changes.append(Change("eval.metric", self.then.best_metric, self.now.best_metric))
         return changes
 
     def is_harmless(self, change: Change) -> bool | None:
-        """Whether the key's new value names the same content as its old one. None if the checksums do not settle it."""
+        """Whether a changed config value still names the same data, code or model, judging by the checksums.
+
+        An evaluation file that was added or removed is harmless too. The result is False for another start model, or
+        another function in the same file. It is None in all other cases, also if a file's content differs.
+        """
         key = change.key
         old = self.then.data | self.then.code | self.then.weights
         new = self.now.data | self.now.code | self.now.weights
@@ -215,7 +237,7 @@ class _ChecksumComparison(NamedTuple):
 
     @property
     def _starts_from_the_base_itself(self) -> bool:
-        """Whether `model.path` is no adapter and no checkpoint, and its config and tokenizer are unchanged.
+        """Whether `model.path` is a plain model, not a LoRA adapter or checkpoint, with unchanged config and tokenizer.
 
         Only then is the checksum under `model.path` enough, since it covers just the base model's weights.
         """
@@ -224,7 +246,7 @@ class _ChecksumComparison(NamedTuple):
 
 
 def _edited_keys(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    """Return the keys that have a checksum on both sides, and not the same one."""
+    """Return the keys that are in both mappings, with different values."""
     return [key for key in old if key in new and new[key] != old[key]]
 
 
@@ -235,7 +257,11 @@ def _is_harmless(
     checksums: _ChecksumComparison | None,
     is_later_phase: bool,
 ) -> bool:
-    """Whether a resume accepts this change of a setting without `checkpoint.allow_changed_data`."""
+    """Whether a resume accepts this change of a config value without `checkpoint.allow_changed_data`.
+
+    It accepts a new secret, a file or model that has only moved, and the keys that `may_change` allows, such as
+    `train.steps`. `is_later_phase` says that `model.path` is an earlier training phase's export.
+    """
     if change.key == "model.path" and is_later_phase:
         # A later phase starts from NAME/final beside its own folder, wherever the run has moved.
         return change.then == ANOTHER_VALUE or Path(change.then).parts[-2:] == Path(change.now).parts[-2:]
@@ -265,9 +291,10 @@ def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[st
 
 
 def _changed_settings(old_settings: dict[str, Any], new_settings: dict[str, Any], config: Config) -> list[Change]:
-    """Return a change for each key whose value differs.
+    """Return a `Change` for each dotted key whose value differs between the saved settings and the current ones.
 
-    A secret is saved as `${env:NAME}`, which matches any value. So a secret may change, and appears in no message.
+    A secret is saved as `${env:NAME}`, which matches any real value in `config`. So a secret may change, and appears in
+    no message.
     """
     real_values = _by_dotted_key(config.model_dump(mode="json"))
     changes = []
@@ -280,13 +307,17 @@ def _changed_settings(old_settings: dict[str, Any], new_settings: dict[str, Any]
 
 
 def _changed_hidden_values(saved: InputChecksums, new_settings: dict[str, Any], config: Config) -> list[Change]:
-    """Return a change for each secret, and each value from the environment, whose fingerprint is not the saved one."""
+    """Return a `Change` for each secret or `${env:NAME}` value in the config that differs from the last start's.
+
+    Such values are never saved, so their short hashes are compared, and a `Change` holds neither real value.
+    `new_settings` is the current config by dotted key, without secrets.
+    """
     fingerprints = environment.fingerprints(config, [tuple(key.split(".")) for key in saved.hidden])
     return [Change(key, ANOTHER_VALUE, new_settings.get(key)) for key in _edited_keys(saved.hidden, fingerprints)]
 
 
 def _by_dotted_key(settings: dict[str, Any]) -> dict[str, Any]:
-    """Flatten nested settings, and lists of sections too. So a mix of files has `task.train_file.0.file` and so on."""
+    """Return nested settings as one dict with dotted keys. A list of dicts is flattened too, as `key.0.file`."""
     flat: dict[str, Any] = {}
     for key, value in flatten(settings).items():
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
@@ -298,10 +329,10 @@ def _by_dotted_key(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_moved(change: Change, old_output_dir: str, new_output_dir: str) -> bool:
-    """Whether the change looks like the same file in another place, judging by the paths alone.
+    """Whether a config value's old and new path look like the same file in another place. No content is compared.
 
     The file must have kept its name. It must also be gone from its old place, or have the same path as before relative
-    to the output folder.
+    to the output folder. An old path that is relative counts only for `model.path`, and if the new one is absolute.
     """
     old_path = change.then
     new_path = change.now

@@ -53,10 +53,10 @@ _DATA_CHECKSUMS: weakref.WeakKeyDictionary[PhaseSpec, _DataChecksums] = weakref.
 
 
 def phase_checksums(spec: PhaseSpec, start: ModelSpec | None) -> InputChecksums:
-    """Return the checksums of the data, models and code that a training phase reads.
+    """Return the checksums of the data, models and code that a training phase reads, for a resume to compare.
 
-    `start` is the model that the phase starts from. Without it, the checksums of frozen weights and of the model's
-    config files are left out.
+    They include short hashes of the config's secrets, and the name of the metric that picks the best model. `start` is
+    the model that the phase starts from. Without it, frozen weights and the model's config files are left out.
     """
     data_checksums = _cached_data_checksums(spec)
     return InputChecksums(
@@ -72,7 +72,10 @@ def phase_checksums(spec: PhaseSpec, start: ModelSpec | None) -> InputChecksums:
 
 
 def _cached_data_checksums(spec: PhaseSpec) -> _DataChecksums:
-    """Return the checksums of the phase's data. They are computed once for each `PhaseSpec`."""
+    """Return checksums of a training phase's datasets and image processor, and one of what picks the best model.
+
+    The last covers the evaluation metric and its held-out set. All are computed once for each `PhaseSpec`.
+    """
     if spec not in _DATA_CHECKSUMS:
         data = _example_checksums(spec)
         if spec.images:
@@ -82,15 +85,17 @@ def _cached_data_checksums(spec: PhaseSpec) -> _DataChecksums:
 
 
 def _example_checksums(spec: PhaseSpec) -> Checksums:
-    """Return checksums of the training and evaluation data.
+    """Return a checksum of each training and evaluation dataset, by its config key or else by a label.
 
     They cover the rows as they were read, so another encoding of a file, or an edit outside a slice, changes nothing.
+    If the task names no data files and has `uniform_prompts`, only the count and some 200 spaced examples are covered.
     """
     contents = spec.task.contents_by_key()
     if contents is not None:
         return {f"task.{key}": _checksum_of_items(items) for key, items in contents.items()}
 
     def checksum_of(examples: Sequence[Example]) -> int:
+        """Return a checksum of the examples and their count. With `uniform_prompts`, only some are read."""
         stride = 1 + len(examples) // UNIFORM_CHECKS if spec.task.uniform_prompts else 1
         checksum = _checksum_of_items(examples[number] for number in range(0, len(examples), stride))
         return _checksum_of_items([len(examples)], checksum)
@@ -102,7 +107,10 @@ def _example_checksums(spec: PhaseSpec) -> Checksums:
 
 
 def _best_basis_checksum(spec: PhaseSpec) -> int:
-    """Return a checksum of the metric that chooses `best/` and of its evaluation set, or 0 if there is no such set."""
+    """Return one checksum of the name of the metric that picks the best model, and of the examples it is measured on.
+
+    The evaluation set's own name is not covered. The result is 0 if there is no such set.
+    """
     for name, examples in spec.eval_sets.items():
         metric = spec.best_metric[0]
         prefix = f"{eval_prefix(name)}/"
@@ -112,7 +120,10 @@ def _best_basis_checksum(spec: PhaseSpec) -> int:
 
 
 def _start_checksum(path: Path) -> int:
-    """Return a checksum of parts of a model's files. It tells a model that has moved from a different model."""
+    """Return a checksum of sampled blocks of the weight, config and tokenizer files of the model at `path`.
+
+    It tells a model that has moved from a different model. It is 0 if there are no such files, as for a hub name.
+    """
     if path.is_file():
         files = [path]
     else:
@@ -133,10 +144,18 @@ def _sampled_checksum(file: Path) -> int:
 
 
 def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
-    """Return checksums of the weights that no checkpoint holds: an adapter's base, a teacher, and reward models."""
+    """Return checksums, by config key, of the frozen weights' files: a LoRA base model, a teacher and reward models.
+
+    `start` is the model that training starts from. Weights on the hub are downloaded, except in a dry run, which leaves
+    out those that are not on disk.
+    """
     checksums: Checksums = {}
 
     def add(key: str, base: str | None, other_files: Sequence[Path] = ()) -> None:
+        """Store under `key` one checksum of `other_files` and of the weight files of the model `base`, if any.
+
+        A dry run stores nothing if those weights are not on disk.
+        """
         if base and start.is_for_dry_run:  # A dry run compares the weights that are on disk, and downloads none.
             base = str(folders.local_folder(base))
             if folders.weights_not_downloaded(Path(base)):
@@ -171,7 +190,7 @@ def description_checksum(model: ModelSpec) -> int:
 
 
 def _code_checksums(spec: PhaseSpec) -> Checksums:
-    """Return a checksum of each Python file that the config names as `file.py:name`."""
+    """Return a checksum of each Python file that the config names as `file.py:name`, by dotted config key."""
     settings = flatten(spec.config.model_dump(mode="json"))
     for number, tool in enumerate(spec.config.task.tools):
         settings[f"task.tools.{number}.function"] = tool.function
@@ -186,7 +205,10 @@ def is_code(key: str, value: Any) -> bool:
 
 
 def _checksum_of_items(items: Iterable[Any], checksum: int = 0) -> int:
-    """Return the CRC-32 of the items as JSON, continuing from `checksum`."""
+    """Return the CRC-32 of the items as JSON, continuing from `checksum`.
+
+    Of an item that JSON cannot write, only the attributes `prompt` and `completion` are covered.
+    """
     for item in items:
         try:
             text = _ENCODER.encode(item)
@@ -197,9 +219,10 @@ def _checksum_of_items(items: Iterable[Any], checksum: int = 0) -> int:
 
 
 def _as_json_value(value: Any) -> Any:
-    """Convert a value that JSON cannot write to one that it can, and that is the same in every process and folder.
+    """Convert a value that JSON cannot write to a stand-in for checksums, the same in every process and folder.
 
-    So the result depends on no memory address, on no order of a set, and on no example's `origin`.
+    A dataclass becomes a dict without None values and without `origin`, an example's file and line. A set is sorted, an
+    image or bytes become a hash, and an array a list. An unknown object becomes just the name of its type.
     """
     if dataclasses.is_dataclass(value):
         fields = {name: getattr(value, name, None) for name in value.__dataclass_fields__ if name != "origin"}
@@ -233,8 +256,8 @@ def _checksum_of_files(files: Sequence[Path]) -> int:
 
 @functools.cache
 def _cached_file_checksum(file: Path, size: int, changed_at: int) -> int | None:
-    """Return a file's checksum. It is cached, since a run's phases and a sweep's variants share their base model.
+    """Return the CRC-32 of a file's content, or None if there is no such file. The result is cached.
 
-    `size` and `changed_at` only serve as part of the cache's key.
+    `size` and `changed_at` only serve as part of the cache's key, so that an edited file is read again.
     """
     return checkpoint.file_crc32(file)

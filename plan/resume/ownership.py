@@ -21,7 +21,10 @@ WAY_OUT = "Choose another output_dir, or move that away."
 
 
 def check_folders(run: Run, specs: Sequence[PhaseSpec]) -> None:
-    """Raise a UserError if the run would overwrite its own inputs, or files that it did not write."""
+    """Raise a UserError if training would overwrite a model or file that it reads, or files that it did not write.
+
+    It also refuses to replace the `final/` model of an earlier run that cannot be resumed.
+    """
     for number, spec in enumerate(specs):
         # A phase may read what an earlier phase has finished, so its folder is checked only against the inputs up to
         # its own. phases_left.py checks the folders of unfinished phases against all inputs.
@@ -33,7 +36,10 @@ def check_folders(run: Run, specs: Sequence[PhaseSpec]) -> None:
 
 
 def write_run_config(run: Run) -> None:
-    """Write the resolved config of a run with several phases into the folder that holds the phases' folders."""
+    """Write the resolved config of a run with several training phases into the folder that holds the phases' folders.
+
+    It goes to a hidden file, and also to `config.yaml` unless the user wrote or edited that file.
+    """
     visible = run.folder / CONFIG
     as_run = run.folder / PHASES_AS_RUN
     is_the_users_file = visible.exists() and run.config_file is not None and visible.samefile(run.config_file)
@@ -83,7 +89,10 @@ def input_paths(specs: Sequence[PhaseSpec]) -> Iterator[tuple[str, Path]]:
 
 
 def _existing_path(value: str) -> Path | None:
-    """Return the path in a config value, without any slice, split or function name. None if there is no such path."""
+    """Return the existing file or folder that a config value names, or None if there is none.
+
+    A suffix for a slice, a split or a function is removed, as in `data.jsonl[:100]` or `rewards.py:score`.
+    """
     name = split_slice(value)[0]
     for candidate in (name, name.rpartition(":")[0], name.rsplit(":", 2)[0]):
         if candidate and os.path.exists(candidate):  # noqa: PTH110, since Path.exists raises for a long text
@@ -92,7 +101,7 @@ def _existing_path(value: str) -> Path | None:
 
 
 def _holds_started_phases(folder: Path) -> bool:
-    """Whether the folder's config.yaml lists phases, of which at least one has begun in this folder."""
+    """Whether the folder's config.yaml lists training phases, of which one has written to its subfolder already."""
     try:
         phases = yaml_text.read(folder / CONFIG)["phases"]
         return any(PhaseFolder(folder / phase["name"]).is_ours for phase in phases)
@@ -101,7 +110,10 @@ def _holds_started_phases(folder: Path) -> bool:
 
 
 def _check_phase_folder(folder: PhaseFolder, run: Run) -> None:
-    """Raise a UserError if the phase would replace somebody else's files, or the `final/` of an earlier run."""
+    """Raise a UserError if training into this output folder would replace files that oneloop did not write.
+
+    It also refuses to replace the `final/` model of an earlier run that cannot be resumed.
+    """
     if not folder.is_ours:
         _refuse_existing_files(folder.path, WRITTEN_PATTERNS, run)
     elif any(folder.final.glob("*")) and not (folder.is_finished or folder.is_exporting or folder.checkpoints()):

@@ -28,9 +28,11 @@ class PhaseStart(NamedTuple):
 
 
 def unfinished_phases(specs: Sequence[PhaseSpec]) -> list[str | None]:
-    """Return the names of the phases that must still train, or write their `final/` again.
+    """Return the names of the training phases that must still train, or export a damaged `final/` model again.
 
-    A run without phases has the one name None. Raise a UserError if the config contradicts what the folders hold.
+    A run without phases has the one name None. Raises a UserError if the config cannot resume from the output folders,
+    or if training would overwrite its own inputs. If a finished phase's `train.lr` has changed, its config gets the old
+    rate back and a note is printed, or it is an error if no phase is left to train.
     """
     with_work_left: list[str | None] = []
     still_training: list[PhaseSpec] = []
@@ -65,14 +67,16 @@ def unfinished_phases(specs: Sequence[PhaseSpec]) -> list[str | None]:
 
 
 def prepare_start(spec: PhaseSpec, specs: Sequence[PhaseSpec], has_phases: bool) -> PhaseStart:
-    """Find the model that a phase starts from, and compare its inputs with the saved ones. All ranks must call this.
+    """Return the model that a training phase starts from, its inputs' checksums, and what changed since it last ran.
 
-    `specs` are all phases of the run. Raise a UserError if something has changed that a resume cannot accept.
+    The result also lists the earlier phases' folders, or None without `has_phases`. `specs` are all phases of the run.
+    Raises a UserError if something has changed that a resume cannot accept. All ranks must call this.
     """
     model = start_model_of_phase(spec, specs)
     folder = PhaseFolder(spec.config.output_dir)
 
     def compare_inputs() -> tuple[InputChecksums, Changes]:
+        """Return the checksums of the phase's inputs, and what changed since it last ran. Raise if it cannot resume."""
         checksums = inputs.phase_checksums(spec, model)
         if not folder.has_trained():
             return checksums, Changes()
@@ -88,10 +92,11 @@ def prepare_start(spec: PhaseSpec, specs: Sequence[PhaseSpec], has_phases: bool)
 
 
 def _handle_change_to_complete_phase(change: Change, spec: PhaseSpec, run_goes_on: bool) -> None:
-    """Tell the user that a new learning rate or an edited file comes too late for a phase that is complete.
+    """Print a note that a new learning rate or an edited file does not apply to a training phase that has finished.
 
-    The phase's config gets its old learning rate back, so that the run's config.yaml says what was trained. A new rate
-    is an error if no phase trains any more, since a sweep over rates would otherwise report one run's results for all.
+    `spec.config` gets its old learning rate back, so that the saved config says what was trained. Without
+    `run_goes_on`, no phase is left to train, and a new rate raises a UserError: a sweep over rates would otherwise
+    report one run's results for all. Other changes are ignored.
     """
     folder = spec.config.output_dir
     if change.key == "train.lr":
@@ -104,9 +109,10 @@ def _handle_change_to_complete_phase(change: Change, spec: PhaseSpec, run_goes_o
 
 
 def _must_export_again(spec: PhaseSpec, next_spec: PhaseSpec | None) -> bool:
-    """Whether a finished phase's `final/` is damaged, and must be exported again from its last checkpoint.
+    """Whether a finished training phase's `final/` model is damaged, and must be exported again from a checkpoint.
 
-    Without a checkpoint, this raises a UserError, unless the next phase no longer needs that export.
+    Damage prints a warning. Without a checkpoint it raises a UserError, unless the next phase has saved its own
+    weights, in which case the result is False.
     """
     folder = PhaseFolder(spec.config.output_dir)
     if not spec.config.checkpoint.save_final:

@@ -22,9 +22,10 @@ class _ScoreAtStep(NamedTuple):
 
 
 def repair_folders(specs: Sequence[PhaseSpec], phases_left: Collection[str | None]) -> None:
-    """Tidy each phase's folder, and rebuild a damaged record of its best score or of its having finished.
+    """Clean up interrupted writes in each training phase's folder, and rebuild its damaged bookkeeping files.
 
-    Only rank 0 calls this, while it holds the lock on the run's folder.
+    These are the best score and the mark of having finished, and each repair prints a warning. For a phase named in
+    `phases_left`, a damaged `best/` model is moved aside. Only rank 0 calls this, while it holds the folder's lock.
     """
     for spec in specs:
         folder = PhaseFolder(spec.config.output_dir)
@@ -41,9 +42,10 @@ def repair_folders(specs: Sequence[PhaseSpec], phases_left: Collection[str | Non
 
 
 def _repair_best(folder: PhaseFolder, spec: PhaseSpec, is_unfinished: bool) -> None:
-    """Rebuild the score file in `best/` if it is damaged, and warn of any damage that remains.
+    """Rebuild the best model's score file in `best/` from the checkpoints and logs if it is damaged, with a warning.
 
-    An unfinished phase also moves a damaged `best/` aside, so that its next evaluation writes a new one.
+    Damage that cannot be repaired gets a warning too. With `is_unfinished`, such a `best/` is also renamed, so that the
+    next evaluation writes a new one.
     """
     score_file = folder.best / BEST_SCORE
     damage = describe_export_damage(folder.best, spec.model.tokenizer.chat_template)
@@ -62,7 +64,10 @@ def _repair_best(folder: PhaseFolder, spec: PhaseSpec, is_unfinished: bool) -> N
 
 
 def _best_recorded_score(folder: PhaseFolder, spec: PhaseSpec) -> _ScoreAtStep | None:
-    """Return the best evaluation score in the checkpoints and the metrics log, or None. The earliest step wins ties."""
+    """Return the best evaluation score in the checkpoints and the metrics log, with its training step, or None.
+
+    The score is that of `spec.best_metric`. The earliest step wins ties.
+    """
     metric, is_lower_better = spec.best_metric
     recorded = []
     for path in folder.checkpoints():

@@ -20,16 +20,21 @@ from oneloop.settings.schema import Config, ModelConfig
 
 
 def start_model_of_phase(spec: PhaseSpec, specs: Sequence[PhaseSpec]) -> ModelSpec:
-    """Return the model that this one of the run's phases starts from. All ranks must call this."""
+    """Return the description (no weights) of the model that the training phase `spec` starts from.
+
+    `specs` are all phases of the run. The first starts from the run's start model, and a later one from the export of
+    the phase before it, or from its own checkpoint if that export is gone. All ranks must call this.
+    """
     if spec is specs[0]:
         return spec.model
     return start_model(spec.config, _adapter_base(spec, specs))
 
 
 def _adapter_base(spec: PhaseSpec, specs: Sequence[PhaseSpec]) -> str | None:
-    """Return the base model of the LoRA adapter that a later phase starts from, or None if it starts from none.
+    """Return the base model's path or hub name, if the training phase `spec` starts from a LoRA adapter, or else None.
 
-    The adapter itself names the path that its base had when it was saved, but the project may have moved since.
+    `spec` is one of the run's phases, `specs`, and not the first. The adapter itself names the path that its base had
+    when it was saved, but the project may have moved since.
     """
     if spec.model.lora:
         return spec.model.base
@@ -42,10 +47,11 @@ def _adapter_base(spec: PhaseSpec, specs: Sequence[PhaseSpec]) -> str | None:
 
 
 def start_model(config: Config, base: str | None = None, dry_run: bool = False) -> ModelSpec:
-    """Return the model at `model.path`, or the run's saved copy if that model is gone. All ranks must call this.
+    """Return the description (no weights) of the model at `model.path`. All ranks must call this.
 
-    The saved copy is also taken if the model's config or tokenizer has changed since the run last started. If
-    `model.path` is a LoRA adapter, `base` says where its base model is.
+    If that model is gone, or its config or tokenizer has changed since the run last started, the run's own checkpoint
+    or `final/` is used where there is one, with a note. If `model.path` is a LoRA adapter, `base` says where its base
+    model is. In a `dry_run`, the weights and the tokenizer need not be on disk.
     """
     folder = PhaseFolder(config.output_dir)
     model_config = config.model.model_copy(update={"base": base or config.model.base})
@@ -69,9 +75,10 @@ def start_model(config: Config, base: str | None = None, dry_run: bool = False) 
 
 
 def _saved_copies(folder: PhaseFolder, config: Config) -> list[Path]:
-    """Return the phase's checkpoints, newest first, and then its `final/` if it has finished.
+    """Return the paths of an output folder's checkpoints, newest first, and then its `final/` if it has finished.
 
-    The list is empty if the config names another model than the run was trained from. changes.py refuses that.
+    The list is empty if oneloop did not write the folder, or if `model.path` ends in another name than the model that
+    the folder was trained from.
     """
     copies = list(reversed(folder.checkpoints()))
     if folder.is_finished and folder.final.exists():
@@ -83,14 +90,18 @@ def _saved_copies(folder: PhaseFolder, config: Config) -> list[Path]:
 
 
 def _open_saved_copy(copies: Sequence[Path], base: str | None, reason: str, dry_run: bool) -> ModelSpec | None:
-    """Return the first of these saved models that can be opened, or None. Print a note that gives `reason`."""
+    """Return the description (no weights) of the first checkpoint or export in `copies` that can be opened, or None.
+
+    For a checkpoint without LoRA, the config and tokenizer are also copied to a temporary folder, which becomes the
+    result's `base`. A note says that the run uses this copy, and gives `reason`. The argument `base` is where a LoRA
+    adapter's base model is. `dry_run` is only recorded on the result.
+    """
     for path in copies:
         with contextlib.suppress(UserError):
             model = read_model_spec(ModelConfig(path=str(path), base=base))
             model.is_for_dry_run = dry_run
             if model.checkpoint and not model.lora:
-                # vLLM may start only in a later phase, when this checkpoint has been pruned. So the model's config and
-                # tokenizer are copied to a temporary folder.
+                # vLLM may start only in a later phase, when this checkpoint has been pruned.
                 model.temporary = tempfile.TemporaryDirectory(prefix="oneloop-")
                 model.base = model.temporary.name
                 model.save_config_and_tokenizer(Path(model.base))
