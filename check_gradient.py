@@ -64,7 +64,12 @@ class Comparison(NamedTuple):
 
 
 def check(run: Run, tolerance: float) -> int:
-    """Sample one step and check its gradient. Returns 0, or raises `UserError` with what is wrong."""
+    """Sample one training step, and compare the loop's gradient with that of a plain, unbatched computation.
+
+    This switches the config to fp32 and the built-in engine, and loads the model. It adds noise to the weights and the
+    engine's log-probabilities, and draws random rewards if no group's differ. It prints the relative distances and
+    returns 0, or raises `UserError` if one is over its limit, such as `tolerance`.
+    """
     check_gpus_are_used()
     (config,) = run.phases
     _set_up_for_the_check(config)
@@ -100,7 +105,10 @@ def check(run: Run, tolerance: float) -> int:
 
 
 def _set_up_for_the_check(config: Config) -> None:
-    """Switch the config to fp32 and the built-in engine, without evaluation and the routers' balancing loss."""
+    """Change the config in place for the gradient check: fp32, the built-in engine, no evaluation and no early stop.
+
+    An attention kernel that needs bf16 becomes `auto`. Any load-balancing loss is turned off, with a printed note.
+    """
     config.train.precision = "fp32"
     config.rollout.engine = "torch"
     config.eval.every = 0
@@ -113,6 +121,10 @@ def _set_up_for_the_check(config: Config) -> None:
 
 
 def _check_ranks_have_equal_rows(objective_name: str, rows: Sequence[Row]) -> None:
+    """Raise `UserError` if the ranks differ in the rows' completion ids, advantages or loss weights.
+
+    All ranks must call this.
+    """
     contents = [
         (list(row.sample.stored.completion_ids), row.advantage, *(getattr(row, name) for name in TERMS)) for row in rows
     ]
@@ -125,7 +137,13 @@ def _check_ranks_have_equal_rows(objective_name: str, rows: Sequence[Row]) -> No
 
 
 def _find_problems(spec: PhaseSpec, learner: Learner, all_rows: Sequence[Row], tolerance: float) -> list[str]:
-    """Make and print the three comparisons, and return on rank 0 what has failed. All ranks must call this."""
+    """Check the loop's gradient on these samples, print the distances, and return a message for each failure on rank 0.
+
+    It compares the loss's gradient per sample with that of one call for all. It also compares the loop's loss inputs,
+    and its gradient, with those of the plain transformers model. A gradient of zero fails too. The weights may get
+    noise, and their gradients are cleared. Raises `UserError` if no sample has a loss weight. All ranks must call this,
+    and the other ranks get an empty list.
+    """
     network = learner.network
     rows = [row for row in all_rows if row.active]
     if not rows:
@@ -202,7 +220,10 @@ class _RecordedMicroBatch(MicroBatch):
     recorded: dict[Row, RowInputs] = dataclasses.field(default_factory=dict)
 
     def forward(self, sums: MetricSums) -> Tokens:
-        """Run the usual forward pass, and record each row's part of the result."""
+        """Run the usual forward pass and return its result. Each sample's part of it is also kept in `recorded`.
+
+        That part is a detached CPU copy of the log-probabilities, entropies and divergences.
+        """
         tokens = super().forward(sums)
         for name in (*FROM_MODELS, "sampler_logp"):
             values = getattr(tokens, name)
@@ -213,9 +234,11 @@ class _RecordedMicroBatch(MicroBatch):
 
 
 def _run_train_py(spec: PhaseSpec, learner: Learner, rows: Sequence[Row]) -> tuple[list[RowInputs], int]:
-    """Leave train.py's gradient of these rows in the weights. All ranks must call this.
+    """Run the training loop's forward and backward passes on these samples, and leave the gradient in the weights.
 
-    Returns the loss's inputs for each row that has weight, and the number of micro-batches on all ranks.
+    Returns the per-token loss inputs of each sample that has a loss weight, and the number of non-empty micro-batches
+    on all ranks. If a batch has several optimizer steps, this first stores the old log-probabilities and adds noise to
+    the weights. All ranks must call this.
     """
     minibatch = forward_backward.make_minibatch(learner, rows)
     micro_batches = [_RecordedMicroBatch(**vars(micro_batch)) for micro_batch in minibatch.micro_batches]
@@ -237,13 +260,20 @@ def _run_train_py(spec: PhaseSpec, learner: Learner, rows: Sequence[Row]) -> tup
 
 
 def _plain_logprobs(learner: Learner, rows: Sequence[Row], other_weights: Mapping[str, Tensor]) -> list[Tensor]:
-    """Return, on rank 0, each row's log-probabilities from the stock model. All ranks must call this."""
+    """Return each sample's per-token log-probabilities from a plain, unsharded transformers copy of the network.
+
+    `other_weights` take the place of the network's weights of the same names. All ranks must call this, and all but
+    rank 0 get an empty list.
+    """
     model = UnpackedModel(learner.network, other_weights)
     return [model.logprobs(row, learner.temperature) for row in rows] if ranks.is_rank0() else []
 
 
 def _gradient_pairs(network: Network, model: UnpackedModel) -> list[tuple[Tensor, Tensor]]:
-    """Return, on rank 0, the loop's and the plain gradient of each trained weight. All ranks must call this."""
+    """Return, for each trained weight, its all-gathered gradient in `network` and its gradient in `model`, on the CPU.
+
+    A missing gradient counts as zeros. All ranks must call this, and all but rank 0 get an empty list.
+    """
     pairs = []
     for name, shard in network.by_name(
         {name: gradient_of(weight) for name, weight in network.trained().items()}
@@ -256,7 +286,10 @@ def _gradient_pairs(network: Network, model: UnpackedModel) -> list[tuple[Tensor
 
 @torch.no_grad()
 def _add_noise_to_weights(network: Network, seed: int) -> None:
-    """Add seeded noise to the trained weights in place, so that they differ from those that drew the samples."""
+    """Add seeded Gaussian noise to the trained weights in place, and mark them as changed for the sampling engine.
+
+    The noise is small, and scales with each tensor's root mean square.
+    """
     generator = torch.Generator(network.device).manual_seed(seed)
     for weight in map(ranks.local_shard, network.by_name(network.trained()).values()):
         typical_entry = weight.square().mean().sqrt().nan_to_num().clamp(min=0.02)  # A new adapter has zeros.
@@ -265,7 +298,7 @@ def _add_noise_to_weights(network: Network, seed: int) -> None:
 
 
 def _add_noise_to_sampler_logprobs(groups: Sequence[Group]) -> None:
-    """Make the engine's log-probabilities differ from the trainer's, as vLLM's will in bf16."""
+    """Add seeded Gaussian noise to each sample's `logprobs`, to imitate the gap between vLLM's and the trainer's."""
     generator = random.Random(0)
     for sample in samples_of(groups):
         if sample.logprobs:
@@ -273,7 +306,10 @@ def _add_noise_to_sampler_logprobs(groups: Sequence[Group]) -> None:
 
 
 def _randomize_rewards_if_all_equal(groups: Sequence[Group]) -> None:
-    """Draw random rewards if no group's differ. A small model in place of the real one may never earn any."""
+    """If the rewards are equal within every group, give all scored samples seeded random rewards, and print a note.
+
+    Both the named rewards and the total are replaced. This does nothing if no sample was graded.
+    """
     if not any(group.rewards for group in groups) or any(len(set(group.rewards)) > 1 for group in groups):
         return
     ranks.print0("note: no group's rewards differ, so the check draws them at random.")
@@ -286,7 +322,7 @@ def _randomize_rewards_if_all_equal(groups: Sequence[Group]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    """Parse the command line, run the check, and exit the process."""
+    """Parse the command line, run the gradient check, and exit the process."""
     parser = ArgumentParser(description="Compare one step's gradient with a plain computation of its loss.")
     parser.add_argument("config", help="a YAML file. Its last phase is used, unless you give start_phase=NAME")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as model.path=A_SMALL_MODEL")

@@ -31,7 +31,12 @@ from oneloop.update.agents import Agents
 
 
 def evaluate(config: Config, output: Path, merge: Path | None) -> int:
-    """Score the config's model and write the results to `output`. With `merge`, also export it as a plain model."""
+    """Score the config's model on its held-out sets, print the results, write them to `output`, and return 0.
+
+    `merge` names a new folder to which the model is first exported, with any LoRA adapter merged in. Having nothing to
+    score raises `UserError`, unless `merge` is given. This changes `config`: it turns off `train_vision`, and LoRA too
+    unless the model is a saved adapter or a checkpoint.
+    """
     check_gpus_are_used()
     model = read_model_spec(config.model, config.seed)
     if not (model.adapter or model.checkpoint):  # A new adapter would change nothing.
@@ -62,7 +67,11 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
 
 
 def score_and_report(spec: PhaseSpec, folder: ResultsFolder) -> None:
-    """Score each held-out set with greedy decoding, and with sampling if configured. Print and save the results."""
+    """Load the model, score each held-out set, print the results, and save them and the samples in `folder`.
+
+    Each set is decoded greedily, and is also sampled if the evaluation's temperature is above 0. If the scores are
+    invalid, as when too many samples have no reward, only the samples are saved and `UserError` is raised.
+    """
     config = spec.config
     engine, choices = Engines([spec]).for_phase(spec)
     agents = Agents(spec.model, config, choices, only_samples=True, images=spec.images)
@@ -103,7 +112,10 @@ def score_and_report(spec: PhaseSpec, folder: ResultsFolder) -> None:
 
 
 def _print_results(spec: PhaseSpec, greedy: Metrics, results: dict[str, Estimate], set_sizes: dict[str, int]) -> None:
-    """Print the greedy metrics, and each sampled metric's mean with its 95% interval."""
+    """Print the metrics of greedy decoding, each of `results` with its 95% interval, and notes on how to read them.
+
+    `set_sizes` has the size of each result's held-out set. A result that covers fewer examples says so.
+    """
     for name, value in greedy.items():
         ranks.print0(f"{name:40} {value:8.4f}")
     for name, estimate in results.items():

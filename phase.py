@@ -42,7 +42,10 @@ from oneloop.update.teachers import Teacher
 
 
 def build_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Learner]:
-    """Build the optimizer, KL reference and teacher for each agent's weights. A teacher model is loaded once."""
+    """Return a `Learner` for each agent's weights, with a new optimizer and any KL reference and teacher.
+
+    A teacher that is another model is loaded here, once for all agents.
+    """
     network, config, teacher_inputs = agents.network, spec.config, spec.teacher
     new_teacher = None
     if teacher_inputs:
@@ -79,6 +82,7 @@ def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, 
 
 @functools.lru_cache(maxsize=2)
 def _permutation(size: int, seed: int) -> Tensor:
+    """Return a seeded random permutation of `range(size)`. The last two results are cached."""
     return torch.randperm(size, generator=torch.Generator().manual_seed(seed))
 
 
@@ -86,6 +90,12 @@ class Phase:
     """One phase while it trains. Building it loads the weights, and resumes from the newest intact checkpoint."""
 
     def __init__(self, spec: PhaseSpec, start: PhaseStart, engine: Engine, choices: Choices) -> None:
+        """Set up one training phase: load the model, build optimizers and any teacher, and prepare the engine.
+
+        This prints a summary, resumes from the folder's newest intact checkpoint if there is one, and restores the best
+        evaluation score, which may move an outdated `best/` aside. It also writes the config to the folder, and opens
+        the logs. `start` has the model to start from, and what has changed since the last launch.
+        """
         self.spec = spec
         self.config = spec.config
         self.folder = PhaseFolder(spec.config.output_dir)
@@ -117,7 +127,7 @@ class Phase:
 
     @property
     def is_done(self) -> bool:
-        """Whether the phase has trained all its steps, or has met its gate."""
+        """Whether the phase has trained all its steps, or an evaluation has met its early-stopping condition."""
         return self.progress.step >= self.spec.steps or self.progress.gated
 
     def is_due(self, every: int) -> bool:
@@ -125,11 +135,18 @@ class Phase:
         return every > 0 and (self.progress.step % every == 0 or self.is_done)
 
     def next_examples(self, count: int) -> dict[int, Example]:
-        """Return the next `count` training examples, by their positions in the stream of examples."""
+        """Return the next `count` training examples, by their positions in the stream of shuffled epochs.
+
+        This advances the phase's position in that stream.
+        """
         return draw_examples(self.spec, self.progress, count)
 
     def catch_up_on_logs(self) -> None:
-        """Before the first step: run the evaluation at step 0, or evaluate and log a step that a failure cut short."""
+        """Before training starts or resumes, finish the present step's logging, with an evaluation if one is due.
+
+        That is step 0 on a fresh start, or a step that a failure saved before it was logged. After any other resume,
+        this does nothing.
+        """
         if self._unlogged_metrics is None:
             return
         if self._evaluation_is_due:
@@ -139,14 +156,22 @@ class Phase:
         self._unlogged_metrics = None
 
     def finish_step(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
-        """After the update: collect the step's metrics, and make this the step that an emergency checkpoint saves."""
+        """After the update, store the step's metrics for logging, and make this the step that a failure would save.
+
+        The metrics are `metrics`, statistics of the samples, and the objective's own. No checkpoint is written here.
+        All ranks must call this, since it has a barrier.
+        """
         self._unlogged_metrics = metrics | reports.step_metrics(groups, rows)
         self._prepare_emergency_checkpoint()
         ranks.all_gather(None)  # Barrier: after it, every rank can write an emergency checkpoint of this step.
         self._unlogged_metrics |= self.spec.objective.metrics(groups, rows)
 
     def evaluate_and_log(self, groups: Sequence[Group], rows: Sequence[Row]) -> None:
-        """Log the step's metrics, save its samples and evaluate if those are due, and warn if training looks wrong."""
+        """Save the step's samples and evaluate if those are due, log its metrics, and warn if training looks wrong.
+
+        An evaluation may export `best/` or end the phase. Any emergency checkpoint from here on records the step as
+        logged. Raises `UserError` if a reward function fails too often. All ranks must call this.
+        """
         step = self.progress.step
         samples_every = self.config.log.rollouts_every
         if ranks.is_rank0() and samples_every and (step == 1 or self._evaluation_is_due or self.is_due(samples_every)):
@@ -163,12 +188,20 @@ class Phase:
         self._check_health(groups, rows, metrics)
 
     def save(self) -> None:
-        """Write a checkpoint of the present step. All ranks must call this."""
+        """Write a checkpoint of the present step, and delete old ones. All ranks must call this.
+
+        This also turns off emergency checkpoints until the next step's update has finished.
+        """
         rescue.withdraw()
         self._write_checkpoint(self.progress, unlogged_metrics=None, group=None, after_failure=False)
 
     def finish(self) -> None:
-        """After the last step: export the weights to `final/`, close the logs, and mark the phase as finished."""
+        """End the phase: export the weights to `final/` if configured, close the logs, and mark its folder as finished.
+
+        This also frees the engine's and the task's memory, turns off emergency checkpoints, and prints how the phase
+        ended. It warns if the gradient was always 0, or the bounds of `train.gate` were missed. If no gradient was
+        finite, it raises `UserError`, and neither exports nor marks anything. All ranks must call this.
+        """
         self.rollout.engine.sleep()
         self.spec.task.unload()
         history = read_metrics(self.folder.metrics) if ranks.is_rank0() else []
@@ -195,10 +228,14 @@ class Phase:
 
     @property
     def _evaluation_is_due(self) -> bool:
+        """Whether there are held-out sets, and this step is the last or a multiple of a nonzero `eval.every`."""
         return bool(self.spec.eval_sets) and self.is_due(self.config.eval.every)
 
     def _check_health(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
-        """Warn if the metrics suggest that nothing is learned, and stop if a reward fails too often."""
+        """Give the step's metrics to the health monitor, which warns if they suggest that nothing is being learned.
+
+        This also warns of reward functions that failed, and raises `UserError` if one fails too often.
+        """
         objective = self.spec.objective
         samples = samples_of(groups)
         has_other_signal = any(
@@ -211,17 +248,25 @@ class Phase:
         self.health.check_failures(reports.failures(samples))
 
     def _resume_from(self, path: Path) -> None:
-        """Load the weights and the optimizer state of a checkpoint, and any metrics that it has not logged."""
+        """Load a checkpoint's weights and optimizer state, and any metrics that it had not logged, and print its path.
+
+        If the config no longer has `train.gate`, this clears `progress.gated`, so that a phase that had stopped early
+        trains on.
+        """
         checkpoint.load_tensors(path, self._tensors)
         for agent, learner in enumerate(self.learners):
             learner.optimizer.load(path, checkpoint.agent_prefix(agent))
         self._unlogged_metrics = json.loads((path / UNLOGGED).read_bytes()) if (path / UNLOGGED).exists() else None
-        if not self.spec.has_gate:  # The user has removed the gate, in order to train further.
+        if not self.spec.has_gate:
             self.progress.gated = False
         ranks.print0(f"Resuming from {path}.")
 
     def _best_so_far(self, start: PhaseStart) -> tuple[float, int] | None:
-        """Return the score and step of the existing `best/`. One chosen on other held-out data is moved aside."""
+        """Return the score and step of the model in `best/`, or None if there is none to compare new scores with.
+
+        If the held-out data has changed, `best/` is moved aside, and the result is None. If only the task's code, such
+        as a reward function, was edited, a backup of `best/` is made. Both print a note.
+        """
         best = self.folder.best_score()
         if not best or not self.folder.has_trained():
             return None
@@ -242,7 +287,11 @@ class Phase:
         return best
 
     def _open_logs(self, start: PhaseStart) -> None:
-        """Write the phase's config to its folder, and open its logs at the present step."""
+        """Write the config and the input files' checksums to the phase's folder, and open `self.logs` at this step.
+
+        Metrics and samples that an earlier launch logged beyond this step are deleted, and changes to the config are
+        logged. A phase with steps left loses any mark that it is finished.
+        """
         settings = self.config.as_written()
         self._config_text = yaml_text.dump(settings)
         self._inputs_text = start.inputs.model_dump_json()
@@ -264,7 +313,10 @@ class Phase:
         self.logs.log_changes(step, start.changes.accepted)
 
     def _prepare_emergency_checkpoint(self) -> None:
-        """Tell the rescue thread how to save the present step, in case a rank fails before the weights change again."""
+        """Register a function that checkpoints the present step, to be called if a rank fails before the next update.
+
+        Nothing is written now.
+        """
         save = functools.partial(self._write_checkpoint, copy.copy(self.progress), self._unlogged_metrics)
         rescue.offer(self.progress.step, save)
 
@@ -277,7 +329,9 @@ class Phase:
     ) -> Path:
         """Save weights, optimizer state and `progress`, delete old checkpoints, and return the new one's folder.
 
-        After a failure another thread calls this, when `self.progress` may already be in the next step.
+        The logs are flushed first. The folder also gets the configs, the tokenizer, and any `unlogged_metrics` for a
+        resume to log. `after_failure` marks it as an emergency checkpoint. All ranks of the process group `group` must
+        call this.
         """
 
         def write_side_files(folder: Path) -> None:
@@ -302,7 +356,10 @@ class Phase:
         return path
 
     def _checkpoint_tensors(self) -> dict[str, Tensor]:
-        """Return all agents' weights by their names in a checkpoint. Saving reads them, and loading fills them."""
+        """Return all agents' trained, KL reference and teacher weights by their names in a checkpoint.
+
+        They are not copied, so saving reads them and loading fills them in place.
+        """
         tensors = {}
         for agent, learner in enumerate(self.learners):
             for name, tensor in learner.checkpoint_tensors(self.agents.snapshots.get(agent)).items():

@@ -41,7 +41,11 @@ class Rollout:
     teachers: Sequence[Teacher] = ()  # one for each agent's weights
 
     def sample_and_score(self, draw: Callable[[int], Mapping[int, Example]], step: int) -> tuple[list[Group], Metrics]:
-        """Return one training step's scored groups and rollout metrics. `draw(n)` gives the next n examples by id."""
+        """Draw a training step's prompts, sample and score completions, and return the groups and rollout metrics.
+
+        `draw(n)` gives the next n examples by id. With `resample_rounds`, groups of equal rewards are replaced by new
+        examples. At the end, the engine may free its GPU memory. All ranks must call this.
+        """
         config = self.spec.config
         prefilled_before = self.engine.prefilled
         states = self.run_for_training(draw(config.train.prompts_per_step), step, finished_steps=step - 1)
@@ -56,7 +60,12 @@ class Rollout:
         return self.groups_for_objective(states), metrics
 
     def run_for_training(self, examples: Mapping[int, Example], step: int, finished_steps: int) -> list[ExampleState]:
-        """Get each example's completions from the student, a teacher or its reference answer, as the objective says."""
+        """Get completions for `examples`, which are keyed by id, and return a state for each that holds its groups.
+
+        The objective says whether the student, a teacher or the example's reference answer supplies them. The student's
+        are scored, with any overlong penalty. `step` seeds the sampling, and `finished_steps` is the `global_step` that
+        reward functions see.
+        """
         config, objective = self.spec.config, self.spec.objective
         step_seed = derive_seed(config.seed, config.phase, step)
         trainer_state = self._trainer_state(finished_steps)
@@ -103,7 +112,10 @@ class Rollout:
         return states
 
     def _answer(self, states: Sequence[ExampleState], group_size: int, sampling: Sampling) -> None:
-        """Add the student's scored groups to the examples: one group each, or one for each agent and turn."""
+        """Sample and score groups of `group_size` of the student's completions, and append them to `state.groups`.
+
+        An example gets one group, or one for each agent and turn.
+        """
         if not states:
             return
         if self.spec.mode == "plain":
@@ -117,7 +129,10 @@ class Rollout:
         run_turns_in_groups(self.spec, self.timer, states, add_groups)
 
     def _answer_once(self, states: Sequence[ExampleState], group_size: int, sampling: Sampling) -> None:
-        """The plain rollout: tokenize each prompt, sample its completions, group them, and score them."""
+        """Run a single-turn rollout: sample `group_size` completions of each example's prompt, and score them.
+
+        Each state gets the new group appended to its `groups`, and the group's first sample as its `history`.
+        """
         pending = self._tokenize_prompts(states)
         samples = self._sample(states, pending, group_size, sampling)
         groups = _add_groups(states, samples)
@@ -131,7 +146,10 @@ class Rollout:
             state.history = (group_actions[0],)  # An evaluation has groups of one, and reads the score from here.
 
     def _tokenize_prompts(self, states: Sequence[ExampleState]) -> list[Sample]:
-        """Return, for each example, a sample that has the prompt's token ids and no completion yet."""
+        """Get each example's prompt from the task, and return a sample for each with prompt ids and no completion.
+
+        Raises `UserError` if a prompt is empty or too long. The ranks share the work, so all must call this.
+        """
         spec = self.spec
         local_states = ranks.shard(states)  # Each rank tokenizes a share, and then all get the results.
         local_prompts = []
@@ -150,7 +168,10 @@ class Rollout:
     def _sample(
         self, states: Sequence[ExampleState], pending: Sequence[Sample], group_size: int, sampling: Sampling
     ) -> list[Sample]:
-        """Have the engine complete each pending sample `group_size` times, and return all the samples in that order."""
+        """Sync the engine's weights, and sample `group_size` completions of each example's prompt in `pending`.
+
+        Returns the new samples with their decoded text, in one flat list in the order of the prompts.
+        """
         repeated, seeds = _repeat_with_seeds(states, pending, group_size)
         requests = [Request(sample.stored.prompt_ids, seed) for sample, seed in zip(repeated, seeds, strict=True)]
         with self.timer("sync"):  # This does nothing if the engine has the weights, as after the sync in train.py.
@@ -166,12 +187,18 @@ class Rollout:
         return samples
 
     def _add_references(self, states: Sequence[ExampleState]) -> None:
-        """Give each example a group with one sample, which is its reference answer."""
+        """Append to each example's `groups` a group whose one sample is its tokenized ground-truth answer.
+
+        The group is empty if the example has no such answer.
+        """
         if states:
             _add_groups(states, self.spec.reference_encoder.encode_all(self._tokenize_prompts(states)))
 
     def _add_teachers_samples(self, states: Sequence[ExampleState], sampling: Sampling) -> None:
-        """Give each example a group of samples that the teacher writes."""
+        """Append to each example's `groups` a group of unscored completions that the teacher writes.
+
+        The student's engine is first told to free its GPU memory.
+        """
         if states:
             pending = self._tokenize_prompts(states)
             repeated, seeds = _repeat_with_seeds(states, pending, self.spec.config.rollout.group_size)
@@ -184,7 +211,11 @@ class Rollout:
     def _resample_equal_groups(
         self, states: list[ExampleState], draw: Callable[[int], Mapping[int, Example]], step: int
     ) -> tuple[list[ExampleState], Metrics]:
-        """DAPO's dynamic sampling: replace the examples whose rewards are all equal by new ones, for a few rounds."""
+        """DAPO's dynamic sampling: replace the examples whose rewards are all equal by newly drawn and sampled ones.
+
+        This repeats up to `resample_rounds` times, and `draw(n)` gives the next n examples. Returns the new list of
+        states, and metrics with the mean reward before resampling and the number of examples replaced.
+        """
         rewards = [reward for group in groups_of(states) for reward in group.rewards]
         metrics = {"reward/mean_before_resampling": mean_or_nan(rewards), "rollout/resampled": 0}
         for _ in range(self.spec.config.rollout.resample_rounds):
@@ -197,7 +228,12 @@ class Rollout:
         return states, metrics
 
     def groups_for_objective(self, states: Sequence[ExampleState]) -> list[Group]:
-        """End the rollout: free the engine's memory, and return the groups with any references and teacher's scores."""
+        """End the rollout: let the engine free its GPU memory, and return all the examples' groups in one list.
+
+        If the objective needs it, each group gets its tokenized ground-truth answer as `reference`. With a teacher, the
+        samples are aligned to its tokenizer, and a group gets its `teacher_gain` in log-probability if the objective
+        asks for that. All ranks must call this.
+        """
         self.engine.sleep()
         spec = self.spec
         groups = groups_of(states)
@@ -226,7 +262,10 @@ class Rollout:
 def _repeat_with_seeds(
     states: Sequence[ExampleState], pending: Sequence[Sample], group_size: int
 ) -> tuple[list[Sample], list[int]]:
-    """Repeat each pending sample `group_size` times, and give each repeat a seed that does not depend on the rank."""
+    """Return a flat list with each example's prompt-only sample `group_size` times, and a list of a seed for each.
+
+    The seeds derive from the example's seed, the turn, the agent and the repeat's index, and not from the rank.
+    """
     repeated, seeds = [], []
     for state, sample in zip(states, pending, strict=True):
         for index in range(group_size):
@@ -236,9 +275,9 @@ def _repeat_with_seeds(
 
 
 def _add_groups(states: Sequence[ExampleState], samples: Sequence[Sample | None]) -> list[Group]:
-    """Cut the samples into equal groups, add one group to each example, and return the new groups.
+    """Cut the samples into equal consecutive groups, append one to each state's `groups`, and return the new groups.
 
-    A sample is None, and is left out, if its example has no reference answer or a teacher wrote nothing.
+    A sample that is None, as for an example without a reference answer, is left out of its group.
     """
     group_size = len(samples) // len(states)
     for index, state in enumerate(states):
@@ -248,9 +287,11 @@ def _add_groups(states: Sequence[ExampleState], samples: Sequence[Sample | None]
 
 
 def ready_to_train(spec: PhaseSpec, rows: Sequence[Row]) -> list[Row]:
-    """Check an objective's rows, and give those with an advantage of 0 no weight, so that no pass forwards them.
+    """Validate an objective's rows (samples with their loss weights), complete them in place, and return a new list.
 
-    This also splits any episode that is too long, and adds a teacher's token ids. All ranks must call this.
+    This adds any entropy bonus, and zeroes the policy weight where an advantage of 0 gives no gradient. It applies the
+    turns' weights to multi-turn episodes, splits those that are too long, and adds the token ids that a teacher reads.
+    Invalid rows raise `UserError`. All ranks must call this.
     """
     ready = []
     for row in prepare_rows(spec.objective, rows):

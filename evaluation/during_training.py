@@ -25,19 +25,24 @@ class Evaluator:
     """Runs one phase's periodic evaluations."""
 
     def __init__(self, rollout: Rollout, learners: Sequence[Learner], folder: PhaseFolder, logs: Logs) -> None:
+        """Store what evaluations need, and copy `rollout` with a new timer.
+
+        So an evaluation counts as `time/eval` on the original timer, and adds nothing to the step's `time/sample`.
+        """
         self.spec = rollout.spec
         self.config = rollout.spec.config
         self.timer = rollout.timer
-        # An evaluation's sampling counts as `time/eval`, and must not be added to the step's `time/sample`.
         self.rollout = dataclasses.replace(rollout, timer=Stopwatch())
         self.learners = learners
         self.folder = folder
         self.logs = logs
 
     def evaluate(self, progress: Progress) -> Metrics:
-        """Return the metrics of all held-out sets. A new best score exports `best/`, and `progress` notes a met gate.
+        """Evaluate the model on every held-out set, and return the reward and loss metrics. All ranks must call this.
 
-        All ranks must call this.
+        This also saves the samples if they are logged, warns of failed reward functions, and prints the score. A new
+        best score is stored in `progress`, and the weights are exported to `best/`. `progress.gated` is set if the
+        metrics meet `train.gate`, the condition for ending the phase early.
         """
         spec, config, step = self.spec, self.config, progress.step
         metrics = Metrics()
@@ -63,7 +68,11 @@ class Evaluator:
         return metrics
 
     def _export_if_best(self, metrics: Metrics, progress: Progress) -> None:
-        """Print the score that chooses `best/`, and export the weights if it is valid and the best so far."""
+        """Print the metric that selects the best model, and if it is the best so far, export the weights to `best/`.
+
+        A new best score and its step are stored in `progress` and in that folder. A score that is not finite, or covers
+        too few samples, only gives a warning. Raises `UserError` if the evaluation reports no such metric.
+        """
         name, lower_is_better = self.spec.best_metric
         _require_metric(metrics, name, "eval.metric")
         reason = why_invalid(metrics, name, self.config.eval.max_unmeasured_share)
@@ -91,7 +100,10 @@ class Evaluator:
         ranks.print0(f"{line}, on {coverage:.1%} of the held-out samples" if coverage < 1 else line)
 
     def _check_gate(self, metrics: Metrics, progress: Progress) -> None:
-        """Note in `progress` whether the metrics meet all bounds of `train.gate`, which ends the phase."""
+        """If `train.gate` sets bounds for stopping early, set `progress.gated` to whether the metrics meet them all.
+
+        It stays false before the gate's `min_steps`. Raises `UserError` for a bound on a metric that is not reported.
+        """
         gate = self.config.train.gate
         if gate:
             for name in gate.at_least | gate.at_most:
@@ -100,6 +112,9 @@ class Evaluator:
 
 
 def _require_metric(metrics: Metrics, name: str, key: str) -> None:
-    """Refuse a name that the evaluation does not report, unless the cause is that none of its samples was measured."""
+    """Raise `UserError` if `metrics` lacks `name`, unless the cause is that its samples could not be graded.
+
+    `key` is the config key that asks for the metric, for the message.
+    """
     if name not in metrics and not unmeasured_share(metrics, name):
         raise UserError(f"{key}: evaluation reports no '{name}'. {did_you_mean(name, metrics)}")

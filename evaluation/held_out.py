@@ -34,17 +34,21 @@ class ScoredSet:
 
     @property
     def failures(self) -> dict[str, str]:
-        """The error message of each reward whose call failed on this set."""
+        """The error message of each reward function that failed on this held-out set, by the reward's name."""
         return reports.failures(samples_of(groups_of(self.episodes)))
 
     def records(self, spec: PhaseSpec) -> list[dict[str, Any]]:
-        """Return the set's samples as lines for a JSONL file."""
+        """Return a dict for each sample of this held-out set, for a JSONL file. A named set adds its name as `set`."""
         label = {"set": self.name} if self.name else {}
         return [label | line for line in sample_records(groups_of(self.episodes), [], spec.chat, spec.config)]
 
 
 def score_held_out_set(rollout: Rollout, name: str, samples: int, temperature: float, step: int = 0) -> ScoredSet:
-    """Sample each example of the named set `samples` times, and score the samples. All ranks must call this."""
+    """Sample each example of the named held-out set `samples` times, and return the scored samples and their metrics.
+
+    A warning is printed if every reward is None. `step` is the number of finished training steps, which reward
+    functions can read. All ranks must call this.
+    """
     spec = rollout.spec
     episodes = rollout.run_for_evaluation(spec.eval_sets[name], samples, temperature, step)
     metrics = reports.eval_metrics(spec.task, episodes, spec.config.rollout.turns, eval_prefix(name))
@@ -53,7 +57,11 @@ def score_held_out_set(rollout: Rollout, name: str, samples: int, temperature: f
 
 
 def held_out_loss(rollout: Rollout, learners: Sequence[Learner], name: str, step: int) -> float | None:
-    """Return the objective's loss on the named set, or None if no example can be used. All ranks must call this."""
+    """Return the objective's loss on the named held-out set, or None if no example can be used.
+
+    The completions are made as in training, so this may sample and score, and it lets the engine free its memory. An
+    objective that trains on reference answers skips examples without one. All ranks must call this.
+    """
     spec = rollout.spec
     examples = spec.eval_sets[name]
     if "reference" in spec.objective.authors:
@@ -66,14 +74,17 @@ def held_out_loss(rollout: Rollout, learners: Sequence[Learner], name: str, step
 
 @torch.no_grad()
 def _loss_of_groups(rollout: Rollout, learners: Sequence[Learner], groups: Sequence[Group]) -> float:
-    """Return the objective's loss on these held-out groups, without training on them. All ranks must call this."""
+    """Return the objective's loss on these held-out groups, without training on them. All ranks must call this.
+
+    A built-in loss is computed without its KL penalty. If agents have their own weights, this is their losses' mean.
+    """
     spec, agents, objective = rollout.spec, rollout.agents, rollout.spec.objective
     rows = ready_to_train(spec, objective.rows(groups))
     losses = []
     for agent in agents.each_swapped_in():
         learner = learners[agent]
         minibatch = forward_backward.make_minibatch(learner, agents.rows_of(agent, rows))
-        if objective.has_custom_loss:  # The built-in loss is reported without its KL penalty.
+        if objective.has_custom_loss:
             forward_backward.add_reference_logprobs(learner, [minibatch])
         sums = MetricSums()
         for _ in forward_backward.micro_batch_losses(learner, objective, minibatch, sums):

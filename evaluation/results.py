@@ -23,7 +23,11 @@ Estimate = dict[str, float]  # `mean`, `low`, `high`, and the number of `example
 
 
 def accuracy_reward(spec: PhaseSpec) -> str:
-    """Return the name of the reward that says whether an answer is right. Scores that lack it have no accuracy."""
+    """Return the name of the reward that says whether an answer is right.
+
+    That is `eval.accuracy_reward`, or else the objective's `accuracy_reward`, or else `accuracy`. Raises `UserError` if
+    `eval.accuracy_reward` is not among the task's named rewards.
+    """
     names = [*spec.task.reward_names, *(spec.toolbox.reward_names if spec.toolbox else ())]
     chosen = spec.config.eval.accuracy_reward
     if chosen and names and chosen not in (*names, WHOLE_REWARD):
@@ -32,7 +36,11 @@ def accuracy_reward(spec: PhaseSpec) -> str:
 
 
 def why_scores_are_invalid(spec: PhaseSpec, scored: ScoredSet) -> list[str]:
-    """Return the reasons why a set's scores must not be reported: its total reward or its accuracy misses samples."""
+    """Return the reasons why a held-out set's scores must not be reported, or an empty list if they are valid.
+
+    They are invalid if the mean reward is not finite or covers too few samples. The accuracy reward gets the same test
+    if any of its calls failed.
+    """
     accuracy = accuracy_reward(spec)
     names = [f"{scored.prefix}/reward"]
     if scored.metrics.get(f"{scored.prefix}/failed/{accuracy}"):
@@ -51,9 +59,11 @@ def interval(values: Sequence[float]) -> Estimate:
 
 
 def estimates(spec: PhaseSpec, scored: ScoredSet, samples: int, label: str) -> dict[str, Estimate]:
-    """Return a set's total reward, named rewards, accuracy and pass@k, each with its confidence interval.
+    """Return a held-out set's mean reward, named rewards, accuracy and pass@k, each with a 95% bootstrap interval.
 
-    Each example has `samples` consecutive episodes. `label` names the way of decoding, such as `greedy`.
+    Each example has `samples` samples, and pass@k is given for k = `samples` if that is above 1. `label` names the way
+    of decoding, such as `greedy`, and begins the other keys. Accuracy and pass@k are left out, with a note, if too many
+    samples have no accuracy reward.
     """
     actions = [episode.history[-1] for episode in scored.episodes]
     scores = [action.score or Score(0.0, graded=False) for action in actions]
@@ -70,7 +80,10 @@ def estimates(spec: PhaseSpec, scored: ScoredSet, samples: int, label: str) -> d
 
 
 def _has_valid_accuracy(spec: PhaseSpec, scored: ScoredSet) -> bool:
-    """Whether the accuracy reward has graded enough of the set. A reward may be None on purpose for some rows."""
+    """Whether the share of held-out samples without an accuracy reward is within `eval.max_unmeasured_share`.
+
+    If not, this prints a note, unless the set's scores are invalid as a whole.
+    """
     name = accuracy_reward(spec)
     share = unmeasured_share(scored.metrics, f"{scored.prefix}/rewards/{name}")
     if share <= spec.config.eval.max_unmeasured_share:
@@ -84,8 +97,11 @@ def _has_valid_accuracy(spec: PhaseSpec, scored: ScoredSet) -> bool:
 
 
 def _is_right(spec: PhaseSpec, action: JointAction) -> float | None:
-    """Return 1 if the accuracy reward reaches `eval.pass_threshold`, 0 if not, and None if it was not measured."""
-    # Where a task scores each turn, an episode's score is their sum. Only the last turn says whether it ended right.
+    """Return 1 if a sample's accuracy reward reaches `eval.pass_threshold`, 0 if not, and None if it has none.
+
+    In an episode whose turns are scored one by one, only the last turn's score counts.
+    """
+    # Where a task scores each turn, an episode's own score is their sum.
     turns = action.samples[-1].turns
     score = turns[-1].score if turns and turns[-1].score else action.score
     accuracy = score.value_of(accuracy_reward(spec)) if score else None
@@ -93,7 +109,10 @@ def _is_right(spec: PhaseSpec, action: JointAction) -> float | None:
 
 
 def _by_example(values: Sequence[float | None], samples: int) -> list[list[float]]:
-    """Group per-sample values by example, without the values that are None and the examples that have no others."""
+    """Split per-sample values into one list per example, which has `samples` consecutive values.
+
+    Values of None are dropped, and so are examples that then have none left.
+    """
     examples = (values[start : start + samples] for start in range(0, len(values), samples))
     measured = ([value for value in example if value is not None] for example in examples)
     return [example for example in measured if example]
@@ -106,9 +125,9 @@ class ResultsFolder:
         self.path = path
 
     def check_safe_to_write(self, inputs: Sequence[tuple[str, Path]]) -> None:
-        """Refuse a folder in which writing would replace another program's file, or one of the evaluation's inputs.
+        """Raise `UserError` if writing the results would replace another program's file, or one of the `inputs`.
 
-        `inputs` has each file that the evaluation reads, with its config key.
+        `inputs` has the config key and the path of each file that the evaluation reads.
         """
         for folder in (self.path, self.path / EARLIER_FOLDER):
             for file, telltale_key in ((folder / RESULTS_FILE, "estimates"), (folder / SAMPLES_FILE, "decoding")):
@@ -123,16 +142,17 @@ class ResultsFolder:
                     )
 
     def make(self) -> None:
-        """Create the folder if it does not exist."""
+        """Create the folder and its parents if they do not exist, and raise `UserError` if that fails."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"--output: cannot make the folder {self.path} ({error.strerror}).") from None
 
     def write(self, records: Sequence[dict[str, Any]], summary: dict[str, Any] | None) -> None:
-        """Write the samples and the summary of scores. A failed evaluation has no summary.
+        """Write `records` to samples.jsonl and `summary` to results.json, in place of any earlier files.
 
-        The last good evaluation then moves to `earlier/`, so that nobody takes its scores for this one's.
+        A `summary` of None means that the evaluation failed. Then only the samples are written, and the last good
+        evaluation's two files first move to `earlier/`.
         """
         if summary is None and (self.path / RESULTS_FILE).exists():
             (self.path / EARLIER_FOLDER).mkdir(exist_ok=True)

@@ -11,9 +11,10 @@ from oneloop.records import ExpertUse
 
 
 def balancing_loss(use: ExpertUse) -> Tensor:
-    """Return one micro-batch's part of the optimizer step's load-balancing loss.
+    """Return one micro-batch's part of the mixture-of-experts load-balancing loss, experts * sum(f * P).
 
-    f was counted beforehand for the whole step. The loss is then a plain sum over tokens, so the parts add up to it.
+    f is how often a token chooses each expert, counted beforehand over the whole optimizer step. P is this
+    micro-batch's part of each expert's mean router probability. So the micro-batches' parts add up to the step's loss.
     """
     token_count = (use.chosen_E.sum() / use.top_k).clamp(min=1)  # Each token counts once for each layer.
     return len(use.chosen_E) * (use.chosen_E / token_count * use.probability_E / token_count).sum()

@@ -18,7 +18,12 @@ TEACHER_INPUTS = ("teacher_logp", "divergence")
 
 
 def call_custom_loss(objective: "Objective", tokens: Tokens, trained_terms: Sequence[str]) -> Mapping[str, Tensor]:
-    """Call a user's `token_losses`, and check that it returns one loss per token for each of the trained terms."""
+    """Call a user's `token_losses`, and return its dict of per-token losses by loss term, such as `policy`.
+
+    Raises `UserError` if the call fails, if any of `trained_terms` lacks one loss per token, or if a loss is for an
+    unknown term or one that the objective never trains. Before the call, `tokens.old_logp` and `tokens.reference_logp`
+    are replaced by clones.
+    """
     method = f"{type(objective).__name__}.token_losses"
     shape = tokens.row.shape
     about_missing_inputs = _explain_missing_inputs(objective, tokens)
@@ -55,7 +60,7 @@ def call_custom_loss(objective: "Objective", tokens: Tokens, trained_terms: Sequ
 
 
 def _check_loss(method: str, term: str, loss: Any, shape: torch.Size) -> None:
-    """Refuse a term's loss if it is missing, or is not a tensor with one value per token."""
+    """Raise `UserError` if the loss that a user's `method` returned for `term` is None, or no tensor of `shape`."""
     if loss is None:
         cause = "objective.entropy_bonus needs" if term == "entropy" else "its rows have a weight in"
         raise UserError(
@@ -70,7 +75,10 @@ def _check_loss(method: str, term: str, loss: Any, shape: torch.Size) -> None:
 
 
 def _explain_missing_inputs(objective: "Objective", tokens: Tokens) -> str:
-    """Return a line for each input that is None, which says how to get that input."""
+    """Return hints to append to an error message: which optional fields of `tokens` are None, and how to get them.
+
+    If the user's code names some of those fields, the fields that it does not name are left out, except `advantage`.
+    """
     hints = {}
     if tokens.advantage is None:
         hints["advantage"] = "a row with a policy term has none"

@@ -50,6 +50,10 @@ class Grpo(Objective):
     built_in_terms: ClassVar[Collection[str]] = ("policy",)
 
     def __init__(self, run: RunConfig) -> None:
+        """Set up the objective, and raise `UserError` if its config is no `GrpoConfig` or its group size is below 2.
+
+        The group size is not checked here if a user's subclass overrides `advantages` or `rows`.
+        """
         super().__init__(run)
         if not isinstance(self.config, GrpoConfig):
             raise UserError(f"objective.name: the Config of {type(self).__name__} must subclass Grpo.Config.")
@@ -57,7 +61,10 @@ class Grpo(Objective):
             self._check_group_size()
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        """Make a training row of each sample, with its advantage and its weight in the policy loss."""
+        """Compute the advantages, and return a `Row` for each sample with its advantage and its policy-loss weight.
+
+        Raises `UserError` unless `advantages` returns one advantage for each sample of each group.
+        """
         advantages = self.advantages(groups)
         sizes = [len(values) if hasattr(values, "__len__") else None for values in advantages]
         if sizes != [len(group.samples) for group in groups]:
@@ -69,7 +76,11 @@ class Grpo(Objective):
         return rows
 
     def advantages(self, groups: Sequence[Group]) -> Sequence[Sequence[PerToken]]:
-        """Return the advantage of each sample of each group. An override may give one for each of a sample's tokens."""
+        """Return a list for each group with its samples' advantages, by the estimator that `objective.advantage` names.
+
+        They are divided by the standard deviation that `scale_rewards` names, if any. An ungraded sample gets 0. An
+        override may give a sample one advantage for each of its tokens.
+        """
         self._check_group_size()
         config = self.config
         rewards: Sequence[Rewards] = [
@@ -93,7 +104,11 @@ class Grpo(Objective):
         return divide_by_std(advantages, rewards, config.scale_rewards or default_scale)
 
     def _policy_term(self, sample: Sample) -> Term | None:
-        """Return the weight of the sample's tokens, and what the sample adds to the loss's denominator."""
+        """Return the weight of the sample's tokens in the policy loss, and what it adds to that loss's denominator.
+
+        Both depend on how `objective.loss` averages. With `mask_truncated`, a truncated sample gives None, which leaves
+        it out of the loss.
+        """
         if sample.truncated and self.config.mask_truncated:
             return None
         match self.config.loss:
@@ -105,27 +120,37 @@ class Grpo(Objective):
                 return Term(weight=1.0, count=sample.length)
 
     def _check_group_size(self) -> None:
+        """Raise `UserError` if the objective needs rewards and `rollout.group_size` is below 2."""
         if self.run.rollout.group_size < 2 and self.needs_rewards:
             raise UserError("rollout.group_size: GRPO compares the samples of a prompt, so it needs at least 2.")
 
 
 def grpo_advantages(rewards: Rewards) -> list[float]:
-    """Return each reward minus the mean reward of its group."""
+    """Return each reward minus the group's mean reward. A reward of None is left out of the mean, and gets 0."""
     return _compare_with_mean(rewards, lambda reward, mean, count: reward - mean)
 
 
 def rloo_advantages(rewards: Rewards) -> list[float]:
-    """Return each reward minus the mean of the group's other rewards (REINFORCE leave-one-out)."""
+    """Return each reward minus the mean of the group's other rewards (REINFORCE leave-one-out).
+
+    A reward of None is left out of the means, and gets 0. All get 0 if fewer than two rewards are not None.
+    """
     return _compare_with_mean(rewards, lambda reward, mean, count: (reward - mean) * count / (count - 1))
 
 
 def maxrl_advantages(rewards: Rewards) -> list[float]:
-    """Return (reward - mean) / mean for a group's rewards, so that a rare success weighs more. None may be negative."""
+    """Return (reward - mean) / mean for each of a group's rewards, so that a rare success weighs more.
+
+    The rewards must not be negative. A reward of None is left out of the mean, and gets 0. Equal rewards all get 0.
+    """
     return _compare_with_mean(rewards, lambda reward, mean, count: (reward - mean) / mean if mean else 0.0)
 
 
 def _compare_with_mean(rewards: Rewards, advantage: Callable[[float, float, int], float]) -> list[float]:
-    """Return `advantage(reward, mean, count)` for each reward, where mean and count are of the graded samples."""
+    """Return `advantage(reward, mean, count)` for each reward. Mean and count are of the rewards that are not None.
+
+    A reward of None gets 0. All get 0 unless there are at least two different rewards.
+    """
     graded = [reward for reward in rewards if reward is not None]
     if len(set(graded)) < 2:
         return [0.0] * len(rewards)
@@ -134,7 +159,10 @@ def _compare_with_mean(rewards: Rewards, advantage: Callable[[float, float, int]
 
 
 def divide_by_std(advantages: Sequence[Sequence[float]], rewards: Sequence[Rewards], scale: Scale) -> list[list[float]]:
-    """Divide each group's advantages by the standard deviation of the group's or the batch's rewards, plus 1e-4."""
+    """Divide each group's advantages by the standard deviation of the group's or the batch's rewards, plus 1e-4.
+
+    `scale` says which of the two, and `none` divides by 1. Rewards of None are left out of the standard deviation.
+    """
     if scale == "group":
         divisors = [_std(group_rewards) + EPSILON for group_rewards in rewards]
     elif scale == "batch":
@@ -162,7 +190,11 @@ NamedRewards = Mapping[str, WeightedReward]
 
 
 def gdpo_advantages(groups: Sequence[Sequence[NamedRewards | None]]) -> list[list[float]]:
-    """Return GDPO's advantages: z-score each named reward in its group, add those, and z-score over the batch."""
+    """Return GDPO's advantage for each sample of each group, from the samples' named rewards and their weights.
+
+    Each named reward is z-scored within its group. A sample's z-scores are weighted and summed, and the sums are
+    z-scored over the batch. A sample that is None was not graded, and gets 0.
+    """
     sums: list[list[float | None]] = []
     for group in groups:
         z_scores = {}
@@ -181,12 +213,16 @@ def gdpo_advantages(groups: Sequence[Sequence[NamedRewards | None]]) -> list[lis
 
 
 def _named_rewards(sample: Sample) -> NamedRewards | None:
-    """Return the parts of a sample's reward with their weights, or None if the sample was not graded."""
+    """Return the parts of a sample's reward with their weights, by name, or None if the sample was not graded.
+
+    If the task names no parts, its whole reward is one part, beside any `overlong` penalty. Parts that are None are
+    left out. Raises `UserError` if the score has no weights and its parts do not add up to its reward.
+    """
     if not (sample.score and sample.graded):
         return None
     rewards = sample.score.rewards
     weights = sample.score.weights or {}
-    if rewards.keys() <= {"overlong"}:  # The task names no parts, so its whole reward is one.
+    if rewards.keys() <= {"overlong"}:  # The task names no parts.
         rewards = rewards | {"": sample.reward - (rewards.get("overlong") or 0.0)}
     # A task's named rewards need not be the parts of its reward, and GDPO would then train on something else.
     total = sum(value or 0.0 for value in rewards.values())
@@ -204,6 +240,7 @@ def _where_graded(advantages: Sequence[float], rewards: Rewards) -> Rewards:
 
 
 def _refuse_negative_rewards(samples: Sequence[Sample]) -> None:
+    """Raise `UserError` if any graded sample has a negative reward, which the `maxrl` advantage cannot take."""
     for sample in samples:
         if sample.score and sample.graded and sample.reward < 0:
             raise UserError(

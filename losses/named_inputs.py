@@ -20,7 +20,11 @@ LONGEST_TABLE = 1000  # A longer dict or list holds data, and is not searched fo
 
 
 def inputs_named_by(objective_class: type) -> frozenset[str]:
-    """Return the names in `ON_REQUEST` that occur in the class's methods, or in the user's code that those refer to."""
+    """Return which optional loss inputs, such as `reference_logp` or `divergence`, a user's objective class mentions.
+
+    This searches the compiled code of the class's methods, and of the user's code that they refer to, for the names in
+    `ON_REQUEST`. None of that code is run.
+    """
     home_package = objective_class.__module__.partition(".")[0]
     names: set[str] = set()
     visited: dict[int, Any] = {}  # It holds the objects too, so that no id is used again.
@@ -44,7 +48,10 @@ def inputs_named_by(objective_class: type) -> frozenset[str]:
 
 
 def _is_users_code(item: Any, home_package: str) -> bool:
-    """Whether a function or class is in the objective's own package, or else outside oneloop and all libraries."""
+    """Whether a function or class is the user's: in `home_package`, or in a file outside the installed libraries.
+
+    `home_package` is the top-level package of the user's objective. oneloop's own code never counts.
+    """
     module = getattr(item, "__module__", None) or "builtins"
     package = module.partition(".")[0]
     if package == "oneloop":
@@ -65,7 +72,7 @@ def _names_in(part: Any) -> Iterator[str]:
 
 
 def _wrapped_by(function: FunctionType) -> list[Any]:
-    """Return what the function closes over, which for a decorator's wrapper includes the decorated function."""
+    """Return the function's `__wrapped__` (or None) and its closure's values, which include any decorated function."""
     values = [vars(function).get("__wrapped__")]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if name != "__class__":
@@ -75,14 +82,21 @@ def _wrapped_by(function: FunctionType) -> list[Any]:
 
 
 def _globals_named(function: FunctionType, names: set[str]) -> list[Any]:
-    """Return the function's globals of these names, and the attributes of these names in any that are modules."""
+    """Return the values of the function's globals of these names, and of these attributes of any that are modules.
+
+    A name that is not found gives None.
+    """
     values = [function.__globals__.get(name) for name in names]
     modules = [value for value in values if isinstance(value, ModuleType)]
     return values + [vars(module).get(name) for module in modules for name in names]
 
 
 def _users_members(cls: type, home_package: str) -> list[Any]:
-    """Return the attributes that users' classes give this class. `divergence` makes an input, and so is left out."""
+    """Return the methods and other attribute values of the class and its bases, where a user wrote that class.
+
+    Nested classes are left out. So is the `divergence` method, which computes a loss input and does not read one.
+    `home_package` is the top-level package of the user's objective.
+    """
     members = []
     for base in cls.__mro__:
         if _is_users_code(base, home_package):
@@ -93,7 +107,11 @@ def _users_members(cls: type, home_package: str) -> list[Any]:
 
 
 def _contents(item: Any, home_package: str) -> list[Any]:
-    """Return the parts of a container, method, partial, property or object that may be functions."""
+    """Return the objects inside `item` that a search for a user's functions should visit next.
+
+    These are a container's items, the function and any bound arguments of a method, partial, property or decorator, or
+    the class and `__dict__` of a user's object. A container of over `LONGEST_TABLE` items gives none.
+    """
     if isinstance(item, dict | list | tuple):
         if len(item) > LONGEST_TABLE:
             return []

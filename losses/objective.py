@@ -60,6 +60,10 @@ class Objective:
     """True if a custom `token_losses` has no policy gradient at advantage 0, so that such rows need no forward pass."""
 
     def __init__(self, run: RunConfig) -> None:
+        """Store the run's config, and read the policy-loss and distillation options from its `objective` section.
+
+        If that section has no such keys, the policy options are the defaults, and `distill_options` is None.
+        """
         self.run = run
         self.config: Any = run.objective
         self.policy_options = self.config if isinstance(self.config, PolicyOptions) else PolicyOptions()
@@ -67,22 +71,36 @@ class Objective:
         self.context_kind = "none"  # what a built-in objective shows its teacher beyond the prompt
 
     def prepare(self, task: TaskFacts) -> None:
-        """Check the task before any weights load, and raise `UserError` if the objective cannot train on it."""
+        """A hook that checks the task before any weights load. By default it does nothing.
+
+        An override should raise `UserError` if the objective cannot train on the task.
+        """
 
     def author(self, seed: int) -> Author:
-        """Choose who writes one example's completions: the student, a teacher, or the reference answer."""
+        """Return who writes one example's completions: `student`, `teacher` or `reference` (the data set's answer).
+
+        By default this is the first of `authors`. An override may draw one at random with `seed`.
+        """
         return self.authors[0]
 
     def probe(self, group: Group) -> Row | None:
-        """Return a row for the teacher to score before `rows` is called. The score becomes `group.teacher_gain`."""
+        """A hook that may pick one of the group's samples, as a `Row`, for the teacher to score. The default is None.
+
+        It is called before `rows`. The teacher's mean log-probability of that sample, minus the sampler's, then becomes
+        `group.teacher_gain`.
+        """
         return None
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        """Turn a step's scored groups into training rows: samples with their weights in the loss terms."""
+        """Turn a step's scored groups into `Row`s, which are samples with loss weights. A subclass must define this."""
         raise NotImplementedError(f"{type(self).__name__} must define rows(groups)")
 
     def token_losses(self, tokens: Tokens) -> dict[str, Tensor]:
-        """Return each term's loss for every token of a micro-batch. A token's loss may depend only on its own row."""
+        """Return a micro-batch's unweighted per-token losses, in a dict by loss term.
+
+        The terms are those of `policy`, `cross_entropy`, `distill` and `entropy` that the objective uses. In an
+        override, a token's loss may depend only on the tokens of its own completion.
+        """
         losses = {}
         if "policy" in self.possible_terms:
             losses["policy"] = policy_loss(self.policy_options, tokens)
@@ -98,12 +116,16 @@ class Objective:
         return losses
 
     def divergence(self, logp: Tensor, teacher_logp: Tensor, ids: Tensor) -> Tensor:
-        """Return the student's divergence from the teacher at each token, from both full-vocabulary distributions."""
+        """Return the student's divergence from the teacher at each token, from both full-vocabulary log-probabilities.
+
+        `ids` are the completion's tokens. The config chooses KL or Jensen-Shannon, and whether it is taken over the
+        whole vocabulary, over the student's top k tokens, or at `ids` alone.
+        """
         assert self.distill_options
         return same_vocabulary_loss(self.distill_options, logp, teacher_logp, ids)
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        """Return any further metrics to log for the step."""
+        """A hook that returns further metrics to log for the training step. By default there are none."""
         return {}
 
     @property
@@ -118,7 +140,10 @@ class Objective:
 
     @functools.cached_property
     def possible_terms(self) -> frozenset[str]:
-        """The loss terms in which a row can have weight. If a user's class overrides `rows`, that is any term."""
+        """The names of the loss terms, such as `policy` or `entropy`, in which this objective can give a sample weight.
+
+        If a user's class overrides `rows`, these are all the terms.
+        """
         if is_overridden(self, "rows"):
             return frozenset(TERMS)
         if self.policy_options.entropy_bonus:
@@ -127,12 +152,16 @@ class Objective:
 
     @functools.cached_property
     def named_inputs(self) -> frozenset[str]:
-        """The on-request fields of `Tokens` that a user's class names in its code or lists in `token_inputs`."""
+        """The optional loss inputs, such as `reference_logp`, that a user's class names in code or `token_inputs`."""
         return inputs_named_by(type(self)).union(self.token_inputs)
 
     @functools.cached_property
     def requested_inputs(self) -> frozenset[str]:
-        """The costly fields of `Tokens` that the loop must compute for every row. `entropy` means its gradient."""
+        """The names of the costly per-token inputs, such as `reference_logp`, that this objective's loss needs.
+
+        They follow from the KL penalty, the entropy bonus and any custom loss. `entropy` means the entropy's gradient.
+        A teacher's inputs are left out if there is no teacher.
+        """
         requested = set()
         if self.policy_options.kl_beta:
             requested.add("reference_logp")
@@ -158,15 +187,20 @@ def is_overridden(objective: Objective, method: str) -> bool:
 
 
 def denominators(rows: Sequence[Row]) -> dict[str, float]:
-    """Return each loss term's denominator, which is the sum of its counts over all rows of all ranks.
+    """Return each loss term's denominator by the term's name: the sum of the term's `count` over these samples.
 
-    No micro-batch divides by its own size, so the gradient is the same however the rows are split up.
+    `rows` must be those of the whole optimizer step on all ranks, so that the gradient is the same however they are
+    split into micro-batches.
     """
     return {name: sum(getattr(row, name).count for row in rows if getattr(row, name)) for name in TERMS}
 
 
 def micro_batch_loss(objective: Objective, tokens: Tokens, counts: dict[str, float], sums: MetricSums) -> Tensor:
-    """Return one micro-batch's part of the step's loss, and add it to the metrics. `counts` are the `denominators`."""
+    """Return one micro-batch's part of the optimizer step's loss, and add it and its terms to the metrics in `sums`.
+
+    Each loss term is the weighted sum of its token losses, divided by its entry in `counts`, which is its denominator
+    over the whole step. A mixture of experts' load-balancing loss is added if it is turned on.
+    """
     logp = tokens.logp  # A custom loss may put another tensor into `tokens`.
     terms = {}
     if tokens.rows:
@@ -187,7 +221,11 @@ def micro_batch_loss(objective: Objective, tokens: Tokens, counts: dict[str, flo
 
 
 def trained_token_losses(objective: Objective, tokens: Tokens) -> dict[str, Tensor]:
-    """Call the objective's `token_losses`, and keep the terms in which a row of this micro-batch has weight."""
+    """Return the objective's per-token losses by term, for the terms in which a sample of `tokens` has weight.
+
+    Raises `UserError` if gradients are enabled and one of those losses has none, or if a user's `token_losses` fails or
+    returns the wrong shape.
+    """
     trained_terms = [name for name in TERMS if any(row.trains(name) for row in tokens.rows)]
     if objective.has_custom_loss:
         losses = call_custom_loss(objective, tokens, trained_terms)

@@ -25,6 +25,7 @@ class SamplerOptions(Section):
     @field_validator("sampler_mask_range")
     @classmethod
     def _check_range_holds_one(cls, value: list[float] | None) -> list[float] | None:
+        """Return the range [low, high] of probability ratios, and raise `ValueError` unless low < 1 < high."""
         if value and not value[0] < 1 < value[1]:
             raise ValueError("give a ratio below 1 and then one above it")
         return value
@@ -61,6 +62,7 @@ class TeacherConfig(Shorthand):
 
     @model_validator(mode="after")
     def _check_path_goes_with_kind(self) -> Self:
+        """Raise `ValueError` if the teacher's kind is `model` without a path, or is another kind with a path."""
         if self.kind and (self.kind == "model") != (self.path is not None):
             raise ValueError("kind `model` needs a path, and no other kind takes one")
         return self
@@ -94,6 +96,7 @@ class DistillOptions(SamplerOptions):
 
     @model_validator(mode="after")
     def _check_sampled_token_is_reverse_kl(self) -> Self:
+        """Raise `ValueError` if `sampled_token` is set and `alpha` is not 1, which is the reverse KL."""
         if self.sampled_token and self.alpha != 1:
             raise ValueError("sampled_token estimates the reverse KL, so it needs alpha: 1")
         return self
@@ -123,6 +126,7 @@ class ContextOptions(Section):
     @field_validator("context_template")
     @classmethod
     def _check_template_has_slot(cls, value: str | None) -> str | None:
+        """Return the template, and raise `ValueError` if it is set and lacks the placeholder `{context}`."""
         if value is not None and "{context}" not in value:
             raise ValueError("it must hold {context}")
         return value

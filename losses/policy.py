@@ -27,7 +27,11 @@ MASK_RANGES = {"token": (0.5, 5.0), "sequence": (0.0, 3.0)}  # IcePop's default,
 
 
 def policy_loss(options: PolicyOptions, tokens: Tokens) -> Tensor:
-    """Return each token's policy loss: the configured surrogate times the sampler correction, plus any KL penalty."""
+    """Return each token's policy loss: the configured surrogate times an importance weight, plus any KL penalty.
+
+    The importance weight corrects for the gap between the sampling engine's and the trainer's probabilities. This also
+    logs the share of clipped tokens, and the mean KL if there is a penalty.
+    """
     # dapo (the default), grpo, dr_grpo and gspo all use `clipped_loss`.
     surrogate = {"cispo": cispo_loss, "sapo": sapo_loss, "dppo": dppo_loss}.get(options.loss, clipped_loss)
     loss_T, is_clipped_T = surrogate(options, tokens)
@@ -44,12 +48,14 @@ def policy_loss(options: PolicyOptions, tokens: Tokens) -> Tensor:
 
 
 def clipped_loss(options: PolicyOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """Return PPO's loss  -min(ratio * A, clip(ratio) * A)  for each token, and whether the token was clipped."""
+    """Return PPO's loss  -min(ratio * A, clip(ratio) * A)  for each token, and whether the token was clipped.
+
+    With `loss: gspo`, the ratio is the sequence's: the geometric mean of its tokens' ratios.
+    """
     low, high = clip_range(options)
     logp_T = tokens.logp
     if options.loss == "gspo":
-        # GSPO has one ratio per sequence, the geometric mean of its tokens' ratios. Each token keeps its own gradient,
-        # so that per-token weights mean what they do in the other losses.
+        # Each token keeps its own gradient, so that per-token weights mean what they do in the other losses.
         ratio_T = ratio(logp_T, logp_T.detach() - tokens.row_mean(logp_T.detach() - tokens.old_logp))
     else:
         ratio_T = ratio(logp_T, tokens.old_logp)
@@ -59,7 +65,10 @@ def clipped_loss(options: PolicyOptions, tokens: Tokens) -> tuple[Tensor, Tensor
 
 
 def cispo_loss(options: PolicyOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """Return CISPO's loss for each token, and whether its ratio was clipped. Clipped tokens keep their gradient."""
+    """Return CISPO's loss  -clip(ratio) * A * logp  for each token, and whether the token's ratio was clipped.
+
+    The ratio is detached, so clipped tokens keep their gradient.
+    """
     low, high = clip_range(options)
     ratio_T = ratio(tokens.logp.detach(), tokens.old_logp)
     clipped_ratio_T = ratio_T.clamp(1 - low, 1 + high)
@@ -77,9 +86,11 @@ def sapo_loss(options: PolicyOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
 
 
 def dppo_loss(options: PolicyOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """Return DPPO's loss for each token, and whether the token was masked because its probability moved too far.
+    """Return DPPO's loss  -ratio * A * logp  for each token, and whether the token was masked to a loss of 0.
 
-    The trust region is on the change of the token's probability (binary total variation), and not on its ratio.
+    A token is masked if its probability has moved in its advantage's direction by more than `clip_high` (up) or
+    `clip_low` (down). That limit is on the difference of the probabilities, and not on their ratio. The ratio is
+    detached and capped.
     """
     low, high = clip_range(options)
     logp_T = tokens.logp.detach()
@@ -109,9 +120,11 @@ def ratio(numerator_logp: Tensor, denominator_logp: Tensor) -> Tensor:
 
 
 def sampler_weight(options: SamplerOptions, tokens: Tokens) -> Tensor | float:
-    """Return each token's importance weight: the trainer's probability over the engine's, capped or masked.
+    """Return each token's importance weight: the trainer's probability at sampling time over the sampling engine's.
 
-    An engine such as vLLM computes slightly other probabilities than the trainer does, even with the same weights.
+    The ratio is capped at `sampler_correction`, and if that is None the result is 1.0. With `sampler_mask`, the weight
+    is instead the token's or its sequence's ratio, or 0 if that is out of range, and the masked share is logged. An
+    engine such as vLLM differs slightly from the trainer even with the same weights.
     """
     if options.sampler_mask is None:
         return importance_weight(options.sampler_correction, tokens.old_logp, tokens.sampler_logp, tokens.sampled)

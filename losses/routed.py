@@ -72,9 +72,11 @@ class RouterOptions(Section):
 def choose_routes(
     options: RouterOptions, accuracies: Sequence[float], format_rewards: Sequence[float | None], recoverable: bool
 ) -> list[Route]:
-    """Return `grpo`, `opsd` or `sft` for each sample of one group, from the samples' rewards.
+    """Return how each sample of one group is trained: by `grpo`, `opsd` (on-policy self-distillation) or `sft`.
 
-    `recoverable` says whether the teacher can help with this prompt. A format reward of None counts as well formatted.
+    That depends on `options.mode`, on which accuracies are above `correct_threshold`, and on `recoverable`, which says
+    whether the teacher can help with this prompt. The whole group gets the same method, unless `per_completion_opsd`
+    applies. Only then can format rewards matter, and None counts as well formatted.
     """
     correct = [accuracy > options.correct_threshold for accuracy in accuracies]
     if not (options.per_completion_opsd and options.mode in ("trimode", "rlsd", "copsd_opd")):
@@ -135,7 +137,7 @@ class Routed(Grpo):
 
     @property
     def possible_routes(self) -> set[Route]:
-        """The routes that any sample can take under this config. They are found by routing made-up groups."""
+        """The training methods, of `grpo`, `opsd` (self-distillation) and `sft`, that this config can give a sample."""
         one_correct = [math.inf, -math.inf]
         all_wrong = [-math.inf, -math.inf]
         routes: set[Route] = set()
@@ -144,14 +146,18 @@ class Routed(Grpo):
         return routes
 
     def prepare(self, task: TaskFacts) -> None:
-        """Check that the task has the accuracy reward, and choose which kind of context the teacher is shown."""
+        """Check that the task has the accuracy reward, and set which kind of extra text the teacher's prompt gets.
+
+        Raises `UserError` if the task lacks either. The mode `dyme` never distils, so there this turns the teacher off
+        instead, by setting `distill_options` to None.
+        """
         config = self.config
         if config.accuracy_reward not in task.reward_names:
             raise UserError(
                 f"objective.accuracy_reward: `routed` needs a reward named '{config.accuracy_reward}', and the task "
                 f"has {', '.join(task.reward_names) or 'none'}. Add task.rewards.accuracy, or name another here."
             )
-        if config.mode == "dyme":  # This mode never distils, so it needs no teacher.
+        if config.mode == "dyme":
             self.distill_options = None
         elif config.mode in ("rlsd", "copsd_opd"):  # The reference answer would leak from the teacher to the student.
             self.context_kind = choose_context_kind(config, task, ["demonstration"])
@@ -159,10 +165,10 @@ class Routed(Grpo):
             self.context_kind = choose_context_kind(config, task, ["reference", "demonstration"])
 
     def probe(self, group: Group) -> Row | None:
-        """With `recoverable: logprob_gain`, return the row on which to measure how much the teacher helps.
+        """With `recoverable: logprob_gain`, return a `Row` of the sample on which to measure the teacher's likelihood.
 
-        That is the group's first sample that has a context, or its first sample if none has and the teacher is
-        another model. In all other cases there is nothing to measure, and the result is None.
+        That is the group's first sample for which the teacher's prompt has extra text, or its first sample if none has
+        and the teacher is another model. In all other cases there is nothing to measure, and the result is None.
         """
         if self.config.recoverable != "logprob_gain":
             return None
@@ -175,7 +181,11 @@ class Routed(Grpo):
         return Row(group.samples[0], context=Context())
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        """Return a training row for each sample, weighted as its route says, and then the references' rows for SFT."""
+        """Assign each sample to GRPO, self-distillation or SFT by the rewards, and return `Row`s of loss weights.
+
+        There is a row for each sample. One that goes to SFT gets no weight itself. In its place, a cross-entropy row of
+        its group's reference answer is appended, if there is a usable one.
+        """
         config = self.config
         # GRPO's advantages are computed over whole groups, before any sample is routed elsewhere.
         rows = super().rows(groups)
@@ -194,7 +204,10 @@ class Routed(Grpo):
         return rows + reference_rows
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        """Return the share of samples on each route, and the share that went to SFT with no reference to train on."""
+        """Return the shares of samples that went to GRPO, to self-distillation and to SFT.
+
+        A further metric is the share that went to SFT and had no reference answer to train on.
+        """
         sample_rows = [row for row in rows if row.sample.author == "student"]
         ids_with_reference = {row.sample.example_id for row in rows if row.sample.author == "reference"}
         metrics = {f"route/{name}": fmean(row.route == name for row in sample_rows) for name in get_args(Route)}
@@ -204,7 +217,12 @@ class Routed(Grpo):
         return metrics
 
     def _route_group(self, group: Group, rows: Sequence[Row]) -> list[Route]:
-        """Set the route, policy term and context of one group's rows in place. Returns the graded samples' routes."""
+        """Choose `grpo`, `opsd` (self-distillation) or `sft` for each graded sample of a group, and return the choices.
+
+        This changes `rows` in place. It sets each graded row's `route`, scales the policy weight of GRPO rows by
+        `grpo_weight`, and removes that of all other rows. Rows that are distilled get the teacher's extra prompt text
+        as `context`.
+        """
         config = self.config
         group_contexts = contexts_for_group(self.context_kind, config, group)
         graded = []
@@ -226,7 +244,11 @@ class Routed(Grpo):
         return routes
 
     def _reference_row(self, group: Group, sft_count: int, mean_length: float) -> Row | None:
-        """Return the SFT row of the group's reference answer, weighted by the `sft_count` samples that it replaces."""
+        """Return a `Row` for SFT on the group's reference answer, weighted as the `sft_count` samples that it replaces.
+
+        The result is None if `sft_count` is 0 or there is no reference answer. It is also None, with a printed note, if
+        the reference is a bare answer far shorter than `mean_length`, the mean token count of the step's samples.
+        """
         reference = group.reference
         if not (sft_count and reference):
             return None
@@ -237,14 +259,21 @@ class Routed(Grpo):
         return Row(reference, cross_entropy=term)
 
     def _distill_weight(self, row: Row) -> float:
-        """Return the factor on the row's distillation loss. With `acc_gate`, it falls as the accuracy rises."""
+        """Return the factor on a sample's distillation loss: `opsd_weight`, with `acc_gate` times max(0, 1 - accuracy).
+
+        A missing accuracy counts as 0.
+        """
         if not self.config.acc_gate:
             return self.config.opsd_weight
         accuracy = self._named_reward(row, self.config.accuracy_reward) or 0
         return self.config.opsd_weight * max(0, 1 - accuracy)
 
     def _would_replace_reasoning(self, reference: Sample, mean_length: float) -> bool:
-        """Whether to skip SFT on this reference, because it is a bare answer and the step's samples are far longer."""
+        """Whether to skip SFT on this reference answer, because it would teach the model to stop reasoning.
+
+        That is so if it has only a few words, without reasoning or tool calls, and the samples' `mean_length` in tokens
+        is far greater. It is never so with `teach_bare_answers`.
+        """
         message = reference.example.reference or {}
         has_reasoning_or_calls = any(message.get(key) for key in (*REASONING_KEYS, "tool_calls"))
         text = message.get("content", "").strip()
@@ -258,11 +287,15 @@ class Routed(Grpo):
         return row.sample.score.rewards.get(name) if row.sample.score else None
 
     def _teacher_knows_more(self, group_contexts: Sequence[Context | None]) -> bool:
-        """Whether the teacher has a context for any of a group's samples, or is another model than the student."""
+        """Whether the teacher's prompt has extra text for any of a group's samples, or the teacher is another model."""
         return any(group_contexts) or self.config.teacher.path is not None
 
     def _is_recoverable(self, group: Group, group_contexts: Sequence[Context | None]) -> bool:
-        """Whether the teacher can help with the group's prompt, by the test that `objective.recoverable` names."""
+        """Whether the teacher can help with the group's prompt, by the test that `objective.recoverable` names.
+
+        `context` passes if the teacher has extra prompt text or is another model. `logprob_gain` passes if its mean
+        log-probability is more than `recoverable_tau` above the sampler's. With `always`, or no teacher, it is true.
+        """
         if self.config.recoverable == "always" or not self.distill_options:
             return True
         if self.config.recoverable == "context":

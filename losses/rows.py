@@ -15,7 +15,12 @@ from oneloop.runtime.errors import UserError
 
 
 def prepare_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
-    """Validate an objective's rows, add the entropy bonus to them, and mark those that need no forward pass."""
+    """Validate an objective's rows (samples with their loss weights), complete them in place, and return them.
+
+    Weights and advantages become floats or arrays, and any entropy bonus gets its loss term. Under the built-in loss, a
+    missing advantage becomes 0. Where an advantage of 0 is sure to give no gradient, the row's policy weight becomes 0,
+    which can save its forward pass. Invalid rows raise `UserError`, and rows that teach nothing print a warning.
+    """
     if not isinstance(rows, Sequence) or not all(isinstance(row, Row) for row in rows):
         raise UserError(f"{type(objective).__name__}.rows must return a list of oneloop.Row.")
     skips_zero_advantage = _may_skip_zero_advantage(objective)
@@ -47,7 +52,10 @@ def _may_skip_zero_advantage(objective: Objective) -> bool:
 
 
 def _check_row(objective: Objective, row: Row) -> None:
-    """Refuse a row that has lost its images, is distilled without a teacher, or has a negative policy weight."""
+    """Raise `UserError` if a sample has lost its images, is distilled with no teacher, or has a policy weight below 0.
+
+    With a user's own loss, a negative policy weight only prints a warning.
+    """
     name = type(objective).__name__
     sample = row.sample
     # The stored ids of an image's tokens are negative. A list that a user's code has built has no such ids.
@@ -66,12 +74,16 @@ def _check_row(objective: Objective, row: Row) -> None:
 
 
 def _smallest(weight: Any) -> float:
-    """Return the smallest of a row's per-token weights, or its one weight."""
+    """Return the smallest of a sequence of per-token weights. A single float is returned as it is."""
     return weight if isinstance(weight, float) else np.min(weight)
 
 
 def _convert_numbers(objective_name: str, row: Row) -> None:
-    """Turn the row's advantage, weights and counts into floats or arrays, and refuse any that are not valid."""
+    """Convert the row's advantage, loss weights and denominator counts in place, to floats or per-token sequences.
+
+    Raises `UserError` for a value that is not finite or has the wrong shape, a negative count, or a loss term that is
+    no `Term`.
+    """
     length = row.sample.length
     if row.advantage is not None:
         row.advantage = _as_numbers(row.advantage, length, f"{objective_name} gave a row an advantage")
@@ -92,7 +104,10 @@ def _convert_numbers(objective_name: str, row: Row) -> None:
 
 
 def _as_numbers(value: Any, length: int, message_start: str) -> Any:
-    """Return `value` as a float, or as a sequence with one number for each token. A tensor becomes a numpy array."""
+    """Return `value` as a float, or as a sequence of `length` per-token numbers. A tensor of those becomes an array.
+
+    Any other shape, or a value that is no finite number, raises a `UserError` that begins with `message_start`.
+    """
     if type(value) is float and math.isfinite(value):
         return value
     try:
@@ -111,7 +126,11 @@ def _as_numbers(value: Any, length: int, message_start: str) -> Any:
 
 
 def _entropy_term(policy: Term, length: int) -> Term:
-    """Return the term for a mean over the tokens that have a policy weight, however the policy loss is averaged."""
+    """Return a sample's weights in the entropy bonus: 1 for each token with a nonzero `policy` weight, and else 0.
+
+    The term's count is the number of those tokens, so that the bonus is a mean over them. `length` is the number of the
+    sample's completion tokens.
+    """
     if isinstance(policy.weight, float | int):
         return Term(1.0, count=length) if policy.active else Term(0.0, count=0)
     mask = array("f", map(bool, policy.weight))
@@ -119,10 +138,13 @@ def _entropy_term(policy: Term, length: int) -> Term:
 
 
 def _report_missing_advantages(objective: Objective, policy_rows: Sequence[Row]) -> None:
-    """Warn of policy rows without an advantage. If no row of the first step has one, stop the run."""
+    """Warn if a sample in the policy loss has no advantage, or raise `UserError` if none has one in the first step.
+
+    This does nothing if there is a KL penalty or an entropy bonus, since those train without an advantage.
+    """
     options = objective.policy_options
     missing = sum(row.advantage is None for row in policy_rows)
-    if not missing or options.kl_beta or options.entropy_bonus:  # These two train without an advantage.
+    if not missing or options.kl_beta or options.entropy_bonus:
         return
     problem = f"{type(objective).__name__}.rows gave a row a `policy` term and no `advantage`"
     if missing == len(policy_rows) and policy_rows[0].sample.trainer_state.global_step == 0:

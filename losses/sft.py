@@ -14,5 +14,5 @@ class Sft(Objective):
     built_in_terms = ("cross_entropy",)
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        """Make a training row of each reference answer, with weight 1 on every token."""
+        """Return a `Row` for each sample, a ground-truth answer, with cross-entropy weight 1 on every token."""
         return [Row(sample, cross_entropy=Term(1.0, count=sample.length)) for sample in samples_of(groups)]

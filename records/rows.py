@@ -17,7 +17,7 @@ ON_REQUEST = ("reference_logp", "teacher_logp", "divergence", "untempered_logp")
 
 
 def pairs_of(ids: Ids) -> list[Pair]:
-    """Return a row's ids as a list with one pair of prompt and completion for each turn."""
+    """Return a sample's token ids as a list of (prompt ids, completion ids), with one pair for each turn."""
     return ids if isinstance(ids, list) else [ids]
 
 
@@ -27,6 +27,7 @@ def is_nonzero(value: Any) -> bool:
 
 
 def _is_per_token(value: Any) -> bool:
+    """Whether the value is a sequence or an array of per-token numbers, and not a single number."""
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
@@ -39,11 +40,11 @@ class Term:
 
     @property
     def active(self) -> bool:
-        """Whether any token has a weight other than 0."""
+        """Whether any token has a weight other than 0 in this loss term."""
         return is_nonzero(self.weight)
 
     def scaled(self, factor: float) -> "Term":
-        """Return the term with its weights multiplied by `factor`, and the same count."""
+        """Return a copy of this loss term with its token weights times `factor`, and its denominator `count` kept."""
         weight: Any = self.weight
         return Term([factor * value for value in weight] if _is_per_token(weight) else factor * weight, self.count)
 
@@ -82,7 +83,7 @@ class Row:
 
     @property
     def ids(self) -> Ids:
-        """The token ids that the forward pass takes."""
+        """The sample's (prompt ids, completion ids), or for a multi-turn episode a list with such a pair per turn."""
         if self.sample.turns:
             return [turn.stored.pair for turn in self.sample.turns]
         prompt_ids, completion_ids = self.sample.stored.pair
@@ -92,12 +93,18 @@ class Row:
 
     @property
     def active(self) -> bool:
-        """Whether the row has a weight in any term. Other rows count in the denominators, and are not forwarded."""
+        """Whether this sample has a nonzero weight in any loss term, and so needs a forward pass.
+
+        It is false if the weight of the sample's turn is 0. An inactive sample still counts in the loss's denominators.
+        """
         terms = (self.policy, self.cross_entropy, self.distill, self.entropy)
         return self.sample.weight != 0 and any(term and term.active for term in terms)
 
     def trains(self, term_name: str) -> bool:
-        """Whether the row has a weight in the loss term of this name."""
+        """Whether any of this sample's tokens has a nonzero weight in the loss term of this name, such as `policy`.
+
+        For `distill`, some of the sample's tokens must also line up with the teacher's tokens.
+        """
         if term_name == "distill":
             return self.is_distilled
         term = getattr(self, term_name)
@@ -105,11 +112,16 @@ class Row:
 
     @property
     def is_distilled(self) -> bool:
-        """Whether the row has a weight in the distillation term, and tokens that line up with the teacher's."""
+        """Whether this sample has a nonzero distillation weight, and tokens that line up with the teacher's."""
         return self.distill is not None and self.distill.active and len(self.sample.for_teacher.ends) > 0
 
     def needs_teacher(self, requested_inputs: Collection[str]) -> bool:
-        """Whether the teacher must run on this row, because it is distilled or the loss asks for a teacher's input."""
+        """Whether the teacher must run a forward pass on this sample.
+
+        It must if the sample has a nonzero distillation weight. If `requested_inputs` has `teacher_logp` or
+        `divergence`, it must for a sample with any nonzero loss weight. In both cases some of the sample's tokens must
+        line up with the teacher's.
+        """
         if "teacher_logp" in requested_inputs or "divergence" in requested_inputs:
             return self.active and len(self.sample.for_teacher.ends) > 0
         return self.is_distilled
@@ -160,7 +172,7 @@ class Tokens:
 
     @property
     def trainer_state(self) -> TrainerState:
-        """How far training is, for a loss that follows a schedule."""
+        """The number of finished steps, the total steps and the epoch, for a loss that follows a schedule."""
         return self.rows[0].sample.trainer_state
 
     def log_metric(self, name: str, values: Any, where: "Tensor | None" = None) -> None:
@@ -170,15 +182,15 @@ class Tokens:
         self.add_mean(f"policy/{name}", values, None if where is None else where.bool())
 
     def row_sum(self, values: "Tensor") -> "Tensor":
-        """Return, for each token, the sum of `values` over the token's row."""
+        """Return, for each token, the sum of the per-token `values` over the completion that the token is in."""
         if not values.is_floating_point():
             values = values.float()
         return values.new_zeros(len(self.rows)).index_add(0, self.row, values)[self.row]
 
     def row_mean(self, values: "Tensor") -> "Tensor":
-        """Return, for each token, the mean of `values` over the token's row."""
+        """Return, for each token, the mean of the per-token `values` over the completion that the token is in."""
         return self.row_sum(values) / self.row_sum(values.new_ones(len(values)))
 
     def by_row(self, values: "Tensor") -> tuple["Tensor", ...]:
-        """Split per-token values into one tensor for each row."""
+        """Split a flat tensor of per-token values into one tensor for each completion of the micro-batch."""
         return values.split([row.sample.length for row in self.rows])

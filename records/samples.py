@@ -34,7 +34,7 @@ class Example:
 
     @property
     def reference(self) -> Message | None:
-        """The reference answer as an assistant message, or None if it has neither text nor tool calls."""
+        """The example's ground-truth answer as an assistant message, or None if it has no text and no tool calls."""
         message = (self.reply or {}) | {"role": "assistant", "content": self.completion or ""}
         return message if message["content"].strip() or message.get("tool_calls") else None
 
@@ -117,6 +117,10 @@ class ProcessorIds(list[int]):
     """
 
     def __init__(self, stored_ids: Sequence[int], image_token_id: int) -> None:
+        """Fill the list with `stored_ids`, with `image_token_id` in place of each negative id, which marks an image.
+
+        The original `stored_ids` are kept as an attribute.
+        """
         super().__init__(image_token_id if token < 0 else int(token) for token in stored_ids)
         self.stored_ids = stored_ids
         self.image_token_id = image_token_id
@@ -129,12 +133,17 @@ class _ListField:
         self.name = name
 
     def __get__(self, sample: "Sample | None", owner: type) -> Any:
+        """Return this field of the sample, such as its completion ids, as a list. On the class, return the default.
+
+        An `array.array` in `sample.stored` is replaced by that list, so that in-place edits last. In `prompt_ids`, the
+        negative ids that mark images are returned as the model's image token id.
+        """
         if sample is None:  # `dataclass` asks for the field's default in this way.
             return getattr(NO_TOKENS, self.name)
         values = getattr(sample.stored, self.name)
         if isinstance(values, array):
             values = values.tolist() if values.typecode == "f" else id_list(values)
-            self.__set__(sample, values)  # From now on the loop reads the list, which the caller may edit in place.
+            self.__set__(sample, values)
         if self.name == "prompt_ids":
             if hasattr(values, "tolist"):  # This list is not kept, since each turn would hold its whole history.
                 values = id_list(values.tolist())
@@ -143,6 +152,11 @@ class _ListField:
         return values
 
     def __set__(self, sample: "Sample", values: Any) -> None:
+        """Store the values as this field of `sample.stored`.
+
+        Prompt ids with images that were read from a sample, and not edited, are stored in their original form, in which
+        a negative id says which image a token belongs to.
+        """
         if isinstance(values, ProcessorIds) and values == ProcessorIds(values.stored_ids, values.image_token_id):
             values = values.stored_ids
         sample.stored = sample.stored._replace(**{self.name: values})
@@ -191,6 +205,7 @@ class Sample:
     tool_use: dict[str, float] | None = field(default=None, kw_only=True)  # counts of calls, errors and seconds
 
     def __init_subclass__(cls) -> None:
+        """Raise `TypeError` for a subclass that redefines `completion_ids`, as `dataclass(slots=True)` does."""
         if "completion_ids" in vars(cls):  # A slot of that name would hide the field from the loop.
             raise TypeError(f"{cls.__name__} subclasses Sample, so it cannot have slots. Remove slots=True.")
 
@@ -211,7 +226,7 @@ class Sample:
 
     @property
     def graded(self) -> bool:
-        """Whether the task gave the sample a reward of its own."""
+        """Whether the task graded the sample. It is false before scoring, and if no reward could be computed."""
         return self.score is not None and self.score.graded
 
     @property
@@ -222,14 +237,21 @@ class Sample:
 
     @property
     def for_teacher(self) -> Alignment:
-        """The completion in the teacher's tokens. With the student's vocabulary, each token is a span of its own."""
+        """The completion in the teacher's token ids, with the ends of the spans in which both tokenizations line up.
+
+        A span is a run of tokens that covers the same bytes in both. If the teacher has the student's vocabulary, the
+        ids are the sample's own, and each token is a span.
+        """
         each_token = range(1, self.length + 1)
         return self.alignment or Alignment(self.stored.completion_ids, each_token, each_token)
 
     def with_completion(
         self, ids: Sequence[int], logprobs: Sequence[float] | None = None, truncated: bool = False
     ) -> "Sample":
-        """Return a copy of the sample that has this completion. The caller sets the copy's `text`."""
+        """Return a shallow copy of the sample with these completion ids, log-probabilities and `truncated` flag.
+
+        The ids are not decoded, so the caller must set the copy's `text`.
+        """
         sample = copy.copy(self)
         sample.stored = StoredTokens(self.stored.prompt_ids, ids, logprobs)
         sample.truncated = truncated
@@ -237,7 +259,11 @@ class Sample:
 
 
 def join_turns(turns: Sequence[Sample]) -> Sample:
-    """Make one sample of an episode's turns, with their completion ids and log-probabilities end to end."""
+    """Make one sample of an episode's turns, with their completion ids and log-probabilities end to end.
+
+    The sample has the first turn's prompt, the last turn's text and the weight 1, and keeps the turns in `turns`. It
+    counts as truncated if any turn is.
+    """
     ids, logprobs = array("i"), array("f")
     for turn in turns:
         ids.extend(turn.stored.completion_ids)
@@ -276,12 +302,12 @@ class JointAction:
 
     @property
     def graded(self) -> bool:
-        """Whether the task gave the action a reward of its own."""
+        """Whether the task graded these completions, one from each agent, so that their reward is no stand-in."""
         return self.score is not None and self.score.graded
 
     @property
     def reward(self) -> float:
-        """The total reward, which the action's agents share."""
+        """The total reward that the agents share for their completions of this turn. They must have been scored."""
         assert self.score is not None, "this action has not been scored"
         return self.score.reward
 
@@ -319,7 +345,7 @@ class ExampleState:
 
 
 def groups_of(states: Iterable[ExampleState]) -> list[Group]:
-    """Return the groups of all these examples in one list."""
+    """Return the groups of samples of all these examples in one flat list."""
     return [group for state in states for group in state.groups]
 
 

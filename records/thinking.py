@@ -76,10 +76,12 @@ def answer_of(text: str) -> str:
 
 
 def split_leading_block(text: str) -> tuple[str, str] | None:
-    """Split a turn into its reasoning and the rest. Return None unless it begins with a template's tag or channel.
+    """Split an assistant turn's text into (reasoning, rest), without the think tags around the reasoning.
 
-    The result is for rendering the turn again. So a tag that the text only mentions stays in the text, and so does any
-    of the `PROMPTED_TAGS`.
+    The turn must begin with a chat template's think tag or reasoning channel, or close a think block that its prompt
+    opened. A turn that begins with a template's answer marker, such as `<|START_RESPONSE|>`, has the reasoning "". Any
+    other turn gives None, also if it only mentions a tag, or uses `<thinking>` or `<reasoning>`, which no chat template
+    knows.
     """
     stripped = text.lstrip()
     for opener, closer in (TAGS | CHANNELS).items():
@@ -108,7 +110,10 @@ def _strip_frame(text: str) -> str:
 
 
 def split_trailing_tags(prompt: str) -> tuple[str, str]:
-    """Split a rendered prompt before the think tags that end it. They are an open block, an empty block, or nothing."""
+    """Split a rendered prompt into (text, the think tags that end it), such as `<think>` or an empty think block.
+
+    The second part is "" if the prompt does not end in think tags.
+    """
     tags = _TRAILING_TAGS.search(prompt, max(0, len(prompt) - _PROMPT_TAIL_CHARACTERS))
     if not tags:
         return prompt, ""

@@ -38,7 +38,11 @@ def run_groups_of_episodes(
     examples: Sequence[ExampleState],
     sampling: Sampling,
 ) -> None:
-    """Run `rollout.group_size` episodes of each example, and give it a group of them. All ranks must call this."""
+    """Run and score `rollout.group_size` multi-turn episodes of each example. All ranks must call this.
+
+    Each example's `groups` is set to one group, with one sample per episode. An episode that could not be graded gets
+    the mean reward of its group.
+    """
     group_size = spec.config.rollout.group_size
     episodes = [
         ExampleState(
@@ -62,7 +66,11 @@ def run_episodes(
     episodes: Sequence[ExampleState],
     sampling: Sampling,
 ) -> None:
-    """Run each episode to its end and score it. It then has one group, of one sample. All ranks must call this."""
+    """Sync the engine's weights, and run and score each multi-turn episode to its end. All ranks must call this.
+
+    The ranks share the episodes out, and then exchange the results. So on every rank, each episode's `groups` ends up
+    as one group of one sample, which holds all its turns.
+    """
     with timer("sync"):
         engine.sync(network)
     local_samples: list[Sample] = []
@@ -81,12 +89,13 @@ def run_episodes(
 
 
 def _local_batches(episodes: Sequence[ExampleState], engine: Engine) -> Iterator[list[ExampleState]]:
-    """Yield this rank's episodes, as many at a time as its engine can run.
+    """Yield this rank's share of the episodes, in batches of as many as its sampling engine can run at once.
 
-    An example's episodes stay together, so that they share their prompt, unless an engine would then have no work.
+    An example's episodes stay on one rank, so that they share their prompt, unless an engine would then have no work.
+    Under tensor parallelism, only each engine's first rank gets any.
     """
     engine_index, rank_in_engine = divmod(ranks.rank(), engine.ranks_per_copy)
-    if rank_in_engine > 0:  # Under tensor parallelism, an engine's first rank runs the episodes.
+    if rank_in_engine > 0:
         return
     engine_count = ranks.world_size() // engine.ranks_per_copy
     groups = [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.example_id)]
@@ -120,7 +129,11 @@ class StreamWriter:
         self.pending: dict[int, Sample] = {}  # the turns that the engine is writing, by their episodes' keys
 
     def __call__(self, ready: Ready) -> list[ExampleState]:
-        """Submit the new prompts, and return the episodes whose turn has finished. In lock step, wait for all."""
+        """Submit these episodes' next prompts to the engine, and return the episodes whose completion has finished.
+
+        Those may include episodes of earlier calls. Each finished completion is decoded, and appended to its episode's
+        `groups` as a group of one sample. In lock step, this waits until every submitted prompt is completed.
+        """
         spec = self.spec
         requests = {}
         for episode, (sample,) in ready:
@@ -151,9 +164,10 @@ def _as_one_sample(episode: ExampleState) -> Sample:
 
 
 def _add_up_turn_scores(episode: ExampleState) -> Sample:
-    """Return the episode as one sample, whose reward is the sum of the rewards that the task gave its turns.
+    """Return a finished episode as one sample, whose total and named rewards are the sums over its turns.
 
-    An earlier turn without a grade adds nothing. If the last turn has no grade, the episode has none.
+    An earlier turn without a grade adds nothing to the total. If the last turn has no grade, the episode has none. The
+    feedback is the latest that any turn got. A metric is the last turn's, or else the mean over the turns.
     """
     sample = _as_one_sample(episode)
     scores = [turn.score for turn in sample.turns if turn.score]
@@ -174,7 +188,12 @@ def _add_up_turn_scores(episode: ExampleState) -> Sample:
 
 
 def _score_at_the_end(spec: PhaseSpec, played: dict[ExampleState, ToolEpisodeRecord]) -> list[Sample]:
-    """Return each episode with tools as one sample, scored by the task's rewards plus its environment's own reward."""
+    """Join each finished tool-use episode into one sample, score it, and return the samples.
+
+    The reward is the task's plus the environment's own. `played` has each episode's messages, tool counts and
+    environment. A sample keeps the first two, and has the environment only while the reward functions run. A note is
+    printed if environments that make up their own problems gave all episodes the same prompt.
+    """
     samples = [_as_one_sample(episode) for episode in played]
     for sample, record in zip(samples, played.values(), strict=True):
         sample.messages = record.messages
@@ -198,7 +217,11 @@ def _score_at_the_end(spec: PhaseSpec, played: dict[ExampleState, ToolEpisodeRec
 
 
 def _with_environments_reward(score: Score, played: ToolEpisodeRecord) -> Score:
-    """Add the environment's reward to the task's score. That reward alone is a grade, unless a task's reward failed."""
+    """Return a copy of the task's score with the environment's reward, from `played`, added to its total and parts.
+
+    The environment's reward alone makes the score graded, unless one of the task's reward functions failed. If the
+    environment's `get_reward` failed, the score is ungraded.
+    """
     earned = [reward for reward in played.rewards.values() if reward is not None]
     has_failed = any((score.failures or {}).values())
     is_graded = score.graded or (bool(earned) and not has_failed)
@@ -230,7 +253,11 @@ class _PackedEpisode(NamedTuple):
 
 
 def _exchange(episodes: Sequence[ExampleState], local_samples: Sequence[Sample], max_tokens: int) -> None:
-    """Send each rank's finished episodes to all ranks, and leave every episode with one group of its one sample."""
+    """All-gather each rank's finished episodes, `local_samples`, into `episodes`. All ranks must call this.
+
+    Each episode gets its sample as its only group and its only `history` entry, and its `ended` is set. `max_tokens`,
+    the context window's size, only decides in how many pieces the data is sent.
+    """
     pieces = ranks.pieces_for(len(episodes) * max_tokens)
     all_packed = ranks.unshard([_pack(sample) for sample in local_samples], pieces)
     for episode, packed in zip(episodes, all_packed, strict=True):
@@ -246,7 +273,11 @@ def _exchange(episodes: Sequence[ExampleState], local_samples: Sequence[Sample],
 
 
 def _pack(sample: Sample) -> _PackedEpisode:
-    """Compact an episode for sending to other ranks, so that the history that its turns share is sent only once."""
+    """Return a compact copy of an episode's sample for sending to other ranks.
+
+    Its turns lose their example and prompt ids. Turns that continue each other share one sequence of ids instead, of
+    which each turn's prompt is a prefix.
+    """
     pairs = [turn.stored.pair for turn in sample.turns]
     histories = []
     for continuing_turns in runs_of_turns(pairs):

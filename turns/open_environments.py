@@ -27,6 +27,7 @@ class OpenEnvironments:
     """Makes each episode's environment instance, and keeps track of those that still have to be closed."""
 
     def __init__(self, workers: Workers[ExampleState]) -> None:
+        """Start with no open environments, and register a clean-up that closes any open ones if the run fails."""
         self.workers = workers
         self.unclosed: dict[ExampleState, _Unclosed] = {}
         failure.CLEAN_UPS.append(self._close_after_a_failure)
@@ -40,9 +41,9 @@ class OpenEnvironments:
         return instance
 
     def close_all(self) -> None:
-        """Close every open environment on the thread that made it, and let the worker threads end.
+        """Abandon any running tool calls, close each open environment on the thread that made it, and end the threads.
 
-        If an environment fails to close, the user only gets a note, since its episode is complete.
+        A `close` that fails or times out only prints a note. This also unregisters the clean-up for a failed run.
         """
         self.workers.give_up()  # Calls are still running only if something has failed.
         factories = {episode: unclosed.factory for episode, unclosed in list(self.unclosed.items())}
@@ -57,7 +58,10 @@ class OpenEnvironments:
         failure.CLEAN_UPS.remove(self._close_after_a_failure)
 
     def _close(self, episode: ExampleState) -> Any:
-        """Call `close` on the episode's environment, unless another thread has done so. It may return an awaitable."""
+        """Take the episode's environment off the open ones, and return what its `close` returns, maybe an awaitable.
+
+        This does nothing if another thread has taken it already.
+        """
         unclosed = self.unclosed.pop(episode, None)
         return unclosed.close() if unclosed else None
 

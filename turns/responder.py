@@ -16,22 +16,26 @@ class Responder(Protocol):
 
     @property
     def is_busy(self) -> bool:
-        """Whether any episode is waiting for the responder, such as for a tool's result."""
+        """Whether any episode is still waiting for the response to a model's turn, such as for a tool's result."""
 
     def begin(self, episodes: Sequence[ExampleState]) -> Ready:
-        """Start the episodes, and return those whose first prompt is ready."""
+        """Start the episodes, and return those whose first prompt is ready, each with one prompt-only sample per agent.
+
+        The others are returned by later calls of `respond`.
+        """
 
     def respond(self, answered: Sequence[ExampleState], wait: bool) -> Ready:
-        """React to the episodes that have a new turn, and return any whose next prompt is ready.
+        """React to the model's new turn in each `answered` episode, such as by scoring it or running its tool calls.
 
-        With `wait`, block until at least one is ready or all have ended.
+        Returns the episodes whose next prompt is ready, each with one prompt-only sample per agent. With `wait`, this
+        blocks until at least one is ready or all have ended.
         """
 
 
 def run_turns(
     episodes: Sequence[ExampleState], write: Callable[[Ready], Sequence[ExampleState]], responder: Responder
 ) -> None:
-    """Alternate between the model and the responder until every episode has ended.
+    """Alternate between the model and `responder`, which is a task or tools, until every multi-turn episode has ended.
 
     `write` hands prompts to the model, and returns the episodes whose turn is finished. Either side may return only
     some of the episodes that it was given, and the rest in a later call, so that neither waits for the other.

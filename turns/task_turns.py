@@ -31,9 +31,11 @@ def run_turns_in_groups(
     episodes: Sequence[ExampleState],
     add_groups: Callable[[Sequence[ExampleState], Sequence[Sample]], None],
 ) -> None:
-    """Take all examples through each turn as one batch, with a group of samples per agent. All ranks must call this.
+    """Run a multi-turn or multi-agent rollout, in which all examples take each turn together. All ranks must call this.
 
-    `add_groups(episodes, pending)` samples one agent's group for each episode, from that episode's pending sample.
+    In each turn, every agent samples a group of replies, the task scores them, and the next turn's prompts build on one
+    chosen reply per agent. `add_groups(episodes, pending)` must sample one agent's group from each episode's
+    prompt-only sample in `pending`, and append it to that episode's `groups`.
     """
 
     def write(ready: Ready) -> list[ExampleState]:
@@ -60,11 +62,18 @@ class TaskTurns:
     is_busy = False
 
     def begin(self, episodes: Sequence[ExampleState]) -> Ready:
-        """Return each episode with its first prompts."""
+        """Get and tokenize the task's first prompts, and return each episode with one prompt-only sample per agent.
+
+        A prompt that is empty or too long raises `UserError`.
+        """
         return self._next_prompts(episodes)
 
     def respond(self, answered: Sequence[ExampleState], wait: bool) -> Ready:
-        """Score the episodes' new replies, choose one of each to build on, and return those that have a next turn."""
+        """Score the new replies of the `answered` episodes, and add one reply per agent to each episode's history.
+
+        Episodes that are over get `ended` set. The others are returned, each with one sample per agent that holds its
+        next prompt. `wait` is ignored.
+        """
         actions_by_episode = [self._joint_actions(episode) for episode in answered]
         if self.is_scored:
             with self.timer("score"):
@@ -74,7 +83,11 @@ class TaskTurns:
         return self._next_prompts([episode for episode in answered if not episode.ended])
 
     def _next_prompts(self, episodes: Sequence[ExampleState]) -> Ready:
-        """Get and tokenize each agent's next prompt. An episode whose prompt has grown too long ends here."""
+        """Get and tokenize the task's next prompts, and return each episode with one prompt-only sample per agent.
+
+        A first prompt that is empty or too long raises `UserError`. A later prompt that is too long ends its episode
+        with a warning, and that episode is left out. With `on_all_ranks`, all ranks must call this.
+        """
         if not episodes:
             return []
         spec, rollout = self.spec, self.spec.config.rollout
@@ -106,18 +119,26 @@ class TaskTurns:
         return ready
 
     def _tokenize(self, prompt: Prompt, episode: ExampleState) -> Any:
-        """Return a prompt's token ids. In a whole episode they continue the last turn's ids where possible."""
+        """Return the token ids of an episode's next prompt.
+
+        If this rank runs the episode alone, they extend the last turn's exact ids where possible. A later turn's prompt
+        that is too long to tokenize gives dummy ids that are over the length limit.
+        """
         spec = self.spec
         if not episode.history:
             return encode_example_prompt(spec.chat, prompt, episode.example)
         try:
             ids = None if self.on_all_ranks else self._continue_ids(last_turn(episode), prompt)
             return encode_example_prompt(spec.chat, prompt, episode.example) if ids is None else ids
-        except TextTooLong:  # The text is too long to be tokenized at all, so any ids over the limit stand for it.
+        except TextTooLong:
             return range(spec.later_prompt_limit + 1)
 
     def _continue_ids(self, turn: Sample, prompt: Prompt) -> np.ndarray | None:
-        """Return the last turn's exact ids plus those of what the new prompt adds, or None if it edits the history."""
+        """Return the ids of `prompt` as the last turn's exact prompt and completion ids, plus the ids of the new text.
+
+        The result is None if `prompt` does not continue that turn unchanged. It is also None, with a printed note, if
+        the chat template cannot render the new messages on their own.
+        """
         chat, example = self.spec.chat, turn.example
         if not chat.uses_chat_template:
             old_text = chat.render(turn.prompt, example) + turn.text
@@ -147,14 +168,21 @@ class TaskTurns:
         return next_prompt_ids(turn, ids_between)
 
     def _joint_actions(self, episode: ExampleState) -> list[JointAction]:
-        """Combine the agents' replies of this turn: the nth of each agent, or with `joint: cross` every combination."""
+        """Return the combinations of one reply per agent from the episode's latest turn, for the task to score.
+
+        The nth combination has the nth reply of each agent. With `joint: cross`, every combination is returned.
+        """
         rollout = self.spec.config.rollout
         replies = [group.samples for group in episode.groups[-rollout.agents :]]
         combinations = itertools.product(*replies) if rollout.joint == "cross" else zip(*replies, strict=True)
         return [JointAction(episode.example, list(samples), episode.history) for samples in combinations]
 
     def _hand_off(self, episode: ExampleState, actions: Sequence[JointAction]) -> None:
-        """Add the best action or a random one to the episode's history, and mark the episode if it has ended."""
+        """Choose which of a turn's `actions` (one reply per agent) the next turn builds on, and add it to the history.
+
+        It is the best-rewarded or a random one, as `rollout.handoff` says. `episode.ended` is set if the actions' mean
+        reward reaches `stop_reward`, the chosen one's score says `done`, or this was the last turn.
+        """
         rollout = self.spec.config.rollout
         if rollout.handoff == "best":
             chosen = max(actions, key=lambda action: (action.graded, action.reward))

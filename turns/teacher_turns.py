@@ -22,9 +22,10 @@ def sample_from_teacher(
     seeds: Sequence[int],
     sampling: Sampling,
 ) -> list[Sample]:
-    """Have the teacher complete each pending sample, and return the completions in the student's token ids.
+    """Have the teacher complete each prompt in `pending`, and return new samples in the student's token ids.
 
-    It samples with the built-in engine, since vLLM holds the student. All ranks must call this.
+    It samples with the built-in engine, since vLLM holds the student. A completion that leaves no tokens for the
+    student becomes an end token with weight 0, and a warning is printed. All ranks must call this.
     """
     assert spec.teacher, "only an objective with a teacher can have it write"
     chat, for_student = spec.teacher.chat, spec.teacher.for_student
@@ -61,9 +62,10 @@ def sample_from_teacher(
 
 
 def measure_gains(spec: PhaseSpec, agents: Agents, teachers: Sequence[Teacher], groups: Sequence[Group]) -> None:
-    """Set `teacher_gain` on each group for which the objective's `probe` names a row. All ranks must call this.
+    """Set each group's `teacher_gain`: the teacher's mean log-probability of one of its samples, minus the sampler's.
 
-    The gain is the teacher's mean log-probability of that row's tokens, minus the sampler's.
+    The objective's `probe` picks that sample, and a group for which it returns None is skipped. The gain is 0 if none
+    of the sample's tokens line up with the teacher's. All ranks must call this.
     """
     assert spec.teacher
     group_by_row: dict[Row, Group] = {}

@@ -57,7 +57,8 @@ def run_tool_call(
     """Run one of the model's tool calls, and return its result or its error as text. Use it with `yield from`.
 
     The generator yields the `Job` that calls the tool, and must be sent the job's outcome. The call's duration is added
-    to `tool_use`. A failure affects this call alone, except that a `UserError` stops the run.
+    to `tool_use["seconds"]`. A tool's first exception and its first timeout also print a warning. Only a `UserError`
+    from the tool is raised again, which stops the run.
     """
     if call.parse_error:
         return ToolResult(f"The call cannot be read ({call.parse_error}).", "unreadable")
@@ -85,7 +86,7 @@ def run_tool_call(
     tool_use["seconds"] += outcome.seconds
     if outcome.error is None:
         return ToolResult(outcome.value)
-    if isinstance(outcome.error, UserError):  # This is how a tool stops the run on purpose.
+    if isinstance(outcome.error, UserError):
         raise outcome.error
     if isinstance(outcome.error, TimeLimitExceeded):
         _warn_of_failure(call.name, timeout_message, options, timed_out=True)
@@ -104,7 +105,8 @@ def _warn_of_failure(tool: str, text: str, options: RolloutConfig, timed_out: bo
 def truncate_middle(control: ControlTokens, text: str, max_tokens: int, tool_use: dict[str, float]) -> str:
     """Cut characters from the middle of the text until it has at most `max_tokens` tokens, and return what is left.
 
-    A marker says how many characters were cut, and is kept even if it alone is too long. `tool_use` counts the cut.
+    A marker says how many characters were cut, and is kept even if it alone is too long. A cut adds 1 to
+    `tool_use["cut"]`. Lone surrogates in the text are replaced. `control` is used to count the tokens.
     """
     kept_characters = min(len(text), max_tokens * CHARACTERS_PER_TOKEN, MAX_TEXT_BYTES // 8)
     while True:
@@ -125,7 +127,7 @@ def truncate_middle(control: ControlTokens, text: str, max_tokens: int, tool_use
 
 
 def hint_about_threads(message: str, options: RolloutConfig) -> str:
-    """Return a hint to append to an error message that mentions threads, if tools run on threads, or else nothing."""
+    """Return a hint to append to an error message that mentions threads, if tools run on threads, or else ""."""
     if "thread" in message.lower() and _calls_run_on_threads(options):
         return "\nWith rollout.tool_concurrency unset, all plain calls run on the main thread."
     return ""

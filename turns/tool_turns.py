@@ -59,6 +59,10 @@ class ToolTurns:
     """
 
     def __init__(self, spec: PhaseSpec, timer: Stopwatch) -> None:
+        """Set up the workers that run tool calls, and empty tables for the episodes.
+
+        This also registers a clean-up that closes the episodes' environments if the run fails.
+        """
         assert spec.toolbox
         self.spec = spec
         self.toolbox = spec.toolbox
@@ -75,6 +79,7 @@ class ToolTurns:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Abandon any running tool calls, and close all of the episodes' environments."""
         self.environments.close_all()
 
     @property
@@ -83,7 +88,11 @@ class ToolTurns:
         return self.workers.is_busy
 
     def begin(self, episodes: Sequence[ExampleState]) -> Ready:
-        """Start the episodes, which makes and resets their environments. Returns those whose first prompt is ready."""
+        """Start the tool-use episodes, which makes and resets their environments, and wait for a first prompt.
+
+        Returns the episodes whose first prompt is ready, each with a prompt-only sample. Later calls of `respond`
+        return the others.
+        """
         prompts = get_prompts(self.spec.task, episodes, agents=1)
         self.played = {episode: ToolEpisodeRecord() for episode in episodes}
         self.generators = {
@@ -93,9 +102,10 @@ class ToolTurns:
         return self.respond(episodes, wait=True)
 
     def respond(self, answered: Sequence[ExampleState], wait: bool) -> Ready:
-        """Start the tool calls in these episodes' new turns, and return all episodes whose next prompt is ready.
+        """Start the tool calls in the `answered` episodes' new turns, or end those episodes that are over.
 
-        With `wait`, block until at least one is ready or no call is left. In lock step, always wait for all calls.
+        Returns all episodes whose next prompt is ready, each with a prompt-only sample. With `wait`, this blocks until
+        at least one is ready or no call is left. With `rollout.lock_step`, it always waits for all calls.
         """
         for episode in answered:
             self._resume(episode, None)
@@ -110,12 +120,19 @@ class ToolTurns:
         return [(episode, [self.pending_samples.pop(episode)]) for episode in ready_episodes]
 
     def _resume_after_finished_jobs(self, wait: bool) -> None:
-        """Resume each episode whose job has finished, with that job's outcome."""
+        """Poll the workers, and resume each episode whose tool or environment call has ended, with that call's outcome.
+
+        Polling also starts queued calls. With `wait`, it blocks briefly if no call has ended yet.
+        """
         for episode, outcome in self.workers.poll(wait):
             self._resume(episode, outcome)
 
     def _resume(self, episode: ExampleState, outcome: JobOutcome | None) -> None:
-        """Run the episode's generator up to its next `yield`, and queue the job or pending sample that it yields."""
+        """Send `outcome` into the episode's generator, and queue what the generator yields next, unless it ends.
+
+        A call to a tool or an environment goes to the workers, and a prompt for the model into `pending_samples`.
+        `outcome` is that of the last call, or None at the start and after a model's turn.
+        """
         try:
             request = self.generators[episode].send(outcome)
         except StopIteration:
@@ -126,7 +143,12 @@ class ToolTurns:
             self.pending_samples[episode] = request
 
     def _play(self, episode: ExampleState, task_prompt: Prompt, played: ToolEpisodeRecord) -> EpisodeGenerator:
-        """Play one episode: reset its environment, alternate between the model and the tools, and get the reward."""
+        """Play one tool-use episode: make and reset its environment, alternate model and tools, and get its reward.
+
+        This generator yields a `Job` for each call into the user's code, and must be sent its outcome. For each of the
+        model's turns it yields a prompt-only sample, and must be resumed once the episode has the completion. It fills
+        `played` with the environment, messages, tool counts and reward, and sets `episode.ended`.
+        """
         spec = self.spec
         example = episode.example
         functions = self.toolbox.functions
@@ -166,7 +188,9 @@ class ToolTurns:
     ) -> Generator[Job, Any, list[Message]]:
         """Run one turn's tool calls one after another, count them in `tool_use`, and return a message for each result.
 
-        Long results are truncated, so that together they take about half of the context's `free_tokens` at most.
+        Long results lose their middle, to fit `max_tool_result_tokens` and so that together they take about half of the
+        context window's `free_tokens` at most. A failed call's message is `{"error": TEXT}`. Use this with `yield
+        from`.
         """
         fair_share = free_tokens // (2 * len(calls))
         max_tokens = max(MIN_RESULT_TOKENS, min(self.options.max_tool_result_tokens, fair_share))
@@ -185,7 +209,11 @@ class ToolTurns:
     def _record_environment_reward(
         self, factory: EnvironmentFactory, episode: ExampleState, played: ToolEpisodeRecord
     ) -> Generator[Job, Any, None]:
-        """Call the environment's `get_reward`, and store the reward in `played`."""
+        """Call the environment's `get_reward`, and store the reward in `played.rewards`. Use this with `yield from`.
+
+        A failed call or an invalid reward raises `UserError`. But if one of the episode's tool calls has timed out, a
+        failed call only stores None, sets `played.reward_failed` and prints a note.
+        """
         try:
             reward = yield from self._call_environment(factory, "get_reward", episode, played.environment.get_reward)
         except UserError as error:
@@ -198,13 +226,17 @@ class ToolTurns:
         played.rewards[factory.name] = _checked_reward(reward, factory)
 
     def _read_turn(self, turn: Sample) -> tuple[Message, list[ToolCall]]:
-        """Return what the model wrote as an assistant message, and the tool calls in it."""
+        """Parse the model's completion, and return it as an assistant message, with the list of tool calls in it."""
         if not self.spec.call_parser:
             return {"role": "assistant", "content": turn.text}, []
         return self.spec.call_parser.read(turn.open_tag + turn.text, self.spec.chat.tools(turn.example))
 
     def _why_episode_ends(self, turn: Sample, calls: Sequence[ToolCall]) -> Ending | None:
-        """Return why the episode ends with this turn, or None if the turn's tool calls are to be run."""
+        """Return why the episode ends with this turn, or None if the turn's tool calls are to be run.
+
+        The reason is `truncated` (at `max_new_tokens`), `context` (at the context window's end), `reply` (no tool was
+        called) or `turns` (at the limit on turns).
+        """
         if turn.truncated:
             return "truncated" if turn.length == self.options.max_new_tokens else "context"
         if not calls:
@@ -216,9 +248,10 @@ class ToolTurns:
     def _first_prompt(
         self, example: Example, task_prompt: Prompt, observation: str, tool_use: dict[str, float]
     ) -> tuple[list[Message], np.ndarray]:
-        """Return an episode's first messages and their token ids: the task's prompt, plus the text from `reset`.
+        """Return an episode's first messages and their token ids: the task's prompt, plus `observation` from `reset`.
 
-        The task's prompt was measured at start-up. The text from `reset` is truncated if it leaves no room for a reply.
+        An observation that leaves no room for a reply loses its middle, which prints a note and is counted in
+        `tool_use`. Raises `UserError` if the prompt is still too long.
         """
         ids_without_observation = self._encode_first_prompt(with_observation(task_prompt, ""), example)
         free_tokens = self.spec.max_model_len - self.options.max_new_tokens - len(ids_without_observation)
@@ -233,24 +266,28 @@ class ToolTurns:
         return prompt, ids
 
     def _encode_first_prompt(self, prompt: list[Message], example: Example) -> np.ndarray:
-        """Tokenize a first prompt. Episodes with the same example and the same prompt share one array of ids."""
+        """Return the token ids of an episode's first prompt. The array is cached by example and prompt, and shared."""
         key = (id(example), repr(prompt))
         if key not in self.first_prompt_cache:
             self.first_prompt_cache[key] = np.array(encode_example_prompt(self.spec.chat, prompt, example), np.int32)
         return self.first_prompt_cache[key]
 
     def _prompt_ids_with_results(self, turn: Sample, calls: Sequence[ToolCall], results: Sequence[Message]) -> Any:
-        """Return the next prompt's token ids: this turn's exact prompt and completion, and then the tools' results."""
+        """Return the next prompt's token ids: this turn's exact prompt and completion, and then the tools' results.
+
+        If the chat template cannot render several results, they are joined into one. If it cannot render that either,
+        this raises `UserError`. Results that are too long to tokenize give dummy ids that are over the length limit.
+        """
         chat = self.spec.chat
         last_id = turn.stored.completion_ids[-1]
         names = [call.name for call in calls]
         try:
             tools = chat.tools(turn.example)
             result_ids = chat.ids_between_turns(last_id, names, results, tools)
-            if result_ids is None:  # Some chat templates take only one call a turn, so the results are joined into one.
+            if result_ids is None:  # Some chat templates take only one call a turn.
                 joined_text = "\n".join(result["content"] for result in results)
                 result_ids = chat.ids_between_turns(last_id, names[:1], [result_message(names[0], joined_text)], tools)
-        except TextTooLong:  # The text is too long to be tokenized at all, so any ids over the limit stand for it.
+        except TextTooLong:
             return range(self.spec.max_model_len)
         if result_ids is None:
             raise UserError(f"The chat template cannot write the results of {names!r:.200}.")
@@ -259,9 +296,10 @@ class ToolTurns:
     def _call_environment(
         self, factory: EnvironmentFactory, method_name: str, episode: ExampleState, function: Callable[[], Any]
     ) -> Generator[Job, Any, Any]:
-        """Run an environment's `__init__`, `reset` or `get_reward` under a time limit, and return its result.
+        """Call `function`, an environment's `__init__`, `reset` or `get_reward`, and return its result.
 
-        An episode or its reward depends on these calls. So unlike a tool's failure, a failure here raises `UserError`.
+        An exception or a timeout raises `UserError`. The call is tried again if another call blocked its event loop.
+        Use this with `yield from`: it yields the call as a `Job`, and must be sent the outcome.
         """
         seconds = self.spec.config.task.timeout_seconds or ENVIRONMENT_SECONDS
         where = f"{factory.key}: for {episode.example.origin or 'an example'}, {factory.name}.{method_name}"

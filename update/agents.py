@@ -28,16 +28,21 @@ class Agents:
         only_samples: bool = False,
         images: Images | None = None,
     ) -> None:
+        """Load the model as one network, and keep a separate copy of the trained weights for each further agent.
+
+        The copies equal the first agent's weights, unless `spec` has saved weights for each agent. With `only_samples`,
+        a single agent's network is loaded frozen. `choices` are the memory plan's settings. All ranks must call this.
+        """
         self.count = config.rollout.policies
         self.network = load_network(spec, config, choices, only_samples and self.count == 1, images)
         self.snapshots = {agent: self.network.snapshot() for agent in range(1, self.count)}
-        if spec.agents > 1:  # The start model has weights of its own for each agent.
+        if spec.agents > 1:
             for agent in self.snapshots:
                 with self.acting(agent):
                     load_weights_into(self.network, spec.for_agent(agent), config.seed)
 
     def acting(self, agent: int) -> AbstractContextManager:
-        """Return a context within which the network has this agent's weights."""
+        """Return a context manager that swaps this agent's weights into the shared network, and back out at its end."""
         return self.network.swapped_weights(self.snapshots[agent]) if agent in self.snapshots else nullcontext()
 
     def each_swapped_in(self) -> Iterator[int]:
@@ -47,10 +52,13 @@ class Agents:
                 yield agent
 
     def rows_of(self, agent: int, rows: Sequence[Row]) -> list[Row]:
-        """Return the rows that train this agent's weights. With one set of weights, those are all rows."""
+        """Return the rows whose samples this agent wrote, or all rows if the agents share one set of weights."""
         return [row for row in rows if self.count == 1 or row.sample.agent == agent]
 
     def export(self, folder: Path, merge: bool = False) -> None:
-        """Write the weights as a Hugging Face folder, or one `agent_N/` per agent. All ranks must call this."""
+        """Write the weights as a Hugging Face folder, or one `agent_N/` per agent. All ranks must call this.
+
+        Under LoRA this writes the adapter, or with `merge` a full model with the adapter merged in.
+        """
         for agent in self.each_swapped_in():
             write_export(self.network, folder / f"agent_{agent}" if self.count > 1 else folder, merge)

@@ -17,10 +17,10 @@ from oneloop.runtime.errors import UserError
 
 
 def prepare_episode_row(row: Row, max_tokens: int) -> list[Row]:
-    """Multiply an episode's loss weights by its turns' weights, and split its row if it has over `max_tokens` tokens.
+    """Multiply a multi-turn episode's loss weights by its turns' weights, in place, and return `[row]` or its parts.
 
-    An episode can outgrow the context only if its history was rewritten, so that a turn's prompt does not continue
-    the turn before it. The row is split only at such turns. The weights are changed in place.
+    An episode of over `max_tokens` tokens is split into several rows, but only at turns whose prompt does not continue
+    the turn before. Raises `UserError` if the episode's token ids are not those of its turns.
     """
     turns = row.sample.turns
     if not all(map(np.array_equal, row.sample.stored.pair, join_turns(turns).stored.pair)):
@@ -40,7 +40,7 @@ def prepare_episode_row(row: Row, max_tokens: int) -> list[Row]:
 
 
 def _first_turn_of_each_part(turns: Sequence[Sample], max_tokens: int) -> list[int]:
-    """Divide the turns into consecutive parts of up to `max_tokens` tokens, and return where each part starts.
+    """Divide an episode's turns into consecutive parts of up to `max_tokens` tokens, and return their first indices.
 
     A stretch of turns in which each prompt continues the turn before it is never divided, however long it is.
     """
@@ -61,9 +61,9 @@ def _first_turn_of_each_part(turns: Sequence[Sample], max_tokens: int) -> list[i
 
 
 def _row_of_turns(row: Row, first: int, stop: int) -> Row:
-    """Return a row with only the turns from `first` up to `stop`, and their slice of the weights and advantages.
+    """Return a copy of an episode's row with only `turns[first:stop]`, and their slice of loss weights and advantages.
 
-    The episode's first part keeps the row's counts and the others count 0, so the loss's denominators stay the same.
+    Only the part with `first == 0` keeps the row's counts in the loss's denominators, so that those stay the same.
     """
     episode = row.sample
     joined = join_turns(episode.turns[first:stop])
@@ -87,5 +87,5 @@ def _row_of_turns(row: Row, first: int, stop: int) -> Row:
 
 
 def _terms_of(row: Row) -> dict[str, Term]:
-    """Return the loss terms that the row has, by name."""
+    """Return the row's `Term` (token weights and denominator count) for each loss term that it has, by name."""
     return {name: getattr(row, name) for name in TERMS if getattr(row, name)}

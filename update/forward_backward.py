@@ -30,7 +30,11 @@ class Minibatch(NamedTuple):
 
 
 def split_into_minibatches(learner: Learner, rows: Sequence[Row]) -> list[Minibatch]:
-    """Split a batch into `train.minibatches` contiguous parts, keeping the rows of each group together."""
+    """Split a batch into `train.minibatches` contiguous parts, one per optimizer step, keeping each group together.
+
+    Each part comes with this rank's micro-batches. Empty parts are dropped, but an empty batch gives one empty
+    minibatch.
+    """
     rows_by_group = defaultdict(list)
     for row in rows:
         # `example_id` tells two draws of one example apart. It is not enough alone, since a sample that a user's
@@ -49,15 +53,16 @@ def split_into_minibatches(learner: Learner, rows: Sequence[Row]) -> list[Miniba
 
 
 def make_minibatch(learner: Learner, rows: Sequence[Row]) -> Minibatch:
-    """Return one minibatch of all these rows, with this rank's micro-batches of the rows that have weight."""
+    """Return one optimizer step's data: all these rows, and this rank's micro-batches of those with a loss weight."""
     return Minibatch(rows, split_into_micro_batches(learner, [row for row in rows if row.active]))
 
 
 def split_into_micro_batches(learner: Learner, rows: Sequence[Row]) -> list[MicroBatch]:
-    """Divide rows among the ranks and their forward passes, and return this rank's micro-batches.
+    """Divide the samples in `rows` among the ranks and their forward passes, and return this rank's micro-batches.
 
-    FSDP needs every rank in every pass. So all ranks get the same number of micro-batches, and at least one.
-    Without any rows that one gives a gradient of 0, and as in TRL the optimizer still steps on its momentum.
+    FSDP needs every rank in every pass, so all ranks get the same number of micro-batches, and at least one. A
+    micro-batch may be empty, and then gives a gradient of 0. If any rank needs the teacher in a pass, that pass's
+    micro-batch is marked `needs_teacher` on all ranks.
     """
     network = learner.network
     micro_batches = []
@@ -90,7 +95,9 @@ def set_up_for_accumulation(learner: Learner, micro_batches: Sequence[MicroBatch
     """Yield each micro-batch, with FSDP set up for gradient accumulation. All ranks must call this.
 
     Where memory allows, the weights are all-gathered once, and the gradients are reduced over the ranks only in the
-    last micro-batch's backward pass. A teacher runs first, on as many micro-batches at a time as its output fits.
+    last micro-batch's backward pass. A teacher runs ahead, on several micro-batches at a time, and a micro-batch holds
+    its `teacher_output` until the caller asks for the next. With a load-balancing loss and gradients enabled, an extra
+    forward pass first counts the tokens that go to each expert.
     """
     network = learner.network
     if learner.config.train.router_aux_loss_coef and torch.is_grad_enabled():
@@ -118,9 +125,10 @@ def _run_teacher(learner: Learner, micro_batches: Sequence[MicroBatch]) -> None:
 
 
 def _count_expert_choices(learner: Learner, micro_batches: Sequence[MicroBatch]) -> None:
-    """Count how often the whole minibatch chooses each expert, and store the counts in each micro-batch.
+    """Count the tokens that the routers send to each expert, over all micro-batches and ranks.
 
-    This takes an extra forward pass, since each micro-batch's balancing loss depends on the choices of all the others.
+    The totals are stored as each micro-batch's `chosen_E`, for the load-balancing loss. This takes an extra forward
+    pass. All ranks must call this.
     """
     with learner.network.gathering_once():
         chosen_E = torch.stack([micro_batch.count_expert_choices() for micro_batch in micro_batches]).sum(0)
@@ -130,7 +138,10 @@ def _count_expert_choices(learner: Learner, micro_batches: Sequence[MicroBatch])
 
 
 def add_reference_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -> None:
-    """Store the KL reference's log-probabilities in each micro-batch, if there is one. All ranks must call this."""
+    """Compute the KL reference model's log-probabilities, and store them in each micro-batch. All ranks must call this.
+
+    The reference's weights are swapped into the network for these passes. Without a reference, this does nothing.
+    """
     if not learner.reference:
         return
     with learner.network.swapped_weights(learner.reference), learner.network.gathering_once():
@@ -140,10 +151,10 @@ def add_reference_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -
 
 
 def add_old_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -> Metrics:
-    """Store the present weights' log-probabilities in each micro-batch, if later optimizer steps will need them.
+    """Compute the present weights' log-probabilities, and store them in each micro-batch as PPO's old ones.
 
-    With one optimizer step per batch, the old log-probabilities equal the current ones, and no pass is run.
-    Returns the engine's log-probability gap, if it was measured. All ranks must call this.
+    Returns metrics with their mean gap from the sampling engine's, and raises `UserError` if that is over the limit. If
+    the batch has one optimizer step, or no loss needs them, this only returns {}. All ranks must call this.
     """
     rows = [row for minibatch in minibatches for row in minibatch.rows]
     has_several_steps = len(minibatches) * learner.config.train.passes > 1
@@ -163,10 +174,10 @@ def add_old_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -> Metr
 
 
 def check_gap_of_untrained_samples(learner: Learner, rows: Sequence[Row]) -> Metrics:
-    """If no sampled row has weight, measure and check the engine's log-probability gap on one of them all the same.
+    """If no sampled completion has a loss weight, compare the engine's and the trainer's log-probabilities on one.
 
-    A broken engine's samples tend to earn equal rewards, so none would be forwarded and the fault would go unseen.
-    All ranks must call this.
+    Returns metrics with their mean gap, or else {}, and raises `UserError` if the gap is over the limit. A broken
+    engine's samples tend to earn equal rewards, so its fault would otherwise go unseen. All ranks must call this.
     """
     sampled_rows = [row for row in rows if row.sample.stored.logprobs is not None]
     if not sampled_rows or any(row.active for row in sampled_rows):
@@ -181,7 +192,10 @@ def check_gap_of_untrained_samples(learner: Learner, rows: Sequence[Row]) -> Met
 
 
 def check_logprob_gap(learner: Learner, metrics: Metrics) -> None:
-    """Stop the run if the engine's log-probabilities of its own samples are too far from the trainer's."""
+    """Raise `UserError` if `metrics` shows too large a gap between the engine's and the trainer's log-probabilities.
+
+    The limit is `rollout.max_logprob_gap`, or a default for the network's dtype.
+    """
     limit = learner.config.rollout.max_logprob_gap or DEFAULT_MAX_LOGPROB_GAP[learner.network.dtype]
     gap = metrics.get(LOGPROB_GAP, 0.0)
     if gap > limit:

@@ -27,6 +27,11 @@ class Learner:
         requested_inputs: Collection[str],
         teacher: Teacher | None,
     ) -> None:
+        """Build the optimizer for the network's trained weights, and store what an update needs.
+
+        If `requested_inputs`, the loss's optional inputs, has `reference_logp`, the present weights are copied as the
+        KL reference. Without LoRA, any frozen vision encoder's weights are listed too, for checkpoints.
+        """
         self.network = network
         self.config = config
         self.temperature = temperature  # at which the log-probabilities are computed
@@ -38,9 +43,10 @@ class Learner:
         self.tower = {} if network.spec.lora else tower_weights(network.model)
 
     def checkpoint_tensors(self, swapped_out_weights: Weights | None) -> dict[str, Tensor]:
-        """Return the trained, reference and teacher weights by their names in a checkpoint. They are not copied.
+        """Return the trained weights, and any KL reference's and teacher's copies of them, by checkpoint name.
 
-        Pass `swapped_out_weights` for an agent whose weights are in a snapshot, and not in the network.
+        Without LoRA, the model's saved buffers are included. Nothing is copied. `swapped_out_weights` stand in for the
+        network's trained weights, for an agent whose weights are not in the network now.
         """
         network = self.network
         buffers = {} if network.spec.lora else stored_buffers(network.model)

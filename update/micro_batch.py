@@ -39,14 +39,18 @@ class MicroBatch:
 
     @property
     def teacher_ids_by_row(self) -> dict[Row, Ids]:
-        """The rows on which the teacher must run, each with the token ids that the teacher reads."""
+        """A dict from each `Row` on which the teacher must run to the prompt and completion ids that the teacher reads.
+
+        A row that has no `teacher_input` is left out.
+        """
         rows = (row for row in self.rows if row.needs_teacher(self.requested_inputs))
         return {row: row.teacher_input.ids for row in rows if row.teacher_input}
 
     def forward(self, sums: MetricSums) -> Tokens:
-        """Run the model on the rows, and return all that a loss needs for each completion token.
+        """Run the forward pass, and return the loss's per-token inputs, such as log-probabilities and advantages.
 
-        The mean entropy and the engine's log-probability gap are added to `sums`. All ranks must call this.
+        The mean entropy is added to the metrics in `sums`. So is the gap between the trainer's and the sampling
+        engine's log-probabilities, unless old log-probabilities were stored earlier. All ranks must call this.
         """
         assert self.teacher_output or not self.needs_teacher, "`set_up_for_accumulation` runs the teacher first"
         rows = self.rows
@@ -86,23 +90,36 @@ class MicroBatch:
 
     @torch.no_grad()
     def logprobs(self) -> Tensor:
-        """Return the log-probability of each completion token, without gradient. All ranks must call this."""
+        """Run a forward pass without gradient, and return each completion token's log-probability, in one flat tensor.
+
+        They are at the sampling temperature. All ranks must call this.
+        """
         return self._run_model(teacher_output=None)["logp"]
 
     @torch.no_grad()
     def count_expert_choices(self) -> Tensor:
-        """Return how often the routers send these rows' tokens to each expert. All ranks must call this."""
+        """Run a forward pass without gradient, and return how many tokens the routers send to each expert.
+
+        The counts are summed over the layers, and are of this rank's micro-batch alone. All ranks must call this.
+        """
         routing = Routing(self.network.model)
         self.network.forward_packed([row.ids for row in self.rows], lambda *_: None, routing)
         return routing.chosen_E
 
     def log_gap(self, sums: MetricSums, logp_T: Tensor) -> None:
-        """Add to `sums` the mean absolute difference between these log-probabilities and the engine's."""
+        """Add to the metrics in `sums` the mean absolute gap between these log-probabilities and the sampling engine's.
+
+        Only tokens that the engine sampled count.
+        """
         sampler_logp_T, sampled_T = self._sampler_logprobs()
         sums.mean(LOGPROB_GAP, _gap(logp_T, sampler_logp_T), where=sampled_T)
 
     def _run_model(self, teacher_output: TeacherOutput | None, routing: Routing | None = None) -> dict[str, Tensor]:
-        """Return `logp` and `entropy` for each completion token, and any other field of `Tokens` that needs logits."""
+        """Run the forward pass, and return a dict with each completion token's `logp` and `entropy`.
+
+        Where the loss needs them, it also has `untempered_logp`, and from `teacher_output` the `teacher_logp` and
+        `divergence`. `routing`, if given, records how the tokens are routed to experts.
+        """
         network = self.network
         ids_T = self._per_token([row.sample.stored.completion_ids for row in self.rows], np.int64)
         # All four of these flags are false in plain GRPO.
@@ -145,19 +162,29 @@ class MicroBatch:
         return is_wanted and self.temperature != 1
 
     def _advantages(self) -> Tensor | None:
-        """Return each token's advantage, or None if a row with a policy term has no advantage."""
+        """Return each completion token's advantage, or None if a sample with a policy-loss weight has no advantage.
+
+        Other samples without an advantage get 0.
+        """
         if any(row.advantage is None and row.trains("policy") for row in self.rows):
             return None
         return self._per_token([0.0 if row.advantage is None else row.advantage for row in self.rows])
 
     def _sampler_logprobs(self) -> tuple[Tensor, Tensor]:
-        """Return each token's log-probability as the engine reported it, and whether the engine sampled the token."""
+        """Return each token's log-probability as the sampling engine reported it, and a mask of the tokens it sampled.
+
+        Tokens that the engine did not sample get 0.
+        """
         reported = [row.sample.stored.logprobs for row in self.rows]
         sampled_T = self._per_token([logprobs is not None for logprobs in reported], np.bool_)
         return self._per_token([0.0 if logprobs is None else logprobs for logprobs in reported]), sampled_T
 
     def _per_token(self, row_values: Sequence, dtype: type = np.float32) -> Tensor:
-        """Return a tensor with a value for each token, given for each row one number or a number for each token."""
+        """Return a flat tensor on the network's device, with a value for each completion token of the micro-batch.
+
+        `row_values` has for each sample one number, which is repeated, or a number for each of its tokens. An empty
+        micro-batch gives a single 0.
+        """
         lengths = [row.sample.length for row in self.rows]
         if not self.rows:
             token_values: np.ndarray = np.zeros(1, dtype)  # for the filler token
@@ -170,11 +197,14 @@ class MicroBatch:
 
 
 def _gap(logp_T: Tensor, sampler_logp_T: Tensor) -> Tensor:
-    """Return how far each of the engine's log-probabilities is from the trainer's. A NaN of the engine's is far off."""
+    """Return the absolute difference of the trainer's and the engine's log-probabilities. An engine's NaN gives inf."""
     return (logp_T - sampler_logp_T.nan_to_num(nan=-torch.inf)).abs()
 
 
 def _token_weights(row: Row, term_name: str) -> np.ndarray | float:
-    """Return the row's weight in a loss term, times the weight of the sample's turn."""
+    """Return a sample's weight, or per-token weights, in the named loss term, times the weight of the sample's turn.
+
+    The result is 0 if the row lacks that term.
+    """
     term = getattr(row, term_name)
     return np.asarray(term.weight, np.float32) * np.float32(row.sample.weight) if term else 0.0

@@ -46,6 +46,11 @@ class Muon(torch.optim.Optimizer):
         nesterov: bool = True,
         **options: Any,
     ) -> None:
+        """Set up Muon for these weights, and allocate a momentum buffer of zeros for each.
+
+        `options` are checked now, and are passed to `torch.optim.Muon` in each step. By default they scale updates to
+        the size of AdamW's.
+        """
         self.options: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw"} | options
         torch.optim.Muon([torch.zeros(1, 1)], momentum=momentum, **self.options)  # This only validates the options.
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
@@ -55,7 +60,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        """Update every weight that has a gradient. All ranks must call this."""
+        """Apply Muon's update and weight decay to every weight that has a gradient. All ranks must call this."""
         (group,) = self.param_groups
         world_size = ranks.world_size()
         weights = [weight for weight in group["params"] if weight.grad is not None]
@@ -64,7 +69,11 @@ class Muon(torch.optim.Optimizer):
             self._update_one_per_rank(weights[first : first + world_size], group)
 
     def _update_one_per_rank(self, weights: Sequence[Tensor], group: dict[str, Any]) -> None:
-        """Update up to one weight per rank. Rank n computes the update of the nth weight, and broadcasts it."""
+        """Apply Muon's update and weight decay to these weights, of which there is at most one for each rank.
+
+        Each weight's momentum is updated and all-gathered. Rank n orthogonalises that of the nth weight, and broadcasts
+        the result. `group` is the optimizer's parameter group. All ranks must call this.
+        """
         local_direction = None
         for owner, weight in enumerate(weights):
             # torch's Muon would cast to bf16 too, so the cast can come before the all-gather.
@@ -84,7 +93,10 @@ class Muon(torch.optim.Optimizer):
             weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update)
 
     def _apply_momentum(self, weight: Any, group: dict[str, Any]) -> Tensor:
-        """Add the gradient to the weight's momentum buffer, and return the direction that is to be orthogonalised."""
+        """Move the weight's momentum buffer toward its gradient, in place, and return the direction to orthogonalise.
+
+        That is the buffer, or with Nesterov momentum a blend of the gradient and the buffer.
+        """
         buffer = self.state[weight]["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
         return weight.grad.lerp(buffer, group["momentum"]) if group["nesterov"] else buffer
 

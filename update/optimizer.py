@@ -46,6 +46,11 @@ class Optimizer:
     """One or more torch optimizers over the network's trained weights, which are stepped and saved together."""
 
     def __init__(self, network: Network, train: TrainConfig) -> None:
+        """Build the torch optimizers that `train.optimizer` names, over the network's trained weights.
+
+        Each parameter group's ratio to `train.lr` is recorded for the schedule. Raises `UserError` if an optimizer
+        holds other tensors than those weights, and prints a note if some weights are in no optimizer.
+        """
         self.name = train.optimizer
         self.weights = network.trained()
         self._network = network
@@ -72,7 +77,12 @@ class Optimizer:
                 group["lr"] = lr * ratio
 
     def step(self) -> None:
-        """Apply the gradients to the weights. All ranks must call this."""
+        """Step each torch optimizer, and mark the weights as changed for the sampling engine. All ranks must call this.
+
+        This first turns off emergency checkpoints, and it resets the count of skipped steps. A user's optimizer also
+        has any partial sums in its state all-reduced. `UserError` is raised if that optimizer fails, or if after its
+        first step its state cannot be saved.
+        """
         rescue.withdraw(for_update=True)  # No emergency checkpoint may be written while the weights change.
         with _reporting_users_errors(self.name, self.weights):
             for part in self.parts:
@@ -85,7 +95,10 @@ class Optimizer:
         self._skips_in_a_row = 0
 
     def skip_step(self) -> None:
-        """Report that a step is left out because its gradient is not finite. Several in a row stop the run."""
+        """Count an optimizer step that is skipped for a gradient that is not finite, and print a warning.
+
+        Raises `UserError` at `MAX_SKIPS_IN_A_ROW` skips in a row.
+        """
         self._skips_in_a_row += 1
         ranks.print0("warning: the gradient is not finite, so this update is skipped.")
         if self._skips_in_a_row == MAX_SKIPS_IN_A_ROW:
@@ -100,7 +113,10 @@ class Optimizer:
             weight.grad = None
 
     def state(self, prefix: str = "") -> dict[str, Any]:
-        """Return the optimizer's state, such as Adam's moments, by its names in a checkpoint."""
+        """Return the optimizer's state, such as Adam's moments, by its checkpoint names, which begin with `prefix`.
+
+        Except for plain AdamW, each torch optimizer also has a `layout` entry, which is its state's pickled structure.
+        """
         if self.name == "adamw":
             return checkpoint.prefixed(f"{prefix}adam", self._adam_state())
         state: dict[str, Any] = {}
@@ -111,7 +127,10 @@ class Optimizer:
         return state
 
     def load(self, folder: Path, prefix: str) -> None:
-        """Load the optimizer's state from a checkpoint folder. All ranks must call this."""
+        """Load the optimizer's state in place from a checkpoint's entries under `prefix`. All ranks must call this.
+
+        For a user's optimizer, the state's tensors are first allocated, and its parameter groups' values restored.
+        """
         if self.name not in BUILT_IN:  # A user's optimizer makes its state only in its first step.
             keys = [f"{prefix}optimizer/{index}/layout" for index in range(len(self.parts))]
             layouts = checkpoint.load_tensors(folder, dict.fromkeys(keys, b""))
@@ -126,7 +145,10 @@ class Optimizer:
             self.parts[0].state[self.weights[FLAT]]["step"].copy_(torch.stack(steps).max())
 
     def _adam_state(self) -> dict[str, Tensor]:
-        """Return AdamW's state by `PART/WEIGHT`. A weight in a flat tensor gets views of that tensor's moments."""
+        """Return AdamW's step counts and moments for each model weight, under names such as `exp_avg/WEIGHT`.
+
+        Where many weights share one flat parameter, each gets views of that parameter's moments and a copy of its step.
+        """
         state: dict[str, Tensor] = {}
         flat = self._network.flat
         for weight, weight_state in self.parts[0].state.items():
@@ -140,7 +162,10 @@ class Optimizer:
         return state
 
     def _check_state_can_be_saved(self) -> None:
-        """Refuse state that differs between ranks and is no DTensor, since a checkpoint would keep one rank's alone."""
+        """Raise `UserError` if a plain tensor in the optimizer's state differs between ranks. All ranks must call this.
+
+        A checkpoint would keep only one rank's copy of such a tensor. Once the check has passed, later steps skip it.
+        """
         sums = {}
         for name, value in self.state().items():
             if isinstance(value, Tensor) and not isinstance(value, DTensor):
@@ -157,7 +182,12 @@ class Optimizer:
 
 
 def build_torch_optimizers(train: TrainConfig, weights: Weights, matrices: set[str]) -> list[torch.optim.Optimizer]:
-    """Build the torch optimizers that `train.optimizer` names. Under `muon`, AdamW takes all but the `matrices`."""
+    """Build and return the torch optimizers that `train.optimizer` names: AdamW, Muon, or a user's class or function.
+
+    Under `muon`, Muon takes the weights named in `matrices`, and AdamW the rest. A user's function gets (name, weight)
+    pairs if its first parameter's name begins with `named`, and else the weights. Raises `UserError` if it fails or
+    returns anything but optimizers.
+    """
     if train.optimizer == "adamw":
         return [_adamw(train, weights, train.optimizer_args)]
     if train.optimizer == "muon":
@@ -179,7 +209,10 @@ def build_torch_optimizers(train: TrainConfig, weights: Weights, matrices: set[s
 
 
 def check_arguments(train: TrainConfig) -> None:
-    """Refuse, before any weights load, an optimizer that cannot be called with the configured arguments."""
+    """Raise `UserError` if the configured optimizer cannot be called with `train.optimizer_args`. No model is needed.
+
+    It is also an error if `optimizer_args` holds `lr`, `betas` or `weight_decay`, which belong in `train`.
+    """
     for key in TRAIN_KEYS:
         if key in train.optimizer_args:
             raise UserError(f"{KEY}_args.{key}: set train.{key} instead.")
@@ -205,7 +238,11 @@ def keys_not_taken(train: TrainConfig) -> list[str]:
 
 
 def _arguments(train: TrainConfig, function: Callable[..., Any]) -> dict[str, Any]:
-    """Return the keyword arguments for a user's optimizer: those of `train` that it names, and `optimizer_args`."""
+    """Return the keyword arguments for `function`, a user's optimizer class or factory.
+
+    These are `train.optimizer_args`, and those of `lr`, `betas` and `weight_decay` that its signature names. A function
+    with `**kwargs` gets `lr` in any case.
+    """
     parameters = inspect.signature(function).parameters
     takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     offered = {"lr": train.lr, "betas": tuple(train.betas), "weight_decay": train.weight_decay}
@@ -214,7 +251,10 @@ def _arguments(train: TrainConfig, function: Callable[..., Any]) -> dict[str, An
 
 
 def _adamw(train: TrainConfig, weights: Weights, arguments: dict[str, Any]) -> torch.optim.Optimizer:
-    """Build AdamW with its state already allocated, so that a checkpoint can be loaded into it."""
+    """Build AdamW, fused by default, with its state already allocated so that a checkpoint can be loaded into it.
+
+    `arguments` are further keyword arguments for `torch.optim.AdamW`.
+    """
     arguments = {"fused": True} | arguments
     betas = (train.betas[0], train.betas[1])
     optimizer = torch.optim.AdamW(weights.items(), train.lr, betas, weight_decay=train.weight_decay, **arguments)
@@ -229,7 +269,11 @@ def _adamw(train: TrainConfig, weights: Weights, arguments: dict[str, Any]) -> t
 
 @contextmanager
 def _reporting_users_errors(reference: str, weights: Weights) -> Iterator[None]:
-    """Turn an exception in a user's optimizer into a short message that points to the user's line."""
+    """Within this block, turn an exception in a user's optimizer into a `UserError` that points to the user's line.
+
+    `reference` is the optimizer's name in the config. The message says so if `weights` are DTensors. A built-in
+    optimizer's errors and out-of-memory errors pass unchanged.
+    """
     try:
         yield
     except Exception as error:

@@ -20,7 +20,10 @@ WeightNames = Mapping[Any, str]  # from each weight to its name
 
 
 def named_tensors(optimizer: torch.optim.Optimizer, names: WeightNames) -> dict[str, Tensor]:
-    """Return all tensors of the optimizer's state, under the names `state/WEIGHT/PART` and `group/NUMBER/KEY`."""
+    """Return all tensors of the optimizer's state and parameter groups, by names such as `state/WEIGHT/exp_avg`.
+
+    A parameter group's tensors are named `group/NUMBER/KEY`. `names` maps each weight to its name.
+    """
     leaves, _ = tree_flatten_with_path(_state_tree(optimizer, names))
     return {_path_name(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
@@ -44,7 +47,12 @@ def pickle_layout(optimizer: torch.optim.Optimizer, names: WeightNames) -> bytes
 
 
 def allocate(optimizer: torch.optim.Optimizer, names: WeightNames, saved_layout: bytes) -> None:
-    """Replace the optimizer's state with one of the saved layout, whose tensors are zeros for a checkpoint to fill."""
+    """Replace the optimizer's state with zero tensors in a saved structure, for a checkpoint to be loaded into.
+
+    `saved_layout` comes from `pickle_layout`, and `names` maps each weight to its name. The tensors are sharded for the
+    present ranks. Values that are no tensors are restored at once, as are the parameter groups' settings other than
+    `lr`.
+    """
     saved = pickle.loads(saved_layout)
     was_sharded = saved["sharded"]
     first_weight = next(iter(names))
@@ -80,7 +88,7 @@ def allocate(optimizer: torch.optim.Optimizer, names: WeightNames, saved_layout:
 
 
 def add_up_partial_sums(optimizer: torch.optim.Optimizer) -> None:
-    """All-reduce each DTensor in the optimizer's state that is a partial sum. All ranks must call this.
+    """Replace each `Partial` DTensor in the optimizer's state by its all-reduced value. All ranks must call this.
 
     One example is a gradient's squared norm, of which each rank has a part. A checkpoint cannot store such a tensor.
     """
@@ -104,7 +112,10 @@ def _holds_partial_sum(value: Any) -> bool:
 
 
 def _state_tree(optimizer: torch.optim.Optimizer, names: WeightNames) -> dict[str, Any]:
-    """Return all that is saved of the optimizer: its state by weight name, and the values of its parameter groups."""
+    """Return the optimizer's `state` by weight name, and under `group` a list of its parameter groups' settings.
+
+    The groups' parameters and learning rates are left out. `names` maps each weight to its name.
+    """
     return {
         "state": {names.get(weight, weight): state for weight, state in optimizer.state.items()},
         "group": [

@@ -25,7 +25,11 @@ RowInputs = dict[str, Tensor]  # one row's part of the fields of `Tokens`
 def plain_inputs(
     learner: Learner, row: Row, model: UnpackedModel, teacher_logits: Callable[[Ids], Tensor] | None
 ) -> RowInputs:
-    """Compute one row's log-probabilities, entropy and any teacher's inputs from the stock model's whole logits."""
+    """Compute one sample's per-token loss inputs from the full logits of the unmodified transformers model.
+
+    The dict has `logp` and `entropy`, and where they apply `untempered_logp`, `teacher_logp` and `divergence`.
+    `teacher_logits` computes the teacher's logits from token ids.
+    """
     requested, temperature = learner.requested_inputs, learner.temperature
     logits_LV = model.logits(row.ids)
     logp_LV = (logits_LV / temperature).log_softmax(-1)
@@ -50,7 +54,11 @@ class PlainLoss:
     device: torch.device
 
     def __call__(self, rows: Sequence[Row], inputs: Sequence[RowInputs]) -> Tensor:
-        """Call `token_losses` once on these rows, and return the weighted sum over their tokens."""
+        """Return these samples' part of the step's loss, from one call of the objective's `token_losses` on them all.
+
+        `inputs` has each sample's per-token tensors, such as `logp`. Each loss term's weighted sum over the tokens is
+        divided by the term's denominator for the whole step, and the terms are added up.
+        """
 
         def per_token(row_values: Iterable, dtype: torch.dtype = torch.float32) -> Tensor:
             pairs = zip(rows, row_values, strict=True)
@@ -75,9 +83,10 @@ class PlainLoss:
         return torch.stack(terms).sum()
 
     def dependence_on_batching(self, rows: Sequence[Row], inputs: Sequence[RowInputs]) -> float:
-        """Return how far the loss's gradient in its inputs differs between one call per row and one call for all.
+        """Return the relative distance between the loss's gradients from one call per sample and from one call for all.
 
-        The step's own micro-batches may be too few or too small to show such a difference.
+        The gradients are with respect to copies of `inputs`, such as each sample's `logp`. A loss that does not depend
+        on which samples share a micro-batch gives 0, up to rounding.
         """
         inputs_apart, leaves_apart = _copies_with_gradient(inputs)
         for row, row_inputs in zip(rows, inputs_apart, strict=True):
@@ -89,13 +98,19 @@ class PlainLoss:
 
 
 def _weight(row: Row, term_name: str) -> Any:
-    """Return the row's weight in a loss term, times the weight of its turn. It is 0 if the row lacks the term."""
+    """Return a sample's weight, or per-token weights, in the named loss term, times the weight of the sample's turn.
+
+    The result is 0 if the row lacks that term.
+    """
     term = getattr(row, term_name)
     return term.scaled(row.sample.weight).weight if term else 0
 
 
 def _copies_with_gradient(inputs: Sequence[RowInputs]) -> tuple[Sequence[RowInputs], list[Tensor]]:
-    """Return a copy of the inputs, and those of its tensors that now collect a gradient."""
+    """Return a deep copy of the samples' loss inputs, and a list of the copied tensors that are set to require grad.
+
+    Those are the log-probabilities, entropies and divergences through which a loss has its gradient.
+    """
     copies = copy.deepcopy(inputs)
     leaves = [
         row_inputs[name].requires_grad_() for row_inputs in copies for name in WITH_GRADIENT if name in row_inputs

@@ -35,7 +35,10 @@ class TeacherPass(NamedTuple):
     head: Head | None  # a copy of the LM head, or None if the student's head is to be used
 
     def weighted_logits(self, positions: slice, student_head: Head) -> Tensor:
-        """Return this pass's part of the teacher's logits at these positions."""
+        """Return the logits of the stored hidden states at these positions, times this pass's `logit_weight`.
+
+        They are computed with the teacher's own LM head, or with `student_head` if the teacher has none.
+        """
         head = self.head or student_head
         return head(self.states[positions]).mul(self.logit_weight)
 
@@ -49,7 +52,12 @@ class TeacherOutput(NamedTuple):
 
     @torch.no_grad()
     def logits(self, positions: slice, student_head: Head) -> Tensor:
-        """Return the teacher's logits for this slice of the micro-batch's completion tokens."""
+        """Compute the teacher's logits for this slice of the micro-batch's completion tokens, without gradient.
+
+        A teacher that mixes two sets of weights gives the weighted sum of their logits. If student and teacher end a
+        turn with different tokens, those two logits are swapped. `student_head` serves a teacher with no LM head of its
+        own.
+        """
         logits = self.passes[0].weighted_logits(positions, student_head)
         for other_pass in self.passes[1:]:
             logits = logits + other_pass.weighted_logits(positions, student_head)
@@ -61,9 +69,10 @@ class TeacherOutput(NamedTuple):
     def logprobs(
         self, ids_T: Tensor, student_head: Head, temperature: float, chunk_tokens: int, start: int = 0
     ) -> Tensor:
-        """Return the teacher's log-probability of each token in `ids_T`, computing `chunk_tokens` logits at a time.
+        """Return the teacher's log-probability of each token in `ids_T`, computed `chunk_tokens` positions at a time.
 
-        `start` is the position of the first of these tokens among the micro-batch's completion tokens.
+        `start` is the position of the first of these tokens among the micro-batch's completion tokens. `student_head`
+        serves a teacher with no LM head of its own.
         """
         chunks = []
         for ids in ids_T.split(chunk_tokens):
@@ -84,15 +93,16 @@ class Teacher:
     divergence: Callable[[Spans, Spans], Tensor]  # of the student from the teacher, for each span of a chunk
 
     def __post_init__(self) -> None:
+        """Copy the student's present trained weights as the teacher's own, if its kind is `ema` or `trust_region`."""
         self.weights = self.network.snapshot() if self.kind in ("ema", "trust_region") else {}
 
     @torch.no_grad()
     def forward(self, batches: Sequence[Sequence[Ids]], keep_head: bool = False) -> list[TeacherOutput]:
-        """Run the teacher on several micro-batches, and return an output for each. All ranks must call this.
+        """Run the teacher without gradient on several micro-batches, and return the final hidden states of each.
 
-        Taking several at once means that the teacher's weights are swapped in and all-gathered only once.
-        Without `keep_head`, an output may need the student's LM head, whose weights are gathered only during the
-        student's forward pass. Its logits may then be asked for only during that pass.
+        The teacher's weights are swapped in and all-gathered once for them all. With `keep_head`, each output has a
+        copy of the LM head, and can compute logits at any time. Without, it may need the student's LM head, and so can
+        compute them only during the student's forward pass. All ranks must call this.
         """
         network = self.network
 
@@ -115,7 +125,11 @@ class Teacher:
         return [TeacherOutput(passes, self.swapped_ids, self.divergence) for passes in zip(*runs, strict=True)]
 
     def _run_passes(self, batches: Sequence[Sequence[Ids]], logit_weight: float, copy_head: bool) -> list[TeacherPass]:
-        """Run the network, with the weights that it has now, on each micro-batch. All share one copy of the head."""
+        """Run the network with its present weights on each micro-batch, and return the final hidden states of each.
+
+        Each result also holds `logit_weight`, the factor on its logits. With `copy_head`, they all hold one shared copy
+        of the LM head.
+        """
         head_copy: Head | None = None
 
         def keep_states(states: Tensor, head: Head) -> Tensor:

@@ -29,6 +29,11 @@ class UnpackedModel:
     """
 
     def __init__(self, network: Network, replaced_weights: Mapping[str, Tensor] | None = None) -> None:
+        """Build a plain transformers model, and all-gather the network's weights for it. All ranks must call this.
+
+        Only rank 0 keeps the weights, and the trainable ones are clones that collect their own gradients.
+        `replaced_weights` take the place of the network's weights of the same names.
+        """
         self.vocab_size = network.spec.vocab_size
         self.device = network.device
         self.images = network.images
@@ -47,7 +52,10 @@ class UnpackedModel:
                 self.tensors[name] = gathered.clone().requires_grad_() if tensor.requires_grad else gathered
 
     def logits(self, ids: Ids) -> Tensor:
-        """Return the fp32 logits that predict each completion token of a row, with one forward pass for each turn."""
+        """Return the fp32 logits that predict a sample's completion tokens, with one forward pass for each turn.
+
+        `ids` is one pair of prompt ids and completion ids, or a list with such a pair for each turn.
+        """
         return torch.cat([self._turn_logits(pair) for pair in pairs_of(ids)])
 
     def _turn_logits(self, pair: Pair) -> Tensor:
@@ -70,9 +78,10 @@ def completion_logprobs(logp_LV: Tensor, row: Row) -> Tensor:
 
 
 def unpacked_teacher(teacher: Teacher) -> Callable[[Ids], Tensor]:
-    """Return a function that computes the teacher's logits for a row's ids with the stock model.
+    """Return a function from a sample's token ids to the teacher's logits for the completion, without gradient.
 
-    All ranks must call this, and only rank 0 may call the function that it returns.
+    It runs a plain, unsharded transformers model on one sequence at a time, for the gradient check. All ranks must call
+    this, since it all-gathers the teacher's weights. Only rank 0 may call the function that it returns.
     """
     network = teacher.network
     if teacher.kind == "trust_region":
@@ -96,9 +105,10 @@ def unpacked_teacher(teacher: Teacher) -> Callable[[Ids], Tensor]:
 
 
 def divergence(teacher: Teacher, row: Row, logp_LV: Tensor, teacher_logp_LV: Tensor) -> Tensor:
-    """Return the student's divergence from the teacher at each completion token, for the whole row at once.
+    """Return the student's divergence from the teacher at each completion token of one sample, without chunking.
 
-    If the tokenizers differ, a span's divergence is on its last token, and its other tokens get 0.
+    The inputs are both models' full-vocabulary log-probabilities. If the tokenizers differ, there is one divergence for
+    each run of tokens that covers the same text in both. It is on the run's last token, and the others get 0.
     """
     alignment = row.sample.for_teacher
     student_spans = _spans(logp_LV, row.sample.stored.completion_ids, alignment.ends)
@@ -108,7 +118,10 @@ def divergence(teacher: Teacher, row: Row, logp_LV: Tensor, teacher_logp_LV: Ten
 
 
 def _spans(logp_LV: Tensor, ids: Sequence[int], span_ends: Sequence[int]) -> Spans:
-    """Build the `Spans` of one model's whole completion. `span_ends` has the position after each span's last token."""
+    """Bundle a completion's log-probabilities and token ids with the first and last position of each span of tokens.
+
+    The spans are consecutive, and `span_ends` has the position after each span's last token.
+    """
 
     def to_tensor(values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=logp_LV.device)

@@ -58,7 +58,11 @@ class WholeDistributions:
     def __call__(
         self, rows: Sequence[Row], distilled_rows: Collection[Row], states_TW: Tensor, ids_T: Tensor, head: Head
     ) -> dict[str, Tensor]:
-        """Return each of those outputs for all completion tokens of the rows."""
+        """Return a dict of each completion token's `logp`, `entropy`, `divergence` and, if needed, `untempered_logp`.
+
+        They are computed from the final hidden states and the LM head, a chunk of tokens at a time, with activation
+        checkpointing. The divergence is from the teacher, and is 0 outside `distilled_rows`.
+        """
         chunks = cut_into_chunks(rows, distilled_rows, self.network.choices.distill_chunk_tokens, self.network.device)
         head = head.with_summed_gradient()
         sizes = [chunk.size for chunk in chunks]
@@ -72,7 +76,10 @@ class WholeDistributions:
         return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
 
     def _compute_chunk(self, chunk: Chunk, head: Head, states_CW: Tensor, ids_C: Tensor) -> dict[str, Tensor]:
-        """Return one chunk's log-probabilities, entropies and any divergence from the teacher."""
+        """Compute a chunk of tokens' logits, and return their `logp`, `entropy` and `divergence` from any teacher.
+
+        The dict also has `untempered_logp` if that is needed.
+        """
         teacher = None
         if self.teacher_output and len(chunk.teacher_ids):
             teacher_logits = self.teacher_output.logits(chunk.teacher_positions, head)
@@ -90,9 +97,11 @@ def outputs_from_logits(
     needs_entropy_gradient: bool,
     teacher: TeacherChunk | None,
 ) -> dict[str, Tensor]:
-    """Return each token's log-probability, entropy and divergence from the teacher, given a chunk of logits.
+    """Return a dict of each token's `logp`, `entropy` and `divergence` from the teacher, given a chunk of logits.
 
-    A span's divergence is put on its last token. All other tokens have the divergence 0.
+    `needs_untempered` adds `untempered_logp`, which is at temperature 1. The entropy is detached unless
+    `needs_entropy_gradient`. Where several tokens are compared with the teacher as one span, the divergence is on the
+    last. It is 0 at the others, and at tokens that are not distilled.
     """
     logp_CV = tempered_logprobs(logits_CV, temperature)
     outputs = {"logp": logp_CV.gather(1, ids_C[:, None])[:, 0], "divergence": torch.zeros_like(logp_CV[:, 0])}
@@ -115,9 +124,11 @@ def outputs_from_logits(
 def cut_into_chunks(
     rows: Sequence[Row], distilled_rows: Collection[Row], max_tokens: int, device: torch.device
 ) -> list[Chunk]:
-    """Cut the rows' completion tokens between spans, into chunks of at most `max_tokens` for student and teacher alike.
+    """Cut the samples' completion tokens into chunks of at most `max_tokens`, for student and teacher alike.
 
-    A span that is longer than that becomes a chunk of its own.
+    Each chunk has its size and, for `distilled_rows`, the teacher's tokens for the same text and how the two line up.
+    No cut falls inside a span, which is a run of tokens that covers the same text in both tokenizations. A span of over
+    `max_tokens` becomes a chunk of its own.
     """
     span_sizes, teacher_ids = _span_sizes_and_teacher_ids(rows, distilled_rows)
     bounds = np.pad(span_sizes.cumsum(1), [(0, 0), (1, 0)])  # where each span starts, for student and teacher
@@ -137,9 +148,10 @@ def cut_into_chunks(
 
 
 def _span_sizes_and_teacher_ids(rows: Sequence[Row], distilled_rows: Collection[Row]) -> tuple[np.ndarray, np.ndarray]:
-    """Return a [2, spans] array of each span's student and teacher token counts, and all of the teacher's ids.
+    """Return a [2, spans] array of each span's student and teacher token counts, and the teacher's completion ids.
 
-    A token that the teacher has not read counts as a span of 1 student token and 0 teacher tokens.
+    A span is a run of tokens that covers the same text in both tokenizations. A token that the teacher does not read,
+    as outside `distilled_rows`, is a span of 1 student token and 0 teacher tokens.
     """
     unread_token = np.array([[1], [0]])
     sizes = [np.zeros((2, 0), int) if rows else unread_token]  # A micro-batch without rows has one filler token.

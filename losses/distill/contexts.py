@@ -26,9 +26,11 @@ TEMPLATES = {
 
 
 def choose_context_kind(options: ContextOptions, task: TaskFacts, defaults: Sequence[ContextKind]) -> ContextKind:
-    """Return `objective.context` if it is set, or else the first of `defaults` that the task can supply.
+    """Return which kind of extra text the teacher's prompt gets, such as a correct sample or the reference answer.
 
-    Raises `UserError` if the task cannot supply the configured kind, or any of the defaults.
+    That is `objective.context` if it is set, or else the first of `defaults` that the task can supply. Raises
+    `UserError` if the task cannot supply it, or if `demonstration` is chosen and it is unclear which reward means
+    correct.
     """
     candidates = [options.context] if options.context else defaults
     for kind in candidates:
@@ -45,7 +47,11 @@ def choose_context_kind(options: ContextOptions, task: TaskFacts, defaults: Sequ
 
 
 def _check_accuracy_reward(name: str, reward_names: Collection[str]) -> None:
-    """Refuse an `objective.accuracy_reward` that leaves it unclear which reward says that a sample is correct."""
+    """Raise `UserError` unless `name`, the reward that says whether a sample is correct, is among `reward_names`.
+
+    `reward`, which means the total, always passes. So does `accuracy` if the task has one reward, and any name if the
+    task names no rewards.
+    """
     if reward_names and name not in (*reward_names, "accuracy", WHOLE_REWARD):
         raise UserError(
             f"objective.accuracy_reward: the task has no reward '{name}'. {did_you_mean(name, reward_names)}"
@@ -58,7 +64,7 @@ def _check_accuracy_reward(name: str, reward_names: Collection[str]) -> None:
 
 
 def _why_unavailable(kind: ContextKind, options: ContextOptions, task: TaskFacts) -> str | None:
-    """Return why the task cannot supply this kind of context, or None if it can."""
+    """Return why the task cannot supply this kind of extra text for the teacher's prompt, or None if it can."""
     if kind == "demonstration":
         if task.has_rewards:
             return None
@@ -74,7 +80,11 @@ def _why_unavailable(kind: ContextKind, options: ContextOptions, task: TaskFacts
 
 
 def contexts_for_group(kind: ContextKind, options: ContextOptions, group: Group) -> list[Context | None]:
-    """Return the teacher's context for each of the group's samples, or None where there is no text to show."""
+    """Return, for each of the group's samples, the extra text for the teacher's prompt, or None if there is none.
+
+    With the kind `demonstration`, that is a correct answer from the group, the sample's feedback, or both. The other
+    kinds take the text from the example, so all samples get the same.
+    """
     if kind == "demonstration":
         return [_demonstration_context(options, sample, group) for sample in group.samples]
     context = _make_context(options, (kind,), _text_from_example(kind, options, group.example))
@@ -106,7 +116,10 @@ def feedback_of(sample: Sample) -> str:
 
 
 def _text_from_example(kind: ContextKind, options: ContextOptions, example: Example) -> str:
-    """Return the text of a context that the example itself holds, or an empty string if it holds none of this kind."""
+    """Return the example's text of this kind for the teacher's prompt, or "" if the example has none.
+
+    That is its reference answer (or else that answer's tool calls as JSON), its `context_column`, or its goals.
+    """
     value: Any = None
     if kind == "reference" and example.completion:
         value = example.completion
@@ -121,7 +134,11 @@ def _text_from_example(kind: ContextKind, options: ContextOptions, example: Exam
 
 
 def _demonstration_context(options: ContextOptions, sample: Sample, group: Group) -> Context | None:
-    """Return a correct answer from the group, the sample's feedback, or both, as `objective.feedback` says."""
+    """Return the extra text for the teacher's prompt for this sample: a correct answer from its group, or feedback.
+
+    The task's feedback on the sample stands in if there is no correct answer. `options.feedback` can also add it
+    always, or never. The result is None if there is no text to show.
+    """
     answer = _first_correct_answer(options, sample, group)
     feedback = feedback_of(sample) if options.feedback != "never" else ""
     if not answer:
@@ -133,9 +150,10 @@ def _demonstration_context(options: ContextOptions, sample: Sample, group: Group
 
 
 def _first_correct_answer(options: ContextOptions, sample: Sample, group: Group) -> str:
-    """Return the text of the group's first successful sample that has any, or an empty string.
+    """Return the answer of the group's first correct sample whose answer is not empty, or "" if there is none.
 
-    `sample` itself counts only with `own_demonstration`. An episode's text is that of all its turns.
+    `sample` itself counts only with `own_demonstration`. With `strip_thinking`, think blocks are left out. A multi-turn
+    episode's answer is that of all its turns, joined by line breaks.
     """
     for candidate in group.samples:
         if candidate is sample and not options.own_demonstration:
@@ -149,7 +167,10 @@ def _first_correct_answer(options: ContextOptions, sample: Sample, group: Group)
 
 
 def _make_context(options: ContextOptions, kinds: tuple[str, ...], text: str) -> Context | None:
-    """Pair the text with the configured template, or else that of its first kind. Returns None if the text is empty."""
+    """Return a `Context` of this extra text for the teacher's prompt and its template, or None if the text is empty.
+
+    `kinds` says what the text is, such as `feedback`. The template is the configured one, or the first kind's default.
+    """
     if not text:
         return None
     template = options.context_template or TEMPLATES.get(kinds[0], "{context}")

@@ -34,7 +34,11 @@ class VocabularyMatch:
     def from_pairs(
         pairs: dict[int, int], student_size: int, teacher_size: int, device: torch.device
     ) -> "VocabularyMatch":
-        """Build the match from `pairs`, which maps student ids to teacher ids, and from both vocabularies' sizes."""
+        """Return id tensors of the tokens that student and teacher share, and of each vocabulary's other tokens.
+
+        `pairs` maps the student's id of each shared token to the teacher's. The sizes are those of the two
+        vocabularies.
+        """
 
         def to_tensor(ids: list[int]) -> Tensor:
             return torch.tensor(ids, dtype=torch.long, device=device)
@@ -48,10 +52,11 @@ class VocabularyMatch:
 
 
 def merge_spans(logp_CV: Tensor, tokens_C: Tensor, first_S: Tensor, last_S: Tensor) -> Tensor:
-    """Merge the distributions at each span's tokens into one, and return its unnormalised log-probabilities.
+    """Merge the next-token distributions within each span of tokens, and return [spans, vocabulary] log-probabilities.
 
-    It is the distribution at the span's last token, times the probabilities of the span's earlier tokens.
-    `first_S` and `last_S` are the positions of each span's first and last token.
+    A span's result is the distribution at its last token, times the probabilities of its earlier tokens, so it is not
+    normalised. `tokens_C` are the token ids, and `first_S` and `last_S` the positions of each span's first and last
+    token.
     """
     token_logp_C = logp_CV.gather(1, tokens_C[:, None])[:, 0].clamp(min=MIN_LOGPROB).double()
     sum_before_C = token_logp_C.cumsum(0) - token_logp_C
@@ -73,9 +78,11 @@ def uld(logp: Tensor, logq: Tensor) -> Tensor:
 
 
 def cross_tokenizer_loss(options: DistillOptions, match: VocabularyMatch, logp_SV: Tensor, logq_SV: Tensor) -> Tensor:
-    """Return each span's loss, from the student's (p) and the teacher's (q) merged log-probabilities.
+    """Return the distillation loss between a student (p) and a teacher (q) with different vocabularies, for each span.
 
-    The `hybrid` loss is a weighted sum of the divergence over the shared tokens and of ULD over all other tokens.
+    A span is a stretch of text at whose ends both tokenizations line up, and the inputs have one distribution for each.
+    The `uld` loss is the L1 distance of the sorted probabilities. The `hybrid` loss is a weighted sum of the KL or
+    Jensen-Shannon divergence over the tokens that both vocabularies have, and of `uld` over the others.
     """
     if options.cross_tokenizer_loss == "uld":
         return uld(logp_SV, logq_SV)

@@ -40,6 +40,10 @@ class Distill(Objective):
     built_in_terms = ("distill",)
 
     def __init__(self, run: RunConfig) -> None:
+        """Work out the chances that the student, the teacher or the data set supplies an example's completions.
+
+        Raises `UserError` if `objective.teacher.path` names no teacher model.
+        """
         super().__init__(run)
         if not self.config.teacher.path:
             raise UserError(
@@ -59,7 +63,7 @@ class Distill(Objective):
         return random.Random(seed).choices(list(self.author_chances), list(self.author_chances.values()))[0]
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        """Make one training row of each sample, to be distilled from a teacher that sees the student's prompt."""
+        """Return a `Row` for each sample with its distillation-loss weights. The teacher sees the student's prompt."""
         rows = [Row(sample, context=Context()) for sample in samples_of(groups)]
         add_distill_terms(rows, [1.0] * len(rows), self.config.aggregation, self.run.rollout.max_new_tokens)
         return rows
@@ -74,10 +78,11 @@ class Distill(Objective):
 
 
 def add_distill_terms(rows: Sequence[Row], weights: Sequence[float], aggregation: Aggregation, limit: int) -> None:
-    """Set `row.distill`, the weights in the distillation loss, on each row. Only rows with a `context` get any weight.
+    """Set `row.distill`, a sample's token weights and denominator count in the distillation loss, on each row.
 
-    `weights` has a factor for each row, and `aggregation` says how token losses are averaged over the step. With
-    `sum_over_limit`, their sum is divided by `limit`.
+    A row whose `context` (for the teacher's prompt) is None gets no weight. `weights` has a factor for each row, and
+    `aggregation` says how token losses are averaged over the step. With `sum_over_limit`, their sum is divided by
+    `limit`.
 
     If the teacher has another tokenizer, there is one loss for each span of tokens that cover the same bytes in both
     tokenizations. That loss sits on the span's last token. With the same tokenizer, each token is a span.
@@ -106,10 +111,11 @@ def add_distill_terms(rows: Sequence[Row], weights: Sequence[float], aggregation
 
 
 def span_divergence(objective: Objective, match: VocabularyMatch | None, student: Spans, teacher: Spans) -> Tensor:
-    """Return the student's divergence from the teacher for each span of a chunk. It becomes `tokens.divergence`.
+    """Return the student's divergence from the teacher for each span, from their full-vocabulary log-probabilities.
 
-    This part of the loss needs full-vocabulary distributions, so it is computed for a chunk of tokens at a time.
-    `match` is None if both models have the same vocabulary, and each span is then a single token.
+    A span is a run of tokens that covers the same text in both tokenizations. With `match`, which pairs up two
+    vocabularies, the result is the cross-tokenizer loss. Without it, each span is one token, and the result is
+    `objective.divergence`, which must give one number per token or `UserError` is raised.
     """
     if match and objective.distill_options:
         return cross_tokenizer_loss(objective.distill_options, match, merge_spans(*student), merge_spans(*teacher))

@@ -51,10 +51,12 @@ def with_tail(logp_CK: Tensor) -> Tensor:
 def same_vocabulary_loss(options: DistillOptions, logp_CV: Tensor, logq_CV: Tensor, tokens_C: Tensor) -> Tensor:
     """Return each position's divergence between a student (p) and a teacher (q) that share a vocabulary.
 
-    It is taken over the whole vocabulary, over the student's `top_k` tokens, or at the sampled token alone.
+    It is taken over the whole vocabulary, or over the student's `top_k` tokens, which are renormalised or get a bucket
+    for the rest. With `sampled_token`, the result is instead a surrogate at `tokens_C` alone, whose expected gradient
+    is the reverse KL's.
     """
     if options.sampled_token:
-        # In expectation this has the gradient of the reverse KL. Its value is not a divergence.
+        # The value of this surrogate is not a divergence.
         logp_C = logp_CV.gather(1, tokens_C[:, None])[:, 0]
         logq_C = logq_CV.gather(1, tokens_C[:, None])[:, 0]
         return (logp_C - logq_C).detach() * logp_C
@@ -68,5 +70,5 @@ def same_vocabulary_loss(options: DistillOptions, logp_CV: Tensor, logq_CV: Tens
 
 
 def _kl(log_a: Tensor, log_b: Tensor) -> Tensor:
-    """Return KL(a || b) over the last dimension."""
+    """Return KL(a || b) over the last dimension, from the log-probabilities of both distributions."""
     return (log_a.exp() * (log_a - log_b)).sum(-1)

@@ -36,16 +36,20 @@ class SelfDistill(Objective):
     context_kind: ContextKind
 
     def prepare(self, task: TaskFacts) -> None:
-        """Choose which kind of context the teacher is shown. A teacher that is another model can do without any."""
+        """Set `context_kind`, the kind of extra text in the teacher's prompt, such as a correct sample's answer.
+
+        It is the configured kind, or else the first that the task can supply. Raises `UserError` if the task cannot
+        supply it. A teacher that is another model can do without any extra text.
+        """
         defaults: list[ContextKind] = ["goals", "demonstration", "reference", "column"]
         if self.config.teacher.path:
             defaults.append("none")
         self.context_kind = choose_context_kind(self.config, task, defaults)
 
     def rows(self, groups: Sequence[Group]) -> list[Row]:
-        """Make one training row of each sample, with the context that the teacher is shown for it.
+        """Return a `Row` for each sample, with its distillation-loss weights and extra text for the teacher's prompt.
 
-        A sample for which there is no context is distilled only with `mask: all`, on the student's own prompt.
+        A sample for which there is no such text is distilled only with `mask: all`, on the student's own prompt.
         """
         fallback = Context() if self.config.mask == "all" else None
         rows = []
@@ -58,7 +62,10 @@ class SelfDistill(Objective):
         return rows
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        """Return the shares of samples that were distilled, and for which the teacher saw each kind of context."""
+        """Return the shares of samples that were distilled and whose teacher saw extra text, and whether none trained.
+
+        If the extra text is a correct sample or feedback, this adds how often each of those was available and was used.
+        """
         kinds_by_row = [row.context.kinds if row.context else () for row in rows]
         metrics = {
             "reprompt_sample_fraction": fmean(row.context is not None for row in rows),
