@@ -36,6 +36,10 @@ class ParameterSlots:
     """Reads and replaces the tensors that a model uses as the named parameters, in every module that shares them."""
 
     def __init__(self, model: nn.Module, names: Collection[str]) -> None:
+        """Record each module and attribute that holds one of the named parameters, so that they can be swapped later.
+
+        A tied parameter is recorded in every module that shares it. The model is not changed.
+        """
         name_of = {model.get_parameter(name): name for name in names}
         self._slots = [
             _Slot(module._parameters, attribute, name_of[weight])
@@ -45,11 +49,14 @@ class ParameterSlots:
         ]
 
     def read(self) -> dict[str, Tensor]:
-        """Return the tensors that the model has now, by name."""
+        """Return the tensor that the model currently holds for each of the tracked parameters, by parameter name."""
         return {name: parameters[attribute] for parameters, attribute, name in self._slots}
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
-        """Put these tensors into the model. As with `torch.func.functional_call`, they need not be nn.Parameters."""
+        """Replace the model's tracked parameters with these tensors, by name, in every module that shares them.
+
+        No values are copied. As with `torch.func.functional_call`, the tensors need not be nn.Parameters.
+        """
         for parameters, attribute, name in self._slots:
             parameters[attribute] = tensors[name]
 
@@ -63,7 +70,7 @@ class Stack(NamedTuple):
 
     @property
     def shard_size(self) -> int:
-        """The number of elements that the stack takes in one rank's row of the flat tensor."""
+        """The number of elements that this group of same-shaped weights takes in one rank's shard, with padding."""
         return len(self.names) * math.prod(self.shard_shape)
 
 
@@ -71,7 +78,12 @@ class FlatWeights(nn.Module):
     """One parameter, `weight` [R, S], that holds the values of many of a model's parameters."""
 
     def __init__(self, model: nn.Module, names: Collection[str], shards: int) -> None:
-        """Take over the named parameters of a model on the meta device. They stay empty until `lend_to_model`."""
+        """Create one flat parameter [shards, elements per rank] on the meta device, to hold the named parameters.
+
+        `shards` is the number of ranks that FSDP shards over. Weights of the same shape lie side by side. The model's
+        own parameters of these names are replaced by empty tensors, until `lend_to_model` makes them views of the flat
+        one.
+        """
         super().__init__()
         names_by_shape = defaultdict(list)
         for name in names:
@@ -89,13 +101,21 @@ class FlatWeights(nn.Module):
 
     @torch.no_grad()
     def lend_to_model(self) -> None:
-        """Make the model's parameters views of the flat tensor, once that is sharded and allocated."""
+        """Zero this rank's shard of the flat parameter, and replace the model's parameters with views into that shard.
+
+        Call this once the flat parameter is sharded and allocated, and before the weights are loaded.
+        """
         ranks.local_shard(self.weight).zero_()  # Nothing else ever writes the padding.
         self._sharded = {name: nn.Parameter(view) for name, view in self.shards_by_name(self.weight).items()}
         self._slots.write(self._sharded)
 
     def shards_by_name(self, sharded: Tensor) -> dict[str, Tensor]:
-        """Split `self.weight`, or a tensor like it such as its gradient, into a sharded view for each parameter."""
+        """Split this rank's shard of the flat parameter into a view for each model parameter in it, by parameter name.
+
+        `sharded` is the flat parameter, or a tensor with the same layout, such as its gradient. The views are detached
+        and leave out any padding. Under FSDP each view is a DTensor with its parameter's full shape. Nothing is copied
+        or sent.
+        """
         shards_S = ranks.local_shard(sharded.detach())[0]
         shard_number = sharded.device_mesh.get_coordinate()[-1] if isinstance(sharded, DTensor) else 0  # type: ignore[index]
         views = {}
@@ -106,7 +126,11 @@ class FlatWeights(nn.Module):
         return views
 
     def whole_stacks(self, flat_RS: Tensor) -> Iterator[tuple[Stack, Tensor]]:
-        """Yield each stack with its unsharded weights [L, *shape], cut from the all-gathered flat tensor."""
+        """Cut the all-gathered flat parameter [ranks, elements per rank] into unsharded weights, grouped by shape.
+
+        For each shape, yield a `Stack` with the weights' names, and the weights as one tensor [number of weights,
+        *shape].
+        """
         parts = flat_RS.split([stack.shard_size for stack in self.stacks], dim=1)
         for stack, part in zip(self.stacks, parts, strict=True):
             by_rank = part.unflatten(1, (-1, *stack.shard_shape))
@@ -116,9 +140,11 @@ class FlatWeights(nn.Module):
 
     @contextmanager
     def unflattened(self) -> Iterator[None]:
-        """Give the model unsharded weights for a forward pass, during which FSDP must hold `self.weight` all-gathered.
+        """Replace the model's sharded parameters with full weights cut from the flat parameter, for one forward pass.
 
-        With gradient they stay until the backward pass is over, since activation checkpointing runs layers again.
+        FSDP must hold the flat parameter all-gathered. Without gradient, or after an error, the shards are put back
+        when the block ends. Otherwise the backward pass puts them back, since activation checkpointing runs layers
+        again.
         """
         flat_RS = self.weight.view_as(self.weight)
         full_weights: dict[str, Tensor] = {}
@@ -136,7 +162,7 @@ class FlatWeights(nn.Module):
             self.put_shards_back()
 
     def put_shards_back(self) -> None:
-        """Make the model's parameters the sharded views again, as they are between passes."""
+        """Set the model's parameters back to views of this rank's shard of the flat parameter, as between passes."""
         self._slots.write(self._sharded)
 
 

@@ -10,9 +10,10 @@ from oneloop.models.network import Network, without_fsdp_hooks
 
 
 def gathered_for_probe(network: Network) -> AbstractContextManager:
-    """Return a context for one pass without gradient that may raise. All ranks must enter it.
+    """Return a context that all-gathers the weights for one test pass without gradient. All ranks must enter it.
 
-    It holds no more all-gathered weights at a time than training does.
+    The pass may fail on some ranks without a deadlock, if the block catches the error. With `train.sharding: gathered`
+    all weights are all-gathered at once, and otherwise one layer at a time.
     """
     if network.choices.sharding == "gathered":
         return network.gathered_no_grad()
@@ -22,10 +23,11 @@ def gathered_for_probe(network: Network) -> AbstractContextManager:
 
 @contextmanager
 def _gathered_layer_by_layer(root: Any, layers: Sequence[Any]) -> Iterator[None]:
-    """All-gather the root's weights and one layer's at a time, for one pass without gradient.
+    """Turn gradients off for one forward pass, and all-gather each layer's weights only while that layer runs.
 
-    Unlike a pass under FSDP's hooks, this one may raise, even on some ranks only, if the block catches the error.
-    A rank whose pass ended early then joins the all-gathers of the layers that it did not reach.
+    `root` is FSDP's root module, which stays all-gathered for the whole block. FSDP's own hooks are removed meanwhile.
+    The pass may raise, even on some ranks only, if the block catches the error. A rank whose pass ended early then
+    joins the all-gathers of the layers that it did not reach.
     """
     not_reached = dict.fromkeys(layers)
 

@@ -34,7 +34,10 @@ class Head(NamedTuple):
     total: list[Tensor] | None = None
 
     def __call__(self, states: Tensor) -> Tensor:
-        """Return the logits for these hidden states."""
+        """Return the fp32 logits for these hidden states, after any soft cap and without the vocabulary's padding.
+
+        If this head has no weight, `states` are logits already, and the matmul is skipped.
+        """
         if self.weight is None:
             logits = states
         elif self.total is None:
@@ -51,9 +54,10 @@ class Head(NamedTuple):
         return logits
 
     def with_summed_gradient(self) -> "Head":
-        """Return a head to be called on many chunks, whose weight gradients are accumulated in one tensor in place.
+        """Return a version of this LM head whose backward passes add the weight's gradient into one tensor in place.
 
-        Left to autograd, each chunk would allocate, fill and add a gradient as large as the weight.
+        Use it on many chunks of tokens. Left to autograd, each chunk would allocate a gradient as large as the weight.
+        If the weight needs no gradient, the head itself is returned.
         """
         if self.weight is None or not (self.weight.requires_grad and torch.is_grad_enabled()):
             return self
@@ -61,7 +65,7 @@ class Head(NamedTuple):
         return self._replace(weight=_TotalAsGradient.apply(self.weight, total), total=total)
 
     def detached_copy(self) -> "Head":
-        """Return a detached copy that stays valid after the forward pass, when FSDP frees the all-gathered weights."""
+        """Return this LM head with detached clones of its weight and bias, which stay valid after FSDP reshards."""
         weight = None if self.weight is None else self.weight.detach().clone()
         bias = None if self.bias is None else self.bias.detach().clone()
         return self._replace(weight=weight, bias=bias)
@@ -79,8 +83,8 @@ def logprobs_and_slopes(
 ) -> tuple[Tensor, ...]:
     """Return the log-probability of each token in `ids_B`, each distribution's entropy, and d logp / d logits.
 
-    That derivative is called the slopes in this file. It is (onehot - softmax) / temperature, times the derivative of
-    any soft cap.
+    The logits [tokens, vocabulary] first get any tanh soft cap, and are divided by the temperature. The derivative,
+    called the slopes, is (onehot - softmax) / temperature, times the derivative of the soft cap.
     """
     capped_BV = (logits_BV.float() / softcap).tanh() if softcap else logits_BV.float()
     scale = (softcap or 1.0) / temperature
@@ -105,7 +109,8 @@ def loss_gradient_in_logits(
 ) -> Tensor:
     """Return d loss / d logits, given the loss's gradients for each token's log-probability and entropy H.
 
-    d logp / d logits = onehot - p,  and  d H / d logits = -p (log p + H).  Both are divided by the temperature.
+    `logits_BV` are the logits before the temperature and any tanh soft cap, and the chain rule covers both. It uses d
+    logp / d logits = onehot - p, and d H / d logits = -p (log p + H).
     """
     capped_BV = (logits_BV.float() / softcap).tanh() if softcap else logits_BV.float()
     scale = (softcap or 1.0) / temperature
@@ -129,12 +134,20 @@ class ChosenLogprobs(NamedTuple):
     block_function: Callable[..., tuple[Tensor, ...]] = logprobs_and_slopes  # The caller may pass a compiled version.
 
     def __call__(self, states_TW: Tensor, ids_T: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the log-probability of each token in `ids_T` and each position's entropy, both with gradient."""
+        """Return the log-probability of each token in `ids_T` and each position's entropy, both with gradient.
+
+        `states_TW` are the final hidden states that predict those tokens. The logits are computed for one chunk of
+        tokens at a time, and divided by the temperature.
+        """
         head = self.head
         return _ChunkedLogprobs.apply(states_TW, head.weight, head.bias, ids_T, self, torch.is_grad_enabled())
 
     def forward_chunk(self, states_CW: Tensor, ids_C: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return one chunk's log-probabilities, entropies and d logp / d logits. The last overwrites the logits."""
+        """Compute the logits for one chunk of hidden states, and return three things for the chunk's tokens `ids_C`.
+
+        They are the log-probabilities, the entropies, and d logp / d logits [tokens, vocabulary]. To save memory, the
+        derivative is written over the logits.
+        """
         logits_CV = self._raw_logits(states_CW)
         logps, entropies = [], []
         for block in self._blocks(logits_CV):
@@ -148,7 +161,11 @@ class ChosenLogprobs(NamedTuple):
         return torch.cat(logps), torch.cat(entropies), logits_CV
 
     def logit_gradient(self, states_CW: Tensor, ids_C: Tensor, grad_logp_C: Tensor, grad_entropy_C: Tensor) -> Tensor:
-        """Compute one chunk's logits again, and return d loss / d logits for a loss that also uses the entropy."""
+        """Recompute the logits for one chunk of hidden states, and return d loss / d logits [tokens, vocabulary].
+
+        `grad_logp_C` and `grad_entropy_C` are the loss's gradients for the log-probabilities of `ids_C` and for the
+        entropies.
+        """
         logits_CV = self._raw_logits(states_CW)
         for block in self._blocks(logits_CV):
             logits_BV = logits_CV[block, : self.head.vocab_size]
@@ -159,7 +176,11 @@ class ChosenLogprobs(NamedTuple):
         return logits_CV
 
     def _raw_logits(self, states_CW: Tensor) -> Tensor:
-        """Return the head's matmul, in the model's dtype and before any soft cap."""
+        """Apply the LM head to hidden states, and return the logits with the vocabulary's padding columns set to 0.
+
+        Those are the columns beyond the tokenizer's size. The logits are in the model's dtype, with no soft cap or
+        temperature.
+        """
         head = self.head
         assert head.weight is not None
         logits_CV = linear(states_CW, head.weight, head.bias)
@@ -167,7 +188,7 @@ class ChosenLogprobs(NamedTuple):
         return logits_CV
 
     def _blocks(self, logits_CV: Tensor) -> list[slice]:
-        """Cut a chunk's tokens into the blocks whose logits are converted to fp32 together."""
+        """Return slices that cut the logits' rows into blocks of tokens, each small enough to hold in fp32."""
         block_tokens = max(2, BLOCK_LOGITS[logits_CV.device.type] // self.head.vocab_size)
         return _slices(len(logits_CV), block_tokens)
 
@@ -199,7 +220,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
         chosen: ChosenLogprobs,
         needs_backward: bool,
     ) -> tuple[Tensor, Tensor]:
-        """Return the log-probabilities and the entropies."""
+        """Return the log-probability of each token in `ids_T` and each entropy, computing the logits chunk by chunk.
+
+        `chosen` holds the LM head, the temperature and the chunk size. If `needs_backward`, this also saves d logp / d
+        states for a frozen head, or the first chunk's d logp / d logits for a trained head.
+        """
         ctx.chosen = chosen
         ctx.is_frozen = not weight_VW.requires_grad
         ctx.chunks = _slices(len(ids_T), chosen.chunk_tokens)
@@ -222,7 +247,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        """Return the gradients of the states, the weight and the bias."""
+        """Return the gradients of the hidden states and of the LM head's weight and bias.
+
+        `gradients` are those of the log-probabilities and of the entropies, or None for one that the loss does not use.
+        Where the forward pass has not saved the derivative that is needed, the logits are recomputed chunk by chunk.
+        """
         states_TW, weight_VW, ids_T = ctx.saved_tensors
         grad_logp_T, grad_entropy_T = gradients
         if grad_logp_T is None:
@@ -268,14 +297,17 @@ class _MatmulIntoTotal(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states_CW: Tensor, weight_VW: Tensor, total: list[Tensor]) -> Tensor:
-        """Return `states_CW @ weight_VW.T`."""
+        """Return `states_CW @ weight_VW.T`. The backward pass will add the weight's gradient into `total[0]`."""
         ctx.save_for_backward(states_CW, weight_VW)
         ctx.total = total
         return linear(states_CW, weight_VW)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        """Add the weight's gradient to `total`, and return the gradient of the states."""
+        """Return the hidden states' gradient. Add the weight's gradient in place to the running sum `ctx.total[0]`.
+
+        Autograd gets no gradient for the weight from here.
+        """
         states_CW, weight_VW = ctx.saved_tensors
         (grad_logits_CV,) = gradients
         if ctx.total:
@@ -290,13 +322,13 @@ class _TotalAsGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight_VW: Tensor, total: list[Tensor]) -> Tensor:
-        """Return a view of the weight."""
+        """Return the weight unchanged. The backward pass will return the sum in the list `total` as its gradient."""
         ctx.set_materialize_grads(False)
         ctx.total = total
         return weight_VW.view_as(weight_VW)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None]:
-        """Return the sum that the matmuls left in `total`, as the weight's gradient."""
+        """Pop and return the weight's gradient, which the matmuls' backward passes have summed in `ctx.total`."""
         assert gradients[0] is None, "only _MatmulIntoTotal may use this weight"
         return ctx.total.pop(), None

@@ -43,9 +43,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 @contextmanager
 def fixed_weights(is_on: bool = True) -> Iterator[None]:
-    """Speed up the passes without gradient in this block, during which no weight may change.
+    """Within this block, cache each weight in oneDNN's own memory layout, for CPU linear layers without gradient.
 
-    Each weight is copied once into oneDNN's own layout, which is faster to read when there are few rows.
+    That layout is faster to read for small batches. No weight may change during the block. With `is_on=False`, the
+    cache is turned off, even within an outer block.
     """
     reorder = functools.cache(lambda weight: torch.ops.mkldnn._reorder_linear_weight(weight, LAYOUT_ROWS))
     token = _reorder_weight.set(reorder if is_on else None)
@@ -56,7 +57,10 @@ def fixed_weights(is_on: bool = True) -> Iterator[None]:
 
 
 def route_linears_to_onednn(model: nn.Module) -> None:
-    """Make the model's plain `nn.Linear` layers call `linear`, if their weights suit oneDNN."""
+    """Replace the `forward` of each `nn.Linear` with a large fp32 CPU weight by one that uses oneDNN where faster.
+
+    This also sets two environment variables, unless they are set, that limit oneDNN's and torch's kernel caches.
+    """
     # oneDNN's and torch's caches keep code for each number of rows, which differs in every step. At their default
     # size that adds 1 GiB. torch has no call that sizes them; each reads its variable when it is first used.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
@@ -71,7 +75,10 @@ def _linear_layer_forward(module: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def _should_use_onednn(inputs: Tensor, weight: Tensor) -> bool:
-    """Whether oneDNN can compute this matmul, and is faster at it than torch's default."""
+    """Whether to compute this linear layer with oneDNN: for a large fp32 CPU weight, outside compile and autocast.
+
+    On Intel CPUs, oneDNN is faster only for few input rows within `fixed_weights`, so it is used only there.
+    """
     if torch.compiler.is_compiling() or not _suits_onednn(weight) or torch.is_autocast_enabled("cpu"):
         return False
     if IS_INTEL:

@@ -36,16 +36,21 @@ from oneloop.settings.schema import Config, TrainConfig
 
 
 def compute_dtype(train: TrainConfig) -> torch.dtype:
-    """Return the dtype that forward passes compute in. All ranks must make the first call."""
+    """Return the dtype that forward passes compute in, from `train.precision`. All ranks must make the first call.
+
+    With `auto`, that is bf16 if every rank has a GPU that supports it, and otherwise fp32.
+    """
     return choose_precision(train.precision, lowest_capability()).dtype
 
 
 def load_network(
     spec: ModelSpec, config: Config, choices: Choices | None = None, frozen: bool = False, images: Images | None = None
 ) -> Network:
-    """Load and shard the model that `spec` describes, and choose its attention backend. All ranks must call this.
+    """Build the model that `spec` describes, add any LoRA adapter, shard it with FSDP, and load its weights.
 
-    A `frozen` network, such as a teacher, has no trained weights. With `images`, the result is a `VisionNetwork`.
+    This also chooses the attention backend, and sets up any compilation, activation checkpointing and CUDA graphs. The
+    network is in eval mode. `choices` are the memory settings. A `frozen` network, such as a teacher, has no trained
+    weights. With `images`, the result is a `VisionNetwork`. All ranks must call this.
     """
     dtype = compute_dtype(config.train)
     model = spec.skeleton()
@@ -73,7 +78,12 @@ def load_network(
 def _freeze_and_cast(
     model: Any, spec: ModelSpec, config: Config, dtype: torch.dtype, frozen: bool, images: Images | None
 ) -> None:
-    """Set which parameters are trained, and cast the frozen ones to the dtype that they are kept in."""
+    """Set each parameter's `requires_grad`, and cast the frozen base weights to the compute `dtype`.
+
+    With `frozen` nothing is trained, and under LoRA only the adapter. The vision tower's own weights are trained only
+    in full fine-tuning with `images` and `model.train_vision`. A frozen tower keeps at least the precision of its
+    files, for which this may set the dtype in `spec.architecture` to fp32.
+    """
     trains_base_model = not frozen and not spec.lora
     is_tower_trained = trains_base_model and images and config.model.train_vision
     frozen_tower = {} if is_tower_trained else parts.tower_weights(model)
@@ -92,7 +102,11 @@ def _freeze_and_cast(
 
 
 def _set_up_forward_pass(network: Network, train: TrainConfig) -> None:
-    """Choose the attention backend, and then turn on any compilation, activation checkpointing and CUDA graphs."""
+    """Choose the attention backend, and then turn on any compilation, activation checkpointing and CUDA graphs.
+
+    If a GPU lacks the fast kernels that the memory plan assumed and `train.activation_checkpointing` is `auto`, this
+    also turns checkpointing on, and stops micro-batches from growing for long prompts.
+    """
     layers = parts.decoder_layers(network.model)
     stock_forwards = [layer.forward for layer in layers]
     _wrap_layers(network, layers, stock_forwards, checkpointing=False)
@@ -124,9 +138,9 @@ def frozen_tower_dtype(spec: ModelSpec, computing: torch.dtype | None) -> torch.
 
 
 def _declare_stored_tower_dtype(spec: ModelSpec) -> None:
-    """Set the config's dtype to fp32 if the tower's files are wider than it says. All ranks must call this.
+    """Set `spec.architecture.dtype` to fp32 if the vision tower's stored tensors do not fit the config's dtype.
 
-    A config may say bf16 of files in fp32. The exports would then have a rounded tower.
+    A config may say bf16 of files in fp32, and exports would then have a rounded tower. All ranks must call this.
     """
     stored = ranks.on_rank0(lambda: stored_tower_dtype(spec))
     declared = frozen_tower_dtype(spec, None)
@@ -148,7 +162,11 @@ def _has_planned_kernels(network: Network) -> bool:
 def _wrap_layers(
     network: Network, layers: nn.ModuleList, stock_forwards: list[Callable[..., Any]], checkpointing: bool | str
 ) -> None:
-    """Set each decoder layer's `forward` to its original one, within the wrappers that the network needs now."""
+    """Set each decoder layer's `forward` to its original in `stock_forwards`, inside the wrappers that apply.
+
+    The wrappers are `torch.compile`, support for packed recurrent layers, the last layer's skipping of tokens whose
+    output is unused, and activation checkpointing. `checkpointing` is a bool or "selective".
+    """
     for layer, forward in zip(layers, stock_forwards, strict=True):
         if network.compiles:
             forward = compile_for_any_length(forward, length_dim=1)
@@ -162,7 +180,10 @@ def _wrap_layers(
 
 
 def _flatten(network: Network, shards: int) -> None:
-    """Put the layers' trained weights into one tensor. Other weights may be tied or go unused, and stay separate."""
+    """Set `network.flat` to one flat parameter that replaces all trained weights of the decoder layers, if any.
+
+    `shards` is the number of ranks that FSDP shards over. Other weights may be tied or go unused, and stay separate.
+    """
     in_layers = {weight for weight in parts.decoder_layers(network.model).parameters() if weight.requires_grad}
     names = [name for name, weight in network.model.named_parameters() if weight in in_layers]
     if names:
@@ -170,10 +191,11 @@ def _flatten(network: Network, shards: int) -> None:
 
 
 def _shard(network: Network, mesh: DeviceMesh) -> None:
-    """Apply FSDP2, with each decoder layer as one unit and the rest in the root unit.
+    """Apply FSDP2 with mixed precision, with each decoder layer as one unit and the rest in the root unit.
 
-    With `sharding: gathered`, frozen weights are not sharded at all, and a LoRA adapter is all in the root unit. A
-    model with flat weights also has only the root unit.
+    With `train.sharding: gathered`, frozen weights are not sharded at all, and a LoRA adapter is all in the root unit.
+    FSDP is then skipped if nothing is left to shard, or on one rank in fp32. A model whose layers' weights are in one
+    flat tensor also has only the root unit.
 
     A frozen vision tower is never sharded, so that no pass all-gathers it. A trained one is in the root unit, since
     ranks have different numbers of images.
@@ -202,7 +224,11 @@ def _shard(network: Network, mesh: DeviceMesh) -> None:
 
 
 def _allocate(network: Network) -> None:
-    """Allocate empty weights on the device. Computed buffers keep their values, and tied weights stay tied."""
+    """Move the network from the meta device to its real device, with uninitialized weights.
+
+    Buffers keep their values, and tied weights stay tied. Weights that are stored in one flat tensor become views of
+    it.
+    """
     model = network.model
     buffers = dict(model.named_buffers(remove_duplicate=False))
     first_names: dict[nn.Parameter, str] = {}

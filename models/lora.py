@@ -31,9 +31,10 @@ INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica"
 
 
 def new_config(model: Any, config: LoraConfig, base: str, with_tower: bool = False) -> Any:
-    """Return peft's config for a new adapter on `model`, whose path or Hub name is `base`.
+    """Return peft's LoraConfig for a new adapter on `model`, whose path or Hub name is `base`.
 
-    The vision tower is adapted only if `with_tower`. The head never is.
+    By default, alpha is twice the rank, and the targets are the linear layers other than MoE routers. The vision tower
+    is adapted only if `with_tower`. The LM head never is.
     """
     head = model.get_output_embeddings()
     excluded = [] if with_tower else parts.tower(model)
@@ -60,7 +61,12 @@ def new_config(model: Any, config: LoraConfig, base: str, with_tower: bool = Fal
 
 
 def _choose_targets(model: Any, config: LoraConfig, linear_layers: Collection[str]) -> set[str]:
-    """Return peft's `target_modules`: those of `model.lora.targets`, or else all linear layers but the routers."""
+    """Return peft's `target_modules`: those of `model.lora.targets`, or else all linear layers but the MoE routers.
+
+    `linear_layers` are the full names of the layers that may be adapted. A target that is not among them raises a
+    UserError. The default also leaves out numbered list items and Mamba's `out_proj`. In an MoE model, a name such as
+    `up_proj` gets its parent's name in front, so that peft does not match the fused experts.
+    """
     if config.targets:
         kinds = set(map(_last_part, linear_layers))
         for target in config.targets:
@@ -89,7 +95,8 @@ def _choose_targets(model: Any, config: LoraConfig, linear_layers: Collection[st
 def _targets_with_tower(model: Any, config: LoraConfig, linear_layers: Collection[str], targets: set[str]) -> set[str]:
     """Return `targets` as full module names. Without `model.lora.targets`, add all linear layers of the vision tower.
 
-    A tower needs full names, since its layers may be items of a list, or share a name with a convolution.
+    Raise a UserError if the result has no layer of the tower. A tower needs full names, since its layers may be items
+    of a list, or share a name with a convolution.
     """
     full_names = {name for name in linear_layers if any(f".{name}".endswith(f".{target}") for target in targets)}
     tower = parts.tower(model)
@@ -126,9 +133,10 @@ def retarget_to_multimodal_model(config: Any, model: Any, stored: Collection[str
 
 
 def read_config(folder: Path, wanted: LoraConfig | None, key: str) -> Any:
-    """Read and check peft's config of a stored adapter, and make the adapter trainable.
+    """Read peft's config of the LoRA adapter in `folder`, and return it set up for further training.
 
-    `wanted` is the run's `model.lora`, which must agree with it. `key` is the config key that errors name.
+    Raise a UserError if it is unreadable, is not plain LoRA, has an alpha of 0, or differs in rank or alpha from
+    `wanted`, the user's `model.lora`. `key` is the config key that errors name.
     """
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
@@ -160,7 +168,10 @@ def adapted_kinds(tensor_names: Collection[str]) -> frozenset[str]:
 
 
 def check_targets(wanted: LoraConfig | None, kinds: Collection[str], adapter: str) -> None:
-    """Raise a UserError if `model.lora.targets` differs from the `kinds` of layer that an existing adapter has."""
+    """Raise a UserError if `wanted.targets` is set, and differs from the layers that an existing LoRA adapter has.
+
+    `kinds` are that adapter's layer names, such as `q_proj`. `adapter` describes it in the message.
+    """
     if wanted and wanted.targets and kinds and set(wanted.targets) != set(kinds):
         raise UserError(
             f"model.lora.targets: {adapter} adapts {', '.join(sorted(kinds))}, and goes on being trained as it is. "
@@ -169,7 +180,7 @@ def check_targets(wanted: LoraConfig | None, kinds: Collection[str], adapter: st
 
 
 def _find_unsupported_feature(config: Any) -> str | None:
-    """Return what makes an adapter more than B·A on the unchanged layers of its base model, or None."""
+    """Return a phrase such as "sets use_dora" for the first feature of a peft config beyond plain LoRA, or None."""
     if not isinstance(config, peft.LoraConfig):
         return f"has a {type(config).__name__}"
     variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
@@ -182,7 +193,10 @@ def _find_unsupported_feature(config: Any) -> str | None:
 
 
 def inject(model: Any, config: Any) -> None:
-    """Freeze the model and add the adapter's layers, on the meta device."""
+    """Freeze the model, and add peft's LoRA layers to it in place, with their weights on the meta device.
+
+    Raise a UserError if peft refuses the targets, or if one of them is the LM head or is not a linear layer.
+    """
     try:
         peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
     except ValueError as error:
@@ -203,7 +217,10 @@ def is_adapter(name: str) -> bool:
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """Return a new adapter's tensor. As in peft, B is 0 and A is uniform, but A is the same for any number of ranks."""
+    """Return the initial value of the LoRA tensor `name`: zeros for B, and uniform in ±1/sqrt(fan-in) for A.
+
+    The random numbers depend only on `seed` and `name`, so they are the same for any number of ranks.
+    """
     if ".lora_B." in name:
         return torch.zeros(shape)
     bound = 1 / math.sqrt(shape[1])
@@ -222,12 +239,15 @@ def peft_name(name: str) -> str:
 
 
 def matrices(layer: str, adapter: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """Return a layer's A and B, out of the adapter's tensors by name."""
+    """Return the LoRA matrices A and B of the layer named `layer`. `adapter` has the adapter's tensors by name."""
     return adapter[f"{layer}.lora_A.{ADAPTER}.weight"], adapter[f"{layer}.lora_B.{ADAPTER}.weight"]
 
 
 def scale_of(model: Any, name: str) -> float:
-    """Return the factor for an adapter's tensor on its way to an engine: the layer's LoRA scale for B, and 1 for A."""
+    """Return the layer's LoRA scale if the parameter `name` is a B matrix, and otherwise 1.
+
+    Multiplying each tensor by this folds the scale into the adapter, before it is sent to a sampling engine.
+    """
     layer, is_b, _ = name.partition(".lora_B.")
     return model.get_submodule(layer).scaling[ADAPTER] if is_b else 1.0
 

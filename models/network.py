@@ -57,6 +57,12 @@ class Network(nn.Module):
     """
 
     def __init__(self, model: Any, spec: ModelSpec, dtype: torch.dtype, choices: Choices, share_prefix: bool):
+        """Wrap a transformers model, measure its sizes, and patch any recurrent layers' functions to support packing.
+
+        `choices` are the memory settings, such as sharding and activation checkpointing. With `share_prefix`, a prompt
+        that samples share is computed once. Nothing is sharded or loaded yet, and the network starts out on padded
+        batches.
+        """
         super().__init__()
         self.model: Any = model
         self.spec = spec
@@ -91,7 +97,11 @@ class Network(nn.Module):
     # The forward pass
 
     def schedule(self, ids: Sequence[Ids]) -> list[list[list[int]]]:
-        """Divide rows into micro-batches. `result[i][rank]` has the indices in `ids` of a rank's i-th micro-batch."""
+        """Divide samples among ranks and micro-batches, within a token budget and with about equal tokens per rank.
+
+        `ids` has each sample's prompt and completion ids. `result[i][rank]` lists the indices in `ids` of that rank's
+        i-th micro-batch.
+        """
         is_padded = self.attn_backend == "padded"
         first_prompts = [pairs_of(row)[0][0] for row in ids]
         mean_prompt_tokens = sum(map(len, first_prompts)) // max(1, len(ids))
@@ -103,9 +113,11 @@ class Network(nn.Module):
     ) -> T:
         """Run the model on one micro-batch, and return `consume(states_TW, head)`. All ranks must call this.
 
-        `states_TW` has the final hidden state that predicts each completion token, and `head` turns states into
-        logits. `consume` is a callback because the head's weights are only all-gathered during this call. If
-        `routing` is given, the pass records in it which experts the tokens were sent to.
+        `ids` has each sample's prompt and completion ids. `states_TW` has the final hidden state that predicts each
+        completion token, and `head` turns states into logits. With the `padded` backend the states are logits already.
+        `consume` is a callback because the head's weights are only all-gathered during this call. If `routing` is
+        given, the pass records the MoE routers' statistics in it. A pass with gradient is added to the token and FLOP
+        counters.
         """
 
         def forward_and_consume() -> T:
@@ -121,7 +133,12 @@ class Network(nn.Module):
         return work()
 
     def _packed_states(self, ids: Sequence[Ids], routing: Routing | None) -> Tensor:
-        """Pack the rows, run the model on them, and return the hidden states that predict completion tokens."""
+        """Pack the samples into one sequence, run the model, and return the states that predict completion tokens.
+
+        The pass is replayed as a CUDA graph where possible, and one with gradient is added to the token and FLOP
+        counters. If `routing` is given, the MoE routers' statistics are recorded in it. With no samples, a dummy one is
+        run.
+        """
         packed = pack(ids or [FILLER], self.share_prefix, self.device)
         is_training = bool(ids) and torch.is_grad_enabled()
         if routing:
@@ -144,7 +161,11 @@ class Network(nn.Module):
     def picked_states(
         self, packed: Pack, watch: Watch | None = None, recur: recurrence.PackedRecurrence | None = None
     ) -> Tensor:
-        """Run the model on a pack, and return the final hidden states [T, W] that predict its completion tokens."""
+        """Run the model on a packed sequence, and return the final hidden states that predict its completion tokens.
+
+        The result is [completion tokens, hidden size]. `watch` is called with each layer's keys and values. `recur`
+        replaces the default object that computes any recurrent layers.
+        """
         output = self.run_pack(packed, self.last_layer_skips_inner, watch, recur)
         return output.last_hidden_state.squeeze(0).index_select(0, packed.picks_T)
 
@@ -156,9 +177,11 @@ class Network(nn.Module):
         recur: recurrence.PackedRecurrence | None = None,
         **options: Any,
     ) -> Any:
-        """Set up attention for a pack, run the decoder on it, and return transformers' output for all N tokens.
+        """Run the model without its LM head on a packed sequence, and return transformers' output for all tokens.
 
-        `watch` is called with each layer's keys and values. An engine passes `watch` and `recur` to fill its caches.
+        With `last_layer_skips_inner`, the final hidden states are valid only at the tokens that predict a completion
+        token. `watch` is called with each layer's keys and values, and `recur` computes any recurrent layers. A
+        sampling engine passes those two to fill its caches. `options` go to the model.
         """
         checkpointing = self.choices.checkpointing
         attend = PackedAttention(
@@ -177,7 +200,11 @@ class Network(nn.Module):
             return self.backbone_on_pack(packed, attend, recur, **options)
 
     def backbone_on_pack(self, rows: Pack, attend: Attend, recur: recurrence.Recur | None, **options: Any) -> Any:
-        """Call `backbone` with a pack's tokens as a batch of one. `VisionNetwork` overrides this to embed images."""
+        """Run the model without its LM head on the packed sequence `rows`, as a batch of one, and return its output.
+
+        `attend` computes each layer's attention, and `recur` any convolutions and recurrences. `VisionNetwork`
+        overrides this to embed images.
+        """
         return self.backbone(rows.tokens_N[None], rows.positions_N[None], attend, recur, **options)
 
     def backbone(
@@ -200,7 +227,10 @@ class Network(nn.Module):
 
     @property
     def head(self) -> Head:
-        """The function from hidden states to logits. It has no weight on the padded path, whose states are logits."""
+        """The LM head, as a function from hidden states to fp32 logits.
+
+        With the `padded` backend the forward pass returns logits already, so this head has no weight.
+        """
         if self.attn_backend == "padded":
             return Head(self.spec.vocab_size)
         layer = self.model.get_output_embeddings()
@@ -211,11 +241,14 @@ class Network(nn.Module):
         return once_for_any_length(function) if self.compiles else function
 
     def stock_inputs(self, tokens_BL: Tensor, behind: Sequence[int] = ()) -> dict[str, Any]:
-        """Return the model's keyword arguments for a padded batch. `behind` are the ids already in its KV cache."""
+        """Return `{"input_ids": tokens_BL}`, the transformers model's keyword arguments for a padded batch.
+
+        `behind` are the ids already in the KV cache. Only the override for images uses them.
+        """
         return {"input_ids": tokens_BL}
 
     def next_position(self, ids: Sequence[int] | np.ndarray) -> int:
-        """Return the position id of the token that follows `ids`. Only images make that differ from `len(ids)`."""
+        """Return the position id of the token that follows `ids`, which is `len(ids)`. Vision models override this."""
         return len(ids)
 
     # All-gathering the weights
@@ -227,20 +260,26 @@ class Network(nn.Module):
 
     @contextmanager
     def gathering_once(self) -> Iterator[None]:
-        """All-gather the weights once for all passes in this block, unless `train.sharding` is `full`."""
+        """Keep FSDP from resharding between the passes in this block, so that the weights are all-gathered only once.
+
+        They are resharded when the block ends. With `train.sharding: full` this does nothing.
+        """
         units = self.fsdp_units if self.choices.sharding == "gathered" else []
         with _without_resharding(units):
             yield
 
     def set_gradient_sync(self, now: bool) -> None:
-        """Set whether the next backward pass reduces the gradients across ranks. With `sharding: full` each does."""
+        """Set whether the following backward passes reduce the gradients across ranks, or only accumulate them.
+
+        With `train.sharding: full` this does nothing, and every backward pass reduces them.
+        """
         if self.choices.sharding == "gathered":
             for unit in self.fsdp_units:
                 unit.set_requires_gradient_sync(now, recurse=False)
 
     @contextmanager
     def gathered_no_grad(self) -> Iterator[None]:
-        """All-gather all weights and turn gradients off, for this block. All ranks must call this.
+        """All-gather all weights, remove FSDP's hooks and turn gradients off, for this block. All ranks must enter it.
 
         Within the block, ranks may run different numbers of passes, as they do when they sample. Blocks may nest.
         """
@@ -255,7 +294,10 @@ class Network(nn.Module):
                 self._is_gathered = was_gathered
 
     def unflattened(self) -> AbstractContextManager:
-        """Return a context in which the model can be called: it cuts the parameters out of any flat tensor."""
+        """Return a context in which the weights that are stored in one flat tensor are full parameters of the model.
+
+        It does nothing if the network has no flat tensor, or within `gathered_no_grad`, which has done this already.
+        """
         if self.flat and not self._is_gathered:  # `gathered_no_grad` has done so already.
             return self.flat.unflattened()
         return nullcontext()
@@ -263,14 +305,21 @@ class Network(nn.Module):
     # Counting tokens and FLOPs
 
     def count_pass(self, positions: np.ndarray, logits: int, last_layer_positions: np.ndarray | None = None) -> None:
-        """Add a forward and backward pass to the step's counts. `count_flops` explains the arguments."""
+        """Add one forward and backward pass, with its tokens and estimated FLOPs, to this rank's throughput counters.
+
+        `positions` has each token's position id, and `logits` is the number of tokens that go through the LM head.
+        `last_layer_positions` are those of the tokens that the last layer computes in full, by default all.
+        """
         if last_layer_positions is None:
             last_layer_positions = positions
         flops = count_flops(self.shapes, positions, last_layer_positions, logits)
         self._counts.update(passes=1, tokens=len(positions), flops=round(flops))
 
     def take_step_counts(self) -> Metrics:
-        """Return the tokens and FLOPs of all ranks' training passes since the last call. All ranks must call this."""
+        """Return the training passes' tokens and TFLOPs as metrics summed over all ranks, and reset the counters.
+
+        With CUDA graphs, the metrics also have the share of replayed passes and of padding. All ranks must call this.
+        """
         counts = sum(ranks.all_gather(self._counts), Counter[str]())
         self._counts = Counter()
         metrics = {"tokens/forwarded": counts["tokens"], "perf/update_tflop": counts["flops"] / 1e12}
@@ -282,13 +331,17 @@ class Network(nn.Module):
     # The trained weights
 
     def trained(self) -> Weights:
-        """Return the sharded parameters that the optimizer updates. A flat tensor stands for all the weights in it."""
+        """Return the sharded parameters that the optimizer updates, by name.
+
+        Weights that are stored together in one flat tensor appear only as that tensor, under `flat.weight`.
+        """
         return self._trained
 
     def list_trained_weights(self) -> None:
-        """Find the parameters that `trained` returns. Call this once they are sharded and allocated.
+        """Collect the parameters that require a gradient, and store them for `trained` to return.
 
-        They are listed once, because walking all modules in each step would take longer than replaying a CUDA graph.
+        Call this once they are sharded and allocated. A flat tensor stands for all the weights in it. They are listed
+        once, because walking all modules in each step would take longer than replaying a CUDA graph.
         """
         self._trained = {FLAT: self.flat.weight} if self.flat else {}
         for name, weight in self.model.named_parameters():
@@ -296,11 +349,15 @@ class Network(nn.Module):
                 self._trained[name] = weight
 
     def mark_changed(self) -> None:
-        """Record that the weights have changed, so that engines sync before they sample again."""
+        """Give the weights a new `version`, so that sampling engines reload the weights before they sample again."""
         self.version = object()
 
     def by_name(self, tensors: Weights) -> Weights:
-        """Key weights, gradients or a snapshot by the model's parameter names, splitting any flat tensor into views."""
+        """Return these weights or gradients by the model's parameter names.
+
+        The entry `flat.weight`, which holds many parameters in one tensor, is replaced by a sharded view for each of
+        them. Other entries stay as they are.
+        """
         named = {name: tensor for name, tensor in tensors.items() if name != FLAT}
         if self.flat and FLAT in tensors:
             named |= self.flat.shards_by_name(tensors[FLAT])
@@ -317,7 +374,11 @@ class Network(nn.Module):
 
     @contextmanager
     def swapped_weights(self, snapshot: Weights) -> Iterator[None]:
-        """Swap the trained weights with a snapshot for this block. Updates made in the block end up in the snapshot."""
+        """Exchange the trained weights' values with those in `snapshot` for this block, and exchange them back after.
+
+        Updates made in the block end up in `snapshot`. The weights have a new `version` during the block, so that
+        sampling engines reload them. If the block raises, the swap stays until the emergency save undoes it.
+        """
         version = self.version
         self.mark_changed()
         with rescue.swapped(functools.partial(self._swap, self.trained(), snapshot)):
@@ -326,7 +387,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def _swap(self, weights: Weights, snapshot: Weights) -> None:
-        """Exchange the values of this rank's shards, in place."""
+        """Exchange the values of each weight and of its namesake in `snapshot`, in place on this rank's shards."""
         for name, weight in weights.items():
             weight_shard = ranks.local_shard(weight)
             snapshot_shard = ranks.local_shard(snapshot[name])
@@ -385,8 +446,9 @@ def without_fsdp_hooks(units: Sequence[nn.Module]) -> Iterator[None]:
 def count_flops(shapes: Shapes, positions: np.ndarray, last_layer_positions: np.ndarray, logits: int) -> float:
     """Return the FLOPs of one forward and backward pass, without any recomputation.
 
-    `positions` has each token's position in its sequence, and `last_layer_positions` those of the tokens that go
-    through all of the last layer. `logits` is the number of tokens that go through the head.
+    `shapes` has the model's sizes. `positions` has each token's position in its sequence, and `last_layer_positions`
+    those of the tokens that go through all of the last layer. `logits` is the number of tokens that go through the LM
+    head.
     """
     # For each token, a weight costs 2 in the forward pass, 2 for its input's gradient, and if trained 2 for its own.
     per_weight = 4 if shapes.adapted else 6

@@ -12,7 +12,10 @@ def language_model(model: Any) -> Any:
 
 
 def tower(model: Any) -> list[str]:
-    """Return the names of the outermost modules that text never reaches: image or audio encoders, and projectors."""
+    """Return the names of the outermost modules with weights outside the language model and its LM head.
+
+    These are image or audio encoders and their projectors. A text-only model has none.
+    """
     text_modules = {*language_model(model).modules(), model.get_output_embeddings()}
     names: list[str] = []
     for name, module in model.named_modules():
@@ -25,7 +28,10 @@ def tower(model: Any) -> list[str]:
 
 
 def tower_weights(model: Any) -> dict[str, nn.Parameter]:
-    """Return the parameters outside the language model and its head, by name, without any LoRA adapter on them."""
+    """Return the parameters outside the language model and its LM head, such as a vision encoder's, by name.
+
+    LoRA parameters are left out.
+    """
     text_weights = {*language_model(model).parameters(), *model.get_output_embeddings().parameters()}
     return {
         name: weight for name, weight in model.named_parameters() if weight not in text_weights and ".lora_" not in name
@@ -54,9 +60,9 @@ def embedding_weights(model: Any) -> set[Any]:
 
 
 def layer_configs(model: Any) -> list[Any]:
-    """Return a config for each decoder layer.
+    """Return a transformers config for each decoder layer. It is the model's text config unless the layers differ.
 
-    Where layers differ, as Gemma 4's heads do, the model's own config refuses to answer for all of them.
+    Where they differ, as Gemma 4's attention heads do, each layer has its own.
     """
     config = model.config.get_text_config()
     depth = len(decoder_layers(model))

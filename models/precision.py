@@ -22,7 +22,11 @@ class Precision(NamedTuple):
 
 
 def choose_precision(setting: str, capability: Capability | None) -> Precision:
-    """Choose the dtype for a value of `train.precision`. `capability` is the oldest GPU's, or None on the CPU."""
+    """Return the compute dtype for `setting`, a value of `train.precision`, together with the reason in words.
+
+    `auto` gives bf16 from compute capability 8.0 on, and otherwise fp32. `capability` is the oldest GPU's, or None on
+    the CPU.
+    """
     if setting != "auto":
         return Precision(torch.bfloat16 if setting == "bf16" else torch.float32, "set by train.precision")
     if capability is None:

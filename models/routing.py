@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def why_no_balancing_loss(model: Any) -> str | None:
-    """Return why this model cannot have a load-balancing loss, in words that follow its name. None means it can."""
+    """Return why this model cannot have an MoE load-balancing loss, such as "has no experts", or None if it can."""
     text_model = parts.language_model(model)
     if not parts.experts(model):
         return "has no experts"
@@ -40,16 +40,25 @@ class Routing:
     chosen_E: Tensor  # how often the expert was among a token's top k
 
     def __init__(self, model: Any) -> None:
+        """Start an empty record of MoE router statistics, and note how many experts the model picks for each token."""
         self.top_k = parts.experts_per_token(model)
 
     def packed_states(self, network: "Network", ids: Sequence[Ids], packed: Pack) -> Tensor:
-        """Do what `Network.picked_states` does, and record the routing. `packed` is the pack of the rows `ids`."""
+        """Run the model on a packed sequence, and return the final hidden states that predict its completion tokens.
+
+        This also stores the MoE routers' summed probabilities and top-k counts for each expert in this object. `packed`
+        is made from the samples `ids`. A token that several samples share counts once for each.
+        """
         output = network.run_pack(packed, last_layer_skips_inner=False, output_router_logits=True)
         self.add_up(output.router_logits, upload(_count_rows_per_token(ids, packed), network.device))
         return output.last_hidden_state.squeeze(0).index_select(0, packed.picks_T)
 
     def add_up(self, router_logits: Sequence[Tensor], rows_N: Tensor) -> None:
-        """Set the two sums from each layer's router logits. `rows_N` is the number of rows that have each token."""
+        """Store each expert's router probability and top-k count, summed over all tokens and MoE layers.
+
+        They overwrite `probability_E` and `chosen_E`. `router_logits` has a tensor for each layer. `rows_N` is each
+        token's weight in the sums: the number of samples that share the token, or 0 for padding.
+        """
         probabilities, counts = [], []
         for logits in router_logits:
             p_NE = logits.reshape(len(rows_N), -1).softmax(-1, dtype=torch.float32)
@@ -61,7 +70,11 @@ class Routing:
 
 
 def _count_rows_per_token(ids: Sequence[Ids], packed: Pack) -> np.ndarray:
-    """Return, for each token of the pack, how many sequences of a padded batch would hold it."""
+    """Return, for each token of the packed sequence, how many sequences would contain it if no prefix were shared.
+
+    `packed` is made from the samples `ids`. A multi-turn episode counts as one sequence, plus one for each time that
+    its history was rewritten. With no samples, all counts are 0.
+    """
     if not ids:  # The pack holds only the filler row.
         return np.zeros(len(packed.tokens), np.int64)
     # In a run of turns that continue each other, the last turn's path holds all the tokens.

@@ -38,7 +38,10 @@ class Recurrent(NamedTuple):
 
     @staticmethod
     def of(module: nn.Module) -> "Recurrent | None":
-        """Read the sizes from a module's attributes. Return None unless it has a Conv1d as a direct child."""
+        """Return the sizes of a module's convolution and recurrent state, as in a Mamba or gated DeltaNet layer.
+
+        They are read from the module's attributes. Return None unless it has a Conv1d as a direct child.
+        """
 
         def first_attribute(*names: str) -> int:
             return next((getattr(module, name) for name in names if hasattr(module, name)), 0)
@@ -66,7 +69,11 @@ class Attention(NamedTuple):
 
     @staticmethod
     def of(config: Any) -> "Attention":
-        """Read the heads from a layer's config."""
+        """Return three sizes of a layer: query heads, KV heads, and KV-cache elements for each KV head and token.
+
+        `config` is the layer's transformers config. The numbers are those of vLLM's cache. Multi-head latent attention
+        (MLA) caches one latent vector as a single head, except in MiniCPM3, where vLLM expands it for every head.
+        """
         heads = config.num_attention_heads
         if config.model_type == "minicpm3":  # vLLM expands its latent vector, and pads the values to the keys' size.
             return Attention(heads, heads, 2 * (config.qk_nope_head_dim + config.qk_rope_head_dim))
@@ -75,7 +82,10 @@ class Attention(NamedTuple):
         return Attention(heads, _key_heads(config), 2 * parts.head_size(config))
 
     def cached_per_rank(self, tensor_parallel: int) -> float:
-        """Return the elements for each token in one rank's KV cache. With more ranks than heads, vLLM copies heads."""
+        """Return how many elements one token takes in this layer's KV cache, on one of `tensor_parallel` ranks.
+
+        With more ranks than KV heads, vLLM copies heads, so each rank still holds one.
+        """
         return self.cached_heads * self.cached_per_head / min(tensor_parallel, self.cached_heads)
 
     def splits_over(self, tensor_parallel: int) -> bool:
@@ -114,7 +124,11 @@ class Shapes(NamedTuple):
 
     @staticmethod
     def of(spec: ModelSpec, later: ModelConfig | None = None) -> "Shapes":
-        """Measure the model that `spec` describes, with its own adapter or one that a `later` phase's config adds."""
+        """Return the parameter counts and dimensions of the model that `spec` describes, without loading its weights.
+
+        They include the spec's LoRA adapter. If it has none, they include any that `later` asks for, which is the model
+        config of a later training phase.
+        """
         model = spec.skeleton()
         adapter_config = spec.lora
         if not adapter_config and later and later.lora:
@@ -127,7 +141,10 @@ class Shapes(NamedTuple):
 
     @staticmethod
     def of_model(model: Any) -> "Shapes":
-        """Measure a model that is not sharded yet. It may be on the meta device."""
+        """Return the parameter counts and layer dimensions of a transformers model, for estimates of memory and FLOPs.
+
+        The model must not be sharded yet. It may be on the meta device.
+        """
         layers = parts.decoder_layers(model)
         width = model.get_input_embeddings().embedding_dim
         tower_weights = parts.tower_weights(model)
@@ -171,7 +188,10 @@ class Shapes(NamedTuple):
 
 
 def _active_sizes(model: Any, weights: dict[str, nn.Parameter]) -> dict[str, float]:
-    """Return how many elements of each matrix one token is multiplied by. Embeddings and adapters are left out."""
+    """Return, by name, how many elements of each weight matrix one token is multiplied by, on average.
+
+    An MoE expert's weight counts by the share top-k / experts. Embeddings, the LM head and LoRA adapters are left out.
+    """
     tables = parts.embedding_weights(model)
     experts = parts.experts(model)
     top_k = parts.experts_per_token(model)
@@ -186,7 +206,11 @@ def _active_sizes(model: Any, weights: dict[str, nn.Parameter]) -> dict[str, flo
 def _mlp_and_gate_sizes(
     model: Any, weights: dict[str, nn.Parameter], active_sizes: dict[str, float]
 ) -> tuple[float, float]:
-    """Return `Shapes.mlp` and `Shapes.gates`. They are inferred from the weights that do not mix tokens."""
+    """Estimate the MLP's intermediate size for one token, and the size of its SiLU gate, both as means over the layers.
+
+    They are inferred from `active_sizes`, the elements of each weight that one token is multiplied by. In an MoE model,
+    the first also counts each chosen expert's copy of the token. The second is 0 unless the MLPs are dense SwiGLU.
+    """
     layers = parts.decoder_layers(model)
     width = model.get_input_embeddings().embedding_dim
     experts = parts.experts(model)

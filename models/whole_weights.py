@@ -24,8 +24,8 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 def stock_weights(model: Any, dtype: torch.dtype, merge: bool = True, bucket_bytes: int = BUCKET_BYTES) -> NamedTensors:
     """Yield the model's unsharded state dict, under the names that it has without LoRA. All ranks must call this.
 
-    If `merge`, any adapter is added to the weights that are yielded, and the model stays as it is. A tied weight is
-    all-gathered once, and yielded under each of its names.
+    Parameters are cast to `dtype`. If `merge`, any LoRA adapter is added to the weights that are yielded, and the model
+    stays as it is. A tied weight is yielded under each of its names. Each all-gather carries about `bucket_bytes`.
     """
     adapter = dict(adapter_weights(model, bucket_bytes)) if merge else {}
     names_by_id: dict[int, list[str]] = defaultdict(list)
@@ -73,7 +73,7 @@ def _is_sharded(tensor: Tensor) -> bool:
 
 
 def _gather_bucket(bucket: Mapping[str, Any], dtype: torch.dtype) -> NamedTensors:
-    """Yield a bucket's tensors unsharded, after at most one all-gather."""
+    """Yield each tensor of `bucket` unsharded, with its name. One all-gather in `dtype` serves all the sharded ones."""
     sharded = {name: tensor for name, tensor in bucket.items() if _is_sharded(tensor)}
     gathered_shards = _all_gather_shards(sharded, dtype) if sharded else {}
     for name, tensor in bucket.items():
@@ -84,9 +84,10 @@ def _gather_bucket(bucket: Mapping[str, Any], dtype: torch.dtype) -> NamedTensor
 
 
 def _all_gather_shards(sharded: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return all ranks' shards of each tensor, as [ranks, elements of a shard].
+    """All-gather these DTensors in one collective, and return each by name as [ranks, elements of a shard] in `dtype`.
 
-    FSDP cuts a tensor's rows into equal shards, of which the last are short or empty. Those are padded here.
+    FSDP cuts a tensor's rows into equal shards, of which the last are short or empty. Those are padded with
+    uninitialized values.
     """
     mesh = next(iter(sharded.values())).device_mesh
     num_ranks = mesh.size(-1)

@@ -15,9 +15,11 @@ RECOMPILE_LIMIT = 64
 
 
 def compile_for_any_length(function: Callable[..., Any], length_dim: int = 0) -> Callable[..., Any]:
-    """Compile `function` with dynamic shapes. `length_dim` is the dimension of its tensors that counts tokens.
+    """Return `function` under `torch.compile` with dynamic shapes, so that one compilation serves all lengths.
 
-    A call with a length of 1 runs uncompiled, since torch would compile that case separately.
+    `length_dim` is the dimension of its tensors that counts tokens. A call with a length of 1 runs uncompiled, and
+    positional arguments that are views are cloned, since torch would compile those cases separately. This also changes
+    torch's global settings: it raises the recompile limit, makes floats constants, and turns off duck shapes.
     """
     compiled = torch.compile(function, dynamic=True)
     torch._dynamo.config.recompile_limit = max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
@@ -35,7 +37,7 @@ def compile_for_any_length(function: Callable[..., Any], length_dim: int = 0) ->
 
 
 def _clone_if_view(tensor: Tensor) -> Tensor:
-    """Copy a view, since torch would compile separately for where in its base the view begins."""
+    """Return a clone if the tensor is a view, and otherwise the tensor. torch would recompile for each offset."""
     return tensor if tensor._base is None else tensor.clone()
 
 

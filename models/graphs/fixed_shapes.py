@@ -40,12 +40,19 @@ class PackSize(NamedTuple):
 
     @staticmethod
     def of(pack: Pack) -> "PackSize":
-        """Measure a pack."""
+        """Return a packed sequence's numbers of tokens, attention keys and segments, and the most keys of any segment.
+
+        A segment is a node of the sequence's prefix tree. Its keys are its own tokens and those of its ancestors.
+        """
         keys = [segment.num_keys for segment in pack.segments]
         return PackSize(len(pack.tokens), sum(keys), len(keys), max(keys))
 
     def with_room(self, headroom: float) -> "PackSize":
-        """Return a size that holds this pack and similar ones. Keys and segments cost little, and get more room."""
+        """Return a larger size to pad packed sequences to, so that one CUDA graph serves this one and similar ones.
+
+        The tokens grow by at least the factor `headroom`, and are rounded up to a multiple of 64. The numbers of
+        attention keys and of segments (subsequences) cost little, and get more room.
+        """
         spare_segments = 8 + self.segments // 2
         tokens = _round_up(max(headroom * self.tokens, self.tokens + spare_segments), TOKEN_MULTIPLE)
         keys = _round_up(1.5 * self.keys * tokens / self.tokens, TOKEN_MULTIPLE)
@@ -53,7 +60,10 @@ class PackSize(NamedTuple):
         return PackSize(tokens, keys, self.segments + spare_segments, longest)
 
     def holds(self, pack: "PackSize") -> bool:
-        """Whether a pack of the given size can be padded to this size."""
+        """Whether a packed sequence of the size `pack` can be padded to exactly this size, as a CUDA graph needs.
+
+        The padding takes at least one extra segment (subsequence), so a size does not hold itself.
+        """
         spare_segments = self.segments - pack.segments
         spare_tokens = self.tokens - pack.tokens
         spare_keys = self.keys - pack.keys
@@ -63,7 +73,7 @@ class PackSize(NamedTuple):
 
 
 def smallest_for(pack: PackSize, sizes: Iterable[PackSize]) -> PackSize | None:
-    """Return the smallest of `sizes` that holds the pack, or None if none does."""
+    """Return the smallest of `sizes` that a packed sequence of the size `pack` can be padded to, or None."""
     return min((size for size in sizes if size.holds(pack)), default=None)
 
 
@@ -71,11 +81,17 @@ class GraphSizes:
     """Chooses the sizes to capture graphs for. It adds them as packs arrive, since samples' lengths are not known."""
 
     def __init__(self, most_tokens: int) -> None:
+        """Start with no CUDA graph sizes. None will be added for a packed sequence of over `most_tokens` tokens."""
         self.most_tokens = most_tokens
         self.known: list[PackSize] = []
 
     def choose(self, pack: PackSize) -> PackSize | None:
-        """Return the size to pad a pack to: a known one if it wastes little, a new one, or None to use no graph."""
+        """Return the CUDA graph size to pad a packed sequence of the size `pack` to, or None to run without a graph.
+
+        A known size is reused if it wastes little. Otherwise a new size is added to `self.known`, unless the sequence
+        is too large for a graph. Once that list is full, only a size larger than all others is added, and replaces the
+        smallest.
+        """
         best = smallest_for(pack, self.known)
         if pack.tokens > self.most_tokens or pack.keys > varlen.KEYS_PER_CALL:
             return best
@@ -104,7 +120,11 @@ class PaddedPack(NamedTuple):
 
 
 def pad(pack: Pack | None, size: PackSize, device: torch.device) -> PaddedPack:
-    """Append padding to a pack until it has this size. Without a pack, the result is all padding."""
+    """Pad a packed sequence to exactly `size`, and return it as the input tensors of a CUDA graph, on `device`.
+
+    They are the token ids, the positions, the indices of the keys to gather, and the cumulative lengths of queries and
+    keys. The padding forms extra subsequences that no real token attends to. If `pack` is None, all of it is padding.
+    """
     if pack:
         segments, tokens, positions = pack.segments, pack.tokens, pack.positions
         key_index = indices_in([span for segment in segments for span in segment.path])
@@ -139,7 +159,10 @@ class FixedShapeAttention:
     regathers_keys: bool  # whether the backward pass gathers keys and values again: see `varlen.attend`
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
-        """Return one layer's attention output [1, N, heads, head size], from inputs [1, heads, N, head size]."""
+        """Compute one layer's varlen attention over a packed sequence padded to fixed shapes, as a CUDA graph needs.
+
+        The inputs are [1, heads, tokens, head size], and the output is [1, tokens, heads, head size].
+        """
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         kernel = varlen.kernel_for(self.backend, query)
         if kernel is varlen.sdpa:  # That kernel splits the pack by lengths that it has from the host.

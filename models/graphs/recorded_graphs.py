@@ -36,7 +36,7 @@ class _View:
     strides: tuple[int, ...]
 
     def tensor(self) -> Tensor:
-        """Return the tensor with the values that it has in the current replay."""
+        """Rebuild the recorded tensor, as a view of the storage that holds its values in the current replay."""
         assert self.block.current is not None
         return torch.empty(0, dtype=self.dtype).set_(self.block.current, self.offset, self.shape, self.strides)
 
@@ -50,11 +50,14 @@ class RecordedGraphs(TorchDispatchMode):
         self._steps: list[Callable[[], None]] | None = None  # of the capture that is under way
 
     def warm_up(self, work: Callable[[], None]) -> None:
-        """Run `work` once. As on a GPU, this is where layers compile, though a capture here records them uncompiled."""
+        """Call `work()` once without recording it. This stands in for the warm-up before a CUDA graph's capture."""
         work()
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """Record `work`. Return a function that replays it, and its result, which each replay overwrites."""
+        """Run `work` and record its torch operators, to emulate a CUDA graph on the CPU.
+
+        Return a function that replays the operators, and the result of `work`, whose tensors each replay overwrites.
+        """
         steps: list[Callable[[], None]] = []
         self._steps = steps
         with self:
@@ -69,7 +72,10 @@ class RecordedGraphs(TorchDispatchMode):
         return replay, result
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        """Run one operator during a capture, and record a step that runs it again."""
+        """Run one operator and return its result. Unless it only makes a view, record it so that replays run it again.
+
+        Like a CUDA graph's capture, this raises a RuntimeError if the operator needs a tensor's values on the host.
+        """
         kwargs = kwargs or {}
         if _reads_values(operator, args):
             raise RuntimeError(f"{operator} needs a tensor's values on the host")
@@ -96,14 +102,21 @@ class RecordedGraphs(TorchDispatchMode):
         return result
 
     def _view_of(self, tensor: Tensor) -> _View:
-        """Describe an operator's input, so that a replay can find it without keeping the tensor alive."""
+        """Return a tensor's storage, dtype, offset, shape and strides, from which a replay can rebuild the tensor.
+
+        A storage that is not tracked yet, such as a weight's, is tracked and kept alive from here on.
+        """
         storage = tensor.untyped_storage()
         if storage not in self._blocks:  # It existed before the capture, as weights and inputs do.
             self._blocks[storage] = _Block(weakref.ref(storage), storage)
         return _View(self._blocks[storage], tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
     def _block_if_new(self, result: Any) -> _Block | None:
-        """Start tracking the storage of an operator's result. Return None if it is known already, or is no tensor."""
+        """Start tracking the storage of an operator's result, and return the record for that storage.
+
+        If the storage is freed during the capture, replays free it at the same point. Return None if it is tracked
+        already, or if `result` is no tensor.
+        """
         if not isinstance(result, Tensor) or result.untyped_storage() in self._blocks:
             return None
         storage = result.untyped_storage()
@@ -114,7 +127,10 @@ class RecordedGraphs(TorchDispatchMode):
 
 
 def _free_in_replays_too(graphs_reference: Any, block_reference: Any) -> None:
-    """When a storage is freed during a capture, record a step that frees it at the same point of each replay."""
+    """If a graph is being recorded, append a step that releases a storage at this same point of each replay.
+
+    This is the storage's finalizer. The arguments are weak references to the recorder and to its record of the storage.
+    """
     graphs = graphs_reference()
     block = block_reference()
     if graphs is not None and graphs._steps is not None and block is not None:

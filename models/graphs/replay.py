@@ -52,8 +52,8 @@ WITHOUT_FLASH = "without FlashAttention, a pass of fixed shapes would score ever
 def start_replay(network: Network, is_forced: bool) -> None:
     """Turn on CUDA graphs if a trial graph gives the eager gradient on all ranks. All ranks must call this.
 
-    It sets `network.replay`, or else `network.choices.why_no_replay`. If `is_forced`, graphs are used even without
-    FlashAttention.
+    On success this sets `network.replay`. Otherwise it puts the reason into `network.choices.why_no_replay`, and sets
+    `replay_tokens` to 0. Padded batches never use graphs. Without FlashAttention, graphs are tried only if `is_forced`.
     """
     replay = None
     if network.attn_backend == "padded":
@@ -90,6 +90,10 @@ class Replay:
     """
 
     def __init__(self, network: Network) -> None:
+        """Allocate the static buffers for the trained weights and their gradients, which all CUDA graphs will share.
+
+        No graph is captured yet.
+        """
         self.network = network
         self.sizes = GraphSizes(network.choices.replay_tokens)
         self._slots = ParameterSlots(network, _trained_below_the_head(network))
@@ -105,7 +109,11 @@ class Replay:
         self.forward_passes = 0
 
     def size_for(self, packed: Pack, may_capture: bool) -> PackSize | None:
-        """Return the size of the graphs for this pack, or None to run eagerly. If allowed, it captures new graphs."""
+        """Return the padded size of the CUDA graphs that can run this packed sequence, or None to run it eagerly.
+
+        If `may_capture`, graphs of a new size are captured where needed. If that fails, this prints a warning, frees
+        all graphs, and returns None from then on.
+        """
         if self._has_failed:
             return None
         if not may_capture:
@@ -122,15 +130,23 @@ class Replay:
         return size
 
     def picked_states(self, packed: Pack, size: PackSize) -> Tensor:
-        """Replay the forward graph, and return the hidden states [T, W] that predict the pack's completion tokens."""
+        """Pad the packed sequence to `size`, and run the model on it by replaying the forward CUDA graph.
+
+        Return the final hidden states that predict its completion tokens. Their backward pass replays the backward
+        graph.
+        """
         return self._replay(packed, size, list(self._slots.read().values()))
 
     @torch.enable_grad()
     def capture(self, packed: Pack, size: PackSize) -> str | None:
-        """Capture the graphs of a size, and check them on this pack. Return what is wrong with them, or None.
+        """Capture and store the forward and backward CUDA graphs for `size`, and test them on the sequence `packed`.
 
-        The states are compared with the usual pass. The gradient is compared with an eager pass over the same padding,
-        since in bf16 other shapes alone move a pretrained model's gradient by 5%, which is too near the tolerance.
+        Return None if they match the eager pass, and otherwise an error message, also if the capture raises. If `size`
+        is the largest so far, all other graphs are freed first.
+
+        The hidden states are compared with the usual pass. The gradient is compared with an eager pass over the same
+        padding, since in bf16 other shapes alone move a pretrained model's gradient by 5%, which is too near the
+        tolerance.
         """
         if self._graphs and size.tokens > max(self._graphs).tokens:
             self.drop_graphs()  # Smaller graphs fit into a larger one's memory, but only if they are captured after it.
@@ -162,7 +178,11 @@ class Replay:
         torch.cuda.empty_cache()
 
     def _capture_on_padding(self, size: PackSize, weights: Sequence[Tensor]) -> Graphs:
-        """Capture the forward and the backward graph, on inputs that are all padding."""
+        """Warm up, capture the forward and backward CUDA graphs for `size`, and return them with their buffers.
+
+        The capture runs on dummy inputs that are all padding. `weights` are first copied into the graphs' weight
+        buffers.
+        """
         device = self.network.device
         if self._recorder is None:
             self._recorder = CudaGraphs() if device.type == "cuda" else RecordedGraphs()
@@ -196,7 +216,11 @@ class Replay:
             self._slots.write(gathered)
 
     def _replay(self, packed: Pack, size: PackSize, weights: Sequence[Tensor]) -> Tensor:
-        """Copy the padded pack into the graph's inputs, replay the forward graph, and return the picked states."""
+        """Pad the packed sequence to `size`, copy it into the CUDA graph's inputs, and replay the forward graph.
+
+        Return the final hidden states that predict completion tokens. They are differentiable with respect to
+        `weights`.
+        """
         graphs = self._graphs[size]
         for graphs_input, tensor in zip(graphs.inputs, pad(packed, size, self.network.device), strict=True):
             graphs_input.copy_(tensor)
@@ -204,25 +228,30 @@ class Replay:
 
     @torch.no_grad()
     def load_weights(self, weights: Sequence[Tensor]) -> None:
-        """Copy the all-gathered weights into the tensors that the graphs read."""
+        """Copy the all-gathered trained weights into the static buffers that the CUDA graphs read."""
         torch._foreach_copy_(list(self._weights.values()), list(weights))
 
     def copy_gradients(self) -> list[Tensor]:
-        """Return copies of the weights' gradients, which the next replay of a backward graph overwrites."""
+        """Return clones of the CUDA graphs' weight gradients, which the next backward replay would overwrite."""
         return [gradient.clone() for gradient in self._gradients]
 
 
 def _trained_below_the_head(network: Network) -> list[str]:
-    """Return the names in the network of the trained weights that the graphs read, including a tied embedding."""
+    """Return the names of the trained parameters that the text decoder uses, which leaves out an untied LM head.
+
+    The first is the flat tensor that holds the layers' weights. The rest are those outside the layers, such as the
+    embedding.
+    """
     decoder_weights = {*parts.language_model(network.model).base_model.parameters()}
     outside_flat = [f"model.{name}" for name, weight in network.trained().items() if weight in decoder_weights]
     return [FLAT, *outside_flat]
 
 
 def fixed_pass(network: Network, inputs: PaddedPack, longest: int) -> Tensor:
-    """Run the model on a padded pack, and return the final hidden states [N, W]. This is the pass that is captured.
+    """Run the model on a packed sequence padded to fixed shapes, and return every token's final hidden state.
 
-    Which operators it runs does not depend on the values of `inputs`, unless the model's own code does.
+    This is the pass that a CUDA graph captures. `longest` is an upper bound for the attention kernel's `max_seqlen`.
+    Which operators run does not depend on the values of `inputs`, unless the model's own code does.
     """
     batch = varlen.VarlenBatch([(longest, longest)], inputs.query_bounds, inputs.key_bounds, inputs.key_index_K)
     regathers_keys = not (network.compiles or network.choices.checkpointing)
@@ -241,7 +270,10 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, replay: Replay, graphs: Graphs, *weights: Tensor) -> Tensor:
-        """Replay the forward graph with these weights."""
+        """Copy `weights` into the CUDA graph's buffers, replay the forward graph, and return the final hidden states.
+
+        This overwrites the previous pass's activations. The pass is numbered, so that `backward` can detect that.
+        """
         replay.load_weights(weights)
         graphs.forward()
         replay.forward_passes += 1
@@ -252,7 +284,11 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """Replay the backward graph, and return the weights' gradients."""
+        """Replay the backward CUDA graph with the hidden states' gradient, and return copies of the weights' gradients.
+
+        Raise a RuntimeError if the activations are gone: after a later forward pass, an earlier backward pass, or once
+        the graphs are freed.
+        """
         replay = ctx.replay()
         graphs = ctx.graphs()
         if replay is None or graphs is None or ctx.pass_number != replay.forward_passes:
@@ -278,10 +314,10 @@ class CudaGraphs:
         self._stream = torch.cuda.Stream()
 
     def warm_up(self, work: Callable[[], None]) -> None:
-        """Run `work` twice on the stream that will capture it.
+        """Empty torch's CUDA cache, and run `work` twice on the stream that will capture it, with warnings silenced.
 
-        The first run compiles, tunes and loads kernels. The second raises if the work waits for the GPU, which would
-        break off a capture and leave CUDA's state in doubt.
+        The first run compiles, tunes and loads kernels. The second raises if the work synchronizes with the GPU, which
+        would break off a capture and leave CUDA's state in doubt.
         """
         torch.cuda.empty_cache()  # The capture's stream cannot use memory that torch has cached for the current one.
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -296,7 +332,10 @@ class CudaGraphs:
                 self._stream.synchronize()
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """Capture `work`. Return a function that replays it, and its result, which each replay overwrites."""
+        """Capture `work` as a CUDA graph. Return the graph's replay function, and the result of `work`.
+
+        Each replay overwrites the tensors of that result.
+        """
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, go on calling CUDA. A failed capture does not restore the stream.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")

@@ -43,7 +43,10 @@ TensorShapes = dict[str, list[int]]  # by the tensor's name
 
 
 def local_folder(model: str) -> Path:
-    """Return the model's folder. For a hub name, that is its snapshot in the cache, which may be incomplete."""
+    """Return the model's folder. For a hub name, that is its snapshot in the cache, which may be incomplete.
+
+    If the cache lacks the model's config.json, that one file is downloaded.
+    """
     if Path(model).is_dir():
         return Path(model)
     config_file = try_to_load_from_cache(model, "config.json")
@@ -105,7 +108,7 @@ def _read_shapes(file: Path) -> TensorShapes:
 
 
 def weights_not_downloaded(folder: Path) -> bool:
-    """Whether some of the model's weight files have not been downloaded yet.
+    """Whether the folder has no weight files yet, or one of them is missing, empty or a Git LFS pointer.
 
     Weights in an unsupported format count as downloaded. `weights_problem` reports those.
     """
@@ -120,13 +123,17 @@ def weights_not_downloaded(folder: Path) -> bool:
 
 
 def awaits_tokenizer(folder: Path) -> bool:
-    """Whether the tokenizer's files have not been downloaded yet."""
+    """Whether the folder has no tokenizer files yet, or one of them is still a Git LFS pointer."""
     files = tokenizer_files(folder)
     return not files or any(is_lfs_pointer(file) for file in files)
 
 
 def explain_missing_config(path: Path) -> str:
-    """Return the error message for a model path that has neither a config.json nor an adapter_config.json."""
+    """Return the error message for a model path that has neither a config.json nor an adapter_config.json.
+
+    It names the likely cause: a file in place of a folder, broken links, an unsupported format, or a model in a
+    subfolder.
+    """
     if path.is_file():
         for pattern, description in UNSUPPORTED_FORMATS.items():
             if path.match(pattern):
@@ -145,7 +152,10 @@ def explain_missing_config(path: Path) -> str:
 
 
 def _find_model_subfolder(folder: Path) -> Path | None:
-    """Return the subfolder with a model or an adapter that the user most likely meant, or None."""
+    """Return the subfolder with a model's or an adapter's config that the user most likely meant, or None.
+
+    Usual names such as `final` and `best` are tried first. Among numbered checkpoints, the highest is taken.
+    """
     for pattern in LIKELY_SUBFOLDERS:
         for file in _newest_first(folder.glob(f"{pattern}/*config.json")):
             if file.name in ("config.json", "adapter_config.json"):
@@ -154,12 +164,15 @@ def _find_model_subfolder(folder: Path) -> Path | None:
 
 
 def _newest_first(files: Iterable[Path]) -> list[Path]:
-    """Sort files by their folders' names, so that checkpoint-100 comes before checkpoint-90."""
+    """Sort files by their folders' names, longest and then highest first, so checkpoint-100 precedes checkpoint-90."""
     return sorted(files, key=lambda file: (len(file.parent.name), file.parent.name), reverse=True)
 
 
 def _describe_unsupported_format(folder: Path) -> str | None:
-    """Describe any weights in an unsupported format that the folder or one of its direct subfolders holds."""
+    """If the folder or a direct subfolder has weights in an unsupported format, such as GGUF, return advice, else None.
+
+    The advice names the format and says what the user can do about it.
+    """
     for pattern, description in UNSUPPORTED_FORMATS.items():
         if any(folder.glob(pattern)) or any(folder.glob(f"*/{pattern}")):
             return description
@@ -167,9 +180,10 @@ def _describe_unsupported_format(folder: Path) -> str | None:
 
 
 def weights_problem(folder: Path, skeleton: Any, is_adapter: bool = False) -> str | None:
-    """Return an error message if the folder's weight files are missing, damaged, or not those of this model.
+    """Return an error message if the folder's weight files are missing, damaged or not this model's, and else None.
 
-    `skeleton` is the transformers model without weights. With `is_adapter`, the folder holds a LoRA adapter for it.
+    An empty file only prints a warning. `skeleton` is the transformers model without weights. With `is_adapter`, the
+    folder holds a LoRA adapter for it.
     """
     name_in_config = getattr(skeleton.config, "transformers_weights", None)
     names: tuple[str, ...]
@@ -221,7 +235,11 @@ def _explain_missing_weights(folder: Path, expected_name: str) -> str:
 
 
 def _model_mismatch(folder: Path, shapes: TensorShapes, skeleton: Any) -> str | None:
-    """Return an error message if the stored tensors' names or shapes do not fit the model."""
+    """Return an error message if the stored tensors, whose `shapes` are given by name, do not fit the model, or None.
+
+    `skeleton` is the model without weights. This finds names left by wrappers such as `torch.compile` or DDP, wrong
+    shapes, and a missing untied LM head.
+    """
     for pattern, tool in WRAPPER_PATTERNS.items():
         for name in shapes:
             if re.search(pattern, name):
@@ -244,7 +262,11 @@ def _model_mismatch(folder: Path, shapes: TensorShapes, skeleton: Any) -> str | 
 
 
 def _adapter_mismatch(folder: Path, shapes: TensorShapes, skeleton: Any) -> str | None:
-    """Return an error message if the shapes of a LoRA adapter's tensors do not fit the base model."""
+    """Return an error message if a LoRA adapter's stored tensors do not fit the base model `skeleton`, or None.
+
+    `shapes` has their shapes by name. This finds A or B matrices of the wrong size, and resized base weights beside
+    them.
+    """
     base_shapes = {name: list(tensor.shape) for name, tensor in skeleton.state_dict().items()}
     for name, shape in shapes.items():
         base_name = re.sub(r"^base_model\.model\.|\.lora_[AB]|\.base_layer", "", name)
@@ -260,9 +282,10 @@ def _adapter_mismatch(folder: Path, shapes: TensorShapes, skeleton: Any) -> str 
 
 
 def describe_export_damage(folder: Path, chat_template: Any) -> str | None:
-    """Return a message about the first missing or truncated file in a model that oneloop exported, or None.
+    """Return a message if an exported model's folder lacks weights or a config, or has a damaged file, and else None.
 
-    `chat_template` is the template that was exported. A user's own edits to the files do not count as damage.
+    In a multi-agent export, each agent's subfolder is checked. A file is damaged if it cannot be parsed, or holds only
+    the start of `chat_template`, the template that was exported. A user's own edits do not count.
     """
     for model_folder in sorted(folder.glob("agent_*")) or [folder]:
         if not (any(model_folder.glob("*.safetensors")) and any(model_folder.glob("*config.json"))):

@@ -22,9 +22,10 @@ def is_fp8(tensor: Tensor) -> bool:
 
 
 def dequantize(stored: Mapping[str, Tensor], block: Sequence[int] | None, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return a state dict in which each FP8 weight is scaled and cast to `dtype`, and from which the scales are gone.
+    """Return a state dict in which each FP8 weight is multiplied by its scales and cast to `dtype`.
 
-    `block` is the `weight_block_size` of the model's quantization config.
+    The scales of weights and of activations are left out. `block` is the quantization config's `weight_block_size`.
+    Raise a UserError if an FP8 weight has no single fitting scale tensor, or if another weight has one.
     """
     tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(ACTIVATION_SCALES)}
     possible_scale_names = {name + suffix for name in stored for suffix in SCALE_SUFFIXES}
@@ -44,9 +45,10 @@ def dequantize(stored: Mapping[str, Tensor], block: Sequence[int] | None, dtype:
 
 
 def _expand_scales(scales: Tensor, weight: Tensor, block: Sequence[int] | None, name: str) -> Tensor:
-    """Return the scales in fp32, in a shape that broadcasts to the weight.
+    """Return an FP8 weight's scales in fp32, in a shape that broadcasts to the weight.
 
-    The weights of fused experts have a leading dimension, and so do their scales.
+    With a `block` size, each scale is repeated over its block. uint8 scales are decoded as powers of 2. Scales of an
+    unknown dtype or shape raise a UserError that mentions the weight's `name`.
     """
     if scales.dtype == torch.uint8:  # These are exponents of 2, with a bias of 127.
         scales = (scales.float() - 127).exp2()

@@ -47,9 +47,10 @@ def read_once(source: str, read: Callable[[], T]) -> T:
 
 
 def optional_file(source: str, name: str) -> Path | None:
-    """Return the local path of a file of a model's folder or of a hub model, or None if the model has no such file.
+    """Return the local path of the file `name` in `source`, a model's folder or hub name, or None if there is none.
 
-    A hub model's file is downloaded into the cache.
+    A hub model's file is downloaded into the cache. A failed download raises a UserError, unless the cache has the
+    answer or the hub is in offline mode.
     """
     if Path(source).is_dir():
         return Path(source, name) if os.path.lexists(Path(source, name)) else None
@@ -58,7 +59,11 @@ def optional_file(source: str, name: str) -> Path | None:
 
 @functools.cache
 def _download(repository: str, name: str) -> Path | None:
-    """Download a file from the hub, or return None if it does not exist. If the hub gives no answer, ask the cache."""
+    """Download a file from the hub and return its path, or None if it does not exist. After an error, ask the cache.
+
+    If the cache does not know either, raise a UserError. In offline mode return None instead, with a warning for
+    generation_config.json.
+    """
     try:
         return Path(huggingface_hub.hf_hub_download(repository, name))
     except Exception as error:

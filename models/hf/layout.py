@@ -34,10 +34,10 @@ def tied_weight_names(model: Any) -> set[str]:
 
 
 def transposable(model: Any) -> dict[str, tuple[int, int]]:
-    """Return the parameters that transformers loads whether or not they are transposed, each with the two dimensions.
+    """Return, by name, the two dimensions to swap for each parameter that transformers loads in either orientation.
 
-    transformers saves them as they are in memory. But they are published transposed, and vLLM takes them only in that
-    form. Qwen3-VL's experts are an example.
+    transformers saves such parameters as they are in memory. But they are published transposed, and vLLM takes them
+    only in that form. Qwen3-VL's experts are an example.
     """
     dims = {}
     for conversion in conversions(model):
@@ -51,7 +51,13 @@ def transposable(model: Any) -> dict[str, tuple[int, int]]:
 
 
 def layout_of(model: Any, stored_shapes: Mapping[str, list[int]]) -> Layout:
-    """Infer the layout of weight files from their tensors' names and shapes, for a model that has `conversions`."""
+    """Classify how weight files name and shape their tensors, for a model that transformers converts on loading.
+
+    - "nested": the vision tower's names have an extra level `vision_model`.
+    - "in memory": all names and shapes are those of the model's parameters.
+    - "transposed": only parameters that transformers loads in either orientation differ.
+    - "converted": anything else. That is what `save_pretrained` writes by default.
+    """
     if _flattened_tower_prefixes(model) and any(".vision_model." in name for name in stored_shapes):
         return "nested"
     differing = {name for name, weight in model.named_parameters() if stored_shapes.get(name) != list(weight.shape)}
@@ -63,13 +69,19 @@ def layout_of(model: Any, stored_shapes: Mapping[str, list[int]]) -> Layout:
 
 
 def record_layout(checkpoint: Path, layout: Layout) -> None:
-    """Record the layout in a checkpoint's folder, so that a run that starts from there exports in the same layout."""
+    """Write `layout`, the way the source files name and shape tensors, to source_layout.txt in the checkpoint's folder.
+
+    Training that starts from there then exports in the same way. Nothing is written for the default, "converted".
+    """
     if layout != "converted":
         (checkpoint / FILE).write_text(layout, encoding="utf-8")
 
 
 def transposed(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the named tensors, and transpose those that `transposable` lists."""
+    """Yield the named tensors, transposing those that the model's published files hold transposed.
+
+    Qwen3-VL's experts are an example. Other tensors pass through unchanged.
+    """
     dims = transposable(model)
     for name, tensor in weights:
         if name in dims:

@@ -51,7 +51,10 @@ class ModelSpec:
     lacks_tokenizer: bool = False  # `tokenizer` is a stand-in with a token for each byte, so its lengths mean nothing.
 
     def for_agent(self, agent: int) -> "ModelSpec":
-        """Return the spec for one agent's weights within a multi-agent checkpoint or export."""
+        """Return the spec for one agent's weights within a multi-agent checkpoint or export.
+
+        For a checkpoint, that is a copy with `agent` set. For an export, it is read from the subfolder `agent_N`.
+        """
         if self.checkpoint:
             return dataclasses.replace(self, agent=agent)
         path = str(Path(self.name, f"agent_{agent}"))
@@ -101,7 +104,11 @@ class ModelSpec:
         return model
 
     def save_config_and_tokenizer(self, folder: Path) -> None:
-        """Save the tokenizer and the config files to `folder`. With weights added, it can serve as a `model.path`."""
+        """Save the tokenizer, any processor files, the generation config and the model's config to `folder`.
+
+        Under LoRA, the adapter's config is saved in place of the model's. With weights added, the folder is a loadable
+        model.
+        """
         self.tokenizer.save_pretrained(folder)
         for name, content in self.processor_files.items():
             (folder / name).write_bytes(content)
@@ -122,11 +129,12 @@ def has_vision_tower(spec: ModelSpec) -> bool:
 
 
 def read_model_spec(model: ModelConfig, seed: int = 0, key: str = "model.path", dry_run: bool = False) -> ModelSpec:
-    """Read and check all that `model.path` holds except the weights. For a hub model, all ranks must call this.
+    """Read and check the config, tokenizer, generation config and LoRA config of `model.path`, without loading weights.
 
-    The path may be a hub name, a model's folder, a LoRA adapter, a checkpoint, a multi-agent export, or a YAML file
-    that describes a model whose random weights come from `seed`. `key` is the config key that error messages name.
-    For a `dry_run`, a config.json is enough.
+    The path may be a hub name, a model's folder, a LoRA adapter, a checkpoint, a multi-agent export, or a YAML file.
+    For a YAML file, a model with random weights from `seed` is written to a temporary folder. Anything unusable raises
+    a UserError that names the config key `key`. For a `dry_run`, a config.json is enough. This also turns off
+    transformers' progress bars. For a hub model, all ranks must call this.
     """
     logging.disable_progress_bar()  # Every rank would draw transformers' progress bars.
     path = Path(model.path)
@@ -202,7 +210,12 @@ class _Base(NamedTuple):
 
 
 def _find_base(model: ModelConfig, seed: int, key: str) -> _Base:
-    """Return where the base model of `model.path` is. For a YAML file, first write a model with random weights."""
+    """Return the base model's folder or hub name for `model.path`, any peft config, and any temporary folder.
+
+    For a LoRA adapter, the base is `model.base`, or else the one that its config names. For a YAML file, a model with
+    random weights from `seed` is written to a temporary folder. Any other path is its own base. A path that holds no
+    model, or settings that do not suit it, raise a UserError. `key` is the config key that errors name.
+    """
     path = Path(model.path)
     base = _Base(model.path)
     if path.is_file() and path.suffix in (".yaml", ".yml"):
@@ -233,7 +246,11 @@ def _find_base(model: ModelConfig, seed: int, key: str) -> _Base:
 
 
 def _pop_quantization_config(architecture: Any, base: str, key: str, has_adapter: bool) -> dict[str, Any] | None:
-    """Remove and return the model config's `quantization_config`. Refuse a method that cannot be dequantized."""
+    """Remove and return the `quantization_config` of the transformers config `architecture`, or None if it has none.
+
+    For FP8 and MXFP4, print a note that the model will be dequantized. Any other method raises a UserError. The other
+    arguments only word these messages.
+    """
     quantization = getattr(architecture, "quantization_config", None)
     if not quantization:
         return None
@@ -250,7 +267,10 @@ def _pop_quantization_config(architecture: Any, base: str, key: str, has_adapter
 
 
 def _build_supported_skeleton(spec: ModelSpec, key: str) -> Any:
-    """Return `spec.skeleton()`, or raise a `UserError` if this architecture cannot be trained here."""
+    """Return the transformers model without weights, on the meta device.
+
+    Raise a UserError that names the config key `key` if it is no causal LM, needs a missing library, or is a Reformer.
+    """
     try:
         skeleton = spec.skeleton()
     except (ValueError, ImportError) as error:
@@ -264,7 +284,11 @@ def _build_supported_skeleton(spec: ModelSpec, key: str) -> Any:
 
 
 def _check_weight_files(spec: ModelSpec, skeleton: Any, reads_base_weights: bool, key: str) -> None:
-    """Raise a `UserError` if the weight files of a local base model or of an adapter are unusable."""
+    """Raise a UserError if the weight files of a local base model or of an adapter are missing, damaged or do not fit.
+
+    `skeleton` is the model without weights. The base's files are checked only if `reads_base_weights`, and not in a dry
+    run that lacks them. `key` is the config key that the error names.
+    """
     problem = None
     if reads_base_weights and not spec.lacks_weights and Path(spec.base).is_dir():
         problem = folders.weights_problem(Path(spec.base), skeleton)
@@ -275,7 +299,10 @@ def _check_weight_files(spec: ModelSpec, skeleton: Any, reads_base_weights: bool
 
 
 def _limit_vocabulary_to_embedding(spec: ModelSpec, skeleton: Any, key: str) -> None:
-    """Lower `spec.vocab_size` to the embedding's number of rows. Only the tokenizer's added tokens may lack a row."""
+    """Lower `spec.vocab_size` to the number of rows in the model's embedding, if that has fewer.
+
+    Print a note if the tokenizer's added tokens then have no row. Raise a UserError if its regular tokens have none.
+    """
     num_rows = skeleton.get_input_embeddings().num_embeddings
     if num_rows < spec.tokenizer.vocab_size:
         raise UserError(f"{key}: the tokenizer has {spec.tokenizer.vocab_size} tokens, but the model only {num_rows}.")
@@ -297,7 +324,11 @@ def read_architecture(base: str, key: str, adapter: Path | None = None) -> Any:
 
 
 def _read_architecture(base: str, key: str, adapter: Path | None) -> Any:
-    """Load transformers' config on this rank, and refuse one whose RoPE settings transformers would ignore."""
+    """Load and return the transformers config of `base`, a model's folder or hub name, on this rank.
+
+    Raise a UserError if it cannot be opened, or has RoPE settings that transformers would ignore. Errors name the
+    config key `key`, and any `adapter` that this model is the base of.
+    """
     try:
         architecture = AutoConfig.from_pretrained(base, trust_remote_code=False)
         config_json = json.loads((folders.local_folder(base) / "config.json").read_bytes())
@@ -316,16 +347,21 @@ def _read_architecture(base: str, key: str, adapter: Path | None) -> Any:
 
 
 def read_tokenizer(path: Path, base: str, key: str) -> Any:
-    """Load the tokenizer in `path`, or else that of the base model. For a hub model, all ranks must call this.
+    """Load the tokenizer in `path`, or else that of the model `base`. For a hub model, all ranks must call this.
 
-    An adapter in `path` may also bring only a chat template, which then replaces that of the base model.
+    An adapter in `path` may also bring only a chat template, which then replaces that of the base model. `key` is the
+    config key that errors name.
     """
     source = str(path) if folders.tokenizer_files(path) else base
     return hub.read_once(source, lambda: _read_tokenizer(path, source, key))
 
 
 def _read_tokenizer(path: Path, source: str, key: str) -> Any:
-    """Load the tokenizer of `source` on this rank, with the chat template in `path` if there is one."""
+    """Load the tokenizer of `source`, a model's folder or hub name, and silence its warning about long sequences.
+
+    A chat_template.jinja in `path` replaces its chat template. Without any template, it takes the processor's. Missing
+    or unreadable files raise a UserError that names the config key `key`.
+    """
     with prefix_errors_with(key):
         for name in hub.TOKENIZER_FILES:  # Once these files are in the cache, transformers cannot miss one.
             hub.optional_file(source, name)
@@ -357,7 +393,11 @@ def _read_tokenizer(path: Path, source: str, key: str) -> Any:
 
 
 def _read_generation(source: str, architecture: Any, key: str) -> Any:
-    """Load the model's generation config, or derive one from the model's config if it has no such file."""
+    """Load the generation config of `source`, a model's folder or hub name, or derive one if it has no such file.
+
+    It is derived from the transformers config `architecture`. An unreadable file raises a UserError that names the
+    config key `key`.
+    """
     with prefix_errors_with(key):
         file = hub.optional_file(source, GENERATION_FILE)
     if not file:
@@ -369,7 +409,11 @@ def _read_generation(source: str, architecture: Any, key: str) -> Any:
 
 
 def _cannot_open_error(source: str, key: str, error: Exception, part: str = "") -> UserError:
-    """Return the `UserError` for a model that transformers could not open. `part` may be "the tokenizer of "."""
+    """Return a UserError that says why transformers could not open `source`, with advice if it needs remote code.
+
+    `key` is the config key that the message starts with. `part`, such as "the tokenizer of ", goes before the model's
+    name.
+    """
     if "trust_remote_code" in str(error):
         return UserError(
             f"{key}: {part}'{source}' needs remote code (its `auto_map`), which is never run here. "

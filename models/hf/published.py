@@ -22,10 +22,11 @@ DEQUANTIZED_METHODS = ("mxfp4", "fp8")  # Publishers ship these in place of bf16
 
 
 def model_class(architecture: Any, stored_names: Collection[str]) -> Any:
-    """Return the transformers Auto class that builds the model with any vision tower that its files hold.
+    """Return the Auto class to load a model with: AutoModelForImageTextToText or AutoModelForCausalLM.
 
-    `stored_names` are the names of the tensors in the files, or empty if they are not known. For Qwen3.5,
-    AutoModelForCausalLM builds only the text model, which is right only if the files hold nothing else.
+    `architecture` is the transformers config. A vision-language model gets the first, unless it has a text-only class,
+    and its config names that class or its files have no vision tensors. `stored_names` are the names of the tensors in
+    the files, or empty if they are not known.
     """
     vision_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(architecture), None)
     text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)

@@ -39,7 +39,12 @@ class ContextLength(NamedTuple):
 
 
 def context_length(architecture: Any) -> ContextLength:
-    """Return the model's context length: `max_position_embeddings`, or the original length for a LongRoPE model."""
+    """Return the model's context length in tokens, or None, together with a text on where that limit comes from.
+
+    `architecture` is the transformers config. The limit is `max_position_embeddings`, or the shorter original length
+    for a LongRoPE model that switches factors beyond it. For YaRN, the text also says how far the limit could be
+    raised.
+    """
     config = architecture.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     reason = "`max_position_embeddings` in its config.json"
@@ -61,7 +66,10 @@ def context_length(architecture: Any) -> ContextLength:
 
 
 def _nested_dicts(parameters: Any) -> list[dict[str, Any]]:
-    """Return `parameters` and every dict inside it. A model may have a dict of settings for each type of layer."""
+    """Return `parameters` and every dict nested in it at any depth, or [] if `parameters` is no dict.
+
+    A model may have a dict of RoPE settings for each type of layer.
+    """
     if not isinstance(parameters, dict):
         return []
     dicts = [parameters]
@@ -71,7 +79,7 @@ def _nested_dicts(parameters: Any) -> list[dict[str, Any]]:
 
 
 def _numeric_settings(parameters: Any) -> set[tuple[str, float]]:
-    """Return the name and the value of each of the `CHECKED_SETTINGS` that is a number, at any depth."""
+    """Return (name, value) for each numeric `rope_theta` or `factor` in a dict of RoPE settings, at any depth."""
     settings = set()
     for rope in _nested_dicts(parameters):
         for name in CHECKED_SETTINGS:

@@ -49,7 +49,11 @@ def byte_tokenizer(words: list[str]) -> Any:
 
 
 def write_model(description: Path, seed: int, folder: Path) -> None:
-    """Save the model that the YAML file `description` describes to `folder`, with random weights and a tokenizer."""
+    """Build the model that the YAML file `description` describes, with random weights from `seed`, and save it.
+
+    `folder` gets its config, its fp32 weights and a byte-level tokenizer. Raise a UserError if the model cannot be
+    built, or is too large.
+    """
     scratch = validate(ScratchModel, yaml_text.read(description), f"model.path ({description.name})")
     tokenizer = byte_tokenizer(scratch.words)
     settings = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id} | scratch.settings

@@ -37,9 +37,11 @@ class Place(NamedTuple):
 
 
 def read_base_weights(spec: ModelSpec, needed_dtype: torch.dtype) -> dict[str, Tensor]:
-    """Read the base model's weight files, and return the state dict of the transformers model.
+    """Read the base model's weight files without rounding, and return the state dict of the transformers model.
 
-    FP8 weights are dequantized to `needed_dtype`. Other tensors stay memory-mapped to their files.
+    FP8 weights are dequantized to `needed_dtype`. Unquantized tensors stay memory-mapped to their files. Raise a
+    UserError if the files are unreadable or do not fit the config, as when it ties an LM head that differs from the
+    embedding.
     """
     try:
         model = _load_model(spec, needed_dtype)
@@ -55,7 +57,7 @@ def read_base_weights(spec: ModelSpec, needed_dtype: torch.dtype) -> dict[str, T
 
 
 def stored_tower_dtype(spec: ModelSpec) -> torch.dtype | None:
-    """Return the narrowest dtype that holds all of the vision tower's stored tensors exactly.
+    """Return the narrowest dtype that holds all of the vision tower's stored tensors exactly. FP8 counts as fp32.
 
     The result is None if the files have no such tensors, or cannot be read.
     """
@@ -75,9 +77,10 @@ def stored_tower_dtype(spec: ModelSpec) -> torch.dtype | None:
 
 
 def check_skipped_tensors(model: Any, base: str) -> None:
-    """Check the weight files of a model that `from_pretrained` has loaded from `base` for tensors that it skipped.
+    """Check the weight files of `base`, a folder or hub name, for tensors that `from_pretrained` left out of `model`.
 
-    Raise a `UserError` if such a tensor belongs to the model, and print a note about any other.
+    Raise a UserError if such a tensor belongs to the model, and print a note about any other. A stored tensor that is
+    quantized or a duplicate raises too.
     """
     stored = _read_tensors(base, model, "meta")
     _check_places(model, base, stored, _places(model, stored))
@@ -97,14 +100,21 @@ def weight_files(base: str) -> list[Path]:
 
 
 def _resolve_shards(base: str, file: str) -> list[Path]:
-    """Return the paths of the shards if `file` is an index of shards, and otherwise only `file`."""
+    """Return the paths of the shards if `file` is an index of shards, and otherwise only `file`.
+
+    `base` is the model's folder or hub name. A hub model's shards are downloaded.
+    """
     if not file.endswith(".json"):
         return [Path(file)]
     return [Path(cached_file(base, name)) for name in folders.shard_names(Path(file))]
 
 
 def _read_tensors(base: str, model: Any, device: str) -> dict[str, Tensor]:
-    """Return all tensors of the weight files under their stored names. On the device `meta`, only headers are read."""
+    """Return all tensors in the weight files of `base`, a model's folder or hub name, under their stored names.
+
+    On the device `meta`, only headers are read. The config of `model` may name the weight file. Print a note about
+    other safetensors files in the folder, and raise a UserError if a tensor is in two files.
+    """
     name_in_config = getattr(model.config, "transformers_weights", None)
     files = _resolve_shards(base, cached_file(base, name_in_config)) if name_in_config else weight_files(base)
     other_files = sorted({file.name for file in Path(base).glob("*.safetensors")} - {file.name for file in files})
@@ -123,7 +133,11 @@ def _read_tensors(base: str, model: Any, device: str) -> dict[str, Tensor]:
 
 
 def _load_model(spec: ModelSpec, needed_dtype: torch.dtype) -> Any:
-    """Check the stored tensors, load the base model with `from_pretrained`, and restore any tensor that it rounded."""
+    """Check the base model's stored tensors, load it with `from_pretrained`, and return it with no tensor rounded.
+
+    It is loaded in the dtype that most values have, and wider tensors are then put back. MXFP4 weights are dequantized,
+    and FP8 weights are dequantized to `needed_dtype`. Raise a UserError if tensors are missing or do not fit the model.
+    """
     skeleton = spec.skeleton()
     quantization = spec.quantization or {}
     method = quantization.get("quant_method")
@@ -166,9 +180,10 @@ def _load_model(spec: ModelSpec, needed_dtype: torch.dtype) -> Any:
 
 
 def _with_mxfp4_placeholders(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Replace each MXFP4 weight's `_blocks` and `_scales` by an empty bf16 tensor under the weight's own name.
+    """Return a copy of `stored` with an empty bf16 tensor in place of each MXFP4 weight's `_blocks` and `_scales`.
 
-    transformers dequantizes these pairs itself. The placeholder stands for its result in our checks.
+    The placeholder has the weight's own name, and stands in checks for what transformers will dequantize. Raise a
+    UserError if the blocks or scales are not uint8.
     """
     tensors = dict(stored)
     for name in stored:
@@ -183,7 +198,10 @@ def _with_mxfp4_placeholders(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _dtype_to_load_in(float_tensors: Mapping[str, Tensor], places: Mapping[str, Place]) -> torch.dtype:
-    """Return the dtype that most stored values have, widened to hold every tensor that transformers converts."""
+    """Return the dtype that most stored values have, widened to hold every tensor that transformers converts.
+
+    `places` says which tensors those are: the ones that are split, fused or transposed on loading.
+    """
     num_values = Counter[torch.dtype]()
     for tensor in float_tensors.values():
         num_values[tensor.dtype] += tensor.numel()
@@ -193,7 +211,10 @@ def _dtype_to_load_in(float_tensors: Mapping[str, Tensor], places: Mapping[str, 
 
 
 def _places(model: Any, stored_names: Iterable[str]) -> dict[str, Place]:
-    """Map each stored tensor's name to the name that transformers gives it on loading, which the model may lack."""
+    """Map each stored tensor's name to its name after transformers loads it, and to whether it is converted on the way.
+
+    Converted means split, fused or transposed. The model may have no tensor of the resulting name.
+    """
     mapping = get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
@@ -209,9 +230,10 @@ def _places(model: Any, stored_names: Iterable[str]) -> dict[str, Place]:
 
 
 def _check_places(model: Any, base: str, stored: Mapping[str, Tensor], places: Mapping[str, Place]) -> None:
-    """Raise a `UserError` for a stored tensor that is quantized, a duplicate, or part of a model with another config.
+    """Check the stored tensors of the model `base` against `model`, and print a note about harmless unused ones.
 
-    Print a note about the unused tensors that do not belong to the model.
+    Raise a UserError if a tensor is still quantized, if two load into the same parameter, or if an unused one belongs
+    to the model, which suggests a wrong config. `places` has each stored tensor's name after loading.
     """
     state_dict = model.state_dict()
     stored_name_of: dict[str, str] = {}  # by the name in the model
@@ -250,7 +272,11 @@ def _check_places(model: Any, base: str, stored: Mapping[str, Tensor], places: M
 
 
 def _belongs_to_model(model: Any, stored_name: str, loaded_name: str) -> bool:
-    """Whether a stored tensor that the model does not use is part of it, and not of another head or tower beside it."""
+    """Whether a stored tensor that the model does not load is part of it, and not of another head or tower beside it.
+
+    It is if `loaded_name`, its name after transformers' renaming, lies in a decoder layer or directly in an existing
+    module. Multi-token prediction layers, and tensors that the model's class says to ignore, do not count.
+    """
     # A model's class lists the tensors that it expects not to use, such as a head for speculative decoding.
     for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ():
         if re.search(pattern, stored_name) or re.search(pattern, loaded_name):

@@ -31,8 +31,9 @@ from oneloop.runtime.errors import UserError, summarize_error
 def load_weights_into(network: Network, spec: ModelSpec, seed: int) -> None:
     """Load the weights that `spec` names into the sharded network. All ranks must call this.
 
-    The trained weights come from the spec's checkpoint if it has one. All others come from the files of the base model
-    and of any adapter. A new LoRA adapter is initialized from `seed`.
+    The trained weights come from the spec's checkpoint if it has one. Rank 0 reads all others from the files of the
+    base model and of any adapter, and broadcasts them. A new LoRA adapter is initialized from `seed`. Raise a UserError
+    if a tensor is missing, or if the stored adapter has tensors that the network does not use.
     """
     parameters = dict(network.model.named_parameters())
     targets = parameters | stored_buffers(network.model)
@@ -70,7 +71,11 @@ def load_weights_into(network: Network, spec: ModelSpec, seed: int) -> None:
 
 
 def _pop_initial_value(stored: dict[str, Tensor], name: str, shape: torch.Size, spec: ModelSpec, seed: int) -> Tensor:
-    """Remove and return the stored tensor for the network's tensor `name`, or initialize one for a new LoRA adapter."""
+    """Remove from `stored` and return the value for the network's tensor `name`.
+
+    A new LoRA adapter's tensor is initialized from `seed` instead. Raise a UserError if there is no value of this
+    `shape`.
+    """
     stored_name = lora.peft_name(name) if lora.is_adapter(name) else lora.stock_name(name)
     value: Tensor | None
     if lora.is_adapter(name) and not spec.adapter:
@@ -83,7 +88,10 @@ def _pop_initial_value(stored: dict[str, Tensor], name: str, shape: torch.Size, 
 
 
 def source_layout(spec: ModelSpec) -> layout.Layout:
-    """Return how the base model's files name and shape their tensors. Call this after the files are downloaded."""
+    """Return a label, such as "converted" or "in memory", for how the base model's files name and shape their tensors.
+
+    It is read from the folder's source_layout.txt, or else inferred from the files, which must be downloaded already.
+    """
     folder = Path(spec.base)
     if not folder.is_dir():
         folder = Path(cached_file(spec.base, "config.json")).parent
@@ -99,7 +107,11 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _read_adapter(spec: ModelSpec, base_weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Read the A and B matrices of the spec's LoRA adapter. Refuse an adapter that also changes `base_weights`."""
+    """Return the A and B matrices of the spec's LoRA adapter, under their stored names without `language_model.`.
+
+    Raise a UserError if the adapter is unreadable, quantized or has a tensor twice, or if its file holds any other
+    tensor that differs from `base_weights`.
+    """
     try:
         stored = load_peft_weights(str(spec.adapter), "cpu")
     except Exception as error:
@@ -127,10 +139,10 @@ def _by_text_name(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def write_export(network: Network, folder: Path, merge: bool = False) -> None:
-    """Save the network to `folder` as a Hugging Face model. All ranks must call this, and rank 0 writes the files.
+    """Save the network to `folder` as a Hugging Face model, with its config and tokenizer.
 
     Under LoRA this saves a peft adapter, or with `merge` a full model with the adapter merged in. The weights are in
-    fp32, so that a run loses nothing by starting from them.
+    fp32, and a full model's are named and shaped as in the source's files. All ranks must call this, and rank 0 writes.
     """
     spec = network.spec
     exports_adapter = spec.lora and not merge

@@ -38,7 +38,10 @@ Watch = Callable[[Tensor, Tensor, AttentionArgs], None]  # a callback that gets 
 def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Compute one layer's attention with the `attend` that the model was called with. transformers calls this."""
+    """Compute one layer's attention with the function `kwargs["attend"]`, and return the output and None.
+
+    This is registered in transformers' attention interface. `attention_mask` is not applied.
+    """
     attend = kwargs.get("attend")
     if isinstance(attend, FixedShapeAttention):
         # This one can be compiled. It gets no layer id, so that all layers share one compiled function.
@@ -48,14 +51,20 @@ def _dispatch(
 
 @torch.compiler.disable
 def _attend_uncompiled(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> Tensor:
-    """Call `kwargs["attend"]` outside any compiled graph, since a pack's shapes differ every time."""
+    """Return one layer's attention output from the function `kwargs["attend"]`, outside any `torch.compile` graph.
+
+    A packed sequence's shapes differ every time. Raise NotImplementedError if the layer did not pass `attend` on.
+    """
     if "attend" not in kwargs:
         raise NotImplementedError("its layers keep keyword arguments from their attention")
     return kwargs["attend"](query, key, value, _read_attention_args(id(module), query, kwargs))
 
 
 def _read_attention_args(layer_id: int, query: Tensor, kwargs: dict[str, Any]) -> AttentionArgs:
-    """Collect the scale, the window and so on from the keyword arguments that a layer passes to its attention."""
+    """Return the softmax scale, sliding window, soft cap and attention sinks from a layer's attention `kwargs`.
+
+    The result also has `layer_id`, and the names of any other tensors in `kwargs` that the kernels here do not support.
+    """
     unknown = tuple(name for name, value in kwargs.items() if isinstance(value, Tensor) and name not in KNOWN_TENSORS)
     return AttentionArgs(
         layer_id=layer_id,
@@ -70,7 +79,10 @@ def _read_attention_args(layer_id: int, query: Tensor, kwargs: dict[str, Any]) -
 def _eager_in_fp32(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Run the model's own eager attention in fp32, since bf16 rounds large scores badly. The padded path uses this."""
+    """Run the model's own eager attention in fp32, since bf16 rounds large scores badly.
+
+    Return the output in the query's dtype, and None in place of the attention weights.
+    """
     eager_attention = sys.modules[type(module).__module__].eager_attention_forward
     output = eager_attention(module, query.float(), key.float(), value.float(), attention_mask, **kwargs)[0]
     return output.to(query.dtype), None
@@ -96,7 +108,12 @@ class PackedAttention:
     inner_keys_and_values: Sequence[Tensor] = ()
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
-        """Return one layer's attention output [1, Q, H, D], from its queries, keys and values [1, heads, tokens, D]."""
+        """Compute one layer's causal attention over the packed sequence, with a varlen kernel or the CPU's fast path.
+
+        The inputs are [1, heads, tokens, head size], and the output is [1, queries, heads, head size]. If the last
+        layer runs on some tokens only, the other tokens' saved keys and values are merged in first. Any `watch`
+        callback gets the keys and values.
+        """
         # In Gemma 4, a layer may reuse an earlier layer's keys and values, and those cover all tokens already.
         if self.inner_keys_and_values and key.shape[2] < len(self.pack.positions):
             inner_key, inner_value = self.inner_keys_and_values
@@ -119,7 +136,11 @@ class PackedAttention:
         return output_QHD.unsqueeze(0)
 
     def _can_use_cascade(self, query: Tensor, value: Tensor, args: AttentionArgs) -> bool:
-        """Whether the CPU's fast path serves this layer. It has no soft cap, no window, and only one head size."""
+        """Whether this layer can use cascade attention, the CPU's fast path that reads a shared prompt's keys once.
+
+        That needs the `sdpa` backend, no soft cap, no sliding window that hides a key, and one head size for queries
+        and values.
+        """
         if self.backend != "sdpa" or not query.is_cpu:
             return False
         window_hides_keys = args.window and args.window < self._longest_sequence
@@ -127,21 +148,25 @@ class PackedAttention:
 
     @property
     def _segments(self) -> Sequence[Segment]:
-        """The segments for which this layer computes attention. In the last layer, some tokens have no query."""
+        """The nodes of the packed sequence's prefix tree, each with its number of queries in this layer.
+
+        Where the last layer skips tokens, only those that predict a completion token have a query.
+        """
         return self.pack.picked.segments if self.inner_keys_and_values else self.pack.segments
 
     @functools.cached_property
     def _longest_sequence(self) -> int:
+        """The length of the longest sequence within the packed one, counting its shared prefix."""
         return max(segment.num_keys for segment in self._segments)
 
     @functools.cached_property
     def _cascade_blocks(self) -> list[cascade.KeyBlock]:
-        """The calls of the CPU's attention kernel that cover this pack. They are worked out once for all layers."""
+        """The ranges of queries and keys for each call of the CPU's attention kernel, cached for all layers."""
         return cascade.blocks_for(self._segments)
 
     @functools.cached_property
     def _varlen_batches(self) -> list[varlen.VarlenBatch]:
-        """The calls of a variable-length attention kernel that cover this pack. All layers share them."""
+        """The `cu_seqlens` and key indices for each call of the varlen attention kernel, cached for all layers."""
         return varlen.batches_for(self._segments, self.pack.tokens_N.device)
 
 
@@ -150,19 +175,19 @@ class _StopLayer(Exception):
 
 
 def is_worth_skipping(pack: Pack) -> bool:
-    """Whether the last layer should skip this pack's inner tokens.
+    """Whether the last layer should skip the tokens of this packed sequence whose final hidden states are unused.
 
-    It takes two picked tokens and two inner ones. A single token would save nothing, and be compiled separately.
+    That takes at least two used and two unused tokens. A single token would save nothing, and be compiled separately.
     """
     return 2 <= pack.is_picked_N.sum() <= len(pack.is_picked_N) - 2
 
 
 def skipping_inner_tokens(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap the last decoder layer's `forward`, so that it computes only keys and values for the inner tokens.
+    """Wrap the last decoder layer's `forward` to compute only keys and values for tokens whose output is unused.
 
-    The inner tokens are those whose final hidden states nobody reads, which is most of a prompt. The unmodified layer
-    is called twice: on the inner tokens until it reaches its attention, and then in full on the picked tokens. At the
-    inner tokens, the wrapper returns its input.
+    Those tokens are most of a prompt, and for them the wrapper returns its input. The unmodified layer is called twice:
+    on those tokens until it reaches its attention, and then in full on the others. Unless the `attend` keyword argument
+    asks for this skipping, the layer runs as usual.
     """
 
     def skipping_forward(*args: Any, attend: Attend | None = None, **kwargs: Any) -> Any:

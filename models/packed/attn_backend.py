@@ -45,10 +45,11 @@ MODEL_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, V
 
 @torch.no_grad()
 def choose_backend(network: Network, wanted: str) -> None:
-    """Set up the fastest forward pass that is correct for this model. All ranks must call this.
+    """Switch the network to the fastest attention backend whose logits match those of plain transformers.
 
-    `wanted` is `train.attention`. This sets the network's `attn_backend`, `logit_rule`, `scan_kernel` and
-    `last_layer_skips_inner`. It sets `attn_note` to the reasons why anything faster was passed over.
+    `wanted` is `train.attention`. With `auto`, the last resort is padded batches. A named backend that fails raises a
+    UserError. This sets the network's `attn_backend`, `logit_rule`, `scan_kernel` and `last_layer_skips_inner`, and
+    `attn_note` to the reasons why anything faster was passed over. All ranks must call this.
     """
     text_config = network.model.config.get_text_config()
     stock_implementation = text_config._attn_implementation
@@ -86,7 +87,7 @@ def choose_backend(network: Network, wanted: str) -> None:
 
 
 def _use_padded(network: Network, stock_implementation: str) -> None:
-    """Switch the network to padded batches, with the model's own attention."""
+    """Switch the network to padded batches, with `stock_implementation` as transformers' `attn_implementation`."""
     network.attn_backend = "padded"
     network.model.config._attn_implementation = stock_implementation
 
@@ -99,7 +100,10 @@ def _use_packed(network: Network, backend: str) -> None:
 
 @contextmanager
 def _without_advice_on_kernels() -> Iterator[None]:
-    """Silence transformers' warning that its recurrent layers are slow. That matters only if the run uses them."""
+    """For this block, silence transformers' warning that fast kernels for its recurrent layers are not installed.
+
+    Afterwards the cache of `warning_once` is cleared, so that the warning still appears if training uses those layers.
+    """
     logger = logging.get_logger("transformers.integrations.hub_kernels")
     logger.disabled = True
     yield
@@ -108,7 +112,11 @@ def _without_advice_on_kernels() -> Iterator[None]:
 
 
 def _stock_logits(network: Network) -> Tensor:
-    """Return the stock model's logits for the probe. Raise a UserError if it fails on text or is not causal."""
+    """Return the plain transformers model's mean-centred logits on a few fixed test samples, as a reference.
+
+    Raise a UserError if the model fails on text alone, or if a second pass on a shorter input shows that it is not
+    causal.
+    """
     try:
         logits = _probe_logits(network)
         first_logits = _probe_logits(network, first_tokens=3)
@@ -125,7 +133,12 @@ def _stock_logits(network: Network) -> Tensor:
 
 
 def _try_packing(network: Network, expected: Tensor) -> tuple[str | None, ProbeResult]:
-    """Try the packed pass with SDPA. Return any problem, and what the layers passed to the kernels."""
+    """Test whether the model gives the `expected` logits on packed sequences with SDPA.
+
+    Return the reason why not or None, and a record of the layers' attention, convolution and recurrence calls. This
+    also measures the logit scale and soft cap into `network.logit_rule`, and switches the network to packed SDPA for
+    the test, without switching back.
+    """
     layer_calls = ProbeResult([], 0, [])
 
     def read_head() -> None:
@@ -144,7 +157,11 @@ def _try_packing(network: Network, expected: Tensor) -> tuple[str | None, ProbeR
 
 
 def _run_probe(network: Network, one_pass: Callable[[], str | None]) -> str | None:
-    """Run one pass of the model, and return the problem that it found or raised on any rank. All ranks must call it."""
+    """Call `one_pass`, a test pass that returns an error message or None, on all-gathered weights without gradient.
+
+    An exception from the model becomes such a message too, except for out-of-memory and distributed errors. Return the
+    first message of any rank, or None. All ranks must call this.
+    """
     with gathered_for_probe(network):
         try:
             problem = one_pass()
@@ -160,7 +177,11 @@ def _run_probe(network: Network, one_pass: Callable[[], str | None]) -> str | No
 def _choose_kernel(
     network: Network, wanted: str, expected: Tensor, layer_calls: ProbeResult, notes: list[str]
 ) -> str | None:
-    """Switch to the first attention kernel that works, and note why others do not. If none does, return the problem."""
+    """Switch the network to the fastest attention kernel that gives the `expected` logits, and return None.
+
+    Unless `wanted` is `auto`, only that kernel is tried. Why each one fails is appended to `notes`. If all fail, return
+    the last reason. `layer_calls` has the head sizes and options to test with.
+    """
     problem = None
     for backend in _candidates(network, wanted, notes):
         _use_packed(network, backend)
@@ -176,7 +197,11 @@ def _choose_kernel(
 
 
 def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
-    """Return the attention backends to try, fastest first."""
+    """Return the attention backends to try, fastest first. Unless `wanted` is `auto`, that is `wanted` alone.
+
+    The CPU gets only `sdpa`. So does a GPU that does not compute in bf16, and then the reason is appended to `notes`.
+    All ranks must call this.
+    """
     if wanted != "auto":
         return [wanted]
     if network.device.type != "cuda":
@@ -197,7 +222,7 @@ def _on_all_ranks(kernels: list[str]) -> list[str]:
 
 
 def _newer_kernels(device: torch.device) -> list[str]:
-    """Return the names in `NEWER_KERNELS` that are installed and run on this GPU."""
+    """Return those of "FA3" and "FA4" (FlashAttention 3 and 4) that are installed and run on this device."""
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     return [
         name
@@ -218,7 +243,10 @@ def _is_installed(module: str) -> bool:
 
 
 def _try_newer_kernels(network: Network, expected: Tensor, layer_calls: ProbeResult, notes: list[str]) -> bool:
-    """Make torch's `varlen_attn` use the first newer FlashAttention that works, and return whether there is one."""
+    """Activate in torch the first of FlashAttention 3 and 4 that gives the `expected` logits. Return whether one does.
+
+    A version that fails is deactivated again, and the reason is appended to `notes`. All ranks must call this.
+    """
     for name in _on_all_ranks(_newer_kernels(network.device)):
         local_error = _activate_kernel(name)
         problem = ranks.first_problem_of_any_rank(local_error) or _kernel_problem(network, expected, layer_calls)
@@ -231,7 +259,7 @@ def _try_newer_kernels(network: Network, expected: Tensor, layer_calls: ProbeRes
 
 
 def _activate_kernel(name: str) -> str | None:
-    """Activate a newer FlashAttention in torch on this rank, and return the error if that fails."""
+    """Make torch on this rank use the FlashAttention `name`, such as "FA3". Return an error message, or None."""
     try:
         torch.nn.attention.activate_flash_attention_impl(name)
     except Exception as error:
@@ -240,16 +268,21 @@ def _activate_kernel(name: str) -> str | None:
 
 
 def _kernel_problem(network: Network, expected: Tensor, layer_calls: ProbeResult) -> str | None:
-    """Return why the current attention kernel cannot serve this model, or None. All ranks must call this."""
+    """Test the network's current attention kernel, and return why it fails, or None. All ranks must call this.
+
+    The kernel first runs alone, forward and backward. The model must then give the `expected` logits with it.
+    """
     return ranks.first_problem_of_any_rank(_try_kernel_alone(network, layer_calls)) or _logits_problem(
         network, expected
     )
 
 
 def _try_kernel_alone(network: Network, layer_calls: ProbeResult) -> str | None:
-    """Run the attention kernel outside the model, once for each kind of layer, and return any error.
+    """Run the network's attention kernel forward and backward on dummy tensors. Return an error message, or None.
 
-    The trial has grouped heads and a backward pass, since some releases have only a forward pass for some GPUs.
+    It runs once for each combination of head sizes, soft cap and sinks in `layer_calls`, except for heads too wide for
+    FlashAttention. The test has grouped heads and a backward pass, since some releases have only a forward pass for
+    some GPUs.
     """
     (batch,) = varlen.batches_for(pack([FILLER], False, network.device).segments, network.device)
     layer_kinds = {
@@ -274,7 +307,10 @@ def _try_kernel_alone(network: Network, layer_calls: ProbeResult) -> str | None:
 
 
 def _choose_scan_kernel(network: Network, expected: Tensor, layer_calls: ProbeResult) -> str:
-    """Run recurrent layers through flash-linear-attention if that works. Return a note that says which kernel runs."""
+    """Set `network.scan_kernel`, which computes recurrent layers, and return a note on the choice for the log.
+
+    It is flash-linear-attention if that runs on all ranks and gives the `expected` logits, and otherwise plain torch.
+    """
     problem = ranks.first_problem_of_any_rank(
         scan.why_not_fla(network.device.type == "cuda", network.dtype == torch.bfloat16)
     )
@@ -290,9 +326,10 @@ def _choose_scan_kernel(network: Network, expected: Tensor, layer_calls: ProbeRe
 
 
 def _try_fla_alone(network: Network, layer_calls: ProbeResult) -> str | None:
-    """Run flash-linear-attention outside the model, and return any error.
+    """Run flash-linear-attention forward and backward on dummy tensors, and return an error message, or None.
 
-    The trial has a backward pass, and a state that a prompt hands to its two completions.
+    The sizes are those of the first recurrent layer in `layer_calls`. The test has a prompt that hands its state to two
+    completions.
     """
     packed = pack([([0], [1, 0]), ([0], [2, 0])], True, network.device)
     tokens = len(packed.tokens)
@@ -317,7 +354,11 @@ def _zeros_with_gradient(network: Network, *shape: int) -> Tensor:
 
 
 def _try_skipping(network: Network, expected: Tensor) -> str | None:
-    """Let the last layer skip the tokens whose hidden states nobody reads, or return why it cannot."""
+    """Make the network's last layer skip the tokens whose final hidden states are unused, and return None.
+
+    If that layer is no attention layer, or the logits then differ from `expected`, leave skipping off and return the
+    reason.
+    """
     if parts.layer_types(network.model)[-1] not in ("full_attention", "sliding_attention"):
         return "it is no attention layer"
     network.last_layer_skips_inner = True
@@ -335,7 +376,10 @@ def probe_rows(network: Network) -> list[Pair]:
 
 
 def _probe_logits(network: Network, first_tokens: int = 0) -> Tensor:
-    """Return the centred logits of `probe_rows`. With `first_tokens`, only so much of the first completion is run."""
+    """Run the network on three fixed test samples, and return the completions' logits minus each position's mean.
+
+    With `first_tokens`, only the first sample is run, with its completion cut to that many tokens.
+    """
     pairs = probe_rows(network)
     if first_tokens:
         prompt, completion = pairs[0]
@@ -345,7 +389,11 @@ def _probe_logits(network: Network, first_tokens: int = 0) -> Tensor:
 
 
 def _logits_problem(network: Network, expected: Tensor) -> str | None:
-    """Return a problem if the pass, as it is set up now, does not give the expected logits. All ranks must call it."""
+    """Run the network on the fixed test samples, and compare its logits with the plain transformers model's `expected`.
+
+    Return an error message if on any rank the pass fails or exceeds the dtype's tolerance, and otherwise None. All
+    ranks must call this.
+    """
 
     def compare() -> str | None:
         error = _local_relative_error(_probe_logits(network), expected)
@@ -357,10 +405,10 @@ def _logits_problem(network: Network, expected: Tensor) -> str | None:
 
 
 def relative_error_on_rank0(actual: Tensor, expected: Tensor) -> float:
-    """Return |actual - expected| / |expected| as on rank 0, so that ranks decide alike. All ranks must call this."""
+    """Return rank 0's value of norm(actual - expected) / norm(expected) on every rank. All ranks must call this."""
     return ranks.all_gather(_local_relative_error(actual, expected))[0]
 
 
 def _local_relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Return |actual - expected| / |expected| on this rank."""
+    """Return norm(actual - expected) / norm(expected) on this rank."""
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))

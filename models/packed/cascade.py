@@ -33,15 +33,18 @@ class KeyBlock(NamedTuple):
     batch_size: int = 1
 
     def at_queries(self, tensor: Tensor) -> Tensor:
-        """Return the block's part of a tensor [Q, heads, ...], as a view [batch, heads, queries, ...]."""
+        """Return a view [batch, heads, queries, ...] of this block's queries in a tensor [queries, heads, ...]."""
         return self._batched_view(tensor, self.queries)
 
     def at_keys(self, tensor: Tensor) -> Tensor:
-        """Return the block's part of a tensor [N, heads, ...], as a view [batch, heads, keys, ...]."""
+        """Return this block's key positions of a tensor [tokens, heads, ...], viewed as [batch, heads, keys, ...]."""
         return self._batched_view(tensor, self.keys)
 
     def can_batch_with(self, other: "KeyBlock") -> bool:
-        """Whether `other` has the same shape and mask, and begins where this block's batch ends."""
+        """Whether the attention block `other` can join this block's kernel call, as one more entry of its batch.
+
+        It must have the same shape and causality, and its queries and keys must begin where this block's batch ends.
+        """
         return (
             self.is_causal == other.is_causal
             and len(self.queries) == len(other.queries)
@@ -51,13 +54,17 @@ class KeyBlock(NamedTuple):
         )
 
     def _batched_view(self, tensor: Tensor, span: range) -> Tensor:
-        """View `batch_size` consecutive runs of tokens, from `span` on, as [batch, heads, tokens, ...]."""
+        """View `batch_size * len(span)` rows of `tensor`, from `span.start` on, as [batch, heads, len(span), ...]."""
         tokens = tensor[span.start : span.start + self.batch_size * len(span)]
         return tokens.unflatten(0, (self.batch_size, -1)).transpose(1, 2)
 
 
 def blocks_for(segments: Sequence[Segment]) -> list[KeyBlock]:
-    """Return the kernel calls that together compute attention over these segments."""
+    """Plan cascade attention over a packed prefix tree, and return the ranges of queries and keys for each kernel call.
+
+    `segments` are the tree's nodes in depth-first order. Each node's keys are paired with its own queries and all of
+    its descendants'. Adjacent blocks of the same shape are merged into one batched call.
+    """
     # A segment's keys are read by its own queries and its descendants', which follow directly in depth-first order.
     first_query: dict[range, int] = {}
     end_of_queries: dict[range, int] = {}
@@ -83,7 +90,11 @@ def blocks_for(segments: Sequence[Segment]) -> list[KeyBlock]:
 
 
 def _blocks_of_segment(segment: Segment, queries: range) -> list[KeyBlock]:
-    """Split a segment's keys into those that all of `queries` see, and those that need a causal mask."""
+    """Return the attention blocks for one prefix-tree node's keys: one without a mask, and one with a causal mask.
+
+    `queries` are those of the node and its descendants. The first block has the node's leading tokens that have no
+    query, and may be empty. If only the last of several tokens has a query, one block without a mask has all keys.
+    """
     span = segment.span
     skipped = len(span) - segment.queries  # Only in the last layer do a segment's first tokens have no query.
     if skipped and segment.queries == 1:  # The segment's last token sees all of its keys.
@@ -104,7 +115,11 @@ class Cascade(torch.autograd.Function):
         scale: float,
         sinks_H: Tensor | None = None,
     ) -> Tensor:
-        """Return the attention output [Q, H, D]."""
+        """Compute attention on the CPU in fp32, one block of keys at a time, and merge the results by log-sum-exp.
+
+        Each of `blocks` pairs a range of keys with the queries that attend to them. `sinks_H` is each head's attention
+        sink logit. The output is [queries, heads, head size], in the query's dtype.
+        """
         query, key, value = query_QHD.float(), key_NGD.float(), value_NGD.float()
         output_QHD = query.new_zeros(query.shape)
         logsumexp_QH = query.new_full(query.shape[:2], -torch.inf)

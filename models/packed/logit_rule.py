@@ -24,9 +24,11 @@ class LogitRule(NamedTuple):
 
 
 def read_logit_rule(model: Any, device: torch.device) -> LogitRule:
-    """Measure the model's logit scale and soft cap in one forward pass. The head's weights must be all-gathered.
+    """Measure the factor by which the model scales its logits, and any soft cap, by hooks in one dummy forward pass.
 
-    If the model does anything else to its logits, the result is wrong, and the start-up check then fails.
+    The LM head's weights must be all-gathered. Raise NotImplementedError if the head has several layers, or has a bias
+    and is scaled afterwards. If the model does anything else to its logits, the result is wrong, and a later check
+    fails.
     """
     head = model.get_output_embeddings()
     other_modules = {*model.modules()} - {*model.base_model.modules(), *head.modules()}

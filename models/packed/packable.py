@@ -60,7 +60,11 @@ def problem_in_config(model: Any) -> str | None:
 
 
 def record_layer_calls(network: Network) -> ProbeResult:
-    """Run one packed pass, and return what the layers passed to our kernels. Call this within `gathered_for_probe`."""
+    """Run the model on a dummy packed sequence, and return what its layers asked the packed kernels to compute.
+
+    That is each attention call's options and head sizes, the number of convolutions, and each recurrent state's shape.
+    Call this within `gathered_for_probe`.
+    """
     attention_calls = []
 
     def record_attention(key: Tensor, value: Tensor, args: AttentionArgs) -> None:
@@ -73,7 +77,11 @@ def record_layer_calls(network: Network) -> ProbeResult:
 
 
 def problem_in_layer_calls(model: Any, layer_calls: ProbeResult) -> str | None:
-    """Return a problem if the layers mix tokens in any way that did not reach our kernels, or None."""
+    """Return why the model cannot run on packed sequences, judging by the kernel calls of one test pass, or None.
+
+    Every attention layer, sliding window, convolution and recurrence of the model must appear in `layer_calls`, and no
+    attention call may have an unknown tensor argument.
+    """
     all_args = [call.args for call in layer_calls.attention]
     expected = Counter(mixing for layer_type in parts.layer_types(model) for mixing in LAYER_TYPES[layer_type])
 

@@ -39,12 +39,12 @@ class Segment(NamedTuple):
 
     @property
     def span(self) -> range:
-        """The indices in the pack of the segment's own tokens."""
+        """The indices in the packed sequence of this prefix-tree node's own tokens, without its ancestors'."""
         return self.path[-1]
 
     @property
     def num_keys(self) -> int:
-        """The number of keys that the segment's last token attends to: all ancestors' tokens, and its own."""
+        """The number of keys that this prefix-tree node's last token attends to: its ancestors' tokens and its own."""
         return sum(map(len, self.path))
 
 
@@ -76,9 +76,10 @@ class Pack:
 
     @functools.cached_property
     def picked(self) -> Picked:
-        """The indices of the picked tokens and of the inner ones.
+        """The packed tokens, split into those whose final hidden states are used ("picked") and the rest ("inner").
 
-        The picked tokens of a segment are its last ones, so their attention is still causal, aligned bottom-right.
+        The result has the indices of both, the permutation that restores the packed order, and the prefix tree's nodes
+        with queries at the picked tokens only. Those are a node's last tokens, so their attention is still causal.
         """
         device = self.tokens_N.device
         picked = np.flatnonzero(self.is_picked_N)
@@ -92,9 +93,12 @@ class Pack:
 
 
 def pack(rows: Sequence[Ids], share_prefix: bool, device: torch.device) -> Pack:
-    """Pack these rows' token ids into one sequence. If `share_prefix`, tokens that rows share appear once.
+    """Pack the samples' prompt and completion ids into one sequence without padding, with its tensors on `device`.
 
-    A completion's last token predicts nothing, so it is left out.
+    Each of `rows` is a pair of prompt and completion, or a list of pairs for a multi-turn episode. The result also has
+    the position ids, the prefix tree for attention, and the index of the token that predicts each completion token. If
+    `share_prefix`, prefixes that samples share appear once. A completion's last token predicts nothing, so it is left
+    out.
     """
     pairs = [pair for row in rows for pair in pairs_of(row)]
     has_episodes = any(isinstance(row, list) for row in rows)
@@ -142,7 +146,11 @@ class _Tree:
         self.segments: list[Segment] = []
 
     def add_segment(self, parent: Path, ids: Sequence[int]) -> Path:
-        """Append `ids` as a child of the segment at the end of `parent`, and return its path. No ids add nothing."""
+        """Append the tokens `ids` to the packed sequence as a new node of the prefix tree, and return the node's path.
+
+        A path has a range of token indices for each node from the root down. The new node is a child of the last node
+        of `parent`. If `ids` is empty, nothing is added, and `parent` is returned.
+        """
         if not ids:
             return parent
         start = len(self.tokens)
@@ -153,9 +161,10 @@ class _Tree:
 
 
 def _add_by_prompt(tree: _Tree, pairs: Sequence[Pair], share_prefix: bool) -> list[Path]:
-    """Add single-turn rows in three levels: the prefix of all prompts, each prompt, and each distinct completion.
+    """Add pairs of prompt and completion to the prefix tree, and return the ranges of token indices of each pair.
 
-    Returns each pair's path.
+    With `share_prefix` there are three levels: the prefix of all prompts, each distinct prompt, and each distinct
+    completion. Otherwise each pair is one node. A completion's last token is left out.
     """
     indices_by_prompt: dict[object, list[int]] = defaultdict(list)
     for index, (prompt, _) in enumerate(pairs):
@@ -185,9 +194,10 @@ def _add_by_prompt(tree: _Tree, pairs: Sequence[Pair], share_prefix: bool) -> li
 
 
 def _add_as_trie(tree: _Tree, pairs: Sequence[Pair]) -> list[Path]:
-    """Add the turns of episodes as a compressed trie (radix tree), and return each pair's path.
+    """Add pairs of prompt and completion to `tree` as a radix tree, and return each pair's ranges of token indices.
 
-    A segment ends only where sequences diverge. So a turn that a later turn continues ends inside a segment.
+    Every shared prefix is stored once, and a completion's last token is left out. A node ends only where sequences
+    diverge, so a turn that a later turn continues ends inside a node.
     """
     sequences = [_input_ids(pair) for pair in pairs]
     paths = [Path()] * len(pairs)
@@ -215,7 +225,7 @@ def _add_as_trie(tree: _Tree, pairs: Sequence[Pair]) -> list[Path]:
 
 
 def common_start(prompts: Sequence[Sequence[int]]) -> int:
-    """Return the length of the prefix that all prompts share, such as a system prompt, or 0 if it is short."""
+    """Return the length of the prefix that all prompts share, such as a system prompt, or 0 if under 16 tokens."""
     prefix = prompts[0]
     for prompt in prompts:
         if prompt[: len(prefix)] == prefix:
@@ -241,9 +251,10 @@ def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def added_tokens(pairs: Sequence[Pair]) -> list[int]:
-    """Return, for each turn of an episode, how many of its input tokens the previous turn does not have as a prefix.
+    """Return how many input tokens each turn of an episode has beyond its common prefix with the previous turn.
 
-    The episode's pack has no more tokens than the sum of these counts.
+    A turn is a pair of prompt and completion, and its input is both without the last token. Packed, the episode has no
+    more tokens than the sum of these counts.
     """
     counts = []
     previous = np.zeros(0)
@@ -255,9 +266,10 @@ def added_tokens(pairs: Sequence[Pair]) -> list[int]:
 
 
 def runs_of_turns(pairs: Sequence[Pair]) -> list[list[Pair]]:
-    """Split an episode's turns into runs, in which each prompt starts with the previous turn's prompt and completion.
+    """Split an episode's turns, each a pair of prompt and completion, into consecutive groups that fit one sequence.
 
-    A new run begins wherever the history was rewritten.
+    Within a group, each prompt starts with the previous turn's prompt and completion. A new group begins wherever the
+    history was rewritten.
     """
     runs = [[pairs[0]]]
     for previous, pair in itertools.pairwise(pairs):

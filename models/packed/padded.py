@@ -20,10 +20,14 @@ if TYPE_CHECKING:
 
 
 def padded_logits(network: "Network", ids: Sequence[Ids], routing: Routing | None) -> Tensor:
-    """Run the whole transformers model on a padded batch, and return the logits [T, V] for its completion tokens.
+    """Run the transformers model on a right-padded batch, and return the logits that predict the completion tokens.
 
-    The padding is on the right, where a causal model never looks, so the attention mask is all ones. An episode
-    takes one sequence for each run of turns that continue each other.
+    The result is [completion tokens, vocabulary]. `ids` has each sample's prompt and completion ids, and if it is empty
+    a dummy sample is run. A multi-turn episode takes one sequence, plus one for each time that its history was
+    rewritten.
+
+    If `routing` is given, the MoE routers' statistics for the load-balancing loss are stored in it. A pass with
+    gradient is added to the network's token and FLOP counters.
     """
     runs = [run for row in ids or [FILLER] for run in runs_of_turns(pairs_of(row))]
     sequences = []

@@ -44,10 +44,10 @@ class Recur(Protocol):
     """Computes a model's convolutions and recurrences. Both methods take all tokens of a batch end to end."""
 
     def convolve(self, inputs_NX: Tensor, filter: Filter) -> Tensor:
-        """Return the output [N, X] of a causal depthwise convolution."""
+        """Return the causal depthwise convolution of inputs [tokens, channels], within each sequence."""
 
     def scan(self, inputs: scan.ScanInputs) -> Tensor:
-        """Return the output [N, H, V] of a linear recurrence."""
+        """Run a linear recurrence (gated delta rule or Mamba-2), and return its output [tokens, heads, value size]."""
 
 
 _current_recur: ContextVar[Recur | None] = ContextVar("recur", default=None)  # that of the layer that is running
@@ -62,7 +62,11 @@ def _convolution(
     dilation: int = 1,
     **_: Any,
 ) -> Tensor:
-    """Compute transformers' `causal_conv1d_fn` through `recur`."""
+    """Stand in for transformers' `causal_conv1d_fn`: apply a causal depthwise convolution, and then any activation.
+
+    `recur.convolve` computes the convolution, and knows where each sequence begins. The input and the output are
+    [batch, channels, length].
+    """
     inputs_BLX = hidden_states.mT
     output_NX = recur.convolve(inputs_BLX.flatten(0, 1).to(weight.dtype), Filter(weight, bias, dilation))
     if activation:
@@ -80,7 +84,10 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Compute transformers' `torch_chunk_gated_delta_rule` through `recur`."""
+    """Stand in for transformers' `torch_chunk_gated_delta_rule`. Return the output, and None for the final state.
+
+    `recur.scan` computes the gated delta rule, and knows where each sequence begins. `g` is the logarithm of the decay.
+    """
     inputs = scan.ScanInputs(
         query_NHK=query.flatten(0, 1),
         key_NHK=key.flatten(0, 1),
@@ -106,9 +113,10 @@ def _mamba2(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **_: Any,
 ) -> Tensor:
-    """Compute transformers' `mamba2_chunk_scan` through `recur`.
+    """Stand in for transformers' `mamba2_chunk_scan`, and return the Mamba-2 output with its skip connection `D`.
 
-    It is linear attention in which C is the query, B is the key, and the step `dt` scales the value and the decay.
+    `recur.scan`, which knows where each sequence begins, computes it as linear attention. C is the query, B is the key,
+    and the time step `dt` scales the value and the decay.
     """
     dt = dt.float()
     if dt_bias is not None:
@@ -132,7 +140,11 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 
 
 def patch_recurrent_functions(model: nn.Module) -> bool:
-    """Patch the functions of `REPLACEMENTS` in the Python modules that define this model. Return whether it has any."""
+    """Monkey-patch the convolution, gated delta rule and Mamba-2 functions in this model's transformers modules.
+
+    The patched functions support packed sequences, and otherwise call the originals. Return whether the modules define
+    any such function.
+    """
     sources = {type(module).__module__ for module in model.modules()}
     found = [(source, name) for source in sources for name in REPLACEMENTS if hasattr(sys.modules[source], name)]
     for source, name in found:
@@ -142,7 +154,12 @@ def patch_recurrent_functions(model: nn.Module) -> bool:
 
 @functools.cache
 def _patch_once(source: str, name: str) -> None:
-    """Replace the function `name` in the Python module `source` with one that uses the running layer's `recur`."""
+    """Monkey-patch transformers' convolution or recurrence function `name` in the Python module `source`.
+
+    If the running layer was called with a `recur` argument, the new function computes through that object, which
+    supports packed sequences. Otherwise it calls the original, and on the CPU or in fp32 the original's plain torch
+    version.
+    """
     original = getattr(sys.modules[source], name)
 
     @torch.compiler.disable  # As for attention, a pack's shapes differ every time.
@@ -160,9 +177,10 @@ def _patch_once(source: str, name: str) -> None:
 
 
 def taking_recur(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a layer's `forward` to take a `recur` keyword argument, which the patched functions then use.
+    """Wrap a layer's `forward` to take a keyword argument `recur`, which computes its convolutions and recurrences.
 
-    It travels in a context variable, since some layers, such as LFM2's, would not pass the argument on.
+    The wrapper holds `recur` in a context variable during the call, where the patched transformers functions find it.
+    Some layers, such as LFM2's, would not pass the argument on.
     """
 
     def forward_with_recur(*args: Any, recur: Recur | None = None, **kwargs: Any) -> Any:
@@ -193,6 +211,11 @@ class PackedRecurrence:
     def __init__(
         self, pack: Pack, kernel: str, remembers: bool = False, before: "RecurrentCache | None" = None
     ) -> None:
+        """Prepare to compute convolutions and linear recurrences on a packed sequence. `kernel` is "torch" or "fla".
+
+        If `remembers`, each sample's last convolution inputs and recurrent states are collected for decoding. `before`
+        has such inputs and states for the sequences to start from, in place of zeros.
+        """
         self.pack = pack
         self.kernel = kernel
         self.remembers = remembers
@@ -202,7 +225,11 @@ class PackedRecurrence:
         self._layouts_by_reach: dict[int, _ConvolutionLayout] = {}
 
     def convolve(self, inputs_NX: Tensor, filter: Filter) -> Tensor:
-        """Return the output [N, X] of a causal depthwise convolution along each row."""
+        """Return the causal depthwise convolution of packed inputs [tokens, channels], within each sample's sequence.
+
+        A sequence is preceded by zeros, or by the cached inputs in `self.before`. If `self.remembers`, each sample's
+        last inputs are also appended to `self.windows`, for decoding.
+        """
         if filter.reach not in self._layouts_by_reach:
             self._layouts_by_reach[filter.reach] = self._build_layout(filter.reach)
         layout = self._layouts_by_reach[filter.reach]
@@ -220,7 +247,11 @@ class PackedRecurrence:
         return output.squeeze(0).squeeze(1).T.index_select(0, layout.outputs_N)
 
     def scan(self, inputs: scan.ScanInputs) -> Tensor:
-        """Return the output [N, H, V] of a linear recurrence along each row."""
+        """Run a linear recurrence along each sample of the packed sequence, and return [tokens, heads, value size].
+
+        A sequence starts from zeros, or from the cached state in `self.before`. If `self.remembers`, each sample's
+        final state is also appended to `self.states`, for decoding.
+        """
         initial_states = self.before.states[len(self.states)] if self.before else None
         last_spans = self._last_spans()
         output, last_states = self._scan_kernel(inputs, last_spans, initial_states)
@@ -229,16 +260,21 @@ class PackedRecurrence:
         return output
 
     def _last_spans(self) -> list[range]:
-        """Return the indices of each row's last segment, or nothing if no states are to be remembered."""
+        """Return the index range of each sample's last prefix-tree node, or [] if no final states are kept."""
         return [path[-1] for path in self.pack.paths] if self.remembers else []
 
     @functools.cached_property
     def _scan_kernel(self) -> Any:
-        """The kernel that computes a linear recurrence over this pack: plain torch, or flash-linear-attention."""
+        """The callable that runs a linear recurrence on the packed sequence, in torch or flash-linear-attention."""
         return scan.KERNELS[self.kernel](self.pack.segments, self.pack.tokens_N.device)
 
     def _build_layout(self, reach: int) -> _ConvolutionLayout:
-        """Work out the indices for a convolution that reads `reach` earlier tokens."""
+        """Return the indices with which one plain convolution covers the packed prefix tree, without mixing samples.
+
+        They gather a longer sequence, in which each tree node follows the `reach` tokens that precede it in its own
+        sample. They also locate each packed token in the output, and any last `reach` inputs of each sample that are
+        kept for decoding.
+        """
         num_tokens = len(self.pack.positions)
         sources: dict[range, np.ndarray] = {}  # for each segment, the R tokens before it and then its own
         ends: dict[range, int] = {}  # where each segment ends in the longer sequence
@@ -292,13 +328,17 @@ class RecurrentCache:
         return RecurrentCache(windows, states)
 
     def keep(self, rows_B: Tensor) -> None:
-        """Keep only the samples at these indices. An index that is repeated gets a copy for each time."""
+        """Reduce the cache, in place, to the samples at these batch indices. A repeated index gets a copy each time."""
         for tensors in (self.windows, self.states):
             for layer, tensor in enumerate(tensors):
                 tensors[layer] = tensor.index_select(0, rows_B)
 
     def convolve(self, inputs_NX: Tensor, filter: Filter) -> Tensor:
-        """Return a convolution's output for each sample's new token, and move its window on."""
+        """Return the next layer's causal convolution for one new token of each sample, and update its cached inputs.
+
+        The cached window drops its oldest token and gains the new one. It then moves from the front of `self.windows`
+        to the end, so that the next call serves the next layer.
+        """
         window = torch.cat([self.windows.pop(0), inputs_NX[:, None]], 1)
         self.windows.append(window[:, 1:])
         output = (window[:, :: filter.dilation].float() * filter.weight.T.contiguous()).sum(1)
@@ -307,7 +347,10 @@ class RecurrentCache:
         return output.to(inputs_NX.dtype)
 
     def scan(self, inputs: scan.ScanInputs) -> Tensor:
-        """Return a recurrence's output for each sample's new token, and update its state."""
+        """Advance the next layer's recurrent state in place by one token of each sample, and return the output.
+
+        The state moves from the front of `self.states` to the end, so that the next call serves the next layer.
+        """
         state = self.states.pop(0)
         self.states.append(state)
         return scan.step(state, inputs)

@@ -64,6 +64,11 @@ class ScanSchedule:
     """
 
     def __init__(self, segments: Sequence[Segment], size: int, device: torch.device) -> None:
+        """Cut the nodes of a packed prefix tree into chunks of at most `size` tokens, and order them for a recurrence.
+
+        The chunks are grouped into waves, each of which runs in parallel. A chunk of the first wave starts a sequence.
+        For any other, this records the chunk of the previous wave whose state it continues.
+        """
         self.chunks: list[list[range]] = []  # for each wave, its chunks' indices in the pack
         self._last_chunks: dict[range, _ChunkAddress] = {}  # of each segment
         parents: list[list[int]] = []  # for each wave, the slots in the previous wave that its chunks continue
@@ -85,13 +90,21 @@ class ScanSchedule:
                 self._parents[wave] = upload(np.array(parents[wave]), device)
 
     def initial_states(self, wave: int, previous_states: Tensor) -> Tensor:
-        """Return the states that a wave's chunks start from, given those that the previous wave ended with."""
+        """Return the recurrent state that each chunk of a wave starts from: the final state of the chunk before it.
+
+        A wave is a batch of token chunks that run in parallel. `previous_states` are the final states of wave `wave -
+        1`.
+        """
         if wave not in self._parents:
             return previous_states
         return previous_states.index_select(0, self._parents[wave])
 
     def last_states(self, wave: int, states: Tensor, wanted: Sequence[range]) -> dict[range, Tensor]:
-        """Return the last state of each `wanted` segment that ends in this wave, out of the wave's `states`."""
+        """Return the final recurrent state of each `wanted` prefix-tree node whose last chunk is in this wave.
+
+        A wave is a batch of token chunks that run in parallel, and `states` are its chunks' final states. In `wanted`
+        and in the result's keys, a node is given by its range of token indices.
+        """
         return {span: states[self._last_chunks[span].slot] for span in wanted if self._last_chunks[span].wave == wave}
 
 
@@ -99,6 +112,11 @@ class ChunkedScan:
     """The chunkwise-parallel recurrence in plain torch and fp32. A chunk takes a few matmuls, and only waves loop."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        """Plan a chunkwise linear recurrence over `segments`, the nodes of a packed prefix tree.
+
+        This picks the cheapest chunk size, groups the chunks that can run in parallel, and works out each token's index
+        once all chunks are padded to that size.
+        """
         lengths = [len(segment.span) for segment in segments]
 
         def cost(size: int) -> int:
@@ -113,9 +131,11 @@ class ChunkedScan:
         self.padded_index_N = upload(indices_in(padded_spans)[np.argsort(indices_in(chunks))], device)
 
     def __call__(self, inputs: ScanInputs, wanted: Sequence[range], initial_states: Tensor | None = None) -> Scanned:
-        """Return the outputs [N, H, V], and the last state of each `wanted` segment.
+        """Run a linear recurrence (gated delta rule or Mamba-2) over a packed prefix tree, chunkwise in torch and fp32.
 
-        `initial_states` has the state that each root segment starts from, in place of zeros.
+        Return the outputs [tokens, heads, value size], and a dict with the final state of each `wanted` tree node,
+        given by its range of token indices. A node starts from its parent's final state, and a root from
+        `initial_states` or zeros.
         """
         query_nHCK, key_nHCK = map(self._to_chunks, inputs.queries_and_keys())
         value_nHCV = self._to_chunks(inputs.value_NHV)
@@ -156,7 +176,7 @@ class ChunkedScan:
         return (output_NHV * inputs.scale).to(inputs.value_NHV.dtype), last_states
 
     def _to_chunks(self, tensor: Tensor) -> Tensor:
-        """Rearrange [N, H, x] as [n, H, C, x] in fp32. The zeros that pad a chunk leave the state as it is."""
+        """Rearrange [tokens, heads, x] as [chunks, heads, chunk size, x] in fp32, padding each chunk with zeros."""
         padded = tensor.new_zeros(self.num_chunks * self.size, *tensor.shape[1:], dtype=torch.float32)
         padded = padded.index_put_((self.padded_index_N,), tensor.float())
         return padded.unflatten(0, (self.num_chunks, self.size)).transpose(1, 2).contiguous()
@@ -166,6 +186,10 @@ class FlaScan:
     """The recurrence through flash-linear-attention, with one varlen call for each level of the tree of segments."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        """Plan one varlen call of flash-linear-attention for each depth of a packed prefix tree, of nodes `segments`.
+
+        This works out the permutation that sorts the tokens by depth, its inverse, and each call's `cu_seqlens`.
+        """
         longest = max(segment.num_keys for segment in segments)  # With this size, each segment is one chunk.
         self.schedule = ScanSchedule(segments, longest, device)
         order = indices_in(list(itertools.chain(*self.schedule.chunks)))
@@ -181,7 +205,12 @@ class FlaScan:
             )
 
     def __call__(self, inputs: ScanInputs, wanted: Sequence[range], initial_states: Tensor | None = None) -> Scanned:
-        """Return the outputs [N, H, V], and the last state of each `wanted` segment, as `ChunkedScan` does."""
+        """Run a linear recurrence (gated delta rule or Mamba-2) over a packed prefix tree, with flash-linear-attention.
+
+        Return the outputs [tokens, heads, value size], and a dict with the final state of each `wanted` tree node,
+        given by its range of token indices. A node starts from its parent's final state, and a root from
+        `initial_states` or zeros.
+        """
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
         from fla.ops.simple_gla import chunk_simple_gla
 
@@ -224,9 +253,9 @@ def why_not_fla(is_cuda: bool, is_bf16: bool) -> str | None:
 
 
 def step(state_BHKV: Tensor, inputs: ScanInputs) -> Tensor:
-    """Advance the recurrence by one token of each sample, and return the outputs [B, H, V].
+    """Advance a linear recurrence (gated delta rule or Mamba-2) by one token of each sample, for decoding.
 
-    The state is updated in place. One matmul reads it for both the query and the key.
+    The state [batch, heads, key size, value size] is updated in place. Return the outputs [batch, heads, value size].
     """
     query_BHK, key_BHK = inputs.queries_and_keys()
     decay_BH1 = inputs.g_NH.float().exp()[..., None]

@@ -48,17 +48,20 @@ class Bundle(NamedTuple):
 def token_budget(choices: Choices, prompt_tokens: int) -> int:
     """Return how many tokens a micro-batch may have, if prompts have about `prompt_tokens`.
 
-    A small budget grows with the prompts, so that several completions still share one copy of a long prompt.
+    That is four times `prompt_tokens`, kept between `choices.micro_batch_tokens` and `choices.most_micro_batch_tokens`.
+    So several completions still share one copy of a long prompt.
     """
     wanted = PROMPTS_PER_MICRO_BATCH * prompt_tokens
     return max(choices.micro_batch_tokens, min(choices.most_micro_batch_tokens, wanted))
 
 
 def schedule(ids: Sequence[Ids], ranks: int, budget: int, share_prefix: bool, padded: bool) -> list[list[list[int]]]:
-    """Divide rows into micro-batches. `result[i][rank]` has the indices in `ids` of a rank's i-th micro-batch.
+    """Divide samples among `ranks` ranks and into micro-batches, so that the ranks compute about equally many tokens.
 
-    A micro-batch stays within `budget` tokens, unless one row alone is longer. All ranks get the same number of
-    micro-batches, of which some may be empty.
+    `ids` has each sample's prompt and completion ids. `result[i][rank]` lists the indices in `ids` of that rank's i-th
+    micro-batch, which may be empty. A micro-batch stays within `budget` tokens, unless one sample alone is longer. With
+    `share_prefix`, samples of one prompt stay together where possible, and it counts once. With `padded`, padding
+    counts.
     """
     if not ids:
         return []
@@ -85,9 +88,10 @@ def schedule(ids: Sequence[Ids], ranks: int, budget: int, share_prefix: bool, pa
 
 
 def _episode_as_pair(turns: list[Pair], budget: int, padded: bool) -> Pair:
-    """Return an episode's first prompt with a dummy completion, which together take as many tokens as the episode.
+    """Return a multi-turn episode's first prompt with a dummy completion, as a stand-in of the episode's token count.
 
-    An episode that needs several sequences of a padded batch gets a micro-batch to itself.
+    If batches are `padded` and the episode's history was rewritten, it needs several sequences. The stand-in then takes
+    at least `budget` tokens, so that it gets a micro-batch to itself.
     """
     first_prompt = np.asarray(turns[0][0]).tolist()
     tokens = sum(added_tokens(turns))
@@ -114,10 +118,11 @@ def _group_by_prompt(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
 
 
 def _assign_to_ranks(families: Sequence[Family], ranks: int, capacity: int) -> list[list[Bundle]]:
-    """Split the families into bundles of at most `capacity` tokens, and return each rank's bundles, largest first.
+    """Balance the samples' tokens over `ranks` ranks, and return each rank's bundles of samples, largest first.
 
-    More bundles can be balanced better, but each computes its prompt again. So up to three numbers of bundles are
-    tried: enough that no rank is idle, and then the next two multiples of the number of ranks.
+    A family is all samples of one prompt. It is split into bundles, each of which goes into one micro-batch of
+    `capacity` tokens. More bundles can be balanced better, but each computes its prompt again. So up to three numbers
+    of bundles are tried: enough that no rank is idle, and then the next two multiples of the number of ranks.
     """
     bundles_by_family = [_split_family(family, 1, capacity) for family in families]
     bundles_per_rank = sum(map(len, bundles_by_family)) // ranks
@@ -141,9 +146,10 @@ def _assign_to_ranks(families: Sequence[Family], ranks: int, capacity: int) -> l
 def _split_largest_bundles(
     families: Sequence[Family], bundles_by_family: list[list[Bundle]], wanted_bundles: int, capacity: int
 ) -> None:
-    """Split families further until there are `wanted_bundles`, or each has one row. It edits `bundles_by_family`.
+    """Split groups of samples further, in place in `bundles_by_family`, until there are `wanted_bundles` groups in all.
 
-    Each time, the family that has the largest bundle is split anew, into one more bundle than it had.
+    A family is all samples of one prompt, and its bundles are the groups, each within `capacity` tokens. Each time, the
+    family with the largest bundle is split anew, into one more bundle. This ends early once every bundle is one sample.
     """
     num_bundles = sum(map(len, bundles_by_family))
     if num_bundles >= wanted_bundles:
@@ -164,7 +170,11 @@ def _split_largest_bundles(
 
 
 def _split_family(family: Family, min_bundles: int, capacity: int) -> list[Bundle]:
-    """Split a family into `min_bundles` bundles of about equal size, or into more if they would exceed `capacity`."""
+    """Split the samples of one prompt into `min_bundles` groups of about equal token counts, and return the groups.
+
+    There are more groups if one would exceed `capacity` tokens, and never more than samples. Each group counts the
+    prompt's tokens once.
+    """
     all_tokens = family.prompt_tokens + sum(family.completion_tokens)
     if min_bundles == 1 and all_tokens <= capacity:
         return [Bundle(all_tokens, family.rows)]
@@ -176,15 +186,20 @@ def _split_family(family: Family, min_bundles: int, capacity: int) -> list[Bundl
 
 
 def _packed_micro_batches(bundles: Sequence[Bundle], capacity: int) -> list[list[int]]:
-    """Divide one rank's bundles into micro-batches of about equal size, and return each micro-batch's rows."""
+    """Divide one rank's samples into micro-batches of about equal size, and return each one's sample indices.
+
+    Each of `bundles` is a group of samples that share a prompt, and stays together. A micro-batch stays within
+    `capacity` tokens, unless one bundle alone is larger.
+    """
     indices_by_batch = _longest_first([bundle.tokens for bundle in bundles], min_bins=1, capacity=capacity)
     return [[row for index in indices for row in bundles[index].rows] for indices in indices_by_batch]
 
 
 def _padded_micro_batches(bundles: Sequence[Bundle], capacity: int) -> list[list[int]]:
-    """Divide one rank's rows into padded micro-batches by next-fit decreasing, and return each micro-batch's rows.
+    """Divide one rank's samples in order into padded micro-batches, and return each one's sample indices.
 
-    Here each bundle is one row. They come longest first, so a micro-batch is padded to the length of its first.
+    Each of `bundles` is one sample, and they come longest first. A micro-batch takes as many as fit in `capacity`
+    tokens when padded to the length of its first, and at least one.
     """
     batches = []
     start = 0

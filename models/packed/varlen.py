@@ -50,7 +50,7 @@ class AttentionArgs(NamedTuple):
         return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Return the attention scores, scaled and soft-capped, in fp32.
+        """Return the attention scores `queries @ keys.mT` in fp32, with the softmax scale and any soft cap applied.
 
         With biases like Qwen2.5's, the dot products reach tens of thousands, and bf16 would round them by hundreds.
         """
@@ -76,12 +76,17 @@ Kernel = Callable[[Tensor, Tensor, Tensor, VarlenBatch, AttentionArgs], Tensor]
 
 
 def kernel_for(backend: str, query: Tensor) -> Kernel:
-    """Return the backend's kernel, or SDPA if the heads are too wide for FlashAttention."""
+    """Return the backend's varlen attention function, or the SDPA one if the head size is over FlashAttention's 256."""
     return KERNELS[backend if query.shape[-1] <= WIDEST_HEAD else "sdpa"]
 
 
 def batches_for(segments: Sequence[Segment], device: torch.device) -> list[VarlenBatch]:
-    """Divide the segments among kernel calls, each of which gathers about `KEYS_PER_CALL` keys at most."""
+    """Plan the varlen attention calls for a packed prefix tree, and return each call's `cu_seqlens` and key indices.
+
+    Each of the tree's nodes (`segments`) that has queries is one sequence, whose keys are its ancestors' tokens and its
+    own. A call gathers about `KEYS_PER_CALL` keys at most. If no keys need gathering, there is one call without
+    indices.
+    """
     needs_gather = any(len(segment.path) > 1 or not segment.queries for segment in segments)
     segments_by_call: dict[int, list[Segment]] = {}
     total_keys = 0
@@ -114,9 +119,11 @@ def attend(
     args: AttentionArgs,
     regathers_keys: bool,
 ) -> Tensor:
-    """Gather each batch's keys and values, run `kernel` on them, and return the attention output [Q, H, D].
+    """Compute attention over a packed sequence with a varlen `kernel`, and return the output [queries, heads, size].
 
-    If `regathers_keys`, the gathered keys and values are not saved for the backward pass, which gathers them again.
+    Each of `batches` is one call, for which keys and values are gathered so that every sequence has a copy of its
+    shared prefix. Their gradients are summed in fp32. If `regathers_keys`, the copies are not saved for the backward
+    pass, which gathers them again.
     """
     if batches[0].key_index_K is None:
         return kernel(query_QHD, key_NGD, value_NGD, batches[0], args)
@@ -156,13 +163,16 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        """Return the gradient of `source_fp32`."""
+        """Return the gradient of the gather's fp32 source, by adding each row's gradient at its index in fp32."""
         gradient = gradients[0].float()
         return gradient.new_zeros(ctx.shape).index_add_(0, ctx.index, gradient), None, None
 
 
 def _gather_recipe(source: Tensor, batch: VarlenBatch) -> Recipe:
-    """Return a function that gathers the batch's keys or values from `source` again, and caches the result."""
+    """Return a function that computes `source[batch.key_index_K]` on its first call, and caches the result.
+
+    The backward pass uses it to gather keys or values again, so that they need not be saved.
+    """
     assert batch.key_index_K is not None
     return functools.cache(functools.partial(source.index_select, 0, batch.key_index_K))
 
@@ -175,7 +185,10 @@ def _find_recipe(recipes_by_address: dict[int, Recipe], tensor: Tensor) -> Recip
 def flash_attn(
     query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, batch: VarlenBatch, args: AttentionArgs
 ) -> Tensor:
-    """Compute varlen attention with the flash-attn package."""
+    """Compute causal varlen attention with the flash-attn package, with any sliding window, soft cap or sinks.
+
+    `batch` has the sequences' `cu_seqlens`. The inputs and the output are [tokens, heads, head size].
+    """
     from flash_attn import flash_attn_varlen_func
 
     window = (args.window - 1, 0) if args.window else (-1, -1)
@@ -189,7 +202,10 @@ def flash_attn(
 
 
 def varlen(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, batch: VarlenBatch, args: AttentionArgs) -> Tensor:
-    """Compute varlen attention with `varlen_attn`, the FlashAttention that comes with torch."""
+    """Compute causal varlen attention with torch's own FlashAttention, `varlen_attn`, with any window or sinks.
+
+    `batch` has the sequences' `cu_seqlens`. A soft cap raises NotImplementedError.
+    """
     if args.softcap:
         raise NotImplementedError("torch's varlen_attn has no soft-capping")
     window = (args.window - 1, 0) if args.window else (-1, 0)
@@ -207,11 +223,11 @@ def varlen(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, batch: VarlenB
 def _run_with_sinks(
     run: Callable[..., Any], query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, args: AttentionArgs
 ) -> Tensor:
-    """Call the FlashAttention kernel `run`, and apply any attention sinks, which the kernel does not know.
+    """Return the output of the FlashAttention kernel `run`, with any attention sinks applied afterwards.
 
     A sink scales the output by sigmoid(logsumexp - sink), where the log-sum-exp is over the keys' scores.
-    FlashAttention returns the log-sum-exp without a gradient. The mean score under fixed attention weights has the
-    same gradient, and takes a second call with the keys as values.
+    FlashAttention returns the log-sum-exp without a gradient. The mean score under fixed attention weights has the same
+    gradient, and takes a second call with the keys as values. Sinks together with a soft cap raise NotImplementedError.
     """
     if args.sinks_H is None:
         return run(query_QHD, key_KGD, value_KGD, with_logsumexp=False)
@@ -241,7 +257,11 @@ class _EqualSegments(NamedTuple):
 
 
 def sdpa(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, batch: VarlenBatch, args: AttentionArgs) -> Tensor:
-    """Compute varlen attention with SDPA, in one batched call for each run of segments that have the same shape."""
+    """Compute causal varlen attention with SDPA, batching consecutive sequences of equal lengths into one call.
+
+    `batch.shapes` has each sequence's numbers of queries and keys. The causal mask is aligned bottom-right, and
+    includes any sliding window. With a soft cap or sinks, the scores are computed explicitly.
+    """
     runs = [_EqualSegments(len(list(equal_shapes)), *shape) for shape, equal_shapes in itertools.groupby(batch.shapes)]
     queries = query_QHD.split([run.segments * run.queries for run in runs])
     keys = key_KGD.split([run.segments * run.keys for run in runs])
@@ -263,9 +283,9 @@ def sdpa(query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, batch: VarlenBat
 def sdpa_under_one_mask(
     query_QHD: Tensor, key_KGD: Tensor, value_KGD: Tensor, batch: VarlenBatch, args: AttentionArgs
 ) -> Tensor:
-    """Compute varlen attention with one SDPA call and a [Q, K] mask. It scores all pairs, so it is slow.
+    """Compute causal varlen attention with one SDPA call under a [queries, keys] mask. It is slow: it scores all pairs.
 
-    Like FlashAttention, it takes the segments' lengths from the tensors of bounds alone, and not from the host.
+    The mask includes any sliding window. It is built on the device from `cu_seqlens`, so a CUDA graph can capture it.
     """
     query_index_Q = torch.arange(len(query_QHD), dtype=torch.int32, device=query_QHD.device)
     key_index_K = torch.arange(len(key_KGD), dtype=torch.int32, device=query_QHD.device)

@@ -35,7 +35,11 @@ class BidirectionalImageAttention(PackedAttention):
     blocks: Sequence[ImageBlock] = ()
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
-        """Compute one layer's attention output [1, N, H, D]."""
+        """Compute one layer's causal attention over the packed sequence, then redo each image's tokens bidirectionally.
+
+        The output is [1, queries, heads, head size]. The second step is left out if the last layer runs only on the
+        tokens that predict a completion token.
+        """
         output = super().__call__(query, key, value, args)
         if (
             self.inner_keys_and_values
@@ -58,7 +62,11 @@ def with_bidirectional_images(attend: Attend, packed: Pack) -> Attend:
 
 
 def _find_image_blocks(packed: Pack) -> list[ImageBlock]:
-    """Return a block for each run of negative ids in the packed sequence."""
+    """For each image in the packed sequence, return its number of tokens and the indices of all tokens it attends to.
+
+    An image is a stretch of consecutive negative ids. It attends to the earlier tokens of its sample, and to all its
+    own.
+    """
     blocks = []
     for segment in packed.segments:
         *ancestors, span = segment.path
@@ -73,10 +81,11 @@ def _find_image_blocks(packed: Pack) -> list[ImageBlock]:
 def _recompute_image_tokens(
     output: Tensor, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs, blocks: Sequence[ImageBlock]
 ) -> Tensor:
-    """Return the causal attention's `output` with each image's tokens replaced by their bidirectional attention.
+    """Return a copy of the causal attention's `output`, in which each image's tokens have bidirectional attention.
 
-    `output` is [1, N, H, D], `query` is [1, H, N, D], and `key` and `value` are [1, G, N, D]. A sliding window limits
-    only how far back a token attends.
+    Each of `blocks` has one image's number of tokens, and the indices of all tokens that it attends to. `output` is [1,
+    tokens, heads, head size], and the other tensors are [1, heads, tokens, head size]. A sliding window limits only how
+    far back a token attends.
     """
     queries_per_kv_head = query.shape[1] // key.shape[1]
     image_indices = []

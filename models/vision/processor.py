@@ -53,6 +53,10 @@ class Processor:
     """A vision-language model's transformers processor, with the user's `task.processor_kwargs` as `options`."""
 
     def __init__(self, spec: ModelSpec, options: dict[str, Any]) -> None:
+        """Load the model's transformers processor with the user's image `options`, and note its image token.
+
+        Raise a UserError for an option that the image processor does not take, or that users may not set.
+        """
         self.token_id: int = spec.architecture.image_token_id
         self.options = options
         self.stock = _load(spec, options)  # the transformers processor
@@ -67,7 +71,10 @@ class Processor:
         self.token: str = self.stock.tokenizer.convert_ids_to_tokens(self.token_id)
 
     def __call__(self, images: Sequence[Image.Image], text: str | None = None) -> dict[str, Tensor]:
-        """Return the model's inputs for one prompt with these images. By default, its text is only placeholders."""
+        """Run the transformers processor on one prompt with these images, and return the model's input tensors.
+
+        Without `text`, the prompt is one placeholder token for each image. No special tokens are added.
+        """
         # The options are passed again, since some processors' defaults for a call override their own settings.
         options = {key: value for key, value in self.options.items() if key not in CONSTRUCTOR_OPTIONS}
         if text is None:
@@ -78,7 +85,11 @@ class Processor:
         return dict(inputs)
 
     def expansion(self, size: tuple[int, int]) -> Expansion:
-        """Process a blank image of this width and height, and return the text and the number of tokens that it gets."""
+        """Process a blank image of this width and height, and return what its placeholder in a prompt expands to.
+
+        That is the expanded text, its number of image tokens, the number of pixels after resizing, and Qwen's
+        `image_grid_thw` if any. Raise a UserError if the processor refuses the size.
+        """
         try:
             inputs = self([Image.new("RGB", size)])
         except Exception as error:
@@ -121,14 +132,20 @@ class Images:
     max_per_prompt: int = 0
 
     def add(self, file: ImageFile, expansion: Expansion) -> None:
-        """Give the image the next number, unless a file with the same content already has one."""
+        """Register an image file under the next number, unless a file with the same content is registered already.
+
+        `expansion` has the text and the number of tokens that the image takes in a prompt.
+        """
         if file.digest not in self.numbers:
             self.numbers[file.digest] = len(self.files)
             self.files.append(file)
             self.expansions.append(expansion)
 
     def places(self, ids: Sequence[int] | np.ndarray) -> list[ImageOccurrence]:
-        """Return each appearance of an image in these token ids, in order. Each must have all of its tokens."""
+        """Return the image's number and its token indices for each appearance of an image in these token ids, in order.
+
+        The tokens of image number N have the negative id ~N. Raise a UserError if an image has only some of its tokens.
+        """
         ids = np.asarray(ids)
         occurrences = []
         remaining_indices = np.flatnonzero(ids < 0)
@@ -142,7 +159,10 @@ class Images:
         return occurrences
 
     def pixels(self, numbers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
-        """Yield the vision tower's inputs for each image with these numbers. Threads read a few files ahead."""
+        """Load and preprocess the images with these numbers, and yield each one's tensors, such as `pixel_values`.
+
+        They come in order. Threads work a few images ahead.
+        """
 
         def read(number: int) -> dict[str, Tensor]:
             inputs = self.processor([self.files[number].open()])
@@ -160,7 +180,8 @@ class Images:
     def stock_inputs(self, ids: np.ndarray) -> dict[str, Tensor]:
         """Return the inputs, with pixel values, that the unmodified transformers model takes for one sequence of ids.
 
-        If the model has sampled its image token, no image belongs to that token, so its id is replaced by 0.
+        Negative ids stand for images, and become the model's image token. If the model has sampled that token itself,
+        no image belongs to it, so its id is replaced by 0.
         """
         processed = self.processor([self.files[number].open() for number, _ in self.places(ids)])
         image_token_id = self.processor.token_id
@@ -176,7 +197,10 @@ class Images:
 
 
 def _load(spec: ModelSpec, options: dict[str, Any]) -> Any:
-    """Build the model's transformers processor without its video processor, which needs torchvision."""
+    """Build the model's transformers processor without its video processor, which needs torchvision.
+
+    `options` go to the image processor. The files pass through a temporary folder. A failure raises a UserError.
+    """
     full_class = transformers.PROCESSOR_MAPPING[type(spec.architecture)]
     attributes = [name for name in full_class.get_attributes() if name != "video_processor"]
     image_only_class = type(full_class.__name__, (full_class,), {"get_attributes": classmethod(lambda _: attributes)})

@@ -22,9 +22,10 @@ MIN_CACHED_IMAGES = 256  # Within the limits on its size, the cache holds this m
 
 
 def feature_cache_bytes(config: Config, architecture: Any, images: Images, num_ranks: int, itemsize: int) -> int:
-    """Return the size in bytes of one rank's cache of image features, whose numbers take `itemsize` bytes each.
+    """Return the size in bytes, at most 1 GiB, for one rank's cache of the vision encoder's image features.
 
-    The cache has room for the prompts that the rank samples in one step, and for as many again that it trains on.
+    The cache has room for the prompts that the rank samples in one training step, and for as many again that it trains
+    on. `architecture` is the transformers config, and `itemsize` is the bytes per element of the features' dtype.
     """
     num_prompts = 2 * math.ceil(config.train.prompts_per_step / num_ranks)
     num_images = max(MIN_CACHED_IMAGES, num_prompts * images.max_per_prompt)
@@ -42,6 +43,10 @@ class Tower:
     """
 
     def __init__(self, model: Any, images: Images, dtype: torch.dtype, device: torch.device, cache_bytes: int) -> None:
+        """Find the model's vision encoder and projector, note whether they are trained, and start a feature cache.
+
+        `images` is the numbered list of the data's images, and `cache_bytes` limits the cache's size.
+        """
         self.model = model
         self.images = images
         self.dtype = dtype
@@ -53,7 +58,11 @@ class Tower:
         self._cache: dict[int, Tensor] = {}  # by image number, from the least recently used to the most
 
     def features(self, numbers: Sequence[int]) -> list[Tensor]:
-        """Return the features [F, K, W] of each image with these numbers. A repeated image is computed once."""
+        """Return the vision encoder's features [layers, image tokens, hidden size] for each of these image numbers.
+
+        There is one layer, except in Qwen3-VL. A repeated image is encoded once. If the encoder is frozen, features
+        come from an LRU cache where possible, and new ones are added to it.
+        """
         features = {}
         uncached = []
         for number in dict.fromkeys(numbers):
@@ -76,9 +85,10 @@ class Tower:
             excess_bytes -= self._cache.pop(oldest).nbytes
 
     def zero_with_gradient(self) -> Tensor | float:
-        """Return a zero that depends on each trained weight of the tower, so that adding it gives each a gradient.
+        """Return a zero that depends on each trained vision weight, so that adding it gives each of them a gradient.
 
-        FSDP needs gradients for the same weights on all ranks, including a rank whose micro-batch has no image.
+        FSDP needs gradients for the same weights on all ranks, including a rank whose micro-batch has no image. If the
+        tower is frozen or gradients are off, the result is a plain 0.0.
         """
         if not (self.is_trained and torch.is_grad_enabled()):
             return 0.0
@@ -110,7 +120,11 @@ class Tower:
         return [weight for module in self.modules for weight in module.parameters() if weight.requires_grad]
 
     def _encode(self, pixel_inputs: dict[str, Tensor]) -> Tensor:
-        """Run the tower on one image, and return its features [F, K, W]."""
+        """Run the vision encoder and projector on one image, and return its features [layers, tokens, hidden size].
+
+        There is one layer, plus any DeepStack layers of Qwen3-VL. The features have a gradient only if the encoder is
+        trained. This also adds 1 to `num_encoded`.
+        """
         self.num_encoded += 1
         needs_gradient = self.is_trained and torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(needs_gradient), fixed_weights(False), self.autocast():

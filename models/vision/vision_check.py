@@ -19,8 +19,9 @@ from oneloop.runtime.errors import UserError
 def choose_backend(network: VisionNetwork, wanted: str) -> None:
     """Set the network's attention backend as for a text model, and check its logits on a prompt with an image.
 
-    If they differ from the transformers model's and `wanted` is `auto`, fall back to the `padded` backend. If they
-    still differ, raise a `UserError`. All ranks must call this.
+    `wanted` is `train.attention`. If the logits differ from the transformers model's and `wanted` is `auto`, fall back
+    to padded batches, and say why in `network.attn_note`. If they still differ, raise a UserError. The count of encoded
+    images is reset afterwards. All ranks must call this.
     """
     vision_config = network.model.config.vision_config
     tower_attention = vision_config._attn_implementation
@@ -66,10 +67,10 @@ def _test_sample(images: Images) -> Pair:
 def stock_model_inputs(
     model: Any, images: Images | None, ids: np.ndarray, device: torch.device
 ) -> Iterator[dict[str, Any]]:
-    """Yield the unmodified transformers model's keyword arguments for one sequence of ids, which may hold images.
+    """Yield the unmodified transformers model's keyword arguments for one sequence of ids. Negative ids are images.
 
-    Call the model within this context. It would mistake a sampled image token for an image, so `input_ids` hides such
-    a token, and a hook gives the true ids to the embedding layer alone.
+    Call the model within this context. It would mistake a sampled image token for an image, so `input_ids` hides such a
+    token, and a hook gives the true ids to the embedding layer alone.
     """
     true_ids = torch.tensor(ids, dtype=torch.long, device=device)[None]
     if not images or ids.min() >= 0:

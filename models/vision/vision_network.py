@@ -33,6 +33,12 @@ class VisionNetwork(Network):
     images: Images
 
     def __init__(self, *arguments: Any, images: Images, config: Config) -> None:
+        """Set up the base `Network`, and a wrapper of the vision encoder with a cache of image features.
+
+        This also notes whether the model uses M-RoPE or bidirectional attention within images, and adds a pre-hook to
+        the language model that passes in Qwen3-VL's DeepStack features. `images` is the numbered list of the data's
+        images.
+        """
         super().__init__(*arguments)
         self.images = images
         cache_bytes = feature_cache_bytes(
@@ -47,7 +53,11 @@ class VisionNetwork(Network):
     def backbone_on_pack(
         self, rows: Pack, attend: attention.Attend, recur: recurrence.Recur | None, **options: Any
     ) -> Any:
-        """Run the model without its head over packed sequences, with any images' features, attention and positions."""
+        """Run the model without its LM head on the packed sequence `rows`, with image features in the embeddings.
+
+        Return transformers' output. Where the model needs it, attention is bidirectional within each image, and the
+        positions are M-RoPE's. `attend` computes each layer's attention, and `recur` any convolutions and recurrences.
+        """
         inputs = self._embed(rows.tokens_N[None], rows.tokens)
         positions = rows.positions_N[None]
         has_images = rows.tokens.min() < 0
@@ -59,9 +69,11 @@ class VisionNetwork(Network):
         return self.backbone(None, positions, attend, recur, **inputs, **options)
 
     def stock_inputs(self, tokens_BL: Tensor, behind: Sequence[int] = ()) -> dict[str, Any]:
-        """Return the transformers model's keyword arguments for a padded batch, with embeddings in place of the ids.
+        """Return the transformers model's keyword arguments for a padded batch, in which negative ids stand for images.
 
-        `behind` are the ids that the model's KV cache already holds.
+        They are `inputs_embeds` with the images' features, and whatever else the model needs: `token_type_ids`,
+        DeepStack features or M-RoPE `position_ids`. The positions continue after `behind`, the ids that the KV cache
+        already holds.
         """
         batch_size, length = tokens_BL.shape
         tokens_N = tokens_BL.flatten().cpu().numpy()
@@ -85,16 +97,20 @@ class VisionNetwork(Network):
         return position
 
     def take_step_counts(self) -> Metrics:
-        """Return and reset the network's counts, with the number of images encoded. All ranks must call this."""
+        """Return the tokens, TFLOPs and encoded images as metrics summed over all ranks, and reset the counters.
+
+        All ranks must call this.
+        """
         num_encoded = sum(ranks.all_gather(self.tower.num_encoded))
         self.tower.num_encoded = 0
         return super().take_step_counts() | {"perf/images_encoded": num_encoded}
 
     def _embed(self, tokens_BL: Tensor, tokens_N: np.ndarray) -> dict[str, Any]:
-        """Return the model's `inputs_embeds`, with the vision tower's features at the negative ids.
+        """Embed the token ids, with the vision encoder's features at the negative ids, which stand for images.
 
-        `tokens_N` are the same ids on the host, flattened. If the model has sampled its image token, that token is
-        embedded like any other. For Qwen3-VL, the result also has the features for deeper layers, under `deepstack`.
+        Return a dict with `inputs_embeds`, and for Qwen3-VL the features for deeper layers under `deepstack`.
+        `tokens_N` are the same ids on the host, flattened. A zero is added that gives a trained encoder a gradient even
+        without images.
         """
         embeddings_BLW = self.model.get_input_embeddings()(tokens_BL.clamp(min=0)) + self.tower.zero_with_gradient()
         occurrences = self.images.places(tokens_N)
@@ -110,9 +126,10 @@ class VisionNetwork(Network):
         return inputs
 
     def _mrope_offsets(self, tokens_N: np.ndarray, paths: Sequence[Path]) -> Tensor:
-        """Return [3, N]: each token's M-RoPE positions minus its index in its own sequence.
+        """Return [3, tokens]: each token's three M-RoPE positions minus its plain position in its own sequence.
 
-        The last range of each path is a run of tokens. The ranges before it are the earlier tokens of its sequence.
+        Negative ids in `tokens_N` stand for images. Each of `paths` is a tuple of index ranges. Its last range has the
+        tokens to compute, and the ranges before it are the earlier tokens of the same sequence.
         """
         offsets_3N = np.zeros((3, len(tokens_N)), np.int64)
         # An image shifts the positions of all later tokens. Its shift is noted at the index after its last token.
@@ -129,7 +146,10 @@ class VisionNetwork(Network):
         return upload(offsets_3N, self.device)
 
     def _compute_grid_offsets(self, grid: tuple[int, ...]) -> np.ndarray:
-        """Return [3, K + 1]: the M-RoPE offsets of an image that starts a sequence, and of the token after it."""
+        """Return M-RoPE positions minus plain positions, for an image that starts a sequence and for the next token.
+
+        `grid` is the image's `image_grid_thw`. The result is [3, image tokens + 1].
+        """
         num_tokens = int(np.prod(grid)) // self.model.config.vision_config.spatial_merge_size**2
         token_types = torch.tensor([[1] * num_tokens + [0]])  # 1 is an image's token, and 0 is text.
         input_ids = torch.tensor([[self.images.processor.token_id] * num_tokens + [0]])
