@@ -82,7 +82,10 @@ class Engine:
         return ranks.unshard(local_completions, num_pieces)
 
     def prepare(self, network: Network) -> None:
-        """Check, before training starts, that the engine can sample from this network. All ranks must call this."""
+        """Run any start-up checks that the engine needs for this network. All ranks must call this.
+
+        The base class does nothing here.
+        """
 
     def sync(self, network: Network) -> None:
         """Copy the network's current weights into the engine, unless it has them. All ranks must call this.
@@ -95,14 +98,16 @@ class Engine:
         raise NotImplementedError
 
     def stream(self, network: Network, sampling: Sampling) -> AbstractContextManager[Stream]:
-        """Return a context manager that yields a `Stream`, to which requests can be added while others are running.
+        """Return a context manager for continuous batching, which yields a step function. Subclasses implement this.
 
-        All ranks must call this. Among the ranks that share a copy of the engine, only the first submits requests.
+        Each call of that function adds new requests by episode key, decodes a little further, and returns the
+        completions that have finished, by key. All ranks must call this. In a tensor-parallel group, only the first
+        rank submits requests.
         """
         raise NotImplementedError
 
     def describe(self, network: Network) -> str:
-        """Return the engine's description for the first line that a run prints."""
+        """Return the engine's name, for the first line that a run prints. A subclass may add details."""
         return self.name
 
     def sleep(self) -> None:
@@ -117,7 +122,10 @@ class EngineKind(NamedTuple):
 
 
 def engine_kind(config: Config) -> EngineKind:
-    """Resolve `rollout.engine` to an engine's name. `auto` selects vLLM if it is installed and there is a GPU."""
+    """Return the name of the engine that `rollout.engine` selects, and any reason why `auto` fell back to "torch".
+
+    `auto` selects "vllm" if vLLM is installed and there is a GPU. Asking for vLLM without having it raises `UserError`.
+    """
     has_vllm = importlib.util.find_spec("vllm") is not None
     if config.rollout.engine == "vllm" and not has_vllm:
         raise UserError("rollout.engine: vLLM is not installed. `pip install vllm`, or set rollout.engine=torch.")

@@ -34,10 +34,11 @@ _CALL_NUMBERS = itertools.count(1)
 
 
 def run(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, ranks: int | None = None) -> Path:
-    """Train as `train.py config key=value ...` does, and return the run folder. `config` is a file, or its settings.
+    """Train in subprocesses as `train.py config key=value ...` does, wait for the end, and return the output folder.
 
-    `ranks` starts that many processes on this machine, as torchrun would. Under torchrun, every process must make the
-    same call. A mistake in the config or data raises `UserError`, and any other failure raises `RuntimeError`.
+    `config` is a file's path, or a dict of settings. `ranks` starts that many processes on this machine, as torchrun
+    would. Under torchrun, every process must make the same call. A mistake in the config or data raises `UserError`,
+    and any other failure raises `RuntimeError`. After SIGTERM or SIGUSR1, the ranks save and this raises `SystemExit`.
     """
     for override in overrides:
         if not isinstance(override, str):
@@ -56,7 +57,11 @@ def run(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, ran
 
 
 def _exception_for(statuses: list[int], error_messages: list[str]) -> BaseException:
-    """Return the exception that `run` raises when ranks have ended with these exit statuses and error messages."""
+    """Return the exception to raise for training processes that ended with these exit statuses and error messages.
+
+    That is `UserError` for a user's mistake, `KeyboardInterrupt` for Ctrl-C, `SystemExit` if a signal made the
+    processes save and stop, and otherwise `RuntimeError`.
+    """
     if error_messages:
         message = error_messages[0]
         was_any_killed = min(statuses) < 0
@@ -72,7 +77,11 @@ def _exception_for(statuses: list[int], error_messages: list[str]) -> BaseExcept
 
 
 def _as_config_file(config: Any, scratch: Path) -> str:
-    """Return the path of the config's file. A dict of settings is first written to `scratch`, without its secrets."""
+    """Return the path of the config's file. A dict of settings is first written as YAML to the folder `scratch`.
+
+    The dict's secrets are written as `${env:NAME}` placeholders, and are redacted from all later output. Anything but a
+    path or a dict of plain values raises `UserError`.
+    """
     try:
         if not isinstance(config, Mapping):
             return os.fspath(config)
@@ -87,7 +96,11 @@ def _as_config_file(config: Any, scratch: Path) -> str:
 
 
 def _rank_environments(ranks: int | None) -> list[dict[str, str]]:
-    """Return the environment variables of each process to start. With several ranks, they are those of torchrun."""
+    """Return the environment variables of each of the `ranks` training processes to start. None means one process.
+
+    Each gets this process's environment and the config's secrets. Several also get torchrun's variables (RANK,
+    MASTER_PORT and so on), with a free local port. Raise `UserError` if `ranks` is invalid, or is given under torchrun.
+    """
     common = dict(os.environ) | secrets.variables() | {"ONELOOP_CALL": str(next(_CALL_NUMBERS))}
     if ranks is not None and (not isinstance(ranks, int) or ranks < 1 or "RANK" in os.environ):
         raise UserError("ranks: give a positive whole number, and none under torchrun, which has started the ranks.")
@@ -109,9 +122,10 @@ def _rank_environments(ranks: int | None) -> list[dict[str, str]]:
 def _start_ranks(
     arguments: list[str], environments: list[dict[str, str]], error_files: list[Path]
 ) -> list[subprocess.Popen]:
-    """Start one process for each environment, which calls `rank_main(*arguments)` with this process's import path.
+    """Start one Python process for each environment, which trains by calling `rank_main(*arguments)`, and return them.
 
-    Each process has a session of its own, so that Ctrl-C reaches it only once, through this process.
+    Each process gets this process's import path, and writes any error to its entry of `error_files`. In a notebook, its
+    output goes to a pipe. It has a session of its own, so that Ctrl-C reaches it only once, through this process.
     """
     code = (
         "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -137,7 +151,9 @@ def _start_ranks(
 def _wait_for_ranks(processes: Sequence[subprocess.Popen], have_joined: Callable[[], bool]) -> list[int]:
     """Wait for the ranks and return their exit statuses, meanwhile relaying their output and forwarding signals.
 
-    At Ctrl-C the ranks save their last step, and a second Ctrl-C kills them. No rank outlives this function.
+    `have_joined` tells whether their process group is up. If a rank ends before that, the others are killed, and only
+    the ended ranks' statuses are returned. At Ctrl-C the ranks save their last step and `KeyboardInterrupt` is
+    re-raised. A second Ctrl-C kills them. No rank outlives this function.
     """
     pipes = [process.stdout for process in processes if process.stdout]
     relay_threads = [threading.Thread(target=_relay_to_stdout, args=(pipe,), daemon=True) for pipe in pipes]
@@ -194,7 +210,11 @@ def _forwarding_stop_signals(processes: Sequence[subprocess.Popen]) -> Iterator[
 
 
 def rank_main(scratch: str, config: str, *overrides: str) -> NoReturn:
-    """Train as one rank, in a process that `run` has started. If the caller is killed, the rank saves and stops."""
+    """Load the config, train as one rank in a subprocess of `oneloop.run`, and exit.
+
+    Two files in the folder `scratch` tell the parent that the process group is up, and where the output folder is. If
+    the parent dies, this process gets SIGTERM, at which it saves and stops.
+    """
     watchdog.end_with_parent(signal.SIGTERM)
     # These load torch, which the caller of `run` does without.
     from oneloop.runtime.faults.failure import run_ranks

@@ -25,9 +25,10 @@ ValueByVariant = dict[str, str]  # one key's values as text, by the variant's na
 
 
 def make_plan(sweep: Sweep) -> SweepPlan:
-    """Check all variants, write each one's resolved config to its folder, and return the plan for the supervisor.
+    """Check each variant (training run) of a sweep, write its resolved config to its folder, and return the plan.
 
-    If any variant cannot run, this raises `UserError` and writes no config.
+    The plan lists the variants, the settings in which they differ, and how they share the GPUs and cores. If any
+    variant cannot run, this raises `UserError` and writes no config.
     """
     base_settings = read_settings(sweep.base_config())
     overrides_by_variant = sweep.variants()
@@ -71,9 +72,10 @@ def make_plan(sweep: Sweep) -> SweepPlan:
 
 
 def make_slots(options: SweepConfig, num_variants: int) -> list[dict[str, str]]:
-    """Divide the visible GPUs and the cores among the variants that will run at once.
+    """Divide the visible GPUs and the cores among the runs of a sweep that will train at once.
 
-    Return one dict of environment variables for each such slot, which gives it its GPUs and its number of threads.
+    Return one dict of environment variables for each concurrent run: OMP_NUM_THREADS, and CUDA_VISIBLE_DEVICES if there
+    are GPUs. Raise `UserError` if the options need more GPUs than are visible.
     """
     ranks = options.gpus_per_variant
     gpus = torch.cuda.device_count()
@@ -95,7 +97,10 @@ def make_slots(options: SweepConfig, num_variants: int) -> list[dict[str, str]]:
 
 
 def _describe_problems(variants_by_problem: dict[str, list[str]], num_variants: int) -> str:
-    """Return the error message for a sweep in which some variants cannot run, with a line for each problem."""
+    """Return the error message for a sweep in which some runs cannot start: their count, and the first five problems.
+
+    `variants_by_problem` maps each error message to the names of the runs that have it.
+    """
     num_failed = sum(len(names) for names in variants_by_problem.values())
     lines = [f"{num_failed} of {num_variants} variants cannot run, so none was started."]
     for problem, names in list(variants_by_problem.items())[:MAX_PROBLEMS_SHOWN]:
@@ -105,9 +110,9 @@ def _describe_problems(variants_by_problem: dict[str, list[str]], num_variants: 
 
 
 def _check_config_may_be_replaced(file: Path, base_config: Path) -> None:
-    """Raise `UserError` if a variant.yaml exists and is the base config, or was not written by this sweep.
+    """Raise `UserError` if a sweep must not overwrite the config `file`: it is `base_config`, or no sweep wrote it.
 
-    A file that the sweep wrote is known by its `output_dir`, which names the variant's folder.
+    A missing or empty file passes. A file that a sweep wrote is known by its `output_dir`, which names its own folder.
     """
     if not file.exists():
         return
@@ -121,7 +126,11 @@ def _check_config_may_be_replaced(file: Path, base_config: Path) -> None:
 
 
 def _checked_variant(name: str, run: Run, specs: list[PhaseSpec], ranks: int) -> Variant:
-    """Check a variant's folders and its number of ranks, and return its entry for the plan."""
+    """Check one run of a sweep, and return its entry for the sweep's plan: its folder, phases, and whether it has work.
+
+    Raise `UserError` if the run would overwrite its inputs or a user's files, or if its sharding or tensor-parallel
+    size does not divide `ranks`.
+    """
     check_folders(run, specs)
     for spec in specs:
         check_ranks(spec.config, ranks, "gpus_per_variant")
@@ -130,7 +139,7 @@ def _checked_variant(name: str, run: Run, specs: list[PhaseSpec], ranks: int) ->
 
 
 def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
-    """Return what `status` must know about this phase of the run."""
+    """Return what a sweep's status table needs of a training phase: its name, steps, early stopping and best metric."""
     metric, minimize = spec.best_metric
     # A phase's own config.yaml names its phase, but runs as a run without phases, and so without a subfolder.
     name = (spec.config.phase or "") if run.has_phases else ""
@@ -147,7 +156,10 @@ def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
 
 
 def _majority_values(settings: dict[str, ValueByVariant]) -> dict[str, str]:
-    """Return, for each key that at least three variants have, the value that over half of them share, if any."""
+    """Return, for each config key that at least three runs of a sweep have, the value that over half of them share.
+
+    `settings` has the values by key and then by run. A key without such a majority is left out.
+    """
     majority = {}
     for key, values in settings.items():
         value, count = Counter(values.values()).most_common(1)[0]
@@ -157,10 +169,10 @@ def _majority_values(settings: dict[str, ValueByVariant]) -> dict[str, str]:
 
 
 def _differing_settings(runs: dict[str, Run]) -> dict[str, ValueByVariant]:
-    """Return each variant's value for every key in which the variants' resolved configs differ.
+    """Return `{dotted key: {run name: value as text}}` for every config key in which these runs of a sweep differ.
 
-    A phase is compared among the variants that run it. A key gets the phase's name in front, unless it differs in the
-    same way in all phases.
+    A training phase is compared among the runs that have it. A key gets the phase's name in front, unless it differs in
+    the same way in all phases. `output_dir` is ignored, and `model.path` is compared only for the first phase.
     """
     configs_by_phase: dict[str, dict[str, FlatConfig]] = defaultdict(dict)
     for name, run in runs.items():
@@ -189,7 +201,11 @@ def _differing_settings(runs: dict[str, Run]) -> dict[str, ValueByVariant]:
 
 
 def _differences_in_phase(configs: dict[str, FlatConfig]) -> dict[str, ValueByVariant]:
-    """Given each variant's config of one phase, return the variants' values for every key in which they differ."""
+    """Given each sweep run's flat config of one training phase, return `{key: {run name: value}}` where they differ.
+
+    A run that lacks a key gets "unset". But where the runs use different tasks or objectives, a key of that section is
+    compared only among the runs that have it.
+    """
     # Two objectives, or two tasks, have different keys. That says no more than that their names differ.
     sections_of_several_kinds = []
     for section in PLUGIN_SECTIONS:
@@ -210,7 +226,10 @@ def _differences_in_phase(configs: dict[str, FlatConfig]) -> dict[str, ValueByVa
 
 
 def _differing_starts(runs: dict[str, Run]) -> dict[str, ValueByVariant]:
-    """Return each variant's `start_phase` and `model.path`, for those of the two in which the variants differ."""
+    """Return `{key: {run name: value}}` for the runs' first phase (`start_phase`) and first model (`model.path`).
+
+    A key in which all runs agree is left out.
+    """
     starts: dict[str, ValueByVariant] = {"start_phase": {}, "model.path": {}}
     for name, run in runs.items():
         first_phase = run.phases[0]

@@ -27,7 +27,7 @@ class SweepFile(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """Read the record from the sweep's folder. Return None if its file is missing, and raise if it is damaged."""
+        """Load this class's JSON file from the sweep's folder. Return None if it is missing, and raise if damaged."""
         try:
             return cls.model_validate_json((folder / cls.FILE).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
@@ -38,7 +38,7 @@ class SweepFile(BaseModel):
             ) from None
 
     def write(self, folder: Path) -> None:
-        """Write the record to its file in the sweep's folder, atomically."""
+        """Write this object as JSON to its class's file in the sweep's folder, atomically."""
         draft = folder / f".{self.FILE}.{os.getpid()}"
         with draft.open("w", encoding="utf-8") as file:
             print(self.model_dump_json(indent=1), file=file, flush=True)
@@ -87,11 +87,11 @@ class ProcessIdentity(BaseModel):
 
     @classmethod
     def of(cls, process: psutil.Process) -> Self:
-        """Return the identity of a running process."""
+        """Return a running process's pid and start time, which identify it even if the pid is later reused."""
         return cls(pid=process.pid, started=round(process.create_time() - psutil.boot_time(), 2))
 
     def find(self) -> psutil.Process | None:
-        """Return the process if it is still running on this machine, or else None."""
+        """Return the live process that has this pid and this start time, or None if it has ended or is a zombie."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if self.of(process) == self and process.status() != psutil.STATUS_ZOMBIE:
@@ -114,13 +114,14 @@ class VariantAttempt(BaseModel):
     asked_to_stop: bool = False
 
     def live_processes(self) -> list[ProcessIdentity]:
-        """Return those of the attempt's processes that are still running."""
+        """Return the recorded processes of this training run that are still running."""
         return [process for process in self.processes if process.find()]
 
     def ask_to_stop(self, signal: int) -> None:
-        """Send the variant a signal that asks it to save and exit.
+        """Send this training run a signal that asks it to save and exit, and set `asked_to_stop`.
 
-        Where the ranks are known, they get the signal directly, so that no time limit of torchrun's cuts their save.
+        Where its ranks are known, they get the signal directly, so that no time limit of torchrun's cuts their save
+        short. Otherwise the signal goes to the process that was launched.
         """
         self.asked_to_stop = True
         live_ranks = [rank for rank in self.processes[1:] if rank.find()]
@@ -143,7 +144,10 @@ class Pids(SweepFile):
         return self.host == socket.gethostname()
 
     def has_live_supervisor(self, folder: Path) -> bool:
-        """Whether the supervisor of the sweep in `folder` is still running, on this machine or another."""
+        """Whether the background process that schedules the sweep in `folder` is still running.
+
+        For a sweep that was started on another machine, this tries to take the folder's lock, and releases it at once.
+        """
         if self.is_local:
             return self.supervisor.find() is not None
         lock = try_lock(folder)  # A supervisor on another machine shows only through the lock that it holds.
@@ -153,16 +157,17 @@ class Pids(SweepFile):
         return False
 
     def running(self) -> list[str]:
-        """Return the names of the variants that have a process on this machine. They outlive a killed supervisor."""
+        """Return the names of the sweep's runs that have a live process, or [] if the sweep is on another machine."""
         if not self.is_local:
             return []
         return [name for name, attempt in self.variants.items() if attempt.live_processes()]
 
 
 def try_lock(folder: Path) -> IO[str] | None:
-    """Lock the sweep's folder and return the open lock file, or return None if another process holds the lock.
+    """Create and lock the sweep's folder, and return the open lock file, or None if another process holds the lock.
 
-    The lock lasts until every process that has the file open has closed it or ended.
+    The lock lasts until every process that has the file open has closed it or ended. Raise `UserError` if the folder
+    cannot be written to or locked at all.
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -177,6 +182,6 @@ def try_lock(folder: Path) -> IO[str] | None:
 
 
 def is_live(folder: Path) -> bool:
-    """Whether the supervisor or any variant of the sweep in `folder` is still running."""
+    """Whether the sweep in `folder` is still running: either its scheduling process, or any of its training runs."""
     pids = Pids.read(folder)
     return pids is not None and (pids.has_live_supervisor(folder) or bool(pids.running()))

@@ -35,9 +35,9 @@ class Standing:
 
     @property
     def ranking_metric(self) -> RankingMetric | None:
-        """The metric by which the variant is ranked, or None while its last phase has no valid score.
+        """The name and direction of the metric that ranks this run of a sweep, or None if it cannot be ranked yet.
 
-        Only the last phase counts, since an earlier phase may train on an easier task.
+        A run is ranked once its last training phase has a valid score, since an earlier phase may have an easier task.
         """
         if self.best is None or self.phase is not self.variant.phases[-1]:
             return None
@@ -45,7 +45,10 @@ class Standing:
 
 
 def standings(folder: Path, plan: SweepPlan) -> list[Standing]:
-    """Read the state, progress and best score of each variant of the sweep in `folder`. The best variant is first."""
+    """Return a row of the status table for each training run of the sweep in `folder`, with the best run first.
+
+    A row has the run's state (such as "running" or "failed"), its furthest phase and step, and its best held-out score.
+    """
     pids = Pids.read(folder)
     has_supervisor = pids is not None and pids.has_live_supervisor(folder)
     running_names = pids.running() if pids else []
@@ -76,7 +79,7 @@ def standings(folder: Path, plan: SweepPlan) -> list[Standing]:
 
 
 def format_status(folder: Path, plan: SweepPlan, rows: list[Standing]) -> str:
-    """Return the text that `status` prints: the table, the logs of failed variants, and the winner.
+    """Return a sweep's status report: the table of runs, a count by state, failed runs' log paths, and the best run.
 
     `rows` must be sorted with the best first, as `standings` returns them.
     """
@@ -103,7 +106,10 @@ def format_status(folder: Path, plan: SweepPlan, rows: list[Standing]) -> str:
 
 
 def _leaders_by_metric(rows: list[Standing]) -> list[list[Standing]]:
-    """Return, for each ranking metric, the rows that share the best score. `rows` must have the best first."""
+    """Return, for each metric that ranks a sweep's runs, the runs that tie for its best score.
+
+    `rows` has one entry for each run, and must be sorted with the best first. Unranked runs are left out.
+    """
     rows_by_metric: dict[RankingMetric, list[Standing]] = defaultdict(list)
     for row in rows:
         if row.ranking_metric:
@@ -116,7 +122,10 @@ def _leaders_by_metric(rows: list[Standing]) -> list[list[Standing]]:
 
 
 def _format_table(rows: list[Standing], leaders: list[Standing]) -> list[str]:
-    """Return the lines of the table, in aligned columns and with a star before each of the `leaders`."""
+    """Return the aligned lines of a sweep's status table, with a star before each of the `leaders`.
+
+    Each run's line has its name, state, step, best score, and the settings that set it apart.
+    """
     metrics = {row.phase.metric for row in rows}
     best_heading = f"best {rows[0].phase.metric}" if len(metrics) == 1 else "best"
     table = [["", "variant", "state", "step", best_heading, "differs in"]]
@@ -141,7 +150,10 @@ def _format_table(rows: list[Standing], leaders: list[Standing]) -> list[str]:
 
 
 def _furthest_phase(run_folder: Path, variant: Variant) -> tuple[PhasePlan, list[dict[str, float]]]:
-    """Return the variant's last phase that has logged metrics, with those lines, or else its first phase with none."""
+    """Return a sweep run's last training phase that has logged metrics, and the parsed lines of its metrics.jsonl.
+
+    If no phase has logged any, return the first phase and an empty list.
+    """
     for phase in reversed(variant.phases):
         lines = read_metrics(run_folder / phase.name / "metrics.jsonl")
         if lines:
@@ -150,9 +162,10 @@ def _furthest_phase(run_folder: Path, variant: Variant) -> tuple[PhasePlan, list
 
 
 def _best_score(phase_folder: Path, phase: PhasePlan, lines: list[dict[str, float]]) -> tuple[float, int] | None:
-    """Return a phase's best valid held-out score and its step, or None if it has none.
+    """Return a training phase's best valid held-out score and its step, or None if it has none.
 
-    The score of `best/` is preferred to the logged `lines`, since those may hold scores on earlier held-out data.
+    The score saved with the model in `best/` comes first. Only without it are the `lines` of metrics.jsonl searched,
+    since those may hold scores on earlier held-out data.
     """
     exported = read_best_score(phase_folder)
     if exported and math.isfinite(exported[0]):
@@ -173,12 +186,17 @@ def _has_missed_its_gate(run_folder: Path, phase: PhasePlan) -> bool:
 
 
 def _is_finished(run_folder: Path, phase: PhasePlan) -> bool:
+    """Whether the training phase has ended, after all its planned steps or early at its target score (`train.gate`)."""
     progress = Progress.at_finish(run_folder / phase.name)
     return progress is not None and progress.is_complete(phase.steps, phase.has_gate)
 
 
 def _state_after_early_exit(attempt: VariantAttempt) -> str:
-    """Return "killed", "stopped" or "failed" for a variant whose processes ended before it had finished."""
+    """Return the state of a sweep's run whose processes ended before its training had finished.
+
+    That is "stopped" if it was asked to stop or saved at a signal, "killed" if it got SIGKILL, died of another signal
+    or left no exit status, and "failed" if it exited with an error.
+    """
     status = attempt.exit_status
     if status == -signal.SIGKILL:
         return "killed"
@@ -190,7 +208,7 @@ def _state_after_early_exit(attempt: VariantAttempt) -> str:
 
 
 def _sort_key(row: Standing) -> tuple[bool, RankingMetric, float]:
-    """Return a key that groups rows by their metric with the best score first, and puts unranked rows last."""
+    """Return a key that sorts a sweep's runs by their metric, then best score first, with unscored runs last."""
     if row.ranking_metric is None or row.best is None:
         return True, RankingMetric("", False), 0.0
     cost = row.best if row.phase.minimize else -row.best
@@ -198,6 +216,7 @@ def _sort_key(row: Standing) -> tuple[bool, RankingMetric, float]:
 
 
 def _format_settings(values: dict[str, str]) -> str:
+    """Return the settings as `key=value` words on one line, with unprintable characters escaped."""
     return _printable(" ".join(f"{key}={value}" for key, value in values.items()))
 
 

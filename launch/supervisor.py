@@ -36,9 +36,10 @@ OUTER_JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "
 
 
 def start_in_background(folder: Path, lock: IO[str], secret_variables: dict[str, str]) -> None:
-    """Start the supervisor without a terminal, hand it the sweep's lock, and return once it has written pids.json.
+    """Start the detached process that schedules the sweep in `folder`, and return once it has written pids.json.
 
-    No variant's config holds a secret, so the variants inherit `secret_variables` in their environment.
+    The process logs to sweep.log, and inherits the open `lock` file. It gets `secret_variables` in its environment, and
+    passes them on to the training runs. Raise `UserError` if it fails at start-up.
     """
     with (folder / SUPERVISOR_LOG).open("a") as log:
         child = subprocess.Popen(
@@ -70,6 +71,7 @@ class Supervisor:
     """Runs a sweep's unfinished variants, one in each slot at a time, and keeps pids.json up to date."""
 
     def __init__(self, folder: Path, plan: SweepPlan) -> None:
+        """Queue the sweep's unfinished training runs, and note this process's identity. Nothing is started yet."""
         self.folder = folder
         self.plan = plan
         self.queue = [variant for variant in plan.variants if variant.has_work]
@@ -78,7 +80,11 @@ class Supervisor:
         self.is_stopping = False
 
     def run(self) -> None:
-        """Run the variants until all have ended. After a stop signal, the running ones save and no other starts."""
+        """Start each queued training run of the sweep when GPUs or cores come free, and return when all have ended.
+
+        The runs' pids and exit statuses are kept up to date in pids.json. This installs handlers for SIGTERM, SIGINT
+        and SIGUSR1. After one of those signals, the running runs are asked to save and exit, and no other starts.
+        """
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             signal.signal(number, self._on_stop_signal)
         self.pids.write(self.folder)
@@ -99,10 +105,15 @@ class Supervisor:
             time.sleep(POLL_SECONDS)
 
     def _on_stop_signal(self, _number: int, _frame: object) -> None:
+        """Handle a signal by setting `is_stopping`, at which the main loop has the sweep's runs save and exit."""
         self.is_stopping = True
 
     def _start_variant(self, variant: Variant, slot: int) -> None:
-        """Start the variant's training in this slot. If its process cannot be started, record it as failed."""
+        """Launch train.py for one run of the sweep, on the share of GPUs and cores with the index `slot`.
+
+        The run's output goes to its train.log. Its process is recorded, and the start is logged. If the process cannot
+        be started, the run is recorded with exit status 1.
+        """
         folder = self.folder / variant.folder
         attempt = VariantAttempt()
         self.pids.variants[variant.name] = attempt
@@ -126,7 +137,12 @@ class Supervisor:
         _log(f"{variant.name!r} started as process {child.pid} in slot {slot}: {self.plan.slots[slot]}")
 
     def _poll(self, running: RunningVariant) -> None:
-        """Record a variant's exit status or its ranks' processes, and ask it to stop if the sweep is stopping."""
+        """Check on one training run of the sweep, without blocking.
+
+        If its process has just exited, record and log the exit status, and send SIGTERM to any ranks that it left
+        behind. If it is still running, record the pids of its ranks under torchrun. If the sweep is also stopping, send
+        the run SIGTERM, once, so that it saves and exits.
+        """
         attempt = running.attempt
         if attempt.exit_status is None and running.child.poll() is not None:
             attempt.exit_status = running.child.returncode
@@ -145,7 +161,7 @@ class Supervisor:
             attempt.ask_to_stop(signal.SIGTERM)
 
     def _torchrun_arguments(self) -> list[str]:
-        """Return Python's arguments for running a script under torchrun, or none if a variant has a single rank."""
+        """Return the `-m torch.distributed.run ...` arguments for a run of the sweep, or [] if a run has one rank."""
         if self.plan.ranks == 1:
             return []
         return [
@@ -158,7 +174,11 @@ class Supervisor:
         ]
 
     def _environment(self, slot: int) -> dict[str, str]:
-        """Return the environment variables of a variant in this slot."""
+        """Return the environment variables for a training run on the share of GPUs and cores with the index `slot`.
+
+        They are this process's, without those of an outer torchrun job, and with that share's GPUs and thread count.
+        The W&B group and torchrun's shutdown timeout get defaults.
+        """
         environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_SECONDS), "WANDB_RUN_GROUP": self.folder.name}
         for name, value in os.environ.items():
             # torchrun reads its options from the variables that start with PET_.

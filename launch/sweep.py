@@ -21,7 +21,11 @@ COMMANDS = ("status", "stop")  # Without either, the sweep is started.
 
 
 def start(sweep: Sweep) -> bool:
-    """Check the variants, and start the unfinished ones in the background. Return False if all had finished."""
+    """Check a sweep's runs, write their configs and sweep.json, and start training the unfinished ones, detached.
+
+    Print what was started and return True, or return False if all runs had finished. Raise `UserError` if the sweep is
+    already running, or if any run fails its checks.
+    """
     folder = sweep.folder
     lock = try_lock(folder)
     if lock is None:
@@ -54,7 +58,11 @@ def start(sweep: Sweep) -> bool:
 
 
 def stop(folder: Path, force: bool) -> None:
-    """Ask the sweep's variants to save and exit, or with `force` kill them. Return when the last process has ended."""
+    """Stop the sweep in `folder`: have its training runs save and exit, or with `force` kill them without a save.
+
+    No queued run starts afterwards. Return when the last process has ended. Raise `UserError` if the sweep is running
+    on another machine.
+    """
     if not is_live(folder):
         print("Nothing is running.")
         return
@@ -74,7 +82,10 @@ def stop(folder: Path, force: bool) -> None:
 
 
 def _ask_orphans_to_stop(folder: Path, pids: Pids) -> None:
-    """Signal each variant that has outlived the supervisor, once, and record that in pids.json."""
+    """Send SIGTERM to each training run that has outlived the sweep's scheduling process, so that it saves and exits.
+
+    Each run is signalled only once, which is recorded in `pids` and in pids.json.
+    """
     orphans = [name for name in pids.running() if not pids.variants[name].asked_to_stop]
     for name in orphans:
         pids.variants[name].ask_to_stop(signal.SIGTERM)
@@ -83,9 +94,10 @@ def _ask_orphans_to_stop(folder: Path, pids: Pids) -> None:
 
 
 def run_command(sweep: Sweep, command: str | None, wait: bool, force: bool) -> int:
-    """Carry out `status` or `stop`, or start the sweep if `command` is None, and return the exit status.
+    """Start the sweep if `command` is None, or carry out "status" or "stop". Return the process's exit status.
 
-    The status table is printed at the end, unless variants were just started and `wait` is false.
+    The status table is printed at the end, unless runs were just started and `wait` is false. With `wait`, this blocks
+    until the sweep ends, and returns 1 if any run is unfinished. `force` makes "stop" kill the runs without a save.
     """
     folder = sweep.folder
     if command is None:
@@ -109,7 +121,10 @@ def run_command(sweep: Sweep, command: str | None, wait: bool, force: bool) -> i
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    """Parse the arguments of launch/sweep.sh, carry out the command, and exit."""
+    """Run the sweep command line: start or resume a sweep file's runs, show their `status`, or `stop` them. Then exit.
+
+    Secrets are redacted from all output, and a `UserError` is printed without a traceback.
+    """
     redaction.redact_standard_streams()
     parser = ArgumentParser(
         prog="sweep.sh",

@@ -51,6 +51,11 @@ class Sweep:
     """A sweep file with the `key=value` arguments of the command line. `options` holds its validated keys."""
 
     def __init__(self, path: Path, arguments: Sequence[str] = ()) -> None:
+        """Read and validate the sweep file at `path`, with the command line's `key=value` arguments.
+
+        The arguments `output_dir`, `gpus_per_variant` and `slots` replace the file's keys. All others are kept as
+        overrides for every run. The file's secrets are registered for redaction. A bad key raises `UserError`.
+        """
         self._command_line_overrides = parse_overrides(arguments)
         # The unvalidated settings are kept, since relative paths need the folder that each string came from, and the
         # validated copy loses that.
@@ -72,16 +77,18 @@ class Sweep:
         self.folder = Path(paths.absolute(self.options.output_dir))
 
     def base_config(self) -> Path:
-        """Return the path of the run config that every variant changes. Raise `UserError` if it does not exist."""
+        """Return the path of the training config that the sweep's runs override. Raise `UserError` if it is missing."""
         try:
             return Path(paths.require(self._settings["config"]))
         except ValueError as error:
             raise UserError(f"config: {error}.") from None
 
     def variants(self) -> dict[str, Settings]:
-        """Return each variant's overrides of the base config, by its name. They are nested, and include `output_dir`.
+        """Expand the sweep into its training runs, and return each run's overrides of the base config, by run name.
 
-        There is a variant for each combination of an entry of `variants` with a point of the `grid`.
+        There is a run for each combination of an entry of the file's `variants` with a point of its `grid`. The
+        overrides are nested, and include the run's own `output_dir`. Raise `UserError` if there are no runs or over
+        1000, if a name is empty or repeated, or if a run sets `output_dir` or `extends`.
         """
         named_variants = self._settings.get("variants", {})
         grid = self._settings.get("grid", {})
@@ -112,7 +119,10 @@ class Sweep:
         return overrides_by_name
 
     def _merge_overrides(self, variant_settings: Settings, grid_point: Settings) -> Settings:
-        """Merge the sweep's `overrides`, a variant's settings, a grid point and the command line. A later one wins."""
+        """Return the nested config overrides of one run of the sweep, merged from four sources. A later source wins.
+
+        The sources are the sweep file's `overrides`, `variant_settings`, `grid_point` and the command line.
+        """
         layers = (self._settings.get("overrides", {}), variant_settings, grid_point, self._command_line_overrides)
         merged: Settings = {}
         for layer in layers:
@@ -121,9 +131,10 @@ class Sweep:
 
 
 def folder_name(name: str) -> str:
-    """Return the name of the folder for the variant `name`.
+    """Return a safe folder name for the sweep's run called `name`.
 
-    A plain name is used as it is. Any other is cut down to plain characters, with a checksum that keeps it distinct.
+    A name that is already safe is used as it is. Any other is cut down to its letters, digits and underscores, joined
+    by hyphens, with a checksum that keeps it distinct.
     """
     if PLAIN_NAME.fullmatch(name):
         return name
@@ -138,9 +149,9 @@ def format_value(value: Any) -> str:
 
 
 def _variant_name(base_name: str, grid_point: Settings) -> str:
-    """Join a variant's name in the sweep file with its grid values, as in `small,train.lr=1e-05,seed=0`.
+    """Return the name of a sweep's run: `base_name` and its grid values, as in `small,train.lr=1e-05,seed=0`.
 
-    A value that holds a secret is shown as a fingerprint, so that another secret makes another variant too.
+    A value that holds a secret is shown as `secret-HASH`, so that runs with different secrets get different names.
     """
     parts = [base_name] if base_name else []
     for key, value in grid_point.items():
@@ -153,7 +164,12 @@ def _variant_name(base_name: str, grid_point: Settings) -> str:
 
 
 def _merge_layers(earlier: Settings, later: Settings) -> Settings:
-    """Merge two layers of overrides. `later` wins, also where it sets for all phases what `earlier` set for one."""
+    """Return the deep merge of two nested dicts of config overrides, in which `later` wins.
+
+    A key that `later` sets for all training phases also removes what `earlier` set for a single phase. `train.steps`
+    and `train.epochs` replace each other. The earlier keys of the task or the objective are dropped only if the two
+    dicts give it different names.
+    """
     later_leaves = _leaves(later)
     kept_leaves = {path: value for path, value in _leaves(earlier).items() if not _is_displaced(path, later_leaves)}
     earlier = _nested(kept_leaves)
@@ -165,7 +181,11 @@ def _merge_layers(earlier: Settings, later: Settings) -> Settings:
 
 
 def _is_displaced(path: KeyPath, later_leaves: Leaves) -> bool:
-    """Whether `path` is a setting of one phase that a later layer overrides, for that phase or for all phases."""
+    """Whether the config key at `path` is for one training phase (`phases.NAME...`), and later overrides replace it.
+
+    `later_leaves` has those overrides by path. They may set the key for that phase or for all phases. `train.steps` and
+    `train.epochs` count as replacing each other.
+    """
     phase_prefix = path[:2]  # ("phases", NAME)
     key = path[2:]
     if path[0] != "phases" or not key:
@@ -180,14 +200,15 @@ def _is_displaced(path: KeyPath, later_leaves: Leaves) -> bool:
 
 
 def _overlap(first: KeyPath, second: KeyPath) -> bool:
-    """Whether two paths name the same setting, or one names a section that contains the other."""
+    """Whether one path of config keys equals the other, or is a prefix of the other."""
     return first[: len(second)] == second[: len(first)]
 
 
 def _expand_dotted_keys(layer: Settings) -> Settings:
-    """Turn `{"train.lr": 1}` into `{"train": {"lr": 1}}`.
+    """Return the settings with dotted keys nested: `{"train.lr": 1}` becomes `{"train": {"lr": 1}}`.
 
-    Only the outermost keys are split at their dots, since deeper keys may be names of files or columns.
+    Only the outermost keys are split, since deeper keys may be names of files or columns. Raise `UserError` if a
+    setting is given both by a dotted and by a nested key.
     """
     leaves: Leaves = {}
     for (outermost_key, *inner_keys), value in _leaves(layer).items():
@@ -199,7 +220,7 @@ def _expand_dotted_keys(layer: Settings) -> Settings:
 
 
 def _leaves(settings: Settings, parent_path: KeyPath = ()) -> Leaves:
-    """Flatten nested settings into their values by path. An empty dict counts as a value."""
+    """Flatten nested settings into a dict from tuples of keys to values. An empty dict counts as a value."""
     leaves: Leaves = {}
     for key, value in settings.items():
         path = (*parent_path, key)
@@ -211,7 +232,7 @@ def _leaves(settings: Settings, parent_path: KeyPath = ()) -> Leaves:
 
 
 def _nested(leaves: Leaves) -> Settings:
-    """Build nested settings from values by path, which undoes `_leaves`."""
+    """Build nested dicts from a dict that maps tuples of keys, such as `("train", "lr")`, to values."""
     settings: Settings = {}
     for (*parent_keys, key), value in leaves.items():
         section = settings

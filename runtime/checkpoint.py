@@ -38,12 +38,15 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def agent_prefix(agent: int) -> str:
-    """Return what stands before the names of this agent's tensors in a checkpoint. For agent 0 that is nothing."""
+    """Return the prefix of a trained model's tensor names in a checkpoint: `agent_N/`, or "" for agent 0.
+
+    An agent is one of the separately trained models of a multi-agent run.
+    """
     return f"agent_{agent}/" if agent else ""
 
 
 def count_agents(folder: Path) -> int:
-    """Return how many agents have their tensors in the checkpoint."""
+    """Return how many separately trained models (agents) the checkpoint holds, by its tensors' `agent_N/` prefixes."""
     later_agents = {name.partition("/")[0] for name in tensor_names(folder) if name.startswith("agent_")}
     return 1 + len(later_agents)
 
@@ -73,9 +76,11 @@ def save(
     describe: Callable[[Path], None],
     group: ranks.ProcessGroup = None,
 ) -> None:
-    """Write a checkpoint of `tensors` and `progress` to `folder`, atomically. All ranks must call this.
+    """Write a distributed checkpoint of `tensors` to `folder`, atomically. All ranks must call this.
 
-    Rank 0 calls `describe` with the draft folder, to add the files that make the checkpoint usable as a `model.path`.
+    A manifest beside the tensors holds `progress` (the training loop's counters) and each file's checksum. Rank 0 calls
+    `describe` with the draft folder, to add the files that make the checkpoint loadable as a model. An existing
+    `folder` is replaced, and any files that a user added to it move to a new folder beside it.
     """
 
     def write(draft: Path) -> None:
@@ -96,8 +101,9 @@ def save(
 
 
 def check(folder: Path) -> dict[str, Any]:
-    """Verify a checkpoint's checksums, and return the progress in its manifest. A failure raises `DamagedCheckpoint`.
+    """Verify a checkpoint's checksums, and return the training progress (step and so on) stored in its manifest.
 
+    Raise `DamagedCheckpoint` if a file is missing or changed, and `UserError` if the checkpoint's format is too new.
     All ranks must call this, if there is a process group.
     """
     try:
@@ -134,7 +140,8 @@ def saved_file_names(folder: Path) -> set[str]:
 def load_tensors(folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Fill `tensors` in place from a checkpoint, whatever the world size that saved it. All ranks must call this.
 
-    Return the loaded values by name. A value that is no tensor cannot be filled in place, and is only in the result.
+    Return the loaded values by name. A value that is no tensor cannot be filled in place, and is only in the result. A
+    name that the checkpoint lacks is tried without `language_model.`, and raises `UserError` if that is missing too.
     """
     stored_names = tensor_names(folder)
     stored_name_of = {name: name if name in stored_names else text_only_name(name) for name in tensors}
@@ -160,7 +167,10 @@ def file_crc32(path: Path) -> int | None:
 
 
 def _checksums(folder: Path, names: list[str], group: ranks.ProcessGroup = None) -> dict[str, int | None]:
-    """Return the CRC-32 of each named file. Each rank reads some of the files, so all ranks must call this."""
+    """Return the CRC-32 of each named file in the folder, or None for a missing file.
+
+    Each rank reads some of the files and the results are all-gathered, so all ranks must call this.
+    """
     local_names = names[ranks.rank() :: ranks.world_size()]
     local_checksums = {name: file_crc32(folder / name) for name in local_names}
     checksums: dict[str, int | None] = {}
@@ -170,6 +180,7 @@ def _checksums(folder: Path, names: list[str], group: ranks.ProcessGroup = None)
 
 
 def _progress_checksum(progress: dict[str, Any]) -> int:
+    """Return the CRC-32 of the dict's JSON text."""
     return zlib.crc32(json.dumps(progress).encode())
 
 

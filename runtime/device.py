@@ -20,7 +20,10 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def check_gpus_are_used() -> None:
-    """Raise `UserError` if the machine has a GPU that torch cannot use, unless the user has hidden all GPUs."""
+    """Raise `UserError` if nvidia-smi shows a GPU that torch cannot use, or a driver version mismatch.
+
+    Nothing is checked if the user has hidden all GPUs with CUDA_VISIBLE_DEVICES.
+    """
     are_gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
     if torch.cuda.is_available() or are_gpus_hidden or not shutil.which("nvidia-smi"):
         return
@@ -45,10 +48,10 @@ def check_gpus_are_used() -> None:
 
 
 def use_gpu_in_all_threads(gpu: torch.device) -> None:
-    """Make `gpu` the current device of this thread, and of every thread that Python starts from now on.
+    """Make `gpu` the current CUDA device of this thread, and of every thread that Python starts from now on.
 
-    CUDA starts each new thread on GPU 0. Users' code runs on the rewards' event loop, on the tools' threads, in
-    `asyncio.to_thread` and in thread pools that it makes itself. A profile function is the one hook into all of them.
+    CUDA starts each new thread on GPU 0, and users' code may run on any thread. So this installs a
+    `threading.setprofile` hook, which sets the device once in each new thread.
     """
     rank_pid = os.getpid()
     previous_profiler = threading.getprofile()

@@ -30,7 +30,10 @@ class Note:
 
 @contextmanager
 def prefix_errors_with(origin: str) -> Iterator[None]:
-    """Put `origin`, an example's file and row, before the message of any `UserError` that the block raises."""
+    """Put `origin` before the message of any `UserError` that the block raises, and re-raise the error.
+
+    `origin` says where a data example came from: its file and row number. If it is empty, "An example" is used.
+    """
     try:
         yield
     except UserError as error:
@@ -39,7 +42,7 @@ def prefix_errors_with(origin: str) -> Iterator[None]:
 
 
 def did_you_mean(wrong: str, known: Iterable[str]) -> str:
-    """Return a hint for a message about an unknown name: "Did you mean ...?", or else a list of the known names."""
+    """Return a hint for the unknown name `wrong`: "Did you mean 'X'?" if a known name is close, or else all names."""
     names = sorted(known)
     close_matches = difflib.get_close_matches(wrong, names, n=1)
     if close_matches:

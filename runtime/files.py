@@ -26,10 +26,11 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 def publish(
     folder: Path, write: Callable[[Path], None], group: ranks.ProcessGroup = None, keeps_additions: bool = True
 ) -> None:
-    """Have every rank call `write` on a draft folder, then rename the draft to `folder`. All ranks must call this.
+    """Create or replace `folder` atomically: every rank calls `write` on a draft folder, which is then renamed.
 
-    A file that the old `folder` holds and the draft does not is a user's, such as a model card. With
-    `keeps_additions`, such files move to a folder beside it. Without, they are deleted with the old folder.
+    An entry that the old `folder` has and the draft lacks is a user's, such as a model card. With `keeps_additions`,
+    such entries move to a new folder beside `folder`. Without, they are deleted with the old folder. A disk error
+    deletes the draft and raises `UserError`. All ranks must call this.
     """
     draft = _hidden_sibling(folder, "draft")
     old = _hidden_sibling(folder, "old")
@@ -63,9 +64,10 @@ def publish(
 
 
 def set_aside_additions(folder: Path, our_names: Collection[str]) -> None:
-    """Move what a user has added to `folder` to a new folder beside it, before `folder` is replaced or deleted.
+    """Move each entry of `folder` that is not in `our_names` to a new sibling folder, and print a note about it.
 
-    Every entry whose name is not in `our_names` counts as the user's.
+    This saves the files that a user has added, before `folder` is replaced or deleted. The new folder is called
+    `added-to-NAME-N`, and is made only if there is something to move.
     """
     additions = sorted(path for path in folder.iterdir() if path.name not in our_names)
     if not additions:
@@ -84,7 +86,11 @@ def set_aside_additions(folder: Path, our_names: Collection[str]) -> None:
 
 
 def recover(folder: Path) -> None:
-    """Clean up after an interrupted `publish`: restore the old folder if `folder` is missing, and delete the draft."""
+    """Clean up after an interrupted atomic write of `folder`.
+
+    If `folder` is missing, its hidden backup `.NAME.old` is renamed back. Any remaining backup and the half-written
+    `.NAME.draft` are deleted.
+    """
     old = _hidden_sibling(folder, "old")
     if old.exists() and not folder.exists():
         old.rename(folder)

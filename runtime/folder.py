@@ -42,9 +42,11 @@ LOCK_TEXT_START = "process "  # A `.lock` file that starts in another way is ano
 
 
 def lock(folder: Path) -> IO[str]:
-    """Create the folder, lock it against other runs, and return the open lock file. Raise `UserError` if it is in use.
+    """Create the folder, lock it against other training runs, and return the open `.lock` file, which holds the lock.
 
-    The lock is held until the file is closed or the process ends, however it ends.
+    The file is overwritten with this process's pid and host name. The lock lasts until the file is closed or the
+    process ends. Raise `UserError` if the folder is in use or not writable, or if `.lock` is another program's. On a
+    file system without locks, only a warning is printed.
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -69,14 +71,20 @@ def lock(folder: Path) -> IO[str]:
 
 @contextmanager
 def locked_run_folder(folder: Path) -> Iterator[None]:
-    """Lock the run folder for the block, and check that all nodes share it. All ranks must call this."""
+    """Have rank 0 create the run's output folder and lock it for the block. All ranks must call this.
+
+    Raise `UserError` if another run is using the folder, or if the nodes do not all share it.
+    """
     with lock(folder) if ranks.is_rank0() else nullcontext():
         _check_all_ranks_share(folder)
         yield
 
 
 def _check_all_ranks_share(folder: Path) -> None:
-    """Raise `UserError` unless every rank sees a file that rank 0 creates in the folder. All ranks must call this."""
+    """Raise `UserError` unless every rank sees a temporary file that rank 0 creates in the folder.
+
+    Each rank waits up to 70 seconds for the file to appear. All ranks must call this.
+    """
     probe = folder / ranks.on_rank0(lambda: f".probe-{uuid.uuid4().hex}")
     ranks.on_rank0(probe.touch)
     deadline = time.monotonic() + SHARED_FOLDER_PATIENCE
@@ -89,9 +97,10 @@ def _check_all_ranks_share(folder: Path) -> None:
 
 
 def write_config(visible: Path, as_run: Path, text: str, is_ours: bool = False) -> None:
-    """Write the resolved config to the hidden file `as_run`, and to `visible` unless a user wrote or edited that file.
+    """Write the resolved config `text` to two files: the hidden `as_run`, and the user-facing `visible`.
 
-    `is_ours` says that the caller knows an existing `visible` to be a run's, so that it may be replaced.
+    If a user wrote or edited `visible`, that file is left alone and a note is printed. With `is_ours`, the caller
+    vouches that oneloop wrote the existing `visible`, and it is always replaced.
     """
     if visible.exists():
         content = visible.read_bytes().strip(b"\0")
@@ -113,6 +122,7 @@ class PhaseFolder:
     """
 
     def __init__(self, path: str | Path) -> None:
+        """Work out the paths of the files in a training phase's output folder. Nothing is read or created."""
         self.path = Path(path)
         self.config = self.path / CONFIG
         # A resume compares its config with this hidden copy, since people edit and run config.yaml.
@@ -135,17 +145,17 @@ class PhaseFolder:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the phase has run to its end, under the settings that it had then."""
+        """Whether finished.json exists, which says that this training phase ended under its settings of that time."""
         return self._finished_file.exists()
 
     @property
     def is_exporting(self) -> bool:
-        """Whether the phase was killed while it wrote `final/`, or just after."""
+        """Whether the `.exporting` marker exists: the export to `final/` began, but was not marked as finished."""
         return self._exporting_file.exists()
 
     @property
     def is_ours(self) -> bool:
-        """Whether a oneloop run has written to this folder.
+        """Whether oneloop has written to this folder, as its hidden config, a checkpoint or a finished.json shows.
 
         Visible files count as evidence too, because copying a folder with `cp *` leaves out its hidden files.
         """
@@ -154,7 +164,7 @@ class PhaseFolder:
         return self.config_as_run.exists() or has_checkpoint or has_finished
 
     def best_score(self) -> tuple[float, int] | None:
-        """Return the held-out score and the step of `best/`, or None if its score file cannot be read."""
+        """Return the held-out score and the step of the model in `best/`, or None if its score file is unreadable."""
         return read_best_score(self.path)
 
     def set_best_aside(self, label: str) -> Path:
@@ -174,6 +184,7 @@ class PhaseFolder:
             return shutil.copytree(self.best, destination)
 
     def _unused_path_for_best(self, label: str) -> Path:
+        """Return the first of the paths `best-LABEL`, `best-LABEL-2`, ... that does not exist in this folder."""
         path = self.path / f"best-{label}"
         number = 1
         while path.exists():
@@ -182,9 +193,10 @@ class PhaseFolder:
         return path
 
     def begin(self, config_text: str, inputs_text: str, goes_on: bool) -> None:
-        """Create the folder, and write the resolved config and the checksums of the input files into it.
+        """Create the folder, and write the resolved config and the input files' checksums (`inputs_text`) into it.
 
-        `goes_on` says that the phase has steps left to train, so that it no longer counts as finished.
+        `goes_on` says that the training phase has steps left, and deletes any finished.json. A config.yaml that a user
+        has edited is left alone, and only its hidden copy is written.
         """
         self.path.mkdir(parents=True, exist_ok=True)
         if goes_on:
@@ -193,16 +205,16 @@ class PhaseFolder:
         files.write_text(self.inputs, inputs_text)
 
     def mark_exporting(self) -> None:
-        """Record that `final/` is about to be written. `mark_finished` removes the record."""
+        """Create the marker file `.exporting`, which says that the final model is about to be written to `final/`."""
         files.write_text(self._exporting_file, "")
 
     def mark_finished(self, progress: Progress) -> None:
-        """Record in finished.json that the phase has ended with this progress."""
+        """Write `progress` to finished.json to mark the training phase as ended, and remove the `.exporting` marker."""
         files.write_text(self._finished_file, json.dumps(asdict(progress)))
         self._exporting_file.unlink(missing_ok=True)
 
     def has_trained(self) -> bool:
-        """Whether the folder shows any training: an end, a checkpoint, or a `best/` or metrics from after step 0."""
+        """Whether the folder shows any training: finished.json, a checkpoint, or a `best/` or metrics after step 0."""
         if self.is_finished or self.checkpoints():
             return True
         _, best_step = self.best_score() or (None, 0)
@@ -211,9 +223,10 @@ class PhaseFolder:
         return self.metrics.exists() and re.search(rb'"step": [1-9]', self.metrics.read_bytes()) is not None
 
     def newest_intact(self) -> tuple[Path, Progress] | None:
-        """Return the newest undamaged checkpoint with its progress, or None if there are no checkpoints.
+        """Return the path of the newest undamaged checkpoint and its training progress, or None if there is none.
 
-        Damaged checkpoints that are newer are renamed to `damaged-step-N`, and not deleted. All ranks must call this.
+        Each newer, damaged checkpoint gets a warning and is renamed to `damaged-step-N`. If there are checkpoints and
+        all are damaged, raise `UserError`. All ranks must call this.
         """
         candidates = ranks.on_rank0(self.checkpoints)
         damaged_paths = []
@@ -235,7 +248,10 @@ class PhaseFolder:
         return None
 
     def clean_up_interrupted_writes(self) -> None:
-        """Clean up after any export, checkpoint or deletion of a checkpoint that was interrupted."""
+        """Delete the hidden leftovers of half-written exports, and of half-written or half-deleted checkpoints.
+
+        If a kill left `best/` or `final/` missing in the middle of its replacement, its previous version is restored.
+        """
         for export in (self.best, self.final):
             files.recover(export)
         for leftover in self.path.glob("checkpoints/.step-*"):
@@ -246,6 +262,8 @@ class PhaseFolder:
 
         An emergency checkpoint, which a failure wrote, pushes out no regular one, since its weights may be what caused
         the failure. The newest emergency checkpoint stays on top of `keep`, until that many regular ones are newer.
+        While there are fewer than `keep` regular ones, the oldest emergency ones fill the free places. Files that a
+        user added to a deleted checkpoint move to a new folder beside it.
         """
         existing = self.checkpoints()
         emergency = [path for path in existing if (path / AFTER_FAILURE).exists()]
@@ -265,4 +283,5 @@ class PhaseFolder:
 
 
 def _step_of(checkpoint_folder: Path) -> int:
+    """Return the number N of a checkpoint folder called `step-N`."""
     return int(checkpoint_folder.name.removeprefix("step-"))

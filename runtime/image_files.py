@@ -45,6 +45,10 @@ class ImageTempFile:
     """
 
     def __init__(self, label: str) -> None:
+        """Choose the path of a temporary file for a data set's embedded images, without creating the file yet.
+
+        All ranks of a node that pass the same `label` get the same path, and so share the file.
+        """
         is_shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
         owner_pid = os.getppid() if is_shared else os.getpid()
         identity = (owner_pid, os.environ.get("MASTER_PORT"), label)
@@ -54,7 +58,10 @@ class ImageTempFile:
         self.size = 0
 
     def add(self, content: bytes) -> range:
-        """Append an image's bytes to the file, and return the range of offsets at which they lie."""
+        """Append an image's bytes to the temporary file, and return the range of offsets at which they lie.
+
+        The first call creates the file. Raise `UserError` if the file cannot be written.
+        """
         try:
             if self.descriptor < 0:
                 self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -88,6 +95,10 @@ class ImageFile:
     __slots__ = ("digest", "name", "part", "temp_file")
 
     def __init__(self, name: str, temp_file: ImageTempFile | None = None, part: range = range(0)) -> None:
+        """Refer to the image file at the path `name`, or else to the byte range `part` of `temp_file`.
+
+        With a `temp_file`, `name` is only a label for messages. Nothing is read yet.
+        """
         self.name = name
         self.temp_file = temp_file
         self.part = part
@@ -97,7 +108,7 @@ class ImageFile:
         return self.name
 
     def read(self) -> bytes:
-        """Return the image's encoded bytes. Raise `UserError` if they are missing, unreadable or too many."""
+        """Return the image's encoded bytes. Raise `UserError` if the file is missing, unreadable or over 256 MiB."""
         try:
             size = len(self.part) if self.temp_file else Path(self.name).stat().st_size
             if size > MAX_BYTES:
@@ -113,7 +124,11 @@ class ImageFile:
             raise UserError(f"{self._name_in_messages} cannot be read ({error.strerror}).") from None
 
     def open(self, content: bytes | None = None) -> Image.Image:
-        """Decode the image to upright RGB. A caller that has just called `read` may pass its result as `content`."""
+        """Read the image, and decode it to RGB, turned upright by its EXIF orientation.
+
+        A caller that already has the encoded bytes may pass them as `content`. Raise `UserError` if the image cannot be
+        read or decoded, has too many pixels, or has changed since the run started.
+        """
         if content is None:
             content = self.read()
         if self.digest and digest_of(content) != self.digest:
@@ -134,7 +149,10 @@ class ImageFile:
 
     @property
     def _name_in_messages(self) -> str:
-        """The words by which error messages refer to this image."""
+        """The words by which error messages refer to this image: "the image NAME".
+
+        An image that is embedded in a data file, and has not been checked yet, is "the image in this row".
+        """
         if self.temp_file and not self.digest:
             return "the image in this row"
         return f"the image {self.name:.300}"
@@ -146,7 +164,10 @@ def digest_of(content: bytes) -> bytes:
 
 
 def to_upright_rgb(image: Image.Image) -> Image.Image:
-    """Convert an image to upright 8-bit RGB, with white behind any transparency. An animation gives its first frame."""
+    """Convert an image to 8-bit RGB without metadata, turned by its EXIF orientation, with white behind transparency.
+
+    An animation gives its first frame. An image with 32-bit integer or float pixels raises `UserError`.
+    """
     image.load()  # Loading a TIFF already makes it upright, and removes its orientation tag.
     has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
 

@@ -16,9 +16,10 @@ INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def choose_for_gloo(store: dist.Store, rank: int, world_size: int) -> None:
-    """Set GLOO_SOCKET_IFNAME to the interface that leads to the other nodes. All ranks must call this.
+    """Set GLOO_SOCKET_IFNAME to the network interface that leads to the other nodes. All ranks must call this.
 
-    Every gloo group reads the variable, vLLM's too. Nothing is set on a single node, or if the user has set it.
+    Each rank publishes its IP address in `store`. Nothing is set on a single node, or if the user has set the variable.
+    If no interface fits, a warning is printed. Every gloo group reads the variable, vLLM's too.
     """
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == world_size:
         return
@@ -55,7 +56,10 @@ def _first_remote_address(store: dist.Store, world_size: int) -> str | None:
 
 
 def _local_address_towards(host: str) -> str:
-    """Return the source address of this machine's route to `host`. Connecting a UDP socket sends nothing."""
+    """Return the IP address from which this machine reaches `host`, or raise `OSError` if there is no route.
+
+    This connects a UDP socket, which sends nothing.
+    """
     failures = []
     for family, kind, _, _, destination in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
         try:
@@ -68,7 +72,7 @@ def _local_address_towards(host: str) -> str:
 
 
 def _interface_with(address: str) -> str | None:
-    """Return the name of the network interface that has this address, or None if only the loopback interface has it.
+    """Return the name of the non-loopback network interface that has this IP address, or None if there is none.
 
     Some networks put a node's address on the loopback interface. Given that interface, gloo would listen on 127.0.0.1.
     """

@@ -25,10 +25,10 @@ class Progress:
 
     @classmethod
     def at_finish(cls, folder: Path) -> Self | None:
-        """Return the progress with which the phase in `folder` ended, or None if it has not ended.
+        """Return the progress (step and so on) with which the training phase in `folder` ended, or None if it has not.
 
-        A damaged finished.json still says that the phase has ended. The progress is then the furthest that the
-        checkpoints or metrics.jsonl show.
+        The progress is read from finished.json. If that file is damaged, the result is the furthest that the
+        checkpoints or metrics.jsonl show. Progress that only metrics.jsonl shows is marked as stopped early (`gated`).
         """
         if not (folder / FINISHED).exists():
             return None
@@ -49,7 +49,7 @@ class Progress:
 
     @classmethod
     def read(cls, file: Path, key: str | None = None) -> Self | None:
-        """Read the progress from a JSON file, or from the entry `key` in it. Return None if the file is damaged."""
+        """Read a `Progress` from a JSON file, or from the entry `key` in it. Return None if the content is damaged."""
         try:
             stored = json.loads(file.read_bytes())
             fields = stored[key] if key else stored
@@ -58,15 +58,15 @@ class Progress:
             return None
 
     def is_complete(self, steps: int, has_gate: bool) -> bool:
-        """Whether the phase has taken `steps` steps, or has stopped early at a gate that is still configured.
+        """Whether the training phase has taken `steps` steps, or has stopped early at a target held-out score.
 
-        The arguments are the present settings, which may ask for more than the settings that the phase finished under.
+        An early stop counts only if `has_gate`, which says that the config still sets such a target (`train.gate`).
         """
         return self.step >= steps or (self.gated and has_gate)
 
 
 def read_best_score(folder: Path) -> tuple[float, int] | None:
-    """Return the held-out score and the step of a phase's `best/`, or None if its score file cannot be read."""
+    """Return the held-out score and the step of the model in `folder/best`, or None if its score.json is unreadable."""
     try:
         score = json.loads((folder / "best" / BEST_SCORE).read_bytes())
         return float(score["best"]), int(score["best_step"])

@@ -32,9 +32,11 @@ MAX_PIECES = 16
 
 
 def start() -> dist.Store:
-    """Initialize the default process group, and return its key-value store.
+    """Initialize torch.distributed's default process group, and return its key-value store.
 
-    Under torchrun this process joins the other ranks. Otherwise it forms a group of one.
+    Under torchrun this process joins the other ranks, and on several nodes it also chooses gloo's network interface.
+    Otherwise it forms a group of one. With CUDA, this rank's GPU becomes the current device of this thread and of all
+    later threads, and `UserError` is raised if the node has more ranks than GPUs.
     """
     if "RANK" in os.environ:
         store, this_rank, num_ranks = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
@@ -99,7 +101,10 @@ def all_gather(value: T, group: ProcessGroup = None) -> list[T]:
 
 
 def first_problem_of_any_rank(problem: str | None) -> str | None:
-    """Return the error message of the lowest rank that has one, or None if no rank has. All ranks must call this."""
+    """All-gather each rank's error message `problem`, and return that of the lowest rank that has one, or else None.
+
+    All ranks must call this.
+    """
     for rank_problem in all_gather(problem):
         if rank_problem:
             return rank_problem
@@ -136,10 +141,10 @@ def shard(items: Sequence[T], index: int | None = None, parts: int | None = None
 
 
 def unshard(items: Sequence[T], pieces: int = 1) -> list[T]:
-    """Concatenate all ranks' `items` in rank order, which undoes `shard`. All ranks must call this.
+    """All-gather each rank's list of picklable `items`, and return them as one list in rank order.
 
-    The items are sent in `pieces` all-gathers. More pieces lower the peak memory, since a piece takes three times its
-    size while it is being sent.
+    All ranks must call this. The items are sent in `pieces` all-gathers. More pieces lower the peak memory, since a
+    piece takes three times its size while it is being sent.
     """
     gathered_pieces = [all_gather(shard(items, piece, pieces)) for piece in range(pieces)]
     all_items: list[T] = []
@@ -150,7 +155,7 @@ def unshard(items: Sequence[T], pieces: int = 1) -> list[T]:
 
 
 def pieces_for(tokens: int) -> int:
-    """Return in how many all-gathers `unshard` should send data that covers this many tokens."""
+    """Return into how many all-gathers to split data of this many tokens: one more for each 2**17, and at most 16."""
     return min(MAX_PIECES, 1 + tokens // TOKENS_PER_PIECE)
 
 

@@ -61,7 +61,7 @@ def forget_all() -> None:
 
 
 def redact(text: str) -> str:
-    """Return the text with each registered secret replaced by its placeholder."""
+    """Return the text with each registered secret, such as an API key, replaced by its placeholder `${env:NAME}`."""
     if not _SECRETS_BY_SPELLING:
         return text
     pattern, placeholders = _pattern_and_placeholders()
@@ -79,7 +79,7 @@ def holds_secret(text: str) -> bool:
 
 
 def redact_standard_streams() -> None:
-    """Redact all that Python writes to stdout and stderr from now on, including users' prints and libraries' loggers.
+    """Patch stdout and stderr, so that registered secrets are replaced by placeholders in all that Python writes.
 
     This replaces each stream's `write` method and not the stream, because a logger keeps the stream it was made with.
     """
@@ -94,9 +94,10 @@ def redact_standard_streams() -> None:
 
 @functools.cache
 def _pattern_and_placeholders() -> tuple[re.Pattern[str], list[str]]:
-    """Return a regular expression with a group for each spelling of a secret, and the placeholders by group number.
+    """Return one regular expression that matches all registered secrets, and each group's replacement by its number.
 
-    The expression also matches a placeholder that is already in the text, outside any group, so that it stays as it is.
+    There is a group for each escaped form of a secret, and for the start of a credential that was cut off. A
+    `${env:NAME}` placeholder that is already in the text matches outside any group, so that it stays as it is.
     """
     alternatives = [r"\$\{env:\w+\}"]
     placeholders = [""]
@@ -112,7 +113,10 @@ def _pattern_and_placeholders() -> tuple[re.Pattern[str], list[str]]:
 
 
 def _pattern_for(spelling: str) -> str:
-    """Return a pattern that matches a long secret anywhere, and a short one only where no letter or digit adjoins."""
+    """Return a regular expression that matches this text of a secret literally.
+
+    A text of fewer than 8 characters matches only where no letter or digit adjoins it.
+    """
     if len(spelling) >= LONG_SECRET_LENGTH:
         return re.escape(spelling)
     return rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])"

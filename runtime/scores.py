@@ -18,14 +18,21 @@ ABOUT_UNMEASURED = (
 
 
 def valid_score(metrics: EvalMetrics, name: str, max_unmeasured_share: float) -> float | None:
-    """Return the held-out metric `name`, or None if it is not finite or misses too many of the held-out samples."""
+    """Return the held-out metric `name`, or None if it is missing, is not finite, or leaves out too many samples.
+
+    `max_unmeasured_share` is the largest allowed fraction of samples whose reward failed, timed out or was None.
+    """
     if why_invalid(metrics, name, max_unmeasured_share):
         return None
     return metrics[name]
 
 
 def why_invalid(metrics: EvalMetrics, name: str, max_unmeasured_share: float) -> str | None:
-    """Return the reason why the held-out metric `name` is not a valid score, or None if it is valid."""
+    """Return a phrase that says why the held-out metric `name` is not a valid score, or None if it is valid.
+
+    A score is invalid if it is missing or not finite, or if the fraction of samples whose reward failed, timed out or
+    was None exceeds `max_unmeasured_share`.
+    """
     share = unmeasured_share(metrics, name)
     if share > max_unmeasured_share:
         covered_per_mille = math.floor(round(1000 * (1 - share), 6))
@@ -37,9 +44,10 @@ def why_invalid(metrics: EvalMetrics, name: str, max_unmeasured_share: float) ->
 
 
 def unmeasured_share(metrics: EvalMetrics, name: str) -> float:
-    """Return the share of held-out samples that the metric `name` misses, since a reward failed, was late or was None.
+    """Return the fraction of held-out samples left out of the metric `name`, as a reward failed, timed out or was None.
 
-    This is the largest of the metrics `SET/unmeasured/REWARD` and `SET/failed/REWARD` that affect `name`.
+    This is the largest of the metrics `SET/unmeasured/REWARD` and `SET/failed/REWARD` that affect `name`, where SET is
+    the held-out set of `name`. For a loss, it is 0.
     """
     shares = [0.0]
     for key, share in metrics.items():

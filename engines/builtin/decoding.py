@@ -52,13 +52,13 @@ def sample_next_tokens(logits_BV: Tensor, uniforms: list[float], sampling: Sampl
 
 
 def _mask_outside_top_k(logits_BV: Tensor, top_k: int) -> Tensor:
-    """Set each logit that is below its row's k-th largest to -inf."""
+    """Return a copy of the logits with -inf for each that is below its row's k-th largest."""
     kth_largest_B1 = logits_BV.topk(top_k).values[:, -1:]
     return logits_BV.masked_fill(logits_BV < kth_largest_B1, -torch.inf)
 
 
 def _mask_outside_top_p(logits_BV: Tensor, top_p: float) -> Tensor:
-    """Keep the fewest most likely tokens whose probabilities add up to `top_p`, and set the other logits to -inf."""
+    """Return a copy of the logits with -inf for all but the fewest top tokens whose probabilities reach `top_p`."""
     sorted_probs_BV, sorted_ids_BV = logits_BV.softmax(-1).sort(descending=True)
     mass_before_BV = sorted_probs_BV.cumsum(-1) - sorted_probs_BV
     sorted_mask_BV = mass_before_BV >= top_p
@@ -89,7 +89,7 @@ class LayerCache(NamedTuple):
     values: Tensor
 
     def select(self, rows: Tensor) -> "LayerCache":
-        """Return a copy that has only these entries of the first dimension."""
+        """Return a copy of the keys and values with only these indices of the first (batch) dimension."""
         return LayerCache(self.keys[rows], self.values[rows])
 
 
@@ -111,9 +111,10 @@ class SharedPromptDecoder:
         self.recurrent_state: recurrence.RecurrentCache | None = None  # None in a model with only attention layers
 
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_index_B: Tensor) -> Tensor:
-        """Run the model over each prompt once, fill the KV cache, and return each sample's first logits [B, V].
+        """Run the model over each prompt once, fill the KV cache, and return each sample's first logits [batch, vocab].
 
-        `prompt_index_B` says which prompt each sample continues. It must be in ascending order.
+        `prompt_index_B` says which prompt each sample continues. It must be in ascending order. The samples of a prompt
+        share its KV cache, but each gets its own copy of any recurrent layers' states.
         """
         network = self.network
         device = network.device
@@ -133,7 +134,7 @@ class SharedPromptDecoder:
         token_index_PL = pad_sequence(token_indices, batch_first=True, padding_side="left").to(device)
 
         def one_row_per_prompt(packed_tensor: Tensor) -> Tensor:
-            """Rearrange keys or values from [1, G, packed tokens, D] to [P, G, L, D]."""
+            """Unpack keys or values from [1, kv heads, tokens, dim] to left-padded [prompts, kv heads, length, dim]."""
             return packed_tensor[0][:, token_index_PL].transpose(0, 1).contiguous()
 
         def save_to_cache(key: Tensor, value: Tensor, args: AttentionArgs) -> None:
@@ -154,7 +155,7 @@ class SharedPromptDecoder:
 
     @torch.inference_mode()
     def step(self, tokens_B: Tensor) -> Tensor:
-        """Feed each sample's newest token to the model, and return the logits [B, V] for its next token."""
+        """Feed each sample's newest token to the model, extend the KV cache, and return the logits [batch, vocab]."""
         positions_B = self.first_position_P[self.prompt_index_B] + self.completion_length
         self.completion_length += 1
         # Each attention layer of the model calls `_attend` in place of its usual attention kernel.
@@ -162,7 +163,7 @@ class SharedPromptDecoder:
         return self.network.head(output.last_hidden_state[:, 0])
 
     def keep_rows(self, rows: Tensor) -> None:
-        """Shrink the batch to the samples in these rows, and drop each prompt that has no sample left."""
+        """Shrink the batch and its caches to the samples at these indices, and drop each prompt with no sample left."""
         self.completion_cache = {layer: cache.select(rows) for layer, cache in self.completion_cache.items()}
         if self.recurrent_state is not None:
             self.recurrent_state.keep(rows)
@@ -174,7 +175,10 @@ class SharedPromptDecoder:
         self._assign_samples_to_prompts(prompt_index_B)
 
     def _assign_samples_to_prompts(self, prompt_index_B: Tensor) -> None:
-        """Record which prompt each sample continues, and compute the indices and masks that attention needs."""
+        """Store which prompt each sample continues, its index among that prompt's samples, and the padding masks.
+
+        `prompt_index_B` must be in ascending order. The masks hide the left padding of the prompts' KV cache.
+        """
         num_samples = len(prompt_index_B)
         num_prompts = len(self.prompt_length_P)
         self.prompt_index_B = prompt_index_B
@@ -188,9 +192,10 @@ class SharedPromptDecoder:
         self.padding_mask_B11L = self.padding_mask_P11L[prompt_index_B]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, args: AttentionArgs) -> Tensor:
-        """Compute one layer's attention from each sample's newest token to its prompt and its completion so far.
+        """Append one layer's new key and value to the KV cache, and attend to each sample's prompt and completion.
 
-        `query` is [B, H, 1, D], and `key` and `value` are [B, G, 1, D]. The result is [B, 1, H, D].
+        `query` is [batch, heads, 1, dim], and `key` and `value` are [batch, kv heads, 1, dim]. The result is [batch, 1,
+        heads, dim].
         """
         completion = self._append_to_completion_cache(args.layer_id, key.float(), value)
         prompt = self.prompt_cache[args.layer_id]
@@ -205,7 +210,10 @@ class SharedPromptDecoder:
         return output_BGRD.flatten(1, 2)[:, None]
 
     def _append_to_completion_cache(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
-        """Write the newest token's key and value into the cache, and return a view [B, G, T, D] of the part in use."""
+        """Write the newest token's key and value into this layer's KV cache of the completions, growing it if full.
+
+        Return views of the keys and values so far, each [batch, kv heads, completion tokens, dim].
+        """
         length = self.completion_length
         if layer not in self.completion_cache:
             self.completion_cache[layer] = LayerCache(key[:, :, :0], value[:, :, :0])  # with a capacity of 0
@@ -221,10 +229,11 @@ class SharedPromptDecoder:
     def _attend_with_cpu_kernel(
         self, query_BGRD: Tensor, prompt: LayerCache, completion: LayerCache, args: AttentionArgs
     ) -> Tensor:
-        """Attend to the completion and to the prompt in two calls of the CPU's fused kernel, and merge the outputs.
+        """Return the newest tokens' attention output over the prompt's and the completion's KV caches, on the CPU.
 
-        Each call also returns the log-sum-exp (lse) of its scores. In one softmax over both parts, the prompt would get
-        the share  exp(prompt_lse) / (exp(prompt_lse) + exp(completion_lse)) = sigmoid(prompt_lse - completion_lse).
+        The query and the result are [batch, kv heads, query heads per kv head, dim]. The fused kernel runs once on each
+        cache, and also returns the log-sum-exp (lse) of its scores. The two outputs are mixed as one softmax would mix
+        them: the prompt's gets the weight sigmoid(prompt_lse - completion_lse).
         """
         completion_output_BGRD, completion_lse_BGR = attend_on_cpu(
             query_BGRD, completion.keys, completion.values, scale=args.scale
@@ -241,9 +250,10 @@ class SharedPromptDecoder:
     def _attend_with_matmuls(
         self, query_BGRD: Tensor, prompt: LayerCache, completion: LayerCache, args: AttentionArgs
     ) -> Tensor:
-        """Compute softmax(query @ keys) @ values over the prompt and the completion with explicit matmuls.
+        """Return the newest tokens' attention output over the prompt's and the completion's KV caches, by matmuls.
 
-        This works on any device and in any dtype, and with sliding windows, soft-capping and attention sinks.
+        The query and the result are [batch, kv heads, query heads per kv head, dim]. This works on any device and in
+        any dtype, and with sliding windows, soft-capping and attention sinks.
         """
         longest_prompt = len(self.distance_from_end_L)
         prompt_dots_BGRL = self._ungroup(self._group_by_prompt(query_BGRD) @ prompt.keys.mT)
@@ -261,9 +271,10 @@ class SharedPromptDecoder:
         return prompt_output_BGRD + completion_weights_BGRT @ completion.values
 
     def _group_by_prompt(self, per_sample: Tensor) -> Tensor:
-        """Rearrange [B, G, R, x] to [P, G, S * R, x], so that one matmul serves all samples of a prompt.
+        """Stack the samples of each prompt, so that one matmul with the prompt's KV cache serves them all.
 
-        A prompt that has fewer than S samples is filled up with zeros.
+        [samples, kv heads, R, x] becomes [prompts, kv heads, S * R, x], where R is the query heads per kv head, and S
+        is the most samples of one prompt. A prompt that has fewer samples is padded with zeros.
         """
         if self.groups_are_equal:
             return per_sample.unflatten(0, (-1, self.max_group_size)).transpose(1, 2).flatten(2, 3)
@@ -274,7 +285,11 @@ class SharedPromptDecoder:
         return grouped.flatten(2, 3)
 
     def _ungroup(self, per_prompt: Tensor) -> Tensor:
-        """Rearrange [P, G, S * R, ...] to [B, G, R, ...], which undoes `_group_by_prompt`."""
+        """Split a tensor that stacks each prompt's samples back into one entry for each sample, without the padding.
+
+        [prompts, kv heads, S * R, ...] becomes [samples, kv heads, R, ...], where R is the query heads per kv head, and
+        S is the most samples of one prompt.
+        """
         grouped = per_prompt.unflatten(2, (self.max_group_size, -1))
         if self.groups_are_equal:
             return grouped.transpose(1, 2).flatten(0, 1)

@@ -83,7 +83,11 @@ def prefill_histories(
 
 
 def _append_new_tokens(cached: Sequence[Tensor], packed_new: Tensor, new_lengths: list[int]) -> list[Tensor]:
-    """Split one layer's new keys or values by prompt, and return a copy of each part after any `cached` ones."""
+    """Split one layer's new keys or values by prompt, and return each prompt's part appended to its `cached` tensor.
+
+    `packed_new` is [kv heads, tokens, dim], with `new_lengths` tokens for the prompts in turn. If `cached` is empty,
+    the parts are returned alone. All results are new tensors.
+    """
     new_parts = packed_new.split(new_lengths, 1)
     if not cached:
         return [torch.cat([new_GLD], 1) for new_GLD in new_parts]
@@ -108,7 +112,10 @@ class EpisodeDecoder:
         self.positions: list[int] = []  # the position id of each row's next token
 
     def add_rows(self, histories: Sequence[CachedHistory]) -> None:
-        """Append one row to the batch for each history, and copy the history's KV cache into that row."""
+        """Add one sequence to the decoding batch for each prefilled token sequence in `histories`.
+
+        Each one's KV cache and recurrent state are copied into the batch's caches, which grow if they must.
+        """
         first_new_row = len(self.lengths)
         states = [history.recurrent_state for history in histories]
         if first_new_row > 0:
@@ -128,7 +135,10 @@ class EpisodeDecoder:
                 self.caches[layer].values[row, :, :length] = values_GLD
 
     def copy_history(self, row: int, ids: np.ndarray) -> CachedHistory:
-        """Copy one row's KV cache out of the batch. `ids` are the tokens that the model has read in that row."""
+        """Return a copy of the KV cache and recurrent state of the sequence at batch index `row`, for its next turn.
+
+        `ids` are the tokens of that sequence that the model has read.
+        """
         length = len(ids)
         caches = {
             layer: LayerCache(keys[row, :, :length].clone(), values[row, :, :length].clone())
@@ -137,9 +147,9 @@ class EpisodeDecoder:
         return CachedHistory(ids, caches, self.recurrent_state.row(row))
 
     def keep_rows(self, rows: Sequence[int]) -> list[int]:
-        """Shrink the batch to these rows, and return their old indices in their new order.
+        """Shrink the batch and its KV cache to the sequences at these indices. Return the indices in their new order.
 
-        To copy as little as possible, only the rows beyond the new batch size move. They fill the gaps.
+        To copy as little as possible, only the sequences beyond the new batch size move. They fill the gaps.
         """
         batch_size = len(rows)
         kept = set(rows)
@@ -161,7 +171,7 @@ class EpisodeDecoder:
         return old_rows
 
     def step(self, tokens_B: Tensor) -> Tensor:
-        """Feed each sample's newest token to the model, and return the logits [B, V] for its next token."""
+        """Feed each sample's newest token to the model, extend the KV cache, and return the logits [batch, vocab]."""
         network = self.network
         write_index_B, positions_B = upload(np.array([self.lengths, self.positions]), network.device)
         self.lengths = [length + 1 for length in self.lengths]

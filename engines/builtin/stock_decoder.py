@@ -25,6 +25,10 @@ class StockDecoder:
     """
 
     def __init__(self, network: Network, uses_cache: bool) -> None:
+        """Set up token-by-token decoding with the unmodified transformers model.
+
+        If `uses_cache` is false, the model's own cache is not used, and each step runs over all tokens so far.
+        """
         self.network = network
         self.uses_cache = uses_cache
         self.cache_kwargs: dict[str, Any] = {}  # the model's own cache, under the name of its argument
@@ -32,9 +36,9 @@ class StockDecoder:
         self.all_tokens = torch.empty(1, 0, dtype=torch.long, device=network.device)  # used only without a cache
 
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_index_B: Tensor) -> Tensor:
-        """Run the model over the one prompt, and return each sample's first logits [B, V].
+        """Run the model over the one prompt, copy its cache for each sample, and return the logits [samples, vocab].
 
-        `prompt_index_B` has a 0 for each sample.
+        `prompts` must hold exactly one prompt, and `prompt_index_B` has a 0 for each sample.
         """
         (prompt,) = prompts
         logits_1V = self._next_logits(torch.tensor([prompt], device=self.network.device))
@@ -43,20 +47,24 @@ class StockDecoder:
         return logits_1V[prompt_index_B]
 
     def step(self, tokens_B: Tensor) -> Tensor:
-        """Feed each sample's newest token to the model, and return the logits [B, V] for its next token."""
+        """Append each sample's newest token, run the model, and return the logits [batch, vocab] for the next token."""
         logits_BV = self._next_logits(tokens_B[:, None])
         self.cached_ids.append(0)
         return logits_BV
 
     def keep_rows(self, rows: Tensor) -> None:
-        """Replace the batch by these of its rows. A row that is named several times is copied."""
+        """Keep only the samples at these batch indices, in the KV cache or the stored tokens. An index may repeat."""
         for cache in self.cache_kwargs.values():
             cache.reorder_cache(rows)
         if not self.uses_cache:
             self.all_tokens = self.all_tokens[rows]
 
     def _next_logits(self, new_tokens: Tensor) -> Tensor:
-        """Append these tokens [B, any length] to the samples, and return the logits [B, V] at the last position."""
+        """Append these tokens [batch, any length] to the samples, and return the last position's logits [batch, vocab].
+
+        With `uses_cache`, only the new tokens are run, and the cache that the model returns is stored. A model that
+        returns none raises `NotImplementedError`. Without `uses_cache`, all tokens so far are run again.
+        """
         network = self.network
         if not self.uses_cache:
             self.all_tokens = torch.cat([self.all_tokens, new_tokens], 1)
@@ -71,7 +79,10 @@ class StockDecoder:
 
 
 def has_usable_cache(network: Network) -> bool:
-    """Whether `StockDecoder` may use the model's own cache. This runs a few forward passes, and warns if it may not."""
+    """Whether the transformers model decodes the same logits with its own KV cache as without it.
+
+    This runs a few forward passes, and warns once that sampling is slow if the cache fails.
+    """
     problem = _find_cache_problem(network)
     if problem:
         ranks.print0_once(f"warning: sampling is slow, since {network.spec.name} has no usable cache ({problem}).")
@@ -79,7 +90,10 @@ def has_usable_cache(network: Network) -> bool:
 
 
 def _find_cache_problem(network: Network) -> str | None:
-    """Decode a few tokens with and without the model's cache, and describe any error or difference in the logits."""
+    """Decode a few tokens with and without the model's KV cache, and return None if the logits agree within tolerance.
+
+    Otherwise return a phrase with their relative difference, or with the error that the cache caused.
+    """
     expected_BV = _trial_logits(network, uses_cache=False)
     try:
         actual_BV = _trial_logits(network, uses_cache=True)
@@ -92,7 +106,11 @@ def _find_cache_problem(network: Network) -> str | None:
 
 
 def _trial_logits(network: Network, uses_cache: bool) -> Tensor:
-    """Return the last logits, minus their mean, of a trial in which three samples share a prompt and one ends early."""
+    """Decode two fixed tokens after a fixed prompt, with or without the model's KV cache, and return the last logits.
+
+    Three samples share the prompt, and one is dropped after its first token. The result is [2, vocab], with each row's
+    mean subtracted.
+    """
     decoder = StockDecoder(network, uses_cache)
     tokens = torch.arange(1, 4, device=network.device)
     decoder.prefill([range(4, 12)], torch.zeros_like(tokens))

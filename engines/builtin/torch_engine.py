@@ -50,20 +50,24 @@ class TorchEngine(Engine):
     name = "torch"
 
     def __init__(self, batch_size: int, prefill_tokens: int) -> None:
+        """Store the limits: `batch_size` samples decode at once, and a prefill takes about `prefill_tokens` tokens."""
         self.batch_size = batch_size
         self.prefill_tokens = prefill_tokens
         self.max_concurrent_episodes = batch_size
 
     @staticmethod
     def from_config(config: Config) -> "TorchEngine":
-        """Build the engine with the batch size and the prefill size that follow from the config."""
+        """Build the engine with `rollout.batch_size`, and a prefill budget of four training micro-batches' tokens."""
         micro_batch_tokens = config.train.micro_batch_tokens
         if micro_batch_tokens == "auto":
             micro_batch_tokens = Choices.micro_batch_tokens  # the class's default
         return TorchEngine(config.rollout.batch_size, PREFILL_MICRO_BATCHES * micro_batch_tokens)
 
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Sample one completion for each of this rank's requests. All ranks must call this, even with no requests."""
+        """Sample one completion for each of this rank's requests, in batches, from the trainer's own model.
+
+        The sharded weights are all-gathered for the duration, so all ranks must call this, even with no requests.
+        """
         # The weights are all-gathered once, so that ranks may then run different numbers of forward passes.
         # `fixed_weights` lets the CPU's matmuls reuse a faster layout of each weight. Compiled layers run eagerly.
         with network.gathered_no_grad(), fixed_weights(), torch.compiler.set_stance("force_eager"):
@@ -75,9 +79,10 @@ class TorchEngine(Engine):
             return completions
 
     def _split_into_batches(self, requests: Sequence[Request]) -> Iterator[list[RequestGroup]]:
-        """Yield batches of whole groups, each within `batch_size` samples and `prefill_tokens` prompt tokens.
+        """Group consecutive requests by prompt, and yield batches of whole groups, each as a list of lists of requests.
 
-        A prompt counts once for its group. A prompt that is longer than `prefill_tokens` gets a batch to itself.
+        A batch has at most `batch_size` requests and `prefill_tokens` prompt tokens. A prompt counts once for its
+        group. A prompt that is longer than `prefill_tokens` gets a batch to itself.
         """
         batch: list[RequestGroup] = []
         num_samples = 0
@@ -98,7 +103,7 @@ class TorchEngine(Engine):
             yield batch
 
     def _group_by_prompt(self, requests: Sequence[Request]) -> Iterator[RequestGroup]:
-        """Yield each run of consecutive requests with the same prompt. A run longer than `batch_size` is split."""
+        """Yield lists of consecutive requests that have the same prompt, with at most `batch_size` in a list."""
         for _, same_prompt in itertools.groupby(requests, key=lambda request: request.prompt_ids):
             while group := list(itertools.islice(same_prompt, self.batch_size)):
                 yield group
@@ -106,7 +111,10 @@ class TorchEngine(Engine):
     def _generate_with_stock_model(
         self, network: Network, requests: Sequence[Request], sampling: Sampling
     ) -> list[Completion]:
-        """Do the work of `generate` on the `padded` attention backend, where each group is a batch of its own."""
+        """Sample one completion for each request with the unmodified transformers model, one prompt at a time.
+
+        This first tests the model's own KV cache. If that is unusable, it warns and decodes without a cache.
+        """
         uses_cache = has_usable_cache(network)
         completions = []
         for group in self._group_by_prompt(requests):
@@ -115,7 +123,12 @@ class TorchEngine(Engine):
 
     @contextlib.contextmanager
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
-        """Yield a `Stream` for multi-turn episodes, with the weights all-gathered. All ranks must call this."""
+        """Yield a step function for continuous batching of multi-turn episodes, and keep the weights all-gathered.
+
+        Each call of the function adds requests by episode key, samples one more token for each running request, and
+        returns the finished completions by key. A model on the `padded` attention backend gets a warning, and each call
+        then samples its requests to their end. Prompt tokens are counted in `prefilled`. All ranks must call this.
+        """
         stream = TorchStream(network, sampling, self.prefill_tokens)
         with network.gathered_no_grad(), fixed_weights(), torch.compiler.set_stance("force_eager"):
             step: Stream = stream.step
@@ -132,7 +145,11 @@ class TorchEngine(Engine):
     def _step_with_stock_model(
         self, network: Network, uses_cache: bool, sampling: Sampling, requests: Mapping[int, Request]
     ) -> dict[int, Completion]:
-        """Serve a stream's step on the `padded` attention backend: sample each request to its end, one at a time."""
+        """Sample each request to its end with the unmodified transformers model, and return the completions by key.
+
+        The requests run one at a time, and their prompts' lengths are added to the counter `prefilled`. `uses_cache`
+        says whether to use the model's own KV cache.
+        """
         finished = {}
         for episode_key, request in requests.items():
             max_new_tokens = request.max_new_tokens or sampling.max_new_tokens
@@ -146,9 +163,9 @@ class TorchEngine(Engine):
 def _sample_batch(
     decoder: SharedPromptDecoder | StockDecoder, groups: list[RequestGroup], sampling: Sampling
 ) -> list[Completion]:
-    """Prefill the groups' prompts, then sample token by token until each sample stops or reaches the token limit.
+    """Prefill the prompts, then sample token by token until each sample stops or reaches the token limit.
 
-    Return one completion for each request, in order.
+    Each of the `groups` is a list of requests that share a prompt. Return one completion for each request, in order.
     """
     network = decoder.network
     # Each sample has a random generator of its own, so its tokens do not depend on its batch or its rank.

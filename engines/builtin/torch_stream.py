@@ -45,6 +45,7 @@ class TorchStream:
     """The running batch of `TorchEngine.stream`, and the KV caches of episodes that are between two turns."""
 
     def __init__(self, network: Network, sampling: Sampling, prefill_tokens: int) -> None:
+        """Set up an empty batch for continuous batching. A prefill pass takes about `prefill_tokens` prompt tokens."""
         self.network = network
         self.sampling = sampling
         self.prefill_tokens = prefill_tokens  # about how many prompt tokens one forward pass may take
@@ -58,7 +59,11 @@ class TorchStream:
 
     @torch.inference_mode()
     def step(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
-        """Add these requests to the batch, sample one token for each running sample, and return what has finished."""
+        """Prefill and add these requests, sample one token for each running sample, and return finished completions.
+
+        Both dicts are keyed by episode. A finished sample leaves the batch, and its KV cache is kept for the episode's
+        next turn.
+        """
         if requests:
             self._add_requests(requests)
         if not self.running:
@@ -90,7 +95,11 @@ class TorchStream:
         return finished
 
     def _add_requests(self, requests: Mapping[int, Request]) -> None:
-        """Prefill the requests' prompts, and append them to the running batch."""
+        """Prefill the requests' prompts, and append the requests, which are keyed by episode, to the running batch.
+
+        A prompt continues from the KV cache of its episode's previous turn if it can. The other prompts, and any long
+        prefix that they share, are also stored in the prefix cache.
+        """
         prompts = [np.array(request.prompt_ids, np.int32) for request in requests.values()]
         previous_turns = [self._pop_previous_turn(key, prompt) for key, prompt in zip(requests, prompts, strict=True)]
         starting = [index for index, previous in enumerate(previous_turns) if previous is None]
@@ -117,13 +126,19 @@ class TorchStream:
         return None
 
     def _cache_common_prefix(self, prompts: Sequence[np.ndarray]) -> None:
-        """Prefill and cache the tokens that all these prompts start with, such as tool schemas, if there are enough."""
+        """Prefill the tokens that all these prompts start with, such as tool schemas, and add them to the prefix cache.
+
+        Nothing happens if the common prefix is too short to be worth it.
+        """
         length = min(common_prefix_length(prompts[0], prompt) for prompt in prompts)
         if length >= MIN_COMMON_START:
             self.prefix_cache.extend(self._prefill([prompts[0][:length]], [None]))
 
     def _add_to_prefix_cache(self, histories: Sequence[CachedHistory]) -> None:
-        """Cache the last few distinct histories. They leave room for one more entry, such as their common prefix."""
+        """Add the last 15 distinct prefilled prompts in `histories` to the prefix cache, unless they are already in it.
+
+        The cache holds 16 entries and drops its oldest, so one more entry, such as their common prefix, can stay.
+        """
         distinct = list({id(history): history for history in histories}.values())
         for history in distinct[-(PREFIX_CACHE_SIZE - 1) :]:
             if not any(history is cached for cached in self.prefix_cache):
@@ -134,7 +149,8 @@ class TorchStream:
     ) -> list[CachedHistory]:
         """Return each prompt's KV cache and next-token logits, computing each distinct prompt only once.
 
-        A prompt continues from its entry of `previous_turns`, or else from its longest prefix in the prefix cache.
+        A prompt continues from its entry of `previous_turns` (the KV cache of its episode's last turn), or else from
+        its longest prefix in the prefix cache. The number of computed tokens is added to the counter `prefilled`.
         """
         distinct = {
             prompt.tobytes(): (prompt, previous) for prompt, previous in zip(prompts, previous_turns, strict=True)
@@ -162,13 +178,16 @@ class TorchStream:
 
 
 def _longest_usable_prefix(histories: Iterable[CachedHistory], prompt: np.ndarray) -> CachedHistory | None:
-    """Return the longest of these histories that the prompt can continue from, or None if there is none."""
+    """Return the longest of these cached token sequences from whose KV cache the prompt can continue, or else None."""
     usable = [history for history in histories if _is_usable_prefix(history, prompt)]
     return max(usable, key=lambda history: len(history.ids), default=None)
 
 
 def _is_usable_prefix(history: CachedHistory, prompt: np.ndarray) -> bool:
-    """Whether the prompt starts with the history's ids, and its prefill can continue from the history's KV cache."""
+    """Whether the prompt starts with the cached tokens `history.ids`, and its prefill can continue from their KV cache.
+
+    It cannot if the rest of the prompt has an image, or if there is no rest and no next-token logits were cached.
+    """
     length = len(history.ids)
     if common_prefix_length(history.ids, prompt) < length:
         return False

@@ -49,7 +49,9 @@ class _Measurement(NamedTuple):
 def first_unserved_layer(network: Network, sample: Sampler) -> str | None:
     """Return the name of a layer on which vLLM gets a LoRA adapter wrong, or None. All ranks must call this.
 
-    All layers of one kind, such as `q_proj`, are tested together. The result is the first layer of a kind that fails.
+    Each kind of layer, such as `q_proj`, gets a random adapter in turn, and vLLM's log-probabilities are compared with
+    the trainer's. The result is the first layer of a kind that fails. `sample` loads LoRA matrices into vLLM, and
+    samples with them.
     """
     requests = [Request(network.spec.tokenizer.encode(text)[:PROMPT_TOKENS], seed) for seed, text in enumerate(PROMPTS)]
     noise = _measure(network, {}, requests, sample).gap
@@ -70,7 +72,7 @@ def first_unserved_layer(network: Network, sample: Sampler) -> str | None:
 
 
 def zero_factors(network: Network) -> Factors:
-    """Return LoRA matrices of zeros for every adapted layer, which make an adapter that has no effect."""
+    """Return LoRA matrices (A, B) of zeros for every adapted layer, by its name: an adapter that has no effect."""
     zeros = functools.partial(torch.zeros, device=network.device, dtype=network.dtype)
     rank = network.shapes.rank
     factors: Factors = {}
@@ -81,9 +83,10 @@ def zero_factors(network: Network) -> Factors:
 
 
 def _measure(network: Network, factors: Factors, requests: Sequence[Request], sample: Sampler) -> _Measurement:
-    """Sample from vLLM with this adapter, and compare its log-probabilities with the trainer's.
+    """Sample from vLLM with the LoRA matrices `factors`, and return two median absolute log-probability differences.
 
-    All ranks must call this. All get the measurement of the rank with the largest gap.
+    `gap` is between vLLM and the trainer, both with these matrices. `effect` is between the trainer with them and
+    without them. All ranks must call this, and all get the result of the rank with the largest gap.
     """
     completions = sample(factors, requests)
     vllm_logp_T = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
@@ -97,7 +100,10 @@ def _measure(network: Network, factors: Factors, requests: Sequence[Request], sa
 
 @torch.no_grad()
 def _trainer_logprobs(network: Network, requests: Sequence[Request], completions: Sequence[Completion]) -> Tensor:
-    """Return the completions' log-probabilities [T] on the CPU, with the trained adapter off and any hooks on."""
+    """Return the trainer's log-probability of each completion token, at temperature 1, as one flat tensor on the CPU.
+
+    The trained LoRA adapter is turned off for this. Any forward hooks, such as those of a test adapter, still apply.
+    """
     pairs = [(request.prompt_ids, completion.ids) for request, completion in zip(requests, completions, strict=True)]
     ids_T = torch.tensor([token for _, ids in pairs for token in ids], device=network.device)
     with network.without_adapter(), torch.compiler.set_stance("force_eager"):
@@ -107,7 +113,10 @@ def _trainer_logprobs(network: Network, requests: Sequence[Request], completions
 
 
 def _random_factors(network: Network, layers: Sequence[str], scale: float) -> Factors:
-    """Return random LoRA matrices for these layers, whose output is about `scale` times as large as their input."""
+    """Return random LoRA matrices (A, B) by layer name, whose output is about `scale` times as large as their input.
+
+    The seed is fixed, so every rank gets the same matrices.
+    """
     generator = torch.Generator().manual_seed(0)
     rank = network.shapes.rank
     factors: Factors = {}
@@ -121,7 +130,10 @@ def _random_factors(network: Network, layers: Sequence[str], scale: float) -> Fa
 
 @contextlib.contextmanager
 def _adapter_as_hooks(model: nn.Module, factors: Factors) -> Iterator[None]:
-    """Apply a LoRA adapter through forward hooks within this context, so that the trained weights stay as they are."""
+    """For the block, add the output of the LoRA matrices `factors` to their layers' outputs, through forward hooks.
+
+    `factors` has (A, B) by layer name. The model's weights stay as they are.
+    """
     with contextlib.ExitStack() as hooks:
         for layer, (a, b) in factors.items():
             hook = functools.partial(_add_lora_output, a, b)

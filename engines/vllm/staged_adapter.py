@@ -29,6 +29,11 @@ class StagedAdapter:
     """
 
     def __init__(self, network: Network) -> None:
+        """Allocate the fixed buffers through which the network's LoRA adapter is copied to vLLM.
+
+        The buffers are filled by `sync`. All of the adapter's weights must be in the one flat parameter,
+        `network.flat`.
+        """
         assert network.flat
         self._buffers: list[Tensor] = []  # one for each stack of L matrices
         self._scales: list[Tensor] = []  # [L, 1, 1] for each stack
@@ -44,9 +49,11 @@ class StagedAdapter:
 
     @torch.no_grad()
     def sync(self, network: Network, load_into_vllm: Callable[[Factors], None]) -> None:
-        """All-gather the adapter into the buffers, and copy it from there into vLLM. All ranks must call this.
+        """All-gather the LoRA adapter into fixed buffers, with its scale applied, and copy it from there into vLLM.
 
-        The first sync calls `load_into_vllm`. Later ones do so only if repeating its copies would not be enough.
+        The first sync calls `load_into_vllm`, and records the tensor copies that it makes. Later syncs replay those
+        copies in one call. If vLLM did more than copy, they print a note once and call `load_into_vllm` again. All
+        ranks must call this.
         """
         assert network.flat
         flat_weight = ranks.full_tensor(network.trained()[FLAT].detach())
@@ -73,6 +80,7 @@ class _CopyRecorder(TorchDispatchMode):
     """
 
     def __init__(self, buffers: list[Tensor]) -> None:
+        """Set up a dispatch mode that records the source and the target of each `copy_` out of these buffers."""
         super().__init__()
         self.targets: list[Tensor] = []
         self.sources: list[Tensor] = []
@@ -81,7 +89,10 @@ class _CopyRecorder(TorchDispatchMode):
         self._target_addresses: set[int] = set()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        """Run one tensor operation, and record what it does with the buffers."""
+        """Run one tensor operation and return its result. For a `copy_` out of a watched buffer, record both tensors.
+
+        Any other operation on a buffer or on a copy's target, except a view, sets `saw_only_copies` to False.
+        """
         result = operator(*args, **(kwargs or {}))
         inputs = [_storage_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         outputs = {_storage_address(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)}

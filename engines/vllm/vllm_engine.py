@@ -58,7 +58,12 @@ class VllmEngine(Engine):
         dtype: torch.dtype,
         max_model_len: int,
     ) -> None:
-        """Start vLLM with dummy weights. `shapes` must describe the LoRA adapter if any training phase has one."""
+        """Start vLLM in this process with dummy weights, which the first `sync` replaces by the trainer's.
+
+        This sets vLLM's environment variables, decides whether a LoRA adapter is served as an adapter or merged, and
+        masks the logits of ids that the tokenizer lacks. `choices` has vLLM's memory settings. `shapes` has the model's
+        sizes, and must describe the LoRA adapter if any training phase has one.
+        """
         set_environment()
         from vllm import LLM
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -115,9 +120,11 @@ class VllmEngine(Engine):
     def _llm_arguments(
         self, spec: ModelSpec, shapes: Shapes, choices: VllmChoices, max_model_len: int
     ) -> dict[str, Any]:
-        """Return the arguments for `vllm.LLM`, except those for LoRA.
+        """Return the keyword arguments for `vllm.LLM`, except those for LoRA.
 
-        The user's `rollout.vllm.args` may override the defaults, but not the arguments that training depends on.
+        The user's `rollout.vllm.args` may override the defaults. Setting RoPE there, or an argument that training
+        depends on, raises `UserError`. If the trainer's model lacks the original's quantization or vision encoder, a
+        matching config.json is written to a temporary folder for vLLM.
         """
         from vllm import EngineArgs
 
@@ -163,17 +170,20 @@ class VllmEngine(Engine):
         return defaults | user_arguments | fixed | {"enable_sleep_mode": choices.sleeps and torch.cuda.is_available()}
 
     def _tower_arguments(self) -> dict[str, Any]:
-        """Return the arguments for `vllm.LLM` that leave out the model's vision tower, and so need no processor."""
+        """Return the arguments for `vllm.LLM` that load only the language model, without the vision encoder."""
         return {"language_model_only": True}
 
     def _fall_back_to_merging(self, reason: str) -> None:
-        """Merge the LoRA adapter into the weights in all later syncs. Raise if `rollout.vllm.lora` forbids that."""
+        """Record `reason` as why vLLM cannot serve the LoRA adapter, so that later weight syncs send merged weights.
+
+        Raise `UserError` if `rollout.vllm.lora` is "adapter", which forbids merging.
+        """
         if self.config.lora == "adapter":
             raise UserError(f"rollout.vllm.lora: {reason}. Use auto or merged.")
         self.why_merged = reason
 
     def _adapter_slot_for(self, network: Network) -> vllm_lora.AdapterSlot | None:
-        """Return vLLM's slot for the network's LoRA adapter, or None if there is no adapter or it is merged."""
+        """Return the object that loads the network's LoRA adapter into vLLM, or None without an unmerged adapter."""
         if network.spec.lora and not self.why_merged:
             return self.adapter_slot
         return None
@@ -187,9 +197,10 @@ class VllmEngine(Engine):
         return f"{self.name} (LoRA merged: {self.why_merged})"
 
     def prepare(self, network: Network) -> None:
-        """Test once whether vLLM applies the network's LoRA adapter correctly, and fall back to merging if not.
+        """Test once whether vLLM applies a LoRA adapter as the trainer does, and fall back to merged weights if not.
 
-        All ranks must call this.
+        The test wakes vLLM, loads the base weights, and samples with random adapters. If the config forbids merging, a
+        failure raises `UserError`. Without an unmerged adapter, nothing happens. All ranks must call this.
         """
         slot = self._adapter_slot_for(network)
         if self.has_probed or not slot:
@@ -211,7 +222,11 @@ class VllmEngine(Engine):
     def _sample_with_adapter(
         self, network: Network, slot: vllm_lora.AdapterSlot, factors: Factors, requests: Sequence[Request]
     ) -> list[Completion]:
-        """Sample a few tokens for the start-up check, with these LoRA matrices as vLLM's adapter."""
+        """Replace vLLM's LoRA adapter by the matrices `factors`, and sample 8 tokens for each request at temperature 1.
+
+        Adapted layers that `factors` lacks get zeros. vLLM's prefix cache is reset first. This serves the start-up test
+        of vLLM's LoRA support.
+        """
         # The other layers get zeros, since vLLM fills the parts of a fused layer together.
         slot.activate(adapter_probe.zero_factors(network) | factors, network)
         self.llm.reset_prefix_cache()
@@ -231,7 +246,10 @@ class VllmEngine(Engine):
         self.loaded_version = network.version
 
     def _wake_up_and_load(self, load_weights: Callable[[], None]) -> None:
-        """Call `load_weights`. If vLLM is asleep, allocate its weights before that call, and its KV cache after it."""
+        """Call `load_weights`, and wake vLLM if it is asleep. All ranks must call this.
+
+        Waking allocates the weights' GPU memory before that call, and the KV cache after it.
+        """
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
@@ -244,9 +262,10 @@ class VllmEngine(Engine):
         self.asleep = False
 
     def _load(self, network: Network) -> None:
-        """Send vLLM the weights that may have changed: all of them, or only a LoRA adapter that it serves unmerged.
+        """Send vLLM the trainer's weights: all of them with any LoRA adapter merged, or only an unmerged adapter.
 
-        The base weights under such an adapter are sent once, and again only after sleep.
+        The base weights under an unmerged adapter are sent once, and again only after vLLM has slept or the model has
+        changed. All ranks must call this.
         """
         slot = self._adapter_slot_for(network)
         if not slot:
@@ -260,7 +279,11 @@ class VllmEngine(Engine):
         self.loaded_base = network.spec
 
     def _load_model_weights(self, network: Network, merge: bool) -> None:
-        """All-gather the model's weights in buckets, and load them into vLLM. `merge` adds any LoRA adapter to them."""
+        """All-gather the model's weights in buckets, and load them into vLLM. All ranks must call this.
+
+        With `merge`, any LoRA adapter is added to the weights that are sent. If vLLM loses some parameters in the first
+        load, the weights are sent a second time.
+        """
 
         def named_weights() -> Iterator[tuple[str, Tensor]]:
             """Return a new iterator over the tensors, named and laid out as in a checkpoint."""
@@ -273,7 +296,11 @@ class VllmEngine(Engine):
             self._reload(named_weights())
 
     def _reload(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        """Pass these named tensors to vLLM's `reload_weights`, and raise if any of its parameters is left unwritten."""
+        """Pass these named tensors to vLLM's `reload_weights`, and raise if any of its parameters is left unwritten.
+
+        If vLLM raises, the iterator is still run to its end, since the other ranks wait in its all-gathers. On the CPU,
+        the mixture-of-experts kernels are dropped first, so that vLLM rebuilds them.
+        """
         self.load_tracker.written.clear()
         if not torch.cuda.is_available():
             vllm_quirks.forget_expert_kernels(self.model)
@@ -301,10 +328,11 @@ class VllmEngine(Engine):
 
     @contextlib.contextmanager
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
-        """Yield a `Stream` for multi-turn episodes, whose earlier turns stay in vLLM's prefix cache.
+        """Yield a step function for continuous batching of multi-turn episodes. All ranks must call this.
 
-        All ranks must call this. Under tensor parallelism, only the first rank of a group calls the stream. The other
-        ranks leave the `with` block, and there repeat each of the first rank's steps.
+        Each call of the function submits requests by episode key, runs one step of vLLM, and returns the finished
+        completions by key. Under tensor parallelism, only the first rank of a group calls the function. The other ranks
+        leave the `with` block, and there repeat each of the first rank's steps.
         """
 
         def step(requests: Mapping[int, Request]) -> dict[int, Completion]:
@@ -316,7 +344,7 @@ class VllmEngine(Engine):
             self._step(network, sampling, requests)
 
     def _broadcast_from_first_rank(self, message: Any) -> Any:
-        """Return the `message` that the first rank of this tensor-parallel group passed."""
+        """Broadcast `message` from the first rank of this tensor-parallel group, and return it on each of its ranks."""
         if self.ranks_per_copy <= 1:
             return message
         from vllm.distributed import get_tp_group
@@ -326,7 +354,11 @@ class VllmEngine(Engine):
         return messages[0]
 
     def _step(self, network: Network, sampling: Sampling, requests: Mapping[int, Request]) -> dict[int, Completion]:
-        """Submit these requests, run one step of vLLM, and return the completions that finished, by their keys."""
+        """Submit these requests, run one step of vLLM, and return the completions that finished, by request key.
+
+        A completion may belong to a request of an earlier call. Its prompt tokens that missed vLLM's prefix cache are
+        added to the counter `prefilled`.
+        """
         if requests:
             prompts = [request.prompt_ids for request in requests.values()]
             sampling_params = [_sampling_params(request, sampling) for request in requests.values()]
@@ -369,7 +401,11 @@ class VllmEngine(Engine):
 
 
 def set_environment() -> None:
-    """Set the environment variables that vLLM needs. Call this before importing vLLM, which reads some on import."""
+    """Set the environment variables that vLLM needs to run inside this process, and put Python's scripts on PATH.
+
+    Call this before importing vLLM, which reads some on import. Raise `UserError` if the user has set VLLM_RELOAD_MODE
+    to anything but "layerwise".
+    """
     for name, value in DEFAULT_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -382,7 +418,10 @@ def set_environment() -> None:
 
 
 def _mask_padding_logits(vocab_size: int, module: Any, inputs: Any, logits: Tensor | None) -> None:
-    """Set the logits of ids that the tokenizer lacks to -inf. With `vocab_size` bound, this is a forward hook."""
+    """Set the logits from index `vocab_size` on to -inf, in place, since the tokenizer lacks those ids.
+
+    With `vocab_size` bound, this is a forward hook.
+    """
     if logits is not None:
         logits[..., vocab_size:] = -torch.inf
 

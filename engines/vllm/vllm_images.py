@@ -34,7 +34,11 @@ class VllmImageEngine(VllmEngine):
     """A `VllmEngine` that also runs the model's vision tower, and takes prompts with images."""
 
     def __init__(self, *arguments: Any, images: Sequence[Images]) -> None:
-        """Start vLLM. `images` has the images of each training phase. All phases' processors have the same options."""
+        """Start vLLM with the model's vision encoder, and set up a cache of processed images.
+
+        `arguments` go to `VllmEngine`. `images` has each training phase's images, from which the image processor's
+        options and the most images in one prompt are taken.
+        """
         self.processor_options = images[0].processor.options
         self.max_images_per_prompt = max(phase_images.max_per_prompt for phase_images in images)
         # All samples of a group, and all turns of an episode, show the same images.
@@ -54,7 +58,10 @@ class VllmImageEngine(VllmEngine):
         }
 
     def sync(self, network: Network) -> None:
-        """Sync the weights as `VllmEngine` does, and then clear vLLM's image features. All ranks must call this."""
+        """Load the network's current weights into vLLM, and clear its prefix cache and its cached image features.
+
+        This wakes vLLM if it is asleep. Nothing happens if vLLM already has these weights. All ranks must call this.
+        """
         is_stale = self.loaded_version is not network.version
         super().sync(network)
         if is_stale:
@@ -78,16 +85,17 @@ class VllmImageEngine(VllmEngine):
         return completions
 
     def sleep(self) -> None:
-        """Drop the cached pixel values, and then sleep as `VllmEngine` does."""
+        """Drop the cached pixel values, and free vLLM's weights and KV cache if this engine was set up to sleep."""
         self._process_image_cached.cache_clear()
         super().sleep()
 
     def _enqueue(
         self, network: Network, prompts: Sequence[Sequence[int]], sampling_params: Sequence[Any], lora_request: Any
     ) -> None:
-        """Add one request to vLLM's queue for each prompt, with its images.
+        """Add one request to vLLM's queue for each prompt, with the images that negative ids in the prompt stand for.
 
-        This bypasses `LLM.enqueue`, which would process an image again for each sample, and insert its tokens itself.
+        Each of the `sampling_params` is changed to report only the final output. This bypasses `LLM.enqueue`, which
+        would process an image again for each sample, and insert its tokens itself.
         """
         from vllm.inputs.engine import tokens_input
         from vllm.sampling_params import RequestOutputKind
@@ -102,9 +110,10 @@ class VllmImageEngine(VllmEngine):
             self.llm.llm_engine.add_request(request_id, prompt, params, lora_request=lora_request)
 
     def _multimodal_input(self, images: Images, ids: Sequence[int]) -> Any:
-        """Build vLLM's input for a prompt in which negative ids stand for the tokens of images.
+        """Build vLLM's multimodal input for a prompt in which negative ids stand for the tokens of images.
 
-        vLLM uses each image's digest in the keys of its encoder cache and its prefix cache.
+        The input has the ids with the real image token put in, and each image's pixel values, position and hash. vLLM
+        uses the hash in the keys of its encoder cache and its prefix cache.
         """
         from vllm.inputs.engine import mm_input
         from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
@@ -125,7 +134,7 @@ class VllmImageEngine(VllmEngine):
         )
 
     def _process_image(self, images: Images, number: int) -> Any:
-        """Run vLLM's processor on one image, and return the inputs for its vision tower.
+        """Run vLLM's processor on the image with the index `number`, and return its inputs for the vision encoder.
 
         Raise a `UserError` if vLLM gives the image another number of tokens than the trainer does.
         """

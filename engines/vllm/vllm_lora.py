@@ -27,7 +27,10 @@ MODEL_ARGUMENTS = (
 
 
 def why_adapter_unsupported(arguments: dict[str, Any], shapes: Shapes) -> str | None:
-    """Return why `vllm.LLM(**arguments)` could not serve the adapter that `shapes` describes, or None if it could."""
+    """Return why `vllm.LLM(**arguments)` could not serve the model's LoRA adapter unmerged, or None if it could.
+
+    `shapes` describes the model and its adapter. vLLM is not started.
+    """
     from vllm import EngineArgs
     from vllm.model_executor.model_loader.utils import get_model_cls
     from vllm.model_executor.models import supports_lora
@@ -49,7 +52,10 @@ def why_adapter_unsupported(arguments: dict[str, Any], shapes: Shapes) -> str | 
 
 
 def engine_arguments(shapes: Shapes) -> dict[str, Any]:
-    """Return the arguments for `vllm.LLM` that make room for an adapter of this rank on these kinds of layers."""
+    """Return the arguments for `vllm.LLM` that enable LoRA, for the rank and the target modules in `shapes`.
+
+    The rank is rounded up to one that vLLM supports.
+    """
     return {
         "enable_lora": True,
         "max_lora_rank": min(rank for rank in _supported_lora_ranks() if rank >= shapes.rank),
@@ -85,6 +91,10 @@ class AdapterSlot:
     """The one LoRA adapter that vLLM serves, whose weights are replaced through vLLM's private adapter manager."""
 
     def __init__(self, llm: Any, model: Any) -> None:
+        """Get hold of vLLM's private LoRA manager, and make the `LoRARequest` that selects the one adapter.
+
+        `llm` is the `vllm.LLM`, and `model` is the module inside it. No weights are loaded yet.
+        """
         from vllm.lora.request import LoRARequest
 
         (self.manager,) = llm.collective_rpc(lambda worker: worker.model_runner.lora_manager._adapter_manager)
@@ -95,9 +105,9 @@ class AdapterSlot:
         self.staged: StagedAdapter | None = None
 
     def try_activate(self, factors: Factors, network: Network) -> str | None:
-        """Load these LoRA matrices as `activate` does. Return None, or a phrase with the error if vLLM refuses them.
+        """Replace vLLM's LoRA adapter by these matrices. Return None, or a phrase with the error if vLLM refuses them.
 
-        vLLM refuses, for example, an adapter on a layer that it holds in several parts.
+        vLLM refuses, for example, an adapter on a layer that it holds in several parts. Running out of memory raises.
         """
         try:
             self.activate(factors, network)
@@ -113,10 +123,11 @@ class AdapterSlot:
             self.manager.remove_adapter(ADAPTER_ID)
 
     def load(self, network: Network, bucket_bytes: int, is_new_base: bool) -> None:
-        """All-gather the network's current adapter, and load it into vLLM. All ranks must call this.
+        """All-gather the network's current LoRA adapter, and load it into vLLM. All ranks must call this.
 
-        `is_new_base` says that the base weights were just loaded. The network or vLLM's memory may then differ from
-        those of the last call, so the copies that `StagedAdapter` recorded cannot be repeated.
+        An adapter in one flat parameter goes through fixed buffers, whose copies into vLLM are recorded once and then
+        replayed. `is_new_base` says that vLLM's base weights were just loaded, and discards that recording. Any other
+        adapter is gathered in buckets of `bucket_bytes`.
         """
         is_one_flat_tensor = list(network.trained()) == [FLAT]
         if is_one_flat_tensor:
@@ -129,7 +140,7 @@ class AdapterSlot:
             self.activate(factors, network)
 
     def activate(self, factors: Factors, network: Network) -> None:
-        """Replace vLLM's adapter by one with these LoRA matrices."""
+        """Replace vLLM's LoRA adapter by `factors`, which has (A, B) by layer name, with the scale already in B."""
         from vllm.lora.lora_model import LoRAModel
         from vllm.lora.lora_weights import LoRALayerWeights
 

@@ -36,11 +36,15 @@ class StockClasses:
     """
 
     def __init__(self, skeleton: nn.Module) -> None:
+        """Record the bases and attributes of each transformers class in this model, before vLLM modifies them."""
         classes = {type(module) for module in skeleton.modules() if type(module).__module__.startswith("transformers.")}
         self.snapshots = {cls: _ClassSnapshot(cls.__bases__, dict(vars(cls))) for cls in classes}
 
     def restore(self, vllm_model: nn.Module) -> None:
-        """Restore each class that vLLM modified, and move the changes to a subclass that only vLLM's modules use."""
+        """Undo vLLM's changes to transformers' model classes, so that the trainer can go on using those classes.
+
+        The changes move to a new subclass of each, and the modules of `vllm_model` are switched to that subclass.
+        """
         for cls, original in self.snapshots.items():
             if cls.__bases__ == original.bases:
                 continue

@@ -24,10 +24,10 @@ MAX_CLONED_ELEMENTS = 2**22
 
 
 def require_layerwise_reload() -> None:
-    """Select vLLM's layerwise reload, which this module is written for. Call this before vLLM builds the model.
+    """Set VLLM_RELOAD_MODE to "layerwise" if this vLLM knows it, and raise `UserError` if the user set another mode.
 
-    From 0.35 on, vLLM prefers a "direct" reload, which writes into the parameters in place. In that mode, this module
-    could not tell a parameter that vLLM computes from one that the sync forgot.
+    Call this before vLLM builds the model. From 0.35 on, vLLM prefers a "direct" reload of weights, in which a
+    parameter that vLLM computes could not be told from one that a weight sync forgot.
     """
     from vllm import envs
 
@@ -45,6 +45,10 @@ class WeightLoadTracker:
     """Replaces the `load_weights` method of vLLM's model, and records in `written` which parameters it loads."""
 
     def __init__(self, model: Any) -> None:
+        """Replace the `load_weights` method of vLLM's model by this object, which records what gets loaded.
+
+        This also silences vLLM's "Failed to load weights" warnings.
+        """
         self.model = model
         self.original_load_weights = model.load_weights
         model.load_weights = self
@@ -63,9 +67,11 @@ class WeightLoadTracker:
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_about_weights)
 
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """Load these named tensors with the model's own `load_weights`, and record which parameters it wrote.
+        """Load these named tensors with the vLLM model's own `load_weights`, and record which parameters it wrote.
 
-        The result names all parameters, so that vLLM logs no warning. The engine raises for those that are `missing`.
+        The result names all parameters, loaded or not, so that vLLM logs no warning. If a write was lost because its
+        parameter was on the meta device, `must_reload_again` is set, and later calls give that parameter memory first.
+        Raise `UserError` if vLLM rejects the tensors' names.
         """
         for layer, name in self.directly_written:
             _materialize_parameter(layer, name)
@@ -97,7 +103,10 @@ class WeightLoadTracker:
         return sorted(min(names) for names in self.aliases.values() if names.isdisjoint(filled))
 
     def _find_lost_writes(self) -> list[tuple[nn.Module, str]]:
-        """Return the layer and name of each parameter that was written without its loader while it had no memory."""
+        """Return (layer, parameter name) for each parameter whose loaded value was lost on the meta device.
+
+        That happens when a vLLM model writes to the parameter directly, and not through its weight loader.
+        """
         lost = []
         for full_name, weight in self.model.named_parameters():
             if weight.is_meta and full_name in self.written:
@@ -109,7 +118,10 @@ class WeightLoadTracker:
 
 
 def _clone_small_tensors(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the named tensors, with a clone in place of each that has at most `MAX_CLONED_ELEMENTS` elements."""
+    """Yield the named tensors, with a clone in place of each that has at most 2**22 elements.
+
+    Some of vLLM's weight loaders change a small tensor in place, and the tensor may be the trainer's own.
+    """
     for name, tensor in weights:
         if tensor.numel() <= MAX_CLONED_ELEMENTS:
             yield name, tensor.clone()
@@ -125,9 +137,10 @@ def _reload_state(layer: nn.Module) -> Any:
 
 
 def _materialize_parameter(layer: nn.Module, name: str) -> None:
-    """Give memory to a parameter that a reload has put on the meta device, so that a direct write to it is kept.
+    """Replace a parameter that vLLM's weight reload put on the meta device by a real one, so writes to it are kept.
 
-    The parameter reuses the memory that it had before the reload, if the shape and the dtype are the same.
+    The parameter reuses its memory from before the reload if the shape and the dtype are the same, and is otherwise
+    zeros. The layer is also marked as partly loaded, so that vLLM rebuilds it at the end of the reload.
     """
     placeholder = getattr(layer, name)
     state = _reload_state(layer)
@@ -161,8 +174,9 @@ def _without_lora_wrappers(model: nn.Module) -> Iterator[None]:
 
 
 def _is_about_weights(record: logging.LogRecord) -> bool:
-    """Whether to keep a log record of vLLM's reload. This filter drops its "Failed to load weights" warnings.
+    """Return False for a log record that is vLLM's "Failed to load weights" warning, and True for any other.
 
-    vLLM also warns so about modules that hold only computed tables. The engine raises if a parameter is unwritten.
+    This is a logging filter. vLLM also gives that warning for modules that hold only computed tables, and the engine
+    has its own check for unwritten parameters.
     """
     return not record.getMessage().endswith(": Failed to load weights")

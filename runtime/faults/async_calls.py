@@ -34,6 +34,11 @@ class BackgroundCall:
     """Runs an awaitable on the shared event loop, under a time limit, while the caller goes on. It starts at once."""
 
     def __init__(self, limit: Limit, awaitable: Awaitable[Any]) -> None:
+        """Start the awaitable on the shared background event loop, and return without waiting for it.
+
+        Until the awaitable ends, its time limit is registered with the watchdog process, which kills this rank if an
+        overdue call holds the GIL.
+        """
         self.limit = limit
         with _LOOP_CREATION_LOCK:
             self._loop_thread = _shared_loop()
@@ -44,8 +49,8 @@ class BackgroundCall:
     def result(self) -> Any:
         """Wait for the awaitable and return its value. Raise its exception, or `TimeLimitExceeded` at the deadline.
 
-        The limit is enforced from outside the event loop, so it holds for a coroutine that blocks the loop or ignores
-        its cancellation.
+        At the deadline, the awaitable is cancelled and its subprocesses are killed. If the shared event loop is then
+        blocked, the loop is abandoned, and later calls get a new one.
         """
         try:
             value, error = self._future.result(self.limit.seconds_left)
@@ -75,7 +80,11 @@ class BackgroundCall:
         self._future.cancel()
 
     async def _value_and_error(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
-        """Await the awaitable, and return its value and exception. A late result gets a `TimeLimitExceeded`."""
+        """Await the awaitable, and return (value, None), or (None, exception) if it raises.
+
+        A value that comes after the deadline is paired with a `TimeLimitExceeded`. The subprocesses that the awaitable
+        starts are recorded, so that a timeout can kill them.
+        """
         try:
             with self.limit.processes.tracking():
                 value = await awaitable
@@ -86,7 +95,10 @@ class BackgroundCall:
         return value, None
 
     def _replace_loop_if_blocked(self) -> None:
-        """If the event loop no longer runs callbacks, abandon it, so that the next call gets a new one."""
+        """Abandon the shared event loop if it runs no callback within half a second, so later calls get a new one.
+
+        The old loop is told to stop, and `TimeLimitExceeded` is raised in its thread.
+        """
         loop, thread = self._loop_thread
         responded = threading.Event()
         loop.call_soon_threadsafe(responded.set)
@@ -106,9 +118,9 @@ def interrupt(thread: threading.Thread) -> None:
 
 @functools.cache
 def _shared_loop() -> _LoopThread:
-    """Return the event loop that all users' coroutines share, and start it on first use.
+    """Return the event loop that all users' coroutines share, with its daemon thread. The first call starts both.
 
-    One loop serves for the life of the process, because a client's connections belong to the loop that opened them.
+    The loop is kept from call to call, because a client's connections belong to the loop that opened them.
     """
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="rewards", daemon=True)

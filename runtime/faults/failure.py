@@ -42,9 +42,11 @@ _monitor: "_FailureMonitor | None" = None  # set once the process group is up
 
 
 def run_ranks(work: Callable[[], int]) -> NoReturn:
-    """Start the process group, call `work`, and exit the process with the status that `work` returns.
+    """Run this rank's main function: start the process group, call `work`, and exit with the status that it returns.
 
-    If `work` raises on any rank, or a rank dies, the run ends on all ranks.
+    Secrets are redacted from stdout and stderr from here on. If `work` raises on any rank, the cause is printed once,
+    and all ranks try to write an emergency checkpoint and exit with status 1. If a rank dies, the others exit too.
+    Processes that the rank has started are killed at its exit.
     """
     global _monitor
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -60,9 +62,10 @@ def run_ranks(work: Callable[[], int]) -> NoReturn:
 
 
 def abort(message: str, is_root_cause: bool = True) -> NoReturn:
-    """End the run on all ranks with this error message, after an emergency checkpoint. Any thread may call this.
+    """Print this error message with secrets redacted, try an emergency checkpoint, and exit all ranks with status 1.
 
-    Pass `is_root_cause=False` for an error that another rank's failure may have caused, such as a broken collective.
+    Any thread may call this. Pass `is_root_cause=False` for an error that another rank's failure may have caused, such
+    as a broken collective. If another rank has indeed failed, its message is printed and this one is not.
     """
     message = redaction.redact(message)
     if _monitor is None:
@@ -81,6 +84,11 @@ class _FailureMonitor:
     """
 
     def __init__(self, store: dist.Store) -> None:
+        """Start a background thread that ends this rank if the previous rank, in a ring of all ranks, fails or dies.
+
+        This creates two gloo groups, one for the ring and one for an emergency checkpoint, so all ranks must call this.
+        A single rank gets no thread and no groups. Through `store`, the ranks agree on a failure's message.
+        """
         self.store = store
         self.world_size = ranks.world_size()
         self.previous_rank = (ranks.rank() - 1) % self.world_size
@@ -95,7 +103,10 @@ class _FailureMonitor:
             self.listener.start()
 
     def finish(self) -> None:
-        """Stop monitoring, once every rank has finished its work. All ranks must call this."""
+        """Wait for all ranks to finish their work, then end the threads that watch for a failed rank.
+
+        All ranks must call this.
+        """
         if self.world_size > 1:
             ranks.all_gather(None)
             dist.send(torch.tensor([STATUS_FINISHED]), self.next_rank, group=self.ring_group)
@@ -104,13 +115,20 @@ class _FailureMonitor:
                 ranks.all_gather(None)
 
     def report_failure(self, message: str, is_root_cause: bool) -> NoReturn:
-        """End the run because of an error on this rank, unless that error only follows from another rank's failure."""
+        """End the run because of an error on this rank: tell the other ranks, try an emergency checkpoint, and exit.
+
+        Unless `is_root_cause`, this first waits a second for news that another rank has failed. If that news comes,
+        this thread blocks for ever, and the listening thread exits with the other rank's error.
+        """
         if not is_root_cause and self.world_size > 1 and self.other_rank_failed.wait(1.0):
             threading.Event().wait()  # This blocks for ever. The listener thread reports the real cause and exits.
         self._save_and_exit(message)
 
     def _listen_to_previous_rank(self) -> None:
-        """Wait for the previous rank's status, and end this rank if that one has failed or died."""
+        """Block until the previous rank in the ring of ranks ends, and return if that rank finished normally.
+
+        If it failed or died, pass the failure on, write an emergency checkpoint if possible, and exit this process.
+        """
         status = torch.tensor([STATUS_FAILED])  # The value stays if the connection breaks.
         with contextlib.suppress(RuntimeError):
             dist.recv(status, self.previous_rank, group=self.ring_group)
@@ -121,7 +139,12 @@ class _FailureMonitor:
             self._save_and_exit(message, blames_previous_rank=True)
 
     def _save_and_exit(self, message: str, blames_previous_rank: bool = False) -> NoReturn:
-        """Pass the failure on to the next rank, write an emergency checkpoint if that is possible, and exit."""
+        """Pass the failure on to the next rank, write an emergency checkpoint if possible, and exit with status 1.
+
+        Before the exit, this runs the registered clean-up functions, and writes the run's first error message to
+        torchrun's error file. The rank that reported first also prints that message. `blames_previous_rank` says that
+        `message` reports the previous rank's death. If that is the first report, this rank attempts no checkpoint.
+        """
         self.exit_lock.acquire()  # The lock is never released, so that only one thread ends this rank.
         message, is_first_report = self._agree_on_cause(message, blames_previous_rank)
         if self.world_size > 1:
@@ -144,7 +167,11 @@ class _FailureMonitor:
         _exit(1)
 
     def _agree_on_cause(self, message: str, blames_previous_rank: bool) -> tuple[str, bool]:
-        """Return the run's cause of failure, which is the first message to reach the store, and whether it is ours."""
+        """Offer `message` to the ranks' shared store as the cause of the run's failure. The first rank's offer wins.
+
+        Return the winning message, and whether this rank was the first. The store also counts this rank as having read
+        the cause, and the dead previous rank too if the winning message `blames_previous_rank`.
+        """
         is_first_report = True
         with contextlib.suppress(RuntimeError):  # The store goes away if the rank that hosts it is killed.
             is_first_report = self.store.add("failures", 1) == 1
@@ -165,7 +192,7 @@ class _FailureMonitor:
 
 
 def _run_clean_ups() -> None:
-    """Call each of `CLEAN_UPS` on another thread and wait for it for a limited time, since a user's code may hang."""
+    """Call each registered clean-up function on a thread of its own, and wait up to 10 seconds for each in turn."""
     for clean_up in list(CLEAN_UPS):
         thread = threading.Thread(target=clean_up, daemon=True)
         thread.start()
@@ -173,7 +200,11 @@ def _run_clean_ups() -> None:
 
 
 def _describe(error: BaseException) -> str:
-    """Return the text to print for an exception that ends the run. Only an unexpected one gets a traceback."""
+    """Return the text to print for an exception that ends the run.
+
+    A `UserError` or Ctrl-C gives a short message. Any other exception gives the rank and the traceback, followed by
+    advice on settings if memory ran out.
+    """
     if isinstance(error, UserError):
         return f"error: {error}"
     if isinstance(error, KeyboardInterrupt):
@@ -198,12 +229,13 @@ def _summarize(message: str) -> str:
 
 
 def _print_error(message: str) -> None:
+    """Print the message to stderr, and ignore an `OSError` in doing so."""
     with contextlib.suppress(OSError):  # The log may be on the disk that is full.
         print(f"\n{message}", file=sys.stderr, flush=True)
 
 
 def _rank_process_id() -> str:
-    """Return this rank's value of `watchdog.RANK_VARIABLE`: its pid and its start time."""
+    """Return "PID-START_TIME" for this process. In an environment variable, that marks the processes that it starts."""
     return f"{os.getpid()}-{RANK_START_TIME}"
 
 

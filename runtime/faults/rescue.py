@@ -46,16 +46,19 @@ _LOCK = threading.Lock()
 
 
 def offer(step: int, save: Callable[[ranks.ProcessGroup], Path]) -> None:
-    """Declare that if the run fails from now on, calling `save` writes an emergency checkpoint of this step."""
+    """Register `save` as the function that writes an emergency checkpoint of this training step, if the run fails.
+
+    It replaces any earlier one. `save` takes a process group, and returns the checkpoint's path.
+    """
     with _LOCK:
         _STATE.savable = SavableStep(step, save)
         _STATE.is_updating = False
 
 
 def withdraw(for_update: bool = False) -> None:
-    """Declare that no emergency checkpoint may be written until the next `offer`.
+    """Unregister the function that writes an emergency checkpoint, so that a failure saves nothing for now.
 
-    `for_update` says that the reason is an optimizer step, which a failure's message then mentions.
+    `for_update` says that the reason is an optimizer step in progress, which a failure's message then mentions.
     """
     with _LOCK:
         _STATE.savable = None
@@ -63,7 +66,7 @@ def withdraw(for_update: bool = False) -> None:
 
 
 def block_if_run_has_failed() -> None:
-    """Block for ever if another thread has begun the emergency save. Otherwise return at once."""
+    """Block for ever if another thread has begun to write an emergency checkpoint. Otherwise return at once."""
     with _LOCK:
         pass
 
@@ -72,7 +75,7 @@ def block_if_run_has_failed() -> None:
 def swapped(swap: Callable[[], None]) -> Iterator[None]:
     """Put other weights in the model for the block: call `swap` before it, and again after it to swap them back.
 
-    If the run fails inside the block, the emergency save swaps the weights back before it writes them.
+    If the block raises, the weights stay swapped here. The emergency checkpoint swaps them back before it is written.
     """
     with _LOCK:
         _run_swap(swap)
@@ -83,7 +86,11 @@ def swapped(swap: Callable[[], None]) -> Iterator[None]:
 
 
 def save_emergency_checkpoint(group: ranks.ProcessGroup, cause: str, report: Callable[[str], None]) -> None:
-    """Save the step that was last offered, and tell the user through `report`. The process must exit afterwards.
+    """After a failure, write a checkpoint of the last finished step, with the function that `offer` registered.
+
+    Weights that were temporarily swapped out are put back first. `report` gets the messages for the user: the `cause`,
+    and then the path or why the save failed. A failed save does not raise. This takes a lock for good, which keeps the
+    main thread from changing the weights, so the process must exit afterwards.
 
     All ranks must call this. A rank that has no step to save returns at once, and its exit then breaks the collective
     in which the other ranks wait.
@@ -115,7 +122,10 @@ def save_emergency_checkpoint(group: ranks.ProcessGroup, cause: str, report: Cal
 
 
 def _run_swap(swap: Callable[[], None]) -> None:
-    """Call `swap` with the offer withdrawn, since a failure halfway leaves weights that are not fit to save."""
+    """Call `swap`, which exchanges the model's weights, with emergency checkpoints disabled during the call.
+
+    If `swap` raises, they stay disabled, since half-swapped weights are not fit to save.
+    """
     savable = _STATE.savable
     _STATE.savable = None
     swap()
@@ -123,7 +133,7 @@ def _run_swap(swap: Callable[[], None]) -> None:
 
 
 def _wait_for_gpu() -> None:
-    """Wait until the GPU has finished its queued work, or raise after `GPU_WAIT_SECONDS`."""
+    """Wait until this rank's GPU, if any, has finished its queued work. Raise `RuntimeError` after 30 seconds."""
     if not torch.cuda.is_available():
         return
     thread = threading.Thread(target=torch.cuda.synchronize, args=(ranks.device(),), daemon=True)
@@ -137,6 +147,7 @@ class StopRequest:
     """Catches SIGTERM and SIGUSR1, which ask the loop to save a checkpoint and exit after the current step."""
 
     def __init__(self) -> None:
+        """Install handlers for SIGTERM and SIGUSR1 that only record the signal, so that training can save and stop."""
         self._received_signal = 0
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._record)

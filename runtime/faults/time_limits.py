@@ -66,6 +66,10 @@ class Limit:
     owns_processes: bool = True
 
     def __post_init__(self) -> None:
+        """Start the time limit's clock: set its deadline and its grace period, and give it a unique number.
+
+        This also creates the tracker of the call's subprocesses. With `seconds` None, 0 or huge, there is no deadline.
+        """
         seconds = self.seconds if self.seconds and self.seconds < UNLIMITED_SECONDS else math.inf
         self.number = next(_LIMIT_NUMBERS)
         self.deadline = time.monotonic() + seconds
@@ -73,7 +77,11 @@ class Limit:
         self.grace_seconds = min(max(LEAST_GRACE, seconds / 10), MOST_GRACE)
 
     def kill_processes(self) -> None:
-        """Kill the processes that the call under this limit has started."""
+        """Kill the subprocesses that the call under this time limit has started, and their descendants.
+
+        If `owns_processes` is set, every child process that started during the call and that no call has recorded is
+        killed too.
+        """
         self.processes.kill(include_untracked=self.owns_processes)
 
     @property
@@ -103,9 +111,11 @@ class TimeLimitExceeded(BaseException):
 
 
 def call_within(limit: Limit, function: Callable[[], T]) -> T:
-    """Call `function` on this thread and return its result, or raise `TimeLimitExceeded` at the deadline.
+    """Call `function` on this thread and return its result, or raise `TimeLimitExceeded` if it passes the deadline.
 
-    Only a call on the main thread can be interrupted. The processes that an interrupted call has started are killed.
+    On the main thread, a signal from a watchdog process interrupts the call, and the call's subprocesses are killed. On
+    another thread, the exception comes only when the call ends. A call that is still running after the limit's grace
+    period ends the whole training run.
     """
     if not limit.is_set:
         return function()
@@ -144,16 +154,17 @@ def call_within(limit: Limit, function: Callable[[], T]) -> T:
 
 
 def start_watching(limit: Limit) -> None:
-    """Tell the watchdog of a call that runs on another thread, so that it kills the rank if the call holds the GIL.
+    """Register the time limit of a call on another thread with the watchdog process, if the limit has a deadline.
 
-    In every other case the caller must enforce the limit itself.
+    The watchdog kills this rank if the overdue call holds the GIL. In every other case the caller must enforce the
+    limit itself.
     """
     if limit.is_set:
         _watchdog_client().add(limit, blocks_caller=False)
 
 
 def stop_watching(limit: Limit) -> None:
-    """Tell the watchdog that a call which was passed to `start_watching` has ended or has been given up."""
+    """Unregister a time limit from the watchdog process, because its call has ended or has been given up."""
     if limit.is_set:
         _watchdog_client().remove(limit)
 
@@ -169,33 +180,40 @@ class _WatchdogClient:
     """Starts the watchdog process, keeps it informed of the active limits, and carries out its requests."""
 
     def __init__(self) -> None:
+        """Start the watchdog process, which enforces time limits, and a daemon thread that carries out its requests."""
         self.active: dict[int, _ActiveLimit] = {}  # by the limit's number
         self.lock = threading.RLock()
         self._start_watchdog()
         threading.Thread(target=self._serve_requests, name="time limits", daemon=True).start()
 
     def add(self, limit: Limit, blocks_caller: bool) -> None:
-        """Have the watchdog enforce this limit."""
+        """Record this time limit as active, and send the updated limits to the watchdog process that enforces them.
+
+        `blocks_caller` says that the call runs on its caller's thread, so that the run must end if the call hangs.
+        """
         with self.lock:
             self.active[limit.number] = _ActiveLimit(limit, blocks_caller)
             self._send_limits()
 
     def remove(self, *limits: Limit) -> None:
-        """Have the watchdog stop enforcing these limits."""
+        """Drop these time limits from the active ones, and send the remaining limits to the watchdog process."""
         with self.lock:
             for limit in limits:
                 self.active.pop(limit.number, None)
             self._send_limits()
 
     def _start_watchdog(self) -> None:
-        """Start the process that ends this rank if a call hangs beyond the reach of a signal."""
+        """Start the watchdog subprocess, which signals this rank when a call is overdue, and at last kills it."""
         command = [sys.executable, "-P", watchdog.__file__, str(os.getpid()), str(failure.RANK_START_TIME)]
         self.process: Any = subprocess.Popen(
             command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
 
     def _send_limits(self) -> None:
-        """Write the active limits with the earliest deadlines to the watchdog, as one line of JSON."""
+        """Write the 16 active time limits with the earliest deadlines to the watchdog process, as one line of JSON.
+
+        Each limit comes with the error message, with secrets redacted, that the watchdog prints if it kills this rank.
+        """
         earliest = heapq.nsmallest(MAX_WATCHED_LIMITS, self.active.values(), key=lambda active: active.limit.deadline)
         watched = []
         for limit, _ in earliest:
@@ -210,7 +228,10 @@ class _WatchdogClient:
             self.process.stdin.write(json.dumps(watched).encode() + b"\n")
 
     def _serve_requests(self) -> None:
-        """Read and carry out the watchdog's requests for ever, and restart the watchdog if a signal has ended it."""
+        """Read and carry out, for ever, the watchdog process's requests to kill a call's subprocesses or end the run.
+
+        If a signal ends the watchdog, it is restarted. If it exits with an error, the training run is aborted.
+        """
         while True:
             for line in self.process.stdout:
                 request, number = line.decode().split()
@@ -225,7 +246,11 @@ class _WatchdogClient:
                 self._send_limits()
 
     def _carry_out(self, request: str, limit: Limit, blocks_caller: bool) -> None:
-        """Act on the watchdog's request about an overdue call: kill the call's processes, or end the run."""
+        """Act on the watchdog process's request about an overdue call: kill the call's subprocesses, or abort the run.
+
+        Either happens only if `blocks_caller`, which says that the call runs on its caller's thread. For a call on
+        another thread, a request to kill is ignored, and a request to abort only unregisters the limit.
+        """
         if request == watchdog.END_PROCESSES:
             if blocks_caller:
                 # No signal interrupts `os.system`, but the death of its process does. Finding the process may take a
@@ -241,7 +266,7 @@ class _WatchdogClient:
 
 @functools.cache
 def _watchdog_client() -> _WatchdogClient:
-    """Return this process's one client. The first call starts the watchdog."""
+    """Return this process's one connection to the watchdog process that enforces time limits, started on first use."""
     return _WatchdogClient()
 
 
@@ -252,6 +277,7 @@ class CallProcesses:
     """
 
     def __init__(self) -> None:
+        """Note the start time of a call of a user's function, and give the call an id. It has no subprocesses yet."""
         self.start_time = time.clock_gettime(watchdog.PROCESS_CLOCK)
         self.call_id = f"{os.getpid()}-{next(_CALL_NUMBERS)}"  # the value of `CALL_VARIABLE` in the call's processes
         self.tracked: list[psutil.Process] = []  # the processes that the call has started through `subprocess.Popen`
@@ -261,19 +287,20 @@ class CallProcesses:
         self.earlier_pids: Collection[int] = ()
 
     def claim_current_thread(self, earlier_pids: Collection[int]) -> None:
-        """Count the children of the current thread as this call's, except `earlier_pids`, which it had before the call.
+        """Count the current thread's child processes as this call's, so that they are killed if the call times out.
 
-        Use this only for a call that has its thread to itself.
+        `earlier_pids` are the children that the thread had before the call, which are spared. Use this only for a call
+        that has its thread to itself.
         """
         self.thread_id = threading.get_native_id()
         self.earlier_pids = earlier_pids
 
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
-        """Record every process that the block starts through `subprocess.Popen` as this call's.
+        """Record every process that the block starts through `subprocess.Popen`, so that `kill` can end it later.
 
-        Enter the block in the thread or coroutine that makes the call. Blocks nest, as a task's call encloses the calls
-        of its rewards, and a process is then recorded for each enclosing call.
+        The first use patches `Popen` for the whole process. Enter the block in the thread or coroutine that makes the
+        call. Blocks nest, and a process is then recorded for each enclosing block.
         """
         _wrap_popen()
         outer_calls = _CURRENT_CALLS.get()
@@ -284,7 +311,7 @@ class CallProcesses:
             _CURRENT_CALLS.set(outer_calls)
 
     def kill(self, include_untracked: bool) -> None:
-        """Kill the processes that the call has started, and their descendants.
+        """Kill the subprocesses that this call of a user's function has started, and their descendants.
 
         `include_untracked` adds every child process that has started since the call began and that no call has tracked.
         """
@@ -318,7 +345,11 @@ def children_of_thread(thread_id: int) -> list[int]:
 
 @functools.cache
 def _wrap_popen() -> None:
-    """Patch `subprocess.Popen`, once, to record each new process for the calls that are `tracking` at that moment."""
+    """Patch `subprocess.Popen`, once, to record each new process for the time-limited calls within which it starts.
+
+    Unless `Popen` is given an `env`, such a process also gets an environment variable with the innermost call's id, by
+    which its orphaned descendants can be found.
+    """
     original_init = subprocess.Popen.__init__
 
     @functools.wraps(original_init)
@@ -341,7 +372,10 @@ def _wrap_popen() -> None:
 
 
 def _reset_after_fork() -> None:
-    """Give a forked child its own watchdog, and a new lock, since the thread that may have held the old one is gone."""
+    """In a forked child, forget the parent's watchdog process, and replace the lock around `subprocess.Popen`.
+
+    The child starts its own watchdog when it needs one. The thread that may have held the old lock is gone.
+    """
     global _POPEN_LOCK
     _watchdog_client.cache_clear()
     _POPEN_LOCK = threading.RLock()

@@ -73,7 +73,11 @@ def processes_with_variable(variable: str, value: str, since: float) -> list[psu
 
 
 def kill_with_descendants(processes: list[psutil.Process]) -> None:
-    """Kill these processes and all their descendants, except those that `SELF_ENDING` names."""
+    """Send SIGKILL to these processes and all their descendants.
+
+    W&B's service, multiprocessing's resource tracker and the time limits' watchdog are spared, since they exit by
+    themselves.
+    """
     targets = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -86,7 +90,10 @@ def kill_with_descendants(processes: list[psutil.Process]) -> None:
 
 
 def _has_started_since(process: psutil.Process, since: float) -> bool:
-    """Whether the process started at or after the time `since`."""
+    """Whether the process started at or after the time `since`, which on Linux is in seconds after boot.
+
+    A process that has gone, or cannot be inspected, gives False.
+    """
     try:
         start_time = process.create_time()
         if sys.platform == "linux":  # There, `PROCESS_CLOCK` counts from boot.
@@ -115,7 +122,12 @@ def write_torchrun_error_file(message: str) -> None:
 
 
 def enforce_limits(rank_pid: int, rank_start_time: float) -> None:
-    """Run the watchdog's loop: read the rank's limits from stdin and act on overdue ones, until the rank has ended."""
+    """Run the watchdog's loop until the rank's process ends: read its time limits from stdin, and act on overdue ones.
+
+    While a limit is overdue, the rank gets SIGURG every 0.1 seconds. After half the limit's grace period, a line on
+    stdout asks the rank to kill the call's subprocesses, and after the whole period, to end the run. After twice the
+    period, this reports the limit's error message, and kills the rank and its children since `rank_start_time`.
+    """
     stdin = 0
     buffer = b"\n"  # the last complete line that was read, and then any start of the next line
     limits: list[WatchedLimit] = []
@@ -151,7 +163,10 @@ def enforce_limits(rank_pid: int, rank_start_time: float) -> None:
 
 
 def main() -> None:
-    """Watch a rank, then kill the processes that it has left behind. The arguments are its pid and its start time."""
+    """Enforce a training process's time limits until it ends, then kill the processes that it has left behind.
+
+    The command-line arguments are that process's pid and its start time.
+    """
     rank_pid = int(sys.argv[1])
     rank_start_time = float(sys.argv[2])
     enforce_limits(rank_pid, rank_start_time)

@@ -55,7 +55,11 @@ class _RunningJob:
     awaitable: Any = None  # Once the function has returned an awaitable, the job's thread enforces the limit itself.
 
     def call_on_main_thread(self) -> JobOutcome | None:
-        """Call the job's function and return the outcome, or None if it gave an awaitable for `run_on_thread`."""
+        """Call the job's function under its time limit, apply `job.then` to the result, and return the outcome.
+
+        Any exception but Ctrl-C goes into the outcome. If the function returns an awaitable, that is stored for a
+        worker thread to await, and the result is None.
+        """
         try:
             self.limit.processes.claim_current_thread(children_of_thread(threading.get_native_id()))
             value = call_within(self.limit, self.job.function)
@@ -69,7 +73,11 @@ class _RunningJob:
             return self.outcome(None, error)
 
     def run_on_thread(self, earlier_pids: list[int]) -> JobOutcome:
-        """Run the job to its end on a worker thread. `earlier_pids` are the children that the thread already has."""
+        """Call the job's function on this worker thread, or take the awaitable that it gave, and return the outcome.
+
+        An awaitable is run on the shared event loop, and `job.then` is applied to the result. Any exception goes into
+        the outcome. `earlier_pids` are the child processes that the thread already has, which a timeout must not kill.
+        """
         try:
             self.limit.processes.claim_current_thread(earlier_pids)
             with self.limit.processes.tracking():
@@ -86,7 +94,10 @@ class _RunningJob:
             return self.outcome(None, error)
 
     def outcome(self, value: Any, error: BaseException | None) -> JobOutcome:
-        """Return the outcome of the job if it ends now. Past the deadline, its error is always `TimeLimitExceeded`."""
+        """Return a `JobOutcome` with this value, this error and the seconds since the job began.
+
+        Past the deadline, the error is replaced by `TimeLimitExceeded`.
+        """
         if self.limit.has_passed:
             error = TimeLimitExceeded(self.limit)
         return JobOutcome(value, error, time.monotonic() - self.start_time)
@@ -107,6 +118,11 @@ class Workers(Generic[Owner]):
     """
 
     def __init__(self, concurrency: int | None) -> None:
+        """Set up an empty scheduler for calls of users' tools and environments, of which `concurrency` may run at once.
+
+        With None, plain calls run one at a time on the main thread, and only async calls and those that are marked as
+        safe run concurrently.
+        """
         self.concurrency = concurrency
         self.waiting = collections.deque[tuple[Owner, Job]]()
         self.running: dict[Owner, _RunningJob] = {}  # only the jobs that run on worker threads
@@ -119,16 +135,21 @@ class Workers(Generic[Owner]):
         return bool(self.waiting or self.running)
 
     def submit(self, owner: Owner, job: Job) -> None:
-        """Start the job on its owner's thread if it can start now, and otherwise queue it for `poll` to start."""
+        """Start the job (a call of a user's function) on the thread of its owner, such as an episode, or queue it.
+
+        The job is queued for `poll` if it needs the main thread, or if too many jobs are running.
+        """
         if not self._needs_main_thread(job) and self._has_room_for(job):
             self._start_on_thread(owner, _start_clock(job, owns_processes=False))
         else:
             self.waiting.append((owner, job))
 
     def poll(self, wait: bool) -> list[tuple[Owner, JobOutcome]]:
-        """Run or start the queued jobs, and return the outcomes of all jobs that have ended or timed out.
+        """Run or start the queued jobs, and return (owner, outcome) for each job that has ended or timed out.
 
-        With `wait`, and no outcome so far, this blocks for up to `POLL_SECONDS` until a job ends.
+        A job that needs the main thread runs inside this call. A timed-out job's subprocesses are killed, and its
+        thread, if still busy, is interrupted and abandoned. With `wait`, and no outcome so far, this blocks for up to
+        0.05 seconds until a job ends.
         """
         main_thread_outcomes = self._start_waiting_jobs()
         thread_outcomes = self._collect_from_threads(wait=wait and not main_thread_outcomes)
@@ -145,7 +166,7 @@ class Workers(Generic[Owner]):
         return list((main_thread_outcomes | thread_outcomes).items())
 
     def release(self, owner: Owner) -> None:
-        """Let the owner's thread end after its current job, if the owner has a thread."""
+        """Forget any worker thread of this owner, such as an episode, and let it end after its current job."""
         if owner in self.threads:
             self.threads.pop(owner).jobs.put(None)
 
@@ -160,7 +181,10 @@ class Workers(Generic[Owner]):
             running.limit.kill_processes()
 
     def _collect_from_threads(self, wait: bool) -> dict[Owner, JobOutcome]:
-        """Return the outcomes that worker threads have reported. With `wait`, block briefly for the first one."""
+        """Take the finished jobs' outcomes from the worker threads' queue, and return them by the jobs' owners.
+
+        Outcomes of abandoned jobs are dropped. With `wait`, block briefly for the first outcome.
+        """
         outcomes: dict[Owner, JobOutcome] = {}
         with contextlib.suppress(queue.Empty):
             while self.running:
@@ -170,16 +194,25 @@ class Workers(Generic[Owner]):
         return outcomes
 
     def _abandon_thread(self, owner: Owner) -> None:
-        """Interrupt the owner's thread and forget it. A thread in a system call is interrupted when that returns."""
+        """Raise `TimeLimitExceeded` in the worker thread that runs this owner's jobs, tell it to end, and forget it.
+
+        A thread in a system call gets the exception when that call returns.
+        """
         async_calls.interrupt(self.threads[owner].thread)
         self.release(owner)
 
     def _needs_main_thread(self, job: Job) -> bool:
-        """Whether the job must run on the main thread, because calls are not known to be safe to run at once."""
+        """Whether the job needs the main thread: `concurrency` is 1, or is None and the job has no `safe_at_once`.
+
+        A job's `safe_at_once` is the number of concurrent calls that its function declares to be safe.
+        """
         return self.concurrency == 1 or (self.concurrency is None and job.safe_at_once is None)
 
     def _has_room_for(self, job: Job) -> bool:
-        """Whether the job may start now, within `concurrency` and within its own `safe_at_once`."""
+        """Whether the job may start now, without exceeding `concurrency` or the job's own limit `safe_at_once`.
+
+        `concurrency` caps all running jobs. `safe_at_once` caps the running jobs that have such a limit.
+        """
         if self.concurrency is not None and len(self.running) >= self.concurrency:
             return False
         if job.safe_at_once is None:
@@ -188,7 +221,11 @@ class Workers(Generic[Owner]):
         return num_running < job.safe_at_once
 
     def _start_waiting_jobs(self, may_use_main_thread: bool = True) -> dict[Owner, JobOutcome]:
-        """Start each waiting job that has room, and return the outcomes of those that ended on the main thread."""
+        """Start each queued job that the concurrency limits allow, and return the main-thread jobs' outcomes by owner.
+
+        A job that needs the main thread runs inside this call, or stays queued without `may_use_main_thread`. Any other
+        job, and any awaitable that a main-thread job returns, goes to its owner's worker thread.
+        """
         outcomes = {}
         for _ in range(len(self.waiting)):
             owner, job = self.waiting.popleft()
@@ -206,7 +243,10 @@ class Workers(Generic[Owner]):
         return outcomes
 
     def _start_on_thread(self, owner: Owner, running: _RunningJob) -> None:
-        """Hand the job to its owner's thread, and start that thread if the owner has none."""
+        """Hand the job to the worker thread of its owner, such as an episode, and start that thread if there is none.
+
+        The job is recorded as running, and its time limit is registered with the watchdog process.
+        """
         if owner not in self.threads:
             jobs = queue.SimpleQueue[_RunningJob | None]()
             thread = threading.Thread(target=self._run_jobs, args=(owner, jobs), name="tool", daemon=True)
@@ -217,7 +257,10 @@ class Workers(Generic[Owner]):
         self.threads[owner].jobs.put(running)
 
     def _run_jobs(self, owner: Owner, jobs: queue.SimpleQueue[_RunningJob | None]) -> None:
-        """Run one owner's jobs in turn on this worker thread, until the thread is released or interrupted."""
+        """Run the jobs from the queue in turn on this worker thread, and put each outcome in `self.results`.
+
+        A timed-out job's subprocesses are killed. The loop ends at a None in the queue, or when it is interrupted.
+        """
         child_pids: list[int] = []
         with contextlib.suppress(TimeLimitExceeded):
             while running := jobs.get():
@@ -230,5 +273,8 @@ class Workers(Generic[Owner]):
 
 
 def _start_clock(job: Job, owns_processes: bool) -> _RunningJob:
-    """Return the job as a running one, with a copy of its limit whose clock starts now."""
+    """Wrap the job as a `_RunningJob`, with a copy of its time limit that counts from now. The job is not yet called.
+
+    With `owns_processes`, a timeout also kills new child processes that no call has recorded as its own.
+    """
     return _RunningJob(job, replace(job.limit, owns_processes=owns_processes), time.monotonic())

@@ -38,6 +38,11 @@ class Health:
     def __init__(
         self, history: Iterable[Mapping[str, Any]], max_new_tokens: int, max_failed_shares: Mapping[str, float]
     ) -> None:
+        """Set up the checks that warn when a training phase's metrics look wrong.
+
+        `history` has the metrics lines from before a resume, from which the starting entropy is taken.
+        `max_failed_shares` has, for each reward function, the fraction of samples on which it may fail.
+        """
         self.max_new_tokens = max_new_tokens
         self.max_failed_shares = max_failed_shares
         self.kinds_warned_of: set[str] = set()
@@ -49,8 +54,9 @@ class Health:
     def watch(self, step: int, metrics: Mapping[str, float], needs_differences: bool, has_sampled: bool) -> None:
         """Record a step's metrics, and warn of missing or equal rewards, truncated samples or collapsed entropy.
 
-        `needs_differences` says that the step could learn only from differences between a group's rewards, as in plain
-        GRPO. `has_sampled` says that a model wrote some of the step's completions.
+        Each kind of warning is printed only once. `needs_differences` says that the step could learn only from
+        differences between a group's rewards, as in plain GRPO. `has_sampled` says that a model wrote some of the
+        step's completions.
         """
         self.recent_metrics.append(metrics)
         if are_all_rewards_none(metrics):
@@ -64,9 +70,10 @@ class Health:
         self._warn_if_entropy_has_collapsed(step, metrics)
 
     def check_failures(self, causes: Mapping[str, str]) -> None:
-        """Warn of each reward that failed in the latest step. Raise `UserError` if one has failed too often of late.
+        """Warn, once for each, of the reward functions that failed in the latest step, or raise if one fails too often.
 
-        `causes` has the error message of each such reward, by its name. A resume starts the count of failures afresh.
+        `causes` has each such function's error message, by its name. `UserError` is raised if a function has failed on
+        more than its `max_failed_share` of the last 20 steps' samples. A resume starts that count afresh.
         """
         for name, cause in causes.items():
             failed_share = sum(line.get(f"failed/{name}", 0) for line in self.recent_metrics) / FAILURE_STEPS
@@ -82,15 +89,20 @@ class Health:
             )
 
     def warn_if_gradient_was_zero(self, history: Sequence[Mapping[str, Any]]) -> None:
-        """Warn if the gradient was 0 in every step of the finished phase, and no other warning has been printed.
+        """Warn if `grad_norm` is 0 in every logged step of `history`, unless this object has already given a warning.
 
-        A phase may be too short for any of the other warnings.
+        A training phase may be too short for any of the other warnings.
         """
         norms = [line["grad_norm"] for line in history if "grad_norm" in line]
         if norms and all(norm == 0 for norm in norms) and not self.kinds_warned_of:
             self._warn_once("zero", f"the gradient was 0 in all {len(norms)} steps, so the model has learned nothing.")
 
     def _warn_if_rewards_stay_equal(self, step: int, metrics: Mapping[str, float], needs_differences: bool) -> None:
+        """Count the consecutive steps in which all samples of each prompt got equal rewards, and warn once at 10.
+
+        The count is reset by a step that graded no sample, or that can learn without differences between rewards
+        (`needs_differences` is false).
+        """
         if needs_differences and metrics.get("reward/equal_groups") == 1 and metrics.get("reward/ungraded") != 1:
             self.steps_with_equal_rewards += 1
         else:
@@ -105,6 +117,7 @@ class Health:
             )
 
     def _warn_if_samples_are_truncated(self, step: int) -> None:
+        """Warn, once, if over half of the last 5 steps' completions were cut off at the token limit."""
         share = self._recent_mean("rollout/truncated", TRUNCATED_STEPS)
         if share is not None and share > MAX_TRUNCATED_SHARE:
             self._warn_once(
@@ -115,6 +128,10 @@ class Health:
             )
 
     def _warn_if_entropy_has_collapsed(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Warn, once, if the last 5 steps' mean entropy is near 0, or is both low and under a tenth of its start value.
+
+        The start value is the mean of the first 5 steps' entropies, which this method also records.
+        """
         if "rollout/entropy" in metrics and len(self.first_entropies) < ENTROPY_STEPS:
             self.first_entropies.append(metrics["rollout/entropy"])
         entropy = self._recent_mean("rollout/entropy", ENTROPY_STEPS)
@@ -136,15 +153,16 @@ class Health:
         return fmean(values) if len(values) == steps else None
 
     def _warn_once(self, kind: str, text: str) -> None:
+        """Print `text` as a warning on rank 0, unless a warning of this `kind` has been printed before."""
         if kind not in self.kinds_warned_of:
             self.kinds_warned_of.add(kind)
             ranks.print0(f"warning: {text}")
 
 
 def why_no_update_succeeded(history: Iterable[Mapping[str, Any]]) -> str | None:
-    """Return an error message if some agent skipped every optimizer step for a non-finite gradient, or else None.
+    """Return an error message if a trained model skipped every optimizer step for a non-finite gradient, or else None.
 
-    `history` holds all lines of a finished phase's metrics.jsonl.
+    `history` holds all lines of a finished training phase's metrics.jsonl. In a multi-agent run, each model is checked.
     """
     training_lines = [line for line in history if "skipped" in line]
     all_names = {name for line in training_lines for name in line}

@@ -28,7 +28,7 @@ def collapse_image_tokens(text: str) -> str:
 
 
 def draw_images_with_text(files: Sequence[ImageFile], text: str) -> np.ndarray:
-    """Draw thumbnails of the first images beside the start of the text, and return a [height, width, 3] array.
+    """Draw thumbnails of the first four images beside the start of the text, and return a [height, width, 3] array.
 
     Both go into one picture because a text entry in TensorBoard cannot hold an image.
     """

@@ -13,15 +13,18 @@ MAX_DEPTH = 64  # Deeper containers become "...", which also ends a value that c
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Return any value as valid JSON text with secrets redacted. `plain_data` says how values are converted."""
+    """Return any value as valid JSON text, with secrets redacted.
+
+    Arrays and tensors become lists, NaN and infinity become null, and other objects become their `str`.
+    """
     return json.dumps(plain_data(value), indent=indent, allow_nan=False)
 
 
 def plain_data(value: Any, depth: int = 0) -> Any:
-    """Convert any value to the types that JSON has, with secrets redacted.
+    """Convert any value, recursively, to the types that JSON has, with secrets redacted.
 
-    Arrays and tensors become lists, a number that is no finite float becomes None, and keys and other objects become
-    text. `depth` is the number of containers around `value`.
+    Arrays and tensors become lists, NaN, infinity and huge integers become None, and keys and other objects become
+    text. `depth` is the number of containers around `value`. A container at depth 64 becomes "...".
     """
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
@@ -43,11 +46,15 @@ def plain_data(value: Any, depth: int = 0) -> Any:
 
 
 def _key_as_text(key: Any) -> str:
+    """Return a dict key as a string, with secrets redacted. A number, None or a tuple becomes its JSON text."""
     plain_key = plain_data(key, MAX_DEPTH - 1)
     return plain_key if isinstance(plain_key, str) else json.dumps(plain_key)
 
 
 def _are_finite_numbers(items: list | tuple) -> bool:
-    """Whether the items are all ints or all floats, and so small that even the sum of their sizes is a finite float."""
+    """Whether the items are all ints or all floats, and the sum of their absolute values is finite as a float.
+
+    An empty list gives False.
+    """
     types = set(map(type, items))
     return types in ({int}, {float}) and sum(map(abs, items)) < sys.float_info.max

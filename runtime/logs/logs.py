@@ -44,11 +44,13 @@ class Logs:
         steps: int,
         earlier: Sequence[Path] | None,
     ) -> None:
-        """Open the logs in `folder`, and log the config: nested to W&B, and by dotted key and as text to TensorBoard.
+        """On rank 0, open a training phase's logs in `folder`: metrics.jsonl, TensorBoard, W&B and a progress bar.
 
-        The phase has finished `step` of its `steps` steps. `first` is the first step whose metrics will be logged, and
-        metrics that an earlier start logged from that step on are dropped. `earlier` has the folders of the phases
-        before this one, or is None if this phase does not add to the curves that span all phases of the run.
+        The config is logged too: `config` to W&B if that is on, and `flat_config` (by dotted key) and `config_text` to
+        TensorBoard. The phase has finished `step` of its `steps` steps, and `first` is the first step whose metrics
+        will be logged. On a resume, the metrics and the files of samples of the steps that will run again are deleted.
+        `earlier` has the earlier phases' folders, for TensorBoard curves that span all phases, or is None to write no
+        such curves.
         """
         self.folder = folder
         self.enabled = ranks.is_rank0()
@@ -76,7 +78,7 @@ class Logs:
         )
 
     def metrics(self, step: int, metrics: Metrics) -> None:
-        """Log a step's metrics to metrics.jsonl, TensorBoard and W&B, and advance the progress bar."""
+        """On rank 0, log a step's metrics to metrics.jsonl, TensorBoard and W&B, and advance the progress bar."""
         if not self.enabled:
             return
         json_values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
@@ -102,7 +104,7 @@ class Logs:
         self._show_samples_in_tensorboard(step, records, tag=f"{prefix}samples")
 
     def log_changes(self, step: int, changes: Sequence[tuple[str, Any, Any]]) -> None:
-        """Log how the config, or a file that it names, has changed at a resume. The changes apply after `step`.
+        """On rank 0, log how the config, or a file that it names, has changed at a resume after `step`.
 
         Each change is a key, its old value and its new value. They go to changes.jsonl, TensorBoard and the console.
         """
@@ -162,6 +164,12 @@ class TensorBoardLog:
     """
 
     def __init__(self, folder: Path, first_step: int, read_history: Callable[[], Iterable[MetricsLine]]) -> None:
+        """Open a TensorBoard writer in `folder`, and purge any earlier events from `first_step` on, as for a resume.
+
+        Damaged event files are cut back to their last complete event, with a warning if that loses scalars. Scalars
+        from before `first_step` that are lost, or all of them in a new folder, are written again from the lines of
+        metrics.jsonl that `read_history` returns.
+        """
         event_files = sorted(folder.glob("events.out.tfevents.*"))
         purge_step = first_step if event_files else 0
         for file in event_files:
@@ -195,6 +203,7 @@ class TensorBoardLog:
         self.writer.file_writer.add_summary(hparams_pb(hyperparameters, trial_id=run_name), step)
 
     def _write_scalars(self, step: int, metrics: MetricsLine) -> None:
+        """Write the metrics to TensorBoard as scalars at this step, in one event. Values that are None are skipped."""
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items() if value is not None]
         self.writer.file_writer.add_summary(Summary(value=values), step)
 
@@ -207,6 +216,11 @@ class AllPhasesTensorBoardLog(TensorBoardLog):
     """
 
     def __init__(self, phase_folder: Path, earlier_folders: Sequence[Path], first_step: int) -> None:
+        """Open the TensorBoard log whose curves span all training phases, in `tensorboard/` beside `phase_folder`.
+
+        This phase's steps are offset by the steps of the phases in `earlier_folders`. Events from this phase's
+        `first_step` on are purged, and lost earlier ones are written again from the phases' metrics.jsonl files.
+        """
         earlier_lengths = [(Progress.at_finish(folder) or Progress()).step for folder in earlier_folders]
         self.phase_index = len(earlier_folders)
         self.step_offset = sum(earlier_lengths)
@@ -223,7 +237,10 @@ class AllPhasesTensorBoardLog(TensorBoardLog):
         super().__init__(phase_folder.parent / "tensorboard", self.step_offset + first_step, read_history)
 
     def log_scalars(self, step: int, metrics: MetricsLine) -> None:
-        """Write the metrics of the phase's step `step` as scalars, at that step's place in the whole run."""
+        """Write the metrics as scalars at `step` plus the earlier training phases' steps, with this phase's index.
+
+        Step 0 of a later phase is skipped, since it is the last step of the phase before.
+        """
         if step != 0 or self.phase_index == 0:
             self._write_scalars(self.step_offset + step, {**metrics, "phase": self.phase_index})
 
@@ -234,6 +251,6 @@ def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
 
 
 def _as_code_block(text: str) -> str:
-    """Redact the text and indent it as a Markdown code block, so that TensorBoard shows it as it is."""
+    """Redact secrets in the text, and indent it as a Markdown code block, so that TensorBoard shows it as it is."""
     encodable_text = redact(text).encode(errors="replace").decode()
     return "\n".join(f"    {line}" for line in encodable_text.splitlines())

@@ -76,7 +76,10 @@ class Stopwatch:
 
     @contextmanager
     def __call__(self, part: str) -> Iterator[None]:
-        """Add the block's duration to the metric `time/PART`. At the end of the block, this waits for the GPU."""
+        """Add the block's duration to the metric `time/PART`, and label the block with that name in torch's profiler.
+
+        At the end of the block, this waits for the GPU.
+        """
         start = time.perf_counter()
         with torch.profiler.record_function(f"time/{part}"):
             yield
@@ -115,7 +118,7 @@ def with_prefix(prefix: str, metrics: Metrics) -> Metrics:
 
 
 def merge_agent_metrics(results: Sequence[Metrics]) -> Metrics:
-    """Merge the metrics of each agent's update into their means, with each agent's own values under `agent_N/`.
+    """Average the update metrics of several trained models (agents), and keep each one's own under `agent_N/`.
 
     The counts of tokens and of FLOPs are summed and not averaged. A single agent's metrics are returned as they are.
     """
@@ -155,7 +158,7 @@ def step_performance(metrics: Metrics, engine_memory: int) -> Metrics:
 
 
 def _peak_tflops_of_gpu() -> int | None:
-    """Return the current GPU's entry of `PEAK_TFLOPS`, or None if it has none."""
+    """Return the current GPU's peak dense bf16 TFLOP/s from a table of known GPUs, or None if it is not listed."""
     gpu_name = torch.cuda.get_device_name()
     for name, tflops in PEAK_TFLOPS.items():
         if name in gpu_name:
@@ -165,7 +168,10 @@ def _peak_tflops_of_gpu() -> int | None:
 
 @contextmanager
 def profiled(folder: Path, step: int, step_to_profile: int | None) -> Iterator[None]:
-    """If this is the step to profile, run the block under torch's profiler. Each rank writes a trace for Perfetto."""
+    """Run the block under torch's profiler if `step` is `step_to_profile`, and otherwise run it plainly.
+
+    Each rank writes a Chrome trace to `folder/profile/step-N-rank-R.json`.
+    """
     if step != step_to_profile:
         yield
         return

@@ -18,7 +18,10 @@ EVENT_FOOTER_BYTES = 4
 
 
 def drop_metrics_from(path: Path, first_step: int) -> list[dict[str, Any]]:
-    """Rewrite a metrics.jsonl with only its intact lines from before `first_step`, and return those lines."""
+    """Rewrite a metrics.jsonl with only its intact lines from before `first_step`, and return those lines, parsed.
+
+    A warning is printed if any earlier step has no line.
+    """
     lines = [line for line in read_metrics(path) if line["step"] < first_step]
     missing_steps = set(range(1, first_step)) - {line["step"] for line in lines}
     if missing_steps:
@@ -28,7 +31,7 @@ def drop_metrics_from(path: Path, first_step: int) -> list[dict[str, Any]]:
 
 
 def drop_samples_from(folder: Path, first_step: int) -> None:
-    """Delete the files of samples of `first_step` and later steps, and warn of earlier files that are cut short."""
+    """Delete the folder's `step-N.jsonl` files of samples from `first_step` on, and warn of truncated earlier ones."""
     for path in folder.glob("step-*.jsonl"):
         match = re.fullmatch(r"step-(\d+)", path.stem)
         if not match:

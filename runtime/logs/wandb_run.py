@@ -35,6 +35,10 @@ class WandbRun:
     """The W&B run of one phase. Its id is kept in the phase's folder, so that a restart resumes the same W&B run."""
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        """Start the Weights & Biases run of the training phase in `folder`, or resume it, and log `config` to it.
+
+        The run's id is kept in `folder/wandb/id`. Raise `UserError` if W&B does not start.
+        """
         import wandb
 
         wandb_folder = folder / "wandb"
@@ -66,13 +70,19 @@ class WandbRun:
         self.has_failed = False
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Log a step's metrics, unless W&B already has that step from before a restart, or has failed."""
+        """Log a step's metrics to W&B, unless W&B already has that step from before a restart.
+
+        An error from W&B is printed once as a warning, and all later calls do nothing.
+        """
         if step >= self.first_new_step and not self.has_failed:
             with self._tolerating_failure():
                 self.run.log(dict(metrics), step=step, commit=True)
 
     def close(self) -> None:
-        """Finish the W&B run and stop W&B's service. This is needed because the trainer runs no exit hooks."""
+        """Finish the W&B run, waiting a limited time for its upload, and stop W&B's service. Errors become a warning.
+
+        This is needed because the trainer runs no exit hooks.
+        """
         import wandb
 
         if not self.has_failed:
@@ -82,7 +92,7 @@ class WandbRun:
             wandb.teardown()
 
     def _finish_upload(self) -> None:
-        """Wait for the upload for a limited time, and say how to complete it if that time runs out."""
+        """Finish the W&B run and wait for its upload. At a timeout, warn, and give the command to upload the rest."""
         seconds = self.run.settings.finish_timeout
         folder = self.run.settings.sync_dir
         try:
@@ -110,6 +120,10 @@ class WandbRun:
 
 
 def _read_or_create_run_id(id_file: Path) -> str:
+    """Return the W&B run id in the file. If the file is missing, first write a new random id to it.
+
+    A truncated file is replaced in the same way, with a warning.
+    """
     if id_file.exists() and len(id_file.read_bytes()) < RUN_ID_LENGTH:
         ranks.print0(f"warning: {id_file} is damaged, so W&B gets a new run.")
         id_file.unlink()
@@ -120,9 +134,10 @@ def _read_or_create_run_id(id_file: Path) -> str:
 
 @contextmanager
 def _environment_for_init(cache_folder: Path) -> Iterator[None]:
-    """For the block, point W&B's cache at `cache_folder`, and redact the command line, which W&B records.
+    """For the block, point W&B's cache and data folders at `cache_folder`, and redact the secrets in `sys.argv`.
 
-    W&B's service reads the two environment variables as it starts, and would otherwise write to the home folder.
+    W&B records the command line, and would write to the home folder. A WANDB_CACHE_DIR or WANDB_DATA_DIR that the user
+    has set stays as it is.
     """
     added_variables = [name for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR") if name not in os.environ]
     for name in added_variables:
