@@ -116,6 +116,8 @@ class ImageSources:
                 Note(f"an image part's `{key}` has no effect. task.processor_kwargs sizes images.", origin)
             )
         files_by_part = [self.files(part, origin) for part in image_parts]
+        if any(len(files) > 1 for files in files_by_part):
+            raise UserError("an image part of a message holds several images. Give each image a part of its own.")
         empty_part_count = files_by_part.count([])
         if empty_part_count != len(row_images):
             raise UserError(

@@ -242,7 +242,7 @@ def _apply_schema_types(name: str, arguments: dict[str, str], tools: Tools) -> d
     for tool in tools or ():
         function = tool.get("function", tool)
         if function.get("name") == name:
-            schemas = (function.get("parameters") or {}).get("properties", {})
+            schemas = (function.get("parameters") or {}).get("properties") or {}
             break
     return {key: _parse_argument(text, _allowed_types(schemas.get(key, {}))) for key, text in arguments.items()}
 

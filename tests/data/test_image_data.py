@@ -156,6 +156,7 @@ def test_a_nodes_ranks_share_one_temporary_file(monkeypatch):
     [
         ({"prompt": "Hm?", "image": "https://localhost/1.png"}, "is a URL"),
         ({"prompt": user({"type": "image_url", "image_url": {"url": "s3://bucket/1.png"}})}, "is a URL"),
+        ({"prompt": user({"type": "image", "image": ["2.png", "2.png"]})}, "several images"),
         ({"prompt": "Hm?", "image": 7}, "task.columns"),
         ({"prompt": "Hm?", "image": "2.png", "images": ["2.png"]}, "both"),
         ({"prompt": "<image><image>", "image": "2.png"}, "2 times, for 1 image"),

@@ -130,3 +130,10 @@ def test_a_damaged_call_never_raises_and_a_result_holds_no_token(name):
 )
 def test_calls_as_models_write_them(name, text, expected):
     assert ToolCallParser(chat_of(name)).read(text, TOOLS)[1] == [ToolCall("send", arguments) for arguments in expected]
+
+
+@pytest.mark.parametrize("parameters", [None, {}, {"properties": None}])
+def test_a_schema_without_properties_leaves_values_as_they_are_spelled(parameters):
+    tools = [{"type": "function", "function": {"name": "send", "parameters": parameters}}]
+    text = "<tool_call><function=send><parameter=count>3</parameter></function>"
+    assert ToolCallParser(chat_of("qwen3_coder")).read(text, tools)[1] == [ToolCall("send", {"count": 3})]
