@@ -9,6 +9,7 @@ Shapes: T completion tokens, V vocabulary.
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -95,7 +96,8 @@ def _measure(network: Network, factors: Factors, requests: Sequence[Request], sa
     base_logp_T = _trainer_logprobs(network, requests, completions) if factors else adapted_logp_T
     gap = (vllm_logp_T - adapted_logp_T).abs().median().item()
     effect = (base_logp_T - adapted_logp_T).abs().median().item()
-    return max(ranks.all_gather(_Measurement(gap, effect)))
+    measurements = ranks.all_gather(_Measurement(gap, effect))
+    return max(measurements, key=lambda measurement: (math.isnan(measurement.gap), measurement))  # NaN is the worst.
 
 
 @torch.no_grad()
