@@ -28,7 +28,7 @@ from oneloop.plan.report import headline
 from oneloop.records import TERMS, Group, Row, Tokens, samples_of
 from oneloop.rollout import Rollout, ready_to_train
 from oneloop.runtime import ranks
-from oneloop.runtime.device import check_gpus_are_used
+from oneloop.runtime.device import check_gpus_are_usable
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults.failure import run_ranks
 from oneloop.runtime.logs.metrics import MetricSums, Stopwatch
@@ -70,7 +70,7 @@ def check(run: Run, tolerance: float) -> int:
     engine's log-probabilities, and draws random rewards if no group's differ. It prints the relative distances and
     returns 0, or raises `UserError` if one is over its limit, such as `tolerance`.
     """
-    check_gpus_are_used()
+    check_gpus_are_usable()
     (config,) = run.phases
     _set_up_for_the_check(config)
     (spec,) = prepare_run(run)
@@ -154,7 +154,7 @@ def _find_problems(spec: PhaseSpec, learner: Learner, all_rows: Sequence[Row], t
     earlier_logprobs = {"old_logp": _plain_logprobs(learner, rows, {})}
     if learner.reference:
         earlier_logprobs["reference_logp"] = _plain_logprobs(learner, rows, learner.reference)
-    loop_inputs, micro_batch_count = _run_train_py(spec, learner, all_rows)
+    loop_inputs, micro_batch_count = _compute_the_loops_gradient(spec, learner, all_rows)
 
     model = UnpackedModel(network)
     teacher_logits = unpacked.unpacked_teacher(learner.teacher) if learner.teacher else None
@@ -233,7 +233,7 @@ class _RecordedMicroBatch(MicroBatch):
         return tokens
 
 
-def _run_train_py(spec: PhaseSpec, learner: Learner, rows: Sequence[Row]) -> tuple[list[RowInputs], int]:
+def _compute_the_loops_gradient(spec: PhaseSpec, learner: Learner, rows: Sequence[Row]) -> tuple[list[RowInputs], int]:
     """Run the training loop's forward and backward passes on these samples, and leave the gradient in the weights.
 
     Returns the per-token loss inputs of each sample that has a loss weight, and the number of non-empty micro-batches

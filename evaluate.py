@@ -20,7 +20,7 @@ from oneloop.plan.report import headline
 from oneloop.plan.resume.ownership import input_paths
 from oneloop.rollout import Rollout
 from oneloop.runtime import files, ranks
-from oneloop.runtime.device import check_gpus_are_used
+from oneloop.runtime.device import check_gpus_are_usable
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults.failure import run_ranks
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch
@@ -37,7 +37,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     score raises `UserError`, unless `merge` is given. This changes `config`: it turns off `train_vision`, and LoRA too
     unless the model is a saved adapter or a checkpoint.
     """
-    check_gpus_are_used()
+    check_gpus_are_usable()
     model = read_model_spec(config.model, config.seed)
     if not (model.adapter or model.checkpoint):  # A new adapter would change nothing.
         model.lora = None

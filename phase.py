@@ -152,10 +152,10 @@ class Phase:
         if self._evaluation_is_due:
             self._unlogged_metrics |= self.evaluator.evaluate(self.progress) | self.timer.take()
         if self._unlogged_metrics:
-            self.logs.metrics(self.progress.step, self._unlogged_metrics)
+            self.logs.log_metrics(self.progress.step, self._unlogged_metrics)
         self._unlogged_metrics = None
 
-    def finish_step(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
+    def record_update(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
         """After the update, store the step's metrics for logging, and make this the step that a failure would save.
 
         The metrics are `metrics`, statistics of the samples, and the objective's own. No checkpoint is written here.
@@ -182,7 +182,7 @@ class Phase:
         if self._evaluation_is_due:
             metrics |= self.evaluator.evaluate(self.progress)
         metrics |= self.timer.take()
-        self.logs.metrics(step, metrics | step_performance(metrics, self.rollout.engine.memory))
+        self.logs.log_metrics(step, metrics | step_performance(metrics, self.rollout.engine.memory))
         self._unlogged_metrics = None
         self._prepare_emergency_checkpoint()  # The step is logged now, so a resume must not log it again.
         self._check_health(groups, rows, metrics)

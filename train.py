@@ -27,7 +27,7 @@ from oneloop.plan.resume.repair import repair_folders
 from oneloop.records import Group, Row
 from oneloop.rollout import ready_to_train
 from oneloop.runtime import ranks
-from oneloop.runtime.device import check_gpus_are_used
+from oneloop.runtime.device import check_gpus_are_usable
 from oneloop.runtime.faults.failure import run_ranks
 from oneloop.runtime.faults.rescue import StopRequest
 from oneloop.runtime.folder import locked_run_folder
@@ -71,7 +71,7 @@ def optimizer_step(learner: Learner, objective: Objective, minibatch: Minibatch)
     if max_grad_norm and grad_norm > max_grad_norm:  # This is what `clip_grad_norm_` does.
         torch._foreach_mul_(gradients, max_grad_norm / (grad_norm + 1e-6))
     is_finite = math.isfinite(grad_norm)
-    if is_finite:
+    if is_finite:  # Even a gradient of 0 is applied, so that the momentum moves the weights, as it does in TRL.
         learner.optimizer.step()
     else:
         learner.optimizer.skip_step()
@@ -111,7 +111,9 @@ def train_step(phase: Phase) -> None:
             for agent in agents.each_swapped_in():  # There is one, unless several agents have their own weights.
                 agent_metrics.append(update(phase.learners[agent], objective, agents.rows_of(agent, rows), lr))
             metrics |= merge_agent_metrics(agent_metrics)
-        phase.finish_step(groups, rows, metrics)  # From here on, a failure saves this step in an emergency checkpoint.
+        phase.record_update(
+            groups, rows, metrics
+        )  # From here on, a failure saves this step in an emergency checkpoint.
         if "student" in objective.authors and not phase.is_done:
             with timer("sync"):  # The built-in engine samples from the network itself, and has nothing to sync.
                 phase.rollout.engine.sync(agents.network)  # vLLM's side is in engines/vllm/vllm_engine.py.
@@ -139,7 +141,7 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
     if dry_run:
         return report.dry_run(run, hardware)
 
-    check_gpus_are_used()
+    check_gpus_are_usable()
     specs = prepare_run(run)  # Every phase is checked before any weights load.
     for spec in specs:
         check_ranks(spec.config)

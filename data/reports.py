@@ -22,7 +22,7 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     if "tools/seconds" in metrics:
         metrics["time/in_tools"] = metrics.pop("tools/seconds")
     metrics["tokens/sampled"] = sum(sample.length for sample in samples if sample.author != "reference")
-    metrics |= _sampled_entropy(samples) | _reward_statistics(groups) | _teacher_inputs(rows)
+    metrics |= _sampled_entropy(samples) | _reward_statistics(groups) | _teacher_metrics(rows)
     scores = [sample.score for sample in samples if sample.score]
     return metrics | _named_rewards(scores) | with_prefix("task", mean_by_key(score.metrics for score in scores))
 
@@ -91,7 +91,7 @@ def _reward_statistics(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-def _teacher_inputs(rows: Sequence[Row]) -> Metrics:
+def _teacher_metrics(rows: Sequence[Row]) -> Metrics:
     """Return two distillation metrics, or {} if the teacher read none of these training samples.
 
     They are the share of completion tokens that are aligned with the teacher's tokens, and the number of samples for

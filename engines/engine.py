@@ -61,7 +61,7 @@ class Engine:
 
     name: str
     max_concurrent_episodes = 1024  # the most episodes that one rank runs at once
-    prefilled = 0  # a running count of the prompt tokens that streams did not find in a KV cache
+    prefilled = 0  # a running count of the prompt tokens that were not found in a KV cache. Only episodes log it.
     choices: VllmChoices | None = None  # vLLM's memory settings
     memory = 0  # the bytes that the engine allocated when it started
     ranks_per_copy = 1  # the tensor-parallel size: this many ranks work on the same requests

@@ -36,7 +36,7 @@ def prepare_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
 
     if not objective.has_custom_loss:
         policy_rows = [row for row in rows if row.trains("policy")]
-        _report_missing_advantages(objective, policy_rows)
+        _check_advantages_are_given(objective, policy_rows)
         for row in policy_rows:
             if row.advantage is None:
                 row.advantage = 0.0
@@ -137,7 +137,7 @@ def _entropy_term(policy: Term, length: int) -> Term:
     return Term(mask, count=sum(mask))
 
 
-def _report_missing_advantages(objective: Objective, policy_rows: Sequence[Row]) -> None:
+def _check_advantages_are_given(objective: Objective, policy_rows: Sequence[Row]) -> None:
     """Warn if a sample in the policy loss has no advantage, or raise `UserError` if none has one in the first step.
 
     This does nothing if there is a KL penalty or an entropy bonus, since those train without an advantage.

@@ -81,8 +81,8 @@ class FlatWeights(nn.Module):
         """Create one flat parameter [shards, elements per rank] on the meta device, to hold the named parameters.
 
         `shards` is the number of ranks that FSDP shards over. Weights of the same shape lie side by side. The model's
-        own parameters of these names are replaced by empty tensors, until `lend_to_model` makes them views of the flat
-        one.
+        own parameters of these names are replaced by empty tensors, until `initialize_views` makes them views of the
+        flat one.
         """
         super().__init__()
         names_by_shape = defaultdict(list)
@@ -100,7 +100,7 @@ class FlatWeights(nn.Module):
         self._sharded: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def lend_to_model(self) -> None:
+    def initialize_views(self) -> None:
         """Zero this rank's shard of the flat parameter, and replace the model's parameters with views into that shard.
 
         Call this once the flat parameter is sharded and allocated, and before the weights are loaded.

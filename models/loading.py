@@ -66,7 +66,7 @@ def load_network(
         _flatten(network, shards)
     _shard(network, _mesh(shards))
     _allocate(network)
-    network.list_trained_weights()
+    network.store_trained_weights()
     load_weights_into(network, spec, config.seed)
     if ranks.is_rank0() and layout.conversions(model):
         network.layout = source_layout(spec)  # It is read now, since the source may be gone by the time of an export.
@@ -242,7 +242,7 @@ def _allocate(network: Network) -> None:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, model.get_parameter(first_name))
     if network.flat:
-        network.flat.lend_to_model()
+        network.flat.initialize_views()
 
 
 def shard_group_size(train: TrainConfig) -> int:

@@ -337,7 +337,7 @@ class Network(nn.Module):
         """
         return self._trained
 
-    def list_trained_weights(self) -> None:
+    def store_trained_weights(self) -> None:
         """Collect the parameters that require a gradient, and store them for `trained` to return.
 
         Call this once they are sharded and allocated. A flat tensor stands for all the weights in it. They are listed

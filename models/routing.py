@@ -50,10 +50,10 @@ class Routing:
         is made from the samples `ids`. A token that several samples share counts once for each.
         """
         output = network.run_pack(packed, last_layer_skips_inner=False, output_router_logits=True)
-        self.add_up(output.router_logits, upload(_count_rows_per_token(ids, packed), network.device))
+        self.record(output.router_logits, upload(_count_rows_per_token(ids, packed), network.device))
         return output.last_hidden_state.squeeze(0).index_select(0, packed.picks_T)
 
-    def add_up(self, router_logits: Sequence[Tensor], rows_N: Tensor) -> None:
+    def record(self, router_logits: Sequence[Tensor], rows_N: Tensor) -> None:
         """Store each expert's router probability and top-k count, summed over all tokens and MoE layers.
 
         They overwrite `probability_E` and `chosen_E`. `router_logits` has a tensor for each layer. `rows_N` is each

@@ -54,6 +54,8 @@ def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
             raise UserError(f"in phase {config.phase}: {error}" if run.has_phases else str(error)) from None
 
     config_checks.check_phases_can_share_vllm(specs)
+    for spec in specs:
+        _note_untrained_weighted_turns(spec)
     _note_unread_columns(specs)
     image_checks.check_phases(specs)
     if ranks.is_rank0():
@@ -172,22 +174,23 @@ def _fits_prompt_limit(prompt: Prompt, spec: PhaseSpec) -> bool:
         return False
 
 
-def _note_unread_columns(specs: Sequence[PhaseSpec]) -> None:
-    """Print a note for each data file that lists the columns which no training phase is known to use.
+def _note_untrained_weighted_turns(spec: PhaseSpec) -> None:
+    """Print a note if examples give an earlier assistant turn a weight of 1, while SFT trains only on the last turn."""
+    if "reference" in spec.objective.authors and spec.config.task.train_turns == "last":
+        count = spec.task.count_weighted_earlier_turns()
+        if count:
+            ranks.print0_once(
+                f"note: {count} training examples give an earlier turn a weight of 1. Only the last turn "
+                "whose weight is not 0 is trained on, unless task.train_turns is `all`."
+            )
 
-    Another note is printed if examples give an earlier assistant turn a weight of 1, but only the last is trained on.
-    """
+
+def _note_unread_columns(specs: Sequence[PhaseSpec]) -> None:
+    """Print a note for each data file that lists the columns which no training phase is known to use."""
     unread_by_file: dict[str, list[str]] = {}
     for spec in specs:
         for file, columns in spec.task.unread_columns(_columns_read_outside_the_task(spec)).items():
             unread_by_file[file] = [column for column in unread_by_file.get(file, columns) if column in columns]
-        if "reference" in spec.objective.authors and spec.config.task.train_turns == "last":
-            count = spec.task.count_weighted_earlier_turns()
-            if count:
-                ranks.print0_once(
-                    f"note: {count} training examples give an earlier turn a weight of 1. Only the last turn "
-                    "whose weight is not 0 is trained on, unless task.train_turns is `all`."
-                )
     for file, columns in unread_by_file.items():
         if columns:
             ranks.print0_once(
@@ -227,14 +230,14 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
             raise UserError(f"{key}: {size} does not divide {total}.")
 
 
-def length_limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int, int]:
+def length_limits(config: Config, model: ModelSpec, generates: bool) -> tuple[int, int]:
     """Return the context length and the longest allowed prompt, both in tokens.
 
-    The context is clamped to the model's own, with a warning if `rollout.max_model_len` asked for more. `samples` says
-    that the model generates, so the prompt must leave room for `max_new_tokens`. Raises `UserError` if no prompt fits.
+    The context is clamped to the model's own, with a warning if `rollout.max_model_len` asked for more. With
+    `generates`, the prompt must leave room for `max_new_tokens`. Raises `UserError` if no prompt fits.
     """
     rollout = config.rollout
-    turns = rollout.turns if rollout.has_episodes and samples else 1
+    turns = rollout.turns if rollout.has_episodes and generates else 1
     context = rollout.max_model_len or turns * (rollout.max_prompt_tokens + rollout.max_new_tokens)
     if model.max_length and context > model.max_length:
         if rollout.max_model_len:
@@ -243,7 +246,7 @@ def length_limits(config: Config, model: ModelSpec, samples: bool) -> tuple[int,
                 + model.max_length_explanation
             )
         context = model.max_length
-    room_for_prompt = context - (rollout.max_new_tokens if samples else 1)
+    room_for_prompt = context - (rollout.max_new_tokens if generates else 1)
     if room_for_prompt < 1:
         message = (
             f"rollout.max_new_tokens: {rollout.max_new_tokens} leaves no room for a prompt in a context of {context} "

@@ -48,6 +48,7 @@ def warn_of_unused_keys(spec: PhaseSpec, training: bool) -> None:
         unused_by_section["objective"] = _unused_objective_keys(spec.objective)
         reported = _note_keys_of_overridden_methods(spec.objective)
         _warn_of_a_loss_without_effect(spec.objective)
+        _warn_of_maxrl_with_a_length_penalty(spec.objective)
         _warn_of_misspelt_methods(spec.objective)
 
     for section, unused in unused_by_section.items():
@@ -96,9 +97,9 @@ def _unused_objective_keys(objective: Objective) -> Unused:
     if isinstance(objective, Routed):
         mode = objective.config.mode
         if "grpo" not in objective.possible_routes:
-            yield _keys_beyond_the_samplers(GrpoConfig), f"the mode {mode} sends no sample to GRPO"
+            yield _keys_apart_from_sampler_correction(GrpoConfig), f"the mode {mode} sends no sample to GRPO"
         if "opsd" not in objective.possible_routes:
-            keys = [*_keys_beyond_the_samplers(DistillOptions), *ContextOptions.model_fields, "mask"]
+            keys = [*_keys_apart_from_sampler_correction(DistillOptions), *ContextOptions.model_fields, "mask"]
             keys.remove("accuracy_reward")  # The router reads it too.
             yield keys, f"the mode {mode} never distils"
     if "distill" not in objective.possible_terms and "divergence" not in objective.requested_inputs:
@@ -145,17 +146,18 @@ def _note_keys_of_overridden_methods(objective: Objective) -> set[str]:
 
 
 def _warn_of_a_loss_without_effect(objective: Objective) -> None:
-    """Warn if the policy loss, such as GSPO, trains just as a simpler one does, because its ratio is always 1.
-
-    It also warns if `maxrl` advantages, which refuse negative rewards, are combined with the penalty on length.
-    """
+    """Warn if the policy loss, such as GSPO, trains just as a simpler one does, because its ratio is always 1."""
     run = objective.run
     loss = objective.policy_options.loss
     if loss in SIMPLER_LOSS and not objective.has_custom_loss and run.train.minibatches * run.train.passes == 1:
         ranks.print0_once(
             f"warning: objective.loss={loss} trains just as {SIMPLER_LOSS[loss]} does, since {RATIO_IS_ONE}."
         )
-    if getattr(objective.config, "advantage", None) == "maxrl" and run.rollout.overlong_buffer:
+
+
+def _warn_of_maxrl_with_a_length_penalty(objective: Objective) -> None:
+    """Warn if `maxrl` advantages, which refuse negative rewards, are combined with the penalty on length."""
+    if getattr(objective.config, "advantage", None) == "maxrl" and objective.run.rollout.overlong_buffer:
         ranks.print0_once(
             "warning: rollout.overlong_buffer subtracts from rewards, and `maxrl` stops the run at the first "
             "negative one."
@@ -173,7 +175,7 @@ def _warn_of_misspelt_methods(objective: Objective) -> None:
                 ranks.print0_once(f"warning: oneloop does not call {cls.__name__}.{name}. Did you mean `{hook}`?")
 
 
-def _keys_beyond_the_samplers(options: type[BaseModel]) -> list[str]:
+def _keys_apart_from_sampler_correction(options: type[BaseModel]) -> list[str]:
     """Return the field names of an objective's config class, apart from `name` and the fields of `SamplerOptions`.
 
     Those fields set the importance-sampling correction between the sampling engine and the trainer.

@@ -19,7 +19,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def check_gpus_are_used() -> None:
+def check_gpus_are_usable() -> None:
     """Raise `UserError` if nvidia-smi shows a GPU that torch cannot use, or a driver version mismatch.
 
     Nothing is checked if the user has hidden all GPUs with CUDA_VISIBLE_DEVICES.

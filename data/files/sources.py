@@ -55,7 +55,7 @@ def read_rows(
     ):
         if images:
             row = images.move_to_disk(origin, row)
-        size = _check_and_measure(row, origin)
+        size = _check_and_count_characters(row, origin)
         if size > MAX_ROW_CHARACTERS:
             raise row_too_large(origin)
         if budget:
@@ -167,7 +167,7 @@ def _read_all_rows(
     return read_table(name, expected_columns) if is_table else read_json(name)
 
 
-def _check_and_measure(value: Any, origin: str, depth: int = 1) -> int:
+def _check_and_count_characters(value: Any, origin: str, depth: int = 1) -> int:
     """Return about how many characters a nested value holds, including its dicts' keys.
 
     Raises `UserError`, naming the row `origin`, for nesting beyond `MAX_DEPTH`, a NUL character or a lone surrogate.
@@ -183,7 +183,7 @@ def _check_and_measure(value: Any, origin: str, depth: int = 1) -> int:
     items = (*value.keys(), *value.values()) if isinstance(value, dict) else value
     size = 0
     for item in items:
-        size += _check_and_measure(item, origin, depth + 1)
+        size += _check_and_count_characters(item, origin, depth + 1)
     return size
 
 

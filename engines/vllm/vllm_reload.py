@@ -64,7 +64,7 @@ class WeightLoadTracker:
         # A reload loses such a write unless the parameter is given memory first. Each entry is a layer and a name.
         self.directly_written: list[tuple[nn.Module, str]] = []
         self.must_reload_again = False  # whether the last reload found new parameters of that kind, and lost them
-        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_about_weights)
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_not_a_load_warning)
 
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Load these named tensors with the vLLM model's own `load_weights`, and record which parameters it wrote.
@@ -173,7 +173,7 @@ def _without_lora_wrappers(model: nn.Module) -> Iterator[None]:
             model.set_submodule(name, wrapper)
 
 
-def _is_about_weights(record: logging.LogRecord) -> bool:
+def _is_not_a_load_warning(record: logging.LogRecord) -> bool:
     """Return False for a log record that is vLLM's "Failed to load weights" warning, and True for any other.
 
     This is a logging filter. vLLM also gives that warning for modules that hold only computed tables, and the engine

@@ -53,5 +53,5 @@ def padded_logits(network: "Network", ids: Sequence[Ids], routing: Routing | Non
     if routing:
         lengths_B = np.array([len(sequence) if ids else 0 for sequence in sequences])  # The filler does not count.
         is_real_BL = np.arange(width) < lengths_B[:, None]
-        routing.add_up(output.router_logits, upload(is_real_BL.flatten(), network.device))
+        routing.record(output.router_logits, upload(is_real_BL.flatten(), network.device))
     return output.logits.flatten(0, 1).index_select(0, upload(picks_T, network.device))

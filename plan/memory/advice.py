@@ -279,7 +279,7 @@ def _with_settings(spec: PhaseSpec, changes: dict[str, Any]) -> PhaseSpec:
     rollout_changes = changes.get("rollout", {})
     if "max_model_len" not in rollout_changes and "max_new_tokens" not in rollout_changes:
         return replace(spec, config=config)
-    max_model_len, prompt_limit = length_limits(config, spec.model, samples=True)
+    max_model_len, prompt_limit = length_limits(config, spec.model, generates=True)
     if prompt_limit < spec.prompt_limit:
         raise UserError("rollout.max_model_len: the examples were checked against a higher prompt limit.")
     return replace(spec, config=config, max_model_len=max_model_len, prompt_limit=prompt_limit)

@@ -86,7 +86,7 @@ class MemoryPlan:
     syncing: float = 0.0  # the buffers for copying new weights into vLLM
     vllm: VllmChoices | None = None
     images: ImageBytes = NO_IMAGES
-    samples: bool = False  # A phase that does not sample never wakes vLLM.
+    generates: bool = False  # A phase that does not sample never wakes vLLM.
 
     @property
     def resident(self) -> float:
@@ -104,7 +104,7 @@ class MemoryPlan:
     @property
     def sampling_peak(self) -> float:
         """The estimated peak bytes on each rank while generating, or just `resident` if the phase never generates."""
-        if not self.samples:
+        if not self.generates:
             return self.resident
         return self.resident + self.syncing + self.engine_weights + max(self.engine_cache, self.cache_per_sequence)
 
@@ -213,7 +213,7 @@ class Estimator:
         scorers = spec.task.reward_models_by_key().values()
         plan.reward_models = self.itemsize * sum(scorer.peak_element_count(self.sequence_tokens) for scorer in scorers)
         if spec.needs_engine:
-            plan.samples = True
+            plan.generates = True
             self._add_engine(plan)
         if spec.images:
             self._add_images(plan)

@@ -27,9 +27,9 @@ PROGRESS_BAR_LABELS = {"reward/mean": "reward", "loss": "loss"}  # by the name o
 
 
 class Logs:
-    """All logs of one phase. On other ranks than 0, the methods do nothing, except `samples`, which only rank 0 calls.
+    """All logs of one phase. On other ranks than 0 the methods do nothing, and only rank 0 calls `log_samples`.
 
-    `kept` holds the lines of metrics.jsonl that remain from before this start.
+    `earlier_metrics` holds the lines of metrics.jsonl that remain from before this start.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Logs:
             mininterval=0.5 if sys.stderr.isatty() else 20,
         )
 
-    def metrics(self, step: int, metrics: Metrics) -> None:
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
         """On rank 0, log a step's metrics to metrics.jsonl, TensorBoard and W&B, and advance the progress bar."""
         if not self.enabled:
             return
@@ -87,7 +87,7 @@ class Logs:
         for board in self.boards:
             board.log_scalars(step, metrics)
         if self.wandb:
-            self.wandb.metrics(step, metrics)
+            self.wandb.log_metrics(step, metrics)
         postfix = {label: f"{metrics[name]:.3g}" for name, label in PROGRESS_BAR_LABELS.items() if name in metrics}
         self.progress_bar.set_postfix(postfix, refresh=False)
         self.progress_bar.update(step - self.progress_bar.n)

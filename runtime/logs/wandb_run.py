@@ -69,7 +69,7 @@ class WandbRun:
         self.first_new_step = self.run.step  # W&B cannot forget the steps that ran after the last checkpoint.
         self.has_failed = False
 
-    def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Log a step's metrics to W&B, unless W&B already has that step from before a restart.
 
         An error from W&B is printed once as a warning, and all later calls do nothing.

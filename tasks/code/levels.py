@@ -18,7 +18,7 @@ class Levels(Section):
     aux_called: Factor = 0.5
     """The reward if a test passes, `aux` exists and the entry point calls it. Otherwise no later level applies."""
     not_wrapper: Factor = 1.0
-    """The reward if the entry point does more than return the result of `aux`."""
+    """The reward unless the entry point is a single `return`, or only stores the result of `aux` and returns it."""
     aux_discarded: Factor = 0.5
     """The penalty that is subtracted if the entry point discards a result of `aux`."""
 

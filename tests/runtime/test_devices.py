@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from oneloop.models.packed import attn_backend, varlen
-from oneloop.runtime.device import check_gpus_are_used
+from oneloop.runtime.device import check_gpus_are_usable
 from oneloop.runtime.errors import UserError
 from tests.support.models import write_model
 from tests.support.networks import network_of
@@ -42,9 +42,9 @@ def test_a_gpu_that_torch_cannot_use_stops_the_run(nvidia_smi, monkeypatch, says
     nvidia_smi(says, status)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     with pytest.raises(UserError, match=cause):
-        check_gpus_are_used()
+        check_gpus_are_usable()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    check_gpus_are_used()
+    check_gpus_are_usable()
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="the run would find a real GPU")

@@ -23,7 +23,7 @@ SELF_DISTILL = {"objective": {"name": "self_distill", "teacher": {"kind": "ema",
 CASES = {"grpo": (RUN, GRPO), "self_distill": (RUN, SELF_DISTILL)}
 # Moments to die at: on entering or leaving one of these functions.
 PLACES = {
-    "step": ("checked_scores", "step", "sample_and_score", "metrics"),
+    "step": ("checked_scores", "step", "sample_and_score", "log_metrics"),
     "save": ("write_data", "_checksums", "_flush", "prune", "write_export"),
     "boundary": ("mark_finished", "newest_intact", "load_tensors"),
 }
@@ -32,7 +32,7 @@ OWNERS = {
     "oneloop.data.scoring": ("checked_scores",),
     "torch.optim:AdamW": ("step",),
     "oneloop.rollout:Rollout": ("sample_and_score",),
-    "oneloop.runtime.logs.logs:Logs": ("metrics",),
+    "oneloop.runtime.logs.logs:Logs": ("log_metrics",),
     "torch.distributed.checkpoint:FileSystemWriter": ("write_data",),
     "oneloop.runtime.checkpoint": ("_checksums", "load_tensors"),
     "oneloop.runtime.files": ("_flush",),

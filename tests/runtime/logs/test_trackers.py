@@ -82,7 +82,7 @@ def test_wandb_goes_on_with_the_same_run_and_stays_in_the_run_folder(trial, tmp_
 
 def signal_everything_at_step(step):
     """As Slurm and torchrun do: W&B's helper process gets the signal too, and has ended before the step is logged."""
-    original = Logs.metrics
+    original = Logs.log_metrics
 
     def metrics(self, now, values):
         if now == step:
@@ -94,7 +94,7 @@ def signal_everything_at_step(step):
             os.kill(os.getpid(), signal.SIGTERM)
         original(self, now, values)
 
-    Logs.metrics = metrics
+    Logs.log_metrics = metrics
 
 
 def test_losing_the_wandb_service_does_not_cost_the_checkpoint(trial, tmp_path):
