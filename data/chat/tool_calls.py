@@ -238,7 +238,7 @@ def _failed_call(error: BaseException) -> ToolCall:
 
 def _apply_schema_types(name: str, arguments: dict[str, str], tools: Tools) -> dict[str, Any]:
     """Convert arguments that were all written as text to the types that the schema of the tool `name` asks for."""
-    schemas = {}  # by argument
+    schemas: dict[str, Any] = {}  # by argument
     for tool in tools or ():
         function = tool.get("function", tool)
         if function.get("name") == name:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
 from oneloop.models import lora
@@ -96,7 +97,8 @@ class ModelSpec:
 
     def skeleton(self) -> Any:
         """Build the transformers model without weights: its parameters are on the meta device, its buffers are real."""
-        with init_empty_weights(include_buffers=False):
+        # Initializing meta tensors does nothing, and would take three quarters of the time.
+        with init_empty_weights(include_buffers=False), no_init_weights():
             architecture = copy.deepcopy(self.architecture)
             model = self.auto_class.from_config(architecture, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()  # Moving the parameters to the meta device has untied them.
