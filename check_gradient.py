@@ -276,7 +276,7 @@ def _gradient_pairs(network: Network, model: UnpackedModel) -> list[tuple[Tensor
     """
     pairs = []
     for name, shard in network.by_name(
-        {name: gradient_of(weight) for name, weight in network.trained().items()}
+        {name: gradient_of(weight) for name, weight in network.trainable_parameters().items()}
     ).items():
         loop_gradient = ranks.full_tensor(shard)
         if name in model.tensors:
@@ -291,7 +291,7 @@ def _add_noise_to_weights(network: Network, seed: int) -> None:
     The noise is small, and scales with each tensor's root mean square.
     """
     generator = torch.Generator(network.device).manual_seed(seed)
-    for weight in map(ranks.local_shard, network.by_name(network.trained()).values()):
+    for weight in map(ranks.local_shard, network.by_name(network.trainable_parameters()).values()):
         typical_entry = weight.square().mean().sqrt().nan_to_num().clamp(min=0.02)  # A new adapter has zeros.
         weight += WEIGHT_NOISE * typical_entry * torch.randn(weight.shape, generator=generator, device=weight.device)
     network.mark_changed()

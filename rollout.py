@@ -57,7 +57,7 @@ class Rollout:
         elif config.rollout.turns > 1:
             metrics["rollout/turns"] = fmean(len(state.history) for state in states)
             metrics["rollout/outgrown"] = fmean(state.ended == "context" for state in states)
-        return self.groups_for_objective(states), metrics
+        return self.finish_rollout(states), metrics
 
     def run_for_training(self, examples: Mapping[int, Example], step: int, finished_steps: int) -> list[ExampleState]:
         """Get completions for `examples`, which are keyed by id, and return a state for each that holds its groups.
@@ -227,12 +227,12 @@ class Rollout:
             metrics["rollout/resampled"] += missing
         return states, metrics
 
-    def groups_for_objective(self, states: Sequence[ExampleState]) -> list[Group]:
+    def finish_rollout(self, states: Sequence[ExampleState]) -> list[Group]:
         """End the rollout: let the engine free its GPU memory, and return all the examples' groups in one list.
 
         If the objective needs it, each group gets its tokenized ground-truth answer as `reference`. With a teacher, the
-        samples are aligned to its tokenizer, and a group gets its `teacher_gain` in log-probability if the objective
-        asks for that. All ranks must call this.
+        samples are aligned to its tokenizer. If the objective asks, a group also gets `teacher_gain`: the teacher's
+        mean log-probability of one of its samples, minus the sampler's. All ranks must call this.
         """
         self.engine.sleep()
         spec = self.spec

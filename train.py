@@ -60,7 +60,7 @@ def accumulate_gradients(learner: Learner, objective: Objective, minibatch: Mini
 def optimizer_step(learner: Learner, objective: Objective, minibatch: Minibatch) -> Metrics:
     """Compute the minibatch's gradient, clip it, and apply it to the weights. Returns the step's metrics."""
     sums = accumulate_gradients(learner, objective, minibatch)
-    gradients = [weight.grad for weight in learner.network.trained().values() if weight.grad is not None]
+    gradients = [weight.grad for weight in learner.network.trainable_parameters().values() if weight.grad is not None]
     # All ranks have the same norm. It goes through `sums` so that one copy from the GPU reads it with the metrics.
     sums.mean("grad_norm", ranks.full_tensor(torch.nn.utils.get_total_norm(gradients)))
     metrics = sums.total()  # This is the only point at which the update waits for the GPU.

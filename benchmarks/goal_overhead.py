@@ -33,7 +33,7 @@ class Instant:
 
     usage = Usage()
 
-    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
+    def generate(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
         return [ServerReply("\n".join(f"- {GOALS[ask.seed // 100**n % 100]}" for n in range(3))) for ask in asks]
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:

@@ -68,7 +68,7 @@ def held_out_loss(rollout: Rollout, learners: Sequence[Learner], name: str, step
         examples = [example for example in examples if spec.reference_encoder.turns(example.prompt, example)]
     # The samples get the seeds of step 0, so that every evaluation draws the same random numbers.
     episodes = rollout.run_for_training(dict(enumerate(examples)), step=0, finished_steps=step)
-    groups = rollout.groups_for_objective(episodes)
+    groups = rollout.finish_rollout(episodes)
     return _loss_of_groups(rollout, learners, groups) if groups else None
 
 

@@ -126,10 +126,10 @@ def _as_numbers(value: Any, length: int, message_start: str) -> Any:
 
 
 def _entropy_term(policy: Term, length: int) -> Term:
-    """Return a sample's weights in the entropy bonus: 1 for each token with a nonzero `policy` weight, and else 0.
+    """Return one sample's token mask for the entropy bonus, with the number of its tokens as the denominator's share.
 
-    The term's count is the number of those tokens, so that the bonus is a mean over them. `length` is the number of the
-    sample's completion tokens.
+    The mask is 1 wherever `policy`, the sample's weights in the policy loss, is not 0. `length` is the completion's
+    length, which is needed if that weight is a single number.
     """
     if isinstance(policy.weight, float | int):
         return Term(1.0, count=length) if policy.active else Term(0.0, count=0)

@@ -9,11 +9,11 @@ import torch
 from oneloop.models.network import Network, without_fsdp_hooks
 
 
-def gathered_for_probe(network: Network) -> AbstractContextManager:
-    """Return a context that all-gathers the weights for one test pass without gradient. All ranks must enter it.
+def gathered_for_trial_pass(network: Network) -> AbstractContextManager:
+    """Return a context that unshards the FSDP weights for one trial forward pass without gradient.
 
-    The pass may fail on some ranks without a deadlock, if the block catches the error. With `train.sharding: gathered`
-    all weights are all-gathered at once, and otherwise one layer at a time.
+    All ranks must enter it. If the pass raises on some ranks, and the error is caught inside the block, no rank hangs.
+    The weights are unsharded all at once if training does so too, and otherwise one layer at a time.
     """
     if network.choices.sharding == "gathered":
         return network.gathered_no_grad()

@@ -66,7 +66,7 @@ def load_network(
         _flatten(network, shards)
     _shard(network, _mesh(shards))
     _allocate(network)
-    network.store_trained_weights()
+    network.store_trainable_parameters()
     load_weights_into(network, spec, config.seed)
     if ranks.is_rank0() and layout.conversions(model):
         network.layout = source_layout(spec)  # It is read now, since the source may be gone by the time of an export.

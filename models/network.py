@@ -330,15 +330,16 @@ class Network(nn.Module):
 
     # The trained weights
 
-    def trained(self) -> Weights:
+    def trainable_parameters(self) -> Weights:
         """Return the sharded parameters that the optimizer updates, by name.
 
-        Weights that are stored together in one flat tensor appear only as that tensor, under `flat.weight`.
+        If the decoder layers' weights are fused into one flat tensor, as a LoRA adapter's usually are, they appear as a
+        single entry with the key "flat.weight".
         """
         return self._trained
 
-    def store_trained_weights(self) -> None:
-        """Collect the parameters that require a gradient, and store them for `trained` to return.
+    def store_trainable_parameters(self) -> None:
+        """Collect the parameters that require a gradient, and store them for `trainable_parameters` to return.
 
         Call this once they are sharded and allocated. A flat tensor stands for all the weights in it. They are listed
         once, because walking all modules in each step would take longer than replaying a CUDA graph.
@@ -365,12 +366,14 @@ class Network(nn.Module):
 
     def gradients(self) -> Weights:
         """Return the sharded gradients by parameter name. A weight that no pass has used is left out."""
-        return self.by_name({name: weight.grad for name, weight in self.trained().items() if weight.grad is not None})
+        return self.by_name(
+            {name: weight.grad for name, weight in self.trainable_parameters().items() if weight.grad is not None}
+        )
 
     @torch.no_grad()
     def snapshot(self) -> Weights:
         """Return a sharded copy of the trained weights. Under LoRA that is the adapter alone."""
-        return {name: weight.detach().clone() for name, weight in self.trained().items()}
+        return {name: weight.detach().clone() for name, weight in self.trainable_parameters().items()}
 
     @contextmanager
     def swapped_weights(self, snapshot: Weights) -> Iterator[None]:
@@ -381,7 +384,7 @@ class Network(nn.Module):
         """
         version = self.version
         self.mark_changed()
-        with rescue.swapped(functools.partial(self._swap, self.trained(), snapshot)):
+        with rescue.swapped(functools.partial(self._swap, self.trainable_parameters(), snapshot)):
             yield
         self.version = version
 

@@ -61,9 +61,10 @@ def require(name: str, named_by: str | None = None) -> str:
 
 
 def _input_file(value: Any) -> Any:
-    """Return a config's path as an absolute one, or raise a ValueError if it does not exist. Other types pass through.
+    """Validate a config value that names a file: return its absolute path, or raise a ValueError if it is missing.
 
-    It is looked for in the working directory, and then beside the config.
+    The file is looked for in the working directory, and then beside the YAML config. A value that is not a `str` is
+    returned unchanged.
     """
     return require(value) if isinstance(value, str) else value
 

@@ -50,7 +50,7 @@ class Learner:
         """
         network = self.network
         buffers = {} if network.spec.lora else stored_buffers(network.model)
-        tensors = prefixed("weights", network.by_name(swapped_out_weights or network.trained()) | buffers)
+        tensors = prefixed("weights", network.by_name(swapped_out_weights or network.trainable_parameters()) | buffers)
         tensors |= prefixed("reference", network.by_name(self.reference))
         if self.teacher:
             tensors |= prefixed("teacher", network.by_name(self.teacher.weights))

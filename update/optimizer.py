@@ -52,7 +52,7 @@ class Optimizer:
         holds other tensors than those weights, and prints a note if some weights are in no optimizer.
         """
         self.name = train.optimizer
-        self.weights = network.trained()
+        self.weights = network.trainable_parameters()
         self._network = network
         self._names = {weight: name for name, weight in self.weights.items()}
         matrices = hidden_matrix_names(network.model) if self.name == "muon" else set()

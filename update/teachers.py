@@ -185,5 +185,5 @@ class Teacher:
         """Move an `ema` teacher's weights toward the student's by `rate`. The loop calls this once per batch."""
         if self.kind == "ema":
             teacher_shards = [ranks.local_shard(weight) for weight in self.weights.values()]
-            student_shards = [ranks.local_shard(weight) for weight in self.network.trained().values()]
+            student_shards = [ranks.local_shard(weight) for weight in self.network.trainable_parameters().values()]
             torch._foreach_lerp_(teacher_shards, student_shards, self.rate)

@@ -90,7 +90,7 @@ def unpacked_teacher(teacher: Teacher) -> Callable[[Ids], Tensor]:
             (teacher.rate, UnpackedModel(network)),
         ]
     elif teacher.kind == "frozen_base":
-        zero_adapter = {name: torch.zeros_like(weight) for name, weight in network.trained().items()}
+        zero_adapter = {name: torch.zeros_like(weight) for name, weight in network.trainable_parameters().items()}
         weighted_models = [(1.0, UnpackedModel(network, zero_adapter))]
     else:
         weighted_models = [(1.0, UnpackedModel(network, teacher.weights))]

@@ -56,7 +56,7 @@ class StagedAdapter:
         ranks must call this.
         """
         assert network.flat
-        flat_weight = ranks.full_tensor(network.trained()[FLAT].detach())
+        flat_weight = ranks.full_tensor(network.trainable_parameters()[FLAT].detach())
         stacks = network.flat.whole_stacks(flat_weight)
         for (_, matrices), scales_L11, buffer in zip(stacks, self._scales, self._buffers, strict=True):
             buffer.copy_(matrices * scales_L11)

@@ -129,7 +129,7 @@ class AdapterSlot:
         replayed. `is_new_base` says that vLLM's base weights were just loaded, and discards that recording. Any other
         adapter is gathered in buckets of `bucket_bytes`.
         """
-        is_one_flat_tensor = list(network.trained()) == [FLAT]
+        is_one_flat_tensor = list(network.trainable_parameters()) == [FLAT]
         if is_one_flat_tensor:
             if is_new_base or self.staged is None:
                 self.staged = StagedAdapter(network)

@@ -90,9 +90,9 @@ class Replay:
     """
 
     def __init__(self, network: Network) -> None:
-        """Allocate the static buffers for the trained weights and their gradients, which all CUDA graphs will share.
+        """Allocate static buffers, which all CUDA graphs will share, for the decoder's trainable weights and gradients.
 
-        No graph is captured yet.
+        An untied LM head is outside the graphs, and gets none. No graph is captured yet.
         """
         self.network = network
         self.sizes = GraphSizes(network.choices.replay_tokens)
@@ -243,7 +243,9 @@ def _trained_below_the_head(network: Network) -> list[str]:
     embedding.
     """
     decoder_weights = {*parts.language_model(network.model).base_model.parameters()}
-    outside_flat = [f"model.{name}" for name, weight in network.trained().items() if weight in decoder_weights]
+    outside_flat = [
+        f"model.{name}" for name, weight in network.trainable_parameters().items() if weight in decoder_weights
+    ]
     return [FLAT, *outside_flat]
 
 

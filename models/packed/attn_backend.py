@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers.utils import logging
 
 from oneloop.models import parts
-from oneloop.models.gathering import gathered_for_probe
+from oneloop.models.gathering import gathered_for_trial_pass
 from oneloop.models.network import Network
 from oneloop.models.packed import attention, packable, scan, varlen
 from oneloop.models.packed.logit_rule import read_logit_rule
@@ -162,7 +162,7 @@ def _run_probe(network: Network, one_pass: Callable[[], str | None]) -> str | No
     An exception from the model becomes such a message too, except for out-of-memory and distributed errors. Return the
     first message of any rank, or None. All ranks must call this.
     """
-    with gathered_for_probe(network):
+    with gathered_for_trial_pass(network):
         try:
             problem = one_pass()
         except NotImplementedError as error:

@@ -63,7 +63,7 @@ def record_layer_calls(network: Network) -> ProbeResult:
     """Run the model on a dummy packed sequence, and return what its layers asked the packed kernels to compute.
 
     That is each attention call's options and head sizes, the number of convolutions, and each recurrent state's shape.
-    Call this within `gathered_for_probe`.
+    Call this within `gathered_for_trial_pass`.
     """
     attention_calls = []
 

@@ -269,11 +269,12 @@ class PackedRecurrence:
         return scan.KERNELS[self.kernel](self.pack.segments, self.pack.tokens_N.device)
 
     def _build_layout(self, reach: int) -> _ConvolutionLayout:
-        """Return the indices with which one plain convolution covers the packed prefix tree, without mixing samples.
+        """Return the indices with which one plain causal convolution covers a packed sequence, without mixing samples.
 
-        They gather a longer sequence, in which each tree node follows the `reach` tokens that precede it in its own
-        sample. They also locate each packed token in the output, and any last `reach` inputs of each sample that are
-        kept for decoding.
+        `reach` is the number of earlier tokens that the convolution reads. The indices gather a longer sequence, in
+        which each node of the prefix tree follows its `reach` tokens of left context. Those come from its parent, or
+        for a root from `self.before` or zeros. Further indices locate each packed token in the output, and each
+        sample's last `reach` inputs for the decoding cache.
         """
         num_tokens = len(self.pack.positions)
         sources: dict[range, np.ndarray] = {}  # for each segment, the R tokens before it and then its own

@@ -402,7 +402,11 @@ class Estimator:
         return self.layer_activation_bytes(choices, tokens) + self._logit_bytes(choices, tokens) + teacher_states
 
     def _logit_bytes(self, choices: Choices, tokens: int) -> float:
-        """Return the peak bytes of one chunk of logits and its temporaries, in a micro-batch of so many tokens."""
+        """Estimate the peak bytes of one chunk of logits and its temporaries, in a micro-batch of `tokens` tokens.
+
+        A chunk has no more positions than a rank has completion tokens. If the loss keeps whole distributions, as with
+        a teacher, the result is the larger of that and the peak of a distillation chunk, which has a size of its own.
+        """
         spec = self.spec
         longest_completion = self.sequence_tokens if "reference" in spec.objective.authors else self.completion_tokens
         positions = min(tokens, self.groups_per_rank * self.group_size * longest_completion)

@@ -118,7 +118,7 @@ class _TurnInference:
         for _ in range(self.options.attempts):
             pending = [index for index, texts in enumerate(texts_by_prompt) if not texts]
             asks = [Ask(goal_prompts[index], self.origin, self.rng.getrandbits(63), prompts.LEAD) for index in pending]
-            for index, reply in zip(pending, self.chat.write(asks, decoding), strict=True):
+            for index, reply in zip(pending, self.chat.generate(asks, decoding), strict=True):
                 texts_by_prompt[index] = prompts.read_goals(reply.text, reply.truncated, self.messages)[:count]
                 self.trace["proposals"].append({"reply": reply.text, "goals": texts_by_prompt[index]})
             if all(texts_by_prompt):

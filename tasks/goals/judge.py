@@ -65,7 +65,7 @@ def judge(config: GoalsConfig) -> None:
         decoding = Decoding(options.max_new_tokens, options.temperature, options.top_p, options.top_k)
 
         def write_replies(chat: Chat, batch: Sequence[Ask]) -> list[str]:
-            return [reply.text for reply in chat.write(batch, decoding)]
+            return [reply.text for reply in chat.generate(batch, decoding)]
 
         replies: dict[ReplyKey, str] = {}
         for role, model in models.items():

@@ -51,7 +51,7 @@ class LocalChat:
         self._exit_stack = contextlib.ExitStack()
         self._exit_stack.enter_context(self.network.gathered_no_grad())
 
-    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
+    def generate(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
         """Generate a reply to each request, prefilled with the request's `lead` text, and count the tokens in `usage`.
 
         A returned reply includes that text, has no reasoning or special tokens, and says whether it was cut off.

@@ -39,7 +39,7 @@ class Chat(Protocol):
 
     usage: Usage
 
-    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
+    def generate(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
         """Generate a reply to each request, and return the replies in order, without their reasoning."""
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:
@@ -67,7 +67,7 @@ class ServerChat:
         self.client = LlmClient(config, key)
         self.usage = self.client.usage
 
-    def write(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
+    def generate(self, asks: Sequence[Ask], decoding: Decoding) -> list[ServerReply]:
         """Send all chat requests to the server concurrently, and return the replies in order, without their reasoning.
 
         If one request fails, its error is raised, and those that were not yet sent are cancelled.
@@ -91,7 +91,7 @@ class ServerChat:
 
     def choose(self, asks: Sequence[Ask]) -> list[int | None]:
         """Get a short greedy reply to each request, and return its first lone digit from 1 to 4, or None."""
-        matches = (_VERDICT.search(reply.text) for reply in self.write(asks, Decoding(VERDICT_TOKENS)))
+        matches = (_VERDICT.search(reply.text) for reply in self.generate(asks, Decoding(VERDICT_TOKENS)))
         return [int(match[0]) if match else None for match in matches]
 
     def close(self) -> None:

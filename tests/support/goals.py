@@ -52,13 +52,13 @@ class Scripted:
     def __init__(self, answer=erratic, embed=vector):
         self.answer, self.embed_one, self.usage, self.prompts, self.decodings = answer, embed, Usage(), [], set()
 
-    def write(self, asks, decoding):
+    def generate(self, asks, decoding):
         self.prompts += [ask.messages[-1]["content"] for ask in asks]
         self.decodings.add(decoding)
         return [ServerReply(self.answer(ask.messages[-1]["content"], ask.seed)) for ask in asks]
 
     def choose(self, asks):
-        return [int(reply.text) if reply.text.isdigit() else None for reply in self.write(asks, None)]
+        return [int(reply.text) if reply.text.isdigit() else None for reply in self.generate(asks, None)]
 
     def embed(self, texts):
         return [self.embed_one(text) for text in texts]

@@ -117,9 +117,9 @@ def check_local_chat(folders, copied):
         assert len(set(expected)) > 1
 
         written = stock.generate(ids(asks[0], "1. "), max_new_tokens=3, do_sample=False)[0, -6:]
-        assert chat.write(asks[:1], Decoding(3))[0].text == tokenizer.decode(written).strip()
+        assert chat.generate(asks[:1], Decoding(3))[0].text == tokenizer.decode(written).strip()
         with pytest.raises(UserError, match="conversation 'x': the transcript is too long"):
-            chat.write([Ask([{"role": "user", "content": "a" * 1020}], "conversation 'x'")], Decoding(3))
+            chat.generate([Ask([{"role": "user", "content": "a" * 1020}], "conversation 'x'")], Decoding(3))
 
     Path(copied, "chat_template.jinja").write_text("{{ filler }}{{ messages[0].content }}")
     chat = LocalChat(LocalChatConfig(path=copied, chat_template_kwargs={"filler": "abc"}, precision="bf16"), "chat")

@@ -91,7 +91,7 @@ def test_replies_that_were_cut_off_or_refused_are_not_asked_for_again():
         LlmServer(echo, fault=in_turn(*replies, reply(None, refusal="No."))) as server,
         closing(ServerChat(ServerConfig(base_url=server.url, model="m", concurrency=1, backoff=0.0), "chat")) as chat,
     ):
-        written = chat.write([Ask(HELLO, "here")] * 5, Decoding(9))
+        written = chat.generate([Ask(HELLO, "here")] * 5, Decoding(9))
     assert written == [("1. Fly ho", True), ("", True), ("", True), ("No.", False), ("HELLO", False)]
 
 

@@ -70,7 +70,7 @@ def ranks_agree_to_pass_over_a_kernel(file, sharding):
     logits, model = network.forward_packed(PAIRS, lambda states, head: head(states)), plain.load(network.spec.base)
     logits.square().mean().backward()
     loss = torch.cat([plain.logits(model, *pair) for pair in PAIRS]).square().mean()
-    gradient = {name: ranks.full_tensor(weight.grad) for name, weight in network.trained().items()}
+    gradient = {name: ranks.full_tensor(weight.grad) for name, weight in network.trainable_parameters().items()}
     assert plain.distance(gradient, plain.gradient(model, loss)) < 1e-4
 
 

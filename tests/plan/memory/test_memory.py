@@ -268,7 +268,7 @@ def measure_update(file, overrides):
         "weights": size(learner.network.parameters()),
         "optimizer": size(value for name, value in learner.optimizer.state().items() if "/step" not in name),
         "teacher": size([*learner.reference.values(), *learner.teacher.weights.values()]),
-        "gradients": size(weight.grad for weight in learner.network.trained().values()),
+        "gradients": size(weight.grad for weight in learner.network.trainable_parameters().values()),
     }
     return plan_memory(spec), held, max(itertools.accumulate(change for _, change in changes))
 
