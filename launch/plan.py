@@ -126,10 +126,10 @@ def _check_config_may_be_replaced(file: Path, base_config: Path) -> None:
 
 
 def _checked_variant(name: str, run: Run, specs: list[PhaseSpec], ranks: int) -> Variant:
-    """Check one run of a sweep, and return its entry for the sweep's plan: its folder, phases, and whether it has work.
+    """Check one training run of a sweep, and return its name, folder, training phases and whether any is unfinished.
 
-    Raise `UserError` if the run would overwrite its inputs or a user's files, or if its sharding or tensor-parallel
-    size does not divide `ranks`.
+    `specs` describes the run's phases. Raise `UserError` if the run would overwrite its inputs or a user's files, or if
+    its sharding or tensor-parallel size does not divide `ranks`.
     """
     check_folders(run, specs)
     for spec in specs:
@@ -156,9 +156,9 @@ def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
 
 
 def _majority_values(settings: dict[str, ValueByVariant]) -> dict[str, str]:
-    """Return, for each config key that at least three runs of a sweep have, the value that over half of them share.
+    """Return, for each config key, the value that over half of a sweep's runs with that key share.
 
-    `settings` has the values by key and then by run. A key without such a majority is left out.
+    `settings` is `{key: {run name: value}}`. A key is left out if it has no majority, or fewer than three runs.
     """
     majority = {}
     for key, values in settings.items():

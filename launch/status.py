@@ -164,8 +164,8 @@ def _furthest_phase(run_folder: Path, variant: Variant) -> tuple[PhasePlan, list
 def _best_score(phase_folder: Path, phase: PhasePlan, lines: list[dict[str, float]]) -> tuple[float, int] | None:
     """Return a training phase's best valid held-out score and its step, or None if it has none.
 
-    The score saved with the model in `best/` comes first. Only without it are the `lines` of metrics.jsonl searched,
-    since those may hold scores on earlier held-out data.
+    If the model in `best/` has a finite saved score, that score is returned. Only otherwise are the `lines` of
+    metrics.jsonl searched, since those may hold scores on earlier held-out data.
     """
     exported = read_best_score(phase_folder)
     if exported and math.isfinite(exported[0]):
@@ -208,7 +208,10 @@ def _state_after_early_exit(attempt: VariantAttempt) -> str:
 
 
 def _sort_key(row: Standing) -> tuple[bool, RankingMetric, float]:
-    """Return a key that sorts a sweep's runs by their metric, then best score first, with unscored runs last."""
+    """Return a key that groups a sweep's runs by the metric that ranks them, with the best score first in each group.
+
+    Runs without a score in their last training phase come after all the others.
+    """
     if row.ranking_metric is None or row.best is None:
         return True, RankingMetric("", False), 0.0
     cost = row.best if row.phase.minimize else -row.best

@@ -167,8 +167,8 @@ def _merge_layers(earlier: Settings, later: Settings) -> Settings:
     """Return the deep merge of two nested dicts of config overrides, in which `later` wins.
 
     A key that `later` sets for all training phases also removes what `earlier` set for a single phase. `train.steps`
-    and `train.epochs` replace each other. The earlier keys of the task or the objective are dropped only if the two
-    dicts give it different names.
+    and `train.epochs` replace each other. If both dicts name a task, or an objective, and the names differ, that whole
+    section of `earlier` is dropped.
     """
     later_leaves = _leaves(later)
     kept_leaves = {path: value for path, value in _leaves(earlier).items() if not _is_displaced(path, later_leaves)}

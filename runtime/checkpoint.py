@@ -65,7 +65,7 @@ def text_only_name(name: str) -> str:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether the folder holds a training checkpoint, intact or not."""
+    """Whether the folder has a checkpoint's checkpoint.json or torch's `.metadata` file. Nothing is verified."""
     return (folder / MANIFEST).exists() or (folder / ".metadata").exists()
 
 

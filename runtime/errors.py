@@ -59,7 +59,7 @@ def safe_str(value: object) -> str:
 
 
 def summarize_error(error: BaseException) -> str:
-    """Summarize an exception in one line: its type, and the first line of its message with secrets redacted."""
+    """Return `Type: message` for an exception, with the message's first line redacted and cut to 300 characters."""
     lines = redact(safe_str(error)).strip().splitlines()
     if not lines:
         return type(error).__name__

@@ -145,7 +145,7 @@ class PhaseFolder:
 
     @property
     def is_finished(self) -> bool:
-        """Whether finished.json exists, which says that this training phase ended under its settings of that time."""
+        """Whether finished.json exists, which marks a training phase as ended. The current config is not checked."""
         return self._finished_file.exists()
 
     @property
@@ -214,7 +214,7 @@ class PhaseFolder:
         self._exporting_file.unlink(missing_ok=True)
 
     def has_trained(self) -> bool:
-        """Whether the folder shows any training: finished.json, a checkpoint, or a `best/` or metrics after step 0."""
+        """Whether the folder has finished.json, a checkpoint, or a best model or logged metrics from a step above 0."""
         if self.is_finished or self.checkpoints():
             return True
         _, best_step = self.best_score() or (None, 0)

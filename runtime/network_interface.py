@@ -47,7 +47,10 @@ def choose_for_gloo(store: dist.Store, rank: int, world_size: int) -> None:
 
 
 def _first_remote_address(store: dist.Store, world_size: int) -> str | None:
-    """Return the first address that a rank has put in the store and that is not a loopback address, or None."""
+    """Return the IP address of the lowest rank whose address is not loopback, or None if all are loopback.
+
+    Each rank publishes its address in `store`, and this blocks until an address that it needs is there.
+    """
     for rank in range(world_size):
         address = store.get(f"address/{rank}").decode()
         if not _is_loopback(address):

@@ -49,7 +49,10 @@ class Progress:
 
     @classmethod
     def read(cls, file: Path, key: str | None = None) -> Self | None:
-        """Read a `Progress` from a JSON file, or from the entry `key` in it. Return None if the content is damaged."""
+        """Read the training loop's counters (step, best score and so on) from a JSON file, or from its entry `key`.
+
+        Return None if the content is damaged. A missing file raises.
+        """
         try:
             stored = json.loads(file.read_bytes())
             fields = stored[key] if key else stored

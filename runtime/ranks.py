@@ -155,7 +155,7 @@ def unshard(items: Sequence[T], pieces: int = 1) -> list[T]:
 
 
 def pieces_for(tokens: int) -> int:
-    """Return into how many all-gathers to split data of this many tokens: one more for each 2**17, and at most 16."""
+    """Return into how many all-gathers to split data of this many tokens: `1 + tokens // 2**17`, and at most 16."""
     return min(MAX_PIECES, 1 + tokens // TOKENS_PER_PIECE)
 
 

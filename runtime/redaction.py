@@ -30,7 +30,7 @@ _SECRETS_BY_SPELLING: dict[str, Secret] = {}
 def register(secret: Secret) -> None:
     """Have `redact` replace this secret from now on, also where it is escaped for JSON, `repr` or a URL.
 
-    A value that is too short to tell from ordinary text is ignored.
+    A credential of under 4 characters, or another value of under 8, is ignored, since it would match ordinary text.
     """
     value = secret.value
     shortest_length = SHORTEST_CREDENTIAL if secret.is_credential else LONG_SECRET_LENGTH

@@ -46,8 +46,9 @@ def why_invalid(metrics: EvalMetrics, name: str, max_unmeasured_share: float) ->
 def unmeasured_share(metrics: EvalMetrics, name: str) -> float:
     """Return the fraction of held-out samples left out of the metric `name`, as a reward failed, timed out or was None.
 
-    This is the largest of the metrics `SET/unmeasured/REWARD` and `SET/failed/REWARD` that affect `name`, where SET is
-    the held-out set of `name`. For a loss, it is 0.
+    The result is the largest relevant fraction that `metrics` logs for the held-out set of `name`, or 0 for a loss.
+    Samples with no total reward count against every other metric of the set. Samples that lack only one reward
+    function's value count only against that function's own metric.
     """
     shares = [0.0]
     for key, share in metrics.items():

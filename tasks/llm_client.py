@@ -128,7 +128,7 @@ class LlmClient:
         self._token_limit_field = "max_tokens"  # More servers know this field than `max_completion_tokens`.
 
     def complete(self, messages: Sequence[Message], **sampling: Any) -> str:
-        """Send a chat request, wait for the reply, and return its text.
+        """Send a chat request with retries, wait for the reply, and return its text. A failure raises `ServerError`.
 
         `sampling` holds fields of the request, such as `max_tokens`, `temperature`, `seed` and `extra_body`.
         """

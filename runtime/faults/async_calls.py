@@ -23,7 +23,11 @@ class _LoopThread(NamedTuple):
 
 
 def call_and_await(limit: Limit, function: Callable[[], Any]) -> Any:
-    """Call a plain or async function and wait for its result, or raise `TimeLimitExceeded` at the deadline."""
+    """Call a plain or async function and wait for its result, or raise `TimeLimitExceeded` at the deadline.
+
+    A coroutine runs on a shared background event loop. At the deadline the call is interrupted, and its subprocesses
+    are killed. A plain call that cannot be interrupted ends the whole training run.
+    """
     value = call_within(limit, function)
     if inspect.isawaitable(value):
         return BackgroundCall(limit, value).result()

@@ -221,7 +221,10 @@ def _describe(error: BaseException) -> str:
 
 
 def _summarize(message: str) -> str:
-    """Shorten a failure's message to one line. Of a traceback, that keeps the rank and the exception."""
+    """Return a failure message's first line, without "error: " and cut to 200 characters.
+
+    For a rank's traceback, the line that names the exception is appended before the cut.
+    """
     lines = [line for line in message.splitlines() if not line.startswith((" ", "Traceback"))]
     has_traceback = message.startswith("rank ")
     kept_lines = lines[:2] if has_traceback else lines[:1]

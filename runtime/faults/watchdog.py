@@ -50,12 +50,15 @@ class WatchedLimit(NamedTuple):
 
 
 def end_children(parent: int, since: float = 0.0) -> None:
-    """Kill the child processes that the process `parent` has started since the time `since`, and their descendants."""
+    """Kill the child processes that the process `parent` has started since the time `since`, and their descendants.
+
+    On Linux, `since` is in seconds after boot. Helpers that exit by themselves, such as W&B's service, are spared.
+    """
     kill_with_descendants(children_started_since(parent, since))
 
 
 def children_started_since(parent: int, since: float) -> list[psutil.Process]:
-    """Return the direct children of the process `parent` that started at the time `since` or later."""
+    """Return the direct children of the pid `parent` that started at or after `since` (on Linux, seconds from boot)."""
     return [child for child in psutil.Process(parent).children() if _has_started_since(child, since)]
 
 
@@ -110,7 +113,10 @@ def end_with_parent(number: signal.Signals) -> None:
 
 
 def write_torchrun_error_file(message: str) -> None:
-    """Write the message to torchrun's error file, if there is one. torchrun quotes it as the failure's root cause."""
+    """Write the message as JSON to the path in TORCHELASTIC_ERROR_FILE, for torchrun to quote as a failure's cause.
+
+    Nothing happens if that variable is unset, and an `OSError` is ignored.
+    """
     path = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if not path:
         return

@@ -73,10 +73,11 @@ class _RunningJob:
             return self.outcome(None, error)
 
     def run_on_thread(self, earlier_pids: list[int]) -> JobOutcome:
-        """Call the job's function on this worker thread, or take the awaitable that it gave, and return the outcome.
+        """Call the job's function on this worker thread, apply `job.then` to the result, and return the outcome.
 
-        An awaitable is run on the shared event loop, and `job.then` is applied to the result. Any exception goes into
-        the outcome. `earlier_pids` are the child processes that the thread already has, which a timeout must not kill.
+        An awaitable result is first awaited on the shared event loop. If the main thread has already called the
+        function, only its stored awaitable is awaited. Any exception goes into the outcome. `earlier_pids` are the
+        child processes that the thread already has, which a timeout must not kill.
         """
         try:
             self.limit.processes.claim_current_thread(earlier_pids)
@@ -96,7 +97,7 @@ class _RunningJob:
     def outcome(self, value: Any, error: BaseException | None) -> JobOutcome:
         """Return a `JobOutcome` with this value, this error and the seconds since the job began.
 
-        Past the deadline, the error is replaced by `TimeLimitExceeded`.
+        Past the job's deadline, the outcome's error is `TimeLimitExceeded`, even if `error` is None.
         """
         if self.limit.has_passed:
             error = TimeLimitExceeded(self.limit)
@@ -202,16 +203,18 @@ class Workers(Generic[Owner]):
         self.release(owner)
 
     def _needs_main_thread(self, job: Job) -> bool:
-        """Whether the job needs the main thread: `concurrency` is 1, or is None and the job has no `safe_at_once`.
+        """Whether the job, a call of a user's function, must run on the main thread.
 
-        A job's `safe_at_once` is the number of concurrent calls that its function declares to be safe.
+        With `concurrency` 1 every job must, and above 1 none must. With None, a job must unless its function declares
+        how many of its calls may run in parallel (`safe_at_once`).
         """
         return self.concurrency == 1 or (self.concurrency is None and job.safe_at_once is None)
 
     def _has_room_for(self, job: Job) -> bool:
-        """Whether the job may start now, without exceeding `concurrency` or the job's own limit `safe_at_once`.
+        """Whether the job, a call of a user's function, may start now: fewer than `concurrency` jobs are running.
 
-        `concurrency` caps all running jobs. `safe_at_once` caps the running jobs that have such a limit.
+        A function may also declare how many of its calls can run in parallel (`safe_at_once`). Then the running jobs of
+        all such functions together must be fewer than that number. None means no limit.
         """
         if self.concurrency is not None and len(self.running) >= self.concurrency:
             return False

@@ -135,8 +135,10 @@ class Logs:
                 self.wandb.close()
 
     def _show_samples_in_tensorboard(self, step: int, records: Sequence[dict[str, Any]], tag: str) -> None:
-        """Add a few evenly spaced samples to TensorBoard as text, with a picture for each sample that has images."""
-        # Of an episode, only the last turn is shown, since its record holds all that came before.
+        """Add up to four evenly spaced samples to TensorBoard as text, with a picture for each one that has images.
+
+        Of a multi-turn episode only the last turn can be chosen, since its record holds all that came before.
+        """
         candidates = [record for record in records if "episode" not in record or "ended" in record]
         stride = max(1, len(candidates) // SAMPLES_IN_TENSORBOARD)
         sections = []
@@ -186,11 +188,11 @@ class TensorBoardLog:
                 ranks.print0(f"warning: a file in {folder} was cut short. Its curves are rebuilt from metrics.jsonl.")
 
     def log_scalars(self, step: int, metrics: MetricsLine) -> None:
-        """Write a step's metrics as scalars."""
+        """Write a step's metrics to TensorBoard as scalars, skipping values that are None."""
         self._write_scalars(step, metrics)
 
     def log_hyperparameters(self, flat_config: Mapping[str, Any], run_name: str, step: int) -> None:
-        """Show the config, by dotted key, in TensorBoard's HParams tab.
+        """Show the config, by dotted key, in TensorBoard's HParams tab, without `output_dir` and values that are None.
 
         `SummaryWriter.add_hparams` would open a sub-run, and pin the tab's columns to those of one run.
         """

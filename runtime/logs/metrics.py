@@ -133,9 +133,10 @@ def merge_agent_metrics(results: Sequence[Metrics]) -> Metrics:
 
 
 def step_performance(metrics: Metrics, engine_memory: int) -> Metrics:
-    """Return a step's `perf/...` metrics: throughput, MFU, and the peak memory of any rank. All ranks must call this.
+    """Return a step's `perf/...` metrics: tokens per second, and the highest peak memory of any rank so far.
 
-    `engine_memory` is the bytes that the sampling engine holds, which do not count as the trainer's memory.
+    On a GPU, TFLOP/s and reserved memory are added, and MFU if the GPU's model is known. `engine_memory` is the bytes
+    that the sampling engine holds, which are subtracted to give the trainer's own peak. All ranks must call this.
     """
     peak_bytes = peak_memory()
     peaks_by_rank = ranks.all_gather((peak_bytes, peak_bytes - engine_memory))

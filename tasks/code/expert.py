@@ -55,7 +55,7 @@ class Expert:
         self.roles = list(ROLES)[-agents:]  # A single agent has the role "main".
 
     def check(self) -> None:
-        """Send one short request, so that a wrong address, key or model shows before any weights load."""
+        """Send a short test request to the server of the model that suggests code edits, and raise if it fails."""
         self._ask("Reply with the word ready.")
 
     def edits(self, attempts: Sequence[tuple[Problem, Attempt]]) -> list[list[str]]:

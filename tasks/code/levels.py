@@ -25,9 +25,9 @@ class Levels(Section):
     def points(self, attempt: Attempt) -> dict[str, float]:
         """Return the parts of an attempted program's reward, by config key. The reward is their sum.
 
-        The parts are for defining each function, valid syntax, the share of tests passed, and how the main function
-        uses the helper function `aux`. The use of `aux` counts only if a test passes, and discarding its result is a
-        penalty.
+        The parts are for each function that is defined and returns a value, valid syntax, the share of tests passed,
+        and how the main function uses the helper function `aux`. Syntax counts only if the main function returns a
+        value. The use of `aux` counts only if a test passes, and discarding its result is a penalty.
         """
         cooperates = attempt.pass_rate > 0 and attempt.aux is not None and attempt.aux_use.calls
         return {

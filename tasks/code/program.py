@@ -78,10 +78,10 @@ class SandboxedFunction:
 def load_in_sandbox(
     sandbox: Sandbox, source: str, entry_point: str, folders: Sequence[str] = ()
 ) -> Iterator[SandboxedFunction]:
-    """Start a sandbox for the program `source`, and yield a way to call its function named `entry_point`.
+    """Start a sandbox for the program `source`, and yield an object whose `call` runs its function `entry_point`.
 
-    The program can read `folders` as well as the standard library. The sandbox ends when the context exits, or at the
-    latest when the thread that started it ends.
+    `source` is not executed until the first call. It can read `folders` as well as the standard library. The sandbox
+    blocks SIGTERM and SIGUSR1, and ends when the context exits or the thread that started it ends.
     """
     with contextlib.ExitStack() as stack:
         calls_read, calls_write = os.pipe()

@@ -146,7 +146,7 @@ def _can_be_split(check: ast.FunctionDef, body: Sequence[ast.stmt], preamble: Se
 
 
 def _with_dependents(names: set[str], definitions: Sequence[Any]) -> set[str]:
-    """Return `names` plus the name of each function or class in `definitions` that reads one, even indirectly."""
+    """Return `names` plus the names of the functions and classes in `definitions` that use them, transitively."""
     dependents = {part.name for part in definitions if syntax.names_read(part) & names}
     if dependents <= names:
         return set(names)

@@ -108,7 +108,11 @@ class CodeTask(Task):
         ]
 
     def prompt(self, example: Example, agent: int, history: History) -> Prompt:
-        """Return one agent's next prompt: the coding problem, or after the turns in `history`, a request to revise."""
+        """Return one agent's next prompt: the coding problem, or after the turns in `history`, a request to revise.
+
+        A request to revise has feedback on the last program. If an expert model is configured, its server is asked for
+        that feedback.
+        """
         return self.prompts([(example, history)], self.agents)[0][agent]
 
     def prompts(self, states: Sequence[tuple[Example, History]], agents: int) -> Sequence[list[Prompt]]:

@@ -49,7 +49,10 @@ class JudgeItem:
 
 
 def model_role_of(arm: Arm) -> ModelRole:
-    """Return which model answers in this experimental condition: "distilled" if its name starts so, or else "base"."""
+    """Return "distilled" if the experimental condition's name starts with "distilled", and otherwise "base".
+
+    The result says which model answers in that condition: the trained one, or the one from before training.
+    """
     return "distilled" if arm.startswith("distilled") else "base"
 
 
@@ -110,8 +113,8 @@ class Arms:
     def prompt(self, arm: Arm, item: JudgeItem) -> list[Message]:
         """Return the chat messages that the model answers for one held-out turn, in the experimental condition `arm`.
 
-        If the condition shows notes on the user's goals, they are added with the template and in the place that the
-        teacher had in training.
+        Training's system prompt, if any, is added to a conversation that has none. If the condition shows notes on the
+        user's goals, they are added with the template and in the place that the teacher had in training.
         """
         context = self._context_for(arm, item).strip()
         text = self.template.replace("{context}", context) if context else None
@@ -151,10 +154,11 @@ class Arms:
         raise UserError(f"{item.origin}: no other conversation has a different context to serve as a placebo.")
 
     def _read_held_out(self) -> list[Conversation]:
-        """Return the held-out conversations, and raise if the run trained on any, or was evaluated on a test one.
+        """Read the conversations to judge: the test split if there is one, and otherwise the eval split.
 
-        A conversation without inferred user goals for every turn raises too, or is dropped with a printed note if the
-        run had `missing_contexts: drop`.
+        This raises if they overlap the run's training data, or if the test split overlaps the run's evaluation data. A
+        conversation without inferred user goals for every turn raises too, or is dropped with a printed note if the run
+        had `missing_contexts: drop`.
         """
         path = self.config.split_file(self.split)
         if not path.exists():

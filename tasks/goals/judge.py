@@ -131,7 +131,10 @@ def _verdict_requests(
 
 
 def _check_may_write_report(folder: Path) -> None:
-    """Raise if the folder has report files that the judge did not write, as shown by no records in verdicts.jsonl."""
+    """Raise if the folder has report.md, report.png or results.json, but no saved judgements in verdicts.jsonl.
+
+    Such a report is someone else's, and must not be overwritten.
+    """
     if any(read_journal(folder / "verdicts.jsonl")):
         return
     for name in REPORT_FILES:
@@ -165,8 +168,8 @@ class _CachedModel:
         """Return the answer to each request under its key, from the cache file or else from `answer_batch(chat, asks)`.
 
         If any is missing, the model is opened, asked in batches with a progress bar, and released. Each batch's answers
-        are appended to the cache, under a hash of the request, the model and the sampling settings `decoding`, which
-        have no other use here.
+        are appended to the cache. The cache key is a hash of the request, the model and the sampling settings
+        `decoding`. `decoding` is not passed to `answer_batch`.
         """
         prompt_format = None
         if self.task:

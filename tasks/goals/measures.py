@@ -48,8 +48,9 @@ def pair_summary(judged: Sequence[ItemVerdicts], resamples: int, seed: int) -> d
 
     The result has the first condition's win rate with a bootstrap interval, overall and under `strata` for subsets of
     the items. A tie counts half. It also has the shares of ties and of items whose outcome changes with the order. An
-    item with an unreadable judgement is only counted, since its other one would carry the judge's position bias.
+    item with an unreadable judgement in either order is left out of all these, and is counted under `unreadable`.
     """
+    # A judgement in only one order would carry the judge's position bias.
     scored = [
         _ItemPoints(item, POINTS[forward], 1 - POINTS[backward])
         for item, forward, backward in judged
@@ -114,9 +115,9 @@ def reply_summary(items: Sequence[JudgeItem], replies: Sequence[str]) -> dict[st
 
 
 def goal_echo(context: str, reply: str) -> float | None:
-    """Return the share of the user goals listed in `context` that have most of their words in the reply.
+    """Return the share of the user goals listed in `context` that have at least 80% of their words in the reply.
 
-    Each bullet point in `context` is a goal, and "most" is `ECHOED_SHARE`. None means that no goal is listed.
+    Each bullet point in `context` is a goal. None means that no goal is listed.
     """
     reply_words = set(words(reply))
     is_echoed = []
@@ -128,7 +129,7 @@ def goal_echo(context: str, reply: str) -> float | None:
 
 
 def is_degenerate(reply: str) -> bool:
-    """Return whether a reply is long and mostly repeats itself, as measured by its repeated word n-grams."""
+    """Return whether a reply has at least 80 words, and over 60% of its word 8-grams repeat an earlier one."""
     reply_words = words(reply)
     if len(reply_words) < MIN_DEGENERATE_WORDS:
         return False

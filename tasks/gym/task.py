@@ -92,7 +92,10 @@ class GymTask(Task):
         }
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
-        """Check the sandbox, load reasoning-gym in it, and check that the package has every configured data set."""
+        """Check that the sandbox works, start one with reasoning-gym loaded, and raise if a data set's name is unknown.
+
+        That sandbox keeps running for later calls. The arguments are not used.
+        """
         self.sandbox.check()
         known_names = self._start_sandbox()
         for name in self.descriptions:
@@ -160,7 +163,10 @@ class GymTask(Task):
                 )
 
     def _score_answer(self, name: str, number: int, answer: str) -> float | None:
-        """Return the score of an answer to one problem of the named data set, or None if the scorer failed."""
+        """Score an answer to problem `number` of the named reasoning-gym data set, with the package's scorer.
+
+        The scorer runs in the sandbox. The score is from 0 to 1, or None if the scorer failed or timed out.
+        """
         return self._call("score", self.descriptions[name], number, answer, self.config.sandbox.timeout).value
 
     def _generate_examples(self, name: str, first: int, stop: int) -> list[Example]:

@@ -84,10 +84,10 @@ class SudokuConfig(TaskConfig, SetReward):
         return self
 
     def malformed_beats_empty(self, largest_target: int) -> int | None:
-        """Return the smallest number of correct digits for which a malformed answer earns more than an empty list does.
+        """Return the smallest size of the correct set of digits at which a malformed answer outscores an empty list.
 
-        An empty list is penalized for each digit that it misses. None means that no number up to `largest_target` has
-        this flaw.
+        An empty list is penalized for each digit that it misses. Sizes from 1 to `largest_target` are tried, and None
+        means that none has this flaw.
         """
         for target_size in range(1, largest_target + 1):
             if self.reward(set(), set(range(target_size))) < -self.penalty_malformed:
@@ -127,10 +127,10 @@ class SudokuTask(Task):
         return [self._score_answer(sample.answer, sample.example.info) for sample in samples]
 
     def summarize(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Return the share of puzzles in which every cell was answered exactly, and two baselines.
+        """Return `solve_rate`, the share of sudokus in which every sampled cell got exactly its set of possible digits.
 
-        With several samples per cell, the n-th samples of a puzzle's cells count as one try at that puzzle. The
-        `one_digit` baselines are what a policy would get that always names one right digit.
+        With several samples per cell, the n-th samples of a puzzle's cells count as one try at that puzzle. Two
+        baselines are returned too: the solve rate and the exact match of a policy that always names one right digit.
         """
         is_exact_by_try = defaultdict(list)
         has_one_candidate_by_grid = defaultdict(list)
@@ -262,7 +262,8 @@ def format_answer(digits: Sequence[int]) -> str:
 def parse_answer(text: str, size: int) -> set[int] | None:
     """Return the digits of an answer of the form `{"values": [...]}`, or None if the answer is malformed.
 
-    `"3"` and `3.0` both count as 3. A value such as `3.9`, a digit above `size` or a repeated digit is malformed.
+    `"3"` and `3.0` both count as 3. Any text around the JSON, any other key, a repeated digit, or a value that is not a
+    digit from 1 to `size` makes the answer malformed.
     """
     try:
         # With this hook an object becomes a tuple of pairs, so a repeated key does not match either.
