@@ -101,9 +101,9 @@ class FlatWeights(nn.Module):
 
     @torch.no_grad()
     def initialize_views(self) -> None:
-        """Zero this rank's shard of the flat parameter, and replace the model's parameters with views into that shard.
+        """Zero this rank's shard of the parameter that concatenates many weights, and make those weights views of it.
 
-        Call this once the flat parameter is sharded and allocated, and before the weights are loaded.
+        Call this once that parameter is sharded and allocated, and before the weights are loaded.
         """
         ranks.local_shard(self.weight).zero_()  # Nothing else ever writes the padding.
         self._sharded = {name: nn.Parameter(view) for name, view in self.shards_by_name(self.weight).items()}
@@ -126,10 +126,10 @@ class FlatWeights(nn.Module):
         return views
 
     def whole_stacks(self, flat_RS: Tensor) -> Iterator[tuple[Stack, Tensor]]:
-        """Cut the all-gathered flat parameter [ranks, elements per rank] into unsharded weights, grouped by shape.
+        """Cut the all-gathered parameter [ranks, elements per rank] that concatenates many weights into full weights.
 
-        For each shape, yield a `Stack` with the weights' names, and the weights as one tensor [number of weights,
-        *shape].
+        For each distinct shape, yield a `Stack` with the names of the weights that have it, and those weights as one
+        tensor [number of weights, *shape].
         """
         parts = flat_RS.split([stack.shard_size for stack in self.stacks], dim=1)
         for stack, part in zip(self.stacks, parts, strict=True):
@@ -140,10 +140,10 @@ class FlatWeights(nn.Module):
 
     @contextmanager
     def unflattened(self) -> Iterator[None]:
-        """Replace the model's sharded parameters with full weights cut from the flat parameter, for one forward pass.
+        """For one forward pass, set the model's parameters to full weights, cut from the tensor that concatenates them.
 
-        FSDP must hold the flat parameter all-gathered. Without gradient, or after an error, the shards are put back
-        when the block ends. Otherwise the backward pass puts them back, since activation checkpointing runs layers
+        FSDP must hold that tensor all-gathered. Without gradient, or after an error, the sharded parameters are put
+        back when the block ends. Otherwise the backward pass puts them back, since activation checkpointing runs layers
         again.
         """
         flat_RS = self.weight.view_as(self.weight)
@@ -162,7 +162,7 @@ class FlatWeights(nn.Module):
             self.put_shards_back()
 
     def put_shards_back(self) -> None:
-        """Set the model's parameters back to views of this rank's shard of the flat parameter, as between passes."""
+        """Set the model's parameters back to their shards, which are views of one tensor that concatenates them."""
         self._slots.write(self._sharded)
 
 

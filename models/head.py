@@ -188,7 +188,7 @@ class ChosenLogprobs(NamedTuple):
         return logits_CV
 
     def _blocks(self, logits_CV: Tensor) -> list[slice]:
-        """Return slices that cut the logits' rows into blocks of tokens, each small enough to hold in fp32."""
+        """Return slices that cut the logits' tokens into blocks of about 2**19 logits on the CPU, or 2**26 on a GPU."""
         block_tokens = max(2, BLOCK_LOGITS[logits_CV.device.type] // self.head.vocab_size)
         return _slices(len(logits_CV), block_tokens)
 

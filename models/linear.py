@@ -30,7 +30,7 @@ _reorder_weight: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("reo
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear(inputs, weight, bias)`, through oneDNN where that is faster."""
+    """Compute `F.linear(inputs, weight, bias)`. For a large fp32 weight on the CPU, use oneDNN where it is faster."""
     if not _should_use_onednn(inputs, weight):
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
@@ -71,13 +71,15 @@ def route_linears_to_onednn(model: nn.Module) -> None:
 
 
 def _linear_layer_forward(module: nn.Linear, inputs: Tensor) -> Tensor:
+    """Compute the linear layer's output, through oneDNN on the CPU where that is faster."""
     return linear(inputs, module.weight, module.bias)
 
 
 def _should_use_onednn(inputs: Tensor, weight: Tensor) -> bool:
     """Whether to compute this linear layer with oneDNN: for a large fp32 CPU weight, outside compile and autocast.
 
-    On Intel CPUs, oneDNN is faster only for few input rows within `fixed_weights`, so it is used only there.
+    On Intel CPUs, the input must also have at most 256 rows, and the weights must be cached in oneDNN's layout, as they
+    are within `fixed_weights`.
     """
     if torch.compiler.is_compiling() or not _suits_onednn(weight) or torch.is_autocast_enabled("cpu"):
         return False

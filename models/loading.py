@@ -126,9 +126,10 @@ def _set_up_forward_pass(network: Network, train: TrainConfig) -> None:
 
 
 def frozen_tower_dtype(spec: ModelSpec, computing: torch.dtype | None) -> torch.dtype:
-    """Return the dtype to keep a frozen vision tower in. It is wide enough for a full export to get it unchanged.
+    """Return the dtype to keep a frozen vision encoder in: one that holds both the config's dtype and `computing`.
 
-    `computing` is the dtype that the tower computes in, or None if there are no images and it is only exported.
+    A full export then gets the encoder unrounded. `computing` is the dtype that the encoder computes in, or None if it
+    is only exported. A config without a dtype counts as fp32, unless `computing` is given and its text config has one.
     """
     stored = spec.architecture.dtype
     if not stored and computing:
@@ -193,12 +194,11 @@ def _flatten(network: Network, shards: int) -> None:
 def _shard(network: Network, mesh: DeviceMesh) -> None:
     """Apply FSDP2 with mixed precision, with each decoder layer as one unit and the rest in the root unit.
 
-    With `train.sharding: gathered`, frozen weights are not sharded at all, and a LoRA adapter is all in the root unit.
-    FSDP is then skipped if nothing is left to shard, or on one rank in fp32. A model whose layers' weights are in one
-    flat tensor also has only the root unit.
-
-    A frozen vision tower is never sharded, so that no pass all-gathers it. A trained one is in the root unit, since
-    ranks have different numbers of images.
+    - If the layers' trained weights are concatenated in one parameter, there is only the root unit.
+    - With `train.sharding: gathered`, frozen weights are not sharded, and a LoRA adapter is all in the root unit. FSDP
+      is then skipped if nothing is left to shard, or on one rank in fp32.
+    - A frozen vision encoder is never sharded. A trained one is in the root unit, since ranks have different numbers of
+      images.
     """
     tower = parts.tower_weights(network.model)
     frozen_tower = {name: weight for name, weight in tower.items() if not weight.requires_grad}
@@ -226,8 +226,8 @@ def _shard(network: Network, mesh: DeviceMesh) -> None:
 def _allocate(network: Network) -> None:
     """Move the network from the meta device to its real device, with uninitialized weights.
 
-    Buffers keep their values, and tied weights stay tied. Weights that are stored in one flat tensor become views of
-    it.
+    Buffers keep their values, and tied weights stay tied. If weights are concatenated in one parameter, it is zeroed,
+    and they become views of it.
     """
     model = network.model
     buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -246,7 +246,10 @@ def _allocate(network: Network) -> None:
 
 
 def shard_group_size(train: TrainConfig) -> int:
-    """Return the number of ranks that one copy of the weights is sharded over."""
+    """Return the number of ranks that one copy of the weights is sharded over, from `train.shard_group_size`.
+
+    By default that is all ranks. "node" means the ranks of one machine.
+    """
     world = ranks.world_size()
     size = train.shard_group_size or world
     return int(os.environ.get("LOCAL_WORLD_SIZE", world)) if size == "node" else size

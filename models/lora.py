@@ -117,6 +117,7 @@ def _last_part(module_name: str) -> str:
 
 
 def _is_mamba(model: Any) -> bool:
+    """Whether the model is a Mamba model, or one of the hybrids Falcon-H1 and Nemotron-H."""
     return model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
@@ -253,13 +254,16 @@ def scale_of(model: Any, name: str) -> float:
 
 
 def factors(model: Any, layer: str, adapter: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """Return a layer's A, and its B times the LoRA scale, out of the adapter's unsharded tensors."""
+    """Return the LoRA matrices (A, scale * B) of the layer named `layer`. `adapter` has unsharded tensors by name."""
     a, b = matrices(layer, adapter)
     return a, b * model.get_submodule(layer).scaling[ADAPTER]
 
 
 def delta(model: Any, layer: str, adapter: Mapping[str, Tensor]) -> Tensor:
-    """Return what merging the adapter adds to a layer's weight: scale * B @ A."""
+    """Return what merging a LoRA adapter adds to the weight of the layer named `layer`: scale * B @ A.
+
+    It is transposed for a GPT-2-style `Conv1D` layer. `adapter` has the adapter's unsharded tensors by name.
+    """
     a, b = factors(model, layer, adapter)
     return (b @ a).T if model.get_submodule(layer).fan_in_fan_out else b @ a
 

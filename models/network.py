@@ -210,10 +210,11 @@ class Network(nn.Module):
     def backbone(
         self, tokens: Tensor | None, positions: Tensor, attend: Attend, recur: recurrence.Recur | None, **options: Any
     ) -> Any:
-        """Run the transformers model without its head, and return its output.
+        """Run the transformers model without its LM head, and return its output.
 
-        `attend` computes each layer's attention, and `recur` any convolutions and recurrences. If the model scales its
-        logits, that factor is applied to `last_hidden_state` here.
+        `attend` computes each layer's attention, and `recur` any convolutions and recurrences. `options` go to the
+        model, and have `inputs_embeds` if `tokens` is None. If the model scales its logits, that factor is applied to
+        `last_hidden_state` here.
         """
         options["attend"] = attend
         if self.may_recur:
@@ -237,7 +238,10 @@ class Network(nn.Module):
         return Head(self.spec.vocab_size, layer.weight, layer.bias, self.logit_rule.softcap)
 
     def compiled(self, function: Callable[..., T]) -> Callable[..., T]:
-        """Return `function` under `torch.compile` if `train.compile` is set, and otherwise unchanged."""
+        """Return `function` under `torch.compile` with dynamic shapes if `train.compile` is set, and else unchanged.
+
+        Each function is wrapped only once. Wrapping also changes global compiler settings, such as the recompile limit.
+        """
         return once_for_any_length(function) if self.compiles else function
 
     def stock_inputs(self, tokens_BL: Tensor, behind: Sequence[int] = ()) -> dict[str, Any]:
@@ -294,9 +298,10 @@ class Network(nn.Module):
                 self._is_gathered = was_gathered
 
     def unflattened(self) -> AbstractContextManager:
-        """Return a context in which the weights that are stored in one flat tensor are full parameters of the model.
+        """Return a context in which the model has its full weights, cut from the one parameter that concatenates them.
 
-        It does nothing if the network has no flat tensor, or within `gathered_no_grad`, which has done this already.
+        FSDP must hold that parameter all-gathered. The context does nothing if the network stores its weights
+        separately, or within `gathered_no_grad`, which has done this already.
         """
         if self.flat and not self._is_gathered:  # `gathered_no_grad` has done so already.
             return self.flat.unflattened()
@@ -341,8 +346,9 @@ class Network(nn.Module):
     def store_trainable_parameters(self) -> None:
         """Collect the parameters that require a gradient, and store them for `trainable_parameters` to return.
 
-        Call this once they are sharded and allocated. A flat tensor stands for all the weights in it. They are listed
-        once, because walking all modules in each step would take longer than replaying a CUDA graph.
+        Call this once they are sharded and allocated. Weights that are concatenated in one parameter get a single
+        entry. They are listed once, because walking all modules in each step would take longer than replaying a CUDA
+        graph.
         """
         self._trained = {FLAT: self.flat.weight} if self.flat else {}
         for name, weight in self.model.named_parameters():

@@ -75,7 +75,10 @@ def head_size(config: Any) -> int:
 
 
 def layer_types(model: Any) -> list[str]:
-    """Return each decoder layer's type in transformers' terms, such as `full_attention`."""
+    """Return each decoder layer's type in transformers' terms, such as `full_attention`.
+
+    If the config lists no types, all are `sliding_attention` if it has a sliding window, and else `full_attention`.
+    """
     config = model.config.get_text_config()
     listed_types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     if listed_types:

@@ -48,9 +48,10 @@ def kept_as_recipes(recipe_for: Callable[[Tensor], Recipe | None]) -> AbstractCo
 
 
 def gate_recipe(tensor: Tensor) -> Recipe | None:
-    """Return a function that recomputes `tensor` if it is a gated MLP's `silu(gate)` or `silu(gate) * up`, else None.
+    """Return a function that recomputes `tensor` if it is `silu(gate)` or `silu(gate) * up`, and otherwise None.
 
-    These two are half of what such an MLP saves for the backward pass. Autograd saves their inputs in any case.
+    These two are half of what a gated MLP saves for the backward pass, and autograd saves their inputs in any case. The
+    tensor must be contiguous, and its inputs must need a gradient.
     """
     node: Any = tensor.grad_fn
     if node is None or not tensor.is_contiguous():

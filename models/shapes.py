@@ -230,7 +230,7 @@ def _mlp_and_gate_sizes(
 
 
 def _attention_configs_and_windows(model: Any) -> tuple[list[Any], list[int | None]]:
-    """Return the config and the sliding window of each layer that has attention."""
+    """Return two lists over the layers that have attention: their configs, and their sliding window sizes or None."""
     configs, windows = [], []
     for config, layer_type in zip(parts.layer_configs(model), parts.layer_types(model), strict=False):
         if layer_type not in WITHOUT_ATTENTION and hasattr(config, "num_attention_heads"):

@@ -69,6 +69,7 @@ def _gather_in_buckets(tensors: Mapping[str, Tensor], dtype: torch.dtype, bucket
 
 
 def _is_sharded(tensor: Tensor) -> bool:
+    """Whether the tensor is a DTensor that is sharded over more than one rank."""
     return isinstance(tensor, DTensor) and tensor.device_mesh.size(-1) > 1
 
 

@@ -104,6 +104,7 @@ class SharedPromptDecoder:
     """
 
     def __init__(self, network: Network) -> None:
+        """Start with empty KV caches: one for the prompts, which their samples share, and one for the completions."""
         self.network = network
         self.prompt_cache: dict[int, LayerCache] = {}  # by layer: [P, G, L, D], padded on the left
         self.completion_cache: dict[int, LayerCache] = {}  # by layer: [B, G, capacity, D], with T positions in use

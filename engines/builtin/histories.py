@@ -36,7 +36,7 @@ class CachedHistory(NamedTuple):
 def prefill_histories(
     network: Network, prefixes: Sequence[CachedHistory], prompts: Sequence[np.ndarray]
 ) -> list[CachedHistory]:
-    """Compute each prompt's KV cache and next-token logits, all in one forward pass.
+    """Run one forward pass, and return each prompt's ids, KV cache, recurrent state and next-token logits.
 
     `prefixes` is either empty, or has a cached prefix for each prompt. Only the tokens after a prefix are computed.
     """
@@ -103,6 +103,7 @@ class EpisodeDecoder:
     """
 
     def __init__(self, network: Network) -> None:
+        """Start an empty decoding batch for continuous batching. No KV cache is allocated yet."""
         self.network = network
         self.caches: dict[int, LayerCache] = {}  # by layer: [row_capacity, G, token_capacity, D]
         self.row_capacity = 0

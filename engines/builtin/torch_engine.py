@@ -66,6 +66,7 @@ class TorchEngine(Engine):
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Sample one completion for each of this rank's requests, in batches, from the trainer's own model.
 
+        With the `padded` attention backend, the unmodified transformers model samples one prompt's requests at a time.
         The sharded weights are all-gathered for the duration, so all ranks must call this, even with no requests.
         """
         # The weights are all-gathered once, so that ranks may then run different numbers of forward passes.

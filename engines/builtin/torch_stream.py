@@ -119,7 +119,7 @@ class TorchStream:
             self.running.append(_RunningSample(episode_key, prompt, max_new_tokens, generator, array("i"), array("f")))
 
     def _pop_previous_turn(self, episode_key: int, prompt: np.ndarray) -> CachedHistory | None:
-        """Remove the KV cache of the episode's previous turn, and return it if the new prompt can continue from it."""
+        """Pop the KV cache of the episode's previous turn. Return it if `prompt` can continue from it, else None."""
         history = self.between_turns.pop(episode_key, None)
         if history is not None and _is_usable_prefix(history, prompt):
             return history
@@ -128,7 +128,7 @@ class TorchStream:
     def _cache_common_prefix(self, prompts: Sequence[np.ndarray]) -> None:
         """Prefill the tokens that all these prompts start with, such as tool schemas, and add them to the prefix cache.
 
-        Nothing happens if the common prefix is too short to be worth it.
+        Nothing happens if they are fewer than 16.
         """
         length = min(common_prefix_length(prompts[0], prompt) for prompt in prompts)
         if length >= MIN_COMMON_START:

@@ -29,10 +29,9 @@ class StagedAdapter:
     """
 
     def __init__(self, network: Network) -> None:
-        """Allocate the fixed buffers through which the network's LoRA adapter is copied to vLLM.
+        """Allocate the fixed, unsharded buffers through which `sync` copies the network's LoRA adapter to vLLM.
 
-        The buffers are filled by `sync`. All of the adapter's weights must be in the one flat parameter,
-        `network.flat`.
+        The network must store all of the adapter's weights concatenated in one parameter, `network.flat`.
         """
         assert network.flat
         self._buffers: list[Tensor] = []  # one for each stack of L matrices

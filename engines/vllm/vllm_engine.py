@@ -183,7 +183,7 @@ class VllmEngine(Engine):
         self.why_merged = reason
 
     def _adapter_slot_for(self, network: Network) -> vllm_lora.AdapterSlot | None:
-        """Return the object that loads the network's LoRA adapter into vLLM, or None without an unmerged adapter."""
+        """Return the object that loads a LoRA adapter into vLLM, or None if the network has none or it is merged."""
         if network.spec.lora and not self.why_merged:
             return self.adapter_slot
         return None
@@ -262,10 +262,10 @@ class VllmEngine(Engine):
         self.asleep = False
 
     def _load(self, network: Network) -> None:
-        """Send vLLM the trainer's weights: all of them with any LoRA adapter merged, or only an unmerged adapter.
+        """Send vLLM the trainer's weights. All ranks must call this.
 
-        The base weights under an unmerged adapter are sent once, and again only after vLLM has slept or the model has
-        changed. All ranks must call this.
+        If vLLM serves a LoRA adapter unmerged, the adapter is sent, and the base weights only if vLLM lacks them.
+        Otherwise all weights are sent, with any adapter merged into them.
         """
         slot = self._adapter_slot_for(network)
         if not slot:
@@ -427,7 +427,10 @@ def _mask_padding_logits(vocab_size: int, module: Any, inputs: Any, logits: Tens
 
 
 def _sampling_params(request: Request, sampling: Sampling) -> Any:
-    """Build vLLM's `SamplingParams` for one request."""
+    """Build vLLM's `SamplingParams` for one request, with its seed and any token limit of its own.
+
+    They ask for each sampled token's log-probability. The model's EOS token stops only if it is in `sampling.stop_ids`.
+    """
     from vllm import SamplingParams
 
     return SamplingParams(

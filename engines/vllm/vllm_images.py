@@ -46,7 +46,11 @@ class VllmImageEngine(VllmEngine):
         super().__init__(*arguments)
 
     def _tower_arguments(self) -> dict[str, Any]:
-        """Return the arguments for `vllm.LLM` that set up its vision tower and its image processor."""
+        """Return the arguments for `vllm.LLM` that set the most images in a prompt and the image processor's options.
+
+        They also turn off videos, the processor's cache and normalization on the device. If the KV cache has a fixed
+        size, they skip the memory profiling with images.
+        """
         return {
             "limit_mm_per_prompt": {"image": self.max_images_per_prompt, "video": 0},
             "mm_processor_kwargs": self.processor_options,

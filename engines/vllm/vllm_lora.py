@@ -125,9 +125,9 @@ class AdapterSlot:
     def load(self, network: Network, bucket_bytes: int, is_new_base: bool) -> None:
         """All-gather the network's current LoRA adapter, and load it into vLLM. All ranks must call this.
 
-        An adapter in one flat parameter goes through fixed buffers, whose copies into vLLM are recorded once and then
-        replayed. `is_new_base` says that vLLM's base weights were just loaded, and discards that recording. Any other
-        adapter is gathered in buckets of `bucket_bytes`.
+        If the adapter's weights are concatenated in one parameter, vLLM's tensor copies are recorded on the first load
+        and replayed on later ones. `is_new_base` says that vLLM's base weights were just loaded, and discards that
+        recording. Any other adapter is gathered in buckets of `bucket_bytes`.
         """
         is_one_flat_tensor = list(network.trainable_parameters()) == [FLAT]
         if is_one_flat_tensor:

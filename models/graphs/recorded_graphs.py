@@ -45,6 +45,7 @@ class RecordedGraphs(TorchDispatchMode):
     """Records and replays operators. Its graphs share memory, so a backward pass finds what its forward pass saved."""
 
     def __init__(self) -> None:
+        """Set up a dispatch mode that emulates CUDA graphs on the CPU, with nothing recorded yet."""
         super().__init__()
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, _Block] = weakref.WeakKeyDictionary()
         self._steps: list[Callable[[], None]] | None = None  # of the capture that is under way

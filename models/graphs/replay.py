@@ -52,8 +52,9 @@ WITHOUT_FLASH = "without FlashAttention, a pass of fixed shapes would score ever
 def start_replay(network: Network, is_forced: bool) -> None:
     """Turn on CUDA graphs if a trial graph gives the eager gradient on all ranks. All ranks must call this.
 
-    On success this sets `network.replay`. Otherwise it puts the reason into `network.choices.why_no_replay`, and sets
-    `replay_tokens` to 0. Padded batches never use graphs. Without FlashAttention, graphs are tried only if `is_forced`.
+    On success this sets `network.replay`. Otherwise, in `network.choices`, it stores the reason as `why_no_replay`, and
+    sets the graphs' token limit `replay_tokens` to 0. Padded batches never use graphs. Unless every layer uses
+    FlashAttention, graphs are tried only if `is_forced`.
     """
     replay = None
     if network.attn_backend == "padded":
@@ -141,12 +142,11 @@ class Replay:
     def capture(self, packed: Pack, size: PackSize) -> str | None:
         """Capture and store the forward and backward CUDA graphs for `size`, and test them on the sequence `packed`.
 
-        Return None if they match the eager pass, and otherwise an error message, also if the capture raises. If `size`
-        is the largest so far, all other graphs are freed first.
+        Return None if their hidden states and gradients match the eager pass. Otherwise return an error message, also
+        if the capture raises. If `size` is the largest so far, all other graphs are freed first.
 
-        The hidden states are compared with the usual pass. The gradient is compared with an eager pass over the same
-        padding, since in bf16 other shapes alone move a pretrained model's gradient by 5%, which is too near the
-        tolerance.
+        The eager gradient is computed with the same padding, since in bf16 other shapes alone move a gradient by 5%,
+        which is too near the tolerance.
         """
         if self._graphs and size.tokens > max(self._graphs).tokens:
             self.drop_graphs()  # Smaller graphs fit into a larger one's memory, but only if they are captured after it.
@@ -207,7 +207,7 @@ class Replay:
 
     @contextmanager
     def _using(self, weights: dict[str, Tensor]) -> Iterator[None]:
-        """Make these tensors the model's weights for this block. FSDP does not see their gradients."""
+        """For this block, replace the decoder's trainable weights by these tensors, whose gradients bypass FSDP."""
         gathered = self._slots.read()
         self._slots.write(weights)
         try:
@@ -239,8 +239,8 @@ class Replay:
 def _trained_below_the_head(network: Network) -> list[str]:
     """Return the names of the trained parameters that the text decoder uses, which leaves out an untied LM head.
 
-    The first is the flat tensor that holds the layers' weights. The rest are those outside the layers, such as the
-    embedding.
+    The first is "flat.weight", one parameter that concatenates all the layers' trained weights. The rest are those
+    outside the layers, such as the embedding.
     """
     decoder_weights = {*parts.language_model(network.model).base_model.parameters()}
     outside_flat = [
@@ -312,6 +312,7 @@ class CudaGraphs:
     """
 
     def __init__(self) -> None:
+        """Create the memory pool and the CUDA stream that all graphs captured by this object will share."""
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
@@ -354,5 +355,6 @@ def _gradients(states_TW: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    """Return norm(actual - expected) / norm(expected), as an fp32 scalar."""
     error = torch.linalg.vector_norm(actual - expected, dtype=torch.float32)
     return error / torch.linalg.vector_norm(expected, dtype=torch.float32).clamp(min=1e-12)

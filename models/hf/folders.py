@@ -182,8 +182,8 @@ def _describe_unsupported_format(folder: Path) -> str | None:
 def weights_problem(folder: Path, skeleton: Any, is_adapter: bool = False) -> str | None:
     """Return an error message if the folder's weight files are missing, damaged or not this model's, and else None.
 
-    An empty file only prints a warning. `skeleton` is the transformers model without weights. With `is_adapter`, the
-    folder holds a LoRA adapter for it.
+    Only safetensors files are opened. An empty file only prints a warning. `skeleton` is the transformers model without
+    weights. With `is_adapter`, the folder holds a LoRA adapter for it.
     """
     name_in_config = getattr(skeleton.config, "transformers_weights", None)
     names: tuple[str, ...]
@@ -297,7 +297,10 @@ def describe_export_damage(folder: Path, chat_template: Any) -> str | None:
 
 
 def _is_damaged(file: Path, chat_template: Any) -> bool:
-    """Whether an exported file cannot be parsed, or is a chat template that has only the start of `chat_template`."""
+    """Whether a JSON or safetensors file cannot be parsed, or a chat_template.jinja is `chat_template` cut short.
+
+    Other files, and the JSON file with the best evaluation score, never count as damaged.
+    """
     try:
         if file.suffix == ".json" and file.name != BEST_SCORE:
             json.loads(file.read_bytes())

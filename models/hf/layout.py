@@ -114,7 +114,10 @@ def _flattened_tower_prefixes(model: Any) -> list[str]:
 
 
 def as_saved(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Convert the model's named tensors to the names and shapes that they have in files, which is what vLLM reads."""
+    """Yield the model's named tensors with the names and shapes of its published weight files, which vLLM reads.
+
+    This undoes any renaming, fusing and transposing that transformers does on loading.
+    """
     if not conversions(model):
         yield from weights
         return

@@ -81,7 +81,7 @@ class ModelSpec:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The end-of-sequence token ids that the generation config and the model's config declare."""
+        """The end-of-sequence ids of the generation config and the model's config, except any beyond the vocabulary."""
         ids = _as_list(self.generation.eos_token_id) + _as_list(getattr(self.architecture, "eos_token_id", None))
         return [token_id for token_id in ids if token_id is not None and token_id < self.vocab_size]
 
@@ -320,7 +320,8 @@ def _limit_vocabulary_to_embedding(spec: ModelSpec, skeleton: Any, key: str) -> 
 def read_architecture(base: str, key: str, adapter: Path | None = None) -> Any:
     """Load transformers' config of a model's folder or hub name. For a hub model, all ranks must call this.
 
-    Error messages name the config key `key`, and any `adapter` that this model is the base of.
+    Raise a UserError if it cannot be opened, or has RoPE settings that transformers would ignore. Errors name the
+    config key `key`, and any `adapter` that this model is the base of.
     """
     return hub.read_once(base, lambda: _read_architecture(base, key, adapter))
 

@@ -24,9 +24,9 @@ DEQUANTIZED_METHODS = ("mxfp4", "fp8")  # Publishers ship these in place of bf16
 def model_class(architecture: Any, stored_names: Collection[str]) -> Any:
     """Return the Auto class to load a model with: AutoModelForImageTextToText or AutoModelForCausalLM.
 
-    `architecture` is the transformers config. A vision-language model gets the first, unless it has a text-only class,
-    and its config names that class or its files have no vision tensors. `stored_names` are the names of the tensors in
-    the files, or empty if they are not known.
+    A vision-language model gets the first. But if it also has a text-only class, it gets the second when its config
+    `architecture` names that class, or when its files have no vision tensors. `stored_names` are the names of the
+    tensors in the files, or empty if they are not known.
     """
     vision_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(architecture), None)
     text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
@@ -53,13 +53,16 @@ def processor_files(*sources: str) -> dict[str, bytes]:
 
 
 def _read_processor_files(source: str) -> dict[str, bytes]:
-    """Return the content of each image processor file that the model has, by file name."""
+    """Return the bytes of each processor config (image, video, audio, chat template) that the model has, by file name.
+
+    `source` is the model's folder or hub name. A hub model's files are downloaded.
+    """
     files = (hub.optional_file(source, name) for name in PROCESSOR_FILES)
     return {file.name: file.read_bytes() for file in files if file}
 
 
 def dequantization_arguments(method: str | None) -> dict[str, Any]:
-    """Return the arguments that make `from_pretrained` dequantize MXFP4 weights. fp8.py dequantizes FP8 weights."""
+    """Return the arguments that make `from_pretrained` dequantize if `method` is "mxfp4", and {} for any other."""
     if method == "mxfp4":
         return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
     return {}

@@ -87,7 +87,10 @@ def check_skipped_tensors(model: Any, base: str) -> None:
 
 
 def weight_files(base: str) -> list[Path]:
-    """Return the paths of the weight files of a model's folder or hub name. A hub model's files are downloaded."""
+    """Return the paths of the weight files of a model's folder or hub name. A hub model's files are downloaded.
+
+    If no file has a standard name, return all safetensors files in its folder. A failed read raises a UserError.
+    """
     try:
         for name in folders.with_index_files():
             main_file = cached_file(base, name, _raise_exceptions_for_missing_entries=False)
@@ -272,10 +275,10 @@ def _check_places(model: Any, base: str, stored: Mapping[str, Tensor], places: M
 
 
 def _belongs_to_model(model: Any, stored_name: str, loaded_name: str) -> bool:
-    """Whether a stored tensor that the model does not load is part of it, and not of another head or tower beside it.
+    """Whether a checkpoint tensor that the model does not load should have been loaded, which suggests a wrong config.
 
-    It is if `loaded_name`, its name after transformers' renaming, lies in a decoder layer or directly in an existing
-    module. Multi-token prediction layers, and tensors that the model's class says to ignore, do not count.
+    That is so if `loaded_name`, its name after transformers' renaming, lies in a decoder layer or directly in an
+    existing module. Multi-token prediction layers, and tensors that the model's class says to ignore, do not count.
     """
     # A model's class lists the tensors that it expects not to use, such as a head for speculative decoding.
     for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ():

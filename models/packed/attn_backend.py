@@ -112,10 +112,10 @@ def _without_advice_on_kernels() -> Iterator[None]:
 
 
 def _stock_logits(network: Network) -> Tensor:
-    """Return the plain transformers model's mean-centred logits on a few fixed test samples, as a reference.
+    """Return the model's mean-centred logits on a few fixed test samples, as the reference for other backends.
 
-    Raise a UserError if the model fails on text alone, or if a second pass on a shorter input shows that it is not
-    causal.
+    The network must be on the `padded` backend, which is plain transformers. Raise a UserError if the model fails on
+    text alone, or if a shorter input shows that it is not causal. That test is skipped for an MoE model in bf16.
     """
     try:
         logits = _probe_logits(network)
@@ -179,8 +179,8 @@ def _choose_kernel(
 ) -> str | None:
     """Switch the network to the fastest attention kernel that gives the `expected` logits, and return None.
 
-    Unless `wanted` is `auto`, only that kernel is tried. Why each one fails is appended to `notes`. If all fail, return
-    the last reason. `layer_calls` has the head sizes and options to test with.
+    Unless `wanted` is `auto`, only that kernel is tried. `sdpa` is taken without a test. Why each kernel fails is
+    appended to `notes`. If all fail, return the last reason. `layer_calls` has the head sizes and options to test with.
     """
     problem = None
     for backend in _candidates(network, wanted, notes):

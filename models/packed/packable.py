@@ -45,7 +45,10 @@ class ProbeResult(NamedTuple):
 
 
 def problem_in_config(model: Any) -> str | None:
-    """Return why the model's layer types or code rule out packing, or None. This runs no forward pass."""
+    """Return why the model cannot run on packed sequences, or None. This runs no forward pass.
+
+    The reasons are an unknown layer type, or attention without transformers' attention interface or `position_ids`.
+    """
     layer_types = set(parts.layer_types(model))
     unknown_types = layer_types - LAYER_TYPES.keys()
     if unknown_types:

@@ -142,6 +142,7 @@ class _Tree:
     """The tokens and segments of a pack while it is being built."""
 
     def __init__(self) -> None:
+        """Start an empty packed sequence, with no tokens and no prefix-tree nodes."""
         self.tokens: list[int] = []
         self.segments: list[Segment] = []
 
@@ -163,8 +164,9 @@ class _Tree:
 def _add_by_prompt(tree: _Tree, pairs: Sequence[Pair], share_prefix: bool) -> list[Path]:
     """Add pairs of prompt and completion to the prefix tree, and return the ranges of token indices of each pair.
 
-    With `share_prefix` there are three levels: the prefix of all prompts, each distinct prompt, and each distinct
-    completion. Otherwise each pair is one node. A completion's last token is left out.
+    With `share_prefix` there are up to three levels: any long prefix of all prompts, each distinct prompt, and each
+    distinct completion. A prompt and its only completion make one node. Without `share_prefix`, each pair is one node.
+    A completion's last token is left out.
     """
     indices_by_prompt: dict[object, list[int]] = defaultdict(list)
     for index, (prompt, _) in enumerate(pairs):

@@ -271,10 +271,12 @@ class PackedRecurrence:
     def _build_layout(self, reach: int) -> _ConvolutionLayout:
         """Return the indices with which one plain causal convolution covers a packed sequence, without mixing samples.
 
-        `reach` is the number of earlier tokens that the convolution reads. The indices gather a longer sequence, in
-        which each node of the prefix tree follows its `reach` tokens of left context. Those come from its parent, or
-        for a root from `self.before` or zeros. Further indices locate each packed token in the output, and each
-        sample's last `reach` inputs for the decoding cache.
+        `reach` is the number of earlier tokens that the convolution reads. The result has three index tensors:
+
+        1. One gathers a longer input, in which each node of the prefix tree follows its `reach` tokens of left context.
+           A root's context is zeros, or the cached inputs in `self.before`.
+        2. One finds each packed token in the convolution's output.
+        3. One finds each sample's last `reach` inputs. It is empty unless they are cached for decoding.
         """
         num_tokens = len(self.pack.positions)
         sources: dict[range, np.ndarray] = {}  # for each segment, the R tokens before it and then its own
@@ -312,18 +314,19 @@ class RecurrentCache:
     """
 
     def __init__(self, windows: list[Tensor], states: list[Tensor]) -> None:
+        """Store the decoding cache: each convolution's last inputs (`windows`) and each recurrent layer's `states`."""
         self.windows = windows  # each convolution's last inputs, [B, R, X]
         self.states = states  # each recurrence's states, [B, H, K, V]
 
     @staticmethod
     def joined(caches: Sequence["RecurrentCache"]) -> "RecurrentCache":
-        """Concatenate several caches along the batch."""
+        """Return one cache with the convolution inputs and recurrent states of these caches, joined along the batch."""
         windows = [torch.cat(layer) for layer in zip(*(cache.windows for cache in caches), strict=True)]
         states = [torch.cat(layer) for layer in zip(*(cache.states for cache in caches), strict=True)]
         return RecurrentCache(windows, states)
 
     def row(self, index: int) -> "RecurrentCache":
-        """Return a copy of one sample's cache, as a batch of one."""
+        """Return a copy of one sample's cached convolution inputs and recurrent states, as a batch of one."""
         windows = [window[index, None].clone() for window in self.windows]
         states = [state[index, None].clone() for state in self.states]
         return RecurrentCache(windows, states)

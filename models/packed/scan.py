@@ -244,7 +244,7 @@ class FlaScan:
 
 
 def why_not_fla(is_cuda: bool, is_bf16: bool) -> str | None:
-    """Return why flash-linear-attention cannot be used, or None if it can be tried."""
+    """Return why flash-linear-attention cannot be used (no GPU, not bf16, or not installed), or None."""
     if not is_cuda:
         return "no GPU"
     if not is_bf16:

@@ -88,10 +88,10 @@ def schedule(ids: Sequence[Ids], ranks: int, budget: int, share_prefix: bool, pa
 
 
 def _episode_as_pair(turns: list[Pair], budget: int, padded: bool) -> Pair:
-    """Return a multi-turn episode's first prompt with a dummy completion, as a stand-in of the episode's token count.
+    """Return a multi-turn episode's first prompt and a dummy completion that together have the episode's token count.
 
-    If batches are `padded` and the episode's history was rewritten, it needs several sequences. The stand-in then takes
-    at least `budget` tokens, so that it gets a micro-batch to itself.
+    If batches are `padded` and a turn's prompt does not extend the previous turn, the episode needs several sequences.
+    The count is then at least `budget` tokens, so that the episode gets a micro-batch to itself.
     """
     first_prompt = np.asarray(turns[0][0]).tolist()
     tokens = sum(added_tokens(turns))

@@ -178,7 +178,7 @@ def _gather_recipe(source: Tensor, batch: VarlenBatch) -> Recipe:
 
 
 def _find_recipe(recipes_by_address: dict[int, Recipe], tensor: Tensor) -> Recipe | None:
-    """Return the function that recomputes this tensor in the backward pass, or None if autograd should save it."""
+    """Look up, by the tensor's `data_ptr`, the function that recomputes it in the backward pass. Else return None."""
     return recipes_by_address.get(tensor.data_ptr())
 
 
@@ -225,9 +225,10 @@ def _run_with_sinks(
 ) -> Tensor:
     """Return the output of the FlashAttention kernel `run`, with any attention sinks applied afterwards.
 
-    A sink scales the output by sigmoid(logsumexp - sink), where the log-sum-exp is over the keys' scores.
-    FlashAttention returns the log-sum-exp without a gradient. The mean score under fixed attention weights has the same
-    gradient, and takes a second call with the keys as values. Sinks together with a soft cap raise NotImplementedError.
+    A sink scales the output by sigmoid(logsumexp - sink). Sinks together with a soft cap raise NotImplementedError.
+
+    FlashAttention's log-sum-exp has no gradient. So if one is needed, a second call with the keys as values gives the
+    attention-weighted mean score, which has the same gradient.
     """
     if args.sinks_H is None:
         return run(query_QHD, key_KGD, value_KGD, with_logsumexp=False)
@@ -300,9 +301,9 @@ def sdpa_under_one_mask(
 
 
 def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, args: AttentionArgs) -> Tensor:
-    """Compute attention on tensors [batch, heads, length, D]. Without a mask it is causal.
+    """Compute attention on tensors [batch, heads, length, head size], under a boolean `mask`, or causal if it is None.
 
-    SDPA has neither soft caps nor sinks, so with either the scores are computed explicitly.
+    SDPA has neither soft caps nor sinks. With either, the scores are computed explicitly, and a mask is required.
     """
     if not args.softcap and args.sinks_H is None:
         return F.scaled_dot_product_attention(

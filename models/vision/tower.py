@@ -117,6 +117,7 @@ class Tower:
             layer.forward = with_activation_checkpointing(layer.forward, selective=False)
 
     def _trained_weights(self) -> list[Tensor]:
+        """Return the parameters of the vision encoder and projector that require a gradient."""
         return [weight for module in self.modules for weight in module.parameters() if weight.requires_grad]
 
     def _encode(self, pixel_inputs: dict[str, Tensor]) -> Tensor:

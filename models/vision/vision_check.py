@@ -54,7 +54,10 @@ def choose_backend(network: VisionNetwork, wanted: str) -> None:
 
 
 def _test_sample(images: Images) -> Pair:
-    """Return the ids of a prompt with the smallest image between a few text tokens, and of a short completion."""
+    """Return the token ids of a test prompt, with the data's smallest image amid text, and of a short completion.
+
+    The image's tokens have the negative id ~N, where N is the image's index.
+    """
     image_token_id = images.processor.token_id
     smallest = min(range(len(images.files)), key=lambda number: images.expansions[number].pixels)
     expanded_ids = images.processor.stock.tokenizer.encode(images.expansions[smallest].text, add_special_tokens=False)
