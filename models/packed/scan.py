@@ -41,7 +41,7 @@ class ScanInputs(NamedTuple):
         return tensor.repeat_interleave(repeats, 1) if repeats > 1 else tensor
 
     def queries_and_keys(self) -> list[Tensor]:
-        """Return the queries and the keys in fp32, normalized if need be, and with as many heads as the values."""
+        """Return the queries and keys in fp32, with as many heads as the values, L2-normalized if `normalizes`."""
         results = []
         for tensor in (self.query_NHK.float(), self.key_NHK.float()):
             if self.normalizes:
