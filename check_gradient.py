@@ -64,11 +64,11 @@ class Comparison(NamedTuple):
 
 
 def check(run: Run, tolerance: float) -> int:
-    """Sample one training step, and compare the loop's gradient with that of a plain, unbatched computation.
+    """Sample one training step, and compare the trainer's gradient with that of a plain, unbatched computation.
 
     This switches the config to fp32 and the built-in engine, and loads the model. It adds noise to the weights and the
-    engine's log-probabilities, and draws random rewards if no group's differ. It prints the relative distances and
-    returns 0, or raises `UserError` if one is over its limit, such as `tolerance`.
+    engine's log-probabilities, and draws random rewards if they are equal within every group. It prints the relative
+    distances and returns 0, or raises `UserError` if one is over its limit, such as `tolerance`.
     """
     check_gpus_are_usable()
     (config,) = run.phases

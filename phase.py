@@ -142,10 +142,10 @@ class Phase:
         return draw_examples(self.spec, self.progress, count)
 
     def catch_up_on_logs(self) -> None:
-        """Before training starts or resumes, finish the present step's logging, with an evaluation if one is due.
+        """Before training starts or resumes, log the present step if it has not been logged, and evaluate it if due.
 
-        That is step 0 on a fresh start, or a step that a failure saved before it was logged. After any other resume,
-        this does nothing.
+        That applies to step 0 on a fresh start, and to a resume from an emergency checkpoint that was written before
+        its step was logged. After any other resume, this does nothing.
         """
         if self._unlogged_metrics is None:
             return
@@ -156,10 +156,10 @@ class Phase:
         self._unlogged_metrics = None
 
     def record_update(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
-        """After the update, store the step's metrics for logging, and make this the step that a failure would save.
+        """After a training update, keep the step's metrics for logging, and arm an emergency checkpoint of this step.
 
-        The metrics are `metrics`, statistics of the samples, and the objective's own. No checkpoint is written here.
-        All ranks must call this, since it has a barrier.
+        The metrics are `metrics`, statistics of the samples, and the objective's own. The checkpoint is written only if
+        a rank fails before the next update. All ranks must call this, since it has a barrier.
         """
         self._unlogged_metrics = metrics | reports.step_metrics(groups, rows)
         self._prepare_emergency_checkpoint()
@@ -335,6 +335,10 @@ class Phase:
         """
 
         def write_side_files(folder: Path) -> None:
+            """Write a checkpoint's small files: configs, tokenizer, weight layout and the inputs' checksums.
+
+            Where they apply, this also writes the mark of an emergency checkpoint and the metrics not yet logged.
+            """
             self.agents.network.spec.save_config_and_tokenizer(folder)
             layout.record_layout(folder, self.agents.network.layout)
             (folder / CONFIG).write_text(self._config_text, encoding="utf-8")

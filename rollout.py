@@ -93,9 +93,10 @@ class Rollout:
     def run_for_evaluation(
         self, examples: Sequence[Example], samples: int, temperature: float, finished_steps: int = 0
     ) -> list[ExampleState]:
-        """Sample and score each example `samples` times, and return one state for each sample.
+        """Sample and score each example `samples` times, and return a flat list of one `ExampleState` per sample.
 
-        The samples go through their turns apart, so that no later turn can build on the best of several.
+        With several turns, each sample is a conversation of its own. The seeds are the same in every evaluation.
+        `finished_steps` is the `global_step` that reward functions see. All ranks must call this.
         """
         config = self.spec.config
         trainer_state = self._trainer_state(finished_steps)
@@ -112,9 +113,9 @@ class Rollout:
         return states
 
     def _answer(self, states: Sequence[ExampleState], group_size: int, sampling: Sampling) -> None:
-        """Sample and score groups of `group_size` of the student's completions, and append them to `state.groups`.
+        """Sample `group_size` completions per prompt, score them, and append them as a group to each `state.groups`.
 
-        An example gets one group, or one for each agent and turn.
+        With several agents or turns, this plays all turns, and an example gets a group for each agent and turn.
         """
         if not states:
             return
@@ -123,6 +124,7 @@ class Rollout:
             return
 
         def add_groups(states: Sequence[ExampleState], pending: Sequence[Sample]) -> None:
+            """Sample completions of one agent's prompts, `pending`, with its weights, and append a group per state."""
             with self.agents.acting(pending[0].agent):
                 _add_groups(states, self._sample(states, pending, group_size, sampling))
 
@@ -230,9 +232,10 @@ class Rollout:
     def finish_rollout(self, states: Sequence[ExampleState]) -> list[Group]:
         """End the rollout: let the engine free its GPU memory, and return all the examples' groups in one list.
 
-        If the objective needs it, each group gets its tokenized ground-truth answer as `reference`. With a teacher, the
-        samples are aligned to its tokenizer. If the objective asks, a group also gets `teacher_gain`: the teacher's
-        mean log-probability of one of its samples, minus the sampler's. All ranks must call this.
+        If the objective needs it, each group gets its tokenized ground-truth answer as `reference`. With a distillation
+        teacher, the samples are aligned to its tokenizer. The objective may also have the teacher score one sample per
+        group, and `group.teacher_gain` is then the teacher's mean log-probability minus the sampling engine's. All
+        ranks must call this.
         """
         self.engine.sleep()
         spec = self.spec

@@ -25,9 +25,9 @@ class Evaluator:
     """Runs one phase's periodic evaluations."""
 
     def __init__(self, rollout: Rollout, learners: Sequence[Learner], folder: PhaseFolder, logs: Logs) -> None:
-        """Store what evaluations need, and copy `rollout` with a new timer.
+        """Set up a training phase's periodic evaluations, with a copy of `rollout` that has a timer of its own.
 
-        So an evaluation counts as `time/eval` on the original timer, and adds nothing to the step's `time/sample`.
+        So sampling for an evaluation is logged under `time/eval`, and not under the training step's `time/sample`.
         """
         self.spec = rollout.spec
         self.config = rollout.spec.config
@@ -86,6 +86,7 @@ class Evaluator:
             return
 
         def export(folder: Path) -> None:
+            """Write the weights into `folder`, with a JSON file of the best score and its step."""
             self.rollout.agents.export(folder)
             best = {"best": progress.best, "best_step": progress.best_step}
             ranks.on_rank0(lambda: (folder / BEST_SCORE).write_text(json.dumps(best)))

@@ -38,7 +38,10 @@ class ScoredSet:
         return reports.failures(samples_of(groups_of(self.episodes)))
 
     def records(self, spec: PhaseSpec) -> list[dict[str, Any]]:
-        """Return a dict for each sample of this held-out set, for a JSONL file. A named set adds its name as `set`."""
+        """Return a dict for each sample of this held-out set, to be written to a JSONL file.
+
+        If the set has a name, each dict holds that name under the key `set`.
+        """
         label = {"set": self.name} if self.name else {}
         return [label | line for line in sample_records(groups_of(self.episodes), [], spec.chat, spec.config)]
 

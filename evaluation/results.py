@@ -50,7 +50,7 @@ def why_scores_are_invalid(spec: PhaseSpec, scored: ScoredSet) -> list[str]:
 
 
 def interval(values: Sequence[float]) -> Estimate:
-    """Return the mean of per-example values, with a 95% percentile interval from a bootstrap over the examples."""
+    """Return a dict with the values' `mean`, and the `low` and `high` ends of its seeded 95% bootstrap interval."""
     data = torch.tensor(values, dtype=torch.float64)
     generator = torch.Generator().manual_seed(0)
     means = [data[torch.randint(len(data), data.shape, generator=generator)].mean() for _ in range(BOOTSTRAP_RESAMPLES)]
@@ -61,8 +61,8 @@ def interval(values: Sequence[float]) -> Estimate:
 def estimates(spec: PhaseSpec, scored: ScoredSet, samples: int, label: str) -> dict[str, Estimate]:
     """Return a held-out set's mean reward, named rewards, accuracy and pass@k, each with a 95% bootstrap interval.
 
-    Each example has `samples` samples, and pass@k is given for k = `samples` if that is above 1. `label` names the way
-    of decoding, such as `greedy`, and begins the other keys. Accuracy and pass@k are left out, with a note, if too many
+    `samples` is the number of samples per example, and is the k of pass@k, which is left out if k is 1. `label` names
+    the way of decoding, as in the key `greedy/accuracy`. Accuracy and pass@k are left out, with a note, if too many
     samples have no accuracy reward.
     """
     actions = [episode.history[-1] for episode in scored.episodes]

@@ -77,7 +77,7 @@ def _check_loss(method: str, term: str, loss: Any, shape: torch.Size) -> None:
 def _explain_missing_inputs(objective: "Objective", tokens: Tokens) -> str:
     """Return hints to append to an error message: which optional fields of `tokens` are None, and how to get them.
 
-    If the user's code names some of those fields, the fields that it does not name are left out, except `advantage`.
+    If the user's loss code mentions some of the fields that are None, only those and `advantage` get a hint.
     """
     hints = {}
     if tokens.advantage is None:

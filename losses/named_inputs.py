@@ -82,9 +82,9 @@ def _wrapped_by(function: FunctionType) -> list[Any]:
 
 
 def _globals_named(function: FunctionType, names: set[str]) -> list[Any]:
-    """Return the values of the function's globals of these names, and of these attributes of any that are modules.
+    """Return the values of the function's global variables that have these names. A missing name gives None.
 
-    A name that is not found gives None.
+    For each value that is a module, the module's attributes of these names are added.
     """
     values = [function.__globals__.get(name) for name in names]
     modules = [value for value in values if isinstance(value, ModuleType)]
@@ -92,10 +92,10 @@ def _globals_named(function: FunctionType, names: set[str]) -> list[Any]:
 
 
 def _users_members(cls: type, home_package: str) -> list[Any]:
-    """Return the methods and other attribute values of the class and its bases, where a user wrote that class.
+    """Return the methods and other attribute values of the class and its bases, skipping oneloop's and libraries'.
 
     Nested classes are left out. So is the `divergence` method, which computes a loss input and does not read one.
-    `home_package` is the top-level package of the user's objective.
+    `home_package` is the top-level package of the user's objective, whose classes count even if it is installed.
     """
     members = []
     for base in cls.__mro__:

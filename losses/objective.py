@@ -84,10 +84,10 @@ class Objective:
         return self.authors[0]
 
     def probe(self, group: Group) -> Row | None:
-        """A hook that may pick one of the group's samples, as a `Row`, for the teacher to score. The default is None.
+        """A hook that may pick one of the group's samples for the teacher to score, and return it as a `Row`.
 
-        It is called before `rows`. The teacher's mean log-probability of that sample, minus the sampler's, then becomes
-        `group.teacher_gain`.
+        The default returns None, so nothing is scored. Otherwise the loop stores the teacher's mean log-probability of
+        that sample, minus the sampling engine's, as `group.teacher_gain`, for the method `rows` to read.
         """
         return None
 
@@ -157,10 +157,10 @@ class Objective:
 
     @functools.cached_property
     def requested_inputs(self) -> frozenset[str]:
-        """The names of the costly per-token inputs, such as `reference_logp`, that this objective's loss needs.
+        """The names of the optional per-token loss inputs that the trainer must compute for this objective.
 
-        They follow from the KL penalty, the entropy bonus and any custom loss. `entropy` means the entropy's gradient.
-        A teacher's inputs are left out if there is no teacher.
+        A KL penalty needs `reference_logp`, and an entropy bonus needs `entropy` with its gradient. A user's own loss
+        gets `entropy`, `old_logp` and any inputs that it names. A teacher's inputs are left out if there is no teacher.
         """
         requested = set()
         if self.policy_options.kl_beta:
@@ -187,10 +187,10 @@ def is_overridden(objective: Objective, method: str) -> bool:
 
 
 def denominators(rows: Sequence[Row]) -> dict[str, float]:
-    """Return each loss term's denominator by the term's name: the sum of the term's `count` over these samples.
+    """Return the number that each loss term, such as `policy`, is divided by, in a dict by the term's name.
 
-    `rows` must be those of the whole optimizer step on all ranks, so that the gradient is the same however they are
-    split into micro-batches.
+    It is the sum of the samples' shares (`count`), such as their numbers of tokens. `rows` must be the samples of the
+    whole optimizer step on all ranks, so that the gradient is the same however they are split into micro-batches.
     """
     return {name: sum(getattr(row, name).count for row in rows if getattr(row, name)) for name in TERMS}
 

@@ -29,8 +29,9 @@ MASK_RANGES = {"token": (0.5, 5.0), "sequence": (0.0, 3.0)}  # IcePop's default,
 def policy_loss(options: PolicyOptions, tokens: Tokens) -> Tensor:
     """Return each token's policy loss: the configured surrogate times an importance weight, plus any KL penalty.
 
-    The importance weight corrects for the gap between the sampling engine's and the trainer's probabilities. This also
-    logs the share of clipped tokens, and the mean KL if there is a penalty.
+    The importance weight corrects for the gap between the sampling engine's and the trainer's probabilities. The
+    penalty is left out if `tokens` has no reference log-probabilities. This also logs the share of clipped tokens, and
+    the mean KL if there is a penalty.
     """
     # dapo (the default), grpo, dr_grpo and gspo all use `clipped_loss`.
     surrogate = {"cispo": cispo_loss, "sapo": sapo_loss, "dppo": dppo_loss}.get(options.loss, clipped_loss)
@@ -122,9 +123,9 @@ def ratio(numerator_logp: Tensor, denominator_logp: Tensor) -> Tensor:
 def sampler_weight(options: SamplerOptions, tokens: Tokens) -> Tensor | float:
     """Return each token's importance weight: the trainer's probability at sampling time over the sampling engine's.
 
-    The ratio is capped at `sampler_correction`, and if that is None the result is 1.0. With `sampler_mask`, the weight
-    is instead the token's or its sequence's ratio, or 0 if that is out of range, and the masked share is logged. An
-    engine such as vLLM differs slightly from the trainer even with the same weights.
+    By default the ratio is capped at `options.sampler_correction`, and a cap of None gives 1.0 for all. With
+    `options.sampler_mask`, the weight is instead the token's or its sequence's ratio, or 0 if that is out of range, and
+    the masked share is logged. A token that the engine did not sample gets 1.
     """
     if options.sampler_mask is None:
         return importance_weight(options.sampler_correction, tokens.old_logp, tokens.sampler_logp, tokens.sampled)

@@ -165,10 +165,11 @@ class Routed(Grpo):
             self.context_kind = choose_context_kind(config, task, ["reference", "demonstration"])
 
     def probe(self, group: Group) -> Row | None:
-        """With `recoverable: logprob_gain`, return a `Row` of the sample on which to measure the teacher's likelihood.
+        """Pick the group's sample whose log-probability under the teacher is to be measured, and return it as a `Row`.
 
-        That is the group's first sample for which the teacher's prompt has extra text, or its first sample if none has
-        and the teacher is another model. In all other cases there is nothing to measure, and the result is None.
+        That is the first sample for which the teacher's prompt has extra text, such as a correct answer. Failing that,
+        it is the group's first sample if the teacher is another model, and otherwise None. The result is always None
+        unless `objective.recoverable` is `logprob_gain`.
         """
         if self.config.recoverable != "logprob_gain":
             return None
@@ -259,9 +260,9 @@ class Routed(Grpo):
         return Row(reference, cross_entropy=term)
 
     def _distill_weight(self, row: Row) -> float:
-        """Return the factor on a sample's distillation loss: `opsd_weight`, with `acc_gate` times max(0, 1 - accuracy).
+        """Return the factor on a sample's distillation loss, which is the config's `opsd_weight`.
 
-        A missing accuracy counts as 0.
+        If `acc_gate` is on, that is multiplied by max(0, 1 - accuracy), where a missing accuracy reward counts as 0.
         """
         if not self.config.acc_gate:
             return self.config.opsd_weight
@@ -293,8 +294,10 @@ class Routed(Grpo):
     def _is_recoverable(self, group: Group, group_contexts: Sequence[Context | None]) -> bool:
         """Whether the teacher can help with the group's prompt, by the test that `objective.recoverable` names.
 
-        `context` passes if the teacher has extra prompt text or is another model. `logprob_gain` passes if its mean
-        log-probability is more than `recoverable_tau` above the sampler's. With `always`, or no teacher, it is true.
+        - `context`: some sample has extra text for the teacher's prompt (`group_contexts`), or the teacher is another
+          model.
+        - `logprob_gain`: the teacher's mean log-probability of a sample is over `recoverable_tau` above the sampler's.
+        - `always`, or no teacher: true.
         """
         if self.config.recoverable == "always" or not self.distill_options:
             return True

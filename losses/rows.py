@@ -45,7 +45,11 @@ def prepare_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
 
 
 def _may_skip_zero_advantage(objective: Objective) -> bool:
-    """Whether the policy loss is sure to have no gradient where the advantage is 0."""
+    """Whether the policy loss is sure to have no gradient where the advantage is 0, so such samples can be skipped.
+
+    That is never so with a KL penalty. Otherwise it is so for GRPO objectives with the built-in loss, and for a user's
+    own loss if its class sets `skips_zero_advantage`.
+    """
     if objective.policy_options.kl_beta:
         return False
     return objective.skips_zero_advantage if objective.has_custom_loss else isinstance(objective, Grpo)
@@ -79,10 +83,10 @@ def _smallest(weight: Any) -> float:
 
 
 def _convert_numbers(objective_name: str, row: Row) -> None:
-    """Convert the row's advantage, loss weights and denominator counts in place, to floats or per-token sequences.
+    """Convert a sample's advantage, loss weights and denominator shares in place, to floats or per-token sequences.
 
-    Raises `UserError` for a value that is not finite or has the wrong shape, a negative count, or a loss term that is
-    no `Term`.
+    Raises `UserError` for a value that is not finite or has the wrong shape, for a negative share, or if a field such
+    as `row.policy` holds anything but None or a `Term(weight, count)`.
     """
     length = row.sample.length
     if row.advantage is not None:
@@ -126,10 +130,10 @@ def _as_numbers(value: Any, length: int, message_start: str) -> Any:
 
 
 def _entropy_term(policy: Term, length: int) -> Term:
-    """Return one sample's token mask for the entropy bonus, with the number of its tokens as the denominator's share.
+    """Return a sample's `Term` for the entropy bonus: a weight of 0 or 1 per token, and the number of 1s as `count`.
 
-    The mask is 1 wherever `policy`, the sample's weights in the policy loss, is not 0. `length` is the completion's
-    length, which is needed if that weight is a single number.
+    A token gets 1 if its weight in the policy loss, `policy.weight`, is not 0. `length` is the completion's length,
+    which is needed if that weight is a single number.
     """
     if isinstance(policy.weight, float | int):
         return Term(1.0, count=length) if policy.active else Term(0.0, count=0)
@@ -153,7 +157,11 @@ def _check_advantages_are_given(objective: Objective, policy_rows: Sequence[Row]
 
 
 def _warn_if_nothing_is_taught(objective: Objective, rows: Sequence[Row]) -> None:
-    """Warn if a user's objective gives no row a loss term, or has a teacher that knows no more than the student."""
+    """Print a warning, once, if a user's objective cannot learn from these samples.
+
+    That is so if it puts none of them into any loss term, or if its teacher is the model itself and gets no extra
+    prompt text for any of them.
+    """
     name = type(objective).__name__
     has_custom_rows = is_overridden(objective, "rows")
     if has_custom_rows and rows and not any(getattr(row, term) for row in rows for term in TERMS):

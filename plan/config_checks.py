@@ -87,7 +87,7 @@ def check_sharing(config: Config, lora: bool) -> None:
 
 
 def check_agent_count(config: Config, start_agents: int) -> None:
-    """Raise `UserError` unless the start weights hold one policy, or as many policies as this config trains.
+    """Raise `UserError` unless `start_agents` is 1, or the number of agents whose weights this config trains apart.
 
     `start_agents` is the number of agents that have their own weights in the model that training starts from.
     """

@@ -50,10 +50,10 @@ def how_gate_was_missed(spec: PhaseSpec, progress: Progress) -> str | None:
 
 
 def stop_at_a_missed_gate(specs: Sequence[PhaseSpec]) -> None:
-    """Raise `UserError` if one of these training phases has finished without meeting its evaluation thresholds.
+    """Raise `UserError` if one of these training phases has finished without reaching its required evaluation scores.
 
-    The thresholds are `train.gate`, and count only with `train.gate.required`. Progress is read from the output
-    folders.
+    Those are the thresholds in `train.gate`, and only a phase with `train.gate.required` is checked. Progress and
+    scores are read from the output folders.
     """
     for spec in specs:
         gate = spec.config.train.gate

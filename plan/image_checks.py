@@ -85,7 +85,8 @@ def _convert_images(examples: Any, sources: ImageSources, spec: PhaseSpec) -> _E
     """Return the examples with all their images as `ImageFile`s, and whether they have any images.
 
     A user's task may give paths, bytes or Pillow images, either in `Example.images` or as parts of messages. `sources`
-    makes the `ImageFile`s. If the task has `uniform_prompts`, only the first examples decide whether there are images.
+    makes the `ImageFile`s. If the task declares its prompts to be all alike (`uniform_prompts`), only the first 200
+    examples decide whether there are images.
     """
     count = len(examples) if isinstance(examples, Sequence) else 0
     if spec.task.uniform_prompts:
@@ -207,8 +208,9 @@ def _read_images(examples: Sequence[Example], processor: Processor) -> Images:
 def _map_on_all_ranks(function: Callable[[T], R], origin_by_item: Mapping[T, str]) -> list[R]:
     """Apply the function to each key of the mapping, spread over ranks and threads, and return all results in order.
 
-    Each key's value says where it came from, such as a file and line. If any call raises `UserError`, all ranks raise
-    one that names the first few failures in that way and counts them all. All ranks must call this.
+    The mapping's values say where each key came from, such as a file and line. If any call raises `UserError`, all
+    ranks raise one that lists the first few failures with those places. The function must not return a string, which
+    would count as a failure. All ranks must call this.
     """
 
     def result_or_error(item: T) -> R | str:
@@ -242,7 +244,11 @@ def _map_on_all_ranks(function: Callable[[T], R], origin_by_item: Mapping[T, str
 
 
 def check_phases(specs: Sequence[PhaseSpec]) -> None:
-    """Raise `UserError` if the phases' image settings conflict with the LoRA adapter or the vLLM that they share."""
+    """Raise `UserError` if the training phases' image settings conflict with the LoRA adapter or vLLM that they share.
+
+    Phases with LoRA must agree on `model.train_vision`, and a saved adapter must cover the vision tower if that is to
+    be trained. Phases that sample images with vLLM must agree on `task.processor_kwargs`.
+    """
     start_model = specs[0].model
     lora_configs = [spec.config for spec in specs if start_model.lora or spec.config.model.lora]
     if len({config.model.train_vision for config in lora_configs}) > 1:

@@ -11,7 +11,10 @@ from oneloop.runtime.logs.json_text import to_json
 
 
 def warn_of_shared_prompts(specs: Sequence[PhaseSpec]) -> None:
-    """Warn of each held-out set that shares prompts with the training data of its own phase or an earlier phase."""
+    """Warn of each held-out set that shares prompts with the training data of its own phase or an earlier phase.
+
+    A dataset that makes its examples on demand, and so is not a list, is not checked.
+    """
     for index, spec in enumerate(specs):
         for name, examples in spec.eval_sets.items():
             leaked = _examples_also_trained_on(spec, examples, specs[: index + 1])

@@ -62,7 +62,7 @@ class PhaseSpec:
 
     @property
     def has_gate(self) -> bool:
-        """Whether the phase ends as soon as an evaluation meets the bounds in `train.gate`."""
+        """Whether the config sets `train.gate`, thresholds on evaluation metrics at which training stops early."""
         return self.config.train.gate is not None
 
     @property
@@ -101,12 +101,18 @@ class PhaseSpec:
 
     @property
     def in_lock_step(self) -> bool:
-        """Whether all episodes finish a turn before any begins the next. Without tools, they always do."""
+        """Whether all multi-turn episodes finish a turn before any begins the next.
+
+        They do with `rollout.lock_step`, and always if there are no tools.
+        """
         return self.config.rollout.lock_step or not self.toolbox
 
     @property
     def reports_loss(self) -> bool:
-        """Whether an evaluation computes the objective's loss on the held-out examples."""
+        """Whether an evaluation computes the objective's loss on the held-out examples, as `eval.loss` says.
+
+        With `auto`, it does if there are no rewards, or if training is only on reference answers, as in SFT.
+        """
         if self.config.eval.loss == "auto":
             return not self.has_rewards or self.objective.trains_only_on_references
         return self.config.eval.loss

@@ -60,7 +60,10 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
 
 
 def _spread_of_examples(spec: PhaseSpec) -> list[Example]:
-    """Return up to 16 evenly spaced training examples, or 256 if the rewards are cheap, in their first epoch's form."""
+    """Return up to 16 evenly spaced training examples, or up to 256 if the reward functions are cheap to run.
+
+    If the task varies its examples from epoch to epoch, these are the first epoch's versions.
+    """
     examples = spec.train_examples
     max_count = REFERENCES_FOR_CHEAP_REWARDS if spec.task.scoring_is_cheap() else REFERENCES_FOR_COSTLY_REWARDS
     count = min(len(examples), max_count)
@@ -197,7 +200,11 @@ def _why_references_cannot_be_scored(spec: PhaseSpec, references: Sequence[Sampl
 
 
 def _warn_of_failing_references(spec: PhaseSpec, samples: Sequence[Sample], scores: Sequence[Score]) -> Iterator[str]:
-    """Yield a warning for each reward that should be positive for a reference answer, and for some is not."""
+    """Yield a warning line for each reward function that gives some of the reference answers None, 0 or less.
+
+    `samples` are the dataset's reference answers, and `scores` their rewards. Only the rewards that the task expects a
+    reference answer to earn are checked.
+    """
     failures_by_reward: dict[str, list[tuple[Sample, float | None]]] = {}
     for sample, score in zip(samples, scores, strict=True):
         for name, value in spec.task.rewards_a_reference_should_earn(score).items():

@@ -183,7 +183,7 @@ def _print_plans(specs: Sequence[PhaseSpec], hardware: Hardware | None) -> bool:
 
 
 def _check_gpu_count(spec: PhaseSpec, hardware: Hardware) -> None:
-    """Raise `UserError` if the phase's shard groups or tensor parallelism do not divide the GPUs of `--gpus`."""
+    """Raise `UserError` unless the FSDP shard group size and vLLM's tensor-parallel size divide `hardware.ranks`."""
     check_ranks(spec.config, hardware.ranks, "--gpus")
     if spec.config.train.shard_group_size == "node" and hardware.ranks % hardware.node_size:
         raise UserError(

@@ -60,8 +60,10 @@ def usable_examples(examples: Any, split: str, spec: PhaseSpec, max_examples: in
     """Check the first `max_examples` examples, or all, and return those that can be used. All ranks must call this.
 
     An example is dropped if it lacks a reference answer that the objective needs, and `UserError` is raised if all do.
-    One that is too long is dropped with `task.overlong_prompts: drop`, and otherwise raises `UserError`. A note counts
-    the dropped examples. `split` is "training" or names an evaluation set.
+    One that is too long is dropped with `task.overlong_prompts: drop`, and otherwise raises `UserError`. Notes count
+    the dropped examples, and say what the chat template leaves out. `split` is "training" or names an evaluation set.
+
+    Without `drop`, a task that declares its prompts to be all alike has only its first 200 examples checked.
     """
     if not isinstance(examples, Sequence) or (len(examples) and not isinstance(examples[0], Example)):
         raise UserError(f"task.name: {type(spec.task).__name__}.examples must return a list of oneloop.Example.")
@@ -139,7 +141,8 @@ def check_for_teacher(spec: PhaseSpec, chat: ChatFormat, model: ModelSpec) -> No
     """Check that a teacher model's chat template can render the training prompts. All ranks must call this.
 
     `chat` and `model` are the teacher's. Raises `UserError` if the template refuses a prompt, or if a token has no
-    embedding. Prints a warning if the template leaves out a part of a prompt.
+    embedding. Prints a warning if the template leaves out a part of a prompt. If the task declares its prompts to be
+    all alike, only the first 200 are checked.
     """
     inspector = PromptInspector(chat, model, "teacher")
     for position in _positions_to_check(spec.train_examples, spec):

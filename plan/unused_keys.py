@@ -60,13 +60,17 @@ def warn_of_unused_keys(spec: PhaseSpec, training: bool) -> None:
 
 
 def _unused_model_keys(spec: PhaseSpec) -> Unused:
-    """Yield pairs of (keys of the config's `model` section that can have no effect in this phase, the reason)."""
+    """Yield (["train_vision"], reason) if this training phase has no images, since that key then has no effect."""
     if not spec.images:
         yield ["train_vision"], f"{spec.config.phase or 'this run'} has no images"
 
 
 def _unused_task_keys(spec: PhaseSpec, training: bool) -> Unused:
-    """Yield pairs of (keys of the config's `task` section that can have no effect in this phase, the reason)."""
+    """Yield pairs of (keys of the config's `task` section that can have no effect in this phase, the reason).
+
+    These are `processor_kwargs` without images, and, only with `training`, `train_turns` if no reference answer is
+    trained on.
+    """
     if not spec.images:
         yield ["processor_kwargs"], f"{spec.config.phase or 'this run'} has no images"
     if training and not spec.trains_on_references:
@@ -165,7 +169,10 @@ def _warn_of_maxrl_with_a_length_penalty(objective: Objective) -> None:
 
 
 def _warn_of_misspelt_methods(objective: Objective) -> None:
-    """Warn of a method in a user's class whose name is close to that of a hook which the class does not override."""
+    """Warn of each public method in a user's objective whose name looks like a typo for one that it could override.
+
+    An example is `token_loss` in a class that does not override `token_losses`.
+    """
     cls = type(objective)
     built_in_base = next(filter(is_built_in, cls.__mro__))
     inherited_hooks = [hook for hook in HOOKS if hasattr(built_in_base, hook) and not is_overridden(objective, hook)]
@@ -184,10 +191,9 @@ def _keys_apart_from_sampler_correction(options: type[BaseModel]) -> list[str]:
 
 
 def _is_set(section: BaseModel, key: str) -> bool:
-    """Whether one of oneloop's own keys in this config section has another value than oneloop's default for it.
+    """Whether `key` in this config section has another value than oneloop's default, whether or not it was written out.
 
-    It is false for a key that a user's subclass adds, or declares again with another type. Whether the key was given
-    explicitly does not matter, since a run's saved config.yaml names every key.
+    It is false for a key that a user's subclass adds, or declares again with another type.
     """
     bases = type(section).__mro__
     types = [inspect.get_annotations(base)[key] for base in bases if key in inspect.get_annotations(base)]

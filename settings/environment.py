@@ -27,7 +27,7 @@ def references_in(settings: Any) -> dict[KeyPath, str]:
 
 
 def has_reference(value: Any) -> bool:
-    """Whether the value is a string that contains a `${env:NAME}`."""
+    """Whether the value is a string that contains a `${env:NAME}`, or its escaped form `$${env:NAME}`."""
     return isinstance(value, str) and REFERENCE.search(value) is not None
 
 
@@ -70,10 +70,10 @@ def fingerprints(config: BaseModel, paths: Iterable[KeyPath]) -> dict[str, str]:
 
 
 def may_be_a_secret(config: BaseModel, path: KeyPath) -> bool:
-    """Whether the config's value at this key path could be a credential, wherever the value came from.
+    """Whether the config's value at this key path could be a credential. Any free text could.
 
-    Unless the value is recognised as a secret, this is false for a number, a flag, one of a fixed set of choices, the
-    start model and the objective's name.
+    A number, a flag, one of a fixed set of choices, the start model and the objective's name could not, unless the
+    key's name or the value's shape marks it as a secret.
     """
     value, annotation = _look_up(config, path)
     if isinstance(value, str | int) and secrets.secrets_in(path, value):

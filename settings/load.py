@@ -283,10 +283,10 @@ def _with_changed_phases(phases: Any, changes_by_name: Settings) -> list[Setting
 
 
 def _allow_deleted_start_model(settings: Settings, first_phase: str) -> Settings:
-    """Return the settings with a missing `model.path` marked to pass validation, if the run has saved its own model.
+    """Return the settings, changed so that a `model.path` which no longer exists passes validation if the run resumes.
 
-    That is so if `output_dir/first_phase` holds a checkpoint or `final/`, from which the run can resume. Otherwise the
-    settings are returned as they are. `first_phase` is "" for a run without phases.
+    The path is wrapped in `DeletedModelPath`, in a copy, if `output_dir/first_phase` holds a checkpoint or `final/`.
+    Otherwise the settings are returned as they are. `first_phase` is "" for a run without phases.
     """
     model = settings.get("model")
     if not (isinstance(model, dict) and isinstance(model.get("path"), str)):

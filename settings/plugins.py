@@ -50,7 +50,11 @@ def load(key: str, reference: str, built_in: Mapping[str, str]) -> Any:
 
 
 def describe_error(error: BaseException, file: str) -> str:
-    """Describe an exception in one line, followed by the last line of the user's `file` that it passed through."""
+    """Return a one-line summary of an exception, and a second line that says where in `file` it was raised.
+
+    That place is the traceback's innermost frame in `file`, with its source. Without such a frame there is no second
+    line.
+    """
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     if not frames:
         return summarize_error(error)
@@ -79,9 +83,10 @@ def _load_from_file(key: str, reference: str) -> Any:
 
 
 def _load_from_module(key: str, reference: str) -> Any:
-    """Import the module in `package.module.name`, with the working directory added to `sys.path`, and return `name`.
+    """Import the module in the reference `package.module.name`, and return its attribute `name`.
 
-    A failure, or the module `__main__`, raises a UserError that names the config key `key`.
+    The working directory is added to `sys.path` first. A failure, or the module `__main__`, raises a UserError that
+    names the config key `key`.
     """
     module_name, _, name = reference.replace(":", ".").rpartition(".")
     if module_name.partition(".")[0] == "__main__":
@@ -127,8 +132,8 @@ def _import_file(path: Path) -> ModuleType:
 def _add_to_import_path(folder: Path) -> None:
     """Append a folder to `sys.path`, and move oneloop's own checkout behind it, so that the user's modules win.
 
-    The folder comes after the libraries, so that it shadows none of them. A user's folder without an `__init__.py` that
-    has the name of one of oneloop's packages, such as `tasks/`, is also entered in `sys.modules`.
+    Installed libraries still come first. A user's namespace package (one without an `__init__.py`) is also put into
+    `sys.modules` if it has the name of one of oneloop's packages, such as `tasks`.
     """
     sys.path.append(str(folder))
     outside_checkout = [entry for entry in sys.path if Path(entry).resolve() != ROOT]

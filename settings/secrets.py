@@ -86,8 +86,8 @@ def variables() -> dict[str, str]:
 def secrets_in(path: KeyPath, value: str | int) -> list[str]:
     """Return the parts of a config value that look like secrets, such as API keys or passwords, longest first.
 
-    `path` is the tuple of keys that leads to the value. The keys' names count as evidence, except those that a user
-    chose.
+    They are found by their shape, or by a key such as `api_key` in `path`, the keys that lead to the value. A key that
+    is a name of the user's choice, such as a reward called `password`, does not count.
     """
     return secret_forms.secrets_in(_descriptive_keys(path), value)
 

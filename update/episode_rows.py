@@ -63,7 +63,8 @@ def _first_turn_of_each_part(turns: Sequence[Sample], max_tokens: int) -> list[i
 def _row_of_turns(row: Row, first: int, stop: int) -> Row:
     """Return a copy of an episode's row with only `turns[first:stop]`, and their slice of loss weights and advantages.
 
-    Only the part with `first == 0` keeps the row's counts in the loss's denominators, so that those stay the same.
+    If `first` is 0, the copy keeps the whole episode's share of each loss's denominator. Otherwise its share is 0, so
+    that a split episode counts only once.
     """
     episode = row.sample
     joined = join_turns(episode.turns[first:stop])
@@ -75,6 +76,7 @@ def _row_of_turns(row: Row, first: int, stop: int) -> Row:
     first_token = sum(turn.length for turn in episode.turns[:first])
 
     def slice_per_token(value: Any) -> Any:
+        """Return the slice of a per-token sequence that lies in these turns. None or a number is returned as it is."""
         if value is None or isinstance(value, float | int):
             return value
         return value[first_token : first_token + joined.length]
@@ -87,5 +89,8 @@ def _row_of_turns(row: Row, first: int, stop: int) -> Row:
 
 
 def _terms_of(row: Row) -> dict[str, Term]:
-    """Return the row's `Term` (token weights and denominator count) for each loss term that it has, by name."""
+    """Return those of the row's fields `policy`, `cross_entropy`, `distill` and `entropy` that are not None, by name.
+
+    Each holds the sample's token weights in that loss, and its share of that loss's denominator.
+    """
     return {name: getattr(row, name) for name in TERMS if getattr(row, name)}

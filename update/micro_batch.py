@@ -39,9 +39,9 @@ class MicroBatch:
 
     @property
     def teacher_ids_by_row(self) -> dict[Row, Ids]:
-        """A dict from each `Row` on which the teacher must run to the prompt and completion ids that the teacher reads.
+        """The prompt and completion ids that the teacher reads, by `Row`, for the samples on which it must run.
 
-        A row that has no `teacher_input` is left out.
+        A sample is left out if those ids (`row.teacher_input`) have not been built.
         """
         rows = (row for row in self.rows if row.needs_teacher(self.requested_inputs))
         return {row: row.teacher_input.ids for row in rows if row.teacher_input}
@@ -130,7 +130,10 @@ class MicroBatch:
         needs_whole_distributions = distils or needs_untempered or network.attn_backend == "padded"
 
         def from_hidden_states(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
-            """The network calls this while FSDP has the weights of the language-model head gathered."""
+            """Compute each token's `logp`, `entropy` and any teacher outputs from the final hidden states.
+
+            The network calls this while FSDP has the weights of the LM head gathered.
+            """
             outputs = {}
             if teacher_output and wants_teacher_logp:
                 chunk_tokens = network.choices.distill_chunk_tokens
@@ -202,9 +205,9 @@ def _gap(logp_T: Tensor, sampler_logp_T: Tensor) -> Tensor:
 
 
 def _token_weights(row: Row, term_name: str) -> np.ndarray | float:
-    """Return a sample's weight, or per-token weights, in the named loss term, times the weight of the sample's turn.
+    """Return a sample's weight, or per-token weights, in the loss named `term_name`, such as `policy`, or else 0.
 
-    The result is 0 if the row lacks that term.
+    The result is multiplied by `sample.weight`, the weight of the sample's turn in a multi-turn rollout.
     """
     term = getattr(row, term_name)
     return np.asarray(term.weight, np.float32) * np.float32(row.sample.weight) if term else 0.0

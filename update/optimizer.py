@@ -147,7 +147,8 @@ class Optimizer:
     def _adam_state(self) -> dict[str, Tensor]:
         """Return AdamW's step counts and moments for each model weight, under names such as `exp_avg/WEIGHT`.
 
-        Where many weights share one flat parameter, each gets views of that parameter's moments and a copy of its step.
+        If several weights are stored concatenated as one parameter, each still gets its own entries: views of that
+        parameter's moments, and a copy of its step count.
         """
         state: dict[str, Tensor] = {}
         flat = self._network.flat

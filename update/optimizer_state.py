@@ -61,6 +61,7 @@ def allocate(optimizer: torch.optim.Optimizer, names: WeightNames, saved_layout:
     weights |= {name: weight for weight, name in names.items()}
 
     def to_zeros(path: Any, leaf: Any) -> Any:
+        """Return zeros of a saved meta tensor's shape, sharded for the present ranks. Any other value is kept."""
         if not isinstance(leaf, Tensor):
             return leaf
         device_type, shard_dims = saved["places"][_path_name(path)]
@@ -94,6 +95,7 @@ def add_up_partial_sums(optimizer: torch.optim.Optimizer) -> None:
     """
 
     def all_reduce(tensor: DTensor) -> DTensor:
+        """Return the DTensor with each `Partial` placement reduced to `Replicate`. Sharded dimensions stay so."""
         placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
         return tensor.redistribute(placements=placements)
 

@@ -61,6 +61,7 @@ class PlainLoss:
         """
 
         def per_token(row_values: Iterable, dtype: torch.dtype = torch.float32) -> Tensor:
+            """Concatenate one value for each sample into a per-token tensor. A single number is repeated per token."""
             pairs = zip(rows, row_values, strict=True)
             parts = [torch.tensor(value, dtype=dtype).expand(row.sample.length) for row, value in pairs]
             return torch.cat(parts).to(self.device)
@@ -98,9 +99,9 @@ class PlainLoss:
 
 
 def _weight(row: Row, term_name: str) -> Any:
-    """Return a sample's weight, or per-token weights, in the named loss term, times the weight of the sample's turn.
+    """Return a sample's weight, or per-token weights, in the loss named `term_name`, such as `policy`, or else 0.
 
-    The result is 0 if the row lacks that term.
+    The result is multiplied by `sample.weight`, the weight of the sample's turn in a multi-turn rollout.
     """
     term = getattr(row, term_name)
     return term.scaled(row.sample.weight).weight if term else 0

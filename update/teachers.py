@@ -35,9 +35,10 @@ class TeacherPass(NamedTuple):
     head: Head | None  # a copy of the LM head, or None if the student's head is to be used
 
     def weighted_logits(self, positions: slice, student_head: Head) -> Tensor:
-        """Return the logits of the stored hidden states at these positions, times this pass's `logit_weight`.
+        """Return one teacher forward pass's logits at these positions, times that pass's share in the teacher's logits.
 
-        They are computed with the teacher's own LM head, or with `student_head` if the teacher has none.
+        The share is 1 unless the teacher mixes two sets of weights. The logits come from the stored hidden states and
+        the teacher's own LM head, or `student_head` if the teacher has none.
         """
         head = self.head or student_head
         return head(self.states[positions]).mul(self.logit_weight)
@@ -107,6 +108,11 @@ class Teacher:
         network = self.network
 
         def run(logit_weight: float, weights: AbstractContextManager, has_own_head: bool) -> list[TeacherPass]:
+            """Run the network on all micro-batches inside the context manager `weights`, which swaps weights in.
+
+            `logit_weight` is the factor on these passes' logits. The LM head is copied if `has_own_head` or
+            `keep_head`.
+            """
             with weights:
                 return self._run_passes(batches, logit_weight, copy_head=has_own_head or keep_head)
 
@@ -133,6 +139,7 @@ class Teacher:
         head_copy: Head | None = None
 
         def keep_states(states: Tensor, head: Head) -> Tensor:
+            """Return the hidden states unchanged. With `copy_head`, the first call also stores a copy of the head."""
             nonlocal head_copy
             if copy_head and head_copy is None:
                 head_copy = head.detached_copy()
@@ -182,7 +189,7 @@ class Teacher:
 
     @torch.no_grad()
     def update_ema(self) -> None:
-        """Move an `ema` teacher's weights toward the student's by `rate`. The loop calls this once per batch."""
+        """Move an EMA teacher's weights toward the student's by `rate`, in place. For other teachers, do nothing."""
         if self.kind == "ema":
             teacher_shards = [ranks.local_shard(weight) for weight in self.weights.values()]
             student_shards = [ranks.local_shard(weight) for weight in self.network.trainable_parameters().values()]

@@ -97,6 +97,10 @@ def unpacked_teacher(teacher: Teacher) -> Callable[[Ids], Tensor]:
 
     @torch.no_grad()
     def logits(ids: Ids) -> Tensor:
+        """Return the teacher's logits for a completion: a weighted sum over its models, with end tokens swapped.
+
+        The swap applies only if student and teacher end a turn with different tokens.
+        """
         logits_LV = torch.stack([weight * model.logits(ids) for weight, model in weighted_models]).sum(0)
         logits_LV[:, teacher.swapped_ids] = logits_LV[:, teacher.swapped_ids[::-1]]
         return logits_LV

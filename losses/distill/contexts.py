@@ -82,8 +82,8 @@ def _why_unavailable(kind: ContextKind, options: ContextOptions, task: TaskFacts
 def contexts_for_group(kind: ContextKind, options: ContextOptions, group: Group) -> list[Context | None]:
     """Return, for each of the group's samples, the extra text for the teacher's prompt, or None if there is none.
 
-    With the kind `demonstration`, that is a correct answer from the group, the sample's feedback, or both. The other
-    kinds take the text from the example, so all samples get the same.
+    With the kind `demonstration`, that is a correct answer from the group, the task's feedback on the sample, or both.
+    The other kinds take the text from the example, such as its reference answer, so all samples get the same.
     """
     if kind == "demonstration":
         return [_demonstration_context(options, sample, group) for sample in group.samples]
@@ -116,9 +116,10 @@ def feedback_of(sample: Sample) -> str:
 
 
 def _text_from_example(kind: ContextKind, options: ContextOptions, example: Example) -> str:
-    """Return the example's text of this kind for the teacher's prompt, or "" if the example has none.
+    """Return the text from an example that only the teacher is shown, or "" if the example has none of this `kind`.
 
-    That is its reference answer (or else that answer's tool calls as JSON), its `context_column`, or its goals.
+    `reference` gives the reference answer, or else that answer's tool calls as JSON. `column` gives the dataset column
+    `options.context_column`, and `goals` gives `example.goals`. Any other kind gives "".
     """
     value: Any = None
     if kind == "reference" and example.completion:

@@ -78,14 +78,13 @@ class Distill(Objective):
 
 
 def add_distill_terms(rows: Sequence[Row], weights: Sequence[float], aggregation: Aggregation, limit: int) -> None:
-    """Set `row.distill`, a sample's token weights and denominator count in the distillation loss, on each row.
+    """Set `row.distill` on each sample's row: its token weights in the distillation loss, and its denominator share.
 
-    A row whose `context` (for the teacher's prompt) is None gets no weight. `weights` has a factor for each row, and
-    `aggregation` says how token losses are averaged over the step. With `sum_over_limit`, their sum is divided by
-    `limit`.
+    `weights` has a factor for each row. `aggregation` says how token losses are averaged over the step, and with
+    `sum_over_limit` their sum is divided by `limit`. A row whose `context`, the teacher's extra prompt text, is None
+    gets no weight.
 
-    If the teacher has another tokenizer, there is one loss for each span of tokens that cover the same bytes in both
-    tokenizations. That loss sits on the span's last token. With the same tokenizer, each token is a span.
+    If the teacher has another tokenizer, only the tokens at whose end both tokenizations line up get a weight.
     """
     span_ends_by_row = [row.sample.for_teacher.ends if row.context else () for row in rows]
     distilled_row_count = sum(1 for span_ends in span_ends_by_row if span_ends)

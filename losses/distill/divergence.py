@@ -22,7 +22,8 @@ MAX_LOG_MASS = -1e-7  # The kept entries' probabilities must sum to less than 1,
 def distill_loss(options: DistillOptions, tokens: Tokens) -> Tensor:
     """Return each token's distillation loss: its divergence from the teacher, times two importance weights.
 
-    One corrects for optimizer steps since the sample was drawn, and one for the gap between engine and trainer.
+    One corrects for optimizer steps since the sample was drawn. The other corrects for the gap between the sampling
+    engine's and the trainer's probabilities. With `sampler_mask`, this also logs the share of masked tokens.
     """
     assert tokens.divergence is not None
     off_policy_weight = importance_weight(options.importance_clip, tokens.logp, tokens.old_logp, tokens.sampled)

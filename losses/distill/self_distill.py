@@ -62,9 +62,10 @@ class SelfDistill(Objective):
         return rows
 
     def metrics(self, groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, float]:
-        """Return the shares of samples that were distilled and whose teacher saw extra text, and whether none trained.
+        """Return metrics with the shares of samples that are distilled, and whose teacher sees extra prompt text.
 
-        If the extra text is a correct sample or feedback, this adds how often each of those was available and was used.
+        A further metric is 1 if no sample has a loss weight. If the extra text is a correct sample or feedback, the
+        metrics also say how often each of those was available and was used.
         """
         kinds_by_row = [row.context.kinds if row.context else () for row in rows]
         metrics = {

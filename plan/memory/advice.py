@@ -231,7 +231,10 @@ class _Search:
         return next(candidate for candidate in candidates if self._fits(candidate))
 
     def _new_values(self, remedy: Remedy) -> list[str]:
-        """Return `remedy.values` as strings, without any that the config key `remedy.key` has in all phases."""
+        """Return, as strings, the values in `remedy.values` that are worth trying for the config key `remedy.key`.
+
+        A value is left out if every training phase already has that value.
+        """
         texts = []
         for text in map(str, remedy.values):
             value = flatten(parse_overrides([f"{remedy.key}={text}"]))[remedy.key]
@@ -244,7 +247,7 @@ class _Search:
         return self._shortfall(overrides) == 0
 
     def _shortfall(self, overrides: Overrides) -> float:
-        """Return by how many bytes the run exceeds a device's memory with these config overrides, over all phases.
+        """Return by how many bytes the run exceeds a device's memory with these config overrides, summed over phases.
 
         It is 0 if the run fits, and infinite if the overrides are invalid. Results are cached.
         """
@@ -286,7 +289,11 @@ def _with_settings(spec: PhaseSpec, changes: dict[str, Any]) -> PhaseSpec:
 
 
 def _tensor_parallel_sizes(specs: Sequence[PhaseSpec], hardware: Hardware) -> list[int]:
-    """Return the tensor-parallel sizes that divide both a node's GPUs and every model size that vLLM splits."""
+    """Return the tensor-parallel sizes that vLLM could use for this model, in ascending order.
+
+    Each divides the number of GPUs on a node, and the model's head counts and MLP widths. With images, it divides the
+    vision tower's too.
+    """
     architecture = specs[0].model.architecture
     configs = [architecture.get_text_config()]
     if any(spec.images for spec in specs):
@@ -297,7 +304,11 @@ def _tensor_parallel_sizes(specs: Sequence[PhaseSpec], hardware: Hardware) -> li
 
 
 def _can_take_a_new_adapter(spec: PhaseSpec) -> bool:
-    """Whether this training phase trains full weights, and could be switched to LoRA by setting `model.lora`."""
+    """Whether this training phase trains full weights, and could be switched to LoRA by setting `model.lora`.
+
+    It could not if it starts from a checkpoint, a temporary model or several agents' models. The settings
+    `rollout.sharing: separate` and `rollout.vllm.lora: adapter` rule it out too.
+    """
     model = spec.model
     rollout = spec.config.rollout
     if model.lora or spec.config.model.lora or not spec.train_examples:

@@ -164,7 +164,11 @@ def _options(setting: Any, when_auto: Sequence[Any]) -> Sequence[Any]:
 
 
 def _checkpointing_options(estimator: Estimator) -> Sequence[Any]:
-    """Return the values of `train.activation_checkpointing` to try, fastest first."""
+    """Return the values of `train.activation_checkpointing` to try, fastest first: False, "selective" and True.
+
+    A value that the config fixes is the only one. With `auto`, a GPU run whose attention heads are too wide for
+    FlashAttention gets only True. With `train.compile`, "selective" becomes False.
+    """
     train = estimator.spec.config.train
     if estimator.hardware.is_cuda and estimator.model.has_wide_heads:
         # Heads that are too wide for FlashAttention run on SDPA, which would keep their attention scores.
@@ -195,9 +199,9 @@ def _logit_chunk_tokens(estimator: Estimator, logit_bytes: float) -> tuple[int, 
 
 
 def _teacher_batches(estimator: Estimator, choices: Choices) -> int:
-    """Return how many micro-batches of the teacher's final hidden states fit in 5% of a device's memory, at least 1.
+    """Return on how many micro-batches a distillation teacher may run ahead of the student. It is 1 without a teacher.
 
-    It is 1 without a teacher.
+    That is as many as have their final hidden states fit in 5% of a device's memory, and at least 1.
     """
     bytes_per_batch = estimator.teacher_state_bytes(choices)
     if not bytes_per_batch:

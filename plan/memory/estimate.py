@@ -51,7 +51,7 @@ class Hardware(NamedTuple):
         return f"{self.ranks} {kind}{'s' if self.ranks > 1 else ''} with {self.memory / GIB:.4g} GiB"
 
     def precision(self, setting: str) -> Precision:
-        """Return the precision that this value of `train.precision` gives on this hardware."""
+        """Return the compute precision that `setting` ("auto", "fp32" or "bf16") resolves to on this hardware."""
         return choose_precision(setting, self.capability if self.is_cuda else None)
 
     @property
@@ -103,7 +103,10 @@ class MemoryPlan:
 
     @property
     def sampling_peak(self) -> float:
-        """The estimated peak bytes on each rank while generating, or just `resident` if the phase never generates."""
+        """The estimated peak bytes on each rank while generating, including the engine's weights and KV cache.
+
+        If the phase never generates, it is just the bytes that always stay allocated, such as the weights.
+        """
         if not self.generates:
             return self.resident
         return self.resident + self.syncing + self.engine_weights + max(self.engine_cache, self.cache_per_sequence)
@@ -125,7 +128,10 @@ class MemoryPlan:
         return sum(size for size in lacking if size > 1)  # One byte may be a rounding error.
 
     def problems(self) -> list[str]:
-        """Return a sentence for each part that does not fit in memory. The list is empty if the phase fits."""
+        """Return a sentence for each of the update, sampling and vLLM's KV cache that does not fit in memory, or [].
+
+        If the weights and their training state alone do not fit, the only sentence says that.
+        """
         memory = self.hardware.memory
 
         def too_large(what: str, size: float) -> str:
@@ -201,10 +207,10 @@ class Estimator:
             self.sequence_tokens = max(self.sequence_tokens, spec.max_model_len)
 
     def plan(self, choices: Choices) -> MemoryPlan:
-        """Return the estimated bytes on each rank for each use of memory, with these settings for sharding and so on.
+        """Return a `MemoryPlan` with the estimated bytes on each rank for weights, activations, KV cache and so on.
 
-        For vLLM, `engine_cache` is the KV cache that a training step could use. `share_with_vllm` later sets the real
-        size, for all phases together.
+        `choices` are the trainer's settings, such as sharding and the micro-batch size. vLLM's cache is entered at the
+        size that this phase could use, and is not yet cut to what fits.
         """
         spec = self.spec
         plan = MemoryPlan(self.hardware, choices, self._weight_bytes(choices))
@@ -292,7 +298,7 @@ class Estimator:
     def _computes_on_stored_weights(self, choices: Choices) -> bool:
         """Whether the forward pass uses the fp32 master weights directly, with no all-gathered or cast copy.
 
-        That is so only for a single rank that computes in fp32, with `gathered` sharding.
+        That is so only for a single rank that computes in fp32, and whose sharding is not `full`.
         """
         return choices.sharding == "gathered" and self.hardware.ranks == 1 and self.itemsize == 4
 
@@ -301,7 +307,7 @@ class Estimator:
         return 4 * self.model.trained / self.shards
 
     def _frozen_shards(self, choices: Choices) -> int:
-        """Return the number of ranks over which frozen weights are sharded. It is 1 with `gathered` sharding."""
+        """Return over how many ranks frozen weights are sharded: the FSDP shard group with `full` sharding, else 1."""
         return 1 if choices.sharding == "gathered" else self.shards
 
     def _weight_bytes(self, choices: Choices) -> float:
@@ -448,6 +454,6 @@ class Estimator:
         return keys_and_values + samples * states_per_sample
 
     def _cache_tokens(self, samples: int, group_size: int) -> int:
-        """Return the most tokens in the KV cache for `samples` completions, with one prompt for each group."""
+        """Return the most tokens in the KV cache for `samples` completions, if each `group_size` share a prompt."""
         prompts = math.ceil(samples / group_size)
         return prompts * self.spec.prompt_limit + samples * self.completion_tokens

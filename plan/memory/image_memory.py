@@ -23,8 +23,8 @@ class ImageBytes(NamedTuple):
 def with_trained_tower(spec: PhaseSpec, shapes: Shapes) -> Shapes:
     """Return the model's parameter counts with the vision tower among the trained weights, if it is fully fine-tuned.
 
-    The tower's count then moves from `tower` to `embeddings`, because it is all-gathered together with them. With LoRA,
-    a frozen tower or no images, `shapes` is returned as it is.
+    The copy adds the tower's parameters to `total`, `trained` and `embeddings`, with which they are all-gathered, and
+    has 0 as `tower`. With LoRA, a frozen tower or no images, `shapes` is returned as it is.
     """
     if not (spec.images and spec.config.model.train_vision) or shapes.adapted:
         return shapes

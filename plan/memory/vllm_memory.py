@@ -59,7 +59,10 @@ class VllmEstimator(Estimator):
         plan.syncing = 3 * max(config.sync_bucket_mib * 2**20, self.itemsize * largest_piece)
 
     def _training_samples_per_engine(self, engines: int) -> int:
-        """Return how many completions each of `engines` vLLM engines generates in a training step, which may be 0."""
+        """Return how many completions each vLLM engine generates in a training step, if there are `engines` engines.
+
+        It is 0 if the phase only evaluates, or trains only on text that the model does not sample, as in SFT.
+        """
         spec = self.spec
         if not spec.train_examples or "student" not in spec.objective.authors:
             return 0

@@ -35,9 +35,10 @@ class InputChecksums(BaseModel):
     hidden: dict[str, str] = Field(default_factory=dict)  # fingerprints of secrets, and of what `${env:NAME}` gave
 
     def with_gaps_filled_from(self, earlier: "InputChecksums | None") -> "InputChecksums":
-        """Return these checksums, with the values from `earlier` for a start model or evaluation set that is gone.
+        """Return a copy of these checksums in which those that could not be computed are taken from `earlier`, if any.
 
-        Only `start`, `best_metric` and `best_basis` are filled in, and only if they are 0 or empty.
+        This applies only to the start model's checksum (`start`), and to the metric and evaluation set that pick the
+        best model (`best_metric`, `best_basis`). They count as not computed if they are 0 or empty.
         """
         if earlier is None:
             return self

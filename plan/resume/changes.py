@@ -212,10 +212,11 @@ class _ChecksumComparison(NamedTuple):
         return changes
 
     def is_harmless(self, change: Change) -> bool | None:
-        """Whether a changed config value still names the same data, code or model, judging by the checksums.
+        """Judge by checksums whether a changed config value names the same content. None means that they do not decide.
 
-        An evaluation file that was added or removed is harmless too. The result is False for another start model, or
-        another function in the same file. It is None in all other cases, also if a file's content differs.
+        True means the same data, code or model under another path, or an evaluation file that was added or removed.
+        False means another start model, or another function in the same Python file. All else gives None, even a data
+        file whose content differs.
         """
         key = change.key
         old = self.then.data | self.then.code | self.then.weights
@@ -237,9 +238,9 @@ class _ChecksumComparison(NamedTuple):
 
     @property
     def _starts_from_the_base_itself(self) -> bool:
-        """Whether `model.path` is a plain model, not a LoRA adapter or checkpoint, with unchanged config and tokenizer.
+        """Whether `model.path` is neither a LoRA adapter nor a checkpoint, and has an unchanged config and tokenizer.
 
-        Only then is the checksum under `model.path` enough, since it covers just the base model's weights.
+        Only then do equal checksums of the base weights prove that training starts from the same model.
         """
         is_trained = self.start and (self.start.adapter or self.start.checkpoint)
         return not is_trained and self.then.description == self.now.description
@@ -293,8 +294,8 @@ def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[st
 def _changed_settings(old_settings: dict[str, Any], new_settings: dict[str, Any], config: Config) -> list[Change]:
     """Return a `Change` for each dotted key whose value differs between the saved settings and the current ones.
 
-    A secret is saved as `${env:NAME}`, which matches any real value in `config`. So a secret may change, and appears in
-    no message.
+    A saved `${env:NAME}` is a wildcard that matches any text in the real value in `config`. So a changed secret is not
+    reported here.
     """
     real_values = _by_dotted_key(config.model_dump(mode="json"))
     changes = []

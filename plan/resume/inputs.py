@@ -87,15 +87,16 @@ def _cached_data_checksums(spec: PhaseSpec) -> _DataChecksums:
 def _example_checksums(spec: PhaseSpec) -> Checksums:
     """Return a checksum of each training and evaluation dataset, by its config key or else by a label.
 
-    They cover the rows as they were read, so another encoding of a file, or an edit outside a slice, changes nothing.
-    If the task names no data files and has `uniform_prompts`, only the count and some 200 spaced examples are covered.
+    They cover the parsed rows, so another encoding of a file, or an edit outside a slice, changes nothing. If the task
+    names no data files and declares its prompts to be all alike (`uniform_prompts`), only the count and some 200 evenly
+    spaced examples are covered.
     """
     contents = spec.task.contents_by_key()
     if contents is not None:
         return {f"task.{key}": _checksum_of_items(items) for key, items in contents.items()}
 
     def checksum_of(examples: Sequence[Example]) -> int:
-        """Return a checksum of the examples and their count. With `uniform_prompts`, only some are read."""
+        """Return a checksum of the examples and their count. If the prompts are all alike, it reads only some 200."""
         stride = 1 + len(examples) // UNIFORM_CHECKS if spec.task.uniform_prompts else 1
         checksum = _checksum_of_items(examples[number] for number in range(0, len(examples), stride))
         return _checksum_of_items([len(examples)], checksum)
@@ -180,7 +181,10 @@ def _weight_checksums(spec: PhaseSpec, start: ModelSpec) -> Checksums:
 
 
 def description_checksum(model: ModelSpec) -> int:
-    """Return a checksum of the model's config, generation config, tokenizer and chat template."""
+    """Return one checksum of the files with the model's config, generation config, tokenizer and chat template.
+
+    For a saved LoRA adapter, it covers those files in both the base model's folder and the adapter's.
+    """
     model_folders = [folders.local_folder(model.base)]
     adapter_folder = Path(model.name)
     if model.lora and adapter_folder.is_dir() and adapter_folder not in model_folders:
@@ -199,7 +203,10 @@ def _code_checksums(spec: PhaseSpec) -> Checksums:
 
 
 def is_code(key: str, value: Any) -> bool:
-    """Whether this config key and value name a function or class in a user's file, as `file.py:name`."""
+    """Whether a config value names a function or class as `file.py:name`, under a dotted key that takes code.
+
+    Such a key ends in `.name`, `.function` or `.optimizer`, or begins with `task.environment`.
+    """
     names_code = key.endswith((".name", ".function", ".optimizer")) or key.startswith("task.environment")
     return names_code and ".py:" in str(value)
 

@@ -69,9 +69,9 @@ def check_inputs(inputs: Iterable[tuple[str, Path]], folders: Iterable[Path]) ->
 
 
 def input_paths(specs: Sequence[PhaseSpec]) -> Iterator[tuple[str, Path]]:
-    """Yield the config key and the path of each local model and file that these phases read.
+    """Yield the config key and the path of each existing local model and file that these training phases read.
 
-    Validation has made every path absolute. The `args` of a user's code are skipped, since their meaning is unknown.
+    Only the first phase's `model.path` counts. Values under an `args` key, which go to a user's code, are skipped.
     """
     for number, spec in enumerate(specs):
         settings = spec.config.model_dump(mode="json", exclude={"output_dir"})

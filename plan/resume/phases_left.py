@@ -94,9 +94,9 @@ def prepare_start(spec: PhaseSpec, specs: Sequence[PhaseSpec], has_phases: bool)
 def _handle_change_to_complete_phase(change: Change, spec: PhaseSpec, run_goes_on: bool) -> None:
     """Print a note that a new learning rate or an edited file does not apply to a training phase that has finished.
 
-    `spec.config` gets its old learning rate back, so that the saved config says what was trained. Without
-    `run_goes_on`, no phase is left to train, and a new rate raises a UserError: a sweep over rates would otherwise
-    report one run's results for all. Other changes are ignored.
+    `spec.config` also gets its old learning rate back. `run_goes_on` says whether any phase is left to train. If none
+    is, a new rate raises a UserError instead, so that a sweep cannot report one run's results for all rates. Other
+    changes are ignored.
     """
     folder = spec.config.output_dir
     if change.key == "train.lr":
