@@ -52,9 +52,9 @@ class RowFields:
                 self.column_by_field[field] = column
 
     def peek(self, name: str) -> Any:
-        """Return the row's value for a field such as `prompt`, or None, without marking the value as used.
+        """Return the data row's value for a standard field such as `prompt`, or None, without marking it as used.
 
-        A column that `task.columns` maps to another field no longer stands for the field of its own name.
+        It is None too if `task.columns` has renamed the column of that name to another field.
         """
         key = self.key_by_name.get(name)
         if key is None:
@@ -74,9 +74,10 @@ class RowFields:
         return self.values.pop(self.key_by_name.get(name, name), None)
 
     def names_of(self, column: str) -> set[str]:
-        """Return the names by which a file's column can be asked for: its own, and the fields that are mapped to it.
+        """Return the set of names under which a data file's column can be read.
 
-        Its own name is left out if that is a mapped field. A `reasoning_content` column also counts as `completion`.
+        These are the names that `task.columns` gives it, and its own, unless `task.columns` has assigned that name. A
+        `reasoning_content` column also gets the name `completion`.
         """
         names = {field for field, source in self.column_by_field.items() if source == column}
         if _normalized(column) not in self.column_by_field:
@@ -257,9 +258,10 @@ def _add_system_and_tools(example: Example, fields: RowFields) -> None:
 
 
 def _look_up(row: dict[str, Any], path: str) -> tuple[str | None, Any]:
-    """Return the column that `path` names and the value there, or `(None, None)`.
+    """Return `(column name, value)` for the data row's column that `path` names, or `(None, None)`.
 
-    `a.b` is a column of that name, or else the key `b` within the column `a`.
+    Case and spacing are ignored. `a.b` is a column of that name, or else the key `b` within the column `a`, which may
+    be JSON text. The column that is returned is then `a`.
     """
     if path in row:
         return path, row[path]
@@ -308,9 +310,9 @@ def _pop_alpaca_prompt(fields: RowFields, name: str) -> Any:
 def _split_prompt_and_answer(cell: PromptCell, has_completion: bool, origin: str) -> tuple[Prompt, Message | None]:
     """Parse a row's raw prompt into `(prompt, answer)`. The answer is the messages' final assistant turn, or else None.
 
-    A turn whose `weight` is 0 is dropped from the end, and is never the answer. Unless the row `has_completion` in a
-    column of its own, the last assistant turn that has a weight is then the answer, and the prompt ends before it.
-    Raises `UserError` for an empty or malformed prompt.
+    If that turn has `weight` 0, it is dropped. The last assistant turn with another weight is then the answer, and the
+    prompt ends before it. But if the row `has_completion` in a column of its own, no earlier turn is taken. Raises
+    `UserError` for an empty or malformed prompt.
     """
     value = cell.value
     if value is None or (isinstance(value, str) and not value.strip()):

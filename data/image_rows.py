@@ -159,7 +159,10 @@ class ImageExampleFile(ExampleFile):
         normalized = functools.cache(column_name)
 
         def move_to_disk(origin: str, row: dict[str, Any]) -> dict[str, Any]:
-            """Write the row's embedded images to a temporary file, and return a row that refers to them there."""
+            """Write the images embedded in the row's image and prompt columns to a temporary file.
+
+            Returns a copy of the row with `ImageFile` handles in their place.
+            """
             new_row = dict(row)
             with prefix_errors_with(origin):
                 for column, value in row.items():
@@ -174,7 +177,11 @@ class ImageExampleFile(ExampleFile):
             self.sources.temp_file.unlink()
 
     def _columns_for(self, field_names: Collection[str]) -> set[str]:
-        """Return the normalized names of the file's columns from which these fields may be read."""
+        """Return the normalized names of the data file's columns that may hold these fields, such as `image`.
+
+        A field's column has the field's own name, unless `task.columns` uses that column for something else. Columns
+        that `task.columns` maps to these fields are included.
+        """
         renamed_columns = {column_name(column) for column in self.columns.values()}
         names = set(field_names) - renamed_columns
         for field, column in self.columns.items():
@@ -242,7 +249,7 @@ def check_placeholders(prompt: Any, image_count: int) -> int:
 
 
 def open_images(value: Any) -> Any:
-    """Return a cell's value for a user's code, with each `ImageFile` in it opened as a Pillow image."""
+    """Open an `ImageFile` as a Pillow image, or each one in a list. Return any other value, even a dict, unchanged."""
     if isinstance(value, ImageFile):
         return value.open()
     if isinstance(value, list) and any(isinstance(item, ImageFile) for item in value):

@@ -67,7 +67,8 @@ def parse_cell(value: Any) -> Any:
 def to_messages(turns: Any, origin: str) -> list[Message]:
     """Convert a conversation from a data file to messages that each have a standard `role` and text as `content`.
 
-    A turn keeps its other keys. `origin` names the row in error messages.
+    `turns` is a list in OpenAI's or ShareGPT's form, or a string that spells one. A turn keeps its other keys, except
+    null ones. Raises `UserError`, naming the row `origin`, for an empty or malformed conversation.
     """
     turns = parse_cell(turns)
     if isinstance(turns, str):
@@ -91,7 +92,11 @@ def to_tools(value: Any, origin: str) -> Tools:
 
 
 def _is_schema(tool: Any) -> bool:
-    """Whether the value looks like a tool's JSON schema: a dict with a function or parameters, or little but a name."""
+    """Whether the value looks like a tool's JSON schema.
+
+    That is a dict with `function`, `parameters` or `input_schema`, or with just a `name` and any `description` and
+    `type`.
+    """
     if not isinstance(tool, dict):
         return False
     has_only_a_name = "name" in tool and tool.keys() <= {"name", "description", "type"}

@@ -177,10 +177,10 @@ class PromptsTask(Task):
         return all(function.config.function in BUILT_IN for function in self.functions)
 
     def rewards_a_reference_should_earn(self, score: Score) -> dict[str, float | None]:
-        """Given the score of a data set's reference answer, return the rewards that should be positive, by a label.
+        """Given the score of a data set's reference answer, return `{label: value}` for each reward of positive weight.
 
-        These are the rewards of positive weight. One that gave None is left out if another reward graded the answer,
-        unless it is a built-in one that compares answers.
+        A reward that gave None is left out if another reward graded the answer. Built-in rewards that compare with the
+        reference, such as `exact_match`, are kept even then.
         """
         rewards = {}
         for function in self.functions:

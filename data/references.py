@@ -42,7 +42,7 @@ class ReferenceEncoder:
     is_trained_on: bool  # If so, the user is told where a reference differs from the chat template's text.
 
     def turns(self, prompt: Prompt, example: Example) -> list[tuple[Prompt, Message]]:
-        """Return `(prompt, assistant message)` for each SFT target of the example. The last is its reference answer.
+        """Return `(prompt, assistant message)` for each SFT target of the example, ending with any reference answer.
 
         With `all_turns`, the assistant messages within the prompt come first, except those that are empty, have
         `weight` 0 or precede the first user message.
@@ -99,10 +99,10 @@ class ReferenceEncoder:
         return encoded
 
     def _as_sample(self, sample: Sample, encoded_turns: Sequence[_EncodedTurn]) -> Sample | None:
-        """Return a copy of the sample whose completion is these tokenized reference turns, or None if there are none.
+        """Return an unscored copy of the sample whose completion is these tokenized SFT targets, or None without any.
 
-        The copy has no score. If references are trained on, a note is printed where a turn differs from the chat
-        template's own rendering.
+        With `all_turns`, they are joined into one multi-turn sample. If the targets are trained on, a note is printed
+        where one differs from the chat template's own rendering.
         """
         turns: list[Sample] = []
         previous_ids = NO_IDS

@@ -108,9 +108,9 @@ def _teacher_metrics(rows: Sequence[Row]) -> Metrics:
 
 
 def _mean_scores(scores: Sequence[Score]) -> Metrics:
-    """Return the mean of the total reward, of each of the task's metrics and of each named reward.
+    """Return the means of the total reward (over graded samples), of each task metric and of each named reward.
 
-    The shares of samples that were ungraded, or on which a reward failed, are included.
+    It also returns the shares of samples that were ungraded, or on which a reward failed or gave None.
     """
     task_metrics = dict(sorted(mean_by_key(score.metrics for score in scores).items()))
     reward = mean_or_nan(score.reward for score in scores if score.graded)

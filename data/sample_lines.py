@@ -79,8 +79,8 @@ def _optional_columns(
 ) -> dict[str, Any]:
     """Return those optional keys of a logged sample that are not None.
 
-    They are its images, the `route` by which the objective trained on it, its rewards' feedback and extra columns, and
-    the token ids that the teacher read.
+    They are its images, its `route` (the objective's label for how it was trained on), its rewards' feedback and extra
+    columns, and the token ids that the teacher read.
     """
     columns: dict[str, Any] = {"images": group.example.images, "route": training.route}
     if sample.score:
@@ -112,7 +112,8 @@ def _without_ids_of_secrets(record: dict[str, Any], chat: ChatFormat) -> dict[st
 def _split_by_turn(row: Row) -> Iterator[tuple[Sample, _TurnTraining]]:
     """Yield `(turn, (advantage, route, teacher's ids))` for each conversation turn of a training sample.
 
-    Per-token advantages are sliced to the turn's own tokens. A sample of a single turn is yielded itself.
+    `route` is the objective's label for how the sample was trained on. Per-token advantages are sliced to the turn's
+    own tokens. A sample of a single turn is yielded itself.
     """
     teacher_pairs = iter(pairs_of(row.teacher_input.ids) if row.teacher_input else ())
     start = 0

@@ -133,9 +133,9 @@ class Task:
         return False
 
     def rewards_a_reference_should_earn(self, score: Score) -> dict[str, float | None]:
-        """Given the score of a data set's reference answer, return the rewards that should be positive, by a label.
+        """Given the score of a data set's reference answer, return `{label: value}` for rewards that should be above 0.
 
-        By default that is the `accuracy` reward, or else the total. The value is None if the answer was not graded.
+        By default the one entry is the `accuracy` reward, or else the total. It is None if the answer was not graded.
         """
         return {"the task's reward": score.rewards.get("accuracy", score.reward) if score.graded else None}
 

@@ -225,10 +225,11 @@ class TeacherInputBuilder:
         return pairs
 
     def _max_prompt_tokens(self, turns: Sequence[Sample], sample: Sample) -> float:
-        """Return how many tokens the teacher's prompt may have before `turns`, which are consecutive turns of `sample`.
+        """Return the token limit for the teacher's prompt before `turns`, which are consecutive turns of `sample`.
 
-        That is `max_teacher_prompt_tokens` plus the conversation before these turns, or less if the teacher's maximum
-        length requires it. Room is left for a completion of full length, so that a group's samples get the same limit.
+        The limit is `max_teacher_prompt_tokens` plus the length of the sample's earlier turns. It is lowered if the
+        teacher's context window could not also hold `turns`. The last completion counts as at least `max_new_tokens`
+        long, so that a group's samples get the same limit.
         """
         first_prompt_length = len(turns[0].stored.prompt_ids)
         history_before = max(0, first_prompt_length - len(sample.stored.prompt_ids))
@@ -274,7 +275,8 @@ class TeacherInputBuilder:
     ) -> Sequence[int] | None:
         """Convert a completion that the teacher sampled, `ids`, to the student's chat format and token ids.
 
-        `pending_sample` has the student's prompt. Returns None if nothing is left of the completion.
+        `pending_sample` has the student's prompt. `teacher_prompt_ids` show whether the completion began inside a think
+        block. Returns None if nothing is left of the completion.
         """
         student_chat = self.student_chat
         has_stopped = ids[-1] in self.chat.stop_ids
@@ -294,10 +296,10 @@ class TeacherInputBuilder:
 
 
 def _aligned_turns(episode: Sample) -> list[Sample]:
-    """Return an episode's leading turns whose tokens are aligned with the teacher's tokens.
+    """Return an episode's turns up to the first one whose tokens are not all aligned with the teacher's tokens.
 
-    The list ends before a turn with no aligned token, or with the first turn that is only partly aligned, because an
-    `Alignment` cannot have a gap.
+    That turn is included if some of its tokens are aligned. Later turns are left out, since an `Alignment` cannot have
+    a gap.
     """
     turns = []
     for turn in episode.turns:

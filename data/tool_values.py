@@ -27,7 +27,7 @@ def tool_result_text(value: Any, tool: str) -> str:
 
 
 def text_of_parts(value: Any) -> Any:
-    """Join a list of `{"type": "text", "text": ...}` parts, as TRL takes it. Return any other value unchanged."""
+    """Join a non-empty list of `{"type": "text", "text": ...}` parts into one string. Return any other value as is."""
     if not isinstance(value, list) or not value:
         return value
     if all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in value):
@@ -36,7 +36,11 @@ def text_of_parts(value: Any) -> Any:
 
 
 def describe_non_text(value: Any, depth: int = 0) -> str | None:
-    """Describe the first thing within a nested value that has no form as text, such as "an image", or return None."""
+    """Return a phrase such as "an image" for the first thing in a nested value that cannot be shown as text, or None.
+
+    That is an image, bytes, a base64 `data:` URL, a media content part, an array that is large or has over two
+    dimensions, or an object that prints as its memory address. `depth` counts the levels of recursion.
+    """
     if isinstance(value, str):
         return "an image or a file as a data: URL" if re.match(r"data:[\w/+.-]+;base64,", value) else None
     if isinstance(value, int | float | None) or depth > MAX_DEPTH:

@@ -118,7 +118,7 @@ class EnvironmentFactory:
         return arguments
 
     def reset(self, instance: Any, example: Example) -> Any:
-        """Call the instance's `reset` with a deep copy of the example's columns, and return what it returns."""
+        """Call the instance's `reset` with deep copies of the example's columns that it accepts. Return its result."""
         return instance.reset(**copy.deepcopy(self.reset_arguments(example)))
 
     def observation_text(self, reset_result: Any, prompt: Prompt, example: Example) -> str:

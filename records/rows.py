@@ -44,7 +44,10 @@ class Term:
         return is_nonzero(self.weight)
 
     def scaled(self, factor: float) -> "Term":
-        """Return a copy of this loss term with its token weights times `factor`, and its denominator `count` kept."""
+        """Return a copy of this loss term with its per-token loss weights multiplied by `factor`.
+
+        `count`, which is what the sample adds to the loss's denominator, stays the same.
+        """
         weight: Any = self.weight
         return Term([factor * value for value in weight] if _is_per_token(weight) else factor * weight, self.count)
 
@@ -95,7 +98,8 @@ class Row:
     def active(self) -> bool:
         """Whether this sample has a nonzero weight in any loss term, and so needs a forward pass.
 
-        It is false if the weight of the sample's turn is 0. An inactive sample still counts in the loss's denominators.
+        It is false if `sample.weight`, which multiplies all terms, is 0. An inactive sample still counts in the loss's
+        denominators.
         """
         terms = (self.policy, self.cross_entropy, self.distill, self.entropy)
         return self.sample.weight != 0 and any(term and term.active for term in terms)
@@ -192,5 +196,5 @@ class Tokens:
         return self.row_sum(values) / self.row_sum(values.new_ones(len(values)))
 
     def by_row(self, values: "Tensor") -> tuple["Tensor", ...]:
-        """Split a flat tensor of per-token values into one tensor for each completion of the micro-batch."""
+        """Split a 1-D tensor with a value for each completion token of the micro-batch into a tensor per sample."""
         return values.split([row.sample.length for row in self.rows])

@@ -152,10 +152,10 @@ class _ListField:
         return values
 
     def __set__(self, sample: "Sample", values: Any) -> None:
-        """Store the values as this field of `sample.stored`.
+        """Set this field of the sample, such as its completion ids, in `sample.stored`.
 
-        Prompt ids with images that were read from a sample, and not edited, are stored in their original form, in which
-        a negative id says which image a token belongs to.
+        Unedited prompt ids from a sample with images are converted back first, so that each image token has the
+        negative id that identifies its image.
         """
         if isinstance(values, ProcessorIds) and values == ProcessorIds(values.stored_ids, values.image_token_id):
             values = values.stored_ids
@@ -302,7 +302,7 @@ class JointAction:
 
     @property
     def graded(self) -> bool:
-        """Whether the task graded these completions, one from each agent, so that their reward is no stand-in."""
+        """Whether the task gave a reward to these completions, one from each agent. It is false before scoring."""
         return self.score is not None and self.score.graded
 
     @property

@@ -43,10 +43,10 @@ _PROMPT_TAIL_CHARACTERS = 200  # how much of a prompt's end is searched for thin
 
 
 def answer_of(text: str) -> str:
-    """Return a completion's answer, which is its text after the last think block.
+    """Return a completion's answer, which is its text after the last think block, or all of it if it has none.
 
     If nothing follows that block, the answer is the text before it. A think block that never closes is not part of the
-    answer.
+    answer. A chat template's markers around the answer, such as `<|START_RESPONSE|>`, are removed.
     """
     expected_closer = None  # This is set while we are inside a think block.
     # `text[start:end]` is the latest stretch outside any think block.

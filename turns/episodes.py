@@ -121,6 +121,7 @@ class StreamWriter:
     """Has the engine write the turns of a batch of episodes. It is the `write` function of `run_turns`."""
 
     def __init__(self, spec: PhaseSpec, stream: Stream, timer: Stopwatch, batch: Sequence[ExampleState]) -> None:
+        """Store the arguments, and give each episode its index in `batch` as the key of its requests to the engine."""
         self.spec = spec
         self.stream = stream
         self.timer = timer
@@ -132,7 +133,7 @@ class StreamWriter:
         """Submit these episodes' next prompts to the engine, and return the episodes whose completion has finished.
 
         Those may include episodes of earlier calls. Each finished completion is decoded, and appended to its episode's
-        `groups` as a group of one sample. In lock step, this waits until every submitted prompt is completed.
+        `groups` as a group of one sample. If `spec.in_lock_step` is set, this waits for all submitted prompts.
         """
         spec = self.spec
         requests = {}
@@ -157,7 +158,7 @@ class StreamWriter:
 
 
 def _as_one_sample(episode: ExampleState) -> Sample:
-    """Join the turns of a finished episode into one sample."""
+    """Join the turns of a finished episode into one sample, which also records why the episode ended."""
     sample = join_turns(samples_of(episode.groups))
     sample.ended = episode.ended
     return sample
@@ -190,9 +191,9 @@ def _add_up_turn_scores(episode: ExampleState) -> Sample:
 def _score_at_the_end(spec: PhaseSpec, played: dict[ExampleState, ToolEpisodeRecord]) -> list[Sample]:
     """Join each finished tool-use episode into one sample, score it, and return the samples.
 
-    The reward is the task's plus the environment's own. `played` has each episode's messages, tool counts and
-    environment. A sample keeps the first two, and has the environment only while the reward functions run. A note is
-    printed if environments that make up their own problems gave all episodes the same prompt.
+    The reward is the task's plus the environment's own. Each sample gets its messages and tool counts from `played`,
+    and its environment only while the reward functions run. A note is printed if environments that make up their own
+    problems gave all episodes the same prompt.
     """
     samples = [_as_one_sample(episode) for episode in played]
     for sample, record in zip(samples, played.values(), strict=True):

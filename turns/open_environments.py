@@ -33,7 +33,7 @@ class OpenEnvironments:
         failure.CLEAN_UPS.append(self._close_after_a_failure)
 
     def open(self, factory: EnvironmentFactory, episode: ExampleState) -> Any:
-        """Make and return a new environment instance for the episode, and remember to close it."""
+        """Make and return a new environment instance for the episode. Its `close` method, if any, is kept for later."""
         instance = factory.make()
         close = close_method(instance)
         if close:
@@ -58,9 +58,9 @@ class OpenEnvironments:
         failure.CLEAN_UPS.remove(self._close_after_a_failure)
 
     def _close(self, episode: ExampleState) -> Any:
-        """Take the episode's environment off the open ones, and return what its `close` returns, maybe an awaitable.
+        """Call `close` on the episode's environment, stop tracking it, and return the result, which may be awaitable.
 
-        This does nothing if another thread has taken it already.
+        If the environment is no longer tracked, as when another thread has closed it, this returns None.
         """
         unclosed = self.unclosed.pop(episode, None)
         return unclosed.close() if unclosed else None

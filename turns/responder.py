@@ -49,7 +49,7 @@ def run_turns(
 
 
 def last_turn(episode: ExampleState) -> Sample:
-    """Return the sample that the model wrote last in this episode."""
+    """Return the sample of the episode's latest turn. If that turn has several samples, this is the first."""
     return episode.groups[-1].samples[0]
 
 

@@ -39,6 +39,7 @@ def run_turns_in_groups(
     """
 
     def write(ready: Ready) -> list[ExampleState]:
+        """Sample a group of replies from each agent for each of these episodes, and return the episodes."""
         waiting = [episode for episode, _ in ready]
         for agent in range(spec.config.rollout.agents):
             add_groups(waiting, [pending[agent] for _, pending in ready])
@@ -69,7 +70,7 @@ class TaskTurns:
         return self._next_prompts(episodes)
 
     def respond(self, answered: Sequence[ExampleState], wait: bool) -> Ready:
-        """Score the new replies of the `answered` episodes, and add one reply per agent to each episode's history.
+        """Score the `answered` episodes' new replies if `is_scored`, and add one reply per agent to each history.
 
         Episodes that are over get `ended` set. The others are returned, each with one sample per agent that holds its
         next prompt. `wait` is ignored.

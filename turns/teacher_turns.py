@@ -40,6 +40,7 @@ def sample_from_teacher(
         completions = TorchEngine.from_config(spec.config).sample(teacher.network, requests, sampling)
 
     def translate(index: int) -> Sequence[int] | None:
+        """Return the teacher's completion at this index in the student's token ids, or None if nothing is left."""
         return for_student(pending[index], teacher_prompts[id(pending[index])], completions[index].ids)
 
     pieces = ranks.pieces_for(len(pending) * sampling.max_new_tokens)
@@ -62,10 +63,11 @@ def sample_from_teacher(
 
 
 def measure_gains(spec: PhaseSpec, agents: Agents, teachers: Sequence[Teacher], groups: Sequence[Group]) -> None:
-    """Set each group's `teacher_gain`: the teacher's mean log-probability of one of its samples, minus the sampler's.
+    """Measure how much likelier the teacher finds one sample of each group than the policy that sampled it did.
 
-    The objective's `probe` picks that sample, and a group for which it returns None is skipped. The gain is 0 if none
-    of the sample's tokens line up with the teacher's. All ranks must call this.
+    The difference in mean log-probability per token is stored in `group.teacher_gain`. Only tokens that line up with
+    the teacher's tokens count, and without any the gain is 0. `objective.probe(group)` picks the sample, or returns
+    None to skip the group. All ranks must call this.
     """
     assert spec.teacher
     group_by_row: dict[Row, Group] = {}

@@ -54,11 +54,11 @@ class _ToolFailureWarning:
 def run_tool_call(
     call: ToolCall, functions: ToolFunctions, options: RolloutConfig, tool_use: dict[str, float]
 ) -> Generator[Job, Any, ToolResult]:
-    """Run one of the model's tool calls, and return its result or its error as text. Use it with `yield from`.
+    """Run one of the model's tool calls, and return `(text for the model, kind of error or None)`. Use `yield from`.
 
-    The generator yields the `Job` that calls the tool, and must be sent the job's outcome. The call's duration is added
-    to `tool_use["seconds"]`. A tool's first exception and its first timeout also print a warning. Only a `UserError`
-    from the tool is raised again, which stops the run.
+    A malformed call, an unknown tool, an exception or a timeout gives an error text. Only a tool's `UserError` is
+    raised. The generator yields the `Job` that calls the tool, and must be sent the job's outcome. The duration is
+    added to `tool_use["seconds"]`. A tool's first exception and its first timeout also print a warning.
     """
     if call.parse_error:
         return ToolResult(f"The call cannot be read ({call.parse_error}).", "unreadable")

@@ -188,9 +188,9 @@ class ToolTurns:
     ) -> Generator[Job, Any, list[Message]]:
         """Run one turn's tool calls one after another, count them in `tool_use`, and return a message for each result.
 
-        Long results lose their middle, to fit `max_tool_result_tokens` and so that together they take about half of the
-        context window's `free_tokens` at most. A failed call's message is `{"error": TEXT}`. Use this with `yield
-        from`.
+        Use this with `yield from`. A failed call's message is `{"error": TEXT}`. A long result loses its middle, to fit
+        both `max_tool_result_tokens` and an equal share of half the context window's `free_tokens`. That limit is never
+        below `MIN_RESULT_TOKENS`.
         """
         fair_share = free_tokens // (2 * len(calls))
         max_tokens = max(MIN_RESULT_TOKENS, min(self.options.max_tool_result_tokens, fair_share))

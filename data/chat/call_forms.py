@@ -49,7 +49,10 @@ def _parse_json_at(text: str, start: int) -> tuple[Any, int]:
 
 
 def _parse_json_objects(text: str, start: int) -> tuple[list[RawCall], int]:
-    """Parse consecutive JSON tool calls, `{"name": ..., "arguments": ...}`. Return the calls and their end position."""
+    """Parse consecutive JSON tool calls, `{"name": ..., "arguments": ...}`. Return the calls and their end position.
+
+    The arguments may also be under `parameters` or `args`, and may be a string of JSON.
+    """
     calls = []
     while True:
         call, end = _parse_json_at(text, start)
@@ -80,8 +83,8 @@ def _parse_tagged(
 ) -> tuple[list[RawCall], int]:
     """Parse a tool call whose arguments stand in XML-like tags. Return `([call], end position)`, with values as text.
 
-    The four keyword arguments are regular expressions. A value may contain its own closing tag, unless the next key or
-    the end of the call follows that tag.
+    The four regular expressions match the tool's name, an argument's key, the end of its value and the end of the call.
+    A value's closing tag counts only if the next key or the end of the call follows it.
     """
     name = _expect(name_pattern, text, start, "the tool's name")
     key_start = key_pattern.partition("(")[0]
@@ -141,7 +144,7 @@ def _evaluate_literal(node: ast.expr) -> Any:
 
 
 def parse_literal(text: str) -> Any:
-    """Return the value of a Python literal, in which JSON's `true`, `false` and `null` are allowed too."""
+    """Evaluate text as a Python literal, allowing JSON's `true`, `false` and `null`. Raises if it is anything else."""
     match _parse_python(text).body:
         case [ast.Expr(value)]:
             return _evaluate_literal(value)

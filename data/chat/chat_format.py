@@ -115,7 +115,10 @@ class ChatFormat:
         return messages
 
     def encode(self, prompt_text: str) -> list[int]:
-        """Tokenize a prompt that `render` has returned. Tokens such as BOS are added only without a chat template."""
+        """Tokenize a prompt that `render` has returned. Tokens such as BOS are added only without a chat template.
+
+        Control tokens that `render` has escaped are tokenized as ordinary text. Raises `TextTooLong` for a huge text.
+        """
         # A chat template writes its own BOS token, so the tokenizer must not add a second one.
         return self.control.encode(prompt_text, add_special_tokens=not self.uses_chat_template)
 
@@ -140,10 +143,10 @@ class ChatFormat:
     # These methods turn token ids into text.
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Return a completion's text as reward functions see it.
+        """Decode a completion's token ids to the text that reward functions see.
 
-        The final stop token is dropped, other special tokens are kept, and the text ends with its first `task.stop`
-        string.
+        A final stop token is dropped, and other special tokens are kept. Any text after the first `task.stop` string is
+        cut off.
         """
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
@@ -166,11 +169,10 @@ class ChatFormat:
         return rendered.text, self._target_writer.write(rendered.text, rendered.messages, rendered.tools, reply)
 
     def encode_target(self, prompt_text: str, target: Target) -> list[int]:
-        """Tokenize an SFT target as the continuation of its prompt, and append the token that ends the turn.
+        """Return the token ids of an SFT target's text, followed by its end-of-turn token. The prompt's are left out.
 
-        The prompt must keep the ids that it has at inference time, so the two are not tokenized as one text. Nor is the
-        target tokenized alone, since the tokenizer might then give it a leading space. Instead the target is tokenized
-        after a prefix, whose ids are then dropped.
+        The text is tokenized as a continuation of `prompt_text`, so that it gains no leading space. If that would
+        change the prompt's own tokens, it is tokenized after a dummy prefix instead.
         """
         control_starts = [match.start() for match in self.control.pattern.finditer(prompt_text)]
         prompt_tail = prompt_text[max(control_starts, default=0) :]
@@ -220,6 +222,7 @@ class ChatFormat:
         token_positions = np.flatnonzero(np.isin(earlier_ids, list(self.control.control_ids)))
 
         def texts_differ_by(offset: int) -> bool:
+            """Whether the new and the earlier text differ at or before this character offset."""
             return not text.startswith(earlier_text[: offset + 1])
 
         shared_count = bisect.bisect(text_offsets, False, key=texts_differ_by)
@@ -237,10 +240,11 @@ class ChatFormat:
     ) -> list[int] | None:
         """Return the token ids to append after the model's turn: `next_messages`, and the next generation prompt.
 
-        The turn ended with the token `last_id`, and called the tools that `called_tools` names. The ids start with the
-        end-of-turn token if the model has not written one. The template renders a dummy in place of the turn, so the
-        model's own text is never tokenized again, and the cost does not grow with the history. Returns None if the
-        template refuses, or if no token would stop the model after a tool call.
+        `last_id` is the turn's last token, and `called_tools` names the tools that it called. The ids start with the
+        end-of-turn token if the model has not written one. Returns None if the chat template cannot render the
+        messages, or has no stop token between a tool call and its result.
+
+        A dummy is rendered in place of the model's turn, so the history is never tokenized again.
         """
         has_calls = bool(called_tools)
         # In a tool's name and its result, every tag token is escaped, and not only the control tokens.

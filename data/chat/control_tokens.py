@@ -168,10 +168,11 @@ class ControlTokens:
         return with_system or self.template.try_render(turns, generation_prompt=True)
 
     def _find_end_id(self, after_question: str) -> int:
-        """Return the id of the token with which the chat template ends an assistant's turn, or else the first EOS id.
+        """Return the id of the token with which the chat template ends an assistant's turn.
 
-        `after_question` is a rendered dummy dialogue, from the end of its first user message on. Raises `UserError` if
-        there is neither such a token nor an EOS id.
+        If the template writes none, that is the next turn's first token if it is an EOS token, or else the first EOS
+        id. Without any, it raises `UserError`. `after_question` is a rendered dummy dialogue after its first user
+        message.
         """
         # Some tokens after an answer only close one part of the turn. Those also stand between reasoning and answer.
         with_reasoning = self.template.try_render([PROBE_QUESTION, PROBE_ANSWER | {"reasoning": THOUGHT_MARKER}])
@@ -185,6 +186,7 @@ class ControlTokens:
             user_end_ids = self._tag_ids_in(after_question)[:1]
 
             def preference(token_id: int) -> tuple[bool, bool, bool]:
+                """Return a sort key: whether the token ends a user's turn, is an EOS token, and is special."""
                 return token_id in user_end_ids, token_id in self.declared_stop_ids, token_id in self.special_ids
 
             return max(candidates, key=preference)

@@ -46,7 +46,7 @@ class ImageChat(ChatFormat):
         """Set up a vision-language model's chat format, with the processor's chat template in place of the tokenizer's.
 
         The image tokens become control tokens, so their spellings in the data stay text. `images` are all images of the
-        training run. `processor` is this model's, and must be like the one that `images` uses.
+        training run, which were measured with `processor` or with one that gives the same tokens and pixels.
         """
         arguments = {"chat_template": processor.stock.chat_template} | config.chat_template_kwargs
         config = config.model_copy(update={"chat_template_kwargs": arguments})
@@ -157,7 +157,8 @@ class ImageChat(ChatFormat):
     def _add_image_parts(self, messages: list[Message], example: Example) -> list[Message]:
         """Insert an `{"type": "image"}` content part for each of the example's images. Edits and returns `messages`.
 
-        The parts replace the `<image>` placeholders, or else all go at the start of the first user message.
+        The parts replace the `<image>` placeholders, or else all go at the start of the first user message. Raises
+        `UserError` if there is no such message, or if the task's prompt has dropped only some placeholders.
         """
         unplaced_count = len(example.images or ())
         if not unplaced_count:
@@ -179,8 +180,9 @@ class ImageChat(ChatFormat):
     def _uses_placeholders(self, messages: list[Message], example: Example) -> bool:
         """Whether the `<image>` placeholders in these messages say where the example's images go.
 
-        A task's `prompt` method may add placeholders to an example that has none, or leave all of them out. Raises
-        `UserError` if it has left out only some.
+        If the example's own prompt has no placeholders, there must be exactly one per image before the first assistant
+        turn. Otherwise there must be at least one per image, or the messages must be the start of that prompt. Raises
+        `UserError` if the task has dropped only some of the example's placeholders.
         """
         image_count = len(example.images or ())
         if not count_placeholders(example.prompt or ""):
@@ -200,7 +202,10 @@ class ImageChat(ChatFormat):
         return False
 
     def _expand_images(self, text: str, example: Example) -> str:
-        """Replace each placeholder that the chat template wrote by the tokens of the example's next image."""
+        """Return the rendered prompt with each image placeholder replaced by the tokens of the example's next image.
+
+        The image's index among all images is written after its first token, for `encode` to read.
+        """
         expanded, *texts_after_images = text.split(self.processor.placeholder)
         for text_after, image_text in zip(texts_after_images, self._image_texts(example), strict=False):
             expanded += image_text + text_after

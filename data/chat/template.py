@@ -51,6 +51,7 @@ class Template:
     think_tag = "<think>"  # the tag that opens a think block
 
     def __init__(self) -> None:
+        """Start an empty cache for the results of `dropped_parts`."""
         self._dropped_parts_by_shape: dict[Any, list[str]] = {}
 
     def render(self, messages: Sequence[Message], tools: Tools = None, generation_prompt: bool = False) -> str:
@@ -80,6 +81,7 @@ class Template:
         ranks.print0_once("note: a teacher's or a reward model's template refuses some calls, and gets them as text.")
 
         def new_role(message: Message) -> str:
+            """Return the message's role, with `user` in place of `tool`."""
             return "user" if message["role"] == "tool" else message["role"]
 
         rewritten = []
@@ -276,7 +278,11 @@ class ChatTemplate(Template):
         return message
 
     def _reasoning_keys_for(self, message: Message) -> Sequence[str]:
-        """Return the keys to put a message's reasoning under. Templates differ in which they read, so usually all."""
+        """Return the message keys under which chat templates look for reasoning, such as `reasoning_content`.
+
+        `thinking` is left out under a template like gpt-oss's, if the message has both text and tool calls and does not
+        have that key already.
+        """
         # gpt-oss takes the text beside a tool call for reasoning, and refuses a turn that has `thinking` as well.
         uses_channels = self.think_tag in thinking.CHANNELS
         if uses_channels and "thinking" not in message and message.get("tool_calls") and message["content"]:

@@ -250,8 +250,9 @@ def _apply_schema_types(name: str, arguments: dict[str, str], tools: Tools) -> d
 def _parse_argument(text: str, allowed_types: set[str]) -> Any:
     """Return the value that a tool argument's text spells as JSON or as a Python literal, or else the text itself.
 
-    `allowed_types` are the JSON Schema types of the argument. If they include `string`, the text stays text unless it
-    spells a value of another allowed type.
+    `allowed_types` are the argument's JSON Schema types. If they include `string`, the text stays text unless it spells
+    a value of another allowed type, and numbers such as `3.10` and `007` stay text too. A tuple without brackets, such
+    as `1,250`, always stays text.
     """
     for parse in (json.loads, parse_literal):  # JSON goes first, since the two read some escapes differently.
         try:

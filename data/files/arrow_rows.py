@@ -114,6 +114,7 @@ def _nested_column_types(schema: Any) -> dict[str, Any]:
 
 
 def _is_json(arrow_type: Any) -> bool:
+    """Whether an Arrow type is the extension type `arrow.json`."""
     return getattr(arrow_type, "extension_name", None) == "arrow.json"
 
 

@@ -25,7 +25,7 @@ class MemoryBudget:
     """The host memory that the rows of one data source may take."""
 
     def __init__(self, source: str) -> None:
-        """Set the budget for loading the data source `source` to a fixed share of this rank's free host memory."""
+        """Set the budget for loading `source` to a fixed share of this rank's free host memory, at least 64 MiB."""
         self.source = source
         self.free_at_start = memory_left()
         self.limit_bytes = max(SHARE * self.free_at_start, MIN_BUDGET)

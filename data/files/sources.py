@@ -78,7 +78,8 @@ def folder_of(source: str) -> Path:
 def _resolve_source(value: Any) -> Any:
     """Return a config value that names a data file or a data set, with any local path in it made absolute.
 
-    A split and a slice are kept. Raises `ValueError` if the string names neither. Other types pass unchanged.
+    Suffixes such as `:train` and `[:100]` are kept. Raises `ValueError` if the string names no file or data set. A
+    value that is no string is returned unchanged.
     """
     if not isinstance(value, str):
         return value

@@ -201,10 +201,9 @@ def _read_records(path: str, layout: TableLayout) -> Iterator[TableRecord]:
 
 
 def _may_be_several_rows(record: TableRecord, layout: TableLayout) -> bool:
-    """Whether a record of several lines may really be several rows, which two stray quotes have merged.
+    """Whether a parsed CSV row that spans several lines may really be several rows, merged by two stray quotes.
 
-    A quote at a cell's start and one at a later cell's end make one cell of everything between, and that is valid CSV.
-    The sign of it is that the first and the last line, without those two quotes, each have as many cells as the record.
+    It may if its first and its last line, without those quotes, each have as many cells as the whole row.
     """
     if len(record.lines) == 1:
         return False

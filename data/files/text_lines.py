@@ -64,7 +64,7 @@ def read_lines(path: str, json_in_blocks: bool = False) -> Iterator[str]:
 
 
 def starts_multiline_json(line: str) -> bool:
-    """Whether JSON that starts with this line is an array, or spreads its objects over several lines."""
+    """Whether a file's first line shows that it is not JSON Lines: it starts with `[` or ends in `{`, `[` or `,`."""
     return line.lstrip().startswith("[") or line.rstrip().endswith(("{", "[", ","))
 
 

@@ -44,8 +44,8 @@ class _Marked(NamedTuple):
 def final_number_of(text: str) -> Number | None:
     """Return the number that a worked solution gives as its result, or None if it has no number.
 
-    That is the number in `\\boxed{}` or after `####`, or else the one that the text calls its answer, or else the one
-    that its last sentence with a number comes to. A result such as `2x + 1` gives `NOT_A_NUMBER`.
+    That is the number in `\\boxed{}` or after `####`, or else the one after "answer is" or "Answer:", or else one from
+    the last sentence that has a number. A result such as `2x + 1` gives `NOT_A_NUMBER`.
     """
     number = sole_number(text)
     if number:
@@ -87,10 +87,10 @@ def _follows_operator(number: Number, text: str) -> bool:
 
 
 def _number_called_the_answer(text: str) -> Number | None:
-    """Return the number directly after the last "answer is" or "Answer:", or None if there is none or it is corrected.
+    """Return the number directly after the last "answer is" or "Answer:". A result like `7 or 8` gives `NOT_A_NUMBER`.
 
-    "Answer:" can also head a whole solution. So if later sentences have numbers, the statement must be just a number
-    and a unit. A result such as `7 or 8` gives `NOT_A_NUMBER`.
+    Returns None if there is no such number, or if a word like "wait" or "actually" follows. If later sentences have
+    numbers too, nothing but a unit may follow the number in its own sentence or line.
     """
     phrases = list(_ANSWER_PHRASE.finditer(text))
     if not phrases:
@@ -131,7 +131,11 @@ def _number_in_last_sentence(text: str) -> Number | None:
 
 
 def _result_in(statement: str) -> Number:
-    """Return the number after a statement's last `=`, or else its first. `7 or 8` and `2x + 1` give `NOT_A_NUMBER`."""
+    """Return the first number after a statement's last `=` or `≈`, or its first number if it has neither.
+
+    An explanation after the statement's first number, as in `5, since 2 + 3 = 5`, is ignored. No number, or a result
+    such as `7 or 8` or `2x + 1`, gives `NOT_A_NUMBER`.
+    """
     first = _first_number(statement)
     if first and _EXPLANATION.match(statement[first.end :]):
         statement = statement[: first.end]  # The rest only explains that number.

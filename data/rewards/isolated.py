@@ -126,7 +126,10 @@ _PROCESSES = defaultdict[tuple[str, str], list[Isolated]](list)  # by config key
 
 
 def process_for(source: Source) -> Isolated:
-    """Return the cached subprocess that runs this reward function, or start and cache one. Training phases share it."""
+    """Return the cached subprocess that runs this reward function, or start and cache one.
+
+    Training phases share the subprocess, unless the function comes from a factory and their `args` differ.
+    """
     candidates = _PROCESSES[source.key, source.import_path]
     for candidate in candidates:
         # A function from a factory holds the `args` that it was made with.

@@ -137,7 +137,10 @@ def sole_number(text: str) -> Number | None:
 
 
 def with_minus_sign(cell: str) -> str:
-    """Rewrite an accountant's negative, `($1,200)` or `1200-`, with a leading minus. Return other text unchanged."""
+    """Rewrite an accountant's negative, `($1,200)` or `1200-`, with a leading minus. Return other text unchanged.
+
+    A bare integer in brackets, such as `(5)`, is not taken for a negative.
+    """
     if len(cell) >= 100:
         return cell
     negative = _ACCOUNTING_BRACKETS.fullmatch(cell) or _TRAILING_MINUS.fullmatch(cell)
@@ -218,7 +221,10 @@ def _parse_scientific(text: str) -> tuple[Fraction, Fraction]:
 
 
 def _without_thousands_separators(digits: str) -> str:
-    """Remove the separators of thousands. A single comma before three digits is one, and a single point never is."""
+    """Remove the thousands separators from a number's text, and keep its decimal point or decimal comma.
+
+    `1,234` and `1.234.567` lose their separators, `1.234,5` becomes `1234,5`, and `1.234` and `0,5` are unchanged.
+    """
     if re.search("[ '’_]", digits):
         return re.sub("[ '’_]", "", digits)
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d+)?", digits):

@@ -69,8 +69,8 @@ def _signature(function: Any, came_from_factory: bool = False) -> Signature:
 def _is_factory(function: Any, source: Source) -> bool:
     """Whether `function` makes a reward function and is not one itself.
 
-    That is a class, or a plain function that takes no data about samples and whose required parameters are all in the
-    config's `args`.
+    That is a class, or a function whose required parameters are all in the config's `args`, and that takes no data such
+    as `completions` or a column. A function that is async, takes **kwargs or has no parameters is no factory.
     """
     if inspect.isclass(function):
         return True

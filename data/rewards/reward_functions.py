@@ -41,6 +41,7 @@ class CallLog:
     """Collects what a reward function logs in one call, through the two functions that TRL passes."""
 
     def __init__(self) -> None:
+        """Start with no logged metrics and no extra columns."""
         self.metrics = defaultdict[str, list[float]](list)
         self.extra = defaultdict[str, list[Any]](list)
 
@@ -260,10 +261,11 @@ class RewardFunction:
         return Limit(config.timeout_seconds, key, message, way_out, owns_processes=owns_processes)
 
     def _arguments(self, samples: Sequence[Sample], log: CallLog) -> dict[str, Any]:
-        """Return the keyword arguments for one call of the reward function, in TRL's form.
+        """Return the keyword arguments, in TRL's form, that the reward function takes for one call on these samples.
 
-        These are lists with an entry for each sample, such as `completions` and copies of the data's columns, and the
-        config's `args`, `trainer_state` and the two logging functions of `log`. The function gets only what it takes.
+        `prompts`, `completions` and copies of the data's columns are lists with an entry per sample. The others are the
+        config's `args`, `trainer_state` and the two logging functions of `log`. A built-in reward always gets its
+        completions as plain text.
         """
         arguments: dict[str, Any] = {}
         for name in self._list_arguments:
@@ -431,7 +433,8 @@ def _copy_containers(cell: Any) -> Any:
 def _value_of_argument(name: str, sample: Sample) -> Any:
     """Return one sample's entry in the reward function's argument `name`, such as `prompts`, `completions` or a column.
 
-    `completion` is the data's reference answer. A column that the example lacks gives None.
+    As in TRL, `completions` are messages if the prompt is. With tools, they and `completion_ids` include the tools'
+    results. `completion` is the data's reference answer. A column that the example lacks gives None.
     """
     match name:
         case "prompts":

@@ -186,7 +186,8 @@ class RewardModel:
     def _encode_as_chat(self, sample: Sample, prompt_messages: list[Message]) -> tuple[ModelInputs, bool]:
         """Tokenize prompt and completion with the reward model's chat template, truncating from the left to fit.
 
-        Returns the model's inputs, and whether they were truncated.
+        With tools, the completion is all the calls, results and replies. Returns the model's inputs, and whether they
+        were truncated.
         """
         template = self.control.template
         tools = sample.example.tools
