@@ -109,7 +109,7 @@ class ReferenceEncoder:
         for encoded in encoded_turns:
             if encoded.deviation and self.is_trained_on:
                 ranks.print0_once(Note(encoded.deviation, sample.example.origin))
-            turn = _without_rollout(sample).with_completion(encoded.ids)
+            turn = _without_score_and_turns(sample).with_completion(encoded.ids)
             turn.text = encoded.text
             turn.author = "reference"
             if self.all_turns:
@@ -124,7 +124,7 @@ class ReferenceEncoder:
         return join_turns(turns) if self.all_turns else turns[0]
 
 
-def _without_rollout(sample: Sample) -> Sample:
+def _without_score_and_turns(sample: Sample) -> Sample:
     """Return a shallow copy of the sample with its score, turns, ending, messages and tool counts cleared."""
     sample = copy.copy(sample)
     sample.turns = ()

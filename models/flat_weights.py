@@ -126,10 +126,10 @@ class FlatWeights(nn.Module):
         return views
 
     def whole_stacks(self, flat_RS: Tensor) -> Iterator[tuple[Stack, Tensor]]:
-        """Cut the all-gathered parameter [ranks, elements per rank] that concatenates many weights into full weights.
+        """Split a concatenation of many sharded weights back into the full weights, grouped by shape.
 
-        For each distinct shape, yield a `Stack` with the names of the weights that have it, and those weights as one
-        tensor [number of weights, *shape].
+        `flat_RS` is that concatenation after the all-gather, [ranks, elements per rank]. For each distinct shape, yield
+        a `Stack` with the names of the weights that have it, and those weights as one tensor [weights, *shape].
         """
         parts = flat_RS.split([stack.shard_size for stack in self.stacks], dim=1)
         for stack, part in zip(self.stacks, parts, strict=True):

@@ -145,8 +145,9 @@ class ChosenLogprobs(NamedTuple):
     def forward_chunk(self, states_CW: Tensor, ids_C: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Compute the logits for one chunk of hidden states, and return three things for the chunk's tokens `ids_C`.
 
-        They are the log-probabilities, the entropies, and d logp / d logits [tokens, vocabulary]. To save memory, the
-        derivative is written over the logits.
+        They are the log-probabilities and the entropies, after the soft cap and the temperature, and d logp / d logits
+        [tokens, head's rows]. To save memory, the derivative is written over the logits. If the head is padded beyond
+        the vocabulary, those columns hold no derivative.
         """
         logits_CV = self._raw_logits(states_CW)
         logps, entropies = [], []

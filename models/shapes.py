@@ -208,8 +208,9 @@ def _mlp_and_gate_sizes(
 ) -> tuple[float, float]:
     """Estimate the MLP's intermediate size for one token, and the size of its SiLU gate, both as means over the layers.
 
-    They are inferred from `active_sizes`, the elements of each weight that one token is multiplied by. In an MoE model,
-    the first also counts each chosen expert's copy of the token. The second is 0 unless the MLPs are dense SwiGLU.
+    The memory plan estimates activations from them. They are inferred from `active_sizes`, the elements of each weight
+    that one token is multiplied by. In an MoE model, the first grows by half the hidden size for each chosen expert,
+    since each gets its own copy of the token. The second is 0 unless the MLPs are dense SwiGLU.
     """
     layers = parts.decoder_layers(model)
     width = model.get_input_embeddings().embedding_dim

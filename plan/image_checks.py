@@ -243,7 +243,7 @@ def _map_on_all_ranks(function: Callable[[T], R], origin_by_item: Mapping[T, str
     return results
 
 
-def check_phases(specs: Sequence[PhaseSpec]) -> None:
+def check_image_settings_agree(specs: Sequence[PhaseSpec]) -> None:
     """Raise `UserError` if the training phases' image settings conflict with the LoRA adapter or vLLM that they share.
 
     Phases with LoRA must agree on `model.train_vision`, and a saved adapter must cover the vision tower if that is to

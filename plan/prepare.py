@@ -57,7 +57,7 @@ def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
     for spec in specs:
         _note_untrained_weighted_turns(spec)
     _note_unread_columns(specs)
-    image_checks.check_phases(specs)
+    image_checks.check_image_settings_agree(specs)
     if ranks.is_rank0():
         warn_of_shared_prompts(specs)
     config_checks.check_phases_can_share_adapter(run.phases, model)

@@ -81,6 +81,11 @@ def test_the_public_names_need_no_torch():
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
+def test_an_isolated_rewards_process_needs_no_transformers():
+    code = "import sys, oneloop.data.rewards.isolated; assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
 def test_each_folder_shows_its_subject_at_a_glance():
     modules = collections.Counter(file.parent.relative_to(ROOT) for file in SOURCES)
     assert modules.pop(Path()) == len(list(ROOT.glob("*.py"))) <= 7

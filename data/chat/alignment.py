@@ -123,6 +123,7 @@ class Aligner:
     """Translates a student's completions into the tokens of a teacher that has another tokenizer."""
 
     def __init__(self, student: ByteView, teacher: ByteView) -> None:
+        """Store the two tokenizers' tables of the bytes that each token stands for."""
         self.student = student
         self.teacher = teacher
 

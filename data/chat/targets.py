@@ -107,7 +107,7 @@ class TargetWriter:
                     return target._replace(deviation=note)
                 return target
 
-        return self._write_ourselves(prompt_text, tools, escaped)
+        return self._write_without_template(prompt_text, tools, escaped)
 
     def _render(
         self, prompt_text: str, messages: Sequence[Message], tools: Tools, reply: Message, must_contain: Message
@@ -145,7 +145,7 @@ class TargetWriter:
         """Return the id of the token that ends this assistant message. A message with tool calls may have its own."""
         return self.control.call_end_id if reply.get("tool_calls") else self.control.end_id
 
-    def _write_ourselves(self, prompt_text: str, tools: Tools, reply: Message) -> Target:
+    def _write_without_template(self, prompt_text: str, tools: Tools, reply: Message) -> Target:
         """Build the SFT target for a reply that the chat template cannot render: a think block, and then the answer.
 
         A think block that the prompt left open is closed. If the prompt has closed its think block, the reply's

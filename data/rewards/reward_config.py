@@ -2,13 +2,27 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from oneloop.data.rewards.reward_model import RewardModelConfig
 from oneloop.settings.fields import FLOAT32, Share, Shorthand
-from oneloop.settings.paths import CodeReference
+from oneloop.settings.paths import CodeReference, ModelPath
 
 LONGEST_PAUSE = 60.0  # seconds between two tries of a call
+
+
+class RewardModelConfig(Shorthand):
+    """The config of a reward that a sequence classifier computes."""
+
+    path: ModelPath
+    """The hub name or folder of a sequence classifier. A string in place of this section sets just this key."""
+    label: str | NonNegativeInt | None = None
+    """For a model with several outputs, the name or index of the one whose probability is the reward.
+    With a single output, the logit itself is the reward."""
+    input: Literal["auto", "chat", "text", "pair", "completion"] = "auto"
+    """What the model reads. `chat` applies its chat template, `text` joins prompt and completion, `pair` passes them
+    as a sentence pair, and `completion` omits the prompt. `auto` is `chat` if it has a template, or else `text`."""
+    batch_tokens: Annotated[int, Field(gt=0, le=1 << 24)] = 8192
+    """The most tokens in one forward pass of the reward model, including padding. Lower it to save memory."""
 
 
 class RewardConfig(Shorthand):

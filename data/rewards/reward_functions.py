@@ -25,7 +25,6 @@ from oneloop.data.rewards.reward_code import (
     load_reward_function,
 )
 from oneloop.data.rewards.reward_config import LONGEST_PAUSE, RewardConfig
-from oneloop.data.rewards.reward_model import RewardModel
 from oneloop.data.scoring import WHAT_A_REWARD_IS, is_reward
 from oneloop.records import Sample, Score, id_list
 from oneloop.runtime.errors import UserError, did_you_mean
@@ -126,6 +125,9 @@ class RewardFunction:
 
         `columns` are the data's columns, which the function may take as arguments.
         """
+        # An isolated reward's process imports this module too, and starts seconds sooner without transformers.
+        from oneloop.data.rewards.reward_model import RewardModel
+
         self.name = name
         self.key = f"task.rewards.{name}"
         self.config = config
@@ -434,7 +436,8 @@ def _value_of_argument(name: str, sample: Sample) -> Any:
     """Return one sample's entry in the reward function's argument `name`, such as `prompts`, `completions` or a column.
 
     As in TRL, `completions` are messages if the prompt is. With tools, they and `completion_ids` include the tools'
-    results. `completion` is the data's reference answer. A column that the example lacks gives None.
+    results. `completion_answers` is the text after any think block, `environments` is the episode's environment, and
+    `completion` is the data's reference answer. Any other name is a column, which gives None if the example lacks it.
     """
     match name:
         case "prompts":

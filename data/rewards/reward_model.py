@@ -3,40 +3,23 @@
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeInt
 from transformers import AutoModelForSequenceClassification
 
 from oneloop.data.chat.control_tokens import ControlTokens
 from oneloop.data.chat.template import ChatTemplate
+from oneloop.data.rewards.reward_config import RewardModelConfig
 from oneloop.models.hf.model_spec import read_architecture, read_tokenizer
 from oneloop.models.hf.stored_weights import check_skipped_tensors
 from oneloop.records import Message, Sample, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, did_you_mean, prefix_errors_with, summarize_error
-from oneloop.settings.fields import Shorthand
-from oneloop.settings.paths import ModelPath
 
 ModelInputs = dict[str, list[int]]  # one sample's `input_ids`, and any other lists that the tokenizer returns
 # A forward pass without gradients holds about so many values at once, for each token and each unit of hidden size.
 ACTIVATION_FACTOR = 24
-
-
-class RewardModelConfig(Shorthand):
-    """The config of a reward that a sequence classifier computes."""
-
-    path: ModelPath
-    """The hub name or folder of a sequence classifier. A string in place of this section sets just this key."""
-    label: str | NonNegativeInt | None = None
-    """For a model with several outputs, the name or index of the one whose probability is the reward.
-    With a single output, the logit itself is the reward."""
-    input: Literal["auto", "chat", "text", "pair", "completion"] = "auto"
-    """What the model reads. `chat` applies its chat template, `text` joins prompt and completion, `pair` passes them
-    as a sentence pair, and `completion` omits the prompt. `auto` is `chat` if it has a template, or else `text`."""
-    batch_tokens: Annotated[int, Field(gt=0, le=1 << 24)] = 8192
-    """The most tokens in one forward pass of the reward model, including padding. Lower it to save memory."""
 
 
 class RewardModel:

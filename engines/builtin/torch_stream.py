@@ -18,7 +18,7 @@ from oneloop.engines.builtin.decoding import has_stopped, sample_next_tokens
 from oneloop.engines.builtin.histories import CachedHistory, EpisodeDecoder, prefill_histories
 from oneloop.engines.engine import Completion, Request, Sampling
 from oneloop.models.network import Network
-from oneloop.models.packed.packing import MIN_COMMON_START, common_prefix_length
+from oneloop.models.packed.packing import MIN_SHARED_PREFIX, common_prefix_length
 
 PREFIX_CACHE_SIZE = 16
 
@@ -131,7 +131,7 @@ class TorchStream:
         Nothing happens if they are fewer than 16.
         """
         length = min(common_prefix_length(prompts[0], prompt) for prompt in prompts)
-        if length >= MIN_COMMON_START:
+        if length >= MIN_SHARED_PREFIX:
             self.prefix_cache.extend(self._prefill([prompts[0][:length]], [None]))
 
     def _add_to_prefix_cache(self, histories: Sequence[CachedHistory]) -> None:

@@ -26,7 +26,7 @@ from oneloop.records import Ids, Pair, pairs_of
 from oneloop.runtime.ranks import upload
 
 Path = tuple[range, ...]  # the indices in the pack of one sequence's tokens: a range for each segment from the root on
-MIN_COMMON_START = 16  # A shorter prefix of all prompts is not worth a segment of its own.
+MIN_SHARED_PREFIX = 16  # A shorter prefix of all prompts is not worth a segment of its own.
 # FSDP's collectives need every rank in every pass, so a rank without rows runs this one, with a loss weight of zero.
 FILLER: Pair = ([0, 0], [0])
 
@@ -172,7 +172,7 @@ def _add_by_prompt(tree: _Tree, pairs: Sequence[Pair], share_prefix: bool) -> li
     for index, (prompt, _) in enumerate(pairs):
         indices_by_prompt[tuple(prompt) if share_prefix else index].append(index)
     prompts = [pairs[indices[0]][0] for indices in indices_by_prompt.values()]
-    prefix_length = common_start(prompts) if share_prefix and len(prompts) > 1 else 0
+    prefix_length = shared_prefix_length(prompts) if share_prefix and len(prompts) > 1 else 0
     root = tree.add_segment((), prompts[0][:prefix_length])
 
     paths = [Path()] * len(pairs)
@@ -226,7 +226,7 @@ def _add_as_trie(tree: _Tree, pairs: Sequence[Pair]) -> list[Path]:
     return paths
 
 
-def common_start(prompts: Sequence[Sequence[int]]) -> int:
+def shared_prefix_length(prompts: Sequence[Sequence[int]]) -> int:
     """Return the length of the prefix that all prompts share, such as a system prompt, or 0 if under 16 tokens."""
     prefix = prompts[0]
     for prompt in prompts:
@@ -238,7 +238,7 @@ def common_start(prompts: Sequence[Sequence[int]]) -> int:
                 break
             length += 1
         prefix = prefix[:length]
-    return len(prefix) if len(prefix) >= MIN_COMMON_START else 0
+    return len(prefix) if len(prefix) >= MIN_SHARED_PREFIX else 0
 
 
 def indices_in(ranges: Sequence[range]) -> np.ndarray:

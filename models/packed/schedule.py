@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oneloop.models.packed.packing import added_tokens, common_start, runs_of_turns
+from oneloop.models.packed.packing import added_tokens, runs_of_turns, shared_prefix_length
 from oneloop.records import Ids, Pair
 from oneloop.settings.choices import Choices
 
@@ -69,7 +69,7 @@ def schedule(ids: Sequence[Ids], ranks: int, budget: int, share_prefix: bool, pa
     prompts = [prompt for prompt, _ in pairs]
     if share_prefix:
         rows_by_prompt = _group_by_prompt(prompts)
-        prefix_tokens = common_start([prompts[rows[0]] for rows in rows_by_prompt])
+        prefix_tokens = shared_prefix_length([prompts[rows[0]] for rows in rows_by_prompt])
     else:
         rows_by_prompt = [[row] for row in range(len(pairs))]
         prefix_tokens = 0

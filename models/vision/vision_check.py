@@ -25,10 +25,12 @@ def choose_backend(network: VisionNetwork, wanted: str) -> None:
     """
     vision_config = network.model.config.vision_config
     tower_attention = vision_config._attn_implementation
+    decoder_attention = network.model.config.get_text_config()._attn_implementation
     prompt, completion = _test_sample(network.images)
     tolerance = attn_backend.TOLERANCE[network.dtype]
 
     def set_backend(name: str) -> None:
+        network.model.config._attn_implementation = decoder_attention  # Each choice starts from the unmodified model.
         attn_backend.choose_backend(network, name)
         vision_config._attn_implementation = tower_attention  # The outer config has passed its new choice down.
 
@@ -41,11 +43,13 @@ def choose_backend(network: VisionNetwork, wanted: str) -> None:
     expected = network(lambda: _stock_logits(network, input_ids, len(completion)))
     set_backend(wanted)
     error = relative_error(expected)
-    if error > tolerance and wanted == "auto" and network.attn_backend != "padded":
+    is_close = error <= tolerance  # This is false for NaN too.
+    if not is_close and wanted == "auto" and network.attn_backend != "padded":
         set_backend("padded")
         network.attn_note = f"with an image, packed logits are {error:.1%} off the stock model's"
         error = relative_error(expected)
-    if error > tolerance:
+        is_close = error <= tolerance
+    if not is_close:
         raise UserError(
             f"With an image, the logits of {network.spec.name} are {error:.1%} off the stock model's. "
             "Use train.attention=auto, and the version of transformers that constraints.txt names."

@@ -126,7 +126,11 @@ def _checked_tests(problem: Problem, attempt: Attempt) -> list[CheckedTest]:
 
 
 def _function_line(name: str, function: AgentFunction | None) -> str:
-    """Return the line that says whether the named function was found, and whether it returns a value."""
+    """Return a line of feedback to the model on the function `name` that it was asked to write.
+
+    The line says whether the model's reply defines it, and whether it returns a value. `function` is the definition
+    that was found in the reply, or None.
+    """
     if function is None:
         state = "not found"
     elif function.returns:

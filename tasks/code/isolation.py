@@ -39,8 +39,8 @@ class SandboxError(UserError):
     """The sandbox itself failed, so nothing is known about the generated program."""
 
     def __init__(self, cause: str) -> None:
-        """Build the message "task.sandbox: the sandbox failed: CAUSE", and keep `cause` as an attribute."""
-        super().__init__(f"task.sandbox: the sandbox failed: {cause}")
+        """Build the message "the sandbox failed: CAUSE", and keep `cause` as an attribute."""
+        super().__init__(f"the sandbox failed: {cause}")
         self.cause = cause
 
 

@@ -234,9 +234,10 @@ class _LazyExamples(Sequence[Example]):
 
 
 def set_metrics(predicted: Set[object] | None, target: Set[object]) -> dict[str, float]:
-    """Return exact match, precision, recall and counts for a predicted set. For a malformed answer (None) all are 0.
+    """Return a predicted set's exact match, precision, recall, size, and numbers of right and wrong values.
 
-    Exact match is also given under a key that names the target's size, and `parse_rate` is 1 for a well-formed answer.
+    For a malformed answer (None) all are 0. Exact match is also given under a key that names the target's size, and
+    `parse_rate` is 1 for a well-formed answer.
     """
     answer = predicted or set()
     hits = len(answer & target)

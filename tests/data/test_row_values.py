@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from oneloop import Example, Sample, UserError
 from oneloop.data.chat.template import function_of
 from oneloop.data.examples import ExampleFile
-from oneloop.data.rewards.reward_config import RewardConfig
+from oneloop.data.rewards.reward_config import RewardConfig, RewardModelConfig
 from oneloop.data.rewards.reward_functions import RewardFunction, score_samples
-from oneloop.data.rewards.reward_model import RewardModel, RewardModelConfig
+from oneloop.data.rewards.reward_model import RewardModel
 from oneloop.plan.prepare import prepare_run
 from oneloop.runtime import ranks
 from oneloop.settings.load import load_run

@@ -90,7 +90,7 @@ def test_sharing_forwards_fewer_tokens_for_the_same_gradient(trial):
     assert unshared.metrics()[0]["tokens/forwarded"] == 4 * sum(map(len, prompts)) + rest
     assert stock.metrics()[0]["tokens/forwarded"] > unshared.metrics()[0]["tokens/forwarded"]
     assert plain.distance(unshared.gradient(), shared.gradient()) < 1e-5
-    assert "attention padded |" in stock.output  # by its older name
+    assert "attention padded |" in stock.output
     assert plain.distance(stock.gradient(), shared.gradient()) < 1e-5
 
 

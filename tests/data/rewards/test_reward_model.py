@@ -8,7 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from oneloop import Example, Sample, UserError
-from oneloop.data.rewards.reward_model import RewardModel, RewardModelConfig
+from oneloop.data.rewards.reward_config import RewardModelConfig
+from oneloop.data.rewards.reward_model import RewardModel
 from oneloop.plan.memory.choosing import plan_memory
 from oneloop.plan.memory.estimate import GIB, Hardware
 from oneloop.plan.prepare import prepare_run

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from oneloop import check_gradient, evaluate
+from oneloop.models.vision.vision_network import VisionNetwork
 from tests.support import plain
 from tests.support.adapters import as_checkpointed
 from tests.support.pool import in_pool
@@ -111,6 +112,25 @@ def test_an_adapter_and_its_export(trial, seeing, name, trains_tower):
 def test_other_ways_to_the_same_gradient(trial, seeing, name, train):
     run = trial(NO_EXPORT, {"train": train, "model": {"train_vision": True}}, model=seeing(name))
     assert_grpo(with_pictures(run).run(), trains_tower=True)
+
+
+def spoil_the_features_on_packed_sequences():
+    right = VisionNetwork._embed
+
+    def embed(network, tokens, ids):
+        inputs = right(network, tokens, ids)
+        if network.attn_backend != "padded" and (ids < 0).any():
+            inputs["inputs_embeds"] = inputs["inputs_embeds"].flip(-1)
+        return inputs
+
+    VisionNetwork._embed = embed
+
+
+def test_a_model_whose_packed_logits_are_wrong_with_an_image_runs_padded(trial, seeing):
+    run = with_pictures(trial(NO_EXPORT, model=seeing("Qwen2.5-VL")))
+    run.run(setup=[spoil_the_features_on_packed_sequences])
+    assert "attention padded (with an image, packed logits are" in run.output
+    assert_grpo(run, trains_tower=False)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from oneloop.models.loading import load_network
@@ -96,6 +97,16 @@ def test_a_tower_that_cannot_be_driven_is_refused(trial, hollow, published):
     for file in (bare := hollow()).glob("*processor_config.json"):
         file.unlink()
     with_pictures(trial(model=bare)).attempt().refused("line 1", "no processor")
+
+
+def test_a_tower_that_gives_nan_is_refused_before_training(trial, seeing, tmp_path):
+    model = shutil.copytree(seeing("Qwen2.5-VL"), tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    for name, weight in weights.items():
+        if "patch_embed" in name:
+            weight.fill_(torch.nan)
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    with_pictures(trial(model=model)).attempt().refused("With an image, the logits of")
 
 
 def test_to_a_text_model_they_are_ordinary_columns(trial):
