@@ -22,6 +22,7 @@ def recipe(trial, name, model):
     return run, [f"output_dir={run.out}", f"model.path={model}", "task={train_puzzles: 2, eval_puzzles: 2}"]
 
 
+@pytest.mark.plan
 @pytest.mark.parametrize(
     ("name", "kind", "template", "settings", "billions"),
     [

@@ -12,6 +12,8 @@ from tqdm import tqdm
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import oneloop.check_gradient
+import oneloop.data.rewards.isolated
+import oneloop.data.rewards.reward_model
 import oneloop.evaluate
 import oneloop.train  # noqa: F401
 from oneloop.settings import plugins

@@ -35,6 +35,7 @@ AS_LOGGED = CALLING | {"tool_calls": [CALL | {"function": {"name": "track", "arg
 THOUGHT = TIN | {"reasoning_content": "Hm."}
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("part", range(4))
 def test_every_published_template_is_followed_or_the_run_says_why_not(part):
     outcomes = {

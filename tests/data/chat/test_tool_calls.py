@@ -17,6 +17,7 @@ ONE_OF_EACH = [
 ]
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith("_training")])
 def test_a_template_with_tools_is_read_or_refused_for_what_it_leaves_out(name):
     """benchmarks/templates.py adds TRL's variants for training."""

@@ -62,6 +62,7 @@ def test_batched_scores_are_those_of_each_conversation_alone(trial, judge, world
     assert [sample["reward"] for sample in samples] == pytest.approx([float(one) for one in expected], abs=1e-4)
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("form", ["auto", "pair", "completion"])
 def test_a_real_classifier(form):
     pairs = [("The film was", " a delight."), ("My view:", " Dull, slow and far too long."), ("Say nothing.", "")]
