@@ -25,7 +25,7 @@ test-processes: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m processes
 
 test-compile: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m compile tests/models/graphs/test_compile.py
+	$(BIN)/pytest -q -n 2 --dist worksteal -m compile tests/models/graphs
 
 test-package: .venv/.dev
 	.ci/check-package

@@ -13,6 +13,8 @@ import tomllib
 import traceback
 from pathlib import Path
 
+import pytest
+
 from oneloop import train
 from tests.support.ranks import ROOT, Ranks, run_from
 
@@ -27,6 +29,7 @@ def test_links_are_relative_and_in_the_sdist_and_configs_holds_only_yaml():
     assert {path.suffix for path in (ROOT / "configs").rglob("*.*")} == {".yaml"}
 
 
+@pytest.mark.processes
 def test_without_tasks_a_run_on_ones_own_prompts_works(trial, tmp_path):
     copy, run = tmp_path / "checkout", trial({"task": {"eval_file": "train.jsonl"}})
     for name in ("oneloop", *(link.name for link in PARTS if link.name != "tasks")):
@@ -72,15 +75,18 @@ def import_everything_afresh():
     assert "oneloop.models.linear" in names and written == []
 
 
+@pytest.mark.processes
 def test_no_import_sets_an_environment_variable():
     Ranks(import_everything_afresh).wait().succeeded()
 
 
+@pytest.mark.processes
 def test_the_public_names_need_no_torch():
     code = "import sys, oneloop, oneloop.launch.sweep; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
+@pytest.mark.processes
 def test_an_isolated_rewards_process_needs_no_transformers():
     code = "import sys, oneloop.data.rewards.isolated; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

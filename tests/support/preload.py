@@ -4,11 +4,13 @@ import gc
 import importlib.util
 import inspect
 import os
+import tempfile
 import threading
 
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import oneloop.check_gradient
@@ -19,6 +21,7 @@ import oneloop.train  # noqa: F401
 from oneloop.settings import plugins
 from oneloop.settings.schema import Config, TaskConfig
 from tests.support import on_gpu
+from tests.support.models import write_model
 
 for name in ("llama", "qwen2", "qwen3", "gemma2", "gpt2", "qwen3_moe"):
     importlib.import_module(f"transformers.models.{name}.modeling_{name}")
@@ -37,5 +40,12 @@ if (
     for name in ("entrypoints.llm", "v1.worker.cpu_worker", "model_executor.models.qwen3"):
         importlib.import_module(f"vllm.{name}")
 tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a forked rank would leak
+# The first model that a process loads fills transformers' caches. Loading may also start CUDA, which forks cannot use.
+if not on_gpu.ON_CUDA:
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(folder, "llama")
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        inputs = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], return_tensors="pt")
+        AutoModelForCausalLM.from_pretrained(folder)(**inputs)
 gc.set_threshold(50_000)
 gc.freeze()  # or each rank's first collection would copy every page

@@ -22,6 +22,7 @@ from tests.support.packs import flat, random_episodes, random_pairs
 from tests.support.ranks import ROOT, in_group
 from tests.support.runs import NO_EXPORT
 
+pytestmark = pytest.mark.compile
 REPLAYED = {"train": {"cuda_graph": True}}
 SELF_DISTILL = {"name": "self_distill", "context": "reference"}
 
@@ -186,7 +187,6 @@ QWEN2_5 = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 
 QWEN2_5 |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
 
 
-@pytest.mark.plan
 def test_the_plan_replays_small_steps_that_fit_and_says_why_not_otherwise(trial, tmp_path):
     Qwen2Config(**QWEN2_5).save_pretrained(tmp_path / "model")
     shape = {"rollout": {"group_size": 8, "max_new_tokens": 24}, "train": {"prompts_per_step": 32}}
