@@ -176,9 +176,9 @@ def announce_what_moves():
 
     def announced(self, network):
         sizes.clear()
-        self.loads.written.clear()
+        self.load_tracker.written.clear()
         load(self, network)
-        print(f"<sync {len(sizes)} {sum(sizes)} {len(self.loads.written)}>")
+        print(f"<sync {len(sizes)} {sum(sizes)} {len(self.load_tracker.written)}>")
 
     VllmEngine._load, torch.distributed.all_gather = announced, gather
 

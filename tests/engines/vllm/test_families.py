@@ -97,7 +97,8 @@ def sync_as_on_a_gpu_and_stop():
     from oneloop.engines.vllm.vllm_engine import VllmEngine
 
     def stop(self, network, *_):
-        print(f"<{self.describe(network)}: {len(self.loads.written)} of {len(self.loads.expected)}>", flush=True)
+        loads = self.load_tracker
+        print(f"<{self.describe(network)}: {len(loads.written)} of {len(loads.expected)}>", flush=True)
         os._exit(0)
 
     vllm_lora.why_adapter_unsupported, VllmEngine.generate = lambda *_: None, stop
