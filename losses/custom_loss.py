@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oneloop.records import ON_REQUEST, TERMS, Tokens
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.settings.plugins import describe_error
 
@@ -38,7 +39,7 @@ def call_custom_loss(objective: "Objective", tokens: Tokens, trained_terms: Sequ
         raise
     except Exception as error:
         file = inspect.unwrap(objective.token_losses).__code__.co_filename
-        hint = about_missing_inputs if "None" in str(error) else ""
+        hint = about_missing_inputs if "None" in str(error) else _explain_missing_term(error)
         raise UserError(f"{method} raised {describe_error(error, file)}{hint}") from None
 
     if not isinstance(losses, Mapping):
@@ -48,8 +49,7 @@ def call_custom_loss(objective: "Objective", tokens: Tokens, trained_terms: Sequ
             raise UserError(
                 f"{method} returned a loss for '{name}', which is no term. {did_you_mean(str(name), TERMS)}"
             )
-        # A loss of zeros is no mistake. An entropy loss is one, when a sweep sets its factor to 0.
-        if name not in objective.possible_terms and loss is not None and torch.as_tensor(loss).any():
+        if name not in objective.possible_terms and _is_meant_to_train(name, loss):
             raise UserError(
                 f"{method} returned a loss for `{name}`, a term that none of its rows has, so it trains nothing. "
                 f"Add it to the `{trained_terms[0]}` loss, or give rows that term."
@@ -57,6 +57,38 @@ def call_custom_loss(objective: "Objective", tokens: Tokens, trained_terms: Sequ
     for name in trained_terms:
         _check_loss(method, name, losses.get(name), shape)
     return losses
+
+
+def warn_of_terms_without_rows(
+    objective: "Objective", losses: Mapping[str, Tensor], terms_without_rows: Sequence[str]
+) -> None:
+    """Warn, once, of each loss that a user's `token_losses` has returned for a term that no row of the step has.
+
+    Terms that `super().token_losses` has returned are left out, since it computes all that the rows might have.
+    """
+    for name in terms_without_rows:
+        if name not in objective.terms_from_built_in_loss and _is_meant_to_train(name, losses.get(name)):
+            ranks.print0_once(
+                f"warning: {type(objective).__name__}.token_losses returned a loss for `{name}`, but no row of this "
+                "step has that term, so it trains nothing. Add it to another term's loss, or give rows that term."
+            )
+
+
+def _is_meant_to_train(term: str, loss: Any) -> bool:
+    """Whether a user's loss for this term is neither None nor an entropy loss of zeros, as with `entropy_bonus: 0`."""
+    if loss is None:
+        return False
+    return term != "entropy" or bool(torch.as_tensor(loss).any())
+
+
+def _explain_missing_term(error: Exception) -> str:
+    """Return a hint to append to an error message if the error is a `KeyError` for a loss term's name, or else ""."""
+    if not isinstance(error, KeyError) or not error.args or error.args[0] not in TERMS:
+        return ""
+    return (
+        "\n`super().token_losses(tokens)` has only the terms that the objective's rows can have. Compute another from "
+        "`tokens`, such as `-tokens.logp` for the cross-entropy."
+    )
 
 
 def _check_loss(method: str, term: str, loss: Any, shape: torch.Size) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oneloop.losses.balancing import balancing_loss
-from oneloop.losses.custom_loss import call_custom_loss
+from oneloop.losses.custom_loss import call_custom_loss, warn_of_terms_without_rows
 from oneloop.losses.distill.divergence import distill_loss, same_vocabulary_loss
 from oneloop.losses.named_inputs import inputs_named_by
 from oneloop.losses.options import DistillOptions, PolicyOptions
@@ -52,6 +52,9 @@ class Objective:
 
     built_in_terms: ClassVar[Collection[str]] = ()
     """The loss terms to which a built-in objective's `rows` can give weight."""
+
+    terms_from_built_in_loss: Collection[str] = ()
+    """The terms that the built-in `token_losses` has returned. It stays empty if an override never calls `super()`."""
 
     token_inputs: Collection[str] = ()
     """On-request fields of `Tokens` that `token_losses` reads although its code does not name them."""
@@ -113,6 +116,7 @@ class Objective:
                 losses["distill"] = distill_loss(self.distill_options, tokens)
         if self.policy_options.entropy_bonus:
             losses["entropy"] = -self.policy_options.entropy_bonus * tokens.entropy
+        self.terms_from_built_in_loss = tuple(losses)
         return losses
 
     def divergence(self, logp: Tensor, teacher_logp: Tensor, ids: Tensor) -> Tensor:
@@ -204,7 +208,7 @@ def micro_batch_loss(objective: Objective, tokens: Tokens, counts: dict[str, flo
     logp = tokens.logp  # A custom loss may put another tensor into `tokens`.
     terms = {}
     if tokens.rows:
-        for name, token_losses in trained_token_losses(objective, tokens).items():
+        for name, token_losses in trained_token_losses(objective, tokens, counts).items():
             terms[name] = (tokens.weights[name] / (counts[name] or 1) * token_losses).sum()
     # A rank without rows must still join FSDP's backward pass, so its loss is a zero that has a gradient.
     loss = torch.stack(list(terms.values()) or [0 * logp.sum()]).sum()
@@ -220,15 +224,18 @@ def micro_batch_loss(objective: Objective, tokens: Tokens, counts: dict[str, flo
     return loss
 
 
-def trained_token_losses(objective: Objective, tokens: Tokens) -> dict[str, Tensor]:
+def trained_token_losses(objective: Objective, tokens: Tokens, counts: dict[str, float]) -> dict[str, Tensor]:
     """Return the objective's per-token losses by term, for the terms in which a sample of `tokens` has weight.
 
     Raises `UserError` if gradients are enabled and one of those losses has none, or if a user's `token_losses` fails or
-    returns the wrong shape.
+    returns the wrong shape. `counts` has each term's denominator over the optimizer step. A user's loss for a term
+    whose denominator is 0 gets a warning.
     """
     trained_terms = [name for name in TERMS if any(row.trains(name) for row in tokens.rows)]
     if objective.has_custom_loss:
         losses = call_custom_loss(objective, tokens, trained_terms)
+        terms_without_rows = [name for name in TERMS if not counts[name] and name not in trained_terms]
+        warn_of_terms_without_rows(objective, losses, terms_without_rows)
     else:
         losses = objective.token_losses(tokens)
     for name in trained_terms:

@@ -25,7 +25,10 @@ def check_episodes(config: Config, task: Task, objective: Objective, toolbox: To
     """
     rollout = config.rollout
     if rollout.has_episodes and rollout.agents > 1:
-        raise UserError("rollout.agents: an episode without a handoff, as with tools, has one agent.")
+        raise UserError(
+            "rollout.agents: several agents cannot take part in independent episodes, which a task with tools or "
+            "rollout.handoff=none has. Set rollout.agents=1, or choose another handoff in a task without tools."
+        )
     if rollout.has_episodes and training and "teacher" in objective.authors:
         raise UserError("objective.seq_kd: only the student plays episodes. The teacher cannot write them.")
     if not toolbox:

@@ -195,7 +195,8 @@ def _note_unread_columns(specs: Sequence[PhaseSpec]) -> None:
         if columns:
             ranks.print0_once(
                 f"note: {file}: these columns reach neither the prompt nor the target, and no function names them as a "
-                f"parameter: {', '.join(columns):.500}. task.columns renames columns."
+                f"parameter: {', '.join(columns):.500}. A function with **kwargs still gets them. "
+                "task.columns renames columns."
             )
 
 

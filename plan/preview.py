@@ -174,7 +174,7 @@ def _try_rewards(spec: PhaseSpec, references: Sequence[Sample]) -> Iterator[str]
         yield reason
         return
     last_turns = [(reference.turns or [reference])[-1] for reference in references]
-    samples = [replace(turn, text=spec.chat.decode(turn.completion_ids)) for turn in last_turns]
+    samples = [replace(turn, text=spec.chat.decode(turn.stored.completion_ids)) for turn in last_turns]
     try:
         scores = checked_scores(spec.task, [JointAction(sample.example, [sample]) for sample in samples])
     except UserError as error:  # A judge's server need not be up for a dry run.

@@ -5,7 +5,6 @@ guess what the user's own code reads.
 """
 
 import difflib
-import inspect
 from collections.abc import Iterable, Iterator
 
 from pydantic import BaseModel
@@ -52,11 +51,13 @@ def warn_of_unused_keys(spec: PhaseSpec, training: bool) -> None:
         _warn_of_misspelt_methods(spec.objective)
 
     for section, unused in unused_by_section.items():
+        owner = {"objective": type(spec.objective), "task": type(spec.task)}.get(section)
+        unless = f" unless the code of {owner.__name__} reads it" if owner and not is_built_in(owner) else ""
         for keys, reason in unused:
             for key in keys:
                 if f"{section}.{key}" not in reported and _is_set(getattr(spec.config, section), key):
                     reported.add(f"{section}.{key}")
-                    ranks.print0_once(f"warning: {section}.{key} has no effect, since {reason}.")
+                    ranks.print0_once(f"warning: {section}.{key} has no effect{unless}, since {reason}.")
 
 
 def _unused_model_keys(spec: PhaseSpec) -> Unused:
@@ -193,13 +194,9 @@ def _keys_apart_from_sampler_correction(options: type[BaseModel]) -> list[str]:
 def _is_set(section: BaseModel, key: str) -> bool:
     """Whether `key` in this config section has another value than oneloop's default, whether or not it was written out.
 
-    It is false for a key that a user's subclass adds, or declares again with another type.
+    It is false for a key that a user's subclass adds.
     """
-    bases = type(section).__mro__
-    types = [inspect.get_annotations(base)[key] for base in bases if key in inspect.get_annotations(base)]
-    if not is_built_in(type(section)) and types and types[0] != types[-1]:
-        return False
-    for base in bases:
+    for base in type(section).__mro__:
         fields = getattr(base, "model_fields", {})
         if is_built_in(base) and key in fields:
             return bool(getattr(section, key) != fields[key].get_default(call_default_factory=True))

@@ -47,7 +47,7 @@ def did_you_mean(wrong: str, known: Iterable[str]) -> str:
     close_matches = difflib.get_close_matches(wrong, names, n=1)
     if close_matches:
         return f"Did you mean '{close_matches[0]}'?"
-    return f"Known: {', '.join(names) or 'none'}."
+    return f"Known: {', '.join(names)}." if names else "No names are known."
 
 
 def safe_str(value: object) -> str:

@@ -79,7 +79,7 @@ class PlainLoss:
             weights={name: per_token(_weight(row, name) for row in rows) for name in TERMS},
             add_mean=lambda *_: None,
         )
-        losses = trained_token_losses(self.objective, tokens)
+        losses = trained_token_losses(self.objective, tokens, self.counts)
         terms = [(tokens.weights[name] * loss).sum() / (self.counts[name] or 1) for name, loss in losses.items()]
         return torch.stack(terms).sum()
 

@@ -292,8 +292,8 @@ class RewardFunction:
             values = values.tolist()
         if callable(values):
             raise UserError(
-                f"{self.key} returned a function. A factory is known by having named parameters and no **kwargs. "
-                "Or call it in your file, `reward = factory()`, and name the result."
+                f"{self.key} returned a function. If it is a factory, give it named parameters and no **kwargs. "
+                "Or call it in your file, as in `reward = factory()`, and name the result in the config."
             )
         for column, entries in started.log.extra.items():
             if len(entries) != len(samples):

@@ -4,13 +4,13 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from pydantic import Field
 from safetensors.torch import save_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from oneloop.runtime.device import host_memory
 from oneloop.runtime.errors import UserError, summarize_error
 from oneloop.runtime.ranks import derive_seed
 from oneloop.settings import yaml_text
@@ -86,5 +86,5 @@ def _check_fits_in_memory(config: Any) -> None:
     with torch.device("meta"):
         num_parameters = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
     num_bytes = torch.float32.itemsize * num_parameters
-    if num_bytes > psutil.virtual_memory().total:
+    if num_bytes > host_memory():
         raise ValueError(f"its weights would take {num_bytes / 2**30:,.0f} GiB, more than this machine has")

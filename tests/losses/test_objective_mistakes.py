@@ -1,5 +1,7 @@
 """A row, a loss or a key that can have no effect is named."""
 
+import re
+
 import pytest
 import torch
 
@@ -45,6 +47,8 @@ def own(trial, code, *layers):
         (LOSS.format("{'policy': t.advantage * t.old_logp}"), ["`policy` loss of Mine", "without a gradient"]),
         (LOSS.format("{'policy': t.logp, 'entropy': t.entropy}"), ["Mine.token_losses", "`entropy`", "none of its"]),
         (LOSS.format("super().token_losses(t) | {'cross_entropy': t.logp}"), ["`cross_entropy`", "none of its rows"]),
+        (LOSS.format("{'policy': t.logp, 'cross_entropy': 0 * t.logp}"), ["`cross_entropy`", "none of its rows"]),
+        (LOSS.format("{'policy': super().token_losses(t)['cross_entropy']}"), ["KeyError", "`-tokens.logp`"]),
         (LOSS.format("{'policy': t.logp + t.divergence}"), ["divergence is None", "DistillOptions"]),
         (LOSS.format("{'policy': t.logp - t.teacher_logp}"), ["mine.py:4", "teacher_logp is None", "DistillOptions"]),
     ],
@@ -119,6 +123,26 @@ def test_a_teacher_that_knows_no_more_than_the_student_gets_a_warning(trial):
 
 def test_rows_without_any_term_get_a_warning(trial):
     assert "Mine.rows gave no row a term" in own(trial, ROWS.format("Row(s, advantage=1.0)")).run().output
+
+
+@pytest.mark.parametrize(
+    ("loss", "idle_terms"),
+    [
+        ("{'policy': t.logp, 'cross_entropy': -t.logp}", ["cross_entropy"]),
+        ("super().token_losses(t) | {'entropy': -t.entropy}", ["entropy"]),
+        ("{name: 2 * loss for name, loss in super().token_losses(t).items()}", []),
+    ],
+)
+def test_a_loss_for_a_term_that_own_rows_lack_gets_a_warning(trial, loss, idle_terms):
+    code = LOSS.format(loss) + "\n  def rows(self, groups): return super().rows(groups)"
+    assert re.findall(r"warning: .* a loss for `(\w+)`, but no row", own(trial, code).run().output) == idle_terms
+
+
+def test_a_key_that_own_code_may_read_is_not_called_useless(trial, capsys):
+    ranks.print0_once.cache_clear()
+    code = LOSS.format("{'policy': self.config.alpha * t.logp}") + "\n  class Config(Grpo.Config, DistillOptions): pass"
+    prepare_run(load_run(own(trial, code, {"objective": {"alpha": 0.3}}).config))
+    assert "objective.alpha has no effect unless the code of Mine reads it" in capsys.readouterr().out
 
 
 def test_an_entropy_loss_whose_factor_is_zero_is_no_mistake(trial):
