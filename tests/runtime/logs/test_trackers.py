@@ -109,7 +109,7 @@ def test_losing_the_wandb_service_does_not_cost_the_checkpoint(trial, tmp_path):
 def log_one_step(folder):
     wandb_run.FINISH_SECONDS = 0.1
     run = wandb_run.WandbRun(folder, {"phase": ""})
-    run.metrics(1, {"loss": 0.5})
+    run.log_metrics(1, {"loss": 0.5})
     run.close()
 
 
