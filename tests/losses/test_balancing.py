@@ -25,8 +25,13 @@ def aux_loss(model, samples):
         ("moe", 3, {"prompts_per_step": 1, "sharding": "full", "activation_checkpointing": True}),
         ("moe", 2, {"share_prefix": False, "micro_batch_tokens": 60}),
         ("phimoe", 2, {"micro_batch_tokens": 100}),
-        ("Qwen3.5-MoE", 2, {"micro_batch_tokens": 100, "activation_checkpointing": "selective"}),
-        ("gpt-oss", 1, {}),
+        pytest.param(
+            "Qwen3.5-MoE",
+            2,
+            {"micro_batch_tokens": 100, "activation_checkpointing": "selective"},
+            marks=pytest.mark.families,
+        ),
+        pytest.param("gpt-oss", 1, {}, marks=pytest.mark.families),
     ],
 )
 def test_it_is_the_same_on_any_ranks_micro_batches_and_sharing(trial, tiny, published, name, world, train):

@@ -74,6 +74,7 @@ def test_a_real_classifier(form):
     assert rewards[0] > 0.99 and rewards[1] < 0.01
 
 
+@pytest.mark.families
 def test_a_long_sample_loses_its_start_and_a_special_token_stays_text(judge, capsys):
     model = RewardModel("key", RewardModelConfig(path=SENTIMENT, label=1))
     texts = [("Wonderful. " * 900, "Awful. " * 300), ("", "Fine [SEP] day"), ("", "Fine [ SEP ] day")]
