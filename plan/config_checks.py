@@ -164,7 +164,7 @@ def check_phases_can_share_vllm(specs: Sequence[PhaseSpec]) -> None:
     settings = {
         (config.rollout.engine, config.rollout.vllm.model_dump_json(), config.train.precision) for config in configs
     }
-    if len(settings) > 1 and any(engine_kind(config)[0] == "vllm" for config in configs):
+    if len(settings) > 1 and any(engine_kind(config).name == "vllm" for config in configs):
         raise UserError("phases: they share one vLLM, so rollout.engine, rollout.vllm and train.precision must agree.")
 
 

@@ -82,7 +82,4 @@ class Engines:
 
 def _uses_vllm(spec: PhaseSpec) -> bool:
     """Whether this training phase generates any samples, and does so with vLLM."""
-    if not spec.needs_engine:
-        return False
-    engine_name, _ = engine_kind(spec.config)
-    return engine_name == "vllm"
+    return spec.needs_engine and engine_kind(spec.config).name == "vllm"

@@ -264,7 +264,7 @@ def check_image_settings_agree(specs: Sequence[PhaseSpec]) -> None:
     vllm_processor_kwargs = [
         spec.config.task.processor_kwargs
         for spec in specs
-        if spec.images and spec.needs_engine and engine_kind(spec.config)[0] == "vllm"
+        if spec.images and spec.needs_engine and engine_kind(spec.config).name == "vllm"
     ]
     if any(kwargs != vllm_processor_kwargs[0] for kwargs in vllm_processor_kwargs):
         raise UserError("phases: they share one vLLM, so task.processor_kwargs must agree.")

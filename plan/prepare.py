@@ -220,7 +220,7 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
     """
     count = planned or ranks.world_size()
     # On the GPUs that a dry run plans for, the engine `auto` means vLLM.
-    uses_vllm = config.rollout.engine != "torch" if planned_by == "--gpus" else engine_kind(config)[0] == "vllm"
+    uses_vllm = config.rollout.engine != "torch" if planned_by == "--gpus" else engine_kind(config).name == "vllm"
     sizes = {
         "train.shard_group_size": config.train.shard_group_size if planned else shard_group_size(config.train),
         "rollout.vllm.tensor_parallel": config.rollout.vllm.tensor_parallel if uses_vllm else 1,

@@ -38,7 +38,7 @@ from oneloop.models.graphs.fixed_shapes import (
 from oneloop.models.graphs.recorded_graphs import RecordedGraphs
 from oneloop.models.network import FLAT, Network
 from oneloop.models.packed import varlen
-from oneloop.models.packed.attn_backend import TOLERANCE, probe_rows
+from oneloop.models.packed.attn_backend import TOLERANCE, probe_rows, relative_error
 from oneloop.models.packed.packing import Pack, pack
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import summarize_error
@@ -161,7 +161,7 @@ class Replay:
             self._graphs[size] = self._capture_on_padding(size, leaves)
             states_TW = self._replay(packed, size, leaves)
             actual = [states_TW.detach(), *_gradients(states_TW, leaves)]
-            errors = list(map(_relative_error, actual, expected))
+            errors = list(map(relative_error, actual, expected))
             distance = float(torch.stack(errors).max())
         except Exception as error:
             assert self.network.flat
@@ -352,9 +352,3 @@ def _gradients(states_TW: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]
     generator = torch.Generator(states_TW.device).manual_seed(0)
     factors_TW = torch.randn(states_TW.shape, generator=generator, dtype=states_TW.dtype, device=states_TW.device)
     return torch.autograd.grad(states_TW, weights, factors_TW)
-
-
-def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
-    """Return norm(actual - expected) / norm(expected), as an fp32 scalar."""
-    error = torch.linalg.vector_norm(actual - expected, dtype=torch.float32)
-    return error / torch.linalg.vector_norm(expected, dtype=torch.float32).clamp(min=1e-12)

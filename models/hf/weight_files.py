@@ -14,7 +14,6 @@ from peft import load_peft_weights
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers.utils import cached_file
 
 from oneloop.models import lora
 from oneloop.models.hf import folders, fp8, layout
@@ -92,9 +91,7 @@ def source_layout(spec: ModelSpec) -> layout.Layout:
 
     It is read from the folder's source_layout.txt, or else inferred from the files, which must be downloaded already.
     """
-    folder = Path(spec.base)
-    if not folder.is_dir():
-        folder = Path(cached_file(spec.base, "config.json")).parent
+    folder = folders.local_folder(spec.base)
     if (folder / layout.FILE).exists():
         return cast(layout.Layout, (folder / layout.FILE).read_text(encoding="utf-8"))
     return layout.layout_of(spec.skeleton(), folders.stored_shapes(folder))

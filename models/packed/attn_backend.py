@@ -396,7 +396,7 @@ def _logits_problem(network: Network, expected: Tensor) -> str | None:
     """
 
     def compare() -> str | None:
-        error = _local_relative_error(_probe_logits(network), expected)
+        error = float(relative_error(_probe_logits(network), expected))
         if error <= TOLERANCE[network.dtype]:
             return None
         return f"packed logits differ from the stock model's by {error:.1%}"
@@ -406,9 +406,10 @@ def _logits_problem(network: Network, expected: Tensor) -> str | None:
 
 def relative_error_on_rank0(actual: Tensor, expected: Tensor) -> float:
     """Return rank 0's value of norm(actual - expected) / norm(expected) on every rank. All ranks must call this."""
-    return ranks.all_gather(_local_relative_error(actual, expected))[0]
+    return ranks.all_gather(float(relative_error(actual, expected)))[0]
 
 
-def _local_relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Return norm(actual - expected) / norm(expected) on this rank."""
-    return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))
+def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    """Return norm(actual - expected) / norm(expected) on this rank, as an fp32 scalar."""
+    error = torch.linalg.vector_norm(actual - expected, dtype=torch.float32)
+    return error / torch.linalg.vector_norm(expected, dtype=torch.float32).clamp(min=1e-12)

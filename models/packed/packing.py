@@ -230,14 +230,8 @@ def shared_prefix_length(prompts: Sequence[Sequence[int]]) -> int:
     """Return the length of the prefix that all prompts share, such as a system prompt, or 0 if under 16 tokens."""
     prefix = prompts[0]
     for prompt in prompts:
-        if prompt[: len(prefix)] == prefix:
-            continue
-        length = 0
-        for prefix_token, token in zip(prefix, prompt, strict=False):
-            if prefix_token != token:
-                break
-            length += 1
-        prefix = prefix[:length]
+        if prompt[: len(prefix)] != prefix:
+            prefix = prefix[: common_prefix_length(np.asarray(prefix), np.asarray(prompt))]
     return len(prefix) if len(prefix) >= MIN_SHARED_PREFIX else 0
 
 

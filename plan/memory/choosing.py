@@ -60,7 +60,7 @@ class Planner:
         if not spec.needs_engine:
             return False
         if self.is_for_this_machine:
-            return engine_kind(spec.config)[0] == "vllm"
+            return engine_kind(spec.config).name == "vllm"
         return spec.config.rollout.engine != "torch"
 
     def _estimator(self, spec: PhaseSpec, hardware: Hardware) -> Estimator:

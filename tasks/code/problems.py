@@ -7,7 +7,7 @@ from typing import Any
 
 from oneloop.data.files.sources import read_rows
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, prefix_errors_with
 from oneloop.tasks.code import syntax
 from oneloop.tasks.code.suites import Suite, make_suite
 
@@ -42,12 +42,10 @@ def read_problems(key: str, source: str) -> list[Problem]:
     """
     problems = []
     filled_columns: dict[str, None] = {}  # The dict serves as an ordered set.
-    try:
+    with prefix_errors_with(key):
         for origin, row in read_rows(source, COLUMNS):
             problems.append(make_problem(origin, row))
             filled_columns |= {column: None for column, value in row.items() if value not in (None, "", [])}
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
     if not problems:
         raise UserError(f"{key}: {source} holds no problem. Check the file and its slice.")
     unread = [column for column in filled_columns if column not in (*COLUMNS, *OPTIONAL_COLUMNS)]

@@ -14,7 +14,7 @@ from oneloop.losses.distill.self_distill import SelfDistillConfig
 from oneloop.models.hf.model_spec import read_model_spec
 from oneloop.records import Message
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, prefix_errors_with
 from oneloop.runtime.folder import CONFIG, PHASES_AS_RUN, PhaseFolder
 from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.load import load_run
@@ -195,10 +195,8 @@ class Arms:
         all_turns = [(conversation, turn) for conversation in conversations for turn in conversation.turns]
         items = []
         for conversation, turn in sorted(all_turns, key=draw_order):
-            try:
+            with prefix_errors_with(conversation.origin(turn)):
                 num_tokens = len(self.format.encode_prompt(conversation.prefix(turn)))
-            except UserError as error:
-                raise UserError(f"{conversation.origin(turn)}: {error}") from None
             if options.max_prompt_tokens is None or num_tokens <= options.max_prompt_tokens:
                 context = self.table.contexts[conversation.id, turn]
                 is_long = num_tokens > self.last_phase.rollout.max_prompt_tokens

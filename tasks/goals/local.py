@@ -15,7 +15,7 @@ from oneloop.models.loading import load_network
 from oneloop.records import Pair
 from oneloop.records.thinking import answer_of
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, summarize_error
+from oneloop.runtime.errors import UserError, prefix_errors_with, summarize_error
 from oneloop.settings.schema import Config, ModelConfig, ObjectiveConfig, TaskConfig, TrainConfig
 from oneloop.tasks.goals.providers import Ask, Decoding
 from oneloop.tasks.goals.settings import LocalChatConfig, LocalEmbeddingConfig
@@ -129,10 +129,8 @@ class LocalChat:
         The request and its tokens are counted in `usage`. This raises if the model's context length has no room for
         `reply_tokens` more.
         """
-        try:
+        with prefix_errors_with(ask.origin):
             ids = self.format.encode_prompt(ask.messages) + lead
-        except UserError as error:
-            raise UserError(f"{ask.origin}: {error}") from None
         if self.spec.max_length and len(ids) + reply_tokens > self.spec.max_length:
             raise UserError(
                 f"{ask.origin}: the transcript is too long. Prompt and reply take {len(ids) + reply_tokens} tokens, "

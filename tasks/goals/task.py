@@ -7,7 +7,7 @@ from oneloop.data.files.sources import DataSource
 from oneloop.data.task import Split, Task
 from oneloop.records import Example, Prompt
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, prefix_errors_with
 from oneloop.runtime.ranks import derive_seed
 from oneloop.settings.paths import InputFile
 from oneloop.settings.schema import Config as RunConfig
@@ -169,9 +169,7 @@ def _turns_that_fit(conversation: Conversation, fits: Callable[[Prompt], bool]) 
     """Return the numbers of the conversation's turns whose prompts are within the token limit."""
     turns = []
     for turn in conversation.turns:
-        try:
+        with prefix_errors_with(conversation.origin(turn)):
             if fits(conversation.prefix(turn)):
                 turns.append(turn)
-        except UserError as error:
-            raise UserError(f"{conversation.origin(turn)}: {error}") from None
     return turns
