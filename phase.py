@@ -35,7 +35,7 @@ from oneloop.runtime.progress import Progress, read_metrics
 from oneloop.runtime.ranks import derive_seed
 from oneloop.settings import yaml_text
 from oneloop.settings.choices import Choices
-from oneloop.settings.load import flatten
+from oneloop.settings.nested import flatten
 from oneloop.update.agents import Agents
 from oneloop.update.learner import Learner
 from oneloop.update.teachers import Teacher

@@ -19,7 +19,7 @@ from oneloop.phase import Phase
 from oneloop.plan import report
 from oneloop.plan.engines import Engines
 from oneloop.plan.gates import stop_at_a_missed_gate
-from oneloop.plan.memory.estimate import GIB, USUAL_NODE, Hardware
+from oneloop.plan.memory.hardware import GIB, USUAL_NODE, Hardware
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.resume.ownership import check_folders, write_run_config
 from oneloop.plan.resume.phases_left import prepare_start, unfinished_phases

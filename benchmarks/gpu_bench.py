@@ -16,7 +16,7 @@ import torch
 
 from oneloop.models.shapes import Shapes
 from oneloop.plan.memory.choosing import plan_memory
-from oneloop.plan.memory.estimate import GIB, this_machine
+from oneloop.plan.memory.hardware import GIB, this_machine
 from oneloop.plan.prepare import prepare_run
 from oneloop.runtime.progress import read_metrics
 from oneloop.settings.load import load_run

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen3_5Config
 
-from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask
+from oneloop.tasks.sudoku.config import SudokuConfig
+from oneloop.tasks.sudoku.task import SudokuTask
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARD = f"{Path(__file__).with_name('reward.py')}:varied"

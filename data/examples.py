@@ -4,14 +4,13 @@ A "field" is one of our own names for a part of an example, such as `prompt` or 
 the user's file. `task.columns` maps fields to columns, and by default a field is read from the column of its name.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from oneloop.data.files.row_fields import RowFields, normalized_name
 from oneloop.data.files.sources import read_rows
-from oneloop.data.files.table_rows import column_name
 from oneloop.data.messages import parse_cell, spells_messages, to_messages, to_tools
 from oneloop.records import Example, Message, Prompt
 from oneloop.runtime.errors import UserError
@@ -22,7 +21,6 @@ ALPACA_COLUMNS = {"prompt": "instruction", "completion": "output"}
 # This is reported among the unread columns if a `completion` column differs from the answer in a row's messages.
 OVERRULED_ANSWER = "the last turn of the messages (`completion` stands in for it)"
 NO_PROMPT: Any = object()  # the prompt's cell in a row whose prompt an environment will write
-_normalized = functools.lru_cache(maxsize=1024)(column_name)
 
 
 class PromptCell(NamedTuple):
@@ -30,61 +28,6 @@ class PromptCell(NamedTuple):
 
     value: Any
     is_chat: bool  # whether its column's name says that it holds messages
-
-
-class RowFields:
-    """One row of a data file, in which values are looked up by field. It records which values have been read."""
-
-    def __init__(self, row: dict[str, Any], columns: Mapping[str, str]) -> None:
-        """Copy a data file's row, so that its values can be looked up by standard field names such as `prompt`.
-
-        `columns` maps such fields to the file's columns, where `a.b` may name a key within a column.
-        """
-        self.values = dict(row)  # What remains here at the end becomes the example's `info`.
-        self.key_by_name = {_normalized(column): column for column in row}  # leads to a key of `values`
-        self.column_by_field: dict[str, str] = {}  # for the fields of `columns` that this row has
-        self.read_keys: set[str] = set()
-        for field, column_path in columns.items():
-            column, value = _look_up(row, column_path)
-            self.values[field] = value
-            self.key_by_name[field] = field
-            if column is not None:
-                self.column_by_field[field] = column
-
-    def peek(self, name: str) -> Any:
-        """Return the data row's value for a standard field such as `prompt`, or None, without marking it as used.
-
-        It is None too if `task.columns` has renamed the column of that name to another field.
-        """
-        key = self.key_by_name.get(name)
-        if key is None:
-            return None
-        is_renamed = name not in self.column_by_field and key in self.column_by_field.values()
-        return None if is_renamed else self.values[key]
-
-    def read(self, name: str) -> Any:
-        """Return the row's value for a field, or None. Marks the value as used, for the report of unused columns."""
-        value = self.peek(name)
-        if value is not None:
-            self.read_keys.add(self.key_by_name[name])
-        return value
-
-    def pop(self, name: str) -> Any:
-        """Remove a field's value from the row and return it, or return None."""
-        return self.values.pop(self.key_by_name.get(name, name), None)
-
-    def names_of(self, column: str) -> set[str]:
-        """Return the set of names under which a data file's column can be read.
-
-        These are the names that `task.columns` gives it, and its own, unless `task.columns` has assigned that name. A
-        `reasoning_content` column also gets the name `completion`.
-        """
-        names = {field for field, source in self.column_by_field.items() if source == column}
-        if _normalized(column) not in self.column_by_field:
-            names.add(column)
-        if any(_normalized(name) in ("completion", "reasoning_content") for name in names):
-            names.add("completion")
-        return names
 
 
 class ExampleFile:
@@ -166,7 +109,7 @@ class ExampleFile:
 
         filled = [name for name in present if fields.values[fields.key_by_name[name]] is not None]
         name = filled[0] if filled else present[0]
-        column = _normalized(fields.column_by_field.get(name, name))
+        column = normalized_name(fields.column_by_field.get(name, name))
         value = _pop_alpaca_prompt(fields, name) if column == "instruction" else fields.pop(name)
         fields.read_keys.add(fields.key_by_name[name])
         return PromptCell(value, is_chat=name in CHAT_COLUMNS or column in CHAT_COLUMNS)
@@ -255,29 +198,6 @@ def _add_system_and_tools(example: Example, fields: RowFields) -> None:
         if tools is not None:
             example.tools = tools or None
             fields.read(name)
-
-
-def _look_up(row: dict[str, Any], path: str) -> tuple[str | None, Any]:
-    """Return `(column name, value)` for the data row's column that `path` names, or `(None, None)`.
-
-    Case and spacing are ignored. `a.b` is a column of that name, or else the key `b` within the column `a`, which may
-    be JSON text. The column that is returned is then `a`.
-    """
-    if path in row:
-        return path, row[path]
-    for column, value in row.items():
-        if _normalized(str(column)) == _normalized(path):
-            return column, value
-
-    outer_name, dot, inner_path = path.partition(".")
-    if dot:
-        outer_column, outer_cell = _look_up(row, outer_name)
-        nested = parse_cell(outer_cell)
-        if isinstance(nested, dict):
-            inner_key, value = _look_up(nested, inner_path)
-            if inner_key is not None:
-                return outer_column, value
-    return None, None
 
 
 def _pop_alpaca_prompt(fields: RowFields, name: str) -> Any:

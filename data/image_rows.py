@@ -18,7 +18,8 @@ from urllib.parse import unquote
 from PIL import Image
 
 from oneloop.data.chat.control_tokens import BREAK
-from oneloop.data.examples import PROMPT_COLUMNS, ExampleFile, PromptCell, RowFields
+from oneloop.data.examples import PROMPT_COLUMNS, ExampleFile, PromptCell
+from oneloop.data.files.row_fields import RowFields
 from oneloop.data.files.sources import ImageColumns, folder_of, read_rows
 from oneloop.data.files.table_rows import column_name
 from oneloop.data.messages import ROLES, is_image_part, parse_cell, spells_messages

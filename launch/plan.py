@@ -15,7 +15,8 @@ from oneloop.plan.resume.phases_left import unfinished_phases
 from oneloop.runtime import files
 from oneloop.runtime.errors import UserError
 from oneloop.settings import yaml_text
-from oneloop.settings.load import Run, flatten, read_settings, resolve
+from oneloop.settings.load import Run, read_settings, resolve
+from oneloop.settings.nested import flatten
 from oneloop.settings.validate import PLUGIN_SECTIONS
 
 MAX_PROBLEMS_SHOWN = 5

@@ -29,6 +29,7 @@ from oneloop.models.packed.attention import Attend, PackedAttention, Watch, is_w
 from oneloop.models.packed.logit_rule import LogitRule
 from oneloop.models.packed.packing import FILLER, Pack, pack
 from oneloop.models.packed.padded import padded_logits
+from oneloop.models.packed.recurrent_patches import patch_recurrent_functions
 from oneloop.models.packed.schedule import schedule, token_budget
 from oneloop.models.recompute import gate_recipe, kept_as_recipes
 from oneloop.models.routing import Routing
@@ -72,7 +73,7 @@ class Network(nn.Module):
         self.device = ranks.device()
         self.shapes = Shapes.of_model(model)
         # This says whether the model may have convolutions or recurrent layers.
-        self.may_recur = recurrence.patch_recurrent_functions(model)
+        self.may_recur = patch_recurrent_functions(model)
         self.version = object()  # It is replaced whenever the weights change, so that an engine knows when to sync.
 
         # The start-up check in packed/attn_backend.py sets these.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from oneloop.data.chat.between_turns import ids_between_turns
 from oneloop.data.chat.chat_format import encode_example_prompt
 from oneloop.data.chat.tool_calls import ToolCallParser, result_message
 from oneloop.data.rewards.errors import blamed
@@ -140,8 +141,8 @@ def _show_reference(spec: PhaseSpec, reference: Sample) -> Iterator[str]:
 def _show_tool_result(spec: PhaseSpec, call_parser: ToolCallParser, example: Example) -> Iterator[str]:
     """Yield lines to print that name the tool-call format, and show a dummy tool result in the chat template."""
     chat = spec.chat
-    ids = chat.ids_between_turns(
-        chat.call_end_id, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example)
+    ids = ids_between_turns(
+        chat, chat.call_end_id, ["NAME"], [result_message("NAME", "(the result)")], chat.tools(example)
     )
     yield f"Calls are read as: {call_parser.name}. After a call, the model gets:"
     yield from _quote(chat.decode_verbatim(ids or ()))

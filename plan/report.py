@@ -17,7 +17,8 @@ from oneloop.models.precision import choose_precision, lowest_capability
 from oneloop.models.vision.vision_network import VisionNetwork
 from oneloop.plan.memory.advice import advise
 from oneloop.plan.memory.choosing import Planner, describe_choices
-from oneloop.plan.memory.estimate import GIB, Hardware, MemoryPlan
+from oneloop.plan.memory.hardware import GIB, Hardware
+from oneloop.plan.memory.memory_plan import MemoryPlan
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.preview import preview

@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.settings import environment, paths, secrets, yaml_text
 from oneloop.settings.migration import migrate_saved_config
+from oneloop.settings.nested import Settings, flatten, merge, overlay
 from oneloop.settings.schema import Config
-from oneloop.settings.validate import PLUGIN_SECTIONS, build_config, section_name, section_schema
+from oneloop.settings.validate import PLUGIN_SECTIONS, build_config, section_schema
 
-Settings = dict[str, Any]  # nested, as in a YAML file, and not yet validated
 PHASE_NAME = re.compile(r"\w[\w-]*")
 RESERVED_NAMES = ("final", "best", "checkpoints", "rollouts", "tensorboard")
 
@@ -165,61 +165,9 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
         value = text if key == "output_dir" else yaml_text.parse(text, f"The value of {key}")
         for part in reversed(key.split(".")):
             value = {part: value}
-        settings = _overlay(settings, value)
+        settings = overlay(settings, value)
     secrets.register_secrets(settings)
     return settings
-
-
-def flatten(settings: Settings, prefix: str = "") -> Settings:
-    """Return nested settings as one dict with dotted keys. Lists and empty dicts stay as values."""
-    flat: Settings = {}
-    for key, value in settings.items():
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
-
-
-def merge(earlier: Settings, later: Settings) -> Settings:
-    """Merge two sets of nested settings key by key, so that `later` wins.
-
-    If `later` names another task or objective, the earlier keys of that section are dropped. If it sets `train.steps`
-    or `train.epochs`, the earlier values of both are dropped.
-    """
-    earlier = dict(earlier)
-    for section in PLUGIN_SECTIONS:
-        if _names_another_plugin(section, earlier.get(section), later.get(section)):
-            del earlier[section]
-    old_train = earlier.get("train")
-    new_train = later.get("train")
-    if isinstance(old_train, dict) and isinstance(new_train, dict):
-        if new_train.get("steps") or new_train.get("epochs"):
-            earlier["train"] = {key: value for key, value in old_train.items() if key not in ("steps", "epochs")}
-    return _overlay(earlier, later)
-
-
-def _names_another_plugin(section: str, old: Any, new: Any) -> bool:
-    """Whether the new settings of the `task` or `objective` section have another `name` than the old ones."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return False
-    old_name = section_name(section, old)
-    return bool(old_name) and "name" in new and section_name(section, new) != old_name
-
-
-def _overlay(earlier: Any, later: Any) -> Any:
-    """Return `later` merged into `earlier` at every depth of nested dicts. Any other value replaces the earlier one.
-
-    A dict whose keys are all indices of an earlier list, such as {"0": ...}, changes just those items of the list.
-    """
-    if isinstance(earlier, dict) and isinstance(later, dict):
-        return earlier | {key: _overlay(earlier.get(key), value) for key, value in later.items()}
-    if isinstance(earlier, list) and isinstance(later, dict) and later:
-        # Numbers as keys change single items of a list, as in task.tools.0.args.token=VALUE.
-        items = {str(number): item for number, item in enumerate(earlier)}
-        if later.keys() <= items.keys():
-            return list(_overlay(items, later).values())
-    return later
 
 
 def _phase_configs(

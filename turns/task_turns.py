@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from oneloop.data import scoring
+from oneloop.data.chat.between_turns import ids_between_turns
 from oneloop.data.chat.chat_format import encode_example_prompt, pending_sample
 from oneloop.data.chat.control_tokens import TextTooLong
 from oneloop.data.chat.targets import Target
@@ -159,7 +160,7 @@ class TaskTurns:
         is_same_reply = reply.get("role") == "assistant" and str(reply.get("content")).strip() in forms_of_reply
         if not is_same_reply or reply.get("tool_calls"):
             return None
-        ids_between = chat.ids_between_turns(turn.stored.completion_ids[-1], [], following, chat.tools(example))
+        ids_between = ids_between_turns(chat, turn.stored.completion_ids[-1], [], following, chat.tools(example))
         if ids_between is None:
             ranks.print0_once(
                 "note: the chat template cannot write what follows a turn on its own. So each prompt is tokenized "

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from oneloop.data.chat.between_turns import ids_between_turns
 from oneloop.data.chat.chat_format import encode_example_prompt, pending_sample
 from oneloop.data.chat.control_tokens import TextTooLong
 from oneloop.data.chat.tool_calls import ToolCall, result_message
@@ -283,10 +284,10 @@ class ToolTurns:
         names = [call.name for call in calls]
         try:
             tools = chat.tools(turn.example)
-            result_ids = chat.ids_between_turns(last_id, names, results, tools)
+            result_ids = ids_between_turns(chat, last_id, names, results, tools)
             if result_ids is None:  # Some chat templates take only one call a turn.
                 joined_text = "\n".join(result["content"] for result in results)
-                result_ids = chat.ids_between_turns(last_id, names[:1], [result_message(names[0], joined_text)], tools)
+                result_ids = ids_between_turns(chat, last_id, names[:1], [result_message(names[0], joined_text)], tools)
         except TextTooLong:
             return range(self.spec.max_model_len)
         if result_ids is None:

@@ -1,7 +1,7 @@
 """Converts between chat messages, text and token ids. Every prompt and every reference answer is tokenized here.
 
 A plain GRPO step needs two things from this file: `encode_prompt`, which is `render` and then `encode`, and `decode`.
-`target` and `encode_target` are for reference answers, and `ids_between_turns` is for episodes of several turns.
+`target` and `encode_target` are for reference answers, and `encode_incrementally` is for long conversations.
 """
 
 import bisect
@@ -13,11 +13,6 @@ import numpy as np
 from oneloop.data.chat.control_tokens import BREAK, ControlTokens
 from oneloop.data.chat.targets import Target, TargetWriter
 from oneloop.data.chat.template import (
-    ANSWER_MARKER,
-    ARGUMENT_MARKER,
-    PROBE_ANSWER,
-    PROBE_CALL_TURN,
-    PROBE_QUESTION,
     ChatTemplate,
     PlainText,
     Template,
@@ -73,7 +68,7 @@ class ChatFormat:
         self.call_end_id = self.control.call_end_id  # the token that ends a turn with tool calls
         self.turn_end_ids = [self.end_id] if self.call_end_id == self.end_id else [self.end_id, self.call_end_id]
         self.stop_ids = frozenset([*self.turn_end_ids, *eos_ids])  # Sampling stops at any of these tokens.
-        self._stop_pattern = self.control.pattern_of(set(self.stop_ids))
+        self.stop_pattern = self.control.pattern_of(set(self.stop_ids))
         self._target_writer = TargetWriter(self.control)
 
     # These methods turn a prompt into token ids.
@@ -235,49 +230,6 @@ class ChatFormat:
                     return reused_count, new_ids
         return 0, self.encode(text)
 
-    def ids_between_turns(
-        self, last_id: int, called_tools: Sequence[str], next_messages: Sequence[Message], tools: Tools
-    ) -> list[int] | None:
-        """Return the token ids to append after the model's turn: `next_messages`, and the next generation prompt.
-
-        `last_id` is the turn's last token, and `called_tools` names the tools that it called. The ids start with the
-        end-of-turn token if the model has not written one. Returns None if the chat template cannot render the
-        messages, or has no stop token between a tool call and its result.
-
-        A dummy is rendered in place of the model's turn, so the history is never tokenized again.
-        """
-        has_calls = bool(called_tools)
-        # In a tool's name and its result, every tag token is escaped, and not only the control tokens.
-        tool_names = self.control.escape(list(called_tools), all_tags=has_calls)
-        following = self.control.escape(list(next_messages), all_tags=has_calls)
-        if has_calls:
-            stand_in, following = _stand_in_for_calls(tool_names, following)
-            marker = ARGUMENT_MARKER
-        else:
-            stand_in = PROBE_ANSWER
-            marker = ANSWER_MARKER
-
-        # Both texts begin after the stand-in's marker. The first has just the end of the turn, and the second goes on.
-        turn_end = self.template.try_render([PROBE_QUESTION, stand_in], tools).partition(marker)[2]
-        conversation = self.template.try_render([PROBE_QUESTION, stand_in, *following], tools, generation_prompt=True)
-        continuation = conversation.partition(marker)[2]
-
-        # The model has itself written everything up to the stop token.
-        stop_match = self._stop_pattern.search(turn_end)
-        start = stop_match.start() if stop_match else len(turn_end.rstrip())
-        if not continuation[start:] or continuation[:start] != turn_end[:start]:
-            return None
-        first_id, *other_ids = self.control.encode(continuation[start:], all_tags=has_calls)
-        if has_calls and not stop_match and first_id not in self.stop_ids:
-            return None
-
-        # The model's stop token takes the place of the template's, unless the template's begins what follows.
-        is_only_for_calls = first_id == self.call_end_id and first_id != self.end_id
-        only_ends_turn = stop_match is not None and first_id in self.control.spellings and not is_only_for_calls
-        if last_id == first_id or (last_id in self.stop_ids and only_ends_turn):
-            return other_ids
-        return [first_id, *other_ids]
-
     # These methods do nothing here, and `ImageChat` overrides them.
 
     def escape_image_placeholders(self, text: str) -> str:
@@ -287,22 +239,6 @@ class ChatFormat:
     def stock_ids(self, ids: Sequence[int]) -> Sequence[int]:
         """Return the ids unchanged. The subclass for vision models replaces negative ids by the image token's id."""
         return ids
-
-
-def _stand_in_for_calls(tool_names: Sequence[str], next_messages: Sequence[Message]) -> tuple[Message, list[Message]]:
-    """Return a dummy assistant message that calls these tools, and a copy of `next_messages` that answers the calls.
-
-    In the copy, the first messages, which are the tools' results, get the dummy calls' ids as `tool_call_id`.
-    """
-    calls = []
-    following = list(next_messages)
-    for index, name in enumerate(tool_names):
-        call_id = f"call{index:05}"
-        function = {"name": name, "arguments": {"x": ARGUMENT_MARKER}}
-        calls.append({"id": call_id, "type": "function", "function": function})
-        if index < len(following):
-            following[index] = following[index] | {"tool_call_id": call_id}
-    return PROBE_CALL_TURN | {"tool_calls": calls}, following
 
 
 def encode_example_prompt(chat: ChatFormat, prompt: Prompt, example: Example) -> list[int]:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from oneloop.data.chat.between_turns import ids_between_turns
 from oneloop.data.chat.call_forms import CALL_FORMATS, PARSE_ERRORS, CallFormat, parse_literal
 from oneloop.data.chat.chat_format import EMPTY_EXAMPLE, ChatFormat
 from oneloop.data.chat.template import (
@@ -95,7 +96,7 @@ class ToolCallParser:
             )
 
         results = [result_message(expected.name, ".")]
-        if chat.ids_between_turns(chat.call_end_id, [expected.name], results, [PROBE_TOOL]) is None:
+        if ids_between_turns(chat, chat.call_end_id, [expected.name], results, [PROBE_TOOL]) is None:
             raise UserError(
                 "no token that the model stops at stands between a call and its result in the chat template. "
                 "Add the one that ends a call to `eos_token_id` in the model's generation_config.json."

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from oneloop.data.chat.control_tokens import ControlTokens
 from oneloop.data.chat.template import ChatTemplate
 from oneloop.data.rewards.reward_config import RewardModelConfig
-from oneloop.models.hf.model_spec import read_architecture, read_tokenizer
+from oneloop.models.hf.config_files import read_architecture, read_tokenizer
 from oneloop.models.hf.stored_weights import check_skipped_tensors
 from oneloop.records import Message, Sample, as_messages
 from oneloop.runtime import ranks

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import sysconfig
 import tempfile
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +13,8 @@ from torch import Tensor
 from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
 from oneloop.engines.vllm import adapter_probe, vllm_lora, vllm_quirks
 from oneloop.engines.vllm.staged_adapter import Factors
-from oneloop.engines.vllm.vllm_reload import WeightLoadTracker, require_layerwise_reload
+from oneloop.engines.vllm.vllm_reload import WeightLoadTracker
+from oneloop.engines.vllm.vllm_start import llm_arguments, set_environment, write_trainer_config
 from oneloop.models.hf.layout import as_saved, tied_weight_names
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.network import Network
@@ -27,15 +26,6 @@ from oneloop.runtime.logs.metrics import memory_in_use
 from oneloop.settings.choices import VllmChoices
 from oneloop.settings.schema import VllmConfig
 
-DEFAULT_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_LOGGING_LEVEL": "WARNING",
-    "VLLM_MAX_STOP_STRINGS": "1024",  # The default of 4 is meant for servers, but later versions apply it here too.
-    # vLLM reads the variables that torchrun would set, though it joins the existing process group.
-    "RANK": "0",
-    "LOCAL_RANK": "0",
-    "WORLD_SIZE": "1",
-}
 # Every `vllm.LLM` stays in this list. If one were garbage-collected, it would destroy the trainer's process groups too.
 _STARTED_LLMS: list[Any] = []
 
@@ -81,7 +71,7 @@ class VllmEngine(Engine):
         self.has_probed = False
         self.why_merged: str | None = "rollout.vllm.lora says so" if config.lora == "merged" else None
 
-        arguments = self._llm_arguments(spec, shapes, choices, max_model_len)
+        arguments = llm_arguments(spec, config, choices, dtype, max_model_len, self._arguments_for_model(spec, shapes))
         if shapes.adapted and not self.why_merged:
             obstacle = vllm_lora.why_adapter_unsupported(arguments, shapes)
             if obstacle:
@@ -117,57 +107,18 @@ class VllmEngine(Engine):
                 if isinstance(module, LogitsProcessor):
                     module.register_forward_hook(functools.partial(_mask_padding_logits, spec.vocab_size))
 
-    def _llm_arguments(
-        self, spec: ModelSpec, shapes: Shapes, choices: VllmChoices, max_model_len: int
-    ) -> dict[str, Any]:
-        """Return the keyword arguments for `vllm.LLM`, except those for LoRA.
+    def _arguments_for_model(self, spec: ModelSpec, shapes: Shapes) -> dict[str, Any]:
+        """Return the arguments for `vllm.LLM` that make it build the same model as the trainer.
 
-        The user's `rollout.vllm.args` may override the defaults. Setting RoPE there, or an argument that training
-        depends on, raises `UserError`. If the trainer's model lacks the original's quantization or vision encoder, a
-        matching config.json is written to a temporary folder for vLLM.
+        If the trainer's model lacks the original's quantization or vision encoder, a matching config.json is written to
+        a temporary folder for vLLM.
         """
-        from vllm import EngineArgs
-
-        defaults: dict[str, Any] = {
-            "enable_prefix_caching": True,
-            "seed": 0,
-            "kv_cache_memory_bytes": choices.cache_bytes,
-        }
-        if hasattr(EngineArgs, "enable_extensible_kv_cache"):
-            defaults["enable_extensible_kv_cache"] = False  # It would cap torch's allocator, and so the trainer too.
-        if not torch.cuda.is_available():
-            defaults |= vllm_quirks.cpu_arguments()
-        if choices.most_samples:
-            defaults["max_num_seqs"] = choices.most_samples
-        if shapes.tower:
-            defaults |= self._tower_arguments()
+        arguments = self._tower_arguments() if shapes.tower else {}
         if spec.quantization or not spec.is_whole:
-            # The base's config.json describes a quantization or a vision tower that the trainer's model lacks.
             self.config_folder = tempfile.TemporaryDirectory(prefix="oneloop-")
-            _write_trainer_config(spec, self.config_folder.name)
-            defaults["hf_config_path"] = self.config_folder.name
-
-        fixed = {
-            "model": spec.base,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "max_model_len": max_model_len,
-            "gpu_memory_utilization": choices.share,
-            "tensor_parallel_size": self.config.tensor_parallel,
-            "distributed_executor_backend": "external_launcher",
-            "load_format": "dummy",  # The first sync fills in the weights.
-            "logprobs_mode": "processed_logprobs",  # These are after temperature, as the trainer computes them.
-            "generation_config": "vllm",  # The model's own top-p and penalties must not apply.
-        }
-        user_arguments = self.config.args
-        conflicts = sorted(fixed.keys() & user_arguments.keys())
-        if conflicts:
-            raise UserError(f"rollout.vllm.args.{conflicts[0]}: oneloop sets this itself, from other keys. Remove it.")
-        if "rope" in repr(user_arguments.get("hf_overrides")):
-            raise UserError(
-                "rollout.vllm.args.hf_overrides: the trainer would not get these RoPE settings, and so would train "
-                "another model than the one that samples. Put them into the model's config.json."
-            )
-        return defaults | user_arguments | fixed | {"enable_sleep_mode": choices.sleeps and torch.cuda.is_available()}
+            write_trainer_config(spec, self.config_folder.name)
+            arguments["hf_config_path"] = self.config_folder.name
+        return arguments
 
     def _tower_arguments(self) -> dict[str, Any]:
         """Return the arguments for `vllm.LLM` that load only the language model, without the vision encoder."""
@@ -400,23 +351,6 @@ class VllmEngine(Engine):
             self.asleep = True
 
 
-def set_environment() -> None:
-    """Set the environment variables that vLLM needs to run inside this process, and put Python's scripts on PATH.
-
-    Call this before importing vLLM, which reads some on import. Raise `UserError` if the user has set VLLM_RELOAD_MODE
-    to anything but "layerwise".
-    """
-    for name, value in DEFAULT_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    # FlashInfer runs `ninja`, which pip put beside this Python. Only an activated environment has it on the PATH.
-    scripts_folder = sysconfig.get_path("scripts")
-    search_path = os.get_exec_path()
-    if scripts_folder not in search_path:
-        os.environ["PATH"] = os.pathsep.join([*search_path, scripts_folder])
-    require_layerwise_reload()
-
-
 def _mask_padding_logits(vocab_size: int, module: Any, inputs: Any, logits: Tensor | None) -> None:
     """Set the logits from index `vocab_size` on to -inf, in place, since the tokenizer lacks those ids.
 
@@ -447,10 +381,3 @@ def _sampling_params(request: Request, sampling: Sampling) -> Any:
         logprobs=0,  # This asks for the log-probability of the sampled token only.
         flat_logprobs=True,
     )
-
-
-def _write_trainer_config(spec: ModelSpec, folder: str) -> None:
-    """Write a config.json into `folder` that describes the model as the trainer builds it."""
-    model = spec.skeleton()
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)

@@ -13,12 +13,11 @@ Shapes: N padded tokens, T completion tokens, W model width.
 """
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +25,7 @@ from tqdm import tqdm
 
 from oneloop.models import parts
 from oneloop.models.flat_weights import ParameterSlots
+from oneloop.models.graphs.cuda_graphs import CudaGraphs
 from oneloop.models.graphs.fixed_shapes import (
     HEADROOM,
     FixedShapeAttention,
@@ -43,7 +43,6 @@ from oneloop.models.packed.packing import Pack, pack
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import summarize_error
 
-T = TypeVar("T")
 # Reasons for running without graphs. The memory plan foresees them where it can.
 ON_PADDED_ROWS = "the stock model on padded rows has no fixed shapes"
 WITHOUT_FLASH = "without FlashAttention, a pass of fixed shapes would score every key"
@@ -302,49 +301,6 @@ class _Replayed(torch.autograd.Function):
         graphs.states_gradient_NW.copy_(gradients[0])
         graphs.backward()
         return None, None, *replay.copy_gradients()
-
-
-class CudaGraphs:
-    """Captures CUDA graphs that share one memory pool. recorded_graphs.py emulates this class on the CPU.
-
-    Destroying a graph frees cuBLAS's workspace for the stream that it was captured on. So these graphs must all be
-    dropped together, and later ones get another stream.
-    """
-
-    def __init__(self) -> None:
-        """Create the memory pool and the CUDA stream that all graphs captured by this object will share."""
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
-
-    def warm_up(self, work: Callable[[], None]) -> None:
-        """Empty torch's CUDA cache, and run `work` twice on the stream that will capture it, with warnings silenced.
-
-        The first run compiles, tunes and loads kernels. The second raises if the work synchronizes with the GPU, which
-        would break off a capture and leave CUDA's state in doubt.
-        """
-        torch.cuda.empty_cache()  # The capture's stream cannot use memory that torch has cached for the current one.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream), warnings.catch_warnings(action="ignore"):
-            work()
-            mode = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                work()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-                self._stream.synchronize()
-
-    def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """Capture `work` as a CUDA graph. Return the graph's replay function, and the result of `work`.
-
-        Each replay overwrites the tensors of that result.
-        """
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's watchdog, go on calling CUDA. A failed capture does not restore the stream.
-        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        with torch.cuda.stream(self._stream), capturing:
-            result = work()
-        return graph.replay, result
 
 
 def _gradients(states_TW: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:

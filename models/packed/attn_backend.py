@@ -10,8 +10,6 @@ the ranks agree on its outcome.
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,22 +19,18 @@ from oneloop.models import parts
 from oneloop.models.gathering import gathered_for_trial_pass
 from oneloop.models.network import Network
 from oneloop.models.packed import attention, packable, scan, varlen
+from oneloop.models.packed.kernel_trials import (
+    activate_kernel,
+    newer_kernels,
+    try_fla_alone,
+    try_kernel_alone,
+)
 from oneloop.models.packed.logit_rule import read_logit_rule
 from oneloop.models.packed.packable import ProbeResult
-from oneloop.models.packed.packing import FILLER, pack
 from oneloop.records import Pair
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, summarize_error
 
-
-class NewerKernel(NamedTuple):
-    """A later version of FlashAttention, which torch's `varlen_attn` can be told to use."""
-
-    module: str
-    major_capabilities: tuple[int, ...]  # of the GPUs that torch runs it on
-
-
-NEWER_KERNELS = {"FA3": NewerKernel("flash_attn_interface", (9,)), "FA4": NewerKernel("flash_attn.cute", (9, 10))}
 # How far the logits may be from the stock model's, relative to their spread.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 # A model raises one of these when it cannot take a call.
@@ -210,7 +204,7 @@ def _candidates(network: Network, wanted: str, notes: list[str]) -> list[str]:
         notes.append("FlashAttention needs bf16")
         return ["sdpa"]
     flash = _on_all_ranks(["flash-attn"] if importlib.util.find_spec("flash_attn") else [])
-    if _on_all_ranks(_newer_kernels(network.device)):
+    if _on_all_ranks(newer_kernels(network.device)):
         return ["varlen", *flash, "sdpa"]
     return [*flash, "varlen", "sdpa"]
 
@@ -221,34 +215,13 @@ def _on_all_ranks(kernels: list[str]) -> list[str]:
     return [name for name in kernels if all(name in rank_kernels for rank_kernels in kernels_by_rank)]
 
 
-def _newer_kernels(device: torch.device) -> list[str]:
-    """Return those of "FA3" and "FA4" (FlashAttention 3 and 4) that are installed and run on this device."""
-    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return [
-        name
-        for name, kernel in NEWER_KERNELS.items()
-        if major in kernel.major_capabilities and _is_installed(kernel.module)
-    ]
-
-
-def _is_installed(module: str) -> bool:
-    """Whether a module is installed. This does not import its package, which may fail."""
-    package, _, subpackage = module.partition(".")
-    spec = importlib.util.find_spec(package)
-    if spec is None:
-        return False
-    if not subpackage:
-        return True
-    return any(Path(folder, subpackage).is_dir() for folder in spec.submodule_search_locations or ())
-
-
 def _try_newer_kernels(network: Network, expected: Tensor, layer_calls: ProbeResult, notes: list[str]) -> bool:
     """Activate in torch the first of FlashAttention 3 and 4 that gives the `expected` logits. Return whether one does.
 
     A version that fails is deactivated again, and the reason is appended to `notes`. All ranks must call this.
     """
-    for name in _on_all_ranks(_newer_kernels(network.device)):
-        local_error = _activate_kernel(name)
+    for name in _on_all_ranks(newer_kernels(network.device)):
+        local_error = activate_kernel(name)
         problem = ranks.first_problem_of_any_rank(local_error) or _kernel_problem(network, expected, layer_calls)
         if not problem:
             return True
@@ -258,52 +231,12 @@ def _try_newer_kernels(network: Network, expected: Tensor, layer_calls: ProbeRes
     return False
 
 
-def _activate_kernel(name: str) -> str | None:
-    """Make torch on this rank use the FlashAttention `name`, such as "FA3". Return an error message, or None."""
-    try:
-        torch.nn.attention.activate_flash_attention_impl(name)
-    except Exception as error:
-        return summarize_error(error)
-    return None
-
-
 def _kernel_problem(network: Network, expected: Tensor, layer_calls: ProbeResult) -> str | None:
     """Test the network's current attention kernel, and return why it fails, or None. All ranks must call this.
 
     The kernel first runs alone, forward and backward. The model must then give the `expected` logits with it.
     """
-    return ranks.first_problem_of_any_rank(_try_kernel_alone(network, layer_calls)) or _logits_problem(
-        network, expected
-    )
-
-
-def _try_kernel_alone(network: Network, layer_calls: ProbeResult) -> str | None:
-    """Run the network's attention kernel forward and backward on dummy tensors. Return an error message, or None.
-
-    It runs once for each combination of head sizes, soft cap and sinks in `layer_calls`, except for heads too wide for
-    FlashAttention. The test has grouped heads and a backward pass, since some releases have only a forward pass for
-    some GPUs.
-    """
-    (batch,) = varlen.batches_for(pack([FILLER], False, network.device).segments, network.device)
-    layer_kinds = {
-        (call.args.softcap, call.args.sinks_H is not None, call.key_size, call.value_size)
-        for call in layer_calls.attention
-    }
-    for softcap, has_sinks, key_size, value_size in layer_kinds:
-        if key_size > varlen.WIDEST_HEAD:  # Such layers run through SDPA.
-            continue
-        query = _zeros_with_gradient(network, 2, 2, key_size)
-        key = _zeros_with_gradient(network, 2, 1, key_size)
-        value = _zeros_with_gradient(network, 2, 1, value_size)
-        sinks_H = _zeros_with_gradient(network, 2) if has_sinks else None
-        args = varlen.AttentionArgs(layer_id=0, scale=1.0, window=None, softcap=softcap, sinks_H=sinks_H)
-        try:
-            with torch.enable_grad():
-                output = varlen.KERNELS[network.attn_backend](query, key, value, batch, args)
-                output.backward(torch.ones_like(output))
-        except Exception as error:
-            return summarize_error(error)
-    return None
+    return ranks.first_problem_of_any_rank(try_kernel_alone(network, layer_calls)) or _logits_problem(network, expected)
 
 
 def _choose_scan_kernel(network: Network, expected: Tensor, layer_calls: ProbeResult) -> str:
@@ -316,41 +249,13 @@ def _choose_scan_kernel(network: Network, expected: Tensor, layer_calls: ProbeRe
     )
     if not problem:
         network.scan_kernel = "fla"
-        problem = ranks.first_problem_of_any_rank(_try_fla_alone(network, layer_calls)) or _logits_problem(
+        problem = ranks.first_problem_of_any_rank(try_fla_alone(network, layer_calls)) or _logits_problem(
             network, expected
         )
     if problem:
         network.scan_kernel = "torch"
         return f"recurrence in plain torch: {problem}"
     return "recurrence through flash-linear-attention"
-
-
-def _try_fla_alone(network: Network, layer_calls: ProbeResult) -> str | None:
-    """Run flash-linear-attention forward and backward on dummy tensors, and return an error message, or None.
-
-    The sizes are those of the first recurrent layer in `layer_calls`. The test has a prompt that hands its state to two
-    completions.
-    """
-    packed = pack([([0], [1, 0]), ([0], [2, 0])], True, network.device)
-    tokens = len(packed.tokens)
-    heads, key_size, value_size = layer_calls.states[0]
-    key = _zeros_with_gradient(network, tokens, heads, key_size)
-    value = _zeros_with_gradient(network, tokens, heads, value_size)
-    gate = _zeros_with_gradient(network, tokens, heads)
-    is_delta_rule = any(layer.is_delta_rule for layer in network.shapes.recurrent)
-    beta = gate if is_delta_rule else None
-    try:
-        with torch.enable_grad():
-            inputs = scan.ScanInputs(key, key, value, gate.float(), beta, scale=1.0, normalizes=is_delta_rule)
-            output, _ = scan.FlaScan(packed.segments, network.device)(inputs, [])
-            output.sum().backward()
-    except Exception as error:
-        return summarize_error(error)
-    return None
-
-
-def _zeros_with_gradient(network: Network, *shape: int) -> Tensor:
-    return torch.zeros(shape, dtype=network.dtype, device=network.device, requires_grad=True)
 
 
 def _try_skipping(network: Network, expected: Tensor) -> str | None:

@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from oneloop.plan.memory.choosing import Planner
-from oneloop.plan.memory.estimate import USUAL_NODE, Hardware
+from oneloop.plan.memory.hardware import USUAL_NODE, Hardware
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, length_limits
 from oneloop.plan.resume.changes import may_change
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
-from oneloop.settings.load import flatten, merge, parse_overrides
+from oneloop.settings.load import parse_overrides
+from oneloop.settings.nested import flatten, merge
 from oneloop.settings.schema import LoraConfig
 from oneloop.settings.validate import validate
 

@@ -13,8 +13,10 @@ from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.packed.schedule import token_budget
 from oneloop.models.precision import Precision
 from oneloop.models.shapes import Shapes
-from oneloop.plan.memory.estimate import DISTILL_TENSORS, GIB, Estimator, Hardware, MemoryPlan, this_machine
+from oneloop.plan.memory.estimate import DISTILL_TENSORS, Estimator
 from oneloop.plan.memory.graphs import with_graphs
+from oneloop.plan.memory.hardware import GIB, Hardware, this_machine
+from oneloop.plan.memory.memory_plan import MemoryPlan
 from oneloop.plan.memory.vllm_memory import VllmEstimator, check_tensor_parallel, share_with_vllm
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.settings.choices import Choices, VllmChoices

@@ -5,168 +5,21 @@ the update share what is left, or take turns in it. A literal 4 in the formulas 
 """
 
 import math
-import os
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
 
 from oneloop.models import linear
 from oneloop.models.head import BLOCK_LOGITS
 from oneloop.models.packed.schedule import token_budget
 from oneloop.models.packed.varlen import KEYS_PER_CALL, WIDEST_HEAD
-from oneloop.models.precision import BF16_CAPABILITY, Capability, Precision, choose_precision, lowest_capability
 from oneloop.models.shapes import Shapes
-from oneloop.plan.memory.image_memory import ImageBytes, frozen_tower_bytes, image_bytes, with_trained_tower
+from oneloop.plan.memory.hardware import Hardware
+from oneloop.plan.memory.image_memory import frozen_tower_bytes, image_bytes, with_trained_tower
+from oneloop.plan.memory.memory_plan import MemoryPlan
 from oneloop.plan.memory.recurrent_memory import recurrent_activation_bytes, recurrent_state_bytes
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.runtime import ranks
-from oneloop.runtime.device import host_memory
-from oneloop.settings.choices import Choices, VllmChoices
+from oneloop.settings.choices import Choices
 
-GIB = 2**30
 BLOCK_TENSORS = 4  # fp32 tensors of the size of a block of logits that are alive at once
 DISTILL_TENSORS = 12  # the same for a chunk of logits, if autograd keeps whole distributions
-USUAL_NODE = 8  # GPUs in a typical node
-NO_IMAGES = ImageBytes(0, 0, 0, 0)
-
-
-class Hardware(NamedTuple):
-    """The GPUs, or CPU ranks, that a run is planned for."""
-
-    memory: float  # bytes per rank
-    ranks: int
-    is_cuda: bool = True
-    ranks_per_node: int = USUAL_NODE  # at most
-    capability: Capability = BF16_CAPABILITY  # the compute capability of the oldest GPU
-
-    @property
-    def node_size(self) -> int:
-        """The number of ranks that the run has on one node."""
-        return min(self.ranks_per_node, self.ranks)
-
-    def describe(self) -> str:
-        """Return a phrase for messages, such as `8 GPUs with 80 GiB`."""
-        kind = "GPU" if self.is_cuda else "CPU rank"
-        return f"{self.ranks} {kind}{'s' if self.ranks > 1 else ''} with {self.memory / GIB:.4g} GiB"
-
-    def precision(self, setting: str) -> Precision:
-        """Return the compute precision that `setting` ("auto", "fp32" or "bf16") resolves to on this hardware."""
-        return choose_precision(setting, self.capability if self.is_cuda else None)
-
-    @property
-    def overhead(self) -> float:
-        """The bytes that each rank needs whatever the model.
-
-        On a GPU these are the CUDA context, NCCL's buffers and the allocator's slack. On the CPU they are the
-        interpreter and the libraries.
-        """
-        return 2 * GIB + 0.05 * self.memory if self.is_cuda else 0.5 * GIB
-
-
-@dataclass
-class MemoryPlan:
-    """The settings chosen for one training phase, and the estimated bytes on each rank for each use of memory."""
-
-    hardware: Hardware
-    choices: Choices
-    weights: float
-    optimizer: float = 0.0
-    teacher: float = 0.0  # the weights of the teacher and of the KL reference
-    reward_models: float = 0.0  # their unsharded weights, with room for a forward pass
-    graphs: float = 0.0  # what CUDA graphs keep from one step to the next
-    gradients: float = 0.0  # this rank's shard
-    gathered: float = 0.0  # all-gathered weights and their gradients, of all layers or only of the running ones
-    activations: float = 0.0  # including a chunk of logits, and the teacher's final hidden states
-    teacher_sampling: float = 0.0  # a teacher's unsharded weights and KV cache while it samples, in the update's room
-    engine_weights: float = 0.0
-    engine_cache: float = 0.0  # the engine's KV cache
-    cache_per_sequence: float = 0.0  # vLLM's cache for one sample of the longest length
-    state_per_sample: float = 0.0  # vLLM's cache for the recurrent layers of one sample, however short the sample is
-    syncing: float = 0.0  # the buffers for copying new weights into vLLM
-    vllm: VllmChoices | None = None
-    images: ImageBytes = NO_IMAGES
-    generates: bool = False  # A phase that does not sample never wakes vLLM.
-
-    @property
-    def resident(self) -> float:
-        """The estimated bytes on each rank that stay allocated both while sampling and during the training update."""
-        tensors = self.weights + self.optimizer + self.teacher + self.reward_models + self.images.kept + self.graphs
-        return self.hardware.overhead + tensors
-
-    @property
-    def update_peak(self) -> float:
-        """The estimated peak bytes on each rank during the training update, including vLLM's unless it sleeps."""
-        awake_vllm = self.engine_weights + self.engine_cache if self.vllm and not self.vllm.sleeps else 0
-        working = self.gradients + self.gathered + self.activations + self.images.updating
-        return self.resident + max(working, self.teacher_sampling) + awake_vllm
-
-    @property
-    def sampling_peak(self) -> float:
-        """The estimated peak bytes on each rank while generating, including the engine's weights and KV cache.
-
-        If the phase never generates, it is just the bytes that always stay allocated, such as the weights.
-        """
-        if not self.generates:
-            return self.resident
-        return self.resident + self.syncing + self.engine_weights + max(self.engine_cache, self.cache_per_sequence)
-
-    @property
-    def room_for_cache(self) -> float:
-        """The bytes that are free for the engine's KV cache while sampling."""
-        return self.hardware.memory - self.resident - self.syncing - self.engine_weights
-
-    @property
-    def shortfall(self) -> float:
-        """The bytes by which this plan does not fit on a device, or 0 if it fits.
-
-        It sums the excess of the training update, the excess of sampling, and what the KV cache lacks to hold one
-        sequence.
-        """
-        memory = self.hardware.memory
-        lacking = (self.update_peak - memory, self.sampling_peak - memory, self.cache_per_sequence - self.engine_cache)
-        return sum(size for size in lacking if size > 1)  # One byte may be a rounding error.
-
-    def problems(self) -> list[str]:
-        """Return a sentence for each of the update, sampling and vLLM's KV cache that does not fit in memory, or [].
-
-        If the weights and their training state alone do not fit, the only sentence says that.
-        """
-        memory = self.hardware.memory
-
-        def too_large(what: str, size: float) -> str:
-            """Return a sentence that `what` would take `size` bytes, beside the device's memory, both in GiB."""
-            return f"{what} would take {size / GIB:.2f} GiB of {memory / GIB:.2f}."
-
-        if self.resident + self.gradients > memory:
-            return [too_large("The weights and their training state alone", self.resident + self.gradients)]
-        problems = []
-        if self.update_peak > memory:
-            problems.append(too_large("The update", self.update_peak))
-        if self.sampling_peak > memory + 1:
-            problems.append(too_large("Sampling", self.sampling_peak))
-        elif self.engine_cache < self.cache_per_sequence:
-            problems.append(
-                f"vLLM's cache would be {self.engine_cache / GIB:.2f} GiB, and one sequence needs "
-                f"{self.cache_per_sequence / GIB:.2f}."
-            )
-        return problems
-
-
-def this_machine() -> Hardware:
-    """Return this run's hardware: the memory per rank, the number of ranks, and the GPUs' compute capability.
-
-    Each figure is the smallest among the ranks, since all must make the same choices. On CPUs, a node's RAM is divided
-    among its ranks. All ranks must call this.
-    """
-    world_size = ranks.world_size()
-    per_node = min(ranks.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", world_size))))
-    capability = lowest_capability()
-    if capability:
-        gpu_memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        return Hardware(min(ranks.all_gather(gpu_memory)), world_size, ranks_per_node=per_node, capability=capability)
-    memory = min(ranks.all_gather(host_memory())) / per_node
-    return Hardware(memory, world_size, is_cuda=False, ranks_per_node=per_node)
 
 
 class Estimator:

@@ -6,7 +6,8 @@ This choice is made last, so `train.cuda_graph: auto` takes only memory that all
 from dataclasses import replace
 
 from oneloop.models.graphs.replay import ON_PADDED_ROWS, WITHOUT_FLASH
-from oneloop.plan.memory.estimate import Estimator, MemoryPlan
+from oneloop.plan.memory.estimate import Estimator
+from oneloop.plan.memory.memory_plan import MemoryPlan
 
 # Python takes some 5 ms to launch a layer's two passes. A GPU like the H100 does this much arithmetic meanwhile.
 FLOPS_WHILE_LAUNCHING_A_LAYER = 2e12

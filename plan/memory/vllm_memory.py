@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 
 from oneloop.models.shapes import Shapes
-from oneloop.plan.memory.estimate import GIB, Estimator, Hardware, MemoryPlan
+from oneloop.plan.memory.estimate import Estimator
+from oneloop.plan.memory.hardware import GIB, Hardware
+from oneloop.plan.memory.memory_plan import MemoryPlan
 from oneloop.plan.memory.recurrent_memory import recurrent_state_bytes
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime.errors import UserError

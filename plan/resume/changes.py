@@ -18,7 +18,7 @@ from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
 from oneloop.settings import environment, secrets
-from oneloop.settings.load import flatten
+from oneloop.settings.nested import flatten
 from oneloop.settings.schema import Config
 
 # A resume may change these keys. They say how long, how fast or how visibly a run trains, and how it handles a failure.

@@ -24,7 +24,7 @@ from oneloop.records import Example
 from oneloop.runtime import checkpoint
 from oneloop.runtime.image_files import ImageFile
 from oneloop.settings import environment
-from oneloop.settings.load import flatten
+from oneloop.settings.nested import flatten
 
 DESCRIPTION_FILES = (
     "config.json",

@@ -9,7 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from oneloop.data.files.sources import DataSource
 from oneloop.settings import environment, paths
 from oneloop.settings.fields import Count, Factor, Section, Share, Shorthand, Text
-from oneloop.settings.load import merge, parse_overrides, read_settings
+from oneloop.settings.load import parse_overrides, read_settings
+from oneloop.settings.nested import merge
 from oneloop.settings.paths import ModelPath
 from oneloop.settings.validate import validate
 from oneloop.tasks.llm_client import ServerConfig

@@ -10,7 +10,7 @@ from typing import Any
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.json_text import plain_data
-from oneloop.settings.load import flatten
+from oneloop.settings.nested import flatten
 from oneloop.tasks.goals.context_table import check_may_write, write_table
 from oneloop.tasks.goals.conversations import Conversation, quote_first_few
 from oneloop.tasks.goals.journal import Record, read_journal

@@ -7,7 +7,7 @@ import pytest
 
 from docs.reference import reference
 from oneloop.settings import yaml_text
-from oneloop.settings.load import flatten
+from oneloop.settings.nested import flatten
 from tests.support.pages import PAGES
 
 # Each key with its type. NAME stands for a name of the user's.

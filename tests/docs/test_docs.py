@@ -8,7 +8,8 @@ from transformers import AutoTokenizer
 
 from docs.reference import reference
 from oneloop.settings import yaml_text
-from oneloop.settings.load import flatten, load_run
+from oneloop.settings.load import load_run
+from oneloop.settings.nested import flatten
 from tests.support import plain
 from tests.support.pages import PAGES
 from tests.support.ranks import ROOT

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from oneloop import UserError
-from oneloop.engines.vllm import vllm_engine, vllm_quirks
+from oneloop.engines.vllm import vllm_quirks, vllm_start
 from oneloop.runtime import network_interface, ranks
 from oneloop.runtime.faults.async_calls import BackgroundCall
 from oneloop.runtime.faults.time_limits import Limit
@@ -135,16 +135,16 @@ def pretend_vllm_knows(monkeypatch, *variables):
 
 def test_vllm_reloads_layer_by_layer_or_not_at_all(monkeypatch, environment):
     pretend_vllm_knows(monkeypatch)
-    vllm_engine.set_environment()
+    vllm_start.set_environment()
     assert "VLLM_RELOAD_MODE" not in environment
 
     pretend_vllm_knows(monkeypatch, "VLLM_RELOAD_MODE")
-    vllm_engine.set_environment()
+    vllm_start.set_environment()
     assert environment["VLLM_RELOAD_MODE"] == "layerwise"
     for mode in ("auto", "direct"):
         environment["VLLM_RELOAD_MODE"] = mode
         with pytest.raises(UserError, match=f"VLLM_RELOAD_MODE is '{mode}'"):
-            vllm_engine.set_environment()
+            vllm_start.set_environment()
 
 
 def test_a_class_that_vllm_rewrote_can_still_be_built():
@@ -169,6 +169,6 @@ def test_a_class_that_vllm_rewrote_can_still_be_built():
 def test_vllm_finds_the_programs_of_an_environment_that_is_not_activated(monkeypatch, environment, tmp_path):
     pretend_vllm_knows(monkeypatch)
     environment["PATH"] = str(tmp_path)
-    vllm_engine.set_environment()
+    vllm_start.set_environment()
     assert shutil.which("torchrun")
     assert os.get_exec_path()[0] == str(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from oneloop.models.packed import attn_backend, varlen
+from oneloop.models.packed import attn_backend, kernel_trials, varlen
 from oneloop.runtime.device import check_gpus_are_usable
 from oneloop.runtime.errors import UserError
 from tests.support.models import write_model
@@ -105,7 +105,7 @@ def newer_kernel_is_checked(file, flaw):
 
     for name in ("FA3", "FA4"):
         torch.nn.attention.register_flash_attention_impl(name, register_fn=functools.partial(register, name))
-    attn_backend._newer_kernels, varlen.KERNELS["varlen"] = lambda device: ["FA3", "FA4"], kernel
+    attn_backend.newer_kernels, varlen.KERNELS["varlen"] = lambda device: ["FA3", "FA4"], kernel
     network = network_of(file, "train.attention=varlen")
     assert (network.attn_backend, torch.nn.attention.current_flash_attention_impl()) == ("varlen", "FA4")
     assert network.attn_note.startswith(f"FA3: {flaw}")
@@ -118,7 +118,7 @@ def test_newer_kernels_are_found_by_the_gpu_and_without_an_import(tmp_path, monk
     monkeypatch.syspath_prepend(tmp_path)
     for major, expected in ((8, []), (9, ["FA3", "FA4"]), (10, ["FA4"])):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device, major=major: (major, 0))
-        assert attn_backend._newer_kernels(torch.device("cuda")) == expected
+        assert kernel_trials.newer_kernels(torch.device("cuda")) == expected
 
 
 @pytest.mark.parametrize("flaw", ["packed logits differ", "AttributeError", "AssertionError"])

@@ -3,6 +3,7 @@
 import json
 
 from oneloop import Example, UserError
+from oneloop.data.chat.between_turns import ids_between_turns
 from oneloop.data.chat.tool_calls import ToolCall, ToolCallParser, result_message
 from tests.support.templates import ASK, chat_for, own_renderings, tokenizer_for
 
@@ -57,7 +58,7 @@ def outcome(chat):
 
         results = [result_message("send", f"Result {n}") for n in range(len(arguments))]
         last_id = written(chat, reply := calling(*arguments))[1][-1]
-        between = chat.ids_between_turns(last_id, ["send"] * len(results), results, TOOLS)
+        between = ids_between_turns(chat, last_id, ["send"] * len(results), results, TOOLS)
         behind = chat.decode_verbatim([last_id, *between])
         assert all(behind.count(result["content"]) == 1 for result in results) and between[0] != last_id, behind
         answered = [result | {"tool_call_id": f"call{n:05}"} for n, result in enumerate(results)]

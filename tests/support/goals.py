@@ -5,7 +5,7 @@ import json
 import random
 
 from oneloop.settings import yaml_text
-from oneloop.settings.load import merge
+from oneloop.settings.nested import merge
 from oneloop.tasks.goals import command
 from oneloop.tasks.goals.settings import load_settings
 from oneloop.tasks.llm_client import ServerReply, Usage

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from oneloop import train
 from oneloop.runtime import ranks
 from oneloop.settings import yaml_text
-from oneloop.settings.load import merge
+from oneloop.settings.nested import merge
 from oneloop.update.optimizer import Optimizer
 from tests.support import on_gpu
 from tests.support.pool import in_pool

@@ -7,7 +7,9 @@ import pytest
 from oneloop import Sample, SetReward, UserError
 from oneloop.runtime import ranks
 from oneloop.tasks.sudoku import rules
-from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask, parse_answer
+from oneloop.tasks.sudoku.config import SudokuConfig
+from oneloop.tasks.sudoku.task import SudokuTask
+from oneloop.tasks.sudoku.text import parse_answer
 from tests.support.ranks import ROOT
 
 NO_ADDED_TERMS = {"penalty_missing": 0, "exact_match_bonus": 0, "cardinality_mismatch_penalty": 0}

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from oneloop.data.chat.between_turns import ids_between_turns
 from oneloop.data.chat.call_forms import CALL_FORMATS
 from oneloop.data.chat.tool_calls import ToolCall, ToolCallParser, result_message
 from tests.support.calls import ARGUMENTS, TOOLS, calling, chat_of, outcome, read, written
@@ -92,11 +93,11 @@ def test_a_damaged_call_never_raises_and_a_result_holds_no_token(name):
         flaws += any(call.parse_error for call in calls)
         assert len(message.get("tool_calls", ())) == sum(not call.parse_error for call in calls)
         results = [result_message(call.name, call.parse_error or str(call.arguments)) for call in calls]
-        assert not calls or chat.ids_between_turns(ids[-1], [call.name for call in calls], results, TOOLS)
+        assert not calls or ids_between_turns(chat, ids[-1], [call.name for call in calls], results, TOOLS)
     assert flaws > 10
 
     def tokens(content):
-        between = chat.ids_between_turns(ids[-1], ["send"], [result_message("send", content)], TOOLS)
+        between = ids_between_turns(chat, ids[-1], ["send"], [result_message("send", content)], TOOLS)
         return [number for number in between if number in chat.control.spellings], chat.decode_verbatim(between)
 
     every_token = " ".join(spelling for spelling in chat.control.spellings.values() if '"' not in spelling)

@@ -15,7 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 from oneloop import UserError
 from oneloop.data.files.sources import DataSource, read_rows
 from oneloop.settings import yaml_text
-from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask
+from oneloop.tasks.sudoku.config import SudokuConfig
+from oneloop.tasks.sudoku.task import SudokuTask
 from tests.support.runs import write_jsonl
 
 ROWS = [{"prompt": 'Café, "noir"; two\nlines\u2028😀', "answer": "007"}, {"prompt": "NA", "answer": "1.50"}]

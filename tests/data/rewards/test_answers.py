@@ -9,7 +9,8 @@ import pytest
 from oneloop import Example, Sample
 from oneloop.data.rewards import built_in
 from oneloop.records.thinking import answer_of
-from oneloop.tasks.sudoku.task import SudokuConfig, SudokuTask
+from oneloop.tasks.sudoku.config import SudokuConfig
+from oneloop.tasks.sudoku.task import SudokuTask
 from tests.support.code_task import ALONE, code_task, played
 from tests.support.runs import read_jsonl
 

@@ -11,7 +11,7 @@ from oneloop import Example, Sample, UserError
 from oneloop.data.rewards.reward_config import RewardModelConfig
 from oneloop.data.rewards.reward_model import RewardModel
 from oneloop.plan.memory.choosing import plan_memory
-from oneloop.plan.memory.estimate import GIB, Hardware
+from oneloop.plan.memory.hardware import GIB, Hardware
 from oneloop.plan.prepare import prepare_run
 from oneloop.plan.report import memory_table
 from oneloop.settings.load import load_run

@@ -11,7 +11,7 @@ from transformers import Qwen2Config
 from oneloop.models.graphs import replay
 from oneloop.models.graphs.fixed_shapes import PackSize
 from oneloop.plan.memory.choosing import plan_run
-from oneloop.plan.memory.estimate import GIB, Hardware
+from oneloop.plan.memory.hardware import GIB, Hardware
 from oneloop.plan.prepare import prepare_run
 from oneloop.runtime import ranks
 from oneloop.settings.load import load_run

@@ -8,7 +8,7 @@ from oneloop.plan.engines import Engines
 from oneloop.plan.memory import choosing
 from oneloop.plan.memory.advice import advise
 from oneloop.plan.memory.choosing import Planner
-from oneloop.plan.memory.estimate import GIB, Hardware
+from oneloop.plan.memory.hardware import GIB, Hardware
 from oneloop.plan.prepare import prepare_run
 from oneloop.runtime import ranks
 from oneloop.runtime.folder import PhaseFolder

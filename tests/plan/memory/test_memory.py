@@ -20,7 +20,7 @@ from oneloop.models.packed.schedule import token_budget
 from oneloop.phase import Phase
 from oneloop.plan.memory.advice import advise
 from oneloop.plan.memory.choosing import Planner, plan_memory, plan_run
-from oneloop.plan.memory.estimate import Hardware
+from oneloop.plan.memory.hardware import Hardware
 from oneloop.plan.prepare import prepare_phase, prepare_run
 from oneloop.plan.resume.phases_left import prepare_start
 from oneloop.records import TeacherInput
