@@ -87,7 +87,7 @@ def check(run: Run, tolerance: float) -> int:
         _add_noise_to_weights(agents.network, seed=agent)
     step = 1 + math.ceil(spec.steps / 2)  # A loss with a schedule is past its warm-up in the middle of the run.
     rollout = Rollout(spec, agents, engine, Stopwatch(), teachers)
-    groups, _ = rollout.sample_and_score(functools.partial(draw_examples, spec, Progress()), step)
+    groups, _ = rollout.sample_and_score(functools.partial(draw_examples, spec, Progress(step)), step)
     _randomize_rewards_if_all_equal(groups)
     _add_noise_to_sampler_logprobs(groups)
     rows = ready_to_train(spec, spec.objective.rows(groups))

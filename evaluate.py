@@ -3,6 +3,7 @@
 python evaluate.py CONFIG model.path=FOLDER [eval.samples=8] [--merge FOLDER]
 """
 
+import dataclasses
 import functools
 import gc
 import re
@@ -10,10 +11,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from oneloop.data.mix.config import MEAN
+from oneloop.data.mix.metrics import means_over_tasks
 from oneloop.evaluation.held_out import score_held_out_set
-from oneloop.evaluation.results import Estimate, ResultsFolder, accuracy_reward, estimates, why_scores_are_invalid
+from oneloop.evaluation.results import (
+    Estimate,
+    ResultsFolder,
+    accuracy_reward,
+    interval,
+    scores_by_example,
+    why_scores_are_invalid,
+)
 from oneloop.models.hf.model_spec import read_model_spec
 from oneloop.plan.engines import Engines
+from oneloop.plan.mix_spec import MixSpec, combine
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_phase
 from oneloop.plan.report import headline
@@ -25,6 +36,7 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults.failure import run_ranks
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch
 from oneloop.runtime.scores import ABOUT_UNMEASURED
+from oneloop.runtime.task_names import naming_task
 from oneloop.settings.load import ArgumentParser, Run, load_run
 from oneloop.settings.schema import Config
 from oneloop.update.agents import Agents
@@ -46,6 +58,8 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     if merge and (merge.exists() or merge.is_symlink()):
         raise UserError(f"--merge: {merge} exists already. Name a new folder.")
     spec = prepare_phase(config, model, training=False)
+    if spec.parts:
+        spec = combine(config, [_without_sets_unless_scored(part) for part in spec.task_specs])
     check_ranks(config)
     can_score = spec.has_rewards and bool(spec.eval_sets)
     if not can_score and not merge:
@@ -54,7 +68,9 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     folder = ResultsFolder(output)
     if can_score:
         folder.check_safe_to_write(list(input_paths([spec])))
-        accuracy_reward(spec)  # It raises for an unknown name, which should happen before any weights load.
+        for task_spec in _evaluated_tasks(spec):
+            with naming_task(task_spec.task_name):
+                accuracy_reward(task_spec)  # It raises for an unknown name, before any weights load.
     if merge:
         with_stop_ids = model.with_stop_ids(spec.chat.turn_end_ids)
         files.publish(merge.absolute(), functools.partial(Agents(with_stop_ids, config).export, merge=True))
@@ -64,6 +80,20 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
         folder.make()
         score_and_report(spec, folder)
     return 0
+
+
+def _without_sets_unless_scored(part: PhaseSpec) -> PhaseSpec:
+    """Return the spec of a mix's task. If the task cannot be scored, this says so, and drops its held-out sets."""
+    if part.has_rewards and part.eval_sets:
+        return part
+    lack = "held-out examples" if part.has_rewards else "rewards"
+    ranks.print0(f"note: the task {part.task_name} has no {lack}, so it is left out.")
+    return dataclasses.replace(part, eval_sets={})
+
+
+def _evaluated_tasks(spec: PhaseSpec) -> list[PhaseSpec]:
+    """Return the specs of the tasks that have held-out sets."""
+    return [task_spec for task_spec in spec.task_specs if task_spec.eval_sets]
 
 
 def score_and_report(spec: PhaseSpec, folder: ResultsFolder) -> None:
@@ -83,21 +113,21 @@ def score_and_report(spec: PhaseSpec, folder: ResultsFolder) -> None:
         decodings[f"avg@{config.eval.samples}"] = (config.eval.samples, config.eval_temperature)
 
     metrics = {label: Metrics() for label in decodings}
-    results: dict[str, Estimate] = {}
-    set_sizes: dict[str, int] = {}  # for each of the results
+    scores_by_set: dict[str, dict[str, list[float]]] = {name: {} for name in spec.eval_sets}
     records, problems = [], []
     failures: dict[str, str] = {}
-    for name, examples in spec.eval_sets.items():
+    for name in spec.eval_sets:
         for label, (samples, temperature) in decodings.items():
             scored = score_held_out_set(rollout, name, samples, temperature)
             metrics[label] |= scored.metrics
             failures |= scored.failures
-            problems += why_scores_are_invalid(spec, scored)
-            records += [{"decoding": label} | record for record in scored.records(spec)]
-            for key, estimate in estimates(spec, scored, samples, label).items():
-                full_key = f"{name}/{key}" if name else key
-                results[full_key] = estimate
-                set_sizes[full_key] = len(examples)
+            problems += why_scores_are_invalid(scored.spec, scored)
+            records += [{"decoding": label} | record for record in scored.records()]
+            scores_by_set[name] |= scores_by_example(scored.spec, scored, samples, label)
+    if isinstance(spec, MixSpec):
+        for label in decodings:
+            metrics[label] |= means_over_tasks(metrics[label], spec.sets_in_the_mean)
+    results, set_sizes = _estimates(spec, scores_by_set)
 
     example_count = sum(map(len, spec.eval_sets.values()))
     summary = {"model": spec.model.name, "examples": example_count, "estimates": results, "metrics": metrics}
@@ -109,6 +139,26 @@ def score_and_report(spec: PhaseSpec, folder: ResultsFolder) -> None:
         ranks.print0(f"warning: {cause}")
     _print_results(spec, metrics["greedy"], results, set_sizes)
     ranks.print0(f"{example_count} examples. Results and samples: {folder.path}")
+
+
+def _estimates(
+    spec: PhaseSpec, scores_by_set: dict[str, dict[str, list[float]]]
+) -> tuple[dict[str, Estimate], dict[str, int]]:
+    """Return each score of each held-out set with its interval, and the number of examples that each should cover.
+
+    A mix also gets `mean/...` for each score that all of its tasks have.
+    """
+    sets_by_prefix = {f"{name}/" if name else "": [name] for name in spec.eval_sets}
+    if isinstance(spec, MixSpec):
+        sets_by_prefix[f"{MEAN}/"] = spec.sets_in_the_mean
+    results, set_sizes = {}, {}
+    for prefix, names in sets_by_prefix.items():
+        for key in scores_by_set[names[0]]:
+            if all(key in scores_by_set[name] for name in names):
+                scores = [scores_by_set[name][key] for name in names]
+                results[prefix + key] = interval(*scores) | {"examples": sum(map(len, scores))}
+                set_sizes[prefix + key] = sum(len(spec.eval_sets[name]) for name in names)
+    return results, set_sizes
 
 
 def _print_results(spec: PhaseSpec, greedy: Metrics, results: dict[str, Estimate], set_sizes: dict[str, int]) -> None:
@@ -123,10 +173,16 @@ def _print_results(spec: PhaseSpec, greedy: Metrics, results: dict[str, Estimate
         if estimate["examples"] != set_sizes[name]:
             line += f", on {estimate['examples']} of {set_sizes[name]} examples"
         ranks.print0(line)
-    if not any(name.endswith(("greedy/accuracy", f"/rewards/{accuracy_reward(spec)}")) for name in results):
-        ranks.print0("note: for accuracy and pass@k, set eval.accuracy_reward to the reward that means right.")
-    if spec.config.rollout.turns > 1 and not spec.toolbox:
-        ranks.print0("note: these scores are of the last turn, which may follow feedback, so they are not pass@1.")
+    for task_spec in _evaluated_tasks(spec):
+        prefix = f"{task_spec.task_name}/" if task_spec.task_name else ""
+        endings = ("greedy/accuracy", f"/rewards/{accuracy_reward(task_spec)}")
+        with naming_task(task_spec.task_name):
+            if not any(name.startswith(prefix) and name.endswith(endings) for name in results):
+                ranks.print0("note: for accuracy and pass@k, set eval.accuracy_reward to the reward that means right.")
+            if task_spec.config.rollout.turns > 1 and not task_spec.toolbox:
+                ranks.print0(
+                    "note: these scores are of the last turn, which may follow feedback, so they are not pass@1."
+                )
 
 
 def _default_output(run: Run, config: Config) -> Path:

@@ -4,35 +4,41 @@ import copy
 import dataclasses
 import functools
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from oneloop.data import reports
+from oneloop.data.mix.task import as_part_of_mix
 from oneloop.data.sample_lines import sample_records
 from oneloop.engines.engine import Engine
 from oneloop.evaluation.during_training import Evaluator
 from oneloop.losses.distill.distill import span_divergence
+from oneloop.losses.objective import is_overridden
 from oneloop.models.hf import layout
 from oneloop.models.loading import load_network
 from oneloop.plan.gates import how_gate_was_missed
+from oneloop.plan.mix_spec import MixSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.report import headline
+from oneloop.plan.resume.best import best_so_far
 from oneloop.plan.resume.phases_left import PhaseStart
 from oneloop.records import Example, Group, Row, samples_of
-from oneloop.rollout import Rollout
+from oneloop.rollout import Rollout, of_task
 from oneloop.runtime import checkpoint, files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults import rescue
 from oneloop.runtime.folder import AFTER_FAILURE, CONFIG, INPUTS, UNLOGGED, PhaseFolder
-from oneloop.runtime.logs.health import Health, why_no_update_succeeded
+from oneloop.runtime.logs.health import Health, warn_if_gradient_was_zero, why_no_update_succeeded
 from oneloop.runtime.logs.logs import Logs
-from oneloop.runtime.logs.metrics import Metrics, Stopwatch, step_performance
+from oneloop.runtime.logs.metrics import Metrics, Stopwatch, step_performance, without_prefix
 from oneloop.runtime.progress import Progress, read_metrics
 from oneloop.runtime.ranks import derive_seed
+from oneloop.runtime.state.user_state import Snapshot
+from oneloop.runtime.task_names import naming_task
 from oneloop.settings import yaml_text
 from oneloop.settings.choices import Choices
 from oneloop.settings.nested import flatten
@@ -65,25 +71,57 @@ def build_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Le
 
 
 def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, Example]:
-    """Return the next `count` training examples, by their positions in an endless stream of shuffled epochs.
+    """Return the next `count` training examples, by their positions in an endless stream.
 
-    This advances `progress.position`, which is all that a checkpoint needs to store of the stream.
+    In a mix, each task has a stream of its own, and the tasks take turns by their weights. This advances
+    `progress.position`, which is all that a checkpoint needs to store of the streams.
+    """
+    positions = range(progress.position, progress.position + count)
+    progress.position += count
+    if not isinstance(spec, MixSpec):
+        return _draw_from_task(spec, positions, positions, progress.step)
+    drawn: dict[int, Example] = {}
+    for name, turns in spec.schedule.deal(positions).items():
+        with naming_task(name):
+            examples = _draw_from_task(spec.parts[name], turns.positions, turns.own_positions, progress.step)
+        drawn |= {position: as_part_of_mix(example, name) for position, example in examples.items()}
+    return dict(sorted(drawn.items()))
+
+
+def _draw_from_task(spec: PhaseSpec, ids: Sequence[int], positions: range, step: int) -> dict[int, Example]:
+    """Return the examples at these positions of one task's shuffled epochs, or those that its curriculum chooses.
+
+    The result is keyed by `ids`, which has one id for each position.
     """
     examples = spec.train_examples
-    seed = derive_seed(spec.config.seed, spec.config.phase, "order")
-    drawn = {}
-    for position in range(progress.position, progress.position + count):
-        epoch, offset = divmod(position, len(examples))
-        order = _permutation(len(examples), derive_seed(seed, epoch))
-        drawn[position] = spec.task.in_epoch(examples[int(order[offset])], epoch)
-    progress.position += count
-    return drawn
+    places = [divmod(position, len(examples)) for position in positions]
+    if spec.chooser:
+        indices = spec.chooser.choose(ids, step)
+    else:
+        indices = [int(_permutation(len(examples), derive_seed(spec.order_seed, epoch))[at]) for epoch, at in places]
+    return {
+        example_id: spec.task.in_epoch(examples[index], epoch)
+        for example_id, index, (epoch, _) in zip(ids, indices, places, strict=True)
+    }
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=32)
 def _permutation(size: int, seed: int) -> Tensor:
-    """Return a seeded random permutation of `range(size)`. The last two results are cached."""
+    """Return a seeded random permutation of `range(size)`. The cache has room for each task of a mix."""
     return torch.randperm(size, generator=torch.Generator().manual_seed(seed))
+
+
+def _metrics_of_task(task_name: str | None, metrics: Metrics) -> Metrics:
+    """Return the metrics of the named task of a mix, without their `tasks/NAME/`. For None, return all metrics."""
+    return metrics if task_name is None else without_prefix(f"tasks/{task_name}", metrics)
+
+
+class _SavedStep(NamedTuple):
+    """What a checkpoint holds beside the weights and the optimizer state."""
+
+    progress: Progress
+    unlogged_metrics: Metrics | None  # set if the step has not been evaluated and logged yet
+    user_state: Snapshot
 
 
 class Phase:
@@ -117,18 +155,26 @@ class Phase:
         self._unlogged_metrics: Metrics | None = Metrics()
         if checkpoint_path:
             self._resume_from(checkpoint_path)
+        spec.user_state.begin_phase(checkpoint_path)
+        self._stages_of_step: list[_SavedStep] = []  # the points within this step at which it could be saved
         # `best/` may be newer than the checkpoint, and a step that runs again need not score the same.
-        self.progress.best, self.progress.best_step = ranks.on_rank0(lambda: self._best_so_far(start)) or (None, None)
+        best = ranks.on_rank0(lambda: best_so_far(self.folder, start.changes, self.progress.step))
+        self.progress.best, self.progress.best_step = best or (None, None)
         self._open_logs(start)
-        self.health = Health(
-            self.logs.earlier_metrics, self.config.rollout.max_new_tokens, spec.task.max_failed_shares()
-        )
+        self.health_by_task = {
+            task_spec.task_name: Health(
+                [_metrics_of_task(task_spec.task_name, line) for line in self.logs.earlier_metrics],
+                task_spec.config.rollout.max_new_tokens,
+                task_spec.task.max_failed_shares(),
+            )
+            for task_spec in spec.task_specs
+        }
         self.evaluator = Evaluator(self.rollout, self.learners, self.folder, self.logs)
 
     @property
     def is_done(self) -> bool:
-        """Whether the phase has trained all its steps, or an evaluation has met its early-stopping condition."""
-        return self.progress.step >= self.spec.steps or self.progress.gated
+        """Whether the phase has trained all its steps, or has been ended early by its gate or a callback."""
+        return self.progress.step >= self.spec.steps or self.progress.gated or self.progress.stopped_by is not None
 
     def is_due(self, every: int) -> bool:
         """Whether something that happens every so many steps, and after the last step, is due now. 0 means never."""
@@ -141,14 +187,18 @@ class Phase:
         """
         return draw_examples(self.spec, self.progress, count)
 
-    def catch_up_on_logs(self) -> None:
-        """Before training starts or resumes, log the present step if it has not been logged, and evaluate it if due.
+    def begin(self) -> None:
+        """Before training starts or resumes, tell the callbacks, and evaluate and log the present step if that is left.
 
-        That applies to step 0 on a fresh start, and to a resume from an emergency checkpoint that was written before
-        its step was logged. After any other resume, this does nothing.
+        It is left at step 0 of a fresh start, and after a resume from an emergency checkpoint that was written before
+        its step was logged.
         """
+        if self.spec.callbacks:
+            self.progress.stopped_by = self.spec.callbacks.notify("on_train_begin") or self.progress.stopped_by
         if self._unlogged_metrics is None:
             return
+        if self.progress.step > 0:
+            self._report_step_to_callbacks(self._unlogged_metrics)
         if self._evaluation_is_due:
             self._unlogged_metrics |= self.evaluator.evaluate(self.progress) | self.timer.take()
         if self._unlogged_metrics:
@@ -161,31 +211,46 @@ class Phase:
         The metrics are `metrics`, statistics of the samples, and the objective's own. The checkpoint is written only if
         a rank fails before the next update. All ranks must call this, since it has a barrier.
         """
+        objective = self.spec.objective
         self._unlogged_metrics = metrics | reports.step_metrics(groups, rows)
+        if self.spec.parts:
+            self._unlogged_metrics |= reports.metrics_by_task(groups, rows, reports.step_metrics)
+            if not is_overridden(objective, "metrics"):  # A user's method may count its calls.
+                self._unlogged_metrics |= reports.metrics_by_task(groups, rows, objective.metrics)
+        self._stages_of_step = []
         self._prepare_emergency_checkpoint()
         ranks.all_gather(None)  # Barrier: after it, every rank can write an emergency checkpoint of this step.
-        self._unlogged_metrics |= self.spec.objective.metrics(groups, rows)
+        self._unlogged_metrics |= objective.metrics(groups, rows)
+        if "objective" in self.spec.user_state.stateful:  # `metrics` may have changed it, and no resume calls it again.
+            self._prepare_emergency_checkpoint()
 
     def evaluate_and_log(self, groups: Sequence[Group], rows: Sequence[Row]) -> None:
-        """Save the step's samples and evaluate if those are due, log its metrics, and warn if training looks wrong.
+        """Call the callbacks, save samples and evaluate if due, log the metrics, and warn if training looks wrong.
 
-        An evaluation may export `best/` or end the phase. Any emergency checkpoint from here on records the step as
-        logged. Raises `UserError` if a reward function fails too often. All ranks must call this.
+        An evaluation may export `best/`, and it or a callback may end the phase. Any emergency checkpoint from here on
+        records the step as logged. Raises `UserError` if a reward function fails too often. All ranks must call this.
         """
         step = self.progress.step
+        assert self._unlogged_metrics is not None
+        metrics = self._unlogged_metrics | self.timer.take()
+        self._report_step_to_callbacks(metrics)
+
         samples_every = self.config.log.rollouts_every
         if ranks.is_rank0() and samples_every and (step == 1 or self._evaluation_is_due or self.is_due(samples_every)):
-            self.logs.log_samples(step, sample_records(groups, rows, self.spec.chat, self.config))
-
-        assert self._unlogged_metrics is not None
-        metrics = dict(self._unlogged_metrics)
+            records = []
+            for spec in self.spec.task_specs:
+                records += sample_records(of_task(spec.task_name, groups), rows, spec.chat, spec.config)
+            self.logs.log_samples(step, records)
         if self._evaluation_is_due:
             metrics |= self.evaluator.evaluate(self.progress)
         metrics |= self.timer.take()
         self.logs.log_metrics(step, metrics | step_performance(metrics, self.rollout.engine.memory))
         self._unlogged_metrics = None
         self._prepare_emergency_checkpoint()  # The step is logged now, so a resume must not log it again.
-        self._check_health(groups, rows, metrics)
+        if self.spec.parts:
+            self._check_health_of_each_task(groups, rows, metrics)
+        else:
+            self._check_health(self.health_by_task[None], groups, rows, metrics)
 
     def save(self) -> None:
         """Write a checkpoint of the present step, and delete old ones. All ranks must call this.
@@ -193,7 +258,7 @@ class Phase:
         This also turns off emergency checkpoints until the next step's update has finished.
         """
         rescue.withdraw()
-        self._write_checkpoint(self.progress, unlogged_metrics=None, group=None, after_failure=False)
+        self._write_checkpoint(_SavedStep(self.progress, None, self.spec.user_state.snapshot()))
 
     def finish(self) -> None:
         """End the phase: export the weights to `final/` if configured, close the logs, and mark its folder as finished.
@@ -205,11 +270,14 @@ class Phase:
         self.rollout.engine.sleep()
         self.spec.task.unload()
         history = read_metrics(self.folder.metrics) if ranks.is_rank0() else []
-        self.health.warn_if_gradient_was_zero(history)
+        if not any(health.kinds_warned_of for health in self.health_by_task.values()):
+            warn_if_gradient_was_zero(history)
         problem = ranks.first_problem_of_any_rank(why_no_update_succeeded(history))
         if not problem and self.config.checkpoint.save_final:
             ranks.on_rank0(self.folder.mark_exporting)
             files.publish(self.folder.final, self.agents.export)
+        if not problem and self.spec.callbacks:
+            self.spec.callbacks.notify("on_train_end")
         rescue.withdraw()
         self.logs.close()
         if problem:
@@ -218,9 +286,11 @@ class Phase:
         ranks.on_rank0(lambda: self.folder.mark_finished(self.progress))
         name = self.config.phase or "The run"
         ending = "met its gate" if self.progress.gated else "finished"
+        if self.progress.stopped_by and not self.progress.gated:
+            ending = f"was stopped by the callback {self.progress.stopped_by}"
         shortfall = ranks.on_rank0(lambda: how_gate_was_missed(self.spec, self.progress))
         if shortfall:
-            ending = "reached its step cap"
+            ending = ending if self.progress.stopped_by else "reached its step cap"
             ranks.print0(
                 f"warning: {name} missed its gate: {shortfall}. With train.gate.required=true, that stops the run."
             )
@@ -231,7 +301,21 @@ class Phase:
         """Whether there are held-out sets, and this step is the last or a multiple of a nonzero `eval.every`."""
         return bool(self.spec.eval_sets) and self.is_due(self.config.eval.every)
 
-    def _check_health(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
+    def _report_step_to_callbacks(self, metrics: Metrics) -> None:
+        """Call each callback's `on_step_end`, which may add to `metrics` or end the phase. All ranks must call this."""
+        if self.spec.callbacks:
+            self.progress.stopped_by = self.spec.callbacks.report("on_step_end", self.progress.step, metrics)
+
+    def _check_health_of_each_task(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
+        """Check the health of each task of a mix that has samples in this step, so that no task hides another's."""
+        for name, health in self.health_by_task.items():
+            own_groups = of_task(name, groups)
+            own_rows = [row for row in rows if row.sample.example.mix_part == name]
+            if own_groups:
+                with naming_task(name):
+                    self._check_health(health, own_groups, own_rows, _metrics_of_task(name, metrics))
+
+    def _check_health(self, health: Health, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
         """Give the step's metrics to the health monitor, which warns if they suggest that nothing is being learned.
 
         This also warns of reward functions that failed, and raises `UserError` if one fails too often.
@@ -244,14 +328,14 @@ class Phase:
         )
         learns_only_from_rewards = objective.needs_rewards and not has_other_signal
         has_sampled = any(sample.author != "reference" for sample in samples)
-        self.health.watch(self.progress.step, metrics, learns_only_from_rewards, has_sampled)
-        self.health.check_failures(reports.failures(samples))
+        health.watch(self.progress.step, metrics, learns_only_from_rewards, has_sampled)
+        health.check_failures(reports.failures(samples))
 
     def _resume_from(self, path: Path) -> None:
         """Load a checkpoint's weights and optimizer state, and any metrics that it had not logged, and print its path.
 
         If the config no longer has `train.gate`, this clears `progress.gated`, so that a phase that had stopped early
-        trains on.
+        trains on. It does the same for a stop by a callback that the config no longer has.
         """
         checkpoint.load_tensors(path, self._tensors)
         for agent, learner in enumerate(self.learners):
@@ -259,32 +343,9 @@ class Phase:
         self._unlogged_metrics = json.loads((path / UNLOGGED).read_bytes()) if (path / UNLOGGED).exists() else None
         if not self.spec.has_gate:
             self.progress.gated = False
+        if self.progress.stopped_by not in self.config.callbacks_by_name:
+            self.progress.stopped_by = None
         ranks.print0(f"Resuming from {path}.")
-
-    def _best_so_far(self, start: PhaseStart) -> tuple[float, int] | None:
-        """Return the score and step of the model in `best/`, or None if there is none to compare new scores with.
-
-        If the held-out data has changed, `best/` is moved aside, and the result is None. If only the task's code, such
-        as a reward function, was edited, a backup of `best/` is made. Both print a note.
-        """
-        best = self.folder.best_score()
-        if not best or not self.folder.has_trained():
-            return None
-        score, step = best
-        if not math.isfinite(score):
-            return None
-        label = f"before-step-{self.progress.step}"
-        if not start.changes.keeps_best:
-            new_place = self.folder.set_best_aside(label)
-            ranks.print0(f"note: best/ was chosen on other held-out data, and is now {new_place}.")
-            return None
-        if start.changes.has_new_grader and step > 0:
-            copy_place = self.folder.copy_best(label)
-            ranks.print0(
-                f"note: best/ scored {score:.4g} before the edit, and {copy_place} keeps a copy. "
-                "If scores are on another scale now, remove best/ and start the same command again."
-            )
-        return best
 
     def _open_logs(self, start: PhaseStart) -> None:
         """Write the config and the input files' checksums to the phase's folder, and open `self.logs` at this step.
@@ -315,24 +376,27 @@ class Phase:
     def _prepare_emergency_checkpoint(self) -> None:
         """Register a function that checkpoints the present step, to be called if a rank fails before the next update.
 
-        Nothing is written now.
+        Nothing is written now. The user's objects change as the next step samples, so their state is copied.
         """
-        save = functools.partial(self._write_checkpoint, copy.copy(self.progress), self._unlogged_metrics)
-        rescue.offer(self.progress.step, save)
+        user_state = self.spec.user_state.snapshot() if self.spec.user_state.stateful else {}
+        self._stages_of_step.append(_SavedStep(copy.copy(self.progress), self._unlogged_metrics, user_state))
+        rescue.offer(self.progress.step, functools.partial(self._write_after_failure, tuple(self._stages_of_step)))
+
+    def _write_after_failure(self, stages: Sequence[_SavedStep], group: ranks.ProcessGroup) -> Path:
+        """Write an emergency checkpoint of the latest stage of the step that all ranks have reached."""
+        stages_of_all_ranks = min(ranks.all_gather(len(stages), group))
+        return self._write_checkpoint(stages[stages_of_all_ranks - 1], group, after_failure=True)
 
     def _write_checkpoint(
-        self,
-        progress: Progress,
-        unlogged_metrics: Metrics | None,
-        group: ranks.ProcessGroup,
-        after_failure: bool = True,
+        self, saved: _SavedStep, group: ranks.ProcessGroup = None, after_failure: bool = False
     ) -> Path:
-        """Save weights, optimizer state and `progress`, delete old checkpoints, and return the new one's folder.
+        """Save weights, optimizer state and `saved`, delete old checkpoints, and return the new one's folder.
 
-        The logs are flushed first. The folder also gets the configs, the tokenizer, and any `unlogged_metrics` for a
-        resume to log. `after_failure` marks it as an emergency checkpoint. All ranks of the process group `group` must
-        call this.
+        The logs are flushed first. The folder also gets the configs and the tokenizer. `after_failure` marks it as an
+        emergency checkpoint. This warns of a user's object that has changed and is not saved. All ranks of the process
+        group `group` must call this.
         """
+        progress, unlogged_metrics, user_state = saved
 
         def write_side_files(folder: Path) -> None:
             """Write a checkpoint's small files: configs, tokenizer, weight layout and the inputs' checksums.
@@ -355,8 +419,9 @@ class Phase:
             state |= learner.optimizer.state(prefix)
             state |= checkpoint.prefixed(f"{prefix}weights", learner.tower)
         path = self.folder.checkpoint(progress.step)
-        checkpoint.save(path, state, dataclasses.asdict(progress), write_side_files, group)
+        checkpoint.save(path, state, dataclasses.asdict(progress), write_side_files, group, user_state)
         ranks.on_rank0(lambda: self.folder.prune(self.config.checkpoint.keep), group)
+        self.spec.user_state.warn_of_unsaved_changes(group, after_failure)
         return path
 
     def _checkpoint_tensors(self) -> dict[str, Tensor]:

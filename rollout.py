@@ -5,26 +5,32 @@ tools are in turns/. The ranks share the sampling and the scoring, and every ran
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import TypeVar
 
 from oneloop.data import scoring
 from oneloop.data.chat.chat_format import decode_completions, encode_example_prompt, pending_sample
 from oneloop.engines.engine import Engine, Request, Sampling
 from oneloop.losses.rows import prepare_rows
+from oneloop.plan.checks.screening import prompt_limit_message
+from oneloop.plan.mix_spec import MixSpec
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.plan.screening import prompt_limit_message
 from oneloop.records import Example, ExampleState, Group, JointAction, Row, Sample, TrainerState, groups_of, samples_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.logs.metrics import Metrics, Stopwatch, mean_or_nan
+from oneloop.runtime.logs.metrics import Metrics, Stopwatch, mean_or_nan, with_prefix
 from oneloop.runtime.ranks import derive_seed
+from oneloop.runtime.task_names import naming_task
 from oneloop.turns import teacher_turns
 from oneloop.turns.episodes import run_episodes, run_groups_of_episodes
 from oneloop.turns.task_turns import run_turns_in_groups
 from oneloop.update.agents import Agents
 from oneloop.update.episode_rows import prepare_episode_row
 from oneloop.update.teachers import Teacher
+
+Draw = Callable[[int], Mapping[int, Example]]  # Given a number, it returns so many training examples by their ids.
+HasExample = TypeVar("HasExample", ExampleState, Group)
 
 
 @dataclass
@@ -40,7 +46,7 @@ class Rollout:
     timer: Stopwatch
     teachers: Sequence[Teacher] = ()  # one for each agent's weights
 
-    def sample_and_score(self, draw: Callable[[int], Mapping[int, Example]], step: int) -> tuple[list[Group], Metrics]:
+    def sample_and_score(self, draw: Draw, step: int) -> tuple[list[Group], Metrics]:
         """Draw a training step's prompts, sample and score completions, and return the groups and rollout metrics.
 
         `draw(n)` gives the next n examples by id. With `resample_rounds`, groups of equal rewards are replaced by new
@@ -48,16 +54,24 @@ class Rollout:
         """
         config = self.spec.config
         prefilled_before = self.engine.prefilled
-        states = self.run_for_training(draw(config.train.prompts_per_step), step, finished_steps=step - 1)
-        metrics = Metrics()
-        if config.rollout.resample_rounds:
-            states, metrics = self._resample_equal_groups(states, draw, step)
-        if self.spec.mode == "episodes":
+        first_states = self._draw_and_run(draw, config.train.prompts_per_step, step)
+        states, replaced = self._resample_equal_groups(first_states, draw, step)
+
+        metrics = _rollout_metrics(self.spec, first_states, replaced, states)
+        for name, part in self.spec.parts.items():
+            own_states = [of_task(name, some) for some in (first_states, replaced, states)]
+            metrics |= with_prefix(f"tasks/{name}", _rollout_metrics(part, *own_states))
+        if any(spec.mode == "episodes" for spec in self.spec.task_specs):
             metrics["tokens/prefilled"] = sum(ranks.all_gather(self.engine.prefilled - prefilled_before))
-        elif config.rollout.turns > 1:
-            metrics["rollout/turns"] = fmean(len(state.history) for state in states)
-            metrics["rollout/outgrown"] = fmean(state.ended == "context" for state in states)
         return self.finish_rollout(states), metrics
+
+    def _draw_and_run(self, draw: Draw, count: int, step: int) -> list[ExampleState]:
+        """Draw `count` training examples and get their completions. Any curriculum then sees what it has chosen."""
+        states = self.run_for_training(draw(count), step, finished_steps=step - 1)
+        for spec in self.spec.task_specs:
+            if spec.chooser:
+                spec.chooser.observe(of_task(spec.task_name, states))
+        return states
 
     def run_for_training(self, examples: Mapping[int, Example], step: int, finished_steps: int) -> list[ExampleState]:
         """Get completions for `examples`, which are keyed by id, and return a state for each that holds its groups.
@@ -66,13 +80,22 @@ class Rollout:
         are scored, with any overlong penalty. `step` seeds the sampling, and `finished_steps` is the `global_step` that
         reward functions see.
         """
-        config, objective = self.spec.config, self.spec.objective
+        config = self.spec.config
         step_seed = derive_seed(config.seed, config.phase, step)
         trainer_state = self._trainer_state(finished_steps)
         states = [
             ExampleState(example_id, example, derive_seed(step_seed, example_id), trainer_state)
             for example_id, example in examples.items()
         ]
+        if self.spec.parts:
+            self._run_tasks_of_mix(Rollout._add_training_groups, states)
+        else:
+            self._add_training_groups(states)
+        return states
+
+    def _add_training_groups(self, states: Sequence[ExampleState]) -> None:
+        """Append to each example's `groups` the completions that it is trained on."""
+        config, objective = self.spec.config, self.spec.objective
         sampling = self._sampling(config.rollout.temperature)
         # GRPO's only author is the student, and SFT's is the reference. With one author, all examples are chosen.
         for author in objective.authors:
@@ -87,8 +110,9 @@ class Rollout:
                 self._answer(chosen, config.rollout.group_size, sampling)
         if config.rollout.overlong_buffer:
             for sample in samples_of(groups_of(states)):
-                scoring.add_overlong_penalty(sample, config.rollout)
-        return states
+                limits = self._spec_of(sample.example).config.rollout
+                if limits.overlong_buffer:
+                    scoring.add_overlong_penalty(sample, limits)
 
     def run_for_evaluation(
         self, examples: Sequence[Example], samples: int, temperature: float, finished_steps: int = 0
@@ -105,12 +129,34 @@ class Rollout:
             for example_id, example in enumerate(examples)
             for index in range(samples)
         ]
-        sampling = self._sampling(temperature, config.eval.top_p, config.eval.top_k)
+        if self.spec.parts:
+            self._run_tasks_of_mix(lambda rollout, batch: rollout._answer_each_once(batch, temperature), states)
+        else:
+            self._answer_each_once(states, temperature)
+        return states
+
+    def _answer_each_once(self, states: Sequence[ExampleState], temperature: float) -> None:
+        """Sample and score one completion or episode for each state, with the evaluation's sampling settings."""
+        sampling = self._sampling(temperature, self.spec.config.eval.top_p, self.spec.config.eval.top_k)
         if self.spec.mode == "episodes":
             run_episodes(self.spec, self.agents.network, self.engine, self.timer, states, sampling)
         else:
             self._answer(states, 1, sampling)
-        return states
+
+    def _run_tasks_of_mix(
+        self, run: Callable[["Rollout", Sequence[ExampleState]], None], states: Sequence[ExampleState]
+    ) -> None:
+        """Call `run(rollout, batch)` for each task of a mix, with a rollout that has that task's spec, and its states.
+
+        Tasks of single replies share one batch, so that the engine writes their replies together.
+        """
+        assert isinstance(self.spec, MixSpec)
+        for spec in self.spec.batch_specs:
+            names = [task_spec.task_name for task_spec in spec.task_specs]
+            batch = [state for state in states if state.example.mix_part in names]
+            if batch:
+                with naming_task(spec.task_name):
+                    run(replace(self, spec=spec), batch)
 
     def _answer(self, states: Sequence[ExampleState], group_size: int, sampling: Sampling) -> None:
         """Sample `group_size` completions per prompt, score them, and append them as a group to each `state.groups`.
@@ -152,18 +198,20 @@ class Rollout:
 
         Raises `UserError` if a prompt is empty or too long. The ranks share the work, so all must call this.
         """
-        spec = self.spec
         local_states = ranks.shard(states)  # Each rank tokenizes a share, and then all get the results.
         local_prompts = []
-        task_prompts = scoring.get_prompts(spec.task, local_states, agents=1)  # This calls the task's `prompt`.
+        task_prompts = scoring.get_prompts(self.spec.task, local_states, agents=1)  # This calls the task's `prompt`.
         for state, prompts in zip(local_states, task_prompts, strict=True):
             prompt = prompts[0]  # There is one for each agent.
-            local_prompts.append((prompt, encode_example_prompt(spec.chat, prompt, state.example)))
+            chat = self._spec_of(state.example).chat
+            local_prompts.append((prompt, encode_example_prompt(chat, prompt, state.example)))
 
         pending = []
         for state, (prompt, prompt_ids) in zip(states, ranks.unshard(local_prompts), strict=True):
+            spec = self._spec_of(state.example)
             if not 0 < len(prompt_ids) <= spec.prompt_limit:
-                raise UserError(prompt_limit_message(spec, len(prompt_ids), state.example))
+                with naming_task(spec.task_name):
+                    raise UserError(prompt_limit_message(spec, len(prompt_ids), state.example))
             pending.append(pending_sample(spec.chat, spec.config.rollout, state, prompt, prompt_ids))
         return pending
 
@@ -175,7 +223,10 @@ class Rollout:
         Returns the new samples with their decoded text, in one flat list in the order of the prompts.
         """
         repeated, seeds = _repeat_with_seeds(states, pending, group_size)
-        requests = [Request(sample.stored.prompt_ids, seed) for sample, seed in zip(repeated, seeds, strict=True)]
+        requests = [
+            Request(sample.stored.prompt_ids, seed, self._spec_of(sample.example).config.rollout.max_new_tokens)
+            for sample, seed in zip(repeated, seeds, strict=True)
+        ]
         with self.timer("sync"):  # This does nothing if the engine has the weights, as after the sync in train.py.
             self.engine.sync(self.agents.network)
         with self.timer("sample"):
@@ -211,23 +262,21 @@ class Rollout:
             )
 
     def _resample_equal_groups(
-        self, states: list[ExampleState], draw: Callable[[int], Mapping[int, Example]], step: int
-    ) -> tuple[list[ExampleState], Metrics]:
+        self, states: list[ExampleState], draw: Draw, step: int
+    ) -> tuple[list[ExampleState], list[ExampleState]]:
         """DAPO's dynamic sampling: replace the examples whose rewards are all equal by newly drawn and sampled ones.
 
-        This repeats up to `resample_rounds` times, and `draw(n)` gives the next n examples. Returns the new list of
-        states, and metrics with the mean reward before resampling and the number of examples replaced.
+        This repeats up to `resample_rounds` times. Returns the new list of states, and the states that were replaced.
         """
-        rewards = [reward for group in groups_of(states) for reward in group.rewards]
-        metrics = {"reward/mean_before_resampling": mean_or_nan(rewards), "rollout/resampled": 0}
+        replaced: list[ExampleState] = []
         for _ in range(self.spec.config.rollout.resample_rounds):
-            kept = [state for state in states if not all(map(scoring.needs_resampling, state.groups))]
-            missing = len(states) - len(kept)
-            if not missing:
+            equal = {state: None for state in states if all(map(scoring.needs_resampling, state.groups))}
+            if not equal:
                 break
-            states = kept + self.run_for_training(draw(missing), step, finished_steps=step - 1)
-            metrics["rollout/resampled"] += missing
-        return states, metrics
+            kept = [state for state in states if state not in equal]
+            states = kept + self._draw_and_run(draw, len(equal), step)
+            replaced += equal
+        return states, replaced
 
     def finish_rollout(self, states: Sequence[ExampleState]) -> list[Group]:
         """End the rollout: let the engine free its GPU memory, and return all the examples' groups in one list.
@@ -238,16 +287,21 @@ class Rollout:
         ranks must call this.
         """
         self.engine.sleep()
-        spec = self.spec
         groups = groups_of(states)
-        if spec.objective.needs_references:
-            references = spec.reference_encoder.encode_all([group.samples[0] for group in groups])
-            for group, reference in zip(groups, references, strict=True):
-                group.reference = reference
-        if spec.teacher:
-            spec.teacher.align(samples_of(groups))
-            teacher_turns.measure_gains(spec, self.agents, self.teachers, groups)
+        for spec in self.spec.task_specs:
+            own_groups = of_task(spec.task_name, groups)
+            if spec.objective.needs_references:
+                references = spec.reference_encoder.encode_all([group.samples[0] for group in own_groups])
+                for group, reference in zip(own_groups, references, strict=True):
+                    group.reference = reference
+            if spec.teacher:
+                spec.teacher.align(samples_of(own_groups))
+                teacher_turns.measure_gains(spec, self.agents, self.teachers, own_groups)
         return groups
+
+    def _spec_of(self, example: Example) -> PhaseSpec:
+        """Return the spec of the example's task. It is the phase's own spec, unless that holds the tasks of a mix."""
+        return self.spec.parts.get(example.mix_part or "", self.spec)
 
     def _sampling(self, temperature: float, top_p: float = 1.0, top_k: int | None = None) -> Sampling:
         """Return the engine's sampling settings: these, with the run's length limit and its stop tokens and strings."""
@@ -258,8 +312,38 @@ class Rollout:
     def _trainer_state(self, finished_steps: int) -> TrainerState:
         """Return the `trainer_state` that reward functions get, as in TRL, after this many steps."""
         spec = self.spec
-        epoch = finished_steps * spec.config.train.prompts_per_step / max(1, len(spec.train_examples))
+        epoch = finished_steps * spec.config.train.prompts_per_step / max(1, spec.epoch_size)
         return TrainerState(global_step=finished_steps, max_steps=max(1, spec.steps), epoch=epoch)
+
+
+def _rollout_metrics(
+    spec: PhaseSpec, first: Sequence[ExampleState], replaced: Sequence[ExampleState], kept: Sequence[ExampleState]
+) -> Metrics:
+    """Return a step's metrics of dynamic sampling, of turns and of the curriculum, as far as the spec has those.
+
+    `first` are the examples of the first draw, `replaced` those that dynamic sampling dropped, and `kept` the batch.
+    """
+    metrics = Metrics()
+    if spec.config.rollout.resample_rounds:
+        rewards = [reward for group in groups_of(first) for reward in group.rewards]
+        metrics |= {"reward/mean_before_resampling": mean_or_nan(rewards), "rollout/resampled": len(replaced)}
+    if spec.mode == "turns" and spec.config.rollout.turns > 1 and kept and not spec.parts:
+        metrics["rollout/turns"] = fmean(len(state.history) for state in kept)
+        metrics["rollout/outgrown"] = fmean(state.ended == "context" for state in kept)
+    if spec.chooser:
+        with naming_task(spec.task_name):
+            metrics |= spec.chooser.metrics()
+    return metrics
+
+
+def _belongs_to(task_name: str | None, example: Example) -> bool:
+    """Whether the example is from the named task of a mix. Outside a mix the name is None, and all examples are."""
+    return task_name is None or example.mix_part == task_name
+
+
+def of_task(task_name: str | None, items: Sequence[HasExample]) -> list[HasExample]:
+    """Return those of the states or groups whose example is from the named task of a mix, or all for None."""
+    return [item for item in items if _belongs_to(task_name, item.example)]
 
 
 def _repeat_with_seeds(
@@ -299,6 +383,8 @@ def ready_to_train(spec: PhaseSpec, rows: Sequence[Row]) -> list[Row]:
     ready = []
     for row in prepare_rows(spec.objective, rows):
         ready += prepare_episode_row(row, spec.max_model_len) if row.sample.turns else [row]
-    if spec.teacher:
-        spec.teacher.add_inputs(ready, spec.objective.requested_inputs)
+    for task_spec in spec.task_specs:
+        if task_spec.teacher:
+            own_rows = [row for row in ready if _belongs_to(task_spec.task_name, row.sample.example)]
+            task_spec.teacher.add_inputs(own_rows, spec.objective.requested_inputs)
     return ready

@@ -123,7 +123,7 @@ def train_step(phase: Phase) -> None:
 
 def train_phase(phase: Phase, stop_request: StopRequest) -> int:
     """Train a phase to its last step, or until it meets its gate. Returns the signal that stopped it early, or 0."""
-    phase.catch_up_on_logs()
+    phase.begin()
     while not phase.is_done:
         train_step(phase)
         signal = stop_request.signal_on_any_rank()

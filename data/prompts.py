@@ -6,11 +6,12 @@ from typing import Any
 
 from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
 
-from oneloop.data.eval_sets import EvalSources, as_eval_examples, list_eval_sets
+from oneloop.data.eval_sets import EvalSourcesWithColumns, as_eval_examples, list_eval_sets
 from oneloop.data.examples import ExampleFile
 from oneloop.data.files.sources import DataSource
 from oneloop.data.files.table_rows import column_name
 from oneloop.data.image_rows import IMAGE_COLUMNS, ImageExampleFile
+from oneloop.data.mix.file_lists import warn_of_rewards_that_miss_a_file
 from oneloop.data.rewards.built_in import BUILT_IN
 from oneloop.data.rewards.numbers import find_ambiguous_separators, may_be_negative
 from oneloop.data.rewards.reward_code import SAMPLE_ARGUMENTS
@@ -23,6 +24,7 @@ from oneloop.records import Example, Prompt, Sample, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.ranks import derive_seed
+from oneloop.runtime.state.keeper import Keeper
 from oneloop.settings.fields import PositiveFactor, Shorthand
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig
@@ -47,8 +49,9 @@ class PromptsConfig(TaskConfig):
     train_file: DataSource | list[MixPart] | None = None
     """Rows with a `prompt` or `messages`, a `completion` where one is needed, and any other columns. A list mixes.
     Required, unless an environment makes up the problems."""
-    eval_file: EvalSources = None
-    """Held-out rows, or several sets by name, such as `{easy: a.jsonl, hard: b.jsonl}`. Unset: no evaluation."""
+    eval_file: EvalSourcesWithColumns = None
+    """Held-out rows, or several sets by name, such as `{easy: a.jsonl, hard: b.jsonl}`. In place of a file,
+    `{file, columns}` gives it column names of its own. Unset: no evaluation."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Renames columns, from oneloop's name to the file's, such as `{prompt: question, completion: answer}`.
     `a.b` names a key within a column."""
@@ -97,8 +100,8 @@ class PromptsTask(Task):
         self._train = self._read_training_set()
         self._eval = {}
         columns_by_key = {"task.train_file": self._columns_of(self._train)}
-        for name, key, file in list_eval_sets(config.eval_file):
-            self._eval[name] = self._read(key, file, config.columns)
+        for name, key, file, columns in list_eval_sets(config.eval_file):
+            self._eval[name] = self._read(key, file, {**config.columns, **columns})
             columns_by_key[f"task.{key}"] = self._columns_of(self._eval[name])
         self.columns = sorted(set().union(*columns_by_key.values()))
 
@@ -109,8 +112,11 @@ class PromptsTask(Task):
             for example_file in self._files.values():
                 _warn_of_doubtful_numbers(example_file.examples)
         for function in self.functions:
-            for key, columns in columns_by_key.items():
-                function.require_columns(columns, key)
+            for key, names in columns_by_key.items():
+                function.require_columns(names, key)
+        listed_files = [file for key, file in self._files.items() if key.startswith("train_file.")]
+        if len(listed_files) > 1:
+            warn_of_rewards_that_miss_a_file(listed_files, self.functions)
 
     def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
         """Give any reward models the training dtype. Raises `UserError` if `train_file` and `train.steps` are unset."""
@@ -167,6 +173,11 @@ class PromptsTask(Task):
     def reward_models_by_key(self) -> dict[str, RewardModel]:
         """Return the rewards that are models, by their config keys."""
         return {function.model.key: function.model for function in self.functions if function.model}
+
+    def reward_keepers_by_key(self) -> dict[str, Keeper]:
+        """Return what saves the state of each of the user's reward functions, by the reward's config key."""
+        own_functions = [function for function in self.functions if not (function.model or function.is_built_in)]
+        return {function.key: function.runner.keeper(function.key) for function in own_functions}
 
     def max_failed_shares(self) -> dict[str, float]:
         """Return, for each reward, the share of samples on which its calls may fail before the run stops."""

@@ -1,7 +1,7 @@
 """The metrics that describe a training step's samples, or an evaluation's: rewards, lengths, endings and tool use."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 from typing import get_args
 
@@ -10,6 +10,7 @@ from oneloop.records import WHOLE_REWARD, Ending, ExampleState, Group, Row, Samp
 from oneloop.runtime.logs.metrics import Metrics, mean_by_key, mean_or_nan, with_prefix
 
 ENTROPY_SAMPLES = 256  # `rollout/entropy` is estimated from at most this many samples.
+Measure = Callable[[Sequence[Group], Sequence[Row]], Metrics]
 
 
 def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
@@ -25,6 +26,16 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     metrics |= _sampled_entropy(samples) | _reward_statistics(groups) | _teacher_metrics(rows)
     scores = [sample.score for sample in samples if sample.score]
     return metrics | _named_rewards(scores) | with_prefix("task", mean_by_key(score.metrics for score in scores))
+
+
+def metrics_by_task(groups: Sequence[Group], rows: Sequence[Row], measure: Measure) -> Metrics:
+    """Return `measure(groups, rows)` for the samples of each task of a mix, under `tasks/NAME/`."""
+    metrics = Metrics()
+    for name in sorted({str(group.example.mix_part) for group in groups}):
+        own_groups = [group for group in groups if group.example.mix_part == name]
+        own_rows = [row for row in rows if row.sample.example.mix_part == name]
+        metrics |= with_prefix(f"tasks/{name}", measure(own_groups, own_rows))
+    return metrics
 
 
 def eval_metrics(task: Task, episodes: Sequence[ExampleState], turns: int, prefix: str = "eval") -> Metrics:

@@ -79,10 +79,10 @@ def _optional_columns(
 ) -> dict[str, Any]:
     """Return those optional keys of a logged sample that are not None.
 
-    They are its images, its `route` (the objective's label for how it was trained on), its rewards' feedback and extra
-    columns, and the token ids that the teacher read.
+    They are its task in a mix, its images, its `route` (the objective's label for how it was trained on), its rewards'
+    feedback and extra columns, and the token ids that the teacher read.
     """
-    columns: dict[str, Any] = {"images": group.example.images, "route": training.route}
+    columns: dict[str, Any] = {"task": group.example.mix_part, "images": group.example.images, "route": training.route}
     if sample.score:
         columns["feedback"] = sample.score.feedback
         columns["extra"] = sample.score.extra

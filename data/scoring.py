@@ -13,10 +13,9 @@ from oneloop.data import reports
 from oneloop.data.task import Task
 from oneloop.records import ExampleState, Group, JointAction, Prompt, Sample, Score
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, describe_error
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within
 from oneloop.runtime.logs.metrics import mean_by_key
-from oneloop.settings import plugins
 from oneloop.settings.fields import FLOAT32
 from oneloop.settings.schema import RolloutConfig, TaskConfig
 
@@ -138,7 +137,7 @@ def call_task(task: Task, method: str, call: Callable[[], T]) -> T:
         if isinstance(error, UserError) or type(task).__module__.startswith("oneloop."):
             raise
         file = inspect.getfile(type(task))
-        raise UserError(f"{type(task).__name__}.{method} failed: {plugins.describe_error(error, file)}") from None
+        raise UserError(f"{type(task).__name__}.{method} failed: {describe_error(error, file)}") from None
 
 
 def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:

@@ -7,8 +7,9 @@ from oneloop.records import Example, JointAction, Prompt, Sample, Score
 from oneloop.settings.schema import Config as RunConfig
 from oneloop.settings.schema import TaskConfig
 
-if TYPE_CHECKING:  # It imports torch, which the public names do without.
+if TYPE_CHECKING:  # These import torch, which the public names do without.
     from oneloop.data.rewards.reward_model import RewardModel
+    from oneloop.runtime.state.keeper import Keeper
 
 Split = Literal["train", "eval"]
 History = tuple[JointAction, ...]
@@ -18,6 +19,7 @@ class Task:
     """A data set with its rewards. Subclass this, and name the class in the config as `file.py:Class`.
 
     Every rank builds the task and must get the same examples, so derive any randomness from `self.seed`.
+    Anything that it learns during training survives a resume if it has `state_dict` and `load_state_dict`.
     """
 
     Config: ClassVar[type[TaskConfig]] = TaskConfig
@@ -122,6 +124,10 @@ class Task:
 
     def reward_models_by_key(self) -> dict[str, "RewardModel"]:
         """Return the reward models that the task loads onto the GPU, by their config keys. The default is {}."""
+        return {}
+
+    def reward_keepers_by_key(self) -> dict[str, "Keeper"]:
+        """Return what saves the state of each reward object, by the reward's config key. The default is {}."""
         return {}
 
     def max_failed_shares(self) -> dict[str, float]:

@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
     prompt_ids: Sequence[int]
     seed: int
-    max_new_tokens: int | None = None  # In a stream, this overrides `Sampling.max_new_tokens`.
+    max_new_tokens: int | None = None  # This overrides `Sampling.max_new_tokens`.
 
 
 class Completion(NamedTuple):

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oneloop.data.eval_sets import eval_prefix
+from oneloop.data.mix.metrics import means_over_tasks
 from oneloop.evaluation.held_out import held_out_loss, score_held_out_set
 from oneloop.plan.gates import missed_bounds
-from oneloop.plan.phase_spec import logged_metric_name
+from oneloop.plan.mix_spec import MixSpec
 from oneloop.rollout import Rollout
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError, did_you_mean
@@ -42,7 +43,8 @@ class Evaluator:
 
         This also saves the samples if they are logged, warns of failed reward functions, and prints the score. A new
         best score is stored in `progress`, and the weights are exported to `best/`. `progress.gated` is set if the
-        metrics meet `train.gate`, the condition for ending the phase early.
+        metrics meet `train.gate`, the condition for ending the phase early, and `progress.stopped_by` if a callback's
+        `on_evaluate` asks to stop.
         """
         spec, config, step = self.spec, self.config, progress.step
         metrics = Metrics()
@@ -50,19 +52,23 @@ class Evaluator:
         failures: dict[str, str] = {}
         with self.timer("eval"):
             for name in spec.eval_sets:
-                if spec.has_rewards:
+                if spec.spec_of_set(name).has_rewards:
                     scored = score_held_out_set(self.rollout, name, config.eval.samples, config.eval_temperature, step)
                     metrics |= scored.metrics
                     failures |= scored.failures
                     if ranks.is_rank0() and config.log.rollouts_every:
-                        records += scored.records(spec)
+                        records += scored.records()
                 loss = held_out_loss(self.rollout, self.learners, name, step) if spec.reports_loss else None
                 if loss is not None:
                     metrics[f"{eval_prefix(name)}/loss"] = loss
+        if isinstance(spec, MixSpec):
+            metrics |= means_over_tasks(metrics, spec.sets_in_the_mean)
         if records:
             self.logs.log_samples(step, records, held_out=True)
         for cause in failures.values():
             ranks.print0(f"warning: step {step}: in the evaluation, {cause}")
+        if spec.callbacks:  # They come first, so that a metric that they add can choose best/ or meet the gate.
+            progress.stopped_by = spec.callbacks.report("on_evaluate", step, metrics) or progress.stopped_by
         self._export_if_best(metrics, progress)
         self._check_gate(metrics, progress)
         return metrics
@@ -98,7 +104,17 @@ class Evaluator:
             files.publish(self.folder.best, export)
         line = f"step {progress.step}: {name} {score:.4g} (best {progress.best:.4g} at step {progress.best_step})"
         coverage = 1 - unmeasured_share(metrics, name)
-        ranks.print0(f"{line}, on {coverage:.1%} of the held-out samples" if coverage < 1 else line)
+        if coverage < 1:
+            line += f", on {coverage:.1%} of the held-out samples"
+        ranks.print0(line + self._each_tasks_score(metrics))
+
+    def _each_tasks_score(self, metrics: Metrics) -> str:
+        """Return the end of a console line with the reward or loss of each held-out set of a mix, or else ""."""
+        if not self.spec.parts:
+            return ""
+        kind = "loss" if self.spec.is_loss(self.spec.best_metric[0]) else "reward"
+        scores = {name: metrics.get(f"{eval_prefix(name)}/{kind}") for name in self.spec.eval_sets}
+        return f" | {kind}: " + ", ".join(f"{name} {score:.4g}" for name, score in scores.items() if score is not None)
 
     def _check_gate(self, metrics: Metrics, progress: Progress) -> None:
         """If `train.gate` sets bounds for stopping early, set `progress.gated` to whether the metrics meet them all.
@@ -108,7 +124,7 @@ class Evaluator:
         gate = self.config.train.gate
         if gate:
             for name in gate.at_least | gate.at_most:
-                _require_metric(metrics, logged_metric_name(self.spec, name), "train.gate")
+                _require_metric(metrics, self.spec.logged_metric_name(name), "train.gate")
             progress.gated = not missed_bounds(self.spec, metrics) and progress.step >= gate.min_steps
 
 

@@ -15,6 +15,7 @@ from oneloop.records import ExampleState, Group, groups_of, samples_of
 from oneloop.rollout import Rollout, ready_to_train
 from oneloop.runtime.logs import health
 from oneloop.runtime.logs.metrics import Metrics, MetricSums
+from oneloop.runtime.task_names import keys_in_mix, naming_task
 from oneloop.update import forward_backward
 from oneloop.update.learner import Learner
 
@@ -23,6 +24,7 @@ from oneloop.update.learner import Learner
 class ScoredSet:
     """The samples of one held-out set, and their metrics."""
 
+    spec: PhaseSpec  # of the task that the set belongs to
     name: str  # It is "" if the task has a single set.
     episodes: list[ExampleState]  # one for each sample
     metrics: Metrics
@@ -34,16 +36,22 @@ class ScoredSet:
 
     @property
     def failures(self) -> dict[str, str]:
-        """The error message of each reward function that failed on this held-out set, by the reward's name."""
-        return reports.failures(samples_of(groups_of(self.episodes)))
+        """The error message of each reward function that failed on this held-out set, by the reward's key."""
+        task_name = self.spec.task_name
+        failures = reports.failures(samples_of(groups_of(self.episodes)))
+        return {
+            keys_in_mix(f"task.rewards.{name}", task_name): keys_in_mix(cause, task_name)
+            for name, cause in failures.items()
+        }
 
-    def records(self, spec: PhaseSpec) -> list[dict[str, Any]]:
+    def records(self) -> list[dict[str, Any]]:
         """Return a dict for each sample of this held-out set, to be written to a JSONL file.
 
         If the set has a name, each dict holds that name under the key `set`.
         """
         label = {"set": self.name} if self.name else {}
-        return [label | line for line in sample_records(groups_of(self.episodes), [], spec.chat, spec.config)]
+        lines = sample_records(groups_of(self.episodes), [], self.spec.chat, self.spec.config)
+        return [label | line for line in lines]
 
 
 def score_held_out_set(rollout: Rollout, name: str, samples: int, temperature: float, step: int = 0) -> ScoredSet:
@@ -52,11 +60,12 @@ def score_held_out_set(rollout: Rollout, name: str, samples: int, temperature: f
     A warning is printed if every reward is None. `step` is the number of finished training steps, which reward
     functions can read. All ranks must call this.
     """
-    spec = rollout.spec
-    episodes = rollout.run_for_evaluation(spec.eval_sets[name], samples, temperature, step)
+    spec = rollout.spec.spec_of_set(name)
+    episodes = rollout.run_for_evaluation(rollout.spec.eval_sets[name], samples, temperature, step)
     metrics = reports.eval_metrics(spec.task, episodes, spec.config.rollout.turns, eval_prefix(name))
-    health.warn_if_held_out_is_ungraded(metrics, eval_prefix(name))
-    return ScoredSet(name, episodes, metrics)
+    with naming_task(spec.task_name):
+        health.warn_if_held_out_is_ungraded(metrics, eval_prefix(name))
+    return ScoredSet(spec, name, episodes, metrics)
 
 
 def held_out_loss(rollout: Rollout, learners: Sequence[Learner], name: str, step: int) -> float | None:
@@ -65,8 +74,8 @@ def held_out_loss(rollout: Rollout, learners: Sequence[Learner], name: str, step
     The completions are made as in training, so this may sample and score, and it lets the engine free its memory. An
     objective that trains on reference answers skips examples without one. All ranks must call this.
     """
-    spec = rollout.spec
-    examples = spec.eval_sets[name]
+    spec = rollout.spec.spec_of_set(name)
+    examples = rollout.spec.eval_sets[name]
     if "reference" in spec.objective.authors:
         examples = [example for example in examples if spec.reference_encoder.turns(example.prompt, example)]
     # The samples get the seeds of step 0, so that every evaluation draws the same random numbers.

@@ -28,7 +28,7 @@ def accuracy_reward(spec: PhaseSpec) -> str:
     That is `eval.accuracy_reward`, or else the objective's `accuracy_reward`, or else `accuracy`. Raises `UserError` if
     `eval.accuracy_reward` is not among the task's named rewards.
     """
-    names = [*spec.task.reward_names, *(spec.toolbox.reward_names if spec.toolbox else ())]
+    names = spec.reward_names
     chosen = spec.config.eval.accuracy_reward
     if chosen and names and chosen not in (*names, WHOLE_REWARD):
         raise UserError(f"eval.accuracy_reward: the task has no reward '{chosen}'. {did_you_mean(chosen, names)}")
@@ -49,17 +49,25 @@ def why_scores_are_invalid(spec: PhaseSpec, scored: ScoredSet) -> list[str]:
     return [reason for reason in reasons if reason]
 
 
-def interval(values: Sequence[float]) -> Estimate:
-    """Return a dict with the values' `mean`, and the `low` and `high` ends of its seeded 95% bootstrap interval."""
-    data = torch.tensor(values, dtype=torch.float64)
+def interval(*sets: Sequence[float]) -> Estimate:
+    """Return a dict with the values' `mean`, and the `low` and `high` ends of its seeded 95% bootstrap interval.
+
+    Given several sets of values, this is the mean of their means, and each set is resampled on its own.
+    """
     generator = torch.Generator().manual_seed(0)
-    means = [data[torch.randint(len(data), data.shape, generator=generator)].mean() for _ in range(BOOTSTRAP_RESAMPLES)]
-    low, high = torch.stack(means).quantile(data.new_tensor([0.025, 0.975])).tolist()
-    return {"mean": float(data.mean()), "low": low, "high": high}
+    means, resampled_means = [], []
+    for values in sets:
+        data = torch.tensor(values, dtype=torch.float64)
+        resamples = (torch.randint(len(data), data.shape, generator=generator) for _ in range(BOOTSTRAP_RESAMPLES))
+        means.append(float(data.mean()))
+        resampled_means.append(torch.stack([data[indices].mean() for indices in resamples]))
+    bounds = torch.tensor([0.025, 0.975], dtype=torch.float64)
+    low, high = torch.stack(resampled_means).mean(0).quantile(bounds).tolist()
+    return {"mean": fmean(means), "low": low, "high": high}
 
 
-def estimates(spec: PhaseSpec, scored: ScoredSet, samples: int, label: str) -> dict[str, Estimate]:
-    """Return a held-out set's mean reward, named rewards, accuracy and pass@k, each with a 95% bootstrap interval.
+def scores_by_example(spec: PhaseSpec, scored: ScoredSet, samples: int, label: str) -> dict[str, list[float]]:
+    """Return each held-out example's mean reward, named rewards, accuracy and pass@k, by the name of the result.
 
     `samples` is the number of samples per example, and is the k of pass@k, which is left out if k is 1. `label` names
     the way of decoding, as in the key `greedy/accuracy`. Accuracy and pass@k are left out, with a note, if too many
@@ -76,7 +84,7 @@ def estimates(spec: PhaseSpec, scored: ScoredSet, samples: int, label: str) -> d
     by_example = {name: list(map(fmean, _by_example(values, samples))) for name, values in by_sample.items()}
     if samples > 1:
         by_example[f"pass@{samples}"] = list(map(max, _by_example(is_right, samples)))
-    return {name: interval(values) | {"examples": len(values)} for name, values in by_example.items() if values}
+    return {name: values for name, values in by_example.items() if values}
 
 
 def _has_valid_accuracy(spec: PhaseSpec, scored: ScoredSet) -> bool:
@@ -101,10 +109,7 @@ def _is_right(spec: PhaseSpec, action: JointAction) -> float | None:
 
     In an episode whose turns are scored one by one, only the last turn's score counts.
     """
-    # Where a task scores each turn, an episode's own score is their sum.
-    turns = action.samples[-1].turns
-    score = turns[-1].score if turns and turns[-1].score else action.score
-    accuracy = score.value_of(accuracy_reward(spec)) if score else None
+    accuracy = action.samples[-1].final_value_of(accuracy_reward(spec))
     return None if accuracy is None else float(accuracy >= spec.config.eval.pass_threshold)
 
 

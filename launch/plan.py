@@ -153,6 +153,7 @@ def _phase_plan(spec: PhaseSpec, run: Run) -> PhasePlan:
         minimize=minimize,
         max_unmeasured_share=spec.config.eval.max_unmeasured_share,
         requires_gate=bool(gate and gate.required),
+        callbacks=list(spec.config.callbacks_by_name),
     )
 
 

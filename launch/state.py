@@ -56,6 +56,7 @@ class PhasePlan(BaseModel):
     minimize: bool
     max_unmeasured_share: float = 0.0
     requires_gate: bool = False
+    callbacks: list[str] = []  # their names. Any of them may end the phase early.
 
 
 class Variant(BaseModel):

@@ -182,13 +182,15 @@ def _best_score(phase_folder: Path, phase: PhasePlan, lines: list[dict[str, floa
 def _has_missed_its_gate(run_folder: Path, phase: PhasePlan) -> bool:
     """Whether the phase has taken all its steps without reaching the held-out score that its `train.gate` requires."""
     progress = Progress.at_finish(run_folder / phase.name)
-    return phase.requires_gate and progress is not None and progress.step >= phase.steps and not progress.gated
+    if not phase.requires_gate or progress is None or progress.gated:
+        return False
+    return progress.is_complete(phase.steps, phase.has_gate, phase.callbacks)
 
 
 def _is_finished(run_folder: Path, phase: PhasePlan) -> bool:
-    """Whether the training phase has ended, after all its planned steps or early at its target score (`train.gate`)."""
+    """Whether the training phase has ended, after all its planned steps or early by its gate or a callback."""
     progress = Progress.at_finish(run_folder / phase.name)
-    return progress is not None and progress.is_complete(phase.steps, phase.has_gate)
+    return progress is not None and progress.is_complete(phase.steps, phase.has_gate, phase.callbacks)
 
 
 def _state_after_early_exit(attempt: VariantAttempt) -> str:

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from oneloop.records import ON_REQUEST, TERMS, Tokens
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, did_you_mean
-from oneloop.settings.plugins import describe_error
+from oneloop.runtime.errors import UserError, describe_error, did_you_mean
 
 if TYPE_CHECKING:
     from oneloop.losses.objective import Objective

@@ -6,6 +6,7 @@ The other entries of this folder are links to the top of the checkout, where the
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from oneloop.data.curriculum.curriculum import Curriculum
 from oneloop.data.rewards.set_reward import SetReward
 from oneloop.data.task import Task
 from oneloop.launch.call import run
@@ -23,6 +24,7 @@ _WITH_TORCH = {"Grpo": "oneloop.losses.grpo", "Objective": "oneloop.losses.objec
 
 __all__ = [
     "Context",
+    "Curriculum",
     "DistillOptions",
     "Example",
     "Group",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from oneloop.plan.phase_spec import PhaseSpec, logged_metric_name
+from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
 from oneloop.runtime.progress import Progress, read_metrics
@@ -20,7 +20,7 @@ def missed_bounds(spec: PhaseSpec, metrics: EvalMetrics) -> list[str]:
     missed = []
     for bounds, wrong_side in ((gate.at_least, "below"), (gate.at_most, "above")):
         for configured_name, bound in bounds.items():
-            name = logged_metric_name(spec, configured_name)
+            name = spec.logged_metric_name(configured_name)
             reason = why_invalid(metrics, name, spec.config.eval.max_unmeasured_share)
             if reason:
                 missed.append(reason)
@@ -58,7 +58,7 @@ def stop_at_a_missed_gate(specs: Sequence[PhaseSpec]) -> None:
     for spec in specs:
         gate = spec.config.train.gate
         progress = Progress.at_finish(PhaseFolder(spec.config.output_dir).path)
-        if not (gate and gate.required and progress and progress.is_complete(spec.steps, has_gate=True)):
+        if not (gate and gate.required and progress and spec.is_complete(progress)):
             continue
         reason = how_gate_was_missed(spec, progress)
         if reason:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.data.chat.tool_calls import ToolCallParser
+from oneloop.data.curriculum.chooser import Chooser
 from oneloop.data.eval_sets import eval_prefix
 from oneloop.data.references import ReferenceEncoder
 from oneloop.data.task import Task
@@ -17,6 +18,9 @@ from oneloop.losses.objective import Objective
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.vision.processor import Images
 from oneloop.records import Example
+from oneloop.runtime.callbacks import Callbacks
+from oneloop.runtime.progress import Progress
+from oneloop.runtime.state.user_state import UserState
 from oneloop.settings.schema import Config
 
 
@@ -37,6 +41,23 @@ class PhaseSpec:
     eval_sets: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # A single set has the name "".
     teacher: TeacherInputBuilder | None = None
     images: Images | None = None  # set if any example has an image
+    order_seed: int = 0  # from which the order of the training examples derives
+    chooser: Chooser | None = None  # set with `train.curriculum`. In a mix, each task has its own.
+    callbacks: Callbacks | None = None
+    user_state: UserState = field(default_factory=lambda: UserState({}))
+    # These two are for a mix, in which each task has a spec of its own. See mix_spec.py.
+    parts: Mapping[str, "PhaseSpec"] = field(default_factory=dict)
+    task_name: str | None = None
+
+    @functools.cached_property
+    def task_specs(self) -> list["PhaseSpec"]:
+        """The spec of each task of a mix, or else just this spec."""
+        return list(self.parts.values()) or [self]
+
+    @functools.cached_property
+    def epoch_size(self) -> int:
+        """The number of examples that one epoch draws."""
+        return len(self.train_examples)
 
     @functools.cached_property
     def steps(self) -> int:
@@ -45,7 +66,7 @@ class PhaseSpec:
         Early stopping by `train.gate` may end training sooner.
         """
         train = self.config.train
-        return train.steps or math.ceil((train.epochs or 1) * len(self.train_examples) / train.prompts_per_step)
+        return train.steps or math.ceil((train.epochs or 1) * self.epoch_size / train.prompts_per_step)
 
     @functools.cached_property
     def mode(self) -> Literal["plain", "turns", "episodes"]:
@@ -65,10 +86,23 @@ class PhaseSpec:
         """Whether the config sets `train.gate`, thresholds on evaluation metrics at which training stops early."""
         return self.config.train.gate is not None
 
+    def is_complete(self, progress: Progress) -> bool:
+        """Whether a phase that has come this far has nothing left to train under this config."""
+        return progress.is_complete(self.steps, self.has_gate, self.config.callbacks_by_name)
+
+    def spec_of_set(self, name: str) -> "PhaseSpec":
+        """Return the spec of the task that the named held-out set belongs to. Outside a mix, that is this spec."""
+        return self.parts.get(name.partition("/")[0], self)
+
     @property
     def has_rewards(self) -> bool:
         """Whether there is any reward function, either the task's or that of a tool environment."""
         return self.task.has_rewards or bool(self.toolbox and self.toolbox.reward_names)
+
+    @property
+    def reward_names(self) -> list[str]:
+        """The names of the task's rewards, and of those of its tool environments."""
+        return [*self.task.reward_names, *(self.toolbox.reward_names if self.toolbox else ())]
 
     @property
     def needs_engine(self) -> bool:
@@ -127,18 +161,24 @@ class PhaseSpec:
     def best_metric(self) -> tuple[str, bool]:
         """The logged name of the evaluation metric that picks the best model (`best/`), and whether lower is better."""
         options = self.config.eval
-        default_name = self.task.headline if self.has_rewards else "loss"
-        name = logged_metric_name(self, options.metric or default_name)
-        is_loss = name in [f"{eval_prefix(set_name)}/loss" for set_name in ("", *self.eval_sets)]
-        return name, options.goal == "min" or (options.goal == "auto" and is_loss)
+        name = self.logged_metric_name(options.metric or self.default_best_metric)
+        return name, options.goal == "min" or (options.goal == "auto" and self.is_loss(name))
 
+    @property
+    def default_best_metric(self) -> str:
+        """The metric that picks the best model if `eval.metric` is unset: the task's headline metric, or the loss."""
+        return self.task.headline if self.has_rewards else "loss"
 
-def logged_metric_name(spec: PhaseSpec, name: str) -> str:
-    """Expand an evaluation metric's name in a config, such as `accuracy`, to its name in the logs: `eval/accuracy`.
+    def logged_metric_name(self, name: str) -> str:
+        """Expand an evaluation metric's name in a config, such as `accuracy`, to its name in the logs: `eval/accuracy`.
 
-    With named evaluation sets, the result is `eval/SET/accuracy`. A name that gives no set means the first set.
-    """
-    name = name.removeprefix("eval/")
-    names_a_set = name.partition("/")[0] in spec.eval_sets
-    set_name = "" if names_a_set else next(iter(spec.eval_sets), "")
-    return f"{eval_prefix(set_name)}/{name}"
+        With named evaluation sets, the result is `eval/SET/accuracy`. A name that gives no set means the first set.
+        """
+        name = name.removeprefix("eval/")
+        names_a_set = name.partition("/")[0] in self.eval_sets
+        set_name = "" if names_a_set else next(iter(self.eval_sets), "")
+        return f"{eval_prefix(set_name)}/{name}"
+
+    def is_loss(self, logged_name: str) -> bool:
+        """Whether the logged metric is the objective's loss on a held-out set."""
+        return logged_name in [f"{eval_prefix(set_name)}/loss" for set_name in ("", *self.eval_sets)]

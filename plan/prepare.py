@@ -1,30 +1,32 @@
 """Build each phase's `PhaseSpec`, and so find every mistake in config and data before any weights load."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from oneloop.data.chat.chat_format import ChatFormat
-from oneloop.data.chat.control_tokens import TextTooLong
-from oneloop.data.chat.tool_calls import ToolCallParser
-from oneloop.data.task import Task
+from oneloop.data.curriculum.chooser import Chooser
+from oneloop.data.mix.config import MixConfig
+from oneloop.data.mix.task import MixedExamples
 from oneloop.data.teacher_inputs import TeacherInputBuilder
-from oneloop.data.toolbox import Toolbox
 from oneloop.engines.engine import engine_kind
-from oneloop.losses.objective import TaskFacts
+from oneloop.losses.objective import Objective, TaskFacts, is_overridden
 from oneloop.losses.options import TeacherConfig
-from oneloop.models.hf.model_spec import ModelSpec, has_vision_tower
+from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.loading import shard_group_size
-from oneloop.plan import config_checks, image_checks
-from oneloop.plan.overlap import warn_of_shared_prompts
+from oneloop.plan.checks import config_checks, image_checks
+from oneloop.plan.checks.overlap import warn_of_shared_prompts
+from oneloop.plan.checks.screening import check_for_teacher
+from oneloop.plan.checks.unused_keys import warn_of_unused_keys
+from oneloop.plan.mix_spec import combine, with_largest_limits
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.resume.start import start_model
-from oneloop.plan.screening import check_for_teacher, usable_eval_sets, usable_examples
-from oneloop.plan.unused_keys import warn_of_unused_keys
-from oneloop.records import Prompt
+from oneloop.plan.task_specs import build_tasks, prepare_tasks
+from oneloop.plan.user_objects import build_callbacks, find_user_state
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, prefix_errors_with
+from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.wandb_run import check_wandb
+from oneloop.runtime.task_names import naming_task
 from oneloop.settings import plugins
 from oneloop.settings.load import Run
 from oneloop.settings.schema import Config
@@ -54,9 +56,11 @@ def prepare_run(run: Run, dry_run: bool = False) -> list[PhaseSpec]:
             raise UserError(f"in phase {config.phase}: {error}" if run.has_phases else str(error)) from None
 
     config_checks.check_phases_can_share_vllm(specs)
-    for spec in specs:
-        _note_untrained_weighted_turns(spec)
-    _note_unread_columns(specs)
+    task_specs = [task_spec for spec in specs for task_spec in spec.task_specs]
+    for spec in task_specs:
+        with naming_task(spec.task_name):
+            _note_untrained_weighted_turns(spec)
+    _note_unread_columns(task_specs)
     image_checks.check_image_settings_agree(specs)
     if ranks.is_rank0():
         warn_of_shared_prompts(specs)
@@ -71,47 +75,28 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     says whether the phase trains an adapter. With `training=False`, only evaluation is prepared. All ranks must call
     this.
     """
-    task = _build_task(config, model)
-    objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(config)
+    tasks = build_tasks(config, model)
+    task_configs = [task.config for task in tasks]
+    # A loss that divides by `max_new_tokens` gets one constant for all tasks of a mix.
+    objective_config = with_largest_limits(config, task_configs) if isinstance(config.task, MixConfig) else config
+    objective = plugins.load("objective.name", config.objective.name, plugins.OBJECTIVES)(objective_config)
     if config.log.wandb:
         check_wandb()
-    toolbox = Toolbox(config.task) if config.task.plays_with_tools else None
-    environment_rewards = toolbox.reward_names if toolbox else []
-    has_rewards = task.has_rewards or bool(environment_rewards)
-    config_checks.check_episodes(config, task, objective, toolbox, training)
-    if training:
-        config_checks.check_rollout_suits_objective(config, objective, has_rewards)
-    config_checks.check_rollout_suits_task(config, task)
     if training:
         config_checks.check_sharing(config, lora or bool(model.lora))
     else:
         config_checks.check_agent_count(config, model.agents)
 
-    evaluates = bool(config.eval.every) or not training
-    may_sample = not objective.trains_only_on_references or (has_rewards and evaluates)
-    chat = ChatFormat(model.tokenizer, config.task, model.stop_ids, toolbox.tools if toolbox else None)
-    max_model_len, prompt_limit = length_limits(config, model, may_sample)
-    spec = PhaseSpec(config, model, task, objective, chat, max_model_len, prompt_limit, toolbox)
-    if config.task.chat_template and not chat.uses_chat_template:
-        ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
-
-    # The task may call this at any later time. It then gets the newest spec, whose chat format knows the images.
-    task.prepare(config, lambda prompt: _fits_prompt_limit(prompt, spec))
-    # A resume compares the images of all data files, also if nothing is evaluated.
-    held_out = task.examples("eval") if evaluates or task.loads_images_from_files else ()
-    train_examples = task.examples("train") if training else ()
-    spec, train_examples, held_out = image_checks.prepare_images(spec, train_examples, held_out)
-    if toolbox and toolbox.has_tools and may_sample and not model.lacks_tokenizer:
-        with prefix_errors_with("task.tools" if toolbox.functions else "task.environment"):
-            spec = replace(spec, call_parser=ToolCallParser(spec.chat))
-    if evaluates:
-        spec = replace(spec, eval_sets=usable_eval_sets(held_out, spec))
+    specs = prepare_tasks(tasks, model, objective, training)
     if training:
-        spec = replace(spec, train_examples=usable_examples(train_examples, "training", spec))
-        config_checks.check_has_examples(spec)
-        objective.prepare(TaskFacts(spec.train_examples, has_rewards, [*task.reward_names, *environment_rewards]))
-        spec = replace(spec, teacher=_build_teacher_inputs(spec, lora))
+        _prepare_objective(objective, specs)
+        specs = [_with_teacher_and_curriculum(spec, lora) for spec in specs]
+    spec = combine(config, specs) if isinstance(config.task, MixConfig) else specs[0]
+    if training:
+        config_checks.check_gate_has_examples(spec)
         config_checks.check_update(spec)
+        spec = replace(spec, callbacks=build_callbacks(config))
+        spec = replace(spec, user_state=find_user_state(spec))
 
     warn_of_unused_keys(spec, training)
     if spec.needs_engine:
@@ -120,12 +105,41 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     return spec
 
 
-def _build_task(config: Config, model: ModelSpec) -> Task:
-    """Import and construct the task that the config names, in its variant with images if the model can see them."""
-    task_class = plugins.load("task.name", config.task.name, plugins.TASKS)
-    if has_vision_tower(model):
-        task_class = task_class.for_vision_model()
-    return task_class(config.task, config.seed)
+def _prepare_objective(objective: Objective, specs: Sequence[PhaseSpec]) -> None:
+    """Call the objective's `prepare` once, with the facts about all tasks together.
+
+    In a mix, a built-in `prepare` first checks each task alone, so that none lacks what the objective needs.
+    """
+    trained = [spec for spec in specs if spec.train_examples]
+    facts = [TaskFacts(spec.train_examples, spec.has_rewards, spec.reward_names) for spec in trained]
+    if trained[0].task_name is None:
+        objective.prepare(facts[0])
+        return
+
+    context_kinds = {}
+    for spec, of_task in zip(trained, facts, strict=True) if not is_overridden(objective, "prepare") else ():
+        trial = copy.copy(objective)
+        with naming_task(spec.task_name):
+            trial.prepare(of_task)
+        context_kinds[spec.task_name] = trial.context_kind
+    if len(set(context_kinds.values())) > 1:
+        kinds = ", ".join(f"`{kind}` for {name}" for name, kind in context_kinds.items())
+        raise UserError(f"objective.context: the default would be {kinds}. Set it to one that all tasks supply.")
+    examples = MixedExamples({str(spec.task_name): spec.train_examples for spec in trained})
+    reward_names = list(dict.fromkeys(name for spec in trained for name in spec.reward_names))
+    objective.prepare(TaskFacts(examples, all(spec.has_rewards for spec in trained), reward_names))
+
+
+def _with_teacher_and_curriculum(spec: PhaseSpec, lora: bool) -> PhaseSpec:
+    """Return a task's spec with what builds its teacher's inputs, and with its curriculum, where it has those."""
+    curriculum = spec.config.train.curriculum
+    with naming_task(spec.task_name):
+        spec = replace(spec, teacher=_build_teacher_inputs(spec, lora))
+        if curriculum and spec.train_examples:
+            config_checks.check_curriculum(spec)
+            seed = ranks.derive_seed(spec.order_seed, "curriculum")
+            spec = replace(spec, chooser=Chooser(curriculum, spec.train_examples, seed, spec.reward_names))
+    return spec
 
 
 def _build_teacher_inputs(spec: PhaseSpec, lora: bool) -> TeacherInputBuilder | None:
@@ -162,16 +176,6 @@ def _teacher_kind(teacher: TeacherConfig, context_kind: str, lora: bool) -> str:
     if teacher.path:
         return "model"
     return "frozen_base" if lora and context_kind == "goals" else "ema"
-
-
-def _fits_prompt_limit(prompt: Prompt, spec: PhaseSpec) -> bool:
-    """Whether the tokenized prompt has at most `spec.prompt_limit` tokens. It is true if there is no tokenizer."""
-    if spec.model.lacks_tokenizer:
-        return True
-    try:
-        return len(spec.chat.encode_prompt(prompt)) <= spec.prompt_limit
-    except TextTooLong:
-        return False
 
 
 def _note_untrained_weighted_turns(spec: PhaseSpec) -> None:
@@ -229,29 +233,3 @@ def check_ranks(config: Config, planned: int | None = None, planned_by: str = ""
         if isinstance(size, int) and count % size:
             total = f"{planned_by}, which is {count}" if planned else f"the {count} ranks"
             raise UserError(f"{key}: {size} does not divide {total}.")
-
-
-def length_limits(config: Config, model: ModelSpec, generates: bool) -> tuple[int, int]:
-    """Return the context length and the longest allowed prompt, both in tokens.
-
-    The context is clamped to the model's own, with a warning if `rollout.max_model_len` asked for more. With
-    `generates`, the prompt must leave room for `max_new_tokens`. Raises `UserError` if no prompt fits.
-    """
-    rollout = config.rollout
-    turns = rollout.turns if rollout.has_episodes and generates else 1
-    context = rollout.max_model_len or turns * (rollout.max_prompt_tokens + rollout.max_new_tokens)
-    if model.max_length and context > model.max_length:
-        if rollout.max_model_len:
-            ranks.print0_once(
-                f"warning: rollout.max_model_len={context} is clamped to the model's {model.max_length}. "
-                + model.max_length_explanation
-            )
-        context = model.max_length
-    room_for_prompt = context - (rollout.max_new_tokens if generates else 1)
-    if room_for_prompt < 1:
-        message = (
-            f"rollout.max_new_tokens: {rollout.max_new_tokens} leaves no room for a prompt in a context of {context} "
-            "(rollout.max_model_len, or the model's own limit)."
-        )
-        raise UserError(f"{message} {model.max_length_explanation}" if context == model.max_length else message)
-    return context, min(rollout.max_prompt_tokens, room_for_prompt)

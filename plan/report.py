@@ -19,6 +19,7 @@ from oneloop.plan.memory.advice import advise
 from oneloop.plan.memory.choosing import Planner, describe_choices
 from oneloop.plan.memory.hardware import GIB, Hardware
 from oneloop.plan.memory.memory_plan import MemoryPlan
+from oneloop.plan.mix_spec import MixSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run
 from oneloop.plan.preview import preview
@@ -26,6 +27,7 @@ from oneloop.plan.resume.ownership import check_folders
 from oneloop.plan.resume.phases_left import unfinished_phases
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.task_names import naming_task, with_task_name
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run
 
@@ -51,8 +53,13 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         parts.append(f"{len(network.images.files)} images (tower {tower_state})")
     if config.rollout.agents > 1:
         parts.append(f"{config.rollout.agents} agents ({config.rollout.sharing or 'own weights'})")
-    if config.rollout.has_episodes and spec.needs_engine:
+    if isinstance(spec, MixSpec):
+        parts.append(f"tasks {', '.join(_describe_task_of_mix(spec, name) for name in spec.parts)}")
+    elif config.rollout.has_episodes and spec.needs_engine:
         parts.append(f"episodes ({_describe_episodes(spec)})")
+    if config.train.curriculum and spec.train_examples:
+        lowest, highest = config.train.curriculum.pass_rate
+        parts.append(f"curriculum {config.train.curriculum.name or f'by pass rate ({lowest:g} to {highest:g})'}")
     if spec.teacher:
         parts.append(f"teacher {_describe_teacher(spec, teacher)}")
     if config.train.optimizer != "adamw" and spec.train_examples:
@@ -99,6 +106,17 @@ def _describe_ranks(spec: PhaseSpec, network: Network) -> str:
     if group_size < world_size:
         description += f", sharded in groups of {group_size}"
     return description
+
+
+def _describe_task_of_mix(spec: MixSpec, name: str) -> str:
+    """Return a phrase with the name of a task, its share of the training prompts, and the limits of its episodes."""
+    part = spec.parts[name]
+    details = []
+    if spec.train_examples:
+        details.append(f"{float(spec.schedule.shares.get(name, 0)):.0%}")
+    if part.mode == "episodes" and part.needs_engine:
+        details.append(f"episodes: {_describe_episodes(part)}")
+    return f"{name} ({'; '.join(details)})" if details else name
 
 
 def _describe_episodes(spec: PhaseSpec) -> str:
@@ -212,15 +230,37 @@ def _describe_phase(spec: PhaseSpec, plan: MemoryPlan, is_finished: bool) -> Ite
     They give its numbers of steps and examples, its memory table and settings, and whether it fits. A preview follows,
     which shows one example and runs the reward functions on reference answers.
     """
-    held_out = " + ".join(f"{len(examples)} {name}".strip() for name, examples in spec.eval_sets.items()) or "0"
-    counts = f"{len(spec.train_examples)} training and {held_out} held-out examples"
     state = " (finished)" if is_finished else ""
-    yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {counts}{state}"
+    yield f"\n{spec.config.phase or 'run'}: {spec.steps} steps, {_count_examples(spec)}{state}"
     yield from memory_table(plan)
     yield describe_choices(spec, plan.choices, plan.vllm, plan.hardware.precision(spec.config.train.precision))
     yield " ".join(["It does not fit.", *plan.problems()]) if plan.problems() else "It should fit."
-    yield ""
-    yield from ranks.on_rank0(functools.partial(list, preview(spec)))
+    for task_spec in spec.task_specs:
+        yield ""
+        if isinstance(spec, MixSpec):
+            yield _introduce_task_of_mix(spec, str(task_spec.task_name))
+        if task_spec.train_examples:
+            with naming_task(task_spec.task_name):
+                lines: list[str] = ranks.on_rank0(functools.partial(list, preview(task_spec)))
+                lines = [with_task_name(line) if line.startswith("warning: ") else line for line in lines]
+            yield from lines
+
+
+def _count_examples(spec: PhaseSpec) -> str:
+    """Return a phrase with the numbers of training examples and of held-out examples in each set."""
+    held_out = " + ".join(f"{len(examples)} {name}".strip() for name, examples in spec.eval_sets.items()) or "0"
+    return f"{len(spec.train_examples)} training and {held_out} held-out examples"
+
+
+def _introduce_task_of_mix(spec: MixSpec, name: str) -> str:
+    """Return a line with a task's numbers of examples, its share of the prompts, its epochs and its length limits."""
+    part = spec.parts[name]
+    line = f"The task {name}: {_count_examples(part)}."
+    if part.train_examples:
+        share = float(spec.schedule.shares[name])
+        epochs = share * spec.steps * spec.config.train.prompts_per_step / len(part.train_examples)
+        line += f" It gets {share:.1%} of the prompts, which makes {epochs:.3g} epochs of it."
+    return f"{line} Prompts have up to {part.prompt_limit} tokens, and replies {part.config.rollout.max_new_tokens}."
 
 
 def memory_table(plan: MemoryPlan) -> list[str]:

@@ -31,6 +31,7 @@ class Example:
     tools: Tools = field(default=None, kw_only=True)
     reply: Message | None = field(default=None, kw_only=True)  # the answer's other keys: reasoning, `tool_calls`
     images: Sequence[Any] | None = field(default=None, kw_only=True)  # for each `<image>` in the prompt, or before it
+    mix_part: str | None = field(default=None, kw_only=True)  # In a mix, the loop sets this to the name of its task.
 
     @property
     def reference(self) -> Message | None:
@@ -244,6 +245,14 @@ class Sample:
         """
         each_token = range(1, self.length + 1)
         return self.alignment or Alignment(self.stored.completion_ids, each_token, each_token)
+
+    def final_value_of(self, name: str) -> float | None:
+        """Return the named reward that says how the sample ended up, or None if it was not measured.
+
+        Where a task scores each turn of an episode, that is the last turn's, since the episode's own is their sum.
+        """
+        score = self.turns[-1].score if self.turns and self.turns[-1].score else self.score
+        return score.value_of(name) if score else None
 
     def with_completion(
         self, ids: Sequence[int], logprobs: Sequence[float] | None = None, truncated: bool = False

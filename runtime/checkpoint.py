@@ -8,6 +8,7 @@ Format 1 names tensors `weights/NAME`, `adam/{exp_avg,exp_avg_sq,step}/NAME`, `r
 With full weights, `weights/` also has any frozen vision tower, so that the checkpoint can be a `model.path`.
 Any other optimizer than the default has `optimizer/N/…` in place of `adam/…`: see update/optimizer.py.
 The tensors of a second or later agent have `agent_N/` in front.
+If any of a user's objects has a `state_dict`, there is also a folder `state/`: see state/user_state.py.
 """
 
 import json
@@ -22,6 +23,7 @@ from torch import Tensor
 
 from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError, summarize_error
+from oneloop.runtime.state.user_state import Snapshot, write_snapshot
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -75,16 +77,19 @@ def save(
     progress: dict[str, Any],
     describe: Callable[[Path], None],
     group: ranks.ProcessGroup = None,
+    user_state: Snapshot | None = None,
 ) -> None:
     """Write a distributed checkpoint of `tensors` to `folder`, atomically. All ranks must call this.
 
     A manifest beside the tensors holds `progress` (the training loop's counters) and each file's checksum. Rank 0 calls
     `describe` with the draft folder, to add the files that make the checkpoint loadable as a model. An existing
-    `folder` is replaced, and any files that a user added to it move to a new folder beside it.
+    `folder` is replaced, and any files that a user added to it move to a new folder beside it. `user_state` is this
+    rank's state of the user's objects.
     """
 
     def write(draft: Path) -> None:
         dcp.save(dict(tensors), checkpoint_id=draft, process_group=group)
+        write_snapshot(draft, user_state or {}, group)
         ranks.on_rank0(lambda: describe(draft), group)
         names = ranks.on_rank0(lambda: _list_files(draft), group)
         manifest = {

@@ -1,7 +1,9 @@
 """`UserError`, which is shown without a traceback, and helpers that build the text of errors and notes."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import inspect
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -64,3 +66,28 @@ def summarize_error(error: BaseException) -> str:
     if not lines:
         return type(error).__name__
     return f"{type(error).__name__}: {lines[0][:300]}"
+
+
+def describe_error(error: BaseException, file: str) -> str:
+    """Return a one-line summary of an exception, and a second line that says where in `file` it was raised.
+
+    That place is the traceback's innermost frame in `file`, with its source. Without such a frame there is no second
+    line.
+    """
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    if not frames:
+        return summarize_error(error)
+    return f"{summarize_error(error)}\n  at {file}:{frames[-1].lineno}: {frames[-1].line}"
+
+
+@contextmanager
+def reporting_errors_of(function: Callable[..., object], label: str) -> Iterator[None]:
+    """Within this context, re-raise an exception as a `UserError` that begins with `label`.
+
+    `function` is the user's function or method that the block calls. The message quotes the failing line of its file.
+    """
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        file = getattr(inspect.getmodule(function), "__file__", None) or ""
+        raise UserError(f"{label} raised {describe_error(error, file)}") from None

@@ -5,6 +5,7 @@ This module imports no torch, so that a sweep's `status` can use it.
 
 import contextlib
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +23,7 @@ class Progress:
     best: float | None = None  # the best held-out score so far
     best_step: int | None = None
     gated: bool = False  # whether the phase has met `train.gate`, the held-out score at which it stops early
+    stopped_by: str | None = None  # the name of the callback that has ended the phase, if one has
 
     @classmethod
     def at_finish(cls, folder: Path) -> Self | None:
@@ -60,12 +62,13 @@ class Progress:
         except (ValueError, KeyError, TypeError):
             return None
 
-    def is_complete(self, steps: int, has_gate: bool) -> bool:
-        """Whether the training phase has taken `steps` steps, or has stopped early at a target held-out score.
+    def is_complete(self, steps: int, has_gate: bool, callbacks: Collection[str]) -> bool:
+        """Whether the phase has taken `steps` steps, or was ended early by its gate or by a callback.
 
-        An early stop counts only if `has_gate`, which says that the config still sets such a target (`train.gate`).
+        An early end counts only while the config still has its cause. `has_gate` says that it sets `train.gate`, and
+        `callbacks` are the names of its callbacks.
         """
-        return self.step >= steps or (self.gated and has_gate)
+        return self.step >= steps or (self.gated and has_gate) or self.stopped_by in callbacks
 
 
 def read_best_score(folder: Path) -> tuple[float, int] | None:

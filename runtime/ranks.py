@@ -3,7 +3,6 @@
 Two small helpers that nearly every step needs are here too: `derive_seed` and `upload`.
 """
 
-import functools
 import hashlib
 import os
 import sys
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from oneloop.runtime import network_interface
+from oneloop.runtime import network_interface, task_names
 from oneloop.runtime.device import use_gpu_in_all_threads
 from oneloop.runtime.errors import UserError
 
@@ -29,6 +28,7 @@ ProcessGroup = dist.ProcessGroup | None
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 TOKENS_PER_PIECE = 2**17
 MAX_PIECES = 16
+PRINTED_ONCE: set[tuple[object, str | None]] = set()
 
 
 def start() -> dist.Store:
@@ -82,13 +82,18 @@ def is_rank0() -> bool:
 
 
 def print0(line: object) -> None:
-    """Print a line on rank 0 only, above any progress bar."""
+    """Print a line on rank 0 only, above any progress bar. A line about one task of a mix gets that task's name."""
     if is_rank0():
-        tqdm.write(str(line), file=sys.stdout)
+        tqdm.write(task_names.with_task_name(str(line)), file=sys.stdout)
         sys.stdout.flush()
 
 
-print0_once = functools.cache(print0)  # This skips a line that is equal to one which it has printed before.
+def print0_once(line: object) -> None:
+    """Print a line as `print0` does, unless an equal line has been printed before, about the same task of a mix."""
+    key = (line, task_names.CURRENT_TASK.get())
+    if key not in PRINTED_ONCE:
+        PRINTED_ONCE.add(key)
+        print0(line)
 
 
 def all_gather(value: T, group: ProcessGroup = None) -> list[T]:

@@ -120,6 +120,8 @@ def _look_up(config: BaseModel, path: KeyPath) -> _TypedValue:
     for key in path:
         if isinstance(value, list):
             value = {str(number): item for number, item in enumerate(value)}
+        if isinstance(value, BaseModel) and key not in type(value).model_fields:
+            value = getattr(value, "task", None)  # An entry of a mix is written with the keys of its `task`.
         if isinstance(value, BaseModel) and key in type(value).model_fields:
             annotation = type(value).model_fields[key].annotation
             value = getattr(value, key)

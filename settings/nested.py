@@ -18,22 +18,49 @@ def flatten(settings: Settings, prefix: str = "") -> Settings:
     return flat
 
 
+def by_dotted_key(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return nested settings as one dict with dotted keys. A list of dicts is flattened too, as `key.0.file`."""
+    flat: dict[str, Any] = {}
+    for key, value in flatten(settings).items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            numbered = {str(number): item for number, item in enumerate(value)}
+            flat |= by_dotted_key({key: numbered})
+        else:
+            flat[key] = value
+    return flat
+
+
 def merge(earlier: Settings, later: Settings) -> Settings:
     """Merge two sets of nested settings key by key, so that `later` wins.
 
-    If `later` names another task or objective, the earlier keys of that section are dropped. If it sets `train.steps`
-    or `train.epochs`, the earlier values of both are dropped.
+    If `later` names another task or objective, also within a mix, the earlier keys of that section are dropped. If it
+    sets `train.steps` or `train.epochs`, the earlier values of both are dropped.
     """
     earlier = dict(earlier)
     for section in PLUGIN_SECTIONS:
         if _names_another_plugin(section, earlier.get(section), later.get(section)):
             del earlier[section]
+    old_tasks = _tasks_of_mix(earlier)
+    if old_tasks and section_name("task", earlier["task"]) == "mix":
+        new_tasks = _tasks_of_mix(later)
+        kept: Settings = {
+            name: {} if _names_another_plugin("task", settings, new_tasks.get(name)) else settings
+            for name, settings in old_tasks.items()
+        }
+        earlier["task"] = earlier["task"] | {"tasks": kept}
     old_train = earlier.get("train")
     new_train = later.get("train")
     if isinstance(old_train, dict) and isinstance(new_train, dict):
         if new_train.get("steps") or new_train.get("epochs"):
             earlier["train"] = {key: value for key, value in old_train.items() if key not in ("steps", "epochs")}
     return overlay(earlier, later)
+
+
+def _tasks_of_mix(settings: Settings) -> Settings:
+    """Return the mapping at the key `task.tasks`, or {} if there is none."""
+    task = settings.get("task")
+    tasks = task.get("tasks") if isinstance(task, dict) else None
+    return tasks if isinstance(tasks, dict) else {}
 
 
 def _names_another_plugin(section: str, old: Any, new: Any) -> bool:

@@ -7,16 +7,15 @@ import importlib.util
 import pkgutil
 import re
 import sys
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from oneloop.runtime.errors import UserError, did_you_mean, summarize_error
+from oneloop.runtime.errors import UserError, describe_error, did_you_mean
 from oneloop.settings.paths import ROOT
 
-TASKS = {"prompts": "oneloop.data.prompts:PromptsTask"}
+TASKS = {"prompts": "oneloop.data.prompts:PromptsTask", "mix": "oneloop.data.mix.task:MixTask"}
 TOOLS: dict[str, str] = {}
 with contextlib.suppress(ImportError, AttributeError):  # The user may have deleted or emptied tasks/.
     TASKS |= pkgutil.resolve_name("oneloop.tasks:BUILT_IN")
@@ -47,18 +46,6 @@ def load(key: str, reference: str, built_in: Mapping[str, str]) -> Any:
     looks_like_a_model = key.startswith("task.rewards.") and "/" in reference and not is_a_python_file
     other_form = "a reward model as {model: NAME}" if looks_like_a_model else "file.py:name"
     raise UserError(f"{key}: unknown name '{reference}'. {did_you_mean(reference, built_in)} Or give {other_form}.")
-
-
-def describe_error(error: BaseException, file: str) -> str:
-    """Return a one-line summary of an exception, and a second line that says where in `file` it was raised.
-
-    That place is the traceback's innermost frame in `file`, with its source. Without such a frame there is no second
-    line.
-    """
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    if not frames:
-        return summarize_error(error)
-    return f"{summarize_error(error)}\n  at {file}:{frames[-1].lineno}: {frames[-1].line}"
 
 
 def file_of(reference: str) -> str:
@@ -117,9 +104,12 @@ def _get_member(key: str, module: ModuleType, source: str, name: str) -> Any:
 def _import_file(path: Path) -> ModuleType:
     """Import a user's Python file under a unique module name, and return the module. Each file is imported only once.
 
-    The file's folder is added to `sys.path`, so that it can import the files beside it.
+    The file's folder is added to `sys.path`, so that it can import the files beside it. The name is the same in each
+    start of a run, even if the file has moved, so that a checkpoint can hold instances of the file's classes.
     """
-    name = f"oneloop_user_{len(sys.modules)}_{path.stem}"
+    name = "oneloop_user_" + re.sub(r"\W", "_", path.stem)
+    while name in sys.modules and sys.modules[name].__file__ != str(path):
+        name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)

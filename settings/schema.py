@@ -99,6 +99,17 @@ class TaskConfig(Section):
         """Whether the model can call tools, from `tools` or from an `environment`."""
         return bool(self.tools or self.environment)
 
+    def apply_rollout_defaults(self, rollout: "RolloutConfig") -> None:
+        """If the task has tools, default `rollout.turns` to 8, and change `rollout.handoff` from `random` to `none`.
+
+        With `none`, each sample goes through all turns as an independent episode.
+        """
+        if self.plays_with_tools:
+            if "turns" not in rollout.model_fields_set:
+                rollout.turns = TOOL_TURNS
+            if rollout.handoff == "random":
+                rollout.handoff = "none"
+
 
 class ObjectiveConfig(Section):
     """The key of the `objective` section that every objective has. An objective's own `Config` subclasses this."""
@@ -241,6 +252,44 @@ class GateConfig(Section):
         return self
 
 
+class CurriculumConfig(Shorthand):
+    """The `train.curriculum` section: which prompts a step draws, going by the rewards that they got before."""
+
+    name: CodeReference | None = None
+    """Your own subclass of `oneloop.Curriculum`, as `file.py:Class`. A bare string sets just this key. If unset, the
+    built-in curriculum chooses by pass rate."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Further keyword arguments for your own class."""
+    pass_rate: list[Share] = Field(default=[0.1, 0.9], min_length=2, max_length=2)
+    """The lowest and the highest pass rate of a prompt that is worth training on. Other prompts are set aside."""
+    reward: Text | None = None
+    """The reward that says whether a sample passes. The name `reward` means the sum of all rewards. If unset, it is
+    `accuracy` if the task has such a reward, and otherwise the sum."""
+    pass_threshold: float = 1.0
+    """A sample passes if that reward reaches this value."""
+    memory: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """The weight of a prompt's earlier pass rate in its new one. With 0, only its latest group of samples counts."""
+    unseen_share: Share = 0.25
+    """The share of draws that try a prompt for the first time, while there are any. Unseen prompts also fill in if too
+    few are in range."""
+    revisit_share: Share = 0.1
+    """The share of draws that come back to the prompts that were set aside, longest waiting first."""
+
+    @model_validator(mode="after")
+    def _check_keys_go_together(self) -> Self:
+        """Raise a ValueError for an empty range, for shares over 1, or for keys that the chosen class would ignore."""
+        if self.pass_rate[0] > self.pass_rate[1]:
+            raise ValueError("pass_rate is [lowest, highest]")
+        if self.unseen_share + self.revisit_share > 1:
+            raise ValueError("unseen_share and revisit_share cannot add up to more than 1")
+        if self.args and not self.name:
+            raise ValueError("`args` are for your own class, which `name` gives")
+        built_in_keys = self.model_dump(exclude_defaults=True, exclude={"name", "args"})
+        if self.name and built_in_keys:
+            raise ValueError(f"`{min(built_in_keys)}` is for the built-in curriculum. Your own class gets `args`")
+        return self
+
+
 class TrainConfig(Section):
     """The `train` section: the length of training, the optimizer, and how the update uses memory."""
 
@@ -251,6 +300,9 @@ class TrainConfig(Section):
     one epoch."""
     gate: GateConfig | None = None
     """End the phase early, at the first evaluation that meets all of these bounds."""
+    curriculum: CurriculumConfig | None = None
+    """Choose each step's prompts by how they have fared, as with `{pass_rate: [0.1, 0.9]}`. If unset, the prompts come
+    in shuffled epochs."""
     prompts_per_step: Annotated[int, Field(gt=0, le=MAX_SAMPLES)] = 4
     """The number of examples in a step's batch, over all ranks."""
     minibatches: PositiveInt = 1
@@ -380,6 +432,15 @@ class LogConfig(Section):
     go."""
 
 
+class CallbackConfig(Shorthand):
+    """One entry of `callbacks`."""
+
+    name: CodeReference
+    """The callback's class, as `file.py:Class`. A bare string in `callbacks` sets just this key."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the class."""
+
+
 class Config(Section):
     """The complete, validated config of one training phase, or of a whole run that has no phases."""
 
@@ -397,6 +458,8 @@ class Config(Section):
     train: TrainConfig = Field(default_factory=TrainConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    callbacks: list[CallbackConfig] = Field(default_factory=list)
+    """Your classes whose methods are called as training begins and ends, and after each step and evaluation."""
     log: LogConfig = Field(default_factory=LogConfig)
 
     # This holds the unexpanded text of each value that was written with a `${env:NAME}`, by key path.
@@ -416,17 +479,20 @@ class Config(Section):
         return [path for path, written in written_values.items() if written != values[path]]
 
     @model_validator(mode="after")
-    def _tools_imply_episodes(self) -> Self:
-        """If the task has tools, default `rollout.turns` to 8, and change `rollout.handoff` from `random` to `none`.
-
-        With `none`, each sample goes through all turns as an independent episode.
-        """
-        if self.task.plays_with_tools:
-            if "turns" not in self.rollout.model_fields_set:
-                self.rollout.turns = TOOL_TURNS
-            if self.rollout.handoff == "random":
-                self.rollout.handoff = "none"
+    def _apply_the_tasks_rollout_defaults(self) -> Self:
+        """Change the `rollout` section in place to suit the task, as for one that has tools."""
+        self.task.apply_rollout_defaults(self.rollout)
         return self
+
+    @property
+    def callbacks_by_name(self) -> dict[str, CallbackConfig]:
+        """The callbacks by the names of their classes. A second callback of a class is called `Class_2`, and so on."""
+        by_name: dict[str, CallbackConfig] = {}
+        class_names = [callback.name.replace(":", ".").rpartition(".")[2] for callback in self.callbacks]
+        for index, (name, callback) in enumerate(zip(class_names, self.callbacks, strict=True)):
+            number = 1 + class_names[:index].count(name)
+            by_name[name if number == 1 else f"{name}_{number}"] = callback
+        return by_name
 
     @property
     def eval_temperature(self) -> float:

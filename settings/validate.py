@@ -70,11 +70,18 @@ def build_config(settings: dict[str, Any]) -> Config:
     references = environment.references_in(settings)
     settings = {"model": {}, "task": {}, "objective": {}} | environment.expand(settings)
     for section in PLUGIN_SECTIONS:
-        settings[section] = validate(section_schema(section, settings[section]), settings[section], section)
-    _check_inherited_keys(settings["task"])
+        settings[section] = validate_section(section, settings[section])
     config = validate(Config, settings)
     config._references = references
     config.as_written()  # As a side effect, this registers any secret among the defaults of a user's own Config.
+    return config
+
+
+def validate_section(section: str, settings: Any) -> Any:
+    """Validate the settings of the `task` or `objective` section against the `Config` of the class that they name."""
+    config = validate(section_schema(section, settings), settings, section)
+    if isinstance(config, TaskConfig):
+        _check_inherited_keys(config)
     return config
 
 
@@ -87,6 +94,10 @@ def validate(schema: type[M], settings: Any, prefix: str = "", root: type[BaseMo
     try:
         return schema.model_validate(settings)
     except ValidationError as error:
+        for problem in error.errors():
+            cause = problem.get("ctx", {}).get("error")
+            if isinstance(cause, UserError) and str(cause).startswith("task.tasks."):
+                raise cause from None  # A task of a mix has been validated on its own, and the message has its key.
         respelled = _with_one_value_respelled(schema, settings, error)
         if respelled is not None:
             return validate(schema, respelled, prefix, root)

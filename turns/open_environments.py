@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from oneloop.data.toolbox import CLOSE_SECONDS, EnvironmentFactory, close_method
 from oneloop.records import ExampleState
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import Note
+from oneloop.runtime.errors import Note, describe_error
 from oneloop.runtime.faults import failure
 from oneloop.runtime.faults.async_calls import call_and_await
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
@@ -80,6 +80,6 @@ def _note_failed_close(factory: EnvironmentFactory, error: BaseException) -> Non
     if isinstance(error, TimeLimitExceeded):
         cause = f"did not finish within {CLOSE_SECONDS:g} s"
     else:
-        cause = f"raised {plugins.describe_error(error, plugins.file_of(factory.reference))}"
+        cause = f"raised {describe_error(error, plugins.file_of(factory.reference))}"
     text = f"{factory.key}: {factory.name}.close has failed, so what it holds may stay open."
     ranks.print0_once(Note(text, f"it {cause}"))

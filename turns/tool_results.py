@@ -12,11 +12,10 @@ from oneloop.data.chat.tool_calls import ToolCall
 from oneloop.data.tool_values import tool_result_text
 from oneloop.data.toolbox import ToolFunctions, replace_lone_surrogates
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, did_you_mean, safe_str
+from oneloop.runtime.errors import UserError, describe_error, did_you_mean, safe_str
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
 from oneloop.runtime.faults.workers import Job
 from oneloop.runtime.redaction import redact
-from oneloop.settings import plugins
 from oneloop.settings.schema import RolloutConfig
 
 ERROR_KINDS = ("raised", "timeout", "unknown_tool", "bad_arguments", "unreadable")
@@ -92,7 +91,7 @@ def run_tool_call(
         _warn_of_failure(call.name, timeout_message, options, timed_out=True)
         return ToolResult(timeout_message, "timeout")
     source_file = getattr(getattr(function, "__code__", None), "co_filename", "")
-    cause = plugins.describe_error(outcome.error, source_file)
+    cause = describe_error(outcome.error, source_file)
     _warn_of_failure(call.name, f"{call.name} raised {cause}", options, timed_out=False)
     return ToolResult(redact(safe_str(outcome.error)) or type(outcome.error).__name__, "raised")
 

@@ -22,11 +22,11 @@ from oneloop.data.chat.control_tokens import TextTooLong
 from oneloop.data.chat.tool_calls import ToolCall, result_message
 from oneloop.data.scoring import WHAT_A_REWARD_IS, get_prompts, is_reward
 from oneloop.data.toolbox import EnvironmentFactory, ToolFunctions, with_observation
+from oneloop.plan.checks.screening import prompt_limit_message
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.plan.screening import prompt_limit_message
 from oneloop.records import Ending, Example, ExampleState, Message, Prompt, Sample
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import Note, UserError
+from oneloop.runtime.errors import Note, UserError, describe_error
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
 from oneloop.runtime.faults.workers import EventLoopAbandoned, Job, JobOutcome, Workers
 from oneloop.runtime.logs.metrics import Stopwatch
@@ -312,7 +312,7 @@ class ToolTurns:
         if isinstance(outcome.error, TimeLimitExceeded):
             raise UserError(timeout_message)
         if outcome.error is not None:
-            cause = plugins.describe_error(outcome.error, plugins.file_of(factory.reference))
+            cause = describe_error(outcome.error, plugins.file_of(factory.reference))
             raise UserError(f"{where} raised {cause}{hint_about_threads(cause, self.options)}")
         return outcome.value
 

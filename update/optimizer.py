@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from oneloop.models.network import FLAT, Network, Weights
 from oneloop.runtime import checkpoint, ranks
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, describe_error
 from oneloop.runtime.faults import rescue
 from oneloop.settings import plugins
 from oneloop.settings.schema import TrainConfig
@@ -280,7 +280,7 @@ def _reporting_users_errors(reference: str, weights: Weights) -> Iterator[None]:
     except Exception as error:
         if reference in BUILT_IN or isinstance(error, UserError | torch.OutOfMemoryError):
             raise
-        message = f"{KEY}: {reference} raised {plugins.describe_error(error, plugins.file_of(reference))}"
+        message = f"{KEY}: {reference} raised {describe_error(error, plugins.file_of(reference))}"
         if any(isinstance(weight, DTensor) for weight in weights.values()):
             message += "\nIts parameters are DTensors here."
         raise UserError(message) from None

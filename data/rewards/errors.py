@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, describe_error
 from oneloop.settings import plugins
 
 ERRORS_OF_USERS_CODE = (Exception, SystemExit, asyncio.CancelledError)
@@ -18,7 +18,7 @@ def as_user_error(error: BaseException, key: str, reference: str) -> UserError:
     """
     if isinstance(error, UserError) and str(error).startswith(key):
         return error
-    return UserError(f"{key} raised {plugins.describe_error(error, plugins.file_of(reference))}")
+    return UserError(f"{key} raised {describe_error(error, plugins.file_of(reference))}")
 
 
 @contextmanager

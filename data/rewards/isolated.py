@@ -11,7 +11,7 @@ from collections import defaultdict
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from oneloop.data.rewards.errors import blamed
 from oneloop.data.rewards.reward_code import Signature, Source
@@ -20,20 +20,31 @@ from oneloop.runtime import ranks, redaction
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults import watchdog
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
+from oneloop.runtime.state.keeper import Keeper
+from oneloop.runtime.task_names import CURRENT_TASK
 
 RELOAD_FACTOR = 3  # A new process may take this many times as long to load as the first did, plus one call's limit.
+
+
+class KeeperCall(NamedTuple):
+    """A request to the reward's process to call a method of the `Keeper` of its reward object."""
+
+    method: str
+    arguments: tuple[bytes, ...] = ()
 
 
 class Isolated:
     """The rank's handle on a reward function's process, which lasts for the whole run.
 
-    A process that is late or has crashed is killed, and the next call starts a new one.
+    A process that is late or has crashed is killed, and the next call starts a new one. The new process gets the state
+    of the last finished step. The handle is also the `Keeper` of the reward object's state.
     """
 
     def __init__(self, source: Source) -> None:
         """Start a subprocess for the reward function, wait until it has loaded the function, and time that."""
         self.source = source
         self.is_busy = False
+        self._last_state: bytes | None = None
         start_time = time.monotonic()
         self._start_process(timeout_seconds=None)
         self.load_seconds = time.monotonic() - start_time
@@ -71,6 +82,37 @@ class Isolated:
         if self.is_busy:
             self._kill()
 
+    def keeper(self, label: str) -> Keeper:
+        """Return what saves the state of the reward object, which is this handle."""
+        return self
+
+    def save(self) -> bytes:
+        """Return the reward object's state. If its process was killed, that is the state that the next one gets."""
+        if self._last_state is None or self.process.poll() is None:
+            self._last_state = self._ask_keeper(KeeperCall("save"))
+        return self._last_state
+
+    def load(self, state: bytes) -> None:
+        """Give the reward object this state, in the present process and in any that replaces it."""
+        self._last_state = state
+        if self.process.poll() is None:
+            self._ask_keeper(KeeperCall("load", (state,)))
+
+    def watch(self) -> None:
+        """Have the process remember the reward object's attributes. A new process does that by itself."""
+        if self.process.poll() is None:
+            self._ask_keeper(KeeperCall("watch"))
+
+    def changed_attributes(self) -> list[str]:
+        """Return the names of the reward object's attributes that have changed in its present process."""
+        return self._ask_keeper(KeeperCall("changed_attributes")) if self.process.poll() is None else []
+
+    def _ask_keeper(self, call: KeeperCall) -> Any:
+        """Send the call to the subprocess, and wait for its result."""
+        with contextlib.suppress(ConnectionError):  # If the process has died, `_receive` says how.
+            self.connection.send(call)
+        return self._receive()
+
     def _kill(self) -> None:
         """Kill the reward function's process and all processes that it started."""
         if self.process.poll() is None:
@@ -101,7 +143,10 @@ class Isolated:
                 f"{self.source.key}: {self.source.import_path} did not load again within {timeout_seconds:.0f} s. "
                 f"Raise {self.source.key}.timeout_seconds."
             )
-        self.signature: Signature = self._receive()
+        self.signature: Signature
+        self.signature, self.has_state = self._receive()
+        if self._last_state is not None:
+            self.load(self._last_state)
 
     def _receive(self) -> Any:
         """Wait for the reward subprocess's next reply, mark the subprocess as idle, and return the reply's value.
@@ -122,15 +167,16 @@ class Isolated:
         return value
 
 
-_PROCESSES = defaultdict[tuple[str, str], list[Isolated]](list)  # by config key and function
+_PROCESSES = defaultdict[tuple[str | None, str, str], list[Isolated]](list)  # by task of a mix, config key, function
 
 
 def process_for(source: Source) -> Isolated:
     """Return the cached subprocess that runs this reward function, or start and cache one.
 
-    Training phases share the subprocess, unless the function comes from a factory and their `args` differ.
+    Training phases share the subprocess, unless the function comes from a factory and their `args` differ. The tasks
+    of a mix share none.
     """
-    candidates = _PROCESSES[source.key, source.import_path]
+    candidates = _PROCESSES[CURRENT_TASK.get(), source.key, source.import_path]
     for candidate in candidates:
         # A function from a factory holds the `args` that it was made with.
         if not candidate.signature.came_from_factory or candidate.source.args == source.args:
@@ -169,19 +215,28 @@ def serve(descriptor: str) -> None:
         try:
             with blamed(source.key, source.import_path):
                 function = InProcess(source)
-                connection.send((function.signature, None))
+                keeper = function.keeper(source.key)
+                keeper.watch()
+                connection.send(((function.signature, keeper.has_state), None))
         except UserError as error:
             connection.send((None, str(error)))
             return
         while True:
-            _answer_one_call(connection, source, function)
+            _answer_one_call(connection, source, function, keeper)
 
 
-def _answer_one_call(connection: Connection, source: Source, function: InProcess) -> None:
-    """Receive one call's arguments, run the reward function, and send back its values and logs, or its error."""
-    arguments, log = connection.recv()
+def _answer_one_call(connection: Connection, source: Source, function: InProcess, keeper: Keeper) -> None:
+    """Receive one call's arguments, run the reward function, and send back its values and logs, or its error.
+
+    A `KeeperCall` goes to the keeper instead.
+    """
+    request = connection.recv()
     try:
         with blamed(source.key, source.import_path):
+            if isinstance(request, KeeperCall):
+                connection.send((getattr(keeper, request.method)(*request.arguments), None))
+                return
+            arguments, log = request
             values = function.start(arguments, log, Limit()).result()
             if hasattr(values, "tolist"):
                 values = values.tolist()

@@ -32,6 +32,7 @@ from oneloop.runtime.faults.async_calls import BackgroundCall
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within
 from oneloop.runtime.logs.json_text import plain_data
 from oneloop.runtime.logs.metrics import mean_or_nan
+from oneloop.runtime.state.keeper import Keeper, ObjectKeeper
 
 RESERVED_METRICS = ("reward", "loss", "length", "truncated")  # oneloop logs these under `eval/` itself.
 
@@ -86,6 +87,10 @@ class InProcess:
         """Import the reward function into this process, calling its factory if it has one, and read its signature."""
         self.function, self.signature = load_reward_function(source)
 
+    def keeper(self, label: str) -> Keeper:
+        """Return what saves the state of the reward object, or of the object whose method the reward is."""
+        return ObjectKeeper(label, self.function.__self__ if inspect.ismethod(self.function) else self.function)
+
     def start(self, arguments: dict[str, Any], log: CallLog, limit: Limit) -> PendingCall:
         """Call the reward function under the time limit, and return a handle whose `result()` gives its return value.
 
@@ -137,6 +142,7 @@ class RewardFunction:
         self.grades_answers = config.function in built_in.ANSWER_REWARDS  # It compares with the reference answer.
         self.is_async = False
         self.parameters: list[str] = []  # those that the function names
+        self.columns_read: list[str] = []  # those of the data's columns that it names
         self._required_columns: list[str] = []
         if not self.model:
             self._load_function(columns)
@@ -155,6 +161,7 @@ class RewardFunction:
         signature = self.runner.signature
         self.is_async = signature.is_async
         self.parameters = list(signature.is_required)
+        self.columns_read = [name for name in self.parameters if name in columns and name not in config.args]
         takes_everything = signature.takes_kwargs and not self.is_built_in
 
         self._config_args = {} if signature.came_from_factory else config.args

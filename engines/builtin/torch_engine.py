@@ -15,7 +15,6 @@ Shapes: B unfinished samples, V vocabulary.
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import random
@@ -153,9 +152,7 @@ class TorchEngine(Engine):
         """
         finished = {}
         for episode_key, request in requests.items():
-            max_new_tokens = request.max_new_tokens or sampling.max_new_tokens
-            request_sampling = dataclasses.replace(sampling, max_new_tokens=max_new_tokens)
-            (completion,) = _sample_batch(StockDecoder(network, uses_cache), [[request]], request_sampling)
+            (completion,) = _sample_batch(StockDecoder(network, uses_cache), [[request]], sampling)
             finished[episode_key] = completion
             self.prefilled += len(request.prompt_ids)
         return finished
@@ -164,7 +161,7 @@ class TorchEngine(Engine):
 def _sample_batch(
     decoder: SharedPromptDecoder | StockDecoder, groups: list[RequestGroup], sampling: Sampling
 ) -> list[Completion]:
-    """Prefill the prompts, then sample token by token until each sample stops or reaches the token limit.
+    """Prefill the prompts, then sample token by token until each sample stops or reaches its token limit.
 
     Each of the `groups` is a list of requests that share a prompt. Return one completion for each request, in order.
     """
@@ -172,10 +169,12 @@ def _sample_batch(
     # Each sample has a random generator of its own, so its tokens do not depend on its batch or its rank.
     generators = []
     prompt_indices = []
+    token_limits = []
     for prompt_index, group in enumerate(groups):
         for request in group:
             generators.append(random.Random(request.seed))
             prompt_indices.append(prompt_index)
+            token_limits.append(request.max_new_tokens or sampling.max_new_tokens)
     num_samples = len(generators)
     ids = [array("i") for _ in range(num_samples)]
     logprobs = [array("f") for _ in range(num_samples)]
@@ -184,21 +183,24 @@ def _sample_batch(
     logits_BV = decoder.prefill(prompts, torch.tensor(prompt_indices, device=network.device))
 
     unfinished = list(range(num_samples))  # Row i of the batch belongs to the sample unfinished[i].
-    for length in range(1, sampling.max_new_tokens + 1):
+    truncated: set[int] = set()
+    for length in itertools.count(1):
         uniforms = [generators[sample].random() for sample in unfinished]
         tokens_B, logprob_B = sample_next_tokens(logits_BV, uniforms, sampling)
         for sample, token, logprob in zip(unfinished, tokens_B.tolist(), logprob_B.tolist(), strict=True):
             ids[sample].append(token)
             logprobs[sample].append(logprob)
 
-        kept_rows = [row for row, sample in enumerate(unfinished) if not has_stopped(ids[sample], network, sampling)]
+        going_on = [row for row, sample in enumerate(unfinished) if not has_stopped(ids[sample], network, sampling)]
+        truncated.update(unfinished[row] for row in going_on if length == token_limits[unfinished[row]])
+        kept_rows = [row for row in going_on if unfinished[row] not in truncated]
         some_stopped = len(kept_rows) < len(unfinished)
         unfinished = [unfinished[row] for row in kept_rows]
-        if not unfinished or length == sampling.max_new_tokens:
+        if not unfinished:
             break
         if some_stopped:
             decoder.keep_rows(torch.tensor(kept_rows, device=network.device))
             tokens_B = tokens_B[kept_rows]
         logits_BV = decoder.step(tokens_B)
 
-    return [Completion(ids[sample], logprobs[sample], truncated=sample in unfinished) for sample in range(num_samples)]
+    return [Completion(ids[sample], logprobs[sample], truncated=sample in truncated) for sample in range(num_samples)]

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from oneloop.data.mix.config import MixConfig
 from oneloop.plan.memory.choosing import Planner
 from oneloop.plan.memory.hardware import USUAL_NODE, Hardware
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.plan.prepare import check_ranks, length_limits
+from oneloop.plan.prepare import check_ranks
 from oneloop.plan.resume.changes import may_change
+from oneloop.plan.task_specs import length_limits
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
 from oneloop.settings.load import parse_overrides
@@ -283,6 +285,14 @@ def _with_settings(spec: PhaseSpec, changes: dict[str, Any]) -> PhaseSpec:
     rollout_changes = changes.get("rollout", {})
     if "max_model_len" not in rollout_changes and "max_new_tokens" not in rollout_changes:
         return replace(spec, config=config)
+    if isinstance(config.task, MixConfig):  # A task's own limits stay as they are.
+        parts = {}
+        for name, part in spec.parts.items():
+            own_keys = config.task.tasks[name].rollout
+            inherited = {key: value for key, value in rollout_changes.items() if key not in own_keys}
+            parts[name] = _with_settings(part, changes | {"rollout": inherited})
+        max_model_len = max(part.max_model_len for part in parts.values())
+        return replace(spec, config=config, parts=parts, max_model_len=max_model_len)
     max_model_len, prompt_limit = length_limits(config, spec.model, generates=True)
     if prompt_limit < spec.prompt_limit:
         raise UserError("rollout.max_model_len: the examples were checked against a higher prompt limit.")

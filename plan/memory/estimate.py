@@ -22,6 +22,11 @@ BLOCK_TENSORS = 4  # fp32 tensors of the size of a block of logits that are aliv
 DISTILL_TENSORS = 12  # the same for a chunk of logits, if autograd keeps whole distributions
 
 
+def _most_completion_tokens(spec: PhaseSpec) -> int:
+    """Return the most tokens that follow a prompt of this task: one completion, or the rest of an episode."""
+    return spec.max_model_len - spec.prompt_limit if spec.mode == "episodes" else spec.config.rollout.max_new_tokens
+
+
 class Estimator:
     """Estimates the memory of one training phase on given hardware, with prompts and completions at their limits.
 
@@ -48,14 +53,14 @@ class Estimator:
         self.shards = hardware.node_size if shard_group_size == "node" else shard_group_size
 
         self.group_size = 1 if spec.objective.trains_only_on_references else rollout.group_size
-        turns = 1 if rollout.has_episodes else rollout.turns  # An episode is one sequence, with all its turns.
+        # In a mix, each of these is the largest that any task has. An episode is one sequence, with all its turns.
+        tasks = spec.task_specs
+        turns = max(1 if task.mode == "episodes" else task.config.rollout.turns for task in tasks)
         groups = train.prompts_per_step * turns * rollout.agents / rollout.policies
         self.groups_per_rank = math.ceil(groups / hardware.ranks)
 
-        self.completion_tokens = rollout.max_new_tokens
-        if rollout.has_episodes:
-            self.completion_tokens = spec.max_model_len - spec.prompt_limit
-        self.sequence_tokens = spec.prompt_limit + self.completion_tokens
+        self.completion_tokens = max(map(_most_completion_tokens, tasks))
+        self.sequence_tokens = max(task.prompt_limit + _most_completion_tokens(task) for task in tasks)
         if spec.trains_on_references:
             self.sequence_tokens = max(self.sequence_tokens, spec.max_model_len)
 
@@ -297,7 +302,7 @@ class Estimator:
         rollout = self.spec.config.rollout
         samples = math.ceil(self.spec.config.train.prompts_per_step * rollout.group_size / self.hardware.ranks)
         samples = min(rollout.batch_size, samples)
-        if rollout.has_episodes:
+        if any(task.mode == "episodes" for task in self.spec.task_specs):
             # An episode shares no keys with other episodes, and has a second copy of its keys while a tool runs.
             tokens = 2 * samples * self.sequence_tokens
         else:

@@ -17,14 +17,16 @@ from oneloop.plan.resume.as_run import InputChecksums, saved_inputs, saved_setti
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
+from oneloop.runtime.task_names import key_outside_mix
 from oneloop.settings import environment, secrets
-from oneloop.settings.nested import flatten
+from oneloop.settings.nested import by_dotted_key
 from oneloop.settings.schema import Config
 
 # A resume may change these keys. They say how long, how fast or how visibly a run trains, and how it handles a failure.
 MAY_CHANGE = (
     "output_dir",
     "model.base",
+    "callbacks*",
     "log.*",
     "checkpoint.*",
     "eval.every",
@@ -112,11 +114,11 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later_phase: bo
     changes = _changed_settings(old_settings, new_settings, config)
     old_checksums = saved_inputs(folder)
     checksums = None
-    data_keys: tuple[str, ...] = DATA_KEYS
+    data_keys: tuple[str, ...] = ()
     if old_checksums:
         changes += _changed_hidden_values(old_checksums, new_settings, config)
         checksums = _ChecksumComparison(old_checksums, inputs.phase_checksums(spec, start), start)
-        data_keys += tuple(old_checksums.data)
+        data_keys = tuple(old_checksums.data)
     else:
         ranks.print0_once(f"note: {folder.path} has no checksums yet, so its data and models are compared by name.")
 
@@ -126,7 +128,7 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later_phase: bo
     for change in changes:
         if _is_harmless(change, config, old_settings, checksums, is_later_phase):
             harmless.append(change)
-        elif change.key.startswith(data_keys):
+        elif change.key.startswith(data_keys) or key_outside_mix(change.key).startswith(DATA_KEYS):
             data_changes.append(change)
         else:
             refused.append(change)
@@ -149,13 +151,13 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later_phase: bo
     if checksums:
         has_new_eval_data = bool(data_changes) and checksums.has_new_best_basis
     else:
-        has_new_eval_data = any(change.key.startswith("task.eval_file") for change in data_changes)
+        has_new_eval_data = any(_names_eval_data(change.key) for change in data_changes)
     return Changes(harmless + data_changes, keeps_best=not has_new_eval_data)
 
 
 def may_change(key: str) -> bool:
     """Whether a run that has trained may resume with another value for this dotted config key."""
-    key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key)
+    key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key_outside_mix(key))
     is_listed = any(fnmatch.fnmatch(key, pattern) for pattern in MAY_CHANGE)
     return is_listed or MAY_CHANGE_ANYWHERE.fullmatch(key.rpartition(".")[2]) is not None
 
@@ -221,6 +223,8 @@ class _ChecksumComparison(NamedTuple):
         key = change.key
         old = self.then.data | self.then.code | self.then.weights
         new = self.now.data | self.now.code | self.now.weights
+        if _names_eval_data(key) and key not in old:  # The checksum of a `{file, columns}` has the key of the whole.
+            key = key.removesuffix(".file")
         has_same_content = key in old and old[key] == new.get(key)
         if key == "model.path":
             if has_same_content and self._starts_from_the_base_itself:
@@ -228,7 +232,7 @@ class _ChecksumComparison(NamedTuple):
             if not self.now.start:
                 return None
             return self.then.start == self.now.start
-        if key.startswith("task.eval_file") and None in (change.then, change.now):  # A set was added or removed.
+        if _names_eval_data(key) and None in (change.then, change.now):  # A set was added or removed.
             return True
         if not has_same_content:
             return None
@@ -244,6 +248,11 @@ class _ChecksumComparison(NamedTuple):
         """
         is_trained = self.start and (self.start.adapter or self.start.checkpoint)
         return not is_trained and self.then.description == self.now.description
+
+
+def _names_eval_data(key: str) -> bool:
+    """Whether the dotted key is within the `eval_file` of the task, or of a task of a mix."""
+    return key_outside_mix(key).startswith("task.eval_file")
 
 
 def _edited_keys(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
@@ -280,9 +289,9 @@ def _settings_then_and_now(folder: PhaseFolder, config: Config) -> tuple[dict[st
 
     A key that was added to the schema after the folder was written counts as having had its default.
     """
-    saved = _by_dotted_key(secrets.without_secrets(saved_settings(folder)))  # Earlier releases saved secrets.
-    current = _by_dotted_key(config.as_written())
-    not_default = _by_dotted_key(config.model_dump(mode="json", exclude_defaults=True))
+    saved = by_dotted_key(secrets.without_secrets(saved_settings(folder)))  # Earlier releases saved secrets.
+    current = by_dotted_key(config.as_written())
+    not_default = by_dotted_key(config.model_dump(mode="json", exclude_defaults=True))
     # The keys of a section that was saved as null are not new to the schema. The section was switched off.
     null_sections = tuple(f"{key}." for key, value in saved.items() if value is None)
     defaults = {
@@ -297,7 +306,7 @@ def _changed_settings(old_settings: dict[str, Any], new_settings: dict[str, Any]
     A saved `${env:NAME}` is a wildcard that matches any text in the real value in `config`. So a changed secret is not
     reported here.
     """
-    real_values = _by_dotted_key(config.model_dump(mode="json"))
+    real_values = by_dotted_key(config.model_dump(mode="json"))
     changes = []
     for key in sorted(old_settings | new_settings):
         old_value = old_settings.get(key)
@@ -315,18 +324,6 @@ def _changed_hidden_values(saved: InputChecksums, new_settings: dict[str, Any], 
     """
     fingerprints = environment.fingerprints(config, [tuple(key.split(".")) for key in saved.hidden])
     return [Change(key, ANOTHER_VALUE, new_settings.get(key)) for key in _edited_keys(saved.hidden, fingerprints)]
-
-
-def _by_dotted_key(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return nested settings as one dict with dotted keys. A list of dicts is flattened too, as `key.0.file`."""
-    flat: dict[str, Any] = {}
-    for key, value in flatten(settings).items():
-        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-            numbered = {str(number): item for number, item in enumerate(value)}
-            flat |= _by_dotted_key({key: numbered})
-        else:
-            flat[key] = value
-    return flat
 
 
 def _has_moved(change: Change, old_output_dir: str, new_output_dir: str) -> bool:

@@ -14,17 +14,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oneloop.data.eval_sets import eval_prefix
+from oneloop.data.mix.config import MEAN
 from oneloop.models.hf import folders
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.hf.stored_weights import weight_files
+from oneloop.plan.checks.screening import UNIFORM_CHECKS
+from oneloop.plan.mix_spec import MixSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.resume.as_run import InputChecksums
-from oneloop.plan.screening import UNIFORM_CHECKS
 from oneloop.records import Example
 from oneloop.runtime import checkpoint
 from oneloop.runtime.image_files import ImageFile
+from oneloop.runtime.task_names import key_outside_mix, keys_in_mix
 from oneloop.settings import environment
-from oneloop.settings.nested import flatten
+from oneloop.settings.nested import by_dotted_key
 
 DESCRIPTION_FILES = (
     "config.json",
@@ -77,7 +80,11 @@ def _cached_data_checksums(spec: PhaseSpec) -> _DataChecksums:
     The last covers the evaluation metric and its held-out set. All are computed once for each `PhaseSpec`.
     """
     if spec not in _DATA_CHECKSUMS:
-        data = _example_checksums(spec)
+        data = {
+            keys_in_mix(key, task_spec.task_name): checksum
+            for task_spec in spec.task_specs
+            for key, checksum in _example_checksums(task_spec).items()
+        }
         if spec.images:
             data[IMAGE_PROCESSOR_KEY] = _checksum_of_items(spec.model.processor_files.values())
         _DATA_CHECKSUMS[spec] = _DataChecksums(data, _best_basis_checksum(spec))
@@ -110,10 +117,14 @@ def _example_checksums(spec: PhaseSpec) -> Checksums:
 def _best_basis_checksum(spec: PhaseSpec) -> int:
     """Return one checksum of the name of the metric that picks the best model, and of the examples it is measured on.
 
-    The evaluation set's own name is not covered. The result is 0 if there is no such set.
+    The evaluation set's own name is not covered. The result is 0 if there is no such set. The mean over the tasks of a
+    mix is measured on one set of each.
     """
+    metric = spec.best_metric[0]
+    if isinstance(spec, MixSpec) and spec.eval_sets and metric.startswith(f"{eval_prefix(MEAN)}/"):
+        set_checksums = [_checksum_of_items(spec.eval_sets[name]) for name in sorted(spec.sets_in_the_mean)]
+        return _checksum_of_items([metric, *set_checksums])
     for name, examples in spec.eval_sets.items():
-        metric = spec.best_metric[0]
         prefix = f"{eval_prefix(name)}/"
         if metric.startswith(prefix):
             return _checksum_of_items([metric.removeprefix(prefix)], _checksum_of_items(examples))
@@ -195,9 +206,7 @@ def description_checksum(model: ModelSpec) -> int:
 
 def _code_checksums(spec: PhaseSpec) -> Checksums:
     """Return a checksum of each Python file that the config names as `file.py:name`, by dotted config key."""
-    settings = flatten(spec.config.model_dump(mode="json"))
-    for number, tool in enumerate(spec.config.task.tools):
-        settings[f"task.tools.{number}.function"] = tool.function
+    settings = by_dotted_key(spec.config.model_dump(mode="json"))
     files = {key: Path(value.rpartition(":")[0]) for key, value in settings.items() if is_code(key, value)}
     return {key: _checksum_of_files([file]) for key, file in files.items() if file.is_file()}
 
@@ -207,7 +216,9 @@ def is_code(key: str, value: Any) -> bool:
 
     Such a key ends in `.name`, `.function` or `.optimizer`, or begins with `task.environment`.
     """
-    names_code = key.endswith((".name", ".function", ".optimizer")) or key.startswith("task.environment")
+    names_code = key.endswith((".name", ".function", ".optimizer")) or key_outside_mix(key).startswith(
+        "task.environment"
+    )
     return names_code and ".py:" in str(value)
 
 

@@ -40,7 +40,7 @@ def unfinished_phases(specs: Sequence[PhaseSpec]) -> list[str | None]:
     for spec, next_spec in zip(specs, [*specs[1:], None], strict=True):
         folder = PhaseFolder(spec.config.output_dir)
         finished = Progress.at_finish(folder.path)
-        is_complete = finished and finished.is_complete(spec.steps, spec.has_gate)
+        is_complete = finished and spec.is_complete(finished)
         if folder.has_trained():
             if still_training:
                 raise UserError(

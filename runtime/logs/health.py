@@ -88,15 +88,6 @@ class Health:
                 f"failed/{name}", f"{cause}\nThat call's samples are ungraded. failed/{name} counts all such."
             )
 
-    def warn_if_gradient_was_zero(self, history: Sequence[Mapping[str, Any]]) -> None:
-        """Warn if `grad_norm` is 0 in every logged step of `history`, unless this object has already given a warning.
-
-        A training phase may be too short for any of the other warnings.
-        """
-        norms = [line["grad_norm"] for line in history if "grad_norm" in line]
-        if norms and all(norm == 0 for norm in norms) and not self.kinds_warned_of:
-            self._warn_once("zero", f"the gradient was 0 in all {len(norms)} steps, so the model has learned nothing.")
-
     def _warn_if_rewards_stay_equal(self, step: int, metrics: Mapping[str, float], needs_differences: bool) -> None:
         """Count the consecutive steps in which all samples of each prompt got equal rewards, and warn once at 10.
 
@@ -157,6 +148,13 @@ class Health:
         if kind not in self.kinds_warned_of:
             self.kinds_warned_of.add(kind)
             ranks.print0(f"warning: {text}")
+
+
+def warn_if_gradient_was_zero(history: Sequence[Mapping[str, Any]]) -> None:
+    """Warn if `grad_norm` is 0 in every logged step of `history`. A phase may be too short for any other warning."""
+    norms = [line["grad_norm"] for line in history if "grad_norm" in line]
+    if norms and all(norm == 0 for norm in norms):
+        ranks.print0(f"warning: the gradient was 0 in all {len(norms)} steps, so the model has learned nothing.")
 
 
 def why_no_update_succeeded(history: Iterable[Mapping[str, Any]]) -> str | None:

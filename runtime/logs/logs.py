@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from oneloop.runtime.redaction import redact
 MetricsLine = Mapping[str, Any]  # one line of a metrics.jsonl
 SAMPLES_IN_TENSORBOARD = 4
 PROGRESS_BAR_LABELS = {"reward/mean": "reward", "loss": "loss"}  # by the name of the metric
+TASK_REWARD = re.compile(r"tasks/([\w-]+)/reward/mean")  # The bar also shows this for each task of a mix.
 
 
 class Logs:
@@ -89,6 +91,10 @@ class Logs:
         if self.wandb:
             self.wandb.log_metrics(step, metrics)
         postfix = {label: f"{metrics[name]:.3g}" for name, label in PROGRESS_BAR_LABELS.items() if name in metrics}
+        for name, value in metrics.items():
+            task_reward = TASK_REWARD.fullmatch(name)
+            if task_reward:
+                postfix[task_reward[1]] = f"{value:.3g}"
         self.progress_bar.set_postfix(postfix, refresh=False)
         self.progress_bar.update(step - self.progress_bar.n)
 

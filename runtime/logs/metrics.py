@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import psutil
 import torch
 
 from oneloop.runtime import ranks
+from oneloop.runtime.errors import UserError
 
 Metrics = dict[str, float]
 GIB = 2**30
@@ -115,6 +117,30 @@ def mean_by_key(tables: Iterable[Mapping[str, float | None]]) -> dict[str, float
 def with_prefix(prefix: str, metrics: Metrics) -> Metrics:
     """Return the same metrics with `prefix/` before each name."""
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def without_prefix(prefix: str, metrics: Mapping[str, float]) -> Metrics:
+    """Return the metrics whose names begin with `prefix/`, by the rest of their names."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): value for name, value in metrics.items() if name.startswith(start)}
+
+
+def as_metrics(values: Any, source: str) -> Metrics:
+    """Return the metrics that a user's code gave, with each tensor or NumPy scalar as a float.
+
+    Raises `UserError`, with a message that begins with `source`, unless they are numbers by name.
+    """
+    if not isinstance(values, Mapping):
+        raise UserError(f"{source} gave {values!r:.80}, and not a dict of metrics.")
+    metrics = {}
+    for name, value in values.items():
+        if not isinstance(name, str) or name == "step":
+            raise UserError(f"{source} gave a metric the name {name!r:.80}. A name is any text but `step`.")
+        try:
+            metrics[name] = value if type(value) is int else value.__float__()
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise UserError(f"{source} gave the metric {name} the value {value!r:.80}, which is no number.") from None
+    return metrics
 
 
 def merge_agent_metrics(results: Sequence[Metrics]) -> Metrics:

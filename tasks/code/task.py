@@ -55,7 +55,8 @@ class CodeTask(Task):
     def __init__(self, config: CodeConfig, seed: int) -> None:
         """Read the training and evaluation problems from their files, and configure the sandbox that tests programs."""
         super().__init__(config, seed)
-        files = {"train_file": config.train_file} | {key: file for _, key, file in list_eval_sets(config.eval_file)}
+        files = {"train_file": config.train_file}
+        files |= {eval_set.config_key: eval_set.source for eval_set in list_eval_sets(config.eval_file)}
         self.problems = {key: read_problems(f"task.{key}", file) for key, file in files.items()}
         self.sandbox = Sandbox(config.sandbox)
         self.agents = 1
@@ -83,7 +84,7 @@ class CodeTask(Task):
         if split == "train":
             return self._examples_of("train_file")
         return as_eval_examples(
-            {name: self._examples_of(key) for name, key, _ in list_eval_sets(self.config.eval_file)}
+            {name: self._examples_of(key) for name, key, *_ in list_eval_sets(self.config.eval_file)}
         )
 
     def contents_by_key(self) -> Mapping[str, Sequence[Problem]]:

@@ -99,7 +99,7 @@ def test_a_tools_json_is_no_image(folder, result):
 
 def test_a_renamed_column_keeps_no_base64(folder, capsys):
     rows = [{"chat": user(BARE | {"url": INLINE, "max_pixels": 9})}, {"chat": user("An <image>"), "image": None}]
-    ranks.print0_once.cache_clear()
+    ranks.PRINTED_ONCE.clear()
     first, _ = ImageExampleFile(str(write_jsonl(folder / "rows.jsonl", rows)), {"messages": "chat"}).examples
     assert "base64" not in repr(first.info) and first.images[0].read() == ONE
     said = capsys.readouterr().out

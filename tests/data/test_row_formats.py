@@ -23,7 +23,7 @@ BODY = 'prompt,completion,level\n2+2?,4,1\n"Why, then?",So.,2\n'
 @pytest.fixture
 def task(tmp_path):
     """Of rows as JSON Lines or as Parquet, or of a table's text."""
-    ranks.print0_once.cache_clear()
+    ranks.PRINTED_ONCE.clear()
 
     def build(content, suffix="jsonl", **settings):
         file = tmp_path / f"a.{'csv' if isinstance(content, str) and suffix == 'jsonl' else suffix}"
@@ -223,7 +223,7 @@ def test_a_stray_quote_never_merges_rows_silently(task, capsys, delimiter):
         rows[first][column] = f'"{rows[first][column]}'
         rows[last][rng.randrange(width)] += rng.choice(['"', '"', '" wide', ""])
         rows += [['"Truly, two\nlines"', *"ab"[: width - 1]]] * (has_real_one := rng.random() < 0.3)
-        ranks.print0_once.cache_clear()
+        ranks.PRINTED_ONCE.clear()
         try:
             task("".join(delimiter.join(row) + "\n" for row in [["prompt", "a", "b"][:width], *rows]))
             said = capsys.readouterr().out

@@ -27,7 +27,7 @@ WOOD = TIN | {"content": "Wood."}
 
 @pytest.fixture(autouse=True)
 def with_all_notes():
-    ranks.print0_once.cache_clear()
+    ranks.PRINTED_ONCE.clear()
 
 
 def examples_of(tmp_path, *rows):

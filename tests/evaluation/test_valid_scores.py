@@ -195,7 +195,7 @@ def test_held_out_prompts_that_are_trained_on_are_counted(own, capsys, files, wo
         [{"role": "system", "content": "Hum."}, {"role": "user", "content": "Hi"}],
     ]
     write_jsonl(run.folder / "chats.jsonl", [{"messages": chat} for chat in chats])
-    ranks.print0_once.cache_clear()
+    ranks.PRINTED_ONCE.clear()
     prepare_run(load_run(run.config))
     output = capsys.readouterr().out
     assert output.count("also in the training data") == bool(words) and (words or "") in output

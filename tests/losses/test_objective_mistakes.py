@@ -110,7 +110,7 @@ def test_some_rows_without_an_advantage_train_as_with_zero(trial):
 
 
 def test_a_misspelt_method_gets_a_warning_at_start_up(trial, capsys):
-    ranks.print0_once.cache_clear()
+    ranks.PRINTED_ONCE.clear()
     code = LOSS.format("{'policy': t.logp}").replace("token_losses", "token_loss")
     prepare_run(load_run(own(trial, code).config))
     assert "Did you mean `token_losses`?" in capsys.readouterr().out
@@ -139,7 +139,7 @@ def test_a_loss_for_a_term_that_own_rows_lack_gets_a_warning(trial, loss, idle_t
 
 
 def test_a_key_that_own_code_may_read_is_not_called_useless(trial, capsys):
-    ranks.print0_once.cache_clear()
+    ranks.PRINTED_ONCE.clear()
     code = LOSS.format("{'policy': self.config.alpha * t.logp}") + "\n  class Config(Grpo.Config, DistillOptions): pass"
     prepare_run(load_run(own(trial, code, {"objective": {"alpha": 0.3}}).config))
     assert "objective.alpha has no effect unless the code of Mine reads it" in capsys.readouterr().out
@@ -188,7 +188,7 @@ def prepared(trial, capsys):
     """Returns the phase's spec, and the lines about the objective's keys that start-up prints."""
 
     def prepare(objective, *overrides):
-        ranks.print0_once.cache_clear()
+        ranks.PRINTED_ONCE.clear()
         (spec,) = prepare_run(load_run(trial({"objective": objective}).config, overrides))
         return spec, [line for line in capsys.readouterr().out.splitlines() if "objective." in line]
 

@@ -62,7 +62,7 @@ def _serve(pipes):
             os.environ.update(environment | place)
             os.chdir(cwd)
             sys.path[:] = path
-            ranks.print0_once.cache_clear()
+            ranks.PRINTED_ONCE.clear()
             redaction.forget_all()
             plugins._import_file.cache_clear()
             with within():

@@ -70,7 +70,7 @@ def test_the_gap_form_scales_with_the_difference():
 
 
 def test_a_warning_where_garbage_beats_an_empty_list(capsys):
-    ranks.print0_once.cache_clear()
+    ranks.PRINTED_ONCE.clear()
     task(penalty_malformed=9)
     assert not capsys.readouterr().out
     task(**WEIGHTS[3].model_dump())

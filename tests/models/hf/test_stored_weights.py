@@ -64,7 +64,7 @@ def load_changed_copies(config_file, source, folder, count):
         tensors, kind, name = changed_at_random(whole, rng)
         file.unlink()
         save(tensors, file)
-        ranks.print0_once.cache_clear()
+        ranks.PRINTED_ONCE.clear()
         try:
             with contextlib.redirect_stdout(io.StringIO()) as said:
                 (export := folder / str(number)).mkdir()

@@ -8,6 +8,7 @@ from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Example, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.logs.json_text import to_json
+from oneloop.runtime.task_names import naming_task
 
 
 def warn_of_shared_prompts(specs: Sequence[PhaseSpec]) -> None:
@@ -15,17 +16,26 @@ def warn_of_shared_prompts(specs: Sequence[PhaseSpec]) -> None:
 
     A dataset that makes its examples on demand, and so is not a list, is not checked.
     """
-    for index, spec in enumerate(specs):
-        for name, examples in spec.eval_sets.items():
-            leaked = _examples_also_trained_on(spec, examples, specs[: index + 1])
-            if leaked:
-                label = f"held-out examples of the set `{name}`" if name else "held-out examples"
-                first = f" (first: {leaked[0].origin})" if leaked[0].origin else ""
-                ranks.print0_once(
-                    f"warning: {len(leaked)} of the {len(examples)} {label} have a prompt that is also in the "
-                    f"training data{first}, so their scores will be too high. Keep the two sets apart, as with "
-                    "the slices [:90%] and [90%:]."
-                )
+    training_specs: list[PhaseSpec] = []
+    for spec in specs:
+        training_specs += spec.task_specs
+        for task_spec in spec.task_specs:
+            with naming_task(task_spec.task_name):
+                _warn_of_leaked_sets(task_spec, training_specs)
+
+
+def _warn_of_leaked_sets(spec: PhaseSpec, training_specs: Sequence[PhaseSpec]) -> None:
+    """Warn of each of one task's held-out sets that shares prompts with the training data of any `training_specs`."""
+    for name, examples in spec.eval_sets.items():
+        leaked = _examples_also_trained_on(spec, examples, training_specs)
+        if leaked:
+            label = f"held-out examples of the set `{name}`" if name else "held-out examples"
+            first = f" (first: {leaked[0].origin})" if leaked[0].origin else ""
+            ranks.print0_once(
+                f"warning: {len(leaked)} of the {len(examples)} {label} have a prompt that is also in the "
+                f"training data{first}, so their scores will be too high. Keep the two sets apart, as with "
+                "the slices [:90%] and [90%:]."
+            )
 
 
 def _examples_also_trained_on(

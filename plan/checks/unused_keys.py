@@ -9,17 +9,20 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import BaseModel
 
+from oneloop.data.mix.config import MixConfig
 from oneloop.losses.grpo import GrpoConfig
 from oneloop.losses.objective import Objective, is_built_in, is_overridden
 from oneloop.losses.options import ContextOptions, DistillOptions, PolicyOptions, SamplerOptions
 from oneloop.losses.routed import Routed
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime import ranks
+from oneloop.runtime.task_names import ROLLOUT_KEYS_OF_A_TASK, naming_task
 from oneloop.update import optimizer
 
 Unused = Iterator[tuple[Iterable[str], str]]  # keys of one section, and why they have no effect
 
 HOOKS = ("rows", "advantages", "token_losses", "divergence", "metrics")
+TOOL_KEYS = ("tool_timeout_seconds", "tool_concurrency", "max_tool_result_tokens")
 DIVERGENCE_KEYS = ("alpha", "top_k", "add_tail", "sampled_token")
 # The objective's keys that each built-in method reads.
 KEYS_BY_METHOD = {
@@ -58,6 +61,8 @@ def warn_of_unused_keys(spec: PhaseSpec, training: bool) -> None:
                 if f"{section}.{key}" not in reported and _is_set(getattr(spec.config, section), key):
                     reported.add(f"{section}.{key}")
                     ranks.print0_once(f"warning: {section}.{key} has no effect{unless}, since {reason}.")
+    if isinstance(spec.config.task, MixConfig):
+        _warn_of_unused_keys_of_a_mixs_tasks(spec, spec.config.task, training)
 
 
 def _unused_model_keys(spec: PhaseSpec) -> Unused:
@@ -79,9 +84,36 @@ def _unused_task_keys(spec: PhaseSpec, training: bool) -> Unused:
 
 
 def _unused_rollout_keys(spec: PhaseSpec) -> Unused:
-    """Yield the keys of the config's `rollout` section that are about tools, with a reason, if there are no tools."""
-    if not spec.toolbox:
-        yield ["tool_timeout_seconds", "tool_concurrency", "max_tool_result_tokens"], "the task has no tools"
+    """Yield the keys of the config's `rollout` section that are about absent tools, or that no task of a mix takes."""
+    if not spec.config.task.plays_with_tools:
+        yield TOOL_KEYS, "the task has no tools"
+    if isinstance(spec.config.task, MixConfig):
+        entries = spec.config.task.tasks.values()
+        yield (
+            [key for key in ROLLOUT_KEYS_OF_A_TASK if all(key in entry.rollout for entry in entries)],
+            ("each task of the mix sets its own"),
+        )
+
+
+def _warn_of_unused_keys_of_a_mixs_tasks(spec: PhaseSpec, mix: MixConfig, training: bool) -> None:
+    """Warn of each key without effect that a task of a mix sets for itself."""
+    for name, part in spec.parts.items():
+        entry = mix.tasks[name]
+        unused = [
+            (f"task.{key}", reason)
+            for keys, reason in _unused_task_keys(part, training)
+            for key in keys
+            if is_built_in(type(part.task)) and _is_set(entry.task, key)
+        ]
+        unused += [
+            (f"rollout.{key}", reason)
+            for keys, reason in _unused_rollout_keys(part)
+            for key in keys
+            if key in entry.rollout
+        ]
+        with naming_task(name):
+            for key, reason in unused:
+                ranks.print0_once(f"warning: {key} has no effect, since {reason}.")
 
 
 def _unused_train_keys(spec: PhaseSpec) -> Unused:

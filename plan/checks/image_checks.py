@@ -17,12 +17,13 @@ from oneloop.engines.engine import engine_kind
 from oneloop.models.hf.model_spec import ModelSpec, has_vision_tower
 from oneloop.models.shapes import Shapes
 from oneloop.models.vision.processor import MODEL_TYPES, THREADS, Images, Processor
+from oneloop.plan.checks.screening import UNIFORM_CHECKS
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.plan.screening import UNIFORM_CHECKS
 from oneloop.records import Example
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, prefix_errors_with
 from oneloop.runtime.image_files import ImageFile, digest_of
+from oneloop.runtime.task_names import naming_task
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,47 +39,75 @@ class _ExampleSet(NamedTuple):
     has_images: bool
 
 
-def prepare_images(spec: PhaseSpec, train: Any, held_out: Any) -> tuple[PhaseSpec, Any, Any]:
-    """Read and check the examples' images, and return the spec, the training examples and the held-out examples.
+class TaskData(NamedTuple):
+    """A task's spec, and its examples as the task has returned them. `held_out` is a list, or lists by set name."""
 
-    If any example has an image, the new spec has `images` and a chat format that places them, and the new examples hold
-    their images as `ImageFile`s. Otherwise all three are returned unchanged. `held_out` is a list, or lists by set
-    name.
+    spec: PhaseSpec
+    train: Any
+    held_out: Any
+
+
+def prepare_images(tasks: Sequence[TaskData]) -> list[TaskData]:
+    """Read and check the images of a phase's tasks, which share one table of images, and return the tasks' new data.
+
+    A task with images gets a spec with `images` and a chat format that places them, and examples that hold their images
+    as `ImageFile`s. Any other task is returned unchanged.
 
     Raises `UserError` for an unreadable image, or a model that cannot take images. Prints a note if the model or a
     reward model will not see the images. All ranks must call this.
     """
-    sources = ImageSources(Path.cwd(), repr((spec.config.phase, spec.config.task.name)))
-    held_out_by_name = held_out if isinstance(held_out, Mapping) else {"": held_out}
-    try:
-        train_set = _convert_images(train, sources, spec)
-        eval_sets = {name: _convert_images(examples, sources, spec) for name, examples in held_out_by_name.items()}
-    finally:
-        sources.temp_file.unlink()
-    image_examples = []
-    for example_set in (train_set, *eval_sets.values()):
-        if example_set.has_images:
-            image_examples += [example for example in example_set.examples if example.images]
+    converted, examples_by_task = zip(*map(_with_converted_images, tasks), strict=True)
+    image_examples = [example for examples in examples_by_task for example in examples]
     if not image_examples:
-        for column in spec.task.unseen_image_columns():
-            ranks.print0_once(f"note: {spec.model.name} reads only text, so it does not see the images in `{column}`.")
-        return spec, train, held_out
+        return list(converted)
+    spec = next(task.spec for task, examples in zip(converted, examples_by_task, strict=True) if examples)
+    images = _read_images(image_examples, Processor(spec.model, spec.config.task.processor_kwargs))
+    return [
+        task._replace(spec=_with_image_chat(task.spec, images, examples[0])) if examples else task
+        for task, examples in zip(converted, examples_by_task, strict=True)
+    ]
 
-    first = image_examples[0]
-    _check_model_takes_images(spec, first)
-    processor = Processor(spec.model, spec.config.task.processor_kwargs)
-    images = _read_images(image_examples, processor)
-    chat = ImageChat(spec.model.tokenizer, spec.config.task, spec.model.stop_ids, spec.chat.tools, images, processor)
-    with prefix_errors_with(first.origin):
-        # BREAK marks a control token that has to stay text, which the stock processor cannot do.
-        if BREAK not in chat.render(first.prompt, first):
-            chat.check_against_processor(first.prompt, first)
-    for key in spec.task.reward_models_by_key():
-        ranks.print0_once(f"note: {key} reads the text alone, and does not see the images.")
+
+def _with_converted_images(task: TaskData) -> tuple[TaskData, list[Example]]:
+    """Return the task's data with all images as `ImageFile`s, and the examples that have images."""
+    spec = task.spec
+    label = (spec.config.phase, spec.config.task.name, *([spec.task_name] if spec.task_name else []))
+    sources = ImageSources(Path.cwd(), repr(label))
+    held_out_by_name = task.held_out if isinstance(task.held_out, Mapping) else {"": task.held_out}
+    with naming_task(spec.task_name):
+        try:
+            train_set = _convert_images(task.train, sources, spec)
+            eval_sets = {name: _convert_images(examples, sources, spec) for name, examples in held_out_by_name.items()}
+        finally:
+            sources.temp_file.unlink()
+        image_examples = []
+        for example_set in (train_set, *eval_sets.values()):
+            if example_set.has_images:
+                image_examples += [example for example in example_set.examples if example.images]
+        if not image_examples:
+            for column in spec.task.unseen_image_columns():
+                note = f"note: {spec.model.name} reads only text, so it does not see the images in `{column}`."
+                ranks.print0_once(note)
+            return task, []
+        _check_model_takes_images(spec, image_examples[0])
 
     held_out_by_name = {name: example_set.examples for name, example_set in eval_sets.items()}
-    held_out = held_out_by_name if isinstance(held_out, Mapping) else held_out_by_name[""]
-    return dataclasses.replace(spec, images=images, chat=chat), train_set.examples, held_out
+    held_out = held_out_by_name if isinstance(task.held_out, Mapping) else held_out_by_name[""]
+    return TaskData(spec, train_set.examples, held_out), image_examples
+
+
+def _with_image_chat(spec: PhaseSpec, images: Images, example: Example) -> PhaseSpec:
+    """Return the spec with these images, and a chat format that places them. That is tried on `example`."""
+    model = spec.model
+    chat = ImageChat(model.tokenizer, spec.config.task, model.stop_ids, spec.chat.tools, images, images.processor)
+    with naming_task(spec.task_name):
+        with prefix_errors_with(example.origin):
+            # BREAK marks a control token that has to stay text, which the stock processor cannot do.
+            if BREAK not in chat.render(example.prompt, example):
+                chat.check_against_processor(example.prompt, example)
+        for key in spec.task.reward_models_by_key():
+            ranks.print0_once(f"note: {key} reads the text alone, and does not see the images.")
+    return dataclasses.replace(spec, images=images, chat=chat)
 
 
 def _convert_images(examples: Any, sources: ImageSources, spec: PhaseSpec) -> _ExampleSet:

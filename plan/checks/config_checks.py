@@ -101,10 +101,16 @@ def check_agent_count(config: Config, start_agents: int) -> None:
         )
 
 
-def check_has_examples(spec: PhaseSpec) -> None:
-    """Raise `UserError` if the training set is empty, or if `train.gate` (early stopping) has no held-out examples."""
-    if not spec.train_examples:
-        raise UserError("task: the training set is empty.")
+def check_curriculum(spec: PhaseSpec) -> None:
+    """Raise `UserError` if the built-in curriculum would get no rewards to go by."""
+    curriculum = spec.config.train.curriculum
+    if curriculum and not curriculum.name and not (spec.has_rewards and "student" in spec.objective.authors):
+        lack = f"{spec.config.objective.name} samples none" if spec.has_rewards else "the task has no rewards"
+        raise UserError(f"train.curriculum: a pass rate needs scored samples, and {lack}. Set it to null here.")
+
+
+def check_gate_has_examples(spec: PhaseSpec) -> None:
+    """Raise `UserError` if `train.gate` (early stopping) has no held-out examples."""
     if spec.has_gate and not spec.eval_sets:
         raise UserError("train.gate: a gate reads evaluation metrics. Give held-out data, and eval.every above 0.")
 

@@ -1,0 +1,1 @@
+"""Curricula, which choose the training examples of each step by the rewards that they got before."""

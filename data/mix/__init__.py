@@ -1,0 +1,1 @@
+"""The task `mix`, which trains on several tasks at once."""

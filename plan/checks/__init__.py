@@ -1,0 +1,1 @@
+"""The checks of a run's config and data that prepare.py makes before any weights load."""
