@@ -233,14 +233,10 @@ class Phase:
         step = self.progress.step
         assert self._unlogged_metrics is not None
         metrics = self._unlogged_metrics | self.timer.take()
+        has_logged_samples = self._log_samples_if_due(groups, rows)  # A callback that fails must not lose them.
         self._report_step_to_callbacks(metrics)
-
-        samples_every = self.config.log.rollouts_every
-        if ranks.is_rank0() and samples_every and (step == 1 or self._evaluation_is_due or self.is_due(samples_every)):
-            records = []
-            for spec in self.spec.task_specs:
-                records += sample_records(of_task(spec.task_name, groups), rows, spec.chat, spec.config)
-            self.logs.log_samples(step, records)
+        if self.progress.stopped_by and not has_logged_samples:  # This has turned out to be the last step.
+            self._log_samples_if_due(groups, rows)
         if self._evaluation_is_due:
             metrics |= self.evaluator.evaluate(self.progress)
         metrics |= self.timer.take()
@@ -300,6 +296,17 @@ class Phase:
     def _evaluation_is_due(self) -> bool:
         """Whether there are held-out sets, and this step is the last or a multiple of a nonzero `eval.every`."""
         return bool(self.spec.eval_sets) and self.is_due(self.config.eval.every)
+
+    def _log_samples_if_due(self, groups: Sequence[Group], rows: Sequence[Row]) -> bool:
+        """On rank 0, write the step's file of samples if one is due, task by task. Returns whether it was written."""
+        step, every = self.progress.step, self.config.log.rollouts_every
+        if not (ranks.is_rank0() and every and (step == 1 or self._evaluation_is_due or self.is_due(every))):
+            return False
+        records = []
+        for spec in self.spec.task_specs:
+            records += sample_records(of_task(spec.task_name, groups), rows, spec.chat, spec.config)
+        self.logs.log_samples(step, records)
+        return True
 
     def _report_step_to_callbacks(self, metrics: Metrics) -> None:
         """Call each callback's `on_step_end`, which may add to `metrics` or end the phase. All ranks must call this."""

@@ -66,3 +66,9 @@ def test_the_interval_is_near_the_normal_one():
     estimate = results.interval([1.0] * 300 + [0.0] * 700)
     half = 1.96 * (0.3 * 0.7 / 1000) ** 0.5
     assert estimate == pytest.approx({"mean": 0.3, "low": 0.3 - half, "high": 0.3 + half}, abs=0.003)
+
+
+def test_the_interval_of_a_mean_over_sets_weighs_each_set_alike():
+    estimate = results.interval([1.0] * 300 + [0.0] * 700, [1.0] * 50 + [0.0] * 50)
+    half = 1.96 * (0.3 * 0.7 / 1000 + 0.5 * 0.5 / 100) ** 0.5 / 2
+    assert estimate == pytest.approx({"mean": 0.4, "low": 0.4 - half, "high": 0.4 + half}, abs=0.005)

@@ -5,6 +5,7 @@ import itertools
 import os
 import pkgutil
 import random
+import re
 import signal
 
 from oneloop.runtime.faults import failure
@@ -96,7 +97,7 @@ def assert_same_run(run, unbroken, phases=("a", "b")):
             actual, expected = run.weights(export), unbroken.weights(export)
             assert all(actual[name].equal(expected[name]) for name in expected), export
         untimed = [
-            [{k: v for k, v in line.items() if not k.startswith(("time/", "perf/"))} for line in r.metrics(phase)]
+            [{k: v for k, v in line.items() if not re.search(r"\b(time|perf)/", k)} for line in r.metrics(phase)]
             for r in (run, unbroken)
         ]
         assert untimed[0] == untimed[1]

@@ -43,3 +43,24 @@ def test_ranks_that_share_an_engine_play_each_episode_once(trial, caller):
     model, lines = plain.load(run.model), run.samples()
     assert len(callers.episodes(lines)) == 16 < len(lines) and max(gaps(run)) < 1e-3
     assert plain.distance(run.gradient(), plain.gradient(model, callers.grpo_loss(model, lines))) < 1e-4
+
+
+def test_the_recipe_of_a_mix_runs_on_two_ranks(trial, public_data):
+    run = trial()
+    run.config = ROOT / "configs/mix_smollm2.yaml"
+    limits = "task.tasks={code: {rollout: {max_new_tokens: 40}}, calculator: {rollout: {turns: 2, max_new_tokens: 48}}}"
+    sizes = ["rollout={group_size: 2, max_new_tokens: 24}", "train.steps=2", "eval={max_examples: 1}", limits]
+    engine = "rollout={engine: vllm, vllm: {args: {enforce_eager: true}}}"
+    saving = "checkpoint={every: 0, save_final: false}"
+    run.run(
+        f"output_dir={run.out}", *sizes, engine, saving, world=2, record=False, env=EAGER | {"DATA": str(public_data)}
+    )
+    assert "engine vllm" in run.output and len(gaps(run)) == 2 and max(gaps(run)) < 1e-3
+    lines = run.samples()
+    longest = {"maths": 24, "code": 40, "calculator": 48}
+    assert {line["task"] for line in lines} == set(longest)
+    for line in lines:
+        assert len(line["completion_ids"]) <= longest[line["task"]]
+        assert ("syntax" in line["rewards"]) == ("Python function" in line["prompt"]) == (line["task"] == "code")
+        assert ("calculate" in line["prompt"]) == ("episode" in line) == (line["task"] == "calculator")
+    assert {f"eval/{name}/rewards/accuracy" for name in (*longest, "mean")} <= run.metrics()[-1].keys()
