@@ -4,7 +4,7 @@ The task has 2,000 prompts, each a letter and four digits. A tiny model first le
 - `e` (45%) is too easy: the answer is always 0, which SFT has taught.
 - `h` (45%) is too hard: the answer is five digits that follow from nothing.
 - `m` (10%) can be learned: the answer is a function of the last digit. SFT has shown it in a third of its rows.
-The target is a sampled accuracy of 0.9 on new `m` prompts. `tune` tries each method's learning rates on seed 0.
+The target is a sampled accuracy of 0.9 on new `m` prompts. The defaults were chosen on seed 0.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import random
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean, median
+from statistics import median
 
 from oneloop import Example, Sample, Score
 from oneloop.data.curriculum.chooser import Chooser
@@ -25,15 +25,14 @@ from oneloop.settings.schema import CurriculumConfig
 from .learning import print_table
 from .runs import ROOT, RUNS, metrics, resume, write_rows
 
-SEEDS, TUNING_SEED, TARGET = (1, 2, 3), 0, 0.9
+SEEDS, TARGET = (1, 2, 3), 0.9
 PROMPTS_PER_STEP, GROUP_SIZE, MAX_STEPS = 16, 8, 600
-LEARNING_RATES = (3e-5, 1e-4, 3e-4, 1e-3)
+LEARNING_RATES = (3e-4, 1e-3, 2e-3, 4e-3)
 METHODS = {
     "Neither": (),
     "Dynamic sampling": ("rollout.resample_rounds=8",),
     "Curriculum": ("train.curriculum={pass_rate: [0.1, 0.9]}",),
 }
-TUNED_RATES = {"Neither": 3e-4, "Dynamic sampling": 3e-4, "Curriculum": 3e-4}
 ANSWER_BY_LAST_DIGIT = "7304918625"
 
 
@@ -77,44 +76,35 @@ def start_config(seed: int) -> str:
     return str(write_rows(f"curriculum/grpo-{seed}.yaml", [grpo]))
 
 
-def samples_to_target(config: str, seed: int, method: str, lr: float) -> tuple[float, int, float]:
-    """Run to the target. Returns the samples that were drawn (infinite if it is missed), the steps, and the accuracy."""
+def samples_to_target(config: str, seed: int, method: str, lr: float) -> float:
+    """Run to the target, and return how many training samples were generated. That is infinite if it is missed."""
     name = f"curriculum/{method.split()[0].lower()}-{lr:g}-{seed}"
     resume(config, name, f"train.lr={lr}", *METHODS[method])
     lines = metrics(name)
     prompts = sum(PROMPTS_PER_STEP + line.get("rollout/resampled", 0) for line in lines[1:])
     has_met_target = json.loads((RUNS / name / "finished.json").read_text())["gated"]
-    return prompts * GROUP_SIZE if has_met_target else math.inf, lines[-1]["step"], lines[-1]["eval/reward"]
+    return prompts * GROUP_SIZE if has_met_target else math.inf
 
 
-def describe(samples: float, steps: int, accuracy: float) -> str:
-    return f"{samples:,} in {steps} steps" if math.isfinite(samples) else f"missed: {accuracy:.2f} after {steps} steps"
-
-
-def tune() -> None:
-    config = start_config(TUNING_SEED)
-    with ThreadPoolExecutor(2) as pool:
-        runs = {
-            method: [pool.submit(samples_to_target, config, TUNING_SEED, method, lr) for lr in LEARNING_RATES]
-            for method in METHODS
-        }
-    table = [(method, *(describe(*run.result()) for run in own)) for method, own in runs.items()]
-    print_table(("Method", *(f"lr {lr:g}" for lr in LEARNING_RATES)), table)
+def describe(counts: Sequence[float]) -> str:
+    """Return each seed's samples in thousands."""
+    return ", ".join(f"{count / 1000:.1f}" if math.isfinite(count) else "missed" for count in counts)
 
 
 def samples() -> None:
     with ThreadPoolExecutor(2) as pool:
         configs = dict(zip(SEEDS, pool.map(start_config, SEEDS), strict=True))
         runs = {
-            method: [pool.submit(samples_to_target, configs[seed], seed, method, lr) for seed in SEEDS]
-            for method, lr in TUNED_RATES.items()
+            (lr, method): [pool.submit(samples_to_target, configs[seed], seed, method, lr) for seed in SEEDS]
+            for lr in LEARNING_RATES
+            for method in METHODS
         }
-    means = {method: fmean(run.result()[0] for run in own) for method, own in runs.items()}
-    table = [
-        (method, *(describe(*run.result()) for run in own), f"{means[method] / means['Neither']:.2f}")
-        for method, own in runs.items()
-    ]
-    print_table(("Method", *(f"Seed {seed}" for seed in SEEDS), "Mean, as a share of neither"), table)
+    table = []
+    for lr in LEARNING_RATES:
+        counts = {method: [run.result() for run in runs[lr, method]] for method in METHODS}
+        share = median(counts["Curriculum"]) / median(counts["Neither"])
+        table.append((f"{lr:g}", *map(describe, counts.values()), f"{share:.2f}" if 0 < share < math.inf else ""))
+    print_table(("`train.lr`", *METHODS, "Curriculum / neither, of medians"), table)
 
 
 def overhead() -> None:
@@ -153,7 +143,7 @@ def scored(ids: Sequence[int], group_size: int, rng: random.Random) -> list[Exam
 
 
 if __name__ == "__main__":
-    experiments = {function.__name__: function for function in (samples, tune, overhead)}
+    experiments = {function.__name__: function for function in (samples, overhead)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=experiments)
     os.environ["OMP_NUM_THREADS"] = "1"  # Two runs go at once.

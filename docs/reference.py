@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from oneloop.data.mix.config import MixEntry
 from oneloop.settings import plugins
 from oneloop.settings.schema import Config, ObjectiveConfig, TaskConfig
 from oneloop.settings.validate import sections_in
@@ -50,7 +51,9 @@ def _rows(schema: type[BaseModel], prefix: str = "", skip: type[BaseModel] | Non
             default = "" if field.is_required() else f"`{value.strip(chr(34))}`"
             meaning = " ".join(field.description.split()).replace("|", "\\|")
             yield f"| `{prefix}{name}` | {_type(field.annotation)}{_most(field)} | {default} | {meaning} |"
-        for section in sections_in(field.annotation):
+        if schema is MixEntry and name == "task":  # Its keys stand directly in the entry, and are those of any task.
+            continue
+        for section in dict.fromkeys(sections_in(field.annotation)):
             yield from _rows(section, f"{prefix}{name}.{'NAME.' * (typing.get_origin(field.annotation) is dict)}")
 
 

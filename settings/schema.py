@@ -269,7 +269,7 @@ class CurriculumConfig(Shorthand):
     """A sample passes if that reward reaches this value."""
     memory: Annotated[float, Field(ge=0, lt=1)] = 0.25
     """The weight of a prompt's earlier pass rate in its new one. With 0, only its latest group of samples counts."""
-    unseen_share: Share = 0.25
+    unseen_share: Share = 0.5
     """The share of draws that try a prompt for the first time, while there are any. Unseen prompts also fill in if too
     few are in range."""
     revisit_share: Share = 0.1

@@ -17,7 +17,7 @@ from tests.support.runs import NO_EXPORT, reward
 
 EXAMPLES = re.findall(
     r"```python\n# (\S+)\n(.*?)```\s+```yaml\n(.*?)```",
-    "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "objectives", "episodes")),
+    "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "objectives", "episodes", "mix")),
     re.S,
 )
 
@@ -85,6 +85,22 @@ def test_own_divergence(trial, tiny):
     p, q = (torch.cat([plain.logits(m, *own) for own in ids]).softmax(-1) for m in (model, plain.load(tiny(seed=1))))
     loss = (p.sqrt() - q.sqrt()).square().sum(-1).mean() / 2
     assert plain.distance(run.gradient(), plain.gradient(model, loss)) < 1e-4
+
+
+def test_own_callback(trial):
+    """With a rate of 0, no evaluation beats the first. The second start must know the scores of the first."""
+    layer = {"task": {"eval_file": "train.jsonl"}, "train": {"lr": 0}, "eval": {"every": 1}, "checkpoint": {"every": 1}}
+    run = run_example(trial, "patience.py", layer).run("train.steps=9")
+    assert [line["eval/since_best"] for line in run.metrics()] == [0, 1, 2] and "stopped by" in run.output
+
+
+def test_own_curriculum(trial):
+    run = run_example(
+        trial, "hardest_first.py", {"train": {"steps": 4, "prompts_per_step": 1}, "checkpoint": {"every": 4}}
+    )
+    rewards = [line["reward/mean"] for line in run.metrics()]
+    run.run("train.steps=5")
+    assert [run.samples(step)[0]["info"]["number"] for step in range(1, 6)] == [0, 1, 2, 3, rewards.index(min(rewards))]
 
 
 def test_own_optimizer(trial):
