@@ -73,7 +73,7 @@ def build_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Le
 def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, Example]:
     """Return the next `count` training examples, by their positions in an endless stream.
 
-    In a mix, each task has a stream of its own, and the tasks take turns by their weights. This advances
+    In a mix, each task has a stream of its own, and the tasks alternate by their weights. This advances
     `progress.position`, which is all that a checkpoint needs to store of the streams.
     """
     positions = range(progress.position, progress.position + count)
@@ -81,9 +81,9 @@ def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, 
     if not isinstance(spec, MixSpec):
         return _draw_from_task(spec, positions, positions, progress.step)
     drawn: dict[int, Example] = {}
-    for name, turns in spec.schedule.deal(positions).items():
+    for name, draws in spec.schedule.assign(positions).items():
         with naming_task(name):
-            examples = _draw_from_task(spec.parts[name], turns.positions, turns.own_positions, progress.step)
+            examples = _draw_from_task(spec.parts[name], draws.positions, draws.own_positions, progress.step)
         drawn |= {position: as_part_of_mix(example, name) for position, example in examples.items()}
     return dict(sorted(drawn.items()))
 
@@ -314,13 +314,14 @@ class Phase:
             self.progress.stopped_by = self.spec.callbacks.report("on_step_end", self.progress.step, metrics)
 
     def _check_health_of_each_task(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
-        """Check the health of each task of a mix that has samples in this step, so that no task hides another's."""
+        """Check the health of each task of a mix that was drawn in this step, so that no task hides another's."""
         for name, health in self.health_by_task.items():
             own_groups = of_task(name, groups)
             own_rows = [row for row in rows if row.sample.example.mix_part == name]
-            if own_groups:
+            own_metrics = _metrics_of_task(name, metrics)
+            if own_groups or own_metrics.get("rollout/resampled"):
                 with naming_task(name):
-                    self._check_health(health, own_groups, own_rows, _metrics_of_task(name, metrics))
+                    self._check_health(health, own_groups, own_rows, own_metrics)
 
     def _check_health(self, health: Health, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
         """Give the step's metrics to the health monitor, which warns if they suggest that nothing is being learned.
@@ -334,7 +335,7 @@ class Phase:
             for row in rows
         )
         learns_only_from_rewards = objective.needs_rewards and not has_other_signal
-        has_sampled = any(sample.author != "reference" for sample in samples)
+        has_sampled = bool(metrics["tokens/sampled"])
         health.watch(self.progress.step, metrics, learns_only_from_rewards, has_sampled)
         health.check_failures(reports.failures(samples))
 

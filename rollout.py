@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
 
-from oneloop.data import scoring
+from oneloop.data import reports, scoring
 from oneloop.data.chat.chat_format import decode_completions, encode_example_prompt, pending_sample
 from oneloop.engines.engine import Engine, Request, Sampling
 from oneloop.losses.rows import prepare_rows
@@ -327,6 +327,8 @@ def _rollout_metrics(
     if spec.config.rollout.resample_rounds:
         rewards = [reward for group in groups_of(first) for reward in group.rewards]
         metrics |= {"reward/mean_before_resampling": mean_or_nan(rewards), "rollout/resampled": len(replaced)}
+        if replaced and not kept:  # A task of a mix has lost all its groups. Its curves and warnings must show why.
+            metrics |= reports.step_metrics(groups_of(replaced), rows=())
     if spec.mode == "turns" and spec.config.rollout.turns > 1 and kept and not spec.parts:
         metrics["rollout/turns"] = fmean(len(state.history) for state in kept)
         metrics["rollout/outgrown"] = fmean(state.ended == "context" for state in kept)

@@ -111,9 +111,7 @@ def train_step(phase: Phase) -> None:
             for agent in agents.each_swapped_in():  # There is one, unless several agents have their own weights.
                 agent_metrics.append(update(phase.learners[agent], objective, agents.rows_of(agent, rows), lr))
             metrics |= merge_agent_metrics(agent_metrics)
-        phase.record_update(
-            groups, rows, metrics
-        )  # From here on, a failure saves this step in an emergency checkpoint.
+        phase.record_update(groups, rows, metrics)  # From here on, a failure saves this step.
         if "student" in objective.authors and not phase.is_done:
             with timer("sync"):  # The built-in engine samples from the network itself, and has nothing to sync.
                 phase.rollout.engine.sync(agents.network)  # vLLM's side is in engines/vllm/vllm_engine.py.
@@ -122,7 +120,7 @@ def train_step(phase: Phase) -> None:
 
 
 def train_phase(phase: Phase, stop_request: StopRequest) -> int:
-    """Train a phase to its last step, or until it meets its gate. Returns the signal that stopped it early, or 0."""
+    """Train a phase to its last step, or until a gate or callback ends it. Returns a signal that stopped it, or 0."""
     phase.begin()
     while not phase.is_done:
         train_step(phase)
@@ -151,7 +149,8 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
         ranks.on_rank0(lambda: repair_folders(specs, phases_left))
         ranks.on_rank0(lambda: stop_at_a_missed_gate(specs))
         if not phases_left:
-            ranks.print0(f"The run in {run.folder} is already finished. To go on, raise train.steps and drop any gate.")
+            way_on = "raise train.steps, and drop any gate or callback that has ended it"
+            ranks.print0(f"The run in {run.folder} is already finished. To go on, {way_on}.")
             return 0
         if run.has_phases:
             ranks.on_rank0(lambda: write_run_config(run))

@@ -113,7 +113,7 @@ def overhead() -> None:
     table = []
     for prompts_per_step, group_size in ((32, 8), (256, 8), (512, 16)):
         chooser = Chooser(CurriculumConfig(), examples, seed=0, reward_names=["accuracy"])
-        keeper = chooser.keeper("train.curriculum")
+        keeper = chooser.keeper("train.curriculum", examples_checksum=0)
         rng = random.Random(0)
         chooser.choose(range(len(examples)), step=0)  # The cost is highest once every prompt has been seen.
         chooser.observe(scored(range(len(examples)), 2, rng))

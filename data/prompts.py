@@ -11,8 +11,8 @@ from oneloop.data.examples import ExampleFile
 from oneloop.data.files.sources import DataSource
 from oneloop.data.files.table_rows import column_name
 from oneloop.data.image_rows import IMAGE_COLUMNS, ImageExampleFile
-from oneloop.data.mix.file_lists import warn_of_rewards_that_miss_a_file
 from oneloop.data.rewards.built_in import BUILT_IN
+from oneloop.data.rewards.file_lists import warn_of_rewards_that_miss_a_file
 from oneloop.data.rewards.numbers import find_ambiguous_separators, may_be_negative
 from oneloop.data.rewards.reward_code import SAMPLE_ARGUMENTS
 from oneloop.data.rewards.reward_config import RewardConfig
@@ -32,8 +32,8 @@ from oneloop.settings.schema import TaskConfig
 MAX_REPEATS = 10_000_000
 
 
-class MixPart(Shorthand):
-    """One file of a mix of training files."""
+class ListedFile(Shorthand):
+    """One file of a list of training files."""
 
     file: DataSource
     """A file or data set of the mix. A bare string stands for this key alone."""
@@ -46,7 +46,7 @@ class MixPart(Shorthand):
 class PromptsConfig(TaskConfig):
     """The `task` section of the task `prompts`."""
 
-    train_file: DataSource | list[MixPart] | None = None
+    train_file: DataSource | list[ListedFile] | None = None
     """Rows with a `prompt` or `messages`, a `completion` where one is needed, and any other columns. A list mixes.
     Required, unless an environment makes up the problems."""
     eval_file: EvalSourcesWithColumns = None
@@ -72,7 +72,7 @@ class PromptsConfig(TaskConfig):
             return TypeAdapter(DataSource).validate_python(value)
         if not isinstance(value, list) or not value:
             raise ValueError("give a file, or a list such as [{file: a.jsonl, weight: 3}, {file: b.csv, weight: 1}]")
-        parts = TypeAdapter(list[MixPart]).validate_python(value)
+        parts = TypeAdapter(list[ListedFile]).validate_python(value)
         if len({part.weight is None for part in parts}) > 1:
             raise ValueError("give a weight to every file of the mix, or to none")
         return parts

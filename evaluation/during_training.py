@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oneloop.data.eval_sets import eval_prefix
+from oneloop.data.mix.config import MEAN
 from oneloop.data.mix.metrics import means_over_tasks
 from oneloop.evaluation.held_out import held_out_loss, score_held_out_set
 from oneloop.plan.gates import missed_bounds
@@ -67,11 +68,32 @@ class Evaluator:
             self.logs.log_samples(step, records, held_out=True)
         for cause in failures.values():
             ranks.print0(f"warning: step {step}: in the evaluation, {cause}")
-        if spec.callbacks:  # They come first, so that a metric that they add can choose best/ or meet the gate.
-            progress.stopped_by = spec.callbacks.report("on_evaluate", step, metrics) or progress.stopped_by
+        self._report_to_callbacks(metrics, progress)
         self._export_if_best(metrics, progress)
         self._check_gate(metrics, progress)
         return metrics
+
+    def _report_to_callbacks(self, metrics: Metrics, progress: Progress) -> None:
+        """Call each callback's `on_evaluate`, which may end the phase, or add a metric for `best/` or the gate to read.
+
+        With named sets or a mix, a config's `eval/NAME` stands for a longer name, so an added metric gets that too.
+        """
+        if not self.spec.callbacks:
+            return
+        measured_names = set(metrics)
+        progress.stopped_by = self.spec.callbacks.report("on_evaluate", progress.step, metrics) or progress.stopped_by
+        for name in [name for name in metrics if name.startswith("eval/") and name not in measured_names]:
+            metrics.setdefault(self.spec.logged_metric_name(name), metrics[name])
+
+    def _why_invalid(self, metrics: Metrics, name: str) -> str | None:
+        """Return why the metric is no valid score, or None. For a mean over tasks, this names the task at fault."""
+        max_share = self.config.eval.max_unmeasured_share
+        reason = why_invalid(metrics, name, max_share)
+        mean_prefix = f"{eval_prefix(MEAN)}/"
+        if reason and isinstance(self.spec, MixSpec) and name.startswith(mean_prefix):
+            names = [f"{eval_prefix(each)}/{name.removeprefix(mean_prefix)}" for each in self.spec.sets_in_the_mean]
+            return next(filter(None, (why_invalid(metrics, each, max_share) for each in names)), reason)
+        return reason
 
     def _export_if_best(self, metrics: Metrics, progress: Progress) -> None:
         """Print the metric that selects the best model, and if it is the best so far, export the weights to `best/`.
@@ -81,11 +103,10 @@ class Evaluator:
         """
         name, lower_is_better = self.spec.best_metric
         _require_metric(metrics, name, "eval.metric")
-        reason = why_invalid(metrics, name, self.config.eval.max_unmeasured_share)
+        reason = self._why_invalid(metrics, name)
         if reason:
-            if not health.are_all_rewards_none(
-                metrics, name.removesuffix("reward")
-            ):  # That case has a warning of its own.
+            has_own_warning = health.are_all_rewards_none(metrics, name.removesuffix("reward"))
+            if not has_own_warning:
                 ranks.print0(f"warning: step {progress.step}: this evaluation cannot choose best/: {reason}.")
             if unmeasured_share(metrics, name):
                 ranks.print0_once(f"note: {ABOUT_UNMEASURED}")

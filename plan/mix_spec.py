@@ -1,5 +1,6 @@
 """The spec of a phase that trains on a mix. It holds a whole `PhaseSpec` for each task, and adds up what they need."""
 
+import difflib
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from oneloop.data.mix.config import MEAN, MixConfig
 from oneloop.data.mix.schedule import Schedule
 from oneloop.data.mix.task import MixedExamples, MixTask
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.runtime.errors import UserError
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.settings.schema import Config
 
 
@@ -130,6 +131,22 @@ def combine(config: Config, specs: Sequence[PhaseSpec]) -> MixSpec:
         images=next((spec.images for spec in specs if spec.images), None),
         parts=parts,
     )
+
+
+def check_metrics_name_evaluated_tasks(spec: MixSpec) -> None:
+    """Raise `UserError` if `eval.metric` or `train.gate` names a task without held-out sets, or misspells a task."""
+    config, parts = spec.config, spec.parts
+    gate = config.train.gate
+    keys_by_metric = dict.fromkeys(gate.at_least | gate.at_most if gate else (), "train.gate")
+    if config.eval.metric:
+        keys_by_metric[config.eval.metric] = "eval.metric"
+    for metric, key in keys_by_metric.items():
+        first_word, _, rest = metric.removeprefix("eval/").partition("/")
+        if first_word in parts and not parts[first_word].eval_sets:
+            raise UserError(f"{key}: the task {first_word} has no held-out examples, so there is no {metric}.")
+        is_known = first_word in (*parts, MEAN, "rewards", "tools", "ended")
+        if rest and not is_known and difflib.get_close_matches(first_word, parts, cutoff=0.75):
+            raise UserError(f"{key}: there is no task '{first_word}'. {did_you_mean(first_word, parts)}")
 
 
 def with_largest_limits(config: Config, task_configs: Sequence[Config]) -> Config:

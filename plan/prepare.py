@@ -18,7 +18,7 @@ from oneloop.plan.checks import config_checks, image_checks
 from oneloop.plan.checks.overlap import warn_of_shared_prompts
 from oneloop.plan.checks.screening import check_for_teacher
 from oneloop.plan.checks.unused_keys import warn_of_unused_keys
-from oneloop.plan.mix_spec import combine, with_largest_limits
+from oneloop.plan.mix_spec import MixSpec, check_metrics_name_evaluated_tasks, combine, with_largest_limits
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.resume.start import start_model
 from oneloop.plan.task_specs import build_tasks, prepare_tasks
@@ -94,6 +94,8 @@ def prepare_phase(config: Config, model: ModelSpec, lora: bool = False, training
     spec = combine(config, specs) if isinstance(config.task, MixConfig) else specs[0]
     if training:
         config_checks.check_gate_has_examples(spec)
+        if isinstance(spec, MixSpec) and spec.eval_sets:
+            check_metrics_name_evaluated_tasks(spec)
         config_checks.check_update(spec)
         spec = replace(spec, callbacks=build_callbacks(config))
         spec = replace(spec, user_state=find_user_state(spec))
@@ -116,18 +118,26 @@ def _prepare_objective(objective: Objective, specs: Sequence[PhaseSpec]) -> None
         objective.prepare(facts[0])
         return
 
-    context_kinds = {}
-    for spec, of_task in zip(trained, facts, strict=True) if not is_overridden(objective, "prepare") else ():
-        trial = copy.copy(objective)
-        with naming_task(spec.task_name):
-            trial.prepare(of_task)
-        context_kinds[spec.task_name] = trial.context_kind
-    if len(set(context_kinds.values())) > 1:
-        kinds = ", ".join(f"`{kind}` for {name}" for name, kind in context_kinds.items())
-        raise UserError(f"objective.context: the default would be {kinds}. Set it to one that all tasks supply.")
+    if not is_overridden(objective, "prepare"):
+        _check_each_task_suits(
+            objective, {str(spec.task_name): each for spec, each in zip(trained, facts, strict=True)}
+        )
     examples = MixedExamples({str(spec.task_name): spec.train_examples for spec in trained})
     reward_names = list(dict.fromkeys(name for spec in trained for name in spec.reward_names))
     objective.prepare(TaskFacts(examples, all(spec.has_rewards for spec in trained), reward_names))
+
+
+def _check_each_task_suits(objective: Objective, facts_by_task: dict[str, TaskFacts]) -> None:
+    """Run `prepare` on a copy of the objective for each task. Raise `UserError` if they choose different contexts."""
+    context_kinds = {}
+    for name, facts in facts_by_task.items():
+        trial = copy.copy(objective)
+        with naming_task(name):
+            trial.prepare(facts)
+        context_kinds[name] = trial.context_kind
+    if len(set(context_kinds.values())) > 1:
+        kinds = ", ".join(f"`{kind}` for {name}" for name, kind in context_kinds.items())
+        raise UserError(f"objective.context: the default would be {kinds}. Set it to one that all tasks supply.")
 
 
 def _with_teacher_and_curriculum(spec: PhaseSpec, lora: bool) -> PhaseSpec:

@@ -6,6 +6,8 @@ from typing import Any
 
 from oneloop.losses.objective import is_built_in
 from oneloop.plan.phase_spec import PhaseSpec
+from oneloop.plan.resume.inputs import checksum_of_examples
+from oneloop.runtime import ranks
 from oneloop.runtime.callbacks import Callbacks
 from oneloop.runtime.errors import UserError, reporting_errors_of
 from oneloop.runtime.state.keeper import Keeper, ObjectKeeper
@@ -34,7 +36,7 @@ def _build_callback(name: str, callback: CallbackConfig, config: Config) -> Any:
 def find_user_state(spec: PhaseSpec) -> UserState:
     """Return the state of the phase's tasks, rewards, curricula, objective and callbacks.
 
-    Raises `UserError` for an object whose state cannot be saved.
+    Raises `UserError` for an object whose state cannot be saved. All ranks must call this.
     """
     keepers: dict[str, Keeper] = {}
     for part in spec.task_specs:
@@ -42,7 +44,8 @@ def find_user_state(spec: PhaseSpec) -> UserState:
             keepers |= dict(_keepers_of_task(part))
     if not is_built_in(type(spec.objective)) or hasattr(spec.objective, "state_dict"):
         keepers["objective"] = ObjectKeeper("objective", spec.objective)
-    for name, callback in spec.callbacks.by_name.items() if spec.callbacks else ():
+    callbacks = spec.callbacks.by_name if spec.callbacks else {}
+    for name, callback in callbacks.items():
         keepers[f"callbacks.{name}"] = ObjectKeeper(f"callbacks.{name}", callback)
     return UserState(keepers)
 
@@ -56,4 +59,5 @@ def _keepers_of_task(spec: PhaseSpec) -> Iterator[tuple[str, Keeper]]:
         yield keys_in_mix(key, spec.task_name), keeper
     if spec.chooser:
         key = f"train.curriculum.{spec.task_name}" if spec.task_name else "train.curriculum"
-        yield key, spec.chooser.keeper(key)
+        checksum = ranks.on_rank0(lambda: checksum_of_examples(spec, spec.train_examples))
+        yield key, spec.chooser.keeper(key, checksum)

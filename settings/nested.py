@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.settings.validate import PLUGIN_SECTIONS, section_name
 
 Settings = dict[str, Any]  # nested, as in a YAML file, and not yet validated
@@ -34,7 +35,8 @@ def merge(earlier: Settings, later: Settings) -> Settings:
     """Merge two sets of nested settings key by key, so that `later` wins.
 
     If `later` names another task or objective, also within a mix, the earlier keys of that section are dropped. If it
-    sets `train.steps` or `train.epochs`, the earlier values of both are dropped.
+    sets `train.steps` or `train.epochs`, the earlier values of both are dropped. Removing a task that an earlier mix
+    lacks raises a UserError.
     """
     earlier = dict(earlier)
     for section in PLUGIN_SECTIONS:
@@ -43,6 +45,9 @@ def merge(earlier: Settings, later: Settings) -> Settings:
     old_tasks = _tasks_of_mix(earlier)
     if old_tasks and section_name("task", earlier["task"]) == "mix":
         new_tasks = _tasks_of_mix(later)
+        for name, settings in new_tasks.items():
+            if settings is None and name not in old_tasks and later["task"].get("name") is None:
+                raise UserError(f"task.tasks.{name}: there is no such task to remove. {did_you_mean(name, old_tasks)}")
         kept: Settings = {
             name: {} if _names_another_plugin("task", settings, new_tasks.get(name)) else settings
             for name, settings in old_tasks.items()

@@ -3,6 +3,8 @@
 The keys that only one task or objective has are declared beside that task's or objective's class.
 """
 
+import json
+import zlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -486,12 +488,20 @@ class Config(Section):
 
     @property
     def callbacks_by_name(self) -> dict[str, CallbackConfig]:
-        """The callbacks by the names of their classes. A second callback of a class is called `Class_2`, and so on."""
-        by_name: dict[str, CallbackConfig] = {}
+        """The callbacks by the names of their classes, under which a checkpoint holds their state.
+
+        Several callbacks of one class are told apart by a checksum of their `args`, and not by their order.
+        So none can get another's state when one is removed.
+        """
         class_names = [callback.name.replace(":", ".").rpartition(".")[2] for callback in self.callbacks]
-        for index, (name, callback) in enumerate(zip(class_names, self.callbacks, strict=True)):
-            number = 1 + class_names[:index].count(name)
-            by_name[name if number == 1 else f"{name}_{number}"] = callback
+        by_name: dict[str, CallbackConfig] = {}
+        for index, name in enumerate(class_names):
+            if class_names.count(name) > 1:
+                arguments = json.dumps(self.as_written()["callbacks"][index]["args"], sort_keys=True)
+                name += f"_{zlib.crc32(arguments.encode()):08x}"
+            while name in by_name:
+                name += "_again"
+            by_name[name] = self.callbacks[index]
         return by_name
 
     @property

@@ -1,7 +1,6 @@
 """Builds the curriculum that a config names, and stands between it and the loop."""
 
 import operator
-import zlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from oneloop.settings import plugins
 from oneloop.settings.schema import CurriculumConfig
 
 KEY = "train.curriculum"
-CHECKED_PROMPTS = 200  # A saved state counts as being about the same examples if about so many prompts are the same.
 
 
 class Chooser:
@@ -68,22 +66,21 @@ class Chooser:
             metrics = self.curriculum.metrics()
         return with_prefix("curriculum", as_metrics(metrics, f"{self.label}.metrics"))
 
-    def keeper(self, label: str) -> Keeper:
+    def keeper(self, label: str, examples_checksum: int) -> Keeper:
         """Return the keeper of the curriculum's state. `label` names the curriculum in messages."""
         keeper = ObjectKeeper(label, self.curriculum)
         if not keeper.has_state:
             return keeper
-        return ObjectKeeper(label, _StateWithItsExamples(label, self.curriculum, self.examples))
+        return ObjectKeeper(label, _StateWithItsExamples(label, self.curriculum, examples_checksum))
 
 
 class _StateWithItsExamples:
     """Saves a curriculum's state with a checksum of its examples. Its indices mean nothing for other examples."""
 
-    def __init__(self, label: str, curriculum: Any, examples: Sequence[Example]) -> None:
+    def __init__(self, label: str, curriculum: Any, checksum: int) -> None:
         self.label = label
         self.curriculum = curriculum
-        prompts = [examples[index].prompt for index in range(0, len(examples), 1 + len(examples) // CHECKED_PROMPTS)]
-        self.checksum = zlib.crc32(ascii((len(examples), prompts)).encode())
+        self.checksum = checksum
 
     def state_dict(self) -> dict[str, Any]:
         """Return the curriculum's state, and the checksum."""

@@ -1,5 +1,6 @@
 """The `task` section of a mix, and the complete config that each of its tasks gets."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import Field, SerializeAsAny, SerializerFunctionWrapHandler, field_validator, model_serializer
@@ -9,9 +10,10 @@ from oneloop.runtime.errors import UserError, did_you_mean
 from oneloop.runtime.task_names import ROLLOUT_KEYS_OF_A_TASK, naming_task
 from oneloop.settings.fields import Factor, Section
 from oneloop.settings.schema import TOOL_TURNS, Config, RolloutConfig, TaskConfig
-from oneloop.settings.validate import section_name, validate, validate_section
+from oneloop.settings.validate import section_name, section_schema, validate, validate_section
 
 MEAN = "mean"  # `eval/mean/...` are the means over the tasks, so no task can have this name.
+ENTRY_KEYS = ("weight", "rollout")  # what an entry of `task.tasks` has beyond a `task` section
 SHARED_KEYS = [key for key in TaskConfig.model_fields if key != "name"]  # A mix passes these on to its tasks.
 
 
@@ -28,8 +30,7 @@ class MixEntry(Section):
     def _as_in_a_config(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Return the entry as one flat mapping, without the keys that it leaves to the mix."""
         settings = dump(self)
-        left_to_the_mix = set(SHARED_KEYS) - self.task.model_fields_set
-        task_settings = {key: value for key, value in settings.pop("task").items() if key not in left_to_the_mix}
+        task_settings = _without_unset_shared_keys(settings.pop("task"), self.task)
         return task_settings | {key: value for key, value in settings.items() if value != {}}
 
 
@@ -55,10 +56,15 @@ class MixConfig(TaskConfig):
                 )
             if settings is not None:
                 with naming_task(name):
-                    entries[name] = _validate_entry(settings)
+                    entries[name] = _validate_entry(settings, [str(other) for other in value if other != name])
         if not any(entry.weight for entry in entries.values()):
             raise ValueError("at least one task needs a weight above 0")
         return entries
+
+    @model_serializer(mode="wrap")
+    def _as_in_a_config(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Return the section without the keys that it leaves to its tasks."""
+        return _without_unset_shared_keys(dump(self), self)
 
     @property
     def plays_with_tools(self) -> bool:
@@ -68,13 +74,8 @@ class MixConfig(TaskConfig):
     def config_of(self, name: str) -> TaskConfig:
         """Return the named task's `task` section. A key that it does not set has any value that the mix gives."""
         own = self.tasks[name].task
-        inherited = {
-            key: getattr(self, key)
-            for key in SHARED_KEYS
-            if key not in own.model_fields_set
-            and getattr(self, key) != TaskConfig.model_fields[key].get_default(call_default_factory=True)
-        }
-        return own.model_copy(update=inherited)
+        inherited_keys = self.model_fields_set.intersection(SHARED_KEYS) - own.model_fields_set
+        return own.model_copy(update={key: getattr(self, key) for key in inherited_keys})
 
     def apply_rollout_defaults(self, rollout: RolloutConfig) -> None:
         """Validate each task's own limits, and give a task with tools 8 turns if neither it nor the run sets any."""
@@ -86,16 +87,31 @@ class MixConfig(TaskConfig):
             entry.rollout = {key: getattr(merged, key) for key in entry.rollout}
 
 
-def _validate_entry(settings: Any) -> MixEntry:
+def _without_unset_shared_keys(settings: dict[str, Any], config: TaskConfig) -> dict[str, Any]:
+    """Return a dumped `task` section without the shared keys that it does not set.
+
+    Whether such a key is set decides whether a task inherits it, so a saved config must not spell out their defaults.
+    """
+    return {key: value for key, value in settings.items() if key in config.model_fields_set or key not in SHARED_KEYS}
+
+
+def _validate_entry(settings: Any, other_names: list[str]) -> MixEntry:
     """Validate one entry of `task.tasks`. An error names its keys as if it were the config's `task` section."""
     if not isinstance(settings, dict):
         raise UserError(f"task: should be a mapping with a `name`, not {settings!r:.80}.")
     if section_name("task", settings) == "mix":
         raise UserError("task.name: a mix cannot hold a mix. Put its tasks into the outer one.")
-    entry_settings = {key: value for key, value in settings.items() if key in ("weight", "rollout")}
+    if "name" not in settings:
+        others = f" Or did you mean one of the other tasks, {', '.join(other_names)}?" if other_names else ""
+        raise UserError(f"task.name: required, such as `prompts`, `code` or file.py:Class.{others}")
+    task_keys = section_schema("task", settings).model_fields
+    for key in settings:
+        if key in ENTRY_KEYS and key in task_keys:
+            raise UserError(f"task.{key}: a mix reads this key, and the task's Config has it too. Rename it there.")
+        if key not in task_keys and key not in ENTRY_KEYS:
+            raise UserError(f"task.{key}: unknown key. {_unknown_key_hint(str(key), task_keys)}")
+    entry_settings = {key: value for key, value in settings.items() if key in ENTRY_KEYS}
     task = validate_section("task", {key: value for key, value in settings.items() if key not in entry_settings})
-    for key in entry_settings.keys() & type(task).model_fields.keys():
-        raise UserError(f"task.{key}: a mix reads this key, and the Config of {task.name} has it too. Rename it there.")
     if task.processor_kwargs:
         raise UserError("task.processor_kwargs: the tasks share one image processor. Set this key beside `tasks`.")
 
@@ -109,6 +125,13 @@ def _validate_entry(settings: Any) -> MixEntry:
         if key not in ROLLOUT_KEYS_OF_A_TASK:
             raise UserError(f"task.rollout.{key}: unknown key. {did_you_mean(str(key), ROLLOUT_KEYS_OF_A_TASK)}")
     return entry
+
+
+def _unknown_key_hint(key: str, task_keys: Iterable[str]) -> str:
+    """Return a hint for a key that an entry of a mix cannot have. A limit belongs in the entry's `rollout`."""
+    if key in ROLLOUT_KEYS_OF_A_TASK:
+        return f"Did you mean 'rollout.{key}'?"
+    return did_you_mean(key, [*task_keys, *ENTRY_KEYS])
 
 
 def config_for_task(run: Config, name: str, has_turns: bool) -> Config:

@@ -49,16 +49,29 @@ def _examples_also_trained_on(
     if not isinstance(held_out, list):
         return []
     held_out_last_messages = {_last_message_text(example) for example in held_out}
-    trained_keys = set()
+    leaked_indices = set()
     for training_spec in training_specs:
         if not isinstance(training_spec.train_examples, list):
             continue
-        for example in training_spec.train_examples:
-            if _last_message_text(example) in held_out_last_messages:  # This cheap test rules out nearly all examples.
-                trained_keys.add(_problem_key(training_spec, example))
-    if not trained_keys:
-        return []
-    return [example for example in held_out if _problem_key(spec, example) in trained_keys]
+        # Two tasks of a mix may pose the same problem with other system prompts, or one with tools and one without.
+        is_other_task = training_spec.task_name != spec.task_name
+        compares_columns = _reads_columns(spec) and _reads_columns(training_spec)
+        trained_keys = {
+            _problem_key(training_spec, example, not is_other_task, compares_columns)
+            for example in training_spec.train_examples
+            if _last_message_text(example) in held_out_last_messages  # This cheap test rules out nearly all examples.
+        }
+        if not trained_keys:
+            continue
+        for index, example in enumerate(held_out):
+            if _problem_key(spec, example, not is_other_task, compares_columns) in trained_keys:
+                leaked_indices.add(index)
+    return [held_out[index] for index in sorted(leaked_indices)]
+
+
+def _reads_columns(spec: PhaseSpec) -> bool:
+    """Whether an environment, or a task that writes its own prompts, may make the problem from other columns."""
+    return writes_own_prompts(spec.task) or bool(spec.toolbox and spec.toolbox.environments)
 
 
 def _last_message_text(example: Example) -> str:
@@ -66,15 +79,15 @@ def _last_message_text(example: Example) -> str:
     return str(as_messages(example.prompt)[-1].get("content")).strip()
 
 
-def _problem_key(spec: PhaseSpec, example: Example) -> str:
+def _problem_key(spec: PhaseSpec, example: Example, with_system: bool, with_columns: bool) -> str:
     """Return a string that is equal for two examples if they pose the same problem: the same messages and images.
 
-    The other columns count too if an environment, or a task that writes its own prompts, may read them.
+    The two flags say whether system messages count, and whether the other columns do.
     """
     turns = [
         (message["role"], str(message.get("content")).strip())
         for message in spec.chat.messages(example.prompt, example)
+        if with_system or message["role"] != "system"
     ]
     images = [image.digest.hex() for image in example.images or ()] if spec.images else []
-    reads_columns = writes_own_prompts(spec.task) or bool(spec.toolbox and spec.toolbox.environments)
-    return json.dumps([turns, images, to_json(example.info) if reads_columns else ""])
+    return json.dumps([turns, images, to_json(example.info) if with_columns else ""])

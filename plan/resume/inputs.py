@@ -101,17 +101,18 @@ def _example_checksums(spec: PhaseSpec) -> Checksums:
     contents = spec.task.contents_by_key()
     if contents is not None:
         return {f"task.{key}": _checksum_of_items(items) for key, items in contents.items()}
-
-    def checksum_of(examples: Sequence[Example]) -> int:
-        """Return a checksum of the examples and their count. If the prompts are all alike, it reads only some 200."""
-        stride = 1 + len(examples) // UNIFORM_CHECKS if spec.task.uniform_prompts else 1
-        checksum = _checksum_of_items(examples[number] for number in range(0, len(examples), stride))
-        return _checksum_of_items([len(examples)], checksum)
-
     eval_checksums = {
-        f"{EVAL_EXAMPLES_KEY}.{name}".rstrip("."): checksum_of(examples) for name, examples in spec.eval_sets.items()
+        f"{EVAL_EXAMPLES_KEY}.{name}".rstrip("."): checksum_of_examples(spec, examples)
+        for name, examples in spec.eval_sets.items()
     }
-    return {TRAIN_EXAMPLES_KEY: checksum_of(spec.train_examples)} | eval_checksums
+    return {TRAIN_EXAMPLES_KEY: checksum_of_examples(spec, spec.train_examples)} | eval_checksums
+
+
+def checksum_of_examples(spec: PhaseSpec, examples: Sequence[Example]) -> int:
+    """Return a checksum of the examples and their count. If the prompts are all alike, it reads only some 200."""
+    stride = 1 + len(examples) // UNIFORM_CHECKS if spec.task.uniform_prompts else 1
+    checksum = _checksum_of_items(examples[number] for number in range(0, len(examples), stride))
+    return _checksum_of_items([len(examples)], checksum)
 
 
 def _best_basis_checksum(spec: PhaseSpec) -> int:

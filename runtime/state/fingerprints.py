@@ -1,10 +1,11 @@
 """Checksums of an object's attributes, by which a run notices state that no checkpoint holds."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import pickle
+import sys
+import sysconfig
 import zlib
 from typing import Any
 
@@ -26,6 +27,8 @@ def fingerprints(owner: Any) -> dict[str, int]:
     for cls in reversed(classes):
         if cls not in built_in_classes:  # A list or dict in the body of a class is state, too.
             attributes |= {name: value for name, value in vars(cls).items() if isinstance(value, list | dict | set)}
+            slots = [name for name, value in vars(cls).items() if inspect.ismemberdescriptor(value)]
+            attributes |= {name: getattr(owner, name, None) for name in slots}  # A `functools.partial` has these too.
     attributes |= getattr(owner, "__dict__", {})
     if inspect.isfunction(owner):
         with contextlib.suppress(ValueError):  # A variable of the closure has no value yet.
@@ -49,6 +52,15 @@ def _checksum(value: Any, owner: Any) -> int:
     return sink.checksum
 
 
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    """Whether the module is a file of the user's, and not a part of oneloop, of Python or of an installed library."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if not file or name.startswith("oneloop."):
+        return False
+    return not file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in file
+
+
 class _ChecksumSink:
     """A file that keeps only the CRC-32 of what is written to it."""
 
@@ -60,7 +72,7 @@ class _ChecksumSink:
 
 
 class _ContentPickler(pickle.Pickler):
-    """Pickles plain data and objects from the owner's file in full, a tensor by its sums, and all else by identity."""
+    """Pickles plain data and objects of the user's classes in full, a tensor by its sums, and all else by identity."""
 
     def __init__(self, sink: _ChecksumSink, owner: Any) -> None:
         super().__init__(sink, protocol=4)
@@ -73,12 +85,13 @@ class _ContentPickler(pickle.Pickler):
             return NotImplemented
         if isinstance(value, torch.Tensor):
             return tuple, ([value.sum().item(), value.flatten()[::2].sum().item(), *value.shape],)
+        if isinstance(value, torch.Generator):
+            return tuple, (value.get_state().tolist(),)
         if isinstance(value, torch.nn.Module):
             return tuple, ([*value.parameters(), *value.buffers()],)
         if value is self.owner or inspect.isclass(value) or inspect.isfunction(value):
             return tuple, ([id(value)],)  # A lambda, as in a defaultdict, could not be pickled.
         module = type(value).__module__
-        is_users_record = dataclasses.is_dataclass(value) and not module.startswith("oneloop.")
-        if module.partition(".")[0] in PLAIN_DATA_MODULES or module == self.owners_module or is_users_record:
+        if module.partition(".")[0] in PLAIN_DATA_MODULES or module == self.owners_module or _is_users_module(module):
             return NotImplemented
         return tuple, ([id(value)],)

@@ -76,10 +76,12 @@ class ObjectKeeper:
 
 
 def _is_a_large_plain_module(owner: Any) -> bool:
-    """Whether the object is a torch module of over 64 MiB, whose class has no `state_dict` of its own."""
-    if getattr(type(owner), "state_dict", None) is not torch.nn.Module.state_dict:
+    """Whether the object's `state_dict` is torch's own method, of a module of over 64 MiB."""
+    method = owner.state_dict
+    if getattr(method, "__func__", None) is not torch.nn.Module.state_dict:
         return False
-    return sum(tensor.nbytes for tensor in (*owner.parameters(), *owner.buffers())) > MAX_INHERITED_STATE_BYTES
+    module = method.__self__  # The object may be a wrapper that passes attributes on.
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())) > MAX_INHERITED_STATE_BYTES
 
 
 def _to_own_device(storage: Any, saved_on: str) -> Any:

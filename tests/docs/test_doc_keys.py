@@ -6,6 +6,7 @@ import re
 import pytest
 
 from docs.reference import reference
+from oneloop.runtime.task_names import key_outside_mix
 from oneloop.settings import yaml_text
 from oneloop.settings.nested import flatten
 from tests.support.pages import PAGES
@@ -33,7 +34,10 @@ def key_pattern(whole):
 
 def exists(name, whole=True):
     """As a key, a section or an entry of a free mapping. Unless it is `whole`, it may lack the sections in front."""
-    return bool(key_pattern(whole).fullmatch(re.sub(r"^phases\.\w+\.", "", name)))
+    name = re.sub(r"^phases\.\w+\.", "", name)
+    if not re.fullmatch(r"task\.tasks\.\w+\.(weight|rollout)", name):
+        name = key_outside_mix(name)  # An entry of a mix has the keys of any task, and its limits those of `rollout`.
+    return bool(key_pattern(whole).fullmatch(name))
 
 
 def unknown_keys(page):

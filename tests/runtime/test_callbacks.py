@@ -66,11 +66,18 @@ def test_stop_on_one_rank_ends_the_phase_as_a_gate_does(trial, hook, step):
     assert run.metrics("b")[-1]["step"] == 1 and "already finished" in run.run(record=False).output
 
 
+def test_an_added_metric_can_meet_a_gate_beside_named_sets(trial):
+    layer = {"task": {"eval_file": {"a": "train.jsonl"}}, "train": {"gate": {"at_least": {"eval/mine": 2}}}}
+    code = "class Hook:\n def on_evaluate(self, step, metrics): metrics['eval/mine'] = step"
+    run = with_hooks(trial, NO_EXPORT, EVALUATED, layer, {"callbacks": ["hooks.py:Hook"]}, code=code)
+    assert "met its gate at step 2" in run.run(record=False).output
+
+
 def test_a_stopped_run_goes_on_without_the_callback_that_stopped_it(trial):
-    callbacks = ["hooks.py:Trace", {"name": "hooks.py:Stop", "args": {"hook": "on_step_end", "at": 1}}]
+    callbacks = [{"name": "hooks.py:Stop", "args": {"hook": "on_step_end", "at": at}} for at in (1, 9)]
     run = with_hooks(trial, EVALUATED, {"callbacks": callbacks, "checkpoint": {"every": 50}}).run(record=False)
     assert "already finished" in run.run("train.steps=4", record=False).output
-    assert run.run("callbacks=[hooks.py:Trace]", record=False).metrics()[-1]["step"] == 3
+    assert run.run(f"callbacks={json.dumps(callbacks[1:])}", record=False).metrics()[-1]["step"] == 3
 
 
 @pytest.mark.processes

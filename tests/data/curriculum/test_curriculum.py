@@ -135,7 +135,7 @@ def test_a_users_curriculum_chooses_within_each_task_of_a_mix(trial):
 def test_other_training_examples_start_it_afresh(trial):
     layer = {"train": {"prompts_per_step": 2, "curriculum": {}}, "checkpoint": {"every": 1}}
     run = trial(NO_EXPORT, layer).run(record=False)
-    write_jsonl(run.data, ROWS[::-1])
+    write_jsonl(run.data, [*ROWS[:3], ROWS[3] | {"completion": "Corrected"}])
     output = run.run("train.steps=2", "checkpoint.allow_changed_data=true", record=False).output
     assert "so train.curriculum starts afresh" in output and run.metrics()[-1]["curriculum/unseen"] == 2
 

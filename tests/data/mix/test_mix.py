@@ -170,7 +170,7 @@ def test_a_task_of_weight_0_is_only_evaluated_and_can_meet_the_gate(trial):
 def test_a_task_that_is_partly_unmeasured_keeps_the_mean_from_choosing_best(trial):
     broken = SHORT | {"eval_file": "train.jsonl", "rewards": {"accuracy": f"{REWARDS}:negative_or_none"}}
     run = mix_trial(trial, {"short": broken, "long": EVALUATED["long"]}, NO_EXPORT).run(record=False)
-    assert "cannot choose best/: eval/mean/reward covers only" in run.output and not (run.out / "best").exists()
+    assert "cannot choose best/: eval/short/reward covers only" in run.output and not (run.out / "best").exists()
 
 
 def test_health_warnings_name_the_task_that_the_mean_would_hide(trial, caller):
@@ -188,6 +188,37 @@ def test_dynamic_sampling_counts_for_each_task(trial):
     (metrics,) = mix_trial(trial, tasks, NO_EXPORT, {"rollout": {"resample_rounds": 2}}).run(record=False).metrics()
     assert [metrics[f"{prefix}rollout/resampled"] for prefix in ("", "tasks/flat/", "tasks/short/")] == [6, 6, 0]
     assert metrics["tasks/flat/reward/mean_before_resampling"] == pytest.approx(0.35)
+
+
+@pytest.mark.parametrize(
+    ("reward", "words"), [("constant", "no group has had differing"), ("none", "every reward is None")]
+)
+def test_a_task_that_dynamic_sampling_drops_whole_is_still_seen(trial, reward, words):
+    dead = SHORT | {"weight": 0.4, "rewards": {"accuracy": f"{REWARDS}:{reward}"}}
+    layer = {"rollout": {"resample_rounds": 5}, "train": {"steps": 10, "prompts_per_step": 4, "lr": 0}}
+    run = mix_trial(trial, {"dead": dead, "short": SHORT}, NO_EXPORT, layer).run(record=False)
+    assert not of_task(run.samples(), "dead") and all("tasks/dead/reward/mean" in line for line in run.metrics())
+    assert re.search(rf"warning: task.tasks.dead: step \d+: {words}", run.output)
+
+
+def test_a_held_out_prompt_that_another_task_trains_on_gets_a_warning(trial, caller):
+    tasks = {"long": LONG | {"eval_file": "other.jsonl[:2]", "train_file": "other.jsonl[2:]"}}
+    tasks["box"] = BOX | {"system_prompt": "Look.", "train_file": "other.jsonl[1:]", "columns": LONG["columns"]}
+    output = mix_trial(trial, tasks, model=caller()).run("--dry-run").output
+    assert "warning: task.tasks.long: 1 of the 2 held-out examples have a prompt that is also in" in output
+
+
+def test_a_key_beside_tasks_overrides_a_tasks_own_default_even_with_null(trial):
+    run = mix_trial(trial, {"own": {"name": "own.py:Own"}})
+    (run.folder / "own.py").write_text(
+        "from oneloop import Example, Task, TaskConfig\n"
+        "class Own(Task):\n"
+        " class Config(TaskConfig): system_prompt: str | None = 'Its default.'\n"
+        " def examples(self, split): return [Example('Hi')] if split == 'train' else []\n"
+        " def score(self, samples): return [0] * len(samples)"
+    )
+    assert "Its default." in run.run("--dry-run").output
+    assert "Its default." not in run.run("--dry-run", "task.system_prompt=null").output
 
 
 def test_the_dry_run_goes_task_by_task_and_its_output_is_the_same_config(trial, caller):
@@ -237,6 +268,15 @@ def test_a_resume_knows_each_tasks_data_and_keys(trial):
         ("task.tasks.long.name=promts", ["task.tasks.long.name: unknown name"]),
         ("task.tasks.long.name=mix", ["task.tasks.long.name: a mix cannot hold a mix"]),
         ("task.tasks.long=prompts", ["task.tasks.long: should be a mapping"]),
+        ("task.tasks.long.wieght=1", ["task.tasks.long.wieght: unknown key. Did you mean 'weight'"]),
+        (
+            "task.tasks.long.turns=1",
+            ["task.tasks.long.turns: unknown key. Did you mean 'task.tasks.long.rollout.turns'"],
+        ),
+        ("task.tasks.lomg.weight=1", ["task.tasks.lomg.name: required", "short, long"]),
+        ("task.tasks.lomg=null", ["task.tasks.lomg: there is no such task to remove. Did you mean 'long'"]),
+        ("eval.metric=lomg/reward", ["eval.metric: there is no task 'lomg'. Did you mean 'long'"]),
+        ("train.gate.at_least={short/reward: 1}", ["train.gate: the task short has no held-out examples"]),
         ("task.tasks.long.weight=-1", ["task.tasks.long.weight: should be greater"]),
         ("task.tasks.long.rollout.temperature=2", ["task.tasks.long.rollout.temperature: all tasks share"]),
         ("task.tasks.long.rollout.turn=2", ["task.tasks.long.rollout.turn: unknown key. Did you mean 'turns'"]),
@@ -254,7 +294,7 @@ def test_a_resume_knows_each_tasks_data_and_keys(trial):
     ],
 )
 def test_a_mistake_in_one_task_is_named_before_anything_is_written(trial, override, words):
-    run = mix_trial(trial, {"short": SHORT, "long": LONG})
+    run = mix_trial(trial, {"short": SHORT, "long": EVALUATED["long"]})
     run.attempt(override).refused(*words)
     assert not run.out.exists()
 

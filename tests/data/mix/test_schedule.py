@@ -27,11 +27,11 @@ def test_any_stretch_is_that_of_the_plain_stream_and_an_epoch_ends_with_the_last
         positions = range(start, start + rng.randint(1, 40))
         dealt = {
             position: (name, own)
-            for name, turns in schedule.deal(positions).items()
-            for position, own in zip(*turns, strict=True)
+            for name, draws in schedule.assign(positions).items()
+            for position, own in zip(*draws, strict=True)
         }
         assert dealt == {position: expected[position] for position in positions}
 
     sizes = {name: rng.randint(1, 3) for name in weights if weights[name]}
     needed = 1 + max(expected.index((name, size - 1)) for name, size in sizes.items())
-    assert needed <= schedule.epoch_size(sizes) < needed + len(sizes)  # Turns at the same time all count.
+    assert needed <= schedule.epoch_size(sizes) < needed + len(sizes)  # Draws at the same time all count.

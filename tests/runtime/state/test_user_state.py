@@ -164,6 +164,8 @@ class Holder:
         (np.zeros(100_000), lambda holder: holder.value.put(777, 1)),
         (np.random.default_rng(0), lambda holder: holder.value.random()),
         (random.Random(0), lambda holder: holder.value.random()),
+        (torch.Generator(), lambda holder: torch.rand(1, generator=holder.value)),
+        (stateful.Counting(), lambda holder: holder.value.on_evaluate(0, {})),
         (torch.zeros(3), lambda holder: holder.value.add_(1)),
         (torch.nn.Linear(2, 2), lambda holder: holder.value.bias.data.add_(1)),
         (stateful.Tally(), lambda holder: setattr(holder.value, "calls", 1)),
@@ -187,10 +189,25 @@ def test_a_change_in_a_class_attribute_or_a_closure_is_noticed():
     assert [keeper.changed_attributes() for keeper in keepers] == [["table"], ["calls"]]
 
 
+def test_a_change_in_a_slot_or_a_partial_is_noticed():
+    class Slotted:
+        __slots__ = ("count",)
+
+    keepers = [ObjectKeeper("slotted", Slotted()), ObjectKeeper("partial", functools.partial(list.append, []))]
+    for keeper in keepers:
+        keeper.watch()
+    assert [keeper.changed_attributes() for keeper in keepers] == [[], []]
+    keepers[0].owner.count = 1
+    keepers[1].owner(1)
+    assert [keeper.changed_attributes() for keeper in keepers] == [["count"], ["args"]]
+
+
 def test_a_torch_module_is_saved_by_its_inherited_methods_unless_it_is_large():
     small, other = ObjectKeeper("small", torch.nn.Linear(2, 2)), ObjectKeeper("other", torch.nn.Linear(2, 2))
     other.load(small.save())
     assert small.has_state and other.owner.weight.equal(small.owner.weight)
-    assert not ObjectKeeper("judge", torch.nn.Linear(4200, 4200, device="meta")).has_state
+    judge = torch.nn.Linear(4200, 4200, device="meta")
+    wrapper = type("Wrapper", (), {"__getattr__": lambda _, name: getattr(judge, name)})()
+    assert not ObjectKeeper("judge", judge).has_state and not ObjectKeeper("wrapper", wrapper).has_state
     with pytest.raises(UserError, match="wide: loading its state raised RuntimeError"):
         ObjectKeeper("wide", torch.nn.Linear(3, 2)).load(small.save())
