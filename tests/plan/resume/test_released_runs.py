@@ -1,4 +1,8 @@
-"""A run that commit 0177dda left after a failure: Muon, a trained vision tower, and `train.attention: plain`."""
+"""Runs that earlier releases left.
+
+`format-1-rescue` is from commit 0177dda, after a failure: Muon, a trained vision tower, and `train.attention: plain`.
+`format-1-state` has a mix on two ranks, with the state of a curriculum, of rewards and of a callback.
+"""
 
 import json
 import shutil
@@ -10,17 +14,34 @@ from oneloop import UserError, train
 from oneloop.settings import yaml_text
 from oneloop.settings.load import load_run
 from tests.support.pool import in_pool
-from tests.support.ranks import ROOT
+from tests.support.ranks import ROOT, Ranks
 from tests.support.runs import read_jsonl
+
+
+def copy_of(name, tmp_path):
+    """A copy of the fixture, whose saved paths point into the copy."""
+    folder = shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path / "fixture")
+    for file in (folder / "out").glob("*config.yaml"):
+        file.write_text(file.read_text().replace("/tmp/fixture", str(folder)))
+    return folder
 
 
 @pytest.fixture
 def released(tmp_path):
-    """A copy of the fixture, whose saved paths point into the copy."""
-    folder = shutil.copytree(ROOT / "tests/fixtures/format-1-rescue", tmp_path / "fixture")
-    for file in (folder / "out").glob("*config.yaml"):
-        file.write_text(file.read_text().replace("/tmp/fixture", str(folder)))
-    return folder
+    return copy_of("format-1-rescue", tmp_path)
+
+
+@pytest.mark.processes
+def test_saved_state_goes_on_as_in_the_release_that_wrote_it(tmp_path):
+    """`expected.json` has step 5 of an unbroken run. Its rewards follow from the state and the prompts alone."""
+    folder = copy_of("format-1-state", tmp_path)
+    output = Ranks(train.main, ["config.yaml", "train.steps=5"], world=2, cwd=folder).wait().succeeded().output
+    assert "checkpoints/step-2" in output and "warning" not in output
+    expected, last_step = (
+        json.loads((folder / "expected.json").read_text()),
+        read_jsonl(folder / "out/metrics.jsonl")[-1],
+    )
+    assert {name: last_step[name] for name in expected} == pytest.approx(expected)
 
 
 def test_it_resumes_from_its_saved_config_on_two_ranks(released):
