@@ -4,6 +4,7 @@ import json
 import math
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -184,7 +185,7 @@ class TensorBoardLog:
             last_intact_step = repair.truncate_damaged_events(file)
             if last_intact_step is not None:
                 purge_step = min(purge_step, last_intact_step)
-        self.writer: Any = SummaryWriter(str(folder), purge_step=purge_step, flush_secs=10)
+        self.writer = _open_writer_after(event_files, folder, purge_step)
 
         if purge_step < first_step:
             lost_lines = [line for line in read_history() if purge_step <= line["step"] < first_step]
@@ -251,6 +252,23 @@ class AllPhasesTensorBoardLog(TensorBoardLog):
         """
         if step != 0 or self.phase_index == 0:
             self._write_scalars(self.step_offset + step, {**metrics, "phase": self.phase_index})
+
+
+def _open_writer_after(earlier_files: Sequence[Path], folder: Path, purge_step: int) -> Any:
+    """Open a TensorBoard writer in `folder`, whose event file sorts after the `earlier_files` there.
+
+    TensorBoard reads the files in order of name, and an earlier file that came last would purge the new events. A name
+    begins with the time in seconds, so a file of the same second may sort first. It is then made again a second later.
+    """
+    writer = SummaryWriter(str(folder), purge_step=purge_step, flush_secs=10)
+    event_files = sorted(folder.glob("events.out.tfevents.*"))
+    if event_files[-1] not in earlier_files:
+        return writer
+    writer.close()
+    for file in set(event_files) - set(earlier_files):
+        file.unlink()
+    time.sleep(1)
+    return SummaryWriter(str(folder), purge_step=purge_step, flush_secs=10)
 
 
 def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:

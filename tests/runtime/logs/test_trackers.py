@@ -7,11 +7,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import hparams_plugin
 from werkzeug.test import Client
@@ -19,7 +21,7 @@ from werkzeug.test import Client
 from oneloop.plan.prepare import prepare_run
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs import wandb_run
-from oneloop.runtime.logs.logs import Logs
+from oneloop.runtime.logs.logs import Logs, TensorBoardLog
 from oneloop.settings.load import load_run
 from tests.support.ranks import Ranks
 from tests.support.wandb_server import StalledWandbServer
@@ -142,3 +144,16 @@ def test_each_phase_is_a_wandb_run_of_its_own(trial, tmp_path):
     assert len({file.name for file in files}) == 2
     shown = [(own["name"], own["project"], own["state"]) for own in (recorded(file, "summary") for file in files)]
     assert shown == [("out/first", "oneloop", "finished"), ("out/second", "oneloop", "finished")]
+
+
+def test_a_resume_within_the_same_second_on_another_host_keeps_its_curve(tmp_path):
+    first = TensorBoardLog(tmp_path, first_step=0, read_history=list)
+    first.log_scalars(1, {"loss": 1.0})
+    first.writer.close()
+    time.sleep(1.01 - time.time() % 1)  # A second has just begun, so the next writer opens within it.
+    (file,) = tmp_path.iterdir()
+    file.rename(tmp_path / f"events.out.tfevents.{int(time.time())}.~host.1.0")
+    second = TensorBoardLog(tmp_path, first_step=2, read_history=list)
+    second.log_scalars(2, {"loss": 2.0})
+    second.writer.close()
+    assert [event.step for event in EventAccumulator(str(tmp_path)).Reload().Scalars("loss")] == [1, 2]
