@@ -20,7 +20,8 @@ from oneloop import train
 from oneloop.engines.builtin.torch_engine import TorchEngine
 from oneloop.losses.objective import denominators
 from oneloop.models.network import Network
-from oneloop.phase import build_learners, draw_examples
+from oneloop.phase import draw_examples
+from oneloop.plan.learners import build_learners
 from oneloop.plan.memory.choosing import plan_memory
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks, prepare_run

@@ -1,12 +1,9 @@
 """The state of one phase around the training loop: loading or resuming, drawing examples, logging and saving."""
 
 import copy
-import dataclasses
 import functools
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,58 +13,31 @@ from oneloop.data.mix.task import as_part_of_mix
 from oneloop.data.sample_lines import sample_records
 from oneloop.engines.engine import Engine
 from oneloop.evaluation.during_training import Evaluator
-from oneloop.losses.distill.distill import span_divergence
 from oneloop.losses.objective import is_overridden
-from oneloop.models.hf import layout
-from oneloop.models.loading import load_network
 from oneloop.plan.gates import how_gate_was_missed
+from oneloop.plan.learners import build_learners
 from oneloop.plan.mix_spec import MixSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.report import headline
 from oneloop.plan.resume.best import best_so_far
 from oneloop.plan.resume.phases_left import PhaseStart
-from oneloop.records import Example, Group, Row, samples_of
-from oneloop.rollout import Rollout, of_task
-from oneloop.runtime import checkpoint, files, ranks
+from oneloop.records import Example, Group, Row, of_task, rows_of_task, samples_of
+from oneloop.rollout import Rollout
+from oneloop.runtime import files, ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults import rescue
-from oneloop.runtime.folder import AFTER_FAILURE, CONFIG, INPUTS, UNLOGGED, PhaseFolder
+from oneloop.runtime.folder import CONFIG, INPUTS, PhaseFolder
 from oneloop.runtime.logs.health import Health, warn_if_gradient_was_zero, why_no_update_succeeded
 from oneloop.runtime.logs.logs import Logs
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch, step_performance, without_prefix
 from oneloop.runtime.progress import Progress, read_metrics
 from oneloop.runtime.ranks import derive_seed
-from oneloop.runtime.state.user_state import Snapshot
 from oneloop.runtime.task_names import naming_task
 from oneloop.settings import yaml_text
 from oneloop.settings.choices import Choices
 from oneloop.settings.nested import flatten
 from oneloop.update.agents import Agents
-from oneloop.update.learner import Learner
-from oneloop.update.teachers import Teacher
-
-
-def build_learners(spec: PhaseSpec, agents: Agents, choices: Choices) -> list[Learner]:
-    """Return a `Learner` for each agent's weights, with a new optimizer and any KL reference and teacher.
-
-    A teacher that is another model is loaded here, once for all agents.
-    """
-    network, config, teacher_inputs = agents.network, spec.config, spec.teacher
-    new_teacher = None
-    if teacher_inputs:
-        teacher_network = network
-        if teacher_inputs.kind == "model":
-            teacher_network = load_network(teacher_inputs.model, config, choices, True, spec.images)
-        divergence = functools.partial(span_divergence, spec.objective, teacher_inputs.vocabulary_match(network.device))
-        rate = teacher_inputs.options.teacher.update_rate
-        new_teacher = functools.partial(
-            Teacher, teacher_inputs.kind, teacher_network, rate, teacher_inputs.swapped_ids, divergence
-        )
-    learners = []
-    for _ in agents.each_swapped_in():  # The reference and an EMA teacher start as copies of its weights.
-        teacher = new_teacher() if new_teacher else None
-        learners.append(Learner(network, config, spec.temperature, spec.objective.requested_inputs, teacher))
-    return learners
+from oneloop.update.checkpoints import Checkpointer, SavedStep
 
 
 def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, Example]:
@@ -116,14 +86,6 @@ def _metrics_of_task(task_name: str | None, metrics: Metrics) -> Metrics:
     return metrics if task_name is None else without_prefix(f"tasks/{task_name}", metrics)
 
 
-class _SavedStep(NamedTuple):
-    """What a checkpoint holds beside the weights and the optimizer state."""
-
-    progress: Progress
-    unlogged_metrics: Metrics | None  # set if the step has not been evaluated and logged yet
-    user_state: Snapshot
-
-
 class Phase:
     """One phase while it trains. Building it loads the weights, and resumes from the newest intact checkpoint."""
 
@@ -149,14 +111,13 @@ class Phase:
         engine.prepare(self.agents.network)
         ranks.print0(headline(spec, self.agents.network, engine, teachers[0].network if teachers else None))
 
-        # These are collected now, since FSDP puts other tensors into the model during a pass.
-        self._tensors = self._checkpoint_tensors()
+        self._checkpointer = Checkpointer(self.folder, self.agents, self.learners)
         # The present step's metrics, from its update until it has been evaluated and logged. Otherwise None.
         self._unlogged_metrics: Metrics | None = Metrics()
         if checkpoint_path:
             self._resume_from(checkpoint_path)
         spec.user_state.begin_phase(checkpoint_path)
-        self._stages_of_step: list[_SavedStep] = []  # the points within this step at which it could be saved
+        self._stages_of_step: list[SavedStep] = []  # the points within this step at which it could be saved
         # `best/` may be newer than the checkpoint, and a step that runs again need not score the same.
         best = ranks.on_rank0(lambda: best_so_far(self.folder, start.changes, self.progress.step))
         self.progress.best, self.progress.best_step = best or (None, None)
@@ -254,7 +215,7 @@ class Phase:
         This also turns off emergency checkpoints until the next step's update has finished.
         """
         rescue.withdraw()
-        self._write_checkpoint(_SavedStep(self.progress, None, self.spec.user_state.snapshot()))
+        self._write_checkpoint(SavedStep(self.progress, None, self.spec.user_state.snapshot()))
 
     def finish(self) -> None:
         """End the phase: export the weights to `final/` if configured, close the logs, and mark its folder as finished.
@@ -317,11 +278,10 @@ class Phase:
         """Check the health of each task of a mix that was drawn in this step, so that no task hides another's."""
         for name, health in self.health_by_task.items():
             own_groups = of_task(name, groups)
-            own_rows = [row for row in rows if row.sample.example.mix_part == name]
             own_metrics = _metrics_of_task(name, metrics)
             if own_groups or own_metrics.get("rollout/resampled"):
                 with naming_task(name):
-                    self._check_health(health, own_groups, own_rows, own_metrics)
+                    self._check_health(health, own_groups, rows_of_task(name, rows), own_metrics)
 
     def _check_health(self, health: Health, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
         """Give the step's metrics to the health monitor, which warns if they suggest that nothing is being learned.
@@ -345,10 +305,7 @@ class Phase:
         If the config no longer has `train.gate`, this clears `progress.gated`, so that a phase that had stopped early
         trains on. It does the same for a stop by a callback that the config no longer has.
         """
-        checkpoint.load_tensors(path, self._tensors)
-        for agent, learner in enumerate(self.learners):
-            learner.optimizer.load(path, checkpoint.agent_prefix(agent))
-        self._unlogged_metrics = json.loads((path / UNLOGGED).read_bytes()) if (path / UNLOGGED).exists() else None
+        self._unlogged_metrics = self._checkpointer.load(path)
         if not self.spec.has_gate:
             self.progress.gated = False
         if self.progress.stopped_by not in self.config.callbacks_by_name:
@@ -387,58 +344,24 @@ class Phase:
         Nothing is written now. The user's objects change as the next step samples, so their state is copied.
         """
         user_state = self.spec.user_state.snapshot() if self.spec.user_state.stateful else {}
-        self._stages_of_step.append(_SavedStep(copy.copy(self.progress), self._unlogged_metrics, user_state))
+        self._stages_of_step.append(SavedStep(copy.copy(self.progress), self._unlogged_metrics, user_state))
         rescue.offer(self.progress.step, functools.partial(self._write_after_failure, tuple(self._stages_of_step)))
 
-    def _write_after_failure(self, stages: Sequence[_SavedStep], group: ranks.ProcessGroup) -> Path:
+    def _write_after_failure(self, stages: Sequence[SavedStep], group: ranks.ProcessGroup) -> Path:
         """Write an emergency checkpoint of the latest stage of the step that all ranks have reached."""
         stages_of_all_ranks = min(ranks.all_gather(len(stages), group))
         return self._write_checkpoint(stages[stages_of_all_ranks - 1], group, after_failure=True)
 
     def _write_checkpoint(
-        self, saved: _SavedStep, group: ranks.ProcessGroup = None, after_failure: bool = False
+        self, saved: SavedStep, group: ranks.ProcessGroup = None, after_failure: bool = False
     ) -> Path:
-        """Save weights, optimizer state and `saved`, delete old checkpoints, and return the new one's folder.
+        """Flush the logs, write a checkpoint, delete old ones, and return the new one's folder.
 
-        The logs are flushed first. The folder also gets the configs and the tokenizer. `after_failure` marks it as an
-        emergency checkpoint. This warns of a user's object that has changed and is not saved. All ranks of the process
-        group `group` must call this.
+        This warns of a user's object that has changed and is not saved. All ranks of `group` must call this.
         """
-        progress, unlogged_metrics, user_state = saved
-
-        def write_side_files(folder: Path) -> None:
-            """Write a checkpoint's small files: configs, tokenizer, weight layout and the inputs' checksums.
-
-            Where they apply, this also writes the mark of an emergency checkpoint and the metrics not yet logged.
-            """
-            self.agents.network.spec.save_config_and_tokenizer(folder)
-            layout.record_layout(folder, self.agents.network.layout)
-            (folder / CONFIG).write_text(self._config_text, encoding="utf-8")
-            (folder / INPUTS).write_text(self._inputs_text, encoding="utf-8")
-            if after_failure:
-                (folder / AFTER_FAILURE).touch()
-            if unlogged_metrics is not None:
-                (folder / UNLOGGED).write_text(json.dumps(unlogged_metrics, default=float))
-
         self.logs.flush()
-        state = dict[str, object](self._tensors)
-        for agent, learner in enumerate(self.learners):
-            prefix = checkpoint.agent_prefix(agent)
-            state |= learner.optimizer.state(prefix)
-            state |= checkpoint.prefixed(f"{prefix}weights", learner.tower)
-        path = self.folder.checkpoint(progress.step)
-        checkpoint.save(path, state, dataclasses.asdict(progress), write_side_files, group, user_state)
+        texts = {CONFIG: self._config_text, INPUTS: self._inputs_text}
+        path = self._checkpointer.save(saved, texts, group, after_failure)
         ranks.on_rank0(lambda: self.folder.prune(self.config.checkpoint.keep), group)
         self.spec.user_state.warn_of_unsaved_changes(group, after_failure)
         return path
-
-    def _checkpoint_tensors(self) -> dict[str, Tensor]:
-        """Return all agents' trained, KL reference and teacher weights by their names in a checkpoint.
-
-        They are not copied, so saving reads them and loading fills them in place.
-        """
-        tensors = {}
-        for agent, learner in enumerate(self.learners):
-            for name, tensor in learner.checkpoint_tensors(self.agents.snapshots.get(agent)).items():
-                tensors[checkpoint.agent_prefix(agent) + name] = tensor
-        return tensors

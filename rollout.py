@@ -7,7 +7,6 @@ tools are in turns/. The ranks share the sampling and the scoring, and every ran
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TypeVar
 
 from oneloop.data import reports, scoring
 from oneloop.data.chat.chat_format import decode_completions, encode_example_prompt, pending_sample
@@ -16,7 +15,19 @@ from oneloop.losses.rows import prepare_rows
 from oneloop.plan.checks.screening import prompt_limit_message
 from oneloop.plan.mix_spec import MixSpec
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Example, ExampleState, Group, JointAction, Row, Sample, TrainerState, groups_of, samples_of
+from oneloop.records import (
+    Example,
+    ExampleState,
+    Group,
+    JointAction,
+    Row,
+    Sample,
+    TrainerState,
+    groups_of,
+    of_task,
+    rows_of_task,
+    samples_of,
+)
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch, mean_or_nan, with_prefix
@@ -30,7 +41,6 @@ from oneloop.update.episode_rows import prepare_episode_row
 from oneloop.update.teachers import Teacher
 
 Draw = Callable[[int], Mapping[int, Example]]  # Given a number, it returns so many training examples by their ids.
-HasExample = TypeVar("HasExample", ExampleState, Group)
 
 
 @dataclass
@@ -270,10 +280,15 @@ class Rollout:
         """
         replaced: list[ExampleState] = []
         for _ in range(self.spec.config.rollout.resample_rounds):
-            equal = {state: None for state in states if all(map(scoring.needs_resampling, state.groups))}
+            kept: list[ExampleState] = []
+            equal: list[ExampleState] = []
+            for state in states:
+                if all(map(scoring.needs_resampling, state.groups)):
+                    equal.append(state)
+                else:
+                    kept.append(state)
             if not equal:
                 break
-            kept = [state for state in states if state not in equal]
             states = kept + self._draw_and_run(draw, len(equal), step)
             replaced += equal
         return states, replaced
@@ -338,16 +353,6 @@ def _rollout_metrics(
     return metrics
 
 
-def _belongs_to(task_name: str | None, example: Example) -> bool:
-    """Whether the example is from the named task of a mix. Outside a mix the name is None, and all examples are."""
-    return task_name is None or example.mix_part == task_name
-
-
-def of_task(task_name: str | None, items: Sequence[HasExample]) -> list[HasExample]:
-    """Return those of the states or groups whose example is from the named task of a mix, or all for None."""
-    return [item for item in items if _belongs_to(task_name, item.example)]
-
-
 def _repeat_with_seeds(
     states: Sequence[ExampleState], pending: Sequence[Sample], group_size: int
 ) -> tuple[list[Sample], list[int]]:
@@ -387,6 +392,5 @@ def ready_to_train(spec: PhaseSpec, rows: Sequence[Row]) -> list[Row]:
         ready += prepare_episode_row(row, spec.max_model_len) if row.sample.turns else [row]
     for task_spec in spec.task_specs:
         if task_spec.teacher:
-            own_rows = [row for row in ready if _belongs_to(task_spec.task_name, row.sample.example)]
-            task_spec.teacher.add_inputs(own_rows, spec.objective.requested_inputs)
+            task_spec.teacher.add_inputs(rows_of_task(task_spec.task_name, ready), spec.objective.requested_inputs)
     return ready

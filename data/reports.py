@@ -6,7 +6,19 @@ from statistics import fmean, pstdev
 from typing import get_args
 
 from oneloop.data.task import Task
-from oneloop.records import WHOLE_REWARD, Ending, ExampleState, Group, Row, Sample, Score, groups_of, samples_of
+from oneloop.records import (
+    WHOLE_REWARD,
+    Ending,
+    ExampleState,
+    Group,
+    Row,
+    Sample,
+    Score,
+    groups_of,
+    of_task,
+    rows_of_task,
+    samples_of,
+)
 from oneloop.runtime.logs.metrics import Metrics, mean_by_key, mean_or_nan, with_prefix
 
 ENTROPY_SAMPLES = 256  # `rollout/entropy` is estimated from at most this many samples.
@@ -32,9 +44,7 @@ def metrics_by_task(groups: Sequence[Group], rows: Sequence[Row], measure: Measu
     """Return `measure(groups, rows)` for the samples of each task of a mix, under `tasks/NAME/`."""
     metrics = Metrics()
     for name in sorted({str(group.example.mix_part) for group in groups}):
-        own_groups = [group for group in groups if group.example.mix_part == name]
-        own_rows = [row for row in rows if row.sample.example.mix_part == name]
-        metrics |= with_prefix(f"tasks/{name}", measure(own_groups, own_rows))
+        metrics |= with_prefix(f"tasks/{name}", measure(of_task(name, groups), rows_of_task(name, rows)))
     return metrics
 
 

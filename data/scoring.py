@@ -5,15 +5,15 @@ import inspect
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from statistics import fmean, mean
 from typing import Any, TypeVar
 
 from oneloop.data import reports
 from oneloop.data.task import Task
-from oneloop.records import ExampleState, Group, JointAction, Prompt, Sample, Score
+from oneloop.records import WHOLE_REWARD, ExampleState, Group, JointAction, Prompt, Sample, Score
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, describe_error
+from oneloop.runtime.errors import UserError, describe_error, did_you_mean
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within
 from oneloop.runtime.logs.metrics import mean_by_key
 from oneloop.settings.fields import FLOAT32
@@ -161,6 +161,15 @@ def _as_score(value: Score | float | None) -> Score:
     if isinstance(value, Score):
         return value
     return Score(0.0, graded=False) if value is None else Score(float(value))
+
+
+def check_reward_name(key: str, name: str, reward_names: Collection[str]) -> None:
+    """Raise `UserError` if the config key `key` names a reward that the task lacks.
+
+    The name of the whole reward always passes, and so does any name if the task names no rewards.
+    """
+    if reward_names and name not in (*reward_names, WHOLE_REWARD):
+        raise UserError(f"{key}: the task has no reward '{name}'. {did_you_mean(name, reward_names)}")
 
 
 def is_reward(value: Any) -> bool:

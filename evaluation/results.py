@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from oneloop.data.scoring import check_reward_name
 from oneloop.evaluation.held_out import ScoredSet
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import WHOLE_REWARD, JointAction, Score
 from oneloop.runtime import files, ranks
-from oneloop.runtime.errors import UserError, did_you_mean
+from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.logs.logs import write_records
 from oneloop.runtime.scores import unmeasured_share, why_invalid
@@ -28,10 +29,9 @@ def accuracy_reward(spec: PhaseSpec) -> str:
     That is `eval.accuracy_reward`, or else the objective's `accuracy_reward`, or else `accuracy`. Raises `UserError` if
     `eval.accuracy_reward` is not among the task's named rewards.
     """
-    names = spec.reward_names
     chosen = spec.config.eval.accuracy_reward
-    if chosen and names and chosen not in (*names, WHOLE_REWARD):
-        raise UserError(f"eval.accuracy_reward: the task has no reward '{chosen}'. {did_you_mean(chosen, names)}")
+    if chosen:
+        check_reward_name("eval.accuracy_reward", chosen, spec.reward_names)
     return chosen or getattr(spec.config.objective, "accuracy_reward", "accuracy")
 
 

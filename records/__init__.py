@@ -14,6 +14,7 @@ from oneloop.records.rows import (
     Tokens,
     is_nonzero,
     pairs_of,
+    rows_of_task,
 )
 from oneloop.records.samples import (
     WHOLE_REWARD,
@@ -37,6 +38,7 @@ from oneloop.records.samples import (
     groups_of,
     id_list,
     join_turns,
+    of_task,
     samples_of,
 )
 
@@ -74,6 +76,8 @@ __all__ = [
     "id_list",
     "is_nonzero",
     "join_turns",
+    "of_task",
     "pairs_of",
+    "rows_of_task",
     "samples_of",
 ]

@@ -198,3 +198,8 @@ class Tokens:
     def by_row(self, values: "Tensor") -> tuple["Tensor", ...]:
         """Split a 1-D tensor with a value for each completion token of the micro-batch into a tensor per sample."""
         return values.split([row.sample.length for row in self.rows])
+
+
+def rows_of_task(task_name: str | None, rows: Sequence[Row]) -> list[Row]:
+    """Return the rows whose example is from the named task of a mix. Outside a mix, None gives all."""
+    return [row for row in rows if task_name in (None, row.sample.example.mix_part)]

@@ -4,7 +4,7 @@ import copy
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from oneloop.records.thinking import answer_of
 
@@ -351,6 +351,14 @@ class ExampleState:
     history: tuple[JointAction, ...] = ()  # for each turn, the action that the next turn builds on
     groups: list[Group] = field(default_factory=list)
     ended: Ending | None = None
+
+
+HasExample = TypeVar("HasExample", ExampleState, Group)
+
+
+def of_task(task_name: str | None, items: Iterable[HasExample]) -> list[HasExample]:
+    """Return the states or groups whose example is from the named task of a mix. Outside a mix, None gives all."""
+    return [item for item in items if task_name in (None, item.example.mix_part)]
 
 
 def groups_of(states: Iterable[ExampleState]) -> list[Group]:

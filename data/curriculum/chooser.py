@@ -6,9 +6,10 @@ from typing import Any
 
 from oneloop.data.curriculum.curriculum import Curriculum
 from oneloop.data.curriculum.pass_rate import PassRateCurriculum
+from oneloop.data.scoring import check_reward_name
 from oneloop.records import WHOLE_REWARD, Example, ExampleState, samples_of
 from oneloop.runtime import ranks
-from oneloop.runtime.errors import UserError, did_you_mean, reporting_errors_of
+from oneloop.runtime.errors import UserError, reporting_errors_of
 from oneloop.runtime.logs.metrics import Metrics, as_metrics, with_prefix
 from oneloop.runtime.state.keeper import Keeper, ObjectKeeper
 from oneloop.settings import plugins
@@ -98,8 +99,5 @@ def _reward_that_passes(config: CurriculumConfig, reward_names: Collection[str])
     """Return the name of the reward that says whether a sample passes. Raise `UserError` if the task lacks it."""
     if config.reward is None:
         return "accuracy" if "accuracy" in reward_names else WHOLE_REWARD
-    if reward_names and config.reward not in (*reward_names, WHOLE_REWARD):
-        raise UserError(
-            f"{KEY}.reward: the task has no reward '{config.reward}'. {did_you_mean(config.reward, reward_names)}"
-        )
+    check_reward_name(f"{KEY}.reward", config.reward, reward_names)
     return config.reward

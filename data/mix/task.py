@@ -23,7 +23,7 @@ R = TypeVar("R")
 class MixTask(Task):
     """Several tasks by name. Each example that it gets has the name of its task in `mix_part`.
 
-    plan/prepare.py builds and checks each task as it would a task alone, with a config and a chat format of its own.
+    plan/task_specs.py builds and checks each task as it would a task alone, with its own config and chat format.
     """
 
     Config = MixConfig
@@ -33,7 +33,6 @@ class MixTask(Task):
         super().__init__(config.model_copy(update={"timeout_seconds": None}), seed)
         self.tasks = tasks
         self.schedule = Schedule({name: entry.weight for name, entry in config.tasks.items()})
-        self.reward_names = list(dict.fromkeys(name for task in tasks.values() for name in task.reward_names))
 
     def prompts(self, states: Sequence[tuple[Example, History]], agents: int) -> list[list[Prompt]]:
         """Ask each task for the prompts of its own examples."""

@@ -76,7 +76,7 @@ def test_failures_all_over_a_step_each_leave_the_step_before(trial):
             1,
         ),  # the first call is the evaluation's
         (("oneloop.data.reports", "eval_metrics", 1, 1), 2),  # step 2 is trained, but not yet evaluated or logged
-        (("oneloop.phase", "span_divergence", 1, 1), 2),
+        (("oneloop.plan.learners", "span_divergence", 1, 1), 2),
         (("oneloop.engines.builtin.torch_engine:TorchEngine", "sync", 3, 1), 3),
     ]
     for fault, step in faults:
