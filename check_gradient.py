@@ -91,7 +91,7 @@ def check(run: Run, tolerance: float) -> int:
     groups, _ = rollout.sample_and_score(functools.partial(draw_examples, spec, Progress(step)), step)
     _randomize_rewards_if_all_equal(groups)
     _add_noise_to_sampler_logprobs(groups)
-    rows = ready_to_train(spec, spec.objective.rows(groups))
+    rows = ready_to_train(spec, spec.objective.rows(groups), finished_steps=step - 1)
     name = type(spec.objective).__name__
     _check_ranks_have_equal_rows(name, rows)
 
@@ -112,6 +112,7 @@ def _set_up_for_the_check(config: Config) -> None:
     """
     config.train.precision = "fp32"
     config.rollout.engine = "torch"
+    config.rollout.in_flight = 1.0
     config.eval.every = 0
     config.train.gate = None
     if config.train.attention in ("flash-attn", "varlen"):  # These kernels need bf16.

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +13,8 @@ from oneloop.data.mix.task import as_part_of_mix
 from oneloop.data.sample_lines import sample_records
 from oneloop.engines.engine import Engine
 from oneloop.evaluation.during_training import Evaluator
+from oneloop.in_flight import saving
+from oneloop.in_flight.stream import InFlight
 from oneloop.losses.objective import is_overridden
 from oneloop.plan.gates import how_gate_was_missed
 from oneloop.plan.learners import build_learners
@@ -48,24 +50,34 @@ def draw_examples(spec: PhaseSpec, progress: Progress, count: int) -> dict[int, 
     """
     positions = range(progress.position, progress.position + count)
     progress.position += count
+    return _examples_at(spec, positions, progress.step)
+
+
+def _examples_at(spec: PhaseSpec, positions: range, step: int, chosen: Sequence[int] = ()) -> dict[int, Example]:
+    """Return the training examples at these positions of the stream. `chosen` has a curriculum's earlier choices."""
     if not isinstance(spec, MixSpec):
-        return _draw_from_task(spec, positions, positions, progress.step)
+        return _draw_from_task(spec, positions, positions, step, chosen)
     drawn: dict[int, Example] = {}
     for name, draws in spec.schedule.assign(positions).items():
         with naming_task(name):
-            examples = _draw_from_task(spec.parts[name], draws.positions, draws.own_positions, progress.step)
+            examples = _draw_from_task(spec.parts[name], draws.positions, draws.own_positions, step, chosen)
         drawn |= {position: as_part_of_mix(example, name) for position, example in examples.items()}
     return dict(sorted(drawn.items()))
 
 
-def _draw_from_task(spec: PhaseSpec, ids: Sequence[int], positions: range, step: int) -> dict[int, Example]:
+def _draw_from_task(
+    spec: PhaseSpec, ids: Sequence[int], positions: range, step: int, chosen: Sequence[int]
+) -> dict[int, Example]:
     """Return the examples at these positions of one task's shuffled epochs, or those that its curriculum chooses.
 
     The result is keyed by `ids`, which has one id for each position.
     """
     examples = spec.train_examples
     places = [divmod(position, len(examples)) for position in positions]
-    if spec.chooser:
+    if spec.chooser and chosen:
+        indices = list(chosen)
+        spec.chooser.index_by_id.update(zip(ids, indices, strict=True))
+    elif spec.chooser:
         indices = spec.chooser.choose(ids, step)
     else:
         indices = [int(_permutation(len(examples), derive_seed(spec.order_seed, epoch))[at]) for epoch, at in places]
@@ -108,6 +120,7 @@ class Phase:
         self.learners = build_learners(spec, self.agents, choices)
         teachers = [learner.teacher for learner in self.learners if learner.teacher]
         self.rollout = Rollout(spec, self.agents, engine, self.timer, teachers)
+        self.in_flight = InFlight(self.rollout) if spec.has_samples_in_flight else None
         engine.prepare(self.agents.network)
         ranks.print0(headline(spec, self.agents.network, engine, teachers[0].network if teachers else None))
 
@@ -117,6 +130,8 @@ class Phase:
         if checkpoint_path:
             self._resume_from(checkpoint_path)
         spec.user_state.begin_phase(checkpoint_path)
+        if checkpoint_path and self.in_flight:
+            saving.restore(self.in_flight, checkpoint_path, self._redraw, start.changes.has_new_data)
         self._stages_of_step: list[SavedStep] = []  # the points within this step at which it could be saved
         # `best/` may be newer than the checkpoint, and a step that runs again need not score the same.
         best = ranks.on_rank0(lambda: best_so_far(self.folder, start.changes, self.progress.step))
@@ -215,7 +230,13 @@ class Phase:
         This also turns off emergency checkpoints until the next step's update has finished.
         """
         rescue.withdraw()
-        self._write_checkpoint(SavedStep(self.progress, None, self.spec.user_state.snapshot()))
+        self._write_checkpoint(SavedStep(self.progress, None, self.spec.user_state.snapshot(), self._saved_in_flight()))
+
+    def close(self) -> None:
+        """Close the environments of any episodes in flight, and the logs."""
+        if self.in_flight:
+            self.in_flight.close()
+        self.logs.close()
 
     def finish(self) -> None:
         """End the phase: export the weights to `final/` if configured, close the logs, and mark its folder as finished.
@@ -236,7 +257,7 @@ class Phase:
         if not problem and self.spec.callbacks:
             self.spec.callbacks.notify("on_train_end")
         rescue.withdraw()
-        self.logs.close()
+        self.close()
         if problem:
             raise UserError(problem)
 
@@ -312,6 +333,17 @@ class Phase:
             self.progress.stopped_by = None
         ranks.print0(f"Resuming from {path}.")
 
+    def _redraw(self, example_id: int, chosen_index: int | None) -> Example:
+        """Return the example that was drawn with this id before a resume, given any index that a curriculum chose."""
+        chosen = () if chosen_index is None else (chosen_index,)
+        return _examples_at(self.spec, range(example_id, example_id + 1), self.progress.step, chosen)[example_id]
+
+    def _saved_in_flight(self) -> Callable[[], bytes] | None:
+        """Return a function that gives the samples that are in flight now, as a checkpoint holds them, or None."""
+        if not self.in_flight:
+            return None
+        return functools.partial(saving.to_bytes, saving.snapshot(self.in_flight), self.spec.chat)
+
     def _open_logs(self, start: PhaseStart) -> None:
         """Write the config and the input files' checksums to the phase's folder, and open `self.logs` at this step.
 
@@ -344,7 +376,8 @@ class Phase:
         Nothing is written now. The user's objects change as the next step samples, so their state is copied.
         """
         user_state = self.spec.user_state.snapshot() if self.spec.user_state.stateful else {}
-        self._stages_of_step.append(SavedStep(copy.copy(self.progress), self._unlogged_metrics, user_state))
+        saved = SavedStep(copy.copy(self.progress), self._unlogged_metrics, user_state, self._saved_in_flight())
+        self._stages_of_step.append(saved)
         rescue.offer(self.progress.step, functools.partial(self._write_after_failure, tuple(self._stages_of_step)))
 
     def _write_after_failure(self, stages: Sequence[SavedStep], group: ranks.ProcessGroup) -> Path:

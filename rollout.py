@@ -1,7 +1,8 @@
 """The rollout: from examples to groups of scored samples.
 
 The plain case is one agent and one turn, and `Rollout._answer_once` has all of it. Several turns, several agents and
-tools are in turns/. The ranks share the sampling and the scoring, and every rank ends up with every group.
+tools are in turns/, and samples that go on from step to step are in in_flight/. The ranks share the sampling and the
+scoring, and every rank ends up with every group.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +34,7 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch, mean_or_nan, with_prefix
 from oneloop.runtime.ranks import derive_seed
 from oneloop.runtime.task_names import naming_task
+from oneloop.settings.schema import MAX_TOP_K
 from oneloop.turns import teacher_turns
 from oneloop.turns.episodes import run_episodes, run_groups_of_episodes
 from oneloop.turns.task_turns import run_turns_in_groups
@@ -62,26 +64,47 @@ class Rollout:
         `draw(n)` gives the next n examples by id. With `resample_rounds`, groups of equal rewards are replaced by new
         examples. At the end, the engine may free its GPU memory. All ranks must call this.
         """
-        config = self.spec.config
-        prefilled_before = self.engine.prefilled
-        first_states = self._draw_and_run(draw, config.train.prompts_per_step, step)
+        counts_before = self.engine.counts()
+        first_states = self._draw_and_run(draw, self.spec.config.train.prompts_per_step, step)
         states, replaced = self._resample_equal_groups(first_states, draw, step)
-
-        metrics = _rollout_metrics(self.spec, first_states, replaced, states)
-        for name, part in self.spec.parts.items():
-            own_states = [of_task(name, some) for some in (first_states, replaced, states)]
-            metrics |= with_prefix(f"tasks/{name}", _rollout_metrics(part, *own_states))
-        if any(spec.mode == "episodes" for spec in self.spec.task_specs):
-            metrics["tokens/prefilled"] = sum(ranks.all_gather(self.engine.prefilled - prefilled_before))
+        metrics = self.step_metrics(first_states, replaced, states, counts_before)
         return self.finish_rollout(states), metrics
+
+    def step_metrics(
+        self,
+        first: Sequence[ExampleState],
+        replaced: Sequence[ExampleState],
+        kept: Sequence[ExampleState],
+        counts_before: tuple[int, int],
+    ) -> Metrics:
+        """Return `_rollout_metrics` for the step and for each task, and the engine's work. All ranks must call this.
+
+        `counts_before` are the engine's counts from the start of the step.
+        """
+        spec = self.spec
+        metrics = _rollout_metrics(spec, first, replaced, kept)
+        for name, part in spec.parts.items():
+            own_states = [of_task(name, some) for some in (first, replaced, kept)]
+            metrics |= with_prefix(f"tasks/{name}", _rollout_metrics(part, *own_states))
+        if "student" in spec.objective.authors:
+            work = [now - before for now, before in zip(self.engine.counts(), counts_before, strict=True)]
+            decode_steps, prefilled = zip(*ranks.all_gather(work), strict=True)
+            metrics["rollout/decode_steps"] = max(decode_steps)
+            if spec.has_samples_in_flight or any(task_spec.mode == "episodes" for task_spec in spec.task_specs):
+                metrics["tokens/prefilled"] = sum(prefilled)
+        return metrics
 
     def _draw_and_run(self, draw: Draw, count: int, step: int) -> list[ExampleState]:
         """Draw `count` training examples and get their completions. Any curriculum then sees what it has chosen."""
         states = self.run_for_training(draw(count), step, finished_steps=step - 1)
+        self.show_curricula(states)
+        return states
+
+    def show_curricula(self, states: Sequence[ExampleState]) -> None:
+        """Show each task's curriculum, if it has one, the scored samples of the examples that it chose."""
         for spec in self.spec.task_specs:
             if spec.chooser:
                 spec.chooser.observe(of_task(spec.task_name, states))
-        return states
 
     def run_for_training(self, examples: Mapping[int, Example], step: int, finished_steps: int) -> list[ExampleState]:
         """Get completions for `examples`, which are keyed by id, and return a state for each that holds its groups.
@@ -90,23 +113,23 @@ class Rollout:
         are scored, with any overlong penalty. `step` seeds the sampling, and `finished_steps` is the `global_step` that
         reward functions see.
         """
-        config = self.spec.config
-        step_seed = derive_seed(config.seed, config.phase, step)
-        trainer_state = self._trainer_state(finished_steps)
-        states = [
-            ExampleState(example_id, example, derive_seed(step_seed, example_id), trainer_state)
-            for example_id, example in examples.items()
-        ]
+        states = [self.new_state(example_id, example, step, finished_steps) for example_id, example in examples.items()]
         if self.spec.parts:
             self._run_tasks_of_mix(Rollout._add_training_groups, states)
         else:
             self._add_training_groups(states)
         return states
 
+    def new_state(self, example_id: int, example: Example, step: int, finished_steps: int) -> ExampleState:
+        """Return the state of a training example that has no samples yet. Its seed derives from `step` and its id."""
+        config = self.spec.config
+        seed = derive_seed(derive_seed(config.seed, config.phase, step), example_id)
+        return ExampleState(example_id, example, seed, trainer_state_after(self.spec, finished_steps))
+
     def _add_training_groups(self, states: Sequence[ExampleState]) -> None:
         """Append to each example's `groups` the completions that it is trained on."""
         config, objective = self.spec.config, self.spec.objective
-        sampling = self._sampling(config.rollout.temperature)
+        sampling = training_sampling(self.spec)
         # GRPO's only author is the student, and SFT's is the reference. With one author, all examples are chosen.
         for author in objective.authors:
             chosen = [state for state in states if objective.author(derive_seed(state.seed, "author")) == author]
@@ -118,10 +141,14 @@ class Rollout:
                 run_groups_of_episodes(self.spec, self.agents.network, self.engine, self.timer, chosen, sampling)
             else:
                 self._answer(chosen, config.rollout.group_size, sampling)
-        if config.rollout.overlong_buffer:
-            for sample in samples_of(groups_of(states)):
-                limits = self._spec_of(sample.example).config.rollout
-                if limits.overlong_buffer:
+        self.add_overlong_penalties(states)
+
+    def add_overlong_penalties(self, states: Sequence[ExampleState]) -> None:
+        """Add the soft penalty on length to the scored samples of each example whose task has `overlong_buffer`."""
+        for state in states:
+            limits = self.spec_of(state.example).config.rollout
+            if limits.overlong_buffer:
+                for sample in samples_of(state.groups):
                     scoring.add_overlong_penalty(sample, limits)
 
     def run_for_evaluation(
@@ -133,7 +160,7 @@ class Rollout:
         `finished_steps` is the `global_step` that reward functions see. All ranks must call this.
         """
         config = self.spec.config
-        trainer_state = self._trainer_state(finished_steps)
+        trainer_state = trainer_state_after(self.spec, finished_steps)
         states = [
             ExampleState(example_id, example, derive_seed(config.seed, "eval", example_id, index), trainer_state)
             for example_id, example in enumerate(examples)
@@ -147,7 +174,7 @@ class Rollout:
 
     def _answer_each_once(self, states: Sequence[ExampleState], temperature: float) -> None:
         """Sample and score one completion or episode for each state, with the evaluation's sampling settings."""
-        sampling = self._sampling(temperature, self.spec.config.eval.top_p, self.spec.config.eval.top_k)
+        sampling = _sampling(self.spec, temperature, self.spec.config.eval.top_p, self.spec.config.eval.top_k)
         if self.spec.mode == "episodes":
             run_episodes(self.spec, self.agents.network, self.engine, self.timer, states, sampling)
         else:
@@ -191,10 +218,14 @@ class Rollout:
 
         Each state gets the new group appended to its `groups`, and the group's first sample as its `history`.
         """
-        pending = self._tokenize_prompts(states)
+        pending = self.tokenize_prompts(states)
         samples = self._sample(states, pending, group_size, sampling)
-        groups = _add_groups(states, samples)
+        _add_groups(states, samples)
+        self.score_replies(states)
 
+    def score_replies(self, states: Sequence[ExampleState]) -> None:
+        """Have the task score each example's latest group of single replies. All ranks must call this."""
+        groups = [state.groups[-1] for state in states]
         # A task scores "joint actions", each of which has one sample from every agent. Here there is one agent.
         actions = [[JointAction(group.example, [sample]) for sample in group.samples] for group in groups]
         if self.spec.task.has_rewards:
@@ -203,7 +234,7 @@ class Rollout:
         for state, group_actions in zip(states, actions, strict=True):
             state.history = (group_actions[0],)  # An evaluation has groups of one, and reads the score from here.
 
-    def _tokenize_prompts(self, states: Sequence[ExampleState]) -> list[Sample]:
+    def tokenize_prompts(self, states: Sequence[ExampleState]) -> list[Sample]:
         """Get each example's prompt from the task, and return a sample for each with prompt ids and no completion.
 
         Raises `UserError` if a prompt is empty or too long. The ranks share the work, so all must call this.
@@ -213,12 +244,12 @@ class Rollout:
         task_prompts = scoring.get_prompts(self.spec.task, local_states, agents=1)  # This calls the task's `prompt`.
         for state, prompts in zip(local_states, task_prompts, strict=True):
             prompt = prompts[0]  # There is one for each agent.
-            chat = self._spec_of(state.example).chat
+            chat = self.spec_of(state.example).chat
             local_prompts.append((prompt, encode_example_prompt(chat, prompt, state.example)))
 
         pending = []
         for state, (prompt, prompt_ids) in zip(states, ranks.unshard(local_prompts), strict=True):
-            spec = self._spec_of(state.example)
+            spec = self.spec_of(state.example)
             if not 0 < len(prompt_ids) <= spec.prompt_limit:
                 with naming_task(spec.task_name):
                     raise UserError(prompt_limit_message(spec, len(prompt_ids), state.example))
@@ -234,7 +265,7 @@ class Rollout:
         """
         repeated, seeds = _repeat_with_seeds(states, pending, group_size)
         requests = [
-            Request(sample.stored.prompt_ids, seed, self._spec_of(sample.example).config.rollout.max_new_tokens)
+            Request(sample.stored.prompt_ids, seed, self.spec_of(sample.example).config.rollout.max_new_tokens)
             for sample, seed in zip(repeated, seeds, strict=True)
         ]
         with self.timer("sync"):  # This does nothing if the engine has the weights, as after the sync in train.py.
@@ -243,8 +274,7 @@ class Rollout:
             completions = self.engine.sample(self.agents.network, requests, sampling)
 
         samples = [
-            sample.with_completion(completion.ids, completion.logprobs, completion.truncated)
-            for sample, completion in zip(repeated, completions, strict=True)
+            sample.with_sampled_tokens(*completion) for sample, completion in zip(repeated, completions, strict=True)
         ]
         decode_completions(self.spec.chat, samples)
         return samples
@@ -255,7 +285,7 @@ class Rollout:
         The group is empty if the example has no such answer.
         """
         if states:
-            _add_groups(states, self.spec.reference_encoder.encode_all(self._tokenize_prompts(states)))
+            _add_groups(states, self.spec.reference_encoder.encode_all(self.tokenize_prompts(states)))
 
     def _add_teachers_samples(self, states: Sequence[ExampleState], sampling: Sampling) -> None:
         """Append to each example's `groups` a group of unscored completions that the teacher writes.
@@ -263,7 +293,7 @@ class Rollout:
         The student's engine is first told to free its GPU memory.
         """
         if states:
-            pending = self._tokenize_prompts(states)
+            pending = self.tokenize_prompts(states)
             repeated, seeds = _repeat_with_seeds(states, pending, self.spec.config.rollout.group_size)
             self.engine.sleep()
             _add_groups(
@@ -314,21 +344,30 @@ class Rollout:
                 teacher_turns.measure_gains(spec, self.agents, self.teachers, own_groups)
         return groups
 
-    def _spec_of(self, example: Example) -> PhaseSpec:
+    def spec_of(self, example: Example) -> PhaseSpec:
         """Return the spec of the example's task. It is the phase's own spec, unless that holds the tasks of a mix."""
         return self.spec.parts.get(example.mix_part or "", self.spec)
 
-    def _sampling(self, temperature: float, top_p: float = 1.0, top_k: int | None = None) -> Sampling:
-        """Return the engine's sampling settings: these, with the run's length limit and its stop tokens and strings."""
-        config = self.spec.config
-        stop_strings = tuple(config.task.stop)
-        return Sampling(config.rollout.max_new_tokens, temperature, self.spec.chat.stop_ids, stop_strings, top_p, top_k)
 
-    def _trainer_state(self, finished_steps: int) -> TrainerState:
-        """Return the `trainer_state` that reward functions get, as in TRL, after this many steps."""
-        spec = self.spec
-        epoch = finished_steps * spec.config.train.prompts_per_step / max(1, spec.epoch_size)
-        return TrainerState(global_step=finished_steps, max_steps=max(1, spec.steps), epoch=epoch)
+def training_sampling(spec: PhaseSpec) -> Sampling:
+    """Return the engine's sampling settings for training. With a cut-off, it reports the set kept for each token."""
+    rollout = spec.config.rollout
+    top_k = rollout.top_k or (MAX_TOP_K if rollout.top_p < 1 else None)
+    return replace(_sampling(spec, rollout.temperature, rollout.top_p, top_k), reports_kept_sets=top_k is not None)
+
+
+def _sampling(spec: PhaseSpec, temperature: float, top_p: float, top_k: int | None) -> Sampling:
+    """Return the engine's sampling settings: these, with the task's length limit and its stop tokens and strings."""
+    config = spec.config
+    return Sampling(
+        config.rollout.max_new_tokens, temperature, spec.chat.stop_ids, tuple(config.task.stop), top_p, top_k
+    )
+
+
+def trainer_state_after(spec: PhaseSpec, finished_steps: int) -> TrainerState:
+    """Return the `trainer_state` that reward functions get, as in TRL, after this many steps."""
+    epoch = finished_steps * spec.config.train.prompts_per_step / max(1, spec.epoch_size)
+    return TrainerState(global_step=finished_steps, max_steps=max(1, spec.steps), epoch=epoch)
 
 
 def _rollout_metrics(
@@ -356,20 +395,22 @@ def _rollout_metrics(
 def _repeat_with_seeds(
     states: Sequence[ExampleState], pending: Sequence[Sample], group_size: int
 ) -> tuple[list[Sample], list[int]]:
-    """Return a flat list with each example's prompt-only sample `group_size` times, and a list of a seed for each.
-
-    The seeds derive from the example's seed, the turn, the agent and the repeat's index, and not from the rank.
-    """
+    """Return a flat list with each example's prompt-only sample `group_size` times, and a seed for each."""
     repeated, seeds = [], []
     for state, sample in zip(states, pending, strict=True):
         for index in range(group_size):
             repeated.append(sample)
-            seeds.append(derive_seed(state.seed, sample.turn, sample.agent, index))
+            seeds.append(reply_seed(state, sample, index))
     return repeated, seeds
 
 
-def _add_groups(states: Sequence[ExampleState], samples: Sequence[Sample | None]) -> list[Group]:
-    """Cut the samples into equal consecutive groups, append one to each state's `groups`, and return the new groups.
+def reply_seed(state: ExampleState, prompt: Sample, index: int) -> int:
+    """Return the seed of one sample of a group. It derives from the example, turn, agent and index, and no rank."""
+    return derive_seed(state.seed, prompt.turn, prompt.agent, index)
+
+
+def _add_groups(states: Sequence[ExampleState], samples: Sequence[Sample | None]) -> None:
+    """Cut the samples into equal consecutive groups, and append one to each state's `groups`.
 
     A sample that is None, as for an example without a reference answer, is left out of its group.
     """
@@ -377,18 +418,18 @@ def _add_groups(states: Sequence[ExampleState], samples: Sequence[Sample | None]
     for index, state in enumerate(states):
         members = [sample for sample in samples[index * group_size : (index + 1) * group_size] if sample]
         state.groups.append(Group(state.example_id, state.example, members))
-    return [state.groups[-1] for state in states]
 
 
-def ready_to_train(spec: PhaseSpec, rows: Sequence[Row]) -> list[Row]:
+def ready_to_train(spec: PhaseSpec, rows: Sequence[Row], finished_steps: int) -> list[Row]:
     """Validate an objective's rows (samples with their loss weights), complete them in place, and return a new list.
 
     This adds any entropy bonus, and zeroes the policy weight where an advantage of 0 gives no gradient. It applies the
     turns' weights to multi-turn episodes, splits those that are too long, and adds the token ids that a teacher reads.
-    Invalid rows raise `UserError`. All ranks must call this.
+    Tokens that were sampled after other than `finished_steps` steps count as stale. Invalid rows raise `UserError`.
+    All ranks must call this.
     """
     ready = []
-    for row in prepare_rows(spec.objective, rows):
+    for row in prepare_rows(spec.objective, rows, trainer_state_after(spec, finished_steps)):
         ready += prepare_episode_row(row, spec.max_model_len) if row.sample.turns else [row]
     for task_spec in spec.task_specs:
         if task_spec.teacher:

@@ -41,9 +41,11 @@ from oneloop.update.optimizer import learning_rate
 
 def collect_batch(phase: Phase) -> tuple[list[Group], list[Row], Metrics]:
     """Sample and score a group for each prompt, and turn the rewards into advantages. Every rank gets every row."""
-    groups, metrics = phase.rollout.sample_and_score(phase.next_examples, phase.progress.step)
+    step = phase.progress.step
+    sampler = phase.in_flight or phase.rollout  # By default it is the rollout, which waits for all its samples.
+    groups, metrics = sampler.sample_and_score(phase.next_examples, step)
     rows = phase.spec.objective.rows(groups)  # GRPO's advantages are in losses/grpo.py.
-    return groups, ready_to_train(phase.spec, rows), metrics
+    return groups, ready_to_train(phase.spec, rows, finished_steps=step - 1), metrics
 
 
 def accumulate_gradients(learner: Learner, objective: Objective, minibatch: Minibatch) -> MetricSums:
@@ -128,7 +130,7 @@ def train_phase(phase: Phase, stop_request: StopRequest) -> int:
         if signal or phase.is_due(phase.config.checkpoint.every):
             phase.save()
         if signal and not phase.is_done:
-            phase.logs.close()
+            phase.close()
             return signal
     phase.finish()
     return 0

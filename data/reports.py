@@ -35,7 +35,7 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     if "tools/seconds" in metrics:
         metrics["time/in_tools"] = metrics.pop("tools/seconds")
     metrics["tokens/sampled"] = sum(sample.length for sample in samples if sample.author != "reference")
-    metrics |= _sampled_entropy(samples) | _reward_statistics(groups) | _teacher_metrics(rows)
+    metrics |= _sampled_entropy(samples) | _staleness(rows) | _reward_statistics(groups) | _teacher_metrics(rows)
     scores = [sample.score for sample in samples if sample.score]
     return metrics | _named_rewards(scores) | with_prefix("task", mean_by_key(score.metrics for score in scores))
 
@@ -88,6 +88,13 @@ def _sampled_entropy(samples: Sequence[Sample]) -> Metrics:
         return {}
     subset = logprobs[:: 1 + len(logprobs) // ENTROPY_SAMPLES]
     return {"rollout/entropy": -sum(map(sum, subset)) / sum(map(len, subset))}
+
+
+def _staleness(rows: Sequence[Row]) -> Metrics:
+    """Return `rollout/staleness`: by how many steps the weights that sampled the rows' tokens lag, on average."""
+    stretches = [stretch for row in rows for stretch in row.tokens_by_lag]
+    tokens = sum(count for _, count in stretches)
+    return {"rollout/staleness": sum(lag * count for lag, count in stretches) / tokens} if tokens else {}
 
 
 def _reward_statistics(groups: Sequence[Group]) -> Metrics:

@@ -56,6 +56,8 @@ def sample_records(
                     "completion_ids": turn.stored.completion_ids,
                     "logprobs": turn.stored.logprobs,
                 }
+                if config.rollout.in_flight > 1:
+                    record["versions"] = turn.versions
                 if sample.turns:
                     record["episode"] = episode_number
                     record["turn"] = turn.turn

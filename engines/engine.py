@@ -1,12 +1,13 @@
 """The interface of an inference engine, which turns prompts into sampled completions.
 
 `TorchEngine` in builtin/torch_engine.py and `VllmEngine` in vllm/vllm_engine.py implement it. A single-turn rollout
-calls `Engine.sample`. Episodes that go on over several turns, such as those with tools, use `Engine.stream`.
+calls `Engine.sample`. Episodes that go on over several turns, and samples that go on over several steps, use
+`Engine.stream`.
 """
 
 import importlib.util
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from oneloop.models.network import Network
+from oneloop.records import KeptSets
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.settings.choices import VllmChoices
@@ -26,6 +28,9 @@ class Request(NamedTuple):
     prompt_ids: Sequence[int]
     seed: int
     max_new_tokens: int | None = None  # This overrides `Sampling.max_new_tokens`.
+    # Only a `Stream` reads the remaining fields.
+    sampling: "Sampling | None" = None  # This overrides the stream's stop tokens and stop strings.
+    resumes_at: int = 0  # For a completion that was paused: how many of its tokens end `prompt_ids`.
 
 
 class Completion(NamedTuple):
@@ -34,6 +39,7 @@ class Completion(NamedTuple):
     ids: "array[int]"  # includes the stop token, if one ended the completion
     logprobs: "array[float]"  # at the sampling temperature
     truncated: bool  # whether the completion reached the token limit without stopping
+    kept_sets: KeptSets | None = None  # set if `Sampling.reports_kept_sets`
 
 
 @dataclass(frozen=True)
@@ -46,11 +52,35 @@ class Sampling:
     stop_strings: tuple[str, ...] = ()
     top_p: float = 1.0
     top_k: int | None = None
+    reports_kept_sets: bool = False  # whether to record what top-p and top-k kept for each token. It needs `top_k`.
 
 
-# One step of continuous batching. A call adds new requests to the running batch, decodes a little further, and returns
-# the completions that have finished. The keys of both mappings identify episodes.
-Stream = Callable[[Mapping[int, Request]], dict[int, Completion]]
+class Stream:
+    """A running batch that requests may join and leave at any decoding iteration. The caller gives each a key.
+
+    In a tensor-parallel group, only the first rank submits and pauses requests. The others repeat that in `catch_up`.
+    """
+
+    def __call__(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
+        """Add these requests, run one decoding iteration, and return the completions that have finished."""
+        raise NotImplementedError
+
+    def pause(self, keys: Collection[int]) -> dict[int, Completion]:
+        """Take the requests with these keys out of the batch, and return the tokens that they have so far.
+
+        Their KV caches are freed, and so is any cache that a finished request has left for its episode's next turn.
+        """
+        raise NotImplementedError
+
+    def queued_keys(self) -> list[int]:
+        """Return the keys of the requests that have got no token since the last call, as the KV cache had no room."""
+        return []
+
+    def catch_up(self) -> None:
+        """Have the other ranks of a tensor-parallel group repeat the first rank's calls. All ranks must call this.
+
+        They work in step with the first rank, and return when that rank gets here too.
+        """
 
 
 class Engine:
@@ -61,7 +91,9 @@ class Engine:
 
     name: str
     max_concurrent_episodes = 1024  # the most episodes that one rank runs at once
-    prefilled = 0  # a running count of the prompt tokens that were not found in a KV cache. Only episodes log it.
+    max_batch_size = 1024  # the most samples that one copy of the engine decodes at once
+    prefilled = 0  # a running count of the prompt tokens that were not found in a KV cache.
+    decode_steps = 0  # a running count of this rank's decoding iterations, each of which gives a batch one more token
     choices: VllmChoices | None = None  # vLLM's memory settings
     memory = 0  # the bytes that the engine allocated when it started
     ranks_per_copy = 1  # the tensor-parallel size: this many ranks work on the same requests
@@ -81,6 +113,10 @@ class Engine:
         num_pieces = ranks.pieces_for(len(requests) * sampling.max_new_tokens)
         return ranks.unshard(local_completions, num_pieces)
 
+    def counts(self) -> tuple[int, int]:
+        """Return the running counts `decode_steps` and `prefilled`."""
+        return self.decode_steps, self.prefilled
+
     def prepare(self, network: Network) -> None:
         """Run any start-up checks that the engine needs for this network. All ranks must call this.
 
@@ -98,12 +134,7 @@ class Engine:
         raise NotImplementedError
 
     def stream(self, network: Network, sampling: Sampling) -> AbstractContextManager[Stream]:
-        """Return a context manager for continuous batching, which yields a step function. Subclasses implement this.
-
-        Each call of that function adds new requests by episode key, decodes a little further, and returns the
-        completions that have finished, by key. All ranks must call this. In a tensor-parallel group, only the first
-        rank submits requests.
-        """
+        """Return a context manager for continuous batching, which yields a `Stream`. All ranks must call this."""
         raise NotImplementedError
 
     def describe(self, network: Network) -> str:

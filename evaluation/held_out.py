@@ -81,17 +81,17 @@ def held_out_loss(rollout: Rollout, learners: Sequence[Learner], name: str, step
     # The samples get the seeds of step 0, so that every evaluation draws the same random numbers.
     episodes = rollout.run_for_training(dict(enumerate(examples)), step=0, finished_steps=step)
     groups = rollout.finish_rollout(episodes)
-    return _loss_of_groups(rollout, learners, groups) if groups else None
+    return _loss_of_groups(rollout, learners, groups, step) if groups else None
 
 
 @torch.no_grad()
-def _loss_of_groups(rollout: Rollout, learners: Sequence[Learner], groups: Sequence[Group]) -> float:
+def _loss_of_groups(rollout: Rollout, learners: Sequence[Learner], groups: Sequence[Group], step: int) -> float:
     """Return the objective's loss on these held-out groups, without training on them. All ranks must call this.
 
     A built-in loss is computed without its KL penalty. If agents have their own weights, this is their losses' mean.
     """
     spec, agents, objective = rollout.spec, rollout.agents, rollout.spec.objective
-    rows = ready_to_train(spec, objective.rows(groups))
+    rows = ready_to_train(spec, objective.rows(groups), finished_steps=step)
     losses = []
     for agent in agents.each_swapped_in():
         learner = learners[agent]

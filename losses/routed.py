@@ -157,6 +157,11 @@ class Routed(Grpo):
                 f"objective.accuracy_reward: `routed` needs a reward named '{config.accuracy_reward}', and the task "
                 f"has {', '.join(task.reward_names) or 'none'}. Add task.rewards.accuracy, or name another here."
             )
+        if config.recoverable == "logprob_gain" and self.run.rollout.cuts_off_tokens:
+            raise UserError(
+                "objective.recoverable: `logprob_gain` compares the teacher with the sampler, whose probabilities "
+                "rollout.top_p and rollout.top_k raise. Remove those keys, or choose another test."
+            )
         if config.mode == "dyme":
             self.distill_options = None
         elif config.mode in ("rlsd", "copsd_opd"):  # The reference answer would leak from the teacher to the student.

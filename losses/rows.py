@@ -9,12 +9,12 @@ import numpy as np
 
 from oneloop.losses.grpo import Grpo
 from oneloop.losses.objective import Objective, is_overridden
-from oneloop.records import TERMS, Row, Term, is_nonzero
+from oneloop.records import TERMS, Row, Term, TrainerState, is_nonzero
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 
 
-def prepare_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
+def prepare_rows(objective: Objective, rows: Sequence[Row], trainer_state: TrainerState) -> list[Row]:
     """Validate an objective's rows (samples with their loss weights), complete them in place, and return them.
 
     Weights and advantages become floats or arrays, and any entropy bonus gets its loss term. Under the built-in loss, a
@@ -25,6 +25,7 @@ def prepare_rows(objective: Objective, rows: Sequence[Row]) -> list[Row]:
         raise UserError(f"{type(objective).__name__}.rows must return a list of oneloop.Row.")
     skips_zero_advantage = _may_skip_zero_advantage(objective)
     for row in rows:
+        row.trainer_state = trainer_state
         _convert_numbers(type(objective).__name__, row)
         _check_row(objective, row)
         if not row.policy:
@@ -151,7 +152,7 @@ def _check_advantages_are_given(objective: Objective, policy_rows: Sequence[Row]
     if not missing or options.kl_beta or options.entropy_bonus:
         return
     problem = f"{type(objective).__name__}.rows gave a row a `policy` term and no `advantage`"
-    if missing == len(policy_rows) and policy_rows[0].sample.trainer_state.global_step == 0:
+    if missing == len(policy_rows) and policy_rows[0].trainer_state.global_step == 0:
         raise UserError(f"{problem}, so it trains nothing.")
     ranks.print0_once(f"warning: {problem}. Such rows only add to the denominator, as with an advantage of 0.")
 

@@ -81,6 +81,11 @@ class PhaseSpec:
             return "episodes"
         return "plain" if rollout.agents == 1 and rollout.turns == 1 else "turns"
 
+    @functools.cached_property
+    def has_samples_in_flight(self) -> bool:
+        """Whether samples go on from one training step to the next. SFT samples nothing, and ignores `in_flight`."""
+        return self.config.rollout.in_flight > 1 and "student" in self.objective.authors
+
     @property
     def has_gate(self) -> bool:
         """Whether the config sets `train.gate`, thresholds on evaluation metrics at which training stops early."""

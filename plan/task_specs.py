@@ -103,6 +103,7 @@ def _spec_without_examples(built: BuiltTask, model: ModelSpec, objective: Object
     config_checks.check_episodes(config, task, objective, toolbox, trains)
     if trains:
         config_checks.check_rollout_suits_objective(config, objective, has_rewards)
+        config_checks.check_in_flight(config, objective)
     config_checks.check_rollout_suits_task(config, task)
 
     chat = ChatFormat(model.tokenizer, config.task, model.stop_ids, toolbox.tools if toolbox else None)

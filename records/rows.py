@@ -83,6 +83,8 @@ class Row:
     route: str | None = None
     teacher_input: TeacherInput | None = None  # The loop builds it from `context`.
     entropy: Term | None = field(default=None, kw_only=True)  # The loop adds it for `entropy_bonus`.
+    # The loop sets this to the present step's. A replayed sample has that of the step that sampled it.
+    trainer_state: TrainerState = field(default=TrainerState(), kw_only=True)
 
     @property
     def ids(self) -> Ids:
@@ -103,6 +105,23 @@ class Row:
         """
         terms = (self.policy, self.cross_entropy, self.distill, self.entropy)
         return self.sample.weight != 0 and any(term and term.active for term in terms)
+
+    @property
+    def tokens_by_lag(self) -> list[tuple[int, int]]:
+        """For each stretch of sampled tokens, by how many steps its weights lag the present ones, and its length.
+
+        A sample that has log-probabilities and no versions, as one that a user's code has built, has the lag 0.
+        """
+        sample = self.sample
+        if sample.stored.logprobs is None:
+            return []
+        present = self.trainer_state.global_step
+        return [(present - version, count) for version, count in sample.tokens_by_version] or [(0, sample.length)]
+
+    @property
+    def has_fresh_tokens(self) -> bool:
+        """Whether the present weights have sampled any of the tokens."""
+        return any(lag == 0 and count for lag, count in self.tokens_by_lag)
 
     def trains(self, term_name: str) -> bool:
         """Whether any of this sample's tokens has a nonzero weight in the loss term of this name, such as `policy`.
@@ -160,11 +179,13 @@ class Tokens:
 
     rows: Sequence[Row]
     row: "Tensor"  # each token's index in `rows`
-    logp: "Tensor"  # at the sampling temperature. This field and the next three have a gradient.
+    # `logp` is at the sampling temperature. Under top-p or top-k it is normalised over the set that the sampler kept,
+    # as are `old_logp`, `reference_logp` and `teacher_logp`. It and the next three fields have a gradient.
+    logp: "Tensor"
     entropy: "Tensor"
     untempered_logp: "Tensor | None"
     divergence: "Tensor | None"  # from the teacher. It is 0 in a row that the teacher did not read.
-    old_logp: "Tensor"  # under the weights that sampled
+    old_logp: "Tensor"  # under the weights that sampled. If those are an earlier step's, it is `sampler_logp`.
     sampler_logp: "Tensor"  # as the engine reported it. For text that the student did not write, it is `old_logp`.
     reference_logp: "Tensor | None"  # under the weights that the phase started from
     teacher_logp: "Tensor | None"
@@ -177,7 +198,7 @@ class Tokens:
     @property
     def trainer_state(self) -> TrainerState:
         """The number of finished steps, the total steps and the epoch, for a loss that follows a schedule."""
-        return self.rows[0].sample.trainer_state
+        return self.rows[0].trainer_state
 
     def log_metric(self, name: str, values: Any, where: "Tensor | None" = None) -> None:
         """Log `policy/NAME`: a number, or the mean of `values` over the step's tokens at which `where` is true."""

@@ -71,7 +71,7 @@ class Score:
 
 
 class TrainerState(NamedTuple):
-    """How far training was when a sample was drawn, under the names that TRL's reward functions read."""
+    """How far training has come, under the names that TRL's reward functions read."""
 
     global_step: int = 0  # steps that were finished
     max_steps: int = 1
@@ -101,6 +101,33 @@ class StoredTokens(NamedTuple):
     def pair(self) -> Pair:
         """The prompt's ids and the completion's."""
         return self.prompt_ids, self.completion_ids
+
+
+class KeptSets(NamedTuple):
+    """For each token of a completion, the ids that top-k and top-p left the sampler to choose from."""
+
+    ids: "array[int]"  # all the sets, end to end
+    sizes: "array[int]"  # one for each token
+
+    @staticmethod
+    def joined(parts: Iterable["KeptSets"] = ()) -> "KeptSets":
+        """Return new arrays with the sets of these consecutive parts of a completion. Without parts, they are empty."""
+        joined = KeptSets(array("i"), array("i"))
+        for part in parts:
+            joined.ids.extend(part.ids)
+            joined.sizes.extend(part.sizes)
+        return joined
+
+    def append(self, ids: Sequence[int]) -> None:
+        """Add the set of one more token."""
+        self.ids.extend(ids)
+        self.sizes.append(len(ids))
+
+    def first(self, count: int) -> "KeptSets":
+        """Return the sets of the first `count` tokens."""
+        if count == len(self.sizes):
+            return self
+        return KeptSets(self.ids[: sum(self.sizes[:count])], self.sizes[:count])
 
 
 _SHARED_INTEGERS: dict[int, int] = {}
@@ -198,6 +225,10 @@ class Sample:
     opening: str = field(default="", kw_only=True)  # that tag and the space after it, if the chat template wrote them
     trainer_state: TrainerState = field(default=TrainerState(), kw_only=True)
     image_token_id: int | None = field(default=None, kw_only=True)  # set if its phase has images
+    # A version of the weights is the number of steps that they have been trained. Each pair here is the index of a
+    # completion token, and the version that wrote from that token on. It is empty unless the student wrote the sample.
+    version_starts: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
+    kept_sets: KeptSets | None = field(default=None, kw_only=True)  # set under `rollout.top_p` or `rollout.top_k`
     # The remaining fields are for episodes.
     turns: Sequence["Sample"] = field(default=(), kw_only=True)
     ended: Ending | None = field(default=None, kw_only=True)
@@ -214,6 +245,19 @@ class Sample:
     def length(self) -> int:
         """The number of completion tokens."""
         return len(self.stored.completion_ids)
+
+    @property
+    def versions(self) -> list[int] | None:
+        """For each completion token, how many steps its weights had been trained. None unless the student wrote it."""
+        if not self.version_starts:
+            return None
+        return [version for version, count in self.tokens_by_version for _ in range(count)]
+
+    @property
+    def tokens_by_version(self) -> list[tuple[int, int]]:
+        """Each version of the weights that wrote a stretch of the completion, with the length of that stretch."""
+        bounds = [min(start, self.length) for start, _ in self.version_starts] + [self.length]
+        return [(version, bounds[index + 1] - bounds[index]) for index, (_, version) in enumerate(self.version_starts)]
 
     @property
     def answer(self) -> str:
@@ -264,6 +308,25 @@ class Sample:
         sample = copy.copy(self)
         sample.stored = StoredTokens(self.stored.prompt_ids, ids, logprobs)
         sample.truncated = truncated
+        sample.version_starts = ()
+        sample.kept_sets = None
+        return sample
+
+    def with_sampled_tokens(
+        self, ids: "array[int]", logprobs: "array[float]", truncated: bool, kept_sets: KeptSets | None
+    ) -> "Sample":
+        """Return a shallow copy of the sample, with tokens that an engine has just sampled added to its completion.
+
+        Their weights' version is `trainer_state.global_step`. The caller must set the copy's `text`.
+        """
+        if self.length:  # Earlier weights have begun this completion.
+            ids = array("i", self.stored.completion_ids) + ids
+            logprobs = array("f", self.stored.logprobs or ()) + logprobs
+            if self.kept_sets and kept_sets:
+                kept_sets = KeptSets.joined([self.kept_sets, kept_sets])
+        sample = self.with_completion(ids, logprobs, truncated)
+        sample.version_starts = (*self.version_starts, (self.length, self.trainer_state.global_step))
+        sample.kept_sets = kept_sets
         return sample
 
 
@@ -274,10 +337,15 @@ def join_turns(turns: Sequence[Sample]) -> Sample:
     counts as truncated if any turn is.
     """
     ids, logprobs = array("i"), array("f")
+    version_starts = []
     for turn in turns:
+        version_starts += [(len(ids) + start, version) for start, version in turn.version_starts]
         ids.extend(turn.stored.completion_ids)
         logprobs.extend(turn.stored.logprobs or ())
     episode = turns[0].with_completion(ids, logprobs or None, truncated=any(turn.truncated for turn in turns))
+    episode.version_starts = tuple(version_starts)
+    if turns[0].kept_sets:
+        episode.kept_sets = KeptSets.joined(turn.kept_sets for turn in turns if turn.kept_sets)
     episode.turns = turns
     episode.weight = 1.0
     episode.alignment = None

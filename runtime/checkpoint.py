@@ -9,6 +9,7 @@ With full weights, `weights/` also has any frozen vision tower, so that the chec
 Any other optimizer than the default has `optimizer/N/…` in place of `adam/…`: see update/optimizer.py.
 The tensors of a second or later agent have `agent_N/` in front.
 If any of a user's objects has a `state_dict`, there is also a folder `state/`: see state/user_state.py.
+With `rollout.in_flight` above 1, there is also `in_flight.pkl`: see in_flight/saving.py.
 """
 
 import json

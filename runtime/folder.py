@@ -19,6 +19,7 @@ from oneloop.runtime.progress import FINISHED, Progress, read_best_score
 
 SHARED_FOLDER_PATIENCE = 70.0  # seconds. NFS may cache a folder's listing for a minute.
 INPUTS = "inputs.json"  # checksums of the files that the config names
+IN_FLIGHT = "in_flight.pkl"  # in a checkpoint: the samples that a partial rollout had not trained on yet
 UNLOGGED = "unlogged.json"  # in a checkpoint: its step's metrics, if a failure came before they were logged
 AFTER_FAILURE = "after_failure"  # an empty file that marks an emergency checkpoint, which was written after a failure
 CONFIG = "config.yaml"

@@ -4,6 +4,7 @@ The keys that only one task or objective has are declared beside that task's or 
 """
 
 import json
+import math
 import zlib
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +15,6 @@ from pydantic import (
     PositiveInt,
     PrivateAttr,
     SerializeAsAny,
-    field_validator,
     model_validator,
 )
 
@@ -25,6 +25,7 @@ from oneloop.settings.paths import CodeReference, ModelPath
 COLDEST = 1e-30  # Logits overflow when they are divided by a lower temperature.
 MAX_SAMPLES = 1 << 20  # the most samples in a step. Every rank holds all of them.
 MAX_EVALUATED = 1 << 24  # the most samples in an evaluation
+MAX_TOP_K = 1024  # Each sampled token is stored with the set that it was drawn from, so that set needs a bound.
 TOOL_TURNS = 8  # the default of `rollout.turns` for a task with tools
 
 
@@ -160,12 +161,20 @@ class RolloutConfig(Section):
     temperature: Annotated[float, Field(ge=COLDEST, le=FLOAT32)] = 1.0
     """The sampling temperature. It also applies to the log-probabilities in the policy and distillation terms of the
     loss."""
-    top_p: float = 1.0
-    """This must be 1. The trainer normalises probabilities over the whole vocabulary, so the sampler has to do the
-    same."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The cut-off for nucleus sampling in training. The trainer normalises each token's probability over the set that
+    the sampler kept. Below 1, and with `top_k` unset, the nucleus is taken from the 1,024 most likely tokens."""
+    top_k: Annotated[int, Field(ge=2, le=MAX_TOP_K)] | None = None
+    """In training, sample only from this many of the most likely tokens. It applies before `top_p`."""
+    in_flight: Annotated[float, Field(ge=1, le=1024)] = 1.0
+    """How many groups are being written, as a multiple of `train.prompts_per_step`. A step takes the first that are
+    whole, and the others go on under the new weights. With 1, each step waits for all its samples."""
+    max_staleness: NonNegativeInt = 4
+    """With `in_flight` above 1, the most steps by which a trained token's weights may lag. A step waits for a group
+    that would otherwise go over this limit."""
     resample_rounds: Annotated[int, Field(ge=0, le=10**6)] = 0
     """The rounds of dynamic sampling in a step, at most. In each round, new prompts replace those whose samples all got
-    the same reward."""
+    the same reward. With `in_flight` above 1, a step may replace this many times `train.prompts_per_step` prompts."""
     overlong_buffer: NonNegativeInt = 0
     """A soft penalty on length begins this many tokens below `max_new_tokens`. With 0 there is no penalty."""
     overlong_penalty: PositiveFactor = 1.0
@@ -205,13 +214,15 @@ class RolloutConfig(Section):
     """The number of samples that the built-in engine decodes at once on each rank. Lower it to save memory."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
 
-    @field_validator("top_p")
-    @classmethod
-    def _check_top_p_is_one(cls, value: float) -> float:
-        """Raise a ValueError unless `top_p` is 1, since nucleus sampling in training would bias the gradient."""
-        if value != 1:
-            raise ValueError("training needs 1.0, since a cut-off sampler biases the gradient (see eval.top_p)")
-        return value
+    @model_validator(mode="after")
+    def _check_staleness_allows_in_flight(self) -> Self:
+        """Raise a ValueError if more groups are in flight than the steps within `max_staleness` can train on."""
+        if self.in_flight > self.max_staleness + 1:
+            raise ValueError(
+                f"in_flight: {self.in_flight:g} needs a max_staleness of at least {math.ceil(self.in_flight) - 1}, "
+                "since no group is thrown away"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_overlong_buffer(self) -> Self:
@@ -219,6 +230,11 @@ class RolloutConfig(Section):
         if self.overlong_buffer > self.max_new_tokens:
             raise ValueError("overlong_buffer cannot exceed max_new_tokens")
         return self
+
+    @property
+    def cuts_off_tokens(self) -> bool:
+        """Whether training samples with top-p or top-k."""
+        return self.top_p < 1 or self.top_k is not None
 
     @property
     def has_episodes(self) -> bool:

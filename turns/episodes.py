@@ -44,18 +44,23 @@ def run_groups_of_episodes(
     the mean reward of its group.
     """
     group_size = spec.config.rollout.group_size
-    episodes = [
-        ExampleState(
-            example.example_id, example.example, derive_seed(example.seed, "episode", index), example.trainer_state
-        )
-        for example in examples
-        for index in range(group_size)
-    ]
+    episodes = [new_episode(example, index) for example in examples for index in range(group_size)]
     run_episodes(spec, network, engine, timer, episodes, sampling)
     for index, example in enumerate(examples):
-        samples = samples_of(episode.groups[0] for episode in episodes[index * group_size : (index + 1) * group_size])
-        scoring.give_ungraded_the_mean_reward(samples)
-        example.groups = [Group(example.example_id, example.example, samples)]
+        form_group(example, episodes[index * group_size : (index + 1) * group_size])
+
+
+def new_episode(example: ExampleState, index: int) -> ExampleState:
+    """Return the state of the example's episode with this index in its group, with a seed of its own."""
+    seed = derive_seed(example.seed, "episode", index)
+    return ExampleState(example.example_id, example.example, seed, example.trainer_state)
+
+
+def form_group(example: ExampleState, episodes: Sequence[ExampleState]) -> None:
+    """Set the example's `groups` to one group of these scored episodes. An ungraded one gets the mean reward."""
+    samples = samples_of(episode.groups[0] for episode in episodes)
+    scoring.give_ungraded_the_mean_reward(samples)
+    example.groups = [Group(example.example_id, example.example, samples)]
 
 
 def run_episodes(
@@ -81,11 +86,11 @@ def run_episodes(
                 with ToolTurns(spec, timer) as tools:
                     run_turns(batch, write, tools)
                     with timer("score"):
-                        local_samples += _score_at_the_end(spec, tools.played)
+                        local_samples += score_at_the_end(spec, tools.played)
             else:
                 run_turns(batch, write, TaskTurns(spec, timer, is_scored=spec.has_rewards, on_all_ranks=False))
-                local_samples += map(_add_up_turn_scores, batch)
-    _exchange(episodes, local_samples, spec.max_model_len)
+                local_samples += map(add_up_turn_scores, batch)
+    exchange(episodes, local_samples, spec.max_model_len)
 
 
 def _local_batches(episodes: Sequence[ExampleState], engine: Engine) -> Iterator[list[ExampleState]]:
@@ -139,10 +144,7 @@ class StreamWriter:
         requests = {}
         for episode, (sample,) in ready:
             key = self.keys[episode]
-            prompt_ids = np.asarray(sample.stored.prompt_ids, np.int32)
-            max_new_tokens = min(spec.config.rollout.max_new_tokens, spec.max_model_len - len(prompt_ids))
-            requests[key] = Request(prompt_ids.tolist(), derive_seed(episode.seed, sample.turn), max_new_tokens)
-            sample.prompt_ids = prompt_ids
+            requests[key] = turn_request(spec, episode, sample)
             self.pending[key] = sample
         with self.timer("sample"):
             finished = self.stream(requests)
@@ -150,11 +152,19 @@ class StreamWriter:
                 finished |= self.stream({})
 
         for key, completion in finished.items():
-            turn = self.pending.pop(key).with_completion(completion.ids, completion.logprobs, completion.truncated)
+            turn = self.pending.pop(key).with_sampled_tokens(*completion)
             turn.text = spec.chat.decode(completion.ids)
             episode = self.batch[key]
             episode.groups.append(Group(episode.example_id, episode.example, [turn]))
         return [self.batch[key] for key in sorted(finished)]
+
+
+def turn_request(spec: PhaseSpec, episode: ExampleState, turn: Sample) -> Request:
+    """Return the engine's request for one turn of an episode. This also stores the turn's prompt ids as an array."""
+    prompt_ids = np.asarray(turn.stored.prompt_ids, np.int32)
+    turn.prompt_ids = prompt_ids
+    max_new_tokens = min(spec.config.rollout.max_new_tokens, spec.max_model_len - len(prompt_ids))
+    return Request(prompt_ids.tolist(), derive_seed(episode.seed, turn.turn), max_new_tokens)
 
 
 def _as_one_sample(episode: ExampleState) -> Sample:
@@ -164,7 +174,7 @@ def _as_one_sample(episode: ExampleState) -> Sample:
     return sample
 
 
-def _add_up_turn_scores(episode: ExampleState) -> Sample:
+def add_up_turn_scores(episode: ExampleState) -> Sample:
     """Return a finished episode as one sample, whose total and named rewards are the sums over its turns.
 
     An earlier turn without a grade adds nothing to the total. If the last turn has no grade, the episode has none. The
@@ -188,7 +198,7 @@ def _add_up_turn_scores(episode: ExampleState) -> Sample:
     return sample
 
 
-def _score_at_the_end(spec: PhaseSpec, played: dict[ExampleState, ToolEpisodeRecord]) -> list[Sample]:
+def score_at_the_end(spec: PhaseSpec, played: dict[ExampleState, ToolEpisodeRecord]) -> list[Sample]:
     """Join each finished tool-use episode into one sample, score it, and return the samples.
 
     The reward is the task's plus the environment's own. Each sample gets its messages and tool counts from `played`,
@@ -253,7 +263,7 @@ class _PackedEpisode(NamedTuple):
     fields: dict[str, Any]
 
 
-def _exchange(episodes: Sequence[ExampleState], local_samples: Sequence[Sample], max_tokens: int) -> None:
+def exchange(episodes: Sequence[ExampleState], local_samples: Sequence[Sample], max_tokens: int) -> None:
     """All-gather each rank's finished episodes, `local_samples`, into `episodes`. All ranks must call this.
 
     Each episode gets its sample as its only group and its only `history` entry, and its `ended` is set. `max_tokens`,
@@ -279,14 +289,19 @@ def _pack(sample: Sample) -> _PackedEpisode:
     Its turns lose their example and prompt ids. Turns that continue each other share one sequence of ids instead, of
     which each turn's prompt is a prefix.
     """
-    pairs = [turn.stored.pair for turn in sample.turns]
-    histories = []
-    for continuing_turns in runs_of_turns(pairs):
-        last_prompt_ids, _ = continuing_turns[-1]
-        histories += [last_prompt_ids] * len(continuing_turns)  # pickle sends one object once.
     turns: list[Any] = [copy.copy(turn) for turn in sample.turns]
     for turn in turns:
         turn.example = None
         turn.prompt_ids = ()
     fields = {name: getattr(sample, name) for name in EPISODE_FIELDS}
-    return _PackedEpisode(turns, [len(prompt_ids) for prompt_ids, _ in pairs], histories, fields)
+    prompt_lengths = [len(turn.stored.prompt_ids) for turn in sample.turns]
+    return _PackedEpisode(turns, prompt_lengths, shared_histories(sample.turns), fields)
+
+
+def shared_histories(turns: Sequence[Sample]) -> list[Sequence[int]]:
+    """Return, for each turn, ids that begin with its prompt. Turns that continue each other get the same object."""
+    histories = []
+    for continuing_turns in runs_of_turns([turn.stored.pair for turn in turns]):
+        last_prompt_ids, _ = continuing_turns[-1]
+        histories += [last_prompt_ids] * len(continuing_turns)  # pickle sends one object once.
+    return histories

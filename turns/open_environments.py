@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from oneloop.data.toolbox import CLOSE_SECONDS, EnvironmentFactory, close_method
@@ -12,7 +12,7 @@ from oneloop.runtime.errors import Note, describe_error
 from oneloop.runtime.faults import failure
 from oneloop.runtime.faults.async_calls import call_and_await
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
-from oneloop.runtime.faults.workers import Job, Workers
+from oneloop.runtime.faults.workers import Job, JobOutcome, Workers
 from oneloop.settings import plugins
 
 
@@ -39,6 +39,15 @@ class OpenEnvironments:
         if close:
             self.unclosed[episode] = _Unclosed(factory, close)
         return instance
+
+    def close(self, episode: ExampleState) -> Generator[Job, JobOutcome, None]:
+        """Close one episode's environment while others run, and end its thread. This yields any call as a `Job`."""
+        unclosed = self.unclosed.get(episode)
+        if unclosed:
+            outcome = yield Job(functools.partial(self._close, episode), Limit(CLOSE_SECONDS))
+            if outcome.error:
+                _note_failed_close(unclosed.factory, outcome.error)
+        self.workers.release(episode)
 
     def close_all(self) -> None:
         """Abandon any running tool calls, close each open environment on the thread that made it, and end the threads.

@@ -36,7 +36,7 @@ def sample_from_teacher(
     teacher_prompts = dict(zip(distinct, encoded, strict=True))
     requests = [Request(teacher_prompts[id(sample)], seed) for sample, seed in zip(pending, seeds, strict=True)]
     with timer("sample"):
-        sampling = replace(sampling, stop_ids=chat.stop_ids)
+        sampling = replace(sampling, stop_ids=chat.stop_ids, reports_kept_sets=False)
         completions = TorchEngine.from_config(spec.config).sample(teacher.network, requests, sampling)
 
     def translate(index: int) -> Sequence[int] | None:

@@ -24,7 +24,7 @@ from oneloop.data.scoring import WHAT_A_REWARD_IS, get_prompts, is_reward
 from oneloop.data.toolbox import EnvironmentFactory, ToolFunctions, with_observation
 from oneloop.plan.checks.screening import prompt_limit_message
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Ending, Example, ExampleState, Message, Prompt, Sample
+from oneloop.records import Ending, Example, ExampleState, Message, Prompt, Sample, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, describe_error
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
@@ -73,6 +73,7 @@ class ToolTurns:
         self.generators: dict[ExampleState, EpisodeGenerator] = {}
         self.played: dict[ExampleState, ToolEpisodeRecord] = {}
         self.pending_samples: dict[ExampleState, Sample] = {}  # of the episodes that wait for the model
+        self.ended: list[ExampleState] = []
         self.first_prompt_cache: dict[tuple[int, str], np.ndarray] = {}  # token ids, by example and prompt
         self.environments = OpenEnvironments(self.workers)
 
@@ -94,13 +95,41 @@ class ToolTurns:
         Returns the episodes whose first prompt is ready, each with a prompt-only sample. Later calls of `respond`
         return the others.
         """
-        prompts = get_prompts(self.spec.task, episodes, agents=1)
-        self.played = {episode: ToolEpisodeRecord() for episode in episodes}
-        self.generators = {
-            episode: self._play(episode, prompt, self.played[episode])
-            for episode, (prompt,) in zip(episodes, prompts, strict=True)
-        }
-        return self.respond(episodes, wait=True)
+        self.start(episodes)
+        return self.respond((), wait=True)
+
+    def start(self, episodes: Sequence[ExampleState]) -> None:
+        """Start these episodes beside any that are running. `respond` returns them when their first prompt is ready."""
+        for episode, (prompt,) in zip(episodes, get_prompts(self.spec.task, episodes, agents=1), strict=True):
+            self.played[episode] = ToolEpisodeRecord()
+            self.generators[episode] = self._play(episode, prompt, self.played[episode])
+            self._resume(episode, None)
+
+    def take_over(self, episode: ExampleState, played: ToolEpisodeRecord, turn: Sample) -> None:
+        """Go on with an episode that was begun elsewhere, and has no environment. The model is writing its `turn`."""
+        first_messages = as_messages(turn.prompt)[: len(turn.prompt) - len(played.messages)]
+        self.played[episode] = played
+        self.generators[episode] = self._take_turns(
+            episode, played, self.toolbox.functions, first_messages, turn.stored.prompt_ids
+        )
+        next(self.generators[episode])  # This yields the prompt of `turn`, and then waits for the model.
+
+    def take_ended(self) -> list[ExampleState]:
+        """Return the episodes that have ended since the last call, and have any reward of their environment."""
+        ended, self.ended = self.ended, []
+        return ended
+
+    def release(self, episode: ExampleState) -> None:
+        """Forget an episode that has no call running, and queue the call that closes its environment."""
+        del self.played[episode]
+        self.first_prompt_cache.clear()  # Its keys have the example's `id`, which a new example may get.
+        self.generators[episode] = self.environments.close(episode)
+        self._resume(episode, None)
+
+    def wait_briefly(self) -> None:
+        """Block for a moment or until a running call ends, and resume the episodes whose calls have ended."""
+        with self.timer("tools"):
+            self._resume_after_finished_jobs(wait=True)
 
     def respond(self, answered: Sequence[ExampleState], wait: bool) -> Ready:
         """Start the tool calls in the `answered` episodes' new turns, or end those episodes that are over.
@@ -112,8 +141,7 @@ class ToolTurns:
             self._resume(episode, None)
         self._resume_after_finished_jobs(wait=False)
         while self.workers.is_busy and (self.options.lock_step or (wait and not self.pending_samples)):
-            with self.timer("tools"):
-                self._resume_after_finished_jobs(wait=True)
+            self.wait_briefly()
         if not self.pending_samples:
             return []
         # The episodes are returned in their original order, and not in the order in which they became ready.
@@ -137,6 +165,9 @@ class ToolTurns:
         try:
             request = self.generators[episode].send(outcome)
         except StopIteration:
+            del self.generators[episode]
+            if episode in self.played:  # Otherwise this was the generator that closes a released episode.
+                self.ended.append(episode)
             return
         if isinstance(request, Job):
             self.workers.submit(episode, request)
@@ -150,7 +181,6 @@ class ToolTurns:
         model's turns it yields a prompt-only sample, and must be resumed once the episode has the completion. It fills
         `played` with the environment, messages, tool counts and reward, and sets `episode.ended`.
         """
-        spec = self.spec
         example = episode.example
         functions = self.toolbox.functions
         observation = ""
@@ -164,6 +194,23 @@ class ToolTurns:
             functions = functions | factory.tool_methods(played.environment)
 
         prompt, prompt_ids = self._first_prompt(example, task_prompt, observation, played.tool_use)
+        yield from self._take_turns(episode, played, functions, prompt, prompt_ids)
+        if factory and factory.has_reward:
+            yield from self._record_environment_reward(factory, episode, played)
+
+    def _take_turns(
+        self,
+        episode: ExampleState,
+        played: ToolEpisodeRecord,
+        functions: ToolFunctions,
+        prompt: list[Message],
+        prompt_ids: Any,
+    ) -> EpisodeGenerator:
+        """Alternate between the model and the tools until the episode ends. Use this with `yield from`.
+
+        `prompt` has the episode's first messages, and `prompt_ids` are those of the next turn's prompt.
+        """
+        spec = self.spec
         while not episode.ended:
             yield pending_sample(spec.chat, self.options, episode, [*prompt, *played.messages], prompt_ids)
             turn = last_turn(episode)
@@ -180,9 +227,6 @@ class ToolTurns:
                 episode.ended = "context"
             else:
                 played.messages += results
-
-        if factory and factory.has_reward:
-            yield from self._record_environment_reward(factory, episode, played)
 
     def _run_calls(
         self, calls: Sequence[ToolCall], functions: ToolFunctions, free_tokens: int, tool_use: dict[str, float]

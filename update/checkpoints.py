@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oneloop.models.hf import layout
 from oneloop.runtime import checkpoint, ranks
-from oneloop.runtime.folder import AFTER_FAILURE, UNLOGGED, PhaseFolder
+from oneloop.runtime.folder import AFTER_FAILURE, IN_FLIGHT, UNLOGGED, PhaseFolder
 from oneloop.runtime.logs.metrics import Metrics
 from oneloop.runtime.progress import Progress
 from oneloop.runtime.state.user_state import Snapshot
@@ -24,6 +24,7 @@ class SavedStep(NamedTuple):
     progress: Progress
     unlogged_metrics: Metrics | None  # set if the step has not been evaluated and logged yet
     user_state: Snapshot
+    in_flight: Callable[[], bytes] | None  # It returns the samples that were in flight after the step.
 
 
 class Checkpointer:
@@ -67,6 +68,8 @@ class Checkpointer:
                 (folder / AFTER_FAILURE).touch()
             if saved.unlogged_metrics is not None:
                 (folder / UNLOGGED).write_text(json.dumps(saved.unlogged_metrics, default=float))
+            if saved.in_flight:
+                (folder / IN_FLIGHT).write_bytes(saved.in_flight())
 
         state = dict[str, object](self.tensors)
         for agent, learner in enumerate(self.learners):

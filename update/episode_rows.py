@@ -17,7 +17,7 @@ from oneloop.runtime.errors import UserError
 
 
 def prepare_episode_row(row: Row, max_tokens: int) -> list[Row]:
-    """Multiply a multi-turn episode's loss weights by its turns' weights, in place, and return `[row]` or its parts.
+    """Multiply a multi-turn episode's loss weights by its turns' weights, and return the row or its parts.
 
     An episode of over `max_tokens` tokens is split into several rows, but only at turns whose prompt does not continue
     the turn before. Raises `UserError` if the episode's token ids are not those of its turns.
@@ -29,6 +29,7 @@ def prepare_episode_row(row: Row, max_tokens: int) -> list[Row]:
             "of 0. To change ids, make rows of the samples in its `turns`."
         )
     if any(turn.weight != 1 for turn in turns):
+        row = copy.copy(row)  # An objective may replay the row in a later step.
         token_weights = np.repeat([turn.weight for turn in turns], [turn.length for turn in turns])
         for name, term in _terms_of(row).items():
             setattr(row, name, Term(np.asarray(term.weight) * token_weights, term.count))
@@ -73,6 +74,8 @@ def _row_of_turns(row: Row, first: int, stop: int) -> Row:
     sample.alignment = joined.alignment
     sample.completion_ids = joined.stored.completion_ids
     sample.logprobs = joined.stored.logprobs
+    sample.version_starts = joined.version_starts
+    sample.kept_sets = joined.kept_sets
     first_token = sum(turn.length for turn in episode.turns[:first])
 
     def slice_per_token(value: Any) -> Any:

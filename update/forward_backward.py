@@ -174,12 +174,12 @@ def add_old_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -> Metr
 
 
 def check_gap_of_untrained_samples(learner: Learner, rows: Sequence[Row]) -> Metrics:
-    """If no sampled completion has a loss weight, compare the engine's and the trainer's log-probabilities on one.
+    """If no row that the present weights sampled has a loss weight, compare the engine and the trainer on one.
 
     Returns metrics with their mean gap, or else {}, and raises `UserError` if the gap is over the limit. A broken
     engine's samples tend to earn equal rewards, so its fault would otherwise go unseen. All ranks must call this.
     """
-    sampled_rows = [row for row in rows if row.sample.stored.logprobs is not None]
+    sampled_rows = [row for row in rows if row.has_fresh_tokens]
     if not sampled_rows or any(row.active for row in sampled_rows):
         return {}
     sums = MetricSums()

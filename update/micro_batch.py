@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneloop.losses.kept_sets import KeptMasks
 from oneloop.models.head import ChosenLogprobs, Head, logprobs_and_slopes
 from oneloop.models.network import Network
 from oneloop.models.routing import Routing
@@ -33,7 +34,7 @@ class MicroBatch:
     needs_teacher: bool = False  # It is true on all ranks if any rank has a row for the teacher in this pass.
     # forward_backward.py fills in the remaining fields before it calls `forward`.
     teacher_output: TeacherOutput | None = None
-    old_logp_T: Tensor | None = None  # It stays None if the weights have not changed since sampling.
+    old_logp_T: Tensor | None = None  # from the start of the step. It stays None if the step has one optimizer step.
     reference_logp_T: Tensor | None = None
     chosen_E: Tensor | None = None  # how often the whole minibatch chooses each expert, for a balancing loss
 
@@ -65,7 +66,10 @@ class MicroBatch:
         old_logp_T = self.old_logp_T
         if old_logp_T is None:
             old_logp_T = logp_T.detach()
-            sums.mean(LOGPROB_GAP, _gap(logp_T, sampler_logp_T), where=sampled_T)
+            self._add_gap(sums, logp_T, sampler_logp_T, sampled_T)
+        stale_T = self._stale_tokens()
+        if stale_T is not None:  # The weights that wrote these are gone, and only the engine's record of them is left.
+            old_logp_T = sampler_logp_T.where(stale_T, old_logp_T)
 
         experts = None
         if routing and self.chosen_E is not None:
@@ -75,7 +79,7 @@ class MicroBatch:
             row=self._per_token(range(len(rows)), np.int64),
             logp=logp_T,
             entropy=outputs["entropy"],
-            untempered_logp=logp_T if self.temperature == 1 else outputs.get("untempered_logp"),
+            untempered_logp=outputs.get("untempered_logp", logp_T if self._logp_is_untempered else None),
             divergence=outputs.get("divergence") if self._needs_divergence else None,
             old_logp=old_logp_T,
             sampler_logp=sampler_logp_T.where(sampled_T, old_logp_T),
@@ -109,10 +113,23 @@ class MicroBatch:
     def log_gap(self, sums: MetricSums, logp_T: Tensor) -> None:
         """Add to the metrics in `sums` the mean absolute gap between these log-probabilities and the sampling engine's.
 
-        Only tokens that the engine sampled count.
+        Only tokens that the engine sampled with the present weights count.
         """
-        sampler_logp_T, sampled_T = self._sampler_logprobs()
-        sums.mean(LOGPROB_GAP, _gap(logp_T, sampler_logp_T), where=sampled_T)
+        self._add_gap(sums, logp_T, *self._sampler_logprobs())
+
+    def _add_gap(self, sums: MetricSums, logp_T: Tensor, sampler_logp_T: Tensor, sampled_T: Tensor) -> None:
+        """Add the gap between the trainer's and the engine's log-probabilities to `sums`, for the fresh tokens."""
+        stale_T = self._stale_tokens()
+        fresh_T = sampled_T if stale_T is None else sampled_T & ~stale_T
+        sums.mean(LOGPROB_GAP, _gap(logp_T, sampler_logp_T), where=fresh_T)
+
+    def _stale_tokens(self) -> Tensor | None:
+        """Return a mask of the tokens that an earlier step's weights have sampled, or None if there are none."""
+        stretches = [stretch for row in self.rows for stretch in row.tokens_by_lag or [(0, row.sample.length)]]
+        if not any(lag for lag, _ in stretches):
+            return None
+        lags, counts = np.array(stretches).T
+        return upload(np.repeat(lags != 0, counts), self.network.device)
 
     def _run_model(self, teacher_output: TeacherOutput | None, routing: Routing | None = None) -> dict[str, Tensor]:
         """Run the forward pass, and return a dict with each completion token's `logp` and `entropy`.
@@ -122,12 +139,13 @@ class MicroBatch:
         """
         network = self.network
         ids_T = self._per_token([row.sample.stored.completion_ids for row in self.rows], np.int64)
-        # All four of these flags are false in plain GRPO.
+        # All of these are false or None in plain GRPO.
+        kept = KeptMasks(self.rows, ids_T) if any(row.sample.kept_sets for row in self.rows) else None
         wants_teacher_logp = "teacher_logp" in self.requested_inputs
         # A teacher that only scores the sampled tokens does not need the student's whole distributions.
         distils = teacher_output is not None and (self._needs_divergence or not wants_teacher_logp)
         needs_untempered = self._needs_separate_untempered_logp
-        needs_whole_distributions = distils or needs_untempered or network.attn_backend == "padded"
+        needs_whole_distributions = distils or needs_untempered or kept or network.attn_backend == "padded"
 
         def from_hidden_states(states_TW: Tensor, head: Head) -> dict[str, Tensor]:
             """Compute each token's `logp`, `entropy` and any teacher outputs from the final hidden states.
@@ -137,11 +155,11 @@ class MicroBatch:
             outputs = {}
             if teacher_output and wants_teacher_logp:
                 chunk_tokens = network.choices.distill_chunk_tokens
-                outputs["teacher_logp"] = teacher_output.logprobs(ids_T, head, self.temperature, chunk_tokens)
+                outputs["teacher_logp"] = teacher_output.logprobs(ids_T, head, self.temperature, chunk_tokens, 0, kept)
             if needs_whole_distributions:
                 needs_entropy_gradient = "entropy" in self.requested_inputs
                 compute = WholeDistributions(
-                    network, self.temperature, needs_untempered, needs_entropy_gradient, teacher_output
+                    network, self.temperature, needs_untempered, needs_entropy_gradient, teacher_output, kept
                 )
                 return outputs | compute(self.rows, self.teacher_ids_by_row if distils else {}, states_TW, ids_T, head)
             # This is the usual case, in which only the sampled tokens' log-probabilities are kept.
@@ -160,9 +178,14 @@ class MicroBatch:
 
     @property
     def _needs_separate_untempered_logp(self) -> bool:
-        """Whether the loss needs log-probabilities at temperature 1, as SFT does, while the temperature is another."""
+        """Whether the loss needs log-probabilities at temperature 1, as SFT does, and `logp` is something else."""
         is_wanted = "untempered_logp" in self.requested_inputs or any(row.cross_entropy for row in self.rows)
-        return is_wanted and self.temperature != 1
+        return is_wanted and not self._logp_is_untempered
+
+    @property
+    def _logp_is_untempered(self) -> bool:
+        """Whether `logp` is at temperature 1, and normalised over the whole vocabulary."""
+        return self.temperature == 1 and not any(row.sample.kept_sets for row in self.rows)
 
     def _advantages(self) -> Tensor | None:
         """Return each completion token's advantage, or None if a sample with a policy-loss weight has no advantage.

@@ -33,13 +33,13 @@ def plain_inputs(
     requested, temperature = learner.requested_inputs, learner.temperature
     logits_LV = model.logits(row.ids)
     logp_LV = (logits_LV / temperature).log_softmax(-1)
-    inputs = {"logp": unpacked.completion_logprobs(logp_LV, row), "entropy": -(logp_LV.exp() * logp_LV).sum(-1)}
+    inputs = {"logp": unpacked.logprobs_as_sampled(logp_LV, row), "entropy": -(logp_LV.exp() * logp_LV).sum(-1)}
     if row.cross_entropy or "untempered_logp" in requested or temperature == 1:
         inputs["untempered_logp"] = unpacked.completion_logprobs(logits_LV.log_softmax(-1), row)
     if teacher_logits and learner.teacher and row.teacher_input and row.needs_teacher(requested):
         teacher_logp_LV = (teacher_logits(row.teacher_input.ids) / temperature).log_softmax(-1)
         if "teacher_logp" in requested:
-            inputs["teacher_logp"] = unpacked.completion_logprobs(teacher_logp_LV, row)
+            inputs["teacher_logp"] = unpacked.logprobs_as_sampled(teacher_logp_LV, row)
         if row.is_distilled or "divergence" in requested:
             inputs["divergence"] = unpacked.divergence(learner.teacher, row, logp_LV, teacher_logp_LV)
     return inputs

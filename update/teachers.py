@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneloop.losses.kept_sets import KeptMasks, chosen_logprobs
 from oneloop.models.head import Head, tempered_logprobs
 from oneloop.models.network import Network
 from oneloop.records import Ids, Spans, pairs_of
@@ -68,17 +69,24 @@ class TeacherOutput(NamedTuple):
         return logits
 
     def logprobs(
-        self, ids_T: Tensor, student_head: Head, temperature: float, chunk_tokens: int, start: int = 0
+        self,
+        ids_T: Tensor,
+        student_head: Head,
+        temperature: float,
+        chunk_tokens: int,
+        start: int = 0,
+        kept: KeptMasks | None = None,
     ) -> Tensor:
         """Return the teacher's log-probability of each token in `ids_T`, computed `chunk_tokens` positions at a time.
 
         `start` is the position of the first of these tokens among the micro-batch's completion tokens. `student_head`
-        serves a teacher with no LM head of its own.
+        serves a teacher with no LM head of its own. With `kept`, they are normalised over the student's kept sets.
         """
         chunks = []
         for ids in ids_T.split(chunk_tokens):
             logits = self.logits(slice(start, start + len(ids)), student_head)
-            chunks.append(tempered_logprobs(logits, temperature).gather(1, ids[:, None])[:, 0])
+            kept_CV = kept.mask(start, logits) if kept else None
+            chunks.append(chosen_logprobs(tempered_logprobs(logits, temperature), ids, kept_CV))
             start += len(ids)
         return torch.cat(chunks)
 

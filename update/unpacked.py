@@ -69,7 +69,19 @@ class UnpackedModel:
     @torch.no_grad()
     def logprobs(self, row: Row, temperature: float) -> Tensor:
         """Return the log-probability of each of the row's completion tokens at this temperature, without gradient."""
-        return completion_logprobs((self.logits(row.ids) / temperature).log_softmax(-1), row)
+        return logprobs_as_sampled(self.logits(row.ids) / temperature, row)
+
+
+def logprobs_as_sampled(logits_LV: Tensor, row: Row) -> Tensor:
+    """Return the log-probabilities of the row's completion tokens, each within any set that the sampler kept for it."""
+    kept_sets = row.sample.kept_sets
+    if kept_sets:
+        offsets_LV = torch.full_like(logits_LV, -torch.inf)
+        kept_ids = iter(kept_sets.ids)
+        for position, token in enumerate(row.sample.stored.completion_ids):
+            offsets_LV[position, [token, *itertools.islice(kept_ids, kept_sets.sizes[position])]] = 0
+        logits_LV = logits_LV + offsets_LV
+    return completion_logprobs(logits_LV.log_softmax(-1), row)
 
 
 def completion_logprobs(logp_LV: Tensor, row: Row) -> Tensor:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from oneloop.losses.kept_sets import KeptMasks, chosen_logprobs
 from oneloop.models.head import Head, tempered_logprobs
 from oneloop.models.network import Network
 from oneloop.records import Row, Spans
@@ -27,6 +28,7 @@ from oneloop.update.teachers import TeacherOutput
 class Chunk(NamedTuple):
     """Consecutive completion tokens of the student, with the teacher's tokens for the same text."""
 
+    first: int  # the index of its first token in the micro-batch
     size: int
     teacher_positions: slice  # among all of the teacher's completion tokens
     teacher_ids: Tensor
@@ -54,6 +56,7 @@ class WholeDistributions:
     needs_untempered: bool
     needs_entropy_gradient: bool
     teacher_output: TeacherOutput | None
+    kept: KeptMasks | None  # set under top-p or top-k
 
     def __call__(
         self, rows: Sequence[Row], distilled_rows: Collection[Row], states_TW: Tensor, ids_T: Tensor, head: Head
@@ -84,8 +87,10 @@ class WholeDistributions:
         if self.teacher_output and len(chunk.teacher_ids):
             teacher_logits = self.teacher_output.logits(chunk.teacher_positions, head)
             teacher = TeacherChunk(self.teacher_output.divergence, teacher_logits, chunk.teacher_ids, *chunk.spans_4S)
+        logits_CV = head(states_CW)
+        kept_CV = self.kept.mask(chunk.first, logits_CV) if self.kept else None
         return self.network.compiled(outputs_from_logits)(
-            head(states_CW), ids_C, self.temperature, self.needs_untempered, self.needs_entropy_gradient, teacher
+            logits_CV, ids_C, self.temperature, self.needs_untempered, self.needs_entropy_gradient, teacher, kept_CV
         )
 
 
@@ -96,15 +101,16 @@ def outputs_from_logits(
     needs_untempered: bool,
     needs_entropy_gradient: bool,
     teacher: TeacherChunk | None,
+    kept_CV: Tensor | None,
 ) -> dict[str, Tensor]:
     """Return a dict of each token's `logp`, `entropy` and `divergence` from the teacher, given a chunk of logits.
 
     `needs_untempered` adds `untempered_logp`, which is at temperature 1. The entropy is detached unless
     `needs_entropy_gradient`. Where several tokens are compared with the teacher as one span, the divergence is on the
-    last. It is 0 at the others, and at tokens that are not distilled.
+    last. It is 0 at the others, and at tokens that are not distilled. The mask `kept_CV` applies only to `logp`.
     """
     logp_CV = tempered_logprobs(logits_CV, temperature)
-    outputs = {"logp": logp_CV.gather(1, ids_C[:, None])[:, 0], "divergence": torch.zeros_like(logp_CV[:, 0])}
+    outputs = {"logp": chosen_logprobs(logp_CV, ids_C, kept_CV), "divergence": torch.zeros_like(logp_CV[:, 0])}
     if needs_untempered:
         outputs["untempered_logp"] = logits_CV.log_softmax(-1).gather(1, ids_C[:, None])[:, 0]
     if needs_entropy_gradient:
@@ -142,7 +148,8 @@ def cut_into_chunks(
         spans = np.stack([student[:-1], student[1:] - 1, teacher[:-1], teacher[1:] - 1])
         distilled_spans = np.ascontiguousarray(spans[:, np.diff(teacher) > 0])
         positions = slice(int(bounds[1, first]), int(bounds[1, stop]))
-        chunks.append(Chunk(int(student[-1]), positions, teacher_ids_T[positions], upload(distilled_spans, device)))
+        spans_4S = upload(distilled_spans, device)
+        chunks.append(Chunk(int(bounds[0, first]), int(student[-1]), positions, teacher_ids_T[positions], spans_4S))
         first = stop
     return chunks
 

@@ -36,7 +36,7 @@ class Chooser:
             self.curriculum = PassRateCurriculum(examples, seed, config, _reward_that_passes(config, reward_names))
         self.examples = examples
         self.label = f"{KEY}: {type(self.curriculum).__name__}"
-        self._index_by_id: dict[int, int] = {}  # of the examples that are being sampled
+        self.index_by_id: dict[int, int] = {}  # of the examples that are being sampled
 
     def choose(self, example_ids: Sequence[int], step: int) -> list[int]:
         """Return the index of the example that is to get each of these ids. All ranks must call this."""
@@ -52,14 +52,14 @@ class Chooser:
                 f"{self.label}.choose gives the ranks different examples. Derive any random choice from self.seed and "
                 "the step."
             )
-        self._index_by_id.update(zip(example_ids, indices, strict=True))
+        self.index_by_id.update(zip(example_ids, indices, strict=True))
         return indices
 
     def observe(self, states: Sequence[ExampleState]) -> None:
         """Show the curriculum the samples of each of these examples, which it has chosen."""
         with reporting_errors_of(self.curriculum.observe, f"{self.label}.observe"):
             for state in states:
-                self.curriculum.observe(self._index_by_id.pop(state.example_id), samples_of(state.groups))
+                self.curriculum.observe(self.index_by_id.pop(state.example_id), samples_of(state.groups))
 
     def metrics(self) -> Metrics:
         """Return the curriculum's metrics under `curriculum/`."""

@@ -6,6 +6,7 @@ Shapes: B unfinished samples, V vocabulary, P prompts, S most samples of one pro
 T completion tokens so far, H query heads, G key-value heads, R query heads per key-value head, D head size.
 """
 
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,32 +15,51 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from oneloop.engines.engine import Sampling
+from oneloop.engines.engine import Request, Sampling
 from oneloop.models.network import Network
 from oneloop.models.packed import recurrence
 from oneloop.models.packed.cascade import attend_on_cpu
 from oneloop.models.packed.packing import indices_in, pack
 from oneloop.models.packed.varlen import AttentionArgs
+from oneloop.records import KeptSets
 
 CACHE_BLOCK = 64  # A full KV cache grows by at least this many tokens.
 
 
-def sample_next_tokens(logits_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Sample one token from each row of logits, and return the tokens [B] and their log-probabilities [B].
+def token_generator(request: Request) -> random.Random:
+    """Return the generator that gives each of the request's tokens one random number. A pause changes none of them."""
+    generator = random.Random(request.seed)
+    for _ in range(request.resumes_at):
+        generator.random()
+    return generator
 
-    `uniforms` has one random number in [0, 1) for each row. The log-probabilities are those after temperature, top-k
-    and top-p. Temperature 0 takes the most likely token, and computes its log-probability at temperature 1.
-    """
-    vocab_size = logits_BV.shape[1]
-    is_greedy = sampling.temperature == 0
-    logits_BV = logits_BV / (1.0 if is_greedy else sampling.temperature)
-    if sampling.top_k and sampling.top_k < vocab_size:
+
+def sampling_logprobs(logits_BV: Tensor, sampling: Sampling) -> Tensor:
+    """Return the log-probabilities after temperature, top-k and top-p. Temperature 0 counts as 1 here."""
+    logits_BV = logits_BV / (sampling.temperature or 1.0)
+    if sampling.top_k and sampling.top_k < logits_BV.shape[1]:
         logits_BV = _mask_outside_top_k(logits_BV, sampling.top_k)
     if sampling.top_p < 1:
         logits_BV = _mask_outside_top_p(logits_BV, sampling.top_p)
-    logp_BV = logits_BV.log_softmax(-1)
+    return logits_BV.log_softmax(-1)
 
-    if is_greedy:
+
+def record_kept_sets(logp_BV: Tensor, kept_sets: Sequence[KeptSets | None]) -> None:
+    """Append to each sample's `kept_sets` the ids that top-k and top-p have left in its row of `logp_BV`."""
+    is_kept_BV = logp_BV > -torch.inf
+    kept_ids = is_kept_BV.nonzero()[:, 1].cpu().split(is_kept_BV.sum(1).tolist())
+    for of_sample, ids in zip(kept_sets, kept_ids, strict=True):
+        assert of_sample
+        of_sample.append(ids.tolist())
+
+
+def sample_next_tokens(logp_BV: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Sample one token from each row of `sampling_logprobs`, and return the tokens [B] and their log-probabilities [B].
+
+    `uniforms` has one random number in [0, 1) for each row. Temperature 0 takes the most likely token.
+    """
+    vocab_size = logp_BV.shape[1]
+    if sampling.temperature == 0:
         tokens_B1 = logp_BV.argmax(-1, keepdim=True)
     else:
         # Inverse transform sampling: take the first token whose cumulative probability exceeds the random number.
@@ -66,15 +86,19 @@ def _mask_outside_top_p(logits_BV: Tensor, top_p: float) -> Tensor:
     return logits_BV.masked_fill(mask_BV, -torch.inf)
 
 
+def stop_string_tokens(sampling: Sampling) -> int:
+    """Return how many of a completion's last tokens cover any stop string that ends in the newest one."""
+    return max((len(stop.encode()) + 1 for stop in sampling.stop_strings), default=0)  # A token has at least one byte.
+
+
 def has_stopped(ids: Sequence[int], network: Network, sampling: Sampling) -> bool:
     """Whether a completion's newest token is a stop token, or completes a stop string."""
     if ids[-1] in sampling.stop_ids:
         return True
     if not sampling.stop_strings:
         return False
-    # A token has at least one byte, so these last tokens cover any stop string that ends in the newest token.
-    tail_length = max(len(stop.encode()) for stop in sampling.stop_strings) + 1
-    tail = network.spec.tokenizer.decode(list(ids[-tail_length:]), clean_up_tokenization_spaces=False)
+    tail_ids = list(ids[-stop_string_tokens(sampling) :])
+    tail = network.spec.tokenizer.decode(tail_ids, clean_up_tokenization_spaces=False)
     return any(stop in tail for stop in sampling.stop_strings)
 
 

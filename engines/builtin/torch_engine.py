@@ -15,20 +15,26 @@ Shapes: B unfinished samples, V vocabulary.
 """
 
 import contextlib
-import functools
 import itertools
-import random
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 
-from oneloop.engines.builtin.decoding import SharedPromptDecoder, has_stopped, sample_next_tokens
+from oneloop.engines.builtin.decoding import (
+    SharedPromptDecoder,
+    has_stopped,
+    record_kept_sets,
+    sample_next_tokens,
+    sampling_logprobs,
+    token_generator,
+)
 from oneloop.engines.builtin.stock_decoder import StockDecoder, has_usable_cache
 from oneloop.engines.builtin.torch_stream import TorchStream
 from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
 from oneloop.models.linear import fixed_weights
 from oneloop.models.network import Network
+from oneloop.records import KeptSets
 from oneloop.runtime import ranks
 from oneloop.settings.choices import Choices
 from oneloop.settings.schema import Config
@@ -53,6 +59,7 @@ class TorchEngine(Engine):
         self.batch_size = batch_size
         self.prefill_tokens = prefill_tokens
         self.max_concurrent_episodes = batch_size
+        self.max_batch_size = batch_size
 
     @staticmethod
     def from_config(config: Config) -> "TorchEngine":
@@ -75,7 +82,7 @@ class TorchEngine(Engine):
                 return self._generate_with_stock_model(network, requests, sampling)
             completions = []
             for groups in self._split_into_batches(requests):
-                completions += _sample_batch(SharedPromptDecoder(network), groups, sampling)
+                completions += self.decode(SharedPromptDecoder(network), groups, sampling)
             return completions
 
     def _split_into_batches(self, requests: Sequence[Request]) -> Iterator[list[RequestGroup]]:
@@ -118,44 +125,60 @@ class TorchEngine(Engine):
         uses_cache = has_usable_cache(network)
         completions = []
         for group in self._group_by_prompt(requests):
-            completions += _sample_batch(StockDecoder(network, uses_cache), [group], sampling)
+            completions += self.decode(StockDecoder(network, uses_cache), [group], sampling)
+        return completions
+
+    def decode(
+        self, decoder: SharedPromptDecoder | StockDecoder, groups: list[RequestGroup], sampling: Sampling
+    ) -> list[Completion]:
+        """Sample one batch of requests to their ends with this decoder, and count its decoding iterations."""
+        completions = _sample_batch(decoder, groups, sampling)
+        self.decode_steps += max(len(completion.ids) for completion in completions)
         return completions
 
     @contextlib.contextmanager
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
-        """Yield a step function for continuous batching of multi-turn episodes, and keep the weights all-gathered.
+        """Yield a `Stream` for continuous batching, and keep the weights all-gathered. All ranks must call this.
 
-        Each call of the function adds requests by episode key, samples one more token for each running request, and
-        returns the finished completions by key. A model on the `padded` attention backend gets a warning, and each call
-        then samples its requests to their end. Prompt tokens are counted in `prefilled`. All ranks must call this.
+        A model on the `padded` attention backend gets a warning, and each call then samples its requests to their end.
         """
-        stream = TorchStream(network, sampling, self.prefill_tokens)
         with network.gathered_no_grad(), fixed_weights(), torch.compiler.set_stance("force_eager"):
-            step: Stream = stream.step
+            stream: Stream
             if network.attn_backend == "padded":
                 ranks.print0_once(
-                    "warning: on the padded path, the built-in engine reads a history again in each turn."
+                    "warning: on the padded path, the built-in engine reads a history again in each turn, and cannot "
+                    "pause a turn."
                 )
-                step = functools.partial(self._step_with_stock_model, network, has_usable_cache(network), sampling)
+                stream = _StockStream(self, network, sampling)
+            else:
+                stream = TorchStream(self, network, sampling, self.prefill_tokens)
             with torch.enable_grad():  # Users' code runs between the stream's steps, and may need gradients.
-                yield step
-        self.prefilled += stream.prefilled
+                yield stream
+
+
+class _StockStream(Stream):
+    """The stream of a model on the `padded` attention backend, which finishes each request in the call that adds it."""
+
+    def __init__(self, engine: TorchEngine, network: Network, sampling: Sampling) -> None:
+        """Store the arguments, and test whether the model's own KV cache can be used."""
+        self.engine = engine
+        self.network = network
+        self.sampling = sampling
+        self.uses_cache = has_usable_cache(network)
 
     @torch.no_grad()
-    def _step_with_stock_model(
-        self, network: Network, uses_cache: bool, sampling: Sampling, requests: Mapping[int, Request]
-    ) -> dict[int, Completion]:
-        """Sample each request to its end with the unmodified transformers model, and return the completions by key.
-
-        The requests run one at a time, and their prompts' lengths are added to the counter `prefilled`. `uses_cache`
-        says whether to use the model's own KV cache.
-        """
+    def __call__(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
+        """Sample each request to its end with the unmodified transformers model, one at a time."""
         finished = {}
-        for episode_key, request in requests.items():
-            (completion,) = _sample_batch(StockDecoder(network, uses_cache), [[request]], sampling)
-            finished[episode_key] = completion
-            self.prefilled += len(request.prompt_ids)
+        for key, request in requests.items():
+            decoder = StockDecoder(self.network, self.uses_cache)
+            (finished[key],) = self.engine.decode(decoder, [[request]], request.sampling or self.sampling)
+            self.engine.prefilled += len(request.prompt_ids)
         return finished
+
+    def pause(self, keys: Collection[int]) -> dict[int, Completion]:
+        """Return nothing, since no request is ever left unfinished."""
+        return {}
 
 
 def _sample_batch(
@@ -172,12 +195,13 @@ def _sample_batch(
     token_limits = []
     for prompt_index, group in enumerate(groups):
         for request in group:
-            generators.append(random.Random(request.seed))
+            generators.append(token_generator(request))
             prompt_indices.append(prompt_index)
             token_limits.append(request.max_new_tokens or sampling.max_new_tokens)
     num_samples = len(generators)
     ids = [array("i") for _ in range(num_samples)]
     logprobs = [array("f") for _ in range(num_samples)]
+    kept_sets = [KeptSets.joined() if sampling.reports_kept_sets else None for _ in range(num_samples)]
 
     prompts = [group[0].prompt_ids for group in groups]
     logits_BV = decoder.prefill(prompts, torch.tensor(prompt_indices, device=network.device))
@@ -186,7 +210,10 @@ def _sample_batch(
     truncated: set[int] = set()
     for length in itertools.count(1):
         uniforms = [generators[sample].random() for sample in unfinished]
-        tokens_B, logprob_B = sample_next_tokens(logits_BV, uniforms, sampling)
+        logp_BV = sampling_logprobs(logits_BV, sampling)
+        tokens_B, logprob_B = sample_next_tokens(logp_BV, uniforms, sampling)
+        if sampling.reports_kept_sets:
+            record_kept_sets(logp_BV, [kept_sets[sample] for sample in unfinished])
         for sample, token, logprob in zip(unfinished, tokens_B.tolist(), logprob_B.tolist(), strict=True):
             ids[sample].append(token)
             logprobs[sample].append(logprob)
@@ -203,4 +230,7 @@ def _sample_batch(
             tokens_B = tokens_B[kept_rows]
         logits_BV = decoder.step(tokens_B)
 
-    return [Completion(ids[sample], logprobs[sample], truncated=sample in truncated) for sample in range(num_samples)]
+    return [
+        Completion(ids[sample], logprobs[sample], sample in truncated, kept_sets[sample])
+        for sample in range(num_samples)
+    ]

@@ -1,4 +1,4 @@
-"""Continuous batching in the built-in engine, for multi-turn episodes.
+"""Continuous batching in the built-in engine, for multi-turn episodes and for samples in flight.
 
 A request may join the batch at any step, and continues from the KV cache of its episode's previous turn.
 
@@ -8,17 +8,24 @@ Shapes: B unfinished samples, V vocabulary.
 import random
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from oneloop.engines.builtin.decoding import has_stopped, sample_next_tokens
+from oneloop.engines.builtin.decoding import (
+    has_stopped,
+    record_kept_sets,
+    sample_next_tokens,
+    sampling_logprobs,
+    token_generator,
+)
 from oneloop.engines.builtin.histories import CachedHistory, EpisodeDecoder, prefill_histories
-from oneloop.engines.engine import Completion, Request, Sampling
+from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
 from oneloop.models.network import Network
 from oneloop.models.packed.packing import MIN_SHARED_PREFIX, common_prefix_length
+from oneloop.records import KeptSets
 
 PREFIX_CACHE_SIZE = 16
 
@@ -29,9 +36,15 @@ class _RunningSample(NamedTuple):
     episode_key: int
     prompt: np.ndarray
     max_new_tokens: int
+    sampling: Sampling
     generator: random.Random
     ids: "array[int]"
     logprobs: "array[float]"
+    kept_sets: KeptSets | None
+
+    def completion(self, truncated: bool) -> Completion:
+        """Return the tokens so far as a completion."""
+        return Completion(self.ids, self.logprobs, truncated, self.kept_sets)
 
 
 class _PendingPrefill(NamedTuple):
@@ -41,15 +54,15 @@ class _PendingPrefill(NamedTuple):
     prefix: CachedHistory | None
 
 
-class TorchStream:
+class TorchStream(Stream):
     """The running batch of `TorchEngine.stream`, and the KV caches of episodes that are between two turns."""
 
-    def __init__(self, network: Network, sampling: Sampling, prefill_tokens: int) -> None:
+    def __init__(self, engine: Engine, network: Network, sampling: Sampling, prefill_tokens: int) -> None:
         """Set up an empty batch for continuous batching. A prefill pass takes about `prefill_tokens` prompt tokens."""
+        self.engine = engine  # It has the counters of prefilled tokens and of decoding iterations.
         self.network = network
         self.sampling = sampling
         self.prefill_tokens = prefill_tokens  # about how many prompt tokens one forward pass may take
-        self.prefilled = 0  # how many prompt tokens have been computed
         self.decoder = EpisodeDecoder(network)
         self.running: list[_RunningSample] = []  # in the order of the decoder's rows
         self.logits_BV = torch.empty(0)  # for the next token of each running sample
@@ -58,7 +71,7 @@ class TorchStream:
         self.prefix_cache = deque[CachedHistory](maxlen=PREFIX_CACHE_SIZE)
 
     @torch.inference_mode()
-    def step(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
+    def __call__(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         """Prefill and add these requests, sample one token for each running sample, and return finished completions.
 
         Both dicts are keyed by episode. A finished sample leaves the batch, and its KV cache is kept for the episode's
@@ -69,7 +82,11 @@ class TorchStream:
         if not self.running:
             return {}
         uniforms = [sample.generator.random() for sample in self.running]
-        tokens_B, logprob_B = sample_next_tokens(self.logits_BV, uniforms, self.sampling)
+        logp_BV = sampling_logprobs(self.logits_BV, self.sampling)
+        tokens_B, logprob_B = sample_next_tokens(logp_BV, uniforms, self.sampling)
+        if self.sampling.reports_kept_sets:
+            record_kept_sets(logp_BV, [sample.kept_sets for sample in self.running])
+        self.engine.decode_steps += 1
         tokens = tokens_B.tolist()
         logprobs = logprob_B.tolist()
 
@@ -78,9 +95,9 @@ class TorchStream:
         for row, sample in enumerate(self.running):
             sample.ids.append(tokens[row])
             sample.logprobs.append(logprobs[row])
-            stopped = has_stopped(sample.ids, self.network, self.sampling)
+            stopped = has_stopped(sample.ids, self.network, sample.sampling)
             if stopped or len(sample.ids) == sample.max_new_tokens:
-                finished[sample.episode_key] = Completion(sample.ids, sample.logprobs, truncated=not stopped)
+                finished[sample.episode_key] = sample.completion(truncated=not stopped)
                 cached_ids = np.concatenate([sample.prompt, sample.ids])[:-1]  # The model has not read the last token.
                 self.between_turns[sample.episode_key] = self.decoder.copy_history(row, cached_ids)
             else:
@@ -93,6 +110,19 @@ class TorchStream:
         if self.running:
             self.logits_BV = self.decoder.step(tokens_B)
         return finished
+
+    @torch.inference_mode()
+    def pause(self, keys: Collection[int]) -> dict[int, Completion]:
+        """Take the samples with these keys out of the batch, free their KV caches, and return their tokens so far."""
+        for key in keys:
+            self.between_turns.pop(key, None)
+        paused = {sample.episode_key: sample.completion(False) for sample in self.running if sample.episode_key in keys}
+        if paused:
+            kept_rows = [row for row, sample in enumerate(self.running) if sample.episode_key not in paused]
+            old_rows = self.decoder.keep_rows(kept_rows)
+            self.running = [self.running[row] for row in old_rows]
+            self.logits_BV = self.logits_BV[old_rows]
+        return paused
 
     def _add_requests(self, requests: Mapping[int, Request]) -> None:
         """Prefill the requests' prompts, and append the requests, which are keyed by episode, to the running batch.
@@ -115,8 +145,14 @@ class TorchStream:
         self.logits_BV = torch.cat(logits)
         for (episode_key, request), prompt in zip(requests.items(), prompts, strict=True):
             max_new_tokens = request.max_new_tokens or self.sampling.max_new_tokens
-            generator = random.Random(request.seed)
-            self.running.append(_RunningSample(episode_key, prompt, max_new_tokens, generator, array("i"), array("f")))
+            sampling = request.sampling or self.sampling
+            kept_sets = KeptSets.joined() if self.sampling.reports_kept_sets else None
+            generator = token_generator(request)
+            self.running.append(
+                _RunningSample(
+                    episode_key, prompt, max_new_tokens, sampling, generator, array("i"), array("f"), kept_sets
+                )
+            )
 
     def _pop_previous_turn(self, episode_key: int, prompt: np.ndarray) -> CachedHistory | None:
         """Pop the KV cache of the episode's previous turn. Return it if `prompt` can continue from it, else None."""
@@ -173,7 +209,7 @@ class TorchStream:
             prefixes = [pending.prefix for pending in batch if pending.prefix]
             for history in prefill_histories(self.network, prefixes, [pending.prompt for pending in batch]):
                 histories[history.ids.tobytes()] = history
-        self.prefilled += num_new_tokens
+        self.engine.prefilled += num_new_tokens
         return [histories[prompt.tobytes()] for prompt in prompts]
 
 

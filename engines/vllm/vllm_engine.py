@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import tempfile
-from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from oneloop.engines.vllm import adapter_probe, vllm_lora, vllm_quirks
 from oneloop.engines.vllm.staged_adapter import Factors
 from oneloop.engines.vllm.vllm_reload import WeightLoadTracker
 from oneloop.engines.vllm.vllm_start import llm_arguments, set_environment, write_trainer_config
+from oneloop.engines.vllm.vllm_stream import VllmStream
 from oneloop.models.hf.layout import as_saved, tied_weight_names
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.network import Network
@@ -67,7 +67,6 @@ class VllmEngine(Engine):
         self.asleep = False
         self.loaded_version: object = None  # the `Network.version` of the weights that vLLM has
         self.loaded_base: object = None  # the `ModelSpec` of the base weights that vLLM has under its adapter
-        self.pending_keys: dict[int, int] = {}  # the caller's key for each unfinished request, by vLLM's request id
         self.has_probed = False
         self.why_merged: str | None = "rollout.vllm.lora says so" if config.lora == "merged" else None
 
@@ -92,6 +91,7 @@ class VllmEngine(Engine):
         _STARTED_LLMS.append(self.llm)
         (self.model,) = self.llm.apply_model(lambda model: model)
         stock_classes.restore(self.model)
+        self.max_batch_size = self.llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
         self.load_tracker = WeightLoadTracker(self.model)
         # A tied head is sent only if vLLM has a parameter for it. That layer may keep a copy in its kernel's layout.
         self.skipped_weights = {
@@ -272,68 +272,24 @@ class VllmEngine(Engine):
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Sample one completion for each of this rank's requests. All ranks must call this, even with no requests."""
         # `LLM.generate` runs the same loop, but would keep each of vLLM's full result objects until the end.
-        finished = self._step(network, sampling, dict(enumerate(requests)))
-        while self.pending_keys:
-            finished |= self._step(network, sampling, {})
+        with self._open_stream(network, sampling) as stream:
+            finished = stream.step(dict(enumerate(requests)))
+            while len(finished) < len(requests):
+                finished |= stream.step({})
         return [finished[index] for index in range(len(requests))]
 
     @contextlib.contextmanager
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
-        """Yield a step function for continuous batching of multi-turn episodes. All ranks must call this.
+        """Yield a `Stream` for continuous batching. All ranks must call this."""
+        with self._open_stream(network, sampling) as stream:
+            yield stream
+            stream.catch_up()
 
-        Each call of the function submits requests by episode key, runs one step of vLLM, and returns the finished
-        completions by key. Under tensor parallelism, only the first rank of a group calls the function. The other ranks
-        leave the `with` block, and there repeat each of the first rank's steps.
-        """
-
-        def step(requests: Mapping[int, Request]) -> dict[int, Completion]:
-            return self._step(network, sampling, self._broadcast_from_first_rank(requests))
-
-        yield step
-        # When the first rank gets here, it broadcasts None, which ends this loop on all ranks of its group.
-        while (requests := self._broadcast_from_first_rank(None)) is not None:
-            self._step(network, sampling, requests)
-
-    def _broadcast_from_first_rank(self, message: Any) -> Any:
-        """Broadcast `message` from the first rank of this tensor-parallel group, and return it on each of its ranks."""
-        if self.ranks_per_copy <= 1:
-            return message
-        from vllm.distributed import get_tp_group
-
-        messages = [message]
-        torch.distributed.broadcast_object_list(messages, group=get_tp_group().cpu_group, group_src=0)
-        return messages[0]
-
-    def _step(self, network: Network, sampling: Sampling, requests: Mapping[int, Request]) -> dict[int, Completion]:
-        """Submit these requests, run one step of vLLM, and return the completions that finished, by request key.
-
-        A completion may belong to a request of an earlier call. Its prompt tokens that missed vLLM's prefix cache are
-        added to the counter `prefilled`.
-        """
-        if requests:
-            prompts = [request.prompt_ids for request in requests.values()]
-            sampling_params = [_sampling_params(request, sampling) for request in requests.values()]
-            slot = self._adapter_slot_for(network)
-            first_request_id = self.llm.request_counter.counter  # vLLM numbers its requests consecutively.
-            for request_id, key in enumerate(requests, first_request_id):
-                self.pending_keys[request_id] = key
-            self._enqueue(network, prompts, sampling_params, slot.request if slot else None)
-        if not self.pending_keys:
-            return {}
-
-        finished = {}
-        for result in self.llm.llm_engine.step():
-            if not result.finished:
-                continue
-            (output,) = result.outputs
-            ids = array("i", output.token_ids)
-            logprobs = array("f", output.logprobs.logprobs)
-            assert output.logprobs.token_ids == list(ids), "vLLM gave other tokens' log-probabilities"
-            key = self.pending_keys.pop(int(result.request_id))
-            finished[key] = Completion(ids, logprobs, truncated=output.finish_reason == "length")
-            if ranks.rank() % self.ranks_per_copy == 0:  # A tensor-parallel group counts each prompt once.
-                self.prefilled += len(result.prompt_token_ids) - (result.num_cached_tokens or 0)
-        return finished
+    def _open_stream(self, network: Network, sampling: Sampling) -> contextlib.closing[VllmStream]:
+        """Return a context manager with a stream that samples from this network's weights, and any adapter of its."""
+        slot = self._adapter_slot_for(network)
+        enqueue = functools.partial(self._enqueue, network, lora_request=slot.request if slot else None)
+        return contextlib.closing(VllmStream(self, self.llm, enqueue, sampling, network.spec.vocab_size))
 
     def _enqueue(
         self, network: Network, prompts: Sequence[Sequence[int]], sampling_params: Sequence[Any], lora_request: Any
@@ -358,26 +314,3 @@ def _mask_padding_logits(vocab_size: int, module: Any, inputs: Any, logits: Tens
     """
     if logits is not None:
         logits[..., vocab_size:] = -torch.inf
-
-
-def _sampling_params(request: Request, sampling: Sampling) -> Any:
-    """Build vLLM's `SamplingParams` for one request, with its seed and any token limit of its own.
-
-    They ask for each sampled token's log-probability. The model's EOS token stops only if it is in `sampling.stop_ids`.
-    """
-    from vllm import SamplingParams
-
-    return SamplingParams(
-        seed=request.seed,  # Each sample is its own request. With n > 1, neighbouring seeds would share random streams.
-        max_tokens=request.max_new_tokens or sampling.max_new_tokens,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k or 0,
-        ignore_eos=True,
-        stop_token_ids=sorted(sampling.stop_ids),
-        stop=list(sampling.stop_strings),
-        detokenize=bool(sampling.stop_strings),
-        skip_special_tokens=False,
-        logprobs=0,  # This asks for the log-probability of the sampled token only.
-        flat_logprobs=True,
-    )

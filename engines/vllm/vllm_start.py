@@ -66,6 +66,7 @@ def llm_arguments(
     defaults: dict[str, Any] = {
         "enable_prefix_caching": True,
         "seed": 0,
+        "max_logprobs": -1,  # This means no limit. The kept sets of top-k and top-p are read from the top tokens.
         "kv_cache_memory_bytes": choices.cache_bytes,
     }
     if hasattr(EngineArgs, "enable_extensible_kv_cache"):

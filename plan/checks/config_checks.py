@@ -74,6 +74,23 @@ def check_rollout_suits_objective(config: Config, objective: Objective, has_rewa
             )
 
 
+def check_in_flight(config: Config, objective: Objective) -> None:
+    """Raise `UserError` if `rollout.in_flight` is above 1, and the samples cannot be written independently."""
+    rollout = config.rollout
+    if rollout.in_flight == 1 or "student" not in objective.authors:
+        return
+    if tuple(objective.authors) != ("student",):
+        raise UserError(
+            f"rollout.in_flight: {config.objective.name} also trains on text that the student does not write, which "
+            "would always be whole first. Set it to 1 here."
+        )
+    if rollout.agents > 1 or (rollout.turns > 1 and not rollout.has_episodes):
+        raise UserError(
+            "rollout.in_flight: with several agents, or with a handoff between turns, the samples of a prompt wait "
+            "for each other. Set it to 1. With one agent, rollout.handoff=none works too."
+        )
+
+
 def check_rollout_suits_task(config: Config, task: Task) -> None:
     """Raise `UserError` if the config asks for several agents or several turns, and the task does not support that."""
     name = config.task.name
@@ -156,6 +173,8 @@ def check_sample_counts(spec: PhaseSpec, training: bool) -> None:
                 f"rollout.group_size: a step may have {MAX_SAMPLES:,} samples or joint actions. "
                 "Lower it, or train.prompts_per_step."
             )
+        if config.train.prompts_per_step * per_prompt * rollout.in_flight > MAX_SAMPLES:
+            raise UserError(f"rollout.in_flight: at most {MAX_SAMPLES:,} samples may be in flight. Lower it.")
     held_out_examples = sum(map(len, spec.eval_sets.values()))
     if spec.has_rewards and held_out_examples * config.eval.samples > MAX_EVALUATED:
         raise UserError(

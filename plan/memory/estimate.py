@@ -59,6 +59,9 @@ class Estimator:
         groups = train.prompts_per_step * turns * rollout.agents / rollout.policies
         self.groups_per_rank = math.ceil(groups / hardware.ranks)
 
+        steps_in_flight = rollout.in_flight if spec.has_samples_in_flight else 1
+        self.samples_being_written = math.ceil(steps_in_flight * train.prompts_per_step) * rollout.group_size
+
         self.completion_tokens = max(map(_most_completion_tokens, tasks))
         self.sequence_tokens = max(task.prompt_limit + _most_completion_tokens(task) for task in tasks)
         if spec.trains_on_references:
@@ -278,7 +281,8 @@ class Estimator:
         chunk_logits = min(choices.chunk_tokens, positions) * self.model.vocabulary
         peak = self.itemsize * chunk_logits + 4 * BLOCK_TENSORS * min(block_logits, chunk_logits)
         keeps_distributions = spec.teacher or (spec.trains_on_references and spec.temperature != 1)
-        if keeps_distributions:
+        samples_with_cut_off = spec.config.rollout.cuts_off_tokens and "student" in spec.objective.authors
+        if keeps_distributions or samples_with_cut_off:
             distill_logits = min(choices.distill_chunk_tokens, positions) * self.largest_vocabulary
             peak = max(peak, 4 * DISTILL_TENSORS * distill_logits)
         return peak
@@ -300,11 +304,13 @@ class Estimator:
     def _built_in_cache_bytes(self, model: Shapes) -> float:
         """Return the bytes on one rank of the KV cache and recurrent states, if this model samples without vLLM."""
         rollout = self.spec.config.rollout
-        samples = math.ceil(self.spec.config.train.prompts_per_step * rollout.group_size / self.hardware.ranks)
-        samples = min(rollout.batch_size, samples)
+        samples = min(rollout.batch_size, math.ceil(self.samples_being_written / self.hardware.ranks))
         if any(task.mode == "episodes" for task in self.spec.task_specs):
             # An episode shares no keys with other episodes, and has a second copy of its keys while a tool runs.
             tokens = 2 * samples * self.sequence_tokens
+        elif self.spec.has_samples_in_flight:
+            # Each sample has its own copy of its prompt's keys, and a second copy of all its keys as it is prefilled.
+            tokens = 2 * self._cache_tokens(samples, group_size=1)
         else:
             tokens = self._cache_tokens(samples, rollout.group_size)
         keys_and_values = (4 + self.itemsize) * len(model.windows) * model.keys * tokens

@@ -68,7 +68,7 @@ class VllmEstimator(Estimator):
         spec = self.spec
         if not spec.train_examples or "student" not in spec.objective.authors:
             return 0
-        return math.ceil(spec.config.train.prompts_per_step * spec.config.rollout.group_size / engines)
+        return math.ceil(self.samples_being_written / engines)
 
     def _evaluation_samples_per_engine(self, engines: int) -> int:
         """Return how many evaluation completions the KV cache of each of `engines` vLLM engines should hold at once.

@@ -101,7 +101,7 @@ def decoding_does_no_spare_work(file):
     together = TorchEngine(100, 100).generate(network, requests, sampling)
     lengths = [len(completion.ids) for completion in together]
     assert shapes == [7] + [sum(length > done for length in lengths) for done in range(1, max(lengths))]
-    for ids, _, truncated in together:
+    for ids, _, truncated, _ in together:
         assert not {*ids[:-1]} & {*range(200, 210), *network.spec.tokenizer.encode("a")}
         tail = network.spec.tokenizer.decode(ids[-2:])
         assert truncated != (ids[-1] in sampling.stop_ids or "a" in tail or "zz" in tail)

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import time
 import zlib
+from pathlib import Path
 
 from oneloop import Example, Score, Task, TaskConfig
 
@@ -49,6 +50,40 @@ class AsyncBox:
 
     async def get_reward(self):
         return self.looks / 8
+
+
+class Tracked(Box):
+    def reset(self, number, **row):
+        self.is_open = True
+        self._log("opened")
+        return super().reset(number)
+
+    def close(self):
+        self.is_open = False
+        self.database.close()  # This fails on another thread than its own.
+        self._log("closed")
+
+    def _log(self, event):
+        with Path("environments.log").open("a") as file:
+            file.write(f"{event}\n")
+
+
+def is_open(environments, **_):
+    return [float(environment.is_open) for environment in environments]
+
+
+class StopAfterTwo:
+    def on_step_end(self, step, metrics):
+        return "stop" if step == 2 else None
+
+
+def look(side: str) -> str:
+    """Reads a label, and needs no environment.
+
+    Args:
+        side: Which side to read.
+    """
+    return f"{side}: 7"
 
 
 def of_transcript(completions, **_):

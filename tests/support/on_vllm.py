@@ -47,3 +47,15 @@ def delta_rule_in_plain_torch():
     gdn.register_cpu_gdn_attention_ops, torch.ops.vllm.cpu_gdn_attention_core = lambda: None, core
     del _custom_ops.causal_conv1d_weight_pack
     vllm_quirks.check_precision = lambda *_: None
+
+
+def sync_only_once():
+    from oneloop.engines.vllm.vllm_engine import VllmEngine
+
+    load = VllmEngine._load
+
+    def once(self, network):
+        load(self, network)
+        VllmEngine._load = lambda *_: None
+
+    VllmEngine._load = once

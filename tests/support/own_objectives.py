@@ -118,3 +118,17 @@ class OwnBeta(Objective):
 
     def rows(self, groups):
         return [Row(s, policy=Term(1.0, s.length), advantage=s.reward) for group in groups for s in group.samples]
+
+
+class LogsItsStep(Grpo):
+    """It also trains on the first step's first group in every later step, and puts that group first."""
+
+    first = None
+
+    def rows(self, groups):
+        self.first = self.first or groups[0]
+        return super().rows([self.first, *groups])
+
+    def token_losses(self, tokens):
+        tokens.log_metric("step", tokens.trainer_state.global_step)
+        return super().token_losses(tokens)

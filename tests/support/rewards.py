@@ -72,3 +72,11 @@ def by_trend(trend, **_):
 
 def none(completions, **_):
     return [None] * len(completions)
+
+
+def step(completions, trainer_state, **_):
+    return [trainer_state.global_step] * len(completions)
+
+
+def equal_after_the_first_step(completion_ids, trainer_state, **_):
+    return constant(completion_ids) if trainer_state.global_step else noise(completion_ids)

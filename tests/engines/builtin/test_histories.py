@@ -25,8 +25,8 @@ def episodes_come_and_go(file, folder):
             due = [key for key in resting if rng.random() < 0.3]
             requests = {key: Request(resting.pop(key), rng.getrandbits(30), rng.choice([1, 4, None])) for key in due}
             asked |= requests
-            for key, (ids, logprobs, is_cut) in step(requests).items():
-                prompt, _, limit = asked.pop(key)
+            for key, (ids, logprobs, is_cut, _) in step(requests).items():
+                prompt, _, limit, *_ = asked.pop(key)
                 with torch.no_grad():
                     expected = plain.logprobs(model, {"prompt_ids": prompt, "completion_ids": list(ids)}, 0.7)
                 torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-4, rtol=0)

@@ -12,7 +12,7 @@ import oneloop
 from tests.support import plain
 from tests.support.adapters import made_by_peft
 from tests.support.models import write_model
-from tests.support.on_vllm import EAGER, SMOLLM, VLLM, gaps
+from tests.support.on_vllm import EAGER, SMOLLM, VLLM, gaps, sync_only_once
 from tests.support.ranks import ROOT
 from tests.support.runs import REWARDS
 
@@ -73,18 +73,6 @@ def test_phases_stops_padding_rows_and_the_prefix_cache(trial, tiny):
     assert any(by_id) and any(by_string) and any(s["truncated"] for s in samples)
     for sample, *reasons in zip(samples, by_id, by_string, strict=True):
         assert sample["truncated"] != any(reasons), sample
-
-
-def sync_only_once():
-    from oneloop.engines.vllm.vllm_engine import VllmEngine
-
-    load = VllmEngine._load
-
-    def once(self, network):
-        load(self, network)
-        VllmEngine._load = lambda *_: None
-
-    VllmEngine._load = once
 
 
 def test_skipping_the_sync_trips_the_alarm(trial, tiny):

@@ -1,0 +1,221 @@
+"""One rank's part in a partial rollout: it has the engine write its drafts, and a task or tools respond to episodes."""
+
+import time
+from collections.abc import Collection, Sequence
+
+from oneloop.engines.builtin.decoding import has_stopped, stop_string_tokens
+from oneloop.engines.engine import Completion, Stream
+from oneloop.in_flight.drafts import Draft
+from oneloop.in_flight.pool import PackedDraft
+from oneloop.records import ExampleState, TrainerState
+from oneloop.rollout import Rollout, training_sampling
+from oneloop.runtime.task_names import naming_task
+from oneloop.turns.responder import Ready
+from oneloop.turns.task_turns import TaskTurns
+from oneloop.turns.tool_turns import ToolTurns
+
+# A draft's key, whether it is finished, and its packed form. That is None if it stays here with its environment.
+DraftNews = tuple[int, bool, PackedDraft | None]
+
+
+class Writer:
+    """Holds this rank's drafts. Only episodes with a live environment stay in it from one step to the next."""
+
+    stream: Stream  # the engine's, in the present step
+
+    def __init__(self, rollout: Rollout) -> None:
+        """Set up a responder for each task that has episodes. The dicts of tasks are keyed by their names in a mix."""
+        specs = rollout.spec.task_specs
+        self.network = rollout.agents.network
+        self.timer = rollout.timer
+        self.sampling = {spec.task_name: training_sampling(spec) for spec in specs}
+        self.tools = {spec.task_name: ToolTurns(spec, self.timer) for spec in specs if spec.toolbox}
+        self.task_turns = {
+            spec.task_name: TaskTurns(spec, self.timer, is_scored=spec.has_rewards, on_all_ranks=False)
+            for spec in specs
+            if spec.mode == "episodes" and not spec.toolbox
+        }
+        self.drafts: dict[int, Draft] = {}  # by key
+        self.by_state: dict[ExampleState, Draft] = {}
+        self.unsent: dict[int, Draft] = {}  # those whose turn waits to be submitted to the engine
+        self.in_engine: set[int] = set()
+        self.newly_finished: list[Draft] = []
+
+    def begin_step(self, stream: Stream, trainer_state: TrainerState) -> None:
+        """Take the engine's stream for a new step, in which the drafts that have stayed here go on."""
+        self.stream = stream
+        for draft in self.drafts.values():
+            draft.set_trainer_state(trainer_state)
+
+    def add(self, drafts: Sequence[Draft]) -> None:
+        """Take over these drafts. New episodes are started, which makes their environments."""
+        new_episodes: dict[str | None, list[ExampleState]] = {}
+        for draft in drafts:
+            self.drafts[draft.key] = draft
+            self.by_state[draft.state] = draft
+            if not draft.turn:
+                new_episodes.setdefault(draft.spec.task_name, []).append(draft.state)
+                continue
+            self.unsent[draft.key] = draft
+            if draft.played:
+                self.tools[draft.spec.task_name].take_over(draft.state, draft.played, draft.turn)
+
+        for name, episodes in new_episodes.items():
+            with naming_task(name):
+                if name in self.task_turns:
+                    self._queue_turns(self.task_turns[name].begin(episodes))
+                    continue
+                self.tools[name].start(episodes)
+                for episode in episodes:
+                    self.by_state[episode].played = self.tools[name].played[episode]
+
+    def write(self, iterations: int, seconds: float) -> float:
+        """Alternate between `iterations` of the engine and the responses to finished turns, until `seconds` are over.
+
+        That happens at least once. Returns the seconds that the slowest round took.
+        """
+        end_time = time.monotonic() + seconds
+        slowest = 0.0
+        while True:
+            start_time = time.monotonic()
+            self._respond(self._decode(iterations))
+            slowest = max(slowest, time.monotonic() - start_time)
+            if time.monotonic() >= end_time or not (self.unsent or self.in_engine or self._tools_are_busy):
+                return slowest
+
+    def movable_queued_keys(self) -> list[int]:
+        """Return the keys of the drafts that wait in the engine's queue, and could go to another rank."""
+        keys = self.stream.queued_keys() if self.in_engine else []
+        return [key for key in keys if not self.drafts[key].has_environment]
+
+    def take_finished(self) -> list[DraftNews]:
+        """Return the news of the drafts that have finished since the last call, and let go of those that are packed."""
+        finished, self.newly_finished = self.newly_finished, []
+        if finished:
+            self.stream.pause({draft.key for draft in finished})  # This frees any KV cache that is kept for a turn.
+        news: list[DraftNews] = []
+        for draft in finished:
+            if draft.has_environment:  # The reward functions still have to see it.
+                news.append((draft.key, True, None))
+            else:
+                news.append((draft.key, True, draft.pack()))
+                self.release(draft)
+        return news
+
+    def pause(self, keys: Collection[int]) -> list[DraftNews]:
+        """Stop writing those of these drafts that are here, and return the news of them and of any finished drafts.
+
+        Running tool calls are waited for. After that, each unfinished draft is between two tokens of a turn.
+        """
+        drafts = [draft for key, draft in self.drafts.items() if key in keys]
+        if not drafts:
+            return self.take_finished()
+        answered = []
+        for key, completion in self.stream.pause({draft.key for draft in drafts}).items():
+            self.in_engine.remove(key)
+            if self._add_tokens(self.drafts[key], completion):
+                self.drafts[key].finish_turn()
+                answered.append(self.drafts[key])
+            else:
+                self.unsent[key] = self.drafts[key]
+        self._respond(answered)
+        self.finish_tool_calls()
+
+        news = self.take_finished()
+        for draft in drafts:
+            if draft.turn and not draft.has_environment:
+                news.append((draft.key, False, draft.pack()))
+                self.release(draft)
+        return news
+
+    def finish_tool_calls(self) -> None:
+        """Wait until no call of a tool or an environment is running or queued."""
+        while self._tools_are_busy:
+            self._respond([], waits=True)
+
+    def release(self, draft: Draft) -> None:
+        """Let go of a draft. Any environment of its is closed, at the latest by `finish_tool_calls`."""
+        del self.drafts[draft.key]
+        del self.by_state[draft.state]
+        self.unsent.pop(draft.key, None)
+        if draft.played:
+            self.tools[draft.spec.task_name].release(draft.state)
+
+    def close(self) -> None:
+        """Abandon any running tool calls, and close all environments. Nothing can be written after this."""
+        while self.tools:
+            _, tools = self.tools.popitem()
+            tools.environments.close_all()
+
+    @property
+    def _tools_are_busy(self) -> bool:
+        """Whether any call of a tool or an environment is running or queued."""
+        return any(tools.is_busy for tools in self.tools.values())
+
+    def _decode(self, iterations: int) -> list[Draft]:
+        """Submit the unsent turns, run the engine for so many iterations, and return the drafts whose turn is over."""
+        requests = {key: draft.request(self.sampling[draft.spec.task_name]) for key, draft in self.unsent.items()}
+        self.in_engine.update(requests)
+        self.unsent = {}
+        answered = []
+        with self.timer("sample"):
+            for _ in range(iterations):
+                if not self.in_engine:
+                    break
+                for key, completion in self.stream(requests).items():
+                    self.in_engine.remove(key)
+                    self._add_tokens(self.drafts[key], completion)
+                    self.drafts[key].finish_turn()
+                    answered.append(self.drafts[key])
+                requests = {}
+        return answered
+
+    def _add_tokens(self, draft: Draft, completion: Completion) -> bool:
+        """Append the engine's tokens to the draft's turn. Returns whether a stop string spans the last pause.
+
+        The engine sees only the new tokens, and so misses such a string. The tokens after it are cut off here.
+        """
+        assert draft.turn
+        sampling = self.sampling[draft.spec.task_name]
+        stop_length = None
+        if draft.turn.length and sampling.stop_strings:
+            reach = stop_string_tokens(sampling)
+            tail = list(draft.turn.stored.completion_ids[-reach:])
+            for length, token in enumerate(completion.ids[:reach], 1):
+                tail.append(token)
+                if has_stopped(tail, self.network, sampling):
+                    stop_length = length
+                    break
+        if stop_length:
+            kept_sets = completion.kept_sets.first(stop_length) if completion.kept_sets else None
+            completion = Completion(completion.ids[:stop_length], completion.logprobs[:stop_length], False, kept_sets)
+        if completion.ids:
+            draft.turn = draft.turn.with_sampled_tokens(*completion)
+        return stop_length is not None
+
+    def _respond(self, answered: Sequence[Draft], waits: bool = False) -> None:
+        """Have tasks and tools respond to these drafts' new turns. Queue the next turns, and note what has finished.
+
+        With `waits`, or if the engine has nothing to do, this blocks briefly for a tool call that is running.
+        """
+        self.newly_finished += [draft for draft in answered if draft.spec.mode == "plain"]
+        for name, task_turns in self.task_turns.items():
+            episodes = [draft.state for draft in answered if draft.spec.task_name == name]
+            if episodes:
+                with naming_task(name):
+                    self._queue_turns(task_turns.respond(episodes, wait=False))
+                self.newly_finished += [self.by_state[episode] for episode in episodes if episode.ended]
+        for name, tools in self.tools.items():
+            episodes = [draft.state for draft in answered if draft.spec.task_name == name]
+            with naming_task(name):
+                if not episodes and tools.is_busy and (waits or not (self.unsent or self.in_engine)):
+                    tools.wait_briefly()
+                self._queue_turns(tools.respond(episodes, wait=False))
+            self.newly_finished += [self.by_state[episode] for episode in tools.take_ended()]
+
+    def _queue_turns(self, ready: Ready) -> None:
+        """Give each of these episodes its next turn, which the next call of the engine will get."""
+        for episode, (turn,) in ready:
+            draft = self.by_state[episode]
+            draft.turn = turn
+            self.unsent[draft.key] = draft
