@@ -80,8 +80,10 @@ class VllmEngine(Engine):
 
         torch.cuda.empty_cache()
         memory_before = memory_in_use()
-        if config.tensor_parallel > 1 and not torch.cuda.is_available():
-            vllm_quirks.disable_shared_memory()
+        if not torch.cuda.is_available():
+            vllm_quirks.allow_chunked_prefill_on_cpu()
+            if config.tensor_parallel > 1:
+                vllm_quirks.disable_shared_memory()
         skeleton = spec.skeleton()
         stock_classes = vllm_quirks.StockClasses(skeleton)
         devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []

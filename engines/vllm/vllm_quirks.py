@@ -86,6 +86,25 @@ def cpu_arguments() -> dict[str, Any]:
     return {"compilation_config": {"custom_ops": ["-rotary_embedding"]}}
 
 
+def allow_chunked_prefill_on_cpu() -> None:
+    """Let vLLM's CPU build prefill a seeded request over several iterations, as it does when many tokens wait.
+
+    After each chunk it would rewind the request's random generator, which only a GPU's generator allows. So the
+    generators are hidden from that one method. The request then merely skips some random numbers.
+    """
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    def without_generators(runner: Any, *arguments: Any, **options: Any) -> Any:
+        generators = runner.input_batch.generators
+        runner.input_batch.generators = {}
+        try:
+            return super(CPUModelRunner, runner)._bookkeeping_sync(*arguments, **options)
+        finally:
+            runner.input_batch.generators = generators
+
+    CPUModelRunner._bookkeeping_sync = without_generators
+
+
 def disable_shared_memory() -> None:
     """Make vLLM's tensor-parallel CPU ranks communicate over gloo, and not through shared memory.
 

@@ -39,9 +39,10 @@ def give_rank_0_a_queue():
 
 
 def test_two_engines_pause_resume_and_share_a_queue_under_top_p(trial, tiny):
-    """A greedy evaluation runs between the steps."""
+    """A greedy evaluation runs between the steps, and prefills are cut into chunks."""
+    chunks = {"rollout": {"vllm": {"args": {"max_num_batched_tokens": 48, "max_num_seqs": 16}}}}
     evaluated = {"task": {"eval_file": "train.jsonl"}, "eval": {"every": 2}}
-    run = trial(VLLM, EVERY_STEP, in_flight(5, multiple=3, top_p=0.8), evaluated, model=tiny("wide"))
+    run = trial(VLLM, EVERY_STEP, in_flight(5, multiple=3, top_p=0.8), evaluated, chunks, model=tiny("wide"))
     run.run(world=2, env=EAGER, setup=[give_rank_0_a_queue, say_what_moves])
     Versions(run).assert_right(steps=range(1, 6), most_versions=3)
     assert "<moved>" in run.output
