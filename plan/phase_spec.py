@@ -87,6 +87,11 @@ class PhaseSpec:
         return self.config.rollout.in_flight > 1 and "student" in self.objective.authors
 
     @property
+    def samples_with_cut_off(self) -> bool:
+        """Whether the student samples its training text with top-p or top-k."""
+        return self.config.rollout.cuts_off_tokens and "student" in self.objective.authors
+
+    @property
     def has_gate(self) -> bool:
         """Whether the config sets `train.gate`, thresholds on evaluation metrics at which training stops early."""
         return self.config.train.gate is not None

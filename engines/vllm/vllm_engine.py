@@ -274,24 +274,24 @@ class VllmEngine(Engine):
     def generate(self, network: Network, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Sample one completion for each of this rank's requests. All ranks must call this, even with no requests."""
         # `LLM.generate` runs the same loop, but would keep each of vLLM's full result objects until the end.
-        with self._open_stream(network, sampling) as stream:
-            finished = stream.step(dict(enumerate(requests)))
-            while len(finished) < len(requests):
-                finished |= stream.step({})
+        stream = self._new_stream(network, sampling)
+        finished = stream.step(dict(enumerate(requests)))
+        while len(finished) < len(requests):
+            finished |= stream.step({})
         return [finished[index] for index in range(len(requests))]
 
     @contextlib.contextmanager
     def stream(self, network: Network, sampling: Sampling) -> Iterator[Stream]:
         """Yield a `Stream` for continuous batching. All ranks must call this."""
-        with self._open_stream(network, sampling) as stream:
-            yield stream
-            stream.catch_up()
+        stream = self._new_stream(network, sampling)
+        yield stream
+        stream.catch_up()
 
-    def _open_stream(self, network: Network, sampling: Sampling) -> contextlib.closing[VllmStream]:
-        """Return a context manager with a stream that samples from this network's weights, and any adapter of its."""
+    def _new_stream(self, network: Network, sampling: Sampling) -> VllmStream:
+        """Return a stream without requests, which samples with any adapter that vLLM serves for this network."""
         slot = self._adapter_slot_for(network)
         enqueue = functools.partial(self._enqueue, network, lora_request=slot.request if slot else None)
-        return contextlib.closing(VllmStream(self, self.llm, enqueue, sampling, network.spec.vocab_size))
+        return VllmStream(self, self.llm, enqueue, sampling, network.spec.vocab_size)
 
     def _enqueue(
         self, network: Network, prompts: Sequence[Sequence[int]], sampling_params: Sequence[Any], lora_request: Any

@@ -1,5 +1,6 @@
 """Workarounds for vLLM's side effects on a trainer in the same process, and for gaps in its kernels."""
 
+import importlib.util
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +93,8 @@ def allow_chunked_prefill_on_cpu() -> None:
     After each chunk it would rewind the request's random generator, which only a GPU's generator allows. So the
     generators are hidden from that one method. The request then merely skips some random numbers.
     """
+    if not importlib.util.find_spec("vllm.v1.worker.cpu_model_runner"):  # vLLM 0.36 has another runner.
+        return
     from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
     def without_generators(runner: Any, *arguments: Any, **options: Any) -> Any:

@@ -1,52 +1,42 @@
 """vLLM's running batch: submitting requests, stepping the engine, pausing requests, and reading what they sampled."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from oneloop.engines.engine import Completion, Engine, Request, Sampling, Stream
+from oneloop.engines.vllm.vllm_kept_sets import ROOM_FOR_TIES, record_kept_sets
 from oneloop.records import KeptSets
 from oneloop.runtime import ranks
 from oneloop.runtime.ranks import derive_seed
 
-# Top-k also keeps the tokens that tie with the k-th, as many do in bf16. So vLLM is asked for this many more than k.
-ROOM_FOR_TIES = 64
 STEPS_IN_PIPELINE = 2  # With asynchronous scheduling, vLLM has so many batches under way.
 
 Enqueue = Callable[[Sequence[Sequence[int]], Sequence[Any]], None]  # It takes prompts, and `SamplingParams` for each.
 
 
 class VllmStream(Stream):
-    """The requests that vLLM is working on. Close it after use.
+    """The requests that vLLM is working on.
 
     All ranks of a tensor-parallel group must submit and pause the same requests at the same iterations. They either all
     call `step`, or the first rank uses the methods of `Stream`, which broadcast what it does.
     """
 
     def __init__(self, engine: Engine, llm: Any, enqueue: Enqueue, sampling: Sampling, vocab_size: int) -> None:
-        """Start with no requests. If kept sets are wanted, this begins to intercept vLLM's outputs."""
+        """Start with no requests. `vocab_size` is the tokenizer's."""
         self.engine = engine
         self.llm = llm
         self.enqueue = enqueue
         self.sampling = sampling
         self.keys: dict[str, int] = {}  # the caller's key for each unfinished request, by vLLM's request id
-        self.kept_sets = defaultdict[str, KeptSets](KeptSets.joined)  # by request id
+        self.kept_sets: dict[str, KeptSets] = {}  # by request id, if they are wanted
         self.lengths_at_last_look: dict[str, int] = {}  # by request id
-        self.output_processor = llm.llm_engine.output_processor
-        self.process_outputs = self.output_processor.process_outputs
         self.top_logprobs = 0  # vLLM always reports the sampled token's log-probability, and then so many more.
         if sampling.reports_kept_sets:
             assert sampling.top_k
             self.top_logprobs = min(sampling.top_k + ROOM_FOR_TIES, vocab_size)
-            self.output_processor.process_outputs = self._take_kept_sets
-
-    def close(self) -> None:
-        """Stop intercepting vLLM's outputs."""
-        vars(self.output_processor).pop("process_outputs", None)
 
     def __call__(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         """Add these requests, run one decoding iteration, and return the completions that have finished."""
@@ -79,11 +69,7 @@ class VllmStream(Stream):
     def step(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         """Submit these requests, run one step of vLLM, and return the completions that finished, by request key."""
         if requests:
-            first_request_id = self.llm.request_counter.counter  # vLLM numbers its requests consecutively.
-            for request_id, key in enumerate(requests, first_request_id):
-                self.keys[str(request_id)] = key
-            prompts = [request.prompt_ids for request in requests.values()]
-            self.enqueue(prompts, [self._sampling_params(request) for request in requests.values()])
+            self._submit(requests)
         if not self.keys:
             return {}
 
@@ -117,41 +103,33 @@ class VllmStream(Stream):
                 self.llm.llm_engine.step()
         return aborted
 
+    def _submit(self, requests: Mapping[int, Request]) -> None:
+        """Add these requests to vLLM's queue, and begin to record their kept sets if those are wanted."""
+        first_request_id = self.llm.request_counter.counter  # vLLM numbers its requests consecutively.
+        new_keys = {str(request_id): key for request_id, key in enumerate(requests, first_request_id)}
+        self.keys |= new_keys
+        prompts = [request.prompt_ids for request in requests.values()]
+        self.enqueue(prompts, [self._sampling_params(request) for request in requests.values()])
+        if self.top_logprobs:
+            states = self._request_states()
+            for request_id in new_keys:
+                self.kept_sets[request_id] = record_kept_sets(states[request_id])
+
     def _request_states(self) -> dict[str, Any]:
         """Return vLLM's record of each unfinished request, by request id."""
-        return {state.external_req_id: state for state in self.output_processor.request_states.values()}
+        states = self.llm.llm_engine.output_processor.request_states
+        return {state.external_req_id: state for state in states.values()}
 
     def _completion(self, request_id: str, logprobs: Any, truncated: bool) -> Completion:
         """Return a request's completion, given vLLM's `FlatLogprobs` of its sampled tokens."""
         ids = array("i", logprobs.token_ids)
-        kept_sets = None
-        if self.top_logprobs:
-            kept_sets = self.kept_sets.pop(request_id, KeptSets.joined()).first(len(ids))
+        kept_sets = self.kept_sets.pop(request_id, None)
         return Completion(ids, array("f", logprobs.logprobs), truncated, kept_sets)
 
     def _count_prefill(self, request: Any) -> None:
         """Add a request's prompt tokens that missed vLLM's prefix cache to the engine's counter `prefilled`."""
         if ranks.rank() % self.engine.ranks_per_copy == 0:  # A tensor-parallel group counts each prompt once.
             self.engine.prefilled += len(request.prompt_token_ids) - (request.num_cached_tokens or 0)
-
-    def _take_kept_sets(self, outputs: Sequence[Any], *arguments: Any, **options: Any) -> Any:
-        """Record each new token's kept set, and pass vLLM's outputs on with only the sampled tokens' log-probabilities.
-
-        A token is kept if its log-probability is above -inf. Left to vLLM, each of the top tokens would become Python
-        objects, at about 100 bytes each. vLLM's own `return_sampling_mask` would forbid greedy evaluation.
-        """
-        for output in outputs:
-            state = self.output_processor.request_states.get(output.request_id)
-            top = output.new_logprobs
-            if state is None or top is None:
-                continue
-            # Column 0 is the sampled token, and the others are the most likely tokens.
-            for ids, logprobs in zip(top.logprob_token_ids[:, 1:], top.logprobs[:, 1:], strict=True):
-                self.kept_sets[state.external_req_id].append(ids[logprobs > -np.inf].tolist())
-            output.new_logprobs = top._replace(
-                logprob_token_ids=top.logprob_token_ids[:, :1], logprobs=top.logprobs[:, :1]
-            )
-        return self.process_outputs(outputs, *arguments, **options)
 
     def _broadcast_from_first_rank(self, message: Any) -> Any:
         """Broadcast `message` from the first rank of this tensor-parallel group, and return it on each of its ranks."""

@@ -33,7 +33,7 @@ KEYS_BY_METHOD = {
 }
 # With a ratio of 1, or without the built-in surrogate, each of these losses is the same as a simpler one.
 SIMPLER_LOSS = {"gspo": "grpo", "sapo": "grpo", "cispo": "dapo", "dppo": "dapo"}
-RATIO_IS_ONE = "the ratio is always 1 while train.minibatches and train.passes are 1"
+RATIO_IS_ONE = "the ratio is always 1 while train.minibatches, train.passes and rollout.in_flight are 1"
 
 
 def warn_of_unused_keys(spec: PhaseSpec, training: bool) -> None:
@@ -84,7 +84,9 @@ def _unused_task_keys(spec: PhaseSpec, training: bool) -> Unused:
 
 
 def _unused_rollout_keys(spec: PhaseSpec) -> Unused:
-    """Yield the keys of the config's `rollout` section that are about absent tools, or that no task of a mix takes."""
+    """Yield the keys of the config's `rollout` section that are about an absent feature, or that no task takes."""
+    if spec.config.rollout.in_flight == 1:
+        yield ["max_staleness"], "rollout.in_flight is 1"
     if not spec.config.task.plays_with_tools:
         yield TOOL_KEYS, "the task has no tools"
     if isinstance(spec.config.task, MixConfig):
@@ -156,8 +158,15 @@ def _unused_objective_keys(objective: Objective) -> Unused:
         yield ["sampler_correction"], "objective.sampler_mask takes its place"
     else:
         yield ["sampler_mask_range"], "objective.sampler_mask is not set"
-    if objective.run.train.minibatches * objective.run.train.passes == 1:
+    if _ratio_is_always_one(objective):
         yield ["clip_low", "clip_high", "sapo_temperatures", "importance_clip"], RATIO_IS_ONE
+
+
+def _ratio_is_always_one(objective: Objective) -> bool:
+    """Whether a token is always trained by the weights that sampled it. A user's `rows` may replay samples."""
+    run = objective.run
+    has_one_update = run.train.minibatches * run.train.passes == 1
+    return has_one_update and run.rollout.in_flight == 1 and not is_overridden(objective, "rows")
 
 
 def _note_keys_of_overridden_methods(objective: Objective) -> set[str]:
@@ -184,9 +193,8 @@ def _note_keys_of_overridden_methods(objective: Objective) -> set[str]:
 
 def _warn_of_a_loss_without_effect(objective: Objective) -> None:
     """Warn if the policy loss, such as GSPO, trains just as a simpler one does, because its ratio is always 1."""
-    run = objective.run
     loss = objective.policy_options.loss
-    if loss in SIMPLER_LOSS and not objective.has_custom_loss and run.train.minibatches * run.train.passes == 1:
+    if loss in SIMPLER_LOSS and not objective.has_custom_loss and _ratio_is_always_one(objective):
         ranks.print0_once(
             f"warning: objective.loss={loss} trains just as {SIMPLER_LOSS[loss]} does, since {RATIO_IS_ONE}."
         )

@@ -219,6 +219,7 @@ def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None
     """
     parts = [f"sharding {choices.sharding}"]
     if spec.train_examples:
+        keeps_distributions = spec.teacher or spec.samples_with_cut_off
         micro_batch = str(choices.micro_batch_tokens)
         largest_micro_batch = token_budget(choices, spec.prompt_limit)
         if largest_micro_batch != choices.micro_batch_tokens:
@@ -226,7 +227,7 @@ def describe_choices(spec: PhaseSpec, choices: Choices, vllm: VllmChoices | None
         parts += [
             f"activation checkpointing {str(choices.checkpointing).lower()}",
             f"micro-batches of {micro_batch} tokens",
-            f"logit chunks of {choices.distill_chunk_tokens if spec.teacher else choices.chunk_tokens}",
+            f"logit chunks of {choices.distill_chunk_tokens if keeps_distributions else choices.chunk_tokens}",
         ]
     if choices.replay_tokens:
         parts.append(f"CUDA graphs for micro-batches of up to {choices.replay_tokens} tokens")

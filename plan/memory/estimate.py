@@ -281,8 +281,7 @@ class Estimator:
         chunk_logits = min(choices.chunk_tokens, positions) * self.model.vocabulary
         peak = self.itemsize * chunk_logits + 4 * BLOCK_TENSORS * min(block_logits, chunk_logits)
         keeps_distributions = spec.teacher or (spec.trains_on_references and spec.temperature != 1)
-        samples_with_cut_off = spec.config.rollout.cuts_off_tokens and "student" in spec.objective.authors
-        if keeps_distributions or samples_with_cut_off:
+        if keeps_distributions or spec.samples_with_cut_off:
             distill_logits = min(choices.distill_chunk_tokens, positions) * self.largest_vocabulary
             peak = max(peak, 4 * DISTILL_TENSORS * distill_logits)
         return peak

@@ -149,3 +149,10 @@ def test_sft_ignores_the_keys_and_the_padded_path_says_that_it_cannot_pause(tria
 def test_samples_that_depend_on_each_other_are_refused(trial, tiny, layer, message):
     teacher = [f"objective.teacher.path={tiny()}"] if "objective" in layer else []
     trial(in_flight(2), layer).attempt("--dry-run", *teacher).refused("rollout.in_flight", message)
+
+
+def test_clipping_acts_in_flight_and_the_limit_on_staleness_only_there(trial):
+    layer = {"objective": {"loss": "cispo", "clip_high": 2.0}, "rollout": {"max_staleness": 2}}
+    waiting, streaming = (trial(NO_EXPORT, in_flight(1, n), layer).run(record=False).output for n in (1, 2))
+    assert "max_staleness has no effect" in waiting and "clip_high has no effect" in waiting
+    assert "warning" not in streaming

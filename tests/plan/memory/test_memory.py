@@ -77,6 +77,18 @@ def test_32b_with_lora_fits_two_h200s(trial, large):
     assert 0 <= sizes["sampling: engine's cache"] - two_sequences < 0.01 * 139.8  # the share has two decimals
 
 
+def test_the_cache_has_room_for_all_samples_in_flight(trial, large):
+    def cache(*overrides):
+        sizes = {"train": {"prompts_per_step": 64}, "rollout": {"max_new_tokens": 4096, "max_prompt_tokens": 128}}
+        (spec,) = prepare_run(load_run(str(trial(sizes, model=large).config), overrides))
+        return Planner(Hardware(2000 * GIB, 8)).plan([spec])[0].engine_cache
+
+    per_token = 64 * 8 * 128 * (4 + 2)
+    assert cache("rollout.engine=torch") == (8 * 128 + 32 * 4096) * per_token
+    assert cache("rollout.engine=torch", "rollout.in_flight=1.5") == 2 * 48 * (128 + 4096) * per_token
+    assert cache("rollout.in_flight=2") > 64 * 4096 * (64 * 8 * 128 * (2 + 2)) > cache()  # vLLM's, for 64 samples
+
+
 def test_what_will_not_fit_is_named_with_its_size(trial, large):
     """The published case: with tensor parallelism 2, a sequence of 40,960 tokens needs 5.00 GiB of cache."""
     planner = Planner(Hardware(139.8 * GIB, 2))
