@@ -21,6 +21,7 @@ from oneloop.plan.learners import build_learners
 from oneloop.plan.mix_spec import MixSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.report import headline
+from oneloop.plan.resume.as_run import InputChecksums
 from oneloop.plan.resume.best import best_so_far
 from oneloop.plan.resume.phases_left import PhaseStart
 from oneloop.records import Example, Group, Row, of_task, rows_of_task, samples_of
@@ -131,7 +132,8 @@ class Phase:
             self._resume_from(checkpoint_path)
         spec.user_state.begin_phase(checkpoint_path)
         if checkpoint_path and self.in_flight:
-            saving.restore(self.in_flight, checkpoint_path, self._redraw, start.changes.has_new_data)
+            saved_inputs = InputChecksums.model_validate_json((checkpoint_path / INPUTS).read_bytes())
+            saving.restore(self.in_flight, checkpoint_path, self._redraw, saved_inputs.data != start.inputs.data)
         self._stages_of_step: list[SavedStep] = []  # the points within this step at which it could be saved
         # `best/` may be newer than the checkpoint, and a step that runs again need not score the same.
         best = ranks.on_rank0(lambda: best_so_far(self.folder, start.changes, self.progress.step))
@@ -233,10 +235,9 @@ class Phase:
         self._write_checkpoint(SavedStep(self.progress, None, self.spec.user_state.snapshot(), self._saved_in_flight()))
 
     def close(self) -> None:
-        """Close the environments of any episodes in flight, and the logs."""
+        """Close the environments of any episodes in flight, however the phase has ended."""
         if self.in_flight:
             self.in_flight.close()
-        self.logs.close()
 
     def finish(self) -> None:
         """End the phase: export the weights to `final/` if configured, close the logs, and mark its folder as finished.
@@ -257,7 +258,7 @@ class Phase:
         if not problem and self.spec.callbacks:
             self.spec.callbacks.notify("on_train_end")
         rescue.withdraw()
-        self.close()
+        self.logs.close()
         if problem:
             raise UserError(problem)
 

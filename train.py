@@ -7,6 +7,7 @@ A run is one or more phases, such as SFT and then GRPO. Each step of a phase sam
 prompt, scores them, turns them into rows (samples with their weights in the loss), and trains on those rows.
 """
 
+import contextlib
 import gc
 import math
 from collections.abc import Sequence
@@ -66,7 +67,7 @@ def optimizer_step(learner: Learner, objective: Objective, minibatch: Minibatch)
     # All ranks have the same norm. It goes through `sums` so that one copy from the GPU reads it with the metrics.
     sums.mean("grad_norm", ranks.full_tensor(torch.nn.utils.get_total_norm(gradients)))
     metrics = sums.total()  # This is the only point at which the update waits for the GPU.
-    forward_backward.check_logprob_gap(learner, metrics)
+    forward_backward.check_logprob_gap(learner, metrics, minibatch.rows)
 
     grad_norm = metrics["grad_norm"]
     max_grad_norm = learner.config.train.max_grad_norm
@@ -124,14 +125,15 @@ def train_step(phase: Phase) -> None:
 def train_phase(phase: Phase, stop_request: StopRequest) -> int:
     """Train a phase to its last step, or until a gate or callback ends it. Returns a signal that stopped it, or 0."""
     phase.begin()
-    while not phase.is_done:
-        train_step(phase)
-        signal = stop_request.signal_on_any_rank()
-        if signal or phase.is_due(phase.config.checkpoint.every):
-            phase.save()
-        if signal and not phase.is_done:
-            phase.close()
-            return signal
+    with contextlib.closing(phase):
+        while not phase.is_done:
+            train_step(phase)
+            signal = stop_request.signal_on_any_rank()
+            if signal or phase.is_due(phase.config.checkpoint.every):
+                phase.save()
+            if signal and not phase.is_done:
+                phase.logs.close()
+                return signal
     phase.finish()
     return 0
 

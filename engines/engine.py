@@ -54,6 +54,11 @@ class Sampling:
     top_k: int | None = None
     reports_kept_sets: bool = False  # whether to record what top-p and top-k kept for each token. It needs `top_k`.
 
+    @property
+    def most_ids_reported(self) -> int:
+        """About the most token ids that one completion holds, with those of its kept sets."""
+        return self.max_new_tokens * (self.top_k if self.top_k and self.reports_kept_sets else 1)
+
 
 class Stream:
     """A running batch that requests may join and leave at any decoding iteration. The caller gives each a key.
@@ -110,7 +115,7 @@ class Engine:
         if rank_in_copy != 0:
             local_completions = []  # The first rank of this copy contributes the same completions.
         # All-gather the completions. Many tokens are sent in several pieces, to limit the memory that this takes.
-        num_pieces = ranks.pieces_for(len(requests) * sampling.max_new_tokens)
+        num_pieces = ranks.pieces_for(len(requests) * sampling.most_ids_reported)
         return ranks.unshard(local_completions, num_pieces)
 
     def counts(self) -> tuple[int, int]:

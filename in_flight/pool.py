@@ -32,6 +32,7 @@ class GroupInFlight:
     first_step: int  # the step that drew it
     slots: list[Slot]
     prompt: Sample | None = None  # For single replies, this is the tokenized prompt. An episode makes its own.
+    needs_one_rank: bool = False  # An episode is scored where its environment is, and a reward gets whole groups.
 
     @property
     def is_whole(self) -> bool:
@@ -76,22 +77,27 @@ def hand_out(
 
     Each goes to the rank with the fewest, and no rank gets more than `capacity`. The rest form a queue that all ranks
     draw from. A group's samples stay together and share their prompt's KV cache, unless a rank would then get no work.
+    A group that `needs_one_rank` is never split. If it is larger than `capacity`, it goes to a rank that has nothing.
     """
     loads = count_unfinished(groups, writers)
     keeps_groups_together = sum(not group.is_whole for group in groups) >= len(writers)
     handed_out: list[tuple[GroupInFlight, Slot]] = []
     for group in groups:
-        rank = None
-        for slot in group.slots:
-            if slot.is_finished or slot.holder is not None:
-                continue
-            if rank is None or not keeps_groups_together or loads[rank] >= capacity:
-                rank = min(loads, key=loads.__getitem__)
-            if loads[rank] >= capacity:
+        waiting = [slot for slot in group.slots if slot.holder is None and not slot.is_finished]
+        while waiting:
+            rank = min(loads, key=loads.__getitem__)
+            room = capacity - loads[rank]
+            if group.needs_one_rank:
+                count = len(waiting) if len(waiting) <= room or not loads[rank] else 0
+            else:
+                count = min(room, len(waiting) if keeps_groups_together else 1)
+            if count <= 0:
                 return handed_out
-            slot.holder = rank
-            loads[rank] += 1
-            handed_out.append((group, slot))
+            for slot in waiting[:count]:
+                slot.holder = rank
+                handed_out.append((group, slot))
+            loads[rank] += count
+            waiting = waiting[count:]
     return handed_out
 
 

@@ -59,7 +59,8 @@ def _holds_secret(group: SavedGroup, chat: ChatFormat) -> bool:
 def restore(in_flight: InFlight, checkpoint: Path, redraw: Redraw, has_new_data: bool) -> None:
     """Fill the pool from a checkpoint, and print how much of it goes on. All ranks must call this.
 
-    With `has_new_data`, an id may now stand for another example, so all samples start again.
+    `has_new_data` says that the checkpoint was written with other data. An id may then stand for another example, so
+    all samples start again.
     """
     file = checkpoint / IN_FLIGHT
     saved_groups: list[SavedGroup] = pickle.loads(file.read_bytes()) if file.exists() else []
@@ -77,4 +78,5 @@ def restore(in_flight: InFlight, checkpoint: Path, redraw: Redraw, has_new_data:
     slots = [slot for group in in_flight.groups.values() for slot in group.slots]
     if slots:
         num_kept = sum(slot.packed is not None for slot in slots)
-        ranks.print0(f"Of {len(slots)} samples in flight, {num_kept} keep their tokens. The others start again.")
+        others = " The others start again." if num_kept < len(slots) else ""
+        ranks.print0(f"Of {len(slots)} samples in flight, {num_kept} keep their tokens.{others}")

@@ -8,6 +8,7 @@ same time that the step has its groups, and stop together.
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from oneloop.data import scoring
 from oneloop.in_flight import pool
@@ -25,7 +26,18 @@ EXCHANGES_PER_LONGEST_REPLY = 32
 MOST_ITERATIONS = 16
 # A tool call may block its rank for long, and the others would wait for it at each exchange. So with tools the ranks
 # exchange by the clock, after four times as long as the slowest call has just taken, and within these seconds.
-SECONDS_WITH_TOOLS = (0.05, 5.0)
+LEAST_SECONDS = 0.05
+MOST_SECONDS = 5.0
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others at an exchange."""
+
+    finished: list[DraftNews]
+    queued_keys: list[int]
+    slowest_seconds: float  # of a round of decoding and tool calls
+    turns_to_score: int  # These two count the episodes of tasks that score each turn.
+    turns_being_written: int
 
 
 class InFlight:
@@ -45,7 +57,7 @@ class InFlight:
         self.goes_by_the_clock = any(spec.toolbox and not spec.in_lock_step for spec in self.spec.task_specs)
         longest_reply = max(spec.config.rollout.max_new_tokens for spec in self.spec.task_specs)
         self.iterations = min(MOST_ITERATIONS, max(1, longest_reply // EXCHANGES_PER_LONGEST_REPLY))
-        self.seconds = 0.0
+        self.seconds = LEAST_SECONDS if self.goes_by_the_clock else 0.0
 
     def sample_and_score(self, draw: Draw, step: int) -> tuple[list[Group], Metrics]:
         """Write until the step has its groups, pause the rest, and return the scored groups and rollout metrics.
@@ -64,8 +76,11 @@ class InFlight:
             self.writer.begin_step(stream, trainer_state)
             kept, replaced = self._fill_batch(draw, step)
             self._pause({slot.key for group in self.groups.values() for slot in group.slots})
+        del stream  # The built-in engine's stream holds its KV cache.
+        tokens_written = sum(ranks.all_gather(self.writer.end_step()))
 
         metrics = rollout.step_metrics([*kept, *replaced], replaced, kept, counts_before)
+        metrics["tokens/written"] = tokens_written
         return rollout.finish_rollout(kept), metrics
 
     def add_group(self, example_id: int, example: Example, first_step: int) -> GroupInFlight:
@@ -74,8 +89,11 @@ class InFlight:
         state = self.rollout.new_state(example_id, example, example_id // self.groups_per_step + 1, first_step - 1)
         group_size = self.options.group_size
         slots = [Slot(key=example_id * group_size + index) for index in range(group_size)]
-        self.groups[example_id] = GroupInFlight(self.rollout.spec_of(example), state, first_step, slots)
-        return self.groups[example_id]
+        group = GroupInFlight(self.rollout.spec_of(example), state, first_step, slots)
+        has_environments = bool(group.spec.toolbox and group.spec.toolbox.environment(example))
+        group.needs_one_rank = has_environments and self.groups_per_step >= len(self.writing_ranks)
+        self.groups[example_id] = group
+        return group
 
     def close(self) -> None:
         """Close the environments of the episodes that are still in flight."""
@@ -142,25 +160,29 @@ class InFlight:
         Returns, by rank, the keys of the samples that wait in its engine's queue and could move.
         """
         writer = self.writer
-        slowest = writer.write(1 if self.goes_by_the_clock else self.iterations, self.seconds)
-        news = writer.take_finished()
         has_other_engines = len(self.writing_ranks) > 1
-        queued = writer.movable_queued_keys() if has_other_engines else []
+        slowest = writer.write(1 if self.goes_by_the_clock else self.iterations, self.seconds)
+        queued_keys = writer.movable_queued_keys() if has_other_engines else []
+        own_report = _Report(writer.take_finished(), queued_keys, slowest, *writer.count_task_turns())
         writer.stream.catch_up()
         with self.rollout.timer("sample"):
-            news_by_rank, queued_by_rank, slowest_by_rank = zip(*ranks.all_gather((news, queued, slowest)), strict=True)
-        for news_of_rank in news_by_rank:
-            self._record(news_of_rank)
+            reports = ranks.all_gather(own_report)
+
+        for report in reports:
+            self._record(report.finished)
+        # A task's grader may be slow and holds up the engine. So all ranks call it together, on many turns at once.
+        if sum(report.turns_to_score for report in reports) >= sum(report.turns_being_written for report in reports):
+            writer.score_task_turns()
         if self.goes_by_the_clock and has_other_engines:
-            shortest, longest = SECONDS_WITH_TOOLS
-            self.seconds = min(longest, max(shortest, 4 * max(slowest_by_rank)))
-        return dict(enumerate(queued_by_rank))
+            slowest = max(report.slowest_seconds for report in reports)
+            self.seconds = min(MOST_SECONDS, max(LEAST_SECONDS, 4 * slowest))
+        return {rank: report.queued_keys for rank, report in enumerate(reports)}
 
     def _pause(self, keys: Collection[int]) -> None:
         """Stop writing these samples, and give all ranks their tokens so far. All ranks must call this."""
         news = self.writer.pause(keys)
         self.writer.stream.catch_up()
-        self._record(ranks.unshard(news, ranks.pieces_for(len(keys) * self.options.max_new_tokens)))
+        self._record(ranks.unshard(news, ranks.pieces_for(len(keys) * training_sampling(self.spec).most_ids_reported)))
 
     def _record(self, news: Sequence[DraftNews]) -> None:
         """Enter a rank's news into the pool. A draft that was packed has left its rank, and any rank may go on."""

@@ -21,7 +21,7 @@ DraftNews = tuple[int, bool, PackedDraft | None]
 class Writer:
     """Holds this rank's drafts. Only episodes with a live environment stay in it from one step to the next."""
 
-    stream: Stream  # the engine's, in the present step
+    stream: Stream  # the engine's. It is set only within a step.
 
     def __init__(self, rollout: Rollout) -> None:
         """Set up a responder for each task that has episodes. The dicts of tasks are keyed by their names in a mix."""
@@ -39,13 +39,21 @@ class Writer:
         self.by_state: dict[ExampleState, Draft] = {}
         self.unsent: dict[int, Draft] = {}  # those whose turn waits to be submitted to the engine
         self.in_engine: set[int] = set()
+        self.waiting_for_task: list[Draft] = []  # those whose finished turn their task has not scored yet
         self.newly_finished: list[Draft] = []
+        self.tokens_written = 0
 
     def begin_step(self, stream: Stream, trainer_state: TrainerState) -> None:
         """Take the engine's stream for a new step, in which the drafts that have stayed here go on."""
         self.stream = stream
+        self.tokens_written = 0
         for draft in self.drafts.values():
             draft.set_trainer_state(trainer_state)
+
+    def end_step(self) -> int:
+        """Let go of the engine's stream, which frees its KV cache, and return how many tokens the step has written."""
+        del self.stream
+        return self.tokens_written
 
     def add(self, drafts: Sequence[Draft]) -> None:
         """Take over these drafts. New episodes are started, which makes their environments."""
@@ -83,6 +91,25 @@ class Writer:
             if time.monotonic() >= end_time or not (self.unsent or self.in_engine or self._tools_are_busy):
                 return slowest
 
+    def count_task_turns(self) -> tuple[int, int]:
+        """Return how many episodes wait for their task to score a turn, and how many such episodes are writing one."""
+        if not self.task_turns:
+            return 0, 0
+        being_written = [self.drafts[key] for key in (*self.unsent, *self.in_engine)]
+        return len(self.waiting_for_task), sum(draft.spec.task_name in self.task_turns for draft in being_written)
+
+    def score_task_turns(self) -> None:
+        """Have each task score the turns that wait for it in one call, and queue the next turns of those episodes."""
+        waiting, self.waiting_for_task = self.waiting_for_task, []
+        if waiting:
+            self.finish_tool_calls()  # No tool of a mix's other tasks runs beside a reward function.
+        for name, task_turns in self.task_turns.items():
+            episodes = [draft.state for draft in waiting if draft.spec.task_name == name]
+            if episodes:
+                with naming_task(name):
+                    self._queue_turns(task_turns.respond(episodes, wait=False))
+                self.newly_finished += [self.by_state[episode] for episode in episodes if episode.ended]
+
     def movable_queued_keys(self) -> list[int]:
         """Return the keys of the drafts that wait in the engine's queue, and could go to another rank."""
         keys = self.stream.queued_keys() if self.in_engine else []
@@ -105,7 +132,8 @@ class Writer:
     def pause(self, keys: Collection[int]) -> list[DraftNews]:
         """Stop writing those of these drafts that are here, and return the news of them and of any finished drafts.
 
-        Running tool calls are waited for. After that, each unfinished draft is between two tokens of a turn.
+        Running tool calls are waited for, and finished turns are scored. After that, each unfinished draft is
+        between two tokens of a turn.
         """
         drafts = [draft for key, draft in self.drafts.items() if key in keys]
         if not drafts:
@@ -120,6 +148,7 @@ class Writer:
                 self.unsent[key] = self.drafts[key]
         self._respond(answered)
         self.finish_tool_calls()
+        self.score_task_turns()
 
         news = self.take_finished()
         for draft in drafts:
@@ -189,22 +218,18 @@ class Writer:
         if stop_length:
             kept_sets = completion.kept_sets.first(stop_length) if completion.kept_sets else None
             completion = Completion(completion.ids[:stop_length], completion.logprobs[:stop_length], False, kept_sets)
+        self.tokens_written += len(completion.ids)
         if completion.ids:
             draft.turn = draft.turn.with_sampled_tokens(*completion)
         return stop_length is not None
 
     def _respond(self, answered: Sequence[Draft], waits: bool = False) -> None:
-        """Have tasks and tools respond to these drafts' new turns. Queue the next turns, and note what has finished.
+        """Pass these drafts' new turns on to their tools or tasks. Queue any next turns, and note what has finished.
 
         With `waits`, or if the engine has nothing to do, this blocks briefly for a tool call that is running.
         """
         self.newly_finished += [draft for draft in answered if draft.spec.mode == "plain"]
-        for name, task_turns in self.task_turns.items():
-            episodes = [draft.state for draft in answered if draft.spec.task_name == name]
-            if episodes:
-                with naming_task(name):
-                    self._queue_turns(task_turns.respond(episodes, wait=False))
-                self.newly_finished += [self.by_state[episode] for episode in episodes if episode.ended]
+        self.waiting_for_task += [draft for draft in answered if draft.spec.task_name in self.task_turns]
         for name, tools in self.tools.items():
             episodes = [draft.state for draft in answered if draft.spec.task_name == name]
             with naming_task(name):

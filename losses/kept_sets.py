@@ -31,7 +31,7 @@ class KeptMasks:
             if len(sample.kept_sets.sizes) < sample.length:
                 raise UserError(
                     "A row's sample has more tokens than were sampled under rollout.top_p or rollout.top_k. "
-                    "Set its `kept_sets` and its `logprobs` to None."
+                    "If the engine did not write them, set its `logprobs` to None."
                 )
             kept_sets = sample.kept_sets.first(sample.length)
             kept_ids.append(np.asarray(kept_sets.ids, np.int32))

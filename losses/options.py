@@ -81,7 +81,8 @@ class DistillOptions(SamplerOptions):
     sampled_token: bool = False
     """Use the sampled token alone. Needs `alpha: 1`."""
     importance_clip: PositiveFactor | None = 2.0
-    """Cap on the weight p / p_old, which differs from 1 only with several updates per batch. Null: no weight."""
+    """Cap on the weight p / p_old, which differs from 1 only with several updates per batch, and on stale tokens.
+    Null: no weight."""
     aggregation: Aggregation = "token_mean"
     """How token losses are averaged over the step."""
     cross_tokenizer_loss: Literal["hybrid", "uld"] = "hybrid"

@@ -26,6 +26,8 @@ def prepare_rows(objective: Objective, rows: Sequence[Row], trainer_state: Train
     skips_zero_advantage = _may_skip_zero_advantage(objective)
     for row in rows:
         row.trainer_state = trainer_state
+        if row.sample.stored.logprobs is None:  # An objective may have put other text into a copy of a sampled one.
+            row.sample.kept_sets = None
         _convert_numbers(type(objective).__name__, row)
         _check_row(objective, row)
         if not row.policy:

@@ -59,7 +59,7 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
     elif config.rollout.has_episodes and spec.needs_engine:
         parts.append(f"episodes ({_describe_episodes(spec)})")
     if spec.has_samples_in_flight and spec.train_examples:
-        parts.append(f"{config.rollout.in_flight:g} steps in flight (staleness up to {config.rollout.max_staleness})")
+        parts.append(f"in flight {config.rollout.in_flight:g} (staleness up to {config.rollout.max_staleness})")
     if config.rollout.cuts_off_tokens and spec.train_examples and not spec.objective.trains_only_on_references:
         parts.append(f"top-p {config.rollout.top_p:g} of top-k {config.rollout.top_k or MAX_TOP_K}")
     if config.train.curriculum and spec.train_examples:

@@ -15,6 +15,7 @@ from pydantic import (
     PositiveInt,
     PrivateAttr,
     SerializeAsAny,
+    field_validator,
     model_validator,
 )
 
@@ -165,7 +166,8 @@ class RolloutConfig(Section):
     """The cut-off for nucleus sampling in training. The trainer normalises each token's probability over the set that
     the sampler kept. Below 1, and with `top_k` unset, the nucleus is taken from the 1,024 most likely tokens."""
     top_k: Annotated[int, Field(ge=2, le=MAX_TOP_K)] | None = None
-    """In training, sample only from this many of the most likely tokens. It applies before `top_p`."""
+    """In training, sample only from this many of the most likely tokens. It applies before `top_p`. 0 and -1 mean
+    null."""
     in_flight: Annotated[float, Field(ge=1, le=1024)] = 1.0
     """How many groups are being written, as a multiple of `train.prompts_per_step`. A step takes the first that are
     whole, and the others go on under the new weights. With 1, each step waits for all its samples."""
@@ -213,6 +215,12 @@ class RolloutConfig(Section):
     batch_size: Count = 256
     """The number of samples that the built-in engine decodes at once on each rank. Lower it to save memory."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _take_zero_as_no_top_k(cls, value: Any) -> Any:
+        """Accept TRL's 0 and verl's -1 for `top_k`, which both mean that there is no cut-off."""
+        return None if type(value) is int and value in (0, -1) else value
 
     @model_validator(mode="after")
     def _check_staleness_allows_in_flight(self) -> Self:

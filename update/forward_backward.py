@@ -4,6 +4,7 @@ Training, check_gradient.py and the held-out loss all go through `micro_batch_lo
 each loss. Every rank has all rows, so all ranks work out the same split without talking to each other.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from oneloop.update.learner import Learner
 from oneloop.update.micro_batch import LOGPROB_GAP, MicroBatch
 
 DEFAULT_MAX_LOGPROB_GAP = {torch.float32: 0.01, torch.bfloat16: 0.15}
+ENOUGH_FRESH_TOKENS = 64  # for a mean gap that rounding in single tokens does not decide
 
 
 class Minibatch(NamedTuple):
@@ -169,7 +171,7 @@ def add_old_logprobs(learner: Learner, minibatches: Sequence[Minibatch]) -> Metr
                 micro_batch.old_logp_T = micro_batch.logprobs()
                 micro_batch.log_gap(sums, micro_batch.old_logp_T)
     metrics = sums.total()
-    check_logprob_gap(learner, metrics)
+    check_logprob_gap(learner, metrics, rows)
     return metrics
 
 
@@ -187,20 +189,33 @@ def check_gap_of_untrained_samples(learner: Learner, rows: Sequence[Row]) -> Met
         for micro_batch in split_into_micro_batches(learner, sampled_rows[:1]):
             micro_batch.log_gap(sums, micro_batch.logprobs())
     metrics = sums.total()
-    check_logprob_gap(learner, metrics)
+    check_logprob_gap(learner, metrics, sampled_rows[:1])
     return metrics
 
 
-def check_logprob_gap(learner: Learner, metrics: Metrics) -> None:
+def check_logprob_gap(learner: Learner, metrics: Metrics, rows: Sequence[Row]) -> None:
     """Raise `UserError` if `metrics` shows too large a gap between the engine's and the trainer's log-probabilities.
 
-    The limit is `rollout.max_logprob_gap`, or a default for the network's dtype.
+    The limit is `rollout.max_logprob_gap`, or a default for the network's dtype. `rows` are those that were measured.
     """
     limit = learner.config.rollout.max_logprob_gap or DEFAULT_MAX_LOGPROB_GAP[learner.network.dtype]
     gap = metrics.get(LOGPROB_GAP, 0.0)
-    if gap > limit:
+    if gap > limit and gap > limit * _allowance_for_few_fresh_tokens(rows):
         raise UserError(
             f"The sampler and the trainer disagree: {LOGPROB_GAP} is {gap:.3g}, over the limit of {limit:g}. "
             "The step was not applied.\nThe engine has stale weights, or computes this model differently. "
             "If it is vLLM, try rollout.engine=torch to tell which; rollout.max_logprob_gap sets the limit."
         )
+
+
+def _allowance_for_few_fresh_tokens(rows: Sequence[Row]) -> float:
+    """Return the factor on the gap's limit if stale tokens leave only a few to measure it on. Otherwise return 1.
+
+    In bf16 a single token's gap can be several times the mean. The factor follows the standard error of a mean.
+    """
+    trained_rows = [row for row in rows if row.active] or rows
+    stretches = [stretch for row in trained_rows for stretch in row.tokens_by_lag]
+    if not any(lag for lag, _ in stretches):
+        return 1.0
+    fresh_tokens = sum(count for lag, count in stretches if lag == 0)
+    return math.sqrt(max(1.0, ENOUGH_FRESH_TOKENS / max(1, fresh_tokens)))

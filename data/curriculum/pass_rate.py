@@ -82,7 +82,8 @@ class PassRateCurriculum(Curriculum):
             "ungraded": int(np.isnan(rates).sum()),
             "unseen": len(self.examples) - self.num_seen,
         }
-        if counts["too_hard"] == self.num_seen >= min(TRIES_BEFORE_WARNING, len(self.examples)):
+        num_graded = self.num_seen - counts["ungraded"]  # A prompt that is still in flight has no grade.
+        if counts["too_hard"] == num_graded >= min(TRIES_BEFORE_WARNING, len(self.examples)):
             ranks.print0_once(
                 f"warning: train.curriculum: every prompt so far is too hard, so there is nothing to choose by. A "
                 f"sample passes if its `{self.reward}` reaches {self.config.pass_threshold:g}. If that is not what "

@@ -82,7 +82,7 @@ def check_in_flight(config: Config, objective: Objective) -> None:
     if tuple(objective.authors) != ("student",):
         raise UserError(
             f"rollout.in_flight: {config.objective.name} also trains on text that the student does not write, which "
-            "would always be whole first. Set it to 1 here."
+            "would always be whole first. Set it to 1 here, or in `distill` set objective.on_policy_fraction=1."
         )
     if rollout.agents > 1 or (rollout.turns > 1 and not rollout.has_episodes):
         raise UserError(

@@ -89,7 +89,6 @@ class Changes(NamedTuple):
 
     accepted: Sequence[Change] = ()
     keeps_best: bool = True  # whether `best/` was chosen on the same held-out data as now
-    has_new_data: bool = False
 
     @property
     def has_new_grader(self) -> bool:
@@ -153,7 +152,7 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later_phase: bo
         has_new_eval_data = bool(data_changes) and checksums.has_new_best_basis
     else:
         has_new_eval_data = any(_names_eval_data(change.key) for change in data_changes)
-    return Changes(harmless + data_changes, keeps_best=not has_new_eval_data, has_new_data=bool(data_changes))
+    return Changes(harmless + data_changes, keeps_best=not has_new_eval_data)
 
 
 def may_change(key: str) -> bool:

@@ -174,7 +174,8 @@ def step_performance(metrics: Metrics, engine_memory: int) -> Metrics:
     if torch.cuda.is_available():  # Between replays, a CUDA graph's activations are reserved but not allocated.
         performance["perf/reserved_memory_gib"] = max(ranks.all_gather(torch.cuda.max_memory_reserved())) / GIB
     if metrics.get("time/sample"):
-        performance["perf/sample_tokens_per_second"] = metrics["tokens/sampled"] / metrics["time/sample"]
+        tokens = metrics.get("tokens/written", metrics["tokens/sampled"])  # They differ in a partial rollout.
+        performance["perf/sample_tokens_per_second"] = tokens / metrics["time/sample"]
     if torch.cuda.is_available():
         tflops_per_gpu = metrics["perf/update_tflop"] / metrics["time/update"] / ranks.world_size()
         performance["perf/tflops_per_gpu"] = tflops_per_gpu

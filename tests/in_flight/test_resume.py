@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 
 import pytest
 
@@ -27,7 +28,7 @@ def go_back_to(run, step):
     (run.out / "finished.json").unlink()
     for folder in run.out.glob("checkpoints/step-*"):
         if int(folder.name.removeprefix("step-")) > step:
-            folder.rename(run.folder / folder.name)
+            shutil.rmtree(folder)
 
 
 @pytest.mark.processes
@@ -76,9 +77,11 @@ def test_samples_of_other_data_start_again(trial):
     run = trial(EVERY_STEP, in_flight(3)).run(record=False)
     go_back_to(run, 1)
     write_jsonl(run.data, [row | {"prompt": f"New {row['number']}"} for row in ROWS[:3]])
-    run.run("checkpoint.allow_changed_data=true", record=False)
-    assert samples_kept(run.output) == (8, 0)
-    assert all(f"New {line['info']['number']}" in line["prompt"] for line in run.samples(2) + run.samples(3))
+    for _ in range(2):  # The second time, the folder has the new data's checksums, and the checkpoint the old.
+        run.run("checkpoint.allow_changed_data=true", record=False)
+        assert samples_kept(run.output) == (8, 0)
+        assert all(f"New {line['info']['number']}" in line["prompt"] for line in run.samples(2) + run.samples(3))
+        go_back_to(run, 1)
 
 
 def test_a_group_with_a_secret_is_saved_without_its_tokens(trial, monkeypatch):

@@ -1,6 +1,7 @@
 """Partial rollouts through the real trainer, on the built-in engine."""
 
 import collections
+import weakref
 from statistics import fmean
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from tests.support import mixes
 from tests.support.callers import BOX, ENVIRONMENTS, SUMMARISING, TALK
 from tests.support.on_gpu import TWO_RANKS
-from tests.support.runs import NO_EXPORT, reward
+from tests.support.runs import NO_EXPORT, REWARDS, reward
 from tests.support.stale import EVERY_STEP, Versions, in_flight, lags, trained
 
 LOCK_STEP = {"rollout": {"lock_step": True}}
@@ -30,7 +31,7 @@ def what_was_written(run):
 def test_rows_that_span_three_versions_have_the_plain_gradient(trial, world, train):
     run = trial(EVERY_STEP, in_flight(5, multiple=3), {"train": train}).run(world=world)
     Versions(run).assert_right(steps=(2, 3, 4, 5), most_versions=3)
-    assert "3 steps in flight (staleness up to 4)" in run.output
+    assert "in flight 3 (staleness up to 4)" in run.output
     for line in run.metrics():
         assert line.get("rollout/logprob_gap", 0) < 1e-4
         own_lags = lags([sample | {"step": line["step"]} for sample in run.samples(line["step"])])
@@ -57,6 +58,7 @@ def test_with_frozen_weights_each_prompt_gets_the_synchronous_runs_samples_once(
     assert what_was_written(streaming) == what_was_written(waiting)
     assert all(len({line["example_id"] for line in streaming.samples(step)}) == 2 for step in range(1, 6))
     assert max(lags(trained(streaming))) > 0
+    assert total(streaming, "tokens/written") == total(waiting, "tokens/sampled")
     if layers[0] not in (TOOLS, BOX):  # With tools, the count depends on when each call returns.
         assert total(streaming, "rollout/decode_steps") < 0.9 * total(waiting, "rollout/decode_steps")
 
@@ -126,6 +128,39 @@ def test_an_environment_lives_until_it_is_scored_and_is_closed_once(trial, calle
     assert events["opened"] == events["closed"] > 2 * 2 * 4
 
 
+def test_a_reward_that_fails_leaves_no_environment_open(trial, caller):
+    task = {"environment": f"{ENVIRONMENTS}:Tracked", "rewards": {"late": f"{REWARDS}:raises_in_the_second_step"}}
+    run = trial(in_flight(9), BOX, {"task": task, "rollout": {"tool_concurrency": 4}}, LOCK_STEP, model=caller())
+    run.attempt(record=False).refused("the grader broke")
+    events = collections.Counter((run.folder / "environments.log").read_text().split())
+    assert events["opened"] == events["closed"] >= 4 * 4
+
+
+def test_a_reward_gets_whole_groups_of_environments_from_a_queue(trial, caller):
+    layer = {"task": {"rewards": {"whole": f"{REWARDS}:copies_of_the_prompt"}}, "rollout": {"batch_size": 6}}
+    run = trial(NO_EXPORT, in_flight(4), BOX, layer, LOCK_STEP, model=caller()).run(world=TWO_RANKS, record=False)
+    assert {line["rewards"]["whole"] % 4 for line in trained(run)} == {0}
+
+
+def count_scoring_calls_and_streams():
+    from oneloop.data import scoring
+    from oneloop.engines.builtin.torch_stream import TorchStream
+    from oneloop.phase import Phase
+
+    checked_scores, record_update = scoring.checked_scores, Phase.record_update
+    scoring.checked_scores = lambda *arguments: print("<scored>") or checked_scores(*arguments)
+    streams, start = weakref.WeakSet(), TorchStream.__init__
+    TorchStream.__init__ = lambda self, *arguments: streams.add(self) or start(self, *arguments)
+    Phase.record_update = lambda *arguments: print(f"<{len(streams)} streams>") or record_update(*arguments)
+
+
+def test_a_task_scores_many_turns_in_a_call_and_no_kv_cache_outlasts_the_rollout(trial):
+    run = trial(NO_EXPORT, in_flight(3, prompts=4), TALK, {"rollout": {"max_new_tokens": 30}})
+    run.run(setup=[count_scoring_calls_and_streams], record=False)
+    assert len(trained(run)) > 5 * run.output.count("<scored>") > 0
+    assert run.output.count("<0 streams>") == 3
+
+
 def test_rewards_and_losses_see_the_step_that_trains(trial):
     schedule = {"objective": {"name": "tests.support.own_objectives:LogsItsStep"}}
     run = trial(NO_EXPORT, in_flight(4), schedule, {"task": {"rewards": {"step": "tests.support.rewards:step"}}}).run()
@@ -135,7 +170,7 @@ def test_rewards_and_losses_see_the_step_that_trains(trial):
 def test_sft_ignores_the_keys_and_the_padded_path_says_that_it_cannot_pause(trial):
     phases = [{"name": "sft", "objective": {"name": "sft"}}, {"name": "rl", "train": {"attention": "padded"}}]
     run = trial(in_flight(2, max_new_tokens=6, top_p=0.9), {"phases": phases}).run(record=False)
-    assert run.output.count("steps in flight") == run.output.count("top-p 0.9 of top-k 1024") == 1
+    assert run.output.count("in flight 2") == run.output.count("top-p 0.9 of top-k 1024") == 1
     assert "cannot pause a turn" in run.output and len(run.metrics("rl")) == 2
 
 

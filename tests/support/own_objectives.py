@@ -1,5 +1,7 @@
 """Objectives as users would write them, and some of their mistakes."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
@@ -132,3 +134,13 @@ class LogsItsStep(Grpo):
     def token_losses(self, tokens):
         tokens.log_metric("step", tokens.trainer_state.global_step)
         return super().token_losses(tokens)
+
+
+class Reverses(Grpo):
+    """It trains on each completion backwards, which no engine has sampled."""
+
+    def rows(self, groups):
+        rows = super().rows(groups)
+        for row in rows:
+            row.sample = dataclasses.replace(row.sample, completion_ids=row.sample.completion_ids[::-1], logprobs=None)
+        return rows

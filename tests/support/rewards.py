@@ -80,3 +80,14 @@ def step(completions, trainer_state, **_):
 
 def equal_after_the_first_step(completion_ids, trainer_state, **_):
     return constant(completion_ids) if trainer_state.global_step else noise(completion_ids)
+
+
+def raises_in_the_second_step(completions, trainer_state, **_):
+    if trainer_state.global_step == 1:
+        raise KeyError("the grader broke")
+    return constant(completions)
+
+
+def copies_of_the_prompt(number, **_):
+    """How many of this call's samples are of the same row."""
+    return [number.count(own) for own in number]

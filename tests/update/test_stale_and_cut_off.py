@@ -1,10 +1,15 @@
 """Replayed samples, and sampling with top-p and top-k, against the plain computation."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from oneloop import check_gradient
+from oneloop import Example, Row, Sample, Term, UserError, check_gradient
+from oneloop.records import TrainerState
+from oneloop.settings.load import load_run
+from oneloop.update.forward_backward import check_logprob_gap
+from tests.support import plain
 from tests.support.on_gpu import TWO_RANKS
 from tests.support.pool import in_pool
 from tests.support.ranks import ROOT
@@ -69,6 +74,30 @@ def test_every_version_is_normalised_over_the_set_that_the_sampler_kept(trial, t
 def test_other_objectives_pass_the_gradient_check_under_top_p(trial, objective):
     run = trial(reward("by_prompt"), {"objective": objective, "rollout": {"top_p": 0.6}, "train": {"passes": 2}})
     assert "passes the check" in in_pool(check_gradient.main, [str(run.config)], 1, run.folder).succeeded().output
+
+
+def test_text_that_an_objective_puts_into_a_sample_has_no_kept_sets(trial):
+    run = trial(NO_EXPORT, {"objective": {"name": "tests.support.own_objectives:Reverses"}, "rollout": {"top_k": 3}})
+    model, samples = plain.load(run.model), run.run().samples()
+    reversed_samples = [sample | {"completion_ids": sample["completion_ids"][::-1]} for sample in samples]
+    assert plain.distance(run.gradient(), plain.gradient(model, plain.grpo_loss(model, reversed_samples))) < 1e-4
+
+
+@pytest.mark.parametrize(("fresh", "stale", "most"), [(4, 0, 0.01), (64, 9, 0.01), (4, 9, 0.04), (1, 9, 0.08)])
+def test_the_gaps_limit_widens_only_where_stale_tokens_leave_few_to_measure(fresh, stale, most):
+    starts = ((0, 0), (stale, 1)) if stale else ((0, 1),)
+    sample = Sample(Example(""), "", [0], [0] * (stale + fresh), "", [0.0] * (stale + fresh), version_starts=starts)
+    rows = [Row(sample, policy=Term(1.0, 1), trainer_state=TrainerState(1))]
+    learner = SimpleNamespace(config=SimpleNamespace(rollout=SimpleNamespace(max_logprob_gap=0.01)))
+    check_logprob_gap(learner, {"rollout/logprob_gap": 0.99 * most}, rows)
+    with pytest.raises(UserError, match="disagree"):
+        check_logprob_gap(learner, {"rollout/logprob_gap": 1.01 * most}, rows)
+
+
+@pytest.mark.parametrize("value", [0, -1])
+def test_the_peers_values_for_no_top_k_are_taken(trial, value):
+    (config,) = load_run(str(trial({"rollout": {"top_k": value}}).config), []).phases
+    assert config.rollout.top_k is None
 
 
 def test_the_teachers_gain_is_refused_under_a_cut_off(trial):
