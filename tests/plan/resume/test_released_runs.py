@@ -2,6 +2,7 @@
 
 `format-1-rescue` is from commit 0177dda, after a failure: Muon, a trained vision tower, and `train.attention: plain`.
 `format-1-state` has a mix on two ranks, with the state of a curriculum, of rewards and of a callback.
+`format-1-in-flight` is from commit 53c7ef3, with paused replies, tool episodes and turns of a task, under top-k.
 """
 
 import json
@@ -42,6 +43,20 @@ def test_saved_state_goes_on_as_in_the_release_that_wrote_it(tmp_path):
         read_jsonl(folder / "out/metrics.jsonl")[-1],
     )
     assert {name: last_step[name] for name in expected} == pytest.approx(expected)
+
+
+def test_samples_in_flight_go_on_from_their_saved_tokens(tmp_path):
+    """`expected.json` has the tokens that steps 1 and 2 wrote, of the turns that an unbroken run trained on later."""
+    folder = copy_of("format-1-in-flight", tmp_path)
+    output = in_pool(train.main, ["config.yaml"], 2, folder).succeeded().output
+    assert "keep their tokens." in output and "start again" not in output
+    carried = []
+    for line in (line for step in (3, 4, 5) for line in read_jsonl(folder / f"out/rollouts/step-{step}.jsonl")):
+        count = sum(version < 2 for version in line["versions"])
+        if count:
+            old_tokens = line["completion_ids"][:count], line["versions"][:count]
+            carried.append([line["example_id"], line["task"], line["prompt"], *old_tokens])
+    assert sorted(carried) == json.loads((folder / "expected.json").read_text())
 
 
 def test_it_resumes_from_its_saved_config_on_two_ranks(released):
