@@ -34,6 +34,12 @@ WORDS = {
     "shadow thunder violin water anchor butter carpet dragon elbow finger grape harbor insect kettle",
 }
 METHODS = {"Synchronous": 1, "in_flight: 2": 2}
+# Each has a name for its folders, and its settings. A synchronous run has a ratio of 1, at which CISPO trains as DAPO.
+LEARNERS = {
+    "Synchronous": ("1", []),
+    "in_flight: 2": ("2", ["rollout.in_flight=2"]),
+    "in_flight: 2, loss: cispo": ("cispo", ["rollout.in_flight=2", "objective.loss=cispo"]),
+}
 
 
 def length_of(seed: int) -> int:
@@ -152,20 +158,22 @@ def learning_config() -> str:
 
 def learning() -> None:
     config = learning_config()
-    names = {(method, seed): f"in_flight/learning-{METHODS[method]}-{seed}" for seed in SEEDS for method in METHODS}
-    os.environ["OMP_NUM_THREADS"] = "1"  # Two runs go at once.
-    with ThreadPoolExecutor(2) as pool:
+    names = {
+        (method, seed): f"in_flight/learning-{LEARNERS[method][0]}-{seed}" for method in LEARNERS for seed in SEEDS
+    }
+    os.environ["OMP_NUM_THREADS"] = "1"  # All seeds run at once.
+    with ThreadPoolExecutor(len(SEEDS)) as pool:
         runs = [
-            pool.submit(resume, config, name, f"seed={seed}", f"rollout.in_flight={METHODS[method]}")
+            pool.submit(resume, config, name, f"seed={seed}", *LEARNERS[method][1])
             for (method, seed), name in names.items()
         ]
     for run in runs:
         run.result()
 
-    by_step: dict[str, list] = {method: [] for method in METHODS}
-    by_iterations: dict[str, list] = {method: [] for method in METHODS}
+    by_step: dict[str, list] = {method: [] for method in LEARNERS}
+    by_iterations: dict[str, list] = {method: [] for method in LEARNERS}
     table = []
-    for (method, seed), name in sorted(names.items()):
+    for (method, seed), name in names.items():
         lines = metrics(name)
         iterations = list(itertools.accumulate(line.get("rollout/decode_steps", 0) for line in lines))
         scores = [(line["step"], line["eval/reward"]) for line in lines if "eval/reward" in line]
