@@ -1,4 +1,4 @@
-"""What do partial rollouts save, and do they learn as well? `python -m benchmarks.in_flight lengths` or `learning`.
+"""What do partial rollouts save, and how do they learn? `python -m benchmarks.in_flight lengths` or `learning`.
 
 `lengths` needs vLLM. It trains a tiny random model whose replies are cut to log-normal lengths.
 `learning` trains SmolLM2-135M-Instruct to repeat a list of words, on the built-in engine. It resumes if stopped.
