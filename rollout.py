@@ -34,7 +34,6 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Metrics, Stopwatch, mean_or_nan, with_prefix
 from oneloop.runtime.ranks import derive_seed
 from oneloop.runtime.task_names import naming_task
-from oneloop.settings.schema import MAX_TOP_K
 from oneloop.turns import teacher_turns
 from oneloop.turns.episodes import run_episodes, run_groups_of_episodes
 from oneloop.turns.task_turns import run_turns_in_groups
@@ -352,7 +351,7 @@ class Rollout:
 def training_sampling(spec: PhaseSpec) -> Sampling:
     """Return the engine's sampling settings for training. With a cut-off, it reports the set kept for each token."""
     rollout = spec.config.rollout
-    top_k = rollout.top_k or (MAX_TOP_K if rollout.top_p < 1 else None)
+    top_k = spec.training_top_k
     return replace(_sampling(spec, rollout.temperature, rollout.top_p, top_k), reports_kept_sets=top_k is not None)
 
 

@@ -5,9 +5,7 @@ Each rank decodes on its own for a short stretch, and then all ranks exchange wh
 same time that the step has its groups, and stop together.
 """
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from oneloop.data import scoring
@@ -126,18 +124,17 @@ class InFlight:
         The `num_kept` groups that the step has taken still count. No more is drawn than the phase has steps left for.
         """
         steps_left = self.spec.steps - step + 1
-        pool_size = math.ceil(round(min(self.options.in_flight, steps_left) * self.groups_per_step, 6))
+        pool_size = min(self.spec.pool_size, steps_left * self.groups_per_step)
         missing = pool_size - num_kept - len(self.groups)
         if missing > 0:
             for example_id, example in draw(missing).items():
                 self.add_group(example_id, example, step)
 
-        for spec in self.spec.task_specs:
-            groups = [group for group in self.groups.values() if group.spec is spec and group.prompt is None]
-            if groups and spec.mode == "plain":
-                prompts = replace(self.rollout, spec=spec).tokenize_prompts([group.state for group in groups])
-                for group, prompt in zip(groups, prompts, strict=True):
-                    group.prompt = prompt
+        groups = [group for group in self.groups.values() if group.spec.mode == "plain" and group.prompt is None]
+        if groups:
+            prompts = self.rollout.tokenize_prompts([group.state for group in groups])
+            for group, prompt in zip(groups, prompts, strict=True):
+                group.prompt = prompt
 
     def _write_until_whole(self, count: int, step: int) -> list[GroupInFlight]:
         """Write until `count` groups are whole that the step may take, and return them. All ranks must call this."""

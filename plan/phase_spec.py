@@ -21,7 +21,7 @@ from oneloop.records import Example
 from oneloop.runtime.callbacks import Callbacks
 from oneloop.runtime.progress import Progress
 from oneloop.runtime.state.user_state import UserState
-from oneloop.settings.schema import Config
+from oneloop.settings.schema import MAX_TOP_K, Config
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +85,18 @@ class PhaseSpec:
     def has_samples_in_flight(self) -> bool:
         """Whether samples go on from one training step to the next. SFT samples nothing, and ignores `in_flight`."""
         return self.config.rollout.in_flight > 1 and "student" in self.objective.authors
+
+    @property
+    def pool_size(self) -> int:
+        """How many groups are being sampled at once: a step's, times any `rollout.in_flight`."""
+        multiple = self.config.rollout.in_flight if self.has_samples_in_flight else 1
+        return math.ceil(round(multiple * self.config.train.prompts_per_step, 6))  # 1.1 * 10 is a little over 11.
+
+    @functools.cached_property
+    def training_top_k(self) -> int | None:
+        """The top-k with which training samples: `rollout.top_k`, or `MAX_TOP_K` under top-p alone, or else None."""
+        rollout = self.config.rollout
+        return (rollout.top_k or MAX_TOP_K) if rollout.cuts_off_tokens else None
 
     @property
     def samples_with_cut_off(self) -> bool:

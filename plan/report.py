@@ -30,7 +30,6 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.task_names import naming_task, with_task_name
 from oneloop.settings import yaml_text
 from oneloop.settings.load import Run
-from oneloop.settings.schema import MAX_TOP_K
 
 DOES_NOT_FIT = 3  # a dry run's exit status. A mistake in the config gives 1, and a mistake in the flags gives 2.
 
@@ -60,8 +59,8 @@ def headline(spec: PhaseSpec, network: Network, engine: Engine, teacher: Network
         parts.append(f"episodes ({_describe_episodes(spec)})")
     if spec.has_samples_in_flight and spec.train_examples:
         parts.append(f"in flight {config.rollout.in_flight:g} (staleness up to {config.rollout.max_staleness})")
-    if config.rollout.cuts_off_tokens and spec.train_examples and not spec.objective.trains_only_on_references:
-        parts.append(f"top-p {config.rollout.top_p:g} of top-k {config.rollout.top_k or MAX_TOP_K}")
+    if spec.training_top_k and spec.train_examples and not spec.objective.trains_only_on_references:
+        parts.append(f"top-p {config.rollout.top_p:g} of top-k {spec.training_top_k}")
     if config.train.curriculum and spec.train_examples:
         lowest, highest = config.train.curriculum.pass_rate
         parts.append(f"curriculum {config.train.curriculum.name or f'by pass rate ({lowest:g} to {highest:g})'}")

@@ -59,6 +59,7 @@ class MicroBatch:
         outputs = self._run_model(self.teacher_output, routing)
         logp_T = outputs["logp"]
         sampler_logp_T, sampled_T = self._sampler_logprobs()
+        stale_T = self._stale_tokens()
 
         token_count = sum(row.sample.length for row in rows)  # It is 0 if the one token is a filler.
         # Unlike in TRL, this leaves out the rows that are not forwarded. `rollout/entropy` includes them.
@@ -66,8 +67,7 @@ class MicroBatch:
         old_logp_T = self.old_logp_T
         if old_logp_T is None:
             old_logp_T = logp_T.detach()
-            self._add_gap(sums, logp_T, sampler_logp_T, sampled_T)
-        stale_T = self._stale_tokens()
+            _add_gap(sums, logp_T, sampler_logp_T, sampled_T, stale_T)
         if stale_T is not None:  # The weights that wrote these are gone, and only the engine's record of them is left.
             old_logp_T = sampler_logp_T.where(stale_T, old_logp_T)
 
@@ -115,13 +115,7 @@ class MicroBatch:
 
         Only tokens that the engine sampled with the present weights count.
         """
-        self._add_gap(sums, logp_T, *self._sampler_logprobs())
-
-    def _add_gap(self, sums: MetricSums, logp_T: Tensor, sampler_logp_T: Tensor, sampled_T: Tensor) -> None:
-        """Add the gap between the trainer's and the engine's log-probabilities to `sums`, for the fresh tokens."""
-        stale_T = self._stale_tokens()
-        fresh_T = sampled_T if stale_T is None else sampled_T & ~stale_T
-        sums.mean(LOGPROB_GAP, _gap(logp_T, sampler_logp_T), where=fresh_T)
+        _add_gap(sums, logp_T, *self._sampler_logprobs(), self._stale_tokens())
 
     def _stale_tokens(self) -> Tensor | None:
         """Return a mask of the tokens that an earlier step's weights have sampled, or None if there are none."""
@@ -222,9 +216,15 @@ class MicroBatch:
         return upload(token_values, self.network.device)
 
 
-def _gap(logp_T: Tensor, sampler_logp_T: Tensor) -> Tensor:
-    """Return the absolute difference of the trainer's and the engine's log-probabilities. An engine's NaN gives inf."""
-    return (logp_T - sampler_logp_T.nan_to_num(nan=-torch.inf)).abs()
+def _add_gap(
+    sums: MetricSums, logp_T: Tensor, sampler_logp_T: Tensor, sampled_T: Tensor, stale_T: Tensor | None
+) -> None:
+    """Add the absolute difference of the trainer's and the engine's log-probabilities to `sums`, for the fresh tokens.
+
+    An engine's NaN gives inf.
+    """
+    gap_T = (logp_T - sampler_logp_T.nan_to_num(nan=-torch.inf)).abs()
+    sums.mean(LOGPROB_GAP, gap_T, where=sampled_T if stale_T is None else sampled_T & ~stale_T)
 
 
 def _token_weights(row: Row, term_name: str) -> np.ndarray | float:

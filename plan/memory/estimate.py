@@ -59,8 +59,7 @@ class Estimator:
         groups = train.prompts_per_step * turns * rollout.agents / rollout.policies
         self.groups_per_rank = math.ceil(groups / hardware.ranks)
 
-        steps_in_flight = rollout.in_flight if spec.has_samples_in_flight else 1
-        self.samples_being_written = math.ceil(steps_in_flight * train.prompts_per_step) * rollout.group_size
+        self.samples_being_written = spec.pool_size * rollout.group_size
 
         self.completion_tokens = max(map(_most_completion_tokens, tasks))
         self.sequence_tokens = max(task.prompt_limit + _most_completion_tokens(task) for task in tasks)
