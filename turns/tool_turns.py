@@ -14,17 +14,12 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
-
-from oneloop.data.chat.between_turns import ids_between_turns
-from oneloop.data.chat.chat_format import encode_example_prompt, pending_sample
-from oneloop.data.chat.control_tokens import TextTooLong
+from oneloop.data.chat.chat_format import pending_sample
 from oneloop.data.chat.tool_calls import ToolCall, result_message
 from oneloop.data.scoring import WHAT_A_REWARD_IS, get_prompts, is_reward
-from oneloop.data.toolbox import EnvironmentFactory, ToolFunctions, with_observation
-from oneloop.plan.checks.screening import prompt_limit_message
+from oneloop.data.toolbox import EnvironmentFactory, ToolFunctions
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import Ending, Example, ExampleState, Message, Prompt, Sample, as_messages
+from oneloop.records import Ending, ExampleState, Message, Prompt, Sample, as_messages
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import Note, UserError, describe_error
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
@@ -32,7 +27,8 @@ from oneloop.runtime.faults.workers import EventLoopAbandoned, Job, JobOutcome, 
 from oneloop.runtime.logs.metrics import Stopwatch
 from oneloop.settings import plugins
 from oneloop.turns.open_environments import OpenEnvironments
-from oneloop.turns.responder import Ready, last_turn, next_prompt_ids
+from oneloop.turns.responder import Ready, last_turn
+from oneloop.turns.tool_prompts import ToolPrompts
 from oneloop.turns.tool_results import TOOL_USE_KEYS, hint_about_threads, run_tool_call, truncate_middle
 
 ENVIRONMENT_SECONDS = 600.0  # the time to make, reset or score an environment, unless task.timeout_seconds is set
@@ -74,7 +70,7 @@ class ToolTurns:
         self.played: dict[ExampleState, ToolEpisodeRecord] = {}
         self.pending_samples: dict[ExampleState, Sample] = {}  # of the episodes that wait for the model
         self.ended: list[ExampleState] = []
-        self.first_prompt_cache: dict[tuple[int, str], np.ndarray] = {}  # token ids, by example and prompt
+        self.prompts = ToolPrompts(spec)
         self.environments = OpenEnvironments(self.workers)
 
     def __enter__(self) -> Self:
@@ -122,7 +118,7 @@ class ToolTurns:
     def release(self, episode: ExampleState) -> None:
         """Forget an episode that has no call running, and queue the call that closes its environment."""
         del self.played[episode]
-        self.first_prompt_cache.clear()  # Its keys have the example's `id`, which a new example may get.
+        self.prompts.cache.clear()  # Its keys have the example's `id`, which a new example may get.
         self.generators[episode] = self.environments.close(episode)
         self._resume(episode, None)
 
@@ -193,7 +189,7 @@ class ToolTurns:
             observation = factory.observation_text(reset_result, task_prompt, example)
             functions = functions | factory.tool_methods(played.environment)
 
-        prompt, prompt_ids = self._first_prompt(example, task_prompt, observation, played.tool_use)
+        prompt, prompt_ids = self.prompts.first(example, task_prompt, observation, played.tool_use)
         yield from self._take_turns(episode, played, functions, prompt, prompt_ids)
         if factory and factory.has_reward:
             yield from self._record_environment_reward(factory, episode, played)
@@ -222,7 +218,7 @@ class ToolTurns:
                 break
             free_tokens = spec.max_model_len - len(prompt_ids) - turn.length
             results = yield from self._run_calls(calls, functions, free_tokens, played.tool_use)
-            prompt_ids = self._prompt_ids_with_results(turn, calls, results)
+            prompt_ids = self.prompts.ids_with_results(turn, calls, results)
             if len(prompt_ids) > spec.later_prompt_limit:
                 episode.ended = "context"
             else:
@@ -289,54 +285,6 @@ class ToolTurns:
         if turn.turn + 1 == self.options.turns:
             return "turns"
         return None
-
-    def _first_prompt(
-        self, example: Example, task_prompt: Prompt, observation: str, tool_use: dict[str, float]
-    ) -> tuple[list[Message], np.ndarray]:
-        """Return an episode's first messages and their token ids: the task's prompt, plus `observation` from `reset`.
-
-        An observation that leaves no room for a reply loses its middle, which prints a note and is counted in
-        `tool_use`. Raises `UserError` if the prompt is still too long.
-        """
-        ids_without_observation = self._encode_first_prompt(with_observation(task_prompt, ""), example)
-        free_tokens = self.spec.max_model_len - self.options.max_new_tokens - len(ids_without_observation)
-        shortened = truncate_middle(self.spec.chat.control, observation, max(0, free_tokens), tool_use)
-        if shortened != observation:
-            text = "the text from `reset` is too long for rollout.max_model_len, and loses its middle (tools/cut)."
-            ranks.print0_once(Note(text, example.origin))
-        prompt = with_observation(task_prompt, shortened)
-        ids = self._encode_first_prompt(prompt, example)
-        if len(ids) > self.spec.later_prompt_limit:
-            raise UserError(prompt_limit_message(self.spec, len(ids), example))
-        return prompt, ids
-
-    def _encode_first_prompt(self, prompt: list[Message], example: Example) -> np.ndarray:
-        """Return the token ids of an episode's first prompt. The array is cached by example and prompt, and shared."""
-        key = (id(example), repr(prompt))
-        if key not in self.first_prompt_cache:
-            self.first_prompt_cache[key] = np.array(encode_example_prompt(self.spec.chat, prompt, example), np.int32)
-        return self.first_prompt_cache[key]
-
-    def _prompt_ids_with_results(self, turn: Sample, calls: Sequence[ToolCall], results: Sequence[Message]) -> Any:
-        """Return the next prompt's token ids: this turn's exact prompt and completion, and then the tools' results.
-
-        If the chat template cannot render several results, they are joined into one. If it cannot render that either,
-        this raises `UserError`. Results that are too long to tokenize give dummy ids that are over the length limit.
-        """
-        chat = self.spec.chat
-        last_id = turn.stored.completion_ids[-1]
-        names = [call.name for call in calls]
-        try:
-            tools = chat.tools(turn.example)
-            result_ids = ids_between_turns(chat, last_id, names, results, tools)
-            if result_ids is None:  # Some chat templates take only one call a turn.
-                joined_text = "\n".join(result["content"] for result in results)
-                result_ids = ids_between_turns(chat, last_id, names[:1], [result_message(names[0], joined_text)], tools)
-        except TextTooLong:
-            return range(self.spec.max_model_len)
-        if result_ids is None:
-            raise UserError(f"The chat template cannot write the results of {names!r:.200}.")
-        return next_prompt_ids(turn, result_ids)
 
     def _call_environment(
         self, factory: EnvironmentFactory, method_name: str, episode: ExampleState, function: Callable[[], Any]
