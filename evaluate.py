@@ -179,7 +179,7 @@ def _print_results(spec: PhaseSpec, greedy: Metrics, results: dict[str, Estimate
         with naming_task(task_spec.task_name):
             if not any(name.startswith(prefix) and name.endswith(endings) for name in results):
                 ranks.print0("note: for accuracy and pass@k, set eval.accuracy_reward to the reward that means right.")
-            if task_spec.config.rollout.turns > 1 and not task_spec.toolbox:
+            if task_spec.config.rollout.turns > 1 and task_spec.has_task_turns:
                 ranks.print0(
                     "note: these scores are of the last turn, which may follow feedback, so they are not pass@1."
                 )

@@ -144,6 +144,7 @@ class Phase:
                 [_metrics_of_task(task_spec.task_name, line) for line in self.logs.earlier_metrics],
                 task_spec.config.rollout.max_new_tokens,
                 task_spec.task.max_failed_shares(),
+                task_spec.config.task.agent.max_failed_share if task_spec.config.task.agent else None,
             )
             for task_spec in spec.task_specs
         }

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_validator
 
@@ -48,7 +48,7 @@ class PromptsConfig(TaskConfig):
 
     train_file: DataSource | list[ListedFile] | None = None
     """Rows with a `prompt` or `messages`, a `completion` where one is needed, and any other columns. A list mixes.
-    Required, unless an environment makes up the problems."""
+    Required, unless an environment or an agent makes up the problems."""
     eval_file: EvalSourcesWithColumns = None
     """Held-out rows, or several sets by name, such as `{easy: a.jsonl, hard: b.jsonl}`. In place of a file,
     `{file, columns}` gives it column names of its own. Unset: no evaluation."""
@@ -81,7 +81,7 @@ class PromptsConfig(TaskConfig):
 class PromptsTask(Task):
     """Reads examples from data files, and scores samples by the weighted sum of the configured rewards."""
 
-    Config = PromptsConfig
+    Config: ClassVar[type[TaskConfig]] = PromptsConfig
     config: PromptsConfig
 
     @classmethod
@@ -149,6 +149,8 @@ class PromptsTask(Task):
 
     def unread_columns(self, read_elsewhere: Collection[str]) -> dict[str, list[str]]:
         """Return, by data file, the columns that no prompt or reward uses and that are not in `read_elsewhere`."""
+        if self.config.agent:  # It gets whole rows.
+            return {}
         read = set(read_elsewhere).union(*(function.parameters for function in self.functions))
         return {
             file.source: [column for column, names in file.unread.items() if not names & read]
@@ -201,24 +203,29 @@ class PromptsTask(Task):
                 rewards[f"the reward {function.name}"] = value
         return rewards
 
+    @property
+    def _makes_own_problems(self) -> bool:
+        """Whether an environment or an agent writes the prompts, so that the data need have none."""
+        return bool(self.config.environment or self.config.agent)
+
     def _read(self, key: str, source: str, columns: Mapping[str, str]) -> list[Example]:
         """Read a data source and return its examples. The parsed file is kept in `self._files` under its config key.
 
         `columns` maps fields such as `prompt` to the file's columns.
         """
         reader = ImageExampleFile if self.loads_images_from_files else ExampleFile
-        self._files[key] = reader(source, columns, needs_prompt=not self.config.environment)
+        self._files[key] = reader(source, columns, needs_prompt=not self._makes_own_problems)
         return self._files[key].examples
 
     def _read_training_set(self) -> list[Example]:
         """Read `task.train_file`, which is one file or a weighted mix of files, and return one epoch's examples.
 
-        Without a file, it returns a single empty example if an environment makes up the problems, and raises
-        `UserError` otherwise.
+        Without a file, it returns a single empty example if an environment or an agent makes up the problems, and
+        raises `UserError` otherwise.
         """
         files, columns = self.config.train_file, self.config.columns
         if files is None:
-            if not self.config.environment:
+            if not self._makes_own_problems:
                 raise UserError("task.train_file: required.")
             return [Example("", origin="The empty row")]
         if isinstance(files, str):

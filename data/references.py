@@ -128,5 +128,5 @@ def _without_score_and_turns(sample: Sample) -> Sample:
     """Return a shallow copy of the sample with its score, turns, ending, messages and tool counts cleared."""
     sample = copy.copy(sample)
     sample.turns = ()
-    sample.score = sample.ended = sample.messages = sample.tool_use = None
+    sample.score = sample.ended = sample.messages = sample.tool_use = sample.requests = None
     return sample

@@ -32,6 +32,7 @@ def step_metrics(groups: Sequence[Group], rows: Sequence[Row]) -> Metrics:
     """
     samples = samples_of(groups)
     metrics = with_prefix("rollout", _lengths(samples) | _endings(samples)) | _tool_use(samples)
+    metrics |= _agent_requests(samples)
     if "tools/seconds" in metrics:
         metrics["time/in_tools"] = metrics.pop("tools/seconds")
     metrics["tokens/sampled"] = sum(sample.length for sample in samples if sample.author != "reference")
@@ -69,7 +70,7 @@ def eval_metrics(task: Task, episodes: Sequence[ExampleState], turns: int, prefi
                 metrics |= with_prefix(f"turn_{turn}", _mean_scores(scores))
     tool_use = _tool_use(samples)
     tool_use.pop("tools/seconds", None)
-    return with_prefix(prefix, _endings(samples) | tool_use | metrics | _lengths(samples))
+    return with_prefix(prefix, _endings(samples) | tool_use | _agent_requests(samples) | metrics | _lengths(samples))
 
 
 def failures(samples: Sequence[Sample]) -> dict[str, str]:
@@ -186,6 +187,18 @@ def _endings(samples: Sequence[Sample]) -> Metrics:
 def _tool_use(samples: Sequence[Sample]) -> Metrics:
     """Return the `tools/` metrics: the means of tool calls, errors and seconds over the samples that had tools."""
     return with_prefix("tools", mean_by_key(sample.tool_use for sample in samples if sample.tool_use))
+
+
+def _agent_requests(samples: Sequence[Sample]) -> Metrics:
+    """Return the share of an outside agent's answered requests that continued a history, and refusals per episode."""
+    counts = [sample.requests for sample in samples if sample.requests]
+    if not counts:
+        return {}
+    metrics = {"agent/refused": fmean(count.refused for count in counts)}
+    answered = sum(count.answered for count in counts)
+    if answered:
+        metrics["agent/continued"] = sum(count.continued for count in counts) / answered
+    return metrics
 
 
 def _lengths(samples: Sequence[Sample]) -> Metrics:

@@ -16,6 +16,7 @@ from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import ExampleState, Group, JointAction, KeptSets, Sample, Score, TrainerState, samples_of
 from oneloop.rollout import reply_seed
 from oneloop.turns.episodes import new_episode, shared_histories, turn_request
+from oneloop.turns.paused_turns import request_for_rest
 from oneloop.turns.tool_turns import ToolEpisodeRecord
 
 
@@ -30,9 +31,10 @@ class Draft:
     played: ToolEpisodeRecord | None = None  # set with tools
 
     @property
-    def has_environment(self) -> bool:
-        """Whether the episode has a live environment, which ties it to this process."""
-        return self.played is not None and self.played.environment is not None
+    def is_tied_to_rank(self) -> bool:
+        """Whether the episode has a live environment or an outside agent, which ties it to this process."""
+        has_environment = self.played is not None and self.played.environment is not None
+        return has_environment or self.spec.outside_agent is not None
 
     def set_trainer_state(self, trainer_state: TrainerState) -> None:
         """Tell the draft how far training has come. Rewards see that, and new tokens get it as their version."""
@@ -48,9 +50,7 @@ class Draft:
             request = turn_request(self.spec, self.state, turn)
         else:
             request = Request(turn.stored.prompt_ids, self.state.seed, self.spec.config.rollout.max_new_tokens)
-        assert request.max_new_tokens
-        ids = [*request.prompt_ids, *turn.stored.completion_ids]
-        return Request(ids, request.seed, request.max_new_tokens - turn.length, sampling, resumes_at=turn.length)
+        return request_for_rest(request, turn, sampling)
 
     def finish_turn(self) -> None:
         """Decode the present turn, and add it to the finished ones."""

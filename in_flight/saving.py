@@ -1,7 +1,7 @@
 """Puts the groups that are in flight into a checkpoint, and takes them out again on any number of ranks.
 
 The file `in_flight.pkl` is a pickled list with a dict for each group. It holds no example, since that follows from its
-id and, with a curriculum, its index. An episode with a live environment cannot be saved, and starts again.
+id and, with a curriculum, its index. An episode with a live environment or an agent starts again.
 """
 
 import pickle

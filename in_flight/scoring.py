@@ -46,7 +46,7 @@ def _score_replies(rollout: Rollout, groups: Sequence[GroupInFlight]) -> None:
 def _score_episodes(rollout: Rollout, writer: Writer, groups: Sequence[GroupInFlight]) -> None:
     """Score one task's groups of episodes, each episode on one rank, and exchange the results.
 
-    That is the rank that has the episode's environment. Groups without environments are shared out.
+    That is the rank that has the episode's environment or agent. Other groups are shared out.
     """
     spec = groups[0].spec
     states_by_group = []
@@ -60,14 +60,16 @@ def _score_episodes(rollout: Rollout, writer: Writer, groups: Sequence[GroupInFl
             if rank == ranks.rank():
                 local_drafts.append(writer.drafts.get(slot.key) or unpack_draft(group, slot))
 
-    if spec.toolbox:
+    if spec.outside_agent:
+        local_samples = writer.agent_turns[spec.task_name].score([draft.state for draft in local_drafts])
+    elif spec.toolbox:
         played = {draft.state: draft.played for draft in local_drafts if draft.played}
         with rollout.timer("score"):
             local_samples = episodes.score_at_the_end(spec, played) if played else []
     else:
         local_samples = [episodes.add_up_turn_scores(draft.state) for draft in local_drafts]
     for draft in local_drafts:
-        if draft.has_environment:
+        if draft.is_tied_to_rank:
             writer.release(draft)
 
     episodes.exchange([state for states in states_by_rank for state in states], local_samples, spec.max_model_len)

@@ -52,7 +52,7 @@ class InFlight:
         # Under tensor parallelism, only the first rank of each copy of the engine holds drafts.
         self.writing_ranks = range(0, ranks.world_size(), rollout.engine.ranks_per_copy)
 
-        self.goes_by_the_clock = any(spec.toolbox and not spec.in_lock_step for spec in self.spec.task_specs)
+        self.goes_by_the_clock = any(spec.outside_agent or not spec.in_lock_step for spec in self.spec.task_specs)
         longest_reply = max(spec.config.rollout.max_new_tokens for spec in self.spec.task_specs)
         self.iterations = min(MOST_ITERATIONS, max(1, longest_reply // EXCHANGES_PER_LONGEST_REPLY))
         self.seconds = LEAST_SECONDS if self.goes_by_the_clock else 0.0
@@ -89,12 +89,13 @@ class InFlight:
         slots = [Slot(key=example_id * group_size + index) for index in range(group_size)]
         group = GroupInFlight(self.rollout.spec_of(example), state, first_step, slots)
         has_environments = bool(group.spec.toolbox and group.spec.toolbox.environment(example))
-        group.needs_one_rank = has_environments and self.groups_per_step >= len(self.writing_ranks)
+        is_tied_to_ranks = has_environments or group.spec.outside_agent is not None
+        group.needs_one_rank = is_tied_to_ranks and self.groups_per_step >= len(self.writing_ranks)
         self.groups[example_id] = group
         return group
 
     def close(self) -> None:
-        """Close the environments of the episodes that are still in flight."""
+        """Close the environments, and stop the agents, of the episodes that are still in flight."""
         self.writer.close()
 
     def _fill_batch(self, draw: Draw, step: int) -> tuple[list[ExampleState], list[ExampleState]]:

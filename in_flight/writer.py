@@ -3,23 +3,24 @@
 import time
 from collections.abc import Collection, Sequence
 
-from oneloop.engines.builtin.decoding import has_stopped, stop_string_tokens
 from oneloop.engines.engine import Completion, Stream
 from oneloop.in_flight.drafts import Draft
 from oneloop.in_flight.pool import PackedDraft
 from oneloop.records import ExampleState, TrainerState
 from oneloop.rollout import Rollout, training_sampling
 from oneloop.runtime.task_names import naming_task
+from oneloop.turns.episodes import start_endpoint
+from oneloop.turns.paused_turns import add_stretch
 from oneloop.turns.responder import Ready
 from oneloop.turns.task_turns import TaskTurns
 from oneloop.turns.tool_turns import ToolTurns
 
-# A draft's key, whether it is finished, and its packed form. That is None if it stays here with its environment.
+# A draft's key, whether it is finished, and its packed form. That is None if it is tied to this rank.
 DraftNews = tuple[int, bool, PackedDraft | None]
 
 
 class Writer:
-    """Holds this rank's drafts. Only episodes with a live environment stay in it from one step to the next."""
+    """Holds this rank's drafts. Only episodes with a live environment or an agent stay in it between steps."""
 
     stream: Stream  # the engine's. It is set only within a step.
 
@@ -33,7 +34,12 @@ class Writer:
         self.task_turns = {
             spec.task_name: TaskTurns(spec, self.timer, is_scored=spec.has_rewards, on_all_ranks=False)
             for spec in specs
-            if spec.mode == "episodes" and not spec.toolbox
+            if spec.mode == "episodes" and spec.has_task_turns
+        }
+        self.agent_turns = {
+            spec.task_name: start_endpoint(spec, self.network, rollout.engine, self.timer, training_sampling(spec))
+            for spec in specs
+            if spec.outside_agent
         }
         self.drafts: dict[int, Draft] = {}  # by key
         self.by_state: dict[ExampleState, Draft] = {}
@@ -47,13 +53,15 @@ class Writer:
         """Take the engine's stream for a new step, in which the drafts that have stayed here go on."""
         self.stream = stream
         self.tokens_written = 0
+        for agent_turns in self.agent_turns.values():
+            agent_turns.tokens_written = 0
         for draft in self.drafts.values():
             draft.set_trainer_state(trainer_state)
 
     def end_step(self) -> int:
         """Let go of the engine's stream, which frees its KV cache, and return how many tokens the step has written."""
         del self.stream
-        return self.tokens_written
+        return self.tokens_written + sum(agent_turns.tokens_written for agent_turns in self.agent_turns.values())
 
     def add(self, drafts: Sequence[Draft]) -> None:
         """Take over these drafts. New episodes are started, which makes their environments."""
@@ -72,10 +80,12 @@ class Writer:
             with naming_task(name):
                 if name in self.task_turns:
                     self._queue_turns(self.task_turns[name].begin(episodes))
-                    continue
-                self.tools[name].start(episodes)
-                for episode in episodes:
-                    self.by_state[episode].played = self.tools[name].played[episode]
+                elif name in self.agent_turns:
+                    self.agent_turns[name].runs.start(episodes)
+                else:
+                    self.tools[name].start(episodes)
+                    for episode in episodes:
+                        self.by_state[episode].played = self.tools[name].played[episode]
 
     def write(self, iterations: int, seconds: float) -> float:
         """Alternate between `iterations` of the engine and the responses to finished turns, until `seconds` are over.
@@ -87,8 +97,10 @@ class Writer:
         while True:
             start_time = time.monotonic()
             self._respond(self._decode(iterations))
+            self._poll_agents()
             slowest = max(slowest, time.monotonic() - start_time)
-            if time.monotonic() >= end_time or not (self.unsent or self.in_engine or self._tools_are_busy):
+            agents_are_busy = any(agent_turns.is_busy for agent_turns in self.agent_turns.values())
+            if time.monotonic() >= end_time or not (self._engine_has_work or self._tools_are_busy or agents_are_busy):
                 return slowest
 
     def count_task_turns(self) -> tuple[int, int]:
@@ -113,7 +125,7 @@ class Writer:
     def movable_queued_keys(self) -> list[int]:
         """Return the keys of the drafts that wait in the engine's queue, and could go to another rank."""
         keys = self.stream.queued_keys() if self.in_engine else []
-        return [key for key in keys if not self.drafts[key].has_environment]
+        return [key for key in keys if key in self.in_engine and not self.drafts[key].is_tied_to_rank]
 
     def take_finished(self) -> list[DraftNews]:
         """Return the news of the drafts that have finished since the last call, and let go of those that are packed."""
@@ -122,7 +134,7 @@ class Writer:
             self.stream.pause({draft.key for draft in finished})  # This frees any KV cache that is kept for a turn.
         news: list[DraftNews] = []
         for draft in finished:
-            if draft.has_environment:  # The reward functions still have to see it.
+            if draft.is_tied_to_rank:  # The reward functions still have to see it.
                 news.append((draft.key, True, None))
             else:
                 news.append((draft.key, True, draft.pack()))
@@ -138,6 +150,8 @@ class Writer:
         drafts = [draft for key, draft in self.drafts.items() if key in keys]
         if not drafts:
             return self.take_finished()
+        for name in {draft.spec.task_name for draft in drafts if draft.spec.outside_agent}:
+            self.agent_turns[name].pause(self.stream)
         answered = []
         for key, completion in self.stream.pause({draft.key for draft in drafts}).items():
             self.in_engine.remove(key)
@@ -152,7 +166,7 @@ class Writer:
 
         news = self.take_finished()
         for draft in drafts:
-            if draft.turn and not draft.has_environment:
+            if draft.turn and not draft.is_tied_to_rank:
                 news.append((draft.key, False, draft.pack()))
                 self.release(draft)
         return news
@@ -171,7 +185,10 @@ class Writer:
             self.tools[draft.spec.task_name].release(draft.state)
 
     def close(self) -> None:
-        """Abandon any running tool calls, and close all environments. Nothing can be written after this."""
+        """Abandon any running tool calls and agents, and close all environments. Nothing can be written after this."""
+        while self.agent_turns:
+            _, agent_turns = self.agent_turns.popitem()
+            agent_turns.close()
         while self.tools:
             _, tools = self.tools.popitem()
             tools.environments.close_all()
@@ -181,17 +198,27 @@ class Writer:
         """Whether any call of a tool or an environment is running or queued."""
         return any(tools.is_busy for tools in self.tools.values())
 
+    @property
+    def _engine_has_work(self) -> bool:
+        """Whether the engine is writing any turn, or a draft has one for it."""
+        return bool(self.unsent or self.in_engine) or any(turns.in_engine for turns in self.agent_turns.values())
+
     def _decode(self, iterations: int) -> list[Draft]:
         """Submit the unsent turns, run the engine for so many iterations, and return the drafts whose turn is over."""
         requests = {key: draft.request(self.sampling[draft.spec.task_name]) for key, draft in self.unsent.items()}
         self.in_engine.update(requests)
         self.unsent = {}
+        for agent_turns in self.agent_turns.values():
+            requests |= agent_turns.take_requests()
         answered = []
         with self.timer("sample"):
             for _ in range(iterations):
-                if not self.in_engine:
+                if not self._engine_has_work:
                     break
-                for key, completion in self.stream(requests).items():
+                finished = self.stream(requests)
+                for agent_turns in self.agent_turns.values():
+                    finished = agent_turns.answer(finished)
+                for key, completion in finished.items():
                     self.in_engine.remove(key)
                     self._add_tokens(self.drafts[key], completion)
                     self.drafts[key].finish_turn()
@@ -200,28 +227,12 @@ class Writer:
         return answered
 
     def _add_tokens(self, draft: Draft, completion: Completion) -> bool:
-        """Append the engine's tokens to the draft's turn. Returns whether a stop string spans the last pause.
-
-        The engine sees only the new tokens, and so misses such a string. The tokens after it are cut off here.
-        """
+        """Append the engine's tokens to the draft's turn. Returns whether a stop string spans the last pause."""
         assert draft.turn
-        sampling = self.sampling[draft.spec.task_name]
-        stop_length = None
-        if draft.turn.length and sampling.stop_strings:
-            reach = stop_string_tokens(sampling)
-            tail = list(draft.turn.stored.completion_ids[-reach:])
-            for length, token in enumerate(completion.ids[:reach], 1):
-                tail.append(token)
-                if has_stopped(tail, self.network, sampling):
-                    stop_length = length
-                    break
-        if stop_length:
-            kept_sets = completion.kept_sets.first(stop_length) if completion.kept_sets else None
-            completion = Completion(completion.ids[:stop_length], completion.logprobs[:stop_length], False, kept_sets)
-        self.tokens_written += len(completion.ids)
-        if completion.ids:
-            draft.turn = draft.turn.with_sampled_tokens(*completion)
-        return stop_length is not None
+        self.tokens_written -= draft.turn.length
+        draft.turn, has_stopped = add_stretch(draft.turn, completion, self.network, self.sampling[draft.spec.task_name])
+        self.tokens_written += draft.turn.length
+        return has_stopped
 
     def _respond(self, answered: Sequence[Draft], waits: bool = False) -> None:
         """Pass these drafts' new turns on to their tools or tasks. Queue any next turns, and note what has finished.
@@ -233,10 +244,17 @@ class Writer:
         for name, tools in self.tools.items():
             episodes = [draft.state for draft in answered if draft.spec.task_name == name]
             with naming_task(name):
-                if not episodes and tools.is_busy and (waits or not (self.unsent or self.in_engine)):
+                if not episodes and tools.is_busy and (waits or not self._engine_has_work):
                     tools.wait_briefly()
                 self._queue_turns(tools.respond(episodes, wait=False))
             self.newly_finished += [self.by_state[episode] for episode in tools.take_ended()]
+
+    def _poll_agents(self) -> None:
+        """Take in the agents' new requests, and note the episodes that have ended. An idle engine waits briefly."""
+        for name, agent_turns in self.agent_turns.items():
+            with naming_task(name):
+                ended = agent_turns.poll(self.stream, wait=agent_turns.is_busy and not self._engine_has_work)
+            self.newly_finished += [self.by_state[episode] for episode in ended]
 
     def _queue_turns(self, ready: Ready) -> None:
         """Give each of these episodes its next turn, which the next call of the engine will get."""

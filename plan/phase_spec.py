@@ -17,6 +17,7 @@ from oneloop.data.toolbox import Toolbox
 from oneloop.losses.objective import Objective
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.vision.processor import Images
+from oneloop.plan.outside_agent import AGENT_REWARD, OutsideAgent
 from oneloop.records import Example
 from oneloop.runtime.callbacks import Callbacks
 from oneloop.runtime.progress import Progress
@@ -37,6 +38,7 @@ class PhaseSpec:
     prompt_limit: int
     toolbox: Toolbox | None = None  # set if the task has tools or an environment
     call_parser: ToolCallParser | None = None  # set if the model can call a tool in this phase
+    outside_agent: OutsideAgent | None = None  # set with `task.agent`
     train_examples: Sequence[Example] = ()
     eval_sets: Mapping[str, Sequence[Example]] = field(default_factory=dict)  # A single set has the name "".
     teacher: TeacherInputBuilder | None = None
@@ -81,6 +83,11 @@ class PhaseSpec:
             return "episodes"
         return "plain" if rollout.agents == 1 and rollout.turns == 1 else "turns"
 
+    @property
+    def has_task_turns(self) -> bool:
+        """Whether it is the task that responds to a turn, since there are neither tools nor an outside agent."""
+        return not (self.toolbox or self.outside_agent)
+
     @functools.cached_property
     def has_samples_in_flight(self) -> bool:
         """Whether samples go on from one training step to the next. SFT samples nothing, and ignores `in_flight`."""
@@ -118,12 +125,14 @@ class PhaseSpec:
 
     @property
     def has_rewards(self) -> bool:
-        """Whether there is any reward function, either the task's or that of a tool environment."""
-        return self.task.has_rewards or bool(self.toolbox and self.toolbox.reward_names)
+        """Whether there is any reward: the task's, a tool environment's, or one that `task.agent` may return."""
+        return self.task.has_rewards or bool(self.outside_agent or (self.toolbox and self.toolbox.reward_names))
 
     @property
     def reward_names(self) -> list[str]:
-        """The names of the task's rewards, and of those of its tool environments."""
+        """The names of the task's rewards, and of those of its tool environments or its agent."""
+        if self.outside_agent:
+            return [*self.task.reward_names, AGENT_REWARD]
         return [*self.task.reward_names, *(self.toolbox.reward_names if self.toolbox else ())]
 
     @property
@@ -159,9 +168,9 @@ class PhaseSpec:
     def in_lock_step(self) -> bool:
         """Whether all multi-turn episodes finish a turn before any begins the next.
 
-        They do with `rollout.lock_step`, and always if there are no tools.
+        They do with `rollout.lock_step`, and always if the task writes each turn's prompt.
         """
-        return self.config.rollout.lock_step or not self.toolbox
+        return self.config.rollout.lock_step or self.has_task_turns
 
     @property
     def reports_loss(self) -> bool:

@@ -12,12 +12,14 @@ from oneloop.data.scoring import checked_scores
 from oneloop.data.toolbox import with_observation
 from oneloop.models.packed.packing import runs_of_turns
 from oneloop.models.vision.processor import Images
+from oneloop.plan.outside_agent import row_for_agent
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Context, Example, JointAction, Sample, Score
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.faults.async_calls import call_and_await
 from oneloop.runtime.faults.time_limits import Limit
 from oneloop.runtime.logs.image_views import collapse_image_tokens
+from oneloop.runtime.logs.json_text import to_json
 
 TRAINED_START = "⟦"
 TRAINED_END = "⟧"
@@ -35,6 +37,9 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
     """
     if spec.model.lacks_tokenizer:
         yield "Without the model's tokenizer, no example can be shown."
+        return
+    if spec.outside_agent and not spec.objective.trains_only_on_references:
+        yield from _show_agents_row(spec)
         return
     pending_samples = [_pending_sample(spec, example) for example in _spread_of_examples(spec)]
     references = [reference for pending in pending_samples if (reference := _encode_reference(spec, pending))]
@@ -58,6 +63,17 @@ def preview(spec: PhaseSpec) -> Iterator[str]:
         yield from _show_teacher_prompt(spec, shown_pending)
     if spec.task.has_rewards:
         yield from _try_rewards(spec, references)
+
+
+def _show_agents_row(spec: PhaseSpec) -> Iterator[str]:
+    """Yield lines that show one training example as `task.agent` gets it, and say whether the agent can send tools."""
+    example = _spread_of_examples(spec)[0]
+    yield f"{example.origin or 'An example'}, as the agent gets it. A dry run does not start the agent."
+    yield from _quote(_shorten(to_json(row_for_agent(example, spec.chat))))
+    try:
+        yield f"Tool calls are read as {ToolCallParser(spec.chat).name}."
+    except UserError as error:
+        yield f"A request with tools will be refused: {error}"
 
 
 def _spread_of_examples(spec: PhaseSpec) -> list[Example]:
@@ -193,7 +209,7 @@ def _why_references_cannot_be_scored(spec: PhaseSpec, references: Sequence[Sampl
         return "It has no reference to try the rewards on."
     if spec.config.rollout.agents > 1:
         return "The rewards are for several agents, so one reference cannot be scored."
-    if spec.toolbox:
+    if not spec.has_task_turns:
         return "The rewards are for whole episodes, so one reference cannot be scored."
     if spec.task.reward_models_by_key():
         return "A dry run loads no reward model, so the references are not scored."

@@ -127,6 +127,9 @@ def _describe_episodes(spec: PhaseSpec) -> str:
     """Return a phrase with a multi-turn episode's limits on turns and tokens, and how tool calls are parsed and run."""
     rollout = spec.config.rollout
     details = [f"{rollout.turns} turns, {spec.max_model_len} tokens"]
+    if spec.outside_agent:
+        at_once = spec.outside_agent.concurrency
+        details.append(f"task.agent, {at_once} at once" if at_once else "task.agent")
     if spec.call_parser:
         details.append(f"calls read as {spec.call_parser.name}")
     if spec.in_lock_step:

@@ -15,6 +15,7 @@ from oneloop.losses.objective import Objective
 from oneloop.models.hf.model_spec import ModelSpec, has_vision_tower
 from oneloop.plan.checks import config_checks, image_checks
 from oneloop.plan.checks.screening import usable_eval_sets, usable_examples
+from oneloop.plan.outside_agent import OutsideAgent
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Prompt
 from oneloop.runtime import ranks
@@ -95,10 +96,12 @@ def prepare_tasks(
 
 
 def _spec_without_examples(built: BuiltTask, model: ModelSpec, objective: Objective, training: bool) -> PhaseSpec:
-    """Load a task's tools, check that its settings go together, and return a spec with its chat format and limits."""
+    """Load a task's tools or agent, check that its settings go together, and return a spec with no examples yet."""
     config, task = built.config, built.task
+    config_checks.check_outside_agent(config, task)
+    agent = OutsideAgent(config.task.agent, task) if config.task.agent else None
     toolbox = Toolbox(config.task) if config.task.plays_with_tools else None
-    has_rewards = task.has_rewards or bool(toolbox and toolbox.reward_names)
+    has_rewards = task.has_rewards or bool(agent or (toolbox and toolbox.reward_names))
     trains = training and built.is_trained_on
     config_checks.check_episodes(config, task, objective, toolbox, trains)
     if trains:
@@ -111,7 +114,7 @@ def _spec_without_examples(built: BuiltTask, model: ModelSpec, objective: Object
     if config.task.chat_template and not chat.uses_chat_template:
         ranks.print0_once(f"note: {model.name} has no chat template, so prompts go in as plain text.")
     spec = PhaseSpec(config, model, task, objective, chat, max_model_len, prompt_limit, toolbox)
-    return replace(spec, task_name=built.name, order_seed=built.order_seed)
+    return replace(spec, outside_agent=agent, task_name=built.name, order_seed=built.order_seed)
 
 
 def _evaluates(config: Config, training: bool) -> bool:

@@ -18,6 +18,7 @@ from oneloop.records.rows import (
 )
 from oneloop.records.samples import (
     WHOLE_REWARD,
+    AgentRequests,
     Alignment,
     Author,
     Ending,
@@ -47,6 +48,7 @@ __all__ = [
     "ON_REQUEST",
     "TERMS",
     "WHOLE_REWARD",
+    "AgentRequests",
     "Alignment",
     "Author",
     "Context",

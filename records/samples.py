@@ -14,7 +14,7 @@ Tools = list[dict[str, Any]] | None  # JSON schemas
 Author = Literal["student", "reference", "teacher"]
 Placement = Literal["user", "system_first", "system_before_user", "system_after_user"]
 Pair = tuple[Sequence[int], Sequence[int]]  # prompt ids, completion ids
-Ending = Literal["reply", "done", "turns", "context", "truncated"]
+Ending = Literal["reply", "done", "turns", "context", "truncated", "failed"]
 WHOLE_REWARD = "reward"  # Where a config key names a reward, this name means the weighted sum of all rewards.
 
 
@@ -84,6 +84,15 @@ class Alignment(NamedTuple):
     ids: Sequence[int]
     ends: Sequence[int]  # how many of the student's tokens are used up at the end of each span
     teacher_ends: Sequence[int]
+
+
+class AgentRequests(NamedTuple):
+    """What the endpoint saw of one episode of `task.agent`."""
+
+    answered: int
+    continued: int  # those of the answered requests whose prompt goes on from an earlier reply's token ids
+    refused: int
+    notes: tuple[object, ...]  # for the console, such as that a request's temperature was ignored
 
 
 class StoredTokens(NamedTuple):
@@ -232,9 +241,10 @@ class Sample:
     # The remaining fields are for episodes.
     turns: Sequence["Sample"] = field(default=(), kw_only=True)
     ended: Ending | None = field(default=None, kw_only=True)
-    messages: list[Message] | None = field(default=None, kw_only=True)  # with tools: all that follows the prompt
+    messages: list[Message] | None = field(default=None, kw_only=True)  # with tools or an agent: all after the prompt
     environment: Any = field(default=None, kw_only=True)  # set only while the episode is scored
     tool_use: dict[str, float] | None = field(default=None, kw_only=True)  # counts of calls, errors and seconds
+    requests: AgentRequests | None = field(default=None, kw_only=True)
 
     def __init_subclass__(cls) -> None:
         """Raise `TypeError` for a subclass that redefines `completion_ids`, as `dataclass(slots=True)` does."""

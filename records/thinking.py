@@ -69,7 +69,7 @@ def answer_of(text: str) -> str:
         start = match.end()
         end = len(text)
 
-    answer = _strip_frame(text[start:end])
+    answer = strip_frame(text[start:end])
     if start == 0:  # No think block has closed.
         return answer
     return answer.lstrip("\n") if answer.strip() else earlier_answer
@@ -88,7 +88,7 @@ def split_leading_block(text: str) -> tuple[str, str] | None:
         if stripped.startswith(opener.lstrip()):
             reasoning, _, rest = stripped.removeprefix(opener.lstrip()).partition(closer)
             if _FRAME_START.match(rest):
-                rest = _strip_frame(rest)
+                rest = strip_frame(rest)
             return reasoning.strip(), rest.lstrip("\n")
 
     first_tag = _TEMPLATE_TAG.search(text)
@@ -100,11 +100,11 @@ def split_leading_block(text: str) -> tuple[str, str] | None:
             return reasoning.strip(), rest.lstrip("\n")
 
     if _FRAME_START.match(text):
-        return "", _strip_frame(text)
+        return "", strip_frame(text)
     return None
 
 
-def _strip_frame(text: str) -> str:
+def strip_frame(text: str) -> str:
     """Remove the tokens that some chat templates write before and after an answer."""
     return _FRAME_END.sub("", _FRAME_START.sub("", text))
 

@@ -93,6 +93,18 @@ def code_reference(value: Any) -> Any:
     return built_in_name(value)
 
 
+def command_word(word: Any) -> Any:
+    """Return one word of a config's command: a number as text, and a file such as `agent.js` as its absolute path.
+
+    A word without a dot or a slash is never taken for a file.
+    """
+    if type(word) in (int, float):
+        return str(word)
+    looks_like_a_file = isinstance(word, str) and ("." in word or "/" in word)
+    path = find(word) if looks_like_a_file else None
+    return path if path and Path(path).is_file() else word
+
+
 def built_in_name(value: Any) -> Any:
     """Return a short name such as `GRPO` stripped and in lower case. A value with a dot or a slash stays as it is."""
     if isinstance(value, str) and "." not in value and "/" not in value:

@@ -21,13 +21,13 @@ from pydantic import (
 
 from oneloop.settings import environment, secrets
 from oneloop.settings.fields import FLOAT32, Count, Factor, Interval, PositiveFactor, Section, Share, Shorthand, Text
-from oneloop.settings.paths import CodeReference, ModelPath
+from oneloop.settings.paths import CodeReference, ModelPath, command_word
 
 COLDEST = 1e-30  # Logits overflow when they are divided by a lower temperature.
 MAX_SAMPLES = 1 << 20  # the most samples in a step. Every rank holds all of them.
 MAX_EVALUATED = 1 << 24  # the most samples in an evaluation
 MAX_TOP_K = 1024  # Each sampled token is stored with the set that it was drawn from, so that set needs a bound.
-TOOL_TURNS = 8  # the default of `rollout.turns` for a task with tools
+TOOL_TURNS = 8  # the default of `rollout.turns` for a task with tools or an agent
 
 
 class LoraConfig(Section):
@@ -69,6 +69,41 @@ class ToolConfig(Shorthand):
     tool."""
 
 
+class AgentConfig(Shorthand):
+    """`task.agent`: a program of the user's that plays each episode, and calls the model through OpenAI's API."""
+
+    function: CodeReference | None = None
+    """The agent as a function `run(row, base_url, api_key, model)`, plain or async. It returns the reward, or None to
+    leave that to `task.rewards`. A bare string in `task.agent` sets just this key."""
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    """The agent as a command, such as `[node, agent.js]`. No shell reads it. It gets the row as JSON on its standard
+    input, and the endpoint in `OPENAI_BASE_URL` and `OPENAI_API_KEY`."""
+    timeout_seconds: PositiveFloat | None = 600.0
+    """The longest time that the agent may work without waiting for the model. Null means no limit."""
+    concurrency: PositiveInt | None = None
+    """The most episodes that run at once on each rank. If unset, there is no such limit for a function, and otherwise
+    it is 32."""
+    failure_reward: Annotated[float, Field(ge=-FLOAT32, le=FLOAT32)] | None = None
+    """The reward of an episode whose agent fails, as by raising or hanging. If unset, the episode is ungraded."""
+    max_failed_share: Share = 0.25
+    """The run stops if failures of the agent leave more than this share of the last 20 steps' episodes ungraded."""
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _find_files_of_command(cls, value: Any) -> Any:
+        """Return the command's words as text, with absolute paths for files. Raise a ValueError for one string."""
+        if isinstance(value, str):
+            raise ValueError("give a list of words, such as [node, agent.js]")
+        return [command_word(word) for word in value] if isinstance(value, list) else value
+
+    @model_validator(mode="after")
+    def _check_one_form(self) -> Self:
+        """Raise a ValueError if the agent is given both as a function and as a command."""
+        if self.function and self.command:
+            raise ValueError("give a function or a command, and not both")
+        return self
+
+
 class TaskConfig(Section):
     """The keys of the `task` section that every task has. A task's own `Config` subclasses this to add more."""
 
@@ -92,6 +127,8 @@ class TaskConfig(Section):
     environment: CodeReference | dict[str, CodeReference] | None = None
     """A class whose public methods are tools. Each episode gets its own instance. With a mapping of names to classes,
     the `environment` column of the data chooses one for each example."""
+    agent: AgentConfig | None = None
+    """An existing agent that plays the episodes through an OpenAI-compatible endpoint, such as `agent.py:run`."""
     train_turns: Literal["last", "all"] = "last"
     """Which assistant turns of a conversation count as its reference answer: the last one, or all. A turn whose
     `weight` is 0 never counts."""
@@ -103,12 +140,17 @@ class TaskConfig(Section):
         """Whether the model can call tools, from `tools` or from an `environment`."""
         return bool(self.tools or self.environment)
 
+    @property
+    def always_has_episodes(self) -> bool:
+        """Whether each sample must be an episode of its own, as it must with tools or an `agent`."""
+        return self.plays_with_tools or self.agent is not None
+
     def apply_rollout_defaults(self, rollout: "RolloutConfig") -> None:
-        """If the task has tools, default `rollout.turns` to 8, and change `rollout.handoff` from `random` to `none`.
+        """With tools or an agent, default `rollout.turns` to 8, and change `rollout.handoff` from `random` to `none`.
 
         With `none`, each sample goes through all turns as an independent episode.
         """
-        if self.plays_with_tools:
+        if self.always_has_episodes:
             if "turns" not in rollout.model_fields_set:
                 rollout.turns = TOOL_TURNS
             if rollout.handoff == "random":
@@ -191,12 +233,15 @@ class RolloutConfig(Section):
     """Which replies of the agents are scored together. `aligned` pairs the replies that have the same number in their
     groups, and `cross` scores every combination."""
     turns: Annotated[int, Field(gt=0, le=10**5)] = 1
-    """The most turns that an example may take. If the task has tools, the default is 8."""
+    """The most turns that an example may take. For `task.agent`, each reply of the model is a turn. With tools or an
+    agent, the default is 8."""
     handoff: Literal["random", "best", "none"] = "random"
     """Which of a turn's scored replies, one from each agent, the next turn builds on: a random set or the best one.
-    With `none`, each sample goes through all turns as an episode of its own. Tools imply `none`."""
+    With `none`, each sample goes through all turns as an episode of its own. Tools and `task.agent` imply
+    `none`."""
     lock_step: bool = False
-    """With tools, wait for all episodes after each turn. This is slower, but a run then repeats bit for bit."""
+    """With tools or `task.agent`, wait for all episodes after each turn. This is slower, but a run then repeats bit for
+    bit."""
     tool_timeout_seconds: PositiveFloat | None = 120.0
     """The time limit for one tool call. If a call takes longer, the model gets an error message and goes on. Null means
     no limit."""

@@ -8,5 +8,7 @@ BUILT_IN = {
     "code": "oneloop.tasks.code.task:CodeTask",
     "conversations": "oneloop.tasks.goals.task:ConversationsTask",
     "reasoning_gym": "oneloop.tasks.gym.task:GymTask",
+    "verifiers": "oneloop.tasks.hubs.verifiers_task:VerifiersTask",
+    "openenv": "oneloop.tasks.hubs.openenv_task:OpenEnvTask",
 }
 TOOLS = {"python": "oneloop.tasks.code.tool:PythonTool"}

@@ -30,16 +30,18 @@ def test_links_are_relative_and_in_the_sdist_and_configs_holds_only_yaml():
 
 
 @pytest.mark.processes
-def test_without_tasks_a_run_on_ones_own_prompts_works(trial, tmp_path):
+def test_without_tasks_and_the_endpoint_a_run_on_ones_own_prompts_works(trial, tmp_path):
     copy, run = tmp_path / "checkout", trial({"task": {"eval_file": "train.jsonl"}})
     for name in ("oneloop", *(link.name for link in PARTS if link.name != "tasks")):
         if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, copy / name, symlinks=True)
+            shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("endpoint"))
         else:
             shutil.copy(ROOT / name, copy)
     Ranks(run_from, copy, "train.py", str(run.config), world=2).wait().succeeded()
     assert run.metrics()[1]["grad_norm"] > 0 and (run.out / "final/model.safetensors").exists()
     Ranks(run_from, copy, "train.py", "configs/quickstart.yaml", cwd=copy).wait().refused("unknown name 'sudoku'")
+    with_agent = (str(run.config), "task.agent=json.loads", "output_dir=other")
+    Ranks(run_from, copy, "train.py", *with_agent, cwd=run.folder).wait().refused("needs the folder turns/endpoint/")
 
 
 def test_a_users_neighbours_may_be_named_like_the_checkouts_parts(trial):

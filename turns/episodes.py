@@ -1,4 +1,4 @@
-"""Whole episodes, as with tools or `rollout.handoff: none`, in which each sample goes through its turns on its own.
+"""Whole episodes, as with tools, an agent or `rollout.handoff: none`. Each sample goes through its turns on its own.
 
 One rank runs and scores an episode from start to end, since that rank has its KV cache and its environment. When all
 episodes have ended, the ranks exchange them, and each episode becomes one `Sample` that holds its turns.
@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from oneloop.engines.engine import Engine, Request, Sampling, Stream
 from oneloop.models.network import Network
 from oneloop.models.packed.packing import runs_of_turns
 from oneloop.plan.phase_spec import PhaseSpec
-from oneloop.records import ExampleState, Group, JointAction, Sample, Score, join_turns, samples_of
+from oneloop.records import ExampleState, Group, JointAction, Sample, Score, Tools, join_turns, samples_of
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.metrics import Stopwatch, mean_by_key
@@ -27,7 +27,10 @@ from oneloop.turns.task_turns import TaskTurns
 from oneloop.turns.tool_results import hint_about_threads
 from oneloop.turns.tool_turns import ToolEpisodeRecord, ToolTurns
 
-EPISODE_FIELDS = ("score", "ended", "messages", "tool_use")  # what an episode's sample has beyond its turns
+if TYPE_CHECKING:
+    from oneloop.turns.endpoint.agent_turns import AgentTurns
+
+EPISODE_FIELDS = ("prompt", "score", "ended", "messages", "tool_use", "requests")  # These do not follow from its turns.
 
 
 def run_groups_of_episodes(
@@ -81,6 +84,10 @@ def run_episodes(
     local_samples: list[Sample] = []
     with engine.stream(network, sampling) as stream:
         for batch in _local_batches(episodes, engine):
+            if spec.outside_agent:
+                with start_endpoint(spec, network, engine, timer, sampling) as agent_turns:
+                    local_samples += agent_turns.play(batch, stream)
+                continue
             write = StreamWriter(spec, stream, timer, batch)
             if spec.toolbox:
                 with ToolTurns(spec, timer) as tools:
@@ -91,6 +98,15 @@ def run_episodes(
                 run_turns(batch, write, TaskTurns(spec, timer, is_scored=spec.has_rewards, on_all_ranks=False))
                 local_samples += map(add_up_turn_scores, batch)
     exchange(episodes, local_samples, spec.max_model_len)
+
+
+def start_endpoint(
+    spec: PhaseSpec, network: Network, engine: Engine, timer: Stopwatch, sampling: Sampling
+) -> "AgentTurns":
+    """Start the endpoint for `task.agent`. It is imported only here, since its server library is an extra."""
+    from oneloop.turns.endpoint.agent_turns import AgentTurns
+
+    return AgentTurns(spec, network, sampling, timer, engine.max_batch_size)
 
 
 def _local_batches(episodes: Sequence[ExampleState], engine: Engine) -> Iterator[list[ExampleState]]:
@@ -261,6 +277,7 @@ class _PackedEpisode(NamedTuple):
     prompt_lengths: list[int]
     histories: list[Sequence[int]]  # for each turn, ids that begin with its prompt
     fields: dict[str, Any]
+    tools: list[Tools] | None  # for each turn of an outside agent, the tools of its request
 
 
 def exchange(episodes: Sequence[ExampleState], local_samples: Sequence[Sample], max_tokens: int) -> None:
@@ -275,9 +292,13 @@ def exchange(episodes: Sequence[ExampleState], local_samples: Sequence[Sample], 
         for turn, length, history in zip(packed.turns, packed.prompt_lengths, packed.histories, strict=True):
             turn.example = episode.example
             turn.prompt_ids = history[:length]
+        for turn, tools in zip(packed.turns, packed.tools or (), strict=False):
+            turn.example = dataclasses.replace(episode.example, tools=tools)  # A teacher's prompt shows these too.
         sample = join_turns(packed.turns)
         for name, value in packed.fields.items():
             setattr(sample, name, value)
+        for note in sample.requests.notes if sample.requests else ():
+            ranks.print0_once(note)
         episode.groups = [Group(episode.example_id, episode.example, [sample])]
         episode.ended = sample.ended
         episode.history = (JointAction(episode.example, [sample], score=sample.score),)
@@ -295,7 +316,8 @@ def _pack(sample: Sample) -> _PackedEpisode:
         turn.prompt_ids = ()
     fields = {name: getattr(sample, name) for name in EPISODE_FIELDS}
     prompt_lengths = [len(turn.stored.prompt_ids) for turn in sample.turns]
-    return _PackedEpisode(turns, prompt_lengths, shared_histories(sample.turns), fields)
+    tools = [turn.example.tools for turn in sample.turns] if sample.requests else None
+    return _PackedEpisode(turns, prompt_lengths, shared_histories(sample.turns), fields, tools)
 
 
 def shared_histories(turns: Sequence[Sample]) -> list[Sequence[int]]:

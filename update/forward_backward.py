@@ -181,7 +181,9 @@ def check_gap_of_untrained_samples(learner: Learner, rows: Sequence[Row]) -> Met
     Returns metrics with their mean gap, or else {}, and raises `UserError` if the gap is over the limit. A broken
     engine's samples tend to earn equal rewards, so its fault would otherwise go unseen. All ranks must call this.
     """
-    sampled_rows = [row for row in rows if row.has_fresh_tokens]
+    # An agent's episode without a reply has a stand-in turn of the weight 0, which no engine has sampled.
+    weighted_rows = [row for row in rows if any(turn.weight for turn in row.sample.turns or [row.sample])]
+    sampled_rows = [row for row in weighted_rows if row.has_fresh_tokens]
     if not sampled_rows or any(row.active for row in sampled_rows):
         return {}
     sums = MetricSums()

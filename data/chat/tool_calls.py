@@ -79,7 +79,7 @@ class ToolCallParser:
         self.name = ""  # the name of the format, to show to the user
         self._format: CallFormat | None = None
         for name, call_format in CALL_FORMATS.items():
-            _, after_reasoning = _split_reasoning(probe_text, call_format)
+            _, after_reasoning = split_reasoning(probe_text, call_format)
             if _parse_in_format(call_format, after_reasoning, [PROBE_TOOL]).calls == [expected]:
                 self.name = name
                 self._format = call_format
@@ -109,7 +109,7 @@ class ToolCallParser:
         a call inside it does not count. A call that cannot be parsed is in the list, with a `parse_error`, but not in
         the message.
         """
-        reasoning, after_reasoning = _split_reasoning(text, self._format)
+        reasoning, after_reasoning = split_reasoning(text, self._format)
         content = ""
         calls: list[ToolCall] = []
         if self._tokenizer_can_parse and after_reasoning.strip():
@@ -185,7 +185,7 @@ def _parse_in_format(call_format: CallFormat, text: str, tools: Tools) -> _Parse
     return _ParsedTurn(content, calls)
 
 
-def _split_reasoning(text: str, call_format: CallFormat | None) -> tuple[str, str]:
+def split_reasoning(text: str, call_format: CallFormat | None = None) -> tuple[str, str]:
     """Return the text inside a turn's think block, and the rest of the turn.
 
     A think tag does not count if it comes after the start of a tool call, or if it follows other text and never closes.

@@ -71,6 +71,11 @@ class MixConfig(TaskConfig):
         """Whether the model can call tools in any of the tasks."""
         return any(self.config_of(name).plays_with_tools for name in self.tasks)
 
+    @property
+    def always_has_episodes(self) -> bool:
+        """Whether any of the tasks has tools or an agent."""
+        return any(self.config_of(name).always_has_episodes for name in self.tasks)
+
     def config_of(self, name: str) -> TaskConfig:
         """Return the named task's `task` section. A key that it does not set has any value that the mix gives."""
         own = self.tasks[name].task
@@ -78,9 +83,9 @@ class MixConfig(TaskConfig):
         return own.model_copy(update={key: getattr(self, key) for key in inherited_keys})
 
     def apply_rollout_defaults(self, rollout: RolloutConfig) -> None:
-        """Validate each task's own limits, and give a task with tools 8 turns if neither it nor the run sets any."""
+        """Validate each task's own limits, and give a task with tools or an agent 8 turns if nothing sets any."""
         for name, entry in self.tasks.items():
-            if self.config_of(name).plays_with_tools and "turns" not in rollout.model_fields_set:
+            if self.config_of(name).always_has_episodes and "turns" not in rollout.model_fields_set:
                 entry.rollout.setdefault("turns", TOOL_TURNS)
             with naming_task(name):
                 merged = validate(RolloutConfig, rollout.model_dump() | entry.rollout, "rollout")
@@ -138,13 +143,13 @@ def config_for_task(run: Config, name: str, has_turns: bool) -> Config:
     """Return the config that the named task of a mix would have if it were trained on alone.
 
     The run's `rollout` section applies where the task sets no limit of its own, as far as it can. A task takes the
-    run's `turns` only if it `has_turns`, and a task with tools always plays whole episodes. The sections other than
+    run's `turns` only if it `has_turns`, and one with tools or an agent always plays episodes. The sections other than
     `task` and `rollout` are the very objects that `run` has.
     """
     assert isinstance(run.task, MixConfig)
     task = run.task.config_of(name)
     implied: dict[str, Any] = {}
-    if task.plays_with_tools:
+    if task.always_has_episodes:
         implied = {"handoff": "none", "stop_reward": None}
     elif not has_turns:
         implied = {"turns": 1}

@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from oneloop.data.image_rows import open_images
 from oneloop.data.rewards import built_in
 from oneloop.data.rewards.errors import ERRORS_OF_USERS_CODE, as_user_error
@@ -439,6 +441,16 @@ def _copy_containers(cell: Any) -> Any:
     return [_copy_containers(item) for item in cell] if isinstance(cell, list) else cell
 
 
+def _transcript_ids(turns: Sequence[Sample]) -> list[int]:
+    """Return the token ids of an episode's last conversation, from the model's first reply in it to the end."""
+    transcript = np.concatenate(turns[-1].stored.pair)
+    for turn in turns:
+        ids = np.concatenate(turn.stored.pair)
+        if np.array_equal(transcript[: len(ids)], ids):
+            break
+    return id_list(transcript[len(turn.stored.prompt_ids) :].tolist())
+
+
 def _value_of_argument(name: str, sample: Sample) -> Any:
     """Return one sample's entry in the reward function's argument `name`, such as `prompts`, `completions` or a column.
 
@@ -455,8 +467,7 @@ def _value_of_argument(name: str, sample: Sample) -> Any:
             text = sample.whole_text
             return text if isinstance(sample.prompt, str) else [{"role": "assistant", "content": text}]
         case "completion_ids" if sample.messages:  # As in TRL, these include the tools' results.
-            last_prompt_ids, last_completion_ids = sample.turns[-1].stored.pair
-            return id_list([*map(int, last_prompt_ids[len(sample.stored.prompt_ids) :]), *last_completion_ids])
+            return _transcript_ids(sample.turns)
         case "completion_ids":
             return id_list(sample.stored.completion_ids)
         case "completion_answers":

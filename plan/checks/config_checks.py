@@ -9,6 +9,7 @@ from oneloop.losses.objective import Objective, is_overridden
 from oneloop.models import routing
 from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.models.lora import check_targets, new_config
+from oneloop.plan.outside_agent import AGENT_REWARD
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import ON_REQUEST
 from oneloop.runtime import ranks
@@ -46,6 +47,28 @@ def check_episodes(config: Config, task: Task, objective: Objective, toolbox: To
     for name in toolbox.reward_names:
         if name in task.reward_names:
             raise UserError(f"task.rewards.{name}: the environment's own reward has that name. Choose another.")
+
+
+def check_outside_agent(config: Config, task: Task) -> None:
+    """Raise `UserError` for settings that cannot work with `task.agent`, if that is set."""
+    if not config.task.agent:
+        return
+    rollout = config.rollout
+    if config.task.plays_with_tools:
+        raise UserError("task.agent: an agent brings its own tools. Remove task.tools and task.environment.")
+    why_unusable = {
+        "rollout.agents": (rollout.agents > 1, "all its requests go to one model"),
+        "rollout.handoff": (not rollout.has_episodes, "each sample is an episode of its own"),
+        "rollout.stop_reward": (rollout.stop_reward is not None, "there is no reward before an episode has ended"),
+        "rollout.turn_weights": (bool(rollout.turn_weights), "its requests have no fixed order"),
+    }
+    for key, (is_set, reason) in why_unusable.items():
+        if is_set:
+            raise UserError(f"{key}: with task.agent, {reason}. Remove the key.")
+    if AGENT_REWARD in task.reward_names:
+        raise UserError(f"task.rewards.{AGENT_REWARD}: the agent's own reward has that name. Choose another.")
+    if writes_own_prompts(task):
+        ranks.print0_once(f"note: task.agent writes all prompts, so {type(task).__name__}.prompt is not used for them.")
 
 
 def check_rollout_suits_objective(config: Config, objective: Objective, has_rewards: bool) -> None:
@@ -96,7 +119,7 @@ def check_rollout_suits_task(config: Config, task: Task) -> None:
     name = config.task.name
     if config.rollout.agents > 1 and task.has_rewards and type(task).score_joint is Task.score_joint:
         raise UserError(f"rollout.agents: the task {name} scores one agent. It would need `score_joint`.")
-    if config.rollout.turns > 1 and not (config.task.plays_with_tools or writes_own_prompts(task)):
+    if config.rollout.turns > 1 and not (config.task.always_has_episodes or writes_own_prompts(task)):
         raise UserError(f"rollout.turns: the task {name} has one turn. It would need `prompt`, or tools.")
 
 

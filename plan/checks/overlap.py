@@ -70,8 +70,8 @@ def _examples_also_trained_on(
 
 
 def _reads_columns(spec: PhaseSpec) -> bool:
-    """Whether an environment, or a task that writes its own prompts, may make the problem from other columns."""
-    return writes_own_prompts(spec.task) or bool(spec.toolbox and spec.toolbox.environments)
+    """Whether an environment, an agent or a task that writes its prompts may make the problem from other columns."""
+    return writes_own_prompts(spec.task) or bool(spec.outside_agent or (spec.toolbox and spec.toolbox.environments))
 
 
 def _last_message_text(example: Example) -> str:

@@ -102,16 +102,18 @@ def _find_unusable(
     inspector = PromptInspector(spec.chat, spec.model)
     without_reference: list[int] = []
     overlong: list[_Overlong] = []
+    player = spec.toolbox or spec.outside_agent
+    is_played = "student" in spec.objective.authors or not needs_reference
     for position in positions:
         example = examples[position]
-        if spec.toolbox:
-            is_played = "student" in spec.objective.authors or not needs_reference
+        if player:
             with prefix_errors_with(example.origin):
-                spec.toolbox.check_example(example, is_played)
+                player.check_example(example, is_played)
         if needs_reference and not spec.reference_encoder.turns(example.prompt, example):
             without_reference.append(position)
             continue
-        if spec.model.lacks_tokenizer:
+        agent_writes_prompt = spec.outside_agent and not (spec.trains_on_references and example.prompt)
+        if spec.model.lacks_tokenizer or agent_writes_prompt:
             continue
         problem = _why_too_long(example, spec, inspector)
         if problem:

@@ -50,6 +50,7 @@ MAY_CHANGE = (
     "rollout.vllm.*",
     *(f"task.rewards.NAME.{key}" for key in ("retries", "retry_seconds", "on_error", "max_failed_share", "isolated")),
     "task.rewards.NAME.model.batch_tokens",
+    "task.agent.max_failed_share",
     "rollout.tool_timeout_seconds",
     "rollout.tool_concurrency",
     "eval.accuracy_reward",

@@ -120,6 +120,12 @@ def interrupt(thread: threading.Thread) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimitExceeded))
 
 
+def shared_loop() -> asyncio.AbstractEventLoop:
+    """Return the event loop on which users' coroutines run now. It is a new one after a call has blocked the last."""
+    with _LOOP_CREATION_LOCK:
+        return _shared_loop().loop
+
+
 @functools.cache
 def _shared_loop() -> _LoopThread:
     """Return the event loop that all users' coroutines share, with its daemon thread. The first call starts both.

@@ -169,6 +169,21 @@ def stop_watching(limit: Limit) -> None:
         _watchdog_client().remove(limit)
 
 
+def move_deadline(limit: Limit, seconds: float | None) -> None:
+    """Give a call on another thread so many seconds from now, or with None no deadline, and tell the watchdog."""
+    if seconds is None or seconds >= UNLIMITED_SECONDS:
+        stop_watching(limit)
+        limit.deadline = math.inf
+    else:
+        limit.deadline = time.monotonic() + seconds
+        start_watching(limit)
+
+
+def start_watchdog() -> None:
+    """Start the watchdog process unless it runs. If this rank is killed, it then kills the rank's child processes."""
+    _watchdog_client()
+
+
 class _ActiveLimit(NamedTuple):
     """The limit of a call that is running."""
 

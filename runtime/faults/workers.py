@@ -166,6 +166,15 @@ class Workers(Generic[Owner]):
         self._start_waiting_jobs(may_use_main_thread=False)  # The jobs that have ended have made room.
         return list((main_thread_outcomes | thread_outcomes).items())
 
+    def set_time_left(self, owner: Owner, seconds: float | None) -> None:
+        """Move the deadline of this owner's running job to so many seconds from now. With None, it has no deadline.
+
+        A deadline that has passed stays. Any thread may call this.
+        """
+        running = self.running.get(owner)
+        if running and not running.limit.has_passed:
+            time_limits.move_deadline(running.limit, seconds)
+
     def release(self, owner: Owner) -> None:
         """Forget any worker thread of this owner, such as an episode, and let it end after its current job."""
         if owner in self.threads:

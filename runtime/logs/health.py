@@ -36,15 +36,21 @@ class Health:
     """
 
     def __init__(
-        self, history: Iterable[Mapping[str, Any]], max_new_tokens: int, max_failed_shares: Mapping[str, float]
+        self,
+        history: Iterable[Mapping[str, Any]],
+        max_new_tokens: int,
+        max_failed_shares: Mapping[str, float],
+        agents_max_failed_share: float | None = None,
     ) -> None:
         """Set up the checks that warn when a training phase's metrics look wrong.
 
         `history` has the metrics lines from before a resume, from which the starting entropy is taken.
         `max_failed_shares` has, for each reward function, the fraction of samples on which it may fail.
+        `agents_max_failed_share` is the same for `task.agent`, if the task has one.
         """
         self.max_new_tokens = max_new_tokens
         self.max_failed_shares = max_failed_shares
+        self.agents_max_failed_share = agents_max_failed_share
         self.kinds_warned_of: set[str] = set()
         self.recent_metrics = deque[Mapping[str, float]](maxlen=FAILURE_STEPS)
         logged_entropies = [line["rollout/entropy"] for line in history if line.get("rollout/entropy")]
@@ -79,14 +85,18 @@ class Health:
             failed_share = sum(line.get(f"failed/{name}", 0) for line in self.recent_metrics) / FAILURE_STEPS
             # A task's own scores may name failures too, and those have no `max_failed_share`.
             max_failed_share = self.max_failed_shares.get(name, 1)
+            key = f"task.rewards.{name}"
+            outcome = "That call's samples are ungraded."
+            if name == "agent" and self.agents_max_failed_share is not None:
+                max_failed_share = self.agents_max_failed_share
+                key = "task.agent"
+                outcome = "Such an episode is ungraded, unless task.agent.failure_reward gives it a reward."
             if failed_share > max_failed_share:
                 raise UserError(
                     f"{cause}\nIt has failed on {failed_share:.0%} of {FAILURE_STEPS} steps' samples, and "
-                    f"task.rewards.{name}.max_failed_share is {max_failed_share:g}."
+                    f"{key}.max_failed_share is {max_failed_share:g}."
                 )
-            self._warn_once(
-                f"failed/{name}", f"{cause}\nThat call's samples are ungraded. failed/{name} counts all such."
-            )
+            self._warn_once(f"failed/{name}", f"{cause}\n{outcome} failed/{name} counts all such.")
 
     def _warn_if_rewards_stay_equal(self, step: int, metrics: Mapping[str, float], needs_differences: bool) -> None:
         """Count the consecutive steps in which all samples of each prompt got equal rewards, and warn once at 10.

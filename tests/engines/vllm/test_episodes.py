@@ -4,8 +4,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import callers, plain
 from tests.support.callers import BOX
 from tests.support.on_vllm import EAGER, SMOLLM, VLLM, gaps
+from tests.support.outside_agents import agent
 from tests.support.ranks import ROOT
 from tests.support.runs import NO_EXPORT, write_jsonl
+from tests.support.stale import EVERY_STEP, Versions, in_flight
 from tests.support.templates import FOLDER
 
 pytestmark = pytest.mark.vllm
@@ -64,3 +66,13 @@ def test_the_recipe_of_a_mix_runs_on_two_ranks(trial, public_data):
         assert ("syntax" in line["rewards"]) == ("Python function" in line["prompt"]) == (line["task"] == "code")
         assert ("calculate" in line["prompt"]) == ("episode" in line) == (line["task"] == "calculator")
     assert {f"eval/{name}/rewards/accuracy" for name in (*longest, "mean")} <= run.metrics()[-1].keys()
+
+
+@pytest.mark.parametrize(("name", "tensor_parallel", "multiple"), [("summarises", 1, 1), ("side_by_side", 2, 2)])
+def test_an_outside_agent_has_the_plain_gradient_on_two_ranks(trial, caller, name, tensor_parallel, multiple):
+    pace = in_flight(3, multiple, max_new_tokens=8, vllm={"tensor_parallel": tensor_parallel})
+    run = trial(EVERY_STEP, VLLM, agent(name, concurrency=6), pace, model=caller(name="wide")).run(world=2, env=EAGER)
+    checked = [Versions(run).check(step) for step in (1, 2, 3)]
+    print("gaps:", gaps(run), checked)
+    assert "engine vllm" in run.output and max(gaps(run)) < 1e-3 and max(step.distance for step in checked) < 1e-4
+    assert (max(step.most_versions for step in checked) > 1) == (multiple > 1)
