@@ -15,6 +15,7 @@ from .episodes import ASK, BOX, LABELS, NAMED, WORDS, run, taught_the_form, tiny
 from .runs import ROOT, RUNS, curve, write_rows
 
 AGENT = f"{ROOT}/examples/box_agent.py:run"
+UNTRAINED = f"{ROOT}/benchmarks/endpoint_parts.py:Untrained"
 
 
 def boxes() -> str:
@@ -48,7 +49,10 @@ def forwarded() -> None:
 
 
 def overhead(engine: str, size: str) -> None:
-    """256 episodes of the box task at once. The model has been taught to look twice, and then to answer."""
+    """256 episodes of the box task at once. The model has been taught to look twice, and then to answer.
+
+    The update is not timed, so it is left out.
+    """
     if size == "tiny":
         model = taught_the_form("twice", tiny(0, WORDS), (2,), 100, 4, 3e-3)
     else:
@@ -60,12 +64,13 @@ def overhead(engine: str, size: str) -> None:
     tasks: dict[str, dict[str, Any]] = {
         "`task.environment`": {"environment": BOX, "rewards": {"accuracy": NAMED}},
         "`task.agent`": {"agent": AGENT},
+        "`task.agent`, with a new client in each episode": {"agent": "benchmarks.endpoint_parts.with_own_client"},
     }
     rollout = {"engine": engine, "group_size": 64, "turns": 3, "max_new_tokens": 48, "max_model_len": 512}
     rollout |= {"temperature": 0.7, "vllm": {"args": {"enforce_eager": True}}}
     print("| Through | Rollout, s | Turns | Tokens sampled | Decoding iterations |\n|---|---|---|---|---|")
     for label, task in tasks.items():
-        settings = {"rollout": rollout, "train": {"steps": 4, "lr": 0}}
+        settings = {"rollout": rollout, "train": {"steps": 4, "lr": 0}, "objective": {"name": UNTRAINED}}
         _, *steps = run("agent-overhead", model, {"train_file": boxes()} | task, **settings)
         seconds = median(step["time/step"] - step["time/update"] - step.get("time/sync", 0) for step in steps)
         means = [fmean(step[name] for step in steps) for name in ("rollout/turns", "tokens/sampled")]

@@ -25,13 +25,15 @@ import json, os, sys, urllib.request
 row = json.load(sys.stdin)
 body = json.dumps({"model": os.environ["OPENAI_MODEL"], "messages": row["messages"]}).encode()
 key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
-response = urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, key))
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+response = urllib.request.urlopen(urllib.request.Request(url, body, key))
 text = json.load(response)["choices"][0]["message"]["content"]
 print("x" * 10**6, 1000, sep="\\n")
 if row["number"] == 1:
     sys.exit("no such parcel")
 if row["number"] != 2:
-    open(os.environ["ONELOOP_REWARD_FILE"], "w").write(f"{len(text) + len(sys.argv[1])}\\n" if row["number"] else "good")
+    reward = len(text) + len(sys.argv[1]) if row["number"] else "good"
+    open(os.environ["ONELOOP_REWARD_FILE"], "w").write(f"{reward}\\n")
 """
 
 
@@ -172,7 +174,7 @@ def test_a_command_gets_its_row_and_writes_its_reward(trial, caller, monkeypatch
     lines = {number: [line for line in run.samples() if line["info"]["number"] == number] for number in range(4)}
     assert all(line["reward"] == len(line["completion"]) + len("two; $(words)") for line in lines[3])
     assert [line["reward"] for number in range(3) for line in lines[number]] == [None] * 6
-    assert "wrote b'good'" in lines[0][0]["extra"]["failure"] and lines[2][0]["ended"] == "done"
+    assert "wrote b'good" in lines[0][0]["extra"]["failure"] and lines[2][0]["ended"] == "done"
     assert "status 1" in lines[1][0]["extra"]["failure"] and "no such parcel" in lines[1][0]["extra"]["failure"]
     saved = (run.out / "config.yaml").read_text()
     assert "${env:WORDS}" in saved and "$(words)" not in saved
