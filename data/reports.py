@@ -84,7 +84,8 @@ def _sampled_entropy(samples: Sequence[Sample]) -> Metrics:
 
     It is estimated from at most `ENTROPY_SAMPLES` evenly spaced samples.
     """
-    logprobs = [sample.stored.logprobs for sample in samples if sample.stored.logprobs]
+    answered = [sample for sample in samples if not sample.requests or sample.requests.answered]
+    logprobs = [sample.stored.logprobs for sample in answered if sample.stored.logprobs]
     if not logprobs:
         return {}
     subset = logprobs[:: 1 + len(logprobs) // ENTROPY_SAMPLES]
@@ -181,7 +182,8 @@ def _endings(samples: Sequence[Sample]) -> Metrics:
     if not episodes:
         return {}
     shares = {f"ended/{ending}": fmean(sample.ended == ending for sample in episodes) for ending in get_args(Ending)}
-    return shares | {"turns": fmean(len(sample.turns) for sample in episodes), "outgrown": shares["ended/context"]}
+    turns = fmean(sample.requests.answered if sample.requests else len(sample.turns) for sample in episodes)
+    return shares | {"turns": turns, "outgrown": shares["ended/context"]}
 
 
 def _tool_use(samples: Sequence[Sample]) -> Metrics:

@@ -150,7 +150,7 @@ def checked_scores(task: Task, actions: Sequence[JointAction]) -> list[Score]:
     if len(scores) != len(actions):
         raise UserError(f"{method} returned {len(scores)} scores, not {len(actions)}.")
     for action, score in zip(actions, scores, strict=True):
-        invalid_part = _describe_invalid_part(score)
+        invalid_part = describe_invalid_part(score)
         if invalid_part:
             raise UserError(f"{method} returned {invalid_part} for the completions {action.texts!r:.200}.")
     return scores
@@ -180,7 +180,7 @@ def is_reward(value: Any) -> bool:
         return False
 
 
-def _describe_invalid_part(score: Score) -> str | None:
+def describe_invalid_part(score: Score) -> str | None:
     """Return a phrase for an error message about a score's first invalid field, such as a NaN reward, or else None."""
     if not is_reward(score.reward):
         return f"{score.reward!r:.80}, which is no finite number of at most {FLOAT32:g} in size,"

@@ -81,7 +81,7 @@ class Writer:
                 if name in self.task_turns:
                     self._queue_turns(self.task_turns[name].begin(episodes))
                 elif name in self.agent_turns:
-                    self.agent_turns[name].runs.start(episodes)
+                    self.agent_turns[name].start(episodes)
                 else:
                     self.tools[name].start(episodes)
                     for episode in episodes:

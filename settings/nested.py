@@ -53,12 +53,28 @@ def merge(earlier: Settings, later: Settings) -> Settings:
             for name, settings in old_tasks.items()
         }
         earlier["task"] = earlier["task"] | {"tasks": kept}
+    if "task" in earlier:
+        earlier["task"] = _with_agents_spelled_out(earlier["task"], later.get("task"))
     old_train = earlier.get("train")
     new_train = later.get("train")
     if isinstance(old_train, dict) and isinstance(new_train, dict):
         if new_train.get("steps") or new_train.get("epochs"):
             earlier["train"] = {key: value for key, value in old_train.items() if key not in ("steps", "epochs")}
     return overlay(earlier, later)
+
+
+def _with_agents_spelled_out(old: Any, new: Any) -> Any:
+    """Return the old `task` section, with `{function: NAME}` for an `agent: NAME` to which the new one adds keys."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return old
+    spelled_out = dict(old)
+    if isinstance(old.get("agent"), str) and isinstance(new.get("agent"), dict) and "command" not in new["agent"]:
+        spelled_out["agent"] = {"function": old["agent"]}
+    if isinstance(old.get("tasks"), dict) and isinstance(new.get("tasks"), dict):
+        spelled_out["tasks"] = {
+            name: _with_agents_spelled_out(task, new["tasks"].get(name)) for name, task in old["tasks"].items()
+        }
+    return spelled_out
 
 
 def _tasks_of_mix(settings: Settings) -> Settings:

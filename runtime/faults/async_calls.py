@@ -6,13 +6,18 @@ import ctypes
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded, call_within, start_watching, stop_watching
 
 LOOP_RESPONSE_SECONDS = 0.5  # An event loop that runs no callback within this time counts as blocked.
 _LOOP_CREATION_LOCK = threading.Lock()  # It keeps two threads from each making a loop.
+_CURRENT_CALL = ContextVar[Limit]("current background call")  # A call is known by its limit.
+_CALL_OF_TASK = weakref.WeakKeyDictionary[asyncio.Task[Any], Limit]()  # This tells whose task blocks a loop.
+_BLOCKERS = weakref.WeakSet[Limit]()  # the calls that have done so
 
 
 class _LoopThread(NamedTuple):
@@ -79,6 +84,11 @@ class BackgroundCall:
             concurrent.futures.wait([self._future], timeout)
         return True
 
+    @property
+    def was_held_up(self) -> bool:
+        """Whether the awaitable's event loop has been abandoned, because some other call blocked it."""
+        return self._loop_thread is not _shared_loop() and self.limit not in _BLOCKERS
+
     def cancel(self) -> None:
         """Ask the event loop to cancel the awaitable, without waiting for that."""
         self._future.cancel()
@@ -89,6 +99,8 @@ class BackgroundCall:
         A value that comes after the deadline is paired with a `TimeLimitExceeded`. The subprocesses that the awaitable
         starts are recorded, so that a timeout can kill them.
         """
+        _CURRENT_CALL.set(self.limit)
+        _CALL_OF_TASK[asyncio.current_task()] = self.limit  # type: ignore[index]
         try:
             with self.limit.processes.tracking():
                 value = await awaitable
@@ -99,14 +111,18 @@ class BackgroundCall:
         return value, None
 
     def _replace_loop_if_blocked(self) -> None:
-        """Abandon the shared event loop if it runs no callback within half a second, so later calls get a new one.
+        """Abandon the shared event loop if one task keeps it for half a second, so that later calls get a new one.
 
         The old loop is told to stop, and `TimeLimitExceeded` is raised in its thread.
         """
         loop, thread = self._loop_thread
+        task = asyncio.current_task(loop)
         responded = threading.Event()
         loop.call_soon_threadsafe(responded.set)
-        if not responded.wait(LOOP_RESPONSE_SECONDS) and self._loop_thread is _shared_loop():
+        is_blocked = not responded.wait(LOOP_RESPONSE_SECONDS) and asyncio.current_task(loop) is task
+        if is_blocked and self._loop_thread is _shared_loop():
+            if task and task in _CALL_OF_TASK:
+                _BLOCKERS.add(_CALL_OF_TASK[task])
             _shared_loop.cache_clear()
             loop.call_soon_threadsafe(loop.stop)
             interrupt(thread)
@@ -120,10 +136,13 @@ def interrupt(thread: threading.Thread) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimitExceeded))
 
 
-def shared_loop() -> asyncio.AbstractEventLoop:
-    """Return the event loop on which users' coroutines run now. It is a new one after a call has blocked the last."""
-    with _LOOP_CREATION_LOCK:
-        return _shared_loop().loop
+def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    """Make a task as asyncio does, and record which call has started it."""
+    task = asyncio.Task(coroutine, loop=loop, **options)
+    call = _CURRENT_CALL.get(None)
+    if call:
+        _CALL_OF_TASK[task] = call
+    return task
 
 
 @functools.cache
@@ -133,6 +152,7 @@ def _shared_loop() -> _LoopThread:
     The loop is kept from call to call, because a client's connections belong to the loop that opened them.
     """
     loop = asyncio.new_event_loop()
+    loop.set_task_factory(_new_task)
     thread = threading.Thread(target=loop.run_forever, name="rewards", daemon=True)
     thread.start()
     return _LoopThread(loop, thread)

@@ -43,6 +43,7 @@ class JobOutcome(NamedTuple):
     value: Any
     error: BaseException | None  # a `TimeLimitExceeded` if the job passed its deadline
     seconds: float
+    was_held_up: bool = False  # whether it has failed on an event loop that another call has blocked
 
 
 @dataclass(eq=False)
@@ -53,6 +54,7 @@ class _RunningJob:
     limit: Limit
     start_time: float
     awaitable: Any = None  # Once the function has returned an awaitable, the job's thread enforces the limit itself.
+    background_call: BackgroundCall | None = None
 
     def call_on_main_thread(self) -> JobOutcome | None:
         """Call the job's function under its time limit, apply `job.then` to the result, and return the outcome.
@@ -84,7 +86,7 @@ class _RunningJob:
             with self.limit.processes.tracking():
                 value = self.job.function() if self.awaitable is None else self.awaitable
             if inspect.isawaitable(value):
-                call = BackgroundCall(self.limit, value)
+                call = self.background_call = BackgroundCall(self.limit, value)
                 self.awaitable = value
                 if not call.wait_while_loop_lives():
                     call.cancel()
@@ -101,7 +103,8 @@ class _RunningJob:
         """
         if self.limit.has_passed:
             error = TimeLimitExceeded(self.limit)
-        return JobOutcome(value, error, time.monotonic() - self.start_time)
+        was_held_up = bool(error and self.background_call and self.background_call.was_held_up)
+        return JobOutcome(value, error, time.monotonic() - self.start_time, was_held_up)
 
 
 class _WorkerThread(NamedTuple):

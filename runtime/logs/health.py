@@ -90,7 +90,7 @@ class Health:
             if name == "agent" and self.agents_max_failed_share is not None:
                 max_failed_share = self.agents_max_failed_share
                 key = "task.agent"
-                outcome = "Such an episode is ungraded, unless task.agent.failure_reward gives it a reward."
+                outcome = "That episode is ungraded. If the model can cause this, set task.agent.failure_reward."
             if failed_share > max_failed_share:
                 raise UserError(
                     f"{cause}\nIt has failed on {failed_share:.0%} of {FAILURE_STEPS} steps' samples, and "

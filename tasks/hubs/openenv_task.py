@@ -4,25 +4,35 @@ import asyncio
 import contextlib
 import importlib.util
 import json
+import time
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from oneloop.data.prompts import PromptsConfig, PromptsTask
 from oneloop.data.task import Split
 from oneloop.records import Example, Message, Prompt
+from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, summarize_error
 from oneloop.settings.schema import AgentConfig
 from oneloop.settings.schema import Config as RunConfig
 
 SCHEMA_SECONDS = 30.0
 SESSION_RETRY_SECONDS = 0.1
+IN_FLIGHT_WAIT_SECONDS = 5.0  # A server takes a moment to free the session of an episode that has ended.
 MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")  # A server with such an action class offers tools.
 NOT_FOR_RESET = ("prompt", "messages", "completion", "tools")
 LIMIT_CODES = ("turn_limit_exceeded", "context_length_exceeded")
 BAD_ACTION_CODE = "VALIDATION_ERROR"
+
+
+class OpenEnvAgentConfig(AgentConfig):
+    """`task.agent` for `openenv`."""
+
+    timeout_seconds: PositiveFloat | None = None
+    """A limit on the time between two replies of the model. It includes the wait for a free session."""
 
 
 class OpenEnvConfig(PromptsConfig):
@@ -34,7 +44,9 @@ class OpenEnvConfig(PromptsConfig):
     """Without `train_file`, the number of seeds to train on. Each is passed to the environment's `reset`."""
     eval_size: Annotated[NonNegativeInt, Field(le=10**6)] = 0
     """Without `eval_file`, the number of other seeds that are held out for evaluation."""
-    agent: AgentConfig = Field(default_factory=AgentConfig)
+    step_timeout_seconds: PositiveFloat = 600.0
+    """The time limit of one `reset` or `step`, after which the episode has failed."""
+    agent: OpenEnvAgentConfig = Field(default_factory=OpenEnvAgentConfig)
 
 
 class _Step(NamedTuple):
@@ -56,6 +68,7 @@ class OpenEnvTask(PromptsTask):
         if not importlib.util.find_spec("openenv"):
             raise UserError("task.name: openenv needs `pip install openenv`.")
         super().prepare(run, fits)
+        self.has_episodes_in_flight = run.rollout.in_flight > 1
         url = f"{self.config.base_url.rstrip('/')}/schema"
         try:
             with urllib.request.urlopen(url, timeout=SCHEMA_SECONDS) as response:
@@ -121,9 +134,14 @@ class OpenEnvTask(PromptsTask):
         A server has a limited number of sessions, often one. This waits for a free one.
         """
         arguments = {name: value for name, value in row.items() if name not in NOT_FOR_RESET}
+        start_time = time.monotonic()
         while True:
-            # No pings are sent and no step has a limit of its own, since `task.agent.timeout_seconds` covers both.
-            client = self.client_class(self.config.base_url, message_timeout_s=None, websocket_ping_interval_s=None)
+            client = self.client_class(
+                self.config.base_url,
+                connect_timeout_s=self.config.step_timeout_seconds,
+                message_timeout_s=self.config.step_timeout_seconds,
+                websocket_ping_interval_s=None,  # A busy rank may read the answer to a ping too late.
+            )
             async with client as env:
                 try:
                     result = await env.reset(**arguments)
@@ -133,6 +151,12 @@ class OpenEnvTask(PromptsTask):
                 else:
                     yield env, result.observation
                     return
+            if self.has_episodes_in_flight and time.monotonic() - start_time > IN_FLIGHT_WAIT_SECONDS:
+                raise UserError(
+                    "task.base_url: the server has no free session. With rollout.in_flight, paused episodes keep "
+                    "theirs, so it needs twice task.agent.concurrency for each rank. Raise its max_concurrent_envs."
+                )
+            ranks.print0_once("note: the OpenEnv server has no free session (max_concurrent_envs), so episodes wait.")
             await asyncio.sleep(SESSION_RETRY_SECONDS)
 
     async def _list_tools(self, env: Any) -> list[dict[str, Any]]:

@@ -3,22 +3,24 @@
 import asyncio
 import contextlib
 import contextvars
+import copy
 import importlib.util
 import os
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from oneloop.data.task import Split, Task
-from oneloop.records import Example, Score
+from oneloop.records import Example, Prompt, Score
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError, safe_str
 from oneloop.settings.schema import AgentConfig, TaskConfig
+from oneloop.settings.schema import Config as RunConfig
 
 # While an environment is being served, it keeps an HTTP client for each key that it has seen.
-EPISODES_PER_SERVING = 1024
+EPISODES_PER_SERVED_ENV = 1024
 
 
 class VerifiersConfig(TaskConfig):
@@ -33,12 +35,23 @@ class VerifiersConfig(TaskConfig):
     """How many of the taskset's first tasks are held out for evaluation."""
     agent: AgentConfig = Field(default_factory=AgentConfig)
 
+    @field_validator("env")
+    @classmethod
+    def _name_the_null_harness(cls, env: dict[str, Any]) -> dict[str, Any]:
+        """Take `harness: {id: null}` for the harness of that name. For YAML's null, verifiers would give a shell."""
+        env = copy.deepcopy(env)
+        for section in env.values():
+            harness = section.get("harness") if isinstance(section, dict) else None
+            if isinstance(harness, dict) and harness.get("id", "") is None:
+                harness["id"] = "null"
+        return env
+
 
 class EpisodeFailed(Exception):
     """verifiers has recorded an error in an episode."""
 
 
-class _Serving:
+class _ServedEnv:
     """An environment whose servers are up, for as long as any of its episodes runs."""
 
     def __init__(self, env: Any) -> None:
@@ -54,7 +67,7 @@ class _Serving:
     @property
     def takes_episodes(self) -> bool:
         """Whether a new episode may join."""
-        return not self.is_over.is_set() and self.begun < EPISODES_PER_SERVING
+        return not self.is_over.is_set() and self.begun < EPISODES_PER_SERVED_ENV
 
     @contextlib.asynccontextmanager
     async def episode(self) -> AsyncIterator[Any]:
@@ -105,10 +118,20 @@ class VerifiersTask(Task):
             self.tasks = list(taskset)
             if self.tasks:
                 self.reward_names = [hook.__name__ for hook in self.tasks[0].hooks("reward")]
-        self.servings: dict[asyncio.AbstractEventLoop, _Serving] = {}
-        for seat, harness in self.env_config.agent_harnesses().items():
-            runtime = getattr(self.env_config, seat).runtime.type
-            ranks.print0_once(f"note: task.env.{seat} runs the harness `{harness.id}` in the runtime `{runtime}`.")
+        self.served_envs: dict[asyncio.AbstractEventLoop, _ServedEnv] = {}
+        for name, harness in self.env_config.agent_harnesses().items():
+            runtime = getattr(self.env_config, name).runtime.type
+            ranks.print0_once(f"note: task.env.{name} runs the harness `{harness.id}` in the runtime `{runtime}`.")
+
+    def prepare(self, run: RunConfig, fits: Callable[[Prompt], bool]) -> None:
+        """Give verifiers the limit on turns. It grades an episode at its own limit, and fails one that is refused."""
+        agents = {name: getattr(self.env_config, name) for name in self.env_config.agent_harnesses()}
+        limited = {
+            name: agent.model_copy(update={"max_turns": run.rollout.turns})
+            for name, agent in agents.items()
+            if agent.client is None and agent.max_turns is None
+        }
+        self.env_config = self.env_config.model_copy(update=limited)
 
     def examples(self, split: Split) -> Sequence[Example]:
         """Return an example for each of the split's tasks. Its `info` has the task's position and a hash of it."""
@@ -128,7 +151,7 @@ class VerifiersTask(Task):
 
         with _in_environment_variable(api_key) as variable:
             context = ModelContext(model, EvalClientConfig(base_url=base_url, api_key_var=variable))
-            async with self._serving().episode() as env:
+            async with self._served_env().episode() as env:
                 (slot,) = env.slots(self.tasks[row["position"]])
                 episode = await env.run_slot(slot, context)
         if not env.complete(episode):
@@ -136,14 +159,14 @@ class VerifiersTask(Task):
             raise EpisodeFailed(" ".join(f"{errors[-1].type}: {errors[-1].message}".split()) if errors else "")
         return _score_of(_trained_trace(episode, base_url))
 
-    def _serving(self) -> _Serving:
+    def _served_env(self) -> _ServedEnv:
         """Return the served environment that a new episode on the running event loop is to use."""
         from verifiers.v1.utils.loaders import load_environment
 
         loop = asyncio.get_running_loop()
-        if loop not in self.servings or not self.servings[loop].takes_episodes:
-            self.servings[loop] = _Serving(load_environment(self.env_config))
-        return self.servings[loop]
+        if loop not in self.served_envs or not self.served_envs[loop].takes_episodes:
+            self.served_envs[loop] = _ServedEnv(load_environment(self.env_config))
+        return self.served_envs[loop]
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ import openai
 LOOK = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
 STOPS = ["12", "21", "34", "43", "11", "22"]
 SYNC_CLIENT = openai.OpenAI(api_key="none", base_url="http://127.0.0.1:1", max_retries=0)  # Making one takes 25 ms.
+ASYNC_CLIENT = openai.AsyncOpenAI(api_key="none", base_url="http://127.0.0.1:1")
 
 
 def agent(name, turns=8, **settings):
@@ -135,17 +136,26 @@ def bad_in_its_row(row, base_url, api_key, model):
 
 
 async def bad_and_async(row, base_url, api_key, model):
-    texts = await asyncio.to_thread(talk, asker(base_url, api_key, model), row["messages"], 1)
-    if row["fault"] == "hangs":
-        await asyncio.sleep(600)
-    while row["fault"] == "blocks":
-        time.sleep(0.01)
-    await asyncio.sleep(0.3)
-    return noise(texts)
+    """Its episodes share a client. It blocks in a task that it has started."""
+    client = ASYNC_CLIENT.with_options(base_url=base_url, api_key=api_key)
+
+    async def use_tool():
+        await asyncio.sleep(600 if row["fault"] == "hangs" else 0.1)
+        while row["fault"] == "blocks":
+            time.sleep(0.01)
+        await asyncio.sleep(0.2)
+
+    for _ in range(2):
+        response = await client.chat.completions.create(model=model, messages=row["messages"])
+        await asyncio.gather(use_tool())
+    return noise(response.choices[0].message.content)
 
 
-def returns_text(row, base_url, api_key, model):
-    return talk(asker(base_url, api_key, model), row["messages"], 1)[0]
+def returns_a_score(row, base_url, api_key, model):
+    from oneloop import Score
+
+    value = loops(row, base_url, api_key, model)
+    return Score(2 * value, {"half": value}, metrics={"number": row.get("metric", row["number"])}, weights={"half": 2})
 
 
 def leaves_a_trace(row, base_url, api_key, model):

@@ -3,21 +3,18 @@
 A plain function or a command gets a thread. Async functions share the event loop of users' coroutines.
 """
 
-import asyncio
 import functools
-import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from oneloop.data.scoring import WHAT_A_REWARD_IS, is_reward
+from oneloop.data.scoring import WHAT_A_REWARD_IS, describe_invalid_part, is_reward
 from oneloop.plan.outside_agent import AGENT_KEY, AGENT_REWARD, row_for_agent
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.records import Ending, ExampleState, Score
 from oneloop.runtime.errors import UserError, describe_error
 from oneloop.runtime.faults import time_limits
-from oneloop.runtime.faults.async_calls import shared_loop
 from oneloop.runtime.faults.time_limits import Limit, TimeLimitExceeded
 from oneloop.runtime.faults.workers import EventLoopAbandoned, Job, JobOutcome, Workers
 from oneloop.turns.endpoint.command import CommandFailed, run_command
@@ -26,10 +23,9 @@ from oneloop.turns.endpoint.server import Server, Session
 
 MAX_NOTES = 16  # of one episode
 UNLIMITED = 1 << 62
-BLOCKED_LOOP_NOTE = (
-    "note: an async agent has blocked the event loop, so the episodes that were running on it began again, each on a "
-    "loop of its own."
-)
+MAX_RESTARTS = 8  # how often an episode begins again, because other agents have blocked the event loop
+BLOCKED_LOOP_NOTE = "note: an async agent has blocked the event loop, so the other episodes on that loop began again."
+NO_REWARD_NOTE = "warning: task.agent has given no reward, and there are no task.rewards, so that episode is ungraded."
 
 
 @dataclass(eq=False)
@@ -38,7 +34,8 @@ class AgentRun:
 
     session: Session
     histories: Histories
-    event_loop: asyncio.AbstractEventLoop | None  # the shared loop when it began. None gives it a loop of its own.
+    base_url: str
+    restarts: int
     score: Score | None = None  # what the agent has returned
     failure: str | None = None  # how it has failed, in words that follow "task.agent"
     limit_reached: Ending | None = None  # why its latest request was refused, if for `turns` or `context`
@@ -67,7 +64,7 @@ class AgentRuns:
         """Start the agent on these episodes, or queue those for which `task.agent.concurrency` has no room."""
         self.queued += episodes
         while self.queued and len(self.running) < (self.agent.concurrency or UNLIMITED):
-            self._start_run(self.queued.popleft(), shared_loop())
+            self._start_run(self.queued.popleft(), restarts=0)
 
     def poll(self) -> tuple[list[AgentRun], list[AgentRun]]:
         """Return the runs that have ended, and those that have been replaced by a new start. Their keys are now dead.
@@ -79,9 +76,12 @@ class AgentRuns:
             run = self.running.pop(session)
             self.server.sessions.pop(session.key, None)
             self.workers.release(session)
-            if self._was_held_up_by_blocked_loop(run, outcome):
+            if outcome.was_held_up and not run.failure and run.restarts < MAX_RESTARTS:
                 replaced.append(run)
-                self._start_run(session.episode, event_loop=None).note(BLOCKED_LOOP_NOTE)
+                if run.base_url == self.server.base_url:
+                    # A client that episodes share must not reuse the connections that belong to the abandoned loop.
+                    self.server.open_port()
+                self._start_run(session.episode, run.restarts + 1).note(BLOCKED_LOOP_NOTE)
             else:
                 self._record_outcome(run, outcome)
                 ended.append(run)
@@ -99,7 +99,7 @@ class AgentRuns:
                 self.workers.release(session)
         self.running.clear()
 
-    def _start_run(self, episode: ExampleState, event_loop: asyncio.AbstractEventLoop | None) -> AgentRun:
+    def _start_run(self, episode: ExampleState, restarts: int) -> AgentRun:
         """Give the episode a new key, and call the agent. Its clock stands still while it waits for the model."""
         config = self.agent.config
 
@@ -111,13 +111,13 @@ class AgentRuns:
             self.workers.set_time_left(session, 0)
 
         session = Session(episode, on_waiting, on_flood)
-        run = AgentRun(session, Histories(self.spec, episode), event_loop)
+        run = AgentRun(session, Histories(self.spec, episode), self.server.base_url, restarts)
         self.running[session] = run
         self.server.sessions[session.key] = session
 
         arguments = (
             row_for_agent(episode.example, self.spec.chat),
-            self.server.base_url,
+            run.base_url,
             session.key,
             self.server.model,
         )
@@ -126,63 +126,49 @@ class AgentRuns:
             call = functools.partial(run_command, config.command, *arguments)
         else:
             call = self.agent.bind(*arguments)
-        if not event_loop:
-            call = functools.partial(_call_on_own_loop, call)
-        self.workers.submit(session, Job(call, Limit(config.timeout_seconds, "task", f"{AGENT_KEY} {self._too_slow}")))
+        self.workers.submit(
+            session, Job(call, Limit(config.timeout_seconds, "task", f"{AGENT_KEY} {self._timeout_failure}"))
+        )
         return run
 
     @property
-    def _too_slow(self) -> str:
-        """What an agent has done that passes its time limit."""
+    def _timeout_failure(self) -> str:
+        """The `failure` of an agent that has passed its time limit."""
         seconds = self.agent.config.timeout_seconds or 0
         return f"neither called the model nor returned for {seconds:g} s ({AGENT_KEY}.timeout_seconds)."
-
-    def _was_held_up_by_blocked_loop(self, run: AgentRun, outcome: JobOutcome) -> bool:
-        """Whether the run was cut short on the shared event loop, which has been abandoned because a call blocked it.
-
-        Nothing tells which of the episodes that was. On a loop of its own, it can hold up no other.
-        """
-        if run.failure or run.event_loop is None or run.event_loop is shared_loop():
-            return False
-        is_async = inspect.iscoroutinefunction(self.agent.function)
-        return isinstance(outcome.error, EventLoopAbandoned) or (
-            is_async and isinstance(outcome.error, TimeLimitExceeded)
-        )
 
     def _record_outcome(self, run: AgentRun, outcome: JobOutcome) -> None:
         """Store the agent's reward or its failure in the run."""
         error = outcome.error
         if isinstance(error, UserError):
             raise error
-        if run.failure:
-            run.limit_reached = None  # A flood is a failure, even if it began at a limit.
-        elif isinstance(error, TimeLimitExceeded):
-            run.failure = self._too_slow
+        if run.failure:  # It has flooded the endpoint, which may have begun at a limit.
             run.limit_reached = None
+        elif isinstance(error, TimeLimitExceeded):
+            run.failure = self._timeout_failure
+        elif isinstance(error, EventLoopAbandoned):
+            run.failure = "blocked the event loop. An async function must await what takes long."
         elif isinstance(error, CommandFailed):
             run.failure = str(error)
         elif error:
             run.failure = f"raised {describe_error(error, self.agent.file)}"
-        else:
+        elif not run.histories.turns:
+            run.failure = "returned without a reply of the model. It must use the endpoint that it is given."
+        if not error:
             run.score = _as_score(outcome.value)
-            if not run.histories.turns:
-                run.failure = "returned without a reply of the model. It must use the endpoint that it is given."
-
-
-def _call_on_own_loop(call: Callable[[], Any]) -> Any:
-    """Call an async agent, and await it on a new event loop on this thread."""
-
-    async def await_call() -> Any:
-        return await call()
-
-    return asyncio.run(await_call())
+            if run.score is None and not self.spec.task.has_rewards:
+                run.note(NO_REWARD_NOTE)
 
 
 def _as_score(value: Any) -> Score | None:
-    """Return what an agent has returned as a `Score`, or None. Raises `UserError` if it is no reward."""
+    """Return what an agent has returned as a `Score`, or None. Raises `UserError` if it is no valid reward."""
+    if isinstance(value, Score):
+        invalid_part = describe_invalid_part(value)
+        if invalid_part:
+            raise UserError(f"{AGENT_KEY} returned {invalid_part} in a Score.")
+        return value
     if value is None:
         return None
-    score = value if isinstance(value, Score) else None
-    if not is_reward(score.reward if score else value):
+    if not is_reward(value):
         raise UserError(f"{AGENT_KEY} returned {value!r:.80}. {WHAT_A_REWARD_IS}. None leaves it to task.rewards.")
-    return score or Score(float(value), {AGENT_REWARD: float(value)})
+    return Score(float(value), {AGENT_REWARD: float(value)})

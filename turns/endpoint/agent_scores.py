@@ -16,12 +16,12 @@ from oneloop.turns.endpoint.agent_runs import AgentRun
 def score_runs(spec: PhaseSpec, runs: Sequence[AgentRun]) -> list[Sample]:
     """Return a sample for each ended run. Its reward is the agent's own plus that of the task's reward functions."""
     samples = {run: _as_sample(spec, run) for run in runs}
-    sound_runs = [run for run in runs if not _has_failed(spec, run)]
-    task_scores = [Score(0.0, graded=False) for _ in sound_runs]
-    if spec.task.has_rewards and sound_runs:
-        actions = [JointAction(samples[run].example, [samples[run]]) for run in sound_runs]
+    completed_runs = [run for run in runs if not run.failure]
+    task_scores = [Score(0.0, graded=False) for _ in completed_runs]
+    if spec.task.has_rewards and completed_runs:
+        actions = [JointAction(samples[run].example, [samples[run]]) for run in completed_runs]
         task_scores = scoring.checked_scores(spec.task, actions)
-    for run, task_score in zip(sound_runs, task_scores, strict=True):
+    for run, task_score in zip(completed_runs, task_scores, strict=True):
         samples[run].score = _with_agents_score(task_score, run.score)
 
     for run, sample in samples.items():
@@ -32,19 +32,14 @@ def score_runs(spec: PhaseSpec, runs: Sequence[AgentRun]) -> list[Sample]:
     return list(samples.values())
 
 
-def _has_failed(spec: PhaseSpec, run: AgentRun) -> bool:
-    """Whether the episode cannot be scored as usual.
-
-    Few agents catch the refusal at the limit on turns or context. The task's rewards then score what there is.
-    """
-    can_be_scored_anyway = run.limit_reached and run.histories.turns and spec.task.has_rewards
-    return bool(run.failure and not can_be_scored_anyway)
-
-
 def _as_sample(spec: PhaseSpec, run: AgentRun) -> Sample:
     """Join a run's turns into one sample. Its `messages` are those of the conversation that has the last reply."""
     episode = run.session.episode
-    turns = [turn.sample for turn in run.histories.depth_first()] if run.histories.turns else [_blank(spec, episode)]
+    turns = (
+        [turn.sample for turn in run.histories.depth_first()]
+        if run.histories.turns
+        else [_stand_in_turn(spec, episode)]
+    )
     for index, turn in enumerate(turns):
         turn.turn = index
         turn.trainer_state = episode.trainer_state
@@ -58,7 +53,7 @@ def _as_sample(spec: PhaseSpec, run: AgentRun) -> Sample:
     return sample
 
 
-def _blank(spec: PhaseSpec, episode: ExampleState) -> Sample:
+def _stand_in_turn(spec: PhaseSpec, episode: ExampleState) -> Sample:
     """Return the stand-in turn of an episode without a reply. It has one token, and the weight 0 in every loss."""
     ids = array("i", [spec.chat.end_id])
     kept_sets = KeptSets(ids, array("i", [1])) if spec.training_top_k else None
@@ -69,7 +64,10 @@ def _blank(spec: PhaseSpec, episode: ExampleState) -> Sample:
 
 
 def _with_agents_score(task_score: Score, own: Score | None) -> Score:
-    """Return the task's score with the agent's own added. That alone grades an episode, unless a reward has failed."""
+    """Return the sum of the task's score and the agent's own.
+
+    The sum is graded if either of them is. But if one of the task's reward functions has failed, it is not.
+    """
     score = replace(task_score, failures=(task_score.failures or {}) | {AGENT_REWARD: None})
     if own is None:
         return score
@@ -87,7 +85,10 @@ def _with_agents_score(task_score: Score, own: Score | None) -> Score:
 
 
 def _score_of_failure(spec: PhaseSpec, run: AgentRun) -> Score:
-    """Return the score of an episode whose agent has failed: `task.agent.failure_reward`, or else no grade."""
+    """Return the score of an episode whose agent has failed: `task.agent.failure_reward`, or else no grade.
+
+    An episode without a reply never gets a grade, since the model cannot have caused its failure.
+    """
     assert spec.outside_agent and run.failure
     cause = f"{AGENT_KEY} {run.failure}"
     last_refusal = run.session.last_refusal
@@ -96,7 +97,9 @@ def _score_of_failure(spec: PhaseSpec, run: AgentRun) -> Score:
     unmeasured: dict[str, float | None] = dict.fromkeys(spec.task.reward_names)
     score = Score(0.0, unmeasured, extra={"failure": cause}, failures={AGENT_REWARD: cause}, graded=False)
     reward = spec.outside_agent.config.failure_reward
-    if reward is None:
+    if reward is None or not run.histories.turns:
         return score
-    run.note(Note(f"a failed episode gets {AGENT_KEY}.failure_reward, and ended/failed counts them.", cause))
-    return replace(score, reward=reward, rewards=unmeasured | {AGENT_REWARD: reward}, failures=None, graded=True)
+    run.note(Note(f"an episode has failed, and gets {AGENT_KEY}.failure_reward.", cause))
+    return replace(
+        score, reward=reward, rewards=unmeasured | {AGENT_REWARD: reward}, failures={AGENT_REWARD: None}, graded=True
+    )

@@ -17,7 +17,7 @@ from oneloop.turns.endpoint.agent_runs import AgentRun, AgentRuns
 from oneloop.turns.endpoint.agent_scores import score_runs
 from oneloop.turns.endpoint.engine_keys import EngineKeys
 from oneloop.turns.endpoint.histories import Turn
-from oneloop.turns.endpoint.openai_format import ApiError
+from oneloop.turns.endpoint.openai_format import ApiError, ChatRequest, Reply
 from oneloop.turns.endpoint.replies import check_tools_can_be_served, read_reply
 from oneloop.turns.endpoint.server import ModelCall, Server, dead_key_error
 from oneloop.turns.paused_turns import add_stretch, request_for_rest
@@ -37,6 +37,7 @@ class _OpenTurn:
     max_new_tokens: int
     is_agents_limit: bool  # whether `max_new_tokens` is the request's own, and below the config's limits
     engine_key: int | None = None  # set while the engine writes it
+    reply: Reply | None = None  # set when it is finished. It then waits for any other choices of its request.
 
 
 class AgentTurns:
@@ -55,8 +56,8 @@ class AgentTurns:
         self.server = Server(MODEL_NAME, spec.max_model_len, self.options.turns)
         self.runs = AgentRuns(spec, self.server)
         self.engine_keys = EngineKeys()
-        self.open_turns: dict[AgentRun, dict[ModelCall, _OpenTurn]] = {}
-        self.unsent: dict[ModelCall, _OpenTurn] = {}
+        self.open_calls: dict[AgentRun, dict[ModelCall, list[_OpenTurn]]] = {}  # with a turn for each choice
+        self.unsent: dict[_OpenTurn, None] = {}  # an ordered set
         self.in_engine: dict[int, _OpenTurn] = {}  # by engine key
         self.ended: dict[ExampleState, AgentRun] = {}  # those that have not been scored yet
         self.tokens_written = 0
@@ -77,9 +78,13 @@ class AgentTurns:
         """Whether any agent is running."""
         return bool(self.runs.running)
 
+    def start(self, episodes: Sequence[ExampleState]) -> None:
+        """Start the agent on these episodes, beside any that are running."""
+        self.runs.start(episodes)
+
     def play(self, episodes: Sequence[ExampleState], stream: Stream) -> list[Sample]:
         """Run these episodes to their end, and return a scored sample for each. in_flight/ has its own loop."""
-        self.runs.start(episodes)
+        self.start(episodes)
         while self.is_busy:
             self.poll(stream, wait=not self.in_engine)
             requests = self.take_requests()
@@ -103,10 +108,9 @@ class AgentTurns:
         ended, replaced = self.runs.poll()
         keys_to_free = []
         for run in (*ended, *replaced):
-            for open_turn in list(self.open_turns.get(run, {}).values()):
-                open_turn.call.deliver(dead_key_error())
-                self._forget(open_turn)
-            self.open_turns.pop(run, None)
+            for call, open_turns in self.open_calls.pop(run, {}).items():
+                call.deliver(dead_key_error())
+                self._withdraw(open_turns)
             keys_to_free += self.engine_keys.release(run)
         for call in calls:
             keys_to_free += self._take_call(call)
@@ -119,7 +123,7 @@ class AgentTurns:
         """Return the requests that the engine is to get now, by their keys."""
         if not self._has_turns_to_send:
             return {}
-        waiting = list(self.unsent.values())
+        waiting = list(self.unsent)
         if self.options.lock_step:  # The order of arrival must not decide the order in the batch.
             waiting.sort(key=lambda open_turn: open_turn.turn.seed)
         requests = {}
@@ -127,7 +131,8 @@ class AgentTurns:
             turn = open_turn.turn
             key = self.engine_keys.take(open_turn.run, turn, busy_keys=self.in_engine)
             open_turn.engine_key = key
-            self.in_engine[key] = self.unsent.pop(open_turn.call)
+            self.in_engine[key] = open_turn
+            del self.unsent[open_turn]
             request = Request(turn.sample.prompt_ids, turn.seed, open_turn.max_new_tokens)
             requests[key] = request_for_rest(request, turn.sample, open_turn.sampling)
         return requests
@@ -136,10 +141,10 @@ class AgentTurns:
         """Send the agents those of the engine's finished completions that are theirs, and return the others."""
         others = {}
         for key, completion in finished.items():
-            open_turn = self.in_engine.get(key)
-            if open_turn:
+            if key in self.in_engine:
+                open_turn = self._take_from_engine(key)
                 self._add_tokens(open_turn, completion)
-                self._reply(open_turn)
+                self._finish(open_turn)
             else:
                 others[key] = completion
         return others
@@ -147,12 +152,11 @@ class AgentTurns:
     def pause(self, stream: Stream) -> None:
         """Take all turns out of the engine. They keep their tokens, and their agents go on waiting."""
         for key, completion in stream.pause(set(self.in_engine)).items():
-            open_turn = self.in_engine.pop(key)
-            open_turn.engine_key = None
+            open_turn = self._take_from_engine(key)
             if self._add_tokens(open_turn, completion):
-                self._reply(open_turn)
+                self._finish(open_turn)
             else:
-                self.unsent = {open_turn.call: open_turn} | self.unsent
+                self.unsent = {open_turn: None} | self.unsent  # It goes on before any that have not begun.
 
     def score(self, episodes: Sequence[ExampleState]) -> list[Sample]:
         """Return a scored sample for each of these ended episodes, and forget them."""
@@ -163,37 +167,44 @@ class AgentTurns:
     def _has_turns_to_send(self) -> bool:
         """Whether turns wait for the engine. In lock step, it must be empty, and all agents must have asked."""
         if self.unsent and self.options.lock_step:
-            return not self.in_engine and all(self.open_turns.get(run) for run in self.runs.running.values())
+            return not self.in_engine and all(self.open_calls.get(run) for run in self.runs.running.values())
         return bool(self.unsent)
 
     def _take_call(self, call: ModelCall) -> list[int]:
-        """Queue, refuse or withdraw the turn that a call asks for. Returns any key that the engine must then drop."""
+        """Queue, refuse or withdraw the turns that a call asks for. Returns any keys that the engine must then drop."""
         run = self.runs.running.get(call.session)
         if run is None:
             call.deliver(dead_key_error())
             return []
-        open_turns = self.open_turns.setdefault(run, {})
+        open_calls = self.open_calls.setdefault(run, {})
         if call.future.cancelled():
-            return self._forget(open_turns[call]) if call in open_turns else []
+            return self._withdraw(open_calls.pop(call, ()))
         try:
-            open_turns[call] = self.unsent[call] = self._open_turn(run, call)
-            run.limit_reached = None
+            self._check_request(run, call.request)
+            open_calls[call] = [self._open_turn(run, call) for _ in range(call.request.choices)]
         except ApiError as error:
             call.deliver(error)
+        else:
+            self.unsent |= dict.fromkeys(open_calls[call])
+            run.limit_reached = None
         return []
 
-    def _open_turn(self, run: AgentRun, call: ModelCall) -> _OpenTurn:
-        """Tokenize a request, and work out its limits. Raises `ApiError` if it cannot be served."""
-        request = call.request
+    def _check_request(self, run: AgentRun, request: ChatRequest) -> None:
+        """Note the request's ignored fields. Raises `ApiError` if it has too many turns, or tools that cannot work."""
         for note in request.notes_on_ignored_fields():
             run.note(note)
-        if len(run.histories.turns) + len(self.open_turns[run]) >= self.options.turns:
+        turns_so_far = len(run.histories.turns) + sum(map(len, self.open_calls[run].values()))
+        if turns_so_far + request.choices > self.options.turns:
             run.limit_reached = "turns"
             run.note("note: an agent has asked for more replies than rollout.turns allows, and was refused.")
-            message = f"This episode has had its {self.options.turns} replies (rollout.turns)."
+            message = f"This request is over the episode's limit on replies, rollout.turns={self.options.turns}."
             raise ApiError(message, code="turn_limit_exceeded")
         if request.tools:
             check_tools_can_be_served(self.spec.chat)
+
+    def _open_turn(self, run: AgentRun, call: ModelCall) -> _OpenTurn:
+        """Tokenize a request, and work out its limits. Raises `ApiError` if its prompt cannot be used."""
+        request = call.request
         try:
             turn = run.histories.begin_turn(request.chat_messages(), request.tools or None)
         except UserError as error:
@@ -215,21 +226,35 @@ class AgentTurns:
         self.tokens_written += open_turn.turn.sample.length - sample.length
         return has_stopped
 
-    def _reply(self, open_turn: _OpenTurn) -> None:
-        """Send a finished turn to its agent. It is recorded, and so trained on, only if the agent was still waiting."""
-        self._forget(open_turn)
-        turn = open_turn.turn
-        reply = read_reply(self.spec.chat, turn, open_turn.call.request, is_cut_off=turn.sample.truncated)
-        if open_turn.is_agents_limit:  # The agent has asked for no more, so objectives must not treat it as overlong.
-            turn.sample.truncated = False
-        if open_turn.call.deliver(reply):
-            open_turn.run.histories.add(turn, reply.message)
+    def _finish(self, open_turn: _OpenTurn) -> None:
+        """Read a finished turn's reply, and send it to the agent once the request's other choices are finished too.
 
-    def _forget(self, open_turn: _OpenTurn) -> list[int]:
-        """Take a turn out of all tables. Returns its engine key in a list, if it has one."""
-        del self.open_turns[open_turn.run][open_turn.call]
-        self.unsent.pop(open_turn.call, None)
-        if open_turn.engine_key is None:
-            return []
-        del self.in_engine[open_turn.engine_key]
-        return [open_turn.engine_key]
+        The turns are recorded, and so trained on, only if the agent was still waiting.
+        """
+        call, run, sample = open_turn.call, open_turn.run, open_turn.turn.sample
+        open_turn.reply = read_reply(self.spec.chat, open_turn.turn, call.request, is_cut_off=sample.truncated)
+        if open_turn.is_agents_limit:  # The agent has asked for no more, so objectives must not treat it as overlong.
+            sample.truncated = False
+        choices = self.open_calls[run][call]
+        replies = [choice.reply for choice in choices if choice.reply]
+        if len(replies) < len(choices):
+            return
+        del self.open_calls[run][call]
+        if call.deliver(replies):
+            for choice, reply in zip(choices, replies, strict=True):
+                run.histories.add(choice.turn, reply.message)
+
+    def _take_from_engine(self, key: int) -> _OpenTurn:
+        """Return the turn that has this key, and record that the engine no longer writes it."""
+        open_turn = self.in_engine.pop(key)
+        open_turn.engine_key = None
+        return open_turn
+
+    def _withdraw(self, open_turns: Sequence[_OpenTurn]) -> list[int]:
+        """Forget turns that nobody waits for, and return the keys of those that the engine must drop."""
+        keys = [open_turn.engine_key for open_turn in open_turns if open_turn.engine_key is not None]
+        for key in keys:
+            self._take_from_engine(key)
+        for open_turn in open_turns:
+            self.unsent.pop(open_turn, None)
+        return keys

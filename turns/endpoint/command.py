@@ -12,6 +12,8 @@ from typing import IO, Any
 
 import pydantic_core
 
+from oneloop.data.scoring import is_reward
+
 OUTPUT_TAIL_BYTES = 600  # how much of a failed command's output is shown
 MAX_REWARD_BYTES = 100
 POLL_SECONDS = 0.1
@@ -80,7 +82,7 @@ def _read_reward(file: Path) -> float | None:
         return None
     with file.open("rb") as stream:
         text = stream.read(MAX_REWARD_BYTES)
-    try:
-        return float(text)
-    except ValueError:
-        raise CommandFailed(f"wrote {text!r} to ONELOOP_REWARD_FILE, and a reward is one number.") from None
+    with contextlib.suppress(ValueError):
+        if is_reward(float(text)):
+            return float(text)
+    raise CommandFailed(f"wrote {text!r} to ONELOOP_REWARD_FILE, and a reward is one finite number.")

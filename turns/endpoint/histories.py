@@ -88,12 +88,12 @@ class Histories:
         Packing and the exchange between ranks then find each turn's history in the turn before it.
         """
         final_path = set(self.final_path())
-        stack = _last_first([turn for turn in self.turns if not turn.parent], final_path)
+        stack = _in_stack_order([turn for turn in self.turns if not turn.parent], final_path)
         ordered = []
         while stack:
             turn = stack.pop()
             ordered.append(turn)
-            stack += _last_first(turn.children, final_path)
+            stack += _in_stack_order(turn.children, final_path)
         return ordered
 
     def final_path(self) -> list[Turn]:
@@ -134,8 +134,8 @@ class Histories:
         return None if new_ids is None else next_prompt_ids(turn.sample, new_ids)
 
 
-def _last_first(siblings: Sequence[Turn], final_path: set[Turn]) -> list[Turn]:
-    """Return turns that have one parent in reverse order. That order depends on their seeds, and not on any timing."""
+def _in_stack_order(siblings: Sequence[Turn], final_path: set[Turn]) -> list[Turn]:
+    """Sort turns that have one parent, so that the one to visit last is first. No timing affects this order."""
     return sorted(siblings, key=lambda turn: (turn in final_path, turn.seed), reverse=True)
 
 

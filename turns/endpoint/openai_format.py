@@ -135,6 +135,11 @@ class ChatRequest(BaseModel):
         return tuple(filter(None, self.stop or ()))
 
     @property
+    def choices(self) -> int:
+        """How many replies the client wants."""
+        return self.n or 1
+
+    @property
     def token_limit(self) -> int | None:
         """The most tokens that the client wants in the reply, under either of OpenAI's names."""
         return self.max_completion_tokens or self.max_tokens

@@ -51,14 +51,14 @@ class Session:
 
 @dataclass(eq=False)
 class ModelCall:
-    """A request for one reply of the model. The future is cancelled if the client stops waiting."""
+    """A request for the model's reply, or for several. The future is cancelled if the client stops waiting."""
 
     session: Session
     request: ChatRequest
-    future: concurrent.futures.Future[Reply] = field(default_factory=concurrent.futures.Future)
+    future: concurrent.futures.Future[list[Reply]] = field(default_factory=concurrent.futures.Future)
 
-    def deliver(self, result: Reply | ApiError) -> bool:
-        """Send the client a reply or an error, and return whether it was still waiting."""
+    def deliver(self, result: list[Reply] | ApiError) -> bool:
+        """Send the client its replies or an error, and return whether it was still waiting."""
         try:
             if isinstance(result, ApiError):
                 self.future.set_exception(result)
@@ -80,23 +80,29 @@ class Server:
         self.calls = queue.SimpleQueue[ModelCall]()  # A call is put in again if its client stops waiting.
         _allow_many_connections()
         _bypass_proxies()
-        listener = socket.create_server((HOST, 0))
-        self.base_url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="endpoint", daemon=True)
         self._thread.start()
-        self._runner = asyncio.run_coroutine_threadsafe(self._start(listener), self._loop).result()
+        self._runner = asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+        self.open_port()
+
+    def open_port(self) -> None:
+        """Listen on a free port, beside any others, and make it the one in `base_url`."""
+        listener = socket.create_server((HOST, 0))
+        self.base_url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
+        site = web.SockSite(self._runner, listener, backlog=socket.SOMAXCONN)
+        asyncio.run_coroutine_threadsafe(site.start(), self._loop).result()
 
     def close(self) -> None:
-        """Close the port and all connections, and end the server's thread."""
+        """Close the ports and all connections, and end the server's thread."""
         self.sessions.clear()
         asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
 
-    async def _start(self, listener: socket.socket) -> web.AppRunner:
-        """Begin to accept connections on the socket."""
+    async def _start(self) -> web.AppRunner:
+        """Set up the web application, which has one handler for all requests."""
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(
@@ -108,7 +114,6 @@ class Server:
             logger=_QUIET_LOGGER,
         )
         await runner.setup()
-        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
         return runner
 
     async def _handle(self, http: web.Request) -> web.Response:
@@ -122,8 +127,9 @@ class Server:
                 return await self._complete(session, http)
             response = self._describe_models(http)
         except ApiError as error:
-            session.refused += 1
-            session.last_refusal = str(error)
+            if session.key in self.sessions:  # Otherwise the episode has ended while the request was waiting.
+                session.refused += 1
+                session.last_refusal = str(error)
             response = _error_response(error)
         except asyncio.CancelledError:
             self._count_unanswered(session)
@@ -146,8 +152,8 @@ class Server:
 
     async def _complete(self, session: Session, http: web.Request) -> web.Response:
         """Read a request for a chat completion, wait for the model's replies, and return them."""
-        if session.open_requests > self.max_turns:  # This bounds the memory that the bodies of a flood take.
-            message = f"This episode has over rollout.turns={self.max_turns} requests open at once."
+        if session.open_requests >= self.max_turns:  # This bounds the memory that the bodies of a flood take.
+            message = f"This episode already has as many requests open as rollout.turns allows, {self.max_turns}."
             raise ApiError(message, status=429, code="rate_limit_exceeded")
         session.open_requests += 1
         try:
@@ -162,16 +168,14 @@ class Server:
         return web.json_response(openai_format.completion_body(replies, self.model))
 
     async def _replies_to(self, session: Session, request: ChatRequest) -> list[Reply]:
-        """Have the main thread answer each of the request's choices. If one is refused, the others are withdrawn."""
-        calls = [ModelCall(session, request) for _ in range(request.n or 1)]
-        for call in calls:
-            self.calls.put(call)
+        """Have the main thread answer the request, and tell it if the client stops waiting."""
+        call = ModelCall(session, request)
+        self.calls.put(call)
         try:
-            return [await asyncio.wrap_future(call.future) for call in calls]
+            return await asyncio.wrap_future(call.future)
         finally:
-            for call in calls:
-                if call.future.cancel():
-                    self.calls.put(call)
+            if call.future.cancel():
+                self.calls.put(call)
 
     def _count_unanswered(self, session: Session) -> None:
         """Count a request that got no reply of the model. If there have been too many, end the episode."""

@@ -10,7 +10,7 @@ import pytest
 from tests.support.callers import episodes
 from tests.support.ranks import ROOT, free_port
 from tests.support.runs import NO_EXPORT
-from tests.support.stale import Versions
+from tests.support.stale import Versions, in_flight
 
 pytest.importorskip("openenv", reason="`make test-hubs` runs these tests")
 SIZES = {"rollout": {"max_new_tokens": 8, "max_model_len": 1000, "turns": 4}, "train": {"prompts_per_step": 2}}
@@ -71,3 +71,10 @@ def test_an_mcp_environments_tools_are_the_models_and_rows_go_to_reset(trial, ca
 def test_a_server_that_does_not_answer_is_reported(trial, server):
     task = {"name": "openenv", "base_url": f"{server}/nothing"}
     trial({"task": task}, SIZES, {"rollout": {"max_model_len": 100}}).attempt().refused("no OpenEnv server answers")
+
+
+def test_a_server_with_too_few_sessions_for_a_partial_rollout_stops_the_run(trial, caller, server):
+    """An evaluation finds the three sessions held by paused episodes."""
+    task = {"name": "openenv", "base_url": server, "eval_file": "train.jsonl"}
+    run = trial({"task": task}, SIZES, in_flight(4, 4, max_new_tokens=8), {"eval": {"every": 1}}, model=caller())
+    run.attempt().refused("no free session", "max_concurrent_envs")

@@ -53,8 +53,20 @@ def test_a_taskset_trains_and_a_failed_episode_costs_itself(digits):
     assert metrics["eval/turns"] == 2 and "eval/rewards/said" in metrics
 
 
+def test_an_episode_at_the_limit_on_turns_is_graded(digits):
+    (metrics,) = digits(train_size=2, eval_size=0).run("rollout.turns=1", env={"NEW": "process"}).metrics()
+    assert (metrics["failed/agent"], metrics["task/turns"]) == (0, 1)
+
+
 def test_several_runs_on_the_trained_model_are_refused(digits):
     digits({"id": "best-of-n"}, train_size=2).attempt().refused("one run of one trainable agent", "agent, agent")
+
+
+@pytest.mark.parametrize("overrides", [[], ["task.env.agent.harness.id=null"]])
+def test_null_names_the_harness_without_a_shell(digits, overrides):
+    run = digits({"agent": LOCAL | {"harness": {"id": "bash" if overrides else None}}})
+    (spec,) = prepare_run(load_run(run.config, overrides))
+    assert spec.task.env_config.agent.harness.id == "null"
 
 
 @pytest.mark.parametrize(

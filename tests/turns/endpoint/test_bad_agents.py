@@ -84,7 +84,7 @@ def test_each_bad_agent_costs_its_own_episode(trial, caller):
 @pytest.mark.processes
 @pytest.mark.parametrize("fault", ["hangs", "blocks"])
 def test_an_async_agent_that_hangs_or_blocks_the_loop_costs_its_own_episode(trial, caller, fault):
-    run = with_faults(trial, caller, "bad_and_async", ["none", fault, "none"], timeout_seconds=1.5)
+    run = with_faults(trial, caller, "bad_and_async", ["none", fault, "none", "none"], timeout_seconds=1.5)
     run.run(setup=[print_what_is_left_when_the_phase_finishes])
     assert all((line["ended"] == "done") == (line["info"]["fault"] == "none") for line in last_lines(run))
     assert ("has blocked the event loop" in run.output) == (fault == "blocks") and "left: []" in run.output
@@ -94,9 +94,14 @@ def test_a_failure_can_have_a_reward_and_an_episode_without_a_reply_has_no_gradi
     faults = ["raises", "makes no call", "none"]
     cut = {"rollout": {"top_k": 8}, "objective": {"entropy_bonus": 0.1}}
     run = with_faults(trial, caller, "bad_in_its_row", faults, cut, failure_reward=-2).run(env={"NEW": "process"})
-    assert all((line["reward"] == -2) == (line["info"]["fault"] != "none") for line in last_lines(run))
-    assert "a failed episode gets task.agent.failure_reward" in run.output and "warning" not in run.output
-    assert run.metrics()[0]["rollout/logprob_gap"] < 1e-4 and run.metrics()[0]["failed/agent"] == 0
+    rewards = {line["info"]["fault"]: line["reward"] for line in last_lines(run)}
+    assert (rewards["raises"], rewards["makes no call"]) == (-2, None) and rewards["none"] >= 0
+    assert "an episode has failed, and gets task.agent.failure_reward" in run.output
+    (metrics,) = run.metrics()
+    assert metrics["rollout/logprob_gap"] < 1e-4 and (metrics["failed/agent"], metrics["rollout/turns"]) == (
+        1 / 3,
+        2 / 3,
+    )
 
     twice = {"train": {"passes": 2}, "objective": {"kl_beta": 0.1}}
     silent = with_faults(trial, caller, "bad_in_its_row", ["makes no call"] * 2, twice, failure_reward=-2).run()
@@ -106,6 +111,14 @@ def test_a_failure_can_have_a_reward_and_an_episode_without_a_reply_has_no_gradi
 def test_an_agent_that_always_fails_stops_the_run(trial, caller):
     run = with_faults(trial, caller, "bad_in_its_row", ["raises"], {"train": {"steps": 9}}, max_failed_share=0.1)
     run.attempt().refused("task.agent raised KeyError", "15% of 20 steps", "task.agent.max_failed_share is 0.1")
+
+
+def test_a_score_is_taken_whole_and_checked(trial, caller):
+    run = with_faults(trial, caller, "returns_a_score", ["none", "none"]).run()
+    (metrics,) = run.metrics()
+    assert metrics["task/number"] == 0.5 and metrics["reward/mean"] == pytest.approx(2 * metrics["rewards/half"])
+    write_jsonl(run.data, [{"prompt": "Hi", "number": 0, "metric": "text"}])
+    run.attempt("output_dir=other").refused("task.agent returned the metrics {'number': 'text'}")
 
 
 def assert_nothing_is_left(run, at_least):

@@ -138,8 +138,10 @@ def test_several_choices_are_turns_with_seeds_of_their_own(spec_for):
         assert [choice.message.content for choice in response.choices] == ["a", "bb", "ccc"]
         assert response.usage.completion_tokens == 9
         asker(*endpoint, "m")([*HI, response.choices[1].message, user("More")])
+        with pytest.raises(openai.BadRequestError, match="limit on replies"):  # One of the two would fit.
+            client_of(*endpoint).chat.completions.create(model="m", messages=HI, n=2)
 
-    sample, script = play(spec_for(), run, "a", "bb", "ccc", "d")
+    sample, script = play(spec_for(turns=5), run, "a", "bb", "ccc", "d")
     assert len({request.seed for request in script.requests}) == 4 and continues(script, 3, 1)
     assert [turn.text for turn in sample.turns][2:] == ["bb", "d"]
 

@@ -32,7 +32,7 @@ print("x" * 10**6, 1000, sep="\\n")
 if row["number"] == 1:
     sys.exit("no such parcel")
 if row["number"] != 2:
-    reward = len(text) + len(sys.argv[1]) if row["number"] else "good"
+    reward = len(text) + len(sys.argv[1]) if row["number"] else "NaN"
     open(os.environ["ONELOOP_REWARD_FILE"], "w").write(f"{reward}\\n")
 """
 
@@ -97,12 +97,20 @@ def test_rewards_see_the_last_conversation_and_add_to_the_agents_own(trial, call
 @pytest.mark.parametrize(
     ("limits", "ended"), [({"turns": 3}, "turns"), ({"turns": 99, "max_model_len": 80}, "context")]
 )
-def test_an_agent_that_raises_at_a_limit_is_scored_by_the_tasks_rewards(trial, caller, limits, ended):
+def test_an_agent_that_raises_at_a_limit_has_failed_whatever_other_rewards_there_are(trial, caller, limits, ended):
     run = trial(NO_EXPORT, FEW, agent("never_stops"), SEEN, {"rollout": limits}, model=caller()).run()
     (metrics,) = run.metrics()
-    assert metrics[f"rollout/ended/{ended}"] == metrics["agent/refused"] == 1 and metrics["failed/agent"] == 0
-    assert Versions(run).check(1).distance < 1e-4
+    assert metrics[f"rollout/ended/{ended}"] == metrics["agent/refused"] == metrics["failed/agent"] == 1
     assert ended == "context" or metrics["rollout/turns"] == 3
+
+
+def test_a_key_can_be_added_to_an_agent_that_is_one_string(trial):
+    function = f"{outside_agents.__file__}:loops"
+    alone = load_run(trial({"task": {"agent": function}}).config, ["task.agent.failure_reward=1"])
+    mix = mixes.mix_trial(trial, {"a": {"name": "prompts", "agent": function}})
+    in_mix = load_run(mix.config, ["task.tasks.a.agent.failure_reward=1"])
+    for config in (alone.phases[0].task.agent, in_mix.phases[0].task.config_of("a").agent):
+        assert (config.function, config.failure_reward) == (function, 1)
 
 
 def test_a_teacher_sees_the_tools_of_each_request(trial, caller):
@@ -174,8 +182,9 @@ def test_a_command_gets_its_row_and_writes_its_reward(trial, caller, monkeypatch
     lines = {number: [line for line in run.samples() if line["info"]["number"] == number] for number in range(4)}
     assert all(line["reward"] == len(line["completion"]) + len("two; $(words)") for line in lines[3])
     assert [line["reward"] for number in range(3) for line in lines[number]] == [None] * 6
-    assert "wrote b'good" in lines[0][0]["extra"]["failure"] and lines[2][0]["ended"] == "done"
+    assert "wrote b'NaN" in lines[0][0]["extra"]["failure"] and lines[2][0]["ended"] == "done"
     assert "status 1" in lines[1][0]["extra"]["failure"] and "no such parcel" in lines[1][0]["extra"]["failure"]
+    assert "has given no reward" in run.output
     saved = (run.out / "config.yaml").read_text()
     assert "${env:WORDS}" in saved and "$(words)" not in saved
 
