@@ -1,7 +1,7 @@
 """An outside agent: `learning` the box task, the tokens `forwarded`, and its `overhead` beside `task.environment`."""
 
 import argparse
-import json
+from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Any
 
@@ -22,14 +22,18 @@ def boxes() -> str:
     return str(write_rows("episodes/agent-boxes.jsonl", ({"prompt": ASK["content"], "label": x} for x in LABELS)))
 
 
-def learning() -> None:
-    """The model and the settings are those of `benchmarks.episodes learning`."""
-    for seed in episodes.SEEDS:
+def learning(seeds: Sequence[int]) -> None:
+    """The model is that of `benchmarks.episodes learning`.
+
+    Until it has learned to read the tool's result, its rate of calls drifts at random, and can end near 0. The KL
+    penalty holds that rate.
+    """
+    for seed in seeds:
         model = taught_the_form(f"form-{seed}", tiny(seed, WORDS), (0, 1), 60, 32, 3e-3)
         task = {"train_file": boxes(), "eval_file": boxes(), "agent": AGENT}
         rollout = {"group_size": 32, "max_new_tokens": 4, "turns": 3, "lock_step": True}
-        settings = {"train": {"steps": 300, "lr": 3e-4}, "eval": {"every": 20, "samples": 64}}
-        run(f"agent-{seed}", model, task, seed=seed, rollout=rollout, **settings)
+        settings = {"train": {"steps": 200, "lr": 3e-4}, "eval": {"every": 20, "samples": 64}}
+        run(f"agent-{seed}", model, task, seed=seed, rollout=rollout, objective={"kl_beta": 0.05}, **settings)
         rewards = curve(f"episodes/agent-{seed}", "eval/reward")
         first_above = next((step for step, reward in rewards if reward > 0.9), None)
         print(f"seed {seed}: reward {rewards[0][1]:.2f} to {rewards[-1][1]:.2f}, over 0.9 from step {first_above}")
@@ -39,13 +43,7 @@ def forwarded() -> None:
     task = {"train_file": boxes(), "agent": f"{outside_agents.__file__}:twenty_turns"}
     rollout = {"turns": 20, "group_size": 2, "max_new_tokens": 32}
     (step,) = run("agent-forwarded", tiny(0), task, rollout=rollout, train={"steps": 1, "prompts_per_step": 1})
-    lines = list(map(json.loads, (RUNS / "episodes/agent-forwarded/rollouts/step-1.jsonl").read_text().splitlines()))
-    sizes = [(len(line["prompt_ids"]) + len(line["completion_ids"]), "ended" in line) for line in lines]
-    whole = sum(size for size, is_last in sizes if is_last)
-    print(f"{len(lines)} requests in transcripts of {whole} tokens. As multiples of that:")
-    print(f"each request on its own {sum(size for size, _ in sizes) / whole:.2f}")
-    print(f"the trainer             {step['tokens/forwarded'] / whole:.2f}")
-    print(f"the built-in engine     {(step['tokens/prefilled'] + step['tokens/sampled'] - len(lines)) / whole:.2f}")
+    episodes.print_forwarded("agent-forwarded", step)
 
 
 def overhead(engine: str, size: str) -> None:
@@ -70,8 +68,8 @@ def overhead(engine: str, size: str) -> None:
     rollout |= {"temperature": 0.7, "vllm": {"args": {"enforce_eager": True}}}
     print("| Through | Rollout, s | Turns | Tokens sampled | Decoding iterations |\n|---|---|---|---|---|")
     for label, task in tasks.items():
-        settings = {"rollout": rollout, "train": {"steps": 4, "lr": 0}, "objective": {"name": UNTRAINED}}
-        _, *steps = run("agent-overhead", model, {"train_file": boxes()} | task, **settings)
+        settings = {"rollout": rollout, "train": {"steps": 3, "lr": 0}, "objective": {"name": UNTRAINED}}
+        steps = run("agent-overhead", model, {"train_file": boxes()} | task, **settings)
         seconds = median(step["time/step"] - step["time/update"] - step.get("time/sync", 0) for step in steps)
         means = [fmean(step[name] for step in steps) for name in ("rollout/turns", "tokens/sampled")]
         iterations = fmean(step["rollout/decode_steps"] for step in steps)
@@ -83,5 +81,11 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=["learning", "forwarded", "overhead"])
     parser.add_argument("--engine", choices=["torch", "vllm"], default="torch", help="for `overhead`")
     parser.add_argument("--model", choices=["smollm", "tiny"], default="smollm", help="for `overhead`")
+    parser.add_argument("--seeds", type=int, nargs="+", default=episodes.SEEDS, help="for `learning`")
     args = parser.parse_args()
-    {"learning": learning, "forwarded": forwarded, "overhead": lambda: overhead(args.engine, args.model)}[args.name]()
+    if args.name == "learning":
+        learning(args.seeds)
+    elif args.name == "forwarded":
+        forwarded()
+    else:
+        overhead(args.engine, args.model)

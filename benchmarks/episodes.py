@@ -76,7 +76,11 @@ def forwarded() -> None:
     talk = {"name": f"{callers.ENVIRONMENTS}:Talk", "least_turns": 20}
     rollout = {"turns": 20, "handoff": "none", "group_size": 2, "max_new_tokens": 32}
     (step,) = run("forwarded", tiny(0), talk, rollout=rollout, train={"steps": 1, "prompts_per_step": 1})
-    lines = list(map(json.loads, (RUNS / "episodes/forwarded/rollouts/step-1.jsonl").read_text().splitlines()))
+    print_forwarded("forwarded", step)
+
+
+def print_forwarded(name: str, step: dict[str, Any]) -> None:
+    lines = list(map(json.loads, (RUNS / f"episodes/{name}/rollouts/step-1.jsonl").read_text().splitlines()))
     sizes = [(len(line["prompt_ids"]) + len(line["completion_ids"]), "ended" in line) for line in lines]
     whole = sum(size for size, is_last in sizes if is_last)
     print(f"{len(lines)} turns in transcripts of {whole} tokens. As multiples of that:")
