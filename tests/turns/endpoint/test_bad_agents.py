@@ -1,6 +1,7 @@
 """A bad agent costs its own episode, and nothing of an agent outlives its run."""
 
 import functools
+import os
 import signal
 import socket
 import threading
@@ -55,7 +56,7 @@ def print_what_is_left_when_the_phase_finishes():
         deadline = time.monotonic() + 10
         while left() and time.monotonic() < deadline:
             time.sleep(0.05)
-        print("left:", left())
+        os.write(1, f"left: {left()}\n".encode())  # One write keeps the lines of two ranks apart.
 
     phase.Phase.finish = look_and_finish
 
