@@ -91,6 +91,24 @@ def _mean_score(scores: Sequence[Score]) -> Score:
     )
 
 
+def add_scores(task_score: Score, other: Score) -> Score:
+    """Return the sum of a task's score and that of an environment or an agent, with the parts of both.
+
+    It is graded if the task's score is, or if `other` is and none of the task's reward functions has failed.
+    """
+    has_failed_reward = any((task_score.failures or {}).values())
+    return dataclasses.replace(
+        task_score,
+        reward=task_score.reward + other.reward,
+        rewards=task_score.rewards | other.rewards,
+        weights=((task_score.weights or {}) | (other.weights or {})) or None,
+        metrics=task_score.metrics | other.metrics,
+        feedback="\n".join(filter(None, (task_score.feedback, other.feedback))) or None,
+        extra=((task_score.extra or {}) | (other.extra or {})) or None,
+        graded=task_score.graded or (other.graded and not has_failed_reward),
+    )
+
+
 def needs_resampling(group: Group) -> bool:
     """Whether dynamic sampling should replace the group, because its rewards are all equal or it has none.
 

@@ -34,6 +34,9 @@ class Task:
     reward_names: Collection[str] = ()
     """The keys of its scores' `rewards`. `routed` needs one that says whether a sample is correct."""
 
+    run_agent: Callable[..., Any] | None = None
+    """The adapter of an environment hub defines this method, which stands in for `task.agent.function`."""
+
     def __init__(self, config: Any, seed: int) -> None:
         self.config = config
         self.seed = seed
@@ -98,9 +101,6 @@ class Task:
 
     # The remaining hooks let start-up and the dry run ask about a task's files and reward functions. The task
     # `prompts` defines them, and your own task need not.
-
-    run_agent: Callable[..., Any] | None = None
-    """The adapter of an environment hub defines this method, which stands in for `task.agent.function`."""
 
     loads_images_from_files = False
     """True if the task looks for images in the rows of its data files."""

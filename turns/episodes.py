@@ -250,14 +250,8 @@ def _with_environments_reward(score: Score, played: ToolEpisodeRecord) -> Score:
     environment's `get_reward` failed, the score is ungraded.
     """
     earned = [reward for reward in played.rewards.values() if reward is not None]
-    has_failed = any((score.failures or {}).values())
-    is_graded = score.graded or (bool(earned) and not has_failed)
-    return dataclasses.replace(
-        score,
-        reward=score.reward + sum(earned),
-        rewards=score.rewards | played.rewards,
-        graded=is_graded and not played.reward_failed,
-    )
+    total = scoring.add_scores(score, Score(sum(earned), played.rewards, graded=bool(earned)))
+    return dataclasses.replace(total, graded=total.graded and not played.reward_failed)
 
 
 def _note_if_all_prompts_are_equal(samples: Sequence[Sample]) -> None:

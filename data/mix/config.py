@@ -71,11 +71,6 @@ class MixConfig(TaskConfig):
         """Whether the model can call tools in any of the tasks."""
         return any(self.config_of(name).plays_with_tools for name in self.tasks)
 
-    @property
-    def always_has_episodes(self) -> bool:
-        """Whether any of the tasks has tools or an agent."""
-        return any(self.config_of(name).always_has_episodes for name in self.tasks)
-
     def config_of(self, name: str) -> TaskConfig:
         """Return the named task's `task` section. A key that it does not set has any value that the mix gives."""
         own = self.tasks[name].task

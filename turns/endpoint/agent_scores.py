@@ -22,7 +22,8 @@ def score_runs(spec: PhaseSpec, runs: Sequence[AgentRun]) -> list[Sample]:
         actions = [JointAction(samples[run].example, [samples[run]]) for run in completed_runs]
         task_scores = scoring.checked_scores(spec.task, actions)
     for run, task_score in zip(completed_runs, task_scores, strict=True):
-        samples[run].score = _with_agents_score(task_score, run.score)
+        score = replace(task_score, failures=(task_score.failures or {}) | {AGENT_REWARD: None})
+        samples[run].score = scoring.add_scores(score, run.score) if run.score else score
 
     for run, sample in samples.items():
         if sample.score is None:
@@ -61,27 +62,6 @@ def _stand_in_turn(spec: PhaseSpec, episode: ExampleState) -> Sample:
     turn = turn.with_sampled_tokens(ids, array("f", [0.0]), False, kept_sets)
     turn.weight = 0.0
     return turn
-
-
-def _with_agents_score(task_score: Score, own: Score | None) -> Score:
-    """Return the sum of the task's score and the agent's own.
-
-    The sum is graded if either of them is. But if one of the task's reward functions has failed, it is not.
-    """
-    score = replace(task_score, failures=(task_score.failures or {}) | {AGENT_REWARD: None})
-    if own is None:
-        return score
-    has_failed_reward = any((task_score.failures or {}).values())
-    return replace(
-        score,
-        reward=score.reward + own.reward,
-        rewards=score.rewards | own.rewards,
-        weights=(score.weights or {}) | (own.weights or {}),
-        metrics=score.metrics | own.metrics,
-        feedback="\n".join(filter(None, (score.feedback, own.feedback))) or None,
-        extra=((score.extra or {}) | (own.extra or {})) or None,
-        graded=score.graded or (own.graded and not has_failed_reward),
-    )
 
 
 def _score_of_failure(spec: PhaseSpec, run: AgentRun) -> Score:
