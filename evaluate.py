@@ -20,6 +20,7 @@ from oneloop.evaluation.results import (
     accuracy_reward,
     interval,
     scores_by_example,
+    values_of_k,
     why_scores_are_invalid,
 )
 from oneloop.models.hf.model_spec import read_model_spec
@@ -68,6 +69,7 @@ def evaluate(config: Config, output: Path, merge: Path | None) -> int:
     folder = ResultsFolder(output)
     if can_score:
         folder.check_safe_to_write(list(input_paths([spec])))
+        values_of_k(config.eval)  # It raises for a k beyond eval.samples.
         for task_spec in _evaluated_tasks(spec):
             with naming_task(task_spec.task_name):
                 accuracy_reward(task_spec)  # It raises for an unknown name, before any weights load.
@@ -131,6 +133,7 @@ def score_and_report(spec: PhaseSpec, folder: ResultsFolder) -> None:
 
     example_count = sum(map(len, spec.eval_sets.values()))
     summary = {"model": spec.model.name, "examples": example_count, "estimates": results, "metrics": metrics}
+    summary["config"] = config.as_written()  # for compare.py
     ranks.on_rank0(lambda: folder.write(records, None if problems else summary))
     if problems:
         cause = next(iter(failures.values()), ABOUT_UNMEASURED)

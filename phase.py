@@ -13,6 +13,7 @@ from oneloop.data.mix.task import as_part_of_mix
 from oneloop.data.sample_lines import sample_records
 from oneloop.engines.engine import Engine
 from oneloop.evaluation.during_training import Evaluator
+from oneloop.evaluation.movement import Movement
 from oneloop.in_flight import saving
 from oneloop.in_flight.stream import InFlight
 from oneloop.losses.objective import is_overridden
@@ -149,6 +150,7 @@ class Phase:
             for task_spec in spec.task_specs
         }
         self.evaluator = Evaluator(self.rollout, self.learners, self.folder, self.logs)
+        self.movement = Movement(self.rollout, self.learners, self.progress.step, start.inputs.data)
 
     @property
     def is_done(self) -> bool:
@@ -187,8 +189,9 @@ class Phase:
     def record_update(self, groups: Sequence[Group], rows: Sequence[Row], metrics: Metrics) -> None:
         """After a training update, keep the step's metrics for logging, and arm an emergency checkpoint of this step.
 
-        The metrics are `metrics`, statistics of the samples, and the objective's own. The checkpoint is written only if
-        a rank fails before the next update. All ranks must call this, since it has a barrier.
+        The metrics are `metrics`, statistics of the samples, the objective's own, and at times how far the policy has
+        moved. The checkpoint is written only if a rank fails before the next update. All ranks must call this, since it
+        has a barrier.
         """
         objective = self.spec.objective
         self._unlogged_metrics = metrics | reports.step_metrics(groups, rows)
@@ -202,6 +205,8 @@ class Phase:
         self._unlogged_metrics |= objective.metrics(groups, rows)
         if "objective" in self.spec.user_state.stateful:  # `metrics` may have changed it, and no resume calls it again.
             self._prepare_emergency_checkpoint()
+        if self._evaluation_is_due or self.progress.step in (self.movement.check_step, self.spec.steps):
+            self._unlogged_metrics |= self.movement.measure()  # Until the sync, a sleeping vLLM leaves room for this.
 
     def evaluate_and_log(self, groups: Sequence[Group], rows: Sequence[Row]) -> None:
         """Call the callbacks, save samples and evaluate if due, log the metrics, and warn if training looks wrong.
@@ -212,6 +217,7 @@ class Phase:
         step = self.progress.step
         assert self._unlogged_metrics is not None
         metrics = self._unlogged_metrics | self.timer.take()
+        metrics["time/step"] -= metrics.get("time/movement", 0)  # Like an evaluation, that is no part of training.
         has_logged_samples = self._log_samples_if_due(groups, rows)  # A callback that fails must not lose them.
         self._report_step_to_callbacks(metrics)
         if self.progress.stopped_by and not has_logged_samples:  # This has turned out to be the last step.
@@ -226,6 +232,8 @@ class Phase:
             self._check_health_of_each_task(groups, rows, metrics)
         else:
             self._check_health(self.health_by_task[None], groups, rows, metrics)
+        if "moved/weights" in metrics:
+            self.movement.warn_if_still(step, metrics)
 
     def save(self) -> None:
         """Write a checkpoint of the present step, and delete old ones. All ranks must call this.
@@ -369,6 +377,7 @@ class Phase:
             steps=self.spec.steps,
             # A phase with nothing left to log leaves the curve across phases alone, since later ones may be on it.
             earlier=None if self.is_done and is_logged else start.earlier_folders,
+            held_out_metric=self.spec.best_metric[0],
         )
         self.logs.log_changes(step, start.changes.accepted)
 

@@ -109,6 +109,8 @@ def train_step(phase: Phase) -> None:
 
     with profiled(phase.folder.path, step, phase.config.log.profile_step), timer("step"):
         groups, rows, metrics = collect_batch(phase)
+        if not phase.movement.start:  # The first batch supplies the samples on which `moved/logprob` is measured.
+            phase.movement.mark_start(rows, finished_steps=step - 1)
         with timer("update"):
             agent_metrics = []
             for agent in agents.each_swapped_in():  # There is one, unless several agents have their own weights.
@@ -122,24 +124,27 @@ def train_step(phase: Phase) -> None:
     phase.evaluate_and_log(groups, rows)
 
 
-def train_phase(phase: Phase, stop_request: StopRequest) -> int:
-    """Train a phase to its last step, or until a gate or callback ends it. Returns a signal that stopped it, or 0."""
+def train_phase(phase: Phase, stop_request: StopRequest, pause_at: float) -> int:
+    """Train a phase until it is done, or has reached the step `pause_at`. Returns a signal that stopped it, or 0."""
+    signal = 0
     phase.begin()
     with contextlib.closing(phase):
-        while not phase.is_done:
+        while not (phase.is_done or signal or phase.progress.step >= pause_at):
             train_step(phase)
             signal = stop_request.signal_on_any_rank()
-            if signal or phase.is_due(phase.config.checkpoint.every):
+            if signal or phase.progress.step == pause_at or phase.is_due(phase.config.checkpoint.every):
                 phase.save()
-            if signal and not phase.is_done:
-                phase.logs.close()
-                return signal
-    phase.finish()
-    return 0
+    if phase.is_done:
+        phase.finish()
+        return 0
+    phase.logs.close()
+    if not signal:
+        ranks.print0(f"Paused at step {phase.progress.step}. Without --pause-at, the same command resumes.")
+    return signal
 
 
-def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> int:
-    """Train each phase of the run that has not finished yet, and return the process's exit status."""
+def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None, pause_at: float = math.inf) -> int:
+    """Train each phase that has not finished yet, the last one only to `pause_at`. Returns the exit status."""
     if dry_run:
         return report.dry_run(run, hardware)
 
@@ -167,7 +172,8 @@ def train(run: Run, dry_run: bool = False, hardware: Hardware | None = None) -> 
             start = prepare_start(spec, specs, run.has_phases)
             signal = stop_request.signal_on_any_rank()
             if not signal:
-                signal = train_phase(Phase(spec, start, *engines.for_phase(spec)), stop_request)
+                last_step = pause_at if spec is specs[-1] else math.inf
+                signal = train_phase(Phase(spec, start, *engines.for_phase(spec)), stop_request, last_step)
             if signal:
                 ranks.print0(f"Saved and stopped on signal {signal}. The same command resumes.")
                 return 128 + signal
@@ -185,7 +191,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser.add_argument("--gpus", type=int, help="with --dry-run: plan for this many GPUs, not for this machine")
     parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="with --dry-run: of each GPU (default 80)")
     parser.add_argument("--gpus-per-node", type=int, metavar="N", help="with --dry-run: in each node (default 8)")
+    parser.add_argument("--pause-at", type=int, metavar="STEP", help="save and exit after this step of the last phase")
     args = parser.parse_intermixed_args(argv)
+    if args.pause_at is not None and args.pause_at < 1:
+        parser.error("--pause-at takes a step from 1 on")
 
     hardware = None
     sizes = [value for value in (args.gpus, args.gpu_memory, args.gpus_per_node) if value is not None]
@@ -194,7 +203,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             parser.error("--gpus, --gpu-memory and --gpus-per-node take a positive number, and go with --dry-run")
         gpus = args.gpus or args.gpus_per_node or 1
         hardware = Hardware((args.gpu_memory or 80) * GIB, gpus, ranks_per_node=args.gpus_per_node or USUAL_NODE)
-    run_ranks(lambda: train(load_run(args.config, args.overrides), args.dry_run, hardware))
+    run_ranks(lambda: train(load_run(args.config, args.overrides), args.dry_run, hardware, args.pause_at or math.inf))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from oneloop import read_samples
 from oneloop.models.hf.scratch import byte_tokenizer
 from tests.support import callers
 from tests.support.models import write_model
@@ -80,7 +81,7 @@ def forwarded() -> None:
 
 
 def print_forwarded(name: str, step: dict[str, Any]) -> None:
-    lines = list(map(json.loads, (RUNS / f"episodes/{name}/rollouts/step-1.jsonl").read_text().splitlines()))
+    lines = list(read_samples(RUNS / f"episodes/{name}/rollouts/step-1.jsonl"))
     sizes = [(len(line["prompt_ids"]) + len(line["completion_ids"]), "ended" in line) for line in lines]
     whole = sum(size for size, is_last in sizes if is_last)
     print(f"{len(lines)} turns in transcripts of {whole} tokens. As multiples of that:")

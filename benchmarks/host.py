@@ -55,7 +55,7 @@ def one_batch(overrides: list[str]) -> int:
     phase = Phase(spec, prepare_start(spec, [spec], False), Quoting(), plan_memory(spec).choices)
     groups, rows, metrics = collect_batch(phase)
     assert split_into_minibatches(phase.learners[0], rows)[0].micro_batches
-    phase.record_update(groups, rows, metrics | {"tokens/forwarded": 0, "time/update": 1})
+    phase.record_update(groups, rows, metrics | {"tokens/forwarded": 0, "time/update": 1, "time/step": 1})
     phase.evaluate_and_log(groups, rows)
     return 0
 

@@ -1,12 +1,15 @@
 """Builds the records that a run logs to its files of samples. Each turn of each sample becomes one line."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from oneloop.data.chat.chat_format import ChatFormat
-from oneloop.records import Group, Pair, Row, Sample, pairs_of
+from oneloop.records import Example, Group, Pair, Row, Sample, pairs_of
 from oneloop.runtime import redaction
+from oneloop.runtime.logs.json_text import to_json
 from oneloop.settings.schema import Config
 
 
@@ -33,6 +36,7 @@ def sample_records(
     episode_counts: Counter[int] = Counter()
     records = []
     for group in groups:
+        about_example = _about_example(group.example)
         for sample in group.samples:
             episode_number = episode_counts[group.example_id]
             episode_counts[group.example_id] += 1
@@ -51,7 +55,7 @@ def sample_records(
                     "advantage": training.advantage,
                     "truncated": turn.truncated,
                     "author": sample.author,
-                    "info": group.example.info,
+                    **about_example,
                     "prompt_ids": chat.stock_ids(prompt_ids),
                     "completion_ids": turn.stored.completion_ids,
                     "logprobs": turn.stored.logprobs,
@@ -76,17 +80,33 @@ def sample_records(
     return records
 
 
+def _about_example(example: Example) -> dict[str, Any]:
+    """Return the keys of a logged sample that describe its example.
+
+    `example_hash` is the same for an example in any run, whatever the model, the template or the order of the file.
+    """
+    reference = example.reference or {}
+    content = to_json([example.prompt, example.reference, example.info])
+    return {
+        "reference": reference if reference.get("tool_calls") else reference.get("content"),
+        "source": example.origin.removeprefix(f"{Path.cwd()}/") or None,
+        "info": example.info,
+        "example_hash": hashlib.blake2b(content.encode(), digest_size=8).hexdigest(),
+    }
+
+
 def _optional_columns(
     group: Group, sample: Sample, turn: Sample, training: _TurnTraining, chat: ChatFormat
 ) -> dict[str, Any]:
     """Return those optional keys of a logged sample that are not None.
 
     They are its task in a mix, its images, its `route` (the objective's label for how it was trained on), its rewards'
-    feedback and extra columns, and the token ids that the teacher read.
+    feedback, metrics and extra columns, and the token ids that the teacher read.
     """
     columns: dict[str, Any] = {"task": group.example.mix_part, "images": group.example.images, "route": training.route}
     if sample.score:
         columns["feedback"] = sample.score.feedback
+        columns["metrics"] = sample.score.metrics or None
         columns["extra"] = sample.score.extra
     if training.teacher_ids:
         teacher_prompt_ids, _ = training.teacher_ids

@@ -1,6 +1,7 @@
 """What evaluate.py reports: each score with its confidence interval, and the files of scores and samples."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -17,6 +18,7 @@ from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.logs.logs import write_records
 from oneloop.runtime.scores import unmeasured_share, why_invalid
+from oneloop.settings.schema import EvalConfig
 
 BOOTSTRAP_RESAMPLES = 2000
 RESULTS_FILE, SAMPLES_FILE, EARLIER_FOLDER = "results.json", "samples.jsonl", "earlier"
@@ -69,9 +71,9 @@ def interval(*sets: Sequence[float]) -> Estimate:
 def scores_by_example(spec: PhaseSpec, scored: ScoredSet, samples: int, label: str) -> dict[str, list[float]]:
     """Return each held-out example's mean reward, named rewards, accuracy and pass@k, by the name of the result.
 
-    `samples` is the number of samples per example, and is the k of pass@k, which is left out if k is 1. `label` names
-    the way of decoding, as in the key `greedy/accuracy`. Accuracy and pass@k are left out, with a note, if too many
-    samples have no accuracy reward.
+    `samples` is the number of samples per example. With one, there is no pass@k. `label` names the way of decoding, as
+    in the key `greedy/accuracy`. Accuracy and pass@k are left out, with a note, if too many samples have no accuracy
+    reward.
     """
     actions = [episode.history[-1] for episode in scored.episodes]
     scores = [action.score or Score(0.0, graded=False) for action in actions]
@@ -82,9 +84,28 @@ def scores_by_example(spec: PhaseSpec, scored: ScoredSet, samples: int, label: s
     by_sample[f"{label}/accuracy"] = is_right
 
     by_example = {name: list(map(fmean, _by_example(values, samples))) for name, values in by_sample.items()}
-    if samples > 1:
-        by_example[f"pass@{samples}"] = list(map(max, _by_example(is_right, samples)))
+    for k in values_of_k(spec.config.eval) if samples > 1 else ():
+        by_example[f"pass@{k}"] = [pass_at_k(outcomes, k) for outcomes in _by_example(is_right, samples)]
     return {name: values for name, values in by_example.items() if values}
+
+
+def values_of_k(options: EvalConfig) -> list[int]:
+    """Return each k for which pass@k is reported. Raise `UserError` for one that `eval.samples` cannot give."""
+    if not options.pass_at:
+        powers_of_two = [2**exponent for exponent in range(options.samples.bit_length())]
+        return sorted({*powers_of_two, options.samples})
+    if options.samples < max(2, *options.pass_at):
+        raise UserError(f"eval.pass_at: it needs eval.samples={max(2, *options.pass_at)} or more.")
+    return sorted(set(options.pass_at))
+
+
+def pass_at_k(outcomes: Sequence[float], k: int) -> float:
+    """Return the chance that k of an example's samples, drawn without replacement, include a right one.
+
+    This is the unbiased estimator of Chen et al. (2021). If fewer than k samples were graded, it draws all of them.
+    """
+    k = min(k, len(outcomes))
+    return 1 - math.comb(outcomes.count(0), k) / math.comb(len(outcomes), k)
 
 
 def _has_valid_accuracy(spec: PhaseSpec, scored: ScoredSet) -> bool:

@@ -6,18 +6,24 @@ This module imports no torch, so that `status`, `stop` and the supervisor start 
 import contextlib
 import fcntl
 import os
+import re
 import socket
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, ClassVar, Self
+from typing import IO, Any, ClassVar, Self
 
 import psutil
 from pydantic import BaseModel, Field, ValidationError
 
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.progress import Progress
+from oneloop.runtime.scores import valid_score
 
-VARIANT_CONFIG = "variant.yaml"  # in each variant's folder
-VARIANT_LOG = "train.log"  # in each variant's folder
+VARIANT_CONFIG = "variant.yaml"  # in each run's folder
+VARIANT_LOG = "train.log"  # in each run's folder
 SUPERVISOR_LOG = "sweep.log"
+SEED_IN_NAME = re.compile(r"seed=-?\d+")  # the part of a run's name that `seeds`, or `seed` in a grid, has added
+UNNAMED_VARIANT = "config"  # the one variant of a sweep that has only `seeds`
 
 
 class SweepFile(BaseModel):
@@ -47,7 +53,7 @@ class SweepFile(BaseModel):
 
 
 class PhasePlan(BaseModel):
-    """What `status` must know about one phase of a variant: when it is complete, and by which metric it is ranked."""
+    """What `status` must know about one phase of a run: when it is complete, and by which metric it is ranked."""
 
     name: str  # empty in a run without phases
     steps: int
@@ -57,27 +63,60 @@ class PhasePlan(BaseModel):
     max_unmeasured_share: float = 0.0
     requires_gate: bool = False
     callbacks: list[str] = []  # their names. Any of them may end the phase early.
+    history: int | None = None  # the same in all runs that share this phase. It is None if no other run does.
+
+    def is_finished(self, run_folder: Path) -> bool:
+        """Whether the phase has ended, after all its planned steps or early by its gate or a callback."""
+        progress = Progress.at_finish(run_folder / self.name)
+        return progress is not None and progress.is_complete(self.steps, self.has_gate, self.callbacks)
+
+    def last_score(self, lines: Sequence[Mapping[str, Any]]) -> float | None:
+        """Return the score of the latest evaluation in these lines of metrics.jsonl, or None if that is not valid."""
+        for line in reversed(lines):
+            if any(name.startswith("eval/") for name in line):
+                return valid_score(line, self.metric, self.max_unmeasured_share)
+        return None
 
 
-class Variant(BaseModel):
-    """One run of a sweep, with one combination of settings."""
+class SweepRun(BaseModel):
+    """One run of a sweep: a variant, which is one combination of settings, with one seed."""
 
     name: str
     folder: str  # relative to the sweep's folder
     phases: list[PhasePlan]
     has_work: bool  # whether the run was unfinished when the sweep was last started
     differences: dict[str, str] = Field(default_factory=dict)  # the settings that set it apart, by dotted key
+    cuts: list[int] = []  # With `halving`, these are the steps of its last phase at which it may be dropped.
+
+    @property
+    def variant(self) -> str:
+        """The name of the run's variant, which is the run's name without its seed."""
+        parts = [part for part in self.name.split(",") if not SEED_IN_NAME.fullmatch(part)]
+        return ",".join(parts) or UNNAMED_VARIANT
+
+    @property
+    def seed_label(self) -> str:
+        """The seed as the run's name has it, such as `seed=1`. It is empty if the sweep does not vary the seed."""
+        return ",".join(part for part in self.name.split(",") if SEED_IN_NAME.fullmatch(part))
 
 
 class SweepPlan(SweepFile):
-    """A sweep's variants, and how they share the machine. Each command that starts the sweep writes it anew."""
+    """A sweep's runs, and how they share the machine. Each command that starts the sweep writes it anew."""
 
     FILE = "sweep.json"
-    variants: list[Variant]
-    usual: dict[str, str]  # for keys in which the variants differ, the value that most variants have
-    ranks: int  # of each variant
-    slots: list[dict[str, str]]  # for each slot, the environment variables that confine a variant to its GPUs and cores
+    variants: list[SweepRun]  # one for each variant and seed
+    usual: dict[str, str]  # for keys in which the runs differ, the value that most runs have
+    ranks: int  # of each run
+    slots: list[dict[str, str]]  # for each slot, the environment variables that confine a run to its GPUs and cores
     working_directory: str
+
+    @property
+    def runs_by_variant(self) -> dict[str, list[SweepRun]]:
+        """Each variant's runs, which differ only in their seeds."""
+        by_variant: dict[str, list[SweepRun]] = {}
+        for run in self.variants:
+            by_variant.setdefault(run.variant, []).append(run)
+        return by_variant
 
 
 class ProcessIdentity(BaseModel):
@@ -107,8 +146,8 @@ class ProcessIdentity(BaseModel):
                 process.send_signal(signal)
 
 
-class VariantAttempt(BaseModel):
-    """The processes and the exit status of one start of a variant."""
+class Attempt(BaseModel):
+    """The processes and the exit status of one start of a run."""
 
     processes: list[ProcessIdentity] = Field(default_factory=list)  # the trainer, or torchrun and then its ranks
     exit_status: int | None = None  # negative if a signal ended the process
@@ -132,12 +171,12 @@ class VariantAttempt(BaseModel):
 
 
 class Pids(SweepFile):
-    """The processes of a sweep's supervisor and of each started variant. The supervisor keeps the file up to date."""
+    """The processes of a sweep's supervisor and of each started run. The supervisor keeps the file up to date."""
 
     FILE = "pids.json"
     host: str
     supervisor: ProcessIdentity
-    variants: dict[str, VariantAttempt] = Field(default_factory=dict)
+    variants: dict[str, Attempt] = Field(default_factory=dict)  # each run's latest attempt, by the run's name
 
     @property
     def is_local(self) -> bool:
@@ -162,6 +201,10 @@ class Pids(SweepFile):
         if not self.is_local:
             return []
         return [name for name, attempt in self.variants.items() if attempt.live_processes()]
+
+    def given_up(self) -> set[str]:
+        """Return the names of the runs that have failed or were killed. They wait for the sweep's next start."""
+        return {name for name, attempt in self.variants.items() if attempt.exit_status and not attempt.asked_to_stop}
 
 
 def try_lock(folder: Path) -> IO[str] | None:

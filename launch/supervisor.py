@@ -1,6 +1,6 @@
-"""A sweep's supervisor: the background process that starts each variant when a slot is free, and records its end.
+"""A sweep's supervisor: the background process that starts each run when a slot is free, and records its end.
 
-A slot is the share of the machine's GPUs and cores on which one variant runs.
+A slot is the share of the machine's GPUs and cores on which one run trains.
 """
 
 import contextlib
@@ -16,22 +16,23 @@ from typing import IO
 
 import psutil
 
+from oneloop.launch import halving, shared_phases
 from oneloop.launch.state import (
     SUPERVISOR_LOG,
     VARIANT_CONFIG,
     VARIANT_LOG,
+    Attempt,
     Pids,
     ProcessIdentity,
     SweepPlan,
-    Variant,
-    VariantAttempt,
+    SweepRun,
 )
 from oneloop.runtime.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
 POLL_SECONDS = 0.2
 SAVE_SECONDS = 3600  # how long torchrun waits for its ranks after a signal, in place of its default of 30
-# A machine that is itself one rank of a job exports these variables, and every variant would try to join that job.
+# A machine that is itself one rank of a job exports these variables, and every run would try to join that job.
 OUTER_JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -59,25 +60,27 @@ def start_in_background(folder: Path, lock: IO[str], secret_variables: dict[str,
 
 
 @dataclass
-class RunningVariant:
-    """A variant that occupies a slot. `child` is its trainer, or its torchrun if it has several ranks."""
+class LiveRun:
+    """A run that occupies a slot. `child` is its trainer, or its torchrun if it has several ranks."""
 
-    name: str
+    run: SweepRun
     child: subprocess.Popen[bytes]
-    attempt: VariantAttempt
+    attempt: Attempt
 
 
 class Supervisor:
-    """Runs a sweep's unfinished variants, one in each slot at a time, and keeps pids.json up to date."""
+    """Runs a sweep's unfinished runs, one in each slot at a time, and keeps pids.json up to date."""
 
     def __init__(self, folder: Path, plan: SweepPlan) -> None:
         """Queue the sweep's unfinished training runs, and note this process's identity. Nothing is started yet."""
         self.folder = folder
         self.plan = plan
-        self.queue = [variant for variant in plan.variants if variant.has_work]
-        self.running_by_slot: dict[int, RunningVariant] = {}
+        self.running_by_slot: dict[int, LiveRun] = {}
         self.pids = Pids(host=socket.gethostname(), supervisor=ProcessIdentity.of(psutil.Process()))
         self.is_stopping = False
+        self.started: set[tuple[str, int | None]] = set()  # each start's run, and the step at which it was to pause
+        self.queue: dict[str, int | None] = {}  # the runs to start, each with the step at which it is to pause
+        self._refill_queue()
 
     def run(self) -> None:
         """Start each queued training run of the sweep when GPUs or cores come free, and return when all have ended.
@@ -94,11 +97,12 @@ class Supervisor:
                 self._poll(running)
                 if running.attempt.exit_status is not None and not running.attempt.live_processes():
                     del self.running_by_slot[slot]
+                    self._refill_queue()
             for slot in range(len(self.plan.slots)):
-                if slot not in self.running_by_slot and self.queue and not self.is_stopping:
-                    self._start_variant(self.queue.pop(0), slot)
+                if slot not in self.running_by_slot and not self.is_stopping:
+                    self._fill_slot(slot)
             if self.pids != pids_on_disk:
-                # On a full disk the variants go on, and the next round tries to write the file again.
+                # On a full disk the runs go on, and the next round tries to write the file again.
                 with contextlib.suppress(OSError):
                     self.pids.write(self.folder)
                     pids_on_disk = self.pids.model_copy(deep=True)
@@ -108,17 +112,37 @@ class Supervisor:
         """Handle a signal by setting `is_stopping`, at which the main loop has the sweep's runs save and exit."""
         self.is_stopping = True
 
-    def _start_variant(self, variant: Variant, slot: int) -> None:
+    def _refill_queue(self) -> None:
+        """Queue the runs that may train now. With halving, a run that ends may complete a cut, and let others go on."""
+        due = halving.bracket(self.folder, self.plan, self.pids.given_up()).due
+        self.queue = {name: pause_at for name, pause_at in due.items() if (name, pause_at) not in self.started}
+
+    def _fill_slot(self, slot: int) -> None:
+        """Start the first queued run that is not waiting for a phase which a live run will share with it."""
+        live_runs = [running.run for running in self.running_by_slot.values()]
+        in_training = shared_phases.histories_in_training(self.folder, live_runs)
+        for run in self.plan.variants:
+            is_ready = run.name in self.queue and run not in live_runs
+            if is_ready and not shared_phases.must_wait(self.folder, run, in_training):
+                self._start_run(run, slot, self.queue.pop(run.name))
+                return
+
+    def _start_run(self, run: SweepRun, slot: int, pause_at: int | None) -> None:
         """Launch train.py for one run of the sweep, on the share of GPUs and cores with the index `slot`.
 
-        The run's output goes to its train.log. Its process is recorded, and the start is logged. If the process cannot
-        be started, the run is recorded with exit status 1.
+        The run first gets the phases that other runs have trained for it. Its output goes to its train.log. Its process
+        is recorded, and the start is logged. If any of that fails, the run is recorded with exit status 1.
         """
-        folder = self.folder / variant.folder
-        attempt = VariantAttempt()
-        self.pids.variants[variant.name] = attempt
+        folder = self.folder / run.folder
+        attempt = Attempt()
+        self.pids.variants[run.name] = attempt
+        self.started.add((run.name, pause_at))
         script = [str(ROOT / "train.py"), str(folder / VARIANT_CONFIG)]
+        if pause_at:
+            script.append(f"--pause-at={pause_at}")
         try:
+            for line in shared_phases.take_shared_phases(self.folder, self.plan, run):
+                _log(line)
             with (folder / VARIANT_LOG).open("a") as log:
                 child = subprocess.Popen(
                     [sys.executable, "-u", *self._torchrun_arguments(), *script],
@@ -128,15 +152,18 @@ class Supervisor:
                     stderr=log,
                     start_new_session=True,
                 )
-        except OSError as error:
+        except (OSError, UserError) as error:
             attempt.exit_status = 1
-            _log(f"{variant.name!r} could not start: {error}")
+            _log(f"{run.name!r} could not start: {error}")
+            with contextlib.suppress(OSError), (folder / VARIANT_LOG).open("a") as log:
+                print(f"error: the sweep could not start this run: {error}", file=log)
+            self._refill_queue()
             return
         attempt.processes.append(ProcessIdentity.of(psutil.Process(child.pid)))
-        self.running_by_slot[slot] = RunningVariant(variant.name, child, attempt)
-        _log(f"{variant.name!r} started as process {child.pid} in slot {slot}: {self.plan.slots[slot]}")
+        self.running_by_slot[slot] = LiveRun(run, child, attempt)
+        _log(f"{run.name!r} started as process {child.pid} in slot {slot}: {self.plan.slots[slot]}")
 
-    def _poll(self, running: RunningVariant) -> None:
+    def _poll(self, running: LiveRun) -> None:
         """Check on one training run of the sweep, without blocking.
 
         If its process has just exited, record and log the exit status, and send SIGTERM to any ranks that it left
@@ -146,12 +173,12 @@ class Supervisor:
         attempt = running.attempt
         if attempt.exit_status is None and running.child.poll() is not None:
             attempt.exit_status = running.child.returncode
-            _log(f"{running.name!r} exited with status {attempt.exit_status}")
+            _log(f"{running.run.name!r} exited with status {attempt.exit_status}")
             for rank in attempt.live_processes():  # A killed torchrun leaves its ranks behind, on the slot's GPUs.
                 rank.send(signal.SIGTERM)
         if attempt.exit_status is not None:
             return
-        # With torchrun itself, a variant has one process more than it has ranks. With fewer, some ranks are not known.
+        # With torchrun itself, a run has one process more than it has ranks. With fewer, some ranks are not known.
         if self.plan.ranks > 1 and len(attempt.live_processes()) <= self.plan.ranks:
             with contextlib.suppress(psutil.Error):
                 children = psutil.Process(running.child.pid).children()

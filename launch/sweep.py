@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from oneloop.launch import status, supervisor
+from oneloop.launch import halving, status, supervisor
+from oneloop.launch.results.standings import DONE_STATES, standings
 from oneloop.launch.state import Pids, SweepPlan, is_live, try_lock
 from oneloop.launch.variants import Sweep
 from oneloop.runtime import redaction
@@ -23,7 +24,7 @@ COMMANDS = ("status", "stop")  # Without either, the sweep is started.
 def start(sweep: Sweep) -> bool:
     """Check a sweep's runs, write their configs and sweep.json, and start training the unfinished ones, detached.
 
-    Print what was started and return True, or return False if all runs had finished. Raise `UserError` if the sweep is
+    Print what was started and return True, or return False if no run has work left. Raise `UserError` if the sweep is
     already running, or if any run fails its checks.
     """
     folder = sweep.folder
@@ -45,16 +46,30 @@ def start(sweep: Sweep) -> bool:
         plan = make_plan(sweep)
         (folder / Pids.FILE).unlink(missing_ok=True)
         plan.write(folder)
-        num_unfinished = sum(variant.has_work for variant in plan.variants)
-        if num_unfinished == 0:
+        bracket = halving.bracket(folder, plan, given_up=())
+        if not bracket.due:
             return False
         supervisor.start_in_background(folder, lock, secrets.variables())
     gpus = [slot["CUDA_VISIBLE_DEVICES"] for slot in plan.slots if "CUDA_VISIBLE_DEVICES" in slot]
     where = f"on GPUs {' | '.join(gpus)}" if gpus else "on the CPU, since no GPU is visible"
-    print(f"Running {num_unfinished} of {len(plan.variants)} variants, up to {len(plan.slots)} at a time {where}.")
+    num_left = sum(run.has_work and run.name not in bracket.dropped for run in plan.variants)
+    print(f"Training {num_left} of {len(plan.variants)} runs, up to {len(plan.slots)} at a time {where}.")
+    _print_savings(plan)
     print("They go on in the background. Add `status` to this command to see them, or `stop` to end them.")
     print(f"For curves and hyperparameters: tensorboard --logdir {shlex.quote(str(folder))}", flush=True)
     return True
+
+
+def _print_savings(plan: SweepPlan) -> None:
+    """Say which phases are trained once for several runs, and at which steps halving drops variants."""
+    shared = [phase for run in plan.variants for phase in run.phases if phase.history is not None]
+    for name in dict.fromkeys(phase.name for phase in shared):
+        histories = [phase.history for phase in shared if phase.name == name]
+        times = "once" if len(set(histories)) == 1 else f"{len(set(histories))} times"
+        print(f"The phase {name} is trained {times} for the {len(histories)} runs that share it.")
+    cuts = plan.variants[0].cuts
+    if cuts:
+        print(f"Halving drops the worse half after each of the steps {', '.join(map(str, cuts))}, until two are left.")
 
 
 def stop(folder: Path, force: bool) -> None:
@@ -113,9 +128,9 @@ def run_command(sweep: Sweep, command: str | None, wait: bool, force: bool) -> i
         stop(folder, force)
     while wait and is_live(folder):
         time.sleep(1)
-    rows = status.standings(folder, plan)
+    rows = standings(folder, plan)
     print(status.format_status(folder, plan, rows))
-    if wait and any(row.state != "finished" for row in rows):
+    if wait and any(row.state not in DONE_STATES for row in rows):
         return 1
     return 0
 

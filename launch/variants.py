@@ -1,4 +1,4 @@
-"""Read a sweep file, and expand its `variants` and its `grid` into the settings of each run."""
+"""Read a sweep file, and expand its `variants`, `grid` and `seeds` into the settings of each run."""
 
 import itertools
 import json
@@ -20,7 +20,15 @@ from oneloop.settings.validate import PLUGIN_SECTIONS, validate
 
 MAX_VARIANTS = 1000
 # On the command line, these keys go to the sweep itself. Every other key there goes to the variants.
-SWEEP_KEYS_ON_COMMAND_LINE = ("output_dir", "gpus_per_variant", "slots")
+SWEEP_KEYS_ON_COMMAND_LINE = (
+    "output_dir",
+    "gpus_per_variant",
+    "variants_per_gpu",
+    "slots",
+    "seeds",
+    "halving",
+    "halving_start",
+)
 # A variant's name that can be a folder's name as it is. The sweep's own files take the two excluded prefixes.
 PLAIN_NAME = re.compile(r"(?!sweep\.|pids\.)\w[\w=,.+-]{0,99}", re.ASCII)
 LENGTH_KEYS = {("train", "steps"), ("train", "epochs")}  # the two ways to say how long a phase trains
@@ -38,14 +46,22 @@ class SweepConfig(Section):
     """Holds a run folder per variant. Unset: `runs/sweeps/` and the file's name."""
     gpus_per_variant: PositiveInt = 1
     """Ranks of each variant. Without a GPU they are CPU processes."""
+    variants_per_gpu: PositiveInt = 1
+    """Runs that share a GPU, each with an equal share of its memory."""
     slots: PositiveInt | None = None
-    """Variants that run at once. Unset: as many as the GPUs, or else the cores, allow."""
+    """Runs that train at once. Unset: as many as the GPUs, or else the cores, allow."""
     overrides: dict[str, Any] = Field(default_factory=dict)
     """Settings for every variant."""
     variants: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     """Settings by the variant's name."""
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     """Values by dotted key. Each combination is a variant, for each of `variants`."""
+    seeds: Annotated[list[int], Field(min_length=1)] | None = None
+    """Each variant runs once with each of these seeds, and is ranked by the mean."""
+    halving: bool = False
+    """Stop the worse half of the variants at each of a few evaluations."""
+    halving_start: Annotated[float, Field(gt=0, lt=1)] = 0.125
+    """The share of the last phase's steps after which the first half is stopped. It doubles from cut to cut."""
 
 
 class Sweep:
@@ -54,8 +70,8 @@ class Sweep:
     def __init__(self, path: Path, arguments: Sequence[str] = ()) -> None:
         """Read and validate the sweep file at `path`, with the command line's `key=value` arguments.
 
-        The arguments `output_dir`, `gpus_per_variant` and `slots` replace the file's keys. All others are kept as
-        overrides for every run. The file's secrets are registered for redaction. A bad key raises `UserError`.
+        The arguments in `SWEEP_KEYS_ON_COMMAND_LINE` replace the file's keys. All others are kept as overrides for
+        every run. The file's secrets are registered for redaction. A bad key raises `UserError`.
         """
         self._command_line_overrides = parse_overrides(arguments)
         # The unvalidated settings are kept, since relative paths need the folder that each string came from, and the
@@ -87,20 +103,20 @@ class Sweep:
     def variants(self) -> dict[str, Settings]:
         """Expand the sweep into its training runs, and return each run's overrides of the base config, by run name.
 
-        There is a run for each combination of an entry of the file's `variants` with a point of its `grid`. The
-        overrides are nested, and include the run's own `output_dir`. Raise `UserError` if there are no runs or over
-        1000, if a name is empty or repeated, or if a run sets `output_dir` or `extends`.
+        There is a run for each combination of an entry of the file's `variants` with a point of its `grid` and
+        one of its `seeds`. The overrides are nested, and include the run's own `output_dir`. Raise `UserError` if there
+        are no runs or over 1000, if a name is empty or repeated, or if a run sets `output_dir` or `extends`.
         """
         named_variants = self._settings.get("variants", {})
-        grid = self._settings.get("grid", {})
+        grid = self._grid_with_seeds()
         if not named_variants and not grid:
-            raise UserError("variants: a sweep needs `variants`, a `grid`, or both.")
+            raise UserError("variants: a sweep needs `variants`, a `grid` or `seeds`.")
         if not all(name.strip() for name in named_variants):
             raise UserError("variants: a name cannot be empty.")
         named_variants = named_variants or {"": None}
         count = len(named_variants) * math.prod(len(values) for values in grid.values())
         if count > MAX_VARIANTS:
-            raise UserError(f"grid: this makes {count:,} variants, and the limit is {MAX_VARIANTS:,}. Split the sweep.")
+            raise UserError(f"grid: this makes {count:,} runs, and the limit is {MAX_VARIANTS:,}. Split the sweep.")
 
         grid_points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
         overrides_by_name: dict[str, Settings] = {}
@@ -118,6 +134,18 @@ class Sweep:
                 used_folders.add(folder.casefold())
                 overrides_by_name[name] = overrides | {"output_dir": str(self.folder / folder)}
         return overrides_by_name
+
+    def _grid_with_seeds(self) -> dict[str, list[Any]]:
+        """Return the grid, with any `seeds` as its last key. Raise `UserError` if another setting would undo them."""
+        grid = self._settings.get("grid", {})
+        if self.options.seeds:
+            layers = [self.options.overrides, grid, *self.options.variants.values()]
+            if any("seed" in (layer or {}) for layer in layers):
+                raise UserError("seeds: `seed` is also set in `overrides`, `grid` or a variant. Remove one of the two.")
+            grid = grid | {"seed": self.options.seeds}
+        if "seed" in grid and "seed" in self._command_line_overrides:
+            raise UserError("seed: on the command line, it would give all of a variant's runs one seed. Remove it.")
+        return grid
 
     def _merge_overrides(self, variant_settings: Settings, grid_point: Settings) -> Settings:
         """Return the nested config overrides of one run of the sweep, merged from four sources. A later source wins.

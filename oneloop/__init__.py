@@ -13,6 +13,7 @@ from oneloop.launch.call import run
 from oneloop.losses.options import DistillOptions
 from oneloop.records import Context, Example, Group, JointAction, Row, Sample, Score, Term, Tokens
 from oneloop.runtime.errors import UserError
+from oneloop.runtime.logs.sample_files import read_samples
 from oneloop.settings.schema import ObjectiveConfig, TaskConfig
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ __all__ = [
     "Term",
     "Tokens",
     "UserError",
+    "read_samples",
     "run",
 ]
 

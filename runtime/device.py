@@ -17,6 +17,7 @@ from oneloop.runtime.errors import UserError
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+RUNS_PER_GPU_VARIABLE = "ONELOOP_RUNS_PER_GPU"  # A sweep sets it to its `variants_per_gpu`.
 
 
 def check_gpus_are_usable() -> None:
@@ -63,6 +64,20 @@ def use_gpu_in_all_threads(gpu: torch.device) -> None:
 
     torch.cuda.set_device(gpu)
     threading.setprofile(on_first_call)
+
+
+def runs_per_gpu() -> int:
+    """Return how many runs share each of this run's GPUs. Each may use an equal share of the GPU's memory."""
+    text = os.environ.get(RUNS_PER_GPU_VARIABLE) or "1"
+    if not text.isdecimal() or int(text) == 0:
+        raise UserError(f"{RUNS_PER_GPU_VARIABLE} must be a positive whole number, and is {text!r}.")
+    return int(text)
+
+
+def keep_to_share_of_gpu(gpu: torch.device) -> None:
+    """If runs share the GPU, cap torch's allocator at this run's share, so that its cache cannot starve the others."""
+    if runs_per_gpu() > 1:
+        torch.cuda.set_per_process_memory_fraction(1 / runs_per_gpu(), gpu)
 
 
 def host_memory() -> int:

@@ -130,6 +130,7 @@ class PhaseFolder:
         self.config_as_run = self.path / ".config.yaml"
         self.inputs = self.path / f".{INPUTS}"
         self.metrics = self.path / "metrics.jsonl"
+        self.movement_start = self.path / ".movement_start.pt"  # what `moved/*` is measured from
         self.final = self.path / "final"
         self.best = self.path / "best"
         self._finished_file = self.path / FINISHED

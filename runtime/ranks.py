@@ -16,7 +16,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from oneloop.runtime import network_interface, task_names
-from oneloop.runtime.device import use_gpu_in_all_threads
+from oneloop.runtime.device import keep_to_share_of_gpu, use_gpu_in_all_threads
 from oneloop.runtime.errors import UserError
 
 T = TypeVar("T")
@@ -54,6 +54,7 @@ def start() -> dist.Store:
         if device().index >= torch.cuda.device_count():
             raise UserError(f"--nproc_per_node is more than the {torch.cuda.device_count()} visible GPUs.")
         use_gpu_in_all_threads(device())
+        keep_to_share_of_gpu(device())
         backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=this_rank, world_size=num_ranks, timeout=COLLECTIVE_TIMEOUT)
     return store

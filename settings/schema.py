@@ -467,6 +467,9 @@ class EvalConfig(Section):
     rewards. If unset, it is `accuracy`, if the task has such a reward."""
     pass_threshold: float = 1.0
     """`evaluate.py` counts a sample as right if its `accuracy_reward` reaches this value."""
+    pass_at: list[PositiveInt] | None = None
+    """The values of k for which `evaluate.py` reports pass@k, all from the same `samples`. If unset, they are 1, 2, 4
+    and so on, and `samples` itself."""
     max_unmeasured_share: Share = 0.0
     """If a larger share of an evaluation's samples than this could not be measured, its score does not choose `best/`,
     meet a gate or win a sweep."""

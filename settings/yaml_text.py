@@ -59,6 +59,7 @@ _Loader.yaml_implicit_resolvers = {
 for _class in (_Loader, _Dumper):
     _class.add_implicit_resolver(f"{_TAG}int", _INT, list("-+0123456789"))
     _class.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
+_Dumper.add_representer(Located, lambda dumper, text: dumper.represent_str(str(text)))
 
 
 def parse(text: str | bytes, where: str, folder: Path | None = None) -> Any:

@@ -123,7 +123,10 @@ def _fastest_plan(estimator: Estimator) -> MemoryPlan:
     wanted_cache = min(most_frugal.engine_cache, ENOUGH_CACHE * most_frugal.room_for_cache)
     for plan in possible_plans:
         can_sample = not plan.engine_cache or plan.room_for_cache >= max(wanted_cache, plan.cache_per_sequence)
-        if can_sample and plan.update_peak <= USABLE_SHARE * plan.hardware.memory:
+        # If runs share the GPU, vLLM cannot sleep during the update.
+        is_awake = estimator.uses_vllm and plan.hardware.runs_per_gpu > 1
+        awake_vllm = plan.engine_weights + wanted_cache if is_awake else 0
+        if can_sample and plan.update_peak + awake_vllm <= USABLE_SHARE * plan.hardware.memory:
             return plan
     return most_frugal
 

@@ -7,7 +7,7 @@ import torch
 
 from oneloop.models.precision import BF16_CAPABILITY, Capability, Precision, choose_precision, lowest_capability
 from oneloop.runtime import ranks
-from oneloop.runtime.device import host_memory
+from oneloop.runtime.device import host_memory, runs_per_gpu
 
 GIB = 2**30
 USUAL_NODE = 8  # GPUs in a typical node
@@ -21,6 +21,7 @@ class Hardware(NamedTuple):
     is_cuda: bool = True
     ranks_per_node: int = USUAL_NODE  # at most
     capability: Capability = BF16_CAPABILITY  # the compute capability of the oldest GPU
+    runs_per_gpu: int = 1  # If several runs share each GPU, `memory` is this run's share.
 
     @property
     def node_size(self) -> int:
@@ -30,7 +31,8 @@ class Hardware(NamedTuple):
     def describe(self) -> str:
         """Return a phrase for messages, such as `8 GPUs with 80 GiB`."""
         kind = "GPU" if self.is_cuda else "CPU rank"
-        return f"{self.ranks} {kind}{'s' if self.ranks > 1 else ''} with {self.memory / GIB:.4g} GiB"
+        share = f" for each of {self.runs_per_gpu} runs" if self.runs_per_gpu > 1 else ""
+        return f"{self.ranks} {kind}{'s' if self.ranks > 1 else ''} with {self.memory / GIB:.4g} GiB{share}"
 
     def precision(self, setting: str) -> Precision:
         """Return the compute precision that `setting` ("auto", "fp32" or "bf16") resolves to on this hardware."""
@@ -50,13 +52,15 @@ def this_machine() -> Hardware:
     """Return this run's hardware: the memory per rank, the number of ranks, and the GPUs' compute capability.
 
     Each figure is the smallest among the ranks, since all must make the same choices. On CPUs, a node's RAM is divided
-    among its ranks. All ranks must call this.
+    among its ranks. If runs share a GPU, the memory is this run's share. All ranks must call this.
     """
     world_size = ranks.world_size()
     per_node = min(ranks.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", world_size))))
     capability = lowest_capability()
+    runs = runs_per_gpu()
     if capability:
         gpu_memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        return Hardware(min(ranks.all_gather(gpu_memory)), world_size, ranks_per_node=per_node, capability=capability)
-    memory = min(ranks.all_gather(host_memory())) / per_node
-    return Hardware(memory, world_size, is_cuda=False, ranks_per_node=per_node)
+        memory = min(ranks.all_gather(gpu_memory)) / runs
+        return Hardware(memory, world_size, ranks_per_node=per_node, capability=capability, runs_per_gpu=runs)
+    memory = min(ranks.all_gather(host_memory())) / per_node / runs
+    return Hardware(memory, world_size, is_cuda=False, ranks_per_node=per_node, runs_per_gpu=runs)

@@ -99,6 +99,25 @@ def check_tensor_parallel(spec: PhaseSpec, model: Shapes) -> None:
             )
 
 
+def check_vllm_can_share_a_gpu(config: VllmConfig, runs_per_gpu: int) -> None:
+    """Raise a UserError if runs share a GPU, and a setting would make vLLM go by the whole GPU's free memory.
+
+    vLLM measures that when it sizes its own cache and when it falls asleep, and fails if another run has changed it.
+    """
+    if runs_per_gpu == 1:
+        return
+    settings = {
+        "gpu_memory_utilization": config.gpu_memory_utilization,
+        "sleep": config.sleep is True,
+        "args.enable_sleep_mode": config.args.get("enable_sleep_mode"),
+    }
+    for key, value in settings.items():
+        if value:
+            raise UserError(
+                f"rollout.vllm.{key}: it cannot be set while runs share a GPU (variants_per_gpu). Remove it."
+            )
+
+
 def share_with_vllm(config: VllmConfig, plans: Sequence[MemoryPlan], hardware: Hardware, usable_share: float) -> None:
     """Decide vLLM's share of each GPU, its KV cache size and whether it sleeps, and write these into all the plans.
 
@@ -106,11 +125,15 @@ def share_with_vllm(config: VllmConfig, plans: Sequence[MemoryPlan], hardware: H
     `plans` are the memory plans of the first training phase that samples and of all later ones, since one engine stays
     in memory for them all. `usable_share` is the share of a device that a plan may fill.
     """
+    check_vllm_can_share_a_gpu(config, hardware.runs_per_gpu)
     memory = hardware.memory
     sampling_plans = [plan for plan in plans if plan.engine_cache]
     weights = max(plan.engine_weights for plan in sampling_plans)
     wanted_cache = max(plan.engine_cache for plan in sampling_plans)
     possible_cache = min(plan.room_for_cache for plan in sampling_plans)
+    can_sleep = hardware.is_cuda and hardware.runs_per_gpu == 1
+    if hardware.runs_per_gpu > 1:  # vLLM stays awake, so its cache must also fit beside the update.
+        possible_cache = min(possible_cache, *(usable_share * memory - plan.update_peak - weights for plan in plans))
     wanted_percent = math.ceil(100 * (weights + wanted_cache) / memory)
     possible_percent = math.floor(100 * (weights + possible_cache) / memory)
     percent = min(wanted_percent, possible_percent)
@@ -120,7 +143,7 @@ def share_with_vllm(config: VllmConfig, plans: Sequence[MemoryPlan], hardware: H
     sleeps = config.sleep
     if sleeps == "auto":
         is_tight = any(plan.update_peak + weights + cache > usable_share * memory for plan in plans)
-        sleeps = config.args.get("enable_sleep_mode", is_tight and hardware.is_cuda)
+        sleeps = config.args.get("enable_sleep_mode", is_tight and can_sleep)
 
     # vLLM refuses to start without a recurrent state for each sample that it may run at once.
     state_bytes = max(plan.state_per_sample for plan in sampling_plans)
@@ -132,4 +155,4 @@ def share_with_vllm(config: VllmConfig, plans: Sequence[MemoryPlan], hardware: H
     for plan in plans:
         plan.engine_weights = weights
         plan.engine_cache = cache
-        plan.vllm = VllmChoices(share, cache_bytes, bool(sleeps), most_samples)
+        plan.vllm = VllmChoices(share / hardware.runs_per_gpu, cache_bytes, bool(sleeps), most_samples)

@@ -54,6 +54,7 @@ MAY_CHANGE = (
     "rollout.tool_timeout_seconds",
     "rollout.tool_concurrency",
     "eval.accuracy_reward",
+    "eval.pass_at",
     "eval.max_unmeasured_share",
 )
 # It may also change a key at any depth, as in a reward's `args`, whose whole name matches. `timeout_penalty` does not.

@@ -12,20 +12,28 @@ from typing import Any
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import custom_scalars
 from tqdm import tqdm
 
 from oneloop.runtime import files, ranks
 from oneloop.runtime.logs import repair
-from oneloop.runtime.logs.image_views import collapse_image_tokens, draw_images_with_text
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.logs.metrics import Metrics
+from oneloop.runtime.logs.sample_files import without_repeated_history
+from oneloop.runtime.logs.sample_views import show_samples
 from oneloop.runtime.logs.wandb_run import WandbRun
 from oneloop.runtime.progress import Progress, read_metrics
 from oneloop.runtime.redaction import redact
 
 MetricsLine = Mapping[str, Any]  # one line of a metrics.jsonl
-SAMPLES_IN_TENSORBOARD = 4
 PROGRESS_BAR_LABELS = {"reward/mean": "reward", "rewards/accuracies": "accuracy", "loss": "loss"}  # by metric
+FIRST_CURVES = {  # The held-out score comes before these.
+    "Training reward": "reward/mean",
+    "Policy movement": "moved/logprob",
+    "Equal rewards": "reward/equal_groups",
+    "Entropy": "rollout/entropy",
+    "Completion length": "rollout/length",
+}
 TASK_REWARD = re.compile(r"tasks/([\w-]+)/reward/mean")  # The bar also shows this for each task of a mix.
 
 
@@ -46,6 +54,7 @@ class Logs:
         first: int,
         steps: int,
         earlier: Sequence[Path] | None,
+        held_out_metric: str,
     ) -> None:
         """On rank 0, open a training phase's logs in `folder`: metrics.jsonl, TensorBoard, W&B and a progress bar.
 
@@ -53,7 +62,7 @@ class Logs:
         TensorBoard. The phase has finished `step` of its `steps` steps, and `first` is the first step whose metrics
         will be logged. On a resume, the metrics and the files of samples of the steps that will run again are deleted.
         `earlier` has the earlier phases' folders, for TensorBoard curves that span all phases, or is None to write no
-        such curves.
+        such curves. `held_out_metric` is the metric that chooses `best/`, for TensorBoard's layout.
         """
         self.folder = folder
         self.enabled = ranks.is_rank0()
@@ -67,6 +76,7 @@ class Logs:
         self.phase_board = TensorBoardLog(folder / "tensorboard", first, lambda: self.earlier_metrics)
         self.phase_board.writer.add_text("config", _as_code_block(config_text), first)
         self.phase_board.log_hyperparameters(flat_config, config["output_dir"], first)
+        self.phase_board.log_layout(held_out_metric, first)
         self.boards = [self.phase_board]
         if earlier is not None:
             self.boards.append(AllPhasesTensorBoardLog(folder, earlier, first))
@@ -108,7 +118,7 @@ class Logs:
         folder = self.folder / f"{prefix}rollouts"
         folder.mkdir(exist_ok=True)
         write_records(folder / f"step-{step}.jsonl", records)
-        self._show_samples_in_tensorboard(step, records, tag=f"{prefix}samples")
+        show_samples(self.phase_board.writer, step, records, prefix)
 
     def log_changes(self, step: int, changes: Sequence[tuple[str, Any, Any]]) -> None:
         """On rank 0, log how the config, or a file that it names, has changed at a resume after `step`.
@@ -140,29 +150,6 @@ class Logs:
                 board.writer.close()
             if self.wandb:
                 self.wandb.close()
-
-    def _show_samples_in_tensorboard(self, step: int, records: Sequence[dict[str, Any]], tag: str) -> None:
-        """Add up to four evenly spaced samples to TensorBoard as text, with a picture for each one that has images.
-
-        Of a multi-turn episode only the last turn can be chosen, since its record holds all that came before.
-        """
-        candidates = [record for record in records if "episode" not in record or "ended" in record]
-        stride = max(1, len(candidates) // SAMPLES_IN_TENSORBOARD)
-        sections = []
-        for number, record in enumerate(candidates[::stride][:SAMPLES_IN_TENSORBOARD], 1):
-            prompt = record["prompt"]
-            completion = record["completion"]
-            heading = f"**reward {record['reward']}**"
-            if record.get("ended"):
-                heading += f", {record['turn'] + 1} turns, ended by: {record['ended']}"
-            if record.get("images"):
-                caption = redact(f"reward {record['reward']}\n\n{completion}")
-                picture = draw_images_with_text(record["images"], caption)
-                self.phase_board.writer.add_image(f"{tag}/{number}", picture, step, dataformats="HWC")
-                prompt = collapse_image_tokens(prompt)
-                heading += f", with the image `{tag}/{number}`"
-            sections.append(f"{heading}\n\n{_as_code_block(prompt)}\n\nCompletion:\n\n{_as_code_block(completion)}")
-        self.phase_board.writer.add_text(tag, "\n\n---\n\n".join(sections), step)
 
 
 class TensorBoardLog:
@@ -210,6 +197,12 @@ class TensorBoardLog:
             # The tab takes only numbers and text.
             hyperparameters[key] = value if isinstance(value, int | float | str) else json.dumps(value)
         self.writer.file_writer.add_summary(hparams_pb(hyperparameters, trial_id=run_name), step)
+
+    def log_layout(self, held_out_metric: str, step: int) -> None:
+        """Fill TensorBoard's Custom Scalars tab with the six curves to watch first."""
+        curves = {"Held-out score": held_out_metric, **FIRST_CURVES}
+        charts = {f"{title} ({name})": ["Multiline", [f"^{re.escape(name)}$"]] for title, name in curves.items()}
+        self.writer.file_writer.add_summary(custom_scalars({"Watch first": charts}), step)
 
     def _write_scalars(self, step: int, metrics: MetricsLine) -> None:
         """Write the metrics to TensorBoard as scalars at this step, in one event. Values that are None are skipped."""
@@ -272,8 +265,8 @@ def _open_writer_after(earlier_files: Sequence[Path], folder: Path, purge_step: 
 
 
 def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
-    """Write the records to a JSONL file, atomically and with secrets redacted."""
-    files.write_lines(path, (to_json(record) + "\n" for record in records))
+    """Write a file of samples, atomically and with secrets redacted."""
+    files.write_lines(path, (to_json(record) + "\n" for record in without_repeated_history(records)))
 
 
 def _as_code_block(text: str) -> str:

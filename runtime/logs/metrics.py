@@ -152,7 +152,8 @@ def merge_agent_metrics(results: Sequence[Metrics]) -> Metrics:
         return results[0]
     metrics = mean_by_key(results)
     for name in ("tokens/forwarded", "perf/update_tflop"):
-        metrics[name] = sum(result[name] for result in results)
+        if name in metrics:
+            metrics[name] = sum(result[name] for result in results)
     for agent, result in enumerate(results):
         metrics |= with_prefix(f"agent_{agent}", result)
     return metrics

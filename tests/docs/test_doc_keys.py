@@ -6,6 +6,7 @@ import re
 import pytest
 
 from docs.reference import reference
+from oneloop.launch.variants import SweepConfig
 from oneloop.runtime.task_names import key_outside_mix
 from oneloop.settings import yaml_text
 from oneloop.settings.nested import flatten
@@ -15,7 +16,7 @@ from tests.support.pages import PAGES
 KEYS = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", reference(), re.M)
 NAMES = " ".join(key for key, _ in KEYS)
 OF_THE_LOADER = ["extends", "phases", "start_phase"]
-OF_A_SWEEP = ["config", "overrides", "variants", "grid", "gpus_per_variant", "slots"]
+OF_A_SWEEP = [key for key in SweepConfig.model_fields if key != "output_dir"]
 SECTIONS = {key.partition(".")[0] for key, _ in KEYS if "." in key} | {"phases"}
 FILES_AND_METHODS = r".*\.(py|json|jsonl|yaml|log|csv|safetensors)|task\.(score|examples)|objective\.token_losses"
 

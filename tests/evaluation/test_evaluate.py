@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -53,7 +54,17 @@ def test_avg_and_pass_at_k(trial):
     assert means["avg@3/reward"] == pytest.approx(rewards.mean().item())
     assert means["avg@3/accuracy"] == pytest.approx((rewards >= 0.75).float().mean().item())
     assert means["pass@3"] == pytest.approx((rewards >= 0.75).any(1).float().mean().item())
-    assert means["pass@3"] > means["avg@3/accuracy"]
+    assert means["pass@3"] > means["pass@2"] > means["pass@1"] == pytest.approx(means["avg@3/accuracy"])
+    each_two = [(rewards[:, list(two)] >= 0.75).any(1).float().mean() for two in itertools.combinations(range(3), 2)]
+    assert means["pass@2"] == pytest.approx(sum(each_two).item() / 3)
+
+
+def test_the_values_of_k_may_be_chosen(trial):
+    run = trial(TRAINED)
+    results, _ = score(run, run.model, "eval.samples=6", "eval.pass_at=[5, 3]", "eval.max_examples=1")
+    assert [name for name in results["estimates"] if name.startswith("pass")] == ["pass@3", "pass@5"]
+    outcome = Ranks(evaluate.main, [str(run.config), "eval.samples=4", "eval.pass_at=[5]"]).wait()
+    assert "engine torch" not in outcome.refused("eval.pass_at: it needs eval.samples=5").output
 
 
 def test_a_bad_output_folder_is_refused_before_weights_load(trial):

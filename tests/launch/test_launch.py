@@ -1,6 +1,5 @@
 """The sweep and the Slurm script, over real trainers and the real torchrun."""
 
-import functools
 import os
 import re
 import shutil
@@ -12,94 +11,14 @@ import time
 
 import psutil
 import pytest
-import torch
 
-from oneloop.launch import sweep
-from oneloop.launch.state import Pids, ProcessIdentity, VariantAttempt, is_live, try_lock
+from oneloop.launch.state import Attempt, Pids, ProcessIdentity, is_live, try_lock
 from oneloop.launch.variants import folder_name
 from oneloop.runtime.progress import read_metrics
-from oneloop.settings import yaml_text
-from tests.support.ranks import ROOT, Ranks, free_port
-from tests.support.runs import REWARDS, read_jsonl
-from tests.support.warm import start_warm
+from tests.support.ranks import ROOT, free_port
+from tests.support.sweeps import ODD_NAME, until
 
 pytestmark = pytest.mark.processes
-
-GRADER = f"""
-import json, os, pathlib, runpy, time
-
-noise = runpy.run_path({str(REWARDS)!r})["noise"]
-here = pathlib.Path(__file__).parent
-KEYS = ("CUDA_VISIBLE_DEVICES", "RANK", "LOCAL_WORLD_SIZE", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
-
-def notes(**columns):
-    with (here / "seen.jsonl").open("a") as file:
-        file.write(json.dumps(dict(zip(KEYS, map(os.getenv, KEYS)), pid=os.getpid())) + "\\n")
-    return noise(**columns)
-
-def breaks(**columns):
-    raise KeyError("the grader broke")
-
-def waits(**columns):
-    while (here / "hold").exists() and (here / "sweep/victim/checkpoints/step-2").exists():
-        (here / "held").touch()
-        time.sleep(0.1)
-    return notes(**columns)
-"""
-ODD_NAME = '../it\'s "x" $(touch pwned) `touch pwned`; a/b'
-
-
-def until(condition, limit=600):
-    deadline = time.monotonic() + limit
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
-    return value
-
-
-def see_gpus(count):
-    torch.cuda.device_count = lambda: count
-
-
-class Launcher:
-    """A sweep over a trial's config. The GPUs that it is shown exist on no machine, so trainers take the CPU."""
-
-    def __init__(self, base):
-        self.home, self.folder, self.file = base.folder, base.folder / "sweep", base.folder / "my sweep.yaml"
-        (self.home / "grader.py").write_text(GRADER)
-
-    def write(self, **settings):
-        self.file.write_text(yaml_text.dump({"config": "config.yaml", "output_dir": str(self.folder)} | settings))
-
-    def start(self, *words, gpus=(), env=None, warm=True):
-        """As sweep.sh does, less the time that importing torch takes: here, and if `warm` in every trainer too."""
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} | (env or {})
-        setup = [functools.partial(see_gpus, len(gpus)), *[start_warm] * warm]
-        return Ranks(sweep.main, [str(self.file), *words], setup=setup, env=env, cwd=self.home).wait(600)
-
-    def shell(self, *words):
-        command = [ROOT / "launch" / "sweep.sh", *words]
-        env = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": ""}
-        return subprocess.run(command, cwd=self.home, env=env, capture_output=True, text=True, timeout=600)
-
-    def table(self, text=None):
-        """State and step by variant."""
-        text = text or self.start("status").output
-        rows = [re.split(r"  +", line[3:]) for line in text.splitlines() if line.startswith(("   ", "*  "))]
-        return {name: (state, step) for name, state, step, *_ in rows[1:]}
-
-    def seen(self):
-        return read_jsonl(self.home / "seen.jsonl")
-
-
-@pytest.fixture
-def launcher(trial):
-    base = trial({"train": {"steps": 4}, "checkpoint": {"every": 1}})
-    own = Launcher(base)
-    own.base = base
-    yield own
-    if is_live(own.folder):
-        sweep.stop(own.folder, force=True)
 
 
 def graded_by(function):
@@ -144,18 +63,17 @@ def test_five_variants_on_two_slots_with_a_failure_and_a_kill(launcher):
     weights = [(launcher.folder / name / "final" / "model.safetensors").read_bytes() for name in ("victim", "twin")]
     assert weights[0] == weights[1]
 
-    def best(name):
-        lines = read_metrics(launcher.folder / folder_name(name) / "metrics.jsonl")
-        return max(line[metric] for line in lines if metric in line)
+    def last(name):
+        return read_metrics(launcher.folder / folder_name(name) / "metrics.jsonl")[-1][metric]
 
-    winner, metric, value = re.search(r"Best so far: (.*?)(?: \(tied .*)?, with (\S+) (\S+)", second.output).groups()
-    assert best(winner) == max(best(name) for name in variants if name != "broken")
-    assert value == f"{best(winner):.4g}"
+    leader, metric, value = re.search(r"Best so far: (.*?), with (\S+) (\S+)", second.output).groups()
+    assert last(leader) == max(last(name) for name in variants if name != "broken")
+    assert value == f"{last(leader):.4g}"
     assert (launcher.folder / folder_name(ODD_NAME) / "final").is_dir()
     assert not list(launcher.home.parent.rglob("pwned"))
 
     launcher.write(overrides=graded_by("notes") | {"task.eval_file": "train.jsonl"}, variants={"twin": None})
-    assert "Winner: twin" in launcher.start("--wait").succeeded().output
+    assert "Best: twin" in launcher.start("--wait").succeeded().output
 
 
 def test_stop_has_every_rank_save_and_leaves_the_queue_unstarted(launcher):
@@ -202,7 +120,7 @@ def test_stop_spares_a_process_that_took_over_an_id(launcher):
         earlier = ProcessIdentity(
             pid=bystander.pid, started=ProcessIdentity.of(psutil.Process(bystander.pid)).started - 60
         )
-        pids = Pids(host=socket.gethostname(), supervisor=earlier, variants={"a": VariantAttempt(processes=[earlier])})
+        pids = Pids(host=socket.gethostname(), supervisor=earlier, variants={"a": Attempt(processes=[earlier])})
         pids.write(launcher.folder)
         assert launcher.table(launcher.shell("stop", "--force", launcher.file).stdout)["a"][0] == "killed"
 

@@ -9,6 +9,7 @@ import torch
 
 from oneloop.launch import status
 from oneloop.launch.plan import make_plan, make_slots
+from oneloop.launch.results.standings import standings
 from oneloop.launch.state import VARIANT_CONFIG
 from oneloop.launch.sweep import main
 from oneloop.launch.variants import Sweep, SweepConfig, folder_name
@@ -84,8 +85,15 @@ def test_shared_keys_are_not_dropped_when_a_variant_names_its_task(trial):
         ({"varients": {}}, "Did you mean 'variants'"),
         ({"grid": {"seed": 1}}, "grid.seed"),
         ({"grid": {"seed": []}}, "grid.seed"),
+        ({"seeds": [1, 1]}, "two are named 'seed=1'"),
+        ({"seeds": []}, "seeds"),
+        ({"seeds": 3}, "seeds"),
+        ({"seeds": [1, 2], "variants": {"a": {"seed": 3}}}, "`seed` is also set"),
+        ({"seeds": [1, 2], "halving": True}, "the last phase is never evaluated"),
+        ({"seeds": [1, 2], "halving_start": 1}, "halving_start"),
+        ({"seeds": [1], "variants_per_gpu": 2, "overrides": {"rollout.vllm.sleep": True}}, "rollout.vllm.sleep: it"),
         ({"grid": {"seed": [1, 1]}}, "two are named 'seed=1'"),
-        ({"grid": {key: list(range(40)) for key in ("seed", "train.steps")}}, "1,600 variants"),
+        ({"grid": {key: list(range(40)) for key in ("seed", "train.steps")}}, "1,600 runs"),
         ({"variants": ["a"]}, "variants"),
         ({"variants": {" ": None}}, "empty"),
         ({"variants": {"a": {"output_dir": "x"}}}, "cannot set output_dir"),
@@ -146,22 +154,23 @@ def test_each_variant_has_its_own_start_phase_and_weights(trial):
 
 def test_the_winner_has_the_least_loss_in_the_last_phase(trial):
     base = trial({"objective": {"name": "sft"}, "phases": [{"name": "easy"}, {"name": "hard"}]})
-    sweep = write_sweep(base, "eval.metric=loss", grid={"seed": [1, 2, 3, 4]})
+    sweep = write_sweep(base, "eval.metric=loss", variants=dict.fromkeys("1234"))
     plan = make_plan(sweep)
-    assert "No winner" in status.format_status(sweep.folder, plan, status.standings(sweep.folder, plan))
-    for seed, phase, losses in ((1, "easy", [0.1]), (2, "hard", [3, 2]), (3, "hard", [3, 1, None]), (4, "hard", [1])):
-        folder = sweep.folder / f"seed={seed}" / phase
+    assert "No winner" in status.format_status(sweep.folder, plan, standings(sweep.folder, plan))
+    for name, phase, losses in (
+        ("1", "easy", [0.1]),
+        ("2", "hard", [0, 2]),
+        ("3", "hard", [1, None]),
+        ("4", "hard", [1]),
+    ):
+        folder = sweep.folder / name / phase
         folder.mkdir()
         lines = "".join(json.dumps({"step": step, "eval/loss": loss}) + "\n" for step, loss in enumerate(losses))
         (folder / "metrics.jsonl").write_text(lines + '{"step": 9, "eval/lo')
-    rows = status.standings(sweep.folder, plan)
-    assert [(row.variant.name[-1], row.best, row.step) for row in rows] == [
-        ("3", 1, 2),
-        ("4", 1, 0),
-        ("2", 2, 1),
-        ("1", 0.1, 0),
-    ]
-    assert "Best so far: seed=3 (tied with seed=4), with eval/loss 1" in status.format_status(sweep.folder, plan, rows)
+    rows = standings(sweep.folder, plan)
+    ranking = [(variant.name, variant.scores, variant.rows[0].best) for variant in status.ranked_variants(rows)]
+    assert ranking == [("4", [1], 1), ("2", [2], 0), ("1", [], 0.1), ("3", [], 1)]
+    assert "Best so far: 4, with eval/loss 1" in status.format_status(sweep.folder, plan, rows)
 
 
 def test_status_finds_the_runs_of_a_sweep_over_the_config_of_one_phase(trial):
@@ -170,7 +179,7 @@ def test_status_finds_the_runs_of_a_sweep_over_the_config_of_one_phase(trial):
     plan = make_plan(sweep)
     base.config = sweep.folder / "a" / VARIANT_CONFIG
     base.run()
-    assert [(row.state, row.step) for row in status.standings(sweep.folder, plan)] == [("finished", 1)]
+    assert [(row.state, row.step) for row in standings(sweep.folder, plan)] == [("finished", 1)]
 
 
 def test_any_name_gives_a_folder_of_its_own_inside_the_sweep():
@@ -201,6 +210,9 @@ def test_any_name_gives_a_folder_of_its_own_inside_the_sweep():
         (None, 3, {}, ["0", "1", "2"]),
         ("7, 2,5,4,1", 5, {"gpus_per_variant": 2}, ["7,2", "5,4"]),
         ("GPU-a,GPU-b,GPU-c", 3, {"slots": 2}, ["GPU-a", "GPU-b"]),
+        ("3,4", 2, {"variants_per_gpu": 2}, ["3", "4", "3", "4"]),
+        ("3,4", 2, {"variants_per_gpu": 3, "gpus_per_variant": 2, "slots": 2}, ["3,4", "3,4"]),
+        ("3,4", 2, {"variants_per_gpu": 2, "slots": 5}, "slots: 5 need 3 GPUs"),
         ("", 0, {"slots": 3}, [None] * 3),
         ("3", 1, {"gpus_per_variant": 2}, "gpus_per_variant: 2 is more"),
         ("3,4", 2, {"slots": 3}, "slots: 3 need 3 GPUs"),
@@ -217,6 +229,16 @@ def test_slots_share_out_the_callers_gpus(monkeypatch, visible, count, options, 
             make_slots(config, 8)
     else:
         assert [slot.get("CUDA_VISIBLE_DEVICES") for slot in make_slots(config, 8)] == expected
+        assert {slot["ONELOOP_RUNS_PER_GPU"] for slot in make_slots(config, 8)} == {str(config.variants_per_gpu)}
+
+
+def test_seeds_are_a_last_key_of_the_grid_and_nothing_may_undo_them(trial):
+    base = trial(PHASES)
+    runs = resolved(write_sweep(base, "seeds=[5, 7]", overrides={"phases.sft.seed": 1}, grid={"train.lr": [0.5]}))
+    seeds = {name: [phase.seed for phase in phases] for name, phases in runs.items()}
+    assert seeds == {"train.lr=0.5,seed=5": [5, 5], "train.lr=0.5,seed=7": [7, 7]}
+    with pytest.raises(UserError, match="one seed"):
+        write_sweep(base, "seed=3", seeds=[0, 1]).variants()
 
 
 def test_the_reference_sweep_has_its_eight_variants(tmp_path, monkeypatch):
@@ -253,4 +275,5 @@ def test_the_reference_sweep_has_its_eight_variants(tmp_path, monkeypatch):
 def test_the_tiny_sweep_passes_its_checks(tmp_path):
     plan = make_plan(Sweep(ROOT / "configs" / "sweeps" / "tiny.yaml", [f"output_dir={tmp_path}", "slots=3"]))
     assert len(plan.slots) == 3
-    assert [sorted(variant.differences) for variant in plan.variants] == [["seed", "sft.train.lr"]] * 4
+    assert [sorted(run.differences) for run in plan.variants] == [["grpo.train.lr", "seed"]] * 9
+    assert [[phase.history for phase in run.phases] for run in plan.variants] == [[0, None], [1, None], [2, None]] * 3

@@ -91,3 +91,7 @@ def raises_in_the_second_step(completions, trainer_state, **_):
 def copies_of_the_prompt(number, **_):
     """How many of this call's samples are of the same row."""
     return [number.count(own) for own in number]
+
+
+def noisy_and_rising(completion_ids, trainer_state, **_):
+    return [trainer_state.global_step + value for value in noise(completion_ids)]

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from oneloop import train
+from oneloop import read_samples, train
 from oneloop.runtime import ranks
 from oneloop.settings import yaml_text
 from oneloop.settings.nested import merge
@@ -103,7 +103,7 @@ class Trial:
         return read_jsonl(self.out / phase / "metrics.jsonl")
 
     def samples(self, step=1, phase=""):
-        return read_jsonl(self.out / phase / "rollouts" / f"step-{step}.jsonl")
+        return list(read_samples(self.out / phase / "rollouts" / f"step-{step}.jsonl"))
 
     def gradient(self, number=1):
         return torch.load(self.folder / f"gradient-{number}.pt")

@@ -1,6 +1,7 @@
 """Whole episodes through the real trainer, against a plain computation over each transcript."""
 
 import functools
+import html
 import itertools
 import json
 
@@ -233,9 +234,9 @@ def test_what_a_person_sees(trial, caller):
 
     (event,) = EventAccumulator(str(run.out / "tensorboard")).Reload().Tensors("samples/text_summary")
     shown = event.tensor_proto.string_val[0].decode()
-    for turns in played[::4]:
-        assert f"{len(turns)} turns, ended by: {turns[-1]['ended']}" in shown
-        assert all(message["content"] in shown for message in turns[-1]["messages"])
+    for turns in played:
+        assert f"{turns[-1]['ended']}, after {len(turns)} turns" in shown
+        assert all(message["content"] in html.unescape(shown) for message in turns[-1]["messages"])
 
     arguments = [str(run.config), f"model.path={run.out / 'final'}", "--output", "scores"]
     in_pool(evaluate.main, arguments, 2, run.folder).succeeded()

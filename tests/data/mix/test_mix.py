@@ -177,7 +177,8 @@ def test_health_warnings_name_the_task_that_the_mean_would_hide(trial, caller):
     flat = SHORT | {"weight": 0.5, "rewards": {"accuracy": f"{REWARDS}:constant"}, "rollout": {"max_new_tokens": 1}}
     layer = {"train": {"steps": 10, "prompts_per_step": 5, "lr": 1e-6}, "log": {"rollouts_every": 0}}
     run = mix_trial(trial, {"flat": flat, "long": LONG}, NO_EXPORT, layer, model=caller()).run(record=False)
-    warnings = re.findall(r"warning: (.*)", run.output)
+    *warnings, about_the_rate = re.findall(r"warning: (.*)", run.output)
+    assert about_the_rate.startswith("step 10: neither the policy nor the reward has moved")
     assert len(warnings) == 2 and all(warning.startswith("task.tasks.flat: step") for warning in warnings)
     assert "Raise task.tasks.flat.rollout.max_new_tokens" in warnings[0] and "differing rewards" in warnings[1]
 

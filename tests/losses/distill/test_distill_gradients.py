@@ -297,6 +297,6 @@ def watch_logits():
 def test_logits_exist_only_a_chunk_at_a_time(trial):
     objective = {"name": "self_distill", "context": "reference", "teacher": "trust_region"}
     run = trial({"objective": objective, "train": {"logit_chunk_tokens": 20}}).run(setup=[watch_logits])
-    *_, update = run.output.split("<pass>")
+    *_, update, _measuring_the_movement = run.output.split("<pass>")
     assert plain.tokens(run.samples()) > 50
     assert max(map(int, re.findall(r"<logits (\d+)>", update))) == 5

@@ -25,6 +25,7 @@ from oneloop.plan.prepare import prepare_phase, prepare_run
 from oneloop.plan.resume.phases_left import prepare_start
 from oneloop.records import TeacherInput
 from oneloop.runtime import ranks
+from oneloop.runtime.device import keep_to_share_of_gpu
 from oneloop.runtime.logs.metrics import MetricSums
 from oneloop.settings.choices import Choices, VllmChoices
 from oneloop.settings.load import load_run
@@ -377,6 +378,24 @@ def test_the_trainer_and_the_plan_take_the_precision_of_the_oldest_gpu(
     assert compute_dtype(spec.config.train) == dtype
     assert plan.engine_weights == dtype.itemsize * parameters
     assert str(plan.hardware.precision(setting)) == said
+
+
+def test_runs_that_share_a_gpu_each_plan_for_their_share(trial, monkeypatch):
+    (spec,) = prepare_run(load_run(trial({"rollout": {"max_new_tokens": 1000, "group_size": 16384}}).config))
+    whole_machine = Planner().hardware.memory
+    monkeypatch.setenv("ONELOOP_RUNS_PER_GPU", "4")
+    assert Planner().hardware.memory == whole_machine / 4
+
+    alone = plan_memory(spec, Hardware(10 * GIB, 1))
+    shared = plan_memory(spec, Hardware(10 * GIB, 1, runs_per_gpu=4))
+    assert alone.vllm.sleeps and not shared.vllm.sleeps and not shared.problems()
+    assert 0 < shared.vllm.cache_bytes < alone.vllm.cache_bytes
+    assert shared.vllm.share * 40 * GIB == pytest.approx(shared.engine_weights + shared.vllm.cache_bytes)
+
+    caps = []
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda *cap: caps.append(cap))
+    keep_to_share_of_gpu("gpu")
+    assert caps == [(0.25, "gpu")]
 
 
 def test_a_tensor_parallel_size_that_does_not_divide_the_heads_is_refused(trial):

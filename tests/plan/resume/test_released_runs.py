@@ -11,7 +11,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from oneloop import UserError, train
+from oneloop import UserError, read_samples, train
 from oneloop.settings import yaml_text
 from oneloop.settings.load import load_run
 from tests.support.pool import in_pool
@@ -51,7 +51,7 @@ def test_samples_in_flight_go_on_from_their_saved_tokens(tmp_path):
     output = in_pool(train.main, ["config.yaml"], 2, folder).succeeded().output
     assert "keep their tokens." in output and "start again" not in output
     carried = []
-    for line in (line for step in (3, 4, 5) for line in read_jsonl(folder / f"out/rollouts/step-{step}.jsonl")):
+    for line in (line for step in (3, 4, 5) for line in read_samples(folder / f"out/rollouts/step-{step}.jsonl")):
         count = sum(version < 2 for version in line["versions"])
         if count:
             old_tokens = line["completion_ids"][:count], line["versions"][:count]

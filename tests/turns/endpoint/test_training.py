@@ -7,7 +7,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from oneloop import UserError, evaluate
+from oneloop import UserError, evaluate, read_samples
 from oneloop.plan.prepare import prepare_run
 from oneloop.settings.load import load_run
 from tests.support import callers, mixes, outside_agents, plain
@@ -15,7 +15,7 @@ from tests.support.callers import continues, episodes
 from tests.support.outside_agents import STOPS, agent
 from tests.support.pool import in_pool
 from tests.support.ranks import ROOT
-from tests.support.runs import NO_EXPORT, ROWS, read_jsonl, write_jsonl
+from tests.support.runs import NO_EXPORT, ROWS, write_jsonl
 from tests.support.stale import EVERY_STEP, Versions, in_flight
 
 SEEN = {"task": {"rewards": {"accuracy": f"{outside_agents.__file__}:seen"}}}
@@ -199,7 +199,7 @@ def test_the_example_trains_and_a_dry_run_shows_its_row(trial, caller):
     assert "episodes (8 turns, 400 tokens; task.agent)" in run.run().output
     later = [line for line in run.samples() if line["turn"]]
     assert later and all(f": {line['info']['label']}<|end|>" in line["prompt"] for line in later)
-    assert all("Be brief." in line["prompt"] for line in read_jsonl(run.out / "rollouts/step-1.jsonl"))
+    assert all("Be brief." in line["prompt"] for line in read_samples(run.out / "rollouts/step-1.jsonl"))
 
 
 def test_an_agent_on_pydantic_ai_trains_unchanged(trial, caller):
