@@ -25,7 +25,7 @@ from oneloop.tasks.goals import prompts
 from oneloop.tasks.goals.arms import Arms, JudgeItem, ModelRole, model_role_of
 from oneloop.tasks.goals.connect import model_identity, model_name, open_chat
 from oneloop.tasks.goals.journal import Journal, read_journal
-from oneloop.tasks.goals.judge_report import REPORT_FILES, require_matplotlib, write_report
+from oneloop.tasks.goals.judge_report import REPORT_FILES, write_report
 from oneloop.tasks.goals.measures import ItemVerdicts, pair_summary, reply_summary
 from oneloop.tasks.goals.providers import Ask, Chat, Decoding
 from oneloop.tasks.goals.settings import Arm, ChatConfig, GoalsConfig, JudgeConfig
@@ -49,7 +49,6 @@ def judge(config: GoalsConfig) -> None:
         raise UserError("judge.run: required. Name the output_dir of the training run.")
     if not options.chat:
         raise UserError("judge.chat: required. Give `local` or `server`.")
-    require_matplotlib()
     _check_may_write_report(folder)
     arms = Arms(config, Path(paths.find(options.run) or paths.absolute(options.run)))
     items = arms.items

@@ -1,13 +1,11 @@
 """Write the judge's results as JSON, as a page of Markdown, and as a plot."""
 
-import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from oneloop.runtime import files
-from oneloop.runtime.errors import UserError
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.runtime.redaction import redact
 from oneloop.tasks.goals.measures import STRATA
@@ -17,12 +15,6 @@ REPORT_FILES = ("report.md", "report.png", "results.json")
 MAX_FLIPS = 0.3
 MAX_TIES = 0.9
 MIN_CONVERSATIONS = 30
-
-
-def require_matplotlib() -> None:
-    """Raise unless matplotlib, which draws the report's plot, is installed."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise UserError("The judge's report has a plot, which needs `pip install matplotlib`.")
 
 
 def write_report(folder: Path, results: JudgeResults) -> str:

@@ -79,7 +79,9 @@ def test_two_runs_are_paired_by_example_whatever_the_order_and_the_system_prompt
     assert (paired["examples"], paired["interval"], paired["won"], paired["lost"]) == (7, [0, 0], [], [])
 
 
-@pytest.mark.parametrize("layer", [merge(BOX, {"task": {"eval_file": "train.jsonl"}}), RELAY], ids=["episodes", "agents in turns"])
+@pytest.mark.parametrize(
+    "layer", [merge(BOX, {"task": {"eval_file": "train.jsonl"}}), RELAY], ids=["episodes", "agents in turns"]
+)
 def test_examples_of_several_turns_have_the_score_that_the_run_logged(trial, caller, compared, layer):
     run = trial(NO_EXPORT, layer, {"eval": {"samples": 2, "every": 1}}, model=caller()).run(record=False)
     _, summary = compared(run.out, shutil.copytree(run.out, run.folder / "copy"), "--metric=reward")

@@ -381,7 +381,7 @@ def test_the_trainer_and_the_plan_take_the_precision_of_the_oldest_gpu(
 
 
 def test_runs_that_share_a_gpu_each_plan_for_their_share(trial, monkeypatch):
-    (spec,) = prepare_run(load_run(trial({"rollout": {"max_new_tokens": 1000, "group_size": 16384}}).config))
+    (spec,) = prepare_run(load_run(trial({"rollout": {"max_new_tokens": 400, "group_size": 65536}}).config))
     whole_machine = Planner().hardware.memory
     monkeypatch.setenv("ONELOOP_RUNS_PER_GPU", "4")
     assert Planner().hardware.memory == whole_machine / 4
