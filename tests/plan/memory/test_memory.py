@@ -118,12 +118,12 @@ def test_what_will_not_fit_is_named_with_its_size(trial, large):
 def on_h100s(tmp_path, monkeypatch):
     """The plans of configs/run.yaml for 8 GPUs of 80 GiB, with a model of Qwen2.5's."""
 
-    def plans(size, *overrides):
+    def plans(size, *overrides, hardware=None):
         Qwen2Config(**QWEN2_5[size], vocab_size=151936, max_position_embeddings=32768).save_pretrained(tmp_path / size)
         byte_tokenizer([]).save_pretrained(tmp_path / size)
         (tmp_path / size / "model.safetensors").touch()
         settings = [f"model.path={tmp_path / size}", "task={train_puzzles: 2, eval_puzzles: 2}", *overrides]
-        return plan_run(prepare_run(load_run(ROOT / "configs/run.yaml", settings)), Hardware(80 * GIB, 8))
+        return plan_run(prepare_run(load_run(ROOT / "configs/run.yaml", settings)), hardware or Hardware(80 * GIB, 8))
 
     return plans
 
@@ -380,17 +380,17 @@ def test_the_trainer_and_the_plan_take_the_precision_of_the_oldest_gpu(
     assert str(plan.hardware.precision(setting)) == said
 
 
-def test_runs_that_share_a_gpu_each_plan_for_their_share(trial, monkeypatch):
-    (spec,) = prepare_run(load_run(trial({"rollout": {"max_new_tokens": 400, "group_size": 65536}}).config))
+def test_runs_that_share_a_gpu_each_plan_for_their_share(on_h100s, monkeypatch):
     whole_machine = Planner().hardware.memory
     monkeypatch.setenv("ONELOOP_RUNS_PER_GPU", "4")
     assert Planner().hardware.memory == whole_machine / 4
 
-    alone = plan_memory(spec, Hardware(10 * GIB, 1))
-    shared = plan_memory(spec, Hardware(10 * GIB, 1, runs_per_gpu=4))
-    assert alone.vllm.sleeps and not shared.vllm.sleeps and not shared.problems()
-    assert 0 < shared.vllm.cache_bytes < alone.vllm.cache_bytes
-    assert shared.vllm.share * 40 * GIB == pytest.approx(shared.engine_weights + shared.vllm.cache_bytes)
+    settings = ("phases=null", "train={prompts_per_step: 32, gate: null}", "rollout.max_new_tokens=1024")
+    (alone,) = on_h100s("1.5b", *settings, hardware=Hardware(35 * GIB, 1))
+    (shared,) = on_h100s("1.5b", *settings, hardware=Hardware(35 * GIB, 1, runs_per_gpu=4))
+    assert alone.vllm.sleeps and not shared.vllm.sleeps
+    assert shared.update_peak <= 0.9 * 35 * GIB and not shared.problems()
+    assert shared.vllm.share * 140 * GIB == pytest.approx(shared.engine_weights + shared.vllm.cache_bytes)
 
     caps = []
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda *cap: caps.append(cap))
