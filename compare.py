@@ -6,6 +6,7 @@ python compare.py runs/sweeps/tiny [--metric exact_match]
 
 import re
 import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -102,7 +103,8 @@ def _check_safe_to_write(output: Path) -> None:
 def _default_output(paths: Sequence[Path]) -> Path:
     """Return a folder under `runs/comparisons` that is named after what is compared."""
     names = [re.sub(r"[^\w.-]+", "_", path.absolute().name).strip("_.") for path in paths]
-    return Path("runs", "comparisons", "-vs-".join(names)[:60] or "comparison")
+    checksum = zlib.crc32(b"\0".join(bytes(path.absolute()) for path in paths))  # Many folders are called `best`.
+    return Path("runs", "comparisons", f"{'-vs-'.join(names)[:50]}-{checksum:08x}")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

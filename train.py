@@ -109,7 +109,7 @@ def train_step(phase: Phase) -> None:
 
     with profiled(phase.folder.path, step, phase.config.log.profile_step), timer("step"):
         groups, rows, metrics = collect_batch(phase)
-        if not phase.movement.start:  # The first batch supplies the samples on which `moved/logprob` is measured.
+        if rows and not phase.movement.start:  # The first batch supplies the samples for `moved/logprob`.
             phase.movement.mark_start(rows, finished_steps=step - 1)
         with timer("update"):
             agent_metrics = []

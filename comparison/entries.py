@@ -35,6 +35,16 @@ class Result:
         return self.phases[-1].get("seed") if self.phases else None
 
     @property
+    def is_greedy(self) -> bool | None:
+        """Whether the held-out samples were decoded greedily, or None if that is not known."""
+        if self.decoding:
+            return self.decoding == "greedy"
+        if not self.phases:
+            return None
+        options = self.phases[-1]["eval"]
+        return options["samples"] == 1 if options["temperature"] is None else options["temperature"] == 0
+
+    @property
     def last_samples_file(self) -> Path | None:
         """The file with the samples of the last evaluation, or None if there is none."""
         return self.samples_files.get(self.evaluations[-1]["step"]) if self.evaluations else None
@@ -114,6 +124,8 @@ def _read_evaluation(file: Path) -> Result:
         summary = json.loads(file.read_bytes())
         decoding, metrics = list(summary["metrics"].items())[-1]
         evaluation = {"step": None, **metrics}
+        for name, estimate in summary["estimates"].items():  # These have accuracy and pass@k too.
+            evaluation.setdefault(f"eval/{name.replace(f'{decoding}/', '')}", estimate["mean"])
     except (ValueError, LookupError, TypeError, AttributeError):
         raise UserError(f"{file} is no results.json of evaluate.py, or is damaged.") from None
     samples_file = file.with_name("samples.jsonl")

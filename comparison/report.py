@@ -71,6 +71,8 @@ def format_differences(entries: Sequence[Entry], differences: DifferencesByEntry
     for number, entry in enumerate(entries[1:], 2):
         if not differences[entry.name]:
             notes.append(f"note: [{number}] cannot be paired with [1]: {_why_unpaired(entries[0], entry, score_name)}")
+        else:
+            notes += [f"note: [{number}] and [1] {how}." for how in _how_unlike(entries[0], entry)]
         for each in differences[entry.name]:
             is_clear = each.interval and not each.interval[0] <= 0 <= each.interval[1]
             table.append(
@@ -142,6 +144,18 @@ def _where_evaluated(result: Result) -> str:
         return result.decoding
     phase = result.phases[-1]["phase"] if result.phases else None
     return f"{phase or 'step'} {(result.evaluations or result.lines)[-1]['step']}"
+
+
+def _how_unlike(baseline: Entry, other: Entry) -> list[str]:
+    """Return a phrase for each way in which the two entries' last evaluations are not alike."""
+    results = [*baseline.results, *other.results]
+    phrases = []
+    steps = sorted({result.evaluations[-1]["step"] for result in results} - {None})
+    if len(steps) > 1:
+        phrases.append(f"were evaluated at different steps: {', '.join(map(str, steps))}")
+    if {result.is_greedy for result in results} >= {True, False}:
+        phrases.append("were decoded differently: one greedily, and one by sampling")
+    return phrases
 
 
 def _why_unpaired(baseline: Entry, other: Entry, score_name: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from oneloop.data.chat.chat_format import ChatFormat
 from oneloop.records import Example, Group, Pair, Row, Sample, pairs_of
 from oneloop.runtime import redaction
+from oneloop.runtime.image_files import ImageFile
 from oneloop.runtime.logs.json_text import to_json
 from oneloop.settings.schema import Config
 
@@ -81,18 +82,26 @@ def sample_records(
 
 
 def _about_example(example: Example) -> dict[str, Any]:
-    """Return the keys of a logged sample that describe its example.
-
-    `example_hash` is the same for an example in any run, whatever the model, the template or the order of the file.
-    """
+    """Return the keys of a logged sample that describe its example."""
     reference = example.reference or {}
-    content = to_json([example.prompt, example.reference, example.info])
     return {
         "reference": reference if reference.get("tool_calls") else reference.get("content"),
         "source": example.origin.removeprefix(f"{Path.cwd()}/") or None,
         "info": example.info,
-        "example_hash": hashlib.blake2b(content.encode(), digest_size=8).hexdigest(),
+        "example_hash": _hash_of(example),
     }
+
+
+def _hash_of(example: Example) -> str:
+    """Return a hash that the example has in any run, whatever the model, the template or its place in the file."""
+
+    def holds_an_image(value: Any) -> bool:
+        return any(isinstance(item, ImageFile) for item in (value if isinstance(value, list) else [value]))
+
+    columns = {name: value for name, value in example.info.items() if not holds_an_image(value)}
+    images = [image.digest.hex() for image in example.images or ()]
+    content = to_json([example.prompt, example.system, example.tools, example.reference, images, columns])
+    return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
 
 
 def _optional_columns(

@@ -84,7 +84,8 @@ class Movement:
 
     def measure(self) -> Metrics:
         """Return `moved/weights` and `moved/logprob`. If agents have their own weights, these are their means."""
-        assert self.start
+        if not self.start:  # No batch has had a row yet.
+            return {}
         agent_metrics = []
         for then, now in zip(self.start["readings"], self._read_each_agent(self.start["samples"]), strict=True):
             metrics = {"moved/weights": float((now["weights"] - then["weights"]).norm() / then["weights"].norm())}
@@ -117,20 +118,21 @@ class Movement:
         )
 
     def _choose_samples(self, rows: Sequence[Row]) -> list[FixedSample]:
-        """Return the first turns of a few evenly spaced rows. One that spells a secret is left out, as it is saved."""
+        """Return the first turns of a few evenly spaced rows. They are saved, so none may spell a secret."""
         samples = []
-        for row in rows[:: math.ceil(len(rows) / FIXED_SAMPLES) or 1]:
-            prompt_ids, completion_ids = pairs_of(row.ids)[0]
-            sample = (list(map(int, prompt_ids)), list(map(int, completion_ids[:TOKENS_PER_SAMPLE])))
-            if all(sample) and not self._spells_a_secret(sample):
-                samples.append(sample)
+        for row in rows[:: math.ceil(len(rows) / FIXED_SAMPLES)]:
+            prompt_ids, completion_ids = (list(map(int, ids)) for ids in pairs_of(row.ids)[0])
+            completion_ids = completion_ids[:TOKENS_PER_SAMPLE]
+            if self._spells_a_secret(prompt_ids + completion_ids):
+                prompt_ids = prompt_ids[-1:]  # Any fixed text shows whether the policy moves.
+            if completion_ids and not self._spells_a_secret(prompt_ids + completion_ids):
+                samples.append((prompt_ids, completion_ids))
         return samples
 
-    def _spells_a_secret(self, sample: FixedSample) -> bool:
-        """Whether the text of the sample's prompt and completion holds a secret."""
+    def _spells_a_secret(self, ids: Sequence[int]) -> bool:
+        """Whether the text of these token ids holds a secret."""
         chat = self.spec.chat
-        prompt_ids, completion_ids = sample
-        return redaction.holds_secret(chat.tokenizer.decode(chat.stock_ids(prompt_ids + completion_ids)))
+        return redaction.holds_secret(chat.tokenizer.decode(chat.stock_ids(ids)))
 
     def _read_each_agent(self, samples: Sequence[FixedSample]) -> list[Reading]:
         """Return a reading of each agent's present weights."""

@@ -28,19 +28,21 @@ class Bracket(NamedTuple):
 def steps_of_cuts(first_share: float, lengths: Mapping[str, tuple[int, int]]) -> dict[str, list[int]]:
     """Return the steps at which each run pauses: its first evaluation after `first_share`, twice that share, and so on.
 
-    `lengths` has the steps and the `eval.every` of each run's last phase. A cut is left out if for any run it would
-    fall on the last step or on the cut before it. Raise `UserError` if none is left.
+    `lengths` has the steps and the `eval.every` of each run's last phase. Only a step at which all runs evaluate can be
+    a cut. A cut is left out if for any run it would fall on the last step or on the cut before it. Raise `UserError`
+    if none is left.
     """
+    every = math.lcm(*(own_every for _, own_every in lengths.values()))
     cuts: dict[str, list[int]] = {name: [] for name in lengths}
     share = first_share
     while share < 1:
-        at_share = {name: every * math.ceil(share * steps / every) for name, (steps, every) in lengths.items()}
+        at_share = {name: every * math.ceil(share * steps / every) for name, (steps, _) in lengths.items()}
         if all(step < lengths[name][0] and step not in cuts[name] for name, step in at_share.items()):
             for name, step in at_share.items():
                 cuts[name].append(step)
         share *= 2
     if not all(cuts.values()):
-        raise UserError("halving: it needs an evaluation before the last step of the last phase. Lower eval.every.")
+        raise UserError("halving: all runs must evaluate at a common step before their last. Lower eval.every.")
     return cuts
 
 

@@ -7,6 +7,7 @@ run's folder is whole, and the trainer goes on from it as after any restart.
 
 import fcntl
 import filecmp
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -57,6 +58,7 @@ def take_shared_phases(folder: Path, plan: SweepPlan, run: SweepRun) -> Iterator
             else:
                 return
             _drop_curves_across_phases(own_folder.parent)
+            _point_adapters_at(own_folder, former_run_folder=folder / (finished or peers)[0].folder)
             _point_configs_at(own_folder, run.phases[index - 1].name if index else None)
         if not phase.is_finished(folder / run.folder):
             return
@@ -127,6 +129,22 @@ def _point_configs_at(phase_folder: Path, previous_phase: str | None) -> None:
     if previous_phase:
         settings["model"]["path"] = str(phase_folder.parent / previous_phase / "final")
     for file in [visible, as_run] if is_unedited else [as_run]:
-        draft = file.with_name(f".{file.name}.draft")
-        draft.write_text(yaml_text.dump(settings), encoding="utf-8")
-        draft.replace(file)
+        _replace(file, yaml_text.dump(settings))
+
+
+def _point_adapters_at(phase_folder: Path, former_run_folder: Path) -> None:
+    """If the phase's exports are adapters on an earlier phase's weights, have them name this run's copy of those."""
+    for export in ("final", "best"):
+        for file in (phase_folder / export).rglob("adapter_config.json"):
+            adapter = json.loads(file.read_bytes())
+            base = Path(adapter["base_model_name_or_path"])
+            if base.is_relative_to(former_run_folder):
+                adapter["base_model_name_or_path"] = str(phase_folder.parent / base.relative_to(former_run_folder))
+                _replace(file, json.dumps(adapter, indent=2))
+
+
+def _replace(file: Path, text: str) -> None:
+    """Put a new file in this one's place, atomically. Other hard links keep the old content."""
+    draft = file.with_name(f".{file.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(file)

@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 
 from oneloop.launch.results.ranking import mean_interval, tied_for_the_lead
-from oneloop.launch.results.standings import DONE_STATES, RankingMetric, Standing
+from oneloop.launch.results.standings import ENDED_STATES, RankingMetric, Standing
 from oneloop.launch.results.tables import aligned, printable
 from oneloop.launch.state import VARIANT_LOG, SweepPlan
 
-MOST_NAMED = 8  # tied variants in one line
+MOST_NAMED = 8  # variants in one line
 
 
 @dataclass
@@ -40,6 +40,11 @@ class Variant:
     def has_all_scores(self) -> bool:
         """Whether every seed has a score. A mean that leaves out the seeds which failed would flatter the variant."""
         return len(self.scores) == len(self.rows)
+
+    @property
+    def is_finalist(self) -> bool:
+        """Whether the variant takes part in the test for a winner, once the sweep is over."""
+        return self.has_all_scores and not self.was_dropped
 
     @property
     def merits(self) -> list[float]:
@@ -93,10 +98,13 @@ def format_status(folder: Path, plan: SweepPlan, rows: Sequence[Standing]) -> st
     if state_counts["dropped"]:
         lines.append("To train the dropped runs to their end, start the sweep with halving=false.")
 
-    is_over = all(row.state in DONE_STATES for row in rows)
+    is_over = all(row.state in ENDED_STATES for row in rows)
     for rivals in rivals_by_metric:
-        headline, *why_no_winner = _verdict(rivals, is_over)
-        lines += [headline, f"Its weights: {_weights(folder, rivals[0])}", *why_no_winner]
+        headline, *remarks = _verdict(rivals, is_over)
+        lines += [headline, f"Its weights: {_weights(folder, rivals[0])}", *remarks]
+    untested = [variant.name for variant in variants if not variant.is_finalist]
+    if is_over and has_seeds and leaders and untested:
+        lines.append(f"Left out of the test, since a seed has no valid score at the last step: {_listed(untested)}")
     if not leaders:
         lines.append("No winner: no variant has a valid score in its last phase.")
     return "\n".join(lines)
@@ -109,7 +117,7 @@ def _verdict(rivals: Sequence[Variant], is_over: bool) -> list[str]:
     summary = f"{printable(leader.name)}, with {leader.metric.name} {fmean(leader.scores):.4g}"
     if not is_over:
         return [f"Best so far: {summary}"]
-    finalists = [variant for variant in rivals if variant.has_all_scores and not variant.was_dropped]
+    finalists = [variant for variant in rivals if variant.is_finalist]
     if len(finalists) < 2:
         return [f"Best: {summary}", "No winner: a lead needs two variants with a valid score for each seed."]
     seed_labels = {tuple(row.run.seed_label for row in variant.rows) for variant in finalists}
@@ -117,11 +125,18 @@ def _verdict(rivals: Sequence[Variant], is_over: bool) -> list[str]:
         return [f"Best: {summary}", "No winner: one seed cannot tell a lead from noise. Add `seeds: [0, 1, 2]`."]
 
     tied = tied_for_the_lead({variant.name: variant.merits for variant in finalists})
-    if len(tied) == 1:
-        return [f"Winner: {summary}"]
-    names = " | ".join(map(printable, tied[:MOST_NAMED]))
-    and_more = f" | and {len(tied) - MOST_NAMED} more" if len(tied) > MOST_NAMED else ""
-    return [f"Best: {summary}", f"No winner: these are tied within the noise of the seeds: {names}{and_more}"]
+    if len(tied) > 1:
+        return [f"Best: {summary}", f"No winner: these are tied within the noise of the seeds: {_listed(tied)}"]
+    ahead = [variant.name for variant in rivals[1:] if fmean(variant.merits) >= fmean(leader.merits)]
+    if ahead:
+        return [f"Best: {summary}", f"No winner: these score no worse, but could not be tested: {_listed(ahead)}"]
+    return [f"Winner: {summary}"]
+
+
+def _listed(names: Sequence[str]) -> str:
+    """Return the first few names on one line. A name may have commas, so bars stand between them."""
+    and_more = f" | and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return " | ".join(map(printable, names[:MOST_NAMED])) + and_more
 
 
 def _weights(folder: Path, variant: Variant) -> Path:

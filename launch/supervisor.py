@@ -152,7 +152,7 @@ class Supervisor:
                     stderr=log,
                     start_new_session=True,
                 )
-        except (OSError, UserError) as error:
+        except (OSError, ValueError, UserError) as error:
             attempt.exit_status = 1
             _log(f"{run.name!r} could not start: {error}")
             with contextlib.suppress(OSError), (folder / VARIANT_LOG).open("a") as log:

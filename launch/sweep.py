@@ -69,7 +69,7 @@ def _print_savings(plan: SweepPlan) -> None:
         print(f"The phase {name} is trained {times} for the {len(histories)} runs that share it.")
     cuts = plan.variants[0].cuts
     if cuts:
-        print(f"Halving drops the worse half after each of the steps {', '.join(map(str, cuts))}, until two are left.")
+        print(f"Halving cuts at step {' and at step '.join(map(str, cuts))}, while more than two variants are left.")
 
 
 def stop(folder: Path, force: bool) -> None:

@@ -52,7 +52,8 @@ def tied_for_the_lead(scores_by_variant: Mapping[str, Sequence[float]]) -> list[
         noise = pooled if rival < pool_size else _noise(scores_VS[[0, rival]])
         standard_error = math.sqrt(2 * noise.variance / scores_VS.shape[1])
         lead = scores_VS[0].mean() - scores_VS[rival].mean()
-        if lead <= stats.t.ppf(1 - ALPHA / 2, noise.degrees_of_freedom) * standard_error:
+        is_rounding = math.isclose(scores_VS[0].mean(), scores_VS[rival].mean())
+        if is_rounding or lead <= stats.t.ppf(1 - ALPHA / 2, noise.degrees_of_freedom) * standard_error:
             tied.append(names[rival])
     return tied
 

@@ -14,6 +14,7 @@ from oneloop.runtime.scores import valid_score
 # A trainer exits with one of these statuses when a signal has made it save and stop.
 SAVED_AND_STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGUSR1)
 DONE_STATES = ("finished", "dropped")  # The sweep has nothing left to do for such a run.
+ENDED_STATES = (*DONE_STATES, "missed its gate", "failed")  # Starting the sweep again would most likely change nothing.
 
 
 class RankingMetric(NamedTuple):
@@ -40,9 +41,9 @@ class Standing:
         """The name and direction of the metric that ranks this run, or None if it cannot be ranked.
 
         A run is ranked by the latest score of its last phase. The best of many noisy scores would favour a run that is
-        evaluated more often, and an earlier phase may have an easier task.
+        evaluated more often, and an earlier phase may have an easier task. A run that has failed is not ranked.
         """
-        if self.last is None or self.phase is not self.run.phases[-1]:
+        if self.last is None or self.state == "failed" or self.phase is not self.run.phases[-1]:
             return None
         return RankingMetric(self.phase.metric, self.phase.minimize)
 

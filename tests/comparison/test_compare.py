@@ -10,10 +10,12 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from oneloop import compare, evaluate
+from oneloop import Example, compare, evaluate
 from oneloop.comparison.paired import interval_of_difference
+from oneloop.data.sample_lines import _hash_of
 from oneloop.launch.plan import make_plan
 from oneloop.launch.variants import Sweep
+from oneloop.runtime.image_files import ImageFile, digest_of
 from oneloop.settings.nested import merge
 from tests.support.callers import BOX
 from tests.support.pool import in_pool
@@ -77,6 +79,9 @@ def test_two_runs_are_paired_by_example_whatever_the_order_and_the_system_prompt
     (paired,) = summary["paired"][str(scores)]
     assert summary["score"] == "rewards/accuracy" and list(summary["settings"]) == ["model.path"]
     assert (paired["examples"], paired["interval"], paired["won"], paired["lost"]) == (7, [0, 0], [], [])
+    assert "decoded differently" not in output
+    assert "eval/pass@2" in compared(scores, shutil.copytree(scores, tmp_path / "copy"), "--metric=pass@2")[0]
+    assert "decoded differently" in compared(scores, evaluated(trial, HELD_OUT, {"eval": {"samples": 1}}).out)[0]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +113,17 @@ def test_a_sweep_is_compared_by_variant_with_its_leader_first(trial, compared):
         assert paired["mean"] == pytest.approx(fmean(line[f"eval/{name}/reward"] for line in last[other]))
 
 
+def test_an_example_with_an_image_is_known_by_the_image_and_not_by_its_place():
+    def hash_of(name, content):
+        image = ImageFile(name)
+        image.digest = digest_of(content)
+        return _hash_of(Example("<image>What is it?", info={"image": image}, images=[image], origin=name))
+
+    assert (
+        hash_of("a.jsonl, line 1", b"cat") == hash_of("b.jsonl, line 2", b"cat") != hash_of("a.jsonl, line 1", b"dog")
+    )
+
+
 def test_the_interval_allows_for_seeds_as_well_as_examples():
     """The sides are equal, and a seed moves all of a run's examples together."""
     generator = np.random.default_rng(0)
@@ -126,7 +142,7 @@ def test_runs_of_a_release_are_paired_by_their_prompts(compared):
     output, summary = compared(finished, stopped)
     (paired,) = summary["paired"][str(stopped)]
     assert (paired["baseline_mean"], paired["mean"]) == pytest.approx((0.6222, 0.4074), abs=1e-4)
-    assert list(summary["settings"]) == ["seed"] and "rl 4" in output and "rl 0" in output
+    assert list(summary["settings"]) == ["seed"] and "evaluated at different steps: 0, 4" in output
 
 
 def test_what_cannot_be_compared_is_named_and_no_other_file_is_replaced(trial, compared, tmp_path):

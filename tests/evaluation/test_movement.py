@@ -54,3 +54,10 @@ def test_lora_at_a_rate_of_1e_8_gets_one_warning_that_names_the_rate(trial):
 def test_there_is_no_warning_where_the_rate_is_not_at_fault(trial, layer):
     run = trial(NO_EXPORT, FLAT, layer).run(record=False)
     assert WARNING not in run.output and "moved/logprob" in run.metrics()[-1]
+
+
+def test_a_prompt_with_a_secret_is_not_saved_and_the_policy_is_still_measured(trial, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "sk-0123456789abcdef")
+    run = trial(NO_EXPORT, {"task": {"system_prompt": "Use ${env:MY_API_KEY}."}}).run(setup=[])
+    saved = torch.load(run.out / ".movement_start.pt")["samples"]
+    assert [len(prompt_ids) for prompt_ids, _ in saved] == [1] * 4 and run.metrics()[0]["moved/logprob"] > 0

@@ -66,7 +66,7 @@ def test_five_variants_on_two_slots_with_a_failure_and_a_kill(launcher):
     def last(name):
         return read_metrics(launcher.folder / folder_name(name) / "metrics.jsonl")[-1][metric]
 
-    leader, metric, value = re.search(r"Best so far: (.*?), with (\S+) (\S+)", second.output).groups()
+    leader, metric, value = re.search(r"Best: (.*?), with (\S+) (\S+)", second.output).groups()
     assert last(leader) == max(last(name) for name in variants if name != "broken")
     assert value == f"{last(leader):.4g}"
     assert (launcher.folder / folder_name(ODD_NAME) / "final").is_dir()

@@ -10,7 +10,7 @@ from scipy import stats
 from oneloop.launch import status
 from oneloop.launch.results.ranking import tied_for_the_lead
 from oneloop.launch.results.standings import standings
-from oneloop.launch.state import PhasePlan, SweepPlan, SweepRun
+from oneloop.launch.state import Attempt, PhasePlan, Pids, ProcessIdentity, SweepPlan, SweepRun
 from tests.support.runs import write_jsonl
 from tests.support.simulated_sweeps import winners
 
@@ -49,6 +49,7 @@ def test_scores_without_noise():
     assert tied_for_the_lead({"a": [0, 0, 0], "b": [1, 1, 1], "c": [0.5] * 3}) == ["b"]
     assert tied_for_the_lead({"a": [1, 1, 1], "b": [1, 1, 1], "c": [0.5] * 3}) == ["a", "b"]
     assert tied_for_the_lead({"a": [0.35, 0.65], "b": [0.3, 0.6]}) == ["a", "b"]  # They move in step by chance.
+    assert tied_for_the_lead({"a": [0.1 + 0.2] * 3, "b": [0.3] * 3}) == ["a", "b"]
 
 
 def report(folder, curves, minimize=False, unfinished=()):
@@ -88,6 +89,14 @@ def test_a_lucky_evaluation_on_the_way_counts_for_nothing(tmp_path):
     assert "Winner: high" in report(tmp_path, CLEAR | often)
 
 
+def test_a_variant_that_has_failed_is_left_out_and_holds_up_no_verdict(tmp_path):
+    broken = with_seeds(broken=[5, 5, 5])
+    attempts = dict.fromkeys(broken, Attempt(exit_status=1))
+    Pids(host="elsewhere", supervisor=ProcessIdentity(pid=1, started=0), variants=attempts).write(tmp_path)
+    text = report(tmp_path, broken | CLEAR, unfinished=broken)
+    assert "3 failed" in text and "Winner: high" in text and text.endswith("at the last step: broken")
+
+
 @pytest.mark.parametrize(
     ("curves", "unfinished", "words"),
     [
@@ -96,6 +105,7 @@ def test_a_lucky_evaluation_on_the_way_counts_for_nothing(tmp_path):
         ({"seed=0": [0.9], "seed=1": [0.1]}, (), "Best: config, with eval/x 0.5\n.*\n.*needs two variants"),
         (CLEAR, ["low,seed=1"], "Best so far: high"),
         (with_seeds(diverged=[9, None, 9], steady=[1, 2, 1]), (), "Best: steady"),
+        (CLEAR | with_seeds(diverged=[9, None, 9]), (), "Best: high.*\n.*\n.*could not be tested: diverged"),
     ],
 )
 def test_no_winner_is_named_without_the_evidence(tmp_path, curves, unfinished, words):

@@ -1,5 +1,6 @@
 """Phases that a sweep's runs have in common are trained once, and sweeps of a release go on."""
 
+import json
 import re
 import shutil
 import signal
@@ -121,6 +122,22 @@ def test_a_phase_that_has_trained_with_other_settings_or_code_is_not_passed_on(t
         file.write("# edited\n")
     plan = make_plan(Sweep(base.folder / "my sweep.yaml"))
     assert [run.phases[0].history for run in plan.variants] == [None, 0, 0]
+
+
+def test_a_copied_adapter_names_the_base_in_its_own_run(trial):
+    base = trial(PHASES, {"train": {"steps": 1}})
+    lora = {"phases.b.model.lora.rank": 2, "phases.c.model.lora.rank": 2}
+    plan, _ = histories(base, {"first": lora, "second": lora | {"phases.c.train.lr": 0.5}})
+    folder = base.folder / "sweep"
+    base.config = folder / "first/variant.yaml"
+    base.run(record=False)
+    assert len(list(take_shared_phases(folder, plan, plan.variants[1]))) == 2
+    for name in ("first", "second"):
+        adapter = json.loads((folder / name / "b/final/adapter_config.json").read_text())
+        assert adapter["base_model_name_or_path"] == str(folder / name / "a/final")
+    shutil.rmtree(folder / "first")
+    base.config = folder / "second/variant.yaml"
+    assert "c finished" in base.run(record=False).output and "a finished" not in base.output
 
 
 @pytest.mark.processes
