@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from oneloop.launch.results.standings import standings
+from oneloop.launch.results.verdict import ranked_variants
 from oneloop.launch.state import SweepPlan
-from oneloop.launch.status import ranked_variants
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.progress import read_metrics
 from oneloop.settings import secrets, yaml_text

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from oneloop import UserError, evaluate
-from oneloop.launch import status
 from oneloop.launch.plan import make_plan
 from oneloop.launch.results.standings import standings
+from oneloop.launch.results.verdict import ranked_variants
 from oneloop.launch.variants import Sweep
 from oneloop.plan.prepare import prepare_run
 from oneloop.runtime import ranks
@@ -147,7 +147,7 @@ def test_a_sweep_ranks_by_valid_scores(own):
         write_jsonl(base.folder / name / "metrics.jsonl", [{"step": step} | line for step, line in enumerate(lines)])
     (base.folder / "exported/best").mkdir()  # It was chosen again after its held-out data had changed.
     (base.folder / "exported/best/score.json").write_text('{"best": 0.3, "best_step": 4}')
-    variants = status.ranked_variants(standings(base.folder, plan))
+    variants = ranked_variants(standings(base.folder, plan))
     ranking = [(variant.name, variant.scores, variant.rows[0].best) for variant in variants]
     assert ranking == [("exported", [1.0], 0.3), ("up", [0.5], 0.5), ("down", [], 0.2)]
 

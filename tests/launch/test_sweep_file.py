@@ -10,6 +10,7 @@ import torch
 from oneloop.launch import status
 from oneloop.launch.plan import make_plan, make_slots
 from oneloop.launch.results.standings import standings
+from oneloop.launch.results.verdict import ranked_variants
 from oneloop.launch.state import VARIANT_CONFIG
 from oneloop.launch.sweep import main
 from oneloop.launch.variants import Sweep, SweepConfig, folder_name
@@ -168,7 +169,7 @@ def test_the_winner_has_the_least_loss_in_the_last_phase(trial):
         lines = "".join(json.dumps({"step": step, "eval/loss": loss}) + "\n" for step, loss in enumerate(losses))
         (folder / "metrics.jsonl").write_text(lines + '{"step": 9, "eval/lo')
     rows = standings(sweep.folder, plan)
-    ranking = [(variant.name, variant.scores, variant.rows[0].best) for variant in status.ranked_variants(rows)]
+    ranking = [(variant.name, variant.scores, variant.rows[0].best) for variant in ranked_variants(rows)]
     assert ranking == [("4", [1], 1), ("2", [2], 0), ("1", [], 0.1), ("3", [], 1)]
     assert "Best so far: 4, with eval/loss 1" in status.format_status(sweep.folder, plan, rows)
 
