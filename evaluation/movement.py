@@ -32,6 +32,7 @@ PATIENCE = 20  # the steps after the warm-up that a policy has to move
 SHORTEST_JUDGED_PHASE = 10  # A phase with fewer steps after its warm-up is a trial, and gets no warning.
 # A policy has not moved while `moved/logprob` is below this. In bf16, rounding alone gives up to 0.03.
 STILL_LOGPROB = {torch.float32: 0.03, torch.bfloat16: 0.04}
+STILL_WEIGHTS = 0.01  # `moved/weights` must be low too, since a policy that is sure of its samples hardly changes them.
 CLEAR_CHANGE = 3.0  # The reward has moved if it has changed by this many standard errors.
 
 FixedSample = tuple[list[int], list[int]]  # prompt ids, completion ids
@@ -100,7 +101,8 @@ class Movement:
         train = self.spec.config.train
         steps_at_full_rate = step - max(train.warmup_steps, self.start["step"])
         has_had_time = steps_at_full_rate >= (SHORTEST_JUDGED_PHASE if step == self.spec.steps else PATIENCE)
-        is_still = metrics.get("moved/logprob", math.inf) < STILL_LOGPROB[self.agents.network.dtype]
+        has_same_logprobs = metrics.get("moved/logprob", math.inf) < STILL_LOGPROB[self.agents.network.dtype]
+        is_still = has_same_logprobs and metrics["moved/weights"] < STILL_WEIGHTS
         if self._has_warned or not (has_had_time and is_still and ranks.is_rank0()):
             return
         history = [line for line in read_metrics(self.folder.metrics) if "grad_norm" in line]
@@ -120,8 +122,9 @@ class Movement:
     def _choose_samples(self, rows: Sequence[Row]) -> list[FixedSample]:
         """Return the first turns of a few evenly spaced rows. They are saved, so none may spell a secret."""
         samples = []
-        for row in rows[:: math.ceil(len(rows) / FIXED_SAMPLES)]:
-            prompt_ids, completion_ids = (list(map(int, ids)) for ids in pairs_of(row.ids)[0])
+        # With the first and the last row, pairs give both a chosen and a rejected answer.
+        for index in sorted({number * (len(rows) - 1) // (FIXED_SAMPLES - 1) for number in range(FIXED_SAMPLES)}):
+            prompt_ids, completion_ids = (list(map(int, ids)) for ids in pairs_of(rows[index].ids)[0])
             completion_ids = completion_ids[:TOKENS_PER_SAMPLE]
             if self._spells_a_secret(prompt_ids + completion_ids):
                 prompt_ids = prompt_ids[-1:]  # Any fixed text shows whether the policy moves.

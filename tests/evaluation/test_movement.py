@@ -14,6 +14,7 @@ FLAT = {
     "rollout": {"max_new_tokens": 2},
     "log": {"rollouts_every": 0},
 }
+WITHOUT_EFFECT = {"model": {"lora": {"alpha": 1e-3}}, "train": {"lr": 1e-3}}
 
 
 @pytest.mark.parametrize("world", [1, 2])
@@ -24,7 +25,7 @@ def test_both_measures_are_those_of_a_plain_computation_also_after_a_resume(tria
     assert [line["step"] for line in run.metrics() if "moved/weights" in line] == [2, 3]
 
     start, end = plain.load(run.model), plain.load(run.out / "final")
-    fixed = run.samples()[::4]
+    fixed = run.samples()[::5]
     changes = torch.cat([plain.logprobs(end, sample) - plain.logprobs(start, sample) for sample in fixed])
     assert run.metrics()[-1]["moved/logprob"] == pytest.approx(changes.abs().mean().item(), rel=1e-3)
     then, now = load_file(run.model / "model.safetensors"), run.weights()
@@ -48,8 +49,14 @@ def test_lora_at_a_rate_of_1e_8_gets_one_warning_that_names_the_rate(trial):
 
 @pytest.mark.parametrize(
     "layer",
-    [{"train": {"lr": 1e-2}}, {"train": {"warmup_steps": 11}}, reward("constant"), reward("noisy_and_rising")],
-    ids=["the policy moves", "it has only warmed up", "there is no gradient", "the reward moves"],
+    [
+        {"train": {"lr": 1e-2}},
+        {"train": {"warmup_steps": 11}},
+        reward("constant"),
+        reward("noisy_and_rising"),
+        WITHOUT_EFFECT,
+    ],
+    ids=["the policy moves", "it has only warmed up", "there is no gradient", "the reward moves", "the weights move"],
 )
 def test_there_is_no_warning_where_the_rate_is_not_at_fault(trial, layer):
     run = trial(NO_EXPORT, FLAT, layer).run(record=False)
