@@ -64,8 +64,8 @@ def test_the_gradient_the_sharing_and_the_export(trial, seeing, name, world, tra
     unshared = sum(len(sample["prompt_ids"]) + len(sample["completion_ids"]) for sample in samples)
     assert run.metrics()[1]["tokens/forwarded"] < unshared / 2
     assert all(line["rollout/logprob_gap"] < 1e-4 for line in run.metrics())
-    if world == 1:  # a trained tower runs to sample, and to train
-        assert [line["perf/images_encoded"] for line in run.metrics()] == ([6, 6] if trains_tower else [2, 0])
+    if world == 1:  # A trained tower runs to sample and to train, and in step 1 also for the start of moved/logprob.
+        assert [line["perf/images_encoded"] for line in run.metrics()] == ([9, 6] if trains_tower else [2, 0])
 
     final, source, written = run.out / "final", load_file(run.model / "model.safetensors"), run.weights()
     assert written.keys() == source.keys()
@@ -84,9 +84,8 @@ def test_one_rank_has_no_image(trial, seeing, name, trains_tower, sharding):
     run = trial(NO_EXPORT, {"train": train, "model": {"train_vision": trains_tower}}, model=seeing(name))
     with_pictures(run, [ROWS[1], {"prompt": ROWS[1]["prompt"] + "." * 16}]).run(world=2)
     assert_grpo(run, trains_tower)
-    assert (
-        run.metrics()[0]["perf/images_encoded"] == 2 * trains_tower
-    )  # a frozen one's are kept from the start-up check
+    # A trained tower runs to sample, to train and for moved/logprob. A frozen one's are kept from the start-up check.
+    assert run.metrics()[0]["perf/images_encoded"] == 3 * trains_tower
 
 
 @pytest.mark.parametrize("trains_tower", [False, True], ids=["frozen", "trained"])
