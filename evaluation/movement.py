@@ -79,7 +79,7 @@ class Movement:
         ranks.on_rank0(self._save_start)
         if finished_steps:
             ranks.print0(
-                f"note: {self.folder.path} has no record of the start weights on this data, so moved/weights and "
+                f"note: {self.folder.movement_start} is missing, damaged or of other images, so moved/weights and "
                 f"moved/logprob count from step {finished_steps}."
             )
 

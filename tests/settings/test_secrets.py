@@ -317,7 +317,7 @@ def test_planted_secrets_are_in_no_byte_that_is_written_or_printed(trial, caller
     assert {".wandb", ".jsonl", ".yaml", ".log", ".distcp"} <= {file.suffix for file in files}
     assert [str(file) for file in files if b"PLANTED" in file.read_bytes() or "PLANTED" in str(file.name)] == []
     assert "PLANTED" not in "".join(printed)
-    tokenizer, lines = AutoTokenizer.from_pretrained(run.model), read_jsonl(run.out / "rollouts/step-1.jsonl")
+    tokenizer, lines = AutoTokenizer.from_pretrained(run.model), run.samples()
     assert any("is down" in line["prompt"] for line in lines)
     assert not any("PLANTED" in tokenizer.decode(line["prompt_ids"] or []) for line in lines)
 
