@@ -2,7 +2,8 @@
 
 An episode's history is stored once. From its second turn on, a line has no `prompt`. It has `prompt_kept`, the length
 of the start that the prompt shares with the previous line's prompt and completion, and `prompt_added`, the rest. The
-same goes for `prompt_ids` and `teacher_prompt_ids`. This module imports no torch.
+same goes for `prompt_ids` and `teacher_prompt_ids`. That is format 2. In format 1, every line has its whole prompts.
+This module imports no torch.
 """
 
 import bisect

@@ -14,6 +14,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from oneloop import UserError, read_samples
 from oneloop.runtime.logs.logs import write_records
 from tests.support.callers import TALK
+from tests.support.ranks import ROOT
 from tests.support.runs import NO_EXPORT, ROWS, read_jsonl, write_jsonl
 
 HOSTILE = [
@@ -112,6 +113,12 @@ def test_what_is_written_is_read_back_whole(tmp_path):
         write_records(tmp_path / "samples.jsonl", records)
         assert list(read_samples(tmp_path / "samples.jsonl")) == records
     assert list(read_samples(write_jsonl(tmp_path / "of_a_release.jsonl", records))) == records
+
+
+def test_a_stored_file_of_format_2_opens_whole():
+    """`whole.jsonl` has the same samples as the trainer held them, which is format 1."""
+    folder = ROOT / "tests/fixtures/samples-format-2"
+    assert list(read_samples(folder / "stored.jsonl")) == read_jsonl(folder / "whole.jsonl")
 
 
 def test_a_turn_without_the_turn_before_it_is_refused(tmp_path):
