@@ -11,7 +11,7 @@ from oneloop.launch.results.standings import standings
 from oneloop.launch.results.verdict import ranked_variants
 from oneloop.launch.state import SweepPlan
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.progress import read_metrics
+from oneloop.runtime.progress import evaluations_in, read_metrics
 from oneloop.settings import secrets, yaml_text
 from oneloop.settings.nested import Settings
 
@@ -100,13 +100,14 @@ def _read_run(folder: Path) -> Result:
     if not (folder / "metrics.jsonl").exists():
         listed = _saved_config(folder, ".phases.yaml").get("phases") or []
         phase_folders = [folder / phase["name"] for phase in listed if isinstance(phase, dict) and "name" in phase]
-    phase_folders = [each for each in phase_folders if read_metrics(each / "metrics.jsonl")]
+    lines_by_folder = {each: read_metrics(each / "metrics.jsonl") for each in phase_folders}
+    phase_folders = [each for each in phase_folders if lines_by_folder[each]]
     if not phase_folders:
         raise UserError(f"{folder} is no run that has logged a step, no sweep and no result of evaluate.py.")
 
     last = phase_folders[-1]
-    lines = read_metrics(last / "metrics.jsonl")
-    evaluations = [line for line in lines if any(name.startswith("eval/") for name in line)]
+    lines = lines_by_folder[last]
+    evaluations = evaluations_in(lines)
     files = {line["step"]: last / "eval_rollouts" / f"step-{line['step']}.jsonl" for line in evaluations}
     configs = [_saved_config(each, ".config.yaml") for each in phase_folders]
     return Result(

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from oneloop.comparison.entries import Entry, MetricsLine, Result
 from oneloop.comparison.examples import read_examples
 from oneloop.launch.results.ranking import mean_interval
-from oneloop.launch.results.tables import printable
+from oneloop.runtime.errors import printable
 
 MOST_PLOTTED = 10  # entries, one for each of matplotlib's colours
 MOST_FILES_READ = 20  # of one run's files of samples, for its band

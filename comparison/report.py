@@ -8,7 +8,8 @@ from oneloop.comparison.entries import Entry, Result
 from oneloop.comparison.paired import ChangedExample, PairedDifference
 from oneloop.launch.results.differences import ValueByRun, differing_settings
 from oneloop.launch.results.ranking import mean_interval
-from oneloop.launch.results.tables import aligned, printable
+from oneloop.launch.results.tables import aligned
+from oneloop.runtime.errors import printable
 from oneloop.runtime.scores import valid_score
 
 LONGEST_VALUE = 60  # characters of a setting

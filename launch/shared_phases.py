@@ -48,18 +48,17 @@ def take_shared_phases(folder: Path, plan: SweepPlan, run: SweepRun) -> Iterator
             return
         if not own_folder.exists():
             peers = _peers_that_began(folder, plan, run, index)
-            finished = [peer for peer in peers if phase.is_finished(folder / peer.folder)]
-            if finished:
-                _copy_phase(folder / finished[0].folder / phase.name, own_folder)
-                yield f"{run.name!r} gets the finished phase {phase.name} from {finished[0].name!r}"
-            elif peers:
-                _move_phase(folder / peers[0].folder / phase.name, own_folder)
-                yield f"{run.name!r} takes over the unfinished phase {phase.name} from {peers[0].name!r}"
-            else:
+            if not peers:
                 return
+            finished = [peer for peer in peers if phase.is_finished(folder / peer.folder)]
+            source = (finished or peers)[0]
+            transfer = _copy_phase if finished else _move_phase
+            transfer(folder / source.folder / phase.name, own_folder)
             _drop_curves_across_phases(own_folder.parent)
-            _point_adapters_at(own_folder, former_run_folder=folder / (finished or peers)[0].folder)
+            _point_adapters_at(own_folder, former_run_folder=folder / source.folder)
             _point_configs_at(own_folder, run.phases[index - 1].name if index else None)
+            how = "gets the finished" if finished else "takes over the unfinished"
+            yield f"{run.name!r} {how} phase {phase.name} from {source.name!r}"
         if not phase.is_finished(folder / run.folder):
             return
 

@@ -8,7 +8,7 @@ import fcntl
 import os
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
@@ -16,7 +16,7 @@ import psutil
 from pydantic import BaseModel, Field, ValidationError
 
 from oneloop.runtime.errors import UserError
-from oneloop.runtime.progress import Progress
+from oneloop.runtime.progress import Progress, evaluations_in
 from oneloop.runtime.scores import valid_score
 
 VARIANT_CONFIG = "variant.yaml"  # in each run's folder
@@ -70,12 +70,10 @@ class PhasePlan(BaseModel):
         progress = Progress.at_finish(run_folder / self.name)
         return progress is not None and progress.is_complete(self.steps, self.has_gate, self.callbacks)
 
-    def last_score(self, lines: Sequence[Mapping[str, Any]]) -> float | None:
+    def last_score(self, lines: Sequence[dict[str, Any]]) -> float | None:
         """Return the score of the latest evaluation in these lines of metrics.jsonl, or None if that is not valid."""
-        for line in reversed(lines):
-            if any(name.startswith("eval/") for name in line):
-                return valid_score(line, self.metric, self.max_unmeasured_share)
-        return None
+        evaluations = evaluations_in(lines)
+        return valid_score(evaluations[-1], self.metric, self.max_unmeasured_share) if evaluations else None
 
 
 class SweepRun(BaseModel):

@@ -7,9 +7,10 @@ from statistics import fmean
 
 from oneloop.launch.results.ranking import mean_interval
 from oneloop.launch.results.standings import ENDED_STATES, Standing
-from oneloop.launch.results.tables import aligned, printable
+from oneloop.launch.results.tables import aligned
 from oneloop.launch.results.verdict import Variant, listed, ranked_variants, verdict
 from oneloop.launch.state import VARIANT_LOG, SweepPlan
+from oneloop.runtime.errors import printable
 
 
 def format_status(folder: Path, plan: SweepPlan, rows: Sequence[Standing]) -> str:

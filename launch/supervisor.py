@@ -99,7 +99,7 @@ class Supervisor:
                     del self.running_by_slot[slot]
                     self._refill_queue()
             for slot in range(len(self.plan.slots)):
-                if slot not in self.running_by_slot and not self.is_stopping:
+                if slot not in self.running_by_slot and self.queue and not self.is_stopping:
                     self._fill_slot(slot)
             if self.pids != pids_on_disk:
                 # On a full disk the runs go on, and the next round tries to write the file again.

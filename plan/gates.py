@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
-from oneloop.runtime.progress import Progress, read_metrics
+from oneloop.runtime.progress import Progress, evaluations_in, read_metrics
 from oneloop.runtime.scores import EvalMetrics, why_invalid
 
 
@@ -43,8 +43,7 @@ def how_gate_was_missed(spec: PhaseSpec, progress: Progress) -> str | None:
         return None
     if progress.step < gate.min_steps:
         return f"train.gate.min_steps is {gate.min_steps}"
-    lines = read_metrics(PhaseFolder(spec.config.output_dir).metrics)
-    evaluations = [line for line in lines if any(name.startswith("eval/") for name in line)]
+    evaluations = evaluations_in(read_metrics(PhaseFolder(spec.config.output_dir).metrics))
     last_evaluation = evaluations[-1] if evaluations else {}
     return "; ".join(missed_bounds(spec, last_evaluation)) or None
 

@@ -91,3 +91,8 @@ def reporting_errors_of(function: Callable[..., object], label: str) -> Iterator
     except (Exception, SystemExit) as error:
         file = getattr(inspect.getmodule(function), "__file__", None) or ""
         raise UserError(f"{label} raised {describe_error(error, file)}") from None
+
+
+def printable(text: str) -> str:
+    """Escape the characters that are not printable, so that a line break or a terminal's escape code has no effect."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -5,7 +5,7 @@ This module imports no torch, so that a sweep's `status` can use it.
 
 import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -94,3 +94,8 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
             if isinstance(line["step"], int):
                 lines.append(line)
     return lines
+
+
+def evaluations_in(lines: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return those lines of a metrics.jsonl that hold an evaluation."""
+    return [line for line in lines if any(name.startswith("eval/") for name in line)]

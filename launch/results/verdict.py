@@ -7,7 +7,7 @@ from statistics import fmean
 
 from oneloop.launch.results.ranking import tied_for_the_lead
 from oneloop.launch.results.standings import RankingMetric, Standing
-from oneloop.launch.results.tables import printable
+from oneloop.runtime.errors import printable
 
 MOST_NAMED = 8  # variants in one line
 

@@ -14,7 +14,7 @@ from oneloop.plan.memory.choosing import Planner
 from oneloop.plan.memory.hardware import USUAL_NODE, Hardware
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.prepare import check_ranks
-from oneloop.plan.resume.changes import may_change
+from oneloop.plan.resume.changeable_keys import may_change
 from oneloop.plan.task_specs import length_limits
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder

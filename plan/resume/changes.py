@@ -3,7 +3,6 @@
 A resume accepts only the changes that leave it the same run, such as more steps or a file that has moved.
 """
 
-import fnmatch
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from oneloop.models.hf.model_spec import ModelSpec
 from oneloop.plan.phase_spec import PhaseSpec
 from oneloop.plan.resume import inputs
 from oneloop.plan.resume.as_run import InputChecksums, saved_inputs, saved_settings
+from oneloop.plan.resume.changeable_keys import may_change
 from oneloop.runtime import ranks
 from oneloop.runtime.errors import UserError
 from oneloop.runtime.folder import PhaseFolder
@@ -22,46 +22,6 @@ from oneloop.settings import environment, secrets
 from oneloop.settings.nested import by_dotted_key
 from oneloop.settings.schema import Config
 
-# A resume may change these keys. They say how long, how fast or how visibly a run trains, and how it handles a failure.
-MAY_CHANGE = (
-    "output_dir",
-    "model.base",
-    "callbacks*",
-    "log.*",
-    "checkpoint.*",
-    "eval.every",
-    "train.lr",
-    "train.steps",
-    "train.epochs",
-    "train.gate*",
-    "train.sharding",
-    "train.compile",
-    "train.cuda_graph",
-    "train.micro_batch_tokens",
-    "train.logit_chunk_tokens",
-    "train.share_prefix",
-    "train.activation_checkpointing",
-    "train.attention",
-    "train.shard_group_size",
-    "rollout.engine",
-    "rollout.batch_size",
-    "rollout.lock_step",
-    "rollout.max_logprob_gap",
-    "rollout.vllm.*",
-    *(f"task.rewards.NAME.{key}" for key in ("retries", "retry_seconds", "on_error", "max_failed_share", "isolated")),
-    "task.rewards.NAME.model.batch_tokens",
-    "task.agent.max_failed_share",
-    "rollout.tool_timeout_seconds",
-    "rollout.tool_concurrency",
-    "eval.accuracy_reward",
-    "eval.pass_at",
-    "eval.max_unmeasured_share",
-)
-# It may also change a key at any depth, as in a reward's `args`, whose whole name matches. `timeout_penalty` does not.
-MAY_CHANGE_ANYWHERE = re.compile(
-    r"((request|read|connect|http|client|api|tool)_)?timeout(_(seconds|secs?|s|ms))?|(max_)?concurrency|"
-    r"(\w+_)?url"  # A grader may come back at another address.
-)
 DATA_KEYS = ("task.train_file", "task.eval_file", "task.contexts_file")
 # These two stand in for the old value in a `Change`.
 EDITED = "(edited)"  # The content of the file or data that the key names has changed.
@@ -155,13 +115,6 @@ def allowed_changes(spec: PhaseSpec, start: ModelSpec | None, is_later_phase: bo
     else:
         has_new_eval_data = any(_names_eval_data(change.key) for change in data_changes)
     return Changes(harmless + data_changes, keeps_best=not has_new_eval_data)
-
-
-def may_change(key: str) -> bool:
-    """Whether a run that has trained may resume with another value for this dotted config key."""
-    key = re.sub(r"^task\.rewards\.[^.]+", "task.rewards.NAME", key_outside_mix(key))
-    is_listed = any(fnmatch.fnmatch(key, pattern) for pattern in MAY_CHANGE)
-    return is_listed or MAY_CHANGE_ANYWHERE.fullmatch(key.rpartition(".")[2]) is not None
 
 
 class _ChecksumComparison(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 
+from oneloop.runtime.errors import printable
 from oneloop.runtime.logs.image_views import collapse_image_tokens, draw_images_with_text
 from oneloop.runtime.logs.sample_files import Record
 from oneloop.runtime.redaction import redact
@@ -180,8 +181,5 @@ def _escaped(value: Any) -> str:
     if len(text) > CHARACTERS_SHOWN:
         half = CHARACTERS_SHOWN // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters are left out here]\n{text[-half:]}"
-    lines = []
-    for line in text.replace("\t", "    ").split("\n"):
-        visible = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
-        lines.append(html.escape(visible).replace("  ", "&nbsp; "))
-    return "<br>".join(lines)
+    lines = text.replace("\t", "    ").split("\n")
+    return "<br>".join(html.escape(printable(line)).replace("  ", "&nbsp; ") for line in lines)

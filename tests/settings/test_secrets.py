@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from oneloop import UserError, evaluate
 from oneloop.launch.variants import Sweep
-from oneloop.plan.resume.changes import may_change
+from oneloop.plan.resume.changeable_keys import may_change
 from oneloop.runtime import redaction
 from oneloop.settings import secrets, yaml_text
 from oneloop.settings.load import load_run
